@@ -1,0 +1,33 @@
+"""Intent: write what a kernel computes, and let the compiler tile it."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from intent import language
+    from intent.kernels import Kernel, kernel
+    from intent.tracing.functions import fn
+    from lowering.errors import IntentError
+
+__all__ = ["IntentError", "Kernel", "fn", "kernel", "language"]
+
+# Names load on first use, so that the command line can answer `--help` without importing JAX.
+_HOMES = {
+    "IntentError": "lowering.errors",
+    "Kernel": "intent.kernels",
+    "fn": "intent.tracing.functions",
+    "kernel": "intent.kernels",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'intent' has no attribute '{name}'")
+    if name not in _HOMES:
+        return importlib.import_module(f"intent.{name}")
+    globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,105 @@
+"""`@intent.kernel`: the object that users call."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from intent.language.annotations import ArraySpec, ConstexprSpec
+from intent.runtime.call import Call
+from intent.runtime.signature import Signature, nearest, parameters_of
+from intent.tracing.program import trace_kernel
+from intent.tracing.scopes import fail, is_tracing
+from lowering.errors import IntentError
+from lowering.limits import deep_recursion
+from lowering.options import Options
+
+BACKENDS = ("reference", "xla", "native", "gpu", "tpu")
+
+
+def _is_size(value: Any, least: int) -> bool:
+    return type(value) is int and least <= value < 1 << 62
+
+
+_OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "backend": (lambda value: value is None or value in BACKENDS, "one of " + ", ".join(BACKENDS)),
+    "tile": (lambda value: value is None or _is_size(value, 1), "a positive integer"),
+    "chunk": (lambda value: value is None or _is_size(value, 1), "a positive integer"),
+    "interpret": (lambda value: isinstance(value, bool), "True or False"),
+    "precision": (lambda value: value in (None, "default", "highest"), "'default' or 'highest'"),
+    "target": (lambda value: value is None or isinstance(value, str), "the name of a platform or a device"),
+    "dims": (
+        lambda value: isinstance(value, Mapping) and all(_is_size(size, 0) for size in value.values()),
+        "a mapping from shape symbols to lengths",
+    ),
+}
+
+
+class Kernel:
+    """A traced function. Pass every parameter but the `Out`s; the writable ones come back."""
+
+    def __init__(self, function: Callable[..., Any], settings: Mapping[str, Any] | None = None) -> None:
+        functools.update_wrapper(self, function)
+        del self.__dict__["__wrapped__"]  # the function's signature is not the call's
+        self._function, self._settings = function, dict(settings or {})
+        self._signature = Signature(function.__name__, parameters_of(function))
+        known = {field.name for field in dataclasses.fields(Options)}
+        self._options = Options(**{name: value for name, value in self._settings.items() if name in known})
+        self._calls: dict[Any, Call] = {}
+        self._variants: dict[Any, Kernel] = {}
+
+    def __repr__(self) -> str:
+        return f"<intent kernel {self._signature.name}>"
+
+    def options(self, **settings: Any) -> Kernel:
+        """The same kernel, compiled another way. `docs/api.md` lists the options."""
+        for name, value in settings.items():
+            if name not in _OPTIONS:
+                raise self._signature.error(f"there is no option '{name}'; {nearest(name, _OPTIONS)}")
+            accepts, expected = _OPTIONS[name]
+            if not accepts(value):
+                raise self._signature.error(f"the option {name} must be {expected}, but got {value!r}")
+        specs = [p.spec for p in self._signature.parameters if isinstance(p.spec, ArraySpec)]
+        symbols = dict.fromkeys(entry for spec in specs for entry in spec.shape if isinstance(entry, str))
+        for symbol in settings.get("dims", ()):
+            if symbol not in symbols:
+                raise self._signature.error(f"there is no shape symbol '{symbol}'; {nearest(str(symbol), symbols)}")
+        settings = {name: dict(value) if isinstance(value, Mapping) else value for name, value in settings.items()}
+        key = tuple((name, tuple(value.items()) if isinstance(value, dict) else value) for name, value in settings.items())
+        if key not in self._variants:
+            self._variants[key] = Kernel(self._function, {**self._settings, **settings})
+        return self._variants[key]
+
+    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Call, list[Any]]:
+        """The program for these arguments, and its inputs."""
+        signature = self._signature
+        if is_tracing():
+            fail(f"a kernel cannot call the kernel {signature.name}: share code through an @intent.fn helper")
+        values = signature.arrange(args, kwargs)
+        key = signature.key(values)
+        if key not in self._calls:
+            binding = signature.bind(values, self._settings.get("dims", {}))
+            with deep_recursion():
+                self._calls[key] = Call(trace_kernel(self._function, signature, binding), self._options)
+        arrays = [x for p, x in zip(signature.passed, values) if not isinstance(p.spec, ConstexprSpec)]
+        return self._calls[key], arrays
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call, arrays = self._prepare(args, kwargs)
+        for buffer, array in zip(call.program.inputs, arrays):
+            if isinstance(array, jax.ShapeDtypeStruct):
+                raise self._signature.error(f"'{buffer.name}' is only a shape: pass an array, or use .lower()")
+        outputs = call(*arrays)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def kernel(function: Callable[..., Any]) -> Kernel:
+    """Marks an entry point. Every parameter needs an annotation from `intent.language`."""
+    if not inspect.isfunction(function):
+        raise IntentError(f"@intent.kernel goes on a function, not on {type(function).__name__}")
+    return Kernel(function)

@@ -1,0 +1,109 @@
+"""Elementwise functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from intent.tracing import trees
+from intent.tracing.scopes import fail
+from intent.tracing.tensor import Tensor, as_dtype, convert, elementwise, operand, tensor
+from intent.tracing.tensor import select as select_tensor
+from lowering.ir import build
+from lowering.ir.types import BOOL, DType
+
+
+def _unary(op: str) -> Callable[[Any], Tensor]:
+    def function(x: Any) -> Tensor:
+        return elementwise(op, x)
+
+    function.__name__ = function.__qualname__ = op
+    return function
+
+
+exp, exp2, expm1, log, log2, log1p = map(_unary, ("exp", "exp2", "expm1", "log", "log2", "log1p"))
+sin, cos, tanh, sigmoid, erf, sqrt, rsqrt = map(_unary, ("sin", "cos", "tanh", "sigmoid", "erf", "sqrt", "rsqrt"))
+abs, floor, ceil, round = map(_unary, ("abs", "floor", "ceil", "round"))
+
+
+def select(condition: Any, a: Any, b: Any) -> Any:
+    """`a` where `condition` holds, else `b`; field by field for records. A zero chosen here is a strong zero."""
+    others = trees.matching(b, a, "the second branch of select", "the first")
+    return trees.rebuild(a, (select_tensor(condition, x, y) for x, y in zip(trees.leaves(a).values(), others)))
+
+
+def cast(x: Any, dtype: DType) -> Tensor:
+    """Floats round to nearest even. To an integer they truncate and saturate, and NaN gives 0. Integers wrap."""
+    x, dtype = operand(x), as_dtype(dtype)
+    return Tensor(build.const(x, dtype) if isinstance(x, int) else convert(x, dtype))
+
+
+def bitcast(x: Any, dtype: DType) -> Tensor:
+    node, dtype = tensor(x).node, as_dtype(dtype)
+    if node.dtype.bits != dtype.bits or BOOL in (node.dtype, dtype):
+        fail(f"cannot bitcast {node.dtype} to {dtype}: both must be numbers of one width")
+    return Tensor(node if node.dtype is dtype else build.emit("bitcast", node, dtype=dtype))
+
+
+def stop_gradient(x: Any) -> Any:
+    return trees.mapped(lambda leaf: elementwise("stop_gradient", leaf), x)
+
+
+def fma(a: Any, b: Any, c: Any) -> Tensor:
+    """`a * b + c`, rounded once where the hardware can."""
+    product = tensor(a) * b
+    return elementwise("fma", a, b, c) if (product + c).dtype.is_float else product + c
+
+
+def maximum(a: Any, b: Any) -> Tensor:
+    """The greater operand, or NaN if either is."""
+    return elementwise("maximum", a, b)
+
+
+def minimum(a: Any, b: Any) -> Tensor:
+    """The lesser operand, or NaN if either is."""
+    return elementwise("minimum", a, b)
+
+
+def isnan(x: Any) -> Tensor:
+    return tensor(x) != x
+
+
+def isfinite(x: Any) -> Tensor:
+    x = tensor(x)
+    return abs(x) < float("inf") if x.dtype.is_float else x == x
+
+
+def maximum_num(a: Any, b: Any) -> Tensor:
+    """The greater operand, ignoring a NaN."""
+    return select_tensor(isnan(a), _ordinary(b), select_tensor(isnan(b), _ordinary(a), maximum(a, b)))
+
+
+def minimum_num(a: Any, b: Any) -> Tensor:
+    """The lesser operand, ignoring a NaN."""
+    return select_tensor(isnan(a), _ordinary(b), select_tensor(isnan(b), _ordinary(a), minimum(a, b)))
+
+
+def _ordinary(x: Any) -> Tensor:
+    """Keeps a zero that the user did not select from being a strong one."""
+    return elementwise("ordinary", x)
+
+
+def clamp(x: Any, low: Any, high: Any) -> Tensor:
+    return minimum(maximum(x, low), high)
+
+
+def sign(x: Any) -> Tensor:
+    """-1, 0 or 1, and NaN for NaN."""
+    x = stop_gradient(x)
+    return select_tensor(x > 0, 1, x if x.dtype.kind == "unsigned" else select_tensor(x < 0, -1, x))
+
+
+def div_trunc(a: Any, b: Any) -> Tensor:
+    """The quotient, rounded toward zero."""
+    a = tensor(a)
+    quotient = a // b
+    if quotient.dtype.is_float:
+        exact = a / b
+        return select_tensor(exact < 0, ceil(exact), floor(exact))
+    return select_tensor((quotient < 0) & (a % b != 0), quotient + 1, quotient)

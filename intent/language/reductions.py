@@ -1,0 +1,113 @@
+"""Reductions, arg-reductions and cumulative operations."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from intent.language.regions import Function, reduce_monoid
+from intent.tracing.scopes import fail
+from intent.tracing.tensor import Tensor, as_dtype, axis_of, tensor
+from lowering.ir import build
+from lowering.ir.elementwise import neutral
+from lowering.ir.nodes import Node
+from lowering.ir.types import BOOL, I32, DType, accumulator
+
+Axes = int | tuple[int, ...] | None
+
+
+def _axes(axis: Axes, rank: int) -> list[int]:
+    axes = range(rank) if axis is None else axis if isinstance(axis, tuple | list) else (axis,)
+    found = sorted(axis_of(own, rank) for own in axes)
+    return found if len(set(found)) == len(found) else fail(f"an axis repeats in {axis}")
+
+
+def _widened(x: Any, combine: str, acc_dtype: DType | None) -> tuple[Node, DType]:
+    """The operand in the type that accumulates it, and the result's type."""
+    node = tensor(x).node
+    if combine in ("or", "and"):
+        return build.cast(node, BOOL), BOOL
+    if acc_dtype is not None:
+        dtype = as_dtype(acc_dtype)
+    else:
+        dtype = (I32 if node.dtype is BOOL else accumulator(node.dtype)) if combine in ("add", "mul") else node.dtype
+    return build.cast(node, I32 if dtype is BOOL else accumulator(dtype)), dtype
+
+
+def _reduction(combine: str, doc: str) -> Any:
+    def reduction(x: Any, axis: Axes = None, acc_dtype: DType | None = None, keepdims: bool = False) -> Tensor:
+        node, dtype = _widened(x, combine, acc_dtype)
+        axes = _axes(axis, node.rank)
+        if combine in ("maximum", "minimum") and dtype.is_integer:
+            node = build.cast(node, dtype)  # an empty axis must give this type's limit
+        result = build.cast(build.reduce(node, combine, axes), dtype)
+        return Tensor(build.unreduce(result, axes) if keepdims else result)
+
+    reduction.__doc__ = doc
+    return staticmethod(reduction)
+
+
+class _Reduce:
+    """`I.reduce(x, axis, identity, combine)` for any monoid, and the common ones by name."""
+
+    def __call__(self, x: Any, axis: Axes, identity: Any, combine: Function) -> Any:
+        return reduce_monoid(x, axis, identity, combine)
+
+    sum = _reduction("add", "The sum; of 16-bit floats in f32, and of 8-bit integers and booleans in i32.")
+    prod = _reduction("mul", "The product, accumulated like a sum.")
+    max = _reduction("maximum", "The greatest element, or NaN if there is one; the type's least value if empty.")
+    min = _reduction("minimum", "The least element, or NaN if there is one; the type's greatest value if empty.")
+    any = _reduction("or", "Whether some element is true.")
+    all = _reduction("and", "Whether every element is true.")
+
+
+reduce = _Reduce()
+
+
+def _arg_reduce(x: Any, axis: int, best: Function) -> tuple[Tensor, Tensor]:
+    x = tensor(x)
+    axis = axis_of(axis, x.ndim)
+    shape = x.node.shape
+    top = best(x, axis, keepdims=True)
+    hit = (x == top) | (x != x) if x.dtype.is_float else x == top
+    first = build.reduce(build.select(hit.node, build.coordinate(shape, axis), build.index(shape[axis])), "minimum", [axis])
+    return best(x, axis), Tensor(build.minimum(first, shape[axis]), weak=True)
+
+
+class _ArgReduce:
+    """`(values, indices)` of the first extreme element along an axis. NaN counts as the most extreme."""
+
+    @staticmethod
+    def max(x: Any, axis: int = -1) -> tuple[Tensor, Tensor]:
+        return _arg_reduce(x, axis, reduce.max)
+
+    @staticmethod
+    def min(x: Any, axis: int = -1) -> tuple[Tensor, Tensor]:
+        return _arg_reduce(x, axis, reduce.min)
+
+
+arg_reduce = _ArgReduce()
+
+
+def _cumulative(combine: str, doc: str) -> Function:
+    def cumulative(x: Any, axis: int = -1, inclusive: bool = True, reverse: bool = False) -> Tensor:
+        x = tensor(x)
+        dtype = x.dtype if x.dtype.is_float or combine in ("maximum", "minimum") else None
+        node, dtype = _widened(x, combine, dtype)
+        axis = axis_of(axis, node.rank)
+        if not inclusive:
+            length = node.shape[axis]
+            places = build.along(build.span(1 if reverse else -1, length), axis, node.rank)
+            valid = places < length if reverse else places >= 0
+            shifted = build.take(build.leading(node, axis), [places], valid)
+            unit = build.cast(build.const(neutral(combine, dtype), dtype), node.dtype)
+            node = build.select(valid, shifted, build.apply("ordinary", unit))
+        return Tensor(build.cast(build.emit("cumulate", node, combine=combine, axis=axis, reverse=bool(reverse)), dtype))
+
+    cumulative.__doc__ = doc
+    return cumulative
+
+
+cumsum = _cumulative("add", "Running sums. Floats keep their type, and accumulate in at least f32.")
+cumprod = _cumulative("mul", "Running products.")
+cummax = _cumulative("maximum", "Running maxima.")
+cummin = _cumulative("minimum", "Running minima.")

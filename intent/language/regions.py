@@ -1,0 +1,194 @@
+"""Folds and scans over a monoid."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from intent.tracing import trees
+from intent.tracing.domain import Domain
+from intent.tracing.functions import call, return_line
+from intent.tracing.scopes import fail, scope
+from intent.tracing.tensor import Tensor, aligned, axis_of, common_dtype, convert, is_weak, operand, tensor
+from lowering.ir import build
+from lowering.ir.control import chunk_params, counter
+from lowering.ir.nodes import Node
+from lowering.ir.shapes import show
+from lowering.ir.types import Dim, Type
+
+Function = Callable[..., Any]
+
+
+class _Sources:
+    """Tensors that are cut at the same places."""
+
+    def __init__(self, source: Any, axis: Any) -> None:
+        self.tree = source
+        parts = trees.leaves(source).values()
+        self.nodes = [part.coordinates() if isinstance(part, Domain) else tensor(part).node for part in parts]
+        axes = axis if isinstance(axis, tuple | list) else [axis] * len(self.nodes)
+        if not self.nodes or len(axes) != len(self.nodes):
+            fail("give at least one source, and one axis for all sources or one for each")
+        self.axes = [axis_of(own, node.rank) for own, node in zip(axes, self.nodes)]
+        lengths = [node.shape[own] for node, own in zip(self.nodes, self.axes)]
+        if len(set(lengths)) > 1:
+            fail(f"the sources have different lengths along axis {axis}: {show(tuple(lengths))}")
+        self.length: Dim = lengths[0]
+
+    def chunks(self, start: Node, size: Node) -> tuple[Any, ...]:
+        cut = (build.take_along(node, axis, build.span(start, size)) for node, axis in zip(self.nodes, self.axes))
+        chunks = trees.wrapped(self.tree, cut)
+        return chunks if isinstance(self.tree, tuple | list) else (chunks,)
+
+    def element(self, position: Node) -> list[Node]:
+        return [
+            build.take(build.view(x, (axis, *(k for k in range(x.rank) if k != axis))), [position], inside=True)
+            for x, axis in zip(self.nodes, self.axes)
+        ]
+
+
+def _checked(role: str, function: Function, value: Any, identity: Any, types: Sequence[Type]) -> list[Node]:
+    """The fields of what `function` returned, which must have the identity's types."""
+    source = return_line(function)
+    nodes = []
+    for name, leaf, type in zip(trees.leaves(identity), trees.matching(value, identity, role, "identity", source), types):
+        node = trees.conformed(leaf, type)
+        if node is None:
+            field = f"field '{name}' as " if name else ""
+            fail(f"{role} returns {field}{tensor(leaf).node.type}, but identity declares {type}", source)
+        nodes.append(node)
+    return nodes
+
+
+def _summary(summarize: Function, args: Sequence[Any], identity: Any, size: Node) -> tuple[list[Node], list[Type]]:
+    """A chunk's summary and its types. Where the identity is a Python number, the summary decides the type."""
+    value, source = call("summarize", summarize, *args), return_line(summarize)
+    types = []
+    for leaf, declared in zip(trees.matching(value, identity, "summarize", "identity", source), trees.leaves(identity).values()):
+        own = tensor(leaf).node.type
+        types.append(own if trees.conformed(declared, own) is not None else tensor(declared).node.type)
+        if size in types[-1].shape:
+            fail(f"summarize returns {own}, which grows with the chunk: reduce that axis", source)
+    return _checked("summarize", summarize, value, identity, types), types
+
+
+def _combined(combine: Function, earlier: Sequence[Node], later: Sequence[Node], identity: Any) -> list[Node]:
+    value = call("combine", combine, trees.wrapped(identity, earlier), trees.wrapped(identity, later))
+    return _checked("combine", combine, value, identity, [node.type for node in earlier])
+
+
+def _as_tuple(operands: Any) -> tuple[Any, ...]:
+    return tuple(operands) if isinstance(operands, tuple | list) else (operands,)
+
+
+def region_fold(
+    source: Any, axis: Any, summarize: Function, combine: Function, identity: Any, operands: Any = ()
+) -> Any:
+    """Cut every source along `axis`, `summarize(*chunks, *operands)` each piece, and `combine` the results in order."""
+    sources = _Sources(source, axis)
+    length = build.index(sources.length)
+    types: list[Type] = []
+
+    def summarizing(start: Node, size: Node) -> list[Node]:
+        with scope("summarize", pure=True):
+            fields, types[:] = _summary(summarize, (*sources.chunks(start, size), *_as_tuple(operands)), identity, size)
+            return fields
+
+    def combining(*fields: Node) -> list[Node]:
+        with scope("combine", pure=True):
+            return _combined(combine, fields[: len(types)], fields[len(types) :], identity)
+
+    first = build.region(chunk_params(length), summarizing)
+    names = tuple(trees.leaves(identity))
+    sides = [build.param(type, name=name.replace(".", "_")) for _ in "ab" for type, name in zip(types, names)]
+    regions = [first, build.region(sides, combining)]
+    empty = _checked("identity", region_fold, identity, identity, types)
+    return trees.wrapped(identity, build.results(build.assemble("fold", (length, *empty), regions, fields=names)))
+
+
+def region_scan(
+    source: Any,
+    axis: Any,
+    summarize: Function,
+    combine: Function,
+    identity: Any,
+    initial_state: Any,
+    apply: Function,
+    emit: Function,
+    operands: Any = (),
+) -> tuple[Any, Any]:
+    """A fold that also gives each chunk's outputs. Returns `(outputs, final_state)`.
+
+    `apply(prefix_summary, initial_state)` is the state that enters a chunk, and `emit(*chunks, state, *operands)` that
+    chunk's outputs.
+    """
+    sources, operands = _Sources(source, axis), _as_tuple(operands)
+    length = build.index(sources.length)
+    start, size = chunk_params(length)
+    build.open_region()
+    with scope("region_scan", pure=True):
+        chunks = sources.chunks(start, size)
+        summary, types = _summary(summarize, (*chunks, *operands), identity, size)
+        prefix = [build.param(type, name=name.replace(".", "_")) for type, name in zip(types, trees.leaves(identity))]
+        state = call("apply", apply, trees.wrapped(identity, prefix), initial_state)
+        emitted = call("emit", emit, *chunks, state, *operands)
+        joined, grown = [], []
+        for piece in (tensor(leaf).node for leaf in trees.leaves(emitted).values()):
+            if piece.shape.count(size) != 1:
+                fail(f"emit returns {piece.type}, but an output must have the chunk's axis once", return_line(emit))
+            own = piece.shape.index(size)
+            joined.append(build.param(Type(piece.dtype, tuple(sources.length if d is size else d for d in piece.shape))))
+            place = build.along(build.span(start, size), own, piece.rank)
+            grown.append(build.unleading(build.put(build.leading(joined[-1], own), [place], piece, inside=True), own))
+        following = _combined(combine, prefix, summary, identity)
+    body = build.close_region([start, size, *prefix, *joined], following + grown)
+    first = _checked("identity", region_scan, identity, identity, types) + [build.full(x.type, 0) for x in joined]
+    results = build.results(build.assemble("sweep", (length, *first), [body], fields=tuple(trees.leaves(identity))))
+    final = call("apply", apply, trees.wrapped(identity, results[: len(types)]), initial_state)
+    return trees.wrapped(emitted, results[len(types) :]), final
+
+
+def _elementwise_monoid(
+    x: Any, axis: Any, identity: Any, combine: Function, keep: bool, inclusive: bool = True, reverse: bool = False
+) -> Any:
+    """An ordered loop over one axis. It gives the total, or with `keep` every running value."""
+    sources = _Sources(trees.rebuild(identity, trees.matching(x, identity, "x", "identity")), axis)
+    length = build.index(sources.length)
+    step = counter(build.index(0), length)
+    place = length - 1 - step if reverse else step
+    elements = sources.element(place)
+    first = []
+    for leaf, element in zip(map(operand, trees.leaves(identity).values()), elements):
+        dtype = common_dtype(leaf, Tensor(element)) if is_weak(leaf) else tensor(leaf).dtype
+        if dtype is not element.dtype:
+            fail(f"the elements are {element.dtype}, but identity declares {dtype}")
+        first.append(build.broadcast(aligned(convert(leaf, dtype), element)[0], element.shape))
+    running = [build.param(node.type) for node in first]
+    stacks = [build.param(Type(node.dtype, (sources.length, *node.shape))) for node in first] if keep else []
+
+    def body(*_: Node) -> list[Node]:
+        with scope("combine", pure=True):
+            following = _combined(combine, *((elements, running) if reverse else (running, elements)), identity)
+        kept = following if inclusive else running
+        return following + [build.put(stack, [place], value, inside=True) for stack, value in zip(stacks, kept)]
+
+    args = (build.index(0), length, *first, *(build.full(stack.type, 0) for stack in stacks))
+    results = build.results(build.assemble("loop", args, [build.region([step, *running, *stacks], body)]))
+    if not keep:
+        return trees.wrapped(identity, results)
+    moved = zip(results[len(first) :], sources.axes)
+    return trees.wrapped(identity, (build.view(y, (*range(1, k + 1), 0, *range(k + 1, y.rank))) for y, k in moved))
+
+
+def reduce_monoid(x: Any, axis: Any, identity: Any, combine: Function) -> Any:
+    if not isinstance(axis, tuple | list):
+        return _elementwise_monoid(x, axis, identity, combine, keep=False)
+    rank = tensor(next(iter(trees.leaves(x).values()))).ndim
+    for own in sorted({axis_of(k, rank) for k in axis}, reverse=True):
+        x = _elementwise_monoid(x, own, identity, combine, keep=False)
+    return x
+
+
+def scan(x: Any, axis: int, identity: Any, combine: Function, inclusive: bool = True, reverse: bool = False) -> Any:
+    """Every prefix of `x` along `axis`, combined; with `reverse`, every suffix. `combine` always gets (earlier, later)."""
+    return _elementwise_monoid(x, axis, identity, combine, True, inclusive, reverse)

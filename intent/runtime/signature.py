@@ -1,0 +1,224 @@
+"""The call contract: what a kernel declares, and whether the arguments of a call meet it."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import math
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from intent.language.annotations import ArraySpec, Constexpr, ConstexprSpec
+from lowering.errors import IntentError, Source
+from lowering.ir.types import BOOL, FROM_NUMPY, I32, I64, INDEX, DType
+
+REQUIRED = inspect.Parameter.empty
+MAX_BYTES = 1 << 62
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    spec: ArraySpec | ConstexprSpec | DType
+    """A dtype stands for a runtime scalar."""
+    default: Any = REQUIRED
+
+    @property
+    def is_passed(self) -> bool:
+        return not isinstance(self.spec, ArraySpec) or self.spec.reads
+
+
+@dataclass(frozen=True)
+class Binding:
+    """Everything about a call that selects a program."""
+
+    arrays: Mapping[str, tuple[DType, tuple[int, ...]]]
+    """How each array and runtime scalar is stored, the Outs too."""
+    constants: Mapping[str, Any]
+    symbols: Mapping[str, int]
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about a name that does not exist."""
+    known = list(known)
+    folded = {other.lower(): other for other in known}
+    near = [folded[other] for other in difflib.get_close_matches(name.lower(), folded, 3)]
+    return f"did you mean {' or '.join(map(repr, near))}?" if near else f"there are: {', '.join(known) or 'none'}"
+
+
+def _annotation(function: Callable[..., Any], written: Any) -> Any:
+    if not isinstance(written, str):
+        return written
+    try:
+        return eval(written, function.__globals__, dict(inspect.getclosurevars(function).nonlocals))
+    except (NameError, SyntaxError, AttributeError, ValueError):
+        return written
+
+
+def parameters_of(function: Callable[..., Any]) -> tuple[Parameter, ...]:
+    source = Source(function.__code__.co_filename, function.__code__.co_firstlineno)
+    found = []
+    for name, declared in inspect.signature(function).parameters.items():
+        spec = _annotation(function, declared.annotation)
+        spec = ConstexprSpec() if spec is Constexpr else spec
+        if declared.kind in (declared.VAR_POSITIONAL, declared.VAR_KEYWORD):
+            raise IntentError(f"a kernel names each of its parameters, so it cannot take *{name}", source)
+        if not isinstance(spec, ArraySpec | ConstexprSpec | DType):
+            given = "no annotation" if spec is REQUIRED else f"the annotation {spec!r}"
+            kinds = "I.In[...], I.Out[...], I.InOut[...], I.Constexpr[...] or a dtype such as I.f32"
+            raise IntentError(f"parameter '{name}' has {given}: it needs {kinds}", source)
+        found.append(Parameter(name, spec, declared.default))
+    return tuple(found)
+
+
+def _storage(dtype: DType) -> DType:
+    """`index` parameters are stored in JAX's default integer."""
+    return dtype if dtype is not INDEX else I64 if jax.config.jax_enable_x64 else I32
+
+
+class Signature:
+    def __init__(self, name: str, parameters: Sequence[Parameter]) -> None:
+        self.name, self.parameters = name, tuple(parameters)
+        self.passed = tuple(parameter for parameter in parameters if parameter.is_passed)
+
+    def error(self, message: str) -> IntentError:
+        return IntentError(f"{self.name}: {message}")
+
+    def arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """One value for each passed parameter, with runtime scalars as typed arrays."""
+        names = [parameter.name for parameter in self.passed]
+        outs = [parameter.name for parameter in self.parameters if not parameter.is_passed]
+        note = f"; the Out parameters ({', '.join(outs)}) are returned, not passed"
+        if len(args) > len(names):
+            raise self.error(f"takes {len(names)} arguments ({', '.join(names)}) but got {len(args)}{note}")
+        for name in kwargs:
+            if name in outs:
+                raise self.error(f"'{name}' is an Out: it is returned, not passed")
+            if name not in names:
+                raise self.error(f"there is no parameter '{name}'; {nearest(name, names)}")
+            if names.index(name) < len(args):
+                raise self.error(f"'{name}' is given twice{note if getattr(args[names.index(name)], 'ndim', 0) else ''}")
+        values = [*args, *(kwargs.get(parameter.name, parameter.default) for parameter in self.passed[len(args) :])]
+        for position, (parameter, value) in enumerate(zip(self.passed, values)):
+            if value is REQUIRED:
+                raise self.error(f"the argument '{parameter.name}' is missing")
+            if isinstance(parameter.spec, DType):
+                values[position] = self._scalar(parameter.name, parameter.spec, value, note)
+            elif isinstance(parameter.spec, ArraySpec):
+                values[position] = self._array(parameter.name, parameter.spec, value)
+        return values
+
+    def _array(self, name: str, spec: ArraySpec, value: Any) -> Any:
+        if isinstance(value, np.ndarray) and not value.dtype.isnative:
+            return value.astype(value.dtype.newbyteorder("="))
+        if isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
+            return value
+        if not spec.shape and isinstance(spec.dtype, DType) and isinstance(value, int | float):
+            return self._scalar(name, spec.dtype, value, "")
+        raise self.error(f"'{name}' must be a JAX or NumPy array, {spec}, but got {type(value).__name__}")
+
+    def _scalar(self, name: str, dtype: DType, value: Any, note: str) -> Any:
+        stored = _storage(dtype)
+        if getattr(value, "shape", ()) != ():
+            raise self.error(f"'{name}' must be a scalar {dtype}, but got an array of shape {value.shape}{note}")
+        given = np.dtype(type(value)) if isinstance(value, bool | int | float) else getattr(value, "dtype", None)
+        kind = FROM_NUMPY[given].kind if given in FROM_NUMPY else None
+        if kind is None or (kind == "float" and not dtype.is_float) or (dtype is BOOL and kind != "bool"):
+            raise self.error(f"'{name}' must be a scalar {dtype}, but got {value!r}")
+        if isinstance(value, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct((), stored.numpy)
+        if isinstance(value, jax.Array):
+            self._check_width(name, stored)
+            return value if given == stored.numpy and not value.weak_type else jnp.asarray(value, stored.numpy)
+        if stored.is_integer and not stored.limits[0] <= int(value) <= stored.limits[1]:
+            raise self.error(f"'{name}' must be a scalar {dtype}, and {value} does not fit {stored}")
+        return np.asarray(stored.convert(value) if stored.is_float and abs(value) > 65504 else value, stored.numpy)
+
+    def _check_width(self, name: str, dtype: DType) -> None:
+        if dtype.bits == 64 and not jax.config.jax_enable_x64:
+            raise self.error(f"'{name}' is {dtype}, which needs JAX's x64 mode: jax.config.update('jax_enable_x64', True)")
+
+    def key(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """Equal for calls that run the same program."""
+        parts: list[Any] = [jax.config.jax_enable_x64]
+        for parameter, value in zip(self.passed, values):
+            if not isinstance(parameter.spec, ConstexprSpec):
+                parts.append((value.shape, value.dtype))
+                continue
+            try:
+                hash(value)
+            except TypeError:
+                kind = type(value).__name__
+                raise self.error(f"'{parameter.name}' is a Constexpr, so it must be hashable, and {kind} is not") from None
+            # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but each traces another program.
+            parts.append((type(value), value, repr(value) if isinstance(value, float | tuple) else None))
+        return tuple(parts)
+
+    def bind(self, values: Sequence[Any], dims: Mapping[str, int]) -> Binding:
+        arrays: dict[str, tuple[DType, tuple[int, ...]]] = {}
+        constants: dict[str, Any] = {}
+        symbols: dict[str, tuple[Any, str]] = {symbol: (size, "options(dims=...)") for symbol, size in dims.items()}
+
+        def agree(symbol: str, value: Any, name: str) -> None:
+            known, origin = symbols.setdefault(symbol, (value, f"'{name}'"))
+            if known != value:
+                raise self.error(f"'{name}' has {symbol} = {value}, but {origin} has {symbol} = {known}")
+
+        for parameter, value in zip(self.passed, values):
+            name, spec = parameter.name, parameter.spec
+            if isinstance(spec, ConstexprSpec):
+                constants[name] = self._constant(name, spec, value)
+                continue
+            dtype, shape = FROM_NUMPY.get(value.dtype), tuple(value.shape)
+            if isinstance(spec, ArraySpec):
+                wrong = self.error(f"'{name}' must be {spec}, but got {dtype or value.dtype}{list(shape)} ({value.dtype})")
+                allowed = (I32, I64) if spec.dtype is INDEX else (dtype if isinstance(spec.dtype, str) else spec.dtype,)
+                if isinstance(spec.dtype, DType) and spec.dtype is not INDEX:
+                    self._check_width(name, spec.dtype)
+                if dtype is None or dtype not in allowed or len(shape) != len(spec.shape):
+                    raise wrong
+                if isinstance(spec.dtype, str):
+                    agree(spec.dtype, dtype, name)
+                for entry, size in zip(spec.shape, shape):
+                    if isinstance(entry, str):
+                        agree(entry, size, name)
+                    elif entry != size:
+                        raise wrong
+            assert dtype is not None
+            arrays[name] = dtype, shape
+
+        sizes = {symbol: size for symbol, (size, _) in symbols.items()}
+        for parameter in self.parameters:
+            if not parameter.is_passed:
+                assert isinstance(parameter.spec, ArraySpec)
+                arrays[parameter.name] = self._output(parameter.name, parameter.spec, {**constants, **sizes})
+        for name, (dtype, shape) in arrays.items():
+            self._check_width(name, dtype)
+            if math.prod(max(size, 1) for size in shape) * dtype.bytes >= MAX_BYTES:
+                raise self.error(f"'{name}' has the shape {list(shape)}, whose element count overflows")
+        return Binding(arrays, constants, {symbol: size for symbol, size in sizes.items() if isinstance(size, int)})
+
+    def _constant(self, name: str, spec: ConstexprSpec, value: Any) -> Any:
+        value = value.item() if isinstance(value, np.generic) else value
+        expected = typing.get_origin(spec.type) or spec.type
+        plain = expected in (bool, int, float, str, tuple)
+        is_default = any(parameter.name == name and parameter.default is value for parameter in self.passed)
+        if plain and not is_default and not isinstance(value, (int, float) if expected is float else expected):
+            raise self.error(f"'{name}' must be a compile-time {expected.__name__}, but got {value!r}")
+        return value
+
+    def _output(self, name: str, spec: ArraySpec, known: Mapping[str, Any]) -> tuple[DType, tuple[int, ...]]:
+        dtype = known.get(spec.dtype) if isinstance(spec.dtype, str) else spec.dtype
+        if not isinstance(dtype, DType):
+            raise self.error(f"no argument gives the dtype '{spec.dtype}' of '{name}'")
+        shape = tuple(known.get(entry) if isinstance(entry, str) else entry for entry in spec.shape)
+        for entry, size in zip(spec.shape, shape):
+            if not isinstance(size, int) or size < 0:
+                raise self.error(f"no argument gives the size '{entry}' of '{name}': use options(dims={{'{entry}': ...}})")
+        return _storage(dtype), typing.cast(tuple[int, ...], shape)

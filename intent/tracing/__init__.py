@@ -1,0 +1,1 @@
+"""Runs a kernel's Python on symbolic values, and records the logical program."""

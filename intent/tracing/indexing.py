@@ -1,0 +1,206 @@
+"""What `x[...]` means, for values and for the kernel's array parameters."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from intent.tracing.domain import Domain, distance, position
+from intent.tracing.scopes import fail, trace
+from intent.tracing.tensor import Tensor, common_dtype, convert, dtype_of, is_weak, operand
+from lowering.ir import build
+from lowering.ir.intervals import bounds, lower
+from lowering.ir.linear import affine
+from lowering.ir.nodes import Node
+from lowering.ir.shapes import joint_shape, show
+from lowering.ir.types import INDEX, Buffer, Dim, DType, Shape
+
+
+@dataclass(frozen=True)
+class Selection:
+    """One index for each dimension of the source, each a scalar or of the result's rank."""
+
+    indices: tuple[Node, ...]
+    whole: dict[int, int]
+    """The source dimensions that pass through untouched, and where they land."""
+    rank: int
+
+    @property
+    def shape(self) -> Shape:
+        return joint_shape([(1,) * self.rank, *(index.shape for index in self.indices)])
+
+
+def _from_end(place: Dim, length: Dim) -> Dim:
+    return length + place if isinstance(place, int) and place < 0 else place
+
+
+def _slice(part: slice, length: Dim) -> Node:
+    step = 1 if part.step is None else part.step
+    if not isinstance(step, int) or step == 0:
+        fail("a slice's step must be a Python integer other than 0")
+    start, stop = (
+        default if given is None else _from_end(position(given, "a slice bound"), length)
+        for given, default in zip((part.start, part.stop), (0, length) if step > 0 else (length - 1, -1))
+    )
+    count = distance(start, stop) if step > 0 else distance(stop, start)
+    if step == 1:
+        return build.span(start, count)
+    with build.setting(simplifying=True):
+        count = build.dim(build.ceil_div(count, abs(step)))
+    return build.span(0, count) * step + start
+
+
+def resolve(key: Any, shape: Shape, name: str) -> Selection:
+    """Scalars drop their axes first. Then gathered axes stand where they were if adjacent, and in front if not."""
+    parts = list(key) if isinstance(key, tuple) else [key]
+    used = sum(part is not None and part is not Ellipsis for part in parts)
+    gaps = [k for k, part in enumerate(parts) if part is Ellipsis]
+    if used > len(shape) or len(gaps) > 1:
+        fail(f"too many indices for {name}, whose shape is {show(shape)}")
+    gap = gaps[0] if gaps else len(parts)
+    parts[gap : gap + 1] = [slice(None)] * (len(shape) - used)
+
+    indices: list[Node] = []
+    slots: list[tuple[str, int]] = []  # what makes each result dimension, and from which source dimension
+    for part in parts:
+        source = len(indices)
+        if part is None:
+            slots.append(("new", source))
+        elif isinstance(part, Domain | slice):
+            indices.append(part.coordinates() if isinstance(part, Domain) else _slice(part, shape[source]))
+            slots.append(("range", source))
+        elif isinstance(part, Tensor) and part.shape:
+            if not part.dtype.is_integer:
+                fail(f"an index must be an integer, not {part.dtype}: use I.select to apply a mask")
+            indices.append(build.cast(part.node, INDEX))
+            slots.append(("gather", source))
+        else:
+            indices.append(build.index(_from_end(position(part, "an index"), shape[source])))
+
+    places = [k for k, (kind, _) in enumerate(slots) if kind == "gather"]
+    gathered = max((indices[slots[k][1]].rank for k in places), default=0)
+    first = places[0] if places and places[-1] - places[0] < len(places) else 0
+    rank = len(slots) - len(places) + gathered
+    free = iter([k for k in range(rank) if not first <= k < first + gathered])
+    whole = {}
+    for kind, source in slots:
+        if kind == "gather":
+            own = indices[source].rank
+            dims = (*[None] * (first + gathered - own), *range(own), *[None] * (rank - first - gathered))
+            indices[source] = build.view(indices[source], dims)
+            continue
+        axis = next(free)
+        if kind == "range":
+            if indices[source] is build.span(0, shape[source]):
+                whole[source] = axis
+            indices[source] = build.along(indices[source], axis, rank)
+    return Selection(tuple(indices), whole, rank)
+
+
+def _check_bounds(selection: Selection, shape: Shape, name: str) -> None:
+    if any(lower(length) < 1 for length in selection.shape):
+        return
+    for axis, (index, length) in enumerate(zip(selection.indices, shape)):
+        if isinstance(length, int):
+            low, high = bounds(index)
+            pattern = affine(index)
+            reached = pattern is not None and not pattern.base.terms and all(isinstance(d, int) for d in index.shape)
+            if high < 0 or low >= length or (reached and (low < 0 or high >= length)):
+                where = low if low < 0 else high
+                fail(f"index {where} is out of bounds for axis {axis} of {name}, whose length is {length}")
+
+
+def _is_inside(index: Node, length: Dim) -> bool:
+    low, high = bounds(index)
+    return low >= 0 and high < lower(length)
+
+
+def read_value(x: Tensor, key: Any, valid: Node | None = None) -> Tensor:
+    node = x.node
+    selection = resolve(key, node.shape, "this value")
+    if valid is None:
+        _check_bounds(selection, node.shape, "this value")
+    taken = [axis for axis in range(node.rank) if axis not in selection.whole]
+    landing = {axis: source for source, axis in selection.whole.items()}
+    node = build.view(node, (*taken, *map(landing.get, range(selection.rank))))
+    if taken or valid is not None:
+        indices = [selection.indices[axis] for axis in taken]
+        inside = all(map(_is_inside, indices, node.shape))
+        node = build.take(node, indices, _fitted(valid, selection), inside)
+    return Tensor(node, x.weak)
+
+
+def _fitted(node: Node | None, selection: Selection) -> Node | None:
+    """A mask or a stored value, at the rank of the selection."""
+    if node is None:
+        return None
+    shape = selection.shape
+    extra = node.rank - selection.rank
+    if extra > 0 and all(length == 1 for length in node.shape[:extra]):
+        node = build.view(node, range(extra, node.rank))
+    own = node.shape
+    if len(own) > len(shape) or any(a != 1 and a != b for a, b in zip(own[::-1], shape[::-1])):
+        fail(f"a value of shape {show(own)} does not fit the indexed shape {show(shape)}")
+    return build.view(node, (*[None] * (len(shape) - len(own)), *range(len(own)))) if own else node
+
+
+class Reference(Tensor):
+    """An array parameter. Indexing it loads or stores; using it as a value loads all of it."""
+
+    def __init__(self, buffer: Buffer, declared: DType) -> None:
+        self.buffer, self.declared, self.weak = buffer, declared, False
+        self._trace = trace()
+
+    def __repr__(self) -> str:
+        return f"<parameter {self.buffer.name}: {self.declared}{list(self.buffer.shape)}>"
+
+    @property
+    def node(self) -> Node:
+        return self.read(...).node
+
+    @property
+    def dtype(self) -> DType:
+        return self.declared
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.buffer.shape
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return self.read(key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.write(key, value)
+
+    def _select(self, key: Any, guarded: bool) -> Selection:
+        name = f"'{self.buffer.name}'"
+        if trace() is not self._trace:
+            fail(f"{name} belongs to another call of a kernel")
+        selection = resolve(key, self.buffer.shape, name)
+        if not guarded:
+            _check_bounds(selection, self.buffer.shape, name)
+        return selection
+
+    def read(self, key: Any, valid: Node | None = None) -> Tensor:
+        selection = self._select(key, valid is not None)
+        buffer, state = self.buffer, trace()
+        if buffer.initial and buffer not in state.written and not any(scope.repeats for scope in state.scopes):
+            buffer = buffer.initial  # nothing can have been stored yet, and a load of an input is pure
+        node = build.load(buffer, selection.indices, _fitted(valid, selection))
+        return Tensor(build.cast(build.broadcast(node, selection.shape), self.declared))
+
+    def write(self, key: Any, value: Any, valid: Node | None = None, combine: str | None = None) -> None:
+        name = self.buffer.name
+        if not self.buffer.writable:
+            fail(f"'{name}' is declared I.In and cannot be written: declare it I.InOut or I.Out")
+        if inner := next((scope for scope in trace().scopes if scope.pure), None):
+            fail(f"{inner.what} cannot store to '{name}': return the value")
+        value = operand(value)
+        fits = is_weak(value) and common_dtype(value, Tensor(build.const(0, self.declared))) is self.declared
+        if dtype_of(value) is not self.declared and not fits:
+            fail(f"'{name}' holds {self.declared}, but the value is {dtype_of(value)}: convert it with I.cast")
+        selection = self._select(key, valid is not None)
+        node = _fitted(build.cast(convert(value, self.declared), self.buffer.dtype), selection)
+        assert node is not None
+        trace().written.add(self.buffer)
+        build.store(self.buffer, selection.indices, node, _fitted(valid, selection), combine)

@@ -1,0 +1,45 @@
+"""Tracing a whole kernel."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from intent.language.annotations import ArraySpec, ConstexprSpec
+from intent.runtime.signature import Binding, Signature
+from intent.tracing import scopes
+from intent.tracing.functions import return_line, traceable
+from intent.tracing.indexing import Reference
+from lowering.ir import build
+from lowering.ir.nodes import Program
+from lowering.ir.types import INDEX, Buffer
+
+
+def trace_kernel(function: Callable[..., Any], signature: Signature, binding: Binding) -> Program:
+    """The logical program. Its inputs are the passed arrays and scalars, and its outputs the writable parameters."""
+    inputs: list[Buffer] = []
+    outputs: list[Buffer] = []
+    arguments: dict[str, Any] = {}
+    with scopes.tracing():
+        build.open_region()
+        for parameter in signature.parameters:
+            name, spec = parameter.name, parameter.spec
+            if isinstance(spec, ConstexprSpec):
+                arguments[name] = binding.constants[name]
+                continue
+            dtype, shape = binding.arrays[name]
+            buffer = Buffer(name, dtype, shape)
+            if parameter.is_passed:
+                inputs.append(buffer)
+            if isinstance(spec, ArraySpec) and spec.writes:
+                buffer = Buffer(name, dtype, shape, writable=True, initial=buffer if spec.reads else None)
+                outputs.append(buffer)
+            is_array = isinstance(spec, ArraySpec)
+            declared = INDEX if (spec.dtype if isinstance(spec, ArraySpec) else spec) is INDEX else dtype
+            arguments[name] = Reference(buffer, declared) if is_array else Reference(buffer, declared)[()]
+        bound = inspect.BoundArguments(inspect.signature(function), arguments)  # type: ignore[arg-type]
+        if traceable(function)(*bound.args, **bound.kwargs) is not None:
+            scopes.fail("a kernel returns nothing: store its results into Out parameters", return_line(function))
+        body = build.close_region(())
+    return Program(signature.name, tuple(inputs), tuple(outputs), body)

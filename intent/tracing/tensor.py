@@ -1,0 +1,258 @@
+"""The symbolic tensor that user code sees, and how its operands are promoted."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+
+from intent.tracing.scopes import fail, trace
+from lowering.ir import build, strong
+from lowering.ir.nodes import Node
+from lowering.ir.types import BOOL, F32, F64, FROM_NUMPY, I32, I64, INDEX, U64, DType
+
+Number: TypeAlias = bool | int | float
+MAX_DEPTH = 4000
+
+
+def _operator(op: str, swapped: bool = False) -> Callable[..., Tensor]:
+    def method(*operands: Any) -> Tensor:
+        return elementwise(op, *(operands[::-1] if swapped else operands))
+
+    return method
+
+
+class Tensor:
+    """A value of a kernel. A `weak` one came from Python numbers alone, and takes the type of what it meets."""
+
+    __array_ufunc__ = None  # NumPy scalars then defer to the reflected operators
+
+    def __init__(self, node: Node, weak: bool = False) -> None:
+        if node.depth > MAX_DEPTH:
+            fail(f"this value ends a chain of more than {MAX_DEPTH} operations: use a loop over a domain, not unrolling")
+        self._node, self.weak = node, weak
+        self._scope = trace().scopes[-1]
+
+    @property
+    def node(self) -> Node:
+        if not self._scope.open:
+            made = self._scope
+            advice = ". Store it, or use a reduction or an ordered loop" if made.what == "parallel loop" else ""
+            fail(f"a value made in the {made.what} at {made.source} cannot be carried out of it{advice}")
+        return self._node
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Numbers, and `index` scalars for the lengths that are known only at run time."""
+        return tuple(d if isinstance(d, int) else Tensor(d) for d in self.node.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def T(self) -> Tensor:
+        return Tensor(build.view(self.node, reversed(range(self.ndim))), self.weak)
+
+    def astype(self, dtype: DType) -> Tensor:
+        return Tensor(convert(self, as_dtype(dtype)))
+
+    def __repr__(self) -> str:
+        return f"<traced {self._node.type}>"
+
+    def __getitem__(self, key: Any) -> Tensor:
+        from intent.tracing.indexing import read_value
+
+        return read_value(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        fail("values are immutable: build a new one with I.select, or store into an Out parameter")
+
+    def __len__(self) -> int:
+        return int(self.shape[0]) if self.shape else fail("a scalar has no length")
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter([self[position] for position in range(len(self))])
+
+    def __bool__(self) -> bool:
+        if self.shape:
+            fail(f"a {self.node.type} has no single truth value: use I.select, or &, | and ~")
+        fail(
+            "this runtime value cannot decide a Python branch here. Intent rewrites `if`, `while`, `and`, `or` and "
+            "`not` only in functions whose source it can read: put the function in a file, or use I.select"
+        )
+
+    def _not_a_number(self, *_: Any, **__: Any) -> NoReturn:
+        if self.node.name == "chunk":
+            fail("a chunk's length is the compiler's choice and cannot become a Python number: use it as a value")
+        fail("a runtime value cannot become a Python or NumPy number: use the functions of intent.language")
+
+    __int__ = __index__ = __float__ = __array__ = _not_a_number
+    __hash__ = object.__hash__
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __and__, __rand__ = _operator("and"), _operator("and", True)
+    __or__, __ror__ = _operator("or"), _operator("or", True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
+    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
+    __le__, __ge__ = _operator("le"), _operator("le", True)
+    __neg__, __invert__, __abs__ = _operator("neg"), _operator("not"), _operator("abs")
+    __rpow__ = _operator("pow", True)
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
+        return elementwise("eq", self, other)
+
+    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
+        return ~elementwise("eq", self, other)
+
+    def __pow__(self, exponent: Any) -> Tensor:
+        exponent = operand(exponent)
+        whole = not isinstance(exponent, Tensor) and abs(exponent) <= 64 and exponent == int(exponent)
+        if not whole or (isinstance(exponent, float) and not self.dtype.is_float):
+            return elementwise("pow", self, exponent)
+        if exponent < 0:
+            return 1 / self**-exponent if self.dtype.is_float else fail("an integer has no negative powers")
+        if exponent < 2:
+            return self if exponent else Tensor(build.full(self.node.type, 1), self.weak)
+        half = self ** (int(exponent) // 2)
+        return half * half * self if exponent % 2 else half * half
+
+    def __matmul__(self, other: Any) -> Tensor:
+        from intent.language.contractions import matmul
+
+        return matmul(self, other)
+
+
+def operand(value: Any) -> Tensor | Number:
+    """What the user passed, as a tensor or a Python number."""
+    if isinstance(value, Tensor | bool | int) or type(value) is float:
+        return value
+    if isinstance(value, float):
+        return float(value)
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0 and value.dtype in FROM_NUMPY:
+        return Tensor(build.const(value.item(), FROM_NUMPY[value.dtype]))
+    if hasattr(value, "__array__"):
+        fail("a kernel cannot capture an array: pass it as a parameter")
+    hint = ": use I.indices(domain) for its coordinates" if type(value).__name__ == "Domain" else ""
+    fail(f"expected a tensor or a number, but got {type(value).__name__}{hint}")
+
+
+def as_dtype(dtype: Any) -> DType:
+    if not isinstance(dtype, DType):
+        fail(f"expected a dtype such as I.f32, but got {dtype!r}")
+    return dtype
+
+
+def is_weak(value: Tensor | Number) -> bool:
+    return value.weak if isinstance(value, Tensor) else not isinstance(value, bool)
+
+
+def dtype_of(value: Tensor | Number) -> DType:
+    if isinstance(value, Tensor):
+        return value.dtype
+    if isinstance(value, int):
+        return BOOL if isinstance(value, bool) else I32 if -(1 << 31) <= value < 1 << 31 else INDEX
+    return F32
+
+
+def _join(a: DType, b: DType) -> DType:
+    if a is b:
+        return a
+    if INDEX in (a, b):
+        return a if a.is_float else b if b.is_float else INDEX
+    return FROM_NUMPY[np.dtype(jnp.promote_types(a.numpy, b.numpy))]
+
+
+def common_dtype(*values: Tensor | Number) -> DType:
+    """JAX's promotion: weak values decide only between bool, integer and float."""
+    firm = [dtype_of(value) for value in values if not is_weak(value)]
+    weak = [dtype_of(value) for value in values if is_weak(value)]
+    dtype = functools.reduce(_join, firm, BOOL)
+    if dtype is BOOL or (not dtype.is_float and any(own.is_float for own in weak)):
+        return functools.reduce(_join, weak, BOOL)
+    return dtype
+
+
+def convert(value: Tensor | Number, dtype: DType) -> Node:
+    if isinstance(value, Tensor):
+        return build.cast(value.node, dtype)
+    if dtype.is_integer and isinstance(value, float):
+        return build.cast(build.const(value, F64), dtype)
+    if dtype.is_integer and not dtype.limits[0] <= value <= dtype.limits[1]:
+        fail(f"the number {value} does not fit {dtype}")
+    return build.const(value, dtype)
+
+
+def tensor(value: Any) -> Tensor:
+    value = operand(value)
+    return value if isinstance(value, Tensor) else Tensor(convert(value, dtype_of(value)), is_weak(value))
+
+
+def aligned(*nodes: Node) -> list[Node]:
+    """Give tensors one rank by adding leading dimensions, as NumPy does. Scalars stay scalars."""
+    rank = max(node.rank for node in nodes)
+    return [build.view(x, (*[None] * (rank - x.rank), *range(x.rank))) if x.rank else x for x in nodes]
+
+
+def as_float(dtype: DType) -> DType:
+    return dtype if dtype.is_float else F64 if dtype in (I64, U64) else F32
+
+
+_FLOAT_ONLY = frozenset(
+    "div pow fma exp exp2 expm1 log log2 log1p sin cos tanh sigmoid erf sqrt rsqrt".split()  # noqa: SIM905
+)
+_ON_BOOLS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
+
+
+def elementwise(op: str, *operands: Any) -> Tensor:
+    values = [operand(value) for value in operands]
+    dtype = common_dtype(*values)
+    if op in _FLOAT_ONLY:
+        dtype = as_float(dtype)
+    elif dtype is BOOL:
+        op, dtype = _ON_BOOLS.get(op, op), I32 if op in ("lt", "le", "shl", "shr", "floordiv", "mod") else BOOL
+    elif dtype.is_integer and op in ("floor", "ceil", "round"):
+        return tensor(values[0])
+    nodes = aligned(*(convert(value, dtype) for value in values))
+    if op == "mul":
+        node = strong.multiply(*nodes)
+    elif op == "div":
+        node = strong.divide(*nodes)
+    elif op == "floordiv" and dtype.is_float:
+        node = build.apply("round", (nodes[0] - nodes[0] % nodes[1]) / nodes[1])
+    elif op == "fma" and any(strong.live(factor) is not None for factor in nodes[:2]):
+        node = strong.multiply(nodes[0], nodes[1]) + nodes[2]
+    else:
+        node = build.emit(op, *nodes)
+    return Tensor(node, node.dtype is not BOOL and all(map(is_weak, values)))
+
+
+def select(condition: Any, a: Any, b: Any) -> Tensor:
+    """`a` where `condition` holds, else `b`. A compile-time zero chosen here is a strong zero."""
+    a, b = operand(a), operand(b)
+    dtype = common_dtype(a, b)
+    nodes = aligned(tensor(condition).node, convert(a, dtype), convert(b, dtype))
+    return Tensor(build.emit("select", *nodes), is_weak(a) and is_weak(b))
+
+
+def axis_of(axis: Any, rank: int) -> int:
+    if not isinstance(axis, int | np.integer) or isinstance(axis, bool) or not -rank <= axis < rank:
+        fail(f"axis {axis!r} does not exist in a tensor of rank {rank}")
+    return int(axis) % rank

@@ -1,0 +1,1 @@
+"""The compiler behind Intent. Nothing here is public: users import only `intent`."""

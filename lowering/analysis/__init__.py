@@ -1,0 +1,1 @@
+"""Facts about programs. An analysis changes nothing."""

@@ -1,0 +1,108 @@
+"""Gives every node a place and an order.
+
+What a loop does not change is computed before it. What only one branch needs is computed in that branch. Nothing
+leaves a grid loop, whose iterations run on different cores.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lowering.ir.nodes import Node, Program, Region, cached, inputs, postorder
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    node: Node
+    blocks: tuple[Block, ...] = ()
+    """One for each of the node's regions."""
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """A region's nodes in order. A pure node may stand in several blocks, but never twice on one path."""
+
+    region: Region
+    steps: tuple[Step, ...]
+
+    def walk(self) -> Iterator[Step]:
+        for step in self.steps:
+            yield step
+            for block in step.blocks:
+                yield from block.walk()
+
+
+@cached
+def _may_not_end(node: Node) -> bool:
+    """A `while` must not be moved out from behind the condition that makes it stop."""
+    parts = [*node.operands, *(root for region in node.regions for root in region.roots)]
+    return node.op == "while" or any([_may_not_end(part) for part in parts])
+
+
+@cached
+def _needed_before(node: Node) -> tuple[Node, ...]:
+    """What is worth computing before the node, whichever way its control flow goes."""
+    if not node.regions or node.attrs.get("grid"):
+        return node.operands
+    if node.op == "if":
+        taken, otherwise = (_certain(region) for region in node.regions)
+        return node.operands + tuple(value for value in taken if value in otherwise)
+    return tuple(value for value in inputs(node) if value in node.operands or not _may_not_end(value))
+
+
+def _certain(region: Region) -> dict[Node, None]:
+    return dict.fromkeys(postorder(region.roots, _needed_before))
+
+
+def place(region: Region, outer: frozenset[Node] = frozenset()) -> Block:
+    """Order a region, given the nodes that are already computed around it."""
+    done = {*outer, *region.params}
+    certain = _certain(region)
+    steps: list[Step] = []
+
+    def needs(node: Node) -> tuple[Node, ...]:
+        if not node.regions:
+            return node.operands
+        inside = postorder(inputs(node), inputs, lambda value: value not in done)
+        return node.operands + tuple(value for value in inside if value in certain)
+
+    for node in postorder(region.roots, needs, lambda node: node not in done):
+        known = frozenset(done) if node.regions else frozenset()
+        steps.append(Step(node, tuple([place(part, known) for part in node.regions])))
+        done.add(node)
+    return Block(region, tuple(steps))
+
+
+def schedule(program: Program) -> Block:
+    return place(program.body)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One launch: a nest of grid loops, from 0 to fixed lengths, around a body."""
+
+    loops: tuple[Node, ...]
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return tuple(loop.args[1].attrs["value"] for loop in self.loops)
+
+    @property
+    def coordinates(self) -> tuple[Node, ...]:
+        return tuple(loop.regions[0].params[0] for loop in self.loops)
+
+    @property
+    def body(self) -> Region:
+        return self.loops[-1].regions[0]
+
+
+def stages(plan: Program) -> list[Stage]:
+    """A plan's stages, in order. Each sees what the earlier ones stored, and no value of theirs."""
+    found = []
+    for loop in plan.body.effects:
+        loops = [loop]
+        while len(inner := loops[-1].regions[0].effects) == 1 and inner[0].attrs.get("grid"):
+            loops.append(inner[0])
+        found.append(Stage(tuple(loops)))
+    return found

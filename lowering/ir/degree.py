@@ -1,0 +1,83 @@
+"""How a value moves when a fold's frame moves by d: the algebra behind re-basing."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from lowering.ir.nodes import Node, constant
+
+
+@dataclass(frozen=True)
+class Degree:
+    """The value becomes `value + shift * d`, or `value * exp(scale * d)`. At most one of the two is not zero."""
+
+    shift: float = 0.0
+    scale: float = 0.0
+
+    def matches(self, other: Degree) -> bool:
+        # Constants such as log2(e) arrive rounded to f32.
+        return math.isclose(self.shift, other.shift, rel_tol=1e-6, abs_tol=1e-12) and math.isclose(
+            self.scale, other.scale, rel_tol=1e-6, abs_tol=1e-12
+        )
+
+
+STILL = Degree()
+
+
+def _total(a: float, b: float) -> float:
+    return 0.0 if math.isclose(a, -b, rel_tol=1e-6) else a + b
+
+
+def _absorbs(operand: Node, degree: Degree) -> bool:
+    """Whether a constant is its own image: 0 under any scale, an infinity under any shift."""
+    value = constant(operand)
+    return value is not None and (value == 0 if degree.scale else math.isinf(value))
+
+
+def common(node: Node, *degrees: Degree) -> Degree | None:
+    """For ops that commute with a shift or a scale of all their operands."""
+    moving = next((degree for degree in degrees if degree != STILL), STILL)
+    operands = node.args[-len(degrees) :]
+    alike = all(degree.matches(moving) or _absorbs(operand, moving) for operand, degree in zip(operands, degrees))
+    return moving if alike else None
+
+
+def chosen(node: Node, condition: Degree, a: Degree, b: Degree) -> Degree | None:
+    return common(node, a, b) if condition == STILL else None
+
+
+def compared(node: Node, a: Degree, b: Degree) -> Degree | None:
+    return None if common(node, a, b) is None else STILL
+
+
+def added(node: Node, a: Degree, b: Degree) -> Degree | None:
+    if a.scale or b.scale:
+        return common(node, a, b)
+    return Degree(shift=_total(a.shift, -b.shift if node.op == "sub" else b.shift))
+
+
+def negated(node: Node, a: Degree) -> Degree:
+    return Degree(-a.shift, a.scale)
+
+
+def multiplied(node: Node, a: Degree, b: Degree) -> Degree | None:
+    dividing = node.op == "div"
+    if not (a.shift or b.shift):
+        return Degree(scale=_total(a.scale, -b.scale if dividing else b.scale))
+    left, right = map(constant, node.args[:2])
+    if right:
+        return Degree(shift=a.shift / right if dividing else a.shift * right)
+    return Degree(shift=b.shift * left) if left and not dividing else None
+
+
+def exponential(node: Node, a: Degree) -> Degree | None:
+    return None if a.scale else Degree(scale=a.shift * (math.log(2) if node.op == "exp2" else 1))
+
+
+def logarithm(node: Node, a: Degree) -> Degree | None:
+    return None if a.shift else Degree(shift=a.scale / (math.log(2) if node.op == "log2" else 1))
+
+
+def root(node: Node, a: Degree) -> Degree | None:
+    return None if a.shift else Degree(scale=a.scale * {"sqrt": 0.5, "rsqrt": -0.5, "abs": 1}[node.op])

@@ -1,0 +1,240 @@
+"""Nodes, regions and programs.
+
+| op | arguments | attributes | meaning |
+|---|---|---|---|
+| `const` | | value, dtype | a scalar |
+| `param` | | | a region's parameter |
+| `span` | start | shape | `start, start + 1, ...`, of rank 1 |
+| elementwise | operands | | scalars and tensors of one rank, whose dimensions of 1 stretch |
+| `view` | x | dims | result dimension k is `x`'s `dims[k]`, or a new 1; unnamed dimensions of `x` are 1 |
+| `broadcast`, `reshape` | x | shape | as in NumPy |
+| `take` | x, valid, *indices | inside | indexes the leading dimensions of `x`; the others broadcast with the indices |
+| `put` | x, value, valid, *indices | inside | `x` with `value` added where `take` would read |
+| `reduce`, `cumulate` | x | combine, axes or axis, reverse | `combine` names an elementwise op |
+| `contract` | a, b, a_live, b_live | spec, dtype | an einsum that drops the terms that are not live |
+| `load` | valid, *indices | buffer | 0 where not valid; NaN (0 for integers) out of bounds |
+| `store` | value, valid, *indices | buffer, combine | dropped where not valid or out of bounds |
+| `print` | *values | text | shows values, under the reference |
+| `loop` | begin, end, *initial | parallel | region `(i, *carried)` |
+| `sweep` | length, *initial | parallel, fields | region `(start, size, *carried)`; any cutting gives one result |
+| `fold` | length, *identity | fields | regions `summarize(start, size)`, `combine(*earlier, *later)` |
+| `while` | *initial | | regions `test(*carried)`, `body(*carried)` |
+| `if` | condition | | two regions |
+| `result` | control node | index | one of its results |
+
+A plan has no `fold`, no `sweep` and no runtime length in a type. Its body is a list of stages, each a nest of loops
+marked `grid`. The loops that came from one fold say what they run: the first has `chunks`, the number of chunks in the
+whole axis, and each has `blocks`, which is "full", "mixed" or "tested". In a tested loop, some `if` has `blocks` too:
+a pair that says what each of its branches runs, "full", "mixed" or None. A chunk that nothing runs is skipped.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from lowering.errors import Source
+from lowering.ir.table import OPS, Kind
+from lowering.ir.types import Buffer, DType, Shape, Type
+
+T = TypeVar("T")
+_serials = itertools.count()
+
+
+def _operator(op: str, swapped: bool = False) -> Callable[..., Node]:
+    def method(*operands: Any) -> Node:
+        return Node.apply(op, *(operands[::-1] if swapped else operands))
+
+    return method
+
+
+class Node:
+    """A value, an effect or a piece of control flow. Build one with `build`; `==` is identity."""
+
+    __slots__ = (
+        "__weakref__", "args", "attrs", "cache", "depth", "effect", "free", "name", "op", "regions", "serial",
+        "source", "types",
+    )  # fmt: skip
+    apply: Callable[..., Node]
+
+    def __init__(
+        self,
+        op: str,
+        args: tuple[Node, ...],
+        attrs: Mapping[str, Any],
+        types: tuple[Type, ...],
+        regions: tuple[Region, ...] = (),
+        effect: bool = False,
+    ) -> None:
+        self.op, self.args, self.attrs, self.types, self.regions, self.effect = op, args, attrs, types, regions, effect
+        self.serial = next(_serials)
+        self.source: Source | None = None
+        self.name = ""
+        self.cache: dict[Any, Any] = {}
+        operands = self.operands
+        self.depth: int = 1 + max((operand.depth for operand in operands), default=0)
+        free: frozenset[Node] = frozenset((self,)) if effect or op == "param" else frozenset()
+        for part in [operand.free for operand in operands] + [region.free for region in regions]:
+            if not part <= free:
+                free = free | part if free else part
+        self.free: frozenset[Node] = free
+        """The parameters and effects that the value depends on: they decide where it can be computed."""
+
+    def __repr__(self) -> str:
+        return f"<{self.name or self.op}#{self.serial} {self.op} {' '.join(map(str, self.types))}>"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a node has no truth value")
+
+    @property
+    def kind(self) -> Kind:
+        return OPS[self.op].kind
+
+    @property
+    def type(self) -> Type:
+        return self.types[0]
+
+    @property
+    def dtype(self) -> DType:
+        return self.types[0].dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.types[0].shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.types[0].shape)
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        """The arguments, and the runtime lengths that the node states itself."""
+        shape = self.attrs.get("shape")
+        return self.args + tuple(d for d in shape if isinstance(d, Node)) if shape else self.args
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __floordiv__, __mod__ = _operator("floordiv"), _operator("mod")
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
+    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
+    __le__, __ge__ = _operator("le"), _operator("le", True)
+    __neg__, __invert__ = _operator("neg"), _operator("not")
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A function body. It sees every value of the regions around it."""
+
+    params: tuple[Node, ...]
+    effects: tuple[Node, ...]
+    results: tuple[Node, ...]
+
+    @property
+    def roots(self) -> tuple[Node, ...]:
+        return self.effects + self.results
+
+    @functools.cached_property
+    def bound(self) -> frozenset[Node]:
+        return frozenset(self.params + self.effects)
+
+    @functools.cached_property
+    def free(self) -> frozenset[Node]:
+        return frozenset().union(*(root.free for root in self.roots)) - self.bound
+
+    @functools.cached_property
+    def captures(self) -> tuple[Node, ...]:
+        """The largest expressions in the region that depend on nothing that it binds."""
+        inner = self.nodes
+        reached = itertools.chain((value for node in inner for value in inputs(node)), self.results)
+        return tuple(dict.fromkeys(node for node in reached if node.free.isdisjoint(self.bound)))
+
+    @functools.cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """The nodes that depend on something bound here and on nothing bound deeper, operands first."""
+        return tuple(postorder(self.roots, inputs, lambda node: not node.free.isdisjoint(self.bound)))
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A kernel at fixed shapes: a logical program, or, after the passes, a plan."""
+
+    name: str
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    body: Region
+    notes: tuple[str, ...] = ()
+    """What the passes concluded, for people."""
+    settings: Mapping[str, str | int | bool] = field(default_factory=dict)
+    """Of a plan: its `backend` and `target`, and whatever else that back end needs."""
+
+    @functools.cached_property
+    def temporaries(self) -> tuple[Buffer, ...]:
+        """The buffers that the program alone sees."""
+        declared = {*self.inputs, *self.outputs}
+        return tuple(buffer for buffer in buffers(self.body.roots) if buffer not in declared)
+
+
+def cached(analysis: Callable[[Node], T]) -> Callable[[Node], T]:
+    """Keep an analysis's answer on the node."""
+
+    @functools.wraps(analysis)
+    def lookup(node: Node) -> T:
+        if analysis not in node.cache:
+            node.cache[analysis] = analysis(node)
+        return node.cache[analysis]
+
+    return lookup
+
+
+def inputs(node: Node) -> tuple[Node, ...]:
+    """Everything that a node needs from the scope where it stands."""
+    if not node.regions:
+        return node.operands
+    return node.operands + tuple(value for region in node.regions for value in region.captures)
+
+
+def children(node: Node) -> tuple[Node, ...]:
+    """Like `inputs`, but going into regions."""
+    if not node.regions:
+        return node.operands
+    return node.operands + tuple(root for region in node.regions for root in region.roots)
+
+
+def postorder(
+    roots: Iterable[Node],
+    edges: Callable[[Node], Iterable[Node]] = children,
+    within: Callable[[Node], bool] = lambda node: True,
+) -> Iterator[Node]:
+    """Each node reached through nodes that are `within`, once, after the nodes that it uses."""
+    seen: set[Node] = set()
+    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
+    while stack:
+        node, pending = stack[-1]
+        for following in pending:
+            if following not in seen and within(following):
+                seen.add(following)
+                stack.append((following, iter(edges(following))))
+                break
+        else:
+            stack.pop()
+            if node is not None:
+                yield node
+
+
+def buffers(roots: Iterable[Node], op: str | None = None) -> tuple[Buffer, ...]:
+    """The buffers that `roots` access, or only those that they `"load"` or `"store"`."""
+    ops = (op,) if op else ("load", "store")
+    return tuple(dict.fromkeys(node.attrs["buffer"] for node in postorder(roots) if node.op in ops))
+
+
+def constant(node: Node) -> Any:
+    """The number that fills a constant tensor, or None."""
+    while node.op in ("broadcast", "view"):
+        node = node.args[0]
+    return node.attrs["value"] if node.op == "const" else None

@@ -1,0 +1,124 @@
+"""Rebuilding a graph: the base of every pass, and substitution."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from lowering.ir import build
+from lowering.ir.nodes import Node, Program, Region, inputs
+from lowering.ir.types import Shape
+
+
+class Rewriter:
+    """Maps old nodes to new ones, once each. A pass overrides `visit` for values and `control` for control flow."""
+
+    def __init__(self, known: Mapping[Node, Node] | None = None) -> None:
+        self.memo: dict[Node, Any] = dict(known or {})
+        self.notes: list[str] = []
+
+    def __call__(self, node: Node) -> Node:
+        return self.lookup(node)
+
+    def lookup(self, node: Node) -> Any:
+        """The new value; for control flow, its new results."""
+        if node not in self.memo:
+            saved, build.state.source = build.state.source, node.source or build.state.source
+            try:
+                new = self.control(node) if node.regions else self.visit(node)
+            finally:
+                build.state.source = saved
+            if node.name and isinstance(new, Node) and not new.name and new.op != "const":
+                new.name = node.name
+            self.memo[node] = new
+        return self.memo[node]
+
+    def all(self, nodes: Iterable[Node]) -> list[Node]:
+        return [self.lookup(node) for node in nodes]
+
+    def shape(self, shape: Shape) -> Shape:
+        return tuple([d if isinstance(d, int) else build.dim(self(d)) for d in shape])
+
+    def visit(self, node: Node) -> Node:
+        if node.op == "param":
+            return node
+        if node.op == "result":
+            return self.lookup(node.args[0])[node.attrs["index"]]
+        return self.remake(node, self.all(node.args))
+
+    def remake(self, node: Node, args: Sequence[Node], **changes: Any) -> Node:
+        attrs = {**node.attrs, **changes}
+        if "shape" in attrs and "shape" not in changes:
+            attrs["shape"] = self.shape(attrs["shape"])
+        return build.emit(node.op, *args, **attrs)
+
+    def control(self, node: Node) -> Sequence[Node]:
+        return build.control(node.op, self.all(node.args), [self.body(region) for region in node.regions], **node.attrs)
+
+    def body(self, region: Region) -> Callable[..., list[Node]]:
+        return lambda *args: self.inline(region, args)
+
+    def inline(self, region: Region, args: Sequence[Node]) -> list[Node]:
+        """Rebuild a region's effects in the open region, and return its results."""
+        mark = len(self.memo)
+        for old, new in zip(region.params, args, strict=True):
+            self.memo[old] = new
+            if new.op == "param" and old.name:
+                new.name = old.name
+        self.effects(region)
+        results = self.all(region.results)
+        for node in list(self.memo)[mark:]:
+            if not node.free.isdisjoint(region.bound):
+                del self.memo[node]
+        return results
+
+    def effects(self, region: Region) -> None:
+        for effect in region.effects:
+            self.lookup(effect)
+
+    def program(self, program: Program, **changes: Any) -> Program:
+        body = build.region((), self.body(program.body))
+        notes = tuple(dict.fromkeys((*program.notes, *self.notes)))
+        return dataclasses.replace(program, **{"body": body, "notes": notes, **changes})
+
+
+class Substitution(Rewriter):
+    """Replaces the known nodes, and leaves whatever does not depend on them as the very same object."""
+
+    def __init__(self, known: Mapping[Node, Node] | None = None) -> None:
+        super().__init__(known)
+        self.inside: set[Node] = set()
+
+    def inline(self, region: Region, args: Sequence[Node]) -> list[Node]:
+        self.inside.update(region.effects)
+        return super().inline(region, args)
+
+    def unchanged(self, node: Node) -> bool:
+        if node.effect:
+            return node not in self.inside
+        for value in inputs(node):
+            if not (self.unchanged_control(value) if value.regions else self.lookup(value) is value):
+                return False
+        return True
+
+    def unchanged_control(self, node: Node) -> bool:
+        return all(new.args[:1] == (node,) for new in self.lookup(node))
+
+    def visit(self, node: Node) -> Node:
+        return node if self.unchanged(node) else super().visit(node)
+
+    def control(self, node: Node) -> Sequence[Node]:
+        if not self.unchanged(node):
+            return super().control(node)
+        with build.setting(simplifying=False):
+            return build.results(node)
+
+
+def substitute(nodes: Iterable[Node], known: Mapping[Node, Node]) -> list[Node]:
+    return Substitution(known).all(nodes)
+
+
+def inline(region: Region, args: Sequence[Node], known: Mapping[Node, Node] | None = None) -> list[Node]:
+    """Call a region on `args`, in the open region."""
+    return Substitution(known).inline(region, args)

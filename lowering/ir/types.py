@@ -1,0 +1,130 @@
+"""Element types, tensor types and buffers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+if TYPE_CHECKING:
+    from lowering.ir.nodes import Node
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    name: str
+    kind: Literal["bool", "signed", "unsigned", "float"]
+    numpy: np.dtype[Any]
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (dtype_named, (self.name,))
+
+    @property
+    def bytes(self) -> int:
+        return self.numpy.itemsize
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.numpy.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("signed", "unsigned")
+
+    @property
+    def limits(self) -> tuple[Any, Any]:
+        """The least and the greatest value."""
+        match self.kind:
+            case "bool":
+                return False, True
+            case "signed":
+                return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
+            case "unsigned":
+                return 0, (1 << self.bits) - 1
+        return -math.inf, math.inf
+
+    def convert(self, value: Any) -> bool | int | float:
+        """The Python number that this type holds for `value`: rounded, or wrapped."""
+        if self.kind == "bool":
+            return bool(value)
+        if self.is_float:
+            with np.errstate(over="ignore"):
+                return float(self.numpy.type(float(value)))
+        low = self.limits[0]
+        return int((int(value) - low) % (1 << self.bits) + low)
+
+
+BOOL = DType("bool", "bool", np.dtype(np.bool_))
+INDEX = DType("index", "signed", np.dtype(np.int64))
+I8, I16, I32, I64 = (DType(f"i{bits}", "signed", np.dtype(f"int{bits}")) for bits in (8, 16, 32, 64))
+U8, U16, U32, U64 = (DType(f"u{bits}", "unsigned", np.dtype(f"uint{bits}")) for bits in (8, 16, 32, 64))
+F16, F32, F64 = (DType(f"f{bits}", "float", np.dtype(f"float{bits}")) for bits in (16, 32, 64))
+BF16 = DType("bf16", "float", np.dtype(ml_dtypes.bfloat16))
+
+DTYPES = {d.name: d for d in (BOOL, INDEX, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64)}
+FROM_NUMPY = {d.numpy: d for d in DTYPES.values() if d is not INDEX}
+
+
+def dtype_named(name: str) -> DType:
+    return DTYPES[name]
+
+
+def accumulator(dtype: DType) -> DType:
+    """The type in which sums of `dtype` are kept."""
+    if dtype.is_float:
+        return F32 if dtype.bits < 32 else dtype
+    return I32 if dtype.bits == 8 else dtype
+
+
+Dim: TypeAlias = "int | Node"
+"""A length: a number, or a scalar `index` node where it is known only at run time."""
+Shape: TypeAlias = "tuple[Dim, ...]"
+
+
+@dataclass(frozen=True)
+class Type:
+    dtype: DType
+    shape: Shape = ()
+
+    def __str__(self) -> str:
+        dims = ", ".join(str(d) if isinstance(d, int) else d.name or "?" for d in self.shape)
+        return f"{self.dtype}[{dims}]" if self.shape else str(self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """An array in memory. A runtime scalar is a buffer of rank 0.
+
+    A writable buffer starts as a copy of `initial`, or as zeros.
+    """
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    writable: bool = False
+    initial: Buffer | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.bytes
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))

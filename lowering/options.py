@@ -1,0 +1,18 @@
+"""What a user may ask of the compiler."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: str | None = None
+    tile: int | None = None
+    chunk: int | None = None
+    interpret: bool = False
+    precision: str | None = None
+    target: str | None = None
+    """A platform or a named device to plan for, in place of the one where the call runs."""
+    disabled: frozenset[str] = frozenset()
+    """Optimising passes to leave out, for measuring what they gain."""

@@ -1,0 +1,1 @@
+"""Rewrites from program to program. `pipeline` lists them in order."""

@@ -1,0 +1,1 @@
+"""The specification, shipped as data."""
