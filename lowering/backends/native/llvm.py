@@ -1,0 +1,187 @@
+"""Writing LLVM IR as text, which is several times quicker than building llvmlite's objects."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from lowering.ir.types import BOOL, F64, DType
+
+
+@dataclass(frozen=True)
+class Value:
+    """A register or a constant. One lane is a plain scalar."""
+
+    text: str
+    element: str
+    lanes: int = 1
+
+    @property
+    def type(self) -> str:
+        return type_of(self.element, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.text}"
+
+
+def type_of(element: str, lanes: int) -> str:
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def suffix(element: str, lanes: int) -> str:
+    """How an overloaded intrinsic names a type."""
+    short = {"half": "f16", "bfloat": "bf16", "float": "f32", "double": "f64", "ptr": "p0"}.get(element, element)
+    return short if lanes == 1 else f"v{lanes}{short}"
+
+
+def register_element(dtype: DType) -> str:
+    """A 16-bit float is held as the f32 of equal value."""
+    return "i1" if dtype is BOOL else "double" if dtype is F64 else "float" if dtype.is_float else f"i{dtype.bits}"
+
+
+def memory_element(dtype: DType) -> str:
+    """How a buffer holds an element: a bool as a byte, and a 16-bit float as its bits."""
+    return register_element(dtype) if dtype.bits >= 32 else f"i{dtype.bits}"
+
+
+def constant(number: float, element: str = "i64", lanes: int = 1) -> Value:
+    if element in ("float", "double"):
+        exact = number if element == "double" else struct.unpack("f", struct.pack("f", number))[0]
+        text = f"0x{struct.unpack('Q', struct.pack('d', exact))[0]:016X}"
+    elif element == "i1":
+        text = "true" if number else "false"
+    else:
+        half = 1 << int(element[1:]) - 1
+        text = str((int(number) + half) % (2 * half) - half)
+    return Value(text if lanes == 1 else f"splat ({element} {text})", element, lanes)
+
+
+def integers(numbers: Sequence[int], element: str = "i32") -> Value:
+    return Value("<" + ", ".join(f"{element} {number}" for number in numbers) + ">", element, len(numbers))
+
+
+class Function:
+    """The body of one function, written from top to bottom."""
+
+    def __init__(self, header: str) -> None:
+        self.lines = [f"define {header} {{", "entry:"]
+        self.block = "entry"
+        self.declarations: dict[str, None] = {}
+        self._serials = itertools.count()
+
+    def text(self) -> str:
+        return "\n".join([*self.declarations, *self.lines, "}", ""])
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " + text)
+
+    def op(self, text: str, element: str, lanes: int = 1) -> Value:
+        value = Value(f"%v{next(self._serials)}", element, lanes)
+        self.line(f"{value.text} = {text}")
+        return value
+
+    def binary(self, instruction: str, a: Value, b: Value | float) -> Value:
+        """`add`, `fmul`, `icmp slt` and the like. A number takes the type of `a`."""
+        b = b if isinstance(b, Value) else constant(b, a.element, a.lanes)
+        return self.op(f"{instruction} {a}, {b.text}", "i1" if "cmp" in instruction else a.element, a.lanes)
+
+    def convert(self, instruction: str, a: Value, element: str) -> Value:
+        return self.op(f"{instruction} {a} to {type_of(element, a.lanes)}", element, a.lanes)
+
+    def select(self, condition: Value, a: Value, b: Value) -> Value:
+        return self.op(f"select {condition}, {a}, {b}", a.element, a.lanes)
+
+    def call(self, name: str, args: Sequence[Value], element: str = "void", lanes: int = 1) -> Value:
+        result = type_of(element, lanes)
+        self.declarations[f"declare {result} @{name}({', '.join(arg.type for arg in args)})"] = None
+        text = f"call {result} @{name}({', '.join(map(str, args))})"
+        if element != "void":
+            return self.op(text, element, lanes)
+        self.line(text)
+        return Value("", "void")
+
+    def intrinsic(self, name: str, *args: Value) -> Value:
+        """An overloaded intrinsic whose result has the type of its first argument, such as `fma`."""
+        first = args[0]
+        return self.call(f"llvm.{name}.{suffix(first.element, first.lanes)}", args, first.element, first.lanes)
+
+    def shuffle(self, a: Value, b: Value | None, picks: Sequence[int]) -> Value:
+        if len(picks) == 1:
+            chosen = a if b is None or picks[0] < a.lanes else b
+            return self.op(f"extractelement {chosen}, i32 {picks[0] % a.lanes}", a.element)
+        return self.op(f"shufflevector {a}, {b or f'{a.type} poison'}, {integers(picks)}", a.element, len(picks))
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        if value.lanes == lanes:
+            return value
+        if not value.text.startswith("%"):
+            return Value(f"splat ({value})", value.element, lanes)
+        one = self.op(f"insertelement {type_of(value.element, lanes)} poison, {value}, i32 0", value.element, lanes)
+        return self.shuffle(one, None, [0] * lanes)
+
+    def label(self) -> str:
+        return f"b{next(self._serials)}"
+
+    def enter(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self.block = label
+
+    def repeat(
+        self,
+        initial: Sequence[Value],
+        test: Callable[[list[Value]], Value],
+        body: Callable[[list[Value]], Sequence[Value]],
+    ) -> list[Value]:
+        """`while test(carried): carried = body(carried)`."""
+        before, head, inside, after = self.block, self.label(), self.label(), self.label()
+        self.line(f"br label %{head}")
+        self.enter(head)
+        first = len(self.lines)
+        carried = [self.op(f"phi {x.type} [{x.text}, %{before}]", x.element, x.lanes) for x in initial]
+        self.line(f"br {test(carried)}, label %{inside}, label %{after}")
+        self.enter(inside)
+        for position, value in enumerate(body(carried)):
+            self.lines[first + position] += f", [{value.text}, %{self.block}]"
+        self.line(f"br label %{head}")
+        self.enter(after)
+        return carried
+
+    def count(
+        self,
+        begin: Value | int,
+        end: Value | int,
+        step: int,
+        initial: Sequence[Value],
+        body: Callable[[Value, list[Value]], Sequence[Value] | None],
+    ) -> list[Value]:
+        """`for i in range(begin, end, step): carried = body(i, carried)`."""
+        if isinstance(begin, int) and isinstance(end, int) and end - begin <= step:
+            return list(body(constant(begin), list(initial)) or ()) if begin < end else list(initial)
+
+        def advance(values: list[Value]) -> list[Value]:
+            following = body(values[0], values[1:]) or ()
+            return [self.binary("add nsw", values[0], step), *following]
+
+        start = begin if isinstance(begin, Value) else constant(begin)
+        return self.repeat([start, *initial], lambda values: self.binary("icmp slt", values[0], end), advance)[1:]
+
+    def branch(
+        self,
+        condition: Value,
+        taken: Callable[[], Sequence[Value] | None],
+        otherwise: Callable[[], Sequence[Value] | None] = lambda: None,
+    ) -> list[Value]:
+        labels, after, ends = (self.label(), self.label()), self.label(), []
+        self.line(f"br {condition}, label %{labels[0]}, label %{labels[1]}")
+        for label, body in zip(labels, (taken, otherwise)):
+            self.enter(label)
+            ends.append((body() or (), self.block))
+            self.line(f"br label %{after}")
+        self.enter(after)
+        (first, here), (second, there) = ends
+        return [
+            self.op(f"phi {a.type} [{a.text}, %{here}], [{b.text}, %{there}]", a.element, a.lanes)
+            for a, b in zip(first, second, strict=True)
+        ]

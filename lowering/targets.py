@@ -1,0 +1,69 @@
+"""What the passes know of the machine that a plan is for."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """A processor, as LLVM names it and as the code generator sees it."""
+
+    triple: str
+    model: str
+    features: tuple[str, ...]
+    """Those that are on."""
+    cores: int
+    first_cache: int
+    second_cache: int
+    """Bytes of each core's first two data caches."""
+
+    def has(self, feature: str) -> bool:
+        return feature in self.features
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.has("avx512f") or not self.triple.startswith("x86") else 16
+
+
+_X86 = "x86_64-unknown-linux-gnu"
+_AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "sse4.2")
+_AVX512 = (*_AVX2, "avx512bw", "avx512dq", "avx512f", "avx512vl")
+CPUS = {
+    "sse4": Cpu(_X86, "x86-64-v2", ("sse4.2",), 2, 32 << 10, 256 << 10),
+    "avx2": Cpu(_X86, "haswell", _AVX2, 2, 32 << 10, 512 << 10),
+    "avx512": Cpu(_X86, "skylake-avx512", _AVX512, 2, 32 << 10, 1 << 20),
+    "avx512-bf16": Cpu(_X86, "cooperlake", (*_AVX512, "avx512bf16", "avx512vnni"), 2, 32 << 10, 1 << 20),
+    "neon": Cpu("aarch64-unknown-linux-gnu", "neoverse-n1", ("neon", "dotprod"), 2, 64 << 10, 1 << 20),
+}
+"""Processors that a plan can name as its target. Code for one runs on any host that has its features."""
+
+
+def _cache_bytes(level: int, default: int) -> int:
+    for cache in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+        try:
+            if int((cache / "level").read_text()) == level and (cache / "type").read_text().strip() != "Instruction":
+                return int((cache / "size").read_text().strip().removesuffix("K")) << 10
+        except (OSError, ValueError):
+            break
+    return default
+
+
+@functools.cache
+def host() -> Cpu:
+    import llvmlite.binding as llvm
+
+    try:
+        features = tuple(sorted(name for name, on in llvm.get_host_cpu_features().items() if on))
+    except RuntimeError:  # LLVM cannot read them on every system; the model's name then implies them
+        features = ()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    caches = _cache_bytes(1, 32 << 10), _cache_bytes(2, 512 << 10)
+    return Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, cores, *caches)
