@@ -1,0 +1,233 @@
+"""A program or a plan as text.
+
+The text depends only on the graph and on its names, never on the order in which nodes were made. So printing what the
+parser read gives the same text again.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections import ChainMap, Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from lowering.analysis.schedule import Block, Step, place
+from lowering.ir import control
+from lowering.ir.nodes import Node, Program, cached
+from lowering.ir.table import Kind
+from lowering.ir.types import Buffer, Type
+from lowering.limits import deep_recursion
+from lowering.text.spelling import Hole, Pieces, annotation, call, joined, keywords, spell
+from lowering.text.syntax import FIRST_LINE, ITERATORS, KEYWORDS, NUMBERED, REGIONS, UNNAMED
+
+_NESTED_WIDTH = 48
+"""An expression that is wider gets a line of its own."""
+_NAME_WIDTH = 8
+_INDENT = "  "
+
+
+@cached
+def is_shared(node: Node) -> bool:
+    """Whether other programs can hold this very node, so that its name may be theirs."""
+    own = node.op in ("param", "load") or bool(node.regions)
+    return not own and all([is_shared(operand) for operand in node.operands])
+
+
+def _identifier(name: str) -> str:
+    name = re.sub(r"\W", "_", name)
+    return "field_" + name if name[:1].isdigit() else name
+
+
+def _author_name(node: Node) -> str:
+    return "" if is_shared(node) else _identifier(node.name)
+
+
+def _is_notation(node: Node) -> bool:
+    """Nodes that compute nothing, and read best spelled out wherever they are used."""
+    return node.op == "const" or (node.op in ("view", "broadcast", "span") and not _author_name(node))
+
+
+def _holes(pieces: Pieces) -> Iterator[Node]:
+    return (piece.node for piece in pieces if isinstance(piece, Hole))
+
+
+class _Lines:
+    """Decides which values get a line of their own. The others are nested in the one expression that uses them."""
+
+    def __init__(self, body: Block) -> None:
+        self.uses: Counter[tuple[Block, Node]] = Counter()
+        self.results: dict[tuple[Node, int], Node] = {}
+        self.count(body, ChainMap())
+        self.reused = {node for (_, node), count in self.uses.items() if count > 1}
+        self.width = functools.cache(self._width)
+
+    def count(self, block: Block, outer: ChainMap[Node, Block]) -> None:
+        homes = outer.new_child(dict.fromkeys((step.node for step in block.steps), block))
+
+        def use(nodes: Iterable[Node], times: int = 1) -> None:
+            for node in nodes:
+                if node.op == "result":
+                    self.results[node.args[0], node.attrs["index"]] = node
+                elif _is_notation(node):
+                    use(_holes(spell(node)[0]), times)
+                elif node in homes:
+                    # Nesting a value in an inner block would hide that it is computed once, outside.
+                    self.uses[homes[node], node] += times if homes[node] is block else 2
+
+        use(block.region.results)
+        for step in reversed(block.steps):
+            node = step.node
+            if node.regions:
+                use(node.args)
+                for inner in step.blocks:
+                    self.count(inner, homes)
+            elif node.effect or self.uses[block, node]:
+                use(_holes(spell(node)[0]))
+            use((length for type in node.types for length in type.shape if isinstance(length, Node)), 2)
+
+    def has_line(self, node: Node) -> bool:
+        if _is_notation(node):
+            return False
+        if node.op in ("param", "result") or node.effect or node in self.reused or _author_name(node):
+            return True
+        heavy = node.kind is Kind.CONTRACT or (node.op == "load" and node.rank > 0)
+        return heavy or self.width(node) > _NESTED_WIDTH
+
+    def _width(self, node: Node) -> int:
+        pieces = spell(node)[0]
+        nested = [hole for hole in _holes(pieces) if not self.has_line(hole)]
+        words = sum([len(piece) if isinstance(piece, str) else _NAME_WIDTH for piece in pieces])
+        return words + sum([self.width(hole) - _NAME_WIDTH for hole in nested])
+
+
+@dataclass
+class _Scope:
+    names: ChainMap[Node | Buffer | tuple[Node, int], str] = field(default_factory=ChainMap)
+    taken: set[str] = field(default_factory=lambda: set(KEYWORDS))
+    tried: Counter[str] = field(default_factory=Counter)
+
+    def inner(self) -> _Scope:
+        return _Scope(self.names.new_child(), set(self.taken), Counter(self.tried))
+
+    def bind(self, key: Node | Buffer | tuple[Node, int], stem: str) -> str:
+        plain = isinstance(key, Buffer) or not NUMBERED.fullmatch(stem)
+        for number in itertools.count(self.tried[stem] + 1):
+            name = f"t{number}" if stem == UNNAMED else stem if number == 1 and plain else f"{stem}.{number}"
+            if name not in self.taken:
+                break
+        self.tried[stem] = number
+        self.taken.add(name)
+        self.names[key] = name
+        return name
+
+    def text(self, pieces: Pieces) -> str:
+        return "".join([self._piece(piece) for piece in pieces])
+
+    def _piece(self, piece: str | Hole | Buffer) -> str:
+        if not isinstance(piece, Hole):
+            return piece if isinstance(piece, str) else self.names[piece]
+        node = piece.node
+        key = (node.args[0], node.attrs["index"]) if node.op == "result" else node
+        if key in self.names:
+            return self.names[key]
+        if node.op in ("param", "result"):
+            return repr(node)  # out of its scope: a faulty pass's output must still be readable
+        pieces, precedence = spell(node)
+        return f"({self.text(pieces)})" if precedence < piece.precedence else self.text(pieces)
+
+
+def _carried_names(node: Node) -> list[str]:
+    fields = itertools.chain(node.attrs.get("fields") or (), itertools.repeat(""))
+    return [
+        next(filter(None, (*map(_author_name, params), _identifier(own))), "")
+        for params, own in zip(control.carried(node), fields)
+    ]
+
+
+class _Printer:
+    def __init__(self, body: Block) -> None:
+        self.lines = _Lines(body)
+
+    def block(self, block: Block, scope: _Scope) -> list[str]:
+        out: list[str] = []
+        for step in block.steps:
+            node = step.node
+            if node.regions:
+                out += self.control(step, scope)
+            elif not node.types:
+                out.append(scope.text(spell(node)[0]))
+            elif node.effect or (self.lines.uses[block, node] and self.lines.has_line(node)):
+                value = scope.text([*annotation(node.type), " = ", *spell(node)[0]])
+                loaded = _identifier(node.attrs["buffer"].name) + "_block" if node.op == "load" and node.rank else ""
+                out.append(f"{scope.bind(node, _author_name(node) or loaded or UNNAMED)}: {value}")
+        if block.region.results or not out:
+            out.append(f"yield {scope.text(joined([Hole(x)] for x in block.region.results))}".rstrip())
+        return [_INDENT + line for line in out]
+
+    def control(self, step: Step, scope: _Scope) -> list[str]:
+        node = step.node
+        stems = _carried_names(node)
+        if node.op == "if":
+            out = self.branch(step, scope)
+        else:
+            out = self.regions(step, scope, stems) if node.op in REGIONS else self.loop(step, scope, stems)
+        targets = []
+        for position, stem in enumerate(stems):
+            result = self.lines.results.get((node, position))
+            stem = stem or _author_name(control.yielding(node)[0].results[position])
+            targets.append("_" if result is None else scope.bind((node, position), _author_name(result) or stem or UNNAMED))
+        return [", ".join(targets) + " = " + out[0], *out[1:]] if targets else out
+
+    def branch(self, step: Step, scope: _Scope) -> list[str]:
+        node, (taken, otherwise) = step.node, step.blocks
+        attrs = keywords(node.attrs, ["fields"])
+        head = scope.text(["if ", Hole(node.args[0]), *(call(" with ", attrs) if attrs else ()), ":"])
+        out = [head, *self.block(taken, scope.inner())]
+        return [*out, "else:", *self.block(otherwise, scope.inner())] if otherwise.region.roots else out
+
+    def loop(self, step: Step, scope: _Scope, stems: Sequence[str]) -> list[str]:
+        node, inner = step.node, scope.inner()
+        word, implied = next(
+            (word, attrs) for word, (op, attrs) in ITERATORS.items() if op == node.op and attrs.items() <= node.attrs.items()
+        )
+        params = node.regions[0].params
+        defaults = ("i",) if node.op == "loop" else ("start", "size")
+        counters = [inner.bind(param, _author_name(param) or default) for param, default in zip(params, defaults)]
+        # A loop's `fields` only name its carried values, which the text does anyway.
+        attrs = keywords(node.attrs, [*implied, *(["fields"] if node.op == "loop" else [])])
+        bounds: list[Pieces] = [[Hole(arg)] for arg in node.args[: control.HEAD[node.op]]]
+        out = [f"for {', '.join(counters)} in {scope.text(call(word, [*bounds, *attrs]))}:"]
+        for param, stem, first in zip(params[len(defaults) :], stems, control.initial(node)):
+            value = scope.text([*annotation(param.type), " = ", Hole(first)])
+            out.append(f"{_INDENT}carry {inner.bind(param, stem or UNNAMED)}: {value}")
+        return out + self.block(step.blocks[0], inner)
+
+    def regions(self, step: Step, scope: _Scope, stems: Sequence[str]) -> list[str]:
+        node = step.node
+        out = [scope.text(call(node.op, [*([Hole(arg)] for arg in node.args), *keywords(node.attrs)])) + ":"]
+        for label, block in zip(REGIONS[node.op], step.blocks):
+            inner = scope.inner()
+            defaults = itertools.cycle(("start", "size") if label == "summarize" else stems)
+            params = [inner.bind(x, _author_name(x) or stem or UNNAMED) for x, stem in zip(block.region.params, defaults)]
+            out += [_INDENT + line for line in (f"{label}({', '.join(params)}):", *self.block(block, inner))]
+        return out
+
+
+def show(program: Program) -> str:
+    """The whole of a logical program or of a plan, which `parser.parse` reads back."""
+    scope = _Scope()
+    out = [FIRST_LINE, *(f"# {line}".rstrip() for note in program.notes for line in note.splitlines())]
+    out.append(f"kernel {_identifier(program.name) or 'unnamed'}(")
+    with deep_recursion():
+        for role, buffers in (("in", program.inputs), ("out", program.outputs), ("temporary", program.temporaries)):
+            for buffer in buffers:
+                initial = f" = {scope.names.get(buffer.initial, buffer.initial.name)}" if buffer.initial else ""
+                name = scope.bind(buffer, _identifier(buffer.name).strip() or "buffer")
+                out.append(f"{_INDENT}{role} {name}: {Type(buffer.dtype, buffer.shape)}{initial},")
+        settings = keywords(program.settings)
+        out.append(scope.text([")", *(call(" with ", settings) if settings else ()), ":"]))
+        body = place(program.body)
+        out += _Printer(body).block(body, scope)
+    return "\n".join(out) + "\n"
