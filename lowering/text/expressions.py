@@ -1,0 +1,272 @@
+"""From the syntax tree of an expression to a node: the inverse of `spelling`."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import math
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from lark import Tree
+
+from lowering.errors import IntentError, Source
+from lowering.ir import build
+from lowering.ir.nodes import Node
+from lowering.ir.shapes import require
+from lowering.ir.structural import REDUCTIONS
+from lowering.ir.table import OPS, Kind
+from lowering.ir.types import BOOL, DTYPES, INDEX, Buffer, DType, Shape, Type
+from lowering.text.grammar import Document
+from lowering.text.syntax import INFIX, MASKS, UNARY, literal_dtype
+from lowering.text.verifier import check_signature, check_size, is_inside
+
+Syntax: TypeAlias = Tree[Any]
+Number: TypeAlias = bool | int | float
+
+MAX_NESTING = 400
+MAX_CHAIN = 10_000
+"""Operations that each depend on the one before. Analyses recurse along such chains."""
+_LONGEST_NUMBER = 40
+_WORDS = {"true": True, "false": False, "inf": math.inf, "nan": math.nan, "None": None}
+_SIGNS = {sign: op for op, (sign, _) in INFIX.items()}
+_MIRRORED = {">": "lt", ">=": "le"}
+_COMBINES = {word: combine for combine, word in REDUCTIONS.items()}
+_UNCALLABLE = ("const", "param", "result", "load", "store", "cast", "reduce")
+
+
+class _Placed(IntentError):
+    """An error that already shows its line and column."""
+
+
+def _suggestion(name: str, known: Sequence[str]) -> str:
+    near = difflib.get_close_matches(name, known, 1)
+    return f"; did you mean '{near[0]}'?" if near else ""
+
+
+def _literal(value: Number, dtype: DType) -> Node:
+    if dtype.is_float:
+        fits = not isinstance(value, bool)
+    else:
+        fits = type(value) is (bool if dtype is BOOL else int) and dtype.limits[0] <= value <= dtype.limits[1]
+    require(fits, f"{str(value).lower()} is not a value of {dtype}")
+    return build.const(value, dtype)
+
+
+class Expressions:
+    """Reads expressions, given what the names in scope stand for."""
+
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        self.scope: ChainMap[str, Node | Buffer] = ChainMap()
+        self.depth = 0
+
+    @contextmanager
+    def at(self, tree: Syntax) -> Iterator[None]:
+        """Errors inside point at `tree`, unless they point at a part of it."""
+        self.depth += 1
+        try:
+            require(self.depth <= MAX_NESTING, "this nests too deeply")
+            with build.setting(source=Source(self.document.name, tree.meta.line)):
+                yield
+        except _Placed:
+            raise
+        except IntentError as error:
+            raise _Placed(self.document.error(error.message, tree.meta.line, tree.meta.column).message) from None
+        finally:
+            self.depth -= 1
+
+    def lookup(self, name: str) -> Node | Buffer:
+        if name not in self.scope:
+            raise IntentError(f"'{name}' is not defined here{_suggestion(name, list(self.scope))}")
+        return self.scope[name]
+
+    def emit(self, op: str, args: Sequence[Node], attrs: dict[str, Any]) -> Node:
+        require("inside" not in attrs, "a text cannot promise inside: it is proved, or checked at run time")
+        if op in ("take", "put"):
+            attrs["inside"] = False
+        check_signature(op, args, attrs)
+        if op in ("take", "put"):
+            indices = args[max(MASKS[op]) + 1 :]
+            attrs["inside"] = all(x.dtype is INDEX for x in indices) and is_inside(indices, args[0].shape)
+        node = build.emit(op, *args, **attrs)
+        require(node.depth <= MAX_CHAIN, f"more than {MAX_CHAIN} operations depend on each other in a row")
+        for type in node.types:
+            check_size(type.shape, "this value")
+        return node
+
+    def attribute(self, tree: Syntax) -> Any:
+        with self.at(tree):
+            first = tree.children[0] if tree.children else None
+            if tree.data == "tuple":
+                return tuple([self.attribute(part) for part in tree.children])
+            if tree.data == "name" and first in DTYPES:
+                return DTYPES[first]
+            if (number := self.number(tree)) is not None:
+                return number
+            require(tree.data == "literal", "an attribute is a number, a string, a dtype, None, or a tuple of them")
+            try:
+                return None if first == "None" else json.loads(first)
+            except ValueError:
+                raise IntentError("this string has a bad escape or a control character") from None
+
+    def number(self, tree: Syntax) -> Number | None:
+        """The value of a literal, with its sign."""
+        negative = tree.data == "prefix" and tree.children[0] == "-"
+        tree = tree.children[1] if negative else tree
+        if tree.data != "literal":
+            return None
+        (token,) = tree.children
+        value = _WORDS.get(token)
+        if token.type in ("INT", "FLOAT"):
+            require(len(token) <= _LONGEST_NUMBER, "this number is too long")
+            value = int(token) if token.type == "INT" else float(token)
+        if negative:
+            return None if value is None or isinstance(value, bool) else -value
+        return value
+
+    def shape(self, tree: Syntax | None) -> Shape:
+        if tree is None:
+            return ()
+        with self.at(tree):
+            require(tree.data == "shape", "expected a shape, such as [64, 128]")
+            return tuple([self.length(part) for part in tree.children])
+
+    def length(self, tree: Syntax) -> Any:
+        node = self.value(tree)
+        length = build.dim(node)
+        with self.at(tree):
+            valid = node.type == Type(INDEX) and (isinstance(length, Node) or length >= 0)
+            require(valid, "a length is a scalar index, and not negative")
+        return length
+
+    def type(self, tree: Syntax) -> Type:
+        name, shape = tree.children
+        with self.at(tree):
+            require(name in DTYPES, f"there is no dtype '{name}'; there are: {', '.join(DTYPES)}")
+            return Type(DTYPES[name], self.shape(shape))
+
+    def arguments(self, op: str, parts: Sequence[Syntax]) -> tuple[list[Syntax], dict[int, Node], dict[str, Any]]:
+        """The positional arguments, unread; the masks by position; and the attributes."""
+        plain: list[Syntax] = []
+        masks = dict.fromkeys(MASKS.get(op, ()), build.const(True, BOOL))
+        positions = {keyword: position for position, keyword in MASKS.get(op, {}).items()}
+        attrs: dict[str, Any] = {}
+        seen: set[str] = set()
+        for part in parts:
+            with self.at(part):
+                if part.data != "keyword":
+                    require(not seen, "a positional argument follows a keyword")
+                    plain.append(part)
+                    continue
+                name, value = str(part.children[0]), part.children[1]
+                require(name not in seen, f"{name} is given twice")
+                require(name.isidentifier() and name not in ("op", "args", "regions"), f"no attribute is named {name}")
+                seen.add(name)
+                if name in positions:
+                    masks[positions[name]] = self.value(value)
+                else:
+                    attrs[name] = self.attribute(value)
+        return plain, masks, attrs
+
+    def value(self, tree: Syntax) -> Node:
+        with self.at(tree):
+            if (number := self.number(tree)) is not None:
+                return _literal(number, literal_dtype(number))
+            node = self._compound(tree)
+            require(len(node.types) == 1, f"{node.op} gives no value")
+            return node
+
+    def _compound(self, tree: Syntax) -> Node:
+        parts = tree.children
+        match tree.data:
+            case "name":
+                found = self.lookup(parts[0])
+                if isinstance(found, Buffer):
+                    raise IntentError(f"'{parts[0]}' is a buffer: load from it with {parts[0]}[...]")
+                return found
+            case "group":
+                return self.value(parts[0])
+            case "prefix":
+                return self.elementwise(next(op for op, sign in UNARY.items() if sign == parts[0]), parts[1:], {})
+            case "infix" if parts[1] in _MIRRORED:
+                return self.elementwise(_MIRRORED[parts[1]], [parts[2], parts[0]], {})
+            case "infix":
+                return self.elementwise(_SIGNS[parts[1]], [parts[0], parts[2]], {})
+            case "call":
+                return self.call(tree)
+            case "subscript":
+                buffer = self.buffer(parts[0])
+                return self.view(self.value(parts[0]), parts[1:]) if buffer is None else self.access(buffer, parts[1:])
+        raise IntentError("expected a value")
+
+    def elementwise(self, op: str, parts: Sequence[Syntax], attrs: dict[str, Any]) -> Node:
+        """A bare literal takes the type of the operands beside it."""
+        numbers = [self.number(part) if k or op != "select" else None for k, part in enumerate(parts)]
+        operands = [self.value(part) if number is None else number for part, number in zip(parts, numbers)]
+        dtype = next((x.dtype for x in operands[op == "select" :] if isinstance(x, Node)), None)
+        return self.emit(op, [x if isinstance(x, Node) else _literal(x, dtype or literal_dtype(x)) for x in operands], attrs)
+
+    def call(self, tree: Syntax) -> Node:
+        name = str(tree.children[0])
+        plain, masks, attrs = self.arguments(name, tree.children[1:])
+        if name in DTYPES:
+            require(len(plain) == 1 and "dtype" not in attrs, f"{name} takes one operand")
+            if (number := self.number(plain[0])) is not None and not attrs:
+                return _literal(number, DTYPES[name])
+            return self.emit("cast", [self.value(plain[0])], {**attrs, "dtype": DTYPES[name]})
+        known = [op for op in OPS if op not in _UNCALLABLE and OPS[op].kind is not Kind.CONTROL] + list(_COMBINES)
+        if name not in known:
+            raise IntentError(f"there is no operation '{name}'{_suggestion(name, known)}")
+        if name in _COMBINES:
+            name, attrs["combine"] = "reduce", _COMBINES[name]
+        elif OPS[name].kind is Kind.ELEMENTWISE:
+            return self.elementwise(name, plain, attrs)
+        elif name in ("span", "broadcast", "reshape"):
+            require(len(plain) == 2, f"{name} takes a value and a {'length' if name == 'span' else 'shape'}")
+            attrs["shape"] = (self.length(plain.pop()),) if name == "span" else self.shape(plain.pop())
+        elif name == "contract":
+            require(len(plain) == 3, "contract takes its labels and two values")
+            attrs["spec"] = self.attribute(plain.pop(0))
+        args = [self.value(part) for part in plain]
+        for position, mask in masks.items():
+            require(position <= len(args), f"{name} has too few operands")
+            args.insert(position, mask)
+        return self.emit(name, args, attrs)
+
+    def view(self, x: Node, parts: Sequence[Syntax]) -> Node:
+        dims: list[int | None] = []
+        passed = 0
+        for part in parts:
+            word = part.children[0] if part.data in ("whole", "literal") else None
+            require(word in (":", "0", "None"), "a value takes only :, None and 0 as subscripts; use take for others")
+            dims += [] if word == "0" else [passed if word == ":" else None]
+            passed += word != "None"
+        require(passed == x.rank, f"{passed} subscripts for {x.type}")
+        return self.emit("view", [x], {"dims": tuple(dims)})
+
+    def buffer(self, tree: Syntax) -> Buffer | None:
+        found = self.scope.get(tree.children[0]) if tree.data == "name" else None
+        return found if isinstance(found, Buffer) else None
+
+    def access(self, buffer: Buffer, parts: Sequence[Syntax], stored: Node | None = None, adds: bool = False) -> Node:
+        op = "load" if stored is None else "store"
+        plain, masks, attrs = self.arguments(op, parts)
+        require(len(plain) == len(buffer.shape), f"{len(plain)} indices for '{buffer.name}', of rank {len(buffer.shape)}")
+        require("buffer" not in attrs and not (adds and "combine" in attrs), "an attribute is given twice")
+        sliced = [k for k, part in enumerate(plain) if part.data in ("whole", "slice")]
+        indices = []
+        for k, part in enumerate(plain):
+            if k not in sliced:
+                indices.append(self.value(part))
+                continue
+            whole = part.data == "whole"
+            start = build.index(0) if whole else self.value(part.children[0])
+            span = self.emit("span", [start], {"shape": (buffer.shape[k] if whole else self.length(part.children[1]),)})
+            indices.append(build.along(span, sliced.index(k), len(sliced)))
+        if stored is None:
+            return self.emit(op, [*masks.values(), *indices], {**attrs, "buffer": buffer})
+        attrs = {"combine": "add" if adds else None, **attrs, "buffer": buffer}
+        return self.emit(op, [stored, *masks.values(), *indices], attrs)
