@@ -1,0 +1,280 @@
+"""The elementwise ops on registers, with the reference's meaning at every input: never a trap, never poison.
+
+Some instructions below give poison for some lanes, such as a shift past the width. A `select` then discards those
+lanes, which LLVM defines to be harmless. Only division traps, so its divisor is made safe beforehand.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from lowering.backends.native import functions
+from lowering.backends.native.functions import by_registers, has_fma, is_arm, libm, like
+from lowering.backends.native.llvm import Function, Value, constant, memory_element, register_element
+from lowering.ir.types import BF16, BOOL, F16, F32, F64, DType
+from lowering.targets import Cpu
+
+_EXACT = frozenset({"neg", "abs", "maximum", "minimum", "floor", "ceil", "round"})
+"""Float ops whose result needs no more bits than their operands have."""
+_F16_REBIAS = (127 - 15) << 23
+"""What the exponent field of an f32 has more than that of an f16 of equal value."""
+
+
+def apply(f: Function, cpu: Cpu, op: str, args: Sequence[Value], operand: DType, result: DType) -> Value:
+    """`operand` is the dtype of the last argument. This may open new blocks in `f`."""
+    match op:
+        case "stop_gradient" | "ordinary":
+            return args[0]
+        case "select":
+            return f.select(*args)
+        case "cast":
+            return _cast(f, cpu, args[0], operand, result)
+        case "bitcast":
+            bits = _upper_half(f, args[0]) if operand is BF16 else to_memory(f, cpu, args[0], operand)
+            return from_memory(f, cpu, f.convert("bitcast", bits, memory_element(result)), result)
+        case "fma":
+            return _fma(f, cpu, args, result)
+        case "eq":
+            return f.binary("fcmp oeq" if operand.is_float else "icmp eq", *args)
+        case "lt" | "le":
+            return f.binary(f"fcmp o{op}" if operand.is_float else f"icmp {_sign(operand)}{op}", *args)
+    if not operand.is_float:
+        return _integer(f, op, args, operand)
+    value = _float(f, cpu, op, args)
+    return value if op in _EXACT else _rounded(f, cpu, value, result)
+
+
+def _sign(dtype: DType) -> str:
+    """The letter with which LLVM tells signed instructions from unsigned ones."""
+    return "s" if dtype.kind == "signed" else "u"
+
+
+def _integer(f: Function, op: str, args: Sequence[Value], dtype: DType) -> Value:
+    a = args[0]
+    match op:
+        case "add" | "sub" | "mul" | "and" | "or" | "xor":
+            return f.binary(op, *args)
+        case "not":
+            return f.binary("xor", a, -1)
+        case "neg":
+            return f.binary("sub", like(a, 0), a)
+        case "abs":
+            return f.intrinsic("abs", a, constant(False, "i1")) if dtype.kind == "signed" else a
+        case "maximum" | "minimum":
+            return f.intrinsic(_sign(dtype) + op[:3], *args)
+        case "floordiv" | "mod":
+            return _divide(f, a, args[1], dtype)[op == "mod"]
+        case "shr" if dtype.kind == "signed":
+            return f.binary("ashr", a, f.intrinsic("umin", args[1], like(a, dtype.bits - 1)))
+        case "shl" | "shr":
+            moved = f.binary("shl" if op == "shl" else "lshr", *args)
+            return f.select(f.binary("icmp ult", args[1], dtype.bits), moved, like(a, 0))
+    raise ValueError(f"no native code for {op} of {dtype}")
+
+
+def _divide(f: Function, a: Value, b: Value, dtype: DType) -> tuple[Value, Value]:
+    """Python's quotient and remainder, both 0 for a divisor of 0."""
+    signed, zero = dtype.kind == "signed", like(a, 0)
+    known = re.fullmatch(r"(\d+)|splat \(i\d+ (\d+)\)", b.text)
+    if known and (divisor := int(known[1] or known[2])):
+        if divisor.bit_count() == 1:
+            return f.binary("ashr" if signed else "lshr", a, divisor.bit_length() - 1), f.binary("and", a, divisor - 1)
+        # For a negative a, a // b is ~(~a // b), and ~a is not negative.
+        flip = f.binary("ashr", a, dtype.bits - 1) if signed else zero
+        quotient = f.binary("xor", f.binary("udiv", f.binary("xor", a, flip), b), flip)
+        return quotient, f.binary("sub", a, f.binary("mul", quotient, b))
+
+    # Dividing by 0 or -1 could trap, and is the same as multiplying by it.
+    trivial = f.binary("icmp ult", f.binary("add", b, 1), 2) if signed else f.binary("icmp eq", b, 0)
+    safe = f.select(trivial, like(b, 1), b)
+    if a.lanes > 1 and dtype.bits <= 32:
+        # Vectors divide only as floats. No quotient of 32-bit integers is so near an integer that f64 rounds onto it.
+        wide = (f.convert(f"{_sign(dtype)}itofp", x, "double") for x in (a, safe))
+        quotient = f.convert(f"fpto{_sign(dtype)}i", f.binary("fdiv", *wide), a.element)
+    else:
+        quotient = f.binary(f"{_sign(dtype)}div", a, safe)
+    remainder = f.binary("sub", a, f.binary("mul", quotient, safe))
+    if signed:
+        opposed = f.binary("icmp slt", f.binary("xor", remainder, b), 0)
+        too_high = f.binary("and", opposed, f.binary("icmp ne", remainder, 0))
+        quotient = f.binary("add", quotient, f.convert("sext", too_high, a.element))
+        remainder = f.binary("add", remainder, f.select(too_high, b, zero))
+    return f.select(trivial, f.binary("mul", a, b), quotient), remainder
+
+
+def _float(f: Function, cpu: Cpu, op: str, args: Sequence[Value]) -> Value:
+    a = args[0]
+    match op:
+        case "add" | "sub" | "mul" | "div":
+            return f.binary(f"f{op}", *args)
+        case "neg":
+            return f.op(f"fneg {a}", a.element, a.lanes)
+        case "abs" | "sqrt" | "floor" | "ceil" | "round":
+            return f.intrinsic({"abs": "fabs", "round": "rint"}.get(op, op), a)
+        case "rsqrt":
+            return f.binary("fdiv", like(a, 1), f.intrinsic("sqrt", a))
+        case "maximum" | "minimum":
+            return _extreme(f, cpu, op, *args)
+        case "mod":
+            return _float_modulo(f, *args)
+        case _ if op in functions.FUNCTIONS:
+            return functions.evaluate(f, cpu, op, args)
+    raise ValueError(f"no native code for {op} of floats")
+
+
+def extreme_ignoring_nan(f: Function, cpu: Cpu, op: str, a: Value, b: Value) -> Value:
+    """The `maximum` or `minimum` of floats in one instruction. Given a NaN it returns either operand."""
+    if is_arm(cpu):
+        return f.intrinsic(op, a, b)
+    return f.select(f.binary("fcmp ogt" if op == "maximum" else "fcmp olt", a, b), a, b)
+
+
+def _extreme(f: Function, cpu: Cpu, op: str, a: Value, b: Value) -> Value:
+    if is_arm(cpu):
+        return f.intrinsic(op, a, b)
+    # x86 returns the second operand if either is NaN, so only the first needs a test, and a constant needs none.
+    if not b.text.startswith("%"):
+        a, b = b, a
+    return f.select(f.binary("fcmp ord", a, a), extreme_ignoring_nan(f, cpu, op, a, b), a)
+
+
+def _float_modulo(f: Function, a: Value, b: Value) -> Value:
+    """C's remainder has the sign of `a`, and Python's that of `b`."""
+    rest = libm(f, "fmod", a, b)
+    opposed = f.binary("xor", f.binary("fcmp olt", rest, 0), f.binary("fcmp olt", b, 0))
+    moved = f.select(opposed, f.binary("fadd", rest, b), rest)
+    return f.select(f.binary("fcmp oeq", rest, 0), f.intrinsic("copysign", like(a, 0), b), moved)
+
+
+def _fma(f: Function, cpu: Cpu, args: Sequence[Value], dtype: DType) -> Value:
+    if has_fma(cpu) and dtype is not F16:
+        return _rounded(f, cpu, f.intrinsic("fma", *args), dtype)
+    if dtype is F64:
+        return libm(f, "fma", *args)
+    a, b, c = (f.convert("fpext", x, "double") for x in args)
+    return _cast(f, cpu, f.binary("fadd", f.binary("fmul", a, b), c), F64, dtype)
+
+
+def _cast(f: Function, cpu: Cpu, x: Value, source: DType, target: DType) -> Value:
+    element = register_element(target)
+    if source is target:
+        return x
+    if target is BOOL:
+        return f.binary("fcmp une" if source.is_float else "icmp ne", x, 0)
+    if target.is_integer:
+        if source.is_float:
+            return _saturate(f, x, target)
+        if x.element == element:
+            return x
+        widen = "sext" if source.kind == "signed" else "zext"
+        return f.convert("trunc" if target.bits < source.bits else widen, x, element)
+    if not source.is_float:
+        x = f.convert(f"{_sign(source)}itofp", x, element)
+    elif source is F64 and target is F16:
+        x = _narrow_to_odd(f, x)
+    elif x.element != element:
+        x = f.convert("fpext" if target is F64 else "fptrunc", x, element)
+    return x if source.bits == 8 else _rounded(f, cpu, x, target)
+
+
+def _saturate(f: Function, x: Value, target: DType) -> Value:
+    """LLVM's own saturating conversion works lane by lane on x86."""
+    least, greatest = target.limits
+    whole = f.convert(f"fpto{_sign(target)}i", x, register_element(target))
+    whole = f.select(f.binary("fcmp oge", x, greatest + 1), like(whole, greatest), whole)
+    whole = f.select(f.binary("fcmp ole", x, least), like(whole, least), whole)
+    return f.select(f.binary("fcmp uno", x, x), like(whole, 0), whole)
+
+
+def _narrow_to_odd(f: Function, x: Value) -> Value:
+    """An f32 that rounds to 16 bits as the f64 would: cut toward zero, with the last bit set if anything was lost."""
+    narrow = f.convert("fptrunc", x, "float")
+    back = f.convert("fpext", narrow, "double")
+    grew = f.binary("fcmp ogt", f.intrinsic("fabs", back), f.intrinsic("fabs", x))
+    bits = f.binary("add", f.convert("bitcast", narrow, "i32"), f.convert("sext", grew, "i32"))
+    lost = f.convert("zext", f.binary("fcmp one", back, x), "i32")
+    return f.convert("bitcast", f.binary("or", bits, lost), "float")
+
+
+def _rounded(f: Function, cpu: Cpu, x: Value, dtype: DType) -> Value:
+    """The nearest value that `dtype` can hold."""
+    if dtype is BF16:
+        return f.convert("bitcast", f.binary("and", _round_upper_half(f, x), 0xFFFF0000), "float")
+    return from_memory(f, cpu, to_memory(f, cpu, x, dtype), dtype) if dtype is F16 else x
+
+
+def _round_off(f: Function, bits: Value, count: int) -> Value:
+    """Rounds to the nearest, ties to even, for dropping the last `count` bits. They are not cleared."""
+    odd = f.binary("and", f.binary("lshr", bits, count), 1)
+    return f.binary("add", f.binary("add", bits, (1 << count - 1) - 1), odd)
+
+
+def _round_upper_half(f: Function, x: Value) -> Value:
+    """An i32 whose upper half is `x` as bf16. Rounding a NaN's bits could carry them into a number."""
+    bits = f.convert("bitcast", x, "i32")
+    return f.select(f.binary("fcmp uno", x, x), f.binary("or", bits, 1 << 22), _round_off(f, bits, 16))
+
+
+def _upper_half(f: Function, x: Value) -> Value:
+    return f.convert("trunc", f.binary("lshr", f.convert("bitcast", x, "i32"), 16), "i16")
+
+
+def from_memory(f: Function, cpu: Cpu, bits: Value, dtype: DType) -> Value:
+    """Turns a `memory_element` into a `register_element`."""
+    if dtype is BOOL:
+        return f.binary("icmp ne", bits, 0)
+    if dtype is BF16:
+        return f.convert("bitcast", f.binary("shl", f.convert("zext", bits, "i32"), 16), "float")
+    if dtype is not F16:
+        return bits
+    if cpu.has("f16c") or is_arm(cpu):
+        return f.convert("fpext", f.convert("bitcast", bits, "half"), "float")
+    return _widen_f16(f, bits)
+
+
+def to_memory(f: Function, cpu: Cpu, value: Value, dtype: DType) -> Value:
+    """Turns a `register_element` into a `memory_element`. Any f32 is rounded correctly to a 16-bit float."""
+    if dtype is BOOL:
+        return f.convert("zext", value, "i8")
+    if dtype is BF16:
+        return _upper_half(f, _round_upper_half(f, value))
+    if dtype is not F16:
+        return value
+    if is_arm(cpu):
+        return f.convert("bitcast", f.convert("fptrunc", value, "half"), "i16")
+    if cpu.has("f16c"):
+        return by_registers(f, cpu.vector_bytes // F32.bytes, lambda part: _vcvtps2ph(f, part), value)
+    return _narrow_f16(f, value)
+
+
+def _vcvtps2ph(f: Function, x: Value) -> Value:
+    """Given `fptrunc`, LLVM would narrow the op before it to `half`, and then emulate that lane by lane."""
+    nearest = constant(0, "i32")
+    if x.lanes == 16:
+        unmasked = constant(0, "i16", 16), constant(-1, "i16")
+        return f.call("llvm.x86.avx512.mask.vcvtps2ph.512", [x, nearest, *unmasked], "i16", 16)
+    return f.shuffle(f.call(f"llvm.x86.vcvtps2ph.{32 * x.lanes}", [x, nearest], "i16", 8), None, range(x.lanes))
+
+
+def _widen_f16(f: Function, half: Value) -> Value:
+    bits = f.convert("sext", half, "i32")
+    size = f.binary("and", bits, 0x7FFF)
+    moved = f.binary("shl", size, 13)
+    small = f.convert("bitcast", f.binary("fmul", f.convert("sitofp", size, "float"), 2.0**-24), "i32")
+    result = f.select(f.binary("icmp slt", size, 0x0400), small, f.binary("add", moved, _F16_REBIAS))
+    result = f.select(f.binary("icmp sge", size, 0x7C00), f.binary("or", moved, 0x7F800000), result)
+    return f.convert("bitcast", f.binary("or", result, f.binary("and", bits, 1 << 31)), "float")
+
+
+def _narrow_f16(f: Function, x: Value) -> Value:
+    size = f.intrinsic("fabs", x)
+    normal = f.binary("lshr", _round_off(f, f.binary("sub", f.convert("bitcast", size, "i32"), _F16_REBIAS), 13), 13)
+    # The last place of 0.5 is f16's least step, so adding it rounds a small number to a count of those steps.
+    small = f.binary("and", f.convert("bitcast", f.binary("fadd", size, 0.5), "i32"), 0x07FF)
+    result = f.select(f.binary("fcmp olt", size, 2.0**-14), small, f.intrinsic("umin", normal, like(normal, 0x7C00)))
+    bits = f.convert("bitcast", x, "i32")
+    nan = f.binary("or", f.binary("and", f.binary("lshr", bits, 13), 0x03FF), 0x7E00)
+    result = f.select(f.binary("fcmp uno", x, x), nan, result)
+    sign = f.binary("and", f.binary("lshr", bits, 16), 0x8000)
+    return f.convert("trunc", f.binary("or", result, sign), "i16")

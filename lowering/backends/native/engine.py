@@ -1,0 +1,123 @@
+"""Compiling LLVM text for a processor, and loading it into this process."""
+
+from __future__ import annotations
+
+import ctypes
+import ctypes.util
+import functools
+import hashlib
+import itertools
+import threading
+from collections.abc import Mapping
+
+import llvmlite.binding as llvm
+
+from lowering.errors import Unsupported
+from lowering.targets import Cpu, host
+
+_LOCK = threading.Lock()
+_SERIALS = itertools.count()
+_LOADED: dict[str, llvm.ResourceTracker] = {}
+"""Nothing is ever unloaded: XLA keeps the addresses, and has no way to give them back."""
+
+
+def digest(text: str, cpu: Cpu) -> str:
+    """Names the machine code for `text`, alike in every process."""
+    return hashlib.sha256("\n".join([cpu.triple, cpu.model, *cpu.features, text]).encode()).hexdigest()[:24]
+
+
+def _architecture(cpu: Cpu) -> str:
+    return cpu.triple.split("-")[0].replace("arm64", "aarch64")
+
+
+def _missing(cpu: Cpu) -> list[str]:
+    """What code for `cpu` needs and the host lacks."""
+    if _architecture(cpu) != _architecture(host()):
+        return [_architecture(cpu)]
+    # NEON is part of AArch64, whether or not the system lists it.
+    return [feature for feature in cpu.features if feature != "neon" and not host().has(feature)]
+
+
+def runs_here(cpu: Cpu) -> bool:
+    return not _missing(cpu)
+
+
+@functools.cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+@functools.cache
+def _linker() -> llvm.LLJIT:
+    """JITLink keeps an object's code and constants together, as the small code model needs. MCJIT does not."""
+    if not hasattr(ctypes.CDLL(None), "erf"):
+        ctypes.CDLL(ctypes.util.find_library("m"), ctypes.RTLD_GLOBAL)
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=False)
+
+
+@functools.cache
+def _switched_off() -> tuple[str, ...]:
+    """A hypervisor may hide features that the name of a model implies."""
+    if not host().features:
+        return ()
+    return tuple(sorted(name for name, on in llvm.get_host_cpu_features().items() if not on))
+
+
+@functools.cache
+def _machine(cpu: Cpu) -> llvm.TargetMachine:
+    _initialize()
+    here = runs_here(cpu)
+    features = [f"-{name}" for name in (_switched_off() if here else ())] + [f"+{name}" for name in cpu.features]
+    if cpu.has("avx512f"):
+        features.append("-prefer-256-bit")
+    # The small code model reaches a constant in one instruction; the JIT's default spends a register on each.
+    return llvm.Target.from_triple(host().triple if here else cpu.triple).create_target_machine(
+        cpu=cpu.model, features=",".join(features), opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    """The text already has its vectors and its register blocking, so it needs only tidying.
+
+    Hoisting out of loops is left to the code generator, which knows how many registers are free.
+    """
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_simplify_cfg_pass()
+    passes.add_new_gvn_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_aggressive_dce_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
+    return module
+
+
+def assembly(text: str, cpu: Cpu) -> str:
+    """The instructions that `text` becomes. The host need not be able to run them."""
+    with _LOCK:
+        machine = _machine(cpu)
+        return str(machine.emit_assembly(_optimized(text, machine)))
+
+
+def load(text: str, cpu: Cpu, symbol: str, imports: Mapping[str, int] | None = None) -> int:
+    """The address of a function that `text` defines. It stays valid as long as the process lives.
+
+    The text may call the C library, and the functions whose addresses are in `imports`.
+    """
+    if missing := _missing(cpu):
+        raise Unsupported(f"code for {cpu.model} cannot run on this processor, which lacks {', '.join(missing)}")
+    imports = imports or {}
+    key = f"{symbol}.{digest(text, cpu)}.{sorted(imports.items())}"
+    with _LOCK:
+        if key not in _LOADED:
+            machine = _machine(cpu)
+            library = llvm.JITLibraryBuilder().add_object_img(machine.emit_object(_optimized(text, machine)))
+            for name, address in imports.items():
+                library.import_symbol(name, address)
+            library.add_current_process().export_symbol(symbol)
+            _LOADED[key] = library.link(_linker(), f"intent{next(_SERIALS)}")
+        return int(_LOADED[key][symbol])

@@ -1,0 +1,301 @@
+"""Exponentials, logarithms and the like: vector code for f32, and libm lane by lane for f64.
+
+On one processor a function takes the same steps at every lane count, so a value has the same bits wherever it is
+computed. Numbers below the normal range count as zero, as they do on all of XLA's threads.
+
+The coefficients are minimax fits, lowest power first, each rounded to f32 before the next was fitted. The errors
+beside them are relative errors of the whole function, before the rounding of its evaluation.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from lowering.backends.native.llvm import Function, Value, constant
+from lowering.targets import Cpu
+
+# 2^x on [0, 1]: 8.2e-8
+_EXP2 = (1.0, 0.6931513, 0.2401646, 0.055799514, 0.0090174815, 0.0018669516)
+# e^x for |x| <= ln(2) / 2: 9.2e-8
+_EXP = (1.0, 0.9999997, 0.49999148, 0.16667654, 0.041898187, 0.008289182)
+# (e^x - 1 - x) / x^2 for |x| <= ln(2) / 2: 1.4e-8
+_EXPM1 = (0.49999997, 0.16666546, 0.041667435, 0.008366262, 0.0013870657)
+# (log(1 + x) - x) / x^2 for 1 + x in [sqrt(1/2), sqrt(2)]: 3.0e-8
+_LOG1P = (-0.4999999, 0.33333945, -0.25001776, 0.19962241, -0.16570318, 0.14916341, -0.14307666, 0.087387525)
+# (sin(x) - x) / x^3 in powers of x^2, for |x| <= pi / 2: 6.2e-9
+_SIN = (-0.1666666, 0.008333069, -0.00019809777, 2.6060957e-06)
+# erf(x) / x in powers of x^2, for |x| <= 1: 5.4e-8
+_ERF_NEAR = (1.1283791, -0.37612304, 0.11280084, -0.026709476, 0.0049159597, -0.00056262553)
+# log2(1 - erf(1 + x)) on [0, 3]: 4.7e-8
+_ERF_FAR = (-2.668417, -3.8071966, -1.2167037, -0.05854473, 0.012205559, -0.0013300248)
+
+_LN2, _LOG2E = math.log(2), 1 / math.log(2)
+_LN2_HEAD = round(_LN2 * 2**15) / 2**15
+"""So short that its product with any exponent is exact."""
+_PI_HEAD = round(math.pi * 2**30) / 2**30
+_PI_TAIL = math.pi - _PI_HEAD + math.sin(math.pi)  # sin(pi) is what f64 lacks of pi
+_LARGEST_ANGLE = 2.0**20
+"""Up to here a count of half turns times _PI_HEAD is exact in f64."""
+_MAGIC = {"float": 1.5 * 2**23, "double": 1.5 * 2**52}
+"""Adding this rounds a number to an integer, and leaves that integer in the low bits of the sum."""
+_SQRT_HALF_BITS = 0x3F3504F3
+_LEAST_NORMAL = 2.0**-126
+
+
+def is_arm(cpu: Cpu) -> bool:
+    return cpu.triple.startswith(("aarch64", "arm64"))
+
+
+def has_fma(cpu: Cpu) -> bool:
+    return cpu.has("fma") or is_arm(cpu)
+
+
+def like(x: Value, number: Value | float) -> Value:
+    return number if isinstance(number, Value) else constant(number, x.element, x.lanes)
+
+
+def by_registers(f: Function, widest: int, instruction: Callable[..., Value], *args: Value) -> Value:
+    """Applies an instruction that exists only for 4 to `widest` lanes to any number of them."""
+    lanes = args[0].lanes
+    if lanes < 4:
+        wide = [f.splat(x, 4) if lanes == 1 else f.shuffle(x, None, [k % lanes for k in range(4)]) for x in args]
+        return f.shuffle(instruction(*wide), None, range(lanes))
+    if lanes <= widest:
+        return instruction(*args)
+    low, high = (
+        by_registers(f, widest, instruction, *(f.shuffle(x, None, half) for x in args))
+        for half in (range(lanes // 2), range(lanes // 2, lanes))
+    )
+    return f.shuffle(low, high, range(lanes))
+
+
+def libm(f: Function, name: str, *args: Value) -> Value:
+    """Calls the C library's function on each lane."""
+    element, lanes = args[0].element, args[0].lanes
+    symbol = name + "f" * (element == "float")
+    if lanes == 1:
+        return f.call(symbol, args, element)
+
+    def one(lane: Value, carried: list[Value]) -> list[Value]:
+        result = f.call(symbol, [f.op(f"extractelement {x}, {lane}", element) for x in args], element)
+        return [f.op(f"insertelement {carried[0]}, {result}, {lane}", element, lanes)]
+
+    return f.count(0, lanes, 1, [args[0]], one)[0]
+
+
+class _Math:
+    """The f32 functions, written into `f`."""
+
+    def __init__(self, f: Function, cpu: Cpu) -> None:
+        self.f, self.cpu = f, cpu
+        self.can_scale = cpu.has("avx512dq") and cpu.has("avx512vl")
+
+    def fma(self, a: Value, b: Value | float, c: Value | float) -> Value:
+        if has_fma(self.cpu):
+            return self.f.intrinsic("fma", a, like(a, b), like(a, c))
+        return self.f.binary("fadd", self.f.binary("fmul", a, b), c)
+
+    def polynomial(self, x: Value, coefficients: Sequence[float]) -> Value:
+        total = like(x, coefficients[-1])
+        for coefficient in reversed(coefficients[:-1]):
+            total = self.fma(total, x, coefficient)
+        return total
+
+    def where(self, comparison: str, x: Value, limit: Value | float, then: Value | float, otherwise: Value) -> Value:
+        return self.f.select(self.f.binary(f"fcmp {comparison}", x, limit), like(otherwise, then), otherwise)
+
+    def at_most(self, x: Value, limit: float) -> Value:
+        """One instruction, which keeps a NaN."""
+        if is_arm(self.cpu):
+            return self.f.intrinsic("minimum", x, like(x, limit))
+        return self.where("ogt", x, limit, limit, x)
+
+    def clamp(self, x: Value, low: float, high: float) -> Value:
+        x = self.f.intrinsic("maximum", x, like(x, low)) if is_arm(self.cpu) else self.where("olt", x, low, low, x)
+        return self.at_most(x, high)
+
+    def bits(self, x: Value) -> Value:
+        return self.f.convert("bitcast", x, "i32" if x.element == "float" else "i64")
+
+    def nearest(self, x: Value, factor: float, bias: int = 0) -> tuple[Value, Value]:
+        """The integer nearest to x * factor, and a float whose low bits hold that integer plus `bias`."""
+        magic = _MAGIC[x.element] + bias
+        held = self.fma(x, factor, magic)
+        return self.f.binary("fsub", held, magic), held
+
+    def power_of_two(self, held: Value) -> Value:
+        """The float whose exponent field is the low bits of `held`."""
+        field = self.f.binary("shl", self.bits(held), 23 if held.element == "float" else 52)
+        return self.f.convert("bitcast", field, held.element)
+
+    def avx512(self, name: str, *args: Value, immediate: int | None = None) -> Value:
+        def instruction(*registers: Value) -> Value:
+            lanes = registers[0].lanes
+            operands = [*registers, *([] if immediate is None else [constant(immediate, "i32")])]
+            operands += [constant(0, "float", lanes), constant(-1, f"i{max(lanes, 8)}")]
+            operands += [constant(4, "i32")] * (lanes == 16)  # the current rounding mode
+            return self.f.call(f"llvm.x86.avx512.mask.{name}.ps.{32 * lanes}", operands, "float", lanes)
+
+        return by_registers(self.f, 16, instruction, *args)
+
+    def exp2(self, x: Value) -> Value:
+        f = self.f
+        if self.can_scale:
+            # vreduceps gives x - floor(x), or 0 for an infinity; vscalefps multiplies by 2^floor(x), and saturates.
+            return self.avx512("scalef", self.polynomial(self.avx512("reduce", x, immediate=0b1001), _EXP2), x)
+        x = self.clamp(x, -127, 128)  # the exponent fields of zero and infinity
+        whole = f.intrinsic("floor", x)
+        scale = self.power_of_two(f.binary("fadd", whole, _MAGIC["float"] + 127))
+        return f.binary("fmul", self.polynomial(f.binary("fsub", x, whole), _EXP2), scale)
+
+    def split_exponent(self, x: Value) -> tuple[Value, Value, Value]:
+        """n, r and 2^(n - 1), where e^x = 2^n e^r. Half the power, since 2^n overflows a little before e^x does."""
+        n, held = self.nearest(x, _LOG2E, bias=126)
+        return n, self.fma(n, _LN2_HEAD - _LN2, self.fma(n, -_LN2_HEAD, x)), self.power_of_two(held)
+
+    def exp(self, x: Value) -> Value:
+        if self.can_scale:
+            n, rest, _ = self.split_exponent(x)
+            # The rest of a huge x is meaningless: vreduceps bounds it, and changes no other. That of an infinite x
+            # is NaN, which vscalefps is defined to ignore when it scales by an infinite power.
+            return self.avx512("scalef", self.polynomial(self.avx512("reduce", rest, immediate=0b1000), _EXP), n)
+        _, rest, half = self.split_exponent(self.clamp(x, -87.5, 89))  # zero from 2^-125.5 down
+        return self.f.binary("fmul", self.polynomial(rest, [2 * c for c in _EXP]), half)
+
+    def half_expm1(self, x: Value) -> Value:
+        """(e^x - 1) / 2, for x in [-87, 89]."""
+        _, rest, half = self.split_exponent(x)
+        small = self.fma(self.f.binary("fmul", rest, rest), self.polynomial(rest, _EXPM1), rest)
+        return self.fma(half, small, self.f.binary("fsub", half, 0.5))
+
+    def expm1(self, x: Value) -> Value:
+        result = self.f.binary("fmul", self.half_expm1(self.clamp(x, -20, 89)), 2)
+        # Keeps the sign of a zero, and an x whose half is below the normal range.
+        return self.where("olt", self.f.intrinsic("fabs", x), 2.0**-30, x, result)
+
+    def tanh(self, x: Value) -> Value:
+        f = self.f
+        grown = self.half_expm1(f.binary("fmul", self.at_most(f.intrinsic("fabs", x), 10), 2))
+        return f.intrinsic("copysign", f.binary("fdiv", grown, f.binary("fadd", grown, 1)), x)
+
+    def sigmoid(self, x: Value) -> Value:
+        f = self.f
+        return f.binary("fdiv", like(x, 1), f.binary("fadd", self.exp(f.op(f"fneg {x}", x.element, x.lanes)), 1))
+
+    def erf(self, x: Value) -> Value:
+        f = self.f
+        size = self.at_most(f.intrinsic("fabs", x), 4)
+        near = f.binary("fmul", size, self.polynomial(f.binary("fmul", size, size), _ERF_NEAR))
+        far = f.binary("fsub", like(x, 1), self.exp2(self.polynomial(f.binary("fsub", size, 1), _ERF_FAR)))
+        return f.intrinsic("copysign", self.where("oge", size, 1, far, near), x)
+
+    def split_mantissa(self, x: Value) -> tuple[Value, Value]:
+        """k and m, where a positive normal x is 2^k m with m in [sqrt(1/2), sqrt(2))."""
+        f, bits = self.f, self.bits(x)
+        k = f.binary("ashr", f.binary("sub", bits, _SQRT_HALF_BITS), 23)
+        mantissa = f.convert("bitcast", f.binary("sub", bits, f.binary("shl", k, 23)), "float")
+        return f.convert("sitofp", k, "float"), mantissa
+
+    def split_log(self, x: Value) -> tuple[Value, Value]:
+        """k and log(m)."""
+        k, mantissa = self.split_mantissa(x)
+        rest = self.f.binary("fsub", mantissa, 1)
+        return k, self.fma(self.f.binary("fmul", rest, rest), self.polynomial(rest, _LOG1P), rest)
+
+    def log_limits(self, x: Value, ordinary: Value) -> Value:
+        """A logarithm at all x, from its value at positive normal x."""
+        result = self.where("oeq", x, math.inf, math.inf, ordinary)
+        result = self.where("olt", x, _LEAST_NORMAL, -math.inf, result)
+        return self.where("ult", x, 0, math.nan, result)
+
+    def log(self, x: Value) -> Value:
+        k, rest = self.split_log(x)
+        return self.log_limits(x, self.fma(k, _LN2, rest))
+
+    def log2(self, x: Value) -> Value:
+        k, rest = self.split_log(x)
+        return self.log_limits(x, self.fma(rest, _LOG2E, k))
+
+    def log1p(self, x: Value) -> Value:
+        f = self.f
+        rounded = f.binary("fadd", x, 1)
+        lost = f.binary("fdiv", f.binary("fsub", x, f.binary("fsub", rounded, 1)), rounded)
+        k, rest = self.split_log(rounded)
+        result = self.log_limits(rounded, self.fma(k, _LN2, f.binary("fadd", rest, lost)))
+        return self.where("oeq", rounded, 1, x, result)
+
+    def wave(self, name: str, x: Value, phase: float) -> Value:
+        """sin(x + phase * pi). The angle is reduced in f64, so that the result keeps its precision near a zero."""
+        f, magic = self.f, _MAGIC["double"]
+        wide = f.convert("fpext", x, "double")
+        held = f.binary("fadd", self.fma(wide, 1 / math.pi, phase), magic)
+        turns = f.binary("fsub", f.binary("fsub", held, magic), phase)
+        rest = f.convert("fptrunc", self.fma(turns, -_PI_TAIL, self.fma(turns, -_PI_HEAD, wide)), "float")
+        square = f.binary("fmul", rest, rest)
+        sine = self.fma(f.binary("fmul", rest, square), self.polynomial(square, _SIN), rest)
+        sign = f.binary("shl", f.convert("trunc", self.bits(held), "i32"), 31)
+        result = self.clamp(f.convert("bitcast", f.binary("xor", self.bits(sine), sign), "float"), -1, 1)
+        size = f.intrinsic("fabs", x)
+        result = self.where("olt", size, 2.0**-13, 1 if phase else x, result)
+        huge = f.binary("fcmp ogt", size, _LARGEST_ANGLE)
+        some = huge if x.lanes == 1 else f.call(f"llvm.vector.reduce.or.v{x.lanes}i1", [huge], "i1")
+        return f.branch(some, lambda: [f.select(huge, libm(f, name, x), result)], lambda: [result])[0]
+
+    def sin(self, x: Value) -> Value:
+        return self.wave("sin", x, 0)
+
+    def cos(self, x: Value) -> Value:
+        return self.wave("cos", x, 0.5)
+
+    def positive_power(self, x: Value, y: Value) -> Value:
+        """2^(y log2(x)) by Taylor series in f64, good to 1e-11, so that a power which f32 can hold is exact."""
+        f = self.f
+        k, mantissa = (f.convert("fpext", part, "double") for part in self.split_mantissa(x))
+        ratio = f.binary("fdiv", f.binary("fsub", mantissa, 1), f.binary("fadd", mantissa, 1))
+        atanh = self.polynomial(f.binary("fmul", ratio, ratio), [2 * _LOG2E / (2 * n + 1) for n in range(8)])
+        logarithm = self.log_limits(x, self.fma(ratio, atanh, k))
+        exponent = self.clamp(f.binary("fmul", logarithm, f.convert("fpext", y, "double")), -200, 200)
+        whole, held = self.nearest(exponent, 1, bias=1023)
+        power = self.polynomial(f.binary("fsub", exponent, whole), [_LN2**n / math.factorial(n) for n in range(10)])
+        return f.convert("fptrunc", f.binary("fmul", power, self.power_of_two(held)), "float")
+
+    def pow(self, x: Value, y: Value) -> Value:
+        """With the special cases of C's `pow`."""
+        f = self.f
+        size, half = f.intrinsic("fabs", x), f.binary("fmul", y, 0.5)
+        result = self.where("oeq", size, 1, self.where("uno", y, y, y, size), self.positive_power(size, y))
+        whole = f.binary("fcmp oeq", f.intrinsic("floor", y), y)
+        odd = f.binary("and", whole, f.binary("fcmp one", f.intrinsic("floor", half), half))
+        result = f.select(odd, f.intrinsic("copysign", result, x), result)
+        negative = f.binary("and", f.binary("fcmp olt", x, 0), f.binary("fcmp ogt", x, -math.inf))
+        result = f.select(whole, result, f.select(negative, like(x, math.nan), result))
+        return self.where("oeq", x, 1, 1, self.where("oeq", y, 0, 1, result))
+
+
+_SINGLE: dict[str, Callable[..., Value]] = {
+    "exp": _Math.exp,
+    "exp2": _Math.exp2,
+    "expm1": _Math.expm1,
+    "log": _Math.log,
+    "log2": _Math.log2,
+    "log1p": _Math.log1p,
+    "sin": _Math.sin,
+    "cos": _Math.cos,
+    "tanh": _Math.tanh,
+    "sigmoid": _Math.sigmoid,
+    "erf": _Math.erf,
+    "pow": _Math.pow,
+}
+FUNCTIONS = frozenset(_SINGLE)
+
+
+def evaluate(f: Function, cpu: Cpu, name: str, args: Sequence[Value]) -> Value:
+    """One of `FUNCTIONS`, on `float` or `double` registers."""
+    x = args[0]
+    if x.element == "float":
+        return _SINGLE[name](_Math(f, cpu), *args)
+    if name == "sigmoid":
+        decay = libm(f, "exp", f.op(f"fneg {x}", x.element, x.lanes))
+        return f.binary("fdiv", like(x, 1), f.binary("fadd", decay, 1))
+    return libm(f, name, *args)

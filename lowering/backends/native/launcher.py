@@ -1,0 +1,398 @@
+"""Running a compiled stage inside a JAX computation, as an XLA FFI call on XLA's own threads.
+
+The handler queues helpers on the pool and then takes items itself, so it never depends on a helper's starting.
+When no item is left it waits a moment for those that others still run. If they take longer it returns a future
+instead of blocking, and whoever finishes last fulfils it.
+
+A helper may start long after the call is over. It then finds no item, so it touches only the job, which lives on
+the heap until its last holder lets go.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import re
+import threading
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from lowering.backends.native import engine
+from lowering.backends.native.llvm import Function, Value, constant
+from lowering.targets import Cpu, host
+
+ALIGNMENT = 64
+_BATCHES_PER_WORKER = 256
+"""Enough to balance uneven items, and few enough that the shared counter is never the bottleneck."""
+_NULL = Value("null", "ptr")
+
+
+class _Struct:
+    """A C struct whose fields have names. LLVM works out their offsets."""
+
+    def __init__(self, **fields: str | _Struct) -> None:
+        self.fields = fields
+
+    def __str__(self) -> str:
+        return "{" + ", ".join(map(str, self.fields.values())) + "}"
+
+    def at(self, f: Function, base: Value, name: str) -> Value:
+        return f.op(f"getelementptr {self}, {base}, i32 0, i32 {list(self.fields).index(name)}", "ptr")
+
+    def get(self, f: Function, base: Value, name: str) -> Value:
+        return f.op(f"load {self.fields[name]}, {self.at(f, base, name)}", str(self.fields[name]))
+
+    def set(self, f: Function, base: Value, **values: Value | int) -> None:
+        for name, value in values.items():
+            value = value if isinstance(value, Value) else constant(value, str(self.fields[name]))
+            f.line(f"store {value}, {self.at(f, base, name)}")
+
+    def size(self, f: Function) -> Value:
+        return f.convert("ptrtoint", f.op(f"getelementptr {self}, ptr null, i32 1", "ptr"), "i64")
+
+    def is_short(self, f: Function, base: Value, last: str) -> Value:
+        """Whether XLA's version of the struct ends before the field `last` does."""
+        end = f.op(f"getelementptr {self.fields[last]}, {self.at(f, _NULL, last)}, i32 1", "ptr")
+        return f.binary("icmp ult", self.get(f, base, "struct_size"), f.convert("ptrtoint", end, "i64"))
+
+
+def _versioned(**fields: str | _Struct) -> _Struct:
+    return _Struct(struct_size="i64", extension="ptr", **fields)
+
+
+# XLA's side, after xla/ffi/api/c_api.h. Each struct is declared as far as it is used; later versions only append.
+_MAJOR, _MINOR = 0, 3
+_METADATA_QUERY, _EXECUTE, _FAILED_PRECONDITION = 1, 3, 9
+_VERSION = _versioned(major="i32", minor="i32")
+_EXTENSION = _Struct(struct_size="i64", type="i32", next="ptr", metadata="ptr")
+_METADATA = _Struct(struct_size="i64", version=_VERSION, traits="i32")
+_BUFFER = _versioned(dtype="i32", data="ptr")
+_BUFFERS = _versioned(count="i64", types="ptr", buffers="ptr")
+_ATTRIBUTES = _versioned(count="i64", types="ptr", names="ptr", values="ptr")
+_FRAME = _versioned(
+    api="ptr", context="ptr", stage="i32", args=_BUFFERS, rets=_BUFFERS, attrs=_ATTRIBUTES, future="ptr"
+)
+_API = _versioned(
+    version=_VERSION,
+    internal="ptr",
+    error_create="ptr",
+    error_message="ptr",
+    error_destroy="ptr",
+    not_used="[8 x ptr]",
+    schedule="ptr",
+    thread_count="ptr",
+    future_create="ptr",
+    future_fulfil="ptr",
+)
+
+_TASK = _Struct(stage="ptr", items="i64", batch="i64", workers="i64", stride="i64", reads="i64", args="i64", rets="i64")
+"""What is fixed for one FFI target."""
+_JOB = _Struct(
+    task="ptr",
+    api="ptr",
+    future="ptr",
+    scratch="ptr",  # of the next worker to arrive
+    next="i64",
+    pending="i64",  # unfinished items, and one more until the handler has made the future
+    holders="i64",
+    apart=f"[{ALIGNMENT} x i8]",  # keeps the counters out of the cache line of what every item reads
+    buffers="[0 x ptr]",
+)
+"""The state of one call."""
+
+_MESSAGES = {
+    "version": "Intent's native code does not know this version of XLA's foreign function interface",
+    "buffers": "Intent's native code was called with the wrong number of buffers",
+    "memory": "Intent's native code is out of memory",
+}
+
+
+def _element(f: Function, array: Value, index: Value) -> Value:
+    return f.op(f"getelementptr ptr, {array}, {index}", "ptr")
+
+
+def _increase(f: Function, counter: Value, amount: Value | int, order: str = "acq_rel") -> Value:
+    """Returns the value before."""
+    amount = amount if isinstance(amount, Value) else constant(amount)
+    return f.op(f"atomicrmw add {counter}, {amount} {order}", "i64")
+
+
+def _ask(f: Function, api: Value, function: str, *fields: Value) -> tuple[Value, Value]:
+    """Calls XLA with a struct of `fields`. Returns its error, and the address of the last field."""
+    named = {f"field{position}": field for position, field in enumerate(fields)}
+    struct = _versioned(**{name: field.type for name, field in named.items()})
+    args = f.op(f"alloca {struct}", "ptr")
+    struct.set(f, args, struct_size=struct.size(f), extension=_NULL, **named)
+    callee = _API.get(f, api, function).text
+    if function == "error_destroy":
+        f.line(f"call void {callee}({args})")
+        return _NULL, _NULL
+    return f.op(f"call ptr {callee}({args})", "ptr"), struct.at(f, args, list(named)[-1])
+
+
+def _failed(f: Function, api: Value, error: Value) -> Value:
+    """Whether there is an error, which is then disposed of."""
+    failed = f.binary("icmp ne", error, _NULL)
+
+    def destroy() -> None:
+        _ask(f, api, "error_destroy", error)
+
+    f.branch(failed, destroy)
+    return failed
+
+
+def _return(f: Function, value: Value) -> None:
+    f.line(f"ret {value}")
+    f.enter(f.label())
+
+
+def _refuse(f: Function, api: Value, condition: Value, message: str) -> None:
+    fields = Value(f"@message.{message}", "ptr"), constant(_FAILED_PRECONDITION, "i32")
+    f.branch(condition, lambda: _return(f, _ask(f, api, "error_create", *fields)[0]))
+
+
+def _work() -> Function:
+    """Runs items until none is left, and returns how many it ran."""
+    f, job = Function("internal i64 @work(ptr %job)"), Value("%job", "ptr")
+    task = _JOB.get(f, job, "task")
+    stage, items, batch, stride = (_TASK.get(f, task, name) for name in ("stage", "items", "batch", "stride"))
+    scratch = f.convert("inttoptr", _increase(f, _JOB.at(f, job, "scratch"), stride, "monotonic"), "ptr")
+    buffers = _JOB.at(f, job, "buffers")
+
+    def take() -> Value:
+        return _increase(f, _JOB.at(f, job, "next"), batch, "monotonic")
+
+    def run(carried: list[Value]) -> list[Value]:
+        begin, done = carried
+        end = f.intrinsic("smin", f.binary("add", begin, batch), items)
+        f.count(begin, end, 1, [], lambda item, _: f.line(f"call void {stage.text}({buffers}, {scratch}, {item})"))
+        return [take(), f.binary("add", done, f.binary("sub", end, begin))]
+
+    _, done = f.repeat([take(), constant(0)], lambda carried: f.binary("icmp slt", carried[0], items), run)
+    f.line(f"ret {done}")
+    return f
+
+
+def _release(f: Function, job: Value) -> None:
+    def free() -> None:
+        f.call("free", [job])
+
+    f.branch(f.binary("icmp eq", _increase(f, _JOB.at(f, job, "holders"), -1), 1), free)
+
+
+def _finish(f: Function, job: Value, count: Value) -> None:
+    """Takes `count` off what is pending. Whoever takes the last fulfils the future."""
+
+    def fulfil() -> None:
+        api = _JOB.get(f, job, "api")
+        _failed(f, api, _ask(f, api, "future_fulfil", _JOB.get(f, job, "future"))[0])
+
+    before = _increase(f, _JOB.at(f, job, "pending"), f.binary("mul", count, -1))
+    f.branch(f.binary("and", f.binary("icmp eq", before, count), f.binary("icmp ne", count, 0)), fulfil)
+
+
+def _helper() -> Function:
+    f, job = Function("internal void @helper(ptr %job)"), Value("%job", "ptr")
+    _finish(f, job, f.op(f"call i64 @work({job})", "i64"))
+    _release(f, job)
+    f.line("ret void")
+    return f
+
+
+def _answer_metadata(f: Function, frame: Value, api: Value) -> None:
+    """XLA calls a handler once when it is registered, only to ask which version of the interface it speaks."""
+
+    def answer(extension: Value) -> None:
+        metadata = _EXTENSION.get(f, extension, "metadata")
+        _refuse(f, api, _METADATA.is_short(f, metadata, "traits"), "version")
+        version = _METADATA.at(f, metadata, "version")
+        _VERSION.set(f, version, struct_size=_VERSION.size(f), extension=_NULL, major=_MAJOR, minor=_MINOR)
+        _METADATA.set(f, metadata, traits=0)
+        _return(f, _NULL)
+
+    def visit(carried: list[Value]) -> list[Value]:
+        (extension,) = carried
+        f.branch(f.binary("icmp eq", _EXTENSION.get(f, extension, "type"), _METADATA_QUERY), lambda: answer(extension))
+        return [_EXTENSION.get(f, extension, "next")]
+
+    f.repeat([_FRAME.get(f, frame, "extension")], lambda carried: f.binary("icmp ne", carried[0], _NULL), visit)
+
+
+def _check(f: Function, frame: Value, api: Value, task: Value) -> None:
+    unknown = [
+        _FRAME.is_short(f, frame, "attrs"),
+        _API.is_short(f, api, "future_fulfil"),
+        f.binary("icmp ne", _VERSION.get(f, _API.at(f, api, "version"), "major"), _MAJOR),
+        f.binary("icmp ne", _FRAME.get(f, frame, "stage"), _EXECUTE),
+    ]
+    _refuse(f, api, functools.reduce(functools.partial(f.binary, "or"), unknown), "version")
+    for side in ("args", "rets"):
+        count = _BUFFERS.get(f, _FRAME.at(f, frame, side), "count")
+        _refuse(f, api, f.binary("icmp ne", count, _TASK.get(f, task, side)), "buffers")
+
+
+def _worker_count(f: Function, api: Value, context: Value, wanted: Value) -> Value:
+    def available() -> list[Value]:
+        threads = f.op("alloca i64", "ptr")
+        no_pool = _failed(f, api, _ask(f, api, "thread_count", context, threads)[0])
+        pool = f.branch(no_pool, lambda: [constant(0)], lambda: [f.op(f"load i64, {threads}", "i64")])[0]
+        return [f.intrinsic("smin", wanted, f.binary("add", pool, 1))]
+
+    return f.branch(f.binary("icmp sgt", wanted, 1), available, lambda: [wanted])[0]
+
+
+def _new_job(f: Function, frame: Value, api: Value, task: Value, workers: Value) -> Value:
+    """The job has its own copy of the pointers, since the frame dies when the handler returns."""
+    reads, rets = _TASK.get(f, task, "reads"), _TASK.get(f, task, "rets")
+    total = f.binary("add", reads, rets)
+    job = f.call("malloc", [f.binary("add", _JOB.size(f), f.binary("mul", total, 8))], "ptr")
+    _refuse(f, api, f.binary("icmp eq", job, _NULL), "memory")
+    table = _JOB.at(f, job, "buffers")
+    for side, count, target in (("args", reads, table), ("rets", rets, _element(f, table, reads))):
+        source = _BUFFERS.get(f, _FRAME.at(f, frame, side), "buffers")
+
+        def copy(position: Value, _: list[Value]) -> None:
+            buffer = f.op(f"load ptr, {_element(f, source, position)}", "ptr")
+            f.line(f"store {_BUFFER.get(f, buffer, 'data')}, {_element(f, target, position)}")
+
+        f.count(0, count, 1, [], copy)
+    last = f.op(f"load i64, {_element(f, table, f.binary('sub', total, 1))}", "i64")
+    scratch = f.convert("inttoptr", f.binary("and", f.binary("add", last, ALIGNMENT - 1), -ALIGNMENT), "ptr")
+    pending = f.binary("add", _TASK.get(f, task, "items"), 1)
+    _JOB.set(f, job, task=task, api=api, future=_NULL, scratch=scratch, next=0, pending=pending, holders=workers)
+    return job
+
+
+def _linger(f: Function, job: Value, own: Value, cpu: Cpu) -> Value:
+    """Whether others still run items after about as long a wait as it takes to wake a thread."""
+    x86 = cpu.triple.startswith("x86")
+
+    def others_run() -> Value:
+        pending = f.op(f"load atomic i64, {_JOB.at(f, job, 'pending')} acquire, align 8", "i64")
+        return f.binary("icmp ne", pending, own)
+
+    def pause(carried: list[Value]) -> list[Value]:
+        if x86:
+            f.call("llvm.x86.sse2.pause", [])
+        return [f.binary("sub", carried[0], 1)]
+
+    turns = constant(1 << 11 if x86 else 1 << 17)
+    f.repeat([turns], lambda carried: f.binary("and", others_run(), f.binary("icmp sgt", carried[0], 0)), pause)
+    return others_run()
+
+
+def _handler(cpu: Cpu) -> Function:
+    f = Function("ptr @intent_launch(ptr %frame, ptr %task)")
+    frame, task = Value("%frame", "ptr"), Value("%task", "ptr")
+    api = _FRAME.get(f, frame, "api")
+    _answer_metadata(f, frame, api)
+    _check(f, frame, api, task)
+    context = _FRAME.get(f, frame, "context")
+    workers = _worker_count(f, api, context, _TASK.get(f, task, "workers"))
+    job = _new_job(f, frame, api, task, workers)
+
+    def queue(*_: object) -> None:
+        error, _field = _ask(f, api, "schedule", context, Value("@helper", "ptr"), job)
+        f.branch(_failed(f, api, error), lambda: _release(f, job))
+
+    f.count(1, workers, 1, [], queue)
+    own = f.binary("add", f.op(f"call i64 @work({job})", "i64"), 1)
+
+    def hand_over() -> list[Value]:
+        error, field = _ask(f, api, "future_create", _NULL)
+
+        def promise() -> list[Value]:
+            future = f.op(f"load ptr, {field}", "ptr")
+            _FRAME.set(f, frame, future=future)
+            _JOB.set(f, job, future=future)
+            _finish(f, job, own)
+            return [constant(False, "i1")]
+
+        return f.branch(_failed(f, api, error), lambda: [constant(True, "i1")], promise)
+
+    def wait(_: list[Value]) -> list[Value]:
+        return f.branch(_linger(f, job, own, cpu), hand_over, lambda: [constant(False, "i1")])
+
+    # Without a future there is nothing for it but to wait again: the buffers are still in use.
+    f.repeat([constant(True, "i1")], lambda carried: carried[0], wait)
+    _release(f, job)
+    f.line("ret ptr null")
+    return f
+
+
+def runtime_text(cpu: Cpu) -> str:
+    """The code that all targets share."""
+    functions = [_work(), _helper(), _handler(cpu)]
+    declarations = {line: None for f in functions for line in f.declarations}
+    messages = [
+        f'@message.{name} = private constant [{len(text) + 1} x i8] c"{text}\\00"' for name, text in _MESSAGES.items()
+    ]
+    return "\n".join([*messages, *declarations, *(line for f in functions for line in (*f.lines, "}"))])
+
+
+@functools.cache
+def _runtime() -> dict[str, int]:
+    return {"intent_launch": engine.load(runtime_text(host()), host(), "intent_launch")}
+
+
+def _entry_text(**numbers: int) -> str:
+    fields = ", ".join(["ptr @stage", *(f"i64 {numbers[name]}" for name in list(_TASK.fields)[1:])])
+    return f"""
+@intent_task = private constant {_TASK} {{{fields}}}
+declare ptr @intent_launch(ptr, ptr)
+define ptr @intent_entry(ptr %frame) {{
+  %error = tail call ptr @intent_launch(ptr %frame, ptr @intent_task)
+  ret ptr %error
+}}
+"""
+
+
+_LOCK = threading.Lock()
+_TARGETS: set[str] = set()
+
+
+def _register(text: str, cpu: Cpu, name: str) -> str:
+    """The target's name follows from its code alone, so JAX's persistent cache finds it again in another process."""
+    target = f"{re.sub(r'[^A-Za-z0-9_]', '_', name)}_{engine.digest(text, cpu)}"
+    with _LOCK:
+        if target not in _TARGETS:
+            address = engine.load(text, cpu, "intent_entry", _runtime())
+            entry = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address)
+            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(entry), platform="cpu")
+            _TARGETS.add(target)
+    return target
+
+
+def launch(
+    text: str,
+    cpu: Cpu,
+    name: str,
+    items: int,
+    scratch_bytes: int,
+    reads: Sequence[jax.Array],
+    writes: Sequence[jax.Array | jax.ShapeDtypeStruct],
+    workers: int | None = None,
+) -> list[jax.Array]:
+    """Calls `void @stage(ptr %buffers, ptr %scratch, i64 %item)` of `text` for each item, and returns the writes.
+
+    `%buffers` holds the data pointers of the reads and then of the writes. A write given as an array starts with that
+    array's values; one given as a shape starts uninitialised. So does the scratch, of which each worker has its own.
+    """
+    workers = max(1, min(cpu.cores if workers is None else workers, items))
+    stride = -(-scratch_bytes // ALIGNMENT) * ALIGNMENT
+    args, aliases = list(reads), {}
+    for position, write in enumerate(writes):
+        if not isinstance(write, jax.ShapeDtypeStruct):
+            aliases[len(args)] = position
+            args.append(write)
+    rets = [jax.ShapeDtypeStruct(write.shape, write.dtype) for write in writes]
+    # The scratch is a result, so that XLA plans its memory and accounts for it.
+    rets.append(jax.ShapeDtypeStruct((workers * stride + ALIGNMENT,), np.uint8))
+    batch = max(1, items // (workers * _BATCHES_PER_WORKER))
+    entry = _entry_text(
+        items=items, batch=batch, workers=workers, stride=stride, reads=len(reads), args=len(args), rets=len(rets)
+    )
+    call = jax.ffi.ffi_call(_register(text + entry, cpu, name), rets, input_output_aliases=aliases)
+    return list(call(*args)[:-1])
