@@ -4,19 +4,26 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from intent import language
+    from intent import language, nn
     from intent.kernels import Kernel, kernel
+    from intent.plans import Plan, parse_plan
+    from intent.tools.check import check
+    from intent.tools.report import Report
     from intent.tracing.functions import fn
     from lowering.errors import IntentError
 
-__all__ = ["IntentError", "Kernel", "fn", "kernel", "language"]
+__all__ = ["IntentError", "Kernel", "Plan", "Report", "check", "fn", "kernel", "language", "nn", "parse_plan"]
 
 # Names load on first use, so that the command line can answer `--help` without importing JAX.
 _HOMES = {
     "IntentError": "lowering.errors",
     "Kernel": "intent.kernels",
+    "Plan": "intent.plans",
+    "Report": "intent.tools.report",
+    "check": "intent.tools.check",
     "fn": "intent.tracing.functions",
     "kernel": "intent.kernels",
+    "parse_plan": "intent.plans",
 }
 
 
