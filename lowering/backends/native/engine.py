@@ -80,19 +80,16 @@ def _machine(cpu: Cpu) -> llvm.TargetMachine:
 def _optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     """The text already has its vectors and its register blocking, so it needs only tidying.
 
-    Hoisting out of loops is left to the code generator, which knows how many registers are free.
+    LLVM's first level does that. A shorter list would lose more than time: llvmlite offers hoisting out of loops
+    only as part of a level, and by itself only an experimental pass for common subexpressions.
     """
     module = llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_simplify_cfg_pass()
-    passes.add_new_gvn_pass()
-    passes.add_instruction_combine_pass()
-    passes.add_loop_rotate_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_aggressive_dce_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = tuning.loop_unrolling = False
+    builder = llvm.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)
     return module
 
 
