@@ -1,0 +1,81 @@
+"""From what a layer is given to what its kernel takes."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import intent
+import intent.language as I
+from lowering.errors import IntentError
+
+Options: TypeAlias = Mapping[str, Any] | None
+
+
+def as_array(name: str, value: Any, rank: int | None = None, layout: str = "") -> Any:
+    """A JAX array. NumPy's 64-bit types narrow, as they do everywhere in JAX."""
+    if not isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+        try:
+            value = jnp.asarray(value)
+        except (TypeError, ValueError, OverflowError):
+            raise IntentError(f"'{name}' must be an array, but got {type(value).__name__}") from None
+    if rank is not None and value.ndim != rank:
+        raise IntentError(f"'{name}' must have the shape {layout}, but got {list(value.shape)}")
+    return value
+
+
+def as_scalar(name: str, value: Any, beside: Any) -> Any:
+    """A runtime scalar, in the type that accumulates the array `beside` it."""
+    dtype = np.float64 if beside.dtype == np.float64 else np.float32
+    if isinstance(value, int | float | np.floating | np.integer):
+        return np.asarray(value, dtype)
+    return as_array(name, value, 0, "[]").astype(dtype)
+
+
+def require_floats(**tensors: I.Tensor) -> None:
+    for name, tensor in tensors.items():
+        if not tensor.dtype.is_float:
+            raise IntentError(f"'{name}' must hold floats, but it holds {tensor.dtype}")
+
+
+def require_integers(**tensors: I.Tensor) -> None:
+    for name, tensor in tensors.items():
+        if not tensor.dtype.is_integer:
+            raise IntentError(f"'{name}' must hold integers, but it holds {tensor.dtype}")
+
+
+def configured(kernel: intent.Kernel, options: Options) -> intent.Kernel:
+    if options is not None and not isinstance(options, Mapping):
+        raise IntentError(f"'options' must be a mapping such as {{'backend': 'xla'}}, but got {options!r}")
+    return kernel.options(**options) if options else kernel
+
+
+def variadic(function: Callable[..., None]) -> Callable[[Sequence[Any], Options], intent.Kernel]:
+    """For a kernel that ends in `*arrays`: gives the kernel that takes some particular arrays there."""
+    *fixed, _ = inspect.signature(function, eval_str=True).parameters.values()
+
+    @functools.cache
+    def with_ranks(ranks: tuple[int, ...]) -> intent.Kernel:
+        @functools.wraps(function)
+        def kernel(*arguments: Any) -> None:
+            function(*arguments)
+
+        extra = [
+            inspect.Parameter(
+                f"operand{n}",
+                inspect.Parameter.POSITIONAL_OR_KEYWORD,
+                annotation=I.In[f"T{n}", tuple(f"N{n}_{axis}" for axis in range(rank))],
+            )
+            for n, rank in enumerate(ranks)
+        ]
+        kernel.__signature__ = inspect.Signature([*fixed, *extra])  # type: ignore[attr-defined]
+        kernel.__name__ = function.__name__.lstrip("_")
+        return intent.kernel(kernel)
+
+    return lambda arrays, options: configured(with_ranks(tuple([array.ndim for array in arrays])), options)

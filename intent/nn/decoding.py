@@ -1,0 +1,127 @@
+# mypy: disable-error-code="name-defined, valid-type"
+"""Attention of a few new tokens over a cache, contiguous or paged."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import intent.language as I
+from intent.nn import softmax
+from intent.nn.arguments import Options, as_array, require_integers, variadic
+from intent.nn.heads import attend, group_size, scale_for
+from intent.nn.rules import pack
+
+
+def _decode_head(
+    b: I.Tensor, h: I.Tensor, queries: I.Tensor, keys: I.Tensor, values: I.Tensor, length: Any, scale: Any, rules: Any
+) -> Any:
+    mask, score, operands = rules
+    count = queries.shape[0]
+    rows = I.indices(I.domain(0, count)) + (I.cast(length, I.index) - count)
+
+    def visible(b: Any, h: Any, i: Any, j: Any, *operands: Any) -> Any:
+        return j <= i if mask is None else (j <= i) & mask(b, h, i, j, *operands)
+
+    # A length past the capacity asks for keys that are out of bounds, and those read as NaN.
+    scale = I.select(rows[count - 1] < keys.shape[0], scale, math.nan) if count else scale
+    return attend(b, h, rows, queries, keys, values, scale, visible, score, operands)
+
+
+@variadic
+def _decode_attention(
+    q: I.In["T", ("B", "H", "Q", "D")],
+    k_cache: I.In["C", ("B", "HK", "K", "D")],
+    v_cache: I.In["C", ("B", "HK", "K", "DV")],
+    lengths: I.In["L", ("B",)],
+    output: I.Out["T", ("B", "H", "Q", "DV")],
+    lse: I.Out["A", ("B", "H", "Q")],
+    scale: I.In["A", ()],
+    RULES: I.Constexpr,
+    *arrays: Any,
+) -> None:
+    group = group_size(1, q=q, k_cache=k_cache)
+    require_integers(lengths=lengths)
+    for b in I.parallel(I.domain(0, q.shape[0])):
+        for h in I.parallel(I.domain(0, q.shape[1])):
+            keys, values = k_cache[b, h // group], v_cache[b, h // group]
+            summary = _decode_head(b, h, q[b, h], keys, values, lengths[b], scale, RULES.unflatten(arrays))
+            output[b, h] = I.cast(softmax.mean(summary), output.dtype)
+            lse[b, h] = softmax.logsumexp(summary)
+
+
+@variadic
+def _paged_attention(
+    q: I.In["T", ("B", "H", "Q", "D")],
+    k_pages: I.In["C", ("P", "HK", "S", "D")],
+    v_pages: I.In["C", ("P", "HK", "S", "DV")],
+    page_table: I.In["N", ("B", "SLOTS")],
+    lengths: I.In["L", ("B",)],
+    output: I.Out["T", ("B", "H", "Q", "DV")],
+    lse: I.Out["A", ("B", "H", "Q")],
+    scale: I.In["A", ()],
+    RULES: I.Constexpr,
+    *arrays: Any,
+) -> None:
+    group = group_size(1, q=q, k_pages=k_pages)
+    require_integers(page_table=page_table, lengths=lengths)
+    size = k_pages.shape[2]
+    positions = I.indices(I.domain(0, page_table.shape[1] * size))
+    for b in I.parallel(I.domain(0, q.shape[0])):
+        for h in I.parallel(I.domain(0, q.shape[1])):
+            places = (page_table[b, positions // size], h // group, positions % size)
+            used = (positions < lengths[b])[:, None]
+            keys, values = I.gather(k_pages, places, valid=used), I.gather(v_pages, places, valid=used)
+            summary = _decode_head(b, h, q[b, h], keys, values, lengths[b], scale, RULES.unflatten(arrays))
+            output[b, h] = I.cast(softmax.mean(summary), output.dtype)
+            lse[b, h] = softmax.logsumexp(summary)
+
+
+def decode_attention(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    lengths: Any,
+    *,
+    mask_fn: Callable[..., Any] | None = None,
+    score_fn: Callable[..., Any] | None = None,
+    operands: Sequence[Any] = (),
+    scale: Any = None,
+    return_lse: bool = False,
+    options: Options = None,
+) -> Any:
+    """Causal attention of each sequence's last Q tokens, `q` [B, H, Q, D], over caches [B, HK, capacity, D].
+
+    `lengths` [B] counts the tokens in the cache, those Q among them. Time follows the lengths, and what lies past them
+    is never seen. The keywords are those of `attention`, with i the query's position in its sequence.
+    """
+    q = as_array("q", q, 4, "[B, H, Q, D]")
+    cache = as_array("k_cache", k_cache), as_array("v_cache", v_cache), as_array("lengths", lengths)
+    arrays, rules = pack(mask_fn, score_fn, operands)
+    output, lse = _decode_attention(arrays, options)(q, *cache, scale_for(scale, q), rules, *arrays)
+    return (output, lse) if return_lse else output
+
+
+def paged_attention(
+    q: Any,
+    k_pages: Any,
+    v_pages: Any,
+    page_table: Any,
+    lengths: Any,
+    *,
+    mask_fn: Callable[..., Any] | None = None,
+    score_fn: Callable[..., Any] | None = None,
+    operands: Sequence[Any] = (),
+    scale: Any = None,
+    return_lse: bool = False,
+    options: Options = None,
+) -> Any:
+    """`decode_attention` over pools of pages [pages, HK, page size, D], read in place.
+
+    Token j of sequence b lies in page `page_table[b, j // page size]`. Slots past a sequence's length may hold anything.
+    """
+    q = as_array("q", q, 4, "[B, H, Q, D]")
+    pools = as_array("k_pages", k_pages), as_array("v_pages", v_pages)
+    tables = as_array("page_table", page_table), as_array("lengths", lengths)
+    arrays, rules = pack(mask_fn, score_fn, operands)
+    output, lse = _paged_attention(arrays, options)(q, *pools, *tables, scale_for(scale, q), rules, *arrays)
+    return (output, lse) if return_lse else output

@@ -1,0 +1,106 @@
+# mypy: disable-error-code="name-defined, valid-type"
+"""Attention with any mask and any score."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import intent
+import intent.language as I
+from intent.nn import softmax
+from intent.nn.arguments import Options, as_array, variadic
+from intent.nn.heads import attend, group_size, scale_for
+from intent.nn.rules import pack
+from lowering.errors import IntentError
+
+
+@variadic
+def _attention(
+    q: I.In["T", ("B", "H", "Q", "D")],
+    k: I.In["T", ("B", "HK", "K", "D")],
+    v: I.In["T", ("B", "HK", "K", "DV")],
+    output: I.Out["T", ("B", "H", "Q", "DV")],
+    lse: I.Out["A", ("B", "H", "Q")],
+    scale: I.In["A", ()],
+    RULES: I.Constexpr,
+    *arrays: Any,
+) -> None:
+    B, H, Q, _ = q.shape
+    group = group_size(1, q=q, k=k)
+    rows = I.indices(I.domain(0, Q))
+    for b in I.parallel(I.domain(0, B)):
+        for h in I.parallel(I.domain(0, H)):
+            summary = attend(b, h, rows, q[b, h], k[b, h // group], v[b, h // group], scale, *RULES.unflatten(arrays))
+            output[b, h] = I.cast(softmax.mean(summary), output.dtype)
+            lse[b, h] = softmax.logsumexp(summary)
+
+
+def _prepared(
+    q: Any, k: Any, v: Any, mask_fn: Any, score_fn: Any, operands: Any, scale: Any, options: Options
+) -> tuple[intent.Kernel, tuple[Any, ...]]:
+    q, k, v = as_array("q", q, 4, "[B, H, Q, D]"), as_array("k", k), as_array("v", v)
+    arrays, rules = pack(mask_fn, score_fn, operands)
+    return _attention(arrays, options), (q, k, v, scale_for(scale, q), rules, *arrays)
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    mask_fn: Callable[..., Any] | None = None,
+    score_fn: Callable[..., Any] | None = None,
+    operands: Sequence[Any] = (),
+    scale: Any = None,
+    return_lse: bool = False,
+    options: Options = None,
+) -> Any:
+    """Softmax attention of `q` [B, H, Q, D] over `k` [B, HK, K, D] and `v` [B, HK, K, DV], where HK divides H.
+
+    `mask_fn(b, h, i, j, *operands)` says whether query i sees key j, and `score_fn(score, b, h, i, j, *operands)`
+    changes the scaled score. Both are written on scalars, and may index the operands, which receive gradients.
+    With `return_lse`, also returns each row's natural log-sum-exp [B, H, Q]. A row that sees nothing gives 0 and -inf.
+    """
+    kernel, arguments = _prepared(q, k, v, mask_fn, score_fn, operands, scale, options)
+    output, lse = kernel(*arguments)
+    return (output, lse) if return_lse else output
+
+
+def attention_plan(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    mask_fn: Callable[..., Any] | None = None,
+    score_fn: Callable[..., Any] | None = None,
+    operands: Sequence[Any] = (),
+    options: Options = None,
+) -> Any:
+    """The plan that `attention` would run, to read: `.blocks` counts what the mask lets it skip."""
+    kernel, arguments = _prepared(q, k, v, mask_fn, score_fn, operands, None, options)
+    return kernel.lower(*arguments)
+
+
+@jax.jit
+def _merged(outputs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    stacked = jnp.stack(lses)
+    top = jax.lax.stop_gradient(stacked.max(axis=0))
+    empty = top == -jnp.inf
+    weights = jnp.exp(stacked - jnp.where(empty, 0, top))
+    total = jnp.where(empty, 1, weights.sum(axis=0))
+    output = ((weights / total)[..., None] * jnp.stack(outputs)).sum(axis=0)
+    return output.astype(outputs[0].dtype), top + jnp.log(total)
+
+
+def merge_attention(*parts: tuple[Any, Any]) -> tuple[jax.Array, jax.Array]:
+    """Joins `(output, lse)` pairs over disjoint sets of keys into the pair over all of them."""
+    if not parts or not all(isinstance(part, tuple | list) and len(part) == 2 for part in parts):
+        raise IntentError("merge_attention takes one or more (output, lse) pairs, as return_lse=True gives")
+    outputs, lses = [as_array("output", part[0]) for part in parts], [as_array("lse", part[1]) for part in parts]
+    for n, (output, lse) in enumerate(zip(outputs, lses)):
+        if output.shape != outputs[0].shape or lse.shape != output.shape[:-1]:
+            expected = f"{list(outputs[0].shape)} and {list(outputs[0].shape[:-1])}"
+            raise IntentError(f"part {n} has the shapes {list(output.shape)} and {list(lse.shape)}, not {expected}")
+    return _merged(outputs, lses)

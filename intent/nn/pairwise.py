@@ -1,0 +1,124 @@
+# mypy: disable-error-code="name-defined, valid-type"
+"""Reductions over all pairs from two sets of points, in memory that is linear in their sizes."""
+
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import intent
+import intent.language as I
+from intent.nn import softmax
+from intent.nn.arguments import Options, as_array, as_scalar, configured, require_floats
+from lowering.errors import IntentError
+
+_FEW_DIMENSIONS = 4
+MAX_NEIGHBORS = 32
+
+
+def _squared_distances(x: I.Tensor, y: I.Tensor, dtype: Any, relative: bool = False) -> I.Tensor:
+    """With `relative`, each row may be off by a constant."""
+    if 0 < x.shape[1] <= _FEW_DIMENSIONS:
+        # Differences cost no more than a contraction here, and keep their digits far from the origin.
+        squares = [(I.cast(x[:, d], dtype)[:, None] - I.cast(y[:, d], dtype)[None, :]) ** 2 for d in range(x.shape[1])]
+        return sum(squares[1:], squares[0])
+    partial = I.reduce.sum(I.cast(y, dtype) ** 2, axis=1)[None, :] - 2 * I.matmul(x, y, dtype, transpose_rhs=True)
+    return partial if relative else partial + I.reduce.sum(I.cast(x, dtype) ** 2, axis=1)[:, None]
+
+
+@intent.kernel
+def logsumexp_over_pairs(
+    x: I.In["T", ("N", "D")],
+    y: I.In["T", ("M", "D")],
+    bias: I.In["W", ("M",)],
+    output: I.Out["A", ("N",)],
+    scale: I.In["A", ()],
+    METRIC: I.Constexpr[str],
+) -> None:
+    require_floats(x=x)
+    points, wide = x[...], scale.dtype
+
+    def summarize(others: I.Tensor, bias: I.Tensor) -> Any:
+        if METRIC == "dot":
+            scores = I.matmul(points, others, transpose_rhs=True, acc_dtype=wide) * scale
+        else:
+            scores = _squared_distances(points, others, wide) * -scale
+        return softmax.summarize(scores + I.cast(bias, wide)[None, :])
+
+    summary = I.region_fold(
+        (y[...], bias[...]), 0, summarize, softmax.combine, softmax.identity(x.shape[0], dtype=wide)
+    )
+    output[:] = softmax.logsumexp(summary)
+
+
+def pairwise_logsumexp(
+    x: Any, y: Any, bias: Any = None, *, scale: Any = 1.0, metric: str = "sqeuclidean", options: Options = None
+) -> jax.Array:
+    """For each point of `x` [N, D], the log-sum-exp over `y` [M, D] of `bias[j] - scale * |x[i] - y[j]|^2`.
+
+    With `metric="dot"`, of `bias[j] + scale * x[i] @ y[j]`.
+    """
+    if metric not in ("sqeuclidean", "dot"):
+        raise IntentError(f"'metric' must be 'sqeuclidean' or 'dot', but got {metric!r}")
+    x, y = as_array("x", x, 2, "[N, D]"), as_array("y", y, 2, "[M, D]")
+    bias = np.zeros(y.shape[0], np.float32) if bias is None else as_array("bias", bias)
+    return configured(logsumexp_over_pairs, options)(x, y, bias, as_scalar("scale", scale, x), metric)
+
+
+def _merge_sorted(earlier: Any, later: Any) -> Any:
+    """The nearest of two sorted lists of candidates. Of equals, the lower index comes first."""
+    merged = list(earlier)
+    for rank, candidate in enumerate(later):
+        for place in range(rank, len(merged)):
+            held = merged[place]
+            tied = (candidate.distance == held.distance) & (candidate.index < held.index)
+            nearer = (candidate.distance < held.distance) | tied
+            merged[place], candidate = I.select(nearer, candidate, held), I.select(nearer, held, candidate)
+    return tuple(merged)
+
+
+@intent.kernel
+def nearest_indices(
+    x: I.In["T", ("N", "D")], y: I.In["T", ("M", "D")], indices: I.Out[I.i32, ("N", "K")], K: I.Constexpr[int]
+) -> None:
+    require_floats(x=x)
+    N, M = x.shape[0], y.shape[0]
+    points, wide = x[...], I.f64 if x.dtype is I.f64 else I.f32
+    largest = sys.float_info.max if wide is I.f64 else float(np.finfo(np.float32).max)
+
+    def summarize(others: I.Tensor, places: I.Tensor) -> Any:
+        distances = _squared_distances(points, others, wide, relative=True)
+        # A NaN must reach the result, so it counts as nearest. Infinity is kept for "no candidate".
+        distances = I.select(I.isnan(distances), -I.inf, I.minimum(distances, largest))
+        columns, found = I.cast(places, I.i32)[None, :], []
+        for _ in range(K):
+            least = I.reduce.min(distances, axis=1)
+            index = I.reduce.min(I.select(distances == least[:, None], columns, M), axis=1)
+            found.append(I.record(distance=least, index=index))
+            distances = I.select(columns == index[:, None], I.inf, distances)
+        return tuple(found)
+
+    nothing = I.record(distance=I.full((N,), I.inf, wide), index=I.full((N,), M, I.i32))
+    nearest = I.region_fold((y[...], I.indices(I.domain(0, M))), 0, summarize, _merge_sorted, (nothing,) * K)
+    for rank, candidate in enumerate(nearest):
+        indices[:, rank] = candidate.index
+
+
+@jax.jit
+def _distances_to(x: jax.Array, y: jax.Array, indices: jax.Array) -> jax.Array:
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    return jnp.square(x[:, None, :].astype(wide) - y[indices].astype(wide)).sum(axis=2)
+
+
+def nearest_neighbors(x: Any, y: Any, k: int = 1, *, options: Options = None) -> tuple[jax.Array, jax.Array]:
+    """For each point of `x` [N, D], its `k` nearest in `y` [M, D]: squared distances and indices, both [N, k].
+
+    The nearest comes first, and the lower index of equals. The distances are differentiable.
+    """
+    x, y = as_array("x", x, 2, "[N, D]"), as_array("y", y, 2, "[M, D]")
+    if not isinstance(k, int | np.integer) or not 1 <= k <= min(y.shape[0], MAX_NEIGHBORS):
+        raise IntentError(f"'k' must be from 1 to {MAX_NEIGHBORS}, and 'y' has {y.shape[0]} points, but got {k!r}")
+    indices = configured(nearest_indices, options)(jax.lax.stop_gradient(x), jax.lax.stop_gradient(y), k)
+    return _distances_to(x, y, indices), indices

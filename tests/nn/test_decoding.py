@@ -1,0 +1,86 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from intent import IntentError, nn
+from tests.nn import dense
+from tests.nn.dense import BACKENDS, REFERENCE, assert_close, assert_same_function, normal
+
+B, H, HK, CAPACITY, D, PAGE = 3, 4, 2, 24, 8, 4
+LENGTHS = np.int32([24, 0, 9])
+LIVE = (np.arange(CAPACITY) < LENGTHS[:, None])[:, None, :, None]
+ORDER = np.random.default_rng(0).permutation(B * CAPACITY // PAGE)
+TABLE = np.where(LIVE[:, 0, ::PAGE, 0], np.argsort(ORDER).reshape(B, -1), -7).astype(np.int32)
+k, v = normal((B, HK, CAPACITY, D), (B, HK, CAPACITY, 5))
+
+
+def cache(x):
+    return jnp.where(LIVE, x, jnp.nan)
+
+
+def pages(x):
+    return cache(x).reshape(B, HK, -1, PAGE, x.shape[-1]).swapaxes(1, 2).reshape(-1, HK, PAGE, x.shape[-1])[ORDER]
+
+
+def contiguous(q, k, v, **keywords):
+    return nn.decode_attention(q, cache(k), cache(v), LENGTHS, return_lse=True, **keywords)
+
+
+def paged(q, k, v, **keywords):
+    return nn.paged_attention(q, pages(k), pages(v), TABLE, LENGTHS, return_lse=True, **keywords)
+
+
+def distances(count):
+    return np.arange(count)[:, None] + LENGTHS[:, None, None, None] - count - np.arange(CAPACITY)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("layer", [contiguous, paged])
+def test_one_token(layer, backend):
+    (q,) = normal((B, H, 1, D))
+    found = layer(q, k, v, options={"backend": backend, "chunk": 8})
+    assert_close(found, dense.attention(q, k, v, distances(1) >= 0))
+
+
+@pytest.mark.parametrize("options", [REFERENCE, None], ids=["reference", "compiled"])
+@pytest.mark.parametrize("layer", [contiguous, paged])
+def test_several_tokens_stand_at_their_true_positions(layer, options):
+    gaps = distances(3)
+    keywords = {"mask_fn": nn.masks.window(5), "score_fn": nn.scores.alibi(0.25), "options": options}
+    assert_same_function(
+        lambda q, k, v: layer(q, k, v, **keywords),
+        lambda q, k, v: dense.attention(q, k, v, (gaps >= 0) & (gaps <= 5), lambda s: s - 0.25 * gaps),
+        *(*normal((B, H, 3, D)), k, v),
+    )
+
+
+def test_narrow_cache():
+    (q,), narrow = normal((B, H, 1, D)), [x.astype(jnp.bfloat16) for x in (k, v)]
+    expected = dense.attention(q, *(x.astype(np.float32) for x in narrow), distances(1) >= 0)
+    assert_close(contiguous(q, *narrow), expected)
+
+
+def test_lengths_and_pages_out_of_range_give_nan():
+    (q,), options = normal((B, H, 1, D)), {"backend": "native", "chunk": 8}
+    output = nn.decode_attention(q, k, v, np.int32([2**31 - 1, -5, 9]), options=options)
+    assert np.isnan(output[0]).all() and not output[1].any() and np.isfinite(output[2]).all()
+    table = TABLE.copy()
+    table[0, 1] = 1 << 30
+    output = nn.paged_attention(q, pages(k), pages(v), table, LENGTHS, options=options)
+    assert np.isnan(output[0]).all() and np.isfinite(output[1:]).all()
+
+
+def test_unused_capacity_is_skipped():
+    from intent.nn.decoding import _decode_attention
+    from intent.nn.rules import pack
+
+    arguments = *normal((B, H, 1, D)), k, v, LENGTHS, np.float32(1), pack(None, None)[1]
+    blocks = _decode_attention((), {"chunk": 4}).lower(*arguments).blocks
+    assert blocks.skipped / (blocks.skipped + blocks.full + blocks.mixed) == 9 / 18
+
+
+@pytest.mark.parametrize("lengths", [LENGTHS[:2], LENGTHS.astype(np.float32), 3])
+def test_bad_lengths(lengths):
+    with pytest.raises(IntentError, match="'lengths'"):
+        jax.block_until_ready(nn.decode_attention(*normal((B, H, 1, D)), k, v, lengths))
