@@ -6,18 +6,24 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
 from intent.language.annotations import ArraySpec, ConstexprSpec
 from intent.runtime.call import Call
 from intent.runtime.signature import Signature, nearest, parameters_of
+from intent.tools.records import tuned
 from intent.tracing.program import trace_kernel
 from intent.tracing.scopes import fail, is_tracing
+from intent.tracing.tracebacks import user_frames
 from lowering.errors import IntentError
+from lowering.ir.nodes import Program
 from lowering.limits import deep_recursion
 from lowering.options import Options
+
+if TYPE_CHECKING:
+    from intent.plans import Plan
 
 BACKENDS = ("reference", "xla", "native", "gpu", "tpu")
 
@@ -75,6 +81,11 @@ class Kernel:
             self._variants[key] = Kernel(self._function, {**self._settings, **settings})
         return self._variants[key]
 
+    def _trace(self, values: Sequence[Any]) -> Program:
+        binding = self._signature.bind(values, self._settings.get("dims", {}))
+        with deep_recursion():
+            return trace_kernel(self._function, self._signature, binding)
+
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Call, list[Any]]:
         """The program for these arguments, and its inputs."""
         signature = self._signature
@@ -83,19 +94,26 @@ class Kernel:
         values = signature.arrange(args, kwargs)
         key = signature.key(values)
         if key not in self._calls:
-            binding = signature.bind(values, self._settings.get("dims", {}))
-            with deep_recursion():
-                self._calls[key] = Call(trace_kernel(self._function, signature, binding), self._options)
+            self._calls[key] = Call(*tuned(self._trace(values), self._options))
         arrays = [x for p, x in zip(signature.passed, values) if not isinstance(p.spec, ConstexprSpec)]
         return self._calls[key], arrays
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call, arrays = self._prepare(args, kwargs)
-        for buffer, array in zip(call.program.inputs, arrays):
-            if isinstance(array, jax.ShapeDtypeStruct):
-                raise self._signature.error(f"'{buffer.name}' is only a shape: pass an array, or use .lower()")
-        outputs = call(*arrays)
+        with user_frames:
+            call, arrays = self._prepare(args, kwargs)
+            for buffer, array in zip(call.program.inputs, arrays):
+                if isinstance(array, jax.ShapeDtypeStruct):
+                    raise self._signature.error(f"'{buffer.name}' is only a shape: pass an array, or use .lower()")
+            outputs = call(*arrays)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """The plan for a call with these arguments. Any array or scalar may be a `jax.ShapeDtypeStruct`."""
+        from intent.plans import Plan
+
+        with user_frames:
+            call, arrays = self._prepare(args, kwargs)
+            return Plan(call.plan(), arrays, self._signature)
 
 
 def kernel(function: Callable[..., Any]) -> Kernel:

@@ -1,0 +1,166 @@
+"""The commands and their options. Each imports its work only when it runs, so `--help` never waits for JAX."""
+
+import importlib
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lowering.errors import IntentError, Source
+
+app = typer.Typer(
+    help="Inspect, run, check and tune Intent kernels.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Subject = Annotated[str, typer.Argument(metavar="FILE:KERNEL", help="A kernel in a Python file or a module.")]
+SubjectOrPlan = Annotated[
+    str, typer.Argument(metavar="FILE:KERNEL", help="A kernel in a Python file or a module, or a plan file.")
+]
+Bindings = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[NAME=VALUE]...",
+        help="A shape or dtype symbol, a scalar, a Constexpr, or an array as FILE or FILE:MEMBER.",
+    ),
+]
+Backend = Annotated[str | None, typer.Option(help="reference, xla, native, gpu or tpu. Default: the fastest.")]
+Tile = Annotated[int | None, typer.Option(help="Force the tile of the parallel axes.")]
+Chunk = Annotated[int | None, typer.Option(help="Force the chunk of folds and scans.")]
+Cast = Annotated[bool, typer.Option("--cast", help="Convert arrays to the dtypes that the kernel declares.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
+
+
+def _work(module: str) -> Any:
+    return importlib.import_module(f"intent.cli.{module}")
+
+
+@app.command()
+def plan(
+    subject: SubjectOrPlan,
+    bindings: Bindings = None,
+    tile: Tile = None,
+    chunk: Chunk = None,
+    backend: Backend = None,
+    target: Annotated[str | None, typer.Option(help="Plan for another platform or a named device.")] = None,
+    stage: Annotated[str | None, typer.Option(help="Show the program after this pass, or as 'traced'.")] = None,
+    grad: Annotated[bool, typer.Option("--grad", help="Show the backward plan.")] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the block map if this ends in .svg, else the plan.")
+    ] = None,
+    cast: Cast = False,
+    json: Json = False,
+) -> None:
+    """Show tiles, ranges, block counts and the block map."""
+    options = {"tile": tile, "chunk": chunk, "backend": backend, "target": target}
+    _work("planning").plan(subject, bindings or [], options, cast, stage, grad, output, json)
+
+
+@app.command()
+def run(
+    subject: SubjectOrPlan,
+    bindings: Bindings = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Store the results: .npz, .safetensors or .npy.")
+    ] = None,
+    tile: Tile = None,
+    chunk: Chunk = None,
+    backend: Backend = None,
+    cast: Cast = False,
+) -> None:
+    """Run a kernel or a plan on arrays from files."""
+    _work("running").run(subject, bindings or [], {"tile": tile, "chunk": chunk, "backend": backend}, cast, output)
+
+
+@app.command()
+def check(
+    subject: Subject,
+    bindings: Bindings = None,
+    tile: Tile = None,
+    chunk: Chunk = None,
+    backend: Backend = None,
+    cast: Cast = False,
+    json: Json = False,
+) -> None:
+    """Test the monoid laws, the back ends and the gradients."""
+    if not _work("running").check(subject, bindings or [], {"tile": tile, "chunk": chunk, "backend": backend}, cast, json):
+        raise typer.Exit(1)
+
+
+@app.command()
+def bench(
+    subject: SubjectOrPlan,
+    bindings: Bindings = None,
+    tile: Tile = None,
+    chunk: Chunk = None,
+    backend: Backend = None,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to keep repeating the call.")] = 1.0,
+    cast: Cast = False,
+    json: Json = False,
+) -> None:
+    """Measure time, GFLOP/s and memory."""
+    _work("timing").bench(subject, bindings or [], {"tile": tile, "chunk": chunk, "backend": backend}, cast, seconds, json)
+
+
+@app.command()
+def tune(
+    subject: Subject,
+    bindings: Bindings = None,
+    backend: Backend = None,
+    budget: Annotated[float, typer.Option(min=0, help="Seconds after which no new candidate starts.")] = 30.0,
+    cast: Cast = False,
+    json: Json = False,
+) -> None:
+    """Find the best tile and chunk, and record them for later calls."""
+    _work("timing").tune(subject, bindings or [], {"backend": backend}, cast, budget, json)
+
+
+@app.command()
+def doctor(report: Annotated[Path | None, typer.Option(help="Also write the findings to this file.")] = None) -> None:
+    """Try each back end on this machine."""
+    if not importlib.import_module("intent.tools.doctor").doctor(report):
+        raise typer.Exit(1)
+
+
+def _users_line(error: Exception) -> Source | None:
+    """The last line that ran in a file that the command loaded, if the compiler was not entered after it."""
+    loading = sys.modules.get("intent.cli.loading")
+    ours = tuple(str(Path(__file__).parents[2] / package) + os.sep for package in ("intent", "lowering"))
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if frame.filename.startswith(ours):
+            return None
+        if loading is not None and frame.filename.startswith(tuple(loading.FOLDERS)):
+            return Source(frame.filename, frame.lineno or 0)
+    return None
+
+
+def _message(error: Exception) -> str | None:
+    """What to say of a failure that is the user's or the machine's. A fault in Intent keeps its traceback."""
+    if isinstance(error, IntentError):
+        return str(error)
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+        return f"out of memory: {error}".removesuffix(": ")
+    source = _users_line(error)
+    return source and str(IntentError(f"{type(error).__name__}: {error}", source))
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+        try:
+            app(args, prog_name="intent")
+        except Exception as error:
+            message = _message(error)
+            if message is None:
+                raise
+            print(f"error: {message}", file=sys.stderr)
+            sys.exit(1)

@@ -1,0 +1,123 @@
+"""`intent plan`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from rich.console import Console
+from rich.text import Text
+
+from intent.cli.bindings import Request, request
+from intent.plans import Plan
+from intent.runtime.signature import nearest
+from intent.tools import blockmap
+from intent.tools.files import write_text
+from lowering.analysis.schedule import stages
+from lowering.backends.dispatch import make_plan
+from lowering.errors import IntentError
+from lowering.ir.nodes import Program
+from lowering.limits import deep_recursion
+from lowering.passes.pipeline import PASSES
+from lowering.text.printer import show
+
+_TRACED = "traced"
+_WIDEST_MAP = 64
+
+
+def size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.{1 if power else 0}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def table(rows: Mapping[str, Any]) -> str:
+    """The rows that have something to say."""
+    width = max(map(len, rows))
+    return "\n".join(f"  {name:{width}}  {value}" for name, value in rows.items() if value)
+
+
+def settings_line(plan: Plan) -> str:
+    return f"{plan.program.name}: " + ", ".join(f"{name} {value}" for name, value in plan.settings.items())
+
+
+def _compiled(asked: Request, stage: str | None, grad: bool) -> tuple[Program, list[Any]]:
+    """The program that was asked for, and whichever of its inputs were given."""
+    if stage is not None and stage != _TRACED and stage not in PASSES:
+        raise IntentError(f"there is no stage '{stage}'; {nearest(stage, [_TRACED, *PASSES])}")
+    call, arrays = asked.kernel._prepare((), asked.arguments)
+    program = call.gradient()[1] if grad else call.program
+    if stage != _TRACED:
+        with deep_recursion():
+            program = make_plan(program, call.options, jax.default_backend(), stage)
+    given = {(x.name, x.dtype, x.shape): array for x, array in zip(call.program.inputs, arrays)}
+    return program, [given.get((x.name, x.dtype, x.shape)) for x in program.inputs]
+
+
+def _facts(plan: Plan) -> dict[str, Any]:
+    try:
+        blocks, unknown = dataclasses.asdict(plan.blocks), None
+    except IntentError as error:
+        blocks, unknown = dict.fromkeys(("skipped", "full", "mixed")), error.message
+    return {
+        "kernel": plan.program.name,
+        **plan.settings,
+        "grids": [] if plan.backend == "reference" else [list(stage.grid) for stage in stages(plan.program)],
+        "blocks": blocks,
+        "blocks_unknown": unknown,
+        "scratch_bytes": plan.scratch_bytes,
+        "notes": list(plan.notes),
+    }
+
+
+def _print_summary(plan: Plan, facts: Mapping[str, Any]) -> None:
+    unknown = facts["blocks_unknown"]
+    rows = {
+        "grid": ", then ".join(" x ".join(map(str, grid)) for grid in facts["grids"]),
+        "blocks": f"{unknown}: pass it as NAME=VALUE or NAME=FILE" if unknown else plan.blocks.total and plan.blocks,
+        "scratch": size(facts["scratch_bytes"]),
+    }
+    print(settings_line(plan), table(rows), *(f"  - {note}" for note in plan.notes), sep="\n")
+    if not unknown and (drawn := plan.block_map(min(_WIDEST_MAP, shutil.get_terminal_size().columns))):
+        text = Text("\n" + drawn)
+        for kind in ("full", "mixed"):
+            text.highlight_words([blockmap.MARKS[kind]], blockmap.COLOURS[kind])
+        Console(soft_wrap=True).print(text)
+
+
+def plan(
+    spec: str,
+    bindings: Sequence[str],
+    options: Mapping[str, Any],
+    cast: bool,
+    stage: str | None,
+    grad: bool,
+    output: Path | None,
+    as_json: bool,
+) -> None:
+    draws = output is not None and output.suffix.lower() == ".svg"
+    if output is not None and output.suffix.lower() in (".py", ".png", ".pdf", ".jpg", ".html"):
+        raise IntentError(f"cannot write '{output}': -o takes a .svg for the block map, or a text file such as a .plan")
+    if stage is not None and draws:
+        raise IntentError("only the finished plan has a block map: leave out --stage")
+    with request(spec, bindings, options, cast) as asked:
+        if stage is not None:
+            text = show(_compiled(asked, stage, grad)[0])
+            if output is not None:
+                write_text(output, text)
+            if as_json or output is None:
+                print(json.dumps({"stage": stage, "text": text}, indent=2) if as_json else text.rstrip())
+            return
+        made = Plan(*_compiled(asked, None, True)) if grad else asked.plan
+        facts = _facts(made)
+        if output is not None:
+            write_text(output, made.svg() if draws else str(made))
+        if as_json:
+            return print(json.dumps({**facts, "text": str(made)}, indent=2))
+        if output is None:
+            print(made)
+        _print_summary(made, facts)

@@ -1,0 +1,50 @@
+"""`intent run` and `intent check`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from intent.cli.bindings import request
+from intent.language.annotations import ArraySpec
+from intent.tools import check as checking
+from intent.tools.files import check_destination, write_arrays
+from lowering.errors import IntentError
+from lowering.ir.types import FROM_NUMPY
+
+_ASSUMED_LENGTH = 7
+"""Long enough for three unequal chunks, and divided by no tile."""
+
+
+def run(spec: str, bindings: Sequence[str], options: Mapping[str, Any], cast: bool, output: Path | None) -> None:
+    with request(spec, bindings, options, cast, complete=True) as asked:
+        names = [p.name for p in asked.subject._signature.parameters if isinstance(p.spec, ArraySpec) and p.spec.writes]
+        if output is not None:
+            check_destination(output, names)
+        try:
+            results = asked.subject(**asked.arguments)
+            arrays = dict(zip(names, map(np.asarray, results if isinstance(results, tuple) else [results])))
+        except jax.errors.JaxRuntimeError as error:
+            raise IntentError(str(error).strip()) from None
+    for name, array in (arrays if output is None else write_arrays(output, arrays)).items():
+        heading = f"{name}: {FROM_NUMPY[array.dtype]}{list(array.shape)}"
+        widened = f", widened from {FROM_NUMPY[arrays[name].dtype]}" if array.dtype != arrays[name].dtype else ""
+        print(f"{heading}\n{array}" if output is None else f"{heading} -> {output}{widened}")
+
+
+def check(spec: str, bindings: Sequence[str], options: Mapping[str, Any], cast: bool, as_json: bool) -> bool:
+    with request(spec, bindings, options, cast, assume=_ASSUMED_LENGTH) as asked:
+        report = checking.check(asked.kernel, **asked.arguments)
+    if as_json:
+        failures = [{**vars(failure), "source": failure.source and str(failure.source)} for failure in report.failures]
+        print(json.dumps({**vars(report), "ok": report.ok, "failures": failures, "assumed": asked.assumed}, indent=2))
+        return report.ok
+    if asked.assumed:
+        print(f"assuming {' '.join(f'{symbol}={size}' for symbol, size in asked.assumed.items())}")
+    print(report)
+    return report.ok

@@ -1,0 +1,154 @@
+"""A kernel compiled for fixed shapes, as an object that can be read, drawn, saved and called."""
+
+from __future__ import annotations
+
+import functools
+import html
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from intent.language.annotations import ArraySpec
+from intent.runtime.call import Call
+from intent.runtime.signature import REQUIRED, Parameter, Signature
+from intent.tools import blockmap
+from intent.tools.census import Blocks, Census, count_flops, take_census
+from intent.tracing.scopes import fail, is_tracing
+from lowering.backends import dispatch
+from lowering.errors import IntentError
+from lowering.ir.nodes import Program
+from lowering.ir.types import Buffer
+from lowering.text.printer import show
+from lowering.text.verifier import verify_plan
+
+
+def _signature(program: Program, declared: Signature | None) -> Signature:
+    """The kernel's contract at the plan's shapes. A text does not tell a scalar from an array of rank 0."""
+    own = {parameter.name: parameter for parameter in declared.parameters} if declared else {}
+    updated = {buffer.initial: buffer for buffer in program.outputs if buffer.initial is not None}
+
+    def passed(buffer: Buffer) -> Parameter:
+        known = own.get(buffer.name)
+        is_array = isinstance(known.spec, ArraySpec) if known else buffer.shape or buffer in updated
+        spec = ArraySpec(True, buffer in updated, buffer.dtype, buffer.shape) if is_array else buffer.dtype
+        return Parameter(buffer.name, spec, known.default if known else REQUIRED)
+
+    outs = [Parameter(x.name, ArraySpec(False, True, x.dtype, x.shape)) for x in program.outputs if x.initial is None]
+    return Signature(program.name, [*map(passed, program.inputs), *outs])
+
+
+class Plan:
+    """What `kernel.lower` and `intent.parse_plan` return. Call it like its kernel, without the `Constexpr`s.
+
+    `str(plan)` is the whole plan, and holds no array data.
+    """
+
+    def __init__(self, program: Program, arrays: Sequence[Any] | None = None, declared: Signature | None = None) -> None:
+        self.program = program
+        self._signature = _signature(program, declared)
+        self._accepted: set[Any] = set()
+        self._arrays = [
+            jax.ShapeDtypeStruct(buffer.shape, buffer.dtype.numpy) if x is None or isinstance(x, jax.core.Tracer) else x
+            for buffer, x in zip(program.inputs, arrays or [None] * len(program.inputs))
+        ]
+
+    @property
+    def backend(self) -> str:
+        return str(self.program.settings["backend"])
+
+    @property
+    def settings(self) -> Mapping[str, str | int | bool]:
+        """The back end and the target, and the tile and chunk that were chosen."""
+        return dict(self.program.settings)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the compiler concluded, and why."""
+        return self.program.notes
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The memory that a call needs beside its arguments and results."""
+        return dispatch.scratch_bytes(self.program)
+
+    @functools.cached_property
+    def _census(self) -> Census:
+        return take_census(self.program, self._arrays)
+
+    @property
+    def blocks(self) -> Blocks:
+        """Summed over the grid and all folds. Raises if the mask depends on an array of which only the shape is known."""
+        return self._census.blocks
+
+    @property
+    def flops(self) -> int | None:
+        """Of the contractions that run. None if that depends on values that a loop carries."""
+        return count_flops(self.program, self._arrays)
+
+    def block_map(self, width: int = 64) -> str:
+        """The blocks of each fold, as lines of at most `width` characters."""
+        return blockmap.text(self._census.folds, max(width // 2, 1))
+
+    def svg(self) -> str:
+        """The block map as a picture."""
+        return blockmap.svg(self.program.name, self.blocks, self._census.folds)
+
+    def given(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """The same plan, with its blocks counted from these arguments."""
+        return Plan(self.program, self._arranged(args, kwargs), self._signature)
+
+    def _arranged(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        values = self._signature.arrange(args, kwargs)
+        key = self._signature.key(values)
+        if key not in self._accepted:
+            self._signature.bind(values, {})
+            self._accepted.add(key)
+        return values
+
+    @functools.cached_property
+    def _call(self) -> Call:
+        return Call.from_plan(self.program)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            fail(f"a kernel cannot call the plan of {self.program.name}: share code through an @intent.fn helper")
+        arrays = self._arranged(args, kwargs)
+        for buffer, array in zip(self.program.inputs, arrays):
+            if isinstance(array, jax.ShapeDtypeStruct):
+                raise self._signature.error(f"'{buffer.name}' is only a shape: pass an array")
+        outputs = self._call(*arrays)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def __str__(self) -> str:
+        return show(self.program)
+
+    def __repr__(self) -> str:
+        return f"<intent plan of {self.program.name} for {self.backend}>"
+
+    def _repr_svg_(self) -> str | None:
+        try:
+            return self.svg()
+        except IntentError:
+            return None
+
+    def _repr_html_(self) -> str:
+        try:
+            picture = self.svg()
+        except IntentError as error:
+            picture = f"<p>No block map: {html.escape(str(error))}.</p>"
+        settings = html.escape(", ".join(f"{name} {value}" for name, value in self.settings.items()))
+        notes = "".join(f"<li>{html.escape(note)}</li>" for note in self.notes)
+        text = f"<details><summary>The plan</summary><pre>{html.escape(str(self))}</pre></details>"
+        return f"<div>{picture}<p>{settings}</p><ul>{notes}</ul>{text}</div>"
+
+
+def parse_plan(text: str, name: str = "<plan>") -> Plan:
+    """Reads what `str(plan)` wrote, and verifies it. Errors call the text `name`."""
+    from lowering.text.parser import parse
+
+    if not isinstance(text, str):
+        raise IntentError(f"parse_plan takes the text of a plan, not {type(text).__name__}")
+    program = parse(text, name)
+    verify_plan(program)
+    return Plan(program)

@@ -1,0 +1,1 @@
+"""What stands behind `intent.check`, a plan's block map, and the command line."""

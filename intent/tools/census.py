@@ -1,0 +1,285 @@
+"""Which blocks a plan runs, and how much arithmetic, found from its control alone."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from intent.tools.points import Carried, Memory, Points
+from lowering.analysis.schedule import Block, Step, schedule, stages
+from lowering.backends.reference import Array, Interpreter, every
+from lowering.ir import control
+from lowering.ir.nodes import Node, Program, Region, postorder
+from lowering.ir.shapes import label_sizes
+from lowering.limits import deep_recursion
+
+KINDS = ("full", "mixed")
+RESOLUTION = 128
+"""The most cells along a side of a block map."""
+_BATCH_ELEMENTS = 1 << 18
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Pairs of a tile and a chunk: those never visited, those run without a mask, and those run with one."""
+
+    skipped: int = 0
+    full: int = 0
+    mixed: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.skipped + self.full + self.mixed
+
+    def __str__(self) -> str:
+        return f"{self.skipped:,} skipped, {self.full:,} full, {self.mixed:,} mixed"
+
+
+def cell_edges(length: int, most: int = RESOLUTION) -> Array:
+    """Where each of at most `most` nearly equal cells begins, and where the last one ends."""
+    cells = min(length, most)
+    return np.array([k * length // max(cells, 1) for k in range(cells + 1)])
+
+
+@dataclass(eq=False)
+class Fold:
+    """The blocks of one fold. Its map has a row for each tile along one grid axis, and a column for each chunk."""
+
+    tiles: int
+    chunks: int
+    axis: Node
+    """The counter of that grid axis."""
+    counts: Counter[str] = field(default_factory=Counter)
+    varies_with: tuple[str, ...] = ()
+    """Other counters that change the map. It is drawn for their first values."""
+
+    def __post_init__(self) -> None:
+        self.rows, self.columns = cell_edges(self.tiles), cell_edges(self.chunks)
+        self.cells = {kind: np.zeros((len(self.rows) - 1, len(self.columns) - 1), np.int64) for kind in KINDS}
+        """How many blocks of each kind a cell of the map holds."""
+
+    def draw(self, kind: str, tile: Array, begin: Array, end: Array) -> None:
+        row = np.searchsorted(self.rows, tile, side="right") - 1
+        begin, end = np.clip(begin, 0, self.chunks), np.clip(end, 0, self.chunks)
+        if (end - begin == 1).all():
+            np.add.at(self.cells[kind], (row, np.searchsorted(self.columns, begin, side="right") - 1), 1)
+        else:
+            np.add.at(self.cells[kind], row, np.diff(np.clip(self.columns, begin[:, None], end[:, None])))
+
+
+@dataclass(frozen=True)
+class Census:
+    blocks: Blocks
+    folds: tuple[Fold, ...] = ()
+    """Those that have a map."""
+
+
+def _is_marked(node: Node) -> bool:
+    return bool(node.attrs.get("blocks")) or node.attrs.get("chunks") is not None
+
+
+def _tally(counts: Counter[str]) -> Blocks:
+    return Blocks(counts["all"] - counts["full"] - counts["mixed"], counts["full"], counts["mixed"])
+
+
+class _Walk:
+    """Follows the control that leads to the nodes that are `wanted`, over the whole grid."""
+
+    def __init__(self, plan: Program, arrays: Sequence[Any], wanted: Callable[[Node], bool]) -> None:
+        self.plan, self.memory, self.wanted = plan, Memory(plan, arrays), wanted
+        self.leads = functools.cache(self._leads)
+        self.expanded: set[Node] = set()
+        """Counters whose every value is visited even if the control ignores them."""
+        self.batch = 1
+
+    def _leads(self, block: Block) -> list[Step]:
+        return [step for step in block.steps if self.wanted(step.node) or any(map(self.leads, step.blocks))]
+
+    def controls(self, block: Block) -> Iterator[Node]:
+        for step in self.leads(block):
+            if step.blocks and self.follows(step):
+                yield from step.node.args[: control.HEAD[step.node.op]]
+            for inner in step.blocks:
+                yield from self.controls(inner)
+
+    def follows(self, step: Step) -> bool:
+        return True
+
+    def run(self) -> None:
+        with np.errstate(all="ignore"), deep_recursion():
+            body = schedule(self.plan)
+            sizes = [math.prod(type.shape) for node in postorder(self.controls(body)) for type in node.types]  # type: ignore[arg-type]
+            self.batch = max(1, _BATCH_ELEMENTS // max([1, *sizes]))
+            for step in self.leads(body):
+                self.step(step, Points(self.memory, step.node, np.ones(1, np.int64), {}))
+
+    def block(self, block: Block, points: Points) -> None:
+        for step in self.leads(block) if len(points) else ():
+            self.step(step, points)
+
+    def step(self, step: Step, points: Points) -> None:
+        if step.node.op == "while":
+            raise Carried
+        if step.node.op == "if":
+            condition = points.scalars(step.node.args[0])
+            for position, chosen in enumerate((condition, ~condition)):
+                self.branch(step, position, points.pick(np.flatnonzero(chosen)))
+        else:
+            begin, end = map(points.scalars, step.node.args[:2])
+            self.loop(step, points, begin, np.maximum(end - begin, 0))
+
+    def branch(self, step: Step, position: int, points: Points) -> None:
+        self.block(step.blocks[position], points)
+
+    def loop(self, step: Step, points: Points, begin: Array, trips: Array) -> None:
+        (body,), counter = step.blocks, step.node.regions[0].params[0]
+        if not self.leads(body):
+            return
+        if counter in self.expanded or any(counter in value.free for value in self.controls(body)):
+            for inner in points.iterations(counter, begin, trips, self.batch):
+                self.block(body, inner)
+        else:
+            running = np.flatnonzero(trips)
+            inner = points.pick(running)
+            inner.weight = inner.weight * trips[running]
+            self.block(body, inner)
+
+
+class _BlockWalk(_Walk):
+    def __init__(self, plan: Program, arrays: Sequence[Any]) -> None:
+        super().__init__(plan, arrays, _is_marked)
+        self.counts: Counter[str] = Counter()
+        self.folds: dict[Node, Fold] = {}
+        self.current: Fold | None = None
+        self.tested: Node | None = None
+        self.grids = {stage.loops[0]: stage for stage in stages(plan)}
+        self.axes: dict[Node, tuple[Node, int]] = {}
+        for step in schedule(plan).steps:
+            if step.node in self.grids:
+                stage = self.grids[step.node]
+                used = frozenset().union(*(value.free for value in self.controls(step.blocks[0])))
+                axes = zip(stage.coordinates[::-1], stage.grid[::-1])
+                self.axes[step.node] = max(axes, key=lambda axis: (axis[0] in used, axis[1] > 1))
+        self.expanded = {counter for counter, _ in self.axes.values()}
+
+    def block(self, block: Block, points: Points) -> None:
+        outer = self.current, self.tested
+        super().block(block, points)
+        self.current, self.tested = outer
+
+    def count(self, kind: str, points: Points, begin: Array, trips: Array) -> None:
+        blocks = int((points.weight * trips).sum())
+        self.counts[kind] += blocks
+        fold = self.current
+        if fold is None or not blocks:
+            return
+        fold.counts[kind] += blocks
+        others = [x for x in points.counters if x is not fold.axis and x is not self.tested]
+        fold.varies_with = tuple(counter.name or "i" for counter in others)
+        shown = np.logical_and.reduce([trips > 0, *(points.counters[x] == x.attrs["bounds"][0] for x in others)])
+        fold.draw(kind, points.counters[fold.axis][shown], begin[shown], (begin + trips)[shown])
+
+    def loop(self, step: Step, points: Points, begin: Array, trips: Array) -> None:
+        node, attrs = step.node, step.node.attrs
+        if attrs.get("chunks") is not None:
+            self.counts["all"] += attrs["chunks"] * int(points.weight.sum())
+            if node not in self.folds:
+                axis, tiles = self.axes[points.stage]
+                self.folds[node] = Fold(tiles, attrs["chunks"], axis)
+            self.current = self.folds[node]
+            self.current.counts["all"] += attrs["chunks"] * int(points.weight.sum())
+        if attrs.get("blocks") in KINDS:
+            self.count(attrs["blocks"], points, begin, trips)
+        outer = self.tested
+        if attrs.get("blocks") == "tested":
+            self.tested = node.regions[0].params[0]
+            self.expanded.add(self.tested)
+        super().loop(step, points, begin, trips)
+        self.tested = outer
+
+    def branch(self, step: Step, position: int, points: Points) -> None:
+        kind = (step.node.attrs.get("blocks") or (None, None))[position]
+        if kind and self.tested is not None:
+            self.count(kind, points, points.counters[self.tested], np.ones(len(points), np.int64))
+        super().branch(step, position, points)
+
+
+class _CountingRun(Interpreter):
+    def __init__(self, plan: Program, arrays: Sequence[Any]) -> None:
+        memory = Memory(plan, arrays)
+        super().__init__({buffer: memory.allocate(buffer) for buffer in plan.inputs + plan.outputs + plan.temporaries}, every(1))
+        self.counts: Counter[str] = Counter()
+        self.kinds: dict[Region, str | None] = {}
+
+    def control(self, node: Node, args: list[Array]) -> list[Array]:
+        self.counts["all"] += node.attrs.get("chunks") or 0
+        blocks = node.attrs.get("blocks")
+        self.kinds.update(zip(node.regions, blocks if isinstance(blocks, tuple) else [blocks]))
+        return super().control(node, args)
+
+    def call(self, region: Region, args: Sequence[Any]) -> list[Array]:
+        self.counts[self.kinds.get(region) or ""] += 1
+        return super().call(region, args)
+
+
+def count_by_running(plan: Program, arrays: Sequence[Any]) -> Blocks:
+    """Right for any plan, but as slow as the reference."""
+    run = _CountingRun(plan, arrays)
+    with np.errstate(all="ignore"), deep_recursion():
+        run.call(plan.body, ())
+    return _tally(run.counts)
+
+
+def take_census(plan: Program, arrays: Sequence[Any]) -> Census:
+    """Inputs that the control does not read may be shapes."""
+    with deep_recursion():
+        if not any(_is_marked(node) for node in postorder(plan.body.roots)):
+            return Census(Blocks())
+        walk = _BlockWalk(plan, arrays)
+    try:
+        walk.run()
+    except Carried:
+        return Census(count_by_running(plan, arrays))
+    return Census(_tally(walk.counts), tuple(walk.folds.values()))
+
+
+def _flops(node: Node) -> int:
+    return 2 * math.prod(label_sizes(node).values()) if node.op == "contract" else 0  # type: ignore[arg-type]
+
+
+class _FlopWalk(_Walk):
+    def __init__(self, plan: Program, arrays: Sequence[Any]) -> None:
+        super().__init__(plan, arrays, lambda node: node.op == "contract")
+        self.flops = 0
+
+    def follows(self, step: Step) -> bool:
+        """A test for NaN and infinity reads a whole block, and nearly always picks the plain contraction."""
+        node = step.node
+        if node.op != "if" or _is_marked(node):
+            return True
+        return not any(type.dtype.is_float and type.shape for value in postorder(node.args) for type in value.types)
+
+    def step(self, step: Step, points: Points) -> None:
+        if not step.blocks:
+            self.flops += _flops(step.node) * int(points.weight.sum())
+        elif self.follows(step):
+            super().step(step, points)
+        else:
+            cheaper = min(filter(self.leads, step.blocks), key=lambda block: sum(_flops(x.node) for x in block.walk()))
+            self.block(cheaper, points)
+
+
+def count_flops(plan: Program, arrays: Sequence[Any]) -> int | None:
+    """Twice the multiplications in the contractions that run, padding included. None if only a run could tell."""
+    walk = _FlopWalk(plan, arrays)
+    try:
+        walk.run()
+    except Carried:
+        return None
+    return walk.flops

@@ -1,0 +1,118 @@
+"""`intent.check`: does a kernel keep the promises that the compiler relies on?"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from intent.kernels import Kernel
+from intent.runtime.call import Call
+from intent.tools.agreement import Expected, check_gradients, rounding
+from intent.tools.exact import Exact
+from intent.tools.laws import CHUNK, Laws, differing, element, first_place
+from intent.tools.report import Failure, Report
+from intent.tools.samples import FLOATS, ORDINARY, Sample, candidates, is_shape
+from lowering.backends.reference import Array, at_random
+from lowering.errors import IntentError, Unsupported
+from lowering.ir.nodes import Program
+from lowering.limits import deep_recursion
+from lowering.options import Options
+
+_BACKENDS = {"cpu": ("xla", "native"), "gpu": ("xla", "gpu"), "tpu": ("xla", "tpu")}
+_RANDOM_CHUNKS = 16
+
+
+def _first_that_runs(laws: Laws, given: Sequence[Any], kind: str) -> tuple[Sample, list[Array]]:
+    errors = []
+    for sample in candidates(laws.program, given, kind):
+        try:
+            return sample, laws.test(sample)
+        except IntentError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _longest(program: Program) -> int:
+    return max((length for buffer in program.inputs + program.outputs for length in buffer.shape), default=0)
+
+
+def _chunking(laws: Laws, sample: Sample, outputs: list[Array]) -> list[Failure]:
+    """What all the laws are for. It finds whatever the few chunks that they were tried on have missed."""
+    program = laws.program
+    cutter = at_random(0, max(4, _longest(program) // _RANDOM_CHUNKS))
+    for buffer, a, b in zip(program.outputs, Exact(program, sample.arrays, cutter).outputs(), outputs):
+        wrong = differing(a, b, laws.tolerance, sample.awkward)
+        if wrong.any():
+            place = first_place(wrong)
+            line = f"{buffer.name}{list(place)} is {element(a, place)} or {element(b, place)}, on {sample.name}"
+            source = laws.monoids[0].node.source if len(laws.monoids) == 1 else None
+            return [Failure("chunking", "the result depends on where the chunks are cut", buffer.name, source, (line,))]
+    return []
+
+
+def _check_laws(program: Program, given: Sequence[Any], report: Report) -> tuple[Sample, list[Array]] | None:
+    """Returns the ordinary sample and its exact outputs, unless the kernel cannot run."""
+    laws = Laws(program)
+    generated = [buffer for buffer, value in zip(program.inputs, given) if is_shape(value)]
+    try:
+        runs = [_first_that_runs(laws, given, ORDINARY)]
+    except IntentError as error:
+        advice = ("on generated arrays: pass real ones if the kernel needs particular values",) if generated else ()
+        report.failures.append(Failure("execution", error.message, "", error.source, advice))
+        return None
+    for kind in list(FLOATS)[1:] if generated and laws.monoids else ():
+        try:
+            runs.append(_first_that_runs(laws, given, kind))
+        except IntentError as error:
+            report.skipped.append(f"{kind}, on which {error.message}")
+    report.failures += [failure for found in laws.failures.values() for failure in found]
+    for monoid in laws.monoids:
+        tried = [law for law in monoid.laws if (monoid.node, law) in laws.tried]
+        if held := [law for law in tried if (monoid.node, law) not in laws.failures]:
+            report.passed.append(f"{monoid}: {', '.join(held)}")
+        if untried := [law for law in monoid.laws if law not in tried]:
+            report.skipped.append(f"{', '.join(untried)} of {monoid}, whose source is too short or never read")
+    if any(monoid.node.op != "loop" for monoid in laws.monoids):
+        for sample, outputs in runs:
+            report.failures += _chunking(laws, sample, outputs) if report.ok else []
+        report.passed += ["chunking: random cuts give one result"] if report.ok else []
+    return runs[0]
+
+
+def _check_compiled(program: Program, options: Options, sample: Sample, exact: list[Array], report: Report) -> None:
+    platform = jax.default_backend()
+    share = rounding(program, matrix_unit=platform != "cpu" and options.precision != "highest")
+    expected = Expected(program, sample, exact, (options.chunk or CHUNK, max(4, _longest(program) // _RANDOM_CHUNKS)))
+    for backend in [options.backend] if options.backend else _BACKENDS.get(platform, ("xla",)):
+        try:
+            outputs = Call(program, dataclasses.replace(options, backend=backend))(*sample.arrays)
+        except Unsupported as error:
+            report.skipped.append(f"the {backend} back end: {error.message}")
+            continue
+        failures = expected.failures(f"the {backend} back end", outputs, share)
+        report.failures += failures
+        report.passed += [] if failures else [f"the {backend} back end against the reference"]
+    check_gradients(expected, Call(program, options), share, report)
+
+
+def check(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Report:
+    """Tests the laws of a kernel's folds and scans, then its back ends and gradients against the reference.
+
+    Takes the kernel's own arguments. For each `jax.ShapeDtypeStruct` among them it generates arrays, with awkward values.
+    """
+    if not isinstance(kernel, Kernel):
+        raise IntentError(f"intent.check takes a function marked @intent.kernel, not {type(kernel).__name__}")
+    call, given = kernel._prepare(args, kwargs)
+    if any(isinstance(value, jax.core.Tracer) for value in given):
+        raise IntentError("intent.check needs real arrays or shapes: call it outside jax.jit and other transforms")
+    report = Report(call.program.name)
+    with deep_recursion():
+        run = _check_laws(call.program, given, report)
+        if run is not None and report.ok:
+            _check_compiled(call.program, call.options, *run, report)
+        elif run is not None:
+            report.skipped.append("back ends and gradients, which mean nothing until the laws hold")
+    return report

@@ -1,0 +1,61 @@
+"""The reference with every float in f64, so that a broken law stands out from rounding at any dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lowering.backends import reference
+from lowering.backends.reference import Array, Cutter
+from lowering.ir.nodes import Node, Program
+from lowering.ir.table import OPS, Kind
+from lowering.ir.types import F64
+
+_KEPT_BITS = 42
+
+
+def _settled(x: Array) -> Array:
+    """Drops the bits that depend on the order of a sum: equal rows must tie, whichever chunk they fall in."""
+    fraction, exponent = np.frexp(x)
+    return np.asarray(np.ldexp(np.rint(np.ldexp(fraction, _KEPT_BITS)), exponent - _KEPT_BITS))
+
+
+class Quiet(reference.Interpreter):
+    """The reference as it is, without `I.print`."""
+
+    def __init__(self, program: Program, arrays: Sequence[Any], cutter: Cutter) -> None:
+        super().__init__(reference.initial_memory(program, arrays), cutter)
+        self.program = program
+
+    def compute(self, node: Node) -> Any:
+        return None if node.op == "print" else super().compute(node)
+
+    def outputs(self) -> list[Array]:
+        with np.errstate(all="ignore"):
+            self.call(self.program.body, ())
+        return [self.memory[buffer] for buffer in self.program.outputs]
+
+
+class Exact(Quiet):
+    def __init__(self, program: Program, arrays: Sequence[Any], cutter: Cutter) -> None:
+        super().__init__(program, arrays, cutter)
+        self.memory.update({buffer: x.astype(np.float64) for buffer, x in self.memory.items() if buffer.dtype.is_float})
+
+    def compute(self, node: Node) -> Any:
+        if node.op == "const" and node.dtype.is_float:
+            return np.asarray(node.attrs["value"], np.float64)
+        if node.op == "bitcast":
+            bits = self.value(node.args[0]).astype(node.args[0].dtype.numpy).view(node.dtype.numpy)
+            return bits.astype(np.float64) if node.dtype.is_float else bits
+        array = OPS[node.op].array
+        if array is None or not node.dtype.is_float:
+            return super().compute(node)
+        attrs = dict(node.attrs)
+        if "shape" in attrs:
+            attrs["shape"] = self.shape(node.shape)
+        if "dtype" in attrs:
+            attrs["dtype"] = F64
+        result = np.asarray(array(np, *[self.value(arg) for arg in node.args], **attrs), np.float64)
+        return _settled(result) if node.kind is Kind.CONTRACT or attrs.get("combine") == "add" else result

@@ -1,0 +1,106 @@
+"""Tuning records: the tile and chunk that `intent tune` found best for one program, at its shapes, on one device."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+import sys
+import warnings
+from pathlib import Path
+
+import jax
+
+from lowering import targets
+from lowering.errors import IntentError
+from lowering.ir.nodes import Program
+from lowering.options import Options
+
+VERSION = 1
+_LARGEST = 1 << 20
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("INTENT_CACHE"):
+        return Path(chosen)
+    usual = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform, "~/.cache")
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual), "intent")
+
+
+def _folder(program: Program) -> Path:
+    return cache_folder() / "tuning" / re.sub(r"\W", "_", program.name, flags=re.ASCII)[:64]
+
+
+def device() -> str:
+    first = jax.devices()[0]
+    if first.platform != "cpu":
+        return f"{first.platform} {first.device_kind}"
+    return f"cpu {targets.host().model}, {targets.host().cores} cores"
+
+
+def _key(program: Program, options: Options) -> dict[str, str | None]:
+    from lowering.text.printer import show
+
+    return {
+        "program": hashlib.sha256(show(program).encode()).hexdigest(),  # the text holds the shapes
+        "device": device(),
+        "backend": options.backend,
+        "target": options.target,
+        "precision": options.precision,
+    }
+
+
+def _path(program: Program, key: dict[str, str | None]) -> Path:
+    return _folder(program) / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.json"
+
+
+def save(program: Program, options: Options, tile: int | None, chunk: int | None, seconds: float) -> Path:
+    """Records a choice for calls with these options. None leaves a size to the compiler."""
+    from intent.tools.files import write_text
+
+    key = _key(program, options)
+    path = _path(program, key)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise IntentError(f"cannot create '{path.parent}': {error.strerror}; set INTENT_CACHE to another folder") from None
+    shapes = {buffer.name: f"{buffer.dtype}{list(buffer.shape)}" for buffer in program.inputs}
+    record = {"version": VERSION, "key": key, "shapes": shapes, "tile": tile, "chunk": chunk, "seconds": seconds}
+    write_text(path, json.dumps(record, indent=2) + "\n")
+    return path
+
+
+def _read(path: Path, key: dict[str, str | None]) -> dict[str, int | None]:
+    record = json.loads(path.read_text(encoding="utf-8-sig"))
+    if not isinstance(record, dict) or not {"version", "key", "tile", "chunk"} <= record.keys():
+        raise ValueError("fields are missing")
+    if record["version"] != VERSION:
+        raise ValueError(f"it has version {record['version']}, not {VERSION}")
+    if record["key"] != key:
+        raise ValueError("it is for another program or device")
+    choice = {name: record[name] for name in ("tile", "chunk")}
+    if not all(size is None or (type(size) is int and 0 < size <= _LARGEST) for size in choice.values()):
+        raise ValueError("its sizes are not positive integers")
+    return choice
+
+
+def tuned(program: Program, options: Options) -> tuple[Program, Options]:
+    """The recorded choice, if there is one, and a note that says so. For a kernel never tuned this is one `stat`."""
+    forced = options.tile or options.chunk or options.disabled or options.interpret
+    if forced or not os.path.isdir(_folder(program)):
+        return program, options
+    key = _key(program, options)
+    path = _path(program, key)
+    try:
+        choice = _read(path, key)
+    except FileNotFoundError:
+        return program, options
+    except (OSError, ValueError, RecursionError) as error:
+        warnings.warn(f"ignoring the tuning record {path}: {error}; run `intent tune` again, or delete it", stacklevel=4)
+        return program, options
+    sizes = ", ".join(f"{name} {size or 'left to the compiler'}" for name, size in choice.items())
+    note = f"tuned: {sizes}, from the tuning record {path.name}"
+    chosen = dataclasses.replace(options, tile=choice["tile"], chunk=choice["chunk"])
+    return dataclasses.replace(program, notes=(*program.notes, note)), chosen

@@ -1,0 +1,145 @@
+"""A search for the tile and chunk that run fastest, outwards from the compiler's own choice."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from intent.runtime.call import Call
+from intent.tools import records
+from intent.tools.agreement import mismatch, rounding
+from intent.tools.stopwatch import repeat
+from lowering.errors import IntentError
+from lowering.ir.nodes import Program
+from lowering.options import Options
+from lowering.text.printer import show
+
+Choice: TypeAlias = tuple[int | None, int | None]
+"""A tile and a chunk. None leaves one to the compiler."""
+UNTUNED: Choice = None, None
+
+_SIZES = (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
+_SECONDS_EACH = 0.2
+_FINAL_ROUNDS = 3
+_WORTHWHILE = 0.97
+"""A smaller gain is within the noise, and not worth departing from the compiler's choice."""
+
+
+@dataclass
+class Trial:
+    choice: Choice
+    seconds: float = math.inf
+    rejected: str = ""
+    run: Callable[[], Any] | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    untuned: Trial
+    best: Trial
+    trials: list[Trial]
+    record: Path
+
+
+def _fastest(trial: Trial) -> float:
+    assert trial.run is not None
+    return min(repeat(trial.run, _SECONDS_EACH))
+
+
+def _code(plan: Program) -> str:
+    """Equal for choices that come to the same plan, as all tiles longer than their axis do."""
+    return show(dataclasses.replace(plan, notes=(), settings={}))
+
+
+class _Search:
+    def __init__(self, program: Program, options: Options, arrays: Sequence[Any]) -> None:
+        self.program, self.options = program, options
+        self.arrays = jax.device_put(list(arrays))
+        call = Call(program, options)
+        self.plan = call.plan()
+        if self.plan.settings["backend"] == "reference":
+            raise IntentError("the reference back end has no tiles to tune")
+        self.untuned = Trial(UNTUNED, run=self.compiled(call))
+        self.expected = [np.asarray(x) for x in call(*self.arrays)]
+        self.seen = {_code(self.plan)}
+        self.trials = [self.untuned]
+
+    def compiled(self, call: Call) -> Callable[[], Any]:
+        return functools.partial(jax.jit(lambda *arrays: call(*arrays)), *self.arrays)
+
+    @property
+    def best(self) -> Trial:
+        return min(self.trials, key=lambda trial: trial.seconds)
+
+    def choices(self) -> Iterator[Choice]:
+        """Always the untried choice nearest to the best so far."""
+        longest = max((length for buffer in self.program.inputs + self.program.outputs for length in buffer.shape), default=1)
+        sizes = [size for size, before in zip(_SIZES, (0, *_SIZES)) if before < longest]
+        own = [self.plan.settings.get(name) for name in ("tile", "chunk")]
+        axes = [sizes if isinstance(size, int) else [None] for size in own]
+        left = [choice for choice in itertools.product(*axes) if choice != UNTUNED]
+        while left:
+            centre = [size or default for size, default in zip(self.best.choice, own)]
+            left.sort(key=lambda choice: sum(abs(math.log(a / int(b or a))) for a, b in zip(choice, centre) if a))
+            yield left.pop(0)  # type: ignore[misc]
+
+    def attempt(self, choice: Choice) -> Trial | None:
+        """A candidate, compiled and checked; None if it is an earlier one again."""
+        backend = str(self.plan.settings["backend"])
+        call = Call(self.program, dataclasses.replace(self.options, backend=backend, tile=choice[0], chunk=choice[1]))
+        try:
+            if (code := _code(call.plan())) in self.seen:
+                return None
+            self.seen.add(code)
+            run = self.compiled(call)
+            outputs = [np.asarray(x) for x in run()]
+        except (IntentError, jax.errors.JaxRuntimeError) as error:
+            return Trial(choice, rejected=str(error).strip().split("\n")[0])
+        share = rounding(self.program, matrix_unit=jax.default_backend() != "cpu")
+        for buffer, found, expected in zip(self.program.outputs, outputs, self.expected):
+            if mismatch(found, expected, share).any():
+                return Trial(choice, rejected=f"it changes '{buffer.name}': try intent check")
+        return Trial(choice, run=run)
+
+
+def tune(
+    program: Program,
+    options: Options,
+    arrays: Sequence[Any],
+    budget: float,
+    progress: Callable[[float, Trial], None] = lambda spent, best: None,
+    measure: Callable[[Trial], float] = _fastest,
+) -> Outcome:
+    """Searches for about `budget` seconds, and records the winner. A candidate must give the untuned plan's results."""
+    start = time.perf_counter()
+    search = _Search(program, options, arrays)
+    untuned = search.untuned
+    untuned.seconds = measure(untuned)
+    for choice in search.choices():
+        spent = time.perf_counter() - start
+        progress(spent, search.best)
+        if spent >= budget:
+            break
+        if (trial := search.attempt(choice)) is not None:
+            trial.seconds = math.inf if trial.rejected else measure(trial)
+            search.trials.append(trial)
+    best = search.best
+    if best is not untuned:
+        # The least of many noisy times flatters the winner: measure it again, in turns with its rival.
+        rounds = [(measure(untuned), measure(best)) for _ in range(_FINAL_ROUNDS)]
+        untuned.seconds, best.seconds = map(min, zip(*rounds))
+        best = best if best.seconds < _WORTHWHILE * untuned.seconds else untuned
+    # What holds for the default back end holds for a call that names it.
+    for backend in dict.fromkeys([str(search.plan.settings["backend"]), options.backend]):
+        record = records.save(program, dataclasses.replace(options, backend=backend), *best.choice, best.seconds)
+    return Outcome(untuned, best, search.trials, record)
