@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import numpy as np
 
 from intent.tracing.scopes import fail
+from intent.tracing.tensor import known_dtype
 from lowering.ir.types import DType
+
+__all__ = ["ArraySpec", "Constexpr", "ConstexprSpec", "In", "InOut", "Out"]
 
 
 @dataclass(frozen=True)
@@ -33,13 +38,17 @@ class _Array:
         return f"I.{self.name}"
 
     def __getitem__(self, key: Any) -> ArraySpec:
-        if not (isinstance(key, tuple) and len(key) == 2 and isinstance(key[0], DType | str)):
+        written, shape = key if isinstance(key, tuple) and len(key) == 2 else (None, ())
+        dtype = written.__name__ if isinstance(written, TypeVar) else written
+        dtype = dtype if isinstance(dtype, str) else known_dtype(dtype)
+        if dtype is None:
             fail(f'write {self}[dtype, shape], as in {self}[I.f32, ("M", "N")]')
-        shape = tuple(key[1]) if isinstance(key[1], tuple | list) else (key[1],)
+        entries = shape if isinstance(shape, tuple | list) else (shape,)
+        shape = tuple(int(entry) if isinstance(entry, np.integer) else entry for entry in entries)
         for entry in shape:
             if not (isinstance(entry, str) or (type(entry) is int and entry >= 0)):
                 fail(f"a shape entry is a length or the name of a symbol, not {entry!r}")
-        return ArraySpec(self.reads, self.writes, key[0], shape)
+        return ArraySpec(self.reads, self.writes, dtype, shape)
 
 
 class _Constexpr:
@@ -47,7 +56,17 @@ class _Constexpr:
         return ConstexprSpec(type)
 
 
-In: Any = _Array("In", reads=True, writes=False)
-Out: Any = _Array("Out", reads=False, writes=True)
-InOut: Any = _Array("InOut", reads=True, writes=True)
-Constexpr: Any = _Constexpr()
+if TYPE_CHECKING:
+    # To an editor a dtype is the class of tensors, so `In[f32, shape]` is a tensor and `Constexpr[int]` an int.
+    from typing import Annotated
+    from typing import Annotated as In
+    from typing import Annotated as InOut
+    from typing import Annotated as Out
+
+    _T = TypeVar("_T")
+    Constexpr: TypeAlias = Annotated[_T, "known at compile time"]
+else:
+    In = _Array("In", reads=True, writes=False)
+    Out = _Array("Out", reads=False, writes=True)
+    InOut = _Array("InOut", reads=True, writes=True)
+    Constexpr = _Constexpr()

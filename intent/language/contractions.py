@@ -7,13 +7,13 @@ import string
 from typing import Any
 
 from intent.tracing.scopes import fail
-from intent.tracing.tensor import Tensor, as_dtype, common_dtype, tensor
+from intent.tracing.tensor import DTypeLike, Tensor, as_dtype, common_dtype, tensor
 from lowering.ir import build, strong
 from lowering.ir.nodes import Node
-from lowering.ir.types import BOOL, I32, DType, accumulator
+from lowering.ir.types import BOOL, I32, accumulator
 
 
-def _contract(left: str, right: str, out: str, a: Tensor, b: Tensor, acc_dtype: DType | None, stretch: str) -> Tensor:
+def _contract(left: str, right: str, out: str, a: Tensor, b: Tensor, acc_dtype: DTypeLike, stretch: str) -> Tensor:
     """The labels in `stretch` may have length 1 on one side."""
     dtype = accumulator(common_dtype(a, b)) if acc_dtype is None else as_dtype(acc_dtype)
     if not dtype.is_float and (dtype is BOOL or a.dtype.is_float or b.dtype.is_float):
@@ -39,7 +39,7 @@ def _contract(left: str, right: str, out: str, a: Tensor, b: Tensor, acc_dtype: 
     return Tensor(build.cast(strong.contract(f"{left},{right}->{out}", x, y, I32 if wide is BOOL else wide), dtype))
 
 
-def _batched(a: Any, b: Any, left: str, right: str, out: str, acc_dtype: DType | None) -> Tensor:
+def _batched(a: Any, b: Any, left: str, right: str, out: str, acc_dtype: DTypeLike) -> Tensor:
     a, b = tensor(a), tensor(b)
     extra = a.ndim - len(left), b.ndim - len(right)
     if min(extra) < 0:
@@ -50,7 +50,7 @@ def _batched(a: Any, b: Any, left: str, right: str, out: str, acc_dtype: DType |
 
 
 def matmul(
-    a: Any, b: Any, acc_dtype: DType | None = None, transpose_lhs: bool = False, transpose_rhs: bool = False
+    a: Any, b: Any, acc_dtype: DTypeLike = None, transpose_lhs: bool = False, transpose_rhs: bool = False
 ) -> Tensor:
     """`a @ b` as in NumPy: leading axes broadcast, and a vector stands for one row or column."""
     left = "k" if tensor(a).ndim == 1 else "km" if transpose_lhs else "mk"
@@ -58,27 +58,27 @@ def matmul(
     return _batched(a, b, left, right, (left + right).replace("k", ""), acc_dtype)
 
 
-def matvec(a: Any, x: Any, acc_dtype: DType | None = None) -> Tensor:
+def matvec(a: Any, x: Any, acc_dtype: DTypeLike = None) -> Tensor:
     """[..., M, K] with [..., K] gives [..., M]."""
     return _batched(a, x, "mk", "k", "m", acc_dtype)
 
 
-def vecmat(x: Any, a: Any, acc_dtype: DType | None = None) -> Tensor:
+def vecmat(x: Any, a: Any, acc_dtype: DTypeLike = None) -> Tensor:
     """[..., K] with [..., K, N] gives [..., N]."""
     return _batched(x, a, "k", "kn", "n", acc_dtype)
 
 
-def dot(a: Any, b: Any, acc_dtype: DType | None = None) -> Tensor:
+def dot(a: Any, b: Any, acc_dtype: DTypeLike = None) -> Tensor:
     """[..., K] with [..., K] gives [...]."""
     return _batched(a, b, "k", "k", "", acc_dtype)
 
 
-def outer(a: Any, b: Any, acc_dtype: DType | None = None) -> Tensor:
+def outer(a: Any, b: Any, acc_dtype: DTypeLike = None) -> Tensor:
     """[..., M] with [..., N] gives [..., M, N]."""
     return _batched(a, b, "m", "n", "mn", acc_dtype)
 
 
-def einsum(spec: str, a: Any, b: Any, acc_dtype: DType | None = None) -> Tensor:
+def einsum(spec: str, a: Any, b: Any, acc_dtype: DTypeLike = None) -> Tensor:
     """NumPy's einsum of two operands. A label may not repeat within one operand."""
     term = r"([a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*)"
     found = re.fullmatch(f"{term},{term}(?:->{term})?", spec.replace(" ", "")) if isinstance(spec, str) else None

@@ -7,10 +7,10 @@ from typing import Any
 
 from intent.tracing import trees
 from intent.tracing.scopes import fail
-from intent.tracing.tensor import Tensor, as_dtype, convert, elementwise, operand, tensor
+from intent.tracing.tensor import DTypeLike, Tensor, as_dtype, common_dtype, convert, elementwise, operand, tensor
 from intent.tracing.tensor import select as select_tensor
 from lowering.ir import build
-from lowering.ir.types import BOOL, DType
+from lowering.ir.types import BOOL
 
 
 def _unary(op: str) -> Callable[[Any], Tensor]:
@@ -32,13 +32,16 @@ def select(condition: Any, a: Any, b: Any) -> Any:
     return trees.rebuild(a, (select_tensor(condition, x, y) for x, y in zip(trees.leaves(a).values(), others)))
 
 
-def cast(x: Any, dtype: DType) -> Tensor:
+where = select
+
+
+def cast(x: Any, dtype: DTypeLike) -> Tensor:
     """Floats round to nearest even. To an integer they truncate and saturate, and NaN gives 0. Integers wrap."""
     x, dtype = operand(x), as_dtype(dtype)
     return Tensor(build.const(x, dtype) if isinstance(x, int) else convert(x, dtype))
 
 
-def bitcast(x: Any, dtype: DType) -> Tensor:
+def bitcast(x: Any, dtype: DTypeLike) -> Tensor:
     node, dtype = tensor(x).node, as_dtype(dtype)
     if node.dtype.bits != dtype.bits or BOOL in (node.dtype, dtype):
         fail(f"cannot bitcast {node.dtype} to {dtype}: both must be numbers of one width")
@@ -51,8 +54,8 @@ def stop_gradient(x: Any) -> Any:
 
 def fma(a: Any, b: Any, c: Any) -> Tensor:
     """`a * b + c`, rounded once where the hardware can."""
-    product = tensor(a) * b
-    return elementwise("fma", a, b, c) if (product + c).dtype.is_float else product + c
+    floats = common_dtype(*map(operand, (a, b, c))).is_float
+    return elementwise("fma", a, b, c) if floats else tensor(a) * b + c
 
 
 def maximum(a: Any, b: Any) -> Tensor:
@@ -74,6 +77,10 @@ def isfinite(x: Any) -> Tensor:
     return abs(x) < float("inf") if x.dtype.is_float else x == x
 
 
+def isinf(x: Any) -> Tensor:
+    return ~(isfinite(x) | isnan(x))
+
+
 def maximum_num(a: Any, b: Any) -> Tensor:
     """The greater operand, ignoring a NaN."""
     return select_tensor(isnan(a), _ordinary(b), select_tensor(isnan(b), _ordinary(a), maximum(a, b)))
@@ -84,13 +91,15 @@ def minimum_num(a: Any, b: Any) -> Tensor:
     return select_tensor(isnan(a), _ordinary(b), select_tensor(isnan(b), _ordinary(a), minimum(a, b)))
 
 
-def _ordinary(x: Any) -> Tensor:
+def _ordinary(x: Any) -> Any:
     """Keeps a zero that the user did not select from being a strong one."""
-    return elementwise("ordinary", x)
+    return x if isinstance(x, int | float) and x != 0 else elementwise("ordinary", x)
 
 
 def clamp(x: Any, low: Any, high: Any) -> Tensor:
-    return minimum(maximum(x, low), high)
+    """`minimum(maximum(x, low), high)`. A bound of None is left out."""
+    x = tensor(x) if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
 
 
 def sign(x: Any) -> Tensor:
@@ -101,9 +110,8 @@ def sign(x: Any) -> Tensor:
 
 def div_trunc(a: Any, b: Any) -> Tensor:
     """The quotient, rounded toward zero."""
-    a = tensor(a)
-    quotient = a // b
-    if quotient.dtype.is_float:
-        exact = a / b
+    if common_dtype(operand(a), operand(b)).is_float:
+        exact = elementwise("div", a, b)
         return select_tensor(exact < 0, ceil(exact), floor(exact))
-    return select_tensor((quotient < 0) & (a % b != 0), quotient + 1, quotient)
+    quotient = elementwise("floordiv", a, b)
+    return select_tensor((quotient < 0) & (elementwise("mod", a, b) != 0), quotient + 1, quotient)

@@ -51,8 +51,9 @@ def scatter_reduce(out: Any, index: Any, value: Any, combine: Callable[..., Any]
     """
     target, mask = _target(out), _mask(valid)
     if isinstance(combine, str):
-        known = _NAMED.get(combine) or fail(f"combine must be a function or one of {', '.join(_NAMED)}, not {combine!r}")
-        return target.write(index, value, mask, known)
+        if combine not in _NAMED or target.dtype is BOOL:
+            fail(f"combine must be a function or, for numbers, one of {', '.join(_NAMED)}, not {combine!r}")
+        return target.write(index, value, mask, _NAMED[combine])
     a, b = (build.param(Type(target.dtype)) for _ in "ab")
     with scope("combine", pure=True):
         traced = tensor(call("combine", combine, Tensor(a), Tensor(b))).node

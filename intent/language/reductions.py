@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from intent.language.regions import Function, reduce_monoid
 from intent.tracing.scopes import fail
-from intent.tracing.tensor import Tensor, as_dtype, axis_of, tensor
+from intent.tracing.tensor import DTypeLike, Tensor, as_dtype, as_float, axis_of, tensor
 from lowering.ir import build
 from lowering.ir.elementwise import neutral
 from lowering.ir.nodes import Node
@@ -21,7 +22,7 @@ def _axes(axis: Axes, rank: int) -> list[int]:
     return found if len(set(found)) == len(found) else fail(f"an axis repeats in {axis}")
 
 
-def _widened(x: Any, combine: str, acc_dtype: DType | None) -> tuple[Node, DType]:
+def _widened(x: Any, combine: str, acc_dtype: DTypeLike) -> tuple[Node, DType]:
     """The operand in the type that accumulates it, and the result's type."""
     node = tensor(x).node
     if combine in ("or", "and"):
@@ -34,7 +35,7 @@ def _widened(x: Any, combine: str, acc_dtype: DType | None) -> tuple[Node, DType
 
 
 def _reduction(combine: str, doc: str) -> Any:
-    def reduction(x: Any, axis: Axes = None, acc_dtype: DType | None = None, keepdims: bool = False) -> Tensor:
+    def reduction(x: Any, axis: Axes = None, acc_dtype: DTypeLike = None, keepdims: bool = False) -> Tensor:
         node, dtype = _widened(x, combine, acc_dtype)
         axes = _axes(axis, node.rank)
         if combine in ("maximum", "minimum") and dtype.is_integer:
@@ -52,6 +53,13 @@ class _Reduce:
     def __call__(self, x: Any, axis: Axes, identity: Any, combine: Function) -> Any:
         return reduce_monoid(x, axis, identity, combine)
 
+    @staticmethod
+    def mean(x: Any, axis: Axes = None, acc_dtype: DTypeLike = None, keepdims: bool = False) -> Tensor:
+        """The sum over the count, in at least f32."""
+        x = tensor(x)
+        total = reduce.sum(x, axis, acc_dtype or accumulator(as_float(x.dtype)), keepdims)
+        return total / math.prod(x.shape[own] for own in _axes(axis, x.ndim))
+
     sum = _reduction("add", "The sum; of 16-bit floats in f32, and of 8-bit integers and booleans in i32.")
     prod = _reduction("mul", "The product, accumulated like a sum.")
     max = _reduction("maximum", "The greatest element, or NaN if there is one; the type's least value if empty.")
@@ -63,36 +71,50 @@ class _Reduce:
 reduce = _Reduce()
 
 
-def _arg_reduce(x: Any, axis: int, best: Function) -> tuple[Tensor, Tensor]:
+def _arg_reduce(x: Any, axis: int, best: Function, keepdims: bool) -> tuple[Tensor, Tensor]:
     x = tensor(x)
     axis = axis_of(axis, x.ndim)
     shape = x.node.shape
     top = best(x, axis, keepdims=True)
     hit = (x == top) | (x != x) if x.dtype.is_float else x == top
-    first = build.reduce(build.select(hit.node, build.coordinate(shape, axis), build.index(shape[axis])), "minimum", [axis])
-    return best(x, axis), Tensor(build.minimum(first, shape[axis]), weak=True)
+    places = build.select(hit.node, build.coordinate(shape, axis), build.index(shape[axis]))
+    first = build.minimum(build.reduce(places, "minimum", [axis]), shape[axis])
+    # The indices are weak, so that they can be stored as any integer type.
+    return best(x, axis, keepdims=keepdims), Tensor(build.unreduce(first, [axis]) if keepdims else first, weak=True)
 
 
 class _ArgReduce:
     """`(values, indices)` of the first extreme element along an axis. NaN counts as the most extreme."""
 
     @staticmethod
-    def max(x: Any, axis: int = -1) -> tuple[Tensor, Tensor]:
-        return _arg_reduce(x, axis, reduce.max)
+    def max(x: Any, axis: int = -1, keepdims: bool = False) -> tuple[Tensor, Tensor]:
+        return _arg_reduce(x, axis, reduce.max, keepdims)
 
     @staticmethod
-    def min(x: Any, axis: int = -1) -> tuple[Tensor, Tensor]:
-        return _arg_reduce(x, axis, reduce.min)
+    def min(x: Any, axis: int = -1, keepdims: bool = False) -> tuple[Tensor, Tensor]:
+        return _arg_reduce(x, axis, reduce.min, keepdims)
 
 
 arg_reduce = _ArgReduce()
 
 
+def argmax(x: Any, axis: int = -1, keepdims: bool = False) -> Tensor:
+    """The indices that `arg_reduce.max` gives."""
+    return arg_reduce.max(x, axis, keepdims)[1]
+
+
+def argmin(x: Any, axis: int = -1, keepdims: bool = False) -> Tensor:
+    """The indices that `arg_reduce.min` gives."""
+    return arg_reduce.min(x, axis, keepdims)[1]
+
+
 def _cumulative(combine: str, doc: str) -> Function:
-    def cumulative(x: Any, axis: int = -1, inclusive: bool = True, reverse: bool = False) -> Tensor:
+    def cumulative(
+        x: Any, axis: int = -1, inclusive: bool = True, reverse: bool = False, acc_dtype: DTypeLike = None
+    ) -> Tensor:
         x = tensor(x)
-        dtype = x.dtype if x.dtype.is_float or combine in ("maximum", "minimum") else None
-        node, dtype = _widened(x, combine, dtype)
+        keeps_type = x.dtype.is_float or combine in ("maximum", "minimum")
+        node, dtype = _widened(x, combine, acc_dtype or (x.dtype if keeps_type else None))
         axis = axis_of(axis, node.rank)
         if not inclusive:
             length = node.shape[axis]
@@ -101,7 +123,8 @@ def _cumulative(combine: str, doc: str) -> Function:
             shifted = build.take(build.leading(node, axis), [places], valid)
             unit = build.cast(build.const(neutral(combine, dtype), dtype), node.dtype)
             node = build.select(valid, shifted, build.apply("ordinary", unit))
-        return Tensor(build.cast(build.emit("cumulate", node, combine=combine, axis=axis, reverse=bool(reverse)), dtype))
+        node = build.emit("cumulate", node, combine=combine, axis=axis, reverse=bool(reverse))
+        return Tensor(build.cast(node, dtype))
 
     cumulative.__doc__ = doc
     return cumulative

@@ -12,7 +12,8 @@ from intent.tracing.scopes import fail, scope
 from intent.tracing.tensor import Tensor, aligned, axis_of, common_dtype, convert, is_weak, operand, tensor
 from lowering.ir import build
 from lowering.ir.control import chunk_params, counter
-from lowering.ir.nodes import Node
+from lowering.ir.elementwise import neutral
+from lowering.ir.nodes import Node, constant
 from lowering.ir.shapes import show
 from lowering.ir.types import Dim, Type
 
@@ -51,7 +52,8 @@ def _checked(role: str, function: Function, value: Any, identity: Any, types: Se
     """The fields of what `function` returned, which must have the identity's types."""
     source = return_line(function)
     nodes = []
-    for name, leaf, type in zip(trees.leaves(identity), trees.matching(value, identity, role, "identity", source), types):
+    found = trees.matching(value, identity, role, "identity", source)
+    for name, leaf, type in zip(trees.leaves(identity), found, types):
         node = trees.conformed(leaf, type)
         if node is None:
             field = f"field '{name}' as " if name else ""
@@ -64,10 +66,11 @@ def _summary(summarize: Function, args: Sequence[Any], identity: Any, size: Node
     """A chunk's summary and its types. Where the identity is a Python number, the summary decides the type."""
     value, source = call("summarize", summarize, *args), return_line(summarize)
     types = []
-    for leaf, declared in zip(trees.matching(value, identity, "summarize", "identity", source), trees.leaves(identity).values()):
+    found = trees.matching(value, identity, "summarize", "identity", source)
+    for leaf, declared in zip(found, trees.leaves(identity).values()):
         own = tensor(leaf).node.type
         types.append(own if trees.conformed(declared, own) is not None else tensor(declared).node.type)
-        if size in types[-1].shape:
+        if any(isinstance(length, Node) and size in length.free for length in own.shape):
             fail(f"summarize returns {own}, which grows with the chunk: reduce that axis", source)
     return _checked("summarize", summarize, value, identity, types), types
 
@@ -137,7 +140,8 @@ def region_scan(
             if piece.shape.count(size) != 1:
                 fail(f"emit returns {piece.type}, but an output must have the chunk's axis once", return_line(emit))
             own = piece.shape.index(size)
-            joined.append(build.param(Type(piece.dtype, tuple(sources.length if d is size else d for d in piece.shape))))
+            shape = tuple(sources.length if d is size else d for d in piece.shape)
+            joined.append(build.param(Type(piece.dtype, shape)))
             place = build.along(build.span(start, size), own, piece.rank)
             grown.append(build.unleading(build.put(build.leading(joined[-1], own), [place], piece, inside=True), own))
         following = _combined(combine, prefix, summary, identity)
@@ -146,6 +150,13 @@ def region_scan(
     results = build.results(build.assemble("sweep", (length, *first), [body], fields=tuple(trees.leaves(identity))))
     final = call("apply", apply, trees.wrapped(identity, results[: len(types)]), initial_state)
     return trees.wrapped(emitted, results[len(types) :]), final
+
+
+def _builtin(combined: Node, running: Sequence[Node], elements: Sequence[Node], identity: Node) -> str | None:
+    """The name of the monoid, if it is one that back ends reduce on whole vectors."""
+    plain = combined.op in ("add", "mul", "maximum", "minimum") and set(combined.args) == {*running, *elements}
+    wide = len(running) == 1 and combined.dtype.bits >= 32
+    return combined.op if plain and wide and constant(identity) == neutral(combined.op, combined.dtype) else None
 
 
 def _elementwise_monoid(
@@ -161,7 +172,7 @@ def _elementwise_monoid(
     for leaf, element in zip(map(operand, trees.leaves(identity).values()), elements):
         dtype = common_dtype(leaf, Tensor(element)) if is_weak(leaf) else tensor(leaf).dtype
         if dtype is not element.dtype:
-            fail(f"the elements are {element.dtype}, but identity declares {dtype}")
+            fail(f"the elements are {element.dtype}, but identity declares {dtype}: cast one of them")
         first.append(build.broadcast(aligned(convert(leaf, dtype), element)[0], element.shape))
     running = [build.param(node.type) for node in first]
     stacks = [build.param(Type(node.dtype, (sources.length, *node.shape))) for node in first] if keep else []
@@ -172,8 +183,14 @@ def _elementwise_monoid(
         kept = following if inclusive else running
         return following + [build.put(stack, [place], value, inside=True) for stack, value in zip(stacks, kept)]
 
+    region = build.region([step, *running, *stacks], body)
+    builtin = None if region.effects or not inclusive else _builtin(region.results[0], running, elements, first[0])
+    if builtin:
+        (node,), (axis,) = sources.nodes, sources.axes
+        whole = build.emit("cumulate", node, combine=builtin, axis=axis, reverse=bool(reverse)) if keep else None
+        return trees.wrapped(identity, [build.reduce(node, builtin, [axis]) if whole is None else whole])
     args = (build.index(0), length, *first, *(build.full(stack.type, 0) for stack in stacks))
-    results = build.results(build.assemble("loop", args, [build.region([step, *running, *stacks], body)]))
+    results = build.results(build.assemble("loop", args, [region]))
     if not keep:
         return trees.wrapped(identity, results)
     moved = zip(results[len(first) :], sources.axes)
@@ -181,14 +198,14 @@ def _elementwise_monoid(
 
 
 def reduce_monoid(x: Any, axis: Any, identity: Any, combine: Function) -> Any:
-    if not isinstance(axis, tuple | list):
+    if axis is not None and not isinstance(axis, tuple | list):
         return _elementwise_monoid(x, axis, identity, combine, keep=False)
-    rank = tensor(next(iter(trees.leaves(x).values()))).ndim
-    for own in sorted({axis_of(k, rank) for k in axis}, reverse=True):
+    rank = tensor(next(iter(trees.leaves(x).values()), None)).ndim
+    for own in sorted({axis_of(k, rank) for k in (range(rank) if axis is None else axis)}, reverse=True):
         x = _elementwise_monoid(x, own, identity, combine, keep=False)
     return x
 
 
 def scan(x: Any, axis: int, identity: Any, combine: Function, inclusive: bool = True, reverse: bool = False) -> Any:
-    """Every prefix of `x` along `axis`, combined; with `reverse`, every suffix. `combine` always gets (earlier, later)."""
+    """Every prefix of `x` along `axis`, combined; with `reverse`, every suffix. `combine` gets (earlier, later)."""
     return _elementwise_monoid(x, axis, identity, combine, True, inclusive, reverse)

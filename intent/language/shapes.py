@@ -8,11 +8,22 @@ from typing import Any
 
 from intent.tracing.domain import Domain, as_domain, as_shape, distance
 from intent.tracing.scopes import fail
-from intent.tracing.tensor import Tensor, aligned, as_dtype, axis_of, common_dtype, convert, dtype_of, operand, tensor
+from intent.tracing.tensor import (
+    DTypeLike,
+    Tensor,
+    aligned,
+    as_dtype,
+    axis_of,
+    common_dtype,
+    convert,
+    dtype_of,
+    operand,
+    tensor,
+)
 from lowering.ir import build
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import show
-from lowering.ir.types import F32, Dim, DType
+from lowering.ir.types import F32, Dim
 
 
 def domain(begin: Any, end: Any = None) -> Domain:
@@ -20,18 +31,22 @@ def domain(begin: Any, end: Any = None) -> Domain:
     return Domain(0, begin) if end is None else Domain(begin, end)
 
 
-def indices(d: Domain) -> Tensor:
+def indices(d: Domain | range | int | Tensor) -> Tensor:
     """A domain's absolute coordinates, as an `index` vector."""
     return Tensor(as_domain(d).coordinates())
 
 
-def full(shape: Any, fill: Any, dtype: DType | None = None) -> Tensor:
+def full(shape: Any, fill: Any, dtype: DTypeLike = None) -> Tensor:
     fill = operand(fill)
     return broadcast_to(Tensor(convert(fill, dtype_of(fill) if dtype is None else as_dtype(dtype))), shape)
 
 
-def zeros(shape: Any, dtype: DType = F32) -> Tensor:
+def zeros(shape: Any, dtype: DTypeLike = F32) -> Tensor:
     return full(shape, 0, dtype)
+
+
+def ones(shape: Any, dtype: DTypeLike = F32) -> Tensor:
+    return full(shape, 1, dtype)
 
 
 def broadcast_to(x: Any, shape: Any) -> Tensor:
@@ -47,6 +62,8 @@ def reshape(x: Any, shape: Any) -> Tensor:
     entries = list(shape) if isinstance(shape, tuple | list) else [shape]
     unknown = [k for k, entry in enumerate(entries) if isinstance(entry, int) and entry == -1]
     dims = list(as_shape([1 if unknown[:1] == [k] else entry for k, entry in enumerate(entries)]))
+    if unknown and 0 in dims:
+        fail("a length of -1 cannot be inferred beside a length of 0")
     if unknown:
         spare = [d for d in node.shape if isinstance(d, Node) and d not in dims]
         old, new = (math.prod(d for d in side if isinstance(d, int)) for side in (node.shape, dims))
@@ -64,8 +81,9 @@ def transpose(x: Any, permutation: Sequence[int] | None = None) -> Tensor:
     return Tensor(build.view(x.node, order))
 
 
-def flip(x: Any, axis: int | tuple[int, ...]) -> Tensor:
+def flip(x: Any, axis: int | tuple[int, ...] | None = None) -> Tensor:
     node = tensor(x).node
+    axis = tuple(range(node.rank)) if axis is None else axis
     for own in axis if isinstance(axis, tuple | list) else (axis,):
         length = node.shape[axis_of(own, node.rank)]
         node = build.take_along(node, axis_of(own, node.rank), (length - 1) - build.span(0, length))
@@ -104,9 +122,9 @@ def stack(xs: Sequence[Any], axis: int = 0) -> Tensor:
 def pad(x: Any, widths: Any, fill: Any = 0) -> Tensor:
     """`widths` holds (before, after) for each axis; one number or one pair serves all axes."""
     node = tensor(x).node
-    pairs = [(widths, widths)] if isinstance(widths, int) else list(widths)
+    pairs: list[Any] = [(widths, widths)] if isinstance(widths, int) else list(widths)
     if len(pairs) == 2 and all(isinstance(width, int) for width in pairs):
-        pairs = [(pairs[0], pairs[1])]  # type: ignore[list-item]
+        pairs = [(pairs[0], pairs[1])]
     pairs = pairs * node.rank if len(pairs) == 1 else pairs
     well_formed = all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs) and len(pairs) == node.rank
     if not well_formed or not all(isinstance(width, int) and width >= 0 for pair in pairs for width in pair):

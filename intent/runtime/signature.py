@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import inspect
 import math
@@ -15,11 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from intent.language.annotations import ArraySpec, Constexpr, ConstexprSpec
+from intent.tracing import sources
+from intent.tracing.tensor import known_dtype
 from lowering.errors import IntentError, Source
 from lowering.ir.types import BOOL, FROM_NUMPY, I32, I64, INDEX, DType
 
 REQUIRED = inspect.Parameter.empty
 MAX_BYTES = 1 << 62
+_PARAMETERS = "__intent_parameters__"
 
 
 @dataclass(frozen=True)
@@ -52,20 +56,43 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f"did you mean {' or '.join(map(repr, near))}?" if near else f"there are: {', '.join(known) or 'none'}"
 
 
-def _annotation(function: Callable[..., Any], written: Any) -> Any:
+def _enclosing_names(function: Callable[..., Any]) -> dict[str, Any]:
+    """What a postponed annotation may name: the locals around the definition, even those that the body never uses."""
+    frame = inspect.currentframe()
+    while frame and not any(part is function.__code__ for part in frame.f_code.co_consts):
+        frame = frame.f_back
+    names = dict(frame.f_locals) if frame else {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            names[name] = cell.cell_contents
+    return names
+
+
+def _annotation(function: Callable[..., Any], name: str, written: Any, source: Source) -> Any:
     if not isinstance(written, str):
         return written
     try:
-        return eval(written, function.__globals__, dict(inspect.getclosurevars(function).nonlocals))
-    except (NameError, SyntaxError, AttributeError, ValueError):
-        return written
+        return eval(written, function.__globals__, _enclosing_names(function))
+    except (IntentError, NameError, SyntaxError, AttributeError, TypeError) as error:
+        reason = error.message if isinstance(error, IntentError) else error
+        raise IntentError(f"cannot read the annotation of parameter '{name}': {reason}", source) from None
 
 
-def parameters_of(function: Callable[..., Any]) -> tuple[Parameter, ...]:
+def parameters_of(function: Any) -> tuple[Parameter, ...]:
+    """Read once, when the kernel is defined: its source and the names around it may change later."""
+    if _PARAMETERS not in vars(function):
+        sources.pin(function)
+        vars(function)[_PARAMETERS] = _read_parameters(function)
+    return vars(function)[_PARAMETERS]
+
+
+def _read_parameters(function: Callable[..., Any]) -> tuple[Parameter, ...]:
     source = Source(function.__code__.co_filename, function.__code__.co_firstlineno)
+    if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+        raise IntentError("a kernel cannot yield or be async: store its results into Out parameters", source)
     found = []
     for name, declared in inspect.signature(function).parameters.items():
-        spec = _annotation(function, declared.annotation)
+        spec = _annotation(function, name, declared.annotation, source)
         spec = ConstexprSpec() if spec is Constexpr else spec
         if declared.kind in (declared.VAR_POSITIONAL, declared.VAR_KEYWORD):
             raise IntentError(f"a kernel names each of its parameters, so it cannot take *{name}", source)
@@ -77,9 +104,13 @@ def parameters_of(function: Callable[..., Any]) -> tuple[Parameter, ...]:
     return tuple(found)
 
 
+def _has_x64() -> bool:
+    return jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+
 def _storage(dtype: DType) -> DType:
     """`index` parameters are stored in JAX's default integer."""
-    return dtype if dtype is not INDEX else I64 if jax.config.jax_enable_x64 else I32
+    return dtype if dtype is not INDEX else I64 if _has_x64() else I32
 
 
 class Signature:
@@ -94,7 +125,7 @@ class Signature:
         """One value for each passed parameter, with runtime scalars as typed arrays."""
         names = [parameter.name for parameter in self.passed]
         outs = [parameter.name for parameter in self.parameters if not parameter.is_passed]
-        note = f"; the Out parameters ({', '.join(outs)}) are returned, not passed"
+        note = f"; the Out parameters ({', '.join(outs)}) are returned, not passed" if outs else ""
         if len(args) > len(names):
             raise self.error(f"takes {len(names)} arguments ({', '.join(names)}) but got {len(args)}{note}")
         for name in kwargs:
@@ -103,7 +134,8 @@ class Signature:
             if name not in names:
                 raise self.error(f"there is no parameter '{name}'; {nearest(name, names)}")
             if names.index(name) < len(args):
-                raise self.error(f"'{name}' is given twice{note if getattr(args[names.index(name)], 'ndim', 0) else ''}")
+                is_array = getattr(args[names.index(name)], "ndim", 0)
+                raise self.error(f"'{name}' is given twice{note if is_array else ''}")
         values = [*args, *(kwargs.get(parameter.name, parameter.default) for parameter in self.passed[len(args) :])]
         for position, (parameter, value) in enumerate(zip(self.passed, values)):
             if value is REQUIRED:
@@ -119,6 +151,8 @@ class Signature:
             return value.astype(value.dtype.newbyteorder("="))
         if isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
             return value
+        if hasattr(value, "__jax_array__"):
+            return jnp.asarray(value)
         if not spec.shape and isinstance(spec.dtype, DType) and isinstance(value, int | float):
             return self._scalar(name, spec.dtype, value, "")
         raise self.error(f"'{name}' must be a JAX or NumPy array, {spec}, but got {type(value).__name__}")
@@ -138,15 +172,19 @@ class Signature:
             return value if given == stored.numpy and not value.weak_type else jnp.asarray(value, stored.numpy)
         if stored.is_integer and not stored.limits[0] <= int(value) <= stored.limits[1]:
             raise self.error(f"'{name}' must be a scalar {dtype}, and {value} does not fit {stored}")
-        return np.asarray(stored.convert(value) if stored.is_float and abs(value) > 65504 else value, stored.numpy)
+        if stored.is_float and isinstance(value, int) and abs(value) >= 1 << 1023:
+            raise self.error(f"'{name}' must be a scalar {dtype}, and this integer does not fit")
+        may_overflow = stored.is_float and abs(float(value)) > 65504
+        return np.asarray(stored.convert(value) if may_overflow else value, stored.numpy)
 
     def _check_width(self, name: str, dtype: DType) -> None:
-        if dtype.bits == 64 and not jax.config.jax_enable_x64:
-            raise self.error(f"'{name}' is {dtype}, which needs JAX's x64 mode: jax.config.update('jax_enable_x64', True)")
+        if dtype.bits == 64 and not _has_x64():
+            switch = "jax.config.update('jax_enable_x64', True)"
+            raise self.error(f"'{name}' is {dtype}, which needs JAX's x64 mode: {switch}")
 
     def key(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """Equal for calls that run the same program."""
-        parts: list[Any] = [jax.config.jax_enable_x64]
+        parts: list[Any] = [_has_x64()]
         for parameter, value in zip(self.passed, values):
             if not isinstance(parameter.spec, ConstexprSpec):
                 parts.append((value.shape, value.dtype))
@@ -154,8 +192,9 @@ class Signature:
             try:
                 hash(value)
             except TypeError:
-                kind = type(value).__name__
-                raise self.error(f"'{parameter.name}' is a Constexpr, so it must be hashable, and {kind} is not") from None
+                message = f"the Constexpr '{parameter.name}' must be hashable, and {type(value).__name__} is not"
+                advice = ": under jax.jit, name it in static_argnames" if isinstance(value, jax.core.Tracer) else ""
+                raise self.error(message + advice) from None
             # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but each traces another program.
             parts.append((type(value), value, repr(value) if isinstance(value, float | tuple) else None))
         return tuple(parts)
@@ -177,7 +216,8 @@ class Signature:
                 continue
             dtype, shape = FROM_NUMPY.get(value.dtype), tuple(value.shape)
             if isinstance(spec, ArraySpec):
-                wrong = self.error(f"'{name}' must be {spec}, but got {dtype or value.dtype}{list(shape)} ({value.dtype})")
+                came = f"{dtype or value.dtype}{list(shape)} ({value.dtype}, rank {len(shape)})"
+                wrong = self.error(f"'{name}' must be {spec}, but got {came}")
                 allowed = (I32, I64) if spec.dtype is INDEX else (dtype if isinstance(spec.dtype, str) else spec.dtype,)
                 if isinstance(spec.dtype, DType) and spec.dtype is not INDEX:
                     self._check_width(name, spec.dtype)
@@ -214,11 +254,12 @@ class Signature:
         return value
 
     def _output(self, name: str, spec: ArraySpec, known: Mapping[str, Any]) -> tuple[DType, tuple[int, ...]]:
-        dtype = known.get(spec.dtype) if isinstance(spec.dtype, str) else spec.dtype
-        if not isinstance(dtype, DType):
+        dtype = known_dtype(known.get(spec.dtype)) if isinstance(spec.dtype, str) else spec.dtype
+        if dtype is None:
             raise self.error(f"no argument gives the dtype '{spec.dtype}' of '{name}'")
         shape = tuple(known.get(entry) if isinstance(entry, str) else entry for entry in spec.shape)
         for entry, size in zip(spec.shape, shape):
             if not isinstance(size, int) or size < 0:
-                raise self.error(f"no argument gives the size '{entry}' of '{name}': use options(dims={{'{entry}': ...}})")
+                advice = f"use options(dims={{'{entry}': ...}})"
+                raise self.error(f"no argument gives the size '{entry}' of '{name}': {advice}")
         return _storage(dtype), typing.cast(tuple[int, ...], shape)

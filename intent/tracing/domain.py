@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from intent.tracing import scopes
 from intent.tracing.scopes import fail
-from intent.tracing.tensor import Tensor
+from intent.tracing.tensor import NEEDS_SOURCE, Tensor
 from lowering.ir import build
 from lowering.ir.control import counter
 from lowering.ir.nodes import Node
-from lowering.ir.types import INDEX, Dim, Shape
+from lowering.ir.types import I32, I64, INDEX, Dim, Shape
 
 MAX_LENGTH = 1 << 62
 
 
-def position(value: Any, what: str) -> Dim:
+def _widened(node: Node, depth: int = 8) -> Node:
+    """Redo sums and products in `index`, where they cannot wrap: only then is `x[s : s + 4]` known to be 4 long."""
+    if depth and node.dtype in (I32, I64) and node.op in ("add", "sub", "mul", "neg"):
+        return build.emit(node.op, *(_widened(arg, depth - 1) for arg in node.args))
+    return build.index(node.attrs["value"]) if node.op == "const" else build.cast(node, INDEX)
+
+
+def position(value: Any, what: str, is_bound: bool = True) -> Dim:
     """A Python integer, or the `index` node of a runtime integer scalar."""
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
-        return int(value) if abs(value) < MAX_LENGTH else fail(f"{what} {value} is too large")
+        return int(value) if abs(int(value)) < MAX_LENGTH else fail(f"{what} {value} is too large")
     if isinstance(value, Tensor) and not value.shape and value.dtype.is_integer:
-        return build.cast(value.node, INDEX)
+        return _widened(value.node) if is_bound else build.cast(value.node, INDEX)
     fail(f"{what} must be an integer scalar, not {value.node.type if isinstance(value, Tensor) else repr(value)}")
 
 
@@ -76,13 +85,17 @@ class Domain:
     def __iter__(self) -> Iterator[int]:
         """Reached only where the loop could not be rewritten into a runtime loop, so it unrolls."""
         if isinstance(self.begin, Tensor) or isinstance(self.end, Tensor):
-            fail("a loop with runtime bounds must be a `for` statement in a function whose source Intent can read")
+            fail(f"a loop with runtime bounds must be a `for` statement of its own, {NEEDS_SOURCE}")
         return iter(range(self.begin, self.end))
 
 
 def as_domain(value: Any) -> Domain:
-    if isinstance(value, range) and value.step == 1:
-        return Domain(value.start, value.stop)
+    if isinstance(value, range):
+        value = Steps.of_range(value.start, value.stop, value.step)
+    if isinstance(value, Steps):
+        if value.item is not Steps.item:
+            fail("a domain has no step: count the steps, and multiply the coordinate")
+        return Domain(exposed(value.begin), exposed(value.end))
     return value if isinstance(value, Domain) else Domain(0, value)
 
 
@@ -98,19 +111,58 @@ def as_shape(shape: Any) -> Shape:
     return tuple(map(length, shape if isinstance(shape, tuple | list) else (shape,)))
 
 
-def parallel(domain: Domain | int) -> Iterator[Tensor]:
+@dataclass(frozen=True)
+class Steps:
+    """What an ordered loop runs over: `item(i)` for each i in [begin, end)."""
+
+    begin: Dim
+    end: Dim
+    item: Callable[[Any], Any] = lambda place: place
+    unrolls: bool = True
+    """Whether Python may run the loop, given static bounds."""
+
+    @staticmethod
+    def of_range(start: Any, stop: Any, step: Any) -> Steps:
+        start, stop, step = (exposed(position(value, "an argument of range")) for value in (start, stop, step))
+        if isinstance(step, int) and step in (0, 1):
+            return Steps(*Domain(start, stop).bounds) if step else fail("the step of a range cannot be 0")
+        # Floor division rounds the negated count down, whatever the step's sign. A runtime step of 0 gives 0.
+        return Steps(*Domain(0, -((start - stop) // step)).bounds, lambda place: start + place * step)
+
+    @property
+    def weak(self) -> bool:
+        """The counter of a static range promotes like the Python integer that it would be if unrolled."""
+        return self.unrolls and isinstance(self.begin, int) and isinstance(self.end, int)
+
+    def reversed(self) -> Steps:
+        last = exposed(self.begin) + exposed(self.end) - 1
+        return dataclasses.replace(self, item=lambda place: self.item(last - place))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.item, Domain(exposed(self.begin), exposed(self.end)))
+
+
+class Parallel:
+    """Iterating it opens a region, yields the coordinate once and closes the region, so it needs no rewriting."""
+
+    def __init__(self, domain: Domain | range | int | Tensor) -> None:
+        self.domain = as_domain(domain)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        begin, end = map(build.index, self.domain.bounds)
+        if self.domain.length == 0:
+            return
+        coordinate, stack = counter(begin, end), scopes.trace().scopes
+        entered = scopes.enter(scopes.Scope("parallel loop", scopes.user_line(), guards=begin.free | end.free))
+        build.open_region()
+        yield Tensor(coordinate)
+        # A loop that is left early never gets here, and the enclosing scope reports it.
+        if stack[-1] is not entered:
+            fail("a parallel loop must run to its end: it cannot break or return", stack[-1].source)
+        stack.pop().open = False
+        build.assemble("loop", (begin, end), [build.close_region([coordinate])], parallel=True)
+
+
+def parallel(domain: Domain | range | int | Tensor) -> Parallel:
     """`for i in I.parallel(d)`: iterations in no order, which carry no values and never write the same element."""
-    args = tuple(map(build.index, as_domain(domain).bounds))
-    coordinate = counter(*args)
-    entered = scopes.Scope("parallel loop", scopes.user_line())
-    stack = scopes.trace().scopes
-    if len(stack) > scopes.MAX_NESTING:
-        fail(f"loops, branches and folds nest more than {scopes.MAX_NESTING} deep")
-    stack.append(entered)
-    build.open_region()
-    yield Tensor(coordinate)
-    # A loop that is left early never gets here, and the enclosing scope reports it.
-    if stack[-1] is not entered:
-        fail("a parallel loop must run to its end: it cannot break or return", stack[-1].source)
-    stack.pop().open = False
-    build.assemble("loop", args, [build.close_region([coordinate])], parallel=True)
+    return Parallel(domain)

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from intent.tracing.domain import Domain, distance, position
+import numpy as np
+
+from intent.tracing.domain import Domain, as_domain, distance, position
 from intent.tracing.scopes import fail, trace
 from intent.tracing.tensor import Tensor, common_dtype, convert, dtype_of, is_weak, operand
 from lowering.ir import build
@@ -36,6 +38,7 @@ def _from_end(place: Dim, length: Dim) -> Dim:
 
 def _slice(part: slice, length: Dim) -> Node:
     step = 1 if part.step is None else part.step
+    step = int(step) if isinstance(step, np.integer) else step
     if not isinstance(step, int) or step == 0:
         fail("a slice's step must be a Python integer other than 0")
     start, stop = (
@@ -66,8 +69,8 @@ def resolve(key: Any, shape: Shape, name: str) -> Selection:
         source = len(indices)
         if part is None:
             slots.append(("new", source))
-        elif isinstance(part, Domain | slice):
-            indices.append(part.coordinates() if isinstance(part, Domain) else _slice(part, shape[source]))
+        elif isinstance(part, Domain | range | slice):
+            indices.append(_slice(part, shape[source]) if isinstance(part, slice) else as_domain(part).coordinates())
             slots.append(("range", source))
         elif isinstance(part, Tensor) and part.shape:
             if not part.dtype.is_integer:
@@ -75,7 +78,7 @@ def resolve(key: Any, shape: Shape, name: str) -> Selection:
             indices.append(build.cast(part.node, INDEX))
             slots.append(("gather", source))
         else:
-            indices.append(build.index(_from_end(position(part, "an index"), shape[source])))
+            indices.append(build.index(_from_end(position(part, "an index", is_bound=False), shape[source])))
 
     places = [k for k, (kind, _) in enumerate(slots) if kind == "gather"]
     gathered = max((indices[slots[k][1]].rank for k in places), default=0)
@@ -100,8 +103,11 @@ def resolve(key: Any, shape: Shape, name: str) -> Selection:
 def _check_bounds(selection: Selection, shape: Shape, name: str) -> None:
     if any(lower(length) < 1 for length in selection.shape):
         return
+    guards = frozenset[Node]().union(*(scope.guards for scope in trace().scopes))
     for axis, (index, length) in enumerate(zip(selection.indices, shape)):
-        if isinstance(length, int):
+        # `if i > 0: x[i - 1]` is right even where `i` can only be 0, and so is a loop over the data of an empty array.
+        may_not_run = not index.free.isdisjoint(guards) or (length == 0 and bool(index.free))
+        if isinstance(length, int) and not may_not_run:
             low, high = bounds(index)
             pattern = affine(index)
             reached = pattern is not None and not pattern.base.terms and all(isinstance(d, int) for d in index.shape)
@@ -126,6 +132,7 @@ def read_value(x: Tensor, key: Any, valid: Node | None = None) -> Tensor:
     if taken or valid is not None:
         indices = [selection.indices[axis] for axis in taken]
         inside = all(map(_is_inside, indices, node.shape))
+        trace().accesses += not inside
         node = build.take(node, indices, _fitted(valid, selection), inside)
     return Tensor(node, x.weak)
 
@@ -172,6 +179,25 @@ class Reference(Tensor):
     def __setitem__(self, key: Any, value: Any) -> None:
         self.write(key, value)
 
+    def _update(self, value: Tensor) -> Tensor:
+        """`out += x` stores, as in NumPy. On an input it only rebinds the name."""
+        if not self.buffer.writable:
+            return value
+        self.write(..., value)
+        return self
+
+    def __iadd__(self, other: Any) -> Tensor:  # type: ignore[misc]
+        return self._update(self + other)
+
+    def __isub__(self, other: Any) -> Tensor:  # type: ignore[misc]
+        return self._update(self - other)
+
+    def __imul__(self, other: Any) -> Tensor:  # type: ignore[misc]
+        return self._update(self * other)
+
+    def __itruediv__(self, other: Any) -> Tensor:  # type: ignore[misc]
+        return self._update(self / other)
+
     def _select(self, key: Any, guarded: bool) -> Selection:
         name = f"'{self.buffer.name}'"
         if trace() is not self._trace:
@@ -184,6 +210,7 @@ class Reference(Tensor):
     def read(self, key: Any, valid: Node | None = None) -> Tensor:
         selection = self._select(key, valid is not None)
         buffer, state = self.buffer, trace()
+        state.accesses += 1
         if buffer.initial and buffer not in state.written and not any(scope.repeats for scope in state.scopes):
             buffer = buffer.initial  # nothing can have been stored yet, and a load of an input is pure
         node = build.load(buffer, selection.indices, _fitted(valid, selection))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +12,22 @@ from intent.runtime.signature import Binding, Signature
 from intent.tracing import scopes
 from intent.tracing.functions import return_line, traceable
 from intent.tracing.indexing import Reference
+from intent.tracing.tracebacks import misuse
+from lowering.errors import Source
 from lowering.ir import build
 from lowering.ir.nodes import Program
 from lowering.ir.types import INDEX, Buffer
+
+
+def _check_rebinding(function: Callable[..., Any], unwritten: list[Buffer]) -> None:
+    """`out = value` is legal Python that stores nothing, and would give zeros without a word."""
+    names = {buffer.name for buffer in unwritten}
+    for step in dis.get_instructions(function) if names else ():
+        if step.opname.startswith(("STORE_FAST", "STORE_DEREF")) and step.positions and step.positions.lineno:
+            name = step.argval if isinstance(step.argval, str) else step.argval[0]
+            if name in names:
+                source = Source(function.__code__.co_filename, step.positions.lineno)
+                scopes.fail(f"this rebinds the name '{name}' and stores nothing: write {name}[...] = value", source)
 
 
 def trace_kernel(function: Callable[..., Any], signature: Signature, binding: Binding) -> Program:
@@ -39,7 +53,12 @@ def trace_kernel(function: Callable[..., Any], signature: Signature, binding: Bi
             declared = INDEX if (spec.dtype if isinstance(spec, ArraySpec) else spec) is INDEX else dtype
             arguments[name] = Reference(buffer, declared) if is_array else Reference(buffer, declared)[()]
         bound = inspect.BoundArguments(inspect.signature(function), arguments)  # type: ignore[arg-type]
-        if traceable(function)(*bound.args, **bound.kwargs) is not None:
+        try:
+            returned = traceable(function)(*bound.args, **bound.kwargs)
+        except TypeError as error:
+            raise misuse(error) or error from None
+        _check_rebinding(function, [buffer for buffer in outputs if buffer not in scopes.trace().written])
+        if returned is not None:
             scopes.fail("a kernel returns nothing: store its results into Out parameters", return_line(function))
         body = build.close_region(())
     return Program(signature.name, tuple(inputs), tuple(outputs), body)

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from lowering.errors import IntentError, Source
 from lowering.ir import build
+from lowering.ir.nodes import Node
 from lowering.ir.types import Buffer
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
@@ -20,7 +21,19 @@ _MACHINERY = (
     os.path.dirname(os.path.dirname(build.__file__)) + os.sep,
     contextmanager.__code__.co_filename,
 )
-MAX_NESTING = 32
+STANDARD_LIBRARY = os.path.dirname(os.__file__)
+MAX_NESTING = 64
+MAX_CALL_DEPTH = 128
+MAX_OPERATIONS = 50_000
+MAX_STEPS = 200_000
+
+
+class LimitError(IntentError):
+    """A program that is too large or too deep. Tracing it another way would not help."""
+
+
+class NoSuchName(IntentError, AttributeError):
+    """A missing attribute, which `hasattr` must still be able to ask about."""
 
 
 @dataclass(eq=False)
@@ -32,6 +45,8 @@ class Scope:
     repeats: bool = False
     """Whether it runs several times, in order, so that a load may see a store that is written below it."""
     pure: bool = False
+    guards: frozenset[Node] = frozenset()
+    """What decides whether it runs."""
     open: bool = True
 
 
@@ -39,6 +54,15 @@ class Scope:
 class Trace:
     scopes: list[Scope] = field(default_factory=list)
     written: set[Buffer] = field(default_factory=set)
+    named: set[Node] = field(default_factory=set)
+    operations: int = 0
+    steps: int = 0
+    """Iterations that Python has run."""
+    accesses: int = 0
+    calls: int = 0
+    """How many of the user's functions are running."""
+    unrolled: int = 1
+    """How many copies of the current line the unrolled loops around it make."""
 
 
 class _Current(threading.local):
@@ -76,6 +100,45 @@ def trace() -> Trace:
     return _current.trace
 
 
+def refuse(message: str) -> NoReturn:
+    raise LimitError(message, user_line())
+
+
+def spend_step() -> None:
+    state = trace()
+    state.steps += 1
+    if state.steps > MAX_STEPS:
+        refuse(f"loops over Python values take more than {MAX_STEPS} steps while tracing: loop over an I.domain")
+
+
+def christen(node: Node, name: str) -> None:
+    """The first name in a trace holds. Nodes are interned, so an older name may be another kernel's."""
+    named = trace().named
+    if node not in named and node.op != "const" and not (node.name and node.op in ("param", "result")):
+        named.add(node)
+        node.name = name
+
+
+@contextmanager
+def calling() -> Iterator[None]:
+    state = trace()
+    if state.calls >= MAX_CALL_DEPTH:
+        refuse(f"helpers call each other more than {MAX_CALL_DEPTH} deep: they are inlined, so use a loop")
+    state.calls += 1
+    try:
+        yield
+    finally:
+        state.calls -= 1
+
+
+def enter(entered: Scope) -> Scope:
+    scopes = trace().scopes
+    if len(scopes) > MAX_NESTING:
+        refuse(f"loops, branches and folds nest more than {MAX_NESTING} deep")
+    scopes.append(entered)
+    return entered
+
+
 @contextmanager
 def tracing() -> Iterator[None]:
     """Record a program exactly as it is written: the reference must not share the simplifier's mistakes."""
@@ -88,12 +151,11 @@ def tracing() -> Iterator[None]:
 
 
 @contextmanager
-def scope(what: str, repeats: bool = False, pure: bool = False) -> Iterator[Scope]:
+def scope(
+    what: str, repeats: bool = False, pure: bool = False, guards: frozenset[Node] = frozenset()
+) -> Iterator[Scope]:
     scopes = trace().scopes
-    if len(scopes) > MAX_NESTING:
-        fail(f"loops, branches and folds nest more than {MAX_NESTING} deep")
-    entered = Scope(what, user_line(), repeats, pure)
-    scopes.append(entered)
+    entered = enter(Scope(what, user_line(), repeats, pure, guards))
     try:
         yield entered
         if scopes[-1] is not entered:

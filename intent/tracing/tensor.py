@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import difflib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeAlias
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 
-from intent.tracing.scopes import fail, trace
+from intent.tracing.scopes import MAX_OPERATIONS, NoSuchName, fail, refuse, trace, user_line
 from lowering.ir import build, strong
+from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node
 from lowering.ir.types import BOOL, F32, F64, FROM_NUMPY, I32, I64, INDEX, U64, DType
 
 Number: TypeAlias = bool | int | float
+DTypeLike: TypeAlias = Any
+"""A dtype of the language, or NumPy's or JAX's for the same type. Type checkers see `I.f32` as a class."""
 MAX_DEPTH = 4000
+NEEDS_SOURCE = (
+    "in a function whose source Intent can read: one in a file or a notebook, not in `exec` or Python's plain prompt"
+)
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[..., Tensor]:
@@ -25,21 +34,38 @@ def _operator(op: str, swapped: bool = False) -> Callable[..., Tensor]:
     return method
 
 
+def _method(path: str) -> Callable[..., Tensor]:
+    """A function of the language, as a method."""
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        from intent import language
+
+        return functools.reduce(getattr, path.split("."), language)(*args, **kwargs)  # type: ignore[arg-type, operator]
+
+    method.__doc__ = f"`I.{path}` of this value."
+    return method
+
+
 class Tensor:
     """A value of a kernel. A `weak` one came from Python numbers alone, and takes the type of what it meets."""
 
     __array_ufunc__ = None  # NumPy scalars then defer to the reflected operators
 
     def __init__(self, node: Node, weak: bool = False) -> None:
+        state = trace()
+        state.operations += 1
         if node.depth > MAX_DEPTH:
-            fail(f"this value ends a chain of more than {MAX_DEPTH} operations: use a loop over a domain, not unrolling")
-        self._node, self.weak = node, weak
-        self._scope = trace().scopes[-1]
+            refuse(f"this value ends a chain of more than {MAX_DEPTH} operations: loop over an I.domain, do not unroll")
+        if state.operations > MAX_OPERATIONS:
+            refuse(f"this kernel has more than {MAX_OPERATIONS} operations: loop over an I.domain, do not unroll")
+        self._node, self.weak, self._scope = node, weak, state.scopes[-1]
 
     @property
     def node(self) -> Node:
         if not self._scope.open:
             made = self._scope
+            if made.what == "kernel":
+                fail("this value belongs to another call of a kernel")
             advice = ". Store it, or use a reduction or an ordered loop" if made.what == "parallel loop" else ""
             fail(f"a value made in the {made.what} at {made.source} cannot be carried out of it{advice}")
         return self._node
@@ -61,8 +87,31 @@ class Tensor:
     def T(self) -> Tensor:
         return Tensor(build.view(self.node, reversed(range(self.ndim))), self.weak)
 
-    def astype(self, dtype: DType) -> Tensor:
+    @property
+    def size(self) -> Any:
+        return math.prod(self.shape)
+
+    def astype(self, dtype: DTypeLike) -> Tensor:
         return Tensor(convert(self, as_dtype(dtype)))
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return _method("reshape")(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        return _method("transpose")(self, axes[0] if len(axes) == 1 and not isinstance(axes[0], int) else axes or None)
+
+    sum, prod, mean = _method("reduce.sum"), _method("reduce.prod"), _method("reduce.mean")
+    max, min, any, all = _method("reduce.max"), _method("reduce.min"), _method("reduce.any"), _method("reduce.all")
+    argmax, argmin = _method("argmax"), _method("argmin")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        from intent import language
+
+        near = difflib.get_close_matches(name, language.__all__, 1, 0.75)
+        advice = f"use I.{near[0]}" if near else "use the functions of intent.language"
+        raise NoSuchName(f"a kernel's value has no attribute '{name}': {advice}", user_line())
 
     def __repr__(self) -> str:
         return f"<traced {self._node.type}>"
@@ -85,16 +134,24 @@ class Tensor:
         if self.shape:
             fail(f"a {self.node.type} has no single truth value: use I.select, or &, | and ~")
         fail(
-            "this runtime value cannot decide a Python branch here. Intent rewrites `if`, `while`, `and`, `or` and "
-            "`not` only in functions whose source it can read: put the function in a file, or use I.select"
+            "a runtime value cannot become a Python bool: use I.select. It can decide an `if` statement, `while`, "
+            f"`and`, `or`, `not` or `a if c else b`, but only {NEEDS_SOURCE}"
         )
 
     def _not_a_number(self, *_: Any, **__: Any) -> NoReturn:
         if self.node.name == "chunk":
             fail("a chunk's length is the compiler's choice and cannot become a Python number: use it as a value")
-        fail("a runtime value cannot become a Python or NumPy number: use the functions of intent.language")
+        fail("a runtime value cannot become a Python or NumPy number: use I.cast and the functions of intent.language")
 
-    __int__ = __index__ = __float__ = __array__ = _not_a_number
+    def __index__(self) -> NoReturn:
+        if self.node.name == "chunk":
+            self._not_a_number()
+        fail(
+            "a runtime value cannot become a Python integer, as a list's index or an axis must be: use an I.Constexpr. "
+            f"`range` takes runtime bounds only {NEEDS_SOURCE}"
+        )
+
+    __int__ = __float__ = __array__ = item = _not_a_number
     __hash__ = object.__hash__
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -111,7 +168,17 @@ class Tensor:
     __lt__, __gt__ = _operator("lt"), _operator("lt", True)
     __le__, __ge__ = _operator("le"), _operator("le", True)
     __neg__, __invert__, __abs__ = _operator("neg"), _operator("not"), _operator("abs")
-    __rpow__ = _operator("pow", True)
+    __floor__, __ceil__ = _operator("floor"), _operator("ceil")
+    __matmul__ = _method("matmul")
+
+    def __round__(self, digits: None = None) -> Tensor:
+        return elementwise("round", self) if digits is None else fail("round takes no digits: scale, then use I.round")
+
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def __rpow__(self, base: Any) -> Tensor:
+        return _power(operand(base), self)
 
     def __pos__(self) -> Tensor:
         return self
@@ -126,7 +193,7 @@ class Tensor:
         exponent = operand(exponent)
         whole = not isinstance(exponent, Tensor) and abs(exponent) <= 64 and exponent == int(exponent)
         if not whole or (isinstance(exponent, float) and not self.dtype.is_float):
-            return elementwise("pow", self, exponent)
+            return _power(self, exponent)
         if exponent < 0:
             return 1 / self**-exponent if self.dtype.is_float else fail("an integer has no negative powers")
         if exponent < 2:
@@ -134,10 +201,19 @@ class Tensor:
         half = self ** (int(exponent) // 2)
         return half * half * self if exponent % 2 else half * half
 
-    def __matmul__(self, other: Any) -> Tensor:
-        from intent.language.contractions import matmul
 
-        return matmul(self, other)
+def _power(base: Tensor | Number, exponent: Tensor | Number) -> Tensor:
+    """Integers square and multiply, so they wrap as their products do. A negative exponent gives 0."""
+    dtype = common_dtype(base, exponent)
+    if not dtype.is_integer:
+        return elementwise("pow", base, exponent)
+    wrapping = I64 if dtype is INDEX else dtype  # the last squares may overflow, which `index` must not
+    square, count = aligned(build.cast(convert(base, dtype), wrapping), convert(exponent, dtype))
+    result = build.select(count < 0, build.const(0, wrapping), 1)
+    for bit in range(max(bounds(count)[1], 1).bit_length()):
+        result = build.select(build.equal((count >> bit) & 1, 1), result * square, result)
+        square = square * square
+    return Tensor(build.cast(build.apply("ordinary", result), dtype), is_weak(base) and is_weak(exponent))
 
 
 def operand(value: Any) -> Tensor | Number:
@@ -146,7 +222,8 @@ def operand(value: Any) -> Tensor | Number:
         return value
     if isinstance(value, float):
         return float(value)
-    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0 and value.dtype in FROM_NUMPY:
+    concrete = isinstance(value, np.generic | np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer)
+    if concrete and value.ndim == 0 and value.dtype in FROM_NUMPY:
         return Tensor(build.const(value.item(), FROM_NUMPY[value.dtype]))
     if hasattr(value, "__array__"):
         fail("a kernel cannot capture an array: pass it as a parameter")
@@ -154,10 +231,18 @@ def operand(value: Any) -> Tensor | Number:
     fail(f"expected a tensor or a number, but got {type(value).__name__}{hint}")
 
 
-def as_dtype(dtype: Any) -> DType:
-    if not isinstance(dtype, DType):
-        fail(f"expected a dtype such as I.f32, but got {dtype!r}")
-    return dtype
+def known_dtype(dtype: Any) -> DType | None:
+    """The language's dtype for one of its own, or of NumPy or JAX."""
+    if isinstance(dtype, DType):
+        return dtype
+    if isinstance(dtype, type) and (dtype is bool or issubclass(dtype, np.generic) or hasattr(dtype, "dtype")):
+        with contextlib.suppress(TypeError, ValueError):
+            dtype = np.dtype(dtype)
+    return FROM_NUMPY.get(dtype) if isinstance(dtype, np.dtype) else None
+
+
+def as_dtype(dtype: DTypeLike) -> DType:
+    return known_dtype(dtype) or fail(f"expected a dtype such as I.f32 or x.dtype, but got {dtype!r}")
 
 
 def is_weak(value: Tensor | Number) -> bool:
@@ -173,11 +258,14 @@ def dtype_of(value: Tensor | Number) -> DType:
 
 
 def _join(a: DType, b: DType) -> DType:
-    if a is b:
-        return a
+    """JAX's lattice as it is in x64 mode. Asking JAX would make a kernel's types depend on that mode."""
+    if a.is_float != b.is_float:
+        return a if a.is_float else b
+    if a is not b and a.is_float and a.bits == b.bits:
+        return F32
     if INDEX in (a, b):
-        return a if a.is_float else b if b.is_float else INDEX
-    return FROM_NUMPY[np.dtype(jnp.promote_types(a.numpy, b.numpy))]
+        return INDEX
+    return max(a, b, key=lambda own: own.bits) if a.is_float else FROM_NUMPY[np.promote_types(a.numpy, b.numpy)]
 
 
 def common_dtype(*values: Tensor | Number) -> DType:
@@ -190,11 +278,19 @@ def common_dtype(*values: Tensor | Number) -> DType:
     return dtype
 
 
+def stays_weak(*values: Tensor | Number) -> bool:
+    """Whether weak values decide the common dtype, as `0.5` does beside integers. As in JAX, the result is weak too."""
+    firm = functools.reduce(_join, (dtype_of(value) for value in values if not is_weak(value)), BOOL)
+    return common_dtype(*values) is not firm
+
+
 def convert(value: Tensor | Number, dtype: DType) -> Node:
     if isinstance(value, Tensor):
         return build.cast(value.node, dtype)
     if dtype.is_integer and isinstance(value, float):
         return build.cast(build.const(value, F64), dtype)
+    if dtype.is_float and isinstance(value, int) and abs(value) >= 1 << 1023:
+        fail(f"this number does not fit {dtype}")
     if dtype.is_integer and not dtype.limits[0] <= value <= dtype.limits[1]:
         fail(f"the number {value} does not fit {dtype}")
     return build.const(value, dtype)
@@ -241,15 +337,18 @@ def elementwise(op: str, *operands: Any) -> Tensor:
         node = strong.multiply(nodes[0], nodes[1]) + nodes[2]
     else:
         node = build.emit(op, *nodes)
-    return Tensor(node, node.dtype is not BOOL and all(map(is_weak, values)))
+    return Tensor(node, node.dtype is not BOOL and stays_weak(*values))
 
 
 def select(condition: Any, a: Any, b: Any) -> Tensor:
     """`a` where `condition` holds, else `b`. A compile-time zero chosen here is a strong zero."""
     a, b = operand(a), operand(b)
     dtype = common_dtype(a, b)
-    nodes = aligned(tensor(condition).node, convert(a, dtype), convert(b, dtype))
-    return Tensor(build.emit("select", *nodes), is_weak(a) and is_weak(b))
+    condition = tensor(condition)
+    if condition.dtype is not BOOL:
+        fail(f"the condition of select must be bool, not {condition.dtype}: compare it with 0")
+    nodes = aligned(condition.node, convert(a, dtype), convert(b, dtype))
+    return Tensor(build.emit("select", *nodes), stays_weak(a, b))
 
 
 def axis_of(axis: Any, rank: int) -> int:

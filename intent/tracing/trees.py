@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
-from intent.tracing.scopes import fail
+from intent.tracing.scopes import NoSuchName, fail, user_line
 from intent.tracing.tensor import Tensor, common_dtype, convert, is_weak, operand, tensor
 from lowering.errors import Source
 from lowering.ir import build
@@ -24,7 +24,8 @@ class Record:
         if name.startswith("_"):
             raise AttributeError(name)
         near = difflib.get_close_matches(name, vars(self), 1)
-        fail(f"this record has no field '{name}'; " + (f"did you mean '{near[0]}'?" if near else f"it is {self!r}"))
+        advice = f"did you mean '{near[0]}'?" if near else f"it is {self!r}"
+        raise NoSuchName(f"this record has no field '{name}'; {advice}", user_line())
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         fail("records are immutable: build a new one with I.record")
@@ -36,6 +37,8 @@ class Record:
 def _branches(tree: Any) -> dict[str, Any] | None:
     if isinstance(tree, Record):
         return dict(vars(tree))
+    if isinstance(tree, dict):
+        return {str(key): branch for key, branch in tree.items()}
     if isinstance(tree, tuple | list):
         return dict(zip(getattr(tree, "_fields", None) or map(str, range(len(tree))), tree))
     return None
@@ -60,6 +63,10 @@ def rebuild(tree: Any, values: Iterable[Any]) -> Any:
         filled = {key: fill(branch, supply) for key, branch in branches.items()}
         if isinstance(part, Record):
             return Record(**filled)
+        if isinstance(part, dict):
+            return dict(zip(part, filled.values()))
+        if isinstance(part, list):
+            return list(filled.values())
         return type(part)(**filled) if hasattr(part, "_fields") else tuple(filled.values())
 
     return fill(tree, iter(values))

@@ -5,12 +5,13 @@ Pure values are computed when first needed, so an access behind a branch that is
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from lowering.errors import IntentError
+from lowering.errors import IntentError, Source
 from lowering.ir.nodes import Node, Program, Region
 from lowering.ir.shapes import access
 from lowering.ir.table import OPS, Kind
@@ -20,6 +21,12 @@ Array = np.ndarray[Any, Any]
 Cutter = Callable[[int], Iterable[int]]
 """Given a length, the places where its chunks start."""
 _COMBINE = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
+_CLASH = "conflicting writes: {} both write {}; use I.scatter_reduce to combine them"
+_RACE = "conflicting accesses: one parallel iteration reads {} and another writes it; use an ordered loop"
+
+
+class NotANumber(IntentError, FloatingPointError):
+    """A NaN reached a result while `stop_at_nan` was set."""
 
 
 def every(chunk: int) -> Cutter:
@@ -45,16 +52,21 @@ class Interpreter:
         self.clock = 0
         self.parallel: list[list[int]] = []
         """For each open parallel loop, the clock when it began and when its current iteration began."""
-        self.stamps: dict[Buffer, Array] = {}
+        self.written: dict[Buffer, Array] = {}
+        """For each element, the clock at its last plain store."""
+        self.read: dict[Buffer, Array] = {}
+        """For each element, the clock at its first load in the outermost parallel loop."""
 
     def value(self, node: Node) -> Any:
         """A node's array, kept in the outermost frame where it is fixed. Control flow gives a list."""
-        values = next((own for bound, own in reversed(self.frames) if not node.free.isdisjoint(bound)), self.frames[0][1])
+        values = next(own for bound, own in reversed(self.frames) if not bound or not node.free.isdisjoint(bound))
         if node not in values:
             values[node] = self.compute(node)
         return values[node]
 
     def call(self, region: Region, args: Sequence[Any]) -> list[Array]:
+        if not region.bound:
+            return [self.value(result) for result in region.results]
         self.frames.append((region.bound, dict(zip(region.params, map(np.asarray, args)))))
         try:
             for effect in region.effects:
@@ -82,7 +94,8 @@ class Interpreter:
         attrs = {**node.attrs, "shape": self.shape(node.shape)} if "shape" in node.attrs else node.attrs
         if node.op not in ("bitcast", "view", "broadcast", "reshape"):
             # 16-bit floats compute in f32 and round once.
-            args = [x.astype(np.float32) if arg.dtype.is_float and x.itemsize == 2 else x for arg, x in zip(node.args, args)]
+            narrow = [arg.dtype.is_float and arg.dtype.bits == 16 for arg in node.args]
+            args = [x.astype(np.float32) if widen else x for widen, x in zip(narrow, args)]
         array = OPS[node.op].array
         assert array is not None
         return np.asarray(array(np, *args, **attrs)).astype(node.dtype.numpy, copy=False)
@@ -132,21 +145,27 @@ class Interpreter:
                 wrong, index, *_ = np.broadcast_arrays(outside & valid, index, value, *indices)
                 if wrong.any():
                     what = f"'{buffer.name}'" if buffer else "this value"
-                    message = f"index {index[wrong][0]} is out of bounds for axis {axis} of {what}, whose length is {length}"
-                    raise IntentError(message, node.source)
+                    where = f"axis {axis} of {what}, whose length is {length}"
+                    raise IntentError(f"index {index[wrong][0]} is out of bounds for {where}", node.source)
         valid, value, *indices = np.broadcast_arrays(valid, value, *indices)
         chosen = Ellipsis if valid.all() else valid
         places = tuple(index[chosen] for index in indices)
+
+        def flat() -> Array:
+            offsets = np.ravel_multi_index(places, array.shape) if places else 0
+            return np.broadcast_to(offsets, valid[chosen].shape).ravel()
+
         if node.op in ("load", "take"):
             found = np.zeros(valid.shape, array.dtype)
             if valid.any():
                 found[chosen] = array[places]
+                if node.effect and self.parallel:
+                    self.note_load(node, flat())
             return found
         if node.op == "put":
-            array = array.copy()
+            array = np.array(array, order="C")
         if valid.any():
-            flat = np.broadcast_to(np.ravel_multi_index(places, array.shape) if places else 0, value[chosen].shape).ravel()
-            self.write(node, array.reshape(-1), flat, value[chosen].ravel())
+            self.write(node, array.reshape(-1), flat(), value[chosen].ravel())
         return array if node.op == "put" else None
 
     def write(self, node: Node, array: Array, places: Array, values: Array) -> None:
@@ -158,21 +177,69 @@ class Interpreter:
             self.check_conflicts(node, places)
         array[places] = values
 
-    def check_conflicts(self, node: Node, places: Array) -> None:
+    def stamps(self, table: dict[Buffer, Array], node: Node) -> Array:
         buffer = node.attrs["buffer"]
-        if buffer not in self.stamps:
-            self.stamps[buffer] = np.zeros(buffer.size, np.int64)
-        stamps = self.stamps[buffer]
-        earlier = stamps[places]
+        if buffer not in table:
+            table[buffer] = np.zeros(buffer.size, np.int64)
+        return table[buffer]
+
+    def refuse(self, node: Node, places: Array, message: str) -> None:
+        if places.size:
+            buffer = node.attrs["buffer"]
+            element = f"{buffer.name}{[int(k) for k in np.unravel_index(places[0], buffer.shape)]}"
+            raise IntentError(message.format(element), node.source)
+
+    def check_others(self, node: Node, table: dict[Buffer, Array], places: Array, message: str) -> None:
+        """Refuse places that another iteration of an open parallel loop has stamped."""
+        if node.attrs["buffer"] in table:
+            earlier = table[node.attrs["buffer"]][places]
+            for began, now in self.parallel:
+                self.refuse(node, places[(earlier >= began) & (earlier < now)], message)
+
+    def note_load(self, node: Node, places: Array) -> None:
+        self.check_others(node, self.written, places, _RACE)
+        stamps = self.stamps(self.read, node)
+        stamps[places[stamps[places] < self.parallel[0][0]]] = self.clock
+
+    def check_conflicts(self, node: Node, places: Array) -> None:
+        self.check_others(node, self.written, places, _CLASH.format("two parallel iterations", "{}"))
+        self.check_others(node, self.read, places, _RACE)
+        stamps = self.stamps(self.written, node)
         stamps[places] = order = np.arange(len(places))
-        checks = [("two elements of this store", stamps[places] != order)]
-        checks += [("two parallel iterations", (earlier >= began) & (earlier < now)) for began, now in self.parallel]
+        self.refuse(node, places[stamps[places] != order], _CLASH.format("two elements of this store", "{}"))
         stamps[places] = self.clock
-        for who, clash in checks:
-            if clash.any():
-                where = [int(k) for k in np.unravel_index(places[clash][0], buffer.shape)]
-                message = f"conflicting writes: {who} both write {buffer.name}{where}; use I.scatter_reduce to combine them"
-                raise IntentError(message, node.source)
+
+
+class NaNTracker(Interpreter):
+    """Follows each NaN back to where it was made, and stops when one is stored. One that is masked is harmless."""
+
+    def __init__(self, memory: dict[Buffer, Array], cutter: Cutter) -> None:
+        super().__init__(memory, cutter)
+        self.origins: dict[int, tuple[str, Source | None]] = {}
+        """By the identity of an array that holds a NaN."""
+
+    def compute(self, node: Node) -> Any:
+        result = super().compute(node)
+        if node.op == "store":
+            value, valid = map(self.value, node.args[:2])
+            if node.args[0].dtype.is_float and (np.isnan(value) & valid).any():
+                cause, source = self.origins[id(value)]
+                raise NotANumber(f"{cause}, which reaches '{node.attrs['buffer'].name}' at {node.source}", source)
+        elif isinstance(result, np.ndarray) and id(result) not in self.origins and np.isnan(result).any():
+            self.origins[id(result)] = self.origin(node)
+            weakref.finalize(result, self.origins.pop, id(result))
+        return result
+
+    def origin(self, node: Node) -> tuple[str, Source | None]:
+        args = [self.value(arg) for arg in node.args]
+        tainted = [x for x in args if id(x) in self.origins]
+        if node.op == "select":
+            tainted = [x for x, chosen in zip(args[1:], (args[0], ~args[0])) if (np.isnan(x) & chosen).any()]
+        if tainted:
+            return self.origins[id(tainted[0])]
+        if node.op == "load":
+            return f"this line reads a NaN from '{node.attrs['buffer'].name}'", node.source
+        return f"this line makes a NaN ({node.op})", node.source
 
 
 def initial_memory(program: Program, arrays: Sequence[Any]) -> dict[Buffer, Array]:
@@ -183,8 +250,11 @@ def initial_memory(program: Program, arrays: Sequence[Any]) -> dict[Buffer, Arra
     return memory
 
 
-def run(program: Program, arrays: Sequence[Any], cutter: Cutter | None = None) -> list[Array]:
+def run(
+    program: Program, arrays: Sequence[Any], cutter: Cutter | None = None, stop_at_nan: bool = False
+) -> list[Array]:
+    """With `stop_at_nan`, storing a NaN raises `NotANumber` at the line that made it."""
     memory = initial_memory(program, arrays)
     with np.errstate(all="ignore"):
-        Interpreter(memory, cutter or every(128)).call(program.body, ())
+        (NaNTracker if stop_at_nan else Interpreter)(memory, cutter or every(128)).call(program.body, ())
     return [memory[buffer] for buffer in program.outputs]
