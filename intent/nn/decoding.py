@@ -117,7 +117,7 @@ def paged_attention(
 ) -> Any:
     """`decode_attention` over pools of pages [pages, HK, page size, D], read in place.
 
-    Token j of sequence b lies in page `page_table[b, j // page size]`. Slots past a sequence's length may hold anything.
+    Token j of sequence b lies in page `page_table[b, j // page size]`. Unused slots may hold anything.
     """
     q = as_array("q", q, 4, "[B, H, Q, D]")
     pools = as_array("k_pages", k_pages), as_array("v_pages", v_pages)

@@ -28,7 +28,7 @@ def _names(code: types.CodeType) -> list[str]:
 def _meaning(value: Any, depth: int = 0) -> Hashable:
     """A key that is equal for values that must trace alike. Raises LookupError if something could change unseen."""
     if isinstance(value, _PLAIN):
-        return type(value), repr(value)
+        return type(value).__name__, repr(value)
     home = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
     if isinstance(home, str) and home.startswith(("intent.language", "math")) and not isinstance(value, Rule):
         return value

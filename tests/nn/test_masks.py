@@ -1,7 +1,6 @@
 """Every family of masks gives the dense values, and its empty blocks are skipped."""
 
 import jax
-
 import numpy as np
 import pytest
 

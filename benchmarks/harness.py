@@ -1,0 +1,166 @@
+"""Checking and timing contestants against each other, here or in a process of their own."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import pathlib
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+INTENT = "Intent"
+Run: TypeAlias = Callable[[], Any]
+_ROUNDS, _ROW_SECONDS, _TURN_SECONDS = 7, 2.0, 0.02
+_PAUSE_SECONDS = 0.04
+"""A thread pool spins for a while after its work, and would take cores from the next contestant."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    quick: bool = False
+    compile_peers: bool = True
+
+    def size(self, full: int) -> int:
+        return max(full // 64, min(full, 16)) if self.quick else full
+
+
+@dataclass(frozen=True)
+class Race:
+    """Ways to do one piece of work. Each returns the same arrays, from JAX or from PyTorch."""
+
+    contestants: Mapping[str, Run]
+    flops: float = 0
+    """The useful ones: masked pairs and recomputed logits do not count."""
+    traffic: float = 0
+    """The bytes that must move, for work that memory limits."""
+    tolerance: float = 1e-3
+    goal: float = 1.0
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: Mapping[str, float]
+    flops: float
+    traffic: float
+    goal: float
+
+    @property
+    def ratio(self) -> float:
+        """How many times as fast as the best peer."""
+        return min(seconds for name, seconds in self.seconds.items() if name != INTENT) / self.seconds[INTENT]
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A measurement that is no race."""
+
+    value: float
+    unit: str
+    least: float | None = None
+    most: float | None = None
+    details: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def met(self) -> bool:
+        return (self.least is None or self.value >= self.least) and (self.most is None or self.value <= self.most)
+
+
+Rows: TypeAlias = Iterator[tuple[str, Callable[[], Race | Timing | Figure]]]
+"""Names, each with the function that sets its row up. Nothing is allocated for a row that is not chosen."""
+
+
+def normal(*shapes: tuple[int, ...], dtype: Any = np.float32) -> list[jax.Array]:
+    generator = np.random.default_rng(0)
+    return [jax.numpy.asarray(generator.standard_normal(shape, np.float32).astype(dtype)) for shape in shapes]
+
+
+def jitted(function: Callable[..., Any], *arrays: Any) -> Run:
+    return functools.partial(jax.jit(function), *arrays)
+
+
+def _as_arrays(result: Any) -> list[np.ndarray[Any, Any]]:
+    leaves = jax.tree.leaves(result)
+    return [np.asarray(x.detach().float() if hasattr(x, "detach") else x, np.float32) for x in leaves]
+
+
+def check(race: Race) -> None:
+    """Runs everyone once, which also compiles them, and compares each peer's result with Intent's."""
+    own = _as_arrays(race.contestants[INTENT]())
+    for name, run in race.contestants.items():
+        for found, expected in zip(own, _as_arrays(run()), strict=True) if name != INTENT else ():
+            error = np.abs(found - expected).max() / np.abs(expected).max() if found.shape == expected.shape else np.inf
+            if not error <= race.tolerance:
+                raise AssertionError(f"Intent and {name} differ by {error:.1e} of the largest element")
+
+
+def best_times(contestants: Mapping[str, Run], settings: Settings) -> dict[str, float]:
+    """Each one's best time. They take turns, so that a slow spell of the machine touches all alike."""
+    best = dict.fromkeys(contestants, float("inf"))
+    begun = time.perf_counter()
+    for finished in range(1 if settings.quick else _ROUNDS):
+        if finished >= 2 and time.perf_counter() - begun > _ROW_SECONDS:
+            break
+        runner_up = sorted(best.values())[min(1, len(best) - 1)]
+        for name, run in contestants.items():
+            if name != INTENT and best[name] > max(2 * runner_up, 0.2):
+                continue  # slow, and out of the running
+            time.sleep(0 if settings.quick else _PAUSE_SECONDS)
+            turn = now = time.perf_counter()
+            while now - turn < _TURN_SECONDS:
+                start = time.perf_counter()
+                jax.block_until_ready(run())
+                now = time.perf_counter()
+                best[name] = min(best[name], now - start)
+    return best
+
+
+def warm_times(contestants: Mapping[str, Run], settings: Settings) -> dict[str, float]:
+    """For runs that do different work, and so cannot be checked against each other."""
+    for run in contestants.values():
+        jax.block_until_ready(run())
+    return best_times(contestants, settings)
+
+
+def timed(race: Race, settings: Settings) -> Timing:
+    check(race)
+    return Timing(best_times(race.contestants, settings), race.flops, race.traffic, race.goal)
+
+
+def with_goal(race: Race, goal: float) -> Race:
+    return dataclasses.replace(race, goal=goal)
+
+
+def scratch_megabytes(function: Callable[..., Any], *arrays: Any) -> float:
+    """What XLA sets aside beyond arguments and results. Nothing runs, so shapes will do."""
+    analysis = jax.jit(function).lower(*arrays).compile().memory_analysis()
+    assert analysis is not None
+    return analysis.temp_size_in_bytes / 1e6
+
+
+_CHILD = """
+import os, pathlib, pickle, sys
+path, cores = pathlib.Path(sys.argv[1]), int(sys.argv[2])
+if cores:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+path.write_bytes(pickle.dumps(pickle.loads(path.read_bytes())()))
+"""
+
+
+def in_child(function: Callable[..., Any], *args: Any, cores: int = 0, **environment: str) -> Any:
+    """For what a process fixes as it starts: its cores, its devices, its instruction set, its cold caches."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = pathlib.Path(folder, "call")
+        path.write_bytes(pickle.dumps(functools.partial(function, *args)))
+        command, root = [sys.executable, "-c", _CHILD, str(path), str(cores)], pathlib.Path(__file__).parents[1]
+        subprocess.run(command, cwd=root, env={**os.environ, **environment}, check=True)
+        return pickle.loads(path.read_bytes())

@@ -1,0 +1,46 @@
+"""PyTorch's side of the races."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from benchmarks.harness import Run, Settings
+
+
+def tensors(*arrays: Any) -> list[torch.Tensor]:
+    """Copies, so that no contestant warms the caches for another."""
+    return [
+        torch.from_numpy(np.array(x, np.float32)).bfloat16()
+        if x.dtype == jax.numpy.bfloat16
+        else torch.tensor(np.array(x))
+        for x in arrays
+    ]
+
+
+def eager(function: Callable[..., Any], *arrays: Any) -> Run:
+    return functools.partial(function, *tensors(*arrays))
+
+
+def compiled(name: str, settings: Settings, function: Callable[..., Any], *arrays: Any) -> dict[str, Run]:
+    """`torch.compile` needs a C++ compiler and many seconds, so it can be left out."""
+    if not settings.compile_peers:
+        return {}
+    torch.compiler.reset()  # past a few shapes of one function, it would silently stop compiling
+    return {name: eager(torch.compile(function, dynamic=False), *arrays)}
+
+
+def with_gradients(function: Callable[..., Any], count: int) -> Callable[..., Any]:
+    """The function's result, and the gradients for its first `count` arguments under the cotangent that comes last."""
+
+    def run(*arguments: torch.Tensor) -> Any:
+        inputs = [x.detach().requires_grad_() for x in arguments[:count]]
+        result = function(*inputs, *arguments[count:-1])
+        return result, torch.autograd.grad(result, inputs, arguments[-1])
+
+    return run
