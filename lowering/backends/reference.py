@@ -246,7 +246,7 @@ def initial_memory(program: Program, arrays: Sequence[Any]) -> dict[Buffer, Arra
     memory = {buffer: np.asarray(array) for buffer, array in zip(program.inputs, arrays, strict=True)}
     for buffer in program.outputs + program.temporaries:
         start = memory[buffer.initial] if buffer.initial else np.zeros(buffer.shape, buffer.dtype.numpy)
-        memory[buffer] = np.array(start, order="C")
+        memory[buffer] = np.array(start, order="C") if buffer.writable else start
     return memory
 
 

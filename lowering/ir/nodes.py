@@ -24,8 +24,9 @@
 
 A plan has no `fold`, no `sweep` and no runtime length in a type. Its body is a list of stages, each a nest of loops
 marked `grid`. The loops that came from one fold say what they run: the first has `chunks`, the number of chunks in the
-whole axis, and each has `blocks`, which is "full", "mixed" or "tested". In a tested loop, some `if` has `blocks` too:
-a pair that says what each of its branches runs, "full", "mixed" or None. A chunk that nothing runs is skipped.
+whole axis (None if its length is a runtime value), and each has `blocks`, which is "full", "mixed" or "tested". In a
+tested loop, some `if` has `blocks` too: a pair that says what each of its branches runs, "full", "mixed" or None. A
+chunk that nothing runs is skipped.
 """
 
 from __future__ import annotations
@@ -177,7 +178,8 @@ class Program:
     def temporaries(self) -> tuple[Buffer, ...]:
         """The buffers that the program alone sees."""
         declared = {*self.inputs, *self.outputs}
-        return tuple(buffer for buffer in buffers(self.body.roots) if buffer not in declared)
+        used = dict.fromkeys(part for buffer in buffers(self.body.roots) for part in (buffer.home, buffer))
+        return tuple(buffer for buffer in used if buffer not in declared)
 
 
 def cached(analysis: Callable[[Node], T]) -> Callable[[Node], T]:

@@ -17,7 +17,7 @@ from lowering.ir.build import RULES, broadcast, const, emit, full
 from lowering.ir.intervals import bounds, lower
 from lowering.ir.linear import Linear, linear
 from lowering.ir.nodes import Node, constant
-from lowering.ir.shapes import access_shape, label_sizes, varying
+from lowering.ir.shapes import access_shape, label_sizes, labels, varying
 from lowering.ir.table import OPS, Kind
 from lowering.ir.types import BOOL, INDEX
 
@@ -92,6 +92,10 @@ def _logic(node: Node) -> Node | None:
         return build.select(condition, a.args[1], b)
     if b.op == "select" and b.args[0] is condition:
         return build.select(condition, a, b.args[2])
+    if a.op == "select" and a.args[2] is b:
+        return build.select(condition & a.args[0], a.args[1], b)
+    if a.op == "load" and a.args[0] is condition and constant(b) == 0:
+        return a
     if node.dtype is BOOL and constant(b) is not None:
         return ~condition | a if constant(b) else condition & a
     if node.dtype is BOOL and constant(a) is not None:
@@ -198,6 +202,16 @@ def _contract(node: Node) -> Node | None:
     zeros = [constant(a) == 0, constant(b) == 0]
     if False in map(constant, live) or 0 in label_sizes(node).values() or (all if node.dtype.is_float else any)(zeros):
         return const(0, node.dtype)
+    units = [label for label, length in label_sizes(node).items() if length == 1]
+    if units:
+        *own, out = labels(node)
+        left, right, kept = ("".join(label for label in part if label not in units) for part in (*own, out))
+        a, b, *live = (
+            build.view(x, map(old.index, new)) if x.rank else x
+            for x, old, new in zip(node.args, own * 2, (left, right) * 2)
+        )
+        inner = build.contract(f"{left},{right}->{kept}", a, b, node.dtype, *live)
+        return build.view(inner, (kept.index(label) if label in kept else None for label in out))
     narrow = [_narrow(mask) for mask in live]
     return emit("contract", a, b, *narrow, **node.attrs) if narrow != live else None
 
@@ -232,7 +246,19 @@ def _store(node: Node) -> Node | None:
     """A store that changes nothing gives way to a placeholder, and so never joins its region."""
     value, valid = node.args[:2]
     idle = constant(valid) is False or (node.attrs["combine"] == "add" and constant(value) == 0)
-    return const(0, INDEX) if idle or 0 in access_shape(node) or not node.attrs["buffer"].size else None
+    shape = access_shape(node)
+    if idle or 0 in shape or not node.attrs["buffer"].size:
+        return const(0, INDEX)
+    indices = [_narrow(index) for index in node.args[2:]]
+    repeated = [k for k in varying(shape) if all(not index.rank or index.shape[k] == 1 for index in indices)]
+    if node.attrs["combine"] != "add" or not repeated or value.dtype.bits < 32:
+        return None
+    total = build.reduce(broadcast(build.select(valid, value, 0), shape), "add", repeated)
+    return build.store(node.attrs["buffer"], indices, build.unreduce(total, repeated), _any_along(valid, repeated), "add")
+
+
+def _any_along(mask: Node, axes: list[int]) -> Node:
+    return build.unreduce(build.reduce(mask, "or", axes), axes) if mask.rank else mask
 
 
 def _result(node: Node) -> Node | None:

@@ -105,7 +105,8 @@ class Type:
 class Buffer:
     """An array in memory. A runtime scalar is a buffer of rank 0.
 
-    A writable buffer starts as a copy of `initial`, or as zeros.
+    A writable buffer starts as a copy of `initial`, or as zeros. A read-only buffer with an `initial` is no array of
+    its own: it names what that temporary holds once the statements that write it are done, so its loads are pure.
     """
 
     name: str
@@ -116,6 +117,14 @@ class Buffer:
 
     def __repr__(self) -> str:
         return self.name
+
+    def finished(self) -> Buffer:
+        return Buffer(self.name + "_done", self.dtype, self.shape, initial=self)
+
+    @property
+    def home(self) -> Buffer:
+        """The buffer that holds the elements."""
+        return self if self.writable or self.initial is None else self.initial
 
     @property
     def size(self) -> int:
