@@ -12,6 +12,7 @@ import jax
 
 from intent.language.annotations import ArraySpec, ConstexprSpec
 from intent.runtime.call import Call
+from intent.runtime.sharding import ShardedCall, is_assignment, symbols_of
 from intent.runtime.signature import Signature, nearest, parameters_of
 from intent.tools.records import tuned
 from intent.tracing.program import trace_kernel
@@ -43,6 +44,8 @@ _OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda value: isinstance(value, Mapping) and all(_is_size(size, 0) for size in value.values()),
         "a mapping from shape symbols to lengths",
     ),
+    "mesh": (lambda value: value is None or isinstance(value, jax.sharding.Mesh), "a jax.sharding.Mesh"),
+    "shard": (is_assignment, "a mapping from shape symbols to axes of the mesh"),
 }
 
 
@@ -56,7 +59,7 @@ class Kernel:
         self._signature = Signature(function.__name__, parameters_of(function))
         known = {field.name for field in dataclasses.fields(Options)}
         self._options = Options(**{name: value for name, value in self._settings.items() if name in known})
-        self._calls: dict[Any, Call] = {}
+        self._calls: dict[Any, Call | ShardedCall] = {}
         self._variants: dict[Any, Kernel] = {}
 
     def __repr__(self) -> str:
@@ -72,7 +75,7 @@ class Kernel:
                 raise self._signature.error(f"the option {name} must be {expected}, but got {value!r}")
         specs = [p.spec for p in self._signature.parameters if isinstance(p.spec, ArraySpec)]
         symbols = dict.fromkeys(entry for spec in specs for entry in spec.shape if isinstance(entry, str))
-        for symbol in settings.get("dims", ()):
+        for symbol in (*settings.get("dims", ()), *(settings.get("shard") or ())):
             if symbol not in symbols:
                 raise self._signature.error(f"there is no shape symbol '{symbol}'; {nearest(str(symbol), symbols)}")
         settings = {name: dict(value) if isinstance(value, Mapping) else value for name, value in settings.items()}
@@ -86,7 +89,14 @@ class Kernel:
         with deep_recursion():
             return trace_kernel(self._function, self._signature, binding)
 
-    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Call, list[Any]]:
+    def _call(self, program: Program) -> Call | ShardedCall:
+        mesh, shard = self._settings.get("mesh"), self._settings.get("shard")
+        if mesh is None and shard is None:
+            return Call(*tuned(program, self._options))
+        symbols = symbols_of(program, self._signature)
+        return ShardedCall(program, lambda part: Call(*tuned(part, self._options)), symbols, mesh, shard)
+
+    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Call | ShardedCall, list[Any]]:
         """The program for these arguments, and its inputs."""
         signature = self._signature
         if is_tracing():
@@ -94,7 +104,7 @@ class Kernel:
         values = signature.arrange(args, kwargs)
         key = signature.key(values)
         if key not in self._calls:
-            self._calls[key] = Call(*tuned(self._trace(values), self._options))
+            self._calls[key] = self._call(self._trace(values))
         arrays = [x for p, x in zip(signature.passed, values) if not isinstance(p.spec, ConstexprSpec)]
         return self._calls[key], arrays
 

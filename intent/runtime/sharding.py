@@ -1,0 +1,153 @@
+"""`options(mesh=, shard=)`: a kernel as smaller programs under `shard_map`, joined by JAX's collectives.
+
+Each program runs through an ordinary `Call`, so JAX differentiates and batches the whole.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import jax
+from jax import lax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from intent.language.annotations import ArraySpec
+from intent.runtime.sharding_exchange import Values, exchanged
+from intent.runtime.signature import Signature
+from lowering.errors import IntentError
+from lowering.ir.nodes import Program
+from lowering.ir.types import Buffer
+from lowering.limits import deep_recursion
+from lowering.passes.partition import Dimension, Partition, Split
+
+Symbols: TypeAlias = Mapping[str, Sequence[Dimension]]
+"""Where each shape symbol stands."""
+Group: TypeAlias = tuple[str, ...]
+"""Axes of the mesh that count as one."""
+
+
+def as_group(axes: Any) -> Group:
+    return () if axes is None else (axes,) if isinstance(axes, str) else tuple(axes)
+
+
+def is_assignment(shard: Any) -> bool:
+    def names_axes(axes: Any) -> bool:
+        return axes is None or isinstance(axes, str) or (type(axes) is tuple and all(isinstance(x, str) for x in axes))
+
+    return shard is None or (isinstance(shard, Mapping) and all(map(names_axes, shard.values())))
+
+
+def symbols_of(program: Program, signature: Signature) -> Symbols:
+    shapes = {own.name: own.spec.shape for own in signature.parameters if isinstance(own.spec, ArraySpec)}
+    symbols: dict[str, list[Dimension]] = {}
+    for buffer in (*program.inputs, *program.outputs):
+        for k, entry in enumerate(shapes.get(buffer.name, ())):
+            if isinstance(entry, str):
+                symbols.setdefault(entry, []).append((buffer, k))
+    return symbols
+
+
+def _groups(name: str, mesh: Mesh | None, shard: Mapping[str, Any] | None) -> dict[Group, list[str]]:
+    """The symbols that go over each group of more than one device."""
+    if mesh is None or shard is None:
+        raise IntentError(f"{name}: the options mesh and shard go together, as in shard={{'B': 'data'}}")
+    groups: dict[Group, list[str]] = {}
+    for symbol, axes in shard.items():
+        for axis in as_group(axes):
+            if axis not in mesh.axis_names:
+                raise IntentError(f"{name}: shard puts {symbol} on '{axis}', but the mesh has {list(mesh.axis_names)}")
+        if group := tuple(axis for axis in as_group(axes) if mesh.shape[axis] > 1):
+            groups.setdefault(group, []).append(symbol)
+    used = [axis for group in groups for axis in group]
+    if len(set(used)) < len(used):
+        raise IntentError(f"{name}: symbols that share an axis of the mesh must share all their axes, unlike {shard}")
+    return groups
+
+
+def partitioned(program: Program, symbols: Symbols, mesh: Mesh, groups: Mapping[Group, Sequence[str]]) -> Partition:
+    """A symbol of an output is a parallel axis. Wherever else it is still read whole, it must be a fold's."""
+    partition, steps = Partition(program), []
+    for group, names in groups.items():
+        count = math.prod(mesh.shape[axis] for axis in group)
+        for name in names:
+            buffer, k = symbols[name][0]
+            if buffer.shape[k] % count:
+                devices = f"the {count} devices along {' and '.join(map(repr, group))}"
+                raise IntentError(
+                    f"{program.name}: '{buffer.name}' has {name} = {buffer.shape[k]}, which {devices} do not divide"
+                )
+        places = [(buffer, k) for name in names for buffer, k in symbols[name] if buffer.shape[k]]
+        written = [(buffer, k) for buffer, k in places if buffer.writable]
+        for buffer in dict(written):
+            if sum(own is buffer for own, _ in written) > 1:
+                raise IntentError(f"{program.name}: two axes of '{buffer.name}' cannot both go over '{group[0]}'")
+        steps.insert(0, (names, partition.split_outputs, Split(group, count), written))
+        steps.append((names, partition.split_sources, Split(group, count), [x for x in places if x not in written]))
+    for names, step, split, dimensions in steps:
+        try:
+            with deep_recursion():
+                if dimensions:
+                    step(split, dimensions)
+        except IntentError as error:
+            raise IntentError(
+                f"{program.name} cannot be sharded on {' and '.join(names)}: {error.message}", error.source
+            ) from None
+    return partition
+
+
+class ShardedCall:
+    """Called like a `Call`. `compiled` makes the `Call` of each device's programs."""
+
+    def __init__(
+        self,
+        program: Program,
+        compiled: Callable[[Program], Any],
+        symbols: Symbols,
+        mesh: Mesh | None,
+        shard: Mapping[str, Any] | None,
+    ) -> None:
+        groups = _groups(program.name, mesh, shard)
+        assert mesh is not None
+        self.program, self._mesh, self._compiled = program, mesh, functools.cache(compiled)
+        self._partition = partition = partitioned(program, symbols, mesh, groups)
+        programs = [own for step in partition.exchanges for own in (step.summarize, step.combine)]
+        read = dict.fromkeys(buffer for own in (*programs, partition.program) for buffer in own.inputs)
+        self._pieces = [buffer for buffer in read if buffer in partition.pieces]
+        specs = [*map(self._spec, self._pieces)], [*map(self._spec, partition.program.outputs)]
+        # The exchanges know which values are equal on all devices, but JAX cannot infer it.
+        mapped = jax.shard_map(
+            self._on_device, mesh=mesh, in_specs=tuple(specs[0]), out_specs=specs[1], check_vma=not partition.exchanges
+        )
+        self._run = jax.jit(mapped)
+
+    def _spec(self, buffer: Buffer) -> PartitionSpec:
+        return PartitionSpec(*(split and split.group for split in self._partition.pieces[buffer].splits))
+
+    def _apply(self, program: Program, values: Values) -> list[jax.Array]:
+        return list(self._compiled(program)(*(values[buffer] for buffer in program.inputs)))
+
+    def _on_device(self, *arrays: jax.Array) -> list[jax.Array]:
+        partition, values = self._partition, dict(zip(self._pieces, arrays))
+        values.update({split.number: lax.axis_index(split.group) for split in partition.splits})
+        for exchange in partition.exchanges:
+            values.update(zip(exchange.total, exchanged(partition, exchange, values, self._apply)))
+        return self._apply(partition.program, values)
+
+    def _placed(self, array: Any, buffer: Buffer) -> jax.Array:
+        spec, mesh = self._spec(buffer), self._mesh
+        if not isinstance(array, jax.core.Tracer):
+            return jax.device_put(array, NamedSharding(mesh, spec))
+        # `shard_map` moves a traced array along Auto axes by itself, but along Explicit ones only when told.
+        explicit = {axis for axis, kind in zip(mesh.axis_names, mesh.axis_types) if kind == AxisType.Explicit}
+        kept = PartitionSpec(*(tuple(axis for axis in as_group(entry) if axis in explicit) or None for entry in spec))
+        return jax.sharding.reshard(array, NamedSharding(mesh, kept)) if explicit else array
+
+    def __call__(self, *arrays: Any) -> list[jax.Array]:
+        given = dict(zip(self.program.inputs, arrays))
+        return self._run(*(self._placed(given[self._partition.pieces[piece].whole], piece) for piece in self._pieces))
+
+    def plan(self) -> NoReturn:
+        raise IntentError(f"{self.program.name}: a plan is for one device, so lower the kernel without mesh and shard")

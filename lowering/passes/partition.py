@@ -1,0 +1,336 @@
+"""Splitting a logical program into the smaller logical programs that each device runs.
+
+Along an axis of the outputs, a device computes its own window of them. Along the axis of a fold, it runs three kinds
+of program: one summarises its part of the sources into buffers, one combines two such summaries, and what is left of
+the kernel reads the total.
+
+A shard's number is a runtime scalar, so coordinates stay true and one program serves every device. An access that
+provably stays within the window goes to a *piece* of its buffer; any other goes to the whole.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from lowering.errors import IntentError
+from lowering.ir import build
+from lowering.ir.intervals import bounds, lower
+from lowering.ir.nodes import Node, Program, buffers, constant, inputs, postorder
+from lowering.ir.rewrite import Rewriter, inline, substitute
+from lowering.ir.shapes import access, label_sizes, summed_labels, varying
+from lowering.ir.types import I32, INDEX, U32, Buffer, Dim, Type
+from lowering.passes.partition_windows import Axis, Windows, labelled_axes
+
+Dimension: TypeAlias = tuple[Buffer, int]
+"""A dimension of one of the original program's buffers."""
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """One axis, cut into `count` equal windows over the devices along `group`."""
+
+    group: Hashable
+    count: int
+    number: Buffer = dataclasses.field(default_factory=lambda: Buffer("shard", I32, ()))
+    """The input that says which window a program works on."""
+
+    def shard(self) -> Node:
+        return build.minimum(build.maximum(build.cast(build.load(self.number, ()), INDEX), 0), self.count - 1)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Which part of an original buffer a device holds."""
+
+    whole: Buffer
+    splits: tuple[Split | None, ...]
+
+
+@dataclass(frozen=True)
+class Summaries:
+    """The buffers for a fold's fields, each with leading axes for the loops around the fold."""
+
+    loops: tuple[Node, ...]
+    types: tuple[Type, ...]
+
+    def declare(self, prefix: str, writable: bool = False) -> tuple[Buffer, ...]:
+        lengths = tuple(constant(loop.args[1]) - constant(loop.args[0]) for loop in self.loops)
+
+        def buffer(n: int, type: Type) -> Buffer:
+            # JAX holds no 64-bit integers unless its x64 mode is on, so they travel as two words.
+            dtype, words = (U32, (2,)) if type.dtype.is_integer and type.dtype.bits == 64 else (type.dtype, ())
+            return Buffer(f"{prefix}{n}", dtype, (*words, *lengths, *map(int, type.shape)), writable)  # type: ignore[arg-type]
+
+        return tuple(buffer(n, type) for n, type in enumerate(self.types))
+
+    def _place(self, counters: Sequence[Node], type: Type) -> list[Node]:
+        own = [build.coordinate(type.shape, axis) for axis in range(len(type.shape))]
+        return [*(counter - loop.args[0] for counter, loop in zip(counters, self.loops)), *own]
+
+    def load(self, held: Sequence[Buffer], counters: Sequence[Node]) -> list[Node]:
+        values = []
+        for buffer, type in zip(held, self.types):
+            place = self._place(counters, type)
+            if buffer.dtype is type.dtype:
+                values.append(build.load(buffer, place))
+            else:
+                low, high = (build.cast(build.load(buffer, [build.index(k), *place]), type.dtype) for k in (0, 1))
+                values.append(high << 32 | low)
+        return values
+
+    def program(self, name: str, compute: Callable[[dict[Node, Node]], Sequence[Node]], *first: Buffer) -> Program:
+        """Stores the fields that `compute` gives, when it is told the new counters of the loops."""
+        outputs = self.declare("summary", writable=True)
+
+        def nest(*counters: Node) -> None:
+            if len(counters) < len(self.loops):
+                begin, end = self.loops[len(counters)].args[:2]
+                build.loop(begin, end, (), functools.partial(nest, *counters), parallel=True)
+                return
+            for buffer, value in zip(outputs, compute(dict(zip(map(_counter, self.loops), counters)))):
+                place = self._place(counters, value.type)
+                if buffer.dtype is value.dtype:
+                    build.store(buffer, place, value)
+                    continue
+                for k, word in enumerate((value, value >> 32)):
+                    build.store(buffer, [build.index(k), *place], build.cast(word, U32))
+
+        return _closed(Program(name, first, outputs, build.region((), nest)))
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A fold across devices. `combine` takes the earlier and then the later summary as its first inputs."""
+
+    split: Split
+    summarize: Program
+    combine: Program
+    total: tuple[Buffer, ...]
+    """The inputs by which later programs read the combined summary."""
+    summaries: Summaries
+    fold: Node | None
+
+
+def _counter(loop: Node) -> Node:
+    return loop.regions[0].params[0]
+
+
+def _closed(program: Program) -> Program:
+    """The program, with every other buffer that it reads added to its inputs."""
+    read = [buffer for buffer in buffers(program.body.roots) if not buffer.writable]
+    copied = [buffer.initial for buffer in program.outputs if buffer.initial]
+    return dataclasses.replace(program, inputs=tuple(dict.fromkeys((*program.inputs, *copied, *read))))
+
+
+def _drift(node: Node, shard: Node, memo: dict[Node, int | None]) -> int | None:
+    """How much every element grows from one shard to the next, if that is a constant."""
+    if node is shard:
+        return 1
+    if node not in memo:
+        own = [_drift(arg, shard, memo) for arg in inputs(node)]
+        memo[node] = _drift_of(node, own) if any(drift != 0 for drift in own) else 0  # type: ignore[arg-type]
+    return memo[node]
+
+
+def _drift_of(node: Node, own: Sequence[int]) -> int | None:
+    if node.regions or node.dtype is not INDEX:
+        return None
+    if node.op in ("span", "view", "broadcast") or (node.op == "take" and node.attrs["inside"]):
+        return own[0] if node.op != "take" or all(drift == 0 for drift in own[1:]) else None
+    if None in own:
+        return None
+    factors = [constant(arg) for arg in node.args]
+    match node.op:
+        case "add" | "sub":
+            return own[0] + own[1] if node.op == "add" else own[0] - own[1]
+        case "mul" if factors != [None, None]:
+            return own[0] * factors[1] if factors[0] is None else own[1] * factors[0]
+        case "floordiv" if factors[1] and own[0] % factors[1] == 0:
+            return own[0] // factors[1]
+    return None
+
+
+def _is_fixed(loop: Node) -> bool:
+    return loop.op == "loop" and None not in map(constant, loop.args[:2])
+
+
+class Partition:
+    """A program, as it is split step by step. Run the `exchanges` in order, and then `program`."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.exchanges: list[Exchange] = []
+        self.splits: list[Split] = []
+        whole = (*program.inputs, *program.outputs)
+        self.pieces = {buffer: Piece(buffer, (None,) * len(buffer.shape)) for buffer in whole}
+        self._buffers = {piece: buffer for buffer, piece in self.pieces.items()}
+
+    def _piece(self, buffer: Buffer, dimension: int, split: Split) -> Buffer:
+        known = self.pieces[buffer]
+        piece = Piece(known.whole, (*known.splits[:dimension], split, *known.splits[dimension + 1 :]))
+        if piece not in self._buffers:
+            shape = tuple(length // split.count if k == dimension else length for k, length in enumerate(buffer.shape))
+            initial = buffer.initial and self._piece(buffer.initial, dimension, split)
+            self._buffers[piece] = dataclasses.replace(buffer, shape=shape, initial=initial)
+            self.pieces[self._buffers[piece]] = piece
+        return self._buffers[piece]
+
+    def _is_open(self, buffer: Buffer, split: Split) -> bool:
+        """JAX cuts at most one dimension of an array along any axis of the mesh."""
+        return buffer in self.pieces and all(own.group != split.group for own in self.pieces[buffer].splits if own)
+
+    def _placer(self, split: Split, written: Mapping[Buffer, int]) -> Callable[..., tuple[Buffer, Sequence[Node]]]:
+        shard, drifts = split.shard(), dict[Node, int | None]()
+
+        def place(node: Node, indices: Sequence[Node]) -> tuple[Buffer, Sequence[Node]]:
+            buffer = node.attrs["buffer"]
+            for k, (index, length) in enumerate(zip(indices, buffer.shape)):
+                allowed = written.get(buffer) == k if buffer.writable else self._is_open(buffer, split)
+                drift = _drift(index, shard, drifts)
+                if allowed and drift and drift * split.count == length and self.pieces[buffer].splits[k] is None:
+                    with build.setting(simplifying=True):
+                        (local,) = substitute([index], {shard: build.index(0)})
+                    if bounds(local)[0] >= 0 and bounds(local)[1] < drift:
+                        return self._piece(buffer, k, split), [*indices[:k], local, *indices[k + 1 :]]
+            if buffer in written:
+                raise IntentError(f"this access to '{buffer.name}' reaches into other devices' parts", node.source)
+            return buffer, indices
+
+        return place
+
+    def split_outputs(self, split: Split, dimensions: Collection[Dimension]) -> None:
+        """Each device computes its window of these dimensions, and all of any other output."""
+        program = self.program
+        self.splits.append(split)
+        written = {
+            buffer: k for buffer in program.outputs for whole, k in dimensions if self.pieces[buffer].whole is whole
+        }
+        nodes = list(postorder(program.body.roots))
+        candidates = [
+            loop for loop in nodes[::-1] if _is_fixed(loop) and not loop.types and constant(loop.args[0]) == 0
+        ]
+        stores, loops = {}, set[Node]()
+        for store in (node for node in nodes if node.op == "store" and node.attrs["buffer"] in written):
+            index = access(store)[1][written[store.attrs["buffer"]]]
+            fitting = [loop for loop in candidates if constant(loop.args[1]) % split.count == 0]
+            axes = varying(index.shape)
+            if loop := [loop for loop in fitting if _counter(loop) in index.free][:1]:
+                loops.update(loop)
+            elif len(axes) == 1 and isinstance(length := index.shape[axes[0]], int) and length % split.count == 0:
+                stores[store] = axes[0]
+        for node in nodes:
+            inside = postorder([node]) if node in loops else ()
+            for store in (own for own in inside if own.op == "store" and own.attrs["buffer"] not in written):
+                name = store.attrs["buffer"].name
+                raise IntentError(f"'{name}' is written in a loop that is split, but lacks that axis", store.source)
+        with build.setting(simplifying=False):
+            windows = Windows(split.shard(), split.count, self._placer(split, written), stores=stores, loops=loops)
+            windows.ask(windows.effects(program.body))
+            body = build.region((), lambda: windows.run(program.body))
+        outputs = tuple(self._piece(x, written[x], split) if x in written else x for x in program.outputs)
+        self.program = _closed(dataclasses.replace(program, inputs=(), outputs=outputs, body=body))
+
+    def _unsplit(self, roots: Sequence[Node], split: Split, dimensions: Collection[Dimension]) -> Iterator[Node]:
+        """The loads that still see the whole of one of these dimensions."""
+        for node in postorder(roots):
+            if node.op == "load" and self._is_open(buffer := node.attrs["buffer"], split):
+                if any(whole is self.pieces[buffer].whole for whole, _ in dimensions):
+                    yield node
+
+    def split_sources(self, split: Split, dimensions: Collection[Dimension]) -> None:
+        """Turns everything that folds, reduces or gathers along these dimensions of the inputs into an exchange."""
+        self.splits.append(split)
+        with build.setting(simplifying=False):
+            while self._exchange_first(split, dimensions):
+                pass
+        programs = [self.program, *(own for step in self.exchanges for own in (step.summarize, step.combine))]
+        for load in self._unsplit([root for own in programs for root in own.body.roots], split, dimensions):
+            reason = "only a fold, a reduction or a gather that stands directly in parallel loops can span devices"
+            raise IntentError(f"this reads '{load.attrs['buffer'].name}' across its parts, and {reason}", load.source)
+
+    def _exchange_first(self, split: Split, dimensions: Collection[Dimension]) -> bool:
+        nodes = list(postorder(self.program.body.roots))
+        around = {_counter(loop): loop for loop in nodes[::-1] if _is_fixed(loop)}
+        for node in nodes:
+            if node.op not in ("fold", "reduce", "contract", "load") or not node.free <= around.keys():
+                continue
+            fixed = all(isinstance(length, int) for type in node.types for length in type.shape)
+            if not fixed or not any(True for _ in self._unsplit([node], split, dimensions)):
+                continue
+            for length in {whole.shape[k] for whole, k in dimensions}:
+                for fields in self._local_forms(node, split, length // split.count, dimensions):
+                    if not any(True for _ in self._unsplit(fields, split, dimensions)):
+                        loops = tuple(loop for counter, loop in around.items() if counter in node.free)
+                        self._exchange(node, fields, split, Summaries(loops, node.types))
+                        return True
+        return False
+
+    def _local_forms(
+        self, node: Node, split: Split, step: int, dimensions: Collection[Dimension]
+    ) -> Iterator[Sequence[Node]]:
+        """The node over one window only, for each of its axes that might be the one to split."""
+        fold = node if node.op == "fold" else None
+        windows = functools.partial(Windows, split.shard(), split.count, self._placer(split, {}), fold=fold, step=step)
+        choices: list[list[Axis]] = []
+
+        def covered(length: Dim) -> bool:
+            return length != 1 and lower(length) <= step * split.count
+
+        match node.op:
+            case "fold" if covered(node.args[0]):
+                results, narrowed = build.results(node), windows()
+                narrowed.ask((result, None) for result in results)
+                yield [narrowed.value(result) for result in results]
+            case "reduce":
+                choices = [[axis] for axis in node.attrs["axes"] if covered(node.args[0].shape[axis])]
+            case "contract":
+                choices = [
+                    labelled_axes(node, label) for label in summed_labels(node) if covered(label_sizes(node)[label])
+                ]
+            case "load":
+                buffer = node.attrs["buffer"]
+                for k in (k for whole, k in dimensions if buffer in self.pieces and whole is self.pieces[buffer].whole):
+                    index = access(node)[1][k]
+                    if buffer.shape[k] == step * split.count and (not index.rank or buffers([index])):
+                        yield [self._gathered(node, k, split, step)]
+        for axes in choices:
+            narrowed = windows()
+            narrowed.ask(zip(node.args, axes))
+            yield [narrowed.remade(node, axes)]
+
+    def _gathered(self, load: Node, k: int, split: Split, step: int) -> Node:
+        """The owner of an element reads it, and the others give 0. One out of bounds stays so on a device at the end."""
+        (valid, indices), shard = access(load), split.shard()
+        local = indices[k] - shard * step
+        own = ((local >= 0) | build.equal(shard, 0)) & ((local < step) | build.equal(shard, split.count - 1))
+        with build.setting(source=load.source):
+            piece = self._piece(load.attrs["buffer"], k, split)
+            return build.load(piece, [*indices[:k], local, *indices[k + 1 :]], valid & own)
+
+    def _exchange(self, node: Node, fields: Sequence[Node], split: Split, summaries: Summaries) -> None:
+        name = self.program.name
+        earlier, later, total = map(summaries.declare, ("earlier", "later", "total"))
+
+        def combined(counters: dict[Node, Node]) -> list[Node]:
+            sides = [*summaries.load(earlier, [*counters.values()]), *summaries.load(later, [*counters.values()])]
+            if node.op == "fold":
+                return inline(node.regions[1], sides, counters)
+            return [build.apply(node.attrs.get("combine", "or" if node.dtype.kind == "bool" else "add"), *sides)]
+
+        class Finish(Rewriter):
+            def lookup(self, old: Node) -> object:
+                if old is not node:
+                    return super().lookup(old)
+                values = summaries.load(total, self.all(map(_counter, summaries.loops)))
+                return values if old.regions else values[0]
+
+        summarize = summaries.program(f"{name}_summarize", functools.partial(substitute, fields))
+        combine = summaries.program(f"{name}_combine", combined, *earlier, *later)
+        self.exchanges.append(
+            Exchange(split, summarize, combine, total, summaries, node if node.op == "fold" else None)
+        )
+        self.program = _closed(Finish().program(self.program, inputs=()))

@@ -1,0 +1,233 @@
+"""Rebuilding a graph so that it computes only one device's window of an axis.
+
+The window starts at a store, a loop or a fold, and is pushed back through the graph by use, never by size:
+
+    store out[0:8, :] = exp(x[0:8, :]) @ w      ->      store out[2s:2s+2, :] = exp(x[2s:2s+2, :]) @ w
+
+Where an op mixes the elements of the axis, the whole value is computed and the window taken from it. So the rewrite is
+always sound, and what it could not narrow shows as an access outside the window.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+from lowering.ir import build, control
+from lowering.ir.nodes import Node, Region
+from lowering.ir.shapes import access, labels
+from lowering.ir.table import Kind
+from lowering.ir.types import Buffer, Dim
+
+Axis: TypeAlias = int | None
+"""The dimension of a value that is narrowed to the window; None for the whole value."""
+Demand: TypeAlias = tuple[Node, Axis]
+Place: TypeAlias = Callable[[Node, Sequence[Node]], tuple[Buffer, Sequence[Node]]]
+"""Given an old access and its new indices, the buffer and the indices that it should use."""
+
+
+def _stretching(nodes: Iterable[Node], axis: Axis) -> list[Axis]:
+    return [axis if axis is not None and x.rank and x.shape[axis] != 1 else None for x in nodes]
+
+
+def labelled_axes(node: Node, label: str) -> list[Axis]:
+    """Where a contraction's operands and masks have a label."""
+    own = [names.index(label) if label in names else None for names in labels(node)[:2]]
+    return [_stretching([arg], axis)[0] for arg, axis in zip(node.args, own * 2)]
+
+
+def _argument_axes(node: Node, axis: Axis) -> list[Axis] | None:
+    """The axes of the arguments that give this axis of the result, or None if it cannot be narrowed."""
+    if axis is None or node.op == "span":
+        return [None] * len(node.args)
+    if node.kind is Kind.ELEMENTWISE or node.op in ("broadcast", "load", "store"):
+        return _stretching(node.args, axis)
+    match node.op:
+        case "view":
+            return [node.attrs["dims"][axis]]
+        case "reduce":
+            return [[k for k in range(node.args[0].rank) if k not in node.attrs["axes"]][axis]]
+        case "cumulate" if axis != node.attrs["axis"]:
+            return [axis]
+        case "contract":
+            return labelled_axes(node, labels(node)[2][axis])
+        case "reshape" if node.args[0].shape[: axis + 1] == node.shape[: axis + 1]:
+            return [axis]
+        case "take":
+            x, count = node.args[0], len(access(node)[1])
+            passing = count + axis if x.rank > count and x.shape[count + axis] != 1 else None
+            return [passing, *_stretching(node.args[1:], axis)]
+        case "put" if axis >= (count := len(access(node)[1])):
+            return [axis, *_stretching(node.args[1:], axis - count)]
+    return None
+
+
+class Windows:
+    """`stores` gives the axis to narrow in some stores; `loops` and `fold` run over their window only.
+
+    A window is one `count`-th of its axis, or `step` long where that is given.
+    """
+
+    def __init__(
+        self,
+        shard: Node,
+        count: int,
+        place: Place,
+        *,
+        stores: Mapping[Node, int] | None = None,
+        loops: Iterable[Node] = (),
+        fold: Node | None = None,
+        step: int | None = None,
+    ) -> None:
+        self.shard, self.count, self.place, self.step = shard, count, place, step
+        self.stores, self.loops, self.fold = stores or {}, frozenset(loops), fold
+        self.whole: set[Node] = set()
+        """Control flow that is asked for one carried value in two ways, and so narrows none."""
+        self.demands: dict[Demand, None] = {}
+        self.fields: dict[Node, dict[int, Axis]] = {}
+        self.memo: dict[Demand, Node] = {}
+        self.results: dict[Node, dict[int, Node]] = {}
+        self.chunk: Node | None = None
+
+    def ask(self, demands: Iterable[Demand]) -> None:
+        """Names everything that will be wanted of `value`."""
+        roots = list(demands)
+        while conflicts := self._propagate(roots):
+            self.whole |= conflicts
+
+    def effects(self, region: Region) -> list[Demand]:
+        return [(effect, self.stores.get(effect)) for effect in region.effects if effect.op != "load"]
+
+    def _window(self, length: Dim) -> tuple[Node, Dim]:
+        step = self.step
+        if step is None:
+            assert isinstance(length, int)
+            step = length // self.count
+        offset = self.shard * step
+        if length == step * self.count:
+            return offset, step
+        return offset, build.minimum(build.maximum(build.index(length) - offset, 0), step)
+
+    def _is_chunk(self, node: Node) -> bool:
+        """Whether the node cuts a chunk from a source of the narrowed fold."""
+        if self.fold is None or node.op != "take" or len(node.args) != 3:
+            return False
+        index = node.args[2].args[0] if node.args[2].op == "view" else node.args[2]
+        return index.op == "span" and index.args[0] is self.fold.regions[0].params[0]
+
+    def _axes(self, node: Node, axis: Axis) -> list[Axis] | None:
+        return [0, None, None] if self._is_chunk(node) else _argument_axes(node, axis)
+
+    def _propagate(self, roots: Sequence[Demand]) -> set[Node]:
+        """Finds which axis of each carried value is narrowed, and returns the control flow where that is ambiguous."""
+        self.demands, self.fields = {}, {}
+        owners: dict[Node, tuple[Node, int]] = {}
+        pending, conflicts = list(roots), set()
+        while pending:
+            node, axis = demand = pending.pop()
+            if demand in self.demands:
+                continue
+            self.demands[demand] = None
+            if node.regions:
+                self.fields.setdefault(node, {})
+                owners.update({param: (node, k) for k, params in enumerate(control.carried(node)) for param in params})
+                tests = node.regions[0].results if node.op == "while" else ()
+                pending += [(x, None) for x in (*node.args[: control.HEAD[node.op]], *tests)]
+                pending += [effect for region in node.regions for effect in self.effects(region)]
+            elif node.op == "result" or node in owners:
+                owner, k = owners.get(node) or (node.args[0], node.attrs["index"])
+                if axis is not None and owner in self.whole:
+                    pending.append((node, None))
+                    continue
+                if self.fields.setdefault(owner, {}).setdefault(k, axis) != axis:
+                    conflicts.add(owner)
+                given = [*control.initial(owner)[k : k + 1], *(part.results[k] for part in control.yielding(owner))]
+                # The owner goes on top, so that its parameters are known before they are reached.
+                pending += [*((x, axis) for x in given), (owner, None)]
+            else:
+                axes = self._axes(node, axis)
+                pending += [(node, None)] if axes is None else zip(node.args, axes)
+                pending += [(length, None) for length in node.operands[len(node.args) :]]
+        return conflicts
+
+    def value(self, node: Node, axis: Axis = None) -> Node:
+        if (node, axis) not in self.memo:
+            with build.setting(source=node.source):
+                new = self.memo[node, axis] = self._rebuilt(node, axis)
+            if not new.name and new.op != "const":
+                new.name = node.name
+        return self.memo[node, axis]
+
+    def _length(self, length: Dim) -> Dim:
+        return length if isinstance(length, int) else build.dim(self.value(length))
+
+    def _rebuilt(self, node: Node, axis: Axis) -> Node:
+        if node.regions:
+            self._control(node)
+            return node
+        if node.op == "result" and self.fields[node.args[0]][node.attrs["index"]] == axis:
+            self.value(node.args[0])
+            return self.results[node.args[0]][node.attrs["index"]]
+        if node.op == "param" and axis is None:
+            return node
+        if (axes := self._axes(node, axis)) is None:
+            assert axis is not None
+            return build.take_along(self.value(node), axis, build.span(*self._window(self._length(node.shape[axis]))))
+        return self.remade(node, axes, axis)
+
+    def remade(self, node: Node, axes: Sequence[Axis], axis: Axis = None) -> Node:
+        args, attrs = [self.value(*demand) for demand in zip(node.args, axes)], dict(node.attrs)
+        if "shape" in attrs:
+            attrs["shape"] = shape = [*map(self._length, attrs["shape"])]
+            if axis is not None:
+                offset, shape[axis] = self._window(shape[axis])
+                args = [args[0] + offset] if node.op == "span" else args
+        if self._is_chunk(node):
+            assert self.chunk is not None
+            args[2] = build.view(self.chunk, node.args[2].attrs.get("dims", (0,)))
+        if "buffer" in attrs:
+            first = len(args) - len(access(node)[1])
+            attrs["buffer"], args[first:] = self.place(node, args[first:])
+        return build.emit(node.op, *args, **attrs)
+
+    def _control(self, node: Node) -> None:
+        """Carried values that nothing asks for are dropped."""
+        live = sorted(self.fields[node].items())
+        head = [self.value(arg) for arg in node.args[: control.HEAD[node.op]]]
+        offset = None
+        if node in self.loops or node is self.fold:
+            offset, length = self._window(build.dim(head[-1]))
+            head[-1] = build.index(length)
+
+        def body(region: Region) -> build.Body:
+            position = {param: k for k, params in enumerate(control.carried(node)) for param in params}
+            kept = [param for param in region.params if param not in position or position[param] in dict(live)]
+
+            def rebuilt(*params: Node) -> list[Node]:
+                for old, new in zip(kept, params, strict=True):
+                    self.memo[old, dict(live).get(position.get(old, -1))] = new
+                    new.name = old.name
+                if offset is not None and region is node.regions[0]:
+                    self.memo[kept[0], None] = params[0] + offset
+                    if node is self.fold:
+                        self.chunk = build.span(*params)
+                self.run(region)
+                if region not in control.yielding(node):
+                    return [self.value(test) for test in region.results]
+                return [self.value(region.results[k], axis) for k, axis in live]
+
+            return rebuilt
+
+        initial = [self.value(control.initial(node)[k], axis) for k, axis in live if node.op != "if"]
+        attrs = dict(node.attrs)
+        if "fields" in attrs:
+            attrs["fields"] = tuple(attrs["fields"][k] for k, _ in live if k < len(attrs["fields"]))
+        results = build.control(node.op, [*head, *initial], [*map(body, node.regions)], **attrs)
+        self.results[node] = {k: result for (k, _), result in zip(live, results)}
+
+    def run(self, region: Region) -> None:
+        """A load of written memory is made where it stood, in each form that is asked of it."""
+        for effect in region.effects:
+            for axis in (None, *range(max((x.rank for x in effect.args), default=0))):
+                if (effect, axis) in self.demands:
+                    self.value(effect, axis)
