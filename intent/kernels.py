@@ -79,7 +79,9 @@ class Kernel:
             if symbol not in symbols:
                 raise self._signature.error(f"there is no shape symbol '{symbol}'; {nearest(str(symbol), symbols)}")
         settings = {name: dict(value) if isinstance(value, Mapping) else value for name, value in settings.items()}
-        key = tuple((name, tuple(value.items()) if isinstance(value, dict) else value) for name, value in settings.items())
+        key = tuple(
+            (name, tuple(value.items()) if isinstance(value, dict) else value) for name, value in settings.items()
+        )
         if key not in self._variants:
             self._variants[key] = Kernel(self._function, {**self._settings, **settings})
         return self._variants[key]

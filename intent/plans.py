@@ -44,7 +44,9 @@ class Plan:
     `str(plan)` is the whole plan, and holds no array data.
     """
 
-    def __init__(self, program: Program, arrays: Sequence[Any] | None = None, declared: Signature | None = None) -> None:
+    def __init__(
+        self, program: Program, arrays: Sequence[Any] | None = None, declared: Signature | None = None
+    ) -> None:
         self.program = program
         self._signature = _signature(program, declared)
         self._accepted: set[Any] = set()
@@ -78,7 +80,7 @@ class Plan:
 
     @property
     def blocks(self) -> Blocks:
-        """Summed over the grid and all folds. Raises if the mask depends on an array of which only the shape is known."""
+        """Summed over the grid and all folds. Raises if the mask depends on an array that was given as a shape."""
         return self._census.blocks
 
     @property

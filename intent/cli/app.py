@@ -92,7 +92,9 @@ def check(
     json: Json = False,
 ) -> None:
     """Test the monoid laws, the back ends and the gradients."""
-    if not _work("running").check(subject, bindings or [], {"tile": tile, "chunk": chunk, "backend": backend}, cast, json):
+    if not _work("running").check(
+        subject, bindings or [], {"tile": tile, "chunk": chunk, "backend": backend}, cast, json
+    ):
         raise typer.Exit(1)
 
 
@@ -108,7 +110,9 @@ def bench(
     json: Json = False,
 ) -> None:
     """Measure time, GFLOP/s and memory."""
-    _work("timing").bench(subject, bindings or [], {"tile": tile, "chunk": chunk, "backend": backend}, cast, seconds, json)
+    _work("timing").bench(
+        subject, bindings or [], {"tile": tile, "chunk": chunk, "backend": backend}, cast, seconds, json
+    )
 
 
 @app.command()
@@ -150,7 +154,7 @@ def _message(error: Exception) -> str | None:
     if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
         return f"out of memory: {error}".removesuffix(": ")
     source = _users_line(error)
-    return source and str(IntentError(f"{type(error).__name__}: {error}", source))
+    return str(IntentError(f"{type(error).__name__}: {error}", source)) if source else None
 
 
 def main(args: Sequence[str] | None = None) -> None:

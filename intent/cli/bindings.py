@@ -23,7 +23,10 @@ from lowering.errors import IntentError
 from lowering.ir.types import BF16, BOOL, DTYPES, F32, FROM_NUMPY, I32, INDEX, DType
 
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
-_DTYPES = {**{dtype.name: own for dtype, own in FROM_NUMPY.items()}, **{k: x for k, x in DTYPES.items() if x is not INDEX}}
+_DTYPES = {
+    **{dtype.name: own for dtype, own in FROM_NUMPY.items()},
+    **{k: x for k, x in DTYPES.items() if x is not INDEX},
+}
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ def _number(name: str, text: str, kind: type) -> Any:
 
 
 def _constant(name: str, text: str, spec: ConstexprSpec, namespace: Mapping[str, Any]) -> Any:
-    """By the declared type if there is one; else a literal, a dtype, a name in the kernel's file, or the word itself."""
+    """By the declared type, or else as a literal, a name in the kernel's file, a dtype, or the word itself."""
     declared = typing.get_origin(spec.type) or spec.type
     if declared in (bool, int, float):
         return _number(name, text, declared)

@@ -54,7 +54,9 @@ def _run_file(path: Path) -> ModuleType:
         with contextlib.redirect_stdout(sys.stderr):  # the standard output may be JSON
             exec(code, vars(module))
     except SystemExit:
-        raise IntentError(f"'{path}' exits when it is imported: put its script under `if __name__ == '__main__':`") from None
+        raise IntentError(
+            f"'{path}' exits when it is imported: put its script under `if __name__ == '__main__':`"
+        ) from None
     return module
 
 
@@ -72,7 +74,11 @@ def _kernel_of(module: ModuleType, where: str, name: str | None) -> Kernel:
     if name is None:
         raise IntentError(f"name a kernel, as in {where}:KERNEL; there are: {', '.join(kernels) or 'none'}")
     if name not in kernels:
-        problem = f"'{name}' in {where} is not marked @intent.kernel" if name in vars(module) else f"{where} has no kernel '{name}'"
+        problem = (
+            f"'{name}' in {where} is not marked @intent.kernel"
+            if name in vars(module)
+            else f"{where} has no kernel '{name}'"
+        )
         raise IntentError(f"{problem}; {nearest(name, kernels)}")
     return kernels[name]
 

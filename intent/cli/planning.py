@@ -10,20 +10,22 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from lowering.backends.dispatch import make_plan
+from lowering.passes.pipeline import PASSES
 from rich.console import Console
 from rich.text import Text
 
 from intent.cli.bindings import Request, request
 from intent.plans import Plan
+from intent.runtime.call import Call
 from intent.runtime.signature import nearest
 from intent.tools import blockmap
 from intent.tools.files import write_text
+from intent.tools.records import tuned
 from lowering.analysis.schedule import stages
-from lowering.backends.dispatch import make_plan
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.limits import deep_recursion
-from lowering.passes.pipeline import PASSES
 from lowering.text.printer import show
 
 _TRACED = "traced"
@@ -50,10 +52,11 @@ def _compiled(asked: Request, stage: str | None, grad: bool) -> tuple[Program, l
     if stage is not None and stage != _TRACED and stage not in PASSES:
         raise IntentError(f"there is no stage '{stage}'; {nearest(stage, [_TRACED, *PASSES])}")
     call, arrays = asked.kernel._prepare((), asked.arguments)
-    program = call.gradient()[1] if grad else call.program
+    options = tuned(call.program, asked.kernel._options)[1]
+    program = Call(call.program, options).gradient()[1] if grad else call.program
     if stage != _TRACED:
         with deep_recursion():
-            program = make_plan(program, call.options, jax.default_backend(), stage)
+            program = make_plan(program, options, jax.default_backend(), stage)
     given = {(x.name, x.dtype, x.shape): array for x, array in zip(call.program.inputs, arrays)}
     return program, [given.get((x.name, x.dtype, x.shape)) for x in program.inputs]
 

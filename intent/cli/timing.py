@@ -63,15 +63,18 @@ def _rate(value: float, limit: float | None, unit: str, what: str) -> str:
     return f"{value:,.1f} {unit}" + (f", {value / limit:.0%} of this machine's {what} ({limit:,.0f})" if limit else "")
 
 
-def bench(spec: str, bindings: Sequence[str], options: Mapping[str, Any], cast: bool, seconds: float, as_json: bool) -> None:
+def bench(
+    spec: str, bindings: Sequence[str], options: Mapping[str, Any], cast: bool, seconds: float, as_json: bool
+) -> None:
     with request(spec, bindings, options, cast) as asked:
         plan = asked.plan.given(*next(candidates(asked.plan.program, asked.plan._arrays)).arrays)
         found = {**_measure(plan, seconds), "generated": asked.absent}
     if as_json:
         return print(json.dumps(found, indent=2))
     arithmetic = found["gflops"] and _rate(found["gflops"], found["limit_gflops"], "GFLOP/s", "FMA limit")
+    best, median = duration(found["seconds"]), duration(found["median_seconds"])
     rows = {
-        "time": f"{duration(found['seconds'])}, the best of {found['calls']:,}; median {duration(found['median_seconds'])}",
+        "time": f"{best}, the best of {found['calls']:,}; median {median}",
         "first call": f"{duration(found['first_call_seconds'])}, with compiling",
         "contractions": arithmetic,
         "arrays": _rate(found["gbs"], found["limit_gbs"], "GB/s if each is moved once", "bandwidth"),
@@ -91,7 +94,9 @@ def _trial(trial: tuning.Trial) -> dict[str, Any]:
     return {"tile": trial.choice[0], "chunk": trial.choice[1], "seconds": seconds, "rejected": trial.rejected or None}
 
 
-def tune(spec: str, bindings: Sequence[str], options: Mapping[str, Any], cast: bool, budget: float, as_json: bool) -> None:
+def tune(
+    spec: str, bindings: Sequence[str], options: Mapping[str, Any], cast: bool, budget: float, as_json: bool
+) -> None:
     console = Console(stderr=True)
     columns = TextColumn("tuning"), BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
     with request(spec, bindings, options, cast) as asked:
@@ -103,15 +108,23 @@ def tune(spec: str, bindings: Sequence[str], options: Mapping[str, Any], cast: b
         named = dict(zip((parameter.name for parameter in kernel._signature.passed), values))
         arrays = next(candidates(program, [named[buffer.name] for buffer in program.inputs])).arrays
         # Drawing only between candidates keeps the bar's thread out of their times.
-        with Progress(*columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal) as bar:
+        with Progress(
+            *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+        ) as bar:
             task = bar.add_task("compiling", total=budget)
 
             def progress(spent: float, best: tuning.Trial) -> None:
-                bar.update(task, completed=spent, description=f"{duration(best.seconds)}: {_choice(best)}", refresh=True)
+                bar.update(
+                    task, completed=spent, description=f"{duration(best.seconds)}: {_choice(best)}", refresh=True
+                )
 
             outcome = tuning.tune(program, kernel._options, arrays, budget, progress)
     if as_json:
-        trials = {"untuned": _trial(outcome.untuned), "best": _trial(outcome.best), "trials": list(map(_trial, outcome.trials))}
+        trials = {
+            "untuned": _trial(outcome.untuned),
+            "best": _trial(outcome.best),
+            "trials": list(map(_trial, outcome.trials)),
+        }
         return print(json.dumps({"kernel": program.name, **trials, "record": str(outcome.record)}, indent=2))
     rejected = [trial for trial in outcome.trials if trial.rejected]
     gain = outcome.untuned.seconds / outcome.best.seconds

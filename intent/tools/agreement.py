@@ -37,7 +37,7 @@ def _same(a: Array, b: Array) -> Array:
 
 
 def mismatch(found: Any, expected: Array, share: float, roundings: Sequence[Array] = ()) -> Array:
-    """Where `found` is wrong. `roundings` are other right answers, which show how far rounding can move each element."""
+    """Where `found` is wrong. `roundings` are other right answers, which show how far rounding can go."""
     if expected.dtype.kind in "biu":
         return np.logical_and.reduce([np.asarray(found) != expected, *(other == expected for other in roundings)])
     found, expected, *others = (np.asarray(x).astype(np.float64) for x in (found, expected, *roundings))
@@ -99,7 +99,9 @@ def check_gradients(expected: Expected, run: Callable[..., Sequence[Any]], share
 
     random = np.random.default_rng(0)
     finite = [np.isfinite(expected.exact[k]) for k in outputs]
-    cotangents = [(random.standard_normal(x.shape) * x).astype(program.outputs[k].dtype.numpy) for k, x in zip(outputs, finite)]
+    cotangents = [
+        (random.standard_normal(x.shape) * x).astype(program.outputs[k].dtype.numpy) for k, x in zip(outputs, finite)
+    ]
     weights = [cotangent.astype(np.float64) for cotangent in cotangents]
     try:
         gradients = jax.vjp(function, *(arrays[k] for k in inputs))[1](cotangents)

@@ -92,5 +92,8 @@ def svg(title: str, blocks: Blocks, folds: Sequence[Fold], most: int = 128) -> s
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
         'font-family="sans-serif" font-size="12" fill="#1c2430" shape-rendering="crispEdges" role="img">'
     )
-    backdrop = [f"<title>{html.escape(title)}: {blocks}</title>", f'<rect width="{width}" height="{height}" fill="white"/>']
+    backdrop = [
+        f"<title>{html.escape(title)}: {blocks}</title>",
+        f'<rect width="{width}" height="{height}" fill="white"/>',
+    ]
     return "\n".join([head, *backdrop, *parts, "</svg>\n"])

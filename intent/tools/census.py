@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,10 @@ from intent.tools.points import Carried, Memory, Points
 from lowering.analysis.schedule import Block, Step, schedule, stages
 from lowering.backends.reference import Array, Interpreter, every
 from lowering.ir import control
+from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.shapes import label_sizes
+from lowering.ir.types import Dim
 from lowering.limits import deep_recursion
 
 KINDS = ("full", "mixed")
@@ -55,7 +57,6 @@ class Fold:
     chunks: int
     axis: Node
     """The counter of that grid axis."""
-    counts: Counter[str] = field(default_factory=Counter)
     varies_with: tuple[str, ...] = ()
     """Other counters that change the map. It is drawn for their first values."""
 
@@ -80,8 +81,12 @@ class Census:
     """Those that have a map."""
 
 
+def _size(lengths: Iterable[Dim]) -> int:
+    return math.prod(map(upper, lengths))
+
+
 def _is_marked(node: Node) -> bool:
-    return bool(node.attrs.get("blocks")) or node.attrs.get("chunks") is not None
+    return bool(node.attrs.get("blocks")) or "chunks" in node.attrs
 
 
 def _tally(counts: Counter[str]) -> Blocks:
@@ -114,7 +119,7 @@ class _Walk:
     def run(self) -> None:
         with np.errstate(all="ignore"), deep_recursion():
             body = schedule(self.plan)
-            sizes = [math.prod(type.shape) for node in postorder(self.controls(body)) for type in node.types]  # type: ignore[arg-type]
+            sizes = [_size(type.shape) for node in postorder(self.controls(body)) for type in node.types]
             self.batch = max(1, _BATCH_ELEMENTS // max([1, *sizes]))
             for step in self.leads(body):
                 self.step(step, Points(self.memory, step.node, np.ones(1, np.int64), {}))
@@ -177,9 +182,10 @@ class _BlockWalk(_Walk):
         blocks = int((points.weight * trips).sum())
         self.counts[kind] += blocks
         fold = self.current
+        if fold is None:  # its length is a runtime value, so it has no map and is not said to skip anything
+            self.counts["all"] += blocks
         if fold is None or not blocks:
             return
-        fold.counts[kind] += blocks
         others = [x for x in points.counters if x is not fold.axis and x is not self.tested]
         fold.varies_with = tuple(counter.name or "i" for counter in others)
         shown = np.logical_and.reduce([trips > 0, *(points.counters[x] == x.attrs["bounds"][0] for x in others)])
@@ -187,13 +193,14 @@ class _BlockWalk(_Walk):
 
     def loop(self, step: Step, points: Points, begin: Array, trips: Array) -> None:
         node, attrs = step.node, step.node.attrs
+        if "chunks" in attrs:
+            self.current = None
         if attrs.get("chunks") is not None:
             self.counts["all"] += attrs["chunks"] * int(points.weight.sum())
             if node not in self.folds:
                 axis, tiles = self.axes[points.stage]
                 self.folds[node] = Fold(tiles, attrs["chunks"], axis)
             self.current = self.folds[node]
-            self.current.counts["all"] += attrs["chunks"] * int(points.weight.sum())
         if attrs.get("blocks") in KINDS:
             self.count(attrs["blocks"], points, begin, trips)
         outer = self.tested
@@ -213,19 +220,30 @@ class _BlockWalk(_Walk):
 class _CountingRun(Interpreter):
     def __init__(self, plan: Program, arrays: Sequence[Any]) -> None:
         memory = Memory(plan, arrays)
-        super().__init__({buffer: memory.allocate(buffer) for buffer in plan.inputs + plan.outputs + plan.temporaries}, every(1))
+        super().__init__(
+            {buffer: memory.allocate(buffer) for buffer in plan.inputs + plan.outputs + plan.temporaries}, every(1)
+        )
         self.counts: Counter[str] = Counter()
         self.kinds: dict[Region, str | None] = {}
+        self.fixed = False
+        """Whether the fold that is running has a fixed number of chunks."""
 
     def control(self, node: Node, args: list[Array]) -> list[Array]:
         self.counts["all"] += node.attrs.get("chunks") or 0
-        blocks = node.attrs.get("blocks")
+        self.fixed = node.attrs["chunks"] is not None if "chunks" in node.attrs else self.fixed
+        blocks = "grid" if node.attrs.get("grid") else node.attrs.get("blocks")
         self.kinds.update(zip(node.regions, blocks if isinstance(blocks, tuple) else [blocks]))
         return super().control(node, args)
 
     def call(self, region: Region, args: Sequence[Any]) -> list[Array]:
-        self.counts[self.kinds.get(region) or ""] += 1
-        return super().call(region, args)
+        kind, fixed = self.kinds.get(region), self.fixed
+        if kind in KINDS:
+            self.counts.update([kind] if fixed else [kind, "all"])
+        if kind == "grid":  # the reference would compute once what every core must compute for itself
+            self.frames = [(bound, {x: own[x] for x in bound if x in own}) for bound, own in self.frames]
+        results = super().call(region, args)
+        self.fixed = fixed
+        return results
 
 
 def count_by_running(plan: Program, arrays: Sequence[Any]) -> Blocks:
@@ -250,7 +268,7 @@ def take_census(plan: Program, arrays: Sequence[Any]) -> Census:
 
 
 def _flops(node: Node) -> int:
-    return 2 * math.prod(label_sizes(node).values()) if node.op == "contract" else 0  # type: ignore[arg-type]
+    return 2 * _size(label_sizes(node).values()) if node.op == "contract" else 0
 
 
 class _FlopWalk(_Walk):

@@ -13,6 +13,7 @@ from intent.runtime.call import Call
 from intent.tools.agreement import Expected, check_gradients, rounding
 from intent.tools.exact import Exact
 from intent.tools.laws import CHUNK, Laws, differing, element, first_place
+from intent.tools.records import tuned
 from intent.tools.report import Failure, Report
 from intent.tools.samples import FLOATS, ORDINARY, Sample, candidates, is_shape
 from lowering.backends.reference import Array, at_random
@@ -101,7 +102,7 @@ def _check_compiled(program: Program, options: Options, sample: Sample, exact: l
 def check(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Report:
     """Tests the laws of a kernel's folds and scans, then its back ends and gradients against the reference.
 
-    Takes the kernel's own arguments. For each `jax.ShapeDtypeStruct` among them it generates arrays, with awkward values.
+    Takes the kernel's own arguments. For each `jax.ShapeDtypeStruct` it generates arrays, with awkward values.
     """
     if not isinstance(kernel, Kernel):
         raise IntentError(f"intent.check takes a function marked @intent.kernel, not {type(kernel).__name__}")
@@ -112,7 +113,7 @@ def check(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Report:
     with deep_recursion():
         run = _check_laws(call.program, given, report)
         if run is not None and report.ok:
-            _check_compiled(call.program, call.options, *run, report)
+            _check_compiled(call.program, tuned(call.program, kernel._options)[1], *run, report)
         elif run is not None:
             report.skipped.append("back ends and gradients, which mean nothing until the laws hold")
     return report

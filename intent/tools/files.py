@@ -22,7 +22,16 @@ from lowering.ir.types import BF16
 
 Array = np.ndarray[Any, Any]
 ARRAY_FORMATS = (".npz", ".safetensors", ".npy")
-_DAMAGED = (ValueError, EOFError, MemoryError, SyntaxError, RuntimeError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
+_DAMAGED = (
+    ValueError,
+    EOFError,
+    MemoryError,
+    SyntaxError,
+    RuntimeError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def _unreadable(path: Path, error: OSError) -> IntentError:
@@ -151,14 +160,16 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> dict[str, Array]:
     check_destination(path, list(arrays))
     suffix = path.suffix.lower()
     widen = suffix != ".safetensors"
-    stored = {name: np.asarray(x, np.float32 if widen and x.dtype == BF16.numpy else None, "C") for name, x in arrays.items()}
+    stored = {
+        name: np.asarray(x, np.float32 if widen and x.dtype == BF16.numpy else None, "C") for name, x in arrays.items()
+    }
     with replacing(path) as file:
         if suffix == ".safetensors":
             from safetensors.numpy import save
 
             file.write(save(stored))
         elif suffix == ".npy":
-            np.save(file, *stored.values())
+            np.save(file, next(iter(stored.values())))
         else:
             # np.savez takes names as keywords, and would mistake a result called `file` for its own argument.
             with zipfile.ZipFile(file, "w") as archive:

@@ -7,6 +7,7 @@ difference counts only if running the kernel again from each side shows it in an
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -81,7 +82,7 @@ class _Visit:
         return self.run.call(self.monoid.summarize, [start, end - start, *carried])
 
     def parts(self, cuts: Cuts) -> list[Summary]:
-        return [self.summarize(start, end) for start, end in zip(cuts, cuts[1:])]
+        return [self.summarize(start, end) for start, end in itertools.pairwise(cuts)]
 
     def combine(self, earlier: Summary, later: Summary) -> Summary:
         return self.run.call(self.monoid.combine, [*earlier, *later])
@@ -91,7 +92,7 @@ class _Visit:
         count = len(self.identity)
         prefix = self.summarize(max(cuts[0] - 3, 0), cuts[0]) if cuts[0] else self.identity
         carried = [*prefix, *self.args[self.head + count :]]
-        for start, end in zip(cuts, cuts[1:]):
+        for start, end in itertools.pairwise(cuts):
             carried = self.run.call(self.monoid.node.regions[0], [start, end - start, *carried])
         return carried[count:]
 
@@ -120,22 +121,35 @@ def _from_the_right(visit: _Visit, cuts: Cuts) -> Summary:
     return visit.combine(a, visit.combine(b, c))
 
 
-# fmt: off
 _LAWS = (
-    _Law("identity", 1, ("combine(identity, a)", lambda v, cuts: v.combine(v.identity, _whole(v, cuts))), ("a", _whole)),
-    _Law("identity", 1, ("combine(a, identity)", lambda v, cuts: v.combine(_whole(v, cuts), v.identity)), ("a", _whole)),
-    _Law("associativity", 3, ("combine(combine(a, b), c)", _from_the_left), ("combine(a, combine(b, c))", _from_the_right)),
+    _Law(
+        "identity", 1, ("combine(identity, a)", lambda v, cuts: v.combine(v.identity, _whole(v, cuts))), ("a", _whole)
+    ),
+    _Law(
+        "identity", 1, ("combine(a, identity)", lambda v, cuts: v.combine(_whole(v, cuts), v.identity)), ("a", _whole)
+    ),
+    _Law(
+        "associativity",
+        3,
+        ("combine(combine(a, b), c)", _from_the_left),
+        ("combine(a, combine(b, c))", _from_the_right),
+    ),
     _Law("summarize", 2, ("combine(a, b)", _from_the_left), ("summarize of the joined chunk", _whole)),
-    _Law("emit", 2, ("emit of two chunks, with apply between them", _Visit.emitted),
-         ("emit of the joined chunk", lambda v, cuts: v.emitted((cuts[0], cuts[-1])))),
+    _Law(
+        "emit",
+        2,
+        ("emit of two chunks, with apply between them", _Visit.emitted),
+        ("emit of the joined chunk", lambda v, cuts: v.emitted((cuts[0], cuts[-1]))),
+    ),
 )
-# fmt: on
 
 
 def tolerance_of(program: Program) -> float:
     """In f64 only the constants are rounded: `exp(x)` and `exp2(x * LOG2E)` differ by the error of LOG2E."""
     constants = (node for node in postorder(program.body.roots) if node.op == "const" and node.dtype.is_float)
-    rounded = (node.dtype for node in constants if 2**-10 < abs(node.attrs["value"]) < 8 and node.attrs["value"] % 2**-4)
+    rounded = (
+        node.dtype for node in constants if 2**-10 < abs(node.attrs["value"]) < 8 and node.attrs["value"] % 2**-4
+    )
     return max([1e-4, *(8 * float(ml_dtypes.finfo(dtype.numpy).eps) for dtype in rounded)])
 
 
@@ -159,7 +173,9 @@ def first_place(wrong: Array) -> tuple[int, ...]:
 def element(x: Array, place: tuple[int, ...]) -> str:
     """The element of `x` that belongs with `place` in a field of another shape, as far as the shapes tell."""
     rest = x[place[: x.ndim]] if all(k < n for k, n in zip(place, x.shape)) else x
-    shown = [f"{value:.6g}" if isinstance(value, float) else str(value) for value in rest.ravel()[:_LONGEST_SHOWN].tolist()]
+    shown = [
+        f"{value:.6g}" if isinstance(value, float) else str(value) for value in rest.ravel()[:_LONGEST_SHOWN].tolist()
+    ]
     return shown[0] if not rest.ndim else "[" + ", ".join(shown + ["..."] * (rest.size > _LONGEST_SHOWN)) + "]"
 
 
@@ -296,7 +312,9 @@ def _confirmed(program: Program, sample: Sample, suspect: _Suspect, tolerance: f
             pair[k != position] for k, pair in enumerate(zip(law.left[1](visit, cuts), law.right[1](visit, cuts)))
         ]
 
-    return [failure for k, failure in suspect.failures.items() if _shows(program, sample, suspect, with_field(k), tolerance)]
+    return [
+        failure for k, failure in suspect.failures.items() if _shows(program, sample, suspect, with_field(k), tolerance)
+    ]
 
 
 class Laws:
@@ -304,7 +322,9 @@ class Laws:
 
     def __init__(self, program: Program) -> None:
         self.program, self.tolerance = program, tolerance_of(program)
-        self.monoids = [monoid for node in postorder(program.body.roots) if node.regions and (monoid := Monoid.of(node))]
+        self.monoids = [
+            monoid for node in postorder(program.body.roots) if node.regions and (monoid := Monoid.of(node))
+        ]
         self.tried: set[tuple[Node, str]] = set()
         self.failures: dict[tuple[Node, str], list[Failure]] = {}
 

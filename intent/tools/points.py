@@ -32,18 +32,22 @@ class Memory:
 
     def allocate(self, buffer: Buffer) -> Array:
         if buffer not in self.arrays:
-            if buffer.writable:
+            if buffer.home is not buffer:
+                self.arrays[buffer] = self.allocate(buffer.home)
+            elif buffer.writable:
                 first = self.allocate(buffer.initial) if buffer.initial else np.zeros(buffer.shape, buffer.dtype.numpy)
                 self.arrays[buffer] = np.array(first, order="C")
             elif is_shape(self.given[buffer]):
-                raise IntentError(f"which blocks run depends on the values of '{buffer.name}', and only its shape was given")
+                raise IntentError(
+                    f"which blocks run depends on the values of '{buffer.name}', and only its shape was given"
+                )
             else:
                 self.arrays[buffer] = np.asarray(self.given[buffer])
         return self.arrays[buffer]
 
     def read(self, buffer: Buffer, stage: Node) -> Array:
         """What `stage` finds in a buffer."""
-        writers = [other for other in self.stages if buffer in self.writes[other]]
+        writers = [other for other in self.stages if buffer.home in self.writes[other]]
         if writers and self.stages.index(writers[-1]) >= self.stages.index(stage):
             raise Carried
         for writer in writers:
@@ -112,7 +116,10 @@ class Points:
         attrs, rank = node.attrs, node.rank
         if node.op == "const":
             return np.asarray([attrs["value"]], node.dtype.numpy)
-        if node.op not in ("span", "view", "broadcast", "reshape", "reduce", "load") and node.kind is not Kind.ELEMENTWISE:
+        if (
+            node.op not in ("span", "view", "broadcast", "reshape", "reduce", "load")
+            and node.kind is not Kind.ELEMENTWISE
+        ):
             return self.one_by_one(node)
         args = [self.value(arg) for arg in node.args]
         array = OPS[node.op].array

@@ -43,8 +43,9 @@ def device() -> str:
 def _key(program: Program, options: Options) -> dict[str, str | None]:
     from lowering.text.printer import show
 
+    text = show(dataclasses.replace(program, notes=()))  # it holds the shapes too
     return {
-        "program": hashlib.sha256(show(program).encode()).hexdigest(),  # the text holds the shapes
+        "program": hashlib.sha256(text.encode()).hexdigest(),
         "device": device(),
         "backend": options.backend,
         "target": options.target,
@@ -65,7 +66,9 @@ def save(program: Program, options: Options, tile: int | None, chunk: int | None
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise IntentError(f"cannot create '{path.parent}': {error.strerror}; set INTENT_CACHE to another folder") from None
+        raise IntentError(
+            f"cannot create '{path.parent}': {error.strerror}; set INTENT_CACHE to another folder"
+        ) from None
     shapes = {buffer.name: f"{buffer.dtype}{list(buffer.shape)}" for buffer in program.inputs}
     record = {"version": VERSION, "key": key, "shapes": shapes, "tile": tile, "chunk": chunk, "seconds": seconds}
     write_text(path, json.dumps(record, indent=2) + "\n")
@@ -98,7 +101,9 @@ def tuned(program: Program, options: Options) -> tuple[Program, Options]:
     except FileNotFoundError:
         return program, options
     except (OSError, ValueError, RecursionError) as error:
-        warnings.warn(f"ignoring the tuning record {path}: {error}; run `intent tune` again, or delete it", stacklevel=4)
+        warnings.warn(
+            f"ignoring the tuning record {path}: {error}; run `intent tune` again, or delete it", stacklevel=4
+        )
         return program, options
     sizes = ", ".join(f"{name} {size or 'left to the compiler'}" for name, size in choice.items())
     note = f"tuned: {sizes}, from the tuning record {path.name}"

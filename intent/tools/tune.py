@@ -83,7 +83,9 @@ class _Search:
 
     def choices(self) -> Iterator[Choice]:
         """Always the untried choice nearest to the best so far."""
-        longest = max((length for buffer in self.program.inputs + self.program.outputs for length in buffer.shape), default=1)
+        longest = max(
+            (length for buffer in self.program.inputs + self.program.outputs for length in buffer.shape), default=1
+        )
         sizes = [size for size, before in zip(_SIZES, (0, *_SIZES)) if before < longest]
         own = [self.plan.settings.get(name) for name in ("tile", "chunk")]
         axes = [sizes if isinstance(size, int) else [None] for size in own]

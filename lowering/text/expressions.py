@@ -10,8 +10,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from lark import Tree
-
 from lowering.errors import IntentError, Source
 from lowering.ir import build
 from lowering.ir.nodes import Node
@@ -19,11 +17,10 @@ from lowering.ir.shapes import require
 from lowering.ir.structural import REDUCTIONS
 from lowering.ir.table import OPS, Kind
 from lowering.ir.types import BOOL, DTYPES, INDEX, Buffer, DType, Shape, Type
-from lowering.text.grammar import Document
+from lowering.text.grammar import Document, Syntax
 from lowering.text.syntax import INFIX, MASKS, UNARY, literal_dtype
 from lowering.text.verifier import check_signature, check_size, is_inside
 
-Syntax: TypeAlias = Tree[Any]
 Number: TypeAlias = bool | int | float
 
 MAX_NESTING = 400
@@ -99,7 +96,7 @@ class Expressions:
 
     def attribute(self, tree: Syntax) -> Any:
         with self.at(tree):
-            first = tree.children[0] if tree.children else None
+            first = tree.children[0] if tree.children else ""
             if tree.data == "tuple":
                 return tuple([self.attribute(part) for part in tree.children])
             if tree.data == "name" and first in DTYPES:
@@ -207,7 +204,9 @@ class Expressions:
         numbers = [self.number(part) if k or op != "select" else None for k, part in enumerate(parts)]
         operands = [self.value(part) if number is None else number for part, number in zip(parts, numbers)]
         dtype = next((x.dtype for x in operands[op == "select" :] if isinstance(x, Node)), None)
-        return self.emit(op, [x if isinstance(x, Node) else _literal(x, dtype or literal_dtype(x)) for x in operands], attrs)
+        return self.emit(
+            op, [x if isinstance(x, Node) else _literal(x, dtype or literal_dtype(x)) for x in operands], attrs
+        )
 
     def call(self, tree: Syntax) -> Node:
         name = str(tree.children[0])
@@ -254,7 +253,9 @@ class Expressions:
     def access(self, buffer: Buffer, parts: Sequence[Syntax], stored: Node | None = None, adds: bool = False) -> Node:
         op = "load" if stored is None else "store"
         plain, masks, attrs = self.arguments(op, parts)
-        require(len(plain) == len(buffer.shape), f"{len(plain)} indices for '{buffer.name}', of rank {len(buffer.shape)}")
+        require(
+            len(plain) == len(buffer.shape), f"{len(plain)} indices for '{buffer.name}', of rank {len(buffer.shape)}"
+        )
         require("buffer" not in attrs and not (adds and "combine" in attrs), "an attribute is given twice")
         sliced = [k for k, part in enumerate(plain) if part.data in ("whole", "slice")]
         indices = []

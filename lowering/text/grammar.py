@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, cast
 
-from lark import Lark, Token, Tree, UnexpectedInput, UnexpectedToken
+from lark import Lark, Token, UnexpectedInput, UnexpectedToken
 from lark.indenter import DedentError, Indenter
 
 from lowering.errors import IntentError
@@ -22,6 +22,14 @@ _WORDS = {
 }  # fmt: skip
 _MOST_LISTED = 4
 _WIDEST_QUOTE = 100
+
+
+class Syntax(Protocol):
+    """A node of the syntax tree. The rule named `data` says which children are trees, tokens or None."""
+
+    data: str
+    children: list[Any]
+    meta: Any
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,7 @@ class Document:
 
 class _Indenter(Indenter):
     NL_type, INDENT_type, DEDENT_type = "_NL", "_INDENT", "_DEDENT"
-    OPEN_PAREN_types, CLOSE_PAREN_types = ["LPAR", "LSQB"], ["RPAR", "RSQB"]  # noqa: RUF012 (lark's interface)
+    OPEN_PAREN_types, CLOSE_PAREN_types = ["LPAR", "LSQB"], ["RPAR", "RSQB"]
     tab_len = 8
 
     def handle_NL(self, token: Token) -> Iterator[Token]:
@@ -91,10 +99,14 @@ def _complaint(error: UnexpectedInput) -> str:
     token = error.token
     found = _WORDS[token.type] if token.type[0] in "_$" and token.type in _WORDS else repr(token[:_WIDEST_QUOTE])
     expected = sorted(set(map(_describe, error.expected)))
-    return f"expected {' or '.join(expected)}, but found {found}" if len(expected) <= _MOST_LISTED else f"did not expect {found}"
+    return (
+        f"expected {' or '.join(expected)}, but found {found}"
+        if len(expected) <= _MOST_LISTED
+        else f"did not expect {found}"
+    )
 
 
-def syntax_tree(document: Document) -> Tree[Any]:
+def syntax_tree(document: Document) -> Syntax:
     version = re.match(r"\s*intent[ \t]+plan[ \t]+([0-9]{1,9})\b", document.text)
     if version is None:
         raise document.error(f"this is not a plan, whose first line is '{FIRST_LINE}'", 1, 1)
@@ -102,7 +114,7 @@ def syntax_tree(document: Document) -> Tree[Any]:
         message = f"this plan has format {version[1]}, and this Intent reads format {VERSION}: lower the kernel again"
         raise document.error(message, version[0].count("\n") + 1, 1)
     try:
-        return _lark().parse(document.text)
+        return cast(Syntax, _lark().parse(document.text))
     except DedentError as error:
         raise document.error("this indentation matches no outer block", *error.args) from None
     except UnexpectedInput as error:

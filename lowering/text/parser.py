@@ -12,8 +12,8 @@ from lowering.ir.shapes import require
 from lowering.ir.table import OPS
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
-from lowering.text.expressions import Expressions, Syntax
-from lowering.text.grammar import Document, syntax_tree
+from lowering.text.expressions import Expressions
+from lowering.text.grammar import Document, Syntax, syntax_tree
 from lowering.text.printer import is_shared
 from lowering.text.syntax import ITERATORS, NUMBERED, REGIONS, UNNAMED, stem
 from lowering.text.verifier import check_signature, check_size, verify
@@ -98,7 +98,9 @@ class _Statements(Expressions):
             require(word in ITERATORS, f"a for loop runs over one of {', '.join(ITERATORS)}, not over {word}")
             op, implied = ITERATORS[word]
             plain, _, attrs = self.arguments(op, head.children[1:])
-            require(len(plain) == control.HEAD[op], f"{word} takes {'a begin and an end' if op == 'loop' else 'a length'}")
+            require(
+                len(plain) == control.HEAD[op], f"{word} takes {'a begin and an end' if op == 'loop' else 'a length'}"
+            )
             args = [self.value(part) for part in (*plain, *(carry.children[1] for carry in _carries(block)))]
             attrs, bodies = {**attrs, **implied}, [(block, names.children)]
         else:
@@ -123,19 +125,26 @@ class _Statements(Expressions):
         require(all(isinstance(length, int) for length in type.shape), f"'{name}' needs a fixed shape")
         check_size(type.shape, f"'{name}'")
         initial = cast(Buffer, self.lookup(first)) if first is not None else None
-        buffer = Buffer(stem(name), type.dtype, cast(tuple[int, ...], type.shape), role.children[0] != "in", initial)
+        writable = role.children[0] in ("out", "temporary")
+        require(
+            writable or (first is None) == (role.children[0] == "in"),
+            "a finished buffer has a source, and an input none",
+        )
+        buffer = Buffer(stem(name), type.dtype, cast(tuple[int, ...], type.shape), writable, initial)
         self.declare(name, buffer)
         return buffer
 
     def program(self, tree: Syntax) -> Program:
         _, name, buffers, attributes, block = tree.children
-        roles: dict[str, list[Buffer]] = {"in": [], "out": [], "temporary": []}
+        roles: dict[str, list[Buffer]] = {"in": [], "out": [], "temporary": [], "finished": []}
         for part in buffers.children:
             with self.at(part):
                 roles[part.children[0].children[0]].append(self.parameter(part))
         settings = self.attributes(attributes)
         with self.at(attributes or tree):
-            require(all(isinstance(x, str | int) for x in settings.values()), "a setting is a string, an integer or a bool")
+            require(
+                all(isinstance(x, str | int) for x in settings.values()), "a setting is a string, an integer or a bool"
+            )
         with self.at(block):
             body = self.region(block, (), ())
         return Program(stem(name), tuple(roles["in"]), tuple(roles["out"]), body, self.document.notes, settings)

@@ -17,7 +17,7 @@ from lowering.analysis.schedule import Block, Step, place
 from lowering.ir import control
 from lowering.ir.nodes import Node, Program, cached
 from lowering.ir.table import Kind
-from lowering.ir.types import Buffer, Type
+from lowering.ir.types import INDEX, Buffer, Type
 from lowering.limits import deep_recursion
 from lowering.text.spelling import Hole, Pieces, annotation, call, joined, keywords, spell
 from lowering.text.syntax import FIRST_LINE, ITERATORS, KEYWORDS, NUMBERED, REGIONS, UNNAMED
@@ -45,8 +45,9 @@ def _author_name(node: Node) -> str:
 
 
 def _is_notation(node: Node) -> bool:
-    """Nodes that compute nothing, and read best spelled out wherever they are used."""
-    return node.op == "const" or (node.op in ("view", "broadcast", "span") and not _author_name(node))
+    """Nodes that compute next to nothing, and read best spelled out wherever they are used: `tile * 64` is one."""
+    is_offset = node.op == "mul" and node.type == Type(INDEX) and [arg.op for arg in node.args] == ["param", "const"]
+    return node.op == "const" or ((is_offset or node.op in ("view", "broadcast", "span")) and not _author_name(node))
 
 
 def _holes(pieces: Pieces) -> Iterator[Node]:
@@ -92,8 +93,7 @@ class _Lines:
             return False
         if node.op in ("param", "result") or node.effect or node in self.reused or _author_name(node):
             return True
-        heavy = node.kind is Kind.CONTRACT or (node.op == "load" and node.rank > 0)
-        return heavy or self.width(node) > _NESTED_WIDTH
+        return node.kind is Kind.CONTRACT or self.width(node) > _NESTED_WIDTH
 
     def _width(self, node: Node) -> int:
         pieces = spell(node)[0]
@@ -177,7 +177,9 @@ class _Printer:
         for position, stem in enumerate(stems):
             result = self.lines.results.get((node, position))
             stem = stem or _author_name(control.yielding(node)[0].results[position])
-            targets.append("_" if result is None else scope.bind((node, position), _author_name(result) or stem or UNNAMED))
+            targets.append(
+                "_" if result is None else scope.bind((node, position), _author_name(result) or stem or UNNAMED)
+            )
         return [", ".join(targets) + " = " + out[0], *out[1:]] if targets else out
 
     def branch(self, step: Step, scope: _Scope) -> list[str]:
@@ -190,7 +192,9 @@ class _Printer:
     def loop(self, step: Step, scope: _Scope, stems: Sequence[str]) -> list[str]:
         node, inner = step.node, scope.inner()
         word, implied = next(
-            (word, attrs) for word, (op, attrs) in ITERATORS.items() if op == node.op and attrs.items() <= node.attrs.items()
+            (word, attrs)
+            for word, (op, attrs) in ITERATORS.items()
+            if op == node.op and attrs.items() <= node.attrs.items()
         )
         params = node.regions[0].params
         defaults = ("i",) if node.op == "loop" else ("start", "size")
@@ -206,11 +210,14 @@ class _Printer:
 
     def regions(self, step: Step, scope: _Scope, stems: Sequence[str]) -> list[str]:
         node = step.node
-        out = [scope.text(call(node.op, [*([Hole(arg)] for arg in node.args), *keywords(node.attrs)])) + ":"]
+        args: list[Pieces] = [[Hole(arg)] for arg in node.args]
+        out = [scope.text(call(node.op, [*args, *keywords(node.attrs)])) + ":"]
         for label, block in zip(REGIONS[node.op], step.blocks):
             inner = scope.inner()
             defaults = itertools.cycle(("start", "size") if label == "summarize" else stems)
-            params = [inner.bind(x, _author_name(x) or stem or UNNAMED) for x, stem in zip(block.region.params, defaults)]
+            params = [
+                inner.bind(x, _author_name(x) or stem or UNNAMED) for x, stem in zip(block.region.params, defaults)
+            ]
             out += [_INDENT + line for line in (f"{label}({', '.join(params)}):", *self.block(block, inner))]
         return out
 
@@ -225,7 +232,8 @@ def show(program: Program) -> str:
             for buffer in buffers:
                 initial = f" = {scope.names.get(buffer.initial, buffer.initial.name)}" if buffer.initial else ""
                 name = scope.bind(buffer, _identifier(buffer.name).strip() or "buffer")
-                out.append(f"{_INDENT}{role} {name}: {Type(buffer.dtype, buffer.shape)}{initial},")
+                word = "finished" if buffer.home is not buffer else role
+                out.append(f"{_INDENT}{word} {name}: {Type(buffer.dtype, buffer.shape)}{initial},")
         settings = keywords(program.settings)
         out.append(scope.text([")", *(call(" with ", settings) if settings else ()), ":"]))
         body = place(program.body)

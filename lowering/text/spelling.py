@@ -79,7 +79,9 @@ def _is_true(node: Node) -> bool:
 
 def _masks(node: Node) -> list[Pieces]:
     named = MASKS.get(node.op, {}).items()
-    return [[f"{keyword}=", Hole(node.args[position])] for position, keyword in named if not _is_true(node.args[position])]
+    return [
+        [f"{keyword}=", Hole(node.args[position])] for position, keyword in named if not _is_true(node.args[position])
+    ]
 
 
 def _slices(indices: Sequence[Node], lengths: Shape) -> list[Pieces] | None:

@@ -35,7 +35,7 @@ ITERATORS = {
 }
 """What may follow `for ... in`: the op, and the attributes that the word stands for."""
 
-KEYWORDS = frozenset("_ carry else false for if in inf nan None true with yield".split())
+KEYWORDS = frozenset(["_", "carry", "else", "false", "for", "if", "in", "inf", "nan", "None", "true", "with", "yield"])
 UNNAMED = "_"
 """The name of a value that has a line of its own and no name from the author. It is shown as t1, t2, ..."""
 NUMBERED = re.compile(r"t\d+")

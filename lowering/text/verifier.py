@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,7 +17,7 @@ from lowering.analysis.schedule import stages
 from lowering.errors import IntentError
 from lowering.ir import control
 from lowering.ir.intervals import bounds, lower
-from lowering.ir.nodes import Node, Program, Region, postorder
+from lowering.ir.nodes import Node, Program, Region, buffers, postorder
 from lowering.ir.shapes import access, access_shape, indexed_shape, label_sizes, require
 from lowering.ir.table import OPS, Kind
 from lowering.ir.types import INDEX, Buffer, DType, Shape, Type
@@ -63,7 +64,7 @@ _VALUES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "reverse": (lambda value: isinstance(value, bool), "true or false"),
     "shape": (_tuple_of(_is_length), "a list of lengths"),
     "spec": (
-        lambda spec: isinstance(spec, str) and spec.count("->") == 1 and spec.replace("->", "").replace(",", "", 1).isalpha(),
+        lambda spec: isinstance(spec, str) and bool(re.fullmatch("[A-Za-z]*,[A-Za-z]*->[A-Za-z]*", spec)),
         'a string such as "mk,kn->mn"',
     ),
     "text": (lambda value: isinstance(value, str), "a string"),
@@ -90,7 +91,7 @@ _SIGNATURES: dict[str, tuple[int, float, tuple[str, ...]]] = {
     "extent": (1, 1, ("capacity",)),
     **{op: (head, 1 if op == "if" else _MANY, ()) for op, head in control.HEAD.items()},
 }
-"""The fewest and the most arguments, and the attributes that must be there. Elementwise ops count their own operands."""
+"""The fewest and the most arguments, and the attributes that must be there. Elementwise ops count for themselves."""
 
 
 def _takes(op: str, attribute: str) -> bool:
@@ -117,8 +118,11 @@ def check_signature(op: str, args: Sequence[Node], attrs: Mapping[str, Any]) -> 
     if op == "bitcast":
         dtype = attrs["dtype"]
         require(dtype.kind != "bool" and dtype.bits == args[0].dtype.bits, f"cannot bitcast {args[0].dtype} to {dtype}")
-    if op == "contract":
-        require(attrs["spec"].isascii() and "," in attrs["spec"].partition("->")[0], "a contraction has two operands")
+    if op == "print":
+        require(
+            re.findall(r"{{|}}|({}|[{}])", attrs["text"]).count("{}") == len(args), "print needs a {} for each value"
+        )
+        require(not set("{}") & set(re.sub(r"{{|}}|{}", "", attrs["text"])), "print takes no format but {}")
     if "blocks" in attrs and attrs["blocks"] is not None:
         is_pair = isinstance(attrs["blocks"], tuple)
         require(is_pair == (op == "if") and (not is_pair or len(attrs["blocks"]) == 2), f"these are no blocks of {op}")
@@ -152,12 +156,29 @@ def _check_buffers(program: Program) -> None:
         name, first = f"'{buffer.name}'", buffer.initial
         require(all(_is_int(length) and length >= 0 for length in buffer.shape), f"{name} has no fixed shape")
         check_size(buffer.shape, name)
-        require(buffer.writable != (buffer in program.inputs), f"{name} must be an input or writable, and not both")
+        is_finished = buffer.home is not buffer and buffer not in declared
+        require(is_finished or buffer.writable != (buffer in program.inputs), f"{name} must be an input or writable")
         # JAX would pass 32 bits an element where the code reads 64.
-        require(buffer.dtype is not INDEX or buffer not in declared, f"{name} cannot be stored as index: use i32 or i64")
+        require(
+            buffer.dtype is not INDEX or buffer not in declared, f"{name} cannot be stored as index: use i32 or i64"
+        )
         if first is not None:
             alike = (first.dtype, first.shape) == (buffer.dtype, buffer.shape)
-            require(buffer.writable and first in program.inputs and alike, f"{name} can only start as an input of its type")
+            if is_finished:
+                require(first.writable and alike, f"{name} can only finish a writable buffer of its type")
+            else:
+                fits = buffer.writable and first in program.inputs and alike
+                require(fits, f"{name} can only start as an input of its type")
+
+
+def _check_finished(plan: Program) -> None:
+    """A back end may repeat a pure load, so an index that passed its bounds check must not change in between."""
+    stored: set[Buffer] = set()
+    for stage in reversed(plan.body.effects):
+        stored.update(buffers([stage], "store"))
+        for buffer in buffers([stage], "load"):
+            with _blaming(stage):
+                require(buffer.writable or buffer.home not in stored, f"'{buffer.name}' is read before it is finished")
 
 
 def _check_order(region: Region) -> None:
@@ -203,7 +224,7 @@ def _check_grids(plan: Program) -> set[Node]:
     for effect in plan.body.effects:
         with _blaming(effect):
             require(effect.op == "loop" and bool(effect.attrs.get("grid")), "the body of a plan holds only grid loops")
-    loops = set()
+    loops: set[Node] = set()
     for stage in stages(plan):
         for loop in stage.loops:
             with _blaming(loop):
@@ -221,6 +242,7 @@ def verify_plan(plan: Program, trusted: bool = False) -> None:
     verify(plan)
     with deep_recursion():
         grids = _check_grids(plan)
+        _check_finished(plan)
         for node in postorder(plan.body.roots):
             with _blaming(node):
                 require(node.op not in ("fold", "sweep", "print"), f"a plan has no {node.op}")

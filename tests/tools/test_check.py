@@ -101,7 +101,9 @@ def test_garbage_behind_the_mask_raises_no_alarm():
     assert laws_only(attend, q[:, :5], k, v, 0.5).ok
 
 
-@pytest.mark.parametrize(("kernel", "dtype"), [(attend, jnp.bfloat16), (moments, jnp.float32), (recurrence, jnp.float16)])
+@pytest.mark.parametrize(
+    ("kernel", "dtype"), [(attend, jnp.bfloat16), (moments, jnp.float32), (recurrence, jnp.float16)]
+)
 def test_a_whole_check_covers_back_ends_and_gradients(kernel, dtype):
     report = intent.check(kernel, *arguments(kernel, dtype))
     assert report.ok and not report.skipped, report
@@ -146,7 +148,7 @@ def test_laws_that_a_short_source_cannot_show_are_listed():
 
 
 def test_bad_arguments():
-    with pytest.raises(intent.IntentError, match="marked @intent.kernel"):
+    with pytest.raises(intent.IntentError, match=r"marked @intent\.kernel"):
         intent.check(lambda x: x, shape(1))
     with pytest.raises(intent.IntentError, match="'x' must be"):
         intent.check(moments, shape(3))
