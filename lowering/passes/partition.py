@@ -154,6 +154,16 @@ def _drift_of(node: Node, own: Sequence[int]) -> int | None:
     return None
 
 
+def _undrifted(node: Node, shard: Node, memo: dict[Node, int | None]) -> Node:
+    """The first shard's values, at this shard's lengths."""
+    if node is shard:
+        return build.index(0)
+    if not _drift(node, shard, memo):
+        return node
+    with build.setting(simplifying=True):
+        return build.emit(node.op, *(_undrifted(arg, shard, memo) for arg in node.args), **node.attrs)
+
+
 def _is_fixed(loop: Node) -> bool:
     return loop.op == "loop" and None not in map(constant, loop.args[:2])
 
@@ -192,8 +202,7 @@ class Partition:
                 allowed = written.get(buffer) == k if buffer.writable else self._is_open(buffer, split)
                 drift = _drift(index, shard, drifts)
                 if allowed and drift and drift * split.count == length and self.pieces[buffer].splits[k] is None:
-                    with build.setting(simplifying=True):
-                        (local,) = substitute([index], {shard: build.index(0)})
+                    local = _undrifted(index, shard, drifts)
                     if bounds(local)[0] >= 0 and bounds(local)[1] < drift:
                         return self._piece(buffer, k, split), [*indices[:k], local, *indices[k + 1 :]]
             if buffer in written:

@@ -1,0 +1,283 @@
+"""Tests that need four devices. `test_processes.py` runs them in a process that has as many."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import intent
+import intent.language as I
+from intent import IntentError, nn
+from tests.examples.programs import load
+from tests.examples.test_kernels import CASES
+from tests.nn import dense
+from tests.nn.dense import assert_close, assert_same_function, normal
+
+
+def mesh_of(kind=AxisType.Auto, **sizes):
+    devices = np.array(jax.devices()[: np.prod([*sizes.values()])]).reshape(*sizes.values())
+    return Mesh(devices, tuple(sizes), axis_types=(kind,) * len(sizes))
+
+
+LINE, THREE, SQUARE = mesh_of(x=4), mesh_of(x=3), mesh_of(x=2, y=2)
+KINDS = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+N = 24
+i, j = np.ogrid[:N, :N]
+QKV = normal((4, 4, N, 4), (4, 2, N, 4), (4, 2, N, 3))
+RING = {"Q": "x", "K": "x"}
+attention = load("attention").attention
+
+
+def collectives(function, *arrays):
+    text = jax.jit(function).lower(*arrays).compile().as_text()
+    return set(re.findall(r" (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(", text))
+
+
+def with_backward(function):
+    def run(*arrays):
+        output, pull_back = jax.vjp(function, *arrays)
+        return output, pull_back(output)
+
+    return run
+
+
+def spread(mesh, spec, *arrays):
+    return [jax.device_put(x, NamedSharding(mesh, spec)) for x in arrays]
+
+
+def causal(q, k, v, **options):
+    return nn.attention(q, k, v, mask_fn=nn.masks.causal(), options=options)
+
+
+def dense_causal(q, k, v):
+    return dense.attention(q, k, v, j <= i)[0]
+
+
+@pytest.mark.parametrize(
+    "mesh, shard, backend",
+    [
+        (SQUARE, {"B": "x", "H": "y"}, "xla"),
+        (LINE, {"H": "x"}, "reference"),
+        (SQUARE, {"Q": ("x", "y")}, "reference"),
+        (THREE, {"K": "x"}, "native"),
+        (LINE, RING, "native"),
+        (THREE, RING, "reference"),
+        (SQUARE, {"Q": "x", "K": "y"}, "reference"),
+        (mesh_of(AxisType.Explicit, x=2, y=2), {"B": "y", **RING}, "reference"),
+    ],
+    ids=lambda x: str(dict(x.shape) if isinstance(x, Mesh) else x),
+)
+def test_attention_with_operands(mesh, shard, backend):
+    ids = np.int32(np.arange(N) // np.array([[5], [7], [30], [2]]))
+    visible = (j <= i) & (ids[:, None, :, None] == ids[:, None, None, :])
+
+    def own(q, k, v, bias, scale):
+        rules = {"mask_fn": nn.masks.causal() & nn.masks.documents(ids), "score_fn": nn.scores.bias(bias)}
+        options = {"mesh": mesh, "shard": shard, "backend": backend}
+        return nn.attention(q, k, v, **rules, scale=scale, return_lse=True, options=options)
+
+    def formula(q, k, v, bias, scale):
+        return dense.attention(q, k, v, visible, lambda s: s + bias, scale)
+
+    assert_same_function(own, formula, *QKV, *normal((N, N)), np.float32(0.6))
+
+
+@pytest.mark.parametrize("shard", [{"K": "x"}, RING], ids=str)
+def test_gradients_where_all_maxima_are_equal(shard):
+    own = functools.partial(causal, mesh=LINE, shard=shard, backend="reference")
+    assert_same_function(own, dense_causal, 0 * QKV[0], *QKV[1:])
+
+
+def test_eager_call_moves_its_inputs_and_shards_its_result():
+    q, k, v = jax.device_put(QKV[0], jax.devices()[3]), *spread(SQUARE, P("y"), *QKV[1:])
+    output = causal(q, k, v, mesh=LINE, shard=RING, backend="reference")
+    assert output.sharding.is_equivalent_to(NamedSharding(LINE, P(None, None, "x")), 4)
+    assert_close(output, dense_causal(*QKV))
+
+
+def test_ring_under_jvp_and_vmap():
+    own = functools.partial(causal, mesh=LINE, shard=RING, backend="reference")
+    assert_close(jax.jvp(own, QKV, QKV), jax.jvp(dense_causal, QKV, QKV))
+    stacked = [x[:, None] for x in QKV]
+    assert_close(jax.vmap(own)(*stacked)[:, 0], dense_causal(*QKV))
+
+
+def test_dropout_does_not_depend_on_devices():
+    def dropped(**options):
+        keywords = {
+            "dropout_rate": 0.5,
+            "dropout_rng": jax.random.key(0),
+            "options": {"backend": "reference", **options},
+        }
+        return nn.dot_product_attention(*(x.swapaxes(1, 2) for x in QKV), **keywords)
+
+    assert_close(dropped(mesh=SQUARE, shard={"H": "y", **RING}), dropped())
+
+
+@intent.kernel
+def path_products(steps: I.In[I.f32, ("N", 2)], starts: I.In[I.f32, ("N",)], ends: I.Out[I.f32, ("N",)]):
+    """Each start goes through the affine steps at other places than its own: a monoid that does not commute."""
+    N = starts.shape[0]
+    places = I.indices(I.domain(0, N))
+
+    def summarize(steps, others):
+        used = places[:, None] != others[None, :]
+        gains, shifts = I.select(used, steps[:, 0][None], 1.0), I.select(used, steps[:, 1][None], 0.0)
+        return I.reduce.prod(gains, 1), I.reduce.sum(shifts * I.cumprod(gains, 1, inclusive=False, reverse=True), 1)
+
+    def combine(first, second):
+        return first[0] * second[0], first[1] * second[0] + second[1]
+
+    gain, shift = I.region_fold((steps, places), 0, summarize, combine, (I.full((N,), 1.0), I.zeros((N,))))
+    ends[:] = gain * starts + shift
+
+
+@pytest.mark.parametrize("mesh", [LINE, THREE], ids=["four", "three"])
+def test_ring_keeps_the_order(mesh):
+    def formula(steps, x):
+        for n, (gain, shift) in enumerate(steps):
+            x = jnp.where(np.arange(12) == n, x, gain * x + shift)
+        return x
+
+    steps, starts = normal((12, 2), (12,))
+    assert_same_function(path_products.options(mesh=mesh, shard={"N": "x"}), formula, 1 + steps / 3, starts)
+
+
+@pytest.mark.parametrize(
+    "name, symbol", [("drawdown.drawdown", "N"), ("cross_entropy.cross_entropy", "V"), ("kernel_density.density", "M")]
+)
+def test_examples_on_a_folds_axis(name, symbol):
+    (formula, arrays, fixed), (module, function) = CASES[name], name.split(".")
+    kernel = getattr(load(module), function).options(mesh=THREE, shard={symbol: "x"}, backend="reference")
+    assert_same_function(functools.partial(kernel, **fixed), formula, *arrays)
+
+
+def test_vocabulary_parallel_loss_never_gathers_its_weight():
+    labels, (x, weight) = np.int32([0, 39, -100, 17]), normal((4, 6), (40, 6))
+    own = functools.partial(nn.linear_cross_entropy, labels=labels, options={"mesh": LINE, "shard": {"V": "x"}})
+    formula = lambda x, weight: -(jax.nn.log_softmax(x @ weight.T) * jax.nn.one_hot(labels, 40)).sum(1)  # noqa: E731
+    assert_same_function(own, formula, x, weight)
+    assert "all-gather" not in collectives(with_backward(own), x, *spread(LINE, P("x"), weight))
+
+
+@intent.kernel
+def ragged_softmax(
+    x: I.In[I.f32, ("B", "N")],
+    w: I.In[I.f32, ("N", "C")],
+    lengths: I.In[I.i32, ("B",)],
+    mean: I.InOut[I.f32, ("B", "C")],
+    best: I.Out[I.i32, ("B",)],
+):
+    """Plain reductions that depend on each other, of runtime length, one of them over indices."""
+    for b in I.parallel(x.shape[0]):
+        live = I.domain(0, lengths[b])
+        top, place = I.arg_reduce.max(x[b, live], 0)
+        weights = I.exp(x[b, live] - top)
+        mean[b] = mean[b] + I.vecmat(weights, w[live]) / I.reduce.sum(weights)
+        best[b] = I.cast(place, I.i32)
+
+
+def test_reductions_and_contractions_of_runtime_length():
+    (x, w, start), lengths = normal((2, 12), (12, 3), (2, 3)), np.int32([5, 11])
+    kernel = ragged_softmax.options(mesh=SQUARE, shard={"B": "x", "N": "y"}, backend="reference")
+    masked = np.where(np.arange(12) < lengths[:, None], x, -np.inf)
+    assert_close(kernel(x, w, lengths, start), (start + jax.nn.softmax(masked) @ w, masked.argmax(1)))
+
+
+def test_scan_on_its_parallel_axis():
+    formula, arrays, _ = CASES["linear_attention.linear_attention"]
+    kernel = load("linear_attention").linear_attention.options(mesh=SQUARE, backend="reference")
+    assert_same_function(
+        kernel.options(shard={"H": "x", "DV": "y"}), formula, *arrays[:2], *normal((2, 37, 2), (2, 4, 2))
+    )
+    with pytest.raises(IntentError, match=r"linear_attention.py:\d+: linear_attention cannot be sharded on N"):
+        kernel.options(shard={"N": "x"})(*(x[:, :36] for x in arrays))
+
+
+def test_collectives_of_each_way():
+    def used(shard, spec):
+        arrays = spread(SQUARE, spec, *QKV)
+        return collectives(with_backward(functools.partial(causal, mesh=SQUARE, shard=shard, backend="xla")), *arrays)
+
+    assert used({"B": "x"}, P("x")) == set()
+    assert used({"B": "y", **RING}, P("y", None, "x")) - {"all-reduce"} == {"collective-permute"}
+
+
+def test_memory_falls_with_the_number_of_devices():
+    def scratch(count):
+        mesh = mesh_of(x=count)
+        array = jax.ShapeDtypeStruct((1, 2, 1 << 16, 32), jnp.float32, sharding=NamedSharding(mesh, P(None, None, "x")))
+        step = jax.jit(with_backward(functools.partial(causal, mesh=mesh, shard=RING)))
+        return step.lower(array, array, array).compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch(4) < 0.65 * scratch(2)
+
+
+@KINDS
+@pytest.mark.parametrize("spec", [P("x", "y"), P(("x", "y")), P(None, "y")], ids=str)
+def test_inputs_sharded_on_parallel_axes_need_no_collective(kind, spec):
+    arrays = spread(mesh_of(kind, x=2, y=2), spec, *QKV)
+    assert collectives(with_backward(causal), *arrays) == set()
+    output, gradients = jax.jit(with_backward(causal))(*arrays)
+    assert_close((output, gradients), with_backward(dense_causal)(*QKV))
+    assert all(x.sharding.is_equivalent_to(arrays[0].sharding, 4) for x in (output, *gradients))
+
+
+@KINDS
+def test_sharded_tokens_sum_the_gradient_of_a_shared_weight(kind):
+    mesh, labels, (x, weight) = mesh_of(kind, x=4), np.int32([0, 39, -100, 17] * 2), normal((8, 6), (40, 6))
+
+    def step(x, labels, weight):
+        return with_backward(lambda x, weight: nn.linear_cross_entropy(x, weight, labels))(x, weight)
+
+    arrays = *spread(mesh, P("x"), x, labels), *spread(mesh, P(), weight)
+    assert collectives(step, *arrays) == {"all-reduce"}
+    assert_close(jax.jit(step)(*arrays), jax.jit(step)(x, labels, weight))
+
+
+@KINDS
+@pytest.mark.parametrize("spec", [P(None, None, "x"), P(None, None, None, "x")], ids=str)
+def test_other_shardings_are_still_right(kind, spec):
+    q, k = spread(mesh_of(kind, x=4), spec, *QKV[:2])
+    assert_close(jax.jit(with_backward(causal))(q, k, k), with_backward(dense_causal)(*QKV[:2], QKV[1]))
+
+
+def test_vmap_over_a_sharded_axis():
+    arrays = spread(LINE, P("x"), *(x[:, None] for x in QKV))
+    assert collectives(with_backward(jax.vmap(causal)), *arrays) == set()
+    assert_close(jax.jit(jax.vmap(causal))(*arrays)[:, 0], dense_causal(*QKV))
+
+
+@pytest.mark.parametrize("platform, backend, target", [("cuda", "gpu", "H100"), ("tpu", "tpu", "TPU v5 lite")])
+def test_ring_lowers_for_accelerators(platform, backend, target):
+    array = jax.ShapeDtypeStruct((1, 2, 2048, 128), jnp.bfloat16)
+    kernel = attention.options(mesh=LINE, shard=RING, backend=backend)
+    step = jax.jit(with_backward(lambda q, k, v: kernel(q, k, v, 0.1, True)))
+    text = step.trace(array, array, array).lower(lowering_platforms=(platform,)).as_text()
+    assert "collective_permute" in text and "all_gather" not in text
+    assert ("tpu_custom_call" if platform == "tpu" else "triton") in text
+
+
+@pytest.mark.parametrize(
+    "message, options",
+    [
+        ("go together", {"mesh": LINE}),
+        ("go together", {"shard": RING}),
+        ("must be a jax.sharding.Mesh", {"mesh": "x", "shard": RING}),
+        ("mapping from shape symbols", {"mesh": LINE, "shard": {"B": 0}}),
+        ("no shape symbol 'S'", {"mesh": LINE, "shard": {"S": "x"}}),
+        ("puts B on 'data'", {"mesh": LINE, "shard": {"B": "data"}}),
+        ("'q' has B = 4, which the 3 devices", {"mesh": THREE, "shard": {"B": "x"}}),
+        ("two axes of 'output'", {"mesh": LINE, "shard": {"B": "x", "Q": "x"}}),
+        ("must share all their axes", {"mesh": SQUARE, "shard": {"Q": "x", "K": ("x", "y")}}),
+        ("cannot be sharded on D", {"mesh": LINE, "shard": {"D": "x"}}),
+    ],
+)
+def test_bad_options(message, options):
+    with pytest.raises(IntentError, match=message):
+        attention.options(**options)(QKV[0], QKV[0], QKV[0], 1.0, True)
