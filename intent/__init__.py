@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from intent import language, nn
+    from intent import language, nn, ops
     from intent.kernels import Kernel, kernel
     from intent.plans import Plan, parse_plan
     from intent.tools.check import check
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from intent.tracing.functions import fn
     from lowering.errors import IntentError
 
-__all__ = ["IntentError", "Kernel", "Plan", "Report", "check", "fn", "kernel", "language", "nn", "parse_plan"]
+__all__ = ["IntentError", "Kernel", "Plan", "Report", "check", "fn", "kernel", "language", "nn", "ops", "parse_plan"]
 
 # Names load on first use, so that the command line can answer `--help` without importing JAX.
 _HOMES = {

@@ -80,6 +80,16 @@ def _combined(combine: Function, earlier: Sequence[Node], later: Sequence[Node],
     return _checked("combine", combine, value, identity, [node.type for node in earlier])
 
 
+def _declared(node: Node, combine: Function, identity: Any, summary: Sequence[Node]) -> Node:
+    """A scan's step has `combine` inlined. `intent.check` needs it apart, to test the monoid's laws."""
+    count = len(summary)
+    with scope("combine", pure=True):
+        sides = [build.param(field.type) for field in (*summary, *summary)]
+        region = build.region(sides, lambda *fields: _combined(combine, fields[:count], fields[count:], identity))
+    node.cache["monoid"] = tuple(trees.leaves(identity)), tuple(summary), region
+    return node
+
+
 def _as_tuple(operands: Any) -> tuple[Any, ...]:
     return tuple(operands) if isinstance(operands, tuple | list) else (operands,)
 
@@ -147,7 +157,8 @@ def region_scan(
         following = _combined(combine, prefix, summary, identity)
     body = build.close_region([start, size, *prefix, *joined], following + grown)
     first = _checked("identity", region_scan, identity, identity, types) + [build.full(x.type, 0) for x in joined]
-    results = build.results(build.assemble("sweep", (length, *first), [body], fields=tuple(trees.leaves(identity))))
+    sweep = build.assemble("sweep", (length, *first), [body], fields=tuple(trees.leaves(identity)))
+    results = build.results(_declared(sweep, combine, identity, summary))
     final = call("apply", apply, trees.wrapped(identity, results[: len(types)]), initial_state)
     return trees.wrapped(emitted, results[len(types) :]), final
 
@@ -190,7 +201,7 @@ def _elementwise_monoid(
         whole = build.emit("cumulate", node, combine=builtin, axis=axis, reverse=bool(reverse)) if keep else None
         return trees.wrapped(identity, [build.reduce(node, builtin, [axis]) if whole is None else whole])
     args = (build.index(0), length, *first, *(build.full(stack.type, 0) for stack in stacks))
-    results = build.results(build.assemble("loop", args, [region]))
+    results = build.results(_declared(build.assemble("loop", args, [region]), combine, identity, elements))
     if not keep:
         return trees.wrapped(identity, results)
     moved = zip(results[len(first) :], sources.axes)
