@@ -9,10 +9,10 @@ from intent.tracing.tensor import Tensor
 from lowering.ir import build
 
 
-def print(*values: Any) -> None:
+def print(*values: Any, **named: Any) -> None:
     """Show real values when the reference back end runs this line. Other back ends leave it out."""
     words, nodes = [], []
-    for value in values:
+    for value in (*values, named):
         for name, leaf in trees.leaves(value).items():
             shown = "{}" if isinstance(leaf, Tensor) else str(leaf).replace("{", "{{").replace("}", "}}")
             words.append(f"{name}={shown}" if name else shown)

@@ -80,6 +80,7 @@ class Flow:
         self.undecided = False
         """Whether the innermost branch is a runtime one."""
         self.last_return: Source | None = None
+        self.depth = len(scopes.trace().scopes)
 
     def __getitem__(self, name: str) -> Any:
         try:
@@ -117,6 +118,17 @@ class Flow:
     def raising(self) -> None:
         if self.undecided:
             fail("a kernel cannot raise on a runtime condition: store a flag into an Out parameter and test it outside")
+
+    def side_effect(self, target: str) -> None:
+        if len(open_scopes := scopes.trace().scopes) > self.depth:
+            fail(f"{target} cannot be set in a {open_scopes[-1].what}, which is traced once: use a local variable")
+
+    def operations(self) -> int:
+        return scopes.trace().operations
+
+    def tried(self, operations: int) -> None:
+        if self.operations() != operations:
+            fail("`except` cannot catch what happens when a kernel runs: test with `if`, or use I.gather's `valid`")
 
     def result(self) -> Any:
         value = self[VALUE]

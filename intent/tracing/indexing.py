@@ -67,6 +67,8 @@ def resolve(key: Any, shape: Shape, name: str) -> Selection:
     slots: list[tuple[str, int]] = []  # what makes each result dimension, and from which source dimension
     for part in parts:
         source = len(indices)
+        if isinstance(part, list):
+            fail("a list is not an index: use an integer tensor, such as I.stack(the_list)")
         if part is None:
             slots.append(("new", source))
         elif isinstance(part, Domain | range | slice):

@@ -206,7 +206,11 @@ class _Statements:
             case ast.Try() | ast.TryStar() | ast.With() | ast.Match():
                 for owner, field in list(blocks(node)):
                     setattr(owner, field, (self.guarded if field == "orelse" else self.block)(getattr(owner, field)))
-                return [node]
+                if not isinstance(node, ast.Try) or not node.handlers:
+                    return [node]
+                mark = f"__before{node.lineno}__"
+                node.orelse.insert(0, _do("tried", node, _load(mark)))
+                return [ast.Assign([ast.Name(mark, ast.Store())], _call(FLOW, "operations", node)), node]
             case ast.Raise():
                 return [_do("raising", node), self.expression(node)]
             case ast.Assert():
@@ -214,8 +218,13 @@ class _Statements:
                 return [node]
             case ast.AnnAssign(value=ast.expr() as value):
                 return self.statement(ast.copy_location(ast.Assign([node.target], value), node))
-            case ast.Assign() | ast.AugAssign() if names := bound([node]):
-                return [self.expression(node), _do("name", node, self.live(names))]
+            case ast.Assign() | ast.AugAssign():
+                names = bound([node])
+                stores = (part for part in own_nodes([node]) if isinstance(getattr(part, "ctx", None), ast.Store))
+                outside = [f"the global '{name}'" for name in sorted(names & self.globals)]
+                outside += [f"the attribute '{part.attr}'" for part in stores if isinstance(part, ast.Attribute)]
+                checks = [_do("side_effect", node, ast.Constant(target)) for target in outside]
+                return [*checks, self.expression(node), *([_do("name", node, self.live(names))] if names else [])]
         return [self.expression(node)]
 
     def loop(self, node: ast.For | ast.While) -> list[ast.stmt]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
@@ -24,8 +25,8 @@ _MACHINERY = (
 STANDARD_LIBRARY = os.path.dirname(os.__file__)
 MAX_NESTING = 64
 MAX_CALL_DEPTH = 128
-MAX_OPERATIONS = 50_000
-MAX_STEPS = 200_000
+MAX_OPERATIONS = 25_000
+MAX_STEPS = 100_000
 
 
 class LimitError(IntentError):
@@ -57,7 +58,7 @@ class Trace:
     named: set[Node] = field(default_factory=set)
     operations: int = 0
     steps: int = 0
-    """Iterations that Python has run."""
+    """Calls and iterations that Python has run."""
     accesses: int = 0
     calls: int = 0
     """How many of the user's functions are running."""
@@ -72,6 +73,7 @@ class _Current(threading.local):
 _current = _Current()
 
 
+@functools.lru_cache(maxsize=1024)
 def is_machinery(filename: str) -> bool:
     return filename.startswith(_MACHINERY)
 
@@ -108,7 +110,7 @@ def spend_step() -> None:
     state = trace()
     state.steps += 1
     if state.steps > MAX_STEPS:
-        refuse(f"loops over Python values take more than {MAX_STEPS} steps while tracing: loop over an I.domain")
+        refuse(f"tracing takes more than {MAX_STEPS} calls and loop steps: loop over an I.domain, do not unroll")
 
 
 def christen(node: Node, name: str) -> None:
@@ -124,6 +126,7 @@ def calling() -> Iterator[None]:
     state = trace()
     if state.calls >= MAX_CALL_DEPTH:
         refuse(f"helpers call each other more than {MAX_CALL_DEPTH} deep: they are inlined, so use a loop")
+    spend_step()
     state.calls += 1
     try:
         yield

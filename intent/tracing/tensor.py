@@ -116,6 +116,9 @@ class Tensor:
     def __repr__(self) -> str:
         return f"<traced {self._node.type}>"
 
+    def __format__(self, spec: str) -> str:
+        return fail("a runtime value cannot be formatted: pass it to I.print") if spec else repr(self)
+
     def __getitem__(self, key: Any) -> Tensor:
         from intent.tracing.indexing import read_value
 

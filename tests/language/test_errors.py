@@ -112,6 +112,27 @@ def mutated_list(x: Vector, out: Result):
         found.append(x[i])
 
 
+@case("the attribute 'count' cannot be set in a loop")
+def mutated_object(x: Vector, out: Result):
+    for _ in I.domain(0, 4):
+        mutated_object.count = 1  # here
+
+
+@case("the global 'LAST' cannot be set in a branch")
+def mutated_global(x: Vector, out: Result):
+    global LAST
+    if x[0] > 0:
+        LAST = 1  # here
+
+
+@case("`except` cannot catch")
+def runtime_exception(x: Vector, out: Result):
+    try:  # here
+        out[0] = x[I.cast(x[0], I.i32)]
+    except IndexError:
+        out[0] = 0.0
+
+
 @case("never ends")
 def endless(x: Vector, out: Result):
     y = x[0]

@@ -15,7 +15,7 @@ def test_print(reference, capsys):
     def kernel(x: Vector, out: Result):
         for i in I.domain(0, 3):
             if x[i] > 0:
-                I.print("{at}", i, I.record(value=x[i], head=x[:2]))
+                I.print("{at}", i, I.record(value=x[i]), head=x[:2])
 
     reference(kernel, X)
     assert capsys.readouterr().out == "{at} 0 value=1.0 head=[ 1. -1.]\n{at} 2 value=4.0 head=[ 1. -1.]\n"
