@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 
+from intent.kernels import BACKENDS
 from intent.language.annotations import ArraySpec
 from intent.runtime.call import Call
-from intent.runtime.signature import REQUIRED, Parameter, Signature
+from intent.runtime.signature import REQUIRED, Parameter, Signature, nearest
 from intent.tools import blockmap
 from intent.tools.census import Blocks, Census, count_flops, take_census
 from intent.tracing.scopes import fail, is_tracing
@@ -19,6 +20,7 @@ from lowering.backends import dispatch
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer
+from lowering.targets import PLATFORMS
 from lowering.text.printer import show
 from lowering.text.verifier import verify_plan
 
@@ -145,6 +147,21 @@ class Plan:
         return f"<div>{picture}<p>{settings}</p><ul>{notes}</ul>{text}</div>"
 
 
+def _check_settings(settings: Mapping[str, str | int | bool], name: str) -> None:
+    for setting, what, known in (("backend", "back end", BACKENDS), ("target", "target", tuple(PLATFORMS))):
+        if setting not in settings:
+            raise IntentError(f"{name}: this text names no {what}, so it is a program that is not yet a plan")
+        if settings[setting] not in known:
+            raise IntentError(
+                f"{name}: there is no {what} '{settings[setting]}'; {nearest(str(settings[setting]), known)}"
+            )
+    for setting in ("tile", "chunk"):
+        if type(size := settings.get(setting, 1)) is not int or size < 1:
+            raise IntentError(f"{name}: the setting {setting} must be a positive integer, not {size!r}")
+    if settings["backend"] == "native" and PLATFORMS[str(settings["target"])] != "cpu":
+        raise IntentError(f"{name}: the native back end runs on a CPU, not on '{settings['target']}'")
+
+
 def parse_plan(text: str, name: str = "<plan>") -> Plan:
     """Reads what `str(plan)` wrote, and verifies it. Errors call the text `name`."""
     from lowering.text.parser import parse
@@ -152,5 +169,7 @@ def parse_plan(text: str, name: str = "<plan>") -> Plan:
     if not isinstance(text, str):
         raise IntentError(f"parse_plan takes the text of a plan, not {type(text).__name__}")
     program = parse(text, name)
-    verify_plan(program)
+    _check_settings(program.settings, name)
+    if program.settings["backend"] != "reference":
+        verify_plan(program)
     return Plan(program)

@@ -30,7 +30,9 @@ def kinds(fold: Fold, most: int) -> Array:
 
 
 def caption(fold: Fold, most: int) -> str:
-    text = f"{fold.tiles:,} tile{'s' * (fold.tiles != 1)} down, {fold.chunks:,} chunk{'s' * (fold.chunks != 1)} across"
+    name, plural = fold.axis.name or "i", "s" * (fold.tiles != 1)
+    rows = f"tile{plural}" if name == "tile" else f"value{plural} of {name}"
+    text = f"{fold.tiles:,} {rows} down, {fold.chunks:,} chunk{'s' * (fold.chunks != 1)} across"
     if fold.varies_with:
         text += f", at the first {' and '.join(fold.varies_with)}"
     return text + (", several to a cell" if max(fold.tiles, fold.chunks) > most else "")

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from intent.tools.points import Carried, Memory, Points
-from lowering.analysis.schedule import Block, Step, schedule, stages
+from lowering.analysis.schedule import Block, Step, schedule
 from lowering.backends.reference import Array, Interpreter, every
 from lowering.ir import control
-from lowering.ir.intervals import upper
+from lowering.ir.intervals import lower, upper
 from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.shapes import label_sizes
 from lowering.ir.types import Dim
@@ -24,7 +24,7 @@ from lowering.limits import deep_recursion
 KINDS = ("full", "mixed")
 RESOLUTION = 128
 """The most cells along a side of a block map."""
-_BATCH_ELEMENTS = 1 << 18
+_MOST_TILES = 1 << 48
 
 
 @dataclass(frozen=True)
@@ -51,22 +51,22 @@ def cell_edges(length: int, most: int = RESOLUTION) -> Array:
 
 @dataclass(eq=False)
 class Fold:
-    """The blocks of one fold. Its map has a row for each tile along one grid axis, and a column for each chunk."""
+    """The blocks of one fold. Its map has a row for each tile of one loop, and a column for each chunk."""
 
-    tiles: int
-    chunks: int
     axis: Node
-    """The counter of that grid axis."""
+    """The counter of that loop."""
+    chunks: int
     varies_with: tuple[str, ...] = ()
     """Other counters that change the map. It is drawn for their first values."""
 
     def __post_init__(self) -> None:
+        self.tiles = upper(self.axis) - lower(self.axis) + 1
         self.rows, self.columns = cell_edges(self.tiles), cell_edges(self.chunks)
         self.cells = {kind: np.zeros((len(self.rows) - 1, len(self.columns) - 1), np.int64) for kind in KINDS}
         """How many blocks of each kind a cell of the map holds."""
 
     def draw(self, kind: str, tile: Array, begin: Array, end: Array) -> None:
-        row = np.searchsorted(self.rows, tile, side="right") - 1
+        row = np.searchsorted(self.rows, tile - lower(self.axis), side="right") - 1
         begin, end = np.clip(begin, 0, self.chunks), np.clip(end, 0, self.chunks)
         if (end - begin == 1).all():
             np.add.at(self.cells[kind], (row, np.searchsorted(self.columns, begin, side="right") - 1), 1)
@@ -97,11 +97,10 @@ class _Walk:
     """Follows the control that leads to the nodes that are `wanted`, over the whole grid."""
 
     def __init__(self, plan: Program, arrays: Sequence[Any], wanted: Callable[[Node], bool]) -> None:
-        self.plan, self.memory, self.wanted = plan, Memory(plan, arrays), wanted
+        self.body, self.memory, self.wanted = schedule(plan), Memory(plan, arrays), wanted
         self.leads = functools.cache(self._leads)
         self.expanded: set[Node] = set()
         """Counters whose every value is visited even if the control ignores them."""
-        self.batch = 1
 
     def _leads(self, block: Block) -> list[Step]:
         return [step for step in block.steps if self.wanted(step.node) or any(map(self.leads, step.blocks))]
@@ -117,11 +116,8 @@ class _Walk:
         return True
 
     def run(self) -> None:
-        with np.errstate(all="ignore"), deep_recursion():
-            body = schedule(self.plan)
-            sizes = [_size(type.shape) for node in postorder(self.controls(body)) for type in node.types]
-            self.batch = max(1, _BATCH_ELEMENTS // max([1, *sizes]))
-            for step in self.leads(body):
+        with np.errstate(all="ignore"):
+            for step in self.leads(self.body):
                 self.step(step, Points(self.memory, step.node, np.ones(1, np.int64), {}))
 
     def block(self, block: Block, points: Points) -> None:
@@ -147,7 +143,7 @@ class _Walk:
         if not self.leads(body):
             return
         if counter in self.expanded or any(counter in value.free for value in self.controls(body)):
-            for inner in points.iterations(counter, begin, trips, self.batch):
+            for inner in points.iterations(counter, begin, trips):
                 self.block(body, inner)
         else:
             running = np.flatnonzero(trips)
@@ -163,15 +159,21 @@ class _BlockWalk(_Walk):
         self.folds: dict[Node, Fold] = {}
         self.current: Fold | None = None
         self.tested: Node | None = None
-        self.grids = {stage.loops[0]: stage for stage in stages(plan)}
-        self.axes: dict[Node, tuple[Node, int]] = {}
-        for step in schedule(plan).steps:
-            if step.node in self.grids:
-                stage = self.grids[step.node]
-                used = frozenset().union(*(value.free for value in self.controls(step.blocks[0])))
-                axes = zip(stage.coordinates[::-1], stage.grid[::-1])
-                self.axes[step.node] = max(axes, key=lambda axis: (axis[0] in used, axis[1] > 1))
-        self.expanded = {counter for counter, _ in self.axes.values()}
+        self.axes: dict[Node, Node] = {}
+        self.choose_axes(self.body, ())
+        self.expanded = set(self.axes.values())
+
+    def choose_axes(self, block: Block, around: tuple[Node, ...]) -> None:
+        """The rows of a fold's map follow the innermost loop around it on which its control depends."""
+        for step in self.leads(block):
+            node = step.node
+            if node.attrs.get("chunks") is not None:
+                used = frozenset().union(*(value.free for value in self.controls(block)))
+                self.axes[node] = max(reversed(around), key=lambda x: (x in used, upper(x) > lower(x)))
+            counters = node.regions[0].params[:1] if node.op == "loop" else ()
+            bounded = tuple(x for x in counters if upper(x) - lower(x) < _MOST_TILES)
+            for inner in step.blocks:
+                self.choose_axes(inner, around + bounded)
 
     def block(self, block: Block, points: Points) -> None:
         outer = self.current, self.tested
@@ -188,7 +190,7 @@ class _BlockWalk(_Walk):
             return
         others = [x for x in points.counters if x is not fold.axis and x is not self.tested]
         fold.varies_with = tuple(counter.name or "i" for counter in others)
-        shown = np.logical_and.reduce([trips > 0, *(points.counters[x] == x.attrs["bounds"][0] for x in others)])
+        shown = np.logical_and.reduce([trips > 0, *(points.counters[x] == lower(x) for x in others)])
         fold.draw(kind, points.counters[fold.axis][shown], begin[shown], (begin + trips)[shown])
 
     def loop(self, step: Step, points: Points, begin: Array, trips: Array) -> None:
@@ -198,8 +200,7 @@ class _BlockWalk(_Walk):
         if attrs.get("chunks") is not None:
             self.counts["all"] += attrs["chunks"] * int(points.weight.sum())
             if node not in self.folds:
-                axis, tiles = self.axes[points.stage]
-                self.folds[node] = Fold(tiles, attrs["chunks"], axis)
+                self.folds[node] = Fold(self.axes[node], attrs["chunks"])
             self.current = self.folds[node]
         if attrs.get("blocks") in KINDS:
             self.count(attrs["blocks"], points, begin, trips)
@@ -260,10 +261,10 @@ def take_census(plan: Program, arrays: Sequence[Any]) -> Census:
         if not any(_is_marked(node) for node in postorder(plan.body.roots)):
             return Census(Blocks())
         walk = _BlockWalk(plan, arrays)
-    try:
-        walk.run()
-    except Carried:
-        return Census(count_by_running(plan, arrays))
+        try:
+            walk.run()
+        except Carried:
+            return Census(count_by_running(plan, arrays))
     return Census(_tally(walk.counts), tuple(walk.folds.values()))
 
 
@@ -295,9 +296,10 @@ class _FlopWalk(_Walk):
 
 def count_flops(plan: Program, arrays: Sequence[Any]) -> int | None:
     """Twice the multiplications in the contractions that run, padding included. None if only a run could tell."""
-    walk = _FlopWalk(plan, arrays)
     try:
-        walk.run()
+        with deep_recursion():
+            walk = _FlopWalk(plan, arrays)
+            walk.run()
     except Carried:
         return None
     return walk.flops

@@ -11,9 +11,12 @@ import numpy as np
 from intent.tools.samples import is_shape
 from lowering.backends.reference import Array, Interpreter, every
 from lowering.errors import IntentError
-from lowering.ir.nodes import Node, Program, buffers
+from lowering.ir.intervals import lower, upper
+from lowering.ir.nodes import Node, Program, buffers, cached, postorder
 from lowering.ir.table import OPS, Kind
 from lowering.ir.types import Buffer
+
+BATCH = 1 << 16
 
 
 class Carried(Exception):
@@ -29,6 +32,7 @@ class Memory:
         self.given = dict(zip(plan.inputs, arrays))
         self.arrays: dict[Buffer, Array] = {}
         self.done: set[Node] = set()
+        self.tables: dict[tuple[Node, Node], Array] = {}
 
     def allocate(self, buffer: Buffer) -> Array:
         if buffer not in self.arrays:
@@ -72,6 +76,12 @@ def _gather(source: Array, valid: Array, indices: Sequence[Array], node: Node) -
     return np.where(valid, np.where(inside, found, np.asarray(fill, source.dtype)), np.zeros((), source.dtype))
 
 
+@cached
+def _widest(node: Node) -> int:
+    """The elements of the largest value on the way to this one."""
+    return max(math.prod(map(upper, type.shape)) for value in postorder([node]) for type in value.types)
+
+
 class Points:
     """Iterations of the loops around a place in a stage. Each value has a leading axis, over the points or of 1."""
 
@@ -80,22 +90,19 @@ class Points:
         self.weight = weight
         """How many iterations each point stands for."""
         self.values: dict[Node, Array] = dict(counters)
-        self.outer: tuple[Points, Array] | None = None
 
     def __len__(self) -> int:
         return len(self.weight)
 
-    def pick(self, chosen: Array, counters: dict[Node, Array] | None = None) -> Points:
+    def pick(self, chosen: Array | slice, counters: dict[Node, Array] | None = None) -> Points:
         kept = {node: x[chosen] for node, x in self.counters.items()}
-        inner = Points(self.memory, self.stage, self.weight[chosen], kept | (counters or {}))
-        inner.outer = self, chosen
-        return inner
+        return Points(self.memory, self.stage, self.weight[chosen], kept | (counters or {}))
 
-    def iterations(self, counter: Node, begin: Array, trips: Array, batch: int) -> Iterator[Points]:
-        """The iterations of a loop at every point, at most `batch` at a time."""
+    def iterations(self, counter: Node, begin: Array, trips: Array) -> Iterator[Points]:
+        """The iterations of a loop at every point, a batch at a time."""
         ends = np.cumsum(trips)
-        for first in range(0, int(ends[-1]), batch):
-            flat = np.arange(first, min(first + batch, ends[-1]))
+        for first in range(0, int(ends[-1]), BATCH):
+            flat = np.arange(first, min(first + BATCH, ends[-1]))
             owner = np.searchsorted(ends, flat, side="right")
             yield self.pick(owner, {counter: (begin + trips - ends)[owner] + flat})
 
@@ -104,13 +111,28 @@ class Points:
 
     def value(self, node: Node) -> Array:
         if node not in self.values:
-            if self.outer and all(x in self.outer[0].counters for x in node.free if x.op == "param"):
-                x = self.outer[0].value(node)
-                self.values[node] = x if len(x) == 1 else x[self.outer[1]]
-            else:
-                x = np.asarray(self.compute(node)).astype(node.dtype.numpy, copy=False)
-                self.values[node] = np.broadcast_to(x, x.shape[:1] + node.shape)
+            x = self.reduced(node) if node.op == "reduce" and not node.rank else self.compute(node)
+            x = np.asarray(x).astype(node.dtype.numpy, copy=False)
+            self.values[node] = np.broadcast_to(x, x.shape[:1] + node.shape)
         return self.values[node]
+
+    def reduced(self, node: Node) -> Array:
+        """A chunk's least segment id is the same for every tile, so a value with few counters goes in a table."""
+        own = sorted((x for x in node.free if x in self.counters), key=lambda x: x.serial)
+        lengths = [upper(x) - lower(x) + 1 for x in own]
+        if len(own) == len(self.counters) or math.prod(lengths) > BATCH:
+            return self.in_pieces(node)
+        if (node, self.stage) not in self.memory.tables:
+            grid = np.indices(lengths).reshape(len(own), math.prod(lengths))
+            counters = {x: lower(x) + row for x, row in zip(own, grid)}
+            everywhere = Points(self.memory, self.stage, np.ones(math.prod(lengths), np.int64), counters)
+            self.memory.tables[node, self.stage] = everywhere.in_pieces(node).reshape(lengths)
+        return np.atleast_1d(self.memory.tables[node, self.stage][tuple(self.counters[x] - lower(x) for x in own)])
+
+    def in_pieces(self, node: Node) -> Array:
+        step = max(1, 16 * BATCH // max(_widest(node), 1))
+        pieces = (self.pick(slice(first, first + step)) for first in range(0, len(self), step))
+        return np.concatenate([np.broadcast_to(piece.compute(node), len(piece)) for piece in pieces])
 
     def compute(self, node: Node) -> Any:
         attrs, rank = node.attrs, node.rank

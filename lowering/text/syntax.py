@@ -28,7 +28,7 @@ MASKS = {
 """Arguments, by position, that are written as keywords and left out when they are `true`."""
 REGIONS = {"fold": ("summarize", "combine"), "while": ("test", "body")}
 ITERATORS = {
-    "grid": ("loop", {"grid": True}),
+    "grid": ("loop", {"grid": True, "parallel": True}),
     "parallel": ("loop", {"parallel": True}),
     "range": ("loop", {}),
     "chunks": ("sweep", {}),

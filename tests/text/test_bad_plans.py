@@ -30,7 +30,7 @@ from lowering.text.verifier import verify, verify_plan
         ("t1 * scale[]", "scores * scale[]", "24:29: 'scores' is not defined here"),
         ("t1 * scale[]", "t1 * scale", "24:34: 'scale' is a buffer"),
         ("t1 * scale[]", "t1 * tile", "24:29: mul of f32 and index"),
-        ("t1 * scale[]", "exq(t1)", "no operation 'exq'; did you mean 'exp'"),
+        ("t1 * scale[]", "sqr(t1)", "no operation 'sqr'; did you mean 'sqrt'"),
         ("t1 * scale[]", "add(t1, t1, dtype=f64)", "add has no attribute dtype"),
         ("t1 * scale[]", "f32(bitcast(t1, dtype=f64))", "cannot bitcast f32 to f64"),
         ("t1 * scale[]", "sum(t1, axes=(1, 0))", "integers in order"),

@@ -139,7 +139,8 @@ def recurrence(
 
 @intent.kernel
 def running(x: I.In["T", ("N",)], y: I.Out["T", ("N",)], MISTAKE: I.Constexpr[str] = ""):
-    y[:] = I.scan(x[:], 0, 0, lambda a, b: a - b if MISTAKE == "difference" else a + b)
+    """The latest value that is not zero."""
+    y[:] = I.scan(x[:], 0, 0, lambda a, b: a - b if MISTAKE == "difference" else I.select(b != 0, b, a))
 
 
 @intent.kernel

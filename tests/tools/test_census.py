@@ -4,7 +4,7 @@ import pytest
 from tools.monoids import attend, by_document
 
 import intent
-from intent.tools import blockmap, census
+from intent.tools import blockmap, points
 from intent.tools.census import Blocks, count_by_running, count_flops, take_census
 from lowering.text.parser import parse
 
@@ -62,9 +62,9 @@ tested.__test__ = False
         (tested("any(index(ends[batch, :]) == chunk, axes=(0,))"), Blocks(44, 0, 28)),
     ],
 )
-@pytest.mark.parametrize("batch", [5, 1 << 18])
+@pytest.mark.parametrize("batch", [1, 5, 1 << 16])
 def test_the_census_counts_what_a_run_visits(plan, expected, batch, monkeypatch):
-    monkeypatch.setattr(census, "_BATCH_ELEMENTS", batch)
+    monkeypatch.setattr(points, "BATCH", batch)
     found = take_census(plan, [jax.ShapeDtypeStruct((2, 2), np.float32), ENDS])
     assert found.blocks == count_by_running(plan, [X, ENDS]) == expected
     assert len(found.folds) == 1
