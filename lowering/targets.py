@@ -44,6 +44,8 @@ CPUS = {
     "neon": Cpu("aarch64-unknown-linux-gnu", "neoverse-n1", ("neon", "dotprod"), 2, 64 << 10, 1 << 20),
 }
 """Processors that a plan can name as its target. Code for one runs on any host that has its features."""
+PLATFORMS = {"cpu": "cpu", "gpu": "gpu", "tpu": "tpu", **dict.fromkeys(CPUS, "cpu")}
+"""Every name that can be a target, and its platform."""
 
 
 def _cache_bytes(level: int, default: int) -> int:
@@ -67,3 +69,47 @@ def host() -> Cpu:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     caches = _cache_bytes(1, 32 << 10), _cache_bytes(2, 512 << 10)
     return Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, cores, *caches)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The numbers that shape a plan. No pass asks which back end it works for."""
+
+    backend: str
+    name: str
+    workers: int
+    """Grid iterations that run at once."""
+    rows: int
+    chunk: int
+    """The tile and the chunk of a fold whose block has both axes."""
+    square: int
+    """The side of a tile of a contraction that is cut along both of its free axes."""
+    elements: int
+    """The most that one value of a block should hold."""
+    longest_sum: int
+    longest_row: int
+    """A longer contraction, or a longer reduction, becomes a fold."""
+    alignment: int = 1
+    """No tile is cut shorter, unless it is cut to 1."""
+    powers_of_two: bool = False
+    """Whether every length in a block must be one."""
+    fuses_reductions: bool = False
+    """Whether the operand of a reduction costs no memory."""
+    shares_accumulators: bool = True
+    """Whether one worker may add into the same memory again and again. If not, work is repeated to avoid it."""
+
+
+def native(cpu: Cpu, name: str) -> Target:
+    return Target(
+        "native", name, cpu.cores, rows=64, chunk=64, square=256, elements=cpu.second_cache // 16,
+        longest_sum=1024, longest_row=1 << 15, alignment=cpu.vector_bytes // 4, fuses_reductions=True,
+    )  # fmt: skip
+
+
+def portable(platform: str) -> Target:
+    """XLA runs the grid in order, and spreads each op over the device, so its blocks are large."""
+    side = 512 if platform == "cpu" else 2048
+    return Target(
+        "xla", platform, 1, rows=side, chunk=side, square=8 * side, elements=16 * side * side,
+        longest_sum=1 << 14, longest_row=1 << 20,
+    )  # fmt: skip

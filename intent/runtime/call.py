@@ -1,10 +1,108 @@
+"""A logical program bound to its options: the thing that JAX sees as one primitive."""
+
 from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
 import jax.numpy as jnp
-from lowering.backends import reference
+
+from intent.runtime.primitives import bind
+from lowering.backends import dispatch, host
+from lowering.errors import IntentError
+from lowering.gradients.forward import tangent_program
+from lowering.gradients.reverse import Gradient
+from lowering.ir.nodes import Program
 from lowering.limits import deep_recursion
+from lowering.options import Options
+from lowering.passes.batch import batched
+
+
 class Call:
-    def __init__(self, program, options):
-        self.program, self.options = program, options
-    def __call__(self, *arrays):
+    """Compared by identity. What JAX's transforms derive from it is kept here, so that nothing compiles twice."""
+
+    def __init__(self, program: Program, options: Options, is_plan: bool = False) -> None:
+        self.program, self.options, self.is_plan = program, options, is_plan
+        self._plans: dict[str, Program] = {}
+        self._derived: dict[Any, Any] = {}
+
+        def function(*arrays: Any) -> list[Any]:
+            return bind(self, arrays)
+
+        function.__name__ = function.__qualname__ = program.name
+        self._compiled = jax.jit(function)
+
+    def __repr__(self) -> str:
+        return self.program.name
+
+    @staticmethod
+    def from_plan(plan: Program) -> Call:
+        # A plan's text may have been edited, so its promise to write every element is not taken on trust.
+        settings = {name: value for name, value in plan.settings.items() if name != "filled"}
+        trusted = Program(plan.name, plan.inputs, plan.outputs, plan.body, plan.notes, settings)
+        return Call(trusted, Options(backend=str(settings["backend"])), is_plan=True)
+
+    def plan(self, platform: str | None = None) -> Program:
+        platform = platform or jax.default_backend()
+        if platform not in self._plans:
+            self._plans[platform] = (
+                self.program if self.is_plan else dispatch.make_plan(self.program, self.options, platform)
+            )
+        return self._plans[platform]
+
+    def __call__(self, *arrays: Any) -> Sequence[Any]:
+        if self.options.backend == "reference" and not any(isinstance(x, jax.core.Tracer) for x in arrays):
+            return [jnp.asarray(x) for x in host.run_now(self.plan(), *arrays)]  # so that errors keep their type
+        return self._compiled(*arrays)
+
+    def _derive(self, key: tuple[Any, ...], make: Any) -> Any:
+        if self.is_plan:
+            raise IntentError(f"{self.program.name}: a plan cannot be {key[0]}; do that to its kernel")
+        if key not in self._derived:
+            with deep_recursion():
+                self._derived[key] = make()
+        return self._derived[key]
+
+    def batched(self, size: int, mapped: tuple[bool, ...]) -> Call:
+        """The mapped inputs and all the outputs gain a leading axis."""
+        return self._derive(("mapped", size, mapped), lambda: Call(batched(self.program, size, mapped), self.options))
+
+    def derivative(self, active: tuple[bool, ...]) -> Derivative:
+        return self._derive(("differentiated", active), lambda: Derivative(self, active))
+
+    def gradient(self) -> tuple[Program, Program]:
+        """The forward and the backward program, for every float input and output."""
+        program = self.program
+        derivative = self.derivative(tuple(buffer.dtype.is_float for buffer in program.inputs))
+        backward = derivative.backward(tuple(buffer.dtype.is_float for buffer in program.outputs))
+        return derivative.forward.program, backward.program
+
+
+class Derivative:
+    """The programs that differentiate a call with respect to its `active` inputs."""
+
+    def __init__(self, call: Call, active: tuple[bool, ...]) -> None:
+        self.call, self.active = call, active
+        self.gradient = Gradient(call.program, active, call.options)
+        saves = len(self.gradient.forward.outputs) > len(call.program.outputs)
+        self.forward = Call(self.gradient.forward, call.options) if saves else call
+        """Gives the outputs, then the residuals."""
+        self._backward: dict[tuple[bool, ...], Call] = {}
+
+    def __repr__(self) -> str:
+        return self.call.program.name
+
+    @functools.cached_property
+    def tangent(self) -> Call:
+        """From the inputs and the active ones' tangents, to the tangents of the float outputs."""
         with deep_recursion():
-            return [jnp.asarray(x) for x in reference.run(self.program, arrays, reference.every(self.options.chunk or 128))]
+            return Call(tangent_program(self.call.program, self.active), self.call.options)
+
+    def backward(self, given: tuple[bool, ...]) -> Call:
+        """From the inputs, the residuals and the `given` outputs' cotangents, to those of the active inputs."""
+        if given not in self._backward:
+            with deep_recursion():
+                self._backward[given] = Call(self.gradient.backward(given), self.call.options)
+        return self._backward[given]

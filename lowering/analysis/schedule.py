@@ -46,26 +46,27 @@ def _needed_before(node: Node) -> tuple[Node, ...]:
     if not node.regions or node.attrs.get("grid"):
         return node.operands
     if node.op == "if":
-        taken, otherwise = (_certain(region) for region in node.regions)
+        taken, otherwise = (certain(region) for region in node.regions)
         return node.operands + tuple(value for value in taken if value in otherwise)
     return tuple(value for value in inputs(node) if value in node.operands or not _may_not_end(value))
 
 
-def _certain(region: Region) -> dict[Node, None]:
+def certain(region: Region) -> dict[Node, None]:
+    """The nodes that a region computes whichever way its branches go."""
     return dict.fromkeys(postorder(region.roots, _needed_before))
 
 
 def place(region: Region, outer: frozenset[Node] = frozenset()) -> Block:
     """Order a region, given the nodes that are already computed around it."""
     done = {*outer, *region.params}
-    certain = _certain(region)
+    needed = certain(region)
     steps: list[Step] = []
 
     def needs(node: Node) -> tuple[Node, ...]:
         if not node.regions:
             return node.operands
         inside = postorder(inputs(node), inputs, lambda value: value not in done)
-        return node.operands + tuple(value for value in inside if value in certain)
+        return node.operands + tuple(value for value in inside if value in needed)
 
     for node in postorder(region.roots, needs, lambda node: node not in done):
         known = frozenset(done) if node.regions else frozenset()

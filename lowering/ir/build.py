@@ -118,7 +118,8 @@ def results(node: Node) -> tuple[Node, ...]:
 def control(op: str, args: Sequence[Node], bodies: Sequence[Body], **attrs: Any) -> tuple[Node, ...]:
     """The results of a control node. Each body is called once, on its region's parameters."""
     if state.simplifying:
-        if op == "if" and args[0].op == "const":
+        # A branch that counts blocks stays while it can be taken.
+        if op == "if" and args[0].op == "const" and not ("blocks" in attrs and args[0].attrs["value"]):
             return tuple(bodies[0 if args[0].attrs["value"] else 1]() or ())
         if op in ("loop", "sweep", "fold"):
             steps = args[1] - args[0] if op == "loop" else args[0]
@@ -224,9 +225,7 @@ def reduce(x: Node, combine: str, axes: Iterable[int] | None = None) -> Node:
     return emit("reduce", x, combine=combine, axes=chosen) if chosen else x
 
 
-def contract(
-    spec: str, a: Node, b: Node, dtype: DType, a_live: Node | None = None, b_live: Node | None = None
-) -> Node:
+def contract(spec: str, a: Node, b: Node, dtype: DType, a_live: Node | None = None, b_live: Node | None = None) -> Node:
     return emit("contract", a, b, _or_true(a_live), _or_true(b_live), spec=spec, dtype=dtype)
 
 

@@ -254,7 +254,9 @@ def _store(node: Node) -> Node | None:
     if node.attrs["combine"] != "add" or not repeated or value.dtype.bits < 32:
         return None
     total = build.reduce(broadcast(build.select(valid, value, 0), shape), "add", repeated)
-    return build.store(node.attrs["buffer"], indices, build.unreduce(total, repeated), _any_along(valid, repeated), "add")
+    return build.store(
+        node.attrs["buffer"], indices, build.unreduce(total, repeated), _any_along(valid, repeated), "add"
+    )
 
 
 def _any_along(mask: Node, axes: list[int]) -> Node:

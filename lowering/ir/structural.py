@@ -158,7 +158,10 @@ def _contract(xp: Any, a: Any, b: Any, a_live: Any, b_live: Any, spec: str, dtyp
         return _view(np, np.broadcast_to(x, shape), [own.index(k) if k in own else None for k in order])
 
     parts = np.broadcast_arrays(
-        spread(a, left, a.shape), spread(b, right, b.shape), spread(a_live, left, a.shape), spread(b_live, right, b.shape)
+        spread(a, left, a.shape),
+        spread(b, right, b.shape),
+        spread(a_live, left, a.shape),
+        spread(b_live, right, b.shape),
     )
     summed = len(order) - len(out)
     total = np.zeros(parts[0].shape[summed:], wide)
@@ -184,7 +187,9 @@ define("const", Kind.LEAF, lambda args, attrs: Type(attrs["dtype"]))
 define("param", Kind.LEAF, lambda args, attrs: require(False, "a parameter belongs to a region"))
 define("span", Kind.LEAF, _span_type, array=lambda xp, start, shape: start + xp.arange(shape[0], dtype=start.dtype))
 define("view", Kind.SHAPE, _view_type, array=_view, degree=degree.common)
-define("broadcast", Kind.SHAPE, _broadcast_type, array=lambda xp, x, shape: xp.broadcast_to(x, shape), degree=degree.common)
+define(
+    "broadcast", Kind.SHAPE, _broadcast_type, array=lambda xp, x, shape: xp.broadcast_to(x, shape), degree=degree.common
+)
 define("reshape", Kind.SHAPE, _reshape_type, array=lambda xp, x, shape: x.reshape(shape), degree=degree.common)
 define("take", Kind.SHAPE, _take_type, degree=_taken_degree)
 define("put", Kind.SHAPE, _put_type)

@@ -1,0 +1,166 @@
+"""The two JAX primitives behind a call.
+
+`intent_kernel` runs a program. Its JVP binds `intent_tangent`, which is linear in the tangents: lowered, it runs the
+forward derivative; transposed, the backward program. So `jvp` and `grad` both work, which `custom_vjp` would not allow.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from lowering.backends import dispatch
+from lowering.errors import IntentError
+from lowering.ir.types import Buffer
+
+if TYPE_CHECKING:
+    from intent.runtime.call import Call, Derivative
+
+kernel_p, tangent_p = Primitive("intent_kernel"), Primitive("intent_tangent")
+kernel_p.multiple_results = tangent_p.multiple_results = True
+
+
+def _varying(x: Any) -> frozenset[Any]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def _aligned(arrays: Sequence[Any]) -> list[Any]:
+    """Inside `shard_map`, every operand must vary along the same axes of the mesh."""
+    axes = frozenset().union(*map(_varying, arrays))
+    return [jax.lax.pcast(x, tuple(axes - _varying(x)), to="varying") if axes - _varying(x) else x for x in arrays]
+
+
+def bind(call: Call, arrays: Sequence[Any]) -> list[Any]:
+    return kernel_p.bind(*_aligned(arrays), call=call)
+
+
+def _types(buffers: Sequence[Buffer], operands: Sequence[Any], name: str) -> list[Any]:
+    for operand in operands:
+        if any(axis is not None for axis in operand.sharding.spec):
+            raise IntentError(f"{name}: an argument is sharded over an Explicit mesh axis: use options(mesh=, shard=)")
+    if not operands:
+        return [jax.core.ShapedArray(buffer.shape, buffer.dtype.numpy) for buffer in buffers]
+    whole = operands[0].sharding.update(spec=jax.sharding.PartitionSpec())
+    return [operands[0].update(shape=b.shape, dtype=b.dtype.numpy, weak_type=False, sharding=whole) for b in buffers]
+
+
+def _lower_kernel(platform: str, context: Any, *operands: Any, call: Call) -> Any:
+    with jax.enable_x64(True):
+        return mlir.lower_fun(dispatch.executable(call.plan(platform)), multiple_results=True)(context, *operands)
+
+
+def _leading(arrays: Sequence[Any], dims: Sequence[int | None]) -> tuple[int, list[Any]]:
+    size = next(x.shape[dim] for x, dim in zip(arrays, dims) if dim is not None)
+    return size, [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(arrays, dims)]
+
+
+def _batch_kernel(arrays: Sequence[Any], dims: Sequence[int | None], *, call: Call) -> tuple[list[Any], list[int]]:
+    size, arrays = _leading(arrays, dims)
+    outputs = bind(call.batched(size, tuple(dim is not None for dim in dims)), arrays)
+    return outputs, [0] * len(outputs)
+
+
+def _zero_like(x: Any) -> Any:
+    return ad.Zero(jax.typeof(x).to_tangent_aval())
+
+
+def _jvp_kernel(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[list[Any], list[Any]]:
+    active = tuple(type(t) is not ad.Zero and b.dtype.is_float for t, b in zip(tangents, call.program.inputs))
+    if not any(active) or not _floats(call):
+        outputs = bind(call, primals)
+        return outputs, list(map(_zero_like, outputs))
+    derivative, count = call.derivative(active), len(call.program.outputs)
+    results = bind(derivative.forward, primals)
+    moving = [tangent for tangent, own in zip(tangents, active) if own]
+    found = iter(tangent_p.bind(*primals, *results[count:], *moving, derivative=derivative, mapped=()))
+    return results[:count], [
+        next(found) if b.dtype.is_float else _zero_like(x) for b, x in zip(call.program.outputs, results)
+    ]
+
+
+def _floats(call: Call) -> list[Buffer]:
+    return [buffer for buffer in call.program.outputs if buffer.dtype.is_float]
+
+
+Mapped = tuple[tuple[int, tuple[bool, ...]], ...]
+"""For each `vmap` around a tangent, innermost first: its size, and which of the inputs and residuals it maps."""
+
+
+def _under(call: Call, mapped: Mapped, used: slice, linear: int) -> Call:
+    for size, flags in mapped:
+        call = call.batched(size, flags[used] + (True,) * linear)
+    return call
+
+
+def _tangent(*operands: Any, derivative: Derivative, mapped: Mapped) -> list[Any]:
+    inputs, moving = len(derivative.active), sum(derivative.active)
+    call = _under(derivative.tangent, mapped, slice(inputs), moving)
+    return list(call(*operands[:inputs], *operands[-moving:]))
+
+
+def _tangent_types(*operands: Any, derivative: Derivative, mapped: Mapped) -> list[Any]:
+    sizes = tuple(size for size, _ in reversed(mapped))
+    return _types(
+        [Buffer(b.name, b.dtype, sizes + b.shape) for b in _floats(derivative.call)], operands, str(derivative)
+    )
+
+
+def _transpose_tangent(cotangents: Sequence[Any], *operands: Any, derivative: Derivative, mapped: Mapped) -> list[Any]:
+    moving = sum(derivative.active)
+    fixed, linear = operands[:-moving], operands[-moving:]
+    given = [x for x in cotangents if type(x) is not ad.Zero]
+    if not given:
+        return [None] * len(operands)
+    present = iter(type(x) is not ad.Zero for x in cotangents)
+    flags = tuple(buffer.dtype.is_float and next(present) for buffer in derivative.call.program.outputs)
+    found = _under(derivative.backward(flags), mapped, slice(None), len(given))(*fixed, *given)
+    return [None] * len(fixed) + [
+        x.astype(own.aval.dtype) if ad.is_undefined_primal(own) else None for x, own in zip(found, linear)
+    ]
+
+
+def _batch_tangent(arrays: Sequence[Any], dims: Sequence[int | None], *, derivative: Derivative, mapped: Mapped) -> Any:
+    (size, arrays), fixed = _leading(arrays, dims), len(dims) - sum(derivative.active)
+    arrays[fixed:] = [
+        jnp.broadcast_to(x, (size, *x.shape)) if dim is None else x for x, dim in zip(arrays[fixed:], dims[fixed:])
+    ]
+    level = (size, tuple(dim is not None for dim in dims[:fixed]))
+    outputs = tangent_p.bind(*arrays, derivative=derivative, mapped=(*mapped, level))
+    return outputs, [0] * len(outputs)
+
+
+def _jvp_tangent(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    moving = [k for k, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+
+    def function(*changed: Any) -> list[Any]:
+        known = dict(zip(moving, changed))
+        return _tangent(*(known.get(k, x) for k, x in enumerate(primals)), **params)
+
+    return jax.jvp(function, [primals[k] for k in moving], [tangents[k] for k in moving])
+
+
+def _run_kernel(*arrays: Any, call: Call) -> Sequence[Any]:
+    with jax.disable_jit(False):
+        return call(*arrays)
+
+
+kernel_p.def_impl(_run_kernel)
+kernel_p.def_abstract_eval(lambda *operands, call: _types(call.program.outputs, operands, call.program.name))
+mlir.register_lowering(kernel_p, functools.partial(_lower_kernel, "other"))
+for _platform in ("cpu", "cuda", "rocm", "tpu"):
+    mlir.register_lowering(kernel_p, functools.partial(_lower_kernel, _platform), platform=_platform)
+batching.primitive_batchers[kernel_p] = _batch_kernel
+ad.primitive_jvps[kernel_p] = _jvp_kernel
+
+tangent_p.def_impl(_tangent)
+tangent_p.def_abstract_eval(_tangent_types)
+mlir.register_lowering(tangent_p, mlir.lower_fun(_tangent, multiple_results=True))
+batching.primitive_batchers[tangent_p] = _batch_tangent
+ad.primitive_jvps[tangent_p] = _jvp_tangent
+ad.primitive_transposes[tangent_p] = _transpose_tangent

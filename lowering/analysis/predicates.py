@@ -1,0 +1,60 @@
+"""Which booleans of a block decide whether the block matters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+
+from lowering.ir import build
+from lowering.ir.nodes import Node, Region, cached, postorder
+from lowering.ir.types import BOOL
+
+_MOST_CANDIDATES = 24
+
+
+@cached
+def is_cheap(node: Node) -> bool:
+    """Whether it can be had without a contraction or a loop. A reduction may take part only as a scalar or a small one."""
+    if node.op in ("contract", "put", "cumulate") or node.effect:
+        return False
+    return node.op in ("param", "result") or all([is_cheap(arg) for arg in node.args])
+
+
+def assuming(predicate: Node, value: bool) -> dict[Node, Node]:
+    """The substitution for a predicate that has one value everywhere, and for what follows from that."""
+    known = {predicate: build.full(predicate.type, value)}
+    if predicate.op in ("not", "view", "broadcast"):
+        known |= assuming(predicate.args[0], value != (predicate.op == "not"))
+    elif predicate.op == ("and" if value else "or"):
+        for part in predicate.args:
+            known |= assuming(part, value)
+    return known
+
+
+def candidates(region: Region) -> list[Node]:
+    """The cheap booleans that change from chunk to chunk, largest first."""
+    start, size = region.params[:2]
+    moving = region.bound - {start, size}
+    found = [
+        node
+        for node in region.nodes
+        if not node.regions and node.types and node.dtype is BOOL and size in node.shape and node.op not in ("view", "broadcast")
+        and start in node.free and node.free.isdisjoint(moving) and is_cheap(node) and not _follows_contraction(node, region)
+    ]  # fmt: skip
+    return found[::-1][:_MOST_CANDIDATES]
+
+
+def _follows_contraction(node: Node, region: Region) -> bool:
+    return any(part.op == "result" and not part.free.isdisjoint(region.bound) for part in postorder([node]))
+
+
+def guards(nodes: Iterable[Node], is_idle: Callable[[Mapping[Node, Node]], bool]) -> list[Node]:
+    """Predicates of which each must hold somewhere in a block, or the block does nothing."""
+    found: list[Node] = []
+    covered: set[Node] = set()
+    for node in nodes:
+        for value in (False, True) if node not in covered else ():
+            if is_idle(assuming(node, value)):
+                found.append(~node if value else node)
+                covered.update(postorder([node]))
+                break
+    return found

@@ -1,0 +1,90 @@
+"""Choosing a back end for a program, and running its plan."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, cast
+
+import jax
+
+from lowering import targets
+from lowering.errors import IntentError, Unsupported
+from lowering.ir.nodes import Program
+from lowering.limits import deep_recursion
+from lowering.options import Options
+
+
+class Backend(Protocol):
+    """What a back end's module offers."""
+
+    def plan(self, program: Program, options: Options, device: str, after: str | None) -> Program:
+        """`device` is a platform or a named device. Raises `Unsupported` for a program that it cannot run."""
+
+    def run(self, plan: Program, arrays: Sequence[Any]) -> list[Any]:
+        """Traceable; called with 64-bit types enabled."""
+
+    def scratch_bytes(self, plan: Program) -> int:
+        """What one worker needs beside the buffers."""
+
+
+_MODULES = {
+    "reference": "lowering.backends.host",
+    "xla": "lowering.backends.xla",
+    "native": "lowering.backends.native.backend",
+    "gpu": "lowering.backends.pallas.gpu",
+    "tpu": "lowering.backends.pallas.tpu",
+}
+_FASTEST = {"cpu": "native", "gpu": "gpu", "tpu": "tpu"}
+_PLATFORMS = {"cuda": "gpu", "rocm": "gpu"}
+
+
+def backend(name: str) -> Backend:
+    try:
+        return cast(Backend, importlib.import_module(_MODULES[name]))
+    except ImportError as error:
+        raise Unsupported(f"the {name} back end cannot be loaded: {error}") from None
+
+
+def make_plan(program: Program, options: Options, platform: str | None = None, after: str | None = None) -> Program:
+    """The plan of the named back end, or of the fastest that can run the program on the platform."""
+    platform = platform or jax.default_backend()
+    device = options.target or _PLATFORMS.get(platform, platform)
+    if options.target and device not in targets.PLATFORMS:
+        raise IntentError(f"there is no target '{device}'; there are: {', '.join(targets.PLATFORMS)}")
+    fastest = _FASTEST.get(targets.PLATFORMS.get(device, ""), "xla")
+    if options.backend == "native" and fastest != "native":
+        raise Unsupported(f"the native back end runs on a CPU, not on '{device}'")
+    if options.backend in ("gpu", "tpu") and options.backend != fastest:
+        device = options.backend
+    fallbacks: list[str] = []
+    *first, last = [options.backend] if options.backend else dict.fromkeys([fastest, "xla", "reference"])
+    with deep_recursion():
+        for name in first:
+            try:
+                return _noted(backend(name).plan(program, options, device, after), fallbacks)
+            except Unsupported as error:
+                fallbacks.append(f"fallback: the {name} back end cannot run this: {' '.join(str(error).split())}")
+        return _noted(backend(last).plan(program, options, device, after), fallbacks)
+
+
+def _noted(plan: Program, notes: Sequence[str]) -> Program:
+    return dataclasses.replace(plan, notes=(*notes, *plan.notes))
+
+
+def _run(plan: Program, *arrays: Any) -> list[Any]:
+    with deep_recursion(), jax.enable_x64(True), jax.named_scope(plan.name):
+        return backend(str(plan.settings["backend"])).run(plan, arrays)
+
+
+def executable(plan: Program) -> Callable[..., list[Any]]:
+    return functools.partial(_run, plan)
+
+
+def scratch_bytes(plan: Program) -> int:
+    """One worker's scratch, and the temporaries that pass between stages."""
+    with deep_recursion():
+        own = backend(str(plan.settings["backend"])).scratch_bytes(plan)
+    return own + sum(buffer.bytes for buffer in plan.temporaries if buffer.writable)

@@ -1,0 +1,169 @@
+"""The portable back end: a plan as XLA loops over slices. It runs every plan on every device."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from lowering import targets
+from lowering.analysis.schedule import Step, schedule
+from lowering.analysis.work import Work, is_heavy
+from lowering.backends.evaluator import Array, Evaluator
+from lowering.ir import build
+from lowering.ir.intervals import bounds
+from lowering.ir.linear import affine
+from lowering.ir.nodes import Node, Program, constant, postorder
+from lowering.ir.shapes import access, access_shape, varying
+from lowering.options import Options
+from lowering.passes.pipeline import lower
+
+_SCATTERS = {"add": lax.scatter_add, "mul": lax.scatter_mul, "maximum": lax.scatter_max, "minimum": lax.scatter_min}
+
+
+@dataclass(frozen=True)
+class _Window:
+    """An access as a slice of the array, repeated at each of some starting points."""
+
+    starts: list[Array]
+    sizes: tuple[int, ...]
+    landing: dict[int, int]
+    """For each sliced dimension of the array, its dimension of the access."""
+    batch: list[int]
+    """The other dimensions of the access, along which the start changes."""
+    inside: Array | None
+
+
+class _Xla(Evaluator):
+    def window(self, node: Node, array: Array) -> _Window:
+        (valid, indices), shape = access(node), access_shape(node)
+        indices += tuple(build.coordinate(array.shape[len(indices) :], k) for k in range(array.ndim - len(indices)))
+        is_write = node.op in ("store", "put")
+        starts, landing, inside = [], {}, None
+        for dim, (index, length) in enumerate(zip(indices, array.shape)):
+            pattern, (low, high), axes = affine(index), bounds(index), varying(index.shape)
+            others = [*indices[:dim], *indices[dim + 1 :], *([valid] if is_write else ())]
+            alone = len(axes) == 1 and all(axes[0] not in varying(other.shape) for other in others)
+            if pattern and alone and pattern.steps == {axes[0]: 1} and low >= 0 and high < length:
+                landing[dim], index = axes[0], pattern.base.node()
+            starts.append(self.value(index))
+            if low < 0 or high >= length:
+                within = (starts[-1] >= 0) & (starts[-1] < length)
+                inside = within if inside is None else inside & within
+                starts[-1] = jnp.clip(starts[-1], 0, length - 1)
+        wide = np.int32 if max(array.shape, default=0) < 1 << 31 else np.int64
+        sizes = tuple(int(shape[landing[dim]]) if dim in landing else 1 for dim in range(array.ndim))  # type: ignore[arg-type]
+        batch = [k for k in range(len(shape)) if k not in landing.values()]
+        return _Window([start.astype(wide) for start in starts], sizes, landing, batch, inside)
+
+    def points(self, window: _Window, shape: Sequence[int]) -> Array:
+        full = [1 if k in window.landing.values() else n for k, n in enumerate(shape)]
+        return jnp.stack(
+            [jnp.broadcast_to(x, full).reshape([shape[k] for k in window.batch]) for x in window.starts], -1
+        )
+
+    def read(self, array: Array, window: _Window, shape: Sequence[int]) -> Array:
+        order = window.batch + list(window.landing.values())
+        if all(shape[k] == 1 for k in window.batch):
+            found = lax.dynamic_slice(
+                array, [x.reshape(()) for x in window.starts], window.sizes, allow_negative_indices=False
+            )
+        else:
+            dropped = tuple(dim for dim in range(array.ndim) if dim not in window.landing)
+            numbers = lax.GatherDimensionNumbers(
+                tuple(range(len(window.batch), len(shape))), dropped, tuple(range(array.ndim))
+            )
+            found = (
+                lax.gather(array, self.points(window, shape), numbers, window.sizes, mode="clip")
+                if array.ndim
+                else jnp.broadcast_to(array, shape)
+            )
+        return found.reshape([shape[k] for k in order]).transpose(np.argsort(order).tolist())
+
+    def write(self, node: Node, array: Array, value: Array, combine: str | None) -> Array:
+        window, valid = self.window(node, array), access(node)[0]
+        shape: Sequence[int] = access_shape(node)  # type: ignore[assignment]
+        live = None if constant(valid) is True else self.value(valid)
+        live = live if window.inside is None else window.inside if live is None else live & window.inside
+        value = jnp.broadcast_to(value.astype(array.dtype), shape)
+        order = window.batch + list(window.landing.values())
+        if all(shape[k] == 1 for k in window.batch):
+            if combine in _SCATTERS or live is not None:
+                old = self.read(array, window, shape)
+                value = (
+                    getattr(jnp, "multiply" if combine == "mul" else combine)(old, value)
+                    if combine in _SCATTERS
+                    else value
+                )
+                value = value if live is None else jnp.where(live, value, old)
+            starts = [x.reshape(()) for x in window.starts]
+            return lax.dynamic_update_slice(
+                array, value.transpose(order).reshape(window.sizes), starts, allow_negative_indices=False
+            )
+        # One more leading dimension gives every array an index that can be sent out of bounds, and so dropped.
+        gate = jnp.where(True if live is None else live, 0, 1).astype(
+            window.starts[0].dtype if window.starts else np.int32
+        )
+        gated = _Window([gate, *window.starts], window.sizes, window.landing, window.batch, None)
+        dropped = (0, *(dim + 1 for dim in range(array.ndim) if dim not in window.landing))
+        numbers = lax.ScatterDimensionNumbers(
+            tuple(range(len(window.batch), len(shape))), dropped, tuple(range(array.ndim + 1))
+        )
+        scatter = _SCATTERS.get(combine or "", lax.scatter)
+        return scatter(array[None], self.points(gated, shape), value.transpose(order), numbers, mode="drop")[0]
+
+    def access(self, node: Node) -> Array:
+        buffer = node.attrs["buffer"].home if "buffer" in node.attrs else None
+        array = self.state[buffer] if buffer else self.value(node.args[0])
+        if node.op == "put":
+            return self.write(node, array.astype(node.dtype.numpy), self.value(node.args[1]), "add")
+        if node.op == "store":
+            assert buffer is not None
+            self.state[buffer] = self.write(node, array, self.value(node.args[0]), node.attrs["combine"])
+            return None
+        window, valid = self.window(node, array), access(node)[0]
+        found = self.read(array, window, node.shape)  # type: ignore[arg-type]
+        if window.inside is not None:
+            found = jnp.where(window.inside, found, jnp.asarray(math.nan if node.dtype.is_float else 0, found.dtype))
+        return found if constant(valid) is True else jnp.where(self.value(valid), found, jnp.zeros((), found.dtype))
+
+    def narrowed(self, node: Node, x: Array) -> Array:
+        if node.dtype.is_float and node.dtype.bits == 16 and x.dtype == np.float32 and node.dtype.name == "bf16":
+            x = lax.reduce_precision(x, 8, 7)  # XLA may otherwise drop a round trip through 16 bits
+        return super().narrowed(node, x)
+
+    def control(self, step: Step) -> list[Array]:
+        node = step.node
+        if node.op == "loop" and [constant(arg) for arg in node.args[:2]] == [0, 1]:
+            return self.run(step.blocks[0], [0, *map(self.value, node.args[2:])])
+        return super().control(step)
+
+
+def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
+    """Call this with 64-bit types enabled."""
+    evaluator = _Xla(lax.Precision.HIGHEST if plan.settings.get("precision") == "highest" else None)
+    state = evaluator.state = dict(zip(plan.inputs, map(jnp.asarray, arrays)))
+    for buffer in plan.outputs + plan.temporaries:
+        if buffer.writable:
+            state[buffer] = state[buffer.initial] if buffer.initial else jnp.zeros(buffer.shape, buffer.dtype.numpy)
+    evaluator.run(schedule(plan), ())
+    return [evaluator.state[buffer] for buffer in plan.outputs]
+
+
+def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
+    lowered = lower(program, targets.portable(targets.PLATFORMS.get(device, device)), options, after)
+    is_exact = options.precision == "highest" or lowered.settings["target"] == "cpu"
+    return dataclasses.replace(
+        lowered, settings={**lowered.settings, "precision": "highest" if is_exact else "default"}
+    )
+
+
+def scratch_bytes(plan: Program) -> int:
+    """A bound: every value that a block computes in full."""
+    kept = [node for node in postorder(plan.body.roots) if is_heavy(node)]
+    return sum(Work(()).elements(node.shape) * node.dtype.bytes for node in kept)

@@ -1,0 +1,1 @@
+"""Derivatives of logical programs, which are logical programs too."""

@@ -1,0 +1,64 @@
+"""Which values depend on the inputs being differentiated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from lowering.errors import IntentError
+from lowering.ir import control
+from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.table import OPS, Kind
+from lowering.ir.types import Buffer
+
+
+def _feeds(node: Node) -> Iterable[Node | Buffer | tuple[Node, int]]:
+    if node.op == "load":
+        return [node.attrs["buffer"].home]
+    if node.op == "result":
+        return [(node.args[0], node.attrs["index"])]
+    if node.op in ("stop_gradient", "floor", "ceil", "round"):
+        return ()
+    return node.args
+
+
+class Activity:
+    """A carried value is known by its control node and position."""
+
+    def __init__(self, program: Program, inputs: Iterable[Buffer]) -> None:
+        users: dict[object, list[object]] = {}
+
+        def flow(sources: Iterable[object], target: object) -> None:
+            for source in sources:
+                users.setdefault(source, []).append(target)
+
+        for buffer in program.outputs:
+            flow([buffer.initial], buffer)
+        for node in postorder(program.body.roots):
+            if node.regions:
+                for k, params in enumerate(control.carried(node)):
+                    flow([*control.initial(node)[k:][:1], *(r.results[k] for r in control.yielding(node))], (node, k))
+                    for param in params:
+                        flow([(node, k)], param)
+            elif node.op == "store":
+                flow(node.args[:1], node.attrs["buffer"])
+            elif node.types and node.dtype.is_float:
+                flow(_feeds(node), node)
+        self.found: set[object] = set(inputs)
+        pending = list(self.found)
+        while pending:
+            new = set(users.get(pending.pop(), ())) - self.found
+            self.found |= new
+            pending += new
+
+    def __contains__(self, item: object) -> bool:
+        return item in self.found
+
+    def fields(self, node: Node) -> list[int]:
+        return [k for k in range(len(node.types)) if (node, k) in self.found]
+
+
+def partials(node: Node, result: Node, args: list[Node]) -> tuple[Node | int | None, ...]:
+    rule = OPS[node.op].derivative
+    if node.kind is not Kind.ELEMENTWISE or rule is None:
+        raise IntentError(f"{node.op} has no derivative: wrap its operand in I.stop_gradient", node.source)
+    return rule(result, *args)

@@ -1,0 +1,49 @@
+"""Take a part of a value by computing only that part.
+
+    keys = k[b, h, 0:K, 0:D] * scale
+    chunk = keys[start : start + size]      ->      chunk = k[b, h, start : start + size, 0:D] * scale
+
+Each element is computed from the same operands by the same op, so no bit changes.
+"""
+
+from __future__ import annotations
+
+from lowering.ir import build
+from lowering.ir.nodes import Node, Program, constant
+from lowering.ir.rewrite import Rewriter
+from lowering.ir.shapes import varying
+from lowering.passes.prune import prune
+from lowering.passes.slicing import Slicer, fused_take
+
+
+class _Loads(Rewriter):
+    def visit(self, node: Node) -> Node:
+        new = super().visit(node)
+        inner = new.args[0] if new.op == "broadcast" else new
+        return build.broadcast(fused_take(inner), new.shape) if node.op == inner.op == "take" else new
+
+
+class _Chunks(Rewriter):
+    def visit(self, node: Node) -> Node:
+        new = super().visit(node)
+        if node.op != "take" or new.op != "take" or len(new.args) != 3 or not new.attrs["inside"]:
+            return new
+        x, valid, index = new.args
+        axes = varying(index.shape)
+        if constant(valid) is not True or len(axes) != 1 or x.rank == 1 or x.shape[1 + axes[0]] != 1:
+            return new
+        positions, whole = build.view(index, axes), build.unleading(x, axes[0])
+        if positions.op != "span" or isinstance(positions.shape[0], int):
+            return new
+        slicer = Slicer(positions, [(whole, axes[0])])
+        return build.broadcast(slicer.cut(whole, axes[0]), new.shape)
+
+
+def fuse_loads(program: Program, *_: object) -> Program:
+    """Through elementwise ops, for any indices."""
+    return _Loads().program(program)
+
+
+def fuse_chunks(program: Program, *_: object) -> Program:
+    """Through reductions, contractions and loops too, for the chunks of a fold."""
+    return prune(_Chunks().program(program))

@@ -1,0 +1,188 @@
+"""The loops around a statement, and buffers that hold one value for each of their iterations."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from lowering.analysis.work import estimate
+from lowering.ir import build
+from lowering.ir.intervals import bounds, upper
+from lowering.ir.nodes import Node, Program, Region, buffers, constant
+from lowering.ir.rewrite import Rewriter, Substitution
+from lowering.ir.types import BOOL, Buffer, DType, Shape
+
+MAX_SAVED = 1 << 32
+
+
+@dataclass(frozen=True, eq=False)
+class Level:
+    """An open `loop` or `sweep`, without its carried values."""
+
+    op: str
+    args: tuple[Node, ...]
+    params: tuple[Node, ...]
+    attrs: Mapping[str, Any]
+
+    @staticmethod
+    def of(loop: Node) -> Level:
+        own = 1 if loop.op == "loop" else 2
+        return Level(loop.op, loop.args[: 3 - own], loop.regions[0].params[:own], loop.attrs)
+
+    @property
+    def length(self) -> Node:
+        return self.args[1] - self.args[0] if self.op == "loop" else self.args[0]
+
+    @property
+    def is_static(self) -> bool:
+        return all(constant(arg) is not None for arg in self.args)
+
+    @property
+    def steps(self) -> int:
+        return -(-max(estimate(self.length), 0) // self.attrs.get("step", 1))
+
+
+def reopen(levels: Sequence[Level], body: Callable[[Substitution, list[Level]], None], **changes: Any) -> None:
+    """Emit fresh copies of the loops. The body gets a map from the old parameters to the new, and the new levels."""
+
+    def enter(opened: list[Level], known: dict[Node, Node]) -> None:
+        if len(opened) == len(levels):
+            return body(Substitution(known), opened)
+        level = levels[len(opened)]
+        args, attrs = tuple(Substitution(known).all(level.args)), {**level.attrs, **changes}
+
+        def inside(*params: Node) -> None:
+            for old, new in zip(level.params, params):
+                new.name = old.name
+            enter([*opened, Level(level.op, args, params, attrs)], known | dict(zip(level.params, params)))
+
+        build.control(level.op, args, [inside], **attrs)
+
+    enter([], {})
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a value goes in a buffer that keeps it for every iteration of the loops that it depends on."""
+
+    shape: tuple[int, ...]
+    indices: tuple[Node, ...]
+    levels: tuple[Level, ...]
+
+
+def place_of(shape: Shape, free: frozenset[Node], nest: Sequence[Level]) -> Place | None:
+    """None if the buffer would have no fixed size."""
+    levels = [level for level in nest if not free.isdisjoint(level.params)]
+    sizes: list[int] = []
+    indices: list[Node] = []
+    tiles: dict[Any, Level] = {}
+    for level in levels:
+        if level.op == "sweep":
+            if shape.count(level.params[1]) != 1:
+                return None
+            tiles[level.params[1]] = level
+        else:
+            low, high = bounds(level.params[0])
+            sizes.append(high - low + 1)
+            indices.append(level.params[0] - low)
+    for axis, length in enumerate(shape):
+        start = tiles[length].params[0] if length in tiles else 0
+        sizes.append(upper(tiles[length].length if length in tiles else length))
+        indices.append(build.along(build.span(start, length), axis, len(shape)))
+    return Place(tuple(sizes), tuple(indices), tuple(levels)) if math.prod(sizes) < MAX_SAVED else None
+
+
+def first_iteration(levels: Sequence[Level]) -> Node:
+    condition = build.const(True, BOOL)
+    for level in levels:
+        condition = condition & build.equal(level.params[0], level.args[0] if level.op == "loop" else 0)
+    return condition
+
+
+class NestRewriter(Rewriter):
+    """A rewriter that knows the open loops, and can put new statements before the current top-level one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.nest: list[Level] = []
+        self.names: set[str] = set()
+        self.root = len(build.state.regions) + 1
+
+    def program(self, program: Program, **changes: Any) -> Program:
+        self.names |= {buffer.name for buffer in (*program.inputs, *program.outputs, *buffers(program.body.roots))}
+        return super().program(program, **changes)
+
+    @contextmanager
+    def within(self, nest: Sequence[Level]) -> Iterator[None]:
+        saved, self.nest = self.nest, list(nest)
+        try:
+            yield
+        finally:
+            self.nest = saved
+
+    def control(self, node: Node) -> Sequence[Node]:
+        if node.op not in ("loop", "sweep") or not node.effect:
+            return super().control(node)
+        args, old = self.all(node.args), Level.of(node)
+
+        def body(*params: Node) -> list[Node]:
+            level = dataclasses.replace(old, args=tuple(args[: len(old.args)]), params=params[: len(old.params)])
+            with self.within([*self.nest, level]):
+                return self.inline(node.regions[0], params)
+
+        return build.control(node.op, args, [body], **node.attrs)
+
+    @property
+    def items(self) -> int:
+        """How many iterations the open parallel loops have."""
+        return math.prod(level.steps for level in self.nest if level.attrs.get("parallel"))
+
+    def temporary(self, name: str, dtype: DType, shape: tuple[int, ...]) -> Buffer:
+        choices = (f"{name or 'staged'}_{k}" for k in itertools.count(1))
+        unique = next(choice for choice in choices if choice not in self.names)
+        self.names.add(unique)
+        return Buffer(unique, dtype, shape, writable=True)
+
+    def can_stage(self, value: Node) -> bool:
+        """Whether an earlier statement could compute the value."""
+        levels = [level for level in self.nest if level.attrs.get("parallel") and level.is_static]
+        known = {param for level in levels for param in level.params}
+        return value.free <= known and place_of(value.shape, value.free, levels) is not None
+
+    def stage(self, values: Sequence[Node], write: Callable[[Region], None]) -> list[Node]:
+        """Loads of `values`, which a new statement stores. `write` emits the stores that it is given."""
+        free = frozenset().union(*(value.free for value in values))
+        places = [
+            place_of(value.shape, free, self.nest) or place_of(value.shape, value.free, self.nest) for value in values
+        ]
+        known = [place for place in places if place is not None]
+        homes = [
+            self.temporary(value.name, value.dtype, place.shape) for value, place in zip(values, known, strict=True)
+        ]
+        levels = [level for level in self.nest if not free.isdisjoint(level.params)]
+
+        def body(mapped: Substitution, opened: list[Level]) -> None:
+            def stores() -> None:
+                for home, value, place in zip(homes, values, known):
+                    once = first_iteration([new for new, old in zip(opened, levels) if old not in place.levels])
+                    build.store(home, mapped.all(place.indices), mapped(value), once)
+
+            with self.within(opened):
+                write(build.region((), stores))
+
+        with build.setting(regions=build.state.regions[: self.root]):
+            reopen(levels, body)
+        return [
+            build.broadcast(build.load(home.finished(), place.indices), value.shape)
+            for home, place, value in zip(homes, known, values)
+        ]
+
+
+def replay(effects: Sequence[Node], known: Mapping[Node, Node] | None = None) -> None:
+    """Emit copies of effects in the open region."""
+    Substitution(known).inline(Region((), tuple(effects), ()), ())

@@ -1,0 +1,101 @@
+"""Give every value a fixed shape, and mask the padding wherever it could be seen.
+
+    sum(x[start : start + size])      ->      sum(select(0:64 < size, x[start : start + 64], 0))
+
+Padding can reach a result only through a reduction, a contraction or a store, and memory only through a load.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from lowering.errors import Unsupported
+from lowering.ir import build
+from lowering.ir.elementwise import neutral
+from lowering.ir.intervals import bounds, upper
+from lowering.ir.linear import affine
+from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.rewrite import Rewriter
+from lowering.ir.shapes import access, access_shape, indexed_shape, labels, summed_labels
+from lowering.ir.types import BOOL, Dim, Shape
+from lowering.passes.slicing import gather, unflattened
+from lowering.targets import Target
+
+_MOST = 1 << 26
+
+
+def capacities(roots: Iterable[Node]) -> dict[Node, int]:
+    """Bounds for runtime lengths: one that runs along a buffer is no longer than it, in a valid call."""
+    found: dict[Node, int] = {}
+    for node in postorder(roots):
+        for index, length in zip(access(node)[1], indexed_shape(node)) if node.op in ("load", "store") else ():
+            pattern = affine(index)
+            for own in (index.shape[axis] for axis in pattern.steps) if pattern else ():
+                if isinstance(own, Node):
+                    found[own] = max(found.get(own, 0), upper(length))
+    return found
+
+
+class _Padder(Rewriter):
+    def __init__(self, program: Program, target: Target) -> None:
+        super().__init__()
+        self.target, self.bounded = target, capacities(program.body.roots)
+
+    def capacity(self, length: Dim) -> int:
+        most = upper(length)
+        if isinstance(length, Node):
+            most = max(min(most, self.bounded.get(length, most)), 1)
+            if most > _MOST:
+                raise Unsupported(
+                    "a value is kept whole, but its runtime length has no bound: clamp it with I.minimum", length.source
+                )
+        return 1 << (most - 1).bit_length() if self.target.powers_of_two and most else most
+
+    def shape(self, shape: Shape) -> Shape:
+        return tuple(map(self.capacity, shape))
+
+    def mask(self, shape: Shape, axes: Iterable[int]) -> Node:
+        padded, mask = self.shape(shape), build.const(True, BOOL)
+        for axis in axes:
+            if shape[axis] != padded[axis]:
+                mask = mask & (build.coordinate(padded, axis) < self(build.index(shape[axis])))
+        return mask
+
+    def cleared(self, node: Node, axes: Iterable[int], fill: object = 0) -> Node:
+        return build.select(self.mask(node.shape, axes), self(node), build.const(fill, node.dtype))
+
+    def visit(self, node: Node) -> Node:
+        args, attrs = node.args, node.attrs
+        match node.op:
+            case "reduce" | "cumulate":
+                axes = attrs.get("axes") or (attrs["axis"],)
+                return self.remake(node, [self.cleared(args[0], axes, neutral(attrs["combine"], node.dtype))])
+            case "contract":
+                summed = [[own.index(label) for label in summed_labels(node)] for own in labels(node)[:2]]
+                return self.remake(node, [*map(self.cleared, args, summed), *self.all(args[2:])])
+            case "reshape" if self.shape(node.shape) != node.shape or self.shape(args[0].shape) != args[0].shape:
+                new, old = (Rewriter.shape(self, x.shape) for x in (node, args[0]))
+                padded = self.shape(node.shape)
+                picks = unflattened([build.coordinate(padded, k) for k in range(node.rank)], new, old)
+                return build.broadcast(
+                    gather(self(args[0]), picks, node.rank, self.mask(node.shape, range(node.rank))), padded
+                )
+            case "load" | "take" | "store" | "put":
+                return self.access(node)
+        return super().visit(node)
+
+    def access(self, node: Node) -> Node:
+        args, shape = self.all(node.args), access_shape(node)
+        first = len(args) - len(access(node)[1])
+        lengths = indexed_shape(node)
+        safe = all(isinstance(n, int) and 0 <= bounds(x)[0] <= bounds(x)[1] < n for x, n in zip(args[first:], lengths))
+        if node.op in ("store", "put"):
+            args[first - 1] = args[first - 1] & self.mask(shape, range(len(shape)))
+        elif not safe:
+            moving = [k for k in range(len(shape)) if any(x.rank and x.shape[k] != 1 for x in access(node)[1])]
+            args[first - 1] = args[first - 1] & self.mask(shape, moving)
+        return self.remake(node, args)
+
+
+def pad(program: Program, target: Target, *_: object) -> Program:
+    return _Padder(program, target).program(program)

@@ -1,0 +1,156 @@
+"""Turn sweeps into loops over numbered blocks, and their guards into ranges of blocks.
+
+    sweep keys, step 64:                      for block in [0, tile):         full, with the mask taken as true
+      if any(query >= key): step      ->      for block in [tile, tile + 1):  mixed
+
+Intervals give two conditions on a block: that the predicate may hold somewhere in it, and that it must hold everywhere.
+Where both solve to ranges, the ranges become loops. Otherwise one loop tests each block.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lowering.analysis.boxes import Boxes
+from lowering.analysis.predicates import assuming
+from lowering.analysis.ranges import Solver
+from lowering.ir import build, control
+from lowering.ir.nodes import Node, Program, Region, constant
+from lowering.ir.rewrite import Rewriter, inline, substitute
+from lowering.ir.types import BOOL
+from lowering.passes.distribute import chunk_of
+from lowering.passes.folds import describe
+
+Step = Callable[..., Sequence[Node]]
+
+
+def _guard(body: Region) -> Node | None:
+    """The `if` that makes up a guarded body."""
+    nodes = {*body.effects, *(result.args[0] for result in body.results if result.op == "result")}
+    found = [node for node in nodes if node.op == "if" and node.args[0].op == "hint"]
+    return found[0] if len(found) == 1 else None
+
+
+def _predicates(condition: Node) -> list[Node]:
+    if condition.op in ("hint", "and"):
+        return [part for arg in condition.args for part in _predicates(arg)]
+    return [condition.args[0] if condition.op == "reduce" and condition.attrs["combine"] == "or" else condition]
+
+
+class _Projector(Rewriter):
+    def control(self, node: Node) -> Sequence[Node]:
+        if node.op != "sweep":
+            return super().control(node)
+        (length, *carried), step, old = self.all(node.args), node.attrs["step"], node.regions[0]
+        count = build.ceil_div(length, step)
+        if node.attrs.get("grid") or (node.attrs.get("role") == "tile" and _guard(old) is None):
+
+            def each(block: Node, *values: Node) -> list[Node]:
+                block.name = "tile"
+                return self.inline(old, [*chunk_of(block, step, length), *values])
+
+            if constant(count) == 1 and not node.attrs.get("grid"):
+                return self.inline(old, [build.index(0), length, *carried])
+            kept = {name: node.attrs[name] for name in ("grid", "parallel", "fields") if node.attrs.get(name)}
+            return build.loop(0, count, carried, each, **kept)
+        return _Sweep(self, node, length).run(carried)
+
+
+class _Sweep:
+    def __init__(self, projector: _Projector, node: Node, length: Node) -> None:
+        self.projector, self.length, self.step = projector, length, node.attrs["step"]
+        self.body, self.guard = node.regions[0], _guard(node.regions[0])
+        self.count, self.whole = build.ceil_div(length, self.step), length // self.step
+        self.attrs: dict[str, Any] = {"fields": node.attrs["fields"]} if "fields" in node.attrs else {}
+        self.counted = node.attrs.get("role") != "sum" or self.guard is not None
+        self.first = True
+
+    def block(self, body: Region, is_whole: bool) -> Step:
+        def step(number: Node, *carried: Node) -> Sequence[Node]:
+            start, size = chunk_of(number, self.step, self.length)
+            return self.projector.inline(body, [start, build.index(self.step) if is_whole else size, *carried])
+
+        return step
+
+    def loop(self, begin: Node, end: Node, carried: Sequence[Node], step: Step, kind: str) -> Sequence[Node]:
+        if constant(begin < end) is False:
+            return carried
+        attrs = dict(self.attrs)
+        if self.counted:
+            attrs |= {"blocks": kind, **({"chunks": constant(self.count)} if self.first else {})}
+        self.first = False
+
+        def named(number: Node, *values: Node) -> Sequence[Node]:
+            number.name = "chunk"
+            return step(number, *values)
+
+        return build.loop(begin, end, carried, named, **attrs)
+
+    def variant(self, known: dict[Node, Node]) -> Region:
+        return build.region(
+            self.body.params, lambda *_: inline(Region((), self.body.effects, self.body.results), (), known)
+        )
+
+    def run(self, carried: Sequence[Node]) -> Sequence[Node]:
+        zero = build.index(0)
+        if self.guard is None:
+            carried = self.loop(zero, self.whole, carried, self.block(self.body, True), "full")
+            return self.loop(self.whole, self.count, carried, self.block(self.body, False), "full")
+        hint = self.guard.args[0]
+        predicates, taken = _predicates(hint), {hint: build.const(True, BOOL)}
+        mixed = self.block(self.variant(taken), False)
+        full = self.block(
+            self.variant(functools.reduce(operator.or_, (assuming(p, True) for p in predicates), taken)), True
+        )
+
+        number = control.counter(zero, self.count)
+        start = number * self.step
+        size = build.index(self.step) if self.whole is self.count else build.minimum(self.length - start, self.step)
+        boxes = Boxes()
+        ends = [
+            boxes.of(p)
+            for p in self.projector.inline(Region(self.body.params[:2], (), tuple(predicates)), [start, size])
+        ]
+        must, may = (functools.reduce(operator.and_, side) for side in zip(*ends))
+        if self.whole is not self.count:
+            must = must & (number < self.whole)
+        solver = Solver(number, self.count)
+        some, every = solver.where(may), solver.where(must)
+        what = describe(predicates[0])
+        if some.exact and every.exact:
+            self.projector.notes.append(f"{what} is solved for ranges of skipped, full and mixed blocks")
+            end = build.maximum(some.end, some.begin)
+            first = build.minimum(build.maximum(every.begin, some.begin), end)
+            last = build.maximum(build.minimum(every.end, end), first)
+            if every.begin is some.begin:
+                first, last = some.begin, build.maximum(build.minimum(every.end, some.end), some.begin)
+            elif every.end is some.end:
+                last = end
+            carried = self.loop(some.begin, first, carried, mixed, "mixed")
+            carried = self.loop(first, last, carried, full, "full")
+            carried = self.loop(last, some.end, carried, mixed, "mixed")
+            return carried
+
+        self.projector.notes.append(f"{what} is tested block by block")
+
+        def tested(position: Node, *values: Node) -> Sequence[Node]:
+            start, size = chunk_of(position, self.step, self.length)
+            (exactly,) = self.projector.inline(Region(self.body.params[:2], (), hint.args), [start, size])
+            may_here, must_here = substitute([may, must], {number: position})
+
+            def partly() -> Sequence[Node]:
+                return build.branch(exactly, lambda: mixed(position, *values), lambda: values, blocks=("mixed", None))
+
+            def visited() -> Sequence[Node]:
+                return build.branch(must_here, lambda: full(position, *values), partly, blocks=("full", None))
+
+            return build.branch(may_here, visited, lambda: values)
+
+        return self.loop(some.begin, some.end, carried, tested, "tested")
+
+
+def project(program: Program, *_: object) -> Program:
+    return _Projector().program(program)

@@ -1,0 +1,39 @@
+"""Rebuild a program through the simplifier, without prints and without carried values that nothing reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from lowering.analysis.liveness import Liveness
+from lowering.ir import build, control
+from lowering.ir.nodes import Node, Program, Region
+from lowering.ir.rewrite import Rewriter
+
+
+class Pruner(Rewriter):
+    def __init__(self, roots: Iterable[Node]) -> None:
+        super().__init__()
+        self.live = Liveness(roots).fields
+
+    def visit(self, node: Node) -> Node:
+        return node if node.op == "print" else super().visit(node)
+
+    def control(self, node: Node) -> Any:
+        kept, head = sorted(self.live.get(node, range(len(node.types)))), control.HEAD[node.op]
+        dead = {param for k, params in enumerate(control.carried(node)) if k not in kept for param in params}
+
+        def narrowed(region: Region) -> Callable[..., Sequence[Node]]:
+            results = [region.results[k] for k in kept] if region in control.yielding(node) else region.results
+            params = tuple(param for param in region.params if param not in dead)
+            return self.body(Region(params, region.effects, tuple(results)))
+
+        attrs = dict(node.attrs)
+        if "fields" in attrs:
+            attrs["fields"] = tuple(attrs["fields"][k] for k in kept if k < len(attrs["fields"]))
+        args = [*node.args[:head], *(value for k, value in enumerate(control.initial(node)) if k in kept)]
+        return dict(zip(kept, build.control(node.op, self.all(args), list(map(narrowed, node.regions)), **attrs)))
+
+
+def prune(program: Program, *_: object) -> Program:
+    return Pruner(program.body.roots).program(program)

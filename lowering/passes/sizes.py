@@ -1,0 +1,174 @@
+"""Choose the `step` of every sweep and fold. Any step gives the same result, so this is only about speed.
+
+An axis along which a block reuses its operands gets a side of that block. One that only repeats the work (a batch) gets
+1. The rest start whole. Then axes are halved until the largest value fits the target and every worker has work.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from lowering.analysis.work import Work, estimate, is_heavy
+from lowering.ir import build
+from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.rewrite import Rewriter
+from lowering.ir.shapes import access, access_shape, label_sizes, labels
+from lowering.ir.types import Dim
+from lowering.options import Options
+from lowering.targets import Target
+
+_WORTH_A_WORKER = 1 << 16
+
+
+def _power_below(n: int) -> int:
+    return 1 << max(n, 1).bit_length() - 1
+
+
+class _Statement:
+    def __init__(self, root: Node, target: Target, options: Options) -> None:
+        self.target, self.work = target, Work([root])
+        # Outer loops first.
+        self.loops = {node.regions[0].params[1]: node for node in self.work.nodes if node.op in ("sweep", "fold")}
+        self.lengths = {size: max(estimate(loop.args[0]), 1) for size, loop in self.loops.items()}
+        self.tiles = [size for size, loop in self.loops.items() if loop.attrs.get("role") == "tile"]
+        self.steps: dict[Node, int] = dict(self.lengths)
+        self.fixed: set[Node] = set()
+        self.sides: set[Node] = set()
+        self.contractions = sorted((n for n in self.work.nodes if n.op == "contract"), key=self.work.of, reverse=True)
+        self.accesses = [node for node in self.work.nodes if node.op in ("load", "store")]
+        self.block_sides()
+        for size, loop in self.loops.items():
+            forced = loop.attrs.get("step") or (options.tile if size in self.tiles else options.chunk)
+            if forced and (size in self.sides or not self.sides or size not in self.tiles or "step" in loop.attrs):
+                self.steps[size] = min(forced, self.lengths[size])
+                self.fixed.add(size)
+        self.shrink()
+
+    def cap(self, size: Dim, most: int) -> None:
+        if isinstance(size, Node) and size in self.steps and size not in self.sides:
+            self.steps[size] = min(self.steps[size], max(most, 1))
+            self.sides.add(size)
+
+    def block_sides(self) -> None:
+        target = self.target
+        for node in self.contractions:
+            (left, right, out), sizes = labels(node), label_sizes(node)
+            free = [
+                [sizes[k] for k in out if k in own and k not in other] for own, other in ((left, right), (right, left))
+            ]
+            summed = [sizes[k] for k in left if k not in out]
+            if not any(free):
+                continue
+            tiled = [any(d in self.tiles for d in side) for side in free]
+            chunked = [d for side in free for d in side if d in self.loops and d not in self.tiles]
+            rows = target.square if all(tiled) or not chunked else self.fold_rows(node, summed)
+            if any(
+                d in self.loops and self.loops[d].op == "sweep" and not self.loops[d].attrs.get("parallel")
+                for d in sizes.values()
+            ):
+                for d in sizes.values():
+                    self.cap(d, min(target.chunk, 64) if d not in self.tiles else target.rows)
+            for side in free:
+                left_over = rows // math.prod(self.size(d) for d in side if d not in self.tiles and d not in chunked)
+                for d in reversed(side):
+                    if d in self.tiles:
+                        self.cap(d, _power_below(left_over))
+                        left_over //= self.size(d)
+            for d in chunked:
+                self.cap(d, target.chunk)
+            for d in summed:
+                self.cap(
+                    d, target.chunk if d in self.loops and self.loops[d].attrs.get("role") != "sum" else target.square
+                )
+        for node in self.work.nodes:
+            # A value with two axes, whose operands each lack one of them: pairs without a contraction.
+            own = [d for d in node.args[0].shape if d in self.loops] if node.op == "reduce" else []
+            lacking = [
+                d
+                for d in own
+                if any(d not in x.shape and set(own) & set(x.shape) for x in self.accesses if x.op == "load")
+            ]
+            for d in lacking if len(lacking) > 1 else ():
+                self.cap(d, target.rows if d in self.tiles else target.chunk)
+        for size in self.tiles if self.sides else ():
+            if size not in self.sides and not self.is_contiguous(size):
+                self.steps[size] = 1
+
+    def fold_rows(self, contraction: Node, summed: Sequence[Dim]) -> int:
+        """A taller tile reads the source fewer times, which pays once the source has outgrown the caches."""
+        streamed = sum(
+            self.work.elements(x.shape)
+            for x in self.accesses
+            if x.op == "load" and any(d in self.loops and d not in self.tiles for d in x.shape)
+        )
+        is_far = self.target.fuses_reductions and streamed > 64 * self.target.elements
+        return self.target.rows * (4 if is_far else 1)
+
+    def size(self, length: Dim) -> int:
+        return self.work.elements((length,), self.steps)
+
+    def is_contiguous(self, size: Node) -> bool:
+        return any(size in index.shape for node in self.accesses for index in access(node)[1][-1:])
+
+    def shrink(self) -> None:
+        target = self.target
+        shapes = {
+            access_shape(node)
+            for node in self.accesses
+            if node.op == "store" or not self.sides or not target.fuses_reductions
+        }
+        shapes |= {node.shape for node in self.work.nodes if is_heavy(node) and node.op not in ("put", "result")}
+        shapes |= {node.args[0].shape for node in self.work.nodes if node.op in ("reduce", "cumulate")}
+        budget = target.elements if self.contractions else target.elements // 4
+        for shape in sorted(shapes, key=self.work.elements, reverse=True):
+            while self.work.elements(shape, self.steps) > budget and self.halve([d for d in self.loops if d in shape]):
+                pass
+        outer = math.prod(
+            max(estimate(n.args[1] - n.args[0]), 1)
+            for n in self.work.nodes
+            if n.op == "loop" and n.attrs.get("parallel")
+        )
+        wanted = 1 if target.workers == 1 else min(2 * target.workers, int(self.work.total) // _WORTH_A_WORKER)
+        while outer * math.prod(-(-self.lengths[d] // self.steps[d]) for d in self.tiles) < wanted and self.halve(
+            self.tiles
+        ):
+            pass
+
+    def halve(self, sizes: Sequence[Node]) -> bool:
+        def least(size: Node) -> int:
+            return (
+                self.target.alignment if size in self.sides or self.is_contiguous(size) or size not in self.tiles else 1
+            )
+
+        able = [size for size in sizes if size not in self.fixed and self.steps[size] > least(size)]
+        if not able:
+            return False
+        rank = lambda d: (d in self.sides, self.is_contiguous(d), -self.steps[d] * (d in self.sides))  # noqa: E731
+        chosen = min(able, key=rank)
+        self.steps[chosen] = max(_power_below(self.steps[chosen] - 1), least(chosen))
+        return True
+
+
+class _Sizer(Rewriter):
+    def __init__(self, steps: dict[Node, int]) -> None:
+        super().__init__()
+        self.steps = steps
+
+    def control(self, node: Node) -> Sequence[Node]:
+        if node.op not in ("sweep", "fold"):
+            return super().control(node)
+        attrs = {**node.attrs, "step": self.steps[node.regions[0].params[1]]}
+        return build.control(node.op, self.all(node.args), list(map(self.body, node.regions)), **attrs)
+
+
+def choose_sizes(program: Program, target: Target, options: Options) -> Program:
+    steps: dict[Node, int] = {}
+    for effect in program.body.effects:
+        steps |= _Statement(effect, target, options).steps
+    loops = [node for node in postorder(program.body.roots) if node.op in ("sweep", "fold")]
+    chosen: dict[str, int] = {}
+    for loop in loops:
+        kind = "tile" if loop.attrs.get("role") == "tile" else "chunk"
+        chosen[kind] = max(chosen.get(kind, 0), steps.setdefault(loop.regions[0].params[1], target.chunk))
+    return _Sizer(steps).program(program, settings={**program.settings, **chosen})

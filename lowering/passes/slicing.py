@@ -1,0 +1,268 @@
+"""Computing part of a value without computing the rest.
+
+An axis is followed from a use back through the ops that made it, so axes are joined by use and never by length: one
+value may be cut along its rows for one use and left whole for another.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+from lowering.analysis.work import is_light
+from lowering.ir import build, control
+from lowering.ir.intervals import upper
+from lowering.ir.linear import linear
+from lowering.ir.nodes import Node, Region, constant
+from lowering.ir.shapes import access, labels, varying
+from lowering.ir.table import Kind
+from lowering.ir.types import BOOL, Shape, Type
+
+Slot: TypeAlias = tuple[Node, int]
+"""A value and one of its dimensions."""
+_GATHER_BUDGET = 2000
+
+
+def _operand_axes(node: Node, axis: int) -> list[int | None] | None:
+    """For each argument, its dimension that becomes `axis`. None if an element depends on others along the axis."""
+    args = node.args
+    match node.op:
+        case "span":
+            return [None]
+        case "view":
+            return [node.attrs["dims"][axis]]
+        case "reshape":
+            own = _kept_axis(args[0].shape, node.shape, axis)
+            return None if own is None else [own]
+        case "take":
+            count = len(access(node)[1])
+            return [count + axis if args[0].rank > count else None] + [axis] * (len(args) - 1)
+        case "put":
+            count = len(access(node)[1])
+            return None if axis < count else [axis] + [axis - count] * (len(args) - 1)
+        case "reduce":
+            return [[k for k in range(args[0].rank) if k not in node.attrs["axes"]][axis]]
+        case "cumulate":
+            return None if axis == node.attrs["axis"] else [axis]
+        case "contract":
+            *own, out = labels(node)
+            return [names.index(out[axis]) if out[axis] in names else None for names in own * 2]
+    spreads = node.kind is Kind.ELEMENTWISE or node.op == "broadcast" or (node.op == "load" and not node.effect)
+    return [axis] * len(args) if spreads else None
+
+
+def _kept_axis(old: Shape, new: Shape, axis: int) -> int | None:
+    def before(shape: Shape, end: int) -> tuple[int, list[int]]:
+        runtime = sorted(d.serial for d in shape[:end] if isinstance(d, Node))
+        return math.prod(d for d in shape[:end] if isinstance(d, int)), runtime
+
+    return next((k for k, d in enumerate(old) if d == new[axis] and before(old, k) == before(new, axis)), None)
+
+
+def _spans(node: Node, axis: int | None) -> bool:
+    return axis is not None and node.rank > 0 and node.shape[axis] != 1
+
+
+class Slicer:
+    """Cuts values at one vector of `positions`, all within bounds. Dead carried values are left for `prune`."""
+
+    def __init__(self, positions: Node, roots: Iterable[Slot], known: Mapping[Slot, Node] | None = None) -> None:
+        self.positions = positions
+        self.memo: dict[Slot, Node] = dict(known or {})
+        self.reached: dict[Slot, None] = {}
+        self.blocked: list[Node] = []
+        """The values that had to be computed whole, and then cut."""
+        self.fields: dict[Node, dict[tuple[int, int], None]] = {}
+        self.owners: dict[Node, tuple[Node, int]] = {}
+        self.loops: dict[Node, dict[tuple[int, int], Node]] = {}
+        for node, axis in roots:
+            self._follow(node, axis)
+
+    def _follow(self, node: Node, axis: int | None) -> None:
+        if axis is None or not _spans(node, axis) or (node, axis) in self.reached:
+            return
+        self.reached[node, axis] = None
+        if (node, axis) in self.memo:
+            return
+        if node in self.owners or (node.op == "result" and not node.args[0].effect):
+            owner, position = self.owners.get(node) or (node.args[0], node.attrs["index"])
+            self.owners.update((p, (owner, k)) for k, params in enumerate(control.carried(owner)) for p in params)
+            self.fields.setdefault(owner, {})[position, axis] = None
+            for value in (
+                *control.initial(owner)[position:][:1],
+                *(r.results[position] for r in control.yielding(owner)),
+            ):
+                self._follow(value, axis)
+        elif (axes := _operand_axes(node, axis)) is not None:
+            for arg, own in zip(node.args, axes):
+                self._follow(arg, own)
+        elif not is_light(node):
+            self.blocked.append(node)
+
+    def cut(self, node: Node, axis: int | None) -> Node:
+        if axis is None or not _spans(node, axis):
+            return node
+        if (node, axis) not in self.memo:
+            with build.setting(source=node.source):
+                new = self.memo[node, axis] = self._cut(node, axis)
+            new.name = new.name or node.name
+        return self.memo[node, axis]
+
+    def _shape(self, shape: Shape, axis: int) -> Shape:
+        return (*shape[:axis], self.positions.shape[0], *shape[axis + 1 :])
+
+    def _cut(self, node: Node, axis: int) -> Node:
+        if node.op == "span":
+            return self.positions + node.args[0]
+        if node.op == "result" and node.args[0] in self.fields:
+            return self._control(node.args[0])[node.attrs["index"], axis]
+        axes = _operand_axes(node, axis)
+        if axes is None:
+            picks = [build.coordinate(node.shape, k) for k in range(node.rank)]
+            picks[axis] = build.along(self.positions, axis, node.rank)
+            return build.broadcast(gather(node, picks, node.rank), self._shape(node.shape, axis))
+        attrs = {**node.attrs, "shape": self._shape(node.shape, axis)} if "shape" in node.attrs else node.attrs
+        return build.emit(node.op, *map(self.cut, node.args, axes), **attrs)
+
+    def _control(self, node: Node) -> dict[tuple[int, int], Node]:
+        """A copy that carries the cut values beside the whole ones."""
+        if node in self.loops:
+            return self.loops[node]
+        slots, carried = list(self.fields[node]), control.carried(node)
+        for position, axis in slots:
+            for old in carried[position]:
+                self.memo[old, axis] = build.param(Type(old.dtype, self._shape(old.shape, axis)), name=old.name)
+
+        def grown(region: Region) -> Region:
+            params: list[Node] = []
+            for param in region.params:
+                params += [param, *(self.memo[param, axis] for k, axis in slots if param in carried[k])]
+            results = self._interleaved(region.results, slots) if region in control.yielding(node) else region.results
+            return Region(tuple(params), (), tuple(results))
+
+        order = [(k, axis) for k in range(len(node.types)) for axis in (None, *(a for j, a in slots if j == k))]
+        attrs = dict(node.attrs)
+        if "fields" in attrs:
+            attrs["fields"] = tuple(attrs["fields"][k] for k, _ in order if k < len(attrs["fields"]))
+        args = [*node.args[: control.HEAD[node.op]], *self._interleaved(control.initial(node), slots)]
+        results = build.results(build.assemble(node.op, args, list(map(grown, node.regions)), **attrs))
+        self.loops[node] = {(k, axis): value for (k, axis), value in zip(order, results) if axis is not None}
+        return self.loops[node]
+
+    def _interleaved(self, values: Sequence[Node], slots: Sequence[tuple[int, int]]) -> list[Node]:
+        return [self.cut(x, axis) for k, x in enumerate(values) for axis in (None, *(a for j, a in slots if j == k))]
+
+
+class _TooLarge(Exception):
+    """Shifts of shifts can multiply the size of an expression at every step."""
+
+
+def gather(x: Node, picks: Sequence[Node], rank: int, valid: Node | None = None) -> Node:
+    """`x` at one index for each dimension, pushed through elementwise ops and into loads.
+
+    The indices are scalars or have `rank`. They are within bounds where `valid`; elsewhere the result is anything.
+    """
+    memo: dict[tuple[Node, ...], Node] = {}
+
+    def at(node: Node, picks: Sequence[Node], valid: Node) -> Node:
+        if not node.rank:
+            return node
+        picks = [build.index(0) if length == 1 else pick for pick, length in zip(picks, node.shape)]
+        key = (node, valid, *picks)
+        if key not in memo:
+            if len(memo) > _GATHER_BUDGET:
+                raise _TooLarge
+            with build.setting(source=node.source):
+                memo[key] = pushed(node, picks, valid)
+            memo[key].name = memo[key].name or node.name
+        return memo[key]
+
+    def pushed(node: Node, picks: Sequence[Node], valid: Node) -> Node:
+        args = node.args
+        if node.kind is Kind.ELEMENTWISE:
+            return build.emit(node.op, *(at(arg, picks, valid) for arg in args), **node.attrs)
+        match node.op:
+            case "span":
+                return _shifted(picks[0], args[0])
+            case "broadcast":
+                return at(args[0], picks, valid)
+            case "view":
+                dims = node.attrs["dims"]
+                return at(
+                    args[0], [picks[dims.index(k)] if k in dims else build.index(0) for k in range(args[0].rank)], valid
+                )
+            case "reshape":
+                return at(args[0], unflattened(picks, node.shape, args[0].shape), valid)
+            case "load" if not node.effect:
+                mask, *indices = (at(arg, picks, valid) for arg in args)
+                return build.load(node.attrs["buffer"], indices, mask & valid)
+            case "take":
+                mask, *indices = (at(arg, picks, valid) for arg in args[1:])
+                inside = _within(node, indices)
+                found = at(args[0], [*indices, *picks][: args[0].rank], valid & mask & inside)
+                return _guarded(found, mask, inside)
+        return _taken(node, picks, rank, valid)
+
+    valid = build.const(True, BOOL) if valid is None else valid
+    try:
+        return at(x, picks, valid)
+    except _TooLarge:
+        return _taken(x, picks, rank, valid)
+
+
+def fused_take(node: Node) -> Node:
+    """A `take`, moved as far towards memory as it goes."""
+    x, valid, *indices = node.args
+    inside = _within(node, indices)
+    rest = [build.coordinate(node.shape, k) for k in range(x.rank - len(indices))]
+    return build.broadcast(_guarded(gather(x, [*indices, *rest], node.rank, valid & inside), valid, inside), node.shape)
+
+
+def unflattened(picks: Sequence[Node], new: Shape, old: Shape) -> list[Node]:
+    """The indices into shape `old` of the elements that `picks` index in shape `new`."""
+    flat = build.index(0)
+    for pick, length in zip(picks, new):
+        flat = flat * length + pick
+    found = []
+    for axis in reversed(range(len(old))):
+        found.append(flat % old[axis] if varying(old[:axis]) else flat)
+        flat = flat // old[axis]
+    return found[::-1]
+
+
+def _shifted(index: Node, offset: Node) -> Node:
+    if index.op == "view" and index.args[0].op == "span":
+        return build.view(index.args[0] + offset, index.attrs["dims"])
+    return index + offset
+
+
+def _within(take: Node, indices: Sequence[Node]) -> Node:
+    inside = build.const(True, BOOL)
+    for index, length in () if take.attrs["inside"] else zip(indices, take.args[0].shape):
+        inside = inside & ((index >= 0) & (index < length))
+    return inside
+
+
+def _guarded(found: Node, valid: Node, inside: Node) -> Node:
+    if inside is not valid:
+        found = build.select(inside, found, build.const(math.nan if found.dtype.is_float else 0, found.dtype))
+    return build.select(valid, found, 0)
+
+
+def _taken(x: Node, picks: Sequence[Node], rank: int, valid: Node) -> Node:
+    """A `take` that leaves alone the dimensions that pass through, and slices the sliced ones one at a time."""
+    landing: dict[int, int] = {}
+    for source, pick in enumerate(picks):
+        axes = varying(pick.shape)
+        if len(axes) != 1 or axes[0] in landing or x.shape[source] == 1:
+            continue
+        vector = build.view(pick, axes)
+        alone = all(axes[0] not in varying(other.shape) for k, other in enumerate(picks) if k != source)
+        if linear(vector) == linear(build.span(0, x.shape[source])) and vector.shape[0] == x.shape[source]:
+            landing[axes[0]] = source
+        elif alone and vector.op == "span" and constant(valid) is True and upper(vector.shape[0]) > 0:
+            x, landing[axes[0]] = build.take_along(x, source, vector), source
+    indexed = [k for k in range(x.rank) if k not in landing.values() and x.shape[k] != 1]
+    x = build.view(x, (*indexed, *map(landing.get, range(rank))))
+    return build.take(x, [picks[k] for k in indexed], valid, inside=True) if indexed else x
