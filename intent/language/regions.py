@@ -13,6 +13,7 @@ from intent.tracing.tensor import Tensor, aligned, axis_of, common_dtype, conver
 from lowering.ir import build
 from lowering.ir.control import chunk_params, counter
 from lowering.ir.elementwise import neutral
+from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, constant
 from lowering.ir.shapes import show
 from lowering.ir.types import Dim, Type
@@ -35,6 +36,10 @@ class _Sources:
         if len(set(lengths)) > 1:
             fail(f"the sources have different lengths along axis {axis}: {show(tuple(lengths))}")
         self.length: Dim = lengths[0]
+
+    def params(self) -> list[Node]:
+        """A chunk's start and size. A size that could only be 1 would become that number in some shapes but not all."""
+        return chunk_params(build.index(max(upper(self.length), 2)))
 
     def chunks(self, start: Node, size: Node) -> tuple[Any, ...]:
         cut = (build.take_along(node, axis, build.span(start, size)) for node, axis in zip(self.nodes, self.axes))
@@ -111,7 +116,7 @@ def region_fold(
         with scope("combine", pure=True):
             return _combined(combine, fields[: len(types)], fields[len(types) :], identity)
 
-    first = build.region(chunk_params(length), summarizing)
+    first = build.region(sources.params(), summarizing)
     names = tuple(trees.leaves(identity))
     sides = [build.param(type, name=name.replace(".", "_")) for _ in "ab" for type, name in zip(types, names)]
     regions = [first, build.region(sides, combining)]
@@ -137,7 +142,7 @@ def region_scan(
     """
     sources, operands = _Sources(source, axis), _as_tuple(operands)
     length = build.index(sources.length)
-    start, size = chunk_params(length)
+    start, size = sources.params()
     build.open_region()
     with scope("region_scan", pure=True):
         chunks = sources.chunks(start, size)

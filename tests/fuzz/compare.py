@@ -5,6 +5,7 @@ PYTHONPATH=.:tests python -m fuzz.compare FIRST_SEED COUNT [BACKEND ...]
 
 import functools
 import linecache
+import os
 import sys
 import traceback
 import zlib
@@ -51,7 +52,7 @@ def arguments(kernel, seed):
 
 
 def outcome(kernel, arrays, differentiable):
-    """The outputs; then, for a differentiable kernel, the gradients of their weighted sum."""
+    """The outputs; then, for a differentiable kernel, the gradients of their weighted sum, and their tangents."""
     floats = [k for k, x in enumerate(arrays) if x.dtype.kind == "f"]
 
     def run(arrays):
@@ -59,9 +60,11 @@ def outcome(kernel, arrays, differentiable):
             return jax.tree.leaves(kernel(*(dict(zip(floats, given)).get(k, x) for k, x in enumerate(arrays))))
 
         if not differentiable:
-            return forward(*(arrays[k] for k in floats)), ()
-        outputs, pull_back = jax.vjp(forward, *(arrays[k] for k in floats))
-        return outputs, pull_back([jnp.asarray(weights(x), x.dtype) for x in outputs])
+            return forward(*(arrays[k] for k in floats)), (), ()
+        given = [arrays[k] for k in floats]
+        outputs, pull_back = jax.vjp(forward, *given)
+        gradients = pull_back([jnp.asarray(weights(x), x.dtype) for x in outputs])
+        return outputs, gradients, jax.jvp(forward, given, [jnp.asarray(weights(x), x.dtype) for x in given])[1]
 
     return jax.tree.map(np.asarray, jax.jit(run)(arrays))
 
@@ -107,6 +110,8 @@ def check(text, seed, backend, options, differentiable):
     kernel, expected = define(text), expectation(text, seed, differentiable)
     if backend == "reference" and differentiable:
         check_against_differences(text, seed, expected[1])
+        sides = [np.concatenate([[0], *((x * weights(x)).ravel() for x in part)]) for part in expected[1:]]
+        assert abs(sides[0].sum() - sides[1].sum()) <= 1e-4 * max(1, np.abs(sides[0]).sum()), "wrong transpose: jvp"
     kernel = kernel.options(backend=backend, interpret=backend in ("gpu", "tpu"), precision="highest", **options)
     try:
         found = outcome(kernel, arguments(kernel, seed), differentiable)
@@ -116,6 +121,7 @@ def check(text, seed, backend, options, differentiable):
         return False
     assert_close("output", found[0], expected[0], 1e-4)
     assert_close("gradient", found[1], expected[1], 1e-3)
+    assert_close("tangent", found[2], expected[2], 1e-3)
     return True
 
 
@@ -125,6 +131,7 @@ def fault(program, backend):
         check(HEADER + str(program), program.seed, backend, program.options, program.differentiable)
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "lowering" in frame.filename]
+        frames = [frame for frame in frames if "/ir/" not in frame.filename] or frames
         place = f" in {frames[-1].name} ({frames[-1].filename.rpartition('lowering')[2]})" if frames else ""
         kind = str(error).partition(":")[0] if str(error).startswith("wrong") else type(error).__name__ + place
         return kind, f"{kind} | {str(error)[:300]}"
@@ -148,6 +155,7 @@ def reproducer(program, backend):
 
 
 def main(first, count, *backends):
+    os.environ["INTENT_TRACEBACK"] = "full"  # faults are told apart by the pass that raised
     seen = set()
     for seed in range(int(first), int(first) + int(count)):
         program = Program(seed)

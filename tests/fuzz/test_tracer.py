@@ -5,7 +5,6 @@ import random
 
 import numpy as np
 import pytest
-
 from fuzz.compare import define
 
 COUNT = int(os.environ.get("INTENT_FUZZ_COUNT", "40"))

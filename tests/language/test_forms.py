@@ -182,6 +182,13 @@ def test_regions_do_not_depend_on_the_chunk(chunk, computes):
     computes(formula, [P, M], [*states, states[-1], recurrence(P, M + 1)[-1]], chunk=chunk)
 
 
+def test_a_source_of_one_element_still_has_chunks(computes):
+    def summarize(chunk):
+        return I.ones(chunk.shape[:1]) @ chunk[:, 1:]
+
+    computes(lambda x: I.region_fold(x, 0, summarize, I.maximum, -I.inf), [M[:1]], M[0, 1:])
+
+
 def test_an_empty_fold_gives_the_identity(computes):
     def formula(x):
         return I.region_fold(x[:0], 0, lambda chunk: chunk.max(axis=0), I.maximum, I.full((5,), -3.0, I.f32))
