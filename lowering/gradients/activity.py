@@ -25,15 +25,18 @@ class Activity:
     """A carried value is known by its control node and position."""
 
     def __init__(self, program: Program, inputs: Iterable[Buffer]) -> None:
+        self.found: set[object] = set(inputs)
+        self.found.update(buffer for buffer in program.outputs + program.temporaries if buffer.initial in self.found)
+        self.extend(program.body.roots)
+
+    def extend(self, roots: Iterable[Node]) -> None:
         users: dict[object, list[object]] = {}
 
         def flow(sources: Iterable[object], target: object) -> None:
             for source in sources:
                 users.setdefault(source, []).append(target)
 
-        for buffer in program.outputs:
-            flow([buffer.initial], buffer)
-        for node in postorder(program.body.roots):
+        for node in postorder(roots):
             if node.regions:
                 for k, params in enumerate(control.carried(node)):
                     flow([*control.initial(node)[k:][:1], *(r.results[k] for r in control.yielding(node))], (node, k))
@@ -43,7 +46,6 @@ class Activity:
                 flow(node.args[:1], node.attrs["buffer"])
             elif node.types and node.dtype.is_float:
                 flow(_feeds(node), node)
-        self.found: set[object] = set(inputs)
         pending = list(self.found)
         while pending:
             new = set(users.get(pending.pop(), ())) - self.found

@@ -1,2 +1,274 @@
+"""Reverse differentiation. The backward program mirrors the forward one's loops, and ends every cotangent in a
+store-add, so the passes are free to reorder it, project its masks and spread it over cores.
+
+A fold goes one of two ways. If it is additive, every chunk gets the final summary's cotangent, at the final frame:
+the fast way. Otherwise its prefixes are computed again and its steps are undone one by one, like any loop's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from lowering.analysis.frames import Additive, additive, payload_at
+from lowering.analysis.work import Work, is_heavy
+from lowering.gradients import rules
+from lowering.gradients.activity import Activity
+from lowering.gradients.invariance import is_invariant
+from lowering.gradients.loops import as_loop, states
+from lowering.gradients.memory import Cotangents
+from lowering.gradients.residuals import Primal, Residuals
+from lowering.gradients.transposes import transposed
+from lowering.ir import build, control
+from lowering.ir.nodes import Node, Program, Region, inputs, postorder
+from lowering.ir.rewrite import substitute
+from lowering.ir.shapes import access, access_shape
+from lowering.ir.types import Type, accumulator
+from lowering.options import Options
+from lowering.passes.nests import statements
+from lowering.passes.pipeline import SHAPING
+from lowering.passes.prune import prune
+
+Shares = dict[Node, Node]
+"""The cotangents of some values of the forward program."""
+_CHUNK = 64
+
+
+class _Reverse:
+    def __init__(self, activity: Activity, primal: Primal, memory: Cotangents, options: Options) -> None:
+        self.activity, self.primal, self.memory, self.options = activity, primal, memory, options
+        self.notes: list[str] = []
+
+    def zeros(self, node: Node) -> Node:
+        return build.full(Type(accumulator(node.dtype), self.primal.shape(node.shape)), 0)
+
+    def give(self, shares: Shares, node: Node, cotangent: Node) -> None:
+        if node in self.activity:
+            total = rules.added(shares.get(node), build.broadcast(cotangent, self.primal.shape(node.shape)))
+            assert total is not None
+            shares[node] = total
+
+    @contextmanager
+    def inside(self, region: Region, args: Sequence[Node]) -> Iterator[None]:
+        memo = self.primal.memo
+        saved = {node: memo.pop(node) for node in list(memo) if not node.free.isdisjoint(region.bound)}
+        memo.update(zip(region.params, args))
+        for old, new in zip(region.params, args):
+            new.name = new.name or (old.name if new.op == "param" else "")
+        yield
+        for node in [node for node in memo if not node.free.isdisjoint(region.bound)]:
+            del memo[node]
+        memo.update(saved)
+
+    def pull(self, region: Region, seeds: Sequence[Node | None], kept: Sequence[Node], shares: Shares) -> Shares:
+        """Send the cotangents of a region's results and stores back to memory, its parameters and the `kept` values."""
+        for result, seed in zip(region.results, seeds):
+            if seed is not None:
+                self.give(shares, result, seed)
+        is_ours = lambda node: node not in kept and (not node.effect or node in region.bound)  # noqa: E731
+        for node in reversed(list(postorder(region.roots, inputs, is_ours))):
+            with build.setting(source=node.source):
+                if node.regions:
+                    outer = [shares.pop(result, None) for result in _results(node)]
+                    if node.effect or any(share is not None for share in outer):
+                        self.control(node, outer, shares, region)
+                elif node.op == "store":
+                    self.store(node, shares)
+                elif node in shares and node.op not in ("param", "result"):
+                    self.value(node, shares.pop(node), shares)
+        return shares
+
+    def store(self, node: Node, shares: Shares) -> None:
+        buffer, (valid, indices), value = node.attrs["buffer"], access(node), node.args[0]
+        if self.memory.reaches(buffer) and (value in self.activity or buffer in self.memory.changing):
+            found = self.memory.undo(node, self.primal.all(indices), self.primal(valid))
+            self.give(
+                shares,
+                value,
+                rules.summed_to(found, self.primal.shape(access_shape(node)), self.primal.shape(value.shape)),
+            )
+
+    def value(self, node: Node, cotangent: Node, shares: Shares) -> None:
+        if node.op == "load":
+            return self.memory.add(node, self.primal.all(node.args[1:]), self.primal(node.args[0]), cotangent)
+        wanted = [arg in self.activity for arg in node.args]
+        for arg, share in transposed(node, cotangent, wanted, self.primal, self.primal.shape):
+            self.give(shares, arg, share)
+
+    def kept(self, regions: Sequence[Region], repeats_cheaply: bool = False) -> list[Node]:
+        """The outer values whose cotangents are summed over a loop and pulled after it, not pulled in every step."""
+
+        def is_kept(value: Node) -> bool:
+            cone = postorder([value], inputs, lambda node: node in self.activity)
+            return any(
+                node.op == "param" or node.effect or (is_heavy(node) and (not repeats_cheaply or not _is_pure(node)))
+                for node in cone
+            )
+
+        def active(values: Sequence[Node]) -> Iterator[Node]:
+            for value in values:
+                yield from (x for x in (_results(value) if value.regions else [value]) if x in self.activity)
+
+        return list(filter(is_kept, dict.fromkeys(x for region in regions for x in active(region.captures))))
+
+    def control(self, node: Node, outer: Sequence[Node | None], shares: Shares, home: Region) -> None:
+        if node.op == "if":
+            kept = self.kept(node.regions)
+            bodies = [self.pulling(region, outer, kept) for region in node.regions]
+            self.give_all(shares, kept, build.branch(self.primal(node.args[0]), *bodies))
+        elif node.attrs.get("parallel"):
+            kept = self.kept(node.regions, repeats_cheaply=not node.attrs.get("serial"))
+            self.unordered(node.op, node.args, node.regions[0], (), kept, shares, node.attrs)
+        elif node.op == "fold":
+            self.fold(node, list(outer), shares, home)
+        else:
+            self.ordered(node, outer, shares)
+
+    def give_all(self, shares: Shares, nodes: Sequence[Node], cotangents: Sequence[Node]) -> None:
+        for node, cotangent in zip(nodes, cotangents, strict=True):
+            self.give(shares, node, cotangent)
+
+    def pulling(self, region: Region, seeds: Sequence[Node | None], kept: Sequence[Node]) -> Callable[..., list[Node]]:
+        def body(*args: Node) -> list[Node]:
+            own = len(region.params)
+            with self.inside(region, args[:own]):
+                shares = self.pull(region, seeds, kept, dict(zip(kept, args[own:])))
+            return [shares[node] if node in shares else self.zeros(node) for node in kept]
+
+        return body
+
+    def unordered(
+        self,
+        op: str,
+        args: Sequence[Node],
+        region: Region,
+        seeds: Sequence[Node | None],
+        kept: list[Node],
+        shares: Shares,
+        attrs: Mapping[str, object],
+    ) -> None:
+        start = [*self.primal.all(args), *map(self.zeros, kept)]
+        self.give_all(
+            shares,
+            kept,
+            build.control(op, start, [self.pulling(region, seeds, kept)], **{**attrs, "parallel": not kept}),
+        )
+
+    def ordered(self, node: Node, outer: Sequence[Node | None], shares: Shares) -> None:
+        region, fields, kept = node.regions[-1], self.activity.fields(node), self.kept(node.regions[-1:])
+        carried = [own[-1] for k, own in enumerate(control.carried(node)) if k in fields]
+        count, arguments = states(node, self.primal, self.options.chunk or _CHUNK)
+
+        def body(undone: Node, *cotangents: Node) -> list[Node]:
+            undone.name = "undone"
+            seeds = dict(zip(fields, cotangents))
+            with self.inside(region, arguments(count - 1 - undone)):
+                found = self.pull(
+                    region,
+                    [seeds.get(k) for k in range(len(node.types))],
+                    kept,
+                    dict(zip(kept, cotangents[len(fields) :])),
+                )
+                return [found[value] if value in found else self.zeros(value) for value in (*carried, *kept)]
+
+        last = [self.zeros(value) if (share := outer[k]) is None else share for k, value in zip(fields, carried)]
+        results = build.loop(0, count, [*last, *map(self.zeros, kept)], body)
+        self.give_all(shares, [*(control.initial(node)[k] for k in fields), *kept], results)
+
+    def fold(self, node: Node, outer: list[Node | None], shares: Shares, home: Region) -> None:
+        proof = "re-basing is turned off" if "rebase" in self.options.disabled else additive(node)
+        what, names = f"the fold at {node.source} is differentiated", node.attrs["fields"]
+        if isinstance(proof, Additive):
+            self.notes.append(f"{what} the fast way: it is additive, so only its final summary is needed")
+            self.sum(node, proof, outer, shares, home)
+            if moving := [names[k] for k, share in enumerate(outer) if share is not None]:
+                self.notes.append(
+                    f"the results depend on '{moving[0]}' itself, so its cotangent goes back the general way"
+                )
+        else:
+            self.notes.append(f"{what} the general way, through its prefixes: {proof}")
+        if any(share is not None for share in outer):
+            loop = as_loop(node, "project" not in self.options.disabled)
+            self.activity.extend([loop])
+            reached = Work(x for x, share in zip(_results(loop), outer) if share is not None).fields.get(loop, ())
+            self.activity.found -= {(loop, k) for k in range(len(outer)) if k not in reached}
+            self.ordered(loop, outer, shares)
+
+    def sum(self, node: Node, proof: Additive, outer: list[Node | None], shares: Shares, home: Region) -> None:
+        """Pull the payload's cotangents, and leave in `outer` what the frame still has to pass on."""
+        summarize, final = node.regions[0], dict(enumerate(_results(node)))
+        if proof.reference is not None and is_invariant(node, proof, self.consumers(home)):
+            final[proof.reference] = build.apply("stop_gradient", final[proof.reference])
+            outer[proof.reference] = None
+        payload = [k for k in proof.payload if outer[k] is not None]
+        values = substitute([summarize.results[k] for k in payload], payload_at(node, proof, final))
+        self.activity.extend(values)
+        region, own = Region(summarize.params, (), tuple(values)), dict[Node, Node]()
+        self.primal.all(x for x in _results(node) if x in postorder(values))
+        self.unordered(
+            "sweep", node.args[:1], region, [outer[k] for k in payload], self.kept([region]), own, {"role": "chunk"}
+        )
+        for k in payload:
+            outer[k] = None
+        for value, share in own.items():
+            if value.op == "result" and value.args[0] is node:
+                outer[value.attrs["index"]] = rules.added(outer[value.attrs["index"]], share)
+            elif proof.reference is not None and final[proof.reference] in postorder([value]):
+                found = self.pull(Region((), (), (value,)), [share], [final[proof.reference]], {})
+                outer[proof.reference] = rules.added(outer[proof.reference], found.get(final[proof.reference]))
+            else:
+                self.give(shares, value, share)
+
+    def consumers(self, home: Region) -> list[Node]:
+        found = list(home.results)
+        for effect, _ in statements(home):
+            if effect.op != "store" or self.memory.reaches(effect.attrs["buffer"]):
+                found += [*effect.args, *(result for region in effect.regions for result in region.results)]
+        return found
+
+
+def _results(node: Node) -> tuple[Node, ...]:
+    with build.setting(simplifying=False):
+        return build.results(node)
+
+
+def _is_pure(node: Node) -> bool:
+    """Whether a value's cotangent can be pulled from inside a parallel loop: it needs no loop's carried values."""
+    return all(own.op == "param" and own.attrs["bounds"] is not None for own in node.free)
+
+
 class Gradient:
-    pass
+    """`forward` gives the program's outputs and then its residuals."""
+
+    def __init__(self, program: Program, active: Sequence[bool], options: Options) -> None:
+        self.options = options
+        self.chosen = [buffer for buffer, own in zip(program.inputs, active) if own]
+        # Whole-tensor statements are differentiated as they stand, so that each gradient finds its own axes.
+        program = SHAPING["fuse_loads"](prune(program))
+        if any(node.regions and node.types for node in postorder(program.body.roots)):
+            for run in SHAPING.values():
+                program = run(program)
+        self.program = prune(program)
+        self.residuals = Residuals(self.program)
+        self.forward = self.residuals.forward
+
+    def backward(self, given: Sequence[bool]) -> Program:
+        """From the inputs, the residuals and the cotangents of the `given` outputs, to those of the active inputs."""
+        program = self.program
+        primal = Primal(self.residuals, program)
+        memory = Cotangents(program, self.chosen, [buffer for buffer, own in zip(program.outputs, given) if own])
+        reverse = _Reverse(Activity(program, self.chosen), primal, memory, self.options)
+
+        def body() -> None:
+            memory.begin()
+            reverse.pull(program.body, (), (), {})
+            memory.end()
+
+        region = build.region((), body)
+        inputs = (
+            *program.inputs,
+            *(primal.inputs[buffer] for buffer in self.residuals.buffers),
+            *memory.given.values(),
+        )
+        notes = tuple(dict.fromkeys(reverse.notes))
+        return prune(Program(program.name + "_backward", inputs, tuple(memory.results.values()), region, notes))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lowering.ir import build, strong
-from lowering.ir.nodes import Node
+from lowering.ir.nodes import Node, constant
 from lowering.ir.types import BOOL, Shape, Type, accumulator
 
 
@@ -25,7 +25,15 @@ def scaled(change: Node, partial: Node | int | None) -> Node | None:
 
 
 def added(a: Node | None, b: Node | None) -> Node | None:
-    return b if a is None else a if b is None else a + b
+    if a is None or b is None:
+        return b if a is None else a
+    put = b.args[0] if b.op == "view" else b
+    if put.op != "put" or constant(put.args[0]) != 0 or a.shape != b.shape:
+        return a + b
+    # Adding a few elements must not cost a pass over all of them.
+    dims = b.attrs["dims"] if b.op == "view" else tuple(range(b.rank))
+    onto = build.view(a, (dims.index(k) if k in dims else None for k in range(put.rank)))
+    return build.view(build.emit("put", onto, *put.args[1:], **put.attrs), dims)
 
 
 def summed_to(x: Node, whole: Shape, shape: Shape) -> Node:

@@ -32,7 +32,7 @@ _SMALL = 1 << 20
 _MOST_PRIVATE = 1 << 28
 
 
-def _separates(level: Level, index: Node, inner: frozenset[Node]) -> bool:
+def separates(level: Level, index: Node, inner: frozenset[Node]) -> bool:
     """Whether different iterations give different values of an index."""
     form = linear(index)
     own, rest = form.split(lambda atom: atom is level.params[0])
@@ -62,7 +62,7 @@ def _conflicts(level: Level, nest: Sequence[Level], effects: Sequence[Node]) -> 
         owned = (
             len({frozenset(linear(x).split(lambda atom: not atom.rank)[0].terms.items()) for x in column}) == 1
             and len({linear(x).offset for x in column}) == 1
-            and all(_separates(level, x, frozenset(inner)) for x in column)
+            and all(separates(level, x, frozenset(inner)) for x in column)
             for column in zip(*touches)
         )
         if level.steps > 1 and not any(owned):

@@ -105,7 +105,14 @@ class _Lowering(Rewriter):
             return super().control(node)
         (first, *_), attrs = node.regions, dict(node.attrs)
         if node.op == "sweep":
-            whole, predicates = first, guards(candidates(first), functools.partial(_is_idle, first))
+            # An inner loop has a guard of its own, which sees the same predicates.
+            is_innermost = not any(
+                own.op in ("sweep", "fold", "loop") and own.attrs.get("role") != "sum" for own in first.nodes
+            )
+            whole, predicates = (
+                first,
+                guards(candidates(first) if is_innermost else (), functools.partial(_is_idle, first)),
+            )
         else:
             carried = [
                 build.param(type, name=name.replace(".", "_")) for type, name in zip(node.types, attrs["fields"])

@@ -47,6 +47,14 @@ class Level:
         return -(-max(estimate(self.length), 0) // self.attrs.get("step", 1))
 
 
+def statements(region: Region, nest: tuple[Level | None, ...] = ()) -> Iterator[tuple[Node, tuple[Level | None, ...]]]:
+    """Every effect, with the control flow around it. None stands for an `if` or a `while`."""
+    for effect in region.effects:
+        yield effect, nest
+        for inner in effect.regions:
+            yield from statements(inner, (*nest, Level.of(effect) if effect.op in ("loop", "sweep") else None))
+
+
 def reopen(levels: Sequence[Level], body: Callable[[Substitution, list[Level]], None], **changes: Any) -> None:
     """Emit fresh copies of the loops. The body gets a map from the old parameters to the new, and the new levels."""
 

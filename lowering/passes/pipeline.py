@@ -11,6 +11,7 @@ from lowering.options import Options
 from lowering.passes.accumulate import accumulate
 from lowering.passes.axes import find_axes
 from lowering.passes.distribute import distribute
+from lowering.passes.fills import find_fills
 from lowering.passes.folds import lower_folds
 from lowering.passes.fuse import fuse_chunks, fuse_loads
 from lowering.passes.pad import pad
@@ -24,14 +25,18 @@ from lowering.passes.strong_zero import strong_zero
 from lowering.passes.vectorize import vectorize
 from lowering.targets import Target
 
-PASSES: dict[str, Callable[[Program, Target, Options], Program]] = {
+SHAPING: dict[str, Callable[..., Program]] = {
     "simplify": prune,
     "fuse_loads": fuse_loads,
     "vectorize": vectorize,
     "axes": find_axes,
     "fuse_chunks": fuse_chunks,
     "scans": sink_stores,
-    # The passes above know no target. Gradients are derived from their result.
+}
+"""The passes that know no target. The gradient of a program with folds or loops is derived from their result."""
+PASSES: dict[str, Callable[[Program, Target, Options], Program]] = {
+    **SHAPING,
+    "fills": find_fills,
     "stream": stream,
     "sizes": choose_sizes,
     "split": split_folds,

@@ -1,0 +1,95 @@
+"""Going through an ordered loop backwards needs the values that entered each step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from lowering.analysis.work import Work
+from lowering.gradients.residuals import Primal
+from lowering.ir import build, control
+from lowering.ir.intervals import upper
+from lowering.ir.linear import linear
+from lowering.ir.nodes import Node, constant, postorder
+from lowering.ir.rewrite import inline
+from lowering.ir.shapes import access
+from lowering.ir.types import BOOL, I8, Type
+from lowering.passes.distribute import chunk_of
+from lowering.passes.folds import fold_guards, guarded
+
+_LONGEST_TAPE = 1 << 24
+
+
+def as_loop(fold: Node, skips: bool) -> Node:
+    """The sweep that a fold stands for, with the blocks that are the identity left out."""
+    summarize, combine = fold.regions
+    carried = [build.param(type, name=name.replace(".", "_")) for type, name in zip(fold.types, fold.attrs["fields"])]
+    predicates = fold_guards(fold, []) if skips else []
+
+    def body(*_: Node) -> Sequence[Node] | None:
+        return guarded(predicates, lambda: inline(combine, [*carried, *summarize.results]), carried)
+
+    return build.assemble("sweep", fold.args, [build.region([*summarize.params, *carried], body)], **fold.attrs)
+
+
+def _longest(node: Node, length: Node) -> int:
+    """A bound on a loop's length. One that walks along a buffer is no longer than it, in a valid call."""
+    position, most = node.regions[0].params[0], upper(length)
+    for own in postorder(node.regions[0].roots):
+        if own.op == "load" and constant(own.args[0]) is True:
+            lengths = zip(access(own)[1], own.attrs["buffer"].shape)
+            most = min([most, *(n for index, n in lengths if position in linear(index).terms)])
+    return most
+
+
+def states(node: Node, primal: Primal, chunk: int) -> tuple[Node, Callable[[Node], list[Node]]]:
+    """The number of steps, and for each the arguments of the loop's body.
+
+    They come from a tape, which a first pass records. With no bound on its length, each step starts again from the
+    beginning: time grows with the square of the steps, and memory not at all.
+    """
+    head, first, region = (
+        primal.all(node.args[: control.HEAD[node.op]]),
+        primal.all(control.initial(node)),
+        node.regions[-1],
+    )
+    most = _LONGEST_TAPE
+    if node.op == "while":
+        bodies = [lambda _, *x: primal.inline(node.regions[0], x), lambda n, *x: [n + 1, *primal.inline(region, x)]]
+        count = build.control("while", [build.index(0), *first], bodies)[0]
+    elif node.op == "loop":
+        count = build.maximum(head[1] - head[0], 0)
+        most = _longest(node, count)
+    else:
+        count, most = build.ceil_div(head[0], chunk), -(-_longest(node, head[0]) // chunk)
+
+    def position(step: Node) -> list[Node]:
+        return [] if node.op == "while" else [head[0] + step] if node.op == "loop" else chunk_of(step, chunk, head[0])
+
+    def advance(step: Node, *carried: Node) -> list[Node]:
+        return primal.inline(region, [*position(step), *carried[: len(first)]])
+
+    if most >= _LONGEST_TAPE or most * max((Work(()).elements(x.shape) for x in first), default=0) > _LONGEST_TAPE**1.5:
+        return count, lambda step: [*position(step), *build.loop(0, step, first, advance)]
+
+    def record(step: Node, *carried: Node) -> list[Node]:
+        pairs = zip(carried[len(first) :], carried)
+        kept = [build.put(tape, [step], _as_number(value), inside=is_inside) for tape, value in pairs]
+        return [*advance(step, *carried), *kept]
+
+    is_inside = upper(count) <= most
+    empty = [build.full(Type(_as_number(x).dtype, (max(most, 1), *x.shape)), 0) for x in first]
+    tapes = build.loop(0, count, [*first, *empty], record)[len(first) :]
+
+    def arguments(step: Node) -> list[Node]:
+        taken = (build.take(tape, [step], inside=is_inside) for tape in tapes)
+        return [
+            *position(step),
+            *(build.broadcast(build.cast(x, like.dtype), like.shape) for x, like in zip(taken, first)),
+        ]
+
+    return count, arguments
+
+
+def _as_number(x: Node) -> Node:
+    """`put` adds, which booleans cannot."""
+    return build.cast(x, I8) if x.dtype is BOOL else x

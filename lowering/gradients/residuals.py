@@ -1,0 +1,124 @@
+"""What the forward program keeps for the backward one: the final summaries of its folds, and what it read back from
+memory that it wrote. Everything else is computed again.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lowering.analysis.schedule import certain
+from lowering.errors import IntentError
+from lowering.ir import build
+from lowering.ir.intervals import fits_32_bits
+from lowering.ir.nodes import Node, Program, Region
+from lowering.ir.rewrite import Rewriter
+from lowering.ir.types import I32, INDEX, Buffer
+from lowering.passes.nests import Level, Place, first_iteration, place_of
+
+
+@dataclass(frozen=True)
+class Saved:
+    buffer: Buffer
+    place: Place
+    once: Node
+    """True in the one iteration that stores it."""
+
+
+class Residuals:
+    def __init__(self, program: Program) -> None:
+        self.saved: dict[Node, Saved] = {}
+        self.stored: dict[Region, list[Node]] = {}
+        self.names = {buffer.name for buffer in (*program.inputs, *program.outputs, *program.temporaries)}
+        self.find(program.body, ())
+        staged = [buffer.home for buffer in program.temporaries if not buffer.writable]
+        self.buffers = [
+            *dict.fromkeys(b for b in staged if b not in program.outputs),
+            *(own.buffer for own in self.saved.values()),
+        ]
+        self.forward = _Saver(self).program(program, outputs=(*program.outputs, *self.buffers))
+
+    def find(self, region: Region, nest: Sequence[Level | None]) -> None:
+        levels = [level for level in nest if level is not None]
+        is_parallel = all(level.attrs.get("parallel") for level in levels)
+        with build.setting(simplifying=False):
+            nodes = [x for own in certain(region) for x in (build.results(own) if own.op == "fold" else [own])]
+        for node in nodes:
+            is_summary = node.op == "result" and node.args[0].op == "fold" and is_parallel
+            if node in self.saved or not (is_summary or (node.op == "load" and node in region.effects)):
+                continue
+            # JAX may hold no 64-bit arrays, and an index is cheap to find again.
+            if None in nest or (
+                is_summary and node.dtype.bits == 64 and not node.dtype.is_float and not fits_32_bits(node)
+            ):
+                place = None
+            else:
+                place = place_of(
+                    node.shape, frozenset(p for own in levels for p in own.params) if node.effect else node.free, levels
+                )
+            if place is not None:
+                name = self.unique(
+                    node.attrs["buffer"].name if node.effect else node.args[0].attrs["fields"][node.attrs["index"]]
+                )
+                buffer = Buffer(name, I32 if node.dtype is INDEX else node.dtype, place.shape, writable=True)
+                self.saved[node] = Saved(
+                    buffer, place, first_iteration([own for own in levels if own not in place.levels])
+                )
+                self.stored.setdefault(region, []).append(node)
+        for effect in region.effects:
+            own = [Level.of(effect)] if effect.op in ("loop", "sweep") else [None] if effect.op == "while" else []
+            for inner in effect.regions:
+                self.find(inner, [*nest, *own])
+
+    def unique(self, field: str) -> str:
+        name = "saved_" + (field.replace(".", "_") or "summary")
+        while name in self.names:
+            name += "_"
+        self.names.add(name)
+        return name
+
+
+class _Saver(Rewriter):
+    def __init__(self, residuals: Residuals) -> None:
+        super().__init__()
+        self.residuals = residuals
+
+    def effects(self, region: Region) -> None:
+        super().effects(region)
+        for node in self.residuals.stored.get(region, ()):
+            saved = self.residuals.saved[node]
+            build.store(
+                saved.buffer,
+                self.all(saved.place.indices),
+                build.cast(self(node), saved.buffer.dtype),
+                self(saved.once),
+            )
+
+
+class Primal(Rewriter):
+    """The forward program's values, as the backward program gets them: with no effects, and from the residuals."""
+
+    def __init__(self, residuals: Residuals, program: Program) -> None:
+        super().__init__()
+        self.saved = residuals.saved
+        read = {buffer.home for buffer in program.temporaries if not buffer.writable}
+        self.inputs = {b: dataclasses.replace(b, writable=False, initial=None) for b in (*residuals.buffers, *read)}
+
+    def effects(self, region: Region) -> None:
+        """Values are rebuilt when they are asked for."""
+
+    def visit(self, node: Node) -> Node:
+        if node in self.saved:
+            saved = self.saved[node]
+            found = build.cast(build.load(self.inputs[saved.buffer], self.all(saved.place.indices)), node.dtype)
+            return build.broadcast(found, self.shape(node.shape))
+        if node.op == "load" and node.effect:
+            name = node.attrs["buffer"].name
+            raise IntentError(
+                f"cannot differentiate this read of '{name}' in a loop with no fixed bound: carry the value in a variable",
+                node.source,
+            )
+        if node.op == "load" and node.attrs["buffer"].home in self.inputs:
+            return self.remake(node, self.all(node.args), buffer=self.inputs[node.attrs["buffer"].home])
+        return super().visit(node)
