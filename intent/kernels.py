@@ -12,7 +12,7 @@ import jax
 
 from intent.language.annotations import ArraySpec, ConstexprSpec
 from intent.runtime.call import Call
-from intent.runtime.sharding import ShardedCall, is_assignment, symbols_of
+from intent.runtime.sharding import ShardedCall, is_assignment, sharded
 from intent.runtime.signature import Signature, nearest, parameters_of
 from intent.tools.records import tuned
 from intent.tracing.program import trace_kernel
@@ -95,8 +95,7 @@ class Kernel:
         mesh, shard = self._settings.get("mesh"), self._settings.get("shard")
         if mesh is None and shard is None:
             return Call(*tuned(program, self._options))
-        symbols = symbols_of(program, self._signature)
-        return ShardedCall(program, lambda part: Call(*tuned(part, self._options)), symbols, mesh, shard)
+        return sharded(program, self._signature, mesh, shard, lambda part: Call(*tuned(part, self._options)))
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Call | ShardedCall, list[Any]]:
         """The program for these arguments, and its inputs."""

@@ -10,22 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from lowering.backends.dispatch import make_plan
-from lowering.passes.pipeline import PASSES
 from rich.console import Console
 from rich.text import Text
 
 from intent.cli.bindings import Request, request
 from intent.plans import Plan
 from intent.runtime.call import Call
-from intent.runtime.signature import nearest
 from intent.tools import blockmap
 from intent.tools.files import write_text
 from intent.tools.records import tuned
 from lowering.analysis.schedule import stages
+from lowering.backends.dispatch import make_plan
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.limits import deep_recursion
+from lowering.passes.pipeline import PASSES
 from lowering.text.printer import show
 
 _TRACED = "traced"
@@ -44,13 +43,14 @@ def table(rows: Mapping[str, Any]) -> str:
 
 
 def settings_line(plan: Plan) -> str:
-    return f"{plan.program.name}: " + ", ".join(f"{name} {value}" for name, value in plan.settings.items())
+    settings, shown = plan.settings, ("backend", "target", "tile", "chunk")
+    return f"{plan.program.name}: " + ", ".join(f"{name} {settings[name]}" for name in shown if name in settings)
 
 
 def _compiled(asked: Request, stage: str | None, grad: bool) -> tuple[Program, list[Any]]:
     """The program that was asked for, and whichever of its inputs were given."""
     if stage is not None and stage != _TRACED and stage not in PASSES:
-        raise IntentError(f"there is no stage '{stage}'; {nearest(stage, [_TRACED, *PASSES])}")
+        raise IntentError(f"there is no stage '{stage}'; in order, there are: {', '.join([_TRACED, *PASSES])}")
     call, arrays = asked.kernel._prepare((), asked.arguments)
     options = tuned(call.program, asked.kernel._options)[1]
     program = Call(call.program, options).gradient()[1] if grad else call.program

@@ -250,23 +250,29 @@ class Expressions:
         found = self.scope.get(tree.children[0]) if tree.data == "name" else None
         return found if isinstance(found, Buffer) else None
 
+    def indices(self, buffer: Buffer, parts: Sequence[Syntax]) -> list[Node]:
+        """Each slice, and each None, takes the next dimension of the result."""
+        units = [k for k, part in enumerate(parts) if part.data == "literal" and part.children[0] == "None"]
+        axes = [k for k, part in enumerate(parts) if k in units or part.data in ("whole", "slice")]
+        given = [(k, part) for k, part in enumerate(parts) if k not in units]
+        rank = len(buffer.shape)
+        require(len(given) == rank, f"{len(given)} indices for '{buffer.name}', of rank {rank}")
+        require(not units or len(axes) > len(units), "None needs a slice beside it")
+        indices = []
+        for (k, part), whole in zip(given, buffer.shape):
+            if k not in axes:
+                indices.append(self.value(part))
+                continue
+            start = build.index(0) if part.data == "whole" else self.value(part.children[0])
+            length = whole if part.data == "whole" else self.length(part.children[1])
+            indices.append(build.along(self.emit("span", [start], {"shape": (length,)}), axes.index(k), len(axes)))
+        return indices
+
     def access(self, buffer: Buffer, parts: Sequence[Syntax], stored: Node | None = None, adds: bool = False) -> Node:
         op = "load" if stored is None else "store"
         plain, masks, attrs = self.arguments(op, parts)
-        require(
-            len(plain) == len(buffer.shape), f"{len(plain)} indices for '{buffer.name}', of rank {len(buffer.shape)}"
-        )
         require("buffer" not in attrs and not (adds and "combine" in attrs), "an attribute is given twice")
-        sliced = [k for k, part in enumerate(plain) if part.data in ("whole", "slice")]
-        indices = []
-        for k, part in enumerate(plain):
-            if k not in sliced:
-                indices.append(self.value(part))
-                continue
-            whole = part.data == "whole"
-            start = build.index(0) if whole else self.value(part.children[0])
-            span = self.emit("span", [start], {"shape": (buffer.shape[k] if whole else self.length(part.children[1]),)})
-            indices.append(build.along(span, sliced.index(k), len(sliced)))
+        indices = self.indices(buffer, plain)
         if stored is None:
             return self.emit(op, [*masks.values(), *indices], {**attrs, "buffer": buffer})
         attrs = {"combine": "add" if adds else None, **attrs, "buffer": buffer}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from lowering.ir.nodes import Node, cached
-from lowering.ir.shapes import access
+from lowering.ir.shapes import access, varying
 from lowering.ir.structural import REDUCTIONS
 from lowering.ir.table import Kind
 from lowering.ir.types import Buffer, Dim, DType, Shape, Type
@@ -85,22 +85,22 @@ def _masks(node: Node) -> list[Pieces]:
 
 
 def _slices(indices: Sequence[Node], lengths: Shape) -> list[Pieces] | None:
-    """`start :+ length` for each tensor index, if they are spans that run along the result's axes in order."""
-    rank = sum(index.rank > 0 for index in indices)
+    """`start :+ length` for each index that varies, if they are spans that run along the result's axes in order."""
     parts: list[Pieces] = []
-    axis = 0
+    passed = 0
     for index, whole in zip(indices, lengths):
-        if not index.rank:
+        span, dims = (index.args[0], index.attrs["dims"]) if index.op == "view" and index.rank > 1 else (index, (0,))
+        if span.op != "span" or 0 not in dims[passed:]:
+            if varying(index.shape):
+                return None
             parts.append([Hole(index)])
             continue
-        along = tuple(0 if k == axis else None for k in range(rank))
-        span = index.args[0] if rank > 1 and index.op == "view" and index.attrs["dims"] == along else index
-        if span.op != "span" or index.rank != rank:
-            return None
-        start, axis = span.args[0], axis + 1
+        start, axis = span.args[0], dims.index(0)
         is_whole = start.op == "const" and start.attrs["value"] == 0 and span.shape[0] == whole
+        parts += [["None"]] * (axis - passed)
         parts.append([":"] if is_whole else [Hole(start), " :+ ", *length(span.shape[0])])
-    return parts
+        passed = axis + 1
+    return parts + [["None"]] * (max(index.rank for index in indices) - passed) if passed else None
 
 
 def _place(node: Node, without: Iterable[str]) -> Pieces:

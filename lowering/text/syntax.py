@@ -43,7 +43,7 @@ NUMBERED = re.compile(r"t\d+")
 
 def stem(name: str) -> str:
     """A name without the number that sets it apart from others: `total` for `total.2`."""
-    return name.partition(".")[0]
+    return str(name).partition(".")[0]
 
 
 def literal_dtype(value: bool | int | float) -> DType:

@@ -15,7 +15,7 @@ Q, K, V = np.random.default_rng(0).standard_normal((3, 1, 12, 4), np.float32)
 
 @pytest.fixture(scope="module", params=["lowered", "parsed"])
 def plan(request):
-    made = attend.options(tile=4, chunk=4).lower(*[jax.ShapeDtypeStruct(Q.shape, Q.dtype)] * 3, 0.5, STYLE="flag")
+    made = attend.options(tile=4, chunk=4).lower(*[jax.ShapeDtypeStruct(Q.shape, Q.dtype)] * 3, 0.5, STYLE="two bases")
     return made if request.param == "lowered" else intent.parse_plan(str(made))
 
 

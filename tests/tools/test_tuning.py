@@ -14,7 +14,7 @@ from intent.tools import records
 from intent.tools.tune import UNTUNED, tune
 from lowering.options import Options
 
-ARGS = (*np.random.default_rng(0).standard_normal((3, 1, 32, 4), np.float32), np.float32(0.5))
+ARGS = (*np.random.default_rng(0).standard_normal((3, 1, 24, 4), np.float32), np.float32(0.5))
 
 
 def fresh(kernel=monoids.attend):
