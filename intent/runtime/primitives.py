@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from intent.runtime.sharding_inferred import is_partitioned, on_explicit_mesh, partitioner
 from lowering.backends import dispatch
 from lowering.errors import IntentError
 from lowering.ir.types import Buffer
@@ -37,7 +38,10 @@ def _aligned(arrays: Sequence[Any]) -> list[Any]:
 
 
 def bind(call: Call, arrays: Sequence[Any]) -> list[Any]:
-    return kernel_p.bind(*_aligned(arrays), call=call)
+    if (outputs := on_explicit_mesh(call, arrays)) is not None:
+        return outputs
+    whole = functools.partial(kernel_p.bind, call=call, split=None)
+    return whole(*_aligned(arrays), split=partitioner(call, arrays, whole))
 
 
 def _types(buffers: Sequence[Buffer], operands: Sequence[Any], name: str) -> list[Any]:
@@ -50,7 +54,9 @@ def _types(buffers: Sequence[Buffer], operands: Sequence[Any], name: str) -> lis
     return [operands[0].update(shape=b.shape, dtype=b.dtype.numpy, weak_type=False, sharding=whole) for b in buffers]
 
 
-def _lower_kernel(platform: str, context: Any, *operands: Any, call: Call) -> Any:
+def _lower_kernel(platform: str, context: Any, *operands: Any, call: Call, split: Any) -> Any:
+    if split is not None and is_partitioned(context):
+        return mlir.lower_fun(jaxpr_as_fun(split), multiple_results=True)(context, *operands)
     with jax.enable_x64(True):
         return mlir.lower_fun(dispatch.executable(call.plan(platform)), multiple_results=True)(context, *operands)
 
@@ -60,7 +66,7 @@ def _leading(arrays: Sequence[Any], dims: Sequence[int | None]) -> tuple[int, li
     return size, [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(arrays, dims)]
 
 
-def _batch_kernel(arrays: Sequence[Any], dims: Sequence[int | None], *, call: Call) -> tuple[list[Any], list[int]]:
+def _batch_kernel(arrays: Sequence[Any], dims: Sequence[int | None], *, call: Call, **_: Any) -> tuple[list[Any], list[int]]:
     size, arrays = _leading(arrays, dims)
     outputs = bind(call.batched(size, tuple(dim is not None for dim in dims)), arrays)
     return outputs, [0] * len(outputs)
@@ -70,7 +76,7 @@ def _zero_like(x: Any) -> Any:
     return ad.Zero(jax.typeof(x).to_tangent_aval())
 
 
-def _jvp_kernel(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[list[Any], list[Any]]:
+def _jvp_kernel(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, **_: Any) -> tuple[list[Any], list[Any]]:
     active = tuple(type(t) is not ad.Zero and b.dtype.is_float for t, b in zip(tangents, call.program.inputs))
     if not any(active) or not _floats(call):
         outputs = bind(call, primals)
@@ -145,13 +151,13 @@ def _jvp_tangent(primals: Sequence[Any], tangents: Sequence[Any], **params: Any)
     return jax.jvp(function, [primals[k] for k in moving], [tangents[k] for k in moving])
 
 
-def _run_kernel(*arrays: Any, call: Call) -> Sequence[Any]:
+def _run_kernel(*arrays: Any, call: Call, **_: Any) -> Sequence[Any]:
     with jax.disable_jit(False):
         return call(*arrays)
 
 
 kernel_p.def_impl(_run_kernel)
-kernel_p.def_abstract_eval(lambda *operands, call: _types(call.program.outputs, operands, call.program.name))
+kernel_p.def_abstract_eval(lambda *operands, call, **_: _types(call.program.outputs, operands, call.program.name))
 mlir.register_lowering(kernel_p, functools.partial(_lower_kernel, "other"))
 for _platform in ("cpu", "cuda", "rocm", "tpu"):
     mlir.register_lowering(kernel_p, functools.partial(_lower_kernel, _platform), platform=_platform)

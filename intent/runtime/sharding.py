@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import jax
 from jax import lax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from intent.language.annotations import ArraySpec
 from intent.runtime.sharding_exchange import Values, exchanged
@@ -21,7 +21,8 @@ from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
-from lowering.passes.partition import Dimension, Partition, Split
+from lowering.passes.partition import Partition, Split
+from lowering.passes.partition_axes import Dimension
 
 Symbols: TypeAlias = Mapping[str, Sequence[Dimension]]
 """Where each shape symbol stands."""
@@ -40,7 +41,7 @@ def is_assignment(shard: Any) -> bool:
     return shard is None or (isinstance(shard, Mapping) and all(map(names_axes, shard.values())))
 
 
-def symbols_of(program: Program, signature: Signature) -> Symbols:
+def _symbols(program: Program, signature: Signature) -> Symbols:
     shapes = {own.name: own.spec.shape for own in signature.parameters if isinstance(own.spec, ArraySpec)}
     symbols: dict[str, list[Dimension]] = {}
     for buffer in (*program.inputs, *program.outputs):
@@ -50,10 +51,8 @@ def symbols_of(program: Program, signature: Signature) -> Symbols:
     return symbols
 
 
-def _groups(name: str, mesh: Mesh | None, shard: Mapping[str, Any] | None) -> dict[Group, list[str]]:
+def _groups(name: str, mesh: Mesh, shard: Mapping[str, Any]) -> dict[Group, list[str]]:
     """The symbols that go over each group of more than one device."""
-    if mesh is None or shard is None:
-        raise IntentError(f"{name}: the options mesh and shard go together, as in shard={{'B': 'data'}}")
     groups: dict[Group, list[str]] = {}
     for symbol, axes in shard.items():
         for axis in as_group(axes):
@@ -67,7 +66,7 @@ def _groups(name: str, mesh: Mesh | None, shard: Mapping[str, Any] | None) -> di
     return groups
 
 
-def partitioned(program: Program, symbols: Symbols, mesh: Mesh, groups: Mapping[Group, Sequence[str]]) -> Partition:
+def _partitioned(program: Program, symbols: Symbols, mesh: Mesh, groups: Mapping[Group, Sequence[str]]) -> Partition:
     """A symbol of an output is a parallel axis. Wherever else it is still read whole, it must be a fold's."""
     partition, steps = Partition(program), []
     for group, names in groups.items():
@@ -98,56 +97,82 @@ def partitioned(program: Program, symbols: Symbols, mesh: Mesh, groups: Mapping[
     return partition
 
 
-class ShardedCall:
-    """Called like a `Call`. `compiled` makes the `Call` of each device's programs."""
+class DeviceProgram:
+    """What each device runs: a function from its `pieces` of the inputs to its pieces of the outputs.
 
-    def __init__(
-        self,
-        program: Program,
-        compiled: Callable[[Program], Any],
-        symbols: Symbols,
-        mesh: Mesh | None,
-        shard: Mapping[str, Any] | None,
-    ) -> None:
-        groups = _groups(program.name, mesh, shard)
-        assert mesh is not None
-        self.program, self._mesh, self._compiled = program, mesh, functools.cache(compiled)
-        self._partition = partition = partitioned(program, symbols, mesh, groups)
+    `compiled` makes the `Call` of a program.
+    """
+
+    def __init__(self, partition: Partition, compiled: Callable[[Program], Any]) -> None:
+        self.partition, self._compiled = partition, functools.cache(compiled)
         programs = [own for step in partition.exchanges for own in (step.summarize, step.combine)]
         read = dict.fromkeys(buffer for own in (*programs, partition.program) for buffer in own.inputs)
-        self._pieces = [buffer for buffer in read if buffer in partition.pieces]
-        specs = [*map(self._spec, self._pieces)], [*map(self._spec, partition.program.outputs)]
-        # The exchanges know which values are equal on all devices, but JAX cannot infer it.
-        mapped = jax.shard_map(
-            self._on_device, mesh=mesh, in_specs=tuple(specs[0]), out_specs=specs[1], check_vma=not partition.exchanges
-        )
-        self._run = jax.jit(mapped)
+        self.pieces = [buffer for buffer in read if buffer in partition.pieces]
+        self.output_specs = [*map(self.spec, partition.program.outputs)]
 
-    def _spec(self, buffer: Buffer) -> PartitionSpec:
-        return PartitionSpec(*(split and split.group for split in self._partition.pieces[buffer].splits))
+    def spec(self, buffer: Buffer) -> PartitionSpec:
+        return PartitionSpec(*(split and split.group for split in self.partition.pieces[buffer].splits))
 
     def _apply(self, program: Program, values: Values) -> list[jax.Array]:
         return list(self._compiled(program)(*(values[buffer] for buffer in program.inputs)))
 
-    def _on_device(self, *arrays: jax.Array) -> list[jax.Array]:
-        partition, values = self._partition, dict(zip(self._pieces, arrays))
+    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
+        partition, values = self.partition, dict(zip(self.pieces, arrays))
         values.update({split.number: lax.axis_index(split.group) for split in partition.splits})
         for exchange in partition.exchanges:
             values.update(zip(exchange.total, exchanged(partition, exchange, values, self._apply)))
-        return self._apply(partition.program, values)
+        outputs = self._apply(partition.program, values)
+        for n, buffer in enumerate(partition.program.outputs):
+            for split in partition.summed.get(partition.pieces[buffer].whole, ()):
+                outputs[n] = lax.psum(outputs[n], split.group)
+        return outputs
+
+    @property
+    def is_typed(self) -> bool:
+        """Whether JAX can infer along which axes each output varies. It then sums no cotangent needlessly."""
+        partition = self.partition
+        pieces = (partition.pieces[buffer] for buffer in partition.program.outputs)
+        covering = ({*piece.splits, *partition.summed.get(piece.whole, ())} for piece in pieces)
+        active = {split for buffer in self.pieces for split in partition.pieces[buffer].splits if split}
+        active |= {split for split in partition.splits if split.number in partition.program.inputs}
+        return not partition.exchanges and all(active <= own for own in covering)
+
+
+class ShardedCall:
+    """Called like the `Call` of the whole program."""
+
+    def __init__(self, program: Program, local: DeviceProgram, mesh: Mesh | AbstractMesh) -> None:
+        self.program, self._local, self._mesh = program, local, mesh
+        specs = tuple(map(local.spec, local.pieces))
+        self._run = jax.jit(
+            jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=local.output_specs, check_vma=local.is_typed)
+        )
 
     def _placed(self, array: Any, buffer: Buffer) -> jax.Array:
-        spec, mesh = self._spec(buffer), self._mesh
-        if not isinstance(array, jax.core.Tracer):
+        spec, mesh = self._local.spec(buffer), self._mesh
+        if not isinstance(array, jax.core.Tracer) and isinstance(mesh, Mesh):
             return jax.device_put(array, NamedSharding(mesh, spec))
         # `shard_map` moves a traced array along Auto axes by itself, but along Explicit ones only when told.
-        explicit = {axis for axis, kind in zip(mesh.axis_names, mesh.axis_types) if kind == AxisType.Explicit}
+        explicit = set(mesh.explicit_axes)
         kept = PartitionSpec(*(tuple(axis for axis in as_group(entry) if axis in explicit) or None for entry in spec))
         return jax.sharding.reshard(array, NamedSharding(mesh, kept)) if explicit else array
 
     def __call__(self, *arrays: Any) -> list[jax.Array]:
-        given = dict(zip(self.program.inputs, arrays))
-        return self._run(*(self._placed(given[self._partition.pieces[piece].whole], piece) for piece in self._pieces))
+        given, known = dict(zip(self.program.inputs, arrays)), self._local.partition.pieces
+        return self._run(*(self._placed(given[known[piece].whole], piece) for piece in self._local.pieces))
 
     def plan(self) -> NoReturn:
         raise IntentError(f"{self.program.name}: a plan is for one device, so lower the kernel without mesh and shard")
+
+
+def sharded(
+    program: Program,
+    signature: Signature,
+    mesh: Mesh | None,
+    shard: Mapping[str, Any] | None,
+    compiled: Callable[[Program], Any],
+) -> ShardedCall:
+    if mesh is None or shard is None:
+        raise signature.error("the options mesh and shard go together, as in shard={'B': 'data'}")
+    partition = _partitioned(program, _symbols(program, signature), mesh, _groups(program.name, mesh, shard))
+    return ShardedCall(program, DeviceProgram(partition, compiled), mesh)

@@ -14,7 +14,6 @@ import dataclasses
 import functools
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from lowering.errors import IntentError
 from lowering.ir import build
@@ -23,10 +22,8 @@ from lowering.ir.nodes import Node, Program, buffers, constant, inputs, postorde
 from lowering.ir.rewrite import Rewriter, inline, substitute
 from lowering.ir.shapes import access, label_sizes, summed_labels, varying
 from lowering.ir.types import I32, INDEX, U32, Buffer, Dim, Type
+from lowering.passes.partition_axes import Dimension, divisible_loops, loop_along, trips
 from lowering.passes.partition_windows import Axis, Windows, labelled_axes
-
-Dimension: TypeAlias = tuple[Buffer, int]
-"""A dimension of one of the original program's buffers."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +118,7 @@ def _counter(loop: Node) -> Node:
 
 def _closed(program: Program) -> Program:
     """The program, with every other buffer that it reads added to its inputs."""
-    read = [buffer for buffer in buffers(program.body.roots) if not buffer.writable]
+    read = [buffer for buffer in buffers(program.body.roots) if not buffer.home.writable]
     copied = [buffer.initial for buffer in program.outputs if buffer.initial]
     return dataclasses.replace(program, inputs=tuple(dict.fromkeys((*program.inputs, *copied, *read))))
 
@@ -168,6 +165,22 @@ def _is_fixed(loop: Node) -> bool:
     return loop.op == "loop" and None not in map(constant, loop.args[:2])
 
 
+def _summed(
+    program: Program, loops: Collection[Node], stores: Collection[Node], written: Collection[Buffer]
+) -> set[Buffer]:
+    """The outputs that the split loops write although they lack the axis. Each must be a plain sum."""
+    inside = {node for loop in loops for node in postorder(loop.regions[0].effects) if node.effect}
+    for node in inside & {*loops, *stores}:
+        raise IntentError("this runs along the axis inside a loop that does so too", node.source)
+    summed = {node.attrs["buffer"] for node in inside if node.op == "store"} - set(written)
+    for node in postorder(program.body.roots):
+        if "buffer" in node.attrs and (buffer := node.attrs["buffer"].home) in summed:
+            adds = node in inside and node.op == "store" and node.attrs["combine"] == "add"
+            if not adds or buffer.initial or buffer not in program.outputs:
+                raise IntentError(f"'{buffer.name}' lacks the axis, and is no plain sum over it", node.source)
+    return summed
+
+
 class Partition:
     """A program, as it is split step by step. Run the `exchanges` in order, and then `program`."""
 
@@ -175,7 +188,9 @@ class Partition:
         self.program = program
         self.exchanges: list[Exchange] = []
         self.splits: list[Split] = []
-        whole = (*program.inputs, *program.outputs)
+        self.summed: dict[Buffer, list[Split]] = {}
+        """The original outputs of which each device holds one term of a sum."""
+        whole = (*program.inputs, *program.outputs, *program.temporaries)
         self.pieces = {buffer: Piece(buffer, (None,) * len(buffer.shape)) for buffer in whole}
         self._buffers = {piece: buffer for buffer, piece in self.pieces.items()}
 
@@ -199,49 +214,42 @@ class Partition:
         def place(node: Node, indices: Sequence[Node]) -> tuple[Buffer, Sequence[Node]]:
             buffer = node.attrs["buffer"]
             for k, (index, length) in enumerate(zip(indices, buffer.shape)):
-                allowed = written.get(buffer) == k if buffer.writable else self._is_open(buffer, split)
+                allowed = written.get(buffer.home) == k if buffer.home.writable else self._is_open(buffer, split)
                 drift = _drift(index, shard, drifts)
                 if allowed and drift and drift * split.count == length and self.pieces[buffer].splits[k] is None:
                     local = _undrifted(index, shard, drifts)
                     if bounds(local)[0] >= 0 and bounds(local)[1] < drift:
                         return self._piece(buffer, k, split), [*indices[:k], local, *indices[k + 1 :]]
-            if buffer in written:
+            if buffer.home in written:
                 raise IntentError(f"this access to '{buffer.name}' reaches into other devices' parts", node.source)
             return buffer, indices
 
         return place
 
     def split_outputs(self, split: Split, dimensions: Collection[Dimension]) -> None:
-        """Each device computes its window of these dimensions, and all of any other output."""
-        program = self.program
-        self.splits.append(split)
-        written = {
-            buffer: k for buffer in program.outputs for whole, k in dimensions if self.pieces[buffer].whole is whole
-        }
-        nodes = list(postorder(program.body.roots))
-        candidates = [
-            loop for loop in nodes[::-1] if _is_fixed(loop) and not loop.types and constant(loop.args[0]) == 0
-        ]
+        """Each device computes its window of these dimensions, and runs its part of the loops that go along them."""
+        program, nodes = self.program, list(postorder(self.program.body.roots))
+        named = {buffer: k for buffer in self.pieces for whole, k in dimensions if self.pieces[buffer].whole is whole}
+        written = {buffer: k for buffer, k in named.items() if buffer.writable}
+        fitting = [loop for loop in divisible_loops(nodes) if trips(loop) % split.count == 0]
         stores, loops = {}, set[Node]()
-        for store in (node for node in nodes if node.op == "store" and node.attrs["buffer"] in written):
-            index = access(store)[1][written[store.attrs["buffer"]]]
-            fitting = [loop for loop in candidates if constant(loop.args[1]) % split.count == 0]
+        for node in (node for node in nodes if "buffer" in node.attrs and node.attrs["buffer"].home in named):
+            index = access(node)[1][named[node.attrs["buffer"].home]]
             axes = varying(index.shape)
-            if loop := [loop for loop in fitting if _counter(loop) in index.free][:1]:
-                loops.update(loop)
-            elif len(axes) == 1 and isinstance(length := index.shape[axes[0]], int) and length % split.count == 0:
-                stores[store] = axes[0]
-        for node in nodes:
-            inside = postorder([node]) if node in loops else ()
-            for store in (own for own in inside if own.op == "store" and own.attrs["buffer"] not in written):
-                name = store.attrs["buffer"].name
-                raise IntentError(f"'{name}' is written in a loop that is split, but lacks that axis", store.source)
+            if (loop := loop_along(index, fitting)) is not None:
+                loops.add(loop)
+            elif node.op == "store" and len(axes) == 1 and isinstance(length := index.shape[axes[0]], int):
+                stores.update({node: axes[0]} if length % split.count == 0 else {})
+        summed = _summed(program, loops, stores, written)
         with build.setting(simplifying=False):
             windows = Windows(split.shard(), split.count, self._placer(split, written), stores=stores, loops=loops)
             windows.ask(windows.effects(program.body))
             body = build.region((), lambda: windows.run(program.body))
         outputs = tuple(self._piece(x, written[x], split) if x in written else x for x in program.outputs)
         self.program = _closed(dataclasses.replace(program, inputs=(), outputs=outputs, body=body))
+        self.splits.append(split)
+        for buffer in summed:
+            self.summed.setdefault(self.pieces[buffer].whole, []).append(split)
 
     def _unsplit(self, roots: Sequence[Node], split: Split, dimensions: Collection[Dimension]) -> Iterator[Node]:
         """The loads that still see the whole of one of these dimensions."""

@@ -89,6 +89,13 @@ class Windows:
         self.results: dict[Node, dict[int, Node]] = {}
         self.chunk: Node | None = None
 
+    @classmethod
+    def reach(cls, body: Region, store: Node, axis: int) -> Iterable[Demand]:
+        """What narrowing one store would ask for."""
+        windows = cls(build.index(0), 1, lambda node, indices: (node.attrs["buffer"], indices), stores={store: axis})
+        windows.ask(windows.effects(body))
+        return windows.demands
+
     def ask(self, demands: Iterable[Demand]) -> None:
         """Names everything that will be wanted of `value`."""
         roots = list(demands)

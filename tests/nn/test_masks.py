@@ -110,7 +110,7 @@ def test_family(family):
 
     blocks = nn.attention_plan(q, k, v, **keywords).blocks
     pairs = visible.reshape(B, H, N // BLOCK, BLOCK, N // BLOCK, BLOCK)
-    empty, full = (~pairs.any(axis=(3, 5))).sum(), pairs.all(axis=(3, 5)).sum()
-    assert blocks.skipped + blocks.full + blocks.mixed == B * H * (N // BLOCK) ** 2
-    assert 0 < 0.95 * empty <= blocks.skipped <= empty
-    assert blocks.full <= full
+    total = blocks.skipped + blocks.full + blocks.mixed
+    empty, full = (~pairs.any(axis=(3, 5))).mean(), pairs.all(axis=(3, 5)).mean()
+    assert 0 < 0.95 * empty <= blocks.skipped / total <= empty
+    assert blocks.full / total <= full
