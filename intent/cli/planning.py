@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
+import numpy as np
 from rich.console import Console
 from rich.text import Text
 
@@ -19,11 +19,11 @@ from intent.runtime.call import Call
 from intent.tools import blockmap
 from intent.tools.files import write_text
 from intent.tools.records import tuned
+from intent.tools.samples import candidates, is_shape
 from lowering.analysis.schedule import stages
 from lowering.backends.dispatch import make_plan
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
-from lowering.limits import deep_recursion
 from lowering.passes.pipeline import PASSES
 from lowering.text.printer import show
 
@@ -47,18 +47,37 @@ def settings_line(plan: Plan) -> str:
     return f"{plan.program.name}: " + ", ".join(f"{name} {settings[name]}" for name in shown if name in settings)
 
 
-def _compiled(asked: Request, stage: str | None, grad: bool) -> tuple[Program, list[Any]]:
-    """The program that was asked for, and whichever of its inputs were given."""
-    if stage is not None and stage != _TRACED and stage not in PASSES:
-        raise IntentError(f"there is no stage '{stage}'; in order, there are: {', '.join([_TRACED, *PASSES])}")
+def _call(asked: Request) -> tuple[Call, list[Any]]:
     call, arrays = asked.kernel._prepare((), asked.arguments)
-    options = tuned(call.program, asked.kernel._options)[1]
-    program = Call(call.program, options).gradient()[1] if grad else call.program
-    if stage != _TRACED:
-        with deep_recursion():
-            program = make_plan(program, options, jax.default_backend(), stage)
-    given = {(x.name, x.dtype, x.shape): array for x, array in zip(call.program.inputs, arrays)}
-    return program, [given.get((x.name, x.dtype, x.shape)) for x in program.inputs]
+    return Call(call.program, tuned(call.program, asked.kernel._options)[1]), arrays
+
+
+def _staged(asked: Request, stage: str, grad: bool) -> Program:
+    if stage != _TRACED and stage not in PASSES:
+        raise IntentError(f"there is no stage '{stage}'; in order, there are: {', '.join([_TRACED, *PASSES])}")
+    call, _ = _call(asked)
+    program = call.gradient()[1] if grad else call.program
+    return program if stage == _TRACED else make_plan(program, call.options, after=stage)
+
+
+def _backward(asked: Request) -> Plan:
+    """Its ranges may read what the forward pass saves, such as which rows saw nothing. Then that pass is run."""
+    call, arrays = _call(asked)
+    forward, backward = call.gradient()
+    program = make_plan(backward, call.options)
+    known = {buffer.name: array for buffer, array in zip(call.program.inputs, arrays)}
+    blind = Plan(program, [known.get(buffer.name) for buffer in program.inputs])
+    try:
+        blind.blocks  # noqa: B018
+    except IntentError:
+        # Generated floats are ordinary activations, but generated integers would be a mask that nobody asked about.
+        if any(is_shape(array) and not buffer.dtype.is_float for buffer, array in zip(call.program.inputs, arrays)):
+            return blind
+        inputs = next(candidates(call.program, arrays)).arrays
+        outputs = Call(forward, dataclasses.replace(call.options, backend=None, target=None))(*inputs)
+        known = {buffer.name: x for buffer, x in zip(forward.outputs + forward.inputs, [*outputs, *inputs])}
+        return Plan(program, [known.get(x.name, np.ones(x.shape, x.dtype.numpy)) for x in program.inputs])
+    return blind
 
 
 def _facts(plan: Plan) -> dict[str, Any]:
@@ -109,13 +128,13 @@ def plan(
         raise IntentError("only the finished plan has a block map: leave out --stage")
     with request(spec, bindings, options, cast) as asked:
         if stage is not None:
-            text = show(_compiled(asked, stage, grad)[0])
+            text = show(_staged(asked, stage, grad))
             if output is not None:
                 write_text(output, text)
             if as_json or output is None:
                 print(json.dumps({"stage": stage, "text": text}, indent=2) if as_json else text.rstrip())
             return
-        made = Plan(*_compiled(asked, None, True)) if grad else asked.plan
+        made = _backward(asked) if grad else asked.plan
         facts = _facts(made)
         if output is not None:
             write_text(output, made.svg() if draws else str(made))

@@ -20,6 +20,9 @@ def attend(
     rows, columns = I.indices(I.domain(0, Q)), I.indices(I.domain(0, k.shape[1]))
     flagged = STYLE == "flag"
 
+    def fields(seen, **rest):
+        return I.record(seen=seen, **rest) if flagged else I.record(**rest)
+
     def power(x):
         return I.exp2(x * I.LOG2E) if STYLE == "two bases" else I.exp(x)
 
@@ -35,19 +38,22 @@ def attend(
         weights = I.exp(scores - finite(top)[:, None])
         weights = weights if MISTAKE == "unguarded" else I.select(visible, weights, 0.0)
         mix = I.matmul(weights, values, acc_dtype=I.f32)
-        seen = I.reduce.any(visible, axis=1) if flagged else I.full((Q,), True, I.bool)
-        return I.record(seen=seen, top=top, total=I.reduce.sum(weights, axis=1), mix=mix)
+        return fields(I.reduce.any(visible, axis=1), top=top, total=I.reduce.sum(weights, axis=1), mix=mix)
 
     def combine(a, b):
-        top = I.select(a.seen & b.seen, I.maximum(a.top, b.top), I.select(a.seen, a.top, b.top))
-        left, right = (I.select(side.seen, power(side.top - finite(top)), 0.0) for side in (a, b))
+        top = I.maximum(a.top, b.top)
+        if flagged:
+            top = I.select(a.seen & b.seen, top, I.select(a.seen, a.top, b.top))
+        left, right = power(a.top - finite(top)), power(b.top - finite(top))
+        if flagged:
+            left, right = I.select(a.seen, left, 0.0), I.select(b.seen, right, 0.0)
         total = left * a.total + right * b.total
         mix = a.mix + b.mix if MISTAKE == "no rescale" else left[:, None] * a.mix + right[:, None] * b.mix
-        return I.record(seen=a.seen | b.seen, top=top, total=total, mix=mix)
+        return fields(a.seen | b.seen if flagged else None, top=top, total=total, mix=mix)
 
     for head in I.parallel(I.domain(0, H)):
-        empty = I.record(
-            seen=I.full((Q,), not flagged, I.bool),
+        empty = fields(
+            I.full((Q,), False, I.bool),
             top=I.full((Q,), 0.0 if flagged or MISTAKE == "zero maximum" else -I.inf, I.f32),
             total=I.zeros((Q,), I.f32),
             mix=I.zeros((Q, D), I.f32),
