@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import ManualAxisType
 
 from intent.runtime.sharding_inferred import is_partitioned, on_explicit_mesh, partitioner
 from lowering.backends import dispatch
@@ -57,6 +58,8 @@ def _types(buffers: Sequence[Buffer], operands: Sequence[Any], name: str) -> lis
 def _lower_kernel(platform: str, context: Any, *operands: Any, call: Call, split: Any) -> Any:
     if split is not None and is_partitioned(context):
         return mlir.lower_fun(jaxpr_as_fun(split), multiple_results=True)(context, *operands)
+    # Inside `shard_map`, a back end's loops would otherwise have to mark each carried value as varying.
+    context = context.replace(avals_in=[x.update(manual_axis_type=ManualAxisType()) for x in context.avals_in])
     with jax.enable_x64(True):
         return mlir.lower_fun(dispatch.executable(call.plan(platform)), multiple_results=True)(context, *operands)
 

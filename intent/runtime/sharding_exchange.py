@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer
@@ -42,16 +44,19 @@ def _tree(exchange: Exchange, apply: Apply, values: Values) -> Summary:
     return [lax.psum(jnp.where(place == 0, x, jnp.zeros_like(x)), split.group).astype(x.dtype) for x in summary]
 
 
-def _visit(exchange: Exchange, apply: Apply, sources: Sequence[Buffer], values: Values, step: jax.Array) -> Summary:
-    """The summary of the sources that lie `step` places earlier on the ring.
+def _visitor(program: Program, split: Split, apply: Apply, sources: Sequence[Buffer], values: Values) -> Any:
+    """Runs the program on the sources that lie some steps earlier on the ring.
 
     They come straight from their home, so that a backward pass can fetch them again and need not keep them.
     """
-    split = exchange.split
     moves = [lambda arrays: arrays, *(functools.partial(_shifted, split, k) for k in range(1, split.count))]
-    fetched = lax.switch(step, moves, [values[buffer] for buffer in sources])
-    origin = (values[split.number] - step) % split.count
-    return apply(exchange.summarize, {**values, **dict(zip(sources, fetched)), split.number: origin})
+
+    def visit(step: jax.Array) -> Summary:
+        fetched = lax.switch(step, moves, [values[buffer] for buffer in sources])
+        origin = (values[split.number] - step) % split.count
+        return apply(program, {**values, **dict(zip(sources, fetched)), split.number: origin})
+
+    return jax.checkpoint(visit, prevent_cse=False)
 
 
 def _ring(exchange: Exchange, apply: Apply, sources: Sequence[Buffer], values: Values) -> Summary:
@@ -60,7 +65,7 @@ def _ring(exchange: Exchange, apply: Apply, sources: Sequence[Buffer], values: V
     So each summary goes in front of a run, and the run that ends at the first part waits for the rest.
     """
     split, place = exchange.split, values[exchange.split.number]
-    visit = jax.checkpoint(functools.partial(_visit, exchange, apply, sources, values), prevent_cse=False)
+    visit = _visitor(exchange.summarize, split, apply, sources, values)
     combined = functools.partial(_combined, exchange, apply, values)
 
     def advance(runs: tuple[Summary, Summary], step: jax.Array) -> tuple[tuple[Summary, Summary], None]:
@@ -72,10 +77,47 @@ def _ring(exchange: Exchange, apply: Apply, sources: Sequence[Buffer], values: V
     return _chosen(place == split.count - 1, run, combined(waiting, run))
 
 
+def _sum(exchange: Exchange, apply: Apply, sources: Sequence[Buffer] | None, values: Values) -> Summary:
+    """The sum of every part's terms."""
+    assert exchange.terms is not None
+    split = exchange.split
+    if sources is None:
+        return lax.psum(apply(exchange.terms, values), split.group)
+    visit = _visitor(exchange.terms, split, apply, sources, values)
+    zeros = [jnp.zeros(buffer.shape, buffer.dtype.numpy) for buffer in exchange.terms.outputs]
+    steps = jnp.arange(split.count, dtype=jnp.int32)
+    return lax.scan(lambda sums, step: ([a + b for a, b in zip(sums, visit(step))], None), zeros, steps)[0]
+
+
+def _zero_tangent(x: jax.Array) -> Any:
+    return jnp.zeros_like(x) if jnp.issubdtype(x.dtype, jnp.floating) else np.zeros(x.shape, jax.dtypes.float0)
+
+
 def exchanged(partition: Partition, exchange: Exchange, values: Values, apply: Apply) -> Summary:
     """The summary of the whole axis."""
-    split = exchange.split
-    if all(other is split or other.group != split.group for other in partition.splits):
-        return _tree(exchange, apply, values)
-    pieces = [buffer for buffer in exchange.summarize.inputs if buffer in partition.pieces]
-    return _ring(exchange, apply, [buffer for buffer in pieces if split in partition.pieces[buffer].splits], values)
+    split, sources, held = exchange.split, None, tuple(values)
+    if any(other is not split and other.group == split.group for other in partition.splits):
+        pieces = [buffer for buffer in exchange.summarize.inputs if buffer in partition.pieces]
+        sources = [buffer for buffer in pieces if split in partition.pieces[buffer].splits]
+
+    def total(*arrays: jax.Array) -> Summary:
+        given = dict(zip(held, arrays))
+        return _tree(exchange, apply, given) if sources is None else _ring(exchange, apply, sources, given)
+
+    if exchange.terms is None:
+        return total(*values.values())
+    as_sum = jax.custom_jvp(total)
+
+    def derivative(arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[Summary, Summary]:
+        summary = as_sum(*arrays)
+        fixed = {**dict(zip(held, arrays)), **dict(zip(exchange.total, lax.stop_gradient(summary)))}
+        moving = {buffer: x for buffer, x in zip(held, tangents) if not isinstance(x, SymbolicZero)}
+
+        def sums(*moved: jax.Array) -> Summary:
+            return _sum(exchange, apply, sources, {**fixed, **dict(zip(moving, moved))})
+
+        found = dict(zip(exchange.summed, jax.jvp(sums, [fixed[buffer] for buffer in moving], [*moving.values()])[1]))
+        return summary, [found[k] if k in found else _zero_tangent(x) for k, x in enumerate(summary)]
+
+    as_sum.defjvp(derivative, symbolic_zeros=True)
+    return as_sum(*values.values())

@@ -136,7 +136,7 @@ def partitioner(call: Call, arrays: Sequence[Any], whole: Callable[..., list[Any
 
 
 def is_partitioned(context: Any) -> bool:
-    """Whether XLA will spread the computation that is being lowered over a mesh. An export must stay free of callbacks."""
+    """Whether XLA will spread what is being lowered over a mesh. An export must stay free of callbacks."""
     axes = context.module_context.axis_context
     on_mesh = getattr(axes, "abstract_mesh", None) is not None and len(axes.device_assignment or ()) > 1
     return on_mesh and not context.module_context.lowering_parameters.for_export

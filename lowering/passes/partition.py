@@ -23,6 +23,7 @@ from lowering.ir.rewrite import Rewriter, inline, substitute
 from lowering.ir.shapes import access, label_sizes, summed_labels, varying
 from lowering.ir.types import I32, INDEX, U32, Buffer, Dim, Type
 from lowering.passes.partition_axes import Dimension, divisible_loops, loop_along, trips
+from lowering.passes.partition_sums import payload_terms
 from lowering.passes.partition_windows import Axis, Windows, labelled_axes
 
 
@@ -108,8 +109,9 @@ class Exchange:
     combine: Program
     total: tuple[Buffer, ...]
     """The inputs by which later programs read the combined summary."""
-    summaries: Summaries
-    fold: Node | None
+    terms: Program | None = None
+    """Where the total can be differentiated as a plain sum: gives one part's terms of the `summed` fields."""
+    summed: tuple[int, ...] = ()
 
 
 def _counter(loop: Node) -> Node:
@@ -211,14 +213,17 @@ class Partition:
     def _placer(self, split: Split, written: Mapping[Buffer, int]) -> Callable[..., tuple[Buffer, Sequence[Node]]]:
         shard, drifts = split.shard(), dict[Node, int | None]()
 
-        def place(node: Node, indices: Sequence[Node]) -> tuple[Buffer, Sequence[Node]]:
+        def place(node: Node, indices: Sequence[Node], chunk: Node | None) -> tuple[Buffer, Sequence[Node]]:
             buffer = node.attrs["buffer"]
             for k, (index, length) in enumerate(zip(indices, buffer.shape)):
                 allowed = written.get(buffer.home) == k if buffer.home.writable else self._is_open(buffer, split)
                 drift = _drift(index, shard, drifts)
                 if allowed and drift and drift * split.count == length and self.pieces[buffer].splits[k] is None:
                     local = _undrifted(index, shard, drifts)
-                    if bounds(local)[0] >= 0 and bounds(local)[1] < drift:
+                    # A chunk stays within its window, which the bounds of its start and of its size do not show.
+                    widest = {} if chunk is None else {chunk: build.span(0, chunk.shape[0])}
+                    low, high = bounds(*substitute([local], widest))
+                    if low >= 0 and high < drift:
                         return self._piece(buffer, k, split), [*indices[:k], local, *indices[k + 1 :]]
             if buffer.home in written:
                 raise IntentError(f"this access to '{buffer.name}' reaches into other devices' parts", node.source)
@@ -254,9 +259,9 @@ class Partition:
     def _unsplit(self, roots: Sequence[Node], split: Split, dimensions: Collection[Dimension]) -> Iterator[Node]:
         """The loads that still see the whole of one of these dimensions."""
         for node in postorder(roots):
-            if node.op == "load" and self._is_open(buffer := node.attrs["buffer"], split):
-                if any(whole is self.pieces[buffer].whole for whole, _ in dimensions):
-                    yield node
+            is_open = node.op == "load" and self._is_open(node.attrs["buffer"], split)
+            if is_open and any(whole is self.pieces[node.attrs["buffer"]].whole for whole, _ in dimensions):
+                yield node
 
     def split_sources(self, split: Split, dimensions: Collection[Dimension]) -> None:
         """Turns everything that folds, reduces or gathers along these dimensions of the inputs into an exchange."""
@@ -320,7 +325,7 @@ class Partition:
             yield [narrowed.remade(node, axes)]
 
     def _gathered(self, load: Node, k: int, split: Split, step: int) -> Node:
-        """The owner of an element reads it, and the others give 0. One out of bounds stays so on a device at the end."""
+        """The owner of an element reads it, and the others give 0. One out of bounds stays so on an end device."""
         (valid, indices), shard = access(load), split.shard()
         local = indices[k] - shard * step
         own = ((local >= 0) | build.equal(shard, 0)) & ((local < step) | build.equal(shard, split.count - 1))
@@ -347,7 +352,14 @@ class Partition:
 
         summarize = summaries.program(f"{name}_summarize", functools.partial(substitute, fields))
         combine = summaries.program(f"{name}_combine", combined, *earlier, *later)
-        self.exchanges.append(
-            Exchange(split, summarize, combine, total, summaries, node if node.op == "fold" else None)
-        )
+        exchange = Exchange(split, summarize, combine, total)
+        if node.op != "fold" and node.attrs.get("combine", "add") == "add" and node.dtype.is_float:
+            exchange = dataclasses.replace(exchange, terms=summarize, summed=(0,))
+        elif node.op == "fold":
+            whole = summaries.load(total, [*map(_counter, summaries.loops)])
+            if found := payload_terms(self.program, node, fields, whole):
+                payload = Summaries(summaries.loops, tuple(term.type for term in found.values()))
+                terms = payload.program(f"{name}_terms", functools.partial(substitute, found.values()))
+                exchange = dataclasses.replace(exchange, terms=terms, summed=tuple(found))
+        self.exchanges.append(exchange)
         self.program = _closed(Finish().program(self.program, inputs=()))

@@ -22,8 +22,8 @@ from lowering.ir.types import Buffer, Dim
 Axis: TypeAlias = int | None
 """The dimension of a value that is narrowed to the window; None for the whole value."""
 Demand: TypeAlias = tuple[Node, Axis]
-Place: TypeAlias = Callable[[Node, Sequence[Node]], tuple[Buffer, Sequence[Node]]]
-"""Given an old access and its new indices, the buffer and the indices that it should use."""
+Place: TypeAlias = Callable[[Node, Sequence[Node], Node | None], tuple[Buffer, Sequence[Node]]]
+"""Given an old access, its new indices and the open chunk of the window, the buffer and the indices that it should use."""
 
 
 def _stretching(nodes: Iterable[Node], axis: Axis) -> list[Axis]:
@@ -92,7 +92,7 @@ class Windows:
     @classmethod
     def reach(cls, body: Region, store: Node, axis: int) -> Iterable[Demand]:
         """What narrowing one store would ask for."""
-        windows = cls(build.index(0), 1, lambda node, indices: (node.attrs["buffer"], indices), stores={store: axis})
+        windows = cls(build.index(0), 1, lambda node, indices, _: (node.attrs["buffer"], indices), stores={store: axis})
         windows.ask(windows.effects(body))
         return windows.demands
 
@@ -194,7 +194,7 @@ class Windows:
             args[2] = build.view(self.chunk, node.args[2].attrs.get("dims", (0,)))
         if "buffer" in attrs:
             first = len(args) - len(access(node)[1])
-            attrs["buffer"], args[first:] = self.place(node, args[first:])
+            attrs["buffer"], args[first:] = self.place(node, args[first:], self.chunk)
         return build.emit(node.op, *args, **attrs)
 
     def _control(self, node: Node) -> None:
@@ -216,7 +216,7 @@ class Windows:
                     new.name = old.name
                 if offset is not None and region is node.regions[0]:
                     self.memo[kept[0], None] = params[0] + offset
-                    if node is self.fold:
+                    if node.op != "loop":
                         self.chunk = build.span(*params)
                 self.run(region)
                 if region not in control.yielding(node):

@@ -211,7 +211,9 @@ def test_collectives_of_each_way():
 def test_memory_falls_with_the_number_of_devices():
     def scratch(count):
         mesh = mesh_of(x=count)
-        array = jax.ShapeDtypeStruct((1, 2, 1 << 16, 32), jnp.float32, sharding=NamedSharding(mesh, P(None, None, "x")))
+        array = jax.ShapeDtypeStruct(
+            (1, 16, 1 << 18, 32), jnp.float32, sharding=NamedSharding(mesh, P(None, None, "x"))
+        )
         step = jax.jit(with_backward(functools.partial(causal, mesh=mesh, shard=RING)))
         return step.lower(array, array, array).compile().memory_analysis().temp_size_in_bytes
 
