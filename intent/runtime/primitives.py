@@ -69,7 +69,9 @@ def _leading(arrays: Sequence[Any], dims: Sequence[int | None]) -> tuple[int, li
     return size, [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(arrays, dims)]
 
 
-def _batch_kernel(arrays: Sequence[Any], dims: Sequence[int | None], *, call: Call, **_: Any) -> tuple[list[Any], list[int]]:
+def _batch_kernel(
+    arrays: Sequence[Any], dims: Sequence[int | None], *, call: Call, **_: Any
+) -> tuple[list[Any], list[int]]:
     size, arrays = _leading(arrays, dims)
     outputs = bind(call.batched(size, tuple(dim is not None for dim in dims)), arrays)
     return outputs, [0] * len(outputs)
@@ -79,7 +81,9 @@ def _zero_like(x: Any) -> Any:
     return ad.Zero(jax.typeof(x).to_tangent_aval())
 
 
-def _jvp_kernel(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, **_: Any) -> tuple[list[Any], list[Any]]:
+def _jvp_kernel(
+    primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, **_: Any
+) -> tuple[list[Any], list[Any]]:
     active = tuple(type(t) is not ad.Zero and b.dtype.is_float for t, b in zip(tangents, call.program.inputs))
     if not any(active) or not _floats(call):
         outputs = bind(call, primals)

@@ -55,6 +55,6 @@ def guards(nodes: Iterable[Node], is_idle: Callable[[Mapping[Node, Node]], bool]
         for value in (False, True) if node not in covered else ():
             if is_idle(assuming(node, value)):
                 found.append(~node if value else node)
-                covered.update(postorder([node]))
+                covered.update(assuming(node, not value))
                 break
     return found

@@ -77,8 +77,8 @@ def _identities(node: Node) -> Node | None:
 def _logic(node: Node) -> Node | None:
     if node.op in ("and", "or") and node.dtype is BOOL:
         for a, b in (node.args, node.args[::-1]):
-            if a.op == node.op and b in a.args:
-                return a
+            if a.op in ("and", "or") and b in a.args:
+                return a if a.op == node.op else b
     if node.op != "select":
         return None
     condition, a, b = node.args

@@ -128,13 +128,13 @@ class _Tests(Rewriter):
         inner = Region((), region.effects, region.results)
         bodies = [lambda spell=spell: _Spelling(masked, spell).inline(inner, ()) for spell in (_plain, self.careful)]
         safe = _Spelling(masked, _plain)(_is_safe(masked))
-        return super().inline(build.region(region.params, lambda *_: build.branch(safe, *bodies)), args)
+        return super().inline(build.region(region.params, lambda *_: build.branch(safe, *bodies, likely=True)), args)
 
     def visit(self, node: Node) -> Node:
         new = super().visit(node)
         if not _is_masked(new):
             return new
-        return build.branch(_is_safe([new]), lambda: [_plain(new)], lambda: [self.careful(new)])[0]
+        return build.branch(_is_safe([new]), lambda: [_plain(new)], lambda: [self.careful(new)], likely=True)[0]
 
 
 class _Unmasked(Rewriter):

@@ -1,0 +1,61 @@
+"""What can be known of an access before it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lowering.ir.intervals import bounds
+from lowering.ir.linear import Linear, coordinate_axis, linear
+from lowering.ir.nodes import Node, constant
+from lowering.ir.shapes import access, indexed_shape, varying
+
+
+def flattened(indices: Sequence[Node], strides: Sequence[int]) -> Linear:
+    """The element's offset. A quotient and a remainder that a reshape made are joined again."""
+    total = Linear()
+    for index, stride in zip(indices, strides):
+        total += linear(index) * stride
+    for atom, factor in list(total.terms.items()):
+        if atom.op == "mod" and (period := constant(atom.args[1]) or 0) > 0:
+            for other, own in total.terms.items():
+                if other.op == "floordiv" and other.args == atom.args and own == factor * period:
+                    total += linear(atom.args[0]) * factor - Linear(0, {atom: factor, other: own})
+                    break
+    return total
+
+
+def step_along(offset: Linear, axis: int) -> int | None:
+    """How far the offset moves from one element to the next along an axis, if always equally far."""
+    moving = [(atom, factor) for atom, factor in offset.terms.items() if axis in varying(atom.shape)]
+    return sum(factor for _, factor in moving) if all(coordinate_axis(atom) == axis for atom, _ in moving) else None
+
+
+def offset_of(node: Node) -> Linear:
+    return flattened(access(node)[1], node.attrs["buffer"].strides)
+
+
+def contiguous_axis(node: Node, rank: int) -> int | None:
+    offset = offset_of(node)
+    return next((axis for axis in reversed(range(rank)) if step_along(offset, axis) == 1), None)
+
+
+def unproved(node: Node) -> list[tuple[Node, int]]:
+    """The indices that may be out of bounds, with their lengths."""
+    pairs = zip(access(node)[1], indexed_shape(node))
+    return [
+        (index, n) for index, n in pairs if isinstance(n, int) and not 0 <= bounds(index)[0] <= bounds(index)[1] < n
+    ]
+
+
+def address_parts(node: Node) -> list[Node]:
+    """The values that an access reads to find its elements."""
+    valid, indices = access(node)
+    forms = [*map(linear, indices), *([offset_of(node)] if "buffer" in node.attrs else ())]
+    return [valid, *dict.fromkeys(atom for form in forms for atom in form.terms if coordinate_axis(atom) is None)]
+
+
+def is_plain(load: Node) -> bool:
+    """Whether a load is a mere pointer and strides."""
+    offset = offset_of(load)
+    regular = all(step_along(offset, axis) is not None for axis in range(load.rank))
+    return regular and constant(load.args[0]) is True and not unproved(load)

@@ -1,0 +1,85 @@
+"""The native back end's face: a plan for a processor, and one custom call for each of its stages."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from lowering import targets
+from lowering.analysis.schedule import stages
+from lowering.backends.native.launcher import launch
+from lowering.backends.native.stage import Code, generate
+from lowering.errors import Unsupported
+from lowering.ir import build
+from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.rewrite import Rewriter
+from lowering.options import Options
+from lowering.passes.pipeline import lower
+from lowering.passes.slicing import gather
+
+_MOST_SCRATCH = 1 << 34
+_generated: weakref.WeakKeyDictionary[Program, list[tuple[int, Code]]] = weakref.WeakKeyDictionary()
+
+
+class _Indexed(Rewriter):
+    """Stored rows are padded, so a reshape is index arithmetic."""
+
+    def visit(self, node: Node) -> Node:
+        new = super().visit(node)
+        if new.op != "reshape":
+            return new
+        return build.broadcast(
+            gather(new, [build.coordinate(new.shape, k) for k in range(new.rank)], new.rank), new.shape
+        )
+
+
+def _processor(name: object) -> targets.Cpu:
+    named = targets.CPUS.get(str(name))
+    return targets.host() if named is None else dataclasses.replace(named, cores=targets.host().cores)
+
+
+def code(plan: Program) -> list[tuple[int, Code]]:
+    """Each stage's number of items, and its code."""
+    if plan not in _generated:
+        cpu = _processor(plan.settings["target"])
+        own = _Indexed().program(plan) if any(node.op == "reshape" for node in postorder(plan.body.roots)) else plan
+        _generated[plan] = [(math.prod(stage.grid), generate(stage, cpu)) for stage in stages(own)]
+    return _generated[plan]
+
+
+def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
+    return lower(program, targets.native(_processor(device), device), options, after)
+
+
+def scratch_bytes(plan: Program) -> int:
+    return max((stage.scratch_bytes for _, stage in code(plan)), default=0)
+
+
+def run(plan: Program, arrays: Sequence[Any]) -> list[Any]:
+    if scratch_bytes(plan) > _MOST_SCRATCH:
+        raise Unsupported(f"{plan.name}: one block of this plan needs {scratch_bytes(plan) >> 30} GiB")
+    cpu, filled = _processor(plan.settings["target"]), str(plan.settings.get("filled", "")).split()
+    memory: dict[Any, Any] = dict(zip(plan.inputs, map(jnp.asarray, arrays)))
+
+    def contents(buffer: Any) -> Any:
+        if buffer in memory:
+            return memory[buffer]
+        return memory[buffer.initial] if buffer.initial else jnp.zeros(buffer.shape, buffer.dtype.numpy)
+
+    for items, stage in code(plan):
+        writes = [
+            jax.ShapeDtypeStruct(b.shape, b.dtype.numpy) if b.name in filled and b not in memory else contents(b)
+            for b in stage.writes
+        ]
+        if items and writes:
+            reads = list(map(contents, stage.reads))
+            memory.update(
+                zip(stage.writes, launch(stage.text, cpu, plan.name, items, stage.scratch_bytes, reads, writes))
+            )
+    return list(map(contents, plan.outputs))

@@ -1,0 +1,387 @@
+"""Cuts a stage into loop nests, and decides which values they keep in scratch memory.
+
+A value is computed again wherever it is used, unless that would cost more than storing it. Reductions, contractions and
+carried values are always stored, but a contraction with one consumer runs inside that consumer's nest.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias, cast
+
+from lowering.analysis.schedule import Block, Step
+from lowering.backends.native.addresses import address_parts, contiguous_axis, is_plain
+from lowering.ir import control
+from lowering.ir.linear import affine
+from lowering.ir.nodes import Node, constant
+from lowering.ir.shapes import access, access_shape, label_sizes, labels, summed_labels, varying
+from lowering.ir.table import OPS, Kind
+
+Dims: TypeAlias = tuple[int | None, ...]
+"""For each dimension of a value, the dimension of the nest that runs along it. `SCATTERED` if it is indexed."""
+SCATTERED = -1
+_TYPICAL_TRIPS = 8
+_CHEAP_EPILOGUE = 48
+
+
+@dataclass(eq=False)
+class Tensor:
+    """A value in memory. Its vectors run along `lane`; each of its `copies` has them along another dimension."""
+
+    node: Node
+    frequency: float
+    lane: int | None = None
+    is_buffer: bool = False
+    """A load that reads its buffer in place: it has a copy only where one is asked for."""
+    copies: set[int] = field(default_factory=set)
+    readers: list[tuple[Nest, Dims]] = field(default_factory=list)
+    block: Block | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return cast(tuple[int, ...], self.node.shape)
+
+
+@dataclass(eq=False)
+class Nest:
+    """A loop nest. It runs over the elements of `node`, then over whatever `summed` adds up."""
+
+    node: Node
+    shape: tuple[int, ...]
+    out: Tensor | None
+    frequency: float
+    block: Block
+    time: int
+    summed: Node | None = None
+    summed_dims: Dims = ()
+    """Where the dimensions of the result of `summed` lie."""
+    reads: list[tuple[Tensor, Dims]] = field(default_factory=list)
+    cost: float = 1
+    lane: int | None = None
+    outer_rank: int = 0
+    shifts: bool = False
+    """Whether it may read an element at another place than the one that it writes."""
+
+    def __post_init__(self) -> None:
+        self.outer_rank = len(self.shape)
+
+
+@dataclass(eq=False)
+class Item:
+    """A step, or a parameter, in its place."""
+
+    node: Node
+    block: Block
+    frequency: float
+    scope: ChainMap[Node, Item]
+    time: int
+    consumers: int = 0
+    uses: dict[tuple[Nest, Dims], None] = field(default_factory=dict)
+    tensor: Tensor | None = None
+    nests: list[Nest] = field(default_factory=list)
+    in_place: bool = False
+
+
+def own_dims(shape: Sequence[object]) -> Dims:
+    return tuple(None if length == 1 else k for k, length in enumerate(shape))
+
+
+def _kept(node: Node, dims: Dims) -> Dims:
+    return tuple(None if length == 1 else own for length, own in zip(node.shape, dims))
+
+
+def indexed_dims(node: Node, dims: Dims) -> Dims:
+    """The dimensions of the first operand of a `take` or a `put`."""
+    found: list[int | None] = []
+    for index in access(node)[1]:
+        pattern, axes = affine(index), varying(index.shape)
+        found.append(None if not axes else dims[axes[0]] if pattern and pattern.steps == {axes[0]: 1} else SCATTERED)
+    return _kept(node.args[0], (*found, *dims))
+
+
+def operands(node: Node, dims: Dims) -> Iterator[tuple[Node, Dims]]:
+    """What computing a value on the spot reads."""
+    if node.op == "view":
+        own = node.attrs["dims"]
+        yield node.args[0], tuple(dims[own.index(k)] if k in own else None for k in range(node.args[0].rank))
+        return
+    if node.op == "take":
+        yield node.args[0], indexed_dims(node, dims)
+    for arg in address_parts(node) if node.op in ("load", "take") else node.args:
+        yield arg, _kept(arg, dims)
+
+
+def summed_operands(node: Node, dims: Dims, first: int) -> tuple[list[tuple[Node, Dims]], tuple[int, ...]]:
+    """The operands of a reduction or a contraction, and the lengths that it sums, numbered from `first`."""
+    if node.op == "reduce":
+        (x,), axes, kept = node.args, node.attrs["axes"], iter(dims)
+        own = tuple(first + axes.index(k) if k in axes else next(kept) for k in range(x.rank))
+        return [(x, _kept(x, own))], cast(tuple[int, ...], tuple(x.shape[k] for k in axes))
+    (*sides, out), summed = labels(node), summed_labels(node)
+    places = dict(zip(out, dims)) | {label: first + k for k, label in enumerate(summed)}
+    found = [(x, _kept(x, tuple(places[label] for label in own))) for x, own in zip(node.args, sides)]
+    return found, cast(tuple[int, ...], tuple(label_sizes(node)[label] for label in summed))
+
+
+def _elements(shape: Sequence[object]) -> int:
+    return math.prod(cast(Sequence[int], shape))
+
+
+class Fusion:
+    def __init__(self, body: Block) -> None:
+        self.items: dict[Step, Item] = {}
+        self.slots: dict[Step, list[Tensor | None]] = {}
+        """Where each control step keeps its results."""
+        self.entries: dict[Step, list[Nest]] = {}
+        self.exits: dict[Block, list[Nest]] = {}
+        self.nests: list[Nest] = []
+        self.tensors: list[Tensor] = []
+        self.spans: dict[Step, tuple[int, int]] = {}
+        self.scopes: dict[Block, tuple[ChainMap[Node, Item], float, int]] = {}
+        self.pinned: set[Item] = set()
+        self.clock = 0
+        self.enter(body, ChainMap(), 1.0, None)
+        self.decide(body)
+
+    def enter(self, block: Block, outer: ChainMap[Node, Item], frequency: float, owner: Step | None) -> None:
+        scope = outer.new_child()
+        for position, params in enumerate(control.carried(owner.node)) if owner else ():
+            for param in (param for param in params if param.rank and param in block.region.params):
+                assert owner is not None
+                scope[param] = Item(param, block, frequency, scope, self.clock, tensor=self.slots[owner][position])
+        for step in block.steps:
+            node = step.node
+            for arg in node.args:
+                if arg in scope:
+                    scope[arg].consumers += 1
+            self.clock += 1
+            item = self.items[step] = Item(node, block, frequency, scope, self.clock)
+            if step.blocks:
+                examples = control.yielding(node)[0].results
+                self.slots[step] = [self.tensor(_placeholder(x), frequency, None) if x.rank else None for x in examples]
+                for inner, share in zip(step.blocks, _shares(node)):
+                    self.enter(inner, scope, frequency * share, step)
+                self.spans[step] = item.time, self.clock
+            elif node.op == "result" and node.rank:
+                owner_step = next(own for own in self.slots if self.items[own] is scope[node.args[0]])
+                item.tensor = self.slots[owner_step][node.attrs["index"]]
+            scope[node] = item
+        for result in block.region.results:
+            if result in scope:
+                scope[result].consumers += 1
+        self.clock += 1
+        self.scopes[block] = scope, frequency, self.clock
+
+    def tensor(self, node: Node, frequency: float, block: Block | None) -> Tensor:
+        self.tensors.append(Tensor(node, frequency, block=block))
+        return self.tensors[-1]
+
+    def nest(self, node: Node, shape: Sequence[object], out: Tensor | None, block: Block, time: int) -> Nest:
+        self.nests.append(Nest(node, cast(tuple[int, ...], tuple(shape)), out, self.scopes[block][1], block, time))
+        return self.nests[-1]
+
+    def use(self, node: Node, dims: Dims, nest: Nest, scope: ChainMap[Node, Item]) -> None:
+        if not node.rank:
+            return
+        item = scope.get(node)
+        if item is None:  # an atom of an address, which no step computes
+            for arg, own in operands(node, dims):
+                self.use(arg, own, nest, scope)
+        elif item.node.op in ("param", "result"):
+            self.read(item, nest, dims)
+        else:
+            item.uses[nest, dims] = None
+
+    def read(self, item: Item, nest: Nest, dims: Dims) -> None:
+        assert item.tensor is not None
+        nest.reads.append((item.tensor, dims))
+        item.tensor.readers.append((nest, dims))
+
+    def assignments(
+        self, values: Sequence[Node], slots: Sequence[Tensor | None], block: Block, time: int
+    ) -> list[Nest]:
+        found = []
+        for value, slot in zip(values, slots):
+            if slot is not None:
+                found.append(self.nest(value, value.shape, slot, block, time))
+                self.use(value, own_dims(value.shape), found[-1], self.scopes[block][0])
+        return found
+
+    def decide(self, block: Block, slots: Sequence[Tensor | None] = ()) -> None:
+        """Backwards, so that every use of a value is known by the time that it is reached."""
+        self.exits[block] = self.assignments(block.region.results, slots, block, self.scopes[block][2])
+        for step in reversed(block.steps):
+            item, node = self.items[step], step.node
+            if step.blocks:
+                for inner in step.blocks[::-1]:
+                    self.decide(inner, self.slots[step] if inner.region in control.yielding(node) else ())
+                self.entries[step] = self.assignments(control.initial(node), self.slots[step], block, item.time)
+            elif node.op == "store":
+                self.write(item, node.args[0])
+            elif node.op in ("reduce", "contract") and (item.uses or not node.rank):
+                self.total(item)
+            elif node.op in ("take", "view") and not node.rank:
+                item.uses[self.nest(node, (), None, block, item.time), ()] = None
+                self.value(item)
+            elif item.uses:
+                self.value(item)
+
+    def keep(self, item: Item) -> Nest:
+        node = item.node
+        item.tensor = self.tensor(node, item.frequency, item.block) if node.rank else None
+        for nest, dims in item.uses:
+            self.read(item, nest, dims)
+        item.nests.append(self.nest(node, node.shape, item.tensor, item.block, item.time))
+        return item.nests[-1]
+
+    def write(self, item: Item, value: Node) -> Nest:
+        shape = access_shape(item.node)
+        nest = self.nest(item.node, shape, None, item.block, item.time)
+        item.nests.append(nest)
+        for part in (value, *address_parts(item.node)):
+            self.use(part, _kept(part, own_dims(shape)), nest, item.scope)
+        return nest
+
+    def total(self, item: Item) -> None:
+        node = item.node
+        nest, dims = next(iter(item.uses)) if len(item.uses) == 1 else (None, ())
+        fits = (
+            nest is not None
+            and nest.summed is None
+            and nest.block is item.block
+            and nest.node.op not in ("cumulate", "put")
+        )
+        if fits and nest is not None:
+            own = [d for d in dims if d is not None]
+            fits = sorted(own) == varying(nest.shape) and nest.cost <= _CHEAP_EPILOGUE and node.op == "contract"
+            fits = (
+                fits
+                and item not in self.pinned
+                and _writes_vectors(nest)
+                and [nest.shape[d] for d in own] == [n for n in node.shape if n != 1]
+            )
+        if nest is None or not fits:
+            nest, dims = self.keep(item), own_dims(node.shape)
+        found, lengths = summed_operands(node, dims, len(nest.shape))
+        nest.summed, nest.summed_dims, nest.shape = node, dims, nest.shape + lengths
+        for x, places in found:
+            self.use(x, places, nest, item.scope)
+
+    def value(self, item: Item) -> None:
+        node = item.node
+        if node.op == "put":
+            return self.put(item)
+        if node.op == "cumulate" or node.effect or self.is_worth_keeping(item):
+            places = {(self.keep(item), own_dims(node.shape)): None}
+        else:
+            places = item.uses
+            if node.op == "load":
+                item.tensor = self.tensor(node, item.frequency, item.block)
+                item.tensor.is_buffer, item.tensor.lane = True, contiguous_axis(node, node.rank)
+                for nest, dims in places:
+                    self.read(item, nest, dims)
+        for nest, dims in places:
+            nest.cost += _cost(node)
+            for arg, own in operands(node, dims):
+                self.use(arg, own, nest, item.scope)
+                if node.op == "take" and arg is node.args[0]:
+                    self.pin(arg, item.scope)
+                    nest.shifts = True
+
+    def pin(self, node: Node, scope: ChainMap[Node, Item]) -> None:
+        """A value that is indexed must be in memory."""
+        while node.op == "view":
+            node = node.args[0]
+        self.pinned.add(scope[node])
+
+    def put(self, item: Item) -> None:
+        """The sum goes straight into a carried value that nothing else in the loop reads."""
+        node = item.node
+        chain = [item.scope[node.args[0]]]
+        while chain[-1].node.op == "view":
+            chain.append(item.scope[chain[-1].node.args[0]])
+        last = chain[-1]
+        item.in_place = last.node.op in ("param", "put") and all(
+            own.consumers == 1 and own.block is item.block for own in chain
+        )
+        if item.in_place:
+            for nest, dims in item.uses:
+                self.use(node.args[0], dims, nest, item.scope)
+        else:
+            nest = self.keep(item)
+            nest.node = node.args[0]
+            self.use(node.args[0], own_dims(node.shape), nest, item.scope)
+        nest = self.write(item, node.args[1])
+        dims = indexed_dims(node, own_dims(nest.shape))
+        self.use(node.args[0], dims, nest, item.scope) if item.in_place else self.read(item, nest, dims)
+
+    def is_worth_keeping(self, item: Item) -> bool:
+        node = item.node
+        if item in self.pinned:
+            return True
+        if node.op in ("view", "broadcast", "span") or not node.rank:
+            return False
+        size = _elements(node.shape)
+        repeats = 0.0
+        for nest, dims in item.uses:
+            times = _elements(nest.shape) / size
+            is_operand = (
+                nest.summed is not None
+                and nest.summed.op == "contract"
+                and any(d is not None and d >= nest.outer_rank for d in dims)
+            )
+            if is_operand and times <= 8:
+                times = 1  # the registers hold all of its uses
+            elif (
+                nest.summed is not None
+                and not any(d is not None and d >= nest.outer_rank for d in dims)
+                and nest.summed.op == "contract"
+            ):
+                times = _elements(nest.shape[: nest.outer_rank]) / size
+            repeats += times * nest.frequency / max(item.frequency, 1e-9)
+        if repeats > 1.2 and self.follows_contraction(item):
+            return True
+        return (repeats - 1) * self.recomputing(node, item.scope, size, set()) > (4 if node.dtype.kind == "bool" else 2)
+
+    def follows_contraction(self, item: Item) -> bool:
+        """Whether storing the value would save storing a contraction."""
+        for arg in item.node.args if item.node.kind is Kind.ELEMENTWISE else ():
+            own = item.scope.get(arg)
+            alone = own is not None and own.consumers == 1 and own.block is item.block and arg.shape == item.node.shape
+            if own is not None and alone and (arg.op == "contract" or self.follows_contraction(own)):
+                return True
+        return False
+
+    def recomputing(self, node: Node, scope: ChainMap[Node, Item], size: int, seen: set[Node]) -> float:
+        if node in seen or _elements(node.shape) < size or not node.rank or len(seen) > 32:
+            return 0
+        seen.add(node)
+        if node.kind is not Kind.ELEMENTWISE and node.op != "view":
+            return _cost(node)
+        return _cost(node) + sum(self.recomputing(arg, scope, size, seen) for arg in node.args)
+
+
+def _cost(node: Node) -> float:
+    if node.op == "load":
+        regular = contiguous_axis(node, node.rank) is not None
+        return (0 if is_plain(node) else 1 if regular else 16) + (node.dtype.bits < 32)
+    return OPS[node.op].cost if node.kind is Kind.ELEMENTWISE else 2 if node.op == "take" else 0
+
+
+def _writes_vectors(nest: Nest) -> bool:
+    return nest.node.op != "store" or contiguous_axis(nest.node, len(nest.shape)) is not None
+
+
+def _placeholder(like: Node) -> Node:
+    return Node("param", (), {"shape": like.shape, "bounds": None}, like.types)
+
+
+def _shares(node: Node) -> list[float]:
+    """How often each region runs, for each time that the node does."""
+    if node.op == "if":
+        return [1, 1e-3] if node.attrs.get("likely") else [0.5, 0.5]
+    trips = constant(node.args[1] - node.args[0]) if node.op == "loop" else None
+    return [_TYPICAL_TRIPS if trips is None else max(trips, 1)] * len(node.regions)

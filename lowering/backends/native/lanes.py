@@ -1,0 +1,193 @@
+"""Chooses the dimension that each nest and each stored value spreads across the vector lanes.
+
+A nest wants a dimension that fills its vectors and needs no horizontal reduction; neighbours want to agree, since a
+disagreement costs a transposed copy. The choice is a local search, started from each choice of the busiest nest.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+
+from lowering.backends.native.addresses import offset_of, step_along
+from lowering.backends.native.fusion import SCATTERED, Dims, Fusion, Nest, Tensor, summed_operands
+from lowering.ir.shapes import varying
+from lowering.targets import Cpu
+
+Choice = Tensor | Nest
+"""What has a lane of its own: a stored value, or a nest that writes to a buffer."""
+_TRANSPOSE, _GATHER, _HORIZONTAL = 0.4, 2.0, 6.0
+"""Cycles an element, and for a reduction across one vector."""
+
+
+def width(length: int, cpu: Cpu) -> int:
+    return min(cpu.vector_bytes // 4, 1 << max(length - 1, 0).bit_length())
+
+
+@functools.cache
+def register_block(rows: int, columns: int, registers: int) -> tuple[int, int, float]:
+    """The accumulators that a contraction keeps, in rows and columns, and the cycles that a step of all blocks takes."""
+
+    def pieces(length: int, side: int) -> list[tuple[int, int]]:
+        return [(side, length // side), (length % side, 1)][: 1 + (length % side > 0)]
+
+    def cycles(r: int, c: int) -> float:
+        each = ((a, b, m * n) for a, m in pieces(rows, r) for b, n in pieces(columns, c))
+        return sum(count * (max(a * b, a + b, 8) + 0.3 * (a + b)) / 2 for a, b, count in each)
+
+    fitting = [
+        (r, c)
+        for r in range(1, min(rows, 16) + 1)
+        for c in range(1, min(columns, 8) + 1)
+        if r * c + c + 1 + (registers > 16) <= registers and r * c <= 25
+    ]
+    best = min(fitting, key=lambda block: (cycles(*block), -block[1]))
+    return *best, cycles(*best)
+
+
+def sides(nest: Nest, lane: int) -> tuple[int | None, int | None]:
+    """The dimensions that a contraction's accumulators run along: down, and across. Operands are shared along both."""
+    assert nest.summed is not None
+    found, _ = summed_operands(nest.summed, nest.summed_dims, nest.outer_rank)
+    a, b = ({d for d in dims if d is not None and d < nest.outer_rank} for _, dims in (found[0], found[-1]))
+
+    def longest(dims: set[int]) -> int | None:
+        return max(sorted(dims), key=lambda d: nest.shape[d], default=None)
+
+    if lane >= nest.outer_rank:
+        down = longest(a - b or a)
+        return down, longest((b - a) - {down}) if down is not None else longest(b)
+    return longest((a - b if lane in b - a else b - a if lane in a - b else set()) or (a | b) - {lane}), lane
+
+
+class _Search:
+    def __init__(self, fusion: Fusion, cpu: Cpu) -> None:
+        self.cpu, self.nests = cpu, fusion.nests
+        self.options: dict[Choice, list[int | None]] = {}
+        self.touching: dict[Choice, dict[Nest, None]] = {}
+        for nest in self.nests:
+            own = nest.out or nest
+            allowed = [d for d in reversed(varying(nest.shape[: nest.outer_rank])) if self.allows(nest, d)]
+            self.options[own] = [d for d in self.options.get(own, allowed) if d in allowed] or [None]
+            for choice in (own, *(tensor for tensor, _ in nest.reads if not tensor.is_buffer)):
+                self.touching.setdefault(choice, {})[nest] = None
+        self.base: dict[tuple[Nest, int | None], float] = {}
+
+    def allows(self, nest: Nest, lane: int) -> bool:
+        node = nest.node
+        if node.op == "cumulate" and nest.out is not None and nest.out.node is node:
+            return lane != node.attrs["axis"]
+        if node.op == "store" and node.attrs["combine"] is not None:
+            return step_along(offset_of(node), lane) == 1
+        return True
+
+    def arithmetic(self, nest: Nest, lane: int | None) -> float:
+        shape, count = nest.shape, math.prod(nest.shape)
+        if lane is None:
+            return count * nest.cost
+        vectors = -(-shape[lane] // width(shape[lane], self.cpu))
+        steps = count // shape[lane] * vectors
+        total = _HORIZONTAL * math.prod(shape[: nest.outer_rank]) if lane >= nest.outer_rank else 0
+        if nest.node.op == "store" and (lane >= nest.outer_rank or step_along(offset_of(nest.node), lane) != 1):
+            total += _GATHER * math.prod(shape[: nest.outer_rank])
+        if nest.summed is None or nest.summed.op == "reduce":
+            return total + steps * nest.cost / 2
+        rows, columns = (1 if d is None else vectors if d == lane else shape[d] for d in sides(nest, lane))
+        scalar_epilogue = math.prod(shape[: nest.outer_rank]) * nest.cost / 2 * (lane >= nest.outer_rank)
+        return total + scalar_epilogue + steps / (rows * columns) * register_block(rows, columns, self.cpu.registers)[2]
+
+    def moving(self, nest: Nest, lane: int | None, tensor: Tensor, dims: Dims, own: int | None) -> float:
+        if lane is None or lane not in dims:
+            return 0
+        if dims.index(lane) == own:
+            return 0
+        if tensor.is_buffer and own is None:
+            return _GATHER * math.prod(tensor.shape) * nest.frequency
+        often = tensor.frequency if tensor.block else nest.frequency
+        return (
+            (_TRANSPOSE if own is not None and tensor.shape[own] >= 8 else 1.0)
+            * math.prod(tensor.shape)
+            * min(often, nest.frequency)
+        )
+
+    def best(self, nest: Nest, chosen: Mapping[Choice, int | None]) -> tuple[float, int | None]:
+        own, found = nest.out or nest, []
+        summed = [d for d in varying(nest.shape) if d >= nest.outer_rank]
+        for lane in [*([chosen[own]] if own in chosen else self.options[own]), *summed]:
+            if (nest, lane) not in self.base:
+                self.base[nest, lane] = self.arithmetic(nest, lane) * nest.frequency
+            cost = self.base[nest, lane]
+            for tensor, dims in nest.reads:
+                if tensor.is_buffer or tensor in chosen:
+                    cost += self.moving(nest, lane, tensor, dims, tensor.lane if tensor.is_buffer else chosen[tensor])
+            found.append((cost, lane))
+        return min(found, key=lambda option: option[0])
+
+    def settle(self, choice: Choice, chosen: dict[Choice, int | None]) -> None:
+        def cost(lane: int | None) -> float:
+            chosen[choice] = lane
+            return sum(self.best(nest, chosen)[0] for nest in self.touching[choice])
+
+        options = self.options[choice]
+        chosen[choice] = options[0] if len(options) == 1 else min(options, key=cost)
+
+    def grown(self, seed: Choice, lane: int | None) -> dict[Choice, int | None]:
+        """Choose outwards from the seed, along the heaviest connections first, then revisit every choice."""
+        chosen, pull = {seed: lane}, dict.fromkeys(self.options, 0.0)
+        last = seed
+        while True:
+            del pull[last]
+            if not pull:
+                break
+            for nest in self.touching[last]:
+                for other in (nest.out or nest, *(tensor for tensor, _ in nest.reads)):
+                    if other in pull:
+                        pull[other] += nest.frequency * min(math.prod(other.shape), math.prod(last.shape))
+            last = max(pull, key=pull.__getitem__)
+            self.settle(last, chosen)
+        for choice in [*chosen, *chosen]:
+            self.settle(choice, chosen)
+        return chosen
+
+
+def choose_lanes(fusion: Fusion, cpu: Cpu) -> None:
+    """Sets the `lane` of every nest and tensor, and the tensors' `copies`."""
+    search = _Search(fusion, cpu)
+    if not fusion.nests:
+        return
+    busiest = max(fusion.nests, key=lambda nest: math.prod(nest.shape) * nest.frequency)
+    seed = busiest.out or busiest
+    trials = [search.grown(seed, lane) for lane in search.options[seed]]
+    chosen = min(trials, key=lambda trial: sum(search.best(nest, trial)[0] for nest in fusion.nests))
+    for choice, lane in chosen.items():
+        choice.lane = lane
+    for nest in fusion.nests:
+        nest.lane = search.best(nest, chosen)[1]
+    for nest in fusion.nests:
+        for tensor, dims in nest.reads if nest.frequency >= 0.01 * busiest.frequency or nest.frequency >= 0.4 else ():
+            _ask_for_copy(nest, tensor, dims)
+
+
+def _ask_for_copy(nest: Nest, tensor: Tensor, dims: Dims) -> None:
+    """A carried value gets none: it would go stale. A nest without the copy that it wants gathers."""
+    wanted = dims.index(nest.lane) if nest.lane is not None and nest.lane in dims else None
+    if (
+        tensor.block is None
+        or tensor.node.op == "put"
+        or SCATTERED in dims
+        or (tensor.is_buffer and tensor.lane is None and wanted is None)
+    ):
+        return
+    reuse = math.prod(nest.shape) * nest.frequency / (math.prod(tensor.shape) * tensor.frequency)
+    if wanted is not None and wanted != tensor.lane and (tensor.lane is not None or reuse > 1):
+        tensor.copies.add(wanted)
+    elif tensor.is_buffer and tensor.lane is not None and nest.summed is not None and reuse >= 16:
+        # Rows that lie far apart share cache sets and pages, so a block that is read again and again is packed.
+        steps = [
+            step_along(offset_of(tensor.node), k) or 0
+            for k, d in enumerate(dims)
+            if d is not None and d >= nest.outer_rank
+        ]
+        if any(abs(step) * tensor.node.dtype.bytes >= 1024 for step in steps):
+            tensor.copies.add(tensor.lane)

@@ -1,0 +1,363 @@
+"""Emits the code for one vector of a value, computing on the spot whatever is not in memory."""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
+
+from lowering.backends.native import arithmetic
+from lowering.backends.native.addresses import flattened, offset_of, step_along, unproved
+from lowering.backends.native.llvm import (
+    Function,
+    Value,
+    constant,
+    integers,
+    memory_element,
+    register_element,
+    suffix,
+    type_of,
+)
+from lowering.ir import build
+from lowering.ir.intervals import fits_32_bits
+from lowering.ir.linear import Linear, coordinate_axis, linear
+from lowering.ir.nodes import Node
+from lowering.ir.nodes import constant as number_of
+from lowering.ir.shapes import access
+from lowering.ir.types import I32, I64, INDEX, Buffer, DType
+from lowering.targets import Cpu
+
+
+class Position(NamedTuple):
+    """A loop's counter, if any, plus a number."""
+
+    counter: Value | None = None
+    offset: int = 0
+
+    def plus(self, offset: int) -> Position:
+        return Position(self.counter, self.offset + offset)
+
+
+class Point(NamedTuple):
+    """`live` neighbouring elements along the dimension `lane`, in a vector of `lanes`; or one element."""
+
+    index: tuple[Position, ...] = ()
+    lane: int | None = None
+    lanes: int = 1
+    live: int = 1
+
+    def seen_by(self, node: Node, dims: Sequence[int | None] | None = None) -> Point:
+        """The same place in a value whose dimensions are `dims` of these, or the same ones."""
+        own = [None if n == 1 else d for n, d in zip(node.shape, range(node.rank) if dims is None else dims)]
+        index = tuple([ORIGIN if d is None else self.index[d] for d in own])
+        return (
+            Point(index, own.index(self.lane), self.lanes, self.live)
+            if self.lane in own and self.lane is not None
+            else Point(index)
+        )
+
+
+ORIGIN = Position()
+Terms: TypeAlias = tuple[tuple[Value, int], ...]
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A tensor in scratch memory, which holds a 16-bit float as an f32. Rows along `lane` are padded to whole vectors."""
+
+    start: int
+    element: str
+    strides: tuple[int, ...]
+    lane: int | None
+
+    def viewed(self, dims: Sequence[int | None]) -> Storage:
+        strides = tuple(0 if k is None else self.strides[k] for k in dims)
+        return replace(
+            self, strides=strides, lane=dims.index(self.lane) if self.lane in dims and self.lane is not None else None
+        )
+
+    @property
+    def stored(self) -> str:
+        return "i8" if self.element == "i1" else self.element
+
+
+def element_of(node: Node) -> str:
+    """Indices take half the lanes of a register if they fit."""
+    return "i32" if node.dtype is INDEX and node.rank and fits_32_bits(node) else register_element(node.dtype)
+
+
+class Reader:
+    def __init__(self, f: Function, cpu: Cpu, pointers: dict[Buffer, Value]) -> None:
+        self.f, self.cpu, self.pointers, self.scratch = f, cpu, pointers, Value("%scratch", "ptr")
+        self.scalars: ChainMap[Node, Value] = ChainMap()
+        self.stored: ChainMap[Node, list[Storage]] = ChainMap()
+        self.known: dict[Any, Any] = {}
+        """What the code so far has computed on every path to here."""
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        outer, self.known = self.known, dict(self.known)
+        yield
+        self.known = outer
+
+    def op(self, instruction: str, a: Value, b: Value | float) -> Value:
+        if isinstance(b, Value):
+            lanes = max(a.lanes, b.lanes)
+            a, b = self.splat(a, lanes), self.splat(b, lanes)
+        key = (instruction, a, b)
+        if key not in self.known:
+            self.known[key] = self.f.binary(instruction, a, b)
+        return self.known[key]
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        if value.lanes != lanes and (value, lanes) not in self.known:
+            self.known[value, lanes] = self.f.splat(value, lanes)
+        return value if value.lanes == lanes else self.known[value, lanes]
+
+    def resized(self, value: Value, element: str) -> Value:
+        if value.element == element:
+            return value
+        if value.lanes == 1 and not value.text.startswith("%"):
+            return constant(int(value.text), element)
+        if (value, element) not in self.known:
+            self.known[value, element] = self.f.convert("sext" if element == "i64" else "trunc", value, element)
+        return self.known[value, element]
+
+    def read(self, node: Node, point: Point) -> Value:
+        """The value has one lane if it does not change along the point's."""
+        if not node.rank and node in self.scalars:
+            return self.scalars[node]
+        point = point.seen_by(node)
+        if (node, point) not in self.known:
+            places = self.stored.get(node)
+            best = places and next((own for own in places if own.lane == point.lane), places[0])
+            # A load with a copy for another lane can still be read where it lies.
+            direct = not best or (
+                node.op == "load" and not node.effect and best.lane != point.lane and point.lane is not None
+            )
+            self.known[node, point] = self.compute(node, point) if direct or not best else self.fetch(best, point)
+        return self.known[node, point]
+
+    def places(self, node: Node) -> list[Storage]:
+        if node in self.stored or node.op != "view":
+            return self.stored.get(node, [])
+        return [own.viewed(node.attrs["dims"]) for own in self.places(node.args[0])]
+
+    def compute(self, node: Node, point: Point) -> Value:
+        args = node.args
+        match node.op:
+            case "const":
+                return constant(node.attrs["value"], element_of(node))
+            case "broadcast" | "hint":
+                return self.resized(self.read(args[0], point), element_of(node))
+            case "view":
+                dims = node.attrs["dims"]
+                inner = point.seen_by(args[0], [dims.index(k) if k in dims else None for k in range(args[0].rank)])
+                return self.resized(self.read(args[0], inner), element_of(node))
+            case "span":
+                first = self.op(
+                    "add", self.read(args[0], point), self.total(*self.terms(Linear(), point, [(point.index[0], 1)]))
+                )
+                first = self.resized(first, element_of(node))
+                return (
+                    first if point.lane is None else self.op("add", first, integers(range(point.lanes), first.element))
+                )
+            case "extent":
+                least = self.f.intrinsic(
+                    "smax", left := self.read(args[0], point), constant(1, left.element, left.lanes)
+                )
+                return self.resized(
+                    self.f.intrinsic("smin", least, constant(node.attrs["capacity"], left.element, left.lanes)),
+                    element_of(node),
+                )
+            case "load" | "take":
+                return self.load(node, point)
+        return self.elementwise(node, [self.read(arg, point) for arg in args])
+
+    def elementwise(self, node: Node, values: Sequence[Value]) -> Value:
+        indices = [own for own in (node, *node.args) if own.dtype is INDEX]
+        narrow = node.rank > 0 and all(map(fits_32_bits, indices)) and node.op not in ("shl", "shr", "bitcast")
+        index, lanes = I32 if narrow else I64, max(value.lanes for value in values)
+
+        def held(dtype: DType) -> DType:
+            return index if dtype is INDEX else dtype
+
+        sized = (
+            self.resized(x, register_element(index)) if arg.dtype is INDEX else x for x, arg in zip(values, node.args)
+        )
+        args = [self.splat(value, lanes) for value in sized]
+        if node.op == "cast" and held(node.args[0].dtype) is held(node.dtype):
+            return self.resized(args[0], element_of(node))
+        result = arithmetic.apply(self.f, self.cpu, node.op, args, held(node.args[-1].dtype), held(node.dtype))
+        return self.resized(result, element_of(node))
+
+    def terms(self, form: Linear, point: Point, extra: Sequence[tuple[Position, int]] = ()) -> tuple[Terms, int]:
+        """A form at the point's first lane, except for atoms that are no coordinates: those may be vectors."""
+        found, offset, positions = [], form.offset, list(extra)
+        for atom, factor in form.terms.items():
+            if (axis := coordinate_axis(atom)) is not None:
+                positions.append((point.index[axis], factor))
+            else:
+                found.append((self.resized(self.read(atom, point), "i64"), factor))
+        for position, factor in positions:
+            offset += position.offset * factor
+            found += [(position.counter, factor)] if position.counter and factor else []
+        return tuple(found), offset
+
+    def total(self, terms: Terms, offset: int) -> Value:
+        total = None
+        for value, factor in terms:
+            term = value if factor == 1 else self.op("mul", value, factor)
+            total = term if total is None else self.op("add", total, term)
+        return constant(offset) if total is None else self.op("add", total, offset) if offset else total
+
+    def evaluate(self, form: Linear, point: Point, element: str = "i64") -> Value:
+        value = self.resized(self.total(*self.terms(form, point)), element)
+        step = sum(
+            k for atom, k in form.terms.items() if point.lane is not None and coordinate_axis(atom) == point.lane
+        )
+        return self.op("add", value, integers([step * k for k in range(point.lanes)], element)) if step else value
+
+    def pointer(self, base: Value, element: str, terms: Terms, offset: int) -> Value:
+        for part in [self.total(terms, 0)] * bool(terms) + [constant(offset)] * bool(offset):
+            if (base, element, part) not in self.known:
+                self.known[base, element, part] = self.f.op(
+                    f"getelementptr {element}, {base}, {part}", "ptr", max(part.lanes, base.lanes)
+                )
+            base = self.known[base, element, part]
+        return base
+
+    def origin(self, storage: Storage) -> Value:
+        return self.pointer(self.scratch, "i8", (), storage.start)
+
+    def address(self, storage: Storage, point: Point) -> Value:
+        return self.pointer(
+            self.origin(storage), storage.stored, *self.terms(Linear(), point, list(zip(point.index, storage.strides)))
+        )
+
+    def fetch(self, storage: Storage, point: Point) -> Value:
+        where = self.address(storage, point)
+        if point.lane is None or point.lane == storage.lane:
+            bits = self.f.op(
+                f"load {type_of(storage.stored, point.lanes)}, {where}, align 1", storage.stored, point.lanes
+            )
+        else:
+            steps = [storage.strides[point.lane] * min(k, point.live - 1) for k in range(point.lanes)]
+            bits = self.move(
+                self.pointer(where, storage.stored, ((integers(steps, "i64"), 1),), 0),
+                storage.stored,
+                point.lanes,
+                None,
+            )
+        return self.f.binary("icmp ne", bits, 0) if storage.element == "i1" else bits
+
+    def keep(self, storage: Storage, point: Point, value: Value) -> None:
+        value = self.splat(self.resized(value, storage.element), point.lanes)
+        bits = self.f.convert("zext", value, "i8") if storage.element == "i1" else value
+        self.f.line(f"store {bits}, {self.address(storage, point)}, align 1")
+
+    def tail(self, point: Point) -> Value | None:
+        return None if point.live == point.lanes else integers([int(k < point.live) for k in range(point.lanes)], "i1")
+
+    def both(self, a: Value | None, b: Value | None) -> Value | None:
+        return b if a is None else a if b is None else self.op("and", a, b)
+
+    def locate(self, node: Node, point: Point) -> tuple[Value, str, Value | None, Value | None, int]:
+        """An access's pointer or pointers, its element, where it is valid, where it is in bounds, and its lanes."""
+        valid, indices = access(node)
+        if "buffer" in node.attrs:
+            buffer = node.attrs["buffer"].home
+            base, element, offset = self.pointers[buffer], memory_element(buffer.dtype), offset_of(node)
+        else:
+            x = node.args[0]
+            indices += tuple(build.coordinate(x.shape[len(indices) :], k) for k in range(x.rank - len(indices)))
+            choices = [(flattened(indices, own.strides), own) for own in self.places(x if node.op == "take" else node)]
+            offset, storage = next(
+                (c for c in choices if point.lane is not None and step_along(c[0], point.lane) == 1), choices[0]
+            )
+            base, element = self.origin(storage), storage.stored
+        step = 0 if point.lane is None else step_along(offset, point.lane)
+        where = self.pointer(
+            base, element, *(self.terms(offset, point) if step in (0, 1) else (((self.evaluate(offset, point), 1),), 0))
+        )
+        inside = None
+        for index, length in unproved(node):
+            value = self.evaluate(linear(index), point, "i32" if fits_32_bits(index) and length < 1 << 31 else "i64")
+            inside = self.both(inside, self.op("icmp ult", value, length))
+        return (
+            where,
+            element,
+            None if number_of(valid) is True else self.read(valid, point),
+            inside,
+            1 if step == 0 else point.lanes,
+        )
+
+    def move(self, where: Value, element: str, lanes: int, mask: Value | None, value: Value | None = None) -> Value:
+        """A load, or with a `value` a store. A masked lane touches no memory."""
+        f, kind = self.f, suffix(element, lanes)
+        if where.lanes == 1 and (mask is None or mask.lanes == 1):
+            # A masked access goes to the first bytes of scratch, which nothing else uses.
+            where = where if mask is None else f.select(mask, where, self.scratch)
+            if value is None:
+                return f.op(f"load {type_of(element, lanes)}, {where}, align 1", element, lanes)
+            f.line(f"store {value}, {where}, align 1")
+            return value
+        mask = self.splat(mask or constant(1, "i1"), lanes)
+        name = ("load", "store", "gather", "scatter")[(value is not None) + 2 * (where.lanes > 1)]
+        name, alignment = f"llvm.masked.{name}.{kind}.{suffix('ptr', where.lanes)}", constant(1, "i32")
+        if value is None:
+            return f.call(name, [where, alignment, mask, constant(0, element, lanes)], element, lanes)
+        return f.call(name, [value, where, alignment, mask])
+
+    def load(self, node: Node, point: Point) -> Value:
+        where, element, valid, inside, lanes = self.locate(node, point)
+        mask = self.both(valid, inside)
+        if lanes == 1 and mask is not None and mask.lanes > 1:
+            lanes, where = mask.lanes, self.splat(where, mask.lanes)
+        bits = self.move(where, element, lanes, self.both(mask, self.tail(point) if lanes > 1 else None))
+        if "buffer" in node.attrs:
+            value = arithmetic.from_memory(self.f, self.cpu, bits, node.dtype)
+        else:
+            value = self.f.binary("icmp ne", bits, 0) if node.dtype.kind == "bool" else bits
+        for condition, fill in ((inside, math.nan if node.dtype.is_float else 0), (valid, 0)):
+            if condition is not None:
+                value = self.f.select(condition, value, constant(fill, value.element, value.lanes))
+        return self.resized(value, element_of(node))
+
+    def store(self, node: Node, point: Point) -> None:
+        """A `store`, or the adding of a `put`."""
+        f, source = self.f, node.args[node.op == "put"]
+        dtype, combine = source.dtype, node.attrs.get("combine", "add")
+        where, element, valid, inside, lanes = self.locate(node, point)
+        if lanes < point.lanes or (where.lanes > 1 and combine not in (None, "ordered")):
+            # Lanes may share a place, so they go one after another.
+            assert point.lane is not None
+            for k in range(point.live):
+                self.store(node, Point(tuple(own.plus(k * (d == point.lane)) for d, own in enumerate(point.index))))
+            return
+        # Storing rounds anyway.
+        rounds = (
+            node.op == "store"
+            and combine is None
+            and source.op == "cast"
+            and source.args[0].dtype.name == "f32"
+            and dtype.is_float
+            and dtype.bits == 16
+        )
+        value = self.read(source.args[0] if rounds and source not in self.stored and source.rank else source, point)
+        value = self.splat(self.resized(value, register_element(dtype)), lanes)
+        mask = self.both(self.both(valid, inside), self.tail(point))
+        if combine not in (None, "ordered"):
+            old = self.move(where, element, lanes, mask)
+            old = (
+                arithmetic.from_memory(f, self.cpu, old, dtype)
+                if node.op == "store"
+                else self.resized(old, value.element)
+            )
+            held = I64 if dtype is INDEX else dtype
+            value = arithmetic.apply(f, self.cpu, combine, [old, value], held, held)
+        bits = arithmetic.to_memory(f, self.cpu, value, dtype) if node.op == "store" else self.resized(value, element)
+        self.move(where, element, lanes, mask, bits)

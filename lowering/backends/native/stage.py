@@ -1,0 +1,242 @@
+"""Emits one stage as an LLVM function: its control flow, its scratch memory, and its nests in order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from lowering.analysis.schedule import Block, Stage, Step, place
+from lowering.backends.native.fusion import Fusion, Item, Nest, Tensor, own_dims
+from lowering.backends.native.lanes import choose_lanes, width
+from lowering.backends.native.llvm import Function, Value, register_element
+from lowering.backends.native.nests import Nests
+from lowering.backends.native.reader import Point, Reader, Storage, element_of
+from lowering.ir import control
+from lowering.ir.nodes import Node, buffers, postorder
+from lowering.ir.types import Buffer
+from lowering.targets import Cpu
+
+_LINE = 64
+_RESERVED = 256
+"""The first bytes of scratch take the accesses that are masked off."""
+
+
+@dataclass(frozen=True)
+class Code:
+    text: str
+    scratch_bytes: int
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+
+
+class _Emitter:
+    def __init__(self, reader: Reader, body: Block) -> None:
+        self.reader, self.f, self.nests = reader, reader.f, Nests(reader)
+        self.fusion = Fusion(body)
+        choose_lanes(self.fusion, reader.cpu)
+        self.homes: dict[Tensor, Storage] = {}
+        self.results: dict[Node, list[Value | Storage]] = {}
+        self.top = self.peak = _RESERVED
+
+    def allocate(self, node: Node, lane: int | None) -> Storage:
+        element = element_of(node)
+        size = {"i1": 1, "float": 4, "double": 8}.get(element) or int(element[1:]) // 8
+        shape = [n for n in node.shape if isinstance(n, int)]
+        strides, count = [0] * len(shape), 1
+        for dim in sorted(range(len(shape)), key=lambda d: (d != lane, -d)):
+            strides[dim] = count if shape[dim] != 1 else 0
+            count *= shape[dim]
+            if dim == lane:
+                count += -count % width(count, self.reader.cpu)
+                # Rows that are a multiple of many lines apart would share a few sets of the cache.
+                count += _LINE // size * (count * size % (8 * _LINE) == 0)
+        start, self.top = self.top, self.top + count * size + -count * size % _LINE
+        self.peak = max(self.peak, self.top)
+        return Storage(start, element, tuple(strides), lane)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        reader = self.reader
+        saved = reader.scalars, reader.stored, self.top
+        reader.scalars, reader.stored = reader.scalars.new_child(), reader.stored.new_child()
+        yield
+        reader.scalars, reader.stored, self.top = saved
+
+    def run(self, nest: Nest, storage: Storage | None) -> None:
+        reader, node = self.reader, nest.node
+        with reader.nested():
+            if storage is None:
+                self.nests.run(nest, lambda point: reader.store(node, point))
+            else:
+                self.nests.run(nest, lambda point: reader.keep(storage, point, reader.read(node, point)))
+
+    def scalar(self, node: Node) -> Value:
+        with self.reader.nested():
+            return self.reader.resized(self.reader.read(node, Point()), register_element(node.dtype))
+
+    def step(self, step: Step) -> None:
+        reader, node, item = self.reader, step.node, self.fusion.items[step]
+        if step.blocks:
+            self.results[node] = self.control(step)
+        elif node.op == "result":
+            self.bind(node, self.results[node.args[0]][node.attrs["index"]])
+        elif node.op == "store":
+            self.run(item.nests[0], None)
+        elif node.op == "put" and item.nests:
+            if item.in_place:
+                reader.stored[node] = reader.places(node.args[0])
+            else:
+                self.keep(item)
+            self.run(item.nests[-1], None)
+        elif not node.rank and item.nests:
+            with reader.nested():
+                self.nests.run(
+                    item.nests[0],
+                    lambda point: self.bind(node, reader.resized(reader.read(node, point), element_of(node))),
+                )
+        elif not node.rank:
+            reader.scalars[node] = self.scalar(node)
+        elif item.tensor is not None:
+            self.keep(item)
+
+    def bind(self, node: Node, value: Value | Storage) -> None:
+        if isinstance(value, Value):
+            self.reader.scalars[node] = value
+        else:
+            self.reader.stored[node] = [value]
+
+    def keep(self, item: Item) -> None:
+        node, tensor, places = item.node, item.tensor, []
+        assert tensor is not None
+        if not tensor.is_buffer:
+            nest = item.nests[0]
+            places = [self.homes.setdefault(tensor, self.reused(nest, tensor) or self.allocate(node, tensor.lane))]
+            if node.op == "cumulate":
+                self.nests.running(nest, places[0])
+            else:
+                self.run(nest, places[0])
+            self.reader.stored[node] = list(places)
+        for lane in sorted(tensor.copies):
+            places.append(self.allocate(node, lane))
+            self.nests.copy(node, tensor.lane, places[-1])
+        if places:
+            self.reader.stored[node] = places
+
+    def reused(self, nest: Nest, tensor: Tensor) -> Storage | None:
+        """The memory of an operand that dies here, and whose elements are read just where they are overwritten."""
+        for other, _ in nest.reads if nest.summed is None and tensor.node.op != "put" else ():
+            alike = (
+                other.shape == tensor.shape
+                and other.lane == tensor.lane
+                and other.block is nest.block
+                and other in self.homes
+            )
+            last = all(
+                own.time < nest.time or (own is nest and dims == own_dims(other.shape)) for own, dims in other.readers
+            )
+            if alike and last and self.homes[other].element == element_of(tensor.node) and not nest.shifts:
+                return self.homes[other]
+        return None
+
+    def assign(self, nests: Sequence[Nest]) -> None:
+        """Each value goes to its slot only when no other still needs what the slot holds."""
+        pending = [nest for nest in nests if self.reader.places(nest.node)[:1] != [self.home(nest.out)]]
+        parked: list[tuple[Nest, Storage]] = []
+
+        def is_clear(nest: Nest) -> bool:
+            target, dims = self.home(nest.out), own_dims(nest.node.shape)
+            readers = [(own, places) for own in pending for x, places in own.reads if self.homes.get(x) == target]
+            return all(own is nest and places == dims and not own.shifts for own, places in readers)
+
+        while pending:
+            nest = next(filter(is_clear, pending), None) or min(pending, key=lambda own: math.prod(own.shape))
+            target = self.home(nest.out)
+            if not is_clear(nest):
+                assert nest.out is not None
+                parked.append((nest, target := self.allocate(nest.out.node, target.lane)))
+            self.run(nest, target)
+            pending.remove(nest)
+        for nest, storage in parked:
+            home, reader = self.home(nest.out), self.reader
+            self.nests.each(
+                nest.shape[: nest.outer_rank],
+                home.lane,
+                lambda point: reader.keep(home, point, reader.fetch(storage, point)),
+            )
+
+    def home(self, tensor: Tensor | None) -> Storage:
+        assert tensor is not None
+        return self.homes[tensor]
+
+    def block(self, block: Block, args: Sequence[Value | Storage]) -> list[Value]:
+        """Gives the scalar results; the others are left in their slots."""
+        with self.scope():
+            for param, arg in zip(block.region.params, args):
+                self.bind(param, arg)
+            for step in block.steps:
+                self.step(step)
+            scalars = [self.scalar(result) for result in block.region.results if not result.rank]
+            self.assign(self.fusion.exits[block])
+        return scalars
+
+    def destination(self, step: Step, slot: Tensor) -> Storage | None:
+        """Where a branch's result will be copied next, if it can go there at once."""
+        nests = [nest for nest, _ in slot.readers]
+        if step.node.op != "if" or len(nests) != 1 or nests[0].node.op != "result":
+            return None
+        (nest,) = nests
+        if (
+            nest not in self.fusion.exits[self.fusion.items[step].block]
+            or nest.out is None
+            or nest.out.lane != slot.lane
+        ):
+            return None
+        target, end = self.homes[nest.out], self.fusion.spans[step][1]
+        sharing = [tensor for tensor, home in self.homes.items() if home is target]
+        return None if any(end < own.time <= nest.time for tensor in sharing for own, _ in tensor.readers) else target
+
+    def control(self, step: Step) -> list[Value | Storage]:
+        node, slots, (first, *others) = step.node, self.fusion.slots[step], step.blocks
+        for slot in filter(None, slots):
+            self.homes[slot] = self.destination(step, slot) or self.allocate(slot.node, slot.lane)
+        self.assign(self.fusion.entries[step])
+
+        def mixed(scalars: Sequence[Value]) -> list[Value | Storage]:
+            values = iter(scalars)
+            return [next(values) if slot is None else self.homes[slot] for slot in slots]
+
+        head = [self.scalar(arg) for arg in node.args[: control.HEAD[node.op]]]
+        start = [self.scalar(value) for value in control.initial(node) if not value.rank]
+        if node.op == "if":
+            return mixed(self.f.branch(head[0], lambda: self.block(first, ()), lambda: self.block(others[0], ())))
+        if node.op == "while":
+            return mixed(
+                self.f.repeat(
+                    start, lambda x: self.block(first, mixed(x))[0], lambda x: self.block(others[0], mixed(x))
+                )
+            )
+        return mixed(self.f.count(head[0], head[1], 1, start, lambda i, x: self.block(first, [i, *mixed(x)])))
+
+
+def generate(stage: Stage, cpu: Cpu) -> Code:
+    writes = buffers(stage.body.roots, "store")
+    reads = tuple(dict.fromkeys(buffer.home for buffer in buffers(stage.body.roots) if buffer.home not in writes))
+    f = Function("void @stage(ptr noalias %buffers, ptr noalias %scratch, i64 %item)")
+    pointers = {}
+    for position, buffer in enumerate(reads + writes):
+        entry = f.op(f"getelementptr ptr, ptr %buffers, i64 {position}", "ptr")
+        pointers[buffer] = f.op(f"load ptr, {entry}", "ptr")
+    reader, rest = Reader(f, cpu, pointers), Value("%item", "i64")
+    ends = [node.args[1].free for node in postorder(stage.body.roots) if node.op == "loop"]
+    for coordinate, length in reversed(list(zip(stage.coordinates, stage.grid))):
+        value, rest = f.binary("urem", rest, length), f.binary("udiv", rest, length)
+        # Where a loop's end moves with the coordinate, the last iterations are usually the longest: start with them.
+        grows = any(coordinate in free for free in ends)
+        reader.scalars[coordinate] = f.binary("sub", Value(str(length - 1), "i64"), value) if grows else value
+    body = place(stage.body, frozenset(stage.coordinates))
+    emitter = _Emitter(reader, body)
+    emitter.block(body, [reader.scalars[stage.coordinates[-1]]])
+    f.line("ret void")
+    return Code(f.text(), emitter.peak + _RESERVED, reads, writes)
