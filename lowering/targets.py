@@ -7,6 +7,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from lowering.devices import GPUS, TPUS
+
 
 @dataclass(frozen=True)
 class Cpu:
@@ -44,7 +46,7 @@ CPUS = {
     "neon": Cpu("aarch64-unknown-linux-gnu", "neoverse-n1", ("neon", "dotprod"), 2, 64 << 10, 1 << 20),
 }
 """Processors that a plan can name as its target. Code for one runs on any host that has its features."""
-PLATFORMS = {"cpu": "cpu", "gpu": "gpu", "tpu": "tpu", **dict.fromkeys(CPUS, "cpu")}
+PLATFORMS = {**dict.fromkeys(("cpu", *CPUS), "cpu"), **dict.fromkeys(GPUS, "gpu"), **dict.fromkeys(TPUS, "tpu")}
 """Every name that can be a target, and its platform."""
 
 

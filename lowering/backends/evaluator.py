@@ -42,16 +42,23 @@ class Evaluator:
             self.values[node] = self.compute(node)
         return self.values[node]
 
+    def passed(self, node: Node) -> Array:
+        """A value in the form in which it goes through control flow."""
+        return self.value(node).astype(node.dtype.numpy)
+
+    def received(self, node: Node, x: Array) -> Array:
+        return jnp.asarray(x).astype(array_type(node))
+
     def run(self, block: Block, args: Sequence[Array]) -> list[Array]:
         region, outer = block.region, self.values
-        self.values = outer.new_child({p: jnp.asarray(x).astype(array_type(p)) for p, x in zip(region.params, args)})
+        self.values = outer.new_child({param: self.received(param, x) for param, x in zip(region.params, args)})
         try:
             for step in block.steps:
                 if step.blocks:
                     self.values[step.node] = self.control(step)
                 elif step.node.effect:
                     self.values[step.node] = self.compute(step.node)
-            return [self.value(result).astype(result.dtype.numpy) for result in region.results]
+            return list(map(self.passed, region.results))
         finally:
             self.values = outer
 
