@@ -132,6 +132,12 @@ class _Xla(Evaluator):
             found = jnp.where(window.inside, found, jnp.asarray(math.nan if node.dtype.is_float else 0, found.dtype))
         return found if constant(valid) is True else jnp.where(self.value(valid), found, jnp.zeros((), found.dtype))
 
+    def apply(self, node: Node, args: Sequence[Array]) -> Array:
+        if node.op == "div" and args[1].size < args[0].size:
+            # XLA would multiply by the reciprocal of a broadcast divisor, which rounds twice.
+            args = [args[0], jnp.where(args[0] == args[0], args[1], args[0])]
+        return super().apply(node, args)
+
     def narrowed(self, node: Node, x: Array) -> Array:
         if node.dtype.is_float and node.dtype.bits == 16 and x.dtype == np.float32 and node.dtype.name == "bf16":
             x = lax.reduce_precision(x, 8, 7)  # XLA may otherwise drop a round trip through 16 bits

@@ -211,7 +211,7 @@ class _Axes(NestRewriter):
         def body(*params: Node) -> None:
             params[0].name, params[1].name = "tile_start", "tile"
             with self.within([*self.nest, Level("sweep", (build.index(cut.length),), params, attrs)]):
-                self.write(build.region((), lambda: Pruner(cut.region.effects).inline(cut.region, params)))
+                self.write(build.region((), lambda: Pruner(cut.region).inline(cut.region, params)))
 
         build.sweep(cut.length, (), body, **attrs)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lowering.analysis.liveness import Liveness
@@ -12,9 +12,13 @@ from lowering.ir.rewrite import Rewriter
 
 
 class Pruner(Rewriter):
-    def __init__(self, roots: Iterable[Node]) -> None:
+    """Effects from outside the region stay as they are."""
+
+    def __init__(self, region: Region) -> None:
         super().__init__()
-        self.live = Liveness(roots).fields
+        self.live = Liveness(region.roots).fields
+        with build.setting(simplifying=False):
+            self.memo.update((node, build.results(node) if node.regions else node) for node in region.free)
 
     def visit(self, node: Node) -> Node:
         return node if node.op == "print" else super().visit(node)
@@ -36,4 +40,4 @@ class Pruner(Rewriter):
 
 
 def prune(program: Program, *_: object) -> Program:
-    return Pruner(program.body.roots).program(program)
+    return Pruner(program.body).program(program)

@@ -45,8 +45,7 @@ def _sunk(store: Node, scan: Node) -> list[Node] | None:
     for axis, length in enumerate(access_shape(store)):
         if build.index(length) is scan.args[0]:
             slicer = Slicer(positions, [(arg, axis) for arg in store.args], pieces)
-            args = [slicer.cut(arg, axis) for arg in store.args]
-            if scan not in postorder(args):
+            if scan not in slicer.fields and scan not in postorder(args := [slicer.cut(x, axis) for x in store.args]):
                 return args
     return None
 

@@ -15,6 +15,7 @@ from lowering.ir import build, control
 from lowering.ir.intervals import upper
 from lowering.ir.linear import linear
 from lowering.ir.nodes import Node, Region, constant
+from lowering.ir.rewrite import inline
 from lowering.ir.shapes import access, labels, varying
 from lowering.ir.table import Kind
 from lowering.ir.types import BOOL, Shape, Type
@@ -146,7 +147,9 @@ class Slicer:
         if "fields" in attrs:
             attrs["fields"] = tuple(attrs["fields"][k] for k, _ in order if k < len(attrs["fields"]))
         args = [*node.args[: control.HEAD[node.op]], *self._interleaved(control.initial(node), slots)]
-        results = build.results(build.assemble(node.op, args, list(map(grown, node.regions)), **attrs))
+        # The copy gets parameters of its own, since it may use the original's results.
+        bodies = [lambda *values, own=grown(region): inline(own, values) for region in node.regions]
+        results = build.control(node.op, args, bodies, **attrs)
         self.loops[node] = {(k, axis): value for (k, axis), value in zip(order, results) if axis is not None}
         return self.loops[node]
 

@@ -150,7 +150,7 @@ def group_size(loop: Node) -> int | None:
 
 def _is_worthwhile(region: Region) -> bool:
     work = Work(region.effects)
-    loads = [node for node in work.nodes if node.op == "load" and node.rank]
+    loads = [node for node in work.nodes if node.op == "load" and node.rank and node.dtype.is_float]
     read = {node: work.elements(node.shape) * work.repeats(node) for node in loads}
     shared = sum(count for node, count in read.items() if region.params[0] not in node.free)
     arithmetic = sum(work.of(node) for node in work.nodes if node.kind in (Kind.CONTRACT, Kind.REDUCE))
