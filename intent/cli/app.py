@@ -1,6 +1,7 @@
 """The commands and their options. Each imports its work only when it runs, so `--help` never waits for JAX."""
 
 import importlib
+import io
 import os
 import sys
 import traceback
@@ -158,6 +159,8 @@ def _message(error: Exception) -> str | None:
 
 
 def main(args: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a plan quotes the user's names, which a console may not encode
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
         try:

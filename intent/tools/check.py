@@ -93,6 +93,10 @@ def _check_compiled(program: Program, options: Options, sample: Sample, exact: l
         except Unsupported as error:
             report.skipped.append(f"the {backend} back end: {error.message}")
             continue
+        except IntentError as error:
+            claim = f"the {backend} back end refuses what the reference runs: {error.message}"
+            report.failures.append(Failure("back end", claim, "", error.source))
+            continue
         failures = expected.failures(f"the {backend} back end", outputs, share)
         report.failures += failures
         report.passed += [] if failures else [f"the {backend} back end against the reference"]
