@@ -15,7 +15,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from benchmarks import peers
-from benchmarks.harness import INTENT, Race, Rows, Settings, Timing, in_child, jitted, normal, timed, with_goal
+from benchmarks.harness import INTENT, Race, Rows, Settings, Timing, in_child, jitted, normal, timed
 from examples.attention import attention
 from intent import nn
 
@@ -36,12 +36,14 @@ def jax_gradients(function: Callable[..., Any], count: int) -> Callable[..., Any
     return run
 
 
-def _swapped(function: Callable[..., Any]) -> Callable[..., Any]:
+def swapped(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function in the other layout."""
     return lambda *arrays: function(*(x.swapaxes(1, 2) for x in arrays)).swapaxes(1, 2)
 
 
-def plain(shape: tuple[int, ...], causal: bool, dtype: str = "f32", layout: str = "BHND", **options: Any) -> Race:
+def plain(
+    shape: tuple[int, ...], causal: bool, dtype: str = "f32", layout: str = "BHND", goal: float = 1.0, **options: Any
+) -> Race:
     B, H, N, D = shape
     arrays = normal(*[shape if layout == "BHND" else (B, N, H, D)] * 3, dtype=DTYPES[dtype][0])
     fused, dense = partial(sdpa, is_causal=causal), partial(jax.nn.dot_product_attention, is_causal=causal)
@@ -51,11 +53,11 @@ def plain(shape: tuple[int, ...], causal: bool, dtype: str = "f32", layout: str 
         own = partial(nn.dot_product_attention, is_causal=causal, options=options)
     contestants = {
         INTENT: jitted(own, *arrays),
-        "SDPA": peers.eager(fused if layout == "BHND" else _swapped(fused), *arrays),
+        "SDPA": peers.eager(fused if layout == "BHND" else swapped(fused), *arrays),
     }
     if N <= _DENSE_LIMIT and dtype == "f32":
-        contestants["jax.nn"] = jitted(_swapped(dense) if layout == "BHND" else dense, *arrays)
-    return Race(contestants, 4 * B * H * D * N * ((N + 1) / 2 if causal else N), tolerance=DTYPES[dtype][1])
+        contestants["jax.nn"] = jitted(swapped(dense) if layout == "BHND" else dense, *arrays)
+    return Race(contestants, 4 * B * H * D * N * ((N + 1) / 2 if causal else N), tolerance=DTYPES[dtype][1], goal=goal)
 
 
 def _named(shape: tuple[int, ...], causal: bool, dtype: str = "f32", layout: str = "BHND") -> str:
@@ -64,14 +66,14 @@ def _named(shape: tuple[int, ...], causal: bool, dtype: str = "f32", layout: str
 
 def plain_rows(settings: Settings) -> Rows:
     """At 2,048 tokens, every dtype and head size; at the other lengths, head sizes and layouts take turns."""
-    cases = [(2048, *rest, "BHND") for rest in itertools.product((64, 128), (False, True), DTYPES)]
+    cases = [(2048, D, causal, dtype, "BHND") for D in (64, 128) for causal in (False, True) for dtype in DTYPES]
     cases += [(2048, D, causal, "f32", "BNHD") for D in (64, 128) for causal in (False, True)]
     for N in (128, 16384):
         for turn, (causal, dtype) in enumerate(itertools.product((False, True), DTYPES)):
             cases.append((N, (64, 128)[turn % 2], causal, dtype, ("BHND", "BNHD")[turn // 2 % 2]))
     for N, D, causal, dtype, layout in cases:
         case = (*_BATCH_AND_HEADS[N], settings.size(N), D), causal, dtype, layout
-        yield _named(*case), lambda case=case, N=N: with_goal(plain(*case), 1.5 if N == 2048 else 1.0)
+        yield _named(*case), partial(plain, *case, goal=1.5 if N == 2048 else 1.0)
 
 
 def _document_ids(N: int) -> np.ndarray[Any, Any]:
@@ -134,7 +136,7 @@ def _training(N: int, documents: bool) -> Race:
     contestants = {
         INTENT: jitted(own, *arrays[:3], mask, arrays[3]),
         "SDPA": peers.eager(peers.with_gradients(fused, 3), *arrays),
-        "jax.nn": jitted(jax_gradients(_swapped(dense), 3), *arrays),
+        "jax.nn": jitted(jax_gradients(swapped(dense), 3), *arrays),
     }
     return Race(contestants, 14 * 8 * 64 * float(visible.sum()), goal=5 if documents else 1.5)
 
@@ -206,4 +208,4 @@ def avx2_rows(settings: Settings) -> Rows:
     limits = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
     for D, causal in ((64, True), (128, False)):
         shape = (1, 8, settings.size(2048), D)
-        yield _named(shape, causal), partial(in_child, _held_to_avx2, settings, shape, causal, **limits)
+        yield _named(shape, causal), partial(in_child, _held_to_avx2, settings, shape, causal, environment=limits)

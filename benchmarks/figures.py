@@ -152,7 +152,10 @@ def memory_rows(settings: Settings) -> Rows:
     yield "cross-entropy's scratch over plain JAX's", partial(_loss_memory, size(4096), size(768), size(50257))
     yield f"scratch of a Sinkhorn step N={size(50000)}", partial(_sinkhorn_memory, size(50000))
     devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
-    yield "ring attention with gradients, 2 devices over 8", partial(in_child, _device_memory, size(65536), **devices)
+    yield (
+        "ring attention with gradients, 2 devices over 8",
+        partial(in_child, _device_memory, size(65536), environment=devices),
+    )
 
 
 def _seconds_of_attention(settings: Settings, shape: tuple[int, ...]) -> float:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import os
 import pathlib
@@ -136,10 +135,6 @@ def timed(race: Race, settings: Settings) -> Timing:
     return Timing(best_times(race.contestants, settings), race.flops, race.traffic, race.goal)
 
 
-def with_goal(race: Race, goal: float) -> Race:
-    return dataclasses.replace(race, goal=goal)
-
-
 def scratch_megabytes(function: Callable[..., Any], *arrays: Any) -> float:
     """What XLA sets aside beyond arguments and results. Nothing runs, so shapes will do."""
     analysis = jax.jit(function).lower(*arrays).compile().memory_analysis()
@@ -156,11 +151,13 @@ path.write_bytes(pickle.dumps(pickle.loads(path.read_bytes())()))
 """
 
 
-def in_child(function: Callable[..., Any], *args: Any, cores: int = 0, **environment: str) -> Any:
+def in_child(
+    function: Callable[..., Any], *args: Any, cores: int = 0, environment: Mapping[str, str] | None = None
+) -> Any:
     """For what a process fixes as it starts: its cores, its devices, its instruction set, its cold caches."""
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, "call")
         path.write_bytes(pickle.dumps(functools.partial(function, *args)))
         command, root = [sys.executable, "-c", _CHILD, str(path), str(cores)], pathlib.Path(__file__).parents[1]
-        subprocess.run(command, cwd=root, env={**os.environ, **environment}, check=True)
+        subprocess.run(command, cwd=root, env={**os.environ, **(environment or {})}, check=True)
         return pickle.loads(path.read_bytes())

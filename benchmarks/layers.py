@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 
 from benchmarks import peers
-from benchmarks.attention import jax_gradients
+from benchmarks.attention import jax_gradients, swapped
 from benchmarks.harness import INTENT, Race, Rows, Settings, jitted, normal
 from examples.cross_entropy import with_logits
 from examples.linear_attention import linear_attention, token_by_token
@@ -91,11 +91,7 @@ def _torch_rms_norm(x: Any, gain: Any) -> Any:
 
 
 def _decoder(settings: Settings, N: int, width: int, hidden: int) -> Race:
-    def fused(*heads: Any) -> Any:
-        return functional.scaled_dot_product_attention(*(x.swapaxes(1, 2) for x in heads), is_causal=True).swapaxes(
-            1, 2
-        )
-
+    fused = swapped(partial(functional.scaled_dot_product_attention, is_causal=True))
     x, gain, *weights = normal((N, width), (width,), *[(width, width)] * 4, *[(width, hidden)] * 2, (hidden, width))
     arrays = x, gain, *(weight * len(weight) ** -0.5 for weight in weights)
     own = _decoder_layer(ops.rms_norm, ops.matmul, partial(nn.dot_product_attention, is_causal=True), jax.nn.silu)

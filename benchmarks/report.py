@@ -115,8 +115,8 @@ def as_svg(results: Sequence[Result], machine: Machine) -> str:
         x, shade = place(octave), "#333" if octave == 0 else "#ddd"
         shapes.append(f'<path d="M{x} {top - 4}V{bottom}" stroke="{shade}"/>')
         shapes.append(text(x, top - 9, f"{2**octave:g}x", "middle"))
-    for row, ((result, ratio), octave) in enumerate(zip(races, octaves)):
-        y, (start, end) = top + pitch * row, sorted((place(0), place(octave)))
+    for row, ((result, ratio), height) in enumerate(zip(races, octaves)):
+        y, (start, end) = top + pitch * row, sorted((place(0), place(height)))
         colour = "#2b6cb0" if ratio >= 1 else "#c05621"
         shapes.append(f'<rect x="{start}" y="{y + 2}" width="{end - start:.1f}" height="{pitch - 5}" fill="{colour}"/>')
         shapes.append(text(left - 8, y + 13, f"{result.group}: {result.name}", "end"))

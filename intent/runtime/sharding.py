@@ -68,7 +68,8 @@ def _groups(name: str, mesh: Mesh, shard: Mapping[str, Any]) -> dict[Group, list
 
 def _partitioned(program: Program, symbols: Symbols, mesh: Mesh, groups: Mapping[Group, Sequence[str]]) -> Partition:
     """A symbol of an output is a parallel axis. Wherever else it is still read whole, it must be a fold's."""
-    partition, steps = Partition(program), []
+    partition = Partition(program)
+    steps: list[tuple[Sequence[str], Callable[..., None], Split, list[Dimension]]] = []
     for group, names in groups.items():
         count = math.prod(mesh.shape[axis] for axis in group)
         for name in names:

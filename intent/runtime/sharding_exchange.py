@@ -49,7 +49,7 @@ def _visitor(program: Program, split: Split, apply: Apply, sources: Sequence[Buf
 
     They come straight from their home, so that a backward pass can fetch them again and need not keep them.
     """
-    moves = [lambda arrays: arrays, *(functools.partial(_shifted, split, k) for k in range(1, split.count))]
+    moves: list[Any] = [lambda arrays: arrays, *(functools.partial(_shifted, split, k) for k in range(1, split.count))]
 
     def visit(step: jax.Array) -> Summary:
         fetched = lax.switch(step, moves, [values[buffer] for buffer in sources])

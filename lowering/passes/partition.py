@@ -20,11 +20,11 @@ from lowering.ir import build
 from lowering.ir.intervals import bounds, lower
 from lowering.ir.nodes import Node, Program, buffers, constant, inputs, postorder
 from lowering.ir.rewrite import Rewriter, inline, substitute
-from lowering.ir.shapes import access, label_sizes, summed_labels, varying
+from lowering.ir.shapes import access, varying
 from lowering.ir.types import I32, INDEX, U32, Buffer, Dim, Type
-from lowering.passes.partition_axes import Dimension, divisible_loops, loop_along, trips
+from lowering.passes.partition_axes import Dimension, divisible_loops, loop_along, stored_sums, trips
 from lowering.passes.partition_sums import payload_terms
-from lowering.passes.partition_windows import Axis, Windows, labelled_axes
+from lowering.passes.partition_windows import TERM, Windows, reduced_axes
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,16 +168,14 @@ def _is_fixed(loop: Node) -> bool:
 
 
 def _summed(
-    program: Program, loops: Collection[Node], stores: Collection[Node], written: Collection[Buffer]
+    program: Program, inside: Collection[Node], stores: Mapping[Node, int], written: Collection[Buffer]
 ) -> set[Buffer]:
-    """The outputs that the split loops write although they lack the axis. Each must be a plain sum."""
-    inside = {node for loop in loops for node in postorder(loop.regions[0].effects) if node.effect}
-    for node in inside & {*loops, *stores}:
-        raise IntentError("this runs along the axis inside a loop that does so too", node.source)
-    summed = {node.attrs["buffer"] for node in inside if node.op == "store"} - set(written)
+    """The outputs that lack the axis, yet are written `inside` the split loops or by terms. Each must be a sum."""
+    terms = {node for node in inside if node.op == "store"} | {node for node in stores if stores[node] == TERM}
+    summed = {node.attrs["buffer"] for node in terms} - set(written)
     for node in postorder(program.body.roots):
         if "buffer" in node.attrs and (buffer := node.attrs["buffer"].home) in summed:
-            adds = node in inside and node.op == "store" and node.attrs["combine"] == "add"
+            adds = node in terms and (node not in inside or node.attrs["combine"] == "add")
             if not adds or buffer.initial or buffer not in program.outputs:
                 raise IntentError(f"'{buffer.name}' lacks the axis, and is no plain sum over it", node.source)
     return summed
@@ -245,9 +243,17 @@ class Partition:
                 loops.add(loop)
             elif node.op == "store" and len(axes) == 1 and isinstance(length := index.shape[axes[0]], int):
                 stores.update({node: axes[0]} if length % split.count == 0 else {})
-        summed = _summed(program, loops, stores, written)
+        inside = {node for loop in loops for node in postorder(loop.regions[0].effects) if node.effect}
+        for node in inside & {*loops, *stores}:
+            raise IntentError("this runs along the axis inside a loop that does so too", node.source)
+        sums = {}
+        for store in (own for own in nodes if own.op == "store" and own not in inside):
+            for node, length, summed_axes, reached in () if store.attrs["buffer"] in written else stored_sums(store):
+                if store not in stores and length % split.count == 0 and not named.items().isdisjoint(reached):
+                    stores[store], sums[node] = TERM, summed_axes
+        summed, place = _summed(program, inside, stores, written), self._placer(split, written)
         with build.setting(simplifying=False):
-            windows = Windows(split.shard(), split.count, self._placer(split, written), stores=stores, loops=loops)
+            windows = Windows(split.shard(), split.count, place, stores=stores, sums=sums, loops=loops)
             windows.ask(windows.effects(program.body))
             body = build.region((), lambda: windows.run(program.body))
         outputs = tuple(self._piece(x, written[x], split) if x in written else x for x in program.outputs)
@@ -297,7 +303,6 @@ class Partition:
         """The node over one window only, for each of its axes that might be the one to split."""
         fold = node if node.op == "fold" else None
         windows = functools.partial(Windows, split.shard(), split.count, self._placer(split, {}), fold=fold, step=step)
-        choices: list[list[Axis]] = []
 
         def covered(length: Dim) -> bool:
             return length != 1 and lower(length) <= step * split.count
@@ -307,22 +312,17 @@ class Partition:
                 results, narrowed = build.results(node), windows()
                 narrowed.ask((result, None) for result in results)
                 yield [narrowed.value(result) for result in results]
-            case "reduce":
-                choices = [[axis] for axis in node.attrs["axes"] if covered(node.args[0].shape[axis])]
-            case "contract":
-                choices = [
-                    labelled_axes(node, label) for label in summed_labels(node) if covered(label_sizes(node)[label])
-                ]
+            case "reduce" | "contract":
+                for axes in (axes for length, axes in reduced_axes(node) if covered(length)):
+                    narrowed = windows()
+                    narrowed.ask(zip(node.args, axes))
+                    yield [narrowed.remade(node, axes)]
             case "load":
                 buffer = node.attrs["buffer"]
                 for k in (k for whole, k in dimensions if buffer in self.pieces and whole is self.pieces[buffer].whole):
                     index = access(node)[1][k]
                     if buffer.shape[k] == step * split.count and (not index.rank or buffers([index])):
                         yield [self._gathered(node, k, split, step)]
-        for axes in choices:
-            narrowed = windows()
-            narrowed.ask(zip(node.args, axes))
-            yield [narrowed.remade(node, axes)]
 
     def _gathered(self, load: Node, k: int, split: Split, step: int) -> Node:
         """The owner of an element reads it, and the others give 0. One out of bounds stays so on an end device."""

@@ -1,18 +1,18 @@
 """Guessing which dimensions of a program's buffers form one parallel axis.
 
-Dimensions belong together when one loop runs along them, or when one flows into a store along the other. A wrong guess
+Dimensions belong together when one loop runs along them, or when they meet in a store or in a stored sum. A wrong guess
 costs only communication: `partition` proves each split, or refuses it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from lowering.ir.nodes import Node, Program, buffers, constant, postorder
 from lowering.ir.shapes import access, varying
 from lowering.ir.types import Buffer
-from lowering.passes.partition_windows import Windows
+from lowering.passes.partition_windows import Axis, Demand, Windows, reduced_axes
 
 Dimension: TypeAlias = tuple[Buffer, int]
 
@@ -33,10 +33,29 @@ def loop_along(index: Node, loops: Iterable[Node]) -> Node | None:
     return None if found is None or buffers([index]) else found
 
 
-def _dimensions(node: Node, axis: int) -> list[Dimension]:
-    """The dimensions of an access's buffer that run along one axis of its value."""
-    indices = enumerate(access(node)[1])
-    return [(node.attrs["buffer"].home, k) for k, x in indices if varying(x.shape) == [axis] and not buffers([x])]
+def _reached(demands: Iterable[Demand]) -> list[Dimension]:
+    """The dimensions of buffers that run along these axes of some values."""
+    accesses = ((node, axis) for node, axis in Windows.reach(demands) if "buffer" in node.attrs)
+    return [
+        (node.attrs["buffer"].home, k)
+        for node, axis in accesses
+        for k, index in enumerate(access(node)[1])
+        if varying(index.shape) == [axis] and not buffers([index])
+    ]
+
+
+def stored_sums(store: Node) -> Iterator[tuple[Node, int, list[Axis], list[Dimension]]]:
+    """Each axis over which a store's value is a sum: the node that sums, the length, its arguments' axes, and the
+    dimensions of buffers that run along it."""
+    node = store.args[0]
+    while node.dtype.is_float and store.attrs["combine"] in (None, "add"):
+        sums = node.op == "contract" or (node.op == "reduce" and node.attrs["combine"] == "add")
+        for length, axes in reduced_axes(node) if sums else ():
+            if isinstance(length, int) and length > 1:
+                yield node, length, axes, _reached(zip(node.args, axes))
+        if node.op not in ("view", "reshape", "broadcast", "neg", "cast") and not (sums and node.op == "reduce"):
+            return
+        node = node.args[0]
 
 
 def parallel_axes(program: Program) -> list[list[Dimension]]:
@@ -48,13 +67,9 @@ def parallel_axes(program: Program) -> list[list[Dimension]]:
             along.setdefault(loop_along(index, loops), []).append((node.attrs["buffer"].home, k))
     links = [dimensions for loop, dimensions in along.items() if loop is not None]
     for store in (node for node in accesses if node.op == "store"):
-        for axis in {
-            varying(x.shape)[0] for x in access(store)[1] if varying(x.shape) and loop_along(x, loops) is None
-        }:
-            reached = Windows.reach(program.body, store, axis)
-            links.append(
-                [own for node, k in reached if "buffer" in node.attrs and k is not None for own in _dimensions(node, k)]
-            )
+        whole = [index for index in access(store)[1] if varying(index.shape) and loop_along(index, loops) is None]
+        links += [_reached([(store, varying(index.shape)[0])]) for index in whole]
+        links += [dimensions for *_, dimensions in stored_sums(store)]
 
     axes: list[dict[Dimension, None]] = []
     for link in links:

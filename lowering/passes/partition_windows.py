@@ -15,25 +15,34 @@ from typing import TypeAlias
 
 from lowering.ir import build, control
 from lowering.ir.nodes import Node, Region
-from lowering.ir.shapes import access, labels
+from lowering.ir.shapes import access, label_sizes, labels, summed_labels
 from lowering.ir.table import Kind
 from lowering.ir.types import Buffer, Dim
 
 Axis: TypeAlias = int | None
 """The dimension of a value that is narrowed to the window; None for the whole value."""
+TERM = -1
+"""As an axis: the value is a sum along the windowed axis, and only the window's term of it is wanted."""
 Demand: TypeAlias = tuple[Node, Axis]
 Place: TypeAlias = Callable[[Node, Sequence[Node], Node | None], tuple[Buffer, Sequence[Node]]]
-"""Given an old access, its new indices and the open chunk of the window, the buffer and the indices that it should use."""
+"""From an old access, its new indices and the open chunk of the window, to the buffer and indices to use."""
 
 
 def _stretching(nodes: Iterable[Node], axis: Axis) -> list[Axis]:
     return [axis if axis is not None and x.rank and x.shape[axis] != 1 else None for x in nodes]
 
 
-def labelled_axes(node: Node, label: str) -> list[Axis]:
+def _labelled_axes(node: Node, label: str) -> list[Axis]:
     """Where a contraction's operands and masks have a label."""
     own = [names.index(label) if label in names else None for names in labels(node)[:2]]
     return [_stretching([arg], axis)[0] for arg, axis in zip(node.args, own * 2)]
+
+
+def reduced_axes(node: Node) -> list[tuple[Dim, list[Axis]]]:
+    """Each axis that a reduction or a contraction removes: its length, and where the arguments have it."""
+    if node.op == "reduce":
+        return [(node.args[0].shape[axis], [axis]) for axis in node.attrs["axes"]]
+    return [(label_sizes(node)[label], _labelled_axes(node, label)) for label in summed_labels(node)]
 
 
 def _argument_axes(node: Node, axis: Axis) -> list[Axis] | None:
@@ -50,7 +59,7 @@ def _argument_axes(node: Node, axis: Axis) -> list[Axis] | None:
         case "cumulate" if axis != node.attrs["axis"]:
             return [axis]
         case "contract":
-            return labelled_axes(node, labels(node)[2][axis])
+            return _labelled_axes(node, labels(node)[2][axis])
         case "reshape" if node.args[0].shape[: axis + 1] == node.shape[: axis + 1]:
             return [axis]
         case "take":
@@ -64,6 +73,7 @@ def _argument_axes(node: Node, axis: Axis) -> list[Axis] | None:
 
 class Windows:
     """`stores` gives the axis to narrow in some stores; `loops` and `fold` run over their window only.
+    Where that axis is `TERM`, `sums` holds the sum that the store's value comes from, and its arguments' axes.
 
     A window is one `count`-th of its axis, or `step` long where that is given.
     """
@@ -75,12 +85,13 @@ class Windows:
         place: Place,
         *,
         stores: Mapping[Node, int] | None = None,
+        sums: Mapping[Node, list[Axis]] | None = None,
         loops: Iterable[Node] = (),
         fold: Node | None = None,
         step: int | None = None,
     ) -> None:
         self.shard, self.count, self.place, self.step = shard, count, place, step
-        self.stores, self.loops, self.fold = stores or {}, frozenset(loops), fold
+        self.stores, self.sums, self.loops, self.fold = stores or {}, sums or {}, frozenset(loops), fold
         self.whole: set[Node] = set()
         """Control flow that is asked for one carried value in two ways, and so narrows none."""
         self.demands: dict[Demand, None] = {}
@@ -90,10 +101,10 @@ class Windows:
         self.chunk: Node | None = None
 
     @classmethod
-    def reach(cls, body: Region, store: Node, axis: int) -> Iterable[Demand]:
-        """What narrowing one store would ask for."""
-        windows = cls(build.index(0), 1, lambda node, indices, _: (node.attrs["buffer"], indices), stores={store: axis})
-        windows.ask(windows.effects(body))
+    def reach(cls, demands: Iterable[Demand]) -> Iterable[Demand]:
+        """What narrowing some values would ask for."""
+        windows = cls(build.index(0), 1, lambda node, indices, _: (node.attrs["buffer"], indices))
+        windows.ask(demands)
         return windows.demands
 
     def ask(self, demands: Iterable[Demand]) -> None:
@@ -123,6 +134,8 @@ class Windows:
         return index.op == "span" and index.args[0] is self.fold.regions[0].params[0]
 
     def _axes(self, node: Node, axis: Axis) -> list[Axis] | None:
+        if axis == TERM:
+            return self.sums.get(node) or [TERM, *[None] * (len(node.args) - 1)]
         return [0, None, None] if self._is_chunk(node) else _argument_axes(node, axis)
 
     def _propagate(self, roots: Sequence[Demand]) -> set[Node]:
@@ -186,7 +199,7 @@ class Windows:
         args, attrs = [self.value(*demand) for demand in zip(node.args, axes)], dict(node.attrs)
         if "shape" in attrs:
             attrs["shape"] = shape = [*map(self._length, attrs["shape"])]
-            if axis is not None:
+            if axis is not None and axis != TERM:
                 offset, shape[axis] = self._window(shape[axis])
                 args = [args[0] + offset] if node.op == "span" else args
         if self._is_chunk(node):
@@ -235,6 +248,6 @@ class Windows:
     def run(self, region: Region) -> None:
         """A load of written memory is made where it stood, in each form that is asked of it."""
         for effect in region.effects:
-            for axis in (None, *range(max((x.rank for x in effect.args), default=0))):
+            for axis in (None, TERM, *range(max((x.rank for x in effect.args), default=0))):
                 if (effect, axis) in self.demands:
                     self.value(effect, axis)

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import intent
 import intent.language as I
-from intent import IntentError, nn
+from intent import IntentError, nn, ops
 from tests.examples.programs import load
 from tests.examples.test_kernels import CASES
 from tests.nn import dense
@@ -240,6 +240,25 @@ def test_sharded_tokens_sum_the_gradient_of_a_shared_weight(kind):
     arrays = *spread(mesh, P("x"), x, labels), *spread(mesh, P(), weight)
     assert collectives(step, *arrays) == {"all-reduce"}
     assert_close(jax.jit(step)(*arrays), jax.jit(step)(x, labels, weight))
+
+
+def test_sums_over_a_sharded_axis_gather_nothing():
+    def step(x, weight, gain):
+        return with_backward(lambda *own: ops.sum(ops.matmul(ops.rms_norm(own[0], own[2]), own[1]), 0))(x, weight, gain)
+
+    x, *weights = normal((8, 3, 6), (6, 5), (6,))
+    arrays = *spread(LINE, P("x"), x), *spread(LINE, P(), *weights)
+    assert collectives(step, *arrays) == {"all-reduce"}
+    assert_close(jax.jit(step)(*arrays), jax.jit(step)(x, *weights))
+
+
+def test_one_device_and_exports_use_no_callback():
+    step = jax.jit(causal)
+    assert "CustomSPMDPartitioning" not in step.lower(*QKV).as_text()
+    arrays = spread(LINE, P("x"), *QKV)
+    assert "CustomSPMDPartitioning" in step.lower(*arrays).as_text()
+    exported = jax.export.export(jax.jit(functools.partial(causal, backend="xla")))(*arrays)
+    assert_close(exported.call(*arrays), dense_causal(*QKV))
 
 
 @KINDS

@@ -1,14 +1,18 @@
 """One of two processes, with two devices each, that run ring attention: `python -m ... PORT RANK`."""
 
+import functools
 import sys
 
 import jax
 import numpy as np
+from jaxlib import _jax
 
 
 def main(port, rank):
     address = f"127.0.0.1:{port}"
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    # Gloo would listen on whatever address the host's name has, and JAX has no setting for that.
+    _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
     jax.distributed.initialize(
         address,
         2,
