@@ -91,6 +91,10 @@ class Target:
     longest_sum: int
     longest_row: int
     """A longer contraction, or a longer reduction, becomes a fold."""
+    scan: int = 128
+    """The longest chunk of a scan that holds contractions."""
+    cached: int = 0
+    """How many elements of a fold's sources stay near a worker from one tile to the next; 0 if that is no concern."""
     alignment: int = 1
     """No tile is cut shorter, unless it is cut to 1."""
     powers_of_two: bool = False
@@ -104,7 +108,7 @@ class Target:
 def native(cpu: Cpu, name: str) -> Target:
     return Target(
         "native", name, cpu.cores, rows=64, chunk=64, square=256, elements=cpu.second_cache // 16,
-        longest_sum=1024, longest_row=1 << 15, alignment=cpu.vector_bytes // 4, fuses_reductions=True,
+        longest_sum=1024, longest_row=1 << 15, alignment=cpu.vector_bytes // 4, fuses_reductions=True, scan=32, cached=cpu.second_cache,
     )  # fmt: skip
 
 

@@ -8,16 +8,32 @@ Each element is computed from the same operands by the same op, so no bit change
 
 from __future__ import annotations
 
+from lowering.analysis.work import is_light
 from lowering.ir import build
-from lowering.ir.nodes import Node, Program, constant
+from lowering.ir.nodes import Node, Program, constant, postorder
 from lowering.ir.rewrite import Rewriter
-from lowering.ir.shapes import varying
+from lowering.ir.shapes import access_shape, varying
+from lowering.ir.table import Kind
+from lowering.ir.types import Shape
 from lowering.passes.prune import prune
-from lowering.passes.slicing import Slicer, fused_take
+from lowering.passes.slicing import Slicer, fused_take, gather, unflattened
+
+
+def _unmerged(store: Node) -> Shape | None:
+    """The shape of a value whose dimensions are merged only to be stored."""
+    shape = access_shape(store)
+    for node in postorder(store.args[:1], within=lambda node: node.kind in (Kind.ELEMENTWISE, Kind.SHAPE)):
+        is_merge = node.op == "reshape" and len(varying(node.args[0].shape)) > len(varying(node.shape))
+        if is_merge and node.shape == shape and not is_light(node) and all(isinstance(d, int) for d in shape):
+            return node.args[0].shape
+    return None
 
 
 class _Loads(Rewriter):
     def visit(self, node: Node) -> Node:
+        if node.op == "store" and (shape := _unmerged(node)):
+            picks = unflattened([build.coordinate(shape, k) for k in range(len(shape))], shape, access_shape(node))
+            return self.remake(node, [gather(arg, picks, len(shape)) for arg in self.all(node.args)])
         new = super().visit(node)
         inner = new.args[0] if new.op == "broadcast" else new
         return build.broadcast(fused_take(inner), new.shape) if node.op == inner.op == "take" else new

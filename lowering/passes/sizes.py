@@ -9,11 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from lowering.analysis.predicates import candidates
 from lowering.analysis.work import Work, estimate, is_heavy
 from lowering.ir import build
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.rewrite import Rewriter
-from lowering.ir.shapes import access, access_shape, label_sizes, labels
+from lowering.ir.shapes import access, access_shape, label_sizes, labels, varying
 from lowering.ir.types import Dim
 from lowering.options import Options
 from lowering.targets import Target
@@ -51,59 +52,51 @@ class _Statement:
             self.sides.add(size)
 
     def block_sides(self) -> None:
-        target = self.target
         for node in self.contractions:
-            (left, right, out), sizes = labels(node), label_sizes(node)
-            free = [
-                [sizes[k] for k in out if k in own and k not in other] for own, other in ((left, right), (right, left))
-            ]
-            summed = [sizes[k] for k in left if k not in out]
-            if not any(free):
-                continue
-            tiled = [any(d in self.tiles for d in side) for side in free]
-            chunked = [d for side in free for d in side if d in self.loops and d not in self.tiles]
-            rows = target.square if all(tiled) or not chunked else self.fold_rows(node, summed)
-            if any(
-                d in self.loops and self.loops[d].op == "sweep" and not self.loops[d].attrs.get("parallel")
-                for d in sizes.values()
-            ):
-                for d in sizes.values():
-                    self.cap(d, min(target.chunk, 64) if d not in self.tiles else target.rows)
-            for side in free:
-                left_over = rows // math.prod(self.size(d) for d in side if d not in self.tiles and d not in chunked)
-                for d in reversed(side):
-                    if d in self.tiles:
-                        self.cap(d, _power_below(left_over))
-                        left_over //= self.size(d)
-            for d in chunked:
-                self.cap(d, target.chunk)
-            for d in summed:
-                self.cap(
-                    d, target.chunk if d in self.loops and self.loops[d].attrs.get("role") != "sum" else target.square
-                )
+            self.contraction_sides(node)
+        loads = [node.shape for node in self.accesses if node.op == "load"]
         for node in self.work.nodes:
             # A value with two axes, whose operands each lack one of them: pairs without a contraction.
             own = [d for d in node.args[0].shape if d in self.loops] if node.op == "reduce" else []
-            lacking = [
-                d
-                for d in own
-                if any(d not in x.shape and set(own) & set(x.shape) for x in self.accesses if x.op == "load")
-            ]
+            lacking = [d for d in own if any(d not in shape and set(own) & set(shape) for shape in loads)]
             for d in lacking if len(lacking) > 1 else ():
-                self.cap(d, target.rows if d in self.tiles else target.chunk)
+                self.cap(d, self.target.rows if d in self.tiles else self.target.chunk)
         for size in self.tiles if self.sides else ():
             if size not in self.sides and not self.is_contiguous(size):
                 self.steps[size] = 1
 
-    def fold_rows(self, contraction: Node, summed: Sequence[Dim]) -> int:
-        """A taller tile reads the source fewer times, which pays once the source has outgrown the caches."""
-        streamed = sum(
-            self.work.elements(x.shape)
-            for x in self.accesses
-            if x.op == "load" and any(d in self.loops and d not in self.tiles for d in x.shape)
+    def contraction_sides(self, node: Node) -> None:
+        target, (left, right, out), sizes = self.target, labels(node), label_sizes(node)
+        free = [[sizes[k] for k in out if k not in other] for other in (right, left)]
+        if not any(free):
+            return
+        streamed = [d for d in sizes.values() if isinstance(d, Node) and d in self.loops and d not in self.tiles]
+        chunks = [d for d in streamed if self.loops[d].attrs.get("role") != "sum"]
+        is_far = self.is_far(chunks)
+        for d in streamed:
+            # The work within a scan's chunk grows with the square of its length.
+            is_scan = d in chunks and self.loops[d].op == "sweep" and "role" not in self.loops[d].attrs
+            self.cap(d, min(target.chunk, target.scan) if is_scan else target.chunk if d in chunks else target.square)
+        for side in free:
+            rows = target.square if is_far or not chunks else target.rows
+            rows //= math.prod(self.size(d) for d in side if d not in self.tiles)
+            for d in (d for d in reversed(side) if d in self.tiles):
+                self.cap(d, _power_below(rows))
+                rows //= self.size(d)
+
+    def is_far(self, chunks: Sequence[Dim]) -> bool:
+        """Whether a fold's sources outgrow the caches, so that a taller tile, which reads them less often, pays."""
+        unit = dict.fromkeys(self.tiles, 1)
+        read = sum(
+            self.work.elements(x.shape, unit) for x in self.accesses if x.op == "load" and set(chunks) & set(x.shape)
         )
-        is_far = self.target.fuses_reductions and streamed > 64 * self.target.elements
-        return self.target.rows * (4 if is_far else 1)
+        return 0 < self.target.cached < read and not any(
+            self.is_masked(self.loops[d]) for d in self.loops if d in chunks
+        )
+
+    def is_masked(self, loop: Node) -> bool:
+        """A tall tile wastes work at the edges of a mask that leaves each row few blocks: more than one bound does."""
+        return any(node.op in ("and", "or") and len(varying(node.shape)) > 1 for node in candidates(loop.regions[0]))
 
     def size(self, length: Dim) -> int:
         return self.work.elements((length,), self.steps)

@@ -10,8 +10,10 @@ from lowering.backends.native import arithmetic
 from lowering.backends.native.fusion import Nest, summed_operands
 from lowering.backends.native.lanes import register_block, sides, width
 from lowering.backends.native.llvm import Value, constant, register_element
+from lowering.backends.native.prefetch import Stream, cursors, prefetch
 from lowering.backends.native.reader import ORIGIN, Point, Position, Reader, Storage
 from lowering.ir.elementwise import neutral
+from lowering.ir.linear import Linear
 from lowering.ir.nodes import Node, inputs, postorder
 from lowering.ir.types import I64, INDEX, DType
 
@@ -25,6 +27,7 @@ _CHAINS = 8
 class Nests:
     def __init__(self, reader: Reader) -> None:
         self.reader, self.f, self.cpu = reader, reader.f, reader.cpu
+        self.streams: dict[Nest, list[Stream]] = {}
 
     def blocks(
         self, shape: Sequence[int], cuts: Sequence[tuple[int, int]], body: Piece, carried: Sequence[Value] = ()
@@ -144,8 +147,18 @@ class Nests:
                 else ways
             )
 
+            side, number, count = each * unrolled, constant(0), 1
+            for d, own_side in [*outer, *kept.items()] if self.streams.get(nest) else ():
+                place = reader.op("udiv", reader.total(*reader.terms(Linear(), Point(), [(starts[d], 1)])), own_side)
+                number, count = reader.total(((number, n := -(-shape[d] // own_side)), (place, 1)), 0), count * n
+            streams = self.streams.get(nest, ()) if summed and nest.frequency >= 0.1 else ()
+            fetched = [x for own in streams for x in cursors(reader, own, number, count, -(-steps // unrolled))]
+
             def add(places: dict[int, Position], sizes: dict[int, int], totals: list[Value]) -> list[Value]:
                 totals = list(totals)
+                for start, stride in fetched:
+                    moved = reader.terms(Linear(), Point(), [(places[summed[-1]], stride // side)])
+                    prefetch(reader, reader.pointer(start, "i8", *moved))
                 for way, inner in enumerate(self.points(len(shape), places, sizes, lane, lanes)):
                     for k, point in enumerate(points, way % ways * len(points)):
                         index = point.index[: nest.outer_rank] + inner.index[nest.outer_rank :]
@@ -154,7 +167,7 @@ class Nests:
 
             own = [point.seen_by(node, nest.summed_dims) for point in points]
             first = [unit if joined is None else reader.splat(reader.read(joined[1], point), lanes) for point in own]
-            cuts = [(d, each * unrolled if d == summed[-1] else 1) for d in summed]
+            cuts = [(d, side if d == summed[-1] else 1) for d in summed]
             totals = self.blocks(shape, cuts, add, first + [unit] * (len(points) * (ways - 1)))
             for k, (point, place) in enumerate(zip(points, own)):
                 total = totals[k]

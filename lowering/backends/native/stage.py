@@ -12,6 +12,7 @@ from lowering.backends.native.fusion import Fusion, Item, Nest, Tensor, own_dims
 from lowering.backends.native.lanes import choose_lanes, width
 from lowering.backends.native.llvm import Function, Value, register_element
 from lowering.backends.native.nests import Nests
+from lowering.backends.native.prefetch import streams
 from lowering.backends.native.reader import Point, Reader, Storage, element_of
 from lowering.ir import control
 from lowering.ir.nodes import Node, buffers, postorder
@@ -197,6 +198,17 @@ class _Emitter:
         sharing = [tensor for tensor, home in self.homes.items() if home is target]
         return None if any(end < own.time <= nest.time for tensor in sharing for own, _ in tensor.readers) else target
 
+    def share_streams(self, body: Block) -> None:
+        """The contractions of each branch of an innermost loop take turns at prefetching."""
+        if any(step.node.op in ("loop", "while") for step in body.walk()):
+            return
+        own = streams(body)
+        for block in (body, *(inner for step in body.walk() for inner in step.blocks)):
+            nests = [
+                n for n in self.fusion.nests if n.block is block and n.summed is not None and n.summed.op == "contract"
+            ]
+            self.nests.streams.update((nest, own[k :: len(nests)]) for k, nest in enumerate(reversed(nests)))
+
     def control(self, step: Step) -> list[Value | Storage]:
         node, slots, (first, *others) = step.node, self.fusion.slots[step], step.blocks
         for slot in filter(None, slots):
@@ -217,6 +229,7 @@ class _Emitter:
                     start, lambda x: self.block(first, mixed(x))[0], lambda x: self.block(others[0], mixed(x))
                 )
             )
+        self.share_streams(first)
         return mixed(self.f.count(head[0], head[1], 1, start, lambda i, x: self.block(first, [i, *mixed(x)])))
 
 
