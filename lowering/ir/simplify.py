@@ -114,6 +114,8 @@ def _index_arithmetic(node: Node) -> Node | None:
             for a, b in (node.args, node.args[::-1]):
                 if a.op == "span" and not b.rank:
                     return build.span(a.args[0] + b, a.shape[0])
+                if a.op == "view" and a.args[0].op == "span" and not b.rank:
+                    return build.view(a.args[0] + b, a.attrs["dims"])
         case "lt" | "le" | "minimum" | "maximum":
             a, b = node.args
             low, high = (linear(a) - linear(b)).bounds

@@ -62,4 +62,4 @@ def fuse_loads(program: Program, *_: object) -> Program:
 
 def fuse_chunks(program: Program, *_: object) -> Program:
     """Through reductions, contractions and loops too, for the chunks of a fold."""
-    return prune(_Chunks().program(program))
+    return prune(_Chunks().program(fuse_loads(program)))

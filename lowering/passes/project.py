@@ -18,6 +18,7 @@ from lowering.analysis.boxes import Boxes
 from lowering.analysis.predicates import assuming
 from lowering.analysis.ranges import Solver
 from lowering.ir import build, control
+from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program, Region, constant
 from lowering.ir.rewrite import Rewriter, inline, substitute
 from lowering.ir.types import BOOL
@@ -70,6 +71,8 @@ class _Sweep:
 
     def block(self, body: Region, is_whole: bool) -> Step:
         def step(number: Node, *carried: Node) -> Sequence[Node]:
+            if is_whole and upper(number) >= upper(self.whole) > 0:
+                number = build.minimum(number, upper(self.whole) - 1)  # the same number, but provably within bounds
             start, size = chunk_of(number, self.step, self.length)
             return self.projector.inline(body, [start, build.index(self.step) if is_whole else size, *carried])
 

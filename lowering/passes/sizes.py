@@ -95,8 +95,9 @@ class _Statement:
         )
 
     def is_masked(self, loop: Node) -> bool:
-        """A tall tile wastes work at the edges of a mask that leaves each row few blocks: more than one bound does."""
-        return any(node.op in ("and", "or") and len(varying(node.shape)) > 1 for node in candidates(loop.regions[0]))
+        """Whether a mask bounds each row on both sides. It leaves few blocks, at whose edges a tall tile wastes work."""
+        pairs = [node.args for node in candidates(loop.regions[0]) if node.op in ("and", "or")]
+        return any(all(len(varying(arg.shape)) > 1 for arg in pair) for pair in pairs)
 
     def size(self, length: Dim) -> int:
         return self.work.elements((length,), self.steps)

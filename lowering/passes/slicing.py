@@ -172,6 +172,7 @@ def gather(x: Node, picks: Sequence[Node], rank: int, valid: Node | None = None)
         if not node.rank:
             return node
         picks = [build.index(0) if length == 1 else pick for pick, length in zip(picks, node.shape)]
+        picks = [pick.args[0] if pick.op == "broadcast" else pick for pick in picks]
         key = (node, valid, *picks)
         if key not in memo:
             if len(memo) > _GATHER_BUDGET:
@@ -187,7 +188,7 @@ def gather(x: Node, picks: Sequence[Node], rank: int, valid: Node | None = None)
             return build.emit(node.op, *(at(arg, picks, valid) for arg in args), **node.attrs)
         match node.op:
             case "span":
-                return _shifted(picks[0], args[0])
+                return picks[0] + args[0]
             case "broadcast":
                 return at(args[0], picks, valid)
             case "view":
@@ -232,12 +233,6 @@ def unflattened(picks: Sequence[Node], new: Shape, old: Shape) -> list[Node]:
         found.append(flat % old[axis] if varying(old[:axis]) else flat)
         flat = flat // old[axis]
     return found[::-1]
-
-
-def _shifted(index: Node, offset: Node) -> Node:
-    if index.op == "view" and index.args[0].op == "span":
-        return build.view(index.args[0] + offset, index.attrs["dims"])
-    return index + offset
 
 
 def _within(take: Node, indices: Sequence[Node]) -> Node:

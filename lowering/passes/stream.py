@@ -24,9 +24,9 @@ from lowering.targets import Target
 class _Streamer(Rewriter):
     def __init__(self, target: Target, program: Program) -> None:
         super().__init__()
-        self.chunks = {
-            node.regions[0].params[1] for node in postorder(program.body.roots) if node.op in ("fold", "sweep")
-        }
+        loops = [node for node in postorder(program.body.roots) if node.op in ("fold", "sweep")]
+        self.chunks = {node.regions[0].params[1] for node in loops}
+        self.starts = {node.regions[0].params[0] for node in loops if node.attrs.get("role") not in ("tile", "sum")}
         self.target, self.changed = target, False
 
     def is_long(self, length: Dim, limit: int, operands: Sequence[Node]) -> bool:
@@ -48,8 +48,14 @@ class _Streamer(Rewriter):
                 if self.is_long(x.shape[axis], limit, node.args):
                     return self.fold(node, x.shape[axis], [axis], node.attrs["combine"])
         if node.op == "contract":
+            # Within a fold, one operand is packed once for all chunks, and a long sum costs nothing more.
+            limit = (
+                min(self.target.longest_sum, 2 * self.target.square)
+                if node.free.isdisjoint(self.starts)
+                else self.target.longest_sum
+            )
             for label in summed_labels(node):
-                if self.is_long(length := label_sizes(node)[label], self.target.longest_sum, node.args):
+                if self.is_long(length := label_sizes(node)[label], limit, node.args):
                     return self.fold(node, length, [own.index(label) for own in labels(node)[:2]] * 2, "add")
         return super().visit(node)
 

@@ -50,7 +50,8 @@ class Nests:
                 values = piece(ORIGIN, side, values)
             return piece(Position(None, whole), shape[dim] - whole, values) if whole < shape[dim] else values
 
-        return enter(0, {}, {}, list(carried))
+        with self.reader.nested():
+            return enter(0, {}, {}, list(carried))
 
     def points(
         self, rank: int, starts: dict[int, Position], lengths: dict[int, int], lane: int | None, lanes: int

@@ -35,15 +35,16 @@ def streams(body: Block) -> list[Stream]:
         offset = offset_of(node)
         axes = {axis: atom.shape[axis] for atom in offset.terms for axis in varying(atom.shape)}
         inner, size = contiguous_axis(node, len(shape)), node.attrs["buffer"].dtype.bytes
-        is_known = all(atom is counter or atom.free.isdisjoint(body.region.bound) for atom in offset.terms)
+        moving = [atom for atom in offset.terms if not atom.free.isdisjoint(body.region.bound)]
+        is_counted = len(moving) == 1 and counter in (moving[0].args if moving[0].op == "minimum" else moving)
         outer = [(axes[axis], step_along(offset, axis)) for axis in axes if axis != inner]
-        if inner is None or counter not in offset.terms or not is_known or len(outer) != 1 or outer[0][1] is None:
+        if inner is None or not is_counted or len(outer) != 1 or outer[0][1] is None:
             continue
         (rows, stride), run = outer[0], axes[inner]
         assert isinstance(rows, int) and isinstance(run, int) and stride is not None
         rows, run = (1, rows * run) if stride == run else (rows, run)
         found[node.attrs["buffer"], offset.node()] = Stream(
-            node, offset.terms[counter], rows, -(-run * size // _LINE), stride * size
+            node, offset.terms[moving[0]], rows, -(-run * size // _LINE), stride * size
         )
     return list(found.values())
 
