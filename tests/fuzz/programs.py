@@ -7,12 +7,16 @@ Floats stay of order 1, and only those that no arithmetic has rounded are compar
 never decides a branch, and all back ends must agree closely.
 """
 
+import math
 import random
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 FLOAT, EXACT, INT, BOOL = "float", "exact", "int", "bool"
 LENGTHS = (1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 19, 33)
+LONG = (64, 70, 129, 300, 1100)
+"""Lengths past the tiles that the compiler chooses by itself."""
+MAX_ELEMENTS = 40_000
 RAGGED = "R"
 """The one axis whose length is known only at run time. Its arrays have the length N."""
 MASKS = ("{a} >= {b}", "{a} < {b} + 2", "abs({a} - {b}) < 3", "{a} // 4 == {b} // 4", "({a} - {b}) % 3 == 1")
@@ -42,6 +46,8 @@ class Program:
         self.seed, self.pruned, self.paths = seed, pruned, []
         rng = self.rng(())
         self.sizes = {dim: rng.choice(LENGTHS) for dim in "MNK"} | {"B": rng.randint(1, 3), 1: 1}
+        if rng.random() < 0.3:
+            self.sizes[rng.choice("MN")] = rng.choice(LONG)
         self.differentiable = rng.random() < 0.4
         self.integer = rng.choice(["i32"] * 4 + ["i8", "i16", "u8", "u16", "u32", "i64"])
         self.options = {name: rng.choice([1, 2, 3, 4, 8, 16]) for name in ("tile", "chunk") if rng.random() < 0.6}
@@ -98,9 +104,19 @@ class Program:
     def domain(self, dim):
         return "ragged" if dim == RAGGED else f"I.domain(0, {self.sizes[dim]})"
 
+    def size(self, dim):
+        if dim not in self.sizes and dim != RAGGED:
+            return self.size(next(scope.axis for scope in self.scopes if scope.chunk == dim))
+        return self.sizes["N" if dim == RAGGED else dim]
+
+    def another(self, shape, rng):
+        """An axis to add to a shape, without making it huge."""
+        room = MAX_ELEMENTS / math.prod(map(self.size, shape))
+        return rng.choice([dim for dim in self.dims if self.size(dim) <= room] or [min(self.dims, key=self.size)])
+
     def declare(self, role, dtype, shape):
         name = self.fresh("x" if role == "In" else "out")
-        sizes = [self.sizes["N" if dim == RAGGED else dim] for dim in ("B",) * len(self.batch) + shape]
+        sizes = [self.size(dim) for dim in ("B",) * len(self.batch) + shape]
         self.parameters.append((name, role, dtype, tuple(sizes)))
         return name, self.batch + ["ragged" if dim == RAGGED else ":" for dim in shape]
 
@@ -154,7 +170,9 @@ class Program:
     def store(self, path, depth):
         rng = self.rng(path)
         kind = FLOAT if self.differentiable else rng.choice([FLOAT] * 4 + [INT, INT, BOOL])
-        shape = tuple(rng.choices(self.dims, k=rng.choice([0, 1, 1, 2, 2, 2, 3])))
+        shape = ()
+        for _ in range(rng.choice([0, 1, 1, 2, 2, 2, 3])):
+            shape += (self.another(shape, rng),)
         how = rng.choice(["plain"] * 4 + ["guarded", "updated", "scattered", "rows"])
         how = how if self.kept((*path, "store")) and (kind != BOOL or how == "guarded") else "plain"
         stored = self.dtype(kind).replace("i64", "i32")
@@ -169,7 +187,7 @@ class Program:
             with self.block(f"if {self.value(BOOL, (), (*path, 1), 1)}:"):
                 self.emit(f"{whole} = {value()}")
         elif how == "scattered" and shape and shape[0] != RAGGED:
-            source = rng.choice(self.dims)
+            source = self.another(shape[1:], rng)
             places = self.value(INT, (source,), (*path, 1), 1)
             key[len(self.batch)] = f"I.cast({places}, I.index) % {self.sizes[shape[0]]}"
             where = items(part.replace(":", "slice(None)") for part in key)
@@ -200,10 +218,11 @@ class Growth:
     }
 
     def __init__(self, program, kind, shape, path, depth):
+        self.size = program.size
         self.p, self.kind, self.shape, self.path, self.depth = program, kind, shape, path, depth
         self.rng, self.children = program.rng((*path, "grow")), 0
         self.axis = self.rng.choice([k for k, dim in enumerate(shape) if dim in program.dims] or [None])
-        self.dim, self.place = self.rng.choice(program.dims), self.rng.randint(0, len(shape))
+        self.dim, self.place = program.another(shape, self.rng), self.rng.randint(0, len(shape))
         self.longer = (*shape[: self.place], self.dim, *shape[self.place :])
 
     def sub(self, kind=None, shape=None, shallower=0):
@@ -218,9 +237,6 @@ class Growth:
 
     def pick(self, *forms, **operands):
         return self.rng.choice(forms).format(**operands)
-
-    def size(self, dim):
-        return self.p.sizes["N" if dim == RAGGED else dim]
 
     def function(self):
         forms = "I.tanh({a})", "I.sin({a})", "I.sigmoid({a})", "I.erf({a})", "-{a}", "I.exp(-{a} * {a})", "abs({a})"
