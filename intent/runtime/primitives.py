@@ -61,7 +61,9 @@ def _lower_kernel(platform: str, context: Any, *operands: Any, call: Call, split
     # Inside `shard_map`, a back end's loops would otherwise have to mark each carried value as varying.
     context = context.replace(avals_in=[x.update(manual_axis_type=ManualAxisType()) for x in context.avals_in])
     with jax.enable_x64(True):
-        return mlir.lower_fun(dispatch.executable(call.plan(platform)), multiple_results=True)(context, *operands)
+        return mlir.lower_fun(dispatch.executable(call.plan(platform), platform), multiple_results=True)(
+            context, *operands
+        )
 
 
 def _leading(arrays: Sequence[Any], dims: Sequence[int | None]) -> tuple[int, list[Any]]:

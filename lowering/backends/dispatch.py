@@ -79,7 +79,13 @@ def _run(plan: Program, *arrays: Any) -> list[Any]:
         return backend(str(plan.settings["backend"])).run(plan, arrays)
 
 
-def executable(plan: Program) -> Callable[..., list[Any]]:
+def executable(plan: Program, platform: str) -> Callable[..., list[Any]]:
+    name, platform = plan.settings["backend"], _PLATFORMS.get(platform, platform)
+    if name in ("gpu", "tpu") and name != platform and not plan.settings.get("interpret"):
+        raise IntentError(
+            f"{plan.name}: the {name} back end needs a {str(name).upper()}, but JAX is compiling for '{platform}'; "
+            "pass interpret=True to run the kernel in Pallas's interpreter"
+        )
     return functools.partial(_run, plan)
 
 

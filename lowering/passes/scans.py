@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lowering.ir import build, control
-from lowering.ir.nodes import Node, Program, Region, constant, postorder
+from lowering.ir.nodes import Node, Program, Region, constant, inputs, postorder
 from lowering.ir.rewrite import Rewriter, Substitution
 from lowering.ir.shapes import access_shape, varying
 from lowering.passes.prune import prune
@@ -57,7 +57,9 @@ class _Sinker(Rewriter):
         sunk: set[Node] = set()
         if len(stores) == len(region.effects):
             scans = [
-                node for node in postorder(stores) if node.op == "sweep" and not node.effect and node not in self.memo
+                node
+                for node in postorder(stores, inputs)
+                if node.op == "sweep" and not node.effect and node not in self.memo
             ]
             for scan in scans[-1:]:
                 alone = [store for store in stores if written.count(store.attrs["buffer"]) == 1]

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from lowering import targets
 from lowering.analysis.schedule import stages
+from lowering.backends.native.dots import packed
 from lowering.backends.native.launcher import launch
 from lowering.backends.native.stage import Code, generate
 from lowering.errors import Unsupported
@@ -49,7 +50,7 @@ def code(plan: Program) -> list[tuple[int, Code]]:
     if plan not in _generated:
         cpu = _processor(plan.settings["target"])
         own = _Indexed().program(plan) if any(node.op == "reshape" for node in postorder(plan.body.roots)) else plan
-        _generated[plan] = [(math.prod(stage.grid), generate(stage, cpu)) for stage in stages(own)]
+        _generated[plan] = [(math.prod(stage.grid), generate(stage, cpu)) for stage in stages(packed(own, cpu))]
     return _generated[plan]
 
 

@@ -368,7 +368,7 @@ def _cost(node: Node) -> float:
     if node.op == "load":
         regular = contiguous_axis(node, node.rank) is not None
         return (0 if is_plain(node) else 1 if regular else 16) + (node.dtype.bits < 32)
-    return OPS[node.op].cost if node.kind is Kind.ELEMENTWISE else 2 if node.op == "take" else 0
+    return OPS[node.op].cost if node.kind is Kind.ELEMENTWISE or node.op == "words" else 2 * (node.op == "take")
 
 
 def _writes_vectors(nest: Nest) -> bool:

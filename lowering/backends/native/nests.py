@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from lowering.backends.native import arithmetic
+from lowering.backends.native import arithmetic, dots
 from lowering.backends.native.fusion import Nest, summed_operands
 from lowering.backends.native.lanes import register_block, sides, width
 from lowering.backends.native.llvm import Value, constant, register_element
@@ -124,13 +124,18 @@ class Nests:
         outer = [(d, 1) for d in range(nest.outer_rank) if d not in kept and shape[d] != 1]
         summed = sorted((d for d in range(nest.outer_rank, len(shape)) if shape[d] != 1), key=lambda d: d == lane)
         is_horizontal = lane is not None and lane >= nest.outer_rank
+        packed = node.attrs.get("packed")
         joined = None if is_horizontal else _joined_sum(nest, node)
 
         def step(total: Value, point: Point) -> Value:
-            values = [self.widened(reader.read(x, point.seen_by(x, dims)), x.dtype, dtype) for x, dims in operands]
+            values = [reader.read(x, point.seen_by(x, dims)) for x, dims in operands]
+            if not packed:
+                values = [self.widened(value, x.dtype, dtype) for value, (x, _) in zip(values, operands)]
             values = [reader.splat(value, lanes) for value in values]
             if is_horizontal and (tail := reader.tail(point)) is not None:
-                values = [self.f.select(tail, value, unit) for value in values]
+                values = [self.f.select(tail, x, constant(0, "i32", lanes) if packed else unit) for x in values]
+            if packed:
+                return dots.accumulate(self.f, self.cpu, packed, total, *values)
             if node.op == "reduce":
                 return self.combine(op, dtype, total, values[0])
             if dtype.is_float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
@@ -27,7 +28,7 @@ from lowering.ir.linear import Linear, coordinate_axis, linear
 from lowering.ir.nodes import Node
 from lowering.ir.nodes import constant as number_of
 from lowering.ir.shapes import access
-from lowering.ir.types import I32, I64, INDEX, Buffer, DType
+from lowering.ir.types import I16, I32, I64, INDEX, Buffer, DType
 from lowering.targets import Cpu
 
 
@@ -175,7 +176,25 @@ class Reader:
                 )
             case "load" | "take":
                 return self.load(node, point)
+            case "words":
+                return self.words(args[0], node.attrs["axis"], point)
         return self.elementwise(node, [self.read(arg, point) for arg in args])
+
+    def words(self, x: Node, axis: int, point: Point) -> Value:
+        """Neighbours along an axis, side by side in 32 bits."""
+        f, count, (counter, offset) = self.f, 4 // x.dtype.bytes, point.index[axis]
+        first = Position(counter and self.op("mul", counter, count), offset * count)
+
+        def bits(place: Point, step: int) -> Value:
+            index = (*place.index[:axis], first.plus(step), *place.index[axis + 1 :])
+            value = self.splat(self.read(x, place._replace(index=index)), place.lanes)
+            return arithmetic.apply(f, self.cpu, "bitcast", [value], x.dtype, I16) if x.dtype.is_float else value
+
+        if point.lane == axis:
+            run = bits(Point(point.index, axis, point.lanes * count, point.live * count), 0)
+            return f.op(f"bitcast {run} to {type_of('i32', point.lanes)}", "i32", point.lanes)
+        parts = [f.binary("shl", f.convert("zext", bits(point, k), "i32"), k * x.dtype.bits) for k in range(count)]
+        return functools.reduce(functools.partial(f.binary, "or"), parts)
 
     def elementwise(self, node: Node, values: Sequence[Value]) -> Value:
         indices = [own for own in (node, *node.args) if own.dtype is INDEX]

@@ -1,0 +1,122 @@
+"""The code generator, on every vector width that this machine can run, and cross-compiled for the rest."""
+
+import re
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import intent
+import intent.language as I
+from examples.attention import attention
+from lowering.backends.native import backend, dots, engine
+from lowering.targets import CPUS
+
+RUNNABLE = ["cpu", *(name for name, cpu in CPUS.items() if engine.runs_here(cpu))]
+
+
+def normal(*shapes, dtype=np.float32):
+    generator = np.random.default_rng(0)
+    return [generator.standard_normal(shape).astype(dtype) for shape in shapes]
+
+
+@intent.kernel
+def product(
+    a: I.In["T", ("M", "K")], b: I.In["T", ("K", "N")], c: I.In["T", ("N", "K")], out: I.Out[I.f32, (2, "M", "N")]
+):
+    out[0] = I.cast(I.matmul(a, b), I.f32)
+    out[1] = I.cast(I.matmul(a, c, transpose_rhs=True), I.f32)
+
+
+def product_operands(dtype, M=37, K=72, N=50):
+    generator = np.random.default_rng(1)
+    return [generator.integers(-128, 128, shape).astype(dtype) for shape in ((M, K), (K, N), (N, K))]
+
+
+def check_product(kernel, arrays):
+    a, b, c = (x.astype(np.float64) for x in arrays)
+    np.testing.assert_array_equal(kernel(*arrays), np.stack([a @ b, a @ c.T]))
+
+
+def assembly(plan, target):
+    return "".join(engine.assembly(code.text, CPUS[target]) for _, code in backend.code(plan.program))
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float16, 3e-3), (jnp.bfloat16, 2e-2)])
+def test_a_masked_fold_is_right_at_every_width(target, dtype, tolerance):
+    arrays = normal((1, 2, 83, 20), (1, 2, 150, 20), (1, 2, 150, 35), dtype=dtype)
+    found = attention.options(backend="native", target=target)(*arrays, 0.3, True)
+    expected = attention.options(backend="reference")(*arrays, 0.3, True)
+    np.testing.assert_allclose(np.float32(found), np.float32(expected), atol=tolerance)
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("dtype", [np.int8, jnp.bfloat16, np.float32])
+def test_products_of_small_integers_are_exact(target, dtype):
+    check_product(product.options(backend="native", target=target), product_operands(dtype))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, jnp.bfloat16])
+def test_packed_operands_are_right_without_the_instruction(dtype, monkeypatch):
+    monkeypatch.setattr(dots, "is_available", lambda cpu, kind: True)
+    monkeypatch.setattr(dots, "_instruction", lambda cpu, kind, lanes: None)
+    kernel, arrays = product.options(backend="native"), product_operands(dtype, 21, 40, 19)
+    assert "i32" in backend.code(kernel.lower(*arrays).program)[0][1].text
+    check_product(kernel, arrays)
+
+
+@pytest.mark.parametrize(("dtype", "instruction"), [(np.int8, "vpdpbusd"), (jnp.bfloat16, "vdpbf16ps")])
+def test_narrow_products_use_the_dot_instructions(dtype, instruction):
+    plan = product.options(target="avx512-bf16").lower(*product_operands(dtype))
+    assert instruction in assembly(plan, "avx512-bf16")
+
+
+@pytest.mark.parametrize(
+    ("target", "pattern"), [("neon", r"fmla\s+v\d+\.4s"), ("avx2", r"vfmadd\w+ps.*ymm"), ("avx512", r"vfmadd\w+ps.*zmm")]
+)
+def test_cross_compiled_code_is_vector_code(target, pattern):
+    plan = attention.options(target=target).lower(*normal(*[(1, 1, 200, 64)] * 3, dtype=np.float16), 0.1, True)
+    assert len(re.findall(pattern, assembly(plan, target))) > 48
+
+
+def test_accesses_out_of_bounds_touch_nothing():
+    @intent.kernel
+    def shifted(x: I.In[I.f32, ("N",)], by: I.i32, read: I.Out[I.f32, ("N",)], written: I.Out[I.f32, ("N",)]):
+        places = I.indices(I.domain(0, x.shape[0])) + by
+        read[:] = x[places]
+        written[places] = x[:]
+
+    (x,) = normal((50,))
+    for by in (-(2**31), -49, -3, 7, 50, 2**31 - 1):
+        read, written = shifted.options(backend="native")(x, by)
+        places = np.arange(50) + by
+        inside, expected = (places >= 0) & (places < 50), np.zeros(50, np.float32)
+        expected[places[inside]] = x[inside]
+        np.testing.assert_array_equal(read, np.where(inside, x[places % 50], np.nan))
+        np.testing.assert_array_equal(written, expected)
+
+
+def test_calls_from_several_threads_agree():
+    arrays, results = normal(*[(1, 3, 130, 16)] * 3), {}
+
+    def work(thread):
+        results[thread] = [np.asarray(attention(*arrays, 0.1 * (1 + thread % 2), True)) for _ in range(10)]
+
+    threads = [threading.Thread(target=work, args=(k,)) for k in range(6)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for thread in range(6):
+        for found in results[thread]:
+            np.testing.assert_array_equal(found, results[thread % 2][0])
+
+
+def test_scratch_does_not_grow_with_the_lengths():
+    def scratch(N):
+        return attention.options(tile=64).lower(*[jax.ShapeDtypeStruct((1, 8, N, 64), np.float32)] * 3, 0.1, True).scratch_bytes
+
+    assert scratch(2048) == scratch(65536) < 1 << 20
