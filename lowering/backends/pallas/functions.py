@@ -1,0 +1,89 @@
+"""Elementwise ops that a kernel compiler lacks, or defines otherwise, from those that it has."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from lowering.backends.evaluator import Array
+
+
+def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+    total = jnp.full_like(x, coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
+
+
+def expm1(x: Array) -> Array:
+    series = x * _polynomial(x, [1 / math.factorial(n + 1) for n in range(9)])
+    return jnp.where(jnp.abs(x) < 0.5, series, jnp.exp(x) - 1)
+
+
+def erf(x: Array) -> Array:
+    size = jnp.where(jnp.abs(x) > 6, 6, jnp.abs(x))
+    if x.dtype == np.float64:
+        # A series of positive terms, so nothing cancels.
+        def step(n: Array, total: Array) -> Array:
+            return 1 + total * 2 * size * size / (281 - 2 * n).astype(x.dtype)
+
+        far = lax.fori_loop(np.int32(0), np.int32(140), step, jnp.ones_like(x))
+        far = jnp.where(size == 6, 1, far * size * jnp.exp(-size * size) * (2 / math.sqrt(math.pi)))
+        return jnp.where(x < 0, -far, far)
+    # Taylor's series near 0, and formula 7.1.26 of Abramowitz and Stegun beyond.
+    near = [(-1) ** n * 2 / math.sqrt(math.pi) / math.factorial(n) / (2 * n + 1) for n in range(10)]
+    t = 1 / (1 + 0.3275911 * size)
+    tail = t * _polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
+    far = 1 - tail * jnp.exp(-size * size)
+    return jnp.where(size < 1, x * _polynomial(x * x, near), jnp.where(x < 0, -far, far))
+
+
+def round_to_even(x: Array) -> Array:
+    below = jnp.floor(x)
+    is_odd = jnp.floor(below * 0.5) * 2 < below
+    return jnp.where((x - below > 0.5) | ((x - below == 0.5) & is_odd), jnp.ceil(x), below)
+
+
+def remainder(a: Array, b: Array) -> Array:
+    """Of floats, with the sign of the divisor. Exact, by long division: each step takes off a multiple of `b`."""
+    a, b = jnp.broadcast_arrays(a, b)
+    whole, fraction = np.dtype(f"int{8 * a.dtype.itemsize}"), jnp.finfo(a.dtype).nmant
+    is_defined = (jnp.abs(a) < np.inf) & (jnp.abs(b) > 0)
+    divisor = jnp.where(is_defined, jnp.abs(b), 1)
+    digits = lax.bitcast_convert_type(divisor, whole) & (1 << fraction) - 1
+
+    def is_left(rest: Array) -> Array:
+        return jnp.max(jnp.where(rest >= divisor, np.int32(1), np.int32(0))) > 0
+
+    def step(rest: Array) -> Array:
+        near = lax.bitcast_convert_type(lax.bitcast_convert_type(rest, whole) >> fraction << fraction | digits, a.dtype)
+        return jnp.where(rest >= divisor, rest - jnp.where(near > rest, near * 0.5, near), rest)
+
+    rest = lax.while_loop(is_left, step, jnp.where(is_defined, jnp.abs(a), 0))
+    rest = jnp.where(a < 0, -rest, rest)
+    return jnp.where(is_defined, jnp.where((rest < 0) & (b > 0) | (rest > 0) & (b < 0), rest + b, rest), np.nan)
+
+
+def divide(a: Array, b: Array) -> tuple[Array, Array]:
+    """Python's `divmod` of integers. A divisor of 0 gives zeros, and none traps."""
+    a, b = jnp.broadcast_arrays(a, b)
+    if a.dtype.kind == "u":
+        safe = jnp.where(b == 0, 1, b)
+        return jnp.where(b == 0, 0, lax.div(a, safe)), lax.rem(a, safe)
+    safe = jnp.where((b == 0) | (b == -1), 1, b)
+    quotient = lax.div(a, safe)
+    rest = a - quotient * safe
+    is_past = (rest != 0) & ((rest ^ safe) < 0)
+    quotient = jnp.where(b == 0, 0, jnp.where(b == -1, -a, jnp.where(is_past, quotient - 1, quotient)))
+    return quotient, jnp.where(is_past, rest + safe, rest)
+
+
+def saturate(x: Array, least: int, greatest: int, dtype: np.dtype[np.integer]) -> Array:
+    """A float as an integer between two limits, with 0 for NaN."""
+    above, below = x >= float(greatest), x <= float(least)
+    inside = jnp.where((x < float(greatest)) & (x > float(least)), x, 0).astype(dtype)
+    return jnp.where(above, dtype.type(greatest), jnp.where(below, dtype.type(least), inside))

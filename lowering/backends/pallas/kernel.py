@@ -1,0 +1,236 @@
+"""The shared evaluator inside a Pallas kernel, where nothing can be sliced or gathered and memory is a reference."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from lowering.analysis.schedule import Step
+from lowering.backends.evaluator import Array, Evaluator
+from lowering.backends.pallas.arrays import Arrays, Lengths, both, iota, repeat
+from lowering.backends.pallas.contractions import Unit, contract
+from lowering.backends.pallas.memory import Held, Memory
+from lowering.backends.pallas.places import Index, Place, conjuncts, place_of, unproved
+from lowering.ir.elementwise import neutral
+from lowering.ir.intervals import bounds, fits_32_bits
+from lowering.ir.nodes import Node, constant
+from lowering.ir.shapes import access
+from lowering.ir.table import Kind
+from lowering.ir.types import BOOL, F32, INDEX, DType
+
+FARTHEST = 1 << 30
+"""An index is held in 32 bits if its dimension is shorter than this. One that is farther out stays out of bounds."""
+
+
+def _is_wide(node: Node) -> bool:
+    return node.dtype is INDEX and not fits_32_bits(node)
+
+
+def _lengths(node: Node) -> Lengths:
+    """An empty value is held as one element that nothing reads."""
+    return tuple(max(cast(int, length), 1) for length in node.shape)
+
+
+class Kernel(Evaluator):
+    """A target supplies `arrays`, its matrix unit, and `memory`."""
+
+    def __init__(self, arrays: Arrays, unit: Unit, exact: bool) -> None:
+        super().__init__(None)
+        self.arrays, self.unit, self.exact = arrays, unit, exact
+
+    def memory(self, node: Node) -> Memory:
+        """Of a `load` or a `store`."""
+        raise NotImplementedError
+
+    def narrowed(self, node: Node, x: Array) -> Array:
+        return self.arrays.resized(x, _is_wide(node)) if node.dtype is INDEX else x
+
+    def received(self, node: Node, x: Array) -> Array:
+        return self.narrowed(node, self.arrays.unpacked(x, node.dtype))
+
+    def passed(self, node: Node) -> Array:
+        return self.arrays.packed(self.widest(node), node.dtype)
+
+    def widest(self, node: Node) -> Array:
+        return self.arrays.resized(self.value(node), True) if node.dtype is INDEX else self.value(node)
+
+    def full(self, node: Node, value: Any) -> Array:
+        return self.arrays.broadcast(self.arrays.constant(value, node.dtype, _is_wide(node)), _lengths(node))
+
+    def compute(self, node: Node) -> Array:
+        arrays, args, attrs = self.arrays, node.args, node.attrs
+        if node.op == "store":
+            return self.store(node)
+        if 0 in node.shape:
+            return self.full(node, 0)
+        match node.op:
+            case "const":
+                return self.full(node, attrs["value"])
+            case "result":
+                return self.received(node, self.values[args[0]][attrs["index"]])
+            case "load" | "take":
+                return self.load(node)
+            case "put":
+                return self.put(node)
+            case "reduce" | "contract" if 0 in args[0].shape:
+                return self.full(node, neutral(attrs.get("combine", "add"), node.dtype))
+            case "contract":
+                return contract(arrays, node, (self.value(args[0]), self.value(args[1])), self.unit, self.exact)
+            case "span":
+                parts = (self.narrowed(node, x) for x in (self.value(args[0]), iota(_lengths(node), 0)))
+                return arrays.apply("add", INDEX, *parts)
+            case "view":
+                return self.narrowed(node, arrays.view(self.value(args[0]), attrs["dims"]))
+            case "broadcast":
+                return self.narrowed(node, arrays.broadcast(self.value(args[0]), attrs["shape"]))
+            case "reshape":
+                return self.narrowed(node, self.reshape(node))
+        return self.reduction(node) if node.kind is Kind.REDUCE else self.narrowed(node, self.elementwise(node))
+
+    def reshape(self, node: Node) -> Array:
+        return self.arrays.reshape(self.value(node.args[0]), _lengths(node))
+
+    def reduction(self, node: Node) -> Array:
+        arrays, attrs = self.arrays, node.attrs
+        dtype = F32 if node.dtype.is_float and node.dtype.bits == 16 else node.dtype
+        x = arrays.cast(self.value(node.args[0]), node.dtype, dtype, _is_wide(node) or _is_wide(node.args[0]))
+        if node.op == "cumulate":
+            x = arrays.cumulate(x, attrs["combine"], attrs["axis"], attrs["reverse"], dtype)
+        else:
+            kept = [k for k in range(len(x.shape)) if k not in attrs["axes"]]
+            x = arrays.view(arrays.reduce(x, attrs["combine"], attrs["axes"], dtype), kept)
+        return arrays.cast(x, dtype, node.dtype, _is_wide(node))
+
+    def elementwise(self, node: Node) -> Array:
+        arrays, args, dtype = self.arrays, node.args, node.args[-1].dtype
+        if node.op == "select" and self.is_cleared(node):
+            return self.value(args[1])
+        wide = any(map(_is_wide, (node, *args)))
+        values = [arrays.resized(self.value(arg), wide) if arg.dtype is INDEX else self.value(arg) for arg in args]
+        divisor = constant(args[-1]) if dtype.is_integer and node.op in ("floordiv", "mod") else None
+        match node.op:
+            case "cast":
+                return arrays.cast(values[0], dtype, node.dtype, _is_wide(node))
+            case "bitcast":
+                return arrays.bitcast(values[0], dtype, node.dtype)
+            case "select":
+                return arrays.where(*values)
+            case "stop_gradient" | "ordinary" | "hint":
+                return values[0]
+            case "extent":
+                return self.clipped(values[0], 1, node.attrs["capacity"], dtype)
+            case "floordiv" | "mod" if divisor and divisor > 0 and not divisor & divisor - 1:
+                op, operand = ("shr", divisor.bit_length() - 1) if node.op == "floordiv" else ("and", divisor - 1)
+                found = arrays.apply(op, dtype, values[0], arrays.like(operand, values[0], dtype))
+                return arrays.broadcast(found, _lengths(node))
+        return arrays.apply(node.op, dtype, *values)
+
+    def is_cleared(self, select: Node) -> bool:
+        """Whether it zeroes only what a masked load has. The load can then go straight to the matrix unit."""
+        mask, x, fill = select.args
+        is_zero = repr(constant(fill)) in ("0", "0.0")
+        return x.op == "load" and is_zero and x.shape == select.shape and conjuncts(mask) <= conjuncts(x.args[0])
+
+    def clipped(self, x: Array, low: int, high: int, dtype: DType = INDEX) -> Array:
+        for op, limit in (("maximum", low), ("minimum", high)):
+            x = self.arrays.apply(op, dtype, x, self.arrays.like(limit, x, dtype))
+        return x
+
+    def place(self, node: Node) -> Place:
+        def held(index: Index, length: int) -> Index:
+            base, (low, high) = self.value(index.base), bounds(index.base)
+            if length >= FARTHEST // 2:
+                return dataclasses.replace(index, base=self.arrays.resized(base, True))
+            if max(-low, high) > FARTHEST:
+                base = self.clipped(base, -FARTHEST, FARTHEST)
+            return dataclasses.replace(index, base=self.arrays.resized(base, False))
+
+        static = place_of(node)
+        return dataclasses.replace(static, indices=tuple(map(held, static.indices, static.lengths)))
+
+    def masks(self, node: Node, place: Place) -> tuple[Array | None, Array | None]:
+        """Where an access is valid, and where it is in bounds."""
+        tests = []
+        for dim, below, above in unproved(node):
+            index = place.indices[dim].array(place.shape)
+            tests += [index >= 0] * below + [index < place.lengths[dim]] * above
+        valid = access(node)[0]
+        return None if constant(valid) is True else self.value(valid), functools.reduce(both, tests, None)
+
+    def held(self, x: Node) -> Held:
+        """A view is left undone, since it may move an axis to where the target would rather not have it."""
+        if x.op == "view":
+            return Held(self.arrays, x.dtype, self.value(x.args[0]), x.attrs["dims"])
+        return Held(self.arrays, x.dtype, self.value(x), range(x.rank))
+
+    def load(self, node: Node) -> Array:
+        arrays, place = self.arrays, self.place(node)
+        valid, inside = self.masks(node, place)
+        if 0 in place.lengths:
+            found, inside = self.full(node, 0), jnp.zeros((), bool)
+        else:
+            memory = self.memory(node) if node.op == "load" else self.held(node.args[0])
+            found = self.narrowed(node, memory.read(place, both(valid, inside)))
+        if inside is None or not node.dtype.is_float:
+            return found
+        return arrays.where(inside if valid is None else inside | ~valid, found, arrays.constant(math.nan, node.dtype))
+
+    def store(self, node: Node) -> None:
+        place, combine = self.place(node), node.attrs["combine"]
+        if 0 not in place.shape + place.lengths:
+            live = both(*self.masks(node, place))
+            self.memory(node).write(place, self.widest(node.args[0]), live, None if combine == "ordered" else combine)
+
+    def put(self, node: Node) -> Array:
+        place, held = self.place(node), self.held(node.args[0])
+        if 0 in place.shape:
+            return self.arrays.view(held.x, held.dims)
+        live = both(*self.masks(node, place))
+        return self.arrays.view(held.write(place, self.widest(node.args[1]), live, "add", held.x), held.dims)
+
+    def control(self, step: Step) -> list[Array]:
+        node, (first, *others) = step.node, step.blocks
+        self.hoist(step)
+        if node.op == "if":
+            return list(
+                lax.cond(self.value(node.args[0]), lambda: self.run(first, ()), lambda: self.run(others[0], ()))
+            )
+        if node.op == "loop":
+            return self.loop(step, list(map(self.passed, node.args[2:])))
+
+        # The test is carried, since the condition of a loop in a kernel may not touch memory.
+        def tested(values: Sequence[Array]) -> list[Array]:
+            return [*self.run(first, values), *values]
+
+        start = tested(list(map(self.passed, node.args)))
+        return lax.while_loop(
+            lambda state: self.arrays.unpacked(state[0], BOOL),
+            lambda state: tested(self.run(others[0], state[1:])),
+            start,
+        )[1:]
+
+    def counted(self, loop: Node) -> tuple[Array, Array, Callable[[Array], Array]]:
+        """A range of 32-bit numbers, and the loop's counter for each."""
+        arrays, (begin, end) = self.arrays, loop.args[:2]
+        if not _is_wide(begin) and not _is_wide(end):
+            return self.value(begin), self.value(end), lambda k: k
+        first = self.widest(begin)
+        count = self.clipped(arrays.apply("sub", INDEX, self.widest(end), first), 0, (1 << 31) - 1)
+        return (
+            jnp.zeros((), np.int32),
+            arrays.resized(count, False),
+            lambda k: arrays.apply("add", INDEX, first, arrays.resized(k, True)),
+        )
+
+    def loop(self, step: Step, initial: list[Array]) -> list[Array]:
+        begin, end, counter = self.counted(step.node)
+        if constant(step.node.args[1] - step.node.args[0]) == 1:
+            return self.run(step.blocks[0], [counter(begin), *initial])
+        return list(repeat(begin, end, lambda k, values: self.run(step.blocks[0], [counter(k), *values]), initial))

@@ -1,0 +1,127 @@
+"""What the two back ends share around their kernels: the buffers between stages, the settings and the notes."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from lowering import devices
+from lowering.analysis.schedule import Stage, stages
+from lowering.backends.evaluator import Array
+from lowering.backends.pallas.contractions import Unit, describe
+from lowering.errors import Source, Unsupported
+from lowering.ir.nodes import Node, Program, Region, buffers, postorder
+from lowering.ir.shapes import access_shape
+from lowering.ir.types import Buffer
+from lowering.options import Options
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A stage that has something to do."""
+
+    name: str
+    stage: Stage
+    read: tuple[Buffer, ...]
+    """The buffers that it only reads."""
+    written: tuple[Buffer, ...]
+    filled: frozenset[Buffer]
+    """Every element of these is written exactly once."""
+    interpret: bool
+    exact: bool
+
+    @property
+    def body(self) -> Region:
+        return Region((), self.stage.body.effects, ())
+
+    @property
+    def nodes(self) -> list[Node]:
+        return list(postorder(self.stage.body.roots))
+
+
+def launches(plan: Program) -> list[Launch]:
+    owners = Counter(buffer.name for buffer in plan.outputs + plan.temporaries)
+    names = [name for name in str(plan.settings.get("filled", "")).split() if owners[name] == 1]
+    interpret, exact = bool(plan.settings.get("interpret")), plan.settings.get("precision") == "highest"
+    found: list[Launch] = []
+    for stage in stages(plan):
+        stores = [node for node in postorder(stage.body.roots) if node.op == "store" and 0 not in access_shape(node)]
+        written = tuple(dict.fromkeys(node.attrs["buffer"] for node in stores if node.attrs["buffer"].size))
+        homes = dict.fromkeys(buffer.home for buffer in buffers(stage.body.roots, "load") if buffer.size)
+        if written and all(stage.grid):
+            name = re.sub(r"[^0-9A-Za-z]", "_", f"intent_{plan.name}_{len(found)}")
+            read = tuple(buffer for buffer in homes if buffer not in written)
+            filled = frozenset(buffer for buffer in written if buffer.name in names)
+            found.append(Launch(name, stage, read, written, filled, interpret, exact))
+    return found
+
+
+def run(
+    plan: Program, arrays: Sequence[Array], call: Callable[[Launch, Mapping[Buffer, Array]], Sequence[Array]]
+) -> list[Array]:
+    """`call` is given the contents of a stage's buffers, but for those that it fills."""
+    contents = dict(zip(plan.inputs, map(jnp.asarray, arrays)))
+
+    def current(buffer: Buffer) -> Array:
+        if buffer not in contents:
+            contents[buffer] = (
+                contents[buffer.initial] if buffer.initial else jnp.zeros(buffer.shape, buffer.dtype.numpy)
+            )
+        return contents[buffer]
+
+    for launch in launches(plan):
+        needed = [buffer for buffer in launch.read + launch.written if buffer not in launch.filled]
+        contents.update(zip(launch.written, call(launch, {buffer: current(buffer) for buffer in needed})))
+    return list(map(current, plan.outputs))
+
+
+def device_name(device: str, options: Options) -> str:
+    """A bare platform stands for the device that is present, if there is one."""
+    is_present = options.target is None and device == jax.default_backend()
+    return devices.named(device, jax.devices()[0].device_kind) if is_present else device
+
+
+def source_of(nodes: Iterable[Node]) -> Source | None:
+    """The line of the first of the nodes, or of their operands, that has one."""
+    nodes = list(nodes)
+    return next((node.source for node in (*nodes, *reversed(list(postorder(nodes)))) if node.source), None)
+
+
+def size(count: int) -> str:
+    return f"{count / (1 << 20):.1f} MiB" if count >= 1 << 20 else f"{-(-count // 1024)} KiB"
+
+
+def with_options(plan: Program, options: Options) -> Program:
+    settings = {**plan.settings, "precision": "highest" if options.precision == "highest" else "default"}
+    return dataclasses.replace(plan, settings=settings | ({"interpret": True} if options.interpret else {}))
+
+
+def finished(
+    plan: Program,
+    options: Options,
+    unit: Unit,
+    notes: Sequence[str],
+    serial: Sequence[Node],
+    excess: Unsupported | None,
+) -> Program:
+    """The plan with its notes. `serial` are the accesses that became loops; `excess` says what does not fit."""
+    if excess is not None and not options.interpret:
+        raise excess
+    looped = "has no parallel form on this target, so it runs as a loop"
+    if serial and options.backend is None:
+        raise Unsupported(f"this {serial[0].op} {looped}, and XLA is faster", source_of(serial[:1]))
+    found = launches(plan)
+    contractions = [node for launch in found for node in launch.nodes if node.op == "contract"]
+    added = [
+        *(describe(node, unit, found[0].exact) for node in contractions),
+        *(f"the {node.op} at {source_of([node]) or 'an unknown line'} {looped}" for node in serial),
+        *notes,
+        *([f"only the interpreter can run this plan: {excess.message}"] if excess else ()),
+    ]
+    return dataclasses.replace(plan, notes=tuple(dict.fromkeys((*plan.notes, *added))))

@@ -1,0 +1,129 @@
+"""The TPU back end: tiles on the grid, and folds as loops that copy in only the blocks that they visit.
+
+The largest blocks whose estimated VMEM fits the device are chosen. `mosaic` generates the code.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import cast
+
+from lowering.analysis.schedule import Block, place
+from lowering.backends.evaluator import Array
+from lowering.backends.pallas import mosaic, stages
+from lowering.backends.pallas.arrays import Lengths
+from lowering.backends.pallas.footprint import peak
+from lowering.backends.pallas.kernel import FARTHEST
+from lowering.backends.pallas.memory import value_obstacles
+from lowering.backends.pallas.places import place_of
+from lowering.backends.pallas.stages import Launch, launches, size, source_of
+from lowering.backends.pallas.windows import LANES, tiled_bytes
+from lowering.devices import TPUS, Tpu
+from lowering.errors import IntentError, Unsupported
+from lowering.ir.intervals import fits_32_bits
+from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.types import F64, I64, INDEX, U64
+from lowering.options import Options
+from lowering.passes.pipeline import lower
+from lowering.targets import Target
+
+_BLOCKS = ((512, 512, 512, 1 << 19), (256, 256, 256, 1 << 17), (128, 128, 128, 1 << 15))
+"""Rows, chunk, square and elements, from the fastest to the smallest."""
+_LARGEST_VALUE = 16 << 20
+"""Mosaic unrolls every op over the registers that its operands fill, and a larger one takes minutes to compile."""
+
+
+def _value_bytes(node: Node) -> int:
+    if not node.types or node.regions or not node.rank:
+        return 0
+    return tiled_bytes(cast(Lengths, node.shape)) * (2 if node.dtype is INDEX and not fits_32_bits(node) else 1)
+
+
+def _window_bytes(block: Block, storage: mosaic.Storage, doubled: Sequence[Node] = ()) -> int:
+    def window(node: Node) -> int:
+        layout = storage.layouts[node]
+        return tiled_bytes(layout.window_shape(place_of(node)), layout.dtype.itemsize)
+
+    own = sum(window(step.node) * (1 + (step.node in doubled)) for step in block.steps if step.node in storage.layouts)
+    inner = [
+        _window_bytes(part, storage, storage.prefetched(part) if step.node.op == "loop" else ())
+        for step in block.steps
+        for part in step.blocks
+    ]
+    return own + max(inner, default=0)
+
+
+def _vmem(launch: Launch) -> int:
+    """An estimate: the windows, and the values with as much again for what the compiler keeps beside them."""
+    block = place(launch.body, frozenset(launch.stage.coordinates))
+    return _window_bytes(block, mosaic.Storage(launch)) + 2 * peak(block, _value_bytes)
+
+
+def _device(plan: Program) -> Tpu:
+    name = str(plan.settings.get("target", "tpu"))
+    if name not in TPUS:
+        raise IntentError(f"the tpu back end has no target '{name}'; there are: {', '.join(TPUS)}")
+    return TPUS[name]
+
+
+def _check_types(program: Program) -> None:
+    nodes = list(postorder(program.body.roots))
+    for buffer in program.inputs + program.outputs:
+        uses = [node for node in nodes if node.attrs.get("buffer") is buffer]
+        if buffer.dtype in (I64, U64, F64):
+            raise Unsupported(f"a TPU has no 64-bit types, but '{buffer.name}' holds {buffer.dtype}", source_of(uses))
+        if max(buffer.shape, default=0) >= FARTHEST // 2:
+            raise Unsupported(f"a dimension of '{buffer.name}' is too long for a TPU's addresses", source_of(uses))
+    if wide := [node for node in nodes if node.types and node.dtype in (I64, U64, F64) and node.op != "const"]:
+        raise Unsupported(f"a TPU has no 64-bit types, but this value is {wide[0].dtype}", source_of(wide))
+
+
+def _excess(plan: Program, needs: Sequence[int]) -> Unsupported | None:
+    limit = _device(plan).vmem
+    for launch, need in zip(launches(plan), needs):
+        largest = max(launch.nodes, key=_value_bytes)
+        if need > limit or _value_bytes(largest) > _LARGEST_VALUE:
+            problem = f"{size(need)} of VMEM, and the TPU has {size(limit)}" if need > limit else "too much code"
+            return Unsupported(f"blocks of shape {list(largest.shape)} need {problem}", source_of([largest]))
+    return None
+
+
+def _serial(launch: Launch) -> list[Node]:
+    storage = mosaic.Storage(launch)
+
+    def is_serial(node: Node) -> bool:
+        if node.op in ("take", "put"):
+            return any(True for _ in value_obstacles(place_of(node)))
+        if node.op == "reshape":
+            return not mosaic.is_plain_reshape(node)
+        return node.op in ("load", "store") and not storage.is_direct(node)
+
+    return list(filter(is_serial, launch.nodes))
+
+
+def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
+    _check_types(program)
+    name = stages.device_name(device, options)
+    for rows, chunk, square, elements in _BLOCKS:
+        target = Target("tpu", name, 1, rows, chunk, square, elements, 2048, 1 << 14, alignment=LANES)
+        lowered = stages.with_options(lower(program, target, options), options)
+        needs = list(map(_vmem, launches(lowered)))
+        excess = _excess(lowered, needs)
+        if excess is None or (options.tile and options.chunk):
+            break
+    if after is not None:
+        return lower(program, target, options, after)
+    _check_types(lowered)
+    notes = [f"kernel {k + 1}: an estimated {size(need)} of VMEM" for k, need in enumerate(needs)]
+    serial = [node for launch in launches(lowered) for node in _serial(launch)]
+    return stages.finished(lowered, options, mosaic.UNIT, notes, serial, excess)
+
+
+def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
+    _check_types(plan)
+    return stages.run(plan, arrays, functools.partial(mosaic.call, vmem=_device(plan).vmem))
+
+
+def scratch_bytes(plan: Program) -> int:
+    return max(map(_vmem, launches(plan)), default=0)

@@ -1,0 +1,243 @@
+"""Everything that is particular to Pallas on Triton: its arithmetic, its masked accesses and its launch."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+
+from lowering.analysis.schedule import Stage, place
+from lowering.backends.evaluator import Array
+from lowering.backends.pallas import functions
+from lowering.backends.pallas.arrays import Arrays, iota
+from lowering.backends.pallas.contractions import Unit
+from lowering.backends.pallas.kernel import Kernel
+from lowering.backends.pallas.memory import Memory
+from lowering.backends.pallas.places import Place
+from lowering.backends.pallas.stages import Launch
+from lowering.ir.nodes import Node, postorder
+from lowering.ir.table import OPS
+from lowering.ir.types import BF16, BOOL, F16, F32, INDEX, Buffer, DType
+
+UNIT = Unit(halves=(BF16, F16), rounded_f32="tf32", merges_axes=True, products=1 << 13)
+SHORTEST_SIDE = 16
+"""Of a matrix on the tensor cores."""
+MOST_ELEMENTS = 1 << 20
+"""Of any value."""
+
+
+def _is_nan(x: Array) -> Array:
+    return ~(x == x)
+
+
+def _extreme(pick: Any, a: Array, b: Array) -> Array:
+    """Triton's own maximum and minimum drop a NaN."""
+    return jnp.where(_is_nan(a) | _is_nan(b), a + b, pick(a, b))
+
+
+_OF_FLOATS: dict[str, Any] = {
+    "maximum": functools.partial(_extreme, jnp.maximum),
+    "minimum": functools.partial(_extreme, jnp.minimum),
+    "mod": functions.remainder,
+    "erf": functions.erf,
+    "round": functions.round_to_even,
+}
+_OF_INTEGERS: dict[str, Any] = {
+    "floordiv": lambda a, b: functions.divide(a, b)[0],
+    "mod": lambda a, b: functions.divide(a, b)[1],
+    "abs": lambda a: jnp.where(a < 0, -a, a),
+}
+
+
+class _Arrays(Arrays):
+    """Every dtype is held as itself."""
+
+    def constant(self, value: Any, dtype: DType, wide: bool = False) -> Array:
+        return jnp.full((), dtype.convert(value), np.int32 if dtype is INDEX and not wide else dtype.numpy)
+
+    def is_wide(self, x: Array) -> bool:
+        return bool(x.dtype == np.int64)
+
+    def resized(self, index: Array, wide: bool) -> Array:
+        return index.astype(np.int64 if wide else np.int32)
+
+    def rounded(self, x: Array, dtype: DType) -> Array:
+        if self.interpret and dtype is BF16 and x.dtype == np.float32:
+            x = lax.reduce_precision(x, 8, 7)  # XLA, which runs the interpreter, may drop a round trip through bf16
+        return x.astype(dtype.numpy)
+
+    def cast(self, x: Array, source: DType, target: DType, wide: bool = True) -> Array:
+        if source is target:
+            return self.resized(x, wide) if target is INDEX else x
+        x = x.astype(np.float32) if source.is_float and source.bits == 16 else x
+        if target is BOOL:
+            return ~(x == 0)
+        if source.is_float and target.is_integer:
+            x = functions.saturate(x, *target.limits, target.numpy)
+        return self.resized(x, wide) if target is INDEX else self.rounded(x, target)
+
+    def bitcast(self, x: Array, source: DType, target: DType) -> Array:
+        return lax.bitcast_convert_type(x.astype(source.numpy), target.numpy)
+
+    def apply(self, op: str, dtype: DType, *args: Array) -> Array:
+        if dtype.is_float and dtype.bits == 16:
+            found = self.apply(op, F32, *(x.astype(np.float32) for x in args))
+            return found if found.dtype == bool else self.rounded(found, dtype)
+        array = OPS[op].array
+        assert array is not None
+        return (_OF_FLOATS if dtype.is_float else _OF_INTEGERS).get(op, functools.partial(array, jnp))(*args)
+
+    def total(self, x: Array, combine: str, axis: int, dtype: DType) -> Array:
+        if combine == "add":
+            wide = np.float32 if dtype.is_float and dtype.bits == 16 else x.dtype
+            return jnp.sum(x.astype(wide), axis, wide, keepdims=True).astype(x.dtype)
+        if not dtype.is_float:
+            return (jnp.max if combine == "maximum" else jnp.min)(x, axis, keepdims=True)
+        wide = x.astype(np.promote_types(x.dtype, np.float32))
+        # A sum of magnitudes is NaN just where an element is, and costs one addition an element.
+        witness = jnp.sum(jnp.abs(wide), axis, keepdims=True)
+        found = (jnp.max if combine == "maximum" else jnp.min)(wide, axis, keepdims=True)
+        return jnp.where(_is_nan(witness), witness, found).astype(x.dtype)
+
+    def exchanged(self, x: Array, axis: int, distance: int) -> Array:
+        """Element k is the one at `k ^ distance`: the sum of that pair's bits, less its own."""
+        bits = lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))
+        inner = distance * math.prod(x.shape[axis + 1 :])
+        pairs = bits.reshape(-1, 2, inner)
+        other = jnp.sum(pairs, 1, pairs.dtype, keepdims=True) - pairs
+        return lax.bitcast_convert_type(other.reshape(x.shape), x.dtype)
+
+    def cumulate(self, x: Array, combine: str, axis: int, reverse: bool, dtype: DType) -> Array:
+        if combine == "add" and not reverse and x.shape[axis] > 1:
+            return lax.cumsum(x, axis)
+        running = whole = x
+        for level in range(x.shape[axis].bit_length() - 1):
+            other, is_first = self.exchanged(whole, axis, 1 << level), iota(x.shape, axis) & 1 << level == 0
+            running = jnp.where(is_first if reverse else ~is_first, self.apply(combine, dtype, running, other), running)
+            whole = self.apply(combine, dtype, whole, other)
+        return running
+
+    def grown(self, x: Array, axis: int) -> Array:
+        """A matrix with zeros after a side that is too short."""
+        copies = SHORTEST_SIDE // x.shape[axis]
+        if copies < 2:
+            return x
+        apart = (*x.shape[:axis], copies, *x.shape[axis:])
+        padded = jnp.where(iota(apart, axis) == 0, jnp.expand_dims(x, axis), jnp.zeros((), x.dtype))
+        return padded.reshape([SHORTEST_SIDE if k == axis else n for k, n in enumerate(x.shape)])
+
+    def dot(self, a: Array, b: Array, axes: tuple[int, int], operands: DType, exact: bool) -> Array:
+        lengths = a.shape[1 - axes[0]], b.shape[1 - axes[1]]
+        a, b = (self.grown(self.grown(self.rounded(x, operands), 0), 1) for x in (a, b))
+        if self.interpret:  # a CPU has no such product for every type
+            a, b = a.astype(np.float32), b.astype(np.float32)
+        precision = lax.Precision.HIGHEST if exact and operands is F32 else lax.Precision.DEFAULT
+        found = lax.dot_general(a, b, (((axes[0],), (axes[1],)), ((), ())), precision, np.float32)
+        for axis, length in enumerate(lengths):
+            if length < SHORTEST_SIDE:
+                apart = found.reshape(*found.shape[:axis], -1, length, *found.shape[axis + 1 :])
+                found = self.pick(apart, axis, np.int32(0)).squeeze(axis)
+        return found
+
+
+class _Global(Memory):
+    """A buffer in device memory, flattened. Triton finds the contiguous runs of an address and coalesces them."""
+
+    def __init__(self, arrays: Arrays, buffer: Buffer, ref: Any, is_ordered: bool) -> None:
+        super().__init__(arrays, buffer.dtype)
+        self.buffer, self.ref, self.is_ordered = buffer, ref, is_ordered
+
+    def obstacles(self, place: Place, combine: str | None) -> Iterator[int]:
+        return place.colliding() if combine else iter(())
+
+    def address(self, place: Place) -> Array:
+        wide = np.int32 if self.buffer.size < 1 << 31 else np.int64
+        total = jnp.zeros((), wide)
+        for index, stride in zip(place.indices, self.buffer.strides):
+            if index.multiple or index.steps:
+                total = total + index.array(place.shape).astype(wide) * stride
+        return jnp.broadcast_to(total, place.shape)
+
+    def get(self, place: Place, live: Array | None) -> Array:
+        at = self.ref.at[self.address(place)]
+        if live is None:
+            return triton.load(at)
+        return triton.load(at, mask=jnp.broadcast_to(live, place.shape), other=self.zero())
+
+    def barrier(self) -> None:
+        """The threads of one program see each other's stores only across one."""
+        if self.is_ordered and not self.arrays.interpret:
+            triton.debug_barrier()
+
+    def set(self, place: Place, value: Array, live: Array | None, combine: str | None, state: Any) -> None:
+        if combine is not None:
+            value = self.arrays.apply(combine, self.dtype, self.get(place, live), value)
+        address, mask = self.address(place), None if live is None else jnp.broadcast_to(live, place.shape)
+        if mask is not None and self.arrays.interpret:
+            # The interpreter writes masked elements back, so they must not share an address with live ones.
+            address = jnp.where(mask, address, self.buffer.size) if place.shape else address
+        self.barrier()
+        triton.store(self.ref.at[address], jnp.broadcast_to(value, place.shape), mask=mask)
+        self.barrier()
+
+
+class _Kernel(Kernel):
+    def __init__(self, launch: Launch, refs: Mapping[Buffer, Any]) -> None:
+        super().__init__(_Arrays(launch.interpret), UNIT, launch.exact)
+        self.refs, self.ordered = refs, _ordered(launch)
+
+    def memory(self, node: Node) -> Memory:
+        buffer = node.attrs["buffer"].home
+        return _Global(self.arrays, buffer, self.refs[buffer], buffer in self.ordered)
+
+
+def _ordered(launch: Launch) -> set[Buffer]:
+    """The buffers in which one program may touch an element twice."""
+    body = launch.stage.body
+    touches = [node for node in postorder(body.roots) if node.op in ("load", "store") and node.effect]
+    counts = Counter(node.attrs["buffer"] for node in touches)
+    return {
+        node.attrs["buffer"]
+        for node in touches
+        if node.attrs["buffer"] not in launch.filled
+        and (counts[node.attrs["buffer"]] > 1 or node.attrs.get("combine") or node not in body.effects)
+    }
+
+
+def _coordinates(stage: Stage) -> list[Array]:
+    """Only the first axis of a launch may be long, so the grid is flattened."""
+    found, left = [], pl.program_id(0)
+    for length in reversed(stage.grid[1:]):
+        found.append(lax.rem(left, np.int32(length)))
+        left = lax.div(left, np.int32(length))
+    return [left, *reversed(found)]
+
+
+def call(launch: Launch, contents: Mapping[Buffer, Array], warps: int, stages: int) -> Sequence[Array]:
+    """Run one stage, and give the buffers that it writes."""
+    given = [buffer for buffer in launch.read + launch.written if buffer in contents]
+
+    def body(*refs: Any) -> None:
+        kernel = _Kernel(launch, dict(zip((*given, *launch.written), refs)))
+        kernel.values.update(zip(launch.stage.coordinates, _coordinates(launch.stage)))
+        kernel.run(place(launch.body, frozenset(launch.stage.coordinates)), ())
+
+    results = pl.pallas_call(
+        body,
+        [jax.ShapeDtypeStruct((buffer.size,), buffer.dtype.numpy) for buffer in launch.written],
+        grid=(math.prod(launch.stage.grid),),
+        input_output_aliases={given.index(b): k for k, b in enumerate(launch.written) if b in contents},
+        compiler_params=triton.CompilerParams(num_warps=warps, num_stages=stages),
+        interpret=launch.interpret,
+        name=launch.name,
+    )(*(contents[buffer].reshape(-1) for buffer in given))
+    return [x.reshape(buffer.shape) for x, buffer in zip(results, launch.written)]
