@@ -89,6 +89,14 @@ def _is_marked(node: Node) -> bool:
     return bool(node.attrs.get("blocks")) or "chunks" in node.attrs
 
 
+def _first_loop(node: Node) -> Node | None:
+    """The loop with `chunks` whose fold this one continues. The loops of two folds may stand in any order."""
+    if "chunks" in node.attrs:
+        return node
+    earlier = (x.args[0] for x in control.initial(node) if x.op == "result" and node.op == "loop" and _is_marked(node))
+    return next((_first_loop(loop) for loop in earlier if loop.op == "loop" and _is_marked(loop)), None)
+
+
 def _tally(counts: Counter[str]) -> Blocks:
     return Blocks(counts["all"] - counts["full"] - counts["mixed"], counts["full"], counts["mixed"])
 
@@ -195,13 +203,12 @@ class _BlockWalk(_Walk):
 
     def loop(self, step: Step, points: Points, begin: Array, trips: Array) -> None:
         node, attrs = step.node, step.node.attrs
-        if "chunks" in attrs:
-            self.current = None
         if attrs.get("chunks") is not None:
             self.counts["all"] += attrs["chunks"] * int(points.weight.sum())
             if node not in self.folds:
                 self.folds[node] = Fold(self.axes[node], attrs["chunks"])
-            self.current = self.folds[node]
+        if (first := _first_loop(node)) is not None:
+            self.current = self.folds.get(first)
         if attrs.get("blocks") in KINDS:
             self.count(attrs["blocks"], points, begin, trips)
         outer = self.tested
@@ -231,7 +238,8 @@ class _CountingRun(Interpreter):
 
     def control(self, node: Node, args: list[Array]) -> list[Array]:
         self.counts["all"] += node.attrs.get("chunks") or 0
-        self.fixed = node.attrs["chunks"] is not None if "chunks" in node.attrs else self.fixed
+        if (first := _first_loop(node)) is not None:
+            self.fixed = first.attrs["chunks"] is not None
         blocks = "grid" if node.attrs.get("grid") else node.attrs.get("blocks")
         self.kinds.update(zip(node.regions, blocks if isinstance(blocks, tuple) else [blocks]))
         return super().control(node, args)

@@ -17,7 +17,7 @@ from lowering.analysis.schedule import stages
 from lowering.errors import IntentError
 from lowering.ir import control
 from lowering.ir.intervals import bounds, lower
-from lowering.ir.nodes import Node, Program, Region, buffers, postorder
+from lowering.ir.nodes import Node, Program, Region, buffers, constant, postorder
 from lowering.ir.shapes import access, access_shape, indexed_shape, label_sizes, require
 from lowering.ir.table import OPS, Kind
 from lowering.ir.types import INDEX, Buffer, DType, Shape, Type
@@ -237,6 +237,19 @@ def _check_grids(plan: Program) -> set[Node]:
     return loops
 
 
+def _check_lowered(node: Node) -> None:
+    """Forms that the passes always remove, so that no back end handles them."""
+    require(node.op not in ("fold", "sweep", "print"), f"a plan has no {node.op}")
+    if node.op == "contract":
+        require(all(constant(live) is True for live in node.args[2:]), "a plan's contractions have no live masks")
+    if node.op == "extent":
+        require(node.args[0].dtype is INDEX, "extent takes an index")
+    if not node.regions and node.op not in ("broadcast", "param", "result"):
+        shapes = [value.shape for value in (node, *node.args) if value.types]
+        is_empty = any(0 in shape for shape in shapes) or ("buffer" in node.attrs and not node.attrs["buffer"].size)
+        require(not is_empty, f"a plan has no {node.op} of nothing: an operand or a buffer has the length 0")
+
+
 def verify_plan(plan: Program, trusted: bool = False) -> None:
     """`verify`, and the form and sizes of a plan. Unless the plan is `trusted`, intervals must prove each `inside`."""
     verify(plan)
@@ -245,7 +258,7 @@ def verify_plan(plan: Program, trusted: bool = False) -> None:
         _check_finished(plan)
         for node in postorder(plan.body.roots):
             with _blaming(node):
-                require(node.op not in ("fold", "sweep", "print"), f"a plan has no {node.op}")
+                _check_lowered(node)
                 require(node in grids or not node.attrs.get("grid"), "a grid loop must be all that its stage does")
                 for type in node.types:
                     require(all(isinstance(length, int) for length in type.shape), "a plan has no runtime lengths")

@@ -37,6 +37,8 @@ from lowering.text.verifier import verify, verify_plan
         ("t1 * scale[]", "max(broadcast(1.0, [99999999, 99999999]), axes=(0, 1))", r"more than 2\*\*48 elements"),
         ("t1 * scale[]", "(" * 500 + "t1" + ")" * 500, "nests too deeply"),
         ("t1 * scale[]", "f32(sum(span(0, tile), axes=(0,)))", "a plan has no runtime lengths"),
+        ("t1 * scale[]", "sum(x[0 :+ 0, :], axes=(0,))[None, :]", "no span of nothing"),
+        ("rows, columns,", "rows, columns, left_live=rows < 1.0,", "have no live masks"),
         ("% 2)", "% 3, inside=true)", "a text cannot promise inside"),
         ("rows: f32[2, 4]", "rows: f32[2, 5]", r"15:5: 'rows' is declared f32\[2, 5\], but its value is f32\[2, 4\]"),
         ("x[tile * 2 :+ 2, :]", "x[tile * 2 :+ 2]", "1 indices for 'x', of rank 2"),

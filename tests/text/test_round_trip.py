@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from text.programs import PLAN, PLAN_INPUTS, calls
+from tools.monoids import attend
 
 import intent
 from lowering.backends import reference
@@ -36,6 +37,13 @@ def test_a_plan_survives_its_text(name, backend):
     args = args[: len(plan.program.inputs)]
     found, expected = (x if isinstance(x, tuple) else [x] for x in (parsed(*args), plan(*args)))
     assert same_bits(found, expected)
+
+
+@pytest.mark.parametrize(("rows", "keys", "width"), [(0, 3, 2), (3, 0, 2), (3, 3, 0), (1, 1, 1)])
+def test_a_plan_for_the_least_sizes_is_read_back(rows, keys, width):
+    q, k = (np.ones((1, length, width), np.float32) for length in (rows, keys))
+    plan = attend.lower(q, k, k, 1.0)
+    assert (intent.parse_plan(str(plan))(q, k, k, 1.0) == np.full(q.shape, float(keys > 0))).all()
 
 
 def test_a_written_plan_means_what_it_says():

@@ -71,6 +71,21 @@ def test_the_census_counts_what_a_run_visits(plan, expected, batch, monkeypatch)
     assert count_flops(plan, [X, ENDS]) == 16 * (expected.full + expected.mixed)
 
 
+def test_a_fold_of_runtime_length_among_the_loops_of_another():
+    loops = [
+        ("first", "square", 'range(0, tile, blocks="full", chunks=6)'),
+        ("other", "square", 'range(0, twice[batch, tile], blocks="full", chunks=None)'),
+        ("total", "first", 'range(tile, tile + 1, blocks="mixed")'),
+    ]
+    body = "".join(
+        f"      {name} = for chunk in {head}:\n{STEP.replace('= square', '= ' + x)}" for name, x, head in loops
+    )
+    plan = parse(HEAD + body + TAIL.replace("total", "first + other + total"))
+    found = take_census(plan, [X, ENDS])
+    assert found.blocks == count_by_running(plan, [X, ENDS]) == Blocks(42, 18 + 38, 12)
+    assert blockmap.text(found.folds).splitlines()[2] == "# + . . . ."
+
+
 def test_control_that_reads_a_carried_value_is_counted_by_running():
     plan = tested("sum(total, axes=(0, 1)) < 10.0")
     assert take_census(plan, [2 * X, ENDS]).blocks == Blocks(48, 0, 24)
