@@ -45,7 +45,8 @@ def with_gradients(function, *arrays):
         outputs, pull_back = jax.vjp(function, *arrays)
         return outputs, pull_back(_cotangents(outputs))
 
-    return jax.jit(run)(*arrays)
+    # At these sizes, compiling takes all the time.
+    return jax.jit(run, compiler_options={"xla_backend_optimization_level": 0})(*arrays)
 
 
 def assert_same_function(function, formula, *arrays, tolerance=5e-5):

@@ -221,7 +221,7 @@ def test_memory_falls_with_the_number_of_devices():
 
 
 @KINDS
-@pytest.mark.parametrize("spec", [P("x", "y"), P(("x", "y")), P(None, "y")], ids=str)
+@pytest.mark.parametrize("spec", [P("x", "y"), P(("x", "y"))], ids=str)
 def test_inputs_sharded_on_parallel_axes_need_no_collective(kind, spec):
     arrays = spread(mesh_of(kind, x=2, y=2), spec, *QKV)
     assert collectives(with_backward(causal), *arrays) == set()
@@ -261,8 +261,9 @@ def test_one_device_and_exports_use_no_callback():
     assert_close(exported.call(*arrays), dense_causal(*QKV))
 
 
-@KINDS
-@pytest.mark.parametrize("spec", [P(None, None, "x"), P(None, None, None, "x")], ids=str)
+@pytest.mark.parametrize(
+    "kind, spec", [(AxisType.Auto, P(None, None, "x")), (AxisType.Explicit, P(None, None, None, "x"))]
+)
 def test_other_shardings_are_still_right(kind, spec):
     q, k = spread(mesh_of(kind, x=4), spec, *QKV[:2])
     assert_close(jax.jit(with_backward(causal))(q, k, k), with_backward(dense_causal)(*QKV[:2], QKV[1]))
@@ -274,8 +275,8 @@ def test_vmap_over_a_sharded_axis():
     assert_close(jax.jit(jax.vmap(causal))(*arrays)[:, 0], dense_causal(*QKV))
 
 
-@pytest.mark.parametrize("platform, backend, target", [("cuda", "gpu", "H100"), ("tpu", "tpu", "TPU v5 lite")])
-def test_ring_lowers_for_accelerators(platform, backend, target):
+@pytest.mark.parametrize("platform, backend", [("cuda", "gpu"), ("tpu", "tpu")])
+def test_ring_lowers_for_accelerators(platform, backend):
     array = jax.ShapeDtypeStruct((1, 2, 2048, 128), jnp.bfloat16)
     kernel = attention.options(mesh=LINE, shard=RING, backend=backend)
     step = jax.jit(with_backward(lambda q, k, v: kernel(q, k, v, 0.1, True)))

@@ -15,6 +15,7 @@ def start(devices, *arguments):
     direct = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     # XLA's pool must have a thread for each device that waits in a collective, and some to spare.
     environment = {**direct, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "PJRT_NPROC": "8"}
+    environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen([sys.executable, "-m", *arguments], cwd=HERE.parents[1], env=environment, **pipes)
 
