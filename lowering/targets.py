@@ -101,6 +101,8 @@ class Target:
     """Whether every length in a block must be one."""
     fuses_reductions: bool = False
     """Whether the operand of a reduction costs no memory."""
+    small_branches: bool = False
+    """Whether a kernel pays for its largest branch, however rarely that runs."""
     shares_accumulators: bool = True
     """Whether one worker may add into the same memory again and again. If not, work is repeated to avoid it."""
 

@@ -18,9 +18,10 @@ from lowering.analysis.schedule import certain
 from lowering.ir import build
 from lowering.ir.nodes import Node, Program, Region, constant
 from lowering.ir.rewrite import Rewriter, Substitution
-from lowering.ir.shapes import labels, varying
+from lowering.ir.shapes import label_sizes, labels, summed_labels, varying
 from lowering.ir.types import BOOL
 from lowering.options import Options
+from lowering.passes.slicing import gather
 from lowering.targets import Target
 
 
@@ -68,6 +69,20 @@ def _term_by_term(node: Node) -> Node:
     a, b, a_live, b_live = (_relabelled(x, names, order) for x, names in zip(node.args, own * 2))
     terms = build.select(a_live & b_live, build.cast(a, node.dtype) * build.cast(b, node.dtype), 0)
     return build.reduce(terms, "add", range(len(order) - len(out)))
+
+
+def _in_a_loop(node: Node) -> Node:
+    """One term at a time, each computed afresh from its loads, so that little is held."""
+    (*own, out), sizes = labels(node), label_sizes(node)
+
+    def add(summed: Sequence[str], known: dict[str, Node], total: Node) -> Sequence[Node]:
+        if summed:
+            return build.loop(0, sizes[summed[0]], [total], lambda k, x: add(summed[1:], {**known, summed[0]: k}, x))
+        picks = known | {label: build.coordinate(node.shape, k) for k, label in enumerate(out)}
+        a, b, a_live, b_live = (gather(x, [picks[k] for k in names], node.rank) for x, names in zip(node.args, own * 2))
+        return [total + build.select(a_live & b_live, build.cast(a, node.dtype) * build.cast(b, node.dtype), 0)]
+
+    return add(summed_labels(node), {}, build.full(node.type, 0))[0]
 
 
 def _by_counting(node: Node) -> Node:
@@ -146,4 +161,5 @@ class _Unmasked(Rewriter):
 def strong_zero(program: Program, target: Target, options: Options) -> Program:
     if "strong_zero" in options.disabled:
         return _Unmasked().program(program)
-    return _Tests(_term_by_term if target.fuses_reductions else _by_counting).program(_Selects().program(program))
+    careful = _in_a_loop if target.small_branches else _term_by_term if target.fuses_reductions else _by_counting
+    return _Tests(careful).program(_Selects().program(program))

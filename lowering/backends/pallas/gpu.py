@@ -153,7 +153,7 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
     for rows, chunk, square, elements in _BLOCKS:
         target = Target(
             "gpu", name, gpu.cores, rows, chunk, square, elements, longest_sum=256, longest_row=1 << 12,
-            alignment=triton.SHORTEST_SIDE, powers_of_two=True, shares_accumulators=False,
+            alignment=triton.SHORTEST_SIDE, powers_of_two=True, small_branches=True, shares_accumulators=False,
         )  # fmt: skip
         lowered = stages.with_options(lower(program, target, options), options)
         found = resources(lowered)
