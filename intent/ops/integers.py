@@ -27,8 +27,9 @@ def _per_channel(name: str, value: Any, x: I.Tensor, axis: int) -> I.Tensor:
 
 
 def _levels(x: I.Tensor, scale: I.Tensor, zero_point: Any, axis: int) -> I.Tensor:
-    """A true division, not a product with the reciprocal, so that ties fall alike everywhere."""
-    steps = I.round(widened(x) / _per_channel("scale", scale, x, axis))
+    # XLA replaces division by a broadcast value with a product, which rounds ties differently. This divisor varies.
+    x = widened(x)
+    steps = I.round(x / I.select(I.isnan(x), x, _per_channel("scale", scale, x, axis)))
     return steps + _per_channel("zero_point", zero_point, x, axis)
 
 

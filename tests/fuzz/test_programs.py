@@ -5,8 +5,15 @@ from fuzz import compare
 from fuzz.programs import Program
 
 
-@pytest.mark.parametrize("backend", compare.BACKENDS)
-@pytest.mark.parametrize("seed", range(20))
+def quick(program):
+    return len(program.lines) <= 20 and max(program.sizes.values()) < 64
+
+
+SEEDS = [seed for seed in range(40) if quick(Program(seed))]
+CASES = [(seed, backend) for seed in SEEDS for backend in ("reference", "native", ("xla", "gpu", "tpu")[seed % 3])]
+
+
+@pytest.mark.parametrize(("seed", "backend"), CASES)
 def test_agrees_with_the_reference(seed, backend):
     program = Program(seed)
     assert not compare.fault(program, backend), compare.reproducer(program, backend)

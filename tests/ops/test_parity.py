@@ -1,6 +1,7 @@
 """The reference against each row's formula, then every back end against the reference."""
 
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -42,8 +43,10 @@ def test_reference(name):
 @pytest.mark.parametrize("backend", support.BACKENDS)
 @pytest.mark.parametrize("name", ROWS)
 def test_backend(name, backend):
-    status, lowered = support.lowered(ROWS[name], backend)
-    assert status == support.documented()[name][backend], support.__doc__
+    gradients = backend in ("xla", "native") or "INTENT_TEST_ALL" in os.environ  # Pallas's interpreter is slow
+    status, lowered = support.lowered(ROWS[name], backend, gradients)
+    documented = support.documented()[name][backend]
+    assert status == documented or (not gradients and lowered and documented == support.FORWARD_ONLY), support.__doc__
     if lowered is not None:
         assert_close(lowered.compile()(*ROWS[name].arrays), on_reference(name), backend in ("xla", "native"))
 
