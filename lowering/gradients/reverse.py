@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from lowering.analysis.frames import Additive, additive, payload_at
+from lowering.analysis.invariance import is_invariant
 from lowering.analysis.work import Work, is_heavy
 from lowering.gradients import rules
 from lowering.gradients.activity import Activity
-from lowering.gradients.invariance import is_invariant
 from lowering.gradients.loops import as_loop, states
 from lowering.gradients.memory import Cotangents
 from lowering.gradients.residuals import Primal, Residuals
@@ -198,7 +198,9 @@ class _Reverse:
         """Pull the payload's cotangents, and leave in `outer` what the frame still has to pass on."""
         summarize, final = node.regions[0], dict(enumerate(_results(node)))
         if proof.reference is not None and is_invariant(node, proof, self.consumers(home)):
-            final[proof.reference] = build.apply("stop_gradient", final[proof.reference])
+            fixed = build.apply("stop_gradient", final[proof.reference])
+            # It is fixed for this derivative only: a second one must see the saved value move.
+            self.primal.memo[fixed], final[proof.reference] = self.primal(final[proof.reference]), fixed
             outer[proof.reference] = None
         payload = [k for k in proof.payload if outer[k] is not None]
         values = substitute([summarize.results[k] for k in payload], payload_at(node, proof, final))

@@ -17,7 +17,7 @@ from lowering.ir.build import RULES, broadcast, const, emit, full
 from lowering.ir.intervals import bounds, lower
 from lowering.ir.linear import Linear, linear
 from lowering.ir.nodes import Node, constant
-from lowering.ir.shapes import access_shape, label_sizes, labels, varying
+from lowering.ir.shapes import access_shape, joint_shape, label_sizes, labels, varying
 from lowering.ir.table import OPS, Kind
 from lowering.ir.types import BOOL, INDEX
 
@@ -252,6 +252,8 @@ def _store(node: Node) -> Node | None:
     if idle or 0 in shape or not node.attrs["buffer"].size:
         return const(0, INDEX)
     indices = [_narrow(index) for index in node.args[2:]]
+    if indices != list(node.args[2:]) and joint_shape(x.shape for x in (value, valid, *indices)) == shape:
+        return build.emit("store", value, valid, *indices, **node.attrs)
     repeated = [k for k in varying(shape) if all(not index.rank or index.shape[k] == 1 for index in indices)]
     if node.attrs["combine"] != "add" or not repeated or value.dtype.bits < 32:
         return None

@@ -41,7 +41,7 @@ class _Cut:
     share: float
     """The part of the work that every piece would repeat."""
     in_order: bool
-    """Whether the axis runs along a scan."""
+    """Whether the axis runs along a scan, or along a value that a loop carries whole."""
 
     @property
     def repeats_contraction(self) -> bool:
@@ -82,8 +82,12 @@ def _cut(stores: Sequence[Node], axes: Sequence[int]) -> _Cut:
     work = Work(region.effects)
     whole = [node for node in work.nodes if start not in node.free and size not in node.free and not node.regions]
     whole = [node for node in whole if not any(own.effect for own in node.free)]
+    is_fixed = isinstance(length, int)
     in_order = any(
-        node.op in ("cumulate", "put") or (node.op == "result" and node.args[0].op != "fold") for node in slicer.blocked
+        node.op in ("cumulate", "put")
+        or (node.op == "result" and node.args[0].op != "fold")
+        or (node.op == "param" and is_fixed)
+        for node in slicer.blocked
     )
     share = sum(map(work.of, whole)) / max(work.total, 1)
     return _Cut(length, region, [node for node in whole if is_heavy(node)], share, in_order)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lowering.analysis.frames import Additive, additive, payload_at
-from lowering.gradients.invariance import is_invariant
+from lowering.analysis.invariance import is_invariant
 from lowering.ir import build
 from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.rewrite import Rewriter, inline, substitute

@@ -155,7 +155,7 @@ def _is_worthwhile(region: Region) -> bool:
     shared = sum(count for node, count in read.items() if region.params[0] not in node.free)
     arithmetic = sum(work.of(node) for node in work.nodes if node.kind in (Kind.CONTRACT, Kind.REDUCE))
     largest = max((work.elements(node.shape) for node in work.nodes if node.types and not node.regions), default=1)
-    return largest < _TINY or (shared > 0.75 * sum(read.values()) and 0 < arithmetic < _LITTLE_REUSE * shared)
+    return largest < _TINY or (2 * shared >= sum(read.values()) and 0 < arithmetic < _LITTLE_REUSE * shared)
 
 
 class _Vectorizer(Rewriter):

@@ -75,7 +75,8 @@ def test_narrow_products_use_the_dot_instructions(dtype, instruction):
 
 
 @pytest.mark.parametrize(
-    ("target", "pattern"), [("neon", r"fmla\s+v\d+\.4s"), ("avx2", r"vfmadd\w+ps.*ymm"), ("avx512", r"vfmadd\w+ps.*zmm")]
+    ("target", "pattern"),
+    [("neon", r"fmla\s+v\d+\.4s"), ("avx2", r"vfmadd\w+ps.*ymm"), ("avx512", r"vfmadd\w+ps.*zmm")],
 )
 def test_cross_compiled_code_is_vector_code(target, pattern):
     plan = attention.options(target=target).lower(*normal(*[(1, 1, 200, 64)] * 3, dtype=np.float16), 0.1, True)
@@ -117,6 +118,10 @@ def test_calls_from_several_threads_agree():
 
 def test_scratch_does_not_grow_with_the_lengths():
     def scratch(N):
-        return attention.options(tile=64).lower(*[jax.ShapeDtypeStruct((1, 8, N, 64), np.float32)] * 3, 0.1, True).scratch_bytes
+        return (
+            attention.options(tile=64)
+            .lower(*[jax.ShapeDtypeStruct((1, 8, N, 64), np.float32)] * 3, 0.1, True)
+            .scratch_bytes
+        )
 
     assert scratch(2048) == scratch(65536) < 1 << 20

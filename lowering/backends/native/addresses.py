@@ -9,6 +9,9 @@ from lowering.ir.linear import Linear, coordinate_axis, linear
 from lowering.ir.nodes import Node, constant
 from lowering.ir.shapes import access, indexed_shape, varying
 
+NEAR = 4
+"""Elements at most this far apart are moved as one wide vector and shuffled, not gathered."""
+
 
 def flattened(indices: Sequence[Node], strides: Sequence[int]) -> Linear:
     """The element's offset. A quotient and a remainder that a reshape made are joined again."""
@@ -35,8 +38,10 @@ def offset_of(node: Node) -> Linear:
 
 
 def contiguous_axis(node: Node, rank: int) -> int | None:
+    """The dimension along which an access's elements lie side by side, or nearly."""
     offset = offset_of(node)
-    return next((axis for axis in reversed(range(rank)) if step_along(offset, axis) == 1), None)
+    steps = {axis: abs(step_along(offset, axis) or 0) for axis in reversed(range(rank))}
+    return min((axis for axis, step in steps.items() if 0 < step <= NEAR), key=steps.__getitem__, default=None)
 
 
 def unproved(node: Node) -> list[tuple[Node, int]]:

@@ -10,8 +10,9 @@ import functools
 import math
 from collections.abc import Mapping
 
-from lowering.backends.native.addresses import offset_of, step_along
+from lowering.backends.native.addresses import NEAR, offset_of, step_along
 from lowering.backends.native.fusion import SCATTERED, Dims, Fusion, Nest, Tensor, summed_operands
+from lowering.ir.nodes import Node
 from lowering.ir.shapes import varying
 from lowering.targets import Cpu
 
@@ -61,6 +62,10 @@ def sides(nest: Nest, lane: int) -> tuple[int | None, int | None]:
     return longest((a - b if lane in b - a else b - a if lane in a - b else set()) or (a | b) - {lane}), lane
 
 
+def _is_near(store: Node, lane: int) -> bool:
+    return 0 < abs(step_along(offset_of(store), lane) or 0) <= NEAR
+
+
 class _Search:
     def __init__(self, fusion: Fusion, cpu: Cpu) -> None:
         self.cpu, self.nests = cpu, fusion.nests
@@ -79,7 +84,7 @@ class _Search:
         if node.op == "cumulate" and nest.out is not None and nest.out.node is node:
             return lane != node.attrs["axis"]
         if node.op == "store" and node.attrs["combine"] is not None:
-            return step_along(offset_of(node), lane) == 1
+            return _is_near(node, lane)
         return True
 
     def arithmetic(self, nest: Nest, lane: int | None) -> float:
@@ -89,7 +94,7 @@ class _Search:
         vectors = -(-shape[lane] // width(shape[lane], self.cpu))
         steps = count // shape[lane] * vectors
         total = _HORIZONTAL * math.prod(shape[: nest.outer_rank]) if lane >= nest.outer_rank else 0
-        if nest.node.op == "store" and (lane >= nest.outer_rank or step_along(offset_of(nest.node), lane) != 1):
+        if nest.node.op == "store" and (lane >= nest.outer_rank or not _is_near(nest.node, lane)):
             total += _GATHER * math.prod(shape[: nest.outer_rank])
         if nest.summed is None or nest.summed.op == "reduce":
             return total + steps * nest.cost / 2

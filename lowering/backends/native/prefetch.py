@@ -42,6 +42,7 @@ def streams(body: Block) -> list[Stream]:
             continue
         (rows, stride), run = outer[0], axes[inner]
         assert isinstance(rows, int) and isinstance(run, int) and stride is not None
+        run *= abs(step_along(offset, inner) or 1)
         rows, run = (1, rows * run) if stride == run else (rows, run)
         found[node.attrs["buffer"], offset.node()] = Stream(
             node, offset.terms[moving[0]], rows, -(-run * size // _LINE), stride * size

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from lowering.backends.native import arithmetic
-from lowering.backends.native.addresses import flattened, offset_of, step_along, unproved
+from lowering.backends.native.addresses import NEAR, flattened, offset_of, step_along, unproved
 from lowering.backends.native.llvm import (
     Function,
     Value,
@@ -19,16 +19,16 @@ from lowering.backends.native.llvm import (
     integers,
     memory_element,
     register_element,
-    suffix,
     type_of,
 )
+from lowering.backends.native.memory import SCRATCH, Memory
 from lowering.ir import build
 from lowering.ir.intervals import fits_32_bits
 from lowering.ir.linear import Linear, coordinate_axis, linear
 from lowering.ir.nodes import Node
 from lowering.ir.nodes import constant as number_of
 from lowering.ir.shapes import access
-from lowering.ir.types import I16, I32, I64, INDEX, Buffer, DType
+from lowering.ir.types import BF16, BOOL, F16, F32, I16, I32, I64, INDEX, Buffer, DType
 from lowering.targets import Cpu
 
 
@@ -92,7 +92,7 @@ def element_of(node: Node) -> str:
 
 class Reader:
     def __init__(self, f: Function, cpu: Cpu, pointers: dict[Buffer, Value]) -> None:
-        self.f, self.cpu, self.pointers, self.scratch = f, cpu, pointers, Value("%scratch", "ptr")
+        self.f, self.cpu, self.pointers = f, cpu, pointers
         self.scalars: ChainMap[Node, Value] = ChainMap()
         self.stored: ChainMap[Node, list[Storage]] = ChainMap()
         self.known: dict[Any, Any] = {}
@@ -250,7 +250,7 @@ class Reader:
         return base
 
     def origin(self, storage: Storage) -> Value:
-        return self.pointer(self.scratch, "i8", (), storage.start)
+        return self.pointer(SCRATCH, "i8", (), storage.start)
 
     def address(self, storage: Storage, point: Point) -> Value:
         return self.pointer(
@@ -265,12 +265,8 @@ class Reader:
             )
         else:
             steps = [storage.strides[point.lane] * min(k, point.live - 1) for k in range(point.lanes)]
-            bits = self.move(
-                self.pointer(where, storage.stored, ((integers(steps, "i64"), 1),), 0),
-                storage.stored,
-                point.lanes,
-                None,
-            )
+            pointers = self.pointer(where, storage.stored, ((integers(steps, "i64"), 1),), 0)
+            bits = Memory(pointers, storage.stored, point.lanes).read(self.f, None)
         return self.f.binary("icmp ne", bits, 0) if storage.element == "i1" else bits
 
     def keep(self, storage: Storage, point: Point, value: Value) -> None:
@@ -284,8 +280,8 @@ class Reader:
     def both(self, a: Value | None, b: Value | None) -> Value | None:
         return b if a is None else a if b is None else self.op("and", a, b)
 
-    def locate(self, node: Node, point: Point) -> tuple[Value, str, Value | None, Value | None, int]:
-        """An access's pointer or pointers, its element, where it is valid, where it is in bounds, and its lanes."""
+    def locate(self, node: Node, point: Point) -> tuple[Memory, Value | None, Value | None]:
+        """What an access touches, where it is valid, and where it is within bounds."""
         valid, indices = access(node)
         if "buffer" in node.attrs:
             buffer = node.attrs["buffer"].home
@@ -294,53 +290,36 @@ class Reader:
             x = node.args[0]
             indices += tuple(build.coordinate(x.shape[len(indices) :], k) for k in range(x.rank - len(indices)))
             choices = [(flattened(indices, own.strides), own) for own in self.places(x if node.op == "take" else node)]
-            offset, storage = next(
-                (c for c in choices if point.lane is not None and step_along(c[0], point.lane) == 1), choices[0]
+            offset, storage = min(
+                choices, key=lambda own: point.lane is not None and step_along(own[0], point.lane) != 1
             )
             base, element = self.origin(storage), storage.stored
         step = 0 if point.lane is None else step_along(offset, point.lane)
-        where = self.pointer(
-            base, element, *(self.terms(offset, point) if step in (0, 1) else (((self.evaluate(offset, point), 1),), 0))
-        )
+        masks_cheaply = element not in ("i8", "i16") or self.cpu.has("avx512bw")
+        if step is not None and (step in (0, 1) or (abs(step) <= NEAR and masks_cheaply)):
+            memory = Memory(
+                self.pointer(base, element, *self.terms(offset, point)), element, point.lanes if step else 1, step or 1
+            )
+        else:
+            memory = Memory(self.pointer(base, element, ((self.evaluate(offset, point), 1),), 0), element, point.lanes)
         inside = None
         for index, length in unproved(node):
             value = self.evaluate(linear(index), point, "i32" if fits_32_bits(index) and length < 1 << 31 else "i64")
             inside = self.both(inside, self.op("icmp ult", value, length))
-        return (
-            where,
-            element,
-            None if number_of(valid) is True else self.read(valid, point),
-            inside,
-            1 if step == 0 else point.lanes,
-        )
+        return memory, None if number_of(valid) is True else self.read(valid, point), inside
 
-    def move(self, where: Value, element: str, lanes: int, mask: Value | None, value: Value | None = None) -> Value:
-        """A load, or with a `value` a store. A masked lane touches no memory."""
-        f, kind = self.f, suffix(element, lanes)
-        if where.lanes == 1 and (mask is None or mask.lanes == 1):
-            # A masked access goes to the first bytes of scratch, which nothing else uses.
-            where = where if mask is None else f.select(mask, where, self.scratch)
-            if value is None:
-                return f.op(f"load {type_of(element, lanes)}, {where}, align 1", element, lanes)
-            f.line(f"store {value}, {where}, align 1")
-            return value
-        mask = self.splat(mask or constant(1, "i1"), lanes)
-        name = ("load", "store", "gather", "scatter")[(value is not None) + 2 * (where.lanes > 1)]
-        name, alignment = f"llvm.masked.{name}.{kind}.{suffix('ptr', where.lanes)}", constant(1, "i32")
-        if value is None:
-            return f.call(name, [where, alignment, mask, constant(0, element, lanes)], element, lanes)
-        return f.call(name, [value, where, alignment, mask])
+    def decoded(self, node: Node, bits: Value, dtype: DType) -> Value:
+        if "buffer" in node.attrs:
+            return arithmetic.from_memory(self.f, self.cpu, bits, dtype)
+        return self.f.binary("icmp ne", bits, 0) if dtype is BOOL else bits
 
     def load(self, node: Node, point: Point) -> Value:
-        where, element, valid, inside, lanes = self.locate(node, point)
+        memory, valid, inside = self.locate(node, point)
         mask = self.both(valid, inside)
-        if lanes == 1 and mask is not None and mask.lanes > 1:
-            lanes, where = mask.lanes, self.splat(where, mask.lanes)
-        bits = self.move(where, element, lanes, self.both(mask, self.tail(point) if lanes > 1 else None))
-        if "buffer" in node.attrs:
-            value = arithmetic.from_memory(self.f, self.cpu, bits, node.dtype)
-        else:
-            value = self.f.binary("icmp ne", bits, 0) if node.dtype.kind == "bool" else bits
+        if memory.lanes == 1 and mask is not None and mask.lanes > 1:
+            memory = Memory(self.splat(memory.where, mask.lanes), memory.element, mask.lanes)
+        bits = memory.read(self.f, self.both(mask, self.tail(point) if memory.lanes > 1 else None))
+        value = self.decoded(node, bits, node.dtype)
         for condition, fill in ((inside, math.nan if node.dtype.is_float else 0), (valid, 0)):
             if condition is not None:
                 value = self.f.select(condition, value, constant(fill, value.element, value.lanes))
@@ -350,33 +329,24 @@ class Reader:
         """A `store`, or the adding of a `put`."""
         f, source = self.f, node.args[node.op == "put"]
         dtype, combine = source.dtype, node.attrs.get("combine", "add")
-        where, element, valid, inside, lanes = self.locate(node, point)
-        if lanes < point.lanes or (where.lanes > 1 and combine not in (None, "ordered")):
+        memory, valid, inside = self.locate(node, point)
+        overwrites = combine in (None, "ordered")
+        if memory.lanes < point.lanes or (memory.where.lanes > 1 and not overwrites):
             # Lanes may share a place, so they go one after another.
-            assert point.lane is not None
             for k in range(point.live):
                 self.store(node, Point(tuple(own.plus(k * (d == point.lane)) for d, own in enumerate(point.index))))
             return
-        # Storing rounds anyway.
-        rounds = (
-            node.op == "store"
-            and combine is None
-            and source.op == "cast"
-            and source.args[0].dtype.name == "f32"
-            and dtype.is_float
-            and dtype.bits == 16
-        )
-        value = self.read(source.args[0] if rounds and source not in self.stored and source.rank else source, point)
-        value = self.splat(self.resized(value, register_element(dtype)), lanes)
+        is_rounding = source.op == "cast" and source.args[0].dtype is F32 and dtype in (F16, BF16)
+        if overwrites and is_rounding and source.rank and source not in self.stored:
+            source = source.args[0]  # storing rounds anyway
+        value = self.splat(self.resized(self.read(source, point), register_element(dtype)), memory.lanes)
         mask = self.both(self.both(valid, inside), self.tail(point))
-        if combine not in (None, "ordered"):
-            old = self.move(where, element, lanes, mask)
-            old = (
-                arithmetic.from_memory(f, self.cpu, old, dtype)
-                if node.op == "store"
-                else self.resized(old, value.element)
-            )
-            held = I64 if dtype is INDEX else dtype
-            value = arithmetic.apply(f, self.cpu, combine, [old, value], held, held)
-        bits = arithmetic.to_memory(f, self.cpu, value, dtype) if node.op == "store" else self.resized(value, element)
-        self.move(where, element, lanes, mask, bits)
+        if not overwrites:
+            old, held = self.decoded(node, memory.read(f, mask), dtype), I64 if dtype is INDEX else dtype
+            value = arithmetic.apply(f, self.cpu, combine, [self.resized(old, value.element), value], held, held)
+        is_buffer = node.op == "store"
+        memory.write(
+            f,
+            mask,
+            arithmetic.to_memory(f, self.cpu, value, dtype) if is_buffer else self.resized(value, memory.element),
+        )

@@ -11,6 +11,7 @@ from lowering.analysis.schedule import Block, Stage, Step, place
 from lowering.backends.native.fusion import Fusion, Item, Nest, Tensor, own_dims
 from lowering.backends.native.lanes import choose_lanes, width
 from lowering.backends.native.llvm import Function, Value, register_element
+from lowering.backends.native.memory import RESERVED
 from lowering.backends.native.nests import Nests
 from lowering.backends.native.prefetch import streams
 from lowering.backends.native.reader import Point, Reader, Storage, element_of
@@ -20,8 +21,6 @@ from lowering.ir.types import Buffer
 from lowering.targets import Cpu
 
 _LINE = 64
-_RESERVED = 256
-"""The first bytes of scratch take the accesses that are masked off."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class _Emitter:
         choose_lanes(self.fusion, reader.cpu)
         self.homes: dict[Tensor, Storage] = {}
         self.results: dict[Node, list[Value | Storage]] = {}
-        self.top = self.peak = _RESERVED
+        self.top = self.peak = RESERVED
 
     def allocate(self, node: Node, lane: int | None) -> Storage:
         element = element_of(node)
@@ -252,4 +251,4 @@ def generate(stage: Stage, cpu: Cpu) -> Code:
     emitter = _Emitter(reader, body)
     emitter.block(body, [reader.scalars[stage.coordinates[-1]]])
     f.line("ret void")
-    return Code(f.text(), emitter.peak + _RESERVED, reads, writes)
+    return Code(f.text(), emitter.peak + RESERVED, reads, writes)

@@ -1,0 +1,65 @@
+"""Moving one vector to or from memory. A masked lane touches nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lowering.backends.native.llvm import Function, Value, constant, suffix, type_of
+
+SCRATCH = Value("%scratch", "ptr")
+RESERVED = 512
+"""The first bytes of scratch hold nothing: an access whose lanes are all masked off together goes there."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """`lanes` elements that start at one pointer and lie `step` apart, or that each have a pointer."""
+
+    where: Value
+    element: str
+    lanes: int
+    step: int = 1
+
+    def read(self, f: Function, mask: Value | None) -> Value:
+        if self.step != 1:
+            wide, places = self._window(f)
+            return f.shuffle(wide.read(f, self._spread(f, mask or constant(1, "i1"), False)), None, places)
+        if (where := self._unmasked(f, mask)) is not None:
+            return f.op(f"load {type_of(self.element, self.lanes)}, {where}, align 1", self.element, self.lanes)
+        name, args = self._masked(f, "gather" if self.where.lanes > 1 else "load", mask)
+        return f.call(name, [*args, constant(0, self.element, self.lanes)], self.element, self.lanes)
+
+    def write(self, f: Function, mask: Value | None, value: Value) -> None:
+        if self.step != 1:
+            self._window(f)[0].write(f, self._spread(f, mask or constant(1, "i1"), False), self._spread(f, value, 0))
+        elif (where := self._unmasked(f, mask)) is not None:
+            f.line(f"store {value}, {where}, align 1")
+        else:
+            name, args = self._masked(f, "scatter" if self.where.lanes > 1 else "store", mask)
+            f.call(name, [value, *args])
+
+    def _unmasked(self, f: Function, mask: Value | None) -> Value | None:
+        if self.where.lanes > 1 or (mask is not None and mask.lanes > 1):
+            return None
+        return self.where if mask is None else f.select(mask, self.where, SCRATCH)
+
+    def _masked(self, f: Function, kind: str, mask: Value | None) -> tuple[str, list[Value]]:
+        name = f"llvm.masked.{kind}.{suffix(self.element, self.lanes)}.{suffix('ptr', self.where.lanes)}"
+        return name, [self.where, constant(1, "i32"), f.splat(mask or constant(1, "i1"), self.lanes)]
+
+    @property
+    def _places(self) -> list[int]:
+        return [k * self.step - min(0, (self.lanes - 1) * self.step) for k in range(self.lanes)]
+
+    @property
+    def _width(self) -> int:
+        return 1 << max(self._places).bit_length()
+
+    def _window(self, f: Function) -> tuple[Memory, list[int]]:
+        """The run of neighbours that holds the elements, and where they lie in it."""
+        first = f.op(f"getelementptr {self.element}, {self.where}, i64 {-self._places[0]}", "ptr")
+        return Memory(first, self.element, self._width), self._places
+
+    def _spread(self, f: Function, value: Value, gap: float) -> Value:
+        picks = [self._places.index(k) if k in self._places else self.lanes for k in range(self._width)]
+        return f.shuffle(f.splat(value, self.lanes), constant(gap, value.element, self.lanes), picks)
