@@ -77,6 +77,8 @@ def main(argv: list[str] | None = None) -> int:
             traceback.print_exc()
             failures.append(f"{group}: {name}")
         gc.collect()
+    # A limit that was measured during a slow spell would flatter every share.
+    machine = max(machine, _measure_machine(), key=lambda own: own.fma_gflops)
     print(report.as_markdown(results, machine))
     for path in args.output:
         path.write_text(FORMATS[path.suffix](results, machine))

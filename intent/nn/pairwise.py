@@ -5,7 +5,6 @@ import sys
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import intent
@@ -106,10 +105,16 @@ def nearest_indices(
         indices[:, rank] = candidate.index
 
 
-@jax.jit
-def _distances_to(x: jax.Array, y: jax.Array, indices: jax.Array) -> jax.Array:
-    wide = jnp.promote_types(x.dtype, jnp.float32)
-    return jnp.square(x[:, None, :].astype(wide) - y[indices].astype(wide)).sum(axis=2)
+@intent.kernel
+def distances_to(
+    x: I.In["T", ("N", "D")],
+    y: I.In["T", ("M", "D")],
+    indices: I.In[I.i32, ("N", "K")],
+    distances: I.Out["A", ("N", "K")],
+    A: I.Constexpr,
+) -> None:
+    """From differences, so they are exact where the search's contraction is not."""
+    distances[:, :] = I.reduce.sum((I.cast(x, A)[:, None, :] - I.cast(y[indices[:, :], :], A)) ** 2, axis=2)
 
 
 def nearest_neighbors(x: Any, y: Any, k: int = 1, *, options: Options = None) -> tuple[jax.Array, jax.Array]:
@@ -121,4 +126,4 @@ def nearest_neighbors(x: Any, y: Any, k: int = 1, *, options: Options = None) ->
     if not isinstance(k, int | np.integer) or not 1 <= k <= min(y.shape[0], MAX_NEIGHBORS):
         raise IntentError(f"'k' must be from 1 to {MAX_NEIGHBORS}, and 'y' has {y.shape[0]} points, but got {k!r}")
     indices = configured(nearest_indices, options)(jax.lax.stop_gradient(x), jax.lax.stop_gradient(y), k)
-    return _distances_to(x, y, indices), indices
+    return configured(distances_to, options)(x, y, indices, I.f64 if x.dtype == np.float64 else I.f32), indices

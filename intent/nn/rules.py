@@ -30,11 +30,11 @@ def _meaning(value: Any, depth: int = 0) -> Hashable:
     if isinstance(value, _PLAIN):
         return type(value).__name__, repr(value)
     home = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
-    if isinstance(home, str) and home.startswith(("intent.language", "math")) and not isinstance(value, Rule):
+    if isinstance(home, str) and (home == "math" or home.startswith("intent.language")):
         return value
     if depth < _MAX_DEPTH and type(value) is tuple:
         return tuple([_meaning(part, depth + 1) for part in value])
-    if depth < _MAX_DEPTH and isinstance(value, types.FunctionType) and not value.__kwdefaults__:
+    if depth < _MAX_DEPTH and isinstance(value, types.FunctionType) and not (value.__kwdefaults__ or vars(value)):
         seen = [cell.cell_contents for cell in value.__closure__ or ()]
         seen += [value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__]
         return value.__code__, _meaning((value.__defaults__, *seen), depth + 1)

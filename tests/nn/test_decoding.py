@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from intent import IntentError, nn
+from intent.nn.decoding import _decode_attention
+from intent.nn.rules import pack
 from tests.nn import dense
 from tests.nn.dense import BACKENDS, REFERENCE, assert_close, assert_same_function, normal
 
@@ -72,9 +74,6 @@ def test_lengths_and_pages_out_of_range_give_nan():
 
 
 def test_unused_capacity_is_skipped():
-    from intent.nn.decoding import _decode_attention
-    from intent.nn.rules import pack
-
     arguments = *normal((B, H, 1, D)), k, v, LENGTHS, np.float32(1), pack(None, None)[1]
     blocks = _decode_attention((), {"chunk": 4}).lower(*arguments).blocks
     assert blocks.skipped / (blocks.skipped + blocks.full + blocks.mixed) == 9 / 18

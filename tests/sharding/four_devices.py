@@ -13,6 +13,9 @@ from jax.sharding import PartitionSpec as P
 import intent
 import intent.language as I
 from intent import IntentError, nn, ops
+from intent.plans import Plan
+from intent.runtime.call import Call
+from lowering.options import Options
 from tests.examples.programs import load
 from tests.examples.test_kernels import CASES
 from tests.nn import dense
@@ -117,6 +120,46 @@ def test_dropout_does_not_depend_on_devices():
         return nn.dot_product_attention(*(x.swapaxes(1, 2) for x in QKV), **keywords)
 
     assert_close(dropped(mesh=SQUARE, shard={"H": "y", **RING}), dropped())
+
+
+POINTS, LENGTHS = normal((8, 5), (12, 5)), np.int32([3, 24, 0, 13])
+POOLS = [x.reshape(-1, 2, 6, x.shape[-1]) for x in QKV[1:]]
+
+
+@pytest.mark.parametrize(
+    "layer, arrays, shard",
+    [
+        (nn.decode_attention, (QKV[0][:, :, :2], *QKV[1:], LENGTHS), {"H": "x", "K": "y"}),
+        (nn.paged_attention, (QKV[0][:, :, :1], *POOLS, np.arange(16).reshape(4, 4), LENGTHS), {"B": "x", "H": "y"}),
+        (nn.gated_linear_attention, [QKV[0]] * 3, {"B": "x", "DV": "y"}),
+        (nn.pairwise_logsumexp, POINTS, {"N": "x", "M": "x"}),
+        (functools.partial(nn.nearest_neighbors, k=3), POINTS, {"N": "x", "M": "y"}),
+    ],
+    ids=["decode", "paged", "linear", "logsumexp", "neighbors"],
+)
+@KINDS
+def test_other_layers(layer, arrays, shard, kind):
+    mesh, expected = mesh_of(kind, x=2, y=2), layer(*arrays, options={"backend": "reference"})
+    with jax.set_mesh(mesh):
+        found = jax.jit(functools.partial(layer, options={"mesh": mesh, "shard": shard, "backend": "reference"}))(
+            *arrays
+        )
+    assert_close(found, expected)
+
+
+def test_parts_of_a_ring_skip_their_masked_blocks():
+    arrays = [jax.ShapeDtypeStruct((1, 1, 256, 4), jnp.float32)] * 3
+    call, _ = attention.options(mesh=LINE, shard=RING)._prepare((*arrays, 1.0, True), {})
+    partition = call._local.partition
+    (queries, keys), (exchange,) = partition.splits, partition.exchanges
+    plan = Call(exchange.summarize, Options(tile=16, chunk=16)).plan()
+
+    def blocks(home, origin):
+        numbers = {queries.number: np.int32(home), keys.number: np.int32(origin)}
+        counted = Plan(plan, [numbers.get(buffer) for buffer in plan.inputs]).blocks
+        return counted.skipped, counted.full, counted.mixed
+
+    assert [blocks(2, origin) for origin in (1, 2, 3)] == [(0, 16, 0), (6, 6, 4), (16, 0, 0)]
 
 
 @intent.kernel
