@@ -110,7 +110,8 @@ class Target:
 def native(cpu: Cpu, name: str) -> Target:
     return Target(
         "native", name, cpu.cores, rows=64, chunk=64, square=128, elements=cpu.second_cache // 16,
-        longest_sum=1024, longest_row=1 << 15, alignment=cpu.vector_bytes // 4, fuses_reductions=True, scan=32, cached=cpu.second_cache,
+        longest_sum=1024, longest_row=1 << 15, alignment=cpu.vector_bytes // 4, fuses_reductions=True,
+        scan=32, cached=cpu.second_cache,
     )  # fmt: skip
 
 

@@ -13,7 +13,7 @@ _MOST_CANDIDATES = 24
 
 @cached
 def is_cheap(node: Node) -> bool:
-    """Whether it can be had without a contraction or a loop. A reduction may take part only as a scalar or a small one."""
+    """Whether it can be had without a contraction or a loop."""
     if node.op in ("contract", "put", "cumulate") or node.effect:
         return False
     return node.op in ("param", "result") or all([is_cheap(arg) for arg in node.args])
@@ -34,16 +34,15 @@ def candidates(region: Region) -> list[Node]:
     """The cheap booleans that change from chunk to chunk, largest first."""
     start, size = region.params[:2]
     moving = region.bound - {start, size}
+    found = [node for node in region.nodes if node.op not in ("view", "broadcast") and not node.regions and node.types]
+    found = [node for node in found if node.dtype is BOOL and size in node.shape and start in node.free]
     found = [
-        node
-        for node in region.nodes
-        if not node.regions and node.types and node.dtype is BOOL and size in node.shape and node.op not in ("view", "broadcast")
-        and start in node.free and node.free.isdisjoint(moving) and is_cheap(node) and not _follows_contraction(node, region)
-    ]  # fmt: skip
+        node for node in found if node.free.isdisjoint(moving) and is_cheap(node) and not _follows_loop(node, region)
+    ]
     return found[::-1][:_MOST_CANDIDATES]
 
 
-def _follows_contraction(node: Node, region: Region) -> bool:
+def _follows_loop(node: Node, region: Region) -> bool:
     return any(part.op == "result" and not part.free.isdisjoint(region.bound) for part in postorder([node]))
 
 

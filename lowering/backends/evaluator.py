@@ -37,7 +37,7 @@ class Evaluator:
         raise NotImplementedError
 
     def value(self, node: Node) -> Array:
-        """A scalar that the schedule has not placed, such as the base of an index, is computed where it is asked for."""
+        """A pure value is computed where it is first asked for, so an index that is only sliced by is never built."""
         if node not in self.values:
             self.values[node] = self.compute(node)
         return self.values[node]

@@ -26,7 +26,7 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
 def run_now(plan: Program, *arrays: Any) -> list[np.ndarray[Any, Any]]:
     cutter = reference.every(int(plan.settings.get("chunk", _CHUNK)))
     with deep_recursion():
-        return reference.run(plan, arrays, cutter, stop_at_nan=jax.config.jax_debug_nans)
+        return reference.run(plan, arrays, cutter, stop_at_nan=jax.debug_nans.value)
 
 
 def run(plan: Program, arrays: Sequence[Any]) -> list[Any]:

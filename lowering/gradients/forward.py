@@ -8,10 +8,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from lowering.errors import IntentError
 from lowering.gradients import rules
 from lowering.gradients.activity import Activity, partials
 from lowering.gradients.rules import added, widened
+from lowering.gradients.scatters import in_order
 from lowering.ir import build, control, strong
 from lowering.ir.nodes import Node, Program, Region, buffers
 from lowering.ir.rewrite import Rewriter
@@ -33,8 +33,6 @@ class _Forward(Rewriter):
     def visit(self, node: Node) -> Node:
         if node.op == "store":
             twin = self.twins.get(node.attrs["buffer"])
-            if twin and node.attrs["combine"] not in (None, "add", "ordered"):
-                raise IntentError(f"a scatter by {node.attrs['combine']} cannot be differentiated", node.source)
             if twin:
                 self.remake(
                     node, [build.cast(self.tangent(node.args[0]), twin.dtype), *self.all(node.args[1:])], buffer=twin
@@ -113,8 +111,8 @@ class _Forward(Rewriter):
 
 def tangent_program(program: Program, active: Sequence[bool]) -> Program:
     """From the inputs and the active ones' tangents, to the tangents of the float outputs."""
-    program = prune(program)
     chosen = [buffer for buffer, own in zip(program.inputs, active) if own]
+    program = in_order(prune(program), chosen)
     activity = Activity(program, chosen)
     floats = [buffer for buffer in program.outputs if buffer.dtype.is_float]
     twins: dict[Buffer, Buffer] = {}

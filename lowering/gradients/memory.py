@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from lowering.errors import IntentError
 from lowering.gradients.rules import added, widened
 from lowering.ir import build
 from lowering.ir.intervals import bounds
@@ -91,11 +90,6 @@ class Cotangents:
     def undo(self, store: Node, indices: Sequence[Node], valid: Node) -> Node:
         """The cotangent of a stored value."""
         buffer, combine = store.attrs["buffer"], store.attrs["combine"]
-        if combine not in (None, "add", "ordered"):
-            raise IntentError(
-                f"a scatter by {combine} cannot be differentiated: pass its combine as a function of your own",
-                store.source,
-            )
         if buffer in self.changing:
             found = build.load(self.working[buffer], indices, valid)
             if combine != "add":

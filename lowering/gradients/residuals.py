@@ -116,7 +116,7 @@ class Primal(Rewriter):
         if node.op == "load" and node.effect:
             name = node.attrs["buffer"].name
             raise IntentError(
-                f"cannot differentiate this read of '{name}' in a loop with no fixed bound: carry the value in a variable",
+                f"cannot differentiate this read of '{name}' in an unbounded loop: carry it in a variable",
                 node.source,
             )
         if node.op == "load" and node.attrs["buffer"].home in self.inputs:

@@ -18,6 +18,7 @@ from lowering.gradients.activity import Activity
 from lowering.gradients.loops import as_loop, states
 from lowering.gradients.memory import Cotangents
 from lowering.gradients.residuals import Primal, Residuals
+from lowering.gradients.scatters import in_order
 from lowering.gradients.transposes import transposed
 from lowering.ir import build, control
 from lowering.ir.nodes import Node, Program, Region, inputs, postorder
@@ -25,6 +26,7 @@ from lowering.ir.rewrite import substitute
 from lowering.ir.shapes import access, access_shape
 from lowering.ir.types import Type, accumulator
 from lowering.options import Options
+from lowering.passes.fuse import fuse_loads
 from lowering.passes.nests import statements
 from lowering.passes.pipeline import SHAPING
 from lowering.passes.prune import prune
@@ -80,7 +82,9 @@ class _Reverse:
 
     def store(self, node: Node, shares: Shares) -> None:
         buffer, (valid, indices), value = node.attrs["buffer"], access(node), node.args[0]
-        if self.memory.reaches(buffer) and (value in self.activity or buffer in self.memory.changing):
+        if self.memory.reaches(buffer) and (
+            value in self.activity or (buffer in self.memory.changing and buffer in self.activity)
+        ):
             found = self.memory.undo(node, self.primal.all(indices), self.primal(valid))
             self.give(
                 shares,
@@ -116,7 +120,7 @@ class _Reverse:
             kept = self.kept(node.regions)
             bodies = [self.pulling(region, outer, kept) for region in node.regions]
             self.give_all(shares, kept, build.branch(self.primal(node.args[0]), *bodies))
-        elif node.attrs.get("parallel"):
+        elif node.attrs.get("parallel") and not any(x.attrs.get("combine") == "ordered" for x in postorder([node])):
             kept = self.kept(node.regions, repeats_cheaply=not node.attrs.get("serial"))
             self.unordered(node.op, node.args, node.regions[0], (), kept, shares, node.attrs)
         elif node.op == "fold":
@@ -246,7 +250,7 @@ class Gradient:
         self.options = options
         self.chosen = [buffer for buffer, own in zip(program.inputs, active) if own]
         # Whole-tensor statements are differentiated as they stand, so that each gradient finds its own axes.
-        program = SHAPING["fuse_loads"](prune(program))
+        program = fuse_loads(in_order(prune(program), self.chosen))
         if any(node.regions and node.types for node in postorder(program.body.roots)):
             for run in SHAPING.values():
                 program = run(program)

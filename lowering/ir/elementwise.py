@@ -66,7 +66,8 @@ def _cast(xp: Any, x: Any, dtype: DType) -> Any:
     least, greatest = (dtype.numpy.type(limit) for limit in dtype.limits)
     x = x.astype(np.float64)
     inside = (x > float(least)) & (x < float(greatest))
-    return np.where(x >= float(greatest), greatest, np.where(x <= float(least), least, np.where(inside, x, 0).astype(dtype.numpy)))
+    whole = np.where(inside, x, 0).astype(dtype.numpy)
+    return np.where(x >= float(greatest), greatest, np.where(x <= float(least), least, whole))
 
 
 def _erf(xp: Any, x: Any) -> Any:

@@ -133,12 +133,14 @@ def unwrapped(node: Node) -> Interval | None:
             low, high = bounds(node.args[0])
             return min(low, type(low)(0)), max(high, type(high)(0))
         case "extent":
-            return tuple(min(max(x, 1), node.attrs["capacity"]) for x in bounds(node.args[0]))
+            low, high = (min(max(x, 1), node.attrs["capacity"]) for x in bounds(node.args[0]))
+            return low, high
         case "reduce" if node.attrs["combine"] in ("minimum", "maximum"):
             x = node.args[0]
             return bounds(x) if all(lower(x.shape[axis]) > 0 for axis in node.attrs["axes"]) else None
         case "cast" if not node.args[0].dtype.is_float and node.dtype.is_integer:
-            return tuple(map(int, bounds(node.args[0])))
+            low, high = bounds(node.args[0])
+            return int(low), int(high)
     rule = OPS[node.op].interval
     if node.kind is not Kind.ELEMENTWISE or rule is None or any(arg.dtype.is_float for arg in node.args):
         return None

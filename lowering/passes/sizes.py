@@ -95,7 +95,7 @@ class _Statement:
         )
 
     def is_masked(self, loop: Node) -> bool:
-        """Whether a mask bounds each row on both sides. It leaves few blocks, at whose edges a tall tile wastes work."""
+        """Whether a mask bounds each row on both sides, so that a tall tile would waste work at its edges."""
         pairs = [node.args for node in candidates(loop.regions[0]) if node.op in ("and", "or")]
         return any(all(len(varying(arg.shape)) > 1 for arg in pair) for pair in pairs)
 

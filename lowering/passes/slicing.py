@@ -25,7 +25,7 @@ Slot: TypeAlias = tuple[Node, int]
 _GATHER_BUDGET = 2000
 
 
-def _operand_axes(node: Node, axis: int) -> list[int | None] | None:
+def _operand_axes(node: Node, axis: int) -> Sequence[int | None] | None:
     """For each argument, its dimension that becomes `axis`. None if an element depends on others along the axis."""
     args = node.args
     match node.op:
@@ -47,8 +47,8 @@ def _operand_axes(node: Node, axis: int) -> list[int | None] | None:
         case "cumulate":
             return None if axis == node.attrs["axis"] else [axis]
         case "contract":
-            *own, out = labels(node)
-            return [names.index(out[axis]) if out[axis] in names else None for names in own * 2]
+            *sides, out = labels(node)
+            return [names.index(out[axis]) if out[axis] in names else None for names in sides * 2]
     spreads = node.kind is Kind.ELEMENTWISE or node.op == "broadcast" or (node.op == "load" and not node.effect)
     return [axis] * len(args) if spreads else None
 
@@ -148,7 +148,7 @@ class Slicer:
             attrs["fields"] = tuple(attrs["fields"][k] for k, _ in order if k < len(attrs["fields"]))
         args = [*node.args[: control.HEAD[node.op]], *self._interleaved(control.initial(node), slots)]
         # The copy gets parameters of its own, since it may use the original's results.
-        bodies = [lambda *values, own=grown(region): inline(own, values) for region in node.regions]
+        bodies = [lambda *values, own=own: inline(own, values) for own in map(grown, node.regions)]
         results = build.control(node.op, args, bodies, **attrs)
         self.loops[node] = {(k, axis): value for (k, axis), value in zip(order, results) if axis is not None}
         return self.loops[node]

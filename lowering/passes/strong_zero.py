@@ -110,7 +110,7 @@ def _by_counting(node: Node) -> Node:
 
 
 def _plain(node: Node) -> Node:
-    return build.contract(node.attrs["spec"], *node.args[:2], node.dtype)
+    return build.contract(node.attrs["spec"], node.args[0], node.args[1], node.dtype)
 
 
 def _is_safe(contractions: Sequence[Node]) -> Node:

@@ -88,7 +88,7 @@ class _Batcher(Rewriter):
         count, rank = len(access(node)[1]), len(access_shape(node))
         rest = [self.lifted(arg, rank) for arg in node.args[1:]]
         varies = node.op == "put" or self.varies(x)
-        own = [k + varies for k in range(x.rank)]
+        own: list[int | None] = [k + varies for k in range(x.rank)]
         dims = (*own[:count], 0 if varies else None, *(own[count:] or [None] * rank))
         if node.op == "take":
             return self.remake(node, [build.view(self(x), dims), *rest])

@@ -116,10 +116,31 @@ def test_running_products_through_zeros():
     assert_close(*((jax.grad(loss(f))(x), jax.jvp(f, (x,), (x + 1,))) for f in (kernel, expected)))
 
 
+@pytest.mark.parametrize("combine", ["max", "mul"])
+def test_scatters_that_do_not_add(combine):
+    @intent.kernel
+    def kernel(x: I.In[F, (6, 2)], bins: I.In[I.i32, (6,)], out: I.InOut[F, (3, 2)]):
+        for row in I.parallel(6):
+            I.scatter_reduce(out, (bins[row], slice(None)), x[row], combine)
+
+    def expected(x, bins, out):
+        for row in range(6):
+            out = out.at[bins[row]].set((jnp.maximum if combine == "max" else jnp.multiply)(out[bins[row]], x[row]))
+        return out
+
+    (x, out), bins = normal((6, 2), (3, 2)), jnp.array([2, 0, 2, 2, 1, 0])
+    both = (
+        (jax.grad(loss(f), (0, 2))(x, bins, out), jax.jvp(lambda x, out: f(x, bins, out), (x, out), (x, out)))
+        for f in (kernel, expected)
+    )
+    assert_close(*both)
+
+
 def test_what_has_no_derivative_is_an_error_at_its_line():
     @intent.kernel
-    def kernel(x: I.In[F, (4,)], out: I.Out[F, (2,)]):
-        I.scatter_reduce(out, (I.indices(I.domain(0, 4)) // 2,), x, "mul")
+    def kernel(x: I.InOut[F, (4,)]):
+        while x[0] < 10:
+            x[0] = x[0] * x[1]
 
-    with pytest.raises(intent.IntentError, match=r"test_transforms.py:\d+: a scatter by mul"):
-        jax.grad(loss(kernel))(jnp.ones(4))
+    with pytest.raises(intent.IntentError, match=r"test_transforms.py:\d+: cannot differentiate this read of 'x'"):
+        jax.grad(loss(kernel))(jnp.full(4, 2.0))

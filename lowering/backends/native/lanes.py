@@ -28,7 +28,7 @@ def width(length: int, cpu: Cpu) -> int:
 
 @functools.cache
 def register_block(rows: int, columns: int, registers: int) -> tuple[int, int, float]:
-    """The accumulators that a contraction keeps, in rows and columns, and the cycles that a step of all blocks takes."""
+    """The rows and columns of a contraction's accumulators, and the cycles that one step of all blocks takes."""
 
     def pieces(length: int, side: int) -> list[tuple[int, int]]:
         return [(side, length // side), (length % side, 1)][: 1 + (length % side > 0)]

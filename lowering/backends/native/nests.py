@@ -155,8 +155,8 @@ class Nests:
 
             side, number, count = each * unrolled, constant(0), 1
             for d, own_side in [*outer, *kept.items()] if self.streams.get(nest) else ():
-                place = reader.op("udiv", reader.total(*reader.terms(Linear(), Point(), [(starts[d], 1)])), own_side)
-                number, count = reader.total(((number, n := -(-shape[d] // own_side)), (place, 1)), 0), count * n
+                share = reader.op("udiv", reader.total(*reader.terms(Linear(), Point(), [(starts[d], 1)])), own_side)
+                number, count = reader.total(((number, n := -(-shape[d] // own_side)), (share, 1)), 0), count * n
             streams = self.streams.get(nest, ()) if summed and nest.frequency >= 0.1 else ()
             fetched = [x for own in streams for x in cursors(reader, own, number, count, -(-steps // unrolled))]
 
@@ -167,8 +167,8 @@ class Nests:
                     prefetch(reader, reader.pointer(start, "i8", *moved))
                 for way, inner in enumerate(self.points(len(shape), places, sizes, lane, lanes)):
                     for k, point in enumerate(points, way % ways * len(points)):
-                        index = point.index[: nest.outer_rank] + inner.index[nest.outer_rank :]
-                        totals[k] = step(totals[k], (inner if is_horizontal else point)._replace(index=index))
+                        index = point.at[: nest.outer_rank] + inner.at[nest.outer_rank :]
+                        totals[k] = step(totals[k], (inner if is_horizontal else point)._replace(at=index))
                 return totals
 
             own = [point.seen_by(node, nest.summed_dims) for point in points]
@@ -185,7 +185,7 @@ class Nests:
                     )
                     total = self.combine(op, dtype, *halves)
                 reader.known[node if joined is None else joined[0], place] = total
-                finish(point._replace(index=point.index[: nest.outer_rank]))
+                finish(point._replace(at=point.at[: nest.outer_rank]))
 
         self.blocks(shape, [*outer, *kept.items()], block)
 
@@ -197,7 +197,7 @@ class Nests:
             def step(count: Value, carried: list[Value]) -> list[Value]:
                 with self.reader.nested():
                     place = self.f.binary("sub", constant(shape[axis] - 1), count) if node.attrs["reverse"] else count
-                    point = start._replace(index=(*start.index[:axis], Position(place), *start.index[axis + 1 :]))
+                    point = start._replace(at=(*start.at[:axis], Position(place), *start.at[axis + 1 :]))
                     value = self.reader.splat(
                         self.reader.resized(self.reader.read(node.args[0], point), element), lanes
                     )

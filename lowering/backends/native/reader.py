@@ -45,7 +45,7 @@ class Position(NamedTuple):
 class Point(NamedTuple):
     """`live` neighbouring elements along the dimension `lane`, in a vector of `lanes`; or one element."""
 
-    index: tuple[Position, ...] = ()
+    at: tuple[Position, ...] = ()
     lane: int | None = None
     lanes: int = 1
     live: int = 1
@@ -53,7 +53,7 @@ class Point(NamedTuple):
     def seen_by(self, node: Node, dims: Sequence[int | None] | None = None) -> Point:
         """The same place in a value whose dimensions are `dims` of these, or the same ones."""
         own = [None if n == 1 else d for n, d in zip(node.shape, range(node.rank) if dims is None else dims)]
-        index = tuple([ORIGIN if d is None else self.index[d] for d in own])
+        index = tuple([ORIGIN if d is None else self.at[d] for d in own])
         return (
             Point(index, own.index(self.lane), self.lanes, self.live)
             if self.lane in own and self.lane is not None
@@ -67,7 +67,7 @@ Terms: TypeAlias = tuple[tuple[Value, int], ...]
 
 @dataclass(frozen=True)
 class Storage:
-    """A tensor in scratch memory, which holds a 16-bit float as an f32. Rows along `lane` are padded to whole vectors."""
+    """A tensor in scratch, which holds a 16-bit float as an f32. Rows along `lane` are padded to whole vectors."""
 
     start: int
     element: str
@@ -160,7 +160,7 @@ class Reader:
                 return self.resized(self.read(args[0], inner), element_of(node))
             case "span":
                 first = self.op(
-                    "add", self.read(args[0], point), self.total(*self.terms(Linear(), point, [(point.index[0], 1)]))
+                    "add", self.read(args[0], point), self.total(*self.terms(Linear(), point, [(point.at[0], 1)]))
                 )
                 first = self.resized(first, element_of(node))
                 return (
@@ -182,16 +182,16 @@ class Reader:
 
     def words(self, x: Node, axis: int, point: Point) -> Value:
         """Neighbours along an axis, side by side in 32 bits."""
-        f, count, (counter, offset) = self.f, 4 // x.dtype.bytes, point.index[axis]
+        f, count, (counter, offset) = self.f, 4 // x.dtype.bytes, point.at[axis]
         first = Position(counter and self.op("mul", counter, count), offset * count)
 
         def bits(place: Point, step: int) -> Value:
-            index = (*place.index[:axis], first.plus(step), *place.index[axis + 1 :])
-            value = self.splat(self.read(x, place._replace(index=index)), place.lanes)
+            index = (*place.at[:axis], first.plus(step), *place.at[axis + 1 :])
+            value = self.splat(self.read(x, place._replace(at=index)), place.lanes)
             return arithmetic.apply(f, self.cpu, "bitcast", [value], x.dtype, I16) if x.dtype.is_float else value
 
         if point.lane == axis:
-            run = bits(Point(point.index, axis, point.lanes * count, point.live * count), 0)
+            run = bits(Point(point.at, axis, point.lanes * count, point.live * count), 0)
             return f.op(f"bitcast {run} to {type_of('i32', point.lanes)}", "i32", point.lanes)
         parts = [f.binary("shl", f.convert("zext", bits(point, k), "i32"), k * x.dtype.bits) for k in range(count)]
         return functools.reduce(functools.partial(f.binary, "or"), parts)
@@ -218,7 +218,7 @@ class Reader:
         found, offset, positions = [], form.offset, list(extra)
         for atom, factor in form.terms.items():
             if (axis := coordinate_axis(atom)) is not None:
-                positions.append((point.index[axis], factor))
+                positions.append((point.at[axis], factor))
             else:
                 found.append((self.resized(self.read(atom, point), "i64"), factor))
         for position, factor in positions:
@@ -254,7 +254,7 @@ class Reader:
 
     def address(self, storage: Storage, point: Point) -> Value:
         return self.pointer(
-            self.origin(storage), storage.stored, *self.terms(Linear(), point, list(zip(point.index, storage.strides)))
+            self.origin(storage), storage.stored, *self.terms(Linear(), point, list(zip(point.at, storage.strides)))
         )
 
     def fetch(self, storage: Storage, point: Point) -> Value:
@@ -334,7 +334,7 @@ class Reader:
         if memory.lanes < point.lanes or (memory.where.lanes > 1 and not overwrites):
             # Lanes may share a place, so they go one after another.
             for k in range(point.live):
-                self.store(node, Point(tuple(own.plus(k * (d == point.lane)) for d, own in enumerate(point.index))))
+                self.store(node, Point(tuple(own.plus(k * (d == point.lane)) for d, own in enumerate(point.at))))
             return
         is_rounding = source.op == "cast" and source.args[0].dtype is F32 and dtype in (F16, BF16)
         if overwrites and is_rounding and source.rank and source not in self.stored:
