@@ -22,6 +22,8 @@ class Tpu:
     kinds: tuple[str, ...]
     vmem: int
     """The bytes of vector memory that a kernel asks for."""
+    lowered_as: str = "TPU v5 lite"
+    """The kind that JAX is told of when no TPU is present."""
 
 
 GPUS = {
@@ -32,8 +34,8 @@ GPUS = {
 }
 TPUS = {
     "v5e": Tpu(("v5 lite", "v5e"), 96 << 20),
-    "v6e": Tpu(("v6 lite", "v6e"), 96 << 20),
-    "v5p": Tpu(("TPU v5",), 48 << 20),
+    "v6e": Tpu(("v6 lite", "v6e"), 96 << 20, "TPU v6 lite"),
+    "v5p": Tpu(("TPU v5",), 48 << 20, "TPU v5"),
     "tpu": Tpu((), 15 << 20),
 }
 """The entries named after a platform fit every device of that platform."""

@@ -60,10 +60,16 @@ def _lower_kernel(platform: str, context: Any, *operands: Any, call: Call, split
         return mlir.lower_fun(jaxpr_as_fun(split), multiple_results=True)(context, *operands)
     # Inside `shard_map`, a back end's loops would otherwise have to mark each carried value as varying.
     context = context.replace(avals_in=[x.update(manual_axis_type=ManualAxisType()) for x in context.avals_in])
-    with jax.enable_x64(True):
-        return mlir.lower_fun(dispatch.executable(call.plan(platform), platform), multiple_results=True)(
-            context, *operands
-        )
+    plan = call.plan(platform)
+    run = dispatch.executable(plan, platform)
+    # Mosaic's lowering makes 64-bit values of its own in that mode, and then refuses them.
+    with jax.enable_x64(plan.settings["backend"] != "tpu"):
+        if plan.settings.get("interpret") and plan.settings["backend"] == "tpu":
+            # The TPU's checking interpreter orders its callbacks by a token, which need not leave the kernel.
+            run = jax.jit(run)
+            effects = list(run.trace(*context.avals_in).jaxpr.effects)
+            context = context.replace(tokens_in=mlir.TokenSet.create(effects))
+        return mlir.lower_fun(run, multiple_results=True)(context, *operands)
 
 
 def _leading(arrays: Sequence[Any], dims: Sequence[int | None]) -> tuple[int, list[Any]]:

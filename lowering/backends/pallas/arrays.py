@@ -118,6 +118,10 @@ class Arrays:
                 x = self.total(x, combine, axis, dtype)
         return x
 
+    def reduced(self, x: Array, combine: str, axes: Sequence[int], dtype: DType) -> Array:
+        """Drops the axes."""
+        return self.view(self.reduce(x, combine, axes, dtype), [k for k in range(len(x.shape)) if k not in axes])
+
     def pick(self, x: Array, axis: int, position: Array) -> Array:
         """The elements at one position of an axis, which stays with length 1. Out of range they are zero."""
         if not x.shape or x.shape[axis] == 1:

@@ -125,8 +125,8 @@ class _Contraction:
         small, large = sorted((a.labels, b.labels), key=self.size)
         order = "".join(k for k in small if k not in large) + large
         products = self.arrays.apply("mul", self.dtype, self.arranged(a, order), self.arranged(b, order))
-        total = self.arrays.reduce(products, "add", [k for k, name in enumerate(order) if name not in out], self.dtype)
-        return self.arranged(_Operand(total, order), out)
+        total = self.arrays.reduced(products, "add", [k for k, name in enumerate(order) if name not in out], self.dtype)
+        return self.arranged(_Operand(total, "".join(k for k in order if k in out)), out)
 
     def product(self, a: _Operand, b: _Operand, out: str, found: Matrices) -> Array:
         def matrix(x: _Operand, free: str) -> tuple[Array, int]:

@@ -176,7 +176,7 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
 def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
     def call(launch: Launch, contents: Mapping[Buffer, Array]) -> Sequence[Array]:
         own = _Estimate(launch).resources(_device(plan))
-        return triton.call(launch, contents, own.warps, own.stages)
+        return triton.call(launch, contents, _device(plan), own.warps, own.stages)
 
     return stages.run(plan, arrays, call)
 

@@ -104,8 +104,7 @@ class Kernel(Evaluator):
         if node.op == "cumulate":
             x = arrays.cumulate(x, attrs["combine"], attrs["axis"], attrs["reverse"], dtype)
         else:
-            kept = [k for k in range(len(x.shape)) if k not in attrs["axes"]]
-            x = arrays.view(arrays.reduce(x, attrs["combine"], attrs["axes"], dtype), kept)
+            x = arrays.reduced(x, attrs["combine"], attrs["axes"], dtype)
         return arrays.cast(x, dtype, node.dtype, _is_wide(node))
 
     def elementwise(self, node: Node) -> Array:

@@ -63,7 +63,7 @@ class Memory:
         ends = []
         for combine, idle in (("minimum", place.lengths[dim]), ("maximum", -1)):
             own = index if live is None else jnp.where(live, index, idle)
-            ends.append(arrays.scalar(arrays.reduce(own, combine, range(own.ndim), I32)))
+            ends.append(arrays.reduced(own, combine, range(own.ndim), I32))
         return index, jnp.maximum(ends[0], 0), jnp.minimum(ends[1], place.lengths[dim] - 1) + 1
 
     def read(self, place: Place, live: Array | None) -> Array:

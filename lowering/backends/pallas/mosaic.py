@@ -21,9 +21,10 @@ from lowering.backends.pallas.contractions import Unit
 from lowering.backends.pallas.kernel import Kernel
 from lowering.backends.pallas.memory import Memory
 from lowering.backends.pallas.places import Index, Place, place_of
-from lowering.backends.pallas.stages import Launch
+from lowering.backends.pallas.stages import Launch, described
 from lowering.backends.pallas.windows import LANES, Layout, Scalars, Tiled, Window
 from lowering.backends.pallas.words import Words
+from lowering.devices import Tpu
 from lowering.ir.nodes import Node, constant, postorder
 from lowering.ir.shapes import access, varying
 from lowering.ir.types import BF16, Buffer
@@ -178,7 +179,7 @@ class _Kernel(Kernel):
         return pl.run_scoped(pipelined, scratches, mosaic.SemaphoreType.DMA((len(loads), 2)))
 
 
-def call(launch: Launch, contents: Mapping[Buffer, Array], vmem: int) -> Sequence[Array]:
+def call(launch: Launch, contents: Mapping[Buffer, Array], device: Tpu) -> Sequence[Array]:
     """Run one stage, and give the buffers that it writes."""
     storage, stage = Storage(launch), launch.stage
     given = [layout for layout in storage.read + storage.written if layout.buffer in contents]
@@ -193,7 +194,7 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], vmem: int) -> Sequenc
     # A window that is read, changed and written back may hold a neighbour's elements, so two cores must not share it.
     is_parallel = all(storage.is_exclusive(node) for node in storage.layouts if node.op == "store")
     anywhere, first = pl.BlockSpec(memory_space=pl.ANY), len(storage.tables)
-    with jax.enable_x64(False):
+    with jax.enable_x64(False), described(launch, "tpu", device.lowered_as):
         results = pl.pallas_call(
             body,
             [jax.ShapeDtypeStruct(layout.planes + layout.shape, layout.dtype) for layout in storage.written],
@@ -203,7 +204,7 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], vmem: int) -> Sequenc
             input_output_aliases={first + given.index(own): k for k, own in enumerate(storage.written) if own in given},
             compiler_params=mosaic.CompilerParams(
                 dimension_semantics=("parallel" if is_parallel else "arbitrary",) * len(stage.grid),
-                vmem_limit_bytes=vmem,
+                vmem_limit_bytes=device.vmem,
             ),
             interpret=launch.interpret,
             name=launch.name,

@@ -6,7 +6,9 @@ import dataclasses
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -85,6 +87,17 @@ def device_name(device: str, options: Options) -> str:
     """A bare platform stands for the device that is present, if there is one."""
     is_present = options.target is None and device == jax.default_backend()
     return devices.named(device, jax.devices()[0].device_kind) if is_present else device
+
+
+def described(launch: Launch, platform: str, kind: str) -> AbstractContextManager[Any]:
+    """From version 0.11, JAX lowers for a device that is not there only if it is told which."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if launch.interpret or jax.default_backend() == platform or not mesh.empty or mesh.abstract_device is not None:
+        return nullcontext()
+    absent = jax.sharding.AbstractDevice(
+        device_kind=kind, num_cores=None if platform == "gpu" else 1, platform=platform
+    )
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=absent))
 
 
 def source_of(nodes: Iterable[Node]) -> Source | None:

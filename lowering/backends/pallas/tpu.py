@@ -122,7 +122,7 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
 
 def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
     _check_types(plan)
-    return stages.run(plan, arrays, functools.partial(mosaic.call, vmem=_device(plan).vmem))
+    return stages.run(plan, arrays, functools.partial(mosaic.call, device=_device(plan)))
 
 
 def scratch_bytes(plan: Program) -> int:

@@ -23,10 +23,11 @@ from lowering.backends.pallas.contractions import Unit
 from lowering.backends.pallas.kernel import Kernel
 from lowering.backends.pallas.memory import Memory
 from lowering.backends.pallas.places import Place
-from lowering.backends.pallas.stages import Launch
+from lowering.backends.pallas.stages import Launch, described
+from lowering.devices import Gpu
 from lowering.ir.nodes import Node, postorder
 from lowering.ir.table import OPS
-from lowering.ir.types import BF16, BOOL, F16, F32, INDEX, Buffer, DType
+from lowering.ir.types import BF16, BOOL, F16, F32, I32, INDEX, Buffer, DType
 
 UNIT = Unit(halves=(BF16, F16), rounded_f32="tf32", merges_axes=True, products=1 << 13)
 SHORTEST_SIDE = 16
@@ -42,6 +43,15 @@ def _is_nan(x: Array) -> Array:
 def _extreme(pick: Any, a: Array, b: Array) -> Array:
     """Triton's own maximum and minimum drop a NaN."""
     return jnp.where(_is_nan(a) | _is_nan(b), a + b, pick(a, b))
+
+
+def _summed_bits(x: Array, axes: Sequence[int]) -> Array:
+    bits = (
+        x.astype(np.int32) if x.dtype == bool else lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))
+    )
+    for axis in reversed(axes):
+        bits = jnp.sum(bits, axis, bits.dtype)
+    return bits != 0 if x.dtype == bool else lax.bitcast_convert_type(bits, x.dtype)
 
 
 _OF_FLOATS: dict[str, Any] = {
@@ -96,17 +106,34 @@ class _Arrays(Arrays):
         assert array is not None
         return (_OF_FLOATS if dtype.is_float else _OF_INTEGERS).get(op, functools.partial(array, jnp))(*args)
 
+    def view(self, x: Array, dims: Sequence[int | None]) -> Array:
+        """Without a reshape, through which Triton cannot carry a layout. A sum over one element drops a dimension."""
+        kept = sorted(k for k in dims if k is not None)
+        if dropped := [k for k in range(x.ndim) if k not in kept]:
+            x = _summed_bits(x, dropped)
+        x = x.transpose([kept.index(k) for k in dims if k is not None])
+        return jnp.expand_dims(x, [position for position, k in enumerate(dims) if k is None])
+
+    def reduced(self, x: Array, combine: str, axes: Sequence[int], dtype: DType) -> Array:
+        if combine == "mul":
+            return super().reduced(x, combine, axes, dtype)
+        if dtype is BOOL:
+            return self.reduced(x.astype(np.int32), "maximum" if combine == "or" else "minimum", axes, I32) > 0
+        wide = x.astype(np.float32) if dtype.is_float and dtype.bits == 16 else x
+        for axis in sorted(axes, reverse=True):
+            if combine == "add":
+                wide = jnp.sum(wide, axis, wide.dtype)
+                continue
+            found = (jnp.max if combine == "maximum" else jnp.min)(wide, axis)
+            if dtype.is_float:
+                # A sum of magnitudes is NaN just where an element is, and costs one addition an element.
+                witness = jnp.sum(jnp.abs(wide), axis)
+                found = jnp.where(_is_nan(witness), witness, found)
+            wide = found
+        return wide.astype(x.dtype)
+
     def total(self, x: Array, combine: str, axis: int, dtype: DType) -> Array:
-        if combine == "add":
-            wide = np.float32 if dtype.is_float and dtype.bits == 16 else x.dtype
-            return jnp.sum(x.astype(wide), axis, wide, keepdims=True).astype(x.dtype)
-        if not dtype.is_float:
-            return (jnp.max if combine == "maximum" else jnp.min)(x, axis, keepdims=True)
-        wide = x.astype(np.promote_types(x.dtype, np.float32))
-        # A sum of magnitudes is NaN just where an element is, and costs one addition an element.
-        witness = jnp.sum(jnp.abs(wide), axis, keepdims=True)
-        found = (jnp.max if combine == "maximum" else jnp.min)(wide, axis, keepdims=True)
-        return jnp.where(_is_nan(witness), witness, found).astype(x.dtype)
+        return jnp.expand_dims(self.reduced(x, combine, [axis], dtype), axis)
 
     def exchanged(self, x: Array, axis: int, distance: int) -> Array:
         """Element k is the one at `k ^ distance`: the sum of that pair's bits, less its own."""
@@ -222,7 +249,7 @@ def _coordinates(stage: Stage) -> list[Array]:
     return [left, *reversed(found)]
 
 
-def call(launch: Launch, contents: Mapping[Buffer, Array], warps: int, stages: int) -> Sequence[Array]:
+def call(launch: Launch, contents: Mapping[Buffer, Array], device: Gpu, warps: int, stages: int) -> Sequence[Array]:
     """Run one stage, and give the buffers that it writes."""
     given = [buffer for buffer in launch.read + launch.written if buffer in contents]
 
@@ -231,13 +258,14 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], warps: int, stages: i
         kernel.values.update(zip(launch.stage.coordinates, _coordinates(launch.stage)))
         kernel.run(place(launch.body, frozenset(launch.stage.coordinates)), ())
 
-    results = pl.pallas_call(
-        body,
-        [jax.ShapeDtypeStruct((buffer.size,), buffer.dtype.numpy) for buffer in launch.written],
-        grid=(math.prod(launch.stage.grid),),
-        input_output_aliases={given.index(b): k for k, b in enumerate(launch.written) if b in contents},
-        compiler_params=triton.CompilerParams(num_warps=warps, num_stages=stages),
-        interpret=launch.interpret,
-        name=launch.name,
-    )(*(contents[buffer].reshape(-1) for buffer in given))
+    with described(launch, "gpu", "NVIDIA H100" if device.capability >= 90 else "NVIDIA A100"):
+        results = pl.pallas_call(
+            body,
+            [jax.ShapeDtypeStruct((buffer.size,), buffer.dtype.numpy) for buffer in launch.written],
+            grid=(math.prod(launch.stage.grid),),
+            input_output_aliases={given.index(b): k for k, b in enumerate(launch.written) if b in contents},
+            compiler_params=triton.CompilerParams(num_warps=warps, num_stages=stages),
+            interpret=launch.interpret,
+            name=launch.name,
+        )(*(contents[buffer].reshape(-1) for buffer in given))
     return [x.reshape(buffer.shape) for x, buffer in zip(results, launch.written)]

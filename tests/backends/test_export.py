@@ -1,0 +1,31 @@
+"""`jax.export`, as docs/accelerators.md describes it."""
+
+import jax
+import numpy as np
+import pytest
+from backends.kernels import normal, product
+
+A, B = normal(40, 24), normal(24, 33)
+
+
+def test_on_a_cpu_with_the_xla_back_end():
+    exported = jax.export.export(jax.jit(product.options(backend="xla")))(A, B)
+    np.testing.assert_allclose(exported.call(A, B), A @ B, atol=1e-5)
+    assert "custom_call" not in exported.mlir_module()
+
+
+def test_native_code_does_not_leave_its_process():
+    with pytest.raises(ValueError, match="custom call"):
+        jax.export.export(jax.jit(product.options(backend="native")))(A, B)
+
+
+def test_for_a_gpu():
+    unchecked = [
+        jax.export.DisabledSafetyCheck.custom_call(name) for name in ("__gpu$xla.gpu.triton", "triton_kernel_call_ffi")
+    ]
+    exported = jax.export.export(jax.jit(product), platforms=["cuda"], disabled_checks=unchecked)(A, B)
+    assert "triton" in exported.mlir_module()
+
+
+def test_for_a_tpu():
+    assert "tpu_custom_call" in jax.export.export(jax.jit(product), platforms=["tpu"])(A, B).mlir_module()
