@@ -18,6 +18,7 @@ from lowering.analysis.work import Work, estimate, is_heavy
 from lowering.ir import build
 from lowering.ir.control import chunk_params
 from lowering.ir.nodes import Node, Program, Region, children, postorder
+from lowering.ir.rewrite import substitute
 from lowering.ir.shapes import access, access_shape, varying
 from lowering.ir.types import Dim
 from lowering.passes.nests import Level, NestRewriter, replay
@@ -186,7 +187,7 @@ class _Axes(NestRewriter):
             if nested and (estimate(cut.length) <= _LONG or not crowded):
                 continue
             if outer and (idle or cut.repeats_contraction):
-                return self.staged(stores, [node for node in reached if node in outer])
+                return self.staged(stores, outer.intersection(reached), outer)
             if crowded:
                 return self.sweep(cut, serial=bool(outer))
         if (
@@ -199,13 +200,19 @@ class _Axes(NestRewriter):
         else:
             replay(stores)
 
-    def staged(self, stores: Sequence[Node], values: Sequence[Node]) -> None:
+    def staged(self, stores: Sequence[Node], needed: set[Node], outer: set[Node]) -> None:
+        """Stage the `needed` values, and the other `outer` ones of like size, which several of them may share."""
+        work = Work(())
+        most = 4 * max(work.elements(shape) for shape in (*(x.shape for x in needed), *map(access_shape, stores)))
+        small = {value for value in outer if work.elements(value.shape) <= most}
+        # A reduction on its own would compute again a large value that is not kept.
+        chosen = needed | {value for value in small if value.op in ("contract", "result") or small == outer}
         together: dict[Node, list[Node]] = {}
-        for value in values:
+        for value in (value for value in postorder(stores) if value in chosen):
             together.setdefault(value.args[0] if value.op == "result" else value, []).append(value)
-        loads = {
-            value: load for group in together.values() for value, load in zip(group, self.stage(group, self.write))
-        }
+        loads: dict[Node, Node] = {}
+        for group in together.values():
+            loads.update(zip(group, self.stage(substitute(group, loads), self.write)))
         self.write(build.region((), lambda: replay(stores, loads)))
 
     def sweep(self, cut: _Cut, serial: bool = False) -> None:

@@ -16,7 +16,7 @@ from lowering.ir.shapes import access_shape, varying
 from lowering.ir.table import Kind
 from lowering.ir.types import Shape
 from lowering.passes.prune import prune
-from lowering.passes.slicing import Slicer, fused_take, gather, unflattened
+from lowering.passes.slicing import chunks_of, fused_take, gather, unflattened
 
 
 def _unmerged(store: Node) -> Shape | None:
@@ -51,8 +51,7 @@ class _Chunks(Rewriter):
         positions, whole = build.view(index, axes), build.unleading(x, axes[0])
         if positions.op != "span" or isinstance(positions.shape[0], int):
             return new
-        slicer = Slicer(positions, [(whole, axes[0])])
-        return build.broadcast(slicer.cut(whole, axes[0]), new.shape)
+        return build.broadcast(chunks_of([(whole, axes[0])], positions)[0], new.shape)
 
 
 def fuse_loads(program: Program, *_: object) -> Program:

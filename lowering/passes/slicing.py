@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
-from lowering.analysis.work import is_light
+from lowering.analysis.work import Work, is_light
 from lowering.ir import build, control
 from lowering.ir.intervals import upper
 from lowering.ir.linear import linear
@@ -22,7 +22,7 @@ from lowering.ir.types import BOOL, Shape, Type
 
 Slot: TypeAlias = tuple[Node, int]
 """A value and one of its dimensions."""
-_GATHER_BUDGET = 2000
+_GATHER_BUDGET = 200
 
 
 def _operand_axes(node: Node, axis: int) -> Sequence[int | None] | None:
@@ -66,10 +66,15 @@ def _spans(node: Node, axis: int | None) -> bool:
 
 
 class Slicer:
-    """Cuts values at one vector of `positions`, all within bounds. Dead carried values are left for `prune`."""
+    """Cuts values at one vector of `positions`, all within bounds. Dead carried values are left for `prune`.
 
-    def __init__(self, positions: Node, roots: Iterable[Slot], known: Mapping[Slot, Node] | None = None) -> None:
-        self.positions = positions
+    A `shallow` one leaves contractions and loops whole.
+    """
+
+    def __init__(
+        self, positions: Node, roots: Iterable[Slot], known: Mapping[Slot, Node] | None = None, shallow: bool = False
+    ) -> None:
+        self.positions, self.stops = positions, ("contract", "result") if shallow else ()
         self.memo: dict[Slot, Node] = dict(known or {})
         self.reached: dict[Slot, None] = {}
         self.blocked: list[Node] = []
@@ -86,7 +91,9 @@ class Slicer:
         self.reached[node, axis] = None
         if (node, axis) in self.memo:
             return
-        if node in self.owners or (node.op == "result" and not node.args[0].effect):
+        if node.op in self.stops:
+            self.blocked.append(node)
+        elif node in self.owners or (node.op == "result" and not node.args[0].effect):
             owner, position = self.owners.get(node) or (node.args[0], node.attrs["index"])
             self.owners.update((p, (owner, k)) for k, params in enumerate(control.carried(owner)) for p in params)
             self.fields.setdefault(owner, {})[position, axis] = None
@@ -119,7 +126,7 @@ class Slicer:
         if node.op == "result" and node.args[0] in self.fields:
             return self._control(node.args[0])[node.attrs["index"], axis]
         axes = _operand_axes(node, axis)
-        if axes is None:
+        if axes is None or node.op in self.stops:
             picks = [build.coordinate(node.shape, k) for k in range(node.rank)]
             picks[axis] = build.along(self.positions, axis, node.rank)
             return build.broadcast(gather(node, picks, node.rank), self._shape(node.shape, axis))
@@ -155,6 +162,20 @@ class Slicer:
 
     def _interleaved(self, values: Sequence[Node], slots: Sequence[tuple[int, int]]) -> list[Node]:
         return [self.cut(x, axis) for k, x in enumerate(values) for axis in (None, *(a for j, a in slots if j == k))]
+
+
+def chunks_of(slots: Sequence[Slot], positions: Node) -> list[Node]:
+    """Values cut for one chunk of a loop: as deeply as can be, unless every chunk would then redo an inner loop's
+    contraction. Chained, such repeats would multiply."""
+    deep = Slicer(positions, slots)
+    values = [deep.cut(*slot) for slot in slots]
+    work = Work(values)
+    inner = (node for node in work.nodes if node.op in ("contract", "result") and not node.free.isdisjoint(work.owners))
+    is_fixed = all(isinstance(x.shape[axis], int) for x, axis in slots if x.rank)
+    if not is_fixed or not any(node.free.isdisjoint(positions.shape) for node in inner):
+        return values
+    shallow = Slicer(positions, slots, shallow=True)
+    return [shallow.cut(*slot) for slot in slots]
 
 
 class _TooLarge(Exception):

@@ -17,7 +17,7 @@ from lowering.ir.rewrite import Rewriter
 from lowering.ir.shapes import label_sizes, labels, summed_labels
 from lowering.ir.types import Dim
 from lowering.passes.prune import prune
-from lowering.passes.slicing import Slicer
+from lowering.passes.slicing import chunks_of
 from lowering.targets import Target
 
 
@@ -63,8 +63,7 @@ class _Streamer(Rewriter):
         args, (length,) = self.all(node.args), self.shape((length,))
 
         def summarize(start: Node, size: Node) -> list[Node]:
-            slicer = Slicer(build.span(start, size), zip(args, axes))
-            return [build.emit(node.op, *map(slicer.cut, args, axes), **node.attrs)]
+            return [build.emit(node.op, *chunks_of(list(zip(args, axes)), build.span(start, size)), **node.attrs)]
 
         shape = self.shape(node.shape)
         identity = build.broadcast(build.const(neutral(combine, node.dtype), node.dtype), shape)

@@ -133,13 +133,16 @@ class _Tests(Rewriter):
     def __init__(self, careful: Callable[[Node], Node]) -> None:
         super().__init__()
         self.careful = careful
+        self.tested: set[Node] = set()
 
     def inline(self, region: Region, args: Sequence[Node]) -> list[Node]:
         nodes = certain(region)
         masked = [n for n in nodes if _is_masked(n) and (not region.params or not n.free.isdisjoint(region.bound))]
+        masked = [node for node in masked if node not in self.memo and node not in self.tested]
         own = [node for node in nodes if not node.free.isdisjoint(region.bound)]
         if not masked or any(node.regions or (node.op == "load" and node.effect) for node in own):
             return super().inline(region, args)
+        self.tested.update(masked)
         inner = Region((), region.effects, region.results)
         bodies = [lambda spell=spell: _Spelling(masked, spell).inline(inner, ()) for spell in (_plain, self.careful)]
         safe = _Spelling(masked, _plain)(_is_safe(masked))

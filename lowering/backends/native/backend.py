@@ -22,7 +22,7 @@ from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.options import Options
 from lowering.passes.pipeline import lower
-from lowering.passes.slicing import gather
+from lowering.passes.slicing import gather, unflattened
 
 _MOST_SCRATCH = 1 << 34
 _generated: weakref.WeakKeyDictionary[Program, list[tuple[int, Code]]] = weakref.WeakKeyDictionary()
@@ -35,9 +35,8 @@ class _Indexed(Rewriter):
         new = super().visit(node)
         if new.op != "reshape":
             return new
-        return build.broadcast(
-            gather(new, [build.coordinate(new.shape, k) for k in range(new.rank)], new.rank), new.shape
-        )
+        picks = unflattened([build.coordinate(new.shape, k) for k in range(new.rank)], new.shape, new.args[0].shape)
+        return build.broadcast(gather(new.args[0], picks, new.rank), new.shape)
 
 
 def _processor(name: object) -> targets.Cpu:
