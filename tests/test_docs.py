@@ -10,9 +10,10 @@ import sys
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[1]
+PAGES = ("tutorial", "api", "nn", "migrating", "sharding")
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{x}.md" for x in ("tutorial", "nn", "migrating", "sharding"))])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{x}.md" for x in PAGES)])
 def test_page_runs(page, tmp_path):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
     assert blocks
