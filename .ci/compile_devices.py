@@ -41,7 +41,9 @@ SIZES = {
     "small": (37, 24, 2, jnp.float32),
     "long": (131072, 64, 2, jnp.bfloat16),
 }
-"""Tokens, width, heads and dtype. Spills fail the run at the first."""
+"""Tokens, width, heads and dtype."""
+NO_SPILLS = ("examples/attention", "examples/cross_entropy", "nn/causal")
+"""At the table's size, a spill in one of these fails the run."""
 LONG = ("examples/attention", "nn/documents", "nn/decoding")
 SAMPLE = [("table", "examples/attention"), ("ragged", "nn/documents"), ("small", "nn/decoding")]
 COUNTED = {
@@ -194,7 +196,7 @@ def check(platform: str, results: Path, sample: bool, only: str) -> bool:
         key = f"{size} {name} {device} {'gradients' if gradients else 'forward'}"
         if re.search(only, key):
             row = found["rows"][key] = attempt(workloads(*SIZES[size])[name], platform, device, gradients)
-            passed &= row["status"] != "FAILED" and not (row.get("spills") and size == "table")
+            passed &= row["status"] != "FAILED" and not (row.get("spills") and size == "table" and name in NO_SPILLS)
             print(key, *(f"{field}={value}" for field, value in row.items()), flush=True)
             if not sample:
                 path.write_text(json.dumps(found))

@@ -32,13 +32,14 @@ _BLOCKS = (
     (64, 64, 64, 1 << 13),
     (64, 32, 64, 1 << 12),
     (32, 32, 32, 1 << 11),
+    (32, 16, 32, 1 << 11),
     (16, 16, 16, 1 << 10),
 )
 """Rows, chunk, square and elements, from the fastest to the smallest."""
-_REGISTERS = 170
-"""Of a thread's 255, for values. Addresses and masks take the rest."""
-_MOST_REGISTERS = 2048
-"""Beyond this a kernel lives in its spills, and takes minutes to compile."""
+_REGISTERS = 168
+"""Of a thread's 255, for values. Addresses, masks and copies in other layouts take the rest."""
+_MOST_REGISTERS = {"chosen": 420, "named": 1360}
+"""Beyond the first, spills make XLA the better default. Beyond the second, compiling takes minutes."""
 
 
 def _elements(shape: Shape) -> int:
@@ -71,9 +72,14 @@ class _Estimate:
             if node.op == "contract" and (found := matrices(node, triton.UNIT, launch.exact))
         }
         self.staged = {_source(arg) for node in self.products for arg in node.args[:2] if _source(arg).op == "load"}
+        self.has_f32 = any(found.operands is F32 for found in self.products.values())
+        # The tensor cores add a product to its accumulator in place.
+        self.added = {arg for node in launch.nodes if node.op == "add" for arg in node.args if arg in self.products}
 
     def register_bytes(self, node: Node) -> int:
         is_free = node.op in ("view", "broadcast", "reshape", "span") or _source(node) in self.staged
+        if node in self.added and not self.has_f32:
+            return 1
         if is_free or node.dtype is BOOL or (node.dtype is INDEX and node.op not in ("param", "result", "load")):
             return 0
         return _elements(node.shape) * max(node.dtype.bytes, 4)
@@ -100,10 +106,9 @@ class _Estimate:
 
     def resources(self, gpu: Gpu) -> Resources:
         values = peak(self.block, self.register_bytes)
-        # Without the tensor cores, a product keeps its operands in registers too.
-        values *= 2 if any(found.operands is F32 and found.is_exact for found in self.products.values()) else 1
-        rows = max((_elements(node.shape[:-1]) for node in self.products), default=1 << 30)
-        warps = 8 if values > 128 * 4 * _REGISTERS // 2 and rows >= 128 or values > 128 * 4 * _REGISTERS else 4
+        # Operands in f32 are transposed and rounded in registers.
+        values = values * 8 // 3 if self.has_f32 else values
+        warps = 4 if values <= 32 << 10 else 8
         depth = next((n for n in range(gpu.stages, 1, -1) if self.shared_bytes(self.block, n) <= gpu.shared_memory), 1)
         return Resources(warps, depth, -(-values // (4 * 32 * warps)), self.shared_bytes(self.block, depth))
 
@@ -125,13 +130,13 @@ def _shape(node: Node) -> Shape:
     return access_shape(node) if node.op == "store" else node.shape if node.types and not node.regions else ()
 
 
-def _excess(plan: Program, found: Sequence[Resources]) -> Unsupported | None:
-    gpu = _device(plan)
+def _excess(plan: Program, found: Sequence[Resources], options: Options) -> Unsupported | None:
+    gpu, most = _device(plan), _MOST_REGISTERS["named" if options.backend else "chosen"]
     for launch, own in zip(launches(plan), found):
         largest = max(launch.nodes, key=lambda node: _elements(_shape(node)))
         if own.shared_memory > gpu.shared_memory:
             problem = f"{size(own.shared_memory)} of shared memory, and the GPU has {size(gpu.shared_memory)}"
-        elif own.registers > _MOST_REGISTERS or _elements(_shape(largest)) > triton.MOST_ELEMENTS:
+        elif own.registers > most or _elements(_shape(largest)) > triton.MOST_ELEMENTS:
             problem = "more registers than the GPU has"
         elif math.prod(launch.stage.grid) >= 1 << 31:
             problem = "more than 2^31 programs"
@@ -157,7 +162,7 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
         )  # fmt: skip
         lowered = stages.with_options(lower(program, target, options), options)
         found = resources(lowered)
-        excess, registers = _excess(lowered, found), max((own.registers for own in found), default=0)
+        excess, registers = _excess(lowered, found, options), max((own.registers for own in found), default=0)
         tried.append((excess is not None, registers, target, lowered, found, excess))
         if (excess is None and registers <= _REGISTERS) or (options.tile and options.chunk):
             break

@@ -58,6 +58,10 @@ class Kernel(Evaluator):
     def passed(self, node: Node) -> Array:
         return self.arrays.packed(self.widest(node), node.dtype)
 
+    def initial(self, node: Node) -> Array:
+        """A value as it enters a loop."""
+        return self.passed(node)
+
     def widest(self, node: Node) -> Array:
         return self.arrays.resized(self.value(node), True) if node.dtype is INDEX else self.value(node)
 
@@ -84,8 +88,9 @@ class Kernel(Evaluator):
             case "contract":
                 return contract(arrays, node, (self.value(args[0]), self.value(args[1])), self.unit, self.exact)
             case "span":
-                parts = (self.narrowed(node, x) for x in (self.value(args[0]), iota(_lengths(node), 0)))
-                return arrays.apply("add", INDEX, *parts)
+                return self.span(node, args[0], 0)
+            case "view" if args[0].op == "span" and 0 in attrs["dims"]:
+                return self.span(node, args[0].args[0], attrs["dims"].index(0))
             case "view":
                 return self.narrowed(node, arrays.view(self.value(args[0]), attrs["dims"]))
             case "broadcast":
@@ -93,6 +98,10 @@ class Kernel(Evaluator):
             case "reshape":
                 return self.narrowed(node, self.reshape(node))
         return self.reduction(node) if node.kind is Kind.REDUCE else self.narrowed(node, self.elementwise(node))
+
+    def span(self, node: Node, start: Node, axis: int) -> Array:
+        parts = (self.narrowed(node, x) for x in (self.value(start), iota(_lengths(node), axis)))
+        return self.arrays.apply("add", INDEX, *parts)
 
     def reshape(self, node: Node) -> Array:
         return self.arrays.reshape(self.value(node.args[0]), _lengths(node))
@@ -202,13 +211,13 @@ class Kernel(Evaluator):
                 lax.cond(self.value(node.args[0]), lambda: self.run(first, ()), lambda: self.run(others[0], ()))
             )
         if node.op == "loop":
-            return self.loop(step, list(map(self.passed, node.args[2:])))
+            return self.loop(step, list(map(self.initial, node.args[2:])))
 
         # The test is carried, since the condition of a loop in a kernel may not touch memory.
         def tested(values: Sequence[Array]) -> list[Array]:
             return [*self.run(first, values), *values]
 
-        start = tested(list(map(self.passed, node.args)))
+        start = tested(list(map(self.initial, node.args)))
         return lax.while_loop(
             lambda state: self.arrays.unpacked(state[0], BOOL),
             lambda state: tested(self.run(others[0], state[1:])),

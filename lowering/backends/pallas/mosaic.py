@@ -77,7 +77,7 @@ class Storage:
         cuts = self.layouts[store].cuts(place_of(store))
         is_whole = all(cut and not cut.is_shifted and cut.count == cut.size for cut in cuts)
         inside = all(
-            0 <= index.bounds(place_of(store).shape)[0] and index.bounds(place_of(store).shape)[1] < length
+            index.bounds(place_of(store).shape)[0] >= 0 and index.bounds(place_of(store).shape)[1] < length
             for index, length in zip(place_of(store).indices, place_of(store).lengths)
         )
         return is_whole and inside and self.is_direct(store) and constant(access(store)[0]) is True
@@ -116,6 +116,15 @@ class _Kernel(Kernel):
         if layout is None:
             return Scalars(self.arrays, buffer, self.refs[buffer])
         return Tiled(self.arrays, layout, self.refs[layout], self.arrived.get(node))
+
+    def initial(self, node: Node) -> Array:
+        """Mosaic lays a carried value out as if it stayed constant along any axis where it starts so. This hides it."""
+
+        def varied(x: Array) -> Array:
+            zeros = sum(iota(x.shape, axis) for axis in range(x.ndim)[-2:]) >> 31
+            return lax.bitcast_convert_type(lax.bitcast_convert_type(x, np.int32) ^ zeros, x.dtype)
+
+        return jax.tree.map(varied, self.passed(node)) if node.rank else self.passed(node)
 
     def reshape(self, node: Node) -> Array:
         (x,), arrays = node.args, self.arrays

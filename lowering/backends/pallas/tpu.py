@@ -17,6 +17,7 @@ from lowering.backends.pallas.footprint import peak
 from lowering.backends.pallas.kernel import FARTHEST
 from lowering.backends.pallas.memory import value_obstacles
 from lowering.backends.pallas.places import place_of
+from lowering.backends.pallas.planar import planar
 from lowering.backends.pallas.stages import Launch, launches, size, source_of
 from lowering.backends.pallas.windows import LANES, tiled_bytes
 from lowering.devices import TPUS, Tpu
@@ -122,7 +123,7 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
 
 def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
     _check_types(plan)
-    return stages.run(plan, arrays, functools.partial(mosaic.call, device=_device(plan)))
+    return stages.run(planar(plan), arrays, functools.partial(mosaic.call, device=_device(plan)))
 
 
 def scratch_bytes(plan: Program) -> int:
