@@ -34,6 +34,8 @@ from lowering.errors import Unsupported
 
 PAGE = Path(__file__).parents[1] / "docs" / "accelerators.md"
 DEVICES = {"gpu": ("h100", "a100"), "tpu": ("v5e", "v6e")}
+WAYS = {"gpu": (False, True), "tpu": (True,)}
+"""Whether with gradients. Such a call compiles a forward kernel too."""
 TOPOLOGIES = {"v5e": "v5e:2x2", "v6e": "v6e:2x2", "v5p": "v5p:2x2x1"}
 SIZES = {
     "table": (8192, 128, 16, jnp.bfloat16),
@@ -182,7 +184,7 @@ def calls(platform: str, sample: bool) -> Iterator[tuple[str, str, str, bool]]:
     everything = [(size, name) for size in SIZES for name in workloads(*SIZES[size]) if size != "long" or name in LONG]
     for number, (size, name) in enumerate(SAMPLE if sample else everything):
         if size == "table" and not sample:
-            yield from ((size, name, device, way) for device in DEVICES[platform] for way in (False, True))
+            yield from ((size, name, device, way) for device in DEVICES[platform] for way in WAYS[platform])
         else:
             yield size, name, DEVICES[platform][number % 2], True
 
@@ -224,7 +226,10 @@ def tables(platform: str, found: dict[str, Any]) -> str:
         if size == "table":
             row = found["rows"].get(f"{size} {name} {device} {'gradients' if gradients else 'forward'}")
             cells.setdefault(name, []).append(cell(row) if row else "not run")
-    header = ["workload", *(f"{device}{way}" for device in DEVICES[platform] for way in ("", ", with gradients"))]
+    header = [
+        "workload",
+        *(device + ", with gradients" * way for device in DEVICES[platform] for way in WAYS[platform]),
+    ]
     counts = Counter(row["status"] for row in found["rows"].values())
     text = table(header, [[name, *own] for name, own in cells.items()])
     text += f"\nWith JAX {found['jax']}, over all sizes: {counts['compiled']} calls compiled, "

@@ -15,6 +15,8 @@ class Gpu:
     """The most bytes that one block of threads may have."""
     stages: int
     """How many iterations of a loop have their loads in flight, where memory allows."""
+    registers: int = 128
+    """Of a thread's 255, for values. Addresses, masks and, before Hopper, the operands of products take the rest."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Tpu:
 
 
 GPUS = {
-    "h100": Gpu(("H100", "H200", "H800"), 90, 132, 227 << 10, 3),
+    "h100": Gpu(("H100", "H200", "H800"), 90, 132, 227 << 10, 3, 168),
     "a100": Gpu(("A100", "A800", "A30"), 80, 108, 163 << 10, 3),
     "rtx4090": Gpu(("RTX 4090",), 89, 128, 99 << 10, 2),
     "gpu": Gpu((), 80, 108, 99 << 10, 2),

@@ -36,7 +36,8 @@ def both(a: Array | None, b: Array | None) -> Array | None:
 
 def repeat(begin: Any, end: Any, body: Callable[[Array, Any], Any], initial: Any) -> Any:
     """A loop with a 32-bit counter."""
-    return lax.fori_loop(*(np.int32(x) if isinstance(x, int) else x for x in (begin, end)), body, initial)
+    begin, end = (np.int32(x) if isinstance(x, int) else x for x in (begin, end))
+    return lax.fori_loop(begin, end, body, initial)
 
 
 class Arrays:

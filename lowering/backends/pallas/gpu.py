@@ -36,8 +36,6 @@ _BLOCKS = (
     (16, 16, 16, 1 << 10),
 )
 """Rows, chunk, square and elements, from the fastest to the smallest."""
-_REGISTERS = 168
-"""Of a thread's 255, for values. Addresses, masks and copies in other layouts take the rest."""
 _MOST_REGISTERS = {"chosen": 420, "named": 1360}
 """Beyond the first, spills make XLA the better default. Beyond the second, compiling takes minutes."""
 
@@ -156,15 +154,16 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
     name = stages.device_name(device, options)
     gpu, tried = GPUS[name], []
     for rows, chunk, square, elements in _BLOCKS:
+        # Tiles are halved until each worker has two, and one for each core is enough.
         target = Target(
-            "gpu", name, gpu.cores, rows, chunk, square, elements, longest_sum=256, longest_row=1 << 12,
+            "gpu", name, gpu.cores // 2, rows, chunk, square, elements, longest_sum=256, longest_row=1 << 12,
             alignment=triton.SHORTEST_SIDE, powers_of_two=True, small_branches=True, shares_accumulators=False,
         )  # fmt: skip
         lowered = stages.with_options(lower(program, target, options), options)
         found = resources(lowered)
         excess, registers = _excess(lowered, found, options), max((own.registers for own in found), default=0)
         tried.append((excess is not None, registers, target, lowered, found, excess))
-        if (excess is None and registers <= _REGISTERS) or (options.tile and options.chunk):
+        if (excess is None and registers <= gpu.registers) or (options.tile and options.chunk):
             break
     *_, target, lowered, found, excess = min(tried, key=lambda attempt: attempt[:2])
     if after is not None:

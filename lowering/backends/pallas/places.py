@@ -131,7 +131,7 @@ def place_of(node: Node) -> Place:
     lengths = node.attrs["buffer"].shape if "buffer" in node.attrs else node.args[0].shape
     indices = list(map(_index, access(node)[1]))
     indices += [Index(build.index(0), {k: 1} if n > 1 else {}, 0, 0, 0) for k, n in enumerate(lengths[len(indices) :])]
-    return Place(cast(Lengths, access_shape(node)), tuple(indices), tuple(lengths))
+    return Place(cast(Lengths, access_shape(node)), tuple(indices), cast(Lengths, lengths))
 
 
 def conjuncts(mask: Node) -> frozenset[Node]:

@@ -94,7 +94,7 @@ def _narrowest(x: Node) -> DType:
 
 
 def operand_type(node: Node, halves: Sequence[DType], exact: bool) -> tuple[DType, bool] | None:
-    """The type, out of `halves` and f32, and whether it holds both operands. None if the matrix unit has no such type."""
+    """One of `halves` or f32, and whether it holds both operands. None if the matrix unit has no such type."""
     kinds = [_narrowest(arg) for arg in node.args[:2]]
     if not node.dtype.is_float:
         # Products of bytes are exact in bf16, and so are their sums in f32 while they are few.

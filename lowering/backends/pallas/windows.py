@@ -171,7 +171,7 @@ class Window:
         self.arrays, self.layout, self.place = arrays, layout, place
         self.cuts = [cut for cut in layout.cuts(place) if cut is not None]
         self.shifts: list[Array] = []
-        slices = [slice(None)] * len(layout.planes)
+        slices: list[Any] = [slice(None)] * len(layout.planes)
         for cut, padded in zip(self.cuts, layout.shape, strict=True):
             start = base = cut.index.base
             if cut.size == padded or not cut.index.multiple:
