@@ -14,12 +14,14 @@ import jax.numpy as jnp
 from lowering import targets
 from lowering.analysis.schedule import stages
 from lowering.backends.native.dots import packed
-from lowering.backends.native.launcher import launch
+from lowering.backends.native.launcher import LARGE, launch
+from lowering.backends.native.llvm import Function, Value, constant
 from lowering.backends.native.stage import Code, generate
 from lowering.errors import Unsupported
 from lowering.ir import build
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.rewrite import Rewriter
+from lowering.ir.types import Buffer
 from lowering.options import Options
 from lowering.passes.pipeline import lower
 from lowering.passes.slicing import gather, unflattened
@@ -61,18 +63,38 @@ def scratch_bytes(plan: Program) -> int:
     return max((stage.scratch_bytes for _, stage in code(plan)), default=0)
 
 
+def _zeros(buffers: Sequence[Buffer], cpu: targets.Cpu, name: str, after: Sequence[Any]) -> list[Any]:
+    """On all cores, and on huge pages. Depending on `after` keeps XLA from making them early, or sharing them."""
+    f = Function("void @stage(ptr %buffers, ptr %scratch, i64 %item)")
+    for position, buffer in enumerate(buffers, len(after)):
+        each = -(-buffer.bytes // cpu.cores)
+        start = f.binary("mul", Value("%item", "i64"), each)
+        base = f.op(f"load ptr, {f.op(f'getelementptr ptr, ptr %buffers, i64 {position}', 'ptr')}", "ptr")
+        count = f.intrinsic("smin", f.binary("sub", constant(buffer.bytes), start), constant(each))
+        where = f.op(f"getelementptr i8, {base}, {start}", "ptr")
+        f.call("llvm.memset.p0.i64", [where, constant(0, "i8"), count, constant(False, "i1")])
+    f.line("ret void")
+    shapes = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype.numpy) for buffer in buffers]
+    return launch(f.text(), cpu, name + "_zeros", cpu.cores, 0, after, shapes)
+
+
 def run(plan: Program, arrays: Sequence[Any]) -> list[Any]:
     if scratch_bytes(plan) > _MOST_SCRATCH:
         raise Unsupported(f"{plan.name}: one block of this plan needs {scratch_bytes(plan) >> 30} GiB")
     cpu, filled = _processor(plan.settings["target"]), str(plan.settings.get("filled", "")).split()
-    memory: dict[Any, Any] = dict(zip(plan.inputs, map(jnp.asarray, arrays)))
+    memory: dict[Buffer, Any] = dict(zip(plan.inputs, map(jnp.asarray, arrays)))
 
-    def contents(buffer: Any) -> Any:
+    def contents(buffer: Buffer) -> Any:
         if buffer in memory:
             return memory[buffer]
         return memory[buffer.initial] if buffer.initial else jnp.zeros(buffer.shape, buffer.dtype.numpy)
 
     for items, stage in code(plan):
+        blank = [
+            b for b in stage.writes if b not in memory and b.name not in filled and not b.initial and b.bytes >= LARGE
+        ]
+        if blank and items:
+            memory.update(zip(blank, _zeros(blank, cpu, plan.name, list(map(contents, stage.reads)))))
         writes = [
             jax.ShapeDtypeStruct(b.shape, b.dtype.numpy) if b.name in filled and b not in memory else contents(b)
             for b in stage.writes

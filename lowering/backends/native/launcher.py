@@ -12,9 +12,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -27,6 +28,7 @@ ALIGNMENT = 64
 _BATCHES_PER_WORKER = 256
 """Enough to balance uneven items, and few enough that the shared counter is never the bottleneck."""
 _NULL = Value("null", "ptr")
+LARGE, _PAGE, _MADV_HUGEPAGE = 1 << 22, 1 << 16, 14
 
 
 class _Struct:
@@ -87,7 +89,17 @@ _API = _versioned(
     future_fulfil="ptr",
 )
 
-_TASK = _Struct(stage="ptr", items="i64", batch="i64", workers="i64", stride="i64", reads="i64", args="i64", rets="i64")
+_TASK = _Struct(
+    stage="ptr",
+    prepare="ptr",
+    items="i64",
+    batch="i64",
+    workers="i64",
+    stride="i64",
+    reads="i64",
+    args="i64",
+    rets="i64",
+)
 """What is fixed for one FFI target."""
 _JOB = _Struct(
     task="ptr",
@@ -292,6 +304,7 @@ def _handler(cpu: Cpu) -> Function:
     context = _FRAME.get(f, frame, "context")
     workers = _worker_count(f, api, context, _TASK.get(f, task, "workers"))
     job = _new_job(f, frame, api, task, workers)
+    f.line(f"call void {_TASK.get(f, task, 'prepare').text}({_JOB.at(f, job, 'buffers')})")
 
     def queue(*_: object) -> None:
         error, _field = _ask(f, api, "schedule", context, Value("@helper", "ptr"), job)
@@ -337,8 +350,25 @@ def _runtime() -> dict[str, int]:
     return {"intent_launch": engine.load(runtime_text(host()), host(), "intent_launch")}
 
 
+def _prepare_text(fresh: Mapping[int, int], cpu: Cpu) -> str:
+    """Asks for huge pages under large buffers, given by position and size, that nothing has touched yet.
+
+    XLA maps such a result anew for every call, and faulting it in by small pages takes longer than most kernels do.
+    """
+    f = Function("internal void @intent_prepare(ptr %buffers)")
+    for position, size in fresh.items():
+        if size >= LARGE and "linux" in cpu.triple:
+            start = f.op(f"load i64, {_element(f, Value('%buffers', 'ptr'), constant(position))}", "i64")
+            page = f.binary("and", f.binary("add", start, _PAGE - 1), -_PAGE)
+            f.call("madvise", [page, constant(size // _PAGE * _PAGE - _PAGE), constant(_MADV_HUGEPAGE, "i32")], "i32")
+    f.line("ret void")
+    return f.text()
+
+
 def _entry_text(**numbers: int) -> str:
-    fields = ", ".join(["ptr @stage", *(f"i64 {numbers[name]}" for name in list(_TASK.fields)[1:])])
+    fields = ", ".join(
+        ["ptr @stage", "ptr @intent_prepare", *(f"i64 {numbers[name]}" for name in list(_TASK.fields)[2:])]
+    )
     return f"""
 @intent_task = private constant {_TASK} {{{fields}}}
 declare ptr @intent_launch(ptr, ptr)
@@ -394,5 +424,10 @@ def launch(
     entry = _entry_text(
         items=items, batch=batch, workers=workers, stride=stride, reads=len(reads), args=len(args), rets=len(rets)
     )
-    call = jax.ffi.ffi_call(_register(text + entry, cpu, name), rets, input_output_aliases=aliases)
+    fresh = {
+        len(reads) + k: math.prod(x.shape) * x.dtype.itemsize for k, x in enumerate(rets) if k not in aliases.values()
+    }
+    call = jax.ffi.ffi_call(
+        _register(text + _prepare_text(fresh, cpu) + entry, cpu, name), rets, input_output_aliases=aliases
+    )
     return list(call(*args)[:-1])
