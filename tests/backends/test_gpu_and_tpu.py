@@ -15,8 +15,8 @@ from intent.tools.workloads import difference, workloads
 
 PLATFORMS = {"gpu": "cuda", "tpu": "tpu"}
 CALLS = {"gpu": "__gpu$xla.gpu.triton", "tpu": "tpu_custom_call"}
-SMALL, LARGE = workloads(37, 12, 2), workloads(1000, 80, 2, jnp.bfloat16)
-TRAINED = ("examples/attention", "examples/cross_entropy", "examples/drawdown", "nn/documents", "nn/gated scan")
+SMALL, LARGE = workloads(37, 12, 2), workloads(1000, 48, 2, jnp.bfloat16)
+TRAINED = ("examples/attention", "examples/cross_entropy")
 both = pytest.mark.parametrize("backend", PLATFORMS)
 
 

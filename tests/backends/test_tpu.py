@@ -22,9 +22,8 @@ WORKLOADS = workloads(24, 8, 1)
 def strictly(capfd):
     def run(function, *arrays):
         with mosaic.force_tpu_interpret_mode(STRICT):
-            compiled = jax.jit(function).lower(*arrays)
-            assert "callback" in compiled.as_text()
-            found = jax.block_until_ready(compiled.compile()(*arrays))
+            # Eagerly: the interpreter's state is global, and XLA may interleave the kernels of one computation.
+            found = jax.block_until_ready(function(*arrays))
         assert "RACE" not in capfd.readouterr().out
         return found
 
@@ -43,6 +42,11 @@ def test_gathers_and_scatters_in_the_strict_interpreter(strictly):
     kernel, arguments = CORNERS["moves"]
     found = strictly(lambda: kernel.options(backend="tpu", interpret=True)(*arguments))
     assert difference(found, kernel.options(backend="reference")(*arguments)) < 1e-6
+
+
+def test_the_strict_interpreter_is_the_one_that_runs():
+    with mosaic.force_tpu_interpret_mode(STRICT):
+        assert "callback" in jax.jit(product.options(**OPTIONS)).lower(normal(2, 2), normal(2, 2)).as_text()
 
 
 def test_vmem_does_not_grow_with_the_sequence():

@@ -86,6 +86,9 @@ class _Estimate:
         """Operands of the tensor cores pass through shared memory, with a copy for each load in flight."""
         loads = {step.node for step in block.steps if step.node in self.staged}
         kept = sum(_elements(x.shape) * x.dtype.bytes * copies for x in loads)
+        if loads:  # a loop that feeds the tensor cores fetches its other loads early too
+            others = [step.node for step in block.steps if step.node.op == "load" and step.node not in loads]
+            kept += sum(_elements(x.shape) * x.dtype.bytes * (copies - 1) for x in others)
         passing = [0]
         for step in block.steps:
             node = step.node

@@ -29,7 +29,7 @@ from lowering.options import Options
 from lowering.passes.pipeline import lower
 from lowering.targets import Target
 
-_BLOCKS = ((512, 512, 512, 1 << 19), (256, 256, 256, 1 << 17), (128, 128, 128, 1 << 15))
+_BLOCKS = ((512, 512, 512, 1 << 19), (256, 256, 256, 1 << 17), (128, 128, 128, 1 << 15), (32, 128, 32, 1 << 11))
 """Rows, chunk, square and elements, from the fastest to the smallest."""
 _LARGEST_VALUE = 16 << 20
 """Mosaic unrolls every op over the registers that its operands fill, and a larger one takes minutes to compile."""
@@ -107,7 +107,7 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
     _check_types(program)
     name = stages.device_name(device, options)
     for rows, chunk, square, elements in _BLOCKS:
-        target = Target("tpu", name, 1, rows, chunk, square, elements, 2048, 1 << 14, alignment=LANES)
+        target = Target("tpu", name, 1, rows, chunk, square, elements, 2048, 1 << 14, alignment=min(rows, LANES))
         lowered = stages.with_options(lower(program, target, options), options)
         needs = list(map(_vmem, launches(lowered)))
         excess = _excess(lowered, needs)
