@@ -87,6 +87,10 @@ class Arrays:
     def unpacked(self, x: Array, dtype: DType) -> Array:
         return x
 
+    def entering(self, x: Any) -> Any:
+        """Packed values, as they enter a loop."""
+        return x
+
     def where(self, condition: Array, a: Array, b: Array) -> Array:
         return jax.tree.map(functools.partial(jnp.where, condition), a, b)
 
@@ -150,4 +154,4 @@ class Arrays:
         def step(k: Array, carried: Array) -> Array:
             return self.packed(self.where(iota(start.shape, axis) == k, piece(k), self.unpacked(carried, dtype)), dtype)
 
-        return self.unpacked(repeat(0, count, step, self.packed(start, dtype)), dtype)
+        return self.unpacked(repeat(0, count, step, self.entering(self.packed(start, dtype))), dtype)

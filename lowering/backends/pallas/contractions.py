@@ -118,7 +118,12 @@ class _Contraction:
 
         if label in out:
             return arrays.gathered(self.sizes[label], out.index(label), piece, zeros, self.dtype)
-        return repeat(0, self.sizes[label], lambda k, total: arrays.apply("add", self.dtype, total, piece(k)), zeros)
+        return repeat(
+            0,
+            self.sizes[label],
+            lambda k, total: arrays.apply("add", self.dtype, total, piece(k)),
+            arrays.entering(zeros),
+        )
 
     def terms(self, a: _Operand, b: _Operand, out: str) -> Array:
         # The larger operand keeps its layout.

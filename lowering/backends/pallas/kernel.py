@@ -59,8 +59,7 @@ class Kernel(Evaluator):
         return self.arrays.packed(self.widest(node), node.dtype)
 
     def initial(self, node: Node) -> Array:
-        """A value as it enters a loop."""
-        return self.passed(node)
+        return self.arrays.entering(self.passed(node))
 
     def widest(self, node: Node) -> Array:
         return self.arrays.resized(self.value(node), True) if node.dtype is INDEX else self.value(node)

@@ -84,7 +84,9 @@ class Memory:
             piece = self.read(place.aimed(dim, target).trimmed(), None)
             return arrays.packed(arrays.where(index == target, piece, arrays.unpacked(found, dtype)), dtype)
 
-        return self.masked(arrays.unpacked(repeat(begin, end, step, arrays.packed(start, dtype)), dtype), live)
+        return self.masked(
+            arrays.unpacked(repeat(begin, end, step, arrays.entering(arrays.packed(start, dtype))), dtype), live
+        )
 
     def merged(self, place: Place, value: Array, live: Array | None, combine: str | None) -> tuple[Array, Array | None]:
         """One element for each address, along the axes that no index follows. Of plain stores the last wins."""
@@ -115,13 +117,13 @@ class Memory:
                 own = None if live is None else arrays.pick(live, axis, k)
                 return self.write(place.at(arrays, axis, k), arrays.pick(value, axis, k), own, combine, state)
 
-            return repeat(0, place.shape[axis], at, state)
+            return repeat(0, place.shape[axis], at, arrays.entering(state))
         index, begin, end = self.span(place, dim, live)
 
         def aimed(target: Array, state: Any) -> Any:
             return self.write(place.aimed(dim, target), value, both(live, index == target), combine, state)
 
-        return repeat(begin, end, aimed, state)
+        return repeat(begin, end, aimed, arrays.entering(state))
 
 
 def value_obstacles(place: Place) -> Iterator[int]:

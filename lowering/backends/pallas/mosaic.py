@@ -117,15 +117,6 @@ class _Kernel(Kernel):
             return Scalars(self.arrays, buffer, self.refs[buffer])
         return Tiled(self.arrays, layout, self.refs[layout], self.arrived.get(node))
 
-    def initial(self, node: Node) -> Array:
-        """Mosaic lays a carried value out as if it stayed constant along any axis where it starts so. This hides it."""
-
-        def varied(x: Array) -> Array:
-            zeros = sum(iota(x.shape, axis) for axis in range(x.ndim)[-2:]) >> 31
-            return lax.bitcast_convert_type(lax.bitcast_convert_type(x, np.int32) ^ zeros, x.dtype)
-
-        return jax.tree.map(varied, self.passed(node)) if node.rank else self.passed(node)
-
     def reshape(self, node: Node) -> Array:
         (x,), arrays = node.args, self.arrays
         old, new = cast(Lengths, x.shape), cast(Lengths, node.shape)

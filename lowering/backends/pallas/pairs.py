@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from lowering.backends.evaluator import Array
-from lowering.backends.pallas.arrays import repeat
+from lowering.backends.pallas.arrays import iota, repeat
 from lowering.ir.types import I32
 
 SIGN = -(1 << 31)
@@ -47,6 +47,14 @@ def bit(mask: Array) -> Array:
 
 def shifted_down(x: Array, count: Array | int) -> Array:
     return lax.shift_right_logical(*jnp.broadcast_arrays(x, word(count) if isinstance(count, int) else count))
+
+
+def varied(x: Array) -> Array:
+    """Mosaic lays a carried value out as if it stayed constant along any axis where it starts so. This hides that."""
+    if not x.ndim:
+        return x
+    zeros = sum(iota(x.shape, axis) for axis in range(x.ndim)[-2:]) >> 31
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(x, np.int32) ^ zeros, x.dtype)
 
 
 def _below(a: Array, b: Array) -> Array:
@@ -119,7 +127,7 @@ def divide(a: Pair, b: Pair) -> tuple[Pair, Pair]:
         fits = ~less(Pair(rest.high ^ SIGN, rest.low), Pair(divisor.high ^ SIGN, divisor.low))
         return doubled(digits, bit(fits)), where(fits, subtract(rest, divisor), rest)
 
-    start = tuple(Pair(*(jnp.broadcast_to(part, shape) for part in x)) for x in (magnitude(a), number(0)))
+    start = tuple(Pair(*(varied(jnp.broadcast_to(part, shape)) for part in x)) for x in (magnitude(a), number(0)))
     quotient, rest = repeat(0, 64, step, start)
     differ = (a.high ^ b.high) < 0
     quotient, rest = where(differ, negate(quotient), quotient), where(a.high < 0, negate(rest), rest)

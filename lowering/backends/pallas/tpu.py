@@ -31,8 +31,8 @@ from lowering.targets import Target
 
 _BLOCKS = ((512, 512, 512, 1 << 19), (256, 256, 256, 1 << 17), (128, 128, 128, 1 << 15), (32, 128, 32, 1 << 11))
 """Rows, chunk, square and elements, from the fastest to the smallest."""
-_LARGEST_VALUE = 16 << 20
-"""Mosaic unrolls every op over the registers that its operands fill, and a larger one takes minutes to compile."""
+_LARGE_VALUE, _LARGEST_VALUE = 2 << 20, 16 << 20
+"""Mosaic unrolls every op over the registers that its operands fill, so large values compile slowly."""
 
 
 def _value_bytes(node: Node) -> int:
@@ -105,14 +105,17 @@ def _serial(launch: Launch) -> list[Node]:
 
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
     _check_types(program)
-    name = stages.device_name(device, options)
+    name, tried = stages.device_name(device, options), []
     for rows, chunk, square, elements in _BLOCKS:
         target = Target("tpu", name, 1, rows, chunk, square, elements, 2048, 1 << 14, alignment=min(rows, LANES))
         lowered = stages.with_options(lower(program, target, options), options)
         needs = list(map(_vmem, launches(lowered)))
         excess = _excess(lowered, needs)
-        if excess is None or (options.tile and options.chunk):
+        is_large = any(_value_bytes(node) > _LARGE_VALUE for launch in launches(lowered) for node in launch.nodes)
+        tried.append((excess is not None, is_large, target, lowered, needs, excess))
+        if (excess is None and not is_large) or (options.tile and options.chunk):
             break
+    *_, target, lowered, needs, excess = min(tried, key=lambda attempt: attempt[:2])
     if after is not None:
         return lower(program, target, options, after)
     _check_types(lowered)

@@ -137,6 +137,9 @@ class Words(Arrays):
     def unpacked(self, x: Array, dtype: DType) -> Array:
         return x != 0 if dtype is BOOL else x
 
+    def entering(self, x: Any) -> Any:
+        return jax.tree.map(pairs.varied, x)
+
     def total(self, x: Array, combine: str, axis: int, dtype: DType) -> Array:
         if self.is_wide(x):
             return pairs.total(x, combine, axis)
