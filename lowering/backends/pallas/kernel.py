@@ -212,16 +212,21 @@ class Kernel(Evaluator):
         if node.op == "loop":
             return self.loop(step, list(map(self.initial, node.args[2:])))
 
-        # The test is carried, since the condition of a loop in a kernel may not touch memory.
+        # The test is carried, since the condition of a loop in a kernel may not touch memory. Tensors come first:
+        # Triton drops the scalars that only the condition reads, and crashes if that moves a tensor.
+        order = sorted(range(len(node.args)), key=lambda k: not node.args[k].rank)
+
         def tested(values: Sequence[Array]) -> list[Array]:
-            return [*self.run(first, values), *values]
+            return [*(values[k] for k in order), *self.run(first, values)]
+
+        def carried(state: Sequence[Array]) -> list[Array]:
+            return [state[order.index(k)] for k in range(len(order))]
+
+        def step_once(state: Sequence[Array]) -> list[Array]:
+            return tested(self.run(others[0], carried(state)))
 
         start = tested(list(map(self.initial, node.args)))
-        return lax.while_loop(
-            lambda state: self.arrays.unpacked(state[0], BOOL),
-            lambda state: tested(self.run(others[0], state[1:])),
-            start,
-        )[1:]
+        return carried(lax.while_loop(lambda state: self.arrays.unpacked(state[-1], BOOL), step_once, start))
 
     def counted(self, loop: Node) -> tuple[Array, Array, Callable[[Array], Array]]:
         """A range of 32-bit numbers, and the loop's counter for each."""
