@@ -104,20 +104,10 @@ class Evaluator:
 
     def hoist(self, step: Step) -> None:
         """Compute before a control node the values that the schedule leaves outside it."""
-        inside = {inner.node for block in step.blocks for inner in block.walk()}
-        inside.update(
-            param
-            for inner in (step, *(s for b in step.blocks for s in b.walk()))
-            for b in inner.blocks
-            for param in b.region.params
-        )
-        used = [x for block in step.blocks for inner in block.walk() for x in inner.node.operands]
-        used += [
-            x
-            for own in (step, *(s for b in step.blocks for s in b.walk()))
-            for b in own.blocks
-            for x in b.region.results
-        ]
+        blocks = [*step.blocks, *(inner for own in step.blocks for part in own.walk() for inner in part.blocks)]
+        steps = [part.node for block in blocks for part in block.steps]
+        inside = {*steps, *(param for block in blocks for param in block.region.params)}
+        used = [*(x for node in steps for x in node.operands), *(x for block in blocks for x in block.region.results)]
         for node in dict.fromkeys(used):
             if node not in inside and not node.regions and self.is_worth_hoisting(node):
                 self.value(node)

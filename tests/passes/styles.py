@@ -187,7 +187,7 @@ def scan_of_pairs(gates: I.In[F, ("T", "C")], x: I.In[F, ("T", "C")], out: I.Out
     out[...] = I.scan((I.sigmoid(gates), x), 0, (1.0, 0.0), lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1]))[1]
 
 
-@style(lambda x, ids: jnp.zeros_like(x).at[ids].add(x), lambda n: [*normal((4 * n, 64)), jnp.arange(4 * n) * 7 % 50])
+@style(lambda x, ids: jnp.zeros_like(x).at[ids].add(x), lambda n: [*normal((4 * n, 64)), jnp.arange(4 * n) * 7 % 30])
 def rows_into_bins(x: I.In[F, ("N", "D")], ids: I.In[I.i32, ("N",)], out: I.Out[F, ("N", "D")]):
     for i in I.parallel(x.shape[0]):
         I.scatter_reduce(out, (ids[i], slice(None)), x[i], lambda a, b: a + b)

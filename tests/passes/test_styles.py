@@ -7,6 +7,10 @@ from passes import styles
 from passes.styles import STYLES
 
 from lowering import targets
+from lowering.backends import reference
+from lowering.options import Options
+from lowering.passes.pipeline import PASSES
+from lowering.text.verifier import verify
 
 
 def assert_close(found, expected):
@@ -35,6 +39,17 @@ def test_values_on_xla_in_small_tiles(name):
     kernel, formula, arguments = STYLES[name]
     arrays = arguments(22)
     assert_close(kernel.options(backend="xla", tile=8, chunk=6)(*arrays), jax.jit(formula)(*arrays))
+
+
+@pytest.mark.parametrize("name", STYLES)
+def test_every_pass_keeps_the_program_valid_and_its_meaning(name):
+    kernel, formula, arguments = STYLES[name]
+    arrays, options = arguments(10), Options(tile=4, chunk=3)
+    program, expected = kernel._prepare(arrays, {})[0].program, jax.tree.leaves(jax.jit(formula)(*arrays))
+    for run in PASSES.values():
+        program = run(program, targets.native(targets.CPUS["avx2"], "avx2"), options)
+        verify(program)
+    assert_close(reference.run(program, arrays), expected)
 
 
 def plan_of(name, n, **options):

@@ -6,67 +6,79 @@ import math
 from dataclasses import dataclass
 
 from lowering.analysis.schedule import Block
-from lowering.backends.native.addresses import contiguous_axis, offset_of, step_along
+from lowering.backends.native.addresses import contiguous_axis, flattened, step_along
 from lowering.backends.native.llvm import Value, constant
-from lowering.backends.native.reader import ORIGIN, Point, Reader
-from lowering.ir.nodes import Node
-from lowering.ir.shapes import varying
+from lowering.backends.native.reader import ORIGIN, Point, Position, Reader
+from lowering.ir.linear import Linear
+from lowering.ir.nodes import Node, postorder
+from lowering.ir.rewrite import substitute
+from lowering.ir.shapes import access, joint_shape, varying
+from lowering.ir.table import Kind
+from lowering.ir.types import Buffer
 
 _LINE = 64
-_MOST_PER_STEP = 4
+_MOST_PER_STEP = 8
 
 
 @dataclass(frozen=True)
 class Stream:
-    """The block that a load will read in the next iteration of its loop: `rows` runs of `lines` cache lines."""
+    """The block that an access will touch in the next iteration of its loop: `rows` runs of `lines` cache lines."""
 
-    load: Node
-    ahead: int
+    buffer: Buffer
+    offset: Linear
+    rank: int
+    axis: int
+    """The dimension that counts the rows."""
     rows: int
     lines: int
-    stride: int
-    """Bytes from one run to the next."""
+    stride: int | None
+    """Bytes from row to row. None if they follow one another, or come from a table, as pages do."""
+
+
+def _is_plain(node: Node) -> bool:
+    return not node.effect and (node.kind is Kind.ELEMENTWISE or node.op in ("param", "span", "view", "load"))
 
 
 def streams(body: Block) -> list[Stream]:
-    counter, found = body.region.params[0], {}
+    counter, bound, found = body.region.params[0], body.region.bound, {}
     for node in (step.node for step in body.walk() if step.node.op in ("load", "store")):
-        shape = node.shape if node.op == "load" else max((index.shape for index in node.args[1:]), key=len)
-        offset = offset_of(node)
-        axes = {axis: atom.shape[axis] for atom in offset.terms for axis in varying(atom.shape)}
-        inner, size = contiguous_axis(node, len(shape)), node.attrs["buffer"].dtype.bytes
-        moving = [atom for atom in offset.terms if not atom.free.isdisjoint(body.region.bound)]
-        is_counted = len(moving) == 1 and counter in (moving[0].args if moving[0].op == "minimum" else moving)
-        outer = [(axes[axis], step_along(offset, axis)) for axis in axes if axis != inner]
-        if inner is None or not is_counted or len(outer) != 1 or outer[0][1] is None:
+        buffer, indices = node.attrs["buffer"].home, access(node)[1]
+        shape = joint_shape(index.shape for index in indices)
+        moving = list(postorder(indices, within=lambda own: not own.free.isdisjoint(bound)))
+        is_counted = bound.intersection(moving) == {counter} and all(map(_is_plain, moving))
+        # A `while` stays where it is used, so its results may not be there yet.
+        is_counted = is_counted and all(own.op != "while" for own in postorder(indices))
+        inner, axes = contiguous_axis(node, len(shape)), varying(shape)
+        if not is_counted or inner is None or len(axes) != 2:
             continue
-        (rows, stride), run = outer[0], axes[inner]
-        assert isinstance(rows, int) and isinstance(run, int) and stride is not None
-        run *= abs(step_along(offset, inner) or 1)
-        rows, run = (1, rows * run) if stride == run else (rows, run)
-        found[node.attrs["buffer"], offset.node()] = Stream(
-            node, offset.terms[moving[0]], rows, -(-run * size // _LINE), stride * size
-        )
+        offset = flattened(substitute(indices, {counter: counter + 1}), buffer.strides)
+        axis = axes[axes[0] == inner]
+        rows, run, stride = shape[axis], shape[inner] * abs(step_along(offset, inner) or 1), step_along(offset, axis)
+        assert isinstance(rows, int) and isinstance(run, int)
+        apart = None if stride in (None, run) else (stride or 0) * buffer.dtype.bytes
+        lines = math.ceil(run * buffer.dtype.bytes / _LINE)
+        found[buffer, offset.node()] = Stream(buffer, offset, len(shape), axis, rows, lines, apart)
     return list(found.values())
 
 
 def cursors(reader: Reader, stream: Stream, block: Value, blocks: int, steps: int) -> list[tuple[Value, int]]:
-    """The share of a stream for one of a nest's `blocks`: where each of its cursors starts, and how far it moves in
-    each of the block's `steps`."""
-    buffer, rank = stream.load.attrs["buffer"].home, max(arg.rank for arg in stream.load.args)
-    terms, offset = reader.terms(offset_of(stream.load), Point((ORIGIN,) * rank))
-    base = reader.pointer(reader.pointers[buffer], f"i{buffer.dtype.bits}", terms, offset + stream.ahead)
-    runs = math.ceil(stream.lines / steps) if stream.rows == 1 else stream.lines * math.ceil(stream.rows / steps)
+    """A stream's share for one of a nest's `blocks`: where each cursor starts, and how far it moves in each of the
+    block's `steps`. It goes down a column of rows that lie apart, and along the others."""
+
+    def start(row: Value) -> Value:
+        point = Point(tuple(Position(row) if k == stream.axis else ORIGIN for k in range(stream.rank)))
+        element = f"i{stream.buffer.dtype.bits}"
+        return reader.pointer(reader.pointers[stream.buffer], element, *reader.terms(stream.offset, point))
+
+    rows, lines = stream.rows, stream.lines
+    runs = math.ceil(rows * lines / steps) if stream.stride is None else lines * math.ceil(rows / steps)
     count, found = min(math.ceil(runs / blocks), _MOST_PER_STEP), []
     for k in range(count):
         run = reader.f.intrinsic("umin", reader.total(((block, count),), k), constant(runs - 1))
-        if stream.rows == 1:
-            found.append((reader.pointer(base, "i8", ((run, steps * _LINE),), 0), _LINE))
-        else:
-            row, column = reader.op("udiv", run, stream.lines), reader.op("urem", run, stream.lines)
-            found.append(
-                (reader.pointer(base, "i8", ((row, steps * stream.stride), (column, _LINE)), 0), stream.stride)
-            )
+        line = reader.op("mul", run, steps) if stream.stride is None else run
+        row, column = reader.op("udiv", line, lines), reader.op("urem", line, lines)
+        first = start(row if stream.stride is None else reader.op("mul", row, steps))
+        found.append((reader.pointer(first, "i8", ((column, _LINE),), 0), stream.stride or _LINE))
     return found
 
 
