@@ -68,6 +68,9 @@ def run(
     plan: Program, arrays: Sequence[Array], call: Callable[[Launch, Mapping[Buffer, Array]], Sequence[Array]]
 ) -> list[Array]:
     """`call` is given the contents of a stage's buffers, but for those that it fills."""
+    if plan.settings.get("interpret"):
+        # XLA runs the interpreter, and has given wrong results after folding constant arguments into a kernel.
+        arrays = jax.lax.optimization_barrier(list(arrays))
     contents = dict(zip(plan.inputs, map(jnp.asarray, arrays)))
 
     def current(buffer: Buffer) -> Array:
