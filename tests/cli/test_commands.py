@@ -8,12 +8,12 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from lowering.passes.pipeline import PASSES
 from safetensors.numpy import load_file, save_file
 from tools import monoids
 
 from intent.cli import main
 from lowering.backends.native import peak
+from lowering.passes.pipeline import PASSES
 
 Q, K, V = np.random.default_rng(0).standard_normal((3, 1, 12, 4), np.float32)
 SHAPES = "H=1 Q=256 K=256 D=8"
