@@ -91,6 +91,8 @@ class Target:
     longest_sum: int
     longest_row: int
     """A longer contraction, or a longer reduction, becomes a fold."""
+    product: tuple[int, int, int] | None = None
+    """The rows, columns and depth of a block of a product whose rows are read in place, if that is a gain."""
     scan: int = 128
     """The longest chunk of a scan that holds contractions."""
     cached: int = 0
@@ -111,7 +113,7 @@ def native(cpu: Cpu, name: str) -> Target:
     return Target(
         "native", name, cpu.cores, rows=64, chunk=64, square=128, elements=cpu.second_cache // 16,
         longest_sum=1024, longest_row=1 << 15, alignment=cpu.vector_bytes // 4, fuses_reductions=True,
-        scan=32, cached=cpu.second_cache,
+        product=(512, 64, 2048 if cpu.second_cache >= 1 << 20 else 1024), scan=32, cached=cpu.second_cache,
     )  # fmt: skip
 
 

@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 
 from lowering.analysis.predicates import candidates
+from lowering.analysis.products import product_axes
 from lowering.analysis.work import Work, estimate, is_heavy
 from lowering.ir import build
 from lowering.ir.nodes import Node, Program, postorder
@@ -73,6 +74,10 @@ class _Statement:
         streamed = [d for d in sizes.values() if isinstance(d, Node) and d in self.loops and d not in self.tiles]
         chunks = [d for d in streamed if self.loops[d].attrs.get("role") != "sum"]
         is_far = self.is_far(chunks)
+        if target.product and not chunks and (axes := product_axes(node, self.loops.values())):
+            self.cap(axes[0], math.gcd(self.lengths[axes[0]], target.product[0]))
+            for d, most in zip((axes[1], *streamed), target.product[1:]):
+                self.cap(d, most)
         for d in streamed:
             # The work within a scan's chunk grows with the square of its length.
             is_scan = d in chunks and self.loops[d].op == "sweep" and "role" not in self.loops[d].attrs

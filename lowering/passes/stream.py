@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from lowering.analysis.products import product_axes
 from lowering.analysis.work import is_light
 from lowering.ir import build
 from lowering.ir.elementwise import neutral
@@ -24,7 +25,7 @@ from lowering.targets import Target
 class _Streamer(Rewriter):
     def __init__(self, target: Target, program: Program) -> None:
         super().__init__()
-        loops = [node for node in postorder(program.body.roots) if node.op in ("fold", "sweep")]
+        self.loops = loops = [node for node in postorder(program.body.roots) if node.op in ("fold", "sweep")]
         self.chunks = {node.regions[0].params[1] for node in loops}
         self.starts = {node.regions[0].params[0] for node in loops if node.attrs.get("role") not in ("tile", "sum")}
         self.target, self.changed = target, False
@@ -54,6 +55,8 @@ class _Streamer(Rewriter):
                 if node.free.isdisjoint(self.starts)
                 else self.target.longest_sum
             )
+            if self.target.product and product_axes(node, self.loops):
+                limit = self.target.product[2]
             for label in summed_labels(node):
                 if self.is_long(length := label_sizes(node)[label], limit, node.args):
                     return self.fold(node, length, [own.index(label) for own in labels(node)[:2]] * 2, "add")
