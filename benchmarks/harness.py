@@ -71,7 +71,7 @@ class Figure:
 
     @property
     def met(self) -> bool:
-        return (self.least is None or self.value >= self.least) and (self.most is None or self.value <= self.most)
+        return bool((self.least is None or self.value >= self.least) and (self.most is None or self.value <= self.most))
 
 
 Rows: TypeAlias = Iterator[tuple[str, Callable[[], Race | Timing | Figure]]]
