@@ -90,14 +90,17 @@ class _Statement:
                 rows //= self.size(d)
 
     def is_far(self, chunks: Sequence[Dim]) -> bool:
-        """Whether a fold's sources outgrow the caches, so that a taller tile, which reads them less often, pays."""
+        """Whether a taller tile pays by reading a fold's sources less often: they outgrow the caches, or each chunk
+        of a long one must be widened or packed."""
         unit = dict.fromkeys(self.tiles, 1)
-        read = sum(
-            self.work.elements(x.shape, unit) for x in self.accesses if x.op == "load" and set(chunks) & set(x.shape)
+        sources = [x for x in self.accesses if x.op == "load" and x.dtype.is_float and set(chunks) & set(x.shape)]
+        read = sum(self.work.elements(x.shape, unit) for x in sources)
+        is_copied = any(
+            x.dtype.bits < 32 or any(set(chunks) & set(i.shape) for i in access(x)[1][:-2]) for x in sources
         )
-        return 0 < self.target.cached < read and not any(
-            self.is_masked(self.loops[d]) for d in self.loops if d in chunks
-        )
+        is_long = all(self.lengths[d] >= 16 * self.target.rows for d in self.loops if d in chunks)
+        pays = self.target.cached and (read > self.target.cached or (is_copied and is_long))
+        return bool(pays) and not any(self.is_masked(self.loops[d]) for d in self.loops if d in chunks)
 
     def is_masked(self, loop: Node) -> bool:
         """Whether a mask bounds each row on both sides, so that a tall tile would waste work at its edges."""
