@@ -38,6 +38,7 @@ def test_workload_agrees_with_the_reference(name, backend):
 
 @both
 @pytest.mark.parametrize("name", LARGE)
+@pytest.mark.sampled(3)
 def test_workload_lowers(name, backend):
     function = LARGE[name].function({"backend": backend}, name in TRAINED)
     assert CALLS[backend] in lowered(function, PLATFORMS[backend], *LARGE[name].shapes())
@@ -45,6 +46,7 @@ def test_workload_lowers(name, backend):
 
 @both
 @pytest.mark.parametrize("name", CORNERS)
+@pytest.mark.sampled(3)
 def test_corner(name, backend):
     kernel, arguments = CORNERS[name]
     found = kernel.options(backend=backend, interpret=True)(*arguments)

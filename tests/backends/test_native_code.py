@@ -46,6 +46,7 @@ def assembly(plan, target):
 
 @pytest.mark.parametrize("target", RUNNABLE)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float16, 3e-3), (jnp.bfloat16, 2e-2)])
+@pytest.mark.sampled(4)
 def test_a_masked_fold_is_right_at_every_width(target, dtype, tolerance):
     arrays = normal((1, 2, 83, 20), (1, 2, 150, 20), (1, 2, 150, 35), dtype=dtype)
     found = attention.options(backend="native", target=target)(*arrays, 0.3, True)

@@ -120,6 +120,7 @@ def test_every_spelling_gets_the_same_blocks(spelling):
 
 
 @pytest.mark.parametrize("spelling", [SPELLINGS[n] for n in (0b0101, 0b0010, 0b1001, 0b1110)], ids=str)
+@pytest.mark.sampled(2)
 def test_spellings_agree(spelling):
     kernel = spelled(*spelling).options(tile=16, chunk=16)
 

@@ -14,6 +14,7 @@ CASES = [(seed, backend) for seed in SEEDS for backend in ("reference", "native"
 
 
 @pytest.mark.parametrize(("seed", "backend"), CASES)
+@pytest.mark.sampled(4)
 def test_agrees_with_the_reference(seed, backend):
     program = Program(seed)
     assert not compare.fault(program, backend), compare.reproducer(program, backend)

@@ -55,6 +55,7 @@ def test_bias_and_residual_match_jax(bias):
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(jnp.float32, 5e-5), (jnp.bfloat16, 3e-2), (jnp.float16, 4e-3)])
+@pytest.mark.sampled(2)
 def test_compiled_with_every_option(dtype, tolerance):
     keywords = {"mask": MASK, "is_causal": True, "local_window_size": 12, **LENGTHS}
 

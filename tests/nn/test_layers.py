@@ -53,6 +53,7 @@ def recurrence(q, k, v, log_decay, state):
 
 @both
 @pytest.mark.parametrize("channels", [(), (4,)], ids=["one gate", "a gate a channel"])
+@pytest.mark.sampled(3)
 def test_gated_linear_attention(options, channels):
     q, k, v, gates, state = normal((2, 2, 37, 4), (2, 2, 37, 4), (2, 2, 37, 3), (2, 2, 37, *channels), (2, 2, 4, 3))
     gates = -abs(gates) / 4
@@ -75,6 +76,7 @@ def squared_distances(x, y):
 
 @both
 @pytest.mark.parametrize("metric, width", [("sqeuclidean", 3), ("sqeuclidean", 7), ("dot", 3)])
+@pytest.mark.sampled(3)
 def test_pairwise_logsumexp(options, metric, width):
     def formula(x, y, bias, scale):
         return jax.nn.logsumexp(bias + scale * (x @ y.T if metric == "dot" else -squared_distances(x, y)), axis=1)

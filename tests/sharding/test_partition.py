@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import os
 
 import numpy as np
 from fuzz import compare
@@ -73,7 +74,7 @@ def check_seed(seed, counts):
 
 def test_splits_keep_the_results():
     counts = collections.Counter()
-    for seed in range(16):
+    for seed in range(16 if "INTENT_TEST_ALL" in os.environ else 6):
         with deep_recursion():
             check_seed(seed, counts)
     assert counts["windows"] > 10 and counts["exchanges"] > 0
