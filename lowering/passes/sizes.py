@@ -27,6 +27,11 @@ def _power_below(n: int) -> int:
     return 1 << max(n, 1).bit_length() - 1
 
 
+def _even_step(length: int, most: int) -> int:
+    """A step that leaves no tail, unless that would be far shorter than `most`."""
+    return next((step for step in range(most, most // 4, -1) if length % step == 0), most)
+
+
 class _Statement:
     def __init__(self, root: Node, target: Target, options: Options) -> None:
         self.target, self.work = target, Work([root])
@@ -76,8 +81,9 @@ class _Statement:
         is_far = self.is_far(chunks)
         if target.product and not chunks and (axes := product_axes(node, self.loops.values())):
             self.cap(axes[0], math.gcd(self.lengths[axes[0]], target.product[0]))
-            for d, most in zip((axes[1], *streamed), target.product[1:]):
-                self.cap(d, most)
+            self.cap(axes[1], target.product[1])
+            for d in streamed:
+                self.cap(d, _even_step(self.lengths[d], target.product[2]))
         for d in streamed:
             # The work within a scan's chunk grows with the square of its length.
             is_scan = d in chunks and self.loops[d].op == "sweep" and "role" not in self.loops[d].attrs

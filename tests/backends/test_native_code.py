@@ -60,19 +60,30 @@ def test_products_of_small_integers_are_exact(target, dtype):
     check_product(product.options(backend="native", target=target), product_operands(dtype))
 
 
-@pytest.mark.parametrize("dtype", [np.int8, jnp.bfloat16])
-def test_packed_operands_are_right_without_the_instruction(dtype, monkeypatch):
-    monkeypatch.setattr(dots, "is_available", lambda cpu, kind: True)
+@pytest.mark.parametrize(
+    ("dtype", "kind"), [(np.int8, "u8"), (np.int8, "i8"), (np.int8, "i16"), (jnp.bfloat16, "bf16")]
+)
+def test_packed_operands_are_right_without_the_instruction(dtype, kind, monkeypatch):
+    monkeypatch.setattr(dots, "_kind", lambda cpu, dtype: kind)
     monkeypatch.setattr(dots, "_instruction", lambda cpu, kind, lanes: None)
     kernel, arrays = product.options(backend="native"), product_operands(dtype, 21, 40, 19)
     assert "i32" in backend.code(kernel.lower(*arrays).program)[0][1].text
     check_product(kernel, arrays)
 
 
-@pytest.mark.parametrize(("dtype", "instruction"), [(np.int8, "vpdpbusd"), (jnp.bfloat16, "vdpbf16ps")])
-def test_narrow_products_use_the_dot_instructions(dtype, instruction):
-    plan = product.options(target="avx512-bf16").lower(*product_operands(dtype))
-    assert instruction in assembly(plan, "avx512-bf16")
+@pytest.mark.parametrize(
+    ("dtype", "target", "instruction"),
+    [
+        (np.int8, "avx512-bf16", "vpdpbusd"),
+        (np.int8, "avx512", "vpmaddwd"),
+        (np.int8, "avx2", "vpmaddwd"),
+        (np.int8, "neon", "sdot"),
+        (jnp.bfloat16, "avx512-bf16", "vdpbf16ps"),
+    ],
+)
+def test_narrow_products_use_the_dot_instructions(dtype, target, instruction):
+    plan = product.options(target=target).lower(*product_operands(dtype))
+    assert instruction in assembly(plan, target)
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def register_block(rows: int, columns: int, registers: int) -> tuple[int, int, f
         (r, c)
         for r in range(1, min(rows, 16) + 1)
         for c in range(1, min(columns, 8) + 1)
-        if r * c + c + 1 + (registers > 16) <= registers and r * c <= 25
+        if r * c + c + 2 <= registers and r * c <= 25
     ]
     best = min(fitting, key=lambda block: (cycles(*block), -block[1]))
     return *best, cycles(*best)

@@ -113,7 +113,12 @@ class Nests:
                 rows, columns = min(rows, 4), min(columns, 4 if self.cpu.registers > 16 else 2)
         else:
             rows, columns = 1, min(columns, 4 if nest.cost < 40 else 1) if across == lane else 1
-        return {d: n * (lanes if d == lane else 1) for d, n in ((across, columns), (down, rows)) if d is not None}
+        order = [(across, columns), (down, rows)]
+        # The inner loop reads its operand again and again, so one that outgrows the cache belongs to the outer loop.
+        if down is not None and across is not None and nest.shape[down] > nest.shape[across]:
+            read = 4 * nest.shape[down] * math.prod(nest.shape[nest.outer_rank :])
+            order = order[:: -1 if read > self.cpu.second_cache // 2 else 1]
+        return {d: n * (lanes if d == lane else 1) for d, n in order if d is not None}
 
     def total(self, nest: Nest, node: Node, finish: Finish) -> None:
         reader, shape, lane, lanes = self.reader, nest.shape, nest.lane, self.lanes(nest)
@@ -143,7 +148,9 @@ class Nests:
             return self.f.binary("add", total, self.f.binary("mul", *values))
 
         def block(starts: dict[int, Position], lengths: dict[int, int], _: list[Value]) -> None:
-            points = self.points(len(shape), starts, dict(reversed(lengths.items())), lane, lanes)
+            # The vectors stay in registers while the rows pass, which is what `register_block` has room for.
+            ordered = sorted(reversed(lengths), key=lambda d: d == lane)
+            points = self.points(len(shape), starts, {d: lengths[d] for d in ordered}, lane, lanes)
             each = lanes if is_horizontal else 1
             steps = -(-shape[summed[-1]] // each) if summed else 1
             ways = max(1, min(_CHAINS // len(points), steps, 1 if nest.frequency < 0.1 or nest.cost > 40 else 4))

@@ -16,8 +16,10 @@ from lowering.ir.shapes import access, joint_shape, varying
 from lowering.ir.table import Kind
 from lowering.ir.types import Buffer
 
-_LINE = 64
+_LINE, _WAYS = 64, 8
 _MOST_PER_STEP = 8
+_MOST_REPEATS = 16
+"""Blocks with no share of their own repeat the last one. Past this many, that costs more than the misses would."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def _is_plain(node: Node) -> bool:
     return not node.effect and (node.kind is Kind.ELEMENTWISE or node.op in ("param", "span", "view", "load"))
 
 
-def streams(body: Block) -> list[Stream]:
+def streams(body: Block, cache: int) -> list[Stream]:
     counter, bound, found = body.region.params[0], body.region.bound, {}
     for node in (step.node for step in body.walk() if step.node.op in ("load", "store")):
         buffer, indices = node.attrs["buffer"].home, access(node)[1]
@@ -57,7 +59,9 @@ def streams(body: Block) -> list[Stream]:
         assert isinstance(rows, int) and isinstance(run, int)
         apart = None if stride in (None, run) else (stride or 0) * buffer.dtype.bytes
         lines = math.ceil(run * buffer.dtype.bytes / _LINE)
-        found[buffer, offset.node()] = Stream(buffer, offset, len(shape), axis, rows, lines, apart)
+        # Rows a power of two apart crowd into few sets. What cannot stay until it is used would only evict the rest.
+        if rows * max(lines * _LINE, math.gcd(apart or 1, cache // _WAYS)) <= cache:
+            found[buffer, offset.node()] = Stream(buffer, offset, len(shape), axis, rows, lines, apart)
     return list(found.values())
 
 
@@ -72,6 +76,8 @@ def cursors(reader: Reader, stream: Stream, block: Value, blocks: int, steps: in
 
     rows, lines = stream.rows, stream.lines
     runs = math.ceil(rows * lines / steps) if stream.stride is None else lines * math.ceil(rows / steps)
+    if blocks > _MOST_REPEATS * runs:
+        return []
     count, found = min(math.ceil(runs / blocks), _MOST_PER_STEP), []
     for k in range(count):
         run = reader.f.intrinsic("umin", reader.total(((block, count),), k), constant(runs - 1))

@@ -201,7 +201,7 @@ class _Emitter:
         """The contractions of each branch of an innermost loop take turns at prefetching."""
         if any(step.node.op in ("loop", "while") for step in body.walk()):
             return
-        own = streams(body)
+        own = streams(body, self.reader.cpu.second_cache)
         for block in (body, *(inner for step in body.walk() for inner in step.blocks)):
             nests = [
                 n for n in self.fusion.nests if n.block is block and n.summed is not None and n.summed.op == "contract"
