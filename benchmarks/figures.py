@@ -163,7 +163,8 @@ def _seconds_of_attention(settings: Settings, shape: tuple[int, ...]) -> float:
 
 
 def _cores(settings: Settings, shape: tuple[int, ...]) -> Figure:
-    one, two = (in_child(_seconds_of_attention, settings, shape, cores=cores) for cores in (1, 2))
+    turns = [in_child(_seconds_of_attention, settings, shape, cores=n) for n in (1, 2) * (1 if settings.quick else 3)]
+    one, two = min(turns[::2]), min(turns[1::2])
     return Figure(one / two, "x", least=1.8, details=_milliseconds({"one core": one, "two cores": two}))
 
 

@@ -128,8 +128,10 @@ def _matmul(N: int, dtype: Any) -> Race:
     contestants = {
         INTENT: jitted(ops.matmul, *arrays),
         "JAX": jitted(jnp.matmul, *arrays),
-        "PyTorch": peers.eager(torch.matmul, *arrays),
     }
+    # Without AVX-512, PyTorch takes minutes over a bf16 product.
+    if dtype == jnp.float32 or torch.backends.cpu.get_cpu_capability() == "AVX512":
+        contestants["PyTorch"] = peers.eager(torch.matmul, *arrays)
     return Race(contestants, 2 * N**3, tolerance=1e-3 if dtype == jnp.float32 else 2e-2, goal=0.9)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from dataclasses import dataclass
@@ -68,6 +69,9 @@ def host() -> Cpu:
         features = tuple(sorted(name for name, on in llvm.get_host_cpu_features().items() if on))
     except RuntimeError:  # LLVM cannot read them on every system; the model's name then implies them
         features = ()
+    with contextlib.suppress(OSError):  # LLVM does not list this one of Arm's
+        if "dotprod" not in features and " asimddp" in Path("/proc/cpuinfo").read_text():
+            features += ("dotprod",)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     caches = _cache_bytes(1, 32 << 10), _cache_bytes(2, 512 << 10)
     return Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, cores, *caches)

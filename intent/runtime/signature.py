@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import functools
 import inspect
 import math
 import typing
@@ -23,6 +24,7 @@ from lowering.ir.types import BOOL, FROM_NUMPY, I32, I64, INDEX, DType
 
 REQUIRED = inspect.Parameter.empty
 MAX_BYTES = 1 << 62
+_FITS_ANY_FLOAT = 65504
 _PARAMETERS = "__intent_parameters__"
 
 
@@ -117,39 +119,53 @@ class Signature:
     def __init__(self, name: str, parameters: Sequence[Parameter]) -> None:
         self.name, self.parameters = name, tuple(parameters)
         self.passed = tuple(parameter for parameter in parameters if parameter.is_passed)
+        self._spellings: set[tuple[Any, ...]] = set()
+        """Ways of passing the arguments that were checked: how many by position, then the keywords."""
 
     def error(self, message: str) -> IntentError:
         return IntentError(f"{self.name}: {message}")
 
-    def arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """One value for each passed parameter, with runtime scalars as typed arrays."""
-        names = [parameter.name for parameter in self.passed]
+    @functools.cached_property
+    def _outs_note(self) -> str:
         outs = [parameter.name for parameter in self.parameters if not parameter.is_passed]
-        note = f"; the Out parameters ({', '.join(outs)}) are returned, not passed" if outs else ""
+        return f"; the Out parameters ({', '.join(outs)}) are returned, not passed" if outs else ""
+
+    def _check_spelling(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        names, note = [parameter.name for parameter in self.passed], self._outs_note
         if len(args) > len(names):
             raise self.error(f"takes {len(names)} arguments ({', '.join(names)}) but got {len(args)}{note}")
         for name in kwargs:
-            if name in outs:
+            if any(parameter.name == name and not parameter.is_passed for parameter in self.parameters):
                 raise self.error(f"'{name}' is an Out: it is returned, not passed")
             if name not in names:
                 raise self.error(f"there is no parameter '{name}'; {nearest(name, names)}")
             if names.index(name) < len(args):
                 is_array = getattr(args[names.index(name)], "ndim", 0)
                 raise self.error(f"'{name}' is given twice{note if is_array else ''}")
-        values = [*args, *(kwargs.get(parameter.name, parameter.default) for parameter in self.passed[len(args) :])]
-        for position, (parameter, value) in enumerate(zip(self.passed, values)):
-            if value is REQUIRED:
+        for parameter in self.passed[len(args) :]:
+            if parameter.name not in kwargs and parameter.default is REQUIRED:
                 raise self.error(f"the argument '{parameter.name}' is missing")
-            if isinstance(parameter.spec, DType):
-                values[position] = self._scalar(parameter.name, parameter.spec, value, note)
-            elif isinstance(parameter.spec, ArraySpec):
-                values[position] = self._array(parameter.name, parameter.spec, value)
+
+    def arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """One value for each passed parameter, with runtime scalars as typed arrays."""
+        if (spelling := (len(args), *kwargs)) not in self._spellings:
+            self._check_spelling(args, kwargs)
+            self._spellings.add(spelling)
+        values = [*args, *[kwargs.get(parameter.name, parameter.default) for parameter in self.passed[len(args) :]]]
+        for position, parameter in enumerate(self.passed):
+            value, spec = values[position], parameter.spec
+            if isinstance(spec, DType):
+                values[position] = self._scalar(parameter.name, spec, value, self._outs_note)
+            elif isinstance(spec, ArraySpec):
+                values[position] = self._array(parameter.name, spec, value)
         return values
 
     def _array(self, name: str, spec: ArraySpec, value: Any) -> Any:
+        if isinstance(value, jax.Array):
+            return value
         if isinstance(value, np.ndarray) and not value.dtype.isnative:
             return value.astype(value.dtype.newbyteorder("="))
-        if isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
+        if isinstance(value, np.ndarray | np.generic | jax.ShapeDtypeStruct):
             return value
         if hasattr(value, "__jax_array__"):
             return jnp.asarray(value)
@@ -159,6 +175,8 @@ class Signature:
 
     def _scalar(self, name: str, dtype: DType, value: Any, note: str) -> Any:
         stored = _storage(dtype)
+        if type(value) is float and stored.is_float and abs(value) <= _FITS_ANY_FLOAT:
+            return np.asarray(value, stored.numpy)
         if getattr(value, "shape", ()) != ():
             raise self.error(f"'{name}' must be a scalar {dtype}, but got an array of shape {value.shape}{note}")
         given = np.dtype(type(value)) if isinstance(value, bool | int | float) else getattr(value, "dtype", None)
@@ -174,7 +192,7 @@ class Signature:
             raise self.error(f"'{name}' must be a scalar {dtype}, and {value} does not fit {stored}")
         if stored.is_float and isinstance(value, int) and abs(value) >= 1 << 1023:
             raise self.error(f"'{name}' must be a scalar {dtype}, and this integer does not fit")
-        may_overflow = stored.is_float and abs(float(value)) > 65504
+        may_overflow = stored.is_float and abs(float(value)) > _FITS_ANY_FLOAT
         return np.asarray(stored.convert(value) if may_overflow else value, stored.numpy)
 
     def _check_width(self, name: str, dtype: DType) -> None:
