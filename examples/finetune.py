@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
@@ -70,7 +70,8 @@ def plain_losses(model: gpt2.Model, batch: Batch) -> jax.Array:
     return jnp.where(batch.labels == IGNORED, 0, losses)
 
 
-def train(name: str, losses: Callable[..., jax.Array], model: gpt2.Model, batches: Sequence[Batch], rate: float) -> Run:
+def train(losses: Callable[..., jax.Array], model: gpt2.Model, batches: Sequence[Batch], rate: float) -> Iterator[Run]:
+    """The run so far, after each step."""
     optimizer = optax.adamw(rate)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
@@ -82,15 +83,15 @@ def train(name: str, losses: Callable[..., jax.Array], model: gpt2.Model, batche
 
     model, state = jax.tree.map(jnp.copy, model), optimizer.init(model)
     compiled = step.lower(model, state, batches[0]).compile()
+    memory = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     curve, seconds = [], []
-    for batch in track(batches, description=f"{name:10}"):
+    for batch in batches:
         start = time.perf_counter()
         model, state, loss = jax.block_until_ready(compiled(model, state, batch))
         seconds.append(time.perf_counter() - start)
         curve.append(float(loss))
-    memory = compiled.memory_analysis()
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return Run(curve, statistics.median(seconds), held + memory.temp_size_in_bytes)
+        yield Run(curve, statistics.median(seconds), held + memory.temp_size_in_bytes)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -113,12 +114,13 @@ def main(argv: list[str] | None = None) -> None:
     batches = [packed[step % len(packed)] for step in range(args.steps)]
 
     contestants = {"Intent": intent_losses, "plain JAX": plain_losses}
-    runs = {name: train(name, losses, model, batches, args.rate) for name, losses in contestants.items()}
-    ours, theirs = runs.values()
+    # They take turns, so that a slow spell of the machine touches both.
+    turns = zip(*(train(losses, model, batches, args.rate) for losses in contestants.values()))
+    *_, (ours, theirs) = track(turns, "training", len(batches))
     print(f"step {'Intent':>9} {'plain JAX':>9}")
     for step, (own, other) in enumerate(zip(ours.losses, theirs.losses)):
         print(f"{step:4} {own:9.4f} {other:9.4f}  {'#' * round(40 * own / max(*ours.losses, 1e-9))}")
-    for name, run in runs.items():
+    for name, run in zip(contestants, (ours, theirs)):
         print(f"{name}: {run.seconds:.2f} s a step, {run.peak_bytes / 1e6:,.0f} MB at the peak")
 
 
