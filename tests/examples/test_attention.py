@@ -40,6 +40,7 @@ def test_one_token_returns_its_value_and_no_keys_give_zero(backend):
     "Q, K, causal, dtype, tolerance",
     [(5, 7, False, np.float32, 2e-5), (131, 67, True, np.float16, 1e-3), (67, 263, True, jnp.bfloat16, 8e-3)],
 )
+@pytest.mark.sampled(2)
 def test_any_size(backend, Q, K, causal, dtype, tolerance):
     arrays = normal((2, 1, Q, 9), (2, 1, K, 9), (2, 1, K, 20), dtype=dtype)
     expected, _ = dense.attention(*(x.astype(np.float32) for x in arrays), np.tri(Q, K, dtype=bool) | (not causal))

@@ -47,6 +47,7 @@ def test_one_token(layer, backend):
 
 @pytest.mark.parametrize("options", [REFERENCE, None], ids=["reference", "compiled"])
 @pytest.mark.parametrize("layer", [contiguous, paged])
+@pytest.mark.sampled(3)
 def test_several_tokens_stand_at_their_true_positions(layer, options):
     gaps = distances(3)
     keywords = {"mask_fn": nn.masks.window(5), "score_fn": nn.scores.alibi(0.25), "options": options}

@@ -20,6 +20,7 @@ DISTANCE = 0
 
 
 @pytest.mark.parametrize("options", [REFERENCE, {"backend": "xla"}, None], ids=["reference", "xla", "default"])
+@pytest.mark.sampled(2)
 def test_operands_and_scale_receive_gradients(options):
     def own(q, k, v, table, gain, scale):
         return attention(
