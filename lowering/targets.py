@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lowering.devices import GPUS, TPUS
+from lowering.ir.cascade import LONGEST_CHAIN
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,11 @@ class Target:
     """The rows, columns and depth of a block of a product whose rows are read in place, if that is a gain."""
     scan: int = 128
     """The longest chunk of a scan that holds contractions."""
+    longest_chain: int = LONGEST_CHAIN
+    """The most terms that one float accumulator takes, one after another. Rounding grows with their number."""
+    rounds_products: bool = False
+    """Whether contractions round their operands by default, which outweighs the rounding of any sum of them."""
+    has_f64: bool = True
     cached: int = 0
     """How many elements of a fold's sources stay near a worker from one tile to the next; 0 if that is no concern."""
     alignment: int = 1

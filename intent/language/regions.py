@@ -11,14 +11,17 @@ from intent.tracing.functions import call, return_line
 from intent.tracing.scopes import fail, scope
 from intent.tracing.tensor import Tensor, aligned, axis_of, common_dtype, convert, is_weak, operand, tensor
 from lowering.ir import build
+from lowering.ir.cascade import LONGEST_CHAIN, Cascade
 from lowering.ir.control import chunk_params, counter
 from lowering.ir.elementwise import neutral
 from lowering.ir.intervals import upper
-from lowering.ir.nodes import Node, constant
+from lowering.ir.nodes import Node, buffers, constant
 from lowering.ir.shapes import show
 from lowering.ir.types import Dim, Type
 
 Function = Callable[..., Any]
+_TYPICAL_CHUNK = 64
+"""Of a scan, whose real chunk is chosen long after it is traced."""
 
 
 class _Sources:
@@ -36,6 +39,14 @@ class _Sources:
         if len(set(lengths)) > 1:
             fail(f"the sources have different lengths along axis {axis}: {show(tuple(lengths))}")
         self.length: Dim = lengths[0]
+
+    @property
+    def longest(self) -> int:
+        """How long a chain of combinations to prepare for. A runtime length is taken to stay within the arrays."""
+        if isinstance(self.length, int):
+            return self.length
+        lengths = [length for buffer in buffers(self.nodes) for length in buffer.shape]
+        return min(upper(self.length), max(lengths, default=upper(self.length)))
 
     def params(self) -> list[Node]:
         """A chunk's start and size. A size that could only be 1 would become that number in some shapes but not all."""
@@ -147,8 +158,12 @@ def region_scan(
     with scope("region_scan", pure=True):
         chunks = sources.chunks(start, size)
         summary, types = _summary(summarize, (*chunks, *operands), identity, size)
-        prefix = [build.param(type, name=name.replace(".", "_")) for type, name in zip(types, trees.leaves(identity))]
-        state = call("apply", apply, trees.wrapped(identity, prefix), initial_state)
+        empty, names = _checked("identity", region_scan, identity, identity, types), tuple(trees.leaves(identity))
+        chunk_count = sources.longest // _TYPICAL_CHUNK
+        cascade = Cascade(chunk_count, empty, lambda a, b: _combined(combine, a, b, identity), LONGEST_CHAIN)
+        first, names = empty + cascade.initial, names + cascade.names(names)
+        prefix = [build.param(value.type, name=name.replace(".", "_")) for value, name in zip(first, names)]
+        state = call("apply", apply, trees.wrapped(identity, cascade.total(prefix)), initial_state)
         emitted = call("emit", emit, *chunks, state, *operands)
         joined, grown = [], []
         for piece in (tensor(leaf).node for leaf in trees.leaves(emitted).values()):
@@ -159,13 +174,12 @@ def region_scan(
             joined.append(build.param(Type(piece.dtype, shape)))
             place = build.along(build.span(start, size), own, piece.rank)
             grown.append(build.unleading(build.put(build.leading(joined[-1], own), [place], piece, inside=True), own))
-        following = _combined(combine, prefix, summary, identity)
+        following = cascade.advanced(_combined(combine, prefix[: len(types)], summary, identity) + prefix[len(types) :])
     body = build.close_region([start, size, *prefix, *joined], following + grown)
-    first = _checked("identity", region_scan, identity, identity, types) + [build.full(x.type, 0) for x in joined]
-    sweep = build.assemble("sweep", (length, *first), [body], fields=tuple(trees.leaves(identity)))
+    sweep = build.assemble("sweep", (length, *first, *(build.full(x.type, 0) for x in joined)), [body], fields=names)
     results = build.results(_declared(sweep, combine, identity, summary))
-    final = call("apply", apply, trees.wrapped(identity, results[: len(types)]), initial_state)
-    return trees.wrapped(emitted, results[len(types) :]), final
+    final = call("apply", apply, trees.wrapped(identity, cascade.total(results)), initial_state)
+    return trees.wrapped(emitted, results[len(first) :]), final
 
 
 def _builtin(combined: Node, running: Sequence[Node], elements: Sequence[Node], identity: Node) -> str | None:
@@ -190,26 +204,32 @@ def _elementwise_monoid(
         if dtype is not element.dtype:
             fail(f"the elements are {element.dtype}, but identity declares {dtype}: cast one of them")
         first.append(build.broadcast(aligned(convert(leaf, dtype), element)[0], element.shape))
-    running = [build.param(node.type) for node in first]
+
+    def extended(running: Sequence[Node], new: Sequence[Node]) -> list[Node]:
+        with scope("combine", pure=True):
+            return _combined(combine, *((new, running) if reverse else (running, new)), identity)
+
+    cascade, count = Cascade(sources.longest, first, extended, LONGEST_CHAIN), len(first)
+    carried = [build.param(node.type) for node in first + cascade.initial]
+    stepped: list[Node] = []
     stacks = [build.param(Type(node.dtype, (sources.length, *node.shape))) for node in first] if keep else []
 
     def body(*_: Node) -> list[Node]:
-        with scope("combine", pure=True):
-            following = _combined(combine, *((elements, running) if reverse else (running, elements)), identity)
-        kept = following if inclusive else running
-        return following + [build.put(stack, [place], value, inside=True) for stack, value in zip(stacks, kept)]
+        stepped.extend(extended(carried[:count], elements) + carried[count:])
+        kept = cascade.total(stepped if inclusive else carried) if keep else ()
+        return cascade.advanced(stepped) + [build.put(stack, [place], x, inside=True) for stack, x in zip(stacks, kept)]
 
-    region = build.region([step, *running, *stacks], body)
-    builtin = None if region.effects or not inclusive else _builtin(region.results[0], running, elements, first[0])
+    region = build.region([step, *carried, *stacks], body)
+    builtin = None if region.effects or not inclusive else _builtin(stepped[0], carried[:count], elements, first[0])
     if builtin:
         (node,), (axis,) = sources.nodes, sources.axes
         whole = build.emit("cumulate", node, combine=builtin, axis=axis, reverse=bool(reverse)) if keep else None
         return trees.wrapped(identity, [build.reduce(node, builtin, [axis]) if whole is None else whole])
-    args = (build.index(0), length, *first, *(build.full(stack.type, 0) for stack in stacks))
+    args = (build.index(0), length, *first, *cascade.initial, *(build.full(stack.type, 0) for stack in stacks))
     results = build.results(_declared(build.assemble("loop", args, [region]), combine, identity, elements))
     if not keep:
-        return trees.wrapped(identity, results)
-    moved = zip(results[len(first) :], sources.axes)
+        return trees.wrapped(identity, cascade.total(results))
+    moved = zip(results[len(carried) :], sources.axes)
     return trees.wrapped(identity, (build.view(y, (*range(1, k + 1), 0, *range(k + 1, y.rank))) for y, k in moved))
 
 

@@ -94,7 +94,7 @@ class _Visit:
         carried = [*prefix, *self.args[self.head + count :]]
         for start, end in itertools.pairwise(cuts):
             carried = self.run.call(self.monoid.node.regions[0], [start, end - start, *carried])
-        return carried[count:]
+        return carried[len(self.monoid.node.attrs["fields"]) :]
 
 
 Side: TypeAlias = Callable[[_Visit, Cuts], Summary]

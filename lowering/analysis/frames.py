@@ -50,11 +50,11 @@ class Additive:
 
 
 class Regular(Substitution):
-    """Assumes that the `watched` values are finite, which removes an author's guards for empty summaries."""
+    """Assumes that the `watched` values are nearer 0 than `far`, which removes the guards for empty summaries."""
 
-    def __init__(self, known: Mapping[Node, Node], watched: Iterable[Node]) -> None:
+    def __init__(self, known: Mapping[Node, Node], watched: Iterable[Node], far: float) -> None:
         super().__init__(known)
-        self.watched = set(watched)
+        self.watched, self.far = set(watched), far
 
     def is_watched(self, node: Node) -> bool:
         if node.op in ("view", "broadcast", "abs", "maximum", "minimum", "stop_gradient") and node not in self.watched:
@@ -68,7 +68,7 @@ class Regular(Substitution):
                 return build.full(new.type, True)
             for side, other in ((0, 1), (1, 0)):
                 extreme = constant(new.args[side])
-                if extreme is None or abs(extreme) < _HUGE or not self.is_watched(new.args[other]):
+                if extreme is None or abs(extreme) < self.far or not self.is_watched(new.args[other]):
                     continue
                 if new.op in ("maximum", "minimum"):
                     return (
@@ -78,13 +78,14 @@ class Regular(Substitution):
         return new
 
 
-def degrees(roots: Sequence[Node], moving: Mapping[Node, Degree]) -> list[Degree | None]:
-    """How each root moves when the `moving` nodes do."""
+def degrees(roots: Sequence[Node], moving: Mapping[Node, Degree], slightly: bool = False) -> list[Degree | None]:
+    """How each root moves when the `moving` nodes do. If they move `slightly`, it is as a derivative sees it."""
     found: dict[Node, Degree | None] = dict(moving)
     for node in postorder(roots, inputs, lambda node: node not in moving):
         own = [found[value] for value in inputs(node)]
         rule = OPS[node.op].degree
-        if all(degree == STILL for degree in own):
+        is_flat = slightly and (node.op == "stop_gradient" or not any(type.dtype.is_float for type in node.types))
+        if is_flat or all(degree == STILL for degree in own):
             found[node] = STILL
         else:
             found[node] = None if None in own or rule is None else rule(node, *own[: len(node.args)])
@@ -106,7 +107,14 @@ def _frame_fields(fold: Node) -> list[int]:
         frame = closed
 
 
-def _unguarded(node: Node) -> Node:
+def only_picks(fold: Node) -> bool:
+    """Whether `combine` only chooses among its operands' floats, and so rounds nothing."""
+    frame = _frame_fields(fold)
+    return all(k in frame for k, type in enumerate(fold.types) if type.dtype.is_float)
+
+
+def unguarded(node: Node) -> Node:
+    """A reference point, without what stands in for it in an empty summary."""
     while True:
         numbers = [constant(arg) for arg in node.args]
         if node.op == "stop_gradient":
@@ -126,27 +134,31 @@ def _unguarded(node: Node) -> Node:
 def _anchors(fold: Node, reference: int, payload: Sequence[int]) -> list[Node]:
     """The outermost uses of the reference field, guarded or not, on the way from the payload."""
     results = fold.regions[0].results
-    core = _unguarded(results[reference])
+    core = unguarded(results[reference])
 
     def is_anchor(node: Node) -> bool:
         if node.regions or node.dtype is not core.dtype:
             return False
-        inner = _unguarded(node)
-        return inner is core or (inner.op == "view" and inner is not node and _unguarded(inner.args[0]) is core)
+        inner = unguarded(node)
+        return inner is core or (inner.op == "view" and inner is not node and unguarded(inner.args[0]) is core)
 
     reached = postorder([results[k] for k in payload], lambda node: () if is_anchor(node) else inputs(node))
     return list(filter(is_anchor, reached))
 
 
-def at_reference(anchor: Node, field: Node, value: Node) -> Node:
-    """What replaces an anchor when the reference `field` takes another `value`."""
-    inner = _unguarded(anchor)
-    guarded = any(
-        _unguarded(part) is not part and part is not field for part in (anchor, *inner.args[: inner.op == "view"])
-    )
-    if guarded or _unguarded(field) is not field:
-        value = build.select(build.equal(build.apply("abs", value), math.inf), 0, value)
-    return value if inner is _unguarded(field) else build.view(value, inner.attrs["dims"])
+def at_reference(anchor: Node, field: Node, value: Node, chunk: frozenset[Node]) -> Node:
+    """What replaces an anchor when the reference `field` takes another `value`.
+
+    The author's own guard stays, if it looks at nothing else in the `chunk`. Another gives way to a test for infinity.
+    """
+    core = unguarded(field)
+    stand_in = build.param(core.type)
+    (guard,) = substitute([anchor], {core: stand_in})
+    if guard.free.isdisjoint(chunk):
+        return substitute([guard], {stand_in: value})[0]
+    inner = unguarded(anchor)
+    value = build.select(build.equal(build.apply("abs", value), math.inf), 0, value)
+    return value if inner is core else build.view(value, inner.attrs["dims"])
 
 
 def _scales(fold: Node, reference: int | None, payload: list[int], regular: dict[int, bool]) -> Additive | str:
@@ -154,7 +166,7 @@ def _scales(fold: Node, reference: int | None, payload: list[int], regular: dict
     frame = tuple(k for k in range(len(sides)) if k not in payload)
     flags = {param: build.full(param.type, value) for k, value in regular.items() for param in sides[k]}
     pair = () if reference is None else sides[reference]
-    merged = Regular(flags, pair).all(combine.results)
+    merged = Regular(flags, pair, _HUGE).all(combine.results)
     anchors, scales = [], dict.fromkeys(payload, 0.0)
     joined = [merged[k] for k in payload]
     if reference is not None:
@@ -211,4 +223,5 @@ def payload_at(fold: Node, proof: Additive, frame: Mapping[int, Node]) -> dict[N
     if proof.reference is None:
         return {}
     field = fold.regions[0].results[proof.reference]
-    return {anchor: at_reference(anchor, field, frame[proof.reference]) for anchor in proof.anchors}
+    chunk = fold.regions[0].bound
+    return {anchor: at_reference(anchor, field, frame[proof.reference], chunk) for anchor in proof.anchors}

@@ -1,55 +1,119 @@
-"""Whether a program's results stay the same when a fold's reference point moves. Then its cotangent is zero."""
+"""Whether a program's results stay the same when a fold's reference point moves. Then its cotangent is zero.
+
+Where the reference point is infinite or a constant, no input moves it, so those rows are left aside. In the others
+some element attains it: the *winner*. An author's guard for empty rows is dropped only if the winner disproves it.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-from lowering.analysis.frames import Additive, Regular, degrees
-from lowering.ir import build
+from lowering.analysis.frames import Additive, Regular, degrees, unguarded
+from lowering.analysis.predicates import conjuncts
+from lowering.ir import build, control
 from lowering.ir.degree import STILL, Degree
 from lowering.ir.nodes import Node, constant
+from lowering.ir.shapes import varying
 
-_TINY = 1e-6
 
+class _Winner:
+    """What is known at the element that attains a maximum or a minimum, if that element is no constant."""
 
-def _is_positive(node: Node) -> bool:
-    if node.op == "select" and constant(node.args[2]) == 0:
-        return _is_positive(node.args[1])
-    return node.op in ("exp", "exp2") or (node.op == "reduce" and _is_positive(node.args[0]))
+    def __init__(self, extreme: Node) -> None:
+        self.extreme, (self.value,), self.masks = extreme, extreme.args, set[Node]()
+        while self.value.op == "select" and constant(self.value.args[2]) is not None:
+            self.masks.update(conjuncts(self.value.args[0]))
+            self.value = self.value.args[1]
+
+    def passes(self, mask: Node) -> bool:
+        return self.masks.issuperset(conjuncts(mask))
+
+    def chosen(self, node: Node) -> Node:
+        while node.op == "select" and self.passes(node.args[0]):
+            node = node.args[1]
+        return node
+
+    def is_among(self, reduction: Node, combine: str) -> bool:
+        """Whether a reduction runs over the same elements."""
+        if reduction.op != "reduce" or reduction.attrs != {"combine": combine, "axes": self.extreme.attrs["axes"]}:
+            return False
+        return reduction.args[0].shape == self.extreme.args[0].shape
+
+    def is_extreme(self, node: Node) -> bool:
+        """Whether a value is the extreme, laid along the axes that it came from."""
+        axes, whole = self.extreme.attrs["axes"], self.extreme.args[0].shape
+        fits = not node.rank or node.shape == tuple(1 if k in axes else length for k, length in enumerate(whole))
+        while (node := unguarded(node)).op == "view":
+            order = [node.attrs["dims"][k] for k in varying(node.shape)]
+            node, fits = node.args[0], fits and order == sorted(order)
+        return fits and node is self.extreme
+
+    def equates(self, a: Node, b: Node) -> bool:
+        a, b = self.chosen(a), self.chosen(b)
+        if a is b or (a is self.value and self.is_extreme(b)) or (b is self.value and self.is_extreme(a)):
+            return True
+        return a.op == b.op and a.op in ("mul", "div", "neg") and all(map(self.equates, a.args, b.args))
+
+    def is_zero(self, node: Node) -> bool:
+        node = self.chosen(node)
+        if node.op == "sub":
+            return self.equates(*node.args)
+        return node.op in ("mul", "div", "neg") and any(map(self.is_zero, node.args[: 1 + (node.op == "mul")]))
+
+    def adds_one(self, total: Node) -> bool:
+        """Whether a sum of exponentials has the term exp(0), and so is at least 1."""
+        if not self.is_among(total, "add"):
+            return False
+        term = total.args[0]
+        while term.op == "select" and self.passes(term.args[0]) and constant(term.args[2]) == 0:
+            term = term.args[1]
+        return term.op in ("exp", "exp2") and self.is_zero(term.args[0])
 
 
 class _NotEmpty(Regular):
-    """Also assumes that sums of exponentials are positive, as they are in any summary that is not empty."""
+    """Assumes that the reference point is finite, and that each of the `totals` is at least 1."""
 
-    def __init__(self, flags: dict[Node, Node], reference: Node, positive: Sequence[Node]) -> None:
-        super().__init__(flags, [reference])
-        self.positive = positive
+    def __init__(self, flags: dict[Node, Node], reference: Node, totals: Sequence[Node]) -> None:
+        super().__init__(flags, [reference], far=math.inf)
+        self.totals = totals
 
     def visit(self, node: Node) -> Node:
         new = super().visit(node)
         for side in (0, 1) if new.op in ("lt", "le", "eq", "maximum") else ():
             floor, other = constant(new.args[side]), new.args[1 - side]
-            if (
-                floor is not None
-                and 0 <= floor <= _TINY
-                and (other.args[0] if other.op == "view" else other) in self.positive
-            ):
-                return (
-                    build.broadcast(other, new.shape)
-                    if new.op == "maximum"
-                    else build.full(new.type, new.op != "eq" and side == 0)
-                )
+            if floor is not None and floor < 1 and (other.args[0] if other.op == "view" else other) in self.totals:
+                if new.op == "maximum":
+                    return build.broadcast(other, new.shape)
+                return build.full(new.type, new.op != "eq" and side == 0)
         return new
 
 
-def is_invariant(fold: Node, proof: Additive, consumers: Sequence[Node]) -> bool:
-    """Empty summaries are left aside: no input moves their reference point."""
+def _guarantees(fold: Node, proof: Additive) -> tuple[list[int], list[int]]:
+    """Where some input moves the reference point: the fields that are at least 1, and those that are true."""
     assert proof.reference is not None
-    results = build.results(fold)
-    flags = {results[k]: build.full(results[k].type, value) for k, value in proof.regular.items()}
-    positive = [results[k] for k in proof.payload if _is_positive(fold.regions[0].results[k])]
-    moving = {results[proof.reference]: Degree(shift=1)} | {
-        results[k]: Degree(scale=proof.scales[k]) for k in proof.payload
-    }
-    regular = _NotEmpty(flags, results[proof.reference], positive).all(consumers)
-    return all(degree == STILL for degree in degrees(regular, moving))
+    (summarize, combine), sides = fold.regions, control.carried(fold)
+    extreme = unguarded(summarize.results[proof.reference])
+    if extreme.op != "reduce" or extreme.attrs["combine"] not in ("maximum", "minimum"):
+        return [], []
+    winner = _Winner(extreme)
+    totals = [k for k in proof.payload if winner.adds_one(summarize.results[k])]
+    not_empty = _NotEmpty({}, extreme, [summarize.results[k] for k in totals])
+
+    def is_true(k: int) -> bool:
+        flag, joined = summarize.results[k], combine.results[k]
+        is_passed = flag.op == "reduce" and flag.attrs["combine"] == "or" and winner.passes(flag.args[0])
+        holds = (is_passed and winner.is_among(flag, "or")) or constant(not_empty(flag)) is True
+        return holds and joined.op == "or" and set(joined.args) == set(sides[k])
+
+    return totals, list(filter(is_true, proof.regular))
+
+
+def is_invariant(fold: Node, proof: Additive, consumers: Sequence[Node]) -> bool:
+    assert proof.reference is not None
+    results, (totals, flags) = build.results(fold), _guarantees(fold, proof)
+    known = {results[k]: build.full(results[k].type, True) for k in flags}
+    moving = {results[k]: Degree(scale=proof.scales[k]) for k in proof.payload}
+    moving[results[proof.reference]] = Degree(shift=1)
+    regular = _NotEmpty(known, results[proof.reference], [results[k] for k in totals]).all(consumers)
+    return all(degree == STILL for degree in degrees(regular, moving, slightly=True))

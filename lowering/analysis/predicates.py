@@ -19,6 +19,11 @@ def is_cheap(node: Node) -> bool:
     return node.op in ("param", "result") or all([is_cheap(arg) for arg in node.args])
 
 
+def conjuncts(mask: Node) -> list[Node]:
+    """The masks that are all true wherever this one is."""
+    return [part for arg in mask.args for part in conjuncts(arg)] if mask.op == "and" else [mask]
+
+
 def assuming(predicate: Node, value: bool) -> dict[Node, Node]:
     """The substitution for a predicate that has one value everywhere, and for what follows from that."""
     known = {predicate: build.full(predicate.type, value)}

@@ -34,10 +34,10 @@ class Block:
 
 
 @cached
-def _may_not_end(node: Node) -> bool:
+def may_not_end(node: Node) -> bool:
     """A `while` must not be moved out from behind the condition that makes it stop."""
     parts = [*node.operands, *(root for region in node.regions for root in region.roots)]
-    return node.op == "while" or any([_may_not_end(part) for part in parts])
+    return node.op == "while" or any([may_not_end(part) for part in parts])
 
 
 @cached
@@ -48,7 +48,7 @@ def _needed_before(node: Node) -> tuple[Node, ...]:
     if node.op == "if":
         taken, otherwise = (certain(region) for region in node.regions)
         return node.operands + tuple(value for value in taken if value in otherwise)
-    return tuple(value for value in inputs(node) if value in node.operands or not _may_not_end(value))
+    return tuple(value for value in inputs(node) if value in node.operands or not may_not_end(value))
 
 
 def certain(region: Region) -> dict[Node, None]:

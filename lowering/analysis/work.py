@@ -33,6 +33,7 @@ def estimate(length: Dim) -> int:
     return upper(length) if upper(length) < 1 << 30 else TYPICAL_LENGTH
 
 
+@cached
 def trips(loop: Node) -> int:
     return max(estimate(loop.args[1] - loop.args[0] if loop.op == "loop" else loop.args[0]), 0)
 

@@ -15,12 +15,14 @@ from lowering.errors import IntentError, Source
 from lowering.ir.nodes import Node, Program, Region
 from lowering.ir.shapes import access
 from lowering.ir.table import OPS, Kind
-from lowering.ir.types import Buffer, Shape
+from lowering.ir.types import BF16, F16, Buffer, Shape
 
 Array = np.ndarray[Any, Any]
 Cutter = Callable[[int], Iterable[int]]
 """Given a length, the places where its chunks start."""
 _COMBINE = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
+_HALVES = frozenset((F16.numpy, BF16.numpy))
+_LONGEST_CHAIN = 64
 _CLASH = "conflicting writes: {} both write {}; use I.scatter_reduce to combine them"
 _RACE = "conflicting accesses: one parallel iteration reads {} and another writes it; use an ordered loop"
 
@@ -59,7 +61,10 @@ class Interpreter:
 
     def value(self, node: Node) -> Any:
         """A node's array, kept in the outermost frame where it is fixed. Control flow gives a list."""
-        values = next(own for bound, own in reversed(self.frames) if not bound or not node.free.isdisjoint(bound))
+        values = self.frames[0][1]
+        for bound, own in self.frames:
+            if not node.free.isdisjoint(bound):
+                values = own
         if node not in values:
             values[node] = self.compute(node)
         return values[node]
@@ -94,8 +99,7 @@ class Interpreter:
         attrs = {**node.attrs, "shape": self.shape(node.shape)} if "shape" in node.attrs else node.attrs
         if node.op not in ("bitcast", "view", "broadcast", "reshape"):
             # 16-bit floats compute in f32 and round once.
-            narrow = [arg.dtype.is_float and arg.dtype.bits == 16 for arg in node.args]
-            args = [x.astype(np.float32) if widen else x for widen, x in zip(narrow, args)]
+            args = [x.astype(np.float32) if x.dtype in _HALVES else x for x in args]
         array = OPS[node.op].array
         assert array is not None
         return np.asarray(array(np, *args, **attrs)).astype(node.dtype.numpy, copy=False)
@@ -124,12 +128,23 @@ class Interpreter:
                 self.call(first, step)
             self.parallel.pop()
             return []
+        if node.op == "fold":
+            return self.folded(node, list(steps), carried)
         for step in steps:
-            if node.op == "fold":
-                carried = self.call(node.regions[1], [*carried, *self.call(first, step)])
-            else:
-                carried = self.call(first, [*step, *carried])
+            carried = self.call(first, [*step, *carried])
         return carried
+
+    def folded(self, fold: Node, chunks: Sequence[tuple[int, ...]], identity: list[Array]) -> list[Array]:
+        """Many chunks are combined in halves, so that rounding does not grow with their number."""
+        summarize, combine = fold.regions
+        if len(chunks) > _LONGEST_CHAIN:
+            half = len(chunks) // 2
+            earlier, later = (self.folded(fold, part, identity) for part in (chunks[:half], chunks[half:]))
+            return self.call(combine, [*earlier, *later])
+        summary = identity
+        for chunk in chunks:
+            summary = self.call(combine, [*summary, *self.call(summarize, chunk)])
+        return summary
 
     def access(self, node: Node, args: list[Array]) -> Array | None:
         count = len(access(node)[1])

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from lowering.analysis.lengths import most_steps
 from lowering.analysis.work import Work
 from lowering.gradients.residuals import Primal
 from lowering.ir import build, control
 from lowering.ir.intervals import upper
-from lowering.ir.linear import linear
-from lowering.ir.nodes import Node, constant, postorder
+from lowering.ir.nodes import Node
 from lowering.ir.rewrite import inline
-from lowering.ir.shapes import access
 from lowering.ir.types import BOOL, I8, Type
+from lowering.passes.bounds import longest
 from lowering.passes.distribute import chunk_of
 from lowering.passes.folds import fold_guards, guarded
 
@@ -29,16 +29,6 @@ def as_loop(fold: Node, skips: bool) -> Node:
         return guarded(predicates, lambda: inline(combine, [*carried, *summarize.results]), carried)
 
     return build.assemble("sweep", fold.args, [build.region([*summarize.params, *carried], body)], **fold.attrs)
-
-
-def _longest(node: Node, length: Node) -> int:
-    """A bound on a loop's length. One that walks along a buffer is no longer than it, in a valid call."""
-    position, most = node.regions[0].params[0], upper(length)
-    for own in postorder(node.regions[0].roots):
-        if own.op == "load" and constant(own.args[0]) is True:
-            lengths = zip(access(own)[1], own.attrs["buffer"].shape)
-            most = min([most, *(n for index, n in lengths if position in linear(index).terms)])
-    return most
 
 
 def states(node: Node, primal: Primal, chunk: int) -> tuple[Node, Callable[[Node], list[Node]]]:
@@ -58,9 +48,9 @@ def states(node: Node, primal: Primal, chunk: int) -> tuple[Node, Callable[[Node
         count = build.control("while", [build.index(0), *first], bodies)[0]
     elif node.op == "loop":
         count = build.maximum(head[1] - head[0], 0)
-        most = _longest(node, count)
+        most = min(most_steps(node, count), longest(count))
     else:
-        count, most = build.ceil_div(head[0], chunk), -(-_longest(node, head[0]) // chunk)
+        count, most = build.ceil_div(head[0], chunk), -(-min(most_steps(node, head[0]), longest(head[0])) // chunk)
 
     def position(step: Node) -> list[Node]:
         return [] if node.op == "while" else [head[0] + step] if node.op == "loop" else chunk_of(step, chunk, head[0])

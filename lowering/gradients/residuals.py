@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lowering.analysis.schedule import certain
-from lowering.errors import IntentError
+from lowering.errors import Unsupported
 from lowering.ir import build
 from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, Program, Region
@@ -105,6 +105,9 @@ class Primal(Rewriter):
         read = {buffer.home for buffer in program.temporaries if not buffer.writable}
         self.inputs = {b: dataclasses.replace(b, writable=False, initial=None) for b in (*residuals.buffers, *read)}
 
+    def rebuilds(self, effect: Node) -> bool:
+        return True
+
     def effects(self, region: Region) -> None:
         """Values are rebuilt when they are asked for."""
 
@@ -115,7 +118,7 @@ class Primal(Rewriter):
             return build.broadcast(found, self.shape(node.shape))
         if node.op == "load" and node.effect:
             name = node.attrs["buffer"].name
-            raise IntentError(
+            raise Unsupported(
                 f"cannot differentiate this read of '{name}' in an unbounded loop: carry it in a variable",
                 node.source,
             )

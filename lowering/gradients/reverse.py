@@ -26,9 +26,10 @@ from lowering.ir.rewrite import substitute
 from lowering.ir.shapes import access, access_shape
 from lowering.ir.types import Type, accumulator
 from lowering.options import Options
+from lowering.passes.bounds import mark_bounds
 from lowering.passes.fuse import fuse_loads
 from lowering.passes.nests import statements
-from lowering.passes.pipeline import SHAPING
+from lowering.passes.pipeline import shaped
 from lowering.passes.prune import prune
 
 Shares = dict[Node, Node]
@@ -250,11 +251,9 @@ class Gradient:
         self.options = options
         self.chosen = [buffer for buffer, own in zip(program.inputs, active) if own]
         # Whole-tensor statements are differentiated as they stand, so that each gradient finds its own axes.
-        program = fuse_loads(in_order(prune(program), self.chosen))
-        if any(node.regions and node.types for node in postorder(program.body.roots)):
-            for run in SHAPING.values():
-                program = run(program)
-        self.program = prune(program)
+        program = in_order(mark_bounds(prune(program)), self.chosen)
+        has_loops = any(node.regions and node.types for node in postorder(program.body.roots))
+        self.program = prune(shaped(program) if has_loops else fuse_loads(program))
         self.residuals = Residuals(self.program)
         self.forward = self.residuals.forward
 

@@ -45,19 +45,30 @@ def summed_to(x: Node, whole: Shape, shape: Shape) -> Node:
 
 def weights(node: Node, x: Node, y: Node) -> Node:
     """The derivative of a product, maximum or minimum `y` of `x` with respect to each element. Equals share it."""
-    axes = node.attrs["axes"]
+    axes, one = node.attrs["axes"], build.const(1, x.dtype)
+    if node.attrs["combine"] == "mul":
+        return _product_of_others(x, axes)
+    hit = build.equal(x, build.unreduce(y, axes))
+    return build.select(hit, one / build.unreduce(build.reduce(build.select(hit, one, 0), "add", axes), axes), 0)
 
-    def spread(value: Node, combine: str) -> Node:
-        return build.unreduce(build.reduce(value, combine, axes), axes)
 
-    one = build.const(1, x.dtype)
-    if node.attrs["combine"] != "mul":
-        hit = build.equal(x, build.unreduce(y, axes))
-        return build.select(hit, one / spread(build.select(hit, one, 0), "add"), 0)
-    zero = build.equal(x, 0)
-    safe, count = build.select(zero, one, x), spread(build.select(zero, one, 0), "add")
-    alone = build.equal(count, build.select(zero, one, 0))
-    return build.select(alone, spread(safe, "mul") / safe, 0)
+def _shifted(x: Node, axis: int, reverse: bool) -> Node:
+    """Each element's predecessor along an axis, or with `reverse` its successor; 1 where there is none."""
+    length = x.shape[axis]
+    places = build.along(build.span(1 if reverse else -1, length), axis, x.rank)
+    valid = places < length if reverse else places >= 0
+    return build.select(valid, build.take(build.leading(x, axis), [places], valid, inside=True), 1)
+
+
+def _product_of_others(x: Node, axes: Sequence[int]) -> Node:
+    """Of all that come before, times all that come after. A division would fail at zeros, and where `x` underflows."""
+    others = build.const(1, x.dtype)
+    for axis in axes:
+        for reverse in (False, True):
+            running = build.emit("cumulate", x, combine="mul", axis=axis, reverse=reverse)
+            others = others * _shifted(running, axis, reverse)
+        x = build.unreduce(build.reduce(x, "mul", [axis]), [axis])
+    return others
 
 
 def cumulated(x: Node, node: Node, combine: str = "add", backwards: bool = False) -> Node:
@@ -75,18 +86,26 @@ def leaders(node: Node, x: Node, y: Node) -> Node:
     return cumulated(places, node, "minimum" if reverse else "maximum")
 
 
+def _recurrence(gains: Node, terms: Node, axis: int, reverse: bool) -> Node:
+    """Every `h = gain * h + term` along an axis, from `h = 0`."""
+    order = (axis, *(k for k in range(terms.rank) if k != axis))
+    gains, terms = build.view(gains, order), build.view(build.broadcast(terms, gains.shape), order)
+    length, *rest = terms.shape
+
+    def step(count: Node, h: Node, found: Node) -> list[Node]:
+        place = [build.index(length) - 1 - count if reverse else count]
+        gain, term = (build.take(x, place, inside=True) for x in (gains, terms))
+        h = build.select(count > 0, gain * h, 0) + term
+        return [h, build.put(found, place, h, inside=True)]
+
+    first = [build.full(Type(terms.dtype, tuple(rest)), 0), zeros(terms)]
+    return build.view(build.loop(0, length, first, step)[1], map(order.index, range(terms.rank)))
+
+
 def running_product(node: Node, x: Node, change: Node, transposed: bool) -> Node:
-    """The derivative of a running product, without dividing by an element that is zero."""
-    one, zero = build.const(1, x.dtype), build.equal(x, 0)
-    safe, seen = build.select(zero, one, x), cumulated(build.select(zero, one, 0), node)
-    others, first = cumulated(safe, node, "mul"), zero & build.equal(seen, 1)
-    terms: Sequence[tuple[Node, Node]] = ((build.equal(seen, 0), ~zero), (build.equal(seen, 1), first))
-    total = build.const(0, x.dtype)
-    for out, own in terms:
-        if transposed:
-            total = total + build.select(
-                own, cumulated(build.select(out, change * others, 0), node, backwards=True) / safe, 0
-            )
-        else:
-            total = total + build.select(out, cumulated(build.select(own, change / safe, 0), node) * others, 0)
-    return total
+    """The derivative of a running product. It never divides, so it and its derivatives are right at zeros."""
+    axis, reverse = node.attrs["axis"], node.attrs["reverse"]
+    before = _shifted(cumulated(x, node, "mul"), axis, reverse)
+    if transposed:
+        return before * _recurrence(_shifted(x, axis, not reverse), change, axis, not reverse)
+    return _recurrence(x, strong.multiply(change, before), axis, reverse)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from lowering.errors import IntentError, Source
-from lowering.ir.nodes import Node, Region
+from lowering.ir.nodes import Node, Origin, Region
 from lowering.ir.table import OPS
 from lowering.ir.types import BOOL, INDEX, Buffer, Dim, DType, Shape, Type
 
@@ -22,6 +22,7 @@ class _State(threading.local):
         self.regions: list[list[Node]] = []
         self.simplifying = True
         self.source: Source | None = None
+        self.origin: Origin | None = None
         self.locate: Callable[[], Source | None] | None = None
 
 
@@ -63,16 +64,26 @@ def emit(op: str, *args: Node, **attrs: Any) -> Node:
                 raise IntentError(error.message, here()) from None
             node = Node(op, args, attrs, () if result is None else (result,), effect=effect)
             node.source = here()
-            if not effect:
+            if effect:
+                node.origin = state.origin or Origin()
+            else:
                 _interned[key] = node
     if state.simplifying and op in RULES:
         if "simpler" not in node.cache:
             node.cache["simpler"] = RULES[op](node)
         if (simpler := node.cache["simpler"]) is not None:
+            if node.origin and not any(own.origin is node.origin for own in state.regions[-1][-1:]):
+                node.origin.is_idle = True
             return simpler
     if effect:
         state.regions[-1].append(node)
     return node
+
+
+def restate(effect: Node, args: Sequence[Node], **changes: Any) -> Node:
+    """The load, store or print that takes the place of `effect`."""
+    with setting(origin=effect.origin, source=effect.source or state.source):
+        return emit(effect.op, *args, **{**effect.attrs, **changes})
 
 
 def param(type: Type, bounds: tuple[int, int] | None = None, name: str = "") -> Node:

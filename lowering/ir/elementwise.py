@@ -166,6 +166,10 @@ entry("stop_gradient", 1, ANY, _same, derivative=_flat, interval=lambda m, a: a,
 entry("ordinary", 1, ANY, _same, derivative=lambda y, a: (1,))
 # A condition that only saves work: the result is the same if it is taken to be true.
 entry("hint", 1, ("bool",), _same)
+# A runtime length that is at most `capacity` in a valid call.
+entry("bounded", 1, INTEGER, lambda xp, a, capacity: a, interval=lambda m, a: a)
+# A sum that is compared with itself, so that its copies can be found after the passes that make them.
+entry("compared", 1, FLOAT, lambda xp, a, number: a, cost=0)
 # The length of a block, given what is left of its axis.
 entry("extent", 1, INTEGER, lambda xp, a, capacity: xp.clip(a, 1, capacity), INDEX)
 # fmt: on

@@ -52,12 +52,20 @@ def _operator(op: str, swapped: bool = False) -> Callable[..., Node]:
     return method
 
 
+@dataclass(eq=False)
+class Origin:
+    """What an effect shares with every copy that passes make of it, so that the verifier can follow it."""
+
+    is_idle: bool = False
+    """Whether the simplifier has found a copy that does nothing."""
+
+
 class Node:
     """A value, an effect or a piece of control flow. Build one with `build`; `==` is identity."""
 
     __slots__ = (
-        "__weakref__", "args", "attrs", "cache", "depth", "effect", "free", "name", "op", "regions", "serial",
-        "source", "types",
+        "__weakref__", "args", "attrs", "cache", "depth", "effect", "free", "name", "op", "origin", "regions",
+        "serial", "source", "types",
     )  # fmt: skip
     apply: Callable[..., Node]
 
@@ -73,6 +81,7 @@ class Node:
         self.op, self.args, self.attrs, self.types, self.regions, self.effect = op, args, attrs, types, regions, effect
         self.serial = next(_serials)
         self.source: Source | None = None
+        self.origin: Origin | None = None
         self.name = ""
         self.cache: dict[Any, Any] = {}
         operands = self.operands

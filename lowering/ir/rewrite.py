@@ -11,12 +11,30 @@ from lowering.ir.nodes import Node, Program, Region, inputs
 from lowering.ir.types import Shape
 
 
+def _as_it_is(node: Node) -> Any:
+    with build.setting(simplifying=False):
+        return build.results(node) if node.regions else node
+
+
 class Rewriter:
-    """Maps old nodes to new ones, once each. A pass overrides `visit` for values and `control` for control flow."""
+    """Maps old nodes to new ones, once each. A pass overrides `visit` for values and `control` for control flow.
+
+    An effect is rebuilt only with the region that lists it. One from around the part being rebuilt stays as it is:
+    a copy would be a second access, at another time.
+    """
 
     def __init__(self, known: Mapping[Node, Node] | None = None) -> None:
         self.memo: dict[Node, Any] = dict(known or {})
         self.notes: list[str] = []
+        self.entered: set[Node] = set()
+        """The effects of the regions that are being rebuilt."""
+
+    def leave_captures(self, region: Region) -> None:
+        """For rebuilding one region alone. What it takes from around it keeps its identity, which types may hold."""
+        self.memo.update((node, _as_it_is(node)) for node in region.captures)
+
+    def rebuilds(self, effect: Node) -> bool:
+        return effect in self.entered
 
     def __call__(self, node: Node) -> Node:
         return self.lookup(node)
@@ -24,6 +42,8 @@ class Rewriter:
     def lookup(self, node: Node) -> Any:
         """The new value; for control flow, its new results."""
         if node not in self.memo:
+            if node.effect and not self.rebuilds(node):
+                return _as_it_is(node)
             saved, build.state.source = build.state.source, node.source or build.state.source
             try:
                 new = self.control(node) if node.regions else self.visit(node)
@@ -48,6 +68,8 @@ class Rewriter:
         return self.remake(node, self.all(node.args))
 
     def remake(self, node: Node, args: Sequence[Node], **changes: Any) -> Node:
+        if node.effect:
+            return build.restate(node, args, **changes)
         attrs = {**node.attrs, **changes}
         if "shape" in attrs and "shape" not in changes:
             attrs["shape"] = self.shape(attrs["shape"])
@@ -62,6 +84,7 @@ class Rewriter:
     def inline(self, region: Region, args: Sequence[Node]) -> list[Node]:
         """Rebuild a region's effects in the open region, and return its results."""
         mark = len(self.memo)
+        self.entered.update(region.effects)
         for old, new in zip(region.params, args, strict=True):
             self.memo[old] = new
             if new.op == "param" and old.name:
@@ -74,6 +97,7 @@ class Rewriter:
         return results
 
     def effects(self, region: Region) -> None:
+        self.entered.update(region.effects)
         for effect in region.effects:
             self.lookup(effect)
 
@@ -86,17 +110,9 @@ class Rewriter:
 class Substitution(Rewriter):
     """Replaces the known nodes, and leaves whatever does not depend on them as the very same object."""
 
-    def __init__(self, known: Mapping[Node, Node] | None = None) -> None:
-        super().__init__(known)
-        self.inside: set[Node] = set()
-
-    def inline(self, region: Region, args: Sequence[Node]) -> list[Node]:
-        self.inside.update(region.effects)
-        return super().inline(region, args)
-
     def unchanged(self, node: Node) -> bool:
         if node.effect:
-            return node not in self.inside
+            return False
         for value in inputs(node):
             if not (self.unchanged_control(value) if value.regions else self.lookup(value) is value):
                 return False
@@ -109,10 +125,7 @@ class Substitution(Rewriter):
         return node if self.unchanged(node) else super().visit(node)
 
     def control(self, node: Node) -> Sequence[Node]:
-        if not self.unchanged(node):
-            return super().control(node)
-        with build.setting(simplifying=False):
-            return build.results(node)
+        return _as_it_is(node) if self.unchanged(node) else super().control(node)
 
 
 def substitute(nodes: Iterable[Node], known: Mapping[Node, Node]) -> list[Node]:

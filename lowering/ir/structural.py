@@ -124,6 +124,7 @@ def _cumulate(xp: Any, x: Any, combine: str, axis: int, reverse: bool) -> Any:
 
         return getattr(lax, "cum" + REDUCTIONS[combine])(x, axis, reverse)
     running = getattr(np, "multiply" if combine == "mul" else combine).accumulate
+    x = x.astype(np.float64) if x.dtype == np.float32 and combine == "add" else x
     return np.flip(running(np.flip(x, axis), axis), axis) if reverse else running(x, axis)
 
 

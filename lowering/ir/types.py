@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -41,7 +42,7 @@ class DType:
     def is_integer(self) -> bool:
         return self.kind in ("signed", "unsigned")
 
-    @property
+    @functools.cached_property
     def limits(self) -> tuple[Any, Any]:
         """The least and the greatest value."""
         match self.kind:

@@ -52,9 +52,10 @@ class _Accumulator(Rewriter):
             loop.op, [*loop.args, *zeros], [body], **{**loop.attrs, "parallel": False, "fields": names}
         )
         for store, total in zip(sums, results[count:]):
-            build.emit("store", total, *store.args[1:], **store.attrs)
+            build.restate(store, [total, *store.args[1:]])
         return results[:count]
 
 
 def accumulate(program: Program, *_: object) -> Program:
-    return _Accumulator().program(program)
+    has_sums = any(node.op == "store" and node.attrs["combine"] == "add" for node in postorder(program.body.roots))
+    return _Accumulator().program(program) if has_sums else program

@@ -28,6 +28,7 @@ from lowering.passes.slicing import Slicer
 _LARGE_BLOCK = 1 << 14
 _LARGE_WORK = 1 << 20
 _ENOUGH_ITEMS = 32
+_SHORTEST_CUT = 128
 _LONG = 1024
 
 
@@ -76,8 +77,7 @@ def _cut(stores: Sequence[Node], axes: Sequence[int]) -> _Cut:
 
     def body(*_: Node) -> None:
         for store, axis in zip(stores, axes):
-            with build.setting(source=store.source):
-                build.emit("store", *(slicer.cut(arg, axis) for arg in store.args), **store.attrs)
+            build.restate(store, [slicer.cut(arg, axis) for arg in store.args])
 
     region = build.region((start, size), body)
     work = Work(region.effects)
@@ -149,8 +149,7 @@ class _Axes(NestRewriter):
 
                 def stores() -> None:
                     for store, own in zip(effects, args):
-                        with build.setting(source=store.source):
-                            self.remake(store, own)
+                        build.restate(store, own)
 
                 self.write(build.region((), stores))
             else:
@@ -176,12 +175,15 @@ class _Axes(NestRewriter):
         shapes = [*map(access_shape, stores), *(node.shape for node in work.nodes if is_heavy(node))]
         crowded = max(work.elements(shape, unit) for shape in shapes) > _LARGE_BLOCK
         idle = self.items < _ENOUGH_ITEMS and work.total > _LARGE_WORK
+        # Staging what is itself being stored would never end, and a length must stay the one node that types share.
+        lengths = [d for node in work.nodes for type in node.types for d in type.shape if isinstance(d, Node)]
+        fixed = {*(store.args[0] for store in stores), *postorder(lengths)}
         for cut in sorted(cuts, key=lambda cut: cut.share):
             if not cut.is_static:
                 return self.sweep(cut, serial=cut.share > 0.25)
-            if estimate(cut.length) < 128 or not (crowded or idle):
+            if estimate(cut.length) < _SHORTEST_CUT or not (crowded or idle):
                 continue
-            outer = {node for node in cut.repeated if self.can_stage(node)}
+            outer = {node for node in cut.repeated if node not in fixed and self.can_stage(node)}
             reached = list(postorder(cut.region.effects, lambda node: () if node in outer else children(node)))
             nested = any(node.op == "contract" for node in set(cut.repeated).intersection(reached) - outer)
             if nested and (estimate(cut.length) <= _LONG or not crowded):
@@ -221,8 +223,10 @@ class _Axes(NestRewriter):
 
         def body(*params: Node) -> None:
             params[0].name, params[1].name = "tile_start", "tile"
+            pruner = Pruner(cut.region)
+            pruner.leave_captures(cut.region)
             with self.within([*self.nest, Level("sweep", (build.index(cut.length),), params, attrs)]):
-                self.write(build.region((), lambda: Pruner(cut.region).inline(cut.region, params)))
+                self.write(build.region((), lambda: pruner.inline(cut.region, params)))
 
         build.sweep(cut.length, (), body, **attrs)
 

@@ -10,6 +10,7 @@ from lowering.ir.nodes import Node, Program, Region
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.shapes import access
 from lowering.ir.types import Buffer
+from lowering.passes.separate import linked_runs, separate
 
 
 class _Indexer(Rewriter):
@@ -26,6 +27,7 @@ class _Indexer(Rewriter):
 
 
 def batched(program: Program, size: int, mapped: Sequence[bool]) -> Program:
+    program = separate(program)
     grown: dict[Buffer, Buffer] = {}
     copies: list[Buffer] = []
     for buffer in (*(b for b, own in zip(program.inputs, mapped) if own), *program.outputs, *program.temporaries):
@@ -43,10 +45,8 @@ def batched(program: Program, size: int, mapped: Sequence[bool]) -> Program:
     def body() -> None:
         build.loop(0, size, (), copy, parallel=True)
         # A finished temporary may be read only by a later top-level statement.
-        for effects in (
-            [(effect,) for effect in program.body.effects] if program.temporaries else [program.body.effects]
-        ):
-            part = Region((), effects, ())
+        for effects in linked_runs(program.body.effects) if program.temporaries else [program.body.effects]:
+            part = Region((), tuple(effects), ())
             build.loop(0, size, (), lambda position: _Indexer(grown, position).inline(part, ()), parallel=True)
 
     with build.setting(simplifying=False):

@@ -12,7 +12,6 @@ private copy for each worker, summed by a later stage; the copies are fixed, so 
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -23,9 +22,9 @@ from lowering.ir.rewrite import Substitution
 from lowering.ir.shapes import access
 from lowering.ir.types import Buffer
 from lowering.options import Options
-from lowering.passes.axes import find_axes
 from lowering.passes.nests import Level, NestRewriter, reopen
-from lowering.passes.sizes import choose_sizes
+from lowering.passes.separate import linked_runs, reads_too_early
+from lowering.passes.whole import add_whole
 from lowering.targets import Target
 
 _SMALL = 1 << 20
@@ -86,7 +85,7 @@ class _Redirect(Substitution):
         if buffer not in self.private:
             return super().visit(node)
         (copy, place), (value, valid, *indices) = self.private[buffer], self.all(node.args)
-        return build.store(copy, [*place, *indices], value, valid, "add")
+        return build.restate(node, [value, valid, *place, *indices], buffer=copy)
 
 
 class _Distributor(NestRewriter):
@@ -98,17 +97,22 @@ class _Distributor(NestRewriter):
         self.statements([], region.effects)
 
     def statements(self, nest: list[Level], effects: Sequence[Node]) -> None:
-        if any(effect.types for effect in effects if effect.op == "load" or self.is_read(effect, effects)):
+        """Each parallel loop is spread on its own. What stands between them shares a stage, as far as it can."""
+        runs = linked_runs(effects)
+        if nest and any(len(run) > 1 for run in runs):
             return self.launch(nest, effects)
-        for is_parallel, run in itertools.groupby(effects, lambda effect: bool(effect.attrs.get("parallel"))):
-            if not is_parallel:
-                self.launch(nest, list(run))
-                continue
-            for loop in run:
-                self.statements([*nest, Level.of(loop)], loop.regions[0].effects)
-
-    def is_read(self, effect: Node, effects: Sequence[Node]) -> bool:
-        return any(effect in other.free for other in effects if other is not effect)
+        waiting: list[Node] = []
+        for run in runs:
+            is_parallel = len(run) == 1 and run[0].attrs.get("parallel")
+            if waiting and (is_parallel or reads_too_early(waiting + run)):
+                self.launch(nest, waiting)
+                waiting = []
+            if is_parallel:
+                self.statements([*nest, Level.of(run[0])], run[0].regions[0].effects)
+            else:
+                waiting += run
+        if waiting:
+            self.launch(nest, waiting)
 
     def launch(self, nest: list[Level], effects: Sequence[Node], dropped: frozenset[Buffer] = frozenset()) -> None:
         target = self.target
@@ -175,7 +179,7 @@ class _Distributor(NestRewriter):
         }
         self.emit(grid, strided, serial, effects, {b: (homes[b], shared[b]) for b in shared}, dropped)
         for buffer, home in homes.items():
-            self.total(buffer, home)
+            self.statements([], add_whole(buffer, home, target))
 
     def emit(
         self,
@@ -220,16 +224,6 @@ class _Distributor(NestRewriter):
         unit = Level("loop", (build.index(0), build.index(1)), (build.param(build.index(0).type),), {})
         grid = grid or [unit]
         reopen(grid, inside, parallel=True, grid=True)
-
-    def total(self, buffer: Buffer, home: Buffer) -> None:
-        def body() -> None:
-            copies = build.load(home.finished(), [build.coordinate(home.shape, k) for k in range(len(home.shape))])
-            copies = build.broadcast(copies, home.shape)
-            value = build.reduce(copies, "add", range(len(home.shape) - len(buffer.shape)))
-            build.store(buffer, [build.coordinate(buffer.shape, k) for k in range(value.rank)], value, combine="add")
-
-        small = find_axes(Program("", (), (buffer,), build.region((), body)))
-        self.statements([], choose_sizes(small, self.target, Options()).body.effects)
 
 
 def chunk_of(block: Node, step: int, length: Node) -> list[Node]:

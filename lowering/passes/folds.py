@@ -9,6 +9,8 @@ chunk's side of `combine` has the factor 1.
 
 Every sweep also gets a guard, where the simplifier proves that a block in which a predicate is nowhere true changes
 nothing. For a fold that means that the chunk's summary is the declared identity.
+
+A fold of very many chunks is kept in levels (`ir.cascade`), so that its rounding does not grow with its length.
 """
 
 from __future__ import annotations
@@ -16,13 +18,16 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from lowering.analysis.frames import Additive, additive, payload_at
+from lowering.analysis.frames import Additive, additive, only_picks, payload_at
 from lowering.analysis.predicates import candidates, guards
 from lowering.ir import build, control
+from lowering.ir.cascade import Cascade
 from lowering.ir.nodes import Node, Program, Region, constant
 from lowering.ir.rewrite import Rewriter, Substitution, inline
 from lowering.options import Options
+from lowering.passes.bounds import longest
 from lowering.targets import Target
 
 
@@ -96,34 +101,50 @@ def guarded(predicates: Sequence[Node], step: build.Body, carried: Sequence[Node
 
 
 class _Lowering(Rewriter):
-    def __init__(self, options: Options) -> None:
+    def __init__(self, target: Target, options: Options) -> None:
         super().__init__()
-        self.disabled = options.disabled
+        self.target, self.disabled = target, options.disabled
 
     def control(self, node: Node) -> Sequence[Node]:
-        if node.op not in ("fold", "sweep") or node.attrs.get("grid"):
+        if node.op == "fold":
+            return self.fold(node)
+        if node.op != "sweep" or node.attrs.get("grid"):
             return super().control(node)
-        (first, *_), attrs = node.regions, dict(node.attrs)
-        if node.op == "sweep":
-            # An inner loop has a guard of its own, which sees the same predicates.
-            is_innermost = not any(
-                own.op in ("sweep", "fold", "loop") and own.attrs.get("role") != "sum" for own in first.nodes
-            )
-            whole, predicates = (
-                first,
-                guards(candidates(first) if is_innermost else (), functools.partial(_is_idle, first)),
-            )
-        else:
-            carried = [
-                build.param(type, name=name.replace(".", "_")) for type, name in zip(node.types, attrs["fields"])
-            ]
-            whole = Region((*first.params, *carried), (), tuple(self.step(node, carried)))
-            predicates = fold_guards(node, self.notes)
+        (body,) = node.regions
+        # An inner loop has a guard of its own, which sees the same predicates.
+        is_innermost = not any(
+            own.op in ("sweep", "fold", "loop") and own.attrs.get("role") != "sum" for own in body.nodes
+        )
+        predicates = guards(candidates(body) if is_innermost else (), functools.partial(_is_idle, body))
+        return self.sweep(node.args, body, predicates, node.attrs)
+
+    def sweep(
+        self, args: Sequence[Node], whole: Region, predicates: Sequence[Node], attrs: Mapping[str, Any]
+    ) -> Sequence[Node]:
         predicates = [] if "project" in self.disabled else predicates
-        attrs.setdefault("role", "chunk")
         inner = Region((), whole.effects, whole.results)
         body = build.region(whole.params, lambda *params: guarded(predicates, lambda: inline(inner, ()), params[2:]))
-        return build.control("sweep", self.all(node.args), [self.body(body)], **attrs)
+        return build.control("sweep", self.all(args), [self.body(body)], **{"role": "chunk", **attrs})
+
+    def fold(self, node: Node) -> Sequence[Node]:
+        (summarize, combine), fields = node.regions, node.attrs["fields"]
+        is_rounded = self.target.rounds_products and any(own.op == "contract" for own in summarize.nodes)
+        chunks = 1 if is_rounded or only_picks(node) else -(-longest(node.args[0]) // node.attrs["step"])
+        cascade = Cascade(
+            chunks, control.initial(node), lambda a, b: inline(combine, [*a, *b]), self.target.longest_chain
+        )
+        first, names = [*control.initial(node), *cascade.initial], (*fields, *cascade.names(fields))
+        carried = [build.param(value.type, name=name.replace(".", "_")) for value, name in zip(first, names)]
+
+        def step(*_: Node) -> list[Node]:
+            effects = Region((), summarize.effects, tuple(self.step(node, carried[: len(fields)])))
+            return cascade.advanced([*inline(effects, ()), *carried[len(fields) :]])
+
+        whole = build.region([*summarize.params, *carried], step)
+        results = self.sweep(
+            [node.args[0], *first], whole, fold_guards(node, self.notes), {**node.attrs, "fields": names}
+        )
+        return self.inline(build.region(carried, lambda *_: cascade.total(carried)), results)
 
     def step(self, fold: Node, carried: Sequence[Node]) -> list[Node]:
         proof = "re-basing is turned off" if "rebase" in self.disabled else additive(fold)
@@ -142,4 +163,4 @@ def _is_idle(body: Region, known: Mapping[Node, Node]) -> bool:
 
 
 def lower_folds(program: Program, target: Target, options: Options) -> Program:
-    return _Lowering(options).program(program)
+    return _Lowering(target, options).program(program)

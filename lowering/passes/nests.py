@@ -10,12 +10,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from lowering.analysis.schedule import may_not_end
 from lowering.analysis.work import estimate
 from lowering.ir import build
-from lowering.ir.intervals import bounds, upper
+from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, Program, Region, buffers, constant
 from lowering.ir.rewrite import Rewriter, Substitution
 from lowering.ir.types import BOOL, Buffer, DType, Shape
+from lowering.passes.bounds import longest
 
 MAX_SAVED = 1 << 32
 
@@ -100,7 +102,7 @@ def place_of(shape: Shape, free: frozenset[Node], nest: Sequence[Level]) -> Plac
             indices.append(level.params[0] - low)
     for axis, length in enumerate(shape):
         start = tiles[length].params[0] if length in tiles else 0
-        sizes.append(upper(tiles[length].length if length in tiles else length))
+        sizes.append(longest(tiles[length].length if length in tiles else length))
         indices.append(build.along(build.span(start, length), axis, len(shape)))
     return Place(tuple(sizes), tuple(indices), tuple(levels)) if math.prod(sizes) < MAX_SAVED else None
 
@@ -160,7 +162,8 @@ class NestRewriter(Rewriter):
         """Whether an earlier statement could compute the value."""
         levels = [level for level in self.nest if level.attrs.get("parallel") and level.is_static]
         known = {param for level in levels for param in level.params}
-        return value.free <= known and place_of(value.shape, value.free, levels) is not None
+        is_safe = value.free <= known and not may_not_end(value)
+        return is_safe and place_of(value.shape, value.free, levels) is not None
 
     def stage(self, values: Sequence[Node], write: Callable[[Region], None]) -> list[Node]:
         """Loads of `values`, which a new statement stores. `write` emits the stores that it is given."""

@@ -12,39 +12,27 @@ from collections.abc import Iterable
 from lowering.errors import Unsupported
 from lowering.ir import build
 from lowering.ir.elementwise import neutral
-from lowering.ir.intervals import bounds, upper
-from lowering.ir.linear import affine
-from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.intervals import bounds
+from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.shapes import access, access_shape, indexed_shape, labels, summed_labels
 from lowering.ir.types import BOOL, Dim, Shape
+from lowering.passes.bounds import longest
 from lowering.passes.slicing import gather, unflattened
 from lowering.targets import Target
 
 _MOST = 1 << 26
 
 
-def capacities(roots: Iterable[Node]) -> dict[Node, int]:
-    """Bounds for runtime lengths: one that runs along a buffer is no longer than it, in a valid call."""
-    found: dict[Node, int] = {}
-    for node in postorder(roots):
-        for index, length in zip(access(node)[1], indexed_shape(node)) if node.op in ("load", "store") else ():
-            pattern = affine(index)
-            for own in (index.shape[axis] for axis in pattern.steps) if pattern else ():
-                if isinstance(own, Node):
-                    found[own] = max(found.get(own, 0), upper(length))
-    return found
-
-
 class _Padder(Rewriter):
-    def __init__(self, program: Program, target: Target) -> None:
+    def __init__(self, target: Target) -> None:
         super().__init__()
-        self.target, self.bounded = target, capacities(program.body.roots)
+        self.target = target
 
     def capacity(self, length: Dim) -> int:
-        most = upper(length)
+        most = longest(length)
         if isinstance(length, Node):
-            most = max(min(most, self.bounded.get(length, most)), 1)
+            most = max(most, 1)
             if most > _MOST:
                 raise Unsupported(
                     "a value is kept whole, but its runtime length has no bound: clamp it with I.minimum", length.source
@@ -67,6 +55,8 @@ class _Padder(Rewriter):
     def visit(self, node: Node) -> Node:
         args, attrs = node.args, node.attrs
         match node.op:
+            case "bounded":
+                return self(args[0])
             case "reduce" | "cumulate":
                 axes = attrs.get("axes") or (attrs["axis"],)
                 return self.remake(node, [self.cleared(args[0], axes, neutral(attrs["combine"], node.dtype))])
@@ -98,4 +88,4 @@ class _Padder(Rewriter):
 
 
 def pad(program: Program, target: Target, *_: object) -> Program:
-    return _Padder(program, target).program(program)
+    return _Padder(target).program(program)

@@ -12,13 +12,9 @@ from lowering.ir.rewrite import Rewriter
 
 
 class Pruner(Rewriter):
-    """Effects from outside the region stay as they are."""
-
     def __init__(self, region: Region) -> None:
         super().__init__()
         self.live = Liveness(region.roots).fields
-        with build.setting(simplifying=False):
-            self.memo.update((node, build.results(node) if node.regions else node) for node in region.free)
 
     def visit(self, node: Node) -> Node:
         return node if node.op == "print" else super().visit(node)

@@ -77,8 +77,7 @@ class _Sinker(Rewriter):
         def body(*params: Node) -> Sequence[Node]:
             mapped = Substitution(dict(zip(old.params, params)))
             for store, args in stores.items():
-                with build.setting(source=store.source):
-                    build.emit("store", *mapped.all(args), **store.attrs)
+                build.restate(store, mapped.all(args))
             return mapped.all(old.results)
 
         fresh = control.chunk_params(scan.args[0]) + [build.param(p.type, name=p.name) for p in old.params[2:]]
@@ -88,4 +87,5 @@ class _Sinker(Rewriter):
 
 
 def sink_stores(program: Program, *_: object) -> Program:
-    return prune(_Sinker().program(program))
+    has_scans = any(node.op == "sweep" and node.types for node in postorder(program.body.roots))
+    return prune(_Sinker().program(program)) if has_scans else program

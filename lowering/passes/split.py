@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from lowering.analysis.work import Work, estimate
 from lowering.ir import build, control
-from lowering.ir.nodes import Node, Program
+from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.rewrite import Substitution, inline
 from lowering.options import Options
 from lowering.passes.nests import Level, NestRewriter, replay
@@ -59,4 +59,6 @@ class _Splitter(NestRewriter):
 
 
 def split_folds(program: Program, target: Target, options: Options) -> Program:
-    return _Splitter(target).program(program) if target.workers > 1 and options.chunk is None else program
+    if target.workers == 1 or options.chunk or not any(node.op == "fold" for node in postorder(program.body.roots)):
+        return program
+    return _Splitter(target).program(program)

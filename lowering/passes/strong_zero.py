@@ -14,9 +14,10 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+from lowering.analysis.predicates import conjuncts
 from lowering.analysis.schedule import certain
 from lowering.ir import build
-from lowering.ir.nodes import Node, Program, Region, constant
+from lowering.ir.nodes import Node, Program, Region, constant, postorder
 from lowering.ir.rewrite import Rewriter, Substitution
 from lowering.ir.shapes import label_sizes, labels, summed_labels, varying
 from lowering.ir.types import BOOL
@@ -27,10 +28,6 @@ from lowering.targets import Target
 
 def _relabelled(x: Node, own: str, wanted: Sequence[str]) -> Node:
     return build.view(x, (own.index(k) if k in own else None for k in wanted)) if x.rank else x
-
-
-def _conjuncts(mask: Node) -> list[Node]:
-    return [part for arg in mask.args for part in _conjuncts(arg)] if mask.op == "and" else [mask]
 
 
 def _is_finite(x: Node) -> Node:
@@ -51,7 +48,7 @@ class _Selects(Rewriter):
         outside = build.const(True, BOOL)
         for side, other in ((0, 1), (1, 0)):
             kept = build.const(True, BOOL)
-            for part in _conjuncts(args[2 + side]):
+            for part in conjuncts(args[2 + side]):
                 used = {own[side][k] for k in varying(part.shape)}
                 if used <= set(own[other]):
                     args[other] = build.select(_relabelled(part, own[side], own[other]), args[other], 0)
@@ -162,6 +159,8 @@ class _Unmasked(Rewriter):
 
 
 def strong_zero(program: Program, target: Target, options: Options) -> Program:
+    if not any(map(_is_masked, postorder(program.body.roots))):
+        return program
     if "strong_zero" in options.disabled:
         return _Unmasked().program(program)
     careful = _in_a_loop if target.small_branches else _term_by_term if target.fuses_reductions else _by_counting

@@ -11,8 +11,10 @@ from __future__ import annotations
 import string
 from collections.abc import Sequence
 
+from lowering.analysis.schedule import may_not_end
 from lowering.analysis.work import Work, estimate
 from lowering.ir import build, control
+from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program, Region, constant, postorder
 from lowering.ir.rewrite import Rewriter, inline
 from lowering.ir.shapes import access, access_shape, labels
@@ -21,6 +23,7 @@ from lowering.ir.types import BOOL, Shape
 
 _TINY = 128
 _LITTLE_REUSE = 24
+_MOST_IDLE_STEPS = 1 << 20
 
 
 class _Divergent(Exception):
@@ -127,7 +130,9 @@ class _Batcher(Rewriter):
         return [self.whole(result) for result in region.results]
 
     def both_branches(self, node: Node) -> list[Node]:
-        if any(part.op == "while" for part in postorder([node])):
+        # The branch may be what keeps a loop short, or makes it end.
+        loops = [part.args[1] - part.args[0] for part in postorder([node]) if part.op == "loop"]
+        if may_not_end(node) or any(upper(steps) > _MOST_IDLE_STEPS for steps in loops):
             raise _Divergent
         condition, outer, sides = self(node.args[0]), self.mask, []
         for region, own in zip(node.regions, (condition, ~condition)):
@@ -190,7 +195,9 @@ class _Vectorizer(Rewriter):
     def vectorized(self, begin: Node, length: Node, region: Region) -> bool:
         def body(start: Node, size: Node) -> None:
             start.name, size.name = region.params[0].name or "tile_start", "tile"
-            _Batcher(region.params[0], build.span(begin + start, size)).effects(region)
+            batcher = _Batcher(region.params[0], build.span(begin + start, size))
+            batcher.leave_captures(region)
+            batcher.effects(region)
 
         try:
             build.sweep(length, (), body, parallel=True, role="tile")

@@ -61,6 +61,7 @@ _VALUES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "grid": (lambda value: isinstance(value, bool), "true or false"),
     "index": (_is_int, "an integer"),
     "inside": (lambda value: isinstance(value, bool), "true or false"),
+    "number": (_is_int, "an integer"),
     "reverse": (lambda value: isinstance(value, bool), "true or false"),
     "shape": (_tuple_of(_is_length), "a list of lengths"),
     "spec": (
@@ -89,6 +90,8 @@ _SIGNATURES: dict[str, tuple[int, float, tuple[str, ...]]] = {
     "cast": (1, 1, ("dtype",)),
     "bitcast": (1, 1, ("dtype",)),
     "extent": (1, 1, ("capacity",)),
+    "bounded": (1, 1, ("capacity",)),
+    "compared": (1, 1, ("number",)),
     **{op: (head, 1 if op == "if" else _MANY, ()) for op, head in control.HEAD.items()},
 }
 """The fewest and the most arguments, and the attributes that must be there. Elementwise ops count for themselves."""
@@ -239,7 +242,7 @@ def _check_grids(plan: Program) -> set[Node]:
 
 def _check_lowered(node: Node) -> None:
     """Forms that the passes always remove, so that no back end handles them."""
-    require(node.op not in ("fold", "sweep", "print"), f"a plan has no {node.op}")
+    require(node.op not in ("fold", "sweep", "print", "bounded", "compared"), f"a plan has no {node.op}")
     if node.op == "contract":
         require(all(constant(live) is True for live in node.args[2:]), "a plan's contractions have no live masks")
     if node.op == "extent":

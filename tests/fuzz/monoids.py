@@ -12,25 +12,41 @@ def finite(top):
     return I.select(top > -I.inf, top, 0.0)
 
 
+def clamped(top):
+    return I.maximum(top, -1e30)
+
+
 def log_add(a, b):
     top = finite(I.maximum(a, b))
     return top + I.log(I.exp(a - top) + I.exp(b - top))
 
 
-def weigh(scores, visible, values):
-    top = I.select(visible, scores, -I.inf).max(1)
-    weights = I.select(visible, I.exp(scores - finite(top)[:, None]), 0.0)
+def weigh(scores, visible, values, guard, fill):
+    """With no `fill`, the maximum counts hidden scores too, so the total can be tiny."""
+    top = (scores if fill is None else I.select(visible, scores, fill)).max(1)
+    weights = I.select(visible, I.exp(I.select(visible, scores - guard(top)[:, None], 0.0)), 0.0)
     return top, weights.sum(1), weights @ values
 
 
-def merge(a, b):
-    top = I.maximum(a[0], b[0])
-    left, right = I.exp(a[0] - finite(top)), I.exp(b[0] - finite(top))
-    return top, left * a[1] + right * b[1], left[:, None] * a[2] + right[:, None] * b[2]
+def merging(guard):
+    def merge(a, b):
+        top = I.maximum(a[0], b[0])
+        left, right = I.exp(a[0] - guard(top)), I.exp(b[0] - guard(top))
+        return top, left * a[1] + right * b[1], left[:, None] * a[2] + right[:, None] * b[2]
+
+    return merge
 
 
 def average(summary):
     return summary[2] / I.select(summary[1] > 0, summary[1], 1.0)[:, None]
+
+
+def floored(summary, floor):
+    return summary[2] / I.maximum(summary[1], floor)[:, None]
+
+
+def damped(summary):
+    return summary[2] / (summary[1] + 1e-3)[:, None]
 
 
 def running(gates, shifts, axis):

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from fuzz.compare import define
+from fuzz.kernels import define
 
 COUNT = int(os.environ.get("INTENT_FUZZ_COUNT", "40"))
 KERNEL = """

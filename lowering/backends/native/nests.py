@@ -12,10 +12,11 @@ from lowering.backends.native.lanes import register_block, sides, width
 from lowering.backends.native.llvm import Value, constant, register_element
 from lowering.backends.native.prefetch import Stream, cursors, prefetch
 from lowering.backends.native.reader import ORIGIN, Point, Position, Reader, Storage
+from lowering.ir.cascade import LONGEST_CHAIN
 from lowering.ir.elementwise import neutral
 from lowering.ir.linear import Linear
 from lowering.ir.nodes import Node, inputs, postorder
-from lowering.ir.types import I64, INDEX, DType
+from lowering.ir.types import F32, F64, I64, INDEX, DType
 
 Finish = Callable[[Point], None]
 Piece = Callable[[dict[int, Position], dict[int, int], list[Value]], Sequence[Value] | None]
@@ -199,6 +200,8 @@ class Nests:
     def running(self, nest: Nest, storage: Storage) -> None:
         node, shape, lanes = nest.node, nest.shape, self.lanes(nest)
         axis, op, element = node.attrs["axis"], node.attrs["combine"], register_element(node.dtype)
+        is_long = op == "add" and node.dtype is F32 and shape[axis] > LONGEST_CHAIN
+        held = F64 if is_long else node.dtype
 
         def line(start: Point) -> None:
             def step(count: Value, carried: list[Value]) -> list[Value]:
@@ -208,11 +211,11 @@ class Nests:
                     value = self.reader.splat(
                         self.reader.resized(self.reader.read(node.args[0], point), element), lanes
                     )
-                    total = self.combine(op, node.dtype, carried[0], value)
-                    self.reader.keep(storage, point, total)
+                    total = self.combine(op, held, carried[0], self.widened(value, node.dtype, held))
+                    self.reader.keep(storage, point, self.widened(total, held, node.dtype))
                     return [total]
 
-            self.f.count(0, shape[axis], 1, [constant(neutral(op, node.dtype), element, lanes)], step)
+            self.f.count(0, shape[axis], 1, [constant(neutral(op, held), register_element(held), lanes)], step)
 
         self.each((*shape[:axis], 1, *shape[axis + 1 :]), nest.lane, line, 1)
 

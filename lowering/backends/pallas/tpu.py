@@ -107,7 +107,10 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
     _check_types(program)
     name, tried = stages.device_name(device, options), []
     for rows, chunk, square, elements in _BLOCKS:
-        target = Target("tpu", name, 1, rows, chunk, square, elements, 2048, 1 << 14, alignment=min(rows, LANES))
+        target = Target(
+            "tpu", name, 1, rows, chunk, square, elements, longest_sum=2048, longest_row=1 << 14,
+            alignment=min(rows, LANES), rounds_products=options.precision != "highest", has_f64=False,
+        )  # fmt: skip
         lowered = stages.with_options(lower(program, target, options), options)
         needs = list(map(_vmem, launches(lowered)))
         excess = _excess(lowered, needs)

@@ -1,0 +1,90 @@
+"""Whether a rewrite kept a program's loads and stores: each still there, once, and in its order."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lowering.analysis.lengths import always_runs
+from lowering.errors import IntentError
+from lowering.ir.intervals import upper
+from lowering.ir.nodes import Node, Origin, Program, Region
+
+
+@dataclass(frozen=True)
+class _Access:
+    node: Node
+    time: int
+    path: tuple[tuple[Node, Region], ...]
+    """The control flow around it, outermost first."""
+
+    def __str__(self) -> str:
+        return f"the {self.node.op} of '{self.node.attrs['buffer'].name}'"
+
+    @property
+    def loops(self) -> set[Node]:
+        once = (owner for owner, _ in self.path if owner.op == "loop" and upper(owner.args[1] - owner.args[0]) <= 1)
+        return {owner for owner, _ in self.path if owner.op != "if"}.difference(once)
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether it runs in every call."""
+        return all(always_runs(owner) for owner, _ in self.path)
+
+    def is_beside(self, other: _Access) -> bool:
+        """Whether one stands in a region that holds the other. Copies in separate loops or branches share the work."""
+        return all(a == b for a, b in zip(self.path, other.path))
+
+    def conflicts_with(self, other: _Access) -> bool:
+        a, b = self.node, other.node
+        commute = a.op == b.op and (a.op == "load" or a.attrs["combine"] == b.attrs["combine"] == "add")
+        return a.attrs["buffer"] is b.attrs["buffer"] and not commute
+
+
+def _accesses(program: Program) -> dict[Origin, list[_Access]]:
+    """The copies of each traced access, in program order."""
+
+    def walk(region: Region, path: tuple[tuple[Node, Region], ...]) -> Iterator[_Access]:
+        for effect in region.effects:
+            if "buffer" in effect.attrs:
+                yield _Access(effect, next(clock), path)
+            for inner in effect.regions:
+                yield from walk(inner, (*path, (effect, inner)))
+
+    clock, found = itertools.count(), dict[Origin, list[_Access]]()
+    for access in walk(program.body, ()):
+        assert access.node.origin is not None
+        found.setdefault(access.node.origin, []).append(access)
+    return found
+
+
+def _is_repeated(copies: list[_Access]) -> bool:
+    return any(a.is_beside(b) for a, b in itertools.combinations(copies, 2))
+
+
+def _share_a_loop(first: list[_Access], second: list[_Access]) -> bool:
+    return any(a.loops & b.loops for a in first for b in second)
+
+
+def _changes(old: dict[Origin, list[_Access]], new: dict[Origin, list[_Access]]) -> Iterator[tuple[_Access, str]]:
+    for origin, copies in old.items():
+        if origin in new and _is_repeated(new[origin]) and len(new[origin]) > len(copies):
+            yield copies[0], "is repeated"
+        if origin not in new and not origin.is_idle and copies[0].node.op == "store" and copies[0].is_certain:
+            yield copies[0], "is dropped"
+    for earlier, later in itertools.combinations([origin for origin in old if origin in new], 2):
+        a, b = old[earlier][-1], old[later][0]
+        if a.time > b.time or not a.conflicts_with(b):
+            continue
+        if new[earlier][0].time > new[later][-1].time:
+            yield a, f"is moved past {b}"
+        reads = "load" in (a.node.op, b.node.op)
+        if reads and _share_a_loop(new[earlier], new[later]) and not _share_a_loop(old[earlier], old[later]):
+            yield a, f"is moved into a loop with {b}"
+
+
+def verify_rewrite(before: Program, after: Program) -> None:
+    """Raises if `after`, which a pass made of `before`, moves, repeats or drops an access to writable memory."""
+    for access, change in _changes(_accesses(before), _accesses(after)):
+        raise IntentError(f"{access} {change}", access.node.source)

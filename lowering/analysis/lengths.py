@@ -1,0 +1,73 @@
+"""Bounds that hold in a valid call: what runs along an array, with no mask, is no longer than that array."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+
+from lowering.ir.intervals import lower, upper
+from lowering.ir.linear import affine, linear
+from lowering.ir.nodes import Node, Region, constant, postorder
+from lowering.ir.shapes import access, indexed_shape
+
+
+def always_runs(node: Node) -> bool:
+    """Whether a piece of control flow enters its first region in every call."""
+    if node.op == "loop":
+        return lower(node.args[1] - node.args[0]) > 0
+    return node.op in ("sweep", "fold") and lower(node.args[0]) > 0
+
+
+def _unconditional(region: Region) -> Iterator[Node]:
+    """What every run of a region computes. A fold counts as entered: where it is not, its length is 0."""
+
+    def needs(node: Node) -> tuple[Node, ...]:
+        is_entered = node.op in ("sweep", "fold") or (bool(node.regions) and always_runs(node))
+        return node.operands + (node.regions[0].roots if is_entered else ())
+
+    return postorder(region.roots, needs)
+
+
+def _checked_indices(region: Region) -> Iterator[tuple[Node, int]]:
+    """The indices that must be in bounds whenever the region runs, each with the most that its axis holds."""
+    for node in _unconditional(region):
+        if node.op in ("load", "store", "take") and constant(access(node)[0]) is True:
+            yield from zip(access(node)[1], map(upper, indexed_shape(node)))
+
+
+def most_steps(loop: Node, steps: Node) -> int:
+    """A bound on the length of a `loop` or a `sweep`, whose position may walk along an array."""
+    (region,), most = loop.regions, upper(steps)
+    for index, length in _checked_indices(region):
+        moving = linear(index).split(lambda atom: not atom.rank and not atom.free.isdisjoint(region.bound))[0]
+        rest = linear(index).split(lambda atom: atom.rank > 0)[0]
+        if list(moving.terms) == [region.params[0]] and all(affine(atom) for atom in rest.terms):
+            most = min(most, length)
+    return most
+
+
+def capacities(body: Region) -> dict[Node, int]:
+    """The runtime lengths that an array bounds, wherever they are used, more tightly than their own intervals do."""
+    needed: dict[Node, float] = {}
+    seen = set()
+
+    def visit(region: Region, outer: Mapping[Node, int]) -> None:
+        if (key := (region, frozenset(outer.items()))) in seen:
+            return
+        seen.add(key)
+        known = dict(outer)
+        for index, most in _checked_indices(region):
+            pattern = affine(index)
+            for length in (index.shape[axis] for axis in pattern.steps) if pattern else ():
+                if isinstance(length, Node):
+                    known[length] = min(known.get(length, most), most)
+        for node in postorder(region.roots, lambda node: node.operands):
+            for length in node.attrs.get("shape", ()):
+                if isinstance(length, Node):
+                    needed[length] = max(needed.get(length, 0), known.get(length, math.inf))
+            for inner in node.regions:
+                visit(inner, known)
+
+    if any(isinstance(length, Node) for node in postorder(body.roots) for length in node.attrs.get("shape", ())):
+        visit(body, {})
+    return {length: int(most) for length, most in needed.items() if most < upper(length)}

@@ -1,0 +1,101 @@
+"""Which sums a program compares with themselves, as `d == d.min()` does.
+
+The order of a sum's terms is the compiler's, so one that is computed twice may differ in its last bits. That is
+harmless, unless the two copies meet in a comparison whose sides should be exactly equal.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from lowering.ir import control
+from lowering.ir.nodes import Node, Program, constant, postorder
+from lowering.ir.table import Kind
+from lowering.ir.types import Buffer
+
+Found = tuple[Node, Node]
+"""A top-level statement, and a node that it computes."""
+
+
+def is_sum(node: Node) -> bool:
+    """Whether a node rounds in an order that is not fixed: a float sum or product, or a fold's field that is one."""
+    if not node.types or node.regions or not node.dtype.is_float:
+        return False
+    if node.op == "result":
+        return node.args[0].op in ("fold", "sweep") and _accumulates(node.args[0], node.attrs["index"])
+    return node.op == "contract" or (node.kind is Kind.REDUCE and node.attrs["combine"] in ("add", "mul"))
+
+
+def _accumulates(loop: Node, field: int) -> bool:
+    region = loop.regions[-1]
+    carried = {param for params in control.carried(loop) for param in params}
+    steps = postorder([region.results[field]], within=lambda node: not node.free.isdisjoint(carried))
+    return any(node.op in ("add", "sub", "mul", "fma", "contract") and node.dtype.is_float for node in steps)
+
+
+class _Flow:
+    """Follows floats back through control flow and memory, as far as the nodes that `stops` names."""
+
+    def __init__(self, program: Program, stops: Callable[[Node], bool]) -> None:
+        self.stops = stops
+        self.comparisons: list[Found] = []
+        self.stored: dict[Buffer, list[Found]] = {}
+        self.fields: dict[Node, tuple[Node, int]] = {}
+        for statement in program.body.effects:
+            for node in postorder([statement]):
+                if node.op in ("lt", "le", "eq") and node.args[0].dtype.is_float:
+                    self.comparisons.append((statement, node))
+                elif node.op == "store":
+                    self.stored.setdefault(node.attrs["buffer"], []).append((statement, node.args[0]))
+                elif node.regions:
+                    self.fields.update((p, (node, k)) for k, params in enumerate(control.carried(node)) for p in params)
+
+    def operands(self, found: Found) -> Iterable[Found]:
+        statement, node = found
+        if self.stops(node):
+            return ()
+        if node.op == "load":
+            return self.stored.get(node.attrs["buffer"].home, ())
+        values: Sequence[Node] = node.args
+        if node.op == "result" or node in self.fields:
+            owner, field = self.fields.get(node) or (node.args[0], node.attrs["index"])
+            values = [*control.initial(owner)[field:][:1], *(own.results[field] for own in control.yielding(owner))]
+        return [(statement, value) for value in values if value.dtype.is_float]
+
+    def reached(self, start: Found) -> set[Found]:
+        seen, pending = {start}, [start]
+        while pending:
+            new = set(self.operands(pending.pop())) - seen
+            seen |= new
+            pending += new
+        return seen
+
+    def sides(self) -> Iterator[tuple[set[Found], set[Found]]]:
+        """Of each comparison, what its two sides come from. `a - b == 0` compares a with b."""
+        for statement, comparison in self.comparisons:
+            sides = [side for side in comparison.args if constant(side) is None]
+            if len(sides) == 1 and sides[0].op == "sub":
+                sides = list(sides[0].args)
+            if len(sides) == 2:
+                yield self.reached((statement, sides[0])), self.reached((statement, sides[1]))
+
+
+def compared_sums(program: Program) -> list[Node]:
+    """The sums that reach both sides of a comparison, unless each element only meets itself."""
+    found: set[Node] = set()
+    for left, right in _Flow(program, is_sum).sides():
+        shared = {node for _, node in left if is_sum(node)} & {node for _, node in right}
+        between = {node for _, node in left ^ right if not is_sum(node)}
+        if any(node.kind not in (Kind.ELEMENTWISE, Kind.LEAF) or node.op in ("param", "result") for node in between):
+            found |= shared
+    return sorted(found, key=lambda node: node.serial)
+
+
+def parted(program: Program) -> set[int]:
+    """The numbers of the `compared` marks of which two copies meet in a comparison."""
+    found = set()
+    for left, right in _Flow(program, lambda node: node.op == "compared" or is_sum(node)).sides():
+        copies = [[own for own in side if own[1].op == "compared"] for side in (left, right)]
+        for a in copies[0]:
+            found |= {a[1].attrs["number"] for b in copies[1] if a != b and a[1].attrs == b[1].attrs}
+    return found

@@ -1,0 +1,149 @@
+"""Keep a sum equal to itself, where the program compares it with itself and the passes would compute it twice.
+
+    d = sum(gaps * gaps, axis=2)                d = gaps[:, :, 0] ** 2 + gaps[:, :, 1] ** 2 + ...
+    nearest = d == min(d, axis=1)       ->      nearest = d == min(d, axis=1)
+
+Arg-reductions and the derivatives of minima and maxima are such comparisons. Each sum that needs care gets a `compared`
+mark, and the passes that cut values are tried. Mostly one copy of the mark serves both sides, and nothing more is
+done. If not, the sum is stored by an earlier statement. One that is too large to store has its terms added one after
+another, which gives the same bits however it is cut.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from lowering.analysis.ties import compared_sums, is_sum, parted
+from lowering.analysis.work import Work
+from lowering.errors import Unsupported
+from lowering.ir import build, control
+from lowering.ir.cascade import LONGEST_CHAIN, Cascade
+from lowering.ir.elementwise import neutral
+from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.rewrite import Rewriter
+from lowering.ir.shapes import label_sizes, labels, summed_labels
+from lowering.ir.types import Dim
+from lowering.passes.bounds import longest
+from lowering.passes.nests import NestRewriter, replay
+from lowering.passes.slicing import gather
+
+_MOST_STORED = 1 << 22
+_TERMS_A_STEP = 8
+_MOST_ROUNDS = 8
+"""Settling one sum changes the cuts, which may part another."""
+
+
+class _Marker(Rewriter):
+    def __init__(self, numbers: Mapping[Node, int]) -> None:
+        super().__init__()
+        self.numbers = numbers
+
+    def visit(self, node: Node) -> Node:
+        new = super().visit(node)
+        return build.emit("compared", new, number=self.numbers[node]) if node in self.numbers else new
+
+
+class _Unmarker(Rewriter):
+    def visit(self, node: Node) -> Node:
+        return self(node.args[0]) if node.op == "compared" else super().visit(node)
+
+
+def _in_order(lengths: Sequence[Dim], term: Callable[..., Node], combine: str, like: Node) -> Node:
+    """Combines `term(*position)` over all positions, in an order that depends on the lengths alone."""
+    if not lengths:
+        return build.broadcast(term(), like.shape)
+    (length, *rest), unit = lengths, build.full(like.type, neutral(combine, like.dtype))
+    join = functools.partial(build.apply, combine)
+    each = _TERMS_A_STEP if isinstance(length, int) else 1
+
+    def terms(first: Node, count: int) -> list[Node]:
+        return [_in_order(rest, functools.partial(term, first + k), combine, like) for k in range(count)]
+
+    def step(number: Node, running: Node, *state: Node) -> list[Node]:
+        return cascade.advanced([functools.reduce(join, terms(number * each, each), running), *state])
+
+    steps, left = divmod(length, each) if isinstance(length, int) else (length, 0)
+    cascade = Cascade(longest(steps), [unit], lambda a, b: [join(a[0], b[0])], LONGEST_CHAIN)
+    (total,) = cascade.total(build.loop(0, steps, [unit, *cascade.initial], step))
+    return functools.reduce(join, terms(build.index(steps) * each, left), total)
+
+
+def _term_by_term(node: Node) -> Node:
+    if node.op == "reduce":
+        (x,), axes = node.args, node.attrs["axes"]
+        kept = [k for k in range(x.rank) if k not in axes]
+
+        def element(*position: Node) -> Node:
+            picks = dict(zip(axes, position)) | {k: build.coordinate(node.shape, n) for n, k in enumerate(kept)}
+            return gather(x, [picks[k] for k in range(x.rank)], node.rank)
+
+        return _in_order([x.shape[k] for k in axes], element, node.attrs["combine"], node)
+    (*own, out), summed = labels(node), summed_labels(node)
+
+    def product(*position: Node) -> Node:
+        picks = dict(zip(summed, position)) | {label: build.coordinate(node.shape, n) for n, label in enumerate(out)}
+        a, b, *live = (gather(x, [picks[k] for k in names], node.rank) for x, names in zip(node.args, own * 2))
+        return build.select(operator.and_(*live), build.cast(a, node.dtype) * build.cast(b, node.dtype), 0)
+
+    return _in_order([label_sizes(node)[label] for label in summed], product, "add", node)
+
+
+class _Settler(NestRewriter):
+    def __init__(self, sums: Collection[Node]) -> None:
+        super().__init__()
+        self.sums = sums
+
+    def visit(self, node: Node) -> Node:
+        new = super().visit(node)
+        if node not in self.sums:
+            return new
+        if self.can_stage(new) and Work(()).elements(new.shape) * self.items <= _MOST_STORED:
+            self.notes.append(f"the sum at {node.source} is compared with itself, so it is computed once and stored")
+            return self.stage([new], lambda region: replay(region.effects))[0]
+        self.notes.append(f"the sum at {node.source} is compared with itself, so its terms are added in a fixed order")
+        return _Orderer()(new)
+
+
+class _Orderer(Rewriter):
+    """Fixes the order of every sum that a value depends on. A running sum is never cut along its axis."""
+
+    def visit(self, node: Node) -> Node:
+        if node.op not in ("reduce", "contract") or not is_sum(node):
+            return super().visit(node)
+        args = self.all(node.args)
+        with build.setting(simplifying=False):
+            plain = self.remake(node, args)
+        return _term_by_term(plain)
+
+    def control(self, node: Node) -> Sequence[Node]:
+        if node.op not in ("fold", "sweep"):
+            return super().control(node)
+        first, one = self.all(control.initial(node)), build.index(1)
+
+        def step(position: Node, *carried: Node) -> list[Node]:
+            if node.op == "sweep":
+                return self.inline(node.regions[0], [position, one, *carried])
+            return self.inline(node.regions[1], [*carried, *self.inline(node.regions[0], [position, one])])
+
+        return build.loop(0, self(node.args[0]), first, step)
+
+
+def keep_ties(program: Program, cut: Callable[[Program], Program]) -> Program:
+    """`cut` runs the passes that may compute a value twice. `drop_marks` must follow them."""
+    for _ in range(_MOST_ROUNDS):
+        sums = compared_sums(program)
+        if not sums:
+            return program
+        marked = _Marker({node: number for number, node in enumerate(sums)}).program(program)
+        broken = parted(cut(marked))
+        if not broken:
+            return marked
+        program = _Settler({sums[number] for number in broken}).program(program)
+    raise Unsupported("this sum is compared with itself, and no plan keeps its copies equal", sums[min(broken)].source)
+
+
+def drop_marks(program: Program, *_: object) -> Program:
+    is_marked = any(node.op == "compared" for node in postorder(program.body.roots))
+    return _Unmarker().program(program) if is_marked else program

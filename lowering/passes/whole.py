@@ -1,0 +1,24 @@
+"""The statement that adds a finished temporary into a buffer, for passes that run after tiles are chosen."""
+
+from __future__ import annotations
+
+from lowering.ir import build
+from lowering.ir.nodes import Node, Program
+from lowering.ir.types import Buffer
+from lowering.options import Options
+from lowering.passes.axes import find_axes
+from lowering.passes.sizes import choose_sizes
+from lowering.targets import Target
+
+
+def add_whole(buffer: Buffer, parts: Buffer, target: Target) -> tuple[Node, ...]:
+    """Tiled effects that add `parts` to the buffer, summed over any leading dimensions that the buffer lacks."""
+
+    def body() -> None:
+        terms = build.load(parts.finished(), [build.coordinate(parts.shape, k) for k in range(len(parts.shape))])
+        total = build.reduce(build.broadcast(terms, parts.shape), "add", range(len(parts.shape) - len(buffer.shape)))
+        places = [build.coordinate(buffer.shape, k) for k in range(total.rank)]
+        build.store(buffer, places, build.cast(total, buffer.dtype), combine="add")
+
+    tiled = find_axes(Program("", (), (buffer,), build.region((), body)))
+    return choose_sizes(tiled, target, Options()).body.effects

@@ -1,0 +1,74 @@
+"""Sum in f64 where a statement may add very many terms into one element of an f32 buffer.
+
+    for i in range(10**7):                for i in range(10**7):
+      bins[place[i]] += x[i]      ->        wide[place[i]] += f64(x[i])
+                                          bins[:] += f32(wide[:])
+
+Histograms and the gradients of shared parameters are such sums. The statement must do nothing else to the buffer, so
+only the order and the rounding of the additions change.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from lowering.analysis.work import Work
+from lowering.ir import build
+from lowering.ir.linear import affine
+from lowering.ir.nodes import Node, Program, Region, postorder
+from lowering.ir.shapes import access, access_shape
+from lowering.ir.types import F32, F64, Buffer
+from lowering.passes.nests import Level, NestRewriter, replay, statements
+from lowering.passes.whole import add_whole
+from lowering.targets import Target
+
+_CHAINS_ALLOWED = 4
+"""A second buffer costs memory, so a sum in memory may be this many times as long as one in registers."""
+
+
+def _is_long(store: Node, nest: Sequence[Level | None], most: int) -> bool:
+    """Whether an element takes more than `most` terms. With scattered indices any one may take them all."""
+    levels, size = [level for level in nest if level is not None], store.attrs["buffer"].size
+    tiles = {level.params[1]: level.attrs["step"] for level in levels if level.op == "sweep"}
+    terms = math.prod(level.steps for level in levels) * Work((), tiles).elements(access_shape(store))
+    is_scattered = not all(map(affine, access(store)[1]))
+    return terms > (max(size, most) if is_scattered else most * size)
+
+
+def _long_sums(statement: Node, target: Target) -> list[Buffer]:
+    if not target.has_f64 or (target.rounds_products and any(node.op == "contract" for node in postorder([statement]))):
+        return []
+    accesses = [(node, nest) for node, nest in statements(Region((), (statement,), ())) if "buffer" in node.attrs]
+    otherwise = {node.attrs["buffer"] for node, _ in accesses if node.attrs.get("combine") != "add"}
+    sums = [(node, nest) for node, nest in accesses if node.attrs["buffer"] not in otherwise]
+    most = _CHAINS_ALLOWED * target.longest_chain
+    long = [node.attrs["buffer"] for node, nest in sums if node.args[0].dtype is F32 and _is_long(node, nest, most)]
+    return list(dict.fromkeys(long))
+
+
+class _Widener(NestRewriter):
+    def __init__(self, body: Region, target: Target) -> None:
+        super().__init__()
+        self.top, self.target = body, target
+        self.wide: dict[Buffer, Buffer] = {}
+
+    def effects(self, region: Region) -> None:
+        if region is not self.top:
+            return super().effects(region)
+        for statement in region.effects:
+            self.wide = {own: self.temporary(own.name, F64, own.shape) for own in _long_sums(statement, self.target)}
+            self.lookup(statement)
+            for buffer, wide in self.wide.items():
+                replay(add_whole(buffer, wide, self.target))
+
+    def visit(self, node: Node) -> Node:
+        if node.op != "store" or node.attrs["buffer"] not in self.wide:
+            return super().visit(node)
+        value, *place = self.all(node.args)
+        return build.restate(node, [build.cast(value, F64), *place], buffer=self.wide[node.attrs["buffer"]])
+
+
+def widen_sums(program: Program, target: Target, *_: object) -> Program:
+    is_needed = any(_long_sums(statement, target) for statement in program.body.effects)
+    return _Widener(program.body, target).program(program) if is_needed else program

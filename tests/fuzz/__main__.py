@@ -1,0 +1,42 @@
+"""Random kernels against an oracle that shares nothing with the compiler. Run with PYTHONPATH=.:tests."""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+from fuzz import campaign
+
+BATCH = {"quick": 250, "slow": 20}
+"""Programs for each process. Compiled code is never unloaded, so processes must not live long."""
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m fuzz", description=__doc__)
+    parser.add_argument("tier", choices=BATCH, help="every pass in NumPy, or the back ends")
+    parser.add_argument("first", type=int, help="the first seed")
+    parser.add_argument("count", type=int)
+    parser.add_argument("--backend", action="append", choices=campaign.BACKENDS, help="for the slow tier; all if none")
+    parser.add_argument("--jobs", type=int, default=1, help="processes")
+    parser.add_argument("--no-shrink", action="store_true", help="name the seeds that fail, and print no reproducer")
+    args = parser.parse_args()
+    os.environ["INTENT_TRACEBACK"] = "full"  # faults are told apart by the pass that raised
+    checks = ["passes"] if args.tier == "quick" else args.backend or campaign.BACKENDS
+    seeds, size = range(args.first, args.first + args.count), min(BATCH[args.tier], -(-args.count // args.jobs))
+    counts, begun = {check: Counter() for check in checks}, time.perf_counter()
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        batches = [seeds[start : start + size] for start in range(0, len(seeds), size)]
+        for found in pool.map(partial(campaign.run, checks=checks, shrinks=not args.no_shrink), batches):
+            counts = {check: counts[check] + found[check] for check in checks}
+    for check, own in counts.items():
+        print(f"{check}: " + ", ".join(f"{count} {kind}" for kind, count in own.most_common()))
+    print(f"{args.count} programs in {time.perf_counter() - begun:.0f} s")
+    return "\n".join(campaign.complaints(counts)) or 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,80 @@
+"""Runs many random kernels, counts what becomes of them, and shrinks those that disagree with the oracle."""
+
+import functools
+import gc
+import traceback
+from collections import Counter
+
+from fuzz import quick, slow
+from fuzz.oracle import Undecided
+from fuzz.programs import Program
+
+from lowering.errors import Unsupported
+
+BACKENDS = ("reference", "xla", "native", "gpu", "tpu")
+CHECKS = {"passes": quick.check, **{name: functools.partial(slow.check, backend=name) for name in BACKENDS}}
+AGREED, UNDECIDED, REFUSED = "agreed", "undecided", "refused"
+MOST_REFUSED = {"passes": 0.05, "reference": 0, "xla": 0.05, "native": 0.05, "gpu": 0.1, "tpu": 0.3}
+"""A fifth of the programs use a 64-bit type, which a TPU does not have."""
+MOST_UNDECIDED = 0.15
+
+
+def verdict(case, check):
+    """What became of the case: one of the three above, or the kind of its fault. And the whole message."""
+    try:
+        CHECKS[check](case)
+    except Undecided:
+        return UNDECIDED, ""
+    except Unsupported as error:
+        return REFUSED, error.message
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "lowering" in frame.filename]
+        frames = [frame for frame in frames if "/ir/" not in frame.filename] or frames
+        place = f" in {frames[-1].name} ({frames[-1].filename.rpartition('lowering')[2]})" if frames else ""
+        kind = str(error).partition(":")[0] if str(error).startswith("wrong") else type(error).__name__ + place
+        return kind, " ".join(str(error).split())[:300]
+    return AGREED, ""
+
+
+def reproducer(program, check):
+    """A file that shows the same kind of fault, with every subtree pruned that does not matter."""
+    kind, message = verdict(program.case, check)
+    tried = set()
+    while path := next((path for path in sorted(program.paths, key=len) if path not in tried), None):
+        tried.add(path)
+        smaller = Program(program.seed, program.pruned | {path})
+        if (found := verdict(smaller.case, check))[0] == kind:
+            program, message = smaller, found[1]
+    case = program.case
+    return (
+        f"# {check}: {message}\n# Run with PYTHONPATH=.:tests\n{case.text}\n\n"
+        'if __name__ == "__main__":\n    from fuzz.campaign import CHECKS\n    from fuzz.oracle import Case\n\n'
+        f"    CHECKS[{check!r}](Case(open(__file__).read(), {case.seed}, {case.order!r}, {case.tied}, {case.options}))\n"
+    )
+
+
+def run(seeds, checks, shrinks=True):
+    """Counts the verdicts of each check, and prints each fault."""
+    counts = {check: Counter() for check in checks}
+    gc.freeze()  # the passes make many short-lived cycles, and each collection would walk all of JAX
+    gc.set_threshold(100_000)
+    for seed in seeds:
+        program = Program(seed)
+        case = program.case
+        for check in checks:
+            kind, message = verdict(case, check)
+            counts[check][kind] += 1
+            if kind not in (AGREED, UNDECIDED):
+                print(f"# seed {seed}, {check}: {kind}: {message}", flush=True)
+            if kind not in (AGREED, UNDECIDED, REFUSED) and counts[check][kind] == 1 and shrinks:
+                print(reproducer(program, check), flush=True)
+    return counts
+
+
+def complaints(counts):
+    """Why a campaign fails. A refusal is no pass, and nor is a program that the oracle cannot decide."""
+    for check, own in counts.items():
+        for kind, count in own.items():
+            most = {AGREED: 1, UNDECIDED: MOST_UNDECIDED, REFUSED: MOST_REFUSED[check]}.get(kind, 0)
+            if count > most * own.total():
+                yield f"{check}: {kind}: {count} of {own.total()} programs, and at most {most:.0%} may be"

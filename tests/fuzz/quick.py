@@ -1,0 +1,108 @@
+"""The quick tier: a random kernel after every pass, in NumPy. Nothing goes through LLVM or XLA."""
+
+import contextlib
+import dataclasses
+import random
+from unittest import mock
+
+import jax
+import numpy as np
+from fuzz import interpreter
+from fuzz.kernels import define
+from fuzz.oracle import FORWARD, SECOND, VALUES, assert_agrees, assert_close, direction
+
+from intent.language import regions
+from lowering import targets
+from lowering.analysis.effects import verify_rewrite
+from lowering.backends import reference
+from lowering.gradients.forward import tangent_program
+from lowering.gradients.reverse import Gradient
+from lowering.ir.fingerprint import fingerprint
+from lowering.limits import deep_recursion
+from lowering.options import Options
+from lowering.passes import axes, pipeline, sizes, split, ties
+from lowering.text.verifier import verify, verify_plan
+
+NATIVE = dataclasses.replace(targets.native(targets.CPUS["avx2"], "avx2"), workers=4)
+TARGETS = (
+    NATIVE,
+    targets.portable("cpu"),
+    dataclasses.replace(NATIVE, powers_of_two=True, small_branches=True, shares_accumulators=False, product=None),
+)
+THRESHOLDS = (
+    (axes, "_LARGE_BLOCK", 16),
+    (axes, "_LARGE_WORK", 16),
+    (axes, "_SHORTEST_CUT", 4),
+    (regions, "LONGEST_CHAIN", 3),
+    (regions, "_TYPICAL_CHUNK", 2),
+    (ties, "_MOST_STORED", 16),
+    (sizes, "_WORTH_A_WORKER", 16),
+    (split, "_WORTH_A_PART", 16),
+)
+"""Any threshold is sound. With these, a small program is treated as a large one would be."""
+
+
+class Checker:
+    def __init__(self, case):
+        rng, longest = random.Random(case.seed), max((max(x.shape, default=1) for x in case.arrays), default=1)
+        self.case, self.options, self.target = case, Options(**case.options), rng.choice(TARGETS)
+        self.chunk, self.is_scaled = longest // 2 + 1, rng.random() < 0.4
+        if self.is_scaled:
+            side = max(longest // 3, 2)
+            limits = dict.fromkeys(("rows", "chunk", "square", "scan", "longest_sum", "longest_row"), side)
+            self.target = dataclasses.replace(self.target, **limits, alignment=max(side // 2, 1), longest_chain=2)
+
+    def run(self, program, arrays):
+        """The plan's outputs. The first pass that changes a result, or breaks the program, is named."""
+        expected = found = reference.run(program, arrays, reference.every(self.chunk))
+        tolerance = 1e-4 if self.case.order == VALUES else 1e-3
+        before, known = program, fingerprint(program)
+        for name, after in pipeline.stages(program, self.target, self.options):
+            if known != (known := fingerprint(after)):
+                try:
+                    verify(after)
+                    verify_rewrite(before, after)
+                    found = interpreter.run(after, arrays, self.chunk)
+                    assert_close("result", found, expected, tolerance)
+                except Exception as error:
+                    raise AssertionError(f"wrong after {name}: in {program.name}, {error}") from error
+            before = after
+        verify_plan(before, trusted=True)
+        return found
+
+    def tangents(self, program, arrays, directions, run):
+        """`directions` has None for an input that stays as it is."""
+        moved = [x.astype(array.dtype) for x, array in zip(directions, arrays) if x is not None]
+        return run(tangent_program(program, [x is not None for x in directions]), [*arrays, *moved])
+
+    def outcome(self, program):
+        case, arrays = self.case, self.case.arrays
+        directions = [direction(x) if own else None for x, own in zip(arrays, case.active)]
+        if case.order == VALUES:
+            return self.run(program, arrays), []
+        if case.order == FORWARD:
+            return reference.run(program, arrays), self.tangents(program, arrays, directions, self.run)
+        gradient, count = Gradient(program, case.active, self.options), len(program.outputs)
+        backward = gradient.backward([True] * count)
+        run = reference.run if case.order == SECOND else self.run
+        results = (reference.run if case.seed % 4 else run)(gradient.forward, arrays)
+        arrays = [*arrays, *results[count:], *(direction(x).astype(x.dtype) for x in results[:count])]
+        derivatives = run(backward, arrays)
+        if case.order == SECOND:
+            moving = iter(self.tangents(gradient.forward, case.arrays, directions, run)[count:])
+            directions += [next(moving) if x.dtype.kind == "f" else None for x in results[count:]] + [None] * count
+            derivatives += self.tangents(backward, arrays, directions, self.run)
+        return results[:count], derivatives
+
+
+def check(case):
+    case.expected  # noqa: B018 (an undecided program needs no compiling)
+    checker = Checker(case)
+    with contextlib.ExitStack() as stack:
+        for threshold in THRESHOLDS if checker.is_scaled else ():
+            stack.enter_context(mock.patch.object(*threshold))
+        stack.enter_context(deep_recursion())
+        stack.enter_context(np.errstate(all="ignore"))
+        with jax.enable_x64():
+            program = define(case.text)._trace(case.arrays)
+        assert_agrees(case, *checker.outcome(program))

@@ -1,0 +1,52 @@
+"""The slow tier: a random kernel on a back end, called as a user would call it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from fuzz.kernels import define
+from fuzz.oracle import FORWARD, REVERSE, VALUES, assert_agrees, direction
+
+LOWERED_FOR = {"gpu": "cuda", "tpu": "tpu"}
+
+
+def outcome(case, kernel):
+    """A function of the arrays, which gives the outputs and the derivatives that the case names."""
+
+    def function(arrays):
+        def forward(*floats):
+            given = iter(floats)
+            return jax.tree.leaves(kernel(*(next(given) if own else x for x, own in zip(arrays, case.active))))
+
+        def backward(*floats):
+            outputs, pull_back = jax.vjp(forward, *floats)
+            return pull_back(list(along(outputs))), outputs
+
+        def along(values):
+            return tuple(jnp.asarray(direction(x), x.dtype) for x in values)
+
+        floats = tuple(x for x, own in zip(arrays, case.active) if own)
+        if case.order == VALUES:
+            return forward(*floats), []
+        if case.order == FORWARD:
+            return jax.jvp(forward, floats, along(floats))
+        if case.order == REVERSE:
+            return backward(*floats)[::-1]
+        if case.seed % 2:
+            gradients, second, outputs = jax.jvp(backward, floats, along(floats), has_aux=True)
+        else:  # second derivatives are symmetric
+            gradients, pull_back, outputs = jax.vjp(backward, *floats, has_aux=True)
+            second = pull_back(along(floats))
+        return outputs, [*gradients, *second]
+
+    return jax.jit(function)
+
+
+def check(case, backend):
+    """A GPU or TPU kernel runs in Pallas's interpreter, and is then lowered for its platform."""
+    case.expected  # noqa: B018 (an undecided program needs no compiling)
+    kernel = define(case.text).options(backend=backend, precision="highest", **case.options)
+    with jax.enable_x64(any(f"I.{name}" in case.text for name in ("f64", "i64", "u64"))):
+        if backend in LOWERED_FOR:
+            outcome(case, kernel).trace(case.arrays).lower(lowering_platforms=(LOWERED_FOR[backend],))
+            kernel = kernel.options(interpret=True)
+        assert_agrees(case, *jax.tree.map(np.asarray, outcome(case, kernel)(case.arrays)))
