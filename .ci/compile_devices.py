@@ -83,7 +83,7 @@ def gpu_description(name: str) -> str:
     info = " ".join(f"{field}: {value}" for field, value in fields.items())
     return (
         f"gpu_device_info {{ {info} cuda_compute_capability {{ {capability} }} }} platform_name: 'CUDA' "
-        f"dnn_version_info {{ major: 9 minor: 10 }} device_description_str: 'NVIDIA {gpu.kinds[0]}'"
+        f"dnn_version_info {{ major: 9 minor: 10 }} device_description_str: '{gpu.kind}'"
     )
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
+import operator
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +15,7 @@ import jax
 
 from intent.language.annotations import ArraySpec, ConstexprSpec
 from intent.runtime.call import Call
+from intent.runtime.keys import Traces, wants_highest_precision
 from intent.runtime.sharding import ShardedCall, is_assignment, sharded
 from intent.runtime.signature import Signature, nearest, parameters_of
 from intent.tools.records import tuned
@@ -59,11 +63,19 @@ class Kernel:
         self._signature = Signature(function.__name__, parameters_of(function))
         known = {field.name for field in dataclasses.fields(Options)}
         self._options = Options(**{name: value for name, value in self._settings.items() if name in known})
-        self._calls: dict[Any, Call | ShardedCall] = {}
+        self._calls = Traces(function.__name__)
         self._variants: dict[Any, Kernel] = {}
 
     def __repr__(self) -> str:
         return f"<intent kernel {self._signature.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle finds a function by its name. Where the kernel has taken that name, the way leads through it."""
+        function = self._function
+        with contextlib.suppress(AttributeError, KeyError):
+            if operator.attrgetter(function.__qualname__)(sys.modules[function.__module__])._function is function:
+                function.__qualname__ += "._function"
+        return Kernel, (function, self._settings)
 
     def options(self, **settings: Any) -> Kernel:
         """The same kernel, compiled another way. `docs/api.md` lists the options."""
@@ -92,10 +104,16 @@ class Kernel:
             return trace_kernel(self._function, self._signature, binding)
 
     def _call(self, program: Program) -> Call | ShardedCall:
+        precision = self._options.precision or ("highest" if wants_highest_precision() else None)
+
+        def compiled(part: Program) -> Call:
+            part, options = tuned(part, self._options)
+            return Call(part, dataclasses.replace(options, precision=precision))
+
         mesh, shard = self._settings.get("mesh"), self._settings.get("shard")
         if mesh is None and shard is None:
-            return Call(*tuned(program, self._options))
-        return sharded(program, self._signature, mesh, shard, lambda part: Call(*tuned(part, self._options)))
+            return compiled(program)
+        return sharded(program, self._signature, mesh, shard, compiled)
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Call | ShardedCall, list[Any]]:
         """The program for these arguments, and its inputs."""
@@ -103,11 +121,11 @@ class Kernel:
         if is_tracing():
             fail(f"a kernel cannot call the kernel {signature.name}: share code through an @intent.fn helper")
         values = signature.arrange(args, kwargs)
-        key = signature.key(values)
-        if key not in self._calls:
-            self._calls[key] = self._call(self._trace(values))
+        key = signature.key(values), wants_highest_precision()
+        if (call := self._calls.known.get(key)) is None:
+            call = self._calls.known[key] = self._call(self._trace(values))
         arrays = [x for p, x in zip(signature.passed, values) if not isinstance(p.spec, ConstexprSpec)]
-        return self._calls[key], arrays
+        return call, arrays
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with user_frames:

@@ -130,6 +130,9 @@ class Plan:
     def __repr__(self) -> str:
         return f"<intent plan of {self.program.name} for {self.backend}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (str(self), self._arrays, self._signature)
+
     def _repr_svg_(self) -> str | None:
         try:
             return self.svg()
@@ -145,6 +148,10 @@ class Plan:
         notes = "".join(f"<li>{html.escape(note)}</li>" for note in self.notes)
         text = f"<details><summary>The plan</summary><pre>{html.escape(str(self))}</pre></details>"
         return f"<div>{picture}<p>{settings}</p><ul>{notes}</ul>{text}</div>"
+
+
+def _unpickled(text: str, arrays: Sequence[Any], declared: Signature) -> Plan:
+    return Plan(parse_plan(text).program, arrays, declared)
 
 
 def _check_settings(settings: Mapping[str, str | int | bool], name: str) -> None:

@@ -1,14 +1,17 @@
-"""The GPUs and TPUs that a plan can name as its target."""
+"""The GPUs and TPUs that a plan can name as its target, and which of them describes a device that is present."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
+
+from lowering.errors import Unavailable
 
 
 @dataclass(frozen=True)
 class Gpu:
-    kinds: tuple[str, ...]
-    """Parts of JAX's `device_kind` that identify it."""
+    kind: str
+    """The `device_kind` that JAX is told of when no GPU is present."""
     capability: int
     cores: int
     shared_memory: int
@@ -22,28 +25,49 @@ class Gpu:
 @dataclass(frozen=True)
 class Tpu:
     kinds: tuple[str, ...]
+    """The values of JAX's `device_kind` for it. JAX is told of the first when no TPU is present."""
     vmem: int
     """The bytes of vector memory that a kernel asks for."""
-    lowered_as: str = "TPU v5 lite"
-    """The kind that JAX is told of when no TPU is present."""
+    smem: int
+    """The bytes of scalar memory that a kernel's tables may take."""
 
 
 GPUS = {
-    "h100": Gpu(("H100", "H200", "H800"), 90, 132, 227 << 10, 3, 168),
-    "a100": Gpu(("A100", "A800", "A30"), 80, 108, 163 << 10, 3),
-    "rtx4090": Gpu(("RTX 4090",), 89, 128, 99 << 10, 2),
-    "gpu": Gpu((), 80, 108, 99 << 10, 2),
+    "h100": Gpu("NVIDIA H100", 90, 132, 227 << 10, 3, 168),
+    "a100": Gpu("NVIDIA A100", 80, 108, 163 << 10, 3),
+    "rtx4090": Gpu("NVIDIA A100", 89, 128, 99 << 10, 2),
+    "gpu": Gpu("NVIDIA A100", 80, 108, 99 << 10, 2),
+    "rocm": Gpu("gfx942", 0, 104, 64 << 10, 1),
 }
+"""The most capable first. `gpu` fits every NVIDIA GPU that Triton compiles for, and `rocm` AMD's."""
 TPUS = {
-    "v5e": Tpu(("v5 lite", "v5e"), 96 << 20),
-    "v6e": Tpu(("v6 lite", "v6e"), 96 << 20, "TPU v6 lite"),
-    "v5p": Tpu(("TPU v5",), 48 << 20, "TPU v5"),
-    "tpu": Tpu((), 15 << 20),
+    "v5e": Tpu(("TPU v5 lite", "TPU v5e"), 96 << 20, 128 << 10),
+    "v6e": Tpu(("TPU v6 lite", "TPU v6e"), 96 << 20, 128 << 10),
+    "v5p": Tpu(("TPU v5", "TPU v5p"), 48 << 20, 128 << 10),
+    "v4": Tpu(("TPU v4", "TPU v4 lite"), 15 << 20, 128 << 10),
+    "tpu": Tpu(("TPU v5 lite",), 15 << 20, 12 << 10),
 }
-"""The entries named after a platform fit every device of that platform."""
+"""`tpu` fits every TPU. Those before v4 have 16 KiB of scalar memory in all."""
+_LEAST_CAPABILITY = 80
+_SHARED_MEMORY = {80: 163 << 10, 87: 163 << 10, 90: 227 << 10, 100: 227 << 10, 103: 227 << 10}
+"""By compute capability, for a JAX that does not report it. The others have 99 KiB."""
 
 
-def named(platform: str, kind: str) -> str:
-    """The description of a device of this kind."""
-    known: dict[str, Gpu | Tpu] = {**GPUS} if platform == "gpu" else {**TPUS}
-    return next((name for name, device in known.items() if any(part in kind for part in device.kinds)), platform)
+def gpu_described(device: Any) -> str:
+    """The best description that asks for no more than a `jax.Device` reports. Its name says too little."""
+    reported = str(getattr(device, "compute_capability", ""))
+    if reported.startswith("gfx"):
+        return "rocm"
+    capability = int(reported.replace(".", "")) if reported.replace(".", "").isdigit() else 0
+    memory = getattr(device, "shared_memory_per_block_optin", None) or _SHARED_MEMORY.get(capability, 99 << 10)
+    for name, gpu in GPUS.items():
+        if _LEAST_CAPABILITY <= gpu.capability <= capability and gpu.shared_memory <= memory:
+            return name
+    raise Unavailable(
+        f"it needs compute capability 8.0 and 99 KiB of shared memory, and this {device.device_kind} "
+        f"reports capability {reported or 'unknown'}"
+    )
+
+
+def tpu_described(device: Any) -> str:
+    return next((name for name, tpu in TPUS.items() if device.device_kind in tpu.kinds), "tpu")

@@ -22,7 +22,7 @@ class Source:
         return linecache.getline(self.file, self.line).strip()
 
 
-class IntentError(Exception):
+class IntentError(ValueError):
     """A program, an argument or a file that Intent cannot accept."""
 
     def __init__(self, message: str, source: Source | None = None) -> None:
@@ -39,3 +39,7 @@ class IntentError(Exception):
 
 class Unsupported(IntentError):
     """A valid program that one back end cannot run."""
+
+
+class Unavailable(Unsupported):
+    """A back end that does not work on this machine, or whose compiler rejects what it was given."""

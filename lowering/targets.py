@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
+import re
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,30 +54,41 @@ PLATFORMS = {**dict.fromkeys(("cpu", *CPUS), "cpu"), **dict.fromkeys(GPUS, "gpu"
 """Every name that can be a target, and its platform."""
 
 
-def _cache_bytes(level: int, default: int) -> int:
-    for cache in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
-        try:
-            if int((cache / "level").read_text()) == level and (cache / "type").read_text().strip() != "Instruction":
-                return int((cache / "size").read_text().strip().removesuffix("K")) << 10
-        except (OSError, ValueError):
-            break
-    return default
+def _linux_facts() -> tuple[dict[int, int], bool]:
+    """Each core's bytes of data cache, by level, and whether it has Arm's dot product."""
+    caches, has_dot = {}, False
+    with contextlib.suppress(OSError, ValueError):
+        has_dot = " asimddp" in Path("/proc/cpuinfo").read_text()
+        for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+            level, kind, size = ((cache / name).read_text().strip() for name in ("level", "type", "size"))
+            if kind != "Instruction":
+                caches[int(level)] = int(size.removesuffix("K")) << 10
+    return caches, has_dot
+
+
+def _macos_facts() -> tuple[dict[int, int], bool]:
+    """The same, of the performance cores. Several of those share one second-level cache."""
+    lines = subprocess.run(["/usr/sbin/sysctl", "hw"], capture_output=True, text=True, check=False).stdout
+    facts = {name: int(value) for name, value in re.findall(r"^hw\.(\S+): (\d+)$", lines, re.MULTILINE)}
+    first, second = (facts.get(f"perflevel0.{name}", facts.get(name, 0)) for name in ("l1dcachesize", "l2cachesize"))
+    caches = {1: first, 2: second // facts.get("perflevel0.cpusperl2", 1)}
+    return caches, bool(facts.get("optional.arm.FEAT_DotProd"))
 
 
 @functools.cache
 def host() -> Cpu:
+    import joblib
     import llvmlite.binding as llvm
 
     try:
-        features = tuple(sorted(name for name, on in llvm.get_host_cpu_features().items() if on))
+        features = {name for name, on in llvm.get_host_cpu_features().items() if on}
     except RuntimeError:  # LLVM cannot read them on every system; the model's name then implies them
-        features = ()
-    with contextlib.suppress(OSError):  # LLVM does not list this one of Arm's
-        if "dotprod" not in features and " asimddp" in Path("/proc/cpuinfo").read_text():
-            features += ("dotprod",)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    caches = _cache_bytes(1, 32 << 10), _cache_bytes(2, 512 << 10)
-    return Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, cores, *caches)
+        features = set()
+    caches, has_dot = _macos_facts() if sys.platform == "darwin" else _linux_facts()
+    features |= {"dotprod"} if has_dot else set()
+    cores = joblib.cpu_count()  # which heeds the affinity mask, and a container's quota
+    sizes = caches.get(1) or 32 << 10, caches.get(2) or 512 << 10
+    return Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), tuple(sorted(features)), cores, *sizes)
 
 
 @dataclass(frozen=True)

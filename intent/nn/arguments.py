@@ -13,6 +13,7 @@ import numpy as np
 
 import intent
 import intent.language as I
+from intent.runtime.signature import placed, unusable
 from lowering.errors import IntentError
 
 Options: TypeAlias = Mapping[str, Any] | None
@@ -25,6 +26,8 @@ def as_array(name: str, value: Any, rank: int | None = None, layout: str = "") -
             value = jnp.asarray(value)
         except (TypeError, ValueError, OverflowError):
             raise IntentError(f"'{name}' must be an array, but got {type(value).__name__}") from None
+    if problem := unusable(name, value):
+        raise IntentError(problem)
     if rank is not None and value.ndim != rank:
         raise IntentError(f"'{name}' must have the shape {layout}, but got {list(value.shape)}")
     return value
@@ -34,8 +37,14 @@ def as_scalar(name: str, value: Any, beside: Any) -> Any:
     """A runtime scalar, in the type that accumulates the array `beside` it."""
     dtype = np.float64 if beside.dtype == np.float64 else np.float32
     if isinstance(value, int | float | np.floating | np.integer):
-        return np.asarray(value, dtype)
+        return placed(np.asarray(value, dtype))
     return as_array(name, value, 0, "[]").astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def zeros(shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """Made on the device, so that JAX's transfer guard has nothing to object to."""
+    return jnp.zeros(shape, dtype)
 
 
 def require_floats(**tensors: I.Tensor) -> None:

@@ -96,7 +96,7 @@ def decode_attention(
     """
     q = as_array("q", q, 4, "[B, H, Q, D]")
     cache = as_array("k_cache", k_cache), as_array("v_cache", v_cache), as_array("lengths", lengths)
-    arrays, rules = pack(mask_fn, score_fn, operands)
+    arrays, rules = pack(q, mask_fn, score_fn, operands)
     output, lse = _decode_attention(arrays, options)(q, *cache, scale_for(scale, q), rules, *arrays)
     return (output, lse) if return_lse else output
 
@@ -122,6 +122,6 @@ def paged_attention(
     q = as_array("q", q, 4, "[B, H, Q, D]")
     pools = as_array("k_pages", k_pages), as_array("v_pages", v_pages)
     tables = as_array("page_table", page_table), as_array("lengths", lengths)
-    arrays, rules = pack(mask_fn, score_fn, operands)
+    arrays, rules = pack(q, mask_fn, score_fn, operands)
     output, lse = _paged_attention(arrays, options)(q, *pools, *tables, scale_for(scale, q), rules, *arrays)
     return (output, lse) if return_lse else output

@@ -171,7 +171,7 @@ def dot_product_attention(
 
     mask_fn = functools.reduce(operator.and_, visible) if visible else None
     score_fn = functools.reduce(operator.rshift, changes) if changes else None
-    arrays, rules = pack(mask_fn, score_fn, (), sinks, _seed(dropout_rate, dropout_rng))
+    arrays, rules = pack(q, mask_fn, score_fn, (), sinks, _seed(dropout_rate, dropout_rng))
     dropout = float(dropout_rate), bool(broadcast_dropout and dropout_rate)
     output, residual = _dot_product_attention(arrays, options)(q, k, v, scale_for(scale, q), rules, *dropout, *arrays)
     if query.ndim < 4:

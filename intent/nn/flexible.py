@@ -41,7 +41,7 @@ def _prepared(
     q: Any, k: Any, v: Any, mask_fn: Any, score_fn: Any, operands: Any, scale: Any, options: Options
 ) -> tuple[intent.Kernel, tuple[Any, ...]]:
     q, k, v = as_array("q", q, 4, "[B, H, Q, D]"), as_array("k", k), as_array("v", v)
-    arrays, rules = pack(mask_fn, score_fn, operands)
+    arrays, rules = pack(q, mask_fn, score_fn, operands)
     return _attention(arrays, options), (q, k, v, scale_for(scale, q), rules, *arrays)
 
 

@@ -4,11 +4,10 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 import intent
 import intent.language as I
-from intent.nn.arguments import Options, as_array, configured, require_floats
+from intent.nn.arguments import Options, as_array, configured, require_floats, zeros
 from intent.nn.heads import scale_for
 from lowering.errors import IntentError
 
@@ -16,33 +15,49 @@ from lowering.errors import IntentError
 _CHANNEL_CHUNK = 16
 
 
+def _decay(log: I.Tensor, closed: I.Tensor) -> I.Tensor:
+    """Across a closed gate it is a strong zero, which clears NaN and infinity too."""
+    return I.select(closed, 0.0, I.exp(log))
+
+
+def _closings(gates: I.Tensor) -> I.Tensor:
+    return I.cast(gates == -I.inf, I.i32)
+
+
 def _summarize(q: I.Tensor, k: I.Tensor, v: I.Tensor, gates: I.Tensor, positions: I.Tensor) -> Any:
     """What a chunk does to the state: `decay * state + update`."""
-    faded = k * I.exp(I.cumsum(gates, axis=0, inclusive=False, reverse=True))
+    log, closings = (I.cumsum(x, axis=0, inclusive=False, reverse=True) for x in (gates, _closings(gates)))
+    faded = k * _decay(log, closings > 0)
     update = I.matmul(faded, v, transpose_lhs=True, acc_dtype=gates.dtype)
-    return I.record(decay=I.exp(I.reduce.sum(gates, axis=0)), update=update)
+    return I.record(decay=_decay(I.reduce.sum(gates, axis=0), I.reduce.any(gates == -I.inf, axis=0)), update=update)
+
+
+def _strong(decay: I.Tensor) -> I.Tensor:
+    return I.select(decay == 0, 0.0, decay)
 
 
 def _apply(summary: Any, state: I.Tensor) -> I.Tensor:
-    return summary.decay[:, None] * state + summary.update
+    return _strong(summary.decay)[:, None] * state + summary.update
 
 
 def _combine(earlier: Any, later: Any) -> Any:
-    return I.record(decay=earlier.decay * later.decay, update=_apply(later, earlier.update))
+    return I.record(decay=earlier.decay * _strong(later.decay), update=_apply(later, earlier.update))
 
 
 def _emit(q: I.Tensor, k: I.Tensor, v: I.Tensor, gates: I.Tensor, positions: I.Tensor, state: I.Tensor) -> I.Tensor:
     wide = gates.dtype
     i, j = positions[:, None], positions[None, :]
+    closings = I.cumsum(_closings(gates), axis=0)
     # The gates between j and i are summed directly: a difference of running sums would lose digits, and turn a gate
     # of -inf into NaN.
     if gates.shape[1] == 1:
-        decays = I.exp(I.cumsum(I.select(i > j, gates, 0.0), axis=0))
+        decays = _decay(I.cumsum(I.select(i > j, gates, 0.0), axis=0), closings != closings.T)
         scores = I.matmul(q, k, transpose_rhs=True, acc_dtype=wide) * decays
     else:
-        decays = I.exp(I.cumsum(I.select((i > j)[:, :, None], gates[:, None, :], 0.0), axis=0))
+        log = I.cumsum(I.select((i > j)[:, :, None], gates[:, None, :], 0.0), axis=0)
+        decays = _decay(log, closings[:, None, :] != closings[None, :, :])
         scores = I.reduce.sum(I.cast(q, wide)[:, None, :] * k[None, :, :] * decays, axis=2)
-    carried = I.matmul(q * I.exp(I.cumsum(gates, axis=0)), state, acc_dtype=wide)
+    carried = I.matmul(q * _decay(I.cumsum(gates, axis=0), closings > 0), state, acc_dtype=wide)
     return carried + I.matmul(I.select(i >= j, scores, 0.0), v, acc_dtype=wide)
 
 
@@ -92,11 +107,11 @@ def gated_linear_attention(
     """
     q, k, v = as_array("q", q, 4, "[B, H, N, D]"), as_array("k", k), as_array("v", v, 4, "[B, H, N, DV]")
     (B, H, N, D), scale = q.shape, scale_for(scale, q)
-    gates = jnp.zeros((B, H, N), scale.dtype) if log_decay is None else as_array("log_decay", log_decay)
+    gates = zeros((B, H, N), scale.dtype) if log_decay is None else as_array("log_decay", log_decay)
     if gates.shape not in ((B, H, N), (B, H, N, 1), q.shape):
         raise IntentError(f"'log_decay' must have the shape {[B, H, N]} or {[B, H, N, D]}, but got {list(gates.shape)}")
-    gates = gates if gates.ndim == 4 else gates[..., None]
+    gates = gates if gates.ndim == 4 else gates.reshape(B, H, N, 1)
     if initial_state is None:
-        initial_state = jnp.zeros((B, H, D, v.shape[3]), scale.dtype)
+        initial_state = zeros((B, H, D, v.shape[3]), scale.dtype)
     kernel = gated_scan if gates.shape[3] == 1 else gated_scan.options(chunk=_CHANNEL_CHUNK)
     return configured(kernel, options)(q, k, v, gates, as_array("initial_state", initial_state), scale)

@@ -5,12 +5,13 @@ import sys
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import intent
 import intent.language as I
 from intent.nn import softmax
-from intent.nn.arguments import Options, as_array, as_scalar, configured, require_floats
+from intent.nn.arguments import Options, as_array, as_scalar, configured, require_floats, zeros
 from lowering.errors import IntentError
 
 _FEW_DIMENSIONS = 4
@@ -25,6 +26,22 @@ def _squared_distances(x: I.Tensor, y: I.Tensor, dtype: Any, relative: bool = Fa
         return sum(squares[1:], squares[0])
     partial = I.reduce.sum(I.cast(y, dtype) ** 2, axis=1)[None, :] - 2 * I.matmul(x, y, dtype, transpose_rhs=True)
     return partial if relative else partial + I.reduce.sum(I.cast(x, dtype) ** 2, axis=1)[:, None]
+
+
+@jax.jit
+def _around_middle(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    wide = jnp.promote_types(y.dtype, jnp.float32)
+    finite = jnp.where(jnp.isfinite(y), jax.lax.stop_gradient(y), 0).astype(wide)
+    # In each dimension the middle is a coordinate that some point has, so points on a grid stay on it, and tied.
+    nearest = jnp.abs(finite - finite.mean(axis=0, keepdims=True)).argmin(axis=0, keepdims=True)
+    middle = jnp.take_along_axis(finite, nearest, axis=0)
+    return x.astype(wide) - middle, y.astype(wide) - middle
+
+
+def _centred(x: Any, y: Any) -> tuple[Any, Any]:
+    """The points, moved near the origin if a contraction will find their distances. Far from it, digits cancel."""
+    is_sound = x.dtype == y.dtype and jnp.issubdtype(x.dtype, jnp.floating) and x.shape[1] == y.shape[1] and len(y)
+    return _around_middle(x, y) if is_sound and x.shape[1] > _FEW_DIMENSIONS else (x, y)
 
 
 @intent.kernel
@@ -62,7 +79,8 @@ def pairwise_logsumexp(
     if metric not in ("sqeuclidean", "dot"):
         raise IntentError(f"'metric' must be 'sqeuclidean' or 'dot', but got {metric!r}")
     x, y = as_array("x", x, 2, "[N, D]"), as_array("y", y, 2, "[M, D]")
-    bias = np.zeros(y.shape[0], np.float32) if bias is None else as_array("bias", bias)
+    bias = zeros(y.shape[:1], np.float32) if bias is None else as_array("bias", bias)
+    x, y = (x, y) if metric == "dot" else _centred(x, y)
     return configured(logsumexp_over_pairs, options)(x, y, bias, as_scalar("scale", scale, x), metric)
 
 
@@ -125,5 +143,5 @@ def nearest_neighbors(x: Any, y: Any, k: int = 1, *, options: Options = None) ->
     x, y = as_array("x", x, 2, "[N, D]"), as_array("y", y, 2, "[M, D]")
     if not isinstance(k, int | np.integer) or not 1 <= k <= min(y.shape[0], MAX_NEIGHBORS):
         raise IntentError(f"'k' must be from 1 to {MAX_NEIGHBORS}, and 'y' has {y.shape[0]} points, but got {k!r}")
-    indices = configured(nearest_indices, options)(jax.lax.stop_gradient(x), jax.lax.stop_gradient(y), k)
+    indices = configured(nearest_indices, options)(*_centred(*jax.lax.stop_gradient((x, y))), k)
     return configured(distances_to, options)(x, y, indices, I.f64 if x.dtype == np.float64 else I.f32), indices

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import inspect
-import types
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import jax
@@ -13,44 +12,63 @@ import numpy as np
 
 import intent
 from intent.nn.arguments import as_array
+from intent.runtime.keys import exactly
+from intent.tracing import scopes
 from intent.tracing.functions import call
+from intent.tracing.indexing import Reference
+from intent.tracing.tensor import Tensor, tensor
 from lowering.errors import IntentError
+from lowering.ir import build
+from lowering.ir.fingerprint import fingerprint
+from lowering.ir.nodes import Node, Program
+from lowering.ir.types import F32, F64, FROM_NUMPY, INDEX, Buffer, DType, Type
+from lowering.limits import deep_recursion
 
-_PLAIN = (bool, int, float, str, type(None), type(intent.language.f32))
-_MAX_DEPTH = 8
+_PLAIN = (bool, int, float, str, type(None), DType)
 
 
-def _names(code: types.CodeType) -> list[str]:
-    inner = [name for part in code.co_consts if isinstance(part, types.CodeType) for name in _names(part)]
-    return [*code.co_names, *inner]
+def _traced(role: str, function: Callable[..., Any], operands: Sequence[Any], score: DType) -> Hashable:
+    """What the function does now, to any pair and to operands of these types. Raises if it cannot be traced."""
+    buffers = tuple(Buffer(f"operand{n}", FROM_NUMPY[x.dtype], tuple(x.shape)) for n, x in enumerate(operands))
+    scalars = [build.param(Type(dtype)) for dtype in (score, INDEX, INDEX, INDEX, INDEX)[role == "mask_fn" :]]
 
+    def body(*_: Node) -> list[Node]:
+        arrays = (Reference(buffer, buffer.dtype) for buffer in buffers)
+        return [tensor(call(role, function, *map(Tensor, scalars), *arrays)).node]
 
-def _meaning(value: Any, depth: int = 0) -> Hashable:
-    """A key that is equal for values that must trace alike. Raises LookupError if something could change unseen."""
-    if isinstance(value, _PLAIN):
-        return type(value).__name__, repr(value)
-    home = value.__name__ if isinstance(value, types.ModuleType) else getattr(value, "__module__", None)
-    if isinstance(home, str) and (home == "math" or home.startswith("intent.language")):
-        return value
-    if depth < _MAX_DEPTH and type(value) is tuple:
-        return tuple([_meaning(part, depth + 1) for part in value])
-    if depth < _MAX_DEPTH and isinstance(value, types.FunctionType) and not (value.__kwdefaults__ or vars(value)):
-        seen = [cell.cell_contents for cell in value.__closure__ or ()]
-        seen += [value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__]
-        return value.__code__, _meaning((value.__defaults__, *seen), depth + 1)
-    raise LookupError
+    with deep_recursion(), scopes.tracing():
+        return fingerprint(Program(role, buffers, (), build.region(scalars, body)))
 
 
 @dataclass(frozen=True)
 class _Written:
-    """A user's function. A lambda that is written inside a loop is a new object each time, but needs no new program."""
+    """A user's function. It is compared by what it traces to: the function object says both too much and too little.
+
+    A lambda that is written inside a loop is a new object each time, and a method may read state that has changed.
+    """
 
     role: str
-    key: Hashable
     function: Callable[..., Any] = field(compare=False)
+    key: Hashable = None
 
     def __call__(self, *arguments: Any) -> Any:
         return call(self.role, self.function, *arguments)
+
+    def keyed(self, operands: Sequence[Any], score: DType) -> _Written:
+        try:
+            return replace(self, key=_traced(self.role, self.function, operands, score))
+        except Exception:  # it lacks its operands here, or the kernel's own trace will report the fault, at its line
+            return replace(self, key=_Untraced(self.function))
+
+
+@dataclass(frozen=True)
+class _Untraced:
+    """The key of a function that could not be traced. Like any static argument of `jax.jit`, it stands for itself."""
+
+    function: Callable[..., Any]
+
+    def __hash__(self) -> int:
+        return hash(type(self.function))
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,11 +99,23 @@ class Rule:
         role = f"{cls.__name__.lower()}_fn"
         if isinstance(function, Rule) or not callable(function) or inspect.isclass(function):
             raise IntentError(f"'{role}' must be a function or a {cls.__name__}, but got {type(function).__name__}")
-        try:
-            key = _meaning(function)
-        except (LookupError, ValueError):
-            key = function if isinstance(function, Hashable) else id(function)
-        return cls(_Written(role, key, function))
+        return cls(_Written(role, function))
+
+    def keyed(self, operands: Sequence[Any], score: DType) -> Self:
+        """The same rule, with each function of the user's in it traced for this call."""
+        function = self.function.keyed(operands, score) if isinstance(self.function, _Written) else self.function
+        parts = {name: x.keyed(operands, score) if isinstance(x, Rule) else x for name, x in self.parts.items()}
+        return replace(self, function=function, parts=parts)
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Hashable]:
+        function, key = self.function, exactly(self.constants)
+        if isinstance(function, _Written) and function.key is None:  # as an argument of `jax.jit`
+            key = function.keyed((), F64 if jax.config.jax_enable_x64 else F32).key  # type: ignore[attr-defined]
+        return (self.parts,), (function, self.constants, key)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Sequence[Any]) -> Self:
+        return cls(static[0], static[1], *children)
 
 
 def _both(*arguments: Any, left: Mask, right: Mask) -> Any:
@@ -133,16 +163,17 @@ class Score(Rule):
 
 
 for _kind in (Mask, Score):
-    jax.tree_util.register_dataclass(_kind, data_fields=["parts"], meta_fields=["function", "constants"])
+    jax.tree_util.register_pytree_node_class(_kind)
 
 
-def pack(mask_fn: Any, score_fn: Any, operands: Any = (), *others: Any) -> tuple[list[Any], Any]:
+def pack(queries: Any, mask_fn: Any, score_fn: Any, operands: Any = (), *others: Any) -> tuple[list[Any], Any]:
     """The arrays for a kernel, and the hashable structure whose `unflatten` gives these arguments back from them."""
     if not isinstance(operands, tuple | list):
         raise IntentError(f"'operands' must be a tuple of arrays, but got {type(operands).__name__}")
-    mask = None if mask_fn is None else Mask.of(mask_fn)
-    score = None if score_fn is None else Score.of(score_fn)
     arrays = tuple([as_array(f"operands[{n}]", operand) for n, operand in enumerate(operands)])
+    wide = F64 if queries.dtype == np.float64 else F32
+    mask = None if mask_fn is None else Mask.of(mask_fn).keyed(arrays, wide)
+    score = None if score_fn is None else Score.of(score_fn).keyed(arrays, wide)
     return jax.tree.flatten((mask, score, arrays, *others))
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import intent.language as I
 from intent.kernels import Kernel, kernel
 from intent.language.annotations import ArraySpec
+from intent.runtime.signature import placed, unusable
 from intent.tracing import scopes
 from intent.tracing.functions import traceable
 from intent.tracing.indexing import Reference
@@ -61,6 +62,10 @@ class Operator:
     def __repr__(self) -> str:
         return f"<intent operator {self._name}>"
 
+    def __reduce__(self) -> str:
+        """Pickled by name, as a function is."""
+        return self._name
+
     def __call__(self, /, *args: Any, options: Options = None, **kwargs: Any) -> Any:
         if scopes.is_tracing() and self._result is None:
             return traceable(self._body)(*args, **kwargs)
@@ -80,10 +85,12 @@ class Operator:
         weak = type(value) in (int, float) or getattr(value, "weak_type", False)
         if isinstance(value, int | float):
             try:
-                value = np.asarray(value, jax.dtypes.canonicalize_dtype(type(value)))
+                value = placed(np.asarray(value, jax.dtypes.canonicalize_dtype(type(value))))
             except OverflowError:
                 raise self._error(f"'{name}' is {value}, which is too large: pass it as a typed array") from None
         dtype = getattr(value, "dtype", None)
+        if isinstance(value, jax.Array | jax.ShapeDtypeStruct) and (problem := unusable(name, value)):
+            raise self._error(problem)
         if not isinstance(dtype, np.dtype) or dtype.newbyteorder("=") not in FROM_NUMPY:
             came = type(value).__name__ if dtype is None else dtype
             raise self._error(f"'{name}' must be a JAX or NumPy array of real numbers, but got {came}")

@@ -13,6 +13,7 @@ from intent.runtime.primitives import bind
 from lowering.backends import dispatch, host
 from lowering.errors import IntentError
 from lowering.gradients.forward import tangent_program
+from lowering.gradients.linearity import nonlinear_step
 from lowering.gradients.reverse import Gradient
 from lowering.ir.nodes import Program
 from lowering.limits import deep_recursion
@@ -71,6 +72,14 @@ class Call:
 
     def derivative(self, active: tuple[bool, ...]) -> Derivative:
         return self._derive(("differentiated", active), lambda: Derivative(self, active))
+
+    def check_linear(self, inputs: tuple[bool, ...]) -> None:
+        moving = [buffer for buffer, own in zip(self.program.inputs, inputs) if own]
+        problem = f"{self.program.name} cannot be transposed in {', '.join(repr(buffer.name) for buffer in moving)}"
+        if not all(buffer.dtype.is_float for buffer in moving):
+            raise IntentError(f"{problem}: only floats can be")
+        if (step := self._derive(("transposed", inputs), lambda: nonlinear_step(self.program, inputs))) is not None:
+            raise IntentError(f"{problem}: this {step.op} is not linear", step.source)
 
     def gradient(self) -> tuple[Program, Program]:
         """The forward and the backward program, for every float input and output."""

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType
 
-from intent.runtime.sharding_inferred import is_partitioned, on_explicit_mesh, partitioner
+from intent.runtime.sharding_inferred import on_explicit_mesh, partitioner, partitioning_context
 from lowering.backends import dispatch
 from lowering.errors import IntentError
 from lowering.ir.types import Buffer
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 kernel_p, tangent_p = Primitive("intent_kernel"), Primitive("intent_tangent")
 kernel_p.multiple_results = tangent_p.multiple_results = True
+RESIDUALS = "intent_residuals"
+"""The name by which a checkpoint policy can keep what a forward kernel saves for its backward one."""
 
 
 def _varying(x: Any) -> frozenset[Any]:
@@ -56,8 +59,8 @@ def _types(buffers: Sequence[Buffer], operands: Sequence[Any], name: str) -> lis
 
 
 def _lower_kernel(platform: str, context: Any, *operands: Any, call: Call, split: Any) -> Any:
-    if split is not None and is_partitioned(context):
-        return mlir.lower_fun(jaxpr_as_fun(split), multiple_results=True)(context, *operands)
+    if split is not None and (spread := partitioning_context(context)) is not None:
+        return mlir.lower_fun(jaxpr_as_fun(split), multiple_results=True)(spread, *operands)
     # Inside `shard_map`, a back end's loops would otherwise have to mark each carried value as varying.
     context = context.replace(avals_in=[x.update(manual_axis_type=ManualAxisType()) for x in context.avals_in])
     plan = call.plan(platform)
@@ -99,10 +102,26 @@ def _jvp_kernel(
     derivative, count = call.derivative(active), len(call.program.outputs)
     results = bind(derivative.forward, primals)
     moving = [tangent for tangent, own in zip(tangents, active) if own]
-    found = iter(tangent_p.bind(*primals, *results[count:], *moving, derivative=derivative, mapped=()))
+    residuals = [checkpoint_name(x, RESIDUALS) for x in results[count:]]
+    found = iter(tangent_p.bind(*primals, *residuals, *moving, derivative=derivative, mapped=()))
     return results[:count], [
         next(found) if b.dtype.is_float else _zero_like(x) for b, x in zip(call.program.outputs, results)
     ]
+
+
+def _transpose_kernel(cotangents: Sequence[Any], *operands: Any, call: Call, **_: Any) -> list[Any]:
+    """A kernel that is linear in some inputs is its own derivative, at zero as anywhere."""
+    linear = tuple(map(ad.is_undefined_primal, operands))
+    call.check_linear(linear)
+
+    def function(*moving: Any) -> list[Any]:
+        given = iter(moving)
+        outputs = bind(call, [next(given) if own else x for x, own in zip(operands, linear)])
+        return [x for x, cotangent in zip(outputs, cotangents) if type(cotangent) is not ad.Zero]
+
+    zeros = [ad.zeros_like_aval(x.aval) for x, own in zip(operands, linear) if own]
+    found = iter(jax.vjp(function, *zeros)[1]([x for x in cotangents if type(x) is not ad.Zero]))
+    return [next(found) if own else None for own in linear]
 
 
 def _floats(call: Call) -> list[Buffer]:
@@ -178,6 +197,7 @@ for _platform in ("cpu", "cuda", "rocm", "tpu"):
     mlir.register_lowering(kernel_p, functools.partial(_lower_kernel, _platform), platform=_platform)
 batching.primitive_batchers[kernel_p] = _batch_kernel
 ad.primitive_jvps[kernel_p] = _jvp_kernel
+ad.primitive_transposes[kernel_p] = _transpose_kernel
 
 tangent_p.def_impl(_tangent)
 tangent_p.def_abstract_eval(_tangent_types)

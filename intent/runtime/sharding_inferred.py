@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.interpreters.mlir import ShardingContext
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from intent.runtime.sharding import DeviceProgram, ShardedCall, as_group
 from lowering.errors import IntentError
@@ -122,21 +123,42 @@ def partitioner(call: Call, arrays: Sequence[Any], whole: Callable[..., list[Any
     It is made while tracing because JAX tells a lowering rule its devices only if it finds such a jaxpr beforehand.
     """
     meshes = [jax.typeof(x).sharding.mesh for x in arrays]
-    if call.is_plan or call.options.backend == "reference" or any(mesh.manual_axes for mesh in meshes):
+    is_manual = any(mesh.manual_axes and all(mesh.shape[name] == 1 for name in mesh.auto_axes) for mesh in meshes)
+    if call.is_plan or call.options.backend == "reference" or is_manual:
         return None
     if not arrays or (jax.device_count() == 1 and all(mesh.size <= 1 for mesh in meshes)):
         return None
+    manual = next((mesh for mesh in meshes if mesh.manual_axes), None)
+
+    def partition(*given: Any) -> tuple[Any, ...]:
+        group, *rest = _follower(call).partition(*given)
+        # A device's number, and the groups of a collective, count along the manual axes too.
+        return group if manual is None else manual, *rest
+
     split = custom_partitioning(lambda *arrays: whole(*arrays))
     split.def_partition(
-        partition=lambda *given: _follower(call).partition(*given),
+        partition=partition,
         infer_sharding_from_operands=lambda mesh, arguments, _: _follower(call).partition(mesh, arguments)[2],
         sharding_rule=lambda *_: _follower(call).rule(),
     )
     return jax.make_jaxpr(lambda *arrays: split(*arrays))(*arrays)
 
 
-def is_partitioned(context: Any) -> bool:
-    """Whether XLA will spread what is being lowered over a mesh. An export must stay free of callbacks."""
-    axes = context.module_context.axis_context
+def partitioning_context(context: Any) -> Any:
+    """The context in which to lower a partitioner, or None unless XLA will spread the call over a mesh.
+
+    Where some axes are manual, XLA partitions within one group of the devices along the others, so that is the mesh.
+    """
+    module, axes = context.module_context, context.module_context.axis_context
+    if module.lowering_parameters.for_export:  # an export must stay free of callbacks
+        return None
+    if manual := getattr(axes, "manual_axes", None):
+        names = [name for name in axes.mesh.axis_names if name not in manual]
+        if all(axes.mesh.shape[name] == 1 for name in names):
+            return None
+        devices = axes.mesh.devices[tuple(0 if name in manual else slice(None) for name in axes.mesh.axis_names)]
+        group = Mesh(devices, tuple(names))
+        axes = ShardingContext(group.size, tuple(devices.flat), group.abstract_mesh)
+        return context.replace(module_context=module.replace(axis_context=axes))
     on_mesh = getattr(axes, "abstract_mesh", None) is not None and len(axes.device_assignment or ()) > 1
-    return on_mesh and not context.module_context.lowering_parameters.for_export
+    return context if on_mesh else None

@@ -17,10 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from intent.language.annotations import ArraySpec, Constexpr, ConstexprSpec
+from intent.runtime.keys import exactly
 from intent.tracing import sources
 from intent.tracing.tensor import known_dtype
 from lowering.errors import IntentError, Source
-from lowering.ir.types import BOOL, FROM_NUMPY, I32, I64, INDEX, DType
+from lowering.ir.types import BOOL, DTYPES, FROM_NUMPY, I32, I64, INDEX, DType
 
 REQUIRED = inspect.Parameter.empty
 MAX_BYTES = 1 << 62
@@ -56,6 +57,15 @@ def nearest(name: str, known: Iterable[str]) -> str:
     folded = {other.lower(): other for other in known}
     near = [folded[other] for other in difflib.get_close_matches(name.lower(), folded, 3)]
     return f"did you mean {' or '.join(map(repr, near))}?" if near else f"there are: {', '.join(known) or 'none'}"
+
+
+def unusable(name: str, array: Any) -> str | None:
+    """Why no kernel can take this array, whatever it declares."""
+    if not all(isinstance(length, int) for length in array.shape):
+        return f"'{name}' has the symbolic shape {list(array.shape)}, but kernels are compiled for fixed lengths"
+    if array.dtype not in FROM_NUMPY:
+        return f"'{name}' has the dtype {array.dtype}, which is not supported; there are: {', '.join(DTYPES)}"
+    return None
 
 
 def _enclosing_names(function: Callable[..., Any]) -> dict[str, Any]:
@@ -110,6 +120,13 @@ def _has_x64() -> bool:
     return jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
 
+def placed(array: Any) -> Any:
+    """An array that Intent made on the host. Its move to the device is explicit where JAX guards against others."""
+    config: Any = jax.config
+    is_guarded = config.jax_transfer_guard_host_to_device not in (None, "allow")
+    return jax.device_put(array) if is_guarded and isinstance(array, np.ndarray) else array
+
+
 def _storage(dtype: DType) -> DType:
     """`index` parameters are stored in JAX's default integer."""
     return dtype if dtype is not INDEX else I64 if _has_x64() else I32
@@ -155,7 +172,7 @@ class Signature:
         for position, parameter in enumerate(self.passed):
             value, spec = values[position], parameter.spec
             if isinstance(spec, DType):
-                values[position] = self._scalar(parameter.name, spec, value, self._outs_note)
+                values[position] = placed(self._scalar(parameter.name, spec, value, self._outs_note))
             elif isinstance(spec, ArraySpec):
                 values[position] = self._array(parameter.name, spec, value)
         return values
@@ -170,7 +187,7 @@ class Signature:
         if hasattr(value, "__jax_array__"):
             return jnp.asarray(value)
         if not spec.shape and isinstance(spec.dtype, DType) and isinstance(value, int | float):
-            return self._scalar(name, spec.dtype, value, "")
+            return placed(self._scalar(name, spec.dtype, value, ""))
         raise self.error(f"'{name}' must be a JAX or NumPy array, {spec}, but got {type(value).__name__}")
 
     def _scalar(self, name: str, dtype: DType, value: Any, note: str) -> Any:
@@ -187,13 +204,38 @@ class Signature:
             return jax.ShapeDtypeStruct((), stored.numpy)
         if isinstance(value, jax.Array):
             self._check_width(name, stored)
+            if stored.is_integer and kind != "bool" and not np.can_cast(given, stored.numpy):
+                return self._narrowed(name, dtype, value)
             return value if given == stored.numpy and not value.weak_type else jnp.asarray(value, stored.numpy)
-        if stored.is_integer and not stored.limits[0] <= int(value) <= stored.limits[1]:
-            raise self.error(f"'{name}' must be a scalar {dtype}, and {value} does not fit {stored}")
+        if stored.is_integer:
+            self._check_fits(name, dtype, int(value))
         if stored.is_float and isinstance(value, int) and abs(value) >= 1 << 1023:
             raise self.error(f"'{name}' must be a scalar {dtype}, and this integer does not fit")
         may_overflow = stored.is_float and abs(float(value)) > _FITS_ANY_FLOAT
         return np.asarray(stored.convert(value) if may_overflow else value, stored.numpy)
+
+    def _check_fits(self, name: str, dtype: DType, *numbers: int) -> None:
+        stored = _storage(dtype)
+        for number in numbers:
+            if not stored.limits[0] <= number <= stored.limits[1]:
+                raise self.error(f"'{name}' must be a scalar {dtype}, and {number} does not fit {stored}")
+
+    def _narrowed(self, name: str, dtype: DType, value: jax.Array) -> jax.Array:
+        """An integer of a wider type. If it is traced, it is checked when the call runs."""
+        stored = _storage(dtype).numpy
+
+        def checked(numbers: Any) -> Any:
+            self._check_fits(name, dtype, *np.ravel(jax.device_get(numbers)).tolist())
+            return numbers.astype(stored)
+
+        def on_the_host(number: jax.Array) -> jax.Array:
+            return jax.pure_callback(checked, jax.ShapeDtypeStruct((), stored), number, vmap_method="expand_dims")
+
+        if not isinstance(value, jax.core.Tracer):
+            return checked(value)
+        narrow = value.astype(stored)
+        fits = (narrow.astype(value.dtype) == value) & ((narrow < 0) == (value < 0))
+        return jax.lax.cond(fits, lambda _: narrow, on_the_host, value)
 
     def _check_width(self, name: str, dtype: DType) -> None:
         if dtype.bits == 64 and not _has_x64():
@@ -213,8 +255,7 @@ class Signature:
                 message = f"the Constexpr '{parameter.name}' must be hashable, and {type(value).__name__} is not"
                 advice = ": under jax.jit, name it in static_argnames" if isinstance(value, jax.core.Tracer) else ""
                 raise self.error(message + advice) from None
-            # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but each traces another program.
-            parts.append((type(value), value, repr(value) if isinstance(value, float | tuple) else None))
+            parts.append((value, exactly(value)))
         return tuple(parts)
 
     def bind(self, values: Sequence[Any], dims: Mapping[str, int]) -> Binding:
@@ -233,6 +274,8 @@ class Signature:
                 constants[name] = self._constant(name, spec, value)
                 continue
             dtype, shape = FROM_NUMPY.get(value.dtype), tuple(value.shape)
+            if problem := unusable(name, value):
+                raise self.error(problem)
             if isinstance(spec, ArraySpec):
                 came = f"{dtype or value.dtype}{list(shape)} ({value.dtype}, rank {len(shape)})"
                 wrong = self.error(f"'{name}' must be {spec}, but got {came}")

@@ -109,6 +109,10 @@ def read_array(spec: str, default: str) -> Array:
             raise ValueError("pickle" if magic.startswith(b"\x80") else "it is not a .npy, .npz or safetensors file")
     except OSError as error:
         raise _unreadable(path, error) from None
+    except IntentError:
+        raise
+    except (OverflowError, TypeError):
+        raise IntentError(f"cannot read '{path}': its header has a length that is no valid size of an array") from None
     except _DAMAGED as error:
         pickled = "pickle" in str(error)
         reason = "it holds a pickle, which could run any code; save plain arrays" if pickled else error

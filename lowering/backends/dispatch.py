@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, cast
 
 import jax
 
 from lowering import targets
-from lowering.errors import IntentError, Unsupported
+from lowering.errors import IntentError, Unavailable, Unsupported
 from lowering.ir.nodes import Program
 from lowering.limits import deep_recursion
 from lowering.options import Options
@@ -25,6 +26,9 @@ class Backend(Protocol):
 
     def run(self, plan: Program, arrays: Sequence[Any]) -> list[Any]:
         """Traceable; called with 64-bit types enabled."""
+
+    def check(self, plan: Program) -> None:
+        """Of a platform's own back end: raises `Unsupported` if the plan would fail on the device that is here."""
 
     def scratch_bytes(self, plan: Program) -> int:
         """What one worker needs beside the buffers."""
@@ -45,7 +49,7 @@ def backend(name: str) -> Backend:
     try:
         return cast(Backend, importlib.import_module(_MODULES[name]))
     except ImportError as error:
-        raise Unsupported(f"the {name} back end cannot be loaded: {error}") from None
+        raise Unavailable(f"the {name} back end cannot be loaded: {error}") from None
 
 
 def make_plan(program: Program, options: Options, platform: str | None = None, after: str | None = None) -> Program:
@@ -64,10 +68,20 @@ def make_plan(program: Program, options: Options, platform: str | None = None, a
     with deep_recursion():
         for name in first:
             try:
-                return _noted(backend(name).plan(program, options, device, after), fallbacks)
+                plan = backend(name).plan(program, options, device, after)
+                if name == fastest != "xla" and after is None and not (options.target or options.interpret):
+                    backend(name).check(plan)
+                return _noted(plan, fallbacks)
             except Unsupported as error:
                 fallbacks.append(f"fallback: the {name} back end cannot run this: {' '.join(str(error).split())}")
+                if isinstance(error, Unavailable):
+                    _warn_once(f"Intent falls back to XLA, since its {name} back end fails here: {error}")
         return _noted(backend(last).plan(program, options, device, after), fallbacks)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _noted(plan: Program, notes: Sequence[str]) -> Program:
@@ -75,7 +89,13 @@ def _noted(plan: Program, notes: Sequence[str]) -> Program:
 
 
 def _run(plan: Program, *arrays: Any) -> list[Any]:
-    with deep_recursion(), jax.enable_x64(True), jax.named_scope(plan.name):
+    with (
+        deep_recursion(),
+        jax.enable_x64(True),
+        jax.numpy_rank_promotion("allow"),  # a user's strictness is meant for the user's own code
+        jax.numpy_dtype_promotion("standard"),
+        jax.named_scope(plan.name),
+    ):
         return backend(str(plan.settings["backend"])).run(plan, arrays)
 
 

@@ -25,6 +25,18 @@ def array_type(node: Node) -> np.dtype[Any]:
     return np.dtype(np.int32) if node.dtype is INDEX and fits_32_bits(node) else node.dtype.numpy
 
 
+def is_product(node: Node) -> bool:
+    """Whether a code generator may see a multiplication here. A division by a constant can become one."""
+    while node.op in ("view", "broadcast", "reshape", "neg", "stop_gradient"):
+        node = node.args[0]
+    return node.op in ("mul", "div")
+
+
+def rounded_alone(product: Array) -> Array:
+    """Keeps a product out of a fused multiply-add, which would round it differently at each of its uses."""
+    return jnp.where(product == product, product, jnp.asarray(np.nan, product.dtype))
+
+
 class Evaluator:
     def __init__(self, precision: lax.Precision | None) -> None:
         self.precision = precision

@@ -14,7 +14,7 @@ from jax import lax
 from lowering import targets
 from lowering.analysis.schedule import Step, schedule
 from lowering.analysis.work import Work, is_heavy
-from lowering.backends.evaluator import Array, Evaluator
+from lowering.backends.evaluator import Array, Evaluator, is_product, rounded_alone
 from lowering.ir import build
 from lowering.ir.intervals import bounds
 from lowering.ir.linear import affine
@@ -40,6 +40,10 @@ class _Window:
 
 
 class _Xla(Evaluator):
+    def __init__(self, plan: Program) -> None:
+        super().__init__(lax.Precision.HIGHEST if plan.settings.get("precision") == "highest" else None)
+        self.is_cpu = plan.settings.get("target") == "cpu"
+
     def window(self, node: Node, array: Array) -> _Window:
         (valid, indices), shape = access(node), access_shape(node)
         indices += tuple(build.coordinate(array.shape[len(indices) :], k) for k in range(array.ndim - len(indices)))
@@ -136,7 +140,18 @@ class _Xla(Evaluator):
         if node.op == "div" and args[1].size < args[0].size:
             # XLA would multiply by the reciprocal of a broadcast divisor, which rounds twice.
             args = [args[0], jnp.where(args[0] == args[0], args[1], args[0])]
-        return super().apply(node, args)
+        if node.op in ("add", "sub") and node.dtype.is_float:
+            args = [rounded_alone(x) if is_product(arg) else x for arg, x in zip(node.args, args)]
+        found = super().apply(node, args)
+        if node.op == "reduce" and node.dtype.is_float and node.attrs["combine"] in ("maximum", "minimum"):
+            # On a CPU, a long maximum goes to a library that drops NaN.
+            return jnp.where(jnp.isnan(args[0]).any(node.attrs["axes"]), jnp.nan, found)
+        return found
+
+    def contract(self, node: Node, a: Array, b: Array) -> Array:
+        if self.is_cpu and node.dtype.is_float:  # XLA has a product of 16-bit operands there only for some layouts
+            a, b = a.astype(node.dtype.numpy), b.astype(node.dtype.numpy)
+        return super().contract(node, a, b)
 
     def narrowed(self, node: Node, x: Array) -> Array:
         if node.dtype.is_float and node.dtype.bits == 16 and x.dtype == np.float32 and node.dtype.name == "bf16":
@@ -152,7 +167,7 @@ class _Xla(Evaluator):
 
 def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
     """Call this with 64-bit types enabled."""
-    evaluator = _Xla(lax.Precision.HIGHEST if plan.settings.get("precision") == "highest" else None)
+    evaluator = _Xla(plan)
     state = evaluator.state = dict(zip(plan.inputs, map(jnp.asarray, arrays)))
     for buffer in plan.outputs + plan.temporaries:
         if buffer.writable:

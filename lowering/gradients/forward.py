@@ -34,9 +34,8 @@ class _Forward(Rewriter):
         if node.op == "store":
             twin = self.twins.get(node.attrs["buffer"])
             if twin:
-                self.remake(
-                    node, [build.cast(self.tangent(node.args[0]), twin.dtype), *self.all(node.args[1:])], buffer=twin
-                )
+                change, (valid, *indices) = self.tangent(node.args[0]), self.all(node.args[1:])
+                build.store(twin, indices, build.cast(change, twin.dtype), valid, node.attrs["combine"])
             return node if node.attrs["buffer"] in self.unread else super().visit(node)
         new = super().visit(node)
         if node in self.activity:
@@ -48,7 +47,7 @@ class _Forward(Rewriter):
         if node.op == "result":
             return self.fields[node.args[0]][node.attrs["index"]]
         if node.op == "load":
-            return widened(self.remake(node, args, buffer=self.twins[node.attrs["buffer"]]))
+            return widened(build.load(self.twins[node.attrs["buffer"]], args[1:], args[0]))
         x, combine = widened(args[0]), node.attrs.get("combine", "add")
         match node.op:
             case "view" | "broadcast" | "reshape" | "take" | "reduce" | "cumulate" if combine == "add":

@@ -26,4 +26,4 @@ def fingerprint(program: Program) -> Hashable:
     for node in postorder(program.body.roots):
         regions = tuple((region.params, region.effects, region.results) for region in node.regions)
         parts.append((node.op, described((node, node.args, tuple(sorted(node.attrs.items())), regions))))
-    return (*parts, described(program.body.effects))
+    return (*parts, described((program.body.params, program.body.effects, program.body.results)))

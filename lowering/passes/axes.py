@@ -140,6 +140,13 @@ def _groups(stores: Sequence[Node]) -> list[list[Node]]:
     return groups
 
 
+def _stageable(stores: Sequence[Node]) -> set[Node]:
+    """Staging what is itself being stored would never end, and a length must stay the one node that types share."""
+    nodes = set(postorder(stores))
+    lengths = [d for node in nodes for type in node.types for d in type.shape if isinstance(d, Node)]
+    return nodes - {*(store.args[0] for store in stores), *postorder(lengths)}
+
+
 class _Axes(NestRewriter):
     def effects(self, region: Region) -> None:
         for are_stores, run in itertools.groupby(region.effects, lambda effect: effect.op == "store"):
@@ -175,15 +182,13 @@ class _Axes(NestRewriter):
         shapes = [*map(access_shape, stores), *(node.shape for node in work.nodes if is_heavy(node))]
         crowded = max(work.elements(shape, unit) for shape in shapes) > _LARGE_BLOCK
         idle = self.items < _ENOUGH_ITEMS and work.total > _LARGE_WORK
-        # Staging what is itself being stored would never end, and a length must stay the one node that types share.
-        lengths = [d for node in work.nodes for type in node.types for d in type.shape if isinstance(d, Node)]
-        fixed = {*(store.args[0] for store in stores), *postorder(lengths)}
+        stageable = _stageable(stores)
         for cut in sorted(cuts, key=lambda cut: cut.share):
             if not cut.is_static:
                 return self.sweep(cut, serial=cut.share > 0.25)
             if estimate(cut.length) < _SHORTEST_CUT or not (crowded or idle):
                 continue
-            outer = {node for node in cut.repeated if node not in fixed and self.can_stage(node)}
+            outer = {node for node in cut.repeated if node in stageable and self.can_stage(node)}
             reached = list(postorder(cut.region.effects, lambda node: () if node in outer else children(node)))
             nested = any(node.op == "contract" for node in set(cut.repeated).intersection(reached) - outer)
             if nested and (estimate(cut.length) <= _LONG or not crowded):

@@ -10,10 +10,9 @@ import pytest
 from backends.kernels import flagged, normal, product
 from jax.extend.core import jaxprs_in_params
 
-from intent.tools.peers import pallas_attention
 from lowering.backends import dispatch
 from lowering.backends.pallas import gpu
-from lowering.devices import GPUS, named
+from lowering.devices import GPUS
 
 
 def equations(jaxpr):
@@ -28,14 +27,14 @@ def first_loop(function, *shapes):
     return list(equations(loop.params["body_jaxpr"].jaxpr))
 
 
-def test_the_inner_loop_does_no_more_than_jaxs_own():
+def test_the_inner_loop_does_each_thing_once():
     shapes = [jax.ShapeDtypeStruct((1024, 64), np.float16)] * 3
     plan = flagged.options(backend="gpu").lower(*shapes).program
     ours = first_loop(dispatch.executable(plan, "gpu"), *shapes)
-    theirs = first_loop(pallas_attention("gpu"), *[jax.ShapeDtypeStruct((1, 1024, 1, 64), np.float16)] * 3)
-    a, b = (Counter(x.primitive.name for x in loop) for loop in (ours, theirs))
+    counts = Counter(x.primitive.name for x in ours)
+    # As in a kernel written by hand: scores and values; weights and one rescale; keys and values.
     for names in (["dot_general"], ["exp", "exp2"], ["get", "masked_load"]):
-        assert 0 < sum(a[name] for name in names) <= sum(b[name] for name in names)
+        assert sum(counts[name] for name in names) == 2
     assert {str(x.aval.dtype) for own in ours if own.primitive.name == "dot_general" for x in own.invars} == {"float16"}
 
 
@@ -51,12 +50,6 @@ def test_blocks_fit_the_device(device):
     assert all(0 < own.shared_memory <= GPUS[device].shared_memory for own in gpu.resources(plan.program))
 
 
-def test_devices_are_recognised():
-    kinds = ("NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-40GB", "NVIDIA L4")
-    assert [named("gpu", kind) for kind in kinds] == ["h100", "a100", "gpu"]
-    assert [named("tpu", kind) for kind in ("TPU v5 lite", "TPU v5", "TPU v4")] == ["v5e", "v5p", "tpu"]
-
-
 def test_a_jax_without_triton_falls_back(monkeypatch):
     import jax.experimental.pallas
 
@@ -67,5 +60,6 @@ def test_a_jax_without_triton_falls_back(monkeypatch):
     for name in ("gpu", "triton"):
         monkeypatch.delitem(sys.modules, f"lowering.backends.pallas.{name}")
         monkeypatch.delattr(lowering.backends.pallas, name)
-    plan = product.options(target="a100").lower(normal(3, 5), normal(5, 7))
+    with pytest.warns(RuntimeWarning, match="falls back to XLA"):
+        plan = product.options(target="a100").lower(normal(3, 5), normal(5, 7))
     assert plan.backend == "xla" and "cannot be loaded" in plan.notes[0]

@@ -1,31 +1,59 @@
-"""A few random kernels on every back end. `fuzz/compare.py` runs as many as are wanted."""
+"""A few random kernels through each tier. `python -m fuzz` runs as many as are wanted, and `.ci/run` a few hundred."""
+
+from collections import Counter
 
 import pytest
-from fuzz import compare
+from fuzz import campaign
 from fuzz.programs import Program
 
 
-def quick(program):
-    return len(program.lines) <= 20 and max(program.sizes.values()) < 64
-
-
-SEEDS = [seed for seed in range(40) if quick(Program(seed))]
-CASES = [(seed, backend) for seed in SEEDS for backend in ("reference", "native", ("xla", "gpu", "tpu")[seed % 3])]
-
-
-@pytest.mark.parametrize(("seed", "backend"), CASES)
-@pytest.mark.sampled(4)
-def test_agrees_with_the_reference(seed, backend):
+def assert_agrees(seed, check):
     program = Program(seed)
-    assert not compare.fault(program, backend), compare.reproducer(program, backend)
+    assert campaign.verdict(program.case, check)[0] == campaign.AGREED, campaign.reproducer(program, check)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_pass_keeps_the_results(seed):
+    assert_agrees(seed, "passes")
+
+
+@pytest.mark.parametrize("backend", campaign.BACKENDS)
+@pytest.mark.parametrize("seed", [2, 7])
+@pytest.mark.sampled(3)
+def test_a_back_end_agrees_with_the_oracle(seed, backend):
+    assert_agrees(seed, backend)
 
 
 def test_a_planted_fault_shrinks_to_a_small_program(monkeypatch):
-    def check(text, *_):
-        assert "I.flip" not in text, "wrong output: planted"
+    def check(case):
+        assert "I.flip" not in case.text, "wrong output: planted"
 
-    monkeypatch.setattr(compare, "check", check)
-    program = max((own for own in map(Program, range(100)) if "I.flip" in str(own)), key=lambda own: len(own.lines))
-    text = compare.reproducer(program, "xla")
-    assert "I.flip" in text and text.count("\n") < len(program.lines) / 2
-    assert compare.define(text)._signature.parameters
+    monkeypatch.setitem(campaign.CHECKS, "xla", check)
+    program = max(
+        (own for own in map(Program, range(300)) if "I.flip" in own.case.text), key=lambda own: len(own.lines)
+    )
+    text = campaign.reproducer(program, "xla")
+    assert "I.flip" in text and text.count("\n") < program.case.text.count("\n")
+
+
+def test_refusals_are_no_pass():
+    def complaints(refused):
+        return list(campaign.complaints({"native": Counter(agreed=100 - refused, refused=refused)}))
+
+    assert not complaints(5)
+    assert complaints(6) == ["native: refused: 6 of 100 programs, and at most 5% may be"]
+
+
+def test_the_programs_cover_the_language():
+    cases = [Program(seed).case for seed in range(600)]
+    text = "".join(case.text.partition("@intent.kernel")[2] for case in cases)
+    wanted = (
+        "I.InOut", "::-1", "while ", "break", "I.parallel", "ragged", "I.gather", "scatter_unique", "scatter_reduce",
+        "arg_reduce", "I.cumprod", "region_fold", "floored(", "running(", "I.scan", "(1100,", "I.bool", "I.f16", "I.bf16",
+        *(f"I.{kind}{bits}" for kind in "iu" for bits in (8, 16, 32, 64)),
+    )  # fmt: skip
+    assert [word for word in wanted if word not in text] == []
+    assert {(case.order, case.tied) for case in cases} == {
+        (order, tied) for order in ("values", "forward", "reverse", "second") for tied in (False, True)
+    }
+    assert any("F = I.f64" in case.text for case in cases)

@@ -4,8 +4,10 @@ import collections
 import functools
 import os
 
+import jax
 import numpy as np
-from fuzz import compare
+from fuzz.kernels import define
+from fuzz.oracle import assert_close, direction
 from fuzz.programs import Program
 
 from intent import IntentError
@@ -50,15 +52,14 @@ def check(program, arrays, ways, counts):
                 counts["refused"] += 1
                 continue
             found = run_split(partition, split, dict(zip(program.inputs, arrays)))
-            compare.assert_close(f"split of {program.name} on {dimensions}", found, expected, 1e-3)
+            assert_close(f"split of {program.name} on {dimensions}", found, expected, 1e-3)
             counts["exchanges" if partition.exchanges else "windows"] += 1
     return expected
 
 
 def check_seed(seed, counts):
     random = Program(seed)
-    kernel = compare.define(compare.HEADER + str(random))
-    call, arrays = kernel._prepare(compare.arguments(kernel, seed), {})
+    call, arrays = define(random.case.text)._prepare(random.case.arrays, {})
 
     def parallel(program):
         return [(Partition.split_outputs, axis) for axis in parallel_axes(program)]
@@ -68,13 +69,13 @@ def check_seed(seed, counts):
     if random.differentiable:
         forward, backward = call.gradient()
         residuals = check(forward, arrays, parallel(forward), counts)[len(outputs) :]
-        cotangents = [compare.weights(x).astype(x.dtype) for x in outputs if x.dtype.kind == "f"]
+        cotangents = [direction(x).astype(x.dtype) for x in outputs if x.dtype.kind == "f"]
         check(backward, [*arrays, *residuals, *cotangents], parallel(backward), counts)
 
 
 def test_splits_keep_the_results():
     counts = collections.Counter()
-    for seed in range(16 if "INTENT_TEST_ALL" in os.environ else 6):
-        with deep_recursion():
+    for seed in range(int(os.environ.get("INTENT_FUZZ_COUNT", "40"))):
+        with deep_recursion(), jax.enable_x64():
             check_seed(seed, counts)
     assert counts["windows"] > 10 and counts["exchanges"] > 0

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from lowering import targets
 from lowering.analysis.schedule import stages
 from lowering.backends.native.dots import packed
-from lowering.backends.native.launcher import LARGE, launch
+from lowering.backends.native.launcher import LARGE, launch, obstacle
 from lowering.backends.native.llvm import Function, Value, constant
 from lowering.backends.native.stage import Code, generate
-from lowering.errors import Unsupported
+from lowering.errors import Unavailable, Unsupported
 from lowering.ir import build
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.rewrite import Rewriter
@@ -78,9 +78,15 @@ def _zeros(buffers: Sequence[Buffer], cpu: targets.Cpu, name: str, after: Sequen
     return launch(f.text(), cpu, name + "_zeros", cpu.cores, 0, after, shapes)
 
 
-def run(plan: Program, arrays: Sequence[Any]) -> list[Any]:
+def check(plan: Program) -> None:
+    if reason := obstacle():
+        raise Unavailable(f"native code cannot be loaded on this system ({reason})")
     if scratch_bytes(plan) > _MOST_SCRATCH:
         raise Unsupported(f"{plan.name}: one block of this plan needs {scratch_bytes(plan) >> 30} GiB")
+
+
+def run(plan: Program, arrays: Sequence[Any]) -> list[Any]:
+    check(plan)
     cpu, filled = _processor(plan.settings["target"]), str(plan.settings.get("filled", "")).split()
     memory: dict[Buffer, Any] = dict(zip(plan.inputs, map(jnp.asarray, arrays)))
 

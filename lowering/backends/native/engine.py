@@ -59,9 +59,10 @@ def _linker() -> llvm.LLJIT:
 @functools.cache
 def _switched_off() -> tuple[str, ...]:
     """A hypervisor may hide features that the name of a model implies."""
-    if not host().features:
+    try:
+        return tuple(sorted(name for name, on in llvm.get_host_cpu_features().items() if not on))
+    except RuntimeError:  # LLVM cannot read them on every system
         return ()
-    return tuple(sorted(name for name, on in llvm.get_host_cpu_features().items() if not on))
 
 
 @functools.cache

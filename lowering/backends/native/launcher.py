@@ -350,6 +350,16 @@ def _runtime() -> dict[str, int]:
     return {"intent_launch": engine.load(runtime_text(host()), host(), "intent_launch")}
 
 
+@functools.cache
+def obstacle() -> str | None:
+    """Why native code cannot be loaded into this process, found by trying once. On Windows it cannot."""
+    try:
+        _runtime()
+    except Exception as error:  # ctypes and LLVM fail in many ways, and each means the same
+        return f"{type(error).__name__}: {' '.join(str(error).split())}"
+    return None
+
+
 def _prepare_text(fresh: Mapping[int, int], cpu: Cpu) -> str:
     """Asks for huge pages under large buffers, given by position and size, that nothing has touched yet.
 

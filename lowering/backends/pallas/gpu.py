@@ -18,7 +18,7 @@ from lowering.backends.pallas.footprint import peak
 from lowering.backends.pallas.memory import value_obstacles
 from lowering.backends.pallas.places import place_of
 from lowering.backends.pallas.stages import Launch, launches, size, source_of
-from lowering.devices import GPUS, Gpu
+from lowering.devices import GPUS, Gpu, gpu_described
 from lowering.errors import IntentError, Unsupported
 from lowering.ir.nodes import Node, Program, constant
 from lowering.ir.shapes import access_shape, label_sizes
@@ -154,7 +154,7 @@ def _is_serial(node: Node) -> bool:
 
 
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
-    name = stages.device_name(device, options)
+    name = stages.device_name(device, options, gpu_described)
     gpu, tried = GPUS[name], []
     for rows, chunk, square, elements in _BLOCKS:
         # Tiles are halved until each worker has two, and one for each core is enough.
@@ -170,6 +170,7 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
         if (excess is None and registers <= gpu.registers) or (options.tile and options.chunk):
             break
     *_, target, lowered, found, excess = min(tried, key=lambda attempt: attempt[:2])
+    triton.check_addressable(lowered)
     if after is not None:
         return lower(program, target, options, after)
     notes = [
@@ -186,7 +187,12 @@ def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
         own = _Estimate(launch).resources(_device(plan))
         return triton.call(launch, contents, _device(plan), own.warps, own.stages)
 
+    triton.check_addressable(plan)
     return stages.run(plan, arrays, call)
+
+
+def check(plan: Program) -> None:
+    stages.check_compiles(plan, run)
 
 
 def scratch_bytes(plan: Program) -> int:

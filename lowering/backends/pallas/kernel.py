@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -13,17 +14,18 @@ import numpy as np
 from jax import lax
 
 from lowering.analysis.schedule import Step
-from lowering.backends.evaluator import Array, Evaluator
+from lowering.backends.evaluator import Array, Evaluator, rounded_alone
 from lowering.backends.pallas.arrays import Arrays, Lengths, both, iota, repeat
 from lowering.backends.pallas.contractions import Unit, contract
 from lowering.backends.pallas.memory import Held, Memory
 from lowering.backends.pallas.places import Index, Place, conjuncts, place_of, unproved
+from lowering.backends.pallas.stages import Launch
 from lowering.ir.elementwise import neutral
 from lowering.ir.intervals import bounds, fits_32_bits
 from lowering.ir.nodes import Node, constant
 from lowering.ir.shapes import access
 from lowering.ir.table import Kind
-from lowering.ir.types import BOOL, F32, INDEX, DType
+from lowering.ir.types import BOOL, F32, F64, INDEX, DType
 
 FARTHEST = 1 << 30
 """An index is held in 32 bits if its dimension is shorter than this. One that is farther out stays out of bounds."""
@@ -38,12 +40,20 @@ def _lengths(node: Node) -> Lengths:
     return tuple(max(cast(int, length), 1) for length in node.shape)
 
 
+def _shared_products(nodes: Sequence[Node]) -> set[Node]:
+    """The products that are added to something and also used elsewhere. Both uses must see the same bits."""
+    uses = Counter(arg for node in nodes for arg in node.args)
+    added = {arg for node in nodes if node.op in ("add", "sub") for arg in node.args}
+    return {node for node in added if node.op == "mul" and node.dtype in (F32, F64) and uses[node] > 1}
+
+
 class Kernel(Evaluator):
     """A target supplies `arrays`, its matrix unit, and `memory`."""
 
-    def __init__(self, arrays: Arrays, unit: Unit, exact: bool) -> None:
+    def __init__(self, arrays: Arrays, unit: Unit, launch: Launch) -> None:
         super().__init__(None)
-        self.arrays, self.unit, self.exact = arrays, unit, exact
+        self.arrays, self.unit, self.exact = arrays, unit, launch.exact
+        self.shared_products = _shared_products(launch.nodes)
 
     def memory(self, node: Node) -> Memory:
         """Of a `load` or a `store`."""
@@ -123,6 +133,8 @@ class Kernel(Evaluator):
         values = [arrays.resized(self.value(arg), wide) if arg.dtype is INDEX else self.value(arg) for arg in args]
         divisor = constant(args[-1]) if dtype.is_integer and node.op in ("floordiv", "mod") else None
         match node.op:
+            case "mul" if node in self.shared_products:
+                return rounded_alone(arrays.apply("mul", dtype, *values))
             case "cast":
                 return arrays.cast(values[0], dtype, node.dtype, _is_wide(node))
             case "bitcast":

@@ -30,14 +30,12 @@ from lowering.ir.shapes import access, varying
 from lowering.ir.types import BF16, Buffer
 
 UNIT = Unit(halves=(BF16,), rounded_f32="bf16", merges_axes=False, products=1 << 17)
-_SCALAR_WORDS = 1 << 15
-"""Of scalar memory, for all the tables of one kernel."""
 
 
 class Storage:
     """Where each access of a launch finds its buffer: in scalar memory, or in HBM in some layout."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, device: Tpu) -> None:
         touches: dict[Buffer, list[Node]] = {buffer: [] for buffer in launch.read + launch.written}
         for node in launch.nodes:
             if node.op in ("load", "store") and node.attrs["buffer"].size and 0 not in place_of(node).shape:
@@ -45,7 +43,7 @@ class Storage:
         self.tables: list[Buffer] = []
         for buffer in sorted(launch.read, key=lambda buffer: buffer.size):
             is_wanted = any(map(_is_lookup, touches[buffer]))
-            if is_wanted and sum(table.size for table in self.tables) + buffer.size <= _SCALAR_WORDS:
+            if is_wanted and sum(table.size for table in self.tables) + buffer.size <= device.smem // 4:
                 self.tables.append(buffer)
         self.written = [Layout.of(buffer, list(map(place_of, touches[buffer]))) for buffer in launch.written]
         self.layouts: dict[Node, Layout] = {node: own for own in self.written for node in touches[own.buffer]}
@@ -107,7 +105,7 @@ def is_plain_reshape(node: Node) -> bool:
 
 class _Kernel(Kernel):
     def __init__(self, launch: Launch, storage: Storage, refs: Mapping[Any, Any]) -> None:
-        super().__init__(Words(launch.interpret), UNIT, launch.exact)
+        super().__init__(Words(launch.interpret), UNIT, launch)
         self.storage, self.refs = storage, refs
         self.arrived: dict[Node, Any] = {}
 
@@ -181,7 +179,7 @@ class _Kernel(Kernel):
 
 def call(launch: Launch, contents: Mapping[Buffer, Array], device: Tpu) -> Sequence[Array]:
     """Run one stage, and give the buffers that it writes."""
-    storage, stage = Storage(launch), launch.stage
+    storage, stage = Storage(launch, device), launch.stage
     given = [layout for layout in storage.read + storage.written if layout.buffer in contents]
     arrays = [Scalars.arrange(contents[buffer], buffer) for buffer in storage.tables]
     arrays += [layout.arrange(contents[layout.buffer]) for layout in given]
@@ -194,7 +192,7 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], device: Tpu) -> Seque
     # A window that is read, changed and written back may hold a neighbour's elements, so two cores must not share it.
     is_parallel = all(storage.is_exclusive(node) for node in storage.layouts if node.op == "store")
     anywhere, first = pl.BlockSpec(memory_space=pl.ANY), len(storage.tables)
-    with jax.enable_x64(False), described(launch, "tpu", device.lowered_as):
+    with jax.enable_x64(False), described(launch, "tpu", device.kinds[0]):
         results = pl.pallas_call(
             body,
             [jax.ShapeDtypeStruct(layout.planes + layout.shape, layout.dtype) for layout in storage.written],

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -13,14 +15,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from lowering import devices
 from lowering.analysis.schedule import Stage, stages
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas.contractions import Unit, describe
-from lowering.errors import Source, Unsupported
+from lowering.errors import Source, Unavailable, Unsupported
 from lowering.ir.nodes import Node, Program, Region, buffers, postorder
 from lowering.ir.shapes import access_shape
 from lowering.ir.types import Buffer
+from lowering.limits import deep_recursion
 from lowering.options import Options
 
 
@@ -86,21 +88,44 @@ def run(
     return list(map(current, plan.outputs))
 
 
-def device_name(device: str, options: Options) -> str:
+def present(platform: str) -> Any:
+    """The device that a plan for this platform would run on, or None."""
+    return jax.local_devices()[0] if platform == jax.default_backend() else None
+
+
+def device_name(device: str, options: Options, described_as: Callable[[Any], str]) -> str:
     """A bare platform stands for the device that is present, if there is one."""
-    is_present = options.target is None and device == jax.default_backend()
-    return devices.named(device, jax.devices()[0].device_kind) if is_present else device
+    found = None if options.target or options.interpret else present(device)
+    return device if found is None else described_as(found)
+
+
+def check_compiles(plan: Program, run: Callable[[Program, Sequence[Array]], list[Array]]) -> None:
+    """Asks the device's own compiler. Its verdict would otherwise come when it is too late to fall back."""
+    if (device := present(str(plan.settings["backend"]))) is None:
+        return
+    sharding = jax.sharding.SingleDeviceSharding(device)
+
+    def attempt() -> None:
+        with deep_recursion(), jax.enable_x64(plan.settings["backend"] != "tpu"):
+            shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype.numpy, sharding=sharding) for x in plan.inputs]
+            jax.jit(jax.enable_x64(True)(functools.partial(run, plan))).lower(shapes).compile()
+
+    # In a thread of its own, the attempt sees nothing of the trace or the mesh that is being lowered.
+    with ThreadPoolExecutor(1) as pool:
+        if error := pool.submit(attempt).exception():
+            raise Unavailable(f"the device's compiler rejects {plan.name}: {' '.join(str(error).split())[:300]}")
 
 
 def described(launch: Launch, platform: str, kind: str) -> AbstractContextManager[Any]:
     """From version 0.11, JAX lowers for a device that is not there only if it is told which."""
     mesh = jax.sharding.get_abstract_mesh()
-    if launch.interpret or jax.default_backend() == platform or not mesh.empty or mesh.abstract_device is not None:
+    is_described = mesh.abstract_device is not None and mesh.abstract_device.platform != "cpu"
+    if launch.interpret or jax.default_backend() == platform or is_described:
         return nullcontext()
     absent = jax.sharding.AbstractDevice(
         device_kind=kind, num_cores=None if platform == "gpu" else 1, platform=platform
     )
-    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=absent))
+    return jax.sharding.use_abstract_mesh(mesh.update(abstract_device=absent))
 
 
 def source_of(nodes: Iterable[Node]) -> Source | None:

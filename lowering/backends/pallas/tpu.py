@@ -20,7 +20,7 @@ from lowering.backends.pallas.places import place_of
 from lowering.backends.pallas.planar import planar
 from lowering.backends.pallas.stages import Launch, launches, size, source_of
 from lowering.backends.pallas.windows import LANES, tiled_bytes
-from lowering.devices import TPUS, Tpu
+from lowering.devices import TPUS, Tpu, tpu_described
 from lowering.errors import IntentError, Unsupported
 from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, Program, postorder
@@ -55,10 +55,10 @@ def _window_bytes(block: Block, storage: mosaic.Storage, doubled: Sequence[Node]
     return own + max(inner, default=0)
 
 
-def _vmem(launch: Launch) -> int:
+def _vmem(launch: Launch, device: Tpu) -> int:
     """An estimate: the windows, and the values with as much again for what the compiler keeps beside them."""
     block = place(launch.body, frozenset(launch.stage.coordinates))
-    return _window_bytes(block, mosaic.Storage(launch)) + 2 * peak(block, _value_bytes)
+    return _window_bytes(block, mosaic.Storage(launch, device)) + 2 * peak(block, _value_bytes)
 
 
 def _device(plan: Program) -> Tpu:
@@ -90,8 +90,8 @@ def _excess(plan: Program, needs: Sequence[int]) -> Unsupported | None:
     return None
 
 
-def _serial(launch: Launch) -> list[Node]:
-    storage = mosaic.Storage(launch)
+def _serial(launch: Launch, device: Tpu) -> list[Node]:
+    storage = mosaic.Storage(launch, device)
 
     def is_serial(node: Node) -> bool:
         if node.op in ("take", "put"):
@@ -105,14 +105,14 @@ def _serial(launch: Launch) -> list[Node]:
 
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
     _check_types(program)
-    name, tried = stages.device_name(device, options), []
+    name, tried = stages.device_name(device, options, tpu_described), []
     for rows, chunk, square, elements in _BLOCKS:
         target = Target(
             "tpu", name, 1, rows, chunk, square, elements, longest_sum=2048, longest_row=1 << 14,
             alignment=min(rows, LANES), rounds_products=options.precision != "highest", has_f64=False,
         )  # fmt: skip
         lowered = stages.with_options(lower(program, target, options), options)
-        needs = list(map(_vmem, launches(lowered)))
+        needs = [_vmem(launch, TPUS[name]) for launch in launches(lowered)]
         excess = _excess(lowered, needs)
         is_large = any(_value_bytes(node) > _LARGE_VALUE for launch in launches(lowered) for node in launch.nodes)
         tried.append((excess is not None, is_large, target, lowered, needs, excess))
@@ -123,7 +123,7 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
         return lower(program, target, options, after)
     _check_types(lowered)
     notes = [f"kernel {k + 1}: an estimated {size(need)} of VMEM" for k, need in enumerate(needs)]
-    serial = [node for launch in launches(lowered) for node in _serial(launch)]
+    serial = [node for launch in launches(lowered) for node in _serial(launch, TPUS[name])]
     return stages.finished(lowered, options, mosaic.UNIT, notes, serial, excess)
 
 
@@ -132,5 +132,9 @@ def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
     return stages.run(planar(plan), arrays, functools.partial(mosaic.call, device=_device(plan)))
 
 
+def check(plan: Program) -> None:
+    stages.check_compiles(plan, run)
+
+
 def scratch_bytes(plan: Program) -> int:
-    return max(map(_vmem, launches(plan)), default=0)
+    return max((_vmem(launch, _device(plan)) for launch in launches(plan)), default=0)

@@ -25,9 +25,10 @@ from lowering.backends.pallas.memory import Memory
 from lowering.backends.pallas.places import Place
 from lowering.backends.pallas.stages import Launch, described
 from lowering.devices import Gpu
-from lowering.ir.nodes import Node, postorder
+from lowering.errors import Unsupported
+from lowering.ir.nodes import Node, Program, buffers, postorder
 from lowering.ir.table import OPS
-from lowering.ir.types import BF16, BOOL, F16, F32, I32, INDEX, Buffer, DType
+from lowering.ir.types import BF16, BOOL, F16, F32, I32, I64, INDEX, U64, Buffer, DType
 
 UNIT = Unit(halves=(BF16, F16), rounded_f32="tf32", merges_axes=True, products=1 << 13)
 SHORTEST_SIDE = 16
@@ -57,6 +58,7 @@ def _summed_bits(x: Array, axes: Sequence[int]) -> Array:
 _OF_FLOATS: dict[str, Any] = {
     "maximum": functools.partial(_extreme, jnp.maximum),
     "minimum": functools.partial(_extreme, jnp.minimum),
+    "neg": lambda a: a * -1.0,  # Triton subtracts from zero, which loses the sign of a zero
     "mod": functions.remainder,
     "erf": functions.erf,
     "round": functions.round_to_even,
@@ -72,7 +74,13 @@ class _Arrays(Arrays):
     """Every dtype is held as itself."""
 
     def constant(self, value: Any, dtype: DType, wide: bool = False) -> Array:
+        if dtype is U64 and dtype.convert(value) >= 1 << 63:  # the lowering takes only signed constants
+            return self.bitcast(self.constant(value, I64), I64, U64)
         return jnp.full((), dtype.convert(value), np.int32 if dtype is INDEX and not wide else dtype.numpy)
+
+    def packed(self, x: Array, dtype: DType) -> Array:
+        """A branch or a loop cannot yield a literal, so a scalar goes through an operation that changes nothing."""
+        return x if x.shape else lax.select(np.True_, x, x)
 
     def is_wide(self, x: Array) -> bool:
         return bool(x.dtype == np.int64)
@@ -219,7 +227,7 @@ class _Global(Memory):
 
 class _Kernel(Kernel):
     def __init__(self, launch: Launch, refs: Mapping[Buffer, Any]) -> None:
-        super().__init__(_Arrays(launch.interpret), UNIT, launch.exact)
+        super().__init__(_Arrays(launch.interpret), UNIT, launch)
         self.refs, self.ordered = refs, _ordered(launch)
 
     def memory(self, node: Node) -> Memory:
@@ -240,6 +248,13 @@ def _ordered(launch: Launch) -> set[Buffer]:
     }
 
 
+def check_addressable(plan: Program) -> None:
+    """Pallas gives an array of up to 2^32 bytes signed 32-bit offsets, which do not reach all of a byte array's."""
+    for buffer in buffers(plan.body.roots):
+        if buffer.size > 1 << 31 and buffer.bytes <= 1 << 32:
+            raise Unsupported(f"'{buffer.name}' has between 2^31 and 2^32 elements, which Triton cannot address")
+
+
 def _coordinates(stage: Stage) -> list[Array]:
     """Only the first axis of a launch may be long, so the grid is flattened."""
     found, left = [], pl.program_id(0)
@@ -258,7 +273,7 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], device: Gpu, warps: i
         kernel.values.update(zip(launch.stage.coordinates, _coordinates(launch.stage)))
         kernel.run(place(launch.body, frozenset(launch.stage.coordinates)), ())
 
-    with described(launch, "gpu", "NVIDIA H100" if device.capability >= 90 else "NVIDIA A100"):
+    with described(launch, "gpu", device.kind):
         results = pl.pallas_call(
             body,
             [jax.ShapeDtypeStruct((buffer.size,), buffer.dtype.numpy) for buffer in launch.written],
