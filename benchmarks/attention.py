@@ -81,6 +81,31 @@ def _document_ids(N: int) -> np.ndarray[Any, Any]:
     return np.searchsorted(lengths.cumsum(), np.arange(N), "right").astype(np.int32)
 
 
+def _by_document(ids: np.ndarray[Any, Any]) -> Callable[..., Any]:
+    """One causal call for each document, which does no masked work beyond the diagonal's."""
+    lengths = np.bincount(ids).tolist()
+
+    def attend(*arrays: Any) -> Any:
+        documents = zip(*(x.split(lengths, dim=2) for x in arrays))
+        return torch.cat([sdpa(*document, is_causal=True) for document in documents], dim=2)
+
+    return attend
+
+
+def _in_bands(N: int, rows: int) -> Callable[..., Any]:
+    """A window as one call for each band of queries, over only the keys that it can see."""
+    bands = []
+    for start in range(0, N, rows):
+        queries, keys = slice(start, min(start + rows, N)), slice(max(start - _WINDOW + 1, 0), min(start + rows, N))
+        age = torch.arange(N)[queries, None] - torch.arange(N)[keys]
+        bands.append((queries, keys, torch.zeros(age.shape).masked_fill((age < 0) | (age >= _WINDOW), -torch.inf)))
+
+    def attend(q: Any, k: Any, v: Any) -> Any:
+        return torch.cat([sdpa(q[:, :, i], k[:, :, j], v[:, :, j], attn_mask=mask) for i, j, mask in bands], dim=2)
+
+    return attend
+
+
 def _masked(settings: Settings, kind: str, H: int, N: int) -> Race:
     """Intent finds its blocks within the time; FlexAttention's are found beforehand."""
     arrays, ids, slopes = normal(*[(1, H, N, 64)] * 3), _document_ids(N), nn.scores.alibi_slopes(H)
@@ -107,7 +132,11 @@ def _masked(settings: Settings, kind: str, H: int, N: int) -> Race:
         blocks = create_block_mask(their_mask, None, None, N, N, device="cpu")
         flex = partial(flex_attention, score_mod=their_score, block_mask=blocks)
         contestants |= peers.compiled("FlexAttention", settings, lambda q, k, v: flex(q, k, v), *arrays)
-    if N <= _DENSE_LIMIT or not settings.compile_peers:
+    if kind == "window":
+        contestants |= {f"SDPA in bands of {n}": peers.eager(_in_bands(N, n), *arrays) for n in (64, 256)}
+    elif kind == "documents":
+        contestants["SDPA by document"] = peers.eager(_by_document(ids), *arrays)
+    else:
         i, j = torch.arange(N)[:, None], torch.arange(N)[None]
         visible = their_mask(0, 0, i, j)
 
@@ -115,8 +144,7 @@ def _masked(settings: Settings, kind: str, H: int, N: int) -> Race:
             scores = their_score(q @ k.mT / 8, 0, torch.arange(H)[:, None, None], i, j)  # type: ignore[misc]
             return scores.masked_fill(~visible, -torch.inf).softmax(-1) @ v
 
-        dense = ("PyTorch", with_scores) if score is not None else ("SDPA", partial(sdpa, attn_mask=visible))
-        contestants[dense[0]] = peers.eager(dense[1], *arrays)
+        contestants["PyTorch"] = peers.eager(with_scores, *arrays)
     return Race(contestants, 4 * H * 64 * float(seen.sum()), goal=1.0 if score is not None else 1.5)
 
 
@@ -130,15 +158,15 @@ def _training(N: int, documents: bool) -> Race:
     ids = _document_ids(N) if documents else np.zeros(N, np.int32)
     visible = (ids[:, None] == ids) & (places[:, None] >= places)
     mask = nn.masks.causal() & nn.masks.documents(ids) if documents else nn.masks.causal()
-    fused = partial(sdpa, attn_mask=peers.tensors(visible)[0]) if documents else partial(sdpa, is_causal=True)
+    fused = _by_document(ids) if documents else partial(sdpa, is_causal=True)
     dense = partial(jax.nn.dot_product_attention, is_causal=True, mask=visible if documents else None)
     own = jax_gradients(lambda q, k, v, mask: nn.attention(q, k, v, mask_fn=mask), 3)
     contestants = {
         INTENT: jitted(own, *arrays[:3], mask, arrays[3]),
-        "SDPA": peers.eager(peers.with_gradients(fused, 3), *arrays),
+        "SDPA by document" if documents else "SDPA": peers.eager(peers.with_gradients(fused, 3), *arrays),
         "jax.nn": jitted(jax_gradients(swapped(dense), 3), *arrays),
     }
-    return Race(contestants, 14 * 8 * 64 * float(visible.sum()), goal=5 if documents else 1.5)
+    return Race(contestants, 14 * 8 * 64 * float(visible.sum()), goal=1.5)
 
 
 def gradient_rows(settings: Settings) -> Rows:
@@ -151,26 +179,23 @@ def _decoding(K: int, paged: bool) -> Race:
     (q, k, v), lengths, page = normal((1, 32, 1, 128), *[(1, 8, K, 128)] * 2), jnp.array([K]), 16
 
     def regrouped(q: Any, k: Any, v: Any) -> Any:
-        """The heads of a group as the queries of one head, which is PyTorch's quickest way."""
+        """The heads of a group as the queries of one head, which is quicker than `enable_gqa`."""
         return sdpa(q.reshape(1, 8, 4, 128), k, v).reshape(q.shape)
 
-    if not paged:
-        contestants = {
-            INTENT: jitted(nn.decode_attention, q, k, v, lengths),
-            "SDPA": peers.eager(partial(sdpa, enable_gqa=True), q, k, v),
-            "SDPA, regrouped": peers.eager(regrouped, q, k, v),
-        }
-        return Race(contestants, traffic=k.nbytes + v.nbytes)
-    table = jnp.asarray(np.random.default_rng(0).permutation(K // page)[None], jnp.int32)
-    k, v = (x.reshape(K // page, 8, page, 128) for x in (k, v))
+    def products(q: Any, k: Any, v: Any) -> Any:
+        return ((q.reshape(1, 8, 4, 128) * 128**-0.5 @ k.mT).softmax(-1) @ v).reshape(q.shape)
 
-    def gathered(q: Any, k: Any, v: Any, table: Any) -> Any:
-        return regrouped(q, *(x.swapaxes(0, 1).index_select(1, table[0]).reshape(1, 8, K, 128) for x in (k, v)))
-
+    # The peers have no paged kernel. Their users would keep the cache contiguous, so that is how they get it.
     contestants = {
-        INTENT: jitted(nn.paged_attention, q, k, v, table, lengths),
-        "gather and SDPA": peers.eager(gathered, q, k, v, table),
+        INTENT: jitted(nn.decode_attention, q, k, v, lengths),
+        "SDPA, regrouped": peers.eager(regrouped, q, k, v),
+        "two products": peers.eager(products, q, k, v),
     }
+    if paged:
+        order = np.random.default_rng(0).permutation(K // page)
+        pools = (x[0].reshape(8, -1, page, 128).swapaxes(0, 1)[order] for x in (k, v))
+        table = jnp.asarray(order.argsort()[None], jnp.int32)
+        contestants[INTENT] = jitted(nn.paged_attention, q, *pools, table, lengths)
     return Race(contestants, traffic=k.nbytes + v.nbytes)
 
 

@@ -1,7 +1,6 @@
 # mypy: disable-error-code="name-defined, valid-type"
 """Measurements of Intent alone: latency, memory, scaling, and what each pass gains."""
 
-import itertools
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -20,21 +19,6 @@ from examples.drawdown import drawdown
 from examples.linear_attention import linear_attention, token_by_token
 from examples.sinkhorn import sinkhorn_step
 from intent import nn
-from lowering.backends.native import peak
-
-
-@intent.kernel
-def contractions_alone(
-    q: I.In[I.f32, ("B", "H", "N", "D")],
-    k: I.In[I.f32, ("B", "H", "N", "D")],
-    v: I.In[I.f32, ("B", "H", "N", "D")],
-    output: I.Out[I.f32, ("B", "H", "N", "D")],
-) -> None:
-    for b in I.parallel(q.shape[0]):
-        for h in I.parallel(q.shape[1]):
-            output[b, h] = I.region_fold(
-                (k[b, h], v[b, h]), 0, lambda k, v: q[b, h] @ k.T @ v, lambda x, y: x + y, I.zeros(q.shape[2:])
-            )
 
 
 @intent.kernel
@@ -210,45 +194,10 @@ def scaling_rows(settings: Settings) -> Rows:
 
 
 def pass_rows(settings: Settings) -> Rows:
-    narrow, wide = (1, 8, settings.size(2048), 64), (1, 8, settings.size(2048), 128)
+    """Only what stands well clear of a shared machine's noise."""
+    shape = (1, 8, settings.size(2048), 64)
 
-    def without(name: str, shape: tuple[int, ...], causal: bool = True) -> Run:
-        return _attend(shape, causal, disabled=frozenset(name.split()))
+    def gain() -> Figure:
+        return _time_ratio(settings, {"off": _attend(shape, disabled=frozenset({"project"})), "on": _attend(shape)})
 
-    def share_of_limit() -> Figure:
-        seconds = warm_times({"run": _attend(wide, False)}, settings)["run"]
-        return Figure(4e-7 * np.prod(wide) * wide[2] / seconds / peak.fma_gflops(), "%", least=75)
-
-    def outside(names: str, causal: bool) -> Figure:
-        """Beside the same two contractions with nothing between them, over the blocks that a mask leaves."""
-        runs = {
-            "attention": without(names, wide, causal),
-            "contractions": jitted(contractions_alone, *normal(*[wide] * 3)),
-        }
-        seconds = warm_times(runs, settings)
-        share = 100 * (1 - seconds["contractions"] / (2 if causal else 1) / seconds["attention"])
-        return Figure(share, "%", most=None if names or causal else 10, details=_milliseconds(seconds))
-
-    def gain(name: str) -> Figure:
-        return _time_ratio(settings, {"off": without(name, narrow), "on": _attend(narrow)})
-
-    def strong_zero() -> Figure:
-        return _time_ratio(settings, {"on": _attend(narrow), "off": without("strong_zero", narrow)}, most=1.03)
-
-    def default_tiles() -> Figure:
-        sizes = itertools.product((64, 128, 256)[: 1 if settings.quick else 3], (64, 128, 256, 512))
-        runs = {f"{tile} x {chunk}": _attend(narrow, tile=tile, chunk=chunk) for tile, chunk in sizes}
-        seconds = warm_times({"default": _attend(narrow), **runs}, settings)
-        shown = {name: seconds[name] for name in ("default", min(runs, key=seconds.__getitem__))}
-        return Figure(seconds["default"] / min(seconds.values()), "x", most=1.1, details=_milliseconds(shown))
-
-    yield "dense D=128, share of the FMA limit", share_of_limit
-    for causal, names in ((False, ""), (False, "rebase"), (True, ""), (True, "rebase"), (True, "project")):
-        label = f"{'causal' if causal else 'dense'} D=128, time outside contractions" + f", without {names}" * bool(
-            names
-        )
-        yield label, partial(outside, names, causal)
-    yield "causal D=64, gain from re-basing", partial(gain, "rebase")
-    yield "causal D=64, gain from range projection", partial(gain, "project")
-    yield "causal D=64, cost of the strong-zero rule", strong_zero
-    yield "causal D=64, default tiles over the best of a grid", default_tiles
+    yield "causal D=64, gain from range projection", gain

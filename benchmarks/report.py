@@ -74,11 +74,21 @@ def geometric_means(results: Sequence[Result]) -> dict[str, float]:
     return {**means, "suite": statistics.geometric_mean(means.values())} if len(means) == len(SUITE) else means
 
 
+def headline(results: Sequence[Result]) -> str:
+    """A mean alone can rest on a few rows, so the median and the worst stand beside it."""
+    rows = [(own.outcome.ratio, own.name) for own in results if own.group in SUITE and isinstance(own.outcome, Timing)]
+    means = ", ".join(f"{group} {mean:.2f}x" for group, mean in geometric_means(results).items())
+    median, (least, name) = statistics.median(ratio for ratio, _ in rows), min(rows)
+    return (
+        f"Geometric mean of the ratio to the best peer: {means}. "
+        f"Of these {len(rows)} rows, the median is {median:.2f}x, and the worst {least:.2f}x ({name})."
+    )
+
+
 def as_markdown(results: Sequence[Result], machine: Machine) -> str:
     parts = [str(machine)]
-    if means := geometric_means(results):
-        listed = ", ".join(f"{group} {mean:.2f}x" for group, mean in means.items())
-        parts.append(f"Geometric mean of the ratio to the best peer: {listed}.")
+    if geometric_means(results):
+        parts.append(headline(results))
     for kind, header in ((Timing, RACE_HEADER), (Figure, FIGURE_HEADER)):
         rows = [cells(result, machine) for result in results if isinstance(result.outcome, kind)]
         if rows:

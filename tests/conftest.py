@@ -1,21 +1,40 @@
-"""By default the suite is kept to a few minutes on two slow cores. `INTENT_TEST_ALL=1` lifts every economy."""
+"""By default the suite is kept to a few minutes on two slow cores.
+
+| variable | effect |
+|---|---|
+| `INTENT_TEST_OPTIMIZED=1` | XLA compiles at its normal optimisation level, as it does for users |
+| `INTENT_TEST_TURN=N` | which share of each sampled family runs; by default the number of commits, so that it rotates |
+| `INTENT_TEST_ALL=1` | every case runs, optimised |
+"""
 
 import collections
 import itertools
 import os
+import subprocess
 from importlib import metadata
 
 import pytest
 
 EVERYTHING = "INTENT_TEST_ALL" in os.environ
 
-# XLA's older emitters compile three times as fast. An unknown flag is fatal, hence the version.
-if not EVERYTHING and metadata.version("jaxlib").startswith("0.10."):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0")
+if not EVERYTHING and "INTENT_TEST_OPTIMIZED" not in os.environ:
+    # XLA's older emitters compile three times as fast. An unknown flag is fatal, hence the version.
+    older_emitters = " --xla_cpu_use_fusion_emitters=false" * metadata.version("jaxlib").startswith("0.10.")
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + older_emitters)
+
+
+def turn(config):
+    commits = subprocess.run("git rev-list --count HEAD", shell=True, cwd=config.rootpath, capture_output=True).stdout
+    return int(os.environ.get("INTENT_TEST_TURN") or commits or 0)
+
+
+def pytest_report_header(config):
+    return "every case runs" if EVERYTHING else f"sampled families: turn {turn(config)}"
 
 
 def pytest_collection_modifyitems(config, items):
-    places, left_out = collections.defaultdict(itertools.count), []
+    first = turn(config)
+    places, left_out = collections.defaultdict(lambda: itertools.count(first)), []
     for item in () if EVERYTHING or any("[" in name for name in config.args) else items:
         if (mark := item.get_closest_marker("sampled")) and next(places[item.function]) % mark.args[0]:
             left_out.append(item)

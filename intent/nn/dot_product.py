@@ -105,13 +105,19 @@ def _segments(ids: Any, B: int, Q: int, K: int) -> masks.Mask:
     return masks.documents(_integers("segment_ids", ids, (B, Q), (Q,)))
 
 
+@jax.jit
+def _draw_seed(rng: jax.Array) -> jax.Array:
+    """Run eagerly, this would move constants to the device, which JAX's transfer guard may forbid."""
+    return jax.random.bits(rng, (), jnp.uint32)
+
+
 def _seed(rate: Any, rng: Any) -> jax.Array | None:
     if not isinstance(rate, int | float | np.number) or not 0 <= float(rate) <= 1:
         raise IntentError(f"'dropout_rate' must be a Python number from 0 to 1, but got {rate!r}")
     if not rate:
         return None
     try:
-        return jax.random.bits(rng, (), jnp.uint32)
+        return _draw_seed(rng)
     except (TypeError, ValueError):
         raise IntentError(f"with dropout, 'dropout_rng' must be one JAX random key, but got {rng!r}") from None
 

@@ -88,9 +88,9 @@ def _merged(outputs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> tuple[ja
     stacked = jnp.stack(lses)
     top = jax.lax.stop_gradient(stacked.max(axis=0))
     empty = top == -jnp.inf
-    weights = jnp.exp(stacked - jnp.where(empty, 0, top))
+    weights = jnp.exp(stacked - jnp.where(empty, 0, top)[None])
     total = jnp.where(empty, 1, weights.sum(axis=0))
-    output = ((weights / total)[..., None] * jnp.stack(outputs)).sum(axis=0)
+    output = ((weights / total[None])[..., None] * jnp.stack(outputs)).sum(axis=0)
     return output.astype(outputs[0].dtype), top + jnp.log(total)
 
 

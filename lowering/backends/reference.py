@@ -185,6 +185,10 @@ class Interpreter:
 
     def write(self, node: Node, array: Array, places: Array, values: Array) -> None:
         combine = node.attrs.get("combine", "add")
+        if combine == "add" and array.dtype == np.float32 and len(places) > _LONGEST_CHAIN:
+            distinct, numbers = np.unique(places, return_inverse=True)
+            array[distinct] += np.bincount(numbers, values)  # in f64
+            return
         if combine in _COMBINE:
             _COMBINE[combine].at(array, places, values)
             return

@@ -18,7 +18,7 @@ from lowering.backends.evaluator import Array, Evaluator, is_product, rounded_al
 from lowering.ir import build
 from lowering.ir.intervals import bounds
 from lowering.ir.linear import affine
-from lowering.ir.nodes import Node, Program, constant, postorder
+from lowering.ir.nodes import Node, Program, buffers, constant, postorder
 from lowering.ir.shapes import access, access_shape, varying
 from lowering.options import Options
 from lowering.passes.pipeline import lower
@@ -37,6 +37,18 @@ class _Window:
     batch: list[int]
     """The other dimensions of the access, along which the start changes."""
     inside: Array | None
+
+
+def _in_memory(x: Array) -> Array:
+    """Nothing fuses across a branch. A barrier alone would do, but JAX 0.10 drops it first on a CPU."""
+    return lax.cond(lax.optimization_barrier(True), lambda: x, lambda: jnp.zeros_like(x))
+
+
+def _reads_its_target(write: Node) -> bool:
+    if write.op == "put":
+        return any(node.op == "take" for node in postorder(write.args[1:]))
+    target = write.attrs["buffer"]
+    return not {target, target.initial}.isdisjoint(buffers(write.args, "load"))
 
 
 class _Xla(Evaluator):
@@ -105,6 +117,9 @@ class _Xla(Evaluator):
                     else value
                 )
                 value = value if live is None else jnp.where(live, value, old)
+            if _reads_its_target(node):
+                # XLA would fuse the read into an update in place, and so read elements that it has just overwritten.
+                value = _in_memory(value)
             starts = [x.reshape(()) for x in window.starts]
             return lax.dynamic_update_slice(
                 array, value.transpose(order).reshape(window.sizes), starts, allow_negative_indices=False

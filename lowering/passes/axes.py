@@ -141,10 +141,13 @@ def _groups(stores: Sequence[Node]) -> list[list[Node]]:
 
 
 def _stageable(stores: Sequence[Node]) -> set[Node]:
-    """Staging what is itself being stored would never end, and a length must stay the one node that types share."""
-    nodes = set(postorder(stores))
-    lengths = [d for node in nodes for type in node.types for d in type.shape if isinstance(d, Node)]
-    return nodes - {*(store.args[0] for store in stores), *postorder(lengths)}
+    """The values that these stores compute themselves, and that a load could replace.
+
+    Staging what is being stored would never end, and a length must stay the one node that all types share.
+    """
+    computed = postorder([arg for store in stores for arg in store.args], within=lambda node: not node.effect)
+    lengths = [d for node in postorder(stores) for type in node.types for d in type.shape if isinstance(d, Node)]
+    return set(computed) - {*(store.args[0] for store in stores), *postorder(lengths)}
 
 
 class _Axes(NestRewriter):

@@ -10,6 +10,8 @@ import pytest
 from backends.kernels import flagged, normal, product
 from jax.extend.core import jaxprs_in_params
 
+import intent
+import intent.language as I
 from lowering.backends import dispatch
 from lowering.backends.pallas import gpu
 from lowering.devices import GPUS
@@ -48,6 +50,60 @@ def test_blocks_fit_the_device(device):
     plan = flagged.options(target=device).lower(*[jax.ShapeDtypeStruct((1 << 16, 256), jnp.bfloat16)] * 3)
     assert plan.backend == "gpu"
     assert all(0 < own.shared_memory <= GPUS[device].shared_memory for own in gpu.resources(plan.program))
+
+
+def triton_text(kernel, *arguments):
+    """Lowers for CUDA, which the interpreter does not, and gives what the kernel is traced to."""
+    traced = jax.jit(kernel.options(backend="gpu")).trace(*arguments)
+    assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    plan = kernel.options(backend="gpu").lower(*arguments).program
+    return str(jax.make_jaxpr(dispatch.executable(plan, "gpu"))(*arguments))
+
+
+def test_a_branch_that_yields_a_constant_lowers():
+    @intent.kernel
+    def branch(x: I.In[I.f32, ("N",)], n: I.i32, out: I.Out[I.f32, ("N",)]):
+        total = 1.0
+        if n > 0:
+            for i in I.domain(0, n):
+                total = total + x[i]
+        out[...] = x * total
+
+    assert "cond" in triton_text(branch, normal(16), np.int32(3))
+
+
+def test_a_huge_unsigned_constant_lowers():
+    @intent.kernel
+    def hashed(x: I.In[I.u32, ("N",)], out: I.Out[I.u32, ("N",)]):
+        out[:] = I.cast(I.cast(x, I.u64) * 0x9E3779B97F4A7C15 >> 32, I.u32)
+
+    x = np.arange(16, dtype=np.uint32)
+    triton_text(hashed, x)
+    expected = [k * 0x9E3779B97F4A7C15 % 2**64 >> 32 for k in range(16)]
+    assert hashed.options(backend="gpu", interpret=True)(x).tolist() == expected
+
+
+def test_negation_keeps_the_sign_of_zero():
+    """Triton's lowering turns `neg` into a subtraction from zero, so the kernel must not use it."""
+
+    @intent.kernel
+    def negated(x: I.In[I.f32, ("N",)], out: I.Out[I.f32, ("N",)]):
+        out[:] = -x
+
+    zeros = np.zeros(16, np.float32)
+    assert " neg " not in triton_text(negated, zeros)
+    assert np.signbit(negated.options(backend="gpu", interpret=True)(zeros)).all()
+
+
+@pytest.mark.parametrize(
+    ("length", "backend"), [(1 << 31, "gpu"), (3 << 30, "xla"), (1 << 32, "xla"), (5 << 30, "gpu")]
+)
+def test_bytes_that_signed_offsets_cannot_reach_go_to_xla(length, backend):
+    @intent.kernel
+    def inverted(x: I.In[I.u8, ("N",)], out: I.Out[I.u8, ("N",)]):
+        out[:] = ~x
+
+    assert inverted.options(target="h100").lower(jax.ShapeDtypeStruct((length,), np.uint8)).backend == backend
 
 
 def test_a_jax_without_triton_falls_back(monkeypatch):

@@ -194,7 +194,8 @@ def require_close(case, args, got, ulps):
 
 def test_every_elementwise_op_is_tested():
     tested = {case.op for cases in GROUPS.values() for case in cases} | set(ULPS)
-    assert tested == {name for name, op in OPS.items() if op.kind is Kind.ELEMENTWISE} - {"extent", "hint", "bounded", "compared"}
+    internal = {"extent", "hint", "bounded", "compared"}
+    assert tested == {name for name, op in OPS.items() if op.kind is Kind.ELEMENTWISE} - internal
     assert set(ULPS) == FUNCTIONS
 
 

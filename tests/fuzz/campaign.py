@@ -46,18 +46,24 @@ def reproducer(program, check):
         if (found := verdict(smaller.case, check))[0] == kind:
             program, message = smaller, found[1]
     case = program.case
+    call = f"Case(open(__file__).read(), {case.seed}, {case.order!r}, {case.tied}, {case.options})"
     return (
         f"# {check}: {message}\n# Run with PYTHONPATH=.:tests\n{case.text}\n\n"
         'if __name__ == "__main__":\n    from fuzz.campaign import CHECKS\n    from fuzz.oracle import Case\n\n'
-        f"    CHECKS[{check!r}](Case(open(__file__).read(), {case.seed}, {case.order!r}, {case.tied}, {case.options}))\n"
+        f"    CHECKS[{check!r}]({call})\n"
     )
+
+
+def collect_seldom():
+    """The passes make many short-lived cycles, and each collection would walk all of JAX."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def run(seeds, checks, shrinks=True):
     """Counts the verdicts of each check, and prints each fault."""
     counts = {check: Counter() for check in checks}
-    gc.freeze()  # the passes make many short-lived cycles, and each collection would walk all of JAX
-    gc.set_threshold(100_000)
+    collect_seldom()
     for seed in seeds:
         program = Program(seed)
         case = program.case

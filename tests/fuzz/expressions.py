@@ -256,7 +256,7 @@ class Growth:
         if len(self.shape) != 2 or 1 in self.shape:
             return None
         guard, empty = self.rng.choice([("finite", "-I.inf"), ("clamped", "-I.inf"), ("clamped", "-1e30")])
-        fill, spread = self.pick(empty, "None"), self.pick("", "", " * 8")
+        fill, spread = self.rng.choice([(empty, ""), (empty, " * 8"), (None, ""), (None, " * 8"), (None, " * 8")])
         finish = self.rng.choice(["average({})", "floored({}, 1e-6)", "floored({}, 1e-6)", "damped({})"])
         if self.p.tied and self.p.differentiable:  # only an average is sure not to depend on who wins a tie
             finish = "average({})"

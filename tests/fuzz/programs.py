@@ -48,8 +48,13 @@ class Program:
     def __init__(self, seed, pruned=frozenset()):
         self.seed, self.pruned, self.paths = seed, pruned, []
         rng = self.rng(())
-        self.order = rng.choice([VALUES] * 14 + [REVERSE] * 5 + [SECOND] * 2 + [FORWARD] * 2)
+        self.order = rng.choice([VALUES] * 18 + [REVERSE] * 5 + [SECOND] * 2 + [FORWARD] * 2)
         self.differentiable, self.tied = self.order != VALUES, rng.random() < 0.3
+        self.theme = rng.choice(
+            ["attended", "nearest", "multiplied", None] if self.differentiable else ["won", None, None]
+        )
+        """A way to make values that this program favours, so that faults which need several things at once are met."""
+        self.tied |= self.theme == "multiplied"
         self.float, self.integer = rng.choice(["f32"] * 15 + ["f64"]), rng.choice(INTEGERS)
         self.sizes = {"M": rng.choice(LENGTHS), "N": rng.choice(LENGTHS), "K": rng.choice(LENGTHS[:8])}
         self.sizes |= {"B": rng.choice([1, 2, 2, 3]), 1: 1}
@@ -210,7 +215,10 @@ class Program:
         expression = None
         if depth > 0 and self.kept(path):
             grow = Growth(self, kind, shape, path, depth - 1)
-            for production in grow.rng.sample(Growth.CHOICES[kind], 6):
+            favoured = [self.theme] * (
+                self.theme in Growth.CHOICES[kind] and grow.rng.random() < 0.6 ** len(path[2:]) / 2
+            )
+            for production in favoured + grow.rng.sample(Growth.CHOICES[kind], 6):
                 if production in Growth.LOOPS and not self.affords_loop(path):
                     continue
                 if expression := getattr(grow, production)():

@@ -7,9 +7,12 @@ from fuzz.kernels import define
 from fuzz.oracle import FORWARD, REVERSE, VALUES, assert_agrees, direction
 
 LOWERED_FOR = {"gpu": "cuda", "tpu": "tpu"}
+QUICKLY = {"xla_backend_optimization_level": 0}
+if jax.__version__.startswith("0.10."):
+    QUICKLY["xla_cpu_use_fusion_emitters"] = False
 
 
-def outcome(case, kernel):
+def outcome(case, kernel, **compiler_options):
     """A function of the arrays, which gives the outputs and the derivatives that the case names."""
 
     def function(arrays):
@@ -38,7 +41,7 @@ def outcome(case, kernel):
             second = pull_back(along(floats))
         return outputs, [*gradients, *second]
 
-    return jax.jit(function)
+    return jax.jit(function, compiler_options=compiler_options)
 
 
 def check(case, backend):
@@ -49,4 +52,6 @@ def check(case, backend):
         if backend in LOWERED_FOR:
             outcome(case, kernel).trace(case.arrays).lower(lowering_platforms=(LOWERED_FOR[backend],))
             kernel = kernel.options(interpret=True)
-        assert_agrees(case, *jax.tree.map(np.asarray, outcome(case, kernel)(case.arrays)))
+        # XLA's optimiser is part of its own back end. To the others it adds only time.
+        effort = {} if backend == "xla" else QUICKLY
+        assert_agrees(case, *jax.tree.map(np.asarray, outcome(case, kernel, **effort)(case.arrays)))

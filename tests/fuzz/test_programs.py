@@ -49,8 +49,8 @@ def test_the_programs_cover_the_language():
     text = "".join(case.text.partition("@intent.kernel")[2] for case in cases)
     wanted = (
         "I.InOut", "::-1", "while ", "break", "I.parallel", "ragged", "I.gather", "scatter_unique", "scatter_reduce",
-        "arg_reduce", "I.cumprod", "region_fold", "floored(", "running(", "I.scan", "(1100,", "I.bool", "I.f16", "I.bf16",
-        *(f"I.{kind}{bits}" for kind in "iu" for bits in (8, 16, 32, 64)),
+        "arg_reduce", "I.cumprod", "region_fold", "floored(", "running(", "I.scan", "(1100,", "I.bool", "I.f16",
+        "I.bf16", *(f"I.{kind}{bits}" for kind in "iu" for bits in (8, 16, 32, 64)),
     )  # fmt: skip
     assert [word for word in wanted if word not in text] == []
     assert {(case.order, case.tied) for case in cases} == {

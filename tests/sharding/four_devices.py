@@ -319,6 +319,18 @@ def test_other_shardings_are_still_right(kind, spec):
     assert_close(jax.jit(with_backward(causal))(q, k, k), with_backward(dense_causal)(*QKV[:2], QKV[1]))
 
 
+@pytest.mark.parametrize("names", [("batch", "heads"), ("heads", "batch")])
+def test_a_partly_manual_mesh_gathers_nothing(names):
+    def layer(x):
+        return nn.attention(x, x, x, mask_fn=lambda b, h, i, j: j <= i + h)
+
+    mesh, spec = mesh_of(**dict.fromkeys(names, 2)), P("batch")
+    (x,) = spread(mesh, P("batch", "heads"), QKV[0])
+    mapped = jax.shard_map(layer, mesh=mesh, in_specs=spec, out_specs=spec, axis_names={"batch"})
+    assert collectives(mapped, x) == set()
+    assert_close(jax.jit(mapped)(x), layer(QKV[0]))
+
+
 def test_vmap_over_a_sharded_axis():
     arrays = spread(LINE, P("x"), *(x[:, None] for x in QKV))
     assert collectives(with_backward(jax.vmap(causal)), *arrays) == set()

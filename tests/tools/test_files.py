@@ -93,3 +93,12 @@ def test_a_write_keeps_the_link_and_the_mode(tmp_path):
     link.symlink_to(real)
     files.write_text(link, "new")
     assert link.is_symlink() and real.read_text() == "new" and os.stat(real).st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("length", [2**64, True])
+def test_a_header_with_an_impossible_length(tmp_path, length):
+    with (tmp_path / "x.npy").open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (length,)})
+        file.write(bytes(4))
+    with pytest.raises(IntentError, match="its header has a length that is no valid size"):
+        files.read_array(str(tmp_path / "x.npy"), "x")

@@ -37,6 +37,11 @@ MOST_ELEMENTS = 1 << 20
 """Of any value."""
 
 
+def _computed(x: Array) -> Array:
+    """A scalar that is no literal, which the lowering cannot bitcast, or yield from a branch or a loop."""
+    return x if x.shape else lax.select(np.True_, x, x)
+
+
 def _is_nan(x: Array) -> Array:
     return ~(x == x)
 
@@ -79,8 +84,7 @@ class _Arrays(Arrays):
         return jnp.full((), dtype.convert(value), np.int32 if dtype is INDEX and not wide else dtype.numpy)
 
     def packed(self, x: Array, dtype: DType) -> Array:
-        """A branch or a loop cannot yield a literal, so a scalar goes through an operation that changes nothing."""
-        return x if x.shape else lax.select(np.True_, x, x)
+        return _computed(x)
 
     def is_wide(self, x: Array) -> bool:
         return bool(x.dtype == np.int64)
@@ -104,7 +108,7 @@ class _Arrays(Arrays):
         return self.resized(x, wide) if target is INDEX else self.rounded(x, target)
 
     def bitcast(self, x: Array, source: DType, target: DType) -> Array:
-        return lax.bitcast_convert_type(x.astype(source.numpy), target.numpy)
+        return lax.bitcast_convert_type(_computed(x.astype(source.numpy)), target.numpy)
 
     def apply(self, op: str, dtype: DType, *args: Array) -> Array:
         if dtype.is_float and dtype.bits == 16:
