@@ -14,7 +14,7 @@ _DEEPEST = 16
 _LOW_PRECISIONS = (None, "default", "bfloat16", "fastest")
 
 
-def exactly(value: Any, depth: int = 0) -> Hashable:
+def exactly(value: Any, depth: int = 0) -> tuple[Any, Hashable]:
     """What tells apart constants that are equal but trace differently: 1, 1.0 and True, or 0.0 and -0.0.
 
     It looks inside whatever compares by its contents. An object that compares by identity is its own key.

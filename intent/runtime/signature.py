@@ -204,7 +204,7 @@ class Signature:
             return jax.ShapeDtypeStruct((), stored.numpy)
         if isinstance(value, jax.Array):
             self._check_width(name, stored)
-            if stored.is_integer and kind != "bool" and not np.can_cast(given, stored.numpy):
+            if stored.is_integer and kind != "bool" and not np.can_cast(value.dtype, stored.numpy):
                 return self._narrowed(name, dtype, value)
             return value if given == stored.numpy and not value.weak_type else jnp.asarray(value, stored.numpy)
         if stored.is_integer:

@@ -34,8 +34,8 @@ class _Forward(Rewriter):
         if node.op == "store":
             twin = self.twins.get(node.attrs["buffer"])
             if twin:
-                change, (valid, *indices) = self.tangent(node.args[0]), self.all(node.args[1:])
-                build.store(twin, indices, build.cast(change, twin.dtype), valid, node.attrs["combine"])
+                tangent, (valid, *indices) = self.tangent(node.args[0]), self.all(node.args[1:])
+                build.store(twin, indices, build.cast(tangent, twin.dtype), valid, node.attrs["combine"])
             return node if node.attrs["buffer"] in self.unread else super().visit(node)
         new = super().visit(node)
         if node in self.activity:

@@ -7,9 +7,10 @@ from passes import styles
 from passes.styles import STYLES
 
 from lowering import targets
+from lowering.analysis.effects import verify_rewrite
 from lowering.backends import reference
 from lowering.options import Options
-from lowering.passes.pipeline import PASSES
+from lowering.passes.pipeline import stages
 from lowering.text.verifier import verify
 
 
@@ -49,9 +50,10 @@ def test_every_pass_keeps_the_program_valid_and_its_meaning(name):
     kernel, formula, arguments = STYLES[name]
     arrays, options = arguments(10), Options(tile=4, chunk=3)
     program, expected = kernel._prepare(arrays, {})[0].program, jax.tree.leaves(jax.jit(formula)(*arrays))
-    for run in PASSES.values():
-        program = run(program, targets.native(targets.CPUS["avx2"], "avx2"), options)
-        verify(program)
+    for _, after in stages(program, targets.native(targets.CPUS["avx2"], "avx2"), options):
+        verify(after)
+        verify_rewrite(program, after)
+        program = after
     assert_close(reference.run(program, arrays), expected)
 
 
