@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import ManualAxisType
+from jax.sharding import ManualAxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from intent.runtime.sharding_inferred import on_explicit_mesh, partitioner, partitioning_context
 from lowering.backends import dispatch
@@ -54,7 +55,7 @@ def _types(buffers: Sequence[Buffer], operands: Sequence[Any], name: str) -> lis
             raise IntentError(f"{name}: an argument is sharded over an Explicit mesh axis: use options(mesh=, shard=)")
     if not operands:
         return [jax.core.ShapedArray(buffer.shape, buffer.dtype.numpy) for buffer in buffers]
-    whole = operands[0].sharding.update(spec=jax.sharding.PartitionSpec())
+    whole = operands[0].sharding.update(spec=P())
     return [operands[0].update(shape=b.shape, dtype=b.dtype.numpy, weak_type=False, sharding=whole) for b in buffers]
 
 
@@ -65,8 +66,14 @@ def _lower_kernel(platform: str, context: Any, *operands: Any, call: Call, split
     context = context.replace(avals_in=[x.update(manual_axis_type=ManualAxisType()) for x in context.avals_in])
     plan = call.plan(platform)
     run = dispatch.executable(plan, platform)
+    mesh = jax.sharding.get_abstract_mesh()
+    is_for_absent_device = platform != "cpu" and mesh.abstract_device and mesh.abstract_device.platform == "cpu"
+    if is_for_absent_device and mesh.are_all_axes_manual:
+        # The mesh names the wrong device, and one device's program has no use for it.
+        mesh = jax.sharding.AbstractMesh((), ())
+        context = context.replace(avals_in=[x.update(sharding=NamedSharding(mesh, P())) for x in context.avals_in])
     # Mosaic's lowering makes 64-bit values of its own in that mode, and then refuses them.
-    with jax.enable_x64(plan.settings["backend"] != "tpu"):
+    with jax.enable_x64(plan.settings["backend"] != "tpu"), jax.sharding.use_abstract_mesh(mesh):
         if plan.settings.get("interpret") and plan.settings["backend"] == "tpu":
             # The TPU's checking interpreter orders its callbacks by a token, which need not leave the kernel.
             run = jax.jit(run)

@@ -256,7 +256,9 @@ class Growth:
         if len(self.shape) != 2 or 1 in self.shape:
             return None
         guard, empty = self.rng.choice([("finite", "-I.inf"), ("clamped", "-I.inf"), ("clamped", "-1e30")])
-        fill, spread = self.rng.choice([(empty, ""), (empty, " * 8"), (None, ""), (None, " * 8"), (None, " * 8")])
+        fill, spread = self.rng.choice([empty, None]), self.pick("2", "2", "16")
+        # Hidden scores that tower over the visible ones make the total tiny, so that a floor binds.
+        excess = self.pick("0.0", "18.0", "18.0")
         finish = self.rng.choice(["average({})", "floored({}, 1e-6)", "floored({}, 1e-6)", "damped({})"])
         if self.p.tied and self.p.differentiable:  # only an average is sure not to depend on who wins a tie
             finish = "average({})"
@@ -265,7 +267,9 @@ class Growth:
             pairs = self.shape[0], chunk
             scores, values = self.sub(shape=pairs), self.sub(shape=(chunk, self.shape[1]))
             visible = self.mask(pairs, 0, 1) if self.rng.random() < 0.8 else self.sub(BOOL, pairs)
-            return f"weigh(I.tanh({scores}) * 2{spread}, {visible}, {values}, {guard}, {fill})"
+            visible = self.p.bind(visible)
+            scores = f"I.tanh({scores}) * {spread} + I.cast(~{visible}, F) * {excess}"
+            return f"weigh({scores}, {visible}, {values}, {guard}, {fill})"
 
         name, sources = self.region(self.dim, summary)
         return finish.format(f"I.region_fold({sources}, {name}, merging({guard}), ({empty}, 0.0, 0.0))")

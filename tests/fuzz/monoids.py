@@ -23,8 +23,9 @@ def log_add(a, b):
 
 def weigh(scores, visible, values, guard, fill):
     """With no `fill`, the maximum counts hidden scores too, so the total can be tiny."""
-    top = (scores if fill is None else I.select(visible, scores, fill)).max(1)
-    weights = I.select(visible, I.exp(I.select(visible, scores - guard(top)[:, None], 0.0)), 0.0)
+    scores = scores if fill is None else I.select(visible, scores, fill)
+    top = scores.max(1)
+    weights = I.select(visible, I.exp(scores - guard(top)[:, None]), 0.0)
     return top, weights.sum(1), weights @ values
 
 

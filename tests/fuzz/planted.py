@@ -42,7 +42,7 @@ FAULTS = {
     "a scalar is read again after a store": copying(shape=False),
     "a tensor is read again in each tile": copying(shape=True),
     "a sum is computed twice and compared": mock.patch.object(ties, "compared_sums", lambda program: []),
-    "a small floor is taken never to bind": mock.patch.object(
+    "a floor is taken never to bind": mock.patch.object(
         invariance._Winner, "adds_one", lambda self, total: total.op == "reduce"
     ),
     "a running product is differentiated by dividing": mock.patch.object(rules, "running_product", dividing),

@@ -51,7 +51,9 @@ class Program:
         self.order = rng.choice([VALUES] * 18 + [REVERSE] * 5 + [SECOND] * 2 + [FORWARD] * 2)
         self.differentiable, self.tied = self.order != VALUES, rng.random() < 0.3
         self.theme = rng.choice(
-            ["attended", "nearest", "multiplied", None] if self.differentiable else ["won", None, None]
+            ["attended", "attended", "nearest", "multiplied", None, None]
+            if self.differentiable
+            else ["won", None, None]
         )
         """A way to make values that this program favours, so that faults which need several things at once are met."""
         self.tied |= self.theme == "multiplied"
@@ -64,7 +66,11 @@ class Program:
         # A few tiles are enough, and many are slow to interpret.
         sizes = {name: max(self.sizes.values()) // rng.randint(2, 3) + 1 for name in ("tile", "chunk")}
         self.options = {name: size for name, size in sizes.items() if rng.random() < 0.6 and self.kept((name,))}
-        batched, ragged, has_state = rng.random() < 0.15, rng.random() < 0.25, rng.random() < 0.5
+        batched, ragged, has_state = (
+            rng.random() < 0.15,
+            rng.random() < 0.25,
+            rng.random() < (0.2 if self.theme else 0.7),
+        )
         self.depth = rng.choice([0, 0, 1, 1, 2] if has_state else [1, 2, 2, 2, 3])
         self.depth = min(self.depth, 2 - has_state) if self.order == SECOND else self.depth
         self.loop_share, self.deepest_loop = 0.25 if has_state else 0.9, rng.choice([2, 2, 3, 3, 4])
@@ -163,7 +169,8 @@ class Program:
     def memory(self, rng, has_state):
         kinds = [FLOAT] * 4 + [INT, INT] + [BOOL, EXACT] * (not has_state)
         kind, shape = FLOAT if self.differentiable else rng.choice(kinds), ()
-        for _ in range(rng.choice([1, 2, 2] if has_state else [0, 1, 1, 2, 2, 2, 3])):
+        ranks = {"attended": [2], "nearest": [0, 1, 1]}.get(self.theme, [0, 1, 1, 2, 2, 2, 3])
+        for _ in range(rng.choice([1, 2, 2] if has_state else ranks)):
             shape += (self.another(shape, rng),)
         dtype = rng.choice(["I.f16", "I.bf16"]) if kind == EXACT else self.dtype(kind)
         return self.declare("InOut" if rng.random() < 0.2 + 0.5 * has_state else "Out", dtype, kind, shape)
@@ -215,9 +222,8 @@ class Program:
         expression = None
         if depth > 0 and self.kept(path):
             grow = Growth(self, kind, shape, path, depth - 1)
-            favoured = [self.theme] * (
-                self.theme in Growth.CHOICES[kind] and grow.rng.random() < 0.6 ** len(path[2:]) / 2
-            )
+            is_favoured = self.theme in Growth.CHOICES[kind] and grow.rng.random() < 0.8 * 0.25 ** len(path[2:])
+            favoured = [self.theme] if is_favoured else []
             for production in favoured + grow.rng.sample(Growth.CHOICES[kind], 6):
                 if production in Growth.LOOPS and not self.affords_loop(path):
                     continue

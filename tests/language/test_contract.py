@@ -42,7 +42,7 @@ def test_writable_parameters_come_back_in_order(dtype):
         ((Y, Y, 1.0), {}, r"'x' must be T\[M, N\], but got f32\[3\]"),
         ((X, Y[:2], 1.0), {}, "'y' has N = 2, but 'x' has N = 3"),
         ((X, Y.astype(np.float16), 1.0), {}, "'y' has T = f16, but 'x' has T = f32"),
-        ((X.astype(np.complex64), Y, 1.0), {}, "'x' must be .* complex64"),
+        ((X.astype(np.complex64), Y, 1.0), {}, "'x' has the dtype complex64, which is not supported"),
         ((X.astype(np.float64), Y.astype(np.float64), 1.0), {}, "'x' is f64, which needs JAX's x64 mode"),
         ((X.tolist(), Y, 1.0), {}, "'x' must be a JAX or NumPy array"),
         ((X, Y, "1"), {}, "'scale' must be a scalar f32"),

@@ -75,7 +75,7 @@ def test_lengths_and_pages_out_of_range_give_nan():
 
 
 def test_unused_capacity_is_skipped():
-    arguments = *normal((B, H, 1, D)), k, v, LENGTHS, np.float32(1), pack(None, None)[1]
+    arguments = *normal((B, H, 1, D)), k, v, LENGTHS, np.float32(1), pack(k, None, None)[1]
     blocks = _decode_attention((), {"chunk": 4}).lower(*arguments).blocks
     assert blocks.skipped / (blocks.skipped + blocks.full + blocks.mixed) == 9 / 18
 

@@ -119,13 +119,13 @@ def test_masks_pass_through_jit():
 def test_equal_functions_share_a_program_and_others_do_not(monkeypatch):
     def program(width, box=None):
         if box is not None:
-            return pack(lambda b, h, i, j: i - j < box[0], None)[1]
-        return pack(lambda b, h, i, j: I.abs(i - j) < width + DISTANCE, scores.softcap(2.0))[1]
+            return pack(np.float32(0), lambda b, h, i, j: i - j < box[0], None)[1]
+        return pack(np.float32(0), lambda b, h, i, j: I.abs(i - j) < width + DISTANCE, scores.softcap(2.0))[1]
 
     first, box = program(3), [3]
     assert first == program(3) and hash(first) == hash(program(3))
     assert first != program(4)
-    assert program(0, box) != program(0, box)
+    assert program(0, box) == program(0, box) != program(0, [4])
     monkeypatch.setitem(globals(), "DISTANCE", 1)
     assert first != program(3)
 

@@ -119,13 +119,12 @@ def check_compiles(plan: Program, run: Callable[[Program, Sequence[Array]], list
 def described(launch: Launch, platform: str, kind: str) -> AbstractContextManager[Any]:
     """From version 0.11, JAX lowers for a device that is not there only if it is told which."""
     mesh = jax.sharding.get_abstract_mesh()
-    is_described = mesh.abstract_device is not None and mesh.abstract_device.platform != "cpu"
-    if launch.interpret or jax.default_backend() == platform or is_described:
+    if launch.interpret or jax.default_backend() == platform or not mesh.empty or mesh.abstract_device is not None:
         return nullcontext()
     absent = jax.sharding.AbstractDevice(
         device_kind=kind, num_cores=None if platform == "gpu" else 1, platform=platform
     )
-    return jax.sharding.use_abstract_mesh(mesh.update(abstract_device=absent))
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=absent))
 
 
 def source_of(nodes: Iterable[Node]) -> Source | None:
