@@ -15,7 +15,7 @@ BACKENDS = ("reference", "xla", "native", "gpu", "tpu")
 CHECKS = {"passes": quick.check, **{name: functools.partial(slow.check, backend=name) for name in BACKENDS}}
 AGREED, UNDECIDED, REFUSED = "agreed", "undecided", "refused"
 MOST_REFUSED = {"passes": 0.05, "reference": 0, "xla": 0.05, "native": 0.05, "gpu": 0.1, "tpu": 0.4}
-"""A fifth of the programs use a 64-bit type, which a TPU does not have."""
+"""One program in seven uses a 64-bit type, which a TPU does not have."""
 MOST_UNDECIDED = 0.15
 
 

@@ -179,7 +179,7 @@ class Growth:
 
     def multiplied(self):
         """Products of factors that may be exactly zero."""
-        if self.is_short and self.rng.random() < 0.5:
+        if self.is_short and self.rng.random() < 0.7:
             return f"I.cumprod(I.sin({self.sub()}), {self.axis}, {self.order()})"
         if len(self.shape) < 3:
             return f"I.sin({self.sub(shape=self.longer)}).prod({self.place})"

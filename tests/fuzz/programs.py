@@ -48,15 +48,16 @@ class Program:
     def __init__(self, seed, pruned=frozenset()):
         self.seed, self.pruned, self.paths = seed, pruned, []
         rng = self.rng(())
-        self.order = rng.choice([VALUES] * 18 + [REVERSE] * 5 + [SECOND] * 2 + [FORWARD] * 2)
+        self.order = rng.choice([VALUES] * 22 + [REVERSE] * 5 + [SECOND] * 2 + [FORWARD] * 2)
         self.differentiable, self.tied = self.order != VALUES, rng.random() < 0.3
         self.theme = rng.choice(
-            ["attended", "attended", "nearest", "multiplied", None, None]
+            ["attended", "attended", "nearest", "multiplied", "multiplied", None, None]
             if self.differentiable
             else ["won", None, None]
         )
         """A way to make values that this program favours, so that faults which need several things at once are met."""
-        self.tied |= self.theme == "multiplied"
+        if self.theme == "multiplied":  # factors of exactly zero, which the first derivative alone may get right
+            self.tied, self.order = True, SECOND if self.order == REVERSE else self.order
         self.float, self.integer = rng.choice(["f32"] * 15 + ["f64"]), rng.choice(INTEGERS)
         self.sizes = {"M": rng.choice(LENGTHS), "N": rng.choice(LENGTHS), "K": rng.choice(LENGTHS[:8])}
         self.sizes |= {"B": rng.choice([1, 2, 2, 3]), 1: 1}
@@ -72,8 +73,9 @@ class Program:
             rng.random() < (0.2 if self.theme else 0.7),
         )
         self.depth = rng.choice([0, 0, 1, 1, 2] if has_state else [1, 2, 2, 2, 3])
-        self.depth = min(self.depth, 2 - has_state) if self.order == SECOND else self.depth
-        self.loop_share, self.deepest_loop = 0.25 if has_state else 0.9, rng.choice([2, 2, 3, 3, 4])
+        if self.differentiable:  # each derivative is several times the size of its program
+            self.depth = min(self.depth, rng.choice([1, 1, 1, 2]) - has_state)
+        self.loop_share, self.deepest_loop = 0.25 if has_state else 0.9, rng.choice([2, 2, 2, 3, 4])
         self.batch = ("b",) if batched and self.kept(("batch",)) else ()
         self.dims = ["M", "N", "K"] + [RAGGED] * (ragged and self.kept(("ragged",)))
         self.parameters, self.lines, self.indent, self.count = [], [], 1, 0
@@ -85,11 +87,14 @@ class Program:
         if RAGGED in self.dims:
             ends = [f"{self.load('I.i32', ())} % {self.sizes['N'] + 1}" for _ in "ab"]
             self.emit(f"ragged = I.domain({ends[0]} // 2, {ends[1]})")
-        memories = [self.memory(self.rng(("memory", k)), has_state) for k in range(rng.choice([1, 1, 1, 2]))]
+        memories = [
+            self.memory(self.rng(("memory", k)), has_state)
+            for k in range(1 if self.differentiable else rng.choice([1, 1, 1, 2]))
+        ]
         if has_state:
             self.scopes[0].readable = self.scopes[0].writable = memories
             for step in range(rng.randint(2, 3)):
-                self.statement((step,), 1 if self.order == SECOND else rng.choice([1, 1, 2]))
+                self.statement((step,), 1 if self.differentiable else rng.choice([1, 1, 2]))
         else:
             for step, memory in enumerate(memories):
                 self.output((step,), memory)
@@ -169,7 +174,8 @@ class Program:
     def memory(self, rng, has_state):
         kinds = [FLOAT] * 4 + [INT, INT] + [BOOL, EXACT] * (not has_state)
         kind, shape = FLOAT if self.differentiable else rng.choice(kinds), ()
-        ranks = {"attended": [2], "nearest": [0, 1, 1]}.get(self.theme, [0, 1, 1, 2, 2, 2, 3])
+        favoured = {"attended": [2], "nearest": [0, 1, 1], "multiplied": [1, 1, 2]}
+        ranks = favoured.get(self.theme, [0, 1, 1, 2, 2, 2, 3])
         for _ in range(rng.choice([1, 2, 2] if has_state else ranks)):
             shape += (self.another(shape, rng),)
         dtype = rng.choice(["I.f16", "I.bf16"]) if kind == EXACT else self.dtype(kind)
