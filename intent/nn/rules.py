@@ -108,7 +108,8 @@ class Rule:
         return replace(self, function=function, parts=parts)
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Hashable]:
-        function, key = self.function, exactly(self.constants)
+        function = self.function
+        key: Hashable = exactly(self.constants)
         if isinstance(function, _Written) and function.key is None:  # as an argument of `jax.jit`
             key = function.keyed((), F64 if jax.config.jax_enable_x64 else F32).key  # type: ignore[attr-defined]
         return (self.parts,), (function, self.constants, key)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -15,10 +16,12 @@ import jax
 
 from lowering import targets
 from lowering.errors import IntentError
-from lowering.ir.nodes import Program
+from lowering.ir.nodes import Program, postorder
 from lowering.options import Options
 
 VERSION = 1
+_TRACER = 2
+"""Counts the changes in what a scan traces to, and so in its hash. The first tracer's records do not state it."""
 _LARGEST = 1 << 20
 
 
@@ -53,6 +56,10 @@ def _key(program: Program, options: Options) -> dict[str, str | None]:
     }
 
 
+def _shapes(program: Program) -> dict[str, str]:
+    return {buffer.name: f"{buffer.dtype}{list(buffer.shape)}" for buffer in program.inputs}
+
+
 def _path(program: Program, key: dict[str, str | None]) -> Path:
     return _folder(program) / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.json"
 
@@ -69,8 +76,8 @@ def save(program: Program, options: Options, tile: int | None, chunk: int | None
         raise IntentError(
             f"cannot create '{path.parent}': {error.strerror}; set INTENT_CACHE to another folder"
         ) from None
-    shapes = {buffer.name: f"{buffer.dtype}{list(buffer.shape)}" for buffer in program.inputs}
-    record = {"version": VERSION, "key": key, "shapes": shapes, "tile": tile, "chunk": chunk, "seconds": seconds}
+    record = {"version": VERSION, "tracer": _TRACER, "key": key, "shapes": _shapes(program)}
+    record |= {"tile": tile, "chunk": chunk, "seconds": seconds}
     write_text(path, json.dumps(record, indent=2) + "\n")
     return path
 
@@ -89,12 +96,27 @@ def _read(path: Path, key: dict[str, str | None]) -> dict[str, int | None]:
     return choice
 
 
+def _earlier_key(program: Program, key: dict[str, str | None]) -> dict[str, str | None] | None:
+    """The key under which an earlier tracer recorded this scan. Its name, shapes and options stand in for the hash."""
+    if not any(node.op in ("loop", "sweep") and node.types for node in postorder(program.body.roots)):
+        return None
+    for path in sorted(_folder(program).glob("*.json")):
+        with contextlib.suppress(OSError, ValueError, RecursionError, LookupError, TypeError):  # not a record
+            record = json.loads(path.read_text(encoding="utf-8-sig"))
+            earlier = key | {"program": record["key"]["program"]}
+            if record.get("tracer") != _TRACER and (record["key"], record["shapes"]) == (earlier, _shapes(program)):
+                return earlier
+    return None
+
+
 def tuned(program: Program, options: Options) -> tuple[Program, Options]:
     """The recorded choice, if there is one, and a note that says so. For a kernel never tuned this is one `stat`."""
     forced = options.tile or options.chunk or options.disabled or options.interpret
     if forced or not os.path.isdir(_folder(program)):
         return program, options
     key = _key(program, options)
+    if not os.path.exists(_path(program, key)):
+        key = _earlier_key(program, key) or key
     path = _path(program, key)
     try:
         choice = _read(path, key)

@@ -1,0 +1,53 @@
+"""What a released version stored still opens, and still means what it did."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from released.programs import BACKENDS, CALLS, CHUNK, DEVICE, TILE, smoothed
+
+import intent
+from intent.tools import records
+from lowering.options import Options
+
+STORED = Path(__file__).parent / "6e3069d"
+
+
+@pytest.fixture
+def stored_records(cache, monkeypatch):
+    shutil.copytree(STORED / "tuning", cache / "tuning")
+    monkeypatch.setattr(records, "device", lambda: DEVICE)
+
+
+def recorded_choice(kernel, args, **options):
+    _, chosen = records.tuned(kernel._trace(args), Options(**options))
+    return chosen.tile, chosen.chunk
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", CALLS)
+def test_a_plan_runs(name, backend):
+    _, args, formula = CALLS[name]
+    text = (STORED / f"{name}.{backend}.plan").read_text()
+    plan = intent.parse_plan(text)
+    assert str(plan) == text
+    np.testing.assert_allclose(plan(*args), formula(*args), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_tuning_record_applies(name, stored_records):
+    kernel, args, _ = CALLS[name]
+    assert recorded_choice(kernel, args) == (TILE, CHUNK)
+
+
+def test_a_scans_record_is_only_for_its_shapes_and_options(stored_records):
+    (x,) = CALLS["smoothed"][1]
+    assert recorded_choice(smoothed, [x[:-1]]) == (None, None)
+    assert recorded_choice(smoothed, [x], backend="xla") == (None, None)
+
+
+def test_tuning_again_takes_the_place_of_a_stored_record(stored_records):
+    args = CALLS["smoothed"][1]
+    records.save(smoothed._trace(args), Options(), 32, 64, 1.0)
+    assert recorded_choice(smoothed, args) == (32, 64)
