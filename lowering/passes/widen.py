@@ -25,15 +25,19 @@ from lowering.targets import Target
 
 _CHAINS_ALLOWED = 4
 """A second buffer costs memory, so a sum in memory may be this many times as long as one in registers."""
+_CHAINS_OF_PRODUCTS = 16
+"""And longer where it adds whole blocks of products, whose speed rests on the traffic to that buffer."""
 
 
-def _is_long(store: Node, nest: Sequence[Level | None], most: int) -> bool:
-    """Whether an element takes more than `most` terms. With scattered indices any one may take them all."""
+def _is_long(store: Node, nest: Sequence[Level | None], chain: int) -> bool:
+    """Whether an element takes too many terms. With scattered indices any one may take them all."""
     levels, size = [level for level in nest if level is not None], store.attrs["buffer"].size
     tiles = {level.params[1]: level.attrs["step"] for level in levels if level.op == "sweep"}
     terms = math.prod(level.steps for level in levels) * Work((), tiles).elements(access_shape(store))
-    is_scattered = not all(map(affine, access(store)[1]))
-    return terms > (max(size, most) if is_scattered else most * size)
+    if not all(map(affine, access(store)[1])):
+        return terms > max(size, _CHAINS_ALLOWED * chain)
+    adds_products = any(node.op == "contract" for node in postorder(store.args[:1]))
+    return terms > (_CHAINS_OF_PRODUCTS if adds_products else _CHAINS_ALLOWED) * chain * size
 
 
 def _long_sums(statement: Node, target: Target) -> list[Buffer]:
@@ -42,8 +46,8 @@ def _long_sums(statement: Node, target: Target) -> list[Buffer]:
     accesses = [(node, nest) for node, nest in statements(Region((), (statement,), ())) if "buffer" in node.attrs]
     otherwise = {node.attrs["buffer"] for node, _ in accesses if node.attrs.get("combine") != "add"}
     sums = [(node, nest) for node, nest in accesses if node.attrs["buffer"] not in otherwise]
-    most = _CHAINS_ALLOWED * target.longest_chain
-    long = [node.attrs["buffer"] for node, nest in sums if node.args[0].dtype is F32 and _is_long(node, nest, most)]
+    chain = target.longest_chain
+    long = [node.attrs["buffer"] for node, nest in sums if node.args[0].dtype is F32 and _is_long(node, nest, chain)]
     return list(dict.fromkeys(long))
 
 
