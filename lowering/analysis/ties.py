@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from lowering.ir import control
 from lowering.ir.nodes import Node, Program, constant, postorder
 from lowering.ir.table import Kind
-from lowering.ir.types import Buffer
+from lowering.ir.types import BOOL, INDEX, Buffer
 
 Found = tuple[Node, Node]
 """A top-level statement, and a node that it computes."""
@@ -33,6 +33,11 @@ def _accumulates(loop: Node, field: int) -> bool:
     return any(node.op in ("add", "sub", "mul", "fma", "contract") and node.dtype.is_float for node in steps)
 
 
+def _may_hold_a_float(node: Node) -> bool:
+    """An integer can hold a float's bits, which order as the float does."""
+    return node.dtype not in (BOOL, INDEX)
+
+
 class _Flow:
     """Follows floats back through control flow and memory, as far as the nodes that `stops` names."""
 
@@ -43,7 +48,7 @@ class _Flow:
         self.fields: dict[Node, tuple[Node, int]] = {}
         for statement in program.body.effects:
             for node in postorder([statement]):
-                if node.op in ("lt", "le", "eq") and node.args[0].dtype.is_float:
+                if node.op in ("lt", "le", "eq") and _may_hold_a_float(node.args[0]):
                     self.comparisons.append((statement, node))
                 elif node.op == "store":
                     self.stored.setdefault(node.attrs["buffer"], []).append((statement, node.args[0]))
@@ -60,7 +65,7 @@ class _Flow:
         if node.op == "result" or node in self.fields:
             owner, field = self.fields.get(node) or (node.args[0], node.attrs["index"])
             values = [*control.initial(owner)[field:][:1], *(own.results[field] for own in control.yielding(owner))]
-        return [(statement, value) for value in values if value.dtype.is_float]
+        return [(statement, value) for value in values if _may_hold_a_float(value)]
 
     def reached(self, start: Found) -> set[Found]:
         seen, pending = {start}, [start]
