@@ -16,7 +16,7 @@ from intent.runtime.signature import REQUIRED, Parameter, Signature, nearest
 from intent.tools import blockmap
 from intent.tools.census import Blocks, Census, count_flops, take_census
 from intent.tracing.scopes import fail, is_tracing
-from lowering.backends import dispatch
+from lowering.backends import dispatch, float8
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer
@@ -28,15 +28,16 @@ from lowering.text.verifier import verify_plan
 def _signature(program: Program, declared: Signature | None) -> Signature:
     """The kernel's contract at the plan's shapes. A text does not tell a scalar from an array of rank 0."""
     own = {parameter.name: parameter for parameter in declared.parameters} if declared else {}
+    types = float8.true_types(program)
     updated = {buffer.initial: buffer for buffer in program.outputs if buffer.initial is not None}
 
     def passed(buffer: Buffer) -> Parameter:
         known = own.get(buffer.name)
         is_array = isinstance(known.spec, ArraySpec) if known else buffer.shape or buffer in updated
-        spec = ArraySpec(True, buffer in updated, buffer.dtype, buffer.shape) if is_array else buffer.dtype
+        spec = ArraySpec(True, buffer in updated, types[buffer], buffer.shape) if is_array else types[buffer]
         return Parameter(buffer.name, spec, known.default if known else REQUIRED)
 
-    outs = [Parameter(x.name, ArraySpec(False, True, x.dtype, x.shape)) for x in program.outputs if x.initial is None]
+    outs = [Parameter(x.name, ArraySpec(False, True, types[x], x.shape)) for x in program.outputs if x.initial is None]
     return Signature(program.name, [*map(passed, program.inputs), *outs])
 
 
@@ -52,9 +53,10 @@ class Plan:
         self.program = program
         self._signature = _signature(program, declared)
         self._accepted: set[Any] = set()
+        types = float8.true_types(program)
+        shapes = [jax.ShapeDtypeStruct(buffer.shape, types[buffer].numpy) for buffer in program.inputs]
         self._arrays = [
-            jax.ShapeDtypeStruct(buffer.shape, buffer.dtype.numpy) if x is None or isinstance(x, jax.core.Tracer) else x
-            for buffer, x in zip(program.inputs, arrays or [None] * len(program.inputs))
+            shape if x is None or isinstance(x, jax.core.Tracer) else x for shape, x in zip(shapes, arrays or shapes)
         ]
 
     @property
@@ -78,7 +80,7 @@ class Plan:
 
     @functools.cached_property
     def _census(self) -> Census:
-        return take_census(self.program, self._arrays)
+        return take_census(self.program, float8.packed_inputs(self.program, self._arrays))
 
     @property
     def blocks(self) -> Blocks:
@@ -88,7 +90,7 @@ class Plan:
     @property
     def flops(self) -> int | None:
         """Of the contractions that run. None if that depends on values that a loop carries."""
-        return count_flops(self.program, self._arrays)
+        return count_flops(self.program, float8.packed_inputs(self.program, self._arrays))
 
     def block_map(self, width: int = 64) -> str:
         """The blocks of each fold, as lines of at most `width` characters."""
@@ -121,7 +123,7 @@ class Plan:
         for buffer, array in zip(self.program.inputs, arrays):
             if isinstance(array, jax.ShapeDtypeStruct):
                 raise self._signature.error(f"'{buffer.name}' is only a shape: pass an array")
-        outputs = self._call(*arrays)
+        outputs = float8.unpacked_outputs(self.program, self._call(*float8.packed_inputs(self.program, arrays)))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def __str__(self) -> str:

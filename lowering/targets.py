@@ -118,6 +118,8 @@ class Target:
     rounds_products: bool = False
     """Whether contractions round their operands by default, which outweighs the rounding of any sum of them."""
     has_f64: bool = True
+    gathers: bool = True
+    """Whether values lie in memory, so that reading one at computed places costs as much as reading it in order."""
     cached: int = 0
     """How many elements of a fold's sources stay near a worker from one tile to the next; 0 if that is no concern."""
     alignment: int = 1

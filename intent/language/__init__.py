@@ -15,11 +15,13 @@ from intent.language.math import (
     stop_gradient, tanh, where,
 )  # fmt: skip
 from intent.language.memory import gather, scatter_reduce, scatter_unique
+from intent.language.ordering import argsort, sort, top_k
 from intent.language.reductions import arg_reduce, argmax, argmin, cummax, cummin, cumprod, cumsum, reduce
 from intent.language.regions import region_fold, region_scan, scan
 from intent.language.shapes import (
     broadcast_to, concatenate, domain, flip, full, indices, ones, pad, reshape, stack, transpose, zeros,
 )  # fmt: skip
+from intent.language.triangular import solve_triangular
 from intent.tracing import scopes as _scopes
 from intent.tracing.domain import parallel
 from intent.tracing.tensor import Tensor
@@ -41,6 +43,8 @@ if _typing.TYPE_CHECKING:
     u16: _typing.TypeAlias = Tensor
     u32: _typing.TypeAlias = Tensor
     u64: _typing.TypeAlias = Tensor
+    f8e4m3fn: _typing.TypeAlias = Tensor
+    f8e5m2: _typing.TypeAlias = Tensor
     f16: _typing.TypeAlias = Tensor
     bf16: _typing.TypeAlias = Tensor
     f32: _typing.TypeAlias = Tensor
@@ -57,12 +61,13 @@ else:
 
 
 __all__ = [
-    "LN2", "LOG2E", "Constexpr", "In", "InOut", "Out", "Tensor", "abs", "arg_reduce", "argmax", "argmin", "bf16",
-    "bitcast", "bool", "broadcast_to", "cast", "ceil", "clamp", "concatenate", "cos", "cummax", "cummin", "cumprod",
-    "cumsum", "div_trunc", "domain", "dot", "einsum", "erf", "exp", "exp2", "expm1", "f16", "f32", "f64", "flip",
-    "floor", "fma", "full", "gather", "i8", "i16", "i32", "i64", "index", "indices", "inf", "isfinite", "isinf",
-    "isnan", "log", "log1p", "log2", "matmul", "matvec", "maximum", "maximum_num", "minimum", "minimum_num", "nan",
-    "ones", "outer", "pad", "parallel", "pi", "print", "random", "record", "reduce", "region_fold", "region_scan",
-    "reshape", "round", "rsqrt", "scan", "scatter_reduce", "scatter_unique", "select", "sigmoid", "sign", "sin", "sqrt",
-    "stack", "stop_gradient", "tanh", "transpose", "u8", "u16", "u32", "u64", "vecmat", "where", "zeros",
+    "LN2", "LOG2E", "Constexpr", "In", "InOut", "Out", "Tensor", "abs", "arg_reduce", "argmax", "argmin", "argsort",
+    "bf16", "bitcast", "bool", "broadcast_to", "cast", "ceil", "clamp", "concatenate", "cos", "cummax", "cummin",
+    "cumprod", "cumsum", "div_trunc", "domain", "dot", "einsum", "erf", "exp", "exp2", "expm1", "f8e4m3fn", "f8e5m2",
+    "f16", "f32", "f64", "flip", "floor", "fma", "full", "gather", "i8", "i16", "i32", "i64", "index", "indices", "inf",
+    "isfinite", "isinf", "isnan", "log", "log1p", "log2", "matmul", "matvec", "maximum", "maximum_num", "minimum",
+    "minimum_num", "nan", "ones", "outer", "pad", "parallel", "pi", "print", "random", "record", "reduce",
+    "region_fold", "region_scan", "reshape", "round", "rsqrt", "scan", "scatter_reduce", "scatter_unique", "select",
+    "sigmoid", "sign", "sin", "solve_triangular", "sort", "sqrt", "stack", "stop_gradient", "tanh", "top_k",
+    "transpose", "u8", "u16", "u32", "u64", "vecmat", "where", "zeros",
 ]  # fmt: skip

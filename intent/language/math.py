@@ -74,7 +74,7 @@ def isnan(x: Any) -> Tensor:
 
 def isfinite(x: Any) -> Tensor:
     x = tensor(x)
-    return abs(x) < float("inf") if x.dtype.is_float else x == x
+    return abs(x) < float("inf") if x.dtype.has_infinity else x == x
 
 
 def isinf(x: Any) -> Tensor:

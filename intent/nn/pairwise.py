@@ -1,7 +1,6 @@
 # mypy: disable-error-code="name-defined, valid-type"
 """Reductions over all pairs from two sets of points, in memory that is linear in their sizes."""
 
-import sys
 from typing import Any
 
 import jax
@@ -84,43 +83,14 @@ def pairwise_logsumexp(
     return configured(logsumexp_over_pairs, options)(x, y, bias, as_scalar("scale", scale, x), metric)
 
 
-def _merge_sorted(earlier: Any, later: Any) -> Any:
-    """The nearest of two sorted lists of candidates. Of equals, the lower index comes first."""
-    merged = list(earlier)
-    for rank, candidate in enumerate(later):
-        for place in range(rank, len(merged)):
-            held = merged[place]
-            tied = (candidate.distance == held.distance) & (candidate.index < held.index)
-            nearer = (candidate.distance < held.distance) | tied
-            merged[place], candidate = I.select(nearer, candidate, held), I.select(nearer, held, candidate)
-    return tuple(merged)
-
-
 @intent.kernel
 def nearest_indices(
     x: I.In["T", ("N", "D")], y: I.In["T", ("M", "D")], indices: I.Out[I.i32, ("N", "K")], K: I.Constexpr[int]
 ) -> None:
+    """A NaN counts as nearest, so it reaches the result."""
     require_floats(x=x)
-    N, M = x.shape[0], y.shape[0]
-    points, wide = x[...], I.f64 if x.dtype is I.f64 else I.f32
-    largest = sys.float_info.max if wide is I.f64 else float(np.finfo(np.float32).max)
-
-    def summarize(others: I.Tensor, places: I.Tensor) -> Any:
-        distances = _squared_distances(points, others, wide, relative=True)
-        # A NaN must reach the result, so it counts as nearest. Infinity is kept for "no candidate".
-        distances = I.select(I.isnan(distances), -I.inf, I.minimum(distances, largest))
-        columns, found = I.cast(places, I.i32)[None, :], []
-        for _ in range(K):
-            least = I.reduce.min(distances, axis=1)
-            index = I.reduce.min(I.select(distances == least[:, None], columns, M), axis=1)
-            found.append(I.record(distance=least, index=index))
-            distances = I.select(columns == index[:, None], I.inf, distances)
-        return tuple(found)
-
-    nothing = I.record(distance=I.full((N,), I.inf, wide), index=I.full((N,), M, I.i32))
-    nearest = I.region_fold((y[...], I.indices(I.domain(0, M))), 0, summarize, _merge_sorted, (nothing,) * K)
-    for rank, candidate in enumerate(nearest):
-        indices[:, rank] = candidate.index
+    distances = _squared_distances(x[...], y[...], I.f64 if x.dtype is I.f64 else I.f32, relative=True)
+    indices[:, :] = I.top_k(-distances, K)[1]
 
 
 @intent.kernel

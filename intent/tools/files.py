@@ -18,7 +18,7 @@ from typing import IO, Any
 import numpy as np
 
 from lowering.errors import IntentError
-from lowering.ir.types import BF16
+from lowering.ir.types import BF16, F8E4M3FN, F8E5M2
 
 Array = np.ndarray[Any, Any]
 ARRAY_FORMATS = (".npz", ".safetensors", ".npy")
@@ -160,13 +160,11 @@ def check_destination(path: Path, names: Sequence[str]) -> None:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """Returns the arrays as stored: NumPy's formats have no bf16, so they get the same values in f32."""
+    """Returns the arrays as stored. A float type that the format cannot read back becomes f32, which is exact."""
     check_destination(path, list(arrays))
     suffix = path.suffix.lower()
-    widen = suffix != ".safetensors"
-    stored = {
-        name: np.asarray(x, np.float32 if widen and x.dtype == BF16.numpy else None, "C") for name, x in arrays.items()
-    }
+    widened = [F8E4M3FN.numpy, F8E5M2.numpy] + [BF16.numpy] * (suffix != ".safetensors")
+    stored = {name: np.asarray(x, np.float32 if x.dtype in widened else None, "C") for name, x in arrays.items()}
     with replacing(path) as file:
         if suffix == ".safetensors":
             from safetensors.numpy import save

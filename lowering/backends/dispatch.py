@@ -12,10 +12,12 @@ from typing import Any, Protocol, cast
 import jax
 
 from lowering import targets
+from lowering.backends import float8
 from lowering.errors import IntentError, Unavailable, Unsupported
 from lowering.ir.nodes import Program
 from lowering.limits import deep_recursion
 from lowering.options import Options
+from lowering.transforms.float8 import as_bytes
 
 
 class Backend(Protocol):
@@ -64,28 +66,30 @@ def make_plan(program: Program, options: Options, platform: str | None = None, a
     if options.backend in ("gpu", "tpu") and options.backend != fastest:
         device = options.backend
     fallbacks: list[str] = []
+
+    def planned(name: str) -> Program:
+        lowered, settings = (program, {}) if name == "reference" else as_bytes(program)
+        plan = backend(name).plan(lowered, options, device, after)
+        return dataclasses.replace(plan, notes=(*fallbacks, *plan.notes), settings={**plan.settings, **settings})
+
     *first, last = [options.backend] if options.backend else dict.fromkeys([fastest, "xla", "reference"])
     with deep_recursion():
         for name in first:
             try:
-                plan = backend(name).plan(program, options, device, after)
+                plan = planned(name)
                 if name == fastest != "xla" and after is None and not (options.target or options.interpret):
                     backend(name).check(plan)
-                return _noted(plan, fallbacks)
+                return plan
             except Unsupported as error:
                 fallbacks.append(f"fallback: the {name} back end cannot run this: {' '.join(str(error).split())}")
                 if isinstance(error, Unavailable):
                     _warn_once(f"Intent falls back to XLA, since its {name} back end fails here: {error}")
-        return _noted(backend(last).plan(program, options, device, after), fallbacks)
+        return planned(last)
 
 
 @functools.cache
 def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=1)
-
-
-def _noted(plan: Program, notes: Sequence[str]) -> Program:
-    return dataclasses.replace(plan, notes=(*notes, *plan.notes))
 
 
 def _run(plan: Program, *arrays: Any) -> list[Any]:
@@ -96,7 +100,8 @@ def _run(plan: Program, *arrays: Any) -> list[Any]:
         jax.numpy_dtype_promotion("standard"),
         jax.named_scope(plan.name),
     ):
-        return backend(str(plan.settings["backend"])).run(plan, arrays)
+        outputs = backend(str(plan.settings["backend"])).run(plan, float8.packed_inputs(plan, arrays))
+        return float8.unpacked_outputs(plan, outputs)
 
 
 def executable(plan: Program, platform: str) -> Callable[..., list[Any]]:

@@ -91,11 +91,7 @@ class Evaluator:
         if node.op == "cast" and node.dtype is INDEX and not node.args[0].dtype.is_float:
             return args[0].astype(array_type(node))
         if node.kind is not Kind.SHAPE and node.op not in ("bitcast", "select"):
-            # 16-bit floats compute in f32 and round once.
-            args = [
-                x.astype(np.float32) if arg.dtype.is_float and arg.dtype.bits == 16 else x
-                for arg, x in zip(node.args, args)
-            ]
+            args = [x.astype(np.float32) if arg.dtype.is_narrow_float else x for arg, x in zip(node.args, args)]
         return self.narrowed(node, self.apply(node, args))
 
     def narrowed(self, node: Node, x: Array) -> Array:

@@ -15,13 +15,13 @@ from lowering.errors import IntentError, Source
 from lowering.ir.nodes import Node, Program, Region
 from lowering.ir.shapes import access
 from lowering.ir.table import OPS, Kind
-from lowering.ir.types import BF16, F16, Buffer, Shape
+from lowering.ir.types import DTYPES, Buffer, Shape
 
 Array = np.ndarray[Any, Any]
 Cutter = Callable[[int], Iterable[int]]
 """Given a length, the places where its chunks start."""
 _COMBINE = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
-_HALVES = frozenset((F16.numpy, BF16.numpy))
+_NARROW_FLOATS = frozenset(dtype.numpy for dtype in DTYPES.values() if dtype.is_narrow_float)
 _LONGEST_CHAIN = 64
 _CLASH = "conflicting writes: {} both write {}; use I.scatter_reduce to combine them"
 _RACE = "conflicting accesses: one parallel iteration reads {} and another writes it; use an ordered loop"
@@ -98,8 +98,7 @@ class Interpreter:
             return self.control(node, args)
         attrs = {**node.attrs, "shape": self.shape(node.shape)} if "shape" in node.attrs else node.attrs
         if node.op not in ("bitcast", "view", "broadcast", "reshape"):
-            # 16-bit floats compute in f32 and round once.
-            args = [x.astype(np.float32) if x.dtype in _HALVES else x for x in args]
+            args = [x.astype(np.float32) if x.dtype in _NARROW_FLOATS else x for x in args]
         array = OPS[node.op].array
         assert array is not None
         return np.asarray(array(np, *args, **attrs)).astype(node.dtype.numpy, copy=False)

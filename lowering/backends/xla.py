@@ -20,6 +20,7 @@ from lowering.ir.intervals import bounds
 from lowering.ir.linear import affine
 from lowering.ir.nodes import Node, Program, buffers, constant, postorder
 from lowering.ir.shapes import access, access_shape, varying
+from lowering.ir.types import BF16
 from lowering.options import Options
 from lowering.passes.pipeline import lower
 
@@ -169,7 +170,7 @@ class _Xla(Evaluator):
         return super().contract(node, a, b)
 
     def narrowed(self, node: Node, x: Array) -> Array:
-        if node.dtype.is_float and node.dtype.bits == 16 and x.dtype == np.float32 and node.dtype.name == "bf16":
+        if node.dtype is BF16 and x.dtype == np.float32:
             x = lax.reduce_precision(x, 8, 7)  # XLA may otherwise drop a round trip through 16 bits
         return super().narrowed(node, x)
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from lowering.errors import IntentError
 from lowering.ir import control
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.table import OPS, Kind
 from lowering.ir.types import Buffer
+from lowering.transforms.scatters import one_by_one
 
 
 def _feeds(node: Node) -> Iterable[Node | Buffer | tuple[Node, int]]:
@@ -64,3 +65,9 @@ def partials(node: Node, result: Node, args: list[Node]) -> tuple[Node | int | N
     if node.kind is not Kind.ELEMENTWISE or rule is None:
         raise IntentError(f"{node.op} has no derivative: wrap its operand in I.stop_gradient", node.source)
     return rule(result, *args)
+
+
+def scatters_in_order(program: Program, active: Sequence[Buffer]) -> Program:
+    """A scatter by product, maximum or minimum is differentiated one element after another."""
+    activity = Activity(program, active)
+    return one_by_one(program, lambda store: store.attrs["combine"] != "add" and store.attrs["buffer"] in activity)

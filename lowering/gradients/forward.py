@@ -9,9 +9,8 @@ import dataclasses
 from collections.abc import Sequence
 
 from lowering.gradients import rules
-from lowering.gradients.activity import Activity, partials
+from lowering.gradients.activity import Activity, partials, scatters_in_order
 from lowering.gradients.rules import added, widened
-from lowering.gradients.scatters import in_order
 from lowering.ir import build, control, strong
 from lowering.ir.nodes import Node, Program, Region, buffers
 from lowering.ir.rewrite import Rewriter
@@ -111,7 +110,7 @@ class _Forward(Rewriter):
 def tangent_program(program: Program, active: Sequence[bool]) -> Program:
     """From the inputs and the active ones' tangents, to the tangents of the float outputs."""
     chosen = [buffer for buffer, own in zip(program.inputs, active) if own]
-    program = in_order(prune(program), chosen)
+    program = scatters_in_order(prune(program), chosen)
     activity = Activity(program, chosen)
     floats = [buffer for buffer in program.outputs if buffer.dtype.is_float]
     twins: dict[Buffer, Buffer] = {}

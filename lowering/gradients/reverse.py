@@ -14,11 +14,10 @@ from lowering.analysis.frames import Additive, additive, payload_at
 from lowering.analysis.invariance import is_invariant
 from lowering.analysis.work import Work, is_heavy
 from lowering.gradients import rules
-from lowering.gradients.activity import Activity
+from lowering.gradients.activity import Activity, scatters_in_order
 from lowering.gradients.loops import as_loop, states
 from lowering.gradients.memory import Cotangents
 from lowering.gradients.residuals import Primal, Residuals
-from lowering.gradients.scatters import in_order
 from lowering.gradients.transposes import transposed
 from lowering.ir import build, control
 from lowering.ir.nodes import Node, Program, Region, inputs, postorder
@@ -251,7 +250,7 @@ class Gradient:
         self.options = options
         self.chosen = [buffer for buffer, own in zip(program.inputs, active) if own]
         # Whole-tensor statements are differentiated as they stand, so that each gradient finds its own axes.
-        program = in_order(mark_bounds(prune(program)), self.chosen)
+        program = scatters_in_order(mark_bounds(prune(program)), self.chosen)
         has_loops = any(node.regions and node.types for node in postorder(program.body.roots))
         self.program = prune(shaped(program) if has_loops else fuse_loads(program))
         self.residuals = Residuals(self.program)

@@ -4,6 +4,7 @@
 |---|---|---|---|
 | `const` | | value, dtype | a scalar |
 | `param` | | | a region's parameter |
+| `gathers` | | | whether the target can read any element of a value cheaply; `specialize` answers it |
 | `span` | start | shape | `start, start + 1, ...`, of rank 1 |
 | elementwise | operands | | scalars and tensors of one rank, whose dimensions of 1 stretch |
 | `view` | x | dims | result dimension k is `x`'s `dims[k]`, or a new 1; unnamed dimensions of `x` are 1 |

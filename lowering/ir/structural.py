@@ -186,6 +186,7 @@ def _taken_degree(node: Node, x: Degree, *rest: Degree) -> Degree | None:
 
 define("const", Kind.LEAF, lambda args, attrs: Type(attrs["dtype"]))
 define("param", Kind.LEAF, lambda args, attrs: require(False, "a parameter belongs to a region"))
+define("gathers", Kind.LEAF, lambda args, attrs: Type(BOOL), array=lambda xp: xp.asarray(True))
 define("span", Kind.LEAF, _span_type, array=lambda xp, start, shape: start + xp.arange(shape[0], dtype=start.dtype))
 define("view", Kind.SHAPE, _view_type, array=_view, degree=degree.common)
 define(

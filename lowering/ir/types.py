@@ -19,6 +19,7 @@ class DType:
     name: str
     kind: Literal["bool", "signed", "unsigned", "float"]
     numpy: np.dtype[Any]
+    has_infinity: bool = False
 
     def __repr__(self) -> str:
         return self.name
@@ -39,6 +40,15 @@ class DType:
         return self.kind == "float"
 
     @property
+    def is_narrow_float(self) -> bool:
+        """Whether an op on it computes in f32, and rounds once."""
+        return self.is_float and self.bits < 32
+
+    @property
+    def is_float8(self) -> bool:
+        return self.is_float and self.bits == 8
+
+    @property
     def is_integer(self) -> bool:
         return self.kind in ("signed", "unsigned")
 
@@ -52,7 +62,8 @@ class DType:
                 return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
             case "unsigned":
                 return 0, (1 << self.bits) - 1
-        return -math.inf, math.inf
+        greatest = math.inf if self.has_infinity else float(ml_dtypes.finfo(self.numpy).max)
+        return -greatest, greatest
 
     def convert(self, value: Any) -> bool | int | float:
         """The Python number that this type holds for `value`: rounded, or wrapped."""
@@ -69,10 +80,12 @@ BOOL = DType("bool", "bool", np.dtype(np.bool_))
 INDEX = DType("index", "signed", np.dtype(np.int64))
 I8, I16, I32, I64 = (DType(f"i{bits}", "signed", np.dtype(f"int{bits}")) for bits in (8, 16, 32, 64))
 U8, U16, U32, U64 = (DType(f"u{bits}", "unsigned", np.dtype(f"uint{bits}")) for bits in (8, 16, 32, 64))
-F16, F32, F64 = (DType(f"f{bits}", "float", np.dtype(f"float{bits}")) for bits in (16, 32, 64))
-BF16 = DType("bf16", "float", np.dtype(ml_dtypes.bfloat16))
+F16, F32, F64 = (DType(f"f{bits}", "float", np.dtype(f"float{bits}"), has_infinity=True) for bits in (16, 32, 64))
+BF16 = DType("bf16", "float", np.dtype(ml_dtypes.bfloat16), has_infinity=True)
+F8E4M3FN = DType("f8e4m3fn", "float", np.dtype(ml_dtypes.float8_e4m3fn))
+F8E5M2 = DType("f8e5m2", "float", np.dtype(ml_dtypes.float8_e5m2), has_infinity=True)
 
-DTYPES = {d.name: d for d in (BOOL, INDEX, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64)}
+DTYPES = {d.name: d for d in (BOOL, INDEX, I8, I16, I32, I64, U8, U16, U32, U64, F8E4M3FN, F8E5M2, F16, BF16, F32, F64)}
 FROM_NUMPY = {d.numpy: d for d in DTYPES.values() if d is not INDEX}
 
 
@@ -83,7 +96,7 @@ def dtype_named(name: str) -> DType:
 def accumulator(dtype: DType) -> DType:
     """The type in which sums of `dtype` are kept."""
     if dtype.is_float:
-        return F32 if dtype.bits < 32 else dtype
+        return F32 if dtype.is_narrow_float else dtype
     return I32 if dtype.bits == 8 else dtype
 
 

@@ -22,6 +22,7 @@ from lowering.passes.prune import prune
 from lowering.passes.scans import sink_stores
 from lowering.passes.separate import separate
 from lowering.passes.sizes import choose_sizes
+from lowering.passes.specialize import specialize
 from lowering.passes.split import split_folds
 from lowering.passes.stream import stream
 from lowering.passes.strong_zero import strong_zero
@@ -63,6 +64,7 @@ def _keep_ties(program: Program, target: Target, options: Options) -> Program:
 
 
 PASSES: dict[str, Pass] = {
+    "specialize": specialize,
     "simplify": prune,
     "bounds": mark_bounds,
     "ties": _keep_ties,

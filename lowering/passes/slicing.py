@@ -170,7 +170,9 @@ def chunks_of(slots: Sequence[Slot], positions: Node) -> list[Node]:
     deep = Slicer(positions, slots)
     values = [deep.cut(*slot) for slot in slots]
     work = Work(values)
-    inner = (node for node in work.nodes if node.op in ("contract", "result") and not node.free.isdisjoint(work.owners))
+    # A loop that the chunk does not change runs once, before all the chunks.
+    cut_loops = {param for param, loop in work.owners.items() if not loop.free.isdisjoint(positions.free)}
+    inner = (node for node in work.nodes if node.op in ("contract", "result") and not node.free.isdisjoint(cut_loops))
     is_fixed = all(isinstance(x.shape[axis], int) for x, axis in slots if x.rank)
     if not is_fixed or not any(node.free.isdisjoint(positions.shape) for node in inner):
         return values

@@ -90,6 +90,7 @@ _SIGNATURES: dict[str, tuple[int, float, tuple[str, ...]]] = {
     "cast": (1, 1, ("dtype",)),
     "bitcast": (1, 1, ("dtype",)),
     "extent": (1, 1, ("capacity",)),
+    "gathers": (0, 0, ()),
     "bounded": (1, 1, ("capacity",)),
     "compared": (1, 1, ("number",)),
     **{op: (head, 1 if op == "if" else _MANY, ()) for op, head in control.HEAD.items()},
@@ -242,7 +243,7 @@ def _check_grids(plan: Program) -> set[Node]:
 
 def _check_lowered(node: Node) -> None:
     """Forms that the passes always remove, so that no back end handles them."""
-    require(node.op not in ("fold", "sweep", "print", "bounded", "compared"), f"a plan has no {node.op}")
+    require(node.op not in ("fold", "sweep", "print", "bounded", "compared", "gathers"), f"a plan has no {node.op}")
     if node.op == "contract":
         require(all(constant(live) is True for live in node.args[2:]), "a plan's contractions have no live masks")
     if node.op == "extent":

@@ -161,7 +161,7 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
         target = Target(
             "gpu", name, gpu.cores // 2, rows, chunk, square, elements, longest_sum=256, longest_row=1 << 12,
             alignment=triton.SHORTEST_SIDE, powers_of_two=True, small_branches=True, shares_accumulators=False,
-            rounds_products=options.precision != "highest",
+            rounds_products=options.precision != "highest", gathers=False,
         )  # fmt: skip
         lowered = stages.with_options(lower(program, target, options), options)
         found = resources(lowered)

@@ -117,7 +117,7 @@ class Kernel(Evaluator):
 
     def reduction(self, node: Node) -> Array:
         arrays, attrs = self.arrays, node.attrs
-        dtype = F32 if node.dtype.is_float and node.dtype.bits == 16 else node.dtype
+        dtype = F32 if node.dtype.is_narrow_float else node.dtype
         x = arrays.cast(self.value(node.args[0]), node.dtype, dtype, _is_wide(node) or _is_wide(node.args[0]))
         if node.op == "cumulate":
             x = arrays.cumulate(x, attrs["combine"], attrs["axis"], attrs["reverse"], dtype)

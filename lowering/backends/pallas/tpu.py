@@ -109,7 +109,7 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
     for rows, chunk, square, elements in _BLOCKS:
         target = Target(
             "tpu", name, 1, rows, chunk, square, elements, longest_sum=2048, longest_row=1 << 14,
-            alignment=min(rows, LANES), rounds_products=options.precision != "highest", has_f64=False,
+            alignment=min(rows, LANES), rounds_products=options.precision != "highest", has_f64=False, gathers=False,
         )  # fmt: skip
         lowered = stages.with_options(lower(program, target, options), options)
         needs = [_vmem(launch, TPUS[name]) for launch in launches(lowered)]

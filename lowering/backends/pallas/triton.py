@@ -100,7 +100,7 @@ class _Arrays(Arrays):
     def cast(self, x: Array, source: DType, target: DType, wide: bool = True) -> Array:
         if source is target:
             return self.resized(x, wide) if target is INDEX else x
-        x = x.astype(np.float32) if source.is_float and source.bits == 16 else x
+        x = x.astype(np.float32) if source.is_narrow_float else x
         if target is BOOL:
             return ~(x == 0)
         if source.is_float and target.is_integer:
@@ -111,7 +111,7 @@ class _Arrays(Arrays):
         return lax.bitcast_convert_type(_computed(x.astype(source.numpy)), target.numpy)
 
     def apply(self, op: str, dtype: DType, *args: Array) -> Array:
-        if dtype.is_float and dtype.bits == 16:
+        if dtype.is_narrow_float:
             found = self.apply(op, F32, *(x.astype(np.float32) for x in args))
             return found if found.dtype == bool else self.rounded(found, dtype)
         array = OPS[op].array
@@ -131,7 +131,7 @@ class _Arrays(Arrays):
             return super().reduced(x, combine, axes, dtype)
         if dtype is BOOL:
             return self.reduced(x.astype(np.int32), "maximum" if combine == "or" else "minimum", axes, I32) > 0
-        wide = x.astype(np.float32) if dtype.is_float and dtype.bits == 16 else x
+        wide = x.astype(np.float32) if dtype.is_narrow_float else x
         for axis in sorted(axes, reverse=True):
             if combine == "add":
                 wide = jnp.sum(wide, axis, wide.dtype)

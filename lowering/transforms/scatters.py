@@ -1,25 +1,22 @@
-"""A scatter by product, maximum or minimum is differentiated as what it means: one element after another."""
+"""A store that combines, spelt out as what it means: load, combine and store, one element after another."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
-from lowering.gradients.activity import Activity
 from lowering.ir import build
 from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.shapes import access_shape
-from lowering.ir.types import Buffer
 
 
 class _Elementwise(Rewriter):
-    def __init__(self, activity: Activity) -> None:
+    def __init__(self, is_chosen: Callable[[Node], bool]) -> None:
         super().__init__()
-        self.activity = activity
+        self.is_chosen = is_chosen
 
     def visit(self, node: Node) -> Node:
-        buffer, combine = node.attrs.get("buffer"), node.attrs.get("combine")
-        if node.op != "store" or combine in (None, "add", "ordered") or buffer not in self.activity:
+        if node.op != "store" or node.attrs["combine"] in (None, "ordered") or not self.is_chosen(node):
             return super().visit(node)
         args, shape = self.all(node.args), self.shape(access_shape(node))
 
@@ -37,5 +34,5 @@ class _Elementwise(Rewriter):
         return node
 
 
-def in_order(program: Program, active: Sequence[Buffer]) -> Program:
-    return _Elementwise(Activity(program, active)).program(program)
+def one_by_one(program: Program, is_chosen: Callable[[Node], bool]) -> Program:
+    return _Elementwise(is_chosen).program(program)

@@ -1,0 +1,21 @@
+"""Answer what a program asks about its target, and keep the branch that the answer picks.
+
+    if gathers(): network(x) else: counting(x)      ->      network(x)
+
+Whoever asks promises that both branches give one value.
+"""
+
+from __future__ import annotations
+
+from lowering.ir import build
+from lowering.ir.nodes import Program, postorder
+from lowering.ir.rewrite import Rewriter
+from lowering.ir.types import BOOL
+from lowering.targets import Target
+
+
+def specialize(program: Program, target: Target, *_: object) -> Program:
+    question = build.emit("gathers")
+    if question not in postorder(program.body.roots):
+        return program
+    return Rewriter({question: build.const(target.gathers, BOOL)}).program(program)

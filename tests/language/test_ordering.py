@@ -1,0 +1,175 @@
+"""`sort`, `argsort` and `top_k`, against NumPy's stable sort and JAX's derivatives."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from backends.everywhere import BACKENDS, on
+from numpy.testing import assert_allclose, assert_array_equal
+
+import intent
+import intent.language as I
+
+
+@intent.kernel
+def ordered(
+    x: I.In["T", ("A", "B")],
+    values: I.Out["T", ("A", "B")],
+    indices: I.Out[I.i32, ("A", "B")],
+    AXIS: I.Constexpr[int] = -1,
+    DESCENDING: I.Constexpr[bool] = False,
+):
+    values[:, :] = I.sort(x, AXIS, DESCENDING)
+    indices[:, :] = I.argsort(x, AXIS, DESCENDING)
+
+
+@intent.kernel
+def greatest(
+    x: I.In["T", ("A", "N")], values: I.Out["T", ("A", "K")], indices: I.Out[I.i32, ("A", "K")], K: I.Constexpr[int]
+):
+    values[:, :], indices[:, :] = I.top_k(x, K)
+
+
+@intent.kernel
+def best_matches(
+    q: I.In[I.f32, ("Q", "D")], k: I.In[I.f32, ("N", "D")], values: I.Out[I.f32, ("Q", 3)], at: I.Out[I.i32, ("Q", 3)]
+):
+    values[:, :], at[:, :] = I.top_k(I.matmul(q, k, transpose_rhs=True), 3)
+
+
+def awkward(*shape):
+    """Many ties, both zeros, both infinities, and NaN of both signs."""
+    rng = np.random.default_rng(0)
+    x = np.round(rng.standard_normal(shape) * 8).astype(np.float32) / 4
+    special = rng.choice(np.float32([0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan]), shape)
+    return np.where(rng.random(shape) < 0.2, special, x)
+
+
+def stable_order(x, axis=-1, descending=False):
+    if not descending:
+        return np.argsort(x, axis, kind="stable")
+    return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
+
+
+def assert_taken(found, x, order, axis=-1):
+    values, indices = map(np.asarray, found)
+    assert_array_equal(indices, order)
+    assert values.tobytes() == np.take_along_axis(x, order, axis).tobytes()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("shape", "axis", "descending"),
+    [((5, 1), 1, False), ((70, 19), 1, True), ((3, 1100), 1, False), ((130, 3), 0, True)],
+)
+@pytest.mark.sampled(2)
+def test_sort(backend, shape, axis, descending):
+    x = awkward(*shape)
+    assert_taken(on(backend, ordered)(x, axis, descending), x, stable_order(x, axis, descending), axis)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("length", "k"), [(9, 9), (65, 1), (1100, 5), (300, 70)])
+@pytest.mark.sampled(2)
+def test_top_k(backend, length, k):
+    x = awkward(5, length)
+    assert_taken(on(backend, greatest, chunk=128)(x, k), x, stable_order(x, descending=True)[:, :k])
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint32, np.int32, np.int64, np.float16, np.float64])
+@pytest.mark.sampled(2)
+def test_every_kind_of_number_is_ordered(dtype):
+    rng = np.random.default_rng(0)
+    with jax.enable_x64():
+        if np.dtype(dtype).kind in "iu":
+            least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+            x = rng.choice(np.array([least, least + 1, 0, 1, most - 1, most], dtype), (2, 90))
+        else:
+            x = np.nan_to_num(awkward(2, 90), posinf=9, neginf=-9).astype(dtype)
+        assert_taken(ordered(x), x, stable_order(x))
+        assert_taken(greatest(x, 60), x, stable_order(x, descending=True)[:, :60])
+
+
+def test_nothing_to_order():
+    assert ordered(np.zeros((2, 0), np.float32))[0].shape == greatest(awkward(2, 100), 0)[0].shape == (2, 0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.sampled(2)
+def test_a_runtime_length_that_is_shorter_than_k(backend):
+    @intent.kernel
+    def of_the_first(
+        x: I.In[I.f32, ("N",)], n: I.i32, top: I.Out[I.f32, (3,)], at: I.Out[I.i32, (3,)], rising: I.Out[I.f32, ("N",)]
+    ):
+        first = I.domain(0, I.minimum(n, x.shape[0]))
+        top[:], at[:] = I.top_k(x[first], 3)
+        rising[first] = I.sort(x[first])
+
+    top, at, rising = on(backend, of_the_first)(np.float32([7, 5, 9, 8]), 2)
+    assert (top.tolist(), at.tolist(), rising.tolist()) == ([7, 5, -np.inf], [0, 1, 2], [5, 7, 0, 0])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("length", [7, 150])
+@pytest.mark.sampled(2)
+def test_the_gradient_goes_to_the_index(backend, length):
+    x = np.round(np.random.default_rng(0).standard_normal((2, 3, length), np.float32) * 4)
+
+    def loss(sort, top_k, x):
+        return (jnp.sin(sort(x)) * jnp.arange(length)).sum() + (top_k(x, 4)[0] ** 2 * jnp.arange(4)).sum()
+
+    def ours(x):
+        return loss(lambda x: on(backend, ordered)(x)[0], on(backend, greatest), x)
+
+    expected = jax.vmap(jax.grad(lambda x: loss(jnp.sort, jax.lax.top_k, x)))(x)
+    assert_allclose(jax.jit(jax.vmap(jax.grad(ours)))(x), expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.sampled(2)
+def test_the_best_of_a_product(backend):
+    q, k = (np.random.default_rng(n).standard_normal((n, 8), np.float32) for n in (70, 700))
+
+    def outcome(function):
+        values, pull_back, indices = jax.vjp(function, q, k, has_aux=True)
+        return values, indices, *pull_back(jnp.cos(values))
+
+    expected = outcome(lambda q, k: jax.lax.top_k(q @ k.T, 3))
+    for ours, theirs in zip(outcome(on(backend, best_matches, chunk=128)), expected):
+        assert_allclose(ours, theirs, atol=1e-4)
+
+
+def test_the_best_of_a_product_never_holds_it():
+    q, k = (jax.ShapeDtypeStruct((n, 8), np.float32) for n in (1000, 1 << 20))
+    assert best_matches.options(backend="native").lower(q, k).scratch_bytes < 1 << 22
+
+
+def test_a_sum_that_is_computed_twice_still_sorts():
+    @intent.kernel
+    def by_length(x: I.In[I.f32, ("N", "D")], order: I.Out[I.i32, ("N",)]):
+        order[:] = I.argsort((x * x).sum(1))
+
+    rng = np.random.default_rng(0)
+    x = rng.permuted(np.tile(rng.standard_normal(33, np.float32), (60, 1)), axis=1)  # equal but for rounding
+    assert sorted(by_length.options(tile=16)(x).tolist()) == list(range(60))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda x: I.sort(x, 2), "axis 2 does not exist"),
+        (lambda x: I.argsort(x[0, 0]), "axis -1 does not exist in a tensor of rank 0"),
+        (lambda x: I.sort(x, descending=x[0, 0] > 0), "descending must be True or False"),
+        (lambda x: I.top_k(x, 4), "k must be from 0 to the length of the axis, but k is 4"),
+        (lambda x: I.top_k(x, -1), "k is -1"),
+        (lambda x: I.top_k(x, 1.0), "k must be a Python integer"),
+    ],
+)
+def test_a_mistake_names_its_line(mistake, message):
+    @intent.kernel
+    def kernel(x: I.In[I.f32, (2, 3)], out: I.Out[I.f32, ()]):
+        mistake(x)
+
+    with pytest.raises(intent.IntentError, match=message) as caught:
+        kernel(np.zeros((2, 3), np.float32))
+    assert f"test_ordering.py:{mistake.__code__.co_firstlineno}" in str(caught.value)
