@@ -25,9 +25,9 @@ import jax.numpy as jnp
 from jax.experimental.topologies import get_topology_desc
 from jax.extend.core import jaxprs_in_params
 
+from intent.doctor.peers import pallas_attention
+from intent.doctor.workloads import Workload, workloads
 from intent.runtime.primitives import kernel_p
-from intent.tools.peers import pallas_attention
-from intent.tools.workloads import Workload, workloads
 from lowering.backends import dispatch
 from lowering.devices import GPUS
 from lowering.errors import Unsupported

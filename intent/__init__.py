@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from intent import language, nn, ops
+    from intent.checking.check import check
+    from intent.checking.report import Report
     from intent.kernels import Kernel, kernel
     from intent.plans import Plan, parse_plan
-    from intent.tools.check import check
-    from intent.tools.report import Report
     from intent.tracing.functions import fn
     from lowering.errors import IntentError
 
@@ -19,8 +19,8 @@ _HOMES = {
     "IntentError": "lowering.errors",
     "Kernel": "intent.kernels",
     "Plan": "intent.plans",
-    "Report": "intent.tools.report",
-    "check": "intent.tools.check",
+    "Report": "intent.checking.report",
+    "check": "intent.checking.check",
     "fn": "intent.tracing.functions",
     "kernel": "intent.kernels",
     "parse_plan": "intent.plans",

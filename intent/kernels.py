@@ -9,28 +9,25 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
 from intent.language.annotations import ArraySpec, ConstexprSpec
+from intent.plans import Plan
 from intent.runtime.call import Call
 from intent.runtime.keys import Traces, wants_highest_precision
+from intent.runtime.records import tuned
 from intent.runtime.sharding import ShardedCall, is_assignment, sharded
 from intent.runtime.signature import Signature, nearest, parameters_of
-from intent.tools.records import tuned
-from intent.tracing.program import trace_kernel
+from intent.runtime.trace import trace_kernel
 from intent.tracing.scopes import fail, is_tracing
 from intent.tracing.tracebacks import user_frames
+from lowering.backends.dispatch import BACKENDS
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.limits import deep_recursion
 from lowering.options import Options
-
-if TYPE_CHECKING:
-    from intent.plans import Plan
-
-BACKENDS = ("reference", "xla", "native", "gpu", "tpu")
 
 
 def _is_size(value: Any, least: int) -> bool:
@@ -138,8 +135,6 @@ class Kernel:
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for a call with these arguments. Any array or scalar may be a `jax.ShapeDtypeStruct`."""
-        from intent.plans import Plan
-
         with user_frames:
             call, arrays = self._prepare(args, kwargs)
             return Plan(call.plan(), arrays, self._signature)

@@ -9,20 +9,19 @@ from typing import Any
 
 import jax
 
-from intent.kernels import BACKENDS
+from intent.inspection import blockmap
+from intent.inspection.census import Blocks, Census, count_flops, take_census
 from intent.language.annotations import ArraySpec
 from intent.runtime.call import Call
 from intent.runtime.signature import REQUIRED, Parameter, Signature, nearest
-from intent.tools import blockmap
-from intent.tools.census import Blocks, Census, count_flops, take_census
 from intent.tracing.scopes import fail, is_tracing
+from lowering.analysis.verifier import verify_plan
 from lowering.backends import dispatch, float8
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer
 from lowering.targets import PLATFORMS
 from lowering.text.printer import show
-from lowering.text.verifier import verify_plan
 
 
 def _signature(program: Program, declared: Signature | None) -> Signature:
@@ -157,7 +156,8 @@ def _unpickled(text: str, arrays: Sequence[Any], declared: Signature) -> Plan:
 
 
 def _check_settings(settings: Mapping[str, str | int | bool], name: str) -> None:
-    for setting, what, known in (("backend", "back end", BACKENDS), ("target", "target", tuple(PLATFORMS))):
+    named = ("backend", "back end", dispatch.BACKENDS), ("target", "target", tuple(PLATFORMS))
+    for setting, what, known in named:
         if setting not in settings:
             raise IntentError(f"{name}: this text names no {what}, so it is a program that is not yet a plan")
         if settings[setting] not in known:

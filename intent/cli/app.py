@@ -132,7 +132,7 @@ def tune(
 @app.command()
 def doctor(report: Annotated[Path | None, typer.Option(help="Also write the findings to this file.")] = None) -> None:
     """Try each back end on this machine."""
-    if not importlib.import_module("intent.tools.doctor").doctor(report):
+    if not importlib.import_module("intent.doctor.examination").doctor(report):
         raise typer.Exit(1)
 
 

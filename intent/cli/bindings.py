@@ -14,11 +14,11 @@ import jax
 import numpy as np
 
 from intent.cli.loading import load
+from intent.files import ARRAY_FORMATS, Array, read_array, split_member
 from intent.kernels import Kernel
 from intent.language.annotations import ArraySpec, ConstexprSpec
 from intent.plans import Plan
 from intent.runtime.signature import REQUIRED, Parameter, Signature, nearest
-from intent.tools.files import ARRAY_FORMATS, Array, read_array, split_member
 from lowering.errors import IntentError
 from lowering.ir.types import BF16, BOOL, DTYPES, F32, FROM_NUMPY, I32, INDEX, DType
 

@@ -15,10 +15,10 @@ import tokenize
 from pathlib import Path
 from types import ModuleType
 
+from intent.files import read_bytes, read_text, split_member
 from intent.kernels import Kernel
 from intent.plans import Plan, parse_plan
 from intent.runtime.signature import nearest
-from intent.tools.files import read_bytes, read_text, split_member
 from lowering.errors import IntentError, Source
 
 FOLDERS: set[str] = set()

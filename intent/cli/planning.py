@@ -13,14 +13,14 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
+from intent.checking.samples import candidates, is_shape
 from intent.cli.bindings import Request, request
+from intent.files import write_text
+from intent.inspection import blockmap
 from intent.plans import Plan
 from intent.runtime.call import Call
-from intent.tools import blockmap
-from intent.tools.files import write_text
-from intent.tools.records import tuned
-from intent.tools.samples import candidates, is_shape
-from lowering.analysis.schedule import stages
+from intent.runtime.records import tuned
+from lowering.analysis.placement import stages
 from lowering.backends.dispatch import make_plan
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program

@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from intent.checking import check as checking
 from intent.cli.bindings import request
+from intent.files import check_destination, write_arrays
 from intent.language.annotations import ArraySpec
-from intent.tools import check as checking
-from intent.tools.files import check_destination, write_arrays
 from lowering.errors import IntentError
 from lowering.ir.types import FROM_NUMPY
 

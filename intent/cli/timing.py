@@ -12,12 +12,12 @@ import jax
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from intent.checking.samples import candidates
 from intent.cli.bindings import request
 from intent.cli.planning import settings_line, size, table
 from intent.plans import Plan
-from intent.tools import tune as tuning
-from intent.tools.samples import candidates
-from intent.tools.stopwatch import duration, repeat
+from intent.tuning import search as tuning
+from intent.tuning.stopwatch import duration, repeat
 from lowering.errors import IntentError
 
 

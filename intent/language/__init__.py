@@ -24,7 +24,7 @@ from intent.language.shapes import (
 from intent.language.triangular import solve_triangular
 from intent.tracing import scopes as _scopes
 from intent.tracing.domain import parallel
-from intent.tracing.tensor import Tensor
+from intent.tracing.tensor import LANGUAGE as _LANGUAGE, Tensor
 from intent.tracing.trees import Record as record
 from lowering.ir import types as _types
 
@@ -71,3 +71,4 @@ __all__ = [
     "sigmoid", "sign", "sin", "solve_triangular", "sort", "sqrt", "stack", "stop_gradient", "tanh", "top_k",
     "transpose", "u8", "u16", "u32", "u64", "vecmat", "where", "zeros",
 ]  # fmt: skip
+_LANGUAGE.update((_name, globals()[_name]) for _name in __all__)

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from intent.runtime.primitives import bind
 from lowering.backends import dispatch, host
 from lowering.errors import IntentError
-from lowering.gradients.forward import tangent_program
-from lowering.gradients.linearity import nonlinear_step
-from lowering.gradients.reverse import Gradient
 from lowering.ir.nodes import Program
 from lowering.limits import deep_recursion
 from lowering.options import Options
-from lowering.passes.batch import batched
+from lowering.transforms.batching import batched
+from lowering.transforms.gradients.forward import tangent_program
+from lowering.transforms.gradients.linearity import nonlinear_step
+from lowering.transforms.gradients.reverse import Gradient
 
 
 class Call:

@@ -21,8 +21,8 @@ from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
-from lowering.passes.partition import Partition, Split
-from lowering.passes.partition_axes import Dimension
+from lowering.transforms.sharding.axes import Dimension
+from lowering.transforms.sharding.partition import Partition, Split
 
 Symbols: TypeAlias = Mapping[str, Sequence[Dimension]]
 """Where each shape symbol stands."""

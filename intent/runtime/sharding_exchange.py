@@ -14,7 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer
-from lowering.passes.partition import Exchange, Partition, Split
+from lowering.transforms.sharding.partition import Exchange, Partition, Split
 
 Values: TypeAlias = Mapping[Buffer, jax.Array]
 Apply: TypeAlias = Callable[[Program, Values], list[jax.Array]]

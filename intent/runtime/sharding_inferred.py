@@ -24,8 +24,8 @@ from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
-from lowering.passes.partition import Partition, Split
-from lowering.passes.partition_axes import parallel_axes
+from lowering.transforms.sharding.axes import parallel_axes
+from lowering.transforms.sharding.partition import Partition, Split
 
 if TYPE_CHECKING:
     from intent.runtime.call import Call

@@ -59,6 +59,10 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f"did you mean {' or '.join(map(repr, near))}?" if near else f"there are: {', '.join(known) or 'none'}"
 
 
+def is_shape(value: Any) -> bool:
+    return isinstance(value, jax.ShapeDtypeStruct)
+
+
 def unusable(name: str, array: Any) -> str | None:
     """Why no kernel can take this array, whatever it declares."""
     if not all(isinstance(length, int) for length in array.shape):

@@ -105,7 +105,7 @@ class Flow:
             if isinstance(value, Tensor | trees.Record) and name != "_":
                 for path, leaf in trees.leaves(value).items():
                     if type(leaf) is Tensor:
-                        scopes.christen(leaf._node, identifier(name, path))
+                        scopes.name_once(leaf._node, identifier(name, path))
 
     def jump(self, kind: str, value: Any = None) -> None:
         left = {"continue": [], "break": self.loops[-1:], "return": self.loops}[kind]

@@ -8,10 +8,10 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, TypeVar, cast
 
-from intent.tracing import rewriting, scopes, sources
+from intent.tracing import hooks, rewriting, scopes, sources
 from intent.tracing.scopes import fail, is_machinery
 from lowering.errors import IntentError, Source
 
@@ -50,14 +50,25 @@ def traceable(function: Any) -> Any:
         return function
     code = _rewritten_code(function)
     if code is not None:
-        from intent.tracing import hooks
-
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-        cells[rewriting.HOOKS] = CellType(hooks)
+        cells[rewriting.HOOKS] = CellType(_HOOKS)
         original, closure = function, tuple(cells[name] for name in code.co_freevars)
         function = FunctionType(code, original.__globals__, original.__name__, original.__defaults__, closure)
         function.__kwdefaults__ = original.__kwdefaults__
     return functools.partial(_invoke, function)
+
+
+def _callee(function: Any) -> Any:
+    return hooks.BUILTINS.get(id(function)) or traceable(function)
+
+
+def _iterated(function: Any) -> Any:
+    """The callee in a `for` statement's header."""
+    return hooks.reversed_steps if function is reversed else _callee(function)
+
+
+_HOOKS = SimpleNamespace(**{name: getattr(hooks, name) for name in hooks.__all__}, callee=_callee, iterated=_iterated)
+"""What rewritten code calls."""
 
 
 def _invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -89,9 +100,7 @@ def call(role: str, function: Any, *args: Any) -> Any:
         pass
     except TypeError as error:
         fail(f"{role} is called with {len(args)} arguments: {error}")
-    from intent.tracing import hooks
-
-    return hooks.callee(function)(*args)
+    return _callee(function)(*args)
 
 
 def return_line(function: Any) -> Source | None:

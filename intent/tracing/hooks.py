@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from intent.tracing import functions, scopes
+from intent.tracing import scopes
 from intent.tracing.domain import Domain, Steps
 from intent.tracing.flow import VALUE, Block, Flow
 from intent.tracing.joining import Outcome, Unusable, join, run_arm, truth
@@ -17,7 +17,7 @@ from intent.tracing.tensor import Tensor, elementwise
 from lowering.ir.types import BOOL
 
 __all__ = [
-    "Flow", "asserted", "both", "callee", "chain", "choose", "contains", "either", "for_loop", "iterated", "negate",
+    "Flow", "asserted", "both", "chain", "choose", "contains", "either", "for_loop", "negate",
     "while_loop",
 ]  # fmt: skip
 
@@ -116,24 +116,15 @@ def _extreme(builtin: Callable[..., Any], op: str) -> Callable[..., Any]:
     return extreme
 
 
-def _reversed(sequence: Any) -> Any:
+def reversed_steps(sequence: Any) -> Any:
     if isinstance(sequence, range):
         return sequence[::-1]
     steps = Steps(*sequence.bounds, unrolls=False) if isinstance(sequence, Domain) else sequence
     return steps.reversed() if isinstance(steps, Steps) else reversed(sequence)
 
 
-_BUILTINS: dict[int, Callable[..., Any]] = {
+BUILTINS: dict[int, Callable[..., Any]] = {
     id(range): _range,
     id(min): _extreme(min, "minimum"),
     id(max): _extreme(max, "maximum"),
 }
-
-
-def callee(function: Any) -> Any:
-    return _BUILTINS.get(id(function)) or functions.traceable(function)
-
-
-def iterated(function: Any) -> Any:
-    """The callee in a `for` statement's header."""
-    return _reversed if function is reversed else callee(function)

@@ -153,6 +153,9 @@ def _fitted(node: Node | None, selection: Selection) -> Node | None:
     return build.view(node, (*[None] * (len(shape) - len(own)), *range(len(own)))) if own else node
 
 
+Tensor.read_value = read_value
+
+
 class Reference(Tensor):
     """An array parameter. Indexing it loads or stores; using it as a value loads all of it."""
 

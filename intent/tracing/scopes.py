@@ -113,7 +113,7 @@ def spend_step() -> None:
         refuse(f"tracing takes more than {MAX_STEPS} calls and loop steps: loop over an I.domain, do not unroll")
 
 
-def christen(node: Node, name: str) -> None:
+def name_once(node: Node, name: str) -> None:
     """The first name in a trace holds. Nodes are interned, so an older name may be another kernel's."""
     named = trace().named
     if node not in named and node.op != "const" and not (node.name and node.op in ("param", "result")):

@@ -7,7 +7,7 @@ import difflib
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, ClassVar, NoReturn, TypeAlias
 
 import jax
 import numpy as np
@@ -21,6 +21,8 @@ from lowering.ir.types import BOOL, F32, F64, FROM_NUMPY, I32, I64, INDEX, U64, 
 Number: TypeAlias = bool | int | float
 DTypeLike: TypeAlias = Any
 """A dtype of the language, or NumPy's or JAX's for the same type. Type checkers see `I.f32` as a class."""
+LANGUAGE: dict[str, Any] = {}
+"""The `I.*` names, which a tensor's methods call. `intent.language` fills it."""
 MAX_DEPTH = 4000
 NEEDS_SOURCE = (
     "in a function whose source Intent can read: one in a file or a notebook, not in `exec` or Python's plain prompt"
@@ -38,9 +40,8 @@ def _method(path: str) -> Callable[..., Tensor]:
     """A function of the language, as a method."""
 
     def method(*args: Any, **kwargs: Any) -> Any:
-        from intent import language
-
-        return functools.reduce(getattr, path.split("."), language)(*args, **kwargs)  # type: ignore[arg-type, operator]
+        name, *attributes = path.split(".")
+        return functools.reduce(getattr, attributes, LANGUAGE[name])(*args, **kwargs)
 
     method.__doc__ = f"`I.{path}` of this value."
     return method
@@ -50,6 +51,8 @@ class Tensor:
     """A value of a kernel. A `weak` one came from Python numbers alone, and takes the type of what it meets."""
 
     __array_ufunc__ = None  # NumPy scalars then defer to the reflected operators
+    read_value: ClassVar[Callable[[Tensor, Any], Tensor]]
+    """Set by `indexing`, which is written in terms of tensors."""
 
     def __init__(self, node: Node, weak: bool = False) -> None:
         state = trace()
@@ -107,9 +110,7 @@ class Tensor:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        from intent import language
-
-        near = difflib.get_close_matches(name, language.__all__, 1, 0.75)
+        near = difflib.get_close_matches(name, LANGUAGE, 1, 0.75)
         advice = f"use I.{near[0]}" if near else "use the functions of intent.language"
         raise NoSuchName(f"a kernel's value has no attribute '{name}': {advice}", user_line())
 
@@ -120,9 +121,7 @@ class Tensor:
         return fail("a runtime value cannot be formatted: pass it to I.print") if spec else repr(self)
 
     def __getitem__(self, key: Any) -> Tensor:
-        from intent.tracing.indexing import read_value
-
-        return read_value(self, key)
+        return Tensor.read_value(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         fail("values are immutable: build a new one with I.select, or store into an Out parameter")

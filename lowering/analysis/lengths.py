@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 
+from lowering.ir import build
 from lowering.ir.intervals import lower, upper
 from lowering.ir.linear import affine, linear
 from lowering.ir.nodes import Node, Region, constant, postorder
+from lowering.ir.rewrite import Substitution
 from lowering.ir.shapes import access, indexed_shape
 
 
@@ -71,3 +73,18 @@ def capacities(body: Region) -> dict[Node, int]:
     if any(isinstance(length, Node) for node in postorder(body.roots) for length in node.attrs.get("shape", ())):
         visit(body, {})
     return {length: int(most) for length, most in needed.items() if most < upper(length)}
+
+
+class _Clamper(Substitution):
+    def visit(self, node: Node) -> Node:
+        if node.op == "bounded":
+            return build.minimum(self(node.args[0]), node.attrs["capacity"])
+        return node if node.op in ("load", "result") else super().visit(node)
+
+
+def longest(length: int | Node) -> int:
+    """The most that a length can be in a valid call."""
+    if isinstance(length, int):
+        return length
+    with build.setting(simplifying=True):
+        return min(upper(length), upper(_Clamper()(length)))

@@ -43,6 +43,7 @@ _MODULES = {
     "gpu": "lowering.backends.pallas.gpu",
     "tpu": "lowering.backends.pallas.tpu",
 }
+BACKENDS = tuple(_MODULES)
 _FASTEST = {"cpu": "native", "gpu": "gpu", "tpu": "tpu"}
 _PLATFORMS = {"cuda": "gpu", "rocm": "gpu"}
 
@@ -52,6 +53,11 @@ def backend(name: str) -> Backend:
         return cast(Backend, importlib.import_module(_MODULES[name]))
     except ImportError as error:
         raise Unavailable(f"the {name} back end cannot be loaded: {error}") from None
+
+
+def compiled_backends(platform: str) -> tuple[str, ...]:
+    """Those that compile for a platform, the fastest first."""
+    return (_FASTEST[platform], "xla") if platform in _FASTEST else ("xla",)
 
 
 def make_plan(program: Program, options: Options, platform: str | None = None, after: str | None = None) -> Program:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lowering.analysis.schedule import Block, Step
+from lowering.analysis.placement import Block, Step
 from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, buffers
 from lowering.ir.shapes import labels

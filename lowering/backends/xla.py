@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from lowering import targets
-from lowering.analysis.schedule import Step, schedule
+from lowering.analysis.placement import Step, placement
 from lowering.analysis.work import Work, is_heavy
 from lowering.backends.evaluator import Array, Evaluator, is_product, rounded_alone
 from lowering.ir import build
@@ -188,7 +188,7 @@ def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
     for buffer in plan.outputs + plan.temporaries:
         if buffer.writable:
             state[buffer] = state[buffer.initial] if buffer.initial else jnp.zeros(buffer.shape, buffer.dtype.numpy)
-    evaluator.run(schedule(plan), ())
+    evaluator.run(placement(plan), ())
     return [evaluator.state[buffer] for buffer in plan.outputs]
 
 

@@ -2,7 +2,7 @@
 
 Pure nodes form an interned graph with no order and no position, so equal expressions are one object and dead ones
 vanish. Only effects (stores, loads of written memory, prints, and control flow that holds them) are listed, in order,
-by their region. `analysis.schedule` gives every node a place when a back end or the printer needs one.
+by their region. `analysis.placement` gives every node a place when a back end or the printer needs one.
 """
 
 from lowering.ir import control, elementwise, simplify, structural

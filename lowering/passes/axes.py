@@ -21,9 +21,9 @@ from lowering.ir.nodes import Node, Program, Region, children, postorder
 from lowering.ir.rewrite import substitute
 from lowering.ir.shapes import access, access_shape, varying
 from lowering.ir.types import Dim
-from lowering.passes.nests import Level, NestRewriter, replay
 from lowering.passes.prune import Pruner
-from lowering.passes.slicing import Slicer
+from lowering.rewriting.nests import Level, NestRewriter, replay
+from lowering.rewriting.slicing import Slicer
 
 _LARGE_BLOCK = 1 << 14
 _LARGE_WORK = 1 << 20

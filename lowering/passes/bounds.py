@@ -12,9 +12,8 @@ from collections.abc import Mapping
 
 from lowering.analysis.lengths import capacities
 from lowering.ir import build
-from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program
-from lowering.ir.rewrite import Rewriter, Substitution
+from lowering.ir.rewrite import Rewriter
 
 
 class _Marker(Rewriter):
@@ -26,21 +25,6 @@ class _Marker(Rewriter):
         new = super().visit(node)
         is_new = node in self.found and node.op != "bounded"
         return build.emit("bounded", new, capacity=max(self.found[node], 1)) if is_new else new
-
-
-class _Clamper(Substitution):
-    def visit(self, node: Node) -> Node:
-        if node.op == "bounded":
-            return build.minimum(self(node.args[0]), node.attrs["capacity"])
-        return node if node.op in ("load", "result") else super().visit(node)
-
-
-def longest(length: int | Node) -> int:
-    """The most that a length can be in a valid call."""
-    if isinstance(length, int):
-        return length
-    with build.setting(simplifying=True):
-        return min(upper(length), upper(_Clamper()(length)))
 
 
 def mark_bounds(program: Program, *_: object) -> Program:

@@ -22,9 +22,9 @@ from lowering.ir.rewrite import Substitution
 from lowering.ir.shapes import access
 from lowering.ir.types import Buffer
 from lowering.options import Options
-from lowering.passes.nests import Level, NestRewriter, reopen
 from lowering.passes.separate import linked_runs, reads_too_early
 from lowering.passes.whole import add_whole
+from lowering.rewriting.nests import Level, NestRewriter, reopen
 from lowering.targets import Target
 
 _SMALL = 1 << 20

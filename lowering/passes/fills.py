@@ -12,7 +12,7 @@ from lowering.ir.nodes import Node, Program, constant
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.shapes import access, access_shape, varying
 from lowering.ir.types import Buffer
-from lowering.passes.nests import Level, statements
+from lowering.rewriting.nests import Level, statements
 
 
 def _fills(store: Node, nest: Sequence[Level | None]) -> bool:

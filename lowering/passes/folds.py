@@ -21,13 +21,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lowering.analysis.frames import Additive, additive, only_picks, payload_at
+from lowering.analysis.lengths import longest
 from lowering.analysis.predicates import candidates, guards
 from lowering.ir import build, control
 from lowering.ir.cascade import Cascade
 from lowering.ir.nodes import Node, Program, Region, constant
 from lowering.ir.rewrite import Rewriter, Substitution, inline
 from lowering.options import Options
-from lowering.passes.bounds import longest
 from lowering.targets import Target
 
 

@@ -16,7 +16,7 @@ from lowering.ir.shapes import access_shape, varying
 from lowering.ir.table import Kind
 from lowering.ir.types import Shape
 from lowering.passes.prune import prune
-from lowering.passes.slicing import chunks_of, fused_take, gather, unflattened
+from lowering.rewriting.slicing import chunks_of, fused_take, gather, unflattened
 
 
 def _unmerged(store: Node) -> Shape | None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from lowering.analysis.lengths import longest
 from lowering.errors import Unsupported
 from lowering.ir import build
 from lowering.ir.elementwise import neutral
@@ -17,8 +18,7 @@ from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.shapes import access, access_shape, indexed_shape, labels, summed_labels
 from lowering.ir.types import BOOL, Dim, Shape
-from lowering.passes.bounds import longest
-from lowering.passes.slicing import gather, unflattened
+from lowering.rewriting.slicing import gather, unflattened
 from lowering.targets import Target
 
 _MOST = 1 << 26

@@ -16,7 +16,7 @@ from lowering.ir.nodes import Node, Program, Region, constant, inputs, postorder
 from lowering.ir.rewrite import Rewriter, Substitution
 from lowering.ir.shapes import access_shape, varying
 from lowering.passes.prune import prune
-from lowering.passes.slicing import Slicer, Slot
+from lowering.rewriting.slicing import Slicer, Slot
 
 
 def _pieces(scan: Node) -> dict[Slot, Node]:

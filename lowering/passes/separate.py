@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from lowering.errors import Unsupported
 from lowering.ir import build
 from lowering.ir.nodes import Node, Program, Region, buffers
-from lowering.passes.nests import NestRewriter, place_of
+from lowering.rewriting.nests import NestRewriter, place_of
 
 
 def linked_runs(effects: Sequence[Node]) -> list[list[Node]]:

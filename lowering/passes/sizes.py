@@ -78,7 +78,7 @@ class _Statement:
             return
         streamed = [d for d in sizes.values() if isinstance(d, Node) and d in self.loops and d not in self.tiles]
         chunks = [d for d in streamed if self.loops[d].attrs.get("role") != "sum"]
-        is_far = self.is_far(chunks)
+        wants_tall_tiles = self.wants_tall_tiles(chunks)
         if target.product and not chunks and (axes := product_axes(node, self.loops.values())):
             self.cap(axes[0], math.gcd(self.lengths[axes[0]], target.product[0]))
             self.cap(axes[1], target.product[1])
@@ -89,13 +89,13 @@ class _Statement:
             is_scan = d in chunks and self.loops[d].op == "sweep" and "role" not in self.loops[d].attrs
             self.cap(d, min(target.chunk, target.scan) if is_scan else target.chunk if d in chunks else target.square)
         for side in free:
-            rows = target.square if is_far or not chunks else target.rows
+            rows = target.square if wants_tall_tiles or not chunks else target.rows
             rows //= math.prod(self.size(d) for d in side if d not in self.tiles)
             for d in (d for d in reversed(side) if d in self.tiles):
                 self.cap(d, _power_below(rows))
                 rows //= self.size(d)
 
-    def is_far(self, chunks: Sequence[Dim]) -> bool:
+    def wants_tall_tiles(self, chunks: Sequence[Dim]) -> bool:
         """Whether a taller tile pays by reading a fold's sources less often: they outgrow the caches, or each chunk
         of a long one must be widened or packed."""
         unit = dict.fromkeys(self.tiles, 1)

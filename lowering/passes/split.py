@@ -15,7 +15,7 @@ from lowering.ir import build, control
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.rewrite import Substitution, inline
 from lowering.options import Options
-from lowering.passes.nests import Level, NestRewriter, replay
+from lowering.rewriting.nests import Level, NestRewriter, replay
 from lowering.targets import Target
 
 _WORTH_A_PART = 1 << 17

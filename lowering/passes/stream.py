@@ -18,7 +18,7 @@ from lowering.ir.rewrite import Rewriter
 from lowering.ir.shapes import label_sizes, labels, summed_labels
 from lowering.ir.types import Dim
 from lowering.passes.prune import prune
-from lowering.passes.slicing import chunks_of
+from lowering.rewriting.slicing import chunks_of
 from lowering.targets import Target
 
 

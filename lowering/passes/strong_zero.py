@@ -14,15 +14,15 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+from lowering.analysis.placement import certain
 from lowering.analysis.predicates import conjuncts
-from lowering.analysis.schedule import certain
 from lowering.ir import build
 from lowering.ir.nodes import Node, Program, Region, constant, postorder
 from lowering.ir.rewrite import Rewriter, Substitution
 from lowering.ir.shapes import label_sizes, labels, summed_labels, varying
 from lowering.ir.types import BOOL
 from lowering.options import Options
-from lowering.passes.slicing import gather
+from lowering.rewriting.slicing import gather
 from lowering.targets import Target
 
 

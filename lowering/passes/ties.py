@@ -15,6 +15,7 @@ import functools
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from lowering.analysis.lengths import longest
 from lowering.analysis.ties import compared_sums, is_sum, parted
 from lowering.analysis.work import Work
 from lowering.errors import Unsupported
@@ -25,9 +26,8 @@ from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.shapes import label_sizes, labels, summed_labels
 from lowering.ir.types import Dim
-from lowering.passes.bounds import longest
-from lowering.passes.nests import NestRewriter, replay
-from lowering.passes.slicing import gather
+from lowering.rewriting.nests import NestRewriter, replay
+from lowering.rewriting.slicing import gather
 
 _MOST_STORED = 1 << 22
 _TERMS_A_STEP = 8

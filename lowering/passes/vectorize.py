@@ -11,7 +11,7 @@ from __future__ import annotations
 import string
 from collections.abc import Sequence
 
-from lowering.analysis.schedule import may_not_end
+from lowering.analysis.placement import may_not_end
 from lowering.analysis.work import Work, estimate
 from lowering.ir import build, control
 from lowering.ir.intervals import upper

@@ -19,8 +19,8 @@ from lowering.ir.linear import affine
 from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.shapes import access, access_shape
 from lowering.ir.types import F32, F64, Buffer
-from lowering.passes.nests import Level, NestRewriter, replay, statements
 from lowering.passes.whole import add_whole
+from lowering.rewriting.nests import Level, NestRewriter, replay, statements
 from lowering.targets import Target
 
 _CHAINS_ALLOWED = 4

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
+from lowering.analysis.verifier import check_signature, check_size, is_inside
 from lowering.errors import IntentError, Source
 from lowering.ir import build
 from lowering.ir.nodes import Node
@@ -19,7 +20,6 @@ from lowering.ir.table import OPS, Kind
 from lowering.ir.types import BOOL, DTYPES, INDEX, Buffer, DType, Shape, Type
 from lowering.text.grammar import Document, Syntax
 from lowering.text.syntax import INFIX, MASKS, UNARY, literal_dtype
-from lowering.text.verifier import check_signature, check_size, is_inside
 
 Number: TypeAlias = bool | int | float
 

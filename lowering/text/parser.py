@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, cast
 
+from lowering.analysis.verifier import check_signature, check_size, verify
 from lowering.errors import IntentError
 from lowering.ir import build, control
 from lowering.ir.nodes import Node, Program, Region
@@ -16,7 +17,6 @@ from lowering.text.expressions import Expressions
 from lowering.text.grammar import Document, Syntax, syntax_tree
 from lowering.text.printer import is_shared
 from lowering.text.syntax import ITERATORS, NUMBERED, REGIONS, UNNAMED, stem
-from lowering.text.verifier import check_signature, check_size, verify
 
 
 def _carries(block: Syntax) -> list[Syntax]:

@@ -13,7 +13,7 @@ from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from lowering.analysis.schedule import Block, Step, place
+from lowering.analysis.placement import Block, Step, place
 from lowering.ir import control
 from lowering.ir.nodes import Node, Program, cached
 from lowering.ir.table import Kind

@@ -11,7 +11,7 @@ from backends import kernels
 from backends.kernels import CORNERS, flagged, normal
 
 import intent
-from intent.tools.workloads import difference, workloads
+from intent.doctor.workloads import difference, workloads
 
 PLATFORMS = {"gpu": "cuda", "tpu": "tpu"}
 CALLS = {"gpu": "__gpu$xla.gpu.triton", "tpu": "tpu_custom_call"}

@@ -8,7 +8,7 @@ from backends.kernels import CORNERS, flagged, normal, product
 from jax.experimental.pallas import tpu as mosaic
 
 import intent
-from intent.tools.workloads import difference, workloads
+from intent.doctor.workloads import difference, workloads
 from lowering.devices import TPUS
 
 STRICT = mosaic.InterpretParams(

@@ -8,9 +8,9 @@ from fuzz import campaign
 from fuzz.programs import Program
 
 from lowering.analysis import invariance
-from lowering.gradients import rules
 from lowering.ir import build
 from lowering.passes import ties, vectorize
+from lowering.transforms.gradients import rules
 
 MOST_SECONDS = 300
 

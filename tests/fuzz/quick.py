@@ -14,14 +14,14 @@ from fuzz.oracle import FORWARD, SECOND, VALUES, assert_agrees, assert_close, di
 from intent.language import regions
 from lowering import targets
 from lowering.analysis.effects import verify_rewrite
+from lowering.analysis.verifier import verify, verify_plan
 from lowering.backends import reference
-from lowering.gradients.forward import tangent_program
-from lowering.gradients.reverse import Gradient
 from lowering.ir.fingerprint import fingerprint
 from lowering.limits import deep_recursion
 from lowering.options import Options
 from lowering.passes import axes, pipeline, sizes, split, ties
-from lowering.text.verifier import verify, verify_plan
+from lowering.transforms.gradients.forward import tangent_program
+from lowering.transforms.gradients.reverse import Gradient
 
 NATIVE = dataclasses.replace(targets.native(targets.CPUS["avx2"], "avx2"), workers=4)
 TARGETS = (

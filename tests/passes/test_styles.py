@@ -8,10 +8,10 @@ from passes.styles import STYLES
 
 from lowering import targets
 from lowering.analysis.effects import verify_rewrite
+from lowering.analysis.verifier import verify
 from lowering.backends import reference
 from lowering.options import Options
 from lowering.passes.pipeline import stages
-from lowering.text.verifier import verify
 
 
 def assert_close(found, expected):

@@ -8,7 +8,7 @@ import pytest
 from released.programs import BACKENDS, CALLS, CHUNK, DEVICE, TILE, smoothed
 
 import intent
-from intent.tools import records
+from intent.runtime import records
 from lowering.options import Options
 
 STORED = Path(__file__).parent / "6e3069d"

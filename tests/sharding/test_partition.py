@@ -13,8 +13,8 @@ from fuzz.programs import Program
 from intent import IntentError
 from lowering.backends import reference
 from lowering.limits import deep_recursion
-from lowering.passes.partition import Partition, Split
-from lowering.passes.partition_axes import parallel_axes
+from lowering.transforms.sharding.axes import parallel_axes
+from lowering.transforms.sharding.partition import Partition, Split
 
 
 def run_split(partition, split, arrays):

@@ -8,6 +8,7 @@ import pytest
 from text.programs import PLAN, calls
 
 import intent
+from lowering.analysis.verifier import verify, verify_plan
 from lowering.backends import reference
 from lowering.ir import build
 from lowering.ir.intervals import upper
@@ -15,7 +16,6 @@ from lowering.ir.nodes import Program, Region, postorder
 from lowering.ir.types import F32, INDEX, Buffer, Type
 from lowering.text.parser import parse
 from lowering.text.printer import show
-from lowering.text.verifier import verify, verify_plan
 
 
 @pytest.mark.parametrize(

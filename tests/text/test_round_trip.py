@@ -4,11 +4,11 @@ from text.programs import PLAN, PLAN_INPUTS, calls
 from tools.monoids import attend
 
 import intent
+from lowering.analysis.verifier import verify, verify_plan
 from lowering.backends import reference
 from lowering.ir.nodes import postorder
 from lowering.text.parser import parse
 from lowering.text.printer import show
-from lowering.text.verifier import verify, verify_plan
 
 
 def same_bits(found, expected):

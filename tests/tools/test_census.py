@@ -4,8 +4,8 @@ import pytest
 from tools.monoids import attend, by_document
 
 import intent
-from intent.tools import blockmap, points
-from intent.tools.census import Blocks, count_by_running, count_flops, take_census
+from intent.inspection import blockmap, points
+from intent.inspection.census import Blocks, count_by_running, count_flops, take_census
 from lowering.text.parser import parse
 
 HEAD = """\

@@ -6,9 +6,9 @@ from tools.monoids import attend, by_document, first_peak, moments, recurrence, 
 
 import intent
 import intent.language as I
+from intent.checking import check as checking
+from intent.checking.report import Report
 from intent.runtime.call import Call
-from intent.tools import check as checking
-from intent.tools.report import Report
 
 
 def shape(*lengths, dtype=jnp.float32):

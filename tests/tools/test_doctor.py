@@ -2,8 +2,8 @@
 
 import pytest
 
-from intent.tools import doctor
-from intent.tools.workloads import Input, Workload, workloads
+from intent.doctor import examination as doctor
+from intent.doctor.workloads import Input, Workload, workloads
 
 
 @pytest.fixture

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from intent import IntentError
-from intent.tools import files
+from intent import IntentError, files
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 

@@ -10,8 +10,8 @@ import pytest
 from tools import monoids
 
 import intent
-from intent.tools import records
-from intent.tools.tune import UNTUNED, tune
+from intent.runtime import records
+from intent.tuning.search import UNTUNED, tune
 from lowering.options import Options
 
 ARGS = (*np.random.default_rng(0).standard_normal((3, 1, 24, 4), np.float32), np.float32(0.5))

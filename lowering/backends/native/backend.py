@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from lowering import targets
-from lowering.analysis.schedule import stages
+from lowering.analysis.placement import stages
 from lowering.backends.native.dots import packed
 from lowering.backends.native.launcher import LARGE, launch, obstacle
 from lowering.backends.native.llvm import Function, Value, constant
@@ -24,7 +24,7 @@ from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import Buffer
 from lowering.options import Options
 from lowering.passes.pipeline import lower
-from lowering.passes.slicing import gather, unflattened
+from lowering.rewriting.slicing import gather, unflattened
 
 _MOST_SCRATCH = 1 << 34
 _generated: weakref.WeakKeyDictionary[Program, list[tuple[int, Code]]] = weakref.WeakKeyDictionary()

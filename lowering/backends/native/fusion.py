@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias, cast
 
-from lowering.analysis.schedule import Block, Step
+from lowering.analysis.placement import Block, Step
 from lowering.backends.native.addresses import address_parts, contiguous_axis, is_plain
 from lowering.ir import control
 from lowering.ir.linear import affine
@@ -28,7 +28,7 @@ _CHEAP_EPILOGUE = 48
 
 
 @dataclass(eq=False)
-class Tensor:
+class StoredValue:
     """A value in memory. Its vectors run along `lane`; each of its `copies` has them along another dimension."""
 
     node: Node
@@ -51,14 +51,14 @@ class Nest:
 
     node: Node
     shape: tuple[int, ...]
-    out: Tensor | None
+    out: StoredValue | None
     frequency: float
     block: Block
     time: int
     summed: Node | None = None
     summed_dims: Dims = ()
     """Where the dimensions of the result of `summed` lie."""
-    reads: list[tuple[Tensor, Dims]] = field(default_factory=list)
+    reads: list[tuple[StoredValue, Dims]] = field(default_factory=list)
     cost: float = 1
     lane: int | None = None
     outer_rank: int = 0
@@ -80,7 +80,7 @@ class Item:
     time: int
     consumers: int = 0
     uses: dict[tuple[Nest, Dims], None] = field(default_factory=dict)
-    tensor: Tensor | None = None
+    tensor: StoredValue | None = None
     nests: list[Nest] = field(default_factory=list)
     in_place: bool = False
 
@@ -133,12 +133,12 @@ def _elements(shape: Sequence[object]) -> int:
 class Fusion:
     def __init__(self, body: Block) -> None:
         self.items: dict[Step, Item] = {}
-        self.slots: dict[Step, list[Tensor | None]] = {}
+        self.slots: dict[Step, list[StoredValue | None]] = {}
         """Where each control step keeps its results."""
         self.entries: dict[Step, list[Nest]] = {}
         self.exits: dict[Block, list[Nest]] = {}
         self.nests: list[Nest] = []
-        self.tensors: list[Tensor] = []
+        self.tensors: list[StoredValue] = []
         self.spans: dict[Step, tuple[int, int]] = {}
         self.scopes: dict[Block, tuple[ChainMap[Node, Item], float, int]] = {}
         self.pinned: set[Item] = set()
@@ -175,11 +175,11 @@ class Fusion:
         self.clock += 1
         self.scopes[block] = scope, frequency, self.clock
 
-    def tensor(self, node: Node, frequency: float, block: Block | None) -> Tensor:
-        self.tensors.append(Tensor(node, frequency, block=block))
+    def tensor(self, node: Node, frequency: float, block: Block | None) -> StoredValue:
+        self.tensors.append(StoredValue(node, frequency, block=block))
         return self.tensors[-1]
 
-    def nest(self, node: Node, shape: Sequence[object], out: Tensor | None, block: Block, time: int) -> Nest:
+    def nest(self, node: Node, shape: Sequence[object], out: StoredValue | None, block: Block, time: int) -> Nest:
         self.nests.append(Nest(node, cast(tuple[int, ...], tuple(shape)), out, self.scopes[block][1], block, time))
         return self.nests[-1]
 
@@ -201,7 +201,7 @@ class Fusion:
         item.tensor.readers.append((nest, dims))
 
     def assignments(
-        self, values: Sequence[Node], slots: Sequence[Tensor | None], block: Block, time: int
+        self, values: Sequence[Node], slots: Sequence[StoredValue | None], block: Block, time: int
     ) -> list[Nest]:
         found = []
         for value, slot in zip(values, slots):
@@ -210,7 +210,7 @@ class Fusion:
                 self.use(value, own_dims(value.shape), found[-1], self.scopes[block][0])
         return found
 
-    def decide(self, block: Block, slots: Sequence[Tensor | None] = ()) -> None:
+    def decide(self, block: Block, slots: Sequence[StoredValue | None] = ()) -> None:
         """Backwards, so that every use of a value is known by the time that it is reached."""
         self.exits[block] = self.assignments(block.region.results, slots, block, self.scopes[block][2])
         for step in reversed(block.steps):

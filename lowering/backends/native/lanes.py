@@ -11,12 +11,12 @@ import math
 from collections.abc import Mapping
 
 from lowering.backends.native.addresses import NEAR, offset_of, step_along
-from lowering.backends.native.fusion import SCATTERED, Dims, Fusion, Nest, Tensor, summed_operands
+from lowering.backends.native.fusion import SCATTERED, Dims, Fusion, Nest, StoredValue, summed_operands
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import varying
 from lowering.targets import Cpu
 
-Choice = Tensor | Nest
+Choice = StoredValue | Nest
 """What has a lane of its own: a stored value, or a nest that writes to a buffer."""
 _TRANSPOSE, _GATHER, _HORIZONTAL = 0.4, 2.0, 6.0
 """Cycles an element, and for a reduction across one vector."""
@@ -102,7 +102,7 @@ class _Search:
         scalar_epilogue = math.prod(shape[: nest.outer_rank]) * nest.cost / 2 * (lane >= nest.outer_rank)
         return total + scalar_epilogue + steps / (rows * columns) * register_block(rows, columns, self.cpu.registers)[2]
 
-    def moving(self, nest: Nest, lane: int | None, tensor: Tensor, dims: Dims, own: int | None) -> float:
+    def moving(self, nest: Nest, lane: int | None, tensor: StoredValue, dims: Dims, own: int | None) -> float:
         if lane is None or lane not in dims:
             return 0
         if dims.index(lane) == own:
@@ -174,7 +174,7 @@ def choose_lanes(fusion: Fusion, cpu: Cpu) -> None:
             _ask_for_copy(nest, tensor, dims)
 
 
-def _ask_for_copy(nest: Nest, tensor: Tensor, dims: Dims) -> None:
+def _ask_for_copy(nest: Nest, tensor: StoredValue, dims: Dims) -> None:
     """A carried value gets none: it would go stale. A nest without the copy that it wants gathers."""
     wanted = dims.index(nest.lane) if nest.lane is not None and nest.lane in dims else None
     if (

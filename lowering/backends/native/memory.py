@@ -12,7 +12,7 @@ RESERVED = 512
 
 
 @dataclass(frozen=True)
-class Memory:
+class VectorAddress:
     """`lanes` elements that start at one pointer and lie `step` apart, or that each have a pointer."""
 
     where: Value
@@ -55,10 +55,10 @@ class Memory:
     def _width(self) -> int:
         return 1 << max(self._places).bit_length()
 
-    def _window(self, f: Function) -> tuple[Memory, list[int]]:
+    def _window(self, f: Function) -> tuple[VectorAddress, list[int]]:
         """The run of neighbours that holds the elements, and where they lie in it."""
         first = f.op(f"getelementptr {self.element}, {self.where}, i64 {-self._places[0]}", "ptr")
-        return Memory(first, self.element, self._width), self._places
+        return VectorAddress(first, self.element, self._width), self._places
 
     def _spread(self, f: Function, value: Value, gap: float) -> Value:
         picks = [self._places.index(k) if k in self._places else self.lanes for k in range(self._width)]

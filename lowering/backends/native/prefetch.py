@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from lowering.analysis.schedule import Block
+from lowering.analysis.placement import Block
 from lowering.backends.native.addresses import contiguous_axis, flattened, step_along
 from lowering.backends.native.llvm import Value, constant
 from lowering.backends.native.reader import ORIGIN, Point, Position, Reader

@@ -21,7 +21,7 @@ from lowering.backends.native.llvm import (
     register_element,
     type_of,
 )
-from lowering.backends.native.memory import SCRATCH, Memory
+from lowering.backends.native.memory import SCRATCH, VectorAddress
 from lowering.ir import build
 from lowering.ir.intervals import fits_32_bits
 from lowering.ir.linear import Linear, coordinate_axis, linear
@@ -266,7 +266,7 @@ class Reader:
         else:
             steps = [storage.strides[point.lane] * min(k, point.live - 1) for k in range(point.lanes)]
             pointers = self.pointer(where, storage.stored, ((integers(steps, "i64"), 1),), 0)
-            bits = Memory(pointers, storage.stored, point.lanes).read(self.f, None)
+            bits = VectorAddress(pointers, storage.stored, point.lanes).read(self.f, None)
         return self.f.binary("icmp ne", bits, 0) if storage.element == "i1" else bits
 
     def keep(self, storage: Storage, point: Point, value: Value) -> None:
@@ -280,7 +280,7 @@ class Reader:
     def both(self, a: Value | None, b: Value | None) -> Value | None:
         return b if a is None else a if b is None else self.op("and", a, b)
 
-    def locate(self, node: Node, point: Point) -> tuple[Memory, Value | None, Value | None]:
+    def locate(self, node: Node, point: Point) -> tuple[VectorAddress, Value | None, Value | None]:
         """What an access touches, where it is valid, and where it is within bounds."""
         valid, indices = access(node)
         if "buffer" in node.attrs:
@@ -297,11 +297,12 @@ class Reader:
         step = 0 if point.lane is None else step_along(offset, point.lane)
         masks_cheaply = element not in ("i8", "i16") or self.cpu.has("avx512bw")
         if step is not None and (step in (0, 1) or (abs(step) <= NEAR and masks_cheaply)):
-            memory = Memory(
+            memory = VectorAddress(
                 self.pointer(base, element, *self.terms(offset, point)), element, point.lanes if step else 1, step or 1
             )
         else:
-            memory = Memory(self.pointer(base, element, ((self.evaluate(offset, point), 1),), 0), element, point.lanes)
+            pointers = self.pointer(base, element, ((self.evaluate(offset, point), 1),), 0)
+            memory = VectorAddress(pointers, element, point.lanes)
         inside = None
         for index, length in unproved(node):
             value = self.evaluate(linear(index), point, "i32" if fits_32_bits(index) and length < 1 << 31 else "i64")
@@ -317,7 +318,7 @@ class Reader:
         memory, valid, inside = self.locate(node, point)
         mask = self.both(valid, inside)
         if memory.lanes == 1 and mask is not None and mask.lanes > 1:
-            memory = Memory(self.splat(memory.where, mask.lanes), memory.element, mask.lanes)
+            memory = VectorAddress(self.splat(memory.where, mask.lanes), memory.element, mask.lanes)
         bits = memory.read(self.f, self.both(mask, self.tail(point) if memory.lanes > 1 else None))
         value = self.decoded(node, bits, node.dtype)
         for condition, fill in ((inside, math.nan if node.dtype.is_float else 0), (valid, 0)):

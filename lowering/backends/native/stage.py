@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from lowering.analysis.schedule import Block, Stage, Step, place
-from lowering.backends.native.fusion import Fusion, Item, Nest, Tensor, own_dims
+from lowering.analysis.placement import Block, Stage, Step, place
+from lowering.backends.native.fusion import Fusion, Item, Nest, StoredValue, own_dims
 from lowering.backends.native.lanes import choose_lanes, width
 from lowering.backends.native.llvm import Function, Value, register_element
 from lowering.backends.native.memory import RESERVED
@@ -36,7 +36,7 @@ class _Emitter:
         self.reader, self.f, self.nests = reader, reader.f, Nests(reader)
         self.fusion = Fusion(body)
         choose_lanes(self.fusion, reader.cpu)
-        self.homes: dict[Tensor, Storage] = {}
+        self.homes: dict[StoredValue, Storage] = {}
         self.results: dict[Node, list[Value | Storage]] = {}
         self.top = self.peak = RESERVED
 
@@ -124,7 +124,7 @@ class _Emitter:
         if places:
             self.reader.stored[node] = places
 
-    def reused(self, nest: Nest, tensor: Tensor) -> Storage | None:
+    def reused(self, nest: Nest, tensor: StoredValue) -> Storage | None:
         """The memory of an operand that dies here, and whose elements are read just where they are overwritten."""
         for other, _ in nest.reads if nest.summed is None and tensor.node.op != "put" else ():
             alike = (
@@ -166,7 +166,7 @@ class _Emitter:
                 lambda point: reader.keep(home, point, reader.fetch(storage, point)),
             )
 
-    def home(self, tensor: Tensor | None) -> Storage:
+    def home(self, tensor: StoredValue | None) -> Storage:
         assert tensor is not None
         return self.homes[tensor]
 
@@ -181,7 +181,7 @@ class _Emitter:
             self.assign(self.fusion.exits[block])
         return scalars
 
-    def destination(self, step: Step, slot: Tensor) -> Storage | None:
+    def destination(self, step: Step, slot: StoredValue) -> Storage | None:
         """Where a branch's result will be copied next, if it can go there at once."""
         nests = [nest for nest, _ in slot.readers]
         if step.node.op != "if" or len(nests) != 1 or nests[0].node.op != "result":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from lowering.analysis.schedule import Block, Step
+from lowering.analysis.placement import Block, Step
 from lowering.ir.nodes import Node
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from lowering.analysis.schedule import Block, place
+from lowering.analysis.placement import Block, place
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas import stages, triton
 from lowering.backends.pallas.contractions import matrices

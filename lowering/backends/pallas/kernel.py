@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lowering.analysis.schedule import Step
+from lowering.analysis.placement import Step
 from lowering.backends.evaluator import Array, Evaluator, rounded_alone
 from lowering.backends.pallas.arrays import Arrays, Lengths, both, iota, repeat
 from lowering.backends.pallas.contractions import Unit, contract
@@ -47,7 +47,7 @@ def _shared_products(nodes: Sequence[Node]) -> set[Node]:
     return {node for node in added if node.op == "mul" and node.dtype in (F32, F64) and uses[node] > 1}
 
 
-class Kernel(Evaluator):
+class StageKernel(Evaluator):
     """A target supplies `arrays`, its matrix unit, and `memory`."""
 
     def __init__(self, arrays: Arrays, unit: Unit, launch: Launch) -> None:

@@ -14,16 +14,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as mosaic
 
-from lowering.analysis.schedule import Block, Step, place
+from lowering.analysis.placement import Block, Step, place
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas.arrays import Lengths, iota, repeat
 from lowering.backends.pallas.contractions import Unit
-from lowering.backends.pallas.kernel import Kernel
+from lowering.backends.pallas.kernel import StageKernel
 from lowering.backends.pallas.memory import Memory
 from lowering.backends.pallas.places import Index, Place, place_of
 from lowering.backends.pallas.stages import Launch, described
+from lowering.backends.pallas.tpu_registers import TpuRegisters
 from lowering.backends.pallas.windows import LANES, Layout, Scalars, Tiled, Window
-from lowering.backends.pallas.words import Words
 from lowering.devices import Tpu
 from lowering.ir.nodes import Node, constant, postorder
 from lowering.ir.shapes import access, varying
@@ -32,7 +32,7 @@ from lowering.ir.types import BF16, Buffer
 UNIT = Unit(halves=(BF16,), rounded_f32="bf16", merges_axes=False, products=1 << 17)
 
 
-class Storage:
+class Homes:
     """Where each access of a launch finds its buffer: in scalar memory, or in HBM in some layout."""
 
     def __init__(self, launch: Launch, device: Tpu) -> None:
@@ -103,9 +103,9 @@ def is_plain_reshape(node: Node) -> bool:
     return old[-1] == new[-1] or old[-1] % LANES == new[-1] % LANES == 0
 
 
-class _Kernel(Kernel):
-    def __init__(self, launch: Launch, storage: Storage, refs: Mapping[Any, Any]) -> None:
-        super().__init__(Words(launch.interpret), UNIT, launch)
+class _Kernel(StageKernel):
+    def __init__(self, launch: Launch, storage: Homes, refs: Mapping[Any, Any]) -> None:
+        super().__init__(TpuRegisters(launch.interpret), UNIT, launch)
         self.storage, self.refs = storage, refs
         self.arrived: dict[Node, Any] = {}
 
@@ -179,7 +179,7 @@ class _Kernel(Kernel):
 
 def call(launch: Launch, contents: Mapping[Buffer, Array], device: Tpu) -> Sequence[Array]:
     """Run one stage, and give the buffers that it writes."""
-    storage, stage = Storage(launch, device), launch.stage
+    storage, stage = Homes(launch, device), launch.stage
     given = [layout for layout in storage.read + storage.written if layout.buffer in contents]
     arrays = [Scalars.arrange(contents[buffer], buffer) for buffer in storage.tables]
     arrays += [layout.arrange(contents[layout.buffer]) for layout in given]

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from lowering.analysis.schedule import Stage, stages
+from lowering.analysis.placement import Stage, stages
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas.contractions import Unit, describe
 from lowering.errors import Source, Unavailable, Unsupported

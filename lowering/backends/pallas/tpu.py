@@ -9,7 +9,7 @@ import functools
 from collections.abc import Sequence
 from typing import cast
 
-from lowering.analysis.schedule import Block, place
+from lowering.analysis.placement import Block, place
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas import mosaic, stages
 from lowering.backends.pallas.arrays import Lengths
@@ -41,7 +41,7 @@ def _value_bytes(node: Node) -> int:
     return tiled_bytes(cast(Lengths, node.shape)) * (2 if node.dtype is INDEX and not fits_32_bits(node) else 1)
 
 
-def _window_bytes(block: Block, storage: mosaic.Storage, doubled: Sequence[Node] = ()) -> int:
+def _window_bytes(block: Block, storage: mosaic.Homes, doubled: Sequence[Node] = ()) -> int:
     def window(node: Node) -> int:
         layout = storage.layouts[node]
         return tiled_bytes(layout.window_shape(place_of(node)), layout.dtype.itemsize)
@@ -58,7 +58,7 @@ def _window_bytes(block: Block, storage: mosaic.Storage, doubled: Sequence[Node]
 def _vmem(launch: Launch, device: Tpu) -> int:
     """An estimate: the windows, and the values with as much again for what the compiler keeps beside them."""
     block = place(launch.body, frozenset(launch.stage.coordinates))
-    return _window_bytes(block, mosaic.Storage(launch, device)) + 2 * peak(block, _value_bytes)
+    return _window_bytes(block, mosaic.Homes(launch, device)) + 2 * peak(block, _value_bytes)
 
 
 def _device(plan: Program) -> Tpu:
@@ -91,7 +91,7 @@ def _excess(plan: Program, needs: Sequence[int]) -> Unsupported | None:
 
 
 def _serial(launch: Launch, device: Tpu) -> list[Node]:
-    storage = mosaic.Storage(launch, device)
+    storage = mosaic.Homes(launch, device)
 
     def is_serial(node: Node) -> bool:
         if node.op in ("take", "put"):

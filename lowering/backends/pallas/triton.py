@@ -15,12 +15,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from lowering.analysis.schedule import Stage, place
+from lowering.analysis.placement import Stage, place
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas import functions
 from lowering.backends.pallas.arrays import Arrays, iota
 from lowering.backends.pallas.contractions import Unit
-from lowering.backends.pallas.kernel import Kernel
+from lowering.backends.pallas.kernel import StageKernel
 from lowering.backends.pallas.memory import Memory
 from lowering.backends.pallas.places import Place
 from lowering.backends.pallas.stages import Launch, described
@@ -229,7 +229,7 @@ class _Global(Memory):
         self.barrier()
 
 
-class _Kernel(Kernel):
+class _Kernel(StageKernel):
     def __init__(self, launch: Launch, refs: Mapping[Buffer, Any]) -> None:
         super().__init__(_Arrays(launch.interpret), UNIT, launch)
         self.refs, self.ordered = refs, _ordered(launch)

@@ -12,7 +12,7 @@ from typing import TypeAlias
 from lowering.ir.nodes import Node, Program, buffers, constant, postorder
 from lowering.ir.shapes import access, varying
 from lowering.ir.types import Buffer
-from lowering.passes.partition_windows import Axis, Demand, Windows, reduced_axes
+from lowering.transforms.sharding.windows import Axis, Demand, Windows, reduced_axes
 
 Dimension: TypeAlias = tuple[Buffer, int]
 

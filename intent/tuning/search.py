@@ -15,10 +15,10 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from intent.checking.agreement import mismatch, rounding
+from intent.runtime import records
 from intent.runtime.call import Call
-from intent.tools import records
-from intent.tools.agreement import mismatch, rounding
-from intent.tools.stopwatch import repeat
+from intent.tuning.stopwatch import repeat
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.options import Options

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from intent.tools.points import Carried, Memory, Points
-from lowering.analysis.schedule import Block, Step, schedule
+from intent.inspection.points import Carried, ControlBuffers, Points
+from lowering.analysis.placement import Block, Step, placement
 from lowering.backends.reference import Array, Interpreter, every
 from lowering.ir import control
 from lowering.ir.intervals import lower, upper
@@ -105,7 +105,7 @@ class _Walk:
     """Follows the control that leads to the nodes that are `wanted`, over the whole grid."""
 
     def __init__(self, plan: Program, arrays: Sequence[Any], wanted: Callable[[Node], bool]) -> None:
-        self.body, self.memory, self.wanted = schedule(plan), Memory(plan, arrays), wanted
+        self.body, self.memory, self.wanted = placement(plan), ControlBuffers(plan, arrays), wanted
         self.leads = functools.cache(self._leads)
         self.expanded: set[Node] = set()
         """Counters whose every value is visited even if the control ignores them."""
@@ -227,7 +227,7 @@ class _BlockWalk(_Walk):
 
 class _CountingRun(Interpreter):
     def __init__(self, plan: Program, arrays: Sequence[Any]) -> None:
-        memory = Memory(plan, arrays)
+        memory = ControlBuffers(plan, arrays)
         super().__init__(
             {buffer: memory.allocate(buffer) for buffer in plan.inputs + plan.outputs + plan.temporaries}, every(1)
         )

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from lowering.analysis.lengths import most_steps
+from lowering.analysis.lengths import longest, most_steps
 from lowering.analysis.work import Work
-from lowering.gradients.residuals import Primal
 from lowering.ir import build, control
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node
 from lowering.ir.rewrite import inline
 from lowering.ir.types import BOOL, I8, Type
-from lowering.passes.bounds import longest
 from lowering.passes.distribute import chunk_of
 from lowering.passes.folds import fold_guards, guarded
+from lowering.transforms.gradients.residuals import Primal
 
 _LONGEST_TAPE = 1 << 24
 

@@ -11,13 +11,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from intent.tools.files import write_text
-from intent.tools.peers import peers
-from intent.tools.stopwatch import duration, repeat
-from intent.tools.workloads import Workload, difference, workloads
+from intent.doctor.peers import peers
+from intent.doctor.workloads import Workload, difference, workloads
+from intent.files import write_text
+from intent.tuning.stopwatch import duration, repeat
+from lowering.backends import dispatch
 from lowering.errors import Unsupported
 
-_BACKENDS = {"cpu": ("native", "xla"), "gpu": ("gpu", "xla"), "tpu": ("tpu", "xla")}
 _CHECKED = (200, 24, 2)
 """Tokens, width and heads: no tile divides them."""
 _TIMED = {"cpu": (1024, 64, 8, jnp.float32), "gpu": (8192, 128, 16, jnp.bfloat16), "tpu": (8192, 128, 16, jnp.bfloat16)}
@@ -48,7 +48,7 @@ def _checked(workload: Workload, backend: str, expected: Sequence[Any], toleranc
 
 
 def _checks(platform: str) -> Iterator[str]:
-    backends = _BACKENDS.get(platform, ("xla",))
+    backends = dispatch.compiled_backends(platform)
     # Matrix units round their operands.
     tolerance = 1e-4 if platform == "cpu" else 3e-2
     yield from _heading(f"Largest error of values and gradients; at most {tolerance:.0e}", ["workload", *backends])

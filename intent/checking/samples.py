@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
+from intent.runtime.signature import is_shape
 from lowering.backends.reference import Array
 from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer
@@ -34,10 +34,6 @@ class Sample:
     arrays: list[Array]
     awkward: bool = False
     """Whether the values may lie outside the kernel's domain, so that NaN and infinity prove nothing."""
-
-
-def is_shape(value: Any) -> bool:
-    return isinstance(value, jax.ShapeDtypeStruct)
 
 
 def _array(buffer: Buffer, random: np.random.Generator, floats: Floats, limit: int, distinct: bool) -> Array:

@@ -22,9 +22,9 @@ from lowering.ir.nodes import Node, Program, buffers, constant, inputs, postorde
 from lowering.ir.rewrite import Rewriter, inline, substitute
 from lowering.ir.shapes import access, varying
 from lowering.ir.types import I32, INDEX, U32, Buffer, Dim, Type
-from lowering.passes.partition_axes import Dimension, divisible_loops, loop_along, stored_sums, trips
-from lowering.passes.partition_sums import payload_terms
-from lowering.passes.partition_windows import TERM, Windows, reduced_axes
+from lowering.transforms.sharding.axes import Dimension, divisible_loops, loop_along, stored_sums, trips
+from lowering.transforms.sharding.sums import payload_terms
+from lowering.transforms.sharding.windows import TERM, Windows, reduced_axes
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from lowering.gradients import rules
-from lowering.gradients.activity import partials
-from lowering.gradients.rules import widened
 from lowering.ir import build, strong
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import access_shape, labels
 from lowering.ir.types import Shape, accumulator
+from lowering.transforms.gradients import rules
+from lowering.transforms.gradients.activity import partials
+from lowering.transforms.gradients.rules import widened
 
 
 def transposed(

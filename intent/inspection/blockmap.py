@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from intent.tools.census import Blocks, Fold, cell_edges
+from intent.inspection.census import Blocks, Fold, cell_edges
 from lowering.backends.reference import Array
 
 COLOURS = {"skipped": "#d9dde3", "full": "#2563b0", "mixed": "#f0a030"}

@@ -9,10 +9,10 @@ import jax
 import ml_dtypes
 import numpy as np
 
-from intent.tools.exact import Exact, Quiet
-from intent.tools.laws import CHUNK, element, first_place
-from intent.tools.report import Failure, Report
-from intent.tools.samples import Sample
+from intent.checking.exact import Exact, Quiet
+from intent.checking.laws import CHUNK, element, first_place
+from intent.checking.report import Failure, Report
+from intent.checking.samples import Sample
 from lowering.backends.reference import Array, every
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program, postorder

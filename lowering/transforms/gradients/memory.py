@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from lowering.gradients.rules import added, widened
 from lowering.ir import build
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, Program
 from lowering.ir.shapes import access
 from lowering.ir.types import Buffer, accumulator
 from lowering.passes.distribute import separates
-from lowering.passes.nests import Level, statements
+from lowering.rewriting.nests import Level, statements
+from lowering.transforms.gradients.rules import added, widened
 
 
 def _overwritten(program: Program) -> set[Buffer]:

@@ -13,12 +13,6 @@ from contextlib import contextmanager
 from lowering.analysis.frames import Additive, additive, payload_at
 from lowering.analysis.invariance import is_invariant
 from lowering.analysis.work import Work, is_heavy
-from lowering.gradients import rules
-from lowering.gradients.activity import Activity, scatters_in_order
-from lowering.gradients.loops import as_loop, states
-from lowering.gradients.memory import Cotangents
-from lowering.gradients.residuals import Primal, Residuals
-from lowering.gradients.transposes import transposed
 from lowering.ir import build, control
 from lowering.ir.nodes import Node, Program, Region, inputs, postorder
 from lowering.ir.rewrite import substitute
@@ -27,9 +21,15 @@ from lowering.ir.types import Type, accumulator
 from lowering.options import Options
 from lowering.passes.bounds import mark_bounds
 from lowering.passes.fuse import fuse_loads
-from lowering.passes.nests import statements
 from lowering.passes.pipeline import shaped
 from lowering.passes.prune import prune
+from lowering.rewriting.nests import statements
+from lowering.transforms.gradients import rules
+from lowering.transforms.gradients.activity import Activity, scatters_in_order
+from lowering.transforms.gradients.loops import as_loop, states
+from lowering.transforms.gradients.memory import Cotangents
+from lowering.transforms.gradients.residuals import Primal, Residuals
+from lowering.transforms.gradients.transposes import transposed
 
 Shares = dict[Node, Node]
 """The cotangents of some values of the forward program."""

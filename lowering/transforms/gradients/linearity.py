@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lowering.gradients.activity import Activity
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.passes.prune import prune
+from lowering.transforms.gradients.activity import Activity
 
 _LINEAR = frozenset(
     ("add", "sub", "neg", "select", "view", "broadcast", "reshape", "take", "put", "reduce", "cumulate", "store")

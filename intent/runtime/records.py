@@ -66,7 +66,7 @@ def _path(program: Program, key: dict[str, str | None]) -> Path:
 
 def save(program: Program, options: Options, tile: int | None, chunk: int | None, seconds: float) -> Path:
     """Records a choice for calls with these options. None leaves a size to the compiler."""
-    from intent.tools.files import write_text
+    from intent.files import write_text
 
     key = _key(program, options)
     path = _path(program, key)

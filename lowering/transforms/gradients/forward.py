@@ -8,14 +8,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from lowering.gradients import rules
-from lowering.gradients.activity import Activity, partials, scatters_in_order
-from lowering.gradients.rules import added, widened
 from lowering.ir import build, control, strong
 from lowering.ir.nodes import Node, Program, Region, buffers
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import Buffer, accumulator
 from lowering.passes.prune import prune
+from lowering.transforms.gradients import rules
+from lowering.transforms.gradients.activity import Activity, partials, scatters_in_order
+from lowering.transforms.gradients.rules import added, widened
 
 
 class _Forward(Rewriter):

@@ -61,7 +61,7 @@ def _decode_half(bits: Array) -> Array:
     return _float(jnp.where(size < 0x400, _bits(size.astype(np.float32) * 2.0**-24), normal) | (bits & 0x8000) << 16)
 
 
-class Words(Arrays):
+class TpuRegisters(Arrays):
     def constant(self, value: Any, dtype: DType, wide: bool = False) -> Array:
         value = dtype.convert(value)
         if dtype.is_integer:

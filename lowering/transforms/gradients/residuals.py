@@ -8,20 +8,20 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lowering.analysis.schedule import certain
+from lowering.analysis.placement import certain
 from lowering.errors import Unsupported
 from lowering.ir import build
 from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, Program, Region
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import I32, INDEX, Buffer
-from lowering.passes.nests import Level, Place, first_iteration, place_of
+from lowering.rewriting.nests import Level, StagedPlace, first_iteration, place_of
 
 
 @dataclass(frozen=True)
 class Saved:
     buffer: Buffer
-    place: Place
+    place: StagedPlace
     once: Node
     """True in the one iteration that stores it."""
 

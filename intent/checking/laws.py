@@ -16,9 +16,9 @@ from typing import TypeAlias
 import ml_dtypes
 import numpy as np
 
-from intent.tools.exact import Exact
-from intent.tools.report import Failure
-from intent.tools.samples import Sample
+from intent.checking.exact import Exact
+from intent.checking.report import Failure
+from intent.checking.samples import Sample
 from lowering.backends.reference import Array, every
 from lowering.errors import IntentError, Source
 from lowering.ir import control

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from lowering.analysis.schedule import stages
+from lowering.analysis.placement import stages
 from lowering.errors import IntentError
 from lowering.ir import control
 from lowering.ir.intervals import bounds, lower

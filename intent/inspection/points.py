@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from intent.tools.samples import is_shape
+from intent.runtime.signature import is_shape
 from lowering.backends.reference import Array, Interpreter, every
 from lowering.errors import IntentError
 from lowering.ir.intervals import lower, upper
@@ -23,7 +23,7 @@ class Carried(Exception):
     """The control depends on what earlier iterations computed, so only a run can tell."""
 
 
-class Memory:
+class ControlBuffers:
     """The buffers that control reads. A temporary is filled on first use, by running the stages that write it."""
 
     def __init__(self, plan: Program, arrays: Sequence[Any]) -> None:
@@ -85,7 +85,7 @@ def _widest(node: Node) -> int:
 class Points:
     """Iterations of the loops around a place in a stage. Each value has a leading axis, over the points or of 1."""
 
-    def __init__(self, memory: Memory, stage: Node, weight: Array, counters: dict[Node, Array]) -> None:
+    def __init__(self, memory: ControlBuffers, stage: Node, weight: Array, counters: dict[Node, Array]) -> None:
         self.memory, self.stage, self.counters = memory, stage, counters
         self.weight = weight
         """How many iterations each point stands for."""

@@ -8,21 +8,22 @@ from typing import Any
 
 import jax
 
+from intent.checking.agreement import Expected, check_gradients, rounding
+from intent.checking.exact import Exact
+from intent.checking.laws import CHUNK, Laws, differing, element, first_place
+from intent.checking.report import Failure, Report
+from intent.checking.samples import FLOATS, ORDINARY, Sample, candidates
 from intent.kernels import Kernel
 from intent.runtime.call import Call
-from intent.tools.agreement import Expected, check_gradients, rounding
-from intent.tools.exact import Exact
-from intent.tools.laws import CHUNK, Laws, differing, element, first_place
-from intent.tools.records import tuned
-from intent.tools.report import Failure, Report
-from intent.tools.samples import FLOATS, ORDINARY, Sample, candidates, is_shape
+from intent.runtime.records import tuned
+from intent.runtime.signature import is_shape
+from lowering.backends import dispatch
 from lowering.backends.reference import Array, at_random
 from lowering.errors import IntentError, Unsupported
 from lowering.ir.nodes import Program
 from lowering.limits import deep_recursion
 from lowering.options import Options
 
-_BACKENDS = {"cpu": ("xla", "native"), "gpu": ("xla", "gpu"), "tpu": ("xla", "tpu")}
 _RANDOM_CHUNKS = 16
 
 
@@ -87,7 +88,7 @@ def _check_compiled(program: Program, options: Options, sample: Sample, exact: l
     platform = jax.default_backend()
     share = rounding(program, matrix_unit=platform != "cpu" and options.precision != "highest")
     expected = Expected(program, sample, exact, (options.chunk or CHUNK, max(4, _longest(program) // _RANDOM_CHUNKS)))
-    for backend in [options.backend] if options.backend else _BACKENDS.get(platform, ("xla",)):
+    for backend in [options.backend] if options.backend else dispatch.compiled_backends(platform)[::-1]:
         try:
             outputs = Call(program, dataclasses.replace(options, backend=backend))(*sample.arrays)
         except Unsupported as error:

@@ -75,7 +75,7 @@ def place(region: Region, outer: frozenset[Node] = frozenset()) -> Block:
     return Block(region, tuple(steps))
 
 
-def schedule(program: Program) -> Block:
+def placement(program: Program) -> Block:
     return place(program.body)
 
 

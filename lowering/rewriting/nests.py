@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from lowering.analysis.schedule import may_not_end
+from lowering.analysis.lengths import longest
+from lowering.analysis.placement import may_not_end
 from lowering.analysis.work import estimate
 from lowering.ir import build
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, Program, Region, buffers, constant
 from lowering.ir.rewrite import Rewriter, Substitution
 from lowering.ir.types import BOOL, Buffer, DType, Shape
-from lowering.passes.bounds import longest
 
 MAX_SAVED = 1 << 32
 
@@ -77,7 +77,7 @@ def reopen(levels: Sequence[Level], body: Callable[[Substitution, list[Level]], 
 
 
 @dataclass(frozen=True)
-class Place:
+class StagedPlace:
     """Where a value goes in a buffer that keeps it for every iteration of the loops that it depends on."""
 
     shape: tuple[int, ...]
@@ -85,7 +85,7 @@ class Place:
     levels: tuple[Level, ...]
 
 
-def place_of(shape: Shape, free: frozenset[Node], nest: Sequence[Level]) -> Place | None:
+def place_of(shape: Shape, free: frozenset[Node], nest: Sequence[Level]) -> StagedPlace | None:
     """None if the buffer would have no fixed size."""
     levels = [level for level in nest if not free.isdisjoint(level.params)]
     sizes: list[int] = []
@@ -104,7 +104,7 @@ def place_of(shape: Shape, free: frozenset[Node], nest: Sequence[Level]) -> Plac
         start = tiles[length].params[0] if length in tiles else 0
         sizes.append(longest(tiles[length].length if length in tiles else length))
         indices.append(build.along(build.span(start, length), axis, len(shape)))
-    return Place(tuple(sizes), tuple(indices), tuple(levels)) if math.prod(sizes) < MAX_SAVED else None
+    return StagedPlace(tuple(sizes), tuple(indices), tuple(levels)) if math.prod(sizes) < MAX_SAVED else None
 
 
 def first_iteration(levels: Sequence[Level]) -> Node:

@@ -1,0 +1,1 @@
+"""`intent.check`: testing the promises that a kernel makes to the compiler."""

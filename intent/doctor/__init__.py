@@ -1,0 +1,1 @@
+"""`intent doctor`: trying the examples and the layers on this machine's devices."""

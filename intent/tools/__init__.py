@@ -1,1 +1,0 @@
-"""What stands behind `intent.check`, a plan's block map, and the command line."""

@@ -1,0 +1,1 @@
+"""`intent tune`: timing a kernel's candidate plans."""

@@ -1,0 +1,1 @@
+"""One program as a part for each device, and the exchanges between the parts."""
