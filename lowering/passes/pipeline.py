@@ -21,7 +21,7 @@ from lowering.passes.project import project
 from lowering.passes.prune import prune
 from lowering.passes.scans import sink_stores
 from lowering.passes.separate import separate
-from lowering.passes.sizes import choose_sizes
+from lowering.passes.sizes import apply_sizes
 from lowering.passes.specialize import specialize
 from lowering.passes.split import split_folds
 from lowering.passes.stream import stream
@@ -44,7 +44,7 @@ _CUTTING: dict[str, Pass] = {
     **_SHAPING,
     "fills": find_fills,
     "stream": stream,
-    "sizes": choose_sizes,
+    "sizes": apply_sizes,
     "split": split_folds,
     "widen": widen_sums,
     "separate": separate,

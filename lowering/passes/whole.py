@@ -7,7 +7,7 @@ from lowering.ir.nodes import Node, Program
 from lowering.ir.types import Buffer
 from lowering.options import Options
 from lowering.passes.axes import find_axes
-from lowering.passes.sizes import choose_sizes
+from lowering.passes.sizes import apply_sizes
 from lowering.targets import Target
 
 
@@ -21,4 +21,4 @@ def add_whole(buffer: Buffer, parts: Buffer, target: Target) -> tuple[Node, ...]
         build.store(buffer, places, build.cast(total, buffer.dtype), combine="add")
 
     tiled = find_axes(Program("", (), (buffer,), build.region((), body)))
-    return choose_sizes(tiled, target, Options()).body.effects
+    return apply_sizes(tiled, target, Options()).body.effects

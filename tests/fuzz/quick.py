@@ -19,7 +19,8 @@ from lowering.backends import reference
 from lowering.ir.fingerprint import fingerprint
 from lowering.limits import deep_recursion
 from lowering.options import Options
-from lowering.passes import axes, pipeline, sizes, split, ties
+from lowering.passes import pipeline, split, ties
+from lowering.schedule import axes, sizes
 from lowering.transforms.gradients.forward import tangent_program
 from lowering.transforms.gradients.reverse import Gradient
 

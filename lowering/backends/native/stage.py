@@ -12,9 +12,10 @@ from lowering.backends.native.fusion import Fusion, Item, Nest, StoredValue, own
 from lowering.backends.native.lanes import choose_lanes, width
 from lowering.backends.native.llvm import Function, Value, register_element
 from lowering.backends.native.memory import RESERVED
-from lowering.backends.native.nests import Nests
+from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.prefetch import streams
 from lowering.backends.native.reader import Point, Reader, Storage, element_of
+from lowering.backends.native.sums import Sum
 from lowering.ir import control
 from lowering.ir.nodes import Node, buffers, postorder
 from lowering.ir.types import Buffer
@@ -39,6 +40,12 @@ class _Emitter:
         self.homes: dict[StoredValue, Storage] = {}
         self.results: dict[Node, list[Value | Storage]] = {}
         self.top = self.peak = RESERVED
+
+    def run_nest(self, nest: Nest, finish: Finish) -> None:
+        if nest.summed is None:
+            self.nests.elementwise(nest, finish)
+        else:
+            Sum(self.nests, nest, nest.summed, finish).emit()
 
     def allocate(self, node: Node, lane: int | None) -> Storage:
         element = element_of(node)
@@ -68,9 +75,9 @@ class _Emitter:
         reader, node = self.reader, nest.node
         with reader.nested():
             if storage is None:
-                self.nests.run(nest, lambda point: reader.store(node, point))
+                self.run_nest(nest, lambda point: reader.store(node, point))
             else:
-                self.nests.run(nest, lambda point: reader.keep(storage, point, reader.read(node, point)))
+                self.run_nest(nest, lambda point: reader.keep(storage, point, reader.read(node, point)))
 
     def scalar(self, node: Node) -> Value:
         with self.reader.nested():
@@ -92,7 +99,7 @@ class _Emitter:
             self.run(item.nests[-1], None)
         elif not node.rank and item.nests:
             with reader.nested():
-                self.nests.run(
+                self.run_nest(
                     item.nests[0],
                     lambda point: self.bind(node, reader.resized(reader.read(node, point), element_of(node))),
                 )

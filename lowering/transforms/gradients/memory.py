@@ -10,8 +10,8 @@ from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, Program
 from lowering.ir.shapes import access
 from lowering.ir.types import Buffer, accumulator
-from lowering.passes.distribute import separates
 from lowering.rewriting.nests import Level, statements
+from lowering.schedule.grids import separates
 from lowering.transforms.gradients.rules import added, widened
 
 

@@ -1,0 +1,157 @@
+"""Emits a reduction or a contraction, a block of results at a time. Their sums stay in registers until they are done.
+
+    for each block of results:
+      for each term:
+        totals[k] += a * b        one for each vector of the block
+      finish(totals[k])
+"""
+
+from __future__ import annotations
+
+import math
+
+from lowering.backends.native import dots
+from lowering.backends.native.fusion import Nest, summed_operands
+from lowering.backends.native.lanes import register_block, sides
+from lowering.backends.native.llvm import Value, constant, register_element
+from lowering.backends.native.nests import Finish, Nests
+from lowering.backends.native.prefetch import cursors, prefetch
+from lowering.backends.native.reader import Point, Position
+from lowering.ir.elementwise import neutral
+from lowering.ir.linear import Linear
+from lowering.ir.nodes import Node, inputs, postorder
+
+_CHAINS = 8
+"""Independent accumulators that hide an instruction's latency."""
+_COSTLY = 40
+"""Instructions for one term, from which unrolling gains nothing."""
+_RARELY = 0.1
+"""A nest that runs less often than this, as a careful path does, is kept small instead of fast."""
+_MOST_JOINED = 256
+"""Terms that may be added onto another value, before the rounding of so long a chain shows."""
+
+
+class Sum:
+    def __init__(self, nests: Nests, nest: Nest, node: Node, finish: Finish) -> None:
+        self.nests, self.nest, self.node, self.finish = nests, nest, node, finish
+        self.reader, self.f, self.cpu = nests.reader, nests.f, nests.cpu
+        self.lanes, self.op = nests.lanes(nest), node.attrs.get("combine", "add")
+        self.operands, _ = summed_operands(node, nest.summed_dims, nest.outer_rank)
+        self.unit = constant(neutral(self.op, node.dtype), register_element(node.dtype), self.lanes)
+        self.is_horizontal = nest.lane is not None and nest.lane >= nest.outer_rank
+        """Whether the lanes hold different terms of one sum, and not one term of different sums."""
+        self.is_rare = nest.frequency < _RARELY
+        summed = (d for d in range(nest.outer_rank, len(nest.shape)) if nest.shape[d] != 1)
+        self.summed = sorted(summed, key=lambda d: d == nest.lane)
+        kept = self.layout()
+        self.cuts = [(d, 1) for d in range(nest.outer_rank) if d not in kept and nest.shape[d] != 1] + [*kept.items()]
+        self.joined = None if self.is_horizontal else self.joined_sum()
+
+    def emit(self) -> None:
+        self.nests.blocks(self.nest.shape, self.cuts, self.block)
+
+    def layout(self) -> dict[int, int]:
+        """How many elements along each dimension have their sums in registers at once."""
+        nest, lane, lanes = self.nest, self.nest.lane, self.lanes
+        if lane is None or self.is_rare:
+            return {} if lane is None or self.is_horizontal else {lane: lanes}
+        down, across = sides(nest, lane)
+        rows, columns = (1 if d is None else -(-nest.shape[d] // (lanes if d == lane else 1)) for d in (down, across))
+        if self.node.op == "contract":
+            registers = self.cpu.registers // (2 if self.node.dtype.bits == 64 else 1)
+            rows, columns, _ = register_block(rows, columns, registers)
+            if self.is_horizontal:
+                rows, columns = min(rows, 4), min(columns, 4 if self.cpu.registers > 16 else 2)
+        else:
+            rows, columns = 1, min(columns, 4 if nest.cost < _COSTLY else 1) if across == lane else 1
+        order = [(across, columns), (down, rows)]
+        # The inner loop reads its operand again and again, so one that outgrows the cache belongs to the outer loop.
+        if down is not None and across is not None and nest.shape[down] > nest.shape[across]:
+            read = 4 * nest.shape[down] * math.prod(nest.shape[nest.outer_rank :])
+            order = order[:: -1 if read > self.cpu.second_cache // 2 else 1]
+        return {d: n * (lanes if d == lane else 1) for d, n in order if d is not None}
+
+    def joined_sum(self) -> tuple[Node, Node] | None:
+        """For `rescaled + contraction`, the sum and its other term, from which the accumulators can start."""
+        total, node = self.nest.node, self.node
+        if total.op != "add" or node not in total.args or total.shape != node.shape:
+            return None
+        if math.prod(self.nest.shape[self.nest.outer_rank :]) > _MOST_JOINED:
+            return None
+        other = total.args[total.args[0] is node]
+        return None if other.op == "param" or node in postorder([other], inputs) else (total, other)
+
+    def unrolling(self, vectors: int, steps: int) -> tuple[int, int]:
+        """How many accumulators each vector of a block gets, and how many terms one turn of the loop adds."""
+        most = 1 if self.is_rare or self.nest.cost > _COSTLY else 4
+        ways = max(1, min(_CHAINS // vectors, steps, most))
+        pairs_up = ways == 1 and self.node.op == "contract" and steps % 2 == 0 and not self.is_rare
+        return ways, 2 if pairs_up and vectors > _CHAINS else ways
+
+    def prefetched(self, starts: dict[int, Position], turns: int) -> list[tuple[Value, int]]:
+        """This block's share of what the next chunk will read: where each part starts, and its bytes for each turn."""
+        reader, streams = self.reader, self.nests.streams.get(self.nest, ())
+        number, count = constant(0), 1
+        for d, side in self.cuts if streams else ():
+            share = reader.op("udiv", reader.total(*reader.terms(Linear(), Point(), [(starts[d], 1)])), side)
+            blocks = -(-self.nest.shape[d] // side)
+            number, count = reader.total(((number, blocks), (share, 1)), 0), count * blocks
+        if self.is_rare or not self.summed:
+            return []
+        return [cursor for stream in streams for cursor in cursors(reader, stream, number, count, turns)]
+
+    def added(self, total: Value, point: Point) -> Value:
+        reader, dtype, packed = self.reader, self.node.dtype, self.node.attrs.get("packed")
+        values = [reader.read(x, point.seen_by(x, dims)) for x, dims in self.operands]
+        if not packed:
+            values = [self.nests.widened(value, x.dtype, dtype) for value, (x, _) in zip(values, self.operands)]
+        values = [reader.splat(value, self.lanes) for value in values]
+        if self.is_horizontal and (tail := reader.tail(point)) is not None:
+            values = [self.f.select(tail, x, constant(0, "i32", self.lanes) if packed else self.unit) for x in values]
+        if packed:
+            return dots.accumulate(self.f, self.cpu, packed, total, *values)
+        if self.node.op == "reduce":
+            return self.nests.combine(self.op, dtype, total, values[0])
+        if dtype.is_float:
+            return self.f.intrinsic("fmuladd", *values, total)
+        return self.f.binary("add", total, self.f.binary("mul", *values))
+
+    def merged(self, accumulators: list[Value]) -> Value:
+        total, *others = accumulators
+        for other in others:
+            total = self.nests.combine(self.op, self.node.dtype, total, other)
+        while self.is_horizontal and total.lanes > 1:
+            half = total.lanes // 2
+            halves = [self.f.shuffle(total, None, range(start, start + half)) for start in (0, half)]
+            total = self.nests.combine(self.op, self.node.dtype, *halves)
+        return total
+
+    def block(self, starts: dict[int, Position], lengths: dict[int, int], _: list[Value]) -> None:
+        nests, nest, reader, summed, joined = self.nests, self.nest, self.reader, self.summed, self.joined
+        # The vectors stay in registers while the rows pass, which is what `register_block` has room for.
+        ordered = sorted(reversed(lengths), key=lambda d: d == nest.lane)
+        points = nests.points(len(nest.shape), starts, {d: lengths[d] for d in ordered}, nest.lane, self.lanes)
+        terms_a_step = self.lanes if self.is_horizontal else 1
+        steps = -(-nest.shape[summed[-1]] // terms_a_step) if summed else 1
+        ways, unrolled = self.unrolling(len(points), steps)
+        side = terms_a_step * unrolled
+        fetched = self.prefetched(starts, -(-steps // unrolled))
+
+        def turn(places: dict[int, Position], sizes: dict[int, int], totals: list[Value]) -> list[Value]:
+            totals = list(totals)
+            for start, stride in fetched:
+                moved = reader.terms(Linear(), Point(), [(places[summed[-1]], stride // side)])
+                prefetch(reader, reader.pointer(start, "i8", *moved))
+            for way, inner in enumerate(nests.points(len(nest.shape), places, sizes, nest.lane, self.lanes)):
+                for k, point in enumerate(points, way % ways * len(points)):
+                    index = point.at[: nest.outer_rank] + inner.at[nest.outer_rank :]
+                    totals[k] = self.added(totals[k], (inner if self.is_horizontal else point)._replace(at=index))
+            return totals
+
+        results = [point.seen_by(self.node, nest.summed_dims) for point in points]
+        first = [reader.splat(reader.read(joined[1], own), self.lanes) if joined else self.unit for own in results]
+        cuts = [(d, side if d == summed[-1] else 1) for d in summed]
+        totals = nests.blocks(nest.shape, cuts, turn, first + [self.unit] * (len(points) * (ways - 1)))
+        for k, (point, result) in enumerate(zip(points, results)):
+            reader.known[joined[0] if joined else self.node, result] = self.merged(totals[k :: len(points)])
+            self.finish(point._replace(at=point.at[: nest.outer_rank]))

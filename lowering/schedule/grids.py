@@ -1,0 +1,150 @@
+"""Which parallel loops of a statement go on the grid, and which buffers need a private copy for each worker.
+
+Two iterations *conflict* in a buffer if both may add into one element of it. They cannot run at once, unless each adds
+into a copy of its own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lowering.ir import build
+from lowering.ir.linear import linear
+from lowering.ir.nodes import Node, buffers, postorder
+from lowering.ir.shapes import access
+from lowering.ir.types import Buffer
+from lowering.rewriting.nests import Level
+from lowering.targets import Target
+
+_SMALL_BUFFER = 1 << 13
+_SMALL_COPIES = 1 << 20
+"""A buffer of so few elements, whose copies have so few in all, is copied for every iteration that conflicts."""
+_MOST_PRIVATE = 1 << 28
+"""Elements in all the copies that are made to give idle workers something to do."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How one stage runs a nest of loops."""
+
+    parallel: list[Level]
+    strided: Level | None
+    """A loop whose iterations are dealt out in turn to the parts that the last parallel loop counts."""
+    serial: list[Level]
+    private: dict[Buffer, list[Level]]
+    """The buffers that have copies, and the parallel loops that pick the copy."""
+    dropped: frozenset[Buffer]
+    """The buffers that another stage adds to, so that this one does not."""
+
+
+def separates(level: Level, index: Node, inner: frozenset[Node]) -> bool:
+    """Whether different iterations give different values of an index."""
+    form = linear(index)
+    own, rest = form.split(lambda atom: atom is level.params[0])
+    if not own.terms:
+        return False
+    factor = abs(own.terms[level.params[0]])
+    moving, _ = rest.split(lambda atom: atom.rank > 0 or not atom.free.isdisjoint(inner))
+    if level.op == "sweep":
+        along, moving = moving.split(
+            lambda atom: atom.shape.count(level.params[1]) == 1 and atom.free == {level.params[1]}
+        )
+        if [abs(k) for k in along.terms.values()] != [factor]:
+            return False
+    low, high = moving.bounds
+    return high - low < factor
+
+
+def _conflicts(level: Level, nest: Sequence[Level], effects: Sequence[Node]) -> set[Buffer]:
+    """The buffers that two iterations of one loop of the nest may both update."""
+    nodes = list(postorder(effects))
+    inner = (
+        {p for own in nest for p in own.params} | {p for n in nodes for r in n.regions for p in r.bound} | {*effects}
+    )
+    found = set()
+    for buffer in {node.attrs["buffer"] for node in nodes if node.op == "store" and node.attrs["combine"]}:
+        touches = [access(node)[1] for node in nodes if node.op in ("load", "store") and node.attrs["buffer"] is buffer]
+        owned = (
+            len({frozenset(linear(x).split(lambda atom: not atom.rank)[0].terms.items()) for x in column}) == 1
+            and len({linear(x).offset for x in column}) == 1
+            and all(separates(level, x, frozenset(inner)) for x in column)
+            for column in zip(*touches)
+        )
+        if level.steps > 1 and not any(owned):
+            found.add(buffer)
+    return found
+
+
+class _Chooser:
+    def __init__(self, nest: list[Level], effects: Sequence[Node], target: Target, dropped: frozenset[Buffer]) -> None:
+        self.nest, self.effects, self.target, self.dropped = nest, effects, target, dropped
+        self.movable = [level for level in nest if level.is_static and not level.attrs.get("serial")]
+        self.conflicts = [self.conflicts_of(level) for level in self.movable]
+        accesses = [node for node in postorder(effects) if node.op in ("load", "store") and node.effect]
+        self.not_summed = {node.attrs["buffer"] for node in accesses if node.attrs.get("combine") != "add"}
+        self.summed = set(buffers(effects, "store")) - dropped - self.not_summed
+        self.small = {buffer for buffer in self.summed if self.is_small(buffer)}
+
+    def conflicts_of(self, level: Level) -> set[Buffer]:
+        return _conflicts(level, self.nest, self.effects) - self.dropped
+
+    def conflicting(self, buffer: Buffer) -> list[Level]:
+        return [level for level, own in zip(self.movable, self.conflicts) if buffer in own]
+
+    def is_small(self, buffer: Buffer) -> bool:
+        copies = math.prod(level.steps for level in self.conflicting(buffer))
+        fits = buffer.size <= _SMALL_BUFFER and buffer.size * copies <= _SMALL_COPIES
+        return self.target.workers > 1 and fits and buffer.size < 8 * copies
+
+    def separate_sums(self) -> list[set[Buffer]]:
+        """Where workers cannot share accumulators, the sums that conflict in different loops each get a stage."""
+        groups: dict[tuple[bool, ...], set[Buffer]] = {}
+        for buffer in self.summed - self.small:
+            groups.setdefault(tuple(buffer in own for own in self.conflicts), set()).add(buffer)
+        if self.target.shares_accumulators or len(groups) < 2 or self.not_summed:
+            return []
+        first, *others = sorted(groups.values(), key=lambda group: min(buffer.name for buffer in group))
+        return [first | self.small, *others]
+
+    def loop_to_stride(self, serial: Sequence[Level], parts: int) -> Level | None:
+        """Of the loops that could be dealt out to so many parts, the one that needs the least copied."""
+
+        def copied(level: Level) -> int:
+            return sum(buffer.size for buffer in self.conflicts_of(level))
+
+        def is_possible(level: Level) -> bool:
+            is_fixed = all(arg.free.isdisjoint(other.params) for arg in level.args for other in serial)
+            if not is_fixed or level.attrs.get("serial") or level.steps < 2 * parts:
+                return False
+            return self.conflicts_of(level) <= self.summed and copied(level) * parts < _MOST_PRIVATE
+
+        return min(filter(is_possible, serial), key=copied, default=None)
+
+    def grid(self) -> Grid:
+        workers = self.target.workers
+        parallel = [level for level, own in zip(self.movable, self.conflicts) if own <= self.small]
+        serial = [level for level in self.nest if level not in parallel]
+        private = {buffer: [own for own in self.conflicting(buffer) if own in parallel] for buffer in self.small}
+        items = math.prod(level.steps for level in parallel)
+        leaves_idle, parts = items % workers and items < 2 * workers, workers // math.gcd(items, workers)
+        strided = self.loop_to_stride(serial, parts) if leaves_idle and self.target.shares_accumulators else None
+        if strided is not None:
+            counter = build.param(strided.params[0].type, name="part")
+            parallel.append(Level("loop", (build.index(0), build.index(parts)), (counter,), {}))
+            serial.remove(strided)
+            for buffer in self.conflicts_of(strided):
+                private.setdefault(buffer, []).append(parallel[-1])
+        copied = sorted((buffer for buffer in private if private[buffer]), key=lambda buffer: buffer.name)
+        return Grid(parallel, strided, serial, {buffer: private[buffer] for buffer in copied}, self.dropped)
+
+
+def choose_grids(
+    nest: list[Level], effects: Sequence[Node], target: Target, dropped: frozenset[Buffer] = frozenset()
+) -> list[Grid]:
+    """One for each stage that the statement becomes."""
+    chooser = _Chooser(nest, effects, target, dropped)
+    if not (groups := chooser.separate_sums()):
+        return [chooser.grid()]
+    return [grid for own in groups for grid in choose_grids(nest, effects, target, dropped | (chooser.summed - own))]

@@ -1,0 +1,165 @@
+"""Choose the `step` of every sweep and fold. Any step gives the same result, so this is only about speed.
+
+An axis along which a block reuses its operands gets a side of that block. One that only repeats the work (a batch) gets
+1. The rest start whole. Then axes are halved until the largest value fits the target and every worker has work.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from lowering.analysis.predicates import candidates
+from lowering.analysis.products import product_axes
+from lowering.analysis.work import Work, estimate, is_heavy
+from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.shapes import access, access_shape, label_sizes, labels, varying
+from lowering.ir.types import Dim
+from lowering.options import Options
+from lowering.targets import Target
+
+_WORTH_A_WORKER = 1 << 16
+
+
+def _power_below(n: int) -> int:
+    return 1 << max(n, 1).bit_length() - 1
+
+
+def _even_step(length: int, most: int) -> int:
+    """A step that leaves no tail, unless that would be far shorter than `most`."""
+    return next((step for step in range(most, most // 4, -1) if length % step == 0), most)
+
+
+class _Statement:
+    def __init__(self, root: Node, target: Target, options: Options) -> None:
+        self.target, self.work = target, Work([root])
+        # Outer loops first.
+        self.loops = {node.regions[0].params[1]: node for node in self.work.nodes if node.op in ("sweep", "fold")}
+        self.lengths = {size: max(estimate(loop.args[0]), 1) for size, loop in self.loops.items()}
+        self.tiles = [size for size, loop in self.loops.items() if loop.attrs.get("role") == "tile"]
+        self.steps: dict[Node, int] = dict(self.lengths)
+        self.fixed: set[Node] = set()
+        self.sides: set[Node] = set()
+        self.contractions = sorted((n for n in self.work.nodes if n.op == "contract"), key=self.work.of, reverse=True)
+        self.accesses = [node for node in self.work.nodes if node.op in ("load", "store")]
+        self.block_sides()
+        for size, loop in self.loops.items():
+            forced = loop.attrs.get("step") or (options.tile if size in self.tiles else options.chunk)
+            if forced and (size in self.sides or not self.sides or size not in self.tiles or "step" in loop.attrs):
+                self.steps[size] = min(forced, self.lengths[size])
+                self.fixed.add(size)
+        self.shrink()
+
+    def cap(self, size: Dim, most: int) -> None:
+        if isinstance(size, Node) and size in self.steps and size not in self.sides:
+            self.steps[size] = min(self.steps[size], max(most, 1))
+            self.sides.add(size)
+
+    def block_sides(self) -> None:
+        for node in self.contractions:
+            self.contraction_sides(node)
+        loads = [node.shape for node in self.accesses if node.op == "load"]
+        for node in self.work.nodes:
+            # A value with two axes, whose operands each lack one of them: pairs without a contraction.
+            own = [d for d in node.args[0].shape if d in self.loops] if node.op == "reduce" else []
+            lacking = [d for d in own if any(d not in shape and set(own) & set(shape) for shape in loads)]
+            for d in lacking if len(lacking) > 1 else ():
+                self.cap(d, self.target.rows if d in self.tiles else self.target.chunk)
+        for size in self.tiles if self.sides else ():
+            if size not in self.sides and not self.is_contiguous(size):
+                self.steps[size] = 1
+
+    def contraction_sides(self, node: Node) -> None:
+        target, (left, right, out), sizes = self.target, labels(node), label_sizes(node)
+        free = [[sizes[k] for k in out if k not in other] for other in (right, left)]
+        if not any(free):
+            return
+        streamed = [d for d in sizes.values() if isinstance(d, Node) and d in self.loops and d not in self.tiles]
+        chunks = [d for d in streamed if self.loops[d].attrs.get("role") != "sum"]
+        wants_tall_tiles = self.wants_tall_tiles(chunks)
+        if target.product and not chunks and (axes := product_axes(node, self.loops.values())):
+            self.cap(axes[0], math.gcd(self.lengths[axes[0]], target.product[0]))
+            self.cap(axes[1], target.product[1])
+            for d in streamed:
+                self.cap(d, _even_step(self.lengths[d], target.product[2]))
+        for d in streamed:
+            # The work within a scan's chunk grows with the square of its length.
+            is_scan = d in chunks and self.loops[d].op == "sweep" and "role" not in self.loops[d].attrs
+            self.cap(d, min(target.chunk, target.scan) if is_scan else target.chunk if d in chunks else target.square)
+        for side in free:
+            rows = target.square if wants_tall_tiles or not chunks else target.rows
+            rows //= math.prod(self.size(d) for d in side if d not in self.tiles)
+            for d in (d for d in reversed(side) if d in self.tiles):
+                self.cap(d, _power_below(rows))
+                rows //= self.size(d)
+
+    def wants_tall_tiles(self, chunks: Sequence[Dim]) -> bool:
+        """Whether a taller tile pays by reading a fold's sources less often: they outgrow the caches, or each chunk
+        of a long one must be widened or packed."""
+        unit = dict.fromkeys(self.tiles, 1)
+        sources = [x for x in self.accesses if x.op == "load" and x.dtype.is_float and set(chunks) & set(x.shape)]
+        read = sum(self.work.elements(x.shape, unit) for x in sources)
+        is_copied = any(
+            x.dtype.bits < 32 or any(set(chunks) & set(i.shape) for i in access(x)[1][:-2]) for x in sources
+        )
+        is_long = all(self.lengths[d] >= 16 * self.target.rows for d in self.loops if d in chunks)
+        pays = self.target.cached and (read > self.target.cached or (is_copied and is_long))
+        return bool(pays) and not any(self.is_masked(self.loops[d]) for d in self.loops if d in chunks)
+
+    def is_masked(self, loop: Node) -> bool:
+        """Whether a mask bounds each row on both sides, so that a tall tile would waste work at its edges."""
+        pairs = [node.args for node in candidates(loop.regions[0]) if node.op in ("and", "or")]
+        return any(all(len(varying(arg.shape)) > 1 for arg in pair) for pair in pairs)
+
+    def size(self, length: Dim) -> int:
+        return self.work.elements((length,), self.steps)
+
+    def is_contiguous(self, size: Node) -> bool:
+        return any(size in index.shape for node in self.accesses for index in access(node)[1][-1:])
+
+    def shrink(self) -> None:
+        target = self.target
+        shapes = {
+            access_shape(node)
+            for node in self.accesses
+            if node.op == "store" or not self.sides or not target.fuses_reductions
+        }
+        shapes |= {node.shape for node in self.work.nodes if is_heavy(node) and node.op not in ("put", "result")}
+        shapes |= {node.args[0].shape for node in self.work.nodes if node.op in ("reduce", "cumulate")}
+        budget = target.elements if self.contractions else target.elements // 4
+        for shape in sorted(shapes, key=self.work.elements, reverse=True):
+            while self.work.elements(shape, self.steps) > budget and self.halve([d for d in self.loops if d in shape]):
+                pass
+        outer = math.prod(
+            max(estimate(n.args[1] - n.args[0]), 1)
+            for n in self.work.nodes
+            if n.op == "loop" and n.attrs.get("parallel")
+        )
+        wanted = 1 if target.workers == 1 else min(2 * target.workers, int(self.work.total) // _WORTH_A_WORKER)
+        while outer * math.prod(-(-self.lengths[d] // self.steps[d]) for d in self.tiles) < wanted and self.halve(
+            self.tiles
+        ):
+            pass
+
+    def halve(self, sizes: Sequence[Node]) -> bool:
+        def least(size: Node) -> int:
+            return (
+                self.target.alignment if size in self.sides or self.is_contiguous(size) or size not in self.tiles else 1
+            )
+
+        able = [size for size in sizes if size not in self.fixed and self.steps[size] > least(size)]
+        if not able:
+            return False
+        rank = lambda d: (d in self.sides, self.is_contiguous(d), -self.steps[d] * (d in self.sides))  # noqa: E731
+        chosen = min(able, key=rank)
+        self.steps[chosen] = max(_power_below(self.steps[chosen] - 1), least(chosen))
+        return True
+
+
+def choose_steps(program: Program, target: Target, options: Options) -> dict[Node, int]:
+    """For each sweep and fold, the most elements in one of its chunks."""
+    steps: dict[Node, int] = {}
+    for effect in program.body.effects:
+        steps |= _Statement(effect, target, options).steps
+    loops = [node for node in postorder(program.body.roots) if node.op in ("sweep", "fold")]
+    return {loop: steps.get(loop.regions[0].params[1], target.chunk) for loop in loops}
