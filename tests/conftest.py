@@ -28,6 +28,10 @@ def turn(config):
     return int(os.environ.get("INTENT_TEST_TURN") or commits or 0)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--update-golden", action="store_true", help="rewrite the files that tests compare texts with")
+
+
 def pytest_report_header(config):
     return "every case runs" if EVERYTHING else f"sampled families: turn {turn(config)}"
 
@@ -40,6 +44,16 @@ def pytest_collection_modifyitems(config, items):
             left_out.append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture
+def assert_golden(request):
+    def compare(path, text):
+        if request.config.getoption("update_golden"):
+            path.write_text(text)
+        assert text == path.read_text(), "if the change is meant, run pytest --update-golden and read the diff"
+
+    return compare
 
 
 @pytest.fixture(autouse=True)
