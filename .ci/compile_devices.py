@@ -36,6 +36,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "accelerators.md"
 DEVICES = {"gpu": ("h100", "a100"), "tpu": ("v5e", "v6e")}
 WAYS = {"gpu": (False, True), "tpu": (True,)}
 """Whether with gradients. Such a call compiles a forward kernel too."""
+MEASURES = {"gpu": ("registers", "bytes spilled", "shared memory, KiB"), "tpu": ("VMEM, MiB",)}
 TOPOLOGIES = {"v5e": "v5e:2x2", "v6e": "v6e:2x2", "v5p": "v5p:2x2x1"}
 SIZES = {
     "table": (8192, 128, 16, jnp.bfloat16),
@@ -214,24 +215,21 @@ def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
 
 
 def tables(platform: str, found: dict[str, Any]) -> str:
-    def cell(row: dict[str, Any]) -> str:
-        if row["status"] != "compiled":
-            return "XLA" if row["status"] == "refused" else "fails"
+    def cells(row: dict[str, Any] | None) -> list[Any]:
+        if row is None or row["status"] != "compiled":
+            outcome = "not run" if row is None else "XLA" if row["status"] == "refused" else "fails"
+            return [outcome, *[""] * len(MEASURES[platform])]
         if platform == "tpu":
-            return f"{row['tiles']}; {row['estimate'] / 2**20:.1f} MiB; rung 3"
-        return f"{row['tiles']}; {row['registers']}; {row['spills']}; {row['shared'] / 1024:.0f} KiB; rung 3"
+            return [row["tiles"], f"{row['estimate'] / 2**20:.1f}"]
+        return [row["tiles"], row["registers"], row["spills"], f"{row['shared'] / 1024:.0f}"]
 
-    cells: dict[str, list[str]] = {}
+    rows = []
     for size, name, device, gradients in calls(platform, sample=False):
         if size == "table":
             row = found["rows"].get(f"{size} {name} {device} {'gradients' if gradients else 'forward'}")
-            cells.setdefault(name, []).append(cell(row) if row else "not run")
-    header = [
-        "workload",
-        *(device + ", with gradients" * way for device in DEVICES[platform] for way in WAYS[platform]),
-    ]
+            rows.append([name, device, "with gradients" if gradients else "forward", *cells(row)])
     counts = Counter(row["status"] for row in found["rows"].values())
-    text = table(header, [[name, *own] for name, own in cells.items()])
+    text = table(["workload", "device", "call", "tile x chunk", *MEASURES[platform]], rows)
     text += f"\nWith JAX {found['jax']}, over all sizes: {counts['compiled']} calls compiled, "
     text += f"{counts['refused']} were refused when planned, and {counts['FAILED']} failed.\n"
     if found["peers"]:

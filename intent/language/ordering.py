@@ -19,6 +19,7 @@ from lowering.ir import build
 from lowering.ir.elementwise import neutral
 from lowering.ir.nodes import Node, postorder
 from lowering.ir.types import BOOL, F64, I32, I64, INDEX, Dim, accumulator
+from lowering.rewriting.slicing import fused_take
 
 _LONGEST_COUNTED = 64
 """Up to this length, comparing every pair is quicker than a sorting network."""
@@ -165,7 +166,8 @@ def _indices(places: Node, length: Dim) -> Node:
 
 
 def _gathered(x: Node, indices: Node) -> Node:
-    return _along_last(x, indices, indices < x.shape[-1])
+    """Read from memory where `x` comes from there, so that on a mesh the device that holds an element reads it."""
+    return fused_take(_along_last(x, indices, indices < x.shape[-1]))
 
 
 def _summed_at(x: Node, indices: Node) -> Node:

@@ -1,4 +1,4 @@
-"""The first two rungs, for both back ends: values in Pallas's interpreter, and lowering for the real platform."""
+"""For both back ends: values in Pallas's interpreter, and lowering for the real platform."""
 
 import functools
 import re

@@ -1,4 +1,4 @@
-"""The support table of docs/operators.md. Rewrite it with `PYTHONPATH=.:tests python -m ops.support`."""
+"""The table of exceptions of docs/operators.md. Rewrite it with `PYTHONPATH=.:tests python -m ops.support`."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from lowering.errors import Unsupported
 
 BACKENDS = ("xla", "native", "gpu", "tpu")
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
-HEADER = f"| operator | {' | '.join(BACKENDS)} |\n|---|{'---|' * len(BACKENDS)}\n"
+HEADER = "| operator | back end | runs as |\n|---|---|---|\n"
 WHOLE, FORWARD_ONLY, FALLBACK = "yes", "gradient on XLA", "XLA"
 
 
@@ -51,11 +51,12 @@ def lowered(row, backend, gradients=True):
     return FALLBACK, None
 
 
-def documented():
+def exceptions():
     lines = PAGE.read_text().partition(HEADER)[2].splitlines()
-    return {name: dict(zip(BACKENDS, cells)) for name, *cells in (line[2:-2].split(" | ") for line in lines)}
+    return {(name, backend): status for name, backend, status in (line[2:-2].split(" | ") for line in lines)}
 
 
 if __name__ == "__main__":
-    lines = [[name, *(lowered(row, backend)[0] for backend in BACKENDS)] for name, row in ROWS.items()]
-    PAGE.write_text(PAGE.read_text().partition(HEADER)[0] + HEADER + "".join(f"| {' | '.join(x)} |\n" for x in lines))
+    found = [(name, backend, lowered(row, backend)[0]) for name, row in ROWS.items() for backend in BACKENDS]
+    lines = [f"| {' | '.join(cells)} |\n" for cells in found if cells[2] != WHOLE]
+    PAGE.write_text(PAGE.read_text().partition(HEADER)[0] + HEADER + "".join(lines))

@@ -45,15 +45,15 @@ def test_reference(name):
 def test_backend(name, backend):
     gradients = backend in ("xla", "native") or "INTENT_TEST_ALL" in os.environ  # Pallas's interpreter is slow
     status, lowered = support.lowered(ROWS[name], backend, gradients)
-    documented = support.documented()[name][backend]
+    documented = support.exceptions().get((name, backend), support.WHOLE)
     assert status == documented or (not gradients and lowered and documented == support.FORWARD_ONLY), support.__doc__
     if lowered is not None:
         assert_close(lowered.compile()(*ROWS[name].arrays), on_reference(name), backend in ("xla", "native"))
 
 
-def test_every_operator_has_a_row_and_is_documented():
+def test_every_operator_has_a_row():
     assert {name.partition(",")[0] for name in ROWS} >= set(intent.ops.__all__)
-    assert list(support.documented()) == list(ROWS)
+    assert {name for name, _ in support.exceptions()} <= set(ROWS)
 
 
 def test_straight_through_gradient():

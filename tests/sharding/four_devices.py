@@ -236,6 +236,38 @@ def test_reductions_and_contractions_of_runtime_length():
     assert_close(kernel(x, w, lengths, start), (start + jax.nn.softmax(masked) @ w, masked.argmax(1)))
 
 
+@intent.kernel
+def orders_and_solves(
+    x: I.In["T", ("B", "N")],
+    a: I.In[I.f32, ("B", 5, 5)],
+    rising: I.Out[I.f32, ("B", "N")],
+    solved: I.Out[I.f32, ("B", 5)],
+):
+    rising[...] = I.cast(I.sort(x), I.f32)
+    solved[...] = I.solve_triangular(a, I.cast(I.top_k(x, 5)[0], I.f32)[:, :, None], unit_diagonal=True)[:, :, 0]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float8_e5m2])
+def test_sorts_and_solves_stay_on_their_devices(dtype):
+    x, a = normal((4, 72), (4, 5, 5))
+    arrays = spread(LINE, P("x"), x.astype(dtype), a)
+    expected = with_backward(orders_and_solves.options(backend="reference"))(x.astype(dtype), a)
+    for kernel in (orders_and_solves, orders_and_solves.options(mesh=LINE, shard={"B": "x"})):
+        assert not collectives(with_backward(kernel), *arrays)
+        for ours, theirs in zip(*map(jax.tree.leaves, (jax.jit(with_backward(kernel))(*arrays), expected))):
+            assert_close(ours.astype(jnp.float32), theirs.astype(jnp.float32))
+
+
+def test_top_k_along_a_sharded_axis():
+    @intent.kernel
+    def best(x: I.In[I.f32, (3, "N")], values: I.Out[I.f32, (3, 4)], indices: I.Out[I.i32, (3, 4)]):
+        values[...], indices[...] = I.top_k(x, 4)
+
+    x = np.round(normal((3, 400))[0] * 3)
+    for found in (best.options(mesh=LINE, shard={"N": "x"})(x), best(*spread(LINE, P(None, "x"), x))):
+        np.testing.assert_array_equal(found, jax.lax.top_k(x, 4))
+
+
 def test_scan_on_its_parallel_axis():
     formula, arrays, _ = CASES["linear_attention.linear_attention"]
     kernel = load("linear_attention").linear_attention.options(mesh=SQUARE, backend="reference")
