@@ -71,51 +71,27 @@ _VALUES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "text": (lambda value: isinstance(value, str), "a string"),
     "value": (lambda value: isinstance(value, int | float), "a number"),
 }
-_MANY = math.inf
-_SIGNATURES: dict[str, tuple[int, float, tuple[str, ...]]] = {
-    "const": (0, 0, ("value", "dtype")),
-    "span": (1, 1, ("shape",)),
-    "view": (1, 1, ("dims",)),
-    "broadcast": (1, 1, ("shape",)),
-    "reshape": (1, 1, ("shape",)),
-    "take": (2, _MANY, ("inside",)),
-    "put": (3, _MANY, ("inside",)),
-    "reduce": (1, 1, ("combine", "axes")),
-    "cumulate": (1, 1, ("combine", "axis", "reverse")),
-    "contract": (4, 4, ("spec", "dtype")),
-    "load": (1, _MANY, ("buffer",)),
-    "store": (2, _MANY, ("buffer", "combine")),
-    "print": (0, _MANY, ("text",)),
-    "result": (1, 1, ("index",)),
-    "cast": (1, 1, ("dtype",)),
-    "bitcast": (1, 1, ("dtype",)),
-    "extent": (1, 1, ("capacity",)),
-    "gathers": (0, 0, ()),
-    "bounded": (1, 1, ("capacity",)),
-    "compared": (1, 1, ("number",)),
-    **{op: (head, 1 if op == "if" else _MANY, ()) for op, head in control.HEAD.items()},
-}
-"""The fewest and the most arguments, and the attributes that must be there. Elementwise ops count for themselves."""
 
 
 def _takes(op: str, attribute: str) -> bool:
     """Attributes reach an op's array code as keywords, and some change the type of any node that has them."""
     array = OPS[op].array
-    if attribute in ("shape", "dtype", "buffer"):
+    if attribute in ("shape", "dtype", "buffer") or OPS[op].kind is Kind.ELEMENTWISE:
         return False
     return array is None or attribute in list(inspect.signature(array).parameters)[2:]
 
 
 def check_signature(op: str, args: Sequence[Node], attrs: Mapping[str, Any]) -> None:
     """What the op's typing rule takes for granted."""
-    fewest, most, needed = _SIGNATURES.get(op, (0, _MANY, ()))
-    require(fewest <= len(args) <= most, f"{op} has too {'few' if len(args) < fewest else 'many'} operands")
+    (fewest, most), needed = OPS[op].operands, OPS[op].attributes
+    if OPS[op].kind is not Kind.ELEMENTWISE:  # those count their operands as they are typed
+        require(fewest <= len(args) <= most, f"{op} has too {'few' if len(args) < fewest else 'many'} operands")
     is_value = [len(arg.types) == 1 and not arg.regions for arg in args]
     require(op == "result" or all(is_value), f"an operand of {op} is not a value")
     for name in needed:
         require(name in attrs, f"{op} needs the attribute {name}")
     for name, value in attrs.items():
-        require(name in needed or (op in _SIGNATURES and _takes(op, name)), f"{op} has no attribute {name}")
+        require(name in needed or _takes(op, name), f"{op} has no attribute {name}")
         if name in _VALUES:
             accepts, expected = _VALUES[name]
             require(accepts(value), f"the {name} of {op} must be {expected}")

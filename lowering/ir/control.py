@@ -9,7 +9,7 @@ from lowering.ir.build import param
 from lowering.ir.intervals import lower, upper
 from lowering.ir.nodes import Node, Region
 from lowering.ir.shapes import require
-from lowering.ir.table import Kind, define
+from lowering.ir.table import MANY, Kind, define
 from lowering.ir.types import BOOL, INDEX, Type
 
 Args: TypeAlias = Sequence[Node]
@@ -85,19 +85,14 @@ def _result_type(args: Args, attrs: Attrs) -> Type:
     return args[0].types[attrs["index"]]
 
 
-define("loop", Kind.CONTROL, _counted_types(2), params=lambda args, attrs: [[counter(*args[:2]), *_like(args[2:])]])
-define(
-    "sweep",
-    Kind.CONTROL,
-    _counted_types(1),
-    params=lambda args, attrs: [chunk_params(args[0]) + _like(args[1:])],
-)
-define(
-    "fold",
-    Kind.CONTROL,
-    _counted_types(1),
-    params=lambda args, attrs: [chunk_params(args[0]), _like(args[1:]) + _like(args[1:])],
-)
-define("while", Kind.CONTROL, _while_types, params=lambda args, attrs: [_like(args), _like(args)])
-define("if", Kind.CONTROL, _if_types, params=lambda args, attrs: [[], []])
-define("result", Kind.LEAF, _result_type)
+# fmt: off
+define("loop", Kind.CONTROL, _counted_types(2), (2, MANY),
+       params=lambda args, attrs: [[counter(*args[:2]), *_like(args[2:])]])
+define("sweep", Kind.CONTROL, _counted_types(1), (1, MANY),
+       params=lambda args, attrs: [chunk_params(args[0]) + _like(args[1:])])
+define("fold", Kind.CONTROL, _counted_types(1), (1, MANY),
+       params=lambda args, attrs: [chunk_params(args[0]), _like(args[1:]) + _like(args[1:])])
+define("while", Kind.CONTROL, _while_types, (0, MANY), params=lambda args, attrs: [_like(args), _like(args)])
+define("if", Kind.CONTROL, _if_types, (1, 1), params=lambda args, attrs: [[], []])
+define("result", Kind.LEAF, _result_type, (1, 1), "index")
+# fmt: on

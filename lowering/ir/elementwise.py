@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lowering.ir import degree, intervals
+from lowering.ir import degree, flow, intervals
 from lowering.ir.build import apply, const, equal, select
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import joint_shape, require
@@ -38,7 +38,8 @@ def entry(
         require(dtype.kind in kinds, f"{name} does not take {dtype}")
         return Type(attrs.get("dtype", result or dtype), joint_shape(arg.shape for arg in args))
 
-    define(name, Kind.ELEMENTWISE, typing, array=array, **rules)
+    attributes = rules.pop("attributes", ())
+    define(name, Kind.ELEMENTWISE, typing, (arity, arity), *attributes, flow=flow.in_place, array=array, **rules)
 
 
 def _floor_divide(xp: Any, a: Any, b: Any) -> Any:
@@ -159,19 +160,19 @@ entry("floor", 1, FLOAT, lambda xp, a: xp.floor(a), derivative=_flat)
 entry("ceil", 1, FLOAT, lambda xp, a: xp.ceil(a), derivative=_flat)
 entry("round", 1, FLOAT, lambda xp, a: xp.rint(a), derivative=_flat)
 
-entry("cast", 1, ANY, _cast, derivative=lambda y, a: (1,), degree=degree.common)
-entry("bitcast", 1, NUMBER, lambda xp, a, dtype: a.view(dtype.numpy))
+entry("cast", 1, ANY, _cast, derivative=lambda y, a: (1,), degree=degree.common, attributes=["dtype"])
+entry("bitcast", 1, NUMBER, lambda xp, a, dtype: a.view(dtype.numpy), attributes=["dtype"])
 entry("stop_gradient", 1, ANY, _same, derivative=_flat, interval=lambda m, a: a, degree=degree.common)
 # A constant that the strong-zero rule must not see, such as the fill of a padding.
 entry("ordinary", 1, ANY, _same, derivative=lambda y, a: (1,))
 # A condition that only saves work: the result is the same if it is taken to be true.
 entry("hint", 1, ("bool",), _same)
 # A runtime length that is at most `capacity` in a valid call.
-entry("bounded", 1, INTEGER, lambda xp, a, capacity: a, interval=lambda m, a: a)
+entry("bounded", 1, INTEGER, lambda xp, a, capacity: a, interval=lambda m, a: a, attributes=["capacity"])
 # A sum that is compared with itself, so that its copies can be found after the passes that make them.
-entry("compared", 1, FLOAT, lambda xp, a, number: a, cost=0)
+entry("compared", 1, FLOAT, lambda xp, a, number: a, cost=0, attributes=["number"])
 # The length of a block, given what is left of its axis.
-entry("extent", 1, INTEGER, lambda xp, a, capacity: xp.clip(a, 1, capacity), INDEX)
+entry("extent", 1, INTEGER, lambda xp, a, capacity: xp.clip(a, 1, capacity), INDEX, attributes=["capacity"])
 # fmt: on
 
 

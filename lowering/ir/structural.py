@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lowering.ir import degree
+from lowering.ir import degree, flow
 from lowering.ir.degree import Degree
 from lowering.ir.elementwise import neutral
 from lowering.ir.nodes import Node
-from lowering.ir.shapes import joint_shape, require, show
-from lowering.ir.table import Kind, define
+from lowering.ir.shapes import joint_shape, labels, require, show, summed_labels
+from lowering.ir.table import MANY, Kind, define
 from lowering.ir.types import BOOL, FROM_NUMPY, INDEX, DType, Shape, Type
 
 Args: TypeAlias = Sequence[Node]
@@ -184,20 +184,34 @@ def _taken_degree(node: Node, x: Degree, *rest: Degree) -> Degree | None:
     return x if node.attrs["inside"] and all(other == degree.STILL for other in rest) else None
 
 
-define("const", Kind.LEAF, lambda args, attrs: Type(attrs["dtype"]))
-define("param", Kind.LEAF, lambda args, attrs: require(False, "a parameter belongs to a region"))
-define("gathers", Kind.LEAF, lambda args, attrs: Type(BOOL), array=lambda xp: xp.asarray(True))
-define("span", Kind.LEAF, _span_type, array=lambda xp, start, shape: start + xp.arange(shape[0], dtype=start.dtype))
-define("view", Kind.SHAPE, _view_type, array=_view, degree=degree.common)
-define(
-    "broadcast", Kind.SHAPE, _broadcast_type, array=lambda xp, x, shape: xp.broadcast_to(x, shape), degree=degree.common
-)
-define("reshape", Kind.SHAPE, _reshape_type, array=lambda xp, x, shape: x.reshape(shape), degree=degree.common)
-define("take", Kind.SHAPE, _take_type, degree=_taken_degree)
-define("put", Kind.SHAPE, _put_type)
-define("reduce", Kind.REDUCE, _reduce_type, array=_reduce, degree=_reduced_degree)
-define("cumulate", Kind.REDUCE, _cumulate_type, array=_cumulate, degree=_reduced_degree)
-define("contract", Kind.CONTRACT, _contract_type, array=_contract, degree=_contracted_degree)
-define("load", Kind.MEMORY, _load_type)
-define("store", Kind.MEMORY, _store_type)
-define("print", Kind.MEMORY, lambda args, attrs: None)
+def _reduced_padding(node: Node) -> list[tuple[Sequence[int], Any]]:
+    return [(node.attrs.get("axes") or (node.attrs["axis"],), neutral(node.attrs["combine"], node.dtype))]
+
+
+def _contracted_padding(node: Node) -> list[tuple[Sequence[int], Any]]:
+    return [([own.index(label) for label in summed_labels(node)], 0) for own in labels(node)[:2]]
+
+
+# fmt: off
+define("const", Kind.LEAF, lambda args, attrs: Type(attrs["dtype"]), (0, 0), "value", "dtype")
+define("param", Kind.LEAF, lambda args, attrs: require(False, "a parameter belongs to a region"), (0, 0))
+define("gathers", Kind.LEAF, lambda args, attrs: Type(BOOL), (0, 0), array=lambda xp: xp.asarray(True))
+define("span", Kind.LEAF, _span_type, (1, 1), "shape",
+       flow=flow.made_here, array=lambda xp, start, shape: start + xp.arange(shape[0], dtype=start.dtype))
+define("view", Kind.SHAPE, _view_type, (1, 1), "dims", flow=flow.viewed, array=_view, degree=degree.common)
+define("broadcast", Kind.SHAPE, _broadcast_type, (1, 1), "shape",
+       flow=flow.in_place, array=lambda xp, x, shape: xp.broadcast_to(x, shape), degree=degree.common)
+define("reshape", Kind.SHAPE, _reshape_type, (1, 1), "shape",
+       flow=flow.reshaped, array=lambda xp, x, shape: x.reshape(shape), degree=degree.common)
+define("take", Kind.SHAPE, _take_type, (2, MANY), "inside", flow=flow.taken, degree=_taken_degree)
+define("put", Kind.SHAPE, _put_type, (3, MANY), "inside", flow=flow.put)
+define("reduce", Kind.REDUCE, _reduce_type, (1, 1), "combine", "axes",
+       flow=flow.reduced, padding=_reduced_padding, array=_reduce, degree=_reduced_degree)
+define("cumulate", Kind.REDUCE, _cumulate_type, (1, 1), "combine", "axis", "reverse",
+       flow=flow.cumulated, padding=_reduced_padding, array=_cumulate, degree=_reduced_degree)
+define("contract", Kind.CONTRACT, _contract_type, (4, 4), "spec", "dtype",
+       flow=flow.contracted, padding=_contracted_padding, array=_contract, degree=_contracted_degree)
+define("load", Kind.MEMORY, _load_type, (1, MANY), "buffer", flow=flow.in_place)
+define("store", Kind.MEMORY, _store_type, (2, MANY), "buffer", "combine", flow=flow.in_place)
+define("print", Kind.MEMORY, lambda args, attrs: None, (0, MANY), "text", flow=None)
+# fmt: on

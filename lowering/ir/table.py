@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -24,6 +25,14 @@ class Op:
     kind: Kind
     typing: Callable[..., Any]
     """`(args, attrs) -> Type`. For control flow, `(args, attrs, regions) -> types`."""
+    operands: tuple[int, float]
+    """The fewest and the most."""
+    attributes: tuple[str, ...] = ()
+    """Those that every node must have."""
+    flow: Callable[..., Any] | None = None
+    """`(node, axis) ->` the dimension of each argument that becomes that axis of the result: see `flow.py`."""
+    padding: Callable[..., Any] | None = None
+    """`node ->` for its leading arguments, the dimensions that it mixes, and what their padding must hold."""
     array: Callable[..., Any] | None = None
     """`(xp, *arrays, **attrs) -> array`, where `xp` is `numpy` or `jax.numpy`."""
     derivative: Callable[..., Any] | None = None
@@ -39,7 +48,22 @@ class Op:
 
 
 OPS: dict[str, Op] = {}
+MANY = math.inf
+_NEEDED = {
+    Kind.LEAF: (),
+    Kind.ELEMENTWISE: ("flow", "array"),
+    Kind.SHAPE: ("flow",),
+    Kind.REDUCE: ("flow", "padding", "array"),
+    Kind.CONTRACT: ("flow", "padding", "array"),
+    Kind.MEMORY: ("flow",),
+    Kind.CONTROL: ("params",),
+}
+"""The rules without which a pass would have to guess."""
 
 
-def define(name: str, kind: Kind, typing: Callable[..., Any], **rules: Any) -> None:
-    OPS[name] = Op(name, kind, typing, **rules)
+def define(
+    name: str, kind: Kind, typing: Callable[..., Any], operands: tuple[int, float], *attributes: str, **rules: Any
+) -> None:
+    if missing := [rule for rule in _NEEDED[kind] if rule not in rules]:
+        raise TypeError(f"the op {name} lacks the rules: {', '.join(missing)}")
+    OPS[name] = Op(name, kind, typing, operands, attributes, **rules)

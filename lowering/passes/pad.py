@@ -12,11 +12,11 @@ from collections.abc import Iterable
 from lowering.analysis.lengths import longest
 from lowering.errors import Unsupported
 from lowering.ir import build
-from lowering.ir.elementwise import neutral
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import Rewriter
-from lowering.ir.shapes import access, access_shape, indexed_shape, labels, summed_labels
+from lowering.ir.shapes import access, access_shape, indexed_shape
+from lowering.ir.table import OPS
 from lowering.ir.types import BOOL, Dim, Shape
 from lowering.rewriting.slicing import gather, unflattened
 from lowering.targets import Target
@@ -49,20 +49,17 @@ class _Padder(Rewriter):
                 mask = mask & (build.coordinate(padded, axis) < self(build.index(shape[axis])))
         return mask
 
-    def cleared(self, node: Node, axes: Iterable[int], fill: object = 0) -> Node:
+    def cleared(self, node: Node, axes: Iterable[int], fill: object) -> Node:
         return build.select(self.mask(node.shape, axes), self(node), build.const(fill, node.dtype))
 
     def visit(self, node: Node) -> Node:
-        args, attrs = node.args, node.attrs
+        args = node.args
+        if padding := OPS[node.op].padding:
+            cleared = [self.cleared(arg, axes, fill) for arg, (axes, fill) in zip(args, padding(node))]
+            return self.remake(node, [*cleared, *self.all(args[len(cleared) :])])
         match node.op:
             case "bounded":
                 return self(args[0])
-            case "reduce" | "cumulate":
-                axes = attrs.get("axes") or (attrs["axis"],)
-                return self.remake(node, [self.cleared(args[0], axes, neutral(attrs["combine"], node.dtype))])
-            case "contract":
-                summed = [[own.index(label) for label in summed_labels(node)] for own in labels(node)[:2]]
-                return self.remake(node, [*map(self.cleared, args, summed), *self.all(args[2:])])
             case "reshape" if self.shape(node.shape) != node.shape or self.shape(args[0].shape) != args[0].shape:
                 new, old = (Rewriter.shape(self, x.shape) for x in (node, args[0]))
                 padded = self.shape(node.shape)

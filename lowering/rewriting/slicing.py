@@ -12,11 +12,12 @@ from typing import TypeAlias
 
 from lowering.analysis.work import Work, is_light
 from lowering.ir import build, control
+from lowering.ir.flow import Flow, operand_axes
 from lowering.ir.intervals import upper
 from lowering.ir.linear import linear
 from lowering.ir.nodes import Node, Region, constant
 from lowering.ir.rewrite import inline
-from lowering.ir.shapes import access, labels, varying
+from lowering.ir.shapes import varying
 from lowering.ir.table import Kind
 from lowering.ir.types import BOOL, Shape, Type
 
@@ -25,40 +26,9 @@ Slot: TypeAlias = tuple[Node, int]
 _GATHER_BUDGET = 200
 
 
-def _operand_axes(node: Node, axis: int) -> Sequence[int | None] | None:
-    """For each argument, its dimension that becomes `axis`. None if an element depends on others along the axis."""
-    args = node.args
-    match node.op:
-        case "span":
-            return [None]
-        case "view":
-            return [node.attrs["dims"][axis]]
-        case "reshape":
-            own = _kept_axis(args[0].shape, node.shape, axis)
-            return None if own is None else [own]
-        case "take":
-            count = len(access(node)[1])
-            return [count + axis if args[0].rank > count else None] + [axis] * (len(args) - 1)
-        case "put":
-            count = len(access(node)[1])
-            return None if axis < count else [axis] + [axis - count] * (len(args) - 1)
-        case "reduce":
-            return [[k for k in range(args[0].rank) if k not in node.attrs["axes"]][axis]]
-        case "cumulate":
-            return None if axis == node.attrs["axis"] else [axis]
-        case "contract":
-            *sides, out = labels(node)
-            return [names.index(out[axis]) if out[axis] in names else None for names in sides * 2]
-    spreads = node.kind is Kind.ELEMENTWISE or node.op == "broadcast" or (node.op == "load" and not node.effect)
-    return [axis] * len(args) if spreads else None
-
-
-def _kept_axis(old: Shape, new: Shape, axis: int) -> int | None:
-    def before(shape: Shape, end: int) -> tuple[int, list[int]]:
-        runtime = sorted(d.serial for d in shape[:end] if isinstance(d, Node))
-        return math.prod(d for d in shape[:end] if isinstance(d, int)), runtime
-
-    return next((k for k, d in enumerate(old) if d == new[axis] and before(old, k) == before(new, axis)), None)
+def _operand_axes(node: Node, axis: int) -> Flow:
+    """A load of memory that can be written is an effect, and cannot be made again for a part."""
+    return None if node.effect else operand_axes(node, axis)
 
 
 def _spans(node: Node, axis: int | None) -> bool:

@@ -26,7 +26,7 @@ def _words_type(args: Sequence[Node], attrs: Mapping[str, Any]) -> Type:
     return Type(I32, (*x.shape[:axis], x.shape[axis] // (4 // x.dtype.bytes), *x.shape[axis + 1 :]))
 
 
-define("words", Kind.SHAPE, _words_type, cost=6)
+define("words", Kind.SHAPE, _words_type, (1, 1), flow=None, cost=6)  # made after the last pass
 
 
 def _instruction(cpu: Cpu, kind: str, lanes: int) -> str | None:

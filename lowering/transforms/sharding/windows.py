@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from lowering.ir import build, control
+from lowering.ir.flow import Flow, operand_axes
 from lowering.ir.nodes import Node, Region
 from lowering.ir.shapes import access, label_sizes, labels, summed_labels
-from lowering.ir.table import Kind
 from lowering.ir.types import Buffer, Dim
 
 Axis: TypeAlias = int | None
@@ -24,7 +24,7 @@ Axis: TypeAlias = int | None
 TERM = -1
 """As an axis: the value is a sum along the windowed axis, and only the window's term of it is wanted."""
 Demand: TypeAlias = tuple[Node, Axis]
-Place: TypeAlias = Callable[[Node, Sequence[Node], Node | None], tuple[Buffer, Sequence[Node]]]
+Locator: TypeAlias = Callable[[Node, Sequence[Node], Node | None], tuple[Buffer, Sequence[Node]]]
 """From an old access, its new indices and the open chunk of the window, to the buffer and indices to use."""
 
 
@@ -45,30 +45,9 @@ def reduced_axes(node: Node) -> list[tuple[Dim, list[Axis]]]:
     return [(label_sizes(node)[label], _labelled_axes(node, label)) for label in summed_labels(node)]
 
 
-def _argument_axes(node: Node, axis: Axis) -> list[Axis] | None:
+def _argument_axes(node: Node, axis: Axis) -> Flow:
     """The axes of the arguments that give this axis of the result, or None if it cannot be narrowed."""
-    if axis is None or node.op == "span":
-        return [None] * len(node.args)
-    if node.kind is Kind.ELEMENTWISE or node.op in ("broadcast", "load", "store"):
-        return _stretching(node.args, axis)
-    match node.op:
-        case "view":
-            return [node.attrs["dims"][axis]]
-        case "reduce":
-            return [[k for k in range(node.args[0].rank) if k not in node.attrs["axes"]][axis]]
-        case "cumulate" if axis != node.attrs["axis"]:
-            return [axis]
-        case "contract":
-            return _labelled_axes(node, labels(node)[2][axis])
-        case "reshape" if node.args[0].shape[: axis + 1] == node.shape[: axis + 1]:
-            return [axis]
-        case "take":
-            x, count = node.args[0], len(access(node)[1])
-            passing = count + axis if x.rank > count and x.shape[count + axis] != 1 else None
-            return [passing, *_stretching(node.args[1:], axis)]
-        case "put" if axis >= (count := len(access(node)[1])):
-            return [axis, *_stretching(node.args[1:], axis - count)]
-    return None
+    return [None] * len(node.args) if axis is None else operand_axes(node, axis)
 
 
 class Windows:
@@ -82,7 +61,7 @@ class Windows:
         self,
         shard: Node,
         count: int,
-        place: Place,
+        place: Locator,
         *,
         stores: Mapping[Node, int] | None = None,
         sums: Mapping[Node, list[Axis]] | None = None,
@@ -133,7 +112,7 @@ class Windows:
         index = node.args[2].args[0] if node.args[2].op == "view" else node.args[2]
         return index.op == "span" and index.args[0] is self.fold.regions[0].params[0]
 
-    def _axes(self, node: Node, axis: Axis) -> list[Axis] | None:
+    def _axes(self, node: Node, axis: Axis) -> Flow:
         if axis == TERM:
             return self.sums.get(node) or [TERM, *[None] * (len(node.args) - 1)]
         return [0, None, None] if self._is_chunk(node) else _argument_axes(node, axis)
