@@ -48,6 +48,11 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture
 def assert_golden(request):
+    from lowering.ir import build
+
+    for node in list(build._interned.values()):
+        node.name = ""  # equal nodes are one object, which an earlier test's kernel may have named
+
     def compare(path, text):
         if request.config.getoption("update_golden"):
             path.write_text(text)

@@ -213,8 +213,7 @@ def top_k(x: Any, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
         fail(f"k must be a Python integer, such as an I.Constexpr, not {k!r}")
     if k < 0 or (isinstance(length, int) and k > length):
         fail(f"k must be from 0 to the length of the axis, but k is {k} and axis {axis} is of {tensor(x).node.type}")
-    is_long = not isinstance(length, int) or length > _LONGEST_COUNTED
-    is_fold = is_long and 0 < k <= _MOST_SELECTED
+    is_fold = 0 < k <= _MOST_SELECTED
     indices = _indices((_selected_places if is_fold else _sorted_places)(_keys(node, True), int(k)), length)
     is_costly = is_fold and node.dtype is not BOOL and any(own.op == "contract" for own in postorder([node]))
     values = (_summed_at if is_costly else _gathered)(node, indices)

@@ -21,6 +21,7 @@ from lowering.ir.table import OPS, Kind
 from lowering.ir.types import BF16, BOOL, DTYPES, F16, F32, F64, I8, I16, I32, I64, INDEX, U8, U16, U32, U64, DType
 from lowering.targets import CPUS, host
 
+NATIVE_DTYPES = [dtype for dtype in DTYPES.values() if not dtype.is_float8]  # a plan holds those as bytes
 RUNNABLE = {"host": host()} | {name: cpu for name, cpu in CPUS.items() if engine.runs_here(cpu)}
 every_cpu = pytest.mark.parametrize("cpu", RUNNABLE.values(), ids=RUNNABLE)
 LANES = (1, 2, 4, 8, 16)
@@ -68,7 +69,7 @@ GROUPS = {
     + cases_of(INTEGER_OPS | {"mod": 2}, (*INTEGERS, INDEX))
     + cases_of(ANY_OPS | BIT_OPS, (BOOL,)),
     "float": cases_of(NUMBER_OPS | ANY_OPS | FLOAT_OPS, FLOATS),
-    "cast": conversions("cast", itertools.product([d for d in DTYPES.values() if d not in (I16, U8)], repeat=2))
+    "cast": conversions("cast", itertools.product([d for d in NATIVE_DTYPES if d not in (I16, U8)], repeat=2))
     + conversions("bitcast", [(a, b) for a, b in itertools.permutations(FLOATS + INTEGERS, 2) if a.bits == b.bits]),
     "constant": [
         Case(op, 2, dtype, dtype, lanes, dtype.convert(last))

@@ -44,6 +44,7 @@ _ELEMENTWISE = {
     "max": np.maximum, "min": np.minimum, "eq": np.equal, "ge": np.greater_equal, "square": np.square,
     "erf": np.vectorize(math.erf, otypes=[float]), "rsqrt": lambda x: x**-0.5, "copy": np.asarray,
     "logistic": lambda x: 1 / (1 + np.exp(-x)), "select_n": lambda which, a, b: np.where(which, b, a),
+    "one_minus_square": lambda x: 1 - x * x,
 }  # fmt: skip
 _RULES = {
     **{name: lambda *args, function=function, **_: function(*args) for name, function in _ELEMENTWISE.items()},
@@ -75,6 +76,8 @@ def evaluate(closed, arrays):
         return np.asarray(variable.val if isinstance(variable, Literal) else known[variable])
 
     for equation in jaxpr.eqns:
-        found = _RULES[equation.primitive.name](*map(read, equation.invars), **equation.params)
+        # A later JAX may bring a new primitive. JAX itself runs that one, more slowly.
+        rule = _RULES.get(equation.primitive.name, equation.primitive.bind)
+        found = rule(*map(read, equation.invars), **equation.params)
         known.update(zip(equation.outvars, found if equation.primitive.multiple_results else [found]))
     return list(map(read, jaxpr.outvars))

@@ -11,7 +11,7 @@ def only(monkeypatch):
     def choose(*extra):
         chosen = {"nn/causal": workloads(8, 8, 1)["nn/causal"], **{own.name: own for own in extra}}
         monkeypatch.setattr(doctor, "workloads", lambda *_: chosen)
-        monkeypatch.setattr(doctor, "_BACKENDS", {})
+        monkeypatch.setattr(doctor.dispatch, "compiled_backends", lambda platform: ("xla",))
         monkeypatch.setattr(doctor, "_SECONDS", 0)
 
     return choose
