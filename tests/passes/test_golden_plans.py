@@ -14,12 +14,12 @@ from lowering.backends.dispatch import make_plan
 from lowering.text.printer import show
 
 HERE = Path(__file__).parent
-attention = runpy.run_path(str(HERE.parents[1] / "examples" / "attention.py"))["attention"]
 
 
 @pytest.mark.parametrize(("target", "way"), [("avx2", "forward"), ("avx2", "backward"), ("h100", "forward")])
 def test_causal_attention(target, way, assert_golden, monkeypatch):
     monkeypatch.setattr(targets, "host", lambda: targets.CPUS["avx2"])
+    attention = runpy.run_path(str(HERE.parents[1] / "examples" / "attention.py"))["attention"]
     q = jax.ShapeDtypeStruct((1, 8, 1024, 64), jnp.bfloat16 if target == "h100" else jnp.float32)
     call, _ = attention.options(target=target)._prepare((q, q, q, 0.125), {"CAUSAL": True})
     plan = make_plan(call.gradient()[1] if way == "backward" else call.program, call.options)
