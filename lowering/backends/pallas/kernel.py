@@ -40,11 +40,18 @@ def _lengths(node: Node) -> Lengths:
     return tuple(max(cast(int, length), 1) for length in node.shape)
 
 
-def _shared_products(nodes: Sequence[Node]) -> set[Node]:
-    """The products that are added to something and also used elsewhere. Both uses must see the same bits."""
+def _unfused_products(nodes: Sequence[Node], interpret: bool) -> set[Node]:
+    """The products that must stay out of a fused multiply-add, so that every use of a value sees the same bits.
+
+    Those are the ones that are also used elsewhere, and pairs of which either could be fused. XLA, which runs the
+    interpreter, may compute any sum once for each of its uses, and fuse each copy in another way.
+    """
     uses = Counter(arg for node in nodes for arg in node.args)
-    added = {arg for node in nodes if node.op in ("add", "sub") for arg in node.args}
-    return {node for node in added if node.op == "mul" and node.dtype in (F32, F64) and uses[node] > 1}
+    found: set[Node] = set()
+    for total in (node for node in nodes if node.op in ("add", "sub") and node.dtype in (F32, F64)):
+        products = [arg for arg in total.args if arg.op == "mul"]
+        found.update(own for own in products if interpret or uses[own] > 1 or len(products) == 2)
+    return found
 
 
 class StageKernel(Evaluator):
@@ -53,7 +60,7 @@ class StageKernel(Evaluator):
     def __init__(self, arrays: Arrays, unit: Unit, launch: Launch) -> None:
         super().__init__(None)
         self.arrays, self.unit, self.exact = arrays, unit, launch.exact
-        self.shared_products = _shared_products(launch.nodes)
+        self.unfused_products = _unfused_products(launch.nodes, arrays.interpret)
 
     def memory(self, node: Node) -> Memory:
         """Of a `load` or a `store`."""
@@ -133,7 +140,7 @@ class StageKernel(Evaluator):
         values = [arrays.resized(self.value(arg), wide) if arg.dtype is INDEX else self.value(arg) for arg in args]
         divisor = constant(args[-1]) if dtype.is_integer and node.op in ("floordiv", "mod") else None
         match node.op:
-            case "mul" if node in self.shared_products:
+            case "mul" if node in self.unfused_products:
                 return rounded_alone(arrays.apply("mul", dtype, *values))
             case "cast":
                 return arrays.cast(values[0], dtype, node.dtype, _is_wide(node))
