@@ -43,3 +43,8 @@ class Unsupported(IntentError):
 
 class Unavailable(Unsupported):
     """A back end that does not work on this machine, or whose compiler rejects what it was given."""
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise IntentError(message)

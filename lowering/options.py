@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from lowering.decisions import Choices
+
 
 @dataclass(frozen=True)
 class Options:
@@ -16,3 +18,7 @@ class Options:
     """A platform or a named device to plan for, in place of the one where the call runs."""
     disabled: frozenset[str] = frozenset()
     """Optimising passes to leave out, for measuring what they gain."""
+    schedule: Choices = ()
+    """Decisions that are not left to the choosers. They are named for one program, and mean nothing for another."""
+    is_tuned: bool = False
+    """Whether the tile, the chunk and the schedule come from a tuning record, and not from the user."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lowering.devices import GPUS, TPUS
-from lowering.ir.cascade import LONGEST_CHAIN
+from lowering.ir.types import LONGEST_CHAIN
 
 
 @dataclass(frozen=True)

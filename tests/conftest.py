@@ -48,9 +48,9 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture
 def assert_golden(request):
-    from lowering.ir import build
+    from lowering.ir import builder
 
-    for node in list(build._interned.values()):
+    for node in list(builder._interned.values()):
         node.name = ""  # equal nodes are one object, which an earlier test's kernel may have named
 
     def compare(path, text):

@@ -13,6 +13,7 @@ from intent.checking.exact import Exact, Quiet
 from intent.checking.laws import CHUNK, element, first_place
 from intent.checking.report import Failure, Report
 from intent.checking.samples import Sample
+from lowering import ops
 from lowering.backends.reference import Array, every
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program, postorder
@@ -83,7 +84,7 @@ def check_gradients(expected: Expected, run: Callable[..., Sequence[Any]], share
     outputs = [k for k, buffer in enumerate(program.outputs) if buffer.dtype.is_float]
     if not inputs or not outputs:
         return
-    if any(node.op == "stop_gradient" for node in postorder(program.body.roots)):
+    if any(node.op is ops.STOP_GRADIENT for node in postorder(program.body.roots)):
         return report.skipped.append("gradients, since finite differences do not see I.stop_gradient")
     if any(np.isnan(run[k].astype(np.float64)).any() for run in (expected.exact, *expected.rounded) for k in outputs):
         return report.skipped.append("gradients, since the results hold NaN")

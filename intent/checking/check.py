@@ -17,6 +17,7 @@ from intent.kernels import Kernel
 from intent.runtime.call import Call
 from intent.runtime.records import tuned
 from intent.runtime.signature import is_shape
+from lowering import ops
 from lowering.backends import dispatch
 from lowering.backends.reference import Array, at_random
 from lowering.errors import IntentError, Unsupported
@@ -77,7 +78,7 @@ def _check_laws(program: Program, given: Sequence[Any], report: Report) -> tuple
             report.passed.append(f"{monoid}: {', '.join(held)}")
         if untried := [law for law in monoid.laws if law not in tried]:
             report.skipped.append(f"{', '.join(untried)} of {monoid}, whose source is too short or never read")
-    if any(monoid.node.op != "loop" for monoid in laws.monoids):
+    if any(not isinstance(monoid.node.op, ops.Loop) for monoid in laws.monoids):
         for sample, outputs in runs:
             report.failures += _chunking(laws, sample, outputs) if report.ok else []
         report.passed += ["chunking: random cuts give one result"] if report.ok else []

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from lowering import ops
 from lowering.backends import reference
 from lowering.backends.reference import Array, Cutter
 from lowering.ir.nodes import Node, Program
-from lowering.ir.table import OPS, Kind
+from lowering.ir.op import Intrinsic
 from lowering.ir.types import F64
 
 _KEPT_BITS = 42
@@ -30,7 +32,7 @@ class Quiet(reference.Interpreter):
         self.program = program
 
     def compute(self, node: Node) -> Any:
-        return None if node.op == "print" else super().compute(node)
+        return None if isinstance(node.op, ops.Print) else super().compute(node)
 
     def outputs(self) -> list[Array]:
         with np.errstate(all="ignore"):
@@ -44,18 +46,17 @@ class Exact(Quiet):
         self.memory.update({buffer: x.astype(np.float64) for buffer, x in self.memory.items() if buffer.dtype.is_float})
 
     def compute(self, node: Node) -> Any:
-        if node.op == "const" and node.dtype.is_float:
-            return np.asarray(node.attrs["value"], np.float64)
-        if node.op == "bitcast":
+        if isinstance(node.op, ops.Const) and node.dtype.is_float:
+            return np.asarray(node.op.value, np.float64)
+        if isinstance(node.op, ops.Bitcast):
             bits = self.value(node.args[0]).astype(node.args[0].dtype.numpy).view(node.dtype.numpy)
             return bits.astype(np.float64) if node.dtype.is_float else bits
-        array = OPS[node.op].array
-        if array is None or not node.dtype.is_float:
+        op = node.op
+        if isinstance(op, Intrinsic) or not node.dtype.is_float:
             return super().compute(node)
-        attrs = dict(node.attrs)
-        if "shape" in attrs:
-            attrs["shape"] = self.shape(node.shape)
-        if "dtype" in attrs:
-            attrs["dtype"] = F64
-        result = np.asarray(array(np, *[self.value(arg) for arg in node.args], **attrs), np.float64)
-        return _settled(result) if node.kind is Kind.CONTRACT or attrs.get("combine") == "add" else result
+        if isinstance(op, ops.Shaped):
+            op = op.with_shape(self.shape(node.shape))
+        elif isinstance(op, ops.Cast | ops.Contract):
+            op = dataclasses.replace(op, dtype=F64)
+        result = np.asarray(op.evaluate(np, *[self.value(arg) for arg in node.args]), np.float64)
+        return _settled(result) if isinstance(op, ops.Combining) and op.function is ops.ADD else result

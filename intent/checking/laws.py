@@ -19,10 +19,11 @@ import numpy as np
 from intent.checking.exact import Exact
 from intent.checking.report import Failure
 from intent.checking.samples import Sample
+from lowering import ops
 from lowering.backends.reference import Array, every
 from lowering.errors import IntentError, Source
-from lowering.ir import control
 from lowering.ir.nodes import Node, Program, Region, postorder
+from lowering.ops import control
 
 Summary: TypeAlias = list[Array]
 Cuts: TypeAlias = tuple[int, ...]
@@ -46,8 +47,8 @@ class Monoid:
 
     @classmethod
     def of(cls, node: Node) -> Monoid | None:
-        if node.op == "fold":
-            return cls(node, node.attrs["fields"], *node.regions)
+        if isinstance(node.op, ops.Fold):
+            return cls(node, control.fields(node), *node.regions)
         if "monoid" not in node.cache:
             return None
         fields, summary, combine = node.cache["monoid"]
@@ -56,11 +57,11 @@ class Monoid:
 
     @property
     def laws(self) -> tuple[str, ...]:
-        more = {"loop": (), "fold": ("summarize",), "sweep": ("summarize", "emit")}[self.node.op]
+        more = {"loop": (), "fold": ("summarize",), "sweep": ("summarize", "emit")}[self.node.op.name]
         return ("identity", "associativity", *more)
 
     def __str__(self) -> str:
-        what = {"loop": "monoid", "fold": "fold", "sweep": "scan"}[self.node.op]
+        what = {"loop": "monoid", "fold": "fold", "sweep": "scan"}[self.node.op.name]
         return f"the {what} at {self.node.source}" if self.node.source else f"a {what}"
 
 
@@ -69,16 +70,16 @@ class _Visit:
 
     def __init__(self, run: Exact, monoid: Monoid, args: list[Array]) -> None:
         self.run, self.monoid, self.args = run, monoid, args
-        self.head = control.HEAD[monoid.node.op]
+        self.head = monoid.node.op_as(ops.Control).head
         self.length = int(args[self.head - 1])
         self.identity: Summary = args[self.head : self.head + len(monoid.fields)]
         self.summarize = functools.cache(self._summarize)
 
     def _summarize(self, start: int, end: int) -> Summary:
-        if self.monoid.node.op == "loop":  # it has elements, and no chunks
+        if isinstance(self.monoid.node.op, ops.Loop):  # it has elements, and no chunks
             elements = (self.run.call(self.monoid.summarize, [k, *self.args[self.head :]]) for k in range(start, end))
             return functools.reduce(self.combine, elements)
-        carried = self.args[self.head :] if self.monoid.node.op == "sweep" else []
+        carried = self.args[self.head :] if isinstance(self.monoid.node.op, ops.Sweep) else []
         return self.run.call(self.monoid.summarize, [start, end - start, *carried])
 
     def parts(self, cuts: Cuts) -> list[Summary]:
@@ -94,7 +95,7 @@ class _Visit:
         carried = [*prefix, *self.args[self.head + count :]]
         for start, end in itertools.pairwise(cuts):
             carried = self.run.call(self.monoid.node.regions[0], [start, end - start, *carried])
-        return carried[len(self.monoid.node.attrs["fields"]) :]
+        return carried[len(self.monoid.node.op_as(ops.Sweep).fields) :]
 
 
 Side: TypeAlias = Callable[[_Visit, Cuts], Summary]
@@ -146,9 +147,13 @@ _LAWS = (
 
 def tolerance_of(program: Program) -> float:
     """In f64 only the constants are rounded: `exp(x)` and `exp2(x * LOG2E)` differ by the error of LOG2E."""
-    constants = (node for node in postorder(program.body.roots) if node.op == "const" and node.dtype.is_float)
+    constants = (
+        node for node in postorder(program.body.roots) if isinstance(node.op, ops.Const) and node.dtype.is_float
+    )
     rounded = (
-        node.dtype for node in constants if 2**-10 < abs(node.attrs["value"]) < 8 and node.attrs["value"] % 2**-4
+        node.dtype
+        for node in constants
+        if 2**-10 < abs(node.op_as(ops.Const).value) < 8 and node.op_as(ops.Const).value % 2**-4
     )
     return max([1e-4, *(8 * float(ml_dtypes.finfo(dtype.numpy).eps) for dtype in rounded)])
 
@@ -214,7 +219,7 @@ class _Tester(Exact):
 
     def cuttings(self, visit: _Visit) -> Iterator[Cuts]:
         """Short chunks first, for the smallest counterexample; at the start, at the end and in between."""
-        for sizes in _SIZES[: 3 if visit.monoid.node.op == "loop" else None]:
+        for sizes in _SIZES[: 3 if isinstance(visit.monoid.node.op, ops.Loop) else None]:
             room = max(visit.length - sum(sizes), 0)
             for start in dict.fromkeys((0, int(self.random.integers(room + 1)), room)):
                 yield tuple(dict.fromkeys(min(start + sum(sizes[:k]), visit.length) for k in range(4)))

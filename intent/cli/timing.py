@@ -86,12 +86,13 @@ def bench(
 
 def _choice(trial: tuning.Trial) -> str:
     sizes = [f"{name} {size}" for name, size in zip(("tile", "chunk"), trial.choice) if size]
-    return ", ".join(sizes) or "the compiler's choice"
+    return ", ".join([*sizes, *(f"{name} {choice}" for name, choice in trial.schedule)]) or "the compiler's choice"
 
 
 def _trial(trial: tuning.Trial) -> dict[str, Any]:
     seconds = None if trial.rejected else trial.seconds
-    return {"tile": trial.choice[0], "chunk": trial.choice[1], "seconds": seconds, "rejected": trial.rejected or None}
+    chosen = {"tile": trial.choice[0], "chunk": trial.choice[1], "schedule": dict(trial.schedule)}
+    return {**chosen, "seconds": seconds, "rejected": trial.rejected or None}
 
 
 def tune(

@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 
 from intent.inspection.points import Carried, ControlBuffers, Points
+from lowering import ops
 from lowering.analysis.placement import Block, Step, placement
 from lowering.backends.reference import Array, Interpreter, every
-from lowering.ir import control
 from lowering.ir.intervals import lower, upper
 from lowering.ir.nodes import Node, Program, Region, postorder
-from lowering.ir.shapes import label_sizes
 from lowering.ir.types import Dim
 from lowering.limits import deep_recursion
+from lowering.ops import control
+from lowering.ops.contraction import label_sizes
 
 KINDS = ("full", "mixed")
 RESOLUTION = 128
@@ -85,16 +86,29 @@ def _size(lengths: Iterable[Dim]) -> int:
     return math.prod(map(upper, lengths))
 
 
+def _opens_fold(node: Node) -> bool:
+    return isinstance(node.op, ops.Loop) and node.op.chunks is not None
+
+
+def _chunks(node: Node) -> int | None:
+    """Of a loop that opens a fold of fixed length."""
+    return node.op.chunks if isinstance(node.op, ops.Loop) and isinstance(node.op.chunks, int) else None
+
+
 def _is_marked(node: Node) -> bool:
-    return bool(node.attrs.get("blocks")) or "chunks" in node.attrs
+    return _opens_fold(node) or (isinstance(node.op, ops.Loop | ops.If) and bool(node.op.blocks))
 
 
 def _first_loop(node: Node) -> Node | None:
     """The loop with `chunks` whose fold this one continues. The loops of two folds may stand in any order."""
-    if "chunks" in node.attrs:
+    if _opens_fold(node):
         return node
-    earlier = (x.args[0] for x in control.initial(node) if x.op == "result" and node.op == "loop" and _is_marked(node))
-    return next((_first_loop(loop) for loop in earlier if loop.op == "loop" and _is_marked(loop)), None)
+    earlier = (
+        x.args[0]
+        for x in control.initial(node)
+        if isinstance(x.op, ops.Result) and isinstance(node.op, ops.Loop) and _is_marked(node)
+    )
+    return next((_first_loop(loop) for loop in earlier if isinstance(loop.op, ops.Loop) and _is_marked(loop)), None)
 
 
 def _tally(counts: Counter[str]) -> Blocks:
@@ -116,7 +130,7 @@ class _Walk:
     def controls(self, block: Block) -> Iterator[Node]:
         for step in self.leads(block):
             if step.blocks and self.follows(step):
-                yield from step.node.args[: control.HEAD[step.node.op]]
+                yield from control.head(step.node)
             for inner in step.blocks:
                 yield from self.controls(inner)
 
@@ -133,9 +147,9 @@ class _Walk:
             self.step(step, points)
 
     def step(self, step: Step, points: Points) -> None:
-        if step.node.op == "while":
+        if isinstance(step.node.op, ops.While):
             raise Carried
-        if step.node.op == "if":
+        if isinstance(step.node.op, ops.If):
             condition = points.scalars(step.node.args[0])
             for position, chosen in enumerate((condition, ~condition)):
                 self.branch(step, position, points.pick(np.flatnonzero(chosen)))
@@ -175,10 +189,10 @@ class _BlockWalk(_Walk):
         """The rows of a fold's map follow the innermost loop around it on which its control depends."""
         for step in self.leads(block):
             node = step.node
-            if node.attrs.get("chunks") is not None:
+            if _chunks(node) is not None:
                 used = frozenset().union(*(value.free for value in self.controls(block)))
                 self.axes[node] = max(reversed(around), key=lambda x: (x in used, upper(x) > lower(x)))
-            counters = node.regions[0].params[:1] if node.op == "loop" else ()
+            counters = node.regions[0].params[:1] if isinstance(node.op, ops.Loop) else ()
             bounded = tuple(x for x in counters if upper(x) - lower(x) < _MOST_TILES)
             for inner in step.blocks:
                 self.choose_axes(inner, around + bounded)
@@ -202,24 +216,24 @@ class _BlockWalk(_Walk):
         fold.draw(kind, points.counters[fold.axis][shown], begin[shown], (begin + trips)[shown])
 
     def loop(self, step: Step, points: Points, begin: Array, trips: Array) -> None:
-        node, attrs = step.node, step.node.attrs
-        if attrs.get("chunks") is not None:
-            self.counts["all"] += attrs["chunks"] * int(points.weight.sum())
+        node, blocks = step.node, step.node.op_as(ops.Loop).blocks
+        if (chunks := _chunks(node)) is not None:
+            self.counts["all"] += chunks * int(points.weight.sum())
             if node not in self.folds:
-                self.folds[node] = Fold(self.axes[node], attrs["chunks"])
+                self.folds[node] = Fold(self.axes[node], chunks)
         if (first := _first_loop(node)) is not None:
             self.current = self.folds.get(first)
-        if attrs.get("blocks") in KINDS:
-            self.count(attrs["blocks"], points, begin, trips)
+        if blocks is not None and blocks in KINDS:
+            self.count(blocks, points, begin, trips)
         outer = self.tested
-        if attrs.get("blocks") == "tested":
+        if blocks is ops.Blocks.TESTED:
             self.tested = node.regions[0].params[0]
             self.expanded.add(self.tested)
         super().loop(step, points, begin, trips)
         self.tested = outer
 
     def branch(self, step: Step, position: int, points: Points) -> None:
-        kind = (step.node.attrs.get("blocks") or (None, None))[position]
+        kind = (step.node.op_as(ops.If).blocks or (None, None))[position]
         if kind and self.tested is not None:
             self.count(kind, points, points.counters[self.tested], np.ones(len(points), np.int64))
         super().branch(step, position, points)
@@ -237,10 +251,11 @@ class _CountingRun(Interpreter):
         """Whether the fold that is running has a fixed number of chunks."""
 
     def control(self, node: Node, args: list[Array]) -> list[Array]:
-        self.counts["all"] += node.attrs.get("chunks") or 0
+        self.counts["all"] += _chunks(node) or 0
         if (first := _first_loop(node)) is not None:
-            self.fixed = first.attrs["chunks"] is not None
-        blocks = "grid" if node.attrs.get("grid") else node.attrs.get("blocks")
+            self.fixed = _chunks(first) is not None
+        marks = node.op.blocks if isinstance(node.op, ops.Loop | ops.If) else None
+        blocks = "grid" if control.is_grid(node) else marks
         self.kinds.update(zip(node.regions, blocks if isinstance(blocks, tuple) else [blocks]))
         return super().control(node, args)
 
@@ -277,18 +292,18 @@ def take_census(plan: Program, arrays: Sequence[Any]) -> Census:
 
 
 def _flops(node: Node) -> int:
-    return 2 * _size(label_sizes(node).values()) if node.op == "contract" else 0
+    return 2 * _size(label_sizes(node).values()) if isinstance(node.op, ops.Contract) else 0
 
 
 class _FlopWalk(_Walk):
     def __init__(self, plan: Program, arrays: Sequence[Any]) -> None:
-        super().__init__(plan, arrays, lambda node: node.op == "contract")
+        super().__init__(plan, arrays, lambda node: isinstance(node.op, ops.Contract))
         self.flops = 0
 
     def follows(self, step: Step) -> bool:
         """A test for NaN and infinity reads a whole block, and nearly always picks the plain contraction."""
         node = step.node
-        if node.op != "if" or _is_marked(node):
+        if not isinstance(node.op, ops.If) or _is_marked(node):
             return True
         return not any(type.dtype.is_float and type.shape for value in postorder(node.args) for type in value.types)
 

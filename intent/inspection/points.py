@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from intent.runtime.signature import is_shape
+from lowering import ops
 from lowering.backends.reference import Array, Interpreter, every
 from lowering.errors import IntentError
 from lowering.ir.intervals import lower, upper
 from lowering.ir.nodes import Node, Program, buffers, cached, postorder
-from lowering.ir.table import OPS, Kind
 from lowering.ir.types import Buffer
 
 BATCH = 1 << 16
@@ -28,7 +28,7 @@ class ControlBuffers:
 
     def __init__(self, plan: Program, arrays: Sequence[Any]) -> None:
         self.stages = plan.body.effects
-        self.writes = {stage: buffers([stage], "store") for stage in self.stages}
+        self.writes = {stage: buffers([stage], ops.Store) for stage in self.stages}
         self.given = dict(zip(plan.inputs, arrays))
         self.arrays: dict[Buffer, Array] = {}
         self.done: set[Node] = set()
@@ -111,7 +111,7 @@ class Points:
 
     def value(self, node: Node) -> Array:
         if node not in self.values:
-            x = self.reduced(node) if node.op == "reduce" and not node.rank else self.compute(node)
+            x = self.reduced(node) if isinstance(node.op, ops.Reduce) and not node.rank else self.compute(node)
             x = np.asarray(x).astype(node.dtype.numpy, copy=False)
             self.values[node] = np.broadcast_to(x, x.shape[:1] + node.shape)
         return self.values[node]
@@ -135,40 +135,36 @@ class Points:
         return np.concatenate([np.broadcast_to(piece.compute(node), len(piece)) for piece in pieces])
 
     def compute(self, node: Node) -> Any:
-        attrs, rank = node.attrs, node.rank
-        if node.op == "const":
-            return np.asarray([attrs["value"]], node.dtype.numpy)
-        if (
-            node.op not in ("span", "view", "broadcast", "reshape", "reduce", "load")
-            and node.kind is not Kind.ELEMENTWISE
-        ):
+        """The points run along a new first axis."""
+        op, rank = node.op, node.rank
+        if isinstance(op, ops.Const):
+            return np.asarray([op.value], node.dtype.numpy)
+        if not isinstance(op, ops.Elementwise | ops.Movement | ops.Span | ops.Reduce | ops.Load):
             return self.one_by_one(node)
         args = [self.value(arg) for arg in node.args]
-        array = OPS[node.op].array
-        match node.op:
-            case "span":
-                return args[0][:, None] + np.arange(attrs["shape"][0])
-            case "broadcast":
+        match op:
+            case ops.Span():
+                return args[0][:, None] + op.evaluate(np, np.int64(0))
+            case ops.Broadcast():
                 return _at_rank(args[0], rank)
-            case "reshape":
-                return args[0].reshape(len(args[0]), *attrs["shape"])
-            case "load":
+            case ops.Reshape():
+                return args[0].reshape(len(args[0]), *op.shape)
+            case ops.Load():
                 valid, *indices = (_at_rank(x, rank) for x in args)
-                return _gather(self.memory.read(attrs["buffer"], self.stage), valid, indices, node)
-            case "view":
-                attrs = {"dims": (0, *(None if k is None else k + 1 for k in attrs["dims"]))}
-            case "reduce":
-                attrs = {**attrs, "axes": tuple(k + 1 for k in attrs["axes"])}
-            case _:
-                args = [_at_rank(x, rank) for x in args]
-        assert array is not None
-        return array(np, *args, **attrs)
+                return _gather(self.memory.read(op.buffer, self.stage), valid, indices, node)
+            case ops.View():
+                return ops.View((0, *(None if k is None else k + 1 for k in op.dims))).evaluate(np, *args)
+            case ops.Reduce():
+                return ops.Reduce(op.combine, tuple(k + 1 for k in op.axes)).evaluate(np, *args)
+        return op.evaluate(np, *(_at_rank(x, rank) for x in args))
 
     def one_by_one(self, node: Node) -> Array:
-        params = [x for x in node.free if x.op == "param"]
-        if any(x not in self.counters for x in params) or any(x.effect and x.op != "load" for x in node.free):
+        params = [x for x in node.free if isinstance(x.op, ops.Param)]
+        if any(x not in self.counters for x in params) or any(
+            x.effect and not isinstance(x.op, ops.Load) for x in node.free
+        ):
             raise Carried
-        arrays = {buffer: self.memory.read(buffer, self.stage) for buffer in buffers([node], "load")}
+        arrays = {buffer: self.memory.read(buffer, self.stage) for buffer in buffers([node], ops.Load)}
         interpreter = Interpreter(arrays, every(1))
         found = []
         for point in range(len(self) if params else 1):

@@ -8,7 +8,7 @@ from typing import Any
 
 from intent.tracing.scopes import fail
 from intent.tracing.tensor import DTypeLike, Tensor, as_dtype, common_dtype, tensor
-from lowering.ir import build, strong
+from lowering import build, ops
 from lowering.ir.nodes import Node
 from lowering.ir.types import BOOL, I32, accumulator
 
@@ -32,11 +32,13 @@ def _contract(left: str, right: str, out: str, a: Tensor, b: Tensor, acc_dtype: 
     def prepared(node: Node, names: str, other: str) -> tuple[Node, str]:
         alone = [k for k, label in enumerate(names) if label not in other + out]
         if alone or node.dtype.is_float != wide.is_float or node.dtype is BOOL or node.dtype.bits > wide.bits:
-            node = build.reduce(build.cast(node, wide), "add", alone)
+            node = build.reduce(build.cast(node, wide), ops.ADD, alone)
         return node, "".join(label for label in names if label in other + out)
 
     (x, left), (y, right) = prepared(nodes[0], *own), prepared(nodes[1], *own[::-1])
-    return Tensor(build.cast(strong.contract(f"{left},{right}->{out}", x, y, I32 if wide is BOOL else wide), dtype))
+    return Tensor(
+        build.cast(build.strong_contract(f"{left},{right}->{out}", x, y, I32 if wide is BOOL else wide), dtype)
+    )
 
 
 def _batched(a: Any, b: Any, left: str, right: str, out: str, acc_dtype: DTypeLike) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 from intent.tracing import trees
 from intent.tracing.tensor import Tensor
-from lowering.ir import build
+from lowering import build, ops
 
 
 def print(*values: Any, **named: Any) -> None:
@@ -17,4 +17,4 @@ def print(*values: Any, **named: Any) -> None:
             shown = "{}" if isinstance(leaf, Tensor) else str(leaf).replace("{", "{{").replace("}", "}}")
             words.append(f"{name}={shown}" if name else shown)
             nodes += [leaf.node] if isinstance(leaf, Tensor) else []
-    build.emit("print", *nodes, text=" ".join(words))
+    build.emit(ops.Print(" ".join(words)), *nodes)

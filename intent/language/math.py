@@ -9,21 +9,23 @@ from intent.tracing import trees
 from intent.tracing.scopes import fail
 from intent.tracing.tensor import DTypeLike, Tensor, as_dtype, common_dtype, convert, elementwise, operand, tensor
 from intent.tracing.tensor import select as select_tensor
-from lowering.ir import build
+from lowering import build, ops
 from lowering.ir.types import BOOL
 
 
-def _unary(op: str) -> Callable[[Any], Tensor]:
+def _unary(op: ops.Function) -> Callable[[Any], Tensor]:
     def function(x: Any) -> Tensor:
         return elementwise(op, x)
 
-    function.__name__ = function.__qualname__ = op
+    function.__name__ = function.__qualname__ = op.name
     return function
 
 
-exp, exp2, expm1, log, log2, log1p = map(_unary, ("exp", "exp2", "expm1", "log", "log2", "log1p"))
-sin, cos, tanh, sigmoid, erf, sqrt, rsqrt = map(_unary, ("sin", "cos", "tanh", "sigmoid", "erf", "sqrt", "rsqrt"))
-abs, floor, ceil, round = map(_unary, ("abs", "floor", "ceil", "round"))
+exp, exp2, expm1, log, log2, log1p = map(_unary, (ops.EXP, ops.EXP2, ops.EXPM1, ops.LOG, ops.LOG2, ops.LOG1P))
+sin, cos, tanh, sigmoid, erf, sqrt, rsqrt = map(
+    _unary, (ops.SIN, ops.COS, ops.TANH, ops.SIGMOID, ops.ERF, ops.SQRT, ops.RSQRT)
+)
+abs, floor, ceil, round = map(_unary, (ops.ABS, ops.FLOOR, ops.CEIL, ops.ROUND))
 
 
 def select(condition: Any, a: Any, b: Any) -> Any:
@@ -45,27 +47,27 @@ def bitcast(x: Any, dtype: DTypeLike) -> Tensor:
     node, dtype = tensor(x).node, as_dtype(dtype)
     if node.dtype.bits != dtype.bits or BOOL in (node.dtype, dtype):
         fail(f"cannot bitcast {node.dtype} to {dtype}: both must be numbers of one width")
-    return Tensor(node if node.dtype is dtype else build.emit("bitcast", node, dtype=dtype))
+    return Tensor(node if node.dtype is dtype else build.bitcast(node, dtype))
 
 
 def stop_gradient(x: Any) -> Any:
-    return trees.mapped(lambda leaf: elementwise("stop_gradient", leaf), x)
+    return trees.mapped(lambda leaf: elementwise(ops.STOP_GRADIENT, leaf), x)
 
 
 def fma(a: Any, b: Any, c: Any) -> Tensor:
     """`a * b + c`, rounded once where the hardware can."""
     floats = common_dtype(*map(operand, (a, b, c))).is_float
-    return elementwise("fma", a, b, c) if floats else tensor(a) * b + c
+    return elementwise(ops.FMA, a, b, c) if floats else tensor(a) * b + c
 
 
 def maximum(a: Any, b: Any) -> Tensor:
     """The greater operand, or NaN if either is."""
-    return elementwise("maximum", a, b)
+    return elementwise(ops.MAXIMUM, a, b)
 
 
 def minimum(a: Any, b: Any) -> Tensor:
     """The lesser operand, or NaN if either is."""
-    return elementwise("minimum", a, b)
+    return elementwise(ops.MINIMUM, a, b)
 
 
 def isnan(x: Any) -> Tensor:
@@ -83,17 +85,17 @@ def isinf(x: Any) -> Tensor:
 
 def maximum_num(a: Any, b: Any) -> Tensor:
     """The greater operand, ignoring a NaN."""
-    return select_tensor(isnan(a), _ordinary(b), select_tensor(isnan(b), _ordinary(a), maximum(a, b)))
+    return select_tensor(isnan(a), _opaque(b), select_tensor(isnan(b), _opaque(a), maximum(a, b)))
 
 
 def minimum_num(a: Any, b: Any) -> Tensor:
     """The lesser operand, ignoring a NaN."""
-    return select_tensor(isnan(a), _ordinary(b), select_tensor(isnan(b), _ordinary(a), minimum(a, b)))
+    return select_tensor(isnan(a), _opaque(b), select_tensor(isnan(b), _opaque(a), minimum(a, b)))
 
 
-def _ordinary(x: Any) -> Any:
+def _opaque(x: Any) -> Any:
     """Keeps a zero that the user did not select from being a strong one."""
-    return x if isinstance(x, int | float) and x != 0 else elementwise("ordinary", x)
+    return x if isinstance(x, int | float) and x != 0 else elementwise(ops.OPAQUE, x)
 
 
 def clamp(x: Any, low: Any, high: Any) -> Tensor:
@@ -111,7 +113,7 @@ def sign(x: Any) -> Tensor:
 def div_trunc(a: Any, b: Any) -> Tensor:
     """The quotient, rounded toward zero."""
     if common_dtype(operand(a), operand(b)).is_float:
-        exact = elementwise("div", a, b)
+        exact = elementwise(ops.DIV, a, b)
         return select_tensor(exact < 0, ceil(exact), floor(exact))
-    quotient = elementwise("floordiv", a, b)
-    return select_tensor((quotient < 0) & (elementwise("mod", a, b) != 0), quotient + 1, quotient)
+    quotient = elementwise(ops.FLOORDIV, a, b)
+    return select_tensor((quotient < 0) & (elementwise(ops.MOD, a, b) != 0), quotient + 1, quotient)

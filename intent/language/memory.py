@@ -10,12 +10,12 @@ from intent.tracing.functions import call
 from intent.tracing.indexing import Reference, read_value, resolve
 from intent.tracing.scopes import fail, scope
 from intent.tracing.tensor import Tensor, aligned, convert, operand, tensor
-from lowering.ir import build
+from lowering import build, ops
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import joint_shape
 from lowering.ir.types import BOOL, Type
 
-_NAMED = {"add": "add", "sum": "add", "mul": "mul", "prod": "mul", "max": "maximum", "min": "minimum"}
+_NAMED = {"add": ops.ADD, "sum": ops.ADD, "mul": ops.MUL, "prod": ops.MUL, "max": ops.MAXIMUM, "min": ops.MINIMUM}
 
 
 def _mask(valid: Any) -> Node | None:
@@ -31,7 +31,7 @@ def gather(x: Any, index: Any, valid: Any = True, fill: Any = 0) -> Tensor:
     found = x.read(index, mask) if isinstance(x, Reference) else read_value(x, index, mask)
     if mask is None:
         return found
-    filler = build.apply("ordinary", convert(operand(fill), found.dtype))
+    filler = ops.OPAQUE(convert(operand(fill), found.dtype))
     return Tensor(build.select(*aligned(mask, found.node, filler)))
 
 
@@ -57,7 +57,7 @@ def scatter_reduce(out: Any, index: Any, value: Any, combine: Callable[..., Any]
     a, b = (build.param(Type(target.dtype)) for _ in "ab")
     with scope("combine", pure=True):
         traced = tensor(call("combine", combine, Tensor(a), Tensor(b))).node
-    if traced.op in _NAMED.values() and set(traced.args) == {a, b}:
+    if isinstance(traced.op, ops.Function) and traced.op in _NAMED.values() and set(traced.args) == {a, b}:
         return target.write(index, value, mask, traced.op)
 
     selection = resolve(index, target.buffer.shape, f"'{target.buffer.name}'")
@@ -75,6 +75,8 @@ def scatter_reduce(out: Any, index: Any, value: Any, combine: Callable[..., Any]
                 return
             new, live, *key = (build.take(build.broadcast(part, shape), places, inside=True) for part in parts)
             where = tuple(map(Tensor, key))
-            target.write(where, call("combine", combine, target.read(where, live), Tensor(new)), live, "ordered")
+            target.write(
+                where, call("combine", combine, target.read(where, live), Tensor(new)), live, ops.Overwrite.ORDERED
+            )
 
     return visit([])

@@ -15,10 +15,10 @@ import numpy as np
 
 from intent.tracing.scopes import fail
 from intent.tracing.tensor import Tensor, axis_of, tensor
-from lowering.ir import build
-from lowering.ir.elementwise import neutral
+from lowering import build, ops
 from lowering.ir.nodes import Node, postorder
 from lowering.ir.types import BOOL, F64, I32, I64, INDEX, Dim, accumulator
+from lowering.ops.functions import neutral
 from lowering.rewriting.slicing import fused_take
 
 _LONGEST_COUNTED = 64
@@ -54,10 +54,10 @@ def _keys(x: Node, descending: bool) -> Node:
         whole = I64 if x.dtype is F64 else I32
         greatest, wide = whole.limits[1], accumulator(x.dtype)
         infinity = int(np.array(math.inf, wide.numpy).view(whole.numpy))
-        bits = build.emit("bitcast", build.cast(x, wide), dtype=whole)
+        bits = build.bitcast(build.cast(x, wide), whole)
         size = bits & greatest
         x = build.select(size > infinity, greatest, build.select(bits < 0, -size, size))
-    elif x.dtype.bits < 32:
+    elif x.dtype.is_narrow:
         x = build.cast(x, I32)
     return ~x if descending else x
 
@@ -76,13 +76,13 @@ def _across(x: Node) -> Node:
 
 
 def _count(pairs: Node, axis: int) -> Node:
-    return build.reduce(build.cast(pairs, I32), "add", [pairs.rank + axis])
+    return build.reduce(build.cast(pairs, I32), ops.ADD, [pairs.rank + axis])
 
 
 def _at_ranks(x: Node, ranks: Node, count: Dim) -> Node:
     """For each rank below `count`, the element of `x` that has it, or the type's greatest."""
     hit = build.equal(_across(ranks), _down(_numbers(count, x.rank)))
-    return build.reduce(build.select(hit, _across(x), x.dtype.limits[1]), "minimum", [x.rank])
+    return build.reduce(build.select(hit, _across(x), x.dtype.limits[1]), ops.MINIMUM, [x.rank])
 
 
 def _counted(keys: Node, count: Dim) -> Node:
@@ -121,7 +121,7 @@ def _sorted_places(keys: Node, count: Dim) -> Node:
     if not isinstance(length, int) or length <= _LONGEST_COUNTED:
         return _counted(keys, count)
     return build.branch(
-        build.emit("gathers"),
+        build.emit(ops.Gathers()),
         lambda: [build.take_along(_bitonic(keys, length), keys.rank - 1, build.span(0, count))],
         lambda: [_counted(keys, count)],
     )[0]
@@ -134,9 +134,9 @@ def _selected_places(keys: Node, count: int) -> Node:
     empty = absent.mapped(lambda x: build.broadcast(x, (*keys.shape[:-1], count)))
 
     def first_of(entries: _Entries) -> _Entries:
-        key = _down(build.reduce(entries.keys, "minimum", [last]))
+        key = _down(build.reduce(entries.keys, ops.MINIMUM, [last]))
         places = build.select(build.equal(entries.keys, key), entries.places, _NOWHERE)
-        return _Entries(key, _down(build.reduce(places, "minimum", [last])))
+        return _Entries(key, _down(build.reduce(places, ops.MINIMUM, [last])))
 
     def summarize(start: Node, size: Node) -> Sequence[Node]:
         chunk = _Entries(build.take_along(keys, last, build.span(start, size)), _numbers(size, keys.rank, start))
@@ -157,7 +157,7 @@ def _selected_places(keys: Node, count: int) -> Node:
             build.minimum(_at_ranks(a, moved[0], count), _at_ranks(b, moved[1], count)) for a, b in zip(earlier, later)
         ]
 
-    return build.control("fold", [build.index(keys.shape[-1]), *empty], [summarize, combine], fields=empty._fields)[1]
+    return build.control(ops.Fold(fields=empty._fields), [build.index(keys.shape[-1]), *empty], [summarize, combine])[1]
 
 
 def _indices(places: Node, length: Dim) -> Node:
@@ -174,7 +174,7 @@ def _summed_at(x: Node, indices: Node) -> Node:
     """`_gathered` for a value that is too costly to hold whole: as a sum, it is computed a chunk at a time."""
     hit = build.equal(_down(build.cast(indices, I32)), _across(_numbers(x.shape[-1], x.rank)))
     terms = build.select(hit, _across(build.cast(x, accumulator(x.dtype))), 0)
-    return build.cast(build.apply("ordinary", build.reduce(terms, "add", [x.rank])), x.dtype)
+    return build.cast(ops.OPAQUE(build.reduce(terms, ops.ADD, [x.rank])), x.dtype)
 
 
 def _axis_last(x: Any, axis: Any) -> tuple[Node, Callable[[Node], Node]]:
@@ -215,9 +215,11 @@ def top_k(x: Any, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
         fail(f"k must be from 0 to the length of the axis, but k is {k} and axis {axis} is of {tensor(x).node.type}")
     is_fold = 0 < k <= _MOST_SELECTED
     indices = _indices((_selected_places if is_fold else _sorted_places)(_keys(node, True), int(k)), length)
-    is_costly = is_fold and node.dtype is not BOOL and any(own.op == "contract" for own in postorder([node]))
+    is_costly = (
+        is_fold and node.dtype is not BOOL and any(isinstance(own.op, ops.Contract) for own in postorder([node]))
+    )
     values = (_summed_at if is_costly else _gathered)(node, indices)
     if not isinstance(length, int):
-        least = build.apply("ordinary", build.const(neutral("maximum", node.dtype), node.dtype))
+        least = ops.OPAQUE(build.const(neutral(ops.MAXIMUM, node.dtype), node.dtype))
         values = build.select(indices < length, values, least)
     return Tensor(restored(values), tensor(x).weak), Tensor(restored(indices), weak=True)

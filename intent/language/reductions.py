@@ -8,10 +8,10 @@ from typing import Any
 from intent.language.regions import Function, reduce_monoid
 from intent.tracing.scopes import fail
 from intent.tracing.tensor import DTypeLike, Tensor, as_dtype, as_float, axis_of, tensor
-from lowering.ir import build
-from lowering.ir.elementwise import neutral
+from lowering import build, ops
 from lowering.ir.nodes import Node
 from lowering.ir.types import BOOL, I32, DType, accumulator
+from lowering.ops.functions import neutral
 
 Axes = int | tuple[int, ...] | None
 
@@ -22,23 +22,25 @@ def _axes(axis: Axes, rank: int) -> list[int]:
     return found if len(set(found)) == len(found) else fail(f"an axis repeats in {axis}")
 
 
-def _widened(x: Any, combine: str, acc_dtype: DTypeLike) -> tuple[Node, DType]:
+def _widened(x: Any, combine: ops.Function, acc_dtype: DTypeLike) -> tuple[Node, DType]:
     """The operand in the type that accumulates it, and the result's type."""
     node = tensor(x).node
-    if combine in ("or", "and"):
+    if combine in (ops.OR, ops.AND):
         return build.cast(node, BOOL), BOOL
     if acc_dtype is not None:
         dtype = as_dtype(acc_dtype)
     else:
-        dtype = (I32 if node.dtype is BOOL else accumulator(node.dtype)) if combine in ("add", "mul") else node.dtype
+        dtype = (
+            (I32 if node.dtype is BOOL else accumulator(node.dtype)) if combine in (ops.ADD, ops.MUL) else node.dtype
+        )
     return build.cast(node, I32 if dtype is BOOL else accumulator(dtype)), dtype
 
 
-def _reduction(combine: str, doc: str) -> Any:
+def _reduction(combine: ops.Function, doc: str) -> Any:
     def reduction(x: Any, axis: Axes = None, acc_dtype: DTypeLike = None, keepdims: bool = False) -> Tensor:
         node, dtype = _widened(x, combine, acc_dtype)
         axes = _axes(axis, node.rank)
-        if combine in ("maximum", "minimum") and dtype.is_integer:
+        if combine in (ops.MAXIMUM, ops.MINIMUM) and dtype.is_integer:
             node = build.cast(node, dtype)  # an empty axis must give this type's limit
         result = build.cast(build.reduce(node, combine, axes), dtype)
         return Tensor(build.unreduce(result, axes) if keepdims else result)
@@ -60,12 +62,12 @@ class _Reduce:
         total = reduce.sum(x, axis, acc_dtype or accumulator(as_float(x.dtype)), keepdims)
         return total / math.prod(x.shape[own] for own in _axes(axis, x.ndim))
 
-    sum = _reduction("add", "The sum; of 16-bit floats in f32, and of 8-bit integers and booleans in i32.")
-    prod = _reduction("mul", "The product, accumulated like a sum.")
-    max = _reduction("maximum", "The greatest element, or NaN if there is one; the type's least value if empty.")
-    min = _reduction("minimum", "The least element, or NaN if there is one; the type's greatest value if empty.")
-    any = _reduction("or", "Whether some element is true.")
-    all = _reduction("and", "Whether every element is true.")
+    sum = _reduction(ops.ADD, "The sum; of 16-bit floats in f32, and of 8-bit integers and booleans in i32.")
+    prod = _reduction(ops.MUL, "The product, accumulated like a sum.")
+    max = _reduction(ops.MAXIMUM, "The greatest element, or NaN if there is one; the type's least value if empty.")
+    min = _reduction(ops.MINIMUM, "The least element, or NaN if there is one; the type's greatest value if empty.")
+    any = _reduction(ops.OR, "Whether some element is true.")
+    all = _reduction(ops.AND, "Whether every element is true.")
 
 
 reduce = _Reduce()
@@ -78,7 +80,7 @@ def _arg_reduce(x: Any, axis: int, best: Function, keepdims: bool) -> tuple[Tens
     top = best(x, axis, keepdims=True)
     hit = (x == top) | (x != x) if x.dtype.is_float else x == top
     places = build.select(hit.node, build.coordinate(shape, axis), build.index(shape[axis]))
-    first = build.minimum(build.reduce(places, "minimum", [axis]), shape[axis])
+    first = build.minimum(build.reduce(places, ops.MINIMUM, [axis]), shape[axis])
     # The indices are weak, so that they can be stored as any integer type.
     return best(x, axis, keepdims=keepdims), Tensor(build.unreduce(first, [axis]) if keepdims else first, weak=True)
 
@@ -108,12 +110,12 @@ def argmin(x: Any, axis: int = -1, keepdims: bool = False) -> Tensor:
     return arg_reduce.min(x, axis, keepdims)[1]
 
 
-def _cumulative(combine: str, doc: str) -> Function:
+def _cumulative(combine: ops.Function, doc: str) -> Function:
     def cumulative(
         x: Any, axis: int = -1, inclusive: bool = True, reverse: bool = False, acc_dtype: DTypeLike = None
     ) -> Tensor:
         x = tensor(x)
-        keeps_type = x.dtype.is_float or combine in ("maximum", "minimum")
+        keeps_type = x.dtype.is_float or combine in (ops.MAXIMUM, ops.MINIMUM)
         node, dtype = _widened(x, combine, acc_dtype or (x.dtype if keeps_type else None))
         axis = axis_of(axis, node.rank)
         if not inclusive:
@@ -122,15 +124,15 @@ def _cumulative(combine: str, doc: str) -> Function:
             valid = places < length if reverse else places >= 0
             shifted = build.take(build.leading(node, axis), [places], valid)
             unit = build.cast(build.const(neutral(combine, dtype), dtype), node.dtype)
-            node = build.select(valid, shifted, build.apply("ordinary", unit))
-        node = build.emit("cumulate", node, combine=combine, axis=axis, reverse=bool(reverse))
+            node = build.select(valid, shifted, ops.OPAQUE(unit))
+        node = build.cumulate(node, combine, axis, bool(reverse))
         return Tensor(build.cast(node, dtype))
 
     cumulative.__doc__ = doc
     return cumulative
 
 
-cumsum = _cumulative("add", "Running sums. Floats keep their type, and accumulate in at least f32.")
-cumprod = _cumulative("mul", "Running products.")
-cummax = _cumulative("maximum", "Running maxima.")
-cummin = _cumulative("minimum", "Running minima.")
+cumsum = _cumulative(ops.ADD, "Running sums. Floats keep their type, and accumulate in at least f32.")
+cumprod = _cumulative(ops.MUL, "Running products.")
+cummax = _cumulative(ops.MAXIMUM, "Running maxima.")
+cummin = _cumulative(ops.MINIMUM, "Running minima.")

@@ -10,14 +10,14 @@ from intent.tracing.domain import Domain
 from intent.tracing.functions import call, return_line
 from intent.tracing.scopes import fail, scope
 from intent.tracing.tensor import Tensor, aligned, axis_of, common_dtype, convert, is_weak, operand, tensor
-from lowering.ir import build
-from lowering.ir.cascade import LONGEST_CHAIN, Cascade
-from lowering.ir.control import chunk_params, counter
-from lowering.ir.elementwise import neutral
+from lowering import build, ops
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, buffers, constant
 from lowering.ir.shapes import show
-from lowering.ir.types import Dim, Type
+from lowering.ir.types import LONGEST_CHAIN, Dim, Type
+from lowering.ops import control
+from lowering.ops.functions import neutral
+from lowering.rewriting.cascade import Cascade
 
 Function = Callable[..., Any]
 _TYPICAL_CHUNK = 64
@@ -50,7 +50,7 @@ class _Sources:
 
     def params(self) -> list[Node]:
         """A chunk's start and size. A size that could only be 1 would become that number in some shapes but not all."""
-        return chunk_params(build.index(max(upper(self.length), 2)))
+        return control.chunk_params(build.index(max(upper(self.length), 2)))
 
     def chunks(self, start: Node, size: Node) -> tuple[Any, ...]:
         cut = (build.take_along(node, axis, build.span(start, size)) for node, axis in zip(self.nodes, self.axes))
@@ -132,7 +132,7 @@ def region_fold(
     sides = [build.param(type, name=name.replace(".", "_")) for _ in "ab" for type, name in zip(types, names)]
     regions = [first, build.region(sides, combining)]
     empty = _checked("identity", region_fold, identity, identity, types)
-    return trees.wrapped(identity, build.results(build.assemble("fold", (length, *empty), regions, fields=names)))
+    return trees.wrapped(identity, build.results(build.assemble(ops.Fold(fields=names), (length, *empty), regions)))
 
 
 def region_scan(
@@ -176,17 +176,19 @@ def region_scan(
             grown.append(build.unleading(build.put(build.leading(joined[-1], own), [place], piece, inside=True), own))
         following = cascade.advanced(_combined(combine, prefix[: len(types)], summary, identity) + prefix[len(types) :])
     body = build.close_region([start, size, *prefix, *joined], following + grown)
-    sweep = build.assemble("sweep", (length, *first, *(build.full(x.type, 0) for x in joined)), [body], fields=names)
+    sweep = build.assemble(ops.Sweep(fields=names), (length, *first, *(build.full(x.type, 0) for x in joined)), [body])
     results = build.results(_declared(sweep, combine, identity, summary))
     final = call("apply", apply, trees.wrapped(identity, cascade.total(results)), initial_state)
     return trees.wrapped(emitted, results[len(first) :]), final
 
 
-def _builtin(combined: Node, running: Sequence[Node], elements: Sequence[Node], identity: Node) -> str | None:
-    """The name of the monoid, if it is one that back ends reduce on whole vectors."""
-    plain = combined.op in ("add", "mul", "maximum", "minimum") and set(combined.args) == {*running, *elements}
-    wide = len(running) == 1 and combined.dtype.bits >= 32
-    return combined.op if plain and wide and constant(identity) == neutral(combined.op, combined.dtype) else None
+def _builtin(combined: Node, running: Sequence[Node], elements: Sequence[Node], identity: Node) -> ops.Function | None:
+    """The monoid's function, if it is one that back ends reduce on whole vectors."""
+    op = combined.op
+    if not isinstance(op, ops.Function) or op not in (ops.ADD, ops.MUL, ops.MAXIMUM, ops.MINIMUM):
+        return None
+    is_plain = len(running) == 1 and set(combined.args) == {*running, *elements} and not combined.dtype.is_narrow
+    return op if is_plain and constant(identity) == neutral(op, combined.dtype) else None
 
 
 def _elementwise_monoid(
@@ -195,7 +197,7 @@ def _elementwise_monoid(
     """An ordered loop over one axis. It gives the total, or with `keep` every running value."""
     sources = _Sources(trees.rebuild(identity, trees.matching(x, identity, "x", "identity")), axis)
     length = build.index(sources.length)
-    step = counter(build.index(0), length)
+    step = control.counter(build.index(0), length)
     place = length - 1 - step if reverse else step
     elements = sources.element(place)
     first = []
@@ -223,10 +225,10 @@ def _elementwise_monoid(
     builtin = None if region.effects or not inclusive else _builtin(stepped[0], carried[:count], elements, first[0])
     if builtin:
         (node,), (axis,) = sources.nodes, sources.axes
-        whole = build.emit("cumulate", node, combine=builtin, axis=axis, reverse=bool(reverse)) if keep else None
+        whole = build.cumulate(node, builtin, axis, bool(reverse)) if keep else None
         return trees.wrapped(identity, [build.reduce(node, builtin, [axis]) if whole is None else whole])
     args = (build.index(0), length, *first, *cascade.initial, *(build.full(stack.type, 0) for stack in stacks))
-    results = build.results(_declared(build.assemble("loop", args, [region]), combine, identity, elements))
+    results = build.results(_declared(build.assemble(ops.Loop(), args, [region]), combine, identity, elements))
     if not keep:
         return trees.wrapped(identity, cascade.total(results))
     moved = zip(results[len(carried) :], sources.axes)

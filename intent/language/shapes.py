@@ -20,7 +20,7 @@ from intent.tracing.tensor import (
     operand,
     tensor,
 )
-from lowering.ir import build
+from lowering import build, ops
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import show
 from lowering.ir.types import F32, Dim
@@ -68,7 +68,7 @@ def reshape(x: Any, shape: Any) -> Tensor:
         spare = [d for d in node.shape if isinstance(d, Node) and d not in dims]
         old, new = (math.prod(d for d in side if isinstance(d, int)) for side in (node.shape, dims))
         dims[unknown[0]] = spare[0] if spare else old // max(new, 1)
-    return Tensor(build.emit("reshape", node, shape=tuple(dims)))
+    return Tensor(build.reshape(node, tuple(dims)))
 
 
 def transpose(x: Any, permutation: Sequence[int] | None = None) -> Tensor:
@@ -129,7 +129,7 @@ def pad(x: Any, widths: Any, fill: Any = 0) -> Tensor:
     well_formed = all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs) and len(pairs) == node.rank
     if not well_formed or not all(isinstance(width, int) and width >= 0 for pair in pairs for width in pair):
         fail(f"pad takes (before, after) for each of the {node.rank} axes, none negative, not {widths}")
-    filler = build.apply("ordinary", convert(operand(fill), node.dtype))
+    filler = ops.OPAQUE(convert(operand(fill), node.dtype))
     for axis, (before, after) in enumerate(pairs):
         if before or after:
             node = _placed(node, axis, before, distance(0, node.shape[axis] + before + after), filler)

@@ -9,7 +9,7 @@ import numpy as np
 
 from intent.tracing.scopes import fail
 from intent.tracing.tensor import Tensor, aligned, as_float, common_dtype, tensor
-from lowering.ir import build, strong
+from lowering import build
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import joint_shape
 from lowering.ir.types import accumulator
@@ -52,7 +52,7 @@ def _in_blocks(a: Node, b: Node, length: int, unit_diagonal: bool) -> Node:
         rows, columns = (build.along(build.span(start, _BLOCK), k, a.rank) for k in (axis, axis + 1))
         band = _at(a, _ROWS, rows, rows < length)
         earlier = build.select(_positions(a, _COLUMNS) < start, band, 0)
-        known = strong.contract(f"{batch}ik,{batch}kj->{batch}ij", earlier, x, x.dtype)
+        known = build.strong_contract(f"{batch}ik,{batch}kj->{batch}ij", earlier, x, x.dtype)
         # Past the last row, the diagonal block goes on as the identity.
         corner = _at(band, _COLUMNS, columns, columns < length)
         corner = build.select(build.equal(rows, columns) & (rows >= length), 1, corner)

@@ -8,8 +8,9 @@ from typing import Any
 import intent.language as I
 from intent.nn import softmax
 from intent.nn.arguments import as_scalar, require_floats
-from intent.nn.pairs import over_pairs
+from intent.tracing.scalars import over_pairs
 from lowering.errors import IntentError
+from lowering.ir.types import BOOL
 
 
 def scale_for(scale: Any, queries: Any) -> Any:
@@ -47,7 +48,7 @@ def attend(
         i, j = rows[:, None], columns[None, :]
         scores = I.matmul(queries, keys, transpose_rhs=True, acc_dtype=scale.dtype) * scale
         visible = None if mask is None else over_pairs("mask_fn", mask, (b, h, i, j), operands)
-        if visible is not None and visible.dtype is not I.bool:
+        if visible is not None and visible.dtype is not BOOL:
             raise IntentError(f"mask_fn must return a bool, but it returns {visible.dtype}")
         if score is not None:
             changed = over_pairs("score_fn", score, (scores, b, h, i, j), operands, visible)

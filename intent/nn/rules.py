@@ -17,8 +17,8 @@ from intent.tracing import scopes
 from intent.tracing.functions import call
 from intent.tracing.indexing import Reference
 from intent.tracing.tensor import Tensor, tensor
+from lowering import build
 from lowering.errors import IntentError
-from lowering.ir import build
 from lowering.ir.fingerprint import fingerprint
 from lowering.ir.nodes import Node, Program
 from lowering.ir.types import F32, F64, FROM_NUMPY, INDEX, Buffer, DType, Type

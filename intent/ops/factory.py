@@ -18,8 +18,8 @@ from intent.tracing import scopes
 from intent.tracing.functions import traceable
 from intent.tracing.indexing import Reference
 from intent.tracing.tracebacks import misuse, user_frames
+from lowering import build
 from lowering.errors import IntentError
-from lowering.ir import build
 from lowering.ir.types import FROM_NUMPY, Buffer, DType, accumulator
 from lowering.limits import deep_recursion
 

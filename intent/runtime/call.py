@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from intent.runtime import records
 from intent.runtime.primitives import bind
 from lowering.backends import dispatch, host
 from lowering.errors import IntentError
@@ -59,6 +60,10 @@ class Call:
             return [jnp.asarray(x) for x in host.run_now(self.plan(), *arrays)]  # so that errors keep their type
         return self._compiled(*arrays)
 
+    def derived(self, program: Program) -> Call:
+        """The call of a program that a transform made of this one. It has a schedule of its own."""
+        return Call(*records.with_schedule(program, self.options))
+
     def _derive(self, key: tuple[Any, ...], make: Any) -> Any:
         if self.is_plan:
             raise IntentError(f"{self.program.name}: a plan cannot be {key[0]}; do that to its kernel")
@@ -69,7 +74,7 @@ class Call:
 
     def batched(self, size: int, mapped: tuple[bool, ...]) -> Call:
         """The mapped inputs and all the outputs gain a leading axis."""
-        return self._derive(("mapped", size, mapped), lambda: Call(batched(self.program, size, mapped), self.options))
+        return self._derive(("mapped", size, mapped), lambda: self.derived(batched(self.program, size, mapped)))
 
     def derivative(self, active: tuple[bool, ...]) -> Derivative:
         return self._derive(("differentiated", active), lambda: Derivative(self, active))
@@ -97,7 +102,7 @@ class Derivative:
         self.call, self.active = call, active
         self.gradient = Gradient(call.program, active, call.options)
         saves = len(self.gradient.forward.outputs) > len(call.program.outputs)
-        self.forward = Call(self.gradient.forward, call.options) if saves else call
+        self.forward = call.derived(self.gradient.forward) if saves else call
         """Gives the outputs, then the residuals."""
         self._backward: dict[tuple[bool, ...], Call] = {}
 
@@ -108,11 +113,11 @@ class Derivative:
     def tangent(self) -> Call:
         """From the inputs and the active ones' tangents, to the tangents of the float outputs."""
         with deep_recursion():
-            return Call(tangent_program(self.call.program, self.active), self.call.options)
+            return self.call.derived(tangent_program(self.call.program, self.active))
 
     def backward(self, given: tuple[bool, ...]) -> Call:
         """From the inputs, the residuals and the `given` outputs' cotangents, to those of the active inputs."""
         if given not in self._backward:
             with deep_recursion():
-                self._backward[given] = Call(self.gradient.backward(given), self.call.options)
+                self._backward[given] = self.call.derived(self.gradient.backward(given))
         return self._backward[given]

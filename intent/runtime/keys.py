@@ -28,7 +28,7 @@ def exactly(value: Any, depth: int = 0) -> tuple[Any, Hashable]:
         parts = value
     elif isinstance(value, Mapping):
         parts = value.items()
-    elif type(value).__eq__ is object.__eq__:
+    elif type(value).__eq__ is object.__eq__:  # type: ignore[comparison-overlap]
         parts = ()
     elif dataclasses.is_dataclass(value):
         parts = [getattr(value, field.name, None) for field in dataclasses.fields(value)]

@@ -1,4 +1,4 @@
-"""Tuning records: the tile and chunk that `intent tune` found best for one program, at its shapes, on one device."""
+"""Tuning records: the choices that `intent tune` found best for one program, at its shapes, on one device."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ import re
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 import jax
 
-from lowering import targets
+from lowering import ops, targets
+from lowering.decisions import Choices
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program, postorder
 from lowering.options import Options
@@ -64,7 +66,9 @@ def _path(program: Program, key: dict[str, str | None]) -> Path:
     return _folder(program) / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.json"
 
 
-def save(program: Program, options: Options, tile: int | None, chunk: int | None, seconds: float) -> Path:
+def save(
+    program: Program, options: Options, tile: int | None, chunk: int | None, seconds: float, schedule: Choices = ()
+) -> Path:
     """Records a choice for calls with these options. None leaves a size to the compiler."""
     from intent.files import write_text
 
@@ -77,12 +81,12 @@ def save(program: Program, options: Options, tile: int | None, chunk: int | None
             f"cannot create '{path.parent}': {error.strerror}; set INTENT_CACHE to another folder"
         ) from None
     record = {"version": VERSION, "tracer": _TRACER, "key": key, "shapes": _shapes(program)}
-    record |= {"tile": tile, "chunk": chunk, "seconds": seconds}
+    record |= {"tile": tile, "chunk": chunk, "schedule": dict(schedule), "seconds": seconds}
     write_text(path, json.dumps(record, indent=2) + "\n")
     return path
 
 
-def _read(path: Path, key: dict[str, str | None]) -> dict[str, int | None]:
+def _read(path: Path, key: dict[str, str | None]) -> dict[str, Any]:
     record = json.loads(path.read_text(encoding="utf-8-sig"))
     if not isinstance(record, dict) or not {"version", "key", "tile", "chunk"} <= record.keys():
         raise ValueError("fields are missing")
@@ -93,12 +97,15 @@ def _read(path: Path, key: dict[str, str | None]) -> dict[str, int | None]:
     choice = {name: record[name] for name in ("tile", "chunk")}
     if not all(size is None or (type(size) is int and 0 < size <= _LARGEST) for size in choice.values()):
         raise ValueError("its sizes are not positive integers")
-    return choice
+    schedule = record.get("schedule", {})  # the first release wrote none
+    if not isinstance(schedule, dict) or not all(type(own) in (int, str) for own in schedule.values()):
+        raise ValueError("its schedule is not a table of choices")
+    return choice | {"schedule": tuple(schedule.items())}
 
 
 def _earlier_key(program: Program, key: dict[str, str | None]) -> dict[str, str | None] | None:
     """The key under which an earlier tracer recorded this scan. Its name, shapes and options stand in for the hash."""
-    if not any(node.op in ("loop", "sweep") and node.types for node in postorder(program.body.roots)):
+    if not any(isinstance(node.op, ops.Iteration) and node.types for node in postorder(program.body.roots)):
         return None
     for path in sorted(_folder(program).glob("*.json")):
         with contextlib.suppress(OSError, ValueError, RecursionError, LookupError, TypeError):  # not a record
@@ -127,7 +134,18 @@ def tuned(program: Program, options: Options) -> tuple[Program, Options]:
             f"ignoring the tuning record {path}: {error}; run `intent tune` again, or delete it", stacklevel=4
         )
         return program, options
-    sizes = ", ".join(f"{name} {size or 'left to the compiler'}" for name, size in choice.items())
-    note = f"tuned: {sizes}, from the tuning record {path.name}"
-    chosen = dataclasses.replace(options, tile=choice["tile"], chunk=choice["chunk"])
-    return dataclasses.replace(program, notes=(*program.notes, note)), chosen
+    parts = [f"{name} {choice[name] or 'left to the compiler'}" for name in ("tile", "chunk")]
+    parts += [f"{name} {own}" for name, own in choice["schedule"]]
+    note = f"tuned: {', '.join(parts)}, from the tuning record {path.name}"
+    return dataclasses.replace(program, notes=(*program.notes, note)), dataclasses.replace(
+        options, **choice, is_tuned=True
+    )
+
+
+def with_schedule(derived: Program, options: Options) -> tuple[Program, Options]:
+    """For a gradient, say: its own record if it has one, and otherwise the tile and chunk of its kernel."""
+    inherited = dataclasses.replace(options, schedule=())
+    program, own = tuned(
+        derived, dataclasses.replace(inherited, tile=None, chunk=None) if options.is_tuned else inherited
+    )
+    return (program, own) if program is not derived else (derived, inherited)

@@ -13,8 +13,8 @@ from intent.tracing import scopes
 from intent.tracing.functions import return_line, traceable
 from intent.tracing.indexing import Reference
 from intent.tracing.tracebacks import misuse
+from lowering import build
 from lowering.errors import Source
-from lowering.ir import build
 from lowering.ir.nodes import Program
 from lowering.ir.types import INDEX, Buffer
 

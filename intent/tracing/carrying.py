@@ -30,9 +30,8 @@ from intent.tracing.joining import (
     unsplit,
 )
 from intent.tracing.tensor import Tensor
-from lowering.ir import build
+from lowering import build, ops
 from lowering.ir.nodes import Node, Region, postorder
-from lowering.ir.table import Kind
 
 Slot: TypeAlias = tuple[str, str]
 """A variable, and the path of one of its leaves."""
@@ -160,7 +159,7 @@ class Carry:
         numbers.update(self.body.params[:count])
 
         def is_static(node: Node) -> bool:
-            return node in numbers or node.op in ("const", "result", "if") or node.kind is Kind.ELEMENTWISE
+            return node in numbers or isinstance(node.op, ops.Const | ops.Result | ops.If | ops.Elementwise)
 
         return [
             name not in (BREAK, RETURN) and (form.weak or form.stretches) and all(map(is_static, postorder([result])))
@@ -175,7 +174,10 @@ class Carry:
     def is_all_static(self) -> bool:
         """Whether the loop does nothing that Python could not do at compile time."""
         roots = [result for result, static in zip(self.body.results, self._static_slots()) if not static]
-        inert = all(node.op != "load" and (node.op != "param" or node in self.body.params) for node in postorder(roots))
+        inert = all(
+            not isinstance(node.op, ops.Load) and (not isinstance(node.op, ops.Param) or node in self.body.params)
+            for node in postorder(roots)
+        )
         entries = (split(self.entry[name])[path] for name, path in self.forms)
         return not self.body.effects and inert and not any(isinstance(x, Tensor) for x in entries)
 

@@ -12,19 +12,19 @@ import numpy as np
 from intent.tracing import scopes
 from intent.tracing.scopes import fail
 from intent.tracing.tensor import NEEDS_SOURCE, Tensor
-from lowering.ir import build
-from lowering.ir.control import counter
+from lowering import build, ops
 from lowering.ir.nodes import Node
 from lowering.ir.types import I32, I64, INDEX, Dim, Shape
+from lowering.ops import control
 
 MAX_LENGTH = 1 << 62
 
 
 def _widened(node: Node, depth: int = 8) -> Node:
     """Redo sums and products in `index`, where they cannot wrap: only then is `x[s : s + 4]` known to be 4 long."""
-    if depth and node.dtype in (I32, I64) and node.op in ("add", "sub", "mul", "neg"):
+    if depth and node.dtype in (I32, I64) and node.op in (ops.ADD, ops.SUB, ops.MUL, ops.NEG):
         return build.emit(node.op, *(_widened(arg, depth - 1) for arg in node.args))
-    return build.index(node.attrs["value"]) if node.op == "const" else build.cast(node, INDEX)
+    return build.index(node.op.value) if isinstance(node.op, ops.Const) else build.cast(node, INDEX)
 
 
 def position(value: Any, what: str, is_bound: bool = True) -> Dim:
@@ -152,7 +152,7 @@ class Parallel:
         begin, end = map(build.index, self.domain.bounds)
         if self.domain.length == 0:
             return
-        coordinate, stack = counter(begin, end), scopes.trace().scopes
+        coordinate, stack = control.counter(begin, end), scopes.trace().scopes
         entered = scopes.enter(scopes.Scope("parallel loop", scopes.user_line(), guards=begin.free | end.free))
         build.open_region()
         yield Tensor(coordinate)
@@ -160,7 +160,7 @@ class Parallel:
         if stack[-1] is not entered:
             fail("a parallel loop must run to its end: it cannot break or return", stack[-1].source)
         stack.pop().open = False
-        build.assemble("loop", (begin, end), [build.close_region([coordinate])], parallel=True)
+        build.assemble(ops.Loop(parallel=True), (begin, end), [build.close_region([coordinate])])
 
 
 def parallel(domain: Domain | range | int | Tensor) -> Parallel:

@@ -15,8 +15,8 @@ from intent.tracing import scopes, trees
 from intent.tracing.joining import UNBOUND, Outcome, Unusable, identifier, join, run_arm, truth
 from intent.tracing.scopes import fail
 from intent.tracing.tensor import Tensor
+from lowering import build
 from lowering.errors import Source
-from lowering.ir import build
 
 Block: TypeAlias = Callable[[], Any]
 CONTINUE, BREAK, RETURN, VALUE = "<continue>", "<break>", "<return>", "<value>"

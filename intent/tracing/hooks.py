@@ -14,6 +14,7 @@ from intent.tracing.joining import Outcome, Unusable, join, run_arm, truth
 from intent.tracing.loops import for_loop, while_loop
 from intent.tracing.scopes import fail
 from intent.tracing.tensor import Tensor, elementwise
+from lowering import ops
 from lowering.ir.types import BOOL
 
 __all__ = [
@@ -104,7 +105,7 @@ def _range(*args: Any) -> range | Steps:
     return Steps.of_range(*((0, *args, 1) if len(args) == 1 else (*args, 1)[:3]))
 
 
-def _extreme(builtin: Callable[..., Any], op: str) -> Callable[..., Any]:
+def _extreme(builtin: Callable[..., Any], op: ops.Function) -> Callable[..., Any]:
     def extreme(*args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and isinstance(args[0], Tensor):
             return getattr(args[0], builtin.__name__)(axis=0)
@@ -125,6 +126,6 @@ def reversed_steps(sequence: Any) -> Any:
 
 BUILTINS: dict[int, Callable[..., Any]] = {
     id(range): _range,
-    id(min): _extreme(min, "minimum"),
-    id(max): _extreme(max, "maximum"),
+    id(min): _extreme(min, ops.MINIMUM),
+    id(max): _extreme(max, ops.MAXIMUM),
 }

@@ -10,12 +10,12 @@ import numpy as np
 from intent.tracing.domain import Domain, as_domain, distance, position
 from intent.tracing.scopes import fail, trace
 from intent.tracing.tensor import Tensor, common_dtype, convert, dtype_of, is_weak, operand
-from lowering.ir import build
+from lowering import build, ops
 from lowering.ir.intervals import bounds, lower
-from lowering.ir.linear import affine
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import joint_shape, show
 from lowering.ir.types import INDEX, Buffer, Dim, DType, Shape
+from lowering.simplify.linear import affine
 
 
 @dataclass(frozen=True)
@@ -221,7 +221,9 @@ class Reference(Tensor):
         node = build.load(buffer, selection.indices, _fitted(valid, selection))
         return Tensor(build.cast(build.broadcast(node, selection.shape), self.declared))
 
-    def write(self, key: Any, value: Any, valid: Node | None = None, combine: str | None = None) -> None:
+    def write(
+        self, key: Any, value: Any, valid: Node | None = None, combine: ops.Function | ops.Overwrite | None = None
+    ) -> None:
         name = self.buffer.name
         if not self.buffer.writable:
             fail(f"'{name}' is declared I.In and cannot be written: declare it I.InOut or I.Out")

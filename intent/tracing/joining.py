@@ -13,7 +13,7 @@ from intent.tracing import scopes, trees
 from intent.tracing.domain import Domain
 from intent.tracing.scopes import Scope, fail
 from intent.tracing.tensor import Tensor, common_dtype, convert, dtype_of, is_weak, operand
-from lowering.ir import build
+from lowering import build, ops
 from lowering.ir.nodes import Node, Region
 from lowering.ir.types import BOOL, Type
 
@@ -229,7 +229,7 @@ def join(condition: Tensor, arms: Sequence[tuple[Outcome, Region]], names: Itera
     if slots or any(region.effects for _, region in arms):
         given = [tuple(form.node(sides[k]) for _, _, form, *sides in slots) for k in range(2)]
         regions = [Region((), region.effects, results) for (_, region), results in zip(arms, given)]
-        results = build.results(build.assemble("if", [condition.node], regions))
+        results = build.results(build.assemble(ops.If(), [condition.node], regions))
         for (name, path, form, _, _), node in zip(slots, results):
             node.name = "" if name.startswith("<") else identifier(name, path)
             parts[name][path] = Tensor(node, form.weak)

@@ -17,11 +17,11 @@ from intent.tracing.flow import BREAK, CONTINUE, RETURN, Block, Checkpoint, Flow
 from intent.tracing.joining import Unusable, is_missing, same, truth
 from intent.tracing.scopes import LimitError, fail
 from intent.tracing.tensor import Tensor
+from lowering import build, ops
 from lowering.errors import IntentError
-from lowering.ir import build
-from lowering.ir.control import counter
 from lowering.ir.intervals import lower, upper
 from lowering.ir.nodes import Node, Region
+from lowering.ops import control
 
 Names: TypeAlias = Collection[str]
 SHORT, SHORT_NEST = 8, 64
@@ -70,7 +70,7 @@ class _Loop:
 
     def counted(self, steps: Steps, body: Callable[[Any], None]) -> Carry:
         begin, end = build.index(steps.begin), build.index(steps.end)
-        place = counter(begin, end)
+        place = control.counter(begin, end)
 
         def iteration() -> None:
             self.step(lambda: body(steps.item(Tensor(place, steps.weak))))
@@ -79,13 +79,13 @@ class _Loop:
         loop = carry(self.flow, self.variables, [place], iteration, begin.free | end.free, certain)
         exits = [k for k, (name, _) in enumerate(loop.slots) if name in (BREAK, RETURN)]
         if not exits or upper(end) - lower(begin) <= LONGEST_IDLE:
-            loop.finish(build.results(build.assemble("loop", (begin, end, *loop.initial), [loop.body])))
+            loop.finish(build.results(build.assemble(ops.Loop(), (begin, end, *loop.initial), [loop.body])))
             return loop
         seen = [build.param(param.type) for param in loop.body.params]
         going = functools.reduce(lambda test, k: test & ~seen[k + 1], exits, seen[0] < end)
         advancing = Region(loop.body.params, loop.body.effects, (place + 1, *loop.body.results))
         regions = [Region(tuple(seen), (), (going,)), advancing]
-        loop.finish(build.results(build.assemble("while", (begin, *loop.initial), regions))[1:])
+        loop.finish(build.results(build.assemble(ops.While(), (begin, *loop.initial), regions))[1:])
         return loop
 
     def static_range(self, steps: Steps, body: Callable[[Any], None]) -> None:
@@ -161,7 +161,7 @@ class _Loop:
             seen: Sequence[Node] = [build.param(param.type) for param in loop.body.params]
             going = seen[loop.slots.index((name, ""))] if (name, "") in loop.slots else flow[name].node
             regions = [Region(tuple(seen), (), (going,)), loop.body]
-            loop.finish(build.results(build.assemble("while", loop.initial, regions)))
+            loop.finish(build.results(build.assemble(ops.While(), loop.initial, regions)))
         finally:
             del flow.cells[name]
         if first is True and all(endless) and flow[BREAK] is False:

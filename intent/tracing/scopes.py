@@ -11,15 +11,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+from lowering import build, ops
 from lowering.errors import IntentError, Source
-from lowering.ir import build
 from lowering.ir.nodes import Node
 from lowering.ir.types import Buffer
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _MACHINERY = (
     *(os.path.join(_PACKAGE, part) for part in ("tracing", "language", "runtime", "kernels.py")),
-    os.path.dirname(os.path.dirname(build.__file__)) + os.sep,
+    os.path.dirname(build.__file__) + os.sep,
     contextmanager.__code__.co_filename,
 )
 STANDARD_LIBRARY = os.path.dirname(os.__file__)
@@ -116,7 +116,11 @@ def spend_step() -> None:
 def name_once(node: Node, name: str) -> None:
     """The first name in a trace holds. Nodes are interned, so an older name may be another kernel's."""
     named = trace().named
-    if node not in named and node.op != "const" and not (node.name and node.op in ("param", "result")):
+    if (
+        node not in named
+        and not isinstance(node.op, ops.Const)
+        and not (node.name and isinstance(node.op, ops.Param | ops.Result))
+    ):
         named.add(node)
         node.name = name
 

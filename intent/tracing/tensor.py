@@ -13,10 +13,11 @@ import jax
 import numpy as np
 
 from intent.tracing.scopes import MAX_OPERATIONS, NoSuchName, fail, refuse, trace, user_line
-from lowering.ir import build, strong
+from lowering import build, ops
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node
 from lowering.ir.types import BOOL, F32, F64, FROM_NUMPY, I32, I64, INDEX, U64, DType
+from lowering.ops import strong
 
 Number: TypeAlias = bool | int | float
 DTypeLike: TypeAlias = Any
@@ -29,7 +30,7 @@ NEEDS_SOURCE = (
 )
 
 
-def _operator(op: str, swapped: bool = False) -> Callable[..., Tensor]:
+def _operator(op: ops.Function, swapped: bool = False) -> Callable[..., Tensor]:
     def method(*operands: Any) -> Tensor:
         return elementwise(op, *(operands[::-1] if swapped else operands))
 
@@ -156,25 +157,27 @@ class Tensor:
     __int__ = __float__ = __array__ = item = _not_a_number
     __hash__ = object.__hash__
 
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
-    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
-    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
-    __and__, __rand__ = _operator("and"), _operator("and", True)
-    __or__, __ror__ = _operator("or"), _operator("or", True)
-    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
-    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
-    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
-    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
-    __le__, __ge__ = _operator("le"), _operator("le", True)
-    __neg__, __invert__, __abs__ = _operator("neg"), _operator("not"), _operator("abs")
-    __floor__, __ceil__ = _operator("floor"), _operator("ceil")
+    __add__, __radd__ = _operator(ops.ADD), _operator(ops.ADD, True)
+    __sub__, __rsub__ = _operator(ops.SUB), _operator(ops.SUB, True)
+    __mul__, __rmul__ = _operator(ops.MUL), _operator(ops.MUL, True)
+    __truediv__, __rtruediv__ = _operator(ops.DIV), _operator(ops.DIV, True)
+    __floordiv__, __rfloordiv__ = _operator(ops.FLOORDIV), _operator(ops.FLOORDIV, True)
+    __mod__, __rmod__ = _operator(ops.MOD), _operator(ops.MOD, True)
+    __and__, __rand__ = _operator(ops.AND), _operator(ops.AND, True)
+    __or__, __ror__ = _operator(ops.OR), _operator(ops.OR, True)
+    __xor__, __rxor__ = _operator(ops.XOR), _operator(ops.XOR, True)
+    __lshift__, __rlshift__ = _operator(ops.SHL), _operator(ops.SHL, True)
+    __rshift__, __rrshift__ = _operator(ops.SHR), _operator(ops.SHR, True)
+    __lt__, __gt__ = _operator(ops.LT), _operator(ops.LT, True)
+    __le__, __ge__ = _operator(ops.LE), _operator(ops.LE, True)
+    __neg__, __invert__, __abs__ = _operator(ops.NEG), _operator(ops.NOT), _operator(ops.ABS)
+    __floor__, __ceil__ = _operator(ops.FLOOR), _operator(ops.CEIL)
     __matmul__ = _method("matmul")
 
     def __round__(self, digits: None = None) -> Tensor:
-        return elementwise("round", self) if digits is None else fail("round takes no digits: scale, then use I.round")
+        return (
+            elementwise(ops.ROUND, self) if digits is None else fail("round takes no digits: scale, then use I.round")
+        )
 
     def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
         return self // other, self % other
@@ -186,10 +189,10 @@ class Tensor:
         return self
 
     def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
-        return elementwise("eq", self, other)
+        return elementwise(ops.EQ, self, other)
 
     def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
-        return ~elementwise("eq", self, other)
+        return ~elementwise(ops.EQ, self, other)
 
     def __pow__(self, exponent: Any) -> Tensor:
         exponent = operand(exponent)
@@ -208,14 +211,14 @@ def _power(base: Tensor | Number, exponent: Tensor | Number) -> Tensor:
     """Integers square and multiply, so they wrap as their products do. A negative exponent gives 0."""
     dtype = common_dtype(base, exponent)
     if not dtype.is_integer:
-        return elementwise("pow", base, exponent)
+        return elementwise(ops.POW, base, exponent)
     wrapping = I64 if dtype is INDEX else dtype  # the last squares may overflow, which `index` must not
     square, count = aligned(build.cast(convert(base, dtype), wrapping), convert(exponent, dtype))
     result = build.select(count < 0, build.const(0, wrapping), 1)
     for bit in range(max(bounds(count)[1], 1).bit_length()):
         result = build.select(build.equal((count >> bit) & 1, 1), result * square, result)
         square = square * square
-    return Tensor(build.cast(build.apply("ordinary", result), dtype), is_weak(base) and is_weak(exponent))
+    return Tensor(build.cast(ops.OPAQUE(result), dtype), is_weak(base) and is_weak(exponent))
 
 
 def operand(value: Any) -> Tensor | Number:
@@ -313,30 +316,31 @@ def as_float(dtype: DType) -> DType:
     return dtype if dtype.is_float else F64 if dtype in (I64, U64) else F32
 
 
-_FLOAT_ONLY = frozenset(
-    "div pow fma exp exp2 expm1 log log2 log1p sin cos tanh sigmoid erf sqrt rsqrt".split()  # noqa: SIM905
-)
-_ON_BOOLS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
+_ROUNDINGS = (ops.FLOOR, ops.CEIL, ops.ROUND)
+_ON_BOOLS = {ops.ADD: ops.OR, ops.MUL: ops.AND, ops.MAXIMUM: ops.OR, ops.MINIMUM: ops.AND}
 
 
-def elementwise(op: str, *operands: Any) -> Tensor:
+def elementwise(op: ops.Function, *operands: Any) -> Tensor:
     values = [operand(value) for value in operands]
     dtype = common_dtype(*values)
-    if op in _FLOAT_ONLY:
+    if op.kinds == ("float",) and op not in _ROUNDINGS:
         dtype = as_float(dtype)
     elif dtype is BOOL:
-        op, dtype = _ON_BOOLS.get(op, op), I32 if op in ("lt", "le", "shl", "shr", "floordiv", "mod") else BOOL
-    elif dtype.is_integer and op in ("floor", "ceil", "round"):
+        op, dtype = (
+            _ON_BOOLS.get(op, op),
+            I32 if op in (ops.LT, ops.LE, ops.SHL, ops.SHR, ops.FLOORDIV, ops.MOD) else BOOL,
+        )
+    elif dtype.is_integer and op in _ROUNDINGS:
         return tensor(values[0])
     nodes = aligned(*(convert(value, dtype) for value in values))
-    if op == "mul":
-        node = strong.multiply(*nodes)
-    elif op == "div":
-        node = strong.divide(*nodes)
-    elif op == "floordiv" and dtype.is_float:
-        node = build.apply("round", (nodes[0] - nodes[0] % nodes[1]) / nodes[1])
-    elif op == "fma" and any(strong.live(factor) is not None for factor in nodes[:2]):
-        node = strong.multiply(nodes[0], nodes[1]) + nodes[2]
+    if op is ops.MUL:
+        node = build.multiply(*nodes)
+    elif op is ops.DIV:
+        node = build.divide(*nodes)
+    elif op is ops.FLOORDIV and dtype.is_float:
+        node = ops.ROUND((nodes[0] - nodes[0] % nodes[1]) / nodes[1])
+    elif op is ops.FMA and any(strong.live(factor) is not None for factor in nodes[:2]):
+        node = build.multiply(nodes[0], nodes[1]) + nodes[2]
     else:
         node = build.emit(op, *nodes)
     return Tensor(node, node.dtype is not BOOL and stays_weak(*values))
@@ -350,7 +354,7 @@ def select(condition: Any, a: Any, b: Any) -> Tensor:
     if condition.dtype is not BOOL:
         fail(f"the condition of select must be bool, not {condition.dtype}: compare it with 0")
     nodes = aligned(condition.node, convert(a, dtype), convert(b, dtype))
-    return Tensor(build.emit("select", *nodes), stays_weak(a, b))
+    return Tensor(build.select(*nodes), stays_weak(a, b))
 
 
 def axis_of(axis: Any, rank: int) -> int:

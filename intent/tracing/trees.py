@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 from intent.tracing.scopes import NoSuchName, fail, user_line
 from intent.tracing.tensor import Tensor, common_dtype, convert, is_weak, operand, tensor
+from lowering import build
 from lowering.errors import Source
-from lowering.ir import build
 from lowering.ir.nodes import Node
 from lowering.ir.types import Type
 

@@ -1,4 +1,8 @@
-"""A search for the tile and chunk that run fastest, outwards from the compiler's own choice."""
+"""A search for the schedule that runs fastest, outwards from the compiler's own.
+
+It first tries one tile and one chunk for all loops together. Then it changes the decisions of the best plan so far, one
+at a time, and keeps each change that is faster.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +23,8 @@ from intent.checking.agreement import mismatch, rounding
 from intent.runtime import records
 from intent.runtime.call import Call
 from intent.tuning.stopwatch import repeat
+from lowering.backends import dispatch
+from lowering.decisions import Choices, Schedule
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.options import Options
@@ -30,6 +36,7 @@ UNTUNED: Choice = None, None
 
 _SIZES = (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
 _SECONDS_EACH = 0.2
+_FREE_SCRATCH = 1 << 26
 _FINAL_ROUNDS = 3
 _WORTHWHILE = 0.97
 """A smaller gain is within the noise, and not worth departing from the compiler's choice."""
@@ -38,9 +45,12 @@ _WORTHWHILE = 0.97
 @dataclass
 class Trial:
     choice: Choice
+    schedule: Choices = ()
+    """What is forced beside the tile and the chunk."""
     seconds: float = math.inf
     rejected: str = ""
     run: Callable[[], Any] | None = field(default=None, repr=False)
+    decisions: Schedule = field(default_factory=Schedule, repr=False)
 
 
 @dataclass(frozen=True)
@@ -58,7 +68,7 @@ def _fastest(trial: Trial) -> float:
 
 def _code(plan: Program) -> str:
     """Equal for choices that come to the same plan, as all tiles longer than their axis do."""
-    return show(dataclasses.replace(plan, notes=(), settings={}))
+    return show(dataclasses.replace(plan, notes=(), settings={}, schedule=Schedule()))
 
 
 class _Search:
@@ -69,7 +79,7 @@ class _Search:
         self.plan = call.plan()
         if self.plan.settings["backend"] == "reference":
             raise IntentError("the reference back end has no tiles to tune")
-        self.untuned = Trial(UNTUNED, run=self.compiled(call))
+        self.untuned = Trial(UNTUNED, run=self.compiled(call), decisions=self.plan.schedule)
         self.expected = [np.asarray(x) for x in call(*self.arrays)]
         self.seen = {_code(self.plan)}
         self.trials = [self.untuned]
@@ -81,7 +91,7 @@ class _Search:
     def best(self) -> Trial:
         return min(self.trials, key=lambda trial: trial.seconds)
 
-    def choices(self) -> Iterator[Choice]:
+    def sizes(self) -> Iterator[Choice]:
         """Always the untried choice nearest to the best so far."""
         longest = max(
             (length for buffer in self.program.inputs + self.program.outputs for length in buffer.shape), default=1
@@ -95,23 +105,41 @@ class _Search:
             left.sort(key=lambda choice: sum(abs(math.log(a / int(b or a))) for a, b in zip(choice, centre) if a))
             yield left.pop(0)  # type: ignore[misc]
 
-    def attempt(self, choice: Choice) -> Trial | None:
+    def changes(self) -> Iterator[tuple[Choice, Choices]]:
+        """The untried neighbours of the best so far. Those that change the loops come before those that resize them."""
+        tried: set[tuple[Choice, Choices]] = set()
+        while True:
+            best = self.best
+            neighbours = (
+                (best.choice, best.decisions.changed(dict(best.schedule), decision.name, other))
+                for decision in sorted(best.decisions, key=lambda decision: decision.kind == "step")
+                for other in decision.others
+            )
+            if (found := next((own for own in neighbours if own not in tried), None)) is None:
+                return
+            tried.add(found)
+            yield found
+
+    def attempt(self, choice: Choice, schedule: Choices) -> Trial | None:
         """A candidate, compiled and checked; None if it is an earlier one again."""
         backend = str(self.plan.settings["backend"])
-        call = Call(self.program, dataclasses.replace(self.options, backend=backend, tile=choice[0], chunk=choice[1]))
+        forced = dataclasses.replace(self.options, backend=backend, tile=choice[0], chunk=choice[1], schedule=schedule)
+        call = Call(self.program, forced)
         try:
             if (code := _code(call.plan())) in self.seen:
                 return None
             self.seen.add(code)
+            if dispatch.scratch_bytes(call.plan()) > max(4 * dispatch.scratch_bytes(self.plan), _FREE_SCRATCH):
+                return Trial(choice, schedule, rejected="it needs too much memory")
             run = self.compiled(call)
             outputs = [np.asarray(x) for x in run()]
         except (IntentError, jax.errors.JaxRuntimeError) as error:
-            return Trial(choice, rejected=str(error).strip().split("\n")[0])
+            return Trial(choice, schedule, rejected=str(error).strip().split("\n")[0])
         share = rounding(self.program, matrix_unit=jax.default_backend() != "cpu")
         for buffer, found, expected in zip(self.program.outputs, outputs, self.expected):
             if mismatch(found, expected, share).any():
-                return Trial(choice, rejected=f"it changes '{buffer.name}': try intent check")
-        return Trial(choice, run=run)
+                return Trial(choice, schedule, rejected=f"it changes '{buffer.name}': try intent check")
+        return Trial(choice, schedule, run=run, decisions=call.plan().schedule)
 
 
 def tune(
@@ -127,14 +155,15 @@ def tune(
     search = _Search(program, options, arrays)
     untuned = search.untuned
     untuned.seconds = measure(untuned)
-    for choice in search.choices():
-        spent = time.perf_counter() - start
-        progress(spent, search.best)
-        if spent >= budget:
-            break
-        if (trial := search.attempt(choice)) is not None:
-            trial.seconds = math.inf if trial.rejected else measure(trial)
-            search.trials.append(trial)
+    for candidates, limit in ((((choice, ()) for choice in search.sizes()), budget / 3), (search.changes(), budget)):
+        for choice, schedule in candidates:
+            spent = time.perf_counter() - start
+            progress(spent, search.best)
+            if spent >= limit:
+                break
+            if (trial := search.attempt(choice, schedule)) is not None:
+                trial.seconds = math.inf if trial.rejected else measure(trial)
+                search.trials.append(trial)
     best = search.best
     if best is not untuned:
         # The least of many noisy times flatters the winner: measure it again, in turns with its rival.
@@ -143,5 +172,7 @@ def tune(
         best = best if best.seconds < _WORTHWHILE * untuned.seconds else untuned
     # What holds for the default back end holds for a call that names it.
     for backend in dict.fromkeys([str(search.plan.settings["backend"]), options.backend]):
-        record = records.save(program, dataclasses.replace(options, backend=backend), *best.choice, best.seconds)
+        record = records.save(
+            program, dataclasses.replace(options, backend=backend), *best.choice, best.seconds, best.schedule
+        )
     return Outcome(untuned, best, search.trials, record)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from lowering.ir import build
+from lowering import build, ops
 from lowering.ir.intervals import Interval, bounds, is_exact
-from lowering.ir.linear import Linear, coordinate_axis, linear
 from lowering.ir.nodes import Node, constant
 from lowering.ir.shapes import varying
-from lowering.ir.table import OPS, Kind
-from lowering.ir.types import BOOL, INDEX
+from lowering.ir.types import BOOL, I64, INDEX, U64
+from lowering.simplify.linear import Linear, coordinate_axis, linear
 
 
 def _node(x: Any) -> Node:
@@ -57,32 +56,33 @@ class Boxes:
         if (axis := coordinate_axis(node)) is not None:
             return 0, build.index(node.shape[axis]) - 1
         inner = node
-        while inner.op in ("view", "broadcast") or (
-            inner.op == "cast" and inner.args[0].dtype.is_integer and is_exact(inner)
+        while isinstance(inner.op, ops.View | ops.Broadcast) or (
+            isinstance(inner.op, ops.Cast) and inner.args[0].dtype.is_integer and is_exact(inner)
         ):
             inner = inner.args[0]
         if (found := self.by_rule(inner)) is not None:
             return found
         if len(varying(inner.shape)) > 1 and max(map(abs, bounds(inner))) < 1 << 40:
             return bounds(inner)
-        low, high = (build.cast(build.reduce(inner, way), INDEX) for way in ("minimum", "maximum"))
+        low, high = (build.cast(build.reduce(inner, way), INDEX) for way in (ops.MINIMUM, ops.MAXIMUM))
         return low, high
 
     def by_rule(self, node: Node) -> Interval | None:
-        rule = OPS[node.op].interval if node.kind is Kind.ELEMENTWISE else None
-        wraps = node.dtype not in (BOOL, INDEX) and not is_exact(node)
-        if rule is None or wraps or any(arg.dtype.is_float or arg.dtype.name in ("i64", "u64") for arg in node.args):
+        if not isinstance(node.op, ops.Elementwise) or (node.dtype not in (BOOL, INDEX) and not is_exact(node)):
             return None
-        return rule(self, *map(self.of, node.args))
+        if any(arg.dtype.is_float or arg.dtype in (I64, U64) for arg in node.args):
+            return None
+        return node.op.interval(self, *map(self.of, node.args))
 
     def boolean(self, node: Node) -> Interval:
         if not varying(node.shape):
             return (build.view(node, ()),) * 2
-        if node.op in ("view", "broadcast"):
+        if isinstance(node.op, ops.View | ops.Broadcast):
             return self.of(node.args[0])
         a = node.args[0] if node.args else node
-        if node.op in ("lt", "le", "eq") and a.dtype.is_integer and a.dtype.name not in ("i64", "u64"):
-            rule = OPS[node.op].interval
-            assert rule is not None
-            return rule(self, self.form(linear(a) - linear(node.args[1])), (_node(0), _node(0)))
-        return self.by_rule(node) or (build.reduce(node, "and"), build.reduce(node, "or"))
+        if node.op in (ops.LT, ops.LE, ops.EQ) and a.dtype.is_integer and a.dtype not in (I64, U64):
+            difference = self.form(linear(a) - linear(node.args[1]))
+            ends = node.op_as(ops.Elementwise).interval(self, difference, (_node(0), _node(0)))
+            assert ends is not None
+            return ends
+        return self.by_rule(node) or (build.reduce(node, ops.AND), build.reduce(node, ops.OR))

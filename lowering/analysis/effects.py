@@ -6,10 +6,12 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from lowering import ops
 from lowering.analysis.lengths import always_runs
 from lowering.errors import IntentError
 from lowering.ir.intervals import upper
-from lowering.ir.nodes import Node, Origin, Program, Region
+from lowering.ir.nodes import Node, Origin, Program, Region, buffer_of
+from lowering.ops.access import adds
 
 
 @dataclass(frozen=True)
@@ -20,12 +22,16 @@ class _Access:
     """The control flow around it, outermost first."""
 
     def __str__(self) -> str:
-        return f"the {self.node.op} of '{self.node.attrs['buffer'].name}'"
+        return f"the {self.node.op} of '{buffer_of(self.node).name}'"
 
     @property
     def loops(self) -> set[Node]:
-        once = (owner for owner, _ in self.path if owner.op == "loop" and upper(owner.args[1] - owner.args[0]) <= 1)
-        return {owner for owner, _ in self.path if owner.op != "if"}.difference(once)
+        once = (
+            owner
+            for owner, _ in self.path
+            if isinstance(owner.op, ops.Loop) and upper(owner.args[1] - owner.args[0]) <= 1
+        )
+        return {owner for owner, _ in self.path if not isinstance(owner.op, ops.If)}.difference(once)
 
     @property
     def is_certain(self) -> bool:
@@ -38,8 +44,8 @@ class _Access:
 
     def conflicts_with(self, other: _Access) -> bool:
         a, b = self.node, other.node
-        commute = a.op == b.op and (a.op == "load" or a.attrs["combine"] == b.attrs["combine"] == "add")
-        return a.attrs["buffer"] is b.attrs["buffer"] and not commute
+        commute = (isinstance(a.op, ops.Load) and isinstance(b.op, ops.Load)) or (adds(a) and adds(b))
+        return buffer_of(a) is buffer_of(b) and not commute
 
 
 def _accesses(program: Program) -> dict[Origin, list[_Access]]:
@@ -47,7 +53,7 @@ def _accesses(program: Program) -> dict[Origin, list[_Access]]:
 
     def walk(region: Region, path: tuple[tuple[Node, Region], ...]) -> Iterator[_Access]:
         for effect in region.effects:
-            if "buffer" in effect.attrs:
+            if isinstance(effect.op, ops.Memory):
                 yield _Access(effect, next(clock), path)
             for inner in effect.regions:
                 yield from walk(inner, (*path, (effect, inner)))
@@ -71,7 +77,12 @@ def _changes(old: dict[Origin, list[_Access]], new: dict[Origin, list[_Access]])
     for origin, copies in old.items():
         if origin in new and _is_repeated(new[origin]) and len(new[origin]) > len(copies):
             yield copies[0], "is repeated"
-        if origin not in new and not origin.is_idle and copies[0].node.op == "store" and copies[0].is_certain:
+        if (
+            origin not in new
+            and not origin.is_idle
+            and isinstance(copies[0].node.op, ops.Store)
+            and copies[0].is_certain
+        ):
             yield copies[0], "is dropped"
     for earlier, later in itertools.combinations([origin for origin in old if origin in new], 2):
         a, b = old[earlier][-1], old[later][0]
@@ -79,7 +90,7 @@ def _changes(old: dict[Origin, list[_Access]], new: dict[Origin, list[_Access]])
             continue
         if new[earlier][0].time > new[later][-1].time:
             yield a, f"is moved past {b}"
-        reads = "load" in (a.node.op, b.node.op)
+        reads = isinstance(a.node.op, ops.Load) or isinstance(b.node.op, ops.Load)
         if reads and _share_a_loop(new[earlier], new[later]) and not _share_a_loop(old[earlier], old[later]):
             yield a, f"is moved into a loop with {b}"
 

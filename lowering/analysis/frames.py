@@ -11,28 +11,13 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from lowering.ir import build, control
+from lowering import build, ops
 from lowering.ir.degree import STILL, Degree
 from lowering.ir.nodes import Node, cached, constant, inputs, postorder
 from lowering.ir.rewrite import Substitution, substitute
-from lowering.ir.table import OPS
+from lowering.ops import control
 
-_PICKING = (
-    "maximum",
-    "minimum",
-    "or",
-    "and",
-    "not",
-    "select",
-    "lt",
-    "le",
-    "eq",
-    "view",
-    "broadcast",
-    "const",
-    "param",
-    "stop_gradient",
-)
+_PICKING = (ops.MAXIMUM, ops.MINIMUM, ops.OR, ops.AND, ops.NOT, ops.SELECT, ops.LT, ops.LE, ops.EQ, ops.STOP_GRADIENT)
 _HUGE = 1e20
 
 
@@ -57,24 +42,27 @@ class Regular(Substitution):
         self.watched, self.far = set(watched), far
 
     def is_watched(self, node: Node) -> bool:
-        if node.op in ("view", "broadcast", "abs", "maximum", "minimum", "stop_gradient") and node not in self.watched:
+        if (
+            isinstance(node.op, ops.View | ops.Broadcast)
+            or node.op in (ops.ABS, ops.MAXIMUM, ops.MINIMUM, ops.STOP_GRADIENT)
+        ) and node not in self.watched:
             return any(map(self.is_watched, node.args))
         return node in self.watched
 
     def visit(self, node: Node) -> Node:
         new = super().visit(node)
-        if new.op in ("lt", "le", "eq", "maximum", "minimum") and new.args[0].dtype.is_float:
-            if new.op == "eq" and new.args[0] is new.args[1] and self.is_watched(new.args[0]):
+        if new.op in (ops.LT, ops.LE, ops.EQ, ops.MAXIMUM, ops.MINIMUM) and new.args[0].dtype.is_float:
+            if new.op is ops.EQ and new.args[0] is new.args[1] and self.is_watched(new.args[0]):
                 return build.full(new.type, True)
             for side, other in ((0, 1), (1, 0)):
                 extreme = constant(new.args[side])
                 if extreme is None or abs(extreme) < self.far or not self.is_watched(new.args[other]):
                     continue
-                if new.op in ("maximum", "minimum"):
+                if new.op in (ops.MAXIMUM, ops.MINIMUM):
                     return (
-                        build.broadcast(new.args[other], new.shape) if (extreme < 0) == (new.op == "maximum") else new
+                        build.broadcast(new.args[other], new.shape) if (extreme < 0) == (new.op is ops.MAXIMUM) else new
                     )
-                return build.full(new.type, new.op != "eq" and (extreme < 0) == (side == 0))
+                return build.full(new.type, new.op is not ops.EQ and (extreme < 0) == (side == 0))
         return new
 
 
@@ -83,22 +71,22 @@ def degrees(roots: Sequence[Node], moving: Mapping[Node, Degree], slightly: bool
     found: dict[Node, Degree | None] = dict(moving)
     for node in postorder(roots, inputs, lambda node: node not in moving):
         own = [found[value] for value in inputs(node)]
-        rule = OPS[node.op].degree
-        is_flat = slightly and (node.op == "stop_gradient" or not any(type.dtype.is_float for type in node.types))
+        known = [degree for degree in own if degree is not None]
+        is_flat = slightly and (node.op is ops.STOP_GRADIENT or not any(type.dtype.is_float for type in node.types))
         if is_flat or all(degree == STILL for degree in own):
             found[node] = STILL
         else:
-            found[node] = None if None in own or rule is None else rule(node, *own[: len(node.args)])
+            found[node] = None if len(known) < len(own) else node.op.degree(node, *known[: len(node.args)])
     return [found[root] for root in roots]
+
+
+def _only_picks(node: Node) -> bool:
+    return node.op in _PICKING or isinstance(node.op, ops.Movement | ops.Param) or not node.free
 
 
 def _frame_fields(fold: Node) -> list[int]:
     sides, results = control.carried(fold), fold.regions[1].results
-    frame = [
-        k
-        for k, result in enumerate(results)
-        if all(node.op in _PICKING or not node.free for node in postorder([result]))
-    ]
+    frame = [k for k, result in enumerate(results) if all(map(_only_picks, postorder([result])))]
     while True:
         allowed = {param for k in frame for param in sides[k]}
         closed = [k for k in frame if results[k].free & fold.regions[1].bound <= allowed]
@@ -117,12 +105,12 @@ def unguarded(node: Node) -> Node:
     """A reference point, without what stands in for it in an empty summary."""
     while True:
         numbers = [constant(arg) for arg in node.args]
-        if node.op == "stop_gradient":
+        if node.op is ops.STOP_GRADIENT:
             node = node.args[0]
-        elif node.op == "select" and numbers[1:].count(None) == 1:
+        elif node.op is ops.SELECT and numbers[1:].count(None) == 1:
             node = node.args[1 + numbers[1:].index(None)]
         elif (
-            node.op in ("maximum", "minimum")
+            node.op in (ops.MAXIMUM, ops.MINIMUM)
             and numbers.count(None) == 1
             and any(abs(x or 0) >= _HUGE for x in numbers)
         ):
@@ -140,7 +128,9 @@ def _anchors(fold: Node, reference: int, payload: Sequence[int]) -> list[Node]:
         if node.regions or node.dtype is not core.dtype:
             return False
         inner = unguarded(node)
-        return inner is core or (inner.op == "view" and inner is not node and unguarded(inner.args[0]) is core)
+        return inner is core or (
+            isinstance(inner.op, ops.View) and inner is not node and unguarded(inner.args[0]) is core
+        )
 
     reached = postorder([results[k] for k in payload], lambda node: () if is_anchor(node) else inputs(node))
     return list(filter(is_anchor, reached))
@@ -157,12 +147,12 @@ def at_reference(anchor: Node, field: Node, value: Node, chunk: frozenset[Node])
     if guard.free.isdisjoint(chunk):
         return substitute([guard], {stand_in: value})[0]
     inner = unguarded(anchor)
-    value = build.select(build.equal(build.apply("abs", value), math.inf), 0, value)
-    return value if inner is core else build.view(value, inner.attrs["dims"])
+    value = build.select(build.equal(ops.ABS(value), math.inf), 0, value)
+    return value if inner is core else build.view(value, inner.op_as(ops.View).dims)
 
 
 def _scales(fold: Node, reference: int | None, payload: list[int], regular: dict[int, bool]) -> Additive | str:
-    (summarize, combine), sides, names = fold.regions, control.carried(fold), fold.attrs["fields"]
+    (summarize, combine), sides, names = fold.regions, control.carried(fold), control.fields(fold)
     frame = tuple(k for k in range(len(sides)) if k not in payload)
     flags = {param: build.full(param.type, value) for k, value in regular.items() for param in sides[k]}
     pair = () if reference is None else sides[reference]
@@ -176,12 +166,12 @@ def _scales(fold: Node, reference: int | None, payload: list[int], regular: dict
             if degree is None or degree.shift:
                 return f"field '{names[k]}' does not scale with '{names[reference]}'"
             scales[k] = degree.scale
-        if merged[reference].op not in ("maximum", "minimum") or set(merged[reference].args) != set(pair):
+        if merged[reference].op not in (ops.MAXIMUM, ops.MINIMUM) or set(merged[reference].args) != set(pair):
             return f"field '{names[reference]}' is not combined by a maximum or a minimum"
         joint = build.param(pair[0].type)
         joined = substitute(
             joined,
-            dict.fromkeys([merged[reference], build.apply(merged[reference].op, *merged[reference].args[::-1])], joint),
+            dict.fromkeys([merged[reference], build.emit(merged[reference].op, *merged[reference].args[::-1])], joint),
         )
         moves = [
             {pair[side]: Degree(shift=1), **{sides[k][side]: Degree(scale=scales[k]) for k in payload}}
@@ -193,7 +183,7 @@ def _scales(fold: Node, reference: int | None, payload: list[int], regular: dict
                     return f"combine does more to field '{names[k]}' than rescale and add it"
         joined = substitute(joined, {param: build.full(param.type, 0) for param in (*pair, joint)})
     for k, total in zip(payload, joined):
-        if total.op != "add" or set(total.args) != set(sides[k]) or constant(control.initial(fold)[k]) != 0:
+        if total.op is not ops.ADD or set(total.args) != set(sides[k]) or constant(control.initial(fold)[k]) != 0:
             return f"combine does not add field '{names[k]}'"
     return Additive(frame, tuple(payload), reference, tuple(anchors), scales, regular)
 

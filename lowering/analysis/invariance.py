@@ -9,12 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from lowering import build, ops
 from lowering.analysis.frames import Additive, Regular, degrees, unguarded
 from lowering.analysis.predicates import conjuncts
-from lowering.ir import build, control
 from lowering.ir.degree import STILL, Degree
 from lowering.ir.nodes import Node, constant
-from lowering.ir.shapes import varying
+from lowering.ops import control
 
 
 class _Winner:
@@ -22,7 +22,8 @@ class _Winner:
 
     def __init__(self, extreme: Node) -> None:
         self.extreme, (self.value,), self.masks = extreme, extreme.args, set[Node]()
-        while self.value.op == "select" and constant(self.value.args[2]) is not None:
+        self.axes = extreme.op_as(ops.Reduce).axes
+        while self.value.op is ops.SELECT and constant(self.value.args[2]) is not None:
             self.masks.update(conjuncts(self.value.args[0]))
             self.value = self.value.args[1]
 
@@ -30,22 +31,22 @@ class _Winner:
         return self.masks.issuperset(conjuncts(mask))
 
     def chosen(self, node: Node) -> Node:
-        while node.op == "select" and self.passes(node.args[0]):
+        while node.op is ops.SELECT and self.passes(node.args[0]):
             node = node.args[1]
         return node
 
-    def is_among(self, reduction: Node, combine: str) -> bool:
+    def is_among(self, reduction: Node, combine: ops.Function) -> bool:
         """Whether a reduction runs over the same elements."""
-        if reduction.op != "reduce" or reduction.attrs != {"combine": combine, "axes": self.extreme.attrs["axes"]}:
+        if reduction.op != ops.Reduce(combine, self.axes):
             return False
         return reduction.args[0].shape == self.extreme.args[0].shape
 
     def is_extreme(self, node: Node) -> bool:
         """Whether a value is the extreme, laid along the axes that it came from."""
-        axes, whole = self.extreme.attrs["axes"], self.extreme.args[0].shape
+        axes, whole = self.axes, self.extreme.args[0].shape
         fits = not node.rank or node.shape == tuple(1 if k in axes else length for k, length in enumerate(whole))
-        while (node := unguarded(node)).op == "view":
-            order = [node.attrs["dims"][k] for k in varying(node.shape)]
+        while isinstance((node := unguarded(node)).op, ops.View):
+            order = [k for k, length in zip(node.op.dims, node.shape) if k is not None and length != 1]
             node, fits = node.args[0], fits and order == sorted(order)
         return fits and node is self.extreme
 
@@ -53,22 +54,22 @@ class _Winner:
         a, b = self.chosen(a), self.chosen(b)
         if a is b or (a is self.value and self.is_extreme(b)) or (b is self.value and self.is_extreme(a)):
             return True
-        return a.op == b.op and a.op in ("mul", "div", "neg") and all(map(self.equates, a.args, b.args))
+        return a.op == b.op and a.op in (ops.MUL, ops.DIV, ops.NEG) and all(map(self.equates, a.args, b.args))
 
     def is_zero(self, node: Node) -> bool:
         node = self.chosen(node)
-        if node.op == "sub":
+        if node.op is ops.SUB:
             return self.equates(*node.args)
-        return node.op in ("mul", "div", "neg") and any(map(self.is_zero, node.args[: 1 + (node.op == "mul")]))
+        return node.op in (ops.MUL, ops.DIV, ops.NEG) and any(map(self.is_zero, node.args[: 1 + (node.op is ops.MUL)]))
 
     def adds_one(self, total: Node) -> bool:
         """Whether a sum of exponentials has the term exp(0), and so is at least 1."""
-        if not self.is_among(total, "add"):
+        if not self.is_among(total, ops.ADD):
             return False
         term = total.args[0]
-        while term.op == "select" and self.passes(term.args[0]) and constant(term.args[2]) == 0:
+        while term.op is ops.SELECT and self.passes(term.args[0]) and constant(term.args[2]) == 0:
             term = term.args[1]
-        return term.op in ("exp", "exp2") and self.is_zero(term.args[0])
+        return term.op in (ops.EXP, ops.EXP2) and self.is_zero(term.args[0])
 
 
 class _NotEmpty(Regular):
@@ -80,12 +81,16 @@ class _NotEmpty(Regular):
 
     def visit(self, node: Node) -> Node:
         new = super().visit(node)
-        for side in (0, 1) if new.op in ("lt", "le", "eq", "maximum") else ():
+        for side in (0, 1) if new.op in (ops.LT, ops.LE, ops.EQ, ops.MAXIMUM) else ():
             floor, other = constant(new.args[side]), new.args[1 - side]
-            if floor is not None and floor < 1 and (other.args[0] if other.op == "view" else other) in self.totals:
-                if new.op == "maximum":
+            if (
+                floor is not None
+                and floor < 1
+                and (other.args[0] if isinstance(other.op, ops.View) else other) in self.totals
+            ):
+                if new.op is ops.MAXIMUM:
                     return build.broadcast(other, new.shape)
-                return build.full(new.type, new.op != "eq" and side == 0)
+                return build.full(new.type, new.op is not ops.EQ and side == 0)
         return new
 
 
@@ -94,7 +99,7 @@ def _guarantees(fold: Node, proof: Additive) -> tuple[list[int], list[int]]:
     assert proof.reference is not None
     (summarize, combine), sides = fold.regions, control.carried(fold)
     extreme = unguarded(summarize.results[proof.reference])
-    if extreme.op != "reduce" or extreme.attrs["combine"] not in ("maximum", "minimum"):
+    if not isinstance(extreme.op, ops.Reduce) or extreme.op.combine not in (ops.MAXIMUM, ops.MINIMUM):
         return [], []
     winner = _Winner(extreme)
     totals = [k for k in proof.payload if winner.adds_one(summarize.results[k])]
@@ -102,9 +107,9 @@ def _guarantees(fold: Node, proof: Additive) -> tuple[list[int], list[int]]:
 
     def is_true(k: int) -> bool:
         flag, joined = summarize.results[k], combine.results[k]
-        is_passed = flag.op == "reduce" and flag.attrs["combine"] == "or" and winner.passes(flag.args[0])
-        holds = (is_passed and winner.is_among(flag, "or")) or constant(not_empty(flag)) is True
-        return holds and joined.op == "or" and set(joined.args) == set(sides[k])
+        is_passed = isinstance(flag.op, ops.Reduce) and flag.op.combine is ops.OR and winner.passes(flag.args[0])
+        holds = (is_passed and winner.is_among(flag, ops.OR)) or constant(not_empty(flag)) is True
+        return holds and joined.op is ops.OR and set(joined.args) == set(sides[k])
 
     return totals, list(filter(is_true, proof.regular))
 

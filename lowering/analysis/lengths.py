@@ -5,26 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 
-from lowering.ir import build
+from lowering import build, ops
 from lowering.ir.intervals import lower, upper
-from lowering.ir.linear import affine, linear
 from lowering.ir.nodes import Node, Region, constant, postorder
 from lowering.ir.rewrite import Substitution
-from lowering.ir.shapes import access, indexed_shape
+from lowering.ops import control
+from lowering.ops.access import access, indexed_shape
+from lowering.simplify.linear import affine, linear
 
 
 def always_runs(node: Node) -> bool:
     """Whether a piece of control flow enters its first region in every call."""
-    if node.op == "loop":
-        return lower(node.args[1] - node.args[0]) > 0
-    return node.op in ("sweep", "fold") and lower(node.args[0]) > 0
+    return isinstance(node.op, ops.Counted) and lower(control.length(node)) > 0
 
 
 def _unconditional(region: Region) -> Iterator[Node]:
     """What every run of a region computes. A fold counts as entered: where it is not, its length is 0."""
 
     def needs(node: Node) -> tuple[Node, ...]:
-        is_entered = node.op in ("sweep", "fold") or (bool(node.regions) and always_runs(node))
+        is_entered = isinstance(node.op, ops.Chunked) or (bool(node.regions) and always_runs(node))
         return node.operands + (node.regions[0].roots if is_entered else ())
 
     return postorder(region.roots, needs)
@@ -33,7 +32,7 @@ def _unconditional(region: Region) -> Iterator[Node]:
 def _checked_indices(region: Region) -> Iterator[tuple[Node, int]]:
     """The indices that must be in bounds whenever the region runs, each with the most that its axis holds."""
     for node in _unconditional(region):
-        if node.op in ("load", "store", "take") and constant(access(node)[0]) is True:
+        if isinstance(node.op, ops.Memory | ops.Take) and constant(access(node)[0]) is True:
             yield from zip(access(node)[1], map(upper, indexed_shape(node)))
 
 
@@ -64,22 +63,21 @@ def capacities(body: Region) -> dict[Node, int]:
                 if isinstance(length, Node):
                     known[length] = min(known.get(length, most), most)
         for node in postorder(region.roots, lambda node: node.operands):
-            for length in node.attrs.get("shape", ()):
-                if isinstance(length, Node):
-                    needed[length] = max(needed.get(length, 0), known.get(length, math.inf))
+            for length in node.lengths:
+                needed[length] = max(needed.get(length, 0), known.get(length, math.inf))
             for inner in node.regions:
                 visit(inner, known)
 
-    if any(isinstance(length, Node) for node in postorder(body.roots) for length in node.attrs.get("shape", ())):
+    if any(node.lengths for node in postorder(body.roots)):
         visit(body, {})
     return {length: int(most) for length, most in needed.items() if most < upper(length)}
 
 
 class _Clamper(Substitution):
     def visit(self, node: Node) -> Node:
-        if node.op == "bounded":
-            return build.minimum(self(node.args[0]), node.attrs["capacity"])
-        return node if node.op in ("load", "result") else super().visit(node)
+        if isinstance(node.op, ops.Bounded):
+            return build.minimum(self(node.args[0]), node.op.capacity)
+        return node if isinstance(node.op, ops.Load | ops.Result) else super().visit(node)
 
 
 def longest(length: int | Node) -> int:

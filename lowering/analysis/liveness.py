@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from lowering.ir import control
+from lowering import ops
 from lowering.ir.nodes import Node
+from lowering.ops import control
 
 
 class Liveness:
@@ -30,8 +31,8 @@ class Liveness:
             if node in self.nodes:
                 continue
             self.nodes[node] = None
-            if node.op == "result":
-                keep(node.args[0], node.attrs["index"])
+            if isinstance(node.op, ops.Result):
+                keep(node.args[0], node.op.index)
             elif node in slots:
                 keep(self.owners[node], slots[node])
             elif node.regions:
@@ -39,6 +40,6 @@ class Liveness:
                 self.owners.update((param, node) for region in node.regions for param in region.params)
                 slots.update((param, k) for k, params in enumerate(control.carried(node)) for param in params)
                 pending.extend(effect for region in node.regions for effect in region.effects)
-                pending.extend(node.regions[0].results if node.op == "while" else node.args[: control.HEAD[node.op]])
+                pending.extend(node.regions[0].results if isinstance(node.op, ops.While) else control.head(node))
             else:
                 pending.extend(node.operands)

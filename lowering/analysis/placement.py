@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from lowering import ops
 from lowering.ir.nodes import Node, Program, Region, cached, inputs, postorder
+from lowering.ops import control
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,15 +39,15 @@ class Block:
 def may_not_end(node: Node) -> bool:
     """A `while` must not be moved out from behind the condition that makes it stop."""
     parts = [*node.operands, *(root for region in node.regions for root in region.roots)]
-    return node.op == "while" or any([may_not_end(part) for part in parts])
+    return isinstance(node.op, ops.While) or any([may_not_end(part) for part in parts])
 
 
 @cached
 def _needed_before(node: Node) -> tuple[Node, ...]:
     """What is worth computing before the node, whichever way its control flow goes."""
-    if not node.regions or node.attrs.get("grid"):
+    if not node.regions or control.is_grid(node):
         return node.operands
-    if node.op == "if":
+    if isinstance(node.op, ops.If):
         taken, otherwise = (certain(region) for region in node.regions)
         return node.operands + tuple(value for value in taken if value in otherwise)
     return tuple(value for value in inputs(node) if value in node.operands or not may_not_end(value))
@@ -87,7 +89,7 @@ class Stage:
 
     @property
     def grid(self) -> tuple[int, ...]:
-        return tuple(loop.args[1].attrs["value"] for loop in self.loops)
+        return tuple(loop.args[1].op_as(ops.Const).value for loop in self.loops)
 
     @property
     def coordinates(self) -> tuple[Node, ...]:
@@ -103,7 +105,7 @@ def stages(plan: Program) -> list[Stage]:
     found = []
     for loop in plan.body.effects:
         loops = [loop]
-        while len(inner := loops[-1].regions[0].effects) == 1 and inner[0].attrs.get("grid"):
+        while len(inner := loops[-1].regions[0].effects) == 1 and control.is_grid(inner[0]):
             loops.append(inner[0])
         found.append(Stage(tuple(loops)))
     return found

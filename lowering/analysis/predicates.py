@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 
-from lowering.ir import build
+from lowering import build, ops
 from lowering.ir.nodes import Node, Region, cached, postorder
 from lowering.ir.types import BOOL
 
@@ -14,22 +14,22 @@ _MOST_CANDIDATES = 24
 @cached
 def is_cheap(node: Node) -> bool:
     """Whether it can be had without a contraction or a loop."""
-    if node.op in ("contract", "put", "cumulate") or node.effect:
+    if isinstance(node.op, ops.Contract | ops.Put | ops.Cumulate) or node.effect:
         return False
-    return node.op in ("param", "result") or all([is_cheap(arg) for arg in node.args])
+    return isinstance(node.op, ops.Param | ops.Result) or all([is_cheap(arg) for arg in node.args])
 
 
 def conjuncts(mask: Node) -> list[Node]:
     """The masks that are all true wherever this one is."""
-    return [part for arg in mask.args for part in conjuncts(arg)] if mask.op == "and" else [mask]
+    return [part for arg in mask.args for part in conjuncts(arg)] if mask.op is ops.AND else [mask]
 
 
 def assuming(predicate: Node, value: bool) -> dict[Node, Node]:
     """The substitution for a predicate that has one value everywhere, and for what follows from that."""
     known = {predicate: build.full(predicate.type, value)}
-    if predicate.op in ("not", "view", "broadcast"):
-        known |= assuming(predicate.args[0], value != (predicate.op == "not"))
-    elif predicate.op == ("and" if value else "or"):
+    if isinstance(predicate.op, ops.View | ops.Broadcast) or predicate.op is ops.NOT:
+        known |= assuming(predicate.args[0], value != (predicate.op is ops.NOT))
+    elif predicate.op is (ops.AND if value else ops.OR):
         for part in predicate.args:
             known |= assuming(part, value)
     return known
@@ -39,7 +39,11 @@ def candidates(region: Region) -> list[Node]:
     """The cheap booleans that change from chunk to chunk, largest first."""
     start, size = region.params[:2]
     moving = region.bound - {start, size}
-    found = [node for node in region.nodes if node.op not in ("view", "broadcast") and not node.regions and node.types]
+    found = [
+        node
+        for node in region.nodes
+        if not isinstance(node.op, ops.View | ops.Broadcast) and not node.regions and node.types
+    ]
     found = [node for node in found if node.dtype is BOOL and size in node.shape and start in node.free]
     found = [
         node for node in found if node.free.isdisjoint(moving) and is_cheap(node) and not _follows_loop(node, region)
@@ -48,7 +52,7 @@ def candidates(region: Region) -> list[Node]:
 
 
 def _follows_loop(node: Node, region: Region) -> bool:
-    return any(part.op == "result" and not part.free.isdisjoint(region.bound) for part in postorder([node]))
+    return any(isinstance(part.op, ops.Result) and not part.free.isdisjoint(region.bound) for part in postorder([node]))
 
 
 def guards(nodes: Iterable[Node], is_idle: Callable[[Mapping[Node, Node]], bool]) -> list[Node]:

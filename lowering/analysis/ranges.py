@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lowering.ir import build
-from lowering.ir.linear import Linear, linear
+from lowering import build, ops
 from lowering.ir.nodes import Node, constant
 from lowering.ir.types import INDEX
+from lowering.simplify.linear import Linear, linear
 
 _DEEPEST = 8
 
@@ -31,13 +31,13 @@ class Solver:
         args = condition.args
         if self.number not in condition.free:
             return Range(self.zero, build.select(condition if holds else ~condition, self.count, 0))
-        if condition.op == "not":
+        if condition.op is ops.NOT:
             return self.where(args[0], not holds)
-        if condition.op in ("and", "or"):
-            join = self.both if (condition.op == "and") == holds else self.either
+        if condition.op in (ops.AND, ops.OR):
+            join = self.both if (condition.op is ops.AND) == holds else self.either
             return join(self.where(args[0], holds), self.where(args[1], holds))
-        if condition.op in ("lt", "le") and args[0].dtype is INDEX:
-            slack = linear(args[1]) - linear(args[0]) - Linear(int(condition.op == "lt"))
+        if condition.op in (ops.LT, ops.LE) and args[0].dtype is INDEX:
+            slack = linear(args[1]) - linear(args[0]) - Linear(int(condition.op is ops.LT))
             return self.not_negative(slack if holds else slack * -1 - Linear(1))
         return Range(self.zero, self.count, exact=False)
 
@@ -67,9 +67,9 @@ class Solver:
 
     def by_cases(self, form: Linear, moving: Linear) -> Range | None:
         for atom, factor in moving.terms.items():
-            if atom.op in ("minimum", "maximum"):
+            if atom.op in (ops.MINIMUM, ops.MAXIMUM):
                 a, b = (self.not_negative(form + (linear(arm) - linear(atom)) * factor) for arm in atom.args)
-                return self.both(a, b) if (atom.op == "minimum") == (factor > 0) else self.either(a, b)
+                return self.both(a, b) if (atom.op is ops.MINIMUM) == (factor > 0) else self.either(a, b)
         return None
 
     def by_inverse(self, moving: Linear, rest: Linear) -> Range | None:
@@ -81,7 +81,7 @@ class Solver:
         if atom is self.number:
             clamped = build.minimum(build.maximum(bound, 0), self.count)
             return Range(clamped, self.count) if factor > 0 else Range(self.zero, clamped)
-        if atom.op == "floordiv" and (divisor := constant(atom.args[1]) or 0) > 0:
+        if atom.op is ops.FLOORDIV and (divisor := constant(atom.args[1]) or 0) > 0:
             past = linear(atom.args[0]) - linear(bound) * divisor
             return self.not_negative(past if factor > 0 else past * -1 - Linear(1))
         return None

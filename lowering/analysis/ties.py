@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from lowering.ir import control
-from lowering.ir.nodes import Node, Program, constant, postorder
-from lowering.ir.table import Kind
+from lowering import ops
+from lowering.ir.nodes import Node, Program, buffer_of, constant, postorder
 from lowering.ir.types import BOOL, INDEX, Buffer
+from lowering.ops import control
 
 Found = tuple[Node, Node]
 """A top-level statement, and a node that it computes."""
@@ -21,16 +21,19 @@ def is_sum(node: Node) -> bool:
     """Whether a node rounds in an order that is not fixed: a float sum or product, or a fold's field that is one."""
     if not node.types or node.regions or not node.dtype.is_float:
         return False
-    if node.op == "result":
-        return node.args[0].op in ("fold", "sweep") and _accumulates(node.args[0], node.attrs["index"])
-    return node.op == "contract" or (node.kind is Kind.REDUCE and node.attrs["combine"] in ("add", "mul"))
+    if isinstance(node.op, ops.Result):
+        return isinstance(node.args[0].op, ops.Chunked) and _accumulates(node.args[0], node.op.index)
+    return isinstance(node.op, ops.Combining) and node.op.function in (ops.ADD, ops.MUL)
 
 
 def _accumulates(loop: Node, field: int) -> bool:
     region = loop.regions[-1]
     carried = {param for params in control.carried(loop) for param in params}
     steps = postorder([region.results[field]], within=lambda node: not node.free.isdisjoint(carried))
-    return any(node.op in ("add", "sub", "mul", "fma", "contract") and node.dtype.is_float for node in steps)
+    return any(
+        (isinstance(node.op, ops.Contract) or node.op in (ops.ADD, ops.SUB, ops.MUL, ops.FMA)) and node.dtype.is_float
+        for node in steps
+    )
 
 
 def _may_hold_a_float(node: Node) -> bool:
@@ -48,10 +51,10 @@ class _Flow:
         self.fields: dict[Node, tuple[Node, int]] = {}
         for statement in program.body.effects:
             for node in postorder([statement]):
-                if node.op in ("lt", "le", "eq") and _may_hold_a_float(node.args[0]):
+                if node.op in (ops.LT, ops.LE, ops.EQ) and _may_hold_a_float(node.args[0]):
                     self.comparisons.append((statement, node))
-                elif node.op == "store":
-                    self.stored.setdefault(node.attrs["buffer"], []).append((statement, node.args[0]))
+                elif isinstance(node.op, ops.Store):
+                    self.stored.setdefault(buffer_of(node), []).append((statement, node.args[0]))
                 elif node.regions:
                     self.fields.update((p, (node, k)) for k, params in enumerate(control.carried(node)) for p in params)
 
@@ -59,11 +62,11 @@ class _Flow:
         statement, node = found
         if self.stops(node):
             return ()
-        if node.op == "load":
-            return self.stored.get(node.attrs["buffer"].home, ())
+        if isinstance(node.op, ops.Load):
+            return self.stored.get(buffer_of(node).home, ())
         values: Sequence[Node] = node.args
-        if node.op == "result" or node in self.fields:
-            owner, field = self.fields.get(node) or (node.args[0], node.attrs["index"])
+        if isinstance(node.op, ops.Result) or node in self.fields:
+            owner, field = self.fields.get(node) or (node.args[0], node.op_as(ops.Result).index)
             values = [*control.initial(owner)[field:][:1], *(own.results[field] for own in control.yielding(owner))]
         return [(statement, value) for value in values if _may_hold_a_float(value)]
 
@@ -79,7 +82,7 @@ class _Flow:
         """Of each comparison, what its two sides come from. `a - b == 0` compares a with b."""
         for statement, comparison in self.comparisons:
             sides = [side for side in comparison.args if constant(side) is None]
-            if len(sides) == 1 and sides[0].op == "sub":
+            if len(sides) == 1 and sides[0].op is ops.SUB:
                 sides = list(sides[0].args)
             if len(sides) == 2:
                 yield self.reached((statement, sides[0])), self.reached((statement, sides[1]))
@@ -91,7 +94,7 @@ def compared_sums(program: Program) -> list[Node]:
     for left, right in _Flow(program, is_sum).sides():
         shared = {node for _, node in left if is_sum(node)} & {node for _, node in right}
         between = {node for _, node in left ^ right if not is_sum(node)}
-        if any(node.kind not in (Kind.ELEMENTWISE, Kind.LEAF) or node.op in ("param", "result") for node in between):
+        if any(not isinstance(node.op, ops.Elementwise | ops.Const | ops.Span) for node in between):
             found |= shared
     return sorted(found, key=lambda node: node.serial)
 
@@ -99,8 +102,8 @@ def compared_sums(program: Program) -> list[Node]:
 def parted(program: Program) -> set[int]:
     """The numbers of the `compared` marks of which two copies meet in a comparison."""
     found = set()
-    for left, right in _Flow(program, lambda node: node.op == "compared" or is_sum(node)).sides():
-        copies = [[own for own in side if own[1].op == "compared"] for side in (left, right)]
+    for left, right in _Flow(program, lambda node: isinstance(node.op, ops.Compared) or is_sum(node)).sides():
+        copies = [[own for own in side if isinstance(own[1].op, ops.Compared)] for side in (left, right)]
         for a in copies[0]:
-            found |= {a[1].attrs["number"] for b in copies[1] if a != b and a[1].attrs == b[1].attrs}
+            found |= {a[1].op_as(ops.Compared).number for b in copies[1] if a != b and a[1].op == b[1].op}
     return found

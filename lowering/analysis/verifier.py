@@ -6,22 +6,20 @@ Back ends check every access that intervals cannot prove to be inside its buffer
 
 from __future__ import annotations
 
-import inspect
 import math
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from lowering import ops
 from lowering.analysis.placement import stages
-from lowering.errors import IntentError
-from lowering.ir import control
+from lowering.errors import IntentError, require
 from lowering.ir.intervals import bounds, lower
-from lowering.ir.nodes import Node, Program, Region, buffers, constant, postorder
-from lowering.ir.shapes import access, access_shape, indexed_shape, label_sizes, require
-from lowering.ir.table import OPS, Kind
-from lowering.ir.types import INDEX, Buffer, DType, Shape, Type
+from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, postorder
+from lowering.ir.types import INDEX, Buffer, Shape, Type
 from lowering.limits import deep_recursion
+from lowering.ops import control
+from lowering.ops.access import access, indexed_shape
 
 MAX_ELEMENTS = 1 << 48
 """Of a buffer, a value or a grid. No machine holds more, and offsets in bytes stay far from overflow."""
@@ -32,82 +30,18 @@ def _is_int(value: Any) -> bool:
     return type(value) is int and abs(value) <= MAX_ELEMENTS
 
 
-def _is_length(value: Any) -> bool:
-    return value.types == (Type(INDEX),) if isinstance(value, Node) else _is_int(value) and value >= 0
-
-
-def _tuple_of(accepts: Callable[[Any], bool]) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, tuple) and all(map(accepts, value))
-
-
-def _is_kind_of_block(value: Any) -> bool:
-    return value in ("full", "mixed", None)
-
-
-_VALUES: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "axes": (lambda axes: _tuple_of(_is_int)(axes) and bool(axes) and list(axes) == sorted(axes), "integers in order"),
-    "axis": (_is_int, "an integer"),
-    "blocks": (
-        lambda value: value == "tested" or _is_kind_of_block(value) or _tuple_of(_is_kind_of_block)(value),
-        '"full", "mixed", "tested", or a pair for a branch',
-    ),
-    "buffer": (lambda value: isinstance(value, Buffer), "a buffer"),
-    "capacity": (lambda value: _is_int(value) and value > 0, "a positive integer"),
-    "chunks": (lambda value: value is None or (_is_int(value) and value >= 0), "a count"),
-    "combine": (lambda value: value is None or isinstance(value, str), "a string"),
-    "dims": (_tuple_of(lambda k: k is None or _is_int(k)), "a tuple of integers and None"),
-    "dtype": (lambda value: isinstance(value, DType), "a dtype"),
-    "fields": (lambda value: value is None or _tuple_of(lambda name: isinstance(name, str))(value), "strings"),
-    "grid": (lambda value: isinstance(value, bool), "true or false"),
-    "index": (_is_int, "an integer"),
-    "inside": (lambda value: isinstance(value, bool), "true or false"),
-    "number": (_is_int, "an integer"),
-    "reverse": (lambda value: isinstance(value, bool), "true or false"),
-    "shape": (_tuple_of(_is_length), "a list of lengths"),
-    "spec": (
-        lambda spec: isinstance(spec, str) and bool(re.fullmatch("[A-Za-z]*,[A-Za-z]*->[A-Za-z]*", spec)),
-        'a string such as "mk,kn->mn"',
-    ),
-    "text": (lambda value: isinstance(value, str), "a string"),
-    "value": (lambda value: isinstance(value, int | float), "a number"),
-}
-
-
-def _takes(op: str, attribute: str) -> bool:
-    """Attributes reach an op's array code as keywords, and some change the type of any node that has them."""
-    array = OPS[op].array
-    if attribute in ("shape", "dtype", "buffer") or OPS[op].kind is Kind.ELEMENTWISE:
-        return False
-    return array is None or attribute in list(inspect.signature(array).parameters)[2:]
-
-
-def check_signature(op: str, args: Sequence[Node], attrs: Mapping[str, Any]) -> None:
+def check_signature(op: ops.Op, args: Sequence[Node]) -> None:
     """What the op's typing rule takes for granted."""
-    (fewest, most), needed = OPS[op].operands, OPS[op].attributes
-    if OPS[op].kind is not Kind.ELEMENTWISE:  # those count their operands as they are typed
+    fewest, most = op.arity
+    if not isinstance(op, ops.Elementwise):  # those count their operands as they are typed
         require(fewest <= len(args) <= most, f"{op} has too {'few' if len(args) < fewest else 'many'} operands")
     is_value = [len(arg.types) == 1 and not arg.regions for arg in args]
-    require(op == "result" or all(is_value), f"an operand of {op} is not a value")
-    for name in needed:
-        require(name in attrs, f"{op} needs the attribute {name}")
-    for name, value in attrs.items():
-        require(name in needed or _takes(op, name), f"{op} has no attribute {name}")
-        if name in _VALUES:
-            accepts, expected = _VALUES[name]
-            require(accepts(value), f"the {name} of {op} must be {expected}")
-    if op == "bitcast":
-        dtype = attrs["dtype"]
-        require(dtype.kind != "bool" and dtype.bits == args[0].dtype.bits, f"cannot bitcast {args[0].dtype} to {dtype}")
-    if op == "print":
-        require(
-            re.findall(r"{{|}}|({}|[{}])", attrs["text"]).count("{}") == len(args), "print needs a {} for each value"
-        )
-        require(not set("{}") & set(re.sub(r"{{|}}|{}", "", attrs["text"])), "print takes no format but {}")
-    if "blocks" in attrs and attrs["blocks"] is not None:
-        is_pair = isinstance(attrs["blocks"], tuple)
-        require(is_pair == (op == "if") and (not is_pair or len(attrs["blocks"]) == 2), f"these are no blocks of {op}")
-    if op in control.HEAD and op != "if":
-        require(all(arg.type == Type(INDEX) for arg in args[: control.HEAD[op]]), "bounds are scalar indices")
+    require(isinstance(op, ops.Result) or all(is_value), f"an operand of {op} is not a value")
+    for length in op.shape if isinstance(op, ops.Shaped) else ():
+        is_valid = length.types == (Type(INDEX),) if isinstance(length, Node) else 0 <= length <= MAX_ELEMENTS
+        require(is_valid, f"the shape of {op} must be a list of lengths")
+    if isinstance(op, ops.Counted):
+        require(all(arg.type == Type(INDEX) for arg in args[: op.head]), "bounds are scalar indices")
 
 
 def check_size(shape: Shape, what: str) -> None:
@@ -151,12 +85,12 @@ def _check_buffers(program: Program) -> None:
                 require(fits, f"{name} can only start as an input of its type")
 
 
-def _check_finished(plan: Program) -> None:
-    """A back end may repeat a pure load, so an index that passed its bounds check must not change in between."""
+def _check_finished(program: Program) -> None:
+    """A pure load may be moved or repeated, so what it reads must not change from its statement on."""
     stored: set[Buffer] = set()
-    for stage in reversed(plan.body.effects):
-        stored.update(buffers([stage], "store"))
-        for buffer in buffers([stage], "load"):
+    for stage in reversed(program.body.effects):
+        stored.update(buffers([stage], ops.Store))
+        for buffer in buffers([stage], ops.Load):
             with _blaming(stage):
                 require(buffer.writable or buffer.home not in stored, f"'{buffer.name}' is read before it is finished")
 
@@ -171,18 +105,17 @@ def _check_order(region: Region) -> None:
 
 
 def _check_node(node: Node) -> None:
-    check_signature(node.op, node.args, node.attrs)
-    op = OPS[node.op]
-    if op.params is None:
-        result = op.typing(node.args, node.attrs)
-        types = () if result is None else (result,)
-    else:
-        expected = [[param.type for param in params] for params in op.params(node.args, node.attrs)]
+    check_signature(node.op, node.args)
+    if isinstance(node.op, ops.Control):
+        expected = [[param.type for param in params] for params in node.op.params(node.args)]
         found = [[param.type for param in region.params] for region in node.regions]
         require(expected == found, f"the regions of {node.op} have the wrong parameters")
-        types = tuple(op.typing(node.args, node.attrs, node.regions))
+        types = tuple(node.op.types_of(node.args, node.regions))
         for region in node.regions:
             _check_order(region)
+    else:
+        result = node.op.type_of(node.args)
+        types = () if result is None else (result,)
     require(types == node.types, f"{node!r} should have the type {' '.join(map(str, types))}")
 
 
@@ -194,8 +127,9 @@ def verify(program: Program) -> None:
         for stray in program.body.free:
             raise IntentError(f"{stray!r} is used outside the region that it belongs to", stray.source)
         _check_order(program.body)
+        _check_finished(program)
         for node in postorder(program.body.roots):
-            if node.op != "param":
+            if not isinstance(node.op, ops.Param):
                 with _blaming(node):
                     _check_node(node)
 
@@ -203,13 +137,16 @@ def verify(program: Program) -> None:
 def _check_grids(plan: Program) -> set[Node]:
     for effect in plan.body.effects:
         with _blaming(effect):
-            require(effect.op == "loop" and bool(effect.attrs.get("grid")), "the body of a plan holds only grid loops")
+            require(
+                isinstance(effect.op, ops.Loop) and bool(control.is_grid(effect)),
+                "the body of a plan holds only grid loops",
+            )
     loops: set[Node] = set()
     for stage in stages(plan):
         for loop in stage.loops:
             with _blaming(loop):
-                require(loop.op == "loop" and not loop.types, "a grid loop carries no values")
-                begin, end = (arg.attrs["value"] if arg.op == "const" else None for arg in loop.args)
+                require(isinstance(loop.op, ops.Loop) and not loop.types, "a grid loop carries no values")
+                begin, end = (arg.op.value if isinstance(arg.op, ops.Const) else None for arg in loop.args)
                 require(begin == 0 and end is not None and end >= 0, "a grid loop runs from 0 to a fixed length")
         with _blaming(stage.loops[0]):
             check_size(stage.grid, "this grid")
@@ -219,14 +156,12 @@ def _check_grids(plan: Program) -> set[Node]:
 
 def _check_lowered(node: Node) -> None:
     """Forms that the passes always remove, so that no back end handles them."""
-    require(node.op not in ("fold", "sweep", "print", "bounded", "compared", "gathers"), f"a plan has no {node.op}")
-    if node.op == "contract":
+    require(node.op.is_planned, f"a plan has no {node.op}")
+    if isinstance(node.op, ops.Contract):
         require(all(constant(live) is True for live in node.args[2:]), "a plan's contractions have no live masks")
-    if node.op == "extent":
-        require(node.args[0].dtype is INDEX, "extent takes an index")
-    if not node.regions and node.op not in ("broadcast", "param", "result"):
+    if not node.regions and not isinstance(node.op, ops.Broadcast | ops.Param | ops.Result):
         shapes = [value.shape for value in (node, *node.args) if value.types]
-        is_empty = any(0 in shape for shape in shapes) or ("buffer" in node.attrs and not node.attrs["buffer"].size)
+        is_empty = any(0 in shape for shape in shapes) or (isinstance(node.op, ops.Memory) and not buffer_of(node).size)
         require(not is_empty, f"a plan has no {node.op} of nothing: an operand or a buffer has the length 0")
 
 
@@ -235,18 +170,15 @@ def verify_plan(plan: Program, trusted: bool = False) -> None:
     verify(plan)
     with deep_recursion():
         grids = _check_grids(plan)
-        _check_finished(plan)
         for node in postorder(plan.body.roots):
             with _blaming(node):
                 _check_lowered(node)
-                require(node in grids or not node.attrs.get("grid"), "a grid loop must be all that its stage does")
+                require(node in grids or not control.is_grid(node), "a grid loop must be all that its stage does")
                 for type in node.types:
                     require(all(isinstance(length, int) for length in type.shape), "a plan has no runtime lengths")
                     check_size(type.shape, "this value")
-                if node.kind is Kind.CONTRACT:
-                    check_size(tuple(label_sizes(node).values()), "this contraction")
-                if node.op in ("store", "put"):
-                    check_size(access_shape(node), "this access")
-                if node.attrs.get("inside") and not trusted:
+                if node.op.cost:
+                    check_size(node.op.domain(node), f"this {node.op}")
+                if isinstance(node.op, ops.Indexing) and node.op.inside and not trusted:
                     proved = is_inside(access(node)[1], indexed_shape(node))
                     require(proved, f"this {node.op} is not known to stay inside its operand")

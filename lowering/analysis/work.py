@@ -5,20 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 
+from lowering import ops
 from lowering.analysis.liveness import Liveness
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, cached
-from lowering.ir.shapes import access_shape, label_sizes
-from lowering.ir.table import OPS, Kind
 from lowering.ir.types import Dim, Shape
+from lowering.ops import control
 
 TYPICAL_LENGTH = 2048
 """Stands for a runtime length with no useful bound."""
-
-
-def is_heavy(node: Node) -> bool:
-    """Whether an element of the value cannot be had from a few elements of its operands."""
-    return node.op in ("reduce", "contract", "cumulate", "put", "result")
 
 
 @cached
@@ -26,7 +21,9 @@ def is_light(node: Node) -> bool:
     """Whether a tensor comes from memory and coordinates by elementwise steps alone."""
     if not node.rank:
         return True
-    return not (is_heavy(node) or node.effect or node.op == "param") and all([is_light(arg) for arg in node.args])
+    return not (node.op.is_heavy or node.effect or isinstance(node.op, ops.Param)) and all(
+        [is_light(arg) for arg in node.args]
+    )
 
 
 def estimate(length: Dim) -> int:
@@ -35,7 +32,7 @@ def estimate(length: Dim) -> int:
 
 @cached
 def trips(loop: Node) -> int:
-    return max(estimate(loop.args[1] - loop.args[0] if loop.op == "loop" else loop.args[0]), 0)
+    return max(estimate(control.length(loop)), 0)
 
 
 class Work(Liveness):
@@ -52,20 +49,13 @@ class Work(Liveness):
     def repeats(self, node: Node) -> int:
         """How often the loops within `roots` run the node."""
         loops = {self.owners[param] for param in node.free if param in self.owners}
-        return math.prod(trips(loop) if loop.op == "loop" else 8 if loop.op == "while" else 1 for loop in loops)
+        return math.prod(
+            trips(loop) if isinstance(loop.op, ops.Loop) else 8 if isinstance(loop.op, ops.While) else 1
+            for loop in loops
+        )
 
     def of(self, node: Node) -> float:
-        if node.op == "contract":
-            each = self.elements(tuple(label_sizes(node).values()))
-        elif node.kind is Kind.REDUCE:
-            each = self.elements(node.args[0].shape)
-        elif node.op in ("store", "put"):
-            each = self.elements(access_shape(node))
-        elif node.kind is Kind.ELEMENTWISE:
-            return OPS[node.op].cost * self.elements(node.shape) * self.repeats(node)
-        else:
-            return 0
-        return each * self.repeats(node)
+        return node.op.cost and node.op.cost * self.elements(node.op.domain(node)) * self.repeats(node)
 
     @property
     def total(self) -> float:

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from lowering import ops
 from lowering.analysis.placement import Block, Step
 from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, buffers
-from lowering.ir.shapes import labels
-from lowering.ir.table import OPS, Kind
 from lowering.ir.types import INDEX, Buffer
+from lowering.ops.contraction import labels
 
 Array = Any
 
@@ -27,9 +27,9 @@ def array_type(node: Node) -> np.dtype[Any]:
 
 def is_product(node: Node) -> bool:
     """Whether a code generator may see a multiplication here. A division by a constant can become one."""
-    while node.op in ("view", "broadcast", "reshape", "neg", "stop_gradient"):
+    while isinstance(node.op, ops.Movement) or node.op in (ops.NEG, ops.STOP_GRADIENT):
         node = node.args[0]
-    return node.op in ("mul", "div")
+    return node.op in (ops.MUL, ops.DIV)
 
 
 def rounded_alone(product: Array) -> Array:
@@ -76,21 +76,23 @@ class Evaluator:
 
     def compute(self, node: Node) -> Array:
         match node.op:
-            case "const":
-                return jnp.asarray(node.attrs["value"], array_type(node))
-            case "result":
-                return self.values[node.args[0]][node.attrs["index"]]
-            case "load" | "store" | "take" | "put":
+            case ops.Const():
+                return jnp.asarray(node.op.value, array_type(node))
+            case ops.Result():
+                return self.values[node.args[0]][node.op.index]
+            case ops.Access():
                 return self.access(node)
-            case "contract":
+            case ops.Contract():
                 return self.contract(node, *map(self.value, node.args[:2]))
         args = [self.value(arg) for arg in node.args]
         if any(arg.dtype is INDEX for arg in node.args):
             wide = np.result_type(*(array_type(own) for own in (node, *node.args) if own.dtype is INDEX))
             args = [x.astype(wide) if arg.dtype is INDEX else x for arg, x in zip(node.args, args)]
-        if node.op == "cast" and node.dtype is INDEX and not node.args[0].dtype.is_float:
+        if isinstance(node.op, ops.Cast) and node.dtype is INDEX and not node.args[0].dtype.is_float:
             return args[0].astype(array_type(node))
-        if node.kind is not Kind.SHAPE and node.op not in ("bitcast", "select"):
+        if not isinstance(node.op, ops.Movement | ops.Indexing) and (
+            not isinstance(node.op, ops.Bitcast) and node.op is not ops.SELECT
+        ):
             args = [x.astype(np.float32) if arg.dtype.is_narrow_float else x for arg, x in zip(node.args, args)]
         return self.narrowed(node, self.apply(node, args))
 
@@ -98,9 +100,7 @@ class Evaluator:
         return x.astype(array_type(node))
 
     def apply(self, node: Node, args: Sequence[Array]) -> Array:
-        array = OPS[node.op].array
-        assert array is not None
-        return array(jnp, *args, **node.attrs)
+        return node.op.evaluate(jnp, *args)
 
     def contract(self, node: Node, a: Array, b: Array) -> Array:
         left, right, out = labels(node)
@@ -127,7 +127,7 @@ class Evaluator:
     def control(self, step: Step) -> list[Array]:
         node, (first, *others) = step.node, step.blocks
         self.hoist(step)
-        written = [buffer for buffer in buffers([node], "store") if buffer in self.state]
+        written = [buffer for buffer in buffers([node], ops.Store) if buffer in self.state]
         state = dict(self.state)
 
         def call(block: Block, args: Sequence[Array], memory: Sequence[Array]) -> tuple[list[Array], list[Array]]:
@@ -135,9 +135,9 @@ class Evaluator:
             return self.run(block, args), [self.state[buffer] for buffer in written]
 
         args, memory = [self.value(arg) for arg in node.args], [state[buffer] for buffer in written]
-        if node.op == "if":
+        if isinstance(node.op, ops.If):
             results, memory = lax.cond(args[0], lambda m: call(first, (), m), lambda m: call(others[0], (), m), memory)
-        elif node.op == "while":
+        elif isinstance(node.op, ops.While):
             start = [x.astype(arg.dtype.numpy) for x, arg in zip(args, node.args)], memory
             results, memory = lax.while_loop(lambda c: call(first, *c)[0][0], lambda c: call(others[0], *c), start)
         else:

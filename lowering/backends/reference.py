@@ -11,16 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from lowering import ops
 from lowering.errors import IntentError, Source
-from lowering.ir.nodes import Node, Program, Region
-from lowering.ir.shapes import access
-from lowering.ir.table import OPS, Kind
+from lowering.ir.nodes import Node, Program, Region, buffer_of
 from lowering.ir.types import DTYPES, Buffer, Shape
+from lowering.ops import control
+from lowering.ops.access import access, is_ordered, written
 
 Array = np.ndarray[Any, Any]
 Cutter = Callable[[int], Iterable[int]]
 """Given a length, the places where its chunks start."""
-_COMBINE = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
+_COMBINE = {ops.ADD: np.add, ops.MUL: np.multiply, ops.MAXIMUM: np.maximum, ops.MINIMUM: np.minimum}
 _NARROW_FLOATS = frozenset(dtype.numpy for dtype in DTYPES.values() if dtype.is_narrow_float)
 _LONGEST_CHAIN = 64
 _CLASH = "conflicting writes: {} both write {}; use I.scatter_reduce to combine them"
@@ -86,22 +87,20 @@ class Interpreter:
     def compute(self, node: Node) -> Any:
         args = [self.value(arg) for arg in node.args]
         match node.op:
-            case "const":
-                return np.asarray(node.attrs["value"], node.dtype.numpy)
-            case "result":
-                return args[0][node.attrs["index"]]
-            case "print":
-                return print(node.attrs["text"].format(*args))
-            case "load" | "take" | "store" | "put":
+            case ops.Const():
+                return np.asarray(node.op.value, node.dtype.numpy)
+            case ops.Result():
+                return args[0][node.op.index]
+            case ops.Print():
+                return print(node.op.text.format(*args))
+            case ops.Access():
                 return self.access(node, args)
-        if node.kind is Kind.CONTROL:
+        if isinstance(node.op, ops.Control):
             return self.control(node, args)
-        attrs = {**node.attrs, "shape": self.shape(node.shape)} if "shape" in node.attrs else node.attrs
-        if node.op not in ("bitcast", "view", "broadcast", "reshape"):
+        op = node.op.with_shape(self.shape(node.shape)) if isinstance(node.op, ops.Shaped) else node.op
+        if not isinstance(op, ops.Movement | ops.Bitcast):
             args = [x.astype(np.float32) if x.dtype in _NARROW_FLOATS else x for x in args]
-        array = OPS[node.op].array
-        assert array is not None
-        return np.asarray(array(np, *args, **attrs)).astype(node.dtype.numpy, copy=False)
+        return np.asarray(op.evaluate(np, *args)).astype(node.dtype.numpy, copy=False)
 
     def chunks(self, length: int) -> list[tuple[int, int]]:
         starts = list(self.cutter(length))
@@ -109,25 +108,25 @@ class Interpreter:
 
     def control(self, node: Node, args: list[Array]) -> list[Array]:
         first = node.regions[0]
-        if node.op == "if":
+        if isinstance(node.op, ops.If):
             return self.call(node.regions[0 if args[0] else 1], ())
-        if node.op == "while":
+        if isinstance(node.op, ops.While):
             while self.call(first, args)[0]:
                 args = self.call(node.regions[1], args)
             return args
-        if node.op == "loop":
+        if isinstance(node.op, ops.Loop):
             steps: Iterable[tuple[int, ...]] = ((i,) for i in range(int(args[0]), int(args[1])))
             carried = args[2:]
         else:
             steps, carried = self.chunks(int(args[0])), args[1:]
-        if node.attrs.get("parallel"):
+        if control.is_parallel(node):
             self.parallel.append([self.clock + 1, 0])
             for step in steps:
                 self.clock = self.parallel[-1][1] = self.clock + 1
                 self.call(first, step)
             self.parallel.pop()
             return []
-        if node.op == "fold":
+        if isinstance(node.op, ops.Fold):
             return self.folded(node, list(steps), carried)
         for step in steps:
             carried = self.call(first, [*step, *carried])
@@ -148,11 +147,11 @@ class Interpreter:
     def access(self, node: Node, args: list[Array]) -> Array | None:
         count = len(access(node)[1])
         valid, *indices = args[len(args) - count - 1 :]
-        buffer = node.attrs.get("buffer")
+        buffer = node.op.buffer if isinstance(node.op, ops.Memory) else None
         array = self.memory[buffer] if buffer else args[0]
         rest = array.shape[count:]
         indices += [np.arange(n).reshape((n,) + (1,) * (len(rest) - k - 1)) for k, n in enumerate(rest)]
-        value = args[node.op == "put"] if node.op in ("store", "put") else valid
+        value = self.value(written(node)[0]) if isinstance(node.op, ops.Store | ops.Put) else valid
         for axis, (index, length) in enumerate(zip(indices[:count], array.shape)):
             outside = (index < 0) | (index >= length)
             if outside.any():
@@ -169,48 +168,48 @@ class Interpreter:
             offsets = np.ravel_multi_index(places, array.shape) if places else 0
             return np.broadcast_to(offsets, valid[chosen].shape).ravel()
 
-        if node.op in ("load", "take"):
+        if isinstance(node.op, ops.Load | ops.Take):
             found = np.zeros(valid.shape, array.dtype)
             if valid.any():
                 found[chosen] = array[places]
                 if node.effect and self.parallel:
                     self.note_load(node, flat())
             return found
-        if node.op == "put":
+        if isinstance(node.op, ops.Put):
             array = np.array(array, order="C")
         if valid.any():
             self.write(node, array.reshape(-1), flat(), value[chosen].ravel())
-        return array if node.op == "put" else None
+        return array if isinstance(node.op, ops.Put) else None
 
     def write(self, node: Node, array: Array, places: Array, values: Array) -> None:
-        combine = node.attrs.get("combine", "add")
-        if combine == "add" and array.dtype == np.float32 and len(places) > _LONGEST_CHAIN:
+        _, combine = written(node)
+        if combine is ops.ADD and array.dtype == np.float32 and len(places) > _LONGEST_CHAIN:
             distinct, numbers = np.unique(places, return_inverse=True)
             array[distinct] += np.bincount(numbers, values)  # in f64
             return
-        if combine in _COMBINE:
+        if combine is not None:
             _COMBINE[combine].at(array, places, values)
             return
-        if combine is None:
+        if not is_ordered(node):
             self.check_conflicts(node, places)
         array[places] = values
 
     def stamps(self, table: dict[Buffer, Array], node: Node) -> Array:
-        buffer = node.attrs["buffer"]
+        buffer = buffer_of(node)
         if buffer not in table:
             table[buffer] = np.zeros(buffer.size, np.int64)
         return table[buffer]
 
     def refuse(self, node: Node, places: Array, message: str) -> None:
         if places.size:
-            buffer = node.attrs["buffer"]
+            buffer = buffer_of(node)
             element = f"{buffer.name}{[int(k) for k in np.unravel_index(places[0], buffer.shape)]}"
             raise IntentError(message.format(element), node.source)
 
     def check_others(self, node: Node, table: dict[Buffer, Array], places: Array, message: str) -> None:
         """Refuse places that another iteration of an open parallel loop has stamped."""
-        if node.attrs["buffer"] in table:
-            earlier = table[node.attrs["buffer"]][places]
+        if buffer_of(node) in table:
+            earlier = table[buffer_of(node)][places]
             for began, now in self.parallel:
                 self.refuse(node, places[(earlier >= began) & (earlier < now)], message)
 
@@ -238,11 +237,11 @@ class NaNTracker(Interpreter):
 
     def compute(self, node: Node) -> Any:
         result = super().compute(node)
-        if node.op == "store":
+        if isinstance(node.op, ops.Store):
             value, valid = map(self.value, node.args[:2])
             if node.args[0].dtype.is_float and (np.isnan(value) & valid).any():
                 cause, source = self.origins[id(value)]
-                raise NotANumber(f"{cause}, which reaches '{node.attrs['buffer'].name}' at {node.source}", source)
+                raise NotANumber(f"{cause}, which reaches '{buffer_of(node).name}' at {node.source}", source)
         elif isinstance(result, np.ndarray) and id(result) not in self.origins and np.isnan(result).any():
             self.origins[id(result)] = self.origin(node)
             weakref.finalize(result, self.origins.pop, id(result))
@@ -251,12 +250,12 @@ class NaNTracker(Interpreter):
     def origin(self, node: Node) -> tuple[str, Source | None]:
         args = [self.value(arg) for arg in node.args]
         tainted = [x for x in args if id(x) in self.origins]
-        if node.op == "select":
+        if node.op is ops.SELECT:
             tainted = [x for x, chosen in zip(args[1:], (args[0], ~args[0])) if (np.isnan(x) & chosen).any()]
         if tainted:
             return self.origins[id(tainted[0])]
-        if node.op == "load":
-            return f"this line reads a NaN from '{node.attrs['buffer'].name}'", node.source
+        if isinstance(node.op, ops.Load):
+            return f"this line reads a NaN from '{buffer_of(node).name}'", node.source
         return f"this line makes a NaN ({node.op})", node.source
 
 

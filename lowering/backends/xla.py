@@ -11,20 +11,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lowering import targets
+from lowering import build, ops, targets
 from lowering.analysis.placement import Step, placement
-from lowering.analysis.work import Work, is_heavy
+from lowering.analysis.work import Work
 from lowering.backends.evaluator import Array, Evaluator, is_product, rounded_alone
-from lowering.ir import build
 from lowering.ir.intervals import bounds
-from lowering.ir.linear import affine
-from lowering.ir.nodes import Node, Program, buffers, constant, postorder
-from lowering.ir.shapes import access, access_shape, varying
+from lowering.ir.nodes import Node, Program, buffer_of, buffers, constant, postorder
+from lowering.ir.shapes import varying
 from lowering.ir.types import BF16
+from lowering.ops.access import access, access_shape
 from lowering.options import Options
 from lowering.passes.pipeline import lower
+from lowering.simplify.linear import affine
 
-_SCATTERS = {"add": lax.scatter_add, "mul": lax.scatter_mul, "maximum": lax.scatter_max, "minimum": lax.scatter_min}
+_SCATTERS = {
+    ops.ADD: lax.scatter_add,
+    ops.MUL: lax.scatter_mul,
+    ops.MAXIMUM: lax.scatter_max,
+    ops.MINIMUM: lax.scatter_min,
+}
 
 
 @dataclass(frozen=True)
@@ -46,10 +51,10 @@ def _in_memory(x: Array) -> Array:
 
 
 def _reads_its_target(write: Node) -> bool:
-    if write.op == "put":
-        return any(node.op == "take" for node in postorder(write.args[1:]))
-    target = write.attrs["buffer"]
-    return not {target, target.initial}.isdisjoint(buffers(write.args, "load"))
+    if isinstance(write.op, ops.Put):
+        return any(isinstance(node.op, ops.Take) for node in postorder(write.args[1:]))
+    target = buffer_of(write)
+    return not {target, target.initial}.isdisjoint(buffers(write.args, ops.Load))
 
 
 class _Xla(Evaluator):
@@ -60,7 +65,7 @@ class _Xla(Evaluator):
     def window(self, node: Node, array: Array) -> _Window:
         (valid, indices), shape = access(node), access_shape(node)
         indices += tuple(build.coordinate(array.shape[len(indices) :], k) for k in range(array.ndim - len(indices)))
-        is_write = node.op in ("store", "put")
+        is_write = isinstance(node.op, ops.Store | ops.Put)
         starts, landing, inside = [], {}, None
         for dim, (index, length) in enumerate(zip(indices, array.shape)):
             pattern, (low, high), axes = affine(index), bounds(index), varying(index.shape)
@@ -102,7 +107,7 @@ class _Xla(Evaluator):
             )
         return found.reshape([shape[k] for k in order]).transpose(np.argsort(order).tolist())
 
-    def write(self, node: Node, array: Array, value: Array, combine: str | None) -> Array:
+    def write(self, node: Node, array: Array, value: Array, combine: ops.Function | None) -> Array:
         window, valid = self.window(node, array), access(node)[0]
         shape: Sequence[int] = access_shape(node)  # type: ignore[assignment]
         live = None if constant(valid) is True else self.value(valid)
@@ -110,13 +115,9 @@ class _Xla(Evaluator):
         value = jnp.broadcast_to(value.astype(array.dtype), shape)
         order = window.batch + list(window.landing.values())
         if all(shape[k] == 1 for k in window.batch):
-            if combine in _SCATTERS or live is not None:
+            if combine is not None or live is not None:
                 old = self.read(array, window, shape)
-                value = (
-                    getattr(jnp, "multiply" if combine == "mul" else combine)(old, value)
-                    if combine in _SCATTERS
-                    else value
-                )
+                value = value if combine is None else combine.evaluate(jnp, old, value)
                 value = value if live is None else jnp.where(live, value, old)
             if _reads_its_target(node):
                 # XLA would fuse the read into an update in place, and so read elements that it has just overwritten.
@@ -134,17 +135,17 @@ class _Xla(Evaluator):
         numbers = lax.ScatterDimensionNumbers(
             tuple(range(len(window.batch), len(shape))), dropped, tuple(range(array.ndim + 1))
         )
-        scatter = _SCATTERS.get(combine or "", lax.scatter)
+        scatter = lax.scatter if combine is None else _SCATTERS[combine]
         return scatter(array[None], self.points(gated, shape), value.transpose(order), numbers, mode="drop")[0]
 
     def access(self, node: Node) -> Array:
-        buffer = node.attrs["buffer"].home if "buffer" in node.attrs else None
+        buffer = buffer_of(node).home if isinstance(node.op, ops.Memory) else None
         array = self.state[buffer] if buffer else self.value(node.args[0])
-        if node.op == "put":
-            return self.write(node, array.astype(node.dtype.numpy), self.value(node.args[1]), "add")
-        if node.op == "store":
+        if isinstance(node.op, ops.Put):
+            return self.write(node, array.astype(node.dtype.numpy), self.value(node.args[1]), ops.ADD)
+        if isinstance(node.op, ops.Store):
             assert buffer is not None
-            self.state[buffer] = self.write(node, array, self.value(node.args[0]), node.attrs["combine"])
+            self.state[buffer] = self.write(node, array, self.value(node.args[0]), node.op.function)
             return None
         window, valid = self.window(node, array), access(node)[0]
         found = self.read(array, window, node.shape)  # type: ignore[arg-type]
@@ -153,15 +154,15 @@ class _Xla(Evaluator):
         return found if constant(valid) is True else jnp.where(self.value(valid), found, jnp.zeros((), found.dtype))
 
     def apply(self, node: Node, args: Sequence[Array]) -> Array:
-        if node.op == "div" and args[1].size < args[0].size:
+        if node.op is ops.DIV and args[1].size < args[0].size:
             # XLA would multiply by the reciprocal of a broadcast divisor, which rounds twice.
             args = [args[0], jnp.where(args[0] == args[0], args[1], args[0])]
-        if node.op in ("add", "sub") and node.dtype.is_float:
+        if node.op in (ops.ADD, ops.SUB) and node.dtype.is_float:
             args = [rounded_alone(x) if is_product(arg) else x for arg, x in zip(node.args, args)]
         found = super().apply(node, args)
-        if node.op == "reduce" and node.dtype.is_float and node.attrs["combine"] in ("maximum", "minimum"):
+        if isinstance(node.op, ops.Reduce) and node.dtype.is_float and node.op.combine in (ops.MAXIMUM, ops.MINIMUM):
             # On a CPU, a long maximum goes to a library that drops NaN.
-            return jnp.where(jnp.isnan(args[0]).any(node.attrs["axes"]), jnp.nan, found)
+            return jnp.where(jnp.isnan(args[0]).any(node.op.axes), jnp.nan, found)
         return found
 
     def contract(self, node: Node, a: Array, b: Array) -> Array:
@@ -176,7 +177,7 @@ class _Xla(Evaluator):
 
     def control(self, step: Step) -> list[Array]:
         node = step.node
-        if node.op == "loop" and [constant(arg) for arg in node.args[:2]] == [0, 1]:
+        if isinstance(node.op, ops.Loop) and [constant(arg) for arg in node.args[:2]] == [0, 1]:
             return self.run(step.blocks[0], [0, *map(self.value, node.args[2:])])
         return super().control(step)
 
@@ -202,5 +203,5 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
 
 def scratch_bytes(plan: Program) -> int:
     """A bound: every value that a block computes in full."""
-    kept = [node for node in postorder(plan.body.roots) if is_heavy(node)]
+    kept = [node for node in postorder(plan.body.roots) if node.op.is_heavy]
     return sum(Work(()).elements(node.shape) * node.dtype.bytes for node in kept)

@@ -3,8 +3,6 @@
 Pure nodes form an interned graph with no order and no position, so equal expressions are one object and dead ones
 vanish. Only effects (stores, loads of written memory, prints, and control flow that holds them) are listed, in order,
 by their region. `analysis.placement` gives every node a place when a back end or the printer needs one.
+
+This folder says what an op must declare. The ops themselves are in `lowering.ops`.
 """
-
-from lowering.ir import control, elementwise, simplify, structural
-
-__all__ = ["control", "elementwise", "simplify", "structural"]  # importing them fills the op table

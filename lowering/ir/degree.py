@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from lowering.ir.nodes import Node, constant
@@ -23,6 +24,8 @@ class Degree:
 
 
 STILL = Degree()
+Rule = Callable[..., Degree | None]
+"""From a node, and the degrees of its arguments."""
 
 
 def _total(a: float, b: float) -> float:
@@ -52,9 +55,11 @@ def compared(node: Node, a: Degree, b: Degree) -> Degree | None:
 
 
 def added(node: Node, a: Degree, b: Degree) -> Degree | None:
-    if a.scale or b.scale:
-        return common(node, a, b)
-    return Degree(shift=_total(a.shift, -b.shift if node.op == "sub" else b.shift))
+    return common(node, a, b) if a.scale or b.scale else Degree(shift=_total(a.shift, b.shift))
+
+
+def subtracted(node: Node, a: Degree, b: Degree) -> Degree | None:
+    return common(node, a, b) if a.scale or b.scale else Degree(shift=_total(a.shift, -b.shift))
 
 
 def negated(node: Node, a: Degree) -> Degree:
@@ -62,22 +67,28 @@ def negated(node: Node, a: Degree) -> Degree:
 
 
 def multiplied(node: Node, a: Degree, b: Degree) -> Degree | None:
-    dividing = node.op == "div"
     if not (a.shift or b.shift):
-        return Degree(scale=_total(a.scale, -b.scale if dividing else b.scale))
+        return Degree(scale=_total(a.scale, b.scale))
     left, right = map(constant, node.args[:2])
     if right:
-        return Degree(shift=a.shift / right if dividing else a.shift * right)
-    return Degree(shift=b.shift * left) if left and not dividing else None
+        return Degree(shift=a.shift * right)
+    return Degree(shift=b.shift * left) if left else None
 
 
-def exponential(node: Node, a: Degree) -> Degree | None:
-    return None if a.scale else Degree(scale=a.shift * (math.log(2) if node.op == "exp2" else 1))
+def divided(node: Node, a: Degree, b: Degree) -> Degree | None:
+    if not (a.shift or b.shift):
+        return Degree(scale=_total(a.scale, -b.scale))
+    divisor = constant(node.args[1])
+    return Degree(shift=a.shift / divisor) if divisor else None
 
 
-def logarithm(node: Node, a: Degree) -> Degree | None:
-    return None if a.shift else Degree(shift=a.scale / (math.log(2) if node.op == "log2" else 1))
+def exponential(base: float) -> Rule:
+    return lambda node, a: None if a.scale else Degree(scale=a.shift * math.log(base))
 
 
-def root(node: Node, a: Degree) -> Degree | None:
-    return None if a.shift else Degree(scale=a.scale * {"sqrt": 0.5, "rsqrt": -0.5, "abs": 1}[node.op])
+def logarithm(base: float) -> Rule:
+    return lambda node, a: None if a.shift else Degree(shift=a.scale / math.log(base))
+
+
+def power(exponent: float) -> Rule:
+    return lambda node, a: None if a.shift else Degree(scale=a.scale * exponent)

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.op import Op, attributes
 from lowering.ir.types import Buffer
 
 
@@ -19,11 +20,13 @@ def fingerprint(program: Program) -> Hashable:
         if isinstance(value, Buffer):
             number = numbers.setdefault(value, len(numbers))
             return number, value.dtype, value.shape, value.writable, described(value.initial)
+        if isinstance(value, Op):
+            return value.name, described(tuple(attributes(value).values()))
         # repr tells -0.0 from 0.0, and makes NaN equal to itself.
         return tuple(map(described, value)) if isinstance(value, tuple) else repr(value)
 
     parts = [described((program.inputs, program.outputs, tuple(program.settings.items())))]
     for node in postorder(program.body.roots):
         regions = tuple((region.params, region.effects, region.results) for region in node.regions)
-        parts.append((node.op, described((node, node.args, tuple(sorted(node.attrs.items())), regions))))
+        parts.append(described((node.op, node, node.args, regions)))
     return (*parts, described((program.body.params, program.body.effects, program.body.results)))

@@ -9,7 +9,6 @@ import functools
 from typing import Any, Protocol, TypeAlias
 
 from lowering.ir.nodes import Node, cached
-from lowering.ir.table import OPS, Kind
 
 Interval: TypeAlias = tuple[Any, Any]
 
@@ -119,32 +118,7 @@ def magnitude(m: Algebra, a: Interval) -> Interval:
 @cached
 def unwrapped(node: Node) -> Interval | None:
     """Bounds of an integer or boolean node in exact arithmetic, before its type wraps them; None if unknown."""
-    match node.op:
-        case "const":
-            return node.attrs["value"], node.attrs["value"]
-        case "param":
-            return node.attrs["bounds"]
-        case "span":
-            low, high = bounds(node.args[0])
-            return low, high + max(upper(node.shape[0]), 1) - 1
-        case "view" | "broadcast" | "reshape":
-            return bounds(node.args[0])
-        case "take":
-            low, high = bounds(node.args[0])
-            return min(low, type(low)(0)), max(high, type(high)(0))
-        case "extent":
-            low, high = (min(max(x, 1), node.attrs["capacity"]) for x in bounds(node.args[0]))
-            return low, high
-        case "reduce" if node.attrs["combine"] in ("minimum", "maximum"):
-            x = node.args[0]
-            return bounds(x) if all(lower(x.shape[axis]) > 0 for axis in node.attrs["axes"]) else None
-        case "cast" if not node.args[0].dtype.is_float and node.dtype.is_integer:
-            low, high = bounds(node.args[0])
-            return int(low), int(high)
-    rule = OPS[node.op].interval
-    if node.kind is not Kind.ELEMENTWISE or rule is None or any(arg.dtype.is_float for arg in node.args):
-        return None
-    return rule(Numbers(), *[bounds(arg) for arg in node.args])
+    return node.op.bounds(node)
 
 
 def is_exact(node: Node) -> bool:

@@ -1,33 +1,7 @@
 """Nodes, regions and programs.
 
-| op | arguments | attributes | meaning |
-|---|---|---|---|
-| `const` | | value, dtype | a scalar |
-| `param` | | | a region's parameter |
-| `gathers` | | | whether the target can read any element of a value cheaply; `specialize` answers it |
-| `span` | start | shape | `start, start + 1, ...`, of rank 1 |
-| elementwise | operands | | scalars and tensors of one rank, whose dimensions of 1 stretch |
-| `view` | x | dims | result dimension k is `x`'s `dims[k]`, or a new 1; unnamed dimensions of `x` are 1 |
-| `broadcast`, `reshape` | x | shape | as in NumPy |
-| `take` | x, valid, *indices | inside | indexes the leading dimensions of `x`; the others broadcast with the indices |
-| `put` | x, value, valid, *indices | inside | `x` with `value` added where `take` would read |
-| `reduce`, `cumulate` | x | combine, axes or axis, reverse | `combine` names an elementwise op |
-| `contract` | a, b, a_live, b_live | spec, dtype | an einsum that drops the terms that are not live |
-| `load` | valid, *indices | buffer | 0 where not valid; NaN (0 for integers) out of bounds |
-| `store` | value, valid, *indices | buffer, combine | dropped where not valid or out of bounds |
-| `print` | *values | text | shows values, under the reference |
-| `loop` | begin, end, *initial | parallel | region `(i, *carried)` |
-| `sweep` | length, *initial | parallel, fields | region `(start, size, *carried)`; any cutting gives one result |
-| `fold` | length, *identity | fields | regions `summarize(start, size)`, `combine(*earlier, *later)` |
-| `while` | *initial | | regions `test(*carried)`, `body(*carried)` |
-| `if` | condition | | two regions |
-| `result` | control node | index | one of its results |
-
-A plan has no `fold`, no `sweep` and no runtime length in a type. Its body is a list of stages, each a nest of loops
-marked `grid`. The loops that came from one fold say what they run: the first has `chunks`, the number of chunks in the
-whole axis (None if its length is a runtime value), and each has `blocks`, which is "full", "mixed" or "tested". In a
-tested loop, some `if` has `blocks` too: a pair that says what each of its branches runs, "full", "mixed" or None. A
-chunk that nothing runs is skipped.
+A plan is a program with no fold, no sweep and no runtime length in a type. Its body is a list of stages, each a nest of
+loops on the grid.
 """
 
 from __future__ import annotations
@@ -38,17 +12,24 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from lowering.decisions import Schedule
 from lowering.errors import Source
-from lowering.ir.table import OPS, Kind
+from lowering.ir.leaves import Const, Param
+from lowering.ir.op import Memory, Movement, Op, Shaped
 from lowering.ir.types import Buffer, DType, Shape, Type
 
 T = TypeVar("T")
+O = TypeVar("O", bound=Op)
 _serials = itertools.count()
 
 
-def _operator(op: str, swapped: bool = False) -> Callable[..., Node]:
+OPERATORS: dict[str, Callable[..., Node]] = {}
+"""What Python's operators build from nodes, by the op's name. `ops.functions` fills it."""
+
+
+def _operator(name: str, swapped: bool = False) -> Callable[..., Node]:
     def method(*operands: Any) -> Node:
-        return Node.apply(op, *(operands[::-1] if swapped else operands))
+        return OPERATORS[name](*(operands[::-1] if swapped else operands))
 
     return method
 
@@ -65,29 +46,29 @@ class Node:
     """A value, an effect or a piece of control flow. Build one with `build`; `==` is identity."""
 
     __slots__ = (
-        "__weakref__", "args", "attrs", "cache", "depth", "effect", "free", "name", "op", "origin", "regions",
+        "__weakref__", "args", "cache", "depth", "effect", "free", "name", "op", "operands", "origin", "regions",
         "serial", "source", "types",
     )  # fmt: skip
-    apply: Callable[..., Node]
 
     def __init__(
         self,
-        op: str,
+        op: Op,
         args: tuple[Node, ...],
-        attrs: Mapping[str, Any],
         types: tuple[Type, ...],
         regions: tuple[Region, ...] = (),
         effect: bool = False,
     ) -> None:
-        self.op, self.args, self.attrs, self.types, self.regions, self.effect = op, args, attrs, types, regions, effect
+        self.op, self.args, self.types, self.regions, self.effect = op, args, types, regions, effect
         self.serial = next(_serials)
         self.source: Source | None = None
         self.origin: Origin | None = None
         self.name = ""
         self.cache: dict[Any, Any] = {}
-        operands = self.operands
+        lengths = tuple(d for d in op.shape if isinstance(d, Node)) if isinstance(op, Shaped) else ()
+        self.operands = operands = args + lengths
+        """The arguments, and the runtime lengths that the op states itself."""
         self.depth: int = 1 + max((operand.depth for operand in operands), default=0)
-        free: frozenset[Node] = frozenset((self,)) if effect or op == "param" else frozenset()
+        free: frozenset[Node] = frozenset((self,)) if effect or isinstance(op, Param) else frozenset()
         for part in [operand.free for operand in operands] + [region.free for region in regions]:
             if not part <= free:
                 free = free | part if free else part
@@ -101,8 +82,14 @@ class Node:
         raise TypeError("a node has no truth value")
 
     @property
-    def kind(self) -> Kind:
-        return OPS[self.op].kind
+    def lengths(self) -> tuple[Node, ...]:
+        """The runtime lengths that the op states."""
+        return self.operands[len(self.args) :]
+
+    def op_as(self, kind: type[O]) -> O:
+        """The op, for a caller that knows its kind."""
+        assert isinstance(self.op, kind), f"{self!r} is no {kind.__name__}"
+        return self.op
 
     @property
     def type(self) -> Type:
@@ -119,12 +106,6 @@ class Node:
     @property
     def rank(self) -> int:
         return len(self.types[0].shape)
-
-    @property
-    def operands(self) -> tuple[Node, ...]:
-        """The arguments, and the runtime lengths that the node states itself."""
-        shape = self.attrs.get("shape")
-        return self.args + tuple(d for d in shape if isinstance(d, Node)) if shape else self.args
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -183,6 +164,8 @@ class Program:
     """What the passes concluded, for people."""
     settings: Mapping[str, str | int | bool] = field(default_factory=dict)
     """Of a plan: its `backend` and `target`, and whatever else that back end needs."""
+    schedule: Schedule = field(default_factory=Schedule)
+    """Of a plan: how it came to be as it is."""
 
     @functools.cached_property
     def temporaries(self) -> tuple[Buffer, ...]:
@@ -239,14 +222,17 @@ def postorder(
                 yield node
 
 
-def buffers(roots: Iterable[Node], op: str | None = None) -> tuple[Buffer, ...]:
-    """The buffers that `roots` access, or only those that they `"load"` or `"store"`."""
-    ops = (op,) if op else ("load", "store")
-    return tuple(dict.fromkeys(node.attrs["buffer"] for node in postorder(roots) if node.op in ops))
+def buffer_of(access: Node) -> Buffer:
+    return access.op_as(Memory).buffer
+
+
+def buffers(roots: Iterable[Node], kind: type[Memory] = Memory) -> tuple[Buffer, ...]:
+    """The buffers that `roots` access, or only those that they load, or store."""
+    return tuple(dict.fromkeys(node.op.buffer for node in postorder(roots) if isinstance(node.op, kind)))
 
 
 def constant(node: Node) -> Any:
     """The number that fills a constant tensor, or None."""
-    while node.op in ("broadcast", "view"):
+    while isinstance(node.op, Movement):
         node = node.args[0]
-    return node.attrs["value"] if node.op == "const" else None
+    return node.op.value if isinstance(node.op, Const) else None

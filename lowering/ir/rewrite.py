@@ -6,14 +6,16 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from lowering.ir import build
+from lowering.ir import builder
+from lowering.ir.leaves import Const, Param, Result
 from lowering.ir.nodes import Node, Program, Region, inputs
+from lowering.ir.op import Op, Shaped
 from lowering.ir.types import Shape
 
 
 def _as_it_is(node: Node) -> Any:
-    with build.setting(simplifying=False):
-        return build.results(node) if node.regions else node
+    with builder.setting(simplifying=False):
+        return builder.results(node) if node.regions else node
 
 
 class Rewriter:
@@ -44,12 +46,12 @@ class Rewriter:
         if node not in self.memo:
             if node.effect and not self.rebuilds(node):
                 return _as_it_is(node)
-            saved, build.state.source = build.state.source, node.source or build.state.source
+            saved, builder.state.source = builder.state.source, node.source or builder.state.source
             try:
                 new = self.control(node) if node.regions else self.visit(node)
             finally:
-                build.state.source = saved
-            if node.name and isinstance(new, Node) and not new.name and new.op != "const":
+                builder.state.source = saved
+            if node.name and isinstance(new, Node) and not new.name and not isinstance(new.op, Const):
                 new.name = node.name
             self.memo[node] = new
         return self.memo[node]
@@ -58,25 +60,23 @@ class Rewriter:
         return [self.lookup(node) for node in nodes]
 
     def shape(self, shape: Shape) -> Shape:
-        return tuple([d if isinstance(d, int) else build.dim(self(d)) for d in shape])
+        return tuple([d if isinstance(d, int) else builder.dim(self(d)) for d in shape])
 
     def visit(self, node: Node) -> Node:
-        if node.op == "param":
+        if isinstance(node.op, Param):
             return node
-        if node.op == "result":
-            return self.lookup(node.args[0])[node.attrs["index"]]
+        if isinstance(node.op, Result):
+            return self.lookup(node.args[0])[node.op.index]
         return self.remake(node, self.all(node.args))
 
-    def remake(self, node: Node, args: Sequence[Node], **changes: Any) -> Node:
-        if node.effect:
-            return build.restate(node, args, **changes)
-        attrs = {**node.attrs, **changes}
-        if "shape" in attrs and "shape" not in changes:
-            attrs["shape"] = self.shape(attrs["shape"])
-        return build.emit(node.op, *args, **attrs)
+    def remake(self, node: Node, args: Sequence[Node], op: Op | None = None) -> Node:
+        """The node on new arguments, and perhaps with another op."""
+        if op is None and isinstance(node.op, Shaped):
+            op = node.op.with_shape(self.shape(node.op.shape))
+        return builder.restate(node, args, op) if node.effect else builder.emit(op or node.op, *args)
 
     def control(self, node: Node) -> Sequence[Node]:
-        return build.control(node.op, self.all(node.args), [self.body(region) for region in node.regions], **node.attrs)
+        return builder.control(node.op, self.all(node.args), [self.body(region) for region in node.regions])
 
     def body(self, region: Region) -> Callable[..., list[Node]]:
         return lambda *args: self.inline(region, args)
@@ -87,7 +87,7 @@ class Rewriter:
         self.entered.update(region.effects)
         for old, new in zip(region.params, args, strict=True):
             self.memo[old] = new
-            if new.op == "param" and old.name:
+            if isinstance(new.op, Param) and old.name:
                 new.name = old.name
         self.effects(region)
         results = self.all(region.results)
@@ -102,7 +102,7 @@ class Rewriter:
             self.lookup(effect)
 
     def program(self, program: Program, **changes: Any) -> Program:
-        body = build.region((), self.body(program.body))
+        body = builder.region((), self.body(program.body))
         notes = tuple(dict.fromkeys((*program.notes, *self.notes)))
         return dataclasses.replace(program, **{"body": body, "notes": notes, **changes})
 

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from lowering.errors import IntentError
 from lowering.ir.nodes import Node
-from lowering.ir.types import Dim, Shape
-
-
-def require(condition: bool, message: str) -> None:
-    if not condition:
-        raise IntentError(message)
+from lowering.ir.op import Flow
+from lowering.ir.types import Shape
 
 
 def show(shape: Shape) -> str:
@@ -36,40 +33,17 @@ def varying(shape: Shape) -> list[int]:
     return [axis for axis, length in enumerate(shape) if length != 1]
 
 
-def labels(node: Node) -> tuple[str, str, str]:
-    """A contraction's labels: of each operand, and of the result."""
-    operands, out = node.attrs["spec"].split("->")
-    a, b = operands.split(",")
-    return a, b, out
+def factors(shape: Shape) -> tuple[int, list[int]]:
+    """Equal for shapes that hold equally many elements, whatever their runtime lengths are."""
+    runtime = sorted(d.serial for d in shape if isinstance(d, Node))
+    return math.prod(d for d in shape if isinstance(d, int)), runtime
 
 
-def label_sizes(node: Node) -> dict[str, Dim]:
-    a, b, _ = labels(node)
-    return dict(zip(a + b, node.args[0].shape + node.args[1].shape))
+def operand_axes(node: Node, axis: int) -> Flow:
+    """The op's flow, without the dimensions of 1 that only stretch."""
+    found = node.op.flow(node, axis)
+    return None if found is None else unstretched(node.args, found)
 
 
-def summed_labels(node: Node) -> list[str]:
-    a, _, out = labels(node)
-    return [label for label in a if label not in out]
-
-
-def access(node: Node) -> tuple[Node, tuple[Node, ...]]:
-    """The mask and the indices of a `load`, `store`, `take` or `put`."""
-    first = {"load": 0, "store": 1, "take": 1, "put": 2}[node.op]
-    return node.args[first], node.args[first + 1 :]
-
-
-def indexed_shape(node: Node) -> Shape:
-    """The lengths that an access's indices run along."""
-    return node.attrs["buffer"].shape if "buffer" in node.attrs else node.args[0].shape[: len(access(node)[1])]
-
-
-def access_shape(node: Node) -> Shape:
-    """The shape of the elements that an access moves."""
-    match node.op:
-        case "store":
-            return joint_shape(arg.shape for arg in node.args)
-        case "put":
-            rest = node.shape[len(access(node)[1]) :]
-            return joint_shape([rest, *(arg.shape for arg in node.args[1:])])
-    return node.shape
+def unstretched(args: Iterable[Node], axes: Iterable[int | None]) -> list[int | None]:
+    return [axis if axis is not None and x.rank and x.shape[axis] != 1 else None for x, axis in zip(args, axes)]

@@ -40,9 +40,14 @@ class DType:
         return self.kind == "float"
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether it is shorter than the 32 bits in which processors compute."""
+        return self.bits < 32
+
+    @property
     def is_narrow_float(self) -> bool:
         """Whether an op on it computes in f32, and rounds once."""
-        return self.is_float and self.bits < 32
+        return self.is_float and self.is_narrow
 
     @property
     def is_float8(self) -> bool:
@@ -91,6 +96,10 @@ FROM_NUMPY = {d.numpy: d for d in DTYPES.values() if d is not INDEX}
 
 def dtype_named(name: str) -> DType:
     return DTYPES[name]
+
+
+LONGEST_CHAIN = 256
+"""The most terms that one accumulator takes. So many equal f32 terms sum to within 4e-6."""
 
 
 def accumulator(dtype: DType) -> DType:

@@ -9,30 +9,34 @@ Nothing else in the loop may read or overwrite the buffer, so only the order of 
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
-from lowering.ir import build
-from lowering.ir.nodes import Node, Program, Region, postorder
+from lowering import build, ops
+from lowering.ir.nodes import Node, Program, Region, buffer_of, postorder
 from lowering.ir.rewrite import Rewriter, inline
-from lowering.ir.shapes import access_shape
 from lowering.ir.types import Type
+from lowering.ops import control
+from lowering.ops.access import access_shape, adds
 
 
 def _steady_sums(region: Region) -> list[Node]:
-    touched = [node for node in postorder(region.effects) if node.op in ("load", "store") and node.effect]
-    unsafe = {node.attrs["buffer"] for node in touched if node.attrs.get("combine") != "add"}
+    touched = [node for node in postorder(region.effects) if isinstance(node.op, ops.Memory) and node.effect]
+    unsafe = {buffer_of(node) for node in touched if not adds(node)}
 
     def is_steady(store: Node) -> bool:
         parts = [*store.args[1:], *(d for d in access_shape(store) if isinstance(d, Node))]
-        return all(part.free.isdisjoint(region.bound) for part in parts) and store.args[0].dtype.bits >= 32
+        return all(part.free.isdisjoint(region.bound) for part in parts) and not store.args[0].dtype.is_narrow
 
-    stores = [effect for effect in region.effects if effect.op == "store" and effect.attrs["buffer"] not in unsafe]
+    stores = [
+        effect for effect in region.effects if isinstance(effect.op, ops.Store) and buffer_of(effect) not in unsafe
+    ]
     return list(filter(is_steady, stores))
 
 
 class _Accumulator(Rewriter):
     def control(self, node: Node) -> Sequence[Node]:
-        if node.op not in ("loop", "sweep") or node.attrs.get("grid") or not node.effect:
+        if not isinstance(node.op, ops.Iteration) or control.is_grid(node) or not node.effect:
             return super().control(node)
         built = build.region((), lambda: Rewriter.control(self, node))
         loop = built.effects[0] if len(built.effects) == 1 else None
@@ -47,9 +51,9 @@ class _Accumulator(Rewriter):
             return [*results[:count], *(a + b for a, b in zip(params[len(old.params) :], results[count:]))]
 
         zeros = [build.full(Type(store.args[0].dtype, access_shape(store)), 0) for store in sums]
-        names = (*loop.attrs.get("fields", ()), *[""] * count)[:count] + tuple(s.attrs["buffer"].name for s in sums)
+        names = control.fields(loop) + tuple(buffer_of(s).name for s in sums)
         results = build.control(
-            loop.op, [*loop.args, *zeros], [body], **{**loop.attrs, "parallel": False, "fields": names}
+            dataclasses.replace(loop.op_as(ops.Iteration), parallel=False, fields=names), [*loop.args, *zeros], [body]
         )
         for store, total in zip(sums, results[count:]):
             build.restate(store, [total, *store.args[1:]])
@@ -57,5 +61,7 @@ class _Accumulator(Rewriter):
 
 
 def accumulate(program: Program, *_: object) -> Program:
-    has_sums = any(node.op == "store" and node.attrs["combine"] == "add" for node in postorder(program.body.roots))
+    has_sums = any(
+        isinstance(node.op, ops.Store) and node.op.combine is ops.ADD for node in postorder(program.body.roots)
+    )
     return _Accumulator().program(program) if has_sums else program

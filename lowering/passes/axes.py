@@ -11,19 +11,24 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from lowering.ir import build
+from lowering import build, ops
 from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.rewrite import substitute
 from lowering.passes.prune import Pruner
 from lowering.rewriting.nests import Level, NestRewriter, replay
 from lowering.schedule.axes import Cut, Separate, Stage, Tile, choose_axis, groups_of
+from lowering.schedule.scheduler import Scheduler
 
 
 class _Axes(NestRewriter):
+    def __init__(self, scheduler: Scheduler) -> None:
+        super().__init__()
+        self.scheduler = scheduler
+
     def effects(self, region: Region) -> None:
-        for are_stores, run in itertools.groupby(region.effects, lambda effect: effect.op == "store"):
+        for are_stores, run in itertools.groupby(region.effects, lambda effect: isinstance(effect.op, ops.Store)):
             effects = list(run)
-            if are_stores and not any(level.attrs.get("role") == "chunk" for level in self.nest):
+            if are_stores and not any(level.role is ops.Role.CHUNK for level in self.nest):
                 args = [self.all(store.args) for store in effects]
 
                 def stores() -> None:
@@ -39,10 +44,10 @@ class _Axes(NestRewriter):
             self.tile(group)
 
     def tile(self, stores: Sequence[Node]) -> None:
-        match choose_axis(stores, self):
+        match choose_axis(stores, self, self.scheduler):
             case Tile(cut, serial):
                 self.sweep(cut, serial)
-            case Stage(values):
+            case Stage(_, values):
                 self.staged(stores, values)
             case Separate():
                 for store in stores:
@@ -53,24 +58,24 @@ class _Axes(NestRewriter):
     def staged(self, stores: Sequence[Node], chosen: set[Node]) -> None:
         together: dict[Node, list[Node]] = {}
         for value in (value for value in postorder(stores) if value in chosen):
-            together.setdefault(value.args[0] if value.op == "result" else value, []).append(value)
+            together.setdefault(value.args[0] if isinstance(value.op, ops.Result) else value, []).append(value)
         loads: dict[Node, Node] = {}
         for group in together.values():
             loads.update(zip(group, self.stage(substitute(group, loads), self.write)))
         self.write(build.region((), lambda: replay(stores, loads)))
 
     def sweep(self, cut: Cut, serial: bool) -> None:
-        attrs = {"parallel": True, "role": "tile", **({"serial": True} if serial else {})}
+        op = ops.Sweep(parallel=True, role=ops.Role.TILE, serial=serial)
 
         def body(*params: Node) -> None:
             params[0].name, params[1].name = "tile_start", "tile"
             pruner = Pruner(cut.region)
             pruner.leave_captures(cut.region)
-            with self.within([*self.nest, Level("sweep", (build.index(cut.length),), params, attrs)]):
+            with self.within([*self.nest, Level(op, (build.index(cut.length),), params)]):
                 self.write(build.region((), lambda: pruner.inline(cut.region, params)))
 
-        build.sweep(cut.length, (), body, **attrs)
+        build.control(op, [build.index(cut.length)], [body])
 
 
-def find_axes(program: Program, *_: object) -> Program:
-    return _Axes().program(program)
+def find_axes(program: Program, scheduler: Scheduler) -> Program:
+    return _Axes(scheduler).program(program)

@@ -10,8 +10,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from lowering import build, ops
 from lowering.analysis.lengths import capacities
-from lowering.ir import build
 from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import Rewriter
 
@@ -23,8 +23,8 @@ class _Marker(Rewriter):
 
     def visit(self, node: Node) -> Node:
         new = super().visit(node)
-        is_new = node in self.found and node.op != "bounded"
-        return build.emit("bounded", new, capacity=max(self.found[node], 1)) if is_new else new
+        is_new = node in self.found and not isinstance(node.op, ops.Bounded)
+        return build.emit(ops.Bounded(max(self.found[node], 1)), new) if is_new else new
 
 
 def mark_bounds(program: Program, *_: object) -> Program:

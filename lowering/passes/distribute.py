@@ -14,16 +14,16 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from lowering.ir import build
+from lowering import build, ops
 from lowering.ir.nodes import Node, Program, Region
 from lowering.ir.rewrite import Substitution
 from lowering.ir.types import Buffer
-from lowering.options import Options
+from lowering.ops import control
 from lowering.passes.separate import linked_runs, reads_too_early
 from lowering.passes.whole import add_whole
 from lowering.rewriting.nests import Level, NestRewriter, reopen
 from lowering.schedule.grids import Grid, choose_grids
-from lowering.targets import Target
+from lowering.schedule.scheduler import Scheduler
 
 
 class _Redirect(Substitution):
@@ -36,19 +36,21 @@ class _Redirect(Substitution):
         self.private, self.dropped = private, dropped
 
     def visit(self, node: Node) -> Node:
-        buffer = node.attrs.get("buffer") if node.op == "store" else None
+        if not isinstance(node.op, ops.Store):
+            return super().visit(node)
+        buffer = node.op.buffer
         if buffer in self.dropped:
             return node
         if buffer not in self.private:
             return super().visit(node)
         (copy, place), (value, valid, *indices) = self.private[buffer], self.all(node.args)
-        return build.restate(node, [value, valid, *place, *indices], buffer=copy)
+        return build.restate(node, [value, valid, *place, *indices], node.op.moved_to(copy))
 
 
 class _Distributor(NestRewriter):
-    def __init__(self, target: Target, options: Options) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         super().__init__()
-        self.target, self.options = target, options
+        self.scheduler = scheduler
 
     def effects(self, region: Region) -> None:
         self.statements([], region.effects)
@@ -60,7 +62,7 @@ class _Distributor(NestRewriter):
             return self.launch(nest, effects)
         waiting: list[Node] = []
         for run in runs:
-            is_parallel = len(run) == 1 and run[0].attrs.get("parallel")
+            is_parallel = len(run) == 1 and control.is_parallel(run[0])
             if waiting and (is_parallel or reads_too_early(waiting + run)):
                 self.launch(nest, waiting)
                 waiting = []
@@ -72,22 +74,22 @@ class _Distributor(NestRewriter):
             self.launch(nest, waiting)
 
     def launch(self, nest: list[Level], effects: Sequence[Node]) -> None:
-        for grid in choose_grids(nest, effects, self.target):
+        for grid in choose_grids(nest, effects, self.scheduler):
             homes = {
                 buffer: self.temporary(buffer.name, buffer.dtype, (*(level.steps for level in levels), *buffer.shape))
                 for buffer, levels in grid.private.items()
             }
             self.emit(grid, effects, homes)
             for buffer, home in homes.items():
-                self.statements([], add_whole(buffer, home, self.target))
+                self.statements([], add_whole(buffer, home, self.scheduler.target))
 
     def emit(self, grid: Grid, effects: Sequence[Node], homes: dict[Buffer, Buffer]) -> None:
         """`homes` has, for each buffer with private copies, the temporary that holds them."""
-        unit = Level("loop", (build.index(0), build.index(1)), (build.param(build.index(0).type),), {})
+        unit = Level(ops.Loop(), (build.index(0), build.index(1)), (build.param(build.index(0).type),))
         parallel, strided, serial = grid.parallel or [unit], grid.strided, grid.serial
 
         def number(level: Level) -> Node:
-            return level.params[0] // level.attrs["step"] if level.op == "sweep" else level.params[0] - level.args[0]
+            return level.params[0] // level.step if isinstance(level.op, ops.Sweep) else level.params[0] - level.args[0]
 
         def inside(outer: Substitution, _: list[Level]) -> None:
             known = {param: outer(param) for level in parallel for param in level.params}
@@ -102,28 +104,28 @@ class _Distributor(NestRewriter):
                     both = known | {param: mapped(param) for level in serial for param in level.params}
                     _Redirect(both, private, set(grid.dropped)).inline(Region((), tuple(effects), ()), ())
 
-                reopen(levels, body, parallel=False)
+                reopen(levels, body, on_grid=False)
 
             if strided is None:
                 return innermost(known)
             parts, part = parallel[-1].steps, known[parallel[-1].params[0]]
-            args, step = outer.all(strided.args), strided.attrs.get("step", 1)
+            args, step = outer.all(strided.args), strided.step
             count = build.ceil_div(outer(strided.length), step)
 
             def each(k: Node) -> None:
                 block = k * parts + part
-                own = [args[0] + block] if strided.op == "loop" else chunk_of(block, step, args[0])
+                own = [args[0] + block] if isinstance(strided.op, ops.Loop) else chunk_of(block, step, args[0])
                 innermost(known | dict(zip(strided.params, own)))
 
             build.loop(0, build.ceil_div(count - part, parts), (), each)
 
-        reopen(parallel, inside, parallel=True, grid=True)
+        reopen(parallel, inside, on_grid=True)
 
 
 def chunk_of(block: Node, step: int, length: Node) -> list[Node]:
     """The start and the size of one block of a sweep."""
-    return [block * step, build.emit("extent", length - block * step, capacity=step)]
+    return [block * step, build.emit(ops.Extent(step), length - block * step)]
 
 
-def distribute(program: Program, target: Target, options: Options) -> Program:
-    return _Distributor(target, options).program(program)
+def distribute(program: Program, scheduler: Scheduler) -> Program:
+    return _Distributor(scheduler).program(program)

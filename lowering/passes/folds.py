@@ -10,24 +10,26 @@ chunk's side of `combine` has the factor 1.
 Every sweep also gets a guard, where the simplifier proves that a block in which a predicate is nowhere true changes
 nothing. For a fold that means that the chunk's summary is the declared identity.
 
-A fold of very many chunks is kept in levels (`ir.cascade`), so that its rounding does not grow with its length.
+A fold of very many chunks is kept in levels (`rewriting.cascade`), so that its rounding does not grow with its length.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from lowering import build, ops
 from lowering.analysis.frames import Additive, additive, only_picks, payload_at
 from lowering.analysis.lengths import longest
 from lowering.analysis.predicates import candidates, guards
-from lowering.ir import build, control
-from lowering.ir.cascade import Cascade
 from lowering.ir.nodes import Node, Program, Region, constant
 from lowering.ir.rewrite import Rewriter, Substitution, inline
+from lowering.ops import control
 from lowering.options import Options
+from lowering.rewriting.cascade import Cascade
+from lowering.schedule.scheduler import Scheduler
 from lowering.targets import Target
 
 
@@ -38,12 +40,12 @@ def _without(node: Node, zeros: set[Node]) -> Node | None:
     if node.free.isdisjoint(zeros):
         return node
     parts = [_without(arg, zeros) for arg in node.args]
-    if node.op == "add" and None in parts:
+    if node.op is ops.ADD and None in parts:
         return parts[0] if parts[1] is None else parts[1]
-    if None in parts and (node.op != "select" or parts[1:] == [None, None]):
+    if None in parts and (node.op is not ops.SELECT or parts[1:] == [None, None]):
         return None
     args = [build.const(0, arg.dtype) if part is None else part for arg, part in zip(node.args, parts)]
-    return build.broadcast(build.emit(node.op, *args, **node.attrs), node.shape)
+    return build.broadcast(build.emit(node.op, *args), node.shape)
 
 
 def _rebased_step(fold: Node, proof: Additive, carried: Sequence[Node]) -> list[Node]:
@@ -79,8 +81,8 @@ def fold_guards(fold: Node, notes: list[str]) -> list[Node]:
 
     tried = candidates(summarize)
     found = guards(tried, is_idle)
-    if tried and not found and "role" not in fold.attrs:
-        name = fold.attrs["fields"][min(obstacles, key=len)[0]]
+    if tried and not found and control.role(fold) is ops.Role.WRITTEN:
+        name = control.fields(fold)[min(obstacles, key=len)[0]]
         what = f"field '{name}'" if name else "the summary"
         notes.append(
             f"{describe(tried[0])}: no block is skipped, since a masked block does not leave {what} at the identity"
@@ -96,8 +98,8 @@ def describe(predicate: Node) -> str:
 def guarded(predicates: Sequence[Node], step: build.Body, carried: Sequence[Node]) -> Sequence[Node] | None:
     if not predicates:
         return step()
-    somewhere = functools.reduce(operator.and_, (build.reduce(predicate, "or") for predicate in predicates))
-    return build.branch(build.apply("hint", somewhere), step, lambda: carried)
+    somewhere = functools.reduce(operator.and_, (build.reduce(predicate, ops.OR) for predicate in predicates))
+    return build.branch(ops.HINT(somewhere), step, lambda: carried)
 
 
 class _Lowering(Rewriter):
@@ -106,30 +108,29 @@ class _Lowering(Rewriter):
         self.target, self.disabled = target, options.disabled
 
     def control(self, node: Node) -> Sequence[Node]:
-        if node.op == "fold":
+        if isinstance(node.op, ops.Fold):
             return self.fold(node)
-        if node.op != "sweep" or node.attrs.get("grid"):
+        if not isinstance(node.op, ops.Sweep) or control.is_grid(node):
             return super().control(node)
         (body,) = node.regions
         # An inner loop has a guard of its own, which sees the same predicates.
         is_innermost = not any(
-            own.op in ("sweep", "fold", "loop") and own.attrs.get("role") != "sum" for own in body.nodes
+            isinstance(own.op, ops.Counted) and control.role(own) is not ops.Role.SUM for own in body.nodes
         )
         predicates = guards(candidates(body) if is_innermost else (), functools.partial(_is_idle, body))
-        return self.sweep(node.args, body, predicates, node.attrs)
+        return self.sweep(node.args, body, predicates, node.op)
 
-    def sweep(
-        self, args: Sequence[Node], whole: Region, predicates: Sequence[Node], attrs: Mapping[str, Any]
-    ) -> Sequence[Node]:
+    def sweep(self, args: Sequence[Node], whole: Region, predicates: Sequence[Node], op: ops.Sweep) -> Sequence[Node]:
         predicates = [] if "project" in self.disabled else predicates
         inner = Region((), whole.effects, whole.results)
         body = build.region(whole.params, lambda *params: guarded(predicates, lambda: inline(inner, ()), params[2:]))
-        return build.control("sweep", self.all(args), [self.body(body)], **{"role": "chunk", **attrs})
+        role = ops.Role.CHUNK if op.role is ops.Role.WRITTEN else op.role
+        return build.control(dataclasses.replace(op, role=role), self.all(args), [self.body(body)])
 
     def fold(self, node: Node) -> Sequence[Node]:
-        (summarize, combine), fields = node.regions, node.attrs["fields"]
-        is_rounded = self.target.rounds_products and any(own.op == "contract" for own in summarize.nodes)
-        chunks = 1 if is_rounded or only_picks(node) else -(-longest(node.args[0]) // node.attrs["step"])
+        (summarize, combine), fields = node.regions, control.fields(node)
+        is_rounded = self.target.rounds_products and any(isinstance(own.op, ops.Contract) for own in summarize.nodes)
+        chunks = 1 if is_rounded or only_picks(node) else -(-longest(node.args[0]) // node.op_as(ops.Chunked).step)
         cascade = Cascade(
             chunks, control.initial(node), lambda a, b: inline(combine, [*a, *b]), self.target.longest_chain
         )
@@ -142,17 +143,17 @@ class _Lowering(Rewriter):
 
         whole = build.region([*summarize.params, *carried], step)
         results = self.sweep(
-            [node.args[0], *first], whole, fold_guards(node, self.notes), {**node.attrs, "fields": names}
+            [node.args[0], *first], whole, fold_guards(node, self.notes), node.op_as(ops.Fold).as_sweep().named(names)
         )
         return self.inline(build.region(carried, lambda *_: cascade.total(carried)), results)
 
     def step(self, fold: Node, carried: Sequence[Node]) -> list[Node]:
         proof = "re-basing is turned off" if "rebase" in self.disabled else additive(fold)
         if isinstance(proof, Additive) and proof.reference is not None:
-            name = fold.attrs["fields"][proof.reference]
+            name = control.fields(fold)[proof.reference]
             self.notes.append(f"the fold at {fold.source} is re-based on its running '{name}': one rescale a block")
             return _rebased_step(fold, proof, carried)
-        if isinstance(proof, str) and "role" not in fold.attrs:
+        if isinstance(proof, str) and control.role(fold) is ops.Role.WRITTEN:
             self.notes.append(f"the fold at {fold.source} runs as written: {proof}")
         return inline(fold.regions[1], [*carried, *fold.regions[0].results])
 
@@ -162,5 +163,5 @@ def _is_idle(body: Region, known: Mapping[Node, Node]) -> bool:
     return not trial.effects and not _differing(trial.results, body.params[2:])
 
 
-def lower_folds(program: Program, target: Target, options: Options) -> Program:
-    return _Lowering(target, options).program(program)
+def lower_folds(program: Program, scheduler: Scheduler) -> Program:
+    return _Lowering(scheduler.target, scheduler.options).program(program)

@@ -9,16 +9,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from lowering import build, ops
 from lowering.analysis.lengths import longest
 from lowering.errors import Unsupported
-from lowering.ir import build
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import Rewriter
-from lowering.ir.shapes import access, access_shape, indexed_shape
-from lowering.ir.table import OPS
 from lowering.ir.types import BOOL, Dim, Shape
-from lowering.rewriting.slicing import gather, unflattened
+from lowering.ops.access import access, access_shape, indexed_shape
+from lowering.ops.movement import unflattened
+from lowering.rewriting.slicing import gather
+from lowering.schedule.scheduler import Scheduler
 from lowering.targets import Target
 
 _MOST = 1 << 26
@@ -54,20 +55,20 @@ class _Padder(Rewriter):
 
     def visit(self, node: Node) -> Node:
         args = node.args
-        if padding := OPS[node.op].padding:
-            cleared = [self.cleared(arg, axes, fill) for arg, (axes, fill) in zip(args, padding(node))]
+        if padding := node.op.padding(node):
+            cleared = [self.cleared(arg, axes, fill) for arg, (axes, fill) in zip(args, padding)]
             return self.remake(node, [*cleared, *self.all(args[len(cleared) :])])
         match node.op:
-            case "bounded":
+            case ops.Bounded():
                 return self(args[0])
-            case "reshape" if self.shape(node.shape) != node.shape or self.shape(args[0].shape) != args[0].shape:
+            case ops.Reshape() if self.shape(node.shape) != node.shape or self.shape(args[0].shape) != args[0].shape:
                 new, old = (Rewriter.shape(self, x.shape) for x in (node, args[0]))
                 padded = self.shape(node.shape)
                 picks = unflattened([build.coordinate(padded, k) for k in range(node.rank)], new, old)
                 return build.broadcast(
                     gather(self(args[0]), picks, node.rank, self.mask(node.shape, range(node.rank))), padded
                 )
-            case "load" | "take" | "store" | "put":
+            case ops.Access():
                 return self.access(node)
         return super().visit(node)
 
@@ -76,7 +77,7 @@ class _Padder(Rewriter):
         first = len(args) - len(access(node)[1])
         lengths = indexed_shape(node)
         safe = all(isinstance(n, int) and 0 <= bounds(x)[0] <= bounds(x)[1] < n for x, n in zip(args[first:], lengths))
-        if node.op in ("store", "put"):
+        if isinstance(node.op, ops.Store | ops.Put):
             args[first - 1] = args[first - 1] & self.mask(shape, range(len(shape)))
         elif not safe:
             moving = [k for k in range(len(shape)) if any(x.rank and x.shape[k] != 1 for x in access(node)[1])]
@@ -84,5 +85,5 @@ class _Padder(Rewriter):
         return self.remake(node, args)
 
 
-def pad(program: Program, target: Target, *_: object) -> Program:
-    return _Padder(target).program(program)
+def pad(program: Program, scheduler: Scheduler) -> Program:
+    return _Padder(scheduler.target).program(program)

@@ -1,9 +1,8 @@
-"""Every pass, in order. Each takes a program, the target and the options, and gives a program with the same meaning."""
+"""Every pass, in order. Each takes a program and the scheduler, and gives a program with the same meaning."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Mapping
 
 from lowering.ir.nodes import Program
@@ -29,17 +28,18 @@ from lowering.passes.strong_zero import strong_zero
 from lowering.passes.ties import drop_marks, keep_ties
 from lowering.passes.vectorize import vectorize
 from lowering.passes.widen import widen_sums
-from lowering.targets import Target
+from lowering.schedule.scheduler import Scheduler
+from lowering.targets import Target, portable
 
-Pass = Callable[[Program, Target, Options], Program]
-_SHAPING: dict[str, Callable[..., Program]] = {
+Pass = Callable[[Program, Scheduler], Program]
+_SHAPING: dict[str, Pass] = {
     "fuse_loads": fuse_loads,
     "vectorize": vectorize,
     "axes": find_axes,
     "fuse_chunks": fuse_chunks,
     "scans": sink_stores,
 }
-"""The passes that know no target."""
+"""The passes whose decisions do not depend on the target."""
 _CUTTING: dict[str, Pass] = {
     **_SHAPING,
     "fills": find_fills,
@@ -53,14 +53,14 @@ _CUTTING: dict[str, Pass] = {
 """The passes that decide what is computed where, and so may compute a value twice."""
 
 
-def _through(passes: Mapping[str, Callable[..., Program]], program: Program, *settings: object) -> Program:
+def _through(passes: Mapping[str, Pass], program: Program, scheduler: Scheduler) -> Program:
     for run in passes.values():
-        program = run(program, *settings)
+        program = run(program, scheduler)
     return program
 
 
-def _keep_ties(program: Program, target: Target, options: Options) -> Program:
-    return keep_ties(program, lambda marked: _through(_CUTTING, marked, target, options))
+def _keep_ties(program: Program, scheduler: Scheduler) -> Program:
+    return keep_ties(program, lambda marked: _through(_CUTTING, marked, scheduler.trial()))
 
 
 PASSES: dict[str, Pass] = {
@@ -81,17 +81,21 @@ PASSES: dict[str, Pass] = {
 
 def shaped(program: Program) -> Program:
     """The program in tiles that have no sizes yet. The gradient of one with folds or loops is derived from this."""
-    shape = functools.partial(_through, _SHAPING)
+
+    def shape(program: Program) -> Program:
+        return _through(_SHAPING, program, Scheduler(portable("cpu"), Options()))
+
     return drop_marks(shape(keep_ties(program, shape)))
 
 
 def stages(program: Program, target: Target, options: Options) -> Iterator[tuple[str, Program]]:
     """Each pass's name, and the program as it stands after that pass."""
     program = dataclasses.replace(program, settings={"backend": target.backend, "target": target.name})
+    scheduler = Scheduler(target, options)
     for name, run in PASSES.items():
         with deep_recursion():
-            program = run(program, target, options)
-        yield name, program
+            program = run(program, scheduler)
+        yield name, dataclasses.replace(program, schedule=scheduler.schedule)
 
 
 def lower(program: Program, target: Target, options: Options, after: str | None = None) -> Program:

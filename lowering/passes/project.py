@@ -9,19 +9,20 @@ Where both solve to ranges, the ranges become loops. Otherwise one loop tests ea
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
+from lowering import build, ops
 from lowering.analysis.boxes import Boxes
 from lowering.analysis.predicates import assuming
 from lowering.analysis.ranges import Solver
-from lowering.ir import build, control
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program, Region, constant
 from lowering.ir.rewrite import Rewriter, inline, substitute
 from lowering.ir.types import BOOL
+from lowering.ops import Blocks, control
 from lowering.passes.distribute import chunk_of
 from lowering.passes.folds import describe
 
@@ -30,43 +31,43 @@ Step = Callable[..., Sequence[Node]]
 
 def _guard(body: Region) -> Node | None:
     """The `if` that makes up a guarded body."""
-    nodes = {*body.effects, *(result.args[0] for result in body.results if result.op == "result")}
-    found = [node for node in nodes if node.op == "if" and node.args[0].op == "hint"]
+    nodes = {*body.effects, *(result.args[0] for result in body.results if isinstance(result.op, ops.Result))}
+    found = [node for node in nodes if isinstance(node.op, ops.If) and node.args[0].op is ops.HINT]
     return found[0] if len(found) == 1 else None
 
 
 def _predicates(condition: Node) -> list[Node]:
-    if condition.op in ("hint", "and"):
+    if condition.op in (ops.HINT, ops.AND):
         return [part for arg in condition.args for part in _predicates(arg)]
-    return [condition.args[0] if condition.op == "reduce" and condition.attrs["combine"] == "or" else condition]
+    return [condition.args[0] if isinstance(condition.op, ops.Reduce) and condition.op.combine is ops.OR else condition]
 
 
 class _Projector(Rewriter):
     def control(self, node: Node) -> Sequence[Node]:
-        if node.op != "sweep":
+        if not isinstance(node.op, ops.Sweep):
             return super().control(node)
-        (length, *carried), step, old = self.all(node.args), node.attrs["step"], node.regions[0]
+        (length, *carried), step, old = self.all(node.args), node.op.step, node.regions[0]
         count = build.ceil_div(length, step)
-        if node.attrs.get("grid") or (node.attrs.get("role") == "tile" and _guard(old) is None):
+        if control.is_grid(node) or (control.role(node) is ops.Role.TILE and _guard(old) is None):
 
             def each(block: Node, *values: Node) -> list[Node]:
                 block.name = "tile"
                 return self.inline(old, [*chunk_of(block, step, length), *values])
 
-            if constant(count) == 1 and not node.attrs.get("grid"):
+            if constant(count) == 1 and not control.is_grid(node):
                 return self.inline(old, [build.index(0), length, *carried])
-            kept = {name: node.attrs[name] for name in ("grid", "parallel", "fields") if node.attrs.get(name)}
-            return build.loop(0, count, carried, each, **kept)
+            op = ops.Loop(grid=node.op.grid, parallel=node.op.parallel, fields=node.op.fields)
+            return build.loop(0, count, carried, each, op)
         return _Sweep(self, node, length).run(carried)
 
 
 class _Sweep:
     def __init__(self, projector: _Projector, node: Node, length: Node) -> None:
-        self.projector, self.length, self.step = projector, length, node.attrs["step"]
+        self.projector, self.length, self.step = projector, length, node.op_as(ops.Chunked).step
         self.body, self.guard = node.regions[0], _guard(node.regions[0])
         self.count, self.whole = build.ceil_div(length, self.step), length // self.step
-        self.attrs: dict[str, Any] = {"fields": node.attrs["fields"]} if "fields" in node.attrs else {}
-        self.counted = node.attrs.get("role") != "sum" or self.guard is not None
+        self.op = ops.Loop(fields=node.op_as(ops.Sweep).fields)
+        self.counted = control.role(node) is not ops.Role.SUM or self.guard is not None
         self.first = True
 
     def block(self, body: Region, is_whole: bool) -> Step:
@@ -78,19 +79,20 @@ class _Sweep:
 
         return step
 
-    def loop(self, begin: Node, end: Node, carried: Sequence[Node], step: Step, kind: str) -> Sequence[Node]:
+    def loop(self, begin: Node, end: Node, carried: Sequence[Node], step: Step, kind: Blocks) -> Sequence[Node]:
         if constant(begin < end) is False:
             return carried
-        attrs = dict(self.attrs)
+        op = self.op
         if self.counted:
-            attrs |= {"blocks": kind, **({"chunks": constant(self.count)} if self.first else {})}
+            chunks = ops.Count.AT_RUN_TIME if constant(self.count) is None else constant(self.count)
+            op = dataclasses.replace(op, blocks=kind, chunks=chunks if self.first else None)
         self.first = False
 
         def named(number: Node, *values: Node) -> Sequence[Node]:
             number.name = "chunk"
             return step(number, *values)
 
-        return build.loop(begin, end, carried, named, **attrs)
+        return build.loop(begin, end, carried, named, op)
 
     def variant(self, known: dict[Node, Node]) -> Region:
         return build.region(
@@ -100,8 +102,8 @@ class _Sweep:
     def run(self, carried: Sequence[Node]) -> Sequence[Node]:
         zero = build.index(0)
         if self.guard is None:
-            carried = self.loop(zero, self.whole, carried, self.block(self.body, True), "full")
-            return self.loop(self.whole, self.count, carried, self.block(self.body, False), "full")
+            carried = self.loop(zero, self.whole, carried, self.block(self.body, True), Blocks.FULL)
+            return self.loop(self.whole, self.count, carried, self.block(self.body, False), Blocks.FULL)
         hint = self.guard.args[0]
         predicates, taken = _predicates(hint), {hint: build.const(True, BOOL)}
         mixed = self.block(self.variant(taken), False)
@@ -132,9 +134,9 @@ class _Sweep:
                 first, last = some.begin, build.maximum(build.minimum(every.end, some.end), some.begin)
             elif every.end is some.end:
                 last = end
-            carried = self.loop(some.begin, first, carried, mixed, "mixed")
-            carried = self.loop(first, last, carried, full, "full")
-            carried = self.loop(last, some.end, carried, mixed, "mixed")
+            carried = self.loop(some.begin, first, carried, mixed, Blocks.MIXED)
+            carried = self.loop(first, last, carried, full, Blocks.FULL)
+            carried = self.loop(last, some.end, carried, mixed, Blocks.MIXED)
             return carried
 
         self.projector.notes.append(f"{what} is tested block by block")
@@ -145,14 +147,18 @@ class _Sweep:
             may_here, must_here = substitute([may, must], {number: position})
 
             def partly() -> Sequence[Node]:
-                return build.branch(exactly, lambda: mixed(position, *values), lambda: values, blocks=("mixed", None))
+                return build.branch(
+                    exactly, lambda: mixed(position, *values), lambda: values, ops.If(blocks=(Blocks.MIXED, None))
+                )
 
             def visited() -> Sequence[Node]:
-                return build.branch(must_here, lambda: full(position, *values), partly, blocks=("full", None))
+                return build.branch(
+                    must_here, lambda: full(position, *values), partly, ops.If(blocks=(Blocks.FULL, None))
+                )
 
             return build.branch(may_here, visited, lambda: values)
 
-        return self.loop(some.begin, some.end, carried, tested, "tested")
+        return self.loop(some.begin, some.end, carried, tested, Blocks.TESTED)
 
 
 def project(program: Program, *_: object) -> Program:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lowering import build, ops
 from lowering.analysis.liveness import Liveness
-from lowering.ir import build, control
 from lowering.ir.nodes import Node, Program, Region
 from lowering.ir.rewrite import Rewriter
+from lowering.ops import control
 
 
 class Pruner(Rewriter):
@@ -17,10 +18,10 @@ class Pruner(Rewriter):
         self.live = Liveness(region.roots).fields
 
     def visit(self, node: Node) -> Node:
-        return node if node.op == "print" else super().visit(node)
+        return node if isinstance(node.op, ops.Print) else super().visit(node)
 
     def control(self, node: Node) -> Any:
-        kept, head = sorted(self.live.get(node, range(len(node.types)))), control.HEAD[node.op]
+        kept = sorted(self.live.get(node, range(len(node.types))))
         dead = {param for k, params in enumerate(control.carried(node)) if k not in kept for param in params}
 
         def narrowed(region: Region) -> Callable[..., Sequence[Node]]:
@@ -28,11 +29,9 @@ class Pruner(Rewriter):
             params = tuple(param for param in region.params if param not in dead)
             return self.body(Region(params, region.effects, tuple(results)))
 
-        attrs = dict(node.attrs)
-        if "fields" in attrs:
-            attrs["fields"] = tuple(attrs["fields"][k] for k in kept if k < len(attrs["fields"]))
-        args = [*node.args[:head], *(value for k, value in enumerate(control.initial(node)) if k in kept)]
-        return dict(zip(kept, build.control(node.op, self.all(args), list(map(narrowed, node.regions)), **attrs)))
+        op = node.op_as(ops.Control).keeping(kept)
+        args = [*control.head(node), *(value for k, value in enumerate(control.initial(node)) if k in kept)]
+        return dict(zip(kept, build.control(op, self.all(args), list(map(narrowed, node.regions)))))
 
 
 def prune(program: Program, *_: object) -> Program:

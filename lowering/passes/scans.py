@@ -11,10 +11,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lowering.ir import build, control
-from lowering.ir.nodes import Node, Program, Region, constant, inputs, postorder
+from lowering import build, ops
+from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, inputs, postorder
 from lowering.ir.rewrite import Rewriter, Substitution
-from lowering.ir.shapes import access_shape, varying
+from lowering.ir.shapes import varying
+from lowering.ops import control
+from lowering.ops.access import access_shape
 from lowering.passes.prune import prune
 from lowering.rewriting.slicing import Slicer, Slot
 
@@ -26,8 +28,13 @@ def _pieces(scan: Node) -> dict[Slot, Node]:
     for result, first, (param,), new in zip(
         build.results(scan), control.initial(scan), control.carried(scan), region.results
     ):
-        put = new.args[0] if new.op == "view" else new
-        if put.op != "put" or len(put.args) != 4 or constant(first) != 0 or constant(put.args[2]) is not True:
+        put = new.args[0] if isinstance(new.op, ops.View) else new
+        if (
+            not isinstance(put.op, ops.Put)
+            or len(put.args) != 4
+            or constant(first) != 0
+            or constant(put.args[2]) is not True
+        ):
             continue
         axes = varying(put.args[3].shape)
         if (
@@ -52,17 +59,17 @@ def _sunk(store: Node, scan: Node) -> list[Node] | None:
 
 class _Sinker(Rewriter):
     def effects(self, region: Region) -> None:
-        stores = [effect for effect in region.effects if effect.op == "store"]
-        written = [store.attrs["buffer"] for store in stores]
+        stores = [effect for effect in region.effects if isinstance(effect.op, ops.Store)]
+        written = [buffer_of(store) for store in stores]
         sunk: set[Node] = set()
         if len(stores) == len(region.effects):
             scans = [
                 node
                 for node in postorder(stores, inputs)
-                if node.op == "sweep" and not node.effect and node not in self.memo
+                if isinstance(node.op, ops.Sweep) and not node.effect and node not in self.memo
             ]
             for scan in scans[-1:]:
-                alone = [store for store in stores if written.count(store.attrs["buffer"]) == 1]
+                alone = [store for store in stores if written.count(buffer_of(store)) == 1]
                 moved = {
                     store: args for store in alone if scan in postorder(store.args) and (args := _sunk(store, scan))
                 }
@@ -81,11 +88,9 @@ class _Sinker(Rewriter):
             return mapped.all(old.results)
 
         fresh = control.chunk_params(scan.args[0]) + [build.param(p.type, name=p.name) for p in old.params[2:]]
-        self.memo[scan] = build.control(
-            "sweep", self.all(scan.args), [self.body(build.region(fresh, body))], **scan.attrs
-        )
+        self.memo[scan] = build.control(scan.op, self.all(scan.args), [self.body(build.region(fresh, body))])
 
 
 def sink_stores(program: Program, *_: object) -> Program:
-    has_scans = any(node.op == "sweep" and node.types for node in postorder(program.body.roots))
+    has_scans = any(isinstance(node.op, ops.Sweep) and node.types for node in postorder(program.body.roots))
     return prune(_Sinker().program(program)) if has_scans else program

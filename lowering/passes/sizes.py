@@ -1,18 +1,19 @@
 """Give every sweep and fold the `step` that `schedule.sizes` chooses. Any step gives the same result.
 
-    sweep over 1000      ->      sweep over 1000, step 64
+sweep over 1000      ->      sweep over 1000, step 64
 """
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
-from lowering.ir import build
+from lowering import build, ops
 from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import Rewriter
-from lowering.options import Options
+from lowering.ops import control
+from lowering.schedule.scheduler import Scheduler
 from lowering.schedule.sizes import choose_steps
-from lowering.targets import Target
 
 
 class _Sizer(Rewriter):
@@ -21,16 +22,16 @@ class _Sizer(Rewriter):
         self.steps = steps
 
     def control(self, node: Node) -> Sequence[Node]:
-        if node.op not in ("sweep", "fold"):
+        if not isinstance(node.op, ops.Chunked):
             return super().control(node)
-        attrs = {**node.attrs, "step": self.steps[node]}
-        return build.control(node.op, self.all(node.args), list(map(self.body, node.regions)), **attrs)
+        op = dataclasses.replace(node.op, step=self.steps[node])
+        return build.control(op, self.all(node.args), list(map(self.body, node.regions)))
 
 
-def apply_sizes(program: Program, target: Target, options: Options) -> Program:
-    steps = choose_steps(program, target, options)
+def apply_sizes(program: Program, scheduler: Scheduler) -> Program:
+    steps = choose_steps(program, scheduler)
     largest: dict[str, int] = {}
     for loop, step in steps.items():
-        kind = "tile" if loop.attrs.get("role") == "tile" else "chunk"
+        kind = "tile" if control.role(loop) is ops.Role.TILE else "chunk"
         largest[kind] = max(largest.get(kind, 0), step)
     return _Sizer(steps).program(program, settings={**program.settings, **largest})

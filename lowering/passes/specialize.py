@@ -7,15 +7,15 @@ Whoever asks promises that both branches give one value.
 
 from __future__ import annotations
 
-from lowering.ir import build
+from lowering import build, ops
 from lowering.ir.nodes import Program, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BOOL
-from lowering.targets import Target
+from lowering.schedule.scheduler import Scheduler
 
 
-def specialize(program: Program, target: Target, *_: object) -> Program:
-    question = build.emit("gathers")
+def specialize(program: Program, scheduler: Scheduler) -> Program:
+    question = build.emit(ops.Gathers())
     if question not in postorder(program.body.roots):
         return program
-    return Rewriter({question: build.const(target.gathers, BOOL)}).program(program)
+    return Rewriter({question: build.const(scheduler.target.gathers, BOOL)}).program(program)

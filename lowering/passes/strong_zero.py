@@ -14,28 +14,25 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+from lowering import build, ops
 from lowering.analysis.placement import certain
 from lowering.analysis.predicates import conjuncts
-from lowering.ir import build
 from lowering.ir.nodes import Node, Program, Region, constant, postorder
 from lowering.ir.rewrite import Rewriter, Substitution
-from lowering.ir.shapes import label_sizes, labels, summed_labels, varying
+from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL
-from lowering.options import Options
-from lowering.rewriting.slicing import gather
-from lowering.targets import Target
-
-
-def _relabelled(x: Node, own: str, wanted: Sequence[str]) -> Node:
-    return build.view(x, (own.index(k) if k in own else None for k in wanted)) if x.rank else x
+from lowering.ops.contraction import labels, relabelled, summed_labels
+from lowering.ops.reductions import reduced_axes
+from lowering.rewriting.slicing import term_at
+from lowering.schedule.scheduler import Scheduler
 
 
 def _is_finite(x: Node) -> Node:
-    return build.apply("abs", x) < math.inf
+    return ops.ABS(x) < math.inf
 
 
 def _is_masked(node: Node) -> bool:
-    return node.op == "contract" and any(constant(mask) is not True for mask in node.args[2:])
+    return isinstance(node.op, ops.Contract) and any(constant(mask) is not True for mask in node.args[2:])
 
 
 class _Selects(Rewriter):
@@ -51,9 +48,9 @@ class _Selects(Rewriter):
             for part in conjuncts(args[2 + side]):
                 used = {own[side][k] for k in varying(part.shape)}
                 if used <= set(own[other]):
-                    args[other] = build.select(_relabelled(part, own[side], own[other]), args[other], 0)
+                    args[other] = build.select(relabelled(part, own[side], own[other]), args[other], 0)
                 elif used <= set(out):
-                    outside = outside & _relabelled(part, own[side], out)
+                    outside = outside & relabelled(part, own[side], out)
                 else:
                     kept = kept & part
             args[2 + side] = kept
@@ -61,32 +58,28 @@ class _Selects(Rewriter):
 
 
 def _term_by_term(node: Node) -> Node:
-    *own, out = labels(node)
-    order = [*(label for label in own[0] if label not in out), *out]
-    a, b, a_live, b_live = (_relabelled(x, names, order) for x, names in zip(node.args, own * 2))
-    terms = build.select(a_live & b_live, build.cast(a, node.dtype) * build.cast(b, node.dtype), 0)
-    return build.reduce(terms, "add", range(len(order) - len(out)))
+    (*own, out), summed = labels(node), summed_labels(node)
+    operands = (relabelled(x, names, [*summed, *out]) for x, names in zip(node.args, own * 2))
+    return build.reduce(node.op_as(ops.Contract).term(*operands), ops.ADD, range(len(summed)))
 
 
 def _in_a_loop(node: Node) -> Node:
     """One term at a time, each computed afresh from its loads, so that little is held."""
-    (*own, out), sizes = labels(node), label_sizes(node)
+    lengths = [length for length, _ in reduced_axes(node)]
 
-    def add(summed: Sequence[str], known: dict[str, Node], total: Node) -> Sequence[Node]:
-        if summed:
-            return build.loop(0, sizes[summed[0]], [total], lambda k, x: add(summed[1:], {**known, summed[0]: k}, x))
-        picks = known | {label: build.coordinate(node.shape, k) for k, label in enumerate(out)}
-        a, b, a_live, b_live = (gather(x, [picks[k] for k in names], node.rank) for x, names in zip(node.args, own * 2))
-        return [total + build.select(a_live & b_live, build.cast(a, node.dtype) * build.cast(b, node.dtype), 0)]
+    def add(position: list[Node], total: Node) -> Sequence[Node]:
+        if len(position) < len(lengths):
+            return build.loop(0, lengths[len(position)], [total], lambda k, x: add([*position, k], x))
+        return [total + term_at(node, position)]
 
-    return add(summed_labels(node), {}, build.full(node.type, 0))[0]
+    return add([], build.full(node.type, 0))[0]
 
 
 def _by_counting(node: Node) -> Node:
     """Contract the finite parts. Count the live terms that are not finite, and sum the signs of the infinite ones."""
 
     def contract(a: Node, b: Node) -> Node:
-        return build.contract(node.attrs["spec"], a, b, node.dtype)
+        return build.contract(node.op_as(ops.Contract).spec, a, b, node.dtype)
 
     def number(mask: Node, like: Node) -> Node:
         return build.broadcast(build.select(mask, build.const(1, like.dtype), 0), like.shape)
@@ -102,17 +95,17 @@ def _by_counting(node: Node) -> Node:
     signs = contract(sign(a), build.select(_is_finite(b), 0, sign(b))) + contract(
         build.select(_is_finite(a), 0, sign(a)), sign(b)
     )
-    unbounded = build.select(build.equal(build.apply("abs", signs), count), signs * math.inf, math.nan)
+    unbounded = build.select(build.equal(ops.ABS(signs), count), signs * math.inf, math.nan)
     return build.select(count > 0, unbounded, clean)
 
 
 def _plain(node: Node) -> Node:
-    return build.contract(node.attrs["spec"], node.args[0], node.args[1], node.dtype)
+    return build.contract(node.op_as(ops.Contract).spec, node.args[0], node.args[1], node.dtype)
 
 
 def _is_safe(contractions: Sequence[Node]) -> Node:
     risky = dict.fromkeys(n.args[1 - k] for n in contractions for k in (0, 1) if constant(n.args[2 + k]) is not True)
-    tests = (build.reduce(_is_finite(x), "and") for x in risky if x.dtype.is_float)
+    tests = (build.reduce(_is_finite(x), ops.AND) for x in risky if x.dtype.is_float)
     return functools.reduce(operator.and_, tests, build.const(True, BOOL))
 
 
@@ -137,19 +130,21 @@ class _Tests(Rewriter):
         masked = [n for n in nodes if _is_masked(n) and (not region.params or not n.free.isdisjoint(region.bound))]
         masked = [node for node in masked if node not in self.memo and node not in self.tested]
         own = [node for node in nodes if not node.free.isdisjoint(region.bound)]
-        if not masked or any(node.regions or (node.op == "load" and node.effect) for node in own):
+        if not masked or any(node.regions or (isinstance(node.op, ops.Load) and node.effect) for node in own):
             return super().inline(region, args)
         self.tested.update(masked)
         inner = Region((), region.effects, region.results)
         bodies = [lambda spell=spell: _Spelling(masked, spell).inline(inner, ()) for spell in (_plain, self.careful)]
         safe = _Spelling(masked, _plain)(_is_safe(masked))
-        return super().inline(build.region(region.params, lambda *_: build.branch(safe, *bodies, likely=True)), args)
+        return super().inline(
+            build.region(region.params, lambda *_: build.control(ops.If(likely=True), [safe], bodies)), args
+        )
 
     def visit(self, node: Node) -> Node:
         new = super().visit(node)
         if not _is_masked(new):
             return new
-        return build.branch(_is_safe([new]), lambda: [_plain(new)], lambda: [self.careful(new)], likely=True)[0]
+        return build.branch(_is_safe([new]), lambda: [_plain(new)], lambda: [self.careful(new)], ops.If(likely=True))[0]
 
 
 class _Unmasked(Rewriter):
@@ -158,10 +153,11 @@ class _Unmasked(Rewriter):
         return _plain(new) if _is_masked(new) else new
 
 
-def strong_zero(program: Program, target: Target, options: Options) -> Program:
+def strong_zero(program: Program, scheduler: Scheduler) -> Program:
     if not any(map(_is_masked, postorder(program.body.roots))):
         return program
-    if "strong_zero" in options.disabled:
+    if "strong_zero" in scheduler.options.disabled:
         return _Unmasked().program(program)
+    target = scheduler.target
     careful = _in_a_loop if target.small_branches else _term_by_term if target.fuses_reductions else _by_counting
     return _Tests(careful).program(_Selects().program(program))

@@ -12,22 +12,22 @@ another, which gives the same bits however it is cut.
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from lowering import build, ops
 from lowering.analysis.lengths import longest
 from lowering.analysis.ties import compared_sums, is_sum, parted
 from lowering.analysis.work import Work
 from lowering.errors import Unsupported
-from lowering.ir import build, control
-from lowering.ir.cascade import LONGEST_CHAIN, Cascade
-from lowering.ir.elementwise import neutral
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.rewrite import Rewriter
-from lowering.ir.shapes import label_sizes, labels, summed_labels
-from lowering.ir.types import Dim
+from lowering.ir.types import LONGEST_CHAIN, Dim
+from lowering.ops import control
+from lowering.ops.functions import neutral
+from lowering.ops.reductions import reduced_axes
+from lowering.rewriting.cascade import Cascade
 from lowering.rewriting.nests import NestRewriter, replay
-from lowering.rewriting.slicing import gather
+from lowering.rewriting.slicing import term_at
 
 _MOST_STORED = 1 << 22
 _TERMS_A_STEP = 8
@@ -42,52 +42,36 @@ class _Marker(Rewriter):
 
     def visit(self, node: Node) -> Node:
         new = super().visit(node)
-        return build.emit("compared", new, number=self.numbers[node]) if node in self.numbers else new
+        return build.emit(ops.Compared(self.numbers[node]), new) if node in self.numbers else new
 
 
 class _Unmarker(Rewriter):
     def visit(self, node: Node) -> Node:
-        return self(node.args[0]) if node.op == "compared" else super().visit(node)
+        return self(node.args[0]) if isinstance(node.op, ops.Compared) else super().visit(node)
 
 
-def _in_order(lengths: Sequence[Dim], term: Callable[..., Node], combine: str, like: Node) -> Node:
+def _in_order(lengths: Sequence[Dim], term: Callable[..., Node], combine: ops.Function, like: Node) -> Node:
     """Combines `term(*position)` over all positions, in an order that depends on the lengths alone."""
     if not lengths:
         return build.broadcast(term(), like.shape)
     (length, *rest), unit = lengths, build.full(like.type, neutral(combine, like.dtype))
-    join = functools.partial(build.apply, combine)
     each = _TERMS_A_STEP if isinstance(length, int) else 1
 
     def terms(first: Node, count: int) -> list[Node]:
         return [_in_order(rest, functools.partial(term, first + k), combine, like) for k in range(count)]
 
     def step(number: Node, running: Node, *state: Node) -> list[Node]:
-        return cascade.advanced([functools.reduce(join, terms(number * each, each), running), *state])
+        return cascade.advanced([functools.reduce(combine, terms(number * each, each), running), *state])
 
     steps, left = divmod(length, each) if isinstance(length, int) else (length, 0)
-    cascade = Cascade(longest(steps), [unit], lambda a, b: [join(a[0], b[0])], LONGEST_CHAIN)
+    cascade = Cascade(longest(steps), [unit], lambda a, b: [combine(a[0], b[0])], LONGEST_CHAIN)
     (total,) = cascade.total(build.loop(0, steps, [unit, *cascade.initial], step))
-    return functools.reduce(join, terms(build.index(steps) * each, left), total)
+    return functools.reduce(combine, terms(build.index(steps) * each, left), total)
 
 
 def _term_by_term(node: Node) -> Node:
-    if node.op == "reduce":
-        (x,), axes = node.args, node.attrs["axes"]
-        kept = [k for k in range(x.rank) if k not in axes]
-
-        def element(*position: Node) -> Node:
-            picks = dict(zip(axes, position)) | {k: build.coordinate(node.shape, n) for n, k in enumerate(kept)}
-            return gather(x, [picks[k] for k in range(x.rank)], node.rank)
-
-        return _in_order([x.shape[k] for k in axes], element, node.attrs["combine"], node)
-    (*own, out), summed = labels(node), summed_labels(node)
-
-    def product(*position: Node) -> Node:
-        picks = dict(zip(summed, position)) | {label: build.coordinate(node.shape, n) for n, label in enumerate(out)}
-        a, b, *live = (gather(x, [picks[k] for k in names], node.rank) for x, names in zip(node.args, own * 2))
-        return build.select(operator.and_(*live), build.cast(a, node.dtype) * build.cast(b, node.dtype), 0)
-
-    return _in_order([label_sizes(node)[label] for label in summed], product, "add", node)
+    lengths = [length for length, _ in reduced_axes(node)]
+    return _in_order(lengths, lambda *position: term_at(node, position), node.op_as(ops.Reduction).function, node)
 
 
 class _Settler(NestRewriter):
@@ -110,7 +94,7 @@ class _Orderer(Rewriter):
     """Fixes the order of every sum that a value depends on. A running sum is never cut along its axis."""
 
     def visit(self, node: Node) -> Node:
-        if node.op not in ("reduce", "contract") or not is_sum(node):
+        if not isinstance(node.op, ops.Reduction) or not is_sum(node):
             return super().visit(node)
         args = self.all(node.args)
         with build.setting(simplifying=False):
@@ -118,12 +102,12 @@ class _Orderer(Rewriter):
         return _term_by_term(plain)
 
     def control(self, node: Node) -> Sequence[Node]:
-        if node.op not in ("fold", "sweep"):
+        if not isinstance(node.op, ops.Chunked):
             return super().control(node)
         first, one = self.all(control.initial(node)), build.index(1)
 
         def step(position: Node, *carried: Node) -> list[Node]:
-            if node.op == "sweep":
+            if isinstance(node.op, ops.Sweep):
                 return self.inline(node.regions[0], [position, one, *carried])
             return self.inline(node.regions[1], [*carried, *self.inline(node.regions[0], [position, one])])
 
@@ -145,5 +129,5 @@ def keep_ties(program: Program, cut: Callable[[Program], Program]) -> Program:
 
 
 def drop_marks(program: Program, *_: object) -> Program:
-    is_marked = any(node.op == "compared" for node in postorder(program.body.roots))
+    is_marked = any(isinstance(node.op, ops.Compared) for node in postorder(program.body.roots))
     return _Unmarker().program(program) if is_marked else program

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from lowering.ir import build
+from lowering import build, ops
 from lowering.ir.nodes import Node, Program
 from lowering.ir.types import Buffer
 from lowering.options import Options
 from lowering.passes.axes import find_axes
 from lowering.passes.sizes import apply_sizes
+from lowering.schedule.scheduler import Scheduler
 from lowering.targets import Target
 
 
@@ -16,9 +17,10 @@ def add_whole(buffer: Buffer, parts: Buffer, target: Target) -> tuple[Node, ...]
 
     def body() -> None:
         terms = build.load(parts.finished(), [build.coordinate(parts.shape, k) for k in range(len(parts.shape))])
-        total = build.reduce(build.broadcast(terms, parts.shape), "add", range(len(parts.shape) - len(buffer.shape)))
+        total = build.reduce(build.broadcast(terms, parts.shape), ops.ADD, range(len(parts.shape) - len(buffer.shape)))
         places = [build.coordinate(buffer.shape, k) for k in range(total.rank)]
-        build.store(buffer, places, build.cast(total, buffer.dtype), combine="add")
+        build.store(buffer, places, build.cast(total, buffer.dtype), combine=ops.ADD)
 
-    tiled = find_axes(Program("", (), (buffer,), build.region((), body)))
-    return apply_sizes(tiled, target, Options()).body.effects
+    scheduler = Scheduler(target, Options())
+    tiled = find_axes(Program("", (), (buffer,), build.region((), body)), scheduler)
+    return apply_sizes(tiled, scheduler).body.effects

@@ -13,14 +13,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from lowering import build, ops
 from lowering.analysis.work import Work
-from lowering.ir import build
-from lowering.ir.linear import affine
-from lowering.ir.nodes import Node, Program, Region, postorder
-from lowering.ir.shapes import access, access_shape
+from lowering.ir.nodes import Node, Program, Region, buffer_of, postorder
 from lowering.ir.types import F32, F64, Buffer
+from lowering.ops.access import access, access_shape, adds
 from lowering.passes.whole import add_whole
 from lowering.rewriting.nests import Level, NestRewriter, replay, statements
+from lowering.schedule.scheduler import Scheduler
+from lowering.simplify.linear import affine
 from lowering.targets import Target
 
 _CHAINS_ALLOWED = 4
@@ -31,23 +32,27 @@ _CHAINS_OF_PRODUCTS = 16
 
 def _is_long(store: Node, nest: Sequence[Level | None], chain: int) -> bool:
     """Whether an element takes too many terms. With scattered indices any one may take them all."""
-    levels, size = [level for level in nest if level is not None], store.attrs["buffer"].size
-    tiles = {level.params[1]: level.attrs["step"] for level in levels if level.op == "sweep"}
+    levels, size = [level for level in nest if level is not None], buffer_of(store).size
+    tiles = {level.params[1]: level.step for level in levels if isinstance(level.op, ops.Sweep)}
     terms = math.prod(level.steps for level in levels) * Work((), tiles).elements(access_shape(store))
     if not all(map(affine, access(store)[1])):
         return terms > max(size, _CHAINS_ALLOWED * chain)
-    adds_products = any(node.op == "contract" for node in postorder(store.args[:1]))
+    adds_products = any(isinstance(node.op, ops.Contract) for node in postorder(store.args[:1]))
     return terms > (_CHAINS_OF_PRODUCTS if adds_products else _CHAINS_ALLOWED) * chain * size
 
 
 def _long_sums(statement: Node, target: Target) -> list[Buffer]:
-    if not target.has_f64 or (target.rounds_products and any(node.op == "contract" for node in postorder([statement]))):
+    if not target.has_f64 or (
+        target.rounds_products and any(isinstance(node.op, ops.Contract) for node in postorder([statement]))
+    ):
         return []
-    accesses = [(node, nest) for node, nest in statements(Region((), (statement,), ())) if "buffer" in node.attrs]
-    otherwise = {node.attrs["buffer"] for node, _ in accesses if node.attrs.get("combine") != "add"}
-    sums = [(node, nest) for node, nest in accesses if node.attrs["buffer"] not in otherwise]
+    accesses = [
+        (node, nest) for node, nest in statements(Region((), (statement,), ())) if isinstance(node.op, ops.Memory)
+    ]
+    otherwise = {buffer_of(node) for node, _ in accesses if not adds(node)}
+    sums = [(node, nest) for node, nest in accesses if buffer_of(node) not in otherwise]
     chain = target.longest_chain
-    long = [node.attrs["buffer"] for node, nest in sums if node.args[0].dtype is F32 and _is_long(node, nest, chain)]
+    long = [buffer_of(node) for node, nest in sums if node.args[0].dtype is F32 and _is_long(node, nest, chain)]
     return list(dict.fromkeys(long))
 
 
@@ -67,12 +72,12 @@ class _Widener(NestRewriter):
                 replay(add_whole(buffer, wide, self.target))
 
     def visit(self, node: Node) -> Node:
-        if node.op != "store" or node.attrs["buffer"] not in self.wide:
+        if not isinstance(node.op, ops.Store) or buffer_of(node) not in self.wide:
             return super().visit(node)
         value, *place = self.all(node.args)
-        return build.restate(node, [build.cast(value, F64), *place], buffer=self.wide[node.attrs["buffer"]])
+        return build.restate(node, [build.cast(value, F64), *place], node.op.moved_to(self.wide[node.op.buffer]))
 
 
-def widen_sums(program: Program, target: Target, *_: object) -> Program:
-    is_needed = any(_long_sums(statement, target) for statement in program.body.effects)
-    return _Widener(program.body, target).program(program) if is_needed else program
+def widen_sums(program: Program, scheduler: Scheduler) -> Program:
+    is_needed = any(_long_sums(statement, scheduler.target) for statement in program.body.effects)
+    return _Widener(program.body, scheduler.target).program(program) if is_needed else program

@@ -10,43 +10,56 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from lowering import build, ops
 from lowering.analysis.lengths import longest
 from lowering.analysis.placement import may_not_end
 from lowering.analysis.work import estimate
-from lowering.ir import build
-from lowering.ir.intervals import bounds
+from lowering.ir.intervals import bounds, fits_32_bits
 from lowering.ir.nodes import Node, Program, Region, buffers, constant
 from lowering.ir.rewrite import Rewriter, Substitution
-from lowering.ir.types import BOOL, Buffer, DType, Shape
+from lowering.ir.types import BOOL, I32, I64, INDEX, Buffer, DType, Shape
+from lowering.ops import control
 
 MAX_SAVED = 1 << 32
 
 
 @dataclass(frozen=True, eq=False)
 class Level:
-    """An open `loop` or `sweep`, without its carried values."""
+    """An open loop or sweep, without its carried values."""
 
-    op: str
+    op: ops.Iteration
     args: tuple[Node, ...]
     params: tuple[Node, ...]
-    attrs: Mapping[str, Any]
 
     @staticmethod
     def of(loop: Node) -> Level:
-        own = 1 if loop.op == "loop" else 2
-        return Level(loop.op, loop.args[: 3 - own], loop.regions[0].params[:own], loop.attrs)
+        own = len(loop.regions[0].params) - len(loop.types)
+        return Level(loop.op_as(ops.Iteration), control.head(loop), loop.regions[0].params[:own])
 
     @property
     def length(self) -> Node:
-        return self.args[1] - self.args[0] if self.op == "loop" else self.args[0]
+        return self.op.length(self.args)
 
     @property
     def is_static(self) -> bool:
         return all(constant(arg) is not None for arg in self.args)
 
     @property
+    def is_serial(self) -> bool:
+        return isinstance(self.op, ops.Sweep) and self.op.serial
+
+    @property
+    def role(self) -> ops.Role | None:
+        return self.op.role if isinstance(self.op, ops.Sweep) else None
+
+    @property
+    def step(self) -> int:
+        """The elements that one iteration takes."""
+        return (self.op.step or 1) if isinstance(self.op, ops.Sweep) else 1
+
+    @property
     def steps(self) -> int:
-        return -(-max(estimate(self.length), 0) // self.attrs.get("step", 1))
+        return -(-max(estimate(self.length), 0) // self.step)
 
 
 def statements(region: Region, nest: tuple[Level | None, ...] = ()) -> Iterator[tuple[Node, tuple[Level | None, ...]]]:
@@ -54,24 +67,30 @@ def statements(region: Region, nest: tuple[Level | None, ...] = ()) -> Iterator[
     for effect in region.effects:
         yield effect, nest
         for inner in effect.regions:
-            yield from statements(inner, (*nest, Level.of(effect) if effect.op in ("loop", "sweep") else None))
+            yield from statements(inner, (*nest, Level.of(effect) if isinstance(effect.op, ops.Iteration) else None))
 
 
-def reopen(levels: Sequence[Level], body: Callable[[Substitution, list[Level]], None], **changes: Any) -> None:
-    """Emit fresh copies of the loops. The body gets a map from the old parameters to the new, and the new levels."""
+def reopen(
+    levels: Sequence[Level], body: Callable[[Substitution, list[Level]], None], on_grid: bool | None = None
+) -> None:
+    """Emit fresh copies of the loops. The body gets a map from the old parameters to the new, and the new levels.
+
+    `on_grid` makes them a stage's parallel loops, or else ordered ones.
+    """
 
     def enter(opened: list[Level], known: dict[Node, Node]) -> None:
         if len(opened) == len(levels):
             return body(Substitution(known), opened)
         level = levels[len(opened)]
-        args, attrs = tuple(Substitution(known).all(level.args)), {**level.attrs, **changes}
+        args = tuple(Substitution(known).all(level.args))
+        op = level.op if on_grid is None else dataclasses.replace(level.op, parallel=on_grid, grid=on_grid)
 
         def inside(*params: Node) -> None:
             for old, new in zip(level.params, params):
                 new.name = old.name
-            enter([*opened, Level(level.op, args, params, attrs)], known | dict(zip(level.params, params)))
+            enter([*opened, Level(op, args, params)], known | dict(zip(level.params, params)))
 
-        build.control(level.op, args, [inside], **attrs)
+        build.control(op, args, [inside])
 
     enter([], {})
 
@@ -92,7 +111,7 @@ def place_of(shape: Shape, free: frozenset[Node], nest: Sequence[Level]) -> Stag
     indices: list[Node] = []
     tiles: dict[Any, Level] = {}
     for level in levels:
-        if level.op == "sweep":
+        if isinstance(level.op, ops.Sweep):
             if shape.count(level.params[1]) != 1:
                 return None
             tiles[level.params[1]] = level
@@ -107,10 +126,15 @@ def place_of(shape: Shape, free: frozenset[Node], nest: Sequence[Level]) -> Stag
     return StagedPlace(tuple(sizes), tuple(indices), tuple(levels)) if math.prod(sizes) < MAX_SAVED else None
 
 
+def stored_dtype(value: Node) -> DType:
+    """A gradient hands temporaries to JAX, which has no type for an index."""
+    return value.dtype if value.dtype is not INDEX else I32 if fits_32_bits(value) else I64
+
+
 def first_iteration(levels: Sequence[Level]) -> Node:
     condition = build.const(True, BOOL)
     for level in levels:
-        condition = condition & build.equal(level.params[0], level.args[0] if level.op == "loop" else 0)
+        condition = condition & build.equal(level.params[0], level.args[0] if isinstance(level.op, ops.Loop) else 0)
     return condition
 
 
@@ -136,7 +160,7 @@ class NestRewriter(Rewriter):
             self.nest = saved
 
     def control(self, node: Node) -> Sequence[Node]:
-        if node.op not in ("loop", "sweep") or not node.effect:
+        if not isinstance(node.op, ops.Iteration) or not node.effect:
             return super().control(node)
         args, old = self.all(node.args), Level.of(node)
 
@@ -145,12 +169,12 @@ class NestRewriter(Rewriter):
             with self.within([*self.nest, level]):
                 return self.inline(node.regions[0], params)
 
-        return build.control(node.op, args, [body], **node.attrs)
+        return build.control(node.op, args, [body])
 
     @property
     def items(self) -> int:
         """How many iterations the open parallel loops have."""
-        return math.prod(level.steps for level in self.nest if level.attrs.get("parallel"))
+        return math.prod(level.steps for level in self.nest if level.op.parallel)
 
     def temporary(self, name: str, dtype: DType, shape: tuple[int, ...]) -> Buffer:
         choices = (f"{name or 'staged'}_{k}" for k in itertools.count(1))
@@ -160,7 +184,7 @@ class NestRewriter(Rewriter):
 
     def can_stage(self, value: Node) -> bool:
         """Whether an earlier statement could compute the value."""
-        levels = [level for level in self.nest if level.attrs.get("parallel") and level.is_static]
+        levels = [level for level in self.nest if level.op.parallel and level.is_static]
         known = {param for level in levels for param in level.params}
         is_safe = value.free <= known and not may_not_end(value)
         return is_safe and place_of(value.shape, value.free, levels) is not None
@@ -173,7 +197,8 @@ class NestRewriter(Rewriter):
         ]
         known = [place for place in places if place is not None]
         homes = [
-            self.temporary(value.name, value.dtype, place.shape) for value, place in zip(values, known, strict=True)
+            self.temporary(value.name, stored_dtype(value), place.shape)
+            for value, place in zip(values, known, strict=True)
         ]
         levels = [level for level in self.nest if not free.isdisjoint(level.params)]
 
@@ -181,7 +206,7 @@ class NestRewriter(Rewriter):
             def stores() -> None:
                 for home, value, place in zip(homes, values, known):
                     once = first_iteration([new for new, old in zip(opened, levels) if old not in place.levels])
-                    build.store(home, mapped.all(place.indices), mapped(value), once)
+                    build.store(home, mapped.all(place.indices), build.cast(mapped(value), home.dtype), once)
 
             with self.within(opened):
                 write(build.region((), stores))
@@ -189,7 +214,7 @@ class NestRewriter(Rewriter):
         with build.setting(regions=build.state.regions[: self.root]):
             reopen(levels, body)
         return [
-            build.broadcast(build.load(home.finished(), place.indices), value.shape)
+            build.broadcast(build.cast(build.load(home.finished(), place.indices), value.dtype), value.shape)
             for home, place, value in zip(homes, known, values)
         ]
 

@@ -10,16 +10,17 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
+from lowering import build, ops
 from lowering.analysis.work import Work, is_light
-from lowering.ir import build, control
-from lowering.ir.flow import Flow, operand_axes
 from lowering.ir.intervals import upper
-from lowering.ir.linear import linear
-from lowering.ir.nodes import Node, Region, constant
+from lowering.ir.nodes import Node, Region, buffer_of, constant
+from lowering.ir.op import Flow
 from lowering.ir.rewrite import inline
-from lowering.ir.shapes import varying
-from lowering.ir.table import Kind
+from lowering.ir.shapes import operand_axes, varying
 from lowering.ir.types import BOOL, Shape, Type
+from lowering.ops import control
+from lowering.ops.reductions import spread
+from lowering.simplify.linear import linear
 
 Slot: TypeAlias = tuple[Node, int]
 """A value and one of its dimensions."""
@@ -42,9 +43,13 @@ class Slicer:
     """
 
     def __init__(
-        self, positions: Node, roots: Iterable[Slot], known: Mapping[Slot, Node] | None = None, shallow: bool = False
+        self,
+        positions: Node,
+        roots: Iterable[tuple[Node, int | None]],
+        known: Mapping[Slot, Node] | None = None,
+        shallow: bool = False,
     ) -> None:
-        self.positions, self.stops = positions, ("contract", "result") if shallow else ()
+        self.positions, self.stops = positions, (ops.Contract, ops.Result) if shallow else ()
         self.memo: dict[Slot, Node] = dict(known or {})
         self.reached: dict[Slot, None] = {}
         self.blocked: list[Node] = []
@@ -61,10 +66,10 @@ class Slicer:
         self.reached[node, axis] = None
         if (node, axis) in self.memo:
             return
-        if node.op in self.stops:
+        if isinstance(node.op, self.stops):
             self.blocked.append(node)
-        elif node in self.owners or (node.op == "result" and not node.args[0].effect):
-            owner, position = self.owners.get(node) or (node.args[0], node.attrs["index"])
+        elif node in self.owners or (isinstance(node.op, ops.Result) and not node.args[0].effect):
+            owner, position = self.owners.get(node) or (node.args[0], node.op_as(ops.Result).index)
             self.owners.update((p, (owner, k)) for k, params in enumerate(control.carried(owner)) for p in params)
             self.fields.setdefault(owner, {})[position, axis] = None
             for value in (
@@ -91,17 +96,17 @@ class Slicer:
         return (*shape[:axis], self.positions.shape[0], *shape[axis + 1 :])
 
     def _cut(self, node: Node, axis: int) -> Node:
-        if node.op == "span":
+        if isinstance(node.op, ops.Span):
             return self.positions + node.args[0]
-        if node.op == "result" and node.args[0] in self.fields:
-            return self._control(node.args[0])[node.attrs["index"], axis]
+        if isinstance(node.op, ops.Result) and node.args[0] in self.fields:
+            return self._control(node.args[0])[node.op.index, axis]
         axes = _operand_axes(node, axis)
-        if axes is None or node.op in self.stops:
+        if axes is None or isinstance(node.op, self.stops):
             picks = [build.coordinate(node.shape, k) for k in range(node.rank)]
             picks[axis] = build.along(self.positions, axis, node.rank)
             return build.broadcast(gather(node, picks, node.rank), self._shape(node.shape, axis))
-        attrs = {**node.attrs, "shape": self._shape(node.shape, axis)} if "shape" in node.attrs else node.attrs
-        return build.emit(node.op, *map(self.cut, node.args, axes), **attrs)
+        op = node.op.with_shape(self._shape(node.shape, axis)) if isinstance(node.op, ops.Shaped) else node.op
+        return build.emit(op, *map(self.cut, node.args, axes))
 
     def _control(self, node: Node) -> dict[tuple[int, int], Node]:
         """A copy that carries the cut values beside the whole ones."""
@@ -120,13 +125,10 @@ class Slicer:
             return Region(tuple(params), (), tuple(results))
 
         order = [(k, axis) for k in range(len(node.types)) for axis in (None, *(a for j, a in slots if j == k))]
-        attrs = dict(node.attrs)
-        if "fields" in attrs:
-            attrs["fields"] = tuple(attrs["fields"][k] for k, _ in order if k < len(attrs["fields"]))
-        args = [*node.args[: control.HEAD[node.op]], *self._interleaved(control.initial(node), slots)]
+        args = [*control.head(node), *self._interleaved(control.initial(node), slots)]
         # The copy gets parameters of its own, since it may use the original's results.
         bodies = [lambda *values, own=own: inline(own, values) for own in map(grown, node.regions)]
-        results = build.control(node.op, args, bodies, **attrs)
+        results = build.control(node.op_as(ops.Control).keeping([k for k, _ in order]), args, bodies)
         self.loops[node] = {(k, axis): value for (k, axis), value in zip(order, results) if axis is not None}
         return self.loops[node]
 
@@ -134,7 +136,7 @@ class Slicer:
         return [self.cut(x, axis) for k, x in enumerate(values) for axis in (None, *(a for j, a in slots if j == k))]
 
 
-def chunks_of(slots: Sequence[Slot], positions: Node) -> list[Node]:
+def chunks_of(slots: Sequence[tuple[Node, int | None]], positions: Node) -> list[Node]:
     """Values cut for one chunk of a loop: as deeply as can be, unless every chunk would then redo an inner loop's
     contraction. Chained, such repeats would multiply."""
     deep = Slicer(positions, slots)
@@ -142,8 +144,12 @@ def chunks_of(slots: Sequence[Slot], positions: Node) -> list[Node]:
     work = Work(values)
     # A loop that the chunk does not change runs once, before all the chunks.
     cut_loops = {param for param, loop in work.owners.items() if not loop.free.isdisjoint(positions.free)}
-    inner = (node for node in work.nodes if node.op in ("contract", "result") and not node.free.isdisjoint(cut_loops))
-    is_fixed = all(isinstance(x.shape[axis], int) for x, axis in slots if x.rank)
+    inner = (
+        node
+        for node in work.nodes
+        if isinstance(node.op, ops.Contract | ops.Result) and not node.free.isdisjoint(cut_loops)
+    )
+    is_fixed = all(isinstance(x.shape[axis], int) for x, axis in slots if x.rank and axis is not None)
     if not is_fixed or not any(node.free.isdisjoint(positions.shape) for node in inner):
         return values
     shallow = Slicer(positions, slots, shallow=True)
@@ -165,7 +171,7 @@ def gather(x: Node, picks: Sequence[Node], rank: int, valid: Node | None = None)
         if not node.rank:
             return node
         picks = [build.index(0) if length == 1 else pick for pick, length in zip(picks, node.shape)]
-        picks = [pick.args[0] if pick.op == "broadcast" else pick for pick in picks]
+        picks = [pick.args[0] if isinstance(pick.op, ops.Broadcast) else pick for pick in picks]
         key = (node, valid, *picks)
         if key not in memo:
             if len(memo) > _GATHER_BUDGET:
@@ -177,24 +183,17 @@ def gather(x: Node, picks: Sequence[Node], rank: int, valid: Node | None = None)
 
     def pushed(node: Node, picks: Sequence[Node], valid: Node) -> Node:
         args = node.args
-        if node.kind is Kind.ELEMENTWISE:
-            return build.emit(node.op, *(at(arg, picks, valid) for arg in args), **node.attrs)
+        if isinstance(node.op, ops.Elementwise):
+            return build.emit(node.op, *(at(arg, picks, valid) for arg in args))
         match node.op:
-            case "span":
+            case ops.Span():
                 return picks[0] + args[0]
-            case "broadcast":
-                return at(args[0], picks, valid)
-            case "view":
-                dims = node.attrs["dims"]
-                return at(
-                    args[0], [picks[dims.index(k)] if k in dims else build.index(0) for k in range(args[0].rank)], valid
-                )
-            case "reshape":
-                return at(args[0], unflattened(picks, node.shape, args[0].shape), valid)
-            case "load" if not node.effect:
+            case ops.Movement():
+                return at(args[0], node.op.origin(node, picks), valid)
+            case ops.Load() if not node.effect:
                 mask, *indices = (at(arg, picks, valid) for arg in args)
-                return build.load(node.attrs["buffer"], indices, mask & valid)
-            case "take":
+                return build.load(buffer_of(node), indices, mask & valid)
+            case ops.Take():
                 mask, *indices = (at(arg, picks, valid) for arg in args[1:])
                 inside = _within(node, indices)
                 found = at(args[0], [*indices, *picks][: args[0].rank], valid & mask & inside)
@@ -216,21 +215,9 @@ def fused_take(node: Node) -> Node:
     return build.broadcast(_guarded(gather(x, [*indices, *rest], node.rank, valid & inside), valid, inside), node.shape)
 
 
-def unflattened(picks: Sequence[Node], new: Shape, old: Shape) -> list[Node]:
-    """The indices into shape `old` of the elements that `picks` index in shape `new`."""
-    flat = build.index(0)
-    for pick, length in zip(picks, new):
-        flat = flat * length + pick
-    found = []
-    for axis in reversed(range(len(old))):
-        found.append(flat % old[axis] if varying(old[:axis]) else flat)
-        flat = flat // old[axis]
-    return found[::-1]
-
-
 def _within(take: Node, indices: Sequence[Node]) -> Node:
     inside = build.const(True, BOOL)
-    for index, length in () if take.attrs["inside"] else zip(indices, take.args[0].shape):
+    for index, length in () if take.op_as(ops.Indexing).inside else zip(indices, take.args[0].shape):
         inside = inside & ((index >= 0) & (index < length))
     return inside
 
@@ -252,8 +239,16 @@ def _taken(x: Node, picks: Sequence[Node], rank: int, valid: Node) -> Node:
         alone = all(axes[0] not in varying(other.shape) for k, other in enumerate(picks) if k != source)
         if linear(vector) == linear(build.span(0, x.shape[source])) and vector.shape[0] == x.shape[source]:
             landing[axes[0]] = source
-        elif alone and vector.op == "span" and constant(valid) is True and upper(vector.shape[0]) > 0:
+        elif alone and isinstance(vector.op, ops.Span) and constant(valid) is True and upper(vector.shape[0]) > 0:
             x, landing[axes[0]] = build.take_along(x, source, vector), source
     indexed = [k for k in range(x.rank) if k not in landing.values() and x.shape[k] != 1]
     x = build.view(x, (*indexed, *map(landing.get, range(rank))))
     return build.take(x, [picks[k] for k in indexed], valid, inside=True) if indexed else x
+
+
+def term_at(reduction: Node, position: Sequence[Node]) -> Node:
+    """For every element of a reduction, its term at one position along the axes that it removes."""
+    kept = [build.coordinate(reduction.shape, axis) for axis in range(reduction.rank)]
+    picks = spread(reduction, kept, position, build.index(0))
+    elements = (gather(arg, own, reduction.rank) for arg, own in zip(reduction.args, picks))
+    return reduction.op_as(ops.Reduction).term(*elements)

@@ -8,17 +8,20 @@ once, by an earlier statement.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
-from lowering.analysis.work import Work, estimate, is_heavy
-from lowering.ir import build
-from lowering.ir.control import chunk_params
-from lowering.ir.nodes import Node, Region, children, postorder
-from lowering.ir.shapes import access, access_shape, varying
+from lowering import build, ops
+from lowering.analysis.work import Work, estimate
+from lowering.ir.nodes import Node, Region, buffer_of, buffers, children, postorder
+from lowering.ir.shapes import varying
 from lowering.ir.types import Dim
+from lowering.ops import control
+from lowering.ops.access import access, access_shape, adds
 from lowering.rewriting.nests import NestRewriter
 from lowering.rewriting.slicing import Slicer
+from lowering.schedule.scheduler import Scheduler
 
 _LARGE_BLOCK = 1 << 14
 """Elements in one value, beyond which a statement presses on memory."""
@@ -37,6 +40,8 @@ _TOLERATED_SHARE = 0.25
 class Cut:
     """Stores cut along one axis, and what that costs."""
 
+    axis: int
+    """Of the first store."""
     length: Dim
     region: Region
     repeated: list[Node]
@@ -48,11 +53,11 @@ class Cut:
 
     @property
     def repeats_contraction(self) -> bool:
-        return any(node.op in ("contract", "result") for node in self.repeated)
+        return any(isinstance(node.op, ops.Contract | ops.Result) for node in self.repeated)
 
     @property
     def is_static(self) -> bool:
-        return isinstance(self.length, int) or self.length.op == "extent"
+        return isinstance(self.length, int) or isinstance(self.length.op, ops.Extent)
 
     @property
     def is_free(self) -> bool:
@@ -61,7 +66,8 @@ class Cut:
 
 
 def _heavy(store: Node) -> set[Node]:
-    return {node for node in postorder(store.args) if node.op == "contract" or node.regions or node.op == "reduce"}
+    computed = postorder(store.args, within=lambda node: not node.effect)
+    return {node for node in computed if isinstance(node.op, ops.Reduction) or node.regions}
 
 
 def _slots(store: Node, axis: int) -> list[tuple[Node, int]]:
@@ -70,7 +76,7 @@ def _slots(store: Node, axis: int) -> list[tuple[Node, int]]:
 
 def _cut(stores: Sequence[Node], axes: Sequence[int]) -> Cut:
     length = access_shape(stores[0])[axes[0]]
-    start, size = chunk_params(build.index(length))
+    start, size = control.chunk_params(build.index(length))
     slicer = Slicer(
         build.span(start, size), [slot for store, axis in zip(stores, axes) for slot in _slots(store, axis)]
     )
@@ -85,24 +91,24 @@ def _cut(stores: Sequence[Node], axes: Sequence[int]) -> Cut:
     whole = [node for node in whole if not any(own.effect for own in node.free)]
     is_fixed = isinstance(length, int)
     in_order = any(
-        node.op in ("cumulate", "put")
-        or (node.op == "result" and node.args[0].op != "fold")
-        or (node.op == "param" and is_fixed)
+        isinstance(node.op, ops.Cumulate | ops.Put)
+        or (isinstance(node.op, ops.Result) and not isinstance(node.args[0].op, ops.Fold))
+        or (isinstance(node.op, ops.Param) and is_fixed)
         for node in slicer.blocked
     )
     share = sum(map(work.of, whole)) / max(work.total, 1)
-    return Cut(length, region, [node for node in whole if is_heavy(node)], share, in_order)
+    return Cut(axes[0], length, region, [node for node in whole if node.op.is_heavy], share, in_order)
 
 
 def _matching_axes(stores: Sequence[Node], axis: int) -> list[int] | None:
     """For each store, the axis that cuts what they share in the way that `axis` of the first does."""
     length = access_shape(stores[0])[axis]
-    positions = build.span(*chunk_params(build.index(length)))
+    positions = build.span(*control.chunk_params(build.index(length)))
 
     def reach(store: Node, own: int) -> set[object]:
         slicer = Slicer(positions, _slots(store, own))
         return {
-            *(slot for slot in slicer.reached if is_heavy(slot[0])),
+            *(slot for slot in slicer.reached if slot[0].op.is_heavy),
             *((k, *f) for k, v in slicer.fields.items() for f in v),
         }
 
@@ -116,27 +122,33 @@ def _matching_axes(stores: Sequence[Node], axis: int) -> list[int] | None:
     for (a, one), (b, other) in itertools.combinations(zip(stores, axes), 2):
         # Pieces run in any order, so two stores to one buffer must cut it at the same places.
         pairs = zip(access(a)[1], access(b)[1])
-        aligned = any(x is y and x.op in ("span", "view") and varying(x.shape) == [one] == [other] for x, y in pairs)
-        if (
-            a.attrs["buffer"] is b.attrs["buffer"]
-            and not aligned
-            and {a.attrs["combine"], b.attrs["combine"]} != {"add"}
-        ):
+        aligned = any(
+            x is y and isinstance(x.op, ops.Span | ops.View) and varying(x.shape) == [one] == [other] for x, y in pairs
+        )
+        if buffer_of(a) is buffer_of(b) and not aligned and not (adds(a) and adds(b)):
             return None
     return axes
 
 
 def groups_of(stores: Sequence[Node]) -> list[list[Node]]:
-    """Runs of stores, joined where they share heavy work. Order is kept."""
+    """Runs of stores, joined where they share heavy work. None passes a store that it must follow."""
     groups: list[list[Node]] = []
     heavy = {store: _heavy(store) for store in stores}
     for store in stores:
-        first = next((k for k, group in enumerate(groups) if any(heavy[store] & heavy[other] for other in group)), None)
-        passed = [] if first is None else [other for group in groups[first + 1 :] for other in group]
-        if first is None or any(other.attrs["buffer"] is store.attrs["buffer"] for other in passed):
+        finished = {buffer.home for buffer in buffers([store], ops.Load) if not buffer.writable}
+        home = None
+        for group in reversed(groups):
+            written = set(map(buffer_of, group))
+            if written & finished:
+                break
+            if any(heavy[store] & heavy[other] for other in group):
+                home = group
+            if buffer_of(store) in written:
+                break
+        if home is None:
             groups.append([store])
         else:
-            groups[first].append(store)
+            home.append(store)
     return groups
 
 
@@ -162,6 +174,8 @@ class Tile:
 class Stage:
     """Compute these values in earlier statements, and choose again."""
 
+    cut: Cut
+    """That which would repeat them."""
     values: set[Node]
 
 
@@ -169,24 +183,29 @@ class Separate:
     """Choose for each store alone."""
 
 
+Way: TypeAlias = Tile | Stage | Separate | None
+"""None leaves the stores as they are."""
+
+
 class _Chooser:
     def __init__(self, stores: Sequence[Node], around: NestRewriter) -> None:
         self.stores, self.around = stores, around
-        self.tiled = {level.params[1] for level in around.nest if level.op == "sweep"}
+        self.tiled = {level.params[1] for level in around.nest if isinstance(level.op, ops.Sweep)}
+        self.cuts = self.possible_cuts()
 
-    def cuts(self) -> list[Cut]:
+    def possible_cuts(self) -> list[Cut]:
         shape = access_shape(self.stores[0])
         axes = (_matching_axes(self.stores, axis) for axis in varying(shape) if shape[axis] not in self.tiled)
         cuts = [_cut(self.stores, own) for own in axes if own is not None]
         return sorted((cut for cut in cuts if not cut.in_order), key=lambda cut: not cut.is_static)
 
-    def choice(self) -> Tile | Stage | Separate | None:
-        cuts = self.cuts()
+    def preferred(self) -> Way:
+        cuts = self.cuts
         if free := next((cut for cut in cuts if cut.is_free), None):
             return Tile(free)
         work = Work(self.stores)
-        chunks = self.tiled | {param for param, owner in work.owners.items() if owner.op in ("fold", "sweep")}
-        shapes = [*map(access_shape, self.stores), *(node.shape for node in work.nodes if is_heavy(node))]
+        chunks = self.tiled | {param for param, owner in work.owners.items() if isinstance(owner.op, ops.Chunked)}
+        shapes = [*map(access_shape, self.stores), *(node.shape for node in work.nodes if node.op.is_heavy)]
         needs_memory = max(work.elements(shape, dict.fromkeys(chunks, 1)) for shape in shapes) > _LARGE_BLOCK
         needs_workers = self.around.items < _ENOUGH_ITEMS and work.total > _LARGE_WORK
         for cut in sorted(cuts, key=lambda cut: cut.share):
@@ -197,17 +216,34 @@ class _Chooser:
         is_ragged = any(isinstance(d, Node) and d not in chunks for shape in shapes for d in shape)
         return Separate() if len(self.stores) > 1 and not cuts and (needs_memory or is_ragged) else None
 
+    def stageable(self, cut: Cut) -> tuple[set[Node], set[Node]]:
+        """Of what a cut would repeat, the values that an earlier statement could compute. And what it then reaches."""
+        able = _stageable(self.stores)
+        outer = {node for node in cut.repeated if node in able and self.around.can_stage(node)}
+        return outer, set(postorder(cut.region.effects, lambda node: () if node in outer else children(node)))
+
+    def ways(self) -> Iterator[Way]:
+        for cut in self.cuts:
+            yield Tile(cut)
+            if cut.repeated and cut.is_static:
+                outer, reached = self.stageable(cut)
+                yield Tile(cut, serial=True)
+                if outer:
+                    yield Stage(cut, self.worth_staging(outer & reached, outer))
+        if len(self.stores) > 1:
+            yield Separate()
+        if all(cut.is_static for cut in self.cuts):
+            yield None
+
     def under_pressure(self, cut: Cut, needs_memory: bool, needs_workers: bool) -> Tile | Stage | None:
         if estimate(cut.length) < _SHORTEST_CUT or not (needs_memory or needs_workers):
             return None
-        stageable = _stageable(self.stores)
-        outer = {node for node in cut.repeated if node in stageable and self.around.can_stage(node)}
-        reached = set(postorder(cut.region.effects, lambda node: () if node in outer else children(node)))
-        still_repeats = any(node.op == "contract" for node in reached.intersection(cut.repeated) - outer)
+        outer, reached = self.stageable(cut)
+        still_repeats = any(isinstance(node.op, ops.Contract) for node in reached.intersection(cut.repeated) - outer)
         if still_repeats and (estimate(cut.length) <= _LONG or not needs_memory):
             return None
         if outer and (needs_workers or cut.repeats_contraction):
-            return Stage(self.worth_staging(outer & reached, outer))
+            return Stage(cut, self.worth_staging(outer & reached, outer))
         return Tile(cut, serial=bool(outer)) if needs_memory else None
 
     def worth_staging(self, needed: set[Node], outer: set[Node]) -> set[Node]:
@@ -216,9 +252,24 @@ class _Chooser:
         most = 4 * max(work.elements(shape) for shape in (*(x.shape for x in needed), *map(access_shape, self.stores)))
         small = {value for value in outer if work.elements(value.shape) <= most}
         # A reduction on its own would compute again a large value that is not kept.
-        return needed | {value for value in small if value.op in ("contract", "result") or small == outer}
+        return needed | {value for value in small if isinstance(value.op, ops.Contract | ops.Result) or small == outer}
 
 
-def choose_axis(stores: Sequence[Node], around: NestRewriter) -> Tile | Stage | Separate | None:
-    """None leaves the stores as they are."""
-    return _Chooser(stores, around).choice()
+def _name(way: Way) -> str:
+    match way:
+        case Tile(cut, serial):
+            return f"cut {cut.axis}{' in order' * serial}"
+        case Stage(cut):
+            return f"stage for {cut.axis}"
+    return "whole" if way is None else "apart"
+
+
+def choose_axis(stores: Sequence[Node], around: NestRewriter, scheduler: Scheduler) -> Way:
+    chooser = _Chooser(stores, around)
+    preferred = chooser.preferred()
+    ways = {_name(way): way for way in (*chooser.ways(), preferred)}
+    names = ", ".join(dict.fromkeys(f"'{buffer_of(store).name}'" for store in stores))
+    lengths = " x ".join(
+        str(d) if isinstance(d, int) else "tile" if d in chooser.tiled else "n" for d in access_shape(stores[0])
+    )
+    return ways[scheduler.decide("axis", f"{lengths or 'one element'} of {names}", _name(preferred), ways)]

@@ -7,16 +7,16 @@ into a copy of its own.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from lowering.ir import build
-from lowering.ir.linear import linear
-from lowering.ir.nodes import Node, buffers, postorder
-from lowering.ir.shapes import access
+from lowering import build, ops
+from lowering.ir.nodes import Node, buffer_of, buffers, postorder
 from lowering.ir.types import Buffer
+from lowering.ops.access import access, adds
 from lowering.rewriting.nests import Level
-from lowering.targets import Target
+from lowering.schedule.scheduler import Scheduler
+from lowering.simplify.linear import linear
 
 _SMALL_BUFFER = 1 << 13
 _SMALL_COPIES = 1 << 20
@@ -47,7 +47,7 @@ def separates(level: Level, index: Node, inner: frozenset[Node]) -> bool:
         return False
     factor = abs(own.terms[level.params[0]])
     moving, _ = rest.split(lambda atom: atom.rank > 0 or not atom.free.isdisjoint(inner))
-    if level.op == "sweep":
+    if isinstance(level.op, ops.Sweep):
         along, moving = moving.split(
             lambda atom: atom.shape.count(level.params[1]) == 1 and atom.free == {level.params[1]}
         )
@@ -64,8 +64,8 @@ def _conflicts(level: Level, nest: Sequence[Level], effects: Sequence[Node]) -> 
         {p for own in nest for p in own.params} | {p for n in nodes for r in n.regions for p in r.bound} | {*effects}
     )
     found = set()
-    for buffer in {node.attrs["buffer"] for node in nodes if node.op == "store" and node.attrs["combine"]}:
-        touches = [access(node)[1] for node in nodes if node.op in ("load", "store") and node.attrs["buffer"] is buffer]
+    for buffer in {buffer_of(node) for node in nodes if isinstance(node.op, ops.Store) and node.op.combine}:
+        touches = [access(node)[1] for node in nodes if isinstance(node.op, ops.Memory) and buffer_of(node) is buffer]
         owned = (
             len({frozenset(linear(x).split(lambda atom: not atom.rank)[0].terms.items()) for x in column}) == 1
             and len({linear(x).offset for x in column}) == 1
@@ -77,14 +77,21 @@ def _conflicts(level: Level, nest: Sequence[Level], effects: Sequence[Node]) -> 
     return found
 
 
+def _names(buffers: Iterable[Buffer]) -> str:
+    return ", ".join(sorted(f"'{buffer.name}'" for buffer in buffers)) or "the stage"
+
+
 class _Chooser:
-    def __init__(self, nest: list[Level], effects: Sequence[Node], target: Target, dropped: frozenset[Buffer]) -> None:
-        self.nest, self.effects, self.target, self.dropped = nest, effects, target, dropped
-        self.movable = [level for level in nest if level.is_static and not level.attrs.get("serial")]
+    def __init__(
+        self, nest: list[Level], effects: Sequence[Node], scheduler: Scheduler, dropped: frozenset[Buffer]
+    ) -> None:
+        self.nest, self.effects, self.dropped = nest, effects, dropped
+        self.scheduler, self.target = scheduler, scheduler.target
+        self.movable = [level for level in nest if level.is_static and not level.is_serial]
         self.conflicts = [self.conflicts_of(level) for level in self.movable]
-        accesses = [node for node in postorder(effects) if node.op in ("load", "store") and node.effect]
-        self.not_summed = {node.attrs["buffer"] for node in accesses if node.attrs.get("combine") != "add"}
-        self.summed = set(buffers(effects, "store")) - dropped - self.not_summed
+        accesses = [node for node in postorder(effects) if isinstance(node.op, ops.Memory) and node.effect]
+        self.not_summed = {buffer_of(node) for node in accesses if not adds(node)}
+        self.summed = set(buffers(effects, ops.Store)) - dropped - self.not_summed
         self.small = {buffer for buffer in self.summed if self.is_small(buffer)}
 
     def conflicts_of(self, level: Level) -> set[Buffer]:
@@ -103,7 +110,10 @@ class _Chooser:
         groups: dict[tuple[bool, ...], set[Buffer]] = {}
         for buffer in self.summed - self.small:
             groups.setdefault(tuple(buffer in own for own in self.conflicts), set()).add(buffer)
-        if self.target.shares_accumulators or len(groups) < 2 or self.not_summed:
+        if len(groups) < 2 or self.not_summed:
+            return []
+        subject = f"the sums into {_names(self.summed)}"
+        if not self.scheduler.agrees("separate", subject, not self.target.shares_accumulators):
             return []
         first, *others = sorted(groups.values(), key=lambda group: min(buffer.name for buffer in group))
         return [first | self.small, *others]
@@ -116,7 +126,7 @@ class _Chooser:
 
         def is_possible(level: Level) -> bool:
             is_fixed = all(arg.free.isdisjoint(other.params) for arg in level.args for other in serial)
-            if not is_fixed or level.attrs.get("serial") or level.steps < 2 * parts:
+            if not is_fixed or level.is_serial or level.steps < 2 * parts:
                 return False
             return self.conflicts_of(level) <= self.summed and copied(level) * parts < _MOST_PRIVATE
 
@@ -129,10 +139,13 @@ class _Chooser:
         private = {buffer: [own for own in self.conflicting(buffer) if own in parallel] for buffer in self.small}
         items = math.prod(level.steps for level in parallel)
         leaves_idle, parts = items % workers and items < 2 * workers, workers // math.gcd(items, workers)
-        strided = self.loop_to_stride(serial, parts) if leaves_idle and self.target.shares_accumulators else None
+        strided = self.loop_to_stride(serial, parts) if parts > 1 else None
+        pays = bool(leaves_idle) and self.target.shares_accumulators
+        if strided is not None and not self.scheduler.agrees("copies", f"{parts} parts of {_names(self.summed)}", pays):
+            strided = None
         if strided is not None:
             counter = build.param(strided.params[0].type, name="part")
-            parallel.append(Level("loop", (build.index(0), build.index(parts)), (counter,), {}))
+            parallel.append(Level(ops.Loop(), (build.index(0), build.index(parts)), (counter,)))
             serial.remove(strided)
             for buffer in self.conflicts_of(strided):
                 private.setdefault(buffer, []).append(parallel[-1])
@@ -141,10 +154,10 @@ class _Chooser:
 
 
 def choose_grids(
-    nest: list[Level], effects: Sequence[Node], target: Target, dropped: frozenset[Buffer] = frozenset()
+    nest: list[Level], effects: Sequence[Node], scheduler: Scheduler, dropped: frozenset[Buffer] = frozenset()
 ) -> list[Grid]:
     """One for each stage that the statement becomes."""
-    chooser = _Chooser(nest, effects, target, dropped)
+    chooser = _Chooser(nest, effects, scheduler, dropped)
     if not (groups := chooser.separate_sums()):
         return [chooser.grid()]
-    return [grid for own in groups for grid in choose_grids(nest, effects, target, dropped | (chooser.summed - own))]
+    return [grid for own in groups for grid in choose_grids(nest, effects, scheduler, dropped | (chooser.summed - own))]

@@ -9,13 +9,18 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from lowering import build, ops
 from lowering.analysis.predicates import candidates
 from lowering.analysis.products import product_axes
-from lowering.analysis.work import Work, estimate, is_heavy
+from lowering.analysis.work import Work, estimate
 from lowering.ir.nodes import Node, Program, postorder
-from lowering.ir.shapes import access, access_shape, label_sizes, labels, varying
+from lowering.ir.shapes import varying
 from lowering.ir.types import Dim
+from lowering.ops import control
+from lowering.ops.access import access, access_shape
+from lowering.ops.contraction import label_sizes, labels
 from lowering.options import Options
+from lowering.schedule.scheduler import Scheduler, described
 from lowering.targets import Target
 
 _WORTH_A_WORKER = 1 << 16
@@ -34,18 +39,22 @@ class _Statement:
     def __init__(self, root: Node, target: Target, options: Options) -> None:
         self.target, self.work = target, Work([root])
         # Outer loops first.
-        self.loops = {node.regions[0].params[1]: node for node in self.work.nodes if node.op in ("sweep", "fold")}
+        self.loops = {node.regions[0].params[1]: node for node in self.work.nodes if isinstance(node.op, ops.Chunked)}
         self.lengths = {size: max(estimate(loop.args[0]), 1) for size, loop in self.loops.items()}
-        self.tiles = [size for size, loop in self.loops.items() if loop.attrs.get("role") == "tile"]
+        self.tiles = [size for size, loop in self.loops.items() if control.role(loop) is ops.Role.TILE]
         self.steps: dict[Node, int] = dict(self.lengths)
         self.fixed: set[Node] = set()
         self.sides: set[Node] = set()
-        self.contractions = sorted((n for n in self.work.nodes if n.op == "contract"), key=self.work.of, reverse=True)
-        self.accesses = [node for node in self.work.nodes if node.op in ("load", "store")]
+        self.contractions = sorted(
+            (n for n in self.work.nodes if isinstance(n.op, ops.Contract)), key=self.work.of, reverse=True
+        )
+        self.accesses = [node for node in self.work.nodes if isinstance(node.op, ops.Memory)]
         self.block_sides()
         for size, loop in self.loops.items():
-            forced = loop.attrs.get("step") or (options.tile if size in self.tiles else options.chunk)
-            if forced and (size in self.sides or not self.sides or size not in self.tiles or "step" in loop.attrs):
+            forced = loop.op_as(ops.Chunked).step or (options.tile if size in self.tiles else options.chunk)
+            if forced and (
+                size in self.sides or not self.sides or size not in self.tiles or loop.op_as(ops.Chunked).step
+            ):
                 self.steps[size] = min(forced, self.lengths[size])
                 self.fixed.add(size)
         self.shrink()
@@ -58,10 +67,10 @@ class _Statement:
     def block_sides(self) -> None:
         for node in self.contractions:
             self.contraction_sides(node)
-        loads = [node.shape for node in self.accesses if node.op == "load"]
+        loads = [node.shape for node in self.accesses if isinstance(node.op, ops.Load)]
         for node in self.work.nodes:
             # A value with two axes, whose operands each lack one of them: pairs without a contraction.
-            own = [d for d in node.args[0].shape if d in self.loops] if node.op == "reduce" else []
+            own = [d for d in node.args[0].shape if d in self.loops] if isinstance(node.op, ops.Reduce) else []
             lacking = [d for d in own if any(d not in shape and set(own) & set(shape) for shape in loads)]
             for d in lacking if len(lacking) > 1 else ():
                 self.cap(d, self.target.rows if d in self.tiles else self.target.chunk)
@@ -75,7 +84,7 @@ class _Statement:
         if not any(free):
             return
         streamed = [d for d in sizes.values() if isinstance(d, Node) and d in self.loops and d not in self.tiles]
-        chunks = [d for d in streamed if self.loops[d].attrs.get("role") != "sum"]
+        chunks = [d for d in streamed if control.role(self.loops[d]) is not ops.Role.SUM]
         wants_tall_tiles = self.wants_tall_tiles(chunks)
         if target.product and not chunks and (axes := product_axes(node, self.loops.values())):
             self.cap(axes[0], math.gcd(self.lengths[axes[0]], target.product[0]))
@@ -84,7 +93,11 @@ class _Statement:
                 self.cap(d, _even_step(self.lengths[d], target.product[2]))
         for d in streamed:
             # The work within a scan's chunk grows with the square of its length.
-            is_scan = d in chunks and self.loops[d].op == "sweep" and "role" not in self.loops[d].attrs
+            is_scan = (
+                d in chunks
+                and isinstance(self.loops[d].op, ops.Sweep)
+                and control.role(self.loops[d]) is ops.Role.WRITTEN
+            )
             self.cap(d, min(target.chunk, target.scan) if is_scan else target.chunk if d in chunks else target.square)
         for side in free:
             rows = target.square if wants_tall_tiles or not chunks else target.rows
@@ -97,10 +110,12 @@ class _Statement:
         """Whether a taller tile pays by reading a fold's sources less often: they outgrow the caches, or each chunk
         of a long one must be widened or packed."""
         unit = dict.fromkeys(self.tiles, 1)
-        sources = [x for x in self.accesses if x.op == "load" and x.dtype.is_float and set(chunks) & set(x.shape)]
+        sources = [
+            x for x in self.accesses if isinstance(x.op, ops.Load) and x.dtype.is_float and set(chunks) & set(x.shape)
+        ]
         read = sum(self.work.elements(x.shape, unit) for x in sources)
         is_copied = any(
-            x.dtype.bits < 32 or any(set(chunks) & set(i.shape) for i in access(x)[1][:-2]) for x in sources
+            x.dtype.is_narrow or any(set(chunks) & set(i.shape) for i in access(x)[1][:-2]) for x in sources
         )
         is_long = all(self.lengths[d] >= 16 * self.target.rows for d in self.loops if d in chunks)
         pays = self.target.cached and (read > self.target.cached or (is_copied and is_long))
@@ -108,7 +123,7 @@ class _Statement:
 
     def is_masked(self, loop: Node) -> bool:
         """Whether a mask bounds each row on both sides, so that a tall tile would waste work at its edges."""
-        pairs = [node.args for node in candidates(loop.regions[0]) if node.op in ("and", "or")]
+        pairs = [node.args for node in candidates(loop.regions[0]) if node.op in (ops.AND, ops.OR)]
         return any(all(len(varying(arg.shape)) > 1 for arg in pair) for pair in pairs)
 
     def size(self, length: Dim) -> int:
@@ -119,13 +134,10 @@ class _Statement:
 
     def shrink(self) -> None:
         target = self.target
-        shapes = {
-            access_shape(node)
-            for node in self.accesses
-            if node.op == "store" or not self.sides or not target.fuses_reductions
-        }
-        shapes |= {node.shape for node in self.work.nodes if is_heavy(node) and node.op not in ("put", "result")}
-        shapes |= {node.args[0].shape for node in self.work.nodes if node.op in ("reduce", "cumulate")}
+        reads_count = not self.sides or not target.fuses_reductions
+        shapes = [access_shape(node) for node in self.accesses if isinstance(node.op, ops.Store) or reads_count]
+        shapes += [node.shape for node in self.work.nodes if isinstance(node.op, ops.Combining)]
+        shapes += [node.args[0].shape for node in self.work.nodes if isinstance(node.op, ops.Reduce | ops.Cumulate)]
         budget = target.elements if self.contractions else target.elements // 4
         for shape in sorted(shapes, key=self.work.elements, reverse=True):
             while self.work.elements(shape, self.steps) > budget and self.halve([d for d in self.loops if d in shape]):
@@ -133,7 +145,7 @@ class _Statement:
         outer = math.prod(
             max(estimate(n.args[1] - n.args[0]), 1)
             for n in self.work.nodes
-            if n.op == "loop" and n.attrs.get("parallel")
+            if isinstance(n.op, ops.Loop) and control.is_parallel(n)
         )
         wanted = 1 if target.workers == 1 else min(2 * target.workers, int(self.work.total) // _WORTH_A_WORKER)
         while outer * math.prod(-(-self.lengths[d] // self.steps[d]) for d in self.tiles) < wanted and self.halve(
@@ -156,10 +168,24 @@ class _Statement:
         return True
 
 
-def choose_steps(program: Program, target: Target, options: Options) -> dict[Node, int]:
+def _ways(length: int, preferred: int) -> list[int]:
+    """The steps that are worth a try: powers of two near the preferred one, and the whole axis if it is as near."""
+    near = [_power_below(preferred) << up >> down for up, down in ((0, 2), (0, 1), (0, 0), (1, 0), (2, 0), (3, 0))]
+    return sorted({min(step, length) for step in near if step} | {preferred})
+
+
+def choose_steps(program: Program, scheduler: Scheduler) -> dict[Node, int]:
     """For each sweep and fold, the most elements in one of its chunks."""
-    steps: dict[Node, int] = {}
+    preferred: dict[Node, int] = {}
+    fixed: set[Node] = set()
     for effect in program.body.effects:
-        steps |= _Statement(effect, target, options).steps
-    loops = [node for node in postorder(program.body.roots) if node.op in ("sweep", "fold")]
-    return {loop: steps.get(loop.regions[0].params[1], target.chunk) for loop in loops}
+        statement = _Statement(effect, scheduler.target, scheduler.options)
+        preferred, fixed = preferred | statement.steps, fixed | statement.fixed
+    steps = {}
+    for loop in reversed([node for node in postorder(program.body.roots) if isinstance(node.op, ops.Chunked)]):
+        size, length = loop.regions[0].params[1], loop.args[0]
+        step = preferred.get(size, scheduler.target.chunk)
+        what = "the tiles" if control.role(loop) is ops.Role.TILE else "the chunks"
+        ways = [] if size in fixed else _ways(max(estimate(length), 1), step)
+        steps[loop] = scheduler.decide("step", described(what, build.dim(length), loop), step, ways)
+    return steps

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import json
 import math
@@ -10,16 +11,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
+from lowering import build, ops
 from lowering.analysis.verifier import check_signature, check_size, is_inside
-from lowering.errors import IntentError, Source
-from lowering.ir import build
+from lowering.errors import IntentError, Source, require
 from lowering.ir.nodes import Node
-from lowering.ir.shapes import require
-from lowering.ir.structural import REDUCTIONS
-from lowering.ir.table import OPS, Kind
 from lowering.ir.types import BOOL, DTYPES, INDEX, Buffer, DType, Shape, Type
+from lowering.ops.reductions import REDUCTIONS
+from lowering.text.attributes import OPS, make_op
 from lowering.text.grammar import Document, Syntax
-from lowering.text.syntax import INFIX, MASKS, UNARY, literal_dtype
+from lowering.text.syntax import INFIX, UNARY, literal_dtype
 
 Number: TypeAlias = bool | int | float
 
@@ -29,9 +29,18 @@ MAX_CHAIN = 10_000
 _LONGEST_NUMBER = 40
 _WORDS = {"true": True, "false": False, "inf": math.inf, "nan": math.nan, "None": None}
 _SIGNS = {sign: op for op, (sign, _) in INFIX.items()}
-_MIRRORED = {">": "lt", ">=": "le"}
+_MIRRORED = {">": ops.LT, ">=": ops.LE}
 _COMBINES = {word: combine for combine, word in REDUCTIONS.items()}
-_UNCALLABLE = ("const", "param", "result", "load", "store", "cast", "reduce")
+_UNCALLABLE = (ops.Const, ops.Param, ops.Result, ops.Memory, ops.Cast, ops.Reduce, ops.Control)
+"""These have forms of their own."""
+
+
+def _is_a(name: str, kinds: type | tuple[type, ...]) -> bool:
+    found = OPS[name]
+    return issubclass(found if isinstance(found, type) else type(found), kinds)
+
+
+_CALLABLE = [*(name for name in OPS if not _is_a(name, _UNCALLABLE)), *_COMBINES]
 
 
 class _Placed(IntentError):
@@ -80,15 +89,13 @@ class Expressions:
             raise IntentError(f"'{name}' is not defined here{_suggestion(name, list(self.scope))}")
         return self.scope[name]
 
-    def emit(self, op: str, args: Sequence[Node], attrs: dict[str, Any]) -> Node:
-        require("inside" not in attrs, "a text cannot promise inside: it is proved, or checked at run time")
-        if op in ("take", "put"):
-            attrs["inside"] = False
-        check_signature(op, args, attrs)
-        if op in ("take", "put"):
-            indices = args[max(MASKS[op]) + 1 :]
-            attrs["inside"] = all(x.dtype is INDEX for x in indices) and is_inside(indices, args[0].shape)
-        node = build.emit(op, *args, **attrs)
+    def emit(self, op: ops.Op, args: Sequence[Node]) -> Node:
+        check_signature(op, args)
+        if isinstance(op, ops.Indexing):
+            indices = args[op.mask_position + 1 :]
+            is_proved = all(x.dtype is INDEX for x in indices) and is_inside(indices, args[0].shape)
+            op = dataclasses.replace(op, inside=is_proved)
+        node = build.emit(op, *args)
         require(node.depth <= MAX_CHAIN, f"more than {MAX_CHAIN} operations depend on each other in a row")
         for type in node.types:
             check_size(type.shape, "this value")
@@ -148,9 +155,10 @@ class Expressions:
     def arguments(self, op: str, parts: Sequence[Syntax]) -> tuple[list[Syntax], dict[int, Node], dict[str, Any]]:
         """The positional arguments, unread; the masks by position; and the attributes."""
         plain: list[Syntax] = []
-        masks = dict.fromkeys(MASKS.get(op, ()), build.const(True, BOOL))
-        positions = {keyword: position for position, keyword in MASKS.get(op, {}).items()}
-        attrs: dict[str, Any] = {}
+        keywords = OPS[op].masks if op in OPS else {}
+        masks = dict.fromkeys(keywords, build.const(True, BOOL))
+        positions = {keyword: position for position, keyword in keywords.items()}
+        written: dict[str, Any] = {}
         seen: set[str] = set()
         for part in parts:
             with self.at(part):
@@ -160,13 +168,13 @@ class Expressions:
                     continue
                 name, value = str(part.children[0]), part.children[1]
                 require(name not in seen, f"{name} is given twice")
-                require(name.isidentifier() and name not in ("op", "args", "regions"), f"no attribute is named {name}")
+                require(name != "inside", "a text cannot promise inside: it is proved, or checked at run time")
                 seen.add(name)
                 if name in positions:
                     masks[positions[name]] = self.value(value)
                 else:
-                    attrs[name] = self.attribute(value)
-        return plain, masks, attrs
+                    written[name] = self.attribute(value)
+        return plain, masks, written
 
     def value(self, tree: Syntax) -> Node:
         with self.at(tree):
@@ -187,11 +195,11 @@ class Expressions:
             case "group":
                 return self.value(parts[0])
             case "prefix":
-                return self.elementwise(next(op for op, sign in UNARY.items() if sign == parts[0]), parts[1:], {})
+                return self.elementwise(next(op for op, sign in UNARY.items() if sign == parts[0]), parts[1:])
             case "infix" if parts[1] in _MIRRORED:
-                return self.elementwise(_MIRRORED[parts[1]], [parts[2], parts[0]], {})
+                return self.elementwise(_MIRRORED[parts[1]], [parts[2], parts[0]])
             case "infix":
-                return self.elementwise(_SIGNS[parts[1]], [parts[0], parts[2]], {})
+                return self.elementwise(_SIGNS[parts[1]], [parts[0], parts[2]])
             case "call":
                 return self.call(tree)
             case "subscript":
@@ -199,41 +207,42 @@ class Expressions:
                 return self.view(self.value(parts[0]), parts[1:]) if buffer is None else self.access(buffer, parts[1:])
         raise IntentError("expected a value")
 
-    def elementwise(self, op: str, parts: Sequence[Syntax], attrs: dict[str, Any]) -> Node:
+    def elementwise(self, op: ops.Op, parts: Sequence[Syntax]) -> Node:
         """A bare literal takes the type of the operands beside it."""
-        numbers = [self.number(part) if k or op != "select" else None for k, part in enumerate(parts)]
+        assert isinstance(op, ops.Elementwise)
+        numbers = [self.number(part) if k >= op.conditions else None for k, part in enumerate(parts)]
         operands = [self.value(part) if number is None else number for part, number in zip(parts, numbers)]
-        dtype = next((x.dtype for x in operands[op == "select" :] if isinstance(x, Node)), None)
-        return self.emit(
-            op, [x if isinstance(x, Node) else _literal(x, dtype or literal_dtype(x)) for x in operands], attrs
-        )
+        dtype = next((x.dtype for x in operands[op.conditions :] if isinstance(x, Node)), None)
+        return self.emit(op, [x if isinstance(x, Node) else _literal(x, dtype or literal_dtype(x)) for x in operands])
 
     def call(self, tree: Syntax) -> Node:
         name = str(tree.children[0])
-        plain, masks, attrs = self.arguments(name, tree.children[1:])
+        plain, masks, written = self.arguments(name, tree.children[1:])
         if name in DTYPES:
-            require(len(plain) == 1 and "dtype" not in attrs, f"{name} takes one operand")
-            if (number := self.number(plain[0])) is not None and not attrs:
+            require(len(plain) == 1 and not written, f"{name} takes one operand")
+            if (number := self.number(plain[0])) is not None:
                 return _literal(number, DTYPES[name])
-            return self.emit("cast", [self.value(plain[0])], {**attrs, "dtype": DTYPES[name]})
-        known = [op for op in OPS if op not in _UNCALLABLE and OPS[op].kind is not Kind.CONTROL] + list(_COMBINES)
-        if name not in known:
-            raise IntentError(f"there is no operation '{name}'{_suggestion(name, known)}")
+            return self.emit(ops.Cast(DTYPES[name]), [self.value(plain[0])])
+        if name not in _CALLABLE:
+            raise IntentError(f"there is no operation '{name}'{_suggestion(name, _CALLABLE)}")
+        implied: dict[str, Any] = {}
         if name in _COMBINES:
-            name, attrs["combine"] = "reduce", _COMBINES[name]
-        elif OPS[name].kind is Kind.ELEMENTWISE:
-            return self.elementwise(name, plain, attrs)
-        elif name in ("span", "broadcast", "reshape"):
-            require(len(plain) == 2, f"{name} takes a value and a {'length' if name == 'span' else 'shape'}")
-            attrs["shape"] = (self.length(plain.pop()),) if name == "span" else self.shape(plain.pop())
-        elif name == "contract":
+            name, implied["combine"] = ops.Reduce.name, _COMBINES[name]
+        elif _is_a(name, ops.Shaped):
+            is_span = _is_a(name, ops.Span)
+            require(len(plain) == 2, f"{name} takes a value and a {'length' if is_span else 'shape'}")
+            implied["shape"] = (self.length(plain.pop()),) if is_span else self.shape(plain.pop())
+        elif _is_a(name, ops.Contract):
             require(len(plain) == 3, "contract takes its labels and two values")
-            attrs["spec"] = self.attribute(plain.pop(0))
+            written["spec"] = self.attribute(plain.pop(0))
+        op = make_op(name, written, **implied)
+        if isinstance(op, ops.Elementwise):
+            return self.elementwise(op, plain)
         args = [self.value(part) for part in plain]
         for position, mask in masks.items():
             require(position <= len(args), f"{name} has too few operands")
             args.insert(position, mask)
-        return self.emit(name, args, attrs)
+        return self.emit(op, args)
 
     def view(self, x: Node, parts: Sequence[Syntax]) -> Node:
         dims: list[int | None] = []
@@ -244,7 +253,7 @@ class Expressions:
             dims += [] if word == "0" else [passed if word == ":" else None]
             passed += word != "None"
         require(passed == x.rank, f"{passed} subscripts for {x.type}")
-        return self.emit("view", [x], {"dims": tuple(dims)})
+        return self.emit(ops.View(tuple(dims)), [x])
 
     def buffer(self, tree: Syntax) -> Buffer | None:
         found = self.scope.get(tree.children[0]) if tree.data == "name" else None
@@ -265,15 +274,11 @@ class Expressions:
                 continue
             start = build.index(0) if part.data == "whole" else self.value(part.children[0])
             length = whole if part.data == "whole" else self.length(part.children[1])
-            indices.append(build.along(self.emit("span", [start], {"shape": (length,)}), axes.index(k), len(axes)))
+            indices.append(build.along(self.emit(ops.Span((length,)), [start]), axes.index(k), len(axes)))
         return indices
 
     def access(self, buffer: Buffer, parts: Sequence[Syntax], stored: Node | None = None, adds: bool = False) -> Node:
-        op = "load" if stored is None else "store"
-        plain, masks, attrs = self.arguments(op, parts)
-        require("buffer" not in attrs and not (adds and "combine" in attrs), "an attribute is given twice")
-        indices = self.indices(buffer, plain)
-        if stored is None:
-            return self.emit(op, [*masks.values(), *indices], {**attrs, "buffer": buffer})
-        attrs = {"combine": "add" if adds else None, **attrs, "buffer": buffer}
-        return self.emit(op, [stored, *masks.values(), *indices], attrs)
+        name = ops.Load.name if stored is None else ops.Store.name
+        plain, masks, written = self.arguments(name, parts)
+        op = make_op(name, written, buffer=buffer, **({"combine": ops.ADD} if adds else {}))
+        return self.emit(op, [*([] if stored is None else [stored]), *masks.values(), *self.indices(buffer, plain)])

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, cast
 
+from lowering import build, ops
 from lowering.analysis.verifier import check_signature, check_size, verify
-from lowering.errors import IntentError
-from lowering.ir import build, control
+from lowering.decisions import Decision, Schedule
+from lowering.errors import IntentError, require
 from lowering.ir.nodes import Node, Program, Region
-from lowering.ir.shapes import require
-from lowering.ir.table import OPS
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
+from lowering.text.attributes import make_op
 from lowering.text.expressions import Expressions
 from lowering.text.grammar import Document, Syntax, syntax_tree
 from lowering.text.printer import is_shared
@@ -90,34 +90,33 @@ class _Statements(Expressions):
         bodies: list[tuple[Syntax | None, Sequence[str]]]
         if tree.data == "branch":
             condition, attributes, taken, otherwise = tree.children
-            op, args, attrs = "if", [self.value(condition)], self.attributes(attributes)
+            op, args, written = "if", [self.value(condition)], self.attributes(attributes)
             bodies = [(taken, ()), (otherwise, ())]
         elif tree.data == "loop":
             names, head, block = tree.children
             word = head.children[0]
             require(word in ITERATORS, f"a for loop runs over one of {', '.join(ITERATORS)}, not over {word}")
             op, implied = ITERATORS[word]
-            plain, _, attrs = self.arguments(op, head.children[1:])
-            require(
-                len(plain) == control.HEAD[op], f"{word} takes {'a begin and an end' if op == 'loop' else 'a length'}"
-            )
+            plain, _, written = self.arguments(op, head.children[1:])
+            is_loop = op == ops.Loop.name
+            require(len(plain) == 1 + is_loop, f"{word} takes {'a begin and an end' if is_loop else 'a length'}")
             args = [self.value(part) for part in (*plain, *(carry.children[1] for carry in _carries(block)))]
-            attrs, bodies = {**attrs, **implied}, [(block, names.children)]
+            written, bodies = {**written, **implied}, [(block, names.children)]
         else:
             head, *regions = tree.children
             op = str(head.children[0])
             require(op in REGIONS, f"only {' and '.join(REGIONS)} have named regions")
             require(tuple(part.children[0] for part in regions) == REGIONS[op], f"{op} has {' and '.join(REGIONS[op])}")
-            plain, _, attrs = self.arguments(op, head.children[1:])
+            plain, _, written = self.arguments(op, head.children[1:])
             args = [self.value(part) for part in plain]
             bodies = [(part.children[2], part.children[1].children) for part in regions]
         require(tree.data == "loop" or not any(block and _carries(block) for block, _ in bodies), "only for has carry")
-        check_signature(op, args, attrs)
+        made = make_op(op, written)
+        assert isinstance(made, ops.Control)
+        check_signature(made, args)
         # The bounds of a counter come from the op's own rule, so intervals over it are true.
-        rule = OPS[op].params
-        assert rule is not None
-        built = [self.region(block, names, params) for (block, names), params in zip(bodies, rule(args, attrs))]
-        return build.assemble(op, args, built, **attrs)
+        built = [self.region(block, names, params) for (block, names), params in zip(bodies, made.params(args))]
+        return build.assemble(made, args, built)
 
     def parameter(self, tree: Syntax) -> Buffer:
         role, name, written, first = tree.children
@@ -147,7 +146,10 @@ class _Statements(Expressions):
             )
         with self.at(block):
             body = self.region(block, (), ())
-        return Program(stem(name), tuple(roles["in"]), tuple(roles["out"]), body, self.document.notes, settings)
+        comments = {line: Decision.parse(line) for line in self.document.notes}
+        notes = tuple(line for line in self.document.notes if comments[line] is None)
+        schedule = Schedule(tuple(filter(None, comments.values())))
+        return Program(stem(name), tuple(roles["in"]), tuple(roles["out"]), body, notes, settings, schedule)
 
 
 def parse(text: str, name: str = "<plan>") -> Program:

@@ -13,12 +13,13 @@ from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from lowering import ops
 from lowering.analysis.placement import Block, Step, place
-from lowering.ir import control
-from lowering.ir.nodes import Node, Program, cached
-from lowering.ir.table import Kind
+from lowering.ir.nodes import Node, Program, buffer_of, cached
 from lowering.ir.types import INDEX, Buffer, Type
 from lowering.limits import deep_recursion
+from lowering.ops import control
+from lowering.text.attributes import stated
 from lowering.text.spelling import Hole, Pieces, annotation, call, joined, keywords, spell
 from lowering.text.syntax import FIRST_LINE, ITERATORS, KEYWORDS, NUMBERED, REGIONS, UNNAMED
 
@@ -31,7 +32,7 @@ _INDENT = "  "
 @cached
 def is_shared(node: Node) -> bool:
     """Whether other programs can hold this very node, so that its name may be theirs."""
-    own = node.op in ("param", "load") or bool(node.regions)
+    own = isinstance(node.op, ops.Param | ops.Load) or bool(node.regions)
     return not own and all([is_shared(operand) for operand in node.operands])
 
 
@@ -46,8 +47,11 @@ def _author_name(node: Node) -> str:
 
 def _is_notation(node: Node) -> bool:
     """Nodes that compute next to nothing, and read best spelled out wherever they are used: `tile * 64` is one."""
-    is_offset = node.op == "mul" and node.type == Type(INDEX) and [arg.op for arg in node.args] == ["param", "const"]
-    return node.op == "const" or ((is_offset or node.op in ("view", "broadcast", "span")) and not _author_name(node))
+    kinds = [type(arg.op) for arg in node.args]
+    is_offset = node.op is ops.MUL and node.type == Type(INDEX) and kinds == [ops.Param, ops.Const]
+    return isinstance(node.op, ops.Const) or (
+        (is_offset or isinstance(node.op, ops.View | ops.Broadcast | ops.Span)) and not _author_name(node)
+    )
 
 
 def _holes(pieces: Pieces) -> Iterator[Node]:
@@ -69,8 +73,8 @@ class _Lines:
 
         def use(nodes: Iterable[Node], times: int = 1) -> None:
             for node in nodes:
-                if node.op == "result":
-                    self.results[node.args[0], node.attrs["index"]] = node
+                if isinstance(node.op, ops.Result):
+                    self.results[node.args[0], node.op.index] = node
                 elif _is_notation(node):
                     use(_holes(spell(node)[0]), times)
                 elif node in homes:
@@ -91,9 +95,9 @@ class _Lines:
     def has_line(self, node: Node) -> bool:
         if _is_notation(node):
             return False
-        if node.op in ("param", "result") or node.effect or node in self.reused or _author_name(node):
+        if isinstance(node.op, ops.Param | ops.Result) or node.effect or node in self.reused or _author_name(node):
             return True
-        return node.kind is Kind.CONTRACT or self.width(node) > _NESTED_WIDTH
+        return isinstance(node.op, ops.Contract) or self.width(node) > _NESTED_WIDTH
 
     def _width(self, node: Node) -> int:
         pieces = spell(node)[0]
@@ -129,20 +133,19 @@ class _Scope:
         if not isinstance(piece, Hole):
             return piece if isinstance(piece, str) else self.names[piece]
         node = piece.node
-        key = (node.args[0], node.attrs["index"]) if node.op == "result" else node
+        key = (node.args[0], node.op.index) if isinstance(node.op, ops.Result) else node
         if key in self.names:
             return self.names[key]
-        if node.op in ("param", "result"):
+        if isinstance(node.op, ops.Param | ops.Result):
             return repr(node)  # out of its scope: a faulty pass's output must still be readable
         pieces, precedence = spell(node)
         return f"({self.text(pieces)})" if precedence < piece.precedence else self.text(pieces)
 
 
 def _carried_names(node: Node) -> list[str]:
-    fields = itertools.chain(node.attrs.get("fields") or (), itertools.repeat(""))
     return [
         next(filter(None, (*map(_author_name, params), _identifier(own))), "")
-        for params, own in zip(control.carried(node), fields)
+        for params, own in zip(control.carried(node), control.fields(node))
     ]
 
 
@@ -160,7 +163,9 @@ class _Printer:
                 out.append(scope.text(spell(node)[0]))
             elif node.effect or (self.lines.uses[block, node] and self.lines.has_line(node)):
                 value = scope.text([*annotation(node.type), " = ", *spell(node)[0]])
-                loaded = _identifier(node.attrs["buffer"].name) + "_block" if node.op == "load" and node.rank else ""
+                loaded = (
+                    _identifier(buffer_of(node).name) + "_block" if isinstance(node.op, ops.Load) and node.rank else ""
+                )
                 out.append(f"{scope.bind(node, _author_name(node) or loaded or UNNAMED)}: {value}")
         if block.region.results or not out:
             out.append(f"yield {scope.text(joined([Hole(x)] for x in block.region.results))}".rstrip())
@@ -169,10 +174,10 @@ class _Printer:
     def control(self, step: Step, scope: _Scope) -> list[str]:
         node = step.node
         stems = _carried_names(node)
-        if node.op == "if":
+        if isinstance(node.op, ops.If):
             out = self.branch(step, scope)
         else:
-            out = self.regions(step, scope, stems) if node.op in REGIONS else self.loop(step, scope, stems)
+            out = self.regions(step, scope, stems) if node.op.name in REGIONS else self.loop(step, scope, stems)
         targets = []
         for position, stem in enumerate(stems):
             result = self.lines.results.get((node, position))
@@ -184,7 +189,7 @@ class _Printer:
 
     def branch(self, step: Step, scope: _Scope) -> list[str]:
         node, (taken, otherwise) = step.node, step.blocks
-        attrs = keywords(node.attrs, ["fields"])
+        attrs = keywords(stated(node.op), ["fields"])
         head = scope.text(["if ", Hole(node.args[0]), *(call(" with ", attrs) if attrs else ()), ":"])
         out = [head, *self.block(taken, scope.inner())]
         return [*out, "else:", *self.block(otherwise, scope.inner())] if otherwise.region.roots else out
@@ -194,14 +199,14 @@ class _Printer:
         word, implied = next(
             (word, attrs)
             for word, (op, attrs) in ITERATORS.items()
-            if op == node.op and attrs.items() <= node.attrs.items()
+            if op == node.op.name and attrs.items() <= stated(node.op).items()
         )
         params = node.regions[0].params
-        defaults = ("i",) if node.op == "loop" else ("start", "size")
+        defaults = ("i",) if isinstance(node.op, ops.Loop) else ("start", "size")
         counters = [inner.bind(param, _author_name(param) or default) for param, default in zip(params, defaults)]
         # A loop's `fields` only name its carried values, which the text does anyway.
-        attrs = keywords(node.attrs, [*implied, *(["fields"] if node.op == "loop" else [])])
-        bounds: list[Pieces] = [[Hole(arg)] for arg in node.args[: control.HEAD[node.op]]]
+        attrs = keywords(stated(node.op), [*implied, *(["fields"] if isinstance(node.op, ops.Loop) else [])])
+        bounds: list[Pieces] = [[Hole(arg)] for arg in control.head(node)]
         out = [f"for {', '.join(counters)} in {scope.text(call(word, [*bounds, *attrs]))}:"]
         for param, stem, first in zip(params[len(defaults) :], stems, control.initial(node)):
             value = scope.text([*annotation(param.type), " = ", Hole(first)])
@@ -211,8 +216,8 @@ class _Printer:
     def regions(self, step: Step, scope: _Scope, stems: Sequence[str]) -> list[str]:
         node = step.node
         args: list[Pieces] = [[Hole(arg)] for arg in node.args]
-        out = [scope.text(call(node.op, [*args, *keywords(node.attrs)])) + ":"]
-        for label, block in zip(REGIONS[node.op], step.blocks):
+        out = [scope.text(call(node.op.name, [*args, *keywords(stated(node.op))])) + ":"]
+        for label, block in zip(REGIONS[node.op.name], step.blocks):
             inner = scope.inner()
             defaults = itertools.cycle(("start", "size") if label == "summarize" else stems)
             params = [
@@ -226,6 +231,7 @@ def show(program: Program) -> str:
     """The whole of a logical program or of a plan, which `parser.parse` reads back."""
     scope = _Scope()
     out = [FIRST_LINE, *(f"# {line}".rstrip() for note in program.notes for line in note.splitlines())]
+    out += [f"# {decision}" for decision in program.schedule]
     out.append(f"kernel {_identifier(program.name) or 'unnamed'}(")
     with deep_recursion():
         for role, buffers in (("in", program.inputs), ("out", program.outputs), ("temporary", program.temporaries)):

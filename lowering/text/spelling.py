@@ -6,14 +6,17 @@ import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, TypeAlias
 
-from lowering.ir.nodes import Node, cached
-from lowering.ir.shapes import access, varying
-from lowering.ir.structural import REDUCTIONS
-from lowering.ir.table import Kind
+from lowering import ops
+from lowering.ir.nodes import Node, buffer_of, cached
+from lowering.ir.shapes import varying
 from lowering.ir.types import Buffer, Dim, DType, Shape, Type
-from lowering.text.syntax import ATOM, COMPARISON, INFIX, MASKS, PREFIX, UNARY, literal_dtype
+from lowering.ops.access import access
+from lowering.ops.reductions import REDUCTIONS
+from lowering.text.attributes import stated
+from lowering.text.syntax import ATOM, COMPARISON, INFIX, PREFIX, UNARY, literal_dtype
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,10 @@ def joined(parts: Iterable[Pieces]) -> Pieces:
 
 def attribute(value: Any) -> str:
     match value:
+        case Enum():
+            return attribute(value.value)
+        case ops.Function():
+            return attribute(value.name)
         case bool():
             return "true" if value else "false"
         case str():
@@ -54,7 +61,7 @@ def _number(value: bool | int | float, dtype: DType) -> str:
 
 
 def _typed_literal(node: Node) -> str:
-    return f"{node.dtype}({_number(node.attrs['value'], node.dtype)})"
+    return f"{node.dtype}({_number(node.op_as(ops.Const).value, node.dtype)})"
 
 
 def length(dim: Dim, precedence: int = 0) -> Pieces:
@@ -74,11 +81,11 @@ def call(name: str, parts: Iterable[Pieces]) -> Pieces:
 
 
 def _is_true(node: Node) -> bool:
-    return node.op == "const" and node.attrs["value"] is True
+    return isinstance(node.op, ops.Const) and node.op.value is True
 
 
 def _masks(node: Node) -> list[Pieces]:
-    named = MASKS.get(node.op, {}).items()
+    named = node.op.masks.items()
     return [
         [f"{keyword}=", Hole(node.args[position])] for position, keyword in named if not _is_true(node.args[position])
     ]
@@ -89,14 +96,16 @@ def _slices(indices: Sequence[Node], lengths: Shape) -> list[Pieces] | None:
     parts: list[Pieces] = []
     passed = 0
     for index, whole in zip(indices, lengths):
-        span, dims = (index.args[0], index.attrs["dims"]) if index.op == "view" and index.rank > 1 else (index, (0,))
-        if span.op != "span" or 0 not in dims[passed:]:
+        span, dims = (
+            (index.args[0], index.op.dims) if isinstance(index.op, ops.View) and index.rank > 1 else (index, (0,))
+        )
+        if not isinstance(span.op, ops.Span) or 0 not in dims[passed:]:
             if varying(index.shape):
                 return None
             parts.append([Hole(index)])
             continue
         start, axis = span.args[0], dims.index(0)
-        is_whole = start.op == "const" and start.attrs["value"] == 0 and span.shape[0] == whole
+        is_whole = isinstance(start.op, ops.Const) and start.op.value == 0 and span.shape[0] == whole
         parts += [["None"]] * (axis - passed)
         parts.append([":"] if is_whole else [Hole(start), " :+ ", *length(span.shape[0])])
         passed = axis + 1
@@ -104,16 +113,16 @@ def _slices(indices: Sequence[Node], lengths: Shape) -> list[Pieces] | None:
 
 
 def _place(node: Node, without: Iterable[str]) -> Pieces:
-    buffer, indices = node.attrs["buffer"], access(node)[1]
+    buffer, indices = buffer_of(node), access(node)[1]
     parts = _slices(indices, buffer.shape) or [[Hole(index)] for index in indices]
-    return [buffer, "[", *joined([*parts, *_masks(node), *keywords(node.attrs, ("buffer", *without))]), "]"]
+    return [buffer, "[", *joined([*parts, *_masks(node), *keywords(stated(node.op), ("buffer", *without))]), "]"]
 
 
 def _subscript(node: Node) -> list[str] | None:
     """A view that only adds or drops dimensions of 1, as NumPy would write it."""
-    dims = node.attrs["dims"]
+    dims = node.op_as(ops.View).dims
     named = [k for k in dims if k is not None]
-    if named != sorted(named) or len(node.attrs) > 1 or node.args[0].op == "const":
+    if named != sorted(named) or isinstance(node.args[0].op, ops.Const):
         return None
     parts: list[str] = []
     passed = 0
@@ -124,54 +133,53 @@ def _subscript(node: Node) -> list[str] | None:
 
 
 def _elementwise(node: Node) -> tuple[Pieces, int]:
-    args, first = node.args, int(node.op == "select")
-    typed = any(arg.op != "const" for arg in args[first:])
+    args, first = node.args, node.op_as(ops.Elementwise).conditions
+    typed = any(not isinstance(arg.op, ops.Const) for arg in args[first:])
 
     def operand(position: int, precedence: int = 0) -> Pieces:
         arg = args[position]
-        if arg.op == "const" and typed and position >= first:
-            return [_number(arg.attrs["value"], arg.dtype)]
+        if isinstance(arg.op, ops.Const) and typed and position >= first:
+            return [_number(arg.op.value, arg.dtype)]
         return [Hole(arg, precedence)]
 
-    if node.op == "cast":
-        inner: Pieces = [_typed_literal(args[0])] if args[0].op == "const" else operand(0)
-        return call(node.dtype.name, [inner, *keywords(node.attrs, ["dtype"])]), ATOM
-    if node.op in INFIX and not node.attrs:
+    if isinstance(node.op, ops.Cast):
+        inner: Pieces = [_typed_literal(args[0])] if isinstance(args[0].op, ops.Const) else operand(0)
+        return call(node.dtype.name, [inner]), ATOM
+    if node.op in INFIX:
         sign, level = INFIX[node.op]
         return [*operand(0, level + (level == COMPARISON)), f" {sign} ", *operand(1, level + 1)], level
-    if node.op in UNARY and not node.attrs and typed:
+    if node.op in UNARY and typed:
         return [UNARY[node.op], *operand(0, ATOM)], PREFIX
-    return call(node.op, [*map(operand, range(len(args))), *keywords(node.attrs)]), ATOM
+    return call(node.op.name, [*map(operand, range(len(args))), *keywords(stated(node.op))]), ATOM
 
 
 @cached
 def spell(node: Node) -> tuple[Pieces, int]:
-    """The text of a node without regions, and how tightly it binds."""
-    attrs, name = node.attrs, node.op
-    plain: list[Pieces] = [[Hole(arg)] for k, arg in enumerate(node.args) if k not in MASKS.get(node.op, ())]
+    """The text of a node without regions, and how tightly it binds. An op with no form of its own is a call."""
+    op, name = node.op, node.op.name
+    plain: list[Pieces] = [[Hole(arg)] for k, arg in enumerate(node.args) if k not in op.masks]
     # `inside` is a promise, and a text can be edited: the parser works it out again.
     shown = {"shape", "inside"}
-    match node.op:
-        case "const":
-            bare = literal_dtype(attrs["value"]) is node.dtype
-            return [_number(attrs["value"], node.dtype) if bare else _typed_literal(node)], ATOM
-        case "load":
-            return _place(node, ()), ATOM
-        case "store":
-            sign = {None: " = ", "add": " += "}.get(attrs["combine"])
-            return [*_place(node, ["combine"] if sign else ()), sign or " = ", *plain[0]], 0
-        case "view" if (parts := _subscript(node)) is not None:
-            return [Hole(node.args[0], ATOM), "[" + ", ".join(parts) + "]"], ATOM
-        case "span":
-            plain.append(length(node.shape[0]))
-        case "broadcast" | "reshape":
-            plain.append(_shape(node.shape))
-        case "reduce":
-            name = REDUCTIONS[attrs["combine"]]
-            shown.add("combine")
-        case "contract":
-            plain.insert(0, [attribute(attrs["spec"])])
-            shown.add("spec")
-        case _ if node.kind is Kind.ELEMENTWISE:
+    match op:
+        case ops.Const():
+            return [_number(op.value, op.dtype) if literal_dtype(op.value) is op.dtype else _typed_literal(node)], ATOM
+        case ops.Elementwise():
             return _elementwise(node)
-    return call(name, [*plain, *_masks(node), *keywords(attrs, shown)]), ATOM
+        case ops.Load():
+            return _place(node, ()), ATOM
+        case ops.Store():
+            sign = " = " if op.combine is None else " += " if op.combine is ops.ADD else None
+            return [*_place(node, ["combine"] if sign else ()), sign or " = ", *plain[0]], 0
+        case ops.View() if (parts := _subscript(node)) is not None:
+            return [Hole(node.args[0], ATOM), "[" + ", ".join(parts) + "]"], ATOM
+        case ops.Span():
+            plain.append(length(node.shape[0]))
+        case ops.Shaped():
+            plain.append(_shape(node.shape))
+        case ops.Reduce():
+            name = REDUCTIONS[op.combine]
+            shown.add("combine")
+        case ops.Contract():
+            plain.insert(0, [attribute(op.spec)])
+            shown.add("spec")
+    return call(name, [*plain, *_masks(node), *keywords(stated(op), shown)]), ATOM

@@ -4,30 +4,24 @@ from __future__ import annotations
 
 import re
 
+from lowering import ops
 from lowering.ir.types import BOOL, F32, INDEX, DType
 
 VERSION = 1
 FIRST_LINE = f"intent plan {VERSION}"
 
 COMPARISON, PREFIX, ATOM = 1, 8, 9
-INFIX = {
-    "lt": ("<", COMPARISON), "le": ("<=", COMPARISON), "eq": ("==", COMPARISON),
-    "or": ("|", 2), "xor": ("^", 3), "and": ("&", 4), "shl": ("<<", 5), "shr": (">>", 5),
-    "add": ("+", 6), "sub": ("-", 6), "mul": ("*", 7), "div": ("/", 7), "floordiv": ("//", 7), "mod": ("%", 7),
+INFIX: dict[ops.Op, tuple[str, int]] = {
+    ops.LT: ("<", COMPARISON), ops.LE: ("<=", COMPARISON), ops.EQ: ("==", COMPARISON),
+    ops.OR: ("|", 2), ops.XOR: ("^", 3), ops.AND: ("&", 4), ops.SHL: ("<<", 5), ops.SHR: (">>", 5),
+    ops.ADD: ("+", 6), ops.SUB: ("-", 6),
+    ops.MUL: ("*", 7), ops.DIV: ("/", 7), ops.FLOORDIV: ("//", 7), ops.MOD: ("%", 7),
 }  # fmt: skip
 """Each operator's sign and precedence, which are Python's."""
-UNARY = {"neg": "-", "not": "~"}
+UNARY: dict[ops.Op, str] = {ops.NEG: "-", ops.NOT: "~"}
 
-MASKS = {
-    "load": {0: "where"},
-    "store": {1: "where"},
-    "take": {1: "where"},
-    "put": {2: "where"},
-    "contract": {2: "left_live", 3: "right_live"},
-}
-"""Arguments, by position, that are written as keywords and left out when they are `true`."""
 REGIONS = {"fold": ("summarize", "combine"), "while": ("test", "body")}
-ITERATORS = {
+ITERATORS: dict[str, tuple[str, dict[str, bool]]] = {
     "grid": ("loop", {"grid": True, "parallel": True}),
     "parallel": ("loop", {"parallel": True}),
     "range": ("loop", {}),

@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from lowering.ir import build
+from lowering import build, ops
 from lowering.ir.nodes import Node, Program, Region
 from lowering.ir.rewrite import Rewriter
-from lowering.ir.shapes import access
 from lowering.ir.types import Buffer
+from lowering.ops.access import access
 from lowering.passes.separate import linked_runs, separate
 
 
@@ -19,11 +19,11 @@ class _Indexer(Rewriter):
         self.grown, self.position = grown, position
 
     def visit(self, node: Node) -> Node:
-        if node.attrs.get("buffer") not in self.grown:
+        if not isinstance(node.op, ops.Memory) or node.op.buffer not in self.grown:
             return super().visit(node)
         args = self.all(node.args)
         args.insert(len(args) - len(access(node)[1]), self.position)
-        return self.remake(node, args, buffer=self.grown[node.attrs["buffer"]])
+        return self.remake(node, args, node.op.moved_to(self.grown[node.op.buffer]))
 
 
 def batched(program: Program, size: int, mapped: Sequence[bool]) -> Program:
@@ -43,11 +43,11 @@ def batched(program: Program, size: int, mapped: Sequence[bool]) -> Program:
             build.store(grown[buffer], [position, *whole], build.load(buffer.initial, whole))
 
     def body() -> None:
-        build.loop(0, size, (), copy, parallel=True)
+        build.parallel(0, size, copy)
         # A finished temporary may be read only by a later top-level statement.
         for effects in linked_runs(program.body.effects) if program.temporaries else [program.body.effects]:
             part = Region((), tuple(effects), ())
-            build.loop(0, size, (), lambda position: _Indexer(grown, position).inline(part, ()), parallel=True)
+            build.parallel(0, size, lambda position: _Indexer(grown, position).inline(part, ()))
 
     with build.setting(simplifying=False):
         region = build.region((), body)

@@ -13,12 +13,11 @@ import math
 import ml_dtypes
 import numpy as np
 
-from lowering.ir import build
-from lowering.ir.nodes import Node, Program, postorder
+from lowering import build, ops
+from lowering.ir.nodes import Node, Program, buffer_of, postorder
 from lowering.ir.rewrite import Rewriter
-from lowering.ir.shapes import access, indexed_shape
-from lowering.ir.table import Kind
 from lowering.ir.types import BF16, F32, F64, I32, I64, U8, Buffer, DType
+from lowering.ops.access import access, indexed_shape
 from lowering.transforms.scatters import one_by_one
 
 _F32_FRACTION, _F32_BIAS, _F64_FRACTION = 23, 127, 52
@@ -39,12 +38,12 @@ def _encoded(x: Node, dtype: DType) -> Node:
     """The byte nearest to an f32, ties to even. What overflows is infinity, or NaN where the type has none."""
     fraction, bias = _format(dtype)
     dropped = _F32_FRACTION - fraction
-    bits = build.emit("bitcast", x, dtype=I32)
-    size, magnitude = bits & I32.limits[1], build.apply("abs", x)
+    bits = build.bitcast(x, I32)
+    size, magnitude = bits & I32.limits[1], ops.ABS(x)
     rebiased = size - ((_F32_BIAS - bias) << _F32_FRACTION)
     normal = (rebiased + ((1 << dropped - 1) - 1) + ((size >> dropped) & 1)) >> dropped
     least_normal = 2.0 ** (1 - bias)
-    subnormal = build.cast(build.apply("round", magnitude * ((1 << fraction) / least_normal)), I32)
+    subnormal = build.cast(ops.ROUND(magnitude * ((1 << fraction) / least_normal)), I32)
     code = build.select(magnitude < least_normal, subnormal, build.minimum(normal, _code(math.inf, dtype)))
     code = build.select(build.equal(x, x), code, _code(math.nan, dtype))
     return build.cast(code | ((bits >> 24) & 0x80), U8)
@@ -53,8 +52,8 @@ def _encoded(x: Node, dtype: DType) -> Node:
 def _as_f32(x: Node) -> Node:
     """An f32 that rounds to 8 bits as `x` does. An f64 is cut short, with the last bit set if anything was lost."""
     if x.dtype is F64:
-        bits, dropped = build.emit("bitcast", x, dtype=I64), (1 << _F64_FRACTION - _F32_FRACTION) - 1
-        x = build.emit("bitcast", (bits | ((bits & dropped) + dropped)) & ~dropped, dtype=F64)
+        bits, dropped = build.bitcast(x, I64), (1 << _F64_FRACTION - _F32_FRACTION) - 1
+        x = build.bitcast((bits | ((bits & dropped) + dropped)) & ~dropped, F64)
     return build.cast(x, F32)
 
 
@@ -64,11 +63,11 @@ def _decoded(byte: Node, dtype: DType) -> Node:
     size = code & 0x7F
     moved = (size << (_F32_FRACTION - fraction)) + ((_F32_BIAS - bias) << _F32_FRACTION)
     subnormal = build.cast(size, F32) * 2.0 ** (1 - bias - fraction)
-    value = build.select(size < 1 << fraction, subnormal, build.emit("bitcast", moved, dtype=F32))
+    value = build.select(size < 1 << fraction, subnormal, build.bitcast(moved, F32))
     value = build.select(size < _code(math.inf, dtype), value, math.nan)
     if dtype.has_infinity:
         value = build.select(build.equal(size, _code(math.inf, dtype)), math.inf, value)
-    return build.emit("bitcast", build.emit("bitcast", value, dtype=I32) | ((code & 0x80) << 24), dtype=F32)
+    return build.bitcast(build.bitcast(value, I32) | ((code & 0x80) << 24), F32)
 
 
 class _AsBytes(Rewriter):
@@ -86,28 +85,30 @@ class _AsBytes(Rewriter):
 
     def visit(self, node: Node) -> Node:
         gives_float8 = bool(node.types) and node.dtype.is_float8
-        if node.op in ("param", "result", "print") or not (gives_float8 or any(x.dtype.is_float8 for x in node.args)):
+        if isinstance(node.op, ops.Param | ops.Result | ops.Print) or not (
+            gives_float8 or any(x.dtype.is_float8 for x in node.args)
+        ):
             return super().visit(node)
         match node.op:
-            case "const":
-                return build.const(_code(node.attrs["value"], node.dtype), U8)
-            case "store":
-                return self.remake(node, self.all(node.args), buffer=self.buffer(node.attrs["buffer"]))
-            case "load" | "take":
+            case ops.Const():
+                return build.const(_code(node.op.value, node.dtype), U8)
+            case ops.Store():
+                return self.remake(node, self.all(node.args), node.op.moved_to(self.buffer(node.op.buffer)))
+            case ops.Load() | ops.Take():
                 return self.read(node)
-            case "bitcast":
+            case ops.Bitcast():
                 return build.cast(self(node.args[0]), U8 if gives_float8 else node.dtype)
-            case "contract":
+            case ops.Contract():
                 # Every 8-bit float is exact in each wider one, and matrix units take 16 bits.
                 wide = next((x.dtype for x in node.args[:2] if not x.dtype.is_float8), BF16)
                 operands = [build.cast(self.number(x), wide) for x in node.args[:2]]
                 return self.remake(node, [*operands, *self.all(node.args[2:])])
-            case "cast":
+            case ops.Cast():
                 number = self.number(node.args[0])
                 found = _as_f32(number) if gives_float8 else build.cast(number, node.dtype)
-            case "select" | "stop_gradient" | "ordinary":
+            case ops.SELECT | ops.STOP_GRADIENT | ops.OPAQUE:
                 return super().visit(node)
-            case _ if node.kind is Kind.SHAPE and node.op != "put":
+            case ops.Movement():
                 return super().visit(node)
             case _:
                 found = self.remake(node, [self.number(x) for x in node.args])
@@ -115,9 +116,9 @@ class _AsBytes(Rewriter):
 
     def read(self, node: Node) -> Node:
         """Out of bounds a float reads as NaN, where a byte would be 0."""
-        changes = {"buffer": self.buffer(node.attrs["buffer"])} if node.op == "load" else {}
-        found, (valid, indices) = self.remake(node, self.all(node.args), **changes), access(node)
-        if node.attrs.get("inside"):
+        op = ops.Load(self.buffer(node.op.buffer)) if isinstance(node.op, ops.Load) else node.op
+        found, (valid, indices) = self.remake(node, self.all(node.args), op), access(node)
+        if isinstance(op, ops.Take) and op.inside:
             return found
         for index, length in zip(self.all(indices), self.shape(indexed_shape(node))):
             found = build.select(self(valid) & ((index < 0) | (index >= length)), _code(math.nan, node.dtype), found)
@@ -129,7 +130,7 @@ def as_bytes(program: Program) -> tuple[Program, dict[str, str]]:
     arrays = [buffer for buffer in (*program.inputs, *program.outputs) if buffer.dtype.is_float8]
     if not arrays and not any(type.dtype.is_float8 for node in postorder(program.body.roots) for type in node.types):
         return program, {}
-    program = one_by_one(program, lambda store: store.attrs["buffer"].dtype.is_float8)
+    program = one_by_one(program, lambda store: buffer_of(store).dtype.is_float8)
     rewriter = _AsBytes()
     inputs, outputs = (tuple(map(rewriter.buffer, own)) for own in (program.inputs, program.outputs))
     listed = " ".join(dict.fromkeys(f"{buffer.name}:{buffer.dtype}" for buffer in arrays))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from lowering.ir import build
-from lowering.ir.nodes import Node, Program
+from lowering import build, ops
+from lowering.ir.nodes import Node, Program, buffer_of
 from lowering.ir.rewrite import Rewriter
-from lowering.ir.shapes import access_shape
+from lowering.ops.access import access_shape
 
 
 class _Elementwise(Rewriter):
@@ -16,7 +16,7 @@ class _Elementwise(Rewriter):
         self.is_chosen = is_chosen
 
     def visit(self, node: Node) -> Node:
-        if node.op != "store" or node.attrs["combine"] in (None, "ordered") or not self.is_chosen(node):
+        if not isinstance(node.op, ops.Store) or (combine := node.op.function) is None or not self.is_chosen(node):
             return super().visit(node)
         args, shape = self.all(node.args), self.shape(access_shape(node))
 
@@ -27,8 +27,8 @@ class _Elementwise(Rewriter):
             value, valid, *indices = (
                 build.take(build.broadcast(x, shape), places, inside=True) if x.rank else x for x in args
             )
-            old = build.load(node.attrs["buffer"], indices, valid)
-            build.store(node.attrs["buffer"], indices, build.apply(node.attrs["combine"], old, value), valid, "ordered")
+            old = build.load(buffer_of(node), indices, valid)
+            build.store(buffer_of(node), indices, combine(old, value), valid, ops.Overwrite.ORDERED)
 
         each()
         return node

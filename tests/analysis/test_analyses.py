@@ -6,6 +6,7 @@ import textwrap
 import numpy as np
 import pytest
 
+from lowering import build, ops
 from lowering.analysis import lengths, predicates, ties
 from lowering.analysis.boxes import Boxes
 from lowering.analysis.frames import Additive, additive
@@ -14,13 +15,12 @@ from lowering.analysis.liveness import Liveness
 from lowering.analysis.placement import placement
 from lowering.analysis.products import product_axes
 from lowering.analysis.ranges import Solver
-from lowering.analysis.work import Work, is_heavy, is_light
-from lowering.ir import build
+from lowering.analysis.work import Work, is_light
 from lowering.ir.intervals import bounds
-from lowering.ir.linear import linear
 from lowering.ir.nodes import constant, postorder
 from lowering.ir.rewrite import substitute
 from lowering.ir.types import BOOL, I8, INDEX, Type
+from lowering.simplify.linear import linear
 from lowering.text.parser import parse
 
 HEAD = """intent plan 1
@@ -50,7 +50,7 @@ def program(body):
 
 
 def nodes(program, op):
-    return [node for node in postorder(program.body.roots) if node.op == op]
+    return [node for node in postorder(program.body.roots) if node.op.name == op]
 
 
 def counter(low, high):
@@ -117,7 +117,7 @@ def test_only_cheap_masks_of_the_chunk_are_candidates():
         y[0] = total
     """)
     (mask,) = predicates.candidates(nodes(found, "fold")[0].regions[0])
-    assert mask.args[0].op == "span"
+    assert isinstance(mask.args[0].op, ops.Span)
 
 
 @pytest.mark.parametrize(("mask", "most"), [("", [256]), (", where=span(0, length) < 9", [])])
@@ -140,7 +140,7 @@ def test_a_carried_value_that_no_result_needs_is_dead(term, live):
 
 def test_what_a_loop_does_not_change_is_placed_before_it():
     steps = placement(program("for i in range(0, 9):\n  y[i] = exp(v[0]) * sin(v[i])")).steps
-    outside, inside = ({step.node.op for step in own} for own in (steps, steps[-1].blocks[0].steps))
+    outside, inside = ({step.node.op.name for step in own} for own in (steps, steps[-1].blocks[0].steps))
     assert "exp" in outside - inside and "sin" in inside - outside
 
 
@@ -148,7 +148,7 @@ def test_work_counts_the_terms_of_a_product_in_every_step():
     found = program('for i in range(0, 5):\n  y[:] = contract("mk,k->m", x[:, :], x[i, :], dtype=f32)')
     (product,) = nodes(found, "contract")
     assert Work(found.body.roots).of(product) == 5 * 256 * 8
-    assert is_heavy(product) and not is_light(product) and is_light(product.args[0])
+    assert product.op.is_heavy and not is_light(product) and is_light(product.args[0])
 
 
 @pytest.mark.parametrize(("left", "in_place"), [("x[i :+ rows, :]", True), ("exp(x[i :+ rows, :])", False)])

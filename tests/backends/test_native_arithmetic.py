@@ -11,15 +11,15 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-import lowering.ir.elementwise  # noqa: F401  (fills the op table)
+from lowering import ops
 from lowering.backends.native import engine
 from lowering.backends.native.arithmetic import apply, extreme_ignoring_nan, from_memory, to_memory
 from lowering.backends.native.functions import FUNCTIONS
 from lowering.backends.native.launcher import launch
 from lowering.backends.native.llvm import Function, Value, constant, memory_element, register_element, type_of
-from lowering.ir.table import OPS, Kind
 from lowering.ir.types import BF16, BOOL, DTYPES, F16, F32, F64, I8, I16, I32, I64, INDEX, U8, U16, U32, U64, DType
 from lowering.targets import CPUS, host
+from lowering.text.attributes import OPS
 
 NATIVE_DTYPES = [dtype for dtype in DTYPES.values() if not dtype.is_float8]  # a plan holds those as bytes
 RUNNABLE = {"host": host()} | {name: cpu for name, cpu in CPUS.items() if engine.runs_here(cpu)}
@@ -47,15 +47,19 @@ class Case(NamedTuple):
     """The last argument, if it is a constant."""
 
     @property
+    def made(self):
+        return OPS[self.op](self.result) if self.op.endswith("cast") else OPS[self.op.removeprefix("quick ")]
+
+    @property
     def dtypes(self):
         return [BOOL if self.op == "select" and k == 0 else self.operand for k in range(self.arity)]
 
 
-def cases_of(ops, dtypes):
+def cases_of(arities, dtypes):
     """The lane counts take turns, since compiling every op at each would take minutes."""
     return [
         Case(op, arity, dtype, BOOL if op in ("lt", "le", "eq") else dtype, LANES[(i + j) % len(LANES)])
-        for i, (op, arity) in enumerate(ops.items())
+        for i, (op, arity) in enumerate(arities.items())
         for j, dtype in enumerate(dtypes)
     ]
 
@@ -130,9 +134,9 @@ def stage_text(cpu, cases, counts):
             if case.op == "store":
                 value = args[0]
             elif case.op.startswith("quick "):
-                value = extreme_ignoring_nan(f, cpu, case.op.removeprefix("quick "), *args)
+                value = extreme_ignoring_nan(f, cpu, case.made, *args)
             else:
-                value = apply(f, cpu, case.op, args, case.operand, case.result)
+                value = apply(f, cpu, case.made, args, case.operand, case.result)
             assert value.type == type_of(register_element(case.result), case.lanes)
             f.line(f"store {to_memory(f, cpu, value, case.result)}, {target(index)}, align 1")
 
@@ -152,11 +156,10 @@ def run(cpu, cases, arguments):
 
 
 def reference(case, args):
-    attrs = {"dtype": case.result} if case.op in ("cast", "bitcast") else {}
     if case.op != "bitcast" and case.operand in (F16, BF16):
         args = [x if x.dtype == bool else x.astype(np.float32) for x in args]
     with np.errstate(all="ignore"):
-        return np.asarray(OPS[case.op].array(np, *args, **attrs)).astype(case.result.numpy)
+        return np.asarray(case.made.evaluate(np, *args)).astype(case.result.numpy)
 
 
 def wide(x):
@@ -183,7 +186,7 @@ def require_same(case, args, got, expected):
 
 def require_close(case, args, got, ulps):
     with np.errstate(all="ignore"):
-        exact, got = OPS[case.op].array(np, *map(wide, args)), wide(got)
+        exact, got = case.made.evaluate(np, *map(wide, args)), wide(got)
         rounded = wide(exact.astype(case.result.numpy))
         info = ml_dtypes.finfo(case.result.numpy)
         ulp = float(info.eps) * 2 ** np.floor(np.log2(np.maximum(abs(exact), float(info.tiny))))
@@ -196,8 +199,12 @@ def require_close(case, args, got, ulps):
 def test_every_elementwise_op_is_tested():
     tested = {case.op for cases in GROUPS.values() for case in cases} | set(ULPS)
     internal = {"extent", "hint", "bounded", "compared"}
-    assert tested == {name for name, op in OPS.items() if op.kind is Kind.ELEMENTWISE} - internal
-    assert set(ULPS) == FUNCTIONS
+    assert (
+        tested
+        == {name for name, op in OPS.items() if isinstance(op, ops.Elementwise) or issubclass(op, ops.Elementwise)}
+        - internal
+    )
+    assert set(ULPS) == {op.name for op in FUNCTIONS}
 
 
 @every_cpu
@@ -284,7 +291,7 @@ def test_a_16_bit_result_is_rounded_in_its_register(cpu, dtype):
     f = Function("void @stage(ptr noalias %buffers, ptr noalias %scratch, i64 %item)")
     pointers = [f.op(f"load ptr, {f.op(f'getelementptr ptr, ptr %buffers, i64 {k}', 'ptr')}", "ptr") for k in range(3)]
     args = [f.op(f"load <16 x float>, {pointer}, align 4", "float", 16) for pointer in pointers[:2]]
-    f.line(f"store {apply(f, cpu, 'mul', args, dtype, dtype)}, {pointers[2]}, align 4")
+    f.line(f"store {apply(f, cpu, ops.MUL, args, dtype, dtype)}, {pointers[2]}, align 4")
     f.line("ret void")
     reads = [a.astype(np.float32), b.astype(np.float32)]
     (got,) = launch(f.text(), cpu, "rounding", 1, 0, reads, [jax.ShapeDtypeStruct((16,), np.float32)])
@@ -305,7 +312,7 @@ def test_everything_compiles_for_neon_without_support_routines():
     cases += cases_of({op: 1 + (op == "pow") for op in ULPS}, FLOATS)
     code = engine.assembly(stage_text(CPUS["neon"], cases, [64] * len(cases)), CPUS["neon"])
     assert all(instruction in code for instruction in ("fmla", "fcvtl", "fcvtn", "fmax"))
-    assert set(re.findall(r"\bbl\s+(\w+)", code)) <= {*FUNCTIONS, "fmod", "fmodf", "sinf", "cosf"}
+    assert set(re.findall(r"\bbl\s+(\w+)", code)) <= {*ULPS, "fmod", "fmodf", "sinf", "cosf"}
 
 
 @pytest.mark.parametrize(
@@ -316,6 +323,6 @@ def test_the_inner_loop_of_softmax_is_short(name, op, most):
     cpu = CPUS[name]
     a, b = (Value(text, "float", cpu.vector_bytes // 4) for text in ("%a", "%b"))
     f = Function(f"{a.type} @stage({a}, {b})")
-    f.line(f"ret {apply(f, cpu, op, [a, b] if op == 'maximum' else [a], F32, F32)}")
+    f.line(f"ret {apply(f, cpu, OPS[op], [a, b] if op == 'maximum' else [a], F32, F32)}")
     instructions = re.findall(r"^\t([a-z]\w+)\t", engine.assembly(f.text(), cpu), re.MULTILINE)
     assert 0 < sum(not word.startswith(("vmov", "vbroadcast", "vxor")) for word in instructions) <= most

@@ -6,9 +6,13 @@ bits the second time. A buffer that is said to be filled starts as rubbish.
 
 import numpy as np
 
+from lowering import ops
 from lowering.backends import reference
-from lowering.ir.shapes import access, labels
+from lowering.ir.nodes import buffer_of
 from lowering.ir.types import F32
+from lowering.ops import control
+from lowering.ops.access import access
+from lowering.ops.contraction import labels
 
 
 def _taken(array, indices):
@@ -28,41 +32,41 @@ class Machine(reference.Interpreter):
         self.item = 0
 
     def compute(self, node):
-        is_sum = node.op == "contract" or (node.op == "reduce" and node.attrs["combine"] == "add")
+        is_sum = isinstance(node.op, ops.Contract) or (isinstance(node.op, ops.Reduce) and node.op.combine is ops.ADD)
         result = super().compute(node)
         if not is_sum or node.dtype is not F32:
             return result
         terms = [self.value(arg).astype(np.float64) for arg in node.args[:2]]
-        exact = np.einsum("{},{}->{}".format(*labels(node)), *terms) if terms[1:] else terms[0].sum(node.attrs["axes"])
+        exact = np.einsum("{},{}->{}".format(*labels(node)), *terms) if terms[1:] else terms[0].sum(node.op.axes)
         way = np.float32(np.inf if node.serial % 2 else -np.inf)
         return np.where(np.isfinite(exact) & (exact != result), np.nextafter(result, way), result)
 
     def control(self, node, args):
         region = node.regions[0]
-        if node.op not in ("loop", "sweep") or not (node.attrs.get("parallel") or "step" in node.attrs):
+        if not isinstance(node.op, ops.Iteration) or not (node.op.parallel or getattr(node.op, "step", 0)):
             return super().control(node, args)
-        if node.op == "loop":
+        if isinstance(node.op, ops.Loop):
             steps, carried = [(i,) for i in range(int(args[0]), int(args[1]))], args[2:]
         else:
             steps, carried = self.cut(node, int(args[0])), args[1:]
-        is_stage = node.attrs.get("grid") and len(self.frames) == 2
-        for step in reversed(steps) if node.attrs.get("parallel") else steps:
-            self.item += bool(node.attrs.get("grid"))
+        is_stage = control.is_grid(node) and len(self.frames) == 2
+        for step in reversed(steps) if control.is_parallel(node) else steps:
+            self.item += bool(control.is_grid(node))
             carried = self.call(region, [*step, *carried])
         if is_stage:
             self.workers.clear()
         return carried
 
     def cut(self, node, length):
-        if step := node.attrs.get("step"):
+        if step := node.op.step:
             return [(start, min(step, length - start)) for start in range(0, length, step)]
         return self.chunks(length)
 
     def access(self, node, args):
         """Out of bounds, a load gives NaN or 0, and a store is dropped."""
         first = len(args) - len(access(node)[1])
-        array = self.memory[node.attrs["buffer"]] if "buffer" in node.attrs else args[0]
-        if not node.effect and node.op != "put" and args[first - 1].all():
+        array = self.memory[buffer_of(node)] if isinstance(node.op, ops.Memory) else args[0]
+        if not node.effect and not isinstance(node.op, ops.Put) and args[first - 1].all():
             found = _taken(array, args[first:])
             if found is not None and found.shape == self.shape(node.shape):
                 return found
@@ -70,16 +74,16 @@ class Machine(reference.Interpreter):
         for index, length in zip(args[first:], array.shape):
             inside = inside & (index >= 0) & (index < length)
         valid = args[first - 1]
-        if node.attrs.get("inside") or inside.all():
+        if getattr(node.op, "inside", False) or inside.all():
             return super().access(node, args)
         found = super().access(node, [*args[: first - 1], valid & inside, *args[first:]])
-        if node.op in ("load", "take") and node.dtype.is_float:
+        if isinstance(node.op, ops.Load | ops.Take) and node.dtype.is_float:
             return np.where(valid & ~inside, np.nan, found).astype(found.dtype)
         return found
 
     def write(self, node, array, places, values):
-        if node.op == "store" and self.item:
-            writers = self.workers.setdefault(node.attrs["buffer"], np.zeros(array.size, int))
+        if isinstance(node.op, ops.Store) and self.item:
+            writers = self.workers.setdefault(buffer_of(node), np.zeros(array.size, int))
             assert np.isin(writers[places], (0, self.item)).all(), "wrong grid: two items write one element"
             writers[places] = self.item
         super().write(node, array, places, values)

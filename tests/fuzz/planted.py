@@ -7,45 +7,49 @@ from unittest import mock
 from fuzz import campaign
 from fuzz.programs import Program
 
+from lowering import build, ops
 from lowering.analysis import invariance
-from lowering.ir import build
 from lowering.passes import ties, vectorize
-from lowering.transforms.gradients import rules
 
 MOST_SECONDS = 300
 
 
-def dividing(node, x, change, transposed):
+def dividing(self, x, change, transposed):
     """The derivative of a running product by division. It is right at zeros, but its own derivative is not."""
+
+    def cumulated(x, combine=ops.ADD, backwards=False):
+        return build.cumulate(x, combine, self.axis, self.reverse != backwards)
+
     one, zero = build.const(1, x.dtype), build.equal(x, 0)
-    safe, seen = build.select(zero, one, x), rules.cumulated(build.select(zero, one, 0), node)
-    others, total = rules.cumulated(safe, node, "mul"), build.const(0, x.dtype)
+    safe, seen = build.select(zero, one, x), cumulated(build.select(zero, one, 0))
+    others, total = cumulated(safe, ops.MUL), build.const(0, x.dtype)
     for out, own in ((build.equal(seen, 0), ~zero), (build.equal(seen, 1), zero & build.equal(seen, 1))):
         if transposed:
-            later = rules.cumulated(build.select(out, change * others, 0), node, backwards=True)
+            later = cumulated(build.select(out, change * others, 0), backwards=True)
             total = total + build.select(own, later / safe, 0)
         else:
-            total = total + build.select(out, rules.cumulated(build.select(own, change / safe, 0), node) * others, 0)
+            total = total + build.select(out, cumulated(build.select(own, change / safe, 0)) * others, 0)
     return total
 
 
-def copying(shape):
+def copying(is_tensor):
     """A vectoriser that reads again, in its loop, the scalars or the tensors that were read before it."""
 
-    def leave_captures(self, region):
-        self.entered.update(node for node in region.free if node.op == "load" and bool(node.shape) == shape)
+    class Copying(vectorize.Batcher):
+        def rebuilds(self, effect):
+            return super().rebuilds(effect) or (isinstance(effect.op, ops.Load) and bool(effect.shape) == is_tensor)
 
-    return mock.patch.object(vectorize._Batcher, "leave_captures", leave_captures, create=True)
+    return mock.patch.object(vectorize, "Batcher", Copying)
 
 
 FAULTS = {
-    "a scalar is read again after a store": copying(shape=False),
-    "a tensor is read again in each tile": copying(shape=True),
+    "a scalar is read again after a store": copying(is_tensor=False),
+    "a tensor is read again in each tile": copying(is_tensor=True),
     "a sum is computed twice and compared": mock.patch.object(ties, "compared_sums", lambda program: []),
     "a floor is taken never to bind": mock.patch.object(
-        invariance._Winner, "adds_one", lambda self, total: total.op == "reduce"
+        invariance._Winner, "adds_one", lambda self, total: isinstance(total.op, ops.Reduce)
     ),
-    "a running product is differentiated by dividing": mock.patch.object(rules, "running_product", dividing),
+    "a running product is differentiated by dividing": mock.patch.object(ops.Cumulate, "of_product", dividing),
 }
 
 

@@ -19,8 +19,9 @@ from lowering.backends import reference
 from lowering.ir.fingerprint import fingerprint
 from lowering.limits import deep_recursion
 from lowering.options import Options
-from lowering.passes import pipeline, split, ties
-from lowering.schedule import axes, sizes
+from lowering.passes import pipeline, ties
+from lowering.schedule import axes, parts, sizes
+from lowering.schedule.scheduler import Scheduler
 from lowering.transforms.gradients.forward import tangent_program
 from lowering.transforms.gradients.reverse import Gradient
 
@@ -38,9 +39,19 @@ THRESHOLDS = (
     (regions, "_TYPICAL_CHUNK", 2),
     (ties, "_MOST_STORED", 16),
     (sizes, "_WORTH_A_WORKER", 16),
-    (split, "_WORTH_A_PART", 16),
+    (parts, "_WORTH_A_PART", 16),
 )
 """Any threshold is sound. With these, a small program is treated as a large one would be."""
+
+
+def deciding_at_random(seed):
+    """Any schedule is sound. This scheduler often takes another way than the chooser prefers."""
+
+    def decide(self, kind, subject, preferred, ways):
+        rng = random.Random(f"{seed} {kind} {subject}")
+        return rng.choice([*ways, preferred]) if rng.random() < 0.5 else preferred
+
+    return decide
 
 
 class Checker:
@@ -102,6 +113,8 @@ def check(case):
     with contextlib.ExitStack() as stack:
         for threshold in THRESHOLDS if checker.is_scaled else ():
             stack.enter_context(mock.patch.object(*threshold))
+        if case.seed % 5 == 0:
+            stack.enter_context(mock.patch.object(Scheduler, "decide", deciding_at_random(case.seed)))
         stack.enter_context(deep_recursion())
         stack.enter_context(np.errstate(all="ignore"))
         with jax.enable_x64():

@@ -9,6 +9,7 @@ from passes.styles import attend, dense, normal
 import intent
 import intent.language as I
 from intent.runtime.call import Call
+from lowering import ops
 from lowering.ir.nodes import postorder
 
 F = I.f32
@@ -79,7 +80,7 @@ def test_the_backward_pass_has_five_contractions_a_block_and_saves_one_summary()
     call = call_of(causal, *normal(*[(256, 16)] * 3), 1.0, tile=64, chunk=64)
     forward, backward = call.gradient()
     assert sorted(buffer.shape for buffer in forward.outputs[1:]) == [(256,), (256,), (256, 16)]
-    assert sum(node.op == "contract" for node in postorder(backward.body.roots)) == 5
+    assert sum(isinstance(node.op, ops.Contract) for node in postorder(backward.body.roots)) == 5
 
 
 def test_gradients_are_the_same_bits_on_every_run():

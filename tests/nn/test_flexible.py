@@ -162,3 +162,28 @@ def test_bad_functions(message, keywords):
 def test_bad_arguments(message, build):
     with pytest.raises(IntentError, match=message):
         build()
+
+
+def test_a_mask_may_loop_but_not_for_a_length_that_varies():
+    def near_a_mark(b, h, i, j, marks):
+        seen = i == j
+        for k in I.domain(0, marks.shape[0]):
+            seen = seen | (abs(j - marks[k]) < 2)
+        return seen
+
+    def counted(b, h, i, j, marks):
+        total = 0
+        for k in I.domain(0, j % 3):
+            total = total + marks[k]
+        return total > i
+
+    q, marks, places = (
+        np.random.default_rng(0).standard_normal((1, 1, 90, 8), np.float32),
+        np.array([5, 40, 77]),
+        np.arange(90),
+    )
+    visible = np.eye(90, dtype=bool) | (abs(places[:, None] - marks) < 2).any(1)
+    expected = jax.nn.softmax(np.where(visible, q[0, 0] @ q[0, 0].T / 8**0.5, -np.inf)) @ q[0, 0]
+    np.testing.assert_allclose(nn.attention(q, q, q, mask_fn=near_a_mark, operands=(marks,))[0, 0], expected, atol=1e-5)
+    with pytest.raises(IntentError, match="mask_fn cannot hold a runtime loop"):
+        nn.attention(q, q, q, mask_fn=counted, operands=(marks,))

@@ -16,6 +16,7 @@ from lowering.analysis.verifier import verify
 from lowering.backends import reference
 from lowering.options import Options
 from lowering.passes.pipeline import PASSES
+from lowering.schedule.scheduler import Scheduler
 from lowering.targets import Target
 from lowering.text.parser import parse
 from lowering.text.printer import show
@@ -36,7 +37,7 @@ def inputs_of(program):
 @pytest.mark.parametrize("name", PASSES)
 def test_a_pass_alone(name, assert_golden):
     before = parse((GOLDEN / f"{name}.before").read_text(), "example")
-    after = PASSES[name](before, SMALL, Options())
+    after = PASSES[name](before, Scheduler(SMALL, Options()))
     assert show(after) != show(before), "the example does not show what the pass is for"
     verify(after)
     verify_rewrite(before, after)
@@ -53,5 +54,7 @@ def test_a_chunk_of_a_product_is_the_product_of_a_chunk():
     def best(a: I.In[I.f32, (40, 8)], w: I.In[I.f32, (8,)], y: I.Out[I.f32, ()]):
         y[...] = I.region_fold(a @ w, 0, lambda chunk: chunk.max(), I.maximum, -I.inf)
 
-    after = PASSES["fuse_chunks"](best._trace([np.ones((40, 8), np.float32), np.ones(8, np.float32)]), SMALL, Options())
+    after = PASSES["fuse_chunks"](
+        best._trace([np.ones((40, 8), np.float32), np.ones(8, np.float32)]), Scheduler(SMALL, Options())
+    )
     assert 'f32[chunk] = contract("mk,k->m", a[start :+ chunk, :]' in show(after)

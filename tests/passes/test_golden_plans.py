@@ -1,6 +1,5 @@
 """Whole plans of the main example, for named machines, so that any change in them is seen and is meant."""
 
-import dataclasses
 import re
 import runpy
 from pathlib import Path
@@ -11,6 +10,7 @@ import pytest
 
 from lowering import targets
 from lowering.backends.dispatch import make_plan
+from lowering.backends.native import backend as native
 from lowering.text.printer import show
 
 HERE = Path(__file__).parent
@@ -18,10 +18,9 @@ HERE = Path(__file__).parent
 
 @pytest.mark.parametrize(("target", "way"), [("avx2", "forward"), ("avx2", "backward"), ("h100", "forward")])
 def test_causal_attention(target, way, assert_golden, monkeypatch):
-    monkeypatch.setattr(targets, "host", lambda: targets.CPUS["avx2"])
+    monkeypatch.setattr(native, "_processor", targets.CPUS.get)  # with two cores, whatever the host has
     attention = runpy.run_path(str(HERE.parents[1] / "examples" / "attention.py"))["attention"]
     q = jax.ShapeDtypeStruct((1, 8, 1024, 64), jnp.bfloat16 if target == "h100" else jnp.float32)
     call, _ = attention.options(target=target)._prepare((q, q, q, 0.125), {"CAUSAL": True})
     plan = make_plan(call.gradient()[1] if way == "backward" else call.program, call.options)
-    notes = tuple(re.sub(r"\.py:\d+", ".py", note) for note in plan.notes)
-    assert_golden(HERE / "golden" / f"attention.{target}.{way}.plan", show(dataclasses.replace(plan, notes=notes)))
+    assert_golden(HERE / "golden" / f"attention.{target}.{way}.plan", re.sub(r"\.py:\d+", ".py", show(plan)))

@@ -196,3 +196,16 @@ def test_an_uneven_bf16_product_on_xla():
 
     x, w = jnp.ones((50, 301), jnp.bfloat16), jnp.ones((301, 24), jnp.bfloat16)
     assert_array_equal(split.options(backend="xla")(x, w).sum(0), 301)
+
+
+def test_a_quotient_of_tiny_numbers_has_a_second_derivative():
+    """One over the divisor's square is past f32's range, and the derivative is not."""
+
+    @intent.kernel
+    def share(x: I.In[I.f32, (2,)], y: I.Out[I.f32, ()]):
+        weights = I.exp(x[:] - 55)
+        y[...] = weights[0] / weights.sum()
+
+    x = jnp.array([0.5, 0.0])
+    expected = jax.hessian(lambda x: jax.nn.softmax(x)[0])(x)
+    assert_allclose(jax.hessian(share)(x), expected, rtol=1e-4)

@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import intent
 import intent.language as I
+from lowering import build
 from lowering.analysis.effects import verify_rewrite
-from lowering.ir import build
 from lowering.ir.nodes import Program
 
 BACKENDS = pytest.mark.parametrize("backend", ["native", "xla"])
@@ -100,3 +100,35 @@ def test_the_verifier_rejects_a_changed_effect(order, complaint):
     verify_rewrite(*reordered((0, 1, 2)))
     with pytest.raises(intent.IntentError, match=complaint):
         verify_rewrite(*reordered(order))
+
+
+@BACKENDS
+def test_a_temporary_is_stored_before_it_is_read(backend):
+    """The backward pass stores the distances, between two stores that share the search for `source`."""
+
+    @intent.kernel
+    def moved(y: I.InOut[I.f32, (7,)], a: I.In[I.f32, (7,)], points: I.In[I.f32, (7, 3)], shift: I.In[I.f32, ()]):
+        y[a.argmin(0)] = y[(points**2).sum(1).argmax(0)] * 0.5 + shift[()]
+
+    def plain(y, a, points, shift):
+        return y.at[a.argmin()].set(y[(points**2).sum(1).argmax()] * 0.5 + shift)
+
+    args = jax.numpy.arange(7.0), normal(7), normal(7, 3), np.float32(2)
+    found, expected = (jax.grad(lambda *x: (f(*x) ** 2).sum())(*args) for f in (moved.options(backend=backend), plain))
+    assert_allclose(found, expected)
+
+
+@BACKENDS
+def test_a_position_that_is_stored_early_reaches_the_backward_pass(backend):
+    @intent.kernel
+    def binned(x: I.In[I.f32, (300, 40)], values: I.In[I.f32, (300, 200)], bins: I.Out[I.f32, (40, 200)]):
+        scale = I.region_fold(values[:, :], 1, lambda chunk: chunk.sum(1), lambda a, b: a + b, 0.0)
+        I.scatter_reduce(bins, (x.argmin(1), slice(None)), values * scale[:, None], "add")
+
+    def plain(x, values):
+        return jax.numpy.zeros((40, 200)).at[x.argmin(1)].add(values * values.sum(1, keepdims=True))
+
+    args = normal(300, 40), normal(300, 200) / 8
+    kernel = binned.options(backend=backend)
+    found, expected = (jax.grad(lambda *x: (f(*x) ** 2).sum(), 1)(*args) for f in (kernel, plain))
+    assert_allclose(found, expected, rtol=1e-3, atol=1e-3)

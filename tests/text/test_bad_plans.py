@@ -8,9 +8,9 @@ import pytest
 from text.programs import PLAN, calls
 
 import intent
+from lowering import build, ops
 from lowering.analysis.verifier import verify, verify_plan
 from lowering.backends import reference
-from lowering.ir import build
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Program, Region, postorder
 from lowering.ir.types import F32, INDEX, Buffer, Type
@@ -82,7 +82,7 @@ def test_an_error_quotes_the_line():
 def one_stage(body):
     out = Buffer("out", F32, (4,), writable=True)
     with build.setting(simplifying=False):
-        region = build.region((), lambda: build.loop(0, 8, (), lambda i: body(out, i), grid=True))
+        region = build.region((), lambda: build.loop(0, 8, (), lambda i: body(out, i), ops.Loop(grid=True)))
     return Program("faulty", (), (out,), region)
 
 
@@ -139,8 +139,12 @@ def mutated(text, generator):
 def is_quick(program):
     nodes = list(postorder(program.body.roots))
     shapes = [type.shape for node in nodes for type in node.types] + [x.shape for x in program.outputs + program.inputs]
-    shapes += [x.shape for x in program.temporaries] + [node.args[1:2] for node in nodes if node.op == "loop"]
-    return all(node.op != "while" for node in nodes) and all(math.prod(map(upper, shape)) < 1e4 for shape in shapes)
+    shapes += [x.shape for x in program.temporaries] + [
+        node.args[1:2] for node in nodes if isinstance(node.op, ops.Loop)
+    ]
+    return all(not isinstance(node.op, ops.While) for node in nodes) and all(
+        math.prod(map(upper, shape)) < 1e4 for shape in shapes
+    )
 
 
 @pytest.mark.parametrize("name", ["written", "attend", "recurrence", "sundry", "collatz"])

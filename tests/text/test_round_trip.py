@@ -4,6 +4,7 @@ from text.programs import PLAN, PLAN_INPUTS, calls
 from tools.monoids import attend
 
 import intent
+from lowering import ops
 from lowering.analysis.verifier import verify, verify_plan
 from lowering.backends import reference
 from lowering.ir.nodes import postorder
@@ -79,7 +80,7 @@ def test_a_plan_as_an_editor_may_save_it(saved):
 @pytest.mark.parametrize(("index", "inside"), [("chosen[:, None] % 2", True), ("chosen[:, None] % 3", False)])
 def test_inside_is_proved_and_not_read(index, inside):
     program = parse(PLAN.replace("chosen[:, None] % 2", index))
-    assert [node.attrs["inside"] for node in postorder(program.body.roots) if node.op == "take"] == [inside]
+    assert [node.op.inside for node in postorder(program.body.roots) if isinstance(node.op, ops.Take)] == [inside]
 
 
 def test_the_text_has_the_authors_names():

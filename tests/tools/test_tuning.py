@@ -33,13 +33,25 @@ def is_tuned(plan):
 def test_the_search_finds_the_best_and_later_calls_use_it():
     def invented_time(trial):
         tile, chunk = trial.choice
-        return 10 if trial.choice == UNTUNED else 1 + abs(math.log(tile / 16)) + abs(math.log(chunk / 8))
+        return (
+            10 if trial.choice == UNTUNED or trial.schedule else 1 + abs(math.log(tile / 16)) + abs(math.log(chunk / 8))
+        )
 
     outcome = tune(traced(monoids.attend, *ARGS), Options(), ARGS, math.inf, measure=invented_time)
     assert outcome.best.choice == (16, 8) and not any(trial.rejected for trial in outcome.trials)
     plan = fresh().lower(*ARGS)
     assert (plan.settings["tile"], plan.settings["chunk"]) == (16, 8) and is_tuned(plan)
     assert is_tuned(fresh().options(backend=plan.backend).lower(*ARGS))
+    np.testing.assert_allclose(fresh()(*ARGS), fresh().options(backend="reference")(*ARGS), atol=1e-5)
+
+
+def test_the_search_reaches_single_decisions_and_records_them():
+    program = traced(monoids.attend, *ARGS)
+    wanted = next(own for own in fresh().lower(*ARGS).program.schedule if own.kind == "axis")
+    forced = ((wanted.name, wanted.others[0]),)
+    outcome = tune(program, Options(), ARGS, math.inf, measure=lambda trial: 1 if trial.schedule == forced else 2)
+    assert outcome.best.schedule == forced
+    assert f"schedule {wanted.name} = {wanted.others[0]}" in str(fresh().lower(*ARGS))
     np.testing.assert_allclose(fresh()(*ARGS), fresh().options(backend="reference")(*ARGS), atol=1e-5)
 
 
@@ -63,7 +75,17 @@ def test_a_record_is_only_for_its_program_shapes_and_device(monkeypatch):
 
 @pytest.mark.parametrize(
     "damage",
-    [b"", b"\xff\xfe{", b"[]", b"[" * 100_000, {"version": 2}, {"tile": -4}, {"chunk": "8"}, {"key": {}}],
+    [
+        b"",
+        b"\xff\xfe{",
+        b"[]",
+        b"[" * 100_000,
+        {"version": 2},
+        {"tile": -4},
+        {"chunk": "8"},
+        {"key": {}},
+        {"schedule": [1]},
+    ],
     ids=lambda damage: str(damage)[:20],
 )
 def test_a_damaged_record_costs_a_warning(damage):

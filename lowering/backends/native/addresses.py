@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from lowering import ops
 from lowering.ir.intervals import bounds
-from lowering.ir.linear import Linear, coordinate_axis, linear
-from lowering.ir.nodes import Node, constant
-from lowering.ir.shapes import access, indexed_shape, varying
+from lowering.ir.nodes import Node, buffer_of, constant
+from lowering.ir.shapes import varying
+from lowering.ops.access import access, indexed_shape
+from lowering.simplify.linear import Linear, coordinate_axis, linear
 
 NEAR = 4
 """Elements at most this far apart are moved as one wide vector and shuffled, not gathered."""
@@ -19,9 +21,9 @@ def flattened(indices: Sequence[Node], strides: Sequence[int]) -> Linear:
     for index, stride in zip(indices, strides):
         total += linear(index) * stride
     for atom, factor in list(total.terms.items()):
-        if atom.op == "mod" and (period := constant(atom.args[1]) or 0) > 0:
+        if atom.op is ops.MOD and (period := constant(atom.args[1]) or 0) > 0:
             for other, own in total.terms.items():
-                if other.op == "floordiv" and other.args == atom.args and own == factor * period:
+                if other.op is ops.FLOORDIV and other.args == atom.args and own == factor * period:
                     total += linear(atom.args[0]) * factor - Linear(0, {atom: factor, other: own})
                     break
     return total
@@ -34,7 +36,7 @@ def step_along(offset: Linear, axis: int) -> int | None:
 
 
 def offset_of(node: Node) -> Linear:
-    return flattened(access(node)[1], node.attrs["buffer"].strides)
+    return flattened(access(node)[1], buffer_of(node).strides)
 
 
 def contiguous_axis(node: Node, rank: int) -> int | None:
@@ -55,7 +57,7 @@ def unproved(node: Node) -> list[tuple[Node, int]]:
 def address_parts(node: Node) -> list[Node]:
     """The values that an access reads to find its elements."""
     valid, indices = access(node)
-    forms = [*map(linear, indices), *([offset_of(node)] if "buffer" in node.attrs else ())]
+    forms = [*map(linear, indices), *([offset_of(node)] if isinstance(node.op, ops.Memory) else ())]
     return [valid, *dict.fromkeys(atom for form in forms for atom in form.terms if coordinate_axis(atom) is None)]
 
 

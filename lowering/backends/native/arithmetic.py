@@ -9,35 +9,36 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from lowering import ops
 from lowering.backends.native import functions
 from lowering.backends.native.functions import by_registers, has_fma, is_arm, libm, like
 from lowering.backends.native.llvm import Function, Value, constant, memory_element, register_element
 from lowering.ir.types import BF16, BOOL, F16, F32, F64, DType
 from lowering.targets import Cpu
 
-_EXACT = frozenset({"neg", "abs", "maximum", "minimum", "floor", "ceil", "round"})
+_EXACT = frozenset({ops.NEG, ops.ABS, ops.MAXIMUM, ops.MINIMUM, ops.FLOOR, ops.CEIL, ops.ROUND})
 """Float ops whose result needs no more bits than their operands have."""
 _F16_REBIAS = (127 - 15) << 23
 """What the exponent field of an f32 has more than that of an f16 of equal value."""
 
 
-def apply(f: Function, cpu: Cpu, op: str, args: Sequence[Value], operand: DType, result: DType) -> Value:
+def apply(f: Function, cpu: Cpu, op: ops.Op, args: Sequence[Value], operand: DType, result: DType) -> Value:
     """`operand` is the dtype of the last argument. This may open new blocks in `f`."""
     match op:
-        case "stop_gradient" | "ordinary":
+        case ops.STOP_GRADIENT | ops.OPAQUE:
             return args[0]
-        case "select":
+        case ops.SELECT:
             return f.select(*args)
-        case "cast":
+        case ops.Cast():
             return _cast(f, cpu, args[0], operand, result)
-        case "bitcast":
+        case ops.Bitcast():
             bits = _upper_half(f, args[0]) if operand is BF16 else to_memory(f, cpu, args[0], operand)
             return from_memory(f, cpu, f.convert("bitcast", bits, memory_element(result)), result)
-        case "fma":
+        case ops.FMA:
             return _fma(f, cpu, args, result)
-        case "eq":
+        case ops.EQ:
             return f.binary("fcmp oeq" if operand.is_float else "icmp eq", *args)
-        case "lt" | "le":
+        case ops.LT | ops.LE:
             return f.binary(f"fcmp o{op}" if operand.is_float else f"icmp {_sign(operand)}{op}", *args)
     if not operand.is_float:
         return _integer(f, op, args, operand)
@@ -50,25 +51,25 @@ def _sign(dtype: DType) -> str:
     return "s" if dtype.kind == "signed" else "u"
 
 
-def _integer(f: Function, op: str, args: Sequence[Value], dtype: DType) -> Value:
+def _integer(f: Function, op: ops.Op, args: Sequence[Value], dtype: DType) -> Value:
     a = args[0]
     match op:
-        case "add" | "sub" | "mul" | "and" | "or" | "xor":
-            return f.binary(op, *args)
-        case "not":
+        case ops.ADD | ops.SUB | ops.MUL | ops.AND | ops.OR | ops.XOR:
+            return f.binary(op.name, *args)
+        case ops.NOT:
             return f.binary("xor", a, -1)
-        case "neg":
+        case ops.NEG:
             return f.binary("sub", like(a, 0), a)
-        case "abs":
+        case ops.ABS:
             return f.intrinsic("abs", a, constant(False, "i1")) if dtype.kind == "signed" else a
-        case "maximum" | "minimum":
-            return f.intrinsic(_sign(dtype) + op[:3], *args)
-        case "floordiv" | "mod":
-            return _divide(f, a, args[1], dtype)[op == "mod"]
-        case "shr" if dtype.kind == "signed":
+        case ops.MAXIMUM | ops.MINIMUM:
+            return f.intrinsic(_sign(dtype) + op.name[:3], *args)
+        case ops.FLOORDIV | ops.MOD:
+            return _divide(f, a, args[1], dtype)[op is ops.MOD]
+        case ops.SHR if dtype.kind == "signed":
             return f.binary("ashr", a, f.intrinsic("umin", args[1], like(a, dtype.bits - 1)))
-        case "shl" | "shr":
-            moved = f.binary("shl" if op == "shl" else "lshr", *args)
+        case ops.SHL | ops.SHR:
+            moved = f.binary("shl" if op is ops.SHL else "lshr", *args)
             return f.select(f.binary("icmp ult", args[1], dtype.bits), moved, like(a, 0))
     raise ValueError(f"no native code for {op} of {dtype}")
 
@@ -103,36 +104,36 @@ def _divide(f: Function, a: Value, b: Value, dtype: DType) -> tuple[Value, Value
     return f.select(trivial, f.binary("mul", a, b), quotient), remainder
 
 
-def _float(f: Function, cpu: Cpu, op: str, args: Sequence[Value]) -> Value:
+def _float(f: Function, cpu: Cpu, op: ops.Op, args: Sequence[Value]) -> Value:
     a = args[0]
     match op:
-        case "add" | "sub" | "mul" | "div":
+        case ops.ADD | ops.SUB | ops.MUL | ops.DIV:
             return f.binary(f"f{op}", *args)
-        case "neg":
+        case ops.NEG:
             return f.op(f"fneg {a}", a.element, a.lanes)
-        case "abs" | "sqrt" | "floor" | "ceil" | "round":
-            return f.intrinsic({"abs": "fabs", "round": "rint"}.get(op, op), a)
-        case "rsqrt":
+        case ops.ABS | ops.SQRT | ops.FLOOR | ops.CEIL | ops.ROUND:
+            return f.intrinsic("fabs" if op is ops.ABS else "rint" if op is ops.ROUND else op.name, a)
+        case ops.RSQRT:
             return f.binary("fdiv", like(a, 1), f.intrinsic("sqrt", a))
-        case "maximum" | "minimum":
+        case ops.MAXIMUM | ops.MINIMUM:
             return _extreme(f, cpu, op, *args)
-        case "mod":
+        case ops.MOD:
             return _float_modulo(f, *args)
         case _ if op in functions.FUNCTIONS:
             return functions.evaluate(f, cpu, op, args)
     raise ValueError(f"no native code for {op} of floats")
 
 
-def extreme_ignoring_nan(f: Function, cpu: Cpu, op: str, a: Value, b: Value) -> Value:
+def extreme_ignoring_nan(f: Function, cpu: Cpu, op: ops.Op, a: Value, b: Value) -> Value:
     """The `maximum` or `minimum` of floats in one instruction. Given a NaN it returns either operand."""
     if is_arm(cpu):
-        return f.intrinsic(op, a, b)
-    return f.select(f.binary("fcmp ogt" if op == "maximum" else "fcmp olt", a, b), a, b)
+        return f.intrinsic(op.name, a, b)
+    return f.select(f.binary("fcmp ogt" if op is ops.MAXIMUM else "fcmp olt", a, b), a, b)
 
 
-def _extreme(f: Function, cpu: Cpu, op: str, a: Value, b: Value) -> Value:
+def _extreme(f: Function, cpu: Cpu, op: ops.Op, a: Value, b: Value) -> Value:
     if is_arm(cpu):
-        return f.intrinsic(op, a, b)
+        return f.intrinsic(op.name, a, b)
     # x86 returns the second operand if either is NaN, so only the first needs a test, and a constant needs none.
     if not b.text.startswith("%"):
         a, b = b, a

@@ -11,20 +11,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from lowering import targets
+from lowering import build, ops, targets
 from lowering.analysis.placement import stages
 from lowering.backends.native.dots import packed
 from lowering.backends.native.launcher import LARGE, launch, obstacle
 from lowering.backends.native.llvm import Function, Value, constant
 from lowering.backends.native.stage import Code, generate
 from lowering.errors import Unavailable, Unsupported
-from lowering.ir import build
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import Buffer
+from lowering.ops.movement import unflattened
 from lowering.options import Options
 from lowering.passes.pipeline import lower
-from lowering.rewriting.slicing import gather, unflattened
+from lowering.rewriting.slicing import gather
 
 _MOST_SCRATCH = 1 << 34
 _generated: weakref.WeakKeyDictionary[Program, list[tuple[int, Code]]] = weakref.WeakKeyDictionary()
@@ -35,7 +35,7 @@ class _Indexed(Rewriter):
 
     def visit(self, node: Node) -> Node:
         new = super().visit(node)
-        if new.op != "reshape":
+        if not isinstance(new.op, ops.Reshape):
             return new
         picks = unflattened([build.coordinate(new.shape, k) for k in range(new.rank)], new.shape, new.args[0].shape)
         return build.broadcast(gather(new.args[0], picks, new.rank), new.shape)
@@ -50,7 +50,11 @@ def code(plan: Program) -> list[tuple[int, Code]]:
     """Each stage's number of items, and its code."""
     if plan not in _generated:
         cpu = _processor(plan.settings["target"])
-        own = _Indexed().program(plan) if any(node.op == "reshape" for node in postorder(plan.body.roots)) else plan
+        own = (
+            _Indexed().program(plan)
+            if any(isinstance(node.op, ops.Reshape) for node in postorder(plan.body.roots))
+            else plan
+        )
         _generated[plan] = [(math.prod(stage.grid), generate(stage, cpu)) for stage in stages(packed(own, cpu))]
     return _generated[plan]
 

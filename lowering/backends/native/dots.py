@@ -1,32 +1,44 @@
 """Contractions of bytes and of bf16 on the processor's dot-product instructions.
 
-Those multiply several neighbours along the summed axis at once, so both operands are first packed into 32-bit `words`.
+Those multiply several neighbours along the summed axis at once, so both operands are first packed into 32-bit words.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
 
+from lowering import build, ops
 from lowering.backends.native.llvm import Function, Value
-from lowering.ir import build
 from lowering.ir.nodes import Node, Program
+from lowering.ir.op import Args, Intrinsic
 from lowering.ir.rewrite import Rewriter
-from lowering.ir.shapes import label_sizes, labels, summed_labels
-from lowering.ir.table import Kind, define
 from lowering.ir.types import BF16, F32, I8, I16, I32, DType, Type
+from lowering.ops.contraction import label_sizes, labels, summed_labels
 from lowering.targets import Cpu
 
 _LEAST_REUSE = 16
 _KINDS = {I8: ("u8", "i8", "i16"), BF16: ("bf16",)}
 
 
-def _words_type(args: Sequence[Node], attrs: Mapping[str, Any]) -> Type:
-    (x,), axis = args, attrs["axis"]
-    return Type(I32, (*x.shape[:axis], x.shape[axis] // (4 // x.dtype.bytes), *x.shape[axis + 1 :]))
+@dataclass(frozen=True)
+class Pack(Intrinsic):
+    """Neighbours along an axis, side by side in 32 bits. It is made after the last pass, and only `Reader` meets it."""
+
+    name = "pack"
+    arity = 1, 1
+    cost = 6
+    axis: int
+
+    def type_of(self, args: Args) -> Type:
+        (x,), axis = args, self.axis
+        return Type(I32, (*x.shape[:axis], x.shape[axis] // (4 // x.dtype.bytes), *x.shape[axis + 1 :]))
 
 
-define("words", Kind.SHAPE, _words_type, (1, 1), flow=None, cost=6)  # made after the last pass
+@dataclass(frozen=True)
+class PackedContract(ops.Contract):
+    """Of packed operands, by the instruction of that `kind`."""
+
+    kind: str
 
 
 def _instruction(cpu: Cpu, kind: str, lanes: int) -> str | None:
@@ -80,23 +92,28 @@ class _Packer(Rewriter):
 
     def visit(self, node: Node) -> Node:
         new = super().visit(node)
-        if new.op != "contract" or node.op != "contract" or len(summed := summed_labels(new)) != 1:
+        if (
+            not isinstance(new.op, ops.Contract)
+            or not isinstance(node.op, ops.Contract)
+            or len(summed := summed_labels(new)) != 1
+        ):
             return new
         (a, b, *live), (*own, out), sizes = new.args, labels(new), label_sizes(new)
         kind = _kind(self.cpu, a.dtype)
-        fits = kind and (a.dtype, b.dtype, new.dtype) in ((I8, I8, I32), (BF16, BF16, F32))
+        fits = (a.dtype, b.dtype, new.dtype) in ((I8, I8, I32), (BF16, BF16, F32))
         reused = all(any(sizes[k] >= _LEAST_REUSE for k in out if k not in names) for names in own)
-        if not fits or not reused or sizes[summed[0]] % 4 or sizes[summed[0]] < 8:
+        if kind is None or not fits or not reused or sizes[summed[0]] % 4 or sizes[summed[0]] < 8:
             return new
         axes = [names.index(summed[0]) for names in own]
         operands = (build.cast(x, I16) if kind == "i16" else x for x in (a, b))
-        left, right = (build.emit("words", x, axis=axis) for x, axis in zip(operands, axes))
+        left, right = (build.emit(Pack(axis), x) for x, axis in zip(operands, axes))
+        op = PackedContract(new.op.spec, new.dtype, kind)
         if kind != "u8":
-            return build.emit("contract", left, right, *live, packed=kind, **new.attrs)
+            return build.emit(op, left, right, *live)
         # One side must be unsigned: add 128 to it, and take 128 times the other's sum away again.
-        product = build.emit("contract", left ^ 0x80808080, right, *live, packed=kind, **new.attrs)
+        product = build.emit(op, left ^ 0x80808080, right, *live)
         kept = own[1].replace(summed[0], "")
-        excess = build.reduce(build.cast(b, I32), "add", axes[1:]) * 128
+        excess = build.reduce(build.cast(b, I32), ops.ADD, axes[1:]) * 128
         return product - build.view(excess, (kept.index(k) if k in kept else None for k in out))
 
 

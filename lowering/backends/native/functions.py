@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from lowering import ops
 from lowering.backends.native.llvm import Function, Value, constant
 from lowering.targets import Cpu
 
@@ -203,9 +204,9 @@ class _Math:
         rest = self.f.binary("fsub", mantissa, 1)
         return k, self.fma(self.f.binary("fmul", rest, rest), self.polynomial(rest, _LOG1P), rest)
 
-    def log_limits(self, x: Value, ordinary: Value) -> Value:
+    def log_limits(self, x: Value, normal: Value) -> Value:
         """A logarithm at all x, from its value at positive normal x."""
-        result = self.where("oeq", x, math.inf, math.inf, ordinary)
+        result = self.where("oeq", x, math.inf, math.inf, normal)
         result = self.where("olt", x, _LEAST_NORMAL, -math.inf, result)
         return self.where("ult", x, 0, math.nan, result)
 
@@ -273,29 +274,29 @@ class _Math:
         return self.where("oeq", x, 1, 1, self.where("oeq", y, 0, 1, result))
 
 
-_SINGLE: dict[str, Callable[..., Value]] = {
-    "exp": _Math.exp,
-    "exp2": _Math.exp2,
-    "expm1": _Math.expm1,
-    "log": _Math.log,
-    "log2": _Math.log2,
-    "log1p": _Math.log1p,
-    "sin": _Math.sin,
-    "cos": _Math.cos,
-    "tanh": _Math.tanh,
-    "sigmoid": _Math.sigmoid,
-    "erf": _Math.erf,
-    "pow": _Math.pow,
+_SINGLE: dict[ops.Op, Callable[..., Value]] = {
+    ops.EXP: _Math.exp,
+    ops.EXP2: _Math.exp2,
+    ops.EXPM1: _Math.expm1,
+    ops.LOG: _Math.log,
+    ops.LOG2: _Math.log2,
+    ops.LOG1P: _Math.log1p,
+    ops.SIN: _Math.sin,
+    ops.COS: _Math.cos,
+    ops.TANH: _Math.tanh,
+    ops.SIGMOID: _Math.sigmoid,
+    ops.ERF: _Math.erf,
+    ops.POW: _Math.pow,
 }
 FUNCTIONS = frozenset(_SINGLE)
 
 
-def evaluate(f: Function, cpu: Cpu, name: str, args: Sequence[Value]) -> Value:
+def evaluate(f: Function, cpu: Cpu, op: ops.Op, args: Sequence[Value]) -> Value:
     """One of `FUNCTIONS`, on `float` or `double` registers."""
     x = args[0]
     if x.element == "float":
-        return _SINGLE[name](_Math(f, cpu), *args)
-    if name == "sigmoid":
+        return _SINGLE[op](_Math(f, cpu), *args)
+    if op is ops.SIGMOID:
         decay = libm(f, "exp", f.op(f"fneg {x}", x.element, x.lanes))
         return f.binary("fdiv", like(x, 1), f.binary("fadd", decay, 1))
-    return libm(f, name, *args)
+    return libm(f, op.name, *args)

@@ -12,13 +12,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias, cast
 
+from lowering import build, ops
 from lowering.analysis.placement import Block, Step
 from lowering.backends.native.addresses import address_parts, contiguous_axis, is_plain
-from lowering.ir import control
-from lowering.ir.linear import affine
 from lowering.ir.nodes import Node, constant
-from lowering.ir.shapes import access, access_shape, label_sizes, labels, summed_labels, varying
-from lowering.ir.table import OPS, Kind
+from lowering.ir.shapes import varying
+from lowering.ops import control
+from lowering.ops.access import access, access_shape
+from lowering.ops.reductions import reduced_axes, spread
+from lowering.simplify.linear import affine
 
 Dims: TypeAlias = tuple[int | None, ...]
 """For each dimension of a value, the dimension of the nest that runs along it. `SCATTERED` if it is indexed."""
@@ -104,26 +106,20 @@ def indexed_dims(node: Node, dims: Dims) -> Dims:
 
 def operands(node: Node, dims: Dims) -> Iterator[tuple[Node, Dims]]:
     """What computing a value on the spot reads."""
-    if node.op == "view":
-        own = node.attrs["dims"]
-        yield node.args[0], tuple(dims[own.index(k)] if k in own else None for k in range(node.args[0].rank))
+    if isinstance(node.op, ops.View):
+        yield node.args[0], tuple(spread(node, dims, (), None)[0])
         return
-    if node.op == "take":
+    if isinstance(node.op, ops.Take):
         yield node.args[0], indexed_dims(node, dims)
-    for arg in address_parts(node) if node.op in ("load", "take") else node.args:
+    for arg in address_parts(node) if isinstance(node.op, ops.Access) else node.args:
         yield arg, _kept(arg, dims)
 
 
 def summed_operands(node: Node, dims: Dims, first: int) -> tuple[list[tuple[Node, Dims]], tuple[int, ...]]:
-    """The operands of a reduction or a contraction, and the lengths that it sums, numbered from `first`."""
-    if node.op == "reduce":
-        (x,), axes, kept = node.args, node.attrs["axes"], iter(dims)
-        own = tuple(first + axes.index(k) if k in axes else next(kept) for k in range(x.rank))
-        return [(x, _kept(x, own))], cast(tuple[int, ...], tuple(x.shape[k] for k in axes))
-    (*sides, out), summed = labels(node), summed_labels(node)
-    places = dict(zip(out, dims)) | {label: first + k for k, label in enumerate(summed)}
-    found = [(x, _kept(x, tuple(places[label] for label in own))) for x, own in zip(node.args, sides)]
-    return found, cast(tuple[int, ...], tuple(label_sizes(node)[label] for label in summed))
+    """The operands of a reduction, without its masks, and the lengths that it sums, numbered from `first`."""
+    lengths = cast(tuple[int, ...], tuple(length for length, _ in reduced_axes(node)))
+    places = spread(node, dims, range(first, first + len(lengths)), None)
+    return [(x, tuple(own)) for k, (x, own) in enumerate(zip(node.args, places)) if k not in node.op.masks], lengths
 
 
 def _elements(shape: Sequence[object]) -> int:
@@ -161,13 +157,15 @@ class Fusion:
             item = self.items[step] = Item(node, block, frequency, scope, self.clock)
             if step.blocks:
                 examples = control.yielding(node)[0].results
-                self.slots[step] = [self.tensor(_placeholder(x), frequency, None) if x.rank else None for x in examples]
+                self.slots[step] = [
+                    self.tensor(build.param(x.type), frequency, None) if x.rank else None for x in examples
+                ]
                 for inner, share in zip(step.blocks, _shares(node)):
                     self.enter(inner, scope, frequency * share, step)
                 self.spans[step] = item.time, self.clock
-            elif node.op == "result" and node.rank:
+            elif isinstance(node.op, ops.Result) and node.rank:
                 owner_step = next(own for own in self.slots if self.items[own] is scope[node.args[0]])
-                item.tensor = self.slots[owner_step][node.attrs["index"]]
+                item.tensor = self.slots[owner_step][node.op.index]
             scope[node] = item
         for result in block.region.results:
             if result in scope:
@@ -190,7 +188,7 @@ class Fusion:
         if item is None:  # an atom of an address, which no step computes
             for arg, own in operands(node, dims):
                 self.use(arg, own, nest, scope)
-        elif item.node.op in ("param", "result"):
+        elif isinstance(item.node.op, ops.Param | ops.Result):
             self.read(item, nest, dims)
         else:
             item.uses[nest, dims] = None
@@ -219,11 +217,11 @@ class Fusion:
                 for inner in step.blocks[::-1]:
                     self.decide(inner, self.slots[step] if inner.region in control.yielding(node) else ())
                 self.entries[step] = self.assignments(control.initial(node), self.slots[step], block, item.time)
-            elif node.op == "store":
+            elif isinstance(node.op, ops.Store):
                 self.write(item, node.args[0])
-            elif node.op in ("reduce", "contract") and (item.uses or not node.rank):
+            elif isinstance(node.op, ops.Reduction) and (item.uses or not node.rank):
                 self.total(item)
-            elif node.op in ("take", "view") and not node.rank:
+            elif isinstance(node.op, ops.Take | ops.View) and not node.rank:
                 item.uses[self.nest(node, (), None, block, item.time), ()] = None
                 self.value(item)
             elif item.uses:
@@ -252,11 +250,15 @@ class Fusion:
             nest is not None
             and nest.summed is None
             and nest.block is item.block
-            and nest.node.op not in ("cumulate", "put")
+            and not isinstance(nest.node.op, ops.Cumulate | ops.Put)
         )
         if fits and nest is not None:
             own = [d for d in dims if d is not None]
-            fits = sorted(own) == varying(nest.shape) and nest.cost <= _CHEAP_EPILOGUE and node.op == "contract"
+            fits = (
+                sorted(own) == varying(nest.shape)
+                and nest.cost <= _CHEAP_EPILOGUE
+                and isinstance(node.op, ops.Contract)
+            )
             fits = (
                 fits
                 and item not in self.pinned
@@ -272,13 +274,13 @@ class Fusion:
 
     def value(self, item: Item) -> None:
         node = item.node
-        if node.op == "put":
+        if isinstance(node.op, ops.Put):
             return self.put(item)
-        if node.op == "cumulate" or node.effect or self.is_worth_keeping(item):
+        if isinstance(node.op, ops.Cumulate) or node.effect or self.is_worth_keeping(item):
             places = {(self.keep(item), own_dims(node.shape)): None}
         else:
             places = item.uses
-            if node.op == "load":
+            if isinstance(node.op, ops.Load):
                 item.tensor = self.tensor(node, item.frequency, item.block)
                 item.tensor.is_buffer, item.tensor.lane = True, contiguous_axis(node, node.rank)
                 for nest, dims in places:
@@ -287,13 +289,13 @@ class Fusion:
             nest.cost += _cost(node)
             for arg, own in operands(node, dims):
                 self.use(arg, own, nest, item.scope)
-                if node.op == "take" and arg is node.args[0]:
+                if isinstance(node.op, ops.Take) and arg is node.args[0]:
                     self.pin(arg, item.scope)
                     nest.shifts = True
 
     def pin(self, node: Node, scope: ChainMap[Node, Item]) -> None:
         """A value that is indexed must be in memory."""
-        while node.op == "view":
+        while isinstance(node.op, ops.View):
             node = node.args[0]
         self.pinned.add(scope[node])
 
@@ -301,10 +303,10 @@ class Fusion:
         """The sum goes straight into a carried value that nothing else in the loop reads."""
         node = item.node
         chain = [item.scope[node.args[0]]]
-        while chain[-1].node.op == "view":
+        while isinstance(chain[-1].node.op, ops.View):
             chain.append(item.scope[chain[-1].node.args[0]])
         last = chain[-1]
-        item.in_place = last.node.op in ("param", "put") and all(
+        item.in_place = isinstance(last.node.op, ops.Param | ops.Put) and all(
             own.consumers == 1 and own.block is item.block for own in chain
         )
         if item.in_place:
@@ -322,7 +324,7 @@ class Fusion:
         node = item.node
         if item in self.pinned:
             return True
-        if node.op in ("view", "broadcast", "span") or not node.rank:
+        if isinstance(node.op, ops.View | ops.Broadcast | ops.Span) or not node.rank:
             return False
         size = _elements(node.shape)
         repeats = 0.0
@@ -330,7 +332,7 @@ class Fusion:
             times = _elements(nest.shape) / size
             is_operand = (
                 nest.summed is not None
-                and nest.summed.op == "contract"
+                and isinstance(nest.summed.op, ops.Contract)
                 and any(d is not None and d >= nest.outer_rank for d in dims)
             )
             if is_operand and times <= 8:
@@ -338,7 +340,7 @@ class Fusion:
             elif (
                 nest.summed is not None
                 and not any(d is not None and d >= nest.outer_rank for d in dims)
-                and nest.summed.op == "contract"
+                and isinstance(nest.summed.op, ops.Contract)
             ):
                 times = _elements(nest.shape[: nest.outer_rank]) / size
             repeats += times * nest.frequency / max(item.frequency, 1e-9)
@@ -348,10 +350,10 @@ class Fusion:
 
     def follows_contraction(self, item: Item) -> bool:
         """Whether storing the value would save storing a contraction."""
-        for arg in item.node.args if item.node.kind is Kind.ELEMENTWISE else ():
+        for arg in item.node.args if isinstance(item.node.op, ops.Elementwise) else ():
             own = item.scope.get(arg)
             alone = own is not None and own.consumers == 1 and own.block is item.block and arg.shape == item.node.shape
-            if own is not None and alone and (arg.op == "contract" or self.follows_contraction(own)):
+            if own is not None and alone and (isinstance(arg.op, ops.Contract) or self.follows_contraction(own)):
                 return True
         return False
 
@@ -359,29 +361,25 @@ class Fusion:
         if node in seen or _elements(node.shape) < size or not node.rank or len(seen) > 32:
             return 0
         seen.add(node)
-        if node.kind is not Kind.ELEMENTWISE and node.op != "view":
+        if not isinstance(node.op, ops.Elementwise) and not isinstance(node.op, ops.View):
             return _cost(node)
         return _cost(node) + sum(self.recomputing(arg, scope, size, seen) for arg in node.args)
 
 
 def _cost(node: Node) -> float:
-    if node.op == "load":
+    if isinstance(node.op, ops.Load):
         regular = contiguous_axis(node, node.rank) is not None
-        return (0 if is_plain(node) else 1 if regular else 16) + (node.dtype.bits < 32)
-    return OPS[node.op].cost if node.kind is Kind.ELEMENTWISE or node.op == "words" else 2 * (node.op == "take")
+        return (0 if is_plain(node) else 1 if regular else 16) + (node.dtype.is_narrow)
+    return 2 if isinstance(node.op, ops.Take) else 0 if node.op.is_heavy else node.op.cost
 
 
 def _writes_vectors(nest: Nest) -> bool:
-    return nest.node.op != "store" or contiguous_axis(nest.node, len(nest.shape)) is not None
-
-
-def _placeholder(like: Node) -> Node:
-    return Node("param", (), {"shape": like.shape, "bounds": None}, like.types)
+    return not isinstance(nest.node.op, ops.Store) or contiguous_axis(nest.node, len(nest.shape)) is not None
 
 
 def _shares(node: Node) -> list[float]:
     """How often each region runs, for each time that the node does."""
-    if node.op == "if":
-        return [1, 1e-3] if node.attrs.get("likely") else [0.5, 0.5]
-    trips = constant(node.args[1] - node.args[0]) if node.op == "loop" else None
+    if isinstance(node.op, ops.If):
+        return [1, 1e-3] if node.op.likely else [0.5, 0.5]
+    trips = constant(node.args[1] - node.args[0]) if isinstance(node.op, ops.Loop) else None
     return [_TYPICAL_TRIPS if trips is None else max(trips, 1)] * len(node.regions)

@@ -10,6 +10,7 @@ import functools
 import math
 from collections.abc import Mapping
 
+from lowering import ops
 from lowering.backends.native.addresses import NEAR, offset_of, step_along
 from lowering.backends.native.fusion import SCATTERED, Dims, Fusion, Nest, StoredValue, summed_operands
 from lowering.ir.nodes import Node
@@ -81,9 +82,9 @@ class _Search:
 
     def allows(self, nest: Nest, lane: int) -> bool:
         node = nest.node
-        if node.op == "cumulate" and nest.out is not None and nest.out.node is node:
-            return lane != node.attrs["axis"]
-        if node.op == "store" and node.attrs["combine"] is not None:
+        if isinstance(node.op, ops.Cumulate) and nest.out is not None and nest.out.node is node:
+            return lane != node.op.axis
+        if isinstance(node.op, ops.Store) and node.op.combine is not None:
             return _is_near(node, lane)
         return True
 
@@ -94,9 +95,9 @@ class _Search:
         vectors = -(-shape[lane] // width(shape[lane], self.cpu))
         steps = count // shape[lane] * vectors
         total = _HORIZONTAL * math.prod(shape[: nest.outer_rank]) if lane >= nest.outer_rank else 0
-        if nest.node.op == "store" and (lane >= nest.outer_rank or not _is_near(nest.node, lane)):
+        if isinstance(nest.node.op, ops.Store) and (lane >= nest.outer_rank or not _is_near(nest.node, lane)):
             total += _GATHER * math.prod(shape[: nest.outer_rank])
-        if nest.summed is None or nest.summed.op == "reduce":
+        if nest.summed is None or isinstance(nest.summed.op, ops.Reduce):
             return total + steps * nest.cost / 2
         rows, columns = (1 if d is None else vectors if d == lane else shape[d] for d in sides(nest, lane))
         scalar_epilogue = math.prod(shape[: nest.outer_rank]) * nest.cost / 2 * (lane >= nest.outer_rank)
@@ -179,7 +180,7 @@ def _ask_for_copy(nest: Nest, tensor: StoredValue, dims: Dims) -> None:
     wanted = dims.index(nest.lane) if nest.lane is not None and nest.lane in dims else None
     if (
         tensor.block is None
-        or tensor.node.op == "put"
+        or isinstance(tensor.node.op, ops.Put)
         or SCATTERED in dims
         or (tensor.is_buffer and tensor.lane is None and wanted is None)
     ):

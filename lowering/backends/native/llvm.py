@@ -43,7 +43,7 @@ def register_element(dtype: DType) -> str:
 
 def memory_element(dtype: DType) -> str:
     """How a buffer holds an element: a bool as a byte, and a 16-bit float as its bits."""
-    return register_element(dtype) if dtype.bits >= 32 else f"i{dtype.bits}"
+    return register_element(dtype) if not dtype.is_narrow else f"i{dtype.bits}"
 
 
 def constant(number: float, element: str = "i64", lanes: int = 1) -> Value:

@@ -6,16 +6,16 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
+from lowering import ops
 from lowering.backends.native import arithmetic
 from lowering.backends.native.fusion import Nest
 from lowering.backends.native.lanes import width
 from lowering.backends.native.llvm import Value, constant, register_element
 from lowering.backends.native.prefetch import Stream
 from lowering.backends.native.reader import ORIGIN, Point, Position, Reader, Storage
-from lowering.ir.cascade import LONGEST_CHAIN
-from lowering.ir.elementwise import neutral
 from lowering.ir.nodes import Node
-from lowering.ir.types import F32, F64, I64, INDEX, DType
+from lowering.ir.types import F32, F64, I64, INDEX, LONGEST_CHAIN, DType
+from lowering.ops.functions import neutral
 
 Finish = Callable[[Point], None]
 Piece = Callable[[dict[int, Position], dict[int, int], list[Value]], Sequence[Value] | None]
@@ -82,7 +82,7 @@ class Nests:
     def elementwise(self, nest: Nest, finish: Finish) -> None:
         self.each(nest.shape, nest.lane, finish, 4 if nest.cost < 40 and nest.frequency > 0.1 else 1)
 
-    def combine(self, op: str, dtype: DType, a: Value, b: Value) -> Value:
+    def combine(self, op: ops.Function, dtype: DType, a: Value, b: Value) -> Value:
         held = I64 if dtype is INDEX else dtype
         return arithmetic.apply(self.f, self.cpu, op, [a, b], held, held)
 
@@ -92,20 +92,21 @@ class Nests:
         key = (value, source, dtype)
         if key not in self.reader.known:
             self.reader.known[key] = arithmetic.apply(
-                self.f, self.cpu, "cast", [value], source, I64 if dtype is INDEX else dtype
+                self.f, self.cpu, ops.Cast(dtype), [value], source, I64 if dtype is INDEX else dtype
             )
         return self.reader.known[key]
 
     def running(self, nest: Nest, storage: Storage) -> None:
         node, shape, lanes = nest.node, nest.shape, self.lanes(nest)
-        axis, op, element = node.attrs["axis"], node.attrs["combine"], register_element(node.dtype)
-        is_long = op == "add" and node.dtype is F32 and shape[axis] > LONGEST_CHAIN
+        running = node.op_as(ops.Cumulate)
+        axis, op, element = running.axis, running.combine, register_element(node.dtype)
+        is_long = op is ops.ADD and node.dtype is F32 and shape[axis] > LONGEST_CHAIN
         held = F64 if is_long else node.dtype
 
         def line(start: Point) -> None:
             def step(count: Value, carried: list[Value]) -> list[Value]:
                 with self.reader.nested():
-                    place = self.f.binary("sub", constant(shape[axis] - 1), count) if node.attrs["reverse"] else count
+                    place = self.f.binary("sub", constant(shape[axis] - 1), count) if running.reverse else count
                     point = start._replace(at=(*start.at[:axis], Position(place), *start.at[axis + 1 :]))
                     value = self.reader.splat(
                         self.reader.resized(self.reader.read(node.args[0], point), element), lanes

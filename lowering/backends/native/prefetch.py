@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from lowering import ops
 from lowering.analysis.placement import Block
 from lowering.backends.native.addresses import contiguous_axis, flattened, step_along
 from lowering.backends.native.llvm import Value, constant
 from lowering.backends.native.reader import ORIGIN, Point, Position, Reader
-from lowering.ir.linear import Linear
-from lowering.ir.nodes import Node, postorder
+from lowering.ir.nodes import Node, buffer_of, postorder
 from lowering.ir.rewrite import substitute
-from lowering.ir.shapes import access, joint_shape, varying
-from lowering.ir.table import Kind
+from lowering.ir.shapes import joint_shape, varying
 from lowering.ir.types import Buffer
+from lowering.ops.access import access
+from lowering.simplify.linear import Linear
 
 _LINE, _WAYS = 64, 8
 _MOST_PER_STEP = 8
@@ -38,18 +39,18 @@ class Stream:
 
 
 def _is_plain(node: Node) -> bool:
-    return not node.effect and (node.kind is Kind.ELEMENTWISE or node.op in ("param", "span", "view", "load"))
+    return not node.effect and isinstance(node.op, ops.Elementwise | ops.Param | ops.Span | ops.View | ops.Load)
 
 
 def streams(body: Block, cache: int) -> list[Stream]:
     counter, bound, found = body.region.params[0], body.region.bound, {}
-    for node in (step.node for step in body.walk() if step.node.op in ("load", "store")):
-        buffer, indices = node.attrs["buffer"].home, access(node)[1]
+    for node in (step.node for step in body.walk() if isinstance(step.node.op, ops.Memory)):
+        buffer, indices = buffer_of(node).home, access(node)[1]
         shape = joint_shape(index.shape for index in indices)
         moving = list(postorder(indices, within=lambda own: not own.free.isdisjoint(bound)))
         is_counted = bound.intersection(moving) == {counter} and all(map(_is_plain, moving))
         # A `while` stays where it is used, so its results may not be there yet.
-        is_counted = is_counted and all(own.op != "while" for own in postorder(indices))
+        is_counted = is_counted and all(not isinstance(own.op, ops.While) for own in postorder(indices))
         inner, axes = contiguous_axis(node, len(shape)), varying(shape)
         if not is_counted or inner is None or len(axes) != 2:
             continue

@@ -10,8 +10,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
+from lowering import build, ops
 from lowering.backends.native import arithmetic
 from lowering.backends.native.addresses import NEAR, flattened, offset_of, step_along, unproved
+from lowering.backends.native.dots import Pack
 from lowering.backends.native.llvm import (
     Function,
     Value,
@@ -22,13 +24,12 @@ from lowering.backends.native.llvm import (
     type_of,
 )
 from lowering.backends.native.memory import SCRATCH, VectorAddress
-from lowering.ir import build
 from lowering.ir.intervals import fits_32_bits
-from lowering.ir.linear import Linear, coordinate_axis, linear
-from lowering.ir.nodes import Node
+from lowering.ir.nodes import Node, buffer_of
 from lowering.ir.nodes import constant as number_of
-from lowering.ir.shapes import access
 from lowering.ir.types import BF16, BOOL, F16, F32, I16, I32, I64, INDEX, Buffer, DType
+from lowering.ops.access import access, written
+from lowering.simplify.linear import Linear, coordinate_axis, linear
 from lowering.targets import Cpu
 
 
@@ -137,28 +138,28 @@ class Reader:
             best = places and next((own for own in places if own.lane == point.lane), places[0])
             # A load with a copy for another lane can still be read where it lies.
             direct = not best or (
-                node.op == "load" and not node.effect and best.lane != point.lane and point.lane is not None
+                isinstance(node.op, ops.Load) and not node.effect and best.lane != point.lane and point.lane is not None
             )
             self.known[node, point] = self.compute(node, point) if direct or not best else self.fetch(best, point)
         return self.known[node, point]
 
     def places(self, node: Node) -> list[Storage]:
-        if node in self.stored or node.op != "view":
+        if node in self.stored or not isinstance(node.op, ops.View):
             return self.stored.get(node, [])
-        return [own.viewed(node.attrs["dims"]) for own in self.places(node.args[0])]
+        return [own.viewed(node.op.dims) for own in self.places(node.args[0])]
 
     def compute(self, node: Node, point: Point) -> Value:
         args = node.args
         match node.op:
-            case "const":
-                return constant(node.attrs["value"], element_of(node))
-            case "broadcast" | "hint":
+            case ops.Const():
+                return constant(node.op.value, element_of(node))
+            case ops.Broadcast() | ops.HINT:
                 return self.resized(self.read(args[0], point), element_of(node))
-            case "view":
-                dims = node.attrs["dims"]
+            case ops.View():
+                dims = node.op.dims
                 inner = point.seen_by(args[0], [dims.index(k) if k in dims else None for k in range(args[0].rank)])
                 return self.resized(self.read(args[0], inner), element_of(node))
-            case "span":
+            case ops.Span():
                 first = self.op(
                     "add", self.read(args[0], point), self.total(*self.terms(Linear(), point, [(point.at[0], 1)]))
                 )
@@ -166,21 +167,21 @@ class Reader:
                 return (
                     first if point.lane is None else self.op("add", first, integers(range(point.lanes), first.element))
                 )
-            case "extent":
+            case ops.Extent():
                 least = self.f.intrinsic(
                     "smax", left := self.read(args[0], point), constant(1, left.element, left.lanes)
                 )
                 return self.resized(
-                    self.f.intrinsic("smin", least, constant(node.attrs["capacity"], left.element, left.lanes)),
+                    self.f.intrinsic("smin", least, constant(node.op.capacity, left.element, left.lanes)),
                     element_of(node),
                 )
-            case "load" | "take":
+            case ops.Load() | ops.Take():
                 return self.load(node, point)
-            case "words":
-                return self.words(args[0], node.attrs["axis"], point)
+            case Pack():
+                return self.packed(args[0], node.op.axis, point)
         return self.elementwise(node, [self.read(arg, point) for arg in args])
 
-    def words(self, x: Node, axis: int, point: Point) -> Value:
+    def packed(self, x: Node, axis: int, point: Point) -> Value:
         """Neighbours along an axis, side by side in 32 bits."""
         f, count, (counter, offset) = self.f, 4 // x.dtype.bytes, point.at[axis]
         first = Position(counter and self.op("mul", counter, count), offset * count)
@@ -188,7 +189,7 @@ class Reader:
         def bits(place: Point, step: int) -> Value:
             index = (*place.at[:axis], first.plus(step), *place.at[axis + 1 :])
             value = self.splat(self.read(x, place._replace(at=index)), place.lanes)
-            return arithmetic.apply(f, self.cpu, "bitcast", [value], x.dtype, I16) if x.dtype.is_float else value
+            return arithmetic.apply(f, self.cpu, ops.Bitcast(I16), [value], x.dtype, I16) if x.dtype.is_float else value
 
         if point.lane == axis:
             run = bits(Point(point.at, axis, point.lanes * count, point.live * count), 0)
@@ -198,7 +199,11 @@ class Reader:
 
     def elementwise(self, node: Node, values: Sequence[Value]) -> Value:
         indices = [own for own in (node, *node.args) if own.dtype is INDEX]
-        narrow = node.rank > 0 and all(map(fits_32_bits, indices)) and node.op not in ("shl", "shr", "bitcast")
+        narrow = (
+            node.rank > 0
+            and all(map(fits_32_bits, indices))
+            and (not isinstance(node.op, ops.Bitcast) and node.op not in (ops.SHL, ops.SHR))
+        )
         index, lanes = I32 if narrow else I64, max(value.lanes for value in values)
 
         def held(dtype: DType) -> DType:
@@ -208,7 +213,7 @@ class Reader:
             self.resized(x, register_element(index)) if arg.dtype is INDEX else x for x, arg in zip(values, node.args)
         )
         args = [self.splat(value, lanes) for value in sized]
-        if node.op == "cast" and held(node.args[0].dtype) is held(node.dtype):
+        if isinstance(node.op, ops.Cast) and held(node.args[0].dtype) is held(node.dtype):
             return self.resized(args[0], element_of(node))
         result = arithmetic.apply(self.f, self.cpu, node.op, args, held(node.args[-1].dtype), held(node.dtype))
         return self.resized(result, element_of(node))
@@ -283,13 +288,16 @@ class Reader:
     def locate(self, node: Node, point: Point) -> tuple[VectorAddress, Value | None, Value | None]:
         """What an access touches, where it is valid, and where it is within bounds."""
         valid, indices = access(node)
-        if "buffer" in node.attrs:
-            buffer = node.attrs["buffer"].home
+        if isinstance(node.op, ops.Memory):
+            buffer = buffer_of(node).home
             base, element, offset = self.pointers[buffer], memory_element(buffer.dtype), offset_of(node)
         else:
             x = node.args[0]
             indices += tuple(build.coordinate(x.shape[len(indices) :], k) for k in range(x.rank - len(indices)))
-            choices = [(flattened(indices, own.strides), own) for own in self.places(x if node.op == "take" else node)]
+            choices = [
+                (flattened(indices, own.strides), own)
+                for own in self.places(x if isinstance(node.op, ops.Take) else node)
+            ]
             offset, storage = min(
                 choices, key=lambda own: point.lane is not None and step_along(own[0], point.lane) != 1
             )
@@ -310,7 +318,7 @@ class Reader:
         return memory, None if number_of(valid) is True else self.read(valid, point), inside
 
     def decoded(self, node: Node, bits: Value, dtype: DType) -> Value:
-        if "buffer" in node.attrs:
+        if isinstance(node.op, ops.Memory):
             return arithmetic.from_memory(self.f, self.cpu, bits, dtype)
         return self.f.binary("icmp ne", bits, 0) if dtype is BOOL else bits
 
@@ -328,24 +336,24 @@ class Reader:
 
     def store(self, node: Node, point: Point) -> None:
         """A `store`, or the adding of a `put`."""
-        f, source = self.f, node.args[node.op == "put"]
-        dtype, combine = source.dtype, node.attrs.get("combine", "add")
+        f, (source, combine) = self.f, written(node)
+        dtype = source.dtype
         memory, valid, inside = self.locate(node, point)
-        overwrites = combine in (None, "ordered")
+        overwrites = combine is None
         if memory.lanes < point.lanes or (memory.where.lanes > 1 and not overwrites):
             # Lanes may share a place, so they go one after another.
             for k in range(point.live):
                 self.store(node, Point(tuple(own.plus(k * (d == point.lane)) for d, own in enumerate(point.at))))
             return
-        is_rounding = source.op == "cast" and source.args[0].dtype is F32 and dtype in (F16, BF16)
+        is_rounding = isinstance(source.op, ops.Cast) and source.args[0].dtype is F32 and dtype in (F16, BF16)
         if overwrites and is_rounding and source.rank and source not in self.stored:
             source = source.args[0]  # storing rounds anyway
         value = self.splat(self.resized(self.read(source, point), register_element(dtype)), memory.lanes)
         mask = self.both(self.both(valid, inside), self.tail(point))
-        if not overwrites:
+        if combine is not None:
             old, held = self.decoded(node, memory.read(f, mask), dtype), I64 if dtype is INDEX else dtype
             value = arithmetic.apply(f, self.cpu, combine, [self.resized(old, value.element), value], held, held)
-        is_buffer = node.op == "store"
+        is_buffer = isinstance(node.op, ops.Store)
         memory.write(
             f,
             mask,

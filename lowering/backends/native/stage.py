@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from lowering import ops
 from lowering.analysis.placement import Block, Stage, Step, place
 from lowering.backends.native.fusion import Fusion, Item, Nest, StoredValue, own_dims
 from lowering.backends.native.lanes import choose_lanes, width
@@ -16,9 +17,9 @@ from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.prefetch import streams
 from lowering.backends.native.reader import Point, Reader, Storage, element_of
 from lowering.backends.native.sums import Sum
-from lowering.ir import control
 from lowering.ir.nodes import Node, buffers, postorder
 from lowering.ir.types import Buffer
+from lowering.ops import control
 from lowering.targets import Cpu
 
 _LINE = 64
@@ -87,11 +88,11 @@ class _Emitter:
         reader, node, item = self.reader, step.node, self.fusion.items[step]
         if step.blocks:
             self.results[node] = self.control(step)
-        elif node.op == "result":
-            self.bind(node, self.results[node.args[0]][node.attrs["index"]])
-        elif node.op == "store":
+        elif isinstance(node.op, ops.Result):
+            self.bind(node, self.results[node.args[0]][node.op.index])
+        elif isinstance(node.op, ops.Store):
             self.run(item.nests[0], None)
-        elif node.op == "put" and item.nests:
+        elif isinstance(node.op, ops.Put) and item.nests:
             if item.in_place:
                 reader.stored[node] = reader.places(node.args[0])
             else:
@@ -120,7 +121,7 @@ class _Emitter:
         if not tensor.is_buffer:
             nest = item.nests[0]
             places = [self.homes.setdefault(tensor, self.reused(nest, tensor) or self.allocate(node, tensor.lane))]
-            if node.op == "cumulate":
+            if isinstance(node.op, ops.Cumulate):
                 self.nests.running(nest, places[0])
             else:
                 self.run(nest, places[0])
@@ -133,7 +134,7 @@ class _Emitter:
 
     def reused(self, nest: Nest, tensor: StoredValue) -> Storage | None:
         """The memory of an operand that dies here, and whose elements are read just where they are overwritten."""
-        for other, _ in nest.reads if nest.summed is None and tensor.node.op != "put" else ():
+        for other, _ in nest.reads if nest.summed is None and not isinstance(tensor.node.op, ops.Put) else ():
             alike = (
                 other.shape == tensor.shape
                 and other.lane == tensor.lane
@@ -191,7 +192,7 @@ class _Emitter:
     def destination(self, step: Step, slot: StoredValue) -> Storage | None:
         """Where a branch's result will be copied next, if it can go there at once."""
         nests = [nest for nest, _ in slot.readers]
-        if step.node.op != "if" or len(nests) != 1 or nests[0].node.op != "result":
+        if not isinstance(step.node.op, ops.If) or len(nests) != 1 or not isinstance(nests[0].node.op, ops.Result):
             return None
         (nest,) = nests
         if (
@@ -206,12 +207,14 @@ class _Emitter:
 
     def share_streams(self, body: Block) -> None:
         """The contractions of each branch of an innermost loop take turns at prefetching."""
-        if any(step.node.op in ("loop", "while") for step in body.walk()):
+        if any(isinstance(step.node.op, ops.Loop | ops.While) for step in body.walk()):
             return
         own = streams(body, self.reader.cpu.second_cache)
         for block in (body, *(inner for step in body.walk() for inner in step.blocks)):
             nests = [
-                n for n in self.fusion.nests if n.block is block and n.summed is not None and n.summed.op == "contract"
+                n
+                for n in self.fusion.nests
+                if n.block is block and n.summed is not None and isinstance(n.summed.op, ops.Contract)
             ]
             self.nests.streams.update((nest, own[k :: len(nests)]) for k, nest in enumerate(reversed(nests)))
 
@@ -225,11 +228,11 @@ class _Emitter:
             values = iter(scalars)
             return [next(values) if slot is None else self.homes[slot] for slot in slots]
 
-        head = [self.scalar(arg) for arg in node.args[: control.HEAD[node.op]]]
+        head = [self.scalar(arg) for arg in control.head(node)]
         start = [self.scalar(value) for value in control.initial(node) if not value.rank]
-        if node.op == "if":
+        if isinstance(node.op, ops.If):
             return mixed(self.f.branch(head[0], lambda: self.block(first, ()), lambda: self.block(others[0], ())))
-        if node.op == "while":
+        if isinstance(node.op, ops.While):
             return mixed(
                 self.f.repeat(
                     start, lambda x: self.block(first, mixed(x))[0], lambda x: self.block(others[0], mixed(x))
@@ -240,7 +243,7 @@ class _Emitter:
 
 
 def generate(stage: Stage, cpu: Cpu) -> Code:
-    writes = buffers(stage.body.roots, "store")
+    writes = buffers(stage.body.roots, ops.Store)
     reads = tuple(dict.fromkeys(buffer.home for buffer in buffers(stage.body.roots) if buffer.home not in writes))
     f = Function("void @stage(ptr noalias %buffers, ptr noalias %scratch, i64 %item)")
     pointers = {}
@@ -248,7 +251,7 @@ def generate(stage: Stage, cpu: Cpu) -> Code:
         entry = f.op(f"getelementptr ptr, ptr %buffers, i64 {position}", "ptr")
         pointers[buffer] = f.op(f"load ptr, {entry}", "ptr")
     reader, rest = Reader(f, cpu, pointers), Value("%item", "i64")
-    ends = [node.args[1].free for node in postorder(stage.body.roots) if node.op == "loop"]
+    ends = [node.args[1].free for node in postorder(stage.body.roots) if isinstance(node.op, ops.Loop)]
     for coordinate, length in reversed(list(zip(stage.coordinates, stage.grid))):
         value, rest = f.binary("urem", rest, length), f.binary("udiv", rest, length)
         # Where a loop's end moves with the coordinate, the last iterations are usually the longest: start with them.

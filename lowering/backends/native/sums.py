@@ -1,15 +1,16 @@
 """Emits a reduction or a contraction, a block of results at a time. Their sums stay in registers until they are done.
 
-    for each block of results:
-      for each term:
-        totals[k] += a * b        one for each vector of the block
-      finish(totals[k])
+for each block of results:
+  for each term:
+    totals[k] += a * b        one for each vector of the block
+  finish(totals[k])
 """
 
 from __future__ import annotations
 
 import math
 
+from lowering import ops
 from lowering.backends.native import dots
 from lowering.backends.native.fusion import Nest, summed_operands
 from lowering.backends.native.lanes import register_block, sides
@@ -17,9 +18,9 @@ from lowering.backends.native.llvm import Value, constant, register_element
 from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.prefetch import cursors, prefetch
 from lowering.backends.native.reader import Point, Position
-from lowering.ir.elementwise import neutral
-from lowering.ir.linear import Linear
 from lowering.ir.nodes import Node, inputs, postorder
+from lowering.ops.functions import neutral
+from lowering.simplify.linear import Linear
 
 _CHAINS = 8
 """Independent accumulators that hide an instruction's latency."""
@@ -35,7 +36,7 @@ class Sum:
     def __init__(self, nests: Nests, nest: Nest, node: Node, finish: Finish) -> None:
         self.nests, self.nest, self.node, self.finish = nests, nest, node, finish
         self.reader, self.f, self.cpu = nests.reader, nests.f, nests.cpu
-        self.lanes, self.op = nests.lanes(nest), node.attrs.get("combine", "add")
+        self.lanes, self.op = nests.lanes(nest), node.op_as(ops.Reduction).function
         self.operands, _ = summed_operands(node, nest.summed_dims, nest.outer_rank)
         self.unit = constant(neutral(self.op, node.dtype), register_element(node.dtype), self.lanes)
         self.is_horizontal = nest.lane is not None and nest.lane >= nest.outer_rank
@@ -57,7 +58,7 @@ class Sum:
             return {} if lane is None or self.is_horizontal else {lane: lanes}
         down, across = sides(nest, lane)
         rows, columns = (1 if d is None else -(-nest.shape[d] // (lanes if d == lane else 1)) for d in (down, across))
-        if self.node.op == "contract":
+        if isinstance(self.node.op, ops.Contract):
             registers = self.cpu.registers // (2 if self.node.dtype.bits == 64 else 1)
             rows, columns, _ = register_block(rows, columns, registers)
             if self.is_horizontal:
@@ -74,18 +75,18 @@ class Sum:
     def joined_sum(self) -> tuple[Node, Node] | None:
         """For `rescaled + contraction`, the sum and its other term, from which the accumulators can start."""
         total, node = self.nest.node, self.node
-        if total.op != "add" or node not in total.args or total.shape != node.shape:
+        if total.op is not ops.ADD or node not in total.args or total.shape != node.shape:
             return None
         if math.prod(self.nest.shape[self.nest.outer_rank :]) > _MOST_JOINED:
             return None
         other = total.args[total.args[0] is node]
-        return None if other.op == "param" or node in postorder([other], inputs) else (total, other)
+        return None if isinstance(other.op, ops.Param) or node in postorder([other], inputs) else (total, other)
 
     def unrolling(self, vectors: int, steps: int) -> tuple[int, int]:
         """How many accumulators each vector of a block gets, and how many terms one turn of the loop adds."""
         most = 1 if self.is_rare or self.nest.cost > _COSTLY else 4
         ways = max(1, min(_CHAINS // vectors, steps, most))
-        pairs_up = ways == 1 and self.node.op == "contract" and steps % 2 == 0 and not self.is_rare
+        pairs_up = ways == 1 and isinstance(self.node.op, ops.Contract) and steps % 2 == 0 and not self.is_rare
         return ways, 2 if pairs_up and vectors > _CHAINS else ways
 
     def prefetched(self, starts: dict[int, Position], turns: int) -> list[tuple[Value, int]]:
@@ -101,7 +102,8 @@ class Sum:
         return [cursor for stream in streams for cursor in cursors(reader, stream, number, count, turns)]
 
     def added(self, total: Value, point: Point) -> Value:
-        reader, dtype, packed = self.reader, self.node.dtype, self.node.attrs.get("packed")
+        reader, dtype = self.reader, self.node.dtype
+        packed = self.node.op.kind if isinstance(self.node.op, dots.PackedContract) else None
         values = [reader.read(x, point.seen_by(x, dims)) for x, dims in self.operands]
         if not packed:
             values = [self.nests.widened(value, x.dtype, dtype) for value, (x, _) in zip(values, self.operands)]
@@ -110,7 +112,7 @@ class Sum:
             values = [self.f.select(tail, x, constant(0, "i32", self.lanes) if packed else self.unit) for x in values]
         if packed:
             return dots.accumulate(self.f, self.cpu, packed, total, *values)
-        if self.node.op == "reduce":
+        if isinstance(self.node.op, ops.Reduce):
             return self.nests.combine(self.op, dtype, total, values[0])
         if dtype.is_float:
             return self.f.intrinsic("fmuladd", *values, total)

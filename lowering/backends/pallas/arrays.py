@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from lowering import ops
 from lowering.backends.evaluator import Array
-from lowering.ir.elementwise import neutral
-from lowering.ir.table import OPS
 from lowering.ir.types import BOOL, I32, INDEX, DType
+from lowering.ops.functions import neutral
 
 Lengths = tuple[int, ...]
 
@@ -61,15 +61,15 @@ class Arrays:
     def bitcast(self, x: Array, source: DType, target: DType) -> Array:
         raise NotImplementedError
 
-    def apply(self, op: str, dtype: DType, *args: Array) -> Array:
+    def apply(self, op: ops.Op, dtype: DType, *args: Array) -> Array:
         """An elementwise op on operands of `dtype`, all of one width."""
         raise NotImplementedError
 
-    def total(self, x: Array, combine: str, axis: int, dtype: DType) -> Array:
+    def total(self, x: Array, combine: ops.Function, axis: int, dtype: DType) -> Array:
         """A sum, a maximum or a minimum of numbers, which keeps the axis."""
         raise NotImplementedError
 
-    def cumulate(self, x: Array, combine: str, axis: int, reverse: bool, dtype: DType) -> Array:
+    def cumulate(self, x: Array, combine: ops.Function, axis: int, reverse: bool, dtype: DType) -> Array:
         raise NotImplementedError
 
     def dot(self, a: Array, b: Array, axes: tuple[int, int], operands: DType, exact: bool) -> Array:
@@ -97,13 +97,13 @@ class Arrays:
     def like(self, value: Any, x: Array, dtype: DType) -> Array:
         return self.constant(value, dtype, dtype is INDEX and self.is_wide(x))
 
-    def neutral(self, combine: str, x: Array, dtype: DType) -> Array:
+    def neutral(self, combine: ops.Function, x: Array, dtype: DType) -> Array:
         return self.like(neutral(combine, I32 if dtype is INDEX and not self.is_wide(x) else dtype), x, dtype)
 
     def view(self, x: Array, dims: Sequence[int | None]) -> Array:
-        array = OPS["view"].array
-        assert array is not None
-        return x if list(dims) == list(range(len(x.shape))) else self.moved(x, lambda part: array(jnp, part, dims))
+        if list(dims) == list(range(len(x.shape))):
+            return x
+        return self.moved(x, functools.partial(ops.View(tuple(dims)).evaluate, jnp))
 
     def broadcast(self, x: Array, shape: Sequence[int]) -> Array:
         return x if x.shape == tuple(shape) else self.moved(x, lambda part: jnp.broadcast_to(part, shape))
@@ -111,19 +111,19 @@ class Arrays:
     def reshape(self, x: Array, shape: Sequence[int]) -> Array:
         return x if x.shape == tuple(shape) else self.moved(x, lambda part: part.reshape(shape))
 
-    def reduce(self, x: Array, combine: str, axes: Iterable[int], dtype: DType) -> Array:
+    def reduce(self, x: Array, combine: ops.Function, axes: Iterable[int], dtype: DType) -> Array:
         """Keeps the axes, with length 1."""
         if dtype is BOOL:
-            way = "maximum" if combine == "or" else "minimum"
+            way = ops.MAXIMUM if combine is ops.OR else ops.MINIMUM
             return self.reduce(jnp.where(x, np.int32(1), np.int32(0)), way, axes, I32) > 0
         for axis in axes:
-            if x.shape[axis] > 1 and combine == "mul":
+            if x.shape[axis] > 1 and combine is ops.MUL:
                 x = self.pick(self.cumulate(x, combine, axis, False, dtype), axis, np.int32(x.shape[axis] - 1))
             elif x.shape[axis] > 1:
                 x = self.total(x, combine, axis, dtype)
         return x
 
-    def reduced(self, x: Array, combine: str, axes: Sequence[int], dtype: DType) -> Array:
+    def reduced(self, x: Array, combine: ops.Function, axes: Sequence[int], dtype: DType) -> Array:
         """Drops the axes."""
         return self.view(self.reduce(x, combine, axes, dtype), [k for k in range(len(x.shape)) if k not in axes])
 

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
 
+from lowering import ops
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas.arrays import Arrays, repeat
 from lowering.backends.pallas.rounding import operand_type
 from lowering.ir.nodes import Node
-from lowering.ir.shapes import label_sizes, labels
 from lowering.ir.types import F32, DType, accumulator
+from lowering.ops.contraction import label_sizes, labels
 
 _SHORTEST_SUM = 5
 """A shorter one is as quick without the matrix unit, and is not rounded."""
@@ -121,7 +122,7 @@ class _Contraction:
         return repeat(
             0,
             self.sizes[label],
-            lambda k, total: arrays.apply("add", self.dtype, total, piece(k)),
+            lambda k, total: arrays.apply(ops.ADD, self.dtype, total, piece(k)),
             arrays.entering(zeros),
         )
 
@@ -129,8 +130,10 @@ class _Contraction:
         # The larger operand keeps its layout.
         small, large = sorted((a.labels, b.labels), key=self.size)
         order = "".join(k for k in small if k not in large) + large
-        products = self.arrays.apply("mul", self.dtype, self.arranged(a, order), self.arranged(b, order))
-        total = self.arrays.reduced(products, "add", [k for k, name in enumerate(order) if name not in out], self.dtype)
+        products = self.arrays.apply(ops.MUL, self.dtype, self.arranged(a, order), self.arranged(b, order))
+        total = self.arrays.reduced(
+            products, ops.ADD, [k for k, name in enumerate(order) if name not in out], self.dtype
+        )
         return self.arranged(_Operand(total, "".join(k for k in order if k in out)), out)
 
     def product(self, a: _Operand, b: _Operand, out: str, found: Matrices) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from lowering import ops
 from lowering.analysis.placement import Block, Step
 from lowering.ir.nodes import Node
 
@@ -22,7 +23,9 @@ def peak(block: Block, size: Callable[[Node], int]) -> int:
     """
     last: dict[Node, int] = dict.fromkeys(block.region.results, len(block.steps))
     for position, step in reversed(list(enumerate(block.steps))):
-        is_alias = not step.blocks and step.node.types and step.node.op != "result" and not size(step.node)
+        is_alias = (
+            not step.blocks and step.node.types and not isinstance(step.node.op, ops.Result) and not size(step.node)
+        )
         until = last.get(step.node, position) if is_alias and step.node.rank else position
         for node in _uses(step):
             last[node] = max(last.get(node, 0), until)
@@ -35,10 +38,10 @@ def peak(block: Block, size: Callable[[Node], int]) -> int:
             reused = sum(own for node, own in live.items() if last.get(node, 0) == position and node in inside)
             inner = max(peak(own, size) for own in step.blocks)
             # A branch may overwrite what dies in it; a loop needs it again.
-            most = max(most, kept + (max(inner - reused, 0) if step.node.op == "if" else inner))
+            most = max(most, kept + (max(inner - reused, 0) if isinstance(step.node.op, ops.If) else inner))
         elif step.node.types:
             live[step.node] = size(step.node)
         before = sum(live.values())
         live = {node: own for node, own in live.items() if last.get(node, 0) > position}
-        most = max(most, before if step.node.op == "contract" else sum(live.values()))
+        most = max(most, before if isinstance(step.node.op, ops.Contract) else sum(live.values()))
     return most

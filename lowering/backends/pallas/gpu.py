@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
+from lowering import ops
 from lowering.analysis.placement import Block, place
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas import stages, triton
@@ -21,8 +22,9 @@ from lowering.backends.pallas.stages import Launch, launches, size, source_of
 from lowering.devices import GPUS, Gpu, gpu_described
 from lowering.errors import IntentError, Unsupported
 from lowering.ir.nodes import Node, Program, constant
-from lowering.ir.shapes import access_shape, label_sizes
 from lowering.ir.types import BOOL, F32, INDEX, Buffer, Shape
+from lowering.ops.access import access_shape
+from lowering.ops.contraction import label_sizes
 from lowering.options import Options
 from lowering.passes.pipeline import lower
 from lowering.targets import Target
@@ -46,8 +48,10 @@ def _elements(shape: Shape) -> int:
 
 def _source(node: Node) -> Node:
     """What an operand is, behind views and a mask that its load applies."""
-    while node.op == "view" or (node.op == "select" and node.args[1].op == "load" and constant(node.args[2]) == 0):
-        node = node.args[node.op == "select"]
+    while isinstance(node.op, ops.View) or (
+        node.op is ops.SELECT and isinstance(node.args[1].op, ops.Load) and constant(node.args[2]) == 0
+    ):
+        node = node.args[node.op is ops.SELECT]
     return node
 
 
@@ -67,18 +71,24 @@ class _Estimate:
         self.products = {
             node: found
             for node in launch.nodes
-            if node.op == "contract" and (found := matrices(node, triton.UNIT, launch.exact))
+            if isinstance(node.op, ops.Contract) and (found := matrices(node, triton.UNIT, launch.exact))
         }
-        self.staged = {_source(arg) for node in self.products for arg in node.args[:2] if _source(arg).op == "load"}
+        self.staged = {
+            _source(arg) for node in self.products for arg in node.args[:2] if isinstance(_source(arg).op, ops.Load)
+        }
         self.has_f32 = any(found.operands is F32 for found in self.products.values())
         # The tensor cores add a product to its accumulator in place.
-        self.added = {arg for node in launch.nodes if node.op == "add" for arg in node.args if arg in self.products}
+        self.added = {arg for node in launch.nodes if node.op is ops.ADD for arg in node.args if arg in self.products}
 
     def register_bytes(self, node: Node) -> int:
-        is_free = node.op in ("view", "broadcast", "reshape", "span") or _source(node) in self.staged
+        is_free = isinstance(node.op, ops.Movement | ops.Span) or _source(node) in self.staged
         if node in self.added and not self.has_f32:
             return 1
-        if is_free or node.dtype is BOOL or (node.dtype is INDEX and node.op not in ("param", "result", "load")):
+        if (
+            is_free
+            or node.dtype is BOOL
+            or (node.dtype is INDEX and not isinstance(node.op, ops.Param | ops.Result | ops.Load))
+        ):
             return 0
         return _elements(node.shape) * max(node.dtype.bytes, 4)
 
@@ -87,13 +97,15 @@ class _Estimate:
         loads = {step.node for step in block.steps if step.node in self.staged}
         kept = sum(_elements(x.shape) * x.dtype.bytes * copies for x in loads)
         if loads:  # a loop that feeds the tensor cores fetches its other loads early too
-            others = [step.node for step in block.steps if step.node.op == "load" and step.node not in loads]
+            others = [
+                step.node for step in block.steps if isinstance(step.node.op, ops.Load) and step.node not in loads
+            ]
             kept += sum(_elements(x.shape) * x.dtype.bytes * (copies - 1) for x in others)
         passing = [0]
         for step in block.steps:
             node = step.node
             if step.blocks:
-                is_loop = node.op == "loop" and constant(node.args[1] - node.args[0]) != 1
+                is_loop = isinstance(node.op, ops.Loop) and constant(node.args[1] - node.args[0]) != 1
                 passing += [self.shared_bytes(inner, depth, depth if is_loop else 1) for inner in step.blocks]
             elif found := self.products.get(node):
                 sizes = cast(Mapping[str, int], label_sizes(node))
@@ -128,7 +140,9 @@ def _device(plan: Program) -> Gpu:
 
 
 def _shape(node: Node) -> Shape:
-    return access_shape(node) if node.op == "store" else node.shape if node.types and not node.regions else ()
+    return (
+        access_shape(node) if isinstance(node.op, ops.Store) else node.shape if node.types and not node.regions else ()
+    )
 
 
 def _excess(plan: Program, found: Sequence[Resources], options: Options) -> Unsupported | None:
@@ -148,9 +162,9 @@ def _excess(plan: Program, found: Sequence[Resources], options: Options) -> Unsu
 
 
 def _is_serial(node: Node) -> bool:
-    if node.op == "store" and node.attrs["combine"] not in (None, "ordered"):
+    if isinstance(node.op, ops.Store) and node.op.combine not in (None, ops.Overwrite.ORDERED):
         return any(True for _ in place_of(node).colliding())
-    return node.op in ("take", "put") and any(True for _ in value_obstacles(place_of(node)))
+    return isinstance(node.op, ops.Indexing) and any(True for _ in value_obstacles(place_of(node)))
 
 
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:

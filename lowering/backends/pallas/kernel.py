@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from lowering import ops
 from lowering.analysis.placement import Step
 from lowering.backends.evaluator import Array, Evaluator, rounded_alone
 from lowering.backends.pallas.arrays import Arrays, Lengths, both, iota, repeat
@@ -20,12 +21,11 @@ from lowering.backends.pallas.contractions import Unit, contract
 from lowering.backends.pallas.memory import Held, Memory
 from lowering.backends.pallas.places import Index, Place, conjuncts, place_of, unproved
 from lowering.backends.pallas.stages import Launch
-from lowering.ir.elementwise import neutral
 from lowering.ir.intervals import bounds, fits_32_bits
 from lowering.ir.nodes import Node, constant
-from lowering.ir.shapes import access
-from lowering.ir.table import Kind
 from lowering.ir.types import BOOL, F32, F64, INDEX, DType
+from lowering.ops.access import access
+from lowering.ops.functions import neutral
 
 FARTHEST = 1 << 30
 """An index is held in 32 bits if its dimension is shorter than this. One that is farther out stays out of bounds."""
@@ -48,8 +48,8 @@ def _unfused_products(nodes: Sequence[Node], interpret: bool) -> set[Node]:
     """
     uses = Counter(arg for node in nodes for arg in node.args)
     found: set[Node] = set()
-    for total in (node for node in nodes if node.op in ("add", "sub") and node.dtype in (F32, F64)):
-        products = [arg for arg in total.args if arg.op == "mul"]
+    for total in (node for node in nodes if node.op in (ops.ADD, ops.SUB) and node.dtype in (F32, F64)):
+        products = [arg for arg in total.args if arg.op is ops.MUL]
         found.update(own for own in products if interpret or uses[own] > 1 or len(products) == 2)
     return found
 
@@ -85,75 +85,79 @@ class StageKernel(Evaluator):
         return self.arrays.broadcast(self.arrays.constant(value, node.dtype, _is_wide(node)), _lengths(node))
 
     def compute(self, node: Node) -> Array:
-        arrays, args, attrs = self.arrays, node.args, node.attrs
-        if node.op == "store":
+        arrays, args = self.arrays, node.args
+        if isinstance(node.op, ops.Store):
             return self.store(node)
         if 0 in node.shape:
             return self.full(node, 0)
         match node.op:
-            case "const":
-                return self.full(node, attrs["value"])
-            case "result":
-                return self.received(node, self.values[args[0]][attrs["index"]])
-            case "load" | "take":
+            case ops.Const():
+                return self.full(node, node.op.value)
+            case ops.Result():
+                return self.received(node, self.values[args[0]][node.op.index])
+            case ops.Load() | ops.Take():
                 return self.load(node)
-            case "put":
+            case ops.Put():
                 return self.put(node)
-            case "reduce" | "contract" if 0 in args[0].shape:
-                return self.full(node, neutral(attrs.get("combine", "add"), node.dtype))
-            case "contract":
+            case ops.Reduction() if 0 in args[0].shape:
+                return self.full(node, neutral(node.op.function, node.dtype))
+            case ops.Contract():
                 return contract(arrays, node, (self.value(args[0]), self.value(args[1])), self.unit, self.exact)
-            case "span":
+            case ops.Span():
                 return self.span(node, args[0], 0)
-            case "view" if args[0].op == "span" and 0 in attrs["dims"]:
-                return self.span(node, args[0].args[0], attrs["dims"].index(0))
-            case "view":
-                return self.narrowed(node, arrays.view(self.value(args[0]), attrs["dims"]))
-            case "broadcast":
-                return self.narrowed(node, arrays.broadcast(self.value(args[0]), attrs["shape"]))
-            case "reshape":
+            case ops.View() if isinstance(args[0].op, ops.Span) and 0 in node.op.dims:
+                return self.span(node, args[0].args[0], node.op.dims.index(0))
+            case ops.View():
+                return self.narrowed(node, arrays.view(self.value(args[0]), node.op.dims))
+            case ops.Broadcast():
+                return self.narrowed(node, arrays.broadcast(self.value(args[0]), _lengths(node)))
+            case ops.Reshape():
                 return self.narrowed(node, self.reshape(node))
-        return self.reduction(node) if node.kind is Kind.REDUCE else self.narrowed(node, self.elementwise(node))
+        return (
+            self.reduction(node)
+            if isinstance(node.op, ops.Reduce | ops.Cumulate)
+            else self.narrowed(node, self.elementwise(node))
+        )
 
     def span(self, node: Node, start: Node, axis: int) -> Array:
         parts = (self.narrowed(node, x) for x in (self.value(start), iota(_lengths(node), axis)))
-        return self.arrays.apply("add", INDEX, *parts)
+        return self.arrays.apply(ops.ADD, INDEX, *parts)
 
     def reshape(self, node: Node) -> Array:
         return self.arrays.reshape(self.value(node.args[0]), _lengths(node))
 
     def reduction(self, node: Node) -> Array:
-        arrays, attrs = self.arrays, node.attrs
+        arrays = self.arrays
         dtype = F32 if node.dtype.is_narrow_float else node.dtype
         x = arrays.cast(self.value(node.args[0]), node.dtype, dtype, _is_wide(node) or _is_wide(node.args[0]))
-        if node.op == "cumulate":
-            x = arrays.cumulate(x, attrs["combine"], attrs["axis"], attrs["reverse"], dtype)
+        if isinstance(node.op, ops.Cumulate):
+            x = arrays.cumulate(x, node.op.combine, node.op.axis, node.op.reverse, dtype)
         else:
-            x = arrays.reduced(x, attrs["combine"], attrs["axes"], dtype)
+            x = arrays.reduced(x, node.op_as(ops.Reduce).combine, node.op_as(ops.Reduce).axes, dtype)
         return arrays.cast(x, dtype, node.dtype, _is_wide(node))
 
     def elementwise(self, node: Node) -> Array:
         arrays, args, dtype = self.arrays, node.args, node.args[-1].dtype
-        if node.op == "select" and self.is_cleared(node):
+        if node.op is ops.SELECT and self.is_cleared(node):
             return self.value(args[1])
         wide = any(map(_is_wide, (node, *args)))
         values = [arrays.resized(self.value(arg), wide) if arg.dtype is INDEX else self.value(arg) for arg in args]
-        divisor = constant(args[-1]) if dtype.is_integer and node.op in ("floordiv", "mod") else None
+        divisor = constant(args[-1]) if dtype.is_integer and node.op in (ops.FLOORDIV, ops.MOD) else None
         match node.op:
-            case "mul" if node in self.unfused_products:
-                return rounded_alone(arrays.apply("mul", dtype, *values))
-            case "cast":
+            case ops.MUL if node in self.unfused_products:
+                return rounded_alone(arrays.apply(ops.MUL, dtype, *values))
+            case ops.Cast():
                 return arrays.cast(values[0], dtype, node.dtype, _is_wide(node))
-            case "bitcast":
+            case ops.Bitcast():
                 return arrays.bitcast(values[0], dtype, node.dtype)
-            case "select":
+            case ops.SELECT:
                 return arrays.where(*values)
-            case "stop_gradient" | "ordinary" | "hint":
+            case ops.STOP_GRADIENT | ops.OPAQUE | ops.HINT:
                 return values[0]
-            case "extent":
-                return self.clipped(values[0], 1, node.attrs["capacity"], dtype)
-            case "floordiv" | "mod" if divisor and divisor > 0 and not divisor & divisor - 1:
-                op, operand = ("shr", divisor.bit_length() - 1) if node.op == "floordiv" else ("and", divisor - 1)
+            case ops.Extent():
+                return self.clipped(values[0], 1, node.op.capacity, dtype)
+            case ops.FLOORDIV | ops.MOD if divisor and divisor > 0 and not divisor & divisor - 1:
+                op, operand = (ops.SHR, divisor.bit_length() - 1) if node.op is ops.FLOORDIV else (ops.AND, divisor - 1)
                 found = arrays.apply(op, dtype, values[0], arrays.like(operand, values[0], dtype))
                 return arrays.broadcast(found, _lengths(node))
         return arrays.apply(node.op, dtype, *values)
@@ -162,10 +166,15 @@ class StageKernel(Evaluator):
         """Whether it zeroes only what a masked load has. The load can then go straight to the matrix unit."""
         mask, x, fill = select.args
         is_zero = repr(constant(fill)) in ("0", "0.0")
-        return x.op == "load" and is_zero and x.shape == select.shape and conjuncts(mask) <= conjuncts(x.args[0])
+        return (
+            isinstance(x.op, ops.Load)
+            and is_zero
+            and x.shape == select.shape
+            and conjuncts(mask) <= conjuncts(x.args[0])
+        )
 
     def clipped(self, x: Array, low: int, high: int, dtype: DType = INDEX) -> Array:
-        for op, limit in (("maximum", low), ("minimum", high)):
+        for op, limit in ((ops.MAXIMUM, low), (ops.MINIMUM, high)):
             x = self.arrays.apply(op, dtype, x, self.arrays.like(limit, x, dtype))
         return x
 
@@ -192,8 +201,8 @@ class StageKernel(Evaluator):
 
     def held(self, x: Node) -> Held:
         """A view is left undone, since it may move an axis to where the target would rather not have it."""
-        if x.op == "view":
-            return Held(self.arrays, x.dtype, self.value(x.args[0]), x.attrs["dims"])
+        if isinstance(x.op, ops.View):
+            return Held(self.arrays, x.dtype, self.value(x.args[0]), x.op.dims)
         return Held(self.arrays, x.dtype, self.value(x), range(x.rank))
 
     def load(self, node: Node) -> Array:
@@ -202,33 +211,33 @@ class StageKernel(Evaluator):
         if 0 in place.lengths:
             found, inside = self.full(node, 0), jnp.zeros((), bool)
         else:
-            memory = self.memory(node) if node.op == "load" else self.held(node.args[0])
+            memory = self.memory(node) if isinstance(node.op, ops.Load) else self.held(node.args[0])
             found = self.narrowed(node, memory.read(place, both(valid, inside)))
         if inside is None or not node.dtype.is_float:
             return found
         return arrays.where(inside if valid is None else inside | ~valid, found, arrays.constant(math.nan, node.dtype))
 
     def store(self, node: Node) -> None:
-        place, combine = self.place(node), node.attrs["combine"]
+        place, combine = self.place(node), node.op_as(ops.Store).function
         if 0 not in place.shape + place.lengths:
             live = both(*self.masks(node, place))
-            self.memory(node).write(place, self.widest(node.args[0]), live, None if combine == "ordered" else combine)
+            self.memory(node).write(place, self.widest(node.args[0]), live, combine)
 
     def put(self, node: Node) -> Array:
         place, held = self.place(node), self.held(node.args[0])
         if 0 in place.shape:
             return self.arrays.view(held.x, held.dims)
         live = both(*self.masks(node, place))
-        return self.arrays.view(held.write(place, self.widest(node.args[1]), live, "add", held.x), held.dims)
+        return self.arrays.view(held.write(place, self.widest(node.args[1]), live, ops.ADD, held.x), held.dims)
 
     def control(self, step: Step) -> list[Array]:
         node, (first, *others) = step.node, step.blocks
         self.hoist(step)
-        if node.op == "if":
+        if isinstance(node.op, ops.If):
             return list(
                 lax.cond(self.value(node.args[0]), lambda: self.run(first, ()), lambda: self.run(others[0], ()))
             )
-        if node.op == "loop":
+        if isinstance(node.op, ops.Loop):
             return self.loop(step, list(map(self.initial, node.args[2:])))
 
         # The test is carried, since the condition of a loop in a kernel may not touch memory. Tensors come first:
@@ -253,11 +262,11 @@ class StageKernel(Evaluator):
         if not _is_wide(begin) and not _is_wide(end):
             return self.value(begin), self.value(end), lambda k: k
         first = self.widest(begin)
-        count = self.clipped(arrays.apply("sub", INDEX, self.widest(end), first), 0, (1 << 31) - 1)
+        count = self.clipped(arrays.apply(ops.SUB, INDEX, self.widest(end), first), 0, (1 << 31) - 1)
         return (
             jnp.zeros((), np.int32),
             arrays.resized(count, False),
-            lambda k: arrays.apply("add", INDEX, first, arrays.resized(k, True)),
+            lambda k: arrays.apply(ops.ADD, INDEX, first, arrays.resized(k, True)),
         )
 
     def loop(self, step: Step, initial: list[Array]) -> list[Array]:

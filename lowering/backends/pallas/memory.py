@@ -14,6 +14,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from lowering import ops
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas.arrays import Arrays, both, iota, repeat
 from lowering.backends.pallas.places import Place
@@ -40,7 +41,7 @@ class Memory:
     def __init__(self, arrays: Arrays, dtype: DType) -> None:
         self.arrays, self.dtype = arrays, dtype
 
-    def obstacles(self, place: Place, combine: str | None) -> Iterator[int]:
+    def obstacles(self, place: Place, combine: ops.Function | None) -> Iterator[int]:
         """The dimensions whose indices `get` or `set` cannot take."""
         raise NotImplementedError
 
@@ -48,7 +49,7 @@ class Memory:
         """Elements that are not `live` are zero. One that is live and out of bounds may be anything."""
         raise NotImplementedError
 
-    def set(self, place: Place, value: Array, live: Array | None, combine: str | None, state: Any) -> Any:
+    def set(self, place: Place, value: Array, live: Array | None, combine: ops.Function | None, state: Any) -> Any:
         raise NotImplementedError
 
     def zero(self) -> Array:
@@ -61,7 +62,7 @@ class Memory:
         """An index, and the range of its values that are live and in bounds."""
         arrays, index = self.arrays, place.indices[dim].array(place.shape).astype(np.int32)
         ends = []
-        for combine, idle in (("minimum", place.lengths[dim]), ("maximum", -1)):
+        for combine, idle in ((ops.MINIMUM, place.lengths[dim]), (ops.MAXIMUM, -1)):
             own = index if live is None else jnp.where(live, index, idle)
             ends.append(arrays.reduced(own, combine, range(own.ndim), I32))
         return index, jnp.maximum(ends[0], 0), jnp.minimum(ends[1], place.lengths[dim] - 1) + 1
@@ -88,7 +89,9 @@ class Memory:
             arrays.unpacked(repeat(begin, end, step, arrays.entering(arrays.packed(start, dtype))), dtype), live
         )
 
-    def merged(self, place: Place, value: Array, live: Array | None, combine: str | None) -> tuple[Array, Array | None]:
+    def merged(
+        self, place: Place, value: Array, live: Array | None, combine: ops.Function | None
+    ) -> tuple[Array, Array | None]:
         """One element for each address, along the axes that no index follows. Of plain stores the last wins."""
         arrays = self.arrays
         for axis in reversed(place.unused):
@@ -99,11 +102,13 @@ class Memory:
                 ]
                 value = arrays.reduce(arrays.broadcast(value, whole), combine, [axis], self.dtype)
             numbers = iota(place.shape, axis)
-            last = arrays.reduce(numbers if live is None else jnp.where(live, numbers, -1), "maximum", [axis], I32)
+            last = arrays.reduce(numbers if live is None else jnp.where(live, numbers, -1), ops.MAXIMUM, [axis], I32)
             value, live = arrays.pick(value, axis, last), None if live is None else last >= 0
         return value, live
 
-    def write(self, place: Place, value: Array, live: Array | None, combine: str | None, state: Any = None) -> Any:
+    def write(
+        self, place: Place, value: Array, live: Array | None, combine: ops.Function | None, state: Any = None
+    ) -> Any:
         """Elements that are out of bounds must not be `live`."""
         arrays = self.arrays
         (value, live), place = self.merged(place, value, live, combine), place.trimmed()
@@ -142,7 +147,7 @@ class Held(Memory):
         super().__init__(arrays, dtype)
         self.x, self.dims = arrays.resized(x, True) if dtype is INDEX else x, dims
 
-    def obstacles(self, place: Place, combine: str | None) -> Iterator[int]:
+    def obstacles(self, place: Place, combine: ops.Function | None) -> Iterator[int]:
         return value_obstacles(place)
 
     def get(self, place: Place, live: Array | None) -> Array:
@@ -154,7 +159,7 @@ class Held(Memory):
                 landing[index.run] = axis
         return self.masked(self.arrays.view(x, [landing.get(k) for k in range(len(place.shape))]), live)
 
-    def set(self, place: Place, value: Array, live: Array | None, combine: str | None, state: Any) -> Any:
+    def set(self, place: Place, value: Array, live: Array | None, combine: ops.Function | None, state: Any) -> Any:
         assert combine is not None
         arrays, own = self.arrays, dict(zip(self.dims, place.indices))
         dims = [own[axis].run if axis in own else None for axis in range(len(state.shape))]

@@ -14,6 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as mosaic
 
+from lowering import ops
 from lowering.analysis.placement import Block, Step, place
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas.arrays import Lengths, iota, repeat
@@ -25,9 +26,10 @@ from lowering.backends.pallas.stages import Launch, described
 from lowering.backends.pallas.tpu_registers import TpuRegisters
 from lowering.backends.pallas.windows import LANES, Layout, Scalars, Tiled, Window
 from lowering.devices import Tpu
-from lowering.ir.nodes import Node, constant, postorder
-from lowering.ir.shapes import access, varying
+from lowering.ir.nodes import Node, buffer_of, constant, postorder
+from lowering.ir.shapes import varying
 from lowering.ir.types import BF16, Buffer
+from lowering.ops.access import access
 
 UNIT = Unit(halves=(BF16,), rounded_f32="bf16", merges_axes=False, products=1 << 17)
 
@@ -38,8 +40,8 @@ class Homes:
     def __init__(self, launch: Launch, device: Tpu) -> None:
         touches: dict[Buffer, list[Node]] = {buffer: [] for buffer in launch.read + launch.written}
         for node in launch.nodes:
-            if node.op in ("load", "store") and node.attrs["buffer"].size and 0 not in place_of(node).shape:
-                touches[node.attrs["buffer"].home].append(node)
+            if isinstance(node.op, ops.Memory) and buffer_of(node).size and 0 not in place_of(node).shape:
+                touches[buffer_of(node).home].append(node)
         self.tables: list[Buffer] = []
         for buffer in sorted(launch.read, key=lambda buffer: buffer.size):
             is_wanted = any(map(_is_lookup, touches[buffer]))
@@ -59,7 +61,7 @@ class Homes:
 
     def layout(self, node: Node) -> Layout | None:
         """None for scalar memory. The arithmetic of an index may hold a load that the plan has in another shape."""
-        buffer = node.attrs["buffer"].home
+        buffer = buffer_of(node).home
         if node in self.layouts or (buffer in self.tables and _is_lookup(node)):
             return self.layouts.get(node)
         return next((layout for layout in self.read + self.written if layout.buffer is buffer), None)
@@ -89,7 +91,7 @@ class Homes:
             bases = [index.base for index in place_of(node).indices]
             return all(base.free.isdisjoint(later) for base in bases) and own.isdisjoint(postorder(bases))
 
-        loads = [step.node for step in block.steps if step.node.op == "load" and not step.node.effect]
+        loads = [step.node for step in block.steps if isinstance(step.node.op, ops.Load) and not step.node.effect]
         return [node for node in loads if node in self.layouts and self.is_direct(node) and is_early(node)]
 
 
@@ -110,7 +112,7 @@ class _Kernel(StageKernel):
         self.arrived: dict[Node, Any] = {}
 
     def memory(self, node: Node) -> Memory:
-        layout, buffer = self.storage.layout(node), node.attrs["buffer"].home
+        layout, buffer = self.storage.layout(node), buffer_of(node).home
         if layout is None:
             return Scalars(self.arrays, buffer, self.refs[buffer])
         return Tiled(self.arrays, layout, self.refs[layout], self.arrived.get(node))
@@ -190,7 +192,7 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], device: Tpu) -> Seque
         kernel.run(place(launch.body, frozenset(stage.coordinates)), ())
 
     # A window that is read, changed and written back may hold a neighbour's elements, so two cores must not share it.
-    is_parallel = all(storage.is_exclusive(node) for node in storage.layouts if node.op == "store")
+    is_parallel = all(storage.is_exclusive(node) for node in storage.layouts if isinstance(node.op, ops.Store))
     anywhere, first = pl.BlockSpec(memory_space=pl.ANY), len(storage.tables)
     with jax.enable_x64(False), described(launch, "tpu", device.kinds[0]):
         results = pl.pallas_call(

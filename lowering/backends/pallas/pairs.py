@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from lowering import ops
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas.arrays import iota, repeat
 from lowering.ir.types import I32
@@ -156,10 +157,10 @@ def from_float(x: Array) -> Pair:
     return where(x >= 2.0**63, number((1 << 63) - 1), where(x <= -(2.0**63), number(-(1 << 63)), found))
 
 
-def total(x: Pair, combine: str, axis: int) -> Pair:
+def total(x: Pair, combine: ops.Function, axis: int) -> Pair:
     """A reduction that keeps its axis."""
-    if combine != "add":
-        reduce, idle = (jnp.max, SIGN) if combine == "maximum" else (jnp.min, ~SIGN)
+    if combine is not ops.ADD:
+        reduce, idle = (jnp.max, SIGN) if combine is ops.MAXIMUM else (jnp.min, ~SIGN)
         high = reduce(x.high, axis, keepdims=True)
         return Pair(high, reduce(jnp.where(x.high == high, x.low ^ SIGN, idle), axis, keepdims=True) ^ SIGN)
     found = Pair(jnp.sum(x.high, axis, keepdims=True), word(0))
@@ -169,23 +170,23 @@ def total(x: Pair, combine: str, axis: int) -> Pair:
     return found
 
 
-OPS: dict[str, Callable[..., Pair | Array]] = {
-    "add": add,
-    "sub": subtract,
-    "neg": negate,
-    "mul": multiply,
-    "floordiv": lambda a, b: divide(a, b)[0],
-    "mod": lambda a, b: divide(a, b)[1],
-    "abs": magnitude,
-    "maximum": lambda a, b: where(less(a, b), b, a),
-    "minimum": lambda a, b: where(less(a, b), a, b),
-    "lt": less,
-    "le": lambda a, b: ~less(b, a),
-    "eq": equal,
-    "and": lambda a, b: Pair(a.high & b.high, a.low & b.low),
-    "or": lambda a, b: Pair(a.high | b.high, a.low | b.low),
-    "xor": lambda a, b: Pair(a.high ^ b.high, a.low ^ b.low),
-    "not": lambda a: Pair(~a.high, ~a.low),
-    "shl": shift_left,
-    "shr": shift_right,
+OPS: dict[ops.Op, Callable[..., Pair | Array]] = {
+    ops.ADD: add,
+    ops.SUB: subtract,
+    ops.NEG: negate,
+    ops.MUL: multiply,
+    ops.FLOORDIV: lambda a, b: divide(a, b)[0],
+    ops.MOD: lambda a, b: divide(a, b)[1],
+    ops.ABS: magnitude,
+    ops.MAXIMUM: lambda a, b: where(less(a, b), b, a),
+    ops.MINIMUM: lambda a, b: where(less(a, b), a, b),
+    ops.LT: less,
+    ops.LE: lambda a, b: ~less(b, a),
+    ops.EQ: equal,
+    ops.AND: lambda a, b: Pair(a.high & b.high, a.low & b.low),
+    ops.OR: lambda a, b: Pair(a.high | b.high, a.low | b.low),
+    ops.XOR: lambda a, b: Pair(a.high ^ b.high, a.low ^ b.low),
+    ops.NOT: lambda a: Pair(~a.high, ~a.low),
+    ops.SHL: shift_left,
+    ops.SHR: shift_right,
 }

@@ -9,13 +9,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
+from lowering import build, ops
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas.arrays import Arrays, Lengths, collapsed, iota
-from lowering.ir import build
 from lowering.ir.intervals import bounds
-from lowering.ir.linear import Linear, coordinate_axis, linear
-from lowering.ir.nodes import Node, cached, constant
-from lowering.ir.shapes import access, access_shape, varying
+from lowering.ir.nodes import Node, buffer_of, cached, constant
+from lowering.ir.shapes import varying
+from lowering.ops.access import access, access_shape
+from lowering.simplify.linear import Linear, coordinate_axis, linear
 
 
 @dataclass(frozen=True)
@@ -128,16 +129,16 @@ def _index(node: Node) -> Index:
 @cached
 def place_of(node: Node) -> Place:
     """Of a `load`, `store`, `take` or `put`. The dimensions of a value that pass through get indices too."""
-    lengths = node.attrs["buffer"].shape if "buffer" in node.attrs else node.args[0].shape
+    lengths = buffer_of(node).shape if isinstance(node.op, ops.Memory) else node.args[0].shape
     indices = list(map(_index, access(node)[1]))
     indices += [Index(build.index(0), {k: 1} if n > 1 else {}, 0, 0, 0) for k, n in enumerate(lengths[len(indices) :])]
     return Place(cast(Lengths, access_shape(node)), tuple(indices), cast(Lengths, lengths))
 
 
 def conjuncts(mask: Node) -> frozenset[Node]:
-    if mask.op == "and":
+    if mask.op is ops.AND:
         return conjuncts(mask.args[0]) | conjuncts(mask.args[1])
-    if mask.op == "broadcast":
+    if isinstance(mask.op, ops.Broadcast):
         return conjuncts(mask.args[0])
     return frozenset() if constant(mask) is True else frozenset((mask,))
 
@@ -145,12 +146,12 @@ def conjuncts(mask: Node) -> frozenset[Node]:
 def _slacks(mask: Node) -> Iterator[Linear]:
     """Forms that are not negative wherever the mask is true."""
     for part in conjuncts(mask):
-        test = part.args[0] if part.op == "view" else part
-        if test.op in ("lt", "le") and test.args[0].dtype.is_integer:
-            a, b = (build.view(x, part.attrs["dims"]) if part is not test and x.rank else x for x in test.args)
-            if b.op == "extent" and bounds(b.args[0])[0] > 0:
+        test = part.args[0] if isinstance(part.op, ops.View) else part
+        if test.op in (ops.LT, ops.LE) and test.args[0].dtype.is_integer:
+            a, b = (build.view(x, part.op_as(ops.View).dims) if part is not test and x.rank else x for x in test.args)
+            if isinstance(b.op, ops.Extent) and bounds(b.args[0])[0] > 0:
                 b = b.args[0]
-            yield linear(b) - linear(a) - Linear(int(test.op == "lt"))
+            yield linear(b) - linear(a) - Linear(int(test.op is ops.LT))
 
 
 def unproved(node: Node) -> list[tuple[int, bool, bool]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from lowering import ops
 from lowering.backends.pallas.places import conjuncts
 from lowering.ir.nodes import Node, constant
 from lowering.ir.shapes import varying
@@ -15,49 +16,49 @@ Known = frozenset[Node]
 
 def _holds(mask: Node, known: Known) -> bool:
     def is_known(part: Node) -> bool:
-        return part in known or (part.op == "select" and _holds(part.args[0], known) and _holds(part.args[1], known))
+        return part in known or (part.op is ops.SELECT and _holds(part.args[0], known) and _holds(part.args[1], known))
 
     return all(map(is_known, conjuncts(mask)))
 
 
 def _chosen(x: Node, known: Known) -> Node:
-    while x.op == "select" and _holds(x.args[0], known):
+    while x.op is ops.SELECT and _holds(x.args[0], known):
         x = x.args[1]
     return x
 
 
 def _lines_up(reduction: Node, axes: Sequence[int | None]) -> bool:
-    kept = [k for k in range(reduction.args[0].rank) if k not in reduction.attrs["axes"]]
+    kept = [k for k in range(reduction.args[0].rank) if k not in reduction.op_as(ops.Reduce).axes]
     return all(kept[k] == axes[k] for k in varying(reduction.shape))
 
 
 def _inner(view: Node, axes: Sequence[int | None]) -> list[int | None]:
-    dims = view.attrs["dims"]
+    dims = view.op_as(ops.View).dims
     return [axes[dims.index(k)] if k in dims else None for k in range(view.args[0].rank)]
 
 
 def _somewhere(flag: Node, axes: Sequence[int | None], known: Known) -> bool:
-    if flag.op == "view":
+    if isinstance(flag.op, ops.View):
         return _somewhere(flag.args[0], _inner(flag, axes), known)
-    if flag.op == "or":
+    if flag.op is ops.OR:
         return any(_somewhere(arg, axes, known) for arg in flag.args)
-    is_any = flag.op == "reduce" and flag.attrs["combine"] == "or"
+    is_any = isinstance(flag.op, ops.Reduce) and flag.op.combine is ops.OR
     return is_any and _lines_up(flag, axes) and _holds(flag.args[0], known)
 
 
 def _dominates(top: Node, axes: Sequence[int | None], x: Node, known: Known) -> bool:
     """Whether `top`, whose dimensions lie along `axes` of `x`, is at least `x`, in rows whose maximum is finite."""
     match top.op:
-        case "view":
+        case ops.View():
             return _dominates(top.args[0], _inner(top, axes), x, known)
-        case "reduce":
-            return top.attrs["combine"] == "maximum" and _lines_up(top, axes) and _chosen(top.args[0], known) is x
-        case "maximum":
+        case ops.Reduce():
+            return top.op.combine is ops.MAXIMUM and _lines_up(top, axes) and _chosen(top.args[0], known) is x
+        case ops.MAXIMUM:
             return any(_dominates(arg, axes, x, known) for arg in top.args)
-        case "select":
+        case ops.SELECT:
             condition, taken, otherwise = top.args
-            if condition.op == "eq" and any(abs(constant(arg) or 0) == float("inf") for arg in condition.args):
-                tested = {arg.args[0] if arg.op == "abs" else arg for arg in condition.args}
+            if condition.op is ops.EQ and any(abs(constant(arg) or 0) == float("inf") for arg in condition.args):
+                tested = {arg.args[0] if arg.op is ops.ABS else arg for arg in condition.args}
                 if otherwise in tested:
                     return _dominates(otherwise, axes, x, known)
             arms = [taken] if _somewhere(condition, axes, known) else [taken, otherwise]
@@ -70,15 +71,15 @@ def _is_weight(x: Node, known: Known = frozenset()) -> bool:
     if (number := constant(x)) is not None:
         return number in (-1, 0, 1)
     match x.op:
-        case "select":
+        case ops.SELECT:
             return _is_weight(x.args[1], known | conjuncts(x.args[0])) and _is_weight(x.args[2], known)
-        case "view" | "broadcast":
+        case ops.View() | ops.Broadcast():
             return _is_weight(x.args[0])
-        case "sub":
+        case ops.SUB:
             return all(
-                arg.op == "select" and None not in map(constant, arg.args[1:]) and _is_weight(arg) for arg in x.args
+                arg.op is ops.SELECT and None not in map(constant, arg.args[1:]) and _is_weight(arg) for arg in x.args
             )
-        case "exp" | "exp2" if x.args[0].op == "sub":
+        case ops.EXP | ops.EXP2 if x.args[0].op is ops.SUB:
             exponent, top = x.args[0].args
             return _dominates(top, range(top.rank), _chosen(exponent, known), known)
     return False
@@ -86,9 +87,9 @@ def _is_weight(x: Node, known: Known = frozenset()) -> bool:
 
 def _narrowest(x: Node) -> DType:
     """The narrowest type that is known to hold a value exactly."""
-    if x.op in ("view", "broadcast") or (x.op == "cast" and x.dtype is F32):
+    if isinstance(x.op, ops.View | ops.Broadcast) or (isinstance(x.op, ops.Cast) and x.dtype is F32):
         return _narrowest(x.args[0])
-    if x.op == "select" and constant(x.args[2]) == 0:
+    if x.op is ops.SELECT and constant(x.args[2]) == 0:
         return _narrowest(x.args[1])
     return x.dtype
 

@@ -15,14 +15,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from lowering import ops
 from lowering.analysis.placement import Stage, stages
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas.contractions import Unit, describe
 from lowering.errors import Source, Unavailable, Unsupported
-from lowering.ir.nodes import Node, Program, Region, buffers, postorder
-from lowering.ir.shapes import access_shape
+from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, postorder
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
+from lowering.ops.access import access_shape
 from lowering.options import Options
 
 
@@ -55,9 +56,13 @@ def launches(plan: Program) -> list[Launch]:
     interpret, exact = bool(plan.settings.get("interpret")), plan.settings.get("precision") == "highest"
     found: list[Launch] = []
     for stage in stages(plan):
-        stores = [node for node in postorder(stage.body.roots) if node.op == "store" and 0 not in access_shape(node)]
-        written = tuple(dict.fromkeys(node.attrs["buffer"] for node in stores if node.attrs["buffer"].size))
-        homes = dict.fromkeys(buffer.home for buffer in buffers(stage.body.roots, "load") if buffer.size)
+        stores = [
+            node
+            for node in postorder(stage.body.roots)
+            if isinstance(node.op, ops.Store) and 0 not in access_shape(node)
+        ]
+        written = tuple(dict.fromkeys(buffer_of(node) for node in stores if buffer_of(node).size))
+        homes = dict.fromkeys(buffer.home for buffer in buffers(stage.body.roots, ops.Load) if buffer.size)
         if written and all(stage.grid):
             name = re.sub(r"[^0-9A-Za-z]", "_", f"intent_{plan.name}_{len(found)}")
             read = tuple(buffer for buffer in homes if buffer not in written)
@@ -157,7 +162,7 @@ def finished(
     if serial and options.backend is None:
         raise Unsupported(f"this {serial[0].op} {looped}, and XLA is faster", source_of(serial[:1]))
     found = launches(plan)
-    contractions = [node for launch in found for node in launch.nodes if node.op == "contract"]
+    contractions = [node for launch in found for node in launch.nodes if isinstance(node.op, ops.Contract)]
     added = [
         *(describe(node, unit, found[0].exact) for node in contractions),
         *(f"the {node.op} at {source_of([node]) or 'an unknown line'} {looped}" for node in serial),

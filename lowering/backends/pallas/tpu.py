@@ -9,6 +9,7 @@ import functools
 from collections.abc import Sequence
 from typing import cast
 
+from lowering import ops
 from lowering.analysis.placement import Block, place
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas import mosaic, stages
@@ -48,7 +49,7 @@ def _window_bytes(block: Block, storage: mosaic.Homes, doubled: Sequence[Node] =
 
     own = sum(window(step.node) * (1 + (step.node in doubled)) for step in block.steps if step.node in storage.layouts)
     inner = [
-        _window_bytes(part, storage, storage.prefetched(part) if step.node.op == "loop" else ())
+        _window_bytes(part, storage, storage.prefetched(part) if isinstance(step.node.op, ops.Loop) else ())
         for step in block.steps
         for part in step.blocks
     ]
@@ -71,12 +72,14 @@ def _device(plan: Program) -> Tpu:
 def _check_types(program: Program) -> None:
     nodes = list(postorder(program.body.roots))
     for buffer in program.inputs + program.outputs:
-        uses = [node for node in nodes if node.attrs.get("buffer") is buffer]
+        uses = [node for node in nodes if isinstance(node.op, ops.Memory) and node.op.buffer is buffer]
         if buffer.dtype in (I64, U64, F64):
             raise Unsupported(f"a TPU has no 64-bit types, but '{buffer.name}' holds {buffer.dtype}", source_of(uses))
         if max(buffer.shape, default=0) >= FARTHEST // 2:
             raise Unsupported(f"a dimension of '{buffer.name}' is too long for a TPU's addresses", source_of(uses))
-    if wide := [node for node in nodes if node.types and node.dtype in (I64, U64, F64) and node.op != "const"]:
+    if wide := [
+        node for node in nodes if node.types and node.dtype in (I64, U64, F64) and not isinstance(node.op, ops.Const)
+    ]:
         raise Unsupported(f"a TPU has no 64-bit types, but this value is {wide[0].dtype}", source_of(wide))
 
 
@@ -94,11 +97,11 @@ def _serial(launch: Launch, device: Tpu) -> list[Node]:
     storage = mosaic.Homes(launch, device)
 
     def is_serial(node: Node) -> bool:
-        if node.op in ("take", "put"):
+        if isinstance(node.op, ops.Indexing):
             return any(True for _ in value_obstacles(place_of(node)))
-        if node.op == "reshape":
+        if isinstance(node.op, ops.Reshape):
             return not mosaic.is_plain_reshape(node)
-        return node.op in ("load", "store") and not storage.is_direct(node)
+        return isinstance(node.op, ops.Memory) and not storage.is_direct(node)
 
     return list(filter(is_serial, launch.nodes))
 

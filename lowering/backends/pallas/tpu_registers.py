@@ -15,19 +15,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from lowering import ops
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas import functions, pairs
 from lowering.backends.pallas.arrays import Arrays
 from lowering.backends.pallas.pairs import SIGN, Pair
-from lowering.ir.table import OPS
 from lowering.ir.types import BF16, BOOL, F16, F32, INDEX, U32, DType
 
-_OF_FLOATS: dict[str, Any] = {"expm1": functions.expm1, "mod": functions.remainder}
-_OF_INTEGERS: dict[str, Any] = {
-    "floordiv": lambda a, b: functions.divide(a, b)[0],
-    "mod": lambda a, b: functions.divide(a, b)[1],
+_OF_FLOATS: dict[ops.Op, Any] = {ops.EXPM1: functions.expm1, ops.MOD: functions.remainder}
+_OF_INTEGERS: dict[ops.Op, Any] = {
+    ops.FLOORDIV: lambda a, b: functions.divide(a, b)[0],
+    ops.MOD: lambda a, b: functions.divide(a, b)[1],
 }
-_SIGNLESS = ("add", "sub", "neg", "mul", "eq", "and", "or", "xor", "not", "shl")
+_SIGNLESS = (ops.ADD, ops.SUB, ops.NEG, ops.MUL, ops.EQ, ops.AND, ops.OR, ops.XOR, ops.NOT, ops.SHL)
 _SMALLEST_NORMAL_HALF = 2.0**-14
 
 
@@ -81,7 +81,7 @@ class TpuRegisters(Arrays):
             return lax.reduce_precision(x, 8, 7) if self.interpret else x.astype(BF16.numpy).astype(np.float32)
         if dtype is F16:
             return _to_half(x)
-        if dtype.is_integer and dtype.bits < 32:
+        if dtype.is_integer and dtype.is_narrow:
             return x << 32 - dtype.bits >> 32 - dtype.bits if dtype.kind == "signed" else x & dtype.limits[1]
         return x
 
@@ -89,7 +89,7 @@ class TpuRegisters(Arrays):
         if source is target:
             return self.resized(x, wide) if target is INDEX else x
         if target is BOOL:
-            return ~self.apply("eq", source, x, self.like(0, x, source))
+            return ~self.apply(ops.EQ, source, x, self.like(0, x, source))
         x = pairs.bit(x) if source is BOOL else pairs.unsigned(x) if source is U32 else x
         if target.is_float:
             x = pairs.to_float(x) if self.is_wide(x) else x.astype(np.float32)
@@ -108,17 +108,15 @@ class TpuRegisters(Arrays):
             return _decode_half(x) if target is F16 else _float(x << 16 if target is BF16 else x)
         return self.rounded(x, target)
 
-    def apply(self, op: str, dtype: DType, *args: Array) -> Array:
+    def apply(self, op: ops.Op, dtype: DType, *args: Array) -> Array:
         if self.is_wide(args[0]):
             return pairs.OPS[op](*args)
         if dtype is U32 and op not in _SIGNLESS:
             found = pairs.OPS[op](*map(pairs.unsigned, args))
             return found.low if isinstance(found, Pair) else found
-        if dtype is BOOL and op == "eq":
+        if dtype is BOOL and op is ops.EQ:
             return ~(args[0] ^ args[1])
-        array = OPS[op].array
-        assert array is not None
-        found = (_OF_FLOATS if dtype.is_float else _OF_INTEGERS).get(op, functools.partial(array, jnp))(*args)
+        found = (_OF_FLOATS if dtype.is_float else _OF_INTEGERS).get(op, functools.partial(op.evaluate, jnp))(*args)
         return found if found.dtype == bool else self.rounded(found, dtype)
 
     def where(self, condition: Array, a: Array, b: Array) -> Array:
@@ -140,15 +138,15 @@ class TpuRegisters(Arrays):
     def entering(self, x: Any) -> Any:
         return jax.tree.map(pairs.varied, x)
 
-    def total(self, x: Array, combine: str, axis: int, dtype: DType) -> Array:
+    def total(self, x: Array, combine: ops.Function, axis: int, dtype: DType) -> Array:
         if self.is_wide(x):
             return pairs.total(x, combine, axis)
-        if combine == "add":
+        if combine is ops.ADD:
             return self.rounded(jnp.sum(x, axis, keepdims=True), dtype)
-        reduce = functools.partial(jnp.max if combine == "maximum" else jnp.min, axis=axis, keepdims=True)
+        reduce = functools.partial(jnp.max if combine is ops.MAXIMUM else jnp.min, axis=axis, keepdims=True)
         return reduce(x ^ SIGN) ^ SIGN if dtype is U32 else reduce(x)
 
-    def cumulate(self, x: Array, combine: str, axis: int, reverse: bool, dtype: DType) -> Array:
+    def cumulate(self, x: Array, combine: ops.Function, axis: int, reverse: bool, dtype: DType) -> Array:
         length = x.shape[axis]
 
         def shifted(distance: int, part: Array, fill: Array) -> Array:

@@ -15,6 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
+from lowering import ops
 from lowering.analysis.placement import Stage, place
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas import functions
@@ -26,8 +27,7 @@ from lowering.backends.pallas.places import Place
 from lowering.backends.pallas.stages import Launch, described
 from lowering.devices import Gpu
 from lowering.errors import Unsupported
-from lowering.ir.nodes import Node, Program, buffers, postorder
-from lowering.ir.table import OPS
+from lowering.ir.nodes import Node, Program, buffer_of, buffers, postorder
 from lowering.ir.types import BF16, BOOL, F16, F32, I32, I64, INDEX, U64, Buffer, DType
 
 UNIT = Unit(halves=(BF16, F16), rounded_f32="tf32", merges_axes=True, products=1 << 13)
@@ -60,18 +60,18 @@ def _summed_bits(x: Array, axes: Sequence[int]) -> Array:
     return bits != 0 if x.dtype == bool else lax.bitcast_convert_type(bits, x.dtype)
 
 
-_OF_FLOATS: dict[str, Any] = {
-    "maximum": functools.partial(_extreme, jnp.maximum),
-    "minimum": functools.partial(_extreme, jnp.minimum),
-    "neg": lambda a: a * -1.0,  # Triton subtracts from zero, which loses the sign of a zero
-    "mod": functions.remainder,
-    "erf": functions.erf,
-    "round": functions.round_to_even,
+_OF_FLOATS: dict[ops.Op, Any] = {
+    ops.MAXIMUM: functools.partial(_extreme, jnp.maximum),
+    ops.MINIMUM: functools.partial(_extreme, jnp.minimum),
+    ops.NEG: lambda a: a * -1.0,  # Triton subtracts from zero, which loses the sign of a zero
+    ops.MOD: functions.remainder,
+    ops.ERF: functions.erf,
+    ops.ROUND: functions.round_to_even,
 }
-_OF_INTEGERS: dict[str, Any] = {
-    "floordiv": lambda a, b: functions.divide(a, b)[0],
-    "mod": lambda a, b: functions.divide(a, b)[1],
-    "abs": lambda a: jnp.where(a < 0, -a, a),
+_OF_INTEGERS: dict[ops.Op, Any] = {
+    ops.FLOORDIV: lambda a, b: functions.divide(a, b)[0],
+    ops.MOD: lambda a, b: functions.divide(a, b)[1],
+    ops.ABS: lambda a: jnp.where(a < 0, -a, a),
 }
 
 
@@ -110,13 +110,11 @@ class _Arrays(Arrays):
     def bitcast(self, x: Array, source: DType, target: DType) -> Array:
         return lax.bitcast_convert_type(_computed(x.astype(source.numpy)), target.numpy)
 
-    def apply(self, op: str, dtype: DType, *args: Array) -> Array:
+    def apply(self, op: ops.Op, dtype: DType, *args: Array) -> Array:
         if dtype.is_narrow_float:
             found = self.apply(op, F32, *(x.astype(np.float32) for x in args))
             return found if found.dtype == bool else self.rounded(found, dtype)
-        array = OPS[op].array
-        assert array is not None
-        return (_OF_FLOATS if dtype.is_float else _OF_INTEGERS).get(op, functools.partial(array, jnp))(*args)
+        return (_OF_FLOATS if dtype.is_float else _OF_INTEGERS).get(op, functools.partial(op.evaluate, jnp))(*args)
 
     def view(self, x: Array, dims: Sequence[int | None]) -> Array:
         """Without a reshape, through which Triton cannot carry a layout. A sum over one element drops a dimension."""
@@ -126,17 +124,17 @@ class _Arrays(Arrays):
         x = x.transpose([kept.index(k) for k in dims if k is not None])
         return jnp.expand_dims(x, [position for position, k in enumerate(dims) if k is None])
 
-    def reduced(self, x: Array, combine: str, axes: Sequence[int], dtype: DType) -> Array:
-        if combine == "mul":
+    def reduced(self, x: Array, combine: ops.Function, axes: Sequence[int], dtype: DType) -> Array:
+        if combine is ops.MUL:
             return super().reduced(x, combine, axes, dtype)
         if dtype is BOOL:
-            return self.reduced(x.astype(np.int32), "maximum" if combine == "or" else "minimum", axes, I32) > 0
+            return self.reduced(x.astype(np.int32), ops.MAXIMUM if combine is ops.OR else ops.MINIMUM, axes, I32) > 0
         wide = x.astype(np.float32) if dtype.is_narrow_float else x
         for axis in sorted(axes, reverse=True):
-            if combine == "add":
+            if combine is ops.ADD:
                 wide = jnp.sum(wide, axis, wide.dtype)
                 continue
-            found = (jnp.max if combine == "maximum" else jnp.min)(wide, axis)
+            found = (jnp.max if combine is ops.MAXIMUM else jnp.min)(wide, axis)
             if dtype.is_float:
                 # A sum of magnitudes is NaN just where an element is, and costs one addition an element.
                 witness = jnp.sum(jnp.abs(wide), axis)
@@ -144,7 +142,7 @@ class _Arrays(Arrays):
             wide = found
         return wide.astype(x.dtype)
 
-    def total(self, x: Array, combine: str, axis: int, dtype: DType) -> Array:
+    def total(self, x: Array, combine: ops.Function, axis: int, dtype: DType) -> Array:
         return jnp.expand_dims(self.reduced(x, combine, [axis], dtype), axis)
 
     def exchanged(self, x: Array, axis: int, distance: int) -> Array:
@@ -155,8 +153,8 @@ class _Arrays(Arrays):
         other = jnp.sum(pairs, 1, pairs.dtype, keepdims=True) - pairs
         return lax.bitcast_convert_type(other.reshape(x.shape), x.dtype)
 
-    def cumulate(self, x: Array, combine: str, axis: int, reverse: bool, dtype: DType) -> Array:
-        if combine == "add" and not reverse and x.shape[axis] > 1:
+    def cumulate(self, x: Array, combine: ops.Function, axis: int, reverse: bool, dtype: DType) -> Array:
+        if combine is ops.ADD and not reverse and x.shape[axis] > 1:
             return lax.cumsum(x, axis)
         running = whole = x
         for level in range(x.shape[axis].bit_length() - 1):
@@ -195,7 +193,7 @@ class _Global(Memory):
         super().__init__(arrays, buffer.dtype)
         self.buffer, self.ref, self.is_ordered = buffer, ref, is_ordered
 
-    def obstacles(self, place: Place, combine: str | None) -> Iterator[int]:
+    def obstacles(self, place: Place, combine: ops.Function | None) -> Iterator[int]:
         return place.colliding() if combine else iter(())
 
     def address(self, place: Place) -> Array:
@@ -217,7 +215,7 @@ class _Global(Memory):
         if self.is_ordered and not self.arrays.interpret:
             triton.debug_barrier()
 
-    def set(self, place: Place, value: Array, live: Array | None, combine: str | None, state: Any) -> None:
+    def set(self, place: Place, value: Array, live: Array | None, combine: ops.Function | None, state: Any) -> None:
         if combine is not None:
             value = self.arrays.apply(combine, self.dtype, self.get(place, live), value)
         address, mask = self.address(place), None if live is None else jnp.broadcast_to(live, place.shape)
@@ -235,20 +233,24 @@ class _Kernel(StageKernel):
         self.refs, self.ordered = refs, _ordered(launch)
 
     def memory(self, node: Node) -> Memory:
-        buffer = node.attrs["buffer"].home
+        buffer = buffer_of(node).home
         return _Global(self.arrays, buffer, self.refs[buffer], buffer in self.ordered)
 
 
 def _ordered(launch: Launch) -> set[Buffer]:
     """The buffers in which one program may touch an element twice."""
     body = launch.stage.body
-    touches = [node for node in postorder(body.roots) if node.op in ("load", "store") and node.effect]
-    counts = Counter(node.attrs["buffer"] for node in touches)
+    touches = [node for node in postorder(body.roots) if isinstance(node.op, ops.Memory) and node.effect]
+    counts = Counter(buffer_of(node) for node in touches)
     return {
-        node.attrs["buffer"]
+        buffer_of(node)
         for node in touches
-        if node.attrs["buffer"] not in launch.filled
-        and (counts[node.attrs["buffer"]] > 1 or node.attrs.get("combine") or node not in body.effects)
+        if buffer_of(node) not in launch.filled
+        and (
+            counts[buffer_of(node)] > 1
+            or (isinstance(node.op, ops.Store) and node.op.combine)
+            or node not in body.effects
+        )
     }
 
 

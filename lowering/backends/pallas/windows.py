@@ -18,6 +18,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as mosaic
 
+from lowering import ops
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas import pairs
 from lowering.backends.pallas.arrays import Arrays, Lengths, both, iota
@@ -261,7 +262,7 @@ class Tiled(Memory):
         super().__init__(arrays, layout.buffer.dtype)
         self.layout, self.ref, self.arrived = layout, ref, arrived
 
-    def obstacles(self, place: Place, combine: str | None) -> Iterator[int]:
+    def obstacles(self, place: Place, combine: ops.Function | None) -> Iterator[int]:
         return self.layout.obstacles(place)
 
     def scoped(self, place: Place, body: Any) -> Any:
@@ -280,7 +281,7 @@ class Tiled(Memory):
 
         return self.masked(self.arrays.unpacked(self.scoped(place, fetched), self.dtype), live)
 
-    def set(self, place: Place, value: Array, live: Array | None, combine: str | None, state: Any) -> None:
+    def set(self, place: Place, value: Array, live: Array | None, combine: ops.Function | None, state: Any) -> None:
         arrays, window = self.arrays, Window(self.arrays, self.layout, self.ref, place)
         value, mask = window.spread(value), both(window.covered(), None if live is None else window.spread(live))
 
@@ -314,7 +315,7 @@ class Scalars(Memory):
     def arrange(x: Array, buffer: Buffer) -> Array:
         return to_words(x, buffer).astype(np.float32 if buffer.dtype.is_float else np.int32).reshape(-1)
 
-    def obstacles(self, place: Place, combine: str | None) -> Iterator[int]:
+    def obstacles(self, place: Place, combine: ops.Function | None) -> Iterator[int]:
         return (dim for dim, index in enumerate(place.indices) if index.axes)
 
     def get(self, place: Place, live: Array | None) -> Array:

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from lowering.errors import IntentError
-from lowering.ir import control
-from lowering.ir.nodes import Node, Program, postorder
-from lowering.ir.table import OPS, Kind
+from lowering import ops
+from lowering.ir.nodes import Node, Program, buffer_of, postorder
 from lowering.ir.types import Buffer
+from lowering.ops import control
+from lowering.ops.access import adds
 from lowering.transforms.scatters import one_by_one
 
 
 def _feeds(node: Node) -> Iterable[Node | Buffer | tuple[Node, int]]:
-    if node.op == "load":
-        return [node.attrs["buffer"].home]
-    if node.op == "result":
-        return [(node.args[0], node.attrs["index"])]
-    if node.op in ("stop_gradient", "floor", "ceil", "round"):
-        return ()
-    return node.args
+    if isinstance(node.op, ops.Load):
+        return [buffer_of(node).home]
+    if isinstance(node.op, ops.Result):
+        return [(node.args[0], node.op.index)]
+    return () if node.op.is_flat else node.args
 
 
 class Activity:
@@ -43,8 +41,8 @@ class Activity:
                     flow([*control.initial(node)[k:][:1], *(r.results[k] for r in control.yielding(node))], (node, k))
                     for param in params:
                         flow([(node, k)], param)
-            elif node.op == "store":
-                flow(node.args[:1], node.attrs["buffer"])
+            elif isinstance(node.op, ops.Store):
+                flow(node.args[:1], buffer_of(node))
             elif node.types and node.dtype.is_float:
                 flow(_feeds(node), node)
         pending = list(self.found)
@@ -60,14 +58,7 @@ class Activity:
         return [k for k in range(len(node.types)) if (node, k) in self.found]
 
 
-def partials(node: Node, result: Node, args: list[Node]) -> tuple[Node | int | None, ...]:
-    rule = OPS[node.op].derivative
-    if node.kind is not Kind.ELEMENTWISE or rule is None:
-        raise IntentError(f"{node.op} has no derivative: wrap its operand in I.stop_gradient", node.source)
-    return rule(result, *args)
-
-
 def scatters_in_order(program: Program, active: Sequence[Buffer]) -> Program:
     """A scatter by product, maximum or minimum is differentiated one element after another."""
     activity = Activity(program, active)
-    return one_by_one(program, lambda store: store.attrs["combine"] != "add" and store.attrs["buffer"] in activity)
+    return one_by_one(program, lambda store: not adds(store) and buffer_of(store) in activity)

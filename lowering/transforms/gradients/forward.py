@@ -8,14 +8,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from lowering.ir import build, control, strong
-from lowering.ir.nodes import Node, Program, Region, buffers
+from lowering import build, ops
+from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers
 from lowering.ir.rewrite import Rewriter
-from lowering.ir.types import Buffer, accumulator
+from lowering.ir.types import Buffer
+from lowering.ops import control
+from lowering.ops.elementwise import or_zeros, widened
 from lowering.passes.prune import prune
-from lowering.transforms.gradients import rules
-from lowering.transforms.gradients.activity import Activity, partials, scatters_in_order
-from lowering.transforms.gradients.rules import added, widened
+from lowering.transforms.gradients.activity import Activity, scatters_in_order
 
 
 class _Forward(Rewriter):
@@ -27,57 +27,27 @@ class _Forward(Rewriter):
 
     def tangent(self, node: Node) -> Node:
         new = self(node)
-        return self.tangents[node] if node in self.activity else rules.zeros(new)
+        return or_zeros(self.tangents[node] if node in self.activity else None, new)
 
     def visit(self, node: Node) -> Node:
-        if node.op == "store":
-            twin = self.twins.get(node.attrs["buffer"])
+        if isinstance(node.op, ops.Store):
+            twin = self.twins.get(buffer_of(node))
             if twin:
                 tangent, (valid, *indices) = self.tangent(node.args[0]), self.all(node.args[1:])
-                build.store(twin, indices, build.cast(tangent, twin.dtype), valid, node.attrs["combine"])
-            return node if node.attrs["buffer"] in self.unread else super().visit(node)
+                build.store(twin, indices, build.cast(tangent, twin.dtype), valid, node.op.combine)
+            return node if buffer_of(node) in self.unread else super().visit(node)
         new = super().visit(node)
         if node in self.activity:
-            change = self.derivative(node, new, self.all(node.args) if node.op != "result" else [])
-            self.tangents[node] = rules.zeros(new) if change is None else build.broadcast(change, new.shape)
+            self.tangents[node] = build.broadcast(or_zeros(self.derivative(node, new), new), new.shape)
         return new
 
-    def derivative(self, node: Node, new: Node, args: list[Node]) -> Node | None:
-        if node.op == "result":
-            return self.fields[node.args[0]][node.attrs["index"]]
-        if node.op == "load":
-            return widened(build.load(self.twins[node.attrs["buffer"]], args[1:], args[0]))
-        x, combine = widened(args[0]), node.attrs.get("combine", "add")
-        match node.op:
-            case "view" | "broadcast" | "reshape" | "take" | "reduce" | "cumulate" if combine == "add":
-                return self.remake(node, [self.tangent(node.args[0]), *args[1:]])
-            case "put":
-                return self.remake(node, [*map(self.tangent, node.args[:2]), *args[2:]])
-            case "reduce":
-                weighted = strong.multiply(self.tangent(node.args[0]), rules.weights(node, x, widened(new)))
-                return build.reduce(weighted, "add", node.attrs["axes"])
-            case "cumulate" if combine == "mul":
-                return rules.running_product(node, x, self.tangent(node.args[0]), transposed=False)
-            case "cumulate":
-                moved = build.leading(self.tangent(node.args[0]), node.attrs["axis"])
-                return build.take(moved, [rules.leaders(node, x, widened(new))])
-            case "contract":
-                total = None
-                for side in (k for k in (0, 1) if node.args[k] in self.activity):
-                    own = list(args)
-                    own[side] = self.tangent(node.args[side])
-                    if (live := strong.live(own[side])) is not None:
-                        own[2 + side] = own[2 + side] & live
-                    total = added(total, self.remake(node, own))
-                return total
-            case "cast":
-                return build.cast(self.tangent(node.args[0]), accumulator(node.dtype))
-            case "select":
-                return build.select(args[0], *map(self.tangent, node.args[1:]))
-        total = None
-        for arg, partial in zip(node.args, partials(node, widened(new), list(map(widened, args)))):
-            total = added(total, rules.scaled(self.tangent(arg), partial) if arg in self.activity else None)
-        return total
+    def derivative(self, node: Node, new: Node) -> Node | None:
+        if isinstance(node.op, ops.Result):
+            return self.fields[node.args[0]][node.op.index]
+        args = self.all(node.args)
+        if isinstance(node.op, ops.Load):
+            return widened(build.load(self.twins[node.op.buffer], args[1:], args[0]))
+        return node.op.tangent(args, new, [self.tangents[arg] if arg in self.activity else None for arg in node.args])
 
     def control(self, node: Node) -> Sequence[Node]:
         active, carried, count = self.activity.fields(node), control.carried(node), len(node.types)
@@ -97,12 +67,10 @@ class _Forward(Rewriter):
 
             return body
 
-        attrs = dict(node.attrs)
-        if "fields" in attrs:
-            names = (*attrs["fields"], *[""] * count)[:count]
-            attrs["fields"] = (*names, *("d_" + names[k] for k in active))
-        initial = [self.tangent(control.initial(node)[k]) for k in active if node.op != "if"]
-        results = build.control(node.op, [*self.all(node.args), *initial], list(map(doubled, node.regions)), **attrs)
+        op, names = node.op_as(ops.Control), control.fields(node)
+        op = op.named([*names, *("d_" + names[k] for k in active)]) if op.fields else op
+        initial = [self.tangent(control.initial(node)[k]) for k in active if not isinstance(node.op, ops.If)]
+        results = build.control(op, [*self.all(node.args), *initial], list(map(doubled, node.regions)))
         self.fields[node] = dict(zip(active, results[count:]))
         return results[:count]
 
@@ -118,7 +86,7 @@ def tangent_program(program: Program, active: Sequence[bool]) -> Program:
         twins[buffer] = dataclasses.replace(
             buffer, name="d_" + buffer.name, initial=buffer.initial and twins.get(buffer.initial)
         )
-    unread = set(program.outputs) - {buffer.home for buffer in buffers(program.body.roots, "load")}
+    unread = set(program.outputs) - {buffer.home for buffer in buffers(program.body.roots, ops.Load)}
     return _Forward(activity, twins, unread).program(
         program,
         name=program.name + "_tangent",

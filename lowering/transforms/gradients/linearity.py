@@ -4,24 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lowering.ir.nodes import Node, Program, postorder
+from lowering import ops
+from lowering.ir.nodes import Node, Program, buffer_of, postorder
 from lowering.passes.prune import prune
 from lowering.transforms.gradients.activity import Activity
-
-_LINEAR = frozenset(
-    ("add", "sub", "neg", "select", "view", "broadcast", "reshape", "take", "put", "reduce", "cumulate", "store")
-)
-
-
-def _keeps_linear(node: Node, moving: Sequence[bool]) -> bool:
-    match node.op:
-        case "mul" | "fma" | "contract":
-            return not (moving[0] and moving[1])
-        case "div":
-            return not moving[1]
-        case "cast":
-            return node.dtype.is_float
-    return node.op in _LINEAR and node.attrs.get("combine") in (None, "add", "ordered")
 
 
 def nonlinear_step(program: Program, active: Sequence[bool]) -> Node | None:
@@ -30,7 +16,7 @@ def nonlinear_step(program: Program, active: Sequence[bool]) -> Node | None:
     activity = Activity(program, [buffer for buffer, own in zip(program.inputs, active) if own])
     for node in postorder(program.body.roots):
         moving = [arg in activity for arg in node.args]
-        is_touched = any(moving) or (node.op == "store" and node.attrs["buffer"] in activity)
-        if is_touched and not node.regions and not _keeps_linear(node, moving):
+        is_touched = any(moving) or (isinstance(node.op, ops.Store) and buffer_of(node) in activity)
+        if is_touched and not node.regions and not node.op.is_linear(moving):
             return node
     return None

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from lowering import build, ops
 from lowering.analysis.lengths import longest, most_steps
 from lowering.analysis.work import Work
-from lowering.ir import build, control
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node
 from lowering.ir.rewrite import inline
 from lowering.ir.types import BOOL, I8, Type
+from lowering.ops import control
 from lowering.passes.distribute import chunk_of
 from lowering.passes.folds import fold_guards, guarded
 from lowering.transforms.gradients.residuals import Primal
@@ -21,13 +22,15 @@ _LONGEST_TAPE = 1 << 24
 def as_loop(fold: Node, skips: bool) -> Node:
     """The sweep that a fold stands for, with the blocks that are the identity left out."""
     summarize, combine = fold.regions
-    carried = [build.param(type, name=name.replace(".", "_")) for type, name in zip(fold.types, fold.attrs["fields"])]
+    carried = [build.param(type, name=name.replace(".", "_")) for type, name in zip(fold.types, control.fields(fold))]
     predicates = fold_guards(fold, []) if skips else []
 
     def body(*_: Node) -> Sequence[Node] | None:
         return guarded(predicates, lambda: inline(combine, [*carried, *summarize.results]), carried)
 
-    return build.assemble("sweep", fold.args, [build.region([*summarize.params, *carried], body)], **fold.attrs)
+    return build.assemble(
+        fold.op_as(ops.Fold).as_sweep(), fold.args, [build.region([*summarize.params, *carried], body)]
+    )
 
 
 def states(node: Node, primal: Primal, chunk: int) -> tuple[Node, Callable[[Node], list[Node]]]:
@@ -37,22 +40,28 @@ def states(node: Node, primal: Primal, chunk: int) -> tuple[Node, Callable[[Node
     beginning: time grows with the square of the steps, and memory not at all.
     """
     head, first, region = (
-        primal.all(node.args[: control.HEAD[node.op]]),
+        primal.all(control.head(node)),
         primal.all(control.initial(node)),
         node.regions[-1],
     )
     most = _LONGEST_TAPE
-    if node.op == "while":
+    if isinstance(node.op, ops.While):
         bodies = [lambda _, *x: primal.inline(node.regions[0], x), lambda n, *x: [n + 1, *primal.inline(region, x)]]
-        count = build.control("while", [build.index(0), *first], bodies)[0]
-    elif node.op == "loop":
+        count = build.control(ops.While(), [build.index(0), *first], bodies)[0]
+    elif isinstance(node.op, ops.Loop):
         count = build.maximum(head[1] - head[0], 0)
         most = min(most_steps(node, count), longest(count))
     else:
         count, most = build.ceil_div(head[0], chunk), -(-min(most_steps(node, head[0]), longest(head[0])) // chunk)
 
     def position(step: Node) -> list[Node]:
-        return [] if node.op == "while" else [head[0] + step] if node.op == "loop" else chunk_of(step, chunk, head[0])
+        return (
+            []
+            if isinstance(node.op, ops.While)
+            else [head[0] + step]
+            if isinstance(node.op, ops.Loop)
+            else chunk_of(step, chunk, head[0])
+        )
 
     def advance(step: Node, *carried: Node) -> list[Node]:
         return primal.inline(region, [*position(step), *carried[: len(first)]])

@@ -5,14 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from lowering.ir import build
+from lowering import build, ops
 from lowering.ir.intervals import bounds
-from lowering.ir.nodes import Node, Program
-from lowering.ir.shapes import access
+from lowering.ir.nodes import Node, Program, buffer_of
 from lowering.ir.types import Buffer, accumulator
+from lowering.ops.access import access, adds
+from lowering.ops.elementwise import widened
 from lowering.rewriting.nests import Level, statements
 from lowering.schedule.grids import separates
-from lowering.transforms.gradients.rules import added, widened
+from lowering.transforms.gradients.cotangents import added
 
 
 def _overwritten(program: Program) -> set[Buffer]:
@@ -20,31 +21,29 @@ def _overwritten(program: Program) -> set[Buffer]:
     found: set[Buffer] = set()
     stores: dict[Buffer, list[Node]] = {}
     for effect, nest in statements(program.body):
-        if effect.op == "load":
-            found.add(effect.attrs["buffer"])
-        elif effect.op == "while":
+        if isinstance(effect.op, ops.Load):
+            found.add(buffer_of(effect))
+        elif isinstance(effect.op, ops.While):
             found.update(
-                inner.attrs["buffer"]
+                buffer_of(inner)
                 for region in effect.regions
                 for inner, _ in statements(region)
-                if "buffer" in inner.attrs
+                if isinstance(inner.op, ops.Memory)
             )
-        elif effect.op == "store":
-            stores.setdefault(effect.attrs["buffer"], []).append(effect)
+        elif isinstance(effect.op, ops.Store):
+            stores.setdefault(buffer_of(effect), []).append(effect)
             levels: list[Level] = [level for level in nest if level is not None]
             for k, level in enumerate(levels):
                 inner = frozenset(param for own in levels[k:] for param in own.params) | {
-                    p for p in effect.free if p.op != "param" or p.attrs["bounds"] is None
+                    p for p in effect.free if not isinstance(p.op, ops.Param) or p.op.limits is None
                 }
-                apart = level.attrs.get("parallel") or any(
-                    separates(level, index, inner) for index in access(effect)[1]
-                )
-                if not apart and effect.attrs["combine"] != "add":
-                    found.add(effect.attrs["buffer"])
+                apart = level.op.parallel or any(separates(level, index, inner) for index in access(effect)[1])
+                if not apart and effect.op.combine is not ops.ADD:
+                    found.add(buffer_of(effect))
     for buffer, own in stores.items():
         for a, b in itertools.combinations(own, 2):
             ranges = zip(map(bounds, access(a)[1]), map(bounds, access(b)[1]))
-            if b.attrs["combine"] != "add" and not any(x[1] < y[0] or y[1] < x[0] for x, y in ranges):
+            if not adds(b) and not any(x[1] < y[0] or y[1] < x[0] for x, y in ranges):
                 found.add(buffer)
     return found
 
@@ -84,15 +83,15 @@ class Cotangents:
         return buffer in self.given or buffer in self.working
 
     def add(self, load: Node, indices: Sequence[Node], valid: Node, cotangent: Node) -> None:
-        buffer = load.attrs["buffer"].home
-        build.store(self.results.get(buffer) or self.working[buffer], indices, cotangent, valid, "add")
+        buffer = buffer_of(load).home
+        build.store(self.results.get(buffer) or self.working[buffer], indices, cotangent, valid, ops.ADD)
 
     def undo(self, store: Node, indices: Sequence[Node], valid: Node) -> Node:
         """The cotangent of a stored value."""
-        buffer, combine = store.attrs["buffer"], store.attrs["combine"]
+        buffer, combine = buffer_of(store), store.op_as(ops.Store).combine
         if buffer in self.changing:
             found = build.load(self.working[buffer], indices, valid)
-            if combine != "add":
+            if combine is not ops.ADD:
                 build.store(self.working[buffer], indices, build.const(0, found.dtype), valid, combine)
             return found
         parts = [
@@ -106,4 +105,4 @@ class Cotangents:
 
 def _add_whole(target: Buffer, source: Buffer) -> None:
     whole = [build.coordinate(target.shape, k) for k in range(len(target.shape))]
-    build.store(target, whole, widened(build.load(source, whole)), combine="add")
+    build.store(target, whole, widened(build.load(source, whole)), combine=ops.ADD)

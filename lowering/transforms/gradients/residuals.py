@@ -8,13 +8,14 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lowering import build, ops
 from lowering.analysis.placement import certain
 from lowering.errors import Unsupported
-from lowering.ir import build
 from lowering.ir.intervals import fits_32_bits
-from lowering.ir.nodes import Node, Program, Region
+from lowering.ir.nodes import Node, Program, Region, buffer_of
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import I32, INDEX, Buffer
+from lowering.ops import control
 from lowering.rewriting.nests import Level, StagedPlace, first_iteration, place_of
 
 
@@ -41,12 +42,14 @@ class Residuals:
 
     def find(self, region: Region, nest: Sequence[Level | None]) -> None:
         levels = [level for level in nest if level is not None]
-        is_parallel = all(level.attrs.get("parallel") for level in levels)
+        is_parallel = all(level.op.parallel for level in levels)
         with build.setting(simplifying=False):
-            nodes = [x for own in certain(region) for x in (build.results(own) if own.op == "fold" else [own])]
+            nodes = [
+                x for own in certain(region) for x in (build.results(own) if isinstance(own.op, ops.Fold) else [own])
+            ]
         for node in nodes:
-            is_summary = node.op == "result" and node.args[0].op == "fold" and is_parallel
-            if node in self.saved or not (is_summary or (node.op == "load" and node in region.effects)):
+            is_summary = isinstance(node.op, ops.Result) and isinstance(node.args[0].op, ops.Fold) and is_parallel
+            if node in self.saved or not (is_summary or (isinstance(node.op, ops.Load) and node in region.effects)):
                 continue
             # JAX may hold no 64-bit arrays, and an index is cheap to find again.
             if None in nest or (
@@ -59,7 +62,7 @@ class Residuals:
                 )
             if place is not None:
                 name = self.unique(
-                    node.attrs["buffer"].name if node.effect else node.args[0].attrs["fields"][node.attrs["index"]]
+                    buffer_of(node).name if node.effect else control.fields(node.args[0])[node.op_as(ops.Result).index]
                 )
                 buffer = Buffer(name, I32 if node.dtype is INDEX else node.dtype, place.shape, writable=True)
                 self.saved[node] = Saved(
@@ -67,7 +70,13 @@ class Residuals:
                 )
                 self.stored.setdefault(region, []).append(node)
         for effect in region.effects:
-            own = [Level.of(effect)] if effect.op in ("loop", "sweep") else [None] if effect.op == "while" else []
+            own = (
+                [Level.of(effect)]
+                if isinstance(effect.op, ops.Iteration)
+                else [None]
+                if isinstance(effect.op, ops.While)
+                else []
+            )
             for inner in effect.regions:
                 self.find(inner, [*nest, *own])
 
@@ -116,12 +125,12 @@ class Primal(Rewriter):
             saved = self.saved[node]
             found = build.cast(build.load(self.inputs[saved.buffer], self.all(saved.place.indices)), node.dtype)
             return build.broadcast(found, self.shape(node.shape))
-        if node.op == "load" and node.effect:
-            name = node.attrs["buffer"].name
+        if isinstance(node.op, ops.Load) and node.effect:
+            name = buffer_of(node).name
             raise Unsupported(
                 f"cannot differentiate this read of '{name}' in an unbounded loop: carry it in a variable",
                 node.source,
             )
-        if node.op == "load" and node.attrs["buffer"].home in self.inputs:
-            return self.remake(node, self.all(node.args), buffer=self.inputs[node.attrs["buffer"].home])
+        if isinstance(node.op, ops.Load) and buffer_of(node).home in self.inputs:
+            return self.remake(node, self.all(node.args), ops.Load(self.inputs[buffer_of(node).home]))
         return super().visit(node)

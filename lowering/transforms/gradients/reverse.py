@@ -7,29 +7,31 @@ the fast way. Otherwise its prefixes are computed again and its steps are undone
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from lowering import build, ops
 from lowering.analysis.frames import Additive, additive, payload_at
 from lowering.analysis.invariance import is_invariant
-from lowering.analysis.work import Work, is_heavy
-from lowering.ir import build, control
-from lowering.ir.nodes import Node, Program, Region, inputs, postorder
+from lowering.analysis.work import Work
+from lowering.ir.nodes import Node, Program, Region, buffer_of, inputs, postorder
 from lowering.ir.rewrite import substitute
-from lowering.ir.shapes import access, access_shape
+from lowering.ir.shapes import joint_shape
 from lowering.ir.types import Type, accumulator
+from lowering.ops import control
+from lowering.ops.access import access, access_shape, is_ordered
 from lowering.options import Options
 from lowering.passes.bounds import mark_bounds
 from lowering.passes.fuse import fuse_loads
 from lowering.passes.pipeline import shaped
 from lowering.passes.prune import prune
-from lowering.rewriting.nests import statements
-from lowering.transforms.gradients import rules
+from lowering.rewriting.nests import Level, statements
 from lowering.transforms.gradients.activity import Activity, scatters_in_order
+from lowering.transforms.gradients.cotangents import added, summed_to
 from lowering.transforms.gradients.loops import as_loop, states
 from lowering.transforms.gradients.memory import Cotangents
 from lowering.transforms.gradients.residuals import Primal, Residuals
-from lowering.transforms.gradients.transposes import transposed
 
 Shares = dict[Node, Node]
 """The cotangents of some values of the forward program."""
@@ -46,7 +48,7 @@ class _Reverse:
 
     def give(self, shares: Shares, node: Node, cotangent: Node) -> None:
         if node in self.activity:
-            total = rules.added(shares.get(node), build.broadcast(cotangent, self.primal.shape(node.shape)))
+            total = added(shares.get(node), build.broadcast(cotangent, self.primal.shape(node.shape)))
             assert total is not None
             shares[node] = total
 
@@ -56,7 +58,7 @@ class _Reverse:
         saved = {node: memo.pop(node) for node in list(memo) if not node.free.isdisjoint(region.bound)}
         memo.update(zip(region.params, args))
         for old, new in zip(region.params, args):
-            new.name = new.name or (old.name if new.op == "param" else "")
+            new.name = new.name or (old.name if isinstance(new.op, ops.Param) else "")
         yield
         for node in [node for node in memo if not node.free.isdisjoint(region.bound)]:
             del memo[node]
@@ -74,14 +76,14 @@ class _Reverse:
                     outer = [shares.pop(result, None) for result in _results(node)]
                     if node.effect or any(share is not None for share in outer):
                         self.control(node, outer, shares, region)
-                elif node.op == "store":
+                elif isinstance(node.op, ops.Store):
                     self.store(node, shares)
-                elif node in shares and node.op not in ("param", "result"):
+                elif node in shares and not isinstance(node.op, ops.Param | ops.Result):
                     self.value(node, shares.pop(node), shares)
         return shares
 
     def store(self, node: Node, shares: Shares) -> None:
-        buffer, (valid, indices), value = node.attrs["buffer"], access(node), node.args[0]
+        buffer, (valid, indices), value = buffer_of(node), access(node), node.args[0]
         if self.memory.reaches(buffer) and (
             value in self.activity or (buffer in self.memory.changing and buffer in self.activity)
         ):
@@ -89,15 +91,16 @@ class _Reverse:
             self.give(
                 shares,
                 value,
-                rules.summed_to(found, self.primal.shape(access_shape(node)), self.primal.shape(value.shape)),
+                summed_to(found, self.primal.shape(access_shape(node)), self.primal.shape(value.shape)),
             )
 
     def value(self, node: Node, cotangent: Node, shares: Shares) -> None:
-        if node.op == "load":
+        if isinstance(node.op, ops.Load):
             return self.memory.add(node, self.primal.all(node.args[1:]), self.primal(node.args[0]), cotangent)
         wanted = [arg in self.activity for arg in node.args]
-        for arg, share in transposed(node, cotangent, wanted, self.primal, self.primal.shape):
-            self.give(shares, arg, share)
+        for position, share in node.op.transposed(node, cotangent, wanted, self.primal):
+            shape = self.primal.shape(node.args[position].shape)
+            self.give(shares, node.args[position], summed_to(share, joint_shape([share.shape, shape]), shape))
 
     def kept(self, regions: Sequence[Region], repeats_cheaply: bool = False) -> list[Node]:
         """The outer values whose cotangents are summed over a loop and pulled after it, not pulled in every step."""
@@ -105,7 +108,9 @@ class _Reverse:
         def is_kept(value: Node) -> bool:
             cone = postorder([value], inputs, lambda node: node in self.activity)
             return any(
-                node.op == "param" or node.effect or (is_heavy(node) and (not repeats_cheaply or not _is_pure(node)))
+                isinstance(node.op, ops.Param)
+                or node.effect
+                or (node.op.is_heavy and (not repeats_cheaply or not _is_pure(node)))
                 for node in cone
             )
 
@@ -116,14 +121,14 @@ class _Reverse:
         return list(filter(is_kept, dict.fromkeys(x for region in regions for x in active(region.captures))))
 
     def control(self, node: Node, outer: Sequence[Node | None], shares: Shares, home: Region) -> None:
-        if node.op == "if":
+        if isinstance(node.op, ops.If):
             kept = self.kept(node.regions)
             bodies = [self.pulling(region, outer, kept) for region in node.regions]
-            self.give_all(shares, kept, build.branch(self.primal(node.args[0]), *bodies))
-        elif node.attrs.get("parallel") and not any(x.attrs.get("combine") == "ordered" for x in postorder([node])):
-            kept = self.kept(node.regions, repeats_cheaply=not node.attrs.get("serial"))
-            self.unordered(node.op, node.args, node.regions[0], (), kept, shares, node.attrs)
-        elif node.op == "fold":
+            self.give_all(shares, kept, build.control(ops.If(), [self.primal(node.args[0])], bodies))
+        elif control.is_parallel(node) and not any(map(is_ordered, postorder([node]))):
+            kept = self.kept(node.regions, repeats_cheaply=not Level.of(node).is_serial)
+            self.unordered(node.op_as(ops.Iteration), node.args, node.regions[0], (), kept, shares)
+        elif isinstance(node.op, ops.Fold):
             self.fold(node, list(outer), shares, home)
         else:
             self.ordered(node, outer, shares)
@@ -143,19 +148,18 @@ class _Reverse:
 
     def unordered(
         self,
-        op: str,
+        op: ops.Iteration,
         args: Sequence[Node],
         region: Region,
         seeds: Sequence[Node | None],
         kept: list[Node],
         shares: Shares,
-        attrs: Mapping[str, object],
     ) -> None:
         start = [*self.primal.all(args), *map(self.zeros, kept)]
         self.give_all(
             shares,
             kept,
-            build.control(op, start, [self.pulling(region, seeds, kept)], **{**attrs, "parallel": not kept}),
+            build.control(dataclasses.replace(op, parallel=not kept), start, [self.pulling(region, seeds, kept)]),
         )
 
     def ordered(self, node: Node, outer: Sequence[Node | None], shares: Shares) -> None:
@@ -181,7 +185,7 @@ class _Reverse:
 
     def fold(self, node: Node, outer: list[Node | None], shares: Shares, home: Region) -> None:
         proof = "re-basing is turned off" if "rebase" in self.options.disabled else additive(node)
-        what, names = f"the fold at {node.source} is differentiated", node.attrs["fields"]
+        what, names = f"the fold at {node.source} is differentiated", control.fields(node)
         if isinstance(proof, Additive):
             self.notes.append(f"{what} the fast way: it is additive, so only its final summary is needed")
             self.sum(node, proof, outer, shares, home)
@@ -202,7 +206,7 @@ class _Reverse:
         """Pull the payload's cotangents, and leave in `outer` what the frame still has to pass on."""
         summarize, final = node.regions[0], dict(enumerate(_results(node)))
         if proof.reference is not None and is_invariant(node, proof, self.consumers(home)):
-            fixed = build.apply("stop_gradient", final[proof.reference])
+            fixed = ops.STOP_GRADIENT(final[proof.reference])
             # It is fixed for this derivative only: a second one must see the saved value move.
             self.primal.memo[fixed], final[proof.reference] = self.primal(final[proof.reference]), fixed
             outer[proof.reference] = None
@@ -212,23 +216,23 @@ class _Reverse:
         region, own = Region(summarize.params, (), tuple(values)), dict[Node, Node]()
         self.primal.all(x for x in _results(node) if x in postorder(values))
         self.unordered(
-            "sweep", node.args[:1], region, [outer[k] for k in payload], self.kept([region]), own, {"role": "chunk"}
+            ops.Sweep(role=ops.Role.CHUNK), node.args[:1], region, [outer[k] for k in payload], self.kept([region]), own
         )
         for k in payload:
             outer[k] = None
         for value, share in own.items():
-            if value.op == "result" and value.args[0] is node:
-                outer[value.attrs["index"]] = rules.added(outer[value.attrs["index"]], share)
+            if isinstance(value.op, ops.Result) and value.args[0] is node:
+                outer[value.op.index] = added(outer[value.op.index], share)
             elif proof.reference is not None and final[proof.reference] in postorder([value]):
                 found = self.pull(Region((), (), (value,)), [share], [final[proof.reference]], {})
-                outer[proof.reference] = rules.added(outer[proof.reference], found.get(final[proof.reference]))
+                outer[proof.reference] = added(outer[proof.reference], found.get(final[proof.reference]))
             else:
                 self.give(shares, value, share)
 
     def consumers(self, home: Region) -> list[Node]:
         found = list(home.results)
         for effect, _ in statements(home):
-            if effect.op != "store" or self.memory.reaches(effect.attrs["buffer"]):
+            if not isinstance(effect.op, ops.Store) or self.memory.reaches(buffer_of(effect)):
                 found += [*effect.args, *(result for region in effect.regions for result in region.results)]
         return found
 
@@ -240,7 +244,7 @@ def _results(node: Node) -> tuple[Node, ...]:
 
 def _is_pure(node: Node) -> bool:
     """Whether a value's cotangent can be pulled from inside a parallel loop: it needs no loop's carried values."""
-    return all(own.op == "param" and own.attrs["bounds"] is not None for own in node.free)
+    return all(isinstance(own.op, ops.Param) and own.op.limits is not None for own in node.free)
 
 
 class Gradient:

@@ -9,10 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
-from lowering.ir.nodes import Node, Program, buffers, constant, postorder
-from lowering.ir.shapes import access, varying
+from lowering import ops
+from lowering.ir.nodes import Node, Program, buffer_of, buffers, constant, postorder
+from lowering.ir.shapes import varying
 from lowering.ir.types import Buffer
-from lowering.transforms.sharding.windows import Axis, Demand, Windows, reduced_axes
+from lowering.ops.access import access
+from lowering.ops.reductions import reduced_axes
+from lowering.transforms.sharding.windows import Axis, Demand, Windows
 
 Dimension: TypeAlias = tuple[Buffer, int]
 
@@ -23,8 +26,8 @@ def trips(loop: Node) -> int:
 
 def divisible_loops(nodes: Sequence[Node]) -> list[Node]:
     """Of nodes in postorder, the loops that run from 0 to a fixed length and carry nothing; outer ones first."""
-    plain = (node for node in nodes[::-1] if node.op in ("loop", "sweep") and not node.types)
-    return [loop for loop in plain if trips(loop) and (loop.op == "sweep" or constant(loop.args[0]) == 0)]
+    plain = (node for node in nodes[::-1] if isinstance(node.op, ops.Iteration) and not node.types)
+    return [loop for loop in plain if trips(loop) and (isinstance(loop.op, ops.Sweep) or constant(loop.args[0]) == 0)]
 
 
 def loop_along(index: Node, loops: Iterable[Node]) -> Node | None:
@@ -35,38 +38,40 @@ def loop_along(index: Node, loops: Iterable[Node]) -> Node | None:
 
 def _reached(demands: Iterable[Demand]) -> list[Dimension]:
     """The dimensions of buffers that run along these axes of some values."""
-    accesses = ((node, axis) for node, axis in Windows.reach(demands) if "buffer" in node.attrs)
+    accesses = ((node, axis) for node, axis in Windows.reach(demands) if isinstance(node.op, ops.Memory))
     return [
-        (node.attrs["buffer"].home, k)
+        (buffer_of(node).home, k)
         for node, axis in accesses
         for k, index in enumerate(access(node)[1])
         if varying(index.shape) == [axis] and not buffers([index])
     ]
 
 
-def stored_sums(store: Node) -> Iterator[tuple[Node, int, list[Axis], list[Dimension]]]:
+def stored_sums(store: Node) -> Iterator[tuple[Node, int, Sequence[Axis], list[Dimension]]]:
     """Each axis over which a store's value is a sum: the node that sums, the length, its arguments' axes, and the
     dimensions of buffers that run along it."""
     node = store.args[0]
-    while node.dtype.is_float and store.attrs["combine"] in (None, "add"):
-        sums = node.op == "contract" or (node.op == "reduce" and node.attrs["combine"] == "add")
+    while node.dtype.is_float and store.op_as(ops.Store).combine in (None, ops.ADD):
+        sums = isinstance(node.op, ops.Contract) or (isinstance(node.op, ops.Reduce) and node.op.combine is ops.ADD)
         for length, axes in reduced_axes(node) if sums else ():
             if isinstance(length, int) and length > 1:
                 yield node, length, axes, _reached(zip(node.args, axes))
-        if node.op not in ("view", "reshape", "broadcast", "neg", "cast") and not (sums and node.op == "reduce"):
+        if (not isinstance(node.op, ops.Movement | ops.Cast) and node.op is not ops.NEG) and not (
+            sums and isinstance(node.op, ops.Reduce)
+        ):
             return
         node = node.args[0]
 
 
 def parallel_axes(program: Program) -> list[list[Dimension]]:
     nodes = list(postorder(program.body.roots))
-    loops, accesses = divisible_loops(nodes), [node for node in nodes if "buffer" in node.attrs]
+    loops, accesses = divisible_loops(nodes), [node for node in nodes if isinstance(node.op, ops.Memory)]
     along: dict[Node | None, list[Dimension]] = {}
     for node in accesses:
         for k, index in enumerate(access(node)[1]):
-            along.setdefault(loop_along(index, loops), []).append((node.attrs["buffer"].home, k))
+            along.setdefault(loop_along(index, loops), []).append((buffer_of(node).home, k))
     links = [dimensions for loop, dimensions in along.items() if loop is not None]
-    for store in (node for node in accesses if node.op == "store"):
+    for store in (node for node in accesses if isinstance(node.op, ops.Store)):
         whole = [index for index in access(store)[1] if varying(index.shape) and loop_along(index, loops) is None]
         links += [_reached([(store, varying(index.shape)[0])]) for index in whole]
         links += [dimensions for *_, dimensions in stored_sums(store)]

@@ -15,16 +15,18 @@ import functools
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from lowering import build, ops
 from lowering.errors import IntentError
-from lowering.ir import build
 from lowering.ir.intervals import bounds, lower
-from lowering.ir.nodes import Node, Program, buffers, constant, inputs, postorder
+from lowering.ir.nodes import Node, Program, buffer_of, buffers, constant, inputs, postorder
 from lowering.ir.rewrite import Rewriter, inline, substitute
-from lowering.ir.shapes import access, varying
-from lowering.ir.types import I32, INDEX, U32, Buffer, Dim, Type
+from lowering.ir.shapes import varying
+from lowering.ir.types import BOOL, I32, INDEX, U32, Buffer, Dim, Type
+from lowering.ops.access import access, adds
+from lowering.ops.reductions import reduced_axes
 from lowering.transforms.sharding.axes import Dimension, divisible_loops, loop_along, stored_sums, trips
 from lowering.transforms.sharding.sums import payload_terms
-from lowering.transforms.sharding.windows import TERM, Windows, reduced_axes
+from lowering.transforms.sharding.windows import TERM, Windows
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +89,7 @@ class Summaries:
         def nest(*counters: Node) -> None:
             if len(counters) < len(self.loops):
                 begin, end = self.loops[len(counters)].args[:2]
-                build.loop(begin, end, (), functools.partial(nest, *counters), parallel=True)
+                build.parallel(begin, end, functools.partial(nest, *counters))
                 return
             for buffer, value in zip(outputs, compute(dict(zip(map(_counter, self.loops), counters)))):
                 place = self._place(counters, value.type)
@@ -138,17 +140,17 @@ def _drift(node: Node, shard: Node, memo: dict[Node, int | None]) -> int | None:
 def _drift_of(node: Node, own: Sequence[int]) -> int | None:
     if node.regions or node.dtype is not INDEX:
         return None
-    if node.op in ("span", "view", "broadcast") or (node.op == "take" and node.attrs["inside"]):
-        return own[0] if node.op != "take" or all(drift == 0 for drift in own[1:]) else None
+    if isinstance(node.op, ops.Span | ops.View | ops.Broadcast) or (isinstance(node.op, ops.Take) and node.op.inside):
+        return own[0] if not isinstance(node.op, ops.Take) or all(drift == 0 for drift in own[1:]) else None
     if None in own:
         return None
     factors = [constant(arg) for arg in node.args]
     match node.op:
-        case "add" | "sub":
-            return own[0] + own[1] if node.op == "add" else own[0] - own[1]
-        case "mul" if factors != [None, None]:
+        case ops.ADD | ops.SUB:
+            return own[0] + own[1] if node.op is ops.ADD else own[0] - own[1]
+        case ops.MUL if factors != [None, None]:
             return own[0] * factors[1] if factors[0] is None else own[1] * factors[0]
-        case "floordiv" if factors[1] and own[0] % factors[1] == 0:
+        case ops.FLOORDIV if factors[1] and own[0] % factors[1] == 0:
             return own[0] // factors[1]
     return None
 
@@ -160,23 +162,32 @@ def _undrifted(node: Node, shard: Node, memo: dict[Node, int | None]) -> Node:
     if not _drift(node, shard, memo):
         return node
     with build.setting(simplifying=True):
-        return build.emit(node.op, *(_undrifted(arg, shard, memo) for arg in node.args), **node.attrs)
+        return build.emit(node.op, *(_undrifted(arg, shard, memo) for arg in node.args))
+
+
+def _joining(node: Node) -> ops.Function:
+    """What joins two devices' parts of a reduction, or of a gather, for which all but one of them give 0."""
+    if isinstance(node.op, ops.Reduction):
+        return node.op.function
+    return ops.OR if node.dtype is BOOL else ops.ADD
 
 
 def _is_fixed(loop: Node) -> bool:
-    return loop.op == "loop" and None not in map(constant, loop.args[:2])
+    return isinstance(loop.op, ops.Loop) and None not in map(constant, loop.args[:2])
 
 
 def _summed(
     program: Program, inside: Collection[Node], stores: Mapping[Node, int], written: Collection[Buffer]
 ) -> set[Buffer]:
     """The outputs that lack the axis, yet are written `inside` the split loops or by terms. Each must be a sum."""
-    terms = {node for node in inside if node.op == "store"} | {node for node in stores if stores[node] == TERM}
-    summed = {node.attrs["buffer"] for node in terms} - set(written)
+    terms = {node for node in inside if isinstance(node.op, ops.Store)} | {
+        node for node in stores if stores[node] == TERM
+    }
+    summed = {buffer_of(node) for node in terms} - set(written)
     for node in postorder(program.body.roots):
-        if "buffer" in node.attrs and (buffer := node.attrs["buffer"].home) in summed:
-            adds = node in terms and (node not in inside or node.attrs["combine"] == "add")
-            if not adds or buffer.initial or buffer not in program.outputs:
+        if isinstance(node.op, ops.Memory) and (buffer := buffer_of(node).home) in summed:
+            is_sum = node in terms and (node not in inside or adds(node))
+            if not is_sum or buffer.initial or buffer not in program.outputs:
                 raise IntentError(f"'{buffer.name}' lacks the axis, and is no plain sum over it", node.source)
     return summed
 
@@ -212,7 +223,7 @@ class Partition:
         shard, drifts = split.shard(), dict[Node, int | None]()
 
         def place(node: Node, indices: Sequence[Node], chunk: Node | None) -> tuple[Buffer, Sequence[Node]]:
-            buffer = node.attrs["buffer"]
+            buffer = buffer_of(node)
             for k, (index, length) in enumerate(zip(indices, buffer.shape)):
                 allowed = written.get(buffer.home) == k if buffer.home.writable else self._is_open(buffer, split)
                 drift = _drift(index, shard, drifts)
@@ -236,19 +247,19 @@ class Partition:
         written = {buffer: k for buffer, k in named.items() if buffer.writable}
         fitting = [loop for loop in divisible_loops(nodes) if trips(loop) % split.count == 0]
         stores, loops = {}, set[Node]()
-        for node in (node for node in nodes if "buffer" in node.attrs and node.attrs["buffer"].home in named):
-            index = access(node)[1][named[node.attrs["buffer"].home]]
+        for node in (node for node in nodes if isinstance(node.op, ops.Memory) and buffer_of(node).home in named):
+            index = access(node)[1][named[buffer_of(node).home]]
             axes = varying(index.shape)
             if (loop := loop_along(index, fitting)) is not None:
                 loops.add(loop)
-            elif node.op == "store" and len(axes) == 1 and isinstance(length := index.shape[axes[0]], int):
+            elif isinstance(node.op, ops.Store) and len(axes) == 1 and isinstance(length := index.shape[axes[0]], int):
                 stores.update({node: axes[0]} if length % split.count == 0 else {})
         inside = {node for loop in loops for node in postorder(loop.regions[0].effects) if node.effect}
         for node in inside & {*loops, *stores}:
             raise IntentError("this runs along the axis inside a loop that does so too", node.source)
         sums = {}
-        for store in (own for own in nodes if own.op == "store" and own not in inside):
-            for node, length, summed_axes, reached in () if store.attrs["buffer"] in written else stored_sums(store):
+        for store in (own for own in nodes if isinstance(own.op, ops.Store) and own not in inside):
+            for node, length, summed_axes, reached in () if buffer_of(store) in written else stored_sums(store):
                 if store not in stores and length % split.count == 0 and not named.items().isdisjoint(reached):
                     stores[store], sums[node] = TERM, summed_axes
         summed, place = _summed(program, inside, stores, written), self._placer(split, written)
@@ -265,8 +276,8 @@ class Partition:
     def _unsplit(self, roots: Sequence[Node], split: Split, dimensions: Collection[Dimension]) -> Iterator[Node]:
         """The loads that still see the whole of one of these dimensions."""
         for node in postorder(roots):
-            is_open = node.op == "load" and self._is_open(node.attrs["buffer"], split)
-            if is_open and any(whole is self.pieces[node.attrs["buffer"]].whole for whole, _ in dimensions):
+            is_open = isinstance(node.op, ops.Load) and self._is_open(buffer_of(node), split)
+            if is_open and any(whole is self.pieces[buffer_of(node)].whole for whole, _ in dimensions):
                 yield node
 
     def split_sources(self, split: Split, dimensions: Collection[Dimension]) -> None:
@@ -278,13 +289,13 @@ class Partition:
         programs = [self.program, *(own for step in self.exchanges for own in (step.summarize, step.combine))]
         for load in self._unsplit([root for own in programs for root in own.body.roots], split, dimensions):
             reason = "only a fold, a reduction or a gather that stands directly in parallel loops can span devices"
-            raise IntentError(f"this reads '{load.attrs['buffer'].name}' across its parts, and {reason}", load.source)
+            raise IntentError(f"this reads '{buffer_of(load).name}' across its parts, and {reason}", load.source)
 
     def _exchange_first(self, split: Split, dimensions: Collection[Dimension]) -> bool:
         nodes = list(postorder(self.program.body.roots))
         around = {_counter(loop): loop for loop in nodes[::-1] if _is_fixed(loop)}
         for node in nodes:
-            if node.op not in ("fold", "reduce", "contract", "load") or not node.free <= around.keys():
+            if not isinstance(node.op, ops.Reduction | ops.Fold | ops.Load) or not node.free <= around.keys():
                 continue
             fixed = all(isinstance(length, int) for type in node.types for length in type.shape)
             if not fixed or not any(True for _ in self._unsplit([node], split, dimensions)):
@@ -301,24 +312,24 @@ class Partition:
         self, node: Node, split: Split, step: int, dimensions: Collection[Dimension]
     ) -> Iterator[Sequence[Node]]:
         """The node over one window only, for each of its axes that might be the one to split."""
-        fold = node if node.op == "fold" else None
+        fold = node if isinstance(node.op, ops.Fold) else None
         windows = functools.partial(Windows, split.shard(), split.count, self._placer(split, {}), fold=fold, step=step)
 
         def covered(length: Dim) -> bool:
             return length != 1 and lower(length) <= step * split.count
 
         match node.op:
-            case "fold" if covered(node.args[0]):
+            case ops.Fold() if covered(node.args[0]):
                 results, narrowed = build.results(node), windows()
                 narrowed.ask((result, None) for result in results)
                 yield [narrowed.value(result) for result in results]
-            case "reduce" | "contract":
+            case ops.Reduction():
                 for axes in (axes for length, axes in reduced_axes(node) if covered(length)):
                     narrowed = windows()
                     narrowed.ask(zip(node.args, axes))
                     yield [narrowed.remade(node, axes)]
-            case "load":
-                buffer = node.attrs["buffer"]
+            case ops.Load():
+                buffer = buffer_of(node)
                 for k in (k for whole, k in dimensions if buffer in self.pieces and whole is self.pieces[buffer].whole):
                     index = access(node)[1][k]
                     if buffer.shape[k] == step * split.count and (not index.rank or buffers([index])):
@@ -330,7 +341,7 @@ class Partition:
         local = indices[k] - shard * step
         own = ((local >= 0) | build.equal(shard, 0)) & ((local < step) | build.equal(shard, split.count - 1))
         with build.setting(source=load.source):
-            piece = self._piece(load.attrs["buffer"], k, split)
+            piece = self._piece(buffer_of(load), k, split)
             return build.load(piece, [*indices[:k], local, *indices[k + 1 :]], valid & own)
 
     def _exchange(self, node: Node, fields: Sequence[Node], split: Split, summaries: Summaries) -> None:
@@ -339,9 +350,9 @@ class Partition:
 
         def combined(counters: dict[Node, Node]) -> list[Node]:
             sides = [*summaries.load(earlier, [*counters.values()]), *summaries.load(later, [*counters.values()])]
-            if node.op == "fold":
+            if isinstance(node.op, ops.Fold):
                 return inline(node.regions[1], sides, counters)
-            return [build.apply(node.attrs.get("combine", "or" if node.dtype.kind == "bool" else "add"), *sides)]
+            return [_joining(node)(*sides)]
 
         class Finish(Rewriter):
             def lookup(self, old: Node) -> object:
@@ -353,9 +364,9 @@ class Partition:
         summarize = summaries.program(f"{name}_summarize", functools.partial(substitute, fields))
         combine = summaries.program(f"{name}_combine", combined, *earlier, *later)
         exchange = Exchange(split, summarize, combine, total)
-        if node.op != "fold" and node.attrs.get("combine", "add") == "add" and node.dtype.is_float:
+        if not isinstance(node.op, ops.Fold) and _joining(node) is ops.ADD and node.dtype.is_float:
             exchange = dataclasses.replace(exchange, terms=summarize, summed=(0,))
-        elif node.op == "fold":
+        elif isinstance(node.op, ops.Fold):
             whole = summaries.load(total, [*map(_counter, summaries.loops)])
             if found := payload_terms(self.program, node, fields, whole):
                 payload = Summaries(summaries.loops, tuple(term.type for term in found.values()))

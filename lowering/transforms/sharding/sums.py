@@ -8,16 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from lowering import build, ops
 from lowering.analysis.frames import Additive, additive, payload_at
 from lowering.analysis.invariance import is_invariant
-from lowering.ir import build
 from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.rewrite import Rewriter, inline, substitute
+from lowering.ops import control
 
 
 def _proved(simplified: Rewriter, results: Sequence[Node]) -> tuple[Node, Additive] | None:
     first = simplified(results[0])
-    if first.op != "result" or first.args[0].op != "fold":
+    if not isinstance(first.op, ops.Result) or not isinstance(first.args[0].op, ops.Fold):
         return None
     proof = additive(fold := first.args[0])
     if not isinstance(proof, Additive) or any(
@@ -47,6 +48,6 @@ def payload_terms(program: Program, fold: Node, local: Sequence[Node], total: Se
             lambda *chunk: inline(Region(summarize.params, (), tuple(terms)), chunk),
             lambda *sides: [a + b for a, b in zip(sides, sides[len(fields) :])],
         ]
-        zeros, names = [build.full(term.type, 0) for term in terms], tuple(fold.attrs["fields"][k] for k in fields)
+        zeros, names = [build.full(term.type, 0) for term in terms], tuple(control.fields(fold)[k] for k in fields)
         with build.setting(source=fold.source):
-            return dict(zip(fields, build.control("fold", (fold.args[0], *zeros), bodies, fields=names))) or None
+            return dict(zip(fields, build.control(ops.Fold(fields=names), (fold.args[0], *zeros), bodies))) or None

@@ -13,11 +13,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
-from lowering.ir import build, control
-from lowering.ir.flow import Flow, operand_axes
-from lowering.ir.nodes import Node, Region
-from lowering.ir.shapes import access, label_sizes, labels, summed_labels
+from lowering import build, ops
+from lowering.ir.nodes import Node, Region, buffer_of
+from lowering.ir.op import Flow
+from lowering.ir.shapes import operand_axes
 from lowering.ir.types import Buffer, Dim
+from lowering.ops import control
+from lowering.ops.access import access
 
 Axis: TypeAlias = int | None
 """The dimension of a value that is narrowed to the window; None for the whole value."""
@@ -26,23 +28,6 @@ TERM = -1
 Demand: TypeAlias = tuple[Node, Axis]
 Locator: TypeAlias = Callable[[Node, Sequence[Node], Node | None], tuple[Buffer, Sequence[Node]]]
 """From an old access, its new indices and the open chunk of the window, to the buffer and indices to use."""
-
-
-def _stretching(nodes: Iterable[Node], axis: Axis) -> list[Axis]:
-    return [axis if axis is not None and x.rank and x.shape[axis] != 1 else None for x in nodes]
-
-
-def _labelled_axes(node: Node, label: str) -> list[Axis]:
-    """Where a contraction's operands and masks have a label."""
-    own = [names.index(label) if label in names else None for names in labels(node)[:2]]
-    return [_stretching([arg], axis)[0] for arg, axis in zip(node.args, own * 2)]
-
-
-def reduced_axes(node: Node) -> list[tuple[Dim, list[Axis]]]:
-    """Each axis that a reduction or a contraction removes: its length, and where the arguments have it."""
-    if node.op == "reduce":
-        return [(node.args[0].shape[axis], [axis]) for axis in node.attrs["axes"]]
-    return [(label_sizes(node)[label], _labelled_axes(node, label)) for label in summed_labels(node)]
 
 
 def _argument_axes(node: Node, axis: Axis) -> Flow:
@@ -64,7 +49,7 @@ class Windows:
         place: Locator,
         *,
         stores: Mapping[Node, int] | None = None,
-        sums: Mapping[Node, list[Axis]] | None = None,
+        sums: Mapping[Node, Sequence[Axis]] | None = None,
         loops: Iterable[Node] = (),
         fold: Node | None = None,
         step: int | None = None,
@@ -82,7 +67,7 @@ class Windows:
     @classmethod
     def reach(cls, demands: Iterable[Demand]) -> Iterable[Demand]:
         """What narrowing some values would ask for."""
-        windows = cls(build.index(0), 1, lambda node, indices, _: (node.attrs["buffer"], indices))
+        windows = cls(build.index(0), 1, lambda node, indices, _: (buffer_of(node), indices))
         windows.ask(demands)
         return windows.demands
 
@@ -93,7 +78,7 @@ class Windows:
             self.whole |= conflicts
 
     def effects(self, region: Region) -> list[Demand]:
-        return [(effect, self.stores.get(effect)) for effect in region.effects if effect.op != "load"]
+        return [(effect, self.stores.get(effect)) for effect in region.effects if not isinstance(effect.op, ops.Load)]
 
     def _window(self, length: Dim) -> tuple[Node, Dim]:
         step = self.step
@@ -107,10 +92,10 @@ class Windows:
 
     def _is_chunk(self, node: Node) -> bool:
         """Whether the node cuts a chunk from a source of the narrowed fold."""
-        if self.fold is None or node.op != "take" or len(node.args) != 3:
+        if self.fold is None or not isinstance(node.op, ops.Take) or len(node.args) != 3:
             return False
-        index = node.args[2].args[0] if node.args[2].op == "view" else node.args[2]
-        return index.op == "span" and index.args[0] is self.fold.regions[0].params[0]
+        index = node.args[2].args[0] if isinstance(node.args[2].op, ops.View) else node.args[2]
+        return isinstance(index.op, ops.Span) and index.args[0] is self.fold.regions[0].params[0]
 
     def _axes(self, node: Node, axis: Axis) -> Flow:
         if axis == TERM:
@@ -130,11 +115,11 @@ class Windows:
             if node.regions:
                 self.fields.setdefault(node, {})
                 owners.update({param: (node, k) for k, params in enumerate(control.carried(node)) for param in params})
-                tests = node.regions[0].results if node.op == "while" else ()
-                pending += [(x, None) for x in (*node.args[: control.HEAD[node.op]], *tests)]
+                tests = node.regions[0].results if isinstance(node.op, ops.While) else ()
+                pending += [(x, None) for x in (*control.head(node), *tests)]
                 pending += [effect for region in node.regions for effect in self.effects(region)]
-            elif node.op == "result" or node in owners:
-                owner, k = owners.get(node) or (node.args[0], node.attrs["index"])
+            elif isinstance(node.op, ops.Result) or node in owners:
+                owner, k = owners.get(node) or (node.args[0], node.op_as(ops.Result).index)
                 if axis is not None and owner in self.whole:
                     pending.append((node, None))
                     continue
@@ -146,14 +131,14 @@ class Windows:
             else:
                 axes = self._axes(node, axis)
                 pending += [(node, None)] if axes is None else zip(node.args, axes)
-                pending += [(length, None) for length in node.operands[len(node.args) :]]
+                pending += [(length, None) for length in node.lengths]
         return conflicts
 
     def value(self, node: Node, axis: Axis = None) -> Node:
         if (node, axis) not in self.memo:
             with build.setting(source=node.source):
                 new = self.memo[node, axis] = self._rebuilt(node, axis)
-            if not new.name and new.op != "const":
+            if not new.name and not isinstance(new.op, ops.Const):
                 new.name = node.name
         return self.memo[node, axis]
 
@@ -164,10 +149,10 @@ class Windows:
         if node.regions:
             self._control(node)
             return node
-        if node.op == "result" and self.fields[node.args[0]][node.attrs["index"]] == axis:
+        if isinstance(node.op, ops.Result) and self.fields[node.args[0]][node.op.index] == axis:
             self.value(node.args[0])
-            return self.results[node.args[0]][node.attrs["index"]]
-        if node.op == "param" and axis is None:
+            return self.results[node.args[0]][node.op.index]
+        if isinstance(node.op, ops.Param) and axis is None:
             return node
         if (axes := self._axes(node, axis)) is None:
             assert axis is not None
@@ -175,24 +160,27 @@ class Windows:
         return self.remade(node, axes, axis)
 
     def remade(self, node: Node, axes: Sequence[Axis], axis: Axis = None) -> Node:
-        args, attrs = [self.value(*demand) for demand in zip(node.args, axes)], dict(node.attrs)
-        if "shape" in attrs:
-            attrs["shape"] = shape = [*map(self._length, attrs["shape"])]
+        args, op = [self.value(*demand) for demand in zip(node.args, axes)], node.op
+        if isinstance(op, ops.Shaped):
+            shape = [*map(self._length, op.shape)]
             if axis is not None and axis != TERM:
                 offset, shape[axis] = self._window(shape[axis])
-                args = [args[0] + offset] if node.op == "span" else args
+                args = [args[0] + offset] if isinstance(op, ops.Span) else args
+            op = op.with_shape(shape)
         if self._is_chunk(node):
             assert self.chunk is not None
-            args[2] = build.view(self.chunk, node.args[2].attrs.get("dims", (0,)))
-        if "buffer" in attrs:
+            index = node.args[2]
+            args[2] = build.view(self.chunk, index.op.dims) if isinstance(index.op, ops.View) else self.chunk
+        if isinstance(op, ops.Memory):
             first = len(args) - len(access(node)[1])
-            attrs["buffer"], args[first:] = self.place(node, args[first:], self.chunk)
-        return build.emit(node.op, *args, **attrs)
+            buffer, args[first:] = self.place(node, args[first:], self.chunk)
+            op = op.moved_to(buffer)
+        return build.emit(op, *args)
 
     def _control(self, node: Node) -> None:
         """Carried values that nothing asks for are dropped."""
         live = sorted(self.fields[node].items())
-        head = [self.value(arg) for arg in node.args[: control.HEAD[node.op]]]
+        head = [self.value(arg) for arg in control.head(node)]
         offset = None
         if node in self.loops or node is self.fold:
             offset, length = self._window(build.dim(head[-1]))
@@ -208,7 +196,7 @@ class Windows:
                     new.name = old.name
                 if offset is not None and region is node.regions[0]:
                     self.memo[kept[0], None] = params[0] + offset
-                    if node.op != "loop":
+                    if not isinstance(node.op, ops.Loop):
                         self.chunk = build.span(*params)
                 self.run(region)
                 if region not in control.yielding(node):
@@ -217,11 +205,9 @@ class Windows:
 
             return rebuilt
 
-        initial = [self.value(control.initial(node)[k], axis) for k, axis in live if node.op != "if"]
-        attrs = dict(node.attrs)
-        if "fields" in attrs:
-            attrs["fields"] = tuple(attrs["fields"][k] for k, _ in live if k < len(attrs["fields"]))
-        results = build.control(node.op, [*head, *initial], [*map(body, node.regions)], **attrs)
+        initial = [self.value(control.initial(node)[k], axis) for k, axis in live if not isinstance(node.op, ops.If)]
+        op = node.op_as(ops.Control).keeping([k for k, _ in live])
+        results = build.control(op, [*head, *initial], [*map(body, node.regions)])
         self.results[node] = {k: result for (k, _), result in zip(live, results)}
 
     def run(self, region: Region) -> None:

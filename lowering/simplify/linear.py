@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from lowering.ir import build
+from lowering import ops
+from lowering.ir.builder import index, setting
 from lowering.ir.intervals import bounds, is_exact
 from lowering.ir.nodes import Node, cached
 from lowering.ir.shapes import varying
 from lowering.ir.types import INDEX
+from lowering.ops.elementwise import cast
+from lowering.ops.movement import span, view
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Linear:
 
     def node(self) -> Node:
         """The canonical spelling: equal forms give one node."""
-        with build.setting(simplifying=False):
+        with setting(simplifying=False):
             total = None
             for atom, factor in sorted(self.terms.items(), key=lambda term: (term[1] < 0, term[0].serial)):
                 term = atom if abs(factor) == 1 else atom * abs(factor)
@@ -51,54 +54,54 @@ class Linear:
                     return (self * -1 + Linear(self.offset)).node().__rsub__(self.offset)
                 total = term if total is None else total + term if factor > 0 else total - term
             if total is None:
-                return build.index(self.offset)
+                return index(self.offset)
             return total + self.offset if self.offset > 0 else total - -self.offset if self.offset else total
 
 
 @cached
 def linear(node: Node) -> Linear:
     """The form of an integer node. A span is its start plus a coordinate; an op that may wrap is an atom."""
-    with build.setting(simplifying=True):
+    with setting(simplifying=True):
         return _linear(node)
 
 
 def _linear(node: Node) -> Linear:
     args = node.args
     match node.op:
-        case "const":
-            return Linear(int(node.attrs["value"]))
-        case "span":
-            return linear(args[0]) + Linear(0, {} if node.shape == (1,) else {build.span(0, node.shape[0]): 1})
-        case "broadcast":
+        case ops.Const():
+            return Linear(int(node.op.value))
+        case ops.Span():
+            return linear(args[0]) + Linear(0, {} if node.shape == (1,) else {span(0, node.shape[0]): 1})
+        case ops.Broadcast():
             return linear(args[0])
-        case "view":
+        case ops.View():
             inner = linear(args[0])
             total = Linear(inner.offset)
             for atom, factor in inner.terms.items():
-                total += Linear(0, {build.view(atom, node.attrs["dims"]) if atom.rank else atom: factor})
+                total += Linear(0, {view(atom, node.op.dims) if atom.rank else atom: factor})
             return total
-        case "cast" if args[0].dtype.is_integer and is_exact(node) and args[0].dtype.name != "u64":
+        case ops.Cast() if args[0].dtype.is_integer and is_exact(node) and args[0].dtype.name != "u64":
             return linear(args[0])
         # Index arithmetic is exact by the language's rule; other types may wrap.
-        case "add" | "sub" | "neg" | "mul" if node.dtype is INDEX or is_exact(node):
+        case ops.ADD | ops.SUB | ops.NEG | ops.MUL if node.dtype is INDEX or is_exact(node):
             forms = [linear(arg) for arg in args]
-            if node.op == "neg":
+            if node.op is ops.NEG:
                 return forms[0] * -1
-            if node.op != "mul":
-                return forms[0] + forms[1] if node.op == "add" else forms[0] - forms[1]
+            if node.op is not ops.MUL:
+                return forms[0] + forms[1] if node.op is ops.ADD else forms[0] - forms[1]
             for scale, other in (forms, forms[::-1]):
                 if not scale.terms:
                     return other * scale.offset
     if node.dtype is INDEX:
         return Linear(0, {node: 1})
-    with build.setting(simplifying=False):
-        return Linear(0, {build.cast(node, INDEX): 1})
+    with setting(simplifying=False):
+        return Linear(0, {cast(node, INDEX): 1})
 
 
 def coordinate_axis(atom: Node) -> int | None:
     """The dimension along which an atom counts 0, 1, 2, ..., if it is such a coordinate."""
-    inner = atom.args[0] if atom.op == "view" else atom
-    return varying(atom.shape)[0] if inner.op == "span" and varying(atom.shape) else None
+    inner = atom.args[0] if isinstance(atom.op, ops.View) else atom
+    return varying(atom.shape)[0] if isinstance(inner.op, ops.Span) and varying(atom.shape) else None
 
 
 @dataclass(frozen=True)
@@ -120,5 +123,5 @@ def affine(node: Node) -> Affine | None:
         elif varying(atom.shape):
             return None
         else:
-            base += Linear(0, {build.view(atom, ()): factor})
+            base += Linear(0, {view(atom, ()): factor})
     return Affine(base, steps)

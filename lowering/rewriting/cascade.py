@@ -12,13 +12,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from lowering.ir import build
+from lowering import build
 from lowering.ir.nodes import Node
 from lowering.ir.types import I32
 
 Summary = Sequence[Node]
-LONGEST_CHAIN = 256
-"""The most terms that one accumulator takes. So many equal f32 terms sum to within 4e-6."""
 _MOST_LEVELS = 3
 
 

@@ -1,0 +1,221 @@
+"""The elementwise functions of numbers. Each entry gives all of an op's rules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lowering.ir import degree, intervals
+from lowering.ir.builder import const, index
+from lowering.ir.degree import Degree
+from lowering.ir.intervals import Algebra, Interval
+from lowering.ir.nodes import OPERATORS, Node
+from lowering.ir.op import Array
+from lowering.ir.types import BOOL, Dim, DType
+from lowering.ops import strong
+from lowering.ops.elementwise import ANY, BITS, FLOAT, INTEGER, NUMBER, SELECT, Elementwise, Partial
+
+LN2 = math.log(2)
+FUNCTIONS: dict[str, Function] = {}
+
+
+def _unknown(*_: Any) -> None:
+    return None
+
+
+def _flat(result: Node, *args: Node) -> tuple[None, ...]:
+    return (None,) * len(args)
+
+
+class Function(Elementwise):
+    """An elementwise op with no attributes. There is one object for each, so `is` compares them."""
+
+    def __init__(
+        self,
+        name: str,
+        arity: int,
+        kinds: Sequence[str],
+        array: Callable[..., Array],
+        *,
+        result: DType | None = None,
+        derivative: Callable[..., Sequence[Partial]] | None = None,
+        linear: Callable[..., bool] = lambda *moving: False,
+        interval: Callable[..., Interval | None] = _unknown,
+        degree: degree.Rule = _unknown,
+        live: Callable[[Node], Node | None] = _unknown,
+        keeps_zero: bool = False,
+        cost: float = 1,
+    ) -> None:
+        if derivative is None and "float" in kinds and result is None:
+            raise TypeError(f"the op {name} lacks the rules: derivative")
+        self.name, self.arity, self.kinds, self.cost = name, (arity, arity), kinds, cost
+        self.is_flat, self.keeps_zero = derivative is _flat, keeps_zero
+        self._array, self._result, self._derivative, self._linear = array, result, derivative or _flat, linear
+        self._interval, self._degree, self._live = interval, degree, live
+        FUNCTIONS[name] = OPERATORS[name] = self
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def result_dtype(self, operands: DType) -> DType:
+        return self._result or operands
+
+    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+        return self._array(xp, *arrays)
+
+    def partials(self, result: Node, *args: Node) -> Sequence[Partial]:
+        return self._derivative(result, *args)
+
+    def is_linear(self, moving: Sequence[bool]) -> bool:
+        return self._linear(*moving)
+
+    def interval(self, algebra: Algebra, *args: Interval) -> Interval | None:
+        return self._interval(algebra, *args)
+
+    def degree(self, node: Node, *degrees: Degree) -> Degree | None:
+        return self._degree(node, *degrees)
+
+    def live(self, node: Node) -> Node | None:
+        return self._live(node)
+
+
+def _floor_divide(xp: Any, a: Any, b: Any) -> Any:
+    return xp.where(b == 0, xp.zeros_like(a), xp.floor_divide(a, xp.where(b == 0, xp.ones_like(b), b)))
+
+
+def _modulo(xp: Any, a: Any, b: Any) -> Any:
+    if a.dtype.kind not in "iu":
+        return xp.remainder(a, b)
+    return xp.remainder(a, xp.where(b == 0, xp.ones_like(b), b))
+
+
+def _shift(xp: Any, a: Any, b: Any, left: bool) -> Any:
+    """A count that is negative or past the width shifts every bit out."""
+    bits = 8 * a.dtype.itemsize
+    inside = (b >= 0) & (b < bits)
+    moved = (xp.left_shift if left else xp.right_shift)(a, xp.where(inside, b, xp.full_like(b, bits - 1)))
+    return moved if not left and a.dtype.kind == "i" else xp.where(inside, moved, xp.zeros_like(moved))
+
+
+def _erf(xp: Any, x: Any) -> Any:
+    if xp is np:
+        return np.vectorize(math.erf, otypes=[np.float64])(x.astype(np.float64))
+    from jax import lax
+
+    return lax.erf(x)
+
+
+def _fma(xp: Any, a: Any, b: Any, c: Any) -> Any:
+    return a.astype(np.float64) * b.astype(np.float64) + c.astype(np.float64) if xp is np else a * b + c
+
+
+def _same(xp: Any, x: Any) -> Any:
+    return x
+
+
+def _extreme(wins: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    """The winner gets the cotangent, and equals share it."""
+    half, one = const(0.5, a.dtype), const(1, a.dtype)
+    tie = EQ(a, b)
+    return SELECT(wins | tie, SELECT(tie, half, one), 0), SELECT(~wins, SELECT(tie, half, one), 0)
+
+
+def _power_partials(y: Node, a: Node, b: Node) -> tuple[Node, Node]:
+    return SELECT(EQ(b, 0), 0, b * POW(a, b - 1)), SELECT(EQ(a, 0), 0, y * LOG(a))
+
+
+def _quotient_partials(y: Node, a: Node, b: Node) -> tuple[Partial, Partial]:
+    """Two factors, one after the other: for a tiny `b` their product overflows where the derivative does not."""
+    return 1 / b, (1 / b, -y)
+
+
+def _always(*moving: bool) -> bool:
+    return True
+
+
+def _in_one_factor(a: bool, b: bool, *addend: bool) -> bool:
+    return not (a and b)
+
+
+# fmt: off
+ADD = Function("add", 2, NUMBER, lambda xp, a, b: a + b, derivative=lambda y, a, b: (1, 1), linear=_always,
+               interval=lambda m, a, b: (a[0] + b[0], a[1] + b[1]), degree=degree.added, live=strong.of_sum)
+SUB = Function("sub", 2, NUMBER, lambda xp, a, b: a - b, derivative=lambda y, a, b: (1, -1), linear=_always,
+               interval=lambda m, a, b: (a[0] - b[1], a[1] - b[0]), degree=degree.subtracted, live=strong.of_sum)
+MUL = Function("mul", 2, NUMBER, lambda xp, a, b: a * b, derivative=lambda y, a, b: (b, a), linear=_in_one_factor,
+               interval=intervals.product, degree=degree.multiplied, live=strong.of_product)
+DIV = Function("div", 2, FLOAT, lambda xp, a, b: a / b, derivative=_quotient_partials, linear=lambda a, b: not b,
+               degree=degree.divided, cost=6)
+NEG = Function("neg", 1, NUMBER, lambda xp, a: -a, derivative=lambda y, a: (-1,), linear=_always, keeps_zero=True,
+               interval=lambda m, a: (-a[1], -a[0]), degree=degree.negated, live=strong.as_operand)
+FLOORDIV = Function("floordiv", 2, INTEGER, _floor_divide, interval=intervals.quotient, cost=8)
+MOD = Function("mod", 2, NUMBER, _modulo, derivative=lambda y, a, b: (1, -FLOOR(a / b)),
+               interval=intervals.remainder, cost=8)
+POW = Function("pow", 2, FLOAT, lambda xp, a, b: xp.power(a, b), derivative=_power_partials, cost=100)
+FMA = Function("fma", 3, FLOAT, _fma, derivative=lambda y, a, b, c: (b, a, 1), linear=_in_one_factor)
+ABS = Function("abs", 1, NUMBER, lambda xp, a: xp.abs(a), interval=intervals.magnitude, degree=degree.power(1),
+               derivative=lambda y, a: (SELECT(a < 0, const(-1, a.dtype), 1),))
+MAXIMUM = Function("maximum", 2, NUMBER, lambda xp, a, b: xp.maximum(a, b), degree=degree.common,
+                   derivative=lambda y, a, b: _extreme(a > b, a, b),
+                   interval=lambda m, a, b: (m.greatest(a[0], b[0]), m.greatest(a[1], b[1])))
+MINIMUM = Function("minimum", 2, NUMBER, lambda xp, a, b: xp.minimum(a, b), degree=degree.common,
+                   derivative=lambda y, a, b: _extreme(a < b, a, b),
+                   interval=lambda m, a, b: (m.least(a[0], b[0]), m.least(a[1], b[1])))
+
+LT = Function("lt", 2, NUMBER, lambda xp, a, b: a < b, result=BOOL,
+              interval=lambda m, a, b: (a[1] < b[0], a[0] < b[1]), degree=degree.compared)
+LE = Function("le", 2, NUMBER, lambda xp, a, b: a <= b, result=BOOL,
+              interval=lambda m, a, b: (a[1] <= b[0], a[0] <= b[1]), degree=degree.compared)
+EQ = Function("eq", 2, ANY, lambda xp, a, b: a == b, result=BOOL, interval=intervals.equality, degree=degree.compared)
+
+AND = Function("and", 2, BITS, lambda xp, a, b: a & b, interval=intervals.conjunction)
+OR = Function("or", 2, BITS, lambda xp, a, b: a | b, interval=intervals.disjunction)
+XOR = Function("xor", 2, BITS, lambda xp, a, b: a ^ b, interval=intervals.difference)
+NOT = Function("not", 1, BITS, lambda xp, a: ~a, interval=intervals.complement)
+SHL = Function("shl", 2, INTEGER, lambda xp, a, b: _shift(xp, a, b, True), interval=intervals.shifted_left)
+SHR = Function("shr", 2, INTEGER, lambda xp, a, b: _shift(xp, a, b, False), interval=intervals.shifted_right)
+
+EXP = Function("exp", 1, FLOAT, lambda xp, a: xp.exp(a), derivative=lambda y, a: (y,),
+               degree=degree.exponential(math.e), cost=14)
+EXP2 = Function("exp2", 1, FLOAT, lambda xp, a: xp.exp2(a), derivative=lambda y, a: (y * LN2,),
+                degree=degree.exponential(2), cost=12)
+EXPM1 = Function("expm1", 1, FLOAT, lambda xp, a: xp.expm1(a), derivative=lambda y, a: (y + 1,), cost=24)
+LOG = Function("log", 1, FLOAT, lambda xp, a: xp.log(a), derivative=lambda y, a: (1 / a,),
+               degree=degree.logarithm(math.e), cost=24)
+LOG2 = Function("log2", 1, FLOAT, lambda xp, a: xp.log2(a), derivative=lambda y, a: (1 / (a * LN2),),
+                degree=degree.logarithm(2), cost=24)
+LOG1P = Function("log1p", 1, FLOAT, lambda xp, a: xp.log1p(a), derivative=lambda y, a: (1 / (a + 1),), cost=32)
+SIN: Function = Function("sin", 1, FLOAT, lambda xp, a: xp.sin(a), derivative=lambda y, a: (COS(a),), cost=60)
+COS: Function = Function("cos", 1, FLOAT, lambda xp, a: xp.cos(a), derivative=lambda y, a: (-SIN(a),), cost=60)
+TANH = Function("tanh", 1, FLOAT, lambda xp, a: xp.tanh(a), derivative=lambda y, a: (1 - y * y,), cost=20)
+SIGMOID = Function("sigmoid", 1, FLOAT, lambda xp, a: 1 / (1 + xp.exp(-a)),
+                   derivative=lambda y, a: (y * (1 - y),), cost=20)
+ERF = Function("erf", 1, FLOAT, _erf, derivative=lambda y, a: (EXP(-a * a) * (2 / math.sqrt(math.pi)),), cost=30)
+SQRT = Function("sqrt", 1, FLOAT, lambda xp, a: xp.sqrt(a), derivative=lambda y, a: (0.5 / y,),
+                degree=degree.power(0.5), cost=8)
+RSQRT = Function("rsqrt", 1, FLOAT, lambda xp, a: 1 / xp.sqrt(a), derivative=lambda y, a: (-0.5 * y / a,),
+                 degree=degree.power(-0.5), cost=14)
+FLOOR: Function = Function("floor", 1, FLOAT, lambda xp, a: xp.floor(a), derivative=_flat)
+CEIL = Function("ceil", 1, FLOAT, lambda xp, a: xp.ceil(a), derivative=_flat)
+ROUND = Function("round", 1, FLOAT, lambda xp, a: xp.rint(a), derivative=_flat)
+
+STOP_GRADIENT = Function("stop_gradient", 1, ANY, _same, derivative=_flat,
+                         interval=lambda m, a: a, degree=degree.common, live=strong.as_operand)
+OPAQUE = Function("ordinary", 1, ANY, _same, derivative=lambda y, a: (1,))
+"""Hides a constant from the strong-zero rule, such as the fill of a padding. Its name is fixed by plan format 1."""
+HINT = Function("hint", 1, ("bool",), _same)
+"""A condition that only saves work: the result is the same if it is taken to be true."""
+# fmt: on
+
+
+def neutral(combine: Function, dtype: DType) -> Any:
+    """The identity element of a reduction."""
+    least, greatest = dtype.limits
+    return {ADD: 0, MUL: 1, MAXIMUM: least, MINIMUM: greatest, OR: 0, AND: -1}[combine]
+
+
+def ceil_div(a: Dim, b: int) -> Node:
+    return (index(a) + (b - 1)) // b

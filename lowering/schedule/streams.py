@@ -1,0 +1,57 @@
+"""Which axis of a reduction or a contraction is walked in chunks, as a fold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lowering import ops
+from lowering.analysis.products import product_axes
+from lowering.analysis.work import is_light
+from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.types import Dim
+from lowering.ops import control
+from lowering.ops.reductions import Reduced, reduced_axes
+from lowering.schedule.scheduler import Scheduler, described
+
+_SHORTEST = 64
+"""A fold over a shorter axis is not worth a decision, unless the target's limits ask for it."""
+
+
+class Streams:
+    def __init__(self, program: Program, scheduler: Scheduler) -> None:
+        self.scheduler, self.target = scheduler, scheduler.target
+        self.loops = [node for node in postorder(program.body.roots) if isinstance(node.op, ops.Chunked)]
+        self.chunks = {loop.regions[0].params[1] for loop in self.loops}
+        folds = (loop for loop in self.loops if control.role(loop) not in (ops.Role.TILE, ops.Role.SUM))
+        self.starts = {loop.regions[0].params[0] for loop in folds}
+
+    def longest(self, node: Node, axes: Sequence[int | None]) -> int:
+        """The longest axis that is reduced without a fold."""
+        target = self.target
+        if not isinstance(node.op, ops.Contract):
+            # Rows are summed as they lie in memory; a long column is no row.
+            return target.longest_row if axes[0] == node.args[0].rank - 1 else target.longest_sum
+        if target.product and product_axes(node, self.loops):
+            return target.product[2]
+        # Within a fold, one operand is packed once for all chunks, and a long sum costs nothing more.
+        return min(target.longest_sum, 2 * target.square) if node.free.isdisjoint(self.starts) else target.longest_sum
+
+    def pays(self, node: Node, length: int, axes: Sequence[int | None]) -> bool:
+        if length <= self.longest(node, axes):
+            return False
+        # If another reduction needs this axis whole, cutting it here would only compute the operand twice.
+        others = (own for own in postorder(node.args) if isinstance(own.op, ops.Reduce | ops.Cumulate))
+        is_needed_whole = any(length in own.args[0].shape and length not in own.shape for own in others)
+        return length > self.target.longest_row or not is_needed_whole or all(map(is_light, node.args))
+
+    def streams(self, node: Node, length: Dim, axes: Sequence[int | None]) -> bool:
+        if isinstance(length, Node):  # a value of unknown length has no room, unless it is a chunk already
+            return not isinstance(length.op, ops.Extent) and length not in self.chunks
+        pays = self.pays(node, length, axes)
+        # One chain of additions along a very long axis would lose digits, so that is no way at all.
+        if (length < _SHORTEST and not pays) or (length > self.target.longest_row and pays):
+            return pays
+        return self.scheduler.agrees("stream", described(f"the {node.op}", length, node), pays)
+
+    def choose(self, node: Node) -> Reduced | None:
+        return next((axis for axis in reduced_axes(node) if self.streams(node, *axis)), None)

@@ -1,0 +1,29 @@
+"""Whether a parallel loop becomes a tensor axis. It pays where the iterations are tiny, or read the same memory."""
+
+from __future__ import annotations
+
+from lowering import build, ops
+from lowering.analysis.work import Work, estimate
+from lowering.ir.nodes import Node, Region
+from lowering.schedule.scheduler import Scheduler, described
+
+_TINY = 128
+"""Elements in the largest value of an iteration."""
+_LITTLE_REUSE = 24
+"""Operations for each element that all iterations read."""
+
+
+def _pays(body: Region) -> bool:
+    work = Work(body.effects)
+    loads = [node for node in work.nodes if isinstance(node.op, ops.Load) and node.rank and node.dtype.is_float]
+    read = {node: work.elements(node.shape) * work.repeats(node) for node in loads}
+    shared = sum(count for node, count in read.items() if body.params[0] not in node.free)
+    arithmetic = sum(work.of(node) for node in work.nodes if isinstance(node.op, ops.Combining))
+    largest = max((work.elements(node.shape) for node in work.nodes if node.types and not node.regions), default=1)
+    return largest < _TINY or (2 * shared >= sum(read.values()) and 0 < arithmetic < _LITTLE_REUSE * shared)
+
+
+def choose_vectors(loop: Node, length: Node, body: Region, scheduler: Scheduler) -> bool:
+    if estimate(length) <= 1:
+        return False
+    return scheduler.agrees("vectorize", described("the parallel loop", build.dim(length), loop), _pays(body))
