@@ -12,7 +12,7 @@ from importlib import metadata
 
 import jax
 
-from benchmarks import attention, figures, layers, report, unseen
+from benchmarks import attention, field, figures, layers, report, unseen
 from benchmarks.harness import Race, Rows, Settings, timed
 from lowering.backends.native import peak
 from lowering.targets import host
@@ -24,6 +24,7 @@ GROUPS: dict[str, Callable[[Settings], Rows]] = {
     "decoding": attention.decoding_rows,
     "layers": layers.layer_rows,
     "operators": layers.operator_rows,
+    "field": field.rows,
     "unseen": unseen.rows,
     "sizes": attention.odd_size_rows,
     "xla": attention.xla_rows,

@@ -78,8 +78,8 @@ Rows: TypeAlias = Iterator[tuple[str, Callable[[], Race | Timing | Figure]]]
 """Names, each with the function that sets its row up. Nothing is allocated for a row that is not chosen."""
 
 
-def normal(*shapes: tuple[int, ...], dtype: Any = np.float32) -> list[jax.Array]:
-    generator = np.random.default_rng(0)
+def normal(*shapes: tuple[int, ...], dtype: Any = np.float32, seed: int = 0) -> list[jax.Array]:
+    generator = np.random.default_rng(seed)
     return [jax.numpy.asarray(generator.standard_normal(shape, np.float32).astype(dtype)) for shape in shapes]
 
 

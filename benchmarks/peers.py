@@ -27,12 +27,14 @@ def eager(function: Callable[..., Any], *arrays: Any) -> Run:
     return functools.partial(function, *tensors(*arrays))
 
 
+def compile_afresh(function: Callable[..., Any]) -> Callable[..., Any]:
+    torch.compiler.reset()  # past a few shapes of one function, it would silently stop compiling
+    return torch.compile(function, dynamic=False)
+
+
 def compiled(name: str, settings: Settings, function: Callable[..., Any], *arrays: Any) -> dict[str, Run]:
     """`torch.compile` needs a C++ compiler and many seconds, so it can be left out."""
-    if not settings.compile_peers:
-        return {}
-    torch.compiler.reset()  # past a few shapes of one function, it would silently stop compiling
-    return {name: eager(torch.compile(function, dynamic=False), *arrays)}
+    return {name: eager(compile_afresh(function), *arrays)} if settings.compile_peers else {}
 
 
 def with_gradients(function: Callable[..., Any], count: int) -> Callable[..., Any]:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from lowering import ops
 from lowering.analysis.lengths import always_runs
 from lowering.errors import IntentError
 from lowering.ir.intervals import upper
-from lowering.ir.nodes import Node, Origin, Program, Region, buffer_of
+from lowering.ir.nodes import Node, Origin, Program, Region, buffer_of, buffers
+from lowering.ir.types import Buffer
 from lowering.ops.access import adds
 
 
@@ -99,3 +100,8 @@ def verify_rewrite(before: Program, after: Program) -> None:
     """Raises if `after`, which a pass made of `before`, moves, repeats or drops an access to writable memory."""
     for access, change in _changes(_accesses(before), _accesses(after)):
         raise IntentError(f"{access} {change}", access.node.source)
+
+
+def finished_reads(roots: Iterable[Node]) -> set[Buffer]:
+    """The temporaries that are read as finished. Such a load is pure, yet it must follow every store to them."""
+    return {buffer.home for buffer in buffers(roots, ops.Load) if buffer.home is not buffer}

@@ -15,7 +15,7 @@ from lowering import ops
 from lowering.analysis.placement import stages
 from lowering.errors import IntentError, require
 from lowering.ir.intervals import bounds, lower
-from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, postorder
+from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, postorder
 from lowering.ir.types import INDEX, Buffer, Shape, Type
 from lowering.limits import deep_recursion
 from lowering.ops import control
@@ -88,11 +88,12 @@ def _check_buffers(program: Program) -> None:
 def _check_finished(program: Program) -> None:
     """A pure load may be moved or repeated, so what it reads must not change from its statement on."""
     stored: set[Buffer] = set()
-    for stage in reversed(program.body.effects):
-        stored.update(buffers([stage], ops.Store))
-        for buffer in buffers([stage], ops.Load):
-            with _blaming(stage):
-                require(buffer.writable or buffer.home not in stored, f"'{buffer.name}' is read before it is finished")
+    for statement in reversed(program.body.effects):
+        own = list(postorder([statement], within=lambda node: node is statement or node not in program.body.bound))
+        stored.update(node.op.buffer for node in own if isinstance(node.op, ops.Store))
+        for buffer in (node.op.buffer for node in own if isinstance(node.op, ops.Load)):
+            if not buffer.writable and buffer.home in stored:
+                raise IntentError(f"'{buffer.name}' is read before it is finished", statement.source)
 
 
 def _check_order(region: Region) -> None:

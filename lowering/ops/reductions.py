@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -205,6 +205,12 @@ class Cumulate(_OfOneTensor):
     def batched(self, args: Args, batch: Shape, domain: Shape) -> Node:
         return emit(dataclasses.replace(self, axis=self.axis + len(batch)), args[0])
 
+    def one_by_one(self, x: Node) -> Node:
+        """The same as a loop, which combines the elements in a fixed order."""
+        return _in_turn(
+            lambda h, is_first, own: SELECT(is_first, own, self.combine(h, own)), [x], self.axis, self.reverse
+        )
+
     def leaders(self, x: Node, y: Node) -> Node:
         """For a running maximum or minimum `y` of `x`, the position that each value came from."""
         first = x.shape[self.axis] - 1 if self.reverse else 0
@@ -259,20 +265,25 @@ def _product_of_others(x: Node, axes: Sequence[int]) -> Node:
     return others
 
 
-def _recurrence(gains: Node, terms: Node, axis: int, reverse: bool) -> Node:
-    """Every `h = gain * h + term` along an axis, from `h = 0`."""
-    order = (axis, *(k for k in range(terms.rank) if k != axis))
-    gains, terms = view(gains, order), view(broadcast(terms, gains.shape), order)
-    length, *rest = terms.shape
+def _in_turn(advance: Callable[..., Node], operands: Args, axis: int, reverse: bool) -> Node:
+    """Every `h = advance(h, is_first, *elements)` along an axis, one after another."""
+    shape, dtype = operands[0].shape, operands[0].dtype
+    order = (axis, *(k for k in range(len(shape)) if k != axis))
+    operands = [view(broadcast(x, shape), order) for x in operands]
+    length, *rest = operands[0].shape
 
     def step(count: Node, h: Node, found: Node) -> list[Node]:
         place = [index(length) - 1 - count if reverse else count]
-        gain, term = (take(x, place, inside=True) for x in (gains, terms))
-        h = SELECT(count > 0, gain * h, 0) + term
+        h = advance(h, count < 1, *(take(x, place, inside=True) for x in operands))
         return [h, put(found, place, h, inside=True)]
 
-    first = [full(Type(terms.dtype, tuple(rest)), 0), full(terms.type, 0)]
-    return view(loop(0, length, first, step)[1], map(order.index, range(terms.rank)))
+    first = [full(Type(dtype, tuple(rest)), 0), full(operands[0].type, 0)]
+    return view(loop(0, length, first, step)[1], map(order.index, range(len(shape))))
+
+
+def _recurrence(gains: Node, terms: Node, axis: int, reverse: bool) -> Node:
+    """Every `h = gain * h + term` along an axis, from `h = 0`."""
+    return _in_turn(lambda h, is_first, gain, term: SELECT(is_first, 0, gain * h) + term, [gains, terms], axis, reverse)
 
 
 def reduce(x: Node, combine: Function, axes: Iterable[int] | None = None) -> Node:

@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lowering import build, ops
+from lowering.analysis.effects import finished_reads
 from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, inputs, postorder
 from lowering.ir.rewrite import Rewriter, Substitution
 from lowering.ir.shapes import varying
@@ -70,6 +71,7 @@ class _Sinker(Rewriter):
             ]
             for scan in scans[-1:]:
                 alone = [store for store in stores if written.count(buffer_of(store)) == 1]
+                alone = [store for store in alone if finished_reads([store]).isdisjoint(written)]
                 moved = {
                     store: args for store in alone if scan in postorder(store.args) and (args := _sunk(store, scan))
                 }

@@ -14,6 +14,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lowering import build, ops
+from lowering.analysis.effects import finished_reads
 from lowering.errors import Unsupported
 from lowering.ir.nodes import Node, Program, Region, buffers
 from lowering.rewriting.nests import NestRewriter, place_of
@@ -34,8 +35,7 @@ def linked_runs(effects: Sequence[Node]) -> list[list[Node]]:
 
 def reads_too_early(effects: Sequence[Node]) -> bool:
     """Whether these effects both store to a temporary and read it as finished."""
-    finished = {buffer.home for buffer in buffers(effects, ops.Load) if not buffer.writable}
-    return not finished.isdisjoint(buffers(effects, ops.Store))
+    return not finished_reads(effects).isdisjoint(buffers(effects, ops.Store))
 
 
 class _Spiller(NestRewriter):

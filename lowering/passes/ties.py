@@ -91,9 +91,11 @@ class _Settler(NestRewriter):
 
 
 class _Orderer(Rewriter):
-    """Fixes the order of every sum that a value depends on. A running sum is never cut along its axis."""
+    """Fixes the order of every sum that a value depends on."""
 
     def visit(self, node: Node) -> Node:
+        if isinstance(node.op, ops.Cumulate) and is_sum(node):
+            return node.op.one_by_one(self(node.args[0]))
         if not isinstance(node.op, ops.Reduction) or not is_sum(node):
             return super().visit(node)
         args = self.all(node.args)

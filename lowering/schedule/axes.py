@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from lowering import build, ops
+from lowering.analysis.effects import finished_reads
 from lowering.analysis.work import Work, estimate
-from lowering.ir.nodes import Node, Region, buffer_of, buffers, children, postorder
+from lowering.ir.nodes import Node, Region, buffer_of, children, postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import Dim
 from lowering.ops import control
@@ -135,7 +136,7 @@ def groups_of(stores: Sequence[Node]) -> list[list[Node]]:
     groups: list[list[Node]] = []
     heavy = {store: _heavy(store) for store in stores}
     for store in stores:
-        finished = {buffer.home for buffer in buffers([store], ops.Load) if not buffer.writable}
+        finished = finished_reads([store])
         home = None
         for group in reversed(groups):
             written = set(map(buffer_of, group))

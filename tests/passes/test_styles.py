@@ -82,7 +82,7 @@ def test_a_long_row_is_never_held_whole():
 
 def test_a_fold_is_split_when_nothing_else_is_parallel(monkeypatch):
     eight = dataclasses.replace(targets.host(), cores=8)
-    monkeypatch.setattr(targets, "host", lambda: eight)
+    monkeypatch.setattr("lowering.backends.native.backend._processor", lambda name: eight)
     kernel, arrays = (
         styles.one_long_fold.options(backend="native", precision="highest"),
         STYLES["one_long_fold"][2](999),
