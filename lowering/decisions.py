@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -53,9 +53,9 @@ class Schedule:
         """What makes the passes build the same plan again."""
         return tuple((decision.name, decision.choice) for decision in self)
 
-    def changed(self, forced: Mapping[str, Choice], name: str, choice: Choice) -> Choices:
-        """The choices that were `forced` on this schedule, with one more. Where that one alters the loops, what was
-        forced on later decisions is left to the choosers again, since their names may then mean other loops."""
+    def changed(self, name: str, choice: Choice) -> Choices:
+        """The same choices but one. Unless that is only a step, later decisions are left to the choosers again, since
+        their names may then mean other loops."""
         names = [decision.name for decision in self]
-        kept = names if name.startswith("step.") else names[: names.index(name)]
-        return tuple(({own: forced[own] for own in kept if own in forced} | {name: choice}).items())
+        kept = self.choices if name.startswith("step.") else self.choices[: names.index(name)]
+        return tuple((dict(kept) | {name: choice}).items())

@@ -35,6 +35,11 @@ class Cpu:
         return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
 
     @property
+    def has_bf16_dot(self) -> bool:
+        """The processors with AMX run that instruction more slowly than two multiply-adds."""
+        return self.has("avx512bf16") and not self.has("amx-bf16")
+
+    @property
     def registers(self) -> int:
         return 32 if self.has("avx512f") or not self.triple.startswith("x86") else 16
 
@@ -92,6 +97,22 @@ def host() -> Cpu:
 
 
 @dataclass(frozen=True)
+class Machine:
+    """What the cost model knows of one worker. Bandwidths are in bytes a cycle."""
+
+    lanes: int
+    """32-bit elements in a vector."""
+    near_bytes: int
+    """Of the cache that a worker has to itself."""
+    shared_bytes: int = 8 << 20
+    """An array of this size or less is likely to be in the cache that workers share."""
+    near_bandwidth: float = 32
+    shared_bandwidth: float = 14
+    memory_bandwidth: float = 6
+    launch_cycles: int = 30_000
+
+
+@dataclass(frozen=True)
 class Target:
     """The numbers that shape a plan. No pass asks which back end it works for."""
 
@@ -132,6 +153,12 @@ class Target:
     """Whether a kernel pays for its largest branch, however rarely that runs."""
     shares_accumulators: bool = True
     """Whether one worker may add into the same memory again and again. If not, work is repeated to avoid it."""
+    multiplies_bf16: bool = False
+    """Whether a product of two bf16 operands is faster than one of f32, and the back end rounds none by itself."""
+    repeats_stages: bool = False
+    """Whether an ordered loop may hold stages, which are then launched again in each of its steps."""
+    machine: Machine | None = None
+    """Without one, the choosers' preferences stand."""
 
 
 def native(cpu: Cpu, name: str) -> Target:
@@ -139,6 +166,8 @@ def native(cpu: Cpu, name: str) -> Target:
         "native", name, cpu.cores, rows=64, chunk=64, square=128, elements=cpu.second_cache // 16,
         longest_sum=1024, longest_row=1 << 15, alignment=cpu.vector_bytes // 4, fuses_reductions=True,
         product=(512, 64, 2048 if cpu.second_cache >= 1 << 20 else 1024), scan=32, cached=cpu.second_cache,
+        multiplies_bf16=cpu.has_bf16_dot,
+        repeats_stages=True, machine=Machine(cpu.vector_bytes // 4, cpu.second_cache),
     )  # fmt: skip
 
 

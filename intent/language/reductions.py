@@ -9,11 +9,14 @@ from intent.language.regions import Function, reduce_monoid
 from intent.tracing.scopes import fail
 from intent.tracing.tensor import DTypeLike, Tensor, as_dtype, as_float, axis_of, tensor
 from lowering import build, ops
+from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node
-from lowering.ir.types import BOOL, I32, DType, accumulator
+from lowering.ir.types import BOOL, I32, DType, Type, accumulator
 from lowering.ops.functions import neutral
 
 Axes = int | tuple[int, ...] | None
+_LONGEST_READ_TWICE = 1 << 15
+"""A longer row does not stay in the cache while its extreme is found."""
 
 
 def _axes(axis: Axes, rank: int) -> list[int]:
@@ -73,14 +76,41 @@ class _Reduce:
 reduce = _Reduce()
 
 
+def _first_place(x: Tensor, axis: int, best: Function, places: Node, nowhere: Node) -> Node:
+    """The least of the `places` along an axis that hold its extreme."""
+    top = best(x, axis, keepdims=True)
+    hit = (x == top) | (x != x) if x.dtype.is_float else x == top
+    return build.reduce(build.select(hit.node, places, nowhere), ops.MINIMUM, [axis])
+
+
+def _in_one_pass(x: Tensor, axis: int, best: Function) -> Node:
+    """The first extreme's place, as a fold, so that a long axis is read once."""
+    node, length = ops.STOP_GRADIENT(x.node), build.index(x.node.shape[axis])
+    shape, is_greatest = (*node.shape[:axis], *node.shape[axis + 1 :]), best is reduce.max
+
+    def summarize(start: Node, size: Node) -> list[Node]:
+        chunk, places = Tensor(build.take_along(node, axis, build.span(start, size))), build.span(start, size)
+        return [best(chunk, axis).node, _first_place(chunk, axis, best, build.along(places, axis, node.rank), length)]
+
+    def combine(top: Node, place: Node, later: Node, later_place: Node) -> list[Node]:
+        beats = later > top if is_greatest else later < top
+        wins = beats | (build.equal(top, top) & ~build.equal(later, later)) | build.equal(place, length)
+        return [build.select(wins, later, top), build.select(wins, later_place, place)]
+
+    worst = build.full(Type(node.dtype, shape), node.dtype.limits[not is_greatest])
+    fold = ops.Fold(fields=("extreme", "place"), role=ops.Role.SUM)
+    return build.control(fold, [length, worst, build.broadcast(length, shape)], [summarize, combine])[1]
+
+
 def _arg_reduce(x: Any, axis: int, best: Function, keepdims: bool) -> tuple[Tensor, Tensor]:
     x = tensor(x)
     axis = axis_of(axis, x.ndim)
-    shape = x.node.shape
-    top = best(x, axis, keepdims=True)
-    hit = (x == top) | (x != x) if x.dtype.is_float else x == top
-    places = build.select(hit.node, build.coordinate(shape, axis), build.index(shape[axis]))
-    first = build.minimum(build.reduce(places, ops.MINIMUM, [axis]), shape[axis])
+    shape, length = x.node.shape, build.index(x.node.shape[axis])
+    if isinstance(shape[axis], int) and upper(length) > _LONGEST_READ_TWICE and x.dtype is not BOOL:
+        first = build.maximum(_in_one_pass(x, axis, best), 0)
+    else:
+        first = _first_place(x, axis, best, build.coordinate(shape, axis), length)
+    first = build.minimum(first, length)
     # The indices are weak, so that they can be stored as any integer type.
     return best(x, axis, keepdims=keepdims), Tensor(build.unreduce(first, [axis]) if keepdims else first, weak=True)
 

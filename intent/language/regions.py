@@ -22,6 +22,7 @@ from lowering.rewriting.cascade import Cascade
 Function = Callable[..., Any]
 _TYPICAL_CHUNK = 64
 """Of a scan, whose real chunk is chosen long after it is traced."""
+_LONGEST_LOOP = 4096
 
 
 class _Sources:
@@ -191,6 +192,19 @@ def _builtin(combined: Node, running: Sequence[Node], elements: Sequence[Node], 
     return op if is_plain and constant(identity) == neutral(op, combined.dtype) else None
 
 
+def _folded(sources: _Sources, empty: Sequence[Node], extended: Function, names: tuple[str, ...]) -> Sequence[Node]:
+    """A long reduction by an author's monoid is a fold, which the compiler can spread over cores and lanes."""
+
+    def summarize(start: Node, size: Node) -> Sequence[Node]:
+        return build.loop(1, size, sources.element(start), lambda k, *own: extended(own, sources.element(start + k)))
+
+    def combine(*sides: Node) -> Sequence[Node]:
+        return extended(sides[: len(empty)], sides[len(empty) :])
+
+    op = ops.Fold(fields=names, of_elements=True)
+    return build.control(op, [build.index(sources.length), *empty], [summarize, combine])
+
+
 def _elementwise_monoid(
     x: Any, axis: Any, identity: Any, combine: Function, keep: bool, inclusive: bool = True, reverse: bool = False
 ) -> Any:
@@ -227,6 +241,8 @@ def _elementwise_monoid(
         (node,), (axis,) = sources.nodes, sources.axes
         whole = build.cumulate(node, builtin, axis, bool(reverse)) if keep else None
         return trees.wrapped(identity, [build.reduce(node, builtin, [axis]) if whole is None else whole])
+    if not keep and isinstance(sources.length, int) and sources.length > _LONGEST_LOOP and not region.effects:
+        return trees.wrapped(identity, _folded(sources, first, extended, tuple(trees.leaves(identity))))
     args = (build.index(0), length, *first, *cascade.initial, *(build.full(stack.type, 0) for stack in stacks))
     results = build.results(_declared(build.assemble(ops.Loop(), args, [region]), combine, identity, elements))
     if not keep:

@@ -8,7 +8,6 @@ import hashlib
 import json
 import os
 import re
-import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 import jax
 
 from lowering import ops, targets
+from lowering.cache import cache_folder
 from lowering.decisions import Choices
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program, postorder
@@ -25,13 +25,6 @@ VERSION = 1
 _TRACER = 2
 """Counts the changes in what a scan traces to, and so in its hash. The first tracer's records do not state it."""
 _LARGEST = 1 << 20
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("INTENT_CACHE"):
-        return Path(chosen)
-    usual = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform, "~/.cache")
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual), "intent")
 
 
 def _folder(program: Program) -> Path:
@@ -48,7 +41,8 @@ def device() -> str:
 def _key(program: Program, options: Options) -> dict[str, str | None]:
     from lowering.text.printer import show
 
-    text = show(dataclasses.replace(program, notes=()))  # it holds the shapes too
+    # The text holds the shapes too. Its first line stays that of format 1, so that earlier records keep their keys.
+    text = "intent plan 1\n" + show(dataclasses.replace(program, notes=())).partition("\n")[2]
     return {
         "program": hashlib.sha256(text.encode()).hexdigest(),
         "device": device(),
@@ -105,7 +99,7 @@ def _read(path: Path, key: dict[str, str | None]) -> dict[str, Any]:
 
 def _earlier_key(program: Program, key: dict[str, str | None]) -> dict[str, str | None] | None:
     """The key under which an earlier tracer recorded this scan. Its name, shapes and options stand in for the hash."""
-    if not any(isinstance(node.op, ops.Iteration) and node.types for node in postorder(program.body.roots)):
+    if not any(isinstance(node.op, ops.Counted) and node.types for node in postorder(program.body.roots)):
         return None
     for path in sorted(_folder(program).glob("*.json")):
         with contextlib.suppress(OSError, ValueError, RecursionError, LookupError, TypeError):  # not a record

@@ -111,7 +111,7 @@ class _Search:
         while True:
             best = self.best
             neighbours = (
-                (best.choice, best.decisions.changed(dict(best.schedule), decision.name, other))
+                (best.choice, best.decisions.changed(decision.name, other))
                 for decision in sorted(best.decisions, key=lambda decision: decision.kind == "step")
                 for other in decision.others
             )

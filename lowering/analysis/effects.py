@@ -12,7 +12,8 @@ from lowering.errors import IntentError
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Origin, Program, Region, buffer_of, buffers
 from lowering.ir.types import Buffer
-from lowering.ops.access import adds
+from lowering.ops import control
+from lowering.ops.access import access, adds
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,9 @@ def _accesses(program: Program) -> dict[Origin, list[_Access]]:
                 yield from walk(inner, (*path, (effect, inner)))
 
     clock, found = itertools.count(), dict[Origin, list[_Access]]()
-    for access in walk(program.body, ()):
-        assert access.node.origin is not None
-        found.setdefault(access.node.origin, []).append(access)
+    for own in walk(program.body, ()):
+        assert own.node.origin is not None
+        found.setdefault(own.node.origin, []).append(own)
     return found
 
 
@@ -72,6 +73,17 @@ def _is_repeated(copies: list[_Access]) -> bool:
 
 def _share_a_loop(first: list[_Access], second: list[_Access]) -> bool:
     return any(a.loops & b.loops for a in first for b in second)
+
+
+def _may_cross(a: _Access, b: _Access) -> bool:
+    """Whether a loop around both could let one see another iteration of the other. Tiles that cut both cannot."""
+    columns = list(zip(access(a.node)[1], access(b.node)[1]))
+
+    def cuts_both(loop: Node) -> bool:
+        start = loop.regions[0].params[0]
+        return control.role(loop) is ops.Role.TILE and any(start in x.free and start in y.free for x, y in columns)
+
+    return not all(map(cuts_both, a.loops & b.loops))
 
 
 def _changes(old: dict[Origin, list[_Access]], new: dict[Origin, list[_Access]]) -> Iterator[tuple[_Access, str]]:
@@ -92,14 +104,15 @@ def _changes(old: dict[Origin, list[_Access]], new: dict[Origin, list[_Access]])
         if new[earlier][0].time > new[later][-1].time:
             yield a, f"is moved past {b}"
         reads = isinstance(a.node.op, ops.Load) or isinstance(b.node.op, ops.Load)
-        if reads and _share_a_loop(new[earlier], new[later]) and not _share_a_loop(old[earlier], old[later]):
+        crosses = any(_may_cross(x, y) for x in new[earlier] for y in new[later])
+        if reads and crosses and not _share_a_loop(old[earlier], old[later]):
             yield a, f"is moved into a loop with {b}"
 
 
 def verify_rewrite(before: Program, after: Program) -> None:
     """Raises if `after`, which a pass made of `before`, moves, repeats or drops an access to writable memory."""
-    for access, change in _changes(_accesses(before), _accesses(after)):
-        raise IntentError(f"{access} {change}", access.node.source)
+    for changed, change in _changes(_accesses(before), _accesses(after)):
+        raise IntentError(f"{changed} {change}", changed.node.source)
 
 
 def finished_reads(roots: Iterable[Node]) -> set[Buffer]:

@@ -11,7 +11,9 @@ from lowering.ir.nodes import Node, Region, constant, postorder
 from lowering.ir.rewrite import Substitution
 from lowering.ops import control
 from lowering.ops.access import access, indexed_shape
-from lowering.simplify.linear import affine, linear
+from lowering.simplify.linear import Linear, affine, linear
+
+_DEEPEST = 5
 
 
 def always_runs(node: Node) -> bool:
@@ -86,3 +88,23 @@ def longest(length: int | Node) -> int:
         return length
     with build.setting(simplifying=True):
         return min(upper(length), upper(_Clamper()(length)))
+
+
+def _greatest(form: Linear, depth: int) -> int:
+    """An upper bound that looks into minima, maxima and quotients, whose operands may cancel with the other terms."""
+    best = form.bounds[1]
+    for atom, factor in form.terms.items() if depth else ():
+        rest = form - Linear(0, {atom: factor})
+        if atom.op in (ops.MINIMUM, ops.MAXIMUM):
+            arms = [_greatest(rest + linear(arm) * factor, depth - 1) for arm in atom.args]
+            best = min(best, min(arms) if (atom.op is ops.MINIMUM) == (factor > 0) else max(arms))
+        elif atom.op is ops.FLOORDIV and (divisor := constant(atom.args[1]) or 0) > 0:
+            # divisor * (x // divisor) lies between x - divisor + 1 and x.
+            dividend = linear(atom.args[0]) - Linear(0 if factor > 0 else divisor - 1)
+            best = min(best, _greatest(rest * divisor + dividend * factor, depth - 1) // divisor)
+    return best
+
+
+def proved_bound(length: Node) -> int:
+    """The most that a length can be in any call: 64 for `min(start + 64, n) - start`, which intervals do not see."""
+    return _greatest(linear(length), _DEEPEST)

@@ -86,6 +86,8 @@ class Stage:
     """One launch: a nest of grid loops, from 0 to fixed lengths, around a body."""
 
     loops: tuple[Node, ...]
+    repeat: Node | None = None
+    """The ordered loop that launches it, and its neighbours, once in each step."""
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -103,9 +105,17 @@ class Stage:
 def stages(plan: Program) -> list[Stage]:
     """A plan's stages, in order. Each sees what the earlier ones stored, and no value of theirs."""
     found = []
-    for loop in plan.body.effects:
-        loops = [loop]
-        while len(inner := loops[-1].regions[0].effects) == 1 and control.is_grid(inner[0]):
-            loops.append(inner[0])
-        found.append(Stage(tuple(loops)))
+    for statement in plan.body.effects:
+        repeat = statement if holds_stages(statement) else None
+        for loop in statement.regions[0].effects if repeat is not None else [statement]:
+            loops = [loop]
+            while len(inner := loops[-1].regions[0].effects) == 1 and control.is_grid(inner[0]):
+                loops.append(inner[0])
+            found.append(Stage(tuple(loops), repeat))
     return found
+
+
+def holds_stages(node: Node) -> bool:
+    """Whether it is an ordered loop whose every step launches some stages."""
+    is_ordered = isinstance(node.op, ops.Loop) and not node.op.parallel
+    return is_ordered and any(map(control.is_grid, node.regions[0].effects))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from lowering import build, ops
 from lowering.ir.nodes import Node, Region, cached, postorder
 from lowering.ir.types import BOOL
+from lowering.ops import control
 
 _MOST_CANDIDATES = 24
 
@@ -66,3 +67,14 @@ def guards(nodes: Iterable[Node], is_idle: Callable[[Mapping[Node, Node]], bool]
                 covered.update(assuming(node, not value))
                 break
     return found
+
+
+def has_masks(roots: Iterable[Node]) -> bool:
+    """Whether some fold or sweep may skip blocks."""
+    loops = (node for node in postorder(roots) if isinstance(node.op, ops.Chunked))
+    masks = (mask for loop in loops if control.role(loop) is not ops.Role.SUM for mask in candidates(loop.regions[0]))
+    return any(
+        not mask.args[0].dtype.is_float
+        for mask in masks
+        if mask.op in (ops.LT, ops.LE, ops.EQ, ops.HINT) or not mask.op.cost
+    )

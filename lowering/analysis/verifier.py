@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from lowering import ops
-from lowering.analysis.placement import stages
+from lowering.analysis.placement import holds_stages, stages
 from lowering.errors import IntentError, require
 from lowering.ir.intervals import bounds, lower
 from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, postorder
@@ -136,7 +136,10 @@ def verify(program: Program) -> None:
 
 
 def _check_grids(plan: Program) -> set[Node]:
-    for effect in plan.body.effects:
+    for repeat in filter(holds_stages, plan.body.effects):
+        with _blaming(repeat):
+            require(not repeat.types, "a loop of stages carries no values")
+    for effect in (own for x in plan.body.effects for own in (x.regions[0].effects if holds_stages(x) else [x])):
         with _blaming(effect):
             require(
                 isinstance(effect.op, ops.Loop) and bool(control.is_grid(effect)),

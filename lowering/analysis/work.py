@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from lowering import ops
 from lowering.analysis.liveness import Liveness
 from lowering.ir.intervals import upper
-from lowering.ir.nodes import Node, cached
+from lowering.ir.nodes import Node, buffer_of, cached, postorder
 from lowering.ir.types import Dim, Shape
 from lowering.ops import control
 
@@ -26,7 +26,19 @@ def is_light(node: Node) -> bool:
     )
 
 
+@cached
+def share_of_partition(length: Node) -> int | None:
+    """The mean of a length such as `offsets[i + 1] - offsets[i]`, if those offsets divide an array among them."""
+    if not isinstance(length.op, ops.Bounded):
+        return None
+    reads = [buffer_of(node) for node in postorder([length]) if isinstance(node.op, ops.Load)]
+    tables = [buffer for buffer in reads if reads.count(buffer) == 2]
+    return -(-length.op.capacity // max(tables[0].size - 1, 1)) if tables else None
+
+
 def estimate(length: Dim) -> int:
+    if isinstance(length, Node) and (share := share_of_partition(length)):
+        return share
     return upper(length) if upper(length) < 1 << 30 else TYPICAL_LENGTH
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -16,9 +16,9 @@ from lowering.analysis.placement import Step, placement
 from lowering.analysis.work import Work
 from lowering.backends.evaluator import Array, Evaluator, is_product, rounded_alone
 from lowering.ir.intervals import bounds
-from lowering.ir.nodes import Node, Program, buffer_of, buffers, constant, postorder
+from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, postorder
 from lowering.ir.shapes import varying
-from lowering.ir.types import BF16
+from lowering.ir.types import BF16, Buffer
 from lowering.ops.access import access, access_shape
 from lowering.options import Options
 from lowering.passes.pipeline import lower
@@ -191,6 +191,13 @@ def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
             state[buffer] = state[buffer.initial] if buffer.initial else jnp.zeros(buffer.shape, buffer.dtype.numpy)
     evaluator.run(placement(plan), ())
     return [evaluator.state[buffer] for buffer in plan.outputs]
+
+
+def scalars(nodes: Sequence[Node], memory: Mapping[Buffer, Array]) -> list[Array]:
+    """Some scalars that need no loop, in their full width."""
+    evaluator = _Xla(Program("", (), (), Region((), (), ())))
+    evaluator.state = dict(memory)
+    return list(map(evaluator.passed, nodes))
 
 
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:

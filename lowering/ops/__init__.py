@@ -53,7 +53,7 @@ from lowering.ops.functions import (
     XOR,
     Function,
 )  # fmt: skip
-from lowering.ops.movement import Broadcast, Reshape, Span, View
+from lowering.ops.movement import Broadcast, Copy, Reshape, Span, View
 from lowering.ops.reductions import Combining, Cumulate, Reduce, Reduction
 
 __all__ = [
@@ -111,6 +111,7 @@ __all__ = [
     "Const",
     "Contract",
     "Control",
+    "Copy",
     "Count",
     "Counted",
     "Cumulate",

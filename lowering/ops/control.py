@@ -106,6 +106,12 @@ class Loop(Iteration):
     def params(self, args: Args) -> Sequence[Sequence[Node]]:
         return [[counter(*args[:2]), *_like(args[2:])]]
 
+    def shortcut(self, args: Args, bodies: Sequence[Body]) -> Sequence[Node] | None:
+        is_plain = not (self.parallel or self.grid or self.blocks or self.chunks is not None)
+        if is_plain and constant(self.length(args)) == 1:
+            return bodies[0](args[0], *args[2:]) or ()
+        return super().shortcut(args, bodies)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sweep(Iteration, Chunked):
@@ -124,6 +130,8 @@ class Fold(Chunked):
     """Its regions are `summarize(start, size)` and `combine(*earlier, *later)`. It starts from the identity."""
 
     name = "fold"
+    of_elements: bool = False
+    """Whether `summarize` only combines the elements of its chunk, one after another."""
 
     def params(self, args: Args) -> Sequence[Sequence[Node]]:
         return [chunk_params(args[0]), _like(args[1:]) + _like(args[1:])]

@@ -12,7 +12,7 @@ from lowering.ir.builder import const, dim, emit, index
 from lowering.ir.degree import Degree
 from lowering.ir.intervals import Interval, bounds, upper
 from lowering.ir.nodes import Node
-from lowering.ir.op import Args, Array, Flow, Intrinsic, Movement, Padding, Primal, Shaped, Shares
+from lowering.ir.op import Args, Array, Flow, Intrinsic, Movement, Op, Padding, Primal, Shaped, Shares
 from lowering.ir.shapes import factors, joint_shape, show, varying
 from lowering.ir.types import INDEX, Dim, Shape, Type
 from lowering.ops import strong
@@ -166,6 +166,36 @@ class Reshape(Shaped, _Copy):
     def live(self, node: Node) -> Node | None:
         mask = strong.as_operand(node)
         return None if mask is None else reshape(broadcast(mask, node.args[0].shape), self.shape)
+
+
+@dataclass(frozen=True)
+class Copy(Op):
+    """Its argument, computed once and held in memory. What takes a part of it reads that, and computes nothing."""
+
+    name = "copy"
+    arity = 1, 1
+    is_heavy = True
+
+    def type_of(self, args: Args) -> Type:
+        return args[0].type
+
+    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+        return arrays[0]
+
+    def flow(self, node: Node, axis: int) -> Flow:
+        return [axis]
+
+    def padding(self, node: Node) -> Sequence[Padding]:
+        return ()
+
+    def batched(self, args: Args, batch: Shape, domain: Shape) -> Node:
+        return emit(self, *args)
+
+    def tangent(self, args: Args, result: Node, changes: Sequence[Node | None]) -> Node | None:
+        return changes[0]
+
+    def transposed(self, node: Node, cotangent: Node, wanted: Sequence[bool], primal: Primal) -> Shares:
+        yield 0, cotangent
 
 
 def span(start: Dim, length: Dim) -> Node:

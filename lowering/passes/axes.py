@@ -10,14 +10,60 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import cast
 
 from lowering import build, ops
 from lowering.ir.nodes import Node, Program, Region, postorder
-from lowering.ir.rewrite import substitute
+from lowering.ir.rewrite import Rewriter, Substitution, substitute
+from lowering.ops.access import access_shape
 from lowering.passes.prune import Pruner
+from lowering.rewriting.cuts import Cut, stores_of
 from lowering.rewriting.nests import Level, NestRewriter, replay
-from lowering.schedule.axes import Cut, Separate, Stage, Tile, choose_axis, groups_of
+from lowering.schedule.axes import Block, Separate, Stage, Tile, choose_axis
+from lowering.schedule.groups import choose_cut_through, choose_shared_cut, families_of, groups_of, heavy_work
 from lowering.schedule.scheduler import Scheduler
+
+
+def _only_stores(effect: Node) -> bool:
+    """Whether it is an ordered loop whose effects are all stores."""
+    is_ordered = isinstance(effect.op, ops.Loop) and not effect.op.parallel
+    return is_ordered and all(isinstance(own.op, ops.Store) for own in effect.regions[0].effects)
+
+
+def _can_be_cut(run: Sequence[Node], region: Region) -> bool:
+    others = [root for root in region.roots if root not in run]
+    return isinstance(run[-1].op, ops.Store) or (_only_stores(run[0]) and not any(run[0] in x.free for x in others))
+
+
+def _runs(region: Region) -> list[list[Node]]:
+    """Consecutive stores, each with the tensor loads or the loop before them that nothing else uses. And the rest."""
+    runs: list[list[Node]] = []
+    used = set[Node]().union(*(result.free for result in region.results))
+    is_open = False
+    for effect in reversed(region.effects):
+        if isinstance(effect.op, ops.Store):
+            joins = is_open and isinstance(runs[-1][0].op, ops.Store)
+        elif isinstance(effect.op, ops.Load):
+            joins = is_open and effect.rank > 0 and effect not in used and not runs[-1][0].regions
+        else:
+            is_feeding = is_open and all(isinstance(x.op, ops.Store) and effect in x.free for x in runs[-1])
+            joins = is_feeding and _only_stores(effect) and effect not in used
+        if joins:
+            runs[-1].insert(0, effect)
+            continue
+        used.update(*(own.free - {own} for own in (runs[-1] if runs else ())))
+        runs.append([effect])
+        is_open = isinstance(effect.op, ops.Store)
+    return runs[::-1]
+
+
+def _apart(rewriter: Rewriter, effects: Sequence[Node]) -> Region:
+    """The effects, rebuilt in a region of their own."""
+
+    def body() -> None:
+        rewriter.all(effects)
+
+    return build.region((), body)
 
 
 class _Axes(NestRewriter):
@@ -26,22 +72,63 @@ class _Axes(NestRewriter):
         self.scheduler = scheduler
 
     def effects(self, region: Region) -> None:
-        for are_stores, run in itertools.groupby(region.effects, lambda effect: isinstance(effect.op, ops.Store)):
-            effects = list(run)
-            if are_stores and not any(level.role is ops.Role.CHUNK for level in self.nest):
-                args = [self.all(store.args) for store in effects]
-
-                def stores() -> None:
-                    for store, own in zip(effects, args):
-                        build.restate(store, own)
-
-                self.write(build.region((), stores))
+        self.entered.update(region.effects)
+        for run in _runs(region):
+            if not _can_be_cut(run, region) or self.stays_whole(run, region):
+                self.all(run)
             else:
-                self.all(effects)
+                self.write(_apart(self, run))
 
-    def write(self, region: Region) -> None:
-        for group in groups_of(region.effects):
-            self.tile(group)
+    def stays_whole(self, run: Sequence[Node], region: Region) -> bool:
+        """Pieces would compute again what the loop around them needs whole anyway, or they are a chunk's already."""
+        if any(level.role is ops.Role.CHUNK for level in self.nest):
+            return True
+        is_shared = not heavy_work(region.results).isdisjoint(heavy_work(x for own in run for x in own.args))
+        return is_shared and all(
+            isinstance(d, int) or self(d) in self.tiles for x in stores_of(run) for d in access_shape(x)
+        )
+
+    def write(self, region: Region, is_shared: bool = False) -> None:
+        """`is_shared` says that these stores were cut together, and should stay in one stage if they can."""
+        effects = region.effects
+        stores = list(itertools.takewhile(lambda effect: isinstance(effect.op, ops.Store), effects[::-1]))[::-1]
+        if before := effects[: len(effects) - len(stores)]:
+            can_move = all(isinstance(own.op, ops.Load) for own in before) or (
+                len(before) == 1 and _only_stores(before[0])
+            )
+            if can_move and (cut := choose_cut_through(effects, self, self.scheduler)):
+                return self.sweep(cut)
+            copies = Substitution()
+            copies.entered.update(effects)
+            copies.all(before)
+            stores = list(_apart(copies, stores).effects)
+        if is_shared and stores and Block(stores, self).fits:
+            return replay(stores)
+        for family in families_of(stores):
+            match choose_shared_cut(family, self, self.scheduler):
+                case Cut() as cut:
+                    self.sweep(cut, is_shared=True)
+                case list() as sums:
+                    self.sums_first(family, sums)
+                case None:
+                    for group in groups_of(family):
+                        self.tile(group)
+
+    def sums_first(self, stores: Sequence[Node], sums: Sequence[Node]) -> None:
+        """Each sum is added into a temporary, beside the stores that do not need it. The others follow."""
+        later = [store for store in stores if not set(sums).isdisjoint(postorder(store.args))]
+        loads = {}
+
+        def first() -> None:
+            replay([store for store in stores if store not in later])
+            for total in sums:
+                home = self.temporary(total.name, total.dtype, cast(tuple[int, ...], total.shape))
+                whole = [build.coordinate(total.shape, axis) for axis in range(total.rank)]
+                build.store(home, whole, total, combine=ops.ADD)
+                loads[total] = build.broadcast(build.load(home.finished(), whole), total.shape)
+
+        self.write(build.region((), first))
+        self.write(build.region((), lambda: replay(later, loads)))
 
     def tile(self, stores: Sequence[Node]) -> None:
         match choose_axis(stores, self, self.scheduler):
@@ -64,7 +151,7 @@ class _Axes(NestRewriter):
             loads.update(zip(group, self.stage(substitute(group, loads), self.write)))
         self.write(build.region((), lambda: replay(stores, loads)))
 
-    def sweep(self, cut: Cut, serial: bool) -> None:
+    def sweep(self, cut: Cut, serial: bool = False, is_shared: bool = False) -> None:
         op = ops.Sweep(parallel=True, role=ops.Role.TILE, serial=serial)
 
         def body(*params: Node) -> None:
@@ -72,7 +159,7 @@ class _Axes(NestRewriter):
             pruner = Pruner(cut.region)
             pruner.leave_captures(cut.region)
             with self.within([*self.nest, Level(op, (build.index(cut.length),), params)]):
-                self.write(build.region((), lambda: pruner.inline(cut.region, params)))
+                self.write(build.region((), lambda: pruner.inline(cut.region, params)), is_shared)
 
         build.control(op, [build.index(cut.length)], [body])
 

@@ -16,13 +16,13 @@ from collections.abc import Sequence
 
 from lowering import build, ops
 from lowering.ir.nodes import Node, Program, Region
-from lowering.ir.rewrite import Substitution
+from lowering.ir.rewrite import Substitution, inline
 from lowering.ir.types import Buffer
 from lowering.ops import control
 from lowering.passes.separate import linked_runs, reads_too_early
 from lowering.passes.whole import add_whole
 from lowering.rewriting.nests import Level, NestRewriter, reopen
-from lowering.schedule.grids import Grid, choose_grids
+from lowering.schedule.grids import Grid, choose_grids, choose_repeat
 from lowering.schedule.scheduler import Scheduler
 
 
@@ -50,7 +50,7 @@ class _Redirect(Substitution):
 class _Distributor(NestRewriter):
     def __init__(self, scheduler: Scheduler) -> None:
         super().__init__()
-        self.scheduler = scheduler
+        self.scheduler, self.may_repeat = scheduler, scheduler.target.repeats_stages
 
     def effects(self, region: Region) -> None:
         self.statements([], region.effects)
@@ -63,15 +63,29 @@ class _Distributor(NestRewriter):
         waiting: list[Node] = []
         for run in runs:
             is_parallel = len(run) == 1 and control.is_parallel(run[0])
-            if waiting and (is_parallel or reads_too_early(waiting + run)):
+            is_repeat = not nest and len(run) == 1 and self.may_repeat and choose_repeat(run[0], self.scheduler)
+            if waiting and (is_parallel or is_repeat or reads_too_early(waiting + run)):
                 self.launch(nest, waiting)
                 waiting = []
             if is_parallel:
                 self.statements([*nest, Level.of(run[0])], run[0].regions[0].effects)
+            elif is_repeat:
+                self.repeat(run[0])
             else:
                 waiting += run
         if waiting:
             self.launch(nest, waiting)
+
+    def repeat(self, loop: Node) -> None:
+        """Each step of an ordered loop launches the stages of its body."""
+
+        def step(counter: Node) -> None:
+            body = build.region((), lambda: inline(loop.regions[0], [counter]))
+            self.statements([], body.effects)
+
+        self.may_repeat = False
+        build.control(loop.op, loop.args, [step])
+        self.may_repeat = True
 
     def launch(self, nest: list[Level], effects: Sequence[Node]) -> None:
         for grid in choose_grids(nest, effects, self.scheduler):

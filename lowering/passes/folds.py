@@ -24,6 +24,7 @@ from lowering import build, ops
 from lowering.analysis.frames import Additive, additive, only_picks, payload_at
 from lowering.analysis.lengths import longest
 from lowering.analysis.predicates import candidates, guards
+from lowering.analysis.work import estimate, share_of_partition
 from lowering.ir.nodes import Node, Program, Region, constant
 from lowering.ir.rewrite import Rewriter, Substitution, inline
 from lowering.ops import control
@@ -128,9 +129,19 @@ class _Lowering(Rewriter):
         return build.control(dataclasses.replace(op, role=role), self.all(args), [self.body(body)])
 
     def fold(self, node: Node) -> Sequence[Node]:
+        length, step = node.args[0], node.op_as(ops.Fold).step
+        has_products = any(isinstance(own.op, ops.Contract) for own in node.regions[0].nodes)
+        if only_picks(node) or (self.target.rounds_products and has_products):
+            return self.in_levels(node, 1)
+        chunks, one_chain = -(-longest(length) // step), self.target.longest_chain * step
+        if share_of_partition(length) is None or not estimate(length) < one_chain < longest(length):
+            return self.in_levels(node, chunks)
+        # Nearly every row is short, and does not pay for the levels that a long one needs.
+        ways = lambda: self.in_levels(node, 1), lambda: self.in_levels(node, chunks)
+        return build.branch(self(length) <= one_chain, *ways, ops.If(likely=True))
+
+    def in_levels(self, node: Node, chunks: int) -> Sequence[Node]:
         (summarize, combine), fields = node.regions, control.fields(node)
-        is_rounded = self.target.rounds_products and any(isinstance(own.op, ops.Contract) for own in summarize.nodes)
-        chunks = 1 if is_rounded or only_picks(node) else -(-longest(node.args[0]) // node.op_as(ops.Chunked).step)
         cascade = Cascade(
             chunks, control.initial(node), lambda a, b: inline(combine, [*a, *b]), self.target.longest_chain
         )

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
+from lowering.decisions import Choices
 from lowering.ir.nodes import Program
 from lowering.limits import deep_recursion
 from lowering.options import Options
 from lowering.passes.accumulate import accumulate
 from lowering.passes.axes import find_axes
+from lowering.passes.blocks import block_scans
 from lowering.passes.bounds import mark_bounds
 from lowering.passes.distribute import distribute
 from lowering.passes.fills import find_fills
 from lowering.passes.folds import lower_folds
 from lowering.passes.fuse import fuse_chunks, fuse_loads
+from lowering.passes.narrow import narrow_products
 from lowering.passes.pad import pad
 from lowering.passes.project import project
 from lowering.passes.prune import prune
+from lowering.passes.read_back import read_back
 from lowering.passes.scans import sink_stores
 from lowering.passes.separate import separate
 from lowering.passes.sizes import apply_sizes
@@ -26,9 +31,13 @@ from lowering.passes.split import split_folds
 from lowering.passes.stream import stream
 from lowering.passes.strong_zero import strong_zero
 from lowering.passes.ties import drop_marks, keep_ties
+from lowering.passes.trees import combine_in_trees
+from lowering.passes.unmerge import unmerge
 from lowering.passes.vectorize import vectorize
 from lowering.passes.widen import widen_sums
+from lowering.schedule.cliffs import cliffs
 from lowering.schedule.scheduler import Scheduler
+from lowering.schedule.search import improved
 from lowering.targets import Target, portable
 
 Pass = Callable[[Program, Scheduler], Program]
@@ -67,14 +76,19 @@ PASSES: dict[str, Pass] = {
     "specialize": specialize,
     "simplify": prune,
     "bounds": mark_bounds,
+    "read_back": read_back,
+    "unmerge": unmerge,
+    "blocks": block_scans,
     "ties": _keep_ties,
     **_CUTTING,
     "unmark": drop_marks,
     "accumulate": accumulate,
+    "trees": combine_in_trees,
     "folds": lower_folds,
     "project": project,
     "pad": pad,
     "strong_zero": strong_zero,
+    "narrow": narrow_products,
     "prune": prune,
 }
 
@@ -88,14 +102,37 @@ def shaped(program: Program) -> Program:
     return drop_marks(shape(keep_ties(program, shape)))
 
 
+def _run(names: Iterable[str], program: Program, scheduler: Scheduler) -> Iterator[tuple[str, Program]]:
+    for name in names:
+        with deep_recursion():
+            program = PASSES[name](program, scheduler)
+        yield name, dataclasses.replace(program, schedule=scheduler.schedule)
+
+
 def stages(program: Program, target: Target, options: Options) -> Iterator[tuple[str, Program]]:
     """Each pass's name, and the program as it stands after that pass."""
     program = dataclasses.replace(program, settings={"backend": target.backend, "target": target.name})
-    scheduler = Scheduler(target, options)
-    for name, run in PASSES.items():
-        with deep_recursion():
-            program = run(program, scheduler)
-        yield name, dataclasses.replace(program, schedule=scheduler.schedule)
+    names = list(PASSES)
+    first, last = names.index("ties"), names.index("distribute") + 1
+    prepared = dict(_run(names[:first], program, Scheduler(target, options)))
+    yield from prepared.items()
+    program = prepared[names[first - 1]]
+
+    @functools.cache
+    def scheduled(choices: Choices) -> dict[str, Program]:
+        scheduler = Scheduler(target, dataclasses.replace(options, schedule=choices))
+        return dict(_run(names[first:last], program, scheduler))
+
+    def cut(choices: Choices) -> Program:
+        return scheduled(choices)["distribute"]
+
+    with deep_recursion():
+        choices = options.schedule or improved(program, cut(()), cut, target) or ()
+        staged = cut(choices)
+        notes = (*staged.notes, *cliffs(program, staged, target))
+    yield from scheduled(choices).items()
+    for name, lowered in _run(names[last:], dataclasses.replace(staged, notes=notes), Scheduler(target, options)):
+        yield name, dataclasses.replace(lowered, schedule=staged.schedule)
 
 
 def lower(program: Program, target: Target, options: Options, after: str | None = None) -> Program:

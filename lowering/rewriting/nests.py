@@ -176,6 +176,11 @@ class NestRewriter(Rewriter):
         """How many iterations the open parallel loops have."""
         return math.prod(level.steps for level in self.nest if level.op.parallel)
 
+    @property
+    def tiles(self) -> set[Node]:
+        """The lengths of the open sweeps' pieces."""
+        return {level.params[1] for level in self.nest if isinstance(level.op, ops.Sweep)}
+
     def temporary(self, name: str, dtype: DType, shape: tuple[int, ...]) -> Buffer:
         choices = (f"{name or 'staged'}_{k}" for k in itertools.count(1))
         unique = next(choice for choice in choices if choice not in self.names)

@@ -7,7 +7,7 @@ value may be cut along its rows for one use and left whole for another.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from lowering import build, ops
@@ -27,11 +27,6 @@ Slot: TypeAlias = tuple[Node, int]
 _GATHER_BUDGET = 200
 
 
-def _operand_axes(node: Node, axis: int) -> Flow:
-    """A load of memory that can be written is an effect, and cannot be made again for a part."""
-    return None if node.effect else operand_axes(node, axis)
-
-
 def _spans(node: Node, axis: int | None) -> bool:
     return axis is not None and node.rank > 0 and node.shape[axis] != 1
 
@@ -39,7 +34,8 @@ def _spans(node: Node, axis: int | None) -> bool:
 class Slicer:
     """Cuts values at one vector of `positions`, all within bounds. Dead carried values are left for `prune`.
 
-    A `shallow` one leaves contractions and loops whole.
+    A `shallow` one leaves contractions and loops whole. An effect cannot be made again for a part, unless the caller
+    has `moved` it: a load, or a loop, whose cut copy then takes its place in the open region.
     """
 
     def __init__(
@@ -48,7 +44,9 @@ class Slicer:
         roots: Iterable[tuple[Node, int | None]],
         known: Mapping[Slot, Node] | None = None,
         shallow: bool = False,
+        moved: Collection[Node] = (),
     ) -> None:
+        self.moved = moved
         self.positions, self.stops = positions, (ops.Contract, ops.Result) if shallow else ()
         self.memo: dict[Slot, Node] = dict(known or {})
         self.reached: dict[Slot, None] = {}
@@ -57,8 +55,17 @@ class Slicer:
         self.fields: dict[Node, dict[tuple[int, int], None]] = {}
         self.owners: dict[Node, tuple[Node, int]] = {}
         self.loops: dict[Node, dict[tuple[int, int], Node]] = {}
+        for loop in (effect for effect in moved if effect.regions):
+            self._enter(loop)
         for node, axis in roots:
             self._follow(node, axis)
+
+    def _enter(self, owner: Node) -> None:
+        self.owners.update((p, (owner, k)) for k, params in enumerate(control.carried(owner)) for p in params)
+        self.fields.setdefault(owner, {})
+
+    def _operand_axes(self, node: Node, axis: int) -> Flow:
+        return None if node.effect and node not in self.moved else operand_axes(node, axis)
 
     def _follow(self, node: Node, axis: int | None) -> None:
         if axis is None or not _spans(node, axis) or (node, axis) in self.reached:
@@ -68,16 +75,18 @@ class Slicer:
             return
         if isinstance(node.op, self.stops):
             self.blocked.append(node)
-        elif node in self.owners or (isinstance(node.op, ops.Result) and not node.args[0].effect):
+        elif node in self.owners or (
+            isinstance(node.op, ops.Result) and (not node.args[0].effect or node.args[0] in self.moved)
+        ):
             owner, position = self.owners.get(node) or (node.args[0], node.op_as(ops.Result).index)
-            self.owners.update((p, (owner, k)) for k, params in enumerate(control.carried(owner)) for p in params)
-            self.fields.setdefault(owner, {})[position, axis] = None
+            self._enter(owner)
+            self.fields[owner][position, axis] = None
             for value in (
                 *control.initial(owner)[position:][:1],
                 *(r.results[position] for r in control.yielding(owner)),
             ):
                 self._follow(value, axis)
-        elif (axes := _operand_axes(node, axis)) is not None:
+        elif (axes := self._operand_axes(node, axis)) is not None:
             for arg, own in zip(node.args, axes):
                 self._follow(arg, own)
         elif not is_light(node):
@@ -99,17 +108,19 @@ class Slicer:
         if isinstance(node.op, ops.Span):
             return self.positions + node.args[0]
         if isinstance(node.op, ops.Result) and node.args[0] in self.fields:
-            return self._control(node.args[0])[node.op.index, axis]
-        axes = _operand_axes(node, axis)
+            return self.control(node.args[0])[node.op.index, axis]
+        axes = self._operand_axes(node, axis)
         if axes is None or isinstance(node.op, self.stops):
             picks = [build.coordinate(node.shape, k) for k in range(node.rank)]
             picks[axis] = build.along(self.positions, axis, node.rank)
             return build.broadcast(gather(node, picks, node.rank), self._shape(node.shape, axis))
+        if node.effect:
+            return build.restate(node, list(map(self.cut, node.args, axes)))
         op = node.op.with_shape(self._shape(node.shape, axis)) if isinstance(node.op, ops.Shaped) else node.op
         return build.emit(op, *map(self.cut, node.args, axes))
 
-    def _control(self, node: Node) -> dict[tuple[int, int], Node]:
-        """A copy that carries the cut values beside the whole ones."""
+    def control(self, node: Node, effects: Callable[[], None] = lambda: None) -> dict[tuple[int, int], Node]:
+        """A copy that carries the cut values beside the whole ones. For a moved loop, `effects` emits its own."""
         if node in self.loops:
             return self.loops[node]
         slots, carried = list(self.fields[node]), control.carried(node)
@@ -122,7 +133,7 @@ class Slicer:
             for param in region.params:
                 params += [param, *(self.memo[param, axis] for k, axis in slots if param in carried[k])]
             results = self._interleaved(region.results, slots) if region in control.yielding(node) else region.results
-            return Region(tuple(params), (), tuple(results))
+            return Region(tuple(params), build.region((), effects).effects, tuple(results))
 
         order = [(k, axis) for k in range(len(node.types)) for axis in (None, *(a for j, a in slots if j == k))]
         args = [*control.head(node), *self._interleaved(control.initial(node), slots)]

@@ -7,25 +7,22 @@ once, by an earlier statement.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from lowering import build, ops
-from lowering.analysis.effects import finished_reads
+from lowering import ops
 from lowering.analysis.work import Work, estimate
-from lowering.ir.nodes import Node, Region, buffer_of, children, postorder
-from lowering.ir.shapes import varying
-from lowering.ir.types import Dim
-from lowering.ops import control
-from lowering.ops.access import access, access_shape, adds
+from lowering.ir.nodes import Node, buffer_of, children, postorder
+from lowering.ops.access import access_shape
+from lowering.rewriting.cuts import Cut, cuts, stores_of
 from lowering.rewriting.nests import NestRewriter
-from lowering.rewriting.slicing import Slicer
 from lowering.schedule.scheduler import Scheduler
 
 _LARGE_BLOCK = 1 << 14
 """Elements in one value, beyond which a statement presses on memory."""
+_SHORTEST_ROW = 16
+"""A tile along the axis that lies in memory fills a vector at least."""
 _LARGE_WORK = 1 << 20
 _ENOUGH_ITEMS = 32
 """A statement of so much work, in fewer parallel items than this, leaves workers idle."""
@@ -37,120 +34,22 @@ _TOLERATED_SHARE = 0.25
 """Of a statement's work, which every piece may repeat."""
 
 
-@dataclass(frozen=True)
-class Cut:
-    """Stores cut along one axis, and what that costs."""
-
-    axis: int
-    """Of the first store."""
-    length: Dim
-    region: Region
-    repeated: list[Node]
-    """The heavy values that every piece would compute whole."""
-    share: float
-    """The part of the work that every piece would repeat."""
-    in_order: bool
-    """Whether the axis runs along a scan, or along a value that a loop carries whole."""
-
-    @property
-    def repeats_contraction(self) -> bool:
-        return any(isinstance(node.op, ops.Contract | ops.Result) for node in self.repeated)
-
-    @property
-    def is_static(self) -> bool:
-        return isinstance(self.length, int) or isinstance(self.length.op, ops.Extent)
-
-    @property
-    def is_free(self) -> bool:
-        repeats_little = self.share <= min(_TOLERATED_SHARE, 16 / estimate(self.length))
-        return repeats_little and not self.in_order and not self.repeats_contraction
+def is_free(cut: Cut) -> bool:
+    return cut.share <= min(_TOLERATED_SHARE, 16 / max(estimate(cut.length), 1)) and not cut.repeats_contraction
 
 
-def _heavy(store: Node) -> set[Node]:
-    computed = postorder(store.args, within=lambda node: not node.effect)
-    return {node for node in computed if isinstance(node.op, ops.Reduction) or node.regions}
+class Block:
+    """What some statements would hold if they were cut no further, and if every tile and chunk were as short as it can be."""
 
-
-def _slots(store: Node, axis: int) -> list[tuple[Node, int]]:
-    return [(arg, axis) for arg in store.args]
-
-
-def _cut(stores: Sequence[Node], axes: Sequence[int]) -> Cut:
-    length = access_shape(stores[0])[axes[0]]
-    start, size = control.chunk_params(build.index(length))
-    slicer = Slicer(
-        build.span(start, size), [slot for store, axis in zip(stores, axes) for slot in _slots(store, axis)]
-    )
-
-    def body(*_: Node) -> None:
-        for store, axis in zip(stores, axes):
-            build.restate(store, [slicer.cut(arg, axis) for arg in store.args])
-
-    region = build.region((start, size), body)
-    work = Work(region.effects)
-    whole = [node for node in work.nodes if start not in node.free and size not in node.free and not node.regions]
-    whole = [node for node in whole if not any(own.effect for own in node.free)]
-    is_fixed = isinstance(length, int)
-    in_order = any(
-        isinstance(node.op, ops.Cumulate | ops.Put)
-        or (isinstance(node.op, ops.Result) and not isinstance(node.args[0].op, ops.Fold))
-        or (isinstance(node.op, ops.Param) and is_fixed)
-        for node in slicer.blocked
-    )
-    share = sum(map(work.of, whole)) / max(work.total, 1)
-    return Cut(axes[0], length, region, [node for node in whole if node.op.is_heavy], share, in_order)
-
-
-def _matching_axes(stores: Sequence[Node], axis: int) -> list[int] | None:
-    """For each store, the axis that cuts what they share in the way that `axis` of the first does."""
-    length = access_shape(stores[0])[axis]
-    positions = build.span(*control.chunk_params(build.index(length)))
-
-    def reach(store: Node, own: int) -> set[object]:
-        slicer = Slicer(positions, _slots(store, own))
-        return {
-            *(slot for slot in slicer.reached if slot[0].op.is_heavy),
-            *((k, *f) for k, v in slicer.fields.items() for f in v),
-        }
-
-    axes, reached = [axis], reach(stores[0], axis)
-    for store in stores[1:]:
-        options = {k: reach(store, k) for k, own in enumerate(access_shape(store)) if own == length}
-        if not options:
-            return None
-        axes.append(max(options, key=lambda k: (len(options[k] & reached), k == axis)))
-        reached |= options[axes[-1]]
-    for (a, one), (b, other) in itertools.combinations(zip(stores, axes), 2):
-        # Pieces run in any order, so two stores to one buffer must cut it at the same places.
-        pairs = zip(access(a)[1], access(b)[1])
-        aligned = any(
-            x is y and isinstance(x.op, ops.Span | ops.View) and varying(x.shape) == [one] == [other] for x, y in pairs
-        )
-        if buffer_of(a) is buffer_of(b) and not aligned and not (adds(a) and adds(b)):
-            return None
-    return axes
-
-
-def groups_of(stores: Sequence[Node]) -> list[list[Node]]:
-    """Runs of stores, joined where they share heavy work. None passes a store that it must follow."""
-    groups: list[list[Node]] = []
-    heavy = {store: _heavy(store) for store in stores}
-    for store in stores:
-        finished = finished_reads([store])
-        home = None
-        for group in reversed(groups):
-            written = set(map(buffer_of, group))
-            if written & finished:
-                break
-            if any(heavy[store] & heavy[other] for other in group):
-                home = group
-            if buffer_of(store) in written:
-                break
-        if home is None:
-            groups.append([store])
-        else:
-            home.append(store)
-    return groups
+    def __init__(self, effects: Sequence[Node], around: NestRewriter) -> None:
+        self.work = work = Work(effects)
+        chunks = around.tiles | {param for param, owner in work.owners.items() if isinstance(owner.op, ops.Chunked)}
+        shapes = [*map(access_shape, stores_of(effects)), *(node.shape for node in work.nodes if node.op.is_heavy)]
+        rows = {shape[-1] for shape in map(access_shape, stores_of(effects)) if len(shape) > 1}
+        least = {size: _SHORTEST_ROW if size in rows else 1 for size in chunks}
+        self.is_large = max(work.elements(shape, least) for shape in shapes) > _LARGE_BLOCK
+        is_ragged = any(isinstance(d, Node) and d not in chunks for shape in shapes for d in shape)
+        self.fits = not self.is_large and not is_ragged
 
 
 def _stageable(stores: Sequence[Node]) -> set[Node]:
@@ -191,31 +90,19 @@ Way: TypeAlias = Tile | Stage | Separate | None
 class _Chooser:
     def __init__(self, stores: Sequence[Node], around: NestRewriter) -> None:
         self.stores, self.around = stores, around
-        self.tiled = {level.params[1] for level in around.nest if isinstance(level.op, ops.Sweep)}
-        self.cuts = self.possible_cuts()
-
-    def possible_cuts(self) -> list[Cut]:
-        shape = access_shape(self.stores[0])
-        axes = (_matching_axes(self.stores, axis) for axis in varying(shape) if shape[axis] not in self.tiled)
-        cuts = [_cut(self.stores, own) for own in axes if own is not None]
-        return sorted((cut for cut in cuts if not cut.in_order), key=lambda cut: not cut.is_static)
+        self.cuts = sorted(cuts(stores, around.tiles), key=lambda cut: not cut.is_static)
 
     def preferred(self) -> Way:
-        cuts = self.cuts
-        if free := next((cut for cut in cuts if cut.is_free), None):
+        if free := next(filter(is_free, self.cuts), None):
             return Tile(free)
-        work = Work(self.stores)
-        chunks = self.tiled | {param for param, owner in work.owners.items() if isinstance(owner.op, ops.Chunked)}
-        shapes = [*map(access_shape, self.stores), *(node.shape for node in work.nodes if node.op.is_heavy)]
-        needs_memory = max(work.elements(shape, dict.fromkeys(chunks, 1)) for shape in shapes) > _LARGE_BLOCK
-        needs_workers = self.around.items < _ENOUGH_ITEMS and work.total > _LARGE_WORK
-        for cut in sorted(cuts, key=lambda cut: cut.share):
+        block = Block(self.stores, self.around)
+        needs_workers = self.around.items < _ENOUGH_ITEMS and block.work.total > _LARGE_WORK
+        for cut in sorted(self.cuts, key=lambda cut: cut.share):
             if not cut.is_static:
                 return Tile(cut, serial=cut.share > _TOLERATED_SHARE)
-            if found := self.under_pressure(cut, needs_memory, needs_workers):
+            if found := self.under_pressure(cut, block.is_large, needs_workers):
                 return found
-        is_ragged = any(isinstance(d, Node) and d not in chunks for shape in shapes for d in shape)
-        return Separate() if len(self.stores) > 1 and not cuts and (needs_memory or is_ragged) else None
+        return Separate() if len(self.stores) > 1 and not self.cuts and not block.fits else None
 
     def stageable(self, cut: Cut) -> tuple[set[Node], set[Node]]:
         """Of what a cut would repeat, the values that an earlier statement could compute. And what it then reaches."""
@@ -259,9 +146,9 @@ class _Chooser:
 def _name(way: Way) -> str:
     match way:
         case Tile(cut, serial):
-            return f"cut {cut.axis}{' in order' * serial}"
+            return f"cut {cut.name}{' in order' * serial}"
         case Stage(cut):
-            return f"stage for {cut.axis}"
+            return f"stage for {cut.name}"
     return "whole" if way is None else "apart"
 
 
@@ -269,8 +156,11 @@ def choose_axis(stores: Sequence[Node], around: NestRewriter, scheduler: Schedul
     chooser = _Chooser(stores, around)
     preferred = chooser.preferred()
     ways = {_name(way): way for way in (*chooser.ways(), preferred)}
+    return ways[scheduler.decide("axis", subject_of(stores, around), _name(preferred), ways)]
+
+
+def subject_of(effects: Sequence[Node], around: NestRewriter) -> str:
+    stores = stores_of(effects)
     names = ", ".join(dict.fromkeys(f"'{buffer_of(store).name}'" for store in stores))
-    lengths = " x ".join(
-        str(d) if isinstance(d, int) else "tile" if d in chooser.tiled else "n" for d in access_shape(stores[0])
-    )
-    return ways[scheduler.decide("axis", f"{lengths or 'one element'} of {names}", _name(preferred), ways)]
+    lengths = (str(d) if isinstance(d, int) else "tile" if d in around.tiles else "n" for d in access_shape(stores[0]))
+    return f"{' x '.join(lengths) or 'one element'} of {names}"

@@ -7,20 +7,24 @@ into a copy of its own.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lowering import build, ops
-from lowering.ir.nodes import Node, buffer_of, buffers, postorder
+from lowering.analysis.work import Work
+from lowering.ir.nodes import Node, Region, buffer_of, buffers, postorder
 from lowering.ir.types import Buffer
+from lowering.ops import control
 from lowering.ops.access import access, adds
-from lowering.rewriting.nests import Level
-from lowering.schedule.scheduler import Scheduler
+from lowering.rewriting.nests import Level, statements
+from lowering.schedule.scheduler import Scheduler, described
 from lowering.simplify.linear import linear
 
 _SMALL_BUFFER = 1 << 13
 _SMALL_COPIES = 1 << 20
 """A buffer of so few elements, whose copies have so few in all, is copied for every iteration that conflicts."""
+_WORTH_A_LAUNCH = 1 << 17
+"""Operations."""
 _MOST_PRIVATE = 1 << 28
 """Elements in all the copies that are made to give idle workers something to do."""
 
@@ -57,7 +61,7 @@ def separates(level: Level, index: Node, inner: frozenset[Node]) -> bool:
     return high - low < factor
 
 
-def _conflicts(level: Level, nest: Sequence[Level], effects: Sequence[Node]) -> set[Buffer]:
+def conflicts(level: Level, nest: Sequence[Level], effects: Sequence[Node]) -> set[Buffer]:
     """The buffers that two iterations of one loop of the nest may both update."""
     nodes = list(postorder(effects))
     inner = (
@@ -95,7 +99,7 @@ class _Chooser:
         self.small = {buffer for buffer in self.summed if self.is_small(buffer)}
 
     def conflicts_of(self, level: Level) -> set[Buffer]:
-        return _conflicts(level, self.nest, self.effects) - self.dropped
+        return conflicts(level, self.nest, self.effects) - self.dropped
 
     def conflicting(self, buffer: Buffer) -> list[Level]:
         return [level for level, own in zip(self.movable, self.conflicts) if buffer in own]
@@ -161,3 +165,23 @@ def choose_grids(
     if not (groups := chooser.separate_sums()):
         return [chooser.grid()]
     return [grid for own in groups for grid in choose_grids(nest, effects, scheduler, dropped | (chooser.summed - own))]
+
+
+def choose_repeat(loop: Node, scheduler: Scheduler) -> bool:
+    """Whether the parallel loops inside an ordered one become stages, which each of its steps launches."""
+    if not isinstance(loop.op, ops.Loop) or loop.op.parallel or loop.types or scheduler.target.workers == 1:
+        return False
+    body = loop.regions[0]
+    # A stage sees no value of another, and a sum into private copies would add those of earlier steps again.
+    is_linked = any(own in effect.free for effect in body.effects for own in body.effects if own is not effect)
+    has_plain_bounds = not any(node.regions for node in postorder(loop.args))
+    if is_linked or not has_plain_bounds or not any(map(control.is_parallel, body.effects)):
+        return False
+    if any(conflicts(level, [level], own.regions[0].effects) for own, level in _parallel_loops(body)):
+        return False
+    pays = Work(body.effects).total > _WORTH_A_LAUNCH * len(body.effects)
+    return scheduler.agrees("repeat", described("the loop", build.dim(control.length(loop)), loop), pays)
+
+
+def _parallel_loops(body: Region) -> Iterator[tuple[Node, Level]]:
+    return ((node, Level.of(node)) for node, _ in statements(body) if control.is_parallel(node))

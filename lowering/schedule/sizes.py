@@ -12,18 +12,24 @@ from collections.abc import Sequence
 from lowering import build, ops
 from lowering.analysis.predicates import candidates
 from lowering.analysis.products import product_axes
-from lowering.analysis.work import Work, estimate
+from lowering.analysis.work import Work, estimate, share_of_partition
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import Dim
 from lowering.ops import control
 from lowering.ops.access import access, access_shape
 from lowering.ops.contraction import label_sizes, labels
+from lowering.ops.reductions import reduced_axes
 from lowering.options import Options
 from lowering.schedule.scheduler import Scheduler, described
+from lowering.schedule.steps import refined
+from lowering.simplify.linear import affine
 from lowering.targets import Target
 
 _WORTH_A_WORKER = 1 << 16
+_PIECES_OF_A_LENGTH = 4
+_TREE = 2048
+"""Elements whose levels all stay in the first cache."""
 
 
 def _power_below(n: int) -> int:
@@ -33,6 +39,13 @@ def _power_below(n: int) -> int:
 def _even_step(length: int, most: int) -> int:
     """A step that leaves no tail, unless that would be far shorter than `most`."""
     return next((step for step in range(most, most // 4, -1) if length % step == 0), most)
+
+
+def wants_tree(fold: Node, target: Target) -> bool:
+    """Whether a fold of single elements is to combine them pairwise, since its summary alone fills no vector."""
+    if not isinstance(fold.op, ops.Fold) or not fold.op.of_elements or target.machine is None:
+        return False
+    return all(Work(()).elements(type.shape) < target.machine.lanes for type in fold.types)
 
 
 class _Statement:
@@ -50,6 +63,11 @@ class _Statement:
         )
         self.accesses = [node for node in self.work.nodes if isinstance(node.op, ops.Memory)]
         self.block_sides()
+        self.fit_ragged_axes()
+        for size, loop in self.loops.items():
+            if isinstance(loop.op, ops.Fold) and loop.op.of_elements:
+                self.steps[size] = min(self.steps[size], _TREE if wants_tree(loop, target) else target.longest_chain)
+                self.fixed.add(size)
         for size, loop in self.loops.items():
             forced = loop.op_as(ops.Chunked).step or (options.tile if size in self.tiles else options.chunk)
             if forced and (
@@ -91,6 +109,10 @@ class _Statement:
             self.cap(axes[1], target.product[1])
             for d in streamed:
                 self.cap(d, _even_step(self.lengths[d], target.product[2]))
+        fixed = math.prod(length for length, _ in reduced_axes(node) if isinstance(length, int))
+        for length, _ in reduced_axes(node) if fixed > 1 else ():
+            if length in streamed and length not in chunks:
+                self.cap(length, _power_below(target.longest_sum // fixed))
         for d in streamed:
             # The work within a scan's chunk grows with the square of its length.
             is_scan = (
@@ -105,6 +127,25 @@ class _Statement:
             for d in (d for d in reversed(side) if d in self.tiles):
                 self.cap(d, _power_below(rows))
                 rows //= self.size(d)
+
+    def fit_ragged_axes(self) -> None:
+        """Half of a length's last piece is padding. Short rows that gather their elements gain nothing from pieces."""
+        for size, loop in self.loops.items():
+            if share := share_of_partition(loop.args[0]):
+                gathers = any(size in x.shape and not affine(x) for node in self.accesses for x in access(node)[1])
+                step = max(_power_below(share // _PIECES_OF_A_LENGTH), self.target.alignment)
+                is_short = share <= _PIECES_OF_A_LENGTH * self.target.alignment
+                self.steps[size] = 1 if gathers and is_short and self.target.gathers else min(self.steps[size], step)
+
+    def limits(self) -> dict[Node, int]:
+        """The longest step of each loop that the cost model may change. A longer sum would lose digits."""
+        free = (
+            size for size, loop in self.loops.items() if size not in self.fixed and not share_of_partition(loop.args[0])
+        )
+        most = {
+            size: math.inf if size in self.tiles else max(self.steps[size], self.target.longest_sum) for size in free
+        }
+        return {size: int(min(self.lengths[size], limit)) for size, limit in most.items()}
 
     def wants_tall_tiles(self, chunks: Sequence[Dim]) -> bool:
         """Whether a taller tile pays by reading a fold's sources less often: they outgrow the caches, or each chunk
@@ -170,8 +211,8 @@ class _Statement:
 
 def _ways(length: int, preferred: int) -> list[int]:
     """The steps that are worth a try: powers of two near the preferred one, and the whole axis if it is as near."""
-    near = [_power_below(preferred) << up >> down for up, down in ((0, 2), (0, 1), (0, 0), (1, 0), (2, 0), (3, 0))]
-    return sorted({min(step, length) for step in near if step} | {preferred})
+    near = [_power_below(preferred) << 3 >> shift for shift in range(6)]
+    return sorted({min(step, length) for step in near if step} | {preferred} | ({1} if preferred <= 16 else set()))
 
 
 def choose_steps(program: Program, scheduler: Scheduler) -> dict[Node, int]:
@@ -180,7 +221,10 @@ def choose_steps(program: Program, scheduler: Scheduler) -> dict[Node, int]:
     fixed: set[Node] = set()
     for effect in program.body.effects:
         statement = _Statement(effect, scheduler.target, scheduler.options)
-        preferred, fixed = preferred | statement.steps, fixed | statement.fixed
+        preferred, fixed = (
+            preferred | refined(effect, statement.steps, statement.limits(), scheduler.target),
+            fixed | statement.fixed,
+        )
     steps = {}
     for loop in reversed([node for node in postorder(program.body.roots) if isinstance(node.op, ops.Chunked)]):
         size, length = loop.regions[0].params[1], loop.args[0]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 
 from lowering import ops
@@ -15,6 +17,9 @@ from lowering.schedule.scheduler import Scheduler, described
 
 _SHORTEST = 64
 """A fold over a shorter axis is not worth a decision, unless the target's limits ask for it."""
+
+
+_LONGEST_BLOCK = 1 << 13
 
 
 class Streams:
@@ -38,7 +43,10 @@ class Streams:
 
     def pays(self, node: Node, length: int, axes: Sequence[int | None]) -> bool:
         if length <= self.longest(node, axes):
-            return False
+            # With the later axes that it removes, it may still have too many terms for one chain of additions.
+            later = itertools.dropwhile(lambda own: own.axes != axes, reduced_axes(node))
+            terms = math.prod(own.length for own in later if isinstance(own.length, int))
+            return length > 1 and terms > max(self.longest(node, axes), _LONGEST_BLOCK)
         # If another reduction needs this axis whole, cutting it here would only compute the operand twice.
         others = (own for own in postorder(node.args) if isinstance(own.op, ops.Reduce | ops.Cumulate))
         is_needed_whole = any(length in own.args[0].shape and length not in own.shape for own in others)
@@ -49,7 +57,8 @@ class Streams:
             return not isinstance(length.op, ops.Extent) and length not in self.chunks
         pays = self.pays(node, length, axes)
         # One chain of additions along a very long axis would lose digits, so that is no way at all.
-        if (length < _SHORTEST and not pays) or (length > self.target.longest_row and pays):
+        terms = math.prod(own.length for own in reduced_axes(node) if isinstance(own.length, int))
+        if (length < _SHORTEST and not pays) or (terms > self.target.longest_row and pays):
             return pays
         return self.scheduler.agrees("stream", described(f"the {node.op}", length, node), pays)
 

@@ -110,8 +110,8 @@ def syntax_tree(document: Document) -> Syntax:
     version = re.match(r"\s*intent[ \t]+plan[ \t]+([0-9]{1,9})\b", document.text)
     if version is None:
         raise document.error(f"this is not a plan, whose first line is '{FIRST_LINE}'", 1, 1)
-    if int(version[1]) != VERSION:
-        message = f"this plan has format {version[1]}, and this Intent reads format {VERSION}: lower the kernel again"
+    if not 1 <= int(version[1]) <= VERSION:
+        message = f"this plan has format {version[1]}, and this Intent reads formats 1 to {VERSION}: upgrade it"
         raise document.error(message, version[0].count("\n") + 1, 1)
     try:
         return cast(Syntax, _lark().parse(document.text))

@@ -7,7 +7,8 @@ import re
 from lowering import ops
 from lowering.ir.types import BOOL, F32, INDEX, DType
 
-VERSION = 1
+VERSION = 2
+"""Format 2 added `copy`, and loops of stages. Every text of format 1 is also one of format 2."""
 FIRST_LINE = f"intent plan {VERSION}"
 
 COMPARISON, PREFIX, ATOM = 1, 8, 9

@@ -97,7 +97,7 @@ def test_plan_of_a_mask_that_depends_on_data(intent):
 
 def test_stages(intent):
     texts = [intent(f"plan kernels.py:attend {SHAPES} --stage {stage}") for stage in ("traced", *PASSES)]
-    assert all(text.startswith("intent plan 1") for text in texts)
+    assert all(text.startswith("intent plan 2") for text in texts)
     assert "= fold(" in texts[0] and "= fold(" not in texts[-1]
 
 

@@ -29,7 +29,7 @@ class Machine(reference.Interpreter):
         super().__init__(memory, reference.every(chunk))
         self.workers = {}
         """For each buffer that the current stage stores to, the grid item that last wrote each element."""
-        self.item = 0
+        self.item, self.is_in_stage = 0, False
 
     def compute(self, node):
         is_sum = isinstance(node.op, ops.Contract) or (isinstance(node.op, ops.Reduce) and node.op.combine is ops.ADD)
@@ -43,18 +43,22 @@ class Machine(reference.Interpreter):
 
     def control(self, node, args):
         region = node.regions[0]
+        if isinstance(node.op, ops.Fold):
+            return self.folded(node, list(self.cut(node, int(args[0]))), list(args[1:]))
         if not isinstance(node.op, ops.Iteration) or not (node.op.parallel or getattr(node.op, "step", 0)):
             return super().control(node, args)
         if isinstance(node.op, ops.Loop):
             steps, carried = [(i,) for i in range(int(args[0]), int(args[1]))], args[2:]
         else:
             steps, carried = self.cut(node, int(args[0])), args[1:]
-        is_stage = control.is_grid(node) and len(self.frames) == 2
+        is_stage = node.op.grid and not self.is_in_stage
+        self.is_in_stage |= is_stage
         for step in reversed(steps) if control.is_parallel(node) else steps:
             self.item += bool(control.is_grid(node))
             carried = self.call(region, [*step, *carried])
         if is_stage:
             self.workers.clear()
+            self.is_in_stage = False
         return carried
 
     def cut(self, node, length):

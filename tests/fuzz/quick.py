@@ -11,7 +11,7 @@ from fuzz import interpreter
 from fuzz.kernels import define
 from fuzz.oracle import FORWARD, SECOND, VALUES, assert_agrees, assert_close, direction
 
-from intent.language import regions
+from intent.language import reductions, regions
 from lowering import targets
 from lowering.analysis.effects import verify_rewrite
 from lowering.analysis.verifier import verify, verify_plan
@@ -19,8 +19,8 @@ from lowering.backends import reference
 from lowering.ir.fingerprint import fingerprint
 from lowering.limits import deep_recursion
 from lowering.options import Options
-from lowering.passes import pipeline, ties
-from lowering.schedule import axes, parts, sizes
+from lowering.passes import blocks, pipeline, read_back, ties
+from lowering.schedule import axes, grids, groups, parts, sizes, streams
 from lowering.schedule.scheduler import Scheduler
 from lowering.transforms.gradients.forward import tangent_program
 from lowering.transforms.gradients.reverse import Gradient
@@ -40,6 +40,16 @@ THRESHOLDS = (
     (ties, "_MOST_STORED", 16),
     (sizes, "_WORTH_A_WORKER", 16),
     (parts, "_WORTH_A_PART", 16),
+    (groups, "_LARGE_ARRAY", 16),
+    (groups, "_SHORTEST_SHARED", 2),
+    (grids, "_WORTH_A_LAUNCH", 4),
+    (regions, "_LONGEST_LOOP", 4),
+    (reductions, "_LONGEST_READ_TWICE", 4),
+    (blocks, "_SHORTEST", 6),
+    (blocks, "_BLOCK", 4),
+    (streams, "_LONGEST_BLOCK", 8),
+    (sizes, "_TREE", 4),
+    (read_back, "_WORTH_A_TEMPORARY", 4),
 )
 """Any threshold is sound. With these, a small program is treated as a large one would be."""
 

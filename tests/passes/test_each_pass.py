@@ -3,6 +3,7 @@
 `pytest --update-golden` writes the second file. Whatever it holds must be a valid program with the same results.
 """
 
+import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +18,15 @@ from lowering.backends import reference
 from lowering.options import Options
 from lowering.passes.pipeline import PASSES
 from lowering.schedule.scheduler import Scheduler
-from lowering.targets import Target
+from lowering.targets import Machine, Target
 from lowering.text.parser import parse
 from lowering.text.printer import show
 
 GOLDEN = Path(__file__).parent / "golden"
 SMALL = Target("xla", "cpu", workers=2, rows=16, chunk=16, square=16, elements=1024, longest_sum=256, longest_row=256)
 """A machine on which short programs already need tiles, chunks and stages."""
+VECTORS = dataclasses.replace(SMALL, multiplies_bf16=True, machine=Machine(lanes=4, near_bytes=1 << 15))
+"""For the passes that only serve a processor's own instructions."""
 
 
 def inputs_of(program):
@@ -37,7 +40,7 @@ def inputs_of(program):
 @pytest.mark.parametrize("name", PASSES)
 def test_a_pass_alone(name, assert_golden):
     before = parse((GOLDEN / f"{name}.before").read_text(), "example")
-    after = PASSES[name](before, Scheduler(SMALL, Options()))
+    after = PASSES[name](before, Scheduler(VECTORS if name in ("trees", "narrow") else SMALL, Options()))
     assert show(after) != show(before), "the example does not show what the pass is for"
     verify(after)
     verify_rewrite(before, after)

@@ -31,7 +31,7 @@ def test_a_plan_runs(name, backend):
     _, args, formula = CALLS[name]
     text = (STORED / f"{name}.{backend}.plan").read_text()
     plan = intent.parse_plan(text)
-    assert str(plan) == text
+    assert str(plan) == text.replace("intent plan 1", "intent plan 2")
     np.testing.assert_allclose(plan(*args), formula(*args), atol=1e-5)
 
 

@@ -7,7 +7,7 @@ import intent
 import intent.language as I
 
 PLAN = """\
-intent plan 1
+intent plan 2
 # a note, kept as it is
 kernel lower_triangle(
   in x: f32[8, 4],

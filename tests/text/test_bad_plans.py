@@ -21,8 +21,8 @@ from lowering.text.printer import show
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("intent plan 1", "import intent", "1:1: this is not a plan"),
-        ("intent plan 1", "intent plan 2", "1:1: this plan has format 2"),
+        ("intent plan 2", "import intent", "1:1: this is not a plan"),
+        ("intent plan 2", "intent plan 3", "1:1: this plan has format 3"),
         ("tile + 1", "tile + ", "13:25: did not expect the end of the line"),
         ("tile + 1", "tile $ 1", r"13:23: unexpected character '\$'"),
         ("    chosen:", "   chosen:", "22:4: this indentation matches no outer block"),

@@ -86,5 +86,5 @@ def test_inside_is_proved_and_not_read(index, inside):
 def test_the_text_has_the_authors_names():
     kernel, args = calls()["attend"]
     text = str(kernel.options(backend="xla", tile=4, chunk=4).lower(*args))
-    assert text.startswith("intent plan 1\n")
+    assert text.startswith("intent plan 2\n")
     assert "carry total: f32[" in text and "queries: f16[" in text and "for head in grid(0, 2" in text

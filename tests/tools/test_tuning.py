@@ -48,7 +48,7 @@ def test_the_search_finds_the_best_and_later_calls_use_it():
 def test_the_search_reaches_single_decisions_and_records_them():
     program = traced(monoids.attend, *ARGS)
     wanted = next(own for own in fresh().lower(*ARGS).program.schedule if own.kind == "axis")
-    forced = ((wanted.name, wanted.others[0]),)
+    forced = fresh().lower(*ARGS).program.schedule.changed(wanted.name, wanted.others[0])
     outcome = tune(program, Options(), ARGS, math.inf, measure=lambda trial: 1 if trial.schedule == forced else 2)
     assert outcome.best.schedule == forced
     assert f"schedule {wanted.name} = {wanted.others[0]}" in str(fresh().lower(*ARGS))
@@ -99,7 +99,7 @@ def test_a_damaged_record_costs_a_warning(damage):
 
 def test_with_no_records_nothing_is_hashed_or_created(cache, monkeypatch):
     monkeypatch.setattr(records, "_key", lambda *_: pytest.fail("looked further than the folder"))
-    assert not is_tuned(fresh().lower(*ARGS)) and not cache.exists()
+    assert not is_tuned(fresh().lower(*ARGS)) and not (cache / "tuning").exists()
 
 
 CACHED_CALL = """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import weakref
 from collections.abc import Sequence
@@ -13,12 +14,13 @@ import jax.numpy as jnp
 
 from lowering import build, ops, targets
 from lowering.analysis.placement import stages
+from lowering.backends import xla
 from lowering.backends.native.dots import packed
 from lowering.backends.native.launcher import LARGE, launch, obstacle
 from lowering.backends.native.llvm import Function, Value, constant
-from lowering.backends.native.stage import Code, generate
+from lowering.backends.native.stage import COUNTER, Code, generate
 from lowering.errors import Unavailable, Unsupported
-from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.nodes import Node, Program, buffers, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import Buffer
 from lowering.ops.movement import unflattened
@@ -89,29 +91,53 @@ def check(plan: Program) -> None:
         raise Unsupported(f"{plan.name}: one block of this plan needs {scratch_bytes(plan) >> 30} GiB")
 
 
-def run(plan: Program, arrays: Sequence[Any]) -> list[Any]:
-    check(plan)
-    cpu, filled = _processor(plan.settings["target"]), str(plan.settings.get("filled", "")).split()
-    memory: dict[Buffer, Any] = dict(zip(plan.inputs, map(jnp.asarray, arrays)))
+class _Memory:
+    """The arrays that stand for a plan's buffers, as its stages are launched one after another."""
 
-    def contents(buffer: Buffer) -> Any:
-        if buffer in memory:
-            return memory[buffer]
-        return memory[buffer.initial] if buffer.initial else jnp.zeros(buffer.shape, buffer.dtype.numpy)
+    def __init__(self, plan: Program, arrays: Sequence[Any]) -> None:
+        self.name, self.cpu = plan.name, _processor(plan.settings["target"])
+        self.filled = str(plan.settings.get("filled", "")).split()
+        self.arrays: dict[Buffer, Any] = dict(zip(plan.inputs, map(jnp.asarray, arrays)))
 
-    for items, stage in code(plan):
-        blank = [
-            b for b in stage.writes if b not in memory and b.name not in filled and not b.initial and b.bytes >= LARGE
-        ]
-        if blank and items:
-            memory.update(zip(blank, _zeros(blank, cpu, plan.name, list(map(contents, stage.reads)))))
+    def contents(self, buffer: Buffer) -> Any:
+        if buffer in self.arrays:
+            return self.arrays[buffer]
+        return self.arrays[buffer.initial] if buffer.initial else jnp.zeros(buffer.shape, buffer.dtype.numpy)
+
+    def launch(self, items: int, stage: Code) -> None:
+        if not items or not stage.writes:
+            return
+        reads, fresh = list(map(self.contents, stage.reads)), [b for b in stage.writes if b not in self.arrays]
+        if blank := [b for b in fresh if b.name not in self.filled and not b.initial and b.bytes >= LARGE]:
+            self.arrays.update(zip(blank, _zeros(blank, self.cpu, self.name, reads)))
         writes = [
-            jax.ShapeDtypeStruct(b.shape, b.dtype.numpy) if b.name in filled and b not in memory else contents(b)
+            jax.ShapeDtypeStruct(b.shape, b.dtype.numpy) if b in fresh and b.name in self.filled else self.contents(b)
             for b in stage.writes
         ]
-        if items and writes:
-            reads = list(map(contents, stage.reads))
-            memory.update(
-                zip(stage.writes, launch(stage.text, cpu, plan.name, items, stage.scratch_bytes, reads, writes))
-            )
-    return list(map(contents, plan.outputs))
+        results = launch(stage.text, self.cpu, self.name, items, stage.scratch_bytes, reads, writes)
+        self.arrays.update(zip(stage.writes, results))
+
+    def repeat(self, loop: Node, launches: Sequence[tuple[int, Code]]) -> None:
+        written = list(dict.fromkeys(buffer for _, stage in launches for buffer in stage.writes))
+        begin, end = xla.scalars(loop.args, {buffer.home: self.contents(buffer.home) for buffer in buffers(loop.args)})
+
+        def step(counter: Any, carried: list[Any]) -> list[Any]:
+            self.arrays.update(zip([COUNTER, *written], [counter, *carried]))
+            for own in launches:
+                self.launch(*own)
+            return [self.arrays[buffer] for buffer in written]
+
+        self.arrays.update(zip(written, jax.lax.fori_loop(begin, end, step, list(map(self.contents, written)))))
+
+
+def run(plan: Program, arrays: Sequence[Any]) -> list[Any]:
+    check(plan)
+    memory = _Memory(plan, arrays)
+    for repeat, run in itertools.groupby(zip(stages(plan), code(plan)), lambda pair: pair[0].repeat):
+        launches = [own for _, own in run]
+        if repeat is not None:
+            memory.repeat(repeat, launches)
+            continue
+        for own in launches:
+            memory.launch(*own)
+    return list(map(memory.contents, plan.outputs))

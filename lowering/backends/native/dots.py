@@ -52,8 +52,7 @@ def _instruction(cpu: Cpu, kind: str, lanes: int) -> str | None:
             return "llvm.aarch64.neon.sdot.v4i32.v16i8"
         case "i16" if cpu.has("sse4.2") and cpu.has({4: "sse4.2", 8: "avx2", 16: "avx512bw"}[lanes]):
             return "llvm.x86." + {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
-        # The processors with AMX run this instruction more slowly than two multiply-adds.
-        case "bf16" if cpu.has("avx512bf16") and not cpu.has("amx-bf16"):
+        case "bf16" if cpu.has_bf16_dot:
             return f"llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}"
     return None
 

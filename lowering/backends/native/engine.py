@@ -9,9 +9,12 @@ import hashlib
 import itertools
 import threading
 from collections.abc import Mapping
+from pathlib import Path
 
+import llvmlite
 import llvmlite.binding as llvm
 
+from lowering.cache import remembered
 from lowering.errors import Unsupported
 from lowering.targets import Cpu, host
 
@@ -101,6 +104,12 @@ def assembly(text: str, cpu: Cpu) -> str:
         return str(machine.emit_assembly(_optimized(text, machine)))
 
 
+def _object_code(text: str, cpu: Cpu) -> bytes:
+    machine = _machine(cpu)
+    maker = [llvmlite.__version__, Path(__file__).read_text(encoding="utf-8"), machine.triple, *_switched_off()]
+    return remembered("\n".join([*maker, digest(text, cpu)]), lambda: machine.emit_object(_optimized(text, machine)))
+
+
 def load(text: str, cpu: Cpu, symbol: str, imports: Mapping[str, int] | None = None) -> int:
     """The address of a function that `text` defines. It stays valid as long as the process lives.
 
@@ -112,8 +121,7 @@ def load(text: str, cpu: Cpu, symbol: str, imports: Mapping[str, int] | None = N
     key = f"{symbol}.{digest(text, cpu)}.{sorted(imports.items())}"
     with _LOCK:
         if key not in _LOADED:
-            machine = _machine(cpu)
-            library = llvm.JITLibraryBuilder().add_object_img(machine.emit_object(_optimized(text, machine)))
+            library = llvm.JITLibraryBuilder().add_object_img(_object_code(text, cpu))
             for name, address in imports.items():
                 library.import_symbol(name, address)
             library.add_current_process().export_symbol(symbol)

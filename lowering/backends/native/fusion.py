@@ -276,7 +276,12 @@ class Fusion:
         node = item.node
         if isinstance(node.op, ops.Put):
             return self.put(item)
-        if isinstance(node.op, ops.Cumulate) or node.effect or self.is_worth_keeping(item):
+        if (
+            isinstance(node.op, ops.Cumulate)
+            or (isinstance(node.op, ops.Copy) and node.rank)
+            or node.effect
+            or self.is_worth_keeping(item)
+        ):
             places = {(self.keep(item), own_dims(node.shape)): None}
         else:
             places = item.uses

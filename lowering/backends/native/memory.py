@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from lowering.backends.native.llvm import Function, Value, constant, suffix, type_of
 
 SCRATCH = Value("%scratch", "ptr")
+NOWHERE = Value("%nowhere", "ptr")
+"""Where an access goes whose lanes are all masked off together. It is no part of the scratch, so that LLVM can still
+keep a carried value in registers."""
 RESERVED = 512
-"""The first bytes of scratch hold nothing: an access whose lanes are all masked off together goes there."""
+"""The bytes of the widest access."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class VectorAddress:
     def _unmasked(self, f: Function, mask: Value | None) -> Value | None:
         if self.where.lanes > 1 or (mask is not None and mask.lanes > 1):
             return None
-        return self.where if mask is None else f.select(mask, self.where, SCRATCH)
+        return self.where if mask is None else f.select(mask, self.where, NOWHERE)
 
     def _masked(self, f: Function, kind: str, mask: Value | None) -> tuple[str, list[Value]]:
         name = f"llvm.masked.{kind}.{suffix(self.element, self.lanes)}.{suffix('ptr', self.where.lanes)}"

@@ -153,7 +153,7 @@ class Reader:
         match node.op:
             case ops.Const():
                 return constant(node.op.value, element_of(node))
-            case ops.Broadcast() | ops.HINT:
+            case ops.Broadcast() | ops.Copy() | ops.HINT:
                 return self.resized(self.read(args[0], point), element_of(node))
             case ops.View():
                 dims = node.op.dims

@@ -12,17 +12,18 @@ from lowering.analysis.placement import Block, Stage, Step, place
 from lowering.backends.native.fusion import Fusion, Item, Nest, StoredValue, own_dims
 from lowering.backends.native.lanes import choose_lanes, width
 from lowering.backends.native.llvm import Function, Value, register_element
-from lowering.backends.native.memory import RESERVED
+from lowering.backends.native.memory import NOWHERE, RESERVED
 from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.prefetch import streams
 from lowering.backends.native.reader import Point, Reader, Storage, element_of
 from lowering.backends.native.sums import Sum
 from lowering.ir.nodes import Node, buffers, postorder
-from lowering.ir.types import Buffer
+from lowering.ir.types import I64, Buffer
 from lowering.ops import control
 from lowering.targets import Cpu
 
 _LINE = 64
+COUNTER = Buffer("counter", I64, ())
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Code:
     text: str
     scratch_bytes: int
     reads: tuple[Buffer, ...]
+    """In a loop of stages, the last of them holds that loop's counter."""
     writes: tuple[Buffer, ...]
 
 
@@ -40,7 +42,7 @@ class _Emitter:
         choose_lanes(self.fusion, reader.cpu)
         self.homes: dict[StoredValue, Storage] = {}
         self.results: dict[Node, list[Value | Storage]] = {}
-        self.top = self.peak = RESERVED
+        self.top = self.peak = 0
 
     def run_nest(self, nest: Nest, finish: Finish) -> None:
         if nest.summed is None:
@@ -245,19 +247,28 @@ class _Emitter:
 def generate(stage: Stage, cpu: Cpu) -> Code:
     writes = buffers(stage.body.roots, ops.Store)
     reads = tuple(dict.fromkeys(buffer.home for buffer in buffers(stage.body.roots) if buffer.home not in writes))
+    counters = stage.repeat.regions[0].params if stage.repeat is not None else ()
+    reads += (COUNTER,) * len(counters)
     f = Function("void @stage(ptr noalias %buffers, ptr noalias %scratch, i64 %item)")
+    f.line(f"{NOWHERE.text} = alloca [{RESERVED} x i8], align {_LINE}")
     pointers = {}
     for position, buffer in enumerate(reads + writes):
         entry = f.op(f"getelementptr ptr, ptr %buffers, i64 {position}", "ptr")
         pointers[buffer] = f.op(f"load ptr, {entry}", "ptr")
     reader, rest = Reader(f, cpu, pointers), Value("%item", "i64")
-    ends = [node.args[1].free for node in postorder(stage.body.roots) if isinstance(node.op, ops.Loop)]
+    for counter in counters:
+        reader.scalars[counter] = f.op(f"load i64, {pointers[COUNTER]}", "i64")
+    ends = [
+        node.args[1].free
+        for node in postorder(stage.body.roots)
+        if isinstance(node.op, ops.Loop) and not buffers(node.args[1:2])
+    ]
     for coordinate, length in reversed(list(zip(stage.coordinates, stage.grid))):
         value, rest = f.binary("urem", rest, length), f.binary("udiv", rest, length)
         # Where a loop's end moves with the coordinate, the last iterations are usually the longest: start with them.
         grows = any(coordinate in free for free in ends)
         reader.scalars[coordinate] = f.binary("sub", Value(str(length - 1), "i64"), value) if grows else value
-    body = place(stage.body, frozenset(stage.coordinates))
+    body = place(stage.body, frozenset((*stage.coordinates, *counters)))
     emitter = _Emitter(reader, body)
     emitter.block(body, [reader.scalars[stage.coordinates[-1]]])
     f.line("ret void")

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import cast
 
 from lowering import ops
+from lowering.analysis.rounding import operand_type
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas.arrays import Arrays, repeat
-from lowering.backends.pallas.rounding import operand_type
 from lowering.ir.nodes import Node
 from lowering.ir.types import F32, DType, accumulator
 from lowering.ops.contraction import label_sizes, labels

@@ -152,7 +152,7 @@ class StageKernel(Evaluator):
                 return arrays.bitcast(values[0], dtype, node.dtype)
             case ops.SELECT:
                 return arrays.where(*values)
-            case ops.STOP_GRADIENT | ops.OPAQUE | ops.HINT:
+            case ops.Copy() | ops.STOP_GRADIENT | ops.OPAQUE | ops.HINT:
                 return values[0]
             case ops.Extent():
                 return self.clipped(values[0], 1, node.op.capacity, dtype)

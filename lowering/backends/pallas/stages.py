@@ -56,6 +56,8 @@ def launches(plan: Program) -> list[Launch]:
     interpret, exact = bool(plan.settings.get("interpret")), plan.settings.get("precision") == "highest"
     found: list[Launch] = []
     for stage in stages(plan):
+        if stage.repeat is not None:
+            raise Unsupported("a loop of stages runs only on native code and on XLA", stage.repeat.source)
         stores = [
             node
             for node in postorder(stage.body.roots)

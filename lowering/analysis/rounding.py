@@ -66,18 +66,18 @@ def _dominates(top: Node, axes: Sequence[int | None], x: Node, known: Known) -> 
     return False
 
 
-def _is_weight(x: Node, known: Known = frozenset()) -> bool:
+def is_weight(x: Node, known: Known = frozenset()) -> bool:
     """Whether a value is a small whole number, or an exponential relative to its maximum: f16 has its range."""
     if (number := constant(x)) is not None:
         return number in (-1, 0, 1)
     match x.op:
         case ops.SELECT:
-            return _is_weight(x.args[1], known | conjuncts(x.args[0])) and _is_weight(x.args[2], known)
+            return is_weight(x.args[1], known | conjuncts(x.args[0])) and is_weight(x.args[2], known)
         case ops.View() | ops.Broadcast():
-            return _is_weight(x.args[0])
+            return is_weight(x.args[0])
         case ops.SUB:
             return all(
-                arg.op is ops.SELECT and None not in map(constant, arg.args[1:]) and _is_weight(arg) for arg in x.args
+                arg.op is ops.SELECT and None not in map(constant, arg.args[1:]) and is_weight(arg) for arg in x.args
             )
         case ops.EXP | ops.EXP2 if x.args[0].op is ops.SUB:
             exponent, top = x.args[0].args
@@ -85,18 +85,18 @@ def _is_weight(x: Node, known: Known = frozenset()) -> bool:
     return False
 
 
-def _narrowest(x: Node) -> DType:
+def narrowest(x: Node) -> DType:
     """The narrowest type that is known to hold a value exactly."""
     if isinstance(x.op, ops.View | ops.Broadcast) or (isinstance(x.op, ops.Cast) and x.dtype is F32):
-        return _narrowest(x.args[0])
+        return narrowest(x.args[0])
     if x.op is ops.SELECT and constant(x.args[2]) == 0:
-        return _narrowest(x.args[1])
+        return narrowest(x.args[1])
     return x.dtype
 
 
 def operand_type(node: Node, halves: Sequence[DType], exact: bool) -> tuple[DType, bool] | None:
     """One of `halves` or f32, and whether it holds both operands. None if the matrix unit has no such type."""
-    kinds = [_narrowest(arg) for arg in node.args[:2]]
+    kinds = [narrowest(arg) for arg in node.args[:2]]
     if not node.dtype.is_float:
         # Products of bytes are exact in bf16, and so are their sums in f32 while they are few.
         return (BF16, True) if all(arg.dtype.bits == 8 for arg in node.args[:2]) else None
@@ -106,6 +106,6 @@ def operand_type(node: Node, halves: Sequence[DType], exact: bool) -> tuple[DTyp
         fits = [kind is half or (kind.is_integer and kind.bits == 8) for kind in kinds]
         if all(fits):
             return half, True
-        if any(fits) and not exact and half in kinds and (half is not F16 or _is_weight(node.args[fits[0]])):
+        if any(fits) and not exact and half in kinds and (half is not F16 or is_weight(node.args[fits[0]])):
             return half, False
     return F32, exact

@@ -1,0 +1,150 @@
+"""Plans of programs that are slow when cut in the obvious way. Each test reads the plan; none measures time."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import intent
+import intent.language as I
+from lowering import ops, targets
+from lowering.analysis.work import Work
+from lowering.ir.nodes import postorder
+from lowering.options import Options
+from lowering.passes.pipeline import lower
+from lowering.schedule.costs import estimates, least_cycles, total_cycles
+from lowering.text.printer import show
+from lowering.transforms.gradients.reverse import Gradient
+
+F = I.f32
+AVX2, BF16_DOT = (targets.native(targets.CPUS[name], name) for name in ("avx2", "avx512-bf16"))
+
+
+def traced(kernel, *shapes, dtype=np.float32):
+    return kernel._trace([jax.ShapeDtypeStruct(shape, dtype) for shape in shapes])
+
+
+def backward(program):
+    return Gradient(program, [True] * len(program.inputs), Options()).backward([True])
+
+
+def staged(program, **options):
+    return lower(program, AVX2, Options(**options), after="distribute")
+
+
+def products(plan):
+    return [node for node in postorder(plan.body.roots) if isinstance(node.op, ops.Contract)]
+
+
+def slow_notes(program, **options):
+    return [note for note in lower(program, AVX2, Options(**options)).notes if note.startswith("slow:")]
+
+
+@intent.kernel
+def product(a: I.In[F, ("M", "K")], b: I.In[F, ("K", "N")], y: I.Out[F, ("M", "N")]):
+    y[...] = a @ b
+
+
+@intent.kernel
+def mlp(x: I.In[F, ("N", "D")], up: I.In[F, ("D", "H")], down: I.In[F, ("H", "D")], y: I.Out[F, ("N", "D")]):
+    y[...] = I.tanh(x @ up) @ down
+
+
+@intent.kernel
+def by_column(x: I.In[F, ("M", "N")], y: I.Out[F, ("N",)]):
+    for j in I.parallel(x.shape[1]):
+        y[j] = (x[:, j] * x[:, j]).sum()
+
+
+@intent.kernel
+def read_back(a: I.In[F, ("N", "N")], y: I.Out[F, ("N", "N")]):
+    y[...] = a @ a
+    y[...] = y[...] + 1
+
+
+@intent.kernel
+def running(x: I.In[F, ("N",)], y: I.Out[F, ("N",)]):
+    y[:] = I.cumsum(x[:], axis=0)
+
+
+@intent.kernel
+def chaotic(x: I.In[F, ("N",)], y: I.Out[F, ("N",)]):
+    state = I.cast(0.5, F)
+    for i in I.domain(0, x.shape[0]):
+        state = I.sin(state * x[i])
+        y[i] = state
+
+
+def test_the_model_ranks_tiles_as_a_processor_would():
+    program = traced(product, (1024, 1024), (1024, 1024))
+    chosen, tiny, whole = (total_cycles(staged(program, tile=tile), AVX2) for tile in (None, 2, 1024))
+    assert least_cycles(program, AVX2) <= chosen < min(tiny, whole) / 1.5
+
+
+def test_a_backward_pass_computes_no_product_twice():
+    program = backward(traced(mlp, (2048, 256), (256, 1024), (1024, 256)))
+    assert len(products(staged(program))) == 5
+
+
+@pytest.mark.parametrize(
+    ("kernel", "shape"), [(by_column, (2048, 2048)), (read_back, (1024, 1024)), (running, (1 << 22,))]
+)
+def test_every_core_works_and_memory_is_read_in_order(kernel, shape):
+    program = traced(kernel, shape)
+    plan = staged(program)
+    heaviest = max(estimates(plan, AVX2), key=lambda stage: stage.cycles)
+    assert heaviest.spread()[0] > 1.9
+    assert total_cycles(plan, AVX2) < 5 * least_cycles(program, AVX2)
+    assert not slow_notes(program)
+
+
+def test_a_short_last_chunk_is_not_padded_to_the_whole_axis():
+    @intent.kernel
+    def centred(x: I.In[F, ("N", 64)], y: I.Out[F, ("N", 64)]):
+        for block in I.parallel((x.shape[0] + 63) // 64):
+            rows = I.domain(block * 64, I.minimum(block * 64 + 64, x.shape[0]))
+            y[rows] = (x[rows] @ x[rows].T) @ x[rows]
+
+    plan = lower(traced(centred, (2000, 64)), AVX2, Options())
+    assert max(Work(()).elements(node.op.domain(node)) for node in products(plan)) <= 64**3
+
+
+def test_one_core_is_noted_at_the_users_line():
+    (note,) = slow_notes(traced(chaotic, (1 << 22,)))
+    assert "test_costs.py" in note and note.endswith("runs on one core")
+    assert not slow_notes(traced(chaotic, (100,)))
+
+
+def test_repeated_work_is_noted_at_the_users_line():
+    @intent.kernel
+    def warped(a: I.In[F, ("M", "K")], b: I.In[F, ("K", "N")], y: I.Out[F, ("M", "N")]):
+        y[...] = a @ I.sin(b[...])
+
+    program = traced(warped, (1024, 256), (256, 1024))
+    assert not slow_notes(program)
+    (note,) = slow_notes(program, tile=1, schedule=(("axis.1", "cut 0"), ("axis.2", "cut 1")))
+    assert "a @ I.sin" in note and "repeated or padded" in note
+
+
+@intent.kernel
+def weighted(s: I.In[F, (64, 64)], v: I.In[I.bf16, (64, 64)], y: I.Out[F, (64, 64)], BOUNDED: I.Constexpr[bool]):
+    y[...] = (I.exp(s[...] - s[...].max(1, keepdims=True)) if BOUNDED else s[...]) @ v
+
+
+@pytest.mark.parametrize(
+    ("bounded", "precision", "is_rounded"), [(True, None, True), (True, "highest", False), (False, None, False)]
+)
+def test_only_proved_weights_are_rounded_to_bf16(bounded, precision, is_rounded):
+    arrays = jax.ShapeDtypeStruct((64, 64), np.float32), jax.ShapeDtypeStruct((64, 64), jnp.bfloat16)
+    kernel = weighted.options(backend="native", target="avx512-bf16", precision=precision)
+    plan = kernel.lower(*arrays, BOUNDED=bounded)
+    assert ("bf16(" in str(plan)) == any("rounds its weights" in note for note in plan.notes) == is_rounded
+
+
+def test_the_cotangent_of_a_bf16_result_stays_narrow():
+    @intent.kernel
+    def narrow(a: I.In[I.bf16, (256, 256)], b: I.In[I.bf16, (256, 256)], y: I.Out[I.bf16, (256, 256)]):
+        y[...] = (a @ b).astype(I.bf16)
+
+    plan = lower(backward(traced(narrow, (256, 256), (256, 256), dtype=jnp.bfloat16)), BF16_DOT, Options())
+    assert {str(x.dtype) for node in products(plan) for x in node.args[:2]} == {"bf16"}, show(plan)
