@@ -2,7 +2,8 @@
 
 A summary splits into a frame (fields combined only by max, min, or and select) and a payload. The fold is additive if
 the payload scales by exp(c * d) when the frame's reference point moves by d, and `combine` only brings both sides to
-the joint reference point and adds them.
+the joint reference point and adds them. A fold may have several reference points, as two softmaxes do: each is then
+moved by itself.
 """
 
 from __future__ import annotations
@@ -22,14 +23,22 @@ _HUGE = 1e20
 
 
 @dataclass(frozen=True)
-class Additive:
-    frame: tuple[int, ...]
-    payload: tuple[int, ...]
-    reference: int | None
-    """The frame's field that the payload is relative to. A plain sum has none."""
+class Reference:
+    """A field of the frame that the payload is relative to."""
+
+    field: int
     anchors: tuple[Node, ...]
     """The nodes of `summarize` that stand for that field: itself, or itself made finite."""
     scales: Mapping[int, float]
+    """For each field of the payload, its c."""
+
+
+@dataclass(frozen=True)
+class Additive:
+    frame: tuple[int, ...]
+    payload: tuple[int, ...]
+    references: tuple[Reference, ...]
+    """A plain sum has none."""
     regular: Mapping[int, bool]
     """The value of each boolean field of the frame in a summary that is not empty."""
 
@@ -119,21 +128,23 @@ def unguarded(node: Node) -> Node:
             return node
 
 
-def _anchors(fold: Node, reference: int, payload: Sequence[int]) -> list[Node]:
-    """The outermost uses of the reference field, guarded or not, on the way from the payload."""
+def _stands_for(node: Node, core: Node) -> bool:
+    if node.regions or node.dtype is not core.dtype:
+        return False
+    inner = unguarded(node)
+    return inner is core or (isinstance(inner.op, ops.View) and inner is not node and unguarded(inner.args[0]) is core)
+
+
+def _anchors(fold: Node, fields: Sequence[int], payload: Sequence[int]) -> dict[Node, int]:
+    """The outermost uses of some fields, guarded or not, on the way from the payload. With each, its field."""
     results = fold.regions[0].results
-    core = unguarded(results[reference])
+    cores = {field: unguarded(results[field]) for field in fields}
 
-    def is_anchor(node: Node) -> bool:
-        if node.regions or node.dtype is not core.dtype:
-            return False
-        inner = unguarded(node)
-        return inner is core or (
-            isinstance(inner.op, ops.View) and inner is not node and unguarded(inner.args[0]) is core
-        )
+    def field_of(node: Node) -> int | None:
+        return next((field for field, core in cores.items() if _stands_for(node, core)), None)
 
-    reached = postorder([results[k] for k in payload], lambda node: () if is_anchor(node) else inputs(node))
-    return list(filter(is_anchor, reached))
+    reached = postorder([results[k] for k in payload], lambda node: inputs(node) if field_of(node) is None else ())
+    return {node: field for node in reached if (field := field_of(node)) is not None}
 
 
 def at_reference(anchor: Node, field: Node, value: Node, chunk: frozenset[Node]) -> Node:
@@ -151,67 +162,89 @@ def at_reference(anchor: Node, field: Node, value: Node, chunk: frozenset[Node])
     return value if inner is core else build.view(value, inner.op_as(ops.View).dims)
 
 
-def _scales(fold: Node, reference: int | None, payload: list[int], regular: dict[int, bool]) -> Additive | str:
-    (summarize, combine), sides, names = fold.regions, control.carried(fold), control.fields(fold)
-    frame = tuple(k for k in range(len(sides)) if k not in payload)
-    flags = {param: build.full(param.type, value) for k, value in regular.items() for param in sides[k]}
-    pair = () if reference is None else sides[reference]
-    merged = Regular(flags, pair, _HUGE).all(combine.results)
-    anchors, scales = [], dict.fromkeys(payload, 0.0)
-    joined = [merged[k] for k in payload]
-    if reference is not None:
-        anchors = _anchors(fold, reference, payload)
-        shifted = dict.fromkeys(anchors, Degree(shift=1))
-        for k, degree in zip(payload, degrees([summarize.results[k] for k in payload], shifted)):
+def _references(fold: Node, fields: Sequence[int], payload: Sequence[int]) -> list[Reference] | str:
+    """How `summarize` scales the payload with each of these fields."""
+    results, names = fold.regions[0].results, control.fields(fold)
+    if len({unguarded(results[field]) for field in fields}) < len(fields):
+        return "two reference points are one value"
+    anchors, found = _anchors(fold, fields, payload), []
+    for field in fields:
+        moving = {anchor: Degree(shift=1) if own == field else STILL for anchor, own in anchors.items()}
+        scales = {}
+        for k, degree in zip(payload, degrees([results[k] for k in payload], moving)):
             if degree is None or degree.shift:
-                return f"field '{names[k]}' does not scale with '{names[reference]}'"
+                return f"field '{names[k]}' does not scale with '{names[field]}'"
             scales[k] = degree.scale
-        if merged[reference].op not in (ops.MAXIMUM, ops.MINIMUM) or set(merged[reference].args) != set(pair):
-            return f"field '{names[reference]}' is not combined by a maximum or a minimum"
-        joint = build.param(pair[0].type)
-        joined = substitute(
-            joined,
-            dict.fromkeys([merged[reference], build.emit(merged[reference].op, *merged[reference].args[::-1])], joint),
+        found.append(Reference(field, tuple(anchor for anchor, own in anchors.items() if own == field), scales))
+    return found
+
+
+def _fault_in_combine(fold: Node, proof: Additive) -> str | None:
+    """Where `combine` does anything but bring both sides to the joint reference points, and add them."""
+    sides, names = control.carried(fold), control.fields(fold)
+    flags = {param: build.full(param.type, value) for k, value in proof.regular.items() for param in sides[k]}
+    points = [param for reference in proof.references for param in sides[reference.field]]
+    merged = Regular(flags, points, _HUGE).all(fold.regions[1].results)
+    joints: dict[Node, Node] = {}
+    for reference in proof.references:
+        extreme = merged[reference.field]
+        if extreme.op not in (ops.MAXIMUM, ops.MINIMUM) or set(extreme.args) != set(sides[reference.field]):
+            return f"field '{names[reference.field]}' is not combined by a maximum or a minimum"
+        joints[extreme] = joints[build.emit(extreme.op, *extreme.args[::-1])] = build.param(extreme.type)
+    totals = substitute([merged[k] for k in proof.payload], joints)
+
+    for reference in proof.references:
+        earlier, later = (
+            {point: Degree(shift=1)} | {sides[k][side]: Degree(scale=c) for k, c in reference.scales.items()}
+            for side, point in enumerate(sides[reference.field])
         )
-        moves = [
-            {pair[side]: Degree(shift=1), **{sides[k][side]: Degree(scale=scales[k]) for k in payload}}
-            for side in (0, 1)
-        ]
-        for moving, expected in ((moves[0], 0), (moves[1], 0), ({joint: Degree(shift=1)}, 1)):
-            for k, degree in zip(payload, degrees(joined, moving)):
-                if degree is None or not degree.matches(Degree(scale=expected * scales[k])):
+        joint = {joints[merged[reference.field]]: Degree(shift=1)}
+        for moving, expected in ((earlier, 0), (later, 0), (joint, 1)):
+            for k, degree in zip(proof.payload, degrees(totals, moving)):
+                if degree is None or not degree.matches(Degree(scale=expected * reference.scales[k])):
                     return f"combine does more to field '{names[k]}' than rescale and add it"
-        joined = substitute(joined, {param: build.full(param.type, 0) for param in (*pair, joint)})
-    for k, total in zip(payload, joined):
+
+    at_zero = {param: build.full(param.type, 0) for param in (*points, *joints.values())}
+    for k, total in zip(proof.payload, substitute(totals, at_zero)):
         if total.op is not ops.ADD or set(total.args) != set(sides[k]) or constant(control.initial(fold)[k]) != 0:
             return f"combine does not add field '{names[k]}'"
-    return Additive(frame, tuple(payload), reference, tuple(anchors), scales, regular)
+    return None
+
+
+def _candidates(fold: Node, frame: Sequence[int], payload: Sequence[int]) -> list[list[int]]:
+    """Which fields could be the reference points: none, any one, or all that `combine` rescales by."""
+    sides, combine = control.carried(fold), fold.regions[1]
+    floats = [k for k in frame if fold.types[k].dtype.is_float]
+    used = [k for k in floats if any(sides[k][0] in combine.results[j].free for j in payload)]
+    return [[], *([k] for k in floats), *([used] if len(used) > 1 else [])]
 
 
 @cached
 def additive(fold: Node) -> Additive | str:
     """The proof, or why there is none."""
-    frame = _frame_fields(fold)
-    payload = [k for k in range(len(fold.types)) if k not in frame]
+    frame = tuple(_frame_fields(fold))
+    payload = tuple(k for k in range(len(fold.types)) if k not in frame)
     if not payload:
         return "no field is a sum"
     empty = [constant(value) for value in control.initial(fold)]
     regular = {k: not empty[k] for k in frame if isinstance(empty[k], bool)}
-    outcome = _scales(fold, None, payload, regular)
-    if isinstance(outcome, Additive):
-        return outcome
-    for reference in frame:
-        if fold.types[reference].dtype.is_float and isinstance(
-            outcome := _scales(fold, reference, payload, regular), Additive
-        ):
-            break
-    return outcome
+    for fields in _candidates(fold, frame, payload):
+        references = _references(fold, fields, payload)
+        if isinstance(references, str):
+            fault = references
+            continue
+        proof = Additive(frame, payload, tuple(references), regular)
+        if (found := _fault_in_combine(fold, proof)) is None:
+            return proof
+        fault = found
+    return fault
 
 
 def payload_at(fold: Node, proof: Additive, frame: Mapping[int, Node]) -> dict[Node, Node]:
     """The substitution that makes `summarize` give its payload relative to another frame."""
-    if proof.reference is None:
-        return {}
-    field = fold.regions[0].results[proof.reference]
-    chunk = fold.regions[0].bound
-    return {anchor: at_reference(anchor, field, frame[proof.reference], chunk) for anchor in proof.anchors}
+    summarize = fold.regions[0]
+    return {
+        anchor: at_reference(anchor, summarize.results[reference.field], frame[reference.field], summarize.bound)
+        for reference in proof.references
+        for anchor in reference.anchors
+    }

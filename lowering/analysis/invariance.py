@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 
 from lowering import build, ops
-from lowering.analysis.frames import Additive, Regular, degrees, unguarded
+from lowering.analysis.frames import Additive, Reference, Regular, degrees, unguarded
 from lowering.analysis.predicates import conjuncts
 from lowering.ir.degree import STILL, Degree
 from lowering.ir.nodes import Node, constant
@@ -94,15 +94,17 @@ class _NotEmpty(Regular):
         return new
 
 
-def _guarantees(fold: Node, proof: Additive) -> tuple[list[int], list[int]]:
+def _guarantees(fold: Node, proof: Additive, reference: Reference) -> tuple[list[int], list[int]]:
     """Where some input moves the reference point: the fields that are at least 1, and those that are true."""
-    assert proof.reference is not None
     (summarize, combine), sides = fold.regions, control.carried(fold)
-    extreme = unguarded(summarize.results[proof.reference])
+    extreme = unguarded(summarize.results[reference.field])
     if not isinstance(extreme.op, ops.Reduce) or extreme.op.combine not in (ops.MAXIMUM, ops.MINIMUM):
         return [], []
     winner = _Winner(extreme)
-    totals = [k for k in proof.payload if winner.adds_one(summarize.results[k])]
+    rescaled_by_others = {
+        k for other in proof.references if other is not reference for k, c in other.scales.items() if c
+    }
+    totals = [k for k in proof.payload if k not in rescaled_by_others and winner.adds_one(summarize.results[k])]
     not_empty = _NotEmpty({}, extreme, [summarize.results[k] for k in totals])
 
     def is_true(k: int) -> bool:
@@ -114,11 +116,10 @@ def _guarantees(fold: Node, proof: Additive) -> tuple[list[int], list[int]]:
     return totals, list(filter(is_true, proof.regular))
 
 
-def is_invariant(fold: Node, proof: Additive, consumers: Sequence[Node]) -> bool:
-    assert proof.reference is not None
-    results, (totals, flags) = build.results(fold), _guarantees(fold, proof)
+def is_invariant(fold: Node, proof: Additive, reference: Reference, consumers: Sequence[Node]) -> bool:
+    results, (totals, flags) = build.results(fold), _guarantees(fold, proof, reference)
     known = {results[k]: build.full(results[k].type, True) for k in flags}
-    moving = {results[k]: Degree(scale=proof.scales[k]) for k in proof.payload}
-    moving[results[proof.reference]] = Degree(shift=1)
-    regular = _NotEmpty(known, results[proof.reference], [results[k] for k in totals]).all(consumers)
+    moving = {results[k]: Degree(scale=scale) for k, scale in reference.scales.items()}
+    moving[results[reference.field]] = Degree(shift=1)
+    regular = _NotEmpty(known, results[reference.field], [results[k] for k in totals]).all(consumers)
     return all(degree == STILL for degree in degrees(regular, moving, slightly=True))

@@ -160,9 +160,9 @@ class _Lowering(Rewriter):
 
     def step(self, fold: Node, carried: Sequence[Node]) -> list[Node]:
         proof = "re-basing is turned off" if "rebase" in self.disabled else additive(fold)
-        if isinstance(proof, Additive) and proof.reference is not None:
-            name = control.fields(fold)[proof.reference]
-            self.notes.append(f"the fold at {fold.source} is re-based on its running '{name}': one rescale a block")
+        if isinstance(proof, Additive) and proof.references:
+            names = " and ".join(f"'{control.fields(fold)[reference.field]}'" for reference in proof.references)
+            self.notes.append(f"the fold at {fold.source} is re-based on its running {names}: one rescale a block")
             return _rebased_step(fold, proof, carried)
         if isinstance(proof, str) and control.role(fold) is ops.Role.WRITTEN:
             self.notes.append(f"the fold at {fold.source} runs as written: {proof}")

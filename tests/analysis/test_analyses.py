@@ -178,7 +178,8 @@ def test_a_fold_is_additive_only_if_both_sides_are_rescaled():
     def proof(last):
         return additive(nodes(program(SOFTMAX.format(last=last, result="weighted")), "fold")[0])
 
-    assert (proof("f * exp(d - top)").reference, list(proof("f * exp(d - top)").payload)) == (0, [1, 2])
+    found = proof("f * exp(d - top)")
+    assert ([reference.field for reference in found.references], found.payload) == ([0], (1, 2))
     assert not isinstance(proof("f"), Additive)
 
 
@@ -189,4 +190,5 @@ def test_a_fold_is_additive_only_if_both_sides_are_rescaled():
 def test_whether_results_depend_on_the_reference_point(result, invariant):
     found = program(SOFTMAX.format(last="f * exp(d - top)", result=result))
     (fold,) = nodes(found, "fold")
-    assert is_invariant(fold, additive(fold), found.body.effects[0].args[:1]) == invariant
+    proof = additive(fold)
+    assert is_invariant(fold, proof, proof.references[0], found.body.effects[0].args[:1]) == invariant

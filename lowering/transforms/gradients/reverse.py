@@ -205,11 +205,13 @@ class _Reverse:
     def sum(self, node: Node, proof: Additive, outer: list[Node | None], shares: Shares, home: Region) -> None:
         """Pull the payload's cotangents, and leave in `outer` what the frame still has to pass on."""
         summarize, final = node.regions[0], dict(enumerate(_results(node)))
-        if proof.reference is not None and is_invariant(node, proof, self.consumers(home)):
-            fixed = ops.STOP_GRADIENT(final[proof.reference])
-            # It is fixed for this derivative only: a second one must see the saved value move.
-            self.primal.memo[fixed], final[proof.reference] = self.primal(final[proof.reference]), fixed
-            outer[proof.reference] = None
+        for reference in proof.references:
+            if is_invariant(node, proof, reference, self.consumers(home)):
+                field, fixed = reference.field, ops.STOP_GRADIENT(final[reference.field])
+                # It is fixed for this derivative only: a second one must see the saved value move.
+                self.primal.memo[fixed], final[field] = self.primal(final[field]), fixed
+                outer[field] = None
+        points = {final[reference.field]: reference.field for reference in proof.references}
         payload = [k for k in proof.payload if outer[k] is not None]
         values = substitute([summarize.results[k] for k in payload], payload_at(node, proof, final))
         self.activity.extend(values)
@@ -223,9 +225,12 @@ class _Reverse:
         for value, share in own.items():
             if isinstance(value.op, ops.Result) and value.args[0] is node:
                 outer[value.op.index] = added(outer[value.op.index], share)
-            elif proof.reference is not None and final[proof.reference] in postorder([value]):
-                found = self.pull(Region((), (), (value,)), [share], [final[proof.reference]], {})
-                outer[proof.reference] = added(outer[proof.reference], found.get(final[proof.reference]))
+            elif not points.keys().isdisjoint(postorder([value])):
+                for source, part in self.pull(Region((), (), (value,)), [share], list(points), {}).items():
+                    if source in points:
+                        outer[points[source]] = added(outer[points[source]], part)
+                    else:
+                        self.give(shares, source, part)
             else:
                 self.give(shares, value, share)
 

@@ -21,11 +21,10 @@ def _proved(simplified: Rewriter, results: Sequence[Node]) -> tuple[Node, Additi
     if not isinstance(first.op, ops.Result) or not isinstance(first.args[0].op, ops.Fold):
         return None
     proof = additive(fold := first.args[0])
-    if not isinstance(proof, Additive) or any(
-        fold.types[k].dtype.is_float for k in set(proof.frame) - {proof.reference}
-    ):
+    if not isinstance(proof, Additive):
         return None
-    return fold, proof
+    others = set(proof.frame) - {reference.field for reference in proof.references}
+    return None if any(fold.types[k].dtype.is_float for k in others) else (fold, proof)
 
 
 def payload_terms(program: Program, fold: Node, local: Sequence[Node], total: Sequence[Node]) -> dict[int, Node] | None:
@@ -39,7 +38,7 @@ def payload_terms(program: Program, fold: Node, local: Sequence[Node], total: Se
         whole, part = _proved(simplified, build.results(fold)), _proved(simplified, local)
         if whole is None or part is None:
             return None
-        if whole[1].reference is not None and not is_invariant(*whole, simplified.all(uses)):
+        if not all(is_invariant(*whole, reference, simplified.all(uses)) for reference in whole[1].references):
             return None
         (fold, proof), summarize = part, part[0].regions[0]
         fields = [k for k in proof.payload if fold.types[k].dtype.is_float]
