@@ -122,11 +122,17 @@ def tune(
     bindings: Bindings = None,
     backend: Backend = None,
     budget: Annotated[float, typer.Option(min=0, help="Seconds after which no new candidate starts.")] = 30.0,
+    grad: Annotated[bool, typer.Option("--grad", help="Tune the backward pass, and not the call.")] = False,
+    wrt: Annotated[
+        list[str] | None, typer.Option(help="With --grad, an argument to differentiate. Default: every float array.")
+    ] = None,
     cast: Cast = False,
     json: Json = False,
 ) -> None:
-    """Find the best tile and chunk, and record them for later calls."""
-    _work("timing").tune(subject, bindings or [], {"backend": backend}, cast, budget, json)
+    """Find the best schedule, and record it for later calls."""
+    if wrt and not grad:
+        raise IntentError("--wrt names what --grad differentiates: give --grad too")
+    _work("timing").tune(subject, bindings or [], {"backend": backend}, cast, budget, json, grad, wrt or [])
 
 
 @app.command()

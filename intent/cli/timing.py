@@ -17,6 +17,7 @@ from intent.cli.bindings import request
 from intent.cli.planning import settings_line, size, table
 from intent.plans import Plan
 from intent.tuning import search as tuning
+from intent.tuning.backward import backward_call
 from intent.tuning.stopwatch import duration, repeat
 from lowering.errors import IntentError
 
@@ -96,7 +97,14 @@ def _trial(trial: tuning.Trial) -> dict[str, Any]:
 
 
 def tune(
-    spec: str, bindings: Sequence[str], options: Mapping[str, Any], cast: bool, budget: float, as_json: bool
+    spec: str,
+    bindings: Sequence[str],
+    options: Mapping[str, Any],
+    cast: bool,
+    budget: float,
+    as_json: bool,
+    grad: bool,
+    wrt: Sequence[str],
 ) -> None:
     console = Console(stderr=True)
     columns = TextColumn("tuning"), BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
@@ -108,6 +116,8 @@ def tune(
         program = kernel._trace(values)
         named = dict(zip((parameter.name for parameter in kernel._signature.passed), values))
         arrays = next(candidates(program, [named[buffer.name] for buffer in program.inputs])).arrays
+        if grad:
+            program, arrays = backward_call(program, kernel._options, arrays, wrt)
         # Drawing only between candidates keeps the bar's thread out of their times.
         with Progress(
             *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal

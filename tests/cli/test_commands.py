@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 from tools import monoids
 
 from intent.cli import main
+from intent.runtime import records
 from lowering.backends.native import peak
 from lowering.passes.pipeline import PASSES
 
@@ -210,6 +212,18 @@ def test_bench(intent, monkeypatch):
     assert found["flops"] == 10 * 2 * (2 * 64 * 64 * 8) and found["output_bytes"] == 256 * 8 * 4
     assert found["share_of_limit"] == pytest.approx(found["flops"] / found["seconds"] / 100e9)
     assert "of this machine's FMA limit (100)" in intent(line)
+
+
+def test_the_backward_pass_has_a_record_of_its_own(intent, monkeypatch):
+    found = json.loads(intent(f"tune kernels.py:attend {SHAPES} --grad --wrt q --budget 0 --json"))
+    assert found["kernel"] == "attend_backward" and "tuning record" not in intent(f"plan kernels.py:attend {SHAPES}")
+    opened, read = [], records._read
+    monkeypatch.setattr(records, "_read", lambda path, key: opened.append(str(path)) or read(path, key))
+    q = np.ones((1, 256, 8), np.float32)
+    jax.make_jaxpr(jax.grad(lambda x: monoids.attend.options()(x, q, q, 0.5).sum()))(q)
+    assert opened == [found["record"]]
+    assert "no float argument 'w'" in intent(f"tune kernels.py:attend {SHAPES} --grad --wrt w", status=1)
+    assert "give --grad too" in intent(f"tune kernels.py:attend {SHAPES} --wrt q", status=1)
 
 
 def test_tune_leaves_a_record_that_plan_reports(intent, cache):
