@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from intent.language.prefixes import Blocks
 from intent.tracing import trees
 from intent.tracing.domain import Domain
 from intent.tracing.functions import call, return_line
@@ -12,17 +15,23 @@ from intent.tracing.scopes import fail, scope
 from intent.tracing.tensor import Tensor, aligned, axis_of, common_dtype, convert, is_weak, operand, tensor
 from lowering import build, ops
 from lowering.ir.intervals import upper
-from lowering.ir.nodes import Node, buffers, constant
+from lowering.ir.nodes import Node, Region, buffers, constant
 from lowering.ir.shapes import show
 from lowering.ir.types import LONGEST_CHAIN, Dim, Type
 from lowering.ops import control
 from lowering.ops.functions import neutral
+from lowering.rewriting.batching import Divergent
+from lowering.rewriting.blocks import wants_blocks
 from lowering.rewriting.cascade import Cascade
 
 Function = Callable[..., Any]
 _TYPICAL_CHUNK = 64
 """Of a scan, whose real chunk is chosen long after it is traced."""
 _LONGEST_LOOP = 4096
+
+
+def _leading(node: Node, axis: int) -> Node:
+    return build.view(node, (axis, *(k for k in range(node.rank) if k != axis)))
 
 
 class _Sources:
@@ -59,10 +68,7 @@ class _Sources:
         return chunks if isinstance(self.tree, tuple | list) else (chunks,)
 
     def element(self, position: Node) -> list[Node]:
-        return [
-            build.take(build.view(x, (axis, *(k for k in range(x.rank) if k != axis))), [position], inside=True)
-            for x, axis in zip(self.nodes, self.axes)
-        ]
+        return [build.take(x, [position], inside=True) for x in map(_leading, self.nodes, self.axes)]
 
 
 def _checked(role: str, function: Function, value: Any, identity: Any, types: Sequence[Type]) -> list[Node]:
@@ -183,15 +189,6 @@ def region_scan(
     return trees.wrapped(emitted, results[len(first) :]), final
 
 
-def _builtin(combined: Node, running: Sequence[Node], elements: Sequence[Node], identity: Node) -> ops.Function | None:
-    """The monoid's function, if it is one that back ends reduce on whole vectors."""
-    op = combined.op
-    if not isinstance(op, ops.Function) or op not in (ops.ADD, ops.MUL, ops.MAXIMUM, ops.MINIMUM):
-        return None
-    is_plain = len(running) == 1 and set(combined.args) == {*running, *elements} and not combined.dtype.is_narrow
-    return op if is_plain and constant(identity) == neutral(op, combined.dtype) else None
-
-
 def _folded(sources: _Sources, empty: Sequence[Node], extended: Function, names: tuple[str, ...]) -> Sequence[Node]:
     """A long reduction by an author's monoid is a fold, which the compiler can spread over cores and lanes."""
 
@@ -205,49 +202,88 @@ def _folded(sources: _Sources, empty: Sequence[Node], extended: Function, names:
     return build.control(op, [build.index(sources.length), *empty], [summarize, combine])
 
 
+class _Monoid:
+    """An author's monoid on the elements of some sources. With `reverse`, it runs from the last of them."""
+
+    def __init__(self, sources: _Sources, identity: Any, combine: Function, reverse: bool) -> None:
+        self.identity, self.combine, self.reverse = identity, combine, reverse
+        self.empty = []
+        elements = sources.element(control.counter(build.index(0), build.index(sources.length)))
+        for leaf, element in zip(map(operand, trees.leaves(identity).values()), elements):
+            dtype = common_dtype(leaf, Tensor(element)) if is_weak(leaf) else tensor(leaf).dtype
+            if dtype is not element.dtype:
+                fail(f"the elements are {element.dtype}, but identity declares {dtype}: cast one of them")
+            self.empty.append(build.broadcast(aligned(convert(leaf, dtype), element)[0], element.shape))
+
+    def extended(self, running: Sequence[Node], new: Sequence[Node]) -> list[Node]:
+        with scope("combine", pure=True):
+            return _combined(self.combine, *((new, running) if self.reverse else (running, new)), self.identity)
+
+    @functools.cached_property
+    def step(self) -> Region:
+        """From the running value and an element, to the next running value."""
+        count, sides = len(self.empty), [build.param(field.type) for field in self.empty * 2]
+        return build.region(sides, lambda *fields: self.extended(fields[:count], fields[count:]))
+
+    def builtin(self) -> ops.Function | None:
+        """Its function, if that is one which back ends reduce on whole vectors."""
+        combined, op = self.step.results[0], self.step.results[0].op
+        if not isinstance(op, ops.Function) or op not in (ops.ADD, ops.MUL, ops.MAXIMUM, ops.MINIMUM):
+            return None
+        is_plain = len(self.empty) == 1 and set(combined.args) == set(self.step.params) and not combined.dtype.is_narrow
+        return op if is_plain and constant(self.empty[0]) == neutral(op, combined.dtype) else None
+
+    def in_order(self, sources: _Sources, keep: bool, inclusive: bool) -> Sequence[Node]:
+        """An ordered loop. It gives the total, or with `keep` every running value, along a first axis."""
+        length, count = build.index(sources.length), len(self.empty)
+        step = control.counter(build.index(0), length)
+        place = length - 1 - step if self.reverse else step
+        elements = sources.element(place)
+        cascade = Cascade(sources.longest, self.empty, self.extended, LONGEST_CHAIN)
+        carried = [build.param(node.type) for node in self.empty + cascade.initial]
+        stacks = [build.param(Type(x.dtype, (sources.length, *x.shape))) for x in self.empty] if keep else []
+
+        def body(*_: Node) -> list[Node]:
+            stepped = self.extended(carried[:count], elements) + carried[count:]
+            kept = cascade.total(stepped if inclusive else carried) if keep else ()
+            grown = [build.put(stack, [place], x, inside=True) for stack, x in zip(stacks, kept)]
+            return cascade.advanced(stepped) + grown
+
+        args = (build.index(0), length, *self.empty, *cascade.initial, *(build.full(x.type, 0) for x in stacks))
+        loop = build.assemble(ops.Loop(), args, [build.region([step, *carried, *stacks], body)])
+        results = build.results(_declared(loop, self.combine, self.identity, elements))
+        return results[len(carried) :] if keep else cascade.total(results)
+
+    def total(self, sources: _Sources) -> Sequence[Node]:
+        if isinstance(sources.length, int) and sources.length > _LONGEST_LOOP and not self.step.effects:
+            return _folded(sources, self.empty, self.extended, tuple(trees.leaves(self.identity)))
+        return self.in_order(sources, keep=False, inclusive=True)
+
+    def prefixes(self, sources: _Sources, inclusive: bool) -> Sequence[Node]:
+        """Along a first axis."""
+        fields = list(map(_leading, sources.nodes, sources.axes))
+        if not self.step.effects and all(wants_blocks(field.shape, 0) and not field.free for field in fields):
+            with contextlib.suppress(Divergent):
+                blocks = Blocks(fields, self.empty, self.step, self.reverse)
+                totals = _Sources([Tensor(build.emit(ops.Copy(), total)) for total in blocks.totals()], 0)
+                before = self.in_order(totals, keep=True, inclusive=False)
+                return blocks.prefixes([build.emit(ops.Copy(), x) for x in before], inclusive)
+        return self.in_order(sources, keep=True, inclusive=inclusive)
+
+
 def _elementwise_monoid(
     x: Any, axis: Any, identity: Any, combine: Function, keep: bool, inclusive: bool = True, reverse: bool = False
 ) -> Any:
-    """An ordered loop over one axis. It gives the total, or with `keep` every running value."""
+    """The total along one axis, or with `keep` every running value."""
     sources = _Sources(trees.rebuild(identity, trees.matching(x, identity, "x", "identity")), axis)
-    length = build.index(sources.length)
-    step = control.counter(build.index(0), length)
-    place = length - 1 - step if reverse else step
-    elements = sources.element(place)
-    first = []
-    for leaf, element in zip(map(operand, trees.leaves(identity).values()), elements):
-        dtype = common_dtype(leaf, Tensor(element)) if is_weak(leaf) else tensor(leaf).dtype
-        if dtype is not element.dtype:
-            fail(f"the elements are {element.dtype}, but identity declares {dtype}: cast one of them")
-        first.append(build.broadcast(aligned(convert(leaf, dtype), element)[0], element.shape))
-
-    def extended(running: Sequence[Node], new: Sequence[Node]) -> list[Node]:
-        with scope("combine", pure=True):
-            return _combined(combine, *((new, running) if reverse else (running, new)), identity)
-
-    cascade, count = Cascade(sources.longest, first, extended, LONGEST_CHAIN), len(first)
-    carried = [build.param(node.type) for node in first + cascade.initial]
-    stepped: list[Node] = []
-    stacks = [build.param(Type(node.dtype, (sources.length, *node.shape))) for node in first] if keep else []
-
-    def body(*_: Node) -> list[Node]:
-        stepped.extend(extended(carried[:count], elements) + carried[count:])
-        kept = cascade.total(stepped if inclusive else carried) if keep else ()
-        return cascade.advanced(stepped) + [build.put(stack, [place], x, inside=True) for stack, x in zip(stacks, kept)]
-
-    region = build.region([step, *carried, *stacks], body)
-    builtin = None if region.effects or not inclusive else _builtin(stepped[0], carried[:count], elements, first[0])
-    if builtin:
+    monoid = _Monoid(sources, identity, combine, bool(reverse))
+    if inclusive and not monoid.step.effects and (builtin := monoid.builtin()):
         (node,), (axis,) = sources.nodes, sources.axes
-        whole = build.cumulate(node, builtin, axis, bool(reverse)) if keep else None
-        return trees.wrapped(identity, [build.reduce(node, builtin, [axis]) if whole is None else whole])
-    if not keep and isinstance(sources.length, int) and sources.length > _LONGEST_LOOP and not region.effects:
-        return trees.wrapped(identity, _folded(sources, first, extended, tuple(trees.leaves(identity))))
-    args = (build.index(0), length, *first, *cascade.initial, *(build.full(stack.type, 0) for stack in stacks))
-    results = build.results(_declared(build.assemble(ops.Loop(), args, [region]), combine, identity, elements))
+        whole = build.cumulate(node, builtin, axis, bool(reverse)) if keep else build.reduce(node, builtin, [axis])
+        return trees.wrapped(identity, [whole])
     if not keep:
-        return trees.wrapped(identity, cascade.total(results))
-    moved = zip(results[len(carried) :], sources.axes)
+        return trees.wrapped(identity, monoid.total(sources))
+    moved = zip(monoid.prefixes(sources, inclusive), sources.axes)
     return trees.wrapped(identity, (build.view(y, (*range(1, k + 1), 0, *range(k + 1, y.rank))) for y, k in moved))
 
 

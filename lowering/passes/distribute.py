@@ -7,6 +7,9 @@
 
 Parallel loops may be reordered and split apart. Where too few are free of conflicts, the buffers in conflict get a
 private copy for each worker, summed by a later stage; the copies are fixed, so the bits are the same on every run.
+
+Reordering can bring a value that belongs to one loop, such as a sum for each query, inside another. An earlier stage
+may then store it for all the iterations that need it.
 """
 
 from __future__ import annotations
@@ -16,13 +19,14 @@ from collections.abc import Sequence
 
 from lowering import build, ops
 from lowering.ir.nodes import Node, Program, Region
-from lowering.ir.rewrite import Substitution, inline
+from lowering.ir.rewrite import Substitution, inline, substitute
 from lowering.ir.types import Buffer
 from lowering.ops import control
 from lowering.passes.separate import linked_runs, reads_too_early
 from lowering.passes.whole import add_whole
-from lowering.rewriting.nests import Level, NestRewriter, reopen
+from lowering.rewriting.nests import Level, NestRewriter, place_of, reopen
 from lowering.schedule.grids import Grid, choose_grids, choose_repeat
+from lowering.schedule.kept import choose_kept
 from lowering.schedule.scheduler import Scheduler
 
 
@@ -50,7 +54,7 @@ class _Redirect(Substitution):
 class _Distributor(NestRewriter):
     def __init__(self, scheduler: Scheduler) -> None:
         super().__init__()
-        self.scheduler, self.may_repeat = scheduler, scheduler.target.repeats_stages
+        self.scheduler, self.is_in_repeat = scheduler, False
 
     def effects(self, region: Region) -> None:
         self.statements([], region.effects)
@@ -60,10 +64,11 @@ class _Distributor(NestRewriter):
         runs = linked_runs(effects)
         if nest and any(len(run) > 1 for run in runs):
             return self.launch(nest, effects)
+        may_repeat = self.scheduler.target.repeats_stages and not nest and not self.is_in_repeat
         waiting: list[Node] = []
         for run in runs:
             is_parallel = len(run) == 1 and control.is_parallel(run[0])
-            is_repeat = not nest and len(run) == 1 and self.may_repeat and choose_repeat(run[0], self.scheduler)
+            is_repeat = may_repeat and len(run) == 1 and choose_repeat(run[0], self.scheduler)
             if waiting and (is_parallel or is_repeat or reads_too_early(waiting + run)):
                 self.launch(nest, waiting)
                 waiting = []
@@ -83,22 +88,37 @@ class _Distributor(NestRewriter):
             body = build.region((), lambda: inline(loop.regions[0], [counter]))
             self.statements([], body.effects)
 
-        self.may_repeat = False
+        self.is_in_repeat = True
         build.control(loop.op, loop.args, [step])
-        self.may_repeat = True
+        self.is_in_repeat = False
 
     def launch(self, nest: list[Level], effects: Sequence[Node]) -> None:
-        for grid in choose_grids(nest, effects, self.scheduler):
+        grids = choose_grids(nest, effects, self.scheduler)
+        repeated = () if self.is_in_repeat else choose_kept(nest, effects, grids, self.scheduler)
+        loads = {value: self.kept(value, nest) for value in repeated}
+        for grid in grids:
             homes = {
                 buffer: self.temporary(buffer.name, buffer.dtype, (*(level.steps for level in levels), *buffer.shape))
                 for buffer, levels in grid.private.items()
             }
-            self.emit(grid, effects, homes)
+            self.emit(grid, effects, homes, loads)
             for buffer, home in homes.items():
                 self.statements([], add_whole(buffer, home, self.scheduler.target))
 
-    def emit(self, grid: Grid, effects: Sequence[Node], homes: dict[Buffer, Buffer]) -> None:
-        """`homes` has, for each buffer with private copies, the temporary that holds them."""
+    def kept(self, value: Node, nest: list[Level]) -> Node:
+        """A load of the value, which a stage of its own stores."""
+        place = place_of(value.shape, value.free, nest)
+        assert place is not None
+        home = self.temporary(value.name, value.dtype, place.shape)
+
+        def store() -> None:
+            build.store(home, place.indices, value)
+
+        self.launch(list(place.levels), build.region((), store).effects)
+        return build.broadcast(build.load(home.finished(), place.indices), value.shape)
+
+    def emit(self, grid: Grid, effects: Sequence[Node], homes: dict[Buffer, Buffer], loads: dict[Node, Node]) -> None:
+        """`homes` has the temporary that holds each buffer's private copies, and `loads` replaces the kept values."""
         unit = Level(ops.Loop(), (build.index(0), build.index(1)), (build.param(build.index(0).type),))
         parallel, strided, serial = grid.parallel or [unit], grid.strided, grid.serial
 
@@ -116,6 +136,7 @@ class _Distributor(NestRewriter):
 
                 def body(mapped: Substitution, _: list[Level]) -> None:
                     both = known | {param: mapped(param) for level in serial for param in level.params}
+                    both |= dict(zip(loads, substitute(loads.values(), both)))
                     _Redirect(both, private, set(grid.dropped)).inline(Region((), tuple(effects), ()), ())
 
                 reopen(levels, body, on_grid=False)

@@ -99,6 +99,7 @@ def shaped(program: Program) -> Program:
     def shape(program: Program) -> Program:
         return _through(_SHAPING, program, Scheduler(portable("cpu"), Options()))
 
+    program = block_scans(program, Scheduler(portable("cpu"), Options()))
     return drop_marks(shape(keep_ties(program, shape)))
 
 

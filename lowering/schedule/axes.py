@@ -39,7 +39,7 @@ def is_free(cut: Cut) -> bool:
 
 
 class Block:
-    """What some statements would hold if they were cut no further, and if every tile and chunk were as short as it can be."""
+    """What some statements would hold if they were cut no further, with every tile and chunk at its shortest."""
 
     def __init__(self, effects: Sequence[Node], around: NestRewriter) -> None:
         self.work = work = Work(effects)

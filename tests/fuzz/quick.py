@@ -19,7 +19,8 @@ from lowering.backends import reference
 from lowering.ir.fingerprint import fingerprint
 from lowering.limits import deep_recursion
 from lowering.options import Options
-from lowering.passes import blocks, pipeline, read_back, ties
+from lowering.passes import pipeline, read_back, ties
+from lowering.rewriting import blocks
 from lowering.schedule import axes, grids, groups, parts, sizes, streams
 from lowering.schedule.scheduler import Scheduler
 from lowering.transforms.gradients.forward import tangent_program

@@ -7,9 +7,10 @@ import pytest
 
 import intent
 import intent.language as I
+from intent.nn import softmax
 from lowering import ops, targets
 from lowering.analysis.work import Work
-from lowering.ir.nodes import postorder
+from lowering.ir.nodes import constant, postorder
 from lowering.options import Options
 from lowering.passes.pipeline import lower
 from lowering.schedule.costs import estimates, least_cycles, total_cycles
@@ -148,3 +149,33 @@ def test_the_cotangent_of_a_bf16_result_stays_narrow():
 
     plan = lower(backward(traced(narrow, (256, 256), (256, 256), dtype=jnp.bfloat16)), BF16_DOT, Options())
     assert {str(x.dtype) for node in products(plan) for x in node.args[:2]} == {"bf16"}, show(plan)
+
+
+def test_a_long_scan_goes_backwards_from_a_tape_and_not_from_its_start():
+    @intent.kernel
+    def decayed(x: I.In[F, ("N", "C")], y: I.Out[F, ("N", "C")]):
+        y[...] = I.scan(x[...], axis=0, identity=0.0, combine=lambda a, b: a + b + a * b)
+
+    program = backward(traced(decayed, (1 << 20, 64)))
+    loops = [node for node in postorder(program.body.roots) if isinstance(node.op, ops.Loop)]
+    assert len(loops) == 2 and all(constant(loop.args[1]) == 1 << 20 for loop in loops)
+
+
+def test_a_sum_for_each_row_is_not_repeated_for_each_tile_of_columns():
+    @intent.kernel
+    def mixed(q: I.In[F, ("N", "D")], k: I.In[F, ("N", "D")], y: I.Out[F, ("N", "D")]):
+        def summarize(keys):
+            return softmax.summarize(q @ keys.T, keys)
+
+        y[...] = softmax.mean(I.region_fold(k, 0, summarize, softmax.combine, softmax.identity(*q.shape)))
+
+    def row_sums_beside_products(**options):
+        program = backward(traced(mixed, *[(2048, 64)] * 2))
+        plan = lower(program, targets.portable("gpu"), Options(tile=64, chunk=64, **options))
+        stages = [list(postorder([stage])) for stage in plan.body.effects]
+        heavy = [nodes for nodes in stages if any(isinstance(node.op, ops.Contract) for node in nodes)]
+        return sum(
+            isinstance(x.op, ops.Reduce) and x.op.combine is ops.ADD and x.rank == 1 for own in heavy for x in own
+        )
+
+    assert row_sums_beside_products() == 0 < row_sums_beside_products(schedule=(("keep.1", "no"),))

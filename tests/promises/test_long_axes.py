@@ -85,3 +85,42 @@ def test_rows_of_very_different_lengths(backend):
     expected = [np.square(row, dtype=np.float64).sum() for row in np.split(x, starts[1:-1])]
     np.testing.assert_allclose(kernel(starts, x), expected, rtol=1e-5)
     np.testing.assert_allclose(jax.grad(lambda x: kernel(starts, x).sum())(x), 2 * x, rtol=1e-6)
+
+
+def then(first, second):
+    """Of two maps h -> a * h + b."""
+    return first[0] * second[0], first[1] * second[0] + second[1]
+
+
+def states(a, b):
+    return jax.lax.scan(lambda h, x: (h * x[0] + x[1],) * 2, np.zeros(a.shape[1:], np.float32), (a, b))[1]
+
+
+@pytest.mark.parametrize(("inclusive", "reverse"), [(True, False), (False, True)])
+def test_prefixes_of_a_monoid_that_does_not_commute(backend, inclusive, reverse):
+    @intent.kernel
+    def composed(a: I.In[I.i32, (2, "N")], b: I.In[I.i32, (2, "N")], y: I.Out[I.i32, (2, "N")]):
+        def exactly(first, second):
+            return tuple(part % 10007 for part in then(first, second))
+
+        y[...] = I.scan((a[...], b[...]), 1, (1, 0), exactly, inclusive=inclusive, reverse=reverse)[1]
+
+    a, b = np.random.default_rng(0).integers(1, 10007, (2, 2, N))
+    running, expected = (np.ones(2, int), np.zeros(2, int)), np.zeros((2, N), int)
+    for k in range(N)[:: -1 if reverse else 1]:
+        before, new = running, (a[:, k], b[:, k])
+        running = [part % 10007 for part in (then(new, running) if reverse else then(running, new))]
+        expected[:, k] = (running if inclusive else before)[1]
+    found = composed.options(backend=backend)(a.astype(np.int32), b.astype(np.int32))
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_the_gradient_of_a_long_recurrence(backend):
+    @intent.kernel
+    def recurrence(a: I.In[F, ("N", "C")], b: I.In[F, ("N", "C")], h: I.Out[F, ("N", "C")]):
+        h[...] = I.scan((a[...], b[...]), axis=0, identity=(1.0, 0.0), combine=then)[1]
+
+    a, b = jax.nn.sigmoid(normal(N, 2)[::-1] + 3), normal(N, 2)
+    (found, pull), (expected, pull_expected) = (jax.vjp(f, a, b) for f in (recurrence.options(backend=backend), states))
+    for x, y in zip((found, *pull(b)), (expected, *pull_expected(b))):
+        np.testing.assert_allclose(x, y, atol=2e-3, rtol=1e-4)

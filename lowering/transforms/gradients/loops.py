@@ -8,7 +8,7 @@ from lowering import build, ops
 from lowering.analysis.lengths import longest, most_steps
 from lowering.analysis.work import Work
 from lowering.ir.intervals import upper
-from lowering.ir.nodes import Node
+from lowering.ir.nodes import Node, postorder
 from lowering.ir.rewrite import inline
 from lowering.ir.types import BOOL, I8, Type
 from lowering.ops import control
@@ -31,6 +31,13 @@ def as_loop(fold: Node, skips: bool) -> Node:
     return build.assemble(
         fold.op_as(ops.Fold).as_sweep(), fold.args, [build.region([*summarize.params, *carried], body)]
     )
+
+
+def _only_collects(loop: Node, field: int) -> bool:
+    """Whether each step only puts something into a carried value, as a scan does its outputs. That needs no tape."""
+    param, result = control.carried(loop)[field][-1], loop.regions[-1].results[field]
+    users = [node for node in postorder(loop.regions[-1].roots) if param in node.args or result in node.args]
+    return isinstance(result.op, ops.Put) and users == [result] and param not in result.args[1:]
 
 
 def states(node: Node, primal: Primal, chunk: int) -> tuple[Node, Callable[[Node], list[Node]]]:
@@ -66,7 +73,8 @@ def states(node: Node, primal: Primal, chunk: int) -> tuple[Node, Callable[[Node
     def advance(step: Node, *carried: Node) -> list[Node]:
         return primal.inline(region, [*position(step), *carried[: len(first)]])
 
-    if most >= _LONGEST_TAPE or most * max((Work(()).elements(x.shape) for x in first), default=0) > _LONGEST_TAPE**1.5:
+    read = (x for k, x in enumerate(first) if not _only_collects(node, k))
+    if most >= _LONGEST_TAPE or most * max((Work(()).elements(x.shape) for x in read), default=0) > _LONGEST_TAPE**1.5:
         return count, lambda step: [*position(step), *build.loop(0, step, first, advance)]
 
     def record(step: Node, *carried: Node) -> list[Node]:
