@@ -292,7 +292,9 @@ def take_census(plan: Program, arrays: Sequence[Any]) -> Census:
 
 
 def _flops(node: Node) -> int:
-    return 2 * _size(label_sizes(node).values()) if isinstance(node.op, ops.Contract) else 0
+    if not isinstance(node.op, ops.Contract):
+        return 0
+    return 2 * _size(label_sizes(node).values()) * (node.op.packing.neighbours if isinstance(node.op, ops.Dot) else 1)
 
 
 class _FlopWalk(_Walk):

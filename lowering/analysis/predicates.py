@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 
 from lowering import build, ops
-from lowering.ir.nodes import Node, Region, cached, postorder
+from lowering.ir.nodes import Node, Region, cached, constant, postorder
 from lowering.ir.types import BOOL
 from lowering.ops import control
 
@@ -23,6 +23,13 @@ def is_cheap(node: Node) -> bool:
 def conjuncts(mask: Node) -> list[Node]:
     """The masks that are all true wherever this one is."""
     return [part for arg in mask.args for part in conjuncts(arg)] if mask.op is ops.AND else [mask]
+
+
+def conditions(mask: Node) -> frozenset[Node]:
+    """Its conjuncts, whatever shape they are stretched to. A mask that is always true has none."""
+    if mask.op is ops.AND or isinstance(mask.op, ops.Broadcast):
+        return frozenset().union(*map(conditions, mask.args))
+    return frozenset() if constant(mask) is True else frozenset((mask,))
 
 
 def assuming(predicate: Node, value: bool) -> dict[Node, Node]:

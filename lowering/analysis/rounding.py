@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lowering import ops
-from lowering.backends.pallas.places import conjuncts
+from lowering.analysis.predicates import conditions
 from lowering.ir.nodes import Node, constant
 from lowering.ir.shapes import varying
 from lowering.ir.types import BF16, F16, F32, DType
@@ -18,7 +18,7 @@ def _holds(mask: Node, known: Known) -> bool:
     def is_known(part: Node) -> bool:
         return part in known or (part.op is ops.SELECT and _holds(part.args[0], known) and _holds(part.args[1], known))
 
-    return all(map(is_known, conjuncts(mask)))
+    return all(map(is_known, conditions(mask)))
 
 
 def _chosen(x: Node, known: Known) -> Node:
@@ -72,7 +72,7 @@ def is_weight(x: Node, known: Known = frozenset()) -> bool:
         return number in (-1, 0, 1)
     match x.op:
         case ops.SELECT:
-            return is_weight(x.args[1], known | conjuncts(x.args[0])) and is_weight(x.args[2], known)
+            return is_weight(x.args[1], known | conditions(x.args[0])) and is_weight(x.args[2], known)
         case ops.View() | ops.Broadcast():
             return is_weight(x.args[0])
         case ops.SUB:

@@ -177,6 +177,8 @@ def verify_plan(plan: Program, trusted: bool = False) -> None:
         for node in postorder(plan.body.roots):
             with _blaming(node):
                 _check_lowered(node)
+                if isinstance(node.op, ops.Pack | ops.Dot):
+                    require(plan.settings.get("backend") == "native", f"only a plan for native code has {node.op}")
                 require(node in grids or not control.is_grid(node), "a grid loop must be all that its stage does")
                 for type in node.types:
                     require(all(isinstance(length, int) for length in type.shape), "a plan has no runtime lengths")

@@ -54,6 +54,7 @@ from lowering.ops.functions import (
     Function,
 )  # fmt: skip
 from lowering.ops.movement import Broadcast, Copy, Reshape, Span, View
+from lowering.ops.packed import Dot, Pack, Packing
 from lowering.ops.reductions import Combining, Cumulate, Reduce, Reduction
 
 __all__ = [
@@ -115,6 +116,7 @@ __all__ = [
     "Count",
     "Counted",
     "Cumulate",
+    "Dot",
     "Elementwise",
     "Extent",
     "Fold",
@@ -129,6 +131,8 @@ __all__ = [
     "Movement",
     "Op",
     "Overwrite",
+    "Pack",
+    "Packing",
     "Param",
     "Print",
     "Put",

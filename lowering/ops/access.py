@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from lowering.errors import require
@@ -54,6 +54,9 @@ class Access(Intrinsic):
 
 @dataclass(frozen=True)
 class _InBuffer(Memory, Access):
+    prefetch: bool = field(default=False, kw_only=True)
+    """For native code: the block that the loop's next iteration touches is fetched during this one's contractions."""
+
     def indexed_shape(self, args: Args) -> Shape:
         return self.buffer.shape
 

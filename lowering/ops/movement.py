@@ -175,9 +175,16 @@ class Copy(Op):
     name = "copy"
     arity = 1, 1
     is_heavy = True
+    lanes: tuple[int, ...] = ()
+    """For native code: a further copy for each of these dimensions, with its vectors along that dimension."""
 
     def type_of(self, args: Args) -> Type:
+        is_valid = set(self.lanes) <= set(varying(args[0].shape))
+        require(is_valid, f"the lanes of a copy of {args[0].type} must be dimensions that are longer than 1")
         return args[0].type
+
+    def bounds(self, node: Node) -> Interval:
+        return bounds(node.args[0])
 
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         return arrays[0]

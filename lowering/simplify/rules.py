@@ -299,3 +299,4 @@ _OF_VALUES: dict[type[ops.Op], Callable[[Node], Node | None]] = {
     ops.Result: _result, ops.Elementwise: _elementwise,
 }  # fmt: skip
 RULES.update({kind: functools.partial(_typed, rule) for kind, rule in _OF_VALUES.items()} | {ops.Store: _store})
+RULES[ops.Dot] = lambda node: None  # its operands are words, to which no rule for numbers applies

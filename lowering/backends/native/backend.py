@@ -19,8 +19,9 @@ from lowering.backends.native.dots import packed
 from lowering.backends.native.launcher import LARGE, launch, obstacle
 from lowering.backends.native.llvm import Function, Value, constant
 from lowering.backends.native.stage import COUNTER, Code, generate
+from lowering.backends.native.transfers import Transfers, marked, unmarked
 from lowering.errors import Unavailable, Unsupported
-from lowering.ir.nodes import Node, Program, buffers, postorder
+from lowering.ir.nodes import Node, Program, Region, buffers, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import Buffer
 from lowering.ops.movement import unflattened
@@ -29,7 +30,7 @@ from lowering.passes.pipeline import lower
 from lowering.rewriting.slicing import gather
 
 _MOST_SCRATCH = 1 << 34
-_generated: weakref.WeakKeyDictionary[Program, list[tuple[int, Code]]] = weakref.WeakKeyDictionary()
+_generated: weakref.WeakKeyDictionary[Region, list[tuple[int, Code]]] = weakref.WeakKeyDictionary()
 
 
 class _Indexed(Rewriter):
@@ -48,21 +49,37 @@ def _processor(name: object) -> targets.Cpu:
     return targets.host() if named is None else dataclasses.replace(named, cores=targets.host().cores)
 
 
+def _in_native_ops(plan: Program, cpu: targets.Cpu) -> Program:
+    has_reshapes = any(isinstance(node.op, ops.Reshape) for node in postorder(plan.body.roots))
+    return packed(_Indexed().program(plan) if has_reshapes else plan, cpu)
+
+
+def _emitted(bare: Program, cpu: targets.Cpu, stated: Transfers | None) -> list[tuple[int, Code]]:
+    return [(math.prod(stage.grid), generate(stage, cpu, stated)) for stage in stages(bare)]
+
+
 def code(plan: Program) -> list[tuple[int, Code]]:
     """Each stage's number of items, and its code."""
-    if plan not in _generated:
+    if plan.body not in _generated:  # it was read from a text
         cpu = _processor(plan.settings["target"])
-        own = (
-            _Indexed().program(plan)
-            if any(isinstance(node.op, ops.Reshape) for node in postorder(plan.body.roots))
-            else plan
-        )
-        _generated[plan] = [(math.prod(stage.grid), generate(stage, cpu)) for stage in stages(packed(own, cpu))]
-    return _generated[plan]
+        bare, stated = unmarked(_in_native_ops(plan, cpu))
+        _generated[plan.body] = _emitted(bare, cpu, stated)
+    return _generated[plan.body]
 
 
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
-    return lower(program, targets.native(_processor(device), device), options, after)
+    cpu = _processor(device)
+    lowered = lower(program, targets.native(cpu, device), options, after)
+    if after is not None:
+        return lowered
+    bare = _in_native_ops(lowered, cpu)
+    emitted, made = _emitted(bare, cpu, None), Transfers()
+    for _, stage in emitted:
+        made.copies |= stage.transfers.copies
+        made.prefetched |= stage.transfers.prefetched
+    stated = marked(bare, made)
+    _generated[stated.body] = emitted
+    return stated
 
 
 def scratch_bytes(plan: Program) -> int:

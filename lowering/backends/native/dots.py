@@ -5,14 +5,11 @@ Those multiply several neighbours along the summed axis at once, so both operand
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from lowering import build, ops
 from lowering.backends.native.llvm import Function, Value
 from lowering.ir.nodes import Node, Program
-from lowering.ir.op import Args, Intrinsic
 from lowering.ir.rewrite import Rewriter
-from lowering.ir.types import BF16, F32, I8, I16, I32, DType, Type
+from lowering.ir.types import BF16, F32, I8, I16, I32, DType
 from lowering.ops.contraction import label_sizes, labels, summed_labels
 from lowering.targets import Cpu
 
@@ -20,29 +17,7 @@ _LEAST_REUSE = 16
 _KINDS = {I8: ("u8", "i8", "i16"), BF16: ("bf16",)}
 
 
-@dataclass(frozen=True)
-class Pack(Intrinsic):
-    """Neighbours along an axis, side by side in 32 bits. It is made after the last pass, and only `Reader` meets it."""
-
-    name = "pack"
-    arity = 1, 1
-    cost = 6
-    axis: int
-
-    def type_of(self, args: Args) -> Type:
-        (x,), axis = args, self.axis
-        return Type(I32, (*x.shape[:axis], x.shape[axis] // (4 // x.dtype.bytes), *x.shape[axis + 1 :]))
-
-
-@dataclass(frozen=True)
-class PackedContract(ops.Contract):
-    """Of packed operands, by the instruction of that `kind`."""
-
-    kind: str
-
-
 def _instruction(cpu: Cpu, kind: str, lanes: int) -> str | None:
-    """The kinds are named for their left operand. Beside `u8` stand signed bytes."""
     if lanes < 4 or 4 * lanes > cpu.vector_bytes:
         return None
     match kind:
@@ -105,8 +80,8 @@ class _Packer(Rewriter):
             return new
         axes = [names.index(summed[0]) for names in own]
         operands = (build.cast(x, I16) if kind == "i16" else x for x in (a, b))
-        left, right = (build.emit(Pack(axis), x) for x, axis in zip(operands, axes))
-        op = PackedContract(new.op.spec, new.dtype, kind)
+        left, right = (build.emit(ops.Pack(axis), x) for x, axis in zip(operands, axes))
+        op = ops.Dot(new.op.spec, new.dtype, ops.Packing(kind))
         if kind != "u8":
             return build.emit(op, left, right, *live)
         # One side must be unsigned: add 128 to it, and take 128 times the other's sum away again.

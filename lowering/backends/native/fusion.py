@@ -31,14 +31,13 @@ _CHEAP_EPILOGUE = 48
 
 @dataclass(eq=False)
 class StoredValue:
-    """A value in memory. Its vectors run along `lane`; each of its `copies` has them along another dimension."""
+    """A value in memory. Its vectors run along `lane`."""
 
     node: Node
     frequency: float
     lane: int | None = None
     is_buffer: bool = False
     """A load that reads its buffer in place: it has a copy only where one is asked for."""
-    copies: set[int] = field(default_factory=set)
     readers: list[tuple[Nest, Dims]] = field(default_factory=list)
     block: Block | None = None
 

@@ -157,12 +157,16 @@ class _Search:
         return chosen
 
 
+def _busiest(fusion: Fusion) -> Nest:
+    return max(fusion.nests, key=lambda nest: math.prod(nest.shape) * nest.frequency)
+
+
 def choose_lanes(fusion: Fusion, cpu: Cpu) -> None:
-    """Sets the `lane` of every nest and tensor, and the tensors' `copies`."""
+    """Sets the `lane` of every nest and tensor."""
     search = _Search(fusion, cpu)
     if not fusion.nests:
         return
-    busiest = max(fusion.nests, key=lambda nest: math.prod(nest.shape) * nest.frequency)
+    busiest = _busiest(fusion)
     seed = busiest.out or busiest
     trials = [search.grown(seed, lane) for lane in search.options[seed]]
     chosen = min(trials, key=lambda trial: sum(search.best(nest, trial)[0] for nest in fusion.nests))
@@ -170,25 +174,35 @@ def choose_lanes(fusion: Fusion, cpu: Cpu) -> None:
         choice.lane = lane
     for nest in fusion.nests:
         nest.lane = search.best(nest, chosen)[1]
+
+
+def choose_copies(fusion: Fusion) -> dict[Node, set[int]]:
+    """The further copies that the nests which run often want, once all have their lanes."""
+    if not fusion.nests:
+        return {}
+    often = min(0.01 * _busiest(fusion).frequency, 0.4)
+    found: dict[Node, set[int]] = {}
     for nest in fusion.nests:
-        for tensor, dims in nest.reads if nest.frequency >= 0.01 * busiest.frequency or nest.frequency >= 0.4 else ():
-            _ask_for_copy(nest, tensor, dims)
+        for tensor, dims in nest.reads if nest.frequency >= often else ():
+            if (lane := _wanted_copy(nest, tensor, dims)) is not None:
+                found.setdefault(tensor.node, set()).add(lane)
+    return found
 
 
-def _ask_for_copy(nest: Nest, tensor: StoredValue, dims: Dims) -> None:
-    """A carried value gets none: it would go stale. A nest without the copy that it wants gathers."""
+def can_be_copied(tensor: StoredValue) -> bool:
+    """A copy of a carried value would go stale."""
+    return tensor.block is not None and not isinstance(tensor.node.op, ops.Put)
+
+
+def _wanted_copy(nest: Nest, tensor: StoredValue, dims: Dims) -> int | None:
+    """A nest without the copy that it wants gathers."""
     wanted = dims.index(nest.lane) if nest.lane is not None and nest.lane in dims else None
-    if (
-        tensor.block is None
-        or isinstance(tensor.node.op, ops.Put)
-        or SCATTERED in dims
-        or (tensor.is_buffer and tensor.lane is None and wanted is None)
-    ):
-        return
+    if not can_be_copied(tensor) or SCATTERED in dims:
+        return None
     reuse = math.prod(nest.shape) * nest.frequency / (math.prod(tensor.shape) * tensor.frequency)
     if wanted is not None and wanted != tensor.lane and (tensor.lane is not None or reuse > 1):
-        tensor.copies.add(wanted)
-    elif tensor.is_buffer and tensor.lane is not None and nest.summed is not None and reuse >= 16:
+        return wanted
+    if tensor.is_buffer and tensor.lane is not None and nest.summed is not None and reuse >= 16:
         # Rows that lie far apart share cache sets and pages, so a block that is read again and again is packed.
         steps = [
             step_along(offset_of(tensor.node), k) or 0
@@ -196,4 +210,5 @@ def _ask_for_copy(nest: Nest, tensor: StoredValue, dims: Dims) -> None:
             if d is not None and d >= nest.outer_rank
         ]
         if any(abs(step) * tensor.node.dtype.bytes >= 1024 for step in steps):
-            tensor.copies.add(tensor.lane)
+            return tensor.lane
+    return None

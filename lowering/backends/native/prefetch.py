@@ -27,6 +27,7 @@ _MOST_REPEATS = 16
 class Stream:
     """The block that an access will touch in the next iteration of its loop: `rows` runs of `lines` cache lines."""
 
+    access: Node
     buffer: Buffer
     offset: Linear
     rank: int
@@ -43,6 +44,7 @@ def _is_plain(node: Node) -> bool:
 
 
 def streams(body: Block, cache: int) -> list[Stream]:
+    """Those that can be fetched ahead, and will stay in the cache until they are used."""
     counter, bound, found = body.region.params[0], body.region.bound, {}
     for node in (step.node for step in body.walk() if isinstance(step.node.op, ops.Memory)):
         buffer, indices = buffer_of(node).home, access(node)[1]
@@ -62,7 +64,7 @@ def streams(body: Block, cache: int) -> list[Stream]:
         lines = math.ceil(run * buffer.dtype.bytes / _LINE)
         # Rows a power of two apart crowd into few sets. What cannot stay until it is used would only evict the rest.
         if rows * max(lines * _LINE, math.gcd(apart or 1, cache // _WAYS)) <= cache:
-            found[buffer, offset.node()] = Stream(buffer, offset, len(shape), axis, rows, lines, apart)
+            found[buffer, offset.node()] = Stream(node, buffer, offset, len(shape), axis, rows, lines, apart)
     return list(found.values())
 
 

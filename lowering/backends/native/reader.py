@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, TypeAlias
 from lowering import build, ops
 from lowering.backends.native import arithmetic
 from lowering.backends.native.addresses import NEAR, flattened, offset_of, step_along, unproved
-from lowering.backends.native.dots import Pack
 from lowering.backends.native.llvm import (
     Function,
     Value,
@@ -177,7 +176,7 @@ class Reader:
                 )
             case ops.Load() | ops.Take():
                 return self.load(node, point)
-            case Pack():
+            case ops.Pack():
                 return self.packed(args[0], node.op.axis, point)
         return self.elementwise(node, [self.read(arg, point) for arg in args])
 

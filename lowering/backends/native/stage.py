@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from lowering import ops
 from lowering.analysis.placement import Block, Stage, Step, place
 from lowering.backends.native.fusion import Fusion, Item, Nest, StoredValue, own_dims
-from lowering.backends.native.lanes import choose_lanes, width
+from lowering.backends.native.lanes import can_be_copied, choose_copies, choose_lanes, width
 from lowering.backends.native.llvm import Function, Value, register_element
 from lowering.backends.native.memory import NOWHERE, RESERVED
 from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.prefetch import streams
 from lowering.backends.native.reader import Point, Reader, Storage, element_of
 from lowering.backends.native.sums import Sum
+from lowering.backends.native.transfers import Transfers
 from lowering.ir.nodes import Node, buffers, postorder
 from lowering.ir.types import I64, Buffer
 from lowering.ops import control
@@ -33,13 +34,17 @@ class Code:
     reads: tuple[Buffer, ...]
     """In a loop of stages, the last of them holds that loop's counter."""
     writes: tuple[Buffer, ...]
+    transfers: Transfers
+    """Those that the code makes."""
 
 
 class _Emitter:
-    def __init__(self, reader: Reader, body: Block) -> None:
+    def __init__(self, reader: Reader, body: Block, stated: Transfers | None) -> None:
         self.reader, self.f, self.nests = reader, reader.f, Nests(reader)
         self.fusion = Fusion(body)
         choose_lanes(self.fusion, reader.cpu)
+        self.stated, self.made = stated, Transfers()
+        self.copies = stated.copies if stated else choose_copies(self.fusion)
         self.homes: dict[StoredValue, Storage] = {}
         self.results: dict[Node, list[Value | Storage]] = {}
         self.top = self.peak = 0
@@ -128,11 +133,16 @@ class _Emitter:
             else:
                 self.run(nest, places[0])
             self.reader.stored[node] = list(places)
-        for lane in sorted(tensor.copies):
+        for lane in self.further_lanes(tensor):
+            self.made.copies.setdefault(node, set()).add(lane)
             places.append(self.allocate(node, lane))
             self.nests.copy(node, tensor.lane, places[-1])
         if places:
             self.reader.stored[node] = places
+
+    def further_lanes(self, tensor: StoredValue) -> list[int]:
+        held = () if tensor.is_buffer else (tensor.lane,)
+        return sorted(self.copies.get(tensor.node, set()).difference(held)) if can_be_copied(tensor) else []
 
     def reused(self, nest: Nest, tensor: StoredValue) -> Storage | None:
         """The memory of an operand that dies here, and whose elements are read just where they are overwritten."""
@@ -211,13 +221,15 @@ class _Emitter:
         """The contractions of each branch of an innermost loop take turns at prefetching."""
         if any(isinstance(step.node.op, ops.Loop | ops.While) for step in body.walk()):
             return
-        own = streams(body, self.reader.cpu.second_cache)
+        possible = streams(body, self.reader.cpu.second_cache)
+        own = [stream for stream in possible if self.stated is None or stream.access in self.stated.prefetched]
         for block in (body, *(inner for step in body.walk() for inner in step.blocks)):
             nests = [
                 n
                 for n in self.fusion.nests
                 if n.block is block and n.summed is not None and isinstance(n.summed.op, ops.Contract)
             ]
+            self.made.prefetched.update(stream.access for stream in own if nests)
             self.nests.streams.update((nest, own[k :: len(nests)]) for k, nest in enumerate(reversed(nests)))
 
     def control(self, step: Step) -> list[Value | Storage]:
@@ -244,7 +256,8 @@ class _Emitter:
         return mixed(self.f.count(head[0], head[1], 1, start, lambda i, x: self.block(first, [i, *mixed(x)])))
 
 
-def generate(stage: Stage, cpu: Cpu) -> Code:
+def generate(stage: Stage, cpu: Cpu, stated: Transfers | None) -> Code:
+    """With the `stated` transfers, or else with those that seem to pay."""
     writes = buffers(stage.body.roots, ops.Store)
     reads = tuple(dict.fromkeys(buffer.home for buffer in buffers(stage.body.roots) if buffer.home not in writes))
     counters = stage.repeat.regions[0].params if stage.repeat is not None else ()
@@ -269,7 +282,7 @@ def generate(stage: Stage, cpu: Cpu) -> Code:
         grows = any(coordinate in free for free in ends)
         reader.scalars[coordinate] = f.binary("sub", Value(str(length - 1), "i64"), value) if grows else value
     body = place(stage.body, frozenset((*stage.coordinates, *counters)))
-    emitter = _Emitter(reader, body)
+    emitter = _Emitter(reader, body, stated)
     emitter.block(body, [reader.scalars[stage.coordinates[-1]]])
     f.line("ret void")
-    return Code(f.text(), emitter.peak + RESERVED, reads, writes)
+    return Code(f.text(), emitter.peak + RESERVED, reads, writes, emitter.made)

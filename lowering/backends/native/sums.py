@@ -103,7 +103,7 @@ class Sum:
 
     def added(self, total: Value, point: Point) -> Value:
         reader, dtype = self.reader, self.node.dtype
-        packed = self.node.op.kind if isinstance(self.node.op, dots.PackedContract) else None
+        packed = self.node.op.packing if isinstance(self.node.op, ops.Dot) else None
         values = [reader.read(x, point.seen_by(x, dims)) for x, dims in self.operands]
         if not packed:
             values = [self.nests.widened(value, x.dtype, dtype) for value, (x, _) in zip(values, self.operands)]

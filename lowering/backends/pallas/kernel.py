@@ -15,11 +15,12 @@ from jax import lax
 
 from lowering import ops
 from lowering.analysis.placement import Step
+from lowering.analysis.predicates import conditions
 from lowering.backends.evaluator import Array, Evaluator, rounded_alone
 from lowering.backends.pallas.arrays import Arrays, Lengths, both, iota, repeat
 from lowering.backends.pallas.contractions import Unit, contract
 from lowering.backends.pallas.memory import Held, Memory
-from lowering.backends.pallas.places import Index, Place, conjuncts, place_of, unproved
+from lowering.backends.pallas.places import Index, Place, place_of, unproved
 from lowering.backends.pallas.stages import Launch
 from lowering.ir.intervals import bounds, fits_32_bits
 from lowering.ir.nodes import Node, constant
@@ -170,7 +171,7 @@ class StageKernel(Evaluator):
             isinstance(x.op, ops.Load)
             and is_zero
             and x.shape == select.shape
-            and conjuncts(mask) <= conjuncts(x.args[0])
+            and conditions(mask) <= conditions(x.args[0])
         )
 
     def clipped(self, x: Array, low: int, high: int, dtype: DType = INDEX) -> Array:

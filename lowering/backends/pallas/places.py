@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from lowering import build, ops
+from lowering.analysis.predicates import conditions
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas.arrays import Arrays, Lengths, collapsed, iota
 from lowering.ir.intervals import bounds
-from lowering.ir.nodes import Node, buffer_of, cached, constant
+from lowering.ir.nodes import Node, buffer_of, cached
 from lowering.ir.shapes import varying
 from lowering.ops.access import access, access_shape
 from lowering.simplify.linear import Linear, coordinate_axis, linear
@@ -135,17 +136,9 @@ def place_of(node: Node) -> Place:
     return Place(cast(Lengths, access_shape(node)), tuple(indices), cast(Lengths, lengths))
 
 
-def conjuncts(mask: Node) -> frozenset[Node]:
-    if mask.op is ops.AND:
-        return conjuncts(mask.args[0]) | conjuncts(mask.args[1])
-    if isinstance(mask.op, ops.Broadcast):
-        return conjuncts(mask.args[0])
-    return frozenset() if constant(mask) is True else frozenset((mask,))
-
-
 def _slacks(mask: Node) -> Iterator[Linear]:
     """Forms that are not negative wherever the mask is true."""
-    for part in conjuncts(mask):
+    for part in conditions(mask):
         test = part.args[0] if isinstance(part.op, ops.View) else part
         if test.op in (ops.LT, ops.LE) and test.args[0].dtype.is_integer:
             a, b = (build.view(x, part.op_as(ops.View).dims) if part is not test and x.rank else x for x in test.args)

@@ -1,0 +1,51 @@
+"""A native plan states its copies, packing and prefetching, and an edited one is obeyed."""
+
+import re
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import intent
+import intent.language as I
+from examples.attention import attention
+from lowering.backends.native import backend
+
+COPY, PREFETCH = r", lanes=\([0-9, ]*\)", ", prefetch=true"
+
+
+def emitted(text):
+    return "".join(code.text for _, code in backend.code(intent.parse_plan(text).program))
+
+
+def test_copies_and_prefetches_change_the_code_and_not_the_results():
+    arrays = *np.random.default_rng(0).standard_normal((3, 1, 1, 512, 32), np.float32), 0.25
+    plan = attention.options(backend="native", tile=64, chunk=64).lower(*arrays, CAUSAL=False)
+    text = str(plan)
+    assert re.search(COPY, text) and PREFETCH in text
+    assert "llvm.prefetch" in emitted(text) and "llvm.prefetch" not in emitted(text.replace(PREFETCH, ""))
+    without_copies = re.sub(COPY, "", text)
+    assert emitted(without_copies).count("shufflevector") != emitted(text).count("shufflevector")
+    unstated = re.sub(COPY, "", text).replace(PREFETCH, "").replace(', transfers="stated"', "")
+    assert "llvm.prefetch" in emitted(unstated)
+    for edited in (text, without_copies, unstated):
+        np.testing.assert_allclose(intent.parse_plan(edited)(*arrays), plan(*arrays), atol=1e-6)
+
+
+@intent.kernel
+def product(a: I.In["T", ("M", "K")], b: I.In["T", ("K", "N")], y: I.Out[I.f32, ("M", "N")]):
+    y[...] = I.cast(I.matmul(a, b), I.f32)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "target", "packing"),
+    [(np.int8, "avx2", "i16"), (np.int8, "avx512-bf16", "u8"), (jnp.bfloat16, "avx512-bf16", "bf16")],
+)
+def test_packed_products_mean_the_same_to_the_reference(dtype, target, packing):
+    a, b = (np.random.default_rng(0).integers(-128, 128, shape).astype(dtype) for shape in ((32, 64), (64, 48)))
+    plan = product.options(target=target).lower(a, b)
+    assert f'packing="{packing}"' in str(plan) and "pack(" in str(plan) and plan.flops == 2 * 32 * 64 * 48
+    interpreted = intent.parse_plan(str(plan).replace('"native"', '"reference"'))
+    np.testing.assert_array_equal(interpreted(a, b), a.astype(float) @ b.astype(float))
+    with pytest.raises(intent.IntentError, match="only a plan for native code has pack"):
+        intent.parse_plan(str(plan).replace('"native"', '"xla"'))
