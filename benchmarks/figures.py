@@ -1,6 +1,7 @@
 # mypy: disable-error-code="name-defined, valid-type"
 """Measurements of Intent alone: latency, memory, scaling, and what each pass gains."""
 
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -62,11 +63,27 @@ def _time_ratio(settings: Settings, runs: Mapping[str, Run], **goal: Any) -> Fig
     return Figure(first / second, "x", details=_milliseconds(seconds), **goal)
 
 
-def _first_call(N: int, gradients: bool) -> Figure:
+def _seconds_of_first_call(N: int, gradients: bool) -> float:
     arrays = jax.block_until_ready(normal(*[(1, 8, N, 64)] * 3))
     start = time.perf_counter()
     jax.block_until_ready((_gradient(_causal, 3) if gradients else _causal)(*arrays))
-    return Figure(time.perf_counter() - start, "s", most=5 if gradients else 2)
+    return time.perf_counter() - start
+
+
+def _first_calls(N: int, gradients: bool, processes: int) -> list[float]:
+    """In one new process after another, which share a cache that starts empty."""
+    with tempfile.TemporaryDirectory() as cache:
+        shared = {"INTENT_CACHE": cache}
+        return [in_child(_seconds_of_first_call, N, gradients, environment=shared) for _ in range(processes)]
+
+
+def _first_process(N: int, gradients: bool) -> Figure:
+    return Figure(_first_calls(N, gradients, 1)[0], "s", most=3 if gradients else 2)
+
+
+def _second_process(N: int) -> Figure:
+    first, second = _first_calls(N, True, 2)
+    return Figure(second / first, "x", most=max(0.3, 0.5 / first), details={"first, s": first, "second, s": second})
 
 
 def _eager_call(settings: Settings, function: Callable[..., Any]) -> Figure:
@@ -77,8 +94,9 @@ def _eager_call(settings: Settings, function: Callable[..., Any]) -> Figure:
 
 def latency_rows(settings: Settings) -> Rows:
     N = settings.size(2048)
-    yield f"first call in a new process N={N}", partial(in_child, _first_call, N, False)
-    yield f"first call with gradients N={N}", partial(in_child, _first_call, N, True)
+    yield f"first call in a new process N={N}", partial(_first_process, N, False)
+    yield f"first call with gradients N={N}", partial(_first_process, N, True)
+    yield "the same in a second process, over the first", partial(_second_process, N)
     yield "warm eager call of a kernel", partial(_eager_call, settings, partial(attention, scale=0.125, CAUSAL=True))
     yield (
         "warm eager call of intent.nn",

@@ -18,6 +18,7 @@ import jax
 import numpy as np
 
 INTENT = "Intent"
+WITH_GRADIENTS = ", with gradients"
 Run: TypeAlias = Callable[[], Any]
 _ROUNDS, _ROW_SECONDS, _TURN_SECONDS = 7, 2.0, 0.02
 _PAUSE_SECONDS = 0.04

@@ -10,7 +10,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from benchmarks.harness import INTENT, Figure, Timing
+from benchmarks.harness import INTENT, WITH_GRADIENTS, Figure, Timing
 
 SUITE = ("attention", "masks", "gradients", "decoding", "layers")
 """The groups of the headline figure, in which each weighs the same."""
@@ -85,10 +85,25 @@ def headline(results: Sequence[Result]) -> str:
     )
 
 
+def field_summary(results: Sequence[Result]) -> str:
+    rows = [
+        (own.outcome.ratio, own.name) for own in results if own.group == "field" and isinstance(own.outcome, Timing)
+    ]
+    ratios = [ratio for ratio, _ in rows]
+    gradients = [ratio for ratio, name in rows if name.endswith(WITH_GRADIENTS)]
+    text = f"The field's {len(rows)} rows have a geometric mean of {statistics.geometric_mean(ratios):.2f}x"
+    if gradients:
+        text += f", and the {len(gradients)} with gradients one of {statistics.geometric_mean(gradients):.2f}x"
+    least, name = min(rows)
+    return f"{text}. The median is {statistics.median(ratios):.2f}x, and the worst {least:.2f}x ({name})."
+
+
 def as_markdown(results: Sequence[Result], machine: Machine) -> str:
     parts = [str(machine)]
     if geometric_means(results):
         parts.append(headline(results))
+    if any(result.group == "field" for result in results):
+        parts.append(field_summary(results))
     for kind, header in ((Timing, RACE_HEADER), (Figure, FIGURE_HEADER)):
         rows = [cells(result, machine) for result in results if isinstance(result.outcome, kind)]
         if rows:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from benchmarks import peers
-from benchmarks.harness import INTENT, Race, Rows, Settings, jitted, normal
+from benchmarks.harness import INTENT, WITH_GRADIENTS, Race, Rows, Settings, jitted, normal
 
 Function = Callable[..., Any]
 
@@ -70,4 +70,4 @@ class Entry:
         if self.has_forward_row:
             yield self.name, partial(self.race, settings, False)
         if self.gradients:
-            yield f"{self.name}, with gradients", partial(self.race, settings, True)
+            yield self.name + WITH_GRADIENTS, partial(self.race, settings, True)
