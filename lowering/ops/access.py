@@ -55,7 +55,7 @@ class Access(Intrinsic):
 @dataclass(frozen=True)
 class _InBuffer(Memory, Access):
     prefetch: bool = field(default=False, kw_only=True)
-    """For native code: the block that the loop's next iteration touches is fetched during this one's contractions."""
+    """For native code: what a later iteration will touch here is fetched during this one."""
 
     def indexed_shape(self, args: Args) -> Shape:
         return self.buffer.shape

@@ -20,6 +20,7 @@ from lowering.ir.types import Buffer, Dim
 from lowering.ops.access import adds
 from lowering.ops.contraction import label_sizes, labels
 from lowering.schedule.inventory import Inventory, Nest, Site, Traffic, Turns, inventories
+from lowering.simplify.linear import linear
 from lowering.targets import Target
 
 _INSTRUCTION = 0.5
@@ -48,7 +49,12 @@ class Estimate:
         self.footprint = functools.cache(self._footprint)
 
     def length(self, length: Dim) -> int:
-        return length if isinstance(length, int) else self.steps.get(length) or max(estimate(length), 1)
+        if isinstance(length, int):
+            return length
+        chunks = (
+            self.steps[atom] for atom, factor in linear(length).terms.items() if factor == 1 and atom in self.steps
+        )
+        return self.steps.get(length) or next(chunks, None) or max(estimate(length), 1)
 
     def elements(self, shape: Iterable[Dim]) -> int:
         return math.prod(map(self.length, shape))
@@ -175,6 +181,12 @@ class Estimate:
         working = sum(self.operations().values()) / self.machine.lanes * _INSTRUCTION
         return self.stage.repeats * max(working, once / self.machine.memory_bandwidth) / self.workers
 
+    def copy_cycles(self, buffer: Buffer) -> float:
+        """A private copy is cleared, added to, and read. One that takes scattered terms is usually widened to f64."""
+        is_scattered = any(buffer_of(access.node) is buffer and access.is_scattered for access in self.stage.traffic)
+        size = buffer.bytes * (2 if is_scattered else 1)
+        return size * (3 / self.machine.memory_bandwidth + _FRESH_BYTE)
+
     def spread(self) -> tuple[float, float]:
         """How many workers are busy on average, and the cycles that private copies of buffers add for that."""
         shared, workers = self.stage.shared, self.workers
@@ -182,8 +194,7 @@ class Estimate:
         if items < workers:
             copied = [buffers for loop, buffers in shared.items() if buffers and self.turns(loop) >= workers]
             if copied:
-                size = min(sum(buffer.bytes for buffer in buffers) for buffers in copied)
-                return workers, 3 * workers * size / self.machine.memory_bandwidth
+                return workers, workers * min(sum(map(self.copy_cycles, buffers)) for buffers in copied)
             if any(self.turns(fold) >= 4 * workers for fold in self.stage.folds):
                 return workers, self.machine.launch_cycles
         return items / math.ceil(items / workers), 0

@@ -64,6 +64,10 @@ class Traffic:
     continues_in: Turns | None
     """The loop whose next turn goes on where this run ends."""
 
+    @property
+    def is_scattered(self) -> bool:
+        return not all(map(affine, access(self.node)[1]))
+
 
 def _turns(op: ops.Op, length: Node, params: Sequence[Node]) -> Turns:
     if isinstance(op, ops.Chunked):

@@ -28,6 +28,7 @@ from lowering.targets import Target
 
 _WORTH_A_WORKER = 1 << 16
 _PIECES_OF_A_LENGTH = 4
+_FEW_VECTORS, _STRIP = 4, (16, 2048)
 _TREE = 2048
 """Elements whose levels all stay in the first cache."""
 
@@ -109,6 +110,8 @@ class _Statement:
             self.cap(axes[1], target.product[1])
             for d in streamed:
                 self.cap(d, _even_step(self.lengths[d], target.product[2]))
+        if target.machine and not chunks:
+            self.read_in_strips(node, streamed)
         fixed = math.prod(length for length, _ in reduced_axes(node) if isinstance(length, int))
         for length, _ in reduced_axes(node) if fixed > 1 else ():
             if length in streamed and length not in chunks:
@@ -127,6 +130,16 @@ class _Statement:
             for d in (d for d in reversed(side) if d in self.tiles):
                 self.cap(d, _power_below(rows))
                 rows //= self.size(d)
+
+    def read_in_strips(self, product: Node, streamed: Sequence[Node]) -> None:
+        """A few vectors times a matrix sum down its columns. Only a few long rows at once come at full speed."""
+        matrix = max((x.shape for x in product.args[:2]), key=self.work.elements)
+        is_thin = self.work.elements(product.op.domain(product)) <= _FEW_VECTORS * self.work.elements(matrix)
+        loads = (x for x in self.accesses if isinstance(x.op, ops.Load) and set(x.shape) >= set(matrix))
+        rows = [d for load in loads for d in access(load)[1][-1].shape if d in self.tiles]
+        if is_thin and rows and streamed:
+            self.cap(rows[0], _STRIP[1])
+            self.cap(streamed[0], _STRIP[0])
 
     def fit_ragged_axes(self) -> None:
         """Half of a length's last piece is padding. Short rows that gather their elements gain nothing from pieces."""

@@ -23,6 +23,7 @@ from lowering.passes import pipeline, read_back, ties
 from lowering.rewriting import blocks
 from lowering.schedule import axes, grids, groups, parts, sizes, streams
 from lowering.schedule.scheduler import Scheduler
+from lowering.transforms.gradients import residuals
 from lowering.transforms.gradients.forward import tangent_program
 from lowering.transforms.gradients.reverse import Gradient
 
@@ -50,6 +51,8 @@ THRESHOLDS = (
     (blocks, "_BLOCK", 4),
     (streams, "_LONGEST_BLOCK", 8),
     (sizes, "_TREE", 4),
+    (residuals, "_MANY_TERMS", 4),
+    (residuals, "_LONG_COLUMN", 2),
     (read_back, "_WORTH_A_TEMPORARY", 4),
 )
 """Any threshold is sound. With these, a small program is treated as a large one would be."""

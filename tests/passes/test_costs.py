@@ -1,5 +1,7 @@
 """Plans of programs that are slow when cut in the obvious way. Each test reads the plan; none measures time."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -171,7 +173,7 @@ def test_a_sum_for_each_row_is_not_repeated_for_each_tile_of_columns():
 
     def row_sums_beside_products(**options):
         program = backward(traced(mixed, *[(2048, 64)] * 2))
-        plan = lower(program, targets.portable("gpu"), Options(tile=64, chunk=64, **options))
+        plan = lower(program, dataclasses.replace(AVX2, shares_accumulators=False), Options(**options))
         stages = [list(postorder([stage])) for stage in plan.body.effects]
         heavy = [nodes for nodes in stages if any(isinstance(node.op, ops.Contract) for node in nodes)]
         return sum(
@@ -179,3 +181,35 @@ def test_a_sum_for_each_row_is_not_repeated_for_each_tile_of_columns():
         )
 
     assert row_sums_beside_products() == 0 < row_sums_beside_products(schedule=(("keep.1", "no"),))
+
+
+def test_the_gradient_of_a_stencil_is_one_store_and_needs_no_copies():
+    @intent.kernel
+    def curvature(x: I.In[F, ("N", "M")], y: I.Out[F, (298, 498)]):
+        y[...] = x[2:, 1:-1] + x[1:-1, :-2] - 3 * x[:-2, 2:]
+
+    x, y = np.random.default_rng(0).standard_normal((2, 300, 500), np.float32)
+    y = y[:298, :498]
+    plan = lower(backward(traced(curvature, x.shape)), AVX2, Options())
+    assert len(plan.body.effects) == 1 and not plan.temporaries
+    expected = jax.vjp(lambda x: x[2:, 1:-1] + x[1:-1, :-2] - 3 * x[:-2, 2:], x)[1](y)
+    np.testing.assert_allclose(jax.vjp(curvature, x)[1](y), expected, atol=1e-5)
+
+
+def test_sums_down_long_columns_are_saved_for_the_backward_pass():
+    def standardised(x):
+        centred = x - x.mean(0)
+        return centred / (centred * centred).mean(0) ** 0.5
+
+    @intent.kernel
+    def kernel(x: I.In[F, ("N", "D")], y: I.Out[F, ("N", "D")]):
+        y[...] = standardised(x[...])
+
+    x, cotangent = np.random.default_rng(0).standard_normal((2, 9000, 130), np.float32)
+    forward = Gradient(traced(kernel, x.shape), [True], Options()).forward
+    assert [buffer.shape for buffer in forward.outputs[1:]] == [(130,), (130,)]
+
+    def curvature(function):
+        return jax.jvp(lambda x: jax.vjp(function, x)[1](cotangent)[0], (x,), (cotangent[::-1],))
+
+    np.testing.assert_allclose(curvature(kernel), curvature(standardised), atol=1e-4)

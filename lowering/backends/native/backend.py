@@ -131,7 +131,9 @@ class _Memory:
             jax.ShapeDtypeStruct(b.shape, b.dtype.numpy) if b in fresh and b.name in self.filled else self.contents(b)
             for b in stage.writes
         ]
-        results = launch(stage.text, self.cpu, self.name, items, stage.scratch_bytes, reads, writes)
+        results = launch(
+            stage.text, self.cpu, self.name, items, stage.scratch_bytes, reads, writes, is_even=stage.is_even
+        )
         self.arrays.update(zip(stage.writes, results))
 
     def repeat(self, loop: Node, launches: Sequence[tuple[int, Code]]) -> None:

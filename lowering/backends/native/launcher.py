@@ -27,6 +27,9 @@ from lowering.targets import Cpu, host
 ALIGNMENT = 64
 _BATCHES_PER_WORKER = 256
 """Enough to balance uneven items, and few enough that the shared counter is never the bottleneck."""
+_SHARES_PER_WORKER = 2
+"""Where items are even, a worker takes this part of its share of those that are left. So workers stay far apart, and
+do not wait for the same fresh page, or fetch ahead what the other will read."""
 _NULL = Value("null", "ptr")
 LARGE, _PAGE, _MADV_HUGEPAGE = 1 << 22, 1 << 16, 14
 
@@ -94,6 +97,7 @@ _TASK = _Struct(
     prepare="ptr",
     items="i64",
     batch="i64",
+    shares="i64",
     workers="i64",
     stride="i64",
     reads="i64",
@@ -169,20 +173,23 @@ def _work() -> Function:
     """Runs items until none is left, and returns how many it ran."""
     f, job = Function("internal i64 @work(ptr %job)"), Value("%job", "ptr")
     task = _JOB.get(f, job, "task")
-    stage, items, batch, stride = (_TASK.get(f, task, name) for name in ("stage", "items", "batch", "stride"))
+    names = "stage", "items", "batch", "shares", "stride"
+    stage, items, batch, shares, stride = (_TASK.get(f, task, name) for name in names)
     scratch = f.convert("inttoptr", _increase(f, _JOB.at(f, job, "scratch"), stride, "monotonic"), "ptr")
-    buffers = _JOB.at(f, job, "buffers")
+    buffers, following = _JOB.at(f, job, "buffers"), _JOB.at(f, job, "next")
 
-    def take() -> Value:
-        return _increase(f, _JOB.at(f, job, "next"), batch, "monotonic")
+    def take() -> list[Value]:
+        left = f.binary("sub", items, f.op(f"load atomic i64, {following} monotonic, align 8", "i64"))
+        count = f.intrinsic("smax", batch, f.binary("sdiv", left, shares))
+        begin = _increase(f, following, count, "monotonic")
+        return [begin, f.intrinsic("smin", f.binary("add", begin, count), items)]
 
     def run(carried: list[Value]) -> list[Value]:
-        begin, done = carried
-        end = f.intrinsic("smin", f.binary("add", begin, batch), items)
+        begin, end, done = carried
         f.count(begin, end, 1, [], lambda item, _: f.line(f"call void {stage.text}({buffers}, {scratch}, {item})"))
-        return [take(), f.binary("add", done, f.binary("sub", end, begin))]
+        return [*take(), f.binary("add", done, f.binary("sub", end, begin))]
 
-    _, done = f.repeat([take(), constant(0)], lambda carried: f.binary("icmp slt", carried[0], items), run)
+    *_, done = f.repeat([*take(), constant(0)], lambda carried: f.binary("icmp slt", carried[0], items), run)
     f.line(f"ret {done}")
     return f
 
@@ -414,6 +421,7 @@ def launch(
     reads: Sequence[jax.Array],
     writes: Sequence[jax.Array | jax.ShapeDtypeStruct],
     workers: int | None = None,
+    is_even: bool = False,
 ) -> list[jax.Array]:
     """Calls `void @stage(ptr %buffers, ptr %scratch, i64 %item)` of `text` for each item, and returns the writes.
 
@@ -431,8 +439,16 @@ def launch(
     # The scratch is a result, so that XLA plans its memory and accounts for it.
     rets.append(jax.ShapeDtypeStruct((workers * stride + ALIGNMENT,), np.uint8))
     batch = max(1, items // (workers * _BATCHES_PER_WORKER))
+    shares = workers * _SHARES_PER_WORKER if is_even else max(items, 1)
     entry = _entry_text(
-        items=items, batch=batch, workers=workers, stride=stride, reads=len(reads), args=len(args), rets=len(rets)
+        items=items,
+        batch=batch,
+        shares=shares,
+        workers=workers,
+        stride=stride,
+        reads=len(reads),
+        args=len(args),
+        rets=len(rets),
     )
     fresh = {
         len(reads) + k: math.prod(x.shape) * x.dtype.itemsize for k, x in enumerate(rets) if k not in aliases.values()

@@ -10,6 +10,8 @@ SCRATCH = Value("%scratch", "ptr")
 NOWHERE = Value("%nowhere", "ptr")
 """Where an access goes whose lanes are all masked off together. It is no part of the scratch, so that LLVM can still
 keep a carried value in registers."""
+LINE = 64
+"""Bytes of a cache line."""
 RESERVED = 512
 """The bytes of the widest access."""
 

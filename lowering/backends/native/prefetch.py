@@ -9,6 +9,7 @@ from lowering import ops
 from lowering.analysis.placement import Block
 from lowering.backends.native.addresses import contiguous_axis, flattened, step_along
 from lowering.backends.native.llvm import Value, constant
+from lowering.backends.native.memory import LINE
 from lowering.backends.native.reader import ORIGIN, Point, Position, Reader
 from lowering.ir.nodes import Node, buffer_of, postorder
 from lowering.ir.rewrite import substitute
@@ -17,7 +18,7 @@ from lowering.ir.types import Buffer
 from lowering.ops.access import access
 from lowering.simplify.linear import Linear
 
-_LINE, _WAYS = 64, 8
+_WAYS = 8
 _MOST_PER_STEP = 8
 _MOST_REPEATS = 16
 """Blocks with no share of their own repeat the last one. Past this many, that costs more than the misses would."""
@@ -61,9 +62,9 @@ def streams(body: Block, cache: int) -> list[Stream]:
         rows, run, stride = shape[axis], shape[inner] * abs(step_along(offset, inner) or 1), step_along(offset, axis)
         assert isinstance(rows, int) and isinstance(run, int)
         apart = None if stride in (None, run) else (stride or 0) * buffer.dtype.bytes
-        lines = math.ceil(run * buffer.dtype.bytes / _LINE)
+        lines = math.ceil(run * buffer.dtype.bytes / LINE)
         # Rows a power of two apart crowd into few sets. What cannot stay until it is used would only evict the rest.
-        if rows * max(lines * _LINE, math.gcd(apart or 1, cache // _WAYS)) <= cache:
+        if rows * max(lines * LINE, math.gcd(apart or 1, cache // _WAYS)) <= cache:
             found[buffer, offset.node()] = Stream(node, buffer, offset, len(shape), axis, rows, lines, apart)
     return list(found.values())
 
@@ -87,10 +88,5 @@ def cursors(reader: Reader, stream: Stream, block: Value, blocks: int, steps: in
         line = reader.op("mul", run, steps) if stream.stride is None else run
         row, column = reader.op("udiv", line, lines), reader.op("urem", line, lines)
         first = start(row if stream.stride is None else reader.op("mul", row, steps))
-        found.append((reader.pointer(first, "i8", ((column, _LINE),), 0), stream.stride or _LINE))
+        found.append((reader.pointer(first, "i8", ((column, LINE),), 0), stream.stride or LINE))
     return found
-
-
-def prefetch(reader: Reader, where: Value) -> None:
-    """It never faults, so it needs no bounds."""
-    reader.f.call("llvm.prefetch.p0", [where, *(constant(n, "i32") for n in (0, 2, 1))])

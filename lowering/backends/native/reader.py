@@ -22,7 +22,7 @@ from lowering.backends.native.llvm import (
     register_element,
     type_of,
 )
-from lowering.backends.native.memory import SCRATCH, VectorAddress
+from lowering.backends.native.memory import LINE, SCRATCH, VectorAddress
 from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, buffer_of
 from lowering.ir.nodes import constant as number_of
@@ -97,6 +97,8 @@ class Reader:
         self.stored: ChainMap[Node, list[Storage]] = ChainMap()
         self.known: dict[Any, Any] = {}
         """What the code so far has computed on every path to here."""
+        self.ahead: dict[Node, int] = {}
+        """The loads that prefetch in the present nest, and how many bytes further on."""
 
     @contextmanager
     def nested(self) -> Iterator[None]:
@@ -321,8 +323,15 @@ class Reader:
             return arithmetic.from_memory(self.f, self.cpu, bits, dtype)
         return self.f.binary("icmp ne", bits, 0) if dtype is BOOL else bits
 
+    def prefetch(self, where: Value) -> None:
+        """Into the second cache. It never faults, so it needs no bounds."""
+        self.f.call("llvm.prefetch.p0", [where, *(constant(n, "i32") for n in (0, 2, 1))])
+
     def load(self, node: Node, point: Point) -> Value:
         memory, valid, inside = self.locate(node, point)
+        is_run = node in self.ahead and point.lane is not None and memory.where.lanes == 1
+        if is_run and point.at[point.lane or 0].offset * node.dtype.bytes % LINE == 0:
+            self.prefetch(self.pointer(memory.where, "i8", (), self.ahead[node]))
         mask = self.both(valid, inside)
         if memory.lanes == 1 and mask is not None and mask.lanes > 1:
             memory = VectorAddress(self.splat(memory.where, mask.lanes), memory.element, mask.lanes)

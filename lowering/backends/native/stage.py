@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from lowering import ops
 from lowering.analysis.placement import Block, Stage, Step, place
+from lowering.backends.native import ahead
 from lowering.backends.native.fusion import Fusion, Item, Nest, StoredValue, own_dims
 from lowering.backends.native.lanes import can_be_copied, choose_copies, choose_lanes, width
 from lowering.backends.native.llvm import Function, Value, register_element
-from lowering.backends.native.memory import NOWHERE, RESERVED
+from lowering.backends.native.memory import LINE, NOWHERE, RESERVED
 from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.prefetch import streams
 from lowering.backends.native.reader import Point, Reader, Storage, element_of
 from lowering.backends.native.sums import Sum
 from lowering.backends.native.transfers import Transfers
-from lowering.ir.nodes import Node, buffers, postorder
+from lowering.ir.nodes import Node, buffer_of, buffers, postorder
 from lowering.ir.types import I64, Buffer
 from lowering.ops import control
 from lowering.targets import Cpu
 
-_LINE = 64
 COUNTER = Buffer("counter", I64, ())
 
 
@@ -34,12 +34,14 @@ class Code:
     reads: tuple[Buffer, ...]
     """In a loop of stages, the last of them holds that loop's counter."""
     writes: tuple[Buffer, ...]
+    is_even: bool
+    """Whether every item takes about as long."""
     transfers: Transfers
     """Those that the code makes."""
 
 
 class _Emitter:
-    def __init__(self, reader: Reader, body: Block, stated: Transfers | None) -> None:
+    def __init__(self, reader: Reader, body: Block, counters: list[Node], stated: Transfers | None) -> None:
         self.reader, self.f, self.nests = reader, reader.f, Nests(reader)
         self.fusion = Fusion(body)
         choose_lanes(self.fusion, reader.cpu)
@@ -48,12 +50,35 @@ class _Emitter:
         self.homes: dict[StoredValue, Storage] = {}
         self.results: dict[Node, list[Value | Storage]] = {}
         self.top = self.peak = 0
+        self.counters = counters
+        """Of the open loops that have several turns, outermost first."""
+        self.shared: set[Buffer] = set()
+        """The buffers that contractions prefetch."""
+
+    @contextmanager
+    def fetching_ahead(self, distances: Mapping[Node, int | None]) -> Iterator[None]:
+        for load, distance in distances.items():
+            is_wanted = self.stated is None or load in self.stated.prefetched
+            if distance and is_wanted and buffer_of(load).home not in self.shared:
+                self.reader.ahead[load] = distance
+                self.made.prefetched.add(load)
+        yield
+        self.reader.ahead.clear()
 
     def run_nest(self, nest: Nest, finish: Finish) -> None:
-        if nest.summed is None:
-            self.nests.elementwise(nest, finish)
-        else:
-            Sum(self.nests, nest, nest.summed, finish).emit()
+        cpu = self.reader.cpu
+        total = None if nest.summed is None else Sum(self.nests, nest, nest.summed, finish)
+        cut = total.cuts[-1] if total and total.cuts else None
+        distances = {
+            tensor.node: ahead.to_later_turn(tensor.node, self.counters, cpu)
+            or ahead.within_nest(tensor.node, dims, cut)
+            for tensor, dims in ahead.streamed_reads(nest, cpu)
+        }
+        with self.fetching_ahead(distances):
+            if total is None:
+                self.nests.elementwise(nest, finish)
+            else:
+                total.emit()
 
     def allocate(self, node: Node, lane: int | None) -> Storage:
         element = element_of(node)
@@ -66,8 +91,8 @@ class _Emitter:
             if dim == lane:
                 count += -count % width(count, self.reader.cpu)
                 # Rows that are a multiple of many lines apart would share a few sets of the cache.
-                count += _LINE // size * (count * size % (8 * _LINE) == 0)
-        start, self.top = self.top, self.top + count * size + -count * size % _LINE
+                count += LINE // size * (count * size % (8 * LINE) == 0)
+        start, self.top = self.top, self.top + count * size + -count * size % LINE
         self.peak = max(self.peak, self.top)
         return Storage(start, element, tuple(strides), lane)
 
@@ -136,7 +161,9 @@ class _Emitter:
         for lane in self.further_lanes(tensor):
             self.made.copies.setdefault(node, set()).add(lane)
             places.append(self.allocate(node, lane))
-            self.nests.copy(node, tensor.lane, places[-1])
+            streamed = [node] if ahead.is_streamed(tensor, self.reader.cpu) else []
+            with self.fetching_ahead({x: ahead.to_later_turn(x, self.counters, self.reader.cpu) for x in streamed}):
+                self.nests.copy(node, tensor.lane, places[-1])
         if places:
             self.reader.stored[node] = places
 
@@ -230,6 +257,7 @@ class _Emitter:
                 if n.block is block and n.summed is not None and isinstance(n.summed.op, ops.Contract)
             ]
             self.made.prefetched.update(stream.access for stream in own if nests)
+            self.shared.update(stream.buffer for stream in own if nests)
             self.nests.streams.update((nest, own[k :: len(nests)]) for k, nest in enumerate(reversed(nests)))
 
     def control(self, step: Step) -> list[Value | Storage]:
@@ -253,7 +281,19 @@ class _Emitter:
                 )
             )
         self.share_streams(first)
-        return mixed(self.f.count(head[0], head[1], 1, start, lambda i, x: self.block(first, [i, *mixed(x)])))
+        self.counters.append(first.region.params[0])
+        last = self.f.count(head[0], head[1], 1, start, lambda i, x: self.block(first, [i, *mixed(x)]))
+        self.counters.pop()
+        return mixed(last)
+
+
+def _is_even(stage: Stage) -> bool:
+    def varies(node: Node) -> bool:
+        if isinstance(node.op, ops.If):
+            return bool(node.op.blocks)
+        return isinstance(node.op, ops.While) or (isinstance(node.op, ops.Loop) and bool(control.length(node).free))
+
+    return not any(map(varies, postorder(stage.body.roots)))
 
 
 def generate(stage: Stage, cpu: Cpu, stated: Transfers | None) -> Code:
@@ -263,7 +303,7 @@ def generate(stage: Stage, cpu: Cpu, stated: Transfers | None) -> Code:
     counters = stage.repeat.regions[0].params if stage.repeat is not None else ()
     reads += (COUNTER,) * len(counters)
     f = Function("void @stage(ptr noalias %buffers, ptr noalias %scratch, i64 %item)")
-    f.line(f"{NOWHERE.text} = alloca [{RESERVED} x i8], align {_LINE}")
+    f.line(f"{NOWHERE.text} = alloca [{RESERVED} x i8], align {LINE}")
     pointers = {}
     for position, buffer in enumerate(reads + writes):
         entry = f.op(f"getelementptr ptr, ptr %buffers, i64 {position}", "ptr")
@@ -282,7 +322,8 @@ def generate(stage: Stage, cpu: Cpu, stated: Transfers | None) -> Code:
         grows = any(coordinate in free for free in ends)
         reader.scalars[coordinate] = f.binary("sub", Value(str(length - 1), "i64"), value) if grows else value
     body = place(stage.body, frozenset((*stage.coordinates, *counters)))
-    emitter = _Emitter(reader, body, stated)
+    moving = [coordinate for coordinate, length in zip(stage.coordinates, stage.grid) if length > 1]
+    emitter = _Emitter(reader, body, moving, stated)
     emitter.block(body, [reader.scalars[stage.coordinates[-1]]])
     f.line("ret void")
-    return Code(f.text(), emitter.peak + RESERVED, reads, writes, emitter.made)
+    return Code(f.text(), emitter.peak + RESERVED, reads, writes, _is_even(stage), emitter.made)

@@ -16,7 +16,7 @@ from lowering.backends.native.fusion import Nest, summed_operands
 from lowering.backends.native.lanes import register_block, sides
 from lowering.backends.native.llvm import Value, constant, register_element
 from lowering.backends.native.nests import Finish, Nests
-from lowering.backends.native.prefetch import cursors, prefetch
+from lowering.backends.native.prefetch import cursors
 from lowering.backends.native.reader import Point, Position
 from lowering.ir.nodes import Node, inputs, postorder
 from lowering.ops.functions import neutral
@@ -143,7 +143,7 @@ class Sum:
             totals = list(totals)
             for start, stride in fetched:
                 moved = reader.terms(Linear(), Point(), [(places[summed[-1]], stride // side)])
-                prefetch(reader, reader.pointer(start, "i8", *moved))
+                reader.prefetch(reader.pointer(start, "i8", *moved))
             for way, inner in enumerate(nests.points(len(nest.shape), places, sizes, nest.lane, self.lanes)):
                 for k, point in enumerate(points, way % ways * len(points)):
                     index = point.at[: nest.outer_rank] + inner.at[nest.outer_rank :]

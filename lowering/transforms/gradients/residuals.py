@@ -1,5 +1,5 @@
-"""What the forward program keeps for the backward one: the final summaries of its folds, and what it read back from
-memory that it wrote. Everything else is computed again.
+"""What the forward program keeps for the backward one: the final summaries of its folds, its sums down long columns,
+and what it read back from memory that it wrote. Everything else is computed again.
 """
 
 from __future__ import annotations
@@ -10,13 +10,16 @@ from dataclasses import dataclass
 
 from lowering import build, ops
 from lowering.analysis.placement import certain
+from lowering.analysis.work import Work, estimate
 from lowering.errors import Unsupported
 from lowering.ir.intervals import fits_32_bits
-from lowering.ir.nodes import Node, Program, Region, buffer_of
+from lowering.ir.nodes import Node, Program, Region, buffer_of, inputs, postorder
 from lowering.ir.rewrite import Rewriter
-from lowering.ir.types import I32, INDEX, Buffer
+from lowering.ir.types import F32, I32, INDEX, Buffer
 from lowering.ops import control
 from lowering.rewriting.nests import Level, StagedPlace, first_iteration, place_of
+
+_MANY_TERMS, _LONG_COLUMN = 1 << 20, 64
 
 
 @dataclass(frozen=True)
@@ -27,18 +30,29 @@ class Saved:
     """True in the one iteration that stores it."""
 
 
+def _is_a_pass_of_its_own(node: Node) -> bool:
+    """Whether it is a sum that no tile of rows can compute again on its way."""
+    if not isinstance(node.op, ops.Reduce) or node.op.combine is not ops.ADD or node.dtype is not F32 or node.free:
+        return False
+    shape = node.args[0].shape
+    is_large = all(isinstance(length, int) for length in shape) and Work(()).elements(shape) >= _MANY_TERMS
+    return is_large and 0 in node.op.axes and estimate(shape[0]) >= _LONG_COLUMN
+
+
 class Residuals:
     def __init__(self, program: Program) -> None:
         self.saved: dict[Node, Saved] = {}
         self.stored: dict[Region, list[Node]] = {}
         self.names = {buffer.name for buffer in (*program.inputs, *program.outputs, *program.temporaries)}
         self.find(program.body, ())
+        self.sums = [] if program.temporaries else self.find_sums(program.body)
+        """They are stored first, and the forward program reads them back."""
         staged = [buffer.home for buffer in program.temporaries if not buffer.writable]
         self.buffers = [
             *dict.fromkeys(b for b in staged if b not in program.outputs),
             *(own.buffer for own in self.saved.values()),
         ]
-        self.forward = _Saver(self).program(program, outputs=(*program.outputs, *self.buffers))
+        self.forward = _Saver(self, program.body).program(program, outputs=(*program.outputs, *self.buffers))
 
     def find(self, region: Region, nest: Sequence[Level | None]) -> None:
         levels = [level for level in nest if level is not None]
@@ -80,6 +94,18 @@ class Residuals:
             for inner in effect.regions:
                 self.find(inner, [*nest, *own])
 
+    def find_sums(self, body: Region) -> list[Node]:
+        """Only those from which something large is computed: the others have cotangents that do not need them."""
+        needed = certain(body)
+        large = [x for x in needed if x.types and not x.regions and Work(()).elements(x.shape) >= _MANY_TERMS]
+        sums = [node for node in postorder(large, inputs) if node in needed and _is_a_pass_of_its_own(node)]
+        for node in sums:
+            place = place_of(node.shape, node.free, ())
+            assert place is not None
+            buffer = Buffer(self.unique(node.name or "sum"), F32, place.shape, writable=True)
+            self.saved[node] = Saved(buffer, place, first_iteration(()))
+        return sums
+
     def unique(self, field: str) -> str:
         name = "saved_" + (field.replace(".", "_") or "summary")
         while name in self.names:
@@ -89,11 +115,19 @@ class Residuals:
 
 
 class _Saver(Rewriter):
-    def __init__(self, residuals: Residuals) -> None:
+    def __init__(self, residuals: Residuals, body: Region) -> None:
         super().__init__()
-        self.residuals = residuals
+        self.residuals, self.body_of_program = residuals, body
+
+    def store_sums(self) -> None:
+        for node in self.residuals.sums:
+            saved = self.residuals.saved[node]
+            build.store(saved.buffer, saved.place.indices, self(node))
+            self.memo[node] = build.broadcast(build.load(saved.buffer.finished(), saved.place.indices), node.shape)
 
     def effects(self, region: Region) -> None:
+        if region is self.body_of_program:
+            self.store_sums()
         super().effects(region)
         for node in self.residuals.stored.get(region, ()):
             saved = self.residuals.saved[node]

@@ -32,6 +32,7 @@ from lowering.transforms.gradients.cotangents import added, summed_to
 from lowering.transforms.gradients.loops import as_loop, states
 from lowering.transforms.gradients.memory import Cotangents
 from lowering.transforms.gradients.residuals import Primal, Residuals
+from lowering.transforms.gradients.shifts import gather_shifts
 
 Shares = dict[Node, Node]
 """The cotangents of some values of the forward program."""
@@ -284,4 +285,5 @@ class Gradient:
             *memory.given.values(),
         )
         notes = tuple(dict.fromkeys(reverse.notes))
-        return prune(Program(program.name + "_backward", inputs, tuple(memory.results.values()), region, notes))
+        backward = Program(program.name + "_backward", inputs, tuple(memory.results.values()), region, notes)
+        return gather_shifts(prune(backward))

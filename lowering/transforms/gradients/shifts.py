@@ -1,0 +1,81 @@
+"""The gradient of a stencil as a stencil: shifted sums into one buffer become one sum of shifted values.
+
+    d_x[0:N-1] += a[:]
+    d_x[1:N] += b[:]          ->      d_x[i] += select(i < N - 1, a[i], 0) + select(i >= 1, b[i - 1], 0)
+
+Tiles of the first form overlap, so each worker would need a copy of the buffer.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+
+from lowering import build, ops
+from lowering.analysis.work import Work, is_light
+from lowering.ir.nodes import Node, Program, Region, buffer_of, postorder
+from lowering.ir.rewrite import Rewriter
+from lowering.ir.types import BOOL, Buffer
+from lowering.ops.access import access, access_shape, adds
+from lowering.rewriting.slicing import gather
+from lowering.simplify.linear import affine
+
+_CHEAP = 8
+"""Operations for an element. What the stores share is computed again for each shift."""
+
+
+def _shift(store: Node) -> tuple[int, ...] | None:
+    """Where a store begins, if it adds a cheap value to a box that fills most of its buffer."""
+    buffer, shape, work = buffer_of(store), access_shape(store), Work(store.args[:2])
+    is_box = adds(store) and len(shape) == len(buffer.shape) and all(isinstance(length, int) for length in shape)
+    if not is_box or any(arg.free or not is_light(arg) for arg in store.args):
+        return None
+    if 2 * work.elements(shape) < buffer.size or work.total > _CHEAP * buffer.size:
+        return None
+    starts = []
+    for axis, index in enumerate(access(store)[1]):
+        pattern = affine(index)
+        if pattern is None or pattern.base.terms or pattern.steps != ({} if shape[axis] == 1 else {axis: 1}):
+            return None
+        starts.append(pattern.base.offset)
+    return tuple(starts)
+
+
+def _stencil(program: Program, buffer: Buffer) -> dict[Node, tuple[int, ...]]:
+    """Every access to the buffer, with its shift. Empty unless all have one, and they differ."""
+    accesses = [
+        x for x in postorder(program.body.roots) if isinstance(x.op, ops.Memory) and buffer_of(x).home is buffer
+    ]
+    shifts = {x: shift for x in program.body.effects if x in accesses and (shift := _shift(x)) is not None}
+    return shifts if len(shifts) == len(accesses) and len(set(shifts.values())) > 1 else {}
+
+
+def _term(store: Node, shift: Sequence[int], places: Sequence[Node]) -> Node:
+    picks, inside = [place - start for place, start in zip(places, shift)], build.const(True, BOOL)
+    for pick, length in zip(picks, access_shape(store)):
+        inside = inside & ((pick >= 0) & (pick < length))
+    value, valid = (gather(arg, picks, len(picks), inside) for arg in store.args[:2])
+    return build.select(inside & valid, value, 0)
+
+
+class _Gatherer(Rewriter):
+    def __init__(self, stencils: Sequence[dict[Node, tuple[int, ...]]]) -> None:
+        super().__init__()
+        self.stencils = {store: stencil for stencil in stencils for store in stencil}
+
+    def effects(self, region: Region) -> None:
+        for effect in region.effects:
+            if effect not in self.stencils:
+                self.lookup(effect)
+            elif effect is list(self.stencils[effect])[-1]:
+                buffer = buffer_of(effect)
+                with build.setting(source=effect.source):
+                    places = [build.coordinate(buffer.shape, axis) for axis in range(len(buffer.shape))]
+                    terms = (_term(store, shift, places) for store, shift in self.stencils[effect].items())
+                    build.store(buffer, places, functools.reduce(operator.add, terms), combine=ops.ADD)
+
+
+def gather_shifts(program: Program) -> Program:
+    stencils = [stencil for buffer in program.outputs if (stencil := _stencil(program, buffer))]
+    return _Gatherer(stencils).program(program) if stencils else program
