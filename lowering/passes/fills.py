@@ -5,6 +5,8 @@ The plan's `filled` setting lists them.
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 
 from lowering import ops
@@ -16,37 +18,51 @@ from lowering.ops.access import access, access_shape
 from lowering.rewriting.nests import Level, statements
 from lowering.simplify.linear import coordinate_axis, linear
 
+Box = list[range]
 
-def _fills(store: Node, nest: Sequence[Level | None]) -> bool:
+
+def _box(store: Node, nest: Sequence[Level | None]) -> Box | None:
+    """The elements that a store writes in all its loops, if they are a box and it writes each once."""
     levels = {level.params[0]: level for level in nest if level is not None and level.is_static}
     (valid, indices), shape = access(store), access_shape(store)
     if len(levels) < len(nest) or constant(valid) is not True or store.op_as(ops.Store).combine not in (None, ops.ADD):
-        return False
+        return None
     unused: set[Node | int] = {*levels, *varying(shape)}
+    box = []
     for index, length in zip(indices, buffer_of(store).shape):
         form, digits = linear(index), []
         first = form.offset
         for atom, factor in form.terms.items():
             axis, level = coordinate_axis(atom), levels.get(atom)
             if (atom if axis is None else axis) not in unused:
-                return False
+                return None
             unused.remove(atom if axis is None else axis)
             if level is not None:
                 first += factor * constant(level.args[0]) * (isinstance(level.op, ops.Loop))
                 digits.append((factor, constant(level.length)))
                 paired = [k for other, k in form.terms.items() if level.params[-1] in other.shape]
                 if isinstance(level.op, ops.Sweep) and paired != [factor]:
-                    return False
+                    return None
             elif axis is not None and isinstance(shape[axis], int):
                 digits.append((factor, shape[axis]))
             elif not any(levels[own].params[-1] in atom.shape for own in form.terms if own in levels):
-                return False
+                return None
         reached = 1
         for factor, count in sorted(digits):
             reached = reached * count if factor == reached else 0
-        if first or reached != length:
-            return False
-    return not unused
+        if not 0 <= first < first + reached <= length:
+            return None
+        box.append(range(first, first + reached))
+    return None if unused else box
+
+
+def _cover(boxes: Sequence[Box | None], buffer: Buffer) -> bool:
+    """Whether they hold every element, and no two the same one."""
+    known = [box for box in boxes if box is not None]
+    if len(known) < len(boxes) or sum(math.prod(map(len, box)) for box in known) != buffer.size:
+        return False
+    pairs = itertools.combinations(known, 2)
+    return all(any(a.stop <= b.start or b.stop <= a.start for a, b in zip(*pair)) for pair in pairs)
 
 
 class _Overwriter(Rewriter):
@@ -61,11 +77,12 @@ class _Overwriter(Rewriter):
 
 
 def find_fills(program: Program, *_: object) -> Program:
-    touches: dict[Buffer, list[bool]] = {}
+    touches: dict[Buffer, list[Box | None]] = {}
     for effect, nest in statements(program.body):
         if isinstance(effect.op, ops.Memory):
-            touches.setdefault(buffer_of(effect), []).append(isinstance(effect.op, ops.Store) and _fills(effect, nest))
-    filled = [buffer for buffer, own in touches.items() if own == [True] and buffer.initial is None]
+            box = _box(effect, nest) if isinstance(effect.op, ops.Store) else None
+            touches.setdefault(buffer_of(effect), []).append(box)
+    filled = [buffer for buffer, own in touches.items() if buffer.initial is None and _cover(own, buffer)]
     if not filled:
         return program
     return _Overwriter(filled).program(

@@ -28,7 +28,7 @@ from lowering.targets import Target
 
 _WORTH_A_WORKER = 1 << 16
 _PIECES_OF_A_LENGTH = 4
-_FEW_VECTORS, _STRIP = 4, (16, 2048)
+_FEW_VECTORS, _STRIP = 4, (8, 2048)
 _TREE = 2048
 """Elements whose levels all stay in the first cache."""
 

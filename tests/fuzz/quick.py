@@ -52,6 +52,7 @@ THRESHOLDS = (
     (streams, "_LONGEST_BLOCK", 8),
     (sizes, "_TREE", 4),
     (residuals, "_MANY_TERMS", 4),
+    (residuals, "_DEEP", 2),
     (residuals, "_LONG_COLUMN", 2),
     (read_back, "_WORTH_A_TEMPORARY", 4),
 )

@@ -213,3 +213,19 @@ def test_sums_down_long_columns_are_saved_for_the_backward_pass():
         return jax.jvp(lambda x: jax.vjp(function, x)[1](cotangent)[0], (x,), (cotangent[::-1],))
 
     np.testing.assert_allclose(curvature(kernel), curvature(standardised), atol=1e-4)
+
+
+@pytest.mark.parametrize(("depth", "width", "kept"), [(512, 1024, True), (32, 1024, False), (512, 8192, False)])
+def test_a_product_is_kept_only_if_it_is_deep_and_small(depth, width, kept):
+    gradient = Gradient(traced(mlp, (8192, depth), (depth, width), (width, depth)), [True] * 3, Options())
+    assert len(gradient.forward.outputs) == 1 + kept
+    assert len(products(gradient.backward([True]))) == 5 - kept
+
+
+def test_two_stores_that_cover_a_result_need_no_zeros_first():
+    @intent.kernel
+    def halves(x: I.In[F, ("N", 8)], y: I.Out[F, ("N", 16)], z: I.Out[F, ("N", 16)]):
+        y[:, :8], y[:, 8:] = x[...], -x[...]
+        z[:, :8], z[:, 7:15] = x[...], -x[...]
+
+    assert staged(traced(halves, (4096, 8))).settings["filled"] == "y"

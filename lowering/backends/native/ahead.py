@@ -11,7 +11,10 @@ from collections.abc import Sequence
 
 from lowering.backends.native.addresses import offset_of, step_along
 from lowering.backends.native.fusion import Dims, Nest, StoredValue
+from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, buffer_of
+from lowering.ops.access import access
+from lowering.simplify.linear import linear
 from lowering.targets import Cpu
 
 _LEAD = 1 << 13
@@ -23,18 +26,23 @@ def is_streamed(tensor: StoredValue, cpu: Cpu) -> bool:
     return tensor.is_buffer and tensor.lane is not None and buffer_of(tensor.node).bytes > 2 * cpu.second_cache
 
 
+def _follows(load: Node, leader: Node) -> bool:
+    """Whether a load reads nearly what another does, as a stencil's loads do."""
+    if buffer_of(load) is not buffer_of(leader) or offset_of(load).terms != offset_of(leader).terms:
+        return False
+    pairs = zip(access(load)[1], access(leader)[1])
+    return all(abs(linear(a).offset - linear(b).offset) < max(map(upper, a.shape), default=1) for a, b in pairs)
+
+
 def streamed_reads(nest: Nest, cpu: Cpu) -> list[tuple[StoredValue, Dims]]:
-    """Of loads that differ only by a shift, as a stencil's do, the one that is furthest on."""
-    found = {}
-    for tensor, dims in nest.reads:
-        is_read_once = tensor.block is nest.block and math.prod(nest.shape) <= _MOST_REUSE * math.prod(tensor.shape)
-        if is_streamed(tensor, cpu) and is_read_once:
-            found[tensor] = dims
-    leaders = {
-        (buffer_of(tensor.node), frozenset(offset_of(tensor.node).terms.items())): tensor
-        for tensor in sorted(found, key=lambda tensor: offset_of(tensor.node).offset)
-    }
-    return [(tensor, found[tensor]) for tensor in leaders.values()]
+    """Without those that follow one which is further on."""
+    leaders: list[tuple[StoredValue, Dims]] = []
+    streamed = [read for read in nest.reads if is_streamed(read[0], cpu) and read[0].block is nest.block]
+    for tensor, dims in sorted(streamed, key=lambda read: -offset_of(read[0].node).offset):
+        is_read_once = math.prod(nest.shape) <= _MOST_REUSE * math.prod(tensor.shape)
+        if is_read_once and not any(_follows(tensor.node, leader.node) for leader, _ in leaders):
+            leaders.append((tensor, dims))
+    return leaders
 
 
 def to_later_turn(load: Node, counters: Sequence[Node], cpu: Cpu) -> int | None:

@@ -1,5 +1,5 @@
-"""What the forward program keeps for the backward one: the final summaries of its folds, its sums down long columns,
-and what it read back from memory that it wrote. Everything else is computed again.
+"""What the forward program keeps for the backward one: the final summaries of its folds, what it read back from memory
+that it wrote, and the sums and products that cost less to keep than to compute again.
 """
 
 from __future__ import annotations
@@ -13,13 +13,14 @@ from lowering.analysis.placement import certain
 from lowering.analysis.work import Work, estimate
 from lowering.errors import Unsupported
 from lowering.ir.intervals import fits_32_bits
-from lowering.ir.nodes import Node, Program, Region, buffer_of, inputs, postorder
+from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, inputs, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import F32, I32, INDEX, Buffer
 from lowering.ops import control
+from lowering.rewriting.cuts import linear_arguments
 from lowering.rewriting.nests import Level, StagedPlace, first_iteration, place_of
 
-_MANY_TERMS, _LONG_COLUMN = 1 << 20, 64
+_MANY_TERMS, _LONG_COLUMN, _DEEP = 1 << 20, 64, 256
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,45 @@ def _is_a_pass_of_its_own(node: Node) -> bool:
     return is_large and 0 in node.op.axes and estimate(shape[0]) >= _LONG_COLUMN
 
 
+def _sums_to_keep(body: Region) -> list[Node]:
+    """Only those from which something large is computed: the others have cotangents that do not need them."""
+    needed = certain(body)
+    large = [x for x in needed if x.types and not x.regions and Work(()).elements(x.shape) >= _MANY_TERMS]
+    return [node for node in postorder(large, inputs) if node in needed and _is_a_pass_of_its_own(node)]
+
+
+def _products_to_keep(program: Program) -> list[Node]:
+    """Deep ones that are little larger than an argument or a result, and that some derivative needs the value of."""
+    most = 2 * max((buffer.size for buffer in (*program.inputs, *program.outputs)), default=0)
+    needed, work = certain(program.body), Work(())
+
+    def pays(node: Node) -> bool:
+        if not isinstance(node.op, ops.Contract) or node.free or node.dtype is not F32 or node not in needed:
+            return False
+        size, terms = work.elements(node.shape), work.elements(node.op.domain(node))
+        is_fixed = all(isinstance(length, int) for length in node.shape)
+        return is_fixed and size <= most and terms >= max(_DEEP * size, _MANY_TERMS)
+
+    def passes_on(node: Node) -> bool:
+        """Whether its derivative needs none of its arguments."""
+        is_scaled = node.op in (ops.MUL, ops.DIV) and constant(node.args[1]) is not None
+        return is_scaled or isinstance(node.op, ops.Store | ops.Cast) or bool(linear_arguments(node))
+
+    used = [arg for node in needed if not node.regions and not passes_on(node) for arg in node.args]
+    return list(filter(pays, postorder(used, lambda node: () if node.regions else node.args)))
+
+
 class Residuals:
     def __init__(self, program: Program) -> None:
         self.saved: dict[Node, Saved] = {}
         self.stored: dict[Region, list[Node]] = {}
         self.names = {buffer.name for buffer in (*program.inputs, *program.outputs, *program.temporaries)}
         self.find(program.body, ())
-        self.sums = [] if program.temporaries else self.find_sums(program.body)
+        self.sums = [] if program.temporaries else _sums_to_keep(program.body)
         """They are stored first, and the forward program reads them back."""
+        products = [] if program.temporaries else _products_to_keep(program)
+        self.stored.setdefault(program.body, []).extend(products)
+        self.saved |= {node: self.whole(node) for node in (*self.sums, *products)}
         staged = [buffer.home for buffer in program.temporaries if not buffer.writable]
         self.buffers = [
             *dict.fromkeys(b for b in staged if b not in program.outputs),
@@ -94,17 +126,11 @@ class Residuals:
             for inner in effect.regions:
                 self.find(inner, [*nest, *own])
 
-    def find_sums(self, body: Region) -> list[Node]:
-        """Only those from which something large is computed: the others have cotangents that do not need them."""
-        needed = certain(body)
-        large = [x for x in needed if x.types and not x.regions and Work(()).elements(x.shape) >= _MANY_TERMS]
-        sums = [node for node in postorder(large, inputs) if node in needed and _is_a_pass_of_its_own(node)]
-        for node in sums:
-            place = place_of(node.shape, node.free, ())
-            assert place is not None
-            buffer = Buffer(self.unique(node.name or "sum"), F32, place.shape, writable=True)
-            self.saved[node] = Saved(buffer, place, first_iteration(()))
-        return sums
+    def whole(self, node: Node) -> Saved:
+        place = place_of(node.shape, node.free, ())
+        assert place is not None
+        buffer = Buffer(self.unique(node.name or "sum"), node.dtype, place.shape, writable=True)
+        return Saved(buffer, place, first_iteration(()))
 
     def unique(self, field: str) -> str:
         name = "saved_" + (field.replace(".", "_") or "summary")

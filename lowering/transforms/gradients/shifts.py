@@ -21,17 +21,17 @@ from lowering.ops.access import access, access_shape, adds
 from lowering.rewriting.slicing import gather
 from lowering.simplify.linear import affine
 
-_CHEAP = 8
-"""Operations for an element. What the stores share is computed again for each shift."""
+_MOST_OPERATIONS = 100
+"""For one element of the result. What the stores share is computed again for each shift."""
 
 
 def _shift(store: Node) -> tuple[int, ...] | None:
-    """Where a store begins, if it adds a cheap value to a box that fills most of its buffer."""
-    buffer, shape, work = buffer_of(store), access_shape(store), Work(store.args[:2])
+    """Where a store begins, if it adds an elementwise value to a box that fills most of its buffer."""
+    buffer, shape = buffer_of(store), access_shape(store)
     is_box = adds(store) and len(shape) == len(buffer.shape) and all(isinstance(length, int) for length in shape)
     if not is_box or any(arg.free or not is_light(arg) for arg in store.args):
         return None
-    if 2 * work.elements(shape) < buffer.size or work.total > _CHEAP * buffer.size:
+    if 2 * Work(()).elements(shape) < buffer.size:
         return None
     starts = []
     for axis, index in enumerate(access(store)[1]):
@@ -43,12 +43,14 @@ def _shift(store: Node) -> tuple[int, ...] | None:
 
 
 def _stencil(program: Program, buffer: Buffer) -> dict[Node, tuple[int, ...]]:
-    """Every access to the buffer, with its shift. Empty unless all have one, and they differ."""
+    """Every access to the buffer, with its shift. Empty unless all have one, they differ, and gathering pays."""
     accesses = [
         x for x in postorder(program.body.roots) if isinstance(x.op, ops.Memory) and buffer_of(x).home is buffer
     ]
     shifts = {x: shift for x in program.body.effects if x in accesses and (shift := _shift(x)) is not None}
-    return shifts if len(shifts) == len(accesses) and len(set(shifts.values())) > 1 else {}
+    if len(shifts) < len(accesses) or len(set(shifts.values())) < 2:
+        return {}
+    return shifts if sum(Work(store.args[:2]).total for store in shifts) <= _MOST_OPERATIONS * buffer.size else {}
 
 
 def _term(store: Node, shift: Sequence[int], places: Sequence[Node]) -> Node:
