@@ -6,9 +6,13 @@
 
 The function is associative, and the blocks keep their order. A scan by an author's monoid comes in blocks already,
 with a `copy` around the values that pass between its loops. Those get stages here, and its stores get the same blocks.
+
+Running values along one axis and then along another leave no axis to cut. The first are stored by a stage of their own.
 """
 
 from __future__ import annotations
+
+import math
 
 from lowering import build, ops
 from lowering.analysis.work import estimate
@@ -25,8 +29,22 @@ def _is_long(node: Node) -> bool:
     return isinstance(node.op, ops.Cumulate) and wants_blocks(node.shape, node.op.axis)
 
 
+def _crosses_another(node: Node) -> bool:
+    if not isinstance(node.op, ops.Cumulate) or not all(isinstance(length, int) for length in node.shape):
+        return False
+    inner = (own for own in postorder(node.args) if isinstance(own.op, ops.Cumulate) and own.shape == node.shape)
+    axes = {own.op_as(ops.Cumulate).axis for own in (node, *inner)}
+    lengths = [estimate(node.shape[axis]) for axis in axes]
+    others = [estimate(length) for axis, length in enumerate(node.shape) if axis not in axes]
+    return len(axes) > 1 and wants_blocks((math.prod(lengths), *others), 0)
+
+
 def _is_held(node: Node) -> bool:
     return isinstance(node.op, ops.Copy) and isinstance(node.args[0].op, ops.Result)
+
+
+def _needs_a_stage(node: Node) -> bool:
+    return _is_long(node) or _is_held(node) or _crosses_another(node)
 
 
 class _Blocker(NestRewriter):
@@ -49,8 +67,10 @@ class _Blocker(NestRewriter):
         return out_of_blocks(blocks, axis, estimate(x.shape[axis]))
 
     def visit(self, node: Node) -> Node:
-        if (_is_long(node) or _is_held(node)) and self.can_stage(self(node.args[0])) and self.items == 1:
-            return self.running(node) if _is_long(node) else self.staged(self(node.args[0]))
+        if _needs_a_stage(node) and self.items == 1 and self.can_stage(operand := self(node.args[0])):
+            if _is_long(node):
+                return self.running(node)
+            return self.staged(operand) if _is_held(node) else self.remake(node, [self.staged(operand)])
         if not isinstance(node.op, ops.Store):
             return super().visit(node)
         args, shape = self.all(node.args), self.shape(access_shape(node))
@@ -63,5 +83,5 @@ class _Blocker(NestRewriter):
 
 
 def block_scans(program: Program, scheduler: Scheduler) -> Program:
-    is_wanted = scheduler.target.gathers and any(_is_long(x) or _is_held(x) for x in postorder(program.body.roots))
+    is_wanted = scheduler.target.gathers and any(map(_needs_a_stage, postorder(program.body.roots)))
     return _Blocker().program(program) if is_wanted else program

@@ -7,13 +7,13 @@ An axis along which a block reuses its operands gets a side of that block. One t
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lowering import build, ops
-from lowering.analysis.predicates import candidates
+from lowering.analysis.predicates import candidates, has_masks
 from lowering.analysis.products import product_axes
 from lowering.analysis.work import Work, estimate, share_of_partition
-from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.nodes import Node, Program, constant, postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import Dim
 from lowering.ops import control
@@ -51,7 +51,7 @@ def wants_tree(fold: Node, target: Target) -> bool:
 
 class _Statement:
     def __init__(self, root: Node, target: Target, options: Options) -> None:
-        self.target, self.work = target, Work([root])
+        self.root, self.target, self.work = root, target, Work([root])
         # Outer loops first.
         self.loops = {node.regions[0].params[1]: node for node in self.work.nodes if isinstance(node.op, ops.Chunked)}
         self.lengths = {size: max(estimate(loop.args[0]), 1) for size, loop in self.loops.items()}
@@ -160,6 +160,18 @@ class _Statement:
         }
         return {size: int(min(self.lengths[size], limit)) for size, limit in most.items()}
 
+    def balanced(self, steps: Mapping[Node, int]) -> dict[Node, int]:
+        """As many tiles, of nearly one size, so that the last is not mostly padding. Masks want them aligned."""
+        if self.target.machine is None or has_masks([self.root]):
+            return dict(steps)
+        found = dict(steps)
+        for size in self.tiles:
+            length, unit = self.lengths[size], self.target.alignment
+            if size not in self.fixed and steps[size] > unit and constant(self.loops[size].args[0]) is not None:
+                pieces = math.ceil(length / steps[size])
+                found[size] = min(steps[size], math.ceil(length / pieces / unit) * unit)
+        return found
+
     def wants_tall_tiles(self, chunks: Sequence[Dim]) -> bool:
         """Whether a taller tile pays by reading a fold's sources less often: they outgrow the caches, or each chunk
         of a long one must be widened or packed."""
@@ -234,10 +246,8 @@ def choose_steps(program: Program, scheduler: Scheduler) -> dict[Node, int]:
     fixed: set[Node] = set()
     for effect in program.body.effects:
         statement = _Statement(effect, scheduler.target, scheduler.options)
-        preferred, fixed = (
-            preferred | refined(effect, statement.steps, statement.limits(), scheduler.target),
-            fixed | statement.fixed,
-        )
+        preferred |= statement.balanced(refined(effect, statement.steps, statement.limits(), scheduler.target))
+        fixed |= statement.fixed
     steps = {}
     for loop in reversed([node for node in postorder(program.body.roots) if isinstance(node.op, ops.Chunked)]):
         size, length = loop.regions[0].params[1], loop.args[0]

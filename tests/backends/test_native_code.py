@@ -12,7 +12,7 @@ import intent
 import intent.language as I
 from examples.attention import attention
 from lowering.backends.native import backend, dots, engine
-from lowering.targets import CPUS
+from lowering.targets import CPUS, host
 
 RUNNABLE = ["cpu", *(name for name, cpu in CPUS.items() if engine.runs_here(cpu))]
 
@@ -138,3 +138,16 @@ def test_scratch_does_not_grow_with_the_lengths():
 
     assert scratch(2048) == scratch(16384)
     assert scratch(65536) == scratch(1 << 20) < 1 << 20  # such long folds keep one more summary
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16])
+def test_small_integers_fill_whole_registers(target, dtype):
+    @intent.kernel
+    def ridges(x: I.In["T", ("H", "W")], y: I.Out["T", (36, 201)]):
+        y[...] = I.select(x[1:, 2:] > x[:-1, :-2], x[1:, 1:-1] * 3, x[:-1, 2:] >> 1)
+
+    x, kernel = np.random.default_rng(0).integers(0, 256, (37, 203)).astype(dtype), ridges.options(target=target)
+    np.testing.assert_array_equal(kernel(x), np.where(x[1:, 2:] > x[:-1, :-2], x[1:, 1:-1] * 3, x[:-1, 2:] >> 1))
+    lanes = CPUS.get(target, host()).vector_bytes // x.itemsize
+    assert f"mul <{lanes} x i{8 * x.itemsize}>" in backend.code(kernel.lower(x).program)[0][1].text

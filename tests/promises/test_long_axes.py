@@ -124,3 +124,13 @@ def test_the_gradient_of_a_long_recurrence(backend):
     (found, pull), (expected, pull_expected) = (jax.vjp(f, a, b) for f in (recurrence.options(backend=backend), states))
     for x, y in zip((found, *pull(b)), (expected, *pull_expected(b))):
         np.testing.assert_allclose(x, y, atol=2e-3, rtol=1e-4)
+
+
+def test_running_sums_along_both_axes(backend):
+    @intent.kernel
+    def integral(x: I.In[I.i32, ("H", "W")], y: I.Out[I.i32, ("H", "W")]):
+        y[...] = I.cumsum(I.cumsum(x[...], 0) + 1, 1)
+
+    x, kernel = (normal(1301, 1703) * 9).astype(np.int32), integral.options(backend=backend)
+    np.testing.assert_array_equal(kernel(x), (x.cumsum(0) + 1).cumsum(1))
+    assert not any(note.startswith("slow:") for note in kernel.lower(x).notes)

@@ -63,6 +63,8 @@ class Nest:
     cost: float = 1
     lane: int | None = None
     outer_rank: int = 0
+    widest: dict[int, int] = field(default_factory=dict)
+    """For each dimension, the bits of the widest value that it computes along there."""
     shifts: bool = False
     """Whether it may read an element at another place than the one that it writes."""
 
@@ -291,6 +293,8 @@ class Fusion:
                     self.read(item, nest, dims)
         for nest, dims in places:
             nest.cost += _cost(node)
+            for d in (d for d in dims if d is not None):
+                nest.widest[d] = max(nest.widest.get(d, 0), 32 if node.dtype.is_float else node.dtype.bits)
             for arg, own in operands(node, dims):
                 self.use(arg, own, nest, item.scope)
                 if isinstance(node.op, ops.Take) and arg is node.args[0]:

@@ -23,8 +23,8 @@ _TRANSPOSE, _GATHER, _HORIZONTAL = 0.4, 2.0, 6.0
 """Cycles an element, and for a reduction across one vector."""
 
 
-def width(length: int, cpu: Cpu) -> int:
-    return min(cpu.vector_bytes // 4, 1 << max(length - 1, 0).bit_length())
+def width(length: int, cpu: Cpu, bits: int = 32) -> int:
+    return min(8 * cpu.vector_bytes // bits, 1 << max(length - 1, 0).bit_length())
 
 
 @functools.cache

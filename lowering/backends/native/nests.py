@@ -69,8 +69,8 @@ class Nests:
     def lanes(self, nest: Nest) -> int:
         return 1 if nest.lane is None else width(nest.shape[nest.lane], self.cpu)
 
-    def each(self, shape: Sequence[int], lane: int | None, finish: Finish, unrolled: int = 4) -> None:
-        lanes = 1 if lane is None else width(shape[lane], self.cpu)
+    def each(self, shape: Sequence[int], lane: int | None, finish: Finish, unrolled: int = 4, bits: int = 32) -> None:
+        lanes = 1 if lane is None else width(shape[lane], self.cpu, bits)
         cuts = [(d, 1) for d, n in enumerate(shape) if d != lane and n != 1]
 
         def body(starts: dict[int, Position], lengths: dict[int, int], _: list[Value]) -> None:
@@ -80,7 +80,15 @@ class Nests:
         self.blocks(shape, cuts if lane is None else [*cuts, (lane, lanes * unrolled)], body)
 
     def elementwise(self, nest: Nest, finish: Finish) -> None:
-        self.each(nest.shape, nest.lane, finish, 4 if nest.cost < 40 and nest.frequency > 0.1 else 1)
+        """Small integers fill a register, if they go from buffer to buffer: rows in scratch are padded for 32 bits."""
+        is_direct = nest.out is None and isinstance(nest.node.op, ops.Store) and nest.lane is not None
+        is_direct = is_direct and all(
+            tensor.node not in self.reader.stored and tensor.is_buffer
+            for tensor, dims in nest.reads
+            if nest.lane in dims
+        )
+        bits = min(max(nest.widest.get(nest.lane or 0, 32), 8), 32) if is_direct else 32
+        self.each(nest.shape, nest.lane, finish, 4 if nest.cost < 40 and nest.frequency > 0.1 else 1, bits)
 
     def combine(self, op: ops.Function, dtype: DType, a: Value, b: Value) -> Value:
         held = I64 if dtype is INDEX else dtype
