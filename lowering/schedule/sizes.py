@@ -29,6 +29,7 @@ from lowering.targets import Target
 _WORTH_A_WORKER = 1 << 16
 _PIECES_OF_A_LENGTH = 4
 _FEW_VECTORS, _STRIP = 4, (8, 2048)
+_CARRIED = 256
 _TREE = 2048
 """Elements whose levels all stay in the first cache."""
 
@@ -77,6 +78,7 @@ class _Statement:
                 self.steps[size] = min(forced, self.lengths[size])
                 self.fixed.add(size)
         self.shrink()
+        self.carried_tiles = self.shorten_carried_tiles() if target.machine and not self.contractions else set()
 
     def cap(self, size: Dim, most: int) -> None:
         if isinstance(size, Node) and size in self.steps and size not in self.sides:
@@ -150,10 +152,22 @@ class _Statement:
                 is_short = share <= _PIECES_OF_A_LENGTH * self.target.alignment
                 self.steps[size] = 1 if gathers and is_short and self.target.gathers else min(self.steps[size], step)
 
+    def shorten_carried_tiles(self) -> set[Node]:
+        """A loop that only computes on its carried values runs fastest while those stay in the first cache."""
+        found: set[Node] = set()
+        for loop in (node for node in self.work.nodes if isinstance(node.op, ops.Loop | ops.While) and node.types):
+            tiles = [size for size in self.tiles if any(size in type.shape for type in loop.types)]
+            inside = (node for region in loop.regions for node in region.nodes if isinstance(node.op, ops.Memory))
+            if not any(set(tiles) & set(access_shape(node)) for node in inside):
+                while self.work.elements(tuple(tiles), self.steps) > _CARRIED and self.halve(tiles):
+                    found.update(tiles)
+        return found
+
     def limits(self) -> dict[Node, int]:
         """The longest step of each loop that the cost model may change. A longer sum would lose digits."""
+        settled = self.fixed | self.carried_tiles
         free = (
-            size for size, loop in self.loops.items() if size not in self.fixed and not share_of_partition(loop.args[0])
+            size for size, loop in self.loops.items() if size not in settled and not share_of_partition(loop.args[0])
         )
         most = {
             size: math.inf if size in self.tiles else max(self.steps[size], self.target.longest_sum) for size in free

@@ -151,3 +151,17 @@ def test_small_integers_fill_whole_registers(target, dtype):
     np.testing.assert_array_equal(kernel(x), np.where(x[1:, 2:] > x[:-1, :-2], x[1:, 1:-1] * 3, x[:-1, 2:] >> 1))
     lanes = CPUS.get(target, host()).vector_bytes // x.itemsize
     assert f"mul <{lanes} x i{8 * x.itemsize}>" in backend.code(kernel.lower(x).program)[0][1].text
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("length", [64, 301])
+def test_running_values_along_one_line(target, length):
+    @intent.kernel
+    def running(x: I.In[I.f32, (2, "N")], y: I.Out[I.f32, (3, 2, "N")]):
+        y[0], y[1] = I.cumsum(x[...], 1), I.cummax(x[...], 1)
+        y[2] = I.scan(x[...], 1, 0.0, lambda a, b: a + b, reverse=True)
+
+    x = normal((2, length))[0].round()
+    x[1, 40] = np.nan
+    expected = x.cumsum(1), np.maximum.accumulate(x, 1), x[:, ::-1].cumsum(1)[:, ::-1]
+    np.testing.assert_array_equal(running.options(target=target)(x), expected)

@@ -21,6 +21,7 @@ Choice = StoredValue | Nest
 """What has a lane of its own: a stored value, or a nest that writes to a buffer."""
 _TRANSPOSE, _GATHER, _HORIZONTAL = 0.4, 2.0, 6.0
 """Cycles an element, and for a reduction across one vector."""
+_FEW_LINES, _LONG_LINE = 4, 64
 
 
 def width(length: int, cpu: Cpu, bits: int = 32) -> int:
@@ -83,10 +84,15 @@ class _Search:
     def allows(self, nest: Nest, lane: int) -> bool:
         node = nest.node
         if isinstance(node.op, ops.Cumulate) and nest.out is not None and nest.out.node is node:
-            return lane != node.op.axis
+            return lane != node.op.axis or self.has_few_lines(nest, node.op)
         if isinstance(node.op, ops.Store) and node.op.combine is not None:
             return _is_near(node, lane)
         return True
+
+    def has_few_lines(self, nest: Nest, op: ops.Cumulate) -> bool:
+        """Then one line goes across the lanes. A product does not: some of its factors might overflow by themselves."""
+        lines = max((length for d, length in enumerate(nest.shape) if d != op.axis), default=1)
+        return op.combine is not ops.MUL and lines <= _FEW_LINES and nest.shape[op.axis] >= _LONG_LINE
 
     def arithmetic(self, nest: Nest, lane: int | None) -> float:
         shape, count = nest.shape, math.prod(nest.shape)

@@ -1,4 +1,4 @@
-"""Emits loop nests: elementwise ones, running sums and transposed copies."""
+"""Emits loop nests: elementwise ones, and transposed copies."""
 
 from __future__ import annotations
 
@@ -10,12 +10,11 @@ from lowering import ops
 from lowering.backends.native import arithmetic
 from lowering.backends.native.fusion import Nest
 from lowering.backends.native.lanes import width
-from lowering.backends.native.llvm import Value, constant, register_element
+from lowering.backends.native.llvm import Value, register_element
 from lowering.backends.native.prefetch import Stream
 from lowering.backends.native.reader import ORIGIN, Point, Position, Reader, Storage
 from lowering.ir.nodes import Node
-from lowering.ir.types import F32, F64, I64, INDEX, LONGEST_CHAIN, DType
-from lowering.ops.functions import neutral
+from lowering.ir.types import I64, INDEX, DType
 
 Finish = Callable[[Point], None]
 Piece = Callable[[dict[int, Position], dict[int, int], list[Value]], Sequence[Value] | None]
@@ -103,29 +102,6 @@ class Nests:
                 self.f, self.cpu, ops.Cast(dtype), [value], source, I64 if dtype is INDEX else dtype
             )
         return self.reader.known[key]
-
-    def running(self, nest: Nest, storage: Storage) -> None:
-        node, shape, lanes = nest.node, nest.shape, self.lanes(nest)
-        running = node.op_as(ops.Cumulate)
-        axis, op, element = running.axis, running.combine, register_element(node.dtype)
-        is_long = op is ops.ADD and node.dtype is F32 and shape[axis] > LONGEST_CHAIN
-        held = F64 if is_long else node.dtype
-
-        def line(start: Point) -> None:
-            def step(count: Value, carried: list[Value]) -> list[Value]:
-                with self.reader.nested():
-                    place = self.f.binary("sub", constant(shape[axis] - 1), count) if running.reverse else count
-                    point = start._replace(at=(*start.at[:axis], Position(place), *start.at[axis + 1 :]))
-                    value = self.reader.splat(
-                        self.reader.resized(self.reader.read(node.args[0], point), element), lanes
-                    )
-                    total = self.combine(op, held, carried[0], self.widened(value, node.dtype, held))
-                    self.reader.keep(storage, point, self.widened(total, held, node.dtype))
-                    return [total]
-
-            self.f.count(0, shape[axis], 1, [constant(neutral(op, held), register_element(held), lanes)], step)
-
-        self.each((*shape[:axis], 1, *shape[axis + 1 :]), nest.lane, line, 1)
 
     def copy(self, node: Node, lane: int | None, target: Storage) -> None:
         """Copy a value that is best read along `lane`, through square blocks that are transposed in registers."""

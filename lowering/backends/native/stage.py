@@ -17,6 +17,7 @@ from lowering.backends.native.memory import LINE, NOWHERE, RESERVED
 from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.prefetch import streams
 from lowering.backends.native.reader import Point, Reader, Storage, element_of
+from lowering.backends.native.running import Running
 from lowering.backends.native.sums import Sum
 from lowering.backends.native.transfers import Transfers
 from lowering.ir.nodes import Node, buffer_of, buffers, postorder
@@ -154,7 +155,7 @@ class _Emitter:
             nest = item.nests[0]
             places = [self.homes.setdefault(tensor, self.reused(nest, tensor) or self.allocate(node, tensor.lane))]
             if isinstance(node.op, ops.Cumulate):
-                self.nests.running(nest, places[0])
+                Running(self.nests, nest, places[0]).emit()
             else:
                 self.run(nest, places[0])
             self.reader.stored[node] = list(places)
