@@ -12,7 +12,7 @@ from importlib import metadata
 
 import jax
 
-from benchmarks import attention, field, figures, layers, model, report, unseen
+from benchmarks import attention, field, figures, fresh, layers, model, report, unseen
 from benchmarks.harness import Race, Rows, Settings, timed
 from lowering.backends.native import peak
 from lowering.targets import host
@@ -26,6 +26,7 @@ GROUPS: dict[str, Callable[[Settings], Rows]] = {
     "operators": layers.operator_rows,
     "field": field.rows,
     "unseen": unseen.rows,
+    "fresh": fresh.rows,
     "model": model.rows,
     "sizes": attention.odd_size_rows,
     "xla": attention.xla_rows,

@@ -107,7 +107,10 @@ def _sums_to_add_first(family: Sequence[Node]) -> list[Node]:
 def _sharing_pays(family: Sequence[Node]) -> bool:
     work = Work(family)
     moved = sum(work.elements(access_shape(node)) for node in work.nodes if isinstance(node.op, ops.Memory))
-    return bool(_shared_products(family)) or (moved >= _LARGE_ARRAY and work.total < _LITTLE_ARITHMETIC * moved)
+    if _shared_products(family):
+        return True
+    apart = sum(Work(group).total for group in groups_of(family))
+    return moved >= _LARGE_ARRAY and (work.total < _LITTLE_ARITHMETIC * moved or apart > _MOST_GROWTH * work.total)
 
 
 def choose_shared_cut(family: Sequence[Node], around: NestRewriter, scheduler: Scheduler) -> Cut | list[Node] | None:

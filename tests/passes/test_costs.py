@@ -229,3 +229,14 @@ def test_two_stores_that_cover_a_result_need_no_zeros_first():
         z[:, :8], z[:, 7:15] = x[...], -x[...]
 
     assert staged(traced(halves, (4096, 8))).settings["filled"] == "y"
+
+
+def test_gradients_that_share_costly_functions_share_a_stage():
+    @intent.kernel
+    def iterated(x: I.In[F, ("N",)], rate: I.In[F, ("N",)], y: I.Out[F, ("N",)]):
+        state = x[:]
+        for _ in range(8):
+            state = x[:] + rate[:] * I.sin(state)
+        y[:] = state
+
+    assert len(staged(backward(traced(iterated, *[(1 << 20,)] * 2))).body.effects) == 1
