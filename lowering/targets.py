@@ -157,6 +157,8 @@ class Target:
     """Whether a product of two bf16 operands is faster than one of f32, and the back end rounds none by itself."""
     repeats_stages: bool = False
     """Whether an ordered loop may hold stages, which are then launched again in each of its steps."""
+    fills_in_parts: bool = False
+    """Whether a buffer that starts without zeros keeps what one store wrote while another writes the rest."""
     machine: Machine | None = None
     """Without one, the choosers' preferences stand."""
 
@@ -166,7 +168,7 @@ def native(cpu: Cpu, name: str) -> Target:
         "native", name, cpu.cores, rows=64, chunk=64, square=128, elements=cpu.second_cache // 16,
         longest_sum=1024, longest_row=1 << 15, alignment=cpu.vector_bytes // 4, fuses_reductions=True,
         product=(512, 64, 2048 if cpu.second_cache >= 1 << 20 else 1024), scan=32, cached=cpu.second_cache,
-        multiplies_bf16=cpu.has_bf16_dot,
+        multiplies_bf16=cpu.has_bf16_dot, fills_in_parts=True,
         repeats_stages=True, machine=Machine(cpu.vector_bytes // 4, cpu.second_cache),
     )  # fmt: skip
 

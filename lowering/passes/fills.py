@@ -16,6 +16,7 @@ from lowering.ir.shapes import varying
 from lowering.ir.types import Buffer
 from lowering.ops.access import access, access_shape
 from lowering.rewriting.nests import Level, statements
+from lowering.schedule.scheduler import Scheduler
 from lowering.simplify.linear import coordinate_axis, linear
 
 Box = list[range]
@@ -76,13 +77,14 @@ class _Overwriter(Rewriter):
         return super().visit(node)
 
 
-def find_fills(program: Program, *_: object) -> Program:
+def find_fills(program: Program, scheduler: Scheduler) -> Program:
     touches: dict[Buffer, list[Box | None]] = {}
     for effect, nest in statements(program.body):
         if isinstance(effect.op, ops.Memory):
             box = _box(effect, nest) if isinstance(effect.op, ops.Store) else None
             touches.setdefault(buffer_of(effect), []).append(box)
-    filled = [buffer for buffer, own in touches.items() if buffer.initial is None and _cover(own, buffer)]
+    most = math.inf if scheduler.target.fills_in_parts else 1
+    filled = [x for x, own in touches.items() if x.initial is None and len(own) <= most and _cover(own, x)]
     if not filled:
         return program
     return _Overwriter(filled).program(
