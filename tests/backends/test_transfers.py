@@ -49,3 +49,35 @@ def test_packed_products_mean_the_same_to_the_reference(dtype, target, packing):
     np.testing.assert_array_equal(interpreted(a, b), a.astype(float) @ b.astype(float))
     with pytest.raises(intent.IntentError, match="only a plan for native code has pack"):
         intent.parse_plan(str(plan).replace('"native"', '"xla"'))
+
+
+@intent.kernel
+def gathered(table: I.In[I.f32, ("V", "D")], rows: I.In[I.i32, ("N",)], count: I.i32, y: I.Out[I.f32, ("D",)]):
+    y[:] = table[rows[I.domain(0, count)]].sum(0)
+
+
+@intent.kernel
+def scattered(x: I.In[I.f32, ("N", "D")], rows: I.In[I.i32, ("N",)], table: I.Out[I.f32, (1 << 16, "D")]):
+    I.scatter_reduce(table, (rows[:], slice(None)), x[:, :], "add")
+
+
+@pytest.mark.parametrize("count", [1, 4000, 5000])
+def test_a_gather_looks_ahead_and_ignores_what_it_finds_past_its_end(count):
+    generator = np.random.default_rng(0)
+    table = generator.integers(-9, 9, (1 << 16, 128)).astype(np.float32)
+    rows = generator.integers(0, len(table), 5000, np.int32)
+    rows[count:] = np.iinfo(np.int32).max
+    plan = gathered.options(backend="native").lower(table, rows, count)
+    assert re.search(rf"table\[.*{PREFETCH}", str(plan))
+    np.testing.assert_array_equal(plan(table, rows, count), table[rows[:count]].sum(0))
+
+
+def test_a_scatter_looks_ahead():
+    generator = np.random.default_rng(0)
+    x = generator.integers(-9, 9, (5001, 128)).astype(np.float32)
+    rows = generator.integers(0, 1 << 16, len(x), np.int32)
+    expected = np.zeros((1 << 16, 128), np.float32)
+    np.add.at(expected, rows, x)
+    plan = scattered.options(backend="native").lower(x, rows)
+    assert re.search(rf"table\[.*{PREFETCH}\] \+=", str(plan))
+    np.testing.assert_array_equal(plan(x, rows), expected)

@@ -40,7 +40,7 @@ class Stream:
     """Bytes from row to row. None if they follow one another, or come from a table, as pages do."""
 
 
-def _is_plain(node: Node) -> bool:
+def can_run_early(node: Node) -> bool:
     return not node.effect and isinstance(node.op, ops.Elementwise | ops.Param | ops.Span | ops.View | ops.Load)
 
 
@@ -51,7 +51,7 @@ def streams(body: Block, cache: int) -> list[Stream]:
         buffer, indices = buffer_of(node).home, access(node)[1]
         shape = joint_shape(index.shape for index in indices)
         moving = list(postorder(indices, within=lambda own: not own.free.isdisjoint(bound)))
-        is_counted = bound.intersection(moving) == {counter} and all(map(_is_plain, moving))
+        is_counted = bound.intersection(moving) == {counter} and all(map(can_run_early, moving))
         # A `while` stays where it is used, so its results may not be there yet.
         is_counted = is_counted and all(not isinstance(own.op, ops.While) for own in postorder(indices))
         inner, axes = contiguous_axis(node, len(shape)), varying(shape)

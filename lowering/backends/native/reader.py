@@ -62,6 +62,8 @@ class Point(NamedTuple):
 
 
 ORIGIN = Position()
+Lead: TypeAlias = int | Linear
+"""What an access prefetches: so many bytes further on, or the element at another offset."""
 Terms: TypeAlias = tuple[tuple[Value, int], ...]
 
 
@@ -97,8 +99,8 @@ class Reader:
         self.stored: ChainMap[Node, list[Storage]] = ChainMap()
         self.known: dict[Any, Any] = {}
         """What the code so far has computed on every path to here."""
-        self.ahead: dict[Node, int] = {}
-        """The loads that prefetch in the present nest, and how many bytes further on."""
+        self.ahead: dict[Node, Lead] = {}
+        """The accesses that prefetch in the present nest."""
 
     @contextmanager
     def nested(self) -> Iterator[None]:
@@ -327,11 +329,23 @@ class Reader:
         """Into the second cache. It never faults, so it needs no bounds."""
         self.f.call("llvm.prefetch.p0", [where, *(constant(n, "i32") for n in (0, 2, 1))])
 
+    def fetch_ahead(self, node: Node, point: Point, memory: VectorAddress) -> None:
+        """Once for each cache line of an access that has a lead."""
+        if node not in self.ahead or point.lane is None or memory.where.lanes > 1:
+            return
+        lead, buffer = self.ahead[node], buffer_of(node).home
+        if point.at[point.lane].offset * buffer.dtype.bytes % LINE:
+            return
+        if isinstance(lead, int):
+            self.prefetch(self.pointer(memory.where, "i8", (), lead))
+        elif step_along(lead, point.lane) is not None:
+            row = self.pointer(self.pointers[buffer], memory.element, *self.terms(lead, point))
+            for start in range(0, point.lanes * buffer.dtype.bytes, LINE):
+                self.prefetch(self.pointer(row, "i8", (), start))
+
     def load(self, node: Node, point: Point) -> Value:
         memory, valid, inside = self.locate(node, point)
-        is_run = node in self.ahead and point.lane is not None and memory.where.lanes == 1
-        if is_run and point.at[point.lane or 0].offset * node.dtype.bytes % LINE == 0:
-            self.prefetch(self.pointer(memory.where, "i8", (), self.ahead[node]))
+        self.fetch_ahead(node, point, memory)
         mask = self.both(valid, inside)
         if memory.lanes == 1 and mask is not None and mask.lanes > 1:
             memory = VectorAddress(self.splat(memory.where, mask.lanes), memory.element, mask.lanes)
@@ -347,6 +361,7 @@ class Reader:
         f, (source, combine) = self.f, written(node)
         dtype = source.dtype
         memory, valid, inside = self.locate(node, point)
+        self.fetch_ahead(node, point, memory)
         overwrites = combine is None
         if memory.lanes < point.lanes or (memory.where.lanes > 1 and not overwrites):
             # Lanes may share a place, so they go one after another.

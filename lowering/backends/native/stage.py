@@ -16,7 +16,7 @@ from lowering.backends.native.llvm import Function, Value, register_element
 from lowering.backends.native.memory import LINE, NOWHERE, RESERVED
 from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.prefetch import streams
-from lowering.backends.native.reader import Point, Reader, Storage, element_of
+from lowering.backends.native.reader import Lead, Point, Reader, Storage, element_of
 from lowering.backends.native.running import Running
 from lowering.backends.native.sums import Sum
 from lowering.backends.native.transfers import Transfers
@@ -57,12 +57,12 @@ class _Emitter:
         """The buffers that contractions prefetch."""
 
     @contextmanager
-    def fetching_ahead(self, distances: Mapping[Node, int | None]) -> Iterator[None]:
-        for load, distance in distances.items():
-            is_wanted = self.stated is None or load in self.stated.prefetched
-            if distance and is_wanted and buffer_of(load).home not in self.shared:
-                self.reader.ahead[load] = distance
-                self.made.prefetched.add(load)
+    def fetching_ahead(self, leads: Mapping[Node, Lead | None]) -> Iterator[None]:
+        for access, lead in leads.items():
+            is_wanted = self.stated is None or access in self.stated.prefetched
+            if lead and is_wanted and buffer_of(access).home not in self.shared:
+                self.reader.ahead[access] = lead
+                self.made.prefetched.add(access)
         yield
         self.reader.ahead.clear()
 
@@ -70,12 +70,7 @@ class _Emitter:
         cpu = self.reader.cpu
         total = None if nest.summed is None else Sum(self.nests, nest, nest.summed, finish)
         cut = total.cuts[-1] if total and total.cuts else None
-        distances = {
-            tensor.node: ahead.to_later_turn(tensor.node, self.counters, cpu)
-            or ahead.within_nest(tensor.node, dims, cut)
-            for tensor, dims in ahead.streamed_reads(nest, cpu)
-        }
-        with self.fetching_ahead(distances):
+        with self.fetching_ahead(ahead.leads(nest, self.counters, cut, cpu)):
             if total is None:
                 self.nests.elementwise(nest, finish)
             else:
@@ -163,7 +158,7 @@ class _Emitter:
             self.made.copies.setdefault(node, set()).add(lane)
             places.append(self.allocate(node, lane))
             streamed = [node] if ahead.is_streamed(tensor, self.reader.cpu) else []
-            with self.fetching_ahead({x: ahead.to_later_turn(x, self.counters, self.reader.cpu) for x in streamed}):
+            with self.fetching_ahead({x: ahead.later_turn(x, self.counters, self.reader.cpu) for x in streamed}):
                 self.nests.copy(node, tensor.lane, places[-1])
         if places:
             self.reader.stored[node] = places
