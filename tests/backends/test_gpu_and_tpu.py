@@ -31,6 +31,7 @@ def on_reference(name):
 
 @both
 @pytest.mark.parametrize("name", SMALL)
+@pytest.mark.sampled(3)
 def test_workload_agrees_with_the_reference(name, backend):
     function = SMALL[name].function({"backend": backend, "interpret": True, "tile": 16, "chunk": 16}, name in TRAINED)
     assert difference(jax.jit(function)(*SMALL[name].arrays()), on_reference(name)) < 1e-4

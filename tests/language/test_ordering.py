@@ -111,7 +111,7 @@ def test_a_runtime_length_that_is_shorter_than_k(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("length", [7, 150])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_the_gradient_goes_to_the_index(backend, length):
     x = np.round(np.random.default_rng(0).standard_normal((2, 3, length), np.float32) * 4)
 
