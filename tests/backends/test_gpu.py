@@ -119,3 +119,13 @@ def test_a_jax_without_triton_falls_back(monkeypatch):
     with pytest.warns(RuntimeWarning, match="falls back to XLA"):
         plan = product.options(target="a100").lower(normal(3, 5), normal(5, 7))
     assert plan.backend == "xla" and "cannot be loaded" in plan.notes[0]
+
+
+def test_a_float_saturates_as_a_u64():
+    @intent.kernel
+    def converted(x: I.In[I.f32, ("N",)], out: I.Out[I.u32, ("N",)]):
+        out[:] = I.cast(I.cast(x, I.u64) >> 32, I.u32)
+
+    x = np.array([-3, np.nan, 2.0**40, 2.0**63, 2.0**64, np.inf], np.float32)
+    triton_text(converted, x)
+    assert converted.options(backend="gpu", interpret=True)(x).tolist() == [0, 0, 256, 2**31, 2**32 - 1, 2**32 - 1]

@@ -86,4 +86,7 @@ def saturate(x: Array, least: int, greatest: int, dtype: np.dtype[np.integer]) -
     """A float as an integer between two limits, with 0 for NaN."""
     above, below = x >= float(greatest), x <= float(least)
     inside = jnp.where((x < float(greatest)) & (x > float(least)), x, 0).astype(dtype)
-    return jnp.where(above, dtype.type(greatest), jnp.where(below, dtype.type(least), inside))
+    bounded = jnp.where(below, dtype.type(least), inside)
+    if greatest >= 1 << 63:  # Triton's lowering takes only signed constants
+        return bounded | lax.bitcast_convert_type(-above.astype(np.int64), dtype)
+    return jnp.where(above, dtype.type(greatest), bounded)
