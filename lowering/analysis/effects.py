@@ -16,6 +16,14 @@ from lowering.ops import control
 from lowering.ops.access import access, adds
 
 
+def _may_repeat(owner: Node) -> bool:
+    if isinstance(owner.op, ops.Loop):
+        return upper(owner.args[1] - owner.args[0]) > 1
+    if isinstance(owner.op, ops.Chunked):
+        return upper(owner.args[0]) > 1
+    return not isinstance(owner.op, ops.If)
+
+
 @dataclass(frozen=True)
 class _Access:
     node: Node
@@ -28,12 +36,7 @@ class _Access:
 
     @property
     def loops(self) -> set[Node]:
-        once = (
-            owner
-            for owner, _ in self.path
-            if isinstance(owner.op, ops.Loop) and upper(owner.args[1] - owner.args[0]) <= 1
-        )
-        return {owner for owner, _ in self.path if not isinstance(owner.op, ops.If)}.difference(once)
+        return {owner for owner, _ in self.path if _may_repeat(owner)}
 
     @property
     def is_certain(self) -> bool:
