@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from lowering import build, ops
 from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers
 from lowering.ir.rewrite import Rewriter
-from lowering.ir.types import Buffer
+from lowering.ir.types import F32, Buffer
 from lowering.ops import control
 from lowering.ops.elementwise import or_zeros, widened
 from lowering.passes.prune import prune
+from lowering.transforms.gradients import extremes
 from lowering.transforms.gradients.activity import Activity, scatters_in_order
 
 
@@ -49,27 +50,47 @@ class _Forward(Rewriter):
             return widened(build.load(self.twins[node.op.buffer], args[1:], args[0]))
         return node.op.tangent(args, new, [self.tangents[arg] if arg in self.activity else None for arg in node.args])
 
+    def count_ties(self, field: Node) -> Node:
+        reduction = extremes.reduction_under(field)
+        assert reduction is not None
+        return extremes.count_ties(reduction.op_as(ops.Reduce), self(reduction.args[0]), self(reduction))
+
+    def merge_ties(self, extreme: Node, ties: dict[Node, Node]) -> Node:
+        """Gives the extreme of two summaries its tangent, and returns its count."""
+        counts, tangents = [ties[side] for side in extreme.args], [self.tangent(side) for side in extreme.args]
+        count, self.tangents[extreme] = extremes.shared_by_count(
+            self(extreme), self.all(extreme.args), counts, tangents
+        )
+        return count
+
     def control(self, node: Node) -> Sequence[Node]:
         active, carried, count = self.activity.fields(node), control.carried(node), len(node.types)
+        counted = extremes.running_extremes(node, active)
 
         def doubled(region: Region) -> build.Body:
             def body(*params: Node) -> list[Node]:
                 given, values = iter(params), []
+                ties: dict[Node, Node] = {}
                 for old in region.params:
                     values.append(next(given))
                     if carried and old in carried[-1]:  # the tangents follow each full set of carried values
                         side = carried[-1].index(old)
                         self.tangents.update((carried[k][side], next(given)) for k in active)
+                        ties.update((carried[k][side], next(given)) for k in counted)
                 self.memo.update(zip(region.params, values))
+                merged = [self.merge_ties(region.results[k], ties) for k in counted if ties]
                 self.effects(region)
                 changes = [self.tangent(region.results[k]) for k in active] if region in control.yielding(node) else []
-                return [*self.all(region.results), *changes]
+                counts = merged or [self.count_ties(region.results[k]) for k in counted]
+                return [*self.all(region.results), *changes, *counts]
 
             return body
 
         op, names = node.op_as(ops.Control), control.fields(node)
-        op = op.named([*names, *("d_" + names[k] for k in active)]) if op.fields else op
+        if op.fields:
+            op = op.named([*names, *("d_" + names[k] for k in active), *("ties_" + names[k] for k in counted)])
         initial = [self.tangent(control.initial(node)[k]) for k in active if not isinstance(node.op, ops.If)]
+        initial += [build.broadcast(build.const(0, F32), self(control.initial(node)[k]).shape) for k in counted]
         results = build.control(op, [*self.all(node.args), *initial], list(map(doubled, node.regions)))
         self.fields[node] = dict(zip(active, results[count:]))
         return results[:count]

@@ -1,0 +1,43 @@
+"""The tangents of a fold's fields fit together at a tied maximum, however each field is chunked."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fuzz.monoids import clamped, merging, weigh
+
+import intent
+import intent.language as I
+
+
+@intent.kernel
+def summary(
+    scores: I.In[I.f32, ("M", "N")],
+    values: I.In[I.f32, ("N", "D")],
+    total: I.Out[I.f32, ("M",)],
+    weighted: I.Out[I.f32, ("M", "D")],
+):
+    rows, columns = (I.indices(I.domain(0, length)) for length in scores.shape)
+
+    def summarize(scores, values, columns):
+        return weigh(scores, columns[None, :] <= rows[:, None], values, clamped, -I.inf)
+
+    sources = scores[:, :], values[:, :], columns
+    _, total[:], weighted[:, :] = I.region_fold(sources, (1, 0, 0), summarize, merging(clamped), (-I.inf, 0.0, 0.0))
+
+
+def formula(scores, values):
+    scores = jnp.where(np.tri(*scores.shape, dtype=bool), scores, -jnp.inf)
+    weights = jnp.exp(scores - scores.max(1, keepdims=True))
+    return weights.sum(1), weights @ values
+
+
+@pytest.mark.parametrize(("backend", "chunk"), [("reference", None), ("native", 16), ("native", 64), ("xla", 32)])
+def test_equal_maxima_share_evenly(backend, chunk):
+    rng = np.random.default_rng(0)
+    scores = rng.integers(0, 4, (150, 150)).astype(np.float32)
+    values, direction = rng.normal(size=(150, 5)).astype(np.float32), rng.normal(size=(150, 150)).astype(np.float32)
+    kernel = summary.options(backend=backend, chunk=chunk)
+    found, expected = (jax.jvp(lambda x: tuple(f(x, values)), (scores,), (direction,))[1] for f in (kernel, formula))
+    for ours, theirs in zip(found, expected):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
