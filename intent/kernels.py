@@ -40,6 +40,7 @@ _OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "chunk": (lambda value: value is None or _is_size(value, 1), "a positive integer"),
     "interpret": (lambda value: isinstance(value, bool), "True or False"),
     "precision": (lambda value: value in (None, "default", "highest"), "'default' or 'highest'"),
+    "emitter": (lambda value: value in (None, "mosaic", "triton"), "'mosaic' or 'triton'"),
     "target": (lambda value: value is None or isinstance(value, str), "the name of a platform or a device"),
     "dims": (
         lambda value: isinstance(value, Mapping) and all(_is_size(size, 0) for size in value.values()),

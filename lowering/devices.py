@@ -7,6 +7,9 @@ from typing import Any
 
 from lowering.errors import Unavailable
 
+MATRIX_ROWS = 64
+"""Of the product that four warps, a *warpgroup*, give to a GPU's tensor cores."""
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -18,7 +21,11 @@ class Gpu:
     """The most bytes that one block of threads may have."""
     stages: int
     """How many iterations of a loop have their loads in flight, where memory allows."""
-    registers: int = 128
+    tensor_flops: int
+    """Of one core in one clock, on 16-bit operands."""
+    bandwidth: float
+    """Of its memory, in bytes a second."""
+    registers: int = 168
     """Of a thread's 255, for values. Addresses, masks and, before Hopper, the operands of products take the rest."""
 
 
@@ -33,11 +40,12 @@ class Tpu:
 
 
 GPUS = {
-    "h100": Gpu("NVIDIA H100", 90, 132, 227 << 10, 3, 168),
-    "a100": Gpu("NVIDIA A100", 80, 108, 163 << 10, 3),
-    "rtx4090": Gpu("NVIDIA A100", 89, 128, 99 << 10, 2),
-    "gpu": Gpu("NVIDIA A100", 80, 108, 99 << 10, 2),
-    "rocm": Gpu("gfx942", 0, 104, 64 << 10, 1),
+    "b200": Gpu("NVIDIA B200", 100, 148, 227 << 10, 3, 8192, 8e12, 208),
+    "h100": Gpu("NVIDIA H100", 90, 132, 227 << 10, 3, 4096, 3.3e12, 208),
+    "a100": Gpu("NVIDIA A100", 80, 108, 163 << 10, 3, 2048, 2e12),
+    "rtx4090": Gpu("NVIDIA A100", 89, 128, 99 << 10, 2, 512, 1e12),
+    "gpu": Gpu("NVIDIA A100", 80, 108, 99 << 10, 2, 1024, 1e12),
+    "rocm": Gpu("gfx942", 0, 104, 64 << 10, 1, 2048, 2e12, 128),
 }
 """The most capable first. `gpu` fits every NVIDIA GPU that Triton compiles for, and `rocm` AMD's."""
 TPUS = {

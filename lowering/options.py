@@ -14,6 +14,8 @@ class Options:
     chunk: int | None = None
     interpret: bool = False
     precision: str | None = None
+    emitter: str | None = None
+    """On a GPU: "mosaic" or "triton", for the stages that both could take."""
     target: str | None = None
     """A platform or a named device to plan for, in place of the one where the call runs."""
     disabled: frozenset[str] = frozenset()

@@ -159,6 +159,14 @@ class Target:
     """Whether an ordered loop may hold stages, which are then launched again in each of its steps."""
     fills_in_parts: bool = False
     """Whether a buffer that starts without zeros keeps what one store wrote while another writes the rest."""
+    matrix_rows: int = 0
+    """The rows from which a matrix unit runs at its full speed; 0 if the target has none. Its loops must not branch."""
+    multiplies_f16: bool = False
+    """Whether that unit takes f16, into whose narrow range other operands must first be scaled."""
+    widest_sum: int = 0
+    """The most columns of a product that a worker can sum over a loop; 0 if that is no concern."""
+    stages_scans: bool = False
+    """Whether workers are so many that the chunks of a scan must run in parallel."""
     machine: Machine | None = None
     """Without one, the choosers' preferences stand."""
 

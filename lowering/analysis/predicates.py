@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 
 from lowering import build, ops
 from lowering.ir.nodes import Node, Region, cached, constant, postorder
+from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL
 from lowering.ops import control
 
@@ -61,6 +63,18 @@ def candidates(region: Region) -> list[Node]:
 
 def _follows_loop(node: Node, region: Region) -> bool:
     return any(isinstance(part.op, ops.Result) and not part.free.isdisjoint(region.bound) for part in postorder([node]))
+
+
+def is_worth_a_branch(predicate: Node, region: Region) -> bool:
+    """Between products on a matrix unit, a branch costs more than two kinds of test can save.
+
+    One looks for rows whose summary is infinite, which are rare. The other reads a whole operand of the products.
+    """
+    parts = list(postorder([predicate]))
+    operands = {arg for node in region.nodes if isinstance(node.op, ops.Contract) for arg in node.args[:2]}
+    comparisons = (node for node in parts if node.types and node.dtype is BOOL and len(varying(node.shape)) < 2)
+    finds_empty_rows = any(constant(arg) in (math.inf, -math.inf) for node in comparisons for arg in node.args)
+    return not operands or (not finds_empty_rows and operands.isdisjoint(parts))
 
 
 def guards(nodes: Iterable[Node], is_idle: Callable[[Mapping[Node, Node]], bool]) -> list[Node]:

@@ -85,6 +85,14 @@ def is_weight(x: Node, known: Known = frozenset()) -> bool:
     return False
 
 
+def is_cleared(select: Node) -> bool:
+    """Whether it zeroes only what a masked load has. The load can then go straight to the matrix unit."""
+    mask, x, fill = select.args
+    is_zero = repr(constant(fill)) in ("0", "0.0")
+    is_masked_load = isinstance(x.op, ops.Load) and conditions(mask) <= conditions(x.args[0])
+    return is_zero and is_masked_load and x.shape == select.shape
+
+
 def narrowest(x: Node) -> DType:
     """The narrowest type that is known to hold a value exactly."""
     if isinstance(x.op, ops.View | ops.Broadcast) or (isinstance(x.op, ops.Cast) and x.dtype is F32):

@@ -7,12 +7,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from lowering import build, ops, targets
-from lowering.analysis.placement import Step, placement
+from lowering.analysis.placement import Step, place, placement
 from lowering.analysis.work import Work
 from lowering.backends.evaluator import Array, Evaluator, is_product, rounded_alone
 from lowering.ir.intervals import bounds
@@ -198,6 +199,16 @@ def scalars(nodes: Sequence[Node], memory: Mapping[Buffer, Array]) -> list[Array
     evaluator = _Xla(Program("", (), (), Region((), (), ())))
     evaluator.state = dict(memory)
     return list(map(evaluator.passed, nodes))
+
+
+def values(
+    nodes: Sequence[Node], known: Mapping[Node, Array], memory: Mapping[Buffer, Array], exact: bool
+) -> list[Array]:
+    """Some pure values of a plan, given those of the loops' counters."""
+    settings = {"precision": "highest" if exact else "default", "target": jax.default_backend()}
+    evaluator = _Xla(Program("", (), (), Region((), (), ()), settings=settings))
+    evaluator.state = dict(memory)
+    return evaluator.run(place(Region(tuple(known), (), tuple(nodes))), list(known.values()))
 
 
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:

@@ -15,7 +15,7 @@ from lowering.ir.rewrite import Rewriter
 from lowering.ir.shapes import varying
 from lowering.ir.types import Buffer
 from lowering.ops.access import access, access_shape
-from lowering.rewriting.nests import Level, statements
+from lowering.rewriting.nests import Level, statements, with_filled
 from lowering.schedule.scheduler import Scheduler
 from lowering.simplify.linear import coordinate_axis, linear
 
@@ -48,8 +48,9 @@ def _box(store: Node, nest: Sequence[Level | None]) -> Box | None:
                 digits.append((factor, shape[axis]))
             elif not any(levels[own].params[-1] in atom.shape for own in form.terms if own in levels):
                 return None
+        first += sum(factor * (count - 1) for factor, count in digits if factor < 0)
         reached = 1
-        for factor, count in sorted(digits):
+        for factor, count in sorted((abs(factor), count) for factor, count in digits):
             reached = reached * count if factor == reached else 0
         if not 0 <= first < first + reached <= length:
             return None
@@ -87,6 +88,4 @@ def find_fills(program: Program, scheduler: Scheduler) -> Program:
     filled = [x for x, own in touches.items() if x.initial is None and len(own) <= most and _cover(own, x)]
     if not filled:
         return program
-    return _Overwriter(filled).program(
-        program, settings={**program.settings, "filled": " ".join(b.name for b in filled)}
-    )
+    return with_filled(_Overwriter(filled).program(program), filled)

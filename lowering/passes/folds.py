@@ -23,7 +23,7 @@ from collections.abc import Mapping, Sequence
 from lowering import build, ops
 from lowering.analysis.frames import Additive, additive, only_picks, payload_at
 from lowering.analysis.lengths import longest
-from lowering.analysis.predicates import candidates, guards
+from lowering.analysis.predicates import candidates, guards, is_worth_a_branch
 from lowering.analysis.work import estimate, share_of_partition
 from lowering.ir.nodes import Node, Program, Region, constant
 from lowering.ir.rewrite import Rewriter, Substitution, inline
@@ -72,15 +72,14 @@ def _differing(values: Sequence[Node], expected: Sequence[Node]) -> list[int]:
     ]
 
 
-def fold_guards(fold: Node, notes: list[str]) -> list[Node]:
-    """The predicates, in terms of `summarize`'s parameters, without which a chunk's summary is the identity."""
+def fold_guards(fold: Node, tried: Sequence[Node], notes: list[str]) -> list[Node]:
+    """Of some predicates in `summarize`, those without which a chunk's summary is the identity."""
     summarize, obstacles = fold.regions[0], []
 
     def is_idle(known: Mapping[Node, Node]) -> bool:
         obstacles.append(_differing(Substitution(known).all(summarize.results), control.initial(fold)))
         return not obstacles[-1]
 
-    tried = candidates(summarize)
     found = guards(tried, is_idle)
     if tried and not found and control.role(fold) is ops.Role.WRITTEN:
         name = control.fields(fold)[min(obstacles, key=len)[0]]
@@ -118,8 +117,11 @@ class _Lowering(Rewriter):
         is_innermost = not any(
             isinstance(own.op, ops.Counted) and control.role(own) is not ops.Role.SUM for own in body.nodes
         )
-        predicates = guards(candidates(body) if is_innermost else (), functools.partial(_is_idle, body))
+        predicates = guards(self.candidates(body) if is_innermost else (), functools.partial(_is_idle, body))
         return self.sweep(node.args, body, predicates, node.op)
+
+    def candidates(self, body: Region) -> list[Node]:
+        return [node for node in candidates(body) if not self.target.matrix_rows or is_worth_a_branch(node, body)]
 
     def sweep(self, args: Sequence[Node], whole: Region, predicates: Sequence[Node], op: ops.Sweep) -> Sequence[Node]:
         predicates = [] if "project" in self.disabled else predicates
@@ -153,9 +155,8 @@ class _Lowering(Rewriter):
             return cascade.advanced([*inline(effects, ()), *carried[len(fields) :]])
 
         whole = build.region([*summarize.params, *carried], step)
-        results = self.sweep(
-            [node.args[0], *first], whole, fold_guards(node, self.notes), node.op_as(ops.Fold).as_sweep().named(names)
-        )
+        predicates = fold_guards(node, self.candidates(summarize), self.notes)
+        results = self.sweep([node.args[0], *first], whole, predicates, node.op_as(ops.Fold).as_sweep().named(names))
         return self.inline(build.region(carried, lambda *_: cascade.total(carried)), results)
 
     def step(self, fold: Node, carried: Sequence[Node]) -> list[Node]:

@@ -18,15 +18,20 @@ from lowering.passes.distribute import distribute
 from lowering.passes.fills import find_fills
 from lowering.passes.folds import lower_folds
 from lowering.passes.fuse import fuse_chunks, fuse_loads
+from lowering.passes.halves import scale_to_halves
 from lowering.passes.narrow import narrow_products
+from lowering.passes.orient import orient
 from lowering.passes.pad import pad
+from lowering.passes.precompute import precompute
 from lowering.passes.project import project
 from lowering.passes.prune import prune
 from lowering.passes.read_back import read_back
+from lowering.passes.runs import list_runs
 from lowering.passes.scans import sink_stores
 from lowering.passes.separate import separate
 from lowering.passes.sizes import apply_sizes
 from lowering.passes.specialize import specialize
+from lowering.passes.speculate import speculate
 from lowering.passes.split import split_folds
 from lowering.passes.stream import stream
 from lowering.passes.strong_zero import strong_zero
@@ -83,11 +88,17 @@ PASSES: dict[str, Pass] = {
     **_CUTTING,
     "unmark": drop_marks,
     "accumulate": accumulate,
+    "late_fills": find_fills,
     "trees": combine_in_trees,
     "folds": lower_folds,
     "project": project,
+    "runs": list_runs,
     "pad": pad,
+    "speculate": speculate,
     "strong_zero": strong_zero,
+    "orient": orient,
+    "halves": scale_to_halves,
+    "precompute": precompute,
     "narrow": narrow_products,
     "prune": prune,
 }

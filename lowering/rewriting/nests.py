@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -56,6 +56,10 @@ class Level:
     def step(self) -> int:
         """The elements that one iteration takes."""
         return (self.op.step or 1) if isinstance(self.op, ops.Sweep) else 1
+
+    def with_step(self, step: int) -> Level:
+        assert isinstance(self.op, ops.Sweep)
+        return dataclasses.replace(self, op=dataclasses.replace(self.op, step=step))
 
     @property
     def steps(self) -> int:
@@ -222,6 +226,13 @@ class NestRewriter(Rewriter):
             build.broadcast(build.cast(build.load(home.finished(), place.indices), value.dtype), value.shape)
             for home, place, value in zip(homes, known, values)
         ]
+
+
+def with_filled(program: Program, filled: Iterable[Buffer]) -> Program:
+    """The program, with the promise that these buffers need no zeros first."""
+    names = [*str(program.settings.get("filled", "")).split(), *(buffer.name for buffer in filled)]
+    settings = {"filled": " ".join(dict.fromkeys(names))} if names else {}
+    return dataclasses.replace(program, settings={**program.settings, **settings})
 
 
 def replay(effects: Sequence[Node], known: Mapping[Node, Node] | None = None) -> None:

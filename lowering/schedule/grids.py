@@ -85,6 +85,20 @@ def _names(buffers: Iterable[Buffer]) -> str:
     return ", ".join(sorted(f"'{buffer.name}'" for buffer in buffers)) or "the stage"
 
 
+def _with_tall_tiles(parallel: list[Level], serial: list[Level]) -> tuple[list[Level], list[Level]]:
+    """Where a fold's chunks have gone on the grid and its tiles into a loop, each takes the other's step."""
+    on_grid = [level for level in parallel if level.role is ops.Role.CHUNK]
+    in_loop = [level for level in serial if level.role is ops.Role.TILE]
+    if len(on_grid) != 1 or len(in_loop) != 1 or in_loop[0].step <= on_grid[0].step:
+        return parallel, serial
+    steps = {on_grid[0]: in_loop[0].step, in_loop[0]: on_grid[0].step}
+
+    def changed(level: Level) -> Level:
+        return level.with_step(steps[level]) if level in steps else level
+
+    return list(map(changed, parallel)), list(map(changed, serial))
+
+
 class _Chooser:
     def __init__(
         self, nest: list[Level], effects: Sequence[Node], scheduler: Scheduler, dropped: frozenset[Buffer]
@@ -153,6 +167,8 @@ class _Chooser:
             serial.remove(strided)
             for buffer in self.conflicts_of(strided):
                 private.setdefault(buffer, []).append(parallel[-1])
+        if self.target.matrix_rows and not private:
+            parallel, serial = _with_tall_tiles(parallel, serial)
         copied = sorted((buffer for buffer in private if private[buffer]), key=lambda buffer: buffer.name)
         return Grid(parallel, strided, serial, {buffer: private[buffer] for buffer in copied}, self.dropped)
 

@@ -30,6 +30,7 @@ _WORTH_A_WORKER = 1 << 16
 _PIECES_OF_A_LENGTH = 4
 _FEW_VECTORS, _STRIP = 4, (8, 2048)
 _CARRIED = 256
+_CHUNKS_TO_SPLIT = 32
 _TREE = 2048
 """Elements whose levels all stay in the first cache."""
 
@@ -126,8 +127,9 @@ class _Statement:
                 and control.role(self.loops[d]) is ops.Role.WRITTEN
             )
             self.cap(d, min(target.chunk, target.scan) if is_scan else target.chunk if d in chunks else target.square)
-        for side in free:
-            rows = target.square if wants_tall_tiles or not chunks else target.rows
+        plain_sides = (target.rows, target.chunk) if target.matrix_rows else (target.square, target.square)
+        for side, plain in zip(free, plain_sides):
+            rows = plain if wants_tall_tiles or not chunks else target.rows
             rows //= math.prod(self.size(d) for d in side if d not in self.tiles)
             for d in (d for d in reversed(side) if d in self.tiles):
                 self.cap(d, _power_below(rows))
@@ -228,13 +230,24 @@ class _Statement:
             if isinstance(n.op, ops.Loop) and control.is_parallel(n)
         )
         wanted = 1 if target.workers == 1 else min(2 * target.workers, int(self.work.total) // _WORTH_A_WORKER)
+        shortest = self.shortest_side()
         while outer * math.prod(-(-self.lengths[d] // self.steps[d]) for d in self.tiles) < wanted and self.halve(
-            self.tiles
+            self.tiles, shortest
         ):
             pass
 
-    def halve(self, sizes: Sequence[Node]) -> bool:
+    def shortest_side(self) -> int:
+        """A matrix unit wastes a short tile. Where a long fold can be split, its parts keep the workers busy."""
+        if not self.contractions or not self.target.matrix_rows:
+            return 0
+        folds = (size for size, loop in self.loops.items() if isinstance(loop.op, ops.Fold))
+        can_split = any(self.lengths[size] >= _CHUNKS_TO_SPLIT * self.steps[size] for size in folds)
+        return self.target.rows if can_split else self.target.matrix_rows
+
+    def halve(self, sizes: Sequence[Node], shortest_side: int = 0) -> bool:
         def least(size: Node) -> int:
+            if size in self.sides and shortest_side:
+                return shortest_side
             return (
                 self.target.alignment if size in self.sides or self.is_contiguous(size) or size not in self.tiles else 1
             )

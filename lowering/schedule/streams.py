@@ -36,6 +36,8 @@ class Streams:
         if not isinstance(node.op, ops.Contract):
             # Rows are summed as they lie in memory; a long column is no row.
             return target.longest_row if axes[0] == node.args[0].rank - 1 else target.longest_sum
+        if target.matrix_rows:
+            return target.longest_sum
         if target.product and product_axes(node, self.loops):
             return target.product[2]
         # Within a fold, one operand is packed once for all chunks, and a long sum costs nothing more.

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from lowering import ops
-from lowering.backends.evaluator import Array
+from lowering.backends.evaluator import Array, rounded_alone
 from lowering.ir.types import BOOL, I32, INDEX, DType
 from lowering.ops.functions import neutral
 
@@ -75,6 +75,10 @@ class Arrays:
     def dot(self, a: Array, b: Array, axes: tuple[int, int], operands: DType, exact: bool) -> Array:
         """The f32 product of two matrices, after rounding them to `operands`."""
         raise NotImplementedError
+
+    def unfused_product(self, dtype: DType, a: Array, b: Array) -> Array:
+        """One that no addition takes into a fused multiply-add."""
+        return rounded_alone(self.apply(ops.MUL, dtype, a, b))
 
     def moved(self, x: Array, move: Callable[[Array], Array]) -> Array:
         """The result of a function that only moves elements."""

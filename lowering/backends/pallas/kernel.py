@@ -15,8 +15,8 @@ from jax import lax
 
 from lowering import ops
 from lowering.analysis.placement import Step
-from lowering.analysis.predicates import conditions
-from lowering.backends.evaluator import Array, Evaluator, rounded_alone
+from lowering.analysis.rounding import is_cleared
+from lowering.backends.evaluator import Array, Evaluator
 from lowering.backends.pallas.arrays import Arrays, Lengths, both, iota, repeat
 from lowering.backends.pallas.contractions import Unit, contract
 from lowering.backends.pallas.memory import Held, Memory
@@ -41,7 +41,7 @@ def _lengths(node: Node) -> Lengths:
     return tuple(max(cast(int, length), 1) for length in node.shape)
 
 
-def _unfused_products(nodes: Sequence[Node], interpret: bool) -> set[Node]:
+def unfused_products(nodes: Sequence[Node], interpret: bool) -> set[Node]:
     """The products that must stay out of a fused multiply-add, so that every use of a value sees the same bits.
 
     Those are the ones that are also used elsewhere, and pairs of which either could be fused. XLA, which runs the
@@ -51,7 +51,9 @@ def _unfused_products(nodes: Sequence[Node], interpret: bool) -> set[Node]:
     found: set[Node] = set()
     for total in (node for node in nodes if node.op in (ops.ADD, ops.SUB) and node.dtype in (F32, F64)):
         products = [arg for arg in total.args if arg.op is ops.MUL]
-        found.update(own for own in products if interpret or uses[own] > 1 or len(products) == 2)
+        stretched = [own for own in products if own.shape != total.shape]
+        is_tied = len(products) - len(stretched) == 2
+        found.update(own for own in products if interpret or uses[own] > 1 or is_tied or own in stretched)
     return found
 
 
@@ -61,7 +63,7 @@ class StageKernel(Evaluator):
     def __init__(self, arrays: Arrays, unit: Unit, launch: Launch) -> None:
         super().__init__(None)
         self.arrays, self.unit, self.exact = arrays, unit, launch.exact
-        self.unfused_products = _unfused_products(launch.nodes, arrays.interpret)
+        self.unfused_products = unfused_products(launch.nodes, arrays.interpret)
 
     def memory(self, node: Node) -> Memory:
         """Of a `load` or a `store`."""
@@ -139,14 +141,14 @@ class StageKernel(Evaluator):
 
     def elementwise(self, node: Node) -> Array:
         arrays, args, dtype = self.arrays, node.args, node.args[-1].dtype
-        if node.op is ops.SELECT and self.is_cleared(node):
+        if node.op is ops.SELECT and is_cleared(node):
             return self.value(args[1])
         wide = any(map(_is_wide, (node, *args)))
         values = [arrays.resized(self.value(arg), wide) if arg.dtype is INDEX else self.value(arg) for arg in args]
         divisor = constant(args[-1]) if dtype.is_integer and node.op in (ops.FLOORDIV, ops.MOD) else None
         match node.op:
             case ops.MUL if node in self.unfused_products:
-                return rounded_alone(arrays.apply(ops.MUL, dtype, *values))
+                return arrays.unfused_product(dtype, *values)
             case ops.Cast():
                 return arrays.cast(values[0], dtype, node.dtype, _is_wide(node))
             case ops.Bitcast():
@@ -162,17 +164,6 @@ class StageKernel(Evaluator):
                 found = arrays.apply(op, dtype, values[0], arrays.like(operand, values[0], dtype))
                 return arrays.broadcast(found, _lengths(node))
         return arrays.apply(node.op, dtype, *values)
-
-    def is_cleared(self, select: Node) -> bool:
-        """Whether it zeroes only what a masked load has. The load can then go straight to the matrix unit."""
-        mask, x, fill = select.args
-        is_zero = repr(constant(fill)) in ("0", "0.0")
-        return (
-            isinstance(x.op, ops.Load)
-            and is_zero
-            and x.shape == select.shape
-            and conditions(mask) <= conditions(x.args[0])
-        )
 
     def clipped(self, x: Array, low: int, high: int, dtype: DType = INDEX) -> Array:
         for op, limit in ((ops.MAXIMUM, low), (ops.MINIMUM, high)):

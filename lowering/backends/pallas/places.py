@@ -136,7 +136,7 @@ def place_of(node: Node) -> Place:
     return Place(cast(Lengths, access_shape(node)), tuple(indices), cast(Lengths, lengths))
 
 
-def _slacks(mask: Node) -> Iterator[Linear]:
+def slacks(mask: Node) -> Iterator[Linear]:
     """Forms that are not negative wherever the mask is true."""
     for part in conditions(mask):
         test = part.args[0] if isinstance(part.op, ops.View) else part
@@ -150,11 +150,11 @@ def _slacks(mask: Node) -> Iterator[Linear]:
 def unproved(node: Node) -> list[tuple[int, bool, bool]]:
     """Each dimension whose index may leave it where the access is valid: whether below, and whether above."""
     (valid, indices), found = access(node), []
-    slacks = list(_slacks(valid))
+    known = list(slacks(valid))
     for dim, (index, length) in enumerate(zip(indices, place_of(node).lengths)):
         form, (low, high) = linear(index), bounds(index)
-        below = low < 0 and all((form - slack).bounds[0] < 0 for slack in slacks)
-        above = high >= length and all((form + slack).bounds[1] >= length for slack in slacks)
+        below = low < 0 and all((form - slack).bounds[0] < 0 for slack in known)
+        above = high >= length and all((form + slack).bounds[1] >= length for slack in known)
         if below or above:
             found.append((dim, below, above))
     return found

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -14,17 +15,42 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from lowering import ops
+from lowering import build, ops
+from lowering.analysis.matrices import is_retry
 from lowering.analysis.placement import Stage, stages
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas.contractions import Unit, describe
 from lowering.errors import Source, Unavailable, Unsupported
-from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, postorder
-from lowering.ir.types import Buffer
+from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, postorder
+from lowering.ir.rewrite import inline
+from lowering.ir.types import I32, INDEX, Buffer
 from lowering.limits import deep_recursion
 from lowering.ops.access import access_shape
 from lowering.options import Options
+
+
+@dataclass(frozen=True)
+class _Repeat:
+    """A loop of stages. Its kernels read the number of the step from a buffer."""
+
+    count: int
+    step: Buffer
+
+
+def _outside_loops(plan: Program) -> Iterator[tuple[Stage, _Repeat | None]]:
+    for loop, group in itertools.groupby(stages(plan), lambda stage: stage.repeat):
+        if loop is None:
+            yield from ((stage, None) for stage in group)
+            continue
+        begin, end = map(constant, loop.args)
+        if begin is None or end is None or end - begin >= 1 << 31:
+            raise Unsupported("a loop of stages needs fixed bounds on this back end", loop.source)
+        repeat = _Repeat(end - begin, Buffer("step", I32, ()))
+        step = build.minimum(build.maximum(build.cast(build.load(repeat.step, ()), INDEX), 0), repeat.count - 1)
+        body = build.region((), lambda: inline(loop.regions[0], [step + begin]))
+        yield from ((stage, repeat) for stage in stages(dataclasses.replace(plan, body=body)) if repeat.count > 0)
 
 
 @dataclass(frozen=True)
@@ -40,6 +66,16 @@ class Launch:
     """Every element of these is written exactly once."""
     interpret: bool
     exact: bool
+    repeat: _Repeat | None = None
+
+    @property
+    def needed(self) -> list[Buffer]:
+        """The buffers whose contents it must be given."""
+        return [buffer for buffer in self.read + self.written if buffer not in self.filled]
+
+    @property
+    def times(self) -> int:
+        return 1 if self.repeat is None else self.repeat.count
 
     @property
     def body(self) -> Region:
@@ -55,9 +91,7 @@ def launches(plan: Program) -> list[Launch]:
     names = [name for name in str(plan.settings.get("filled", "")).split() if owners[name] == 1]
     interpret, exact = bool(plan.settings.get("interpret")), plan.settings.get("precision") == "highest"
     found: list[Launch] = []
-    for stage in stages(plan):
-        if stage.repeat is not None:
-            raise Unsupported("a loop of stages runs only on native code and on XLA", stage.repeat.source)
+    for stage, repeat in _outside_loops(plan):
         stores = [
             node
             for node in postorder(stage.body.roots)
@@ -66,10 +100,11 @@ def launches(plan: Program) -> list[Launch]:
         written = tuple(dict.fromkeys(buffer_of(node) for node in stores if buffer_of(node).size))
         homes = dict.fromkeys(buffer.home for buffer in buffers(stage.body.roots, ops.Load) if buffer.size)
         if written and all(stage.grid):
-            name = re.sub(r"[^0-9A-Za-z]", "_", f"intent_{plan.name}_{len(found)}")
+            name = re.sub(r"[^0-9A-Za-z]", "_", f"intent_{plan.name}_{len(found)}{'_retry' * is_retry(stage)}")
             read = tuple(buffer for buffer in homes if buffer not in written)
-            filled = frozenset(buffer for buffer in written if buffer.name in names)
-            found.append(Launch(name, stage, read, written, filled, interpret, exact))
+            earlier = written if repeat else {buffer for launch in found for buffer in launch.written}
+            filled = frozenset(buffer for buffer in written if buffer.name in names and buffer not in earlier)
+            found.append(Launch(name, stage, read, written, filled, interpret, exact, repeat))
     return found
 
 
@@ -89,9 +124,28 @@ def run(
             )
         return contents[buffer]
 
-    for launch in launches(plan):
-        needed = [buffer for buffer in launch.read + launch.written if buffer not in launch.filled]
-        contents.update(zip(launch.written, call(launch, {buffer: current(buffer) for buffer in needed})))
+    def in_order(group: Sequence[Launch], memory: dict[Buffer, Array]) -> dict[Buffer, Array]:
+        for launch in group:
+            given = {buffer: memory[buffer] for buffer in launch.needed}
+            memory = memory | dict(zip(launch.written, call(launch, given)))
+        return memory
+
+    for repeat, own in itertools.groupby(launches(plan), lambda launch: launch.repeat):
+        if repeat is None:
+            for launch in own:
+                contents |= in_order([launch], {buffer: current(buffer) for buffer in launch.needed})
+            continue
+        group = list(own)
+        memory = {buffer: current(buffer) for launch in group for buffer in launch.needed if buffer is not repeat.step}
+        written = list(dict.fromkeys(buffer for launch in group for buffer in launch.written))
+
+        def once(step: Array, arrays: list[Array]) -> list[Array]:
+            after = in_order(group, memory | dict(zip(written, arrays)) | {repeat.step: step})
+            return [after[buffer] for buffer in written]
+
+        contents.update(
+            zip(written, jax.lax.fori_loop(np.int32(0), np.int32(repeat.count), once, list(map(current, written))))
+        )
     return list(map(current, plan.outputs))
 
 
@@ -164,7 +218,13 @@ def finished(
     if serial and options.backend is None:
         raise Unsupported(f"this {serial[0].op} {looped}, and XLA is faster", source_of(serial[:1]))
     found = launches(plan)
-    contractions = [node for launch in found for node in launch.nodes if isinstance(node.op, ops.Contract)]
+    contractions = [
+        node
+        for launch in found
+        if not is_retry(launch.stage)
+        for node in launch.nodes
+        if isinstance(node.op, ops.Contract)
+    ]
     added = [
         *(describe(node, unit, found[0].exact) for node in contractions),
         *(f"the {node.op} at {source_of([node]) or 'an unknown line'} {looped}" for node in serial),

@@ -16,25 +16,20 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from lowering import ops
-from lowering.analysis.placement import Stage, place
+from lowering.analysis.matrices import has_large_product, is_thin
+from lowering.analysis.placement import Step, place
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas import functions
 from lowering.backends.pallas.arrays import Arrays, iota
-from lowering.backends.pallas.contractions import Unit
+from lowering.backends.pallas.gpu_resources import SHORTEST_SIDE, UNIT, resources
 from lowering.backends.pallas.kernel import StageKernel
 from lowering.backends.pallas.memory import Memory
+from lowering.backends.pallas.order import coordinates
 from lowering.backends.pallas.places import Place
 from lowering.backends.pallas.stages import Launch, described
-from lowering.devices import Gpu
-from lowering.errors import Unsupported
-from lowering.ir.nodes import Node, Program, buffer_of, buffers, postorder
-from lowering.ir.types import BF16, BOOL, F16, F32, I32, I64, INDEX, U64, Buffer, DType
-
-UNIT = Unit(halves=(BF16, F16), rounded_f32="tf32", merges_axes=True, products=1 << 13)
-SHORTEST_SIDE = 16
-"""Of a matrix on the tensor cores."""
-MOST_ELEMENTS = 1 << 20
-"""Of any value."""
+from lowering.devices import MATRIX_ROWS, Gpu
+from lowering.ir.nodes import Node, buffer_of, constant, postorder
+from lowering.ir.types import BF16, BOOL, F32, I32, I64, INDEX, U64, Buffer, DType
 
 
 def _computed(x: Array) -> Array:
@@ -60,6 +55,30 @@ def _summed_bits(x: Array, axes: Sequence[int]) -> Array:
     return bits != 0 if x.dtype == bool else lax.bitcast_convert_type(bits, x.dtype)
 
 
+def _instruction(name: str, *args: Array) -> Array:
+    """One of NVIDIA's own, on tensors of f32."""
+    args = tuple(jnp.broadcast_arrays(*args))
+    operands = ", ".join(f"${k}" for k in range(len(args) + 1))
+    (found,) = triton.elementwise_inline_asm(
+        f"{name} {operands};",
+        args=args,
+        constraints="=f" + ",f" * len(args),
+        pack=1,
+        result_shape_dtypes=[jax.ShapeDtypeStruct(args[0].shape, np.float32)],
+    )
+    return found
+
+
+_exp2 = functools.partial(_instruction, "ex2.approx.ftz.f32")
+_APPROXIMATIONS: dict[ops.Op, Any] = {
+    ops.FMA: functools.partial(_instruction, "fma.rn.f32"),
+    ops.EXP2: _exp2,
+    ops.EXP: lambda x: _exp2(x * math.log2(math.e)),
+    ops.SIGMOID: lambda x: _instruction("rcp.approx.ftz.f32", 1 + _exp2(x * -math.log2(math.e))),
+    ops.MAXIMUM: functools.partial(_instruction, "max.NaN.f32"),
+    ops.MINIMUM: functools.partial(_instruction, "min.NaN.f32"),
+}
+"""For a stage whose speed is the tensor cores'. They are within 1e-5, and flush denormal results."""
 _OF_FLOATS: dict[ops.Op, Any] = {
     ops.MAXIMUM: functools.partial(_extreme, jnp.maximum),
     ops.MINIMUM: functools.partial(_extreme, jnp.minimum),
@@ -77,6 +96,15 @@ _OF_INTEGERS: dict[ops.Op, Any] = {
 
 class _Arrays(Arrays):
     """Every dtype is held as itself."""
+
+    def __init__(self, interpret: bool, approximates: bool) -> None:
+        super().__init__(interpret)
+        self.approximates = approximates and not interpret
+
+    def unfused_product(self, dtype: DType, a: Array, b: Array) -> Array:
+        if self.approximates and dtype is F32 and (a.shape or b.shape):
+            return _instruction("mul.rn.f32", a, b)
+        return super().unfused_product(dtype, a, b)
 
     def constant(self, value: Any, dtype: DType, wide: bool = False) -> Array:
         if dtype is U64 and dtype.convert(value) >= 1 << 63:  # the lowering takes only signed constants
@@ -114,6 +142,8 @@ class _Arrays(Arrays):
         if dtype.is_narrow_float:
             found = self.apply(op, F32, *(x.astype(np.float32) for x in args))
             return found if found.dtype == bool else self.rounded(found, dtype)
+        if self.approximates and dtype is F32 and op in _APPROXIMATIONS and any(x.shape for x in args):
+            return _APPROXIMATIONS[op](*args)
         return (_OF_FLOATS if dtype.is_float else _OF_INTEGERS).get(op, functools.partial(op.evaluate, jnp))(*args)
 
     def view(self, x: Array, dims: Sequence[int | None]) -> Array:
@@ -228,9 +258,31 @@ class _Global(Memory):
 
 
 class _Kernel(StageKernel):
-    def __init__(self, launch: Launch, refs: Mapping[Buffer, Any]) -> None:
-        super().__init__(_Arrays(launch.interpret), UNIT, launch)
+    def __init__(self, launch: Launch, refs: Mapping[Buffer, Any], device: Gpu) -> None:
+        self.approximates = (
+            bool(device.capability) and not launch.exact and has_large_product(launch.nodes, MATRIX_ROWS)
+        )
+        super().__init__(_Arrays(launch.interpret, self.approximates), UNIT, launch)
         self.refs, self.ordered = refs, _ordered(launch)
+
+    def elementwise(self, node: Node) -> Array:
+        """XLA lets Triton fuse no multiplication by itself. A sum with a contraction is the tensor cores' to add."""
+        if self.approximates and node.op is ops.ADD and node.dtype is F32 and not is_thin(node):
+            for product, other in (node.args, node.args[::-1]):
+                is_free = product.op is ops.MUL and product not in self.unfused_products
+                if is_free and not isinstance(other.op, ops.Contract):
+                    return self.arrays.apply(ops.FMA, F32, *map(self.value, (*product.args, other)))
+        return super().elementwise(node)
+
+    def loop(self, step: Step, initial: list[Array]) -> list[Array]:
+        """A product may still run as a loop ends. If an empty loop's way leads there too, ptxas serialises them all."""
+        begin, end = step.node.args[:2]
+        steps = [inner.node for inner in step.blocks[0].steps]
+        may_be_empty = constant(begin < end) is None and any(isinstance(node.op, ops.Contract) for node in steps)
+        if not self.approximates or not may_be_empty:
+            return super().loop(step, initial)
+        first, last, _ = self.counted(step.node)
+        return lax.cond(first < last, functools.partial(super().loop, step, initial), lambda: initial)
 
     def memory(self, node: Node) -> Memory:
         buffer = buffer_of(node).home
@@ -254,29 +306,14 @@ def _ordered(launch: Launch) -> set[Buffer]:
     }
 
 
-def check_addressable(plan: Program) -> None:
-    """Pallas gives an array of up to 2^32 bytes signed 32-bit offsets, which do not reach all of a byte array's."""
-    for buffer in buffers(plan.body.roots):
-        if buffer.size > 1 << 31 and buffer.bytes <= 1 << 32:
-            raise Unsupported(f"'{buffer.name}' has between 2^31 and 2^32 elements, which Triton cannot address")
-
-
-def _coordinates(stage: Stage) -> list[Array]:
-    """Only the first axis of a launch may be long, so the grid is flattened."""
-    found, left = [], pl.program_id(0)
-    for length in reversed(stage.grid[1:]):
-        found.append(lax.rem(left, np.int32(length)))
-        left = lax.div(left, np.int32(length))
-    return [left, *reversed(found)]
-
-
-def call(launch: Launch, contents: Mapping[Buffer, Array], device: Gpu, warps: int, stages: int) -> Sequence[Array]:
+def call(launch: Launch, contents: Mapping[Buffer, Array], device: Gpu) -> Sequence[Array]:
     """Run one stage, and give the buffers that it writes."""
     given = [buffer for buffer in launch.read + launch.written if buffer in contents]
+    own = resources(launch, device)
 
     def body(*refs: Any) -> None:
-        kernel = _Kernel(launch, dict(zip((*given, *launch.written), refs)))
-        kernel.values.update(zip(launch.stage.coordinates, _coordinates(launch.stage)))
+        kernel = _Kernel(launch, dict(zip((*given, *launch.written), refs)), device)
+        kernel.values.update(zip(launch.stage.coordinates, coordinates(launch.stage, pl.program_id(0), device)))
         kernel.run(place(launch.body, frozenset(launch.stage.coordinates)), ())
 
     with described(launch, "gpu", device.kind):
@@ -285,7 +322,7 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], device: Gpu, warps: i
             [jax.ShapeDtypeStruct((buffer.size,), buffer.dtype.numpy) for buffer in launch.written],
             grid=(math.prod(launch.stage.grid),),
             input_output_aliases={given.index(b): k for k, b in enumerate(launch.written) if b in contents},
-            compiler_params=triton.CompilerParams(num_warps=warps, num_stages=stages),
+            compiler_params=triton.CompilerParams(num_warps=own.warps, num_stages=own.stages),
             interpret=launch.interpret,
             name=launch.name,
         )(*(contents[buffer].reshape(-1) for buffer in given))

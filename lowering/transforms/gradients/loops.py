@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from lowering import build, ops
 from lowering.analysis.lengths import longest, most_steps
+from lowering.analysis.predicates import candidates
 from lowering.analysis.work import Work
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, postorder
@@ -23,7 +24,7 @@ def as_loop(fold: Node, skips: bool) -> Node:
     """The sweep that a fold stands for, with the blocks that are the identity left out."""
     summarize, combine = fold.regions
     carried = [build.param(type, name=name.replace(".", "_")) for type, name in zip(fold.types, control.fields(fold))]
-    predicates = fold_guards(fold, []) if skips else []
+    predicates = fold_guards(fold, candidates(summarize), []) if skips else []
 
     def body(*_: Node) -> Sequence[Node] | None:
         return guarded(predicates, lambda: inline(combine, [*carried, *summarize.results]), carried)

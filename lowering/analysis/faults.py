@@ -1,0 +1,81 @@
+"""Which wrong values would be noticed: how far a NaN or an infinity is certain to travel."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from enum import IntEnum
+
+from lowering import ops
+from lowering.ir.nodes import Node, Region, postorder
+from lowering.ops import control
+
+
+class Fault(IntEnum):
+    """What an element may be in place of its right value."""
+
+    NONE = 0
+    NAN = 1
+    NOT_FINITE = 2
+
+
+_ARITHMETIC = (ops.ADD, ops.SUB, ops.MUL, ops.NEG, ops.FMA, ops.ABS, ops.STOP_GRADIENT, ops.SELECT)
+
+
+def _passed_on(node: Node, position: int) -> Fault:
+    """The worst fault in an argument that leaves each element of the result either right, or as faulty."""
+    op = node.op
+    if not node.dtype.is_float or not node.args[position].dtype.is_float:
+        return Fault.NONE
+    is_sum = isinstance(op, ops.Contract) or (isinstance(op, ops.Combining) and op.combine is ops.ADD)
+    moves = isinstance(op, ops.Movement | ops.Indexing | ops.Cast)
+    if is_sum or moves or op in _ARITHMETIC or (op is ops.DIV and position == 0):
+        return Fault.NOT_FINITE
+    return Fault.NAN if isinstance(op, ops.Function | ops.Combining) and op is not ops.POW else Fault.NONE
+
+
+class Flow:
+    """How values reach each other in the body of a stage that only stores, through its loops and branches too."""
+
+    def __init__(self, body: Region) -> None:
+        self.stores = body.effects
+        self.controls = [node for node in postorder(body.roots) if node.regions]
+        self.fields = {
+            param: (owner, position)
+            for owner in self.controls
+            for position, params in enumerate(control.carried(owner))
+            for param in params
+        }
+
+    def sources(self, node: Node) -> Iterator[tuple[Node, Fault]]:
+        """What a value is made of, each with the worst fault that it passes on."""
+        if node in self.fields or isinstance(node.op, ops.Result):
+            owner, position = self.fields.get(node) or (node.args[0], node.op_as(ops.Result).index)
+            given = [*control.initial(owner)[position:][:1], *(own.results[position] for own in owner.regions)]
+            yield from ((value, Fault.NOT_FINITE) for value in given)
+        else:
+            yield from ((arg, _passed_on(node, position)) for position, arg in enumerate(node.args))
+
+    def tolerances(self, watched: Collection[Node] = ()) -> dict[Node, Fault]:
+        """For each value, the worst fault that is sure to show in a stored float, or in one of the `watched` values."""
+        pending = [(value, Fault.NOT_FINITE) for value in watched]
+        for store in self.stores:
+            value, *place = store.args
+            pending.append((value, Fault.NOT_FINITE if value.dtype.is_float else Fault.NONE))
+            pending += [(part, Fault.NONE) for part in place]
+        pending += [(bound, Fault.NONE) for owner in self.controls for bound in control.head(owner)]
+        found: dict[Node, Fault] = {}
+        while pending:
+            node, most = pending.pop()
+            most = Fault.NOT_FINITE if node in watched else most
+            if node not in found or most < found[node]:
+                found[node] = most
+                pending += [(source, min(most, passed)) for source, passed in self.sources(node)]
+        return found
+
+    def fault_in(self, value: Node, causes: Mapping[Node, Fault], watched: Collection[Node] = ()) -> Fault:
+        """The worst that the `causes` can make of a value, unless it has shown in a `watched` one before."""
+
+        def earlier(node: Node) -> Iterable[Node]:
+            return (source for source, _ in self.sources(node) if source not in watched)
+
+        return max(causes.get(node, Fault.NONE) for node in postorder([value], earlier))

@@ -1,0 +1,113 @@
+"""Which *emitter* turns a stage of a GPU's plan into code: Mosaic GPU, Triton, or XLA where JAX has no Triton."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import jax
+
+from lowering.backends.evaluator import Array
+from lowering.backends.pallas import mapped
+from lowering.backends.pallas.hopper.design import Design
+from lowering.backends.pallas.hopper.trust import has_passed_here
+from lowering.backends.pallas.stages import Launch
+from lowering.devices import Gpu
+from lowering.errors import IntentError, Unavailable, Unsupported
+from lowering.ir.nodes import Program
+from lowering.ir.types import Buffer
+from lowering.limits import deep_recursion
+from lowering.options import Options
+
+MOSAIC, TRITON, XLA = "mosaic", "triton", "xla"
+_MODULES = {MOSAIC: "lowering.backends.pallas.hopper.launch", TRITON: "lowering.backends.pallas.triton"}
+_HOPPER, _FIRST_JAX = 90, (0, 11)
+
+
+def why_no_triton() -> str | None:
+    try:
+        importlib.import_module(_MODULES[TRITON])
+    except ImportError as error:
+        return f"Pallas on Triton cannot be loaded: {error}"
+    return None
+
+
+def why_no_mosaic(gpu: Gpu) -> str | None:
+    if gpu.capability != _HOPPER:
+        return "its products need compute capability 9.0"
+    return "it needs JAX 0.11 or later" if jax.__version_info__ < _FIRST_JAX else None
+
+
+def why_not_tried(options: Options, gpu: Gpu) -> str | None:
+    """Why no stage of a plan goes to Mosaic GPU."""
+    if (reason := why_no_mosaic(gpu)) or options.emitter == MOSAIC or why_no_triton():
+        return reason
+    if options.emitter == TRITON:
+        return "the options prefer Triton"
+    return None if has_passed_here() else "`intent doctor` has not passed it on this machine"
+
+
+@dataclass(frozen=True)
+class Choice:
+    emitter: str
+    reason: str | None = None
+    """Why it is not Mosaic GPU."""
+    design: Design | None = None
+
+
+def without_mosaic(launch: Launch, reason: str) -> Choice:
+    missing = why_no_triton()
+    if missing and not mapped.suits(launch):
+        raise Unavailable(missing)
+    return Choice(XLA if missing else TRITON, reason)
+
+
+def choose(launch: Launch, gpu: Gpu, options: Options) -> Choice:
+    if reason := why_not_tried(options, gpu):
+        return without_mosaic(launch, reason)
+    try:
+        return Choice(MOSAIC, design=Design(launch, gpu))
+    except Unsupported as refusal:
+        return without_mosaic(launch, refusal.message + (f" ({refusal.source})" if refusal.source else ""))
+
+
+def confirmed(choice: Choice, launch: Launch, gpu: Gpu) -> Choice:
+    """Mosaic GPU infers the layouts of values, and only trying shows whether it can."""
+    if choice.emitter != MOSAIC or launch.interpret:
+        return choice
+    buffers = launch.needed
+
+    def function(*arrays: Array) -> Sequence[Array]:
+        return call(MOSAIC, launch, dict(zip(buffers, arrays)), gpu)
+
+    def attempt() -> None:
+        shapes = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype.numpy) for buffer in buffers]
+        with deep_recursion():
+            jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",))
+
+    # In a thread of its own, the attempt sees nothing of the trace or the mesh that is being lowered.
+    with ThreadPoolExecutor(1) as pool:
+        error = pool.submit(attempt).exception()
+    return without_mosaic(launch, f"it rejects the kernel: {' '.join(str(error).split())[:200]}") if error else choice
+
+
+def of_plan(plan: Program, count: int) -> list[str]:
+    """For each of a plan's launches. A plan that names none is for Triton."""
+    names = str(plan.settings.get("emitters", "")).split() or [TRITON] * count
+    if len(names) != count or not set(names) <= {MOSAIC, TRITON, XLA}:
+        raise IntentError(
+            f"the plan's 'emitters' must name {MOSAIC}, {TRITON} or {XLA} for each of its {count} kernels"
+        )
+    return names
+
+
+def call(emitter: str, launch: Launch, contents: Mapping[Buffer, Array], gpu: Gpu) -> Sequence[Array]:
+    if emitter == XLA:
+        if not mapped.suits(launch):
+            raise Unsupported(f"the items of {launch.name} cannot run at once on XLA")
+        return mapped.call(launch, contents)
+    if reason := why_no_mosaic(gpu) if emitter == MOSAIC else why_no_triton():
+        raise Unavailable(f"{launch.name} is planned for the emitter '{emitter}', but {reason}")
+    return importlib.import_module(_MODULES[emitter]).call(launch, contents, gpu)

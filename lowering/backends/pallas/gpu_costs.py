@@ -1,0 +1,150 @@
+"""A cost model for a GPU: the seconds that a stage would take as a kernel, and that a plan would take on XLA.
+
+Its constants come from data sheets and from published timings. None has been fitted to Intent's own kernels.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from lowering import build, ops
+from lowering.analysis.matrices import is_rare, sides
+from lowering.analysis.placement import Block, place, placement
+from lowering.analysis.work import Work, estimate
+from lowering.backends.pallas.contractions import matrices
+from lowering.backends.pallas.gpu_resources import SHORTEST_SIDE, UNIT
+from lowering.backends.pallas.stages import Launch
+from lowering.devices import MATRIX_ROWS, Gpu
+from lowering.ir.intervals import bounds
+from lowering.ir.nodes import Node, Program, buffer_of, constant
+from lowering.ir.rewrite import substitute
+from lowering.ir.types import F32, Buffer
+from lowering.ops import control
+
+_CLOCKS_A_SECOND = 1.6e9
+_LANES = 128
+"""Operations on f32 that a core starts in one clock."""
+_DEAREST_OP = 8
+_CACHE_BYTES_A_CLOCK = 24
+"""From the cache that all cores share, to one of them."""
+_LOAD_CLOCKS, _STEP_CLOCKS = 600, 150
+"""What a step of a loop waits: for loads that nothing fetches ahead, and otherwise for its barriers and products."""
+_RESIDENT = 4
+"""Small programs that a core runs at once, each while the others wait."""
+_LAUNCH_SECONDS = 3e-6
+_LIBRARY_SHARE = 0.8
+"""Of the tensor cores' peak, which XLA's products reach."""
+_STEPS_OF_A_WHILE = 8
+
+
+def _trips(node: Node, middles: Mapping[Node, Node]) -> float:
+    """For a loop in the middle of those around it. One whose bounds come from data goes half its way."""
+    if isinstance(node.op, ops.While):
+        return _STEPS_OF_A_WHILE
+    inner = (own.op.blocks for own in node.regions[0].nodes if isinstance(own.op, ops.Loop))
+    if node.op_as(ops.Loop).blocks is ops.Blocks.TESTED and any(inner):
+        return 1  # most masks leave one run of blocks
+    (length,) = substitute([control.length(node)], middles)
+    if constant(length) is None:
+        return 2 if node.op_as(ops.Loop).blocks is ops.Blocks.MIXED else max(estimate(length), 0) / 2
+    return max(constant(length), 0)
+
+
+def _middle(counter: Node) -> Node:
+    return build.index(sum(bounds(counter)) // 2)
+
+
+def _blocks(block: Block, middles: Mapping[Node, Node], times: float = 1) -> Iterator[tuple[Block, float]]:
+    """Each block, with how often it runs. Of two branches, the first is taken."""
+    yield block, times
+    for step in (step for step in block.steps if step.blocks and not is_rare(step.node)):
+        if isinstance(step.node.op, ops.If):
+            yield from _blocks(step.blocks[0], middles, times)
+            continue
+        counters = step.blocks[0].region.params[: isinstance(step.node.op, ops.Loop)]
+        inner = {**middles, **{counter: _middle(counter) for counter in counters}}
+        yield from _blocks(step.blocks[-1], inner, times * _trips(step.node, middles))
+
+
+def _elements(node: Node) -> int:
+    return Work(()).elements(node.op.domain(node))
+
+
+def _bytes(node: Node) -> int:
+    return _elements(node) * (buffer_of(node).dtype if isinstance(node.op, ops.Memory) else node.dtype).bytes
+
+
+def _tensor_flops(product: Node, gpu: Gpu, exact: bool) -> float | None:
+    """That one core's tensor cores finish in a clock. None if they do not take it."""
+    found = matrices(product, UNIT, exact)
+    if found is None or (found.operands is F32 and exact):
+        return None
+    return gpu.tensor_flops / 2 if found.operands is F32 else gpu.tensor_flops
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one launch."""
+
+    flops: float
+    """On the tensor cores."""
+    loaded: float
+    stored: float
+    """The bytes that all programs move, counted for each of them."""
+    least_seconds: float
+    """If the tensor cores and the memory were all that took time."""
+    seconds: float
+
+
+def kernel_cost(launch: Launch, gpu: Gpu, spilled_share: float = 0, fetches_ahead: bool = True) -> Cost:
+    """`spilled_share` is of the values, which then go to memory and back."""
+    stage, programs = launch.stage, math.prod(launch.stage.grid)
+    middles = {coordinate: _middle(coordinate) for coordinate in stage.coordinates}
+    flops = tensor = arithmetic = waits = loaded = stored = 0.0
+    touched: dict[Buffer, float] = {}
+    for block, times in _blocks(place(launch.body, frozenset(stage.coordinates)), middles):
+        nodes = [step.node for step in block.steps if not step.blocks]
+        rates = {x: _tensor_flops(x, gpu, launch.exact) for x in nodes if isinstance(x.op, ops.Contract)}
+        for node in nodes:
+            if rate := rates.get(node):
+                rows, columns = sides(node)
+                padding = max(MATRIX_ROWS / max(rows, columns), SHORTEST_SIDE / min(rows, columns), 1)
+                flops += 2 * _elements(node) * times
+                tensor += 2 * _elements(node) * times * padding / rate
+            elif isinstance(node.op, ops.Memory):
+                moved = _bytes(node) * times
+                loaded, stored = (
+                    (loaded, stored + moved) if isinstance(node.op, ops.Store) else (loaded + moved, stored)
+                )
+                touched[buffer_of(node).home] = touched.get(buffer_of(node).home, 0) + moved * programs
+            elif node.op.cost:
+                arithmetic += min(node.op.cost, _DEAREST_OP) * max(_elements(node) / _LANES, 1) * times
+        has_loads = any(isinstance(node.op, ops.Load) for node in nodes)
+        waits += times * (_STEP_CLOCKS if any(rates.values()) and fetches_ahead else _LOAD_CLOCKS * has_loads)
+    rounds = math.ceil(programs / gpu.cores)
+    busy = max(tensor + arithmetic * (1 + 2 * _DEAREST_OP * spilled_share), (loaded + stored) / _CACHE_BYTES_A_CLOCK)
+    clocks = rounds * busy + waits * (rounds if tensor else math.ceil(rounds / _RESIDENT))
+    memory = sum(min(moved, buffer.bytes) for buffer, moved in touched.items()) / gpu.bandwidth
+    least = max(tensor * programs / gpu.cores / _CLOCKS_A_SECOND, memory) + _LAUNCH_SECONDS
+    seconds = max(clocks / _CLOCKS_A_SECOND, memory) + _LAUNCH_SECONDS
+    return Cost(flops * programs, loaded * programs, stored * programs, least, seconds)
+
+
+def seconds_on_xla(plan: Program, gpu: Gpu) -> float:
+    """Each product, reduction and store is a launch that uses the whole device, with its operands in memory."""
+    exact, seconds = plan.settings.get("precision") == "highest", 0.0
+    clocks_a_second = gpu.cores * _CLOCKS_A_SECOND
+    for block, times in _blocks(placement(plan), {}):
+        for node in (step.node for step in block.steps if not step.blocks):
+            rate = _tensor_flops(node, gpu, exact) if isinstance(node.op, ops.Contract) else None
+            if rate:
+                working = 2 * _elements(node) / (rate * _LIBRARY_SHARE * clocks_a_second)
+            else:
+                working = node.op.cost and min(node.op.cost, _DEAREST_OP) * _elements(node) / (_LANES * clocks_a_second)
+            if isinstance(node.op, ops.Reduction | ops.Cumulate | ops.Store | ops.Put):
+                moved = sum(Work(()).elements(x.shape) * x.dtype.bytes for x in (node, *node.args[:2]) if x.types)
+                working = max(working, moved / gpu.bandwidth) + _LAUNCH_SECONDS
+            seconds += working * times
+    return seconds

@@ -1,0 +1,155 @@
+"""The registers and the shared memory that a stage would take as a Triton kernel. Nothing here needs Triton itself."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from lowering import ops
+from lowering.analysis.matrices import is_retry, sides
+from lowering.analysis.placement import Block, place
+from lowering.backends.pallas.contractions import Unit, matrices
+from lowering.backends.pallas.footprint import peak
+from lowering.backends.pallas.stages import Launch, size, source_of
+from lowering.devices import MATRIX_ROWS, Gpu
+from lowering.errors import Unsupported
+from lowering.ir.nodes import Node, Program, buffers, constant
+from lowering.ir.types import BF16, BOOL, F16, F32, INDEX, Shape
+from lowering.ops.access import access_shape
+from lowering.ops.contraction import label_sizes
+
+UNIT = Unit(halves=(BF16, F16), rounded_f32="tf32", merges_axes=True, products=1 << 13)
+SHORTEST_SIDE = 16
+"""Of a matrix on the tensor cores."""
+_MOST_ELEMENTS = 1 << 20
+"""Of any value."""
+_WARPGROUP = 4
+
+
+def _elements(shape: Shape) -> int:
+    return math.prod(cast(Sequence[int], shape))
+
+
+def _source(node: Node) -> Node:
+    """What an operand is, behind views and a mask that its load applies."""
+    while isinstance(node.op, ops.View) or (
+        node.op is ops.SELECT and isinstance(node.args[1].op, ops.Load) and constant(node.args[2]) == 0
+    ):
+        node = node.args[node.op is ops.SELECT]
+    return node
+
+
+@dataclass(frozen=True)
+class Resources:
+    """A stage's launch parameters, and estimates of what it then takes."""
+
+    warps: int
+    stages: int
+    registers: int
+    shared_memory: int
+
+
+class _Estimate:
+    def __init__(self, launch: Launch) -> None:
+        self.block = place(launch.body, frozenset(launch.stage.coordinates))
+        self.is_retry = is_retry(launch.stage)
+        self.products = {
+            node: found
+            for node in launch.nodes
+            if isinstance(node.op, ops.Contract) and (found := matrices(node, UNIT, launch.exact))
+        }
+        self.staged = {
+            _source(arg) for node in self.products for arg in node.args[:2] if isinstance(_source(arg).op, ops.Load)
+        }
+        self.has_f32 = any(found.operands is F32 for found in self.products.values())
+        # The tensor cores add a product to its accumulator in place.
+        self.added = {arg for node in launch.nodes if node.op is ops.ADD for arg in node.args if arg in self.products}
+
+    def register_bytes(self, node: Node) -> int:
+        is_free = isinstance(node.op, ops.Movement | ops.Span) or _source(node) in self.staged
+        if node in self.added and not self.has_f32:
+            return 1
+        if (
+            is_free
+            or node.dtype is BOOL
+            or (node.dtype is INDEX and not isinstance(node.op, ops.Param | ops.Result | ops.Load))
+        ):
+            return 0
+        return _elements(node.shape) * max(node.dtype.bytes, 4)
+
+    def shared_bytes(self, block: Block, depth: int, copies: int = 1) -> int:
+        """Operands of the tensor cores pass through shared memory, with a copy for each load in flight."""
+        loads = {step.node for step in block.steps if step.node in self.staged}
+        kept = sum(_elements(x.shape) * x.dtype.bytes * copies for x in loads)
+        if loads:  # a loop that feeds the tensor cores fetches its other loads early too
+            others = [
+                step.node for step in block.steps if isinstance(step.node.op, ops.Load) and step.node not in loads
+            ]
+            kept += sum(_elements(x.shape) * x.dtype.bytes * (copies - 1) for x in others)
+        passing = [0]
+        for step in block.steps:
+            node = step.node
+            if step.blocks:
+                is_loop = isinstance(node.op, ops.Loop) and constant(node.args[1] - node.args[0]) != 1
+                passing += [self.shared_bytes(inner, depth, depth if is_loop else 1) for inner in step.blocks]
+            elif found := self.products.get(node):
+                sizes = cast(Mapping[str, int], label_sizes(node))
+                m, n, k = (
+                    max(math.prod(sizes[label] for label in group), SHORTEST_SIDE)
+                    for group in (found.rows, found.columns, found.summed)
+                )
+                direct = [_source(x) in self.staged and x.dtype is found.operands for x in node.args[:2]]
+                passing.append(((not direct[0]) * m + (not direct[1]) * n) * k * found.operands.bytes)
+        return kept + max(passing)
+
+    def warps(self, values: int) -> int:
+        """A warpgroup for each 64 rows of the products. More of them would each repeat a whole product."""
+        rows = max((sides(node)[0] for node in self.products), default=0)
+        if rows >= MATRIX_ROWS and not self.is_retry:
+            return min(rows // MATRIX_ROWS, 2) * _WARPGROUP
+        return _WARPGROUP if values <= 32 << 10 and not self.is_retry else 2 * _WARPGROUP
+
+    def resources(self, gpu: Gpu) -> Resources:
+        values = peak(self.block, self.register_bytes)
+        # Operands in f32 are transposed and rounded in registers.
+        values = values * 8 // 3 if self.has_f32 else values
+        depths = () if self.is_retry else range(gpu.stages, 1, -1)
+        depth = next((n for n in depths if self.shared_bytes(self.block, n) <= gpu.shared_memory), 1)
+        warps = self.warps(values)
+        return Resources(warps, depth, -(-values // (4 * 32 * warps)), self.shared_bytes(self.block, depth))
+
+
+def resources(launch: Launch, gpu: Gpu) -> Resources:
+    return _Estimate(launch).resources(gpu)
+
+
+def largest_block(launch: Launch) -> tuple[Node, Shape]:
+    def shape(node: Node) -> Shape:
+        is_value = node.types and not node.regions
+        return access_shape(node) if isinstance(node.op, ops.Store) else node.shape if is_value else ()
+
+    node = max(launch.nodes, key=lambda node: _elements(shape(node)))
+    return node, shape(node)
+
+
+def excess(launch: Launch, own: Resources, gpu: Gpu, most_registers: int) -> Unsupported | None:
+    """What of the stage does not fit."""
+    node, shape = largest_block(launch)
+    if own.shared_memory > gpu.shared_memory:
+        problem = f"{size(own.shared_memory)} of shared memory, and the GPU has {size(gpu.shared_memory)}"
+    elif own.registers > most_registers or _elements(shape) > _MOST_ELEMENTS:
+        problem = "more registers than the GPU has"
+    elif math.prod(launch.stage.grid) >= 1 << 31:
+        problem = "more than 2^31 programs"
+    else:
+        return None
+    return Unsupported(f"blocks of shape {list(shape)} need {problem}", source_of([node]))
+
+
+def check_addressable(plan: Program) -> None:
+    """Pallas gives an array of up to 2^32 bytes signed 32-bit offsets, which do not reach all of a byte array's."""
+    for buffer in buffers(plan.body.roots):
+        if buffer.size > 1 << 31 and buffer.bytes <= 1 << 32:
+            raise Unsupported(f"'{buffer.name}' has between 2^31 and 2^32 elements, which Triton cannot address")

@@ -1,0 +1,91 @@
+"""Launching a stage as a Mosaic GPU kernel. This needs JAX 0.11 or later."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from lowering import ops
+from lowering.backends.evaluator import Array
+from lowering.backends.pallas.hopper.boxes import ROW_BYTES, TILE_ROWS, box_of
+from lowering.backends.pallas.hopper.design import Design
+from lowering.backends.pallas.hopper.rings import Slots
+from lowering.backends.pallas.hopper.warpgroups import Copier, Multiplier
+from lowering.backends.pallas.order import coordinates
+from lowering.backends.pallas.stages import Launch, described
+from lowering.devices import Gpu
+from lowering.ir.nodes import buffer_of
+from lowering.ir.types import Buffer
+
+_COPIER_REGISTERS, _MULTIPLIER_REGISTERS = 24, 240
+"""Of each thread, where three warpgroups share the 65,536 of a core."""
+
+
+def _padded_shapes(design: Design) -> dict[Buffer, tuple[int, ...]]:
+    """The copy engine reads whole tiles, and a store has no mask."""
+    shapes: dict[Buffer, tuple[int, ...]] = {}
+    for node in (node for node in design.nodes if isinstance(node.op, ops.Memory)):
+        buffer, box = buffer_of(node).home, box_of(node)
+        shape = list(shapes.get(buffer, buffer.shape))
+        if isinstance(node.op, ops.Store):
+            shape = list(map(max, shape, box.ends()))
+        elif box.axes:
+            row = (design.swizzle if len(box.axes) == 2 else ROW_BYTES) // buffer.dtype.bytes
+            for dim, unit in zip(box.axes[::-1], (row, TILE_ROWS)):
+                shape[dim] = -(-shape[dim] // unit) * unit
+        shapes[buffer] = tuple(shape)
+    return shapes
+
+
+def _padded(x: Array, shape: Sequence[int]) -> Array:
+    return jnp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape)]) if shape else x.reshape(1)
+
+
+def call(launch: Launch, contents: Mapping[Buffer, Array], device: Gpu) -> Sequence[Array]:
+    """Run one stage, and give the buffers that it writes."""
+    design = Design(launch, device)
+    shapes = _padded_shapes(design)
+    read = [buffer for buffer in launch.read if buffer in shapes]
+    fresh = [buffer for buffer in launch.written if buffer not in contents]
+    operands = [_padded(contents[buffer], shapes[buffer]) for buffer in read]
+
+    def kernel(*refs: Any, rings: Sequence[Sequence[Any]]) -> None:
+        memory = dict(zip(read + fresh, refs)) | changed
+        slots = {ring: Slots.of(ring, design, own) for ring, own in zip(design.rings, rings)}
+        group = lax.axis_index("group")
+        known = dict(zip(launch.stage.coordinates, coordinates(launch.stage, lax.axis_index("item"), device)))
+
+        def copy() -> None:
+            if design.groups > 1:
+                plgpu.set_max_registers(_COPIER_REGISTERS, action="decrease")
+            Copier(design, slots, memory, known).start()
+
+        def multiply() -> None:
+            if design.groups > 1:
+                plgpu.set_max_registers(_MULTIPLIER_REGISTERS, action="increase")
+            Multiplier(design, slots, memory, known | {design.group: group}).start(launch.interpret)
+
+        lax.cond(group < design.groups, multiply, copy)
+
+    with jax.enable_x64(False), described(launch, "gpu", device.kind):
+        changed = {own: jax.new_ref(_padded(contents[own], shapes[own])) for own in launch.written if own not in fresh}
+        results = plgpu.kernel(
+            kernel,
+            out_type=[jax.ShapeDtypeStruct(shapes[buffer], buffer.dtype.numpy) for buffer in fresh],
+            scratch_types={"rings": [Slots.needs(ring, design) for ring in design.rings]},
+            grid=(math.prod(launch.stage.grid),),
+            grid_names=("item",),
+            num_threads=design.groups + 1,
+            thread_name="group",
+            kernel_name=launch.name,
+            compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
+            interpret=plgpu.InterpretGPUParams(detect_races=True) if launch.interpret else None,
+        )(*operands)
+        written = dict(zip(fresh, results)) | {buffer: jax.freeze(ref) for buffer, ref in changed.items()}
+    return [lax.slice(written[buffer], [0] * len(buffer.shape), buffer.shape) for buffer in launch.written]

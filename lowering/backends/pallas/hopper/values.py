@@ -1,0 +1,127 @@
+"""Values in the registers of a warpgroup: scalars, vectors and matrices, without their dimensions of 1.
+
+A vector is laid out for the axis of a matrix along which it will stretch, and cannot be turned. So it is computed
+once for each axis that asks for it.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import Any, cast
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from lowering import ops
+from lowering.backends.evaluator import Array, rounded_alone
+from lowering.backends.pallas.hopper.boxes import box_of
+from lowering.backends.pallas.hopper.functions import FUNCTIONS
+from lowering.ir.nodes import Node, buffer_of
+from lowering.ir.shapes import varying
+from lowering.ir.types import BOOL, INDEX, Buffer, DType, Shape
+
+Lengths = tuple[int, ...]
+ROWS = 0
+"""The axis along which sums by row, and all carried vectors, lie."""
+_REDUCTIONS = {ops.ADD: jnp.sum, ops.MAXIMUM: jnp.max, ops.MINIMUM: jnp.min}
+
+
+def squeezed(shape: Shape) -> Lengths:
+    return cast(Lengths, tuple(length for length in shape if length != 1))
+
+
+def array_type(dtype: DType) -> np.dtype[Any]:
+    return np.dtype(np.int32) if dtype is INDEX else dtype.numpy
+
+
+class Values:
+    """By itself it has no blocks to read, which is enough for the warpgroup that copies."""
+
+    def __init__(self, memory: Mapping[Buffer, Any], known: Mapping[Node, Array]) -> None:
+        self.memory = memory
+        self.known: ChainMap[tuple[Node, int], Any] = ChainMap({(node, ROWS): x for node, x in known.items()})
+        self.unfused_products: set[Node] = set()
+
+    def value(self, node: Node, axis: int = ROWS) -> Array:
+        key = node, axis if not node.regions and len(varying(node.shape)) == 1 else ROWS
+        if key not in self.known:
+            self.known[key] = self.compute(*key)
+        return self.known[key]
+
+    def compute(self, node: Node, axis: int) -> Array:
+        lengths = squeezed(node.shape)
+        match node.op:
+            case ops.Const():
+                return jnp.full((), node.op.value, array_type(node.dtype))
+            case ops.Result():
+                return self.value(node.args[0])[node.op.index]
+            case ops.View():
+                return self.value(node.args[0], axis)
+            case ops.Broadcast():
+                return self.stretched(node.args[0], node.shape, axis)
+            case ops.Span():
+                return self.value(node.args[0]) + lax.broadcasted_iota(np.int32, lengths, 0)
+            case ops.Reduce():
+                return _REDUCTIONS[node.op.combine](self.value(node.args[0]), axis=1)
+            case ops.Load():
+                found = self.read(node) if lengths else self.memory[buffer_of(node).home][self.window(node)]
+                return self.masked(found, node, node.shape, axis)
+        return self.apply(node, [self.stretched(arg, node.shape, axis) for arg in node.args])
+
+    def read(self, load: Node) -> Array:
+        raise NotImplementedError
+
+    def window(self, node: Node) -> tuple[Any, ...]:
+        """The index of an access's box. A buffer of rank 0 is passed as a vector."""
+        box = box_of(node)
+        lengths, found = dict(zip(box.axes, box.lengths)), []
+        for dim, index in enumerate(box.indices):
+            start = self.value(index.base) if index.multiple else 0
+            found.append(pl.ds(start, lengths[dim]) if dim in lengths else start)
+        return tuple(found) or (0,)
+
+    def masked(self, x: Array, node: Node, shape: Shape, axis: int = ROWS) -> Array:
+        for condition in box_of(node).mask:
+            x = lax.select(self.stretched(condition, shape, axis), x, jnp.zeros(x.shape, x.dtype))
+        return x
+
+    def stretched(self, node: Node, shape: Shape, axis: int = ROWS) -> Array:
+        """An operand, at the shape of the result."""
+        lengths, own = squeezed(shape), varying(node.shape)
+        if len(own) == len(lengths):
+            return self.value(node, axis)
+        if not own:
+            return jnp.full(lengths, self.value(node))
+        return self.across(node, lengths, varying(shape).index(own[0]))
+
+    def across(self, vector: Node, lengths: Lengths, axis: int) -> Array:
+        """Coordinates and masks are computed at the shape of the matrix. Equal elements then share their code."""
+        if not varying(vector.shape):
+            return jnp.full(lengths, self.value(vector))
+        if isinstance(vector.op, ops.View | ops.Broadcast):
+            return self.across(vector.args[0], lengths, axis)
+        if isinstance(vector.op, ops.Span):
+            return self.value(vector.args[0]) + lax.broadcasted_iota(np.int32, lengths, axis)
+        if isinstance(vector.op, ops.Elementwise) and vector.dtype in (BOOL, INDEX):
+            return self.apply(vector, [self.across(arg, lengths, axis) for arg in vector.args])
+        return lax.broadcast_in_dim(self.value(vector, axis), lengths, [axis])
+
+    def apply(self, node: Node, args: list[Array]) -> Array:
+        dtype = array_type(node.dtype)
+        match node.op:
+            case ops.Bitcast():
+                return lax.bitcast_convert_type(args[0], dtype)
+            case ops.Extent():
+                return lax.min(lax.max(args[0], 1), node.op.capacity)
+            case ops.Cast() if node.args[0].dtype is BOOL:
+                return lax.select(args[0], jnp.ones(args[0].shape, dtype), jnp.zeros(args[0].shape, dtype))
+            case ops.Cast():
+                return args[0].astype(np.float32 if node.dtype.is_float else dtype).astype(dtype)
+            case ops.SELECT:
+                return lax.select(*args)
+        wide = (x.astype(np.float32) if arg.dtype.is_narrow_float else x for x, arg in zip(args, node.args))
+        found = FUNCTIONS[node.op](*wide)
+        return (rounded_alone(found) if node in self.unfused_products else found).astype(dtype)

@@ -1,0 +1,157 @@
+"""Compute beforehand what the loops of many grid items would each work out from the same memory.
+
+    grid tile:                                grid chunk:  staged[chunk] = 1 / total[chunk]
+      for chunk:                    ->        grid tile:
+        p * (1 / total[chunk])                  for chunk:  p * staged[chunk]
+
+Two kinds of value are worth it, beside products on a matrix unit. A vector is held by every thread that has a part of
+the block, so each would compute it. And an operand that comes straight from memory can be fetched ahead.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from lowering import build, ops
+from lowering.analysis.matrices import has_large_product, is_retry, is_thin, reads_memory
+from lowering.analysis.placement import Stage
+from lowering.analysis.rounding import is_cleared, operand_type
+from lowering.analysis.work import Work
+from lowering.ir.intervals import bounds
+from lowering.ir.nodes import Node, Program, buffers, postorder
+from lowering.ir.rewrite import Rewriter, substitute
+from lowering.ir.shapes import varying
+from lowering.ir.types import BF16, F16, INDEX, DType, Type
+from lowering.rewriting.stages import Known, StageRewriter, Table, extents
+from lowering.schedule.scheduler import Scheduler
+from lowering.targets import Target
+
+_OFTEN = 4
+_MOST_GROWTH = 2
+"""Of the staged bytes, over those of the largest array that they come from."""
+_SMALL_TABLE = 1 << 20
+
+
+def _comes_from_memory(value: Node) -> bool:
+    """By elementwise steps alone, which are safe at any value of the counters."""
+    parts = list(postorder([value]))
+    simple = ops.Elementwise | ops.Movement | ops.Load | ops.Span | ops.Const | ops.Param
+    return all(isinstance(part.op, simple) and not part.effect for part in parts) and reads_memory(value)
+
+
+def _is_plain_load(value: Node) -> bool:
+    while isinstance(value.op, ops.Movement) or (isinstance(value.op, ops.Cast) and not value.dtype.is_narrow):
+        value = value.args[0]
+    if value.op is ops.SELECT and is_cleared(value):
+        value = value.args[1]
+    return isinstance(value.op, ops.Load) and (is_thin(value) or not reads_memory(value.args[0]))
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    value: Node
+    dtype: DType
+    coordinates: tuple[Node, ...]
+    counters: tuple[Node, ...]
+    """Of the loops inside the stage on which the value depends."""
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return tuple(length for length in self.value.shape if isinstance(length, int) and length != 1)
+
+
+class _Chooser:
+    def __init__(self, stage: Stage, target: Target) -> None:
+        self.stage, self.target = stage, target
+        self.nodes = list(postorder(stage.body.roots))
+        loops = [node for node in reversed(self.nodes) if isinstance(node.op, ops.Loop)]
+        self.counters = [loop.regions[0].params[0] for loop in loops]
+        self.outer = {*stage.coordinates, *(() if stage.repeat is None else stage.repeat.regions[0].params)}
+
+    def uses(self) -> Iterator[tuple[Node, DType]]:
+        halves = [BF16, F16] if self.target.multiplies_f16 else [BF16]
+        for node in self.nodes:
+            if isinstance(node.op, ops.Contract):
+                dtype, _ = operand_type(node, halves, not self.target.rounds_products) or (node.dtype, True)
+                yield from ((x, dtype) for x in node.args[:2] if dtype in halves and not is_thin(x))
+            elif isinstance(node.op, ops.Elementwise) and not is_thin(node):
+                yield from ((x, x.dtype) for x in node.args if x.dtype.is_float and len(varying(x.shape)) == 1)
+
+    def wanted(self) -> Iterator[_Wanted]:
+        for value, dtype in dict.fromkeys(self.uses()):
+            counters = tuple(own for own in self.counters if own in value.free)
+            if not counters or not value.free <= {*self.outer, *counters} or any(bounds(x)[0] < 0 for x in counters):
+                continue
+            if _is_plain_load(value) or not _comes_from_memory(value):
+                continue
+            coordinates = tuple(own for own in self.stage.coordinates if own in value.free)
+            repeats = math.prod(self.stage.grid) // math.prod(extents(coordinates))
+            size = math.prod(extents(coordinates + counters)) * Work(()).elements(value.shape) * dtype.bytes
+            room = max(_SMALL_TABLE, *(_MOST_GROWTH * buffer.bytes for buffer in buffers([value])))
+            if repeats >= _OFTEN and size <= room:
+                yield _Wanted(value, dtype, coordinates, counters)
+
+
+def _block(lengths: Sequence[int]) -> list[Node]:
+    return [build.coordinate(tuple(lengths), axis) for axis in range(len(lengths))]
+
+
+class _Reader(Rewriter):
+    def __init__(self, known: Known, tables: dict[Node, tuple[_Wanted, Table]]) -> None:
+        super().__init__(known)
+        self.tables = tables
+
+    def staged(self, value: Node) -> Node:
+        wanted, table = self.tables[value]
+        block = [build.coordinate(value.shape, axis) for axis in varying(value.shape)]
+        return table.load([*self.all(wanted.coordinates + wanted.counters), *block])
+
+    def visit(self, node: Node) -> Node:
+        if isinstance(node.op, ops.Contract):  # only a product may take an operand that has been rounded
+            return self.remake(node, [self.staged(x) if x in self.tables else self(x) for x in node.args])
+        return self.staged(node) if node in self.tables and is_thin(node) else super().visit(node)
+
+
+class _Precomputer(StageRewriter):
+    def __init__(self, plan: Program, target: Target) -> None:
+        super().__init__(plan)
+        self.target = target
+
+    def rewrite(self, stage: Stage) -> None:
+        if is_retry(stage) or not has_large_product(stage.body.roots, self.target.matrix_rows):
+            return self.keep(stage)
+        groups: dict[object, list[_Wanted]] = defaultdict(list)
+        for wanted in _Chooser(stage, self.target).wanted():
+            groups[wanted.coordinates, len(wanted.counters), wanted.lengths].append(wanted)
+        tables = {own.value: (own, table) for group in groups.values() for own, table in self.fill(group)}
+        if not tables:
+            return self.keep(stage)
+        self.launch(stage.coordinates, lambda known: _Reader(known, tables).effects(stage.body))
+
+    def fill(self, group: Sequence[_Wanted]) -> list[tuple[_Wanted, Table]]:
+        """One stage for the values of several loops. The loops over full and over mixed blocks share most of them."""
+        longest = map(max, zip(*(extents(own.counters) for own in group)))
+        counters = [build.param(Type(INDEX), (0, length - 1), "chunk") for length in longest]
+        grid, lengths = (*group[0].coordinates, *counters), group[0].lengths
+        tables: dict[Node, Table] = {}
+        found = []
+        for own in group:
+            (value,) = substitute([own.value], dict(zip(own.counters, counters)))
+            value = build.cast(build.view(value, varying(value.shape)), own.dtype)
+            if value not in tables:
+                tables[value] = self.table(own.value.name or "staged", own.dtype, (*extents(grid), *lengths))
+            found.append((own, tables[value]))
+
+        def body(known: Known) -> None:
+            for table, value in zip(tables.values(), substitute(tables, known)):
+                table.store([*known.values(), *_block(lengths)], value)
+
+        self.launch(grid, body)
+        return found
+
+
+def precompute(program: Program, scheduler: Scheduler) -> Program:
+    return _Precomputer(program, scheduler.target).run() if scheduler.target.matrix_rows else program
