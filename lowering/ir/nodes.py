@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -220,6 +221,13 @@ def postorder(
             stack.pop()
             if node is not None:
                 yield node
+
+
+def count_uses(region: Region) -> Counter[Node]:
+    """How often each node is an argument or is yielded, in a region and in all that it uses."""
+    nodes = list(postorder(region.roots))
+    yielded = (x for own in (region, *(inner for node in nodes for inner in node.regions)) for x in own.results)
+    return Counter(itertools.chain((arg for node in nodes for arg in node.args), yielded))
 
 
 def buffer_of(access: Node) -> Buffer:

@@ -4,20 +4,24 @@
       dq[queries] += f(keys)      ->        total + f(keys)
                                           dq[queries] += total
 
-Nothing else in the loop may read or overwrite the buffer, so only the order of the additions changes.
+Nothing else in the loop may read or overwrite the buffer, so only the order of the additions changes. Beside a
+matrix unit that rounds its operands anyway, nested loops share one accumulator.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lowering import build, ops
-from lowering.ir.nodes import Node, Program, Region, buffer_of, postorder
-from lowering.ir.rewrite import Rewriter, inline
+from lowering.analysis.matrices import has_large_product
+from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, count_uses, postorder
+from lowering.ir.rewrite import Rewriter, Substitution, inline
 from lowering.ir.types import Type
 from lowering.ops import control
 from lowering.ops.access import access_shape, adds
+from lowering.schedule.scheduler import Scheduler
+from lowering.targets import Target
 
 
 def _steady_sums(region: Region) -> list[Node]:
@@ -34,7 +38,37 @@ def _steady_sums(region: Region) -> list[Node]:
     return list(filter(is_steady, stores))
 
 
+def _is_inner_sum(value: Node, region: Region) -> bool:
+    """Whether a value is what a loop in the region adds up from zero, for one use alone."""
+    loop = value.args[0] if isinstance(value.op, ops.Result) else value
+    if not isinstance(loop.op, ops.Iteration) or loop.effect or loop.free.isdisjoint(region.bound):
+        return False
+    position, uses = value.op_as(ops.Result).index, count_uses(region)
+    (total,), step = control.carried(loop)[position], loop.regions[0].results[position]
+    only_adds = step.op is ops.ADD and total in step.args and uses[total] == uses[step] == uses[value] == 1
+    return only_adds and constant(control.initial(loop)[position]) == 0
+
+
+class _Seeder(Substitution):
+    """Starts some inner sums from the outer one, so that one accumulator serves both."""
+
+    def __init__(self, seeds: Mapping[Node, Node]) -> None:
+        super().__init__()
+        self.seeds = seeds
+
+    def control(self, node: Node) -> Sequence[Node]:
+        results = build.results(node)
+        if self.seeds.keys().isdisjoint(results):
+            return super().control(node)
+        first = [self.seeds[own] if own in self.seeds else self(x) for own, x in zip(results, control.initial(node))]
+        return build.control(node.op, [*self.all(control.head(node)), *first], [self.body(node.regions[0])])
+
+
 class _Accumulator(Rewriter):
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.joins_sums = bool(target.matrix_rows) and target.rounds_products
+
     def control(self, node: Node) -> Sequence[Node]:
         if not isinstance(node.op, ops.Iteration) or control.is_grid(node) or not node.effect:
             return super().control(node)
@@ -46,9 +80,18 @@ class _Accumulator(Rewriter):
         rest = tuple(effect for effect in old.effects if effect not in sums)
         changed = Region(old.params, rest, (*old.results, *(store.args[0] for store in sums)))
 
+        may_join = self.joins_sums and has_large_product(old.roots, 1)
+        inner = [own for own in sums if may_join and own.args[0].shape == access_shape(own)]
+        inner = [own for own in inner if _is_inner_sum(own.args[0], old)]
+
         def body(*params: Node) -> list[Node]:
-            results = inline(changed, params[: len(old.params)])
-            return [*results[:count], *(a + b for a, b in zip(params[len(old.params) :], results[count:]))]
+            totals = dict(zip(sums, params[len(old.params) :]))
+            seeds = {store.args[0]: total for store, total in totals.items() if store in inner}
+            results = _Seeder(seeds).inline(changed, params[: len(old.params)])
+            return [
+                *results[:count],
+                *(x if own in inner else totals[own] + x for own, x in zip(sums, results[count:])),
+            ]
 
         zeros = [build.full(Type(store.args[0].dtype, access_shape(store)), 0) for store in sums]
         names = control.fields(loop) + tuple(buffer_of(s).name for s in sums)
@@ -60,8 +103,8 @@ class _Accumulator(Rewriter):
         return results[:count]
 
 
-def accumulate(program: Program, *_: object) -> Program:
+def accumulate(program: Program, scheduler: Scheduler) -> Program:
     has_sums = any(
         isinstance(node.op, ops.Store) and node.op.combine is ops.ADD for node in postorder(program.body.roots)
     )
-    return _Accumulator().program(program) if has_sums else program
+    return _Accumulator(scheduler.target).program(program) if has_sums else program

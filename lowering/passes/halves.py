@@ -11,14 +11,13 @@ A loop that only adds such products up keeps its sum in the largest unit so far,
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
 from collections.abc import Sequence
 
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product, is_retry
 from lowering.analysis.placement import Stage
 from lowering.analysis.rounding import narrowest, operand_type
-from lowering.ir.nodes import Node, Program, Region, postorder
+from lowering.ir.nodes import Node, Program, Region, count_uses, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import F16, F32, I32
 from lowering.ops import control
@@ -26,10 +25,13 @@ from lowering.ops.contraction import labels, relabelled, summed_labels
 from lowering.rewriting.stages import Known, StageRewriter
 from lowering.schedule.scheduler import Scheduler
 
-_FRACTION_BITS, _BIAS, _LARGEST_EXPONENT = 23, 127, 254
+_BINADE, _BIAS = 1 << 23, 127
+"""What doubling adds to the bits of an f32, and the exponent of 1."""
 _HEADROOM = 14
-_HEADROOM_OF_A_SUM = 64
-"""A sum that enters a loop stays in f32. Its unit only has to keep it from overflowing there."""
+_LEAST = (_HEADROOM + 1) * _BINADE
+"""Its unit is the least that is no denormal."""
+_ROOM_OF_A_SUM = 50 * _BINADE
+"""A sum that enters a loop stays in f32. Its unit may be far smaller, as long as the sum does not overflow."""
 
 
 def _wide_side(node: Node) -> int | None:
@@ -45,22 +47,25 @@ def _rows(product: Node, side: int) -> str:
     return "".join(label for label in labels(product)[side] if label not in summed_labels(product))
 
 
-def _unit(x: Node, names: str, rows: str, headroom: int) -> Node:
-    """For each row, a power of two that is at most `2 ** -headroom` of its largest magnitude, and no denormal."""
+def _exponents(x: Node, names: str, rows: str) -> Node:
+    """Of each row's largest magnitude, as those bits of an f32."""
     largest = build.reduce(ops.ABS(x), ops.MAXIMUM, [axis for axis, label in enumerate(names) if label not in rows])
     largest = relabelled(largest, "".join(label for label in names if label in rows), rows)
-    exponent = build.minimum((build.bitcast(largest, I32) >> _FRACTION_BITS) & 0xFF, _LARGEST_EXPONENT)
-    return build.bitcast(build.maximum(exponent - headroom, 1) << _FRACTION_BITS, F32)
+    return build.bitcast(largest, I32) & 0xFF * _BINADE
 
 
-def _inverse(unit: Node) -> Node:
-    return build.bitcast((2 * _BIAS << _FRACTION_BITS) - build.bitcast(unit, I32), F32)
+def _unit(exponents: Node) -> Node:
+    return build.bitcast(exponents - _HEADROOM * _BINADE, F32)
+
+
+def _inverse_unit(exponents: Node) -> Node:
+    return build.bitcast(2 * _BIAS * _BINADE - (exponents - _HEADROOM * _BINADE), F32)
 
 
 def _steady_sums(loop: Node) -> dict[int, Node]:
     """The carried values to which each step only adds one such product, with that product."""
     (body,) = loop.regions
-    uses = Counter([*(arg for node in postorder(body.roots) for arg in node.args), *body.results])
+    uses = count_uses(body)
     found = {}
     for position, ((total,), result) in enumerate(zip(control.carried(loop), body.results)):
         if result.op is ops.ADD and total in result.args and uses[total] == uses[result] == 1:
@@ -71,16 +76,15 @@ def _steady_sums(loop: Node) -> dict[int, Node]:
 
 
 class _Scaler(Rewriter):
-    def scaled(self, product: Node, least: Node | None = None) -> tuple[Node, Node]:
-        """The product in some units, and those units."""
+    def scaled(self, product: Node, least: build.Value) -> tuple[Node, Node]:
+        """The product in some units, and the exponents that give those."""
         side = _wide_side(product)
         assert side is not None
         args, names, rows = self.all(product.args), labels(product)[side], _rows(product, side)
-        unit = _unit(args[side], names, rows, _HEADROOM)
-        unit = unit if least is None else build.maximum(least, unit)
-        args[side] = build.cast(args[side] * relabelled(_inverse(unit), rows, names), F16)
+        exponents = build.maximum(_exponents(args[side], names, rows), least)
+        args[side] = build.cast(args[side] * relabelled(_inverse_unit(exponents), rows, names), F16)
         self.notes.append(f"the contraction at {product.source} scales its f32 operand by powers of two, to fit f16")
-        return self.remake(product, args), unit
+        return self.remake(product, args), exponents
 
     def along_result(self, unit: Node, product: Node) -> Node:
         return relabelled(unit, _rows(product, _wide_side(product) or 0), labels(product)[2])
@@ -88,8 +92,8 @@ class _Scaler(Rewriter):
     def visit(self, node: Node) -> Node:
         if _wide_side(node) is None:
             return super().visit(node)
-        scaled, unit = self.scaled(node)
-        return scaled * self.along_result(unit, node)
+        scaled, exponents = self.scaled(node, _LEAST)
+        return scaled * self.along_result(_unit(exponents), node)
 
     def control(self, node: Node) -> Sequence[Node]:
         if not isinstance(node.op, ops.Loop) or not (sums := _steady_sums(node)):
@@ -97,8 +101,8 @@ class _Scaler(Rewriter):
         (old,), count, first = node.regions, len(node.types), self.all(control.initial(node))
         for position, product in sums.items():
             rows = _rows(product, _wide_side(product) or 0)
-            first.append(_unit(first[position], labels(product)[2], rows, _HEADROOM_OF_A_SUM))
-            first[position] = first[position] * self.along_result(_inverse(first[-1]), product)
+            first.append(build.maximum(_exponents(first[position], labels(product)[2], rows) - _ROOM_OF_A_SUM, _LEAST))
+            first[position] = first[position] * self.along_result(_inverse_unit(first[-1]), product)
 
         def step(counter: Node, *carried: Node) -> list[Node]:
             inner = _Scaler({own: self.memo[own] for own in old.free if own in self.memo})
@@ -106,18 +110,19 @@ class _Scaler(Rewriter):
             operands = tuple(x for product in sums.values() for x in product.args)
             found = inner.inline(Region(old.params, old.effects, others + operands), [counter, *carried[:count]])
             inner.memo.update(zip(operands, found[count:]))
-            results, units = found[:count], []
+            results, greatest = found[:count], []
             for (position, product), before in zip(sums.items(), carried[count:]):
-                scaled, unit = inner.scaled(product, before)
-                results[position] = carried[position] * self.along_result(before * _inverse(unit), product) + scaled
-                units.append(unit)
+                scaled, exponents = inner.scaled(product, before)
+                change = _unit(before) * _inverse_unit(exponents)
+                results[position] = carried[position] * self.along_result(change, product) + scaled
+                greatest.append(exponents)
             self.notes += inner.notes
-            return [*results, *units]
+            return [*results, *greatest]
 
-        op = dataclasses.replace(node.op, fields=(*control.fields(node), *["unit"] * len(sums)))
+        op = dataclasses.replace(node.op, fields=(*control.fields(node), *["exponents"] * len(sums)))
         results = list(build.control(op, [*self.all(control.head(node)), *first], [step]))
-        for (position, product), unit in zip(sums.items(), results[count:]):
-            results[position] = results[position] * self.along_result(unit, product)
+        for (position, product), exponents in zip(sums.items(), results[count:]):
+            results[position] = results[position] * self.along_result(_unit(exponents), product)
         return results[:count]
 
 

@@ -65,7 +65,7 @@ def _turned(x: Node) -> Node:
     """The transpose, taken at the loads and coordinates where it can be."""
     if _is_turned(x):
         return x.args[0]
-    if x.rank and is_light(x) and not is_thin(x) and isinstance(x.op, ops.Elementwise | ops.Load):
+    if x.rank and is_light(x) and isinstance(x.op, ops.Elementwise | ops.Load):
         return build.emit(x.op, *map(_turned, x.args))
     return build.view(x, _SWAPPED) if x.rank else x
 

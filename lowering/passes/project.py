@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 
 from lowering import build, ops
 from lowering.analysis.boxes import Boxes
+from lowering.analysis.matrices import has_large_product
 from lowering.analysis.predicates import assuming
 from lowering.analysis.ranges import Solver
 from lowering.ir.intervals import upper
@@ -25,6 +26,8 @@ from lowering.ir.types import BOOL
 from lowering.ops import Blocks, control
 from lowering.passes.distribute import chunk_of
 from lowering.passes.folds import describe
+from lowering.schedule.scheduler import Scheduler
+from lowering.targets import Target
 
 Step = Callable[..., Sequence[Node]]
 
@@ -43,6 +46,10 @@ def _predicates(condition: Node) -> list[Node]:
 
 
 class _Projector(Rewriter):
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.target = target
+
     def control(self, node: Node) -> Sequence[Node]:
         if not isinstance(node.op, ops.Sweep):
             return super().control(node)
@@ -66,6 +73,10 @@ class _Sweep:
         self.projector, self.length, self.step = projector, length, node.op_as(ops.Chunked).step
         self.body, self.guard = node.regions[0], _guard(node.regions[0])
         self.count, self.whole = build.ceil_div(length, self.step), length // self.step
+        has_tail = constant(length) and self.whole is not self.count
+        if has_tail and has_large_product(self.body.roots, projector.target.matrix_rows):
+            # Alone in its loop, the last chunk would have a short shape of its own, which a matrix unit may not take.
+            self.whole = build.maximum(self.whole - 1, 0)
         self.op = ops.Loop(fields=node.op_as(ops.Sweep).fields)
         self.counted = control.role(node) is not ops.Role.SUM or self.guard is not None
         self.first = True
@@ -161,5 +172,5 @@ class _Sweep:
         return self.loop(some.begin, some.end, carried, tested, Blocks.TESTED)
 
 
-def project(program: Program, *_: object) -> Program:
-    return _Projector().program(program)
+def project(program: Program, scheduler: Scheduler) -> Program:
+    return _Projector(scheduler.target).program(program)

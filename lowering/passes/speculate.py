@@ -88,7 +88,7 @@ def _is_masked_exponent(x: Node) -> bool:
 
 
 def _vanishes(x: Node, mask: Node) -> bool:
-    """Whether a value is 0 or NaN wherever the mask is false, as a multiple of `exp(select(mask, s, -inf) - top)` is."""
+    """Whether a value is 0 or NaN wherever the mask is false, as is a multiple of `exp(select(mask, s, -inf) - m)`."""
     if x.op is ops.MUL:
         return any(_vanishes(arg, mask) for arg in x.args)
     if x.op is not ops.EXP or x.args[0].op is not ops.SUB:

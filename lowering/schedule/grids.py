@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from lowering import build, ops
 from lowering.analysis.work import Work
-from lowering.ir.nodes import Node, Region, buffer_of, buffers, postorder
+from lowering.ir.nodes import Node, Region, buffer_of, buffers, constant, postorder
 from lowering.ir.types import Buffer
 from lowering.ops import control
 from lowering.ops.access import access, adds
@@ -57,6 +57,8 @@ def separates(level: Level, index: Node, inner: frozenset[Node]) -> bool:
         )
         if [abs(k) for k in along.terms.values()] != [factor]:
             return False
+    if period := factor * (constant(level.length) or 0):  # as `group * 2 + head` tells two heads apart
+        _, moving = moving.split(lambda atom: moving.terms[atom] % period == 0)
     low, high = moving.bounds
     return high - low < factor
 

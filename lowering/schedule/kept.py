@@ -6,13 +6,14 @@ import math
 from collections.abc import Sequence
 
 from lowering import ops
+from lowering.analysis.matrices import has_large_product
 from lowering.analysis.placement import certain, may_not_end
 from lowering.ir.nodes import Node, Region, inputs, postorder
 from lowering.rewriting.nests import Level, place_of
 from lowering.schedule.grids import Grid
 from lowering.schedule.scheduler import Scheduler
 
-_OFTEN = 4
+_OFTEN, _OFTEN_BESIDE_PRODUCTS = 4, 2
 
 
 def _repeats(value: Node, grid: Grid) -> int:
@@ -27,12 +28,13 @@ def choose_kept(nest: list[Level], effects: Sequence[Node], grids: Sequence[Grid
         return []
     counters = {param for level in nest if level.is_static for param in level.params}
     needed = certain(Region((), tuple(effects), ()))
+    often = _OFTEN_BESIDE_PRODUCTS if has_large_product(effects, scheduler.target.matrix_rows) else _OFTEN
 
     def is_repeated(node: Node) -> bool:
         if not isinstance(node.op, ops.Reduce) or node.op.combine is not ops.ADD or not node.dtype.is_float:
             return False
         can_move = node in needed and node.free <= counters and not may_not_end(node)
-        is_often = can_move and any(_repeats(node, grid) >= _OFTEN for grid in grids)
+        is_often = can_move and any(_repeats(node, grid) >= often for grid in grids)
         return is_often and place_of(node.shape, node.free, nest) is not None
 
     outermost = postorder(effects, lambda node: () if is_repeated(node) else inputs(node))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import jax
@@ -13,7 +12,7 @@ from lowering.backends.evaluator import Array
 from lowering.backends.pallas import mapped
 from lowering.backends.pallas.hopper.design import Design
 from lowering.backends.pallas.hopper.trust import has_passed_here
-from lowering.backends.pallas.stages import Launch
+from lowering.backends.pallas.stages import Launch, in_a_thread
 from lowering.devices import Gpu
 from lowering.errors import IntentError, Unavailable, Unsupported
 from lowering.ir.nodes import Program
@@ -84,12 +83,10 @@ def confirmed(choice: Choice, launch: Launch, gpu: Gpu) -> Choice:
 
     def attempt() -> None:
         shapes = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype.numpy) for buffer in buffers]
-        with deep_recursion():
+        with deep_recursion(), jax.enable_x64(True):
             jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",))
 
-    # In a thread of its own, the attempt sees nothing of the trace or the mesh that is being lowered.
-    with ThreadPoolExecutor(1) as pool:
-        error = pool.submit(attempt).exception()
+    error = in_a_thread(attempt).exception()
     return without_mosaic(launch, f"it rejects the kernel: {' '.join(str(error).split())[:200]}") if error else choice
 
 

@@ -18,6 +18,7 @@ from lowering.backends.pallas import emitters, gpu_resources, stages
 from lowering.backends.pallas.gpu_costs import Cost, kernel_cost, seconds_on_xla
 from lowering.backends.pallas.gpu_resources import SHORTEST_SIDE, UNIT, Resources
 from lowering.backends.pallas.hopper.design import Design
+from lowering.backends.pallas.hopper.interpreter import interpreted
 from lowering.backends.pallas.memory import value_obstacles
 from lowering.backends.pallas.places import place_of
 from lowering.backends.pallas.stages import Launch, launches, size
@@ -185,6 +186,12 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
 
 
 def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
+    if plan.settings.get("interpret") and emitters.MOSAIC in emitters.of_plan(plan, len(launches(plan))):
+        return interpreted(run_here, plan, arrays)
+    return run_here(plan, arrays)
+
+
+def run_here(plan: Program, arrays: Sequence[Array]) -> list[Array]:
     names = [launch.name for launch in launches(plan)]
     chosen = dict(zip(names, emitters.of_plan(plan, len(names))))
 

@@ -8,7 +8,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -160,6 +160,12 @@ def device_name(device: str, options: Options, described_as: Callable[[Any], str
     return device if found is None else described_as(found)
 
 
+def in_a_thread(work: Callable[[], Any]) -> Future[Any]:
+    """There it sees nothing of the trace, the mesh or the settings of the caller. It has ended when this returns."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work)
+
+
 def check_compiles(plan: Program, run: Callable[[Program, Sequence[Array]], list[Array]]) -> None:
     """Asks the device's own compiler. Its verdict would otherwise come when it is too late to fall back."""
     if (device := present(str(plan.settings["backend"]))) is None:
@@ -171,10 +177,8 @@ def check_compiles(plan: Program, run: Callable[[Program, Sequence[Array]], list
             shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype.numpy, sharding=sharding) for x in plan.inputs]
             jax.jit(jax.enable_x64(True)(functools.partial(run, plan))).lower(shapes).compile()
 
-    # In a thread of its own, the attempt sees nothing of the trace or the mesh that is being lowered.
-    with ThreadPoolExecutor(1) as pool:
-        if error := pool.submit(attempt).exception():
-            raise Unavailable(f"the device's compiler rejects {plan.name}: {' '.join(str(error).split())[:300]}")
+    if error := in_a_thread(attempt).exception():
+        raise Unavailable(f"the device's compiler rejects {plan.name}: {' '.join(str(error).split())[:300]}")
 
 
 def described(launch: Launch, platform: str, kind: str) -> AbstractContextManager[Any]:

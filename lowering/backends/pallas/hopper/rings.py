@@ -71,10 +71,8 @@ class Slots:
 
     def drain(self, turns: Array) -> None:
         """After the last `fill`, so that every arrival has been waited for."""
-
-        @pl.loop(lax.max(turns - self.depth, 0), turns)
-        def _(turn: Array) -> None:
-            plgpu.barrier_wait(self.free.at[self.slot(turn)])
+        for slot in range(self.depth):
+            pl.when(turns > slot)(lambda: plgpu.barrier_wait(self.free.at[slot]))
 
     @contextmanager
     def reading(self, turn: Array, by_threads: bool) -> Iterator[Array]:

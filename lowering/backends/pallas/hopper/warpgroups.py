@@ -21,7 +21,7 @@ from lowering.backends.pallas.hopper.design import Design, Product, Ring
 from lowering.backends.pallas.hopper.rings import Slots
 from lowering.backends.pallas.hopper.values import ROWS, Values, squeezed
 from lowering.backends.pallas.kernel import unfused_products
-from lowering.ir.nodes import Node, buffer_of
+from lowering.ir.nodes import Node, buffer_of, count_uses
 from lowering.ir.shapes import varying
 from lowering.ir.types import Buffer
 from lowering.ops import control
@@ -95,8 +95,7 @@ class Multiplier(_Warpgroup):
         self.interpret, self.reads_plainly = interpret, interpret and READS_PLAINLY
         self.unfused_products = unfused_products(design.nodes, interpret)
         self.cells: dict[Node, Any] = {}
-        results = (x for node in design.nodes for region in node.regions for x in region.results)
-        self.uses = Counter([*(arg for node in design.nodes for arg in node.args), *results])
+        self.uses = count_uses(design.block.region)
         self.run(design.block, self.first_turns())
 
     def run(self, block: Block, turns: Turns) -> tuple[list[Array], Turns]:
