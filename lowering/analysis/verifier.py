@@ -85,15 +85,21 @@ def _check_buffers(program: Program) -> None:
                 require(fits, f"{name} can only start as an input of its type")
 
 
-def _check_finished(program: Program) -> None:
-    """A pure load may be moved or repeated, so what it reads must not change from its statement on."""
-    stored: set[Buffer] = set()
-    for statement in reversed(program.body.effects):
-        own = list(postorder([statement], within=lambda node: node is statement or node not in program.body.bound))
-        stored.update(node.op.buffer for node in own if isinstance(node.op, ops.Store))
-        for buffer in (node.op.buffer for node in own if isinstance(node.op, ops.Load)):
-            if not buffer.writable and buffer.home in stored:
-                raise IntentError(f"'{buffer.name}' is read before it is finished", statement.source)
+def _check_finished(region: Region, stored: frozenset[Buffer] = frozenset()) -> None:
+    """A pure load may be moved or repeated, so what it reads must not change from its statement on.
+
+    An ordered loop at the top may store a temporary anew in each step, if the loads depend on its counter.
+    """
+    for statement in reversed(region.effects):
+        own = list(postorder([statement], within=lambda node: node is statement or node not in region.bound))
+        later, stored = stored, stored | {node.op.buffer for node in own if isinstance(node.op, ops.Store)}
+        loads = [node for node in own if isinstance(node.op, ops.Load) and not node.effect]
+        early = [load for load in loads if buffer_of(load).home in stored]
+        is_ordered = isinstance(statement.op, ops.Loop) and not statement.op.parallel and not region.params
+        if early and is_ordered and all(statement.regions[0].params[0] in load.free for load in early):
+            _check_finished(statement.regions[0], later)
+        elif early:
+            raise IntentError(f"'{buffer_of(early[0]).name}' is read before it is finished", statement.source)
 
 
 def _check_order(region: Region) -> None:
@@ -128,7 +134,7 @@ def verify(program: Program) -> None:
         for stray in program.body.free:
             raise IntentError(f"{stray!r} is used outside the region that it belongs to", stray.source)
         _check_order(program.body)
-        _check_finished(program)
+        _check_finished(program.body)
         for node in postorder(program.body.roots):
             if not isinstance(node.op, ops.Param):
                 with _blaming(node):

@@ -55,6 +55,7 @@ class _Distributor(NestRewriter):
     def __init__(self, scheduler: Scheduler) -> None:
         super().__init__()
         self.scheduler, self.is_in_repeat = scheduler, False
+        self.copies: list[tuple[Buffer, Buffer]] = []
 
     def effects(self, region: Region) -> None:
         self.statements([], region.effects)
@@ -68,7 +69,8 @@ class _Distributor(NestRewriter):
         waiting: list[Node] = []
         for run in runs:
             is_parallel = len(run) == 1 and control.is_parallel(run[0])
-            is_repeat = may_repeat and len(run) == 1 and choose_repeat(run[0], self.scheduler)
+            must_repeat = len(run) == 1 and not nest and reads_too_early(run)
+            is_repeat = must_repeat or (may_repeat and len(run) == 1 and choose_repeat(run[0], self.scheduler))
             if waiting and (is_parallel or is_repeat or reads_too_early(waiting + run)):
                 self.launch(nest, waiting)
                 waiting = []
@@ -91,6 +93,12 @@ class _Distributor(NestRewriter):
         self.is_in_repeat = True
         build.control(loop.op, loop.args, [step])
         self.is_in_repeat = False
+        self.add_copies()
+
+    def add_copies(self) -> None:
+        """Private copies go on summing through all the steps of a loop of stages."""
+        while self.copies and not self.is_in_repeat:
+            self.statements([], add_whole(*self.copies.pop(0), self.scheduler.target))
 
     def launch(self, nest: list[Level], effects: Sequence[Node]) -> None:
         grids = choose_grids(nest, effects, self.scheduler)
@@ -102,8 +110,8 @@ class _Distributor(NestRewriter):
                 for buffer, levels in grid.private.items()
             }
             self.emit(grid, effects, homes, loads)
-            for buffer, home in homes.items():
-                self.statements([], add_whole(buffer, home, self.scheduler.target))
+            self.copies += homes.items()
+            self.add_copies()
 
     def kept(self, value: Node, nest: list[Level]) -> Node:
         """A load of the value, which a stage of its own stores."""

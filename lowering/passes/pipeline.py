@@ -30,9 +30,11 @@ from lowering.passes.runs import list_runs
 from lowering.passes.scans import sink_stores
 from lowering.passes.separate import separate
 from lowering.passes.sizes import apply_sizes
+from lowering.passes.slabs import stage_slabs
 from lowering.passes.specialize import specialize
 from lowering.passes.speculate import speculate
 from lowering.passes.split import split_folds
+from lowering.passes.states import stage_states
 from lowering.passes.stream import stream
 from lowering.passes.strong_zero import strong_zero
 from lowering.passes.ties import drop_marks, keep_ties
@@ -55,7 +57,9 @@ _SHAPING: dict[str, Pass] = {
 }
 """The passes whose decisions do not depend on the target."""
 _CUTTING: dict[str, Pass] = {
+    "slabs": stage_slabs,
     **_SHAPING,
+    "states": stage_states,
     "fills": find_fills,
     "stream": stream,
     "sizes": apply_sizes,

@@ -54,7 +54,7 @@ def _target(name: str, block: tuple[int, int, int, int], options: Options) -> Ta
         "gpu", name, GPUS[name].cores, *block, longest_sum=256, longest_row=1 << 12,
         alignment=SHORTEST_SIDE, powers_of_two=True, small_branches=True, shares_accumulators=False,
         rounds_products=options.precision != "highest", gathers=False, matrix_rows=MATRIX_ROWS, multiplies_f16=True,
-        widest_sum=256, stages_scans=True,
+        widest_sum=256, stages_scans=True, fills_in_parts=True,
     )  # fmt: skip
 
 

@@ -9,14 +9,16 @@ import numpy as np
 from jax import lax
 
 from lowering import build, ops
+from lowering.analysis.matrices import has_large_product
 from lowering.analysis.placement import Stage
 from lowering.backends.evaluator import Array
-from lowering.devices import Gpu
+from lowering.devices import MATRIX_ROWS, Gpu
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, postorder
 from lowering.ir.rewrite import substitute
 from lowering.ops import control
 
+_BAND = 8
 _SHARERS = 4
 """Items that run at once and read the same blocks, which then come from the cache for all but one."""
 
@@ -40,8 +42,13 @@ def coordinates(stage: Stage, item: Array, device: Gpu) -> list[Array]:
     uneven = max(axes, key=lambda axis: abs(growths[axis]))
     if growths[uneven] and math.prod(stage.grid) // stage.grid[uneven] * _SHARERS <= device.cores:
         axes.insert(0, axes.pop(uneven))
-    found = {}
-    for axis in reversed(axes[1:]):
-        found[axis], item = lax.rem(item, np.int32(stage.grid[axis])), lax.div(item, np.int32(stage.grid[axis]))
-    found[axes[0]] = item
-    return [np.int32(stage.grid[k] - 1) - found[k] if growths[k] > 0 else found[k] for k in sorted(axes)]
+    digits = [(axis, stage.grid[axis]) for axis in axes]
+    if len(axes) > 1 and not growths[uneven] and has_large_product(stage.body.roots, MATRIX_ROWS):
+        # The tiles of a product that run at once then make up a square, which reads the least.
+        (rows, length), band = digits[-2], math.gcd(digits[-2][1], _BAND)
+        digits[-2:] = (rows, length // band), digits[-1], (rows, band)
+    found: list[Array] = [np.int32(0)] * len(axes)
+    for position, (axis, length) in enumerate(digits):
+        digit = lax.div(item, np.int32(math.prod(later for _, later in digits[position + 1 :])))
+        found[axis] = found[axis] * np.int32(length) + lax.rem(digit, np.int32(length))
+    return [np.int32(n - 1) - x if growth > 0 else x for x, n, growth in zip(found, stage.grid, growths)]
