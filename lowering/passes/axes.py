@@ -16,9 +16,9 @@ from lowering import build, ops
 from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.rewrite import Rewriter, Substitution, substitute
 from lowering.ops.access import access_shape
-from lowering.passes.prune import Pruner
 from lowering.rewriting.cuts import Cut, stores_of
 from lowering.rewriting.nests import Level, NestRewriter, replay
+from lowering.rewriting.pruning import Pruner
 from lowering.schedule.axes import Block, Separate, Stage, Tile, choose_axis
 from lowering.schedule.groups import choose_cut_through, choose_shared_cut, families_of, groups_of, heavy_work
 from lowering.schedule.scheduler import Scheduler

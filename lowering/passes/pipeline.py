@@ -37,6 +37,7 @@ from lowering.passes.split import split_folds
 from lowering.passes.states import stage_states
 from lowering.passes.stream import stream
 from lowering.passes.strong_zero import strong_zero
+from lowering.passes.tapes import store_tapes
 from lowering.passes.ties import drop_marks, keep_ties
 from lowering.passes.trees import combine_in_trees
 from lowering.passes.unmerge import unmerge
@@ -60,6 +61,7 @@ _CUTTING: dict[str, Pass] = {
     "slabs": stage_slabs,
     **_SHAPING,
     "states": stage_states,
+    "tapes": store_tapes,
     "fills": find_fills,
     "stream": stream,
     "sizes": apply_sizes,

@@ -32,9 +32,9 @@ from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, F16, F32
 from lowering.ops import control
 from lowering.ops.access import access_shape, adds
-from lowering.passes.prune import Pruner
 from lowering.rewriting.factors import factored, with_bare_operands
 from lowering.rewriting.nests import replay
+from lowering.rewriting.pruning import Pruner
 from lowering.rewriting.rows import common_rows, row_axis, some_rows
 from lowering.rewriting.stages import Known, StageRewriter, Table, extents
 from lowering.schedule.scheduler import Scheduler

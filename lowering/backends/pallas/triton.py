@@ -18,6 +18,7 @@ from jax.experimental.pallas import triton
 from lowering import ops
 from lowering.analysis.matrices import has_large_product, is_thin
 from lowering.analysis.placement import Step, place
+from lowering.analysis.work import is_light
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas import functions
 from lowering.backends.pallas.arrays import Arrays, iota
@@ -29,6 +30,7 @@ from lowering.backends.pallas.places import Place
 from lowering.backends.pallas.stages import Launch, described
 from lowering.devices import MATRIX_ROWS, Gpu
 from lowering.ir.nodes import Node, buffer_of, constant, postorder
+from lowering.ir.shapes import varying
 from lowering.ir.types import BF16, BOOL, F32, I32, I64, INDEX, U64, Buffer, DType
 
 
@@ -149,6 +151,9 @@ class _Arrays(Arrays):
     def view(self, x: Array, dims: Sequence[int | None]) -> Array:
         """Without a reshape, through which Triton cannot carry a layout. A sum over one element drops a dimension."""
         kept = sorted(k for k in dims if k is not None)
+        if kept != [k for k in dims if k is not None] and len(varying(x.shape)) < 2:  # transposing it can abort Triton
+            dims = [k if k in varying(x.shape) else None for k in dims]
+            kept = varying(x.shape)
         if dropped := [k for k in range(x.ndim) if k not in kept]:
             x = _summed_bits(x, dropped)
         x = x.transpose([kept.index(k) for k in dims if k is not None])
@@ -267,6 +272,11 @@ class _Kernel(StageKernel):
 
     def elementwise(self, node: Node) -> Array:
         """XLA lets Triton fuse no multiplication by itself. A sum with a contraction is the tensor cores' to add."""
+        if (
+            self.approximates
+            and len(blocks := [arg for arg in node.args if not is_thin(arg) and not is_light(arg)]) > 1
+        ):
+            self.value(max(blocks, key=_blocks_in))  # or the other would wait in registers all that time
         if self.approximates and node.op is ops.ADD and node.dtype is F32 and not is_thin(node):
             for product, other in (node.args, node.args[::-1]):
                 is_free = product.op is ops.MUL and product not in self.unfused_products
@@ -287,6 +297,12 @@ class _Kernel(StageKernel):
     def memory(self, node: Node) -> Memory:
         buffer = buffer_of(node).home
         return _Global(self.arrays, buffer, self.refs[buffer], buffer in self.ordered)
+
+
+def _blocks_in(node: Node) -> int:
+    """The products and running sums of whole blocks that lead to a value."""
+    parts = postorder([node], lambda own: () if own.regions else own.args)
+    return sum(isinstance(own.op, ops.Contract | ops.Cumulate) and not is_thin(own) for own in parts)
 
 
 def _ordered(launch: Launch) -> set[Buffer]:

@@ -1,0 +1,146 @@
+"""Running an ordered loop in earlier statements, which leave values of its steps in memory."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from lowering import build, ops
+from lowering.analysis.matrices import has_large_product
+from lowering.analysis.placement import may_not_end
+from lowering.analysis.work import is_light
+from lowering.ir.nodes import Node, Region, constant, inputs, postorder
+from lowering.ir.rewrite import Rewriter, substitute
+from lowering.ir.types import BOOL
+from lowering.ops import control
+from lowering.rewriting.cuts import cuts
+from lowering.rewriting.nests import Level, NestRewriter, StagedPlace, place_of, reopen, replay, stored_dtype
+from lowering.rewriting.pruning import Pruner
+
+SHORTEST_SIDE = 16
+"""Of a product that is worth a stage."""
+_MOST_STORED = 1 << 28
+"""Elements of one value, over all steps and all loops around them."""
+
+
+def largest(roots: Sequence[Node], is_wanted: Callable[[Node], bool]) -> list[Node]:
+    """The wanted values that the roots use, but not those that only other wanted ones use."""
+    reached = postorder(roots, lambda node: () if is_wanted(node) else inputs(node))
+    return [node for node in reached if is_wanted(node)]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a loop's `value` is in one of its steps."""
+
+    loop: Node
+    step: Node
+    value: Node
+
+    def at_step(self, x: Node) -> Node:
+        return substitute([x], {self.loop.regions[0].params[0]: self.step})[0]
+
+
+def read_of_tape(node: Node) -> Reading | None:
+    """A tape is a carried array into whose k-th row step k puts a value."""
+    if not isinstance(node.op, ops.Take) or not node.op.inside or len(node.args) != 3:
+        return None
+    tape, valid, step = node.args
+    if not isinstance(tape.op, ops.Result) or step.rank or constant(valid) is not True:
+        return None
+    loop, position = tape.args[0], tape.op.index
+    if not isinstance(loop.op, ops.Loop) or loop.effect or constant(control.initial(loop)[position]) != 0:
+        return None
+    (body,), put = loop.regions, loop.regions[0].results[position]
+    expected = body.params[1 + position], build.const(True, BOOL), body.params[0]
+    is_tape = isinstance(put.op, ops.Put) and (put.args[0], *put.args[2:]) == expected
+    is_whole = list(map(constant, loop.args[:2])) == [0, tape.shape[0]]
+    return Reading(loop, step, build.broadcast(put.args[1], node.shape)) if is_tape and is_whole else None
+
+
+def _counters(nest: Sequence[Level]) -> frozenset[Node]:
+    return frozenset(param for level in nest for param in level.params)
+
+
+def _place(value: Node, nest: Sequence[Level]) -> StagedPlace:
+    found = place_of(value.shape, _counters(nest), nest)
+    assert found is not None
+    return found
+
+
+class Recorder(NestRewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.summarised: dict[Node, dict[Node, Node]] = {}
+
+    def can_record(self, loop: Node, values: Sequence[Node]) -> bool:
+        around = all(level.op.parallel and level.is_static for level in self.nest)
+        is_known = loop.free <= {loop, *_counters(self.nest)}
+        if not around or not is_known or not Level.of(loop).is_static or may_not_end(loop):
+            return False
+        nest = [*self.nest, Level.of(loop)]
+        places = [place_of(x.shape, _counters(nest), nest) for x in values]
+        has_fixed_lengths = all(isinstance(d, int) or d in self.tiles for x in values for d in x.shape)
+        return has_fixed_lengths and all(own is not None and math.prod(own.shape) <= _MOST_STORED for own in places)
+
+    def summaries(self, loop: Node) -> dict[Node, Node]:
+        """Loads in place of what the steps compute without their carried values, if that holds a product."""
+        (body,) = loop.regions
+
+        def is_summary(node: Node) -> bool:
+            is_value = not node.regions and not is_light(node)
+            return is_value and body.params[0] in node.free and node.free.isdisjoint(body.params[1:])
+
+        if loop not in self.summarised:
+            values = largest(body.results, is_summary)
+            self.summarised[loop] = {}
+            if has_large_product(values, SHORTEST_SIDE) and self.can_record(loop, values):
+                each = dataclasses.replace(Level.of(loop), op=ops.Loop(parallel=True))
+                with self.within([*self.nest, each]):
+                    loads = self.stage(values, lambda region: replay(region.effects))
+                self.summarised[loop] = dict(zip(values, loads))
+        return self.summarised[loop]
+
+    def record(self, loop: Node, values: Sequence[Node]) -> dict[Node, Node]:
+        """Loads in place of some values of each step, and of the loop's results."""
+        loads: dict[Node, Node] = {}
+        for shape in dict.fromkeys(x.shape for x in values):
+            loads |= self.record_alike(loop, [x for x in dict.fromkeys(values) if x.shape == shape])
+        return loads
+
+    def record_alike(self, loop: Node, values: Sequence[Node]) -> dict[Node, Node]:
+        """Values of one shape, so that the statement can be cut along its rows."""
+        (body,), summaries = loop.regions, self.summaries(loop)
+        finals = {x: x.op.index for x in values if isinstance(x.op, ops.Result) and x.args[0] is loop}
+        places = {x: _place(x, self.nest if x in finals else [*self.nest, Level.of(loop)]) for x in values}
+        homes = {x: self.temporary(x.name or "state", stored_dtype(x), places[x].shape) for x in values}
+
+        def store(old: Node, new: Node) -> None:
+            build.store(homes[old], places[old].indices, build.cast(new, homes[old].dtype))
+
+        def step(*_: Node) -> list[Node]:
+            for x in (x for x in values if x not in finals):
+                store(x, x)
+            return substitute(body.results, summaries)
+
+        def once() -> None:
+            results = build.results(build.assemble(loop.op_as(ops.Loop), loop.args, [build.region(body.params, step)]))
+            for x, position in finals.items():
+                store(x, results[position])
+
+        statement = build.region((), lambda: self.in_tiles(build.region((), once)))
+        with build.setting(regions=build.state.regions[: self.root]):
+            reopen(self.nest, lambda mapped, _: mapped.effects(statement))
+        loads = {x: build.load(homes[x].finished(), places[x].indices) for x in values}
+        return {x: build.broadcast(build.cast(load, x.dtype), x.shape) for x, load in loads.items()}
+
+    def in_tiles(self, region: Region) -> None:
+        """Steps wait for each other, so the more workers share them the better."""
+        effects = build.region((), Pruner(region).body(region)).effects
+        cut = next((own for own in cuts(effects, self.tiles) if not own.repeated), None)
+        if cut is None:
+            return replay(effects)
+        sweep = ops.Sweep(parallel=True, role=ops.Role.TILE)
+        build.control(sweep, [build.index(cut.length)], [Rewriter().body(cut.region)])
