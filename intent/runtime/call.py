@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +21,8 @@ from lowering.transforms.gradients.forward import tangent_program
 from lowering.transforms.gradients.linearity import nonlinear_step
 from lowering.transforms.gradients.reverse import Gradient
 
+_LONG_CHUNK = 128
+
 
 class Call:
     """Compared by identity. What JAX's transforms derive from it is kept here, so that nothing compiles twice."""
@@ -29,6 +31,8 @@ class Call:
         self.program, self.options, self.is_plan = program, options, is_plan
         self._plans: dict[str, Program] = {}
         self._derived: dict[Any, Any] = {}
+        self.with_long_chunks: Callable[[], Program] | None = None
+        """The same computation, which a GPU may run faster."""
 
         def function(*arrays: Any) -> list[Any]:
             return bind(self, arrays)
@@ -50,9 +54,10 @@ class Call:
     def plan(self, platform: str | None = None) -> Program:
         platform = platform or jax.default_backend()
         if platform not in self._plans:
-            self._plans[platform] = (
-                self.program if self.is_plan else dispatch.make_plan(self.program, self.options, platform)
-            )
+            plan = self.program if self.is_plan else dispatch.make_plan(self.program, self.options, platform)
+            if self.with_long_chunks and not self.options.schedule:
+                plan = dispatch.faster(plan, self.with_long_chunks, self.options, platform)
+            self._plans[platform] = plan
         return self._plans[platform]
 
     def __call__(self, *arrays: Any) -> Sequence[Any]:
@@ -119,5 +124,7 @@ class Derivative:
         """From the inputs, the residuals and the `given` outputs' cotangents, to those of the active inputs."""
         if given not in self._backward:
             with deep_recursion():
-                self._backward[given] = self.call.derived(self.gradient.backward(given))
+                call = self._backward[given] = self.call.derived(self.gradient.backward(given))
+            if self.gradient.fixes_chunks:
+                call.with_long_chunks = functools.partial(self.gradient.backward, given, _LONG_CHUNK)
         return self._backward[given]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -91,6 +92,16 @@ def make_plan(program: Program, options: Options, platform: str | None = None, a
                 if isinstance(error, Unavailable):
                     _warn_once(f"Intent falls back to XLA, since its {name} back end fails here: {error}")
         return planned(last)
+
+
+def faster(plan: Program, other: Callable[[], Program], options: Options, platform: str) -> Program:
+    """A GPU's plan, or that of another program with the same meaning if the cost model prefers it."""
+    if plan.settings["backend"] != "gpu":
+        return plan
+    with contextlib.suppress(Unsupported), deep_recursion():
+        rival = make_plan(other(), dataclasses.replace(options, backend="gpu"), platform)
+        return min(plan, rival, key=importlib.import_module(_MODULES["gpu"]).seconds)
+    return plan
 
 
 @functools.cache

@@ -31,6 +31,7 @@ from lowering.passes.scans import sink_stores
 from lowering.passes.separate import separate
 from lowering.passes.sizes import apply_sizes
 from lowering.passes.slabs import stage_slabs
+from lowering.passes.snapshots import take_snapshots
 from lowering.passes.specialize import specialize
 from lowering.passes.speculate import speculate
 from lowering.passes.split import split_folds
@@ -58,6 +59,7 @@ _SHAPING: dict[str, Pass] = {
 }
 """The passes whose decisions do not depend on the target."""
 _CUTTING: dict[str, Pass] = {
+    "snapshots": take_snapshots,
     "slabs": stage_slabs,
     **_SHAPING,
     "states": stage_states,

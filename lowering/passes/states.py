@@ -25,7 +25,7 @@ from lowering.passes.distribute import chunk_of
 from lowering.passes.prune import prune
 from lowering.rewriting.factors import factored
 from lowering.rewriting.nests import Level, NestRewriter, replay
-from lowering.rewriting.records import SHORTEST_SIDE, Reading, Recorder, largest, read_of_tape
+from lowering.rewriting.records import Reading, Recorder, largest, read_of_tape
 from lowering.schedule.grids import separates
 from lowering.schedule.scheduler import Scheduler, described
 
@@ -127,13 +127,14 @@ def _stages_of(stores: Sequence[Node]) -> list[list[tuple[Node, Node]]]:
 
 class _Stager(Recorder):
     def __init__(self, program: Program, scheduler: Scheduler) -> None:
-        super().__init__()
-        self.scheduler, self.target = scheduler, scheduler.target
+        super().__init__(scheduler.target)
+        self.scheduler = scheduler
+        self.settings = dict(program.settings)
         self.used = {node for node in postorder(program.body.roots) if isinstance(node.op, ops.Result)}
 
     def control(self, node: Node) -> Any:
         is_scan = isinstance(node.op, ops.Iteration) and node.effect and node.types
-        if not is_scan or not has_large_product(node.regions[0].roots, SHORTEST_SIDE):
+        if not is_scan or not has_large_product(node.regions[0].roots, self.target.alignment):
             return super().control(node)
         built = build.region((), lambda: NestRewriter.control(self, node))
         loop = self.in_steps(built.effects[0]) if len(built.effects) == 1 else None
@@ -153,6 +154,7 @@ class _Stager(Recorder):
         if isinstance(loop.op, ops.Loop):
             return loop if constant(control.length(loop)) > 1 else None
         step = loop.op_as(ops.Sweep).step or self.scheduler.options.chunk or min(self.target.scan, self.target.chunk)
+        self.settings["chunk"] = min(step, constant(control.length(loop)))
         return _as_steps(loop, step) if constant(control.length(loop)) > step else None
 
     def can_split(self, loop: Node) -> bool:
@@ -203,4 +205,5 @@ def stage_states(program: Program, scheduler: Scheduler) -> Program:
     has_loops = any(isinstance(node.op, ops.Iteration) and node.types for node in postorder(program.body.roots))
     if not scheduler.target.stages_scans or not has_loops:
         return program
-    return prune(_Stager(program, scheduler).program(program))
+    stager = _Stager(program, scheduler)
+    return prune(stager.program(program, settings=stager.settings))

@@ -13,6 +13,7 @@ from lowering.ir.nodes import Node, Program, postorder
 from lowering.passes.prune import prune
 from lowering.rewriting.records import Recorder, read_of_tape
 from lowering.schedule.scheduler import Scheduler
+from lowering.targets import Target
 
 _LONG_TAPE = 1 << 11
 
@@ -22,8 +23,8 @@ def _is_long(node: Node) -> bool:
 
 
 class _Taper(Recorder):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
         self.loads: dict[tuple[Node, Node], Node] = {}
 
     def visit(self, node: Node) -> Node:
@@ -40,4 +41,4 @@ class _Taper(Recorder):
 def store_tapes(program: Program, scheduler: Scheduler) -> Program:
     if not scheduler.target.stages_scans or not any(map(_is_long, postorder(program.body.roots))):
         return program
-    return prune(_Taper().program(program))
+    return prune(_Taper(scheduler.target).program(program))

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product
 from lowering.analysis.placement import may_not_end
-from lowering.analysis.work import is_light
 from lowering.ir.nodes import Node, Region, constant, inputs, postorder
 from lowering.ir.rewrite import Rewriter, substitute
-from lowering.ir.types import BOOL
+from lowering.ir.types import BOOL, Shape
 from lowering.ops import control
 from lowering.rewriting.cuts import cuts
 from lowering.rewriting.nests import Level, NestRewriter, StagedPlace, place_of, reopen, replay, stored_dtype
 from lowering.rewriting.pruning import Pruner
+from lowering.targets import Target
 
-SHORTEST_SIDE = 16
-"""Of a product that is worth a stage."""
 _MOST_STORED = 1 << 28
 """Elements of one value, over all steps and all loops around them."""
 
@@ -71,8 +70,9 @@ def _place(value: Node, nest: Sequence[Level]) -> StagedPlace:
 
 
 class Recorder(NestRewriter):
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
         super().__init__()
+        self.target = target
         self.summarised: dict[Node, dict[Node, Node]] = {}
 
     def can_record(self, loop: Node, values: Sequence[Node]) -> bool:
@@ -90,13 +90,13 @@ class Recorder(NestRewriter):
         (body,) = loop.regions
 
         def is_summary(node: Node) -> bool:
-            is_value = not node.regions and not is_light(node)
-            return is_value and body.params[0] in node.free and node.free.isdisjoint(body.params[1:])
+            is_free = not node.regions and body.params[0] in node.free and node.free.isdisjoint(body.params[1:])
+            return is_free and not isinstance(node.op, ops.Movement) and any(x.op.is_heavy for x in postorder([node]))
 
         if loop not in self.summarised:
             values = largest(body.results, is_summary)
             self.summarised[loop] = {}
-            if has_large_product(values, SHORTEST_SIDE) and self.can_record(loop, values):
+            if has_large_product(values, self.target.alignment) and self.can_record(loop, values):
                 each = dataclasses.replace(Level.of(loop), op=ops.Loop(parallel=True))
                 with self.within([*self.nest, each]):
                     loads = self.stage(values, lambda region: replay(region.effects))
@@ -105,10 +105,10 @@ class Recorder(NestRewriter):
 
     def record(self, loop: Node, values: Sequence[Node]) -> dict[Node, Node]:
         """Loads in place of some values of each step, and of the loop's results."""
-        loads: dict[Node, Node] = {}
-        for shape in dict.fromkeys(x.shape for x in values):
-            loads |= self.record_alike(loop, [x for x in dict.fromkeys(values) if x.shape == shape])
-        return loads
+        alike: dict[Shape, list[Node]] = defaultdict(list)
+        for x in dict.fromkeys(values):
+            alike[tuple(length for length in x.shape if length != 1)].append(x)
+        return {x: load for group in alike.values() for x, load in self.record_alike(loop, group).items()}
 
     def record_alike(self, loop: Node, values: Sequence[Node]) -> dict[Node, Node]:
         """Values of one shape, so that the statement can be cut along its rows."""

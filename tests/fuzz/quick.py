@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import random
 from unittest import mock
 
@@ -19,7 +20,7 @@ from lowering.backends import reference
 from lowering.ir.fingerprint import fingerprint
 from lowering.limits import deep_recursion
 from lowering.options import Options
-from lowering.passes import pipeline, read_back, ties
+from lowering.passes import pipeline, precompute, read_back, slabs, speculate, tapes, ties
 from lowering.rewriting import blocks
 from lowering.schedule import axes, grids, groups, parts, sizes, streams
 from lowering.schedule.scheduler import Scheduler
@@ -33,6 +34,11 @@ TARGETS = (
     targets.portable("cpu"),
     dataclasses.replace(NATIVE, powers_of_two=True, small_branches=True, shares_accumulators=False, product=None),
 )
+MATRICES = dataclasses.replace(
+    TARGETS[2], machine=None, repeats_stages=False, gathers=False, alignment=2, rounds_products=True, matrix_rows=2,
+    widest_sum=2, stages_scans=True,
+)  # fmt: skip
+"""A GPU on which every product is large."""
 THRESHOLDS = (
     (axes, "_LARGE_BLOCK", 16),
     (axes, "_LARGE_WORK", 16),
@@ -55,6 +61,11 @@ THRESHOLDS = (
     (residuals, "_DEEP", 2),
     (residuals, "_LONG_COLUMN", 2),
     (read_back, "_WORTH_A_TEMPORARY", 4),
+    (precompute, "_OFTEN", 1),
+    (slabs, "_SLAB_BYTES", 64),
+    (slabs, "_GRAIN", 2),
+    (speculate, "_ROWS_OF_A_RETRY", 2),
+    (tapes, "_LONG_TAPE", 2),
 )
 """Any threshold is sound. With these, a small program is treated as a large one would be."""
 
@@ -73,6 +84,7 @@ class Checker:
     def __init__(self, case):
         rng, longest = random.Random(case.seed), max((max(x.shape, default=1) for x in case.arrays), default=1)
         self.case, self.options, self.target = case, Options(**case.options), rng.choice(TARGETS)
+        self.target = MATRICES if case.seed % 4 == 3 or os.environ.get("ALLM") else self.target
         self.chunk, self.is_scaled = longest // 2 + 1, rng.random() < 0.4
         if self.is_scaled:
             side = max(longest // 3, 2)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -44,7 +45,7 @@ _BLOCKS = (
 _FIRST_WITHOUT_PRODUCTS = (128, 64, 128, 1 << 14)
 _MOST_REGISTERS = {"chosen": 420, "named": 1360}
 """Beyond the first, spills make XLA the better default. Beyond the second, compiling takes minutes."""
-_MUCH_FASTER = 2
+_SLIGHTLY_SLOWER, _MUCH_FASTER = 1.1, 2
 _WORTH_COMPARING = 1e-4
 """Seconds."""
 
@@ -82,9 +83,12 @@ class _Kernel:
     def spilled_share(self) -> float:
         return 0 if is_retry(self.launch.stage) else max(1 - self.gpu.registers / max(self.resources.registers, 1), 0)
 
+    def cost_with(self, spilled_share: float) -> Cost:
+        return kernel_cost(self.launch, self.gpu, spilled_share, fetches_ahead=self.resources.stages > 1)
+
     @functools.cached_property
     def cost(self) -> Cost:
-        return kernel_cost(self.launch, self.gpu, self.spilled_share, self.resources.stages > 1)
+        return self.cost_with(self.spilled_share)
 
     def excess(self, options: Options) -> Unsupported | None:
         if self.choice.emitter == emitters.XLA:
@@ -122,9 +126,11 @@ class _Attempt:
     def seconds(self) -> float:
         return sum(own.cost.seconds * own.launch.times for own in self.kernels)
 
-    @property
+    @functools.cached_property
     def fits(self) -> bool:
-        return self.excess is None and not any(own.spilled_share for own in self.kernels)
+        """Whether spills, if it has any, cost little."""
+        unspilled = sum(own.cost_with(0).seconds * own.launch.times for own in self.kernels)
+        return self.excess is None and self.seconds <= _SLIGHTLY_SLOWER * unspilled
 
 
 def _attempts(program: Program, name: str, options: Options) -> list[_Attempt]:
@@ -206,15 +212,26 @@ def check(plan: Program) -> None:
     stages.check_compiles(plan, run)
 
 
-def resources(plan: Program) -> list[Resources]:
-    """For each launch."""
+def _kernels(plan: Program) -> list[_Kernel]:
     gpu, found = _device(plan), launches(plan)
 
     def kernel(launch: Launch, emitter: str) -> _Kernel:
         design = Design(launch, gpu) if emitter == emitters.MOSAIC else None
         return _Kernel(launch, gpu, emitters.Choice(emitter, design=design))
 
-    return [own.resources for own in map(kernel, found, emitters.of_plan(plan, len(found)))]
+    return list(map(kernel, found, emitters.of_plan(plan, len(found))))
+
+
+def resources(plan: Program) -> list[Resources]:
+    """For each launch."""
+    return [own.resources for own in _kernels(plan)]
+
+
+def seconds(plan: Program) -> float:
+    """The cost model's estimate. Infinite for a plan that only the interpreter can run."""
+    kernels = _kernels(plan)
+    fits = not any(own.excess(Options(backend="gpu")) for own in kernels)
+    return sum(own.cost.seconds * own.launch.times for own in kernels) if fits else math.inf
 
 
 def scratch_bytes(plan: Program) -> int:

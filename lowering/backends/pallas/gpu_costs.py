@@ -27,7 +27,7 @@ _CLOCKS_A_SECOND = 1.6e9
 _LANES = 128
 """Operations on f32 that a core starts in one clock."""
 _DEAREST_OP = 8
-_CACHE_BYTES_A_CLOCK = 24
+_CACHE_BYTES_A_CLOCK = 40
 """From the cache that all cores share, to one of them."""
 _LOAD_CLOCKS, _STEP_CLOCKS = 600, 150
 """What a step of a loop waits: for loads that nothing fetches ahead, and otherwise for its barriers and products."""
@@ -40,7 +40,7 @@ _STEPS_OF_A_WHILE = 8
 
 
 def _trips(node: Node, middles: Mapping[Node, Node]) -> float:
-    """For a loop in the middle of those around it. One whose bounds come from data goes half its way."""
+    """For a loop in the middle of those around it. One whose bounds come from data goes all its way."""
     if isinstance(node.op, ops.While):
         return _STEPS_OF_A_WHILE
     inner = (own.op.blocks for own in node.regions[0].nodes if isinstance(own.op, ops.Loop))
@@ -48,7 +48,7 @@ def _trips(node: Node, middles: Mapping[Node, Node]) -> float:
         return 1  # most masks leave one run of blocks
     (length,) = substitute([control.length(node)], middles)
     if constant(length) is None:
-        return 2 if node.op_as(ops.Loop).blocks is ops.Blocks.MIXED else max(estimate(length), 0) / 2
+        return 2 if node.op_as(ops.Loop).blocks is ops.Blocks.MIXED else max(estimate(length), 0)
     return max(constant(length), 0)
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
 from lowering import ops
-from lowering.analysis.matrices import is_retry, sides
+from lowering.analysis.matrices import has_large_product, is_retry, sides
 from lowering.analysis.placement import Block, place
 from lowering.backends.pallas.contractions import Unit, matrices
 from lowering.backends.pallas.footprint import peak
@@ -66,9 +67,23 @@ class _Estimate:
         self.has_f32 = any(found.operands is F32 for found in self.products.values())
         # The tensor cores add a product to its accumulator in place.
         self.added = {arg for node in launch.nodes if node.op is ops.ADD for arg in node.args if arg in self.products}
+        self.brief = self.brief_values(launch)
+
+    def brief_values(self, launch: Launch) -> set[Node]:
+        """Beside large products, the values whose elements are each summed or stored as soon as they are computed."""
+        users: dict[Node, list[Node]] = defaultdict(list)
+        for node in launch.nodes:
+            for arg in (*node.args, *(x for region in node.regions for x in region.results)):
+                users[arg].append(node)
+        found: set[Node] = set()
+        for node in reversed(launch.nodes) if has_large_product(self.products, MATRIX_ROWS) else ():
+            consumed = (isinstance(own.op, ops.Reduce | ops.Store) or own in found for own in users[node])
+            if isinstance(node.op, ops.Elementwise) and all(consumed):
+                found.add(node)
+        return found
 
     def register_bytes(self, node: Node) -> int:
-        is_free = isinstance(node.op, ops.Movement | ops.Span) or _source(node) in self.staged
+        is_free = isinstance(node.op, ops.Movement | ops.Span) or _source(node) in self.staged or node in self.brief
         if node in self.added and not self.has_f32:
             return 1
         if (
@@ -114,7 +129,8 @@ class _Estimate:
     def resources(self, gpu: Gpu) -> Resources:
         values = peak(self.block, self.register_bytes)
         # Operands in f32 are transposed and rounded in registers.
-        values = values * 8 // 3 if self.has_f32 else values
+        if self.has_f32:
+            values = values * (5 if has_large_product(self.products, MATRIX_ROWS) else 8) // 3
         depths = () if self.is_retry else range(gpu.stages, 1, -1)
         depth = next((n for n in depths if self.shared_bytes(self.block, n) <= gpu.shared_memory), 1)
         warps = self.warps(values)

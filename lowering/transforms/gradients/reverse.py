@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from lowering import build, ops
 from lowering.analysis.frames import Additive, additive, payload_at
 from lowering.analysis.invariance import is_invariant
+from lowering.analysis.matrices import has_large_product
 from lowering.analysis.work import Work
 from lowering.ir.nodes import Node, Program, Region, buffer_of, inputs, postorder
 from lowering.ir.rewrite import substitute
@@ -266,12 +267,19 @@ class Gradient:
         self.residuals = Residuals(self.program)
         self.forward = self.residuals.forward
 
-    def backward(self, given: Sequence[bool]) -> Program:
+    @property
+    def fixes_chunks(self) -> bool:
+        """Whether a backward pass has the length of a chunk of products built into it, which no option gave."""
+        loops = (node for node in postorder(self.program.body.roots) if isinstance(node.op, ops.Sweep) and node.types)
+        return not self.options.chunk and any(has_large_product([loop], _CHUNK) for loop in loops)
+
+    def backward(self, given: Sequence[bool], chunk: int | None = None) -> Program:
         """From the inputs, the residuals and the cotangents of the `given` outputs, to those of the active inputs."""
+        options = dataclasses.replace(self.options, chunk=chunk or self.options.chunk)
         program = self.program
         primal = Primal(self.residuals, program)
         memory = Cotangents(program, self.chosen, [buffer for buffer, own in zip(program.outputs, given) if own])
-        reverse = _Reverse(Activity(program, self.chosen), primal, memory, self.options)
+        reverse = _Reverse(Activity(program, self.chosen), primal, memory, options)
 
         def body() -> None:
             memory.begin()
