@@ -13,6 +13,7 @@ import numpy as np
 
 from intent.inspection.points import Carried, ControlBuffers, Points
 from lowering import ops
+from lowering.analysis.matrices import is_rare
 from lowering.analysis.placement import Block, Step, placement
 from lowering.backends.reference import Array, Interpreter, every
 from lowering.ir.intervals import lower, upper
@@ -125,7 +126,8 @@ class _Walk:
         """Counters whose every value is visited even if the control ignores them."""
 
     def _leads(self, block: Block) -> list[Step]:
-        return [step for step in block.steps if self.wanted(step.node) or any(map(self.leads, step.blocks))]
+        usual = (step for step in block.steps if not is_rare(step.node))
+        return [step for step in usual if self.wanted(step.node) or any(map(self.leads, step.blocks))]
 
     def controls(self, block: Block) -> Iterator[Node]:
         for step in self.leads(block):

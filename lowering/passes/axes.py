@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from typing import cast
 
 from lowering import build, ops
+from lowering.analysis.matrices import has_large_product
+from lowering.analysis.work import Work
 from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.rewrite import Rewriter, Substitution, substitute
 from lowering.ops.access import access_shape
@@ -81,12 +83,19 @@ class _Axes(NestRewriter):
 
     def stays_whole(self, run: Sequence[Node], region: Region) -> bool:
         """Pieces would compute again what the loop around them needs whole anyway, or they are a chunk's already."""
-        if any(level.role is ops.Role.CHUNK for level in self.nest):
+        if any(level.role is ops.Role.CHUNK for level in self.nest) or self.is_step_of_scan(run, region):
             return True
         is_shared = not heavy_work(region.results).isdisjoint(heavy_work(x for own in run for x in own.args))
         return is_shared and all(
             isinstance(d, int) or self(d) in self.tiles for x in stores_of(run) for d in access_shape(x)
         )
+
+    def is_step_of_scan(self, run: Sequence[Node], region: Region) -> bool:
+        """Each step of it is to be a tile of its own."""
+        target = self.scheduler.target
+        if not target.stages_scans or not region.results or not has_large_product(region.roots, target.alignment):
+            return False
+        return all(Work(()).elements(access_shape(store)) <= target.elements for store in stores_of(run))
 
     def write(self, region: Region, is_shared: bool = False) -> None:
         """`is_shared` says that these stores were cut together, and should stay in one stage if they can."""

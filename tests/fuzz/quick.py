@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import random
 from unittest import mock
 
@@ -84,7 +83,7 @@ class Checker:
     def __init__(self, case):
         rng, longest = random.Random(case.seed), max((max(x.shape, default=1) for x in case.arrays), default=1)
         self.case, self.options, self.target = case, Options(**case.options), rng.choice(TARGETS)
-        self.target = MATRICES if case.seed % 4 == 3 or os.environ.get("ALLM") else self.target
+        self.target = MATRICES if case.seed % 4 == 3 else self.target
         self.chunk, self.is_scaled = longest // 2 + 1, rng.random() < 0.4
         if self.is_scaled:
             side = max(longest // 3, 2)
