@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 
 from lowering import build, ops
-from lowering.ir.nodes import Node, Region, cached, constant, postorder
+from lowering.ir.nodes import Node, Region, buffer_of, cached, constant, postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL
 from lowering.ops import control
@@ -65,16 +64,23 @@ def _follows_loop(node: Node, region: Region) -> bool:
     return any(isinstance(part.op, ops.Result) and not part.free.isdisjoint(region.bound) for part in postorder([node]))
 
 
+def _is_mask(node: Node) -> bool:
+    return len(node.types) == 1 and not node.regions and node.dtype is BOOL
+
+
 def is_worth_a_branch(predicate: Node, region: Region) -> bool:
     """Between products on a matrix unit, a branch costs more than two kinds of test can save.
 
-    One looks for rows whose summary is infinite, which are rare. The other reads a whole operand of the products.
+    One guards the arithmetic on a vector, as a test for an empty row does, and nearly always holds. The other reads a
+    whole operand of the products.
     """
     parts = list(postorder([predicate]))
     operands = {arg for node in region.nodes if isinstance(node.op, ops.Contract) for arg in node.args[:2]}
-    comparisons = (node for node in parts if node.types and node.dtype is BOOL and len(varying(node.shape)) < 2)
-    finds_empty_rows = any(constant(arg) in (math.inf, -math.inf) for node in comparisons for arg in node.args)
-    return not operands or (not finds_empty_rows and operands.isdisjoint(parts))
+    loads = (node for node in parts if isinstance(node.op, ops.Load) and node.dtype.is_float)
+    tested = {buffer_of(load) for load in loads if len(varying(load.shape)) == 1}
+    arithmetic = postorder(region.roots, within=lambda node: not _is_mask(node))
+    is_a_guard = any(isinstance(node.op, ops.Load) and buffer_of(node) in tested for node in arithmetic)
+    return not operands or (not is_a_guard and operands.isdisjoint(parts))
 
 
 def guards(nodes: Iterable[Node], is_idle: Callable[[Mapping[Node, Node]], bool]) -> list[Node]:

@@ -2,8 +2,8 @@
 
     contract(x: f32, k: f16)      ->      contract(f16(x / unit), k) * unit
 
-Each row of `x` has a `unit`: the power of two that brings its largest magnitude to between 2^14 and 2^15. Nothing
-overflows, and an element keeps 11 bits, as it would in TF32, unless it is under 2^-28 of that largest one.
+Each row of `x` has a `unit`: the power of two that brings the sum of its magnitudes to between 2^14 and 2^15.
+Nothing overflows, and an element keeps 11 bits, as it would in TF32, unless it is under 2^-28 of that sum.
 
 A loop that only adds such products up keeps its sum in the largest unit so far, so the matrix unit still adds in place.
 """
@@ -48,10 +48,10 @@ def _rows(product: Node, side: int) -> str:
 
 
 def _exponents(x: Node, names: str, rows: str) -> Node:
-    """Of each row's largest magnitude, as those bits of an f32."""
-    largest = build.reduce(ops.ABS(x), ops.MAXIMUM, [axis for axis, label in enumerate(names) if label not in rows])
-    largest = relabelled(largest, "".join(label for label in names if label in rows), rows)
-    return build.bitcast(largest, I32) & 0xFF * _BINADE
+    """Of the sum of each row's magnitudes, as those bits of an f32."""
+    total = build.reduce(ops.ABS(x), ops.ADD, [axis for axis, label in enumerate(names) if label not in rows])
+    total = relabelled(total, "".join(label for label in names if label in rows), rows)
+    return build.bitcast(total, I32) & 0xFF * _BINADE
 
 
 def _unit(exponents: Node) -> Node:

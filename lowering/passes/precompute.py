@@ -4,8 +4,9 @@
       for chunk:                    ->        grid tile:
         p * (1 / total[chunk])                  for chunk:  p * staged[chunk]
 
-Two kinds of value are worth it, beside products on a matrix unit. A vector is held by every thread that has a part of
-the block, so each would compute it. And an operand that comes straight from memory can be fetched ahead.
+Three kinds of value are worth it, beside products on a matrix unit. A vector is held by every thread that has a part of
+the block, so each would compute it. An operand that comes straight from memory can be fetched ahead. And whatever
+fetches ahead must know the bounds of the loops, without looking at any block.
 """
 
 from __future__ import annotations
@@ -17,14 +18,14 @@ from dataclasses import dataclass
 
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product, is_retry, is_thin, reads_memory
-from lowering.analysis.placement import Stage
+from lowering.analysis.placement import Stage, may_not_end
 from lowering.analysis.rounding import is_cleared, operand_type
 from lowering.analysis.work import Work
-from lowering.ir.intervals import bounds
+from lowering.ir.intervals import bounds, fits_32_bits
 from lowering.ir.nodes import Node, Program, buffers, postorder
 from lowering.ir.rewrite import Rewriter, substitute
 from lowering.ir.shapes import varying
-from lowering.ir.types import BF16, F16, INDEX, DType, Type
+from lowering.ir.types import BF16, F16, I32, INDEX, DType, Type
 from lowering.rewriting.stages import Known, StageRewriter, Table, extents
 from lowering.schedule.scheduler import Scheduler
 from lowering.targets import Target
@@ -115,6 +116,17 @@ class _Reader(Rewriter):
         return self.staged(node) if node in self.tables and is_thin(node) else super().visit(node)
 
 
+def _bounds_from_blocks(stage: Stage) -> list[Node]:
+    """The bounds of loops that take a reduction, such as the least of a tile's document ids."""
+    loops = (node for node in postorder(stage.body.roots) if isinstance(node.op, ops.Loop))
+    ends = dict.fromkeys(end for loop in loops for end in loop.args[:2] if end.free <= set(stage.coordinates))
+    return [
+        end
+        for end in ends
+        if fits_32_bits(end) and not may_not_end(end) and any(isinstance(x.op, ops.Reduce) for x in postorder([end]))
+    ]
+
+
 class _Precomputer(StageRewriter):
     def __init__(self, plan: Program, target: Target) -> None:
         super().__init__(plan)
@@ -127,9 +139,29 @@ class _Precomputer(StageRewriter):
         for wanted in _Chooser(stage, self.target).wanted():
             groups[wanted.coordinates, len(wanted.counters), wanted.lengths].append(wanted)
         tables = {own.value: (own, table) for group in groups.values() for own, table in self.fill(group)}
-        if not tables:
+        ends = self.bounds(stage)
+        if not tables and not ends:
             return self.keep(stage)
-        self.launch(stage.coordinates, lambda known: _Reader(known, tables).effects(stage.body))
+
+        def body(known: Known) -> None:
+            _Reader({**known, **dict(zip(ends, substitute(ends.values(), known)))}, tables).effects(stage.body)
+
+        self.launch(stage.coordinates, body)
+
+    def bounds(self, stage: Stage) -> dict[Node, Node]:
+        """Loads in their place, clamped to what was known of them."""
+        ends = _bounds_from_blocks(stage)
+        coordinates = [own for own in stage.coordinates if any(own in end.free for end in ends)]
+        tables = {end: self.table("bound", I32, extents(coordinates)) for end in ends}
+
+        def body(known: Known) -> None:
+            for table, end in zip(tables.values(), substitute(ends, known)):
+                table.store([known[own] for own in coordinates], build.cast(end, I32))
+
+        if ends:
+            self.launch(coordinates, body)
+        loads = {end: build.cast(table.load(coordinates), INDEX) for end, table in tables.items()}
+        return {end: build.minimum(build.maximum(x, bounds(end)[0]), bounds(end)[1]) for end, x in loads.items()}
 
     def fill(self, group: Sequence[_Wanted]) -> list[tuple[_Wanted, Table]]:
         """One stage for the values of several loops. The loops over full and over mixed blocks share most of them."""

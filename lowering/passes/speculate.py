@@ -41,6 +41,7 @@ from lowering.schedule.scheduler import Scheduler
 from lowering.targets import Target
 
 _ROWS_OF_A_RETRY = 16
+_EXPONENTIALS = ops.EXP, ops.SIGMOID
 _LOG2_E = math.log2(math.e)
 _LARGEST_SHIFT = 2.0**12
 """Of an exponent that is scaled before the subtraction. Up to here, that changes a weight by under a thousandth."""
@@ -60,7 +61,11 @@ class _Shortcuts(Rewriter):
             new = self.weights_rounded(node, new)
         ways = [(Fault.NAN, _without_live_masks), (Fault.NAN, lambda x: self.masked_once(node, x))]
         if self.target.rounds_products:
-            ways += [(Fault.NAN, _fused_exponential), (Fault.NOT_FINITE, _with_factors_joined)]
+            ways += [
+                (Fault.NAN, _fused_exponential),
+                (Fault.NAN, _in_base_two),
+                (Fault.NOT_FINITE, _with_factors_joined),
+            ]
         for fault, shortcut in ways:
             if fault <= tolerance and (shorter := shortcut(new)) is not new:
                 new, self.causes[node] = shorter, fault
@@ -107,15 +112,30 @@ def _with_factors_joined(x: Node) -> Node:
     return build.cast(factored(x).node, F32) if x.op in (ops.MUL, ops.SELECT) else x
 
 
+def _scaled(x: Node, scale: Node) -> tuple[Node, Node]:
+    """A block, and the scale together with the vectors and scalars that multiply it."""
+    while x.op is ops.MUL and any(map(is_thin, x.args)) and not is_thin(x):
+        x, factor = sorted(x.args, key=is_thin)
+        scale = scale * factor
+    return x, scale
+
+
+def _in_base_two(x: Node) -> Node:
+    """The change of base joins a scale that the argument has anyway."""
+    if x.op not in _EXPONENTIALS or is_thin(x):
+        return x
+    block, scale = _scaled(x.args[0], build.const(_LOG2_E if x.op is ops.EXP else -_LOG2_E, F32))
+    if block is x.args[0] or scale.rank:
+        return x
+    return ops.EXP2(block * scale) if x.op is ops.EXP else 1 / (1 + ops.EXP2(block * scale))
+
+
 def _fused_exponential(x: Node) -> Node:
     """Only of a product, whose own rounding is as large as what this adds."""
     if x.op is not ops.EXP or x.args[0].op is not ops.SUB or not is_thin(top := x.args[0].args[1]):
         return x
     exponent, unit = x.args[0].args[0], build.const(_LOG2_E, F32)
-    product, scale = exponent.args[1] if _is_masked_exponent(exponent) else exponent, unit
-    while product.op is ops.MUL and any(map(is_thin, product.args)):
-        product, factor = sorted(product.args, key=is_thin)
-        scale = scale * factor
+    product, scale = _scaled(exponent.args[1] if _is_masked_exponent(exponent) else exponent, unit)
     if not isinstance(product.op, ops.Contract) or is_thin(product) or not is_thin(scale):
         return x
     shift = build.select(ops.ABS(top) <= _LARGEST_SHIFT, top * -_LOG2_E, math.nan)
@@ -186,7 +206,7 @@ class _Speculation(StageRewriter):
         tolerances = flow.tolerances(watched)
         trial = _Shortcuts({}, tolerances, self.target)
         trial.all(store.args[0] for store in stores)
-        if not any(isinstance(node.op, ops.Contract) or node.op is ops.EXP for node in trial.causes):
+        if not any(isinstance(node.op, ops.Contract) or node.op in _EXPONENTIALS for node in trial.causes):
             return self.keep(stage)
 
         faults = {x: flow.fault_in(x, trial.causes, watched) for x in watched}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,6 +22,13 @@ def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
 def expm1(x: Array) -> Array:
     series = x * _polynomial(x, [1 / math.factorial(n + 1) for n in range(9)])
     return jnp.where(jnp.abs(x) < 0.5, series, jnp.exp(x) - 1)
+
+
+def tanh(x: Array, exp2: Callable[[Array], Array], reciprocal: Callable[[Array], Array]) -> Array:
+    """To 1e-5 of its value, from two fast approximations. A GPU's own has only 11 bits, too few for an exponent."""
+    square = x * x
+    far = reciprocal(exp2(x * (2 * math.log2(math.e))) + 1) * -2 + 1
+    return lax.select(square < 2.5e-3, x * (square * (-1 / 3) + 1), far)
 
 
 def erf(x: Array) -> Array:

@@ -29,6 +29,8 @@ _LANES = 128
 _DEAREST_OP = 8
 _CACHE_BYTES_A_CLOCK = 40
 """From the cache that all cores share, to one of them."""
+_FEEDING = 3
+"""Clocks of moving operands, for each clock of a product that has too few rows for a warpgroup."""
 _LOAD_CLOCKS, _STEP_CLOCKS = 600, 150
 """What a step of a loop waits: for loads that nothing fetches ahead, and otherwise for its barriers and products."""
 _RESIDENT = 4
@@ -113,6 +115,7 @@ def kernel_cost(launch: Launch, gpu: Gpu, spilled_share: float = 0, fetches_ahea
                 padding = max(MATRIX_ROWS / max(rows, columns), SHORTEST_SIDE / min(rows, columns), 1)
                 flops += 2 * _elements(node) * times
                 tensor += 2 * _elements(node) * times * padding / rate
+                arithmetic += _FEEDING * 2 * _elements(node) * times / rate * (rows < MATRIX_ROWS)
             elif isinstance(node.op, ops.Memory):
                 moved = _bytes(node) * times
                 loaded, stored = (
@@ -124,7 +127,7 @@ def kernel_cost(launch: Launch, gpu: Gpu, spilled_share: float = 0, fetches_ahea
         has_loads = any(isinstance(node.op, ops.Load) for node in nodes)
         waits += times * (_STEP_CLOCKS if any(rates.values()) and fetches_ahead else _LOAD_CLOCKS * has_loads)
     rounds = math.ceil(programs / gpu.cores)
-    busy = max(tensor + arithmetic * (1 + 2 * _DEAREST_OP * spilled_share), (loaded + stored) / _CACHE_BYTES_A_CLOCK)
+    busy = max(tensor + arithmetic * (1 + _DEAREST_OP * spilled_share), (loaded + stored) / _CACHE_BYTES_A_CLOCK)
     clocks = rounds * busy + waits * (rounds if tensor else math.ceil(rounds / _RESIDENT))
     memory = sum(min(moved, buffer.bytes) for buffer, moved in touched.items()) / gpu.bandwidth
     least = max(tensor * programs / gpu.cores / _CLOCKS_A_SECOND, memory) + _LAUNCH_SECONDS

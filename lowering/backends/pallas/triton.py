@@ -72,11 +72,13 @@ def _instruction(name: str, *args: Array) -> Array:
 
 
 _exp2 = functools.partial(_instruction, "ex2.approx.ftz.f32")
+_reciprocal = functools.partial(_instruction, "rcp.approx.ftz.f32")
 _APPROXIMATIONS: dict[ops.Op, Any] = {
     ops.FMA: functools.partial(_instruction, "fma.rn.f32"),
     ops.EXP2: _exp2,
     ops.EXP: lambda x: _exp2(x * math.log2(math.e)),
-    ops.SIGMOID: lambda x: _instruction("rcp.approx.ftz.f32", 1 + _exp2(x * -math.log2(math.e))),
+    ops.SIGMOID: lambda x: _reciprocal(1 + _exp2(x * -math.log2(math.e))),
+    ops.TANH: lambda x: functions.tanh(x, _exp2, _reciprocal),
     ops.MAXIMUM: functools.partial(_instruction, "max.NaN.f32"),
     ops.MINIMUM: functools.partial(_instruction, "min.NaN.f32"),
 }
@@ -277,6 +279,8 @@ class _Kernel(StageKernel):
             and len(blocks := [arg for arg in node.args if not is_thin(arg) and not is_light(arg)]) > 1
         ):
             self.value(max(blocks, key=_blocks_in))  # or the other would wait in registers all that time
+        if self.approximates and node.op is ops.DIV and node.dtype is F32 and constant(node.args[0]) == 1 and node.rank:
+            return _reciprocal(self.value(node.args[1]))
         if self.approximates and node.op is ops.ADD and node.dtype is F32 and not is_thin(node):
             for product, other in (node.args, node.args[::-1]):
                 is_free = product.op is ops.MUL and product not in self.unfused_products

@@ -11,18 +11,11 @@ from jax import lax
 
 from lowering import ops
 from lowering.backends.evaluator import Array
+from lowering.backends.pallas import functions
 from lowering.ir.nodes import Node, constant
 from lowering.ir.types import BOOL
 
 _LOG2_E = math.log2(math.e)
-
-
-def _tanh(x: Array) -> Array:
-    """The hardware's has only 11 bits, too few for an exponent."""
-    square = x * x
-    return lax.select(
-        square < 0.01, x + x * square * (square * (2 / 15) - 1 / 3), 1 - 2 / (lax.exp2(x * (2 * _LOG2_E)) + 1)
-    )
 
 
 def _modulo(a: Array, b: Array) -> Array:
@@ -61,12 +54,14 @@ FUNCTIONS: dict[ops.Op, Callable[..., Array]] = {
     ops.LOG2: lambda a: lax.log(a) * _LOG2_E,
     ops.SQRT: lax.sqrt,
     ops.RSQRT: lax.rsqrt,
-    ops.SIGMOID: lambda a: 1 / (1 + lax.exp2(a * -_LOG2_E)),
-    ops.TANH: _tanh,
     ops.SELECT: lax.select,
     ops.STOP_GRADIENT: _same,
     ops.OPAQUE: _same,
     ops.HINT: _same,
+}
+WITH_RECIPROCAL: dict[ops.Op, Callable[[Array, Callable[[Array], Array]], Array]] = {
+    ops.SIGMOID: lambda a, reciprocal: reciprocal(1 + lax.exp2(a * -_LOG2_E)),
+    ops.TANH: lambda a, reciprocal: functions.tanh(a, lax.exp2, reciprocal),
 }
 
 
@@ -78,4 +73,4 @@ def can_compute(node: Node) -> bool:
         return constant(source) in range(32)
     if node.op in (ops.FLOORDIV, ops.MOD):
         return source.dtype.is_integer and (constant(source) or 0) > 0
-    return node.op in FUNCTIONS or isinstance(node.op, ops.Extent | ops.Bitcast)
+    return node.op in FUNCTIONS or node.op in WITH_RECIPROCAL or isinstance(node.op, ops.Extent | ops.Bitcast)

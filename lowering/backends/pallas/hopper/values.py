@@ -18,8 +18,8 @@ from jax.experimental import pallas as pl
 from lowering import ops
 from lowering.backends.evaluator import Array, rounded_alone
 from lowering.backends.pallas.hopper.boxes import box_of
-from lowering.backends.pallas.hopper.functions import FUNCTIONS
-from lowering.ir.nodes import Node, buffer_of
+from lowering.backends.pallas.hopper.functions import FUNCTIONS, WITH_RECIPROCAL
+from lowering.ir.nodes import Node, buffer_of, constant
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, INDEX, Buffer, DType, Shape
 
@@ -74,6 +74,9 @@ class Values:
     def read(self, load: Node) -> Array:
         raise NotImplementedError
 
+    def reciprocal(self, x: Array) -> Array:
+        return 1 / x
+
     def window(self, node: Node) -> tuple[Any, ...]:
         """The index of an access's box. A buffer of rank 0 is passed as a vector."""
         box = box_of(node)
@@ -122,6 +125,11 @@ class Values:
                 return args[0].astype(np.float32 if node.dtype.is_float else dtype).astype(dtype)
             case ops.SELECT:
                 return lax.select(*args)
-        wide = (x.astype(np.float32) if arg.dtype.is_narrow_float else x for x, arg in zip(args, node.args))
-        found = FUNCTIONS[node.op](*wide)
+        wide = [x.astype(np.float32) if arg.dtype.is_narrow_float else x for x, arg in zip(args, node.args)]
+        if node.op in WITH_RECIPROCAL:
+            found = WITH_RECIPROCAL[node.op](wide[0], self.reciprocal)
+        elif node.op is ops.DIV and constant(node.args[0]) == 1:
+            found = self.reciprocal(wide[1])
+        else:
+            found = FUNCTIONS[node.op](*wide)
         return (rounded_alone(found) if node in self.unfused_products else found).astype(dtype)

@@ -152,6 +152,18 @@ class Multiplier(_Warpgroup):
     def read(self, load: Node) -> Array:
         return self.cells[load][...]
 
+    def reciprocal(self, x: Array) -> Array:
+        """Of a matrix, by one instruction. A division takes five."""
+        if self.interpret or x.ndim < 2:
+            return 1 / x
+        layout = plgpu.Layout.WGMMA
+
+        @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout))
+        def instruction(_: Any, registers: Any) -> Any:
+            return registers._pointwise(registers._lift_fast_instr("rcp.approx.ftz.f32"))
+
+        return instruction(x)
+
     def operand(self, node: Node, product: Product, side: int) -> Any:
         load, is_transposed = product.loads[side], product.transposes[side]
         if load is None:
