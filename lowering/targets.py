@@ -165,6 +165,10 @@ class Target:
     """Whether that unit takes f16, into whose narrow range other operands must first be scaled."""
     widest_sum: int = 0
     """The most columns of a product that a worker can sum over a loop; 0 if that is no concern."""
+    loads_anywhere: bool = True
+    """Whether one load may take its elements from any places in memory."""
+    stores_tapes: bool = False
+    """Whether a backward pass's long tapes must go to memory, since values are held in registers."""
     stages_scans: bool = False
     """Whether workers are so many that the chunks of a scan must run in parallel."""
     machine: Machine | None = None

@@ -53,6 +53,7 @@ def plan(
     chunk: Chunk = None,
     backend: Backend = None,
     target: Annotated[str | None, typer.Option(help="Plan for another platform or a named device.")] = None,
+    emitter: Annotated[str | None, typer.Option(help="On a GPU, prefer mosaic or triton.")] = None,
     stage: Annotated[str | None, typer.Option(help="Show the program after this pass, or as 'traced'.")] = None,
     grad: Annotated[bool, typer.Option("--grad", help="Show the backward plan.")] = False,
     output: Annotated[
@@ -62,7 +63,7 @@ def plan(
     json: Json = False,
 ) -> None:
     """Show tiles, ranges, block counts and the block map."""
-    options = {"tile": tile, "chunk": chunk, "backend": backend, "target": target}
+    options = {"tile": tile, "chunk": chunk, "backend": backend, "target": target, "emitter": emitter}
     _work("planning").plan(subject, bindings or [], options, cast, stage, grad, output, json)
 
 

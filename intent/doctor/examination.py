@@ -1,108 +1,149 @@
-"""`intent doctor`: checks each back end on this machine's devices against the reference, and times attention."""
+"""`intent doctor`: checks each back end and emitter on this machine against the reference, and times them beside peers.
+
+This process never touches the device. Each check and each timing has one of its own.
+"""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import platform as host
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import joblib
 
+from intent.doctor import jobs
+from intent.doctor.jobs import Machine, Size, Skipped, Timing
 from intent.doctor.peers import peers
-from intent.doctor.workloads import Workload, difference, workloads
+from intent.doctor.processes import OUT_OF_TIME, Failure, Job, Runner
+from intent.doctor.workloads import difference, workloads
 from intent.files import write_text
-from intent.tuning.stopwatch import duration, repeat
-from lowering.backends import dispatch
-from lowering.errors import Unsupported
+from intent.tuning.stopwatch import duration
+from lowering.backends.pallas.stages import MOSAIC
 
-_CHECKED = (200, 24, 2)
-"""Tokens, width and heads: no tile divides them."""
-_TIMED = {"cpu": (1024, 64, 8, jnp.float32), "gpu": (8192, 128, 16, jnp.bfloat16), "tpu": (8192, 128, 16, jnp.bfloat16)}
-_SECONDS = 0.3
+_CHECKED: dict[str, Size] = {"cpu": (200, 24, 2, "float32"), "device": (712, 64, 2, "bfloat16")}
+"""No tile divides these. On a device a loop goes round its ring of slots, and the operands suit the matrix unit."""
+_TIMED: dict[str, Size] = {"cpu": (1024, 64, 8, "float32"), "device": (8192, 128, 16, "bfloat16")}
+_TOLERANCES = {"cpu": 1e-4, "device": 3e-2}
+_ALL_SECONDS, _JOB_SECONDS = 450, 120
+_MOST_AT_ONCE = 12
 _FAILED = "FAILED"
 
 
 def _row(cells: Sequence[str]) -> str:
-    return f"| {' | '.join(cells)} |"
+    return f"| {' | '.join(cell.replace('|', '/') for cell in cells)} |"
 
 
 def _heading(title: str, columns: Sequence[str]) -> list[str]:
     return ["", f"## {title}", "", _row(columns), _row(["---"] * len(columns))]
 
 
-def _why(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:160]}".replace("|", "/")
+def _described(size: Size) -> str:
+    return "{} tokens, width {}, {} heads, {}".format(*size)
 
 
-def _checked(workload: Workload, backend: str, expected: Sequence[Any], tolerance: float) -> str:
-    try:
-        error = difference(jax.jit(workload.function({"backend": backend}, True))(*workload.arrays()), expected)
-    except Unsupported as refusal:
-        return f"runs on XLA: {refusal.message}"
-    except Exception as fault:  # finding these is the purpose
-        return f"{_FAILED}: {_why(fault)}"
-    return f"{error:.0e}" if error <= tolerance else f"{_FAILED}: {error:.0e}"
+class _Examination:
+    def __init__(self, machine: Machine, runner: Runner) -> None:
+        self.machine, self.runner = machine, runner
+        self.kind = "cpu" if machine.platform == "cpu" else "device"
+        self.tolerance = _TOLERANCES[self.kind]
+        self.failed: set[str] = set()
+        self.unfinished: set[str] = set()
+        self.agreed_at_size: set[str] = set()
 
+    def verdict(self, way: str, error: float | Failure | Skipped) -> str:
+        if isinstance(error, Skipped | Failure) and (isinstance(error, Skipped) or error == OUT_OF_TIME):
+            return error.reason
+        text = error.reason if isinstance(error, Failure) else f"{error:.0e}"
+        if isinstance(error, Failure) or not error <= self.tolerance:
+            self.failed.add(way)
+            return f"{_FAILED}: {text}"
+        return text
 
-def _checks(platform: str) -> Iterator[str]:
-    backends = dispatch.compiled_backends(platform)
-    # Matrix units round their operands.
-    tolerance = 1e-4 if platform == "cpu" else 3e-2
-    yield from _heading(f"Largest error of values and gradients; at most {tolerance:.0e}", ["workload", *backends])
-    for name, workload in workloads(*_CHECKED).items():
-        expected = jax.jit(workload.function({"backend": "reference"}, True))(*workload.arrays())
-        yield _row([name, *(_checked(workload, backend, expected, tolerance) for backend in backends)])
+    def checks(self) -> Iterator[str]:
+        size, ways = _CHECKED[self.kind], self.machine.ways
+        title = f"Largest error of values and gradients, at most {self.tolerance:.0e}: {_described(size)}"
+        yield from _heading(title, ["workload", *ways])
+        names = list(workloads(*size))
+        results = self.runner.together([functools.partial(jobs.check, x, size, ways[y]) for x in names for y in ways])
+        for name in names:
+            errors = dict(zip(ways, results))
+            self.unfinished.update(way for way, error in errors.items() if error == OUT_OF_TIME)
+            yield _row([name, *itertools.starmap(self.verdict, errors.items())])
 
+    def timings(self) -> Iterator[str]:
+        size, ways = _TIMED[self.kind], self.machine.ways
+        columns = ["workload", "kernel", "forward", "with gradients", "its time / the first", "error against XLA"]
+        yield from _heading(f"Times: {_described(size)}", columns)
+        rivals = {name: peers(name, size, self.machine.platform) for name in workloads(*size)}
+        rows: dict[str, dict[str, Job]] = {
+            name: {way: functools.partial(jobs.time_workload, name, size, ways[way]) for way in ways} | rivals[name]
+            for name in sorted(rivals, key=lambda name: not rivals[name])
+        }
+        results = self.runner.undisturbed([job for own in rows.values() for job in own.values()])
+        for name, own in rows.items():
+            yield from self.timed_rows(name, dict(zip(own, results)))
 
-def _best(function: Callable[..., Any], arrays: Sequence[Any]) -> float | str:
-    """Seconds, or why there are none."""
-    try:
-        return min(repeat(functools.partial(jax.jit(function).lower(*arrays).compile(), *arrays), _SECONDS))
-    except Exception as fault:  # a peer may be missing, or out of memory
-        return f"did not run: {_why(fault)}"
+    def timed_rows(self, name: str, results: dict[str, Any]) -> Iterator[str]:
+        first, expected = next((x for x in results.values() if isinstance(x, Timing)), None), results["xla"]
+        for way, result in results.items():
+            is_ours = way in self.machine.ways
+            label = f"Intent, {way}" if is_ours else way
+            if first is None or not isinstance(result, Timing):
+                # A peer may be missing, or out of memory.
+                yield _row([name, label, self.verdict(way, result) if is_ours else result.reason, "", "", ""])
+                continue
+            error = ""
+            if is_ours and isinstance(expected, Timing) and result is not expected:
+                error = self.verdict(way, difference(result.samples, expected.samples))
+                self.agreed_at_size.add(way)
+            ratios = ", ".join(f"{own / other:.2f}" for own, other in zip(result.seconds, first.seconds))
+            yield _row([name, label, *map(duration, result.seconds), ratios, error])
 
-
-def _timings(platform: str) -> Iterator[str]:
-    tokens, width, heads, dtype = _TIMED.get(platform, _TIMED["cpu"])
-    found = workloads(tokens, width, heads, dtype)
-    title = f"Causal attention: {jnp.dtype(dtype)}, {heads} heads, {tokens} tokens, width {width}"
-    yield from _heading(title, ["kernel", "forward", "its time / Intent's"])
-    arrays = jax.device_put(found["nn/causal"].arrays())
-    kernels = {"Intent": found["nn/causal"].function({}), **peers(platform)}
-    times = {name: _best(function, arrays) for name, function in kernels.items()}
-    for name, own in times.items():
-        ours = times["Intent"]
-        ratio = "" if isinstance(own, str) or isinstance(ours, str) else f"{own / ours:.2f}"
-        yield _row([name, own if isinstance(own, str) else duration(own), ratio])
-    yield from _heading("Every workload at that size, on the default back end", ["workload", "forward"])
-    for name, workload in found.items():
-        own = _best(workload.function({}), jax.device_put(workload.arrays()))
-        yield _row([name, f"{_FAILED}: {own}" if isinstance(own, str) else duration(own)])
+    def conclusion(self) -> Iterator[str]:
+        yield ""
+        if MOSAIC in self.machine.ways:
+            has_passed = MOSAIC in self.agreed_at_size - self.failed - self.unfinished
+            last = Runner(1, _JOB_SECONDS, time.monotonic() + _JOB_SECONDS)
+            (outcome,) = last.together([functools.partial(jobs.record_mosaic, has_passed)])
+            if isinstance(outcome, Failure):
+                yield f"The verdict on Mosaic GPU could not be recorded: {outcome.reason}."
+            else:
+                yield f"Mosaic GPU is {'now' if has_passed else 'not'} the default on this machine."
+        if self.failed:
+            yield f"{_FAILED}: {', '.join(sorted(self.failed))}."
+        elif self.unfinished:
+            yield f"{_FAILED} to check everything in {_ALL_SECONDS} s."
+        else:
+            yield "Everything agrees with the reference."
 
 
 def _findings() -> Iterator[str]:
-    platform, devices = jax.default_backend(), jax.devices()
-    yield "# intent doctor"
-    yield ""
-    yield f"Python {host.python_version()}, JAX {jax.__version__}, {len(devices)} x {devices[0].device_kind}."
-    if platform == "cpu":
-        yield "JAX sees no GPU or TPU, so those back ends are not tried."
-    yield from _checks(platform)
-    yield from _timings(platform)
+    yield from ("# intent doctor", "")
+    deadline = time.monotonic() + _ALL_SECONDS
+    (machine,) = Runner(1, _JOB_SECONDS, deadline).together([jobs.survey])
+    if isinstance(machine, Failure):
+        yield f"{_FAILED} to start JAX: {machine.reason}"
+        return
+    yield f"Python {host.python_version()}, JAX {jax.__version__}, {machine.description}."
+    yield from machine.notes
+    at_once = 1 if machine.platform == "tpu" else min(joblib.cpu_count(), _MOST_AT_ONCE)  # a TPU has one owner
+    examination = _Examination(machine, Runner(at_once, _JOB_SECONDS, deadline))
+    yield from examination.checks()
+    yield from examination.timings()
+    yield from examination.conclusion()
 
 
 def doctor(report: Path | None) -> bool:
-    """Prints the findings as Markdown, and says whether all is well."""
+    """Prints the findings as Markdown, and says whether all is well. The report grows line by line."""
     lines = []
     for line in _findings():
         print(line, flush=True)
         lines.append(line)
-    failures = sum(_FAILED in line for line in lines)
-    lines += ["", f"{failures} of the rows above failed." if failures else "Everything agrees with the reference."]
-    print("", lines[-1], sep="\n")
-    if report is not None:
-        write_text(report, "\n".join(lines) + "\n")
-    return not failures
+        if report is not None:
+            write_text(report, "\n".join(lines) + "\n")
+    return _FAILED not in lines[-1]

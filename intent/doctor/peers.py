@@ -1,7 +1,8 @@
-"""JAX's own causal attention kernels, each a function of `q`, `k` and `v` [B, N, H, D]."""
+"""What a user would write without Intent, for some of the workloads: in JAX, and in PyTorch where that is installed."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib
 import importlib.util
@@ -9,33 +10,97 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-_TRITON_ATTENTION = "jax.experimental.pallas.ops.gpu.attention"
+from intent.doctor.jobs import SECONDS, Size, Timing, timed
+from intent.doctor.processes import Job
+from intent.doctor.workloads import workloads
+from intent.tuning.stopwatch import repeat
 
-
-def pallas_attention(platform: str) -> Callable[..., Any]:
-    """The kernel that JAX's authors wrote by hand for a GPU or a TPU."""
-
-    def on_gpu(q: Any, k: Any, v: Any) -> Any:
-        scale = q.shape[-1] ** -0.5
-        if importlib.util.find_spec(_TRITON_ATTENTION):
-            return importlib.import_module(_TRITON_ATTENTION).mha(q, k, v, None, sm_scale=scale, causal=True)
-        module = importlib.import_module(_TRITON_ATTENTION + "_mgpu")  # for Hopper, and all that JAX 0.12 has
-        return module.attention(q * scale, k, v, module.TuningConfig(64, 128, 2, causal=True))
-
-    def on_tpu(*arrays: Any) -> Any:
-        module = importlib.import_module("jax.experimental.pallas.ops.tpu.flash_attention")
-        q, k, v = (x.swapaxes(1, 2) for x in arrays)
-        return module.flash_attention(q, k, v, causal=True, sm_scale=q.shape[-1] ** -0.5).swapaxes(1, 2)
-
-    return on_gpu if platform == "gpu" else on_tpu
+CAUSAL, WINDOW, DOCUMENTS, CROSS_ENTROPY = "nn/causal", "nn/window, grouped", "nn/documents", "nn/cross-entropy"
 
 
-def peers(platform: str) -> dict[str, Callable[..., Any]]:
-    standard = functools.partial(jax.nn.dot_product_attention, is_causal=True)
-    found: dict[str, Callable[..., Any]] = {"jax.nn, XLA": functools.partial(standard, implementation="xla")}
-    if platform == "gpu":
-        found["jax.nn, cuDNN"] = functools.partial(standard, implementation="cudnn")
-    if platform in ("gpu", "tpu"):
-        found["JAX's Pallas kernel"] = pallas_attention(platform)
+def splash_attention(q: Any, k: Any, v: Any, block: int = 512) -> Any:
+    """JAX's own causal kernel for a TPU, on [1, N, H, D]."""
+    splash = importlib.import_module("jax.experimental.pallas.ops.tpu.splash_attention")
+    _, tokens, heads, width = q.shape
+    sides = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
+    sizes = splash.BlockSizes(**{f"block_{side}": block for side in sides})
+    mask = splash.MultiHeadMask([splash.CausalMask((tokens, tokens))] * heads)
+    kernel = splash.make_splash_mha_single_device(mask, block_sizes=sizes)
+    return kernel(*(x[0].swapaxes(0, 1) for x in (q * width**-0.5, k, v))).swapaxes(0, 1)[None]
+
+
+def _attention(implementation: Any, name: str, q: Any, k: Any, v: Any) -> Any:
+    window = (q.shape[1] // 4, 0) if name == WINDOW else None
+    return jax.nn.dot_product_attention(
+        q, k, v, is_causal=True, local_window_size=window, implementation=implementation
+    )
+
+
+def _cross_entropy(x: Any, weight: Any, labels: Any) -> Any:
+    logits = jnp.matmul(x, weight.T, preferred_element_type=jnp.float32)
+    losses = jax.nn.logsumexp(logits, 1) - jnp.take_along_axis(logits, labels.clip(0)[:, None], 1)[:, 0]
+    return jnp.where(labels < 0, 0, losses)
+
+
+def _time_jax(function: Callable[..., Any], name: str, size: Size) -> Callable[[], Timing]:
+    return timed(dataclasses.replace(workloads(*size)[name], call=lambda _, *arrays: function(*arrays)), {})
+
+
+def _flex_attention(torch: Any, name: str, tokens: int, ids: Any, device: str) -> Callable[..., Any]:
+    flex = importlib.import_module("torch.nn.attention.flex_attention")
+
+    def visible(batch: Any, head: Any, i: Any, j: Any) -> Any:
+        if name == WINDOW:
+            return (j <= i) & (i - j <= tokens // 4)
+        return (j <= i) & (ids[0, i] == ids[0, j]) if name == DOCUMENTS else j <= i
+
+    mask = flex.create_block_mask(visible, None, None, tokens, tokens, device=device)
+    return functools.partial(torch.compile(flex.flex_attention), block_mask=mask, enable_gqa=True)
+
+
+def _time_torch(is_flexible: bool, name: str, size: Size, device: str) -> Callable[[], Timing]:
+    torch = importlib.import_module("torch")
+    arrays = workloads(*size)[name].arrays()
+    q, k, v = (
+        torch.tensor(x.astype("float32"), device=device).to(getattr(torch, size[3])).transpose(1, 2).contiguous()
+        for x in arrays[:3]
+    )
+    attend: Callable[..., Any] = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
+    if is_flexible:
+        attend = _flex_attention(torch, name, size[0], torch.tensor(arrays[-1].astype("int32"), device=device), device)
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+
+    def forward() -> None:
+        attend(q, k, v)
+        wait()
+
+    def with_gradients() -> None:
+        inputs = [x.detach().requires_grad_() for x in (q, k, v)]
+        torch.autograd.grad(attend(*inputs), inputs, q)
+        wait()
+
+    calls = forward, with_gradients
+    for call in calls:  # compiles
+        call()
+    return lambda: Timing([min(repeat(call, SECONDS)) for call in calls])
+
+
+def peers(name: str, size: Size, platform: str) -> dict[str, Job]:
+    functions: dict[str, Callable[..., Any]] = {}
+    if name in (CAUSAL, WINDOW):
+        kinds = {"cuDNN": "cudnn", "plain XLA": "xla"} if platform == "gpu" else {"plain XLA": "xla"}
+        functions = {label: functools.partial(_attention, kind, name) for label, kind in kinds.items()}
+    if name == CAUSAL and platform == "tpu":
+        functions["splash attention"] = splash_attention
+    if name == CROSS_ENTROPY:
+        functions["plain XLA"] = _cross_entropy
+    found: dict[str, Job] = {label: functools.partial(_time_jax, own, name, size) for label, own in functions.items()}
+    if importlib.util.find_spec("torch") and name in (CAUSAL, WINDOW, DOCUMENTS) and platform != "tpu":
+        device = "cuda" if platform == "gpu" else "cpu"
+        if name == CAUSAL:
+            found["SDPA"] = functools.partial(_time_torch, False, name, size, device)
+        if platform == "gpu":  # on a CPU it has no backward pass
+            found["FlexAttention"] = functools.partial(_time_torch, True, name, size, device)
     return found

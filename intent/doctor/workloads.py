@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 
 from intent import nn
+from intent.runtime.primitives import kernel_p
+from lowering.ir.nodes import Program
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 """In a checkout. A wheel has only the layers."""
@@ -41,7 +44,7 @@ class Workload:
     def arrays(self) -> list[np.ndarray[Any, Any]]:
         random = np.random.default_rng(0)
         drawn = (x.values(random) if x.values else random.normal(size=x.shape) for x in self.inputs)
-        return [np.broadcast_to(values, x.shape).astype(x.dtype) for values, x in zip(drawn, self.inputs)]
+        return [np.broadcast_to(values, x.shape).astype(jnp.dtype(x.dtype)) for values, x in zip(drawn, self.inputs)]
 
     def function(self, options: Options, gradients: bool = False) -> Callable[..., list[Any]]:
         """Gives the first result, and then its gradient by each float input."""
@@ -59,6 +62,19 @@ class Workload:
             return [value, *pull_back(weights.astype(value.dtype))]
 
         return run
+
+    def plans(self, options: Options, gradients: bool = False) -> list[Program]:
+        """Of the kernels that the function calls."""
+        traced = equations(jax.make_jaxpr(self.function(options, gradients))(*self.shapes()).jaxpr)
+        return [equation.params["call"].plan() for equation in traced if equation.primitive is kernel_p]
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Those inside others too."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
 
 
 def difference(found: Sequence[Any], expected: Sequence[Any]) -> float:

@@ -26,11 +26,11 @@ def _passed_on(node: Node, position: int) -> Fault:
     op = node.op
     if not node.dtype.is_float or not node.args[position].dtype.is_float:
         return Fault.NONE
-    is_sum = isinstance(op, ops.Contract) or (isinstance(op, ops.Combining) and op.combine is ops.ADD)
+    is_sum = isinstance(op, ops.Contract) or (isinstance(op, ops.Reduce | ops.Cumulate) and op.combine is ops.ADD)
     moves = isinstance(op, ops.Movement | ops.Indexing | ops.Cast)
     if is_sum or moves or op in _ARITHMETIC or (op is ops.DIV and position == 0):
         return Fault.NOT_FINITE
-    return Fault.NAN if isinstance(op, ops.Function | ops.Combining) and op is not ops.POW else Fault.NONE
+    return Fault.NAN if isinstance(op, ops.Function | ops.Reduce | ops.Cumulate) and op is not ops.POW else Fault.NONE
 
 
 class Flow:

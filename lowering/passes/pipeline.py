@@ -19,6 +19,7 @@ from lowering.passes.fills import find_fills
 from lowering.passes.folds import lower_folds
 from lowering.passes.fuse import fuse_chunks, fuse_loads
 from lowering.passes.halves import scale_to_halves
+from lowering.passes.isolate import isolate
 from lowering.passes.narrow import narrow_products
 from lowering.passes.orient import orient
 from lowering.passes.pad import pad
@@ -102,6 +103,7 @@ PASSES: dict[str, Pass] = {
     "project": project,
     "runs": list_runs,
     "pad": pad,
+    "isolate": isolate,
     "speculate": speculate,
     "strong_zero": strong_zero,
     "orient": orient,

@@ -72,10 +72,10 @@ def _nest_of(statement: Node, widest: int) -> _Nest | None:
     if not all(adds(own) or (control.is_parallel(own) and Level.of(own).is_static) for own, _ in effects):
         return None
     for loop, around in effects:
-        if not isinstance(loop.op, ops.Sweep) or not all(map(adds, loop.regions[0].effects)):
+        if not around or not isinstance(loop.op, ops.Sweep) or not all(map(adds, loop.regions[0].effects)):
             continue
-        *outer, rows = [level for level in around if level is not None] or [None]
-        if rows is not None and isinstance(rows.op, ops.Sweep) and all(isinstance(x.op, ops.Loop) for x in outer):
+        *outer, rows = [level for level in around if level is not None]
+        if isinstance(rows.op, ops.Sweep) and all(isinstance(x.op, ops.Loop) for x in outer):
             sizes = rows.params[1], loop.regions[0].params[1]
             if products := dict(_wide_products(loop.regions[0].effects, sizes, widest)):
                 return _Nest(tuple(outer), rows, Level.of(loop), loop, products)
@@ -185,7 +185,8 @@ class _Slabs(NestRewriter):
             known = outer_counters(mapped) | dict(zip(rows, opened[-2].params)) | {start: first + offset, size: length}
             replay([store for store in nest.stores if not nest.is_wide(store)], known)
             for pair, home in homes.items():
-                build.store(home, place(pair, known), _encoded(*substitute(pair, known), home.dtype))
+                value, live = substitute(pair, known)
+                build.store(home, place(pair, known), _encoded(value, live, home.dtype))
 
         def add(store: Node, mapped: Substitution) -> None:
             whole = {rows[0]: build.index(0), rows[1]: nest.rows.length, start: first, size: build.index(width)}

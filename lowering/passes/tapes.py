@@ -39,6 +39,6 @@ class _Taper(Recorder):
 
 
 def store_tapes(program: Program, scheduler: Scheduler) -> Program:
-    if not scheduler.target.stages_scans or not any(map(_is_long, postorder(program.body.roots))):
+    if not scheduler.target.stores_tapes or not any(map(_is_long, postorder(program.body.roots))):
         return program
     return prune(_Taper(scheduler.target).program(program))

@@ -36,7 +36,7 @@ class Factored:
     def selected(self, mask: Node) -> Factored:
         """The mask picks among the factors, so that what they hold where it is false does no harm."""
         axis = next(iter(varying(mask.shape) or self.factors), None)
-        rest = {own: factor for own, factor in self.factors.items() if own not in (None, axis)}
+        rest: dict[int | None, Node] = {own: x for own, x in self.factors.items() if own not in (None, axis)}
         factor = self.factors.get(axis, self.factors.get(None, build.const(1, F32)))
         return Factored(self.core, {**rest, axis: build.select(mask, factor, 0)})
 

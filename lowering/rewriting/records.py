@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product
 from lowering.analysis.placement import may_not_end
+from lowering.analysis.verifier import is_inside
 from lowering.ir.nodes import Node, Region, constant, inputs, postorder
 from lowering.ir.rewrite import Rewriter, substitute
 from lowering.ir.types import BOOL, Shape
@@ -44,10 +45,12 @@ class Reading:
 
 def read_of_tape(node: Node) -> Reading | None:
     """A tape is a carried array into whose k-th row step k puts a value."""
-    if not isinstance(node.op, ops.Take) or not node.op.inside or len(node.args) != 3:
+    if not isinstance(node.op, ops.Take) or len(node.args) != 3:
         return None
     tape, valid, step = node.args
     if not isinstance(tape.op, ops.Result) or step.rank or constant(valid) is not True:
+        return None
+    if not node.op.inside and not is_inside([step], tape.shape):
         return None
     loop, position = tape.args[0], tape.op.index
     if not isinstance(loop.op, ops.Loop) or loop.effect or constant(control.initial(loop)[position]) != 0:

@@ -35,7 +35,7 @@ TARGETS = (
 )
 MATRICES = dataclasses.replace(
     TARGETS[2], machine=None, repeats_stages=False, gathers=False, alignment=2, rounds_products=True, matrix_rows=2,
-    widest_sum=2, stages_scans=True,
+    widest_sum=2, stores_tapes=True, stages_scans=True, loads_anywhere=False,
 )  # fmt: skip
 """A GPU on which every product is large."""
 THRESHOLDS = (

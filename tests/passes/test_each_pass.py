@@ -27,6 +27,12 @@ SMALL = Target("xla", "cpu", workers=2, rows=16, chunk=16, square=16, elements=1
 """A machine on which short programs already need tiles, chunks and stages."""
 VECTORS = dataclasses.replace(SMALL, multiplies_bf16=True, machine=Machine(lanes=4, near_bytes=1 << 15))
 """For the passes that only serve a processor's own instructions."""
+MATRICES = dataclasses.replace(
+    SMALL, alignment=8, rounds_products=True, matrix_rows=8, multiplies_f16=True, widest_sum=16, stores_tapes=True,
+    stages_scans=True,
+)  # fmt: skip
+FOR_MATRIX_UNITS = "snapshots slabs states tapes runs isolate speculate orient halves precompute"
+TARGETS = {"trees": VECTORS, "narrow": VECTORS, **dict.fromkeys(FOR_MATRIX_UNITS.split(), MATRICES)}
 
 
 def inputs_of(program):
@@ -40,7 +46,7 @@ def inputs_of(program):
 @pytest.mark.parametrize("name", PASSES)
 def test_a_pass_alone(name, assert_golden):
     before = parse((GOLDEN / f"{name}.before").read_text(), "example")
-    after = PASSES[name](before, Scheduler(VECTORS if name in ("trees", "narrow") else SMALL, Options()))
+    after = PASSES[name](before, Scheduler(TARGETS.get(name, SMALL), Options()))
     assert show(after) != show(before), "the example does not show what the pass is for"
     verify(after)
     verify_rewrite(before, after)

@@ -28,7 +28,7 @@ from lowering.transforms.gradients.reverse import Gradient
 UNIT = Target(
     "gpu", "h100", 4, rows=16, chunk=8, square=8, elements=1 << 12, longest_sum=32, longest_row=256, alignment=8,
     powers_of_two=True, small_branches=True, shares_accumulators=False, rounds_products=True, gathers=False,
-    matrix_rows=8, multiplies_f16=True, widest_sum=16, stages_scans=True, fills_in_parts=True,
+    matrix_rows=8, multiplies_f16=True, widest_sum=16, stores_tapes=True, stages_scans=True, fills_in_parts=True,
 )  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""Which *emitter* turns a stage of a GPU's plan into code: Mosaic GPU, Triton, or XLA where JAX has no Triton."""
+"""Which *emitter* turns a stage of a GPU's plan into code: Mosaic GPU, Triton, or XLA."""
 
 from __future__ import annotations
 
@@ -12,15 +12,14 @@ from lowering.backends.evaluator import Array
 from lowering.backends.pallas import mapped
 from lowering.backends.pallas.hopper.design import Design
 from lowering.backends.pallas.hopper.trust import has_passed_here
-from lowering.backends.pallas.stages import Launch, in_a_thread
+from lowering.backends.pallas.stages import MOSAIC, TRITON, XLA, Launch, emitters_of, in_a_thread
 from lowering.devices import Gpu
-from lowering.errors import IntentError, Unavailable, Unsupported
+from lowering.errors import Unavailable, Unsupported
 from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
 from lowering.options import Options
 
-MOSAIC, TRITON, XLA = "mosaic", "triton", "xla"
 _MODULES = {MOSAIC: "lowering.backends.pallas.hopper.launch", TRITON: "lowering.backends.pallas.triton"}
 _HOPPER, _FIRST_JAX = 90, (0, 11)
 
@@ -52,7 +51,7 @@ def why_not_tried(options: Options, gpu: Gpu) -> str | None:
 class Choice:
     emitter: str
     reason: str | None = None
-    """Why it is not Mosaic GPU."""
+    """Why it is XLA, or else why it is not Mosaic GPU."""
     design: Design | None = None
 
 
@@ -60,7 +59,7 @@ def without_mosaic(launch: Launch, reason: str) -> Choice:
     missing = why_no_triton()
     if missing and not mapped.suits(launch):
         raise Unavailable(missing)
-    return Choice(XLA if missing else TRITON, reason)
+    return Choice(XLA, "XLA, since this JAX has no Triton") if missing else Choice(TRITON, reason)
 
 
 def choose(launch: Launch, gpu: Gpu, options: Options) -> Choice:
@@ -90,20 +89,12 @@ def confirmed(choice: Choice, launch: Launch, gpu: Gpu) -> Choice:
     return without_mosaic(launch, f"it rejects the kernel: {' '.join(str(error).split())[:200]}") if error else choice
 
 
-def of_plan(plan: Program, count: int) -> list[str]:
-    """For each of a plan's launches. A plan that names none is for Triton."""
-    names = str(plan.settings.get("emitters", "")).split() or [TRITON] * count
-    if len(names) != count or not set(names) <= {MOSAIC, TRITON, XLA}:
-        raise IntentError(
-            f"the plan's 'emitters' must name {MOSAIC}, {TRITON} or {XLA} for each of its {count} kernels"
-        )
-    return names
+def of_plan(plan: Program) -> dict[str, str]:
+    return emitters_of(plan, (TRITON, MOSAIC, XLA))
 
 
 def call(emitter: str, launch: Launch, contents: Mapping[Buffer, Array], gpu: Gpu) -> Sequence[Array]:
     if emitter == XLA:
-        if not mapped.suits(launch):
-            raise Unsupported(f"the items of {launch.name} cannot run at once on XLA")
         return mapped.call(launch, contents)
     if reason := why_no_mosaic(gpu) if emitter == MOSAIC else why_no_triton():
         raise Unavailable(f"{launch.name} is planned for the emitter '{emitter}', but {reason}")

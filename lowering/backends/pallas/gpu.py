@@ -15,14 +15,14 @@ from lowering import ops
 from lowering.analysis.matrices import has_large_product, is_retry
 from lowering.backends import xla
 from lowering.backends.evaluator import Array
-from lowering.backends.pallas import emitters, gpu_resources, stages
+from lowering.backends.pallas import emitters, gpu_resources, mapped, stages
 from lowering.backends.pallas.gpu_costs import Cost, kernel_cost, seconds_on_xla
 from lowering.backends.pallas.gpu_resources import SHORTEST_SIDE, UNIT, Resources
 from lowering.backends.pallas.hopper.design import Design
 from lowering.backends.pallas.hopper.interpreter import interpreted
 from lowering.backends.pallas.memory import value_obstacles
 from lowering.backends.pallas.places import place_of
-from lowering.backends.pallas.stages import Launch, launches, size
+from lowering.backends.pallas.stages import MOSAIC, TRITON, XLA, Launch, launches, size
 from lowering.devices import GPUS, MATRIX_ROWS, Gpu, gpu_described
 from lowering.errors import IntentError, Unavailable, Unsupported
 from lowering.ir.nodes import Node, Program
@@ -36,13 +36,13 @@ _BLOCKS = (
     (128, 128, 64, 1 << 15),
     (128, 64, 64, 1 << 15),
     (64, 64, 64, 1 << 14),
-    (64, 32, 32, 1 << 12),
-    (32, 32, 32, 1 << 11),
+    (64, 32, 32, 1 << 14),
+    (32, 32, 32, 1 << 13),
     (32, 16, 32, 1 << 11),
     (16, 16, 16, 1 << 10),
 )
 """Rows, columns, the depth of one step of a long product, and the most elements in a value."""
-_FIRST_WITHOUT_PRODUCTS = (128, 64, 128, 1 << 14)
+_BLOCKS_WITHOUT_PRODUCTS = (128, 64, 128, 1 << 14), (64, 64, 64, 1 << 13), (64, 32, 64, 1 << 12), *_BLOCKS[-2:]
 _MOST_REGISTERS = {"chosen": 420, "named": 1360}
 """Beyond the first, spills make XLA the better default. Beyond the second, compiling takes minutes."""
 _SLIGHTLY_SLOWER, _MUCH_FASTER = 1.1, 2
@@ -55,7 +55,7 @@ def _target(name: str, block: tuple[int, int, int, int], options: Options) -> Ta
         "gpu", name, GPUS[name].cores, *block, longest_sum=256, longest_row=1 << 12,
         alignment=SHORTEST_SIDE, powers_of_two=True, small_branches=True, shares_accumulators=False,
         rounds_products=options.precision != "highest", gathers=False, matrix_rows=MATRIX_ROWS, multiplies_f16=True,
-        widest_sum=256, stages_scans=True, fills_in_parts=True,
+        widest_sum=256, stores_tapes=True, stages_scans=True, fills_in_parts=True,
     )  # fmt: skip
 
 
@@ -91,7 +91,7 @@ class _Kernel:
         return self.cost_with(self.spilled_share)
 
     def excess(self, options: Options) -> Unsupported | None:
-        if self.choice.emitter == emitters.XLA:
+        if self.choice.emitter == XLA:
             return None
         most = _MOST_REGISTERS["named" if options.backend or is_retry(self.launch.stage) else "chosen"]
         return gpu_resources.excess(self.launch, self.resources, self.gpu, most)
@@ -99,13 +99,13 @@ class _Kernel:
     def note(self, says_why: bool) -> str:
         own, emitter = self.resources, self.choice.emitter
         how = {
-            emitters.MOSAIC: f"Mosaic GPU, since it loops over 16-bit products: {own.warps} warps, and 4 that copy",
-            emitters.TRITON: f"Triton, {own.warps} warps",
-            emitters.XLA: "XLA, since this JAX has no Triton",
-        }[emitter]
-        if emitter != emitters.XLA:
-            how += f", {own.stages} stages, an estimated {size(own.shared_memory)} of shared memory"
-            how += f", {own.registers} registers a thread for values and {self.cost.seconds * 1e6:.0f} us"
+            MOSAIC: f"Mosaic GPU, since it loops over 16-bit products: {own.warps} warps, and 4 that copy",
+            TRITON: f"Triton, {own.warps} warps",
+        }.get(emitter)
+        if how is None:
+            return str(self.choice.reason)
+        how += f", {own.stages} stages, an estimated {size(own.shared_memory)} of shared memory"
+        how += f", {own.registers} registers a thread for values and {self.cost.seconds * 1e6:.0f} us"
         if is_retry(self.launch.stage):
             return f"{how}; it only repeats spoiled tiles"
         return f"{how}; not Mosaic GPU: {self.choice.reason}" if says_why and self.choice.reason else how
@@ -137,7 +137,7 @@ def _attempts(program: Program, name: str, options: Options) -> list[_Attempt]:
     """Until one fits, and then while smaller blocks promise more speed."""
     has_products = has_large_product(program.body.roots, SHORTEST_SIDE)
     gpu, found = GPUS[name], list[_Attempt]()
-    for block in _BLOCKS if has_products else (_FIRST_WITHOUT_PRODUCTS, *_BLOCKS[3:]):
+    for block in _BLOCKS if has_products else _BLOCKS_WITHOUT_PRODUCTS:
         target = _target(name, block, options)
         plan = stages.with_options(lower(program, target, options), options)
         kernels = [_Kernel(launch, gpu, emitters.choose(launch, gpu, options)) for launch in launches(plan)]
@@ -173,33 +173,37 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
     gpu_resources.check_addressable(best.plan)
     if after is not None:
         return lower(program, best.target, options, after)
-    kernels = [_Kernel(own.launch, gpu, emitters.confirmed(own.choice, own.launch, gpu)) for own in best.kernels]
-    best, chosen = _Attempt.of(best.target, best.plan, kernels, options), [own.choice.emitter for own in kernels]
-    if no_triton and emitters.MOSAIC not in chosen:
+    found = [own.launch for own in best.kernels]
+    on_triton = (own.launch.nodes if own.choice.emitter == TRITON else () for own in best.kernels)
+    serial = mapped.Serial(found, [list(filter(_is_serial, nodes)) for nodes in on_triton], options, MATRIX_ROWS)
+
+    def settled(own: _Kernel) -> _Kernel:
+        why = serial.why(own.launch)
+        choice = emitters.Choice(XLA, why) if why else emitters.confirmed(own.choice, own.launch, gpu)
+        return _Kernel(own.launch, gpu, choice)
+
+    best = _Attempt.of(best.target, best.plan, list(map(settled, best.kernels)), options)
+    chosen = [own.choice.emitter for own in best.kernels]
+    if no_triton and MOSAIC not in chosen:
         raise Unavailable(no_triton)
-    notes = [f"kernel {k + 1}: {own.note(says_why=not no_mosaic)}" for k, own in enumerate(kernels)]
+    notes = [f"kernel {k + 1}: {own.note(says_why=not no_mosaic)}" for k, own in enumerate(best.kernels)]
     if no_mosaic and (options.emitter or has_large_product(best.plan.body.roots, MATRIX_ROWS)):
         notes.append(f"no kernel is Mosaic GPU's: {no_mosaic}")
-    # A second attempt is rare, and may be slow.
-    hot = (own.launch for own in kernels if own.choice.emitter == emitters.TRITON and not is_retry(own.launch.stage))
-    serial = [node for launch in hot for node in launch.nodes if _is_serial(node)]
-    named = {"emitters": " ".join(chosen)} if set(chosen) - {emitters.TRITON} else {}
-    lowered = dataclasses.replace(best.plan, settings={**best.plan.settings, **named})
-    finished = stages.finished(lowered, options, UNIT, notes, serial, best.excess)
+    lowered = stages.with_emitters(best.plan, chosen, TRITON)
+    finished = stages.finished(lowered, options, UNIT, notes, serial.remaining, best.excess)
     if options.backend is None and not (options.emitter or options.tile or options.chunk or options.schedule):
         _leave_to_xla_if_faster(program, best, options)
     return finished
 
 
 def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
-    if plan.settings.get("interpret") and emitters.MOSAIC in emitters.of_plan(plan, len(launches(plan))):
+    if plan.settings.get("interpret") and MOSAIC in emitters.of_plan(plan).values():
         return interpreted(run_here, plan, arrays)
     return run_here(plan, arrays)
 
 
 def run_here(plan: Program, arrays: Sequence[Array]) -> list[Array]:
-    names = [launch.name for launch in launches(plan)]
-    chosen = dict(zip(names, emitters.of_plan(plan, len(names))))
+    chosen = emitters.of_plan(plan)
 
     def call(launch: Launch, contents: Mapping[Buffer, Array]) -> Sequence[Array]:
         return emitters.call(chosen[launch.name], launch, contents, _device(plan))
@@ -216,10 +220,10 @@ def _kernels(plan: Program) -> list[_Kernel]:
     gpu, found = _device(plan), launches(plan)
 
     def kernel(launch: Launch, emitter: str) -> _Kernel:
-        design = Design(launch, gpu) if emitter == emitters.MOSAIC else None
+        design = Design(launch, gpu) if emitter == MOSAIC else None
         return _Kernel(launch, gpu, emitters.Choice(emitter, design=design))
 
-    return list(map(kernel, found, emitters.of_plan(plan, len(found))))
+    return list(map(kernel, found, emitters.of_plan(plan).values()))
 
 
 def resources(plan: Program) -> list[Resources]:

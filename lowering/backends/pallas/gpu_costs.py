@@ -29,8 +29,8 @@ _LANES = 128
 _DEAREST_OP = 8
 _CACHE_BYTES_A_CLOCK = 40
 """From the cache that all cores share, to one of them."""
-_FEEDING = 3
-"""Clocks of moving operands, for each clock of a product that has too few rows for a warpgroup."""
+_FED_A_CLOCK = 700
+"""Terms of a product with too few rows for a warpgroup, whose operands a core moves in one clock."""
 _LOAD_CLOCKS, _STEP_CLOCKS = 600, 150
 """What a step of a loop waits: for loads that nothing fetches ahead, and otherwise for its barriers and products."""
 _RESIDENT = 4
@@ -115,7 +115,7 @@ def kernel_cost(launch: Launch, gpu: Gpu, spilled_share: float = 0, fetches_ahea
                 padding = max(MATRIX_ROWS / max(rows, columns), SHORTEST_SIDE / min(rows, columns), 1)
                 flops += 2 * _elements(node) * times
                 tensor += 2 * _elements(node) * times * padding / rate
-                arithmetic += _FEEDING * 2 * _elements(node) * times / rate * (rows < MATRIX_ROWS)
+                arithmetic += _elements(node) * times / _FED_A_CLOCK * (rows < MATRIX_ROWS)
             elif isinstance(node.op, ops.Memory):
                 moved = _bytes(node) * times
                 loaded, stored = (

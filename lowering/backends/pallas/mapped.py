@@ -1,4 +1,4 @@
-"""A stage of a GPU's plan as XLA operations on many grid items at once, for a JAX that has no Triton."""
+"""One stage as XLA operations on many grid items at once, between the kernels of a plan for a GPU or a TPU."""
 
 from __future__ import annotations
 
@@ -13,15 +13,20 @@ import numpy as np
 from jax import lax
 
 from lowering import build, ops
+from lowering.analysis.matrices import has_large_product, is_retry
 from lowering.analysis.work import Work
 from lowering.backends import xla
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas.gpu_resources import largest_block
-from lowering.backends.pallas.stages import Launch
+from lowering.backends.pallas.stages import Launch, source_of
+from lowering.errors import Unsupported
 from lowering.ir.intervals import bounds, lower
 from lowering.ir.nodes import Node, Region, buffer_of
 from lowering.ir.types import BOOL, Buffer
+from lowering.ops import control
 from lowering.ops.access import access, access_shape, adds
+from lowering.options import Options
+from lowering.rewriting.nests import statements
 from lowering.rewriting.stages import extents
 
 _ELEMENTS_AT_ONCE = 1 << 24
@@ -37,6 +42,11 @@ class _Stores:
     conditions: tuple[Node, ...]
 
 
+def _has_no_order(loop: Node) -> bool:
+    inner = (own for own, _ in statements(loop.regions[0]) if not own.regions)
+    return control.is_parallel(loop) or (not loop.types and all(map(adds, inner)))
+
+
 def _groups(region: Region, counters: tuple[Node, ...], conditions: tuple[Node, ...]) -> Iterator[_Stores | None]:
     """None for effects that depend on their order."""
     if all(isinstance(own.op, ops.Store) and (own.op.combine is None or adds(own)) for own in region.effects):
@@ -48,7 +58,7 @@ def _groups(region: Region, counters: tuple[Node, ...], conditions: tuple[Node, 
         elif isinstance(effect.op, ops.If) and not effect.types:
             for inner, test in zip(effect.regions, (effect.args[0], ~effect.args[0])):
                 yield from _groups(inner, counters, (*conditions, test))
-        elif isinstance(effect.op, ops.Loop) and effect.op.parallel and lower(effect.args[0]) >= 0:
+        elif isinstance(effect.op, ops.Loop) and _has_no_order(effect) and lower(effect.args[0]) >= 0:
             counter = effect.regions[0].params[0]
             inside = (effect.args[0] <= counter) & (counter < effect.args[1])
             yield from _groups(effect.regions[0], (*counters, counter), (*conditions, inside))
@@ -61,6 +71,29 @@ def suits(launch: Launch) -> bool:
     groups = list(_groups(launch.body, launch.stage.coordinates, ()))
     ends = not any(isinstance(node.op, ops.While) for node in launch.nodes)
     return ends and all(own is not None and math.prod(extents(own.counters)) <= _MOST_ITEMS for own in groups)
+
+
+class Serial:
+    """The accesses that a kernel would make in a loop. With no back end named, their stages go to XLA.
+
+    That needs large products in the other stages, and none in these. Otherwise the whole plan is better off there.
+    """
+
+    def __init__(
+        self, found: Sequence[Launch], accesses: Sequence[Sequence[Node]], options: Options, side: int
+    ) -> None:
+        # A second attempt is rare, and may be slow.
+        slow = {launch: own for launch, own in zip(found, accesses) if own and not is_retry(launch.stage)}
+        large = {launch for launch in found if has_large_product(launch.nodes, side)}
+        can_leave = options.backend is None and large and large.isdisjoint(slow) and all(map(suits, slow))
+        self.left = slow if can_leave else {}
+        self.remaining = [] if can_leave else [node for own in slow.values() for node in own]
+
+    def why(self, launch: Launch) -> str | None:
+        if launch not in self.left:
+            return None
+        first = self.left[launch][0]
+        return f"XLA, since the {first.op} at {source_of([first]) or 'an unknown line'} has no parallel form"
 
 
 def _written(group: _Stores, launch: Launch, memory: Mapping[Buffer, Array]) -> list[Array]:
@@ -103,6 +136,8 @@ def _split(arrays: Sequence[Array], group: _Stores) -> Iterator[list[Array]]:
 
 def call(launch: Launch, contents: Mapping[Buffer, Array]) -> Sequence[Array]:
     """Run one stage, and give the buffers that it writes."""
+    if not suits(launch):
+        raise Unsupported(f"the items of {launch.name} cannot run at once on XLA")
     memory = {buffer: jnp.zeros(buffer.shape, buffer.dtype.numpy) for buffer in launch.written} | dict(contents)
     for group in _groups(launch.body, launch.stage.coordinates, ()):
         assert group is not None

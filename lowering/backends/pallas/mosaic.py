@@ -21,12 +21,13 @@ from lowering.backends.pallas.arrays import Lengths, iota, repeat
 from lowering.backends.pallas.contractions import Unit
 from lowering.backends.pallas.kernel import StageKernel
 from lowering.backends.pallas.memory import Memory
+from lowering.backends.pallas.pieces import in_pieces, pieces_of
 from lowering.backends.pallas.places import Index, Place, place_of
 from lowering.backends.pallas.stages import Launch, described
 from lowering.backends.pallas.tpu_registers import TpuRegisters
 from lowering.backends.pallas.windows import LANES, Layout, Scalars, Tiled, Window
 from lowering.devices import Tpu
-from lowering.ir.nodes import Node, buffer_of, constant, postorder
+from lowering.ir.nodes import Node, buffer_of, children, constant, postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import BF16, Buffer
 from lowering.ops.access import access
@@ -39,8 +40,14 @@ class Homes:
 
     def __init__(self, launch: Launch, device: Tpu) -> None:
         touches: dict[Buffer, list[Node]] = {buffer: [] for buffer in launch.read + launch.written}
-        for node in launch.nodes:
-            if isinstance(node.op, ops.Memory) and buffer_of(node).size and 0 not in place_of(node).shape:
+        self.nodes = list(postorder(launch.stage.body.roots, _made_of))
+        for node in self.nodes:
+            if (
+                isinstance(node.op, ops.Memory)
+                and pieces_of(node) is None
+                and buffer_of(node).size
+                and 0 not in place_of(node).shape
+            ):
                 touches[buffer_of(node).home].append(node)
         self.tables: list[Buffer] = []
         for buffer in sorted(launch.read, key=lambda buffer: buffer.size):
@@ -67,6 +74,8 @@ class Homes:
         return next((layout for layout in self.read + self.written if layout.buffer is buffer), None)
 
     def is_direct(self, node: Node) -> bool:
+        if (pieces := pieces_of(node)) is not None:
+            return all(map(self.is_direct, pieces.loads))
         layout = self.layouts.get(node)
         if layout is None:
             return not any(index.axes for index in place_of(node).indices)
@@ -92,7 +101,12 @@ class Homes:
             return all(base.free.isdisjoint(later) for base in bases) and own.isdisjoint(postorder(bases))
 
         loads = [step.node for step in block.steps if isinstance(step.node.op, ops.Load) and not step.node.effect]
+        loads = [piece for load in loads for piece in in_pieces(load)]
         return [node for node in loads if node in self.layouts and self.is_direct(node) and is_early(node)]
+
+
+def _made_of(node: Node) -> Sequence[Node]:
+    return children(node) if pieces_of(node) is None else in_pieces(node)
 
 
 def _is_lookup(node: Node) -> bool:
@@ -116,6 +130,11 @@ class _Kernel(StageKernel):
         if layout is None:
             return Scalars(self.arrays, buffer, self.refs[buffer])
         return Tiled(self.arrays, layout, self.refs[layout], self.arrived.get(node))
+
+    def load(self, node: Node) -> Array:
+        if (pieces := pieces_of(node)) is None:
+            return super().load(node)
+        return jnp.concatenate(list(map(self.value, pieces.loads)), pieces.axis)
 
     def reshape(self, node: Node) -> Array:
         (x,), arrays = node.args, self.arrays

@@ -22,13 +22,16 @@ from lowering.analysis.matrices import is_retry
 from lowering.analysis.placement import Stage, stages
 from lowering.backends.evaluator import Array
 from lowering.backends.pallas.contractions import Unit, describe
-from lowering.errors import Source, Unavailable, Unsupported
+from lowering.errors import IntentError, Source, Unavailable, Unsupported
 from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, postorder
 from lowering.ir.rewrite import inline
 from lowering.ir.types import I32, INDEX, Buffer
 from lowering.limits import deep_recursion
 from lowering.ops.access import access_shape
 from lowering.options import Options
+
+MOSAIC, TRITON, XLA = "mosaic", "triton", "xla"
+"""The *emitters*, each of which can turn a stage into code."""
 
 
 @dataclass(frozen=True)
@@ -147,6 +150,22 @@ def run(
             zip(written, jax.lax.fori_loop(np.int32(0), np.int32(repeat.count), once, list(map(current, written))))
         )
     return list(map(current, plan.outputs))
+
+
+def with_emitters(plan: Program, chosen: Sequence[str], usual: str) -> Program:
+    named = {"emitters": " ".join(chosen)} if set(chosen) - {usual} else {}
+    return dataclasses.replace(plan, settings={**plan.settings, **named})
+
+
+def emitters_of(plan: Program, known: Sequence[str]) -> dict[str, str]:
+    """By the name of each launch. The first that is `known` serves a plan that names none."""
+    names = [launch.name for launch in launches(plan)]
+    chosen = str(plan.settings.get("emitters", "")).split() or [known[0]] * len(names)
+    if len(chosen) != len(names) or not set(chosen) <= set(known):
+        raise IntentError(
+            f"the plan's 'emitters' must name one of {', '.join(known)} for each of its {len(names)} kernels"
+        )
+    return dict(zip(names, chosen))
 
 
 def present(platform: str) -> Any:

@@ -5,18 +5,18 @@ The largest blocks whose estimated VMEM fits the device are chosen. `mosaic` gen
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 from lowering import ops
 from lowering.analysis.placement import Block, place
 from lowering.backends.evaluator import Array
-from lowering.backends.pallas import mosaic, stages
+from lowering.backends.pallas import mapped, mosaic, stages
 from lowering.backends.pallas.arrays import Lengths
 from lowering.backends.pallas.footprint import peak
 from lowering.backends.pallas.kernel import FARTHEST
 from lowering.backends.pallas.memory import value_obstacles
+from lowering.backends.pallas.pieces import in_pieces
 from lowering.backends.pallas.places import place_of
 from lowering.backends.pallas.planar import planar
 from lowering.backends.pallas.stages import Launch, launches, size, source_of
@@ -25,7 +25,7 @@ from lowering.devices import TPUS, Tpu, tpu_described
 from lowering.errors import IntentError, Unsupported
 from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, Program, postorder
-from lowering.ir.types import F64, I64, INDEX, U64
+from lowering.ir.types import F64, I64, INDEX, U64, Buffer
 from lowering.options import Options
 from lowering.passes.pipeline import lower
 from lowering.targets import Target
@@ -47,7 +47,8 @@ def _window_bytes(block: Block, storage: mosaic.Homes, doubled: Sequence[Node] =
         layout = storage.layouts[node]
         return tiled_bytes(layout.window_shape(place_of(node)), layout.dtype.itemsize)
 
-    own = sum(window(step.node) * (1 + (step.node in doubled)) for step in block.steps if step.node in storage.layouts)
+    nodes = (piece for step in block.steps for piece in in_pieces(step.node) if piece in storage.layouts)
+    own = sum(window(node) * (1 + (node in doubled)) for node in nodes)
     inner = [
         _window_bytes(part, storage, storage.prefetched(part) if isinstance(step.node.op, ops.Loop) else ())
         for step in block.steps
@@ -103,7 +104,7 @@ def _serial(launch: Launch, device: Tpu) -> list[Node]:
             return not mosaic.is_plain_reshape(node)
         return isinstance(node.op, ops.Memory) and not storage.is_direct(node)
 
-    return list(filter(is_serial, launch.nodes))
+    return list(filter(is_serial, storage.nodes))
 
 
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
@@ -113,6 +114,7 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
         target = Target(
             "tpu", name, 1, rows, chunk, square, elements, longest_sum=2048, longest_row=1 << 14,
             alignment=min(rows, LANES), rounds_products=options.precision != "highest", has_f64=False, gathers=False,
+            matrix_rows=LANES, loads_anywhere=False, stores_tapes=True, fills_in_parts=True,
         )  # fmt: skip
         lowered = stages.with_options(lower(program, target, options), options)
         needs = [_vmem(launch, TPUS[name]) for launch in launches(lowered)]
@@ -125,14 +127,27 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
     if after is not None:
         return lower(program, target, options, after)
     _check_types(lowered)
-    notes = [f"kernel {k + 1}: an estimated {size(need)} of VMEM" for k, need in enumerate(needs)]
-    serial = [node for launch in launches(lowered) for node in _serial(launch, TPUS[name])]
-    return stages.finished(lowered, options, mosaic.UNIT, notes, serial, excess)
+    found = launches(lowered)
+    serial = mapped.Serial(found, [_serial(launch, TPUS[name]) for launch in found], options, LANES)
+    notes = [
+        f"kernel {k + 1}: {serial.why(launch) or f'an estimated {size(need)} of VMEM'}"
+        for k, (launch, need) in enumerate(zip(found, needs))
+    ]
+    chosen = [stages.XLA if serial.why(launch) else stages.MOSAIC for launch in found]
+    lowered = stages.with_emitters(lowered, chosen, stages.MOSAIC)
+    return stages.finished(lowered, options, mosaic.UNIT, notes, serial.remaining, excess)
 
 
 def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
     _check_types(plan)
-    return stages.run(planar(plan), arrays, functools.partial(mosaic.call, device=_device(plan)))
+    chosen = stages.emitters_of(plan, (stages.MOSAIC, stages.XLA))
+
+    def call(launch: Launch, contents: Mapping[Buffer, Array]) -> Sequence[Array]:
+        if chosen[launch.name] == stages.XLA:
+            return mapped.call(launch, contents)
+        return mosaic.call(launch, contents, _device(plan))
+
+    return stages.run(planar(plan), arrays, call)
 
 
 def check(plan: Program) -> None:

@@ -152,8 +152,8 @@ class Design:
             case ops.View():
                 return keeps_order(node)
             case ops.Reduce():
-                is_by_row = list(node.op.axes) == varying(node.args[0].shape)[1:] and node.dtype is F32
-                return is_by_row and node.op.combine in (ops.ADD, ops.MAXIMUM, ops.MINIMUM)
+                is_by_row = list(node.op.axes) == varying(node.args[0].shape)[1:]
+                return is_by_row and node.dtype in (F32, BOOL) and node.op.combine is not ops.MUL
             case ops.Loop():
                 return all(self.is_known_to_all(end) and self.group not in end.free for end in control.head(node))
             case ops.Load() | ops.Store():

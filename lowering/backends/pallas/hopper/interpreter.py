@@ -16,7 +16,6 @@ import numpy as np
 from lowering.backends.evaluator import Array
 from lowering.ir.nodes import Program
 from lowering.limits import deep_recursion
-from lowering.text.parser import parse
 from lowering.text.printer import show
 
 ENVIRONMENT = {"PJRT_NPROC": "16", "JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
@@ -33,6 +32,8 @@ def _worker() -> Any:
 
 @functools.lru_cache(maxsize=8)
 def _compiled(run: Run, text: str) -> Callable[..., list[Array]]:
+    from lowering.text.parser import parse
+
     return jax.jit(functools.partial(run, parse(text, "plan")))
 
 

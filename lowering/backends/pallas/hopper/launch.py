@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental.pallas import mosaic_gpu
 
 from lowering import ops
 from lowering.backends.evaluator import Array
@@ -23,6 +23,7 @@ from lowering.devices import Gpu
 from lowering.ir.nodes import buffer_of
 from lowering.ir.types import Buffer
 
+plgpu: Any = mosaic_gpu  # the JAX against which types are checked has an earlier form of it
 _COPIER_REGISTERS, _MULTIPLIER_REGISTERS = 24, 240
 """Of each thread, where three warpgroups share the 65,536 of a core."""
 

@@ -22,11 +22,12 @@ from lowering.backends.pallas.hopper.functions import FUNCTIONS, WITH_RECIPROCAL
 from lowering.ir.nodes import Node, buffer_of, constant
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, INDEX, Buffer, DType, Shape
+from lowering.ops.reductions import reduces_by
 
 Lengths = tuple[int, ...]
 ROWS = 0
 """The axis along which sums by row, and all carried vectors, lie."""
-_REDUCTIONS = {ops.ADD: jnp.sum, ops.MAXIMUM: jnp.max, ops.MINIMUM: jnp.min}
+_REDUCTIONS: dict[ops.Op, Any] = {ops.ADD: jnp.sum, ops.MAXIMUM: jnp.max, ops.MINIMUM: jnp.min}
 
 
 def squeezed(shape: Shape) -> Lengths:
@@ -64,12 +65,20 @@ class Values:
                 return self.stretched(node.args[0], node.shape, axis)
             case ops.Span():
                 return self.value(node.args[0]) + lax.broadcasted_iota(np.int32, lengths, 0)
+            case ops.Reduce() if node.dtype is BOOL:
+                return self.as_numbers(node) > 0
             case ops.Reduce():
                 return _REDUCTIONS[node.op.combine](self.value(node.args[0]), axis=1)
             case ops.Load():
                 found = self.read(node) if lengths else self.memory[buffer_of(node).home][self.window(node)]
                 return self.masked(found, node, node.shape, axis)
         return self.apply(node, [self.stretched(arg, node.shape, axis) for arg in node.args])
+
+    def as_numbers(self, reduction: Node) -> Array:
+        """A reduction of booleans, as 0 and 1."""
+        mask = self.value(reduction.args[0])
+        numbers = lax.select(mask, jnp.ones(mask.shape, np.float32), jnp.zeros(mask.shape, np.float32))
+        return (jnp.max if reduces_by(reduction, ops.OR) else jnp.min)(numbers, axis=1)
 
     def read(self, load: Node) -> Array:
         raise NotImplementedError
@@ -110,6 +119,8 @@ class Values:
             return self.value(vector.args[0]) + lax.broadcasted_iota(np.int32, lengths, axis)
         if isinstance(vector.op, ops.Elementwise) and vector.dtype in (BOOL, INDEX):
             return self.apply(vector, [self.across(arg, lengths, axis) for arg in vector.args])
+        if isinstance(vector.op, ops.Reduce) and vector.dtype is BOOL:
+            return lax.broadcast_in_dim(self.as_numbers(vector), lengths, [axis]) > 0
         return lax.broadcast_in_dim(self.value(vector, axis), lengths, [axis])
 
     def apply(self, node: Node, args: list[Array]) -> Array:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental.pallas import mosaic_gpu
 
 from lowering import ops
 from lowering.analysis.placement import Block, Step
@@ -27,6 +27,7 @@ from lowering.ir.types import Buffer
 from lowering.ops import control
 from lowering.ops.access import access_shape, adds
 
+plgpu: Any = mosaic_gpu  # the JAX against which types are checked has an earlier form of it
 Turns = list[Array]
 """For each ring, how many slots a warpgroup has had."""
 READS_PLAINLY = jax.__version_info__ < (0, 12)
@@ -86,7 +87,8 @@ class Copier(_Warpgroup):
             with self.scope({body.region.params[0]: counter}):
                 return self.run(body, turns)
 
-        return lax.fori_loop(*map(self.value, control.head(step.node)), once, turns)
+        begin, end = map(self.value, control.head(step.node))
+        return lax.fori_loop(begin, end, once, turns)
 
 
 class Multiplier(_Warpgroup):
@@ -138,8 +140,8 @@ class Multiplier(_Warpgroup):
             with self.scope(dict(zip(body.region.params, (counter, *state[0])))):
                 return self.run(body, state[1])
 
-        first = list(map(self.value, control.initial(step.node)))
-        return lax.fori_loop(*map(self.value, control.head(step.node)), once, (first, turns))
+        begin, end, *first = map(self.value, step.node.args)
+        return lax.fori_loop(begin, end, once, (first, turns))
 
     def compute(self, node: Node, axis: int) -> Array:
         if isinstance(node.op, ops.Contract):
