@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import re
 import subprocess
 import sys
@@ -161,6 +162,8 @@ class Target:
     """Whether a buffer that starts without zeros keeps what one store wrote while another writes the rest."""
     matrix_rows: int = 0
     """The rows from which a matrix unit runs at its full speed; 0 if the target has none. Its loops must not branch."""
+    speculates_from: float = math.inf
+    """The operations of a stage from which its shortcuts save more than the launch of a second attempt costs."""
     multiplies_f16: bool = False
     """Whether that unit takes f16, into whose narrow range other operands must first be scaled."""
     widest_sum: int = 0

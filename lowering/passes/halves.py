@@ -1,4 +1,4 @@
-"""Scale an f32 operand into the range of f16, so that its product with an f16 operand runs at the full rate.
+"""Scale a computed f32 operand into the range of f16, so that its product with an f16 operand runs at the full rate.
 
     contract(x: f32, k: f16)      ->      contract(f16(x / unit), k) * unit
 
@@ -17,7 +17,7 @@ from lowering import build, ops
 from lowering.analysis.matrices import has_large_product, is_retry
 from lowering.analysis.placement import Stage
 from lowering.analysis.rounding import narrowest, operand_type
-from lowering.ir.nodes import Node, Program, Region, count_uses, postorder
+from lowering.ir.nodes import Node, Program, Region, buffer_of, count_uses, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import F16, F32, I32
 from lowering.ops import control
@@ -34,13 +34,18 @@ _ROOM_OF_A_SUM = 50 * _BINADE
 """A sum that enters a loop stays in f32. Its unit may be far smaller, as long as the sum does not overflow."""
 
 
+def _is_argument(x: Node) -> bool:
+    """The caller's own f32 numbers keep their whole range."""
+    return isinstance(x.op, ops.Load) and buffer_of(x).home is buffer_of(x)
+
+
 def _wide_side(node: Node) -> int | None:
     """Of a contraction that would take TF32 for the sake of one operand: that operand."""
     if not isinstance(node.op, ops.Contract) or node.dtype is not F32:
         return None
     kinds = [narrowest(x) for x in node.args[:2]]
     needs_scaling = set(kinds) == {F16, F32} and operand_type(node, [F16], exact=False) == (F32, False)
-    return kinds.index(F32) if needs_scaling else None
+    return kinds.index(F32) if needs_scaling and not _is_argument(node.args[kinds.index(F32)]) else None
 
 
 def _rows(product: Node, side: int) -> str:

@@ -186,4 +186,5 @@ class _Precomputer(StageRewriter):
 
 
 def precompute(program: Program, scheduler: Scheduler) -> Program:
-    return _Precomputer(program, scheduler.target).run() if scheduler.target.matrix_rows else program
+    target = scheduler.target
+    return _Precomputer(program, target).run() if target.matrix_rows and target.workers > 1 else program

@@ -26,6 +26,7 @@ from lowering.analysis.matrices import has_large_product, is_thin
 from lowering.analysis.placement import Stage, may_not_end
 from lowering.analysis.predicates import conditions, conjuncts
 from lowering.analysis.rounding import operand_type
+from lowering.analysis.work import Work
 from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, inputs, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.shapes import varying
@@ -201,6 +202,8 @@ class _Speculation(StageRewriter):
     def rewrite(self, stage: Stage) -> None:
         if not _can_be_repeated(stage) or not has_large_product(stage.body.roots, self.target.matrix_rows):
             return self.keep(stage)
+        if Work(stage.loops[:1]).total < self.target.speculates_from:
+            return self.keep(stage)
         flow, stores = Flow(stage.body), stage.body.effects
         watched = self.watched(stage, flow)
         tolerances = flow.tolerances(watched)
@@ -258,6 +261,4 @@ class _Speculation(StageRewriter):
 
 
 def speculate(program: Program, scheduler: Scheduler) -> Program:
-    if not scheduler.target.matrix_rows or "speculate" in scheduler.options.disabled:
-        return program
-    return _Speculation(program, scheduler.target).run()
+    return _Speculation(program, scheduler.target).run() if scheduler.target.speculates_from < math.inf else program

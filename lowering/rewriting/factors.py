@@ -13,10 +13,12 @@ from dataclasses import dataclass, field
 from lowering import build, ops
 from lowering.analysis.matrices import is_thin, reads_memory
 from lowering.analysis.rounding import is_cleared
-from lowering.ir.nodes import Node, constant
+from lowering.ir.nodes import Node, constant, postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import F32
 from lowering.ops.contraction import labels, relabelled
+
+_PARTIAL_FUNCTIONS = ops.DIV, ops.LOG, ops.LOG2, ops.LOG1P, ops.SQRT, ops.RSQRT, ops.POW
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,12 @@ def _absorbed(x: Node, factor: Node) -> Node | None:
     return None if parts[0] is None or parts[1] is None else parts[0] + parts[1]
 
 
+def _hides_nan(mask: Node, x: Node) -> bool:
+    """Whether a select is likely to be there for that purpose: it covers padding, or guards a division."""
+    steps = postorder([x], within=lambda node: isinstance(node.op, ops.Elementwise) and not is_thin(node))
+    return not reads_memory(mask) or any(node.op in _PARTIAL_FUNCTIONS for node in steps)
+
+
 def factored(x: Node) -> Factored:
     if is_thin(x) or not x.dtype.is_float or x.dtype.bits > 32:
         return Factored(x)
@@ -73,8 +81,7 @@ def factored(x: Node) -> Factored:
         for mask, chosen, other in ((condition, a, b), (~condition, b, a)):
             if constant(other) == 0 and chosen.shape == x.shape:
                 inner = factored(chosen)
-                # What a mask of coordinates hides is padding, where a computed value is often NaN.
-                if inner.core.dtype.is_narrow or reads_memory(mask):
+                if inner.core.dtype.is_narrow or not _hides_nan(mask, inner.core):
                     return inner.selected(mask)
     return Factored(x)
 

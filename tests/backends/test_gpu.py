@@ -33,9 +33,9 @@ def test_the_inner_loop_does_each_thing_once():
     shapes = [jax.ShapeDtypeStruct((1024, 64), np.float16)] * 3
     plan = flagged.options(backend="gpu").lower(*shapes).program
     ours = first_loop(dispatch.executable(plan, "gpu"), *shapes)
-    counts = Counter(x.primitive.name for x in ours)
+    counts = Counter(x.params.get("asm", x.primitive.name).split(".")[0] for x in ours)
     # As in a kernel written by hand: scores and values; weights and one rescale; keys and values.
-    for names in (["dot_general"], ["exp", "exp2"], ["get", "masked_load"]):
+    for names in (["dot_general"], ["ex2"], ["get", "masked_load"]):
         assert sum(counts[name] for name in names) == 2
     assert {str(x.aval.dtype) for own in ours if own.primitive.name == "dot_general" for x in own.invars} == {"float16"}
 

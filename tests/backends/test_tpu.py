@@ -64,3 +64,11 @@ def test_64_bit_types_are_refused():
         with pytest.raises(intent.IntentError, match=r"kernels.py:\d+: a TPU has no 64-bit types"):
             product.options(backend="tpu", interpret=True)(a, a)
         assert product.options(target="v5e").lower(a, a).backend == "xla"
+
+
+def test_pages_are_copied_whole(strictly):
+    workload = workloads(80, 8, 1)["nn/pages"]
+    (plan,) = workload.plans({"target": "v5e"})
+    assert plan.settings["backend"] == "tpu" and "runs as a loop" not in " ".join(plan.notes)
+    found = strictly(workload.function({**OPTIONS, "chunk": 32}), *workload.arrays())
+    assert difference(found, jax.jit(workload.function({"backend": "reference"}))(*workload.arrays())) < 1e-4

@@ -30,6 +30,7 @@ VECTORS = dataclasses.replace(SMALL, multiplies_bf16=True, machine=Machine(lanes
 MATRICES = dataclasses.replace(
     SMALL, alignment=8, rounds_products=True, matrix_rows=8, multiplies_f16=True, widest_sum=16, stores_tapes=True,
     stages_scans=True,
+    speculates_from=0,
 )  # fmt: skip
 FOR_MATRIX_UNITS = "snapshots slabs states tapes runs isolate speculate orient halves precompute"
 TARGETS = {"trees": VECTORS, "narrow": VECTORS, **dict.fromkeys(FOR_MATRIX_UNITS.split(), MATRICES)}

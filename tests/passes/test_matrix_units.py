@@ -20,7 +20,7 @@ from lowering.backends import reference
 from lowering.ir.nodes import postorder
 from lowering.ir.types import BF16, F16, F32
 from lowering.options import Options
-from lowering.passes import slabs
+from lowering.passes import slabs, speculate
 from lowering.passes.pipeline import lower
 from lowering.targets import Target
 from lowering.transforms.gradients.reverse import Gradient
@@ -28,7 +28,8 @@ from lowering.transforms.gradients.reverse import Gradient
 UNIT = Target(
     "gpu", "h100", 4, rows=16, chunk=8, square=8, elements=1 << 12, longest_sum=32, longest_row=256, alignment=8,
     powers_of_two=True, small_branches=True, shares_accumulators=False, rounds_products=True, gathers=False,
-    matrix_rows=8, multiplies_f16=True, widest_sum=16, stores_tapes=True, stages_scans=True, fills_in_parts=True,
+    matrix_rows=8, multiplies_f16=True, widest_sum=16, stores_tapes=True, stages_scans=True,
+    speculates_from=0, fills_in_parts=True,
 )  # fmt: skip
 
 
@@ -72,7 +73,9 @@ def traced(mix, arrays):
 @pytest.mark.parametrize("mix", MIXES)
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
 @pytest.mark.sampled(3)
-def test_loops_hold_only_16_bit_products_and_no_branches(mix, dtype):
+def test_loops_hold_only_16_bit_products_and_no_branches(mix, dtype, monkeypatch):
+    """And neither padding nor an empty row needs a second attempt."""
+    monkeypatch.setattr(speculate._Speculation, "second", lambda *_: None)
     arrays = arguments(2, 43, 16, dtype)
     for program, own in both_ways(traced(mix, arrays), arrays):
         nodes = hot_nodes(checked(program, own))

@@ -55,7 +55,8 @@ def _target(name: str, block: tuple[int, int, int, int], options: Options) -> Ta
         "gpu", name, GPUS[name].cores, *block, longest_sum=256, longest_row=1 << 12,
         alignment=SHORTEST_SIDE, powers_of_two=True, small_branches=True, shares_accumulators=False,
         rounds_products=options.precision != "highest", gathers=False, matrix_rows=MATRIX_ROWS, multiplies_f16=True,
-        widest_sum=256, stores_tapes=True, stages_scans=True, fills_in_parts=True,
+        widest_sum=256, speculates_from=0 if options.emitter == MOSAIC else 1 << 25,
+        stores_tapes=True, stages_scans=True, fills_in_parts=True,
     )  # fmt: skip
 
 
@@ -126,6 +127,10 @@ class _Attempt:
     def seconds(self) -> float:
         return sum(own.cost.seconds * own.launch.times for own in self.kernels)
 
+    @property
+    def has_mosaic(self) -> bool:
+        return any(own.choice.emitter == MOSAIC for own in self.kernels)
+
     @functools.cached_property
     def fits(self) -> bool:
         """Whether spills, if it has any, cost little."""
@@ -137,12 +142,14 @@ def _attempts(program: Program, name: str, options: Options) -> list[_Attempt]:
     """Until one fits, and then while smaller blocks promise more speed."""
     has_products = has_large_product(program.body.roots, SHORTEST_SIDE)
     gpu, found = GPUS[name], list[_Attempt]()
+    tries_mosaic = has_products and emitters.why_not_tried(options, gpu) is None
     for block in _BLOCKS if has_products else _BLOCKS_WITHOUT_PRODUCTS:
         target = _target(name, block, options)
         plan = stages.with_options(lower(program, target, options), options)
         kernels = [_Kernel(launch, gpu, emitters.choose(launch, gpu, options)) for launch in launches(plan)]
         found.append(last := _Attempt.of(target, plan, kernels, options))
         may_gain = last.seconds > _WORTH_COMPARING and all(last.seconds < own.seconds for own in found[:-1] if own.fits)
+        may_gain |= tries_mosaic and block[0] > MATRIX_ROWS and not any(own.has_mosaic for own in found)
         if (last.fits and not may_gain) or (options.tile and options.chunk):
             break
     return found
@@ -169,7 +176,9 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
     no_mosaic = emitters.why_not_tried(options, gpu)
     if no_triton and no_mosaic:
         raise Unavailable(no_triton)
-    best = min(_attempts(program, name, options), key=lambda own: (own.excess is not None, own.seconds))
+    best = min(
+        _attempts(program, name, options), key=lambda own: (own.excess is not None, not own.has_mosaic, own.seconds)
+    )
     gpu_resources.check_addressable(best.plan)
     if after is not None:
         return lower(program, best.target, options, after)

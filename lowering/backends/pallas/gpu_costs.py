@@ -127,7 +127,11 @@ def kernel_cost(launch: Launch, gpu: Gpu, spilled_share: float = 0, fetches_ahea
         has_loads = any(isinstance(node.op, ops.Load) for node in nodes)
         waits += times * (_STEP_CLOCKS if any(rates.values()) and fetches_ahead else _LOAD_CLOCKS * has_loads)
     rounds = math.ceil(programs / gpu.cores)
-    busy = max(tensor + arithmetic * (1 + _DEAREST_OP * spilled_share), (loaded + stored) / _CACHE_BYTES_A_CLOCK)
+    computing, moving = (
+        tensor + arithmetic * (1 + _DEAREST_OP * spilled_share),
+        (loaded + stored) / _CACHE_BYTES_A_CLOCK,
+    )
+    busy = max(computing, moving) if fetches_ahead else computing + moving
     clocks = rounds * busy + waits * (rounds if tensor else math.ceil(rounds / _RESIDENT))
     memory = sum(min(moved, buffer.bytes) for buffer, moved in touched.items()) / gpu.bandwidth
     least = max(tensor * programs / gpu.cores / _CLOCKS_A_SECOND, memory) + _LAUNCH_SECONDS

@@ -103,7 +103,7 @@ class _Arrays(Arrays):
 
     def __init__(self, interpret: bool, approximates: bool) -> None:
         super().__init__(interpret)
-        self.approximates = approximates and not interpret
+        self.approximates = approximates
 
     def unfused_product(self, dtype: DType, a: Array, b: Array) -> Array:
         if self.approximates and dtype is F32 and (a.shape or b.shape):
@@ -266,9 +266,8 @@ class _Global(Memory):
 
 class _Kernel(StageKernel):
     def __init__(self, launch: Launch, refs: Mapping[Buffer, Any], device: Gpu) -> None:
-        self.approximates = (
-            bool(device.capability) and not launch.exact and has_large_product(launch.nodes, MATRIX_ROWS)
-        )
+        is_nvidia = device.capability > 0 and not launch.interpret
+        self.approximates = is_nvidia and not launch.exact and has_large_product(launch.nodes, MATRIX_ROWS)
         super().__init__(_Arrays(launch.interpret, self.approximates), UNIT, launch)
         self.refs, self.ordered = refs, _ordered(launch)
 

@@ -91,7 +91,8 @@ class Values:
         box = box_of(node)
         lengths, found = dict(zip(box.axes, box.lengths)), []
         for dim, index in enumerate(box.indices):
-            start = self.value(index.base) if index.multiple else 0
+            overhangs = lengths.get(dim, 1) > buffer_of(node).shape[dim]  # Pallas refuses that from a fixed start
+            start = self.value(index.base) if index.multiple or overhangs else 0
             found.append(pl.ds(start, lengths[dim]) if dim in lengths else start)
         return tuple(found) or (0,)
 
