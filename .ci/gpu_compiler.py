@@ -48,9 +48,13 @@ class Kernel:
         return list(sass.hot_loops(self.code))
 
     @property
+    def is_mosaic(self) -> bool:
+        return self.name.endswith("_mosaic_gpu_kernel")
+
+    @property
     def multiplying_warps(self) -> int:
-        has_copying_warpgroup = sass.count(self.code, "USETMAXREG") > 0
-        return (self.threads - _WARPGROUP * has_copying_warpgroup) // _WARP
+        """One warpgroup of a Mosaic GPU kernel only copies."""
+        return (self.threads - _WARPGROUP * self.is_mosaic) // _WARP
 
 
 def _description(device: str) -> str:
