@@ -38,7 +38,13 @@ class Limits:
 
 
 _LIMITS = {"mosaic": Limits(0.55, 0.6), "triton": Limits(1.0, 0.85)}
-_EXCEPTIONS: dict[str, Limits] = {}
+_EXCEPTIONS = {
+    # Scaling two operands into f16 takes a multiplication of both sums in every step.
+    **{f"f16 {name} h100 mosaic": Limits(0.55, 0.64) for name in FOLDS},
+    f"f16 {SIGMOID} h100 mosaic": Limits(0.58, 0.68),
+    # Triton holds a tile's old values beside the new ones, once, as it adds them into memory.
+    **{f"bf16 {VOCABULARY} {device} triton": Limits(spills=1024) for device in ("h100", "a100", "rtx4090")},
+}
 """Where a kernel is known to miss those limits, and must not get worse."""
 
 

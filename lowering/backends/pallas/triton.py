@@ -32,6 +32,10 @@ from lowering.devices import MATRIX_ROWS, Gpu
 from lowering.ir.nodes import Node, buffer_of, constant, postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import BF16, BOOL, F32, I32, I64, INDEX, U64, Buffer, DType
+from lowering.ops import control
+
+_LONGEST_TRIANGLE = 128
+"""A running sum of so short a vector is the sums of a triangle's rows."""
 
 
 def _computed(x: Array) -> Array:
@@ -193,6 +197,14 @@ class _Arrays(Arrays):
     def cumulate(self, x: Array, combine: ops.Function, axis: int, reverse: bool, dtype: DType) -> Array:
         if combine is ops.ADD and not reverse and x.shape[axis] > 1:
             return lax.cumsum(x, axis)
+        if varying(x.shape) == [axis] and x.shape[axis] <= _LONGEST_TRIANGLE and combine is not ops.MUL:
+            # Triton fails where the reshapes below lead to an operand of a product.
+            square = (x.shape[axis],) * 2
+            before = iota(square, 1) >= iota(square, 0) if reverse else iota(square, 1) <= iota(square, 0)
+            terms = jnp.where(before, self.view(x, [None, axis]), self.neutral(combine, x, dtype))
+            return self.view(
+                self.reduced(terms, combine, [1], dtype), [0 if k == axis else None for k in range(x.ndim)]
+            )
         running = whole = x
         for level in range(x.shape[axis].bit_length() - 1):
             other, is_first = self.exchanged(whole, axis, 1 << level), iota(x.shape, axis) & 1 << level == 0
@@ -288,14 +300,20 @@ class _Kernel(StageKernel):
         return super().elementwise(node)
 
     def loop(self, step: Step, initial: list[Array]) -> list[Array]:
-        """A product may still run as a loop ends. If an empty loop's way leads there too, ptxas serialises them all."""
-        begin, end = step.node.args[:2]
-        steps = [inner.node for inner in step.blocks[0].steps]
-        may_be_empty = constant(begin < end) is None and any(isinstance(node.op, ops.Contract) for node in steps)
-        if not self.approximates or not may_be_empty:
+        """A loop's last product may still run as it ends. If other ways lead there too, ptxas serialises them all.
+
+        So a loop that may be empty stands in a branch, and one of two steps is written out. With several sums the
+        products have all ended by then, and the branch would only cost registers.
+        """
+        (body,), trips = step.blocks, constant(control.length(step.node))
+        has_products = any(isinstance(inner.node.op, ops.Contract) for inner in body.steps)
+        has_one_sum = sum(not is_thin(x) for x in control.initial(step.node)) == 1
+        if not (self.approximates and has_products and has_one_sum) or trips not in (None, 2):
             return super().loop(step, initial)
-        first, last, _ = self.counted(step.node)
-        return lax.cond(first < last, functools.partial(super().loop, step, initial), lambda: initial)
+        first, last, counter = self.counted(step.node)
+        if trips is None:
+            return lax.cond(first < last, functools.partial(super().loop, step, initial), lambda: initial)
+        return self.run(body, [counter(first + 1), *self.run(body, [counter(first), *initial])])
 
     def memory(self, node: Node) -> Memory:
         buffer = buffer_of(node).home

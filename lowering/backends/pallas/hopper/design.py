@@ -15,6 +15,7 @@ from lowering import build, ops
 from lowering.analysis.matrices import is_thin
 from lowering.analysis.placement import Block, place
 from lowering.analysis.rounding import operand_type
+from lowering.analysis.work import Work
 from lowering.backends.pallas.hopper.boxes import box_of, check_copyable, keeps_order, loaded
 from lowering.backends.pallas.hopper.functions import can_compute
 from lowering.backends.pallas.stages import Launch, size, source_of
@@ -84,8 +85,7 @@ def _product(node: Node, exact: bool) -> Product:
     if node.dtype is not F32 or dtype is F32:
         raise _refuse("this contraction does not take 16-bit floats", node)
     is_plain = len(left) == len(right) == len(out) == 2 and out[0] in left and out[0] not in right
-    depth = math.prod(node.args[0].shape) // MATRIX_ROWS  # type: ignore[arg-type]
-    if not is_plain or node.shape[0] != MATRIX_ROWS or node.shape[1] not in range(16, _MOST_COLUMNS + 1) or depth < 16:
+    if not is_plain or node.shape[0] != MATRIX_ROWS or node.shape[1] not in range(16, _MOST_COLUMNS + 1):
         raise _refuse("this contraction has not the shape of a warpgroup's product", node)
     a = a if a is not None and a.dtype is dtype else None
     if b is None or b.dtype is not dtype or (a is None and left[0] != out[0]):
@@ -126,6 +126,10 @@ class Design:
         self.cells: dict[Block, dict[Node, Cell]] = {}
         self.lay_out(self.block, 0)
         self.depth = self.deepest(gpu)
+        for node, product in self.products.items():
+            terms = Work(()).elements(node.args[0].shape) // MATRIX_ROWS
+            if terms * product.dtype.bytes % self.swizzle:
+                raise _refuse("this contraction has too short a sum", node)
 
     def check(self, node: Node) -> None:
         shapes = [access_shape(node)] if node.effect and not node.regions else [own.shape for own in node.types]
