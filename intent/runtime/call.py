@@ -14,12 +14,14 @@ from intent.runtime.primitives import bind
 from lowering.backends import dispatch, host
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
+from lowering.ir.types import DType
 from lowering.limits import deep_recursion
 from lowering.options import Options
 from lowering.transforms.batching import batched
 from lowering.transforms.gradients.forward import tangent_program
 from lowering.transforms.gradients.linearity import nonlinear_step
 from lowering.transforms.gradients.reverse import Gradient
+from lowering.transforms.results import stored_as
 
 _LONG_CHUNK = 128
 
@@ -33,6 +35,8 @@ class Call:
         self._derived: dict[Any, Any] = {}
         self.with_long_chunks: Callable[[], Program] | None = None
         """The same computation, which a GPU may run faster."""
+        self.final_dtypes: Sequence[DType] = ()
+        """Those to which every caller rounds the results, if that is known."""
 
         def function(*arrays: Any) -> list[Any]:
             return bind(self, arrays)
@@ -57,6 +61,9 @@ class Call:
             plan = self.program if self.is_plan else dispatch.make_plan(self.program, self.options, platform)
             if self.with_long_chunks and not self.options.schedule:
                 plan = dispatch.faster(plan, self.with_long_chunks, self.options, platform)
+            if self.final_dtypes and plan.settings["backend"] == "gpu":
+                with deep_recursion():
+                    plan = stored_as(plan, self.final_dtypes)
             self._plans[platform] = plan
         return self._plans[platform]
 
@@ -125,6 +132,7 @@ class Derivative:
         if given not in self._backward:
             with deep_recursion():
                 call = self._backward[given] = self.call.derived(self.gradient.backward(given))
+            call.final_dtypes = [buffer.dtype for buffer in self.gradient.chosen]
             if self.gradient.fixes_chunks:
                 call.with_long_chunks = functools.partial(self.gradient.backward, given, _LONG_CHUNK)
         return self._backward[given]

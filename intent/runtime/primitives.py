@@ -65,7 +65,12 @@ def _lower_kernel(platform: str, context: Any, *operands: Any, call: Call, split
     # Inside `shard_map`, a back end's loops would otherwise have to mark each carried value as varying.
     context = context.replace(avals_in=[x.update(manual_axis_type=ManualAxisType()) for x in context.avals_in])
     plan = call.plan(platform)
-    run = dispatch.executable(plan, platform)
+    execute = dispatch.executable(plan, platform)
+
+    def run(*arrays: Any) -> list[Any]:
+        """A plan may store a result in the type to which it is then rounded. XLA drops the two conversions."""
+        return [x.astype(aval.dtype) for x, aval in zip(execute(*arrays), context.avals_out)]
+
     mesh = jax.sharding.get_abstract_mesh()
     is_for_absent_device = platform != "cpu" and mesh.abstract_device and mesh.abstract_device.platform == "cpu"
     if is_for_absent_device and mesh.are_all_axes_manual:

@@ -8,20 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from backends.kernels import flagged, normal, product
-from jax.extend.core import jaxprs_in_params
 
 import intent
 import intent.language as I
+from intent.doctor.workloads import equations, workloads
 from lowering.backends import dispatch
 from lowering.backends.pallas import gpu
 from lowering.devices import GPUS
-
-
-def equations(jaxpr):
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from equations(inner)
 
 
 def first_loop(function, *shapes):
@@ -50,6 +43,11 @@ def test_blocks_fit_the_device(device):
     plan = flagged.options(target=device).lower(*[jax.ShapeDtypeStruct((1 << 16, 256), jnp.bfloat16)] * 3)
     assert plan.backend == "gpu"
     assert all(0 < own.shared_memory <= GPUS[device].shared_memory for own in gpu.resources(plan.program))
+
+
+def test_gradients_are_stored_in_their_final_type():
+    _, backward = workloads(256, 64, 2, jnp.bfloat16)["nn/causal"].plans({"target": "h100"}, gradients=True)
+    assert [buffer.dtype.name for buffer in backward.outputs] == ["bf16"] * 3
 
 
 def triton_text(kernel, *arguments):

@@ -1,0 +1,36 @@
+"""Storing a plan's results in the narrower types to which its caller would round them anyway, as it does gradients."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from lowering import build, ops
+from lowering.ir.nodes import Node, Program, buffer_of, postorder
+from lowering.ir.rewrite import Rewriter
+from lowering.ir.types import BF16, F16, F32, Buffer, DType
+
+
+class _Rounder(Rewriter):
+    def __init__(self, narrow: Mapping[Buffer, Buffer]) -> None:
+        super().__init__()
+        self.narrow = narrow
+
+    def visit(self, node: Node) -> Node:
+        if not isinstance(node.op, ops.Store) or node.op.buffer not in self.narrow:
+            return super().visit(node)
+        buffer, (value, *place) = self.narrow[node.op.buffer], self.all(node.args)
+        return self.remake(node, [build.cast(value, buffer.dtype), *place], node.op.moved_to(buffer))
+
+
+def stored_as(plan: Program, dtypes: Sequence[DType]) -> Program:
+    """A result that is added to, or read back, stays as it is."""
+    accesses = (node for node in postorder(plan.body.roots) if isinstance(node.op, ops.Memory))
+    needed = {buffer_of(x).home for x in accesses if not isinstance(x.op, ops.Store) or x.op.combine is not None}
+    narrow = {
+        buffer: dataclasses.replace(buffer, dtype=dtype)
+        for buffer, dtype in zip(plan.outputs, dtypes, strict=True)
+        if buffer.dtype is F32 and dtype in (BF16, F16) and buffer.initial is None and buffer not in needed
+    }
+    outputs = tuple(narrow.get(buffer, buffer) for buffer in plan.outputs)
+    return _Rounder(narrow).program(plan, outputs=outputs) if narrow else plan
