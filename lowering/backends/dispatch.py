@@ -99,8 +99,9 @@ def faster(plan: Program, other: Callable[[], Program], options: Options, platfo
     if plan.settings["backend"] != "gpu":
         return plan
     with contextlib.suppress(Unsupported), deep_recursion():
-        rival = make_plan(other(), dataclasses.replace(options, backend="gpu"), platform)
-        return min(plan, rival, key=importlib.import_module(_MODULES["gpu"]).seconds)
+        rival = make_plan(other(), options, platform)
+        if rival.settings["backend"] == "gpu":
+            return min(plan, rival, key=importlib.import_module(_MODULES["gpu"]).seconds)
     return plan
 
 

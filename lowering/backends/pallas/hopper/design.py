@@ -79,9 +79,9 @@ class Product:
     """Whether each lies in shared memory the other way round from `[rows, sum]` and `[sum, columns]`."""
 
 
-def _product(node: Node, exact: bool) -> Product:
+def _product(node: Node) -> Product:
     (left, right, out), (a, b) = labels(node), map(loaded, node.args[:2])
-    dtype, _ = operand_type(node, (BF16, F16), exact) or (F32, True)
+    dtype, _ = operand_type(node, (BF16, F16), exact=False) or (F32, True)
     if node.dtype is not F32 or dtype is F32:
         raise _refuse("this contraction does not take 16-bit floats", node)
     is_plain = len(left) == len(right) == len(out) == 2 and out[0] in left and out[0] not in right
@@ -99,6 +99,8 @@ class Design:
 
     def __init__(self, launch: Launch, gpu: Gpu) -> None:
         stores = launch.stage.body.effects
+        if launch.exact:
+            raise _refuse("it approximates functions, which the precision 'highest' forbids")
         if not all(isinstance(own.op, ops.Store) and (own.op.combine is None or adds(own)) for own in stores):
             raise _refuse("it does more with memory than to store its results at the end")
         self.groups, rest = divmod(common_rows(list(map(access_shape, stores))), MATRIX_ROWS)
@@ -113,7 +115,7 @@ class Design:
         self.nodes = list(postorder(body.roots))
         self.outer = frozenset((*launch.stage.coordinates, self.group))
         self.block = place(Region((), body.effects, ()), self.outer)
-        self.products = {node: _product(node, launch.exact) for node in self.nodes if isinstance(node.op, ops.Contract)}
+        self.products = {node: _product(node) for node in self.nodes if isinstance(node.op, ops.Contract)}
         self.counters = {node.regions[0].params[0] for node in self.nodes if isinstance(node.op, ops.Loop)}
         if all(product.free.isdisjoint(self.counters) for product in self.products):
             raise _refuse("it has no loop over products")
