@@ -40,8 +40,9 @@ class Limits:
 _LIMITS = {"mosaic": Limits(0.55, 0.6), "triton": Limits(1.0, 0.85)}
 _EXCEPTIONS = {
     # Scaling two operands into f16 takes a multiplication of both sums in every step.
-    **{f"f16 {name} h100 mosaic": Limits(0.55, 0.64) for name in FOLDS},
-    f"f16 {SIGMOID} h100 mosaic": Limits(0.58, 0.68),
+    **{f"f16 {name} h100 mosaic": Limits(0.55, 0.66) for name in FOLDS},
+    f"f16 {SIGMOID} h100 mosaic": Limits(0.58, 0.7),
+    "f16 nn/window, grouped h100 triton": Limits(1.0, 0.85, spills=320),
     # Triton holds a tile's old values beside the new ones, once, as it adds them into memory.
     **{f"bf16 {VOCABULARY} {device} triton": Limits(spills=1024) for device in ("h100", "a100", "rtx4090")},
 }

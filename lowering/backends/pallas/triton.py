@@ -276,12 +276,17 @@ class _Global(Memory):
         self.barrier()
 
 
+_HOPPER = 90
+"""The first compute capability whose products run beside the instructions that follow them."""
+
+
 class _Kernel(StageKernel):
     def __init__(self, launch: Launch, refs: Mapping[Buffer, Any], device: Gpu) -> None:
         is_nvidia = device.capability > 0 and not launch.interpret
         self.approximates = is_nvidia and not launch.exact and has_large_product(launch.nodes, MATRIX_ROWS)
         super().__init__(_Arrays(launch.interpret, self.approximates), UNIT, launch)
         self.refs, self.ordered = refs, _ordered(launch)
+        self.overlaps_products = self.approximates and device.capability >= _HOPPER
 
     def elementwise(self, node: Node) -> Array:
         """XLA lets Triton fuse no multiplication by itself. A sum with a contraction is the tensor cores' to add."""
@@ -308,7 +313,7 @@ class _Kernel(StageKernel):
         (body,), trips = step.blocks, constant(control.length(step.node))
         has_products = any(isinstance(inner.node.op, ops.Contract) for inner in body.steps)
         has_one_sum = sum(not is_thin(x) for x in control.initial(step.node)) == 1
-        if not (self.approximates and has_products and has_one_sum) or trips not in (None, 2):
+        if not (self.overlaps_products and has_products and has_one_sum) or trips not in (None, 2):
             return super().loop(step, initial)
         first, last, counter = self.counted(step.node)
         if trips is None:
