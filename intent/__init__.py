@@ -7,12 +7,15 @@ if TYPE_CHECKING:
     from intent import language, nn, ops
     from intent.checking.check import check
     from intent.checking.report import Report
+    from intent.fusing.fused import fuse
     from intent.kernels import Kernel, kernel
     from intent.plans import Plan, parse_plan
     from intent.tracing.functions import fn
     from lowering.errors import IntentError
 
-__all__ = ["IntentError", "Kernel", "Plan", "Report", "check", "fn", "kernel", "language", "nn", "ops", "parse_plan"]
+__all__ = [
+    "IntentError", "Kernel", "Plan", "Report", "check", "fn", "fuse", "kernel", "language", "nn", "ops", "parse_plan",
+]  # fmt: skip
 
 # Names load on first use, so that the command line can answer `--help` without importing JAX.
 _HOMES = {
@@ -22,6 +25,7 @@ _HOMES = {
     "Report": "intent.checking.report",
     "check": "intent.checking.check",
     "fn": "intent.tracing.functions",
+    "fuse": "intent.fusing.fused",
     "kernel": "intent.kernels",
     "parse_plan": "intent.plans",
 }

@@ -8,7 +8,7 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -51,6 +51,24 @@ _OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
+def _check_options(error: Callable[[str], IntentError], settings: Mapping[str, Any], known: Collection[str]) -> None:
+    for name, value in settings.items():
+        if name not in known:
+            raise error(f"there is no option '{name}'; {nearest(name, known)}")
+        accepts, expected = _OPTIONS[name]
+        if not accepts(value):
+            raise error(f"the option {name} must be {expected}, but got {value!r}")
+
+
+def compiler_options(owner: str, settings: Any) -> Options:
+    """A user's options for programs that have no shape symbols."""
+    if not isinstance(settings, Mapping):
+        raise IntentError(f"{owner}: 'options' must be a dict, but got {type(settings).__name__}")
+    known = [field.name for field in dataclasses.fields(Options) if field.name in _OPTIONS]
+    _check_options(lambda message: IntentError(f"{owner}: {message}"), settings, known)
+    return Options(**settings)
+
+
 class Kernel:
     """A traced function. Pass every parameter but the `Out`s; the writable ones come back."""
 
@@ -77,12 +95,7 @@ class Kernel:
 
     def options(self, **settings: Any) -> Kernel:
         """The same kernel, compiled another way. `docs/api.md` lists the options."""
-        for name, value in settings.items():
-            if name not in _OPTIONS:
-                raise self._signature.error(f"there is no option '{name}'; {nearest(name, _OPTIONS)}")
-            accepts, expected = _OPTIONS[name]
-            if not accepts(value):
-                raise self._signature.error(f"the option {name} must be {expected}, but got {value!r}")
+        _check_options(self._signature.error, settings, _OPTIONS)
         specs = [p.spec for p in self._signature.parameters if isinstance(p.spec, ArraySpec)]
         symbols = dict.fromkeys(entry for spec in specs for entry in spec.shape if isinstance(entry, str))
         for symbol in (*settings.get("dims", ()), *(settings.get("shard") or ())):

@@ -21,6 +21,7 @@ from lowering.transforms.batching import batched
 from lowering.transforms.gradients.forward import tangent_program
 from lowering.transforms.gradients.linearity import nonlinear_step
 from lowering.transforms.gradients.reverse import Gradient
+from lowering.transforms.monoids import derive
 from lowering.transforms.results import stored_as
 
 _LONG_CHUNK = 128
@@ -112,7 +113,8 @@ class Derivative:
 
     def __init__(self, call: Call, active: tuple[bool, ...]) -> None:
         self.call, self.active = call, active
-        self.gradient = Gradient(call.program, active, call.options)
+        self.folded = derive.derived(call.program, call.options)
+        self.gradient = Gradient(self.folded, active, call.options)
         saves = len(self.gradient.forward.outputs) > len(call.program.outputs)
         self.forward = call.derived(self.gradient.forward) if saves else call
         """Gives the outputs, then the residuals."""
@@ -125,7 +127,7 @@ class Derivative:
     def tangent(self) -> Call:
         """From the inputs and the active ones' tangents, to the tangents of the float outputs."""
         with deep_recursion():
-            return self.call.derived(tangent_program(self.call.program, self.active))
+            return self.call.derived(tangent_program(self.folded, self.active))
 
     def backward(self, given: tuple[bool, ...]) -> Call:
         """From the inputs, the residuals and the `given` outputs' cotangents, to those of the active inputs."""

@@ -19,6 +19,7 @@ from lowering.ir.nodes import Program
 from lowering.limits import deep_recursion
 from lowering.options import Options
 from lowering.transforms.float8 import as_bytes
+from lowering.transforms.monoids.derive import derived
 
 
 class Backend(Protocol):
@@ -75,12 +76,13 @@ def make_plan(program: Program, options: Options, platform: str | None = None, a
     fallbacks: list[str] = []
 
     def planned(name: str) -> Program:
-        lowered, settings = (program, {}) if name == "reference" else as_bytes(program)
+        lowered, settings = (folded, {}) if name == "reference" else as_bytes(folded)
         plan = backend(name).plan(lowered, options, device, after)
         return dataclasses.replace(plan, notes=(*fallbacks, *plan.notes), settings={**plan.settings, **settings})
 
     *first, last = [options.backend] if options.backend else dict.fromkeys([fastest, "xla", "reference"])
     with deep_recursion():
+        folded = derived(program, options)
         for name in first:
             try:
                 plan = planned(name)

@@ -45,6 +45,12 @@ def _predicates(condition: Node) -> list[Node]:
     return [condition.args[0] if isinstance(condition.op, ops.Reduce) and condition.op.combine is ops.OR else condition]
 
 
+def _unhinted(predicate: Node) -> Node:
+    """Of `mask | hint(rows)`, the mask. A block is full only where that holds, so full blocks need not compute it."""
+    is_hinted = predicate.op is ops.OR and predicate.args[1].op is ops.HINT
+    return predicate.args[0] if is_hinted else predicate
+
+
 class _Projector(Rewriter):
     def __init__(self, target: Target) -> None:
         super().__init__()
@@ -117,20 +123,18 @@ class _Sweep:
             return self.loop(self.whole, self.count, carried, self.block(self.body, False), Blocks.FULL)
         hint = self.guard.args[0]
         predicates, taken = _predicates(hint), {hint: build.const(True, BOOL)}
+        strict = list(map(_unhinted, predicates))
         mixed = self.block(self.variant(taken), False)
-        full = self.block(
-            self.variant(functools.reduce(operator.or_, (assuming(p, True) for p in predicates), taken)), True
-        )
+        everywhere = functools.reduce(operator.or_, (assuming(p, True) for p in (*predicates, *strict)), taken)
+        full = self.block(self.variant(everywhere), True)
 
         number = control.counter(zero, self.count)
         start = number * self.step
         size = build.index(self.step) if self.whole is self.count else build.minimum(self.length - start, self.step)
         boxes = Boxes()
-        ends = [
-            boxes.of(p)
-            for p in self.projector.inline(Region(self.body.params[:2], (), tuple(predicates)), [start, size])
-        ]
-        must, may = (functools.reduce(operator.and_, side) for side in zip(*ends))
+        placed = self.projector.inline(Region(self.body.params[:2], (), (*strict, *predicates)), [start, size])
+        must = functools.reduce(operator.and_, (boxes.of(p)[0] for p in placed[: len(strict)]))
+        may = functools.reduce(operator.and_, (boxes.of(p)[1] for p in placed[len(strict) :]))
         if self.whole is not self.count:
             must = must & (number < self.whole)
         solver = Solver(number, self.count)

@@ -2,20 +2,26 @@
 
     if gathers(): network(x) else: counting(x)      ->      network(x)
 
-Whoever asks promises that both branches give one value.
+Whoever asks promises that both branches give one value. Custom derivatives have been used by now, and go too.
 """
 
 from __future__ import annotations
 
 from lowering import build, ops
-from lowering.ir.nodes import Program, postorder
+from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BOOL
 from lowering.schedule.scheduler import Scheduler
 
 
+class _Specializer(Rewriter):
+    def visit(self, node: Node) -> Node:
+        if isinstance(node.op, ops.Sloped):
+            return build.broadcast(self(node.args[0]), self.shape(node.shape))
+        return super().visit(node)
+
+
 def specialize(program: Program, scheduler: Scheduler) -> Program:
-    question = build.emit(ops.Gathers())
-    if question not in postorder(program.body.roots):
+    if not any(isinstance(node.op, ops.Gathers | ops.Sloped) for node in postorder(program.body.roots)):
         return program
-    return Rewriter({question: build.const(scheduler.target.gathers, BOOL)}).program(program)
+    return _Specializer({build.emit(ops.Gathers()): build.const(scheduler.target.gathers, BOOL)}).program(program)

@@ -1,0 +1,127 @@
+"""Which equations share a kernel: the reductions of the same pairs along one axis, and the small steps between them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from intent.fusing.pairs import Pairs
+from intent.importing.graph import Equation, Value
+from intent.importing.primitives import REDUCTIONS, is_elementwise
+
+
+@dataclass(eq=False)
+class Group:
+    axis: Hashable
+    sinks: list[Equation] = field(default_factory=list)
+    owned: list[Value] = field(default_factory=list)
+    """The small values that only its kernel computes."""
+    inside: set[Value] = field(default_factory=set)
+    """Those, and all that it computes on the way. Other groups, and XLA, may compute the latter too."""
+    after: set[Group] = field(default_factory=set)
+    """The groups whose results lead to its inputs."""
+
+    def reach(self, outputs: Iterable[Value]) -> tuple[list[Value], list[Value]]:
+        """What its kernel computes for these outputs, and what it reads."""
+        seen: dict[Value, None] = {}
+        pending = list(outputs)[::-1]
+        while pending:
+            if (value := pending.pop()) not in seen and value.number is None:
+                seen[value] = None
+                pending += value.maker.operands[::-1] if value in self.inside and value.maker else []
+        return [value for value in seen if value in self.inside], [value for value in seen if value not in self.inside]
+
+
+def _leads_to(group: Group, later: Iterable[Group]) -> bool:
+    seen, pending = set(), list(later)
+    while pending:
+        if (own := pending.pop()) not in seen:
+            seen.add(own)
+            pending += own.after
+    return group in seen
+
+
+class _Grouping:
+    def __init__(self, pairs: Pairs) -> None:
+        self.pairs = pairs
+        self.groups: list[Group] = []
+        self.owners: dict[Value, Group] = {}
+        self.after: dict[Value, frozenset[Group]] = {}
+
+    def earlier(self, values: Iterable[Value]) -> frozenset[Group]:
+        return frozenset().union(*(self.after.get(value, ()) for value in values))
+
+    def add(self, equation: Equation, operands: Sequence[Value]) -> None:
+        if equation in self.pairs.sinks:
+            self.add_sink(equation)
+        elif is_elementwise(equation) and equation.results[0] not in self.pairs:
+            self.add_step(equation)
+        for result in equation.results:
+            self.after[result] = frozenset([self.owners[result]]) if result in self.owners else self.earlier(operands)
+
+    def add_sink(self, sink: Equation) -> None:
+        cone, (x, removed) = self.pairs.cone(sink), self.pairs.sinks[sink]
+        if cone.isdisjoint(self.pairs.seeds):
+            return
+        is_along_axis = removed and sink.name in (*REDUCTIONS, "dot_general")
+        axis = self.pairs.axis(x, removed[-1]) if is_along_axis else sink
+        alike = [own for own in self.groups[::-1] if own.axis == axis and own.inside & cone & self.pairs.seeds]
+        feeding = [own for own in alike if not _read(sink, cone).isdisjoint(own.owned)]
+        for other in feeding[1:]:
+            if self.merges(feeding[0], other):
+                alike.remove(other)
+        group = next((own for own in alike if self.joins(own, sink, cone)), None)
+        if group is None:
+            self.groups.append(group := Group(axis))
+            self.joins(group, sink, cone)
+        group.sinks.append(sink)
+
+    def add_step(self, step: Equation) -> None:
+        """It joins the group whose results it works on, unless that would bring in another array of their size."""
+        cone = self.pairs.unstored(step.operands, with_pairs=False)
+        read = _read(step, cone)
+        groups = {self.owners[value] for value in read if value in self.owners}
+        others = [self.pairs.size(value) for value in read if value not in self.owners]
+        is_small = all(size == 1 or size < self.pairs.size(step.results[0]) for size in others)
+        if len(groups) == 1 and is_small and step.results[0] not in self.pairs.laid_out:
+            self.joins(groups.pop(), step, cone)
+
+    def merges(self, group: Group, other: Group) -> bool:
+        """Makes one group of two, unless one waits for the other."""
+        if _leads_to(group, other.after) or _leads_to(other, group.after):
+            return False
+        group.sinks += other.sinks
+        group.owned += other.owned
+        group.inside |= other.inside
+        group.after |= other.after
+        self.groups.remove(other)
+        self.owners.update(dict.fromkeys(other.owned, group))
+        self.after = {value: own - {other} | {group} if other in own else own for value, own in self.after.items()}
+        for later in (own for own in self.groups if other in own.after):
+            later.after = later.after - {other} | {group}
+        return True
+
+    def joins(self, group: Group, equation: Equation, cone: set[Value]) -> bool:
+        """Adds the equation, unless the kernel would then wait for its own results."""
+        earlier = self.earlier(value for value in _read(equation, cone) if self.owners.get(value) is not group)
+        if _leads_to(group, earlier):
+            return False
+        (result,) = equation.results
+        self.owners[result] = group
+        group.owned.append(result)
+        group.inside |= cone | {result}
+        group.after |= earlier
+        return True
+
+
+def _read(equation: Equation, cone: set[Value]) -> set[Value]:
+    makers = (equation, *(value.maker for value in cone if value.maker))
+    return {value for maker in makers for value in maker.operands} - cone
+
+
+def groups_of(operands: Mapping[Equation, Sequence[Value]], pairs: Pairs) -> list[Group]:
+    """`operands` has every equation, in order, with what it reads."""
+    grouping = _Grouping(pairs)
+    for equation, own in operands.items():
+        grouping.add(equation, own)
+    return grouping.groups

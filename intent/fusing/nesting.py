@@ -1,0 +1,96 @@
+"""The primitives that hold functions: loops, branches, checkpoints and maps over a mesh. Each is made again around
+its fused bodies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import lax
+
+from intent.importing.graph import Equation
+
+Function = Callable[[Sequence[Any]], list[Any]]
+
+
+@dataclass(frozen=True)
+class Body:
+    jaxpr: Any
+    fixed: dict[int, int]
+    """The inputs that are always one operand of the equation, with that operand's position."""
+
+
+def _scan_counts(equation: Equation) -> tuple[int, int]:
+    """Of its constants, and of its carried values."""
+    params = equation.params
+    if "ft_in" in params:  # from JAX 0.11
+        constants, carried, _ = params["ft_in"].unpack()
+        return len(constants), len(carried)
+    return params["num_consts"], params["num_carry"]
+
+
+def _from(first: int, count: int) -> dict[int, int]:
+    return {position: first + position for position in range(count)}
+
+
+def bodies_of(equation: Equation) -> list[Body]:
+    params, count = equation.params, len(equation.operands)
+    match equation.name:
+        case "scan":
+            return [Body(params["jaxpr"], _from(0, _scan_counts(equation)[0]))]
+        case "while":
+            test, body = params["cond_nconsts"], params["body_nconsts"]
+            return [Body(params["cond_jaxpr"], _from(0, test)), Body(params["body_jaxpr"], _from(test, body))]
+        case "cond" if params.get("branches_platforms") is None:
+            return [Body(branch, _from(1, count - 1)) for branch in params["branches"]]
+        case "remat2" | "checkpoint" if not params["differentiated"] and isinstance(params["prevent_cse"], bool):
+            return [Body(params["jaxpr"], _from(0, count))]
+        case "shard_map" | "jit":
+            return [Body(params["jaxpr"], {})]
+    return []
+
+
+def _scan(equation: Equation, body: Function, arrays: Sequence[Any]) -> list[Any]:
+    params, (constants, carried) = equation.params, _scan_counts(equation)
+
+    def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = body([*arrays[:constants], *carry, *xs])
+        return results[:carried], results[carried:]
+
+    first, xs = list(arrays[constants : constants + carried]), list(arrays[constants + carried :])
+    last, ys = lax.scan(step, first, xs, params["length"], params["reverse"], params["unroll"])
+    return [*last, *ys]
+
+
+def _while(equation: Equation, test: Function, body: Function, arrays: Sequence[Any]) -> list[Any]:
+    middle = equation.params["cond_nconsts"]
+    end = middle + equation.params["body_nconsts"]
+    return lax.while_loop(
+        lambda carry: test([*arrays[:middle], *carry])[0],
+        lambda carry: body([*arrays[middle:end], *carry]),
+        list(arrays[end:]),
+    )
+
+
+def run_around(equation: Equation, functions: Sequence[Function], arrays: Sequence[Any]) -> list[Any]:
+    """A fixed operand that no function reads may be None."""
+    params = equation.params
+
+    def spread(*own: Any) -> tuple[Any, ...]:
+        return tuple(functions[0](own))
+
+    match equation.name:
+        case "scan":
+            return _scan(equation, functions[0], arrays)
+        case "while":
+            return _while(equation, functions[0], functions[1], arrays)
+        case "cond":
+            return list(lax.switch(arrays[0], functions, arrays[1:]))
+        case "shard_map":
+            settings = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
+            return list(jax.shard_map(spread, axis_names=params["newly_manual_axes"], **settings)(*arrays))
+        case "jit":
+            return equation.run(arrays, jaxpr=jax.make_jaxpr(spread)(*params["jaxpr"].in_avals))
+    return list(jax.checkpoint(spread, prevent_cse=params["prevent_cse"], policy=params["policy"])(*arrays))

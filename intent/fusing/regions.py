@@ -1,0 +1,88 @@
+"""A group of equations as a kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import lax
+
+from intent.fusing.groups import Group
+from intent.importing.graph import Value
+from intent.importing.primitives import Importer
+from intent.importing.types import NotImportable, dtype_of
+from intent.runtime.call import Call
+from intent.runtime.keys import Traces, wants_highest_precision
+from lowering import build
+from lowering.errors import Source
+from lowering.ir.fingerprint import fingerprint
+from lowering.ir.nodes import Node, Program
+from lowering.ir.types import Buffer
+from lowering.limits import deep_recursion
+from lowering.options import Options
+
+_calls = Traces("intent.fuse")
+"""By what their programs compute, so that equal layers compile once."""
+
+
+@dataclass(eq=False)
+class Region:
+    call: Call
+    operands: list[Value]
+    results: list[Value]
+    sources: list[Source]
+    saved_bytes: int
+    """Of the largest value that is no longer stored."""
+
+    def run(self, arrays: Sequence[Any]) -> list[Any]:
+        return [_typed(x, own.aval) for x, own in zip(self.call(*arrays), self.results)]
+
+
+def _varying(aval: Any) -> frozenset[Any]:
+    return frozenset(aval.manual_axis_type.varying)
+
+
+def _typed(x: Any, aval: Any) -> Any:
+    """A result, spread over a mesh as the equations after it expect."""
+    if missing := _varying(aval) - _varying(jax.typeof(x)):
+        x = lax.pcast(x, tuple(missing), to="varying")
+    return x if jax.typeof(x).sharding.spec == aval.sharding.spec else jax.sharding.reshard(x, aval.sharding)
+
+
+def _whole(buffer: Buffer) -> list[Node]:
+    return [build.coordinate(buffer.shape, axis) for axis in range(len(buffer.shape))]
+
+
+def _program(operands: Sequence[Value], results: Sequence[Value]) -> Program:
+    inputs = {x: Buffer(f"x{k}", dtype_of(x.aval.dtype), x.shape) for k, x in enumerate(operands)}
+    outputs = {y: Buffer(f"y{k}", dtype_of(y.aval.dtype), y.shape, writable=True) for k, y in enumerate(results)}
+
+    def leaf(value: Value) -> Node | None:
+        return build.broadcast(build.load(inputs[value], _whole(inputs[value])), value.shape) if value in inputs else None
+
+    def body() -> None:
+        importer = Importer(leaf)
+        for value, buffer in outputs.items():
+            build.store(buffer, _whole(buffer), importer(value))
+
+    with deep_recursion():
+        return Program("fused", tuple(inputs.values()), tuple(outputs.values()), build.region((), body))
+
+
+def region_of(group: Group, results: list[Value], saved_bytes: int, options: Options) -> Region:
+    computed, operands = group.reach(results)
+    makers = [value.maker for value in computed if value.maker]
+    if not all(_varying(x.aval) <= _varying(y.aval) for x in operands for y in results):
+        raise NotImportable("its results differ in the axes of the mesh along which they vary")
+    precisions = {own for maker in makers if maker.name == "dot_general" for own in maker.params["precision"] or ()}
+    program = _program(operands, results)
+    if options.precision is None and (precisions - {lax.Precision.DEFAULT} or wants_highest_precision()):
+        options = dataclasses.replace(options, precision="highest")
+    key = fingerprint(program), options
+    if key not in _calls.known:
+        _calls.known[key] = Call(program, options)
+    sources = sorted({maker.source for maker in makers if maker.source}, key=dataclasses.astuple)
+    return Region(_calls.known[key], operands, results, sources, saved_bytes)

@@ -1,0 +1,225 @@
+"""A graph as the steps that run it: its regions, and the equations that stay with XLA."""
+
+from __future__ import annotations
+
+import functools
+import graphlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+from jax import lax
+
+from intent.fusing import gains
+from intent.fusing.groups import Group, groups_of
+from intent.fusing.nesting import bodies_of, run_around
+from intent.fusing.pairs import Pairs
+from intent.fusing.regions import Region, region_of
+from intent.importing.graph import Equation, Graph, Value
+from intent.importing.types import NotImportable
+from lowering.errors import Source
+from lowering.options import Options
+
+Observer = Callable[[Region, Sequence[Any]], None]
+
+
+@dataclass(frozen=True)
+class Declined:
+    """Pairs that stay with XLA."""
+
+    source: Source | None
+    shape: tuple[int, ...]
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.source or 'a library'}: the pairs {list(self.shape)} stay with XLA, since {self.reason}"
+
+
+@dataclass(eq=False)
+class _Nested:
+    """An equation whose bodies have regions. They compute its fixed operands for themselves where those are pairs."""
+
+    equation: Equation
+    bodies: list[Rewritten]
+    operands: list[Value]
+
+    @property
+    def results(self) -> list[Value]:
+        return self.equation.results
+
+    def run(self, arrays: Sequence[Any], observe: Observer | None) -> list[Any]:
+        known = dict(zip(self.operands, arrays))
+        functions = [functools.partial(body.run, around=known, observe=observe) for body in self.bodies]
+        with self.equation.original.ctx.manager:
+            return run_around(self.equation, functions, [known.get(value) for value in self.equation.operands])
+
+
+Step: TypeAlias = Equation | _Nested | Region
+
+
+def _with_sums_split(graph: Graph) -> Graph:
+    """A sum of pairs along several axes leaves the rows to XLA, so that a kernel has them to cut into tiles."""
+    pairs, equations = Pairs(graph), []
+    for equation in graph.equations:
+        x, removed = pairs.sinks.get(equation, (None, ()))
+        if x is None or equation.name != "reduce_sum" or len(removed) < 2:
+            equations.append(equation)
+            continue
+        last = max(removed[::-1], key=lambda axis: min(x.shape[axis], 128))
+        others = tuple(axis - (axis > last) for axis in equation.params["axes"] if axis != last)
+        with equation.original.ctx.manager:
+            jaxpr = jax.make_jaxpr(lambda own: lax.reduce_sum(lax.reduce_sum(own, (last,)), others))(x.aval).jaxpr
+        rows = Equation(jaxpr.eqns[0], [x], equation.written_as)
+        equation.original, equation.operands = jaxpr.eqns[1], rows.results
+        equations += [rows, equation]
+    return Graph(graph.inputs, equations, graph.outputs)
+
+
+class Rewritten:
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.graph, self.options = _with_sums_split(graph), options
+        self.pairs = Pairs(self.graph)
+        self.left: list[Declined] = []
+        """Those of its own equations, and of the bodies that have no regions."""
+        self.makers: dict[Equation, Equation | _Nested] = {own: self.nested(own) or own for own in self.graph.equations}
+        groups = groups_of({own: step.operands for own, step in self.makers.items()}, self.pairs)
+        reasons = {group: reason for group in groups if (reason := gains.why_not(group, self.pairs))}
+        while True:
+            try:
+                self.steps = self.ordered([group for group in groups if group not in reasons])
+                break
+            except _Declines as declines:
+                reasons |= declines.reasons
+        self.explain(groups, reasons)
+
+    def nested(self, equation: Equation) -> _Nested | None:
+        bodies, read = [], []
+        for body in bodies_of(equation):
+            fixed = {position: equation.operands[own] for position, own in body.fixed.items()}
+            moved = {k: x for k, x in fixed.items() if x.number is not None or x in self.pairs or x in self.pairs.spelt}
+            rewritten = self.body(body.jaxpr, moved)
+            if stored := {k for k, x in moved.items() if x in self.pairs and rewritten.stores(x)}:
+                moved = {k: x for k, x in moved.items() if k not in stored}
+                rewritten = self.body(body.jaxpr, moved)
+            bodies.append(rewritten)
+            read += [*rewritten.read_from_around(), *(x for k, x in fixed.items() if k not in moved)]
+        if not any(body.regions for body in bodies):
+            self.left += [own for body in bodies for own in body.declined]
+            return None
+        fixed_positions = {own for body in bodies_of(equation) for own in body.fixed.values()}
+        read += [x for position, x in enumerate(equation.operands) if position not in fixed_positions]
+        return _Nested(equation, bodies, list(dict.fromkeys(read)))
+
+    def body(self, jaxpr: Any, moved: Mapping[int, Value]) -> Rewritten:
+        inner, unstored = Graph.of(jaxpr, moved), self.pairs.unstored(moved.values())
+        before = [own for own in self.graph.equations if not unstored.isdisjoint(own.results)]
+        inputs = [Value(x.aval) if k in moved else x for k, x in enumerate(inner.inputs)]
+        return Rewritten(Graph(inputs, [*before, *inner.equations], inner.outputs), self.options)
+
+    def stores(self, value: Value) -> bool:
+        return any(value in step.results for step in self.steps)
+
+    def read_from_around(self) -> list[Value]:
+        made = {*self.graph.inputs, *(value for step in self.steps for value in step.results)}
+        read = (*(value for step in self.steps for value in step.operands), *self.graph.outputs)
+        return [value for value in read if value not in made and value.known is None]
+
+    def ordered(self, groups: Sequence[Group]) -> list[Step]:
+        """The steps that the outputs and the effects need. Raises `_Declines` for groups that cannot be among them."""
+        owners = {value: group for group in groups for value in group.owned}
+        effects = [step for own, step in self.makers.items() if own.original.effects]
+        users: dict[Value, Equation | None] = {}
+        pending: list[tuple[Value, Equation | None]] = [(value, None) for value in self.graph.outputs]
+        pending += [(value, own) for own, step in self.makers.items() if step in effects for value in step.operands]
+        while pending:
+            value, user = pending.pop()
+            if value not in users:
+                users[value] = user
+                if value in owners:
+                    pending += [(own, value.maker) for own in owners[value].reach([value])[1]]
+                elif value.maker in self.makers:
+                    pending += [(own, value.maker) for own in self.makers[value.maker].operands]
+        self.users = users
+        if escaping := {group: why for group in groups if (why := self.escape(group))}:
+            raise _Declines(escaping)
+        steps: list[Step] = [
+            step
+            for own, step in self.makers.items()
+            if step in effects or any(value in users and value not in owners for value in own.results)
+        ]
+        for group in groups:
+            if results := [value for value in group.owned if value in users]:
+                try:
+                    saved = gains.bytes_of(gains.largest_seed(group, self.pairs))
+                    steps.append(region_of(group, results, saved, self.options))
+                except NotImportable as error:
+                    raise _Declines({group: error.message}) from None
+        making = {value: step for step in steps for value in step.results}
+        order = graphlib.TopologicalSorter({step: [making[x] for x in step.operands if x in making] for step in steps})
+        for earlier, later in itertools.pairwise(effects):
+            order.add(later, earlier)
+        return list(order.static_order())
+
+    def escape(self, group: Group) -> str | None:
+        """Why XLA would compute the group's pairs anyway."""
+        seed = gains.largest_seed(group, self.pairs)
+        return self.need_for(seed) if seed in self.users else None
+
+    def need_for(self, value: Value) -> str:
+        while (user := self.users[value]) is not None and user.results and user.results[0] in self.pairs:
+            value = user.results[0]
+        if user is None:
+            return "they are returned"
+        what = f"'{user.name}' at {user.source}" if user.source else f"'{user.name}'"
+        if user.original.effects:
+            return f"{what} has a side effect, and reads them"
+        if user in self.pairs.sinks:
+            return f"{what} stays there, and reads them"
+        if user.name.startswith("custom_"):
+            return f"{what} has a custom derivative, and needs them whole"
+        return f"{what} needs them whole"
+
+    def explain(self, groups: Sequence[Group], reasons: Mapping[Group, str]) -> None:
+        found = {gains.largest_seed(group, self.pairs): reasons[group] for group in groups[::-1] if group in reasons}
+        for equation in self.graph.equations:
+            for seed in (x for x in equation.results if x in self.pairs.seeds and x in self.users):
+                if seed in found or self.pairs.size(seed) >= gains.FEWEST_PAIRS:
+                    self.left.append(Declined(equation.source, seed.shape, found.get(seed) or self.need_for(seed)))
+
+    def all_steps(self) -> Iterator[Step]:
+        for step in self.steps:
+            yield step
+            for body in step.bodies if isinstance(step, _Nested) else ():
+                yield from body.all_steps()
+
+    @property
+    def regions(self) -> list[Region]:
+        return [step for step in self.all_steps() if isinstance(step, Region)]
+
+    @property
+    def declined(self) -> list[Declined]:
+        bodies = (body for step in self.steps if isinstance(step, _Nested) for body in step.bodies)
+        return list(dict.fromkeys([*self.left, *(own for body in bodies for own in body.declined)]))
+
+    def run(
+        self, arrays: Sequence[Any], around: Mapping[Value, Any] | None = None, observe: Observer | None = None
+    ) -> list[Any]:
+        values = {**(around or {}), **dict(zip(self.graph.inputs, arrays, strict=True))}
+
+        def read(wanted: Sequence[Value]) -> list[Any]:
+            return [values[value] if value.known is None else value.known for value in wanted]
+
+        for step in self.steps:
+            operands = read(step.operands)
+            if observe and isinstance(step, Region):
+                observe(step, operands)
+            results = step.run(operands, observe) if isinstance(step, _Nested) else step.run(operands)
+            values.update(zip(step.results, results, strict=True))
+        return read(self.graph.outputs)
+
+
+class _Declines(Exception):
+    def __init__(self, reasons: dict[Group, str]) -> None:
+        self.reasons = reasons

@@ -1,0 +1,143 @@
+"""A jaxpr as one list of equations, with the calls that change nothing inlined."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core, source_info_util
+
+from lowering.errors import Source
+
+_LIBRARIES = (
+    *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")),
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    "<frozen",
+)
+
+
+@dataclass(eq=False)
+class Value:
+    aval: Any
+    maker: Equation | None = None
+    known: Any = None
+    """The array itself, for a literal or a captured one."""
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(getattr(self.aval, "shape", ()))
+
+    @property
+    def number(self) -> Any:
+        """The value of a scalar that is known while tracing, or None."""
+        is_known = self.known is not None and not self.shape and not isinstance(self.known, jax.core.Tracer)
+        return np.asarray(self.known).item() if is_known and isinstance(self.aval.dtype, np.dtype) else None
+
+
+@dataclass(eq=False)
+class Equation:
+    original: core.JaxprEqn
+    operands: list[Value]
+    written_as: core.JaxprEqn
+    """The equation whose traceback is the user's. A library's jitted function keeps that of its first caller."""
+    results: list[Value] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.results = [Value(variable.aval, self) for variable in self.original.outvars]
+
+    @property
+    def name(self) -> str:
+        return str(self.original.primitive.name)
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.original.params
+
+    @functools.cached_property
+    def source(self) -> Source | None:
+        traceback = self.written_as.source_info.traceback
+        frames = traceback.frames if traceback else ()
+        own = next((frame for frame in frames if not frame.file_name.startswith(_LIBRARIES)), None)
+        return own and Source(own.file_name, own.line_num)
+
+    def run(self, arrays: Sequence[Any], **changes: Any) -> list[Any]:
+        """Binds it again, as JAX would."""
+        primitive, written = self.original.primitive, self.written_as.source_info
+        names = source_info_util.current_name_stack() + written.name_stack
+        with source_info_util.user_context(written.traceback, name_stack=names), self.original.ctx.manager:
+            found = primitive.bind(*arrays, **primitive.get_bind_params({**self.params, **changes}))
+        return list(found) if primitive.multiple_results else [found]
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: list[Value]
+    equations: list[Equation]
+    outputs: list[Value]
+
+    @staticmethod
+    def of(jaxpr: Any, known: Mapping[int, Value] | None = None) -> Graph:
+        """`known` gives values of another graph that stand for some inputs."""
+        variables = getattr(jaxpr, "jaxpr", jaxpr).invars
+        inputs = [(known or {}).get(position) or Value(own.aval) for position, own in enumerate(variables)]
+        equations: list[Equation] = []
+        outputs = _inline(jaxpr, inputs, equations, None)
+        return Graph(inputs, needed(equations, outputs), outputs)
+
+    def captured(self) -> list[Value]:
+        """The arrays and tracers that the function closed over."""
+        used = (*(value for equation in self.equations for value in equation.operands), *self.outputs)
+        return list(dict.fromkeys(value for value in used if value.known is not None and value.number is None))
+
+
+def needed(equations: Sequence[Equation], outputs: Iterable[Value]) -> list[Equation]:
+    wanted, kept = set(outputs), []
+    for equation in reversed(equations):
+        if equation.original.effects or not wanted.isdisjoint(equation.results):
+            kept.append(equation)
+            wanted.update(equation.operands)
+    return kept[::-1]
+
+
+def _body(eqn: core.JaxprEqn) -> Any:
+    """The jaxpr that an equation only calls."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "jit":
+        placed = (*params["in_shardings"], *params["out_shardings"])
+        return None if any(isinstance(own, jax.sharding.Sharding) for own in placed) else params["jaxpr"]
+    if name == "closed_call":
+        return params["call_jaxpr"]
+    # Such branches differ only in what a kernel language can lower, and the last is XLA's.
+    if name == "cond" and params.get("branches_platforms") == (("mosaic",), None):
+        return params["branches"][-1]
+    return None
+
+
+def _is_library(jaxpr: Any) -> bool:
+    return (jaxpr.jaxpr.debug_info.func_filename or "<frozen").startswith(_LIBRARIES)
+
+
+def _inline(closed: Any, arguments: Sequence[Value], into: list[Equation], caller: core.JaxprEqn | None) -> list[Value]:
+    jaxpr = getattr(closed, "jaxpr", closed)
+    values = {own: Value(own.aval, known=array) for own, array in zip(jaxpr.constvars, getattr(closed, "consts", ()))}
+    values.update(zip(jaxpr.invars, arguments, strict=True))
+
+    def read(atoms: Iterable[Any]) -> Iterator[Value]:
+        return (Value(atom.aval, known=atom.val) if isinstance(atom, core.Literal) else values[atom] for atom in atoms)
+
+    for eqn in jaxpr.eqns:
+        operands = list(read(eqn.invars))
+        if (body := _body(eqn)) is None:
+            into.append(Equation(eqn, operands, caller or eqn))
+            results = into[-1].results
+        else:
+            passed = operands[1:] if eqn.primitive.name == "cond" else operands
+            results = _inline(body, passed, into, (caller or eqn) if _is_library(body) else None)
+        values.update(zip(eqn.outvars, results))
+    return list(read(jaxpr.outvars))

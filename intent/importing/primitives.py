@@ -1,0 +1,207 @@
+"""The table from JAX's primitives to the builder, and the importer that reads equations through it."""
+
+from __future__ import annotations
+
+import string
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from intent.importing import indexing
+from intent.importing.arithmetic import ELEMENTWISE, convert
+from intent.importing.graph import Equation, Graph, Value
+from intent.importing.reshapes import reshaped
+from intent.importing.types import NotImportable, dtype_of
+from lowering import build, ops
+from lowering.errors import IntentError
+from lowering.ir.nodes import Node
+from lowering.ir.types import Dim, DType, Shape, accumulator
+
+REDUCTIONS = {
+    "reduce_sum": ops.ADD, "reduce_prod": ops.MUL, "reduce_max": ops.MAXIMUM, "reduce_min": ops.MINIMUM,
+    "reduce_or": ops.OR, "reduce_and": ops.AND,
+}  # fmt: skip
+ARG_REDUCTIONS = {"argmax": ops.MAXIMUM, "argmin": ops.MINIMUM}
+_HIGHEST_DERIVATIVE = 3
+_RUNNING = {"cumsum": ops.ADD, "cumprod": ops.MUL}
+
+
+def _wide(x: Node) -> Node:
+    return build.cast(x, accumulator(x.dtype)) if x.dtype.is_float else x
+
+
+def _reduce(x: Node, combine: ops.Function, axes: Sequence[int]) -> Node:
+    terms = _wide(x) if combine in (ops.ADD, ops.MUL) else x
+    return build.cast(build.reduce(terms, combine, axes), x.dtype)
+
+
+def _arg_reduce(x: Node, combine: ops.Function, axis: int, dtype: DType) -> Node:
+    """The first of equals, and the first NaN if there is one."""
+    x = ops.STOP_GRADIENT(x)
+    is_found = build.equal(x, build.unreduce(build.reduce(x, combine, [axis]), [axis])) | ~build.equal(x, x)
+    places = build.select(is_found, build.coordinate(x.shape, axis), build.index(x.shape[axis]) - 1)
+    return build.cast(build.reduce(places, ops.MINIMUM, [axis]), dtype)
+
+
+def _dot(a: Node, b: Node, dtype: DType, dimension_numbers: Any, precision: Any) -> Node:
+    if not isinstance(precision, tuple | None) or not dtype.is_float:
+        raise NotImportable("this product is of integers, or names its own algorithm")
+    (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
+    left, right = string.ascii_letters[: a.rank], list(string.ascii_letters[a.rank : a.rank + b.rank])
+    for own, other in zip((*a_summed, *a_batch), (*b_summed, *b_batch)):
+        right[other] = left[own]
+    out = [left[k] for k in a_batch] + [x for x in left if x not in right] + [x for x in right if x not in left]
+    a, b = (x if x.dtype.is_float else convert(x, dtype) for x in (a, b))
+    wide = max((accumulator(own) for own in (dtype, a.dtype, b.dtype)), key=lambda own: own.bits)
+    return build.cast(build.strong_contract(f"{left},{''.join(right)}->{''.join(out)}", a, b, wide), dtype)
+
+
+def _structural(name: str, args: Sequence[Node], shape: Shape, dtype: DType, params: Mapping[str, Any]) -> Node:
+    match name:
+        case "iota":
+            return build.cast(build.coordinate(shape, params["dimension"]), dtype)
+        case "broadcast_in_dim":
+            dims = list(params["broadcast_dimensions"])
+            places = (dims.index(k) if k in dims else None for k in range(len(shape)))
+            return build.view(args[0], places) if args[0].rank else args[0]
+        case "transpose":
+            return build.view(args[0], params["permutation"])
+        case "reshape" | "squeeze":
+            order = params["dimensions"] if name == "reshape" else None
+            return reshaped(args[0] if order is None else build.view(args[0], order), shape)
+        case "dot_general":
+            return _dot(args[0], args[1], dtype, params["dimension_numbers"], params["precision"])
+        case "slice":
+            return indexing.sliced(args[0], shape, **params)
+        case "rev":
+            return indexing.reversed_along(args[0], **params)
+        case "dynamic_slice":
+            return indexing.dynamic_slice(*args, shape=shape, **params)
+        case "gather":
+            return indexing.gather(*args, shape=shape, **params)
+        case "concatenate":
+            return indexing.concatenate(*args, shape=shape, dimension=params["dimension"])
+    if name in REDUCTIONS:
+        return _reduce(args[0], REDUCTIONS[name], params["axes"])
+    if name in ARG_REDUCTIONS:
+        return _arg_reduce(args[0], ARG_REDUCTIONS[name], params["axes"][0], dtype)
+    if name in _RUNNING:
+        return build.cast(build.cumulate(_wide(args[0]), _RUNNING[name], params["axis"], params["reverse"]), dtype)
+    raise NotImportable(f"Intent has no rule for the primitive '{name}'")
+
+
+def _slopes(equation: Equation) -> dict[int, Graph]:
+    """For each float operand of a function with a custom derivative: that derivative, along a tangent of ones."""
+    shapes = [jax.ShapeDtypeStruct(own.shape, own.aval.dtype) for own in equation.operands]
+
+    def slope(position: int, *arrays: Any) -> Any:
+        def of_one(x: Any) -> Any:
+            return equation.run([*arrays[:position], x, *arrays[position + 1 :]])[0]
+
+        return jax.jvp(of_one, [arrays[position]], [jnp.ones_like(arrays[position])])[1]
+
+    moving = (k for k, own in enumerate(equation.operands) if jnp.issubdtype(own.aval.dtype, jnp.floating))
+    return {
+        k: Graph.of(jax.make_jaxpr(lambda *arrays: slope(k, *arrays))(*shapes))
+        for k in moving
+        if equation.operands[k].number is None
+    }
+
+
+def is_elementwise(equation: Equation) -> bool:
+    if equation.name != "custom_jvp_call":
+        return equation.name in ELEMENTWISE
+    is_plain = len(equation.results) == 1 and not equation.params["num_consts"]
+    return is_plain and _only_elementwise(Graph.of(equation.params["call_jaxpr"]))
+
+
+def _only_elementwise(graph: Graph) -> bool:
+    def is_stretch(equation: Equation) -> bool:
+        if equation.name != "broadcast_in_dim":
+            return False
+        rank, dims = len(equation.results[0].shape), equation.params["broadcast_dimensions"]
+        return tuple(dims) == tuple(range(rank - len(dims), rank))
+
+    return not graph.captured() and all(is_elementwise(own) or is_stretch(own) for own in graph.equations)
+
+
+class Importer:
+    """Builds the node of each value that it is asked for. `leaf` gives those that it is not to compute."""
+
+    def __init__(
+        self,
+        leaf: Callable[[Value], Node | None],
+        lengths: Mapping[str, Node] | None = None,
+        depth: int = 0,
+    ) -> None:
+        """`lengths` gives JAX's symbolic dimensions. `depth` counts the custom derivatives around these equations."""
+        self.leaf, self.lengths, self.depth = leaf, lengths or {}, depth
+        self.nodes: dict[Value, Node] = {}
+
+    def length(self, size: Any) -> Dim:
+        if isinstance(size, int):
+            return size
+        if str(size) not in self.lengths:
+            raise NotImportable("this shape is computed from a length that is known only at run time")
+        return self.lengths[str(size)]
+
+    def __call__(self, value: Value) -> Node:
+        if value not in self.nodes:
+            if value.number is not None:
+                found = build.const(value.number, dtype_of(value.aval.dtype))
+            elif (found := self.leaf(value)) is None:  # type: ignore[assignment]
+                assert value.maker is not None
+                found = self.located(value.maker, value)
+            self.nodes[value] = found
+        return self.nodes[value]
+
+    def located(self, equation: Equation, result: Value) -> Node:
+        args, source = [self(operand) for operand in equation.operands], equation.source or build.here()
+        try:
+            with build.setting(source=source, locate=None):
+                shape = tuple(map(self.length, result.shape))
+                return build.broadcast(self.equation(equation, result, args, shape), shape)
+        except IntentError as error:
+            raise NotImportable(error.message, source) from None
+
+    def equation(self, equation: Equation, result: Value, args: Sequence[Node], shape: Shape) -> Node:
+        name, dtype = equation.name, dtype_of(getattr(result.aval, "dtype", None))
+        if name in ELEMENTWISE:
+            return ELEMENTWISE[name](*args, **equation.params)
+        if name == "custom_jvp_call":
+            return self.custom(equation, args, shape)
+        if name == "dim_as_value":
+            return build.cast(build.index(self.length(equation.params["dim"])), dtype)
+        return _structural(name, args, shape, dtype, equation.params)
+
+    def outputs(self, graph: Graph, args: Iterable[Node], deeper: int = 0) -> list[Node]:
+        inner = Importer(dict(zip(graph.inputs, args)).get, self.lengths, self.depth + deeper)
+        return [inner(value) for value in graph.outputs]
+
+    def custom(self, equation: Equation, args: Sequence[Node], shape: Shape) -> Node:
+        """The value, with the slopes that its own rule gives. That rule may call the function again without end, so
+        a derivative beyond the highest is NaN."""
+        if not is_elementwise(equation):
+            raise NotImportable("this function has a custom derivative, and is not elementwise")
+        (value,) = self.outputs(Graph.of(equation.params["call_jaxpr"]), args)
+        if not value.dtype.is_float:
+            return value
+        value = ops.STOP_GRADIENT(value)
+        for position, slope in self.slopes(equation, args).items():
+            x, slope = (_beside(build.cast(own, value.dtype), shape) for own in (args[position], slope))
+            value = ops.Sloped()(value, x, slope)
+        return value
+
+    def slopes(self, equation: Equation, args: Sequence[Node]) -> dict[int, Node]:
+        graphs = _slopes(equation)
+        if not all(map(_only_elementwise, graphs.values())):
+            raise NotImportable("this function's custom derivative is not elementwise")
+        if self.depth == _HIGHEST_DERIVATIVE:
+            return {position: build.const(float("nan"), args[position].dtype) for position in graphs}
+        return {position: self.outputs(graph, args, deeper=1)[0] for position, graph in graphs.items()}
+
+
+def _beside(x: Node, shape: Shape) -> Node:
+    return build.view(x, (*[None] * (len(shape) - x.rank), *range(x.rank))) if x.rank else x

@@ -1,0 +1,1 @@
+"""Deriving folds from reductions that depend on each other along one axis. `derive.py` is the way in."""

@@ -1,0 +1,92 @@
+"""From the plain formula to the fold, before axes are found and before differentiation.
+
+A sum that joins no fold here is a later one: `stream` makes it, and it computes its terms again.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from lowering import build, ops
+from lowering.analysis.work import Work
+from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.shapes import varying
+from lowering.ops.access import access_shape
+from lowering.options import Options
+from lowering.passes.prune import prune
+from lowering.rewriting.nests import NestRewriter, replay
+from lowering.rewriting.slicing import Slicer
+from lowering.transforms.monoids.joining import joined
+from lowering.transforms.monoids.masks import hidden, with_masks_inside
+from lowering.transforms.monoids.peaks import Peak, is_extreme, outside_folds, peaks
+
+SHORTEST = 128
+"""A shorter row is one chunk anyway."""
+
+
+def _is_stored(program: Program, peak: Peak) -> bool:
+    """Whether a store needs the scores along their whole axis."""
+    length = peak.scores.shape[peak.axis]
+    for store in (node for node in postorder(program.body.roots) if isinstance(node.op, ops.Store)):
+        axes = [axis for axis in varying(store.args[0].shape) if access_shape(store)[axis] == length]
+        reached = Slicer(build.span(0, length), [(store.args[0], axis) for axis in axes]).reached
+        if (peak.scores, peak.axis) in reached:
+            return True
+    return False
+
+
+def _is_worth_a_fold(program: Program, peak: Peak) -> bool:
+    """Scores that are read from memory, or written to it, are better kept whole."""
+    length, elements = peak.scores.shape[peak.axis], Work(()).elements
+    parts = list(postorder([peak.scores]))
+    read = max((elements(node.shape) for node in parts if isinstance(node.op, ops.Load)), default=0)
+    is_computed = any(isinstance(node.op, ops.Contract) for node in parts) or elements(peak.scores.shape) > 4 * read
+    return isinstance(length, int) and length >= SHORTEST and is_computed and not _is_stored(program, peak)
+
+
+def _all_joined(program: Program) -> Program:
+    while True:
+        attempts = (joined(program, peak) for peak in peaks(program) if _is_worth_a_fold(program, peak))
+        if (changed := next(filter(None, attempts), None)) is None:
+            return program
+        program = changed
+
+
+class _Stager(NestRewriter):
+    """Stores beforehand which rows are exposed: a backward pass asks it again for every block."""
+
+    def visit(self, node: Node) -> Node:
+        if node.op is not ops.HINT or not node.rank or not self.can_stage(rows := self(node.args[0])):
+            return super().visit(node)
+        if not any(isinstance(own.op, ops.Reduce) for own in postorder([rows])):
+            return super().visit(node)
+        return ops.HINT(self.stage([rows], lambda region: replay(region.effects))[0])
+
+
+def _prepared(program: Program) -> Program | None:
+    nodes = outside_folds(program)
+    has_peaks = any(map(is_extreme, nodes)) and any(node.op in (ops.EXP, ops.EXP2) for node in nodes)
+    return with_masks_inside(prune(program)) if has_peaks else None
+
+
+def with_masks(program: Program) -> Program:
+    """What a program means: a score of -inf that `select` picks hides its element."""
+    if (prepared := _prepared(program)) is None:
+        return program
+    masked = hidden(prepared, lambda peak: False)
+    return program if masked is prepared else masked
+
+
+def with_folds(program: Program) -> Program:
+    """The same, with a fold for each extreme and the sums that scale with it."""
+    if (prepared := _prepared(program)) is None:
+        return program
+    masked = hidden(prepared, functools.partial(_is_worth_a_fold, prepared))
+    folded = _all_joined(masked)
+    return program if folded is prepared else _Stager().program(prune(folded))
+
+
+def derived(program: Program, options: Options) -> Program:
+    """The reference runs the formula as it was written, and so shares no mistake with the folds."""
+    is_plain = options.backend == "reference" or "derive" in options.disabled
+    return with_masks(program) if is_plain else with_folds(program)

@@ -1,0 +1,207 @@
+"""One fold for an extreme and the sums that scale with it.
+
+    top = max(s)                        top, total, weighted = fold:
+    e = exp(s - top)            ->        summarize: the same three, of a chunk, relative to its own top
+    out = (e / sum(e)) @ v                combine: rescale both sides to the greater top, and add
+                                        out = weighted / total
+
+The fold's top has no derivative, and needs none: each sum is multiplied afterwards by its exponential as it was
+written, at the score `top`, so the result is the same for any top. Where the program's own use of the extreme does not
+cancel, the reduction stays for that use, and shares its derivative among equals as it always does.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from lowering import build, ops
+from lowering.analysis.work import Work
+from lowering.ir.nodes import Node, Program, inputs, postorder
+from lowering.ir.rewrite import substitute
+from lowering.ir.types import BOOL, Type, accumulator
+from lowering.ops import strong
+from lowering.ops.elementwise import widened
+from lowering.ops.functions import neutral
+from lowering.ops.reductions import reduced_axes, reduces_by
+from lowering.rewriting.slicing import Slicer, Slot
+from lowering.transforms.monoids.masks import needless_hints
+from lowering.transforms.monoids.peaks import Peak, outside_folds
+from lowering.transforms.monoids.replacing import replaced
+from lowering.transforms.monoids.rows import beside_result
+from lowering.transforms.monoids.shifts import cancelling
+from lowering.transforms.monoids.terms import Entangled, Expansion, Term
+
+
+@dataclass(frozen=True)
+class _Sum:
+    """A sum along the peak's axis, as terms. Their pairs are summed, and their row values lie beside those sums."""
+
+    node: Node
+    terms: list[Term]
+    axes: list[Sequence[int | None]]
+    """For each term, where the arguments of its sum have the axis."""
+    rest: Callable[[Node], Node]
+    """From the sum along that axis, to the node's value."""
+
+
+def _is_pairs(node: Node) -> bool:
+    """Whether a contraction is larger than its operands."""
+    elements = Work(()).elements
+    return all(elements(node.shape) > elements(arg.shape) for arg in node.args[:2])
+
+
+def _chunks(slots: Sequence[tuple[Node, int | None]], positions: Node) -> list[Node]:
+    """A product that is no larger than its operands is taken whole, so that an earlier stage can compute it."""
+    known: dict[Slot, Node] = {
+        (node, axis): build.take_along(node, axis, positions)
+        for node, axis in Slicer(positions, slots).reached
+        if isinstance(node.op, ops.Result) or (isinstance(node.op, ops.Contract) and not _is_pairs(node))
+    }
+    slicer = Slicer(positions, slots, known)
+    return [slicer.cut(*slot) for slot in slots]
+
+
+class _Joiner:
+    def __init__(self, program: Program, peak: Peak) -> None:
+        self.program, self.peak, self.nodes = program, peak, outside_folds(program)
+        self.dependent = {peak.extreme}
+        for node in self.nodes:
+            if not self.dependent.isdisjoint(inputs(node)):
+                self.dependent.add(node)
+        self.type = Type(accumulator(peak.extreme.dtype), peak.extreme.shape)
+        self.top, self.found_top = build.param(self.type), build.param(self.type)
+        beside_scores = (build.unreduce(own, [peak.axis]) for own in (self.top, self.found_top))
+        self.expansion = Expansion(peak, self.dependent, *beside_scores)
+
+    def sums(self) -> Iterator[_Sum]:
+        length = self.peak.scores.shape[self.peak.axis]
+        for node in self.nodes:
+            is_sum = reduces_by(node, ops.ADD) or isinstance(node.op, ops.Contract)
+            if node not in self.dependent or not is_sum or not node.dtype.is_float:
+                continue
+            for axes in (own.axes for own in reduced_axes(node) if own.length == length):
+                try:
+                    found = self.reduction(node, axes) if isinstance(node.op, ops.Reduce) else self.product(node, axes)
+                except Entangled:
+                    continue
+                scaled = [term.pairs for term in found.terms if term.rate and term.pairs is not None]
+                if scaled and all(pairs.free <= self.peak.scores.free | {self.top} for pairs in scaled):
+                    yield found
+                    break
+
+    def terms(self, node: Node, axis: int | None) -> Iterator[tuple[Term, Node]]:
+        for term in self.expansion.terms(node, axis):
+            if term.pairs is None or not term.rate and (term.factors or term.divisors):
+                raise Entangled
+            yield term, build.broadcast(term.pairs, node.shape)
+
+    def reduction(self, node: Node, axes: Sequence[int | None]) -> _Sum:
+        (x,), (axis,) = node.args, axes
+        assert axis is not None
+        kept = [k for k in range(x.rank) if k != axis]
+        terms = [
+            replace(term.laid_out(lambda row: build.view(row, kept) if row.rank else row), pairs=_sum(pairs, axis))
+            for term, pairs in self.terms(x, axis)
+        ]
+        others = [kept.index(k) for k in node.op_as(ops.Reduce).axes if k != axis]
+        shape = tuple(x.shape[k] for k in kept)
+        return _Sum(node, terms, [axes] * len(terms), lambda y: build.reduce(build.broadcast(y, shape), ops.ADD, others))
+
+    def product(self, node: Node, axes: Sequence[int | None]) -> _Sum:
+        op, side = node.op_as(ops.Contract), int(node.args[1] in self.dependent)
+        if len(op.summed) > 1 or not self.dependent.isdisjoint(node.args[1 - side :: 2]):
+            raise Entangled
+        terms = []
+        for term, pairs in self.terms(node.args[side], axes[side]):
+            args = list(node.args)
+            live = strong.live(pairs)
+            args[side], args[2 + side] = pairs, build.const(True, BOOL) if live is None else live
+            with build.setting(simplifying=False):
+                total = build.emit(ops.Contract(op.spec, accumulator(node.dtype)), *args)
+            terms.append(replace(term.laid_out(lambda row: beside_result(row, node, side)), pairs=total))
+        return _Sum(node, terms, [op.axes_of(op.summed[0])] * len(terms), lambda y: y)
+
+    def joined(self) -> Program | None:
+        sums, peak = list(self.sums()), self.peak
+        if not sums:
+            return None
+        fields = {
+            term.pairs: (term, axes)
+            for own in sums
+            for term, axes in zip(own.terms, own.axes)
+            if term.rate and term.pairs is not None
+        }
+        top, *totals = self.fold(fields)
+        known = dict(zip(fields, totals)) | {self.found_top: top}
+        replacements = {}
+        for own in sums:
+            with build.setting(source=own.node.source):
+                parts = (term.finished(known.get(term.pairs, term.pairs)) for term in own.terms if term.pairs is not None)
+                total = functools.reduce(ops.ADD, (build.cast(part, accumulator(own.node.dtype)) for part in parts))
+                (total,) = substitute([total], {self.found_top: top})
+                replacements[own.node] = build.broadcast(build.cast(own.rest(total), own.node.dtype), own.node.shape)
+        frozen = cancelling(self.program, peak)
+        if frozen is not None:
+            replacements[peak.extreme] = build.cast(top, peak.extreme.dtype)
+        program = replaced(self.program, replacements, frozen or ())
+        return replace(program, notes=(*program.notes, self.note([term for term, _ in fields.values()], frozen)))
+
+    def fold(self, fields: dict[Node, tuple[Term, Sequence[int | None]]]) -> Sequence[Node]:
+        peak, terms = self.peak, [term for term, _ in fields.values()]
+        empty = neutral(peak.function, self.type.dtype)
+        unexposed = needless_hints(peak, list(fields))  # a row that sees nothing gets its NaN from the factors
+
+        def anchor(top: Node) -> Node:
+            return build.select(build.equal(top, empty), 0, top)
+
+        def summarize(start: Node, size: Node) -> list[Node]:
+            slots = [(peak.scores, peak.axis), *(slot for x, (_, axes) in fields.items() for slot in zip(x.args, axes))]
+            whole = substitute([x for x, _ in slots], unexposed)
+            chunks = iter(_chunks([(x, axis) for x, (_, axis) in zip(whole, slots)], build.span(start, size)))
+            top = ops.STOP_GRADIENT(build.reduce(widened(next(chunks)), peak.function, [peak.axis]))
+            totals = [build.emit(x.op, *(next(chunks) for _ in x.args)) for x in fields]
+            return [top, *substitute(totals, {self.top: anchor(top)})]
+
+        def combine(*sides: Node) -> list[Node]:
+            earlier, later = sides[: len(sides) // 2], sides[len(sides) // 2 :]
+            top = peak.function(earlier[0], later[0])
+
+            def rescaled(term: Term, own_top: Node, total: Node) -> Node:
+                assert term.top is not None
+                (scale,) = substitute([term.top], {self.top: ops.EXP((own_top - anchor(top)) * term.rate)})
+                return build.cast(scale, total.dtype) * total
+
+            pairs = zip(terms, earlier[1:], later[1:])
+            return [top, *(rescaled(term, earlier[0], a) + rescaled(term, later[0], b) for term, a, b in pairs)]
+
+        identity = [build.full(self.type, empty), *(build.full(x.type, 0) for x in fields)]
+        length = peak.scores.shape[peak.axis]
+        with build.setting(source=peak.extreme.source):
+            return build.control(ops.Fold(fields=_names(terms)), [build.index(length), *identity], [summarize, combine])
+
+    def note(self, terms: Sequence[Term], frozen: list[Node] | None) -> str:
+        peak, (top, *names) = self.peak, _names(terms)
+        rates = ["" if math.isclose(term.rate, 1) else f"{term.rate:.4g} * " for term in terms]
+        sums = [f"'{name}' is a sum that scales by exp({rate}(top - new top))" for name, rate in zip(names, rates)]
+        kept = "; the extreme is also found by itself, since the results depend on it" * (frozen is None)
+        what = f"'{top}' is the {peak.function.name}, {', '.join(sums)}"
+        return f"a monoid is derived for the reductions at {peak.extreme.source}: {what}{kept}"
+
+
+def _sum(pairs: Node, axis: int) -> Node:
+    with build.setting(simplifying=False):
+        return build.reduce(pairs, ops.ADD, [axis])
+
+
+def _names(terms: Sequence[Term]) -> tuple[str, ...]:
+    kinds = ["weighted" if term.pairs is not None and isinstance(term.pairs.op, ops.Contract) else "total" for term in terms]
+    counts = [kinds[:position].count(kind) for position, kind in enumerate(kinds)]
+    return "top", *(f"{kind}_{count + 1}" if count else kind for kind, count in zip(kinds, counts))
+
+
+def joined(program: Program, peak: Peak) -> Program | None:
+    """None if no sum scales with this peak."""
+    return _Joiner(program, peak).joined()
