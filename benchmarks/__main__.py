@@ -12,7 +12,7 @@ from importlib import metadata
 
 import jax
 
-from benchmarks import attention, field, figures, fresh, layers, model, report, unseen
+from benchmarks import attention, field, figures, fresh, fusing, layers, model, report, unseen
 from benchmarks.harness import Race, Rows, Settings, timed
 from lowering.backends.native import peak
 from lowering.targets import host
@@ -28,6 +28,7 @@ GROUPS: dict[str, Callable[[Settings], Rows]] = {
     "unseen": unseen.rows,
     "fresh": fresh.rows,
     "model": model.rows,
+    "fuse": fusing.rows,
     "sizes": attention.odd_size_rows,
     "xla": attention.xla_rows,
     "avx2": attention.avx2_rows,

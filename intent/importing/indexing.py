@@ -14,6 +14,7 @@ from intent.importing.arithmetic import as_index
 from lowering import build, ops
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, buffer_of, constant
+from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, Shape
 from lowering.ops.contraction import label_sizes
 from lowering.ops.reductions import reduced_axes, spread
@@ -85,6 +86,8 @@ def sliced(x: Node, shape: Shape, start_indices: Sequence[int], strides: Sequenc
 
 def dynamic_slice(x: Node, *starts: Node, shape: Shape, **_: Any) -> Node:
     firsts = {k: _clamped(starts[k], build.index(x.shape[k]) - shape[k]) for k in _shortened(x, shape)}
+    if not varying(shape):
+        return picked(x, [firsts.get(k, build.index(0)) for k in range(x.rank)], 0)
     return _cut(x, {k: build.span(first, shape[k]) for k, first in firsts.items()})
 
 

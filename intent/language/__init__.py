@@ -9,6 +9,7 @@ from intent.language import random
 from intent.language.annotations import Constexpr, In, InOut, Out
 from intent.language.contractions import dot, einsum, matmul, matvec, outer, vecmat
 from intent.language.debugging import print
+from intent.language.foreign import from_jax
 from intent.language.math import (
     abs, bitcast, cast, ceil, clamp, cos, div_trunc, erf, exp, exp2, expm1, floor, fma, isfinite, isinf, isnan, log,
     log1p, log2, maximum, maximum_num, minimum, minimum_num, round, rsqrt, select, sigmoid, sign, sin, sqrt,
@@ -64,8 +65,9 @@ __all__ = [
     "LN2", "LOG2E", "Constexpr", "In", "InOut", "Out", "Tensor", "abs", "arg_reduce", "argmax", "argmin", "argsort",
     "bf16", "bitcast", "bool", "broadcast_to", "cast", "ceil", "clamp", "concatenate", "cos", "cummax", "cummin",
     "cumprod", "cumsum", "div_trunc", "domain", "dot", "einsum", "erf", "exp", "exp2", "expm1", "f8e4m3fn", "f8e5m2",
-    "f16", "f32", "f64", "flip", "floor", "fma", "full", "gather", "i8", "i16", "i32", "i64", "index", "indices", "inf",
-    "isfinite", "isinf", "isnan", "log", "log1p", "log2", "matmul", "matvec", "maximum", "maximum_num", "minimum",
+    "f16", "f32", "f64", "flip", "floor", "fma", "from_jax", "full", "gather", "i8", "i16", "i32", "i64", "index",
+    "indices", "inf", "isfinite", "isinf", "isnan", "log", "log1p", "log2", "matmul", "matvec", "maximum",
+    "maximum_num", "minimum",
     "minimum_num", "nan", "ones", "outer", "pad", "parallel", "pi", "print", "random", "record", "reduce",
     "region_fold", "region_scan", "reshape", "round", "rsqrt", "scan", "scatter_reduce", "scatter_unique", "select",
     "sigmoid", "sign", "sin", "solve_triangular", "sort", "sqrt", "stack", "stop_gradient", "tanh", "top_k",

@@ -5,15 +5,18 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import intent
+from intent.importing.graph import Graph
 from intent.nn.arguments import as_array
 from intent.runtime.keys import exactly
 from intent.tracing import scopes
+from intent.tracing.foreign import imported, with_jax_arrays
 from intent.tracing.functions import call
 from intent.tracing.indexing import Reference
 from intent.tracing.tensor import Tensor, tensor
@@ -62,6 +65,33 @@ class _Written:
 
 
 @dataclass(frozen=True)
+class _InJax:
+    """A user's function in `jax.numpy`, as JAX traced it. What it captured is passed as arrays, and so gets gradients."""
+
+    role: str
+    graph: Graph = field(compare=False)
+    key: Hashable = None
+
+    def __call__(self, *arguments: Any, captured: Sequence[Any] = ()) -> Any:
+        return imported(self.graph, [*arguments, *captured])[0]
+
+
+def _in_jax(written: _Written, operands: Sequence[Any], score: DType) -> tuple[_InJax, tuple[Any, ...]] | None:
+    """For a function that the language cannot trace. None if JAX cannot either."""
+    role = written.role
+    scalars = [jax.ShapeDtypeStruct((), own) for own in (score.numpy, *[np.int32] * 4)[role == "mask_fn" :]]
+    try:
+        jaxpr, result = jax.make_jaxpr(with_jax_arrays(written.function), return_shape=True)(*scalars, *operands)
+    except Exception:  # the kernel's own trace will report the fault, at its line
+        return None
+    if not isinstance(result, jax.ShapeDtypeStruct):
+        return None
+    function = _InJax(role, Graph.of(jaxpr))
+    captured = tuple(jnp.asarray(value.known) for value in function.graph.captured())
+    return replace(function, key=_traced(role, function, [*operands, *captured], score)), captured
+
+
+@dataclass(frozen=True)
 class _Untraced:
     """The key of a function that could not be traced. Like any static argument of `jax.jit`, it stands for itself."""
 
@@ -104,6 +134,9 @@ class Rule:
     def keyed(self, operands: Sequence[Any], score: DType) -> Self:
         """The same rule, with each function of the user's in it traced for this call."""
         function = self.function.keyed(operands, score) if isinstance(self.function, _Written) else self.function
+        is_untraced = isinstance(function, _Written) and isinstance(function.key, _Untraced)
+        if is_untraced and (found := _in_jax(cast(_Written, function), operands, score)):
+            return replace(self, function=found[0], parts={"captured": found[1]})
         parts = {name: x.keyed(operands, score) if isinstance(x, Rule) else x for name, x in self.parts.items()}
         return replace(self, function=function, parts=parts)
 

@@ -286,7 +286,7 @@ class _Kernel(StageKernel):
         self.approximates = is_nvidia and not launch.exact and has_large_product(launch.nodes, MATRIX_ROWS)
         super().__init__(_Arrays(launch.interpret, self.approximates), UNIT, launch)
         self.refs, self.ordered = refs, _ordered(launch)
-        self.overlaps_products = self.approximates and device.capability >= _HOPPER
+        self.overlaps_products = device.capability >= _HOPPER
 
     def elementwise(self, node: Node) -> Array:
         """XLA lets Triton fuse no multiplication by itself. A sum with a contraction is the tensor cores' to add."""
@@ -313,7 +313,8 @@ class _Kernel(StageKernel):
         (body,), trips = step.blocks, constant(control.length(step.node))
         has_products = any(isinstance(inner.node.op, ops.Contract) for inner in body.steps)
         has_one_sum = sum(not is_thin(x) for x in control.initial(step.node)) == 1
-        if not (self.overlaps_products and has_products and has_one_sum) or trips not in (None, 2):
+        is_written_out = trips == 2 and self.overlaps_products
+        if not (self.approximates and has_products and has_one_sum) or not (trips is None or is_written_out):
             return super().loop(step, initial)
         first, last, counter = self.counted(step.node)
         if trips is None:

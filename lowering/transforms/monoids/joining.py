@@ -184,8 +184,8 @@ class _Joiner:
 
     def note(self, terms: Sequence[Term], frozen: list[Node] | None) -> str:
         peak, (top, *names) = self.peak, _names(terms)
-        rates = ["" if math.isclose(term.rate, 1) else f"{term.rate:.4g} * " for term in terms]
-        sums = [f"'{name}' is a sum that scales by exp({rate}(top - new top))" for name, rate in zip(names, rates)]
+        gaps = ["top - new top" if term.rate == 1 else f"{term.rate:.4g} * (top - new top)" for term in terms]
+        sums = [f"'{name}' is a sum that scales by exp({gap})" for name, gap in zip(names, gaps)]
         kept = "; the extreme is also found by itself, since the results depend on it" * (frozen is None)
         what = f"'{top}' is the {peak.function.name}, {', '.join(sums)}"
         return f"a monoid is derived for the reductions at {peak.extreme.source}: {what}{kept}"
