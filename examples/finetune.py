@@ -1,4 +1,4 @@
-"""Fine-tune GPT-2 on packed documents, once on `intent.nn` and once in plain JAX, and compare the two runs.
+"""Fine-tune GPT-2 on packed documents, in plain JAX, with `intent.fuse` around that, and on `intent.nn`.
 
 Needs the `peers` extra. Blank lines separate documents; the default text is Python's own language reference.
 """
@@ -19,6 +19,7 @@ import numpy as np
 import optax
 from rich.progress import track
 
+import intent
 from intent import nn
 
 IGNORED = -100
@@ -38,6 +39,7 @@ class Run:
     """The median time of a step."""
     peak_bytes: int
     """What XLA sets aside for a step: weights, optimiser state and temporaries."""
+    compiling_seconds: float
 
 
 def pack(documents: Sequence[Sequence[int]], rows: int, length: int) -> list[Batch]:
@@ -82,7 +84,9 @@ def train(losses: Callable[..., jax.Array], model: gpt2.Model, batches: Sequence
         return optax.apply_updates(model, updates), state, loss
 
     model, state = jax.tree.map(jnp.copy, model), optimizer.init(model)
+    start = time.perf_counter()
     compiled = step.lower(model, state, batches[0]).compile()
+    compiling_seconds = time.perf_counter() - start
     memory = compiled.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     curve, seconds = [], []
@@ -91,7 +95,7 @@ def train(losses: Callable[..., jax.Array], model: gpt2.Model, batches: Sequence
         model, state, loss = jax.block_until_ready(compiled(model, state, batch))
         seconds.append(time.perf_counter() - start)
         curve.append(float(loss))
-        yield Run(curve, statistics.median(seconds), held + memory.temp_size_in_bytes)
+        yield Run(curve, statistics.median(seconds), held + memory.temp_size_in_bytes, compiling_seconds)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -113,15 +117,17 @@ def main(argv: list[str] | None = None) -> None:
     packed = pack(documents, args.rows, args.length)
     batches = [packed[step % len(packed)] for step in range(args.steps)]
 
-    contestants = {"Intent": intent_losses, "plain JAX": plain_losses}
-    # They take turns, so that a slow spell of the machine touches both.
+    contestants = {"plain JAX": plain_losses, "fused": intent.fuse(plain_losses), "intent.nn": intent_losses}
+    # They take turns, so that a slow spell of the machine touches all.
     turns = zip(*(train(losses, model, batches, args.rate) for losses in contestants.values()))
-    *_, (ours, theirs) = track(turns, "training", len(batches))
-    print(f"step {'Intent':>9} {'plain JAX':>9}")
-    for step, (own, other) in enumerate(zip(ours.losses, theirs.losses)):
-        print(f"{step:4} {own:9.4f} {other:9.4f}  {'#' * round(40 * own / max(*ours.losses, 1e-9))}")
-    for name, run in zip(contestants, (ours, theirs)):
-        print(f"{name}: {run.seconds:.2f} s a step, {run.peak_bytes / 1e6:,.0f} MB at the peak")
+    *_, runs = track(turns, "training", len(batches))
+    print("step", *(f"{name:>9}" for name in contestants))
+    for step, losses in enumerate(zip(*(run.losses for run in runs))):
+        bar = "#" * round(40 * losses[0] / max(*runs[0].losses, 1e-9))
+        print(f"{step:4}", *(f"{loss:9.4f}" for loss in losses), f" {bar}")
+    for name, run in zip(contestants, runs):
+        compiling = f"{run.compiling_seconds:.1f} s to compile"
+        print(f"{name}: {run.seconds:.2f} s a step, {run.peak_bytes / 1e6:,.0f} MB at the peak, {compiling}")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import jax
 from jax import lax
 
 from intent.fusing.groups import Group
-from intent.importing.graph import Value
+from intent.importing.graph import Equation, Value
 from intent.importing.primitives import Importer
 from intent.importing.types import NotImportable, dtype_of
 from intent.runtime.call import Call
@@ -72,14 +72,20 @@ def _program(operands: Sequence[Value], results: Sequence[Value]) -> Program:
         return Program("fused", tuple(inputs.values()), tuple(outputs.values()), build.region((), body))
 
 
+def _asks_for_precision(equation: Equation) -> bool:
+    precision = equation.params["precision"] if equation.name == "dot_general" else None
+    if isinstance(precision, tuple):
+        return any(own is not lax.Precision.DEFAULT for own in precision)
+    return precision is lax.DotAlgorithmPreset.F32_F32_F32
+
+
 def region_of(group: Group, results: list[Value], saved_bytes: int, options: Options) -> Region:
     computed, operands = group.reach(results)
     makers = [value.maker for value in computed if value.maker]
     if not all(_varying(x.aval) <= _varying(y.aval) for x in operands for y in results):
         raise NotImportable("its results differ in the axes of the mesh along which they vary")
-    precisions = {own for maker in makers if maker.name == "dot_general" for own in maker.params["precision"] or ()}
     program = _program(operands, results)
-    if options.precision is None and (precisions - {lax.Precision.DEFAULT} or wants_highest_precision()):
+    if options.precision is None and (any(map(_asks_for_precision, makers)) or wants_highest_precision()):
         options = dataclasses.replace(options, precision="highest")
     key = fingerprint(program), options
     if key not in _calls.known:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from intent.importing import indexing
 from intent.importing.arithmetic import ELEMENTWISE, convert
@@ -17,13 +18,19 @@ from intent.importing.types import NotImportable, dtype_of
 from lowering import build, ops
 from lowering.errors import IntentError
 from lowering.ir.nodes import Node
-from lowering.ir.types import Dim, DType, Shape, accumulator
+from lowering.ir.types import BF16, F16, F32, Dim, DType, Shape, accumulator
 
 REDUCTIONS = {
     "reduce_sum": ops.ADD, "reduce_prod": ops.MUL, "reduce_max": ops.MAXIMUM, "reduce_min": ops.MINIMUM,
     "reduce_or": ops.OR, "reduce_and": ops.AND,
 }  # fmt: skip
 ARG_REDUCTIONS = {"argmax": ops.MAXIMUM, "argmin": ops.MINIMUM}
+_ALGORITHMS = {
+    lax.DotAlgorithmPreset.BF16_BF16_F32: BF16,
+    lax.DotAlgorithmPreset.F16_F16_F32: F16,
+    lax.DotAlgorithmPreset.F32_F32_F32: F32,
+}
+"""Those that only sum in f32, with the type of their operands."""
 _HIGHEST_DERIVATIVE = 3
 _RUNNING = {"cumsum": ops.ADD, "cumprod": ops.MUL}
 
@@ -46,8 +53,9 @@ def _arg_reduce(x: Node, combine: ops.Function, axis: int, dtype: DType) -> Node
 
 
 def _dot(a: Node, b: Node, dtype: DType, dimension_numbers: Any, precision: Any) -> Node:
-    if not isinstance(precision, tuple | None) or not dtype.is_float:
-        raise NotImportable("this product is of integers, or names its own algorithm")
+    is_as_typed = isinstance(precision, tuple | None) or _ALGORITHMS.get(precision) is a.dtype is b.dtype
+    if not is_as_typed or not dtype.is_float:
+        raise NotImportable("this product is of integers, or names an algorithm that changes its operands")
     (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
     left, right = string.ascii_letters[: a.rank], list(string.ascii_letters[a.rank : a.rank + b.rank])
     for own, other in zip((*a_summed, *a_batch), (*b_summed, *b_batch)):

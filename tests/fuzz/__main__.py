@@ -9,15 +9,15 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from fuzz import campaign
+from fuzz import campaign, plain
 
-BATCH = {"quick": 250, "slow": 20}
+BATCH = {"quick": 250, "slow": 20, "plain": 20}
 """Programs for each process. Compiled code is never unloaded, so processes must not live long."""
 
 
 def main():
     parser = argparse.ArgumentParser("python -m fuzz", description=__doc__)
-    parser.add_argument("tier", choices=BATCH, help="every pass in NumPy, or the back ends")
+    parser.add_argument("tier", choices=BATCH, help="every pass in NumPy, the back ends, or intent.fuse")
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("count", type=int)
     parser.add_argument("--backend", action="append", choices=campaign.BACKENDS, help="for the slow tier; all if none")
@@ -30,6 +30,10 @@ def main():
     counts, begun = {check: Counter() for check in checks}, time.perf_counter()
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         batches = [seeds[start : start + size] for start in range(0, len(seeds), size)]
+        if args.tier == "plain":
+            total = sum(pool.map(plain.run, batches), Counter())
+            print("; ".join(f"{count} {kind}" for kind, count in total.most_common()))
+            return "some functions differ" if total["differ"] else 0
         for found in pool.map(partial(campaign.run, checks=checks, shrinks=not args.no_shrink), batches):
             counts = {check: counts[check] + found[check] for check in checks}
     for check, own in counts.items():

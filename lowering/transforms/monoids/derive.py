@@ -1,7 +1,4 @@
-"""From the plain formula to the fold, before axes are found and before differentiation.
-
-A sum that joins no fold here is a later one: `stream` makes it, and it computes its terms again.
-"""
+"""From the plain formula to the fold, before axes are found and before differentiation."""
 
 from __future__ import annotations
 
@@ -17,11 +14,10 @@ from lowering.passes.prune import prune
 from lowering.rewriting.nests import NestRewriter, replay
 from lowering.rewriting.slicing import Slicer
 from lowering.transforms.monoids.joining import joined
+from lowering.transforms.monoids.later import with_later_folds
 from lowering.transforms.monoids.masks import hidden, with_masks_inside
 from lowering.transforms.monoids.peaks import Peak, is_extreme, outside_folds, peaks
-
-SHORTEST = 128
-"""A shorter row is one chunk anyway."""
+from lowering.transforms.monoids.rows import SHORTEST
 
 
 def _is_stored(program: Program, peak: Peak) -> bool:
@@ -83,7 +79,9 @@ def with_folds(program: Program) -> Program:
         return program
     masked = hidden(prepared, functools.partial(_is_worth_a_fold, prepared))
     folded = _all_joined(masked)
-    return program if folded is prepared else _Stager().program(prune(folded))
+    if folded is masked:
+        return program if masked is prepared else _Stager().program(masked)
+    return _Stager().program(prune(with_later_folds(folded)))
 
 
 def derived(program: Program, options: Options) -> Program:

@@ -30,7 +30,7 @@ from lowering.rewriting.slicing import Slicer, Slot
 from lowering.transforms.monoids.masks import needless_hints
 from lowering.transforms.monoids.peaks import Peak, outside_folds
 from lowering.transforms.monoids.replacing import replaced
-from lowering.transforms.monoids.rows import beside_result
+from lowering.transforms.monoids.rows import beside_result, chunks
 from lowering.transforms.monoids.shifts import cancelling
 from lowering.transforms.monoids.terms import Entangled, Expansion, Term
 
@@ -45,23 +45,6 @@ class _Sum:
     """For each term, where the arguments of its sum have the axis."""
     rest: Callable[[Node], Node]
     """From the sum along that axis, to the node's value."""
-
-
-def _is_pairs(node: Node) -> bool:
-    """Whether a contraction is larger than its operands."""
-    elements = Work(()).elements
-    return all(elements(node.shape) > elements(arg.shape) for arg in node.args[:2])
-
-
-def _chunks(slots: Sequence[tuple[Node, int | None]], positions: Node) -> list[Node]:
-    """A product that is no larger than its operands is taken whole, so that an earlier stage can compute it."""
-    known: dict[Slot, Node] = {
-        (node, axis): build.take_along(node, axis, positions)
-        for node, axis in Slicer(positions, slots).reached
-        if isinstance(node.op, ops.Result) or (isinstance(node.op, ops.Contract) and not _is_pairs(node))
-    }
-    slicer = Slicer(positions, slots, known)
-    return [slicer.cut(*slot) for slot in slots]
 
 
 class _Joiner:
@@ -160,9 +143,9 @@ class _Joiner:
         def summarize(start: Node, size: Node) -> list[Node]:
             slots = [(peak.scores, peak.axis), *(slot for x, (_, axes) in fields.items() for slot in zip(x.args, axes))]
             whole = substitute([x for x, _ in slots], unexposed)
-            chunks = iter(_chunks([(x, axis) for x, (_, axis) in zip(whole, slots)], build.span(start, size)))
-            top = ops.STOP_GRADIENT(build.reduce(widened(next(chunks)), peak.function, [peak.axis]))
-            totals = [build.emit(x.op, *(next(chunks) for _ in x.args)) for x in fields]
+            cut = iter(chunks([(x, axis) for x, (_, axis) in zip(whole, slots)], build.span(start, size)))
+            top = ops.STOP_GRADIENT(build.reduce(widened(next(cut)), peak.function, [peak.axis]))
+            totals = [build.emit(x.op, *(next(cut) for _ in x.args)) for x in fields]
             return [top, *substitute(totals, {self.top: anchor(top)})]
 
         def combine(*sides: Node) -> list[Node]:

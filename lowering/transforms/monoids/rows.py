@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from lowering import build, ops
+from lowering.analysis.work import Work
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import operand_axes
 from lowering.ir.types import Shape
 from lowering.ops.contraction import labels, relabelled
+from lowering.rewriting.slicing import Slicer, Slot
+
+SHORTEST = 128
+"""A shorter row is one chunk anyway."""
 
 
 def varies(node: Node, axis: int | None) -> bool:
@@ -37,3 +44,20 @@ def moved(row: Node, movement: Node, axis: int) -> Node:
 def beside_result(row: Node, contraction: Node, side: int) -> Node:
     """A value of one operand's layout that does not vary along the summed labels, in the layout of the result."""
     return relabelled(row, labels(contraction)[side], labels(contraction)[2])
+
+
+def _is_pairs(node: Node) -> bool:
+    """Whether a contraction is larger than its operands."""
+    elements = Work(()).elements
+    return all(elements(node.shape) > elements(arg.shape) for arg in node.args[:2])
+
+
+def chunks(slots: Sequence[tuple[Node, int | None]], positions: Node) -> list[Node]:
+    """A product that is no larger than its operands is taken whole, so that an earlier stage can compute it."""
+    known: dict[Slot, Node] = {
+        (node, axis): build.take_along(node, axis, positions)
+        for node, axis in Slicer(positions, slots).reached
+        if isinstance(node.op, ops.Result) or (isinstance(node.op, ops.Contract) and not _is_pairs(node))
+    }
+    slicer = Slicer(positions, slots, known)
+    return [slicer.cut(*slot) for slot in slots]

@@ -1,0 +1,66 @@
+"""`intent.fuse(f)` against `f`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fusing.agreement import assert_agrees, normal
+from fuzz import plain
+
+import intent
+from benchmarks import formulas
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("build", formulas.FORMULAS)
+def test_formula_agrees(build):
+    f, shapes = build(300)
+    explanation = assert_agrees(f, *normal(*shapes))
+    assert explanation.plans and not explanation.declined
+
+
+@pytest.mark.sampled(6)
+@pytest.mark.parametrize("build", formulas.FORMULAS)
+def test_no_temporary_has_the_size_of_the_pairs(build):
+    n = 16384
+    f, shapes = build(n)
+    fused = intent.fuse(f)
+    gradient = jax.jit(jax.grad(lambda *x: sum(y.sum() for y in jax.tree.leaves(fused(*x))), range(len(shapes))))
+    compiled = gradient.lower(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < n * n // 2
+
+
+@pytest.mark.sampled(20)
+@pytest.mark.parametrize("seed", range(40))
+def test_random_function(seed):
+    plain.check(seed)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("backend", ["xla", "gpu", "tpu"])
+def test_other_back_ends(backend):
+    f, shapes = formulas.additive_mask(256)
+    options = {"backend": backend, "interpret": backend != "xla", "precision": "highest"}
+    assert assert_agrees(f, *normal(*shapes), options=options).plans[0].backend == backend
+
+
+def test_scores_far_from_zero_lose_no_digits():
+    def variance(q, k, x):
+        weights = jax.nn.softmax(q @ k.T)
+        return (weights * (x - (weights * x).sum(1, keepdims=True)) ** 2).sum(1)
+
+    q, k, x = normal((256, 8), (512, 8), (512,))
+    with jax.enable_x64(True):
+        exact = np.asarray(variance(*(jnp.asarray(own, np.float64) for own in (q, k, x + 1e4))))
+    errors = [np.abs(np.asarray(f(q, k, x + 1e4)) - exact).max() for f in (intent.fuse(variance), variance)]
+    assert errors[0] < 4 * errors[1]
+
+
+def test_a_million_keys_lose_no_digits():
+    def attend(q, k, v):
+        return jax.nn.softmax(q @ k.T) @ v
+
+    q, k, v = normal((16, 2), (1 << 20, 2), (1 << 20, 1))
+    fused, weights = intent.fuse(attend), np.exp(np.float64(q) @ np.float64(k).T)
+    assert fused.explain(q, k, v).plans
+    np.testing.assert_allclose(fused(q, k, v + 3), weights @ np.float64(v + 3) / weights.sum(1, keepdims=True), 1e-5)
