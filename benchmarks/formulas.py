@@ -1,4 +1,4 @@
-"""Plain JAX functions of pairs, as their users write them. Each builder takes a length and gives a function and shapes."""
+"""Plain JAX functions of pairs, as users write them. Each builder gives a function, and its arguments' shapes."""
 
 import jax
 import jax.numpy as jnp

@@ -34,7 +34,9 @@ def _race(build: Callable[..., Any], n: int, name: str, peer: Callable[..., Any]
 def _memory(build: Callable[..., Any], n: int) -> Figure:
     function, shapes = build(n, _WIDTH)
     arrays = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-    return Figure(scratch_megabytes(_with_gradients(intent.fuse(function), len(arrays)), *arrays), "MB", most=n * n / 1e6)
+    return Figure(
+        scratch_megabytes(_with_gradients(intent.fuse(function), len(arrays)), *arrays), "MB", most=n * n / 1e6
+    )
 
 
 def _window(q: Any, k: Any, v: Any) -> Any:

@@ -12,15 +12,18 @@ from lowering.errors import IntentError
 
 
 class Explanation:
-    """`plans` has the forward plan of each region, and `declined` the pairs that stay with XLA, each with its reason."""
+    """`plans` has the forward plan of each region, and `declined` the pairs that stay with XLA, with the reasons."""
 
-    def __init__(self, name: str, regions: Sequence[Region], plans: Sequence[Plan], declined: Sequence[Declined]) -> None:
+    def __init__(
+        self, name: str, regions: Sequence[Region], plans: Sequence[Plan], declined: Sequence[Declined]
+    ) -> None:
         self.plans, self.declined = list(plans), list(declined)
         self._name, self._regions = name, regions
 
     def _lines(self) -> Iterator[str]:
         count, kernels = len(self._regions), len({region.call for region in self._regions})
-        yield f"{self._name}: {_counted(count, 'region')} in {_counted(kernels, 'kernel')}, {len(self.declined)} declined"
+        taken = f"{_counted(count, 'region')} in {_counted(kernels, 'kernel')}"
+        yield f"{self._name}: {taken}, {len(self.declined)} declined"
         for text, times in Counter(map(_described, self._regions, self.plans)).items():
             yield f"\n{'a region' if times == 1 else f'{times} regions, each'} {text}"
         if self.declined:

@@ -52,15 +52,17 @@ class Fused:
     def _run(self, jaxpr: Any, shapes: Any) -> Any:
         rewritten = Rewritten(Graph.of(jaxpr), self._options)
         outputs = rewritten.run(()) if rewritten.regions else jaxpr_as_fun(jaxpr)()
-        return jax.tree.structure(shapes).unflatten(outputs)
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """What is fused for these arguments, which may be shapes. If data decide which blocks are skipped, and the
         function has no side effect, it is run to count them."""
         found: list[tuple[Rewritten, bool]] = []
-        self._jitted(lambda jaxpr, _: found.append((Rewritten(Graph.of(jaxpr), self._options), not jaxpr.effects))).trace(
-            *args, **kwargs
-        )
+
+        def analyse(jaxpr: Any, _: Any) -> None:
+            found.append((Rewritten(Graph.of(jaxpr), self._options), not jaxpr.effects))
+
+        self._jitted(analyse).trace(*args, **kwargs)
         ((rewritten, is_pure),) = found
         plans = [Plan(region.call.plan()) for region in rewritten.regions]
         has_values = not any(map(is_shape, jax.tree.leaves((args, kwargs))))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from intent.fusing.pairs import Pairs
 from intent.importing.graph import Equation, Value
-from intent.importing.primitives import REDUCTIONS, is_elementwise
+from intent.importing.primitives import ARG_REDUCTIONS, is_elementwise
 
 
 @dataclass(eq=False)
@@ -63,7 +63,7 @@ class _Grouping:
         cone, (x, removed) = self.pairs.cone(sink), self.pairs.sinks[sink]
         if cone.isdisjoint(self.pairs.seeds):
             return
-        is_along_axis = removed and sink.name in (*REDUCTIONS, "dot_general")
+        is_along_axis = len(removed) == 1 if sink.name == "gather" else removed and sink.name not in ARG_REDUCTIONS
         axis = self.pairs.axis(x, removed[-1]) if is_along_axis else sink
         alike = [own for own in self.groups[::-1] if own.axis == axis and own.inside & cone & self.pairs.seeds]
         feeding = [own for own in alike if not _read(sink, cone).isdisjoint(own.owned)]

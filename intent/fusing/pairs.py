@@ -16,7 +16,7 @@ Landing = Sequence[int | None]
 _LAYOUTS = ("broadcast_in_dim", "transpose", "squeeze", "iota", "pvary", "copy")
 _IN_PLACE = ("slice", "dynamic_slice", "rev", "cumsum", "cumprod", "concatenate")
 _GROWTH = 8
-"""How many times larger than what it is made from an elementwise result, or a reduced one, must be to count as pairs."""
+"""An elementwise or a reduced result is pairs if it is this many times larger than what it grew from."""
 
 
 def _surviving(old: Sequence[int], new: Sequence[int]) -> Landing:
@@ -27,10 +27,11 @@ def _surviving(old: Sequence[int], new: Sequence[int]) -> Landing:
 def _of_product(equation: Equation) -> list[Landing]:
     summed, batch = equation.params["dimension_numbers"]
     free = itertools.count(len(batch[0]))
-    return [
-        [list(own_batch).index(k) if k in own_batch else None if k in own_summed else next(free) for k in range(len(x.shape))]
-        for x, own_summed, own_batch in zip(equation.operands, summed, batch)
-    ]
+
+    def landing(axis: int, side: int) -> int | None:
+        return list(batch[side]).index(axis) if axis in batch[side] else None if axis in summed[side] else next(free)
+
+    return [[landing(axis, side) for axis in range(len(x.shape))] for side, x in enumerate(equation.operands)]
 
 
 def _landings(equation: Equation) -> list[Landing] | None:
@@ -121,11 +122,13 @@ class Pairs:
         elif name in (*REDUCTIONS, *ARG_REDUCTIONS, "dot_general", "gather"):
             x, landing = max(zip(operands, landings), key=lambda own: (own[0] in self, self.size(own[0])))
             if x in self and self.size(x) >= 2 * self.size(result):
-                self.sinks[equation] = x, [k for k in self.varying(x) if landing[k] is None]
+                indexed = equation.params["dimension_numbers"].start_index_map if name == "gather" else None
+                self.sinks[equation] = x, list(indexed or (k for k in self.varying(x) if landing[k] is None))
 
     def is_spelt(self, equation: Equation) -> bool:
-        """A vector of integers may also use scalars that are known only at run time, as positions after an offset do."""
-        (result,), unspelt = equation.results, [x for x in equation.operands if x.number is None and x not in self.spelt]
+        """A vector of integers may also use runtime scalars, as positions after an offset do."""
+        (result,) = equation.results
+        unspelt = [x for x in equation.operands if x.number is None and x not in self.spelt]
         if self.size(result) == 1:
             return not unspelt
         return not is_float(result) and all(self.size(x) == 1 for x in unspelt)

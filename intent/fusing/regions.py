@@ -61,7 +61,9 @@ def _program(operands: Sequence[Value], results: Sequence[Value]) -> Program:
     outputs = {y: Buffer(f"y{k}", dtype_of(y.aval.dtype), y.shape, writable=True) for k, y in enumerate(results)}
 
     def leaf(value: Value) -> Node | None:
-        return build.broadcast(build.load(inputs[value], _whole(inputs[value])), value.shape) if value in inputs else None
+        return (
+            build.broadcast(build.load(inputs[value], _whole(inputs[value])), value.shape) if value in inputs else None
+        )
 
     def body() -> None:
         importer = Importer(leaf)

@@ -70,7 +70,7 @@ def as_index(x: Node) -> Node:
     return build.cast(x, INDEX) if found is None else found
 
 
-def _on_indices(op: ops.Function, args: tuple[Node, ...]) -> Node | None:
+def _on_indices(op: ops.Elementwise, args: tuple[Node, ...]) -> Node | None:
     dtype = args[0].dtype
     if dtype not in (I32, I64) or all(_uncast(x) is None for x in args):
         return None
@@ -88,7 +88,7 @@ def apply(op: ops.Elementwise, *args: Node) -> Node:
         condition, *numbers = choice
         scalars = [[own if x is unknown[0] else build.const(constant(x), x.dtype) for x in args] for own in numbers]
         return build.select(condition, *(build.emit(op, *own) for own in scalars))
-    if isinstance(op, ops.Function) and op in (*_COMPARISONS, *_OF_INDICES) and (found := _on_indices(op, args)) is not None:
+    if op in (*_COMPARISONS, *_OF_INDICES) and (found := _on_indices(op, args)) is not None:
         return found
     if op is ops.MUL:
         return _multiply(*args)

@@ -62,7 +62,7 @@ class Equation:
     @functools.cached_property
     def source(self) -> Source | None:
         traceback = self.written_as.source_info.traceback
-        frames = traceback.frames if traceback else ()
+        frames: Sequence[Any] = traceback.frames if traceback else ()
         own = next((frame for frame in frames if not frame.file_name.startswith(_LIBRARIES)), None)
         return own and Source(own.file_name, own.line_num)
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
-import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,17 +10,37 @@ from jax import lax
 
 from intent.importing.arithmetic import as_index
 from lowering import build, ops
-from lowering.ir.intervals import bounds
-from lowering.ir.nodes import Node, buffer_of, constant
+from lowering.ir.nodes import Node, buffer_of
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, Shape
-from lowering.ops.contraction import label_sizes
 from lowering.ops.reductions import reduced_axes, spread
 from lowering.rewriting.slicing import Slicer
 
 
 def _lengthened(x: Node, count: int) -> Node:
     return build.view(x, (*range(x.rank), *[None] * count)) if x.rank else x
+
+
+def _whole_axes(x: Node, picks: Sequence[Node]) -> dict[int, int]:
+    """The dimensions of the result that run along a whole dimension of `x`, each with that dimension."""
+    found = {}
+    for own, pick in enumerate(picks):
+        axes = varying(pick.shape)
+        if len(axes) == 1 and pick is build.along(build.span(0, x.shape[own]), axes[0], pick.rank):
+            found[axes[0]] = own
+    return found
+
+
+def _is_one_of_each_row(picks: Sequence[Node], axis: int, whole: Mapping[int, int]) -> bool:
+    """A diagonal is not: it needs no search."""
+    return set(varying(picks[axis].shape)) <= set(whole) and all(picks[axis] is not picks[k] for k in whole.values())
+
+
+def _one_of_each_row(x: Node, axis: int, place: Node, whole: Mapping[int, int], rank: int) -> Node:
+    """As a masked sum, which a fold along that axis can carry, and whose gradient is no scatter."""
+    rows = build.view(x, (*map(whole.get, range(rank)), axis))
+    is_picked = build.equal(build.coordinate(rows.shape, rank), _lengthened(place, 1))
+    return build.reduce(build.select(is_picked, rows, 0), ops.ADD, [rank])
 
 
 def picked(x: Node, picks: Sequence[Node], rank: int) -> Node:
@@ -36,6 +54,10 @@ def picked(x: Node, picks: Sequence[Node], rank: int) -> Node:
         if not node.rank:
             return node
         picks = tuple(build.index(0) if length == 1 else pick for pick, length in zip(picks, node.shape))
+        whole = _whole_axes(node, picks)
+        indexed = [axis for axis in varying(node.shape) if axis not in whole.values()]
+        if not indexed:
+            return build.view(node, map(whole.get, range(rank)))
         match node.op:
             case ops.Elementwise():
                 return build.emit(node.op, *(at(arg, picks, rank) for arg in node.args))
@@ -46,6 +68,8 @@ def picked(x: Node, picks: Sequence[Node], rank: int) -> Node:
             case ops.Load() if not node.effect:
                 valid, *indices = (at(arg, picks, rank) for arg in node.args)
                 return build.load(buffer_of(node), indices, valid)
+            case ops.Contract() if len(indexed) == 1 and _is_one_of_each_row(picks, indexed[0], whole):
+                return _one_of_each_row(node, indexed[0], picks[indexed[0]], whole, rank)
             case ops.Reduction():
                 return summed_at(node, picks, rank)
         return build.take(node, picks, inside=True)
@@ -107,7 +131,15 @@ def concatenate(*parts: Node, shape: Shape, dimension: int) -> Node:
 
 
 def gather(
-    x: Node, indices: Node, *, shape: Shape, dimension_numbers: Any, slice_sizes: Any, mode: Any, fill_value: Any, **_: Any
+    x: Node,
+    indices: Node,
+    *,
+    shape: Shape,
+    dimension_numbers: Any,
+    slice_sizes: Any,
+    mode: Any,
+    fill_value: Any,
+    **_: Any,
 ) -> Node:
     numbers, rank = dimension_numbers, len(shape)
     own = [build.coordinate(shape, axis) for axis in range(rank)]

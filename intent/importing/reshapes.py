@@ -1,4 +1,4 @@
-"""Reshapes, moved towards the operands. Libraries split and merge heads so, and a tile cannot be followed through one."""
+"""Reshapes, moved towards the operands. Libraries split and merge heads, and no tile can be followed through that."""
 
 from __future__ import annotations
 

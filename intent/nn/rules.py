@@ -66,7 +66,7 @@ class _Written:
 
 @dataclass(frozen=True)
 class _InJax:
-    """A user's function in `jax.numpy`, as JAX traced it. What it captured is passed as arrays, and so gets gradients."""
+    """A user's function in `jax.numpy`, as JAX traced it. What it captured is passed, and so gets gradients."""
 
     role: str
     graph: Graph = field(compare=False)

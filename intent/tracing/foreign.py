@@ -65,7 +65,9 @@ def call_jax(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str
 
     def flat(*arrays: Any) -> Any:
         given = iter(arrays)
-        own_args, own_kwargs = structure.unflatten([next(given) if isinstance(x, Tensor) else x for x in leaves])
+        own_args, own_kwargs = jax.tree.unflatten(
+            structure, [next(given) if isinstance(x, Tensor) else x for x in leaves]
+        )
         return function(*own_args, **own_kwargs)
 
     shapes, name = list(map(shape_of, tensors)), getattr(function, "__name__", "this function")
@@ -79,4 +81,4 @@ def call_jax(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str
     graph = Graph.of(jaxpr)
     if graph.captured():
         fail(f"{name} captures an array, and a kernel cannot: pass it as a parameter, and on as an argument")
-    return jax.tree.structure(results).unflatten(imported(graph, tensors, dict(zip(names, runtime))))
+    return jax.tree.unflatten(jax.tree.structure(results), imported(graph, tensors, dict(zip(names, runtime))))

@@ -48,8 +48,8 @@ def test_fine_tuning_follows_plain_jax(folder, tmp_path, capsys):
     load("finetune").main(
         [str(tmp_path / "text"), "--model", folder, "--length", "64", "--rows", "2", "--rate", "1e-2"]
     )
-    ours, theirs = np.float64(re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)", capsys.readouterr().out, re.MULTILINE)).T
-    np.testing.assert_allclose(ours, theirs, rtol=1e-3)
+    theirs, fused, ours = np.float64(re.findall(r"^ +\d+" + r" +([\d.]+)" * 3, capsys.readouterr().out, re.MULTILINE)).T
+    np.testing.assert_allclose([fused, ours], [theirs, theirs], rtol=1e-3)
     assert len(ours) == 10 and ours[-1] < 0.8 * ours[0]
 
 

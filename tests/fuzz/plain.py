@@ -20,7 +20,8 @@ SCORES = [
     "(q * 0.5) @ jnp.pad(k, ((0, 0), (1, 2), (0, 0))).mT[:, :, 1:-2]",
 ]
 CHANGES = [
-    "s", "s", "5 * jnp.tanh(s / 5)", "s - 0.02 * jnp.abs(i - j)", "s + bias", "s * t", "s + table[jnp.clip(i - j, -7, 7)]",
+    "s", "s", "5 * jnp.tanh(s / 5)", "s - 0.02 * jnp.abs(i - j)", "s + bias", "s * t",
+    "s + table[jnp.clip(i - j, -7, 7)]",
     "jax.nn.softplus(s)", "jax.lax.clamp(-2.0, s, 2.0)", "s + 30", "s - jax.lax.stop_gradient(s) * 0.5",
 ]  # fmt: skip
 MASKS = [

@@ -13,20 +13,18 @@ cancel, the reduction stays for that use, and shares its derivative among equals
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from lowering import build, ops
-from lowering.analysis.work import Work
-from lowering.ir.nodes import Node, Program, inputs, postorder
+from lowering.ir.nodes import Node, Program, inputs
 from lowering.ir.rewrite import substitute
 from lowering.ir.types import BOOL, Type, accumulator
 from lowering.ops import strong
 from lowering.ops.elementwise import widened
 from lowering.ops.functions import neutral
 from lowering.ops.reductions import reduced_axes, reduces_by
-from lowering.rewriting.slicing import Slicer, Slot
+from lowering.rewriting.slicing import Slicer
 from lowering.transforms.monoids.masks import needless_hints
 from lowering.transforms.monoids.peaks import Peak, outside_folds
 from lowering.transforms.monoids.replacing import replaced
@@ -75,9 +73,24 @@ class _Joiner:
                     yield found
                     break
 
+    def siblings(self) -> Iterator[tuple[Node, Sequence[int | None]]]:
+        """The plain sums over the products that the scores come from. Beside a mask they would keep blocks running."""
+        peak = self.peak
+        positions = build.span(0, peak.scores.shape[peak.axis])
+        reached = Slicer(positions, [(peak.scores, peak.axis)]).reached
+        if any(node.dtype is BOOL for node, _ in reached):
+            return
+        products = {slot for slot in reached if isinstance(slot[0].op, ops.Contract)}
+        for node in self.nodes:
+            is_plain = reduces_by(node, ops.ADD) and node not in self.dependent and node.free <= peak.scores.free
+            if is_plain and node.dtype is self.type.dtype and len(axes := reduced_axes(node)) == 1:
+                own = Slicer(positions, zip(node.args, axes[0].axes)).reached
+                if not products.isdisjoint(own) and not any(x.op in (ops.EXP, ops.EXP2) for x, _ in own):
+                    yield node, axes[0].axes
+
     def terms(self, node: Node, axis: int | None) -> Iterator[tuple[Term, Node]]:
         for term in self.expansion.terms(node, axis):
-            if term.pairs is None or not term.rate and (term.factors or term.divisors):
+            if term.pairs is None or (not term.rate and (term.factors or term.divisors)):
                 raise Entangled
             yield term, build.broadcast(term.pairs, node.shape)
 
@@ -91,7 +104,9 @@ class _Joiner:
         ]
         others = [kept.index(k) for k in node.op_as(ops.Reduce).axes if k != axis]
         shape = tuple(x.shape[k] for k in kept)
-        return _Sum(node, terms, [axes] * len(terms), lambda y: build.reduce(build.broadcast(y, shape), ops.ADD, others))
+        return _Sum(
+            node, terms, [axes] * len(terms), lambda y: build.reduce(build.broadcast(y, shape), ops.ADD, others)
+        )
 
     def product(self, node: Node, axes: Sequence[int | None]) -> _Sum:
         op, side = node.op_as(ops.Contract), int(node.args[1] in self.dependent)
@@ -117,12 +132,17 @@ class _Joiner:
             for term, axes in zip(own.terms, own.axes)
             if term.rate and term.pairs is not None
         }
+        needed = set(postorder([peak.scores, *fields]))
+        siblings = {node: (Term(node), axes) for node, axes in self.siblings() if node not in needed}
+        fields |= siblings
         top, *totals = self.fold(fields)
-        known = dict(zip(fields, totals)) | {self.found_top: top}
-        replacements = {}
+        known = dict(zip(fields, totals))
+        replacements = {node: known[node] for node in siblings}
         for own in sums:
             with build.setting(source=own.node.source):
-                parts = (term.finished(known.get(term.pairs, term.pairs)) for term in own.terms if term.pairs is not None)
+                parts = (
+                    term.finished(known.get(term.pairs, term.pairs)) for term in own.terms if term.pairs is not None
+                )
                 total = functools.reduce(ops.ADD, (build.cast(part, accumulator(own.node.dtype)) for part in parts))
                 (total,) = substitute([total], {self.found_top: top})
                 replacements[own.node] = build.broadcast(build.cast(own.rest(total), own.node.dtype), own.node.shape)
@@ -153,7 +173,8 @@ class _Joiner:
             top = peak.function(earlier[0], later[0])
 
             def rescaled(term: Term, own_top: Node, total: Node) -> Node:
-                assert term.top is not None
+                if term.top is None:
+                    return total
                 (scale,) = substitute([term.top], {self.top: ops.EXP((own_top - anchor(top)) * term.rate)})
                 return build.cast(scale, total.dtype) * total
 
@@ -167,11 +188,15 @@ class _Joiner:
 
     def note(self, terms: Sequence[Term], frozen: list[Node] | None) -> str:
         peak, (top, *names) = self.peak, _names(terms)
-        gaps = ["top - new top" if term.rate == 1 else f"{term.rate:.4g} * (top - new top)" for term in terms]
-        sums = [f"'{name}' is a sum that scales by exp({gap})" for name, gap in zip(names, gaps)]
+        sums = [f"'{name}' is a {_kind_of_sum(term.rate)}" for name, term in zip(names, terms)]
         kept = "; the extreme is also found by itself, since the results depend on it" * (frozen is None)
         what = f"'{top}' is the {peak.function.name}, {', '.join(sums)}"
         return f"a monoid is derived for the reductions at {peak.extreme.source}: {what}{kept}"
+
+
+def _kind_of_sum(rate: float) -> str:
+    gap = "top - new top" if rate == 1 else f"{rate:.4g} * (top - new top)"
+    return f"sum that scales by exp({gap})" if rate else "plain sum"
 
 
 def _sum(pairs: Node, axis: int) -> Node:
@@ -180,7 +205,9 @@ def _sum(pairs: Node, axis: int) -> Node:
 
 
 def _names(terms: Sequence[Term]) -> tuple[str, ...]:
-    kinds = ["weighted" if term.pairs is not None and isinstance(term.pairs.op, ops.Contract) else "total" for term in terms]
+    kinds = [
+        "weighted" if term.pairs is not None and isinstance(term.pairs.op, ops.Contract) else "total" for term in terms
+    ]
     counts = [kinds[:position].count(kind) for position, kind in enumerate(kinds)]
     return "top", *(f"{kind}_{count + 1}" if count else kind for kind, count in zip(kinds, counts))
 

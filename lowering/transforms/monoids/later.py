@@ -1,6 +1,6 @@
 """A sum that needs a derived fold's finished results, and cannot join it, is a later fold. It computes its terms again.
 
-An entropy and a divergence are such sums, and so is a variance under softmax weights. Expanding them would cancel digits.
+An entropy, a divergence and a variance under softmax weights are such sums. Expanding them would cancel digits.
 """
 
 from __future__ import annotations

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Sequence
 
 from lowering import build, ops
 from lowering.analysis.work import is_light
@@ -51,7 +52,7 @@ class Magnitudes:
     def between(self, low: float, high: float) -> Ends:
         return build.const(low, self.dtype), build.const(high, self.dtype)
 
-    def by_rule(self, node: Node, axis: int, flow: list[int | None]) -> Ends | None:
+    def by_rule(self, node: Node, axis: int, flow: Sequence[int | None]) -> Ends | None:
         def ends(position: int) -> Ends:
             return self.of(node.args[position], flow[position])
 
@@ -92,7 +93,7 @@ class Magnitudes:
         low, high = self.of(node, axis)
         return ops.ABS(high) if low is high else ops.MAXIMUM(ops.ABS(low), ops.ABS(high))
 
-    def of_contraction(self, node: Node, flow: list[int | None]) -> Node:
+    def of_contraction(self, node: Node, flow: Sequence[int | None]) -> Node:
         """The greatest magnitude in the operand that varies along the axis, times the other's summed magnitudes."""
         factors, varying_side = [], 0 if flow[0] is not None else 1
         for side, (operand, axis) in enumerate(zip(node.args[:2], flow)):

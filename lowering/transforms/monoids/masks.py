@@ -219,7 +219,7 @@ def needless_hints(peak: Peak, pairs: Sequence[Node]) -> dict[Node, Node]:
 
 
 def with_masks_inside(program: Program) -> Program:
-    """`select(c, exp(x - top), 0)` may as well take `select(c, x, fill)` for x, which is what `top` is the maximum of."""
+    """`select(c, exp(x - top), 0)` may as well take `select(c, x, fill)` for x, of which `top` is the maximum."""
     nodes, found = outside_folds(program), {}
     masked = [scores for scores in map(scores_of, filter(is_extreme, nodes)) if scores.op is ops.SELECT]
     for node in (node for node in nodes if node.op is ops.SELECT and node.args[1].op in (ops.EXP, ops.EXP2)):

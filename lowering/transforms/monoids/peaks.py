@@ -14,7 +14,7 @@ from lowering.transforms.monoids.rows import varies
 
 Places = Sequence[int | None]
 """For each dimension of a value, the axis of the scores along which it lies."""
-_LOG_OF_BASE = {ops.EXP: 1.0, ops.LOG: 1.0, ops.EXP2: math.log(2), ops.LOG2: math.log(2)}
+_LOG_OF_BASE: dict[ops.Op, float] = {ops.EXP: 1.0, ops.LOG: 1.0, ops.EXP2: math.log(2), ops.LOG2: math.log(2)}
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,9 @@ class Peak:
 def outside_folds(program: Program) -> list[Node]:
     """The nodes that no fold or scan holds, operands first."""
     return list(
-        postorder(program.body.roots, lambda node: node.operands if isinstance(node.op, ops.Chunked) else children(node))
+        postorder(
+            program.body.roots, lambda node: node.operands if isinstance(node.op, ops.Chunked) else children(node)
+        )
     )
 
 
