@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from lowering import build, ops
-from lowering.ir.nodes import Node, Program, inputs
+from lowering.ir.nodes import Node, Program, inputs, postorder
 from lowering.ir.rewrite import substitute
 from lowering.ir.types import BOOL, Type, accumulator
 from lowering.ops import strong
