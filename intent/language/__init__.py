@@ -6,10 +6,12 @@ import math as _math
 import typing as _typing
 
 from intent.language import random
-from intent.language.annotations import Constexpr, In, InOut, Out
+from intent.language.annotations import Constexpr, Constraints as constraints, Enum, In, InOut, Out
 from intent.language.contractions import dot, einsum, matmul, matvec, outer, vecmat
-from intent.language.debugging import print
+from intent.language.debugging import assume_in_bounds, print
+from intent.language.dialect import add, atomic, fdiv, mask, mutable_load, store
 from intent.language.foreign import from_jax
+from intent.language.groups import members, ragged
 from intent.language.math import (
     abs, bitcast, cast, ceil, clamp, cos, div_trunc, erf, exp, exp2, expm1, floor, fma, isfinite, isinf, isnan, log,
     log1p, log2, maximum, maximum_num, minimum, minimum_num, round, rsqrt, select, sigmoid, sign, sin, sqrt,
@@ -19,9 +21,12 @@ from intent.language.memory import gather, scatter_reduce, scatter_unique
 from intent.language.ordering import argsort, sort, top_k
 from intent.language.reductions import arg_reduce, argmax, argmin, cummax, cummin, cumprod, cumsum, reduce
 from intent.language.regions import region_fold, region_scan, scan
+from intent.language.scratch import buffer
 from intent.language.shapes import (
-    broadcast_to, concatenate, domain, flip, full, indices, ones, pad, reshape, stack, transpose, zeros,
+    arange, broadcast_to, concatenate, domain, eye, flip, full, full_like, indices, ones, ones_like, pad, repeat,
+    reshape, split, stack, swapaxes, transpose, tril, triu, zeros, zeros_like,
 )  # fmt: skip
+from intent.language.statistics import logaddexp, logsumexp, softmax, softplus, var
 from intent.language.triangular import solve_triangular
 from intent.tracing import scopes as _scopes
 from intent.tracing.domain import parallel
@@ -62,15 +67,17 @@ else:
 
 
 __all__ = [
-    "LN2", "LOG2E", "Constexpr", "In", "InOut", "Out", "Tensor", "abs", "arg_reduce", "argmax", "argmin", "argsort",
-    "bf16", "bitcast", "bool", "broadcast_to", "cast", "ceil", "clamp", "concatenate", "cos", "cummax", "cummin",
-    "cumprod", "cumsum", "div_trunc", "domain", "dot", "einsum", "erf", "exp", "exp2", "expm1", "f8e4m3fn", "f8e5m2",
-    "f16", "f32", "f64", "flip", "floor", "fma", "from_jax", "full", "gather", "i8", "i16", "i32", "i64", "index",
-    "indices", "inf", "isfinite", "isinf", "isnan", "log", "log1p", "log2", "matmul", "matvec", "maximum",
-    "maximum_num", "minimum",
-    "minimum_num", "nan", "ones", "outer", "pad", "parallel", "pi", "print", "random", "record", "reduce",
-    "region_fold", "region_scan", "reshape", "round", "rsqrt", "scan", "scatter_reduce", "scatter_unique", "select",
-    "sigmoid", "sign", "sin", "solve_triangular", "sort", "sqrt", "stack", "stop_gradient", "tanh", "top_k",
-    "transpose", "u8", "u16", "u32", "u64", "vecmat", "where", "zeros",
+    "LN2", "LOG2E", "Constexpr", "Enum", "In", "InOut", "Out", "Tensor", "abs", "add", "arange", "arg_reduce", "argmax",
+    "argmin", "argsort", "assume_in_bounds", "atomic", "bf16", "bitcast", "bool", "broadcast_to", "buffer", "cast",
+    "ceil", "clamp", "concatenate", "constraints", "cos", "cummax", "cummin", "cumprod", "cumsum", "div_trunc",
+    "domain", "dot", "einsum", "erf", "exp", "exp2", "expm1", "eye", "f8e4m3fn", "f8e5m2", "f16", "f32", "f64", "fdiv",
+    "flip", "floor", "fma", "from_jax", "full", "full_like", "gather", "i8", "i16", "i32", "i64", "index", "indices",
+    "inf", "isfinite", "isinf", "isnan", "log", "log1p", "log2", "logaddexp", "logsumexp", "mask", "matmul", "matvec",
+    "maximum", "maximum_num", "members", "minimum", "minimum_num", "mutable_load", "nan", "ones", "ones_like", "outer",
+    "pad", "parallel", "pi", "print", "ragged", "random", "record", "reduce", "region_fold", "region_scan", "repeat",
+    "reshape", "round", "rsqrt", "scan", "scatter_reduce", "scatter_unique", "select", "sigmoid", "sign", "sin",
+    "softmax", "softplus", "solve_triangular", "sort", "split", "sqrt", "stack", "stop_gradient", "store", "swapaxes",
+    "tanh", "top_k", "transpose", "tril", "triu", "u8", "u16", "u32", "u64", "var", "vecmat", "where", "zeros",
+    "zeros_like",
 ]  # fmt: skip
 _LANGUAGE.update((_name, globals()[_name]) for _name in __all__)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import enum
+import operator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -11,7 +13,7 @@ from intent.tracing.scopes import fail
 from intent.tracing.tensor import known_dtype
 from lowering.ir.types import DType
 
-__all__ = ["ArraySpec", "Constexpr", "ConstexprSpec", "In", "InOut", "Out"]
+__all__ = ["ArraySpec", "Constexpr", "ConstexprSpec", "Constraints", "Enum", "In", "InOut", "Out"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,31 @@ class ConstexprSpec:
     type: Any = object
 
 
+class Enum(enum.Enum):
+    """The base of an enumeration that is used as a `Constexpr`. A member equals its value."""
+
+    def __eq__(self, other: object) -> bool:
+        return self is other if isinstance(other, Enum) else self.value == other
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __index__(self) -> int:
+        return operator.index(self.value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Constraints:
+    """Promises about an array's place in memory. They are ignored, since JAX's arrays are dense values."""
+
+    strides: Any = None
+    noalias: Any = None
+    alias: Any = None
+
+
 class _Array:
     def __init__(self, name: str, reads: bool, writes: bool) -> None:
         self.name, self.reads, self.writes = name, reads, writes
@@ -38,6 +65,8 @@ class _Array:
         return f"I.{self.name}"
 
     def __getitem__(self, key: Any) -> ArraySpec:
+        if isinstance(key, tuple) and len(key) == 3 and isinstance(key[2], Constraints):
+            key = key[:2]
         written, shape = key if isinstance(key, tuple) and len(key) == 2 else (None, ())
         dtype = written.__name__ if isinstance(written, TypeVar) else written
         dtype = dtype if isinstance(dtype, str) else known_dtype(dtype)

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import re
 import string
+from collections.abc import Sequence
 from typing import Any
 
 from intent.tracing.scopes import fail
-from intent.tracing.tensor import DTypeLike, Tensor, as_dtype, common_dtype, tensor
+from intent.tracing.tensor import DTypeLike, Tensor, as_dtype, common_dtype, known_dtype, tensor
 from lowering import build, ops
 from lowering.ir.nodes import Node
 from lowering.ir.types import BOOL, I32, accumulator
+
+_TYPICAL_LENGTH = 128
+"""Stands for a runtime length, where an order of contractions is chosen."""
 
 
 def _contract(left: str, right: str, out: str, a: Tensor, b: Tensor, acc_dtype: DTypeLike, stretch: str) -> Tensor:
@@ -80,22 +86,61 @@ def outer(a: Any, b: Any, acc_dtype: DTypeLike = None) -> Tensor:
     return _batched(a, b, "m", "n", "mn", acc_dtype)
 
 
-def einsum(spec: str, a: Any, b: Any, acc_dtype: DTypeLike = None) -> Tensor:
-    """NumPy's einsum of two operands. A label may not repeat within one operand."""
-    term = r"([a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*)"
-    found = re.fullmatch(f"{term},{term}(?:->{term})?", spec.replace(" ", "")) if isinstance(spec, str) else None
+def _read_spec(spec: Any, operands: Sequence[Tensor]) -> tuple[list[str], str]:
+    """The labels of each operand and of the result, with `...` spelled out."""
+    term = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
+    pattern = f"({term}(?:,{term})*)(?:->({term}))?"
+    found = re.fullmatch(pattern, spec.replace(" ", "")) if isinstance(spec, str) else None
     if found is None:
         fail(f"cannot read the einsum spec {spec!r}: write it like 'mk,kn->mn'")
-    a, b = tensor(a), tensor(b)
-    left, right, out = found.groups()
+    terms, out = found[1].split(","), found[2]
     if out is None:
-        out = "..." + "".join(sorted(c for c in left + right if c != "." and (left + right).count(c) == 1))
-    extra = [x.ndim - len(names.replace("...", "")) for x, names in ((a, left), (b, right))]
+        out = "..." + "".join(sorted(c for c in found[1] if c.isalpha() and found[1].count(c) == 1))
+    extra = [x.ndim - len(names.replace("...", "")) for x, names in zip(operands, terms)]
     batch = "".join(c for c in string.ascii_letters if c not in spec)[: max(*extra, 0)]
-    left, right = (names.replace("...", batch[len(batch) - count :]) for names, count in zip((left, right), extra))
+    spelt = [names.replace("...", batch[len(batch) - count :]) for names, count in zip(terms, extra)]
     out = out.replace("...", batch)
-    if (len(left), len(right)) != (a.ndim, b.ndim) or not set(out) <= set(left + right):
-        fail(f"the einsum spec {spec!r} does not fit {a.node.type} and {b.node.type}")
-    if any(len(set(names)) != len(names) for names in (left, right, out)):
+    fits = len(terms) == len(operands) and all(len(names) == x.ndim for names, x in zip(spelt, operands))
+    if not fits or not set(out) <= set("".join(spelt)):
+        fail(f"the einsum spec {spec!r} does not fit {' and '.join(str(x.node.type) for x in operands)}")
+    if any(len(set(names)) != len(names) for names in (*spelt, out)):
         fail(f"a label repeats within one term of {spec!r}: index the diagonal first")
-    return _contract(left, right, out, a, b, acc_dtype, out)
+    return spelt, out
+
+
+def _kept(terms: Sequence[str], pair: tuple[int, int], out: str) -> str:
+    """The labels of two terms that the result or another term needs."""
+    needed = out + "".join(names for k, names in enumerate(terms) if k not in pair)
+    return "".join(label for label in dict.fromkeys(terms[pair[0]] + terms[pair[1]]) if label in needed)
+
+
+def _next_pair(terms: Sequence[str], operands: Sequence[Tensor], out: str) -> tuple[int, int]:
+    """The two operands whose contraction is smallest, and then cheapest."""
+    lengths: dict[str, int] = {}
+    for names, x in zip(terms, operands):
+        for label, length in zip(names, x.node.shape):
+            lengths[label] = max(lengths.get(label, 0), length if isinstance(length, int) else _TYPICAL_LENGTH)
+
+    def cost(pair: tuple[int, int]) -> list[int]:
+        spaces = _kept(terms, pair, out), set(terms[pair[0]] + terms[pair[1]])
+        return [math.prod(lengths[label] for label in labels) for labels in spaces]
+
+    return min(itertools.combinations(range(len(terms)), 2), key=cost)
+
+
+def einsum(spec: str, a: Any, b: Any = None, *more: Any, acc_dtype: DTypeLike = None) -> Tensor:
+    """NumPy's einsum, contracted a pair at a time. A label may not repeat within one operand."""
+    if more and (more[-1] is None or known_dtype(more[-1])):
+        more, acc_dtype = more[:-1], more[-1]
+    operands = [tensor(x) for x in ((a, *more) if b is None else (a, b, *more))]
+    terms, out = _read_spec(spec, operands)
+    if len(operands) == 1:
+        return _contract(terms[0], "", out, operands[0], tensor(1).astype(operands[0].dtype), acc_dtype, out)
+    wide = accumulator(common_dtype(*operands) if acc_dtype is None else as_dtype(acc_dtype))
+    while len(operands) > 2:
+        pair = left, right = _next_pair(terms, operands, out)
+        kept = _kept(terms, pair, out)
+        product = _contract(terms[left], terms[right], kept, operands[left], operands[right], wide, kept)
+        terms = [kept, *(names for k, names in enumerate(terms) if k not in pair)]
+        operands = [product, *(x for k, x in enumerate(operands) if k not in pair)]
+    return _contract(terms[0], terms[1], out, operands[0], operands[1], acc_dtype, out)

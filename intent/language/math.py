@@ -21,11 +21,19 @@ def _unary(op: ops.Function) -> Callable[[Any], Tensor]:
     return function
 
 
-exp, exp2, expm1, log, log2, log1p = map(_unary, (ops.EXP, ops.EXP2, ops.EXPM1, ops.LOG, ops.LOG2, ops.LOG1P))
-sin, cos, tanh, sigmoid, erf, sqrt, rsqrt = map(
-    _unary, (ops.SIN, ops.COS, ops.TANH, ops.SIGMOID, ops.ERF, ops.SQRT, ops.RSQRT)
-)
+exp, expm1, log, log2, log1p = map(_unary, (ops.EXP, ops.EXPM1, ops.LOG, ops.LOG2, ops.LOG1P))
+sin, cos, sigmoid, erf, sqrt, rsqrt = map(_unary, (ops.SIN, ops.COS, ops.SIGMOID, ops.ERF, ops.SQRT, ops.RSQRT))
 abs, floor, ceil, round = map(_unary, (ops.ABS, ops.FLOOR, ops.CEIL, ops.ROUND))
+
+
+def exp2(x: Any, *, approximate: bool = False, flush_to_zero: bool = False) -> Tensor:
+    """`2 ** x`. The hints are ignored."""
+    return elementwise(ops.EXP2, x)
+
+
+def tanh(x: Any, *, approximate: bool = False, flush_to_zero: bool = False) -> Tensor:
+    """The hyperbolic tangent. The hints are ignored."""
+    return elementwise(ops.TANH, x)
 
 
 def select(condition: Any, a: Any, b: Any) -> Any:

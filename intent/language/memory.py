@@ -36,7 +36,9 @@ def gather(x: Any, index: Any, valid: Any = True, fill: Any = 0) -> Tensor:
 
 
 def _target(out: Any) -> Reference:
-    return out if isinstance(out, Reference) else fail("a scatter writes to an Out or InOut parameter, not to a value")
+    if not isinstance(out, Reference):
+        fail("a scatter writes to an Out or InOut parameter or to an I.buffer, not to a value")
+    return out
 
 
 def scatter_unique(out: Any, index: Any, value: Any, valid: Any = True) -> None:
@@ -60,7 +62,7 @@ def scatter_reduce(out: Any, index: Any, value: Any, combine: Callable[..., Any]
     if isinstance(traced.op, ops.Function) and traced.op in _NAMED.values() and set(traced.args) == {a, b}:
         return target.write(index, value, mask, traced.op)
 
-    selection = resolve(index, target.buffer.shape, f"'{target.buffer.name}'")
+    selection = resolve(index, target.shape, f"'{target.buffer.name}'")
     element = trees.conformed(value, Type(target.dtype, tensor(value).node.shape))
     if element is None:
         fail(f"'{target.buffer.name}' holds {target.dtype}, but the value is {tensor(value).dtype}")

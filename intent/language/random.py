@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import ml_dtypes
+
 from intent.language.math import cast
 from intent.tracing.scopes import fail
-from intent.tracing.tensor import Tensor, tensor
+from intent.tracing.tensor import DTypeLike, Tensor, as_dtype, tensor
 from lowering.ir.types import F32, U32
 
 __all__ = ["bits", "uniform"]
@@ -35,6 +37,10 @@ def bits(seed: Any, counter: Any) -> Tensor:
     return _mix((_mix(low ^ first) + high * 0x9E3779B1) ^ second)
 
 
-def uniform(seed: Any, counter: Any) -> Tensor:
-    """An f32 in [0, 1), a multiple of 2**-24, for each element of `counter`."""
-    return cast(bits(seed, counter) >> 8, F32) * 2.0**-24
+def uniform(seed: Any, counter: Any, dtype: DTypeLike = F32) -> Tensor:
+    """A float in [0, 1) for each element of `counter`. It has 24 random bits, or as many as `dtype` holds."""
+    dtype = as_dtype(dtype)
+    if not dtype.is_float:
+        fail(f"uniform gives floats, not {dtype}: use I.random.bits")
+    digits = min(ml_dtypes.finfo(dtype.numpy).nmant + 1, 24)
+    return cast(cast(bits(seed, counter) >> 32 - digits, F32) * 2.0**-digits, dtype)

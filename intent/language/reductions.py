@@ -19,7 +19,7 @@ _LONGEST_READ_TWICE = 1 << 15
 """A longer row does not stay in the cache while its extreme is found."""
 
 
-def _axes(axis: Axes, rank: int) -> list[int]:
+def axes_of(axis: Axes, rank: int) -> list[int]:
     axes = range(rank) if axis is None else axis if isinstance(axis, tuple | list) else (axis,)
     found = sorted(axis_of(own, rank) for own in axes)
     return found if len(set(found)) == len(found) else fail(f"an axis repeats in {axis}")
@@ -42,7 +42,7 @@ def _widened(x: Any, combine: ops.Function, acc_dtype: DTypeLike) -> tuple[Node,
 def _reduction(combine: ops.Function, doc: str) -> Any:
     def reduction(x: Any, axis: Axes = None, acc_dtype: DTypeLike = None, keepdims: bool = False) -> Tensor:
         node, dtype = _widened(x, combine, acc_dtype)
-        axes = _axes(axis, node.rank)
+        axes = axes_of(axis, node.rank)
         if combine in (ops.MAXIMUM, ops.MINIMUM) and dtype.is_integer:
             node = build.cast(node, dtype)  # an empty axis must give this type's limit
         result = build.cast(build.reduce(node, combine, axes), dtype)
@@ -63,7 +63,7 @@ class _Reduce:
         """The sum over the count, in at least f32."""
         x = tensor(x)
         total = reduce.sum(x, axis, acc_dtype or accumulator(as_float(x.dtype)), keepdims)
-        return total / math.prod(x.shape[own] for own in _axes(axis, x.ndim))
+        return total / math.prod(x.shape[own] for own in axes_of(axis, x.ndim))
 
     sum = _reduction(ops.ADD, "The sum; of 16-bit floats in f32, and of 8-bit integers and booleans in i32.")
     prod = _reduction(ops.MUL, "The product, accumulated like a sum.")

@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from intent.tracing.domain import Domain, as_domain, as_shape, distance
+import numpy as np
+
+from intent.tracing.domain import Domain, Steps, as_domain, as_shape, distance, exposed, position
 from intent.tracing.scopes import fail
 from intent.tracing.tensor import (
     DTypeLike,
     Tensor,
     aligned,
     as_dtype,
+    as_float,
     axis_of,
     common_dtype,
     convert,
     dtype_of,
     operand,
+    select,
     tensor,
 )
 from lowering import build, ops
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import show
-from lowering.ir.types import F32, Dim
+from lowering.ir.types import F32, Dim, accumulator
 
 
 def domain(begin: Any, end: Any = None) -> Domain:
@@ -47,6 +52,61 @@ def zeros(shape: Any, dtype: DTypeLike = F32) -> Tensor:
 
 def ones(shape: Any, dtype: DTypeLike = F32) -> Tensor:
     return full(shape, 1, dtype)
+
+
+def full_like(x: Any, fill: Any, dtype: DTypeLike = None) -> Tensor:
+    x = tensor(x)
+    return full(x.shape, fill, x.dtype if dtype is None else dtype)
+
+
+def zeros_like(x: Any, dtype: DTypeLike = None) -> Tensor:
+    return full_like(x, 0, dtype)
+
+
+def ones_like(x: Any, dtype: DTypeLike = None) -> Tensor:
+    return full_like(x, 1, dtype)
+
+
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike = None) -> Tensor:
+    """What `range` counts, as an `index` vector unless `dtype` is given. Python floats count as in NumPy."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    if any(isinstance(value, float) for value in (start, stop, step)):
+        if not all(isinstance(x, int | float) and math.isfinite(x) for x in (start, stop, step)) or not step:
+            fail("an arange of floats takes finite Python numbers, and a step other than 0")
+        places = indices(max(math.ceil((stop - start) / step), 0))
+        wanted = F32 if dtype is None else as_dtype(dtype)
+        return (places.astype(accumulator(as_float(wanted))) * step + start).astype(wanted)
+    steps = Steps.of_range(start, stop, step)
+    values = steps.item(indices(Domain(exposed(steps.begin), exposed(steps.end))))
+    return values if dtype is None else values.astype(dtype)
+
+
+def _diagonals(rows: Any, columns: Any) -> Tensor:
+    """For each element of a matrix, how far it lies above the main diagonal."""
+    return indices(columns)[None, :] - indices(rows)[:, None]
+
+
+def eye(n: Any, m: Any = None, k: Any = 0, dtype: DTypeLike = F32) -> Tensor:
+    """[n, m], with 1 on the diagonal `k` places above the main one. Its zeros are strong."""
+    rows, columns = map(exposed, as_shape((n, n if m is None else m)))
+    return select(_diagonals(rows, columns) == exposed(position(k, "k")), ones((), dtype), zeros((), dtype))
+
+
+def _triangle(x: Any, k: Any, is_kept: Callable[[Tensor, Any], Tensor]) -> Tensor:
+    x = tensor(x)
+    if x.ndim < 2:
+        fail(f"a triangle is part of a matrix, but this is {x.node.type}")
+    return select(is_kept(_diagonals(*x.shape[-2:]), exposed(position(k, "k"))), x, zeros((), x.dtype))
+
+
+def tril(x: Any, k: Any = 0) -> Tensor:
+    """The matrices in the last two axes, with strong zeros above the diagonal `k`."""
+    return _triangle(x, k, operator.le)
+
+
+def triu(x: Any, k: Any = 0) -> Tensor:
+    """The matrices in the last two axes, with strong zeros below the diagonal `k`."""
+    return _triangle(x, k, operator.ge)
 
 
 def broadcast_to(x: Any, shape: Any) -> Tensor:
@@ -79,6 +139,38 @@ def transpose(x: Any, permutation: Sequence[int] | None = None) -> Tensor:
     if sorted(order) != list(range(x.ndim)):
         fail(f"{tuple(permutation)} is not a permutation of the {x.ndim} axes")
     return Tensor(build.view(x.node, order))
+
+
+def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
+    x = tensor(x)
+    a, b = axis_of(axis1, x.ndim), axis_of(axis2, x.ndim)
+    return transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
+
+
+def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
+    """That many equal parts along an axis, or the parts between those static places."""
+    x, cuts = tensor(x), indices_or_sections
+    axis = axis_of(axis, x.ndim)
+    if not isinstance(length := x.shape[axis], int):
+        fail("split needs an axis whose length is known at compile time: take slices")
+    if isinstance(cuts, int | np.integer):
+        if cuts < 1 or length % cuts:
+            fail(f"a length of {length} cannot be split into {cuts} equal parts")
+        cuts = [part * length // cuts for part in range(1, cuts)]
+    if not isinstance(cuts, tuple | list) or not all(isinstance(cut, int | np.integer) for cut in cuts):
+        fail(f"split takes a number of parts or a list of places, known at compile time, not {cuts!r}")
+    parts = (range(length)[begin:end] for begin, end in zip([0, *cuts], [*cuts, length]))
+    return [x[(slice(None),) * axis + (Domain(part.start, part.stop),)] for part in parts]
+
+
+def repeat(x: Any, repeats: int, axis: int | None = None) -> Tensor:
+    """Each element `repeats` times over along an axis; with no axis, of the flattened tensor."""
+    if not isinstance(repeats, int | np.integer) or repeats < 0:
+        fail(f"repeats must be one Python integer, not negative, but it is {repeats!r}")
+    x = reshape(x, -1) if axis is None else tensor(x)
+    axis, count = axis_of(axis or 0, x.ndim), int(repeats)
+    places = indices(x.shape[axis] * count) // max(count, 1)
+    return Tensor(build.take_along(x.node, axis, places.node))
 
 
 def flip(x: Any, axis: int | tuple[int, ...] | None = None) -> Tensor:

@@ -16,10 +16,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from intent.language.annotations import ArraySpec, Constexpr, ConstexprSpec
+from intent.language.annotations import ArraySpec, Constexpr, ConstexprSpec, Enum
 from intent.runtime.keys import exactly
 from intent.tracing import sources
-from intent.tracing.tensor import known_dtype
+from intent.tracing.tensor import has_x64, known_dtype, storage
 from lowering.errors import IntentError, Source
 from lowering.ir.types import BOOL, DTYPES, FROM_NUMPY, I32, I64, INDEX, DType
 
@@ -120,20 +120,11 @@ def _read_parameters(function: Callable[..., Any]) -> tuple[Parameter, ...]:
     return tuple(found)
 
 
-def _has_x64() -> bool:
-    return jax.config.jax_enable_x64  # type: ignore[attr-defined]
-
-
 def placed(array: Any) -> Any:
     """An array that Intent made on the host. Its move to the device is explicit where JAX guards against others."""
     config: Any = jax.config
     is_guarded = config.jax_transfer_guard_host_to_device not in (None, "allow")
     return jax.device_put(array) if is_guarded and isinstance(array, np.ndarray) else array
-
-
-def _storage(dtype: DType) -> DType:
-    """`index` parameters are stored in JAX's default integer."""
-    return dtype if dtype is not INDEX else I64 if _has_x64() else I32
 
 
 class Signature:
@@ -195,7 +186,7 @@ class Signature:
         raise self.error(f"'{name}' must be a JAX or NumPy array, {spec}, but got {type(value).__name__}")
 
     def _scalar(self, name: str, dtype: DType, value: Any, note: str) -> Any:
-        stored = _storage(dtype)
+        stored = storage(dtype)
         if type(value) is float and stored.is_float and abs(value) <= _FITS_ANY_FLOAT:
             return np.asarray(value, stored.numpy)
         if getattr(value, "shape", ()) != ():
@@ -219,14 +210,14 @@ class Signature:
         return np.asarray(stored.convert(value) if may_overflow else value, stored.numpy)
 
     def _check_fits(self, name: str, dtype: DType, *numbers: int) -> None:
-        stored = _storage(dtype)
+        stored = storage(dtype)
         for number in numbers:
             if not stored.limits[0] <= number <= stored.limits[1]:
                 raise self.error(f"'{name}' must be a scalar {dtype}, and {number} does not fit {stored}")
 
     def _narrowed(self, name: str, dtype: DType, value: jax.Array) -> jax.Array:
         """An integer of a wider type. If it is traced, it is checked when the call runs."""
-        stored = _storage(dtype).numpy
+        stored = storage(dtype).numpy
 
         def checked(numbers: Any) -> Any:
             self._check_fits(name, dtype, *np.ravel(jax.device_get(numbers)).tolist())
@@ -242,13 +233,13 @@ class Signature:
         return jax.lax.cond(fits, lambda _: narrow, on_the_host, value)
 
     def _check_width(self, name: str, dtype: DType) -> None:
-        if dtype.bits == 64 and not _has_x64():
+        if dtype.bits == 64 and not has_x64():
             switch = "jax.config.update('jax_enable_x64', True)"
             raise self.error(f"'{name}' is {dtype}, which needs JAX's x64 mode: {switch}")
 
     def key(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """Equal for calls that run the same program."""
-        parts: list[Any] = [_has_x64()]
+        parts: list[Any] = [has_x64()]
         for parameter, value in zip(self.passed, values):
             if not isinstance(parameter.spec, ConstexprSpec):
                 parts.append((value.shape, value.dtype))
@@ -312,11 +303,20 @@ class Signature:
     def _constant(self, name: str, spec: ConstexprSpec, value: Any) -> Any:
         value = value.item() if isinstance(value, np.generic) else value
         expected = typing.get_origin(spec.type) or spec.type
+        if isinstance(expected, type) and issubclass(expected, Enum) and value is not None:
+            return self._member(name, expected, value)
         plain = expected in (bool, int, float, str, tuple)
         is_default = any(parameter.name == name and parameter.default is value for parameter in self.passed)
         if plain and not is_default and not isinstance(value, (int, float) if expected is float else expected):
             raise self.error(f"'{name}' must be a compile-time {expected.__name__}, but got {value!r}")
         return value
+
+    def _member(self, name: str, kind: type[Enum], value: Any) -> Enum:
+        """Given as itself, by its value or by its name."""
+        for member in kind:
+            if member == value or member.name == value:
+                return member
+        raise self.error(f"'{name}' must be one of {', '.join(map(str, kind))}, but got {value!r}")
 
     def _output(self, name: str, spec: ArraySpec, known: Mapping[str, Any]) -> tuple[DType, tuple[int, ...]]:
         dtype = known_dtype(known.get(spec.dtype)) if isinstance(spec.dtype, str) else spec.dtype
@@ -327,4 +327,4 @@ class Signature:
             if not isinstance(size, int) or size < 0:
                 advice = f"use options(dims={{'{entry}': ...}})"
                 raise self.error(f"no argument gives the size '{entry}' of '{name}': {advice}")
-        return _storage(dtype), typing.cast(tuple[int, ...], shape)
+        return storage(dtype), typing.cast(tuple[int, ...], shape)

@@ -46,12 +46,18 @@ def exposed(length: Dim) -> int | Tensor:
     return length if isinstance(length, int) else Tensor(length)
 
 
-class Domain:
-    """The half-open range of coordinates [begin, end)."""
+def _bound(value: Any, what: str) -> int | Tensor:
+    """A tensor that needs no conversion stays itself, and so lives as long as it did."""
+    place = position(value, what)
+    return value if type(value) is Tensor and place is value.node and not value.weak else exposed(place)
 
-    def __init__(self, begin: Any, end: Any) -> None:
-        self.begin = exposed(position(begin, "a domain's begin"))
-        self.end = exposed(position(end, "a domain's end"))
+
+class Domain:
+    """The half-open range of coordinates [begin, end). In a ragged relation, `I.members` maps them through `table`."""
+
+    def __init__(self, begin: Any, end: Any, table: Tensor | None = None) -> None:
+        self.table = table
+        self.begin, self.end = _bound(begin, "a domain's begin"), _bound(end, "a domain's end")
 
     @property
     def bounds(self) -> tuple[Dim, Dim]:
@@ -80,7 +86,7 @@ class Domain:
             offset = exposed(position(offset, "a slice bound"))
             return (self.end if isinstance(offset, int) and offset < 0 else self.begin) + offset
 
-        return Domain(bound(part.start, self.begin), bound(part.stop, self.end))
+        return Domain(bound(part.start, self.begin), bound(part.stop, self.end), self.table)
 
     def __iter__(self) -> Iterator[int]:
         """Reached only where the loop could not be rewritten into a runtime loop, so it unrolls."""
@@ -153,14 +159,15 @@ class Parallel:
         if self.domain.length == 0:
             return
         coordinate, stack = control.counter(begin, end), scopes.trace().scopes
-        entered = scopes.enter(scopes.Scope("parallel loop", scopes.user_line(), guards=begin.free | end.free))
+        guards, loop = begin.free | end.free, scopes.ParallelLoop(coordinate - begin, self.domain.length)
+        entered = scopes.enter(scopes.Scope("parallel loop", scopes.user_line(), guards=guards, parallel=loop))
         build.open_region()
         yield Tensor(coordinate)
         # A loop that is left early never gets here, and the enclosing scope reports it.
         if stack[-1] is not entered:
             fail("a parallel loop must run to its end: it cannot break or return", stack[-1].source)
         stack.pop().open = False
-        build.assemble(ops.Loop(parallel=True), (begin, end), [build.close_region([coordinate])])
+        build.assemble(ops.Loop(parallel=not loop.runs_in_order), (begin, end), [build.close_region([coordinate])])
 
 
 def parallel(domain: Domain | range | int | Tensor) -> Parallel:

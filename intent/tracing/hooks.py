@@ -13,12 +13,12 @@ from intent.tracing.flow import VALUE, Block, Flow
 from intent.tracing.joining import Outcome, Unusable, join, run_arm, truth
 from intent.tracing.loops import for_loop, while_loop
 from intent.tracing.scopes import fail
-from intent.tracing.tensor import Tensor, elementwise
+from intent.tracing.tensor import LANGUAGE, Tensor, elementwise
 from lowering import ops
 from lowering.ir.types import BOOL
 
 __all__ = [
-    "Flow", "asserted", "both", "chain", "choose", "contains", "either", "for_loop", "negate",
+    "Flow", "asserted", "both", "chain", "conditional", "contains", "either", "for_loop", "negate",
     "while_loop",
 ]  # fmt: skip
 
@@ -36,6 +36,13 @@ def choose(condition: Any, taken: Block, otherwise: Block, plain: Callable[[Any,
         return plain(*values)
     value = join(condition, arms, [VALUE])[VALUE]
     return fail(value.reason) if isinstance(value, Unusable) else value
+
+
+def conditional(condition: Any, taken: Block, otherwise: Block) -> Any:
+    """`a if c else b`. Where `c` has axes, both sides are computed, and each element chooses."""
+    if isinstance(condition, Tensor) and condition.shape:
+        return LANGUAGE["select"](condition if condition.dtype is BOOL else condition != 0, taken(), otherwise())
+    return choose(condition, taken, otherwise)
 
 
 def _is_flag(value: Any) -> bool:

@@ -157,14 +157,18 @@ Tensor.read_value = read_value
 
 
 class Reference(Tensor):
-    """An array parameter. Indexing it loads or stores; using it as a value loads all of it."""
+    """An array in memory. Indexing it loads or stores; using it as a value loads all of it.
 
-    def __init__(self, buffer: Buffer, declared: DType) -> None:
-        self.buffer, self.declared, self.weak = buffer, declared, False
+    It is the part of `buffer` at the leading indices `slot`.
+    """
+
+    def __init__(self, buffer: Buffer, declared: DType, slot: tuple[Node, ...] = ()) -> None:
+        self.buffer, self.declared, self.slot, self.weak = buffer, declared, slot, False
         self._trace = trace()
+        self._trace.buffer_names.add(buffer.name)
 
     def __repr__(self) -> str:
-        return f"<parameter {self.buffer.name}: {self.declared}{list(self.buffer.shape)}>"
+        return f"<array {self.buffer.name}: {self.declared}{list(self.shape)}>"
 
     @property
     def node(self) -> Node:
@@ -176,7 +180,7 @@ class Reference(Tensor):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return self.buffer.shape
+        return self.buffer.shape[len(self.slot) :]
 
     def __getitem__(self, key: Any) -> Tensor:
         return self.read(key)
@@ -203,13 +207,16 @@ class Reference(Tensor):
     def __itruediv__(self, other: Any) -> Tensor:  # type: ignore[misc]
         return self._update(self / other)
 
-    def _select(self, key: Any, guarded: bool) -> Selection:
-        name = f"'{self.buffer.name}'"
+    def check_reach(self) -> None:
         if trace() is not self._trace:
-            fail(f"{name} belongs to another call of a kernel")
-        selection = resolve(key, self.buffer.shape, name)
+            fail(f"'{self.buffer.name}' belongs to another call of a kernel")
+
+    def _select(self, key: Any, guarded: bool) -> Selection:
+        self.check_reach()
+        name = f"'{self.buffer.name}'"
+        selection = resolve(key, self.shape, name)
         if not guarded:
-            _check_bounds(selection, self.buffer.shape, name)
+            _check_bounds(selection, self.shape, name)
         return selection
 
     def read(self, key: Any, valid: Node | None = None) -> Tensor:
@@ -218,7 +225,7 @@ class Reference(Tensor):
         state.accesses += 1
         if buffer.initial and buffer not in state.written and not any(scope.repeats for scope in state.scopes):
             buffer = buffer.initial  # nothing can have been stored yet, and a load of an input is pure
-        node = build.load(buffer, selection.indices, _fitted(valid, selection))
+        node = build.load(buffer, (*self.slot, *selection.indices), _fitted(valid, selection))
         return Tensor(build.cast(build.broadcast(node, selection.shape), self.declared))
 
     def write(
@@ -237,4 +244,4 @@ class Reference(Tensor):
         node = _fitted(build.cast(convert(value, self.declared), self.buffer.dtype), selection)
         assert node is not None
         trace().written.add(self.buffer)
-        build.store(self.buffer, selection.indices, node, _fitted(valid, selection), combine)
+        build.store(self.buffer, (*self.slot, *selection.indices), node, _fitted(valid, selection), combine)

@@ -43,6 +43,7 @@ class Unusable(Tensor):
 class _Bounds(NamedTuple):
     begin: Any
     end: Any
+    table: Any
 
 
 def is_missing(value: Any) -> bool:
@@ -54,14 +55,15 @@ def is_numeric(leaf: Any) -> bool:
 
 
 def split(value: Any) -> dict[str, Any]:
-    """The leaves of a value. A domain has two."""
-    return trees.leaves(trees.mapped(lambda x: _Bounds(x.begin, x.end) if isinstance(x, Domain) else x, value))
+    """The leaves of a value. A domain has several."""
+    opened = trees.mapped(lambda x: _Bounds(x.begin, x.end, x.table) if isinstance(x, Domain) else x, value)
+    return trees.leaves(opened)
 
 
 def unsplit(model: Any, parts: Mapping[str, Any]) -> Any:
     def leaf(path: str, old: Any) -> Any:
         prefix = path + "." if path else ""
-        return Domain(parts[prefix + "begin"], parts[prefix + "end"]) if isinstance(old, Domain) else parts[path]
+        return Domain(*(parts[prefix + name] for name in _Bounds._fields)) if isinstance(old, Domain) else parts[path]
 
     return trees.rebuild(model, (leaf(path, old) for path, old in trees.leaves(model).items()))
 

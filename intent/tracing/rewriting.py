@@ -97,7 +97,7 @@ class _Expressions(ast.NodeTransformer):
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         self.generic_visit(node)
-        return _call(HOOKS, "choose", node, node.test, _thunk(node.body), _thunk(node.orelse))
+        return _call(HOOKS, "conditional", node, node.test, _thunk(node.body), _thunk(node.orelse))
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)

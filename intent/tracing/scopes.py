@@ -14,7 +14,7 @@ from typing import NoReturn
 from lowering import build, ops
 from lowering.errors import IntentError, Source
 from lowering.ir.nodes import Node
-from lowering.ir.types import Buffer
+from lowering.ir.types import Buffer, Dim
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _MACHINERY = (
@@ -37,6 +37,15 @@ class NoSuchName(IntentError, AttributeError):
     """A missing attribute, which `hasattr` must still be able to ask about."""
 
 
+@dataclass
+class ParallelLoop:
+    position: Node
+    """Of the current iteration, from 0."""
+    length: Dim
+    runs_in_order: bool = False
+    """Set where its iterations must share a local buffer."""
+
+
 @dataclass(eq=False)
 class Scope:
     """A region being traced. A value made in it dies with it."""
@@ -48,6 +57,7 @@ class Scope:
     pure: bool = False
     guards: frozenset[Node] = frozenset()
     """What decides whether it runs."""
+    parallel: ParallelLoop | None = None
     open: bool = True
 
 
@@ -55,6 +65,7 @@ class Scope:
 class Trace:
     scopes: list[Scope] = field(default_factory=list)
     written: set[Buffer] = field(default_factory=set)
+    buffer_names: set[str] = field(default_factory=set)
     named: set[Node] = field(default_factory=set)
     operations: int = 0
     steps: int = 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import enum
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -92,6 +93,10 @@ class Tensor:
         return Tensor(build.view(self.node, reversed(range(self.ndim))), self.weak)
 
     @property
+    def mT(self) -> Tensor:
+        return self.swapaxes(-2, -1) if self.ndim > 1 else fail(f"a {self.node.type} is no matrix, so it has no .mT")
+
+    @property
     def size(self) -> Any:
         return math.prod(self.shape)
 
@@ -106,7 +111,8 @@ class Tensor:
 
     sum, prod, mean = _method("reduce.sum"), _method("reduce.prod"), _method("reduce.mean")
     max, min, any, all = _method("reduce.max"), _method("reduce.min"), _method("reduce.any"), _method("reduce.all")
-    argmax, argmin = _method("argmax"), _method("argmin")
+    argmax, argmin, var = _method("argmax"), _method("argmin"), _method("var")
+    swapaxes, repeat = _method("swapaxes"), _method("repeat")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -227,6 +233,8 @@ def operand(value: Any) -> Tensor | Number:
         return value
     if isinstance(value, float):
         return float(value)
+    if isinstance(value, enum.Enum):
+        return operand(value.value)
     concrete = isinstance(value, np.generic | np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer)
     if concrete and value.ndim == 0 and value.dtype in FROM_NUMPY:
         return Tensor(build.const(value.item(), FROM_NUMPY[value.dtype]))
@@ -248,6 +256,15 @@ def known_dtype(dtype: Any) -> DType | None:
 
 def as_dtype(dtype: DTypeLike) -> DType:
     return known_dtype(dtype) or fail(f"expected a dtype such as I.f32 or x.dtype, but got {dtype!r}")
+
+
+def has_x64() -> bool:
+    return jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+
+def storage(dtype: DType) -> DType:
+    """Arrays of `index` are stored in JAX's default integer."""
+    return dtype if dtype is not INDEX else I64 if has_x64() else I32
 
 
 def is_weak(value: Tensor | Number) -> bool:

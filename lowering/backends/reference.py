@@ -93,6 +93,8 @@ class Interpreter:
                 return args[0][node.op.index]
             case ops.Print():
                 return print(node.op.text.format(*args))
+            case ops.Assume():
+                return self.assume(node, *args)
             case ops.Access():
                 return self.access(node, args)
         if isinstance(node.op, ops.Control):
@@ -101,6 +103,11 @@ class Interpreter:
         if not isinstance(op, ops.Movement | ops.Bitcast):
             args = [x.astype(np.float32) if x.dtype in _NARROW_FLOATS else x for x in args]
         return np.asarray(op.evaluate(np, *args)).astype(node.dtype.numpy, copy=False)
+
+    def assume(self, node: Node, index: Array, length: Array) -> None:
+        if (wrong := index[(index < 0) | (index >= length)]).size:
+            where = f"{node.op_as(ops.Assume).place}, whose length is {length}"
+            raise IntentError(f"a broken promise: index {wrong[0]} is out of bounds for {where}", node.source)
 
     def chunks(self, length: int) -> list[tuple[int, int]]:
         starts = list(self.cutter(length))

@@ -5,7 +5,7 @@ Ask what a node is with `isinstance(node.op, ops.Reduce)`, or for a function of 
 
 from lowering.ir.leaves import Const, Param, Result
 from lowering.ir.op import Control, Memory, Movement, Op, Shaped
-from lowering.ops.access import Access, Indexing, Load, Overwrite, Print, Put, Store, Take
+from lowering.ops.access import Access, Aside, Assume, Indexing, Load, Overwrite, Print, Put, Store, Take
 from lowering.ops.contraction import Contract
 from lowering.ops.control import Blocks, Chunked, Count, Counted, Fold, Gathers, If, Iteration, Loop, Role, Sweep, While
 from lowering.ops.elementwise import SELECT, Bitcast, Bounded, Cast, Compared, Elementwise, Extent, Sloped
@@ -101,6 +101,8 @@ __all__ = [
     "TANH",
     "XOR",
     "Access",
+    "Aside",
+    "Assume",
     "Bitcast",
     "Blocks",
     "Bounded",

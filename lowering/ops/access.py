@@ -1,4 +1,4 @@
-"""The ops that index: `load` and `store` in a buffer, `take` and `put` in a value. And `print`.
+"""The ops that index: `load` and `store` in a buffer, `take` and `put` in a value. And the reference's asides.
 
 Their last arguments are a mask and the indices. Where the mask is false, a read gives 0 and a write is dropped. Out of
 bounds, a read gives NaN (0 for integers) and a write is dropped; the reference raises an error.
@@ -221,18 +221,35 @@ class Put(Indexing):
             yield 1, emit(Take(self.inside), cotangent, *map(primal, node.args[2:]))
 
 
-@dataclass(frozen=True)
-class Print(Intrinsic):
-    """Shows its arguments in place of each `{}`, under the reference."""
+class Aside(Intrinsic):
+    """An effect that only the reference carries out."""
 
-    name = "print"
-    arity = 0, MANY
     is_planned = False
-    text: str
 
     @property
     def is_effect(self) -> bool:
         return True
+
+
+@dataclass(frozen=True)
+class Assume(Aside):
+    """`assume(index, length)` is an error unless every index lies in [0, length), the bounds of `place`."""
+
+    name = "assume"
+    arity = 2, 2
+    place: str
+
+    def type_of(self, args: Args) -> None:
+        require(all(x.dtype is INDEX for x in args) and not args[1].rank, "assume takes indices, and then a length")
+
+
+@dataclass(frozen=True)
+class Print(Aside):
+    """Shows its arguments in place of each `{}`."""
+
+    name = "print"
+    arity = 0, MANY
+    text: str
 
     def type_of(self, args: Args) -> None:
         holes = re.findall(r"{{|}}|({}|[{}])", self.text)

@@ -1,4 +1,4 @@
-"""Rebuild a program through the simplifier, without prints and without carried values that nothing reads."""
+"""Rebuild a program through the simplifier, without asides and without carried values that nothing reads."""
 
 from __future__ import annotations
 

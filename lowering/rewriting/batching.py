@@ -60,7 +60,7 @@ class Batcher(Substitution):
         is_store = isinstance(node.op, ops.Store)
         if isinstance(node.op, ops.Param | ops.Result) or not (is_store or self.varies(node)):
             return super().visit(node)
-        if isinstance(node.op, ops.Print) or is_ordered(node):
+        if isinstance(node.op, ops.Aside) or is_ordered(node):
             raise Divergent("an ordered effect that varies", node.source)
         op = node.op.with_shape(self.shape(node.op.shape)) if isinstance(node.op, ops.Shaped) else node.op
         args, domain = [self.lifted(arg) for arg in node.args], self.shape(node.op.domain(node))

@@ -1,4 +1,4 @@
-"""Rebuilding a region through the simplifier, without prints and without carried values that nothing reads."""
+"""Rebuilding a region through the simplifier, without asides and without carried values that nothing reads."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from lowering.ops import control
 
 
 class Pruner(Rewriter):
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Region, keeps_asides: bool = False) -> None:
         super().__init__()
+        self.keeps_asides = keeps_asides
         self.live = Liveness(region.roots).fields
 
     def visit(self, node: Node) -> Node:
-        return node if isinstance(node.op, ops.Print) else super().visit(node)
+        return node if isinstance(node.op, ops.Aside) and not self.keeps_asides else super().visit(node)
 
     def control(self, node: Node) -> Any:
         kept = sorted(self.live.get(node, range(len(node.types))))

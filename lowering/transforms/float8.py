@@ -85,7 +85,7 @@ class _AsBytes(Rewriter):
 
     def visit(self, node: Node) -> Node:
         gives_float8 = bool(node.types) and node.dtype.is_float8
-        if isinstance(node.op, ops.Param | ops.Result | ops.Print) or not (
+        if isinstance(node.op, ops.Param | ops.Result | ops.Aside) or not (
             gives_float8 or any(x.dtype.is_float8 for x in node.args)
         ):
             return super().visit(node)

@@ -12,6 +12,7 @@ from lowering.ops.access import access_shape
 from lowering.options import Options
 from lowering.passes.prune import prune
 from lowering.rewriting.nests import NestRewriter, replay
+from lowering.rewriting.pruning import Pruner
 from lowering.rewriting.slicing import Slicer
 from lowering.transforms.monoids.joining import joined
 from lowering.transforms.monoids.later import with_later_folds
@@ -59,15 +60,15 @@ class _Stager(NestRewriter):
         return ops.HINT(self.stage([rows], lambda region: replay(region.effects))[0])
 
 
-def _prepared(program: Program) -> Program | None:
+def _prepared(program: Program, keeps_asides: bool) -> Program | None:
     nodes = outside_folds(program)
     has_peaks = any(map(is_extreme, nodes)) and any(node.op in (ops.EXP, ops.EXP2) for node in nodes)
-    return with_masks_inside(prune(program)) if has_peaks else None
+    return with_masks_inside(Pruner(program.body, keeps_asides).program(program)) if has_peaks else None
 
 
 def with_masks(program: Program) -> Program:
     """What a program means: a score of -inf that `select` picks hides its element."""
-    if (prepared := _prepared(program)) is None:
+    if (prepared := _prepared(program, keeps_asides=True)) is None:
         return program
     masked = hidden(prepared, lambda peak: False)
     return program if masked is prepared else masked
@@ -75,7 +76,7 @@ def with_masks(program: Program) -> Program:
 
 def with_folds(program: Program) -> Program:
     """The same, with a fold for each extreme and the sums that scale with it."""
-    if (prepared := _prepared(program)) is None:
+    if (prepared := _prepared(program, keeps_asides=False)) is None:
         return program
     masked = hidden(prepared, functools.partial(_is_worth_a_fold, prepared))
     folded = _all_joined(masked)
