@@ -32,7 +32,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in (*__all__, "torch"):  # `from intent import *` must not need PyTorch
         raise AttributeError(f"module 'intent' has no attribute '{name}'")
     if name not in _HOMES:
         return importlib.import_module(f"intent.{name}")

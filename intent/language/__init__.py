@@ -1,11 +1,11 @@
 """The language of kernels: `import intent.language as I`. `spec/language.md` defines it."""
 
 # ruff: noqa: I001 (one name a line would take three screens)
-import difflib as _difflib
 import math as _math
 import typing as _typing
 
 from intent.language import random
+from intent.language.advice import advice_for as _advice_for
 from intent.language.annotations import Constexpr, Constraints as constraints, Enum, In, InOut, Out
 from intent.language.contractions import dot, einsum, matmul, matvec, outer, vecmat
 from intent.language.debugging import assume_in_bounds, print
@@ -60,10 +60,7 @@ else:
 
     def __getattr__(name: str) -> _typing.NoReturn:
         known = [*__all__, *(f"reduce.{own}" for own in dir(reduce) if not own.startswith("_"))]
-        spelt = name.replace("float", "f").replace("uint", "u").replace("int", "i")
-        near = [own for own in known if own in (spelt, f"reduce.{name}")] or _difflib.get_close_matches(name, known, 1)
-        advice = f"; did you mean I.{near[0]}?" if near else ""
-        raise _scopes.NoSuchName(f"the language has no I.{name}{advice}", _scopes.user_line())
+        raise _scopes.NoSuchName(f"the language has no I.{name}; {_advice_for(name, known)}", _scopes.user_line())
 
 
 __all__ = [

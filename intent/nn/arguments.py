@@ -14,6 +14,8 @@ import numpy as np
 import intent
 import intent.language as I
 from intent.runtime.signature import placed, unusable
+from intent.tracing.scopes import fail, user_line
+from intent.tracing.tensor import kind_of
 from lowering.errors import IntentError
 
 Options: TypeAlias = Mapping[str, Any] | None
@@ -21,11 +23,14 @@ Options: TypeAlias = Mapping[str, Any] | None
 
 def as_array(name: str, value: Any, rank: int | None = None, layout: str = "") -> Any:
     """A JAX array. NumPy's 64-bit types narrow, as they do everywhere in JAX."""
+    if isinstance(value, I.Tensor):
+        advice = "call it outside, or write its formula here with I.softmax or I.region_fold"
+        fail(f"a layer of intent.nn is a whole kernel, so another cannot call it: {advice}", user_line(("intent.nn",)))
     if not isinstance(value, jax.Array | jax.ShapeDtypeStruct):
         try:
             value = jnp.asarray(value)
-        except (TypeError, ValueError, OverflowError):
-            raise IntentError(f"'{name}' must be an array, but got {type(value).__name__}") from None
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            raise IntentError(f"'{name}' must be an array, but got {kind_of(value)}") from None
     if problem := unusable(name, value):
         raise IntentError(problem)
     if rank is not None and value.ndim != rank:

@@ -2,6 +2,7 @@
 """Replacements for `jax.nn.dot_product_attention` and for Flax's `attention_fn`."""
 
 import functools
+import inspect
 import math
 import operator
 from typing import Any
@@ -15,6 +16,7 @@ from intent.nn import masks, scores, softmax
 from intent.nn.arguments import Options, as_array, variadic
 from intent.nn.heads import attend, group_size, scale_for
 from intent.nn.rules import pack
+from intent.runtime.signature import nearest
 from lowering.errors import IntentError
 
 
@@ -199,15 +201,35 @@ def flax_attention(
     precision: Any = None,
     module: Any = None,
     is_causal: bool = False,
+    *,
+    force_fp32_for_softmax: bool = False,
+    promote_dtype: Any = None,
+    einsum_dot_general: Any = None,
+    qk_attn_weights_einsum: Any = None,
+    attn_weights_value_einsum: Any = None,
     **keywords: Any,
 ) -> jax.Array:
     """The `attention_fn` of Flax's attention layers, in nnx and in linen, on arrays [..., N, H, D].
 
-    Further keywords, bound with `functools.partial`, go to `dot_product_attention`.
+    Linen drops the keywords that a function does not name, so all of Flax's are named. The softmax is always in at
+    least f32. Further keywords, bound with `functools.partial`, go to `dot_product_attention`.
     """
     if module is not None:
         raise IntentError("sow_weights needs the matrix of attention weights, which Intent never builds")
+    products = {
+        "einsum_dot_general": einsum_dot_general,
+        "qk_attn_weights_einsum": qk_attn_weights_einsum,
+        "attn_weights_value_einsum": attn_weights_value_einsum,
+    }
+    for name, override in products.items():
+        if override is not None:
+            raise IntentError(f"flax_attention cannot honour '{name}', since its products are inside a kernel")
+    known = inspect.signature(dot_product_attention).parameters
+    if unknown := [name for name in keywords if name not in known]:
+        raise IntentError(f"flax_attention has no keyword '{unknown[0]}'; {nearest(unknown[0], known)}")
     arrays = [as_array(name, x) for name, x in (("query", query), ("key", key), ("value", value))]
+    if promote_dtype is not None:
+        arrays, dtype = promote_dtype(tuple(arrays), dtype=dtype), None
     query, key, value = (x.astype(dtype or jnp.result_type(*arrays)) for x in arrays)
     batch = query.shape[:-3]
 

@@ -17,6 +17,7 @@ from intent.runtime.signature import placed, unusable
 from intent.tracing import scopes
 from intent.tracing.functions import traceable
 from intent.tracing.indexing import Reference
+from intent.tracing.tensor import kind_of
 from intent.tracing.tracebacks import misuse, user_frames
 from lowering import build
 from lowering.errors import IntentError
@@ -67,7 +68,9 @@ class Operator:
         return self._name
 
     def __call__(self, /, *args: Any, options: Options = None, **kwargs: Any) -> Any:
-        if scopes.is_tracing() and self._result is None:
+        if scopes.is_tracing():
+            if self._result is not None:
+                scopes.fail(f"{self._name} is a whole kernel, so another cannot call it", scopes.user_line((__name__,)))
             return traceable(self._body)(*args, **kwargs)
         with user_frames:
             chosen, arrays = self._prepare(args, kwargs, options)
@@ -92,7 +95,7 @@ class Operator:
         if isinstance(value, jax.Array | jax.ShapeDtypeStruct) and (problem := unusable(name, value)):
             raise self._error(problem)
         if not isinstance(dtype, np.dtype) or dtype.newbyteorder("=") not in FROM_NUMPY:
-            came = type(value).__name__ if dtype is None else dtype
+            came = dtype if isinstance(dtype, np.dtype) else kind_of(value)
             raise self._error(f"'{name}' must be a JAX or NumPy array of real numbers, but got {came}")
         return _Operand(parameter, name, FROM_NUMPY[dtype.newbyteorder("=")], tuple(value.shape), weak), value
 

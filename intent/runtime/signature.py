@@ -19,7 +19,7 @@ import numpy as np
 from intent.language.annotations import ArraySpec, Constexpr, ConstexprSpec, Enum
 from intent.runtime.keys import exactly
 from intent.tracing import sources
-from intent.tracing.tensor import has_x64, known_dtype, storage
+from intent.tracing.tensor import has_x64, is_from_pytorch, kind_of, known_dtype, storage
 from lowering.errors import IntentError, Source
 from lowering.ir.types import BOOL, DTYPES, FROM_NUMPY, I32, I64, INDEX, DType
 
@@ -183,12 +183,14 @@ class Signature:
             return jnp.asarray(value)
         if not spec.shape and isinstance(spec.dtype, DType) and isinstance(value, int | float):
             return placed(self._scalar(name, spec.dtype, value, ""))
-        raise self.error(f"'{name}' must be a JAX or NumPy array, {spec}, but got {type(value).__name__}")
+        raise self.error(f"'{name}' must be a JAX or NumPy array, {spec}, but got {kind_of(value)}")
 
     def _scalar(self, name: str, dtype: DType, value: Any, note: str) -> Any:
         stored = storage(dtype)
         if type(value) is float and stored.is_float and abs(value) <= _FITS_ANY_FLOAT:
             return np.asarray(value, stored.numpy)
+        if is_from_pytorch(value):
+            raise self.error(f"'{name}' must be a scalar {dtype}, but got {kind_of(value)}")
         if getattr(value, "shape", ()) != ():
             raise self.error(f"'{name}' must be a scalar {dtype}, but got an array of shape {value.shape}{note}")
         given = np.dtype(type(value)) if isinstance(value, bool | int | float) else getattr(value, "dtype", None)

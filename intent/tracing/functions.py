@@ -16,7 +16,7 @@ from intent.tracing.scopes import fail, is_machinery
 from lowering.errors import IntentError, Source
 
 F = TypeVar("F", bound=Callable[..., Any])
-_LIBRARIES = sys.stdlib_module_names | {"jax", "numpy", "ml_dtypes", "pytest", "_pytest"}
+_LIBRARIES = sys.stdlib_module_names | scopes.ARRAY_LIBRARIES | {"pytest", "_pytest"}
 _rewritten: dict[int, CodeType | None] = {}
 """By the identity of the original code: equal code objects may come from different files."""
 

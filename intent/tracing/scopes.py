@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import NoReturn
 
 from lowering import build, ops
@@ -23,6 +24,7 @@ _MACHINERY = (
     contextmanager.__code__.co_filename,
 )
 STANDARD_LIBRARY = os.path.dirname(os.__file__)
+ARRAY_LIBRARIES = frozenset({"flax", "jax", "jaxlib", "ml_dtypes", "numpy", "optax", "scipy", "torch"})
 MAX_NESTING = 64
 MAX_CALL_DEPTH = 128
 MAX_OPERATIONS = 25_000
@@ -89,10 +91,18 @@ def is_machinery(filename: str) -> bool:
     return filename.startswith(_MACHINERY)
 
 
-def user_line() -> Source | None:
-    """The innermost line of the call stack that is not the tracer's."""
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def in_array_library(frame: FrameType) -> bool:
+    return module_of(frame).partition(".")[0] in ARRAY_LIBRARIES
+
+
+def user_line(outside: tuple[str, ...] = ()) -> Source | None:
+    """The innermost line of the call stack that is not the tracer's, an array library's or in those packages."""
     frame = sys._getframe()
-    while is_machinery(frame.f_code.co_filename):
+    while is_machinery(frame.f_code.co_filename) or in_array_library(frame) or module_of(frame).startswith(outside):
         if frame.f_back is None:
             return None
         frame = frame.f_back

@@ -29,6 +29,21 @@ MAX_DEPTH = 4000
 NEEDS_SOURCE = (
     "in a function whose source Intent can read: one in a file or a notebook, not in `exec` or Python's plain prompt"
 )
+FOREIGN_FUNCTION = (
+    "NumPy and JAX functions, and layers made of them, do not take a kernel's values: "
+    "use the functions of intent.language, or make a helper of a JAX function with I.from_jax"
+)
+
+
+def kind_of(value: Any) -> str:
+    """For a message about a value that is no array of JAX's or NumPy's."""
+    if is_from_pytorch(value):
+        return "a PyTorch tensor: call through intent.torch.wrap"
+    return "a kernel's value" if isinstance(value, Tensor) else type(value).__name__
+
+
+def is_from_pytorch(value: Any) -> bool:
+    return any((kind.__module__, kind.__name__) == ("torch", "Tensor") for kind in type(value).__mro__)
 
 
 def _operator(op: ops.Function, swapped: bool = False) -> Callable[..., Tensor]:
@@ -160,7 +175,17 @@ class Tensor:
             f"`range` takes runtime bounds only {NEEDS_SOURCE}"
         )
 
-    __int__ = __float__ = __array__ = item = _not_a_number
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        fail(FOREIGN_FUNCTION)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        fail(
+            "a kernel cannot use PyTorch's functions, layers or tensors: use the functions of intent.language, "
+            "take each tensor as a parameter, and call the kernel through intent.torch.wrap"
+        )
+
+    __int__ = __float__ = item = _not_a_number
     __hash__ = object.__hash__
 
     __add__, __radd__ = _operator(ops.ADD), _operator(ops.ADD, True)
@@ -238,6 +263,8 @@ def operand(value: Any) -> Tensor | Number:
     concrete = isinstance(value, np.generic | np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer)
     if concrete and value.ndim == 0 and value.dtype in FROM_NUMPY:
         return Tensor(build.const(value.item(), FROM_NUMPY[value.dtype]))
+    if is_from_pytorch(value):
+        fail("a kernel cannot capture a PyTorch tensor: take it as a parameter, and call through intent.torch.wrap")
     if hasattr(value, "__array__"):
         fail("a kernel cannot capture an array: pass it as a parameter")
     hint = ": use I.indices(domain) for its coordinates" if type(value).__name__ == "Domain" else ""

@@ -6,7 +6,8 @@ import os
 from types import TracebackType
 
 from intent.tracing.rewriting import BLOCK
-from intent.tracing.scopes import is_machinery
+from intent.tracing.scopes import in_array_library, is_machinery
+from intent.tracing.tensor import FOREIGN_FUNCTION
 from lowering.errors import IntentError, Source
 
 
@@ -28,14 +29,13 @@ def _is_users(entry: TracebackType) -> bool:
 
 def misuse(error: TypeError) -> IntentError | None:
     """The error as Intent reports it, if it arose in a kernel's own line or in a library called from there."""
-    libraries = tuple(os.sep + name + os.sep for name in ("jax", "numpy"))
     entries = [entry for entry in _entries(error.__traceback__) if _is_users(entry)]
-    own = [entry for entry in entries if not any(name in entry.tb_frame.f_code.co_filename for name in libraries)]
+    own = [entry for entry in entries if not in_array_library(entry.tb_frame)]
     if isinstance(error, IntentError) or not own:
         return None
     message = str(error).partition("\n")[0]
     if own != entries or "ufunc" in message or "abstract array" in message:
-        message = "NumPy and JAX functions do not take a kernel's values: use the functions of intent.language"
+        message = FOREIGN_FUNCTION
     source = Source(own[-1].tb_frame.f_code.co_filename, own[-1].tb_lineno)
     return Misuse(message, source).with_traceback(error.__traceback__)
 

@@ -1,0 +1,80 @@
+"""Tensors as arrays, and arrays as tensors, in the same memory."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from lowering.errors import IntentError
+
+_NAMES = (
+    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2",
+    "float16", "bfloat16", "float32", "float64", "complex64", "complex128",
+)  # fmt: skip
+_JAX_DTYPES = {getattr(torch, name): jnp.dtype(name) for name in _NAMES}
+_TORCH_DTYPES = {own: theirs for theirs, own in _JAX_DTYPES.items()}
+_BITS = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.int8, torch.float8_e5m2: torch.int8}
+"""NumPy lacks these floats, so they pass as integers of their width."""
+
+
+class Form(NamedTuple):
+    """What selects a program, of one tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    is_dense: bool = True
+
+
+def form_of(tensor: torch.Tensor) -> Form:
+    requires_grad = tensor.requires_grad and torch.is_grad_enabled()
+    return Form(tensor.shape, tensor.dtype, tensor.device, requires_grad, tensor.layout == torch.strided)
+
+
+def jax_dtype(name: str, dtype: torch.dtype) -> np.dtype[Any]:
+    if dtype not in _JAX_DTYPES:
+        raise IntentError(f"{name} holds {dtype}, which JAX cannot take")
+    return jax.dtypes.canonicalize_dtype(_JAX_DTYPES[dtype])
+
+
+def torch_dtype(dtype: Any) -> torch.dtype:
+    if dtype not in _TORCH_DTYPES:
+        raise IntentError(f"a result holds {dtype}, which PyTorch cannot take")
+    return _TORCH_DTYPES[dtype]
+
+
+def jax_device(name: str, device: torch.device) -> Any:
+    try:
+        return jax.local_devices(backend=device.type)[device.index or 0]
+    except (RuntimeError, IndexError):
+        advice = "move it with .cpu()" + ", or install JAX with CUDA" * (device.type == "cuda")
+        raise IntentError(f"{name} is on {device}, where JAX does not run here: {advice}") from None
+
+
+def narrowed(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """PyTorch's 64-bit integers, for a JAX that has 32."""
+    narrow = tensor.to(torch.int32 if tensor.dtype.is_signed else torch.uint32)
+    if not torch.equal(narrow.to(tensor.dtype), tensor):
+        switch = "jax.config.update('jax_enable_x64', True)"
+        raise IntentError(f"{name} holds an integer of more than 32 bits, which needs JAX's x64 mode: {switch}")
+    return narrow
+
+
+def as_array(tensor: torch.Tensor) -> Any:
+    """On a CPU it is NumPy's view, which JAX takes in place far sooner than it takes DLPack's."""
+    tensor = tensor.detach().contiguous()
+    if not tensor.is_cpu:
+        return jax.dlpack.from_dlpack(tensor)
+    if tensor.dtype in _BITS:
+        return tensor.view(_BITS[tensor.dtype]).numpy().view(_JAX_DTYPES[tensor.dtype])
+    return tensor.numpy(force=True)
+
+
+def as_tensor(array: jax.Array) -> torch.Tensor:
+    """It waits for the array, so that the caller may then change the inputs."""
+    return torch.from_dlpack(array.block_until_ready())
