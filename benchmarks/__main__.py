@@ -12,7 +12,20 @@ from importlib import metadata
 
 import jax
 
-from benchmarks import attention, field, figures, fresh, fusing, layers, model, report, unseen
+from benchmarks import (
+    attention,
+    delta_rule,
+    field,
+    figures,
+    fresh,
+    from_torch,
+    fusing,
+    layers,
+    llama,
+    model,
+    report,
+    unseen,
+)
 from benchmarks.harness import Race, Rows, Settings, timed
 from lowering.backends.native import peak
 from lowering.targets import host
@@ -29,6 +42,9 @@ GROUPS: dict[str, Callable[[Settings], Rows]] = {
     "fresh": fresh.rows,
     "model": model.rows,
     "fuse": fusing.rows,
+    "delta": delta_rule.rows,
+    "torch": from_torch.rows,
+    "llama": llama.rows,
     "sizes": attention.odd_size_rows,
     "xla": attention.xla_rows,
     "avx2": attention.avx2_rows,

@@ -19,8 +19,6 @@ def test_page_runs(page, tmp_path):
     assert blocks
     script = tmp_path / "page.py"
     script.write_text(text := "\n".join(blocks))
-    if "flax" in text:
-        pytest.importorskip("flax")
     if "jax_num_cpu_devices" not in text:
         runpy.run_path(str(script), run_name="__main__")
         return

@@ -2,6 +2,7 @@
 
 from intent.nn import masks, scores, softmax
 from intent.nn.decoding import decode_attention, paged_attention
+from intent.nn.delta_rule import gated_delta_rule
 from intent.nn.dot_product import dot_product_attention, flax_attention
 from intent.nn.flexible import attention, attention_plan, merge_attention
 from intent.nn.linear_attention import gated_linear_attention
@@ -14,6 +15,7 @@ __all__ = [
     "decode_attention",
     "dot_product_attention",
     "flax_attention",
+    "gated_delta_rule",
     "gated_linear_attention",
     "linear_cross_entropy",
     "masks",

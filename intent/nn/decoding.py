@@ -5,11 +5,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 import intent.language as I
 from intent.nn import softmax
 from intent.nn.arguments import Options, as_array, require_integers, variadic
 from intent.nn.heads import attend, group_size, scale_for
 from intent.nn.rules import pack
+from lowering.errors import IntentError
 
 
 def _decode_head(
@@ -27,6 +30,37 @@ def _decode_head(
     return attend(b, h, rows, queries, keys, values, scale, visible, score, operands)
 
 
+def _over_caches(
+    q: Any, k: Any, v: Any, layer: tuple[Any, ...], lengths: Any, output: Any, lse: Any, *rest: Any
+) -> None:
+    """`layer` indexes the caches' leading axes, if they have any. `rest` is the scale and the rules."""
+    group = group_size(-3, q=q, k_cache=k)
+    require_integers(lengths=lengths)
+    for b in I.parallel(I.domain(0, q.shape[0])):
+        for h in I.parallel(I.domain(0, q.shape[1])):
+            head = (*layer, b, h // group)
+            summary = _decode_head(b, h, q[b, h], k[head], v[head], lengths[b], *rest)
+            output[b, h] = I.cast(softmax.mean(summary), output.dtype)
+            lse[b, h] = softmax.logsumexp(summary)
+
+
+def _over_pages(
+    q: Any, k: Any, v: Any, layer: tuple[Any, ...], page_table: Any, lengths: Any, output: Any, lse: Any, *rest: Any
+) -> None:
+    group = group_size(-3, q=q, k_pages=k)
+    require_integers(page_table=page_table, lengths=lengths)
+    size = k.shape[-2]
+    positions = I.indices(I.domain(0, page_table.shape[1] * size))
+    for b in I.parallel(I.domain(0, q.shape[0])):
+        for h in I.parallel(I.domain(0, q.shape[1])):
+            places = (*layer, page_table[b, positions // size], h // group, positions % size)
+            used = (positions < lengths[b])[:, None]
+            keys, values = I.gather(k, places, valid=used), I.gather(v, places, valid=used)
+            summary = _decode_head(b, h, q[b, h], keys, values, lengths[b], *rest)
+            output[b, h] = I.cast(softmax.mean(summary), output.dtype)
+            lse[b, h] = softmax.logsumexp(summary)
+
+
 @variadic
 def _decode_attention(
     q: I.In["T", ("B", "H", "Q", "D")],
@@ -39,14 +73,23 @@ def _decode_attention(
     RULES: I.Constexpr,
     *arrays: Any,
 ) -> None:
-    group = group_size(1, q=q, k_cache=k_cache)
-    require_integers(lengths=lengths)
-    for b in I.parallel(I.domain(0, q.shape[0])):
-        for h in I.parallel(I.domain(0, q.shape[1])):
-            keys, values = k_cache[b, h // group], v_cache[b, h // group]
-            summary = _decode_head(b, h, q[b, h], keys, values, lengths[b], scale, RULES.unflatten(arrays))
-            output[b, h] = I.cast(softmax.mean(summary), output.dtype)
-            lse[b, h] = softmax.logsumexp(summary)
+    _over_caches(q, k_cache, v_cache, (), lengths, output, lse, scale, RULES.unflatten(arrays))
+
+
+@variadic
+def _decode_attention_in_layer(
+    q: I.In["T", ("B", "H", "Q", "D")],
+    k_cache: I.In["C", ("LAYERS", "B", "HK", "K", "D")],
+    v_cache: I.In["C", ("LAYERS", "B", "HK", "K", "DV")],
+    layer: I.index,
+    lengths: I.In["L", ("B",)],
+    output: I.Out["T", ("B", "H", "Q", "DV")],
+    lse: I.Out["A", ("B", "H", "Q")],
+    scale: I.In["A", ()],
+    RULES: I.Constexpr,
+    *arrays: Any,
+) -> None:
+    _over_caches(q, k_cache, v_cache, (layer,), lengths, output, lse, scale, RULES.unflatten(arrays))
 
 
 @variadic
@@ -62,18 +105,37 @@ def _paged_attention(
     RULES: I.Constexpr,
     *arrays: Any,
 ) -> None:
-    group = group_size(1, q=q, k_pages=k_pages)
-    require_integers(page_table=page_table, lengths=lengths)
-    size = k_pages.shape[2]
-    positions = I.indices(I.domain(0, page_table.shape[1] * size))
-    for b in I.parallel(I.domain(0, q.shape[0])):
-        for h in I.parallel(I.domain(0, q.shape[1])):
-            places = (page_table[b, positions // size], h // group, positions % size)
-            used = (positions < lengths[b])[:, None]
-            keys, values = I.gather(k_pages, places, valid=used), I.gather(v_pages, places, valid=used)
-            summary = _decode_head(b, h, q[b, h], keys, values, lengths[b], scale, RULES.unflatten(arrays))
-            output[b, h] = I.cast(softmax.mean(summary), output.dtype)
-            lse[b, h] = softmax.logsumexp(summary)
+    _over_pages(q, k_pages, v_pages, (), page_table, lengths, output, lse, scale, RULES.unflatten(arrays))
+
+
+@variadic
+def _paged_attention_in_layer(
+    q: I.In["T", ("B", "H", "Q", "D")],
+    k_pages: I.In["C", ("LAYERS", "P", "HK", "S", "D")],
+    v_pages: I.In["C", ("LAYERS", "P", "HK", "S", "DV")],
+    layer: I.index,
+    page_table: I.In["N", ("B", "SLOTS")],
+    lengths: I.In["L", ("B",)],
+    output: I.Out["T", ("B", "H", "Q", "DV")],
+    lse: I.Out["A", ("B", "H", "Q")],
+    scale: I.In["A", ()],
+    RULES: I.Constexpr,
+    *arrays: Any,
+) -> None:
+    _over_pages(q, k_pages, v_pages, (layer,), page_table, lengths, output, lse, scale, RULES.unflatten(arrays))
+
+
+def _caches(layer: Any, **given: Any) -> tuple[Any, ...]:
+    """The keys and the values, and then the layer if there is one."""
+    keys, values = (as_array(name, x) for name, x in given.items())
+    if layer is None:
+        return keys, values
+    if keys.ndim != 5:
+        name = next(iter(given))
+        raise IntentError(f"with 'layer', '{name}' needs a leading axis of layers, but its shape is {list(keys.shape)}")
+    if isinstance(layer, int | np.integer) and not 0 <= layer < keys.shape[0]:
+        raise IntentError(f"'layer' is {layer}, but the caches have {keys.shape[0]} layers, numbered from 0")
+    return keys, values, layer
 
 
 def decode_attention(
@@ -82,6 +144,7 @@ def decode_attention(
     v_cache: Any,
     lengths: Any,
     *,
+    layer: Any = None,
     mask_fn: Callable[..., Any] | None = None,
     score_fn: Callable[..., Any] | None = None,
     operands: Sequence[Any] = (),
@@ -93,11 +156,13 @@ def decode_attention(
 
     `lengths` [B] counts the tokens in the cache, those Q among them. Time follows the lengths, and what lies past them
     is never seen. The keywords are those of `attention`, with i the query's position in its sequence.
+    With `layer`, the caches have a leading axis of layers, and that runtime index picks one in place.
     """
     q = as_array("q", q, 4, "[B, H, Q, D]")
-    cache = as_array("k_cache", k_cache), as_array("v_cache", v_cache), as_array("lengths", lengths)
+    cache = *_caches(layer, k_cache=k_cache, v_cache=v_cache), as_array("lengths", lengths)
     arrays, rules = pack(q, mask_fn, score_fn, operands)
-    output, lse = _decode_attention(arrays, options)(q, *cache, scale_for(scale, q), rules, *arrays)
+    kernel = _decode_attention if layer is None else _decode_attention_in_layer
+    output, lse = kernel(arrays, options)(q, *cache, scale_for(scale, q), rules, *arrays)
     return (output, lse) if return_lse else output
 
 
@@ -108,6 +173,7 @@ def paged_attention(
     page_table: Any,
     lengths: Any,
     *,
+    layer: Any = None,
     mask_fn: Callable[..., Any] | None = None,
     score_fn: Callable[..., Any] | None = None,
     operands: Sequence[Any] = (),
@@ -120,8 +186,9 @@ def paged_attention(
     Token j of sequence b lies in page `page_table[b, j // page size]`. Unused slots may hold anything.
     """
     q = as_array("q", q, 4, "[B, H, Q, D]")
-    pools = as_array("k_pages", k_pages), as_array("v_pages", v_pages)
+    pools = _caches(layer, k_pages=k_pages, v_pages=v_pages)
     tables = as_array("page_table", page_table), as_array("lengths", lengths)
     arrays, rules = pack(q, mask_fn, score_fn, operands)
-    output, lse = _paged_attention(arrays, options)(q, *pools, *tables, scale_for(scale, q), rules, *arrays)
+    kernel = _paged_attention if layer is None else _paged_attention_in_layer
+    output, lse = kernel(arrays, options)(q, *pools, *tables, scale_for(scale, q), rules, *arrays)
     return (output, lse) if return_lse else output

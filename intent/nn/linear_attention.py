@@ -8,6 +8,7 @@ import jax
 import intent
 import intent.language as I
 from intent.nn.arguments import Options, as_array, configured, require_floats, zeros
+from intent.nn.gates import closings_of, decay
 from intent.nn.heads import scale_for
 from lowering.errors import IntentError
 
@@ -15,25 +16,16 @@ from lowering.errors import IntentError
 _CHANNEL_CHUNK = 16
 
 
-def _decay(log: I.Tensor, closed: I.Tensor) -> I.Tensor:
-    """Across a closed gate it is a strong zero, which clears NaN and infinity too."""
-    return I.select(closed, 0.0, I.exp(log))
-
-
-def _closings(gates: I.Tensor) -> I.Tensor:
-    return I.cast(gates == -I.inf, I.i32)
-
-
 def _summarize(q: I.Tensor, k: I.Tensor, v: I.Tensor, gates: I.Tensor, positions: I.Tensor) -> Any:
     """What a chunk does to the state: `decay * state + update`."""
-    log, closings = (I.cumsum(x, axis=0, inclusive=False, reverse=True) for x in (gates, _closings(gates)))
-    faded = k * _decay(log, closings > 0)
+    log, closings = (I.cumsum(x, axis=0, inclusive=False, reverse=True) for x in (gates, closings_of(gates)))
+    faded = k * decay(log, closings > 0)
     update = I.matmul(faded, v, transpose_lhs=True, acc_dtype=gates.dtype)
-    return I.record(decay=_decay(I.reduce.sum(gates, axis=0), I.reduce.any(gates == -I.inf, axis=0)), update=update)
+    return I.record(decay=decay(I.reduce.sum(gates, axis=0), I.reduce.any(gates == -I.inf, axis=0)), update=update)
 
 
-def _strong(decay: I.Tensor) -> I.Tensor:
-    return I.select(decay == 0, 0.0, decay)
+def _strong(factor: I.Tensor) -> I.Tensor:
+    return I.select(factor == 0, 0.0, factor)
 
 
 def _apply(summary: Any, state: I.Tensor) -> I.Tensor:
@@ -47,17 +39,17 @@ def _combine(earlier: Any, later: Any) -> Any:
 def _emit(q: I.Tensor, k: I.Tensor, v: I.Tensor, gates: I.Tensor, positions: I.Tensor, state: I.Tensor) -> I.Tensor:
     wide = gates.dtype
     i, j = positions[:, None], positions[None, :]
-    closings = I.cumsum(_closings(gates), axis=0)
+    closings = I.cumsum(closings_of(gates), axis=0)
     # The gates between j and i are summed directly: a difference of running sums would lose digits, and turn a gate
     # of -inf into NaN.
     if gates.shape[1] == 1:
-        decays = _decay(I.cumsum(I.select(i > j, gates, 0.0), axis=0), closings != closings.T)
+        decays = decay(I.cumsum(I.select(i > j, gates, 0.0), axis=0), closings != closings.T)
         scores = I.matmul(q, k, transpose_rhs=True, acc_dtype=wide) * decays
     else:
         log = I.cumsum(I.select((i > j)[:, :, None], gates[:, None, :], 0.0), axis=0)
-        decays = _decay(log, closings[:, None, :] != closings[None, :, :])
+        decays = decay(log, closings[:, None, :] != closings[None, :, :])
         scores = I.reduce.sum(I.cast(q, wide)[:, None, :] * k[None, :, :] * decays, axis=2)
-    carried = I.matmul(q * _decay(I.cumsum(gates, axis=0), closings > 0), state, acc_dtype=wide)
+    carried = I.matmul(q * decay(I.cumsum(gates, axis=0), closings > 0), state, acc_dtype=wide)
     return carried + I.matmul(I.select(i >= j, scores, 0.0), v, acc_dtype=wide)
 
 

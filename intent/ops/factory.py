@@ -53,7 +53,7 @@ class Operator:
 
     def __init__(self, body: Callable[..., Any], result: Callable[..., tuple[Any, Any]] | None = None) -> None:
         functools.update_wrapper(self, body)
-        self._name, self._body, self._result = body.__name__, body, result
+        self._name, self._body, self._result = body.__name__.lstrip("_"), body, result
         parameters = [p for p in inspect.signature(body).parameters.values() if p.name != "out"]
         self._signature = inspect.Signature(parameters)
         options = inspect.Parameter("options", inspect.Parameter.KEYWORD_ONLY, default=None)

@@ -66,15 +66,20 @@ def narrowed(name: str, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def as_array(tensor: torch.Tensor) -> Any:
-    """On a CPU it is NumPy's view, which JAX takes in place far sooner than it takes DLPack's."""
-    tensor = tensor.detach().contiguous()
+    """On a CPU both ways lead through NumPy's views, which cost far less than JAX's own DLPack."""
     if not tensor.is_cpu:
-        return jax.dlpack.from_dlpack(tensor)
+        return jax.dlpack.from_dlpack(tensor.detach().contiguous())
     if tensor.dtype in _BITS:
-        return tensor.view(_BITS[tensor.dtype]).numpy().view(_JAX_DTYPES[tensor.dtype])
-    return tensor.numpy(force=True)
+        return tensor.contiguous().view(_BITS[tensor.dtype]).numpy().view(_JAX_DTYPES[tensor.dtype])
+    return tensor.contiguous().numpy(force=True)
 
 
-def as_tensor(array: jax.Array) -> torch.Tensor:
+def as_tensor(array: jax.Array, is_cpu: bool) -> torch.Tensor:
     """It waits for the array, so that the caller may then change the inputs."""
-    return torch.from_dlpack(array.block_until_ready())
+    if not is_cpu:
+        return torch.from_dlpack(array.block_until_ready())
+    view = np.asarray(array)
+    dtype = _TORCH_DTYPES[view.dtype]
+    bits = view.view(_JAX_DTYPES[_BITS[dtype]]) if dtype in _BITS else view
+    tensor = torch.from_dlpack(bits.__dlpack__(max_version=(1, 0)))  # the first version that takes a read-only view
+    return tensor.view(dtype) if dtype in _BITS else tensor

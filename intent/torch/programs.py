@@ -39,6 +39,7 @@ class Program:
     def __init__(self, function: Callable[..., list[Any]], forms: Mapping[str, Form]) -> None:
         self.function, self.names, self._forms = function, list(forms), forms
         self.device, self._jax_device = _one_device(forms)
+        self._is_cpu = self.device.type == "cpu"
         self._x64 = has_x64() or any(form.dtype in (torch.float64, torch.complex128) for form in forms.values())
         self.active = [place for place, form in enumerate(forms.values()) if form.requires_grad]
         """The inputs that get gradients."""
@@ -104,12 +105,15 @@ class Program:
         named = zip(self.names, tensors, self._narrows)
         return [as_array(narrowed(name, tensor) if narrows else tensor) for name, tensor, narrows in named]
 
-    def forward(self, tensors: Tensors) -> list[torch.Tensor]:
+    def _run(self, half: Callable[..., Any], *arrays: Any) -> list[torch.Tensor]:
         with jax.enable_x64(self._x64), jax.default_device(self._jax_device):
-            return list(map(as_tensor, self._forward(*self._inputs(tensors))))
+            results = half(*arrays)
+        return [as_tensor(result, self._is_cpu) for result in results]
+
+    def forward(self, tensors: Tensors) -> list[torch.Tensor]:
+        return self._run(self._forward, *self._inputs(tensors))
 
     def backward(self, tensors: Tensors, residuals: Tensors, cotangents: Tensors) -> list[torch.Tensor]:
         """The gradients of the active inputs, from the cotangents of the moving results."""
-        with jax.enable_x64(self._x64), jax.default_device(self._jax_device):
-            arrays = self._inputs(tensors), list(map(as_array, residuals)), list(map(as_array, cotangents))
-            return list(map(as_tensor, self._backward(*arrays)))
+        saved, given = list(map(as_array, residuals)), list(map(as_array, cotangents))
+        return self._run(self._backward, self._inputs(tensors), saved, given)

@@ -69,11 +69,13 @@ def _named_leaves(name: str, tree: Any) -> list[tuple[str, Any]]:
 
 def _key(tree: Any) -> Hashable:
     """Equal for the outlines that trace alike."""
+    if tree is _Slot:
+        return tree
     if isinstance(tree, dict):
         return dict, *[(key, _key(branch)) for key, branch in tree.items()]
     if isinstance(tree, tuple | list):
         return type(tree), *map(_key, tree)
-    return tree if tree is _Slot else (tree, exactly(tree))
+    return tree, exactly(tree)
 
 
 def _parameter_names(function: Callable[..., Any]) -> list[str]:

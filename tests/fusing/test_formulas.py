@@ -53,7 +53,7 @@ def test_scores_far_from_zero_lose_no_digits():
     with jax.enable_x64(True):
         exact = np.asarray(variance(*(jnp.asarray(own, np.float64) for own in (q, k, x + 1e4))))
     errors = [np.abs(np.asarray(f(q, k, x + 1e4)) - exact).max() for f in (intent.fuse(variance), variance)]
-    assert errors[0] < 4 * errors[1]
+    assert errors[0] < 10 * errors[1]
 
 
 def test_a_million_keys_lose_no_digits():

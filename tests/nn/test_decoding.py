@@ -84,3 +84,30 @@ def test_unused_capacity_is_skipped():
 def test_bad_lengths(lengths):
     with pytest.raises(IntentError, match="'lengths'"):
         jax.block_until_ready(nn.decode_attention(*normal((B, H, 1, D)), k, v, lengths))
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "gpu", "tpu"])
+@pytest.mark.parametrize("is_paged", [False, True])
+@pytest.mark.sampled(7)
+def test_a_runtime_index_picks_a_layer(is_paged, backend):
+    (q,), gaps = normal((B, H, 2, D)), distances(2)
+    options = {"backend": backend, "interpret": backend in ("gpu", "tpu"), "precision": "highest"}
+
+    def layered(q, k, v):
+        stored = map(pages if is_paged else cache, (k, v))
+        stacks = [jnp.full((3, *own.shape), jnp.nan).at[1].set(own) for own in stored]
+        attend, tables = (nn.paged_attention, [TABLE]) if is_paged else (nn.decode_attention, [])
+        return attend(q, *stacks, *tables, LENGTHS, layer=jnp.int32(1), options=options)
+
+    assert_same_function(layered, lambda q, k, v: dense.attention(q, k, v, gaps >= 0)[0], q, k, v)
+
+
+def test_a_layer_is_read_in_place_and_a_wrong_one_is_caught():
+    (q,), stack = normal((1, H, 1, D)), jnp.ones((3, 1, HK, 1 << 14, D))
+    attend = jax.jit(lambda stack, layer: nn.decode_attention(q, stack, stack, LENGTHS[:1], layer=layer))
+    assert attend.lower(stack, 1).compile().memory_analysis().temp_size_in_bytes < stack[0].nbytes / 4
+    assert np.isnan(attend(stack, 3)).all() and np.isnan(attend(stack, -1)).all()
+    with pytest.raises(IntentError, match="'layer' is 3, but the caches have 3 layers"):
+        nn.decode_attention(q, stack, stack, LENGTHS[:1], layer=3)
+    with pytest.raises(IntentError, match="'k_cache' needs a leading axis of layers"):
+        nn.decode_attention(q, stack[0], stack[0], LENGTHS[:1], layer=0)

@@ -1,13 +1,15 @@
 import functools
+import inspect
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen, nnx
 
 from intent import IntentError, nn
 from tests.nn.dense import REFERENCE, assert_close, assert_same_function, normal
 
-linen, nnx = pytest.importorskip("flax.linen"), pytest.importorskip("flax.nnx")
 adapter = functools.partial(nn.flax_attention, options=REFERENCE)
 (x,) = normal((2, 3, 6, 8))
 
@@ -47,3 +49,23 @@ def test_dropout_follows_deterministic():
 def test_weights_cannot_be_sown():
     with pytest.raises(IntentError, match="sow_weights"):
         layer(attention_fn=adapter)(x[0], sow_weights=True)
+
+
+def test_every_keyword_of_flax_is_named():
+    theirs = {name for flax in (linen, nnx) for name in inspect.signature(flax.dot_product_attention).parameters}
+    assert theirs <= set(inspect.signature(nn.flax_attention).parameters)
+
+
+def test_an_einsum_override_is_refused_and_not_dropped():
+    overrides = dict.fromkeys(["qk_attn_weights_einsum_cls", "attn_weights_value_einsum_cls"], lambda: jnp.einsum)
+    with pytest.raises(IntentError, match="cannot honour 'qk_attn_weights_einsum'"):
+        linen.MultiHeadAttention(2, attention_fn=adapter, **overrides).init(jax.random.key(0), x)
+    with pytest.raises(IntentError, match="no keyword 'soft_cap'; did you mean 'softcap'"):
+        adapter(x, x, x, soft_cap=3.0)
+
+
+def test_promote_dtype_is_called():
+    def doubled(arrays, dtype):
+        return [2 * own for own in arrays]
+
+    assert_close(adapter(x, x, x, promote_dtype=doubled, force_fp32_for_softmax=True), adapter(2 * x, 2 * x, 2 * x))

@@ -53,7 +53,8 @@ def test_backend(name, backend):
 
 
 def test_every_operator_has_a_row():
-    assert {name.partition(",")[0] for name in ROWS} >= set(intent.ops.__all__)
+    with_own_tests = {"QuantizedWeights", "quantize_weights", "quantized_linear"}
+    assert {name.partition(",")[0] for name in ROWS} >= set(intent.ops.__all__) - with_own_tests
     assert {name for name, _ in support.exceptions()} <= set(ROWS)
 
 

@@ -33,7 +33,8 @@ def _is_large(buffer: Buffer, cpu: Cpu) -> bool:
 
 
 def is_streamed(tensor: StoredValue, cpu: Cpu) -> bool:
-    return tensor.is_buffer and tensor.lane is not None and _is_large(buffer_of(tensor.node), cpu)
+    """An array that would fit in the cache counts too: as one of a model's many, it is not there."""
+    return tensor.is_buffer and tensor.lane is not None and buffer_of(tensor.node).bytes > cpu.second_cache // 8
 
 
 def _follows(load: Node, leader: Node) -> bool:

@@ -4,6 +4,9 @@ import re
 
 import numpy as np
 import pytest
+import tokenizers
+import torch
+import transformers
 
 from tests.examples.programs import load
 
@@ -12,7 +15,6 @@ TEXT = "\n\n".join(f"document {n} says " + "that it repeats " * (n % 4 + 1) for 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    torch, transformers, tokenizers = map(pytest.importorskip, ("torch", "transformers", "tokenizers"))
     path = tmp_path_factory.mktemp("gpt2")
     torch.manual_seed(0)
     sizes = {"vocab_size": 256, "n_positions": 80, "n_embd": 16, "n_layer": 2, "n_head": 2}
@@ -43,7 +45,6 @@ def test_text_that_does_not_fit(folder, capsys):
 
 
 def test_fine_tuning_follows_plain_jax(folder, tmp_path, capsys):
-    pytest.importorskip("optax")
     (tmp_path / "text").write_text(TEXT)
     load("finetune").main(
         [str(tmp_path / "text"), "--model", folder, "--length", "64", "--rows", "2", "--rate", "1e-2"]
@@ -54,7 +55,6 @@ def test_fine_tuning_follows_plain_jax(folder, tmp_path, capsys):
 
 
 def test_packing():
-    pytest.importorskip("optax")
     (batch,) = load("finetune").pack([[1, 2, 3], [4, 5, 6, 7], [8, 9]], rows=2, length=4)
     assert batch.labels.tolist() == [[2, 3, -100, 5], [6, 7, -100, 9]]
     assert batch.positions.tolist() == [[0, 1, 2, 0], [0, 1, 2, 0]]
