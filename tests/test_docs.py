@@ -10,7 +10,7 @@ import sys
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[1]
-PAGES = ("tutorial", "fuse", "api", "nn", "migrating", "sharding")
+PAGES = ("tutorial", "fuse", "api", "nn", "operators", "migrating", "sharding")
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{x}.md" for x in PAGES)])

@@ -323,6 +323,19 @@ def test_sharded_tokens_sum_the_gradient_of_a_shared_weight(kind):
     assert_close(jax.jit(step)(*arrays), jax.jit(step)(x, labels, weight))
 
 
+def test_fusing_adds_no_collective():
+    def loss(x, weight, labels):
+        mixed = jax.nn.softmax(x @ x.mT) @ x
+        return jnp.take_along_axis(jax.nn.log_softmax(mixed @ weight.T), labels[..., None], 2).mean()
+
+    x, weight = normal((4, 256, 4), (512, 4))
+    labels = np.arange(1024, dtype=np.int32).reshape(4, 256) // 2
+    arrays = *spread(LINE, P("x"), x), *spread(LINE, P(), weight), *spread(LINE, P("x"), labels)
+    fused = intent.fuse(loss)
+    assert len(fused.explain(x, weight, labels).plans) == 2
+    assert collectives(jax.grad(fused, (0, 1)), *arrays) == {"all-reduce"}
+
+
 def test_sums_over_a_sharded_axis_gather_nothing():
     def step(x, weight, gain):
         return with_backward(lambda *own: ops.sum(ops.matmul(ops.rms_norm(own[0], own[2]), own[1]), 0))(x, weight, gain)

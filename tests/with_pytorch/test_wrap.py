@@ -2,6 +2,9 @@
 
 import collections
 import copy
+import pathlib
+import re
+import runpy
 import subprocess
 import sys
 
@@ -196,3 +199,11 @@ def test_only_intent_torch_imports_pytorch():
 def test_two_calls_in_one_graph(mode):
     split, join = wrap(lambda x: {"low": x[:2], "high": x[2:]}), wrap(lambda low, high: low * high)
     assert mode(lambda x: join(**split(x)))(torch.arange(4.0)).tolist() == [0, 3]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/torch.md"])
+def test_the_manual(page, tmp_path):
+    """The README marks as `py` the block that needs PyTorch."""
+    text = (pathlib.Path(__file__).parents[2] / page).read_text()
+    (tmp_path / "page.py").write_text("\n".join(re.findall(r"^```py\w*\n(.*?)^```", text, re.DOTALL | re.MULTILINE)))
+    assert isinstance(runpy.run_path(str(tmp_path / "page.py"))["q"], torch.Tensor)
