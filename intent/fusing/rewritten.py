@@ -13,6 +13,7 @@ import jax
 from jax import lax
 
 from intent.fusing import gains
+from intent.fusing.calls import with_calls_restored
 from intent.fusing.groups import Group, groups_of
 from intent.fusing.nesting import bodies_of, run_around
 from intent.fusing.pairs import Pairs
@@ -71,10 +72,18 @@ def _with_sums_split(graph: Graph) -> Graph:
         others = tuple(axis - (axis > last) for axis in equation.params["axes"] if axis != last)
         with equation.original.ctx.manager:
             jaxpr = jax.make_jaxpr(lambda own: lax.reduce_sum(lax.reduce_sum(own, (last,)), others))(x.aval).jaxpr
-        rows = Equation(jaxpr.eqns[0], [x], equation.written_as)
+        rows = Equation(jaxpr.eqns[0], [x], equation.written_as, equation.calls)
         equation.original, equation.operands = jaxpr.eqns[1], rows.results
         equations += [rows, equation]
     return Graph(graph.inputs, equations, graph.outputs)
+
+
+def _in_order(steps: Sequence[Step], effects: Sequence[Step]) -> list[Step]:
+    making = {value: step for step in steps for value in step.results}
+    order = graphlib.TopologicalSorter({step: [making[x] for x in step.operands if x in making] for step in steps})
+    for earlier, later in itertools.pairwise(effects):
+        order.add(later, earlier)
+    return list(order.static_order())
 
 
 class Rewritten:
@@ -119,7 +128,7 @@ class Rewritten:
         return Rewritten(Graph(inputs, [*before, *inner.equations], inner.outputs), self.options)
 
     def stores(self, value: Value) -> bool:
-        return any(value in step.results for step in self.steps)
+        return value in self.users and any(value in step.results for step in self.steps)
 
     def read_from_around(self) -> list[Value]:
         made = {*self.graph.inputs, *(value for step in self.steps for value in step.results)}
@@ -156,11 +165,10 @@ class Rewritten:
                     steps.append(region_of(group, results, saved, self.options))
                 except NotImportable as error:
                     raise _Declines({group: error.message}) from None
-        making = {value: step for step in steps for value in step.results}
-        order = graphlib.TopologicalSorter({step: [making[x] for x in step.operands if x in making] for step in steps})
-        for earlier, later in itertools.pairwise(effects):
-            order.add(later, earlier)
-        return list(order.static_order())
+        try:
+            return _in_order(with_calls_restored(steps, self.graph.outputs), effects)
+        except graphlib.CycleError:  # a region both feeds a call and waits for it
+            return _in_order(steps, effects)
 
     def escape(self, group: Group) -> str | None:
         """Why XLA would compute the group's pairs anyway."""

@@ -46,6 +46,8 @@ class Equation:
     operands: list[Value]
     written_as: core.JaxprEqn
     """The equation whose traceback is the user's. A library's jitted function keeps that of its first caller."""
+    calls: tuple[Equation, ...] = ()
+    """The jitted calls from which it was inlined, the outermost first."""
     results: list[Value] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -87,7 +89,7 @@ class Graph:
         variables = getattr(jaxpr, "jaxpr", jaxpr).invars
         inputs = [(known or {}).get(position) or Value(own.aval) for position, own in enumerate(variables)]
         equations: list[Equation] = []
-        outputs = _inline(jaxpr, inputs, equations, None)
+        outputs = _inline(jaxpr, inputs, equations)
         return Graph(inputs, needed(equations, outputs), outputs)
 
     def captured(self) -> list[Value]:
@@ -123,7 +125,13 @@ def _is_library(jaxpr: Any) -> bool:
     return (jaxpr.jaxpr.debug_info.func_filename or "<frozen").startswith(_LIBRARIES)
 
 
-def _inline(closed: Any, arguments: Sequence[Value], into: list[Equation], caller: core.JaxprEqn | None) -> list[Value]:
+def _inline(
+    closed: Any,
+    arguments: Sequence[Value],
+    into: list[Equation],
+    caller: core.JaxprEqn | None = None,
+    calls: tuple[Equation, ...] = (),
+) -> list[Value]:
     jaxpr = getattr(closed, "jaxpr", closed)
     values = {own: Value(own.aval, known=array) for own, array in zip(jaxpr.constvars, getattr(closed, "consts", ()))}
     values.update(zip(jaxpr.invars, arguments, strict=True))
@@ -132,12 +140,12 @@ def _inline(closed: Any, arguments: Sequence[Value], into: list[Equation], calle
         return (Value(atom.aval, known=atom.val) if isinstance(atom, core.Literal) else values[atom] for atom in atoms)
 
     for eqn in jaxpr.eqns:
-        operands = list(read(eqn.invars))
+        equation = Equation(eqn, list(read(eqn.invars)), caller or eqn, calls)
         if (body := _body(eqn)) is None:
-            into.append(Equation(eqn, operands, caller or eqn))
-            results = into[-1].results
+            into.append(equation)
         else:
-            passed = operands[1:] if eqn.primitive.name == "cond" else operands
-            results = _inline(body, passed, into, (caller or eqn) if _is_library(body) else None)
-        values.update(zip(eqn.outvars, results))
+            passed = equation.operands[1:] if equation.name == "cond" else equation.operands
+            within = (*calls, equation) if equation.name == "jit" else calls
+            equation.results = _inline(body, passed, into, equation.written_as if _is_library(body) else None, within)
+        values.update(zip(eqn.outvars, equation.results))
     return list(read(jaxpr.outvars))

@@ -182,3 +182,13 @@ def test_effects_keep_their_order():
 def test_bad_arguments(arguments, settings, message):
     with pytest.raises(intent.IntentError, match=message):
         intent.fuse(*arguments, **settings)
+
+
+def test_calls_that_no_region_enters_stay_calls():
+    def block(x):
+        x = jax.nn.standardize(x)
+        return jax.nn.standardize(jax.nn.softmax(x @ x.T) @ x)
+
+    (x,) = normal((256, 8))
+    (call,) = jax.make_jaxpr(intent.fuse(block))(x).eqns
+    assert [eqn.params.get("name") for eqn in call.params["jaxpr"].eqns] == ["standardize", "fused", "standardize"]

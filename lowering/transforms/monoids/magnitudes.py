@@ -46,8 +46,12 @@ class Magnitudes:
             return found
         if not is_light(node):
             raise Unbounded
-        wide = build.cast(node, self.dtype)
+        wide = self.number(node)
         return over_axis(wide, ops.MINIMUM, axis), over_axis(wide, ops.MAXIMUM, axis)
+
+    def number(self, node: Node) -> Node:
+        """Bounds are only compared, so what is stored of them needs no cotangent."""
+        return ops.STOP_GRADIENT(build.cast(node, self.dtype))
 
     def between(self, low: float, high: float) -> Ends:
         return build.const(low, self.dtype), build.const(high, self.dtype)
@@ -89,7 +93,7 @@ class Magnitudes:
 
     def size(self, node: Node, axis: int | None) -> Node:
         if axis is not None and is_light(node):
-            return over_axis(ops.ABS(build.cast(node, self.dtype)), ops.MAXIMUM, axis)
+            return over_axis(ops.ABS(self.number(node)), ops.MAXIMUM, axis)
         low, high = self.of(node, axis)
         return ops.ABS(high) if low is high else ops.MAXIMUM(ops.ABS(low), ops.ABS(high))
 
