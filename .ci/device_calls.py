@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from passes.products import mixed
 
+import intent
 from intent import nn
 from intent.doctor.workloads import Input, Workload, workloads
 from lowering.devices import GPUS
@@ -24,6 +27,7 @@ SIZES = {
 }
 """Tokens, width, heads and dtype."""
 SIGMOID, VOCABULARY = "sigmoid attention", "cross-entropy of 128,256"
+FUSED = "fused jax.nn attention"
 FOLDS = ("nn/causal", "nn/window, grouped", "nn/documents", "examples/attention", SIGMOID)
 _LONG = ("examples/attention", "nn/documents", "nn/decoding")
 
@@ -84,6 +88,10 @@ class Call:
         if self.name == SIGMOID:
             inputs = [Input((heads, tokens, width), dtype)] * 3
             return Workload(SIGMOID, lambda options, *arrays: mixed.options(**options)(*arrays, "sigmoid"), inputs)
+        if self.name == FUSED:
+            plain = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+            inputs = [Input((1, tokens, heads, width), dtype)] * 3
+            return Workload(FUSED, lambda options, *arrays: intent.fuse(plain, options=options)(*arrays), inputs)
         if self.name == VOCABULARY:
             inputs = [Input((4096, 4096), dtype), Input((128256, 4096), dtype), Input((4096,), jnp.int32)]
             return Workload(VOCABULARY, lambda options, *x: nn.linear_cross_entropy(*x, options=options), inputs)
@@ -110,7 +118,7 @@ def calls(platform: str, sample: bool = False) -> list[Call]:
             Call("small", "nn/decoding", "h100"),
         ]
     found = [Call(size, name, "h100", way) for name in FOLDS for size in ("bf16", "f16") for way in _LIMITS]
-    found += [Call("bf16", VOCABULARY, "h100", way) for way in _LIMITS]
+    found += [Call("bf16", name, "h100", way) for name in (VOCABULARY, FUSED) for way in _LIMITS]
     found += [Call("ragged", name, "h100", "mosaic") for name in ("nn/documents", "nn/window, grouped")]
     found += [Call("bf16", name, "rtx4090") for name in ("nn/causal", "nn/documents", "nn/gated scan", VOCABULARY)]
     return list(dict.fromkeys([*found, Call("bf16", VOCABULARY, "a100"), *_everything("h100", "a100")]))

@@ -75,6 +75,12 @@ def _decoding(settings: Settings, form: str) -> Figure:
     return Figure(share, "% of bandwidth", least=None if form == "int4" else 60, details=details)
 
 
+def _four_bits_over_eight(settings: Settings) -> Figure:
+    seconds = warm_times({form: _our_bursts(form) for form in ("int8", "int4")}, settings)
+    details = {f"{form}, tokens/s": llama.BURST / own for form, own in seconds.items()}
+    return Figure(seconds["int8"] / seconds["int4"], "x", least=1, details=details)
+
+
 def _prefill(form: str, length: int) -> Race:
     model, theirs, prompt = _model(form), _their_model(form), _tokens()[:length]
     contestants = {
@@ -95,3 +101,4 @@ def rows(settings: Settings) -> Rows:
         if form in _TORCH_DTYPES:
             yield f"prefill of {prompt} in {form}", partial(_prefill, form, prompt)
         yield f"perplexity of {text} tokens in {form}", partial(_perplexity, form, text)
+    yield "decoding in int4, over int8", partial(_four_bits_over_eight, settings)

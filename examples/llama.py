@@ -27,7 +27,7 @@ from intent import nn, ops
 
 DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMS = ("f32", "bf16", "int8", "int4")
-PIECE = 64
+PIECE = 128
 """A prompt enters the cache in pieces of this length, so that every prompt runs the same program."""
 BURST = 4
 """Tokens from one call. A call with hundreds of arrays takes JAX a millisecond."""

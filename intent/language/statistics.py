@@ -25,7 +25,7 @@ def logaddexp(a: Any, b: Any) -> Tensor:
     greater, lesser = select(a > b, a, b), select(a > b, b, a)
     is_plain = isfinite(greater)
     gap = select(is_plain, lesser - greater, -math.inf)
-    return Tensor(convert(select(is_plain, greater + log1p(exp(gap)), a + b), dtype), weak)
+    return Tensor(convert(select(is_plain, greater + log1p(exp(gap)), maximum(a, b)), dtype), weak)
 
 
 def softplus(x: Any) -> Tensor:

@@ -31,7 +31,7 @@ def on_reference(name):
 
 @both
 @pytest.mark.parametrize("name", SMALL)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(9)
 def test_workload_agrees_with_the_reference(name, backend):
     function = SMALL[name].function({"backend": backend, "interpret": True, "tile": 16, "chunk": 16}, name in TRAINED)
     assert difference(jax.jit(function)(*SMALL[name].arrays()), on_reference(name)) < 1e-4
@@ -39,7 +39,7 @@ def test_workload_agrees_with_the_reference(name, backend):
 
 @both
 @pytest.mark.parametrize("name", LARGE)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(9)
 def test_workload_lowers(name, backend):
     function = LARGE[name].function({"backend": backend}, name in TRAINED)
     assert CALLS[backend] in lowered(function, PLATFORMS[backend], *LARGE[name].shapes())
@@ -47,7 +47,7 @@ def test_workload_lowers(name, backend):
 
 @both
 @pytest.mark.parametrize("name", CORNERS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(9)
 def test_corner(name, backend):
     kernel, arguments = CORNERS[name]
     found = kernel.options(backend=backend, interpret=True)(*arguments)

@@ -209,7 +209,7 @@ def test_every_elementwise_op_is_tested():
 
 @every_cpu
 @pytest.mark.parametrize("group", GROUPS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_exact_ops_agree_with_the_reference(cpu, group):
     cases = GROUPS[group]
     arguments = [awkward_arguments(case) for case in cases]

@@ -46,7 +46,7 @@ def assembly(plan, target):
 
 @pytest.mark.parametrize("target", RUNNABLE)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float16, 3e-3), (jnp.bfloat16, 2e-2)])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_a_masked_fold_is_right_at_every_width(target, dtype, tolerance):
     arrays = normal((1, 2, 83, 20), (1, 2, 150, 20), (1, 2, 150, 35), dtype=dtype)
     found = attention.options(backend="native", target=target)(*arrays, 0.3, True)
@@ -56,6 +56,7 @@ def test_a_masked_fold_is_right_at_every_width(target, dtype, tolerance):
 
 @pytest.mark.parametrize("target", RUNNABLE)
 @pytest.mark.parametrize("dtype", [np.int8, jnp.bfloat16, np.float32])
+@pytest.mark.sampled(2)
 def test_products_of_small_integers_are_exact(target, dtype):
     check_product(product.options(backend="native", target=target), product_operands(dtype))
 
@@ -90,6 +91,7 @@ def test_narrow_products_use_the_dot_instructions(dtype, target, instruction):
     ("target", "pattern"),
     [("neon", r"fmla\s+v\d+\.4s"), ("avx2", r"vfmadd\w+ps.*ymm"), ("avx512", r"vfmadd\w+ps.*zmm")],
 )
+@pytest.mark.sampled(2)
 def test_cross_compiled_code_is_vector_code(target, pattern):
     plan = attention.options(target=target).lower(*normal(*[(1, 1, 200, 64)] * 3, dtype=np.float16), 0.1, True)
     assert len(re.findall(pattern, assembly(plan, target))) > 48

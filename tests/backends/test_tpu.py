@@ -32,7 +32,7 @@ def strictly(capfd):
 
 
 @pytest.mark.parametrize("name", [name for name in WORKLOADS if name.startswith("examples")])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_example_in_the_strict_interpreter(name, strictly):
     workload, gradients = WORKLOADS[name], name == "examples/attention"
     found = strictly(workload.function(OPTIONS, gradients), *workload.arrays())

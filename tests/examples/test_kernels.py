@@ -42,7 +42,7 @@ CASES = {
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(6)
 def test_kernel(name, backend):
     (formula, arrays, fixed), (module, function) = CASES[name], name.split(".")
     kernel = getattr(load(module), function).options(backend=backend, **SMALL_BLOCKS)

@@ -11,7 +11,7 @@ import intent
 from benchmarks import formulas
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("build", formulas.FORMULAS)
 def test_formula_agrees(build):
     f, shapes = build(300)
@@ -19,7 +19,7 @@ def test_formula_agrees(build):
     assert explanation.plans and not explanation.declined
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("build", formulas.FORMULAS)
 def test_no_temporary_has_the_size_of_the_pairs(build):
     n = 16384
@@ -30,7 +30,7 @@ def test_no_temporary_has_the_size_of_the_pairs(build):
     assert compiled.memory_analysis().temp_size_in_bytes < n * n // 2
 
 
-@pytest.mark.sampled(20)
+@pytest.mark.sampled(40)
 @pytest.mark.parametrize("seed", range(40))
 def test_random_function(seed):
     plain.check(seed)

@@ -47,7 +47,7 @@ def on_a_mesh(q, k, v):
     return heads(q[None], k[None], v[None])
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("f", [scanned, checkpointed, branched, on_a_mesh])
 def test_sees_inside(f):
     (plan,) = assert_agrees(f, Q, K, V).plans
@@ -187,8 +187,9 @@ def test_bad_arguments(arguments, settings, message):
 def test_calls_that_no_region_enters_stay_calls():
     def block(x):
         x = jax.nn.standardize(x)
-        return jax.nn.standardize(jax.nn.softmax(x @ x.T) @ x)
+        return jax.nn.standardize(x + jax.nn.softmax(x @ x.T) @ x)
 
     (x,) = normal((256, 8))
     (call,) = jax.make_jaxpr(intent.fuse(block))(x).eqns
-    assert [eqn.params.get("name") for eqn in call.params["jaxpr"].eqns] == ["standardize", "fused", "standardize"]
+    names = [eqn.params.get("name", eqn.primitive.name) for eqn in call.params["jaxpr"].eqns]
+    assert names == ["standardize", "fused", "add", "standardize"]

@@ -42,13 +42,14 @@ def dense(settings):
 
 
 @pytest.mark.parametrize("hiding", HIDINGS)
+@pytest.mark.sampled(2)
 def test_every_spelling_of_a_mask_skips_blocks(hiding):
     plan = windowed.options(tile=32, chunk=32).lower(Q, K, V, (hiding, 0, 0))
     assert (plan.blocks.skipped, plan.blocks.full, plan.blocks.mixed) == (86, 14, 28)
     assert any("a monoid is derived" in note for note in plan.notes)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("backend", [None, "reference"])
 @pytest.mark.parametrize("settings", [("-inf", 0, 0), ("fill", 3, 0), ("addend", 3, 0)])
 def test_values_and_gradients(settings, backend):

@@ -13,6 +13,7 @@ def assert_agrees(seed, check):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.sampled(3)
 def test_every_pass_keeps_the_results(seed):
     assert_agrees(seed, "passes")
 

@@ -50,7 +50,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(6)
 def test_transforms_agree_with_a_dense_formula(name):
     arguments = (*normal(*[(16, 4)] * 3), jnp.float32(0.7))
     found, expected = (
@@ -65,7 +65,7 @@ def call_of(kernel, *arguments, **options):
 
 
 @pytest.mark.parametrize("backend", ["reference", "xla", "native"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_the_fast_way_agrees_with_the_general_way(backend):
     arguments = (*normal(*[(21, 4)] * 3), jnp.float32(0.7))
     gradients = []

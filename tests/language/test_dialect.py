@@ -40,6 +40,7 @@ def recurrence_in_jax(x):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.sampled(2)
 def test_a_buffer_is_private_to_its_iteration(backend):
     assert_same_with_gradient(on(backend, recurrence), recurrence_in_jax, RNG.standard_normal((70, 11), np.float32))
 
@@ -113,7 +114,7 @@ def group_sums(
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("how", ["gather", "loop", "buffer"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_ragged_groups(backend, how):
     offsets, rows = np.array([0, 3, 3, 290, 300], np.int32), RNG.permutation(300).astype(np.int32)
 

@@ -165,6 +165,7 @@ def test_scan_keeps_the_order_of_operands(inclusive, reverse, computes):
 
 
 @pytest.mark.parametrize("chunk", [1, 3, 64])
+@pytest.mark.sampled(2)
 def test_regions_do_not_depend_on_the_chunk(chunk, computes):
     def summarize(gains, shifts, bias):
         return I.reduce(I.record(gain=gains, shift=shifts + bias), 0, UNIT, compose)

@@ -81,6 +81,7 @@ EDGES = {
 
 
 @pytest.mark.parametrize("name", EDGES)
+@pytest.mark.sampled(2)
 def test_edges(name, computes):
     computes(*EDGES[name])
 

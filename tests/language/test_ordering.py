@@ -70,14 +70,14 @@ def test_sort(backend, shape, axis, descending):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("length", "k"), [(9, 9), (65, 1), (1100, 5), (300, 70)])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(6)
 def test_top_k(backend, length, k):
     x = awkward(5, length)
     assert_taken(on(backend, greatest, chunk=128)(x, k), x, stable_order(x, descending=True)[:, :k])
 
 
 @pytest.mark.parametrize("dtype", [bool, np.int8, np.uint32, np.int32, np.int64, np.float16, np.float64])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_every_kind_of_number_is_ordered(dtype):
     rng = np.random.default_rng(0)
     with jax.enable_x64():
@@ -111,7 +111,7 @@ def test_a_runtime_length_that_is_shorter_than_k(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("length", [7, 150])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(9)
 def test_the_gradient_goes_to_the_index(backend, length):
     x = np.round(np.random.default_rng(0).standard_normal((2, 3, length), np.float32) * 4)
 
@@ -126,7 +126,7 @@ def test_the_gradient_goes_to_the_index(backend, length):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(6)
 def test_the_best_of_a_product(backend):
     q, k = (np.random.default_rng(n).standard_normal((n, 8), np.float32) for n in (70, 700))
 

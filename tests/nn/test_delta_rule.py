@@ -57,6 +57,7 @@ def test_one_key_again_and_again_and_very_steep_gates():
 
 
 @pytest.mark.parametrize("spoiled", range(5))
+@pytest.mark.sampled(2)
 def test_nan_stays_in_its_document(spoiled):
     arrays = inputs()
     arrays[3][:, :, [40, 50]] = -np.inf

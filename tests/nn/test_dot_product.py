@@ -42,7 +42,7 @@ def test_signature_extends_jax():
 
 
 @pytest.mark.parametrize("keywords", KEYWORDS.values(), ids=KEYWORDS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_matches_jax(keywords):
     theirs = functools.partial(jax.nn.dot_product_attention, **keywords)
     assert_same_function(functools.partial(ours, **keywords), theirs, q, k, v)

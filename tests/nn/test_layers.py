@@ -53,7 +53,7 @@ def recurrence(q, k, v, log_decay, state):
 
 @both
 @pytest.mark.parametrize("channels", [(), (4,)], ids=["one gate", "a gate a channel"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_gated_linear_attention(options, channels):
     q, k, v, gates, state = normal((2, 2, 37, 4), (2, 2, 37, 4), (2, 2, 37, 3), (2, 2, 37, *channels), (2, 2, 4, 3))
     gates = -abs(gates) / 4

@@ -101,7 +101,7 @@ formula = jax.jit(dense.attention)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(9)
 def test_family(family):
     mask_fn, visible, *operands = FAMILIES[family]
     visible = np.broadcast_to(visible, (B, H, N, N))

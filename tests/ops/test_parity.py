@@ -31,6 +31,7 @@ def on_reference(name):
 
 
 @pytest.mark.parametrize("name", ROWS)
+@pytest.mark.sampled(3)
 def test_reference(name):
     row = ROWS[name]
     differentiable = support.is_differentiable(row)
@@ -42,7 +43,7 @@ def test_reference(name):
 
 @pytest.mark.parametrize("backend", support.BACKENDS)
 @pytest.mark.parametrize("name", ROWS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(9)
 def test_backend(name, backend):
     gradients = backend in ("xla", "native") or "INTENT_TEST_ALL" in os.environ  # Pallas's interpreter is slow
     status, lowered = support.lowered(ROWS[name], backend, gradients)

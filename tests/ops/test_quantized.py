@@ -28,7 +28,7 @@ def test_each_weight_is_near_its_level(bits):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_the_product_and_its_gradients(bits, backend):
     packed = ops.quantize_weights(WEIGHTS, bits)
     options = {"backend": backend, "interpret": backend in ("gpu", "tpu"), "precision": "highest"}

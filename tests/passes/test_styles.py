@@ -29,7 +29,7 @@ def with_gradients(function, arguments):
 
 
 @pytest.mark.parametrize("name", STYLES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(6)
 def test_values_and_gradients(name):
     kernel, formula, arguments = STYLES[name]
     arrays = arguments(70 if name == "one_long_row" else 150)
@@ -37,7 +37,7 @@ def test_values_and_gradients(name):
 
 
 @pytest.mark.parametrize("name", STYLES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_values_on_xla_in_small_tiles(name):
     kernel, formula, arguments = STYLES[name]
     arrays = arguments(22)

@@ -75,7 +75,7 @@ def dense_causal(q, k, v):
     ],
     ids=lambda x: str(dict(x.shape) if isinstance(x, Mesh) else x),
 )
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_attention_with_operands(mesh, shard, backend):
     ids = np.int32(np.arange(N) // np.array([[5], [7], [30], [2]]))
     visible = (j <= i) & (ids[:, None, :, None] == ids[:, None, None, :])
@@ -140,7 +140,7 @@ POOLS = [x.reshape(-1, 2, 6, x.shape[-1]) for x in QKV[1:]]
     ids=["decode", "paged", "linear", "logsumexp", "neighbors"],
 )
 @KINDS
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_other_layers(layer, arrays, shard, kind):
     mesh, expected = mesh_of(kind, x=2, y=2), layer(*arrays, options={"backend": "reference"})
     with jax.set_mesh(mesh):
@@ -301,7 +301,7 @@ def test_memory_falls_with_the_number_of_devices():
 
 @KINDS
 @pytest.mark.parametrize("spec", [P("x", "y"), P(("x", "y"))], ids=str)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_inputs_sharded_on_parallel_axes_need_no_collective(kind, spec):
     arrays = spread(mesh_of(kind, x=2, y=2), spec, *QKV)
     assert collectives(with_backward(causal), *arrays) == set()
@@ -358,7 +358,7 @@ def test_one_device_and_exports_use_no_callback():
 @pytest.mark.parametrize(
     "kind, spec", [(AxisType.Auto, P(None, None, "x")), (AxisType.Explicit, P(None, None, None, "x"))]
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_other_shardings_are_still_right(kind, spec):
     q, k = spread(mesh_of(kind, x=4), spec, *QKV[:2])
     assert_close(jax.jit(with_backward(causal))(q, k, k), with_backward(dense_causal)(*QKV[:2], QKV[1]))
