@@ -24,9 +24,8 @@ class Cpu:
     features: tuple[str, ...]
     """Those that are on."""
     cores: int
-    first_cache: int
     second_cache: int
-    """Bytes of each core's first two data caches."""
+    """Bytes of each core's second-level cache."""
 
     def has(self, feature: str) -> bool:
         return feature in self.features
@@ -49,36 +48,35 @@ _X86 = "x86_64-unknown-linux-gnu"
 _AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "sse4.2")
 _AVX512 = (*_AVX2, "avx512bw", "avx512dq", "avx512f", "avx512vl")
 CPUS = {
-    "sse4": Cpu(_X86, "x86-64-v2", ("sse4.2",), 2, 32 << 10, 256 << 10),
-    "avx2": Cpu(_X86, "haswell", _AVX2, 2, 32 << 10, 512 << 10),
-    "avx512": Cpu(_X86, "skylake-avx512", _AVX512, 2, 32 << 10, 1 << 20),
-    "avx512-bf16": Cpu(_X86, "cooperlake", (*_AVX512, "avx512bf16", "avx512vnni"), 2, 32 << 10, 1 << 20),
-    "neon": Cpu("aarch64-unknown-linux-gnu", "neoverse-n1", ("neon", "dotprod"), 2, 64 << 10, 1 << 20),
+    "sse4": Cpu(_X86, "x86-64-v2", ("sse4.2",), 2, 256 << 10),
+    "avx2": Cpu(_X86, "haswell", _AVX2, 2, 512 << 10),
+    "avx512": Cpu(_X86, "skylake-avx512", _AVX512, 2, 1 << 20),
+    "avx512-bf16": Cpu(_X86, "cooperlake", (*_AVX512, "avx512bf16", "avx512vnni"), 2, 1 << 20),
+    "neon": Cpu("aarch64-unknown-linux-gnu", "neoverse-n1", ("neon", "dotprod"), 2, 1 << 20),
 }
 """Processors that a plan can name as its target. Code for one runs on any host that has its features."""
 PLATFORMS = {**dict.fromkeys(("cpu", *CPUS), "cpu"), **dict.fromkeys(GPUS, "gpu"), **dict.fromkeys(TPUS, "tpu")}
 """Every name that can be a target, and its platform."""
 
 
-def _linux_facts() -> tuple[dict[int, int], bool]:
-    """Each core's bytes of data cache, by level, and whether it has Arm's dot product."""
-    caches, has_dot = {}, False
+def _linux_facts() -> tuple[int, bool]:
+    """Each core's bytes of second-level cache, or 0, and whether it has Arm's dot product."""
+    second_cache, has_dot = 0, False
     with contextlib.suppress(OSError, ValueError):
         has_dot = " asimddp" in Path("/proc/cpuinfo").read_text()
         for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
             level, kind, size = ((cache / name).read_text().strip() for name in ("level", "type", "size"))
-            if kind != "Instruction":
-                caches[int(level)] = int(size.removesuffix("K")) << 10
-    return caches, has_dot
+            if level == "2" and kind != "Instruction":
+                second_cache = int(size.removesuffix("K")) << 10
+    return second_cache, has_dot
 
 
-def _macos_facts() -> tuple[dict[int, int], bool]:
+def _macos_facts() -> tuple[int, bool]:
     """The same, of the performance cores. Several of those share one second-level cache."""
     lines = subprocess.run(["/usr/sbin/sysctl", "hw"], capture_output=True, text=True, check=False).stdout
     facts = {name: int(value) for name, value in re.findall(r"^hw\.(\S+): (\d+)$", lines, re.MULTILINE)}
-    first, second = (facts.get(f"perflevel0.{name}", facts.get(name, 0)) for name in ("l1dcachesize", "l2cachesize"))
-    caches = {1: first, 2: second // facts.get("perflevel0.cpusperl2", 1)}
-    return caches, bool(facts.get("optional.arm.FEAT_DotProd"))
+    shared = facts.get("perflevel0.l2cachesize", facts.get("l2cachesize", 0))
+    return shared // facts.get("perflevel0.cpusperl2", 1), bool(facts.get("optional.arm.FEAT_DotProd"))
 
 
 @functools.cache
@@ -90,11 +88,11 @@ def host() -> Cpu:
         features = {name for name, on in llvm.get_host_cpu_features().items() if on}
     except RuntimeError:  # LLVM cannot read them on every system; the model's name then implies them
         features = set()
-    caches, has_dot = _macos_facts() if sys.platform == "darwin" else _linux_facts()
+    second_cache, has_dot = _macos_facts() if sys.platform == "darwin" else _linux_facts()
     features |= {"dotprod"} if has_dot else set()
     cores = joblib.cpu_count()  # which heeds the affinity mask, and a container's quota
-    sizes = caches.get(1) or 32 << 10, caches.get(2) or 512 << 10
-    return Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), tuple(sorted(features)), cores, *sizes)
+    triple, model = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    return Cpu(triple, model, tuple(sorted(features)), cores, second_cache or 512 << 10)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import collections
 import itertools
 import os
 import subprocess
+import zlib
 from importlib import metadata
 
 import pytest
@@ -40,7 +41,9 @@ def pytest_collection_modifyitems(config, items):
     first = turn(config)
     places, left_out = collections.defaultdict(lambda: itertools.count(first)), []
     for item in () if EVERYTHING or any("[" in name for name in config.args) else items:
-        if (mark := item.get_closest_marker("sampled")) and next(places[item.function]) % mark.args[0]:
+        mark = item.get_closest_marker("sampled")
+        # Each family starts at a place of its own, so that the small ones do not all run on the same turn.
+        if mark and (next(places[item.function]) + zlib.crc32(item.originalname.encode())) % mark.args[0]:
             left_out.append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]

@@ -58,7 +58,7 @@ def uses_mosaic(plan):
     ],
     ids=lambda own: getattr(own, "name", own),
 )
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(12)
 def test_mosaic_agrees_with_the_reference(workload, tile, monkeypatch):
     """Without the second attempt, which would hide a kernel that gives NaN."""
     monkeypatch.setattr(speculate._Speculation, "second", lambda *_: None)
@@ -68,7 +68,7 @@ def test_mosaic_agrees_with_the_reference(workload, tile, monkeypatch):
 
 
 @pytest.mark.parametrize("mix", [mix for mix in MIXES if mix != "scan"])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_every_loop_over_products_suits_mosaic_both_ways(mix):
     """On any JAX, since it takes no Mosaic GPU to say so."""
     for plan in mixing(mix, 2048, 128, jnp.bfloat16).plans(

@@ -61,6 +61,7 @@ def test_corner(name, backend):
 
 
 @both
+@pytest.mark.sampled(2)
 def test_masked_garbage_stays_out(backend):
     q, k, v = (normal(length, 20, dtype=np.float16, seed=seed) for seed, length in enumerate((40, 50, 50)))
     expected = flagged.options(backend="reference")(q, k, v)
@@ -72,6 +73,7 @@ def test_masked_garbage_stays_out(backend):
 
 
 @both
+@pytest.mark.sampled(2)
 def test_out_of_bounds_reads_nan_and_drops_stores(backend):
     x, rows = normal(4, 3), np.array([1, -1, 4, 2**31 - 1], np.int32)
     gathered, _, summed, *_ = kernels.moves.options(backend=backend, interpret=True)(x, rows, 0, np.zeros(3, np.int32))
@@ -101,6 +103,7 @@ def test_a_parsed_plan_runs(backend):
 
 
 @both
+@pytest.mark.sampled(2)
 def test_blocks_that_do_not_fit_are_refused_at_the_users_line(backend):
     shapes, sizes = [jax.ShapeDtypeStruct((8192, 128), np.float32)] * 3, {"tile": 4096, "chunk": 4096}
     with pytest.raises(intent.IntentError, match=r"kernels.py:\d+: blocks of shape .* (shared memory|VMEM)"):

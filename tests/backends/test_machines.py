@@ -109,4 +109,4 @@ def test_a_mac_is_described(monkeypatch):
         "hw.perflevel0.l2cachesize: 12582912\nhw.perflevel0.cpusperl2: 4\nhw.optional.arm.FEAT_DotProd: 1\n"
     )
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout=report))
-    assert targets._macos_facts() == ({1: 128 << 10, 2: 3 << 20}, True)
+    assert targets._macos_facts() == (3 << 20, True)

@@ -64,6 +64,7 @@ def test_products_of_small_integers_are_exact(target, dtype):
 @pytest.mark.parametrize(
     ("dtype", "kind"), [(np.int8, "u8"), (np.int8, "i8"), (np.int8, "i16"), (jnp.bfloat16, "bf16")]
 )
+@pytest.mark.sampled(2)
 def test_packed_operands_are_right_without_the_instruction(dtype, kind, monkeypatch):
     monkeypatch.setattr(dots, "_kind", lambda cpu, dtype: kind)
     monkeypatch.setattr(dots, "_instruction", lambda cpu, kind, lanes: None)
@@ -82,6 +83,7 @@ def test_packed_operands_are_right_without_the_instruction(dtype, kind, monkeypa
         (jnp.bfloat16, "avx512-bf16", "vdpbf16ps"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_narrow_products_use_the_dot_instructions(dtype, target, instruction):
     plan = product.options(target=target).lower(*product_operands(dtype))
     assert instruction in assembly(plan, target)
@@ -114,6 +116,7 @@ def test_accesses_out_of_bounds_touch_nothing():
         np.testing.assert_array_equal(written, expected)
 
 
+@pytest.mark.sampled(2)
 def test_calls_from_several_threads_agree():
     arrays, results = normal(*[(1, 3, 130, 16)] * 3), {}
 
@@ -144,6 +147,7 @@ def test_scratch_does_not_grow_with_the_lengths():
 
 @pytest.mark.parametrize("target", RUNNABLE)
 @pytest.mark.parametrize("dtype", [np.uint8, np.int16])
+@pytest.mark.sampled(2)
 def test_small_integers_fill_whole_registers(target, dtype):
     @intent.kernel
     def ridges(x: I.In["T", ("H", "W")], y: I.Out["T", (36, 201)]):
@@ -157,6 +161,7 @@ def test_small_integers_fill_whole_registers(target, dtype):
 
 @pytest.mark.parametrize("target", RUNNABLE)
 @pytest.mark.parametrize("length", [64, 301])
+@pytest.mark.sampled(2)
 def test_running_values_along_one_line(target, length):
     @intent.kernel
     def running(x: I.In[I.f32, (2, "N")], y: I.Out[I.f32, (3, 2, "N")]):

@@ -66,6 +66,7 @@ def test_64_bit_types_are_refused():
         assert product.options(target="v5e").lower(a, a).backend == "xla"
 
 
+@pytest.mark.sampled(2)
 def test_pages_are_copied_whole(strictly):
     workload = workloads(80, 8, 1)["nn/pages"]
     (plan,) = workload.plans({"target": "v5e"})

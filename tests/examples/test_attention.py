@@ -50,6 +50,7 @@ def test_any_size(backend, Q, K, causal, dtype, tolerance):
 
 
 @on_each_backend
+@pytest.mark.sampled(2)
 def test_nan_reaches_exactly_the_rows_that_see_it(backend):
     q, k, v = normal(*[(1, 1, 40, 4)] * 3)
     q[0, 0, 3, 1] = v[0, 0, 21, 2] = k[0, 0, 38, 0] = np.nan

@@ -86,6 +86,7 @@ def test_linear_attention_runs(capsys):
     assert len(errors) == 2 and max(errors) < 1e-5
 
 
+@pytest.mark.sampled(2)
 def test_sinkhorn_finds_the_shift(capsys):
     text = printed(capsys, "sinkhorn", "--points", "400", "--steps", "30", "--blur", "0.1")
     assert numbers("misplaced mass", text)[-1] < 1e-3

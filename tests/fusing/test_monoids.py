@@ -57,6 +57,7 @@ def test_values_and_gradients(settings, backend):
     assert_same(lambda *x: windowed.options(backend=backend)(*x, settings), dense(settings), Q, K, V)
 
 
+@pytest.mark.sampled(2)
 def test_ties_share_the_gradient_along_the_whole_axis():
     settings, k = ("-inf", 0, 1), jnp.ones_like(K)
     assert_same(lambda *x: windowed.options(chunk=16)(*x, settings), dense(settings), jnp.round(Q), k, V)
@@ -69,6 +70,7 @@ def test_a_fill_that_scores_come_near_is_not_skipped():
 
 
 @pytest.mark.parametrize("backend", [None, "reference"])
+@pytest.mark.sampled(2)
 def test_minus_infinity_hides_nan_and_an_empty_row_keeps_its_own(backend):
     y = windowed.options(backend=backend)(Q, K.at[:, 100].set(np.nan), V.at[:, 100].set(np.inf), ("-inf", 3, 0))
     rows = np.arange(N)

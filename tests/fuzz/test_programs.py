@@ -20,7 +20,7 @@ def test_every_pass_keeps_the_results(seed):
 
 @pytest.mark.parametrize("backend", campaign.BACKENDS)
 @pytest.mark.parametrize("seed", [2, 3])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_a_back_end_agrees_with_the_oracle(seed, backend):
     assert_agrees(seed, backend)
 

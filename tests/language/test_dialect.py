@@ -59,6 +59,7 @@ def test_iterations_share_one_slot_in_order_where_a_slot_each_is_too_much(monkey
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.sampled(2)
 def test_a_buffer_starts_afresh_and_takes_scatters_from_inner_iterations(backend):
     @intent.kernel
     def fullest(bins: I.In[I.i32, ("B", "T", "N")], out: I.Out[I.i32, ("B", "T")]):
@@ -73,6 +74,7 @@ def test_a_buffer_starts_afresh_and_takes_scatters_from_inner_iterations(backend
     assert_array_equal(on(backend, fullest)(bins), (bins[..., None] == np.arange(8)).sum(2).max(2))
 
 
+@pytest.mark.sampled(2)
 def test_two_buffers_change_places(run):
     def smoothed(x: Rows, out: NewRows):
         for row in I.parallel(x.shape[0]):

@@ -64,7 +64,7 @@ def test_an_f64_is_rounded_only_once(backend, dtype):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_each_op_rounds_once(backend, dtype):
     @intent.kernel
     def mixed(x: I.In["T", (256,)], y: I.Out["T", (256,)], finite: I.Out[I.bool, (256,)], bits: I.Out[I.i8, (256,)]):

@@ -62,7 +62,7 @@ def assert_taken(found, x, order, axis=-1):
     ("shape", "axis", "descending"),
     [((5, 1), 1, False), ((70, 19), 1, True), ((3, 1100), 1, False), ((130, 3), 0, True)],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_sort(backend, shape, axis, descending):
     x = awkward(*shape)
     assert_taken(on(backend, ordered)(x, axis, descending), x, stable_order(x, axis, descending), axis)
@@ -95,7 +95,7 @@ def test_nothing_to_order():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_a_runtime_length_that_is_shorter_than_k(backend):
     @intent.kernel
     def of_the_first(

@@ -23,6 +23,7 @@ def with_logits(x, weight):
     "options, dtype, tolerance",
     [(REFERENCE, np.float32, 5e-5), (SMALL_BLOCKS, np.float32, 5e-5), (None, jnp.bfloat16, 2e-2)],
 )
+@pytest.mark.sampled(2)
 def test_cross_entropy(options, dtype, tolerance):
     own = functools.partial(nn.linear_cross_entropy, labels=LABELS, options=options)
     assert_same_function(own, with_logits, *normal((2, 3, 6), (37, 6), dtype=dtype), tolerance=tolerance)
@@ -91,6 +92,7 @@ def test_pairwise_logsumexp(options, metric, width):
 
 @both
 @pytest.mark.parametrize("count, width", [(1, 7), (5, 2)])
+@pytest.mark.sampled(2)
 def test_nearest_neighbors(options, count, width):
     x, y = (np.round(points * 2) for points in normal((19, width), (41, width)))
     expected = np.argsort(squared_distances(x, y), axis=1, kind="stable")[:, :count]

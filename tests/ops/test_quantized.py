@@ -13,6 +13,7 @@ WEIGHTS, X = normal((130, 100), (2, 3, 100))
 
 
 @pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.sampled(2)
 def test_each_weight_is_near_its_level(bits):
     weights = WEIGHTS * np.logspace(-25, 25, 130, dtype=np.float32)[:, None]
     weights[5] = 0

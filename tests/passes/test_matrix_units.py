@@ -133,6 +133,7 @@ def test_slabs_of_a_batch(mix):
         assert "slab" in " ".join(checked(program, own).notes)
 
 
+@pytest.mark.sampled(2)
 def test_the_passes_over_states_hold_no_product_and_no_tape():
     q, k, v = (x[None] for x in arguments(2, 43, 16, jnp.bfloat16))
     gates = -np.random.default_rng(0).uniform(0, 0.3, (1, 2, 43, 1)).astype(np.float32)

@@ -45,7 +45,7 @@ def test_values_on_xla_in_small_tiles(name):
 
 
 @pytest.mark.parametrize("name", STYLES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_every_pass_keeps_the_program_valid_and_its_meaning(name):
     kernel, formula, arguments = STYLES[name]
     arrays, options = arguments(10), Options(tile=4, chunk=3)

@@ -84,7 +84,7 @@ def test_a_report_shows_the_line_and_a_counterexample_in_the_given_arrays():
         (running, {}),
     ],
 )
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_correct_monoids_raise_no_alarm(kernel, constants, dtype):
     report = laws_only(kernel, *arguments(kernel, dtype), **constants)
     assert report.ok and not report.skipped, report

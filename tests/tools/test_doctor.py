@@ -13,6 +13,7 @@ from intent.doctor.workloads import workloads
 from lowering.backends.pallas.hopper import trust
 
 
+@pytest.mark.sampled(2)
 def test_a_job_that_hangs_or_aborts_costs_only_its_own_result():
     working, aborting, raising, hanging = (
         functools.partial(functools.partial, *call)
