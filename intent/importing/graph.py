@@ -20,6 +20,9 @@ _LIBRARIES = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     "<frozen",
 )
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_RULES_FOR_MEMORY = ("_softmax", "_logsumexp_impl")
+"""From JAX 0.12 on these have custom rules. Each gives its function's own derivative, and only saves residuals."""
 
 
 @dataclass(eq=False)
@@ -47,7 +50,7 @@ class Equation:
     written_as: core.JaxprEqn
     """The equation whose traceback is the user's. A library's jitted function keeps that of its first caller."""
     calls: tuple[Equation, ...] = ()
-    """The jitted calls from which it was inlined, the outermost first."""
+    """The calls from which it was inlined, the outermost first."""
     results: list[Value] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -107,13 +110,18 @@ def needed(equations: Sequence[Equation], outputs: Iterable[Value]) -> list[Equa
     return kept[::-1]
 
 
+def _has_plain_derivative(function: Any) -> bool:
+    origin = function.jaxpr.debug_info
+    return origin.func_name in _RULES_FOR_MEMORY and (origin.func_filename or "").startswith(_JAX)
+
+
 def _body(eqn: core.JaxprEqn) -> Any:
     """The jaxpr that an equation only calls."""
     name, params = eqn.primitive.name, eqn.params
     if name == "jit":
         placed = (*params["in_shardings"], *params["out_shardings"])
         return None if any(isinstance(own, jax.sharding.Sharding) for own in placed) else params["jaxpr"]
-    if name == "closed_call":
+    if name == "closed_call" or (name == "custom_jvp_call" and _has_plain_derivative(params["call_jaxpr"])):
         return params["call_jaxpr"]
     # Such branches differ only in what a kernel language can lower, and the last is XLA's.
     if name == "cond" and params.get("branches_platforms") == (("mosaic",), None):
@@ -145,7 +153,7 @@ def _inline(
             into.append(equation)
         else:
             passed = equation.operands[1:] if equation.name == "cond" else equation.operands
-            within = (*calls, equation) if equation.name == "jit" else calls
+            within = (*calls, equation) if equation.name in ("jit", "custom_jvp_call") else calls
             equation.results = _inline(body, passed, into, equation.written_as if _is_library(body) else None, within)
         values.update(zip(eqn.outvars, equation.results))
     return list(read(jaxpr.outvars))
