@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+from fusing.spellings import SPELLINGS
 from passes.products import mixed
 
 import intent
@@ -27,8 +26,8 @@ SIZES = {
 }
 """Tokens, width, heads and dtype."""
 SIGMOID, VOCABULARY = "sigmoid attention", "cross-entropy of 128,256"
-FUSED = "fused jax.nn attention"
 FOLDS = ("nn/causal", "nn/window, grouped", "nn/documents", "examples/attention", SIGMOID)
+FUSED = {f"fused/{f.__name__}": f for f in SPELLINGS}
 _LONG = ("examples/attention", "nn/documents", "nn/decoding")
 
 
@@ -79,7 +78,7 @@ class Call:
 
     @property
     def limits(self) -> Limits | None:
-        if self.platform == "tpu" or self.size not in ("bf16", "f16") or self.name not in (*FOLDS, VOCABULARY):
+        if self.platform == "tpu" or self.size not in ("bf16", "f16") or self.name not in (*FOLDS, *FUSED, VOCABULARY):
             return None
         return _EXCEPTIONS.get(self.key, _LIMITS[self.emitter] if self.device == "h100" else Limits())
 
@@ -88,10 +87,9 @@ class Call:
         if self.name == SIGMOID:
             inputs = [Input((heads, tokens, width), dtype)] * 3
             return Workload(SIGMOID, lambda options, *arrays: mixed.options(**options)(*arrays, "sigmoid"), inputs)
-        if self.name == FUSED:
-            plain = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+        if plain := FUSED.get(self.name):
             inputs = [Input((1, tokens, heads, width), dtype)] * 3
-            return Workload(FUSED, lambda options, *arrays: intent.fuse(plain, options=options)(*arrays), inputs)
+            return Workload(self.name, lambda options, *arrays: intent.fuse(plain, options=options)(*arrays), inputs)
         if self.name == VOCABULARY:
             inputs = [Input((4096, 4096), dtype), Input((128256, 4096), dtype), Input((4096,), jnp.int32)]
             return Workload(VOCABULARY, lambda options, *x: nn.linear_cross_entropy(*x, options=options), inputs)
@@ -113,12 +111,13 @@ def calls(platform: str, sample: bool = False) -> list[Call]:
     if sample:
         return [
             Call("bf16", "examples/attention", "h100", "mosaic"),
+            Call("bf16", "fused/causal", "h100", "mosaic"),
             Call("f16", "nn/causal", "h100"),
             Call("ragged", "nn/documents", "a100"),
             Call("small", "nn/decoding", "h100"),
         ]
     found = [Call(size, name, "h100", way) for name in FOLDS for size in ("bf16", "f16") for way in _LIMITS]
-    found += [Call("bf16", name, "h100", way) for name in (VOCABULARY, FUSED) for way in _LIMITS]
+    found += [Call("bf16", name, "h100", way) for name in (VOCABULARY, *FUSED) for way in _LIMITS]
     found += [Call("ragged", name, "h100", "mosaic") for name in ("nn/documents", "nn/window, grouped")]
     found += [Call("bf16", name, "rtx4090") for name in ("nn/causal", "nn/documents", "nn/gated scan", VOCABULARY)]
     return list(dict.fromkeys([*found, Call("bf16", VOCABULARY, "a100"), *_everything("h100", "a100")]))

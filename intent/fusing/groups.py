@@ -56,6 +56,8 @@ class _Grouping:
             self.add_sink(equation)
         elif is_elementwise(equation) and equation.results[0] not in self.pairs:
             self.add_step(equation)
+        elif equation.name == "transpose" and operands[0] in self.owners:
+            self.joins(self.owners[operands[0]], equation, set())
         for result in equation.results:
             self.after[result] = frozenset([self.owners[result]]) if result in self.owners else self.earlier(operands)
 

@@ -74,7 +74,7 @@ class Pairs:
         self.seeds: set[Value] = set()
         """The pairs of floats that grew in one step."""
         self.laid_out: set[Value] = set()
-        """The values that only lay another out."""
+        """The values that only lay another out, or that mostly repeat themselves. XLA would store every repeat."""
         self.spelt: set[Value] = set()
         """The constants and coordinates, which a kernel states for itself."""
         self.sinks: dict[Equation, tuple[Value, list[int]]] = {}
@@ -109,7 +109,8 @@ class Pairs:
             moved = {equation.params["dimension"]} if name == "iota" else reached
             merged = set(range(len(result.shape))) - set(landings[0]) if is_merged else set()
             self.stretched[result] = set(range(len(result.shape))) - moved - merged
-        if name in (*_LAYOUTS, "reshape") and not is_merged:
+        only_repeats = is_elementwise(equation) and _GROWTH * self.size(result) <= math.prod(result.shape)
+        if (name in (*_LAYOUTS, "reshape") and not is_merged) or only_repeats:
             self.laid_out.add(result)
         if result in self.stretched and self.is_spelt(equation):
             self.spelt.add(result)

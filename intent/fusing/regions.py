@@ -23,6 +23,7 @@ from lowering.ir.nodes import Node, Program
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
 from lowering.options import Options
+from lowering.rewriting.layouts import PlainLayouts
 
 _calls = Traces("intent.fuse")
 """By what their programs compute, so that equal layers compile once."""
@@ -71,7 +72,8 @@ def _program(operands: Sequence[Value], results: Sequence[Value]) -> Program:
             build.store(buffer, _whole(buffer), importer(value))
 
     with deep_recursion():
-        return Program("fused", tuple(inputs.values()), tuple(outputs.values()), build.region((), body))
+        imported = Program("fused", tuple(inputs.values()), tuple(outputs.values()), build.region((), body))
+        return PlainLayouts().program(imported)
 
 
 def _asks_for_precision(equation: Equation) -> bool:

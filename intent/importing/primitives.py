@@ -16,9 +16,11 @@ from intent.importing.graph import Equation, Graph, Value
 from intent.importing.reshapes import reshaped
 from intent.importing.types import NotImportable, dtype_of
 from lowering import build, ops
+from lowering.analysis.work import estimate, is_light
 from lowering.errors import IntentError
 from lowering.ir.nodes import Node
 from lowering.ir.types import BF16, F16, F32, Dim, DType, Shape, accumulator
+from lowering.ops.contraction import relabelled
 
 REDUCTIONS = {
     "reduce_sum": ops.ADD, "reduce_prod": ops.MUL, "reduce_max": ops.MAXIMUM, "reduce_min": ops.MINIMUM,
@@ -60,10 +62,26 @@ def _dot(a: Node, b: Node, dtype: DType, dimension_numbers: Any, precision: Any)
     left, right = string.ascii_letters[: a.rank], list(string.ascii_letters[a.rank : a.rank + b.rank])
     for own, other in zip((*a_summed, *a_batch), (*b_summed, *b_batch)):
         right[other] = left[own]
-    out = [left[k] for k in a_batch] + [x for x in left if x not in right] + [x for x in right if x not in left]
     a, b = (x if x.dtype.is_float else convert(x, dtype) for x in (a, b))
     wide = max((accumulator(own) for own in (dtype, a.dtype, b.dtype)), key=lambda own: own.bits)
-    return build.cast(build.strong_contract(f"{left},{''.join(right)}->{''.join(out)}", a, b, wide), dtype)
+    batch = "".join(left[k] for k in a_batch)
+    return build.cast(_product([(a, left), (b, "".join(right))], batch, wide), dtype)
+
+
+def _product(operands: list[tuple[Node, str]], batch: str, dtype: DType) -> Node:
+    """In JAX's layout, as a view of one that suits tiles: a computed operand gives the rows, and long axes come last.
+
+    The order of the operands says nothing about the program, since `jnp.einsum` picks it.
+    """
+    (a, left), (b, right) = operands
+    rows, columns = ("".join(x for x in own if x not in other) for own, other in ((left, right), (right, left)))
+    wanted = batch + rows + columns
+    if is_light(a) and not is_light(b):
+        (b, right), (a, left) = operands
+        rows, columns = columns, rows
+    lengths = dict(zip(left + right, map(estimate, a.shape + b.shape)))
+    out = "".join([batch, *sorted(rows, key=lengths.__getitem__), *sorted(columns, key=lengths.__getitem__)])
+    return relabelled(build.strong_contract(f"{left},{right}->{out}", a, b, dtype), out, wanted)
 
 
 def _structural(name: str, args: Sequence[Node], shape: Shape, dtype: DType, params: Mapping[str, Any]) -> Node:

@@ -11,6 +11,7 @@ from lowering.ir.nodes import Program
 from lowering.limits import deep_recursion
 from lowering.options import Options
 from lowering.passes.accumulate import accumulate
+from lowering.passes.apart import set_apart
 from lowering.passes.axes import find_axes
 from lowering.passes.blocks import block_scans
 from lowering.passes.bounds import mark_bounds
@@ -36,6 +37,7 @@ from lowering.passes.snapshots import take_snapshots
 from lowering.passes.specialize import specialize
 from lowering.passes.speculate import speculate
 from lowering.passes.split import split_folds
+from lowering.passes.squeeze import squeeze
 from lowering.passes.states import stage_states
 from lowering.passes.stream import stream
 from lowering.passes.strong_zero import strong_zero
@@ -104,6 +106,8 @@ PASSES: dict[str, Pass] = {
     "runs": list_runs,
     "pad": pad,
     "isolate": isolate,
+    "apart": set_apart,
+    "squeeze": squeeze,
     "speculate": speculate,
     "strong_zero": strong_zero,
     "orient": orient,

@@ -51,6 +51,13 @@ def _unhinted(predicate: Node) -> Node:
     return predicate.args[0] if is_hinted else predicate
 
 
+def _somewhere(predicates: Sequence[Node]) -> Node:
+    """Whether each holds for some element. A mask is tested apart from its hinted rows, since heads may share it."""
+    sides = (own.args if _unhinted(own) is not own else (own,) for own in predicates)
+    tests = (functools.reduce(operator.or_, (build.reduce(side, ops.OR) for side in own)) for own in sides)
+    return functools.reduce(operator.and_, tests)
+
+
 class _Projector(Rewriter):
     def __init__(self, target: Target) -> None:
         super().__init__()
@@ -155,10 +162,14 @@ class _Sweep:
             return carried
 
         self.projector.notes.append(f"{what} is tested block by block")
+        # Where only hinted rows stand in the way of ranges, a test of every element would find nothing more.
+        masks = placed[: len(strict)]
+        is_nearly_exact = strict != predicates and all(solver.where(boxes.of(mask)[1]).exact for mask in masks)
+        somewhere = build.const(True, BOOL) if is_nearly_exact else _somewhere(predicates)
 
         def tested(position: Node, *values: Node) -> Sequence[Node]:
             start, size = chunk_of(position, self.step, self.length)
-            (exactly,) = self.projector.inline(Region(self.body.params[:2], (), hint.args), [start, size])
+            (exactly,) = self.projector.inline(Region(self.body.params[:2], (), (somewhere,)), [start, size])
             may_here, must_here = substitute([may, must], {number: position})
 
             def partly() -> Sequence[Node]:

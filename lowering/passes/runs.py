@@ -7,7 +7,7 @@
                                                     for chunk in range(middle, end):   full
 
 A *run* is some mixed blocks and then some full ones, with no gap. The blocks keep their order. Grid items that the
-tests do not tell apart, such as heads, share one table.
+tests do not tell apart, such as heads, share one table. Where only some of the tests do, the others are still shared.
 """
 
 from __future__ import annotations
@@ -16,17 +16,19 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product
 from lowering.analysis.placement import Stage, may_not_end
 from lowering.ir.intervals import bounds
-from lowering.ir.nodes import Node, Program, Region, postorder
+from lowering.ir.nodes import Node, Program, Region, constant, postorder
 from lowering.ir.rewrite import Rewriter, substitute
 from lowering.ir.types import BOOL, I32, INDEX
 from lowering.ops import Blocks
+from lowering.rewriting.nests import stored_dtype
 from lowering.rewriting.stages import Known, StageRewriter, Table, extents
 from lowering.schedule.scheduler import Scheduler
 
@@ -59,7 +61,7 @@ class _Tested:
     loop: Node
     paths: dict[Blocks, Path]
     coordinates: tuple[Node, ...]
-    """Those of the grid on which the tests depend."""
+    """Those of the grid, and the counters of the loops around it, on which the tests depend."""
 
     @property
     def counter(self) -> Node:
@@ -77,6 +79,35 @@ class _Tested:
             code = build.select(_holds(path), build.const(_CODES[kind], I32), code)
         return build.select((begin <= self.counter) & (self.counter < end), code, 0)
 
+    def coordinates_of(self, test: Node) -> list[Node]:
+        return [own for own in self.coordinates if own in test.free]
+
+    def tests(self) -> list[Node]:
+        """What gets a table: `kind`, or the tests that it is made of, if each is shared by several grid items."""
+
+        def is_for_one_item(node: Node) -> bool:
+            return node.free >= set(self.coordinates)
+
+        def is_tabled(node: Node) -> bool:
+            if self.counter not in node.free or node is self.counter:
+                return False
+            if not isinstance(node.op, ops.Function | ops.Cast) and node.op is not ops.SELECT:
+                return True
+            return not is_for_one_item(node) and any(part.rank for part in postorder([node]))
+
+        def combined(node: Node) -> Sequence[Node]:
+            return node.args if self.counter in node.free and not is_tabled(node) else ()
+
+        found = list(filter(is_tabled, postorder([self.kind], combined)))
+        return [self.kind] if any(map(is_for_one_item, found)) else found
+
+
+def _fixed_counters(stage: Stage) -> Iterator[Node]:
+    """Of the loops that always run from 0 to one end, as one over the heads that share a key does."""
+    for node in postorder(stage.body.roots):
+        if isinstance(node.op, ops.Loop) and constant(node.args[0]) == 0 and constant(node.args[1]):
+            yield node.regions[0].params[0]
+
 
 def _tested(loop: Node, stage: Stage) -> _Tested | None:
     """None if earlier stages cannot make the tests, or their table would be too large."""
@@ -87,9 +118,10 @@ def _tested(loop: Node, stage: Stage) -> _Tested | None:
     tests = [*loop.args[:2], *(branch.args[0] for _, path in found for branch in path)]
     free = frozenset().union(*(test.free for test in tests))
     step = () if stage.repeat is None else stage.repeat.regions[0].params
-    if not free <= {tested.counter, *stage.coordinates, *step} or any(map(may_not_end, tests)):
+    outer = [*stage.coordinates, *(own for own in _fixed_counters(stage) if own is not tested.counter)]
+    if not free <= {tested.counter, *outer, *step} or any(map(may_not_end, tests)):
         return None
-    coordinates = tuple(own for own in stage.coordinates if own in free)
+    coordinates = tuple(own for own in outer if own in free)
     fits = tested.chunks <= _MOST_CHUNKS and math.prod(extents(coordinates)) * tested.chunks <= _MOST_ENTRIES
     return dataclasses.replace(tested, coordinates=coordinates) if fits else None
 
@@ -147,19 +179,29 @@ class _Tabulator(StageRewriter):
         loops = (node for node in postorder(stage.body.roots) if isinstance(node.op, ops.Loop))
         wanted = (loop for loop in loops if loop.op_as(ops.Loop).blocks is Blocks.TESTED)
         found = (_tested(loop, stage) for loop in wanted if has_large_product(loop.regions[0].roots, self.side))
-        tables = {tested.loop: self.runs(tested, self.kinds(tested)) for tested in found if tested}
+        tables = {tested.loop: self.runs(tested, self.tabulated(tested)) for tested in found if tested}
         if not tables:
             return self.keep(stage)
         self.notes.append("earlier stages test the blocks, and list the runs of those that are not skipped")
         self.launch(stage.coordinates, lambda known: _Untester(known, tables).effects(stage.body))
 
-    def kinds(self, tested: _Tested) -> Table:
-        counters = (*tested.coordinates, tested.counter)
-        table = self.table("kinds", I32, extents(counters))
-        self.launch(counters, lambda known: table.store(list(known.values()), *substitute([tested.kind], known)))
-        return table
+    def tabulated(self, tested: _Tested) -> dict[Node, Table]:
+        """One stage for the tests that depend on the same coordinates."""
+        groups: dict[tuple[Node, ...], list[Node]] = defaultdict(list)
+        for test in tested.tests():
+            groups[(*tested.coordinates_of(test), tested.counter)].append(test)
+        name = "kinds" if tested.tests() == [tested.kind] else "tests"
+        tables = {x: self.table(name, stored_dtype(x), extents(own)) for own, group in groups.items() for x in group}
 
-    def runs(self, tested: _Tested, kinds: Table) -> _Runs:
+        def body(group: Sequence[Node], known: Known) -> None:
+            for test, value in zip(group, substitute(group, known)):
+                tables[test].store(list(known.values()), build.cast(value, stored_dtype(test)))
+
+        for counters, group in groups.items():
+            self.launch(counters, functools.partial(body, group))
+        return tables
+
+    def runs(self, tested: _Tested, tables: Mapping[Node, Table]) -> _Runs:
         items, chunks = extents(tested.coordinates), build.span(0, tested.chunks)
         count = self.table("runs", I32, items)
         begins, middles, ends = (
@@ -169,9 +211,18 @@ class _Tabulator(StageRewriter):
         def how_many(mask: Node) -> Node:
             return build.reduce(build.cast(mask, I32), ops.ADD)
 
+        def kinds(known: Known, places: Node) -> Node:
+            """Of a vector of chunks. One before the first is skipped."""
+            results = {}
+            for test, table in tables.items():
+                item = [known[own] for own in tested.coordinates_of(test)]
+                results[test] = build.cast(table.load([*item, places], places >= 0), test.dtype)
+            (codes,) = substitute([tested.kind], {**known, **results, tested.counter: places})
+            return build.broadcast(build.select(places >= 0, codes, 0), places.shape)
+
         def body(known: Known) -> None:
             item = [known[own] for own in tested.coordinates]
-            kind, before = kinds.load([*item, chunks]), kinds.load([*item, chunks - 1], chunks > 0)
+            kind, before = kinds(known, chunks), kinds(known, chunks - 1)
             starts = (kind > 0) & (build.equal(before, 0) | (before > kind))
             numbers = build.cumulate(build.cast(starts, I32), ops.ADD, 0) - 1
 

@@ -7,16 +7,17 @@ once, by an earlier statement.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from lowering import ops
 from lowering.analysis.work import Work, estimate
-from lowering.ir.nodes import Node, buffer_of, children, postorder
+from lowering.ir.nodes import Node, buffer_of, buffers, children, postorder
 from lowering.ops.access import access_shape
 from lowering.rewriting.cuts import Cut, cuts, stores_of
-from lowering.rewriting.nests import NestRewriter
+from lowering.rewriting.nests import NestRewriter, place_of
 from lowering.schedule.scheduler import Scheduler
 
 _LARGE_BLOCK = 1 << 14
@@ -30,6 +31,8 @@ _SHORTEST_CUT = 128
 """A shorter axis is cut only if that is free."""
 _LONG = 1024
 """Only a longer axis is worth repeating a contraction for."""
+_MOST_GROWTH = 8
+"""Of a value that is staged for a shorter axis, over the largest array that its statement reads or writes."""
 _TOLERATED_SHARE = 0.25
 """Of a statement's work, which every piece may repeat."""
 
@@ -130,9 +133,17 @@ class _Chooser:
         still_repeats = any(isinstance(node.op, ops.Contract) for node in reached.intersection(cut.repeated) - outer)
         if still_repeats and (estimate(cut.length) <= _LONG or not needs_memory):
             return None
+        if estimate(cut.length) <= _LONG and any(map(self.dwarfs_the_arrays, outer & reached)):
+            return None
         if outer and (needs_workers or cut.repeats_contraction):
             return Stage(cut, self.worth_staging(outer & reached, outer))
         return Tile(cut, serial=bool(outer)) if needs_memory else None
+
+    def dwarfs_the_arrays(self, value: Node) -> bool:
+        """Such a value is better streamed through the sums that take it."""
+        place = place_of(value.shape, value.free, self.around.nest)
+        largest = max(buffer.size for buffer in buffers(self.stores))
+        return place is not None and math.prod(place.shape) > _MOST_GROWTH * largest
 
     def worth_staging(self, needed: set[Node], outer: set[Node]) -> set[Node]:
         """The `needed` values, and the other `outer` ones of like size, which several of them may share."""

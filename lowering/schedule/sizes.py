@@ -44,6 +44,11 @@ def _even_step(length: int, most: int) -> int:
     return next((step for step in range(most, most // 4, -1) if length % step == 0), most)
 
 
+def _has_sides(product: Node) -> bool:
+    left, right, _ = labels(product)
+    return set(left) != set(right)
+
+
 def wants_tree(fold: Node, target: Target) -> bool:
     """Whether a fold of single elements is to combine them pairwise, since its summary alone fills no vector."""
     if not isinstance(fold.op, ops.Fold) or not fold.op.of_elements or target.machine is None:
@@ -87,12 +92,14 @@ class _Statement:
             self.sides.add(size)
 
     def block_sides(self) -> None:
-        for node in self.contractions:
+        products = list(filter(_has_sides, self.contractions))
+        for node in products:
             self.contraction_sides(node)
-        loads = [node.shape for node in self.accesses if isinstance(node.op, ops.Load)]
-        for node in self.work.nodes:
+        settled = {d for node in products for d in node.shape} if self.sides else set()
+        for node in (node for node in self.work.nodes if isinstance(node.op, ops.Reduce)):
             # A value with two axes, whose operands each lack one of them: pairs without a contraction.
-            own = [d for d in node.args[0].shape if d in self.loops] if isinstance(node.op, ops.Reduce) else []
+            own = [d for d in node.args[0].shape if d in self.loops and d not in settled]
+            loads = [x.shape for x in postorder(node.args) if isinstance(x.op, ops.Load)]
             lacking = [d for d in own if any(d not in shape and set(own) & set(shape) for shape in loads)]
             for d in lacking if len(lacking) > 1 else ():
                 self.cap(d, self.target.rows if d in self.tiles else self.target.chunk)
@@ -103,8 +110,6 @@ class _Statement:
     def contraction_sides(self, node: Node) -> None:
         target, (left, right, out), sizes = self.target, labels(node), label_sizes(node)
         free = [[sizes[k] for k in out if k not in other] for other in (right, left)]
-        if not any(free):
-            return
         streamed = [d for d in sizes.values() if isinstance(d, Node) and d in self.loops and d not in self.tiles]
         chunks = [d for d in streamed if control.role(self.loops[d]) is not ops.Role.SUM]
         wants_tall_tiles = self.wants_tall_tiles(chunks)
@@ -131,9 +136,14 @@ class _Statement:
         for side, plain in zip(free, plain_sides):
             rows = plain if wants_tall_tiles or not chunks else target.rows
             rows //= math.prod(self.size(d) for d in side if d not in self.tiles)
-            for d in (d for d in reversed(side) if d in self.tiles):
+            tiles = [d for d in reversed(side) if d in self.tiles]
+            if target.matrix_rows:  # rows that come from one axis make a plain matrix
+                tiles.sort(key=lambda d: self.lengths[d] < rows)
+            for d in tiles:
                 self.cap(d, _power_below(rows))
                 rows //= self.size(d)
+                if target.matrix_rows and rows <= 1:
+                    break
 
     def read_in_strips(self, product: Node, streamed: Sequence[Node]) -> None:
         """A few vectors times a matrix sum down its columns. Only a few long rows at once come at full speed."""

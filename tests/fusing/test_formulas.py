@@ -30,6 +30,23 @@ def test_no_temporary_has_the_size_of_the_pairs(build):
     assert compiled.memory_analysis().temp_size_in_bytes < n * n // 2
 
 
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("tokens", [4096, 32768])
+def test_wide_values_do_not_make_the_pairs_a_temporary(tokens):
+    """A cut along the values' own axis would repeat the pairs, which is no reason to store them."""
+    fused = intent.fuse(lambda q, k, v: v.T @ jax.nn.sigmoid(k @ q.T))
+    shapes = [jax.ShapeDtypeStruct((tokens, 128), np.float32)] * 3
+    assert jax.jit(fused).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < tokens * tokens // 2
+
+
+def test_a_mask_that_jax_stretches_is_read_at_its_own_size():
+    """`dot_product_attention` joins it with an array of ones, in the shape of the scores."""
+    fused = intent.fuse(lambda q, mask: jax.nn.dot_product_attention(q, q, q, mask=mask[:, None, None], is_causal=True))
+    shapes = jax.ShapeDtypeStruct((2, 1024, 4, 16), np.float32), jax.ShapeDtypeStruct((2, 1024), bool)
+    (plan,) = fused.explain(*shapes).plans
+    assert max(buffer.size for buffer in plan.program.inputs) == 2 * 1024 * 4 * 16
+
+
 @pytest.mark.sampled(40)
 @pytest.mark.parametrize("seed", range(40))
 def test_random_function(seed):

@@ -32,7 +32,7 @@ MATRICES = dataclasses.replace(
     stages_scans=True,
     speculates_from=0,
 )  # fmt: skip
-FOR_MATRIX_UNITS = "snapshots slabs states tapes runs isolate speculate orient halves precompute"
+FOR_MATRIX_UNITS = "snapshots slabs states tapes runs isolate apart squeeze speculate orient halves precompute"
 TARGETS = {"trees": VECTORS, "narrow": VECTORS, **dict.fromkeys(FOR_MATRIX_UNITS.split(), MATRICES)}
 
 

@@ -6,7 +6,8 @@ import functools
 
 from lowering import build, ops
 from lowering.analysis.work import Work
-from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.nodes import Node, Program, inputs, postorder
+from lowering.ir.rewrite import substitute
 from lowering.ir.shapes import varying
 from lowering.ops.access import access_shape
 from lowering.options import Options
@@ -57,7 +58,22 @@ class _Stager(NestRewriter):
             return super().visit(node)
         if not any(isinstance(own.op, ops.Reduce) for own in postorder([rows])):
             return super().visit(node)
-        return ops.HINT(self.stage([rows], lambda region: replay(region.effects))[0])
+        elements = Work(()).elements
+
+        def is_shared(own: Node) -> bool:
+            """As the size of the keys is by all rows, or a mask by all heads. No cut of the rows would shrink it."""
+            return isinstance(own.op, ops.Reduce) and elements(own.shape) < elements(rows.shape) and self.can_stage(own)
+
+        shared = filter(is_shared, postorder([rows], lambda own: () if is_shared(own) else inputs(own)))
+        (whole,) = substitute([rows], {own: self.stored(own, "shared") for own in shared})
+        return ops.HINT(self.stored(whole, "is_exposed"))
+
+    def stored(self, value: Node, name: str) -> Node:
+        squeezed = ops.View(tuple(varying(value.shape)))
+        plain = build.view(value, squeezed.dims)
+        plain.name = name
+        (staged,) = self.stage([plain], lambda region: replay(region.effects))
+        return build.view(staged, squeezed.inverse(value.rank))
 
 
 def _prepared(program: Program, keeps_asides: bool) -> Program | None:

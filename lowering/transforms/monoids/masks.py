@@ -163,7 +163,6 @@ def _hiding(peak: Peak, finite_too: bool) -> _Hiding | None:
     with build.setting(source=masks[0].visible.source):
         visible = functools.reduce(operator.and_, (mask.visible for mask in masks))
         is_exposed = is_exposed | ~over_axis(visible, ops.OR, peak.axis)
-        is_exposed.name = "is_exposed"
         seen = visible | ops.HINT(is_exposed)
     return _Hiding(peak, visible if len(masks) == len(literal) else seen, seen)
 

@@ -14,7 +14,7 @@ from lowering.errors import Unsupported
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, buffer_of, cached
 from lowering.ir.shapes import varying
-from lowering.ir.types import BF16, F16, F32
+from lowering.ir.types import BF16, BOOL, F16, F32, I32, DType
 from lowering.ops.access import access
 from lowering.simplify.linear import Linear, linear
 
@@ -63,9 +63,14 @@ def box_of(node: Node) -> Box:
     return Box(node, place.indices, axes, lengths, runs != sorted(runs), tuple(sorted(mask, key=lambda x: x.serial)))
 
 
+def passed_as(dtype: DType) -> DType:
+    """The type in which a kernel reads an array. Registers have no layout for the bytes of booleans."""
+    return I32 if dtype is BOOL else dtype
+
+
 def check_copyable(box: Box) -> None:
     buffer = buffer_of(box.node)
-    per_row = ROW_BYTES // buffer.dtype.bytes
+    per_row = ROW_BYTES // passed_as(buffer.dtype).bytes
     units = [TILE_ROWS, per_row][-len(box.axes) :]
     is_aligned = all(
         box.indices[dim].multiple % unit == 0 and length % unit == 0

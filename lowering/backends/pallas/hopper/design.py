@@ -16,7 +16,7 @@ from lowering.analysis.matrices import is_thin
 from lowering.analysis.placement import Block, place
 from lowering.analysis.rounding import operand_type
 from lowering.analysis.work import Work
-from lowering.backends.pallas.hopper.boxes import box_of, check_copyable, keeps_order, loaded
+from lowering.backends.pallas.hopper.boxes import box_of, check_copyable, keeps_order, loaded, passed_as
 from lowering.backends.pallas.hopper.functions import can_compute
 from lowering.backends.pallas.stages import Launch, size, source_of
 from lowering.devices import MATRIX_ROWS, Gpu
@@ -148,7 +148,7 @@ class Design:
 
     def can_hold(self, node: Node) -> bool:
         if node.dtype is BOOL:
-            return not isinstance(node.op, ops.Load | ops.Param | ops.Result)
+            return is_thin(node) if isinstance(node.op, ops.Load) else not isinstance(node.op, ops.Param | ops.Result)
         return node.dtype in (F32, BF16, F16, I32) or (node.dtype is INDEX and fits_32_bits(node))
 
     def can_run(self, node: Node) -> bool:
@@ -181,7 +181,7 @@ class Design:
         cells: dict[Node, Cell] = {}
         for load in self.copied(block):
             check_copyable(box_of(load))
-            kind = load.dtype, box_of(load).lengths, self.groups if self.group in load.free else 1
+            kind = passed_as(load.dtype), box_of(load).lengths, self.groups if self.group in load.free else 1
             cells[load] = Cell(*kind, sum((own.dtype, own.lengths, own.copies) == kind for own in cells.values()))
         if cells:
             self.rings += [Ring()] * (level == len(self.rings))

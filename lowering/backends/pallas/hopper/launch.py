@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu
 
 from lowering import ops
 from lowering.backends.evaluator import Array
-from lowering.backends.pallas.hopper.boxes import ROW_BYTES, TILE_ROWS, box_of
+from lowering.backends.pallas.hopper.boxes import ROW_BYTES, TILE_ROWS, box_of, passed_as
 from lowering.backends.pallas.hopper.design import Design
 from lowering.backends.pallas.hopper.rings import Slots
 from lowering.backends.pallas.hopper.warpgroups import Copier, Multiplier
@@ -37,7 +37,7 @@ def _padded_shapes(design: Design) -> dict[Buffer, tuple[int, ...]]:
         if isinstance(node.op, ops.Store):
             shape = list(map(max, shape, box.ends()))
         elif box.axes:
-            row = (design.swizzle if len(box.axes) == 2 else ROW_BYTES) // buffer.dtype.bytes
+            row = (design.swizzle if len(box.axes) == 2 else ROW_BYTES) // passed_as(buffer.dtype).bytes
             for dim, unit in zip(box.axes[::-1], (row, TILE_ROWS)):
                 shape[dim] = -(-shape[dim] // unit) * unit
         shapes[buffer] = tuple(shape)
@@ -54,7 +54,7 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], device: Gpu) -> Seque
     shapes = _padded_shapes(design)
     read = [buffer for buffer in launch.read if buffer in shapes]
     fresh = [buffer for buffer in launch.written if buffer not in contents]
-    operands = [_padded(contents[buffer], shapes[buffer]) for buffer in read]
+    operands = [_padded(contents[own].astype(passed_as(own.dtype).numpy), shapes[own]) for own in read]
 
     def kernel(*refs: Any, rings: Sequence[Sequence[Any]]) -> None:
         memory = dict(zip(read + fresh, refs)) | changed

@@ -70,9 +70,12 @@ class Values:
             case ops.Reduce():
                 return _REDUCTIONS[node.op.combine](self.value(node.args[0]), axis=1)
             case ops.Load():
-                found = self.read(node) if lengths else self.memory[buffer_of(node).home][self.window(node)]
-                return self.masked(found, node, node.shape, axis)
+                return self.loaded(node, axis) != 0 if node.dtype is BOOL else self.loaded(node, axis)
         return self.apply(node, [self.stretched(arg, node.shape, axis) for arg in node.args])
+
+    def loaded(self, load: Node, axis: int) -> Array:
+        found = self.read(load) if varying(load.shape) else self.memory[buffer_of(load).home][self.window(load)]
+        return self.masked(found, load, load.shape, axis)
 
     def as_numbers(self, reduction: Node) -> Array:
         """A reduction of booleans, as 0 and 1."""
@@ -120,6 +123,8 @@ class Values:
             return self.value(vector.args[0]) + lax.broadcasted_iota(np.int32, lengths, axis)
         if isinstance(vector.op, ops.Elementwise) and vector.dtype in (BOOL, INDEX):
             return self.apply(vector, [self.across(arg, lengths, axis) for arg in vector.args])
+        if isinstance(vector.op, ops.Load) and vector.dtype is BOOL:
+            return lax.broadcast_in_dim(self.loaded(vector, axis), lengths, [axis]) != 0
         if isinstance(vector.op, ops.Reduce) and vector.dtype is BOOL:
             return lax.broadcast_in_dim(self.as_numbers(vector), lengths, [axis]) > 0
         return lax.broadcast_in_dim(self.value(vector, axis), lengths, [axis])

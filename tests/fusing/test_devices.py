@@ -1,0 +1,61 @@
+"""Fused functions beside a matrix unit."""
+
+import jax.numpy as jnp
+import pytest
+from backends.test_emitters import HAS_MOSAIC
+from fusing.agreement import assert_agrees, normal
+from fusing.spellings import SPELLINGS, window
+
+import intent
+from intent.doctor.workloads import Input, Workload
+from lowering.backends.pallas import stages
+from lowering.backends.pallas.hopper.design import Design
+from lowering.devices import GPUS
+from lowering.passes import speculate
+
+MOSAIC = {"backend": "gpu", "target": "h100", "emitter": "mosaic", "interpret": True}
+
+
+def plans(f, options):
+    inputs = [Input((2, 2048, 4, 128), jnp.bfloat16)] * 3
+    return Workload("", lambda own, *arrays: intent.fuse(f, options=own)(*arrays), inputs).plans(options, True)
+
+
+def over_products(plan):
+    hot = (launch for launch in stages.launches(plan) if "retry" not in launch.name)
+    return [launch for launch in hot if any(str(node.op) == "contract" for node in launch.nodes)]
+
+
+@pytest.mark.parametrize("f", SPELLINGS)
+@pytest.mark.sampled(3)
+def test_the_kernels_are_those_of_a_written_fold(f):
+    """One forward and two backward, all of which suit Mosaic GPU."""
+    launches = [over_products(plan) for plan in plans(f, {**MOSAIC, "tile": 128, "chunk": 64})]
+    assert list(map(len, launches)) == [1, 2]
+    assert all(Design(launch, GPUS["h100"]).depth >= 2 for own in launches for launch in own)
+
+
+@pytest.mark.parametrize("f", SPELLINGS)
+@pytest.mark.sampled(18)
+def test_mosaic_agrees(f, monkeypatch):
+    """Without the second attempt, which would hide a kernel that gives NaN."""
+    monkeypatch.setattr(speculate._Speculation, "second", lambda *_: None)
+    arrays = [x.astype(jnp.bfloat16) for x in normal(*[(1, 264, 2, 32)] * 3)]
+    (plan,) = assert_agrees(f, *arrays, options={**MOSAIC, "tile": 64, "chunk": 64}, tolerance=4e-2).plans
+    assert ("mosaic" in plan.settings.get("emitters", "")) == HAS_MOSAIC
+
+
+@pytest.mark.parametrize("target", ["a100", "v5e"])
+@pytest.mark.parametrize("f", SPELLINGS)
+@pytest.mark.sampled(24)
+def test_triton_and_the_tpu_agree(f, target):
+    backend = "gpu" if target in GPUS else "tpu"
+    options = {"backend": backend, "target": target, "interpret": True, "precision": "highest"}
+    assert assert_agrees(f, *normal(*[(2, 300, 2, 16)] * 3), options={**options, "tile": 128, "chunk": 128}).plans
+
+
+@pytest.mark.sampled(2)
+def test_heads_share_the_tests_of_a_mask():
+    """Only the exposed rows differ between heads."""
+    (plan, _) = plans(window, {**MOSAIC, "tile": 128, "chunk": 64})
+    assert {buffer.shape for buffer in plan.temporaries if buffer.name.startswith(("tests", "kinds"))} == {(16, 32)}
