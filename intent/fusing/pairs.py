@@ -169,9 +169,9 @@ class Pairs:
         return found
 
     def operands(self, equation: Equation, with_pairs: bool) -> list[tuple[Value, bool]]:
-        """Each operand, and whether it is computed if it is pairs. The smaller factor of a product is not."""
+        """Each operand, and whether it is computed if it is pairs. The smaller factor of a sum of products is not."""
         largest = max(map(self.size, equation.operands), default=0)
-        is_product = equation.name == "dot_general"
+        is_product = equation.name == "dot_general" and bool(equation.params["dimension_numbers"][0][0])
         return [(x, with_pairs and (not is_product or self.size(x) == largest)) for x in equation.operands]
 
     def cone(self, sink: Equation) -> set[Value]:

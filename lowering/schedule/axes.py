@@ -31,8 +31,8 @@ _SHORTEST_CUT = 128
 """A shorter axis is cut only if that is free."""
 _LONG = 1024
 """Only a longer axis is worth repeating a contraction for."""
-_MOST_GROWTH = 8
-"""Of a value that is staged for a shorter axis, over the largest array that its statement reads or writes."""
+MOST_GROWTH = 8
+"""Of a value that is staged only for speed, over the largest array that is read or written anyway."""
 _TOLERATED_SHARE = 0.25
 """Of a statement's work, which every piece may repeat."""
 
@@ -143,7 +143,7 @@ class _Chooser:
         """Such a value is better streamed through the sums that take it."""
         place = place_of(value.shape, value.free, self.around.nest)
         largest = max(buffer.size for buffer in buffers(self.stores))
-        return place is not None and math.prod(place.shape) > _MOST_GROWTH * largest
+        return place is not None and math.prod(place.shape) > MOST_GROWTH * largest
 
     def worth_staging(self, needed: set[Node], outer: set[Node]) -> set[Node]:
         """The `needed` values, and the other `outer` ones of like size, which several of them may share."""

@@ -1,7 +1,8 @@
 """Changes decisions one at a time, and keeps each change that the cost model finds clearly faster.
 
 Each try runs the passes again, so only programs that are slow, and far from what the machine could do, get any. The
-number of tries depends on the program alone, so the same program always gets the same plan.
+number of tries depends on the program alone, so the same program always gets the same plan. No speed is worth
+a temporary that dwarfs the program's other arrays.
 """
 
 from __future__ import annotations
@@ -13,7 +14,8 @@ from lowering.analysis.predicates import has_masks
 from lowering.analysis.work import Work
 from lowering.decisions import Choice, Choices, Schedule
 from lowering.errors import Unsupported
-from lowering.ir.nodes import Program, postorder
+from lowering.ir.nodes import Program, buffers, postorder
+from lowering.schedule.axes import MOST_GROWTH
 from lowering.schedule.costs import least_cycles, total_cycles
 from lowering.targets import Target
 
@@ -38,6 +40,10 @@ def _changes(schedule: Schedule) -> Iterator[Choices]:
             yield from (schedule.changed(decision.name, way) for way in decision.others if _is_promising(way))
 
 
+def _largest_array(program: Program) -> int:
+    return max((buffer.size for buffer in buffers(program.body.roots)), default=0)
+
+
 def improved(program: Program, first: Program, cut: Callable[[Choices], Program], target: Target) -> Choices | None:
     """`cut` gives the program in stages under some choices, and `first` is that for none. None if none is better."""
     if target.machine is None or Work(program.body.effects).total < _WORTH_A_SEARCH:
@@ -50,7 +56,7 @@ def improved(program: Program, first: Program, cut: Callable[[Choices], Program]
     enough = max(_NEAR_ENOUGH * least_cycles(program, target), _WORTH_A_SEARCH)
     if least < enough or has_masks(first.body.effects):
         return None
-    tried = set[Choices]()
+    tried, room = set[Choices](), MOST_GROWTH * _largest_array(first)
     affordable = _NODES_IN_ALL_TRIES // len(list(postorder(program.body.roots)))
     for _ in range(min(_MOST_TRIES, affordable, int(least / _CYCLES_FOR_A_TRY))):
         choices = next((own for own in _changes(best.schedule) if own not in tried), None)
@@ -58,6 +64,7 @@ def improved(program: Program, first: Program, cut: Callable[[Choices], Program]
             break
         tried.add(choices)
         with contextlib.suppress(Unsupported):
-            if (found := cycles(staged := cut(choices))) < _CLEAR_GAIN * least:
+            staged = cut(choices)
+            if _largest_array(staged) <= room and (found := cycles(staged)) < _CLEAR_GAIN * least:
                 best, least, chosen = staged, found, choices
     return chosen

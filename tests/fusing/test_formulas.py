@@ -39,6 +39,21 @@ def test_wide_values_do_not_make_the_pairs_a_temporary(tokens):
     assert jax.jit(fused).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < tokens * tokens // 2
 
 
+@pytest.mark.sampled(2)
+def test_the_search_for_a_faster_gradient_does_not_store_the_pairs():
+    fused = intent.fuse(lambda x, y: jnp.exp(-((x[:, None] - y[None]) ** 2).sum(-1)).mean())
+    shapes = [jax.ShapeDtypeStruct((8192, 16), np.float32)] * 2
+    assert jax.jit(jax.grad(fused, (0, 1))).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 8192 * 8192
+
+
+def test_a_factor_of_an_einsum_may_be_pairs_too():
+    def masked(q, k, v):
+        return jnp.einsum("hqk,qk->hqk", jnp.einsum("hqd,hkd->hqk", q, k), jnp.tri(300)) @ v
+
+    (plan,) = assert_agrees(masked, *normal(*[(2, 300, 8)] * 3)).plans
+    assert len(plan.program.inputs) == 3
+
+
 def test_a_mask_that_jax_stretches_is_read_at_its_own_size():
     """`dot_product_attention` joins it with an array of ones, in the shape of the scores."""
     fused = intent.fuse(lambda q, mask: jax.nn.dot_product_attention(q, q, q, mask=mask[:, None, None], is_causal=True))
