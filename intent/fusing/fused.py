@@ -18,6 +18,8 @@ from intent.importing.graph import Graph
 from intent.kernels import compiler_options
 from intent.plans import Plan
 from intent.runtime.signature import is_shape
+from intent.tracing.scopes import user_line
+from lowering import build
 from lowering.errors import IntentError
 from lowering.options import Options
 
@@ -29,6 +31,7 @@ class Fused:
         functools.update_wrapper(self, function, updated=())
         self._function, self._static, self._options = function, static, options
         self._name = getattr(function, "__name__", type(function).__name__)
+        self._source = user_line((__name__,))
         self._compiled = self._jitted(self._run)
 
     def __repr__(self) -> str:
@@ -45,7 +48,9 @@ class Fused:
 
         @functools.wraps(self._function, updated=())
         def traced(*args: Any, **kwargs: Any) -> Any:
-            return use(*jax.make_jaxpr(lambda: self._function(*args, **kwargs), return_shape=True)())
+            jaxpr, shapes = jax.make_jaxpr(lambda: self._function(*args, **kwargs), return_shape=True)()
+            with build.setting(source=self._source):  # for a library's function, in which the user has no line
+                return use(jaxpr, shapes)
 
         return jax.jit(traced, **self._static)
 

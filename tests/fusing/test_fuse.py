@@ -195,3 +195,9 @@ def test_calls_that_no_region_enters_stay_calls():
     (call,) = jax.make_jaxpr(intent.fuse(block))(x).eqns
     names = [eqn.params.get("name", eqn.primitive.name) for eqn in call.params["jaxpr"].eqns]
     assert names == ["standardize", "fused", "add", "standardize"]
+
+
+def test_a_function_of_a_library_is_named_by_the_line_that_fused_it():
+    fused = intent.fuse(functools.partial(jax.nn.dot_product_attention, is_causal=True))
+    (plan,) = fused.explain(*[jax.ShapeDtypeStruct((1, 512, 2, 16), np.float32)] * 3).plans
+    assert "reductions at test_fuse.py:" in plan.notes[0]

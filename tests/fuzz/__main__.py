@@ -20,7 +20,7 @@ def main():
     parser.add_argument("tier", choices=BATCH, help="every pass in NumPy, the back ends, or intent.fuse")
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("count", type=int)
-    parser.add_argument("--backend", action="append", choices=campaign.BACKENDS, help="for the slow tier; all if none")
+    parser.add_argument("--backend", action="append", choices=campaign.BACKENDS, help="by default, all for slow")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--no-shrink", action="store_true", help="name the seeds that fail, and print no reproducer")
     args = parser.parse_args()
@@ -31,9 +31,10 @@ def main():
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         batches = [seeds[start : start + size] for start in range(0, len(seeds), size)]
         if args.tier == "plain":
-            total = sum(pool.map(plain.run, batches), Counter())
+            total = sum(pool.map(partial(plain.run, backends=args.backend or [None]), batches), Counter())
             print("; ".join(f"{count} {kind}" for kind, count in total.most_common()))
-            return "some functions differ" if total["differ"] else 0
+            has_failed = total["differ"] or (total["refused"] and not args.backend)
+            return "some functions differ, or are refused" if has_failed else 0
         for found in pool.map(partial(campaign.run, checks=checks, shrinks=not args.no_shrink), batches):
             counts = {check: counts[check] + found[check] for check in checks}
     for check, own in counts.items():

@@ -1,5 +1,6 @@
 """Random functions in plain JAX, as text: `intent.fuse(f)` must agree with `f`, in values and in gradients."""
 
+import itertools
 import random
 import traceback
 from collections import Counter
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import intent
+from lowering.errors import Unsupported
 
 SCORES = [
     "q @ k.mT * 0.4",
@@ -108,12 +110,13 @@ def _values_and_gradients(f, floats, others):
     return [np.asarray(x) for x in (*results, *gradients)], len(results)
 
 
-def check(seed):
+def check(seed, backend=None):
     """Whether anything was fused. Raises if the results differ wherever `f` gives a number."""
     text, names = generate(seed), {"jax": jax, "jnp": jnp}
     exec(text, names)
     floats, others = _arguments(seed, *(names[own] for own in "HNMD"))
-    fused = intent.fuse(names["f"])
+    options = {"backend": backend, "interpret": backend in ("gpu", "tpu"), "precision": "highest"} if backend else None
+    fused = intent.fuse(names["f"], options=options)
     (expected, count), (found, _) = (_values_and_gradients(own, floats, others) for own in (names["f"], fused))
     has_nan = any(np.isnan(x).any() for x in expected[:count])
     for position, (own, other) in enumerate(zip(found, expected, strict=True)):
@@ -125,11 +128,14 @@ def check(seed):
     return "intent_kernel" in str(jax.make_jaxpr(fused)(*floats, *others))
 
 
-def run(seeds):
+def run(seeds, backends=(None,)):
     counts = Counter()
-    for seed in seeds:
+    for seed, backend in itertools.product(seeds, backends):
         try:
-            counts["agree, fused" if check(seed) else "agree, left to XLA"] += 1
+            counts["agree, fused" if check(seed, backend) else "agree, left to XLA"] += 1
+        except Unsupported as error:
+            counts["refused"] += 1
+            print(f"seed {seed} is refused by {backend or 'the default back end'}: {error.message}", flush=True)
         except Exception as error:
             counts["differ"] += 1
             is_wrong = isinstance(error, AssertionError) and "of seed" in str(error)
