@@ -26,7 +26,7 @@ from lowering.analysis.placement import Stage, may_not_end
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, Program, Region, constant, postorder
 from lowering.ir.rewrite import Rewriter, substitute
-from lowering.ir.types import BOOL, I32, INDEX
+from lowering.ir.types import BOOL, I32, INDEX, DType
 from lowering.ops import Blocks
 from lowering.rewriting.nests import stored_dtype
 from lowering.rewriting.stages import Known, StageRewriter, Table, extents
@@ -100,6 +100,11 @@ class _Tested:
 
         found = list(filter(is_tabled, postorder([self.kind], combined)))
         return [self.kind] if any(map(is_for_one_item, found)) else found
+
+
+def _word(test: Node) -> DType:
+    """The type of its table. A TPU keeps scalars only in 32 bits."""
+    return I32 if test.dtype is BOOL else stored_dtype(test)
 
 
 def _fixed_counters(stage: Stage) -> Iterator[Node]:
@@ -191,11 +196,11 @@ class _Tabulator(StageRewriter):
         for test in tested.tests():
             groups[(*tested.coordinates_of(test), tested.counter)].append(test)
         name = "kinds" if tested.tests() == [tested.kind] else "tests"
-        tables = {x: self.table(name, stored_dtype(x), extents(own)) for own, group in groups.items() for x in group}
+        tables = {x: self.table(name, _word(x), extents(own)) for own, group in groups.items() for x in group}
 
         def body(group: Sequence[Node], known: Known) -> None:
             for test, value in zip(group, substitute(group, known)):
-                tables[test].store(list(known.values()), build.cast(value, stored_dtype(test)))
+                tables[test].store(list(known.values()), build.cast(value, _word(test)))
 
         for counters, group in groups.items():
             self.launch(counters, functools.partial(body, group))
