@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import splash
-from device_calls import FOLDS, VOCABULARY, Call, calls
+from device_calls import FOLDS, FUSED, VOCABULARY, Call, calls
 
 from lowering.backends import dispatch
 from lowering.devices import GPUS
@@ -47,7 +47,7 @@ def _intensity(kernels: Sequence[Facts]) -> str:
 def product_kernels(found: Found) -> str:
     def rows() -> Iterator[list[Any]]:
         for call, facts in found.items():
-            is_shown = call.name in (*FOLDS, VOCABULARY, "nn/gated scan") and call.size in ("bf16", "f16")
+            is_shown = call.name in (*FOLDS, *FUSED, VOCABULARY, "nn/gated scan") and call.size in ("bf16", "f16")
             for own in (kernel for kernel in _usual(facts) if is_shown and call.device == "h100" and kernel["flops"]):
                 loads = [f"{load:.2f}" for load in own["loads"]] or [""]
                 way = "backward" if own["is_backward"] else "forward"
