@@ -46,6 +46,8 @@ _EXPONENTIALS = ops.EXP, ops.SIGMOID
 _LOG2_E = math.log2(math.e)
 _LARGEST_SHIFT = 2.0**12
 """Of an exponent that is scaled before the subtraction. Up to here, that changes a weight by under a thousandth."""
+_LARGEST_DIVISOR = 2.0**60
+"""That joins a scale. Its reciprocal is far from both ends of f32."""
 
 
 class _Shortcuts(Rewriter):
@@ -114,10 +116,12 @@ def _with_factors_joined(x: Node) -> Node:
 
 
 def _scaled(x: Node, scale: Node) -> tuple[Node, Node]:
-    """A block, and the scale together with the vectors and scalars that multiply it."""
-    while x.op is ops.MUL and any(map(is_thin, x.args)) and not is_thin(x):
-        x, factor = sorted(x.args, key=is_thin)
-        scale = scale * factor
+    """A block, and the scale together with the vectors and scalars that multiply it, and the constants that divide it."""
+    if x.op is ops.MUL and any(map(is_thin, x.args)) and not is_thin(x):
+        block, factor = sorted(x.args, key=is_thin)
+        return _scaled(block, scale * factor)
+    if x.op is ops.DIV and 1 / _LARGEST_DIVISOR <= abs(constant(x.args[1]) or 0) <= _LARGEST_DIVISOR:
+        return _scaled(x.args[0], scale / x.args[1])
     return x, scale
 
 

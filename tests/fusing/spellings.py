@@ -26,7 +26,7 @@ def padded(q, k, v):
 
 def swapped(q, k, v):
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    scores = jnp.matmul(q, k.swapaxes(2, 3), preferred_element_type=jnp.float32) / 8
+    scores = jnp.matmul(q, k.swapaxes(2, 3), preferred_element_type=jnp.float32) / jnp.sqrt(q.shape[3])
     weights = jax.nn.softmax(scores + jnp.where(jnp.tri(q.shape[2], dtype=bool), 0, -1e9))
     return (weights.astype(v.dtype) @ v).swapaxes(1, 2)
 

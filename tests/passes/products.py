@@ -52,6 +52,7 @@ def scanned(q, k, v, i):
 
 MIXES = {
     "softmax": softmax(lambda q, k: scores_of(q, k) * 0.125),
+    "divided": softmax(lambda q, k: scores_of(q, k) / 7.0),
     "scaled first": softmax(lambda q, k: scores_of(I.cast(q, I.f32) * 0.1, k)),
     "capped": softmax(lambda q, k: I.tanh(scores_of(q, k) * 0.01) * 20.0),
     "finite fill": softmax(

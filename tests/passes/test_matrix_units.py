@@ -94,6 +94,13 @@ def test_nan_and_infinity_go_just_where_the_reference_sends_them(mix, where):
         checked(program, own)
 
 
+@pytest.mark.parametrize("mix", ["softmax", "divided"])
+def test_the_scale_of_scores_joins_their_exponential(mix):
+    arrays = arguments(1, 32, 16, jnp.bfloat16)
+    nodes = hot_nodes(checked(traced(mix, arrays), arrays))
+    assert any(node.op is ops.FMA and isinstance(node.args[0].op, ops.Contract) for node in nodes)
+
+
 def test_huge_scores_are_not_scaled_before_their_maximum_is_taken_off():
     q, k, v = arguments(1, 32, 16, jnp.bfloat16)
     arrays = [q * 2**17, k * 2**17, v]
