@@ -116,7 +116,7 @@ def _with_factors_joined(x: Node) -> Node:
 
 
 def _scaled(x: Node, scale: Node) -> tuple[Node, Node]:
-    """A block, and the scale together with the vectors and scalars that multiply it, and the constants that divide it."""
+    """A block, and the scale joined with the vectors and scalars that multiply it and the constants that divide it."""
     if x.op is ops.MUL and any(map(is_thin, x.args)) and not is_thin(x):
         block, factor = sorted(x.args, key=is_thin)
         return _scaled(block, scale * factor)
