@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 from lowering import build, ops
+from lowering.analysis.matrices import is_thin, reads_memory
 from lowering.analysis.work import Work
-from lowering.ir.nodes import Node, Program, inputs, postorder
+from lowering.ir.nodes import Node, Program, children, inputs, postorder
 from lowering.ir.rewrite import substitute
 from lowering.ir.shapes import varying
 from lowering.ops.access import access_shape
+from lowering.ops.reductions import reduces_by
 from lowering.options import Options
 from lowering.passes.prune import prune
 from lowering.rewriting.nests import NestRewriter, replay
@@ -50,10 +53,26 @@ def _all_joined(program: Program) -> Program:
         program = changed
 
 
+def _gates(program: Program) -> set[Node]:
+    """The tests of whether a row has any term, where each takes a pass over a mask that comes from data."""
+
+    def outside_hints(node: Node) -> Sequence[Node]:
+        return () if node.op is ops.HINT or isinstance(node.op, ops.Chunked) else children(node)
+
+    tests = (node for node in postorder(program.body.roots, outside_hints) if reduces_by(node, ops.OR))
+    return {node for node in tests if node.rank and not is_thin(node.args[0]) and reads_memory(node)}
+
+
 class _Stager(NestRewriter):
-    """Stores beforehand which rows are exposed: a backward pass asks it again for every block."""
+    """Stores beforehand which rows are exposed, and which have terms: a backward pass asks again for every block."""
+
+    def __init__(self, gates: set[Node]) -> None:
+        super().__init__()
+        self.gates = gates
 
     def visit(self, node: Node) -> Node:
+        if node in self.gates and self.can_stage(gate := super().visit(node)):
+            return self.stored(gate, "has_terms")
         if node.op is not ops.HINT or not node.rank or not self.can_stage(rows := self(node.args[0])):
             return super().visit(node)
         if not any(isinstance(own.op, ops.Reduce) for own in postorder([rows])):
@@ -74,6 +93,10 @@ class _Stager(NestRewriter):
         plain.name = name
         (staged,) = self.stage([plain], lambda region: replay(region.effects))
         return build.view(staged, squeezed.inverse(value.rank))
+
+
+def _staged(program: Program) -> Program:
+    return _Stager(_gates(program)).program(program)
 
 
 def _prepared(program: Program, keeps_asides: bool) -> Program | None:
@@ -97,8 +120,8 @@ def with_folds(program: Program) -> Program:
     masked = hidden(prepared, functools.partial(_is_worth_a_fold, prepared))
     folded = _all_joined(masked)
     if folded is masked:
-        return program if masked is prepared else _Stager().program(masked)
-    return _Stager().program(prune(with_later_folds(folded)))
+        return program if masked is prepared else _staged(masked)
+    return _staged(prune(with_later_folds(folded)))
 
 
 def derived(program: Program, options: Options) -> Program:
