@@ -12,9 +12,8 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from intent.fusing.explanation import Explanation
-from intent.fusing.regions import Region
-from intent.fusing.rewritten import Rewritten
-from intent.importing.graph import Graph
+from intent.fusing.regions import Region, plain
+from intent.fusing.rewritten import Rewritten, prepared
 from intent.kernels import compiler_options
 from intent.plans import Plan
 from intent.runtime.signature import is_shape
@@ -55,7 +54,7 @@ class Fused:
         return jax.jit(traced, **self._static)
 
     def _run(self, jaxpr: Any, shapes: Any) -> Any:
-        rewritten = Rewritten(Graph.of(jaxpr), self._options)
+        rewritten = Rewritten(prepared(jaxpr), self._options)
         outputs = rewritten.run(()) if rewritten.regions else jaxpr_as_fun(jaxpr)()
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
@@ -65,7 +64,7 @@ class Fused:
         found: list[tuple[Rewritten, bool]] = []
 
         def analyse(jaxpr: Any, _: Any) -> None:
-            found.append((Rewritten(Graph.of(jaxpr), self._options), not jaxpr.effects))
+            found.append((Rewritten(prepared(jaxpr), self._options), not jaxpr.effects))
 
         self._jitted(analyse).trace(*args, **kwargs)
         ((rewritten, is_pure),) = found
@@ -84,11 +83,11 @@ class Fused:
             found.setdefault(position, list(map(np.asarray, arrays)))
 
         def run(jaxpr: Any, _: Any) -> None:
-            rewritten = Rewritten(Graph.of(jaxpr), self._options)
+            rewritten = Rewritten(prepared(jaxpr), self._options)
 
             def observe(region: Region, arrays: Sequence[Any]) -> None:
                 if (position := rewritten.regions.index(region)) in wanted:
-                    jax.debug.callback(functools.partial(record, position), *arrays)
+                    jax.debug.callback(functools.partial(record, position), *map(plain, arrays))
 
             rewritten.run((), observe=observe)
 

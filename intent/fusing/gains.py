@@ -30,6 +30,11 @@ def largest_seed(group: Group, pairs: Pairs) -> Value:
     return max((value for value in group.reach(group.owned)[0] if value in pairs.seeds), key=pairs.size)
 
 
+def is_worth_a_part(value: Value, pairs: Pairs) -> bool:
+    """Whether a concatenation that holds this value is better taken apart."""
+    return bool(pairs.origins[value]) and pairs.size(value) >= max(FEWEST_PAIRS, 8 * pairs.bases[value])
+
+
 def why_not(group: Group, pairs: Pairs) -> str | None:
     seed, (computed, read) = largest_seed(group, pairs), group.reach(group.owned)
     size, results = pairs.size(seed), max(pairs.size(sink.results[0]) for sink in group.sinks)

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 
 from intent.fusing.pairs import Pairs
 from intent.importing.graph import Equation, Value
-from intent.importing.primitives import ARG_REDUCTIONS, is_elementwise
+from intent.importing.primitives import ARG_REDUCTIONS, REDUCTIONS, is_elementwise
 
 
 @dataclass(eq=False)
 class Group:
-    axis: Hashable
+    axes: set[Hashable]
+    """That it reduces. There is one for each of the pairs whose results meet."""
     sinks: list[Equation] = field(default_factory=list)
     owned: list[Value] = field(default_factory=list)
     """The small values that only its kernel computes."""
@@ -54,7 +55,7 @@ class _Grouping:
     def add(self, equation: Equation, operands: Sequence[Value]) -> None:
         if equation in self.pairs.sinks:
             self.add_sink(equation)
-        elif is_elementwise(equation) and equation.results[0] not in self.pairs:
+        elif (is_elementwise(equation) or equation.name in REDUCTIONS) and equation.results[0] not in self.pairs:
             self.add_step(equation)
         elif equation.name == "transpose" and operands[0] in self.owners:
             self.joins(self.owners[operands[0]], equation, set())
@@ -67,31 +68,41 @@ class _Grouping:
             return
         is_along_axis = len(removed) == 1 if sink.name == "gather" else removed and sink.name not in ARG_REDUCTIONS
         axis = self.pairs.axis(x, removed[-1]) if is_along_axis else sink
-        alike = [own for own in self.groups[::-1] if own.axis == axis and own.inside & cone & self.pairs.seeds]
+        alike = [own for own in self.groups[::-1] if axis in own.axes and own.inside & cone & self.pairs.seeds]
         feeding = [own for own in alike if not _read(sink, cone).isdisjoint(own.owned)]
         for other in feeding[1:]:
             if self.merges(feeding[0], other):
                 alike.remove(other)
         group = next((own for own in alike if self.joins(own, sink, cone)), None)
         if group is None:
-            self.groups.append(group := Group(axis))
+            self.groups.append(group := Group({axis}))
             self.joins(group, sink, cone)
         group.sinks.append(sink)
 
     def add_step(self, step: Equation) -> None:
-        """It joins the group whose results it works on, unless that would bring in another array of their size."""
-        cone = self.pairs.unstored(step.operands, with_pairs=False)
+        """It joins the group whose results it works on, unless that would bring in another array of their size.
+
+        A step that leads back to their pairs, as one maximum of two sets of scores does, brings in whatever it needs.
+        """
+        (result,), cone = step.results, self.pairs.unstored(step.operands, with_pairs=False)
         read = _read(step, cone)
-        groups = {self.owners[value] for value in read if value in self.owners}
+        groups = [own for own in self.groups if not read.isdisjoint(own.owned)]
+        if not groups or result in self.pairs.laid_out:
+            return
         others = [self.pairs.size(value) for value in read if value not in self.owners]
-        is_small = all(size == 1 or size < self.pairs.size(step.results[0]) for size in others)
-        if len(groups) == 1 and is_small and step.results[0] not in self.pairs.laid_out:
-            self.joins(groups.pop(), step, cone)
+        is_small = len(groups) == 1 and all(size == 1 or size < self.pairs.size(result) for size in others)
+        is_small = is_small and step.name not in REDUCTIONS
+        seeds = [own.inside & self.pairs.seeds for own in groups]
+        are_apart = len(set().union(*seeds)) == sum(map(len, seeds))
+        leads_back = are_apart and all(own & self.pairs.feeds[result] for own in seeds)
+        if (is_small or leads_back) and all(self.merges(groups[0], other) for other in groups[1:]):
+            self.joins(groups[0], step, cone)
 
     def merges(self, group: Group, other: Group) -> bool:
         """Makes one group of two, unless one waits for the other."""
         if _leads_to(group, other.after) or _leads_to(other, group.after):
             return False
+        group.axes |= other.axes
         group.sinks += other.sinks
         group.owned += other.owned
         group.inside |= other.inside

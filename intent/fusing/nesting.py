@@ -5,13 +5,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax import lax
 
 from intent.importing.graph import Equation
 
+T = TypeVar("T")
 Function = Callable[[Sequence[Any]], list[Any]]
 
 
@@ -52,6 +53,22 @@ def bodies_of(equation: Equation) -> list[Body]:
     return []
 
 
+def _mapped(equation: Equation, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    params = equation.params
+    settings = {"mesh": params["mesh"], "axis_names": params["newly_manual_axes"], "check_vma": params["check_vma"]}
+    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, **settings)
+
+
+def as_if_inside(equation: Equation, analyse: Callable[[], T]) -> T:
+    """Whatever is traced for the body of a `shard_map` needs its axes to be bound."""
+    if equation.name != "shard_map":
+        return analyse()
+    found: list[T] = []
+    with equation.original.ctx.manager:
+        jax.make_jaxpr(_mapped(equation, lambda: found.append(analyse()), (), None))()
+    return found[0]
+
+
 def _scan(equation: Equation, body: Function, arrays: Sequence[Any]) -> list[Any]:
     params, (constants, carried) = equation.params, _scan_counts(equation)
 
@@ -89,8 +106,7 @@ def run_around(equation: Equation, functions: Sequence[Function], arrays: Sequen
         case "cond":
             return list(lax.switch(arrays[0], functions, arrays[1:]))
         case "shard_map":
-            settings = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
-            return list(jax.shard_map(spread, axis_names=params["newly_manual_axes"], **settings)(*arrays))
+            return list(_mapped(equation, spread, params["in_specs"], params["out_specs"])(*arrays))
         case "jit":
             return equation.run(arrays, jaxpr=jax.make_jaxpr(spread)(*params["jaxpr"].in_avals))
     return list(jax.checkpoint(spread, prevent_cse=params["prevent_cse"], policy=params["policy"])(*arrays))

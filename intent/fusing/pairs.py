@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import jax.numpy as jnp
 
+from intent.importing.draws import is_draw
 from intent.importing.graph import Equation, Graph, Value
 from intent.importing.primitives import ARG_REDUCTIONS, REDUCTIONS, is_elementwise
 
@@ -72,17 +74,30 @@ class Pairs:
         self.bases: dict[Value, int] = {}
         """For each value of pairs, the elements of the largest array that it grew from."""
         self.seeds: set[Value] = set()
-        """The pairs of floats that grew in one step."""
+        """The pairs of floats that grew in one step, or that a mask picked from a smaller array."""
+        self.origins: dict[Value, set[Value]] = defaultdict(set)
+        """For each value of pairs, the seeds that it comes from."""
+        self.feeds: dict[Value, set[Value]] = defaultdict(set)
+        """For a smaller value, the seeds of the pairs that it enters with no sink or product on the way."""
         self.laid_out: set[Value] = set()
         """The values that only lay another out, or that mostly repeat themselves. XLA would store every repeat."""
         self.spelt: set[Value] = set()
         """The constants and coordinates, which a kernel states for itself."""
+        self.drawn: set[Value] = set()
+        """Random bits, and the values that come from them alone. A kernel draws those of its pairs' size itself."""
         self.sinks: dict[Equation, tuple[Value, list[int]]] = {}
         """The equations that make something small of pairs; with each, those pairs and the dimensions that go."""
         self.joined: dict[tuple[Value, int], tuple[Value, int]] = {}
         for equation in graph.equations:
-            if (landings := _landings(equation)) is not None:
+            if is_draw(equation):
+                self.drawn.update(equation.results)
+            elif (landings := _landings(equation)) is not None:
                 self.follow(equation, landings)
+        for equation in graph.equations[::-1]:
+            is_small_reduction = equation.name in REDUCTIONS and equation not in self.sinks
+            if is_small_reduction or not self.stretched.keys().isdisjoint(equation.results):
+                for x in equation.operands:
+                    self.feeds[x] |= self.origins[equation.results[0]] | self.feeds[equation.results[0]]
 
     def __contains__(self, value: Value) -> bool:
         return value in self.bases
@@ -114,8 +129,15 @@ class Pairs:
             self.laid_out.add(result)
         if result in self.stretched and self.is_spelt(equation):
             self.spelt.add(result)
+        arrays = {x for x in operands if self.size(x) > 1}
+        if (result in self.stretched or name == "slice") and arrays and arrays <= self.drawn:
+            self.drawn.add(result)
         if (base := self.base(equation)) is not None:
             self.bases[result] = base
+            earlier = set().union(*(self.origins[x] for x in operands))
+            if not earlier and is_float(result) and any(map(self.is_only_stretched, operands)):
+                self.seeds.add(result)
+            self.origins[result] = {result} if self.is_product_seed(result) else earlier | ({result} & self.seeds)
             for x, landing in zip(operands, landings):
                 for k in self.varying(x) if x in self and not self.is_product_seed(result) else ():
                     if (place := landing[k]) is not None and self.axis(x, k) != self.axis(result, place):
@@ -125,6 +147,9 @@ class Pairs:
             if x in self and self.size(x) >= 2 * self.size(result):
                 indexed = equation.params["dimension_numbers"].start_index_map if name == "gather" else None
                 self.sinks[equation] = x, list(indexed or (k for k in self.varying(x) if landing[k] is None))
+
+    def is_only_stretched(self, operand: Value) -> bool:
+        return is_float(operand) and operand not in self and 1 < self.size(operand) < math.prod(operand.shape)
 
     def is_spelt(self, equation: Equation) -> bool:
         """A vector of integers may also use runtime scalars, as positions after an offset do."""
@@ -161,18 +186,27 @@ class Pairs:
         seen, pending = set(), [(value, with_pairs) for value in values]
         while pending:
             value, takes_pairs = own = pending.pop()
-            if own not in seen and (value in self.laid_out or value in self.spelt or (takes_pairs and value in self)):
+            is_large = takes_pairs and (value in self or value in self.drawn)
+            if own not in seen and (is_large or value in self.laid_out or value in self.spelt):
                 assert value.maker is not None
                 seen.add(own)
                 found.add(value)
-                pending += self.operands(value.maker, takes_pairs and value in self and not self.is_product_seed(value))
+                if not is_draw(value.maker):
+                    pending += self.operands(value.maker, is_large and not self.is_product_seed(value))
         return found
 
     def operands(self, equation: Equation, with_pairs: bool) -> list[tuple[Value, bool]]:
-        """Each operand, and whether it is computed if it is pairs. The smaller factor of a sum of products is not."""
+        """Each operand, and whether it is computed if it is pairs or a draw."""
         largest = max(map(self.size, equation.operands), default=0)
         is_product = equation.name == "dot_general" and bool(equation.params["dimension_numbers"][0][0])
-        return [(x, with_pairs and (not is_product or self.size(x) == largest)) for x in equation.operands]
+
+        def is_stored(x: Value) -> bool:
+            """As the smaller factor of a sum of products is, and a draw that many heads share."""
+            if is_product:
+                return self.size(x) < largest
+            return x in self.drawn and x not in self and _GROWTH * self.size(x) <= self.size(equation.results[0])
+
+        return [(x, with_pairs and not is_stored(x)) for x in equation.operands]
 
     def cone(self, sink: Equation) -> set[Value]:
         return set().union(*(self.unstored([x], with_pairs) for x, with_pairs in self.operands(sink, True)))

@@ -39,7 +39,21 @@ class Region:
     """Of the largest value that is no longer stored."""
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
-        return [_typed(x, own.aval) for x, own in zip(self.call(*arrays), self.results)]
+        return [_typed(x, own.aval) for x, own in zip(self.call(*map(plain, arrays)), self.results)]
+
+
+def plain(x: Any) -> Any:
+    """A kernel takes a random key as its words."""
+    return jax.random.key_data(x) if _is_key(jax.typeof(x)) else x
+
+
+def _is_key(aval: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key))
+
+
+def _buffer(name: str, value: Value) -> Buffer:
+    aval = jax.eval_shape(plain, value.aval) if _is_key(value.aval) else value.aval
+    return Buffer(name, dtype_of(aval.dtype), aval.shape)
 
 
 def _varying(aval: Any) -> frozenset[Any]:
@@ -58,13 +72,12 @@ def _whole(buffer: Buffer) -> list[Node]:
 
 
 def _program(operands: Sequence[Value], results: Sequence[Value]) -> Program:
-    inputs = {x: Buffer(f"x{k}", dtype_of(x.aval.dtype), x.shape) for k, x in enumerate(operands)}
+    inputs = {x: _buffer(f"x{k}", x) for k, x in enumerate(operands)}
     outputs = {y: Buffer(f"y{k}", dtype_of(y.aval.dtype), y.shape, writable=True) for k, y in enumerate(results)}
 
     def leaf(value: Value) -> Node | None:
-        return (
-            build.broadcast(build.load(inputs[value], _whole(inputs[value])), value.shape) if value in inputs else None
-        )
+        buffer = inputs.get(value)
+        return None if buffer is None else build.broadcast(build.load(buffer, _whole(buffer)), buffer.shape)
 
     def body() -> None:
         importer = Importer(leaf)

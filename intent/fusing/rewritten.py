@@ -15,9 +15,11 @@ from jax import lax
 from intent.fusing import gains
 from intent.fusing.calls import with_calls_restored
 from intent.fusing.groups import Group, groups_of
-from intent.fusing.nesting import bodies_of, run_around
+from intent.fusing.nesting import as_if_inside, bodies_of, run_around
 from intent.fusing.pairs import Pairs
+from intent.fusing.parts import with_parts_split
 from intent.fusing.regions import Region, region_of
+from intent.fusing.shifts import with_maxima_shared
 from intent.importing.graph import Equation, Graph, Value
 from intent.importing.types import NotImportable
 from lowering.errors import Source
@@ -60,6 +62,11 @@ class _Nested:
 Step: TypeAlias = Equation | _Nested | Region
 
 
+def prepared(jaxpr: Any, known: Mapping[int, Value] | None = None) -> Graph:
+    """Its graph, in the spellings from which folds are derived."""
+    return with_parts_split(with_maxima_shared(Graph.of(jaxpr, known)))
+
+
 def _with_sums_split(graph: Graph) -> Graph:
     """A sum of pairs along several axes leaves the rows to XLA, so that a kernel has them to cut into tiles."""
     pairs, equations = Pairs(graph), []
@@ -92,7 +99,9 @@ class Rewritten:
         self.pairs = Pairs(self.graph)
         self.left: list[Declined] = []
         """Those of its own equations, and of the bodies that have no regions."""
-        self.makers: dict[Equation, Equation | _Nested] = {own: self.nested(own) or own for own in self.graph.equations}
+        self.makers: dict[Equation, Equation | _Nested] = {
+            own: as_if_inside(own, functools.partial(self.nested, own)) or own for own in self.graph.equations
+        }
         groups = groups_of({own: step.operands for own, step in self.makers.items()}, self.pairs)
         reasons = {group: reason for group in groups if (reason := gains.why_not(group, self.pairs))}
         while True:
@@ -122,7 +131,7 @@ class Rewritten:
         return _Nested(equation, bodies, list(dict.fromkeys(read)))
 
     def body(self, jaxpr: Any, moved: Mapping[int, Value]) -> Rewritten:
-        inner, unstored = Graph.of(jaxpr, moved), self.pairs.unstored(moved.values())
+        inner, unstored = prepared(jaxpr, moved), self.pairs.unstored(moved.values())
         before = [own for own in self.graph.equations if not unstored.isdisjoint(own.results)]
         inputs = [Value(x.aval) if k in moved else x for k, x in enumerate(inner.inputs)]
         return Rewritten(Graph(inputs, [*before, *inner.equations], inner.outputs), self.options)

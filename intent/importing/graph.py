@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,6 +71,10 @@ class Equation:
         own = next((frame for frame in frames if not frame.file_name.startswith(_LIBRARIES)), None)
         return own and Source(own.file_name, own.line_num)
 
+    def become(self, other: Equation) -> None:
+        """Takes over its work, and keeps the results that later equations read."""
+        self.original, self.operands = other.original, other.operands
+
     def run(self, arrays: Sequence[Any], **changes: Any) -> list[Any]:
         """Binds it again, as JAX would."""
         primitive, written = self.original.primitive, self.written_as.source_info
@@ -108,6 +112,15 @@ def needed(equations: Sequence[Equation], outputs: Iterable[Value]) -> list[Equa
             kept.append(equation)
             wanted.update(equation.operands)
     return kept[::-1]
+
+
+def traced(function: Callable[..., Any], operands: Sequence[Value], place: Equation) -> tuple[list[Equation], Value]:
+    """The equations of a function with one result, as if the user had written them in that place."""
+    with place.original.ctx.manager:
+        jaxpr = jax.make_jaxpr(function)(*(x.aval for x in operands))
+    equations: list[Equation] = []
+    (result,) = _inline(jaxpr, operands, equations, place.written_as, place.calls)
+    return equations, result
 
 
 def _has_plain_derivative(function: Any) -> bool:

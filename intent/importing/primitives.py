@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from intent.importing import indexing
+from intent.importing import draws, indexing
 from intent.importing.arithmetic import ELEMENTWISE, convert
 from intent.importing.graph import Equation, Graph, Value
 from intent.importing.reshapes import reshaped
@@ -120,7 +120,7 @@ def _structural(name: str, args: Sequence[Node], shape: Shape, dtype: DType, par
 
 def _slopes(equation: Equation) -> dict[int, Graph]:
     """For each float operand of a function with a custom derivative: that derivative, along a tangent of ones."""
-    shapes = [jax.ShapeDtypeStruct(own.shape, own.aval.dtype) for own in equation.operands]
+    types = [own.aval for own in equation.operands]
 
     def slope(position: int, *arrays: Any) -> Any:
         def of_one(x: Any) -> Any:
@@ -129,11 +129,12 @@ def _slopes(equation: Equation) -> dict[int, Graph]:
         return jax.jvp(of_one, [arrays[position]], [jnp.ones_like(arrays[position])])[1]
 
     moving = (k for k, own in enumerate(equation.operands) if jnp.issubdtype(own.aval.dtype, jnp.floating))
-    return {
-        k: Graph.of(jax.make_jaxpr(lambda *arrays: slope(k, *arrays))(*shapes))
-        for k in moving
-        if equation.operands[k].number is None
-    }
+    with equation.original.ctx.manager:
+        return {
+            k: Graph.of(jax.make_jaxpr(lambda *arrays: slope(k, *arrays))(*types))
+            for k in moving
+            if equation.operands[k].number is None
+        }
 
 
 def is_elementwise(equation: Equation) -> bool:
@@ -198,6 +199,8 @@ class Importer:
             return ELEMENTWISE[name](*args, **equation.params)
         if name == "custom_jvp_call":
             return self.custom(equation, args, shape)
+        if draws.is_draw(equation):
+            return draws.random_bits(args[0], shape, equation.params["shape"], dtype)
         if name == "dim_as_value":
             return build.cast(build.index(self.length(equation.params["dim"])), dtype)
         return _structural(name, args, shape, dtype, equation.params)
@@ -221,7 +224,10 @@ class Importer:
         return value
 
     def slopes(self, equation: Equation, args: Sequence[Node]) -> dict[int, Node]:
-        graphs = _slopes(equation)
+        try:
+            graphs = _slopes(equation)
+        except Exception as error:  # the user's rule may raise anything, and JAX runs it only for a gradient
+            raise NotImportable(f"this function's custom derivative raises {type(error).__name__}") from error
         if not all(map(_only_elementwise, graphs.values())):
             raise NotImportable("this function's custom derivative is not elementwise")
         if self.depth == _HIGHEST_DERIVATIVE:

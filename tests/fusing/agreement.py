@@ -29,3 +29,10 @@ def assert_agrees(f, *arrays, options=None, tolerance=2e-4):
     fused = intent.fuse(f, options=options)
     assert_same(fused, f, *arrays, tolerance=tolerance)
     return fused.explain(*arrays)
+
+
+def temporary_bytes(f, *shapes):
+    """Of the fused function with its gradient."""
+    fused, arrays = intent.fuse(f), [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    gradient = jax.jit(jax.grad(lambda *x: sum(y.sum() for y in jax.tree.leaves(fused(*x))), range(len(shapes))))
+    return gradient.lower(*arrays).compile().memory_analysis().temp_size_in_bytes

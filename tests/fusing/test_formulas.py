@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fusing.agreement import assert_agrees, normal
+from fusing.agreement import assert_agrees, normal, temporary_bytes
 from fuzz import plain
 
 import intent
@@ -24,10 +24,14 @@ def test_formula_agrees(build):
 def test_no_temporary_has_the_size_of_the_pairs(build):
     n = 16384
     f, shapes = build(n)
-    fused = intent.fuse(f)
-    gradient = jax.jit(jax.grad(lambda *x: sum(y.sum() for y in jax.tree.leaves(fused(*x))), range(len(shapes))))
-    compiled = gradient.lower(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < n * n // 2
+    assert temporary_bytes(f, *shapes) < n * n // 2
+
+
+def test_pairs_that_a_mask_picks_from_a_vector():
+    def at_risk(score, time):
+        return jax.nn.logsumexp(jnp.where(time >= time[:, None], score, -jnp.inf), 1)
+
+    assert assert_agrees(at_risk, *normal((300,), (300,))).plans
 
 
 @pytest.mark.sampled(2)

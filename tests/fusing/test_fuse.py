@@ -153,6 +153,17 @@ def test_what_cannot_be_taken_stays(change, reason):
     assert reason in str(explanation.declined[0]) and "test_fuse.py" in str(explanation.declined[0])
 
 
+def test_a_custom_derivative_that_cannot_be_traced():
+    square = jax.custom_jvp(lambda x: x * x)
+    square.defjvp(lambda primals, tangents: None)
+
+    def f(q):
+        return square(q @ K.mT).sum(-1)
+
+    np.testing.assert_allclose(intent.fuse(f)(Q), f(Q), rtol=1e-5)
+    assert "custom derivative raises" in intent.fuse(f).explain(Q).declined[0].reason
+
+
 def test_pairs_that_are_returned_stay():
     explanation = shapes_explained(lambda q, k, v: (p := jax.nn.softmax(q @ k.T), p @ v), Q, K, V)
     assert not explanation.plans and "returned" in str(explanation)

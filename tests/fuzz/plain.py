@@ -20,6 +20,7 @@ SCORES = [
     "(q @ k.mT).reshape(H, 1, N, M)[:, 0] * 0.3",
     "jnp.einsum('hqd,kd->hqk', q, k[0]) * 0.5",
     "(q * 0.5) @ jnp.pad(k, ((0, 0), (1, 2), (0, 0))).mT[:, :, 1:-2]",
+    "jnp.where(ids[i] <= ids[j], k[:, None, :, 0], -1.0)",
 ]
 CHANGES = [
     "s", "s", "5 * jnp.tanh(s / 5)", "s - 0.02 * jnp.abs(i - j)", "s + bias", "s * t",
@@ -50,6 +51,13 @@ WEIGHTS = [
     "(e := jnp.exp((-s).min(-1, keepdims=True) + s)) / e.sum(-1, keepdims=True)",
     "jnp.where(keep, jax.nn.softmax(s) / 0.8, 0)",
     "jax.nn.softmax(s) - 0.3 * jax.nn.softmax(s * 2 + bias)",
+    "jnp.where(jax.random.bernoulli(jax.random.key(length), 0.8, s.shape), jax.nn.softmax(s) / 0.8, 0)",
+    "jax.nn.softmax(s) * jax.random.bernoulli(jax.random.PRNGKey(1), 0.01, (N, M))",
+    "jax.nn.softmax(s - s.max(-1, keepdims=True))",
+    "jax.nn.softmax(jnp.concatenate([s, jnp.broadcast_to(t, (H, N, 1))], -1))[..., :-1]",
+    "jax.nn.softmax((z := jnp.concatenate([q @ q.mT * 0.2, s], -1)) - z.max(-1, keepdims=True))[..., N:]",
+    "(e := jnp.exp((z := jnp.dstack([s, q])) - z.max(-1, keepdims=True)))[..., :M] / (e.sum(-1, keepdims=True) + 1)",
+    "jax.nn.softmax(jnp.dstack([s, -s]), where=(jnp.arange(2 * M) + i) % 5 > 0)[..., :M]",
     "jax.nn.softmax(s, axis=1)",
     "jax.nn.sigmoid(s) * c",
     "jnp.where(c, jax.nn.relu(s), 0) / M",
@@ -58,6 +66,8 @@ RESULTS = [
     "p @ v", "p @ v", "jnp.einsum('hkd,hqk->dqh', v, p)", "(p * p).sum(-1)", "p @ v, jax.nn.logsumexp(s, -1)",
     "(p * bias).sum()", "p.mT @ q", "p @ v, p.max(-1)", "(p * (bias - (p * bias).sum(-1, keepdims=True)) ** 2).sum(-1)",
     "jnp.take_along_axis(p, labels[None, :, None], -1)", "p[:, 1:] @ v", "p @ v, p[:, 0]", "jnp.sort(p) @ v",
+    "jnp.dstack([p, jnp.tanh(s)]) @ jnp.hstack([v, k])", "jnp.dstack([q[..., :2] / 99, p]).max(-1)",
+    "jnp.take_along_axis(jnp.dstack([q, p]), labels[None, :, None] * 2 - 9, -1)",
 ]  # fmt: skip
 CALLS = [
     "body(q, k, v)",

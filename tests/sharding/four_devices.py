@@ -336,6 +336,22 @@ def test_fusing_adds_no_collective():
     assert collectives(jax.grad(fused, (0, 1)), *arrays) == {"all-reduce"}
 
 
+@pytest.mark.parametrize("way", ["automatic", "explicit", "manual"])
+def test_fusing_a_sink_and_dropout(way):
+    def mix(x, key):
+        weights = jax.nn.softmax(jnp.concatenate([jax.nn.relu(x @ x.mT), x[..., :1]], 2))[..., :-1]
+        return jnp.where(jax.random.bernoulli(key, 0.8, weights.shape), weights, 0) @ x
+
+    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto if way == "automatic" else AxisType.Explicit,))
+    f = jax.shard_map(mix, mesh=mesh, in_specs=(P("x"), P()), out_specs=P("x")) if way == "manual" else mix
+    arrays = *spread(mesh, P("x"), *normal((4, 256, 4))), jax.random.key(0)
+    with jax.set_mesh(mesh):
+        fused, plain = (jax.grad(lambda *own, g=g: jnp.sin(g(*own)).sum()) for g in (intent.fuse(f), f))
+        assert intent.fuse(f).explain(*arrays).plans
+        assert collectives(fused, *arrays) <= collectives(plain, *arrays)
+        assert_close(jax.jit(fused)(*arrays), jax.jit(plain)(*arrays))
+
+
 def test_sums_over_a_sharded_axis_gather_nothing():
     def step(x, weight, gain):
         return with_backward(lambda *own: ops.sum(ops.matmul(ops.rms_norm(own[0], own[2]), own[1]), 0))(x, weight, gain)

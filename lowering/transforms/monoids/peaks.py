@@ -75,6 +75,8 @@ class _Exponent:
             case ops.ADD | ops.SUB:
                 sign = 1 if node.op is ops.ADD else -1
                 return self.add(node.args[0], factor, places) and self.add(node.args[1], sign * factor, places)
+            case ops.STOP_GRADIENT if self.axis not in (places[k] for k in varying(node.shape)):
+                return self.add(node.args[0], factor, places)
             case ops.NEG:
                 return self.add(node.args[0], -factor, places)
             case ops.MUL if any(numbers):
@@ -97,7 +99,7 @@ class _Exponent:
             tops = [arm for arm in arms if self.is_top(arm, places)]
             if_finite = constant(Regular({}, [self.extreme, *tops], math.inf)(condition))
             return if_finite is not None and arms[not if_finite] in tops
-        is_same = _keeps_values(node) or node.op is ops.STOP_GRADIENT
+        is_same = _keeps_values(node) or node.op is ops.STOP_GRADIENT or isinstance(node.op, ops.Sloped)
         return is_same and self.is_top(node.args[0], _inner(node, places))
 
 
