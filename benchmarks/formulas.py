@@ -50,6 +50,23 @@ def additive_mask(n, d=WIDTH):
     return f, [(HEADS, n, d)] * 3
 
 
+def attention_sink(n, d=WIDTH):
+    def f(q, k, v, sinks):
+        s = jnp.where(_causal(n), _scores(q, k), -1e9)
+        s = jnp.concatenate([s, jnp.broadcast_to(sinks, (HEADS, n, 1))], -1)
+        return jax.nn.softmax(s - s.max(-1, keepdims=True))[..., :-1] @ v
+
+    return f, [(HEADS, n, d)] * 3 + [(HEADS, 1, 1)]
+
+
+def attention_dropout(n, d=WIDTH):
+    def f(q, k, v):
+        dropout = {"dropout_rate": 0.1, "dropout_rng": jax.random.key(0), "broadcast_dropout": False}
+        return linen.dot_product_attention(q, k, v, mask=_causal(n)[None, None], **dropout)
+
+    return f, [(1, n, HEADS, d)] * 3
+
+
 def cross_entropy(n, d=WIDTH):
     def f(x, w):
         return optax.softmax_cross_entropy_with_integer_labels(x @ w.T, jnp.arange(n) * 7 % n).mean()
@@ -106,6 +123,6 @@ def sinkhorn(n, d=WIDTH):
 
 
 FORMULAS = [
-    dot_product_attention, flax_attention, window, additive_mask, cross_entropy, distillation, contrastive, entropy,
-    differential, gaussian, sinkhorn,
+    dot_product_attention, flax_attention, window, additive_mask, attention_sink, attention_dropout, cross_entropy,
+    distillation, contrastive, entropy, differential, gaussian, sinkhorn,
 ]  # fmt: skip

@@ -135,8 +135,9 @@ class Pairs:
         if (base := self.base(equation)) is not None:
             self.bases[result] = base
             earlier = set().union(*(self.origins[x] for x in operands))
-            if not earlier and is_float(result) and any(map(self.is_only_stretched, operands)):
+            if not earlier and is_float(result) and (picked := list(filter(self.is_only_stretched, operands))):
                 self.seeds.add(result)
+                self.bases[result] = max(base, *map(self.size, picked))
             self.origins[result] = {result} if self.is_product_seed(result) else earlier | ({result} & self.seeds)
             for x, landing in zip(operands, landings):
                 for k in self.varying(x) if x in self and not self.is_product_seed(result) else ():

@@ -194,19 +194,22 @@ class _Splitter:
         return self.emit(equation, lambda *own: functools.reduce(lax.add, own).astype(dtype), *terms)
 
     def gather(self, equation: Equation, whole: Value, axis: int) -> Value:
-        """Of single elements. The first and the last part answer for the indices that are out of bounds."""
+        """The first and the last part answer for the indices that are out of bounds."""
         numbers, mode = equation.params["dimension_numbers"], equation.params["mode"]
-        if numbers.offset_dims or tuple(numbers.start_index_map) != (axis,):
+        if tuple(numbers.start_index_map) != (axis,) or equation.params["slice_sizes"][axis] != 1:
             raise _NeededWhole
         if whole.shape[axis] > jnp.iinfo(equation.operands[1].aval.dtype).max:
             raise _NeededWhole
         mode = lax.GatherScatterMode.CLIP if mode == lax.GatherScatterMode.PROMISE_IN_BOUNDS else mode
+        shape = equation.results[0].shape
+        indexed = [k for k in range(len(shape)) if k not in numbers.offset_dims]
 
         def gathered(indices: Any, *arrays: Any) -> Any:
             found = None
             for span, x in zip(self.spans, arrays):
                 (own,) = equation.run([x, indices - span.start], mode=mode, unique_indices=False)
-                found = own if found is None else lax.select(indices[..., 0] < span.start, found, own)
+                is_earlier = lax.broadcast_in_dim(indices[..., 0] < span.start, shape, indexed)
+                found = own if found is None else jnp.where(is_earlier, found, own)
             return found
 
         parts = [self.part(whole, axis, span, equation) for span in self.spans]
