@@ -25,9 +25,15 @@ class Solver:
     def __init__(self, number: Node, count: Node) -> None:
         self.number, self.count, self.zero = number, count, build.index(0)
         self.depth = 0
+        self.solved: dict[tuple[Node, bool, int], Range] = {}
 
     def where(self, condition: Node, holds: bool = True) -> Range:
         """The numbers in [0, count) at which a scalar condition has the value `holds`."""
+        if (key := (condition, holds, self.depth)) not in self.solved:
+            self.solved[key] = self.solve(condition, holds)
+        return self.solved[key]
+
+    def solve(self, condition: Node, holds: bool) -> Range:
         args = condition.args
         if self.number not in condition.free:
             return Range(self.zero, build.select(condition if holds else ~condition, self.count, 0))

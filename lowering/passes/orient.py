@@ -16,7 +16,7 @@ from lowering import build, ops
 from lowering.analysis.matrices import has_large_product, is_retry, is_thin
 from lowering.analysis.placement import Stage
 from lowering.analysis.work import is_light
-from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.nodes import Node, Program, cached, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ops.contraction import labels
 from lowering.rewriting.stages import Known, StageRewriter
@@ -61,6 +61,7 @@ def _transposed_blocks(stage: Stage) -> set[Node]:
     return found
 
 
+@cached
 def _turned(x: Node) -> Node:
     """The transpose, taken at the loads and coordinates where it can be."""
     if _is_turned(x):

@@ -97,12 +97,9 @@ def _is_masked_exponent(x: Node) -> bool:
 
 def _vanishes(x: Node, mask: Node) -> bool:
     """Whether a value is 0 or NaN wherever the mask is false, as is a multiple of `exp(select(mask, s, -inf) - m)`."""
-    if x.op is ops.MUL:
-        return any(_vanishes(arg, mask) for arg in x.args)
-    if x.op is not ops.EXP or x.args[0].op is not ops.SUB:
-        return False
-    exponent = x.args[0].args[0]
-    return _is_masked_exponent(exponent) and mask in conditions(exponent.args[0])
+    factors = postorder([x], lambda node: node.args if node.op is ops.MUL else ())
+    exponents = (own.args[0].args[0] for own in factors if own.op is ops.EXP and own.args[0].op is ops.SUB)
+    return any(_is_masked_exponent(own) and mask in conditions(own.args[0]) for own in exponents)
 
 
 def _without_live_masks(x: Node) -> Node:

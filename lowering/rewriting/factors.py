@@ -13,12 +13,14 @@ from dataclasses import dataclass, field
 from lowering import build, ops
 from lowering.analysis.matrices import is_thin, reads_memory
 from lowering.analysis.rounding import is_cleared
-from lowering.ir.nodes import Node, constant, postorder
+from lowering.ir.nodes import Node, cached, constant, postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import F32
 from lowering.ops.contraction import labels, relabelled
 
 _PARTIAL_FUNCTIONS = ops.DIV, ops.LOG, ops.LOG2, ops.LOG1P, ops.SQRT, ops.RSQRT, ops.POW
+_DEEPEST = 4
+"""Steps that a factor goes into a block. Each is computed again if something else uses it too."""
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,11 @@ class Factored:
         return x
 
 
-def _absorbed(x: Node, factor: Node) -> Node | None:
+def _absorbed(x: Node, factor: Node, depth: int = _DEEPEST) -> Node | None:
     """The product, if the vectors in `x` can take the factor: `(block * a + b) * c` is `block * (a * c) + b * c`."""
     if is_thin(x):
         return x * factor if is_thin(x * factor) else None
-    parts = [_absorbed(arg, factor) for arg in x.args] if x.op in (ops.ADD, ops.MUL) else [None]
+    parts = [_absorbed(arg, factor, depth - 1) for arg in x.args] if depth and x.op in (ops.ADD, ops.MUL) else [None]
     if x.op is ops.MUL:
         return next((part * other for part, other in zip(parts, x.args[::-1]) if part is not None), None)
     return None if parts[0] is None or parts[1] is None else parts[0] + parts[1]
@@ -69,6 +71,7 @@ def _hides_nan(mask: Node, x: Node) -> bool:
     return not reads_memory(mask) or any(node.op in _PARTIAL_FUNCTIONS for node in steps)
 
 
+@cached
 def factored(x: Node) -> Factored:
     if is_thin(x) or not x.dtype.is_float or x.dtype.bits > 32:
         return Factored(x)

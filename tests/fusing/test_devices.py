@@ -1,5 +1,8 @@
 """Fused functions beside a matrix unit."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 import pytest
 from backends.test_emitters import HAS_MOSAIC
@@ -59,3 +62,24 @@ def test_heads_share_the_tests_of_a_mask():
     """Only the exposed rows differ between heads."""
     (plan, _) = plans(window, {**MOSAIC, "tile": 128, "chunk": 64})
     assert {buffer.shape for buffer in plan.temporaries if buffer.name.startswith(("tests", "kinds"))} == {(16, 32)}
+
+
+@pytest.mark.parametrize("repeated", ["scores", "mask", "weights", "draw"])
+@pytest.mark.sampled(4)
+def test_a_chain_that_uses_each_value_twice_is_planned(repeated):
+    """A pass that walked it as a tree would take 2^30 steps."""
+
+    def chain(name, step, x):
+        return functools.reduce(lambda own, _: step(own), range(30 if name == repeated else 0), x)
+
+    def f(q, k, v):
+        i, j = jnp.ogrid[:2048, :2048]
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32)
+        mask = chain("mask", lambda x: (x & (j > 3)) | (~x & (i == j)), j <= i)
+        weights = jax.nn.softmax(jnp.where(mask, chain("scores", lambda x: x * x * 0.1 + x * 0.5, scores), -1e30))
+        weights = chain("weights", lambda x: x * x, weights)
+        if repeated == "draw":
+            weights *= jax.random.bernoulli(jax.random.key(0), 0.9, weights.shape)
+        return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
+
+    assert all(map(over_products, plans(f, {"backend": "gpu", "target": "h100"})))

@@ -16,7 +16,7 @@ from lowering.ops.elementwise import widened
 from lowering.transforms.monoids.peaks import Peak, row_values
 from lowering.transforms.monoids.rows import moved, over_axis, varies
 
-_MOST_TERMS = 4
+_MOST_TERMS, _MOST_FACTORS = 4, 32
 
 
 class Entangled(Exception):
@@ -64,8 +64,9 @@ class Expansion:
     def __init__(self, peak: Peak, dependent: Collection[Node], top: Node, found_top: Node) -> None:
         """`top` stands for a chunk's own extreme, and `found_top` for the whole row's. Both are beside the scores."""
         self.peak, self.dependent, self.top, self.found_top = peak, dependent, top, found_top
+        self.terms = functools.cache(self.expand)
 
-    def terms(self, node: Node, axis: int | None) -> list[Term]:
+    def expand(self, node: Node, axis: int | None) -> list[Term]:
         """Narrow floats are widened on the way, so a factor that crosses a cast cannot make the rest overflow."""
         if node not in self.dependent:
             return [Term(widened(node))]
@@ -78,7 +79,7 @@ class Expansion:
             raise Entangled
         with build.setting(source=node.source):
             found = self.through(node, axis, lambda position: self.terms(node.args[position], flow[position]))
-        if len(found) > _MOST_TERMS:
+        if len(found) > _MOST_TERMS or any(len(own.factors + own.divisors) > _MOST_FACTORS for own in found):
             raise Entangled
         return found
 
