@@ -83,6 +83,7 @@ class _Grouping:
         """It joins the group whose results it works on, unless that would bring in another array of their size.
 
         A step that leads back to their pairs, as one maximum of two sets of scores does, brings in whatever it needs.
+        One that sums over the rows does not: no tile could go on until all had finished.
         """
         (result,), cone = step.results, self.pairs.unstored(step.operands, with_pairs=False)
         read = _read(step, cone)
@@ -94,7 +95,8 @@ class _Grouping:
         is_small = is_small and step.name not in REDUCTIONS
         seeds = [own.inside & self.pairs.seeds for own in groups]
         are_apart = len(set().union(*seeds)) == sum(map(len, seeds))
-        leads_back = are_apart and all(own & self.pairs.feeds[result] for own in seeds)
+        keeps_rows = all(self.pairs.size(result) >= self.pairs.size(own.owned[0]) for own in groups)
+        leads_back = are_apart and keeps_rows and all(own & self.pairs.feeds[result] for own in seeds)
         if (is_small or leads_back) and all(self.merges(groups[0], other) for other in groups[1:]):
             self.joins(groups[0], step, cone)
 

@@ -27,6 +27,14 @@ def test_no_temporary_has_the_size_of_the_pairs(build):
     assert temporary_bytes(f, *shapes) < n * n // 2
 
 
+def test_a_total_of_all_pairs_does_not_store_them():
+    def f(q, k):
+        weights = 1 / (1 + ((q[:, None, :2] - q[None, :, :2]) ** 2).sum(-1))
+        return (weights / weights.sum() * (k @ k.T)).sum()
+
+    assert temporary_bytes(f, (8192, 32), (8192, 32)) < 8192**2 / 4
+
+
 def test_pairs_that_a_mask_picks_from_a_vector():
     def at_risk(score, time):
         return jax.nn.logsumexp(jnp.where(time >= time[:, None], score, -jnp.inf), 1)
