@@ -66,7 +66,8 @@ RESULTS = [
     "p @ v", "p @ v", "jnp.einsum('hkd,hqk->dqh', v, p)", "(p * p).sum(-1)", "p @ v, jax.nn.logsumexp(s, -1)",
     "(p * bias).sum()", "p.mT @ q", "p @ v, p.max(-1)", "(p * (bias - (p * bias).sum(-1, keepdims=True)) ** 2).sum(-1)",
     "jnp.take_along_axis(p, labels[None, :, None], -1)", "p[:, 1:] @ v", "p @ v, p[:, 0]", "jnp.sort(p) @ v",
-    "jnp.dstack([p, jnp.tanh(s)]) @ jnp.hstack([v, k])", "jnp.dstack([q[..., :2] / 99, p]).max(-1)",
+    "jnp.dstack([p, jnp.tanh(s)]) @ jnp.hstack([v, k])",
+    "jnp.dstack([q[..., :2] / 99, jnp.nan_to_num(p)]).max(-1)",  # XLA's maximum on a CPU may drop a NaN
     "jnp.take_along_axis(jnp.dstack([q, p]), labels[None, :, None] * 2 - 9, -1)",
 ]  # fmt: skip
 CALLS = [
