@@ -23,8 +23,8 @@ from jax.experimental.topologies import get_topology_desc
 
 from lowering.analysis.matrices import is_retry
 from lowering.backends import dispatch
-from lowering.backends.pallas.gpu_costs import kernel_cost
-from lowering.backends.pallas.stages import launches
+from lowering.backends.accelerator.stages import launches
+from lowering.backends.gpu.costs import kernel_cost
 from lowering.devices import GPUS
 from lowering.errors import Unsupported
 from lowering.ir.nodes import Program

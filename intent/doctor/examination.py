@@ -23,7 +23,7 @@ from intent.doctor.processes import OUT_OF_TIME, Failure, Job, Runner
 from intent.doctor.workloads import difference, workloads
 from intent.files import write_text
 from intent.tuning.stopwatch import duration
-from lowering.backends.pallas.stages import MOSAIC
+from lowering.backends.accelerator.stages import MOSAIC
 
 _CHECKED: dict[str, Size] = {"cpu": (200, 24, 2, "float32"), "device": (712, 64, 2, "bfloat16")}
 """No tile divides these. On a device a loop goes round its ring of slots, and the operands suit the matrix unit."""

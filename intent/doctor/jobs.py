@@ -13,9 +13,9 @@ import numpy as np
 from intent.doctor.workloads import Options, Workload, difference, workloads
 from intent.tuning.stopwatch import repeat
 from lowering.backends import dispatch
-from lowering.backends.pallas import emitters
-from lowering.backends.pallas.hopper import trust
-from lowering.backends.pallas.stages import MOSAIC, TRITON
+from lowering.backends.accelerator.stages import MOSAIC, TRITON
+from lowering.backends.gpu import emitters
+from lowering.backends.gpu.hopper import trust
 from lowering.devices import GPUS, gpu_described
 from lowering.errors import Unavailable, Unsupported
 

@@ -42,8 +42,8 @@ _MODULES = {
     "reference": "lowering.backends.host",
     "xla": "lowering.backends.xla",
     "native": "lowering.backends.native.backend",
-    "gpu": "lowering.backends.pallas.gpu",
-    "tpu": "lowering.backends.pallas.tpu",
+    "gpu": "lowering.backends.gpu.backend",
+    "tpu": "lowering.backends.tpu.backend",
 }
 BACKENDS = tuple(_MODULES)
 _FASTEST = {"cpu": "native", "gpu": "gpu", "tpu": "tpu"}

@@ -17,9 +17,10 @@ from passes.products import MIXES, arguments, in_documents, mixed
 import intent
 import intent.language as I
 from intent.doctor.workloads import Input, Workload, difference, workloads
-from lowering.backends.pallas import emitters, stages
-from lowering.backends.pallas.hopper import interpreter, trust
-from lowering.backends.pallas.hopper.design import Design
+from lowering.backends.accelerator import stages
+from lowering.backends.gpu import emitters
+from lowering.backends.gpu.hopper import interpreter, trust
+from lowering.backends.gpu.hopper.design import Design
 from lowering.devices import GPUS
 from lowering.errors import Unsupported
 from lowering.passes import speculate
@@ -163,8 +164,8 @@ import contextlib, sys
 import jax, jax.numpy as jnp
 from jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call import get_races
 from passes.products import arguments, mixed
-from lowering.backends.pallas import gpu
-from lowering.backends.pallas.hopper import rings, warpgroups
+from lowering.backends.gpu import backend as gpu
+from lowering.backends.gpu.hopper import rings, warpgroups
 
 warpgroups.READS_PLAINLY = True
 arrays = arguments(1, 640, 64, jnp.bfloat16)

@@ -13,7 +13,7 @@ import intent
 import intent.language as I
 from intent.doctor.workloads import equations, workloads
 from lowering.backends import dispatch
-from lowering.backends.pallas import gpu
+from lowering.backends.gpu import backend as gpu
 from lowering.devices import GPUS
 
 

@@ -15,8 +15,9 @@ import intent
 import intent.language as I
 from lowering import devices, targets
 from lowering.backends import dispatch
+from lowering.backends.accelerator import stages
 from lowering.backends.native import backend, engine, launcher
-from lowering.backends.pallas import mosaic, stages
+from lowering.backends.tpu import mosaic
 from lowering.options import Options
 
 A, B = normal(3, 5), normal(5, 7)
@@ -79,7 +80,7 @@ def test_an_old_gpu_falls_back(monkeypatch):
 
 def test_a_kernel_that_the_devices_compiler_rejects_falls_back(monkeypatch):
     """The CPU plays the GPU, and its compiler really does reject a Triton kernel."""
-    monkeypatch.setattr("lowering.backends.pallas.gpu.gpu_described", lambda device: "a100")
+    monkeypatch.setattr("lowering.backends.gpu.backend.gpu_described", lambda device: "a100")
     plan = plan_on(monkeypatch, jax.devices("cpu")[0])
     assert plan.settings["backend"] == "xla" and "compiler rejects product" in plan.notes[0]
 

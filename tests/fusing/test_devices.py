@@ -11,8 +11,8 @@ from fusing.spellings import SPELLINGS, window
 
 import intent
 from intent.doctor.workloads import Input, Workload
-from lowering.backends.pallas import stages
-from lowering.backends.pallas.hopper.design import Design
+from lowering.backends.accelerator import stages
+from lowering.backends.gpu.hopper.design import Design
 from lowering.devices import GPUS
 from lowering.passes import speculate
 

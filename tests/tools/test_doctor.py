@@ -10,7 +10,7 @@ import pytest
 from intent.doctor import examination, jobs
 from intent.doctor.processes import OUT_OF_TIME, Failure, Runner
 from intent.doctor.workloads import workloads
-from lowering.backends.pallas.hopper import trust
+from lowering.backends.gpu.hopper import trust
 
 
 @pytest.mark.sampled(2)

@@ -16,16 +16,16 @@ from jax.experimental.pallas import tpu as mosaic
 
 from lowering import ops
 from lowering.analysis.placement import Block, Step, place
+from lowering.backends.accelerator.contractions import Unit
+from lowering.backends.accelerator.places import Index, Place, place_of
+from lowering.backends.accelerator.stages import Launch, described
 from lowering.backends.evaluator import Array
-from lowering.backends.pallas.arrays import Lengths, iota, repeat
-from lowering.backends.pallas.contractions import Unit
-from lowering.backends.pallas.kernel import StageKernel
-from lowering.backends.pallas.memory import Memory
-from lowering.backends.pallas.pieces import in_pieces, pieces_of
-from lowering.backends.pallas.places import Index, Place, place_of
-from lowering.backends.pallas.stages import Launch, described
-from lowering.backends.pallas.tpu_registers import TpuRegisters
-from lowering.backends.pallas.windows import LANES, Layout, Scalars, Tiled, Window
+from lowering.backends.tpu.arrays import Lengths, iota, repeat
+from lowering.backends.tpu.kernel import StageKernel
+from lowering.backends.tpu.memory import Memory
+from lowering.backends.tpu.pieces import in_pieces, pieces_of
+from lowering.backends.tpu.registers import TpuRegisters
+from lowering.backends.tpu.windows import LANES, Layout, Scalars, Tiled, Window
 from lowering.devices import Tpu
 from lowering.ir.nodes import Node, buffer_of, children, constant, postorder
 from lowering.ir.shapes import varying

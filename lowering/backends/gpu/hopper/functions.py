@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from lowering import ops
+from lowering.backends.accelerator import functions
 from lowering.backends.evaluator import Array
-from lowering.backends.pallas import functions
 from lowering.ir.nodes import Node, constant
 from lowering.ir.types import BOOL
 

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from lowering import ops
+from lowering.backends.accelerator.places import Place
 from lowering.backends.evaluator import Array
-from lowering.backends.pallas.arrays import Arrays, both, iota, repeat
-from lowering.backends.pallas.places import Place
+from lowering.backends.tpu.arrays import Arrays, both, iota, repeat
 from lowering.ir.shapes import varying
 from lowering.ir.types import I32, INDEX, DType
 

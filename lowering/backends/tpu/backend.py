@@ -10,17 +10,18 @@ from typing import cast
 
 from lowering import ops
 from lowering.analysis.placement import Block, place
+from lowering.backends.accelerator import mapped, stages
+from lowering.backends.accelerator.footprint import peak
+from lowering.backends.accelerator.places import place_of
+from lowering.backends.accelerator.stages import Launch, launches, size, source_of
 from lowering.backends.evaluator import Array
-from lowering.backends.pallas import mapped, mosaic, stages
-from lowering.backends.pallas.arrays import Lengths
-from lowering.backends.pallas.footprint import peak
-from lowering.backends.pallas.kernel import FARTHEST
-from lowering.backends.pallas.memory import value_obstacles
-from lowering.backends.pallas.pieces import in_pieces
-from lowering.backends.pallas.places import place_of
-from lowering.backends.pallas.planar import planar
-from lowering.backends.pallas.stages import Launch, launches, size, source_of
-from lowering.backends.pallas.windows import LANES, tiled_bytes
+from lowering.backends.tpu import mosaic
+from lowering.backends.tpu.arrays import Lengths
+from lowering.backends.tpu.kernel import FARTHEST
+from lowering.backends.tpu.memory import value_obstacles
+from lowering.backends.tpu.pieces import in_pieces
+from lowering.backends.tpu.planar import planar
+from lowering.backends.tpu.windows import LANES, tiled_bytes
 from lowering.devices import TPUS, Tpu, tpu_described
 from lowering.errors import IntentError, Unsupported
 from lowering.ir.intervals import fits_32_bits

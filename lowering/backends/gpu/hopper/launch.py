@@ -12,13 +12,13 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu
 
 from lowering import ops
+from lowering.backends.accelerator.stages import Launch, described
 from lowering.backends.evaluator import Array
-from lowering.backends.pallas.hopper.boxes import ROW_BYTES, TILE_ROWS, box_of, passed_as
-from lowering.backends.pallas.hopper.design import Design
-from lowering.backends.pallas.hopper.rings import Slots
-from lowering.backends.pallas.hopper.warpgroups import Copier, Multiplier
-from lowering.backends.pallas.order import coordinates
-from lowering.backends.pallas.stages import Launch, described
+from lowering.backends.gpu.hopper.boxes import ROW_BYTES, TILE_ROWS, box_of, passed_as
+from lowering.backends.gpu.hopper.design import Design
+from lowering.backends.gpu.hopper.rings import Slots
+from lowering.backends.gpu.hopper.warpgroups import Copier, Multiplier
+from lowering.backends.gpu.order import coordinates
 from lowering.devices import Gpu
 from lowering.ir.nodes import buffer_of
 from lowering.ir.types import Buffer

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import jax
 
+from lowering.backends.accelerator import mapped
+from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, emitters_of, in_a_thread
 from lowering.backends.evaluator import Array
-from lowering.backends.pallas import mapped
-from lowering.backends.pallas.hopper.design import Design
-from lowering.backends.pallas.hopper.trust import has_passed_here
-from lowering.backends.pallas.stages import MOSAIC, TRITON, XLA, Launch, emitters_of, in_a_thread
+from lowering.backends.gpu.hopper.design import Design
+from lowering.backends.gpu.hopper.trust import has_passed_here
 from lowering.devices import Gpu
 from lowering.errors import Unavailable, Unsupported
 from lowering.ir.nodes import Program
@@ -20,7 +20,7 @@ from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
 from lowering.options import Options
 
-_MODULES = {MOSAIC: "lowering.backends.pallas.hopper.launch", TRITON: "lowering.backends.pallas.triton"}
+_MODULES = {MOSAIC: "lowering.backends.gpu.hopper.launch", TRITON: "lowering.backends.gpu.triton"}
 _HOPPER, _FIRST_JAX = 90, (0, 11)
 
 

@@ -19,15 +19,15 @@ from lowering import ops
 from lowering.analysis.matrices import has_large_product, is_thin
 from lowering.analysis.placement import Step, place
 from lowering.analysis.work import is_light
+from lowering.backends.accelerator import functions
+from lowering.backends.accelerator.places import Place
+from lowering.backends.accelerator.stages import Launch, described
 from lowering.backends.evaluator import Array
-from lowering.backends.pallas import functions
-from lowering.backends.pallas.arrays import Arrays, iota
-from lowering.backends.pallas.gpu_resources import SHORTEST_SIDE, UNIT, resources
-from lowering.backends.pallas.kernel import StageKernel
-from lowering.backends.pallas.memory import Memory
-from lowering.backends.pallas.order import coordinates
-from lowering.backends.pallas.places import Place
-from lowering.backends.pallas.stages import Launch, described
+from lowering.backends.gpu.order import coordinates
+from lowering.backends.gpu.resources import SHORTEST_SIDE, UNIT, resources
+from lowering.backends.tpu.arrays import Arrays, iota
+from lowering.backends.tpu.kernel import StageKernel
+from lowering.backends.tpu.memory import Memory
 from lowering.devices import MATRIX_ROWS, Gpu
 from lowering.ir.nodes import Node, buffer_of, constant, postorder
 from lowering.ir.shapes import varying

@@ -8,8 +8,8 @@ from typing import cast
 from lowering import ops
 from lowering.analysis.predicates import conditions
 from lowering.analysis.rounding import is_cleared
-from lowering.backends.pallas.places import Index, place_of, slacks, unproved
-from lowering.backends.pallas.stages import source_of
+from lowering.backends.accelerator.places import Index, place_of, slacks, unproved
+from lowering.backends.accelerator.stages import source_of
 from lowering.errors import Unsupported
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, buffer_of, cached

@@ -11,7 +11,7 @@ from jax import lax
 
 from lowering import ops
 from lowering.backends.evaluator import Array
-from lowering.backends.pallas.arrays import iota, repeat
+from lowering.backends.tpu.arrays import iota, repeat
 from lowering.ir.types import I32
 
 SIGN = -(1 << 31)

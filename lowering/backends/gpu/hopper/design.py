@@ -16,9 +16,9 @@ from lowering.analysis.matrices import is_thin
 from lowering.analysis.placement import Block, place
 from lowering.analysis.rounding import operand_type
 from lowering.analysis.work import Work
-from lowering.backends.pallas.hopper.boxes import box_of, check_copyable, keeps_order, loaded, passed_as
-from lowering.backends.pallas.hopper.functions import can_compute
-from lowering.backends.pallas.stages import Launch, size, source_of
+from lowering.backends.accelerator.stages import Launch, size, source_of
+from lowering.backends.gpu.hopper.boxes import box_of, check_copyable, keeps_order, loaded, passed_as
+from lowering.backends.gpu.hopper.functions import can_compute
 from lowering.devices import MATRIX_ROWS, Gpu
 from lowering.errors import Unsupported
 from lowering.ir.intervals import fits_32_bits

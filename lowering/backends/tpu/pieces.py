@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lowering import build, ops
-from lowering.backends.pallas.places import place_of
+from lowering.backends.accelerator.places import place_of
 from lowering.ir.nodes import Node, cached, constant, postorder
 from lowering.ir.shapes import varying
 from lowering.ops.access import access

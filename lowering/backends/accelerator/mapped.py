@@ -16,9 +16,8 @@ from lowering import build, ops
 from lowering.analysis.matrices import has_large_product, is_retry
 from lowering.analysis.work import Work
 from lowering.backends import xla
+from lowering.backends.accelerator.stages import Launch, largest_block, source_of
 from lowering.backends.evaluator import Array
-from lowering.backends.pallas.gpu_resources import largest_block
-from lowering.backends.pallas.stages import Launch, source_of
 from lowering.errors import Unsupported
 from lowering.ir.intervals import bounds, lower
 from lowering.ir.nodes import Node, Region, buffer_of

@@ -12,7 +12,7 @@ from typing import Any, cast
 from lowering import build, ops
 from lowering.analysis.predicates import conditions
 from lowering.backends.evaluator import Array
-from lowering.backends.pallas.arrays import Arrays, Lengths, collapsed, iota
+from lowering.backends.tpu.arrays import Arrays, Lengths, collapsed, iota
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, buffer_of, cached
 from lowering.ir.shapes import varying

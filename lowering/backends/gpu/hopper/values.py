@@ -17,8 +17,8 @@ from jax.experimental import pallas as pl
 
 from lowering import ops
 from lowering.backends.evaluator import Array, rounded_alone
-from lowering.backends.pallas.hopper.boxes import box_of
-from lowering.backends.pallas.hopper.functions import FUNCTIONS, WITH_RECIPROCAL
+from lowering.backends.gpu.hopper.boxes import box_of
+from lowering.backends.gpu.hopper.functions import FUNCTIONS, WITH_RECIPROCAL
 from lowering.ir.nodes import Node, buffer_of, constant
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, INDEX, Buffer, DType, Shape

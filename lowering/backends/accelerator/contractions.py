@@ -10,7 +10,7 @@ from typing import cast
 from lowering import ops
 from lowering.analysis.rounding import operand_type
 from lowering.backends.evaluator import Array
-from lowering.backends.pallas.arrays import Arrays, repeat
+from lowering.backends.tpu.arrays import Arrays, repeat
 from lowering.ir.nodes import Node
 from lowering.ir.types import F32, DType, accumulator
 from lowering.ops.contraction import label_sizes, labels

@@ -20,12 +20,13 @@ import numpy as np
 from lowering import build, ops
 from lowering.analysis.matrices import is_retry
 from lowering.analysis.placement import Stage, stages
+from lowering.analysis.work import Work
+from lowering.backends.accelerator.contractions import Unit, describe
 from lowering.backends.evaluator import Array
-from lowering.backends.pallas.contractions import Unit, describe
 from lowering.errors import IntentError, Source, Unavailable, Unsupported
 from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, postorder
 from lowering.ir.rewrite import inline
-from lowering.ir.types import I32, INDEX, Buffer
+from lowering.ir.types import I32, INDEX, Buffer, Shape
 from lowering.limits import deep_recursion
 from lowering.ops.access import access_shape
 from lowering.options import Options
@@ -87,6 +88,15 @@ class Launch:
     @property
     def nodes(self) -> list[Node]:
         return list(postorder(self.stage.body.roots))
+
+
+def largest_block(launch: Launch) -> tuple[Node, Shape]:
+    def shape(node: Node) -> Shape:
+        is_value = node.types and not node.regions
+        return access_shape(node) if isinstance(node.op, ops.Store) else node.shape if is_value else ()
+
+    node = max(launch.nodes, key=lambda node: Work(()).elements(shape(node)))
+    return node, shape(node)
 
 
 def launches(plan: Program) -> list[Launch]:

@@ -16,10 +16,11 @@ import numpy as np
 from jax import lax
 
 from lowering import ops
+from lowering.backends.accelerator import functions
 from lowering.backends.evaluator import Array
-from lowering.backends.pallas import functions, pairs
-from lowering.backends.pallas.arrays import Arrays
-from lowering.backends.pallas.pairs import SIGN, Pair
+from lowering.backends.tpu import pairs
+from lowering.backends.tpu.arrays import Arrays
+from lowering.backends.tpu.pairs import SIGN, Pair
 from lowering.ir.types import BF16, BOOL, F16, F32, INDEX, U32, DType
 
 _OF_FLOATS: dict[ops.Op, Any] = {ops.EXPM1: functions.expm1, ops.MOD: functions.remainder}

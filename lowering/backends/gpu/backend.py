@@ -14,15 +14,17 @@ from dataclasses import dataclass
 from lowering import ops
 from lowering.analysis.matrices import has_large_product, is_retry
 from lowering.backends import xla
+from lowering.backends.accelerator import mapped, stages
+from lowering.backends.accelerator.places import place_of
+from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, launches, size
 from lowering.backends.evaluator import Array
-from lowering.backends.pallas import emitters, gpu_resources, mapped, stages
-from lowering.backends.pallas.gpu_costs import Cost, kernel_cost, seconds_on_xla
-from lowering.backends.pallas.gpu_resources import SHORTEST_SIDE, UNIT, Resources
-from lowering.backends.pallas.hopper.design import Design
-from lowering.backends.pallas.hopper.interpreter import interpreted
-from lowering.backends.pallas.memory import value_obstacles
-from lowering.backends.pallas.places import place_of
-from lowering.backends.pallas.stages import MOSAIC, TRITON, XLA, Launch, launches, size
+from lowering.backends.gpu import emitters
+from lowering.backends.gpu import resources as gpu_resources
+from lowering.backends.gpu.costs import Cost, kernel_cost, seconds_on_xla
+from lowering.backends.gpu.hopper.design import Design
+from lowering.backends.gpu.hopper.interpreter import interpreted
+from lowering.backends.gpu.resources import SHORTEST_SIDE, UNIT, Resources
+from lowering.backends.tpu.memory import value_obstacles
 from lowering.devices import GPUS, MATRIX_ROWS, Gpu, gpu_described
 from lowering.errors import IntentError, Unavailable, Unsupported
 from lowering.ir.nodes import Node, Program

@@ -16,12 +16,12 @@ from jax import lax
 from lowering import ops
 from lowering.analysis.placement import Step
 from lowering.analysis.rounding import is_cleared
+from lowering.backends.accelerator.contractions import Unit, contract
+from lowering.backends.accelerator.places import Index, Place, place_of, unproved
+from lowering.backends.accelerator.stages import Launch
 from lowering.backends.evaluator import Array, Evaluator
-from lowering.backends.pallas.arrays import Arrays, Lengths, both, iota, repeat
-from lowering.backends.pallas.contractions import Unit, contract
-from lowering.backends.pallas.memory import Held, Memory
-from lowering.backends.pallas.places import Index, Place, place_of, unproved
-from lowering.backends.pallas.stages import Launch
+from lowering.backends.tpu.arrays import Arrays, Lengths, both, iota, repeat
+from lowering.backends.tpu.memory import Held, Memory
 from lowering.ir.intervals import bounds, fits_32_bits
 from lowering.ir.nodes import Node, constant
 from lowering.ir.types import BOOL, F32, F64, INDEX, DType

@@ -11,14 +11,13 @@ from typing import cast
 from lowering import ops
 from lowering.analysis.matrices import has_large_product, is_retry, sides
 from lowering.analysis.placement import Block, place
-from lowering.backends.pallas.contractions import Unit, matrices
-from lowering.backends.pallas.footprint import peak
-from lowering.backends.pallas.stages import Launch, size, source_of
+from lowering.backends.accelerator.contractions import Unit, matrices
+from lowering.backends.accelerator.footprint import peak
+from lowering.backends.accelerator.stages import Launch, largest_block, size, source_of
 from lowering.devices import MATRIX_ROWS, Gpu
 from lowering.errors import Unsupported
 from lowering.ir.nodes import Node, Program, buffers, constant
 from lowering.ir.types import BF16, BOOL, F16, F32, INDEX, Shape
-from lowering.ops.access import access_shape
 from lowering.ops.contraction import label_sizes
 
 UNIT = Unit(halves=(BF16, F16), rounded_f32="tf32", merges_axes=True, products=1 << 13)
@@ -139,15 +138,6 @@ class _Estimate:
 
 def resources(launch: Launch, gpu: Gpu) -> Resources:
     return _Estimate(launch).resources(gpu)
-
-
-def largest_block(launch: Launch) -> tuple[Node, Shape]:
-    def shape(node: Node) -> Shape:
-        is_value = node.types and not node.regions
-        return access_shape(node) if isinstance(node.op, ops.Store) else node.shape if is_value else ()
-
-    node = max(launch.nodes, key=lambda node: _elements(shape(node)))
-    return node, shape(node)
 
 
 def excess(launch: Launch, own: Resources, gpu: Gpu, most_registers: int) -> Unsupported | None:

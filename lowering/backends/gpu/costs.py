@@ -13,9 +13,9 @@ from lowering import build, ops
 from lowering.analysis.matrices import is_rare, sides
 from lowering.analysis.placement import Block, place, placement
 from lowering.analysis.work import Work, estimate
-from lowering.backends.pallas.contractions import matrices
-from lowering.backends.pallas.gpu_resources import SHORTEST_SIDE, UNIT
-from lowering.backends.pallas.stages import Launch
+from lowering.backends.accelerator.contractions import matrices
+from lowering.backends.accelerator.stages import Launch
+from lowering.backends.gpu.resources import SHORTEST_SIDE, UNIT
 from lowering.devices import MATRIX_ROWS, Gpu
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, Program, buffer_of, constant

@@ -1,0 +1,1 @@
+"""The GPU back end, and its emitters."""

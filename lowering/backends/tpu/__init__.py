@@ -1,0 +1,1 @@
+"""The TPU back end, whose kernels are written in Pallas."""
