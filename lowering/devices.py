@@ -7,6 +7,8 @@ from typing import Any
 
 from lowering.errors import Unavailable
 
+HOPPER = 90
+"""The compute capability of an H100: the first whose products run beside the instructions that follow them."""
 MATRIX_ROWS = 64
 """Of the product that four warps, a *warpgroup*, give to a GPU's tensor cores."""
 
@@ -43,7 +45,7 @@ GPUS = {
     "b200": Gpu("NVIDIA B200", 100, 148, 227 << 10, 3, 8192, 8e12, 232),
     "h100": Gpu("NVIDIA H100", 90, 132, 227 << 10, 3, 4096, 3.3e12, 232),
     "a100": Gpu("NVIDIA A100", 80, 108, 163 << 10, 3, 2048, 2e12),
-    "rtx4090": Gpu("NVIDIA A100", 89, 128, 99 << 10, 2, 512, 1e12),
+    "rtx4090": Gpu("NVIDIA GeForce RTX 4090", 89, 128, 99 << 10, 2, 512, 1e12),
     "gpu": Gpu("NVIDIA A100", 80, 108, 99 << 10, 2, 1024, 1e12),
     "rocm": Gpu("gfx942", 0, 104, 64 << 10, 1, 2048, 2e12, 128),
 }
@@ -57,23 +59,35 @@ TPUS = {
 }
 """`tpu` fits every TPU. Those before v4 have 16 KiB of scalar memory in all."""
 _LEAST_CAPABILITY = 80
-_SHARED_MEMORY = {80: 163 << 10, 87: 163 << 10, 90: 227 << 10, 100: 227 << 10, 103: 227 << 10}
+_SHARED_MEMORY: dict[int | str, int] = {80: 163 << 10, 87: 163 << 10, 90: 227 << 10, 100: 227 << 10, 103: 227 << 10}
 """By compute capability, for a JAX that does not report it. The others have 99 KiB."""
+
+
+def architecture_of(device: Any) -> int | str:
+    """Of a `jax.Device`: NVIDIA's compute capability, such as 90, or AMD's name, such as "gfx942". 0 if unknown."""
+    reported = str(getattr(device, "compute_capability", ""))
+    if reported.startswith("gfx"):
+        return reported.partition(":")[0]
+    return int(reported.replace(".", "")) if reported.replace(".", "").isdigit() else 0
+
+
+def shared_memory_of(device: Any) -> int:
+    architecture = architecture_of(device)
+    usual = GPUS["rocm" if isinstance(architecture, str) else "gpu"].shared_memory
+    return getattr(device, "shared_memory_per_block_optin", None) or _SHARED_MEMORY.get(architecture, usual)
 
 
 def gpu_described(device: Any) -> str:
     """The best description that asks for no more than a `jax.Device` reports. Its name says too little."""
-    reported = str(getattr(device, "compute_capability", ""))
-    if reported.startswith("gfx"):
+    capability = architecture_of(device)
+    if isinstance(capability, str):
         return "rocm"
-    capability = int(reported.replace(".", "")) if reported.replace(".", "").isdigit() else 0
-    memory = getattr(device, "shared_memory_per_block_optin", None) or _SHARED_MEMORY.get(capability, 99 << 10)
     for name, gpu in GPUS.items():
-        if _LEAST_CAPABILITY <= gpu.capability <= capability and gpu.shared_memory <= memory:
+        if _LEAST_CAPABILITY <= gpu.capability <= capability and gpu.shared_memory <= shared_memory_of(device):
             return name
     raise Unavailable(
         f"it needs compute capability 8.0 and 99 KiB of shared memory, and this {device.device_kind} "
-        f"reports capability {reported or 'unknown'}"
+        f"reports capability {getattr(device, 'compute_capability', '') or 'unknown'}"
     )
 
 

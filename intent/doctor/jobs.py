@@ -16,6 +16,7 @@ from lowering.backends import dispatch
 from lowering.backends.accelerator.stages import MOSAIC, TRITON
 from lowering.backends.gpu import emitters
 from lowering.backends.gpu.hopper import trust
+from lowering.backends.gpu.triton import compiler
 from lowering.devices import GPUS, gpu_described
 from lowering.errors import Unavailable, Unsupported
 
@@ -54,7 +55,7 @@ def _gpu_ways() -> tuple[dict[str, Options], list[str]]:
         gpu = GPUS[gpu_described(jax.devices()[0])]
     except Unavailable as error:
         return {}, [f"The gpu back end is not tried: {error}."]
-    reasons = {MOSAIC: emitters.why_no_mosaic(gpu), TRITON: emitters.why_no_triton()}
+    reasons = {MOSAIC: emitters.why_no_mosaic(gpu), TRITON: compiler.why_missing()}
     ways: dict[str, Options] = {name: {"backend": "gpu", "emitter": name} for name in reasons if not reasons[name]}
     return ways, [f"The emitter {name} is not tried: {reason}." for name, reason in reasons.items() if reason]
 

@@ -36,13 +36,13 @@ def is_shared(node: Node) -> bool:
     return not own and all([is_shared(operand) for operand in node.operands])
 
 
-def _identifier(name: str) -> str:
+def identifier(name: str) -> str:
     name = re.sub(r"\W", "_", name)
     return "field_" + name if name[:1].isdigit() else name
 
 
-def _author_name(node: Node) -> str:
-    return "" if is_shared(node) else _identifier(node.name)
+def author_name(node: Node) -> str:
+    return "" if is_shared(node) else identifier(node.name)
 
 
 def _is_notation(node: Node) -> bool:
@@ -50,7 +50,7 @@ def _is_notation(node: Node) -> bool:
     kinds = [type(arg.op) for arg in node.args]
     is_offset = node.op is ops.MUL and node.type == Type(INDEX) and kinds == [ops.Param, ops.Const]
     return isinstance(node.op, ops.Const) or (
-        (is_offset or isinstance(node.op, ops.View | ops.Broadcast | ops.Span)) and not _author_name(node)
+        (is_offset or isinstance(node.op, ops.View | ops.Broadcast | ops.Span)) and not author_name(node)
     )
 
 
@@ -95,7 +95,7 @@ class _Lines:
     def has_line(self, node: Node) -> bool:
         if _is_notation(node):
             return False
-        if isinstance(node.op, ops.Param | ops.Result) or node.effect or node in self.reused or _author_name(node):
+        if isinstance(node.op, ops.Param | ops.Result) or node.effect or node in self.reused or author_name(node):
             return True
         return isinstance(node.op, ops.Contract) or self.width(node) > _NESTED_WIDTH
 
@@ -142,9 +142,9 @@ class _Scope:
         return f"({self.text(pieces)})" if precedence < piece.precedence else self.text(pieces)
 
 
-def _carried_names(node: Node) -> list[str]:
+def carried_names(node: Node) -> list[str]:
     return [
-        next(filter(None, (*map(_author_name, params), _identifier(own))), "")
+        next(filter(None, (*map(author_name, params), identifier(own))), "")
         for params, own in zip(control.carried(node), control.fields(node))
     ]
 
@@ -164,16 +164,16 @@ class _Printer:
             elif node.effect or (self.lines.uses[block, node] and self.lines.has_line(node)):
                 value = scope.text([*annotation(node.type), " = ", *spell(node)[0]])
                 loaded = (
-                    _identifier(buffer_of(node).name) + "_block" if isinstance(node.op, ops.Load) and node.rank else ""
+                    identifier(buffer_of(node).name) + "_block" if isinstance(node.op, ops.Load) and node.rank else ""
                 )
-                out.append(f"{scope.bind(node, _author_name(node) or loaded or UNNAMED)}: {value}")
+                out.append(f"{scope.bind(node, author_name(node) or loaded or UNNAMED)}: {value}")
         if block.region.results or not out:
             out.append(f"yield {scope.text(joined([Hole(x)] for x in block.region.results))}".rstrip())
         return [_INDENT + line for line in out]
 
     def control(self, step: Step, scope: _Scope) -> list[str]:
         node = step.node
-        stems = _carried_names(node)
+        stems = carried_names(node)
         if isinstance(node.op, ops.If):
             out = self.branch(step, scope)
         else:
@@ -181,9 +181,9 @@ class _Printer:
         targets = []
         for position, stem in enumerate(stems):
             result = self.lines.results.get((node, position))
-            stem = stem or _author_name(control.yielding(node)[0].results[position])
+            stem = stem or author_name(control.yielding(node)[0].results[position])
             targets.append(
-                "_" if result is None else scope.bind((node, position), _author_name(result) or stem or UNNAMED)
+                "_" if result is None else scope.bind((node, position), author_name(result) or stem or UNNAMED)
             )
         return [", ".join(targets) + " = " + out[0], *out[1:]] if targets else out
 
@@ -203,7 +203,7 @@ class _Printer:
         )
         params = node.regions[0].params
         defaults = ("i",) if isinstance(node.op, ops.Loop) else ("start", "size")
-        counters = [inner.bind(param, _author_name(param) or default) for param, default in zip(params, defaults)]
+        counters = [inner.bind(param, author_name(param) or default) for param, default in zip(params, defaults)]
         # A loop's `fields` only name its carried values, which the text does anyway.
         attrs = keywords(stated(node.op), [*implied, *(["fields"] if isinstance(node.op, ops.Loop) else [])])
         bounds: list[Pieces] = [[Hole(arg)] for arg in control.head(node)]
@@ -221,7 +221,7 @@ class _Printer:
             inner = scope.inner()
             defaults = itertools.cycle(("start", "size") if label == "summarize" else stems)
             params = [
-                inner.bind(x, _author_name(x) or stem or UNNAMED) for x, stem in zip(block.region.params, defaults)
+                inner.bind(x, author_name(x) or stem or UNNAMED) for x, stem in zip(block.region.params, defaults)
             ]
             out += [_INDENT + line for line in (f"{label}({', '.join(params)}):", *self.block(block, inner))]
         return out
@@ -232,12 +232,12 @@ def show(program: Program) -> str:
     scope = _Scope()
     out = [FIRST_LINE, *(f"# {line}".rstrip() for note in program.notes for line in note.splitlines())]
     out += [f"# {decision}" for decision in program.schedule]
-    out.append(f"kernel {_identifier(program.name) or 'unnamed'}(")
+    out.append(f"kernel {identifier(program.name) or 'unnamed'}(")
     with deep_recursion():
         for role, buffers in (("in", program.inputs), ("out", program.outputs), ("temporary", program.temporaries)):
             for buffer in buffers:
                 initial = f" = {scope.names.get(buffer.initial, buffer.initial.name)}" if buffer.initial else ""
-                name = scope.bind(buffer, _identifier(buffer.name).strip() or "buffer")
+                name = scope.bind(buffer, identifier(buffer.name).strip() or "buffer")
                 word = "finished" if buffer.home is not buffer else role
                 out.append(f"{_INDENT}{word} {name}: {Type(buffer.dtype, buffer.shape)}{initial},")
         settings = keywords(program.settings)

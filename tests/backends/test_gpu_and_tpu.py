@@ -1,4 +1,4 @@
-"""For both back ends: values in Pallas's interpreter, and lowering for the real platform."""
+"""For both back ends: values in their interpreters, and lowering for the real platform."""
 
 import functools
 import re
@@ -14,7 +14,7 @@ import intent
 from intent.doctor.workloads import difference, workloads
 
 PLATFORMS = {"gpu": "cuda", "tpu": "tpu"}
-CALLS = {"gpu": "__gpu$xla.gpu.triton", "tpu": "tpu_custom_call"}
+CALLS = {"gpu": ".visible .entry intent_", "tpu": "tpu_custom_call"}
 SMALL, LARGE = workloads(37, 12, 2), workloads(1000, 48, 2, jnp.bfloat16)
 TRAINED = ("examples/attention", "examples/cross_entropy")
 both = pytest.mark.parametrize("backend", PLATFORMS)
@@ -33,7 +33,9 @@ def on_reference(name):
 @pytest.mark.parametrize("name", SMALL)
 @pytest.mark.sampled(9)
 def test_workload_agrees_with_the_reference(name, backend):
-    function = SMALL[name].function({"backend": backend, "interpret": True, "tile": 16, "chunk": 16}, name in TRAINED)
+    """A GPU's interpreter shows TF32, which `test_gpu.py` holds to a limit of its own."""
+    options = {"backend": backend, "interpret": True, "tile": 16, "chunk": 16}
+    function = SMALL[name].function(options | ({"precision": "highest"} if backend == "gpu" else {}), name in TRAINED)
     assert difference(jax.jit(function)(*SMALL[name].arrays()), on_reference(name)) < 1e-4
 
 
@@ -98,7 +100,9 @@ def test_a_missing_device_is_explained(backend):
 @both
 def test_a_parsed_plan_runs(backend):
     a, b = normal(20, 30), normal(30, 17)
-    plan = intent.parse_plan(str(kernels.product.options(backend=backend, interpret=True).lower(a, b)))
+    plan = intent.parse_plan(
+        str(kernels.product.options(backend=backend, interpret=True, precision="highest").lower(a, b))
+    )
     np.testing.assert_allclose(plan(a, b), a @ b, atol=1e-5)
 
 

@@ -9,8 +9,8 @@ from typing import cast
 
 from lowering import ops
 from lowering.analysis.rounding import operand_type
+from lowering.backends.accelerator.arrays import Arrays
 from lowering.backends.evaluator import Array
-from lowering.backends.tpu.arrays import Arrays, repeat
 from lowering.ir.nodes import Node
 from lowering.ir.types import F32, DType, accumulator
 from lowering.ops.contraction import label_sizes, labels
@@ -119,7 +119,7 @@ class _Contraction:
 
         if label in out:
             return arrays.gathered(self.sizes[label], out.index(label), piece, zeros, self.dtype)
-        return repeat(
+        return arrays.repeat(
             0,
             self.sizes[label],
             lambda k, total: arrays.apply(ops.ADD, self.dtype, total, piece(k)),

@@ -31,30 +31,6 @@ def tanh(x: Array, exp2: Callable[[Array], Array], reciprocal: Callable[[Array],
     return lax.select(square < 2.5e-3, x * (square * (-1 / 3) + 1), far)
 
 
-def erf(x: Array) -> Array:
-    size = jnp.where(jnp.abs(x) > 6, 6, jnp.abs(x))
-    if x.dtype == np.float64:
-        # A series of positive terms, so nothing cancels.
-        def step(n: Array, total: Array) -> Array:
-            return 1 + total * 2 * size * size / (281 - 2 * n).astype(x.dtype)
-
-        far = lax.fori_loop(np.int32(0), np.int32(140), step, jnp.ones_like(x))
-        far = jnp.where(size == 6, 1, far * size * jnp.exp(-size * size) * (2 / math.sqrt(math.pi)))
-        return jnp.where(x < 0, -far, far)
-    # Taylor's series near 0, and formula 7.1.26 of Abramowitz and Stegun beyond.
-    near = [(-1) ** n * 2 / math.sqrt(math.pi) / math.factorial(n) / (2 * n + 1) for n in range(10)]
-    t = 1 / (1 + 0.3275911 * size)
-    tail = t * _polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
-    far = 1 - tail * jnp.exp(-size * size)
-    return jnp.where(size < 1, x * _polynomial(x * x, near), jnp.where(x < 0, -far, far))
-
-
-def round_to_even(x: Array) -> Array:
-    below = jnp.floor(x)
-    is_odd = jnp.floor(below * 0.5) * 2 < below
-    return jnp.where((x - below > 0.5) | ((x - below == 0.5) & is_odd), jnp.ceil(x), below)
-
-
 def remainder(a: Array, b: Array) -> Array:
     """Of floats, with the sign of the divisor. Exact, by long division: each step takes off a multiple of `b`."""
     a, b = jnp.broadcast_arrays(a, b)
@@ -93,7 +69,4 @@ def saturate(x: Array, least: int, greatest: int, dtype: np.dtype[np.integer]) -
     """A float as an integer between two limits, with 0 for NaN."""
     above, below = x >= float(greatest), x <= float(least)
     inside = jnp.where((x < float(greatest)) & (x > float(least)), x, 0).astype(dtype)
-    bounded = jnp.where(below, dtype.type(least), inside)
-    if greatest >= 1 << 63:  # Triton's lowering takes only signed constants
-        return bounded | lax.bitcast_convert_type(-above.astype(np.int64), dtype)
-    return jnp.where(above, dtype.type(greatest), bounded)
+    return jnp.where(above, dtype.type(greatest), jnp.where(below, dtype.type(least), inside))

@@ -11,8 +11,8 @@ from typing import Any, cast
 
 from lowering import build, ops
 from lowering.analysis.predicates import conditions
+from lowering.backends.accelerator.arrays import Arrays, Lengths, collapsed
 from lowering.backends.evaluator import Array
-from lowering.backends.tpu.arrays import Arrays, Lengths, collapsed, iota
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, buffer_of, cached
 from lowering.ir.shapes import varying
@@ -50,10 +50,10 @@ class Index:
         reaches = [step * (shape[axis] - 1) for axis, step in self.steps.items()]
         return self.low + sum(min(x, 0) for x in reaches), self.high + sum(max(x, 0) for x in reaches)
 
-    def array(self, shape: Lengths) -> Array:
+    def array(self, arrays: Arrays, shape: Lengths) -> Array:
         total = self.base
         for axis, step in self.steps.items():
-            along = iota(shape, axis).astype(self.base.dtype)
+            along = arrays.iota(shape, axis).astype(self.base.dtype)
             total = total + (along if step == 1 else along * step)
         return total
 

@@ -8,13 +8,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lowering import ops
 from lowering.analysis.matrices import has_large_product, is_retry
 from lowering.backends import xla
 from lowering.backends.accelerator import mapped, stages
+from lowering.backends.accelerator.memory import value_obstacles
 from lowering.backends.accelerator.places import place_of
 from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, launches, size
 from lowering.backends.evaluator import Array
@@ -23,12 +24,13 @@ from lowering.backends.gpu import resources as gpu_resources
 from lowering.backends.gpu.costs import Cost, kernel_cost, seconds_on_xla
 from lowering.backends.gpu.hopper.design import Design
 from lowering.backends.gpu.hopper.interpreter import interpreted
+from lowering.backends.gpu.processors import processor
 from lowering.backends.gpu.resources import SHORTEST_SIDE, UNIT, Resources
-from lowering.backends.tpu.memory import value_obstacles
+from lowering.backends.gpu.triton import compiler, launchers
+from lowering.backends.gpu.triton.source import IMPORTS
 from lowering.devices import GPUS, MATRIX_ROWS, Gpu, gpu_described
 from lowering.errors import IntentError, Unavailable, Unsupported
 from lowering.ir.nodes import Node, Program
-from lowering.ir.types import Buffer
 from lowering.options import Options
 from lowering.passes.pipeline import lower
 from lowering.targets import Target
@@ -169,19 +171,24 @@ def _leave_to_xla_if_faster(program: Program, best: _Attempt, options: Options) 
 def _is_serial(node: Node) -> bool:
     if isinstance(node.op, ops.Store) and node.op.combine not in (None, ops.Overwrite.ORDERED):
         return any(True for _ in place_of(node).colliding())
-    return isinstance(node.op, ops.Indexing) and any(True for _ in value_obstacles(place_of(node)))
+    return isinstance(node.op, ops.Put) and any(True for _ in value_obstacles(place_of(node)))
+
+
+def _check_available(gpu: Gpu) -> None:
+    if reason := compiler.why_missing():
+        raise Unavailable(reason)
+    launchers.working(processor(gpu))
 
 
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
     name = stages.device_name(device, options, gpu_described)
-    gpu, no_triton = GPUS[name], emitters.why_no_triton()
+    gpu = GPUS[name]
+    if not options.interpret:
+        _check_available(gpu)
     no_mosaic = emitters.why_not_tried(options, gpu)
-    if no_triton and no_mosaic:
-        raise Unavailable(no_triton)
     best = min(
         _attempts(program, name, options), key=lambda own: (own.excess is not None, not own.has_mosaic, own.seconds)
     )
-    gpu_resources.check_addressable(best.plan)
     if after is not None:
         return lower(program, best.target, options, after)
     found = [own.launch for own in best.kernels]
@@ -195,8 +202,6 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
 
     best = _Attempt.of(best.target, best.plan, list(map(settled, best.kernels)), options)
     chosen = [own.choice.emitter for own in best.kernels]
-    if no_triton and MOSAIC not in chosen:
-        raise Unavailable(no_triton)
     notes = [f"kernel {k + 1}: {own.note(says_why=not no_mosaic)}" for k, own in enumerate(best.kernels)]
     if no_mosaic and (options.emitter or has_large_product(best.plan.body.roots, MATRIX_ROWS)):
         notes.append(f"no kernel is Mosaic GPU's: {no_mosaic}")
@@ -214,17 +219,25 @@ def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
 
 
 def run_here(plan: Program, arrays: Sequence[Array]) -> list[Array]:
-    chosen = emitters.of_plan(plan)
-
-    def call(launch: Launch, contents: Mapping[Buffer, Array]) -> Sequence[Array]:
-        return emitters.call(chosen[launch.name], launch, contents, _device(plan))
-
-    gpu_resources.check_addressable(plan)
-    return stages.run(plan, arrays, call)
+    return stages.run(plan, arrays, emitters.Kernels(plan, _device(plan)).call)
 
 
 def check(plan: Program) -> None:
-    stages.check_compiles(plan, run)
+    if MOSAIC in emitters.of_plan(plan).values():
+        stages.check_compiles(plan, run)
+    elif stages.present("gpu") is not None:
+        emitters.Kernels(plan, _device(plan))
+
+
+def source(plan: Program) -> str:
+    """A Python module with each of its Triton kernels."""
+    sources, parts = emitters.sources(plan, _device(plan)), [IMPORTS]
+    for name, emitter in emitters.of_plan(plan).items():
+        if own := sources.get(name):
+            parts.append(f"# {name}: {own.programs} programs, {own.warps} warps, {own.stages} stages\n{own.text}")
+        else:
+            parts.append(f"# {name} has no such source, since its emitter is '{emitter}'\n")
+    return "\n\n".join(parts)
 
 
 def _kernels(plan: Program) -> list[_Kernel]:

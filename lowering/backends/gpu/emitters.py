@@ -9,38 +9,34 @@ from dataclasses import dataclass
 import jax
 
 from lowering.backends.accelerator import mapped
-from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, emitters_of, in_a_thread
+from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, emitters_of, in_a_thread, launches
 from lowering.backends.evaluator import Array
+from lowering.backends.gpu import rules
 from lowering.backends.gpu.hopper.design import Design
 from lowering.backends.gpu.hopper.trust import has_passed_here
-from lowering.devices import Gpu
+from lowering.backends.gpu.processors import processor
+from lowering.backends.gpu.triton import launch as triton
+from lowering.backends.gpu.triton.source import Source
+from lowering.backends.gpu.triton.writer import written
+from lowering.devices import HOPPER, Gpu
 from lowering.errors import Unavailable, Unsupported
 from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
 from lowering.options import Options
 
-_MODULES = {MOSAIC: "lowering.backends.gpu.hopper.launch", TRITON: "lowering.backends.gpu.triton"}
-_HOPPER, _FIRST_JAX = 90, (0, 11)
-
-
-def why_no_triton() -> str | None:
-    try:
-        importlib.import_module(_MODULES[TRITON])
-    except ImportError as error:
-        return f"Pallas on Triton cannot be loaded: {error}"
-    return None
+_FIRST_JAX = (0, 11)
 
 
 def why_no_mosaic(gpu: Gpu) -> str | None:
-    if gpu.capability != _HOPPER:
+    if gpu.capability != HOPPER:
         return "its products need compute capability 9.0"
     return "it needs JAX 0.11 or later" if jax.__version_info__ < _FIRST_JAX else None
 
 
 def why_not_tried(options: Options, gpu: Gpu) -> str | None:
     """Why no stage of a plan goes to Mosaic GPU."""
-    if (reason := why_no_mosaic(gpu)) or options.emitter == MOSAIC or why_no_triton():
+    if (reason := why_no_mosaic(gpu)) or options.emitter == MOSAIC:
         return reason
     if options.emitter == TRITON:
         return "the options prefer Triton"
@@ -55,20 +51,19 @@ class Choice:
     design: Design | None = None
 
 
-def without_mosaic(launch: Launch, reason: str) -> Choice:
-    missing = why_no_triton()
-    if missing and not mapped.suits(launch):
-        raise Unavailable(missing)
-    return Choice(XLA, "XLA, since this JAX has no Triton") if missing else Choice(TRITON, reason)
-
-
 def choose(launch: Launch, gpu: Gpu, options: Options) -> Choice:
     if reason := why_not_tried(options, gpu):
-        return without_mosaic(launch, reason)
+        return Choice(TRITON, reason)
     try:
         return Choice(MOSAIC, design=Design(launch, gpu))
     except Unsupported as refusal:
-        return without_mosaic(launch, refusal.message + (f" ({refusal.source})" if refusal.source else ""))
+        return Choice(TRITON, refusal.message + (f" ({refusal.source})" if refusal.source else ""))
+
+
+def _by_mosaic(launch: Launch, contents: Mapping[Buffer, Array], gpu: Gpu) -> Sequence[Array]:
+    if reason := why_no_mosaic(gpu):
+        raise Unavailable(f"{launch.name} is planned for the emitter '{MOSAIC}', but {reason}")
+    return importlib.import_module("lowering.backends.gpu.hopper.launch").call(launch, contents, gpu)
 
 
 def confirmed(choice: Choice, launch: Launch, gpu: Gpu) -> Choice:
@@ -78,7 +73,7 @@ def confirmed(choice: Choice, launch: Launch, gpu: Gpu) -> Choice:
     buffers = launch.needed
 
     def function(*arrays: Array) -> Sequence[Array]:
-        return call(MOSAIC, launch, dict(zip(buffers, arrays)), gpu)
+        return _by_mosaic(launch, dict(zip(buffers, arrays)), gpu)
 
     def attempt() -> None:
         shapes = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype.numpy) for buffer in buffers]
@@ -86,16 +81,38 @@ def confirmed(choice: Choice, launch: Launch, gpu: Gpu) -> Choice:
             jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",))
 
     error = in_a_thread(attempt).exception()
-    return without_mosaic(launch, f"it rejects the kernel: {' '.join(str(error).split())[:200]}") if error else choice
+    return Choice(TRITON, f"it rejects the kernel: {' '.join(str(error).split())[:200]}") if error else choice
 
 
 def of_plan(plan: Program) -> dict[str, str]:
     return emitters_of(plan, (TRITON, MOSAIC, XLA))
 
 
-def call(emitter: str, launch: Launch, contents: Mapping[Buffer, Array], gpu: Gpu) -> Sequence[Array]:
-    if emitter == XLA:
-        return mapped.call(launch, contents)
-    if reason := why_no_mosaic(gpu) if emitter == MOSAIC else why_no_triton():
-        raise Unavailable(f"{launch.name} is planned for the emitter '{emitter}', but {reason}")
-    return importlib.import_module(_MODULES[emitter]).call(launch, contents, gpu)
+def sources(plan: Program, gpu: Gpu) -> dict[str, Source]:
+    """Of the launches that are Triton's, by name."""
+    chosen = of_plan(plan)
+    found = [launch for launch in launches(plan) if chosen[launch.name] == TRITON]
+    for launch in found:
+        rules.check_blocks(launch)
+    return {launch.name: written(launch, gpu) for launch in found}
+
+
+class Kernels:
+    """Those of one plan. Triton's are all compiled at once, unless they are interpreted."""
+
+    def __init__(self, plan: Program, gpu: Gpu) -> None:
+        self.gpu, self.emitters, self.sources = gpu, of_plan(plan), sources(plan, gpu)
+        if not plan.settings.get("interpret"):
+            self.processor = processor(gpu)
+            self.binaries = dict(zip(self.sources, triton.binaries(list(self.sources.values()), self.processor)))
+
+    def call(self, launch: Launch, contents: Mapping[Buffer, Array]) -> Sequence[Array]:
+        """Run one stage, and give the buffers that it writes."""
+        name = launch.name
+        if self.emitters[name] == XLA:
+            return mapped.call(launch, contents)
+        if self.emitters[name] == MOSAIC:
+            return _by_mosaic(launch, contents, self.gpu)
+        if launch.interpret:
+            return triton.interpreted(launch, self.sources[name], contents)
+        return triton.on_a_gpu(launch, self.sources[name], self.binaries[name], self.processor, contents)

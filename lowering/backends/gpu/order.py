@@ -5,13 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-import numpy as np
-from jax import lax
-
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product
 from lowering.analysis.placement import Stage
-from lowering.backends.evaluator import Array
 from lowering.devices import MATRIX_ROWS, Gpu
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, postorder
@@ -35,8 +31,8 @@ def _growth(stage: Stage, axis: int) -> int:
     return steps(last) - steps(first)
 
 
-def coordinates(stage: Stage, item: Array, device: Gpu) -> list[Array]:
-    """Only the first axis of a launch may be long, so the grid is flattened."""
+def coordinates(stage: Stage, device: Gpu) -> tuple[Node, dict[Node, Node]]:
+    """The number of an item, and each coordinate as computed from it. Only one axis of a launch may be long."""
     axes = list(range(len(stage.grid)))
     growths = [_growth(stage, axis) for axis in axes]
     uneven = max(axes, key=lambda axis: abs(growths[axis]))
@@ -47,8 +43,9 @@ def coordinates(stage: Stage, item: Array, device: Gpu) -> list[Array]:
         # The tiles of a product that run at once then make up a square, which reads the least.
         (rows, length), band = digits[-2], math.gcd(digits[-2][1], _BAND)
         digits[-2:] = (rows, length // band), digits[-1], (rows, band)
-    found: list[Array] = [np.int32(0)] * len(axes)
+    item = control.counter(build.index(0), build.index(math.prod(stage.grid)))
+    item.name, found = "item", [build.index(0)] * len(axes)
     for position, (axis, length) in enumerate(digits):
-        digit = lax.div(item, np.int32(math.prod(later for _, later in digits[position + 1 :])))
-        found[axis] = found[axis] * np.int32(length) + lax.rem(digit, np.int32(length))
-    return [np.int32(n - 1) - x if growth > 0 else x for x, n, growth in zip(found, stage.grid, growths)]
+        found[axis] = found[axis] * length + item // math.prod(later for _, later in digits[position + 1 :]) % length
+    found = [n - 1 - x if growth > 0 else x for x, n, growth in zip(found, stage.grid, growths)]
+    return item, dict(zip(stage.coordinates, found))

@@ -16,7 +16,7 @@ from lowering.backends.accelerator.footprint import peak
 from lowering.backends.accelerator.stages import Launch, largest_block, size, source_of
 from lowering.devices import MATRIX_ROWS, Gpu
 from lowering.errors import Unsupported
-from lowering.ir.nodes import Node, Program, buffers, constant
+from lowering.ir.nodes import Node, constant
 from lowering.ir.types import BF16, BOOL, F16, F32, INDEX, Shape
 from lowering.ops.contraction import label_sizes
 
@@ -152,10 +152,3 @@ def excess(launch: Launch, own: Resources, gpu: Gpu, most_registers: int) -> Uns
     else:
         return None
     return Unsupported(f"blocks of shape {list(shape)} need {problem}", source_of([node]))
-
-
-def check_addressable(plan: Program) -> None:
-    """Pallas gives an array of up to 2^32 bytes signed 32-bit offsets, which do not reach all of a byte array's."""
-    for buffer in buffers(plan.body.roots):
-        if buffer.size > 1 << 31 and buffer.bytes <= 1 << 32:
-            raise Unsupported(f"'{buffer.name}' has between 2^31 and 2^32 elements, which Triton cannot address")

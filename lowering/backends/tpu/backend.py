@@ -11,14 +11,14 @@ from typing import cast
 from lowering import ops
 from lowering.analysis.placement import Block, place
 from lowering.backends.accelerator import mapped, stages
+from lowering.backends.accelerator.arrays import Lengths
 from lowering.backends.accelerator.footprint import peak
+from lowering.backends.accelerator.kernel import FARTHEST
+from lowering.backends.accelerator.memory import value_obstacles
 from lowering.backends.accelerator.places import place_of
 from lowering.backends.accelerator.stages import Launch, launches, size, source_of
 from lowering.backends.evaluator import Array
 from lowering.backends.tpu import mosaic
-from lowering.backends.tpu.arrays import Lengths
-from lowering.backends.tpu.kernel import FARTHEST
-from lowering.backends.tpu.memory import value_obstacles
 from lowering.backends.tpu.pieces import in_pieces
 from lowering.backends.tpu.planar import planar
 from lowering.backends.tpu.windows import LANES, tiled_bytes

@@ -16,13 +16,14 @@ from jax.experimental.pallas import tpu as mosaic
 
 from lowering import ops
 from lowering.analysis.placement import Block, Step, place
+from lowering.backends.accelerator.arrays import Lengths
 from lowering.backends.accelerator.contractions import Unit
+from lowering.backends.accelerator.kernel import StageKernel, unfused_products
+from lowering.backends.accelerator.memory import Memory
 from lowering.backends.accelerator.places import Index, Place, place_of
 from lowering.backends.accelerator.stages import Launch, described
-from lowering.backends.evaluator import Array
-from lowering.backends.tpu.arrays import Lengths, iota, repeat
-from lowering.backends.tpu.kernel import StageKernel
-from lowering.backends.tpu.memory import Memory
+from lowering.backends.evaluator import Array, rounded_alone
+from lowering.backends.tpu.arrays import iota, repeat
 from lowering.backends.tpu.pieces import in_pieces, pieces_of
 from lowering.backends.tpu.registers import TpuRegisters
 from lowering.backends.tpu.windows import LANES, Layout, Scalars, Tiled, Window
@@ -124,6 +125,11 @@ class _Kernel(StageKernel):
         super().__init__(TpuRegisters(launch.interpret), UNIT, launch)
         self.storage, self.refs = storage, refs
         self.arrived: dict[Node, Any] = {}
+        self.unfused_products = unfused_products(launch.nodes, launch.interpret)
+
+    def elementwise(self, node: Node) -> Array:
+        found = super().elementwise(node)
+        return rounded_alone(found) if node in self.unfused_products else found
 
     def memory(self, node: Node) -> Memory:
         layout, buffer = self.storage.layout(node), buffer_of(node).home

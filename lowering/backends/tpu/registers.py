@@ -19,7 +19,7 @@ from lowering import ops
 from lowering.backends.accelerator import functions
 from lowering.backends.evaluator import Array
 from lowering.backends.tpu import pairs
-from lowering.backends.tpu.arrays import Arrays
+from lowering.backends.tpu.arrays import PallasArrays
 from lowering.backends.tpu.pairs import SIGN, Pair
 from lowering.ir.types import BF16, BOOL, F16, F32, INDEX, U32, DType
 
@@ -62,7 +62,7 @@ def _decode_half(bits: Array) -> Array:
     return _float(jnp.where(size < 0x400, _bits(size.astype(np.float32) * 2.0**-24), normal) | (bits & 0x8000) << 16)
 
 
-class TpuRegisters(Arrays):
+class TpuRegisters(PallasArrays):
     def constant(self, value: Any, dtype: DType, wide: bool = False) -> Array:
         value = dtype.convert(value)
         if dtype.is_integer:
@@ -140,6 +140,8 @@ class TpuRegisters(Arrays):
         return jax.tree.map(pairs.varied, x)
 
     def total(self, x: Array, combine: ops.Function, axis: int, dtype: DType) -> Array:
+        if combine is ops.MUL:
+            return self.pick(self.cumulate(x, combine, axis, False, dtype), axis, np.int32(x.shape[axis] - 1))
         if self.is_wide(x):
             return pairs.total(x, combine, axis)
         if combine is ops.ADD:

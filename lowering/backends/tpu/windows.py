@@ -19,11 +19,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as mosaic
 
 from lowering import ops
+from lowering.backends.accelerator.arrays import Arrays, Lengths, both
+from lowering.backends.accelerator.memory import Memory
 from lowering.backends.accelerator.places import Index, Place
 from lowering.backends.evaluator import Array
 from lowering.backends.tpu import pairs
-from lowering.backends.tpu.arrays import Arrays, Lengths, both, iota
-from lowering.backends.tpu.memory import Memory
+from lowering.backends.tpu.arrays import iota
 from lowering.ir.types import BF16, BOOL, I8, INDEX, U32, Buffer
 
 LANES = 128

@@ -17,6 +17,7 @@ from lowering.backends.evaluator import Array
 from lowering.backends.gpu.hopper.boxes import ROW_BYTES, TILE_ROWS, box_of, passed_as
 from lowering.backends.gpu.hopper.design import Design
 from lowering.backends.gpu.hopper.rings import Slots
+from lowering.backends.gpu.hopper.values import Values
 from lowering.backends.gpu.hopper.warpgroups import Copier, Multiplier
 from lowering.backends.gpu.order import coordinates
 from lowering.devices import Gpu
@@ -60,7 +61,9 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], device: Gpu) -> Seque
         memory = dict(zip(read + fresh, refs)) | changed
         slots = {ring: Slots.of(ring, design, own) for ring, own in zip(design.rings, rings)}
         group = lax.axis_index("group")
-        known = dict(zip(launch.stage.coordinates, coordinates(launch.stage, lax.axis_index("item"), device)))
+        item, place = coordinates(launch.stage, device)
+        scalars = Values({}, {item: lax.axis_index("item")})
+        known = {coordinate: scalars.value(own) for coordinate, own in place.items()}
 
         def copy() -> None:
             if design.groups > 1:

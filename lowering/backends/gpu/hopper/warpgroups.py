@@ -16,11 +16,11 @@ from jax.experimental.pallas import mosaic_gpu
 
 from lowering import ops
 from lowering.analysis.placement import Block, Step
+from lowering.backends.accelerator.kernel import unfused_products
 from lowering.backends.evaluator import Array
 from lowering.backends.gpu.hopper.design import Design, Product, Ring
 from lowering.backends.gpu.hopper.rings import Slots
 from lowering.backends.gpu.hopper.values import ROWS, Values, squeezed
-from lowering.backends.tpu.kernel import unfused_products
 from lowering.ir.nodes import Node, buffer_of, count_uses
 from lowering.ir.shapes import varying
 from lowering.ir.types import Buffer

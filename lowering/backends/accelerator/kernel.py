@@ -1,4 +1,4 @@
-"""The shared evaluator inside a Pallas kernel, where nothing can be sliced or gathered and memory is a reference."""
+"""The shared evaluator inside a kernel, where a value cannot be sliced and memory is reached through a `Memory`."""
 
 from __future__ import annotations
 
@@ -9,19 +9,15 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
-
 from lowering import ops
 from lowering.analysis.placement import Step
 from lowering.analysis.rounding import is_cleared
+from lowering.backends.accelerator.arrays import Arrays, Lengths, both
 from lowering.backends.accelerator.contractions import Unit, contract
+from lowering.backends.accelerator.memory import Held, Memory
 from lowering.backends.accelerator.places import Index, Place, place_of, unproved
 from lowering.backends.accelerator.stages import Launch
 from lowering.backends.evaluator import Array, Evaluator
-from lowering.backends.tpu.arrays import Arrays, Lengths, both, iota, repeat
-from lowering.backends.tpu.memory import Held, Memory
 from lowering.ir.intervals import bounds, fits_32_bits
 from lowering.ir.nodes import Node, constant
 from lowering.ir.types import BOOL, F32, F64, INDEX, DType
@@ -41,11 +37,11 @@ def _lengths(node: Node) -> Lengths:
     return tuple(max(cast(int, length), 1) for length in node.shape)
 
 
-def unfused_products(nodes: Sequence[Node], interpret: bool) -> set[Node]:
+def unfused_products(nodes: Sequence[Node], on_xla: bool) -> set[Node]:
     """The products that must stay out of a fused multiply-add, so that every use of a value sees the same bits.
 
-    Those are the ones that are also used elsewhere, and pairs of which either could be fused. XLA, which runs the
-    interpreter, may compute any sum once for each of its uses, and fuse each copy in another way.
+    Those are the ones that are also used elsewhere, and pairs of which either could be fused. XLA, which runs Pallas's
+    interpreters, may compute any sum once for each of its uses, and fuse each copy in another way.
     """
     uses = Counter(arg for node in nodes for arg in node.args)
     found: set[Node] = set()
@@ -53,7 +49,7 @@ def unfused_products(nodes: Sequence[Node], interpret: bool) -> set[Node]:
         products = [arg for arg in total.args if arg.op is ops.MUL]
         stretched = [own for own in products if own.shape != total.shape]
         is_tied = len(products) - len(stretched) == 2
-        found.update(own for own in products if interpret or uses[own] > 1 or is_tied or own in stretched)
+        found.update(own for own in products if on_xla or uses[own] > 1 or is_tied or own in stretched)
     return found
 
 
@@ -63,7 +59,6 @@ class StageKernel(Evaluator):
     def __init__(self, arrays: Arrays, unit: Unit, launch: Launch) -> None:
         super().__init__(None)
         self.arrays, self.unit, self.exact = arrays, unit, launch.exact
-        self.unfused_products = unfused_products(launch.nodes, arrays.interpret)
 
     def memory(self, node: Node) -> Memory:
         """Of a `load` or a `store`."""
@@ -123,7 +118,7 @@ class StageKernel(Evaluator):
         )
 
     def span(self, node: Node, start: Node, axis: int) -> Array:
-        parts = (self.narrowed(node, x) for x in (self.value(start), iota(_lengths(node), axis)))
+        parts = (self.narrowed(node, x) for x in (self.value(start), self.arrays.iota(_lengths(node), axis)))
         return self.arrays.apply(ops.ADD, INDEX, *parts)
 
     def reshape(self, node: Node) -> Array:
@@ -147,8 +142,6 @@ class StageKernel(Evaluator):
         values = [arrays.resized(self.value(arg), wide) if arg.dtype is INDEX else self.value(arg) for arg in args]
         divisor = constant(args[-1]) if dtype.is_integer and node.op in (ops.FLOORDIV, ops.MOD) else None
         match node.op:
-            case ops.MUL if node in self.unfused_products:
-                return arrays.unfused_product(dtype, *values)
             case ops.Cast():
                 return arrays.cast(values[0], dtype, node.dtype, _is_wide(node))
             case ops.Bitcast():
@@ -186,7 +179,7 @@ class StageKernel(Evaluator):
         """Where an access is valid, and where it is in bounds."""
         tests = []
         for dim, below, above in unproved(node):
-            index = place.indices[dim].array(place.shape)
+            index = place.indices[dim].array(self.arrays, place.shape)
             tests += [index >= 0] * below + [index < place.lengths[dim]] * above
         valid = access(node)[0]
         return None if constant(valid) is True else self.value(valid), functools.reduce(both, tests, None)
@@ -201,7 +194,7 @@ class StageKernel(Evaluator):
         arrays, place = self.arrays, self.place(node)
         valid, inside = self.masks(node, place)
         if 0 in place.lengths:
-            found, inside = self.full(node, 0), jnp.zeros((), bool)
+            found, inside = self.full(node, 0), arrays.constant(False, BOOL)
         else:
             memory = self.memory(node) if isinstance(node.op, ops.Load) else self.held(node.args[0])
             found = self.narrowed(node, memory.read(place, both(valid, inside)))
@@ -226,9 +219,8 @@ class StageKernel(Evaluator):
         node, (first, *others) = step.node, step.blocks
         self.hoist(step)
         if isinstance(node.op, ops.If):
-            return list(
-                lax.cond(self.value(node.args[0]), lambda: self.run(first, ()), lambda: self.run(others[0], ()))
-            )
+            sides = (functools.partial(self.run, block, ()) for block in step.blocks)
+            return list(self.arrays.branch(self.value(node.args[0]), *sides))
         if isinstance(node.op, ops.Loop):
             return self.loop(step, list(map(self.initial, node.args[2:])))
 
@@ -246,7 +238,7 @@ class StageKernel(Evaluator):
             return tested(self.run(others[0], carried(state)))
 
         start = tested(list(map(self.initial, node.args)))
-        return carried(lax.while_loop(lambda state: self.arrays.unpacked(state[-1], BOOL), step_once, start))
+        return carried(self.arrays.repeat_while(lambda state: self.arrays.unpacked(state[-1], BOOL), step_once, start))
 
     def counted(self, loop: Node) -> tuple[Array, Array, Callable[[Array], Array]]:
         """A range of 32-bit numbers, and the loop's counter for each."""
@@ -256,7 +248,7 @@ class StageKernel(Evaluator):
         first = self.widest(begin)
         count = self.clipped(arrays.apply(ops.SUB, INDEX, self.widest(end), first), 0, (1 << 31) - 1)
         return (
-            jnp.zeros((), np.int32),
+            arrays.number(0),
             arrays.resized(count, False),
             lambda k: arrays.apply(ops.ADD, INDEX, first, arrays.resized(k, True)),
         )
@@ -265,4 +257,5 @@ class StageKernel(Evaluator):
         begin, end, counter = self.counted(step.node)
         if constant(step.node.args[1] - step.node.args[0]) == 1:
             return self.run(step.blocks[0], [counter(begin), *initial])
-        return list(repeat(begin, end, lambda k, values: self.run(step.blocks[0], [counter(k), *values]), initial))
+        body = step.blocks[0]
+        return list(self.arrays.repeat(begin, end, lambda k, values: self.run(body, [counter(k), *values]), initial))

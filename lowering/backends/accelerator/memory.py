@@ -11,13 +11,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from lowering import ops
+from lowering.backends.accelerator.arrays import Arrays, both
 from lowering.backends.accelerator.places import Place
 from lowering.backends.evaluator import Array
-from lowering.backends.tpu.arrays import Arrays, both, iota, repeat
 from lowering.ir.shapes import varying
 from lowering.ir.types import I32, INDEX, DType
 
@@ -60,12 +59,13 @@ class Memory:
 
     def span(self, place: Place, dim: int, live: Array | None) -> tuple[Array, Array, Array]:
         """An index, and the range of its values that are live and in bounds."""
-        arrays, index = self.arrays, place.indices[dim].array(place.shape).astype(np.int32)
+        arrays, index = self.arrays, place.indices[dim].array(self.arrays, place.shape).astype(np.int32)
         ends = []
         for combine, idle in ((ops.MINIMUM, place.lengths[dim]), (ops.MAXIMUM, -1)):
-            own = index if live is None else jnp.where(live, index, idle)
-            ends.append(arrays.reduced(own, combine, range(own.ndim), I32))
-        return index, jnp.maximum(ends[0], 0), jnp.minimum(ends[1], place.lengths[dim] - 1) + 1
+            own = index if live is None else arrays.where(live, index, arrays.number(idle))
+            ends.append(arrays.reduced(own, combine, range(len(own.shape)), I32))
+        first = arrays.apply(ops.MAXIMUM, I32, ends[0], arrays.number(0))
+        return index, first, arrays.apply(ops.MINIMUM, I32, ends[1], arrays.number(place.lengths[dim] - 1)) + 1
 
     def read(self, place: Place, live: Array | None) -> Array:
         arrays, dtype = self.arrays, self.dtype
@@ -85,9 +85,8 @@ class Memory:
             piece = self.read(place.aimed(dim, target).trimmed(), None)
             return arrays.packed(arrays.where(index == target, piece, arrays.unpacked(found, dtype)), dtype)
 
-        return self.masked(
-            arrays.unpacked(repeat(begin, end, step, arrays.entering(arrays.packed(start, dtype))), dtype), live
-        )
+        found = arrays.repeat(begin, end, step, arrays.entering(arrays.packed(start, dtype)))
+        return self.masked(arrays.unpacked(found, dtype), live)
 
     def merged(
         self, place: Place, value: Array, live: Array | None, combine: ops.Function | None
@@ -101,8 +100,9 @@ class Memory:
                     place.shape[k] if k == axis else n for k, n in enumerate(value.shape or (1,) * len(place.shape))
                 ]
                 value = arrays.reduce(arrays.broadcast(value, whole), combine, [axis], self.dtype)
-            numbers = iota(place.shape, axis)
-            last = arrays.reduce(numbers if live is None else jnp.where(live, numbers, -1), ops.MAXIMUM, [axis], I32)
+            numbers = arrays.iota(place.shape, axis)
+            numbers = numbers if live is None else arrays.where(live, numbers, arrays.number(-1))
+            last = arrays.reduce(numbers, ops.MAXIMUM, [axis], I32)
             value, live = arrays.pick(value, axis, last), None if live is None else last >= 0
         return value, live
 
@@ -122,13 +122,13 @@ class Memory:
                 own = None if live is None else arrays.pick(live, axis, k)
                 return self.write(place.at(arrays, axis, k), arrays.pick(value, axis, k), own, combine, state)
 
-            return repeat(0, place.shape[axis], at, arrays.entering(state))
+            return arrays.repeat(0, place.shape[axis], at, arrays.entering(state))
         index, begin, end = self.span(place, dim, live)
 
         def aimed(target: Array, state: Any) -> Any:
             return self.write(place.aimed(dim, target), value, both(live, index == target), combine, state)
 
-        return repeat(begin, end, aimed, arrays.entering(state))
+        return arrays.repeat(begin, end, aimed, arrays.entering(state))
 
 
 def value_obstacles(place: Place) -> Iterator[int]:
@@ -165,6 +165,6 @@ class Held(Memory):
         dims = [own[axis].run if axis in own else None for axis in range(len(state.shape))]
         value, live = (x if x is None or not x.shape else arrays.view(x, dims) for x in (value, live))
         scalars = [axis for axis in varying(state.shape) if dims[axis] is None]
-        live = functools.reduce(both, (iota(state.shape, axis) == own[axis].base for axis in scalars), live)
+        live = functools.reduce(both, (arrays.iota(state.shape, axis) == own[axis].base for axis in scalars), live)
         changed = arrays.apply(combine, self.dtype, state, value)
         return changed if live is None else arrays.where(live, changed, state)

@@ -1,0 +1,260 @@
+"""Each operation on a kernel's values, as Triton source. Every dtype is held as itself."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from lowering import ops
+from lowering.backends.accelerator.arrays import Arrays, collapsed
+from lowering.backends.gpu.resources import SHORTEST_SIDE
+from lowering.backends.gpu.triton.code import Code, Kind, Term
+from lowering.backends.gpu.triton.values import Value, elementwise, full, held
+from lowering.ir.shapes import varying
+from lowering.ir.types import BOOL, F16, F32, F64, FROM_NUMPY, INDEX, DType
+from lowering.text.syntax import INFIX, PREFIX
+
+_LIBDEVICE = {
+    **{op: op.name for op in (ops.EXP, ops.EXP2, ops.EXPM1, ops.LOG, ops.LOG2, ops.LOG1P, ops.SIN, ops.COS)},
+    **{op: op.name for op in (ops.TANH, ops.ERF, ops.POW, ops.SQRT, ops.RSQRT, ops.FLOOR, ops.CEIL)},
+    ops.ROUND: "nearbyint",
+}
+"""Triton's own `exp`, `sqrt` and `/` are the hardware's approximations."""
+_APPROXIMATIONS: dict[ops.Op, str] = {ops.EXP2: "_exp2", ops.EXP: "_exp", ops.SIGMOID: "_sigmoid", ops.TANH: "_tanh"}
+"""For a stage whose speed is the tensor cores'. They are within 1e-5, and flush denormal results."""
+_COMBINERS = {ops.ADD: "_sum", ops.MUL: "_product", ops.MAXIMUM: "_maximum", ops.MINIMUM: "_minimum"}
+_OWN_FUNCTIONS: dict[ops.Op, str] = {ops.FMA: "fma", ops.ABS: "abs", ops.MAXIMUM: "maximum", ops.MINIMUM: "minimum"}
+
+
+def _call(function: str, *args: Value, **how: Any) -> Value:
+    return elementwise(f"{function}({', '.join(['{}'] * len(args))})", *args, **how)
+
+
+def _in_words(x: Value) -> Value:
+    """Triton moves and combines short integers well only as 32 bits."""
+    return x.astype(np.int32) if x.dtype.kind in "biu" and x.dtype.itemsize < 4 else x
+
+
+class Arithmetic(Arrays):
+    def __init__(self, code: Code, approximates: bool, has_tf32: bool) -> None:
+        self.code, self.approximates, self.has_tf32 = code, approximates, has_tf32
+
+    def constant(self, value: Any, dtype: DType, wide: bool = False) -> Value:
+        return full(self.code, (), value, np.int32 if dtype is INDEX and not wide else dtype.numpy)
+
+    def iota(self, shape: Sequence[int], axis: int) -> Value:
+        lengths = tuple(n if k == axis else 1 for k, n in enumerate(shape))
+        if shape[axis] == 1:
+            return full(self.code, lengths, 0, np.int32)
+        return Value(
+            self.code, self.code.term(Kind.NOTATION, f"tl.arange(0, {shape[axis]})"), np.dtype(np.int32), lengths
+        )
+
+    def is_wide(self, x: Value) -> bool:
+        return bool(x.dtype == np.int64)
+
+    def resized(self, index: Value, wide: bool) -> Value:
+        return index.astype(np.int64 if wide else np.int32)
+
+    def cast(self, x: Value, source: DType, target: DType, wide: bool = True) -> Value:
+        if source is target:
+            return self.resized(x, wide) if target is INDEX else x
+        if source.is_narrow_float or (target.is_narrow_float and (source, target) != (F64, F16)):
+            x = x.astype(np.float32)
+        if target is BOOL:
+            return ~(x == 0)
+        if source.is_float and target.is_integer:
+            x = self.saturated(x, target)
+        return self.resized(x, wide) if target is INDEX else x.astype(target.numpy)
+
+    def saturated(self, x: Value, dtype: DType) -> Value:
+        least, greatest = (self.constant(limit, dtype, wide=True) for limit in dtype.limits)
+        inside = self.where((x > least.number) & (x < greatest.number), x, full(self.code, (), 0, x.dtype))
+        return self.where(
+            x >= greatest.number, greatest, self.where(x <= least.number, least, inside.astype(dtype.numpy))
+        )
+
+    def bitcast(self, x: Value, source: DType, target: DType) -> Value:
+        return x.astype(source.numpy).bits_as(target.numpy)
+
+    def where(self, condition: Value, a: Value, b: Value) -> Value:
+        assert a.dtype == b.dtype, f"a choice between {a.dtype} and {b.dtype}"
+        return _call("tl.where", condition, a, b, literals=True)
+
+    def apply(self, op: ops.Op, dtype: DType, *args: Value) -> Value:
+        if dtype.is_narrow_float:
+            found = self.apply(op, F32, *(x.astype(np.float32) for x in args))
+            return found if found.dtype == bool else found.astype(dtype.numpy)
+        if op is ops.NOT:
+            return ~args[0]
+        if found_here := (self.of_floats if dtype.is_float else self.of_integers)(op, *args):
+            return found_here
+        if op in _OWN_FUNCTIONS:
+            return _call(f"tl.{_OWN_FUNCTIONS[op]}", *args, literals=True)
+        return args[0].infix(INFIX[op][0], args[1])
+
+    def of_floats(self, op: ops.Op, x: Value, *others: Value) -> Value | None:
+        is_f32 = x.dtype == np.float32
+        is_rough = self.approximates and is_f32 and any(varying(own.shape) for own in (x, *others))
+        if is_rough and op in _APPROXIMATIONS:
+            return _call(_APPROXIMATIONS[op], x)
+        match op:
+            case ops.DIV if is_rough:
+                return _call("_reciprocal", *others) if x.number == 1 and not varying(x.shape) else x / others[0]
+            case ops.DIV if is_f32:
+                return _call("tl.div_rn", x, *others, literals=True)
+            case ops.SQRT if is_f32:
+                return _call("tl.sqrt_rn", x)
+            case ops.NEG:  # Triton subtracts from zero, which loses the sign of a zero
+                return x * -1
+            case ops.SIGMOID:
+                one = full(self.code, (), 1, x.dtype)
+                return self.apply(ops.DIV, FROM_NUMPY[x.dtype], one, one + _call("libdevice.exp", x * -1))
+            case ops.MAXIMUM | ops.MINIMUM:  # Triton's own drop a NaN
+                return elementwise(f"tl.{op}({{}}, {{}}, tl.PropagateNan.ALL)", x, *others, literals=True)
+            case ops.MOD:
+                return _call("_modulo", x, *others)
+        return _call(f"libdevice.{_LIBDEVICE[op]}", x, *others) if op in _LIBDEVICE else None  # type: ignore[index]
+
+    def of_integers(self, op: ops.Op, x: Value, *others: Value) -> Value | None:
+        is_signed = x.dtype.kind == "i"
+        zero, one = (full(self.code, (), number, x.dtype) for number in (0, 1))
+        match op:
+            case ops.NEG:
+                return x.alone("-{:8}", precedence=PREFIX)
+            case ops.ABS if not is_signed:
+                return x
+            case ops.FLOORDIV | ops.MOD if is_signed:
+                return _call("_quotient" if op is ops.FLOORDIV else "_remainder", x, *others)
+            case ops.FLOORDIV | ops.MOD:
+                (y,) = others
+                safe = self.where(y == 0, one, y)
+                return self.where(y == 0, zero, x // safe) if op is ops.FLOORDIV else x % safe
+            case ops.SHL | ops.SHR if others[0].number not in range(bits := 8 * x.dtype.itemsize):
+                (count,), shift = others, operator.lshift if op is ops.SHL else operator.rshift
+                inside = (count >= 0) & (count < bits)
+                moved = shift(x, self.where(inside, count, full(self.code, (), bits - 1, x.dtype)))
+                return moved if op is ops.SHR and is_signed else self.where(inside, moved, zero)
+        return None
+
+    def view(self, x: Value, dims: Sequence[int | None]) -> Value:
+        shape, axes = tuple(1 if k is None else x.shape[k] for k in dims), varying(x.shape)
+        order = [axes.index(k) for k in dims if k in axes]
+        if order == sorted(order):
+            return dataclasses.replace(x, shape=shape)
+        return x.alone("tl.trans({})" if len(order) == 2 else f"tl.permute({{}}, {order})", shape=shape)
+
+    def broadcast(self, x: Value, shape: Sequence[int]) -> Value:
+        return x.stretched(shape)
+
+    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+        if held(shape) == held(x.shape):
+            return dataclasses.replace(x, shape=tuple(shape))
+        return x.alone(f"tl.reshape({{}}, {held(shape)})", shape=shape)
+
+    def pick(self, x: Value, axis: int, position: Value) -> Value:
+        if not x.shape or x.shape[axis] == 1:
+            return x
+        is_float = x.dtype.kind not in "biu"
+        bits = x.bits_as(f"int{8 * x.dtype.itemsize}") if is_float else x  # summing them keeps the sign of a zero
+        words = _in_words(bits)
+        terms = self.where(self.iota(x.shape, axis) == position, words, full(self.code, (), 0, words.dtype))
+        found = self.total(terms, ops.ADD, axis, FROM_NUMPY[words.dtype])
+        return found > 0 if x.dtype == bool else found.astype(bits.dtype).bits_as(x.dtype)
+
+    def gather(self, x: Value, positions: Value) -> Value:
+        """The elements at these positions of `x` when it is flattened. One out of range gives any element."""
+        size = math.prod(x.shape)
+        if size == 1 or not varying(positions.shape):
+            return self.scalar(self.pick(self.reshape(x, [size]), 0, self.scalar(positions)))
+        source, flat = self.reshape(_in_words(x), [size]), self.reshape(positions, [math.prod(positions.shape)])
+        term = self.code.term(Kind.STATED, "tl.gather({}, {}, 0)", [source.term, (flat & size - 1).term])
+        found = self.reshape(Value(self.code, term, source.dtype, flat.shape), positions.shape)
+        return found > 0 if x.dtype == bool else found.astype(x.dtype)
+
+    def total(self, x: Value, combine: ops.Function, axis: int, dtype: DType) -> Value:
+        wide, dim = x.astype(np.float32) if dtype.is_narrow_float else _in_words(x), varying(x.shape).index(axis)
+        call = f"tl.sum({{}}, {dim})" if combine is ops.ADD else f"tl.reduce({{}}, {dim}, {_COMBINERS[combine]})"
+        return wide.alone(call, shape=collapsed(x.shape, [axis])).astype(x.dtype)
+
+    def cumulate(self, x: Value, combine: ops.Function, axis: int, reverse: bool, dtype: DType) -> Value:
+        if x.shape[axis] == 1:
+            return x
+        how = f"{varying(x.shape).index(axis)}, {_COMBINERS[combine]}{', reverse=True' * reverse}"
+        return _in_words(x).alone(f"tl.associative_scan({{}}, {how})").astype(x.dtype)
+
+    def deep_enough(self, x: Value, axis: int) -> Value:
+        """A matrix with zeros among the terms of a sum that is too short for the tensor cores."""
+        if x.shape[axis] >= SHORTEST_SIDE:
+            return x
+        zeros, (rows, columns) = full(self.code, x.shape, 0, x.dtype), x.shape
+        pairs = dataclasses.replace(_call("tl.join", x, zeros), shape=(rows, columns, 2))
+        if axis == 1:
+            return self.deep_enough(self.reshape(pairs, (rows, 2 * columns)), 1)
+        return self.deep_enough(self.reshape(self.view(pairs, (0, 2, 1)), (2 * rows, columns)), 0)
+
+    def dot(self, a: Value, b: Value, axes: tuple[int, int], operands: DType, exact: bool) -> Value:
+        is_tf32 = operands is F32 and self.has_tf32 and not exact
+        a, b = (_call("_tf32", x) if is_tf32 else x.astype(operands.numpy) for x in (a, b))
+        a, b = map(self.deep_enough, (a, b), axes)
+        a, b = self.view(a, (1 - axes[0], axes[0])), self.view(b, (axes[1], 1 - axes[1]))
+        precision = f', input_precision="{"tf32" if is_tf32 else "ieee"}"' * (operands is F32)
+        term = self.code.term(Kind.STATED, f"tl.dot({{}}, {{}}{precision})", [a.term, b.term])
+        return Value(self.code, term, np.dtype(np.float32), (a.shape[0], b.shape[1]))
+
+    def variables(self, like: Any) -> Any:
+        return jax.tree.map(lambda x: Value(self.code, Term(Kind.VARIABLE), x.dtype, x.shape), like)
+
+    def assign(self, variables: Any, values: Any) -> None:
+        pairs = list(zip(jax.tree.leaves(variables), jax.tree.leaves(values), strict=True))
+        assert all(variable.dtype == x.dtype for variable, x in pairs)
+        changed = [(own.term, x.stretched(own.shape).term) for own, x in pairs if x.term is not own.term]
+        assigned = {variable for variable, _ in changed}
+        # One after another, unless a new value is spelled with a variable that is assigned too.
+        for group in [changed] if any(_mentions(x, assigned) for _, x in changed) else ([pair] for pair in changed):
+            fields = ", ".join(["{}"] * len(group))
+            self.code.statement(f"{fields} = {fields}", *(own for own, _ in group), *(x for _, x in group))
+
+    def repeat(self, begin: Any, end: Any, body: Callable[[Value, Any], Any], initial: Any) -> Any:
+        ends = [(x if isinstance(x, Value) else self.number(x)).within((), as_literal=True) for x in (begin, end)]
+        carried, counter = self.variables(initial), self.variables(self.number(0))
+        self.assign(carried, initial)
+        with self.code.under("for {} in range({}, {}):", counter.term, *ends):
+            self.assign(carried, body(counter, carried))
+        counter.term.name = counter.term.name or "i"
+        return carried
+
+    def repeat_while(self, test: Callable[[Any], Value], body: Callable[[Any], Any], initial: Any) -> Any:
+        carried = self.variables(initial)
+        self.assign(carried, initial)
+        with self.code.under("while {}:", test(carried).term):
+            self.assign(carried, body(carried))
+        return carried
+
+    def branch(self, condition: Value, taken: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        with self.code.under("if {}:", condition.term):
+            values = taken()
+            results = self.variables(values)
+            self.assign(results, values)
+        with self.code.under("else:"):
+            self.assign(results, otherwise())
+        return results
+
+
+def _mentions(term: Term, variables: set[Term]) -> bool:
+    """Whether its text may hold one of them. A term that has a name is computed before."""
+    pending, seen = [term], set[Term]()
+    while pending:
+        own = pending.pop()
+        if own in variables:
+            return True
+        if own not in seen and (own.kind is Kind.NOTATION or (own.kind is Kind.PURE and not own.name)):
+            seen.add(own)
+            pending += own.operands
+    return False

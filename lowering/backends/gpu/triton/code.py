@@ -1,0 +1,145 @@
+"""A Python function while it is being written: expressions, statements, and the text that they come to.
+
+Whoever writes it makes one `Term` for each operation. Those that nothing uses are left out of the text, and a short one
+with a single use is nested there, so the text reads as a person would have written it.
+"""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from lowering.text.syntax import ATOM
+
+_NESTED_WIDTH = 64
+_INDENT = "    "
+_RESERVED = frozenset([*keyword.kwlist, "float", "libdevice", "range", "tl", "triton"])
+
+
+class Kind(Enum):
+    NOTATION = auto()
+    """Spelled out wherever it is used."""
+    PURE = auto()
+    STATED = auto()
+    """Has a line of its own, where it was made."""
+    VARIABLE = auto()
+    """A name that statements assign."""
+
+
+@dataclass(eq=False)
+class Term:
+    kind: Kind
+    template: str = ""
+    """With a field for each operand. `{:7}` puts brackets round one that binds less tightly than precedence 7."""
+    operands: tuple[Term, ...] = ()
+    precedence: int = ATOM
+    name: str = ""
+
+
+@dataclass(eq=False)
+class _Statement:
+    template: str
+    operands: tuple[Term, ...]
+    body: _Block | None = None
+
+
+@dataclass(eq=False)
+class _Block:
+    lines: list[Term | _Statement] = field(default_factory=list)
+
+
+class _Text(NamedTuple):
+    text: str
+    precedence: int = ATOM
+
+    def __format__(self, least: str) -> str:
+        return f"({self.text})" if self.precedence < int(least or 0) else self.text
+
+
+class Code:
+    def __init__(self) -> None:
+        self.block = self.top = _Block()
+
+    def term(self, kind: Kind, template: str, operands: Iterable[Term] = (), precedence: int = ATOM) -> Term:
+        made = Term(kind, template, tuple(operands), precedence)
+        if kind is not Kind.NOTATION:
+            self.block.lines.append(made)
+        return made
+
+    def statement(self, template: str, *operands: Term) -> None:
+        self.block.lines.append(_Statement(template, operands))
+
+    @contextmanager
+    def under(self, template: str, *operands: Term) -> Iterator[None]:
+        """What is written inside is the body of that statement."""
+        outer, self.block = self.block, _Block()
+        outer.lines.append(_Statement(template, operands, self.block))
+        yield
+        self.block = outer
+
+    def function(self, name: str, parameters: Iterable[Term]) -> str:
+        layout = _Layout(self.top, name)
+        head = f"def {name}({', '.join(layout.text(own).text for own in parameters)}):"
+        return "\n".join([head, *layout.lines(self.top), ""])
+
+
+class _Layout:
+    def __init__(self, top: _Block, name: str) -> None:
+        self.uses: Counter[Term] = Counter()
+        self.count(top)
+        self.texts: dict[Term, _Text] = {}
+        self.taken, self.tried = {*_RESERVED, name}, Counter[str]()
+
+    def count(self, block: _Block) -> None:
+        own = set(block.lines)
+
+        def use(terms: Iterable[Term]) -> None:
+            for term in terms:
+                if term.kind is Kind.NOTATION:
+                    use(term.operands)
+                else:  # nesting a value in an inner block would compute it there
+                    self.uses[term] += 1 if term in own else 2
+
+        for line in reversed(block.lines):
+            if isinstance(line, _Statement) and line.body is not None:
+                self.count(line.body)
+            if isinstance(line, _Statement) or self.uses[line]:
+                use(line.operands)
+
+    def named(self, term: Term) -> _Text:
+        """No name is used twice, since Triton would take it for a variable that a loop carries."""
+        stem = re.sub(r"[^0-9A-Za-z]+", "_", term.name).lstrip("_0123456789")
+        name = stem
+        while not name or name in self.taken:
+            self.tried[stem] += 1
+            name = f"{stem}_{self.tried[stem] + 1}" if stem else f"t{self.tried[stem]}"
+        self.taken.add(name)
+        self.texts[term] = _Text(name)
+        return self.texts[term]
+
+    def spelled(self, line: Term | _Statement) -> str:
+        return line.template.format(*map(self.text, line.operands))
+
+    def text(self, term: Term) -> _Text:
+        if term.kind is Kind.NOTATION:
+            return _Text(self.spelled(term), term.precedence)
+        return self.texts.get(term) or self.named(term)
+
+    def lines(self, block: _Block) -> list[str]:
+        out: list[str] = []
+        for line in block.lines:
+            if isinstance(line, _Statement):
+                out += [self.spelled(line), *(self.lines(line.body) if line.body else ())]
+            elif self.uses[line]:
+                text = self.spelled(line)
+                if line.kind is Kind.PURE and self.uses[line] == 1 and not line.name and len(text) <= _NESTED_WIDTH:
+                    self.texts[line] = _Text(text, line.precedence)
+                else:
+                    out.append(f"{self.named(line)} = {text}")
+        return [_INDENT + line for line in out or ["pass"]]

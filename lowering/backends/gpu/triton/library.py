@@ -1,0 +1,73 @@
+"""Functions in Triton that kernels call. A kernel's source holds those that it needs."""
+
+from __future__ import annotations
+
+import re
+
+_SOURCE = '''
+def _maximum(a, b):
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+def _minimum(a, b):
+    return tl.minimum(a, b, tl.PropagateNan.ALL)
+
+def _sum(a, b):
+    return a + b
+
+def _product(a, b):
+    return a * b
+
+def _modulo(a, b):
+    """Python's %, of floats."""
+    rest = libdevice.fmod(a, b)
+    return tl.where((rest < 0) & (b > 0) | (rest > 0) & (b < 0), rest + b, rest)
+
+def _divmod(a, b):
+    """Python's, of signed integers. A divisor of 0 gives zeros, and none traps."""
+    safe = tl.where((b == 0) | (b == -1), 1, b)
+    quotient = a // safe
+    rest = a - quotient * safe
+    is_past = (rest != 0) & ((rest ^ safe) < 0)
+    quotient = tl.where(b == 0, 0, tl.where(b == -1, -a, tl.where(is_past, quotient - 1, quotient)))
+    return quotient, tl.where(is_past, rest + safe, rest)
+
+def _quotient(a, b):
+    quotient, rest = _divmod(a, b)
+    return quotient
+
+def _remainder(a, b):
+    quotient, rest = _divmod(a, b)
+    return rest
+
+def _exp2(x):
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+def _reciprocal(x):
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+def _tf32(x):
+    """Rounded to the nearest. The tensor cores would cut the last bits off, and so shrink every sum."""
+    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,f", [x], tl.float32, True, 1)
+
+def _exp(x):
+    return _exp2(x * 1.442695)
+
+def _sigmoid(x):
+    return _reciprocal(1.0 + _exp2(x * -1.442695))
+
+def _tanh(x):
+    """To 1e-5 of its value. The hardware's own has only 11 bits, too few for an exponent."""
+    square = x * x
+    far = tl.fma(_reciprocal(_exp2(x * 2.88539) + 1.0), -2.0, 1.0)
+    return tl.where(square < 0.0025, x * tl.fma(square, -0.33333334, 1.0), far)
+'''
+_FUNCTIONS = {text[4 : text.index("(")]: text for text in _SOURCE.strip().split("\n\n")}
+
+
+def needed_by(source: str) -> list[str]:
+    """The definitions, each before those that call it."""
+    found: list[str] = []
+    for name, text in reversed(_FUNCTIONS.items()):
+        if any(re.search(rf"(?<![\w.]){name}\b", user) for user in (source, *found)):
+            found.append(text + "\n")
+    return found[::-1]

@@ -1,0 +1,103 @@
+"""Loads and stores in device memory, and gathers from values."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from lowering import ops
+from lowering.backends.accelerator.memory import Held, Memory
+from lowering.backends.accelerator.places import Place
+from lowering.backends.accelerator.stages import Launch
+from lowering.backends.gpu.triton.arithmetic import Arithmetic
+from lowering.backends.gpu.triton.code import Kind, Term
+from lowering.backends.gpu.triton.values import Value, full
+from lowering.ir.nodes import buffer_of, postorder
+from lowering.ir.types import BOOL, U8, Buffer, DType
+
+
+def stored_as(dtype: DType) -> DType:
+    return U8 if dtype is BOOL else dtype
+
+
+def _offsets(arrays: Arithmetic, place: Place, strides: Sequence[int], dtype: Any) -> Value:
+    """They may wrap on the way, and where the access is not live."""
+    total = full(arrays.code, (), 0, dtype)
+    for index, stride in zip(place.indices, strides):
+        if stride and (index.multiple or index.steps):
+            total = total + index.array(arrays, place.shape).astype(dtype) * stride
+    return total
+
+
+class Global(Memory):
+    """A buffer, flattened. Triton finds the contiguous runs of an address and coalesces them."""
+
+    arrays: Arithmetic
+
+    def __init__(self, arrays: Arithmetic, buffer: Buffer, pointer: Term, is_ordered: bool) -> None:
+        super().__init__(arrays, buffer.dtype)
+        self.buffer, self.pointer, self.is_ordered = buffer, pointer, is_ordered
+
+    def obstacles(self, place: Place, combine: ops.Function | None) -> Iterator[int]:
+        return place.colliding() if combine else iter(())
+
+    def address(self, place: Place) -> Term:
+        dtype = np.int32 if self.buffer.size < 1 << 31 else np.int64
+        offsets = _offsets(self.arrays, place, self.buffer.strides, dtype).stretched(place.shape)
+        if offsets.number == 0 and math.prod(place.shape) == 1:
+            return self.pointer
+        return self.arrays.code.term(Kind.NOTATION, "{} + {:7}", [self.pointer, offsets.term])
+
+    def get(self, place: Place, live: Value | None) -> Value:
+        code, masks = self.arrays.code, [] if live is None else [live.within(place.shape)]
+        term = code.term(Kind.STATED, "tl.load({}, {}, 0)" if masks else "tl.load({})", [self.address(place), *masks])
+        found = Value(code, term, stored_as(self.dtype).numpy, place.shape)
+        return found > 0 if self.dtype is BOOL else found
+
+    def barrier(self) -> None:
+        """The threads of one program see each other's stores only across one."""
+        if self.is_ordered:
+            self.arrays.code.statement("tl.debug_barrier()")
+
+    def set(self, place: Place, value: Value, live: Value | None, combine: ops.Function | None, state: Any) -> None:
+        if combine is not None:
+            value = self.arrays.apply(combine, self.dtype, self.get(place, live), value)
+        operands = [value.astype(stored_as(self.dtype).numpy), *([] if live is None else [live])]
+        terms = [self.address(place), *(x.within(place.shape) for x in operands)]
+        self.barrier()
+        self.arrays.code.statement(f"tl.store({', '.join(['{}'] * len(terms))})", *terms)
+        self.barrier()
+
+
+class Gathered(Held):
+    """A value of which any elements can be read at once, through shared memory."""
+
+    arrays: Arithmetic
+
+    def read(self, place: Place, live: Value | None) -> Value:
+        if next(self.obstacles(place, None), None) is None:
+            return super().read(place, live)
+        strides = [0 if k is None else math.prod(self.x.shape[k + 1 :]) for k in self.dims]
+        found = self.arrays.gather(self.x, _offsets(self.arrays, place, strides, np.int32))
+        return self.masked(found, live).stretched(place.shape)
+
+
+def ordered(launch: Launch) -> set[Buffer]:
+    """The buffers in which one program may touch an element twice."""
+    body = launch.stage.body
+    touches = [node for node in postorder(body.roots) if isinstance(node.op, ops.Memory) and node.effect]
+    counts = Counter(buffer_of(node) for node in touches)
+    return {
+        buffer_of(node)
+        for node in touches
+        if buffer_of(node) not in launch.filled
+        and (
+            counts[buffer_of(node)] > 1
+            or (isinstance(node.op, ops.Store) and node.op.combine)
+            or node not in body.effects
+        )
+    }

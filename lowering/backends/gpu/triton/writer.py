@@ -1,0 +1,136 @@
+"""Writing one stage of a plan as a Triton kernel, in which values have the names that the plan shows."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+
+from lowering import ops
+from lowering.analysis.matrices import has_large_product, is_thin
+from lowering.analysis.placement import Step, place
+from lowering.analysis.work import is_light
+from lowering.backends.accelerator.kernel import StageKernel, unfused_products
+from lowering.backends.accelerator.memory import Held, Memory
+from lowering.backends.accelerator.stages import Launch
+from lowering.backends.gpu.order import coordinates
+from lowering.backends.gpu.resources import UNIT, resources
+from lowering.backends.gpu.triton import library
+from lowering.backends.gpu.triton.arithmetic import Arithmetic
+from lowering.backends.gpu.triton.code import Code, Kind, Term
+from lowering.backends.gpu.triton.memory import Gathered, Global, ordered, stored_as
+from lowering.backends.gpu.triton.source import Source
+from lowering.backends.gpu.triton.values import Value
+from lowering.devices import HOPPER, MATRIX_ROWS, Gpu
+from lowering.ir.intervals import lower
+from lowering.ir.nodes import Node, buffer_of, constant, postorder
+from lowering.ir.types import F32, Buffer
+from lowering.ops import control
+from lowering.text.printer import author_name, carried_names
+
+
+def _blocks_in(node: Node) -> int:
+    """The products and running sums of whole blocks that lead to a value."""
+    parts = postorder([node], lambda own: () if own.regions else own.args)
+    return sum(isinstance(own.op, ops.Contract | ops.Cumulate) and not is_thin(own) for own in parts)
+
+
+def _name(x: Value, name: str) -> Value:
+    x.term.name = x.term.name or name
+    return x
+
+
+class _Writer(StageKernel):
+    arrays: Arithmetic
+
+    def __init__(self, launch: Launch, code: Code, pointers: Mapping[Buffer, Term], gpu: Gpu) -> None:
+        is_nvidia = gpu.capability > 0
+        self.approximates = is_nvidia and not launch.exact and has_large_product(launch.nodes, MATRIX_ROWS)
+        super().__init__(Arithmetic(code, self.approximates, has_tf32=is_nvidia), UNIT, launch)
+        self.pointers, self.ordered = pointers, ordered(launch)
+        self.unfused_products = unfused_products(launch.nodes, on_xla=False)
+        self.overlaps_products = gpu.capability >= HOPPER
+
+    def memory(self, node: Node) -> Memory:
+        buffer = buffer_of(node).home
+        return Global(self.arrays, buffer, self.pointers[buffer], buffer in self.ordered)
+
+    def held(self, x: Node) -> Held:
+        own = super().held(x)
+        return Gathered(self.arrays, own.dtype, own.x, own.dims)
+
+    def compute(self, node: Node) -> Value:
+        found = super().compute(node)
+        loaded = buffer_of(node).name + "_block" if isinstance(node.op, ops.Load) else ""
+        return found and _name(found, author_name(node) or loaded)
+
+    def received(self, node: Node, x: Value) -> Value:
+        return super().received(node, _name(x, author_name(node)))
+
+    def elementwise(self, node: Node) -> Value:
+        """Triton is told to fuse no multiplication by itself. A sum with a contraction is the tensor cores' to add."""
+        blocks = [arg for arg in node.args if not is_thin(arg) and not is_light(arg)]
+        if self.approximates and len(blocks) > 1:
+            self.value(max(blocks, key=_blocks_in))  # or the other would wait in registers all that time
+        if self.approximates and node.op is ops.ADD and node.dtype is F32 and not is_thin(node):
+            for product, other in (node.args, node.args[::-1]):
+                is_free = product.op is ops.MUL and product not in self.unfused_products
+                if is_free and not isinstance(other.op, ops.Contract):
+                    return self.arrays.apply(ops.FMA, F32, *map(self.value, (*product.args, other)))
+        if node.op in (ops.FLOORDIV, ops.MOD) and node.dtype.is_integer and self.is_plain_division(*node.args):
+            a, b = map(self.value, node.args)
+            return (a // b.astype(a.dtype) if node.op is ops.FLOORDIV else a % b.astype(a.dtype)).stretched(node.shape)  # type: ignore[arg-type]
+        return super().elementwise(node)
+
+    def is_plain_division(self, a: Node, b: Node) -> bool:
+        """Whether Triton's, which rounds towards zero, will do. A power of two is a shift."""
+        divisor = constant(b) or 0
+        return lower(a) >= 0 and 0 < divisor < 1 << 31 and bool(divisor & divisor - 1)
+
+    def control(self, step: Step) -> list[Value]:
+        results = super().control(step)
+        return [_name(x, name) for x, name in zip(results, carried_names(step.node))]
+
+    def loop(self, step: Step, initial: list[Value]) -> list[Value]:
+        """A loop's last product may still run as it ends. If other ways lead there too, ptxas serialises them all.
+
+        So a loop that may be empty stands in a branch, and one of two steps is written out. With several sums the
+        products have all ended by then, and the branch would only cost registers.
+        """
+        (body,), trips = step.blocks, constant(control.length(step.node))
+        has_products = any(isinstance(inner.node.op, ops.Contract) for inner in body.steps)
+        has_one_sum = sum(not is_thin(x) for x in control.initial(step.node)) == 1
+        is_written_out = trips == 2 and self.overlaps_products
+        if not (self.approximates and has_products and has_one_sum) or not (trips is None or is_written_out):
+            return self.named_loop(step, initial)
+        first, last, counter = self.counted(step.node)
+        if trips is None:
+            return self.arrays.branch(first < last, functools.partial(self.named_loop, step, initial), lambda: initial)
+        return self.run(body, [counter(first + 1), *self.run(body, [counter(first), *initial])])
+
+    def named_loop(self, step: Step, initial: list[Value]) -> list[Value]:
+        return [_name(x, name) for x, name in zip(super().loop(step, initial), carried_names(step.node))]
+
+
+def parameters(launch: Launch) -> Sequence[Buffer]:
+    """A buffer that is both given and written comes twice, as XLA passes it."""
+    return *launch.needed, *launch.written
+
+
+def written(launch: Launch, gpu: Gpu) -> Source:
+    code, buffers = Code(), parameters(launch)
+    pointers = [
+        Term(Kind.VARIABLE, name=buffer.name + "_before" * (buffer in launch.written)) for buffer in launch.needed
+    ]
+    pointers += [Term(Kind.VARIABLE, name=buffer.name) for buffer in launch.written]
+    writer = _Writer(launch, code, dict(zip(buffers, pointers)), gpu)
+    item, place_of_item = coordinates(launch.stage, gpu)
+    number = code.term(Kind.STATED, "tl.program_id(0)")
+    writer.values[item] = _name(Value(code, number, writer.arrays.number(0).dtype, ()), "item")
+    for coordinate, own in place_of_item.items():
+        writer.values[coordinate] = _name(writer.value(own), author_name(coordinate) or "i")
+    writer.run(place(launch.body, frozenset(launch.stage.coordinates)), ())
+    kernel, own = code.function(launch.name, pointers), resources(launch, gpu)
+    text = "\n\n".join(f"@triton.jit\n{function}" for function in (*library.needed_by(kernel), kernel))
+    dtypes = tuple(stored_as(buffer.dtype).numpy.name for buffer in buffers)
+    return Source(launch.name, text, dtypes, math.prod(launch.stage.grid), own.warps, own.stages)
