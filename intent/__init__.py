@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from intent.tracing.functions import fn
     from lowering.errors import IntentError
 
+__version__ = "0.1.0"
 __all__ = [
     "IntentError", "Kernel", "Plan", "Report", "check", "fn", "fuse", "kernel", "language", "nn", "ops", "parse_plan",
 ]  # fmt: skip

@@ -77,6 +77,11 @@ class Plan:
         """The memory that a call needs beside its arguments and results."""
         return dispatch.scratch_bytes(self.program)
 
+    @property
+    def source(self) -> str:
+        """Of a plan for a GPU: its Triton kernels, as a Python module."""
+        return dispatch.source(self.program)
+
     @functools.cached_property
     def _census(self) -> Census:
         return take_census(self.program, float8.packed_inputs(self.program, self._arrays))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,6 +90,11 @@ def gpu_described(device: Any) -> str:
         f"it needs compute capability 8.0 and 99 KiB of shared memory, and this {device.device_kind} "
         f"reports capability {getattr(device, 'compute_capability', '') or 'unknown'}"
     )
+
+
+def gpu_named(kind: str) -> str:
+    """For a GPU of which only the `device_kind` is known."""
+    return next((name for name, gpu in GPUS.items() if re.search(rf"\b{gpu.kind.split()[-1]}\b", kind)), "gpu")
 
 
 def tpu_described(device: Any) -> str:

@@ -45,6 +45,10 @@ class Unavailable(Unsupported):
     """A back end that does not work on this machine, or whose compiler rejects what it was given."""
 
 
+class TooLarge(Unavailable):
+    """A kernel that was estimated to fit its device, and does not once it is compiled."""
+
+
 def require(condition: bool, message: str) -> None:
     if not condition:
         raise IntentError(message)

@@ -18,6 +18,8 @@ class Options:
     """On a GPU: "mosaic" or "triton", for the stages that both could take."""
     target: str | None = None
     """A platform or a named device to plan for, in place of the one where the call runs."""
+    too_large: int = 0
+    """How many plans for a GPU have proved not to fit when compiled. Each sends the next to smaller blocks."""
     disabled: frozenset[str] = frozenset()
     """Optimising passes to leave out, for measuring what they gain."""
     schedule: Choices = ()

@@ -8,6 +8,7 @@
 """
 
 import collections
+import importlib
 import itertools
 import os
 import subprocess
@@ -22,6 +23,16 @@ if not EVERYTHING and "INTENT_TEST_OPTIMIZED" not in os.environ:
     # XLA's older emitters compile three times as fast. An unknown flag is fatal, hence the version.
     older_emitters = " --xla_cpu_use_fusion_emitters=false" * metadata.version("jaxlib").startswith("0.10.")
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + older_emitters)
+
+
+class RegisteredTypes:
+    def __contains__(self, kind):
+        return jax_trees.is_tree_node(kind)
+
+
+# Flax 0.12.12 imports this private table for nnx, and JAX 0.12.2 no longer has it. Flax only asks what is in it.
+jax_trees = importlib.import_module("jax._src.tree_util")
+vars(jax_trees).setdefault("_registry", RegisteredTypes())
 
 
 def turn(config):

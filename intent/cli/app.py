@@ -56,6 +56,7 @@ def plan(
     emitter: Annotated[str | None, typer.Option(help="On a GPU, prefer mosaic or triton.")] = None,
     stage: Annotated[str | None, typer.Option(help="Show the program after this pass, or as 'traced'.")] = None,
     grad: Annotated[bool, typer.Option("--grad", help="Show the backward plan.")] = False,
+    source: Annotated[bool, typer.Option("--source", help="Show a GPU's kernels, as Triton source.")] = False,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the block map if this ends in .svg, else the plan.")
     ] = None,
@@ -64,7 +65,7 @@ def plan(
 ) -> None:
     """Show tiles, ranges, block counts and the block map."""
     options = {"tile": tile, "chunk": chunk, "backend": backend, "target": target, "emitter": emitter}
-    _work("planning").plan(subject, bindings or [], options, cast, stage, grad, output, json)
+    _work("planning").plan(subject, bindings or [], options, cast, stage, grad, source, output, json)
 
 
 @app.command()

@@ -118,21 +118,26 @@ def plan(
     cast: bool,
     stage: str | None,
     grad: bool,
+    source: bool,
     output: Path | None,
     as_json: bool,
 ) -> None:
     draws = output is not None and output.suffix.lower() == ".svg"
-    if output is not None and output.suffix.lower() in (".py", ".png", ".pdf", ".jpg", ".html"):
+    if source and (stage is not None or draws):
+        raise IntentError("--source shows the kernels of the finished plan, as text: leave out --stage and any .svg")
+    if source and output is not None and output.resolve() == Path(spec.rpartition(":")[0]).resolve():
+        raise IntentError(f"cannot write '{output}': it is the kernel's own file")
+    if output is not None and not source and output.suffix.lower() in (".py", ".png", ".pdf", ".jpg", ".html"):
         raise IntentError(f"cannot write '{output}': -o takes a .svg for the block map, or a text file such as a .plan")
     if stage is not None and draws:
         raise IntentError("only the finished plan has a block map: leave out --stage")
     with request(spec, bindings, options, cast) as asked:
-        if stage is not None:
-            text = show(_staged(asked, stage, grad))
+        if stage is not None or source:
+            text = show(_staged(asked, stage, grad)) if stage else (_backward(asked) if grad else asked.plan).source
             if output is not None:
                 write_text(output, text)
             if as_json or output is None:
-                print(json.dumps({"stage": stage, "text": text}, indent=2) if as_json else text.rstrip())
+                print(json.dumps({"stage": stage or "source", "text": text}, indent=2) if as_json else text.rstrip())
             return
         made = _backward(asked) if grad else asked.plan
         facts = _facts(made)

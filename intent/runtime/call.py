@@ -33,6 +33,7 @@ class Call:
     def __init__(self, program: Program, options: Options, is_plan: bool = False) -> None:
         self.program, self.options, self.is_plan = program, options, is_plan
         self._plans: dict[str, Program] = {}
+        self._compilable: set[str] = set()
         self._derived: dict[Any, Any] = {}
         self.with_long_chunks: Callable[[], Program] | None = None
         """The same computation, which a GPU may run faster."""
@@ -56,17 +57,27 @@ class Call:
         trusted = Program(plan.name, plan.inputs, plan.outputs, plan.body, plan.notes, settings)
         return Call(trusted, Options(backend=str(settings["backend"])), is_plan=True)
 
-    def plan(self, platform: str | None = None) -> Program:
+    def plan(self, platform: str | None = None, to_run: bool = False) -> Program:
+        """For a device that is not here, a plan rests on estimates until it is `to_run`. Then it is compiled."""
+        if self.is_plan:
+            return self.program
         platform = platform or jax.default_backend()
-        if platform not in self._plans:
-            plan = self.program if self.is_plan else dispatch.make_plan(self.program, self.options, platform)
-            if self.with_long_chunks and not self.options.schedule:
-                plan = dispatch.faster(plan, self.with_long_chunks, self.options, platform)
-            if self.final_dtypes and plan.settings["backend"] == "gpu":
-                with deep_recursion():
-                    plan = stored_as(plan, self.final_dtypes)
-            self._plans[platform] = plan
-        return self._plans[platform]
+        device, planned = dispatch.device_for(platform), functools.partial(self._planned, platform)
+        if device not in self._plans:
+            self._plans[device] = planned(self.options)
+        if device not in self._compilable and (to_run or (jax.default_backend() == "gpu" and not self.options.target)):
+            self._plans[device] = dispatch.compilable(self._plans[device], planned, self.options)
+            self._compilable.add(device)
+        return self._plans[device]
+
+    def _planned(self, platform: str, options: Options) -> Program:
+        plan = dispatch.make_plan(self.program, options, platform)
+        if self.with_long_chunks and not options.schedule:
+            plan = dispatch.faster(plan, self.with_long_chunks, options, platform)
+        if self.final_dtypes and plan.settings["backend"] == "gpu":
+            with deep_recursion():
+                plan = stored_as(plan, self.final_dtypes)
+        return plan
 
     def __call__(self, *arrays: Any) -> Sequence[Any]:
         if self.options.backend == "reference" and not any(isinstance(x, jax.core.Tracer) for x in arrays):

@@ -64,7 +64,7 @@ def _lower_kernel(platform: str, context: Any, *operands: Any, call: Call, split
         return mlir.lower_fun(jaxpr_as_fun(split), multiple_results=True)(spread, *operands)
     # Inside `shard_map`, a back end's loops would otherwise have to mark each carried value as varying.
     context = context.replace(avals_in=[x.update(manual_axis_type=ManualAxisType()) for x in context.avals_in])
-    plan = call.plan(platform)
+    plan = call.plan(platform, to_run=platform in ("cuda", "rocm"))
     execute = dispatch.executable(plan, platform)
 
     def run(*arrays: Any) -> list[Any]:

@@ -14,7 +14,8 @@ import jax
 
 from lowering import targets
 from lowering.backends import float8
-from lowering.errors import IntentError, Unavailable, Unsupported
+from lowering.devices import gpu_named
+from lowering.errors import IntentError, TooLarge, Unavailable, Unsupported
 from lowering.ir.nodes import Program
 from lowering.limits import deep_recursion
 from lowering.options import Options
@@ -48,6 +49,7 @@ _MODULES = {
 BACKENDS = tuple(_MODULES)
 _FASTEST = {"cpu": "native", "gpu": "gpu", "tpu": "tpu"}
 _PLATFORMS = {"cuda": "gpu", "rocm": "gpu"}
+_MOST_RETRIES = 4
 
 
 def backend(name: str) -> Backend:
@@ -62,10 +64,24 @@ def compiled_backends(platform: str) -> tuple[str, ...]:
     return (_FASTEST[platform], "xla") if platform in _FASTEST else ("xla",)
 
 
+def device_for(platform: str) -> str:
+    """What is known of the device for which JAX is lowering. An abstract mesh may name a GPU that is not here."""
+    absent = jax.sharding.get_abstract_mesh().abstract_device
+    if platform == "cuda" and absent is not None and jax.default_backend() != "gpu":
+        return gpu_named(absent.device_kind)
+    return "gpu" if platform == "cuda" else platform
+
+
+def _fallback(name: str, error: Unsupported) -> str:
+    if isinstance(error, Unavailable):
+        _warn_once(f"Intent falls back to XLA, since its {name} back end fails here: {error}")
+    return f"fallback: the {name} back end cannot run this: {' '.join(str(error).split())}"
+
+
 def make_plan(program: Program, options: Options, platform: str | None = None, after: str | None = None) -> Program:
     """The plan of the named back end, or of the fastest that can run the program on the platform."""
     platform = platform or jax.default_backend()
-    device = options.target or _PLATFORMS.get(platform, platform)
+    device = options.target or device_for(platform)
     if options.target and device not in targets.PLATFORMS:
         raise IntentError(f"there is no target '{device}'; there are: {', '.join(targets.PLATFORMS)}")
     fastest = _FASTEST.get(targets.PLATFORMS.get(device, ""), "xla")
@@ -90,9 +106,7 @@ def make_plan(program: Program, options: Options, platform: str | None = None, a
                     backend(name).check(plan)
                 return plan
             except Unsupported as error:
-                fallbacks.append(f"fallback: the {name} back end cannot run this: {' '.join(str(error).split())}")
-                if isinstance(error, Unavailable):
-                    _warn_once(f"Intent falls back to XLA, since its {name} back end fails here: {error}")
+                fallbacks.append(_fallback(name, error))
         return planned(last)
 
 
@@ -105,6 +119,35 @@ def faster(plan: Program, other: Callable[[], Program], options: Options, platfo
         if rival.settings["backend"] == "gpu":
             return min(plan, rival, key=importlib.import_module(_MODULES["gpu"]).seconds)
     return plan
+
+
+def compilable(plan: Program, plan_with: Callable[[Options], Program], options: Options) -> Program:
+    """The plan if Triton compiles its kernels and they fit the GPU. Otherwise one with smaller blocks, or XLA's."""
+    if plan.settings["backend"] != "gpu" or plan.settings.get("interpret"):
+        return plan
+    try:
+        with deep_recursion():
+            importlib.import_module(_MODULES["gpu"]).compile_kernels(plan)
+        return plan
+    except Unavailable as error:
+        if isinstance(error, TooLarge) and options.too_large < _MOST_RETRIES:
+            options = dataclasses.replace(options, too_large=options.too_large + 1)
+            return compilable(plan_with(options), plan_with, options)
+        if options.backend:
+            raise
+        other = plan_with(dataclasses.replace(options, backend="xla", schedule=()))
+        return dataclasses.replace(other, notes=(_fallback("gpu", error), *other.notes))
+
+
+def source(plan: Program) -> str:
+    if plan.settings["backend"] != "gpu":
+        why = "".join(f" ({note})" for note in plan.notes[:1] if note.startswith("fallback"))
+        raise IntentError(
+            f"{plan.name}: only a GPU's kernels have source, and this plan is for the {plan.settings['backend']} "
+            f"back end{why or ': name a target, such as h100'}"
+        )
+    with deep_recursion():
+        return importlib.import_module(_MODULES["gpu"]).source(plan)
 
 
 @functools.cache
@@ -129,7 +172,7 @@ def executable(plan: Program, platform: str) -> Callable[..., list[Any]]:
     if name in ("gpu", "tpu") and name != platform and not plan.settings.get("interpret"):
         raise IntentError(
             f"{plan.name}: the {name} back end needs a {str(name).upper()}, but JAX is compiling for '{platform}'; "
-            "pass interpret=True to run the kernel in Pallas's interpreter"
+            "pass interpret=True to run the kernel in an interpreter"
         )
     return functools.partial(_run, plan)
 

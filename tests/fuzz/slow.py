@@ -45,11 +45,11 @@ def outcome(case, kernel, **compiler_options):
 
 
 def check(case, backend):
-    """A GPU or TPU kernel runs in Pallas's interpreter, and is then lowered for its platform."""
+    """A GPU or TPU kernel is compiled as far as it can be here, and is interpreted unless its device is present."""
     case.expected  # noqa: B018 (an undecided program needs no compiling)
     kernel = define(case.text).options(backend=backend, precision="highest", **case.options)
     with jax.enable_x64(any(f"I.{name}" in case.text for name in ("f64", "i64", "u64"))):
-        if backend in LOWERED_FOR:
+        if backend in LOWERED_FOR and backend != jax.default_backend():
             outcome(case, kernel).trace(case.arrays).lower(lowering_platforms=(LOWERED_FOR[backend],))
             kernel = kernel.options(interpret=True)
         # XLA's optimiser is part of its own back end. To the others it adds only time.

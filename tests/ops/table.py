@@ -30,7 +30,9 @@ class Ops:
     """`intent.ops`, with the same options in every call."""
 
     def __init__(self, backend):
-        self.options = {"backend": backend} | ({"interpret": True} if backend in ("gpu", "tpu") else {})
+        self.options = {"backend": backend} | (
+            {"interpret": True} if backend in {"gpu", "tpu"} - {jax.default_backend()} else {}
+        )
 
     def __getattr__(self, name):
         return functools.partial(getattr(intent.ops, name), options=self.options)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from lowering import ops
@@ -35,6 +35,7 @@ from lowering.options import Options
 from lowering.passes.pipeline import lower
 from lowering.targets import Target
 
+_Block = tuple[int, int, int, int]
 _BLOCKS = (
     (128, 256, 64, 1 << 15),
     (128, 128, 64, 1 << 15),
@@ -54,7 +55,7 @@ _WORTH_COMPARING = 1e-4
 """Seconds."""
 
 
-def _target(name: str, block: tuple[int, int, int, int], options: Options) -> Target:
+def _target(name: str, block: _Block, options: Options) -> Target:
     return Target(
         "gpu", name, GPUS[name].cores, *block, longest_sum=256, longest_row=1 << 12,
         alignment=SHORTEST_SIDE, powers_of_two=True, small_branches=True, shares_accumulators=False,
@@ -142,21 +143,31 @@ class _Attempt:
         return self.excess is None and self.seconds <= _SLIGHTLY_SLOWER * unspilled
 
 
-def _attempts(program: Program, name: str, options: Options) -> list[_Attempt]:
+def _attempts(program: Program, name: str, options: Options, blocks: Sequence[_Block]) -> Iterator[_Attempt]:
     """Until one fits, and then while smaller blocks promise more speed."""
-    has_products = has_large_product(program.body.roots, SHORTEST_SIDE)
     gpu, found = GPUS[name], list[_Attempt]()
-    tries_mosaic = has_products and emitters.why_not_tried(options, gpu) is None
-    for block in _BLOCKS if has_products else _BLOCKS_WITHOUT_PRODUCTS:
+    tries_mosaic = blocks[0] in _BLOCKS and emitters.why_not_tried(options, gpu) is None
+    for block in blocks:
         target = _target(name, block, options)
         plan = stages.with_options(lower(program, target, options), options)
         kernels = [_Kernel(launch, gpu, emitters.choose(launch, gpu, options)) for launch in launches(plan)]
         found.append(last := _Attempt.of(target, plan, kernels, options))
+        yield last
         may_gain = last.seconds > _WORTH_COMPARING and all(last.seconds < own.seconds for own in found[:-1] if own.fits)
         may_gain |= tries_mosaic and block[0] > MATRIX_ROWS and not any(own.has_mosaic for own in found)
         if (last.fits and not may_gain) or (options.tile and options.chunk):
             break
-    return found
+
+
+def _best(program: Program, name: str, options: Options) -> _Attempt:
+    blocks: Sequence[_Block] = (
+        _BLOCKS if has_large_product(program.body.roots, SHORTEST_SIDE) else _BLOCKS_WITHOUT_PRODUCTS
+    )
+    for _ in range(options.too_large + 1):
+        found = list(_attempts(program, name, options, blocks))
+        best = min(found, key=lambda own: (own.excess is not None, not own.has_mosaic, own.seconds))
+        blocks = blocks[found.index(best) + 1 :] or blocks[-1:]
+    return best
 
 
 def _leave_to_xla_if_faster(program: Program, best: _Attempt, options: Options) -> None:
@@ -186,9 +197,7 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
     if not options.interpret:
         _check_available(gpu)
     no_mosaic = emitters.why_not_tried(options, gpu)
-    best = min(
-        _attempts(program, name, options), key=lambda own: (own.excess is not None, not own.has_mosaic, own.seconds)
-    )
+    best = _best(program, name, options)
     if after is not None:
         return lower(program, best.target, options, after)
     found = [own.launch for own in best.kernels]
@@ -225,8 +234,11 @@ def run_here(plan: Program, arrays: Sequence[Array]) -> list[Array]:
 def check(plan: Program) -> None:
     if MOSAIC in emitters.of_plan(plan).values():
         stages.check_compiles(plan, run)
-    elif stages.present("gpu") is not None:
-        emitters.Kernels(plan, _device(plan))
+
+
+def compile_kernels(plan: Program) -> None:
+    """Triton's, which are kept for when the plan runs. Raises `Unavailable` if one is of no use."""
+    emitters.Kernels(plan, _device(plan))
 
 
 def source(plan: Program) -> str:

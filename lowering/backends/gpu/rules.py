@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from lowering import ops
 from lowering.backends.accelerator.stages import Launch, size, source_of
-from lowering.errors import Unavailable, Unsupported
+from lowering.errors import TooLarge, Unsupported
 from lowering.ops.access import access_shape
 
 WARP = 32
@@ -31,4 +31,4 @@ def check_launch(name: str, programs: int, threads: int, shared_memory: int, roo
         f"{size(shared_memory)} of shared memory, and the GPU has {size(room)}": shared_memory > room,
     }
     for problem in (problem for problem, is_broken in broken.items() if is_broken):
-        raise Unavailable(f"{name} needs {problem}")
+        raise TooLarge(f"{name} needs {problem}")

@@ -1,4 +1,4 @@
-"""The part of a kernel's arithmetic that `jax.numpy` does as it stands. A value may be a tree of arrays of one shape."""
+"""The part of a kernel's arithmetic that is plain `jax.numpy`. A value may be a tree of arrays of one shape."""
 
 from __future__ import annotations
 

@@ -121,6 +121,8 @@ def is_plain_reshape(node: Node) -> bool:
 
 
 class _Kernel(StageKernel):
+    arrays: TpuRegisters
+
     def __init__(self, launch: Launch, storage: Homes, refs: Mapping[Any, Any]) -> None:
         super().__init__(TpuRegisters(launch.interpret), UNIT, launch)
         self.storage, self.refs = storage, refs

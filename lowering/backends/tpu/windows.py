@@ -19,12 +19,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as mosaic
 
 from lowering import ops
-from lowering.backends.accelerator.arrays import Arrays, Lengths, both
+from lowering.backends.accelerator.arrays import Lengths, both
 from lowering.backends.accelerator.memory import Memory
 from lowering.backends.accelerator.places import Index, Place
 from lowering.backends.evaluator import Array
 from lowering.backends.tpu import pairs
-from lowering.backends.tpu.arrays import iota
+from lowering.backends.tpu.arrays import PallasArrays, iota
 from lowering.ir.types import BF16, BOOL, I8, INDEX, U32, Buffer
 
 LANES = 128
@@ -169,7 +169,7 @@ def _tiles(rank: int, dtype: np.dtype[Any]) -> list[int]:
 class Window:
     """The part of a buffer that holds one direct access."""
 
-    def __init__(self, arrays: Arrays, layout: Layout, ref: Any, place: Place) -> None:
+    def __init__(self, arrays: PallasArrays, layout: Layout, ref: Any, place: Place) -> None:
         self.arrays, self.layout, self.place = arrays, layout, place
         self.cuts = [cut for cut in layout.cuts(place) if cut is not None]
         self.shifts: list[Array] = []
@@ -259,7 +259,9 @@ def _rotated(x: Array, by: Array, axis: int) -> Array:
 class Tiled(Memory):
     """A buffer in HBM. If its window has `arrived` in VMEM, there is nothing to wait for."""
 
-    def __init__(self, arrays: Arrays, layout: Layout, ref: Any, arrived: Any = None) -> None:
+    arrays: PallasArrays
+
+    def __init__(self, arrays: PallasArrays, layout: Layout, ref: Any, arrived: Any = None) -> None:
         super().__init__(arrays, layout.buffer.dtype)
         self.layout, self.ref, self.arrived = layout, ref, arrived
 
@@ -308,7 +310,7 @@ def _copy(source: Any, destination: Any, semaphore: Any) -> None:
 class Scalars(Memory):
     """A small buffer, flattened in scalar memory before the kernel starts."""
 
-    def __init__(self, arrays: Arrays, buffer: Buffer, ref: Any) -> None:
+    def __init__(self, arrays: PallasArrays, buffer: Buffer, ref: Any) -> None:
         super().__init__(arrays, buffer.dtype)
         self.buffer, self.ref = buffer, ref
 

@@ -1,8 +1,8 @@
 """Running Triton source on NumPy: the very text that a GPU would get, one program after another.
 
 This is the part of `triton.language` that the emitter writes, and is stricter than Triton. Every address is checked
-against its own buffer, and what a GPU would leave undefined is an error. Products drop the bits that TF32 drops, and the
-hardware's approximations flush denormals. Races between the threads of one program cannot show.
+against its own buffer, and what a GPU would leave undefined is an error. Products drop the bits that TF32 drops, and
+the hardware's approximations flush denormals. Races between the threads of one program cannot show.
 
 Triton has an interpreter of its own. That one multiplies bf16 as integers, ignores TF32, reads raw addresses, lacks
 libdevice, and takes over its whole process.
@@ -200,7 +200,7 @@ def _range(begin: Any, end: Any) -> Iterator[Tensor]:
 
 
 _LANGUAGE: dict[str, Any] = {
-    **{"int1" if dtype == bool else dtype.name: dtype for dtype in FROM_NUMPY},
+    **{"int1" if dtype.kind == "b" else dtype.name: dtype for dtype in FROM_NUMPY},
     "PropagateNan": SimpleNamespace(ALL=True),
     "abs": _lifted(np.abs),
     "arange": lambda begin, end: Tensor(np.arange(begin, end, dtype=np.int32)),

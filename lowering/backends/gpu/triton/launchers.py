@@ -24,7 +24,7 @@ from lowering.backends.accelerator.stages import in_a_thread, present
 from lowering.backends.gpu import rules
 from lowering.backends.gpu.triton.compiler import ALIGNMENT, Binary, Processor, compiled
 from lowering.backends.gpu.triton.source import Source
-from lowering.errors import Unavailable
+from lowering.errors import IntentError, Unavailable
 
 _HIDDEN = (jax.ShapeDtypeStruct((ALIGNMENT,), np.uint8),) * 2
 """Triton appends two pointers to a kernel's own, for scratch memory and for profiling. Neither is used."""
@@ -100,13 +100,10 @@ def by_jaxlib(context: Any, call: Call, *operands: Any) -> Sequence[Any]:
     pointers = [plugin.create_array_parameter(0, ALIGNMENT) for _ in (*operands, *call.results)]
     message = zlib.compress(plugin.TritonKernelCall(kernel, call.programs, 1, 1, pointers).to_proto(binary.name, b""))
     aliases = dict(call.aliases)
+    lowering: Any = jax.ffi.ffi_lowering
     if jax.__version_info__ >= (0, 11):
-        return jax.ffi.ffi_lowering("triton_kernel_call_ffi", operand_output_aliases=aliases)(
-            context, *operands, opaque=message
-        )
-    rule = jax.ffi.ffi_lowering(
-        "triton_kernel_call", operand_output_aliases=aliases, api_version=2, backend_config=message
-    )
+        return lowering("triton_kernel_call_ffi", operand_output_aliases=aliases)(context, *operands, opaque=message)
+    rule = lowering("triton_kernel_call", operand_output_aliases=aliases, api_version=2, backend_config=message)
     return rule(context, *operands)
 
 
@@ -164,8 +161,10 @@ def working(processor: Processor, is_alone: bool = True) -> Launcher:
 
 
 def _lower(context: Any, *operands: Any, call: Call, launcher: Launcher | Processor) -> Sequence[Any]:
+    module, is_amd = context.module_context, isinstance(call.binary.architecture, str)
+    if ("rocm" if is_amd else "cuda") not in module.platforms:
+        raise IntentError(f"{call.binary.name} is planned for a GPU of another maker than JAX is compiling for")
     if isinstance(launcher, Processor):
-        module = context.module_context
         is_alone = getattr(module.axis_context, "num_devices", None) == 1 and jax.sharding.get_abstract_mesh().empty
         launcher = working(launcher, is_alone and not module.lowering_parameters.for_export)
     return launcher(context, call, *operands)

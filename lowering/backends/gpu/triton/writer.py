@@ -130,7 +130,7 @@ def written(launch: Launch, gpu: Gpu) -> Source:
     for coordinate, own in place_of_item.items():
         writer.values[coordinate] = _name(writer.value(own), author_name(coordinate) or "i")
     writer.run(place(launch.body, frozenset(launch.stage.coordinates)), ())
-    kernel, own = code.function(launch.name, pointers), resources(launch, gpu)
+    kernel, needs = code.function(launch.name, pointers), resources(launch, gpu)
     text = "\n\n".join(f"@triton.jit\n{function}" for function in (*library.needed_by(kernel), kernel))
     dtypes = tuple(stored_as(buffer.dtype).numpy.name for buffer in buffers)
-    return Source(launch.name, text, dtypes, math.prod(launch.stage.grid), own.warps, own.stages)
+    return Source(launch.name, text, dtypes, math.prod(launch.stage.grid), needs.warps, needs.stages)
