@@ -15,7 +15,6 @@ from intent.language.annotations import ArraySpec
 from intent.runtime.call import Call
 from intent.runtime.signature import REQUIRED, Parameter, Signature, nearest
 from intent.tracing.scopes import fail, is_tracing
-from lowering.analysis.verifier import verify_plan
 from lowering.backends import dispatch, float8
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
@@ -184,6 +183,5 @@ def parse_plan(text: str, name: str = "<plan>") -> Plan:
         raise IntentError(f"parse_plan takes the text of a plan, not {type(text).__name__}")
     program = parse(text, name)
     _check_settings(program.settings, name)
-    if program.settings["backend"] != "reference":
-        verify_plan(program)
+    dispatch.verify(program)
     return Plan(program)

@@ -13,6 +13,7 @@ from typing import Any, Protocol, cast
 import jax
 
 from lowering import targets
+from lowering.analysis.verifier import verify_plan
 from lowering.backends import float8
 from lowering.devices import gpu_named
 from lowering.errors import IntentError, TooLarge, Unavailable, Unsupported
@@ -57,6 +58,10 @@ def backend(name: str) -> Backend:
         return cast(Backend, importlib.import_module(_MODULES[name]))
     except ImportError as error:
         raise Unavailable(f"the {name} back end cannot be loaded: {error}") from None
+
+
+def _gpu() -> Any:
+    return backend("gpu")
 
 
 def compiled_backends(platform: str) -> tuple[str, ...]:
@@ -117,7 +122,7 @@ def faster(plan: Program, other: Callable[[], Program], options: Options, platfo
     with contextlib.suppress(Unsupported), deep_recursion():
         rival = make_plan(other(), options, platform)
         if rival.settings["backend"] == "gpu":
-            return min(plan, rival, key=importlib.import_module(_MODULES["gpu"]).seconds)
+            return min(plan, rival, key=_gpu().seconds)
     return plan
 
 
@@ -127,7 +132,7 @@ def compilable(plan: Program, plan_with: Callable[[Options], Program], options: 
         return plan
     try:
         with deep_recursion():
-            importlib.import_module(_MODULES["gpu"]).compile_kernels(plan)
+            _gpu().compile_kernels(plan)
         return plan
     except Unavailable as error:
         if isinstance(error, TooLarge) and options.too_large < _MOST_RETRIES:
@@ -139,6 +144,15 @@ def compilable(plan: Program, plan_with: Callable[[Options], Program], options: 
         return dataclasses.replace(other, notes=(_fallback("gpu", error), *other.notes))
 
 
+def verify(plan: Program) -> None:
+    """Of a plan that was read from a text: its form, and on a GPU that device's own rules."""
+    if plan.settings["backend"] != "reference":
+        verify_plan(plan)
+    if plan.settings["backend"] == "gpu":
+        with deep_recursion():
+            _gpu().verify(plan)
+
+
 def source(plan: Program) -> str:
     if plan.settings["backend"] != "gpu":
         why = "".join(f" ({note})" for note in plan.notes[:1] if note.startswith("fallback"))
@@ -147,7 +161,7 @@ def source(plan: Program) -> str:
             f"back end{why or ': name a target, such as h100'}"
         )
     with deep_recursion():
-        return importlib.import_module(_MODULES["gpu"]).source(plan)
+        return _gpu().source(plan)
 
 
 @functools.cache

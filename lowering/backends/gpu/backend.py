@@ -236,6 +236,10 @@ def check(plan: Program) -> None:
         stages.check_compiles(plan, run)
 
 
+def verify(plan: Program) -> None:
+    emitters.verify(plan, _device(plan))
+
+
 def compile_kernels(plan: Program) -> None:
     """Triton's, which are kept for when the plan runs. Raises `Unavailable` if one is of no use."""
     emitters.Kernels(plan, _device(plan))

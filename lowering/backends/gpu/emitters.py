@@ -88,19 +88,26 @@ def of_plan(plan: Program) -> dict[str, str]:
     return emitters_of(plan, (TRITON, MOSAIC, XLA))
 
 
+def verify(plan: Program, gpu: Gpu) -> None:
+    """Raises `Unsupported` if a kernel would break a rule of the GPU's, as far as that shows before compiling."""
+    for launch, emitter in zip(launches(plan), of_plan(plan).values()):
+        if emitter != XLA:
+            rules.check_blocks(launch)
+        if emitter == MOSAIC:
+            Design(launch, gpu)
+
+
 def sources(plan: Program, gpu: Gpu) -> dict[str, Source]:
     """Of the launches that are Triton's, by name."""
     chosen = of_plan(plan)
-    found = [launch for launch in launches(plan) if chosen[launch.name] == TRITON]
-    for launch in found:
-        rules.check_blocks(launch)
-    return {launch.name: written(launch, gpu) for launch in found}
+    return {launch.name: written(launch, gpu) for launch in launches(plan) if chosen[launch.name] == TRITON}
 
 
 class Kernels:
     """Those of one plan. Triton's are all compiled at once, unless they are interpreted."""
 
     def __init__(self, plan: Program, gpu: Gpu) -> None:
+        verify(plan, gpu)
         self.gpu, self.emitters, self.sources = gpu, of_plan(plan), sources(plan, gpu)
         if not plan.settings.get("interpret"):
             self.processor = processor(gpu)

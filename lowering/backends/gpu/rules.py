@@ -6,17 +6,28 @@ the wrong memory without a word.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 from lowering import ops
 from lowering.backends.accelerator.stages import Launch, size, source_of
 from lowering.errors import TooLarge, Unsupported
+from lowering.ir.nodes import Node, buffer_of
 from lowering.ops.access import access_shape
 
 WARP = 32
 _MOST_THREADS, _MOST_PROGRAMS = 1024, (1 << 31) - 1
+COPY_ALIGNMENT = 128
+"""In bytes, of the place in shared memory to which the copy engine writes."""
+_LONGEST_BOX, _BOX_ROW_BYTES, _SWIZZLED_ROWS = 256, 16, 8
+_MOST_COPIED = (1 << 20) - 1
+"""Bytes that one barrier can count."""
 
 
 def check_blocks(launch: Launch) -> None:
-    """Triton's own rule, which a plan that was edited may break."""
+    """What a plan that was edited may break."""
+    if (programs := math.prod(launch.stage.grid)) > _MOST_PROGRAMS:
+        raise Unsupported(f"{launch.name} has {programs} programs, and a grid has at most {_MOST_PROGRAMS}")
     for node in launch.nodes:
         for shape in [access_shape(node)] if isinstance(node.op, ops.Store) else [own.shape for own in node.types]:
             if any(isinstance(length, int) and length & length - 1 for length in shape):
@@ -24,9 +35,22 @@ def check_blocks(launch: Launch) -> None:
                 raise Unsupported(problem, source_of([node]))
 
 
-def check_launch(name: str, programs: int, threads: int, shared_memory: int, room: int) -> None:
+def check_copy(load: Node, lengths: Sequence[int], itemsize: int, stride: int, swizzle: int) -> None:
+    """Of the copy engine, into slots that lie `stride` bytes apart. A `swizzle` tiles a matrix in rows of so many bytes."""
+    box = [lengths[0] // _SWIZZLED_ROWS, lengths[1] * itemsize // swizzle] if swizzle else lengths
+    alignment = max(COPY_ALIGNMENT, _SWIZZLED_ROWS * swizzle)
     broken = {
-        f"{programs} programs, and a grid has at most {_MOST_PROGRAMS}": programs > _MOST_PROGRAMS,
+        f"would start at {stride} bytes, which is no multiple of {alignment}": stride % alignment,
+        f"has rows that are no multiple of {_BOX_ROW_BYTES} bytes": lengths[-1] * itemsize % _BOX_ROW_BYTES,
+        f"has a side of more than {_LONGEST_BOX}": max(box) > _LONGEST_BOX,
+        "has more bytes than a barrier counts": math.prod(lengths) * itemsize > _MOST_COPIED,
+    }
+    for problem in (problem for problem, is_broken in broken.items() if is_broken):
+        raise Unsupported(f"a copy of '{buffer_of(load).name}' {problem}", source_of([load]))
+
+
+def check_launch(name: str, threads: int, shared_memory: int, room: int) -> None:
+    broken = {
         f"{threads} threads, and a program has at most {_MOST_THREADS}": threads > _MOST_THREADS,
         f"{size(shared_memory)} of shared memory, and the GPU has {size(room)}": shared_memory > room,
     }

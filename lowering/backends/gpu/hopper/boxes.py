@@ -64,7 +64,7 @@ def box_of(node: Node) -> Box:
 
 
 def passed_as(dtype: DType) -> DType:
-    """The type in which a kernel reads an array. Registers have no layout for the bytes of booleans."""
+    """The type in which a kernel reads or writes an array. Registers have no layout for the bytes of booleans."""
     return I32 if dtype is BOOL else dtype
 
 

@@ -17,12 +17,14 @@ from lowering.analysis.placement import Block, place
 from lowering.analysis.rounding import operand_type
 from lowering.analysis.work import Work
 from lowering.backends.accelerator.stages import Launch, size, source_of
+from lowering.backends.gpu import rules
 from lowering.backends.gpu.hopper.boxes import box_of, check_copyable, keeps_order, loaded, passed_as
 from lowering.backends.gpu.hopper.functions import can_compute
+from lowering.backends.gpu.hopper.waves import waves_of
 from lowering.devices import MATRIX_ROWS, Gpu
 from lowering.errors import Unsupported
 from lowering.ir.intervals import fits_32_bits
-from lowering.ir.nodes import Node, Region, buffer_of, postorder
+from lowering.ir.nodes import Node, Region, buffer_of, count_uses, postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import BF16, BOOL, F16, F32, I32, INDEX, DType, Type
 from lowering.ops import control
@@ -33,8 +35,13 @@ from lowering.rewriting.rows import common_rows, some_rows
 
 _MOST_GROUPS, _MOST_COLUMNS, _DEEPEST_RING = 2, 256, 4
 _SWIZZLE_BYTES, _LEAST_SWIZZLE_BYTES = 128, 32
-_OTHER_SHARED_MEMORY = 2 << 10
-"""Barriers, and the gaps that alignment leaves."""
+_ALLOCATED = _BARRIERS = 1 << 10
+"""Mosaic GPU starts each array in shared memory at a multiple of this."""
+
+
+def knob(name, default):
+    import os
+    return int(os.environ.get(name, default))
 
 
 def _refuse(why: str, node: Node | None = None) -> Unsupported:
@@ -53,8 +60,15 @@ class Cell:
     """Tells apart the cells of a slot that are otherwise alike."""
 
     @property
-    def bytes(self) -> int:
-        return self.copies * math.prod(self.lengths) * self.dtype.bytes
+    def room(self) -> tuple[int, ...]:
+        """The lengths that each copy takes. A short vector is padded, so that the next one starts where a copy may."""
+        least = rules.COPY_ALIGNMENT // self.dtype.bytes
+        return self.lengths if len(self.lengths) > 1 else (max(self.lengths[0], least),)
+
+    @property
+    def stride(self) -> int:
+        """In bytes, from one copy to the next."""
+        return math.prod(self.room) * self.dtype.bytes
 
 
 @dataclass(eq=False)
@@ -123,6 +137,9 @@ class Design:
             self.check(node)
         if max(Counter(map(buffer_of, body.effects)).values()) > 1:
             raise _refuse("it stores twice to one buffer")
+        self.uses = count_uses(self.block.region)
+        self.waves = {body: waves_of(body, self.uses) for step in self.block.walk() for body in step.blocks}
+        self.takes_turns = self.groups > 1 and any(len(own) > 1 for own in self.waves.values()) and knob("TURNS", 1)
         self.rings: list[Ring] = []
         self.ring_of: dict[Block, Ring] = {}
         self.cells: dict[Block, dict[Node, Cell]] = {}
@@ -132,6 +149,9 @@ class Design:
             terms = Work(()).elements(node.args[0].shape) // MATRIX_ROWS
             if terms * product.dtype.bytes % self.swizzle:
                 raise _refuse("this contraction has too short a sum", node)
+        for load, cell in (pair for cells in self.cells.values() for pair in cells.items()):
+            swizzle = self.swizzle if len(cell.lengths) > 1 else 0
+            rules.check_copy(load, cell.lengths, cell.dtype.bytes, cell.stride, swizzle)
 
     def check(self, node: Node) -> None:
         shapes = [access_shape(node)] if node.effect and not node.regions else [own.shape for own in node.types]
@@ -148,7 +168,7 @@ class Design:
 
     def can_hold(self, node: Node) -> bool:
         if node.dtype is BOOL:
-            return is_thin(node) if isinstance(node.op, ops.Load) else not isinstance(node.op, ops.Param | ops.Result)
+            return is_thin(node) or not isinstance(node.op, ops.Load | ops.Param | ops.Result)
         return node.dtype in (F32, BF16, F16, I32) or (node.dtype is INDEX and fits_32_bits(node))
 
     def can_run(self, node: Node) -> bool:
@@ -195,12 +215,12 @@ class Design:
                 self.lay_out(inner, level + bool(cells))
 
     def shared_memory(self, depth: int) -> int:
-        slots = (sum(cell.bytes for cell in ring.cells) * (depth if ring.is_reused else 1) for ring in self.rings)
-        return sum(slots) + _OTHER_SHARED_MEMORY
+        cells = (own.stride * own.copies * (depth if ring.is_reused else 1) for ring in self.rings for own in ring.cells)
+        return sum(-(-own // _ALLOCATED) * _ALLOCATED for own in cells) + _BARRIERS
 
     def deepest(self, gpu: Gpu) -> int:
         """With fewer than two slots, no copy would run beside a product."""
-        for depth in range(_DEEPEST_RING, 1, -1):
+        for depth in range(knob("RING", _DEEPEST_RING), 1, -1):
             if self.shared_memory(depth) <= gpu.shared_memory:
                 return depth
         raise _refuse(f"it would need {size(self.shared_memory(2))} of shared memory")

@@ -15,8 +15,8 @@ from lowering import ops
 from lowering.backends.accelerator.stages import Launch, described
 from lowering.backends.evaluator import Array
 from lowering.backends.gpu.hopper.boxes import ROW_BYTES, TILE_ROWS, box_of, passed_as
-from lowering.backends.gpu.hopper.design import Design
-from lowering.backends.gpu.hopper.rings import Slots
+from lowering.backends.gpu.hopper.design import Design, knob
+from lowering.backends.gpu.hopper.rings import Meeting, Slots
 from lowering.backends.gpu.hopper.values import Values
 from lowering.backends.gpu.hopper.warpgroups import Copier, Multiplier
 from lowering.backends.gpu.order import coordinates
@@ -55,9 +55,13 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], device: Gpu) -> Seque
     shapes = _padded_shapes(design)
     read = [buffer for buffer in launch.read if buffer in shapes]
     fresh = [buffer for buffer in launch.written if buffer not in contents]
-    operands = [_padded(contents[own].astype(passed_as(own.dtype).numpy), shapes[own]) for own in read]
 
-    def kernel(*refs: Any, rings: Sequence[Sequence[Any]]) -> None:
+    def passed(buffer: Buffer) -> Array:
+        return _padded(contents[buffer].astype(passed_as(buffer.dtype).numpy), shapes[buffer])
+
+    operands = list(map(passed, read))
+
+    def kernel(*refs: Any, rings: Sequence[Sequence[Any]], meetings: Sequence[Any]) -> None:
         memory = dict(zip(read + fresh, refs)) | changed
         slots = {ring: Slots.of(ring, design, own) for ring, own in zip(design.rings, rings)}
         group = lax.axis_index("group")
@@ -67,22 +71,22 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], device: Gpu) -> Seque
 
         def copy() -> None:
             if design.groups > 1:
-                plgpu.set_max_registers(_COPIER_REGISTERS, action="decrease")
+                plgpu.set_max_registers(knob("CREG", 24), action="decrease")
             Copier(design, slots, memory, known).start()
 
         def multiply() -> None:
             if design.groups > 1:
-                plgpu.set_max_registers(_MULTIPLIER_REGISTERS, action="increase")
-            Multiplier(design, slots, memory, known | {design.group: group}).start(launch.interpret)
+                plgpu.set_max_registers(knob("MREG", 240), action="increase")
+            Multiplier(design, slots, memory, known | {design.group: group}).start(launch.interpret, *map(Meeting, meetings))
 
         lax.cond(group < design.groups, multiply, copy)
 
     with jax.enable_x64(False), described(launch, "gpu", device.kind):
-        changed = {own: jax.new_ref(_padded(contents[own], shapes[own])) for own in launch.written if own not in fresh}
+        changed = {own: jax.new_ref(passed(own)) for own in launch.written if own not in fresh}
         results = plgpu.kernel(
             kernel,
-            out_type=[jax.ShapeDtypeStruct(shapes[buffer], buffer.dtype.numpy) for buffer in fresh],
-            scratch_types={"rings": [Slots.needs(ring, design) for ring in design.rings]},
+            out_type=[jax.ShapeDtypeStruct(shapes[buffer], passed_as(buffer.dtype).numpy) for buffer in fresh],
+            scratch_types={"rings": [Slots.needs(ring, design) for ring in design.rings], "meetings": Meeting.needs(design)},
             grid=(math.prod(launch.stage.grid),),
             grid_names=("item",),
             num_threads=design.groups + 1,
@@ -92,4 +96,4 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], device: Gpu) -> Seque
             interpret=plgpu.InterpretGPUParams(detect_races=True) if launch.interpret else None,
         )(*operands)
         written = dict(zip(fresh, results)) | {buffer: jax.freeze(ref) for buffer, ref in changed.items()}
-    return [lax.slice(written[buffer], [0] * len(buffer.shape), buffer.shape) for buffer in launch.written]
+    return [lax.slice(written[own], [0] * len(own.shape), own.shape).astype(own.dtype.numpy) for own in launch.written]

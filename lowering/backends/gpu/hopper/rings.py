@@ -21,7 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lowering.backends.evaluator import Array
 from lowering.backends.gpu.hopper.boxes import TILE_ROWS
-from lowering.backends.gpu.hopper.design import Cell, Design, Ring
+from lowering.backends.gpu.hopper.design import Cell, Design, Ring, knob
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Slots:
         def memory(cell: Cell) -> Any:
             tile = TILE_ROWS, design.swizzle // cell.dtype.bytes
             tiled = plgpu.TilingTransform(tile), plgpu.SwizzleTransform(design.swizzle)
-            shape = depth * cell.copies, *cell.lengths
+            shape = depth * cell.copies, *cell.room
             return plgpu.SMEM(shape, cell.dtype.numpy, transforms=tiled if len(cell.lengths) == 2 else ())
 
         full = plgpu.Barrier(num_arrivals=ring.copies, num_barriers=depth)
@@ -58,7 +58,8 @@ class Slots:
         return lax.rem(turn, self.depth)
 
     def cell(self, cell: Cell, slot: Array, group: Any) -> Any:
-        return self.cells[cell].at[slot * cell.copies + group if cell.copies > 1 else slot]
+        found = self.cells[cell].at[slot * cell.copies + group if cell.copies > 1 else slot]
+        return found if cell.room == cell.lengths else found.at[: cell.lengths[0]]
 
     def fill(self, turn: Array, copies: Sequence[tuple[Any, Cell, int]]) -> None:
         """Each copy has a source, a cell and a warpgroup."""
@@ -80,6 +81,21 @@ class Slots:
         slot = self.slot(turn)
         plgpu.barrier_wait(self.full.at[slot])
         yield slot
-        if by_threads:
+        if by_threads and knob("FENCE", 1):
             plgpu.commit_smem()
         plgpu.barrier_arrive(self.free.at[slot])
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Where the two warpgroups that multiply wait for each other, so that they take turns at the tensor cores."""
+
+    barrier: Any
+
+    @staticmethod
+    def needs(design: Design) -> list[Any]:
+        return [plgpu.Barrier(num_arrivals=design.groups)] if design.takes_turns else []
+
+    def attend(self) -> None:
+        plgpu.barrier_arrive(self.barrier)
+        plgpu.barrier_wait(self.barrier)

@@ -44,6 +44,8 @@ class Values:
     def __init__(self, memory: Mapping[Buffer, Any], known: Mapping[Node, Array]) -> None:
         self.memory = memory
         self.known: ChainMap[tuple[Node, int], Any] = ChainMap({(node, ROWS): x for node, x in known.items()})
+        self.flags: dict[Node, Array] = {}
+        """The booleans that the open loops carry, as numbers."""
         self.unfused_products: set[Node] = set()
 
     def value(self, node: Node, axis: int = ROWS) -> Array:
@@ -57,6 +59,8 @@ class Values:
         match node.op:
             case ops.Const():
                 return jnp.full((), node.op.value, array_type(node.dtype))
+            case ops.Result() | ops.Param() if node.dtype is BOOL:
+                return self.as_numbers(node) > 0
             case ops.Result():
                 return self.value(node.args[0])[node.op.index]
             case ops.View():
@@ -77,11 +81,21 @@ class Values:
         found = self.read(load) if varying(load.shape) else self.memory[buffer_of(load).home][self.window(load)]
         return self.masked(found, load, load.shape, axis)
 
-    def as_numbers(self, reduction: Node) -> Array:
-        """A reduction of booleans, as 0 and 1."""
-        mask = self.value(reduction.args[0])
-        numbers = lax.select(mask, jnp.ones(mask.shape, np.float32), jnp.zeros(mask.shape, np.float32))
-        return (jnp.max if reduces_by(reduction, ops.OR) else jnp.min)(numbers, axis=1)
+    def as_numbers(self, flag: Node) -> Array:
+        """Booleans as 0 and 1. A vector of them is reduced, carried and stretched only in that form."""
+        if isinstance(flag.op, ops.Param):
+            return self.flags[flag]
+        if isinstance(flag.op, ops.Result):
+            return self.value(flag.args[0])[flag.op.index]
+        if isinstance(flag.op, ops.Reduce):
+            return (jnp.max if reduces_by(flag, ops.OR) else jnp.min)(self.as_numbers(flag.args[0]), axis=1)
+        if (fill := constant(flag)) is not None:
+            return jnp.full(squeezed(flag.shape), fill, np.float32)
+        mask = self.value(flag)
+        return lax.select(mask, jnp.ones(mask.shape, np.float32), jnp.zeros(mask.shape, np.float32))
+
+    def carried(self, node: Node) -> Array:
+        return self.as_numbers(node) if node.dtype is BOOL else self.value(node)
 
     def read(self, load: Node) -> Array:
         raise NotImplementedError
@@ -125,7 +139,7 @@ class Values:
             return self.apply(vector, [self.across(arg, lengths, axis) for arg in vector.args])
         if isinstance(vector.op, ops.Load) and vector.dtype is BOOL:
             return lax.broadcast_in_dim(self.loaded(vector, axis), lengths, [axis]) != 0
-        if isinstance(vector.op, ops.Reduce) and vector.dtype is BOOL:
+        if isinstance(vector.op, ops.Reduce | ops.Result | ops.Param) and vector.dtype is BOOL:
             return lax.broadcast_in_dim(self.as_numbers(vector), lengths, [axis]) > 0
         return lax.broadcast_in_dim(self.value(vector, axis), lengths, [axis])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,17 +13,19 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu
+from jaxlib.mlir.dialects import llvm
 
 from lowering import ops
 from lowering.analysis.placement import Block, Step
 from lowering.backends.accelerator.kernel import unfused_products
 from lowering.backends.evaluator import Array
-from lowering.backends.gpu.hopper.design import Design, Product, Ring
-from lowering.backends.gpu.hopper.rings import Slots
+from lowering.backends.gpu.hopper.design import Design, Product, Ring, knob
+from lowering.backends.gpu.hopper.rings import Meeting, Slots
 from lowering.backends.gpu.hopper.values import ROWS, Values, squeezed
-from lowering.ir.nodes import Node, buffer_of, count_uses
+from lowering.backends.gpu.hopper.waves import Sum, sum_of
+from lowering.ir.nodes import Node, buffer_of, postorder
 from lowering.ir.shapes import varying
-from lowering.ir.types import Buffer
+from lowering.ir.types import BOOL, Buffer
 from lowering.ops import control
 from lowering.ops.access import access_shape, adds
 
@@ -35,6 +37,10 @@ READS_PLAINLY = jax.__version_info__ < (0, 12)
 
 Its race detector does not see what wgmma reads, so this is also how the barriers are tested.
 """
+
+
+def _is_ref(x: Any) -> bool:
+    return isinstance(jax.typeof(x), jax.ref.AbstractRef)
 
 
 class _Warpgroup(Values):
@@ -92,12 +98,14 @@ class Copier(_Warpgroup):
 
 
 class Multiplier(_Warpgroup):
-    def start(self, interpret: bool) -> None:
+    def start(self, interpret: bool, meeting: Meeting | None = None) -> None:
         design = self.design
         self.interpret, self.reads_plainly = interpret, interpret and READS_PLAINLY
         self.unfused_products = unfused_products(design.nodes, interpret)
         self.cells: dict[Node, Any] = {}
-        self.uses = count_uses(design.block.region)
+        self.uses, self.meeting = design.uses, meeting
+        if meeting:  # the second warpgroup stays half a step behind the first
+            pl.when(self.value(design.group) == 1)(meeting.attend)
         self.run(design.block, self.first_turns())
 
     def run(self, block: Block, turns: Turns) -> tuple[list[Array], Turns]:
@@ -112,13 +120,42 @@ class Multiplier(_Warpgroup):
             return self.steps(block, turns)
 
     def steps(self, block: Block, turns: Turns) -> tuple[list[Array], Turns]:
+        if knob("WAVES", 1):
+            self.in_waves(block)
+        last_loop = next((step for step in reversed(block.steps) if step.blocks), None)
         for step in block.steps:
             if step.blocks:
                 self.hoist(block, step)
                 self.known[step.node, ROWS], turns = self.loop(step, turns)
+                if self.meeting and block is self.design.block and step is last_loop:
+                    pl.when(self.value(self.design.group) == 0)(self.meeting.attend)
             elif isinstance(step.node.op, ops.Store):
                 self.store(step.node)
-        return list(map(self.value, block.region.results)), turns
+        return list(map(self.carried, block.region.results)), turns
+
+    def in_waves(self, body: Block) -> None:
+        """One warpgroup works between its first and its last wave, while the other has the tensor cores."""
+        waves = self.design.waves.get(body, [])
+        meeting = self.meeting if len(waves) > 1 else None
+        for wave in waves:
+            operands = list(map(self.operands, wave))
+            if meeting and wave is waves[-1]:
+                operands = self.settled(body, wave, operands)
+                meeting.attend()
+            found = self.multiplied(operands, wave, meeting if wave is waves[0] else None)
+            self.known.update({(own.result, ROWS): x for own, x in zip(wave, found)})
+
+    def settled(self, body: Block, wave: Sequence[Sum], operands: list[Any]) -> list[Any]:
+        """Keeps the compiler from putting off, until after a meeting, the arithmetic that the last wave does not need."""
+        if self.interpret or not knob("OPTB", 1):
+            return operands
+        pending = {own.result for own in wave}
+        ready = [x for x in body.region.results if x.dtype.is_float and x.rank and pending.isdisjoint(postorder([x]))]
+        leaves, tree = jax.tree.flatten((operands, list(map(self.value, ready))), is_leaf=lambda x: hasattr(x, "shape"))
+        held = iter(lax.optimization_barrier([x for x in leaves if isinstance(x, jax.Array) and not _is_ref(x)]))
+        operands, values = tree.unflatten(next(held) if isinstance(x, jax.Array) and not _is_ref(x) else x for x in leaves)
+        self.known.update({(x, ROWS): own for x, own in zip(ready, values)})
+        return operands
 
     def hoist(self, block: Block, loop: Step) -> None:
         """Computes the floats that the loop uses and does not change. Operands stay in shared memory."""
@@ -137,19 +174,17 @@ class Multiplier(_Warpgroup):
         (body,) = step.blocks
 
         def once(counter: Array, state: tuple[list[Array], Turns]) -> tuple[list[Array], Turns]:
-            with self.scope(dict(zip(body.region.params, (counter, *state[0])))):
+            params = dict(zip(body.region.params, (counter, *state[0])))
+            self.flags |= {param: x for param, x in params.items() if param.dtype is BOOL}
+            with self.scope({param: x for param, x in params.items() if param.dtype is not BOOL}):
                 return self.run(body, state[1])
 
-        begin, end, *first = map(self.value, step.node.args)
+        begin, end, *first = map(self.carried, step.node.args)
         return lax.fori_loop(begin, end, once, (first, turns))
 
     def compute(self, node: Node, axis: int) -> Array:
-        if isinstance(node.op, ops.Contract):
-            return self.product(node, None)
-        for product, total in (node.args[::-1], node.args) if node.op is ops.ADD else ():
-            if isinstance(product.op, ops.Contract) and self.uses[product] == 1 and total.shape == product.shape:
-                return self.product(product, self.value(total))
-        return super().compute(node, axis)
+        own = sum_of(node, self.uses)
+        return super().compute(node, axis) if own is None else self.multiplied([self.operands(own)], [own])[0]
 
     def read(self, load: Node) -> Array:
         return self.cells[load][...]
@@ -162,7 +197,10 @@ class Multiplier(_Warpgroup):
 
         @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout))
         def instruction(_: Any, registers: Any) -> Any:
-            return registers._pointwise(registers._lift_fast_instr("rcp.approx.ftz.f32"))
+            def of_element(one: Any, _: Any) -> Any:
+                return llvm.inline_asm(one.type, [one], "rcp.approx.ftz.f32 $0, $1;", "=f,f")
+
+            return registers.foreach(of_element, create_array=True)
 
         return instruction(x)
 
@@ -174,25 +212,40 @@ class Multiplier(_Warpgroup):
             return self.read(load).T if is_transposed else self.read(load)
         return self.cells[load].transpose((1, 0)) if is_transposed else self.cells[load]
 
-    def product(self, node: Node, total: Array | None) -> Array:
-        """It has ended when this returns."""
-        a, b = (self.operand(node, self.design.products[node], side) for side in (0, 1))
+    def operands(self, own: Sum) -> tuple[Any, Any, Array | None]:
+        a, b = (self.operand(own.product, self.design.products[own.product], side) for side in (0, 1))
+        return a, b, None if own.total is None else self.value(own.total)
+
+    def multiplied(self, operands: Sequence[Any], sums: Sequence[Sum], meeting: Meeting | None = None) -> list[Array]:
+        """All are started, the meeting is attended, and all have ended when this returns."""
         if self.reads_plainly:
-            found = jnp.dot(a.astype(np.float32), b.astype(np.float32))
-            return found if total is None else total + found
-        if total is not None:
-            return pl.run_state(lambda sums: plgpu.wgmma(sums, a, b))(plgpu.ACC.init(total))
+            if meeting:
+                meeting.attend()
+            found = (jnp.dot(a.astype(np.float32), b.astype(np.float32)) for a, b, _ in operands)
+            return [x if total is None else total + x for x, (*_, total) in zip(found, operands)]
 
-        def from_zero(sums: Any) -> Array:
-            plgpu.wgmma(sums, a, b)
-            return sums[...]
+        def start(accumulators: Sequence[Any]) -> None:
+            for accumulator, (a, b, _) in zip(accumulators, operands):
+                plgpu.wgmma(accumulator, a, b)
+            if meeting:
+                meeting.attend()
 
-        return pl.run_scoped(from_zero, plgpu.ACC(squeezed(node.shape), np.float32))
+        if all(total is None for *_, total in operands):
+
+            def from_zero(*accumulators: Any) -> list[Array]:
+                start(accumulators)
+                return [own[...] for own in accumulators]
+
+            return pl.run_scoped(from_zero, *(plgpu.ACC(squeezed(own.result.shape), np.float32) for own in sums))
+        zeros = (jnp.zeros(squeezed(own.result.shape), np.float32) for own in sums)
+        return pl.run_state(start)([plgpu.ACC.init(x if total is None else total) for x, (*_, total) in zip(zeros, operands)])
 
     def store(self, node: Node) -> None:
         """Straight from registers. The buffer has been padded to whole boxes."""
         shape, target = access_shape(node), self.memory[buffer_of(node)].at[self.window(node)]
         value = self.masked(self.stretched(node.args[0], shape), node, shape)
+        if node.args[0].dtype is BOOL:
+            value = lax.select(value, jnp.ones(value.shape, np.int32), jnp.zeros(value.shape, np.int32))
         if adds(node):
             value += target[...] if self.interpret else plgpu.load(target, optimized=False)
         if self.interpret or jax.__version_info__ < (0, 12):

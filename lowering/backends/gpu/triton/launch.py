@@ -25,8 +25,8 @@ _UNWRITTEN = 0xFF
 def binaries(sources: Sequence[Source], processor: Processor) -> list[Binary]:
     """Raises `Unavailable` for a kernel that Triton rejects, or that the GPU could not start."""
     found = compiled(sources, processor)
-    for source, binary in zip(sources, found):
-        rules.check_launch(source.name, source.programs, binary.threads, binary.shared_memory, processor.shared_memory)
+    for binary in found:
+        rules.check_launch(binary.name, binary.threads, binary.shared_memory, processor.shared_memory)
     return found
 
 
