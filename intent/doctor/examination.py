@@ -1,15 +1,14 @@
 """`intent doctor`: checks each back end and emitter on this machine against the reference, and times them beside peers.
 
-This process never touches the device. Each check and each timing has one of its own.
+This process never touches the device. Each workload has one of its own for its checks, and one for its times.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
 import platform as host
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +16,12 @@ import jax
 import joblib
 
 from intent.doctor import jobs
-from intent.doctor.jobs import Machine, Size, Skipped, Timing
-from intent.doctor.peers import peers
-from intent.doctor.processes import OUT_OF_TIME, Failure, Job, Runner
-from intent.doctor.workloads import difference, workloads
+from intent.doctor.further import SPOILED, everything
+from intent.doctor.jobs import DEFAULT, Checked, Machine, Skipped
+from intent.doctor.peers import CAUSAL, has_torch, in_torch
+from intent.doctor.processes import OUT_OF_TIME, Failure, Runner
+from intent.doctor.racing import Timing
+from intent.doctor.workloads import Size, difference
 from intent.files import write_text
 from intent.tuning.stopwatch import duration
 from lowering.backends.accelerator.stages import MOSAIC
@@ -29,8 +30,8 @@ _CHECKED: dict[str, Size] = {"cpu": (200, 24, 2, "float32"), "device": (712, 64,
 """No tile divides these. On a device a loop goes round its ring of slots, and the operands suit the matrix unit."""
 _TIMED: dict[str, Size] = {"cpu": (1024, 64, 8, "float32"), "device": (8192, 128, 16, "bfloat16")}
 _TOLERANCES = {"cpu": 1e-4, "device": 3e-2}
-_ALL_SECONDS, _JOB_SECONDS = 450, 120
-_MOST_AT_ONCE = 12
+_ALL_SECONDS, _JOB_SECONDS = 450, 180
+_MOST_AT_ONCE = 16
 _FAILED = "FAILED"
 
 
@@ -46,6 +47,11 @@ def _described(size: Size) -> str:
     return "{} tokens, width {}, {} heads, {}".format(*size)
 
 
+def _by_way(found: Any, ways: Iterable[str]) -> dict[str, Any]:
+    """A process that failed did so for every way that it was to try."""
+    return dict.fromkeys(ways, found) if isinstance(found, Failure) else found
+
+
 class _Examination:
     def __init__(self, machine: Machine, runner: Runner) -> None:
         self.machine, self.runner = machine, runner
@@ -55,38 +61,42 @@ class _Examination:
         self.unfinished: set[str] = set()
         self.agreed_at_size: set[str] = set()
 
-    def verdict(self, way: str, error: float | Failure | Skipped) -> str:
-        if isinstance(error, Skipped | Failure) and (isinstance(error, Skipped) or error == OUT_OF_TIME):
-            return error.reason
-        text = error.reason if isinstance(error, Failure) else f"{error:.0e}"
-        if isinstance(error, Failure) or not error <= self.tolerance:
+    def verdict(self, way: str, result: Checked | Failure | Skipped) -> str:
+        if result == OUT_OF_TIME or isinstance(result, Skipped):
+            return result.reason  # type: ignore[union-attr]
+        text = result.reason if isinstance(result, Failure) else f"{result.error:.0e} {result.fallback}".strip()
+        if isinstance(result, Failure) or not result.error <= self.tolerance:
             self.failed.add(way)
             return f"{_FAILED}: {text}"
         return text
 
     def checks(self) -> Iterator[str]:
-        size, ways = _CHECKED[self.kind], self.machine.ways
+        size, ways = _CHECKED[self.kind], {DEFAULT: {}, **self.machine.ways}
         title = f"Largest error of values and gradients, at most {self.tolerance:.0e}: {_described(size)}"
         yield from _heading(title, ["workload", *ways])
-        names = list(workloads(*size))
-        results = self.runner.together([functools.partial(jobs.check, x, size, ways[y]) for x in names for y in ways])
-        for name in names:
-            errors = dict(zip(ways, results))
-            self.unfinished.update(way for way, error in errors.items() if error == OUT_OF_TIME)
-            yield _row([name, *itertools.starmap(self.verdict, errors.items())])
+        rows = {name: (functools.partial(jobs.check, name, size, ways), list(ways)) for name in everything(*size)}
+        if has_torch() and self.machine.platform != "tpu":
+            rows[f"{CAUSAL}, from PyTorch"] = functools.partial(jobs.check_from_torch, CAUSAL, size), [DEFAULT]  # type: ignore[assignment]
+        for (name, (_, own)), found in zip(rows.items(), self.runner.together([job for job, _ in rows.values()])):
+            results = _by_way(found, own)
+            self.unfinished.update(way for way, result in results.items() if result == OUT_OF_TIME)
+            yield _row([name, *(self.verdict(way, results[way]) if way in results else "" for way in ways)])
 
     def timings(self) -> Iterator[str]:
         size, ways = _TIMED[self.kind], self.machine.ways
-        columns = ["workload", "kernel", "forward", "with gradients", "its time / the first", "error against XLA"]
-        yield from _heading(f"Times: {_described(size)}", columns)
-        rivals = {name: peers(name, size, self.machine.platform) for name in workloads(*size)}
-        rows: dict[str, dict[str, Job]] = {
-            name: {way: functools.partial(jobs.time_workload, name, size, ways[way]) for way in ways} | rivals[name]
-            for name in sorted(rivals, key=lambda name: not rivals[name])
+        columns = ["forward", "with gradients", "its time / the first", "temporaries", "error against XLA"]
+        yield from _heading(f"Times: {_described(size)}", ["workload", "kernel", *columns])
+        rivals = {
+            name: in_torch(name, size, self.machine.platform) for name in everything(*size) if SPOILED not in name
         }
-        results = self.runner.undisturbed([job for own in rows.values() for job in own.values()])
-        for name, own in rows.items():
-            yield from self.timed_rows(name, dict(zip(own, results)))
+        names = sorted(rivals, key=lambda name: not rivals[name])
+        ours = {name: functools.partial(jobs.time_workload, name, size, ways) for name in names}
+        found = self.runner.undisturbed([job for name in names for job in (ours[name], *rivals[name].values())])
+        for name in names:
+            results = _by_way(next(found), ways)
+            for label in rivals[name]:
+                results |= _by_way(next(found), [label])
+            yield from self.timed_rows(name, results)
 
     def timed_rows(self, name: str, results: dict[str, Any]) -> Iterator[str]:
         first, expected = next((x for x in results.values() if isinstance(x, Timing)), None), results["xla"]
@@ -95,14 +105,15 @@ class _Examination:
             label = f"Intent, {way}" if is_ours else way
             if first is None or not isinstance(result, Timing):
                 # A peer may be missing, or out of memory.
-                yield _row([name, label, self.verdict(way, result) if is_ours else result.reason, "", "", ""])
+                yield _row([name, label, self.verdict(way, result) if is_ours else result.reason, *[""] * 4])
                 continue
             error = ""
             if is_ours and isinstance(expected, Timing) and result is not expected:
-                error = self.verdict(way, difference(result.samples, expected.samples))
+                error = self.verdict(way, Checked(difference(result.samples, expected.samples)))
                 self.agreed_at_size.add(way)
             ratios = ", ".join(f"{own / other:.2f}" for own, other in zip(result.seconds, first.seconds))
-            yield _row([name, label, *map(duration, result.seconds), ratios, error])
+            memory = "" if result.memory is None else f"{result.memory / 2**20:,.0f} MiB"
+            yield _row([name, label, *map(duration, result.seconds), ratios, memory, error])
 
     def conclusion(self) -> Iterator[str]:
         yield ""

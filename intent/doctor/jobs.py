@@ -1,29 +1,34 @@
-"""What `intent doctor` does in each of its processes."""
+"""What `intent doctor` does in each of its processes. One of them takes one workload, in every way."""
 
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from intent.doctor.workloads import Options, Workload, difference, workloads
-from intent.tuning.stopwatch import repeat
+from intent.doctor.further import everything
+from intent.doctor.peers import in_jax
+from intent.doctor.processes import Failure
+from intent.doctor.racing import Contestant, Timing, race
+from intent.doctor.workloads import Options, Size, Workload, difference
 from lowering.backends import dispatch
 from lowering.backends.accelerator.stages import MOSAIC, TRITON
+from lowering.backends.gpu import backend as gpu_backend
 from lowering.backends.gpu import emitters
 from lowering.backends.gpu.hopper import trust
-from lowering.backends.gpu.triton import compiler
 from lowering.devices import GPUS, gpu_described
 from lowering.errors import Unavailable, Unsupported
 
-Size = tuple[int, int, int, str]
-"""Tokens, width, heads and dtype."""
-SECONDS = 0.2
+T = TypeVar("T")
+DEFAULT = "default"
 _SAMPLES = 1 << 14
+_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+"""XLA would time its own kernels as it compiles, on a GPU that other processes are using."""
 
 
 @dataclass(frozen=True)
@@ -43,21 +48,22 @@ class Skipped:
 
 
 @dataclass(frozen=True)
-class Timing:
-    seconds: Sequence[float]
-    """Forward, and with gradients."""
-    samples: Sequence[np.ndarray[Any, Any]] = ()
-    """Of the result and the gradients, which are too large for the reference."""
+class Checked:
+    error: float
+    fallback: str = ""
+    """Why some of it ran on XLA, if it was not asked to."""
 
 
 def _gpu_ways() -> tuple[dict[str, Options], list[str]]:
+    """No back end is named, so that each takes the route of a user's call."""
     try:
         gpu = GPUS[gpu_described(jax.devices()[0])]
+        gpu_backend.check_available(gpu)
     except Unavailable as error:
         return {}, [f"The gpu back end is not tried: {error}."]
-    reasons = {MOSAIC: emitters.why_no_mosaic(gpu), TRITON: compiler.why_missing()}
-    ways: dict[str, Options] = {name: {"backend": "gpu", "emitter": name} for name in reasons if not reasons[name]}
-    return ways, [f"The emitter {name} is not tried: {reason}." for name, reason in reasons.items() if reason]
+    if reason := emitters.why_no_mosaic(gpu):
+        return {TRITON: {"emitter": TRITON}}, [f"The emitter {MOSAIC} is not tried: {reason}."]
+    return {name: {"emitter": name} for name in (MOSAIC, TRITON)}, []
 
 
 def survey() -> Callable[[], Machine]:
@@ -74,38 +80,81 @@ def record_mosaic(has_passed: bool) -> Callable[[], None]:
     return functools.partial(trust.record, has_passed)
 
 
-def _why_pointless(workload: Workload, options: Options) -> Skipped | None:
+def _attempted(work: Callable[[], T]) -> T | Failure:
+    try:
+        return work()
+    except Exception as error:  # finding these is the purpose
+        return Failure.of(error)
+
+
+def _outcome(workload: Workload, options: Options) -> Skipped | str:
+    """Why there is nothing to try, or else why a plan falls back, if one does."""
     try:
         plans = workload.plans(options, gradients=True)
     except Unsupported as refusal:
         return Skipped(f"runs on XLA: {refusal.message}")
-    has_mosaic = any(MOSAIC in str(plan.settings.get("emitters")) for plan in plans)
-    return Skipped("has no such kernel") if options.get("emitter") == MOSAIC and not has_mosaic else None
+    if options.get("emitter") == MOSAIC and not any(MOSAIC in str(plan.settings.get("emitters")) for plan in plans):
+        return Skipped("has no such kernel")
+    return next((note for plan in plans for note in plan.notes if note.startswith("fallback")), "")
 
 
-def check(name: str, size: Size, options: Options) -> Callable[[], float | Skipped]:
-    workload = workloads(*size)[name]
-
-    def results(options: Options) -> list[Any]:
-        return jax.jit(workload.function(options, gradients=True))(*workload.arrays())
-
-    return lambda: _why_pointless(workload, options) or difference(results(options), results({"backend": "reference"}))
+def _compiled(workload: Workload, options: Options, gradients: bool, tunes: bool = False) -> Any:
+    lowered = jax.jit(workload.function(options, gradients)).lower(*workload.shapes())
+    return lowered.compile(_UNTUNED if jax.default_backend() == "gpu" and not tunes else None)
 
 
-def timed(workload: Workload, options: Options) -> Callable[[], Timing]:
-    compiled = [jax.jit(workload.function(options, way)).lower(*workload.shapes()).compile() for way in (False, True)]
+def check(name: str, size: Size, ways: Mapping[str, Options]) -> Callable[[], dict[str, Checked | Skipped | Failure]]:
+    workload = everything(*size)[name]
+    expected = _compiled(workload, {"backend": "reference"}, True)(*workload.arrays())
+
+    def checked(options: Options) -> Checked | Skipped:
+        if isinstance(outcome := _outcome(workload, options), Skipped):
+            return outcome
+        return Checked(difference(_compiled(workload, options, True)(*workload.arrays()), expected), outcome)
+
+    return lambda: {way: _attempted(functools.partial(checked, options)) for way, options in ways.items()}
+
+
+def check_from_torch(name: str, size: Size) -> Callable[[], dict[str, Checked]]:
+    """With default options, on tensors of the device that JAX has."""
+    torch, workload = importlib.import_module("torch"), everything(*size)[name]
+    wrapped = importlib.import_module("intent.torch").wrap(functools.partial(workload.call, {}))
+    device, dtype = "cuda" if jax.default_backend() == "gpu" else "cpu", getattr(torch, size[3])
+    inputs = [torch.tensor(x.astype(np.float32)).to(device, dtype).requires_grad_() for x in workload.arrays()]
+    value = wrapped(*inputs)
+    weights = torch.arange(value.numel(), dtype=torch.float32).cos().reshape(value.shape).to(device, dtype)
+    found = [x.detach().float().cpu().numpy() for x in (value, *torch.autograd.grad(value, inputs, weights))]
+    expected = _compiled(workload, {"backend": "reference"}, True)(*workload.arrays())
+    return lambda: {DEFAULT: Checked(difference(found, expected))}
+
+
+def _contestant(compiled: Sequence[Any], arrays: Sequence[Any]) -> Contestant:
+    # An odd stride meets every row of a tile.
+    samples = [np.asarray(x.ravel()[:: x.size // _SAMPLES | 1]) for x in compiled[1](*arrays)]
+    memory = getattr(compiled[1].memory_analysis(), "temp_size_in_bytes", None)
+    return Contestant([functools.partial(own, *arrays) for own in compiled], jax.block_until_ready, memory, samples)
+
+
+def time_workload(
+    name: str, size: Size, ways: Mapping[str, Options]
+) -> Callable[[], dict[str, Timing | Skipped | Failure]]:
+    """Beside its peers in JAX. Those are compiled once this process has the device to itself, so that XLA can tune."""
+    workload = everything(*size)[name]
+
+    def both(workload: Workload, options: Options, tunes: bool) -> list[Any] | Skipped:
+        if isinstance(outcome := _outcome(workload, options), Skipped):
+            return outcome
+        return [_compiled(workload, options, gradients, tunes) for gradients in (False, True)]
+
+    found: dict[str, Any] = {way: _attempted(functools.partial(both, workload, ways[way], False)) for way in ways}
     drawn = workload.arrays()
 
-    def work() -> Timing:
+    def work() -> dict[str, Timing | Skipped | Failure]:
+        for label, peer in in_jax(workload, jax.default_backend()).items():
+            found[label] = _attempted(functools.partial(both, peer, {}, True))
         arrays = jax.device_put(drawn)
-        seconds = [min(repeat(functools.partial(own, *arrays), SECONDS)) for own in compiled]
-        # An odd stride meets every row of a tile.
-        return Timing(seconds, [np.asarray(x).ravel()[:: x.size // _SAMPLES | 1] for x in compiled[1](*arrays)])
+        for label in [label for label, own in found.items() if isinstance(own, list)]:
+            found[label] = _attempted(functools.partial(_contestant, found[label], arrays))
+        return found | race({label: own for label, own in found.items() if isinstance(own, Contestant)})
 
     return work
-
-
-def time_workload(name: str, size: Size, options: Options) -> Callable[[], Timing | Skipped]:
-    workload = workloads(*size)[name]
-    skipped = _why_pointless(workload, options)
-    return (lambda: skipped) if skipped else timed(workload, options)

@@ -12,12 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from intent.doctor.jobs import SECONDS, Size, Timing, timed
 from intent.doctor.processes import Job
-from intent.doctor.workloads import workloads
-from intent.tuning.stopwatch import repeat
+from intent.doctor.racing import Contestant, Timing, race
+from intent.doctor.workloads import Size, Workload, workloads
 
 CAUSAL, WINDOW, DOCUMENTS, CROSS_ENTROPY = "nn/causal", "nn/window, grouped", "nn/documents", "nn/cross-entropy"
+FUSED = "fuse/causal"
 
 
 def splash_attention(q: Any, k: Any, v: Any, block: int = 512) -> Any:
@@ -44,8 +44,23 @@ def _cross_entropy(x: Any, weight: Any, labels: Any) -> Any:
     return jnp.where(labels < 0, 0, losses)
 
 
-def _time_jax(function: Callable[..., Any], name: str, size: Size) -> Callable[[], Timing]:
-    return timed(dataclasses.replace(workloads(*size)[name], call=lambda _, *arrays: function(*arrays)), {})
+def _layer_norm(x: Any, weight: Any, bias: Any) -> Any:
+    return (jax.nn.standardize(x.astype(jnp.float32), epsilon=1e-5) * weight + bias).astype(x.dtype)
+
+
+def in_jax(workload: Workload, platform: str) -> dict[str, Workload]:
+    name, functions = workload.name, dict[str, Callable[..., Any]]()
+    if name in (CAUSAL, WINDOW, FUSED):
+        kinds = {"cuDNN": "cudnn", "plain XLA": "xla"} if platform == "gpu" else {"plain XLA": "xla"}
+        functions = {label: functools.partial(_attention, kind, name) for label, kind in kinds.items()}
+    if name == CAUSAL and platform == "tpu":
+        functions["splash attention"] = splash_attention
+    if plain := {CROSS_ENTROPY: _cross_entropy, "ops/layer_norm": _layer_norm, "ops/matmul": jnp.matmul}.get(name):
+        functions["plain XLA"] = plain  # type: ignore[assignment]
+    return {
+        label: dataclasses.replace(workload, call=lambda _, *arrays, own=own: own(*arrays))
+        for label, own in functions.items()
+    }
 
 
 def _flex_attention(torch: Any, name: str, tokens: int, ids: Any, device: str) -> Callable[..., Any]:
@@ -60,7 +75,7 @@ def _flex_attention(torch: Any, name: str, tokens: int, ids: Any, device: str) -
     return functools.partial(torch.compile(flex.flex_attention), block_mask=mask, enable_gqa=True)
 
 
-def _time_torch(is_flexible: bool, name: str, size: Size, device: str) -> Callable[[], Timing]:
+def _time_torch(label: str, name: str, size: Size, device: str) -> Callable[[], dict[str, Timing]]:
     torch = importlib.import_module("torch")
     arrays = workloads(*size)[name].arrays()
     q, k, v = (
@@ -68,39 +83,33 @@ def _time_torch(is_flexible: bool, name: str, size: Size, device: str) -> Callab
         for x in arrays[:3]
     )
     attend: Callable[..., Any] = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
-    if is_flexible:
+    if label == "FlexAttention":
         attend = _flex_attention(torch, name, size[0], torch.tensor(arrays[-1].astype("int32"), device=device), device)
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
 
-    def forward() -> None:
-        attend(q, k, v)
-        wait()
-
-    def with_gradients() -> None:
+    def with_gradients() -> Any:
         inputs = [x.detach().requires_grad_() for x in (q, k, v)]
-        torch.autograd.grad(attend(*inputs), inputs, q)
-        wait()
+        value = attend(*inputs)
+        return value, *torch.autograd.grad(value, inputs, q)
 
-    calls = forward, with_gradients
+    calls, memory = (functools.partial(attend, q, k, v), with_gradients), None
     for call in calls:  # compiles
         call()
-    return lambda: Timing([min(repeat(call, SECONDS)) for call in calls])
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        results = with_gradients()
+        memory = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        del results
+    return lambda: race({label: Contestant(calls, lambda _: device == "cuda" and torch.cuda.synchronize(), memory)})
 
 
-def peers(name: str, size: Size, platform: str) -> dict[str, Job]:
-    functions: dict[str, Callable[..., Any]] = {}
-    if name in (CAUSAL, WINDOW):
-        kinds = {"cuDNN": "cudnn", "plain XLA": "xla"} if platform == "gpu" else {"plain XLA": "xla"}
-        functions = {label: functools.partial(_attention, kind, name) for label, kind in kinds.items()}
-    if name == CAUSAL and platform == "tpu":
-        functions["splash attention"] = splash_attention
-    if name == CROSS_ENTROPY:
-        functions["plain XLA"] = _cross_entropy
-    found: dict[str, Job] = {label: functools.partial(_time_jax, own, name, size) for label, own in functions.items()}
-    if importlib.util.find_spec("torch") and name in (CAUSAL, WINDOW, DOCUMENTS) and platform != "tpu":
-        device = "cuda" if platform == "gpu" else "cpu"
-        if name == CAUSAL:
-            found["SDPA"] = functools.partial(_time_torch, False, name, size, device)
-        if platform == "gpu":  # on a CPU it has no backward pass
-            found["FlexAttention"] = functools.partial(_time_torch, True, name, size, device)
-    return found
+def has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
+
+
+def in_torch(name: str, size: Size, platform: str) -> dict[str, Job]:
+    """On a CPU, FlexAttention has no backward pass."""
+    if not has_torch() or name not in (CAUSAL, WINDOW, DOCUMENTS) or platform == "tpu":
+        return {}
+    labels = ["SDPA"] * (name == CAUSAL) + ["FlexAttention"] * (platform == "gpu")
+    device = "cuda" if platform == "gpu" else "cpu"
+    return {label: functools.partial(_time_torch, label, name, size, device) for label in labels}

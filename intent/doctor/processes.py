@@ -19,6 +19,10 @@ Job = Callable[[], Callable[[], Any]]
 class Failure:
     reason: str
 
+    @staticmethod
+    def of(error: Exception) -> Failure:
+        return Failure(f"{type(error).__name__}: {' '.join(str(error).split())[:160]}")
+
 
 OUT_OF_TIME = Failure("not run, for lack of time")
 
@@ -31,7 +35,7 @@ def _serve(job: Job, parent: Connection) -> None:
         parent.recv()
         parent.send(work())
     except Exception as error:  # finding these is the purpose
-        parent.send(Failure(f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"))
+        parent.send(Failure.of(error))
 
 
 class _Process:

@@ -21,6 +21,8 @@ from lowering.ir.nodes import Program
 EXAMPLES = Path(__file__).parents[2] / "examples"
 """In a checkout. A wheel has only the layers."""
 Options = Mapping[str, Any]
+Size = tuple[int, int, int, str]
+"""Tokens, width, heads and dtype."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Workload:
     call: Callable[..., Any]
     """`(options, *arrays)`. Gradients are those of its first result."""
     inputs: Sequence[Input]
+    has_nan: bool = False
+    """Whether NaN is a right result. It is then given as -1, so that it must stand in just the right places."""
 
     def shapes(self, sharding: Any = None) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in self.inputs]
@@ -61,7 +65,7 @@ class Workload:
             weights = jnp.cos(jnp.arange(value.size, dtype=jnp.float32)).reshape(value.shape)
             return [value, *pull_back(weights.astype(value.dtype))]
 
-        return run
+        return (lambda *arrays: [jnp.nan_to_num(x, nan=-1) for x in run(*arrays)]) if self.has_nan else run
 
     def plans(self, options: Options, gradients: bool = False) -> list[Program]:
         """Of the kernels that the function calls."""

@@ -75,9 +75,9 @@ def as_array(tensor: torch.Tensor) -> Any:
 
 
 def as_tensor(array: jax.Array, is_cpu: bool) -> torch.Tensor:
-    """It waits for the array, so that the caller may then change the inputs."""
+    """The caller may then change the inputs. On a GPU it is PyTorch's stream that waits for the array, not the host."""
     if not is_cpu:
-        return torch.from_dlpack(array.block_until_ready())
+        return torch.from_dlpack(array)
     view = np.asarray(array)
     dtype = _TORCH_DTYPES[view.dtype]
     bits = view.view(_JAX_DTYPES[_BITS[dtype]]) if dtype in _BITS else view

@@ -9,7 +9,8 @@ from ops import support
 from ops.table import ROWS
 from ops.test_parity import assert_close, on_reference
 
-from intent.doctor.workloads import difference, workloads
+from intent.doctor.further import everything
+from intent.doctor.workloads import difference
 from lowering.backends.gpu.processors import processor
 from lowering.backends.gpu.triton import launchers
 from lowering.devices import GPUS, gpu_described
@@ -26,9 +27,9 @@ def test_every_launcher_runs_the_known_kernel(gpu):
 @pytest.mark.parametrize(
     ("size", "emitter"), [*((size, "triton") for size in SIZES), ("bf16", "mosaic"), ("f16", "mosaic")]
 )
-@pytest.mark.parametrize("name", workloads(*SIZES["f32"]))
+@pytest.mark.parametrize("name", everything(*SIZES["f32"]))
 def test_workload(name, size, emitter):
-    workload = workloads(*SIZES[size])[name]
+    workload = everything(*SIZES[size])[name]
     found, expected = (
         jax.jit(workload.function(options, gradients=True))(*workload.arrays())
         for options in ({"backend": "gpu", "emitter": emitter}, {"backend": "reference"})

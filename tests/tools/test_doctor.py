@@ -4,12 +4,14 @@ import functools
 import os
 import time
 
+import jax
 import numpy as np
 import pytest
 
-from intent.doctor import examination, jobs
+from intent.doctor import examination, jobs, racing
+from intent.doctor.further import everything
 from intent.doctor.processes import OUT_OF_TIME, Failure, Runner
-from intent.doctor.workloads import workloads
+from intent.doctor.workloads import difference, workloads
 from lowering.backends.gpu.hopper import trust
 
 
@@ -41,7 +43,9 @@ class Here(Runner):
 @pytest.fixture
 def report(monkeypatch, tmp_path):
     monkeypatch.setattr(examination, "Runner", Here)
-    monkeypatch.setattr(examination, "workloads", lambda *size: {"nn/causal": workloads(*size)["nn/causal"]})
+    monkeypatch.setattr(examination, "everything", lambda *size: {"nn/causal": workloads(*size)["nn/causal"]})
+    monkeypatch.setattr(examination, "has_torch", lambda: False)
+    monkeypatch.setattr(examination, "in_torch", lambda *_: {})
     return tmp_path / "report.md"
 
 
@@ -49,9 +53,20 @@ def test_checks_and_times_a_workload_beside_its_peer(report, monkeypatch):
     for sizes in (examination._CHECKED, examination._TIMED):
         monkeypatch.setitem(sizes, "cpu", (8, 8, 1, "float32"))
     monkeypatch.setattr(jobs.dispatch, "compiled_backends", lambda platform: ("xla",))
-    monkeypatch.setattr(jobs, "SECONDS", 0)
+    monkeypatch.setattr(racing, "ROUNDS", 1)
     assert examination.doctor(report)
-    assert "| nn/causal | plain XLA |" in report.read_text()
+    assert "| nn/causal | plain XLA |" in report.read_text() and " MiB |" in report.read_text()
+    assert "| workload | default | xla |" in report.read_text()
+
+
+def test_a_nan_must_stand_in_just_the_right_places():
+    workload = everything(40, 8, 2)["nn/causal, with a NaN"]
+    found, expected = (
+        workload.function({"backend": own}, gradients=True)(*workload.arrays()) for own in ("native", "reference")
+    )
+    assert difference(found, expected) < 1e-5 and (expected[0] == -1).sum() == 20
+    plain = jax.nn.dot_product_attention(*workload.arrays(), is_causal=True)  # whose zeros are not strong
+    assert difference([np.nan_to_num(plain, nan=-1)], expected[:1]) > 0.1
 
 
 @pytest.mark.parametrize(
@@ -66,17 +81,18 @@ def test_checks_and_times_a_workload_beside_its_peer(report, monkeypatch):
     ],
 )
 def test_mosaic_becomes_the_default_only_if_it_passes_at_both_sizes(report, monkeypatch, error, factor, passes):
-    def check(name, size, options):
-        assert "## Largest error" in report.read_text()  # written as it goes
-        return lambda: error if options else 0
+    outcome = error if isinstance(error, Failure) else jobs.Checked(error)
 
-    def timing(name, size, options):
-        return lambda: jobs.Timing([1, 2], [np.ones(3) * (factor if options else 1)])
+    def check(name, size, ways):
+        assert "## Largest error" in report.read_text()  # written as it goes
+        return lambda: {way: outcome if way == "mosaic" else jobs.Checked(0) for way in ways}
+
+    def timing(name, size, ways):
+        return lambda: {way: jobs.Timing([1, 2], [np.ones(3) * (factor if ways[way] else 1)]) for way in ways}
 
     machine = jobs.Machine("gpu", "1 x H100", {"mosaic": {"emitter": "mosaic"}, "xla": {}}, [])
     monkeypatch.setattr(jobs, "survey", lambda: lambda: machine)
     monkeypatch.setattr(jobs, "check", check)
     monkeypatch.setattr(jobs, "time_workload", timing)
-    monkeypatch.setattr(examination, "peers", lambda *_: {})
     trust.record(not passes)
     assert examination.doctor(report) == trust.has_passed_here() == passes

@@ -185,7 +185,7 @@ def _is_serial(node: Node) -> bool:
     return isinstance(node.op, ops.Put) and any(True for _ in value_obstacles(place_of(node)))
 
 
-def _check_available(gpu: Gpu) -> None:
+def check_available(gpu: Gpu) -> None:
     if reason := compiler.why_missing():
         raise Unavailable(reason)
     launchers.working(processor(gpu))
@@ -195,7 +195,7 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
     name = stages.device_name(device, options, gpu_described)
     gpu = GPUS[name]
     if not options.interpret:
-        _check_available(gpu)
+        check_available(gpu)
     no_mosaic = emitters.why_not_tried(options, gpu)
     best = _best(program, name, options)
     if after is not None:

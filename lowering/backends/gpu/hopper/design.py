@@ -41,6 +41,7 @@ _ALLOCATED = _BARRIERS = 1 << 10
 
 def knob(name, default):
     import os
+
     return int(os.environ.get(name, default))
 
 
@@ -215,7 +216,9 @@ class Design:
                 self.lay_out(inner, level + bool(cells))
 
     def shared_memory(self, depth: int) -> int:
-        cells = (own.stride * own.copies * (depth if ring.is_reused else 1) for ring in self.rings for own in ring.cells)
+        cells = (
+            own.stride * own.copies * (depth if ring.is_reused else 1) for ring in self.rings for own in ring.cells
+        )
         return sum(-(-own // _ALLOCATED) * _ALLOCATED for own in cells) + _BARRIERS
 
     def deepest(self, gpu: Gpu) -> int:

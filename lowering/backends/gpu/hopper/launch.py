@@ -77,7 +77,9 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], device: Gpu) -> Seque
         def multiply() -> None:
             if design.groups > 1:
                 plgpu.set_max_registers(knob("MREG", 240), action="increase")
-            Multiplier(design, slots, memory, known | {design.group: group}).start(launch.interpret, *map(Meeting, meetings))
+            Multiplier(design, slots, memory, known | {design.group: group}).start(
+                launch.interpret, *map(Meeting, meetings)
+            )
 
         lax.cond(group < design.groups, multiply, copy)
 
@@ -86,7 +88,10 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], device: Gpu) -> Seque
         results = plgpu.kernel(
             kernel,
             out_type=[jax.ShapeDtypeStruct(shapes[buffer], passed_as(buffer.dtype).numpy) for buffer in fresh],
-            scratch_types={"rings": [Slots.needs(ring, design) for ring in design.rings], "meetings": Meeting.needs(design)},
+            scratch_types={
+                "rings": [Slots.needs(ring, design) for ring in design.rings],
+                "meetings": Meeting.needs(design),
+            },
             grid=(math.prod(launch.stage.grid),),
             grid_names=("item",),
             num_threads=design.groups + 1,

@@ -153,7 +153,9 @@ class Multiplier(_Warpgroup):
         ready = [x for x in body.region.results if x.dtype.is_float and x.rank and pending.isdisjoint(postorder([x]))]
         leaves, tree = jax.tree.flatten((operands, list(map(self.value, ready))), is_leaf=lambda x: hasattr(x, "shape"))
         held = iter(lax.optimization_barrier([x for x in leaves if isinstance(x, jax.Array) and not _is_ref(x)]))
-        operands, values = tree.unflatten(next(held) if isinstance(x, jax.Array) and not _is_ref(x) else x for x in leaves)
+        operands, values = tree.unflatten(
+            next(held) if isinstance(x, jax.Array) and not _is_ref(x) else x for x in leaves
+        )
         self.known.update({(x, ROWS): own for x, own in zip(ready, values)})
         return operands
 
@@ -238,7 +240,9 @@ class Multiplier(_Warpgroup):
 
             return pl.run_scoped(from_zero, *(plgpu.ACC(squeezed(own.result.shape), np.float32) for own in sums))
         zeros = (jnp.zeros(squeezed(own.result.shape), np.float32) for own in sums)
-        return pl.run_state(start)([plgpu.ACC.init(x if total is None else total) for x, (*_, total) in zip(zeros, operands)])
+        return pl.run_state(start)(
+            [plgpu.ACC.init(x if total is None else total) for x, (*_, total) in zip(zeros, operands)]
+        )
 
     def store(self, node: Node) -> None:
         """Straight from registers. The buffer has been padded to whole boxes."""
