@@ -1,4 +1,4 @@
-"""Compiles a JAX function for a GPU that is not here, and says what each of its Pallas kernels is made of."""
+"""Compiles a JAX function for a GPU that is not here, and says what each of its kernels is made of."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,9 @@ import jax
 import sass
 from jax.experimental.topologies import get_topology_desc
 
+from lowering.backends.gpu.triton import launchers
 from lowering.devices import GPUS
 
-_TRITON_LAUNCHES = (
-    r"(\S+) grid: \[([\d, ]+)\] threads: \[(\d+),[\d, ]+\]\s+shared_memory: (\d+)",
-    r"kernel=(\w+),.*blocks: \{([\d, ]+)\}, threads/block: \{(\d+),.*shmem_bytes=(\d+)",
-)
-"""In XLA's list of thunks, before JAX 0.12 and since."""
 _MOSAIC_LAUNCH = r"call \w+ @mosaic_gpu_(?:launch_kernel|build_kernel_spec)\((.*)"
 _WARP, _WARPGROUP = 32, 128
 
@@ -92,7 +89,7 @@ def _description(device: str) -> str:
 @functools.cache
 def _sharding(device: str) -> Any:
     topology = get_topology_desc(device, "cuda", target_config=_description(device), topology="1x1x1")
-    return jax.sharding.NamedSharding(jax.sharding.Mesh(topology.devices, "device"), jax.sharding.PartitionSpec())
+    return jax.sharding.SingleDeviceSharding(topology.devices[0])
 
 
 def _tool(name: str, *arguments: Any) -> str:
@@ -117,15 +114,10 @@ def _assembled(ptx: Path, name: str, programs: int, threads: int, shared_memory:
     )
 
 
-def _triton_kernels(dumps: Path, device: str) -> Iterator[Kernel]:
-    texts = {path: path.read_text() for path in dumps.glob("*.ptx")}
-    thunks = "".join(path.read_text() for path in dumps.glob("*thunk_sequence.txt"))
-    launches = (launch for pattern in _TRITON_LAUNCHES for launch in re.findall(pattern, thunks))
-    for name, grid, threads, shared_memory in dict.fromkeys(launches):
-        if not re.search("fusion|^wrapped_", name):
-            programs = math.prod(map(int, grid.split(",")))
-            for ptx in (path for path, text in texts.items() if f".entry {name}(" in text):
-                yield _assembled(ptx, name, programs, int(threads), int(shared_memory), device)
+def _triton_kernel(call: launchers.Call, folder: Path, device: str) -> Kernel:
+    binary, ptx = call.binary, folder / "triton.ptx"
+    ptx.write_text(binary.code)
+    return _assembled(ptx, binary.name, call.programs, binary.threads, binary.shared_memory, device)
 
 
 def _mosaic_kernels(dumps: Path, device: str) -> Iterator[Kernel]:
@@ -137,11 +129,25 @@ def _mosaic_kernels(dumps: Path, device: str) -> Iterator[Kernel]:
         yield _assembled(ptx, name, math.prod(grid), math.prod(block), shared_memory, device)
 
 
+def described(device: str) -> AbstractContextManager[Any]:
+    """Inside it, default options plan for that device."""
+    absent = jax.sharding.AbstractDevice(device_kind=GPUS[device].kind, num_cores=None, platform="gpu")
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=absent))
+
+
+def lowered(function: Callable[..., Any], shapes: Sequence[Any], device: str) -> Any:
+    placed = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_sharding(device)) for x in shapes]
+    with described(device):
+        return jax.jit(function).lower(*placed)
+
+
 def kernels(function: Callable[..., Any], shapes: Sequence[Any], device: str) -> list[Kernel]:
     """Mosaic compiles each kernel once in a process, so one that it has met before is missing."""
-    placed = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_sharding(device)) for x in shapes]
-    lowered = jax.jit(function).lower(*placed)
-    with tempfile.TemporaryDirectory() as xla, tempfile.TemporaryDirectory() as mosaic:
+    jax.clear_caches()
+    with mock.patch.object(launchers, "launch", wraps=launchers.launch) as launched:
+        program = lowered(function, shapes, device)
+    with tempfile.TemporaryDirectory() as triton, tempfile.TemporaryDirectory() as mosaic:
         with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=mosaic, MOSAIC_GPU_DUMP_HOST_LLVM="1"):
-            lowered.compile({"xla_dump_to": xla, "xla_dump_emitter_re": "^ptx$|^llvm$"})
-        return [*_triton_kernels(Path(xla), device), *_mosaic_kernels(Path(mosaic), device)]
+            program.compile()
+        calls = dict.fromkeys(own.args[0] for own in launched.call_args_list)
+        return [*(_triton_kernel(own, Path(triton), device) for own in calls), *_mosaic_kernels(Path(mosaic), device)]

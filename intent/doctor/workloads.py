@@ -67,10 +67,10 @@ class Workload:
 
         return (lambda *arrays: [jnp.nan_to_num(x, nan=-1) for x in run(*arrays)]) if self.has_nan else run
 
-    def plans(self, options: Options, gradients: bool = False) -> list[Program]:
+    def plans(self, options: Options, gradients: bool = False, platform: str | None = None) -> list[Program]:
         """Of the kernels that the function calls."""
         traced = equations(jax.make_jaxpr(self.function(options, gradients))(*self.shapes()).jaxpr)
-        return [equation.params["call"].plan() for equation in traced if equation.primitive is kernel_p]
+        return [equation.params["call"].plan(platform) for equation in traced if equation.primitive is kernel_p]
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
