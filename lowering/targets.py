@@ -172,6 +172,8 @@ class Target:
     """Whether a backward pass's long tapes must go to memory, since values are held in registers."""
     stages_scans: bool = False
     """Whether workers are so many that the chunks of a scan must run in parallel."""
+    batches: bool = False
+    """Whether the iterations of any parallel loop run side by side, and each step of an ordered one costs launches."""
     machine: Machine | None = None
     """Without one, the choosers' preferences stand."""
 
@@ -186,10 +188,19 @@ def native(cpu: Cpu, name: str) -> Target:
     )  # fmt: skip
 
 
+ELEMENTS_ON_XLA = 1 << 26
+"""The most that one value should hold where XLA runs a plan on a GPU or a TPU."""
+
+
 def portable(platform: str) -> Target:
-    """XLA runs the grid in order, and spreads each op over the device, so its blocks are large."""
-    side = 512 if platform == "cpu" else 2048
+    """XLA spreads each op over the device, so its blocks are large. Off a CPU, only memory limits them."""
+    if platform == "cpu":
+        return Target(
+            "xla", platform, 1, rows=512, chunk=512, square=4096, elements=1 << 22, longest_sum=1 << 14,
+            longest_row=1 << 20,
+        )  # fmt: skip
+    most = ELEMENTS_ON_XLA
     return Target(
-        "xla", platform, 1, rows=side, chunk=side, square=8 * side, elements=16 * side * side,
-        longest_sum=1 << 14, longest_row=1 << 20,
+        "xla", platform, 1, rows=2048, chunk=2048, square=most, elements=most, longest_sum=most, longest_row=most,
+        alignment=16, has_f64=platform != "tpu", stores_tapes=True, stages_scans=True, batches=True,
     )  # fmt: skip

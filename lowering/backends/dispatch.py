@@ -40,7 +40,7 @@ class Backend(Protocol):
 
 _MODULES = {
     "reference": "lowering.backends.host",
-    "xla": "lowering.backends.xla",
+    "xla": "lowering.backends.xla.backend",
     "native": "lowering.backends.native.backend",
     "gpu": "lowering.backends.gpu.backend",
     "tpu": "lowering.backends.tpu.backend",

@@ -68,9 +68,10 @@ class _Accumulator(Rewriter):
     def __init__(self, target: Target) -> None:
         super().__init__()
         self.joins_sums = bool(target.matrix_rows) and target.rounds_products
+        self.stays = control.is_parallel if target.batches else control.is_grid
 
     def control(self, node: Node) -> Sequence[Node]:
-        if not isinstance(node.op, ops.Iteration) or control.is_grid(node) or not node.effect:
+        if not isinstance(node.op, ops.Iteration) or self.stays(node) or not node.effect:
             return super().control(node)
         built = build.region((), lambda: Rewriter.control(self, node))
         loop = built.effects[0] if len(built.effects) == 1 else None

@@ -147,7 +147,7 @@ class _Distributor(NestRewriter):
                     both |= dict(zip(loads, substitute(loads.values(), both)))
                     _Redirect(both, private, set(grid.dropped)).inline(Region((), tuple(effects), ()), ())
 
-                reopen(levels, body, on_grid=False)
+                reopen(levels, body, on_grid=None if self.scheduler.target.batches else False)
 
             if strided is None:
                 return innermost(known)

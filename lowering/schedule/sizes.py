@@ -7,7 +7,7 @@ An axis along which a block reuses its operands gets a side of that block. One t
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from lowering import build, ops
 from lowering.analysis.predicates import candidates, has_masks
@@ -49,10 +49,18 @@ def _has_sides(product: Node) -> bool:
     return set(left) != set(right)
 
 
+def room_for_a_value(nodes: Collection[Node], elements: int) -> int:
+    """Without a product, XLA fuses nearly all. What it does hold may then be as large as the arrays themselves."""
+    has_products = any(isinstance(node.op, ops.Contract) for node in nodes)
+    return max([elements, *(x.op.buffer.size for x in nodes if isinstance(x.op, ops.Memory) and not has_products)])
+
+
 def wants_tree(fold: Node, target: Target) -> bool:
     """Whether a fold of single elements is to combine them pairwise, since its summary alone fills no vector."""
-    if not isinstance(fold.op, ops.Fold) or not fold.op.of_elements or target.machine is None:
+    if not isinstance(fold.op, ops.Fold) or not fold.op.of_elements:
         return False
+    if target.machine is None:
+        return target.batches
     return all(Work(()).elements(type.shape) < target.machine.lanes for type in fold.types)
 
 
@@ -74,7 +82,9 @@ class _Statement:
         self.fit_ragged_axes()
         for size, loop in self.loops.items():
             if isinstance(loop.op, ops.Fold) and loop.op.of_elements:
-                self.steps[size] = min(self.steps[size], _TREE if wants_tree(loop, target) else target.longest_chain)
+                summary = max(self.work.elements(type.shape) for type in loop.types)
+                tree = max(_power_below(target.elements // max(summary, 1)), 2) if target.batches else _TREE
+                self.steps[size] = min(self.steps[size], tree if wants_tree(loop, target) else target.longest_chain)
                 self.fixed.add(size)
         for size, loop in self.loops.items():
             forced = loop.op_as(ops.Chunked).step or (options.tile if size in self.tiles else options.chunk)
@@ -161,7 +171,7 @@ class _Statement:
             if share := share_of_partition(loop.args[0]):
                 gathers = any(size in x.shape and not affine(x) for node in self.accesses for x in access(node)[1])
                 step = max(_power_below(share // _PIECES_OF_A_LENGTH), self.target.alignment)
-                is_short = share <= _PIECES_OF_A_LENGTH * self.target.alignment
+                is_short = share <= _PIECES_OF_A_LENGTH * self.target.alignment and not self.target.batches
                 self.steps[size] = 1 if gathers and is_short and self.target.gathers else min(self.steps[size], step)
 
     def shorten_carried_tiles(self) -> set[Node]:
@@ -231,6 +241,7 @@ class _Statement:
         shapes += [node.shape for node in self.work.nodes if isinstance(node.op, ops.Combining)]
         shapes += [node.args[0].shape for node in self.work.nodes if isinstance(node.op, ops.Reduce | ops.Cumulate)]
         budget = target.elements if self.contractions else target.elements // 4
+        budget = room_for_a_value(self.work.nodes, target.elements) if target.batches else budget
         for shape in sorted(shapes, key=self.work.elements, reverse=True):
             while self.work.elements(shape, self.steps) > budget and self.halve([d for d in self.loops if d in shape]):
                 pass

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 from lowering import ops
 from lowering.analysis.matrices import has_large_product, is_retry
-from lowering.backends import xla
 from lowering.backends.accelerator import mapped, stages
 from lowering.backends.accelerator.places import place_of
 from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, launches, size
@@ -25,6 +24,7 @@ from lowering.backends.gpu.hopper.design import Design
 from lowering.backends.gpu.hopper.interpreter import interpreted
 from lowering.backends.gpu.resources import SHORTEST_SIDE, UNIT, Resources
 from lowering.backends.tpu.memory import value_obstacles
+from lowering.backends.xla import backend as xla
 from lowering.devices import GPUS, MATRIX_ROWS, Gpu, gpu_described
 from lowering.errors import IntentError, Unavailable, Unsupported
 from lowering.ir.nodes import Node, Program

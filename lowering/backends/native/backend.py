@@ -14,12 +14,12 @@ import jax.numpy as jnp
 
 from lowering import build, ops, targets
 from lowering.analysis.placement import stages
-from lowering.backends import xla
 from lowering.backends.native.dots import packed
 from lowering.backends.native.launcher import LARGE, launch, obstacle
 from lowering.backends.native.llvm import Function, Value, constant
 from lowering.backends.native.stage import COUNTER, Code, generate
 from lowering.backends.native.transfers import Transfers, marked, unmarked
+from lowering.backends.xla import backend as xla
 from lowering.errors import Unavailable, Unsupported
 from lowering.ir.nodes import Node, Program, Region, buffers, postorder
 from lowering.ir.rewrite import Rewriter

@@ -1,28 +1,23 @@
-"""The portable back end: a plan as XLA loops over slices. It runs every plan on every device."""
+"""Runs a program as XLA loops over slices, with each buffer as one array."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lowering import build, ops, targets
-from lowering.analysis.placement import Step, place, placement
-from lowering.analysis.work import Work
+from lowering import build, ops
+from lowering.analysis.placement import Step
 from lowering.backends.evaluator import Array, Evaluator, is_product, rounded_alone
 from lowering.ir.intervals import bounds
-from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, postorder
+from lowering.ir.nodes import Node, buffer_of, buffers, constant, postorder
 from lowering.ir.shapes import varying
-from lowering.ir.types import BF16, Buffer
+from lowering.ir.types import BF16
 from lowering.ops.access import access, access_shape
-from lowering.options import Options
-from lowering.passes.pipeline import lower
 from lowering.simplify.linear import affine
 
 _SCATTERS = {
@@ -46,9 +41,20 @@ class _Window:
     inside: Array | None
 
 
-def _in_memory(x: Array) -> Array:
+def _behind_a_branch(x: Array) -> Array:
     """Nothing fuses across a branch. A barrier alone would do, but JAX 0.10 drops it first on a CPU."""
     return lax.cond(lax.optimization_barrier(True), lambda: x, lambda: jnp.zeros_like(x))
+
+
+def all_indices(node: Node, array: Array) -> tuple[Node, ...]:
+    """With those of the dimensions that a `take` or a `put` leaves whole."""
+    indices = access(node)[1]
+    return indices + tuple(build.coordinate(array.shape[len(indices) :], k) for k in range(array.ndim - len(indices)))
+
+
+def out_of_bounds(node: Node) -> Array:
+    """What a read gives there."""
+    return math.nan if node.dtype.is_float else 0
 
 
 def _reads_its_target(write: Node) -> bool:
@@ -58,14 +64,16 @@ def _reads_its_target(write: Node) -> bool:
     return not {target, target.initial}.isdisjoint(buffers(write.args, ops.Load))
 
 
-class _Xla(Evaluator):
-    def __init__(self, plan: Program) -> None:
-        super().__init__(lax.Precision.HIGHEST if plan.settings.get("precision") == "highest" else None)
-        self.is_cpu = plan.settings.get("target") == "cpu"
+class Operations(Evaluator):
+    def __init__(self, exact: bool) -> None:
+        super().__init__(lax.Precision.HIGHEST if exact else None)
+
+    def by_platform(self, on_cpu: Callable[[], Array], elsewhere: Callable[[], Array]) -> Array:
+        """For the faults that XLA has only on a CPU."""
+        return on_cpu()
 
     def window(self, node: Node, array: Array) -> _Window:
-        (valid, indices), shape = access(node), access_shape(node)
-        indices += tuple(build.coordinate(array.shape[len(indices) :], k) for k in range(array.ndim - len(indices)))
+        valid, indices, shape = access(node)[0], all_indices(node, array), access_shape(node)
         is_write = isinstance(node.op, ops.Store | ops.Put)
         starts, landing, inside = [], {}, None
         for dim, (index, length) in enumerate(zip(indices, array.shape)):
@@ -108,6 +116,12 @@ class _Xla(Evaluator):
             )
         return found.reshape([shape[k] for k in order]).transpose(np.argsort(order).tolist())
 
+    def unfused(self, write: Node, value: Array) -> Array:
+        """XLA would fuse a read into an update in place, and so read elements that it has just overwritten."""
+        if not _reads_its_target(write):
+            return value
+        return self.by_platform(lambda: _behind_a_branch(value), lambda: lax.optimization_barrier(value))
+
     def write(self, node: Node, array: Array, value: Array, combine: ops.Function | None) -> Array:
         window, valid = self.window(node, array), access(node)[0]
         shape: Sequence[int] = access_shape(node)  # type: ignore[assignment]
@@ -120,13 +134,9 @@ class _Xla(Evaluator):
                 old = self.read(array, window, shape)
                 value = value if combine is None else combine.evaluate(jnp, old, value)
                 value = value if live is None else jnp.where(live, value, old)
-            if _reads_its_target(node):
-                # XLA would fuse the read into an update in place, and so read elements that it has just overwritten.
-                value = _in_memory(value)
             starts = [x.reshape(()) for x in window.starts]
-            return lax.dynamic_update_slice(
-                array, value.transpose(order).reshape(window.sizes), starts, allow_negative_indices=False
-            )
+            block = self.unfused(node, value).transpose(order).reshape(window.sizes)
+            return lax.dynamic_update_slice(array, block, starts, allow_negative_indices=False)
         # One more leading dimension gives every array an index that can be sent out of bounds, and so dropped.
         gate = jnp.where(True if live is None else live, 0, 1).astype(
             window.starts[0].dtype if window.starts else np.int32
@@ -139,6 +149,14 @@ class _Xla(Evaluator):
         scatter = lax.scatter if combine is None else _SCATTERS[combine]
         return scatter(array[None], self.points(gated, shape), value.transpose(order), numbers, mode="drop")[0]
 
+    def elements(self, node: Node, array: Array) -> Array:
+        """Those that a read would give without its mask."""
+        window = self.window(node, array)
+        found = self.read(array, window, node.shape)  # type: ignore[arg-type]
+        if window.inside is None:
+            return found
+        return jnp.where(window.inside, found, jnp.asarray(out_of_bounds(node), found.dtype))
+
     def access(self, node: Node) -> Array:
         buffer = buffer_of(node).home if isinstance(node.op, ops.Memory) else None
         array = self.state[buffer] if buffer else self.value(node.args[0])
@@ -148,10 +166,7 @@ class _Xla(Evaluator):
             assert buffer is not None
             self.state[buffer] = self.write(node, array, self.value(node.args[0]), node.op.function)
             return None
-        window, valid = self.window(node, array), access(node)[0]
-        found = self.read(array, window, node.shape)  # type: ignore[arg-type]
-        if window.inside is not None:
-            found = jnp.where(window.inside, found, jnp.asarray(math.nan if node.dtype.is_float else 0, found.dtype))
+        found, valid = self.elements(node, array), access(node)[0]
         return found if constant(valid) is True else jnp.where(self.value(valid), found, jnp.zeros((), found.dtype))
 
     def apply(self, node: Node, args: Sequence[Array]) -> Array:
@@ -163,13 +178,16 @@ class _Xla(Evaluator):
         found = super().apply(node, args)
         if isinstance(node.op, ops.Reduce) and node.dtype.is_float and node.op.combine in (ops.MAXIMUM, ops.MINIMUM):
             # On a CPU, a long maximum goes to a library that drops NaN.
-            return jnp.where(jnp.isnan(args[0]).any(node.op.axes), jnp.nan, found)
+            axes = node.op.axes
+            return self.by_platform(lambda: jnp.where(jnp.isnan(args[0]).any(axes), jnp.nan, found), lambda: found)
         return found
 
     def contract(self, node: Node, a: Array, b: Array) -> Array:
-        if self.is_cpu and node.dtype.is_float:  # XLA has a product of 16-bit operands there only for some layouts
-            a, b = a.astype(node.dtype.numpy), b.astype(node.dtype.numpy)
-        return super().contract(node, a, b)
+        plain, wide = super().contract, node.dtype.numpy
+        if a.dtype == b.dtype == wide:
+            return plain(node, a, b)
+        # On a CPU, XLA has a product of 16-bit operands only for some layouts.
+        return self.by_platform(lambda: plain(node, a.astype(wide), b.astype(wide)), lambda: plain(node, a, b))
 
     def narrowed(self, node: Node, x: Array) -> Array:
         if node.dtype is BF16 and x.dtype == np.float32:
@@ -181,45 +199,3 @@ class _Xla(Evaluator):
         if isinstance(node.op, ops.Loop) and [constant(arg) for arg in node.args[:2]] == [0, 1]:
             return self.run(step.blocks[0], [0, *map(self.value, node.args[2:])])
         return super().control(step)
-
-
-def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
-    """Call this with 64-bit types enabled."""
-    evaluator = _Xla(plan)
-    state = evaluator.state = dict(zip(plan.inputs, map(jnp.asarray, arrays)))
-    for buffer in plan.outputs + plan.temporaries:
-        if buffer.writable:
-            state[buffer] = state[buffer.initial] if buffer.initial else jnp.zeros(buffer.shape, buffer.dtype.numpy)
-    evaluator.run(placement(plan), ())
-    return [evaluator.state[buffer] for buffer in plan.outputs]
-
-
-def scalars(nodes: Sequence[Node], memory: Mapping[Buffer, Array]) -> list[Array]:
-    """Some scalars that need no loop, in their full width."""
-    evaluator = _Xla(Program("", (), (), Region((), (), ())))
-    evaluator.state = dict(memory)
-    return list(map(evaluator.passed, nodes))
-
-
-def values(
-    nodes: Sequence[Node], known: Mapping[Node, Array], memory: Mapping[Buffer, Array], exact: bool
-) -> list[Array]:
-    """Some pure values of a plan, given those of the loops' counters."""
-    settings = {"precision": "highest" if exact else "default", "target": jax.default_backend()}
-    evaluator = _Xla(Program("", (), (), Region((), (), ()), settings=settings))
-    evaluator.state = dict(memory)
-    return evaluator.run(place(Region(tuple(known), (), tuple(nodes))), list(known.values()))
-
-
-def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
-    lowered = lower(program, targets.portable(targets.PLATFORMS.get(device, device)), options, after)
-    is_exact = options.precision == "highest" or lowered.settings["target"] == "cpu"
-    return dataclasses.replace(
-        lowered, settings={**lowered.settings, "precision": "highest" if is_exact else "default"}
-    )
-
-
-def scratch_bytes(plan: Program) -> int:
-    """A bound: every value that a block computes in full."""
-    kept = [node for node in postorder(plan.body.roots) if node.op.is_heavy]
-    return sum(Work(()).elements(node.shape) * node.dtype.bytes for node in kept)

@@ -1,0 +1,72 @@
+"""Plans for XLA. On a CPU their grids run in order, and on a GPU or a TPU in batches."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import jax.numpy as jnp
+
+from lowering import targets
+from lowering.analysis.placement import place
+from lowering.analysis.work import Work
+from lowering.backends.evaluator import Array
+from lowering.backends.xla.batches import batched
+from lowering.backends.xla.operations import Operations
+from lowering.backends.xla.slices import Slices
+from lowering.ir.nodes import Node, Program, Region, postorder
+from lowering.ir.types import Buffer
+from lowering.options import Options
+from lowering.passes.pipeline import lower
+
+
+def _is_for_cpu(plan: Program) -> bool:
+    return plan.settings.get("target") == "cpu"
+
+
+def operations(plan: Program) -> Region:
+    """The plan's body as XLA gets it."""
+    return plan.body if _is_for_cpu(plan) else batched(plan.body.effects)
+
+
+def _after(evaluator: Operations, body: Region, memory: Mapping[Buffer, Array]) -> dict[Buffer, Array]:
+    evaluator.state = dict(memory)
+    evaluator.run(place(body), ())
+    return evaluator.state
+
+
+def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
+    """Call this with 64-bit types enabled."""
+    memory = dict(zip(plan.inputs, map(jnp.asarray, arrays)))
+    for buffer in plan.outputs + plan.temporaries:
+        if buffer.writable:
+            memory[buffer] = memory[buffer.initial] if buffer.initial else jnp.zeros(buffer.shape, buffer.dtype.numpy)
+    evaluator = (Operations if _is_for_cpu(plan) else Slices)(plan.settings.get("precision") == "highest")
+    memory = _after(evaluator, operations(plan), memory)
+    return [memory[buffer] for buffer in plan.outputs]
+
+
+def run_stage(stage: Node, memory: Mapping[Buffer, Array], exact: bool) -> dict[Buffer, Array]:
+    """The buffers after one stage of a GPU's or a TPU's own plan."""
+    return _after(Slices(exact), batched([stage]), memory)
+
+
+def scalars(nodes: Sequence[Node], memory: Mapping[Buffer, Array]) -> list[Array]:
+    """Some scalars that need no loop, in their full width."""
+    evaluator = Operations(exact=False)
+    evaluator.state = dict(memory)
+    return list(map(evaluator.passed, nodes))
+
+
+def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
+    lowered = lower(program, targets.portable(targets.PLATFORMS.get(device, device)), options, after)
+    is_exact = options.precision == "highest" or _is_for_cpu(lowered)
+    return dataclasses.replace(
+        lowered, settings={**lowered.settings, "precision": "highest" if is_exact else "default"}
+    )
+
+
+def scratch_bytes(plan: Program) -> int:
+    """A bound: every value that a block, or a batch of them, computes in full."""
+    kept = [node for node in postorder(operations(plan).roots) if node.op.is_heavy]
+    return sum(Work(()).elements(node.shape) * node.dtype.bytes for node in kept)

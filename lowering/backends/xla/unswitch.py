@@ -1,0 +1,53 @@
+"""Loop unswitching: test once, before a stage, whether all its likely branches will be taken.
+
+    for tile, chunk:                          if all(finite(v)):
+      if all(finite(v[chunk])): a     ->        for tile, chunk: a
+      else:                     b             else: the loops as they were
+
+A branch on a GPU makes the host wait for the device, and XLA reserves memory for its rare side too. The test covers
+every value that the counters can have, so it may fail needlessly, but it never passes wrongly.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+
+from lowering import build, ops
+from lowering.analysis.placement import holds_stages
+from lowering.analysis.predicates import conjuncts
+from lowering.analysis.work import Work
+from lowering.ir.intervals import bounds
+from lowering.ir.nodes import Node, buffers, postorder
+from lowering.ir.types import BOOL
+from lowering.rewriting.batching import Batcher
+from lowering.targets import ELEMENTS_ON_XLA
+
+
+def _everywhere(test: Node, counters: set[Node]) -> Node | None:
+    """Whether it holds in every iteration. None if that is not known beforehand, or is much work."""
+    nodes = list(postorder([test]))
+    if not test.free <= counters or any(node.regions or isinstance(node.op, ops.Contract) for node in nodes):
+        return None
+    ranges = {counter: bounds(counter) for counter in sorted(test.free, key=lambda counter: counter.serial)}
+    batch = tuple(high - low + 1 for low, high in ranges.values())
+    elements = math.prod(batch) * max(Work(()).elements(node.shape) for node in nodes)
+    if elements > ELEMENTS_ON_XLA + sum(buffer.size for buffer in buffers([test])):
+        return None
+    spans = (build.span(low, high - low + 1) for low, high in ranges.values())
+    every = {counter: build.along(span, k, len(batch)) for k, (counter, span) in enumerate(zip(ranges, spans))}
+    return build.reduce(Batcher(every, batch)(test), ops.AND)
+
+
+def early_test(stage: Node) -> tuple[Node, dict[Node, Node]]:
+    """The test, and the conditions that are true where it passes."""
+    nodes = [] if holds_stages(stage) else list(postorder([stage]))
+    counters = {node.regions[0].params[0] for node in nodes if isinstance(node.op, ops.Loop)}
+    true, tests, known = build.const(True, BOOL), [], {}
+    for condition in (node.args[0] for node in nodes if isinstance(node.op, ops.If) and node.op.likely):
+        parts = [_everywhere(part, counters) for part in conjuncts(condition)]
+        if None not in parts:
+            tests += [part for part in parts if part is not None]
+            known[condition] = true
+    return functools.reduce(operator.and_, dict.fromkeys(tests), true), known

@@ -1,0 +1,103 @@
+"""Which loops of a plan run as batches, and the *width* of each: how many of its iterations run at once.
+
+Loops take what room there is in turn, the inner ones first. Those whose iterations may diverge come later, and get less
+room, since lockstep repeats the longest path for all. A loop of runtime length comes last, since its batch may be empty
+for the most part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from lowering import ops
+from lowering.analysis.placement import holds_stages
+from lowering.analysis.work import Work, trips
+from lowering.ir.nodes import Node, Region, buffer_of, constant, postorder
+from lowering.ops import control
+from lowering.ops.access import access, access_shape, is_ordered
+from lowering.rewriting.nests import Level, statements
+from lowering.schedule.grids import separates
+from lowering.schedule.sizes import room_for_a_value
+from lowering.targets import ELEMENTS_ON_XLA
+
+_DIVERGENT_SHARE = 4
+"""An operation on a quarter of the room already takes far longer than its launch."""
+_RARE_SHARE = 4
+"""A path that seldom runs should not be what needs the most memory."""
+
+
+def has_no_order(loop: Node) -> bool:
+    """Whether its iterations may run side by side, where stores that combine may collide."""
+    if not isinstance(loop.op, ops.Loop) or loop.types or holds_stages(loop):
+        return False
+    accesses = [effect for effect, _ in statements(loop.regions[0]) if not effect.regions]
+    if loop.op.grid or (loop.op.parallel and not any(map(is_ordered, accesses))):
+        return True
+    if not all(isinstance(own.op, ops.Store) for own in accesses):
+        return False
+    inner = frozenset(x for own in postorder([loop]) for region in own.regions for x in region.bound)
+
+    def is_free(store: Node) -> bool:
+        alike = [own.op_as(ops.Store) for own in accesses if buffer_of(own) is buffer_of(store)]
+        if alike[0].function is not None and all(op.function is alike[0].function for op in alike):
+            return True
+        return len(alike) == 1 and any(separates(Level.of(loop), index, inner) for index in access(store)[1])
+
+    return all(map(is_free, accesses))
+
+
+def _varying(loop: Node) -> list[Node]:
+    """The nodes that a batch of its iterations gives another axis."""
+    moving, nodes = {loop.regions[0].params[0]}, list(postorder(loop.regions[0].roots))
+    for node in reversed(nodes):
+        if node.regions and not node.free.isdisjoint(moving):
+            moving.update(param for params in control.carried(node) for param in params)
+            if isinstance(node.op, ops.Loop) and not node.args[0].free.isdisjoint(moving):
+                moving.add(node.regions[0].params[0])
+    return [node for node in nodes if not node.free.isdisjoint(moving)]
+
+
+def _deciding(nodes: list[Node]) -> Iterator[Node]:
+    """The values on which the path through some nodes depends."""
+    for node in nodes:
+        if isinstance(node.op, ops.Loop):
+            yield control.length(node)
+        elif isinstance(node.op, ops.While):
+            yield node
+        elif isinstance(node.op, ops.If) and not node.op.likely:
+            yield node.args[0]
+
+
+def _elements(node: Node) -> int:
+    shape = access_shape(node) if isinstance(node.op, ops.Store) else () if node.regions else node.shape
+    return max(Work(()).elements(shape), 1)
+
+
+def _even(count: int, most: int) -> int:
+    """The width that needs the fewest batches, or a few more if that leaves none partly empty."""
+    fewest = -(-count // most)
+    return -(-count // next((own for own in range(fewest, 2 * fewest) if count % own == 0), fewest))
+
+
+def choose_widths(stage: Region, is_rare: bool) -> dict[Node, int]:
+    nodes, widths = list(postorder(stage.roots)), {}
+    room = room_for_a_value(nodes, ELEMENTS_ON_XLA) // (_RARE_SHARE if is_rare else 1)
+    varying = {node: _varying(node) for node in nodes if node.effect and has_no_order(node) and trips(node) > 1}
+    sizes = {node: _elements(node) for own in varying.values() for node in own}
+
+    def diverges(loop: Node) -> bool:
+        free = (x.free for x in _deciding(varying[loop]))
+        moving = {loop.regions[0].params[0], *(x for x in varying[loop] if isinstance(x.op, ops.Param))}
+        return any(not own.isdisjoint(moving) for own in free)
+
+    def is_ragged(loop: Node) -> bool:
+        return constant(control.length(loop)) is None
+
+    for loop in sorted(varying, key=lambda loop: (is_ragged(loop), diverges(loop))):
+        own = room // _DIVERGENT_SHARE if is_ragged(loop) or diverges(loop) else room
+        most = max(own // max((sizes[node] for node in varying[loop]), default=1), 1)
+        width = min(trips(loop), most) if is_ragged(loop) else _even(trips(loop), most)
+        for node in varying[loop]:
+            sizes[node] *= width
+        widths[loop] = width
+    return widths
