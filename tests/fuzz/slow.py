@@ -1,10 +1,16 @@
 """The slow tier: a random kernel on a back end, called as a user would call it."""
 
+import contextlib
+import random
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from fuzz.kernels import define
 from fuzz.oracle import FORWARD, REVERSE, VALUES, assert_agrees, direction
+
+from lowering.backends.xla import widths
 
 LOWERED_FOR = {"gpu": "cuda", "tpu": "tpu"}
 QUICKLY = {"xla_backend_optimization_level": 0}
@@ -44,11 +50,25 @@ def outcome(case, kernel, **compiler_options):
     return jax.jit(function, compiler_options=compiler_options)
 
 
+def room_for(elements):
+    """Batches on XLA that hold so few elements, so that small programs need several."""
+    return mock.patch.object(widths, "room_for_a_value", lambda *_: elements)
+
+
+def _xla_machine(seed):
+    """Half of the programs are planned for an accelerator, and half of those with little memory."""
+    rng = random.Random(seed)
+    target = rng.choice([None, None, "a100", "v5e"])
+    return target, room_for(1 << rng.randint(3, 11)) if target and rng.random() < 0.5 else contextlib.nullcontext()
+
+
 def check(case, backend):
     """A GPU or TPU kernel runs in Pallas's interpreter, and is then lowered for its platform."""
     case.expected  # noqa: B018 (an undecided program needs no compiling)
     kernel = define(case.text).options(backend=backend, precision="highest", **case.options)
-    with jax.enable_x64(any(f"I.{name}" in case.text for name in ("f64", "i64", "u64"))):
+    target, memory = _xla_machine(case.seed) if backend == "xla" else (None, contextlib.nullcontext())
+    kernel = kernel.options(target=target) if target else kernel
+    with memory, jax.enable_x64(any(f"I.{name}" in case.text for name in ("f64", "i64", "u64"))):
         if backend in LOWERED_FOR:
             outcome(case, kernel).trace(case.arrays).lower(lowering_platforms=(LOWERED_FOR[backend],))
             kernel = kernel.options(interpret=True)

@@ -12,6 +12,7 @@ from lowering.analysis.placement import place
 from lowering.analysis.work import Work
 from lowering.backends.evaluator import Array
 from lowering.backends.xla.batches import batched
+from lowering.backends.xla.multiply_adds import free_to_fuse
 from lowering.backends.xla.operations import Operations
 from lowering.backends.xla.slices import Slices
 from lowering.ir.nodes import Node, Program, Region, postorder
@@ -29,7 +30,8 @@ def operations(plan: Program) -> Region:
     return plan.body if _is_for_cpu(plan) else batched(plan.body.effects)
 
 
-def _after(evaluator: Operations, body: Region, memory: Mapping[Buffer, Array]) -> dict[Buffer, Array]:
+def _after(body: Region, memory: Mapping[Buffer, Array], exact: bool, is_for_cpu: bool) -> dict[Buffer, Array]:
+    evaluator = Operations(exact) if is_for_cpu else Slices(exact, free_to_fuse(body))
     evaluator.state = dict(memory)
     evaluator.run(place(body), ())
     return evaluator.state
@@ -41,14 +43,13 @@ def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
     for buffer in plan.outputs + plan.temporaries:
         if buffer.writable:
             memory[buffer] = memory[buffer.initial] if buffer.initial else jnp.zeros(buffer.shape, buffer.dtype.numpy)
-    evaluator = (Operations if _is_for_cpu(plan) else Slices)(plan.settings.get("precision") == "highest")
-    memory = _after(evaluator, operations(plan), memory)
+    memory = _after(operations(plan), memory, plan.settings.get("precision") == "highest", _is_for_cpu(plan))
     return [memory[buffer] for buffer in plan.outputs]
 
 
 def run_stage(stage: Node, memory: Mapping[Buffer, Array], exact: bool) -> dict[Buffer, Array]:
     """The buffers after one stage of a GPU's or a TPU's own plan."""
-    return _after(Slices(exact), batched([stage]), memory)
+    return _after(batched([stage]), memory, exact, is_for_cpu=False)
 
 
 def scalars(nodes: Sequence[Node], memory: Mapping[Buffer, Array]) -> list[Array]:

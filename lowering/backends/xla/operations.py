@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -65,8 +65,10 @@ def _reads_its_target(write: Node) -> bool:
 
 
 class Operations(Evaluator):
-    def __init__(self, exact: bool) -> None:
+    def __init__(self, exact: bool, free_to_fuse: Container[Node] = ()) -> None:
         super().__init__(lax.Precision.HIGHEST if exact else None)
+        self.free_to_fuse = free_to_fuse
+        """The additions that may become multiply-adds."""
 
     def by_platform(self, on_cpu: Callable[[], Array], elsewhere: Callable[[], Array]) -> Array:
         """For the faults that XLA has only on a CPU."""
@@ -171,9 +173,10 @@ class Operations(Evaluator):
 
     def apply(self, node: Node, args: Sequence[Array]) -> Array:
         if node.op is ops.DIV and args[1].size < args[0].size:
-            # XLA would multiply by the reciprocal of a broadcast divisor, which rounds twice.
-            args = [args[0], jnp.where(args[0] == args[0], args[1], args[0])]
-        if node.op in (ops.ADD, ops.SUB) and node.dtype.is_float:
+            # XLA would multiply by the reciprocal of a broadcast divisor, which rounds twice. Only a CPU would round once.
+            a, b = args
+            return self.by_platform(lambda: a / jnp.where(a == a, b, a), lambda: a / b)
+        if node.op in (ops.ADD, ops.SUB) and node.dtype.is_float and node not in self.free_to_fuse:
             args = [rounded_alone(x) if is_product(arg) else x for arg, x in zip(node.args, args)]
         found = super().apply(node, args)
         if isinstance(node.op, ops.Reduce) and node.dtype.is_float and node.op.combine in (ops.MAXIMUM, ops.MINIMUM):
