@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 
 from lowering import targets
 from lowering.analysis.placement import place
-from lowering.analysis.work import Work
+from lowering.analysis.work import Work, trips
 from lowering.backends.evaluator import Array
 from lowering.backends.xla.batches import batched
 from lowering.backends.xla.multiply_adds import free_to_fuse
 from lowering.backends.xla.operations import Operations
 from lowering.backends.xla.slices import Slices
+from lowering.backends.xla.widths import choose_widths
 from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.types import Buffer
 from lowering.options import Options
@@ -59,8 +61,24 @@ def scalars(nodes: Sequence[Node], memory: Mapping[Buffer, Array]) -> list[Array
     return list(map(evaluator.passed, nodes))
 
 
+def _fits(plan: Program) -> bool:
+    """Whether no loop is left that is there only to bound memory."""
+    stages = (choose_widths(Region((), (stage,), ()), is_rare=False) for stage in plan.body.effects)
+    return all(width >= trips(loop) for widths in stages for loop, width in widths.items())
+
+
+def _lowered(program: Program, target: targets.Target, options: Options, after: str | None) -> Program:
+    """Where memory must be bounded, smaller blocks of pairs let a mask skip more of them, and cost no more launches."""
+    if target.batches:
+        side = math.isqrt(target.elements)
+        roomy = dataclasses.replace(target, rows=side, chunk=side)
+        if _fits(whole := lower(program, roomy, options)):
+            return whole if after is None else lower(program, roomy, options, after)
+    return lower(program, target, options, after)
+
+
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
-    lowered = lower(program, targets.portable(targets.PLATFORMS.get(device, device)), options, after)
+    lowered = _lowered(program, targets.portable(targets.PLATFORMS.get(device, device)), options, after)
     is_exact = options.precision == "highest" or _is_for_cpu(lowered)
     return dataclasses.replace(
         lowered, settings={**lowered.settings, "precision": "highest" if is_exact else "default"}

@@ -10,12 +10,12 @@ loop, they go on in lockstep, and a mask says which of them are *live*. The othe
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 
 from lowering import build, ops
 from lowering.analysis.placement import Block, Step, holds_stages, place
-from lowering.backends.xla.unswitch import early_test
+from lowering.backends.xla.unroll import unroll
+from lowering.backends.xla.unswitch import early_test, is_likely
 from lowering.backends.xla.widths import choose_widths
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Region, constant, postorder
@@ -27,11 +27,14 @@ from lowering.ops.functions import neutral
 from lowering.ops.movement import aligned
 from lowering.rewriting.batching import Batcher
 
-_MOST_COPIES = 4
-
 
 class _Lockstep(Batcher):
     """A batch that may diverge. Its `mask` has the live iterations, of which there is always one."""
+
+    def __init__(self, counter: Node, values: Node, mask: Node, is_rare: bool) -> None:
+        super().__init__({counter: values}, values.shape, None if constant(mask) is True else mask)
+        self.is_rare = is_rare
+        """Whether this code seldom runs, and so is not worth a second copy for when all agree."""
 
     def run(self, block: Block, args: Sequence[Node], live: Node | None = None) -> list[Node]:
         """A loop's results hold only for those that are live, so each is built where `place` has put it."""
@@ -92,10 +95,16 @@ class _Lockstep(Batcher):
         def both() -> list[Node]:
             return self.chosen(condition, self.side(taken, condition), self.side(otherwise, ~condition))
 
-        if not node.op_as(ops.If).likely:
+        def rarely() -> list[Node]:
+            self.is_rare = True
+            results = both()
+            self.is_rare = False
+            return results
+
+        if self.is_rare or not is_likely(node):
             return both()
         agree = build.reduce(condition | ~self.mask, ops.AND)
-        return build.branch(agree, lambda: self.run(taken, ()), both, ops.If(likely=True))
+        return build.branch(agree, lambda: self.run(taken, ()), rarely, ops.If(likely=True))
 
     def side(self, block: Block, condition: Node) -> Sequence[Node]:
         """If none takes it, its products are wasted, and its loops may never end."""
@@ -129,35 +138,22 @@ class _Lockstep(Batcher):
         return build.control(ops.While(), [first, *initial], [lambda live, *_: [build.reduce(live, ops.OR)], step])[1:]
 
 
-def _is_worth_unrolling(loop: Node) -> bool:
-    """Whether a few copies would fix the lengths of the loops inside it. The host waits at each step of any other."""
-    if (constant(control.length(loop)) or math.inf) > _MOST_COPIES or holds_stages(loop):
-        return False
-    inner = (node for node in postorder(loop.regions[0].roots) if isinstance(node.op, ops.Loop))
-    return any(control.length(node).free == {loop.regions[0].params[0]} for node in inner)
-
-
 class _Batches(Rewriter):
-    def __init__(self, widths: Mapping[Node, int], unrolls: bool) -> None:
+    def __init__(self, widths: Mapping[Node, int], is_rare: bool) -> None:
         super().__init__()
-        self.widths, self.unrolls = widths, unrolls
+        self.widths, self.is_rare = widths, is_rare
 
     def control(self, node: Node) -> Sequence[Node]:
         if not isinstance(node.op, ops.Loop):
             return super().control(node)
         (begin, end, *carried), width = self.all(node.args), self.widths.get(node, 1)
-        if width == 1 and self.unrolls and _is_worth_unrolling(node):
-            for step in range(constant(control.length(node))):
-                carried = self.inline(node.regions[0], [begin + step, *carried])
-            return carried
         if width == 1:
             return build.loop(begin, end, carried, self.body(node.regions[0]))
         body = build.region([control.counter(begin, end)], self.body(node.regions[0]))
 
         def group(number: Node) -> None:
             counters = build.span(begin + number * width, width)
-            exists = counters < end
-            batch = _Lockstep({body.params[0]: counters}, (width,), None if constant(exists) is True else exists)
+            batch = _Lockstep(body.params[0], counters, counters < end, self.is_rare)
             batch.leave_captures(body)
             batch.run(place(body, body.free), [counters])
 
@@ -165,12 +161,22 @@ class _Batches(Rewriter):
 
 
 def _emit(stage: Node) -> None:
-    def emit(known: Mapping[Node, Node], is_rare: bool) -> None:
-        body = build.region((), lambda: inline(Region((), (stage,), ()), (), known))
-        _Batches(choose_widths(body, is_rare), unrolls=not is_rare).inline(body, ())
+    def given(known: Mapping[Node, Node]) -> Region:
+        return build.region((), lambda: inline(Region((), (stage,), ()), (), known))
+
+    def emit(body: Region, is_rare: bool) -> None:
+        batches = _Batches(choose_widths(body, is_rare), is_rare)
+        if is_rare or holds_stages(stage):  # only its counter keeps a load in the step that stored the values
+            batches.inline(body, ())
+        else:
+            unroll(build.region((), batches.body(body)))
 
     test, known = early_test(stage)
-    build.branch(test, lambda: emit(known, False), lambda: emit({}, True), ops.If(likely=True))
+    usual = given(known)
+    if any(map(is_likely, postorder(usual.roots))):
+        emit(given({}), False)
+    else:
+        build.branch(test, lambda: emit(usual, False), lambda: emit(given({}), True), ops.If(likely=True))
 
 
 def batched(stages: Sequence[Node]) -> Region:

@@ -173,7 +173,8 @@ class Operations(Evaluator):
 
     def apply(self, node: Node, args: Sequence[Array]) -> Array:
         if node.op is ops.DIV and args[1].size < args[0].size:
-            # XLA would multiply by the reciprocal of a broadcast divisor, which rounds twice. Only a CPU would round once.
+            # XLA would multiply by the reciprocal of a broadcast divisor, which rounds twice.
+            # The division of a GPU or a TPU is approximate anyway.
             a, b = args
             return self.by_platform(lambda: a / jnp.where(a == a, b, a), lambda: a / b)
         if node.op in (ops.ADD, ops.SUB) and node.dtype.is_float and node not in self.free_to_fuse:

@@ -17,11 +17,13 @@ import numpy as np
 from jax import lax
 
 from lowering import ops
+from lowering.analysis.placement import Step
 from lowering.backends.evaluator import Array
 from lowering.backends.xla.operations import Operations, all_indices, out_of_bounds
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, constant
 from lowering.ir.shapes import varying
+from lowering.ops import control
 from lowering.ops.access import access, access_shape
 from lowering.simplify.linear import affine
 
@@ -65,6 +67,13 @@ class Slices(Operations):
     def by_platform(self, on_cpu: Callable[[], Array], elsewhere: Callable[[], Array]) -> Array:
         """A plan for an accelerator can still be run on a CPU."""
         return lax.platform_dependent(cpu=on_cpu, default=elsewhere)
+
+    def control(self, step: Step) -> list[Array]:
+        results = super().control(step)
+        if control.is_parallel(step.node):
+            # XLA would interleave the copies of an unrolled loop, and hold the values of them all.
+            self.state = dict(zip(self.state, lax.optimization_barrier(list(self.state.values()))))
+        return results
 
     def side(self, index: Node, shape: Sequence[int], length: int) -> _Side | None:
         if (pattern := affine(index)) is None:

@@ -25,6 +25,10 @@ from lowering.rewriting.batching import Batcher
 from lowering.targets import ELEMENTS_ON_XLA
 
 
+def is_likely(node: Node) -> bool:
+    return isinstance(node.op, ops.If) and node.op.likely
+
+
 def _everywhere(test: Node, counters: set[Node]) -> Node | None:
     """Whether it holds in every iteration. None if that is not known beforehand, or is much work."""
     nodes = list(postorder([test]))
@@ -45,7 +49,7 @@ def early_test(stage: Node) -> tuple[Node, dict[Node, Node]]:
     nodes = [] if holds_stages(stage) else list(postorder([stage]))
     counters = {node.regions[0].params[0] for node in nodes if isinstance(node.op, ops.Loop)}
     true, tests, known = build.const(True, BOOL), [], {}
-    for condition in (node.args[0] for node in nodes if isinstance(node.op, ops.If) and node.op.likely):
+    for condition in (node.args[0] for node in nodes if is_likely(node)):
         parts = [_everywhere(part, counters) for part in conjuncts(condition)]
         if None not in parts:
             tests += [part for part in parts if part is not None]
