@@ -7,13 +7,13 @@ An axis along which a block reuses its operands gets a side of that block. One t
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from lowering import build, ops
 from lowering.analysis.predicates import candidates, has_masks
 from lowering.analysis.products import product_axes
 from lowering.analysis.work import Work, estimate, share_of_partition
-from lowering.ir.nodes import Node, Program, constant, postorder
+from lowering.ir.nodes import Node, Program, buffer_of, constant, postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import Dim
 from lowering.ops import control
@@ -47,12 +47,6 @@ def _even_step(length: int, most: int) -> int:
 def _has_sides(product: Node) -> bool:
     left, right, _ = labels(product)
     return set(left) != set(right)
-
-
-def room_for_a_value(nodes: Collection[Node], elements: int) -> int:
-    """Without a product, XLA fuses nearly all. What it does hold may then be as large as the arrays themselves."""
-    has_products = any(isinstance(node.op, ops.Contract) for node in nodes)
-    return max([elements, *(x.op.buffer.size for x in nodes if isinstance(x.op, ops.Memory) and not has_products)])
 
 
 def wants_tree(fold: Node, target: Target) -> bool:
@@ -173,6 +167,9 @@ class _Statement:
                 step = max(_power_below(share // _PIECES_OF_A_LENGTH), self.target.alignment)
                 is_short = share <= _PIECES_OF_A_LENGTH * self.target.alignment and not self.target.batches
                 self.steps[size] = 1 if gathers and is_short and self.target.gathers else min(self.steps[size], step)
+            elif self.target.batches and constant(loop.args[0]) is None:  # its bound may be far too high
+                share = _power_below(self.target.elements // _PIECES_OF_A_LENGTH // self.parallel_items())
+                self.steps[size] = min(self.steps[size], max(share, self.target.scan))
 
     def shorten_carried_tiles(self) -> set[Node]:
         """A loop that only computes on its carried values runs fastest while those stay in the first cache."""
@@ -241,21 +238,23 @@ class _Statement:
         shapes += [node.shape for node in self.work.nodes if isinstance(node.op, ops.Combining)]
         shapes += [node.args[0].shape for node in self.work.nodes if isinstance(node.op, ops.Reduce | ops.Cumulate)]
         budget = target.elements if self.contractions else target.elements // 4
-        budget = room_for_a_value(self.work.nodes, target.elements) if target.batches else budget
+        if target.batches:  # nothing is cut while no value is larger than the arrays are anyway
+            arrays = max((buffer_of(node).size for node in self.accesses), default=0)
+            budget = arrays if all(self.work.elements(x, self.steps) <= arrays for x in shapes) else target.elements
         for shape in sorted(shapes, key=self.work.elements, reverse=True):
             while self.work.elements(shape, self.steps) > budget and self.halve([d for d in self.loops if d in shape]):
                 pass
-        outer = math.prod(
-            max(estimate(n.args[1] - n.args[0]), 1)
-            for n in self.work.nodes
-            if isinstance(n.op, ops.Loop) and control.is_parallel(n)
-        )
+        outer = self.parallel_items()
         wanted = 1 if target.workers == 1 else min(2 * target.workers, int(self.work.total) // _WORTH_A_WORKER)
         shortest = self.shortest_side()
         while outer * math.prod(-(-self.lengths[d] // self.steps[d]) for d in self.tiles) < wanted and self.halve(
             self.tiles, shortest
         ):
             pass
+
+    def parallel_items(self) -> int:
+        loops = (n for n in self.work.nodes if isinstance(n.op, ops.Loop) and control.is_parallel(n))
+        return math.prod(max(estimate(n.args[1] - n.args[0]), 1) for n in loops)
 
     def shortest_side(self) -> int:
         """A matrix unit wastes a short tile. Where a long fold can be split, its parts keep the workers busy."""

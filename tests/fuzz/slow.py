@@ -52,7 +52,7 @@ def outcome(case, kernel, **compiler_options):
 
 def room_for(elements):
     """Batches on XLA that hold so few elements, so that small programs need several."""
-    return mock.patch.object(widths, "room_for_a_value", lambda *_: elements)
+    return mock.patch.multiple(widths, ELEMENTS_ON_XLA=elements, largest_array=lambda _: 0)
 
 
 def _xla_machine(seed):

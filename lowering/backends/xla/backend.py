@@ -10,13 +10,13 @@ import jax.numpy as jnp
 
 from lowering import targets
 from lowering.analysis.placement import place
-from lowering.analysis.work import Work, trips
+from lowering.analysis.work import Work
 from lowering.backends.evaluator import Array
 from lowering.backends.xla.batches import batched
 from lowering.backends.xla.multiply_adds import free_to_fuse
 from lowering.backends.xla.operations import Operations
 from lowering.backends.xla.slices import Slices
-from lowering.backends.xla.widths import choose_widths
+from lowering.backends.xla.widths import choose_widths, is_whole
 from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.types import Buffer
 from lowering.options import Options
@@ -62,9 +62,7 @@ def scalars(nodes: Sequence[Node], memory: Mapping[Buffer, Array]) -> list[Array
 
 
 def _fits(plan: Program) -> bool:
-    """Whether no loop is left that is there only to bound memory."""
-    stages = (choose_widths(Region((), (stage,), ()), is_rare=False) for stage in plan.body.effects)
-    return all(width >= trips(loop) for widths in stages for loop, width in widths.items())
+    return all(is_whole(choose_widths(Region((), (stage,), ()), is_rare=False)) for stage in plan.body.effects)
 
 
 def _lowered(program: Program, target: targets.Target, options: Options, after: str | None) -> Program:

@@ -13,13 +13,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from lowering import build, ops
-from lowering.analysis.placement import Block, Step, holds_stages, place
+from lowering.analysis.placement import Block, Step, certain, holds_stages, place
+from lowering.backends.xla.sums import Sums, contracted
 from lowering.backends.xla.unroll import unroll
 from lowering.backends.xla.unswitch import early_test, is_likely
 from lowering.backends.xla.widths import choose_widths
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Region, constant, postorder
-from lowering.ir.rewrite import Rewriter, inline
+from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BOOL, Type, accumulator
 from lowering.ops import control
 from lowering.ops.access import access, access_shape
@@ -66,7 +67,7 @@ class _Lockstep(Batcher):
         # All add into one place, so one reduction takes the place of a scatter that collides at every element.
         terms = build.select(valid, value, build.const(neutral(op.function, value.dtype), value.dtype))
         terms = build.cast(terms, accumulator(value.dtype)) if value.dtype.is_float else terms
-        total = build.reduce(build.broadcast(terms, (*self.batch, *shape)), op.function, [0])
+        total = contracted(build.reduce(build.broadcast(terms, (*self.batch, *shape)), op.function, [0]))
         return build.store(op.buffer, self.all(indices), build.cast(total, value.dtype), combine=op.combine)
 
     def chosen(self, condition: Node, taken: Sequence[Node], otherwise: Sequence[Node]) -> list[Node]:
@@ -138,12 +139,22 @@ class _Lockstep(Batcher):
         return build.control(ops.While(), [first, *initial], [lambda live, *_: [build.reduce(live, ops.OR)], step])[1:]
 
 
+def _is_light(branch: Node) -> bool:
+    """Whether computing both sides adds no launch. A real branch would make the host wait for the device."""
+    taken, otherwise = (certain(region).keys() for region in branch.regions)
+    own = (taken ^ otherwise) - set(postorder(branch.args))
+    return not branch.effect and not any(node.regions or node.op.is_heavy for node in own)
+
+
 class _Batches(Rewriter):
     def __init__(self, widths: Mapping[Node, int], is_rare: bool) -> None:
         super().__init__()
         self.widths, self.is_rare = widths, is_rare
 
     def control(self, node: Node) -> Sequence[Node]:
+        if isinstance(node.op, ops.If) and _is_light(node):
+            sides = (self.inline(region, ()) for region in node.regions)
+            return [build.select(self(node.args[0]), a, b) for a, b in zip(*sides)]
         if not isinstance(node.op, ops.Loop):
             return super().control(node)
         (begin, end, *carried), width = self.all(node.args), self.widths.get(node, 1)
@@ -162,7 +173,7 @@ class _Batches(Rewriter):
 
 def _emit(stage: Node) -> None:
     def given(known: Mapping[Node, Node]) -> Region:
-        return build.region((), lambda: inline(Region((), (stage,), ()), (), known))
+        return build.region((), lambda: Sums(known).inline(Region((), (stage,), ()), ()))
 
     def emit(body: Region, is_rare: bool) -> None:
         batches = _Batches(choose_widths(body, is_rare), is_rare)

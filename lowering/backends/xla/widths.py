@@ -1,23 +1,22 @@
 """Which loops of a plan run as batches, and the *width* of each: how many of its iterations run at once.
 
-Loops take what room there is in turn, the inner ones first. Those whose iterations may diverge come later, and get less
-room, since lockstep repeats the longest path for all. A loop of runtime length comes last, since its batch may be empty
-for the most part.
+Loops take what room there is in turn, the inner ones first. Those whose iterations may diverge, as the data say, come
+later. Those that surely do come later still, and get less room, since lockstep repeats the longest path for all. A loop
+of runtime length comes last, since its batch may be empty for the most part.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from lowering import ops
 from lowering.analysis.placement import holds_stages
 from lowering.analysis.work import Work, trips
-from lowering.ir.nodes import Node, Region, buffer_of, constant, postorder
+from lowering.ir.nodes import Node, Region, buffer_of, buffers, children, constant, postorder
 from lowering.ops import control
 from lowering.ops.access import access, access_shape, is_ordered
 from lowering.rewriting.nests import Level, statements
 from lowering.schedule.grids import separates
-from lowering.schedule.sizes import room_for_a_value
 from lowering.targets import ELEMENTS_ON_XLA
 
 _DIVERGENT_SHARE = 4
@@ -79,25 +78,42 @@ def _even(count: int, most: int) -> int:
     return -(-count // next((own for own in range(fewest, 2 * fewest) if count % own == 0), fewest))
 
 
-def choose_widths(stage: Region, is_rare: bool) -> dict[Node, int]:
-    nodes, widths = list(postorder(stage.roots)), {}
-    room = room_for_a_value(nodes, ELEMENTS_ON_XLA) // (_RARE_SHARE if is_rare else 1)
+def _widths(nodes: Sequence[Node], room: int) -> dict[Node, int]:
+    widths = {}
     varying = {node: _varying(node) for node in nodes if node.effect and has_no_order(node) and trips(node) > 1}
     sizes = {node: _elements(node) for own in varying.values() for node in own}
 
-    def diverges(loop: Node) -> bool:
-        free = (x.free for x in _deciding(varying[loop]))
+    def diverges(loop: Node, edges: Callable[[Node], Iterable[Node]]) -> bool:
         moving = {loop.regions[0].params[0], *(x for x in varying[loop] if isinstance(x.op, ops.Param))}
-        return any(not own.isdisjoint(moving) for own in free)
+        return not moving.isdisjoint(postorder(_deciding(varying[loop]), edges))
+
+    def surely_diverges(loop: Node) -> bool:
+        return diverges(loop, lambda node: () if isinstance(node.op, ops.Load) else children(node))
 
     def is_ragged(loop: Node) -> bool:
         return constant(control.length(loop)) is None
 
-    for loop in sorted(varying, key=lambda loop: (is_ragged(loop), diverges(loop))):
-        own = room // _DIVERGENT_SHARE if is_ragged(loop) or diverges(loop) else room
+    for loop in sorted(varying, key=lambda loop: (is_ragged(loop), surely_diverges(loop), diverges(loop, children))):
+        own = room // _DIVERGENT_SHARE if is_ragged(loop) or surely_diverges(loop) else room
         most = max(own // max((sizes[node] for node in varying[loop]), default=1), 1)
         width = min(trips(loop), most) if is_ragged(loop) else _even(trips(loop), most)
         for node in varying[loop]:
             sizes[node] *= width
         widths[loop] = width
     return widths
+
+
+def is_whole(widths: Mapping[Node, int]) -> bool:
+    """Whether no loop is left that is there only to bound memory."""
+    return all(width >= trips(loop) for loop, width in widths.items())
+
+
+def largest_array(stage: Region) -> int:
+    return max((buffer.size for buffer in buffers(stage.roots)), default=0)
+
+
+def choose_widths(stage: Region, is_rare: bool) -> dict[Node, int]:
+    """A stage is also left whole if none of its values is then larger than its arrays are anyway."""
+    nodes = list(postorder(stage.roots))
+    widths = _widths(nodes, largest_array(stage))
+    return widths if is_whole(widths) else _widths(nodes, ELEMENTS_ON_XLA // (_RARE_SHARE if is_rare else 1))
