@@ -19,12 +19,13 @@ from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, la
 from lowering.backends.evaluator import Array
 from lowering.backends.gpu import emitters
 from lowering.backends.gpu import resources as gpu_resources
-from lowering.backends.gpu.costs import Cost, kernel_cost, seconds_on_xla
+from lowering.backends.gpu.costs import Cost, kernel_cost
 from lowering.backends.gpu.hopper.design import Design
 from lowering.backends.gpu.hopper.interpreter import interpreted
 from lowering.backends.gpu.resources import SHORTEST_SIDE, UNIT, Resources
 from lowering.backends.tpu.memory import value_obstacles
 from lowering.backends.xla import backend as xla
+from lowering.backends.xla.costs import seconds_on_xla
 from lowering.devices import GPUS, MATRIX_ROWS, Gpu, gpu_described
 from lowering.errors import IntentError, Unavailable, Unsupported
 from lowering.ir.nodes import Node, Program

@@ -1,4 +1,4 @@
-"""A cost model for a GPU: the seconds that a stage would take as a kernel, and that a plan would take on XLA.
+"""A cost model for a GPU: the seconds that a stage would take as a kernel.
 
 Its constants come from data sheets and from published timings. None has been fitted to Intent's own kernels.
 """
@@ -11,14 +11,14 @@ from dataclasses import dataclass
 
 from lowering import build, ops
 from lowering.analysis.matrices import is_rare, sides
-from lowering.analysis.placement import Block, place, placement
+from lowering.analysis.placement import Block, place
 from lowering.analysis.work import Work, estimate
 from lowering.backends.accelerator.contractions import matrices
 from lowering.backends.accelerator.stages import Launch
 from lowering.backends.gpu.resources import SHORTEST_SIDE, UNIT
 from lowering.devices import MATRIX_ROWS, Gpu
 from lowering.ir.intervals import bounds
-from lowering.ir.nodes import Node, Program, buffer_of, constant
+from lowering.ir.nodes import Node, buffer_of, constant
 from lowering.ir.rewrite import substitute
 from lowering.ir.types import F32, Buffer
 from lowering.ops import control
@@ -36,8 +36,6 @@ _LOAD_CLOCKS, _STEP_CLOCKS = 600, 150
 _RESIDENT = 4
 """Small programs that a core runs at once, each while the others wait."""
 _LAUNCH_SECONDS = 3e-6
-_LIBRARY_SHARE = 0.8
-"""Of the tensor cores' peak, which XLA's products reach."""
 _STEPS_OF_A_WHILE = 8
 
 
@@ -137,21 +135,3 @@ def kernel_cost(launch: Launch, gpu: Gpu, spilled_share: float = 0, fetches_ahea
     least = max(tensor * programs / gpu.cores / _CLOCKS_A_SECOND, memory) + _LAUNCH_SECONDS
     seconds = max(clocks / _CLOCKS_A_SECOND, memory) + _LAUNCH_SECONDS
     return Cost(flops * programs, loaded * programs, stored * programs, least, seconds)
-
-
-def seconds_on_xla(plan: Program, gpu: Gpu) -> float:
-    """Each product, reduction and store is a launch that uses the whole device, with its operands in memory."""
-    exact, seconds = plan.settings.get("precision") == "highest", 0.0
-    clocks_a_second = gpu.cores * _CLOCKS_A_SECOND
-    for block, times in _blocks(placement(plan), {}):
-        for node in (step.node for step in block.steps if not step.blocks):
-            rate = _tensor_flops(node, gpu, exact) if isinstance(node.op, ops.Contract) else None
-            if rate:
-                working = 2 * _elements(node) / (rate * _LIBRARY_SHARE * clocks_a_second)
-            else:
-                working = node.op.cost and min(node.op.cost, _DEAREST_OP) * _elements(node) / (_LANES * clocks_a_second)
-            if isinstance(node.op, ops.Reduction | ops.Cumulate | ops.Store | ops.Put):
-                moved = sum(Work(()).elements(x.shape) * x.dtype.bytes for x in (node, *node.args[:2]) if x.types)
-                working = max(working, moved / gpu.bandwidth) + _LAUNCH_SECONDS
-            seconds += working * times
-    return seconds
