@@ -13,7 +13,7 @@ from lowering import build, ops
 from lowering.analysis.predicates import candidates, has_masks
 from lowering.analysis.products import product_axes
 from lowering.analysis.work import Work, estimate, share_of_partition
-from lowering.ir.nodes import Node, Program, constant, postorder
+from lowering.ir.nodes import Node, Program, buffer_of, constant, postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import Dim
 from lowering.ops import control
@@ -51,8 +51,10 @@ def _has_sides(product: Node) -> bool:
 
 def wants_tree(fold: Node, target: Target) -> bool:
     """Whether a fold of single elements is to combine them pairwise, since its summary alone fills no vector."""
-    if not isinstance(fold.op, ops.Fold) or not fold.op.of_elements or target.machine is None:
+    if not isinstance(fold.op, ops.Fold) or not fold.op.of_elements:
         return False
+    if target.machine is None:
+        return target.batches
     return all(Work(()).elements(type.shape) < target.machine.lanes for type in fold.types)
 
 
@@ -74,7 +76,9 @@ class _Statement:
         self.fit_ragged_axes()
         for size, loop in self.loops.items():
             if isinstance(loop.op, ops.Fold) and loop.op.of_elements:
-                self.steps[size] = min(self.steps[size], _TREE if wants_tree(loop, target) else target.longest_chain)
+                summary = max(self.work.elements(type.shape) for type in loop.types)
+                tree = max(_power_below(target.elements // max(summary, 1)), 2) if target.batches else _TREE
+                self.steps[size] = min(self.steps[size], tree if wants_tree(loop, target) else target.longest_chain)
                 self.fixed.add(size)
         for size, loop in self.loops.items():
             forced = loop.op_as(ops.Chunked).step or (options.tile if size in self.tiles else options.chunk)
@@ -161,8 +165,11 @@ class _Statement:
             if share := share_of_partition(loop.args[0]):
                 gathers = any(size in x.shape and not affine(x) for node in self.accesses for x in access(node)[1])
                 step = max(_power_below(share // _PIECES_OF_A_LENGTH), self.target.alignment)
-                is_short = share <= _PIECES_OF_A_LENGTH * self.target.alignment
+                is_short = share <= _PIECES_OF_A_LENGTH * self.target.alignment and not self.target.batches
                 self.steps[size] = 1 if gathers and is_short and self.target.gathers else min(self.steps[size], step)
+            elif self.target.batches and constant(loop.args[0]) is None:  # its bound may be far too high
+                share = _power_below(self.target.elements // _PIECES_OF_A_LENGTH // self.parallel_items())
+                self.steps[size] = min(self.steps[size], max(share, self.target.scan))
 
     def shorten_carried_tiles(self) -> set[Node]:
         """A loop that only computes on its carried values runs fastest while those stay in the first cache."""
@@ -231,20 +238,23 @@ class _Statement:
         shapes += [node.shape for node in self.work.nodes if isinstance(node.op, ops.Combining)]
         shapes += [node.args[0].shape for node in self.work.nodes if isinstance(node.op, ops.Reduce | ops.Cumulate)]
         budget = target.elements if self.contractions else target.elements // 4
+        if target.batches:  # nothing is cut while no value is larger than the arrays are anyway
+            arrays = max((buffer_of(node).size for node in self.accesses), default=0)
+            budget = arrays if all(self.work.elements(x, self.steps) <= arrays for x in shapes) else target.elements
         for shape in sorted(shapes, key=self.work.elements, reverse=True):
             while self.work.elements(shape, self.steps) > budget and self.halve([d for d in self.loops if d in shape]):
                 pass
-        outer = math.prod(
-            max(estimate(n.args[1] - n.args[0]), 1)
-            for n in self.work.nodes
-            if isinstance(n.op, ops.Loop) and control.is_parallel(n)
-        )
+        outer = self.parallel_items()
         wanted = 1 if target.workers == 1 else min(2 * target.workers, int(self.work.total) // _WORTH_A_WORKER)
         shortest = self.shortest_side()
         while outer * math.prod(-(-self.lengths[d] // self.steps[d]) for d in self.tiles) < wanted and self.halve(
             self.tiles, shortest
         ):
             pass
+
+    def parallel_items(self) -> int:
+        loops = (n for n in self.work.nodes if isinstance(n.op, ops.Loop) and control.is_parallel(n))
+        return math.prod(max(estimate(n.args[1] - n.args[0]), 1) for n in loops)
 
     def shortest_side(self) -> int:
         """A matrix unit wastes a short tile. Where a long fold can be split, its parts keep the workers busy."""

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 from lowering import ops
 from lowering.analysis.matrices import has_large_product, is_retry
-from lowering.backends import xla
 from lowering.backends.accelerator import mapped, stages
 from lowering.backends.accelerator.memory import value_obstacles
 from lowering.backends.accelerator.places import place_of
@@ -21,13 +20,15 @@ from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, la
 from lowering.backends.evaluator import Array
 from lowering.backends.gpu import emitters
 from lowering.backends.gpu import resources as gpu_resources
-from lowering.backends.gpu.costs import Cost, kernel_cost, seconds_on_xla
+from lowering.backends.gpu.costs import Cost, kernel_cost
 from lowering.backends.gpu.hopper.design import Design
 from lowering.backends.gpu.hopper.interpreter import interpreted
 from lowering.backends.gpu.processors import processor
 from lowering.backends.gpu.resources import SHORTEST_SIDE, UNIT, Resources
 from lowering.backends.gpu.triton import compiler, launchers
 from lowering.backends.gpu.triton.source import IMPORTS
+from lowering.backends.xla import backend as xla
+from lowering.backends.xla.costs import seconds_on_xla
 from lowering.devices import GPUS, MATRIX_ROWS, Gpu, gpu_described
 from lowering.errors import IntentError, Unavailable, Unsupported
 from lowering.ir.nodes import Node, Program
