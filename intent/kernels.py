@@ -16,7 +16,7 @@ import jax
 from intent.language.annotations import ArraySpec, ConstexprSpec
 from intent.plans import Plan
 from intent.runtime.call import Call
-from intent.runtime.keys import Traces, wants_highest_precision
+from intent.runtime.keys import Traces, matmul_precision, precision_for
 from intent.runtime.records import tuned
 from intent.runtime.sharding import ShardedCall, is_assignment, sharded
 from intent.runtime.signature import Signature, nearest, parameters_of
@@ -27,7 +27,7 @@ from lowering.backends.dispatch import BACKENDS
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.limits import deep_recursion
-from lowering.options import Options
+from lowering.options import PRECISIONS, Options
 
 
 def _is_size(value: Any, least: int) -> bool:
@@ -39,7 +39,7 @@ _OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "tile": (lambda value: value is None or _is_size(value, 1), "a positive integer"),
     "chunk": (lambda value: value is None or _is_size(value, 1), "a positive integer"),
     "interpret": (lambda value: isinstance(value, bool), "True or False"),
-    "precision": (lambda value: value in (None, "default", "highest"), "'default' or 'highest'"),
+    "precision": (lambda value: value is None or value in PRECISIONS, "'default', 'high' or 'highest'"),
     "emitter": (lambda value: value in (None, "mosaic", "triton"), "'mosaic' or 'triton'"),
     "target": (lambda value: value is None or isinstance(value, str), "the name of a platform or a device"),
     "dims": (
@@ -115,7 +115,7 @@ class Kernel:
             return trace_kernel(self._function, self._signature, binding)
 
     def _call(self, program: Program) -> Call | ShardedCall:
-        precision = self._options.precision or ("highest" if wants_highest_precision() else None)
+        precision = self._options.precision or precision_for(matmul_precision())
 
         def compiled(part: Program) -> Call:
             part, options = tuned(part, self._options)
@@ -132,7 +132,7 @@ class Kernel:
         if is_tracing():
             fail(f"a kernel cannot call the kernel {signature.name}: share code through an @intent.fn helper")
         values = signature.arrange(args, kwargs)
-        key = signature.key(values), wants_highest_precision()
+        key = signature.key(values), matmul_precision()
         if (call := self._calls.known.get(key)) is None:
             call = self._calls.known[key] = self._call(self._trace(values))
         arrays = [x for p, x in zip(signature.passed, values) if not isinstance(p.spec, ConstexprSpec)]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 
 from lowering.decisions import Choices
+
+PRECISIONS = "default", "high", "highest"
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,7 @@ class Options:
     chunk: int | None = None
     interpret: bool = False
     precision: str | None = None
+    """One of `PRECISIONS`. Back ends see only the first and the last: `on` settles what "high" means."""
     emitter: str | None = None
     """On a GPU: "mosaic" or "triton", for the stages that both could take."""
     target: str | None = None
@@ -24,3 +28,9 @@ class Options:
     """Decisions that are not left to the choosers. They are named for one program, and mean nothing for another."""
     is_tuned: bool = False
     """Whether the tile, the chunk and the schedule come from a tuning record, and not from the user."""
+
+    def on(self, platform: str) -> Options:
+        """The precision "high" asks for the digits of TF32, which only a GPU's products have by default."""
+        if self.precision != "high":
+            return self
+        return dataclasses.replace(self, precision="default" if platform == "gpu" else "highest")

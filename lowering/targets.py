@@ -164,6 +164,8 @@ class Target:
     """The operations of a stage from which its shortcuts save more than the launch of a second attempt costs."""
     multiplies_f16: bool = False
     """Whether that unit takes f16, into whose narrow range other operands must first be scaled."""
+    multiplies_tf32: bool = False
+    """Whether it takes f32 operands with more digits than bf16 has."""
     widest_sum: int = 0
     """The most columns of a product that a worker can sum over a loop; 0 if that is no concern."""
     loads_anywhere: bool = True

@@ -11,11 +11,11 @@ import jax
 from jax import lax
 
 from intent.fusing.groups import Group
-from intent.importing.graph import Equation, Value
+from intent.importing.graph import Value
 from intent.importing.primitives import Importer
 from intent.importing.types import NotImportable, dtype_of
 from intent.runtime.call import Call
-from intent.runtime.keys import Traces, wants_highest_precision
+from intent.runtime.keys import Traces, matmul_precision, precision_for
 from lowering import build
 from lowering.errors import Source
 from lowering.ir.fingerprint import fingerprint
@@ -89,21 +89,14 @@ def _program(operands: Sequence[Value], results: Sequence[Value]) -> Program:
         return PlainLayouts().program(imported)
 
 
-def _asks_for_precision(equation: Equation) -> bool:
-    precision = equation.params["precision"] if equation.name == "dot_general" else None
-    if isinstance(precision, tuple):
-        return any(own is not lax.Precision.DEFAULT for own in precision)
-    return precision is lax.DotAlgorithmPreset.F32_F32_F32
-
-
 def region_of(group: Group, results: list[Value], saved_bytes: int, options: Options) -> Region:
     computed, operands = group.reach(results)
     makers = [value.maker for value in computed if value.maker]
     if not all(_varying(x.aval) <= _varying(y.aval) for x in operands for y in results):
         raise NotImportable("its results differ in the axes of the mesh along which they vary")
     program = _program(operands, results)
-    if options.precision is None and (any(map(_asks_for_precision, makers)) or wants_highest_precision()):
-        options = dataclasses.replace(options, precision="highest")
+    asked = [maker.params["precision"] for maker in makers if maker.name == "dot_general"]
+    options = dataclasses.replace(options, precision=options.precision or precision_for(matmul_precision(), asked))
     key = fingerprint(program), options
     if key not in _calls.known:
         _calls.known[key] = Call(program, options)

@@ -16,6 +16,7 @@ from intent.nn import masks, scores, softmax
 from intent.nn.arguments import Options, as_array, variadic
 from intent.nn.heads import attend, group_size, scale_for
 from intent.nn.rules import pack
+from intent.runtime.keys import precision_for
 from intent.runtime.signature import nearest
 from lowering.errors import IntentError
 
@@ -241,9 +242,8 @@ def flax_attention(
         shape = (*batch, *x.shape[-3:])
         return jnp.broadcast_to(_stretching(name, x, shape), shape).reshape(math.prod(batch), *x.shape[-3:])
 
-    wanted = precision if isinstance(precision, tuple | list) else (precision,)
-    if any(own in (jax.lax.Precision.HIGH, jax.lax.Precision.HIGHEST, "high", "highest", "float32") for own in wanted):
-        keywords["options"] = {"precision": "highest", **(keywords.get("options") or {})}
+    if wanted := precision_for(precision):
+        keywords["options"] = {"precision": wanted, **(keywords.get("options") or {})}
     # Flax's own masks are floats.
     mask = None if mask is None else as_array("mask", mask).astype(bool)
     named = {"query": query, "key": key, "value": value, "bias": bias, "mask": mask}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
+import re
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -11,7 +12,9 @@ import jax
 from jax.extend.backend import register_backend_cache
 
 _DEEPEST = 16
-_LOW_PRECISIONS = (None, "default", "bfloat16", "fastest")
+_AT_MOST_BF16 = r"default|fastest|bfloat16|bf16_bf16_(bf16|f32)|any_f8_\w+"
+_AT_MOST_TF32 = r"high|tensorfloat32|bfloat16_3x|tf32_tf32_f32|f16_f16_(f16|f32)"
+"""JAX's names for precisions, and for the algorithms of products, by the digits that operands keep."""
 
 
 def exactly(value: Any, depth: int = 0) -> tuple[Any, Hashable]:
@@ -37,9 +40,18 @@ def exactly(value: Any, depth: int = 0) -> tuple[Any, Hashable]:
     return type(value), tuple([exactly(part, depth + 1) for part in parts] if depth < _DEEPEST else ())
 
 
-def wants_highest_precision() -> bool:
-    """Whether `jax.default_matmul_precision` asks for more than a matrix unit gives by default."""
-    return jax.config.jax_default_matmul_precision not in _LOW_PRECISIONS  # type: ignore[attr-defined]
+def precision_for(*asked: Any) -> str | None:
+    """The least value of the option `precision` that gives what these precisions of JAX's ask for."""
+    names = [str(getattr(own, "name", own)).lower() for own in jax.tree.leaves(asked)]
+    finer = [name for name in names if not re.fullmatch(_AT_MOST_BF16, name)]
+    if not finer:
+        return None
+    return "high" if all(re.fullmatch(_AT_MOST_TF32, name) for name in finer) else "highest"
+
+
+def matmul_precision() -> str | None:
+    """What `jax.default_matmul_precision` has set."""
+    return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
 
 
 class Traces:

@@ -73,6 +73,7 @@ def make_plan(program: Program, options: Options, platform: str | None = None, a
         raise Unsupported(f"the native back end runs on a CPU, not on '{device}'")
     if options.backend in ("gpu", "tpu") and options.backend != fastest:
         device = options.backend
+    options = options.on(targets.PLATFORMS.get(device, device))
     fallbacks: list[str] = []
 
     def planned(name: str) -> Program:

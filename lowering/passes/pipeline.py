@@ -26,6 +26,7 @@ from lowering.passes.orient import orient
 from lowering.passes.pad import pad
 from lowering.passes.precompute import precompute
 from lowering.passes.project import project
+from lowering.passes.promote import promote
 from lowering.passes.prune import prune
 from lowering.passes.read_back import read_back
 from lowering.passes.runs import list_runs
@@ -91,6 +92,7 @@ def _keep_ties(program: Program, scheduler: Scheduler) -> Program:
 PASSES: dict[str, Pass] = {
     "specialize": specialize,
     "simplify": prune,
+    "promote": promote,
     "bounds": mark_bounds,
     "read_back": read_back,
     "unmerge": unmerge,

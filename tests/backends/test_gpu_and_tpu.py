@@ -124,7 +124,10 @@ def test_the_default_leaves_serial_accesses_to_xla(backend):
     [
         ("gpu", np.float32, np.float32, None, "rounds its operands to tf32"),
         ("gpu", np.float32, np.float16, None, "rounds its operands to tf32"),
-        ("gpu", np.float32, jnp.bfloat16, None, "rounds its operands to bf16"),
+        ("gpu", np.float32, jnp.bfloat16, None, "rounds its operands to tf32"),
+        ("gpu", np.float32, np.float32, "high", "rounds its operands to tf32"),
+        ("tpu", np.float32, np.float32, "high", "as f32, without rounding"),
+        ("tpu", np.float32, jnp.bfloat16, None, "rounds its operands to bf16"),
         ("gpu", np.float32, jnp.bfloat16, "highest", "as f32, without rounding"),
         ("tpu", np.float16, np.float16, None, "rounds its operands to bf16"),
         ("tpu", jnp.bfloat16, jnp.bfloat16, None, "as bf16, without rounding"),

@@ -30,9 +30,9 @@ VECTORS = dataclasses.replace(SMALL, multiplies_bf16=True, machine=Machine(lanes
 MATRICES = dataclasses.replace(
     SMALL, alignment=8, rounds_products=True, matrix_rows=8, multiplies_f16=True, widest_sum=16, stores_tapes=True,
     stages_scans=True,
-    speculates_from=0,
+    speculates_from=0, multiplies_tf32=True,
 )  # fmt: skip
-FOR_MATRIX_UNITS = "snapshots slabs states tapes runs isolate apart squeeze speculate orient halves precompute"
+FOR_MATRIX_UNITS = "promote snapshots slabs states tapes runs isolate apart squeeze speculate orient halves precompute"
 TARGETS = {"trees": VECTORS, "narrow": VECTORS, **dict.fromkeys(FOR_MATRIX_UNITS.split(), MATRICES)}
 
 

@@ -97,3 +97,25 @@ def test_jaxs_precision_setting_is_followed():
     with jax.default_matmul_precision("highest"):
         assert (precision(), precision(precision="default")) == ("highest", "default")
     assert precision() == "default"
+
+
+@pytest.mark.parametrize(
+    ("name", "exact_on"),
+    [
+        *((name, "") for name in ("bfloat16", "default", "BF16_BF16_F32", "ANY_F8_ANY_F8_F32")),
+        *((name, "cpu tpu") for name in ("tensorfloat32", "high", "TF32_TF32_F32", "F16_F16_F32")),
+        *((name, "cpu gpu tpu") for name in ("float32", "BF16_BF16_F32_X3", "TF32_TF32_F32_X3", "F32_F32_F32")),
+    ],
+)
+def test_each_of_jaxs_precisions_has_its_meaning_on_each_platform(name, exact_on):
+    x, narrow = (jax.ShapeDtypeStruct((256, 256), dtype) for dtype in (jnp.float32, jnp.bfloat16))
+
+    @intent.kernel
+    def weighted(s: I.In[I.f32, (256, 256)], v: I.In[I.bf16, (256, 256)], y: I.Out[I.f32, (256, 256)]):
+        y[...] = I.exp(s[...] - s[...].max(1, keepdims=True)) @ v
+
+    with jax.default_matmul_precision(name):
+        plans = {own: ops.matmul.lower(x, x, options={"target": own}) for own in ("gpu", "tpu")}
+        rounds_on_cpu = "rounds its weights" in str(weighted.options(target="avx512-bf16").lower(x, narrow))
+    exact = [own for own, plan in plans.items() if plan.settings["precision"] == "highest"]
+    assert ["cpu"] * (not rounds_on_cpu) + exact == exact_on.split()

@@ -58,7 +58,7 @@ def _target(name: str, block: tuple[int, int, int, int], options: Options) -> Ta
         alignment=SHORTEST_SIDE, powers_of_two=True, small_branches=True, shares_accumulators=False,
         rounds_products=options.precision != "highest", gathers=False, matrix_rows=MATRIX_ROWS, multiplies_f16=True,
         widest_sum=256, speculates_from=0 if options.emitter == MOSAIC else 1 << 25,
-        stores_tapes=True, stages_scans=True, fills_in_parts=True,
+        stores_tapes=True, stages_scans=True, fills_in_parts=True, multiplies_tf32=True,
     )  # fmt: skip
 
 
