@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from intent.language.math import maximum_num, minimum_num
 from intent.language.prefixes import Blocks
 from intent.tracing import trees
 from intent.tracing.domain import Domain
@@ -233,6 +234,16 @@ class _Monoid:
         is_plain = len(self.empty) == 1 and set(combined.args) == set(self.step.params) and not combined.dtype.is_narrow
         return op if is_plain and constant(self.empty[0]) == neutral(op, combined.dtype) else None
 
+    def ignoring_nan(self) -> ops.Function | None:
+        """The maximum or the minimum, if it computes that of the numbers among its operands."""
+        if len(self.empty) != 1 or not self.empty[0].dtype.is_float:
+            return None
+        for op, of_numbers in (ops.MAXIMUM, maximum_num), (ops.MINIMUM, minimum_num):
+            is_same = of_numbers(*map(Tensor, self.step.params)).node is self.step.results[0]
+            if is_same and constant(self.empty[0]) == neutral(op, self.empty[0].dtype):
+                return op
+        return None
+
     def in_order(self, sources: _Sources, keep: bool, inclusive: bool) -> Sequence[Node]:
         """An ordered loop. It gives the total, or with `keep` every running value, along a first axis."""
         length, count = build.index(sources.length), len(self.empty)
@@ -277,8 +288,10 @@ def _elementwise_monoid(
     """The total along one axis, or with `keep` every running value."""
     sources = _Sources(trees.rebuild(identity, trees.matching(x, identity, "x", "identity")), axis)
     monoid = _Monoid(sources, identity, combine, bool(reverse))
-    if inclusive and not monoid.step.effects and (builtin := monoid.builtin()):
+    if inclusive and not monoid.step.effects and (builtin := monoid.builtin() or monoid.ignoring_nan()):
         (node,), (axis,) = sources.nodes, sources.axes
+        if not monoid.builtin():
+            node = build.select(build.equal(node, node), node, neutral(builtin, node.dtype))
         whole = build.cumulate(node, builtin, axis, bool(reverse)) if keep else build.reduce(node, builtin, [axis])
         return trees.wrapped(identity, [whole])
     if not keep:

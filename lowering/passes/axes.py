@@ -111,7 +111,7 @@ class _Axes(NestRewriter):
             copies.entered.update(effects)
             copies.all(before)
             stores = list(_apart(copies, stores).effects)
-        if is_shared and stores and Block(stores, self).fits:
+        if is_shared and stores and Block(stores, self, self.scheduler.target).fits:
             return replay(stores)
         for family in families_of(stores):
             match choose_shared_cut(family, self, self.scheduler):

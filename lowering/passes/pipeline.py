@@ -13,6 +13,7 @@ from lowering.options import Options
 from lowering.passes.accumulate import accumulate
 from lowering.passes.apart import set_apart
 from lowering.passes.axes import find_axes
+from lowering.passes.bins import sum_into_bins
 from lowering.passes.blocks import block_scans
 from lowering.passes.bounds import mark_bounds
 from lowering.passes.distribute import distribute
@@ -31,6 +32,7 @@ from lowering.passes.prune import prune
 from lowering.passes.read_back import read_back
 from lowering.passes.runs import list_runs
 from lowering.passes.scans import sink_stores
+from lowering.passes.scatters import stage_scatters
 from lowering.passes.separate import separate
 from lowering.passes.sizes import apply_sizes
 from lowering.passes.slabs import stage_slabs
@@ -46,8 +48,10 @@ from lowering.passes.tapes import store_tapes
 from lowering.passes.ties import drop_marks, keep_ties
 from lowering.passes.trees import combine_in_trees
 from lowering.passes.unmerge import unmerge
+from lowering.passes.unorder import unorder
 from lowering.passes.vectorize import vectorize
 from lowering.passes.widen import widen_sums
+from lowering.passes.windows import add_in_windows
 from lowering.schedule.cliffs import cliffs
 from lowering.schedule.scheduler import Scheduler
 from lowering.schedule.search import improved
@@ -56,14 +60,30 @@ from lowering.targets import Target, portable
 Pass = Callable[[Program, Scheduler], Program]
 _SHAPING: dict[str, Pass] = {
     "fuse_loads": fuse_loads,
+    "unorder": unorder,
     "vectorize": vectorize,
+    "windows": add_in_windows,
+    "scatters": stage_scatters,
     "axes": find_axes,
     "fuse_chunks": fuse_chunks,
     "scans": sink_stores,
 }
-"""The passes whose decisions do not depend on the target."""
+"""The passes that find tiles, and need no sizes for that."""
+
+
+def _through(passes: Mapping[str, Pass], program: Program, scheduler: Scheduler) -> Program:
+    for run in passes.values():
+        program = run(program, scheduler)
+    return program
+
+
+def _take_snapshots(program: Program, scheduler: Scheduler) -> Program:
+    passes = {**_SHAPING, "stream": stream}
+    return take_snapshots(program, scheduler.target, lambda own: _through(passes, own, scheduler.trial()))
+
+
 _CUTTING: dict[str, Pass] = {
-    "snapshots": take_snapshots,
+    "snapshots": _take_snapshots,
     "slabs": stage_slabs,
     **_SHAPING,
     "states": stage_states,
@@ -77,12 +97,6 @@ _CUTTING: dict[str, Pass] = {
     "distribute": distribute,
 }
 """The passes that decide what is computed where, and so may compute a value twice."""
-
-
-def _through(passes: Mapping[str, Pass], program: Program, scheduler: Scheduler) -> Program:
-    for run in passes.values():
-        program = run(program, scheduler)
-    return program
 
 
 def _keep_ties(program: Program, scheduler: Scheduler) -> Program:
@@ -107,6 +121,7 @@ PASSES: dict[str, Pass] = {
     "project": project,
     "runs": list_runs,
     "pad": pad,
+    "bins": sum_into_bins,
     "isolate": isolate,
     "apart": set_apart,
     "squeeze": squeeze,

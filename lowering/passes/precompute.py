@@ -31,8 +31,11 @@ from lowering.schedule.scheduler import Scheduler
 from lowering.targets import Target
 
 _OFTEN = 4
+_DEAR = 12
 _MOST_GROWTH = 2
 """Of the staged bytes, over those of the largest array that they come from."""
+_PADDED = 1.25
+"""Staged elements for each of that array's, which are allowed however narrow it is."""
 _SMALL_TABLE = 1 << 20
 
 
@@ -49,6 +52,11 @@ def _is_plain_load(value: Node) -> bool:
     if value.op is ops.SELECT and is_cleared(value):
         value = value.args[1]
     return isinstance(value.op, ops.Load) and (is_thin(value) or not reads_memory(value.args[0]))
+
+
+def _is_dear(value: Node) -> bool:
+    """Whether it takes many operations for each element, as decoding an 8-bit float does."""
+    return Work([value]).total >= _DEAR * Work(()).elements(value.shape)
 
 
 @dataclass(frozen=True)
@@ -77,7 +85,8 @@ class _Chooser:
         for node in self.nodes:
             if isinstance(node.op, ops.Contract):
                 dtype, _ = operand_type(node, halves, not self.target.rounds_products) or (node.dtype, True)
-                yield from ((x, dtype) for x in node.args[:2] if dtype in halves and not is_thin(x))
+                blocks = (x for x in node.args[:2] if not is_thin(x))
+                yield from ((x, dtype) for x in blocks if dtype in halves or (dtype is x.dtype and _is_dear(x)))
             elif isinstance(node.op, ops.Elementwise) and not is_thin(node):
                 yield from ((x, x.dtype) for x in node.args if x.dtype.is_float and len(varying(x.shape)) == 1)
 
@@ -91,7 +100,8 @@ class _Chooser:
             coordinates = tuple(own for own in self.stage.coordinates if own in value.free)
             repeats = math.prod(self.stage.grid) // math.prod(extents(coordinates))
             size = math.prod(extents(coordinates + counters)) * Work(()).elements(value.shape) * dtype.bytes
-            room = max(_SMALL_TABLE, *(_MOST_GROWTH * buffer.bytes for buffer in buffers([value])))
+            most = (max(_MOST_GROWTH * own.bytes, _PADDED * own.size * dtype.bytes) for own in buffers([value]))
+            room = max(_SMALL_TABLE, *most)
             if repeats >= _OFTEN and size <= room:
                 yield _Wanted(value, dtype, coordinates, counters)
 

@@ -1,61 +1,102 @@
-"""Copy beforehand what a scan reads from memory that can be written, so that earlier stages may run the scan.
+"""Read from a snapshot what a statement loads from memory that it has not yet written. Such a load is pure.
 
-    parallel h:                              parallel h:  first[h] = state[h]
-      first = state[h]              ->       parallel h:
-      state[h] = scan from first               state[h] = scan from first[h]
+    parallel i:                              first[:] = x[:]
+      row = x[i]                    ->       parallel i:
+      x[i] = row / fold(row)                   x[i] = first[i] / fold(first[i])
 
-Nothing earlier in the statement stores to that buffer, and parallel iterations do not see each other's stores.
+A load of writable memory stays where it is, whole, and a target that holds values in registers has no room for a long
+one. A pure load is made chunk by chunk, and an earlier stage may run a scan that needs it. Until something writes a
+buffer, the argument from which it starts is its snapshot.
+
+Parallel iterations do not see each other's stores, unless those are marked as ordered.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product
-from lowering.ir.nodes import Node, Program, Region, buffer_of, postorder
-from lowering.ir.rewrite import Substitution
+from lowering.analysis.work import Work
+from lowering.ir.nodes import Node, Origin, Program, Region, buffer_of, buffers, postorder
 from lowering.ir.types import Buffer
-from lowering.rewriting.nests import Level, NestRewriter, place_of, reopen, statements
-from lowering.schedule.scheduler import Scheduler
+from lowering.ops import control
+from lowering.ops.access import is_ordered
+from lowering.rewriting.nests import NestRewriter
+from lowering.targets import Target
 
 
-def _early_loads(statement: Node, side: int) -> Iterator[Node]:
-    loops = [node for node in postorder([statement]) if isinstance(node.op, ops.Iteration) and node.types]
-    wanted = {own for loop in loops if has_large_product([loop], side) for own in loop.free}
-    stored: set[Buffer] = set()
-    for effect, nest in statements(Region((), (statement,), ())):
-        if isinstance(effect.op, ops.Store):
-            stored.add(buffer_of(effect))
-        elif isinstance(effect.op, ops.Load) and effect in wanted and buffer_of(effect) not in stored:
-            levels = [level for level in nest if level is not None and level.op.parallel and level.is_static]
-            known = {effect, *(param for level in levels for param in level.params)}
-            if len(levels) == len(nest) and effect.free <= known and place_of(effect.shape, effect.free, levels):
-                yield effect
+def _early_loads(effects: tuple[Node, ...], stored: set[Buffer]) -> Iterator[Node]:
+    """Those that no store among the effects can come before, and that read no buffer in `stored`."""
+    for effect in effects:
+        if isinstance(effect.op, ops.Load) and buffer_of(effect) not in stored:
+            yield effect
+        after = stored | set(buffers([effect], ops.Store))
+        runs_once = isinstance(effect.op, ops.If) or control.is_parallel(effect)
+        for region in effect.regions:
+            yield from _early_loads(region.effects, stored if runs_once else after)
+        stored = after
+
+
+def _read_by_scans(program: Program, target: Target) -> set[Origin | None]:
+    loops = (node for node in postorder(program.body.roots) if isinstance(node.op, ops.Iteration) and node.types)
+    return {own.origin for loop in loops if has_large_product([loop], target.alignment) for own in loop.free}
+
+
+def _held_whole(shaped: Program, target: Target) -> set[Origin | None]:
+    """The loads that stay long in tiles of any size, or of which parts are taken."""
+    nodes = list(postorder(shaped.body.roots))
+    work = Work((), {node.regions[0].params[1]: 1 for node in nodes if isinstance(node.op, ops.Chunked)})
+    long = (node for node in nodes if isinstance(node.op, ops.Load) and work.elements(node.shape) > target.longest_row)
+    taken = (own for node in nodes if isinstance(node.op, ops.Take) for own in node.args[0].free)
+    return {node.origin for node in (*long, *taken)}
 
 
 class _Copier(NestRewriter):
-    def __init__(self, loads: set[Node]) -> None:
+    def __init__(self, program: Program, loads: set[Node]) -> None:
         super().__init__()
-        self.loads = loads
+        self.top, self.loads = program.body, loads
+        self.snapshots = {own: own.initial for own in program.outputs if own.initial in program.inputs}
+
+    def effects(self, region: Region) -> None:
+        if region is not self.top:
+            return super().effects(region)
+        self.entered.update(region.effects)
+        for statement in region.effects:
+            self.lookup(statement)
+            for buffer in buffers([statement], ops.Store):
+                self.snapshots.pop(buffer, None)
+
+    def snapshot(self, buffer: Buffer) -> Buffer:
+        home = self.temporary(buffer.name, buffer.dtype, buffer.shape)
+
+        def copy(start: Node, size: Node) -> None:
+            shape = (size, *buffer.shape[1:])
+            rows = [build.coordinate(shape, axis) + (0 if axis else start) for axis in range(len(shape))]
+            build.store(home, rows, build.load(buffer, rows))
+
+        with build.setting(regions=build.state.regions[: self.root]):
+            tiles = ops.Sweep(parallel=True, role=ops.Role.TILE)
+            build.control(tiles, [build.index(buffer.shape[0])], [copy])
+        return home.finished()
 
     def visit(self, node: Node) -> Node:
         if node not in self.loads:
             return super().visit(node)
-        args = self.all(node.args)
-        place = place_of(self.shape(node.shape), frozenset().union(*(arg.free for arg in args)), self.nest)
-        assert place is not None
-        home = self.temporary(buffer_of(node).name, node.dtype, place.shape)
-
-        def copy(mapped: Substitution, _: list[Level]) -> None:
-            build.store(home, mapped.all(place.indices), build.restate(node, mapped.all(args)))
-
-        with build.setting(regions=build.state.regions[: self.root]):
-            reopen(place.levels, copy)
-        return build.broadcast(build.load(home.finished(), place.indices), self.shape(node.shape))
+        buffer = buffer_of(node)
+        source = self.snapshots[buffer] = self.snapshots.get(buffer) or self.snapshot(buffer)
+        return build.emit(ops.Load(source), *self.all(node.args))
 
 
-def take_snapshots(program: Program, scheduler: Scheduler) -> Program:
-    loops = [own for own in program.body.effects if own.regions] if scheduler.target.stages_scans else []
-    loads = {load for statement in loops for load in _early_loads(statement, scheduler.target.alignment)}
-    return _Copier(loads).program(program) if loads else program
+def take_snapshots(program: Program, target: Target, shape: Callable[[Program], Program]) -> Program:
+    """`shape` cuts a program into tiles and chunks, which shows the loads that can stay as they are."""
+    if not target.stages_scans:
+        return program
+    changed = {buffer_of(node) for node in postorder(program.body.roots) if is_ordered(node)}
+    loads = (load for statement in program.body.effects for load in _early_loads((statement,), changed))
+    early = [load for load in loads if load.rank and buffer_of(load).shape]
+    if not early:
+        return program
+    wanted = _read_by_scans(program, target) | _held_whole(shape(program), target)
+    chosen = {load for load in early if load.origin in wanted}
+    return _Copier(program, chosen).program(program) if chosen else program

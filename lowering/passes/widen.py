@@ -15,11 +15,12 @@ from collections.abc import Sequence
 
 from lowering import build, ops
 from lowering.analysis.work import Work
-from lowering.ir.nodes import Node, Program, Region, buffer_of, postorder
+from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, postorder
 from lowering.ir.types import F32, F64, Buffer
-from lowering.ops.access import access, access_shape, adds
+from lowering.ops.access import access, access_shape
 from lowering.passes.whole import add_whole
-from lowering.rewriting.nests import Level, NestRewriter, replay, statements
+from lowering.rewriting.cuts import stores_of
+from lowering.rewriting.nests import Level, NestRewriter, replay, sums_of
 from lowering.schedule.scheduler import Scheduler
 from lowering.simplify.linear import affine
 from lowering.targets import Target
@@ -41,16 +42,21 @@ def _is_long(store: Node, nest: Sequence[Level | None], chain: int) -> bool:
     return terms > (_CHAINS_OF_PRODUCTS if adds_products else _CHAINS_ALLOWED) * chain * size
 
 
-def _long_sums(statement: Node, target: Target) -> list[Buffer]:
-    if not target.has_f64 or (
-        target.rounds_products and any(isinstance(node.op, ops.Contract) for node in postorder([statement]))
-    ):
+def _has_products(statement: Node) -> bool:
+    return any(isinstance(node.op, ops.Contract) for node in postorder([statement]))
+
+
+def _adds_rounded(statement: Node, body: Region) -> bool:
+    """Whether its terms are products, or were stored by statements that compute products."""
+    values = [store.args[0] for store in stores_of([statement])]
+    homes = {buffer_of(x).home if isinstance(x.op, ops.Load) else None for x in values}
+    return _has_products(statement) or homes <= set(buffers(filter(_has_products, body.effects), ops.Store))
+
+
+def _long_sums(statement: Node, body: Region, target: Target) -> list[Buffer]:
+    if not target.has_f64 or (target.rounds_products and _adds_rounded(statement, body)):
         return []
-    accesses = [
-        (node, nest) for node, nest in statements(Region((), (statement,), ())) if isinstance(node.op, ops.Memory)
-    ]
-    otherwise = {buffer_of(node) for node, _ in accesses if not adds(node)}
-    sums = [(node, nest) for node, nest in accesses if buffer_of(node) not in otherwise]
+    sums = sums_of(statement)
     chain = target.longest_chain
     long = [buffer_of(node) for node, nest in sums if node.args[0].dtype is F32 and _is_long(node, nest, chain)]
     return list(dict.fromkeys(long))
@@ -66,7 +72,8 @@ class _Widener(NestRewriter):
         if region is not self.top:
             return super().effects(region)
         for statement in region.effects:
-            self.wide = {own: self.temporary(own.name, F64, own.shape) for own in _long_sums(statement, self.target)}
+            long = _long_sums(statement, region, self.target)
+            self.wide = {own: self.temporary(own.name, F64, own.shape) for own in long}
             self.lookup(statement)
             for buffer, wide in self.wide.items():
                 replay(add_whole(buffer, wide, self.target))
@@ -79,5 +86,5 @@ class _Widener(NestRewriter):
 
 
 def widen_sums(program: Program, scheduler: Scheduler) -> Program:
-    is_needed = any(_long_sums(statement, scheduler.target) for statement in program.body.effects)
+    is_needed = any(_long_sums(statement, program.body, scheduler.target) for statement in program.body.effects)
     return _Widener(program.body, scheduler.target).program(program) if is_needed else program

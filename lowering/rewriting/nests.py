@@ -11,14 +11,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from lowering import build, ops
+from lowering.analysis.effects import finished_reads
 from lowering.analysis.lengths import longest
 from lowering.analysis.placement import may_not_end
 from lowering.analysis.work import estimate
 from lowering.ir.intervals import bounds, fits_32_bits
-from lowering.ir.nodes import Node, Program, Region, buffers, constant
+from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant
 from lowering.ir.rewrite import Rewriter, Substitution
 from lowering.ir.types import BOOL, I32, I64, INDEX, Buffer, DType, Shape
 from lowering.ops import control
+from lowering.ops.access import adds
 
 MAX_SAVED = 1 << 32
 
@@ -61,6 +63,12 @@ class Level:
         assert isinstance(self.op, ops.Sweep)
         return dataclasses.replace(self, op=dataclasses.replace(self.op, step=step))
 
+    def in_any_order(self) -> Level:
+        """For a nest that only adds. A sweep's pieces become tiles."""
+        is_loop = isinstance(self.op, ops.Loop)
+        op = ops.Loop(parallel=True) if is_loop else ops.Sweep(parallel=True, role=ops.Role.TILE)
+        return dataclasses.replace(self, op=op)
+
     @property
     def steps(self) -> int:
         return -(-max(estimate(self.length), 0) // self.step)
@@ -72,6 +80,18 @@ def statements(region: Region, nest: tuple[Level | None, ...] = ()) -> Iterator[
         yield effect, nest
         for inner in effect.regions:
             yield from statements(inner, (*nest, Level.of(effect) if isinstance(effect.op, ops.Iteration) else None))
+
+
+def sums_of(statement: Node) -> list[tuple[Node, tuple[Level | None, ...]]]:
+    """The stores to buffers that the statement only adds to, in any order."""
+    accesses = [own for own in statements(Region((), (statement,), ())) if isinstance(own[0].op, ops.Memory)]
+    ordered = {buffer_of(node) for node, _ in accesses if not adds(node)}
+    return [(node, nest) for node, nest in accesses if buffer_of(node) not in ordered]
+
+
+def can_follow(statement: Node, nodes: Iterable[Node]) -> bool:
+    """Whether pure parts of a statement could be computed after it. A loop of stages overwrites what they read."""
+    return finished_reads(nodes).isdisjoint(buffers([statement], ops.Store))
 
 
 def reopen(

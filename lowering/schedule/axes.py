@@ -19,6 +19,7 @@ from lowering.ops.access import access_shape
 from lowering.rewriting.cuts import Cut, cuts, stores_of
 from lowering.rewriting.nests import NestRewriter, place_of
 from lowering.schedule.scheduler import Scheduler
+from lowering.targets import Target
 
 _LARGE_BLOCK = 1 << 14
 """Elements in one value, beyond which a statement presses on memory."""
@@ -31,6 +32,7 @@ _SHORTEST_CUT = 128
 """A shorter axis is cut only if that is free."""
 _LONG = 1024
 """Only a longer axis is worth repeating a contraction for."""
+_FEW_ROWS = 32
 MOST_GROWTH = 8
 """Of a value that is staged only for speed, over the largest array that is read or written anyway."""
 _TOLERATED_SHARE = 0.25
@@ -44,13 +46,18 @@ def is_free(cut: Cut) -> bool:
 class Block:
     """What some statements would hold if they were cut no further, with every tile and chunk at its shortest."""
 
-    def __init__(self, effects: Sequence[Node], around: NestRewriter) -> None:
+    def __init__(self, effects: Sequence[Node], around: NestRewriter, target: Target) -> None:
         self.work = work = Work(effects)
         chunks = around.tiles | {param for param, owner in work.owners.items() if isinstance(owner.op, ops.Chunked)}
         shapes = [*map(access_shape, stores_of(effects)), *(node.shape for node in work.nodes if node.op.is_heavy)]
         rows = {shape[-1] for shape in map(access_shape, stores_of(effects)) if len(shape) > 1}
         least = {size: _SHORTEST_ROW if size in rows else 1 for size in chunks}
-        self.is_large = max(work.elements(shape, least) for shape in shapes) > _LARGE_BLOCK
+        products = (node.shape for node in work.nodes if isinstance(node.op, ops.Contract))
+        columns = (work.elements(shape, dict.fromkeys(chunks, 1)) for shape in products if chunks & set(shape))
+        self.has_wide_product = 0 < target.widest_sum < max(columns, default=0)
+        """A matrix unit needs many rows of it, however few would fit."""
+        most = min(_LARGE_BLOCK, target.elements) if target.widest_sum else _LARGE_BLOCK
+        self.is_large = self.has_wide_product or max(work.elements(shape, least) for shape in shapes) > most
         is_ragged = any(isinstance(d, Node) and d not in chunks for shape in shapes for d in shape)
         self.fits = not self.is_large and not is_ragged
 
@@ -91,15 +98,16 @@ Way: TypeAlias = Tile | Stage | Separate | None
 
 
 class _Chooser:
-    def __init__(self, stores: Sequence[Node], around: NestRewriter) -> None:
-        self.stores, self.around = stores, around
+    def __init__(self, stores: Sequence[Node], around: NestRewriter, target: Target) -> None:
+        self.stores, self.around, self.target = stores, around, target
         self.cuts = sorted(cuts(stores, around.tiles), key=lambda cut: not cut.is_static)
 
     def preferred(self) -> Way:
         if free := next(filter(is_free, self.cuts), None):
             return Tile(free)
-        block = Block(self.stores, self.around)
+        block = Block(self.stores, self.around, self.target)
         needs_workers = self.around.items < _ENOUGH_ITEMS and block.work.total > _LARGE_WORK
+        needs_workers |= block.has_wide_product
         for cut in sorted(self.cuts, key=lambda cut: cut.share):
             if not cut.is_static:
                 return Tile(cut, serial=cut.share > _TOLERATED_SHARE)
@@ -131,10 +139,12 @@ class _Chooser:
             return None
         outer, reached = self.stageable(cut)
         still_repeats = any(isinstance(node.op, ops.Contract) for node in reached.intersection(cut.repeated) - outer)
-        if still_repeats and (estimate(cut.length) <= _LONG or not needs_memory):
+        # Smaller blocks are tried only because registers ran out, and then nothing else is left.
+        longest = min(_LONG, self.target.elements // _FEW_ROWS) if self.target.widest_sum else _LONG
+        if still_repeats and (estimate(cut.length) <= longest or not needs_memory):
             return None
         if estimate(cut.length) <= _LONG and any(map(self.dwarfs_the_arrays, outer & reached)):
-            return None
+            return Tile(cut) if needs_memory and estimate(cut.length) > longest else None
         if outer and (needs_workers or cut.repeats_contraction):
             return Stage(cut, self.worth_staging(outer & reached, outer))
         return Tile(cut, serial=bool(outer)) if needs_memory else None
@@ -164,7 +174,7 @@ def _name(way: Way) -> str:
 
 
 def choose_axis(stores: Sequence[Node], around: NestRewriter, scheduler: Scheduler) -> Way:
-    chooser = _Chooser(stores, around)
+    chooser = _Chooser(stores, around, scheduler.target)
     preferred = chooser.preferred()
     ways = {_name(way): way for way in (*chooser.ways(), preferred)}
     return ways[scheduler.decide("axis", subject_of(stores, around), _name(preferred), ways)]

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lowering import build, ops
+from lowering.analysis.matrices import has_large_product
 from lowering.analysis.work import Work
 from lowering.ir.nodes import Node, Region, buffer_of, buffers, constant, postorder
 from lowering.ir.types import Buffer
@@ -18,7 +19,7 @@ from lowering.ops import control
 from lowering.ops.access import access, adds
 from lowering.rewriting.nests import Level, statements
 from lowering.schedule.scheduler import Scheduler, described
-from lowering.simplify.linear import linear
+from lowering.simplify.linear import affine, linear
 
 _SMALL_BUFFER = 1 << 13
 _SMALL_COPIES = 1 << 20
@@ -123,7 +124,26 @@ class _Chooser:
     def is_small(self, buffer: Buffer) -> bool:
         copies = math.prod(level.steps for level in self.conflicting(buffer))
         fits = buffer.size <= _SMALL_BUFFER and buffer.size * copies <= _SMALL_COPIES
-        return self.target.workers > 1 and fits and buffer.size < 8 * copies
+        return self.target.workers > 1 and ((fits and buffer.size < 8 * copies) or self.holds_bins(buffer))
+
+    def holds_bins(self, buffer: Buffer) -> bool:
+        """Whether it is small, and blocks of products are scattered into it."""
+        stores = (node for node in postorder(self.effects) if adds(node) and buffer_of(node) is buffer)
+        is_scattered = any(not affine(index) for store in stores for index in access(store)[1])
+        has_products = has_large_product(self.effects, self.target.alignment)
+        return not self.target.shares_accumulators and buffer.size <= _SMALL_BUFFER and is_scattered and has_products
+
+    def parallel_levels(self) -> list[Level]:
+        """Those that conflict only in small buffers, as long as the copies of those stay few."""
+        found: list[Level] = []
+        for level in (level for level, own in zip(self.movable, self.conflicts) if own <= self.small):
+            copies = (
+                buffer.size * math.prod(own.steps for own in self.conflicting(buffer) if own in (*found, level))
+                for buffer in self.small
+            )
+            if max(copies, default=0) <= _SMALL_COPIES:
+                found.append(level)
+        return found
 
     def separate_sums(self) -> list[set[Buffer]]:
         """Where workers cannot share accumulators, the sums that conflict in different loops each get a stage."""
@@ -152,15 +172,22 @@ class _Chooser:
 
         return min(filter(is_possible, serial), key=copied, default=None)
 
+    def has_light_copies(self, level: Level | None, parts: int) -> bool:
+        """Whether memory sets the pace, as for a layer norm's gradient, and the copies add little to its traffic."""
+        if level is None or has_large_product(self.effects, self.target.alignment):
+            return False
+        copied = sum(buffer.size for buffer in self.conflicts_of(level))
+        return copied * parts <= max(buffer.size for buffer in buffers(self.effects))
+
     def grid(self) -> Grid:
         workers = self.target.workers
-        parallel = [level for level, own in zip(self.movable, self.conflicts) if own <= self.small]
+        parallel = self.parallel_levels()
         serial = [level for level in self.nest if level not in parallel]
         private = {buffer: [own for own in self.conflicting(buffer) if own in parallel] for buffer in self.small}
         items = math.prod(level.steps for level in parallel)
         leaves_idle, parts = items % workers and items < 2 * workers, workers // math.gcd(items, workers)
         strided = self.loop_to_stride(serial, parts) if parts > 1 else None
-        pays = bool(leaves_idle) and self.target.shares_accumulators
+        pays = bool(leaves_idle) and (self.target.shares_accumulators or self.has_light_copies(strided, parts))
         if strided is not None and not self.scheduler.agrees("copies", f"{parts} parts of {_names(self.summed)}", pays):
             strided = None
         if strided is not None:

@@ -139,6 +139,8 @@ def choose_cut_through(effects: Sequence[Node], around: NestRewriter, scheduler:
     if not stores or not finished_reads(effects).isdisjoint(map(buffer_of, stores)):
         return None
     ways = {f"cut {cut.name}": cut for cut in cuts(effects, around.tiles) if is_free(cut)}
-    is_small = bool(around.nest) and Block(effects, around).fits
+    is_small = bool(around.nest) and Block(effects, around, scheduler.target).fits
+    if not scheduler.target.gathers and not any(own.regions for own in effects):
+        is_small = False  # the stores would still be cut, and would take their parts from values
     preferred = "whole" if is_small else next(iter(ways), "whole")
     return ways.get(scheduler.decide("axis", subject_of(effects, around), preferred, [*ways, "whole"]))

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from lowering import ops
+from lowering import build, ops
+from lowering.analysis.matrices import sides
 from lowering.analysis.products import product_axes
 from lowering.analysis.work import is_light
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.types import Dim
 from lowering.ops import control
 from lowering.ops.reductions import Reduced, reduced_axes
+from lowering.rewriting.slicing import Slicer
 from lowering.schedule.scheduler import Scheduler, described
 
 _SHORTEST = 64
@@ -22,6 +24,10 @@ _SHORTEST = 64
 _LONGEST_BLOCK = 1 << 13
 
 
+def _is_matrix_product(node: Node) -> bool:
+    return isinstance(node.op, ops.Contract) and min(sides(node)) > 1
+
+
 class Streams:
     def __init__(self, program: Program, scheduler: Scheduler) -> None:
         self.scheduler, self.target = scheduler, scheduler.target
@@ -29,10 +35,26 @@ class Streams:
         self.chunks = {loop.regions[0].params[1] for loop in self.loops}
         folds = (loop for loop in self.loops if control.role(loop) not in (ops.Role.TILE, ops.Role.SUM))
         self.starts = {loop.regions[0].params[0] for loop in folds}
+        products = filter(_is_matrix_product, postorder(program.body.roots))
+        self.sides = self.chunks.intersection(length for product in products for length in product.shape)
+
+    def operand_widths(self, node: Node, axes: Sequence[int | None]) -> Iterator[int]:
+        """The elements, for one step of the axis, of each operand of a matrix product that it runs through.
+
+        A reduction of rows that a product also takes counts as one, since it must take as many rows at once.
+        """
+        reached = Slicer(build.span(0, 1), zip(node.args, axes)).reached
+        operands = {x for own in (node, *(x for x, _ in reached)) if _is_matrix_product(own) for x in own.args[:2]}
+        if isinstance(node.op, ops.Reduce) and not self.sides.isdisjoint(node.shape):
+            operands.add(node.args[0])
+        for x, axis in (slot for slot in reached if slot[0] in operands):
+            yield math.prod(d for k, d in enumerate(x.shape) if k != axis and isinstance(d, int))
 
     def longest(self, node: Node, axes: Sequence[int | None]) -> int:
         """The longest axis that is reduced without a fold."""
         target = self.target
+        if target.widest_sum and (widths := list(self.operand_widths(node, axes))):
+            return min(target.longest_sum, max(target.elements // max(widths), target.square))
         if not isinstance(node.op, ops.Contract):
             # Rows are summed as they lie in memory; a long column is no row.
             return target.longest_row if axes[0] == node.args[0].rank - 1 else target.longest_sum
@@ -49,6 +71,8 @@ class Streams:
             later = itertools.dropwhile(lambda own: own.axes != axes, reduced_axes(node))
             terms = math.prod(own.length for own in later if isinstance(own.length, int))
             return length > 1 and terms > max(self.longest(node, axes), _LONGEST_BLOCK)
+        if self.target.widest_sum and any(self.operand_widths(node, axes)):
+            return True  # the operands would not fit
         # If another reduction needs this axis whole, cutting it here would only compute the operand twice.
         others = (own for own in postorder(node.args) if isinstance(own.op, ops.Reduce | ops.Cumulate))
         is_needed_whole = any(length in own.args[0].shape and length not in own.shape for own in others)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lowering import build, ops
 from lowering.analysis.work import Work, estimate
-from lowering.ir.nodes import Node, Region
+from lowering.ir.nodes import Node, Region, constant
 from lowering.ops.access import access
 from lowering.schedule.scheduler import Scheduler, described
 from lowering.simplify.linear import linear
@@ -41,4 +41,7 @@ def choose_vectors(loop: Node, length: Node, body: Region, scheduler: Scheduler)
     is_ragged = any(body.params[0] in length.free for node in varying for length in node.lengths)
     if estimate(length) <= 1 or is_ragged:
         return False
-    return scheduler.agrees("vectorize", described("the parallel loop", build.dim(length), loop), _pays(body))
+    # A loop of a runtime length stays off the grid, so a target of many slow workers would run it step by step.
+    is_serial = not scheduler.target.shares_accumulators and constant(length) is None
+    pays = _pays(body) or (is_serial and not any(isinstance(node.op, ops.Combining) for node in body.nodes))
+    return scheduler.agrees("vectorize", described("the parallel loop", build.dim(length), loop), pays)

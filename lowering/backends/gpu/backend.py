@@ -20,13 +20,14 @@ from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, la
 from lowering.backends.evaluator import Array
 from lowering.backends.gpu import emitters
 from lowering.backends.gpu import resources as gpu_resources
-from lowering.backends.gpu.costs import Cost, kernel_cost, seconds_on_xla
+from lowering.backends.gpu.costs import Cost, kernel_cost, scatter_cost, seconds_on_xla
 from lowering.backends.gpu.hopper.design import Design
 from lowering.backends.gpu.hopper.interpreter import interpreted
 from lowering.backends.gpu.resources import SHORTEST_SIDE, UNIT, Resources
 from lowering.backends.tpu.memory import value_obstacles
 from lowering.devices import GPUS, MATRIX_ROWS, Gpu, gpu_described
 from lowering.errors import IntentError, Unavailable, Unsupported
+from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, Program
 from lowering.ir.types import Buffer
 from lowering.options import Options
@@ -87,6 +88,8 @@ class _Kernel:
         return 0 if is_retry(self.launch.stage) else max(1 - self.gpu.registers / max(self.resources.registers, 1), 0)
 
     def cost_with(self, spilled_share: float) -> Cost:
+        if self.choice.emitter == XLA:
+            return scatter_cost(self.launch, self.gpu)
         return kernel_cost(self.launch, self.gpu, spilled_share, fetches_ahead=self.resources.stages > 1)
 
     @functools.cached_property
@@ -133,6 +136,11 @@ class _Attempt:
     def has_mosaic(self) -> bool:
         return any(own.choice.emitter == MOSAIC for own in self.kernels)
 
+    @property
+    def has_serial(self) -> bool:
+        hot = (own.launch for own in self.kernels if own.choice.emitter == TRITON and not is_retry(own.launch.stage))
+        return any(_is_serial(node) for launch in hot for node in launch.nodes)
+
     @functools.cached_property
     def fits(self) -> bool:
         """Whether spills, if it has any, cost little."""
@@ -148,7 +156,8 @@ def _attempts(program: Program, name: str, options: Options) -> list[_Attempt]:
     for block in _BLOCKS if has_products else _BLOCKS_WITHOUT_PRODUCTS:
         target = _target(name, block, options)
         plan = stages.with_options(lower(program, target, options), options)
-        kernels = [_Kernel(launch, gpu, emitters.choose(launch, gpu, options)) for launch in launches(plan)]
+        left = _scatters(plan) if options.backend is None else {}
+        kernels = [_Kernel(x, gpu, left.get(x.name) or emitters.choose(x, gpu, options)) for x in launches(plan)]
         found.append(last := _Attempt.of(target, plan, kernels, options))
         may_gain = last.seconds > _WORTH_COMPARING and all(last.seconds < own.seconds for own in found[:-1] if own.fits)
         may_gain |= tries_mosaic and block[0] > MATRIX_ROWS and not any(own.has_mosaic for own in found)
@@ -172,15 +181,29 @@ def _is_serial(node: Node) -> bool:
     return isinstance(node.op, ops.Indexing) and any(True for _ in value_obstacles(place_of(node)))
 
 
+def _scatters(plan: Program) -> dict[str, emitters.Choice]:
+    """The launches that only scatter. They are left to XLA, if others have work to do on the arguments."""
+    found, others = {}, set[Buffer]()
+    for launch in launches(plan):
+        stores = [node for node in launch.nodes if isinstance(node.op, ops.Store) and _is_serial(node)]
+        # `mapped` counts every loop from 0.
+        from_zero = all(bounds(node.args[0])[0] == 0 for node in launch.nodes if isinstance(node.op, ops.Loop))
+        if stores and from_zero and not has_large_product(launch.nodes, SHORTEST_SIDE) and mapped.suits(launch):
+            where = stages.source_of(stores[:1]) or "an unknown line"
+            found[launch.name] = emitters.Choice(XLA, f"XLA, since the store at {where} has no parallel form")
+        else:
+            others.update(launch.read)
+    return {} if others.isdisjoint(plan.inputs) else found
+
+
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
     name = stages.device_name(device, options, gpu_described)
     gpu, no_triton = GPUS[name], emitters.why_no_triton()
     no_mosaic = emitters.why_not_tried(options, gpu)
     if no_triton and no_mosaic:
         raise Unavailable(no_triton)
-    best = min(
-        _attempts(program, name, options), key=lambda own: (own.excess is not None, not own.has_mosaic, own.seconds)
-    )
+    attempts = _attempts(program, name, options)
+    best = min(attempts, key=lambda own: (own.excess is not None, own.has_serial, not own.has_mosaic, own.seconds))
     gpu_resources.check_addressable(best.plan)
     if after is not None:
         return lower(program, best.target, options, after)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from lowering import build, ops
-from lowering.analysis.matrices import is_rare, sides
+from lowering.analysis.matrices import is_rare, reads_memory, sides
 from lowering.analysis.placement import Block, place, placement
 from lowering.analysis.work import Work, estimate
 from lowering.backends.accelerator.contractions import matrices
@@ -18,10 +18,12 @@ from lowering.backends.accelerator.stages import Launch
 from lowering.backends.gpu.resources import SHORTEST_SIDE, UNIT
 from lowering.devices import MATRIX_ROWS, Gpu
 from lowering.ir.intervals import bounds
-from lowering.ir.nodes import Node, Program, buffer_of, constant
+from lowering.ir.nodes import Node, Program, buffer_of, constant, postorder
 from lowering.ir.rewrite import substitute
 from lowering.ir.types import F32, Buffer
 from lowering.ops import control
+from lowering.ops.access import access
+from lowering.simplify.linear import linear
 
 _CLOCKS_A_SECOND = 1.6e9
 _LANES = 128
@@ -41,33 +43,62 @@ _LIBRARY_SHARE = 0.8
 _STEPS_OF_A_WHILE = 8
 
 
-def _trips(node: Node, middles: Mapping[Node, Node]) -> float:
-    """For a loop in the middle of those around it. One whose bounds come from data goes all its way."""
+def _trips(node: Node, around: Mapping[Node, float]) -> float:
+    """For a loop in the middle of those around it, whose trips are given by their counters."""
     if isinstance(node.op, ops.While):
         return _STEPS_OF_A_WHILE
     inner = (own.op.blocks for own in node.regions[0].nodes if isinstance(own.op, ops.Loop))
-    if node.op_as(ops.Loop).blocks is ops.Blocks.TESTED and any(inner):
+    blocks = node.op_as(ops.Loop).blocks
+    if blocks is ops.Blocks.TESTED and any(inner):
         return 1  # most masks leave one run of blocks
-    (length,) = substitute([control.length(node)], middles)
-    if constant(length) is None:
-        return 2 if node.op_as(ops.Loop).blocks is ops.Blocks.MIXED else max(estimate(length), 0)
-    return max(constant(length), 0)
+    (length,) = substitute([control.length(node)], {counter: _middle(counter) for counter in around})
+    if constant(length) is not None:
+        return max(constant(length), 0)
+    if blocks is ops.Blocks.MIXED:
+        return 2
+    most = max(estimate(length), 0)
+    if blocks is None and all(_is_extreme(end) for end in node.args[:2]):
+        return min(most, _STEPS_OF_A_WHILE)
+    return _share_of_a_group(node, most, around)
+
+
+def _is_extreme(end: Node) -> bool:
+    """Whether a loop's bound is the least or the greatest of some numbers, which seldom lie far apart."""
+    return any(isinstance(x.op, ops.Reduce) and x.op.combine in (ops.MINIMUM, ops.MAXIMUM) for x in postorder([end]))
+
+
+def _share_of_a_group(loop: Node, most: int, around: Mapping[Node, float]) -> float:
+    """Ragged groups divide an array among them, if data says where each begins. Any other loop goes all its way."""
+    counter = loop.regions[0].params[0]
+    tables = [node for node in postorder(loop.args[:2]) if isinstance(node.op, ops.Load) and not node.rank]
+    numbers = frozenset().union(*(node.free for node in tables))
+    accesses = (node for node in postorder([loop]) if isinstance(node.op, ops.Memory))
+    walks = [own for x in accesses for own in zip(access(x)[1], buffer_of(x).shape) if counter in own[0].free]
+    is_placed = reads_memory(loop.args[0]) or any(reads_memory(x) and not numbers.isdisjoint(x.free) for x, _ in walks)
+    if len(tables) == len(set(map(buffer_of, tables))) and (loop.op_as(ops.Loop).blocks or not is_placed):
+        return most
+    strides = ((abs(linear(x).terms.get(counter, 0)), length) for x, length in walks)
+    most = min((-(-length // stride) for stride, length in strides if stride), default=most)
+    most = min(most, bounds(control.length(loop))[1])
+    counters = [own for own in numbers if own in around]
+    if most == 1:  # it tests whether this is the group, among those that the loops around it visit
+        return 1 / math.prod(max(around[own], 1) for own in counters)
+    return max(most / math.prod(bounds(own)[1] - bounds(own)[0] + 1 for own in counters), 1)
 
 
 def _middle(counter: Node) -> Node:
     return build.index(sum(bounds(counter)) // 2)
 
 
-def _blocks(block: Block, middles: Mapping[Node, Node], times: float = 1) -> Iterator[tuple[Block, float]]:
+def _blocks(block: Block, around: Mapping[Node, float], times: float = 1) -> Iterator[tuple[Block, float]]:
     """Each block, with how often it runs. Of two branches, the first is taken."""
     yield block, times
     for step in (step for step in block.steps if step.blocks and not is_rare(step.node)):
         if isinstance(step.node.op, ops.If):
-            yield from _blocks(step.blocks[0], middles, times)
+            yield from _blocks(step.blocks[0], around, times)
             continue
-        counters = step.blocks[0].region.params[: isinstance(step.node.op, ops.Loop)]
-        inner = {**middles, **{counter: _middle(counter) for counter in counters}}
-        yield from _blocks(step.blocks[-1], inner, times * _trips(step.node, middles))
+        trips, counters = _trips(step.node, around), step.blocks[0].region.params[: isinstance(step.node.op, ops.Loop)]
+        yield from _blocks(step.blocks[-1], {**around, **dict.fromkeys(counters, trips)}, times * trips)
 
 
 def _elements(node: Node) -> int:
@@ -103,10 +134,10 @@ class Cost:
 def kernel_cost(launch: Launch, gpu: Gpu, spilled_share: float = 0, fetches_ahead: bool = True) -> Cost:
     """`spilled_share` is of the values, which then go to memory and back."""
     stage, programs = launch.stage, math.prod(launch.stage.grid)
-    middles = {coordinate: _middle(coordinate) for coordinate in stage.coordinates}
+    around = dict(zip(stage.coordinates, stage.grid))
     flops = tensor = arithmetic = waits = loaded = stored = 0.0
     touched: dict[Buffer, float] = {}
-    for block, times in _blocks(place(launch.body, frozenset(stage.coordinates)), middles):
+    for block, times in _blocks(place(launch.body, frozenset(stage.coordinates)), around):
         nodes = [step.node for step in block.steps if not step.blocks]
         rates = {x: _tensor_flops(x, gpu, launch.exact) for x in nodes if isinstance(x.op, ops.Contract)}
         for node in nodes:
@@ -137,6 +168,13 @@ def kernel_cost(launch: Launch, gpu: Gpu, spilled_share: float = 0, fetches_ahea
     least = max(tensor * programs / gpu.cores / _CLOCKS_A_SECOND, memory) + _LAUNCH_SECONDS
     seconds = max(clocks / _CLOCKS_A_SECOND, memory) + _LAUNCH_SECONDS
     return Cost(flops * programs, loaded * programs, stored * programs, least, seconds)
+
+
+def scatter_cost(launch: Launch, gpu: Gpu) -> Cost:
+    """Of a stage that is left to XLA, which spreads it over the device whatever its grid, and adds by atomics."""
+    own = kernel_cost(launch, gpu)
+    seconds = (own.loaded + 2 * own.stored) / gpu.bandwidth + _LAUNCH_SECONDS
+    return Cost(own.flops, own.loaded, own.stored, seconds, seconds)
 
 
 def seconds_on_xla(plan: Program, gpu: Gpu) -> float:

@@ -1,0 +1,149 @@
+"""Programs that must become sensible kernels on every GPU, and the digits that their products keep."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from backends.irregular import CASES
+from fusing.spellings import causal
+
+import intent
+import intent.language as I
+from intent import nn
+from intent import ops as operators
+from intent.doctor.workloads import Input, Workload, difference, workloads
+from lowering import ops
+from lowering.analysis.matrices import is_retry
+from lowering.backends.accelerator.stages import launches
+
+F = I.f32
+TARGETS = ["a100", "rtx4090", "h100", "b200"]
+
+
+def shape(*lengths, dtype=np.float32):
+    return jax.ShapeDtypeStruct(lengths, dtype)
+
+
+def rounded_to(plan):
+    return {note.split()[-1] for note in plan.notes if "rounds its operands" in note}
+
+
+FROM_F32 = {
+    "scaled": lambda x, w: (x * 3 + 1) @ w,
+    "on the right": lambda x, w: w @ I.tanh(x),
+    "softmax": lambda x, w: I.exp(x - x.max(1, keepdims=True)) @ w,
+    "normalised": lambda x, w: (x * I.rsqrt((x * x).sum(1, keepdims=True))) @ w,
+    "beside a narrow term": lambda x, w: (x + w) @ w,
+    "running sums": lambda x, w: I.cumsum(x, 1) @ w,
+    "an outer product": lambda x, w: (x[:, :1] * x[:1, :]) @ w,
+    "beside scaled and masked weights": lambda x, w: I.select(x > 0, I.exp(x * 2), 0.0) @ (w * x[:, :1]),
+}
+
+
+@pytest.mark.parametrize("name", FROM_F32)
+def test_what_comes_from_f32_arguments_is_not_rounded_to_bf16(name):
+    @intent.kernel
+    def product(x: I.In[F, ("N", "N")], w: I.In[I.bf16, ("N", "N")], y: I.Out[F, ("N", "N")]):
+        y[...] = FROM_F32[name](x[...], w[...])
+
+    for length in 256, 2048:
+        on_h100 = product.options(target="h100", backend="gpu")
+        plan = on_h100.lower(shape(length, length), shape(length, length, dtype=jnp.bfloat16))
+        assert rounded_to(plan) == {"tf32"} and "bf16(" not in str(plan)
+
+
+@pytest.mark.parametrize("name", ["nn/causal", "nn/relative bias", "nn/cross-entropy", "nn/gated scan"])
+@pytest.mark.sampled(2)
+def test_bf16_workloads_keep_bf16_products(name):
+    plans = workloads(2048, 128, 8, jnp.bfloat16)[name].plans({"target": "h100", "backend": "gpu"}, gradients=True)
+    assert set().union(*map(rounded_to, plans)) == {"bf16"}
+
+
+def programs(launch):
+    return math.prod(launch.stage.grid)
+
+
+def has_products(launch):
+    return not is_retry(launch.stage) and any(isinstance(node.op, ops.Contract) for node in launch.nodes)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(5)
+def test_irregular_programs_are_kernels_that_fill_the_device(name, target):
+    (plan,) = CASES[name](is_large=True).plans({"target": target})
+    assert plan.settings["backend"] == "gpu", plan.notes[0]
+    found = launches(plan)
+    assert max(map(programs, found)) >= 64 and all(programs(own) >= 64 for own in found if has_products(own))
+    assert not any("does not use the matrix unit" in note for note in plan.notes)
+    emitters = plan.settings.get("emitters", "").split()
+    assert not any(has_products(launch) for launch, emitter in zip(found, emitters) if emitter == "xla")
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in ("rows_in_both_branches", "rows_of_logits")])
+@pytest.mark.sampled(5)
+def test_the_gradients_of_irregular_programs_are_kernels(name):
+    for plan in CASES[name](is_large=True).plans({"target": "h100"}, gradients=True):
+        assert plan.settings["backend"] == "gpu", plan.notes[0]
+
+
+@pytest.mark.parametrize("backend", ["gpu", None])
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(9)
+def test_irregular_programs_agree_with_the_reference(name, backend):
+    """With no back end named, the stages that only scatter run on XLA."""
+    workload = CASES[name](is_large=False)
+    arrays, options = workload.arrays(), {"backend": backend, "target": "h100", "interpret": True}
+    expected = workload.function({"backend": "reference"}, gradients=True)(*arrays)
+    assert difference(jax.jit(workload.function(options, gradients=True))(*arrays), expected) < 1e-2
+
+
+def test_groups_that_overlap_all_add_their_rows():
+    """Nothing promises that offsets rise."""
+    workload = CASES["experts_that_add"](is_large=False)
+    arrays = [*workload.arrays()[:3], np.int32([0, 140, 20, 150, 149])]
+    found = workload.function({"backend": "gpu", "interpret": True})(*arrays)
+    assert difference(found, workload.function({"backend": "reference"})(*arrays)) < 1e-5
+
+
+def test_a_maximum_that_ignores_nan_is_one_reduction():
+    @intent.kernel
+    def greatest(x: I.In[F, (2, 3)], y: I.Out[F, (2,)]):
+        y[...] = I.reduce(x[...], 1, -I.inf, I.maximum_num)
+
+    x = np.float32([[np.nan, -2, -5], [np.nan] * 3])
+    np.testing.assert_array_equal(greatest(x), [-2, -np.inf])
+    assert "range(" not in str(greatest.options(target="h100").lower(x))
+
+
+def layers(tokens):
+    def layer(function, *inputs, **keywords):
+        return Workload("", lambda options, *arrays: function(*arrays, options=options, **keywords), inputs)
+
+    def fused(*arrays, options):
+        return intent.fuse(causal, options=options)(*arrays)
+
+    heads, gates = Input((1, 16, tokens, 128), jnp.bfloat16), Input((1, 16, tokens))
+    rows, vector = Input((tokens, 4096), jnp.bfloat16), Input((4096,), jnp.bfloat16)
+    return workloads(tokens, 128, 16, jnp.bfloat16) | {
+        "delta rule": layer(nn.gated_delta_rule, heads, heads, heads, gates, gates),
+        "f32 attention": layer(nn.dot_product_attention, *[Input((1, tokens, 16, 128))] * 3, is_causal=True),
+        "fused attention": layer(fused, *[Input((1, tokens, 16, 128), jnp.bfloat16)] * 3),
+        "layer norm": layer(operators.layer_norm, rows, vector, vector),
+        "matmul": layer(operators.matmul, rows, Input((4096, 4096), jnp.bfloat16)),
+    }
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", layers(8192))
+@pytest.mark.sampled(17)
+def test_every_workload_and_its_gradient_is_a_few_kernels_in_linear_memory(name, target):
+    def temporaries(tokens):
+        plans = layers(tokens)[name].plans({"target": target}, gradients=True)
+        assert [plan.settings["backend"] for plan in plans] == ["gpu"] * len(plans)
+        assert all(launch.repeat is None for plan in plans for launch in launches(plan))
+        return sum(buffer.bytes for plan in plans for buffer in plan.temporaries if buffer.writable)
+
+    assert temporaries(16384) <= 2.2 * temporaries(8192) + (8 << 20)
