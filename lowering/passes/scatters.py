@@ -18,11 +18,12 @@ from lowering import build, ops
 from lowering.analysis.matrices import reads_memory
 from lowering.analysis.placement import may_not_end
 from lowering.analysis.work import is_light
-from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers
+from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, postorder
 from lowering.ir.rewrite import Substitution
 from lowering.ir.shapes import joint_shape, varying
 from lowering.ir.types import BOOL, Buffer
 from lowering.ops.access import access
+from lowering.ops.reductions import reduced_axes
 from lowering.rewriting.nests import Level, NestRewriter, StagedPlace, can_follow, place_of, reopen, sums_of
 from lowering.schedule.axes import MOST_GROWTH
 from lowering.schedule.scheduler import Scheduler
@@ -36,14 +37,18 @@ def _scattered(store: Node) -> list[Node]:
     return [x for x in access(store)[1] if varying(x.shape) and not affine(x) and reads_memory(x)]
 
 
+def _sums(node: Node) -> bool:
+    return bool(node.regions) or (isinstance(node.op, ops.Reduction) and bool(reduced_axes(node)))
+
+
 def _scatters(statement: Node) -> Iterator[tuple[Node, list[Level]]]:
     """Those whose terms are worth storing and whose indices can be computed again, with the loops around each."""
     for store, nest in sums_of(statement):
         levels = [level for level in nest if level is not None]
         params = {param for level in levels for param in level.params}
         is_plain = all(x.free <= params and is_light(x) and not may_not_end(x) for x in access(store)[1])
-        # A light term is as cheap to compute as to load, but not if loops that data bounds must find it.
-        is_worth = not is_light(store.args[0]) or not all(level.is_static for level in levels)
+        # A term that needs no sum is as cheap to compute as to load, unless loops that data bounds must find it.
+        is_worth = any(map(_sums, postorder(store.args[:1]))) or not all(level.is_static for level in levels)
         if _scattered(store) and is_plain and is_worth and can_follow(statement, access(store)[1]):
             yield store, levels
 

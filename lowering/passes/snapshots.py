@@ -19,7 +19,7 @@ from lowering import build, ops
 from lowering.analysis.matrices import has_large_product
 from lowering.analysis.work import Work
 from lowering.ir.nodes import Node, Origin, Program, Region, buffer_of, buffers, postorder
-from lowering.ir.types import Buffer
+from lowering.ir.types import Buffer, Shape
 from lowering.ops import control
 from lowering.ops.access import is_ordered
 from lowering.rewriting.nests import NestRewriter
@@ -71,7 +71,7 @@ class _Copier(NestRewriter):
         home = self.temporary(buffer.name, buffer.dtype, buffer.shape)
 
         def copy(start: Node, size: Node) -> None:
-            shape = (size, *buffer.shape[1:])
+            shape: Shape = (size, *buffer.shape[1:])
             rows = [build.coordinate(shape, axis) + (0 if axis else start) for axis in range(len(shape))]
             build.store(home, rows, build.load(buffer, rows))
 

@@ -52,12 +52,13 @@ class Block:
         shapes = [*map(access_shape, stores_of(effects)), *(node.shape for node in work.nodes if node.op.is_heavy)]
         rows = {shape[-1] for shape in map(access_shape, stores_of(effects)) if len(shape) > 1}
         least = {size: _SHORTEST_ROW if size in rows else 1 for size in chunks}
-        products = (node.shape for node in work.nodes if isinstance(node.op, ops.Contract))
-        columns = (work.elements(shape, dict.fromkeys(chunks, 1)) for shape in products if chunks & set(shape))
+        stored = {d for store in stores_of(effects) for d in access_shape(store) if isinstance(d, int)}
+        products = (x.shape for x in work.nodes if isinstance(x.op, ops.Contract) and chunks & set(x.shape))
+        columns = (work.elements(tuple(d for d in shape if d in stored)) for shape in products)
         self.has_wide_product = 0 < target.widest_sum < max(columns, default=0)
         """A matrix unit needs many rows of it, however few would fit."""
         most = min(_LARGE_BLOCK, target.elements) if target.widest_sum else _LARGE_BLOCK
-        self.is_large = self.has_wide_product or max(work.elements(shape, least) for shape in shapes) > most
+        self.is_large = max(work.elements(shape, least) for shape in shapes) > most
         is_ragged = any(isinstance(d, Node) and d not in chunks for shape in shapes for d in shape)
         self.fits = not self.is_large and not is_ragged
 
@@ -107,11 +108,11 @@ class _Chooser:
             return Tile(free)
         block = Block(self.stores, self.around, self.target)
         needs_workers = self.around.items < _ENOUGH_ITEMS and block.work.total > _LARGE_WORK
-        needs_workers |= block.has_wide_product
+        needs_memory, needs_workers = block.is_large or block.has_wide_product, needs_workers or block.has_wide_product
         for cut in sorted(self.cuts, key=lambda cut: cut.share):
             if not cut.is_static:
                 return Tile(cut, serial=cut.share > _TOLERATED_SHARE)
-            if found := self.under_pressure(cut, block.is_large, needs_workers):
+            if found := self.under_pressure(cut, needs_memory, needs_workers):
                 return found
         return Separate() if len(self.stores) > 1 and not self.cuts and not block.fits else None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from lowering import build, ops
 from lowering.analysis.matrices import sides
 from lowering.analysis.products import product_axes
-from lowering.analysis.work import is_light
+from lowering.analysis.work import estimate, is_light
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.types import Dim
 from lowering.ops import control
@@ -31,11 +32,12 @@ def _is_matrix_product(node: Node) -> bool:
 class Streams:
     def __init__(self, program: Program, scheduler: Scheduler) -> None:
         self.scheduler, self.target = scheduler, scheduler.target
-        self.loops = [node for node in postorder(program.body.roots) if isinstance(node.op, ops.Chunked)]
+        self.nodes = list(postorder(program.body.roots))
+        self.loops = [node for node in self.nodes if isinstance(node.op, ops.Chunked)]
         self.chunks = {loop.regions[0].params[1] for loop in self.loops}
         folds = (loop for loop in self.loops if control.role(loop) not in (ops.Role.TILE, ops.Role.SUM))
         self.starts = {loop.regions[0].params[0] for loop in folds}
-        products = filter(_is_matrix_product, postorder(program.body.roots))
+        products = filter(_is_matrix_product, self.nodes)
         self.sides = self.chunks.intersection(length for product in products for length in product.shape)
 
     def operand_widths(self, node: Node, axes: Sequence[int | None]) -> Iterator[int]:
@@ -47,8 +49,16 @@ class Streams:
         operands = {x for own in (node, *(x for x, _ in reached)) if _is_matrix_product(own) for x in own.args[:2]}
         if isinstance(node.op, ops.Reduce) and not self.sides.isdisjoint(node.shape):
             operands.add(node.args[0])
+        # An axis that a later sum is about to cut into chunks will not be wide for long.
+        later = {length for length, terms in self.long_sums if node in terms}
         for x, axis in (slot for slot in reached if slot[0] in operands):
-            yield math.prod(d for k, d in enumerate(x.shape) if k != axis and isinstance(d, int))
+            yield math.prod(d for k, d in enumerate(x.shape) if k != axis and isinstance(d, int) and d not in later)
+
+    @functools.cached_property
+    def long_sums(self) -> list[tuple[Dim, set[Node]]]:
+        """Each long axis that is reduced, with all that its terms are computed from."""
+        axes = ((own.length, x) for x in self.nodes if isinstance(x.op, ops.Reduction) for own in reduced_axes(x))
+        return [(length, set(postorder(x.args))) for length, x in axes if estimate(length) > self.target.longest_sum]
 
     def longest(self, node: Node, axes: Sequence[int | None]) -> int:
         """The longest axis that is reduced without a fold."""

@@ -36,7 +36,7 @@ TARGETS = (
 MATRICES = dataclasses.replace(
     TARGETS[2], machine=None, repeats_stages=False, gathers=False, alignment=2, rounds_products=True, matrix_rows=2,
     widest_sum=2, stores_tapes=True, stages_scans=True,
-    speculates_from=0, loads_anywhere=False,
+    speculates_from=0, loads_anywhere=False, multiplies_tf32=True,
 )  # fmt: skip
 """A GPU on which every product is large."""
 THRESHOLDS = (
