@@ -82,7 +82,11 @@ def test_irregular_programs_are_kernels_that_fill_the_device(name, target):
     assert not any(has_products(launch) for launch, emitter in zip(found, emitters) if emitter == "xla")
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ("rows_in_both_branches", "rows_of_logits")])
+NO_GRADIENT_KERNELS = "rows_in_both_branches", "rows_of_logits", "experts_with_gates_and_two_layers"
+"""Their backward passes hold a whole row, or take chunks from a computed value."""
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in NO_GRADIENT_KERNELS])
 @pytest.mark.sampled(5)
 def test_the_gradients_of_irregular_programs_are_kernels(name):
     for plan in CASES[name](is_large=True).plans({"target": "h100"}, gradients=True):
@@ -98,6 +102,16 @@ def test_irregular_programs_agree_with_the_reference(name, backend):
     arrays, options = workload.arrays(), {"backend": backend, "target": "h100", "interpret": True}
     expected = workload.function({"backend": "reference"}, gradients=True)(*arrays)
     assert difference(jax.jit(workload.function(options, gradients=True))(*arrays), expected) < 1e-2
+
+
+@pytest.mark.parametrize("name", ["examples/drawdown", "nn/relative bias", "nn/pages", "nn/neighbours"])
+@pytest.mark.sampled(2)
+def test_gradients_that_scatter_agree_with_the_reference(name):
+    workload = workloads(144, 32, 2)[name]
+    arrays, options = workload.arrays(), {"target": "h100", "interpret": True}
+    assert {plan.settings["backend"] for plan in workload.plans(options, gradients=True)} == {"gpu"}
+    expected = workload.function({"backend": "reference"}, gradients=True)(*arrays)
+    assert difference(jax.jit(workload.function(options, gradients=True))(*arrays), expected) < 1e-4
 
 
 def test_groups_that_overlap_all_add_their_rows():

@@ -31,6 +31,8 @@ _LANES = 128
 _DEAREST_OP = 8
 _CACHE_BYTES_A_CLOCK = 40
 """From the cache that all cores share, to one of them."""
+_CACHE_OVER_MEMORY = 2
+"""That cache is taken to be at least so many times as fast as the memory behind it."""
 _FED_A_CLOCK = 700
 """Terms of a product with too few rows for a warpgroup, whose operands a core moves in one clock."""
 _LOAD_CLOCKS, _STEP_CLOCKS = 600, 150
@@ -158,10 +160,8 @@ def kernel_cost(launch: Launch, gpu: Gpu, spilled_share: float = 0, fetches_ahea
         has_loads = any(isinstance(node.op, ops.Load) for node in nodes)
         waits += times * (_STEP_CLOCKS if any(rates.values()) and fetches_ahead else _LOAD_CLOCKS * has_loads)
     rounds = math.ceil(programs / gpu.cores)
-    computing, moving = (
-        tensor + arithmetic * (1 + _DEAREST_OP * spilled_share),
-        (loaded + stored) / _CACHE_BYTES_A_CLOCK,
-    )
+    cache = max(_CACHE_BYTES_A_CLOCK, _CACHE_OVER_MEMORY * gpu.bandwidth / gpu.cores / _CLOCKS_A_SECOND)
+    computing, moving = tensor + arithmetic * (1 + _DEAREST_OP * spilled_share), (loaded + stored) / cache
     busy = max(computing, moving) if fetches_ahead else computing + moving
     clocks = rounds * busy + waits * (rounds if tensor else math.ceil(rounds / _RESIDENT))
     memory = sum(min(moved, buffer.bytes) for buffer, moved in touched.items()) / gpu.bandwidth
