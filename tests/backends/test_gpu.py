@@ -1,7 +1,7 @@
 """What is particular to the GPU back end."""
 
-import sys
-from collections import Counter
+import re
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from backends.kernels import flagged, normal, product
 
 import intent
 import intent.language as I
-from intent.doctor.workloads import equations, workloads
+from intent.doctor.workloads import difference, workloads
 from lowering.backends import dispatch
 from lowering.backends.gpu import backend as gpu
 from lowering.devices import GPUS

@@ -30,10 +30,12 @@ VECTORS = dataclasses.replace(SMALL, multiplies_bf16=True, machine=Machine(lanes
 MATRICES = dataclasses.replace(
     SMALL, alignment=8, rounds_products=True, matrix_rows=8, multiplies_f16=True, widest_sum=16, stores_tapes=True,
     stages_scans=True,
-    speculates_from=0,
+    speculates_from=0, multiplies_tf32=True,
 )  # fmt: skip
-FOR_MATRIX_UNITS = "snapshots slabs states tapes runs isolate apart squeeze speculate orient halves precompute"
+FOR_MATRIX_UNITS = "promote snapshots slabs states tapes runs isolate apart squeeze speculate orient halves precompute"
+MANY_WORKERS = dataclasses.replace(MATRICES, shares_accumulators=False)
 TARGETS = {"trees": VECTORS, "narrow": VECTORS, **dict.fromkeys(FOR_MATRIX_UNITS.split(), MATRICES)}
+TARGETS |= dict.fromkeys(["unorder", "windows", "scatters", "bins"], MANY_WORKERS)
 
 
 def inputs_of(program):

@@ -20,7 +20,7 @@ from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, la
 from lowering.backends.evaluator import Array
 from lowering.backends.gpu import emitters
 from lowering.backends.gpu import resources as gpu_resources
-from lowering.backends.gpu.costs import Cost, kernel_cost
+from lowering.backends.gpu.costs import Cost, kernel_cost, scatter_cost
 from lowering.backends.gpu.hopper.design import Design
 from lowering.backends.gpu.hopper.interpreter import interpreted
 from lowering.backends.gpu.processors import processor
@@ -31,7 +31,9 @@ from lowering.backends.xla import backend as xla
 from lowering.backends.xla.costs import seconds_on_xla
 from lowering.devices import GPUS, MATRIX_ROWS, Gpu, gpu_described
 from lowering.errors import IntentError, Unavailable, Unsupported
+from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, Program
+from lowering.ir.types import Buffer
 from lowering.options import Options
 from lowering.passes.pipeline import lower
 from lowering.targets import Target
@@ -62,7 +64,7 @@ def _target(name: str, block: _Block, options: Options) -> Target:
         alignment=SHORTEST_SIDE, powers_of_two=True, small_branches=True, shares_accumulators=False,
         rounds_products=options.precision != "highest", gathers=False, matrix_rows=MATRIX_ROWS, multiplies_f16=True,
         widest_sum=256, speculates_from=0 if options.emitter == MOSAIC else 1 << 25,
-        stores_tapes=True, stages_scans=True, fills_in_parts=True,
+        stores_tapes=True, stages_scans=True, fills_in_parts=True, multiplies_tf32=True,
     )  # fmt: skip
 
 
@@ -91,6 +93,8 @@ class _Kernel:
         return 0 if is_retry(self.launch.stage) else max(1 - self.gpu.registers / max(self.resources.registers, 1), 0)
 
     def cost_with(self, spilled_share: float) -> Cost:
+        if self.choice.emitter == XLA:
+            return scatter_cost(self.launch, self.gpu)
         return kernel_cost(self.launch, self.gpu, spilled_share, fetches_ahead=self.resources.stages > 1)
 
     @functools.cached_property
@@ -137,6 +141,11 @@ class _Attempt:
     def has_mosaic(self) -> bool:
         return any(own.choice.emitter == MOSAIC for own in self.kernels)
 
+    @property
+    def has_serial(self) -> bool:
+        hot = (own.launch for own in self.kernels if own.choice.emitter == TRITON and not is_retry(own.launch.stage))
+        return any(_is_serial(node) for launch in hot for node in launch.nodes)
+
     @functools.cached_property
     def fits(self) -> bool:
         """Whether spills, if it has any, cost little."""
@@ -147,11 +156,12 @@ class _Attempt:
 def _attempts(program: Program, name: str, options: Options, blocks: Sequence[_Block]) -> Iterator[_Attempt]:
     """Until one fits, and then while smaller blocks promise more speed."""
     gpu, found = GPUS[name], list[_Attempt]()
-    tries_mosaic = blocks[0] in _BLOCKS and emitters.why_not_tried(options, gpu) is None
+    tries_mosaic = has_large_product(program.body.roots, SHORTEST_SIDE) and emitters.why_not_tried(options, gpu) is None
     for block in blocks:
         target = _target(name, block, options)
         plan = stages.with_options(lower(program, target, options), options)
-        kernels = [_Kernel(launch, gpu, emitters.choose(launch, gpu, options)) for launch in launches(plan)]
+        left = _scatters(plan) if options.backend is None else {}
+        kernels = [_Kernel(x, gpu, left.get(x.name) or emitters.choose(x, gpu, options)) for x in launches(plan)]
         found.append(last := _Attempt.of(target, plan, kernels, options))
         yield last
         may_gain = last.seconds > _WORTH_COMPARING and all(last.seconds < own.seconds for own in found[:-1] if own.fits)
@@ -166,7 +176,7 @@ def _best(program: Program, name: str, options: Options) -> _Attempt:
     )
     for _ in range(options.too_large + 1):
         found = list(_attempts(program, name, options, blocks))
-        best = min(found, key=lambda own: (own.excess is not None, not own.has_mosaic, own.seconds))
+        best = min(found, key=lambda own: (own.excess is not None, own.has_serial, not own.has_mosaic, own.seconds))
         blocks = blocks[found.index(best) + 1 :] or blocks[-1:]
     return best
 
@@ -190,6 +200,21 @@ def check_available(gpu: Gpu) -> None:
     if reason := compiler.why_missing():
         raise Unavailable(reason)
     launchers.working(processor(gpu))
+
+
+def _scatters(plan: Program) -> dict[str, emitters.Choice]:
+    """The launches that only scatter. They are left to XLA, if others have work to do on the arguments."""
+    found, others = {}, set[Buffer]()
+    for launch in launches(plan):
+        stores = [node for node in launch.nodes if isinstance(node.op, ops.Store) and _is_serial(node)]
+        # `mapped` counts every loop from 0.
+        from_zero = all(bounds(node.args[0])[0] == 0 for node in launch.nodes if isinstance(node.op, ops.Loop))
+        if stores and from_zero and not has_large_product(launch.nodes, SHORTEST_SIDE) and mapped.suits(launch):
+            where = stages.source_of(stores[:1]) or "an unknown line"
+            found[launch.name] = emitters.Choice(XLA, f"XLA, since the store at {where} has no parallel form")
+        else:
+            others.update(launch.read)
+    return {} if others.isdisjoint(plan.inputs) else found
 
 
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
