@@ -62,7 +62,10 @@ class Call:
         if self.is_plan:
             return self.program
         platform = platform or jax.default_backend()
-        device, planned = dispatch.device_for(platform), functools.partial(self._planned, platform)
+        device, planned = (
+            self.options.target or dispatch.device_for(platform),
+            functools.partial(self._planned, platform),
+        )
         if device not in self._plans:
             self._plans[device] = planned(self.options)
         if device not in self._compilable and (to_run or (jax.default_backend() == "gpu" and not self.options.target)):

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backends.kernels import product
+from backends.kernels import flagged, product
 from passes.products import MIXES, arguments, in_documents, mixed
 
 import intent
@@ -20,7 +20,7 @@ from intent.doctor.workloads import Input, Workload, difference, workloads
 from lowering.backends.accelerator import stages
 from lowering.backends.gpu import emitters
 from lowering.backends.gpu.hopper import interpreter, trust
-from lowering.backends.gpu.hopper.design import Design
+from lowering.backends.gpu.hopper.design import Cell, Design
 from lowering.devices import GPUS
 from lowering.errors import Unsupported
 from lowering.passes import speculate
@@ -117,7 +117,7 @@ def test_bad_emitters_are_named():
 
 
 def test_every_stage_that_triton_runs_can_run_on_xla():
-    """As on a JAX without Triton: the tables of runs, the kernel, and its second attempt for the NaN."""
+    """The tables of runs, the kernel, and its second attempt for the NaN."""
     x, ids = arguments(1, 200, 64, jnp.bfloat16)[0][0], np.arange(200, dtype=np.int32) // 70
     x[100] = np.nan
     plan = in_documents.options(**MOSAIC, interpret=True, tile=64, chunk=64).lower(x, ids).program
@@ -126,14 +126,42 @@ def test_every_stage_that_triton_runs_can_run_on_xla():
     np.testing.assert_allclose(found, in_documents.options(backend="reference")(x, ids).astype(np.float32), atol=3e-2)
 
 
-def test_without_triton_mosaic_needs_no_doctor(monkeypatch):
-    monkeypatch.setattr(emitters, "why_no_triton", lambda: "it cannot be loaded")
-    kernel = intent.kernel(mixed._function).options(target="h100", interpret=True)
-    if HAS_MOSAIC:
-        assert set(kernel.lower(*SHAPES, "sigmoid").settings["emitters"].split()) == {"mosaic", "xla"}
-    else:
-        with pytest.warns(RuntimeWarning, match="falls back to XLA"):
-            assert kernel.lower(*SHAPES, "sigmoid").backend == "xla"
+def test_mosaic_carries_and_stores_booleans():
+    """The summary of `flagged` says which rows have seen anything, and its gradient needs that."""
+    workload = Workload("", lambda options, *x: flagged.options(**options)(*x), [Input((200, 64), np.float16)] * 3)
+    options = {**MOSAIC, "tile": 128, "chunk": 64}
+    assert uses_mosaic(workload.plans(options, gradients=True)[0]) == HAS_MOSAIC
+    assert_agrees(workload, options, gradients=False)
+
+
+def test_second_attempts_and_small_stages_are_tritons():
+    _, backward = workloads(2048, 128, 4, jnp.bfloat16)["nn/causal"].plans({**MOSAIC, "interpret": True}, True)
+    assert set(emitters.of_plan(backward).values()) == ({"mosaic", "triton"} if HAS_MOSAIC else {"triton"})
+
+
+def test_a_short_vector_is_copied_to_where_the_copy_engine_may_write(monkeypatch):
+    """A chunk of this bias has 64 bytes, and each copy must start at a multiple of 128."""
+
+    @intent.kernel
+    def biased(x: I.In[I.bf16, ("N", "D")], bias: I.In[I.bf16, ("N",)], out: I.Out[I.f32, ("N", "D")]):
+        def summarize(keys, own):
+            return I.sigmoid(I.matmul(x[...], keys, transpose_rhs=True) + I.cast(own, I.f32)[None, :]) @ keys
+
+        out[...] = I.region_fold((x[...], bias[:]), 0, summarize, I.add, 0.0)
+
+    inputs = [Input((192, 64), jnp.bfloat16), Input((192,), jnp.bfloat16)]
+    workload, options = (
+        Workload("", lambda own, *x: biased.options(**own)(*x), inputs),
+        {**MOSAIC, "tile": 64, "chunk": 32},
+    )
+    (plan,) = workload.plans(options)
+    assert uses_mosaic(plan) == HAS_MOSAIC
+    assert_agrees(workload, options, gradients=False)
+    launch = stages.launches(plan)[0]
+    assert {cell.stride for ring in Design(launch, GPUS["h100"]).rings for cell in ring.cells} == {128, 4096, 8192}
+    monkeypatch.setattr(Cell, "room", property(lambda cell: cell.lengths))
+    with pytest.raises(Unsupported, match="a copy of 'bias' would start at 64 bytes, which is no multiple of 128"):
+        Design(launch, GPUS["h100"])
 
 
 @pytest.mark.parametrize("target", ["h100", "v5e"])
@@ -142,7 +170,7 @@ def test_only_the_stages_of_labels_go_to_xla(target):
     workload = workloads(136, 16, 1)["examples/cross_entropy"]
     backward = workload.plans({"target": target, "interpret": True}, gradients=True)[-1]
     assert backward.settings["backend"] != "xla" and "xla" in backward.settings["emitters"]
-    assert_agrees(workload, {"target": target}, tolerance=1e-4)
+    assert_agrees(workload, {"target": target, "precision": "highest"}, tolerance=1e-4)
 
 
 def test_the_default_leaves_a_slow_kernel_to_xla():

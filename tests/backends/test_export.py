@@ -20,11 +20,9 @@ def test_native_code_does_not_leave_its_process():
 
 
 def test_for_a_gpu():
-    unchecked = [
-        jax.export.DisabledSafetyCheck.custom_call(name) for name in ("__gpu$xla.gpu.triton", "triton_kernel_call_ffi")
-    ]
+    unchecked = [jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.ptx")]
     exported = jax.export.export(jax.jit(product), platforms=["cuda"], disabled_checks=unchecked)(A, B)
-    assert "triton" in exported.mlir_module()
+    assert ".visible .entry intent_product" in exported.mlir_module()
 
 
 def test_for_a_tpu():

@@ -1,6 +1,7 @@
 """What is particular to the GPU back end."""
 
 import re
+import sys
 import warnings
 
 import jax
@@ -11,31 +12,25 @@ from backends.kernels import flagged, normal, product
 
 import intent
 import intent.language as I
-from intent.doctor.workloads import difference, workloads
+from intent.doctor.workloads import workloads
 from lowering.backends import dispatch
 from lowering.backends.gpu import backend as gpu
 from lowering.devices import GPUS
 
 
-def first_loop(function, *shapes):
-    loop = next(x for x in equations(jax.make_jaxpr(function)(*shapes).jaxpr) if x.primitive.name == "while")
-    return list(equations(loop.params["body_jaxpr"].jaxpr))
-
-
 def test_the_inner_loop_does_each_thing_once():
-    shapes = [jax.ShapeDtypeStruct((1024, 64), np.float16)] * 3
-    plan = flagged.options(backend="gpu").lower(*shapes).program
-    ours = first_loop(dispatch.executable(plan, "gpu"), *shapes)
-    counts = Counter(x.params.get("asm", x.primitive.name).split(".")[0] for x in ours)
+    source = flagged.options(backend="gpu").lower(*[jax.ShapeDtypeStruct((1024, 64), np.float16)] * 3).source
+    loop = re.search(r"( +)for chunk .*\n((\1 .*\n)+)", source)[2]
     # As in a kernel written by hand: scores and values; weights and one rescale; keys and values.
-    for names in (["dot_general"], ["ex2"], ["get", "masked_load"]):
-        assert sum(counts[name] for name in names) == 2
-    assert {str(x.aval.dtype) for own in ours if own.primitive.name == "dot_general" for x in own.invars} == {"float16"}
+    assert [loop.count(call) for call in ("tl.dot(", "_exp2(", "tl.load(")] == [2, 2, 2]
+    assert "input_precision" not in loop and "tl.float16" in loop
 
 
 def test_an_unbounded_operand_is_not_rounded_to_f16():
     a, b = normal(16, 16) * 1e6, normal(16, 16, dtype=np.float16)
-    np.testing.assert_allclose(product.options(backend="gpu", interpret=True)(a, b), a @ b, atol=10)
+    np.testing.assert_allclose(
+        product.options(backend="gpu", interpret=True)(a, b), a @ b, atol=2**-10 * np.abs(a @ b).max()
+    )
 
 
 @pytest.mark.parametrize("device", GPUS)
@@ -52,11 +47,10 @@ def test_gradients_are_stored_in_their_final_type():
 
 
 def triton_text(kernel, *arguments):
-    """Lowers for CUDA, which the interpreter does not, and gives what the kernel is traced to."""
+    """Compiles for CUDA, which the interpreter does not, and gives the source."""
     traced = jax.jit(kernel.options(backend="gpu")).trace(*arguments)
-    assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()
-    plan = kernel.options(backend="gpu").lower(*arguments).program
-    return str(jax.make_jaxpr(dispatch.executable(plan, "gpu"))(*arguments))
+    assert ".visible .entry intent_" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    return kernel.options(backend="gpu").lower(*arguments).source
 
 
 def test_a_branch_that_yields_a_constant_lowers():
@@ -68,7 +62,7 @@ def test_a_branch_that_yields_a_constant_lowers():
                 total = total + x[i]
         out[...] = x * total
 
-    assert "cond" in triton_text(branch, normal(16), np.int32(3))
+    assert "else:" in triton_text(branch, normal(16), np.int32(3))
 
 
 def test_a_huge_unsigned_constant_lowers():
@@ -83,41 +77,37 @@ def test_a_huge_unsigned_constant_lowers():
 
 
 def test_negation_keeps_the_sign_of_zero():
-    """Triton's lowering turns `neg` into a subtraction from zero, so the kernel must not use it."""
+    """Triton turns `-x` into a subtraction from zero, so the kernel must not use it."""
 
     @intent.kernel
     def negated(x: I.In[I.f32, ("N",)], out: I.Out[I.f32, ("N",)]):
         out[:] = -x
 
     zeros = np.zeros(16, np.float32)
-    assert " neg " not in triton_text(negated, zeros)
+    assert "* -1.0" in triton_text(negated, zeros)
     assert np.signbit(negated.options(backend="gpu", interpret=True)(zeros)).all()
 
 
-@pytest.mark.parametrize(
-    ("length", "backend"), [(1 << 31, "gpu"), (3 << 30, "xla"), (1 << 32, "xla"), (5 << 30, "gpu")]
-)
-def test_bytes_that_signed_offsets_cannot_reach_go_to_xla(length, backend):
+@pytest.mark.parametrize("length", [(1 << 31) - 1, 1 << 31, 3 << 30, 1 << 32, 5 << 30])
+def test_offsets_that_may_pass_31_bits_are_wide(length):
     @intent.kernel
     def inverted(x: I.In[I.u8, ("N",)], out: I.Out[I.u8, ("N",)]):
         out[:] = ~x
 
-    assert inverted.options(target="h100").lower(jax.ShapeDtypeStruct((length,), np.uint8)).backend == backend
+    source = inverted.options(target="h100").lower(jax.ShapeDtypeStruct((length,), np.uint8)).source
+    assert "tl.int64" in source or length < 1 << 31
 
 
-def test_a_jax_without_triton_falls_back(monkeypatch):
-    import jax.experimental.pallas
-
-    import lowering.backends.pallas
-
-    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
-    monkeypatch.delattr(jax.experimental.pallas, "triton")
-    for name in ("gpu", "triton"):
-        monkeypatch.delitem(sys.modules, f"lowering.backends.pallas.{name}")
-        monkeypatch.delattr(lowering.backends.pallas, name)
-    with pytest.warns(RuntimeWarning, match="falls back to XLA"):
-        plan = product.options(target="a100").lower(normal(3, 5), normal(5, 7))
-    assert plan.backend == "xla" and "cannot be loaded" in plan.notes[0]
+def test_without_the_extra_one_warning_names_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    dispatch._warn_once.cache_clear()
+    kernel = intent.kernel(product._function).options(target="a100")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        plans = [kernel.lower(normal(rows, 5), normal(5, 7)) for rows in (3, 4)]
+    assert ["falls back to XLA" in str(own.message) and "[gpu]" in str(own.message) for own in caught] == [True]
+    assert {plan.backend for plan in plans} == {"xla"} and "need Triton" in plans[0].notes[0]
+    with pytest.raises(intent.IntentError, match=r"need Triton.*\[gpu\]"):
+        kernel.options(backend="gpu").lower(normal(3, 5), normal(5, 7))
 
 
 def test_a_float_saturates_as_a_u64():

@@ -1,8 +1,10 @@
 """With no back end named, a call works on any machine. Those that are not here are simulated."""
 
 import ctypes
+import functools
 import subprocess
 import warnings
+from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
@@ -16,6 +18,9 @@ import intent.language as I
 from lowering import devices, targets
 from lowering.backends import dispatch
 from lowering.backends.accelerator import stages
+from lowering.backends.gpu import emitters, resources
+from lowering.backends.gpu.triton import launchers
+from lowering.backends.gpu.triton.compiler import Processor
 from lowering.backends.native import backend, engine, launcher
 from lowering.backends.tpu import mosaic
 from lowering.options import Options
@@ -78,11 +83,64 @@ def test_an_old_gpu_falls_back(monkeypatch):
     assert plan.settings["backend"] == "xla" and "Tesla T4 reports capability 7.5" in plan.notes[0]
 
 
-def test_a_kernel_that_the_devices_compiler_rejects_falls_back(monkeypatch):
-    """The CPU plays the GPU, and its compiler really does reject a Triton kernel."""
+@pytest.fixture
+def pretended(monkeypatch):
+    """The CPU plays a GPU, and really does fail to launch a kernel."""
+    for module in (stages, launchers):
+        monkeypatch.setattr(module, "present", lambda platform: jax.devices("cpu")[0])
     monkeypatch.setattr("lowering.backends.gpu.backend.gpu_described", lambda device: "a100")
-    plan = plan_on(monkeypatch, jax.devices("cpu")[0])
-    assert plan.settings["backend"] == "xla" and "compiler rejects product" in plan.notes[0]
+    monkeypatch.setattr(launchers, "fault_of", functools.cache(launchers.fault_of.__wrapped__))
+
+
+def test_a_gpu_that_fails_the_known_kernel_falls_back_with_one_warning(pretended):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        plans = [dispatch.make_plan(product._trace(own), Options(), "cuda") for own in ([A, B], [B.T, A.T])]
+    assert ["no kernel can be launched" in str(own.message) for own in caught] == [True]
+    assert [plan.settings["backend"] for plan in plans] == ["xla"] * 2
+    assert launchers.fault_of.cache_info().misses == len(launchers.candidates(Processor(80, 0)))
+
+
+def test_a_launcher_that_fails_gives_way_to_the_next(pretended, monkeypatch):
+    def only_jaxlib(launcher, binary, device):
+        if launcher is not launchers.by_jaxlib:
+            raise ValueError("wrong results")
+
+    monkeypatch.setattr(launchers, "_fault_of", only_jaxlib)
+    assert launchers.working(Processor(80, 99 << 10)) is launchers.by_jaxlib
+
+
+def lowered_for_cuda(kernel, *arguments):
+    return jax.jit(kernel).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_a_kernel_that_triton_rejects_falls_back(monkeypatch):
+    written = emitters.written
+    monkeypatch.setattr(
+        emitters, "written", lambda *args: replace(own := written(*args), text=own.text + "    tl.oops()")
+    )
+    kernel = intent.kernel(product._function).options(target="a100")
+    with pytest.warns(RuntimeWarning, match=r"falls back to XLA.*cannot compile intent_product_0.*oops"):
+        assert "dot_general" in lowered_for_cuda(kernel, A, B)
+    assert kernel.lower(A, B).backend == "xla"
+
+
+def test_blocks_shrink_until_the_compiled_kernel_fits(monkeypatch):
+    """The estimate is made to promise that anything does."""
+    monkeypatch.setattr(resources._Estimate, "shared_bytes", lambda *_: 0)
+    monkeypatch.setattr("lowering.backends.gpu.emitters.processor", lambda gpu: Processor(80, 20 << 10))
+    kernel, x = intent.kernel(product._function).options(target="a100"), jax.ShapeDtypeStruct((4096, 4096), np.float16)
+    hoped = kernel.lower(x, x)
+    assert ".visible .entry" in lowered_for_cuda(kernel, x, x)
+    assert kernel.lower(x, x).settings["tile"] < hoped.settings["tile"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("NVIDIA A100-SXM4-80GB", "a100"), ("NVIDIA B200", "b200"), ("NVIDIA RTX A1000", "gpu")]
+)
+def test_an_abstract_mesh_names_the_gpu(kind, name):
+    absent = jax.sharding.AbstractDevice(device_kind=kind, num_cores=None, platform="gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=absent)):
+        assert dispatch.make_plan(product._trace([A, B]), Options(), "cuda").settings["target"] == name
 
 
 def test_early_tpus_have_little_scalar_memory():

@@ -45,7 +45,7 @@ def test_reference(name):
 @pytest.mark.parametrize("name", ROWS)
 @pytest.mark.sampled(9)
 def test_backend(name, backend):
-    gradients = backend in ("xla", "native") or "INTENT_TEST_ALL" in os.environ  # Pallas's interpreter is slow
+    gradients = backend in ("xla", "native") or "INTENT_TEST_ALL" in os.environ  # interpreters are slow
     status, lowered = support.lowered(ROWS[name], backend, gradients)
     documented = support.exceptions().get((name, backend), support.WHOLE)
     assert status == documented or (not gradients and lowered and documented == support.FORWARD_ONLY), support.__doc__

@@ -406,7 +406,7 @@ def test_ring_lowers_for_accelerators(platform, backend):
     step = jax.jit(with_backward(lambda q, k, v: kernel(q, k, v, 0.1, True)))
     text = step.trace(array, array, array).lower(lowering_platforms=(platform,)).as_text()
     assert "collective_permute" in text and "all_gather" not in text
-    assert ("tpu_custom_call" if platform == "tpu" else "triton") in text
+    assert ("tpu_custom_call" if platform == "tpu" else ".visible .entry intent_") in text
 
 
 @pytest.mark.parametrize(

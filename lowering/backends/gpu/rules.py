@@ -36,7 +36,7 @@ def check_blocks(launch: Launch) -> None:
 
 
 def check_copy(load: Node, lengths: Sequence[int], itemsize: int, stride: int, swizzle: int) -> None:
-    """Of the copy engine, into slots that lie `stride` bytes apart. A `swizzle` tiles a matrix in rows of so many bytes."""
+    """Of the copy engine, into slots that lie `stride` bytes apart. A matrix is tiled in rows of `swizzle` bytes."""
     box = [lengths[0] // _SWIZZLED_ROWS, lengths[1] * itemsize // swizzle] if swizzle else lengths
     alignment = max(COPY_ALIGNMENT, _SWIZZLED_ROWS * swizzle)
     broken = {

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -42,15 +44,25 @@ def on_a_gpu(
     return launchers.launch(call, processor, [contents[buffer] for buffer in launch.needed])
 
 
+@functools.cache
+def _thread() -> ThreadPoolExecutor:
+    """XLA's own threads flush denormals, and so would one that they started. A GPU keeps them."""
+    thread = ThreadPoolExecutor(1)
+    thread.submit(int).result()
+    return thread
+
+
 def interpreted(launch: Launch, source: Source, contents: Mapping[Buffer, Array]) -> Sequence[Array]:
     """Buffers reach the host as bytes, since a callback would narrow 64-bit types outside JAX's x64 mode."""
+    thread = _thread()
 
     def callback(*given: Any) -> list[Any]:
         operands = [np.array(x) for x in given]
         results = [np.full(buffer.bytes, _UNWRITTEN, np.uint8) for buffer in launch.written]
         for operand, result in _aliases(launch):
             results[result] = operands[operand]
-        interpret(source, [x.view(dtype) for x, dtype in zip((*operands, *results), source.dtypes)])
+        buffers = [x.view(dtype) for x, dtype in zip((*operands, *results), source.dtypes)]
+        thread.submit(interpret, source, buffers).result()
         return results
 
     operands = (contents[own].reshape(-1).astype(stored_as(own.dtype).numpy).view(np.uint8) for own in launch.needed)
