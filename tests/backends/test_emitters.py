@@ -107,6 +107,11 @@ def test_a_plan_that_prefers_mosaic_lowers_for_cuda():
     assert ("mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()) == HAS_MOSAIC
 
 
+def test_mosaic_takes_a_width_that_is_no_power_of_two():
+    shapes = [jax.ShapeDtypeStruct((4, 2048, 96), jnp.bfloat16)] * 3
+    assert uses_mosaic(mixed.options(**MOSAIC).lower(*shapes, "softmax")) == HAS_MOSAIC
+
+
 def test_bad_emitters_are_named():
     with pytest.raises(intent.IntentError, match="emitter must be 'mosaic' or 'triton'"):
         product.options(emitter="cuda")
@@ -149,7 +154,7 @@ def test_a_short_vector_is_copied_to_where_the_copy_engine_may_write(monkeypatch
 
         out[...] = I.region_fold((x[...], bias[:]), 0, summarize, I.add, 0.0)
 
-    inputs = [Input((192, 64), jnp.bfloat16), Input((192,), jnp.bfloat16)]
+    inputs = [Input((192, 32), jnp.bfloat16), Input((192,), jnp.bfloat16)]
     workload, options = (
         Workload("", lambda own, *x: biased.options(**own)(*x), inputs),
         {**MOSAIC, "tile": 64, "chunk": 32},
@@ -158,7 +163,7 @@ def test_a_short_vector_is_copied_to_where_the_copy_engine_may_write(monkeypatch
     assert uses_mosaic(plan) == HAS_MOSAIC
     assert_agrees(workload, options, gradients=False)
     launch = stages.launches(plan)[0]
-    assert {cell.stride for ring in Design(launch, GPUS["h100"]).rings for cell in ring.cells} == {128, 4096, 8192}
+    assert {cell.stride for ring in Design(launch, GPUS["h100"]).rings for cell in ring.cells} == {128, 2048, 4096}
     monkeypatch.setattr(Cell, "room", property(lambda cell: cell.lengths))
     with pytest.raises(Unsupported, match="a copy of 'bias' would start at 64 bytes, which is no multiple of 128"):
         Design(launch, GPUS["h100"])

@@ -108,8 +108,9 @@ class Values:
         box = box_of(node)
         lengths, found = dict(zip(box.axes, box.lengths)), []
         for dim, index in enumerate(box.indices):
-            overhangs = lengths.get(dim, 1) > buffer_of(node).shape[dim]  # Pallas refuses that from a fixed start
-            start = self.value(index.base) if index.multiple or overhangs else 0
+            start = self.value(index.base) if constant(index.base) is None else constant(index.base)
+            if isinstance(start, int) and start + lengths.get(dim, 1) > buffer_of(node).shape[dim]:
+                start = lax.add(start, 0)  # Pallas lets a box overhang only from a start that is computed
             found.append(pl.ds(start, lengths[dim]) if dim in lengths else start)
         return tuple(found) or (0,)
 
