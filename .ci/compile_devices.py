@@ -18,7 +18,7 @@ import gpu_compiler
 import jax
 import joblib
 import sass
-from device_calls import Call, calls
+from device_calls import MISSES, Call, Limits, calls
 from jax.experimental.topologies import get_topology_desc
 
 from lowering.analysis.matrices import is_retry
@@ -86,15 +86,17 @@ def attempt(call: Call) -> Facts:
         return {**facts, "status": "FAILED", "why": " ".join(str(error).split())[:400]}
 
 
-def faults(call: Call, facts: Facts) -> Iterator[str]:
+def faults(call: Call, facts: Facts, limits: Limits | None) -> Iterator[str]:
     """What keeps a call from the class of kernel that it should be in."""
-    if facts["status"] == "FAILED" or (facts["status"] == "refused" and call.limits):
+    if facts["status"] == "FAILED" or (facts["status"] == "refused" and limits):
         yield facts["why"]
-    for kernel in (own for own in facts.get("kernels", ()) if call.limits and own["loads"] and not own["is_retry"]):
-        most_load = call.limits.backward_load if kernel["is_backward"] else call.limits.forward_load
+    for kernel in (own for own in facts.get("kernels", ()) if own["loads"] and not own["is_retry"]):
+        if limits is None:
+            break
+        most_load = limits.backward_load if kernel["is_backward"] else limits.forward_load
         checks = {
             f"a load over {most_load}": kernel["loads"][0] > most_load,
-            f"{call.limits.spills} bytes of spills or more": kernel["spills"] >= call.limits.spills,
+            f"{limits.spills} bytes of spills or more": kernel["spills"] >= limits.spills,
             "serialised products": kernel["is_serialised"],
             "TF32": any("TF32" in opcode for opcode in kernel["instructions"]),
             "no copies in flight": not kernel["copies"],
@@ -106,8 +108,10 @@ def faults(call: Call, facts: Facts) -> Iterator[str]:
 
 def check(call: Call, results: Path | None) -> bool:
     facts = attempt(call)
-    found = list(faults(call, facts))
+    found = list(faults(call, facts, MISSES.get(call.key, call.limits)))
+    facts["misses"] = [miss for miss in faults(call, facts, call.limits) if miss not in found]
     lines = [f"{call.key}: {facts['status']} {facts.get('why', '')}", *(f"  FAULT: {fault}" for fault in found)]
+    lines += [f"  known miss: {miss}" for miss in facts["misses"]]
     for kernel in facts.get("kernels", ()):
         shown = {**kernel, "loads": [round(load, 2) for load in kernel["loads"]]}
         lines.append("  " + " ".join(f"{field}={value}" for field, value in shown.items() if value))

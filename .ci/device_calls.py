@@ -41,15 +41,9 @@ class Limits:
 
 
 _LIMITS = {"mosaic": Limits(0.55, 0.6), "triton": Limits(1.0, 0.85)}
-_EXCEPTIONS = {
-    # Scaling two operands into f16 takes a multiplication of both sums in every step.
-    **{f"f16 {name} h100 mosaic": Limits(0.55, 0.66) for name in FOLDS},
-    f"f16 {SIGMOID} h100 mosaic": Limits(0.58, 0.7),
-    "f16 nn/window, grouped h100 triton": Limits(1.0, 0.85, spills=320),
-    # Triton holds a tile's old values beside the new ones, once, as it adds them into memory.
-    **{f"bf16 {VOCABULARY} {device} triton": Limits(spills=1024) for device in ("h100", "a100", "rtx4090")},
+MISSES: dict[str, Limits] = {
 }
-"""Where a kernel is known to miss those limits, and must not get worse."""
+"""The calls that are known to miss those limits. Each is reported as a miss, and fails if it passes these figures."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +74,7 @@ class Call:
     def limits(self) -> Limits | None:
         if self.platform == "tpu" or self.size not in ("bf16", "f16") or self.name not in (*FOLDS, *FUSED, VOCABULARY):
             return None
-        return _EXCEPTIONS.get(self.key, _LIMITS[self.emitter] if self.device == "h100" else Limits())
+        return _LIMITS[self.emitter] if self.device == "h100" else Limits()
 
     def workload(self) -> Workload:
         tokens, width, heads, dtype = SIZES[self.size]
@@ -115,9 +109,12 @@ def calls(platform: str, sample: bool = False) -> list[Call]:
             Call("f16", "nn/causal", "h100"),
             Call("ragged", "nn/documents", "a100"),
             Call("small", "nn/decoding", "h100"),
+            Call("bf16", "nn/causal", "rtx4090"),
+            Call("bf16", "nn/causal", "b200"),
         ]
     found = [Call(size, name, "h100", way) for name in FOLDS for size in ("bf16", "f16") for way in _LIMITS]
     found += [Call("bf16", name, "h100", way) for name in (VOCABULARY, *FUSED) for way in _LIMITS]
     found += [Call("ragged", name, "h100", "mosaic") for name in ("nn/documents", "nn/window, grouped")]
     found += [Call("bf16", name, "rtx4090") for name in ("nn/causal", "nn/documents", "nn/gated scan", VOCABULARY)]
+    found += [Call("bf16", name, "b200") for name in ("nn/causal", "nn/documents", VOCABULARY)]
     return list(dict.fromkeys([*found, Call("bf16", VOCABULARY, "a100"), *_everything("h100", "a100")]))

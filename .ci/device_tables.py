@@ -80,6 +80,17 @@ def gpu_workloads(found: Found) -> str:
     return table(header.split(", "), (row(call, shown[call]) for call in sorted(shown, key=lambda call: call.name)))
 
 
+def misses(found: Found) -> str:
+    def row(call: Call, facts: Facts) -> list[Any]:
+        kernels = [own for own in _usual(facts) if own["loads"]]
+        loads = (max(own["loads"][0] for own in kernels if own["is_backward"] == way) for way in (False, True))
+        what = ", ".join(dict.fromkeys(miss.partition(" has ")[2] for miss in facts["misses"]))
+        return [call.key, what, "; ".join(f"{load:.2f}" for load in loads), max(own["spills"] for own in kernels)]
+
+    rows = (row(call, facts) for call, facts in found.items() if facts.get("misses"))
+    return table(["call", "has", "loads", "spills"], rows)
+
+
 def tpu_workloads(found: Found) -> str:
     """From the plans, which need no libtpu."""
 
@@ -113,7 +124,7 @@ def main(platform: str, results: Path) -> None:
     files = {call: results / call.file for call in calls(platform)}
     found = {call: json.loads(path.read_text()) for call, path in files.items() if path.exists()}
     if platform == "gpu":
-        tables = {"products": product_kernels(found), "gpu": gpu_workloads(found) + tally(found)}
+        tables = {"products": product_kernels(found), "misses": misses(found), "gpu": gpu_workloads(found) + tally(found)}
     else:
         tables = {"splash": beside_splash(), "tpu": tpu_workloads(found) + (tally(found) if found else "")}
     text = PAGE.read_text()

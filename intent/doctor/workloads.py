@@ -88,7 +88,7 @@ def difference(found: Sequence[Any], expected: Sequence[Any]) -> float:
 
 
 @functools.cache
-def _example(file: str) -> Any:
+def example(file: str) -> Any:
     spec = importlib.util.spec_from_file_location(f"intent_example_{file}", EXAMPLES / f"{file}.py")
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
@@ -97,9 +97,9 @@ def _example(file: str) -> Any:
 
 
 def _examples(tokens: int, width: int, heads: int, dtype: Any) -> list[Workload]:
-    def example(file: str, kernel: str, inputs: Sequence[Input], *rest: Any) -> Workload:
+    def of(file: str, kernel: str, inputs: Sequence[Input], *rest: Any) -> Workload:
         def call(options: Options, *arrays: Any) -> Any:
-            return getattr(_example(file), kernel).options(**options)(*arrays, *rest)
+            return getattr(example(file), kernel).options(**options)(*arrays, *rest)
 
         return Workload(f"examples/{file}", call, inputs)
 
@@ -107,11 +107,11 @@ def _examples(tokens: int, width: int, heads: int, dtype: Any) -> list[Workload]
     labels = Input((tokens,), jnp.int32, lambda random: random.integers(0, words, tokens))
     scanned = [Input((heads, tokens, width))] * 3 + [Input((heads, width, width))]
     return [
-        example("attention", "attention", [Input((1, heads, tokens, width), dtype)] * 3, width**-0.5, True),
-        example("cross_entropy", "cross_entropy", [Input((tokens, width)), Input((words, width)), labels]),
-        example("drawdown", "drawdown", [Input((heads, tokens))]),
-        example("kernel_density", "density", [Input((tokens, 2)), Input((tokens, 2))], 0.5),
-        example("linear_attention", "linear_attention", scanned),
+        of("attention", "attention", [Input((1, heads, tokens, width), dtype)] * 3, width**-0.5, True),
+        of("cross_entropy", "cross_entropy", [Input((tokens, width)), Input((words, width)), labels]),
+        of("drawdown", "drawdown", [Input((heads, tokens))]),
+        of("kernel_density", "density", [Input((tokens, 2)), Input((tokens, 2))], 0.5),
+        of("linear_attention", "linear_attention", scanned),
     ]
 
 

@@ -10,6 +10,9 @@ Each shortcut gives an element either its right value, up to rounding, or NaN or
 - A weight that is masked by an exponent of -inf is not masked again.
 - Vectors that scale or mask a block are multiplied together first, and leave the 16-bit operands of products.
 - `exp(product * scale - top)` takes one multiply-add and `exp2`.
+
+One more is exact for a positive scale, and the probe is NaN for any other: the maximum of `product * scale` is scaled
+once it is found.
 """
 
 from __future__ import annotations
@@ -33,6 +36,7 @@ from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, F16, F32
 from lowering.ops import control
 from lowering.ops.access import access_shape, adds
+from lowering.ops.reductions import reduces_by
 from lowering.rewriting.factors import factored, with_bare_operands
 from lowering.rewriting.nests import replay
 from lowering.rewriting.pruning import Pruner
@@ -51,10 +55,14 @@ _LARGEST_DIVISOR = 2.0**60
 
 
 class _Shortcuts(Rewriter):
-    def __init__(self, known: Known, tolerances: Mapping[Node, Fault], target: Target) -> None:
+    def __init__(
+        self, known: Known, tolerances: Mapping[Node, Fault], target: Target, may_assume: bool = False
+    ) -> None:
         super().__init__(known)
         self.tolerances, self.target = tolerances, target
         self.causes: dict[Node, Fault] = {}
+        self.coordinates, self.may_assume = set(known.values()), may_assume
+        self.assumed = build.const(True, BOOL)
 
     def visit(self, node: Node) -> Node:
         new, tolerance = super().visit(node), self.tolerances.get(node, Fault.NONE)
@@ -62,6 +70,8 @@ class _Shortcuts(Rewriter):
             return new
         if isinstance(new.op, ops.Contract):
             new = self.weights_rounded(node, new)
+        if self.may_assume and reduces_by(new, ops.MAXIMUM) and new.args[0].op is ops.MUL:
+            return self.scaled_last(new)
         ways = [(Fault.NAN, _without_live_masks), (Fault.NAN, lambda x: self.masked_once(node, x))]
         if self.target.rounds_products:
             ways += [
@@ -73,6 +83,15 @@ class _Shortcuts(Rewriter):
             if fault <= tolerance and (shorter := shortcut(new)) is not new:
                 new, self.causes[node] = shorter, fault
         return new
+
+    def scaled_last(self, top: Node) -> Node:
+        """Rounding keeps the order of numbers, so the result has the same bits."""
+        scale, product = sorted(top.args[0].args, key=lambda arg: arg.rank)
+        is_fixed = not scale.rank and scale.free <= self.coordinates and not any(x.regions for x in postorder([scale]))
+        if not is_fixed or not isinstance(product.op, ops.Contract) or (constant(scale) or 1) < 0:
+            return top
+        self.assumed = self.assumed & (scale > 0) & (scale < math.inf)
+        return build.emit(top.op, product) * scale
 
     def masked_once(self, old: Node, new: Node) -> Node:
         """Leaves out the conditions of a mask where the value is 0 without them."""
@@ -134,13 +153,14 @@ def _in_base_two(x: Node) -> Node:
 
 def _fused_exponential(x: Node) -> Node:
     """Only of a product, whose own rounding is as large as what this adds."""
-    if x.op is not ops.EXP or x.args[0].op is not ops.SUB or not is_thin(top := x.args[0].args[1]):
+    if x.op not in (ops.EXP, ops.EXP2) or x.args[0].op is not ops.SUB or not is_thin(top := x.args[0].args[1]):
         return x
-    exponent, unit = x.args[0].args[0], build.const(_LOG2_E, F32)
+    base = _LOG2_E if x.op is ops.EXP else 1.0
+    exponent, unit = x.args[0].args[0], build.const(base, F32)
     product, scale = _scaled(exponent.args[1] if _is_masked_exponent(exponent) else exponent, unit)
     if not isinstance(product.op, ops.Contract) or is_thin(product) or not is_thin(scale):
         return x
-    shift = build.select(ops.ABS(top) <= _LARGEST_SHIFT, top * -_LOG2_E, math.nan)
+    shift = build.select(ops.ABS(top) <= _LARGEST_SHIFT, top * -base, math.nan)
     return ops.EXP2(ops.FMA(exponent, unit, shift) if _is_masked_exponent(exponent) else ops.FMA(product, scale, shift))
 
 
@@ -220,13 +240,19 @@ class _Speculation(StageRewriter):
         rows = [common_rows(shapes)] if common_rows(shapes) else []
         table = self.table("probe", F32, (*extents(stage.coordinates), *rows))
 
+        # A second attempt could not undo a store to the wrong place.
+        places = postorder(arg for store in stores for arg in store.args[1:])
+        may_assume = self.target.rounds_products and not any(isinstance(own.op, ops.Contract) for own in places)
+
         def place(known: Known) -> list[Node]:
             return [*known.values(), *(build.span(0, length) for length in rows)]
 
         def first(known: Known) -> None:
-            fast = _Shortcuts(known, tolerances, self.target)
+            fast = _Shortcuts(known, tolerances, self.target, may_assume)
+            fast.all(store.args[0] for store in stores)
             values = {x: _written(x, *fast.all(x.args[:2])) if x.effect else fast(x) for x in probed}
             probe = functools.reduce(operator.add, (_probe(values[x], probed[x], bool(rows)) for x in probed))
+            probe = build.select(fast.assumed, probe, math.nan)
             for store in stores:
                 value, *rest = fast.all(store.args)
                 build.restate(store, [build.select(_is_sound(probe, store), value, 0) if adds(store) else value, *rest])

@@ -9,6 +9,7 @@ import pytest
 from fuzz import interpreter
 from passes.products import MIXES, arguments, in_documents, mixed
 
+from intent.doctor.workloads import example
 from intent.nn.linear_attention import gated_scan
 from intent.nn.losses import cross_entropy
 from lowering import ops
@@ -19,6 +20,7 @@ from lowering.analysis.verifier import verify_plan
 from lowering.backends import reference
 from lowering.ir.nodes import postorder
 from lowering.ir.types import BF16, F16, F32
+from lowering.ops.reductions import reduces_by
 from lowering.options import Options
 from lowering.passes import slabs, speculate
 from lowering.passes.pipeline import lower
@@ -99,6 +101,14 @@ def test_the_scale_of_scores_joins_their_exponential(mix):
     arrays = arguments(1, 32, 16, jnp.bfloat16)
     nodes = hot_nodes(checked(traced(mix, arrays), arrays))
     assert any(node.op is ops.FMA and isinstance(node.args[0].op, ops.Contract) for node in nodes)
+
+
+@pytest.mark.parametrize("scale", [0.3, -0.3, 0.0, np.inf])
+def test_a_maximum_is_scaled_last_whatever_the_scale_turns_out_to_be(scale):
+    q, k, v = (x[None] for x in arguments(1, 43, 16, jnp.bfloat16))
+    arrays = [q * 8, k * 8, v, np.float32(scale)]
+    nodes = hot_nodes(checked(example("attention").attention._trace([*arrays, True]), arrays))
+    assert any(reduces_by(node, ops.MAXIMUM) and isinstance(node.args[0].op, ops.Contract) for node in nodes)
 
 
 def test_huge_scores_are_not_scaled_before_their_maximum_is_taken_off():

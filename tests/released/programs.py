@@ -66,11 +66,12 @@ CALLS = {
     ),
 }
 """Each kernel, its arguments, and what it computes."""
+SCHEDULE = (("axis.1", "whole"),)
 BACKENDS = ("reference", "xla", "native", "gpu", "tpu")
 
 
 def store(folder):
-    from intent.tools import records
+    from intent.runtime import records
     from lowering.options import Options
 
     os.environ["INTENT_CACHE"] = str(folder)
@@ -79,7 +80,7 @@ def store(folder):
             plan = kernel.options(backend=backend, interpret=backend in ("gpu", "tpu"), tile=16, chunk=16).lower(*args)
             (folder / f"{name}.{backend}.plan").write_text(str(plan))
         with mock.patch.object(records, "device", lambda: DEVICE):
-            records.save(kernel._trace(args), Options(), TILE, CHUNK, 1.0)
+            records.save(kernel._trace(args), Options(), TILE, CHUNK, 1.0, SCHEDULE)
 
 
 if __name__ == "__main__":

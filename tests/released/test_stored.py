@@ -5,18 +5,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from released.programs import BACKENDS, CALLS, CHUNK, DEVICE, TILE, smoothed
+from released.programs import BACKENDS, CALLS, CHUNK, DEVICE, SCHEDULE, TILE, smoothed
 
 import intent
 from intent.runtime import records
 from lowering.options import Options
 
-STORED = Path(__file__).parent / "6e3069d"
+STORED = Path(__file__).parent
+RELEASES = ("6e3069d", "c8922ec")
 
 
-@pytest.fixture
-def stored_records(cache, monkeypatch):
-    shutil.copytree(STORED / "tuning", cache / "tuning")
+@pytest.fixture(params=RELEASES)
+def stored_records(request, cache, monkeypatch):
+    shutil.copytree(STORED / request.param / "tuning", cache / "tuning")
     monkeypatch.setattr(records, "device", lambda: DEVICE)
 
 
@@ -27,11 +28,15 @@ def recorded_choice(kernel, args, **options):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", CALLS)
-def test_a_plan_runs(name, backend):
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_plan_runs(release, name, backend):
     _, args, formula = CALLS[name]
-    text = (STORED / f"{name}.{backend}.plan").read_text()
+    text = (STORED / release / f"{name}.{backend}.plan").read_text()
     plan = intent.parse_plan(text)
     assert str(plan) == text.replace("intent plan 1", "intent plan 2")
+    if "tf32" in text:  # which the interpreter shows
+        np.testing.assert_allclose(plan(*args), formula(*args), atol=2e-3)
+        plan = intent.parse_plan(text.replace('precision="default"', 'precision="highest"'))
     np.testing.assert_allclose(plan(*args), formula(*args), atol=1e-5)
 
 
@@ -39,6 +44,12 @@ def test_a_plan_runs(name, backend):
 def test_a_tuning_record_applies(name, stored_records):
     kernel, args, _ = CALLS[name]
     assert recorded_choice(kernel, args) == (TILE, CHUNK)
+
+
+@pytest.mark.parametrize("stored_records", RELEASES[1:], indirect=True)
+def test_a_record_keeps_its_schedule(stored_records):
+    kernel, args, _ = CALLS["causal_mean"]
+    assert records.tuned(kernel._trace(args), Options())[1].schedule == SCHEDULE
 
 
 def test_a_scans_record_is_only_for_its_shapes_and_options(stored_records):
