@@ -19,7 +19,7 @@ from intent.doctor import jobs
 from intent.doctor.further import SPOILED, everything
 from intent.doctor.jobs import DEFAULT, Checked, Machine, Skipped
 from intent.doctor.peers import CAUSAL, has_torch, in_torch
-from intent.doctor.processes import OUT_OF_TIME, Failure, Runner
+from intent.doctor.processes import OUT_OF_TIME, Failure, Job, Runner
 from intent.doctor.racing import Timing
 from intent.doctor.workloads import Size, difference
 from intent.files import write_text
@@ -74,9 +74,11 @@ class _Examination:
         size, ways = _CHECKED[self.kind], {DEFAULT: {}, **self.machine.ways}
         title = f"Largest error of values and gradients, at most {self.tolerance:.0e}: {_described(size)}"
         yield from _heading(title, ["workload", *ways])
-        rows = {name: (functools.partial(jobs.check, name, size, ways), list(ways)) for name in everything(*size)}
+        rows: dict[str, tuple[Job, list[str]]] = {
+            name: (functools.partial(jobs.check, name, size, ways), list(ways)) for name in everything(*size)
+        }
         if has_torch() and self.machine.platform != "tpu":
-            rows[f"{CAUSAL}, from PyTorch"] = functools.partial(jobs.check_from_torch, CAUSAL, size), [DEFAULT]  # type: ignore[assignment]
+            rows[f"{CAUSAL}, from PyTorch"] = functools.partial(jobs.check_from_torch, CAUSAL, size), [DEFAULT]
         for (name, (_, own)), found in zip(rows.items(), self.runner.together([job for job, _ in rows.values()])):
             results = _by_way(found, own)
             self.unfinished.update(way for way, result in results.items() if result == OUT_OF_TIME)
@@ -90,7 +92,7 @@ class _Examination:
             name: in_torch(name, size, self.machine.platform) for name in everything(*size) if SPOILED not in name
         }
         names = sorted(rivals, key=lambda name: not rivals[name])
-        ours = {name: functools.partial(jobs.time_workload, name, size, ways) for name in names}
+        ours: dict[str, Job] = {name: functools.partial(jobs.time_workload, name, size, ways) for name in names}
         found = self.runner.undisturbed([job for name in names for job in (ours[name], *rivals[name].values())])
         for name in names:
             results = _by_way(next(found), ways)

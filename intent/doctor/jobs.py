@@ -27,7 +27,7 @@ from lowering.errors import Unavailable, Unsupported
 T = TypeVar("T")
 DEFAULT = "default"
 _SAMPLES = 1 << 14
-_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+_UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 """XLA would time its own kernels as it compiles, on a GPU that other processes are using."""
 
 

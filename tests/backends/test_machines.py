@@ -105,7 +105,7 @@ def test_a_launcher_that_fails_gives_way_to_the_next(pretended, monkeypatch):
         if launcher is not launchers.by_jaxlib:
             raise ValueError("wrong results")
 
-    monkeypatch.setattr(launchers, "_fault_of", only_jaxlib)
+    monkeypatch.setattr(launchers, "_run_known", only_jaxlib)
     assert launchers.working(Processor(80, 99 << 10)) is launchers.by_jaxlib
 
 
@@ -122,6 +122,12 @@ def test_a_kernel_that_triton_rejects_falls_back(monkeypatch):
     with pytest.warns(RuntimeWarning, match=r"falls back to XLA.*cannot compile intent_product_0.*oops"):
         assert "dot_general" in lowered_for_cuda(kernel, A, B)
     assert kernel.lower(A, B).backend == "xla"
+
+
+def test_amds_kernels_fall_back_without_its_plugin():
+    with pytest.warns(RuntimeWarning, match="no rocm plugin"):
+        text = jax.jit(intent.kernel(product._function)).trace(A, B).lower(lowering_platforms=("rocm",)).as_text()
+    assert "dot_general" in text
 
 
 def test_blocks_shrink_until_the_compiled_kernel_fits(monkeypatch):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from backends.formulas import plain
-from backends.kernels import flagged, normal, product
+from backends.kernels import CORNERS, flagged, normal, product
 
 import intent
 import intent.language as I
@@ -147,6 +147,15 @@ def test_values_that_a_loop_swaps():
 def test_attention_compiles_for_each_generation(target, architecture, instruction):
     (binary,) = launch.binaries([first_source(target)], Processor(architecture, GPUS[target].shared_memory))
     assert instruction in binary.code
+
+
+@pytest.mark.parametrize("name", CORNERS)
+@pytest.mark.sampled(5)
+def test_corner_compiles_for_amd(name):
+    kernel, arguments = CORNERS[name]
+    plan = kernel.options(backend="gpu", target="rocm").lower(*arguments).program
+    binaries = emitters.Kernels(plan, GPUS["rocm"]).binaries.values()
+    assert binaries and all(bytes.fromhex(own.code).startswith(b"\x7fELF") for own in binaries)
 
 
 def test_a_compiled_kernel_is_kept_on_disk(monkeypatch):

@@ -268,7 +268,7 @@ def verify(plan: Program) -> None:
 
 def compile_kernels(plan: Program) -> None:
     """Triton's, which are kept for when the plan runs. Raises `Unavailable` if one is of no use."""
-    emitters.Kernels(plan, _device(plan))
+    launchers.check_lowers(list(emitters.Kernels(plan, _device(plan)).binaries.values()))
 
 
 def source(plan: Program) -> str:

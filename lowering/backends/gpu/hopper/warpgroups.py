@@ -166,6 +166,9 @@ class Multiplier(_Warpgroup):
             if isinstance(node.op, ops.Contract):
                 if self.design.products[node].loads[0] is None and node.args[0] in before:
                     self.value(node.args[0])
+                elif (load := self.design.products[node].loads[0]) in before and knob("AREG", 0):
+                    if not self.design.products[node].transposes[0] and sum(len(varying(x.shape)) > 1 for x in loop.node.types) == 1:
+                        self.value(load)
             elif isinstance(node.op, ops.Elementwise):
                 for arg in (arg for arg in node.args if arg in before and arg.dtype.is_float):
                     is_column = len(varying(node.shape)) == 2 and varying(arg.shape) == varying(node.shape)[1:]
@@ -210,6 +213,8 @@ class Multiplier(_Warpgroup):
         load, is_transposed = product.loads[side], product.transposes[side]
         if load is None:
             return self.value(node.args[side]).astype(product.dtype.numpy)
+        if side == 0 and not is_transposed and (load, ROWS) in self.known and knob("AREG", 0):
+            return self.value(load)
         if self.reads_plainly:
             return self.read(load).T if is_transposed else self.read(load)
         return self.cells[load].transpose((1, 0)) if is_transposed else self.cells[load]

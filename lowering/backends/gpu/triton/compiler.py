@@ -47,6 +47,10 @@ class Binary:
     threads: int
     shared_memory: int
 
+    @property
+    def platform(self) -> str:
+        return "cuda" if isinstance(self.architecture, int) else "rocm"
+
     def __repr__(self) -> str:
         return self.name
 

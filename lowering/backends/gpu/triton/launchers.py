@@ -84,11 +84,16 @@ def _folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="intent-")
 
 
+def _plugin(platform: str) -> Any:
+    module = importlib.import_module("jaxlib.gpu_triton")
+    if not getattr(module, "_hip_triton" if platform == "rocm" else "_cuda_triton", None):
+        raise Unavailable(f"jaxlib has no {platform} plugin of its own version")
+    return module
+
+
 def by_jaxlib(context: Any, call: Call, *operands: Any) -> Sequence[Any]:
     """That of jaxlib's plugin for CUDA or ROCm, which must have jaxlib's own version."""
-    plugin, binary = importlib.import_module("jaxlib.gpu_triton"), call.binary
-    if not hasattr(plugin, "TritonKernel"):
-        raise Unavailable(f"jaxlib {jax.__version__} has no plugin of its own version for this GPU")
+    plugin, binary = _plugin(call.binary.platform), call.binary
     if isinstance(binary.architecture, int):
         code, capability, warps = binary.code, binary.architecture, binary.threads // rules.WARP
     else:  # it reads the code from a file, which it then deletes
@@ -124,7 +129,7 @@ def intent_known(x, total_before, total, square):
 """It has several programs and warps, shared memory, and a buffer that is changed in place."""
 
 
-def _fault_of(launcher: Launcher, binary: Binary, device: Any) -> None:
+def _run_known(launcher: Launcher, binary: Binary, device: Any) -> None:
     x = (np.arange(_KNOWN.programs << 14) % 7).reshape(-1, 128, 128).astype(np.float32)
     shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
     call = Call(binary, _KNOWN.programs, (shape, shape), ((1, 0),))
@@ -140,8 +145,8 @@ def fault_of(launcher: Launcher, processor: Processor) -> str | None:
     if (device := present("gpu")) is None:
         return None
     (binary,) = compiled([_KNOWN], processor)
-    error = in_a_thread(lambda: _fault_of(launcher, binary, device)).exception()
-    return error and " ".join(str(error).split())[:200]  # type: ignore[return-value]
+    error = in_a_thread(lambda: _run_known(launcher, binary, device)).exception()
+    return None if error is None else " ".join(str(error).split())[:200]
 
 
 def candidates(processor: Processor, is_alone: bool = True) -> list[Launcher]:
@@ -161,8 +166,8 @@ def working(processor: Processor, is_alone: bool = True) -> Launcher:
 
 
 def _lower(context: Any, *operands: Any, call: Call, launcher: Launcher | Processor) -> Sequence[Any]:
-    module, is_amd = context.module_context, isinstance(call.binary.architecture, str)
-    if ("rocm" if is_amd else "cuda") not in module.platforms:
+    module = context.module_context
+    if call.binary.platform not in module.platforms:
         raise IntentError(f"{call.binary.name} is planned for a GPU of another maker than JAX is compiling for")
     if isinstance(launcher, Processor):
         is_alone = getattr(module.axis_context, "num_devices", None) == 1 and jax.sharding.get_abstract_mesh().empty
@@ -174,6 +179,12 @@ _launch_p = Primitive("intent_launch")
 _launch_p.multiple_results = True
 _launch_p.def_abstract_eval(lambda *_, call, **__: [jax.core.ShapedArray(x.shape, x.dtype) for x in call.results])
 mlir.register_lowering(_launch_p, _lower, platform="gpu")
+
+
+def check_lowers(binaries: Sequence[Binary]) -> None:
+    """With no GPU here no launcher has been tried, and AMD's cannot even be lowered without its plugin."""
+    if any(binary.platform == "rocm" for binary in binaries):
+        _plugin("rocm")
 
 
 def launch(call: Call, processor: Processor, operands: Sequence[Any]) -> Sequence[Any]:
