@@ -154,10 +154,15 @@ def layers(tokens):
 @pytest.mark.parametrize("name", layers(8192))
 @pytest.mark.sampled(17)
 def test_every_workload_and_its_gradient_is_a_few_kernels_in_linear_memory(name, target):
+    """But for the tables of a mask that depends on data, which have a few words for each block of pairs."""
+
     def temporaries(tokens):
         plans = layers(tokens)[name].plans({"target": target}, gradients=True)
         assert [plan.settings["backend"] for plan in plans] == ["gpu"] * len(plans)
         assert all(launch.repeat is None for plan in plans for launch in launches(plan))
-        return sum(buffer.bytes for plan in plans for buffer in plan.temporaries if buffer.writable)
+        buffers = [buffer for plan in plans for buffer in plan.temporaries if buffer.writable]
+        tables = sum(own.bytes for own in buffers if own.name.startswith(("kinds", "tests", "begin", "middle", "end")))
+        assert tables < 16 * tokens**2 / 64
+        return sum(own.bytes for own in buffers) - tables
 
-    assert temporaries(16384) <= 2.2 * temporaries(8192) + (8 << 20)
+    assert temporaries(16384) <= 2.2 * temporaries(8192) + (1 << 20)
