@@ -1,71 +1,31 @@
-"""The GPU back end: tiles on the grid, and folds as loops inside the kernel.
-
-The program is lowered for smaller and smaller blocks, and the cost model picks among the plans that fit the device.
-"""
+"""The GPU back end: tiles on the grid, and folds as loops inside the kernel."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from lowering import ops
-from lowering.analysis.matrices import has_large_product, is_retry
+from lowering.analysis.matrices import has_large_product
 from lowering.backends.accelerator import mapped, stages
-from lowering.backends.accelerator.memory import value_obstacles
-from lowering.backends.accelerator.places import place_of
-from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, launches, size
+from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, launches
 from lowering.backends.evaluator import Array
 from lowering.backends.gpu import emitters
-from lowering.backends.gpu import resources as gpu_resources
-from lowering.backends.gpu.costs import Cost, kernel_cost, scatter_cost
+from lowering.backends.gpu.attempts import WORTH_COMPARING, Attempt, Kernel, best_attempt, is_serial
 from lowering.backends.gpu.hopper.design import Design
 from lowering.backends.gpu.hopper.interpreter import interpreted
 from lowering.backends.gpu.processors import processor
-from lowering.backends.gpu.resources import SHORTEST_SIDE, UNIT, Resources
+from lowering.backends.gpu.resources import UNIT, Resources
 from lowering.backends.gpu.triton import compiler, launchers
 from lowering.backends.gpu.triton.source import IMPORTS
 from lowering.backends.xla import backend as xla
 from lowering.backends.xla.costs import seconds_on_xla
 from lowering.devices import GPUS, MATRIX_ROWS, Gpu, gpu_described
 from lowering.errors import IntentError, Unavailable, Unsupported
-from lowering.ir.intervals import bounds
-from lowering.ir.nodes import Node, Program
-from lowering.ir.types import Buffer
+from lowering.ir.nodes import Program
 from lowering.options import Options
 from lowering.passes.pipeline import lower
-from lowering.targets import Target
 
-_Block = tuple[int, int, int, int]
-_BLOCKS = (
-    (128, 256, 64, 1 << 15),
-    (128, 128, 64, 1 << 15),
-    (128, 64, 64, 1 << 15),
-    (64, 64, 64, 1 << 14),
-    (64, 32, 32, 1 << 14),
-    (32, 32, 32, 1 << 13),
-    (32, 16, 32, 1 << 11),
-    (16, 16, 16, 1 << 10),
-)
-"""Rows, columns, the depth of one step of a long product, and the most elements in a value."""
-_BLOCKS_WITHOUT_PRODUCTS = (128, 64, 128, 1 << 14), (64, 64, 64, 1 << 13), (64, 32, 64, 1 << 12), *_BLOCKS[-2:]
-_MOST_REGISTERS = {"chosen": 420, "named": 1360}
-"""Beyond the first, spills make XLA the better default. Beyond the second, compiling takes minutes."""
-_SLIGHTLY_SLOWER, _MUCH_FASTER = 1.1, 2
-_WORTH_COMPARING = 1e-4
-"""Seconds."""
-
-
-def _target(name: str, block: _Block, options: Options) -> Target:
-    return Target(
-        "gpu", name, GPUS[name].cores, *block, longest_sum=256, longest_row=1 << 12,
-        alignment=SHORTEST_SIDE, powers_of_two=True, small_branches=True, shares_accumulators=False,
-        rounds_products=options.precision != "highest", gathers=False, matrix_rows=MATRIX_ROWS, multiplies_f16=True,
-        widest_sum=256, speculates_from=0 if options.emitter == MOSAIC else 1 << 25,
-        stores_tapes=True, stages_scans=True, fills_in_parts=True, multiplies_tf32=True,
-    )  # fmt: skip
+_MUCH_FASTER = 2
 
 
 def _device(plan: Program) -> Gpu:
@@ -75,125 +35,13 @@ def _device(plan: Program) -> Gpu:
     return GPUS[name]
 
 
-@dataclass(frozen=True)
-class _Kernel:
-    launch: Launch
-    gpu: Gpu
-    choice: emitters.Choice
-
-    @functools.cached_property
-    def resources(self) -> Resources:
-        found, design = gpu_resources.resources(self.launch, self.gpu), self.choice.design
-        if design is None:
-            return found
-        return dataclasses.replace(found, stages=design.depth, shared_memory=design.shared_memory(design.depth))
-
-    @property
-    def spilled_share(self) -> float:
-        return 0 if is_retry(self.launch.stage) else max(1 - self.gpu.registers / max(self.resources.registers, 1), 0)
-
-    def cost_with(self, spilled_share: float) -> Cost:
-        if self.choice.emitter == XLA:
-            return scatter_cost(self.launch, self.gpu)
-        return kernel_cost(self.launch, self.gpu, spilled_share, fetches_ahead=self.resources.stages > 1)
-
-    @functools.cached_property
-    def cost(self) -> Cost:
-        return self.cost_with(self.spilled_share)
-
-    def excess(self, options: Options) -> Unsupported | None:
-        if self.choice.emitter == XLA:
-            return None
-        most = _MOST_REGISTERS["named" if options.backend or is_retry(self.launch.stage) else "chosen"]
-        return gpu_resources.excess(self.launch, self.resources, self.gpu, most)
-
-    def note(self, says_why: bool) -> str:
-        own, emitter = self.resources, self.choice.emitter
-        how = {
-            MOSAIC: f"Mosaic GPU, since it loops over 16-bit products: {own.warps} warps, and 4 that copy",
-            TRITON: f"Triton, {own.warps} warps",
-        }.get(emitter)
-        if how is None:
-            return str(self.choice.reason)
-        how += f", {own.stages} stages, an estimated {size(own.shared_memory)} of shared memory"
-        how += f", {own.registers} registers a thread for values and {self.cost.seconds * 1e6:.0f} us"
-        if is_retry(self.launch.stage):
-            return f"{how}; it only repeats spoiled tiles"
-        return f"{how}; not Mosaic GPU: {self.choice.reason}" if says_why and self.choice.reason else how
-
-
-@dataclass(frozen=True)
-class _Attempt:
-    target: Target
-    plan: Program
-    kernels: list[_Kernel]
-    excess: Unsupported | None
-
-    @staticmethod
-    def of(target: Target, plan: Program, kernels: list[_Kernel], options: Options) -> _Attempt:
-        return _Attempt(target, plan, kernels, next(filter(None, (own.excess(options) for own in kernels)), None))
-
-    @property
-    def seconds(self) -> float:
-        return sum(own.cost.seconds * own.launch.times for own in self.kernels)
-
-    @property
-    def has_mosaic(self) -> bool:
-        return any(own.choice.emitter == MOSAIC for own in self.kernels)
-
-    @property
-    def has_serial(self) -> bool:
-        hot = (own.launch for own in self.kernels if own.choice.emitter == TRITON and not is_retry(own.launch.stage))
-        return any(_is_serial(node) for launch in hot for node in launch.nodes)
-
-    @functools.cached_property
-    def fits(self) -> bool:
-        """Whether spills, if it has any, cost little."""
-        unspilled = sum(own.cost_with(0).seconds * own.launch.times for own in self.kernels)
-        return self.excess is None and self.seconds <= _SLIGHTLY_SLOWER * unspilled
-
-
-def _attempts(program: Program, name: str, options: Options, blocks: Sequence[_Block]) -> Iterator[_Attempt]:
-    """Until one fits, and then while smaller blocks promise more speed."""
-    gpu, found = GPUS[name], list[_Attempt]()
-    tries_mosaic = has_large_product(program.body.roots, SHORTEST_SIDE) and emitters.why_not_tried(options, gpu) is None
-    for block in blocks:
-        target = _target(name, block, options)
-        plan = stages.with_options(lower(program, target, options), options)
-        left = _scatters(plan) if options.backend is None else {}
-        kernels = [_Kernel(x, gpu, left.get(x.name) or emitters.choose(x, gpu, options)) for x in launches(plan)]
-        found.append(last := _Attempt.of(target, plan, kernels, options))
-        yield last
-        may_gain = last.seconds > _WORTH_COMPARING and all(last.seconds < own.seconds for own in found[:-1] if own.fits)
-        may_gain |= tries_mosaic and block[0] > MATRIX_ROWS and not any(own.has_mosaic for own in found)
-        if (last.fits and not may_gain) or (options.tile and options.chunk):
-            break
-
-
-def _best(program: Program, name: str, options: Options) -> _Attempt:
-    blocks: Sequence[_Block] = (
-        _BLOCKS if has_large_product(program.body.roots, SHORTEST_SIDE) else _BLOCKS_WITHOUT_PRODUCTS
-    )
-    for _ in range(options.too_large + 1):
-        found = list(_attempts(program, name, options, blocks))
-        best = min(found, key=lambda own: (own.excess is not None, own.has_serial, not own.has_mosaic, own.seconds))
-        blocks = blocks[found.index(best) + 1 :] or blocks[-1:]
-    return best
-
-
-def _leave_to_xla_if_faster(program: Program, best: _Attempt, options: Options) -> None:
+def _leave_to_xla_if_faster(program: Program, best: Attempt, options: Options) -> None:
     least = sum(own.cost.least_seconds * own.launch.times for own in best.kernels)
-    if best.seconds > max(_MUCH_FASTER * least, _WORTH_COMPARING):
+    if best.seconds > max(_MUCH_FASTER * least, WORTH_COMPARING):
         seconds = seconds_on_xla(xla.plan(program, options, best.target.name, None), GPUS[best.target.name])
         if best.seconds > _MUCH_FASTER * seconds:
             times = f"{seconds * 1e6:.0f} us on XLA, and {best.seconds * 1e6:.0f} us as kernels"
             raise Unsupported(f"the cost model expects {times}")
-
-
-def _is_serial(node: Node) -> bool:
-    if isinstance(node.op, ops.Store) and node.op.combine not in (None, ops.Overwrite.ORDERED):
-        return any(True for _ in place_of(node).colliding())
-    return isinstance(node.op, ops.Put) and any(True for _ in value_obstacles(place_of(node)))
 
 
 def check_available(gpu: Gpu) -> None:
@@ -202,40 +50,25 @@ def check_available(gpu: Gpu) -> None:
     launchers.working(processor(gpu))
 
 
-def _scatters(plan: Program) -> dict[str, emitters.Choice]:
-    """The launches that only scatter. They are left to XLA, if others have work to do on the arguments."""
-    found, others = {}, set[Buffer]()
-    for launch in launches(plan):
-        stores = [node for node in launch.nodes if isinstance(node.op, ops.Store) and _is_serial(node)]
-        # `mapped` counts every loop from 0.
-        from_zero = all(bounds(node.args[0])[0] == 0 for node in launch.nodes if isinstance(node.op, ops.Loop))
-        if stores and from_zero and not has_large_product(launch.nodes, SHORTEST_SIDE) and mapped.suits(launch):
-            where = stages.source_of(stores[:1]) or "an unknown line"
-            found[launch.name] = emitters.Choice(XLA, f"XLA, since the store at {where} has no parallel form")
-        else:
-            others.update(launch.read)
-    return {} if others.isdisjoint(plan.inputs) else found
-
-
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
     name = stages.device_name(device, options, gpu_described)
     gpu = GPUS[name]
     if not options.interpret:
         check_available(gpu)
     no_mosaic = emitters.why_not_tried(options, gpu)
-    best = _best(program, name, options)
+    best = best_attempt(program, name, options)
     if after is not None:
         return lower(program, best.target, options, after)
     found = [own.launch for own in best.kernels]
     on_triton = (own.launch.nodes if own.choice.emitter == TRITON else () for own in best.kernels)
-    serial = mapped.Serial(found, [list(filter(_is_serial, nodes)) for nodes in on_triton], options, MATRIX_ROWS)
+    serial = mapped.Serial(found, [list(filter(is_serial, nodes)) for nodes in on_triton], options, MATRIX_ROWS)
 
-    def settled(own: _Kernel) -> _Kernel:
+    def settled(own: Kernel) -> Kernel:
         why = serial.why(own.launch)
         choice = emitters.Choice(XLA, why) if why else emitters.confirmed(own.choice, own.launch, gpu)
-        return _Kernel(own.launch, gpu, choice)
+        return Kernel(own.launch, gpu, choice)
 
-    best = _Attempt.of(best.target, best.plan, list(map(settled, best.kernels)), options)
+    best = Attempt.of(best.target, best.plan, list(map(settled, best.kernels)), options)
     chosen = [own.choice.emitter for own in best.kernels]
     notes = [f"kernel {k + 1}: {own.note(says_why=not no_mosaic)}" for k, own in enumerate(best.kernels)]
     if no_mosaic and (options.emitter or has_large_product(best.plan.body.roots, MATRIX_ROWS)):
@@ -282,12 +115,12 @@ def source(plan: Program) -> str:
     return "\n\n".join(parts)
 
 
-def _kernels(plan: Program) -> list[_Kernel]:
+def _kernels(plan: Program) -> list[Kernel]:
     gpu, found = _device(plan), launches(plan)
 
-    def kernel(launch: Launch, emitter: str) -> _Kernel:
+    def kernel(launch: Launch, emitter: str) -> Kernel:
         design = Design(launch, gpu) if emitter == MOSAIC else None
-        return _Kernel(launch, gpu, emitters.Choice(emitter, design=design))
+        return Kernel(launch, gpu, emitters.Choice(emitter, design=design))
 
     return list(map(kernel, found, emitters.of_plan(plan).values()))
 

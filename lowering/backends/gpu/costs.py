@@ -16,6 +16,7 @@ from lowering.analysis.work import Work, estimate
 from lowering.backends.accelerator.contractions import matrices
 from lowering.backends.accelerator.stages import Launch
 from lowering.backends.gpu.resources import SHORTEST_SIDE, UNIT
+from lowering.backends.xla.costs import CLOCKS_A_SECOND, DEAREST_OP, LANES, LAUNCH_SECONDS, STEPS_OF_A_WHILE
 from lowering.devices import MATRIX_ROWS, Gpu
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, buffer_of, constant, postorder
@@ -25,10 +26,6 @@ from lowering.ops import control
 from lowering.ops.access import access
 from lowering.simplify.linear import linear
 
-_CLOCKS_A_SECOND = 1.6e9
-_LANES = 128
-"""Operations on f32 that a core starts in one clock."""
-_DEAREST_OP = 8
 _CACHE_BYTES_A_CLOCK = 40
 """From the cache that all cores share, to one of them."""
 _CACHE_OVER_MEMORY = 2
@@ -39,14 +36,12 @@ _LOAD_CLOCKS, _STEP_CLOCKS = 600, 150
 """What a step of a loop waits: for loads that nothing fetches ahead, and otherwise for its barriers and products."""
 _RESIDENT = 4
 """Small programs that a core runs at once, each while the others wait."""
-_LAUNCH_SECONDS = 3e-6
-_STEPS_OF_A_WHILE = 8
 
 
 def _trips(node: Node, around: Mapping[Node, float]) -> float:
     """For a loop in the middle of those around it, whose trips are given by their counters."""
     if isinstance(node.op, ops.While):
-        return _STEPS_OF_A_WHILE
+        return STEPS_OF_A_WHILE
     inner = (own.op.blocks for own in node.regions[0].nodes if isinstance(own.op, ops.Loop))
     blocks = node.op_as(ops.Loop).blocks
     if blocks is ops.Blocks.TESTED and any(inner):
@@ -58,7 +53,7 @@ def _trips(node: Node, around: Mapping[Node, float]) -> float:
         return 2
     most = max(estimate(length), 0)
     if blocks is None and all(_is_extreme(end) for end in node.args[:2]):
-        return min(most, _STEPS_OF_A_WHILE)
+        return min(most, STEPS_OF_A_WHILE)
     return _share_of_a_group(node, most, around)
 
 
@@ -154,22 +149,22 @@ def kernel_cost(launch: Launch, gpu: Gpu, spilled_share: float = 0, fetches_ahea
                 )
                 touched[buffer_of(node).home] = touched.get(buffer_of(node).home, 0) + moved * programs
             elif node.op.cost:
-                arithmetic += min(node.op.cost, _DEAREST_OP) * max(_elements(node) / _LANES, 1) * times
+                arithmetic += min(node.op.cost, DEAREST_OP) * max(_elements(node) / LANES, 1) * times
         has_loads = any(isinstance(node.op, ops.Load) for node in nodes)
         waits += times * (_STEP_CLOCKS if any(rates.values()) and fetches_ahead else _LOAD_CLOCKS * has_loads)
     rounds = math.ceil(programs / gpu.cores)
-    cache = max(_CACHE_BYTES_A_CLOCK, _CACHE_OVER_MEMORY * gpu.bandwidth / gpu.cores / _CLOCKS_A_SECOND)
-    computing, moving = tensor + arithmetic * (1 + _DEAREST_OP * spilled_share), (loaded + stored) / cache
+    cache = max(_CACHE_BYTES_A_CLOCK, _CACHE_OVER_MEMORY * gpu.bandwidth / gpu.cores / CLOCKS_A_SECOND)
+    computing, moving = tensor + arithmetic * (1 + DEAREST_OP * spilled_share), (loaded + stored) / cache
     busy = max(computing, moving) if fetches_ahead else computing + moving
     clocks = rounds * busy + waits * (rounds if tensor else math.ceil(rounds / _RESIDENT))
     memory = sum(min(moved, buffer.bytes) for buffer, moved in touched.items()) / gpu.bandwidth
-    least = max(tensor * programs / gpu.cores / _CLOCKS_A_SECOND, memory) + _LAUNCH_SECONDS
-    seconds = max(clocks / _CLOCKS_A_SECOND, memory) + _LAUNCH_SECONDS
+    least = max(tensor * programs / gpu.cores / CLOCKS_A_SECOND, memory) + LAUNCH_SECONDS
+    seconds = max(clocks / CLOCKS_A_SECOND, memory) + LAUNCH_SECONDS
     return Cost(flops * programs, loaded * programs, stored * programs, least, seconds)
 
 
 def scatter_cost(launch: Launch, gpu: Gpu) -> Cost:
     """Of a stage that is left to XLA, which spreads it over the device whatever its grid, and adds by atomics."""
     own = kernel_cost(launch, gpu)
-    seconds = (own.loaded + 2 * own.stored) / gpu.bandwidth + _LAUNCH_SECONDS
+    seconds = (own.loaded + 2 * own.stored) / gpu.bandwidth + LAUNCH_SECONDS
     return Cost(own.flops, own.loaded, own.stored, seconds, seconds)

@@ -15,14 +15,14 @@ from lowering.ir.rewrite import substitute
 from lowering.ir.types import F32
 from lowering.ops import control
 
-_CLOCKS_A_SECOND = 1.6e9
-_LANES = 128
+CLOCKS_A_SECOND = 1.6e9
+LANES = 128
 """Operations on f32 that a core starts in one clock."""
-_DEAREST_OP = 8
-_LAUNCH_SECONDS = 3e-6
+DEAREST_OP = 8
+LAUNCH_SECONDS = 3e-6
 _LIBRARY_SHARE = 0.8
 """Of the tensor cores' peak, which XLA's products reach."""
-_STEPS_OF_A_WHILE = 8
+STEPS_OF_A_WHILE = 8
 
 
 class _Model:
@@ -36,23 +36,23 @@ class _Model:
             is_narrow = a is b and a.is_narrow_float
             if is_narrow or (node.dtype is F32 and not self.exact):
                 return (2 if is_narrow else 4) / (self.gpu.tensor_flops * _LIBRARY_SHARE)
-        return min(node.op.cost, _DEAREST_OP) / _LANES
+        return min(node.op.cost, DEAREST_OP) / LANES
 
     def operation(self, node: Node) -> float:
         """Each product, reduction and store is a launch that uses the whole device, with its operands in memory."""
         clocks = node.op.cost and self.clocks_an_element(node) * Work(()).elements(node.op.domain(node))
-        seconds = clocks / (self.gpu.cores * _CLOCKS_A_SECOND)
+        seconds = clocks / (self.gpu.cores * CLOCKS_A_SECOND)
         if not isinstance(node.op, ops.Reduction | ops.Cumulate | ops.Store | ops.Put):
             return seconds
         moved = sum(Work(()).elements(x.shape) * x.dtype.bytes for x in (node, *node.args[:2]) if x.types)
-        return max(seconds, moved / self.gpu.bandwidth) + _LAUNCH_SECONDS
+        return max(seconds, moved / self.gpu.bandwidth) + LAUNCH_SECONDS
 
     def control(self, step: Step, middles: Mapping[Node, Node]) -> float:
         """The first of two branches is taken. A loop whose bounds come from data goes all its way."""
         if isinstance(step.node.op, ops.If):
             return self.block(step.blocks[0], middles)
         if isinstance(step.node.op, ops.While):
-            return _STEPS_OF_A_WHILE * sum(self.block(block, middles) for block in step.blocks)
+            return STEPS_OF_A_WHILE * sum(self.block(block, middles) for block in step.blocks)
         counter, (length,) = step.blocks[0].region.params[0], substitute([control.length(step.node)], middles)
         inner = {**middles, counter: build.index(sum(bounds(counter)) // 2)}
         return max(estimate(length), 0) * self.block(step.blocks[0], inner)

@@ -167,7 +167,10 @@ class Multiplier(_Warpgroup):
                 if self.design.products[node].loads[0] is None and node.args[0] in before:
                     self.value(node.args[0])
                 elif (load := self.design.products[node].loads[0]) in before and knob("AREG", 0):
-                    if not self.design.products[node].transposes[0] and sum(len(varying(x.shape)) > 1 for x in loop.node.types) == 1:
+                    if (
+                        not self.design.products[node].transposes[0]
+                        and sum(len(varying(x.shape)) > 1 for x in loop.node.types) == 1
+                    ):
                         self.value(load)
             elif isinstance(node.op, ops.Elementwise):
                 for arg in (arg for arg in node.args if arg in before and arg.dtype.is_float):

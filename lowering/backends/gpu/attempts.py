@@ -1,0 +1,183 @@
+"""The choice of a GPU plan's blocks.
+
+The program is lowered for smaller and smaller blocks, and the cost model picks among the plans that fit the device.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from lowering import ops
+from lowering.analysis.matrices import has_large_product, is_retry
+from lowering.backends.accelerator import mapped, stages
+from lowering.backends.accelerator.memory import value_obstacles
+from lowering.backends.accelerator.places import place_of
+from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, launches, size
+from lowering.backends.gpu import emitters
+from lowering.backends.gpu import resources as gpu_resources
+from lowering.backends.gpu.costs import Cost, kernel_cost, scatter_cost
+from lowering.backends.gpu.resources import SHORTEST_SIDE, Resources
+from lowering.devices import GPUS, MATRIX_ROWS, Gpu
+from lowering.errors import Unsupported
+from lowering.ir.nodes import Node, Program
+from lowering.ir.types import Buffer
+from lowering.options import Options
+from lowering.passes.pipeline import lower
+from lowering.targets import Target
+
+_Block = tuple[int, int, int, int]
+_BLOCKS = (
+    (128, 256, 64, 1 << 15),
+    (128, 128, 64, 1 << 15),
+    (128, 64, 64, 1 << 15),
+    (64, 64, 64, 1 << 14),
+    (64, 32, 32, 1 << 14),
+    (32, 32, 32, 1 << 13),
+    (32, 16, 32, 1 << 11),
+    (16, 16, 16, 1 << 10),
+)
+"""Rows, columns, the depth of one step of a long product, and the most elements in a value."""
+_BLOCKS_WITHOUT_PRODUCTS = (128, 64, 128, 1 << 14), (64, 64, 64, 1 << 13), (64, 32, 64, 1 << 12), *_BLOCKS[-2:]
+_MOST_REGISTERS = {"chosen": 420, "named": 1360}
+"""Beyond the first, spills make XLA the better default. Beyond the second, compiling takes minutes."""
+_SLIGHTLY_SLOWER = 1.1
+WORTH_COMPARING = 1e-4
+"""Seconds."""
+
+
+def _target(name: str, block: _Block, options: Options) -> Target:
+    return Target(
+        "gpu", name, GPUS[name].cores, *block, longest_sum=256, longest_row=1 << 12,
+        alignment=SHORTEST_SIDE, powers_of_two=True, small_branches=True, shares_accumulators=False,
+        rounds_products=options.precision != "highest", gathers=False, matrix_rows=MATRIX_ROWS, multiplies_f16=True,
+        widest_sum=256, speculates_from=0 if options.emitter == MOSAIC else 1 << 25,
+        stores_tapes=True, stages_scans=True, fills_in_parts=True, multiplies_tf32=True,
+    )  # fmt: skip
+
+
+def is_serial(node: Node) -> bool:
+    if isinstance(node.op, ops.Store) and node.op.combine not in (None, ops.Overwrite.ORDERED):
+        return any(True for _ in place_of(node).colliding())
+    return isinstance(node.op, ops.Put) and any(True for _ in value_obstacles(place_of(node)))
+
+
+def _scatters(plan: Program) -> dict[str, emitters.Choice]:
+    """The launches that only scatter. They are left to XLA, if others have work to do on the arguments."""
+    found, others = {}, set[Buffer]()
+    for launch in launches(plan):
+        stores = [node for node in launch.nodes if isinstance(node.op, ops.Store) and is_serial(node)]
+        if stores and not has_large_product(launch.nodes, SHORTEST_SIDE) and mapped.suits(launch):
+            where = stages.source_of(stores[:1]) or "an unknown line"
+            found[launch.name] = emitters.Choice(XLA, f"XLA, since the store at {where} has no parallel form")
+        else:
+            others.update(launch.read)
+    return {} if others.isdisjoint(plan.inputs) else found
+
+
+@dataclass(frozen=True)
+class Kernel:
+    launch: Launch
+    gpu: Gpu
+    choice: emitters.Choice
+
+    @functools.cached_property
+    def resources(self) -> Resources:
+        found, design = gpu_resources.resources(self.launch, self.gpu), self.choice.design
+        if design is None:
+            return found
+        return dataclasses.replace(found, stages=design.depth, shared_memory=design.shared_memory(design.depth))
+
+    @property
+    def spilled_share(self) -> float:
+        return 0 if is_retry(self.launch.stage) else max(1 - self.gpu.registers / max(self.resources.registers, 1), 0)
+
+    def cost_with(self, spilled_share: float) -> Cost:
+        if self.choice.emitter == XLA:
+            return scatter_cost(self.launch, self.gpu)
+        return kernel_cost(self.launch, self.gpu, spilled_share, fetches_ahead=self.resources.stages > 1)
+
+    @functools.cached_property
+    def cost(self) -> Cost:
+        return self.cost_with(self.spilled_share)
+
+    def excess(self, options: Options) -> Unsupported | None:
+        if self.choice.emitter == XLA:
+            return None
+        most = _MOST_REGISTERS["named" if options.backend or is_retry(self.launch.stage) else "chosen"]
+        return gpu_resources.excess(self.launch, self.resources, self.gpu, most)
+
+    def note(self, says_why: bool) -> str:
+        own, emitter = self.resources, self.choice.emitter
+        how = {
+            MOSAIC: f"Mosaic GPU, since it loops over 16-bit products: {own.warps} warps, and 4 that copy",
+            TRITON: f"Triton, {own.warps} warps",
+        }.get(emitter)
+        if how is None:
+            return str(self.choice.reason)
+        how += f", {own.stages} stages, an estimated {size(own.shared_memory)} of shared memory"
+        how += f", {own.registers} registers a thread for values and {self.cost.seconds * 1e6:.0f} us"
+        if is_retry(self.launch.stage):
+            return f"{how}; it only repeats spoiled tiles"
+        return f"{how}; not Mosaic GPU: {self.choice.reason}" if says_why and self.choice.reason else how
+
+
+@dataclass(frozen=True)
+class Attempt:
+    target: Target
+    plan: Program
+    kernels: list[Kernel]
+    excess: Unsupported | None
+
+    @staticmethod
+    def of(target: Target, plan: Program, kernels: list[Kernel], options: Options) -> Attempt:
+        return Attempt(target, plan, kernels, next(filter(None, (own.excess(options) for own in kernels)), None))
+
+    @property
+    def seconds(self) -> float:
+        return sum(own.cost.seconds * own.launch.times for own in self.kernels)
+
+    @property
+    def has_mosaic(self) -> bool:
+        return any(own.choice.emitter == MOSAIC for own in self.kernels)
+
+    @property
+    def has_serial(self) -> bool:
+        hot = (own.launch for own in self.kernels if own.choice.emitter == TRITON and not is_retry(own.launch.stage))
+        return any(is_serial(node) for launch in hot for node in launch.nodes)
+
+    @functools.cached_property
+    def fits(self) -> bool:
+        """Whether spills, if it has any, cost little."""
+        unspilled = sum(own.cost_with(0).seconds * own.launch.times for own in self.kernels)
+        return self.excess is None and self.seconds <= _SLIGHTLY_SLOWER * unspilled
+
+
+def _attempts(program: Program, name: str, options: Options, blocks: Sequence[_Block]) -> Iterator[Attempt]:
+    """Until one fits, and then while smaller blocks promise more speed."""
+    gpu, found = GPUS[name], list[Attempt]()
+    tries_mosaic = has_large_product(program.body.roots, SHORTEST_SIDE) and emitters.why_not_tried(options, gpu) is None
+    for block in blocks:
+        target = _target(name, block, options)
+        plan = stages.with_options(lower(program, target, options), options)
+        left = _scatters(plan) if options.backend is None else {}
+        kernels = [Kernel(x, gpu, left.get(x.name) or emitters.choose(x, gpu, options)) for x in launches(plan)]
+        found.append(last := Attempt.of(target, plan, kernels, options))
+        yield last
+        may_gain = last.seconds > WORTH_COMPARING and all(last.seconds < own.seconds for own in found[:-1] if own.fits)
+        may_gain |= tries_mosaic and block[0] > MATRIX_ROWS and not any(own.has_mosaic for own in found)
+        if (last.fits and not may_gain) or (options.tile and options.chunk):
+            break
+
+
+def best_attempt(program: Program, name: str, options: Options) -> Attempt:
+    blocks: Sequence[_Block] = (
+        _BLOCKS if has_large_product(program.body.roots, SHORTEST_SIDE) else _BLOCKS_WITHOUT_PRODUCTS
+    )
+    for _ in range(options.too_large + 1):
+        found = list(_attempts(program, name, options, blocks))
+        best = min(found, key=lambda own: (own.excess is not None, own.has_serial, not own.has_mosaic, own.seconds))
+        blocks = blocks[found.index(best) + 1 :] or blocks[-1:]
+    return best
