@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lowering import ops
 from lowering.analysis.placement import Block
+from lowering.analysis.work import Work
 from lowering.ir.nodes import Node
+
+_THREADS, _MOST_REGISTERS = 128, 200
+"""Of a warpgroup, and of each one's 240. The rest hold operands and addresses."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ def sum_of(node: Node, uses: Mapping[Node, int]) -> Sum | None:
 
 
 def waves_of(body: Block, uses: Mapping[Node, int]) -> list[list[Sum]]:
-    """A *wave* needs only the results of earlier ones. A body that holds a loop has none."""
+    """A *wave* needs only the results of earlier ones. A body that holds a loop has none, nor one that lacks the room."""
     if any(step.blocks for step in body.steps):
         return []
     nodes = [step.node for step in body.steps]
@@ -44,4 +48,13 @@ def waves_of(body: Block, uses: Mapping[Node, int]) -> list[list[Sum]]:
     for node in nodes:
         operands = sums[node].operands if node in sums else node.args
         depths[node] = max((depths.get(x, 0) for x in operands), default=0) + (node in sums)
-    return [[own for node, own in sums.items() if depths[node] == k] for k in sorted({depths[node] for node in sums})]
+    waves = [[own for node, own in sums.items() if depths[node] == k] for k in sorted({depths[node] for node in sums})]
+    return waves if waves and _registers(body, waves[0]) <= _MOST_REGISTERS else []
+
+
+def _registers(body: Block, first: Sequence[Sum]) -> int:
+    """Of a thread: what the loop carries, the first wave's results, and a block that waits for its own reduction."""
+    fresh = [own.result for own in first if own.total is None]
+    reduced = (step.node.args[0] for step in body.steps if isinstance(step.node.op, ops.Reduce))
+    waiting = max((Work(()).elements(x.shape) for x in reduced if x.dtype.is_float), default=0)
+    return (sum(Work(()).elements(x.shape) for x in (*body.region.params, *fresh)) + waiting) // _THREADS
