@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -120,18 +120,26 @@ def tally(found: Found) -> str:
     return f"\nWith JAX {', '.join(sorted(versions))}, over all sizes: {outcomes}, and {counts['FAILED']} failed.\n"
 
 
-def main(platform: str, results: Path) -> None:
-    files = {call: results / call.file for call in calls(platform)}
-    found = {call: json.loads(path.read_text()) for call, path in files.items() if path.exists()}
-    if platform == "gpu":
-        tables = {"products": product_kernels(found), "misses": misses(found), "gpu": gpu_workloads(found) + tally(found)}
-    else:
-        tables = {"splash": beside_splash(), "tpu": tpu_workloads(found) + (tally(found) if found else "")}
+def rewrite(tables: Mapping[str, str]) -> None:
     text = PAGE.read_text()
     for name, new in tables.items():
         start, end = f"<!-- {name} table -->\n", f"<!-- end of the {name} table -->"
         text = text.partition(start)[0] + start + new + end + text.partition(end)[2]
     PAGE.write_text(text)
+
+
+def main(platform: str, results: Path) -> None:
+    files = {call: results / call.file for call in calls(platform)}
+    found = {call: json.loads(path.read_text()) for call, path in files.items() if path.exists()}
+    if platform == "gpu":
+        tables = {
+            "products": product_kernels(found),
+            "misses": misses(found),
+            "gpu": gpu_workloads(found) + tally(found),
+        }
+    else:
+        tables = {"splash": beside_splash(), "tpu": tpu_workloads(found) + (tally(found) if found else "")}
+    rewrite(tables)
 
 
 if __name__ == "__main__":
