@@ -39,12 +39,6 @@ _ALLOCATED = _BARRIERS = 1 << 10
 """Mosaic GPU starts each array in shared memory at a multiple of this."""
 
 
-def knob(name, default):
-    import os
-
-    return int(os.environ.get(name, default))
-
-
 def _refuse(why: str, node: Node | None = None) -> Unsupported:
     return Unsupported(why, None if node is None else source_of([node]))
 
@@ -140,7 +134,7 @@ class Design:
             raise _refuse("it stores twice to one buffer")
         self.uses = count_uses(self.block.region)
         self.waves = {body: waves_of(body, self.uses) for step in self.block.walk() for body in step.blocks}
-        self.takes_turns = self.groups > 1 and any(len(own) > 1 for own in self.waves.values()) and knob("TURNS", 1)
+        self.takes_turns = self.groups > 1 and any(len(own) > 1 for own in self.waves.values())
         self.rings: list[Ring] = []
         self.ring_of: dict[Block, Ring] = {}
         self.cells: dict[Block, dict[Node, Cell]] = {}
@@ -223,7 +217,7 @@ class Design:
 
     def deepest(self, gpu: Gpu) -> int:
         """With fewer than two slots, no copy would run beside a product."""
-        for depth in range(knob("RING", _DEEPEST_RING), 1, -1):
+        for depth in range(_DEEPEST_RING, 1, -1):
             if self.shared_memory(depth) <= gpu.shared_memory:
                 return depth
         raise _refuse(f"it would need {size(self.shared_memory(2))} of shared memory")

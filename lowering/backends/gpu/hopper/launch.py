@@ -15,7 +15,7 @@ from lowering import ops
 from lowering.backends.accelerator.stages import Launch, described
 from lowering.backends.evaluator import Array
 from lowering.backends.gpu.hopper.boxes import ROW_BYTES, TILE_ROWS, box_of, passed_as
-from lowering.backends.gpu.hopper.design import Design, knob
+from lowering.backends.gpu.hopper.design import Design
 from lowering.backends.gpu.hopper.rings import Meeting, Slots
 from lowering.backends.gpu.hopper.values import Values
 from lowering.backends.gpu.hopper.warpgroups import Copier, Multiplier
@@ -71,12 +71,12 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], device: Gpu) -> Seque
 
         def copy() -> None:
             if design.groups > 1:
-                plgpu.set_max_registers(knob("CREG", 24), action="decrease")
+                plgpu.set_max_registers(_COPIER_REGISTERS, action="decrease")
             Copier(design, slots, memory, known).start()
 
         def multiply() -> None:
             if design.groups > 1:
-                plgpu.set_max_registers(knob("MREG", 240), action="increase")
+                plgpu.set_max_registers(_MULTIPLIER_REGISTERS, action="increase")
             Multiplier(design, slots, memory, known | {design.group: group}).start(
                 launch.interpret, *map(Meeting, meetings)
             )

@@ -21,7 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lowering.backends.evaluator import Array
 from lowering.backends.gpu.hopper.boxes import TILE_ROWS
-from lowering.backends.gpu.hopper.design import Cell, Design, Ring, knob
+from lowering.backends.gpu.hopper.design import Cell, Design, Ring
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Slots:
         slot = self.slot(turn)
         plgpu.barrier_wait(self.full.at[slot])
         yield slot
-        if by_threads and knob("FENCE", 1):
+        if by_threads:
             plgpu.commit_smem()
         plgpu.barrier_arrive(self.free.at[slot])
 

@@ -19,11 +19,11 @@ from lowering import ops
 from lowering.analysis.placement import Block, Step
 from lowering.backends.accelerator.kernel import unfused_products
 from lowering.backends.evaluator import Array
-from lowering.backends.gpu.hopper.design import Design, Product, Ring, knob
+from lowering.backends.gpu.hopper.design import Design, Product, Ring
 from lowering.backends.gpu.hopper.rings import Meeting, Slots
 from lowering.backends.gpu.hopper.values import ROWS, Values, squeezed
 from lowering.backends.gpu.hopper.waves import Sum, sum_of
-from lowering.ir.nodes import Node, buffer_of, postorder
+from lowering.ir.nodes import Node, buffer_of
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, Buffer
 from lowering.ops import control
@@ -37,10 +37,6 @@ READS_PLAINLY = jax.__version_info__ < (0, 12)
 
 Its race detector does not see what wgmma reads, so this is also how the barriers are tested.
 """
-
-
-def _is_ref(x: Any) -> bool:
-    return isinstance(jax.typeof(x), jax.ref.AbstractRef)
 
 
 class _Warpgroup(Values):
@@ -120,8 +116,7 @@ class Multiplier(_Warpgroup):
             return self.steps(block, turns)
 
     def steps(self, block: Block, turns: Turns) -> tuple[list[Array], Turns]:
-        if knob("WAVES", 1):
-            self.in_waves(block)
+        self.in_waves(block)
         last_loop = next((step for step in reversed(block.steps) if step.blocks), None)
         for step in block.steps:
             if step.blocks:
@@ -140,24 +135,9 @@ class Multiplier(_Warpgroup):
         for wave in waves:
             operands = list(map(self.operands, wave))
             if meeting and wave is waves[-1]:
-                operands = self.settled(body, wave, operands)
                 meeting.attend()
             found = self.multiplied(operands, wave, meeting if wave is waves[0] else None)
             self.known.update({(own.result, ROWS): x for own, x in zip(wave, found)})
-
-    def settled(self, body: Block, wave: Sequence[Sum], operands: list[Any]) -> list[Any]:
-        """Keeps the compiler from putting off, until after a meeting, the arithmetic that the last wave does not need."""
-        if self.interpret or not knob("OPTB", 1):
-            return operands
-        pending = {own.result for own in wave}
-        ready = [x for x in body.region.results if x.dtype.is_float and x.rank and pending.isdisjoint(postorder([x]))]
-        leaves, tree = jax.tree.flatten((operands, list(map(self.value, ready))), is_leaf=lambda x: hasattr(x, "shape"))
-        held = iter(lax.optimization_barrier([x for x in leaves if isinstance(x, jax.Array) and not _is_ref(x)]))
-        operands, values = tree.unflatten(
-            next(held) if isinstance(x, jax.Array) and not _is_ref(x) else x for x in leaves
-        )
-        self.known.update({(x, ROWS): own for x, own in zip(ready, values)})
-        return operands
 
     def hoist(self, block: Block, loop: Step) -> None:
         """Computes the floats that the loop uses and does not change. Operands stay in shared memory."""
@@ -166,12 +146,6 @@ class Multiplier(_Warpgroup):
             if isinstance(node.op, ops.Contract):
                 if self.design.products[node].loads[0] is None and node.args[0] in before:
                     self.value(node.args[0])
-                elif (load := self.design.products[node].loads[0]) in before and knob("AREG", 0):
-                    if (
-                        not self.design.products[node].transposes[0]
-                        and sum(len(varying(x.shape)) > 1 for x in loop.node.types) == 1
-                    ):
-                        self.value(load)
             elif isinstance(node.op, ops.Elementwise):
                 for arg in (arg for arg in node.args if arg in before and arg.dtype.is_float):
                     is_column = len(varying(node.shape)) == 2 and varying(arg.shape) == varying(node.shape)[1:]
@@ -216,8 +190,6 @@ class Multiplier(_Warpgroup):
         load, is_transposed = product.loads[side], product.transposes[side]
         if load is None:
             return self.value(node.args[side]).astype(product.dtype.numpy)
-        if side == 0 and not is_transposed and (load, ROWS) in self.known and knob("AREG", 0):
-            return self.value(load)
         if self.reads_plainly:
             return self.read(load).T if is_transposed else self.read(load)
         return self.cells[load].transpose((1, 0)) if is_transposed else self.cells[load]

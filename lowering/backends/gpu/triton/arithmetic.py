@@ -186,8 +186,12 @@ class Arithmetic(Arrays):
     def cumulate(self, x: Value, combine: ops.Function, axis: int, reverse: bool, dtype: DType) -> Value:
         if x.shape[axis] == 1:
             return x
-        how = f"{varying(x.shape).index(axis)}, {_COMBINERS[combine]}{', reverse=True' * reverse}"
-        return _in_words(x).alone(f"tl.associative_scan({{}}, {how})").astype(x.dtype)
+        dim = varying(x.shape).index(axis)
+        scan = f"tl.associative_scan({{}}, {dim}, {_COMBINERS[combine]})"
+        if reverse:  # Triton's own `reverse` gives wrong results for some shapes
+            flip = f"tl.flip({{}}, {dim})"
+            scan = flip.format(scan.format(flip))
+        return _in_words(x).alone(scan).astype(x.dtype)
 
     def deep_enough(self, x: Value, axis: int) -> Value:
         """A matrix with zeros among the terms of a sum that is too short for the tensor cores."""

@@ -151,9 +151,9 @@ def _reduce(x: Tensor, axis: int, combine: Callable[[Tensor, Tensor], Tensor]) -
     return Tensor(rest[0])
 
 
-def _scan(x: Tensor, axis: int, combine: Callable[[Tensor, Tensor], Tensor], reverse: bool = False) -> Tensor:
+def _scan(x: Tensor, axis: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     found = x.data.copy()
-    line = np.moveaxis(found, axis, 0)[:: -1 if reverse else 1]
+    line = np.moveaxis(found, axis, 0)
     for distance in (1 << level for level in range(len(line).bit_length() - 1)):
         line[distance:] = combine(Tensor(line[:-distance]), Tensor(line[distance:])).data
     return Tensor(found)
@@ -209,6 +209,7 @@ _LANGUAGE: dict[str, Any] = {
     "debug_barrier": lambda: None,
     "div_rn": _lifted(np.divide),
     "dot": _dot,
+    "flip": lambda x, axis: Tensor(np.flip(x.data, axis)),
     "fma": _in_f64(lambda a, b, c: a * b + c),
     "full": lambda shape, number, dtype: Tensor(np.full(shape, number, dtype)),
     "gather": _gather,

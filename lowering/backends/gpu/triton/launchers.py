@@ -115,18 +115,18 @@ def by_jaxlib(context: Any, call: Call, *operands: Any) -> Sequence[Any]:
 _KNOWN = Source(
     "intent_known",
     """@triton.jit
-def intent_known(x, total_before, total, square):
+def intent_known(x, total_before, x_again, total, square):
     at = tl.program_id(0) * 16384 + tl.arange(0, 128)[:, None] * 128 + tl.arange(0, 128)[None, :]
     block = tl.load(x + at)
-    tl.store(square + at, tl.dot(block, tl.trans(block)))
+    tl.store(square + at, tl.dot(block, tl.trans(tl.load(x_again + at))))
     tl.store(total + at, tl.load(total + at) + block.to(tl.float32))
 """,
-    ("float16", "float32", "float32", "float32"),
+    ("float16", "float32", "float16", "float32", "float32"),
     programs=3,
     warps=8,
     stages=1,
 )
-"""It has several programs and warps, shared memory, and a buffer that is changed in place."""
+"""It has several programs and warps, shared memory, a buffer that is changed in place, and one that is passed twice."""
 
 
 def _run_known(launcher: Launcher, binary: Binary, device: Any) -> None:
@@ -134,7 +134,7 @@ def _run_known(launcher: Launcher, binary: Binary, device: Any) -> None:
     shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
     call = Call(binary, _KNOWN.programs, (shape, shape), ((1, 0),))
     arrays = jax.device_put((x.astype(np.float16), x + 1), device)
-    total, square = jax.jit(functools.partial(_launch_p.bind, call=call, launcher=launcher))(*arrays)
+    total, square = jax.jit(lambda x, total: _launch_p.bind(x, total, x, call=call, launcher=launcher))(*arrays)
     if not (np.array_equal(total, 2 * x + 1) and np.array_equal(square, x @ x.swapaxes(1, 2))):
         raise Unavailable("a known kernel gave wrong results")
 

@@ -25,7 +25,9 @@ def _modulo(a, b):
 def _divmod(a, b):
     """Python's, of signed integers. A divisor of 0 gives zeros, and none traps."""
     safe = tl.where((b == 0) | (b == -1), 1, b)
-    quotient = a // safe
+    size = tl.abs(a)  # Triton takes it that a range which is divided holds no negative number
+    quotient = size // safe
+    quotient = tl.where(size == a, quotient, -quotient)
     rest = a - quotient * safe
     is_past = (rest != 0) & ((rest ^ safe) < 0)
     quotient = tl.where(b == 0, 0, tl.where(b == -1, -a, tl.where(is_past, quotient - 1, quotient)))
