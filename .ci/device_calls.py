@@ -41,8 +41,7 @@ class Limits:
 
 
 _LIMITS = {"mosaic": Limits(0.55, 0.6), "triton": Limits(1.0, 0.85)}
-MISSES: dict[str, Limits] = {
-}
+MISSES: dict[str, Limits] = {}
 """The calls that are known to miss those limits. Each is reported as a miss, and fails if it passes these figures."""
 
 

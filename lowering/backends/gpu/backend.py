@@ -25,7 +25,8 @@ from lowering.ir.nodes import Program
 from lowering.options import Options
 from lowering.passes.pipeline import lower
 
-_MUCH_FASTER = 2
+_MUCH_FASTER = 4
+"""XLA's estimate is near a lower bound, since it has no waits, spills or idle cores. And XLA needs more memory."""
 
 
 def _device(plan: Program) -> Gpu:

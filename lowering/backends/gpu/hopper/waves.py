@@ -37,7 +37,7 @@ def sum_of(node: Node, uses: Mapping[Node, int]) -> Sum | None:
 
 
 def waves_of(body: Block, uses: Mapping[Node, int]) -> list[list[Sum]]:
-    """A *wave* needs only the results of earlier ones. A body that holds a loop has none, nor one that lacks the room."""
+    """A *wave* needs only the results of earlier ones. A body has none if it holds a loop, or lacks the room."""
     if any(step.blocks for step in body.steps):
         return []
     nodes = [step.node for step in body.steps]
