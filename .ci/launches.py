@@ -40,7 +40,7 @@ WITHOUT_TRITON = {"nn/causal": (300, 2 << 30), "examples/attention": (300, 2 << 
 """On an A100, with gradients: launches and bytes to stay under. Layer norm is held to plain JAX's launches."""
 MORE_MEMORY = {
     ("nn/pages", True): 384 << 20,  # it sums the gradients of whole pools in f32, and plain JAX in bf16
-    ("examples/linear_attention", False): 256 << 20,  # a state for each chunk, where a loop over tokens keeps one
+    ("examples/linear_attention", False): 512 << 20,  # two states for each chunk, where a loop over tokens keeps one
 }
 """The workloads, with or without gradients, that are known to miss plain JAX's temporaries, and must not get worse."""
 

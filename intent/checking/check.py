@@ -87,7 +87,8 @@ def _check_laws(program: Program, given: Sequence[Any], report: Report) -> tuple
 
 def _check_compiled(program: Program, options: Options, sample: Sample, exact: list[Array], report: Report) -> None:
     platform = jax.default_backend()
-    share = rounding(program, matrix_unit=platform != "cpu" and options.on(platform).precision != "highest")
+    has_matrix_unit = platform != "cpu" or options.backend in ("gpu", "tpu")  # an interpreter rounds as its device does
+    share = rounding(program, has_matrix_unit and options.on(platform).precision != "highest")
     expected = Expected(program, sample, exact, (options.chunk or CHUNK, max(4, _longest(program) // _RANDOM_CHUNKS)))
     for backend in [options.backend] if options.backend else dispatch.compiled_backends(platform)[::-1]:
         try:

@@ -37,6 +37,7 @@ Bindings = Annotated[
 Backend = Annotated[str | None, typer.Option(help="reference, xla, native, gpu or tpu. Default: the fastest.")]
 Tile = Annotated[int | None, typer.Option(help="Force the tile of the parallel axes.")]
 Chunk = Annotated[int | None, typer.Option(help="Force the chunk of folds and scans.")]
+Interpret = Annotated[bool, typer.Option("--interpret", help="Run a GPU's or a TPU's kernels in an interpreter.")]
 Cast = Annotated[bool, typer.Option("--cast", help="Convert arrays to the dtypes that the kernel declares.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 
@@ -78,10 +79,12 @@ def run(
     tile: Tile = None,
     chunk: Chunk = None,
     backend: Backend = None,
+    interpret: Interpret = False,
     cast: Cast = False,
 ) -> None:
     """Run a kernel or a plan on arrays from files."""
-    _work("running").run(subject, bindings or [], {"tile": tile, "chunk": chunk, "backend": backend}, cast, output)
+    options = {"tile": tile, "chunk": chunk, "backend": backend, "interpret": interpret or None}
+    _work("running").run(subject, bindings or [], options, cast, output)
 
 
 @app.command()
@@ -91,13 +94,13 @@ def check(
     tile: Tile = None,
     chunk: Chunk = None,
     backend: Backend = None,
+    interpret: Interpret = False,
     cast: Cast = False,
     json: Json = False,
 ) -> None:
     """Test the monoid laws, the back ends and the gradients."""
-    if not _work("running").check(
-        subject, bindings or [], {"tile": tile, "chunk": chunk, "backend": backend}, cast, json
-    ):
+    options = {"tile": tile, "chunk": chunk, "backend": backend, "interpret": interpret or None}
+    if not _work("running").check(subject, bindings or [], options, cast, json):
         raise typer.Exit(1)
 
 

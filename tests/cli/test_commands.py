@@ -111,6 +111,20 @@ def test_the_backward_plan(intent):
     assert backward["blocks"]["skipped"] >= 6 and set(backward["notes"]) - set(forward["notes"])
 
 
+def test_the_source_of_a_plan_for_a_gpu(intent):
+    module = compile(intent(f"plan kernels.py:attend {SHAPES} --target a100 --source"), "source", "exec")
+    assert {"triton", "intent_attend_0"} <= set(module.co_names)
+
+
+def test_kernels_for_a_gpu_are_interpreted_on_request(intent):
+    assert "interpret" in intent(f"run kernels.py:attend {ARRAYS} --backend gpu", status=1)
+    intent(f"run kernels.py:attend {ARRAYS} WINDOW=5 --backend gpu --interpret -o out.npy")
+    expected = monoids.attend.options(backend="reference")(Q, K, V, 0.5, 5)
+    np.testing.assert_allclose(np.load("out.npy"), expected, atol=5e-3)
+    report = intent("check kernels.py:attend H=1 Q=40 K=40 D=16 --backend gpu --interpret")
+    assert "the gpu back end against the reference" in report and "gradients against" in report
+
+
 def test_a_kernel_and_its_saved_plan_run_alike(intent):
     intent(f"plan kernels.py:attend {ARRAYS} WINDOW=5 -o 'mon plan é.plan'")
     intent(f"run kernels.py:attend {ARRAYS} WINDOW=5 -o kernel.npz")
