@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -79,6 +80,11 @@ def _lower_kernel(platform: str, context: Any, *operands: Any, call: Call, split
         context = context.replace(avals_in=[x.update(sharding=NamedSharding(mesh, P())) for x in context.avals_in])
     # Mosaic's lowering makes 64-bit values of its own in that mode, and then refuses them.
     with jax.enable_x64(plan.settings["backend"] != "tpu"), jax.sharding.use_abstract_mesh(mesh):
+        # A module for several platforms hands their index to each function, as the mode's default integer.
+        index = mlir.aval_to_ir_type(
+            context.module_context, jax.core.ShapedArray((), jax.dtypes.canonicalize_dtype(int))
+        )
+        context = context.replace(dim_var_values=[stablehlo.convert(index, x) for x in context.dim_var_values])
         if plan.settings.get("interpret") and plan.settings["backend"] == "tpu":
             # The TPU's checking interpreter orders its callbacks by a token, which need not leave the kernel.
             run = jax.jit(run)

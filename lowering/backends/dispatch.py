@@ -159,7 +159,7 @@ def source(plan: Program) -> str:
         why = "".join(f" ({note})" for note in plan.notes[:1] if note.startswith("fallback"))
         raise IntentError(
             f"{plan.name}: only a GPU's kernels have source, and this plan is for the {plan.settings['backend']} "
-            f"back end{why or ': name a target, such as h100'}"
+            f"back end{why or ': give a GPU as the target, such as h100, and no other back end'}"
         )
     with deep_recursion():
         return _gpu().source(plan)

@@ -92,7 +92,8 @@ def _rows(store: Node, indices: Sequence[Node], length: Node) -> tuple[Node, int
     is_plain = all(isinstance(x.op, ops.Span | ops.View | ops.Elementwise | ops.Load) for x in parts)
     if len(spans) != 1 or not is_plain or not reads_memory(spans[0].args[0]):
         return None
-    (span,), loads = spans, (x for x in parts if isinstance(x.op, ops.Load))
+    # A masked load may pass the end of its table, which then says nothing of the number of rows.
+    (span,), loads = spans, (x for x in parts if isinstance(x.op, ops.Load) and constant(access(x)[0]) is True)
     if any(not span.args[0].free.isdisjoint(x.free) for x in indices if length not in x.shape):
         return None  # another index tells the groups apart
     tables = [own for load in loads for own in zip(access(load)[1], buffer_of(load).shape)]

@@ -5,6 +5,9 @@ import numpy as np
 import pytest
 from backends.kernels import normal, product
 
+import intent
+import intent.language as I
+
 A, B = normal(40, 24), normal(24, 33)
 
 
@@ -27,3 +30,13 @@ def test_for_a_gpu():
 
 def test_for_a_tpu():
     assert "tpu_custom_call" in jax.export.export(jax.jit(product), platforms=["tpu"])(A, B).mlir_module()
+
+
+@pytest.mark.parametrize("other", ["cuda", "tpu"])
+def test_for_several_platforms(other):
+    @intent.kernel
+    def weights(a: I.In[I.f32, ("M", "K")], b: I.In[I.f32, ("K", "N")], out: I.Out[I.f32, ("M", "N")]):
+        out[...] = I.softmax(a @ b, 1)
+
+    exported = jax.export.export(jax.jit(weights.options(backend="xla")), platforms=[other, "cpu"])(A, B)
+    np.testing.assert_allclose(exported.call(A, B), jax.nn.softmax(A @ B), atol=1e-5)

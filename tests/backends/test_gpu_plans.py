@@ -104,6 +104,18 @@ def test_irregular_programs_agree_with_the_reference(name, backend):
     assert difference(jax.jit(workload.function(options, gradients=True))(*arrays), expected) < 1e-2
 
 
+def test_ragged_groups_that_reach_past_their_table_of_rows():
+    @intent.kernel
+    def sums(x: I.In[F, (300,)], rows: I.In[I.i32, (40,)], ends: I.In[I.i32, (3,)], y: I.Out[F, (4,)]):
+        for group in I.domain(0, 2):
+            members = I.domain(ends[group], ends[group + 1])
+            i = I.indices(members)
+            I.scatter_reduce(y, (I.gather(rows, (i,), i < 40),), x[members], "add")
+
+    arrays = np.ones(300, np.float32), np.ones(40, np.int32), np.array([0, 100, 300], np.int32)
+    assert sums.options(target="h100", interpret=True)(*arrays).tolist() == [260, 40, 0, 0]
+
+
 @pytest.mark.parametrize("name", ["examples/drawdown", "nn/relative bias", "nn/pages", "nn/neighbours"])
 @pytest.mark.sampled(2)
 def test_gradients_that_scatter_agree_with_the_reference(name):

@@ -131,6 +131,51 @@ def test_values_that_a_loop_swaps():
     assert fibonacci.options(**INTERPRETED)(np.int32(10)).tolist() == [55, 89]
 
 
+def code_of(kernel, *arguments):
+    plan = kernel.options(backend="gpu", target="h100").lower(*arguments).program
+    return "".join(own.code for own in emitters.Kernels(plan, GPUS["h100"]).binaries.values())
+
+
+def test_triton_carries_two_variables_that_start_as_one():
+    """If it saw no change in `before`, it would drop the loop and its loads."""
+
+    @intent.kernel
+    def last_node(following: I.In[I.i32, (8,)], first: I.i32, out: I.Out[I.i32, (1,)]):
+        before = node = first
+        while node >= 0:
+            before, node = node, following[node]
+        out[0] = before
+
+    arguments = np.array([1, 2, 3, 4, 5, 6, 7, -1], np.int32), np.int32(0)
+    assert last_node.options(**INTERPRETED)(*arguments).tolist() == [7]
+    assert code_of(last_node, *arguments).count("ld.global") >= 2
+
+
+@pytest.mark.parametrize("number", [np.finfo("f").min, np.finfo("f").tiny, np.float32(1e-40)])
+def test_the_extreme_literals_stay_f32(number):
+    @intent.kernel
+    def equal(x: I.In[I.f32, (128,)], out: I.Out[I.f32, (128,)]):
+        out[...] = I.select(x[...] == float(number), 1.0, I.maximum(x[...], float(number)))
+
+    x = np.full(128, number)
+    assert equal.options(**INTERPRETED)(x).tolist() == [1] * 128
+    assert "f64" not in code_of(equal, x)
+
+
+def test_a_loop_that_triton_cannot_fetch_ahead_for():
+    """Triton 3.6 fails on its backward pass at any depth but 1."""
+
+    @intent.kernel
+    def masked(
+        q: I.In[I.bf16, (256, 64)], k: I.In[I.bf16, (256, 64)], m: I.In[I.bool, (256, 256)], y: I.Out[I.f32, (256, 64)]
+    ):
+        y[...] = I.softmax(I.select(m[...], q @ k.T / 8, -I.inf), 1) @ k
+
+    x, mask = jax.ShapeDtypeStruct((256, 64), jnp.bfloat16), jax.ShapeDtypeStruct((256, 256), bool)
+    gradient = jax.grad(lambda *arrays: masked.options(backend="gpu", target="h100")(*arrays).sum(), (0, 1))
+    assert "masked_backward" in jax.jit(gradient).trace(x, x, mask).lower(lowering_platforms=("cuda",)).as_text()
+
+
 @pytest.mark.parametrize(
     ("target", "architecture", "instruction"),
     [

@@ -225,12 +225,18 @@ class Arithmetic(Arrays):
             fields = ", ".join(["{}"] * len(group))
             self.code.statement(f"{fields} = {fields}", *(own for own, _ in group), *(x for _, x in group))
 
+    def carry(self, variables: Any, values: Any) -> None:
+        def anew(own: Value, x: Value) -> Value:
+            return _call("_anew", x) if x.term.kind is Kind.VARIABLE and x.term is not own.term else x
+
+        self.assign(variables, list(map(anew, jax.tree.leaves(variables), jax.tree.leaves(values))))
+
     def repeat(self, begin: Any, end: Any, body: Callable[[Value, Any], Any], initial: Any) -> Any:
         ends = [(x if isinstance(x, Value) else self.number(x)).within((), as_literal=True) for x in (begin, end)]
         carried, counter = self.variables(initial), self.variables(self.number(0))
         self.assign(carried, initial)
         with self.code.under("for {} in range({}, {}):", counter.term, *ends):
-            self.assign(carried, body(counter, carried))
+            self.carry(carried, body(counter, carried))
         counter.term.name = counter.term.name or "i"
         return carried
 
@@ -238,7 +244,7 @@ class Arithmetic(Arrays):
         carried = self.variables(initial)
         self.assign(carried, initial)
         with self.code.under("while {}:", test(carried).term):
-            self.assign(carried, body(carried))
+            self.carry(carried, body(carried))
         return carried
 
     def branch(self, condition: Value, taken: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:

@@ -87,7 +87,11 @@ def _by_worker(text: str, request: str, name: str) -> bytes:
             [sys.executable, "-P", _WORKER, folder], env=os.environ | _ENVIRONMENT | own, capture_output=True, text=True
         )
         if done.returncode:
-            why = " ".join(done.stderr.split())[-300:] or f"it ended with the code {done.returncode}"
+            errors = [line for line in done.stderr.splitlines() if "error" in line.lower()]
+            why = (
+                " ".join(" ".join(errors[:1] + errors[1:][-1:] or [done.stderr]).split())[-400:]
+                or f"it ended with the code {done.returncode}"
+            )
             raise Unavailable(f"Triton {_version()} cannot compile {name}: {why}")
         return Path(folder, "binary.json").read_bytes()
 

@@ -24,7 +24,7 @@ from lowering.ir.types import FROM_NUMPY
 
 Numbers = np.ndarray[Any, Any]
 _TF32 = np.uint32(0xFFFFE000)
-_LEAST_NORMAL = 2.0**-126
+_LEAST_NORMAL, _GREATEST = 2.0**-126, float(np.finfo(np.float32).max)
 
 
 class Fault(RuntimeError):
@@ -41,6 +41,9 @@ def _operands(*values: Any) -> list[Numbers]:
     tensors = [x.data for x in values if isinstance(x, Tensor)]
     dtype = tensors[0].dtype if tensors else np.dtype(np.float32 if isinstance(values[0], float) else np.int32)
     _require(all(x.dtype == dtype for x in tensors), "the types of operands differ")
+    if dtype == np.float32:
+        sizes = (abs(x) for x in values if isinstance(x, float) and x and math.isfinite(x))
+        _require(all(_LEAST_NORMAL <= x <= _GREATEST for x in sizes), "a literal beside an f32 would be an f64")
     _require(len({x.ndim for x in tensors} - {0}) < 2, "the ranks of operands differ")
     return [x.data if isinstance(x, Tensor) else np.asarray(x, dtype) for x in values]
 

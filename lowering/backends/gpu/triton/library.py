@@ -17,6 +17,10 @@ def _sum(a, b):
 def _product(a, b):
     return a * b
 
+def _anew(x):
+    """Triton carries a variable round a loop only if it sees it change, and two that start equal look like one."""
+    return x
+
 def _modulo(a, b):
     """Python's %, of floats."""
     rest = libdevice.fmod(a, b)

@@ -24,7 +24,8 @@ from lowering.text.syntax import ATOM, COMPARISON, INFIX, PREFIX
 
 _SIGNS = dict(INFIX.values()) | dict.fromkeys([">", ">=", "!="], COMPARISON)
 _FOLDED = {"+": ops.ADD, "-": ops.SUB, "*": ops.MUL}
-_LEAST_NORMAL = 2.0**-126
+_LEAST_NORMAL, _GREATEST = 2.0**-126, float(np.finfo(np.float32).max)
+"""Triton takes a literal beyond these for an f64."""
 
 
 def type_name(dtype: Any) -> str:
@@ -116,7 +117,9 @@ def joint(*values: Value) -> Lengths:
 
 
 def _float(number: float, dtype: np.dtype[Any]) -> str:
-    return str(dtype.type(number)) if math.isfinite(number) else f'float("{number}")'
+    if not math.isfinite(number):
+        return f'float("{number}")'
+    return repr(number) if abs(number) == _GREATEST else str(dtype.type(number))
 
 
 def _literal(number: Any, dtype: np.dtype[Any]) -> str | None:
@@ -124,7 +127,9 @@ def _literal(number: Any, dtype: np.dtype[Any]) -> str | None:
         return None
     if dtype == np.int32:
         return str(number)
-    return None if abs(number) < _LEAST_NORMAL and repr(number) != "0.0" else _float(number, dtype)
+    text = _float(number, dtype)
+    is_f32 = repr(number) == "0.0" or not math.isfinite(number) or _LEAST_NORMAL <= abs(float(text)) <= _GREATEST
+    return text if is_f32 else None
 
 
 def full(code: Code, shape: Sequence[int], number: Any, dtype: Any) -> Value:

@@ -34,7 +34,12 @@ def binary(
         target = GPUTarget("hip", architecture, 64 if architecture.startswith("gfx9") else 32)
     for depth in range(stages, 0, -1):
         tree = triton.compiler.ASTSource(function, signature, {}, aligned)
-        kernel = triton.compile(tree, target, options | {"num_stages": depth})
+        try:
+            kernel = triton.compile(tree, target, options | {"num_stages": depth})
+        except RuntimeError:  # the pass that fetches ahead fails on some loops
+            if depth == 1:
+                raise
+            continue
         if kernel.metadata.shared <= room:
             break
     return {
