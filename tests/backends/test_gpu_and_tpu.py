@@ -120,7 +120,10 @@ def test_blocks_that_do_not_fit_are_refused_at_the_users_line(backend):
 def test_the_default_leaves_serial_accesses_to_xla(backend):
     kernel, arguments = CORNERS["moves"]
     plan = kernel.options(target=backend).lower(*arguments)
-    assert plan.backend == "xla" and "runs as a loop" in plan.notes[0]
+    if backend == "tpu":
+        assert plan.backend == "xla" and "runs as a loop" in plan.notes[0]
+    else:  # only the two scatters
+        assert plan.backend == "gpu" and sum("XLA, since the store at kernels.py" in x for x in plan.notes) == 2
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,8 @@ def test_irregular_programs_agree_with_the_reference(name, backend):
     workload = CASES[name](is_large=False)
     arrays, options = workload.arrays(), {"backend": backend, "target": "h100", "interpret": True}
     expected = workload.function({"backend": "reference"}, gradients=True)(*arrays)
-    assert difference(jax.jit(workload.function(options, gradients=True))(*arrays), expected) < 1e-2
+    for found, right in zip(jax.jit(workload.function(options, gradients=True))(*arrays), expected, strict=True):
+        assert difference([found], [right]) < max(1e-2, float(jnp.finfo(found.dtype).eps))  # one step of an 8-bit float
 
 
 def test_ragged_groups_that_reach_past_their_table_of_rows():

@@ -10,7 +10,7 @@ from lowering.analysis.work import Work, estimate
 from lowering.backends.xla.backend import operations
 from lowering.devices import Gpu
 from lowering.ir.intervals import bounds
-from lowering.ir.nodes import Node, Program
+from lowering.ir.nodes import Node, Program, constant
 from lowering.ir.rewrite import substitute
 from lowering.ir.types import F32
 from lowering.ops import control
@@ -20,6 +20,8 @@ LANES = 128
 """Operations on f32 that a core starts in one clock."""
 DEAREST_OP = 8
 LAUNCH_SECONDS = 3e-6
+_HOST_SECONDS = 1e-5
+"""To fetch the test of a loop whose length XLA does not know, in every step."""
 _LIBRARY_SHARE = 0.8
 """Of the tensor cores' peak, which XLA's products reach."""
 STEPS_OF_A_WHILE = 8
@@ -52,10 +54,11 @@ class _Model:
         if isinstance(step.node.op, ops.If):
             return self.block(step.blocks[0], middles)
         if isinstance(step.node.op, ops.While):
-            return STEPS_OF_A_WHILE * sum(self.block(block, middles) for block in step.blocks)
+            return STEPS_OF_A_WHILE * (_HOST_SECONDS + sum(self.block(block, middles) for block in step.blocks))
         counter, (length,) = step.blocks[0].region.params[0], substitute([control.length(step.node)], middles)
         inner = {**middles, counter: build.index(sum(bounds(counter)) // 2)}
-        return max(estimate(length), 0) * self.block(step.blocks[0], inner)
+        overhead = LAUNCH_SECONDS + _HOST_SECONDS * (constant(control.length(step.node)) is None)
+        return max(estimate(length), 0) * (overhead + self.block(step.blocks[0], inner))
 
     def block(self, block: Block, middles: Mapping[Node, Node]) -> float:
         """In the middle of the loops around it."""
