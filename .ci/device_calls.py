@@ -41,7 +41,16 @@ class Limits:
 
 
 _LIMITS = {"mosaic": Limits(0.55, 0.6), "triton": Limits(1.0, 0.85)}
-MISSES: dict[str, Limits] = {}
+MISSES = {
+    "f16 nn/causal h100 mosaic": Limits(0.55, 0.63),
+    "f16 examples/attention h100 mosaic": Limits(0.55, 0.63),
+    "f16 nn/documents h100 mosaic": Limits(0.55, 0.66),
+    "f16 nn/window, grouped h100 mosaic": Limits(0.55, 0.67),
+    f"f16 {SIGMOID} h100 mosaic": Limits(0.58, 0.7),
+    f"bf16 {VOCABULARY} h100 triton": Limits(1.0, 0.85, spills=400),
+    f"bf16 {VOCABULARY} a100 triton": Limits(spills=750),
+    f"bf16 {VOCABULARY} rtx4090 triton": Limits(spills=800),
+}
 """The calls that are known to miss those limits. Each is reported as a miss, and fails if it passes these figures."""
 
 

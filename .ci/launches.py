@@ -41,6 +41,7 @@ WITHOUT_TRITON = {"nn/causal": (300, 2 << 30), "examples/attention": (300, 2 << 
 MORE_MEMORY = {
     ("nn/pages", True): 384 << 20,  # it sums the gradients of whole pools in f32, and plain JAX in bf16
     ("examples/linear_attention", False): 512 << 20,  # two states for each chunk, where a loop over tokens keeps one
+    ("ops/layer_norm", True): 5 << 20,  # each core's sums for the weight and the bias, in f64
 }
 """The workloads, with or without gradients, that are known to miss plain JAX's temporaries, and must not get worse."""
 

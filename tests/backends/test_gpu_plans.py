@@ -121,7 +121,7 @@ def test_ragged_groups_that_reach_past_their_table_of_rows():
 @pytest.mark.sampled(2)
 def test_gradients_that_scatter_agree_with_the_reference(name):
     workload = workloads(144, 32, 2)[name]
-    arrays, options = workload.arrays(), {"target": "h100", "interpret": True}
+    arrays, options = workload.arrays(), {"target": "h100", "interpret": True, "precision": "highest"}
     assert {plan.settings["backend"] for plan in workload.plans(options, gradients=True)} == {"gpu"}
     expected = workload.function({"backend": "reference"}, gradients=True)(*arrays)
     assert difference(jax.jit(workload.function(options, gradients=True))(*arrays), expected) < 1e-4

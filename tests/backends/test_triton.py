@@ -65,7 +65,7 @@ def test_the_source_is_a_module_with_the_names_of_the_plan(tmp_path):
 
 
 def test_only_a_gpus_plan_has_source():
-    with pytest.raises(intent.IntentError, match=r"only a GPU's kernels have source.*name a target"):
+    with pytest.raises(intent.IntentError, match=r"only a GPU's kernels have source.*give a GPU as the target"):
         product.lower(normal(3, 5), normal(5, 7)).source  # noqa: B018
 
 
