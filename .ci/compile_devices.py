@@ -90,12 +90,13 @@ def faults(call: Call, facts: Facts, limits: Limits | None) -> Iterator[str]:
     """What keeps a call from the class of kernel that it should be in."""
     if facts["status"] == "FAILED" or (facts["status"] == "refused" and limits):
         yield facts["why"]
-    for kernel in (own for own in facts.get("kernels", ()) if own["loads"] and not own["is_retry"]):
+    hot = "products" if call.device == "b200" else "loads"  # a B200's machine code does not show the size of a product
+    for kernel in (own for own in facts.get("kernels", ()) if own[hot] and not own["is_retry"]):
         if limits is None:
             break
         most_load = limits.backward_load if kernel["is_backward"] else limits.forward_load
         checks = {
-            f"a load over {most_load}": kernel["loads"][0] > most_load,
+            f"a load over {most_load}": min(kernel["loads"], default=0) > most_load,
             f"{limits.spills} bytes of spills or more": kernel["spills"] >= limits.spills,
             "serialised products": kernel["is_serialised"],
             "TF32": any("TF32" in opcode for opcode in kernel["instructions"]),

@@ -50,6 +50,8 @@ MISSES = {
     f"bf16 {VOCABULARY} h100 triton": Limits(1.0, 0.85, spills=400),
     f"bf16 {VOCABULARY} a100 triton": Limits(spills=750),
     f"bf16 {VOCABULARY} rtx4090 triton": Limits(spills=800),
+    f"bf16 {VOCABULARY} b200 triton": Limits(spills=400),
+    "bf16 nn/documents b200 triton": Limits(spills=280),
 }
 """The calls that are known to miss those limits. Each is reported as a miss, and fails if it passes these figures."""
 

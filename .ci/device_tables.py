@@ -82,8 +82,11 @@ def gpu_workloads(found: Found) -> str:
 
 def misses(found: Found) -> str:
     def row(call: Call, facts: Facts) -> list[Any]:
-        kernels = [own for own in _usual(facts) if own["loads"]]
-        loads = (max(own["loads"][0] for own in kernels if own["is_backward"] == way) for way in (False, True))
+        kernels = [own for own in _usual(facts) if own["loads"] or own["products"]]
+        ways = (
+            [own["loads"][0] for own in kernels if own["loads"] and own["is_backward"] == way] for way in (False, True)
+        )
+        loads = (max(own) for own in ways if own)
         what = ", ".join(dict.fromkeys(miss.partition(" has ")[2] for miss in facts["misses"]))
         return [call.key, what, "; ".join(f"{load:.2f}" for load in loads), max(own["spills"] for own in kernels)]
 
