@@ -155,6 +155,8 @@ def kernel_cost(launch: Launch, gpu: Gpu, spilled_share: float = 0, fetches_ahea
     rounds = math.ceil(programs / gpu.cores)
     cache = max(_CACHE_BYTES_A_CLOCK, _CACHE_OVER_MEMORY * gpu.bandwidth / gpu.cores / CLOCKS_A_SECOND)
     computing, moving = tensor + arithmetic * (1 + DEAREST_OP * spilled_share), (loaded + stored) / cache
+    if not tensor:  # such a kernel waits for the cache, through which its spills go too
+        moving *= 1 + DEAREST_OP * spilled_share
     busy = max(computing, moving) if fetches_ahead else computing + moving
     clocks = rounds * busy + waits * (rounds if tensor else math.ceil(rounds / _RESIDENT))
     memory = sum(min(moved, buffer.bytes) for buffer, moved in touched.items()) / gpu.bandwidth
