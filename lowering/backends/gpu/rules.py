@@ -19,7 +19,11 @@ WARP = 32
 _MOST_THREADS, _MOST_PROGRAMS = 1024, (1 << 31) - 1
 COPY_ALIGNMENT = 128
 """In bytes, of the place in shared memory to which the copy engine writes."""
-_LONGEST_BOX, _BOX_ROW_BYTES, _SWIZZLED_ROWS = 256, 16, 8
+ROW_BYTES = 16
+"""Each row of a box starts at a multiple of this."""
+TILE_ROWS = 8
+"""A matrix lies in shared memory in tiles of so many rows."""
+_LONGEST_BOX = 256
 _MOST_COPIED = (1 << 20) - 1
 """Bytes that one barrier can count."""
 
@@ -37,11 +41,11 @@ def check_blocks(launch: Launch) -> None:
 
 def check_copy(load: Node, lengths: Sequence[int], itemsize: int, stride: int, swizzle: int) -> None:
     """Of the copy engine, into slots that lie `stride` bytes apart. A matrix is tiled in rows of `swizzle` bytes."""
-    box = [lengths[0] // _SWIZZLED_ROWS, lengths[1] * itemsize // swizzle] if swizzle else lengths
-    alignment = max(COPY_ALIGNMENT, _SWIZZLED_ROWS * swizzle)
+    box = [lengths[0] // TILE_ROWS, lengths[1] * itemsize // swizzle] if swizzle else lengths
+    alignment = max(COPY_ALIGNMENT, TILE_ROWS * swizzle)
     broken = {
         f"would start at {stride} bytes, which is no multiple of {alignment}": stride % alignment,
-        f"has rows that are no multiple of {_BOX_ROW_BYTES} bytes": lengths[-1] * itemsize % _BOX_ROW_BYTES,
+        f"has rows that are no multiple of {ROW_BYTES} bytes": lengths[-1] * itemsize % ROW_BYTES,
         f"has a side of more than {_LONGEST_BOX}": max(box) > _LONGEST_BOX,
         "has more bytes than a barrier counts": math.prod(lengths) * itemsize > _MOST_COPIED,
     }

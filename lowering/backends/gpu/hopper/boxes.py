@@ -10,6 +10,7 @@ from lowering.analysis.predicates import conditions
 from lowering.analysis.rounding import is_cleared
 from lowering.backends.accelerator.places import Index, place_of, slacks, unproved
 from lowering.backends.accelerator.stages import source_of
+from lowering.backends.gpu.rules import ROW_BYTES, TILE_ROWS
 from lowering.errors import Unsupported
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, buffer_of, cached
@@ -17,11 +18,6 @@ from lowering.ir.shapes import varying
 from lowering.ir.types import BF16, BOOL, F16, F32, I32, DType
 from lowering.ops.access import access
 from lowering.simplify.linear import Linear, linear
-
-ROW_BYTES = 16
-"""Each row of a box starts at a multiple of this."""
-TILE_ROWS = 8
-"""A matrix lies in shared memory in tiles of so many rows."""
 
 
 @dataclass(frozen=True)

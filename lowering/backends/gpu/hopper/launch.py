@@ -14,12 +14,13 @@ from jax.experimental.pallas import mosaic_gpu
 from lowering import ops
 from lowering.backends.accelerator.stages import Launch, described
 from lowering.backends.evaluator import Array
-from lowering.backends.gpu.hopper.boxes import ROW_BYTES, TILE_ROWS, box_of, passed_as
+from lowering.backends.gpu.hopper.boxes import box_of, passed_as
 from lowering.backends.gpu.hopper.design import Design
 from lowering.backends.gpu.hopper.rings import Meeting, Slots
 from lowering.backends.gpu.hopper.values import Values
 from lowering.backends.gpu.hopper.warpgroups import Copier, Multiplier
 from lowering.backends.gpu.order import coordinates
+from lowering.backends.gpu.rules import ROW_BYTES, TILE_ROWS
 from lowering.devices import Gpu
 from lowering.ir.nodes import buffer_of
 from lowering.ir.types import Buffer

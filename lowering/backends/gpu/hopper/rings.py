@@ -20,8 +20,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lowering.backends.evaluator import Array
-from lowering.backends.gpu.hopper.boxes import TILE_ROWS
 from lowering.backends.gpu.hopper.design import Cell, Design, Ring
+from lowering.backends.gpu.rules import TILE_ROWS
 
 
 @dataclass(frozen=True)

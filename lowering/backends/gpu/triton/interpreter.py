@@ -19,12 +19,11 @@ from typing import Any
 
 import numpy as np
 
-from lowering.backends.gpu.triton.source import Source
+from lowering.backends.gpu.triton.source import GREATEST, LEAST_NORMAL, Source
 from lowering.ir.types import FROM_NUMPY
 
 Numbers = np.ndarray[Any, Any]
 _TF32 = np.uint32(0xFFFFE000)
-_LEAST_NORMAL, _GREATEST = 2.0**-126, float(np.finfo(np.float32).max)
 
 
 class Fault(RuntimeError):
@@ -43,7 +42,7 @@ def _operands(*values: Any) -> list[Numbers]:
     _require(all(x.dtype == dtype for x in tensors), "the types of operands differ")
     if dtype == np.float32:
         sizes = (abs(x) for x in values if isinstance(x, float) and x and math.isfinite(x))
-        _require(all(_LEAST_NORMAL <= x <= _GREATEST for x in sizes), "a literal beside an f32 would be an f64")
+        _require(all(LEAST_NORMAL <= x <= GREATEST for x in sizes), "a literal beside an f32 would be an f64")
     _require(len({x.ndim for x in tensors} - {0}) < 2, "the ranks of operands differ")
     return [x.data if isinstance(x, Tensor) else np.asarray(x, dtype) for x in values]
 
@@ -179,7 +178,7 @@ def _in_f64(function: Callable[..., Any]) -> Callable[..., Tensor]:
 
 
 def _flushed(x: Numbers) -> Numbers:
-    return np.where(np.abs(x) < _LEAST_NORMAL, x * np.float32(0), x)
+    return np.where(np.abs(x) < LEAST_NORMAL, x * np.float32(0), x)
 
 
 def _to_tf32(x: Numbers) -> Numbers:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+LEAST_NORMAL, GREATEST = 2.0**-126, (2 - 2.0**-23) * 2.0**127
+"""Of f32. Triton takes a literal beyond these for an f64."""
 
 
 @dataclass(frozen=True)

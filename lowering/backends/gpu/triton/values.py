@@ -18,14 +18,13 @@ import numpy as np
 from lowering import ops
 from lowering.backends.accelerator.arrays import Lengths
 from lowering.backends.gpu.triton.code import Code, Kind, Term
+from lowering.backends.gpu.triton.source import GREATEST, LEAST_NORMAL
 from lowering.ir.shapes import joint_shape, varying
 from lowering.ir.types import FROM_NUMPY, I32
 from lowering.text.syntax import ATOM, COMPARISON, INFIX, PREFIX
 
 _SIGNS = dict(INFIX.values()) | dict.fromkeys([">", ">=", "!="], COMPARISON)
 _FOLDED = {"+": ops.ADD, "-": ops.SUB, "*": ops.MUL}
-_LEAST_NORMAL, _GREATEST = 2.0**-126, float(np.finfo(np.float32).max)
-"""Triton takes a literal beyond these for an f64."""
 
 
 def type_name(dtype: Any) -> str:
@@ -119,7 +118,7 @@ def joint(*values: Value) -> Lengths:
 def _float(number: float, dtype: np.dtype[Any]) -> str:
     if not math.isfinite(number):
         return f'float("{number}")'
-    return repr(number) if abs(number) == _GREATEST else str(dtype.type(number))
+    return repr(number) if abs(number) == GREATEST else str(dtype.type(number))
 
 
 def _literal(number: Any, dtype: np.dtype[Any]) -> str | None:
@@ -128,7 +127,7 @@ def _literal(number: Any, dtype: np.dtype[Any]) -> str | None:
     if dtype == np.int32:
         return str(number)
     text = _float(number, dtype)
-    is_f32 = repr(number) == "0.0" or not math.isfinite(number) or _LEAST_NORMAL <= abs(float(text)) <= _GREATEST
+    is_f32 = repr(number) == "0.0" or not math.isfinite(number) or LEAST_NORMAL <= abs(float(text)) <= GREATEST
     return text if is_f32 else None
 
 
