@@ -1,25 +1,12 @@
-"""By default the suite is kept to a few minutes on two slow cores.
+"""XLA compiles without optimising, which is quicker, unless `INTENT_TEST_OPTIMIZED` is set."""
 
-| variable | effect |
-|---|---|
-| `INTENT_TEST_OPTIMIZED=1` | XLA compiles at its normal optimisation level, as it does for users |
-| `INTENT_TEST_TURN=N` | which share of each sampled family runs; by default the number of commits, so that it rotates |
-| `INTENT_TEST_ALL=1` | every case runs, optimised |
-"""
-
-import collections
 import importlib
-import itertools
 import os
-import subprocess
-import zlib
 from importlib import metadata
 
 import pytest
 
-EVERYTHING = "INTENT_TEST_ALL" in os.environ
-
-if not EVERYTHING and "INTENT_TEST_OPTIMIZED" not in os.environ:
+if "INTENT_TEST_OPTIMIZED" not in os.environ:
     # XLA's older emitters compile three times as fast. An unknown flag is fatal, hence the version.
     older_emitters = " --xla_cpu_use_fusion_emitters=false" * metadata.version("jaxlib").startswith("0.10.")
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + older_emitters)
@@ -35,29 +22,8 @@ jax_trees = importlib.import_module("jax._src.tree_util")
 vars(jax_trees).setdefault("_registry", RegisteredTypes())
 
 
-def turn(config):
-    commits = subprocess.run("git rev-list --count HEAD", shell=True, cwd=config.rootpath, capture_output=True).stdout
-    return int(os.environ.get("INTENT_TEST_TURN") or commits or 0)
-
-
 def pytest_addoption(parser):
     parser.addoption("--update-golden", action="store_true", help="rewrite the files that tests compare texts with")
-
-
-def pytest_report_header(config):
-    return "every case runs" if EVERYTHING else f"sampled families: turn {turn(config)}"
-
-
-def pytest_collection_modifyitems(config, items):
-    first = turn(config)
-    places, left_out = collections.defaultdict(lambda: itertools.count(first)), []
-    for item in () if EVERYTHING or any("[" in name for name in config.args) else items:
-        mark = item.get_closest_marker("sampled")
-        # Each family starts at a place of its own, so that the small ones do not all run on the same turn.
-        if mark and (next(places[item.function]) + zlib.crc32(item.originalname.encode())) % mark.args[0]:
-            left_out.append(item)
-    config.hook.pytest_deselected(items=left_out)
-    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture

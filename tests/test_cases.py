@@ -70,7 +70,7 @@ def test_nan_in_unused_cache_stays_out():
     )
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_backward_pass_never_sees_padding():
     i, j = np.ogrid[:1025, :1025]
     assert_same_function(
@@ -104,7 +104,7 @@ def test_coordinates_do_not_overflow(offset):
     assert_close(means(4, 4, masks.causal(offset)), np.full(4, 2.5))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_window_plan_is_linear_in_length():
     def plan(N):
         array = jax.ShapeDtypeStruct((1, 1, N, 16), jnp.float32)
@@ -166,7 +166,7 @@ def test_forward_mode():
     assert_close(tangent.item(), 0.25)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_dropout_does_not_depend_on_tiles():
     def weights(size):
         def layer(v):
@@ -197,7 +197,7 @@ def test_strong_decay_keeps_gradients_finite():
 
 
 @pytest.mark.parametrize("split", range(5))
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_split_run_equals_the_whole(split):
     halving = jnp.full(4, math.log(0.5))
     first, state = decayed(halving[:split])

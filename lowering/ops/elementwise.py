@@ -264,23 +264,6 @@ class Compared(Elementwise):
         return (1,)
 
 
-@dataclass(frozen=True)
-class Sloped(Elementwise):
-    """`sloped(y, x, slope)` is `y`, with the further derivative `slope` with respect to `x`: a custom derivative."""
-
-    name = "sloped"
-    arity = 3, 3
-    kinds = FLOAT
-    cost = 0
-    is_planned = False
-
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
-        return xp.broadcast_arrays(*arrays)[0]
-
-    def partials(self, result: Node, *args: Node) -> Sequence[Partial]:
-        return 1, args[2], None
-
-
 def cast(x: Node, dtype: DType) -> Node:
     return x if x.dtype is dtype else emit(Cast(dtype), x)
 

@@ -40,7 +40,7 @@ def as_a_new_process(key, make):
     return disk.remembered(key, make)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_a_later_process_compiles_only_what_changed(tmp_path):
     path = tmp_path / "scaled.py"
     path.write_text(KERNEL)

@@ -59,7 +59,7 @@ def uses_mosaic(plan):
     ],
     ids=lambda own: getattr(own, "name", own),
 )
-@pytest.mark.sampled(12)
+@pytest.mark.slow
 def test_mosaic_agrees_with_the_reference(workload, tile, monkeypatch):
     """Without the second attempt, which would hide a kernel that gives NaN."""
     monkeypatch.setattr(speculate._Speculation, "second", lambda *_: None)
@@ -69,7 +69,7 @@ def test_mosaic_agrees_with_the_reference(workload, tile, monkeypatch):
 
 
 @pytest.mark.parametrize("mix", [mix for mix in MIXES if mix != "scan"])
-@pytest.mark.sampled(8)
+@pytest.mark.slow
 def test_every_loop_over_products_suits_mosaic_both_ways(mix):
     """On any JAX, since it takes no Mosaic GPU to say so."""
     for plan in mixing(mix, 2048, 128, jnp.bfloat16).plans(
@@ -170,7 +170,7 @@ def test_a_short_vector_is_copied_to_where_the_copy_engine_may_write(monkeypatch
 
 
 @pytest.mark.parametrize("target", ["h100", "v5e"])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_only_the_stages_of_labels_go_to_xla(target):
     workload = workloads(136, 16, 1)["examples/cross_entropy"]
     backward = workload.plans({"target": target, "interpret": True}, gradients=True)[-1]

@@ -34,7 +34,7 @@ def test_an_unbounded_operand_is_not_rounded_to_f16():
 
 
 @pytest.mark.parametrize("device", GPUS)
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_blocks_fit_the_device(device):
     plan = flagged.options(target=device).lower(*[jax.ShapeDtypeStruct((1 << 16, 256), jnp.bfloat16)] * 3)
     assert plan.backend == "gpu"

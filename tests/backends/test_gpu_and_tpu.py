@@ -31,7 +31,7 @@ def on_reference(name):
 
 @both
 @pytest.mark.parametrize("name", SMALL)
-@pytest.mark.sampled(9)
+@pytest.mark.slow
 def test_workload_agrees_with_the_reference(name, backend):
     """A GPU's interpreter shows TF32, which `test_gpu.py` holds to a limit of its own."""
     options = {"backend": backend, "interpret": True, "tile": 16, "chunk": 16}
@@ -41,7 +41,7 @@ def test_workload_agrees_with_the_reference(name, backend):
 
 @both
 @pytest.mark.parametrize("name", LARGE)
-@pytest.mark.sampled(9)
+@pytest.mark.slow
 def test_workload_lowers(name, backend):
     function = LARGE[name].function({"backend": backend}, name in TRAINED)
     assert CALLS[backend] in lowered(function, PLATFORMS[backend], *LARGE[name].shapes())
@@ -49,7 +49,7 @@ def test_workload_lowers(name, backend):
 
 @both
 @pytest.mark.parametrize("name", CORNERS)
-@pytest.mark.sampled(9)
+@pytest.mark.slow
 def test_corner(name, backend):
     kernel, arguments = CORNERS[name]
     found = kernel.options(backend=backend, interpret=True)(*arguments)
@@ -63,7 +63,7 @@ def test_corner(name, backend):
 
 
 @both
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_masked_garbage_stays_out(backend):
     q, k, v = (normal(length, 20, dtype=np.float16, seed=seed) for seed, length in enumerate((40, 50, 50)))
     expected = flagged.options(backend="reference")(q, k, v)
@@ -75,7 +75,7 @@ def test_masked_garbage_stays_out(backend):
 
 
 @both
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_out_of_bounds_reads_nan_and_drops_stores(backend):
     x, rows = normal(4, 3), np.array([1, -1, 4, 2**31 - 1], np.int32)
     gathered, _, summed, *_ = kernels.moves.options(backend=backend, interpret=True)(x, rows, 0, np.zeros(3, np.int32))
@@ -107,7 +107,7 @@ def test_a_parsed_plan_runs(backend):
 
 
 @both
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_blocks_that_do_not_fit_are_refused_at_the_users_line(backend):
     shapes, sizes = [jax.ShapeDtypeStruct((8192, 128), np.float32)] * 3, {"tile": 4096, "chunk": 4096}
     with pytest.raises(intent.IntentError, match=r"kernels.py:\d+: blocks of shape .* (shared memory|VMEM)"):

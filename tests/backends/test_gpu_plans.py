@@ -55,7 +55,7 @@ def test_what_comes_from_f32_arguments_is_not_rounded_to_bf16(name):
 
 
 @pytest.mark.parametrize("name", ["nn/causal", "nn/relative bias", "nn/cross-entropy", "nn/gated scan"])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_bf16_workloads_keep_bf16_products(name):
     plans = workloads(2048, 128, 8, jnp.bfloat16)[name].plans({"target": "h100", "backend": "gpu"}, gradients=True)
     assert set().union(*map(rounded_to, plans)) == {"bf16"}
@@ -71,7 +71,7 @@ def has_products(launch):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled(5)
+@pytest.mark.slow
 def test_irregular_programs_are_kernels_that_fill_the_device(name, target):
     (plan,) = CASES[name](is_large=True).plans({"target": target})
     assert plan.settings["backend"] == "gpu", plan.notes[0]
@@ -87,7 +87,7 @@ NO_GRADIENT_KERNELS = "rows_in_both_branches", "rows_of_logits", "experts_with_g
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in NO_GRADIENT_KERNELS])
-@pytest.mark.sampled(5)
+@pytest.mark.slow
 def test_the_gradients_of_irregular_programs_are_kernels(name):
     for plan in CASES[name](is_large=True).plans({"target": "h100"}, gradients=True):
         assert plan.settings["backend"] == "gpu", plan.notes[0]
@@ -95,7 +95,7 @@ def test_the_gradients_of_irregular_programs_are_kernels(name):
 
 @pytest.mark.parametrize("backend", ["gpu", None])
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled(9)
+@pytest.mark.slow
 def test_irregular_programs_agree_with_the_reference(name, backend):
     """With no back end named, the stages that only scatter run on XLA."""
     workload = CASES[name](is_large=False)
@@ -118,7 +118,7 @@ def test_ragged_groups_that_reach_past_their_table_of_rows():
 
 
 @pytest.mark.parametrize("name", ["examples/drawdown", "nn/relative bias", "nn/pages", "nn/neighbours"])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_gradients_that_scatter_agree_with_the_reference(name):
     workload = workloads(144, 32, 2)[name]
     arrays, options = workload.arrays(), {"target": "h100", "interpret": True, "precision": "highest"}
@@ -165,7 +165,7 @@ def layers(tokens):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", layers(8192))
-@pytest.mark.sampled(17)
+@pytest.mark.slow
 def test_every_workload_and_its_gradient_is_a_few_kernels_in_linear_memory(name, target):
     """But for the tables of a mask that depends on data, which have a few words for each block of pairs."""
 

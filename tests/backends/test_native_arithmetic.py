@@ -209,7 +209,7 @@ def test_every_elementwise_op_is_tested():
 
 @every_cpu
 @pytest.mark.parametrize("group", GROUPS)
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_exact_ops_agree_with_the_reference(cpu, group):
     cases = GROUPS[group]
     arguments = [awkward_arguments(case) for case in cases]
@@ -241,7 +241,7 @@ def function_arguments(op):
 
 
 @every_cpu
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_f32_functions_are_accurate_and_alike_at_every_lane_count(cpu):
     cases = [Case(op, 1 + (op == "pow"), F32, F32, lanes) for op in ULPS for lanes in LANES]
     arguments = [function_arguments(case.op) for case in cases]
@@ -254,7 +254,7 @@ def test_f32_functions_are_accurate_and_alike_at_every_lane_count(cpu):
 
 
 @every_cpu
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_functions_of_other_floats(cpu):
     cases = cases_of({op: 1 + (op == "pow") for op in ULPS}, (F16, BF16, F64))
     arguments = [awkward_arguments(case) for case in cases]
@@ -309,7 +309,7 @@ def test_extremes_that_ignore_nan_are_right_without_it(cpu):
     np.testing.assert_array_equal(lesser, np.minimum(a, b))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_everything_compiles_for_neon_without_support_routines():
     cases = [case for group in GROUPS.values() for case in group]
     cases += cases_of({op: 1 + (op == "pow") for op in ULPS}, FLOATS)

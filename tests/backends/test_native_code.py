@@ -46,7 +46,7 @@ def assembly(plan, target):
 
 @pytest.mark.parametrize("target", RUNNABLE)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-5), (np.float16, 3e-3), (jnp.bfloat16, 2e-2)])
-@pytest.mark.sampled(8)
+@pytest.mark.slow
 def test_a_masked_fold_is_right_at_every_width(target, dtype, tolerance):
     arrays = normal((1, 2, 83, 20), (1, 2, 150, 20), (1, 2, 150, 35), dtype=dtype)
     found = attention.options(backend="native", target=target)(*arrays, 0.3, True)
@@ -56,7 +56,7 @@ def test_a_masked_fold_is_right_at_every_width(target, dtype, tolerance):
 
 @pytest.mark.parametrize("target", RUNNABLE)
 @pytest.mark.parametrize("dtype", [np.int8, jnp.bfloat16, np.float32])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_products_of_small_integers_are_exact(target, dtype):
     check_product(product.options(backend="native", target=target), product_operands(dtype))
 
@@ -64,7 +64,7 @@ def test_products_of_small_integers_are_exact(target, dtype):
 @pytest.mark.parametrize(
     ("dtype", "kind"), [(np.int8, "u8"), (np.int8, "i8"), (np.int8, "i16"), (jnp.bfloat16, "bf16")]
 )
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_packed_operands_are_right_without_the_instruction(dtype, kind, monkeypatch):
     monkeypatch.setattr(dots, "_kind", lambda cpu, dtype: kind)
     monkeypatch.setattr(dots, "_instruction", lambda cpu, kind, lanes: None)
@@ -83,7 +83,7 @@ def test_packed_operands_are_right_without_the_instruction(dtype, kind, monkeypa
         (jnp.bfloat16, "avx512-bf16", "vdpbf16ps"),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_narrow_products_use_the_dot_instructions(dtype, target, instruction):
     plan = product.options(target=target).lower(*product_operands(dtype))
     assert instruction in assembly(plan, target)
@@ -93,7 +93,7 @@ def test_narrow_products_use_the_dot_instructions(dtype, target, instruction):
     ("target", "pattern"),
     [("neon", r"fmla\s+v\d+\.4s"), ("avx2", r"vfmadd\w+ps.*ymm"), ("avx512", r"vfmadd\w+ps.*zmm")],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_cross_compiled_code_is_vector_code(target, pattern):
     plan = attention.options(target=target).lower(*normal(*[(1, 1, 200, 64)] * 3, dtype=np.float16), 0.1, True)
     assert len(re.findall(pattern, assembly(plan, target))) > 48
@@ -116,7 +116,7 @@ def test_accesses_out_of_bounds_touch_nothing():
         np.testing.assert_array_equal(written, expected)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_calls_from_several_threads_agree():
     arrays, results = normal(*[(1, 3, 130, 16)] * 3), {}
 
@@ -147,7 +147,7 @@ def test_scratch_does_not_grow_with_the_lengths():
 
 @pytest.mark.parametrize("target", RUNNABLE)
 @pytest.mark.parametrize("dtype", [np.uint8, np.int16])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_small_integers_fill_whole_registers(target, dtype):
     @intent.kernel
     def ridges(x: I.In["T", ("H", "W")], y: I.Out["T", (36, 201)]):
@@ -161,7 +161,7 @@ def test_small_integers_fill_whole_registers(target, dtype):
 
 @pytest.mark.parametrize("target", RUNNABLE)
 @pytest.mark.parametrize("length", [64, 301])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_running_values_along_one_line(target, length):
     @intent.kernel
     def running(x: I.In[I.f32, (2, "N")], y: I.Out[I.f32, (3, 2, "N")]):

@@ -169,7 +169,7 @@ def test_many_threads_may_compile_and_call_at_once():
     assert call_from_many_threads()
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_four_host_devices_share_the_pool():
     code = """
 jax.config.update("jax_num_cpu_devices", 4)
@@ -182,7 +182,7 @@ print(jax.jit(run)(jnp.arange(16))[:4].tolist(), call_from_many_threads())
     assert in_fresh_process(code).strip() == "[6, 7, 8, 9] True"
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_the_persistent_cache_serves_another_process(tmp_path):
     code = """
 jax.config.update("jax_compilation_cache_dir", sys.argv[1])

@@ -32,7 +32,7 @@ def strictly(capfd):
 
 
 @pytest.mark.parametrize("name", [name for name in WORKLOADS if name.startswith("examples")])
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_example_in_the_strict_interpreter(name, strictly):
     workload, gradients = WORKLOADS[name], name == "examples/attention"
     found = strictly(workload.function(OPTIONS, gradients), *workload.arrays())
@@ -66,7 +66,7 @@ def test_64_bit_types_are_refused():
         assert product.options(target="v5e").lower(a, a).backend == "xla"
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_pages_are_copied_whole(strictly):
     workload = workloads(80, 8, 1)["nn/pages"]
     (plan,) = workload.plans({"target": "v5e"})

@@ -34,7 +34,7 @@ def first_source(target):
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-@pytest.mark.sampled(7)
+@pytest.mark.slow
 def test_a_workload_and_its_gradient_agree_by_default(name):
     """With the device's own blocks, rounding and approximations."""
     workload = WORKLOADS[name]
@@ -46,7 +46,7 @@ def test_a_workload_and_its_gradient_agree_by_default(name):
 
 
 @pytest.mark.parametrize("name", [name for name in WORKLOADS if SPOILED not in name])
-@pytest.mark.sampled(7)
+@pytest.mark.slow
 def test_the_reference_agrees_with_the_plain_formula(name):
     workload = everything(70, 8, 2)[name]
     found, expected = (
@@ -188,14 +188,14 @@ def test_a_loop_that_triton_cannot_fetch_ahead_for():
         ("rocm", "gfx1100", b"gfx1100".hex()),
     ],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_attention_compiles_for_each_generation(target, architecture, instruction):
     (binary,) = launch.binaries([first_source(target)], Processor(architecture, GPUS[target].shared_memory))
     assert instruction in binary.code
 
 
 @pytest.mark.parametrize("name", CORNERS)
-@pytest.mark.sampled(5)
+@pytest.mark.slow
 def test_corner_compiles_for_amd(name):
     kernel, arguments = CORNERS[name]
     plan = kernel.options(backend="gpu", target="rocm").lower(*arguments).program

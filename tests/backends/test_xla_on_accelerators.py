@@ -126,7 +126,7 @@ def test_a_second_attempt_copies_no_input_for_each_tile():
 
 @pytest.mark.parametrize("name", FULL_SIZE)
 @pytest.mark.parametrize(("target", "room"), [("a100", ELEMENTS_ON_XLA), ("v5e", 1 << 12)])
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_a_workload_agrees_with_the_reference(name, target, room):
     with room_for(room):
         assert_agrees(workloads(75, 16, 6)[name], {"backend": "xla", "target": target, "tile": 32, "chunk": 32})

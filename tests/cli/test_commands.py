@@ -97,7 +97,7 @@ def test_plan_of_a_mask_that_depends_on_data(intent):
     assert json.loads(intent(f"{line} document=document.npy --json"))["blocks"]["skipped"] == 8
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_stages(intent):
     texts = [intent(f"plan kernels.py:attend {SHAPES} --stage {stage}") for stage in ("traced", *PASSES)]
     assert all(text.startswith("intent plan 2") for text in texts)

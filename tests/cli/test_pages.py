@@ -26,7 +26,7 @@ def lines(text):
 
 
 @pytest.mark.parametrize("page", ["docs/plans.md", "docs/checking.md", "docs/cli.md"])
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_a_page(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))

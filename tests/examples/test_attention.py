@@ -40,7 +40,7 @@ def test_one_token_returns_its_value_and_no_keys_give_zero(backend):
     "Q, K, causal, dtype, tolerance",
     [(5, 7, False, np.float32, 2e-5), (131, 67, True, np.float16, 1e-3), (67, 263, True, jnp.bfloat16, 8e-3)],
 )
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_any_size(backend, Q, K, causal, dtype, tolerance):
     arrays = normal((2, 1, Q, 9), (2, 1, K, 9), (2, 1, K, 20), dtype=dtype)
     expected, _ = dense.attention(*(x.astype(np.float32) for x in arrays), np.tri(Q, K, dtype=bool) | (not causal))
@@ -50,7 +50,7 @@ def test_any_size(backend, Q, K, causal, dtype, tolerance):
 
 
 @on_each_backend
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_nan_reaches_exactly_the_rows_that_see_it(backend):
     q, k, v = normal(*[(1, 1, 40, 4)] * 3)
     q[0, 0, 3, 1] = v[0, 0, 21, 2] = k[0, 0, 38, 0] = np.nan
@@ -116,14 +116,14 @@ def test_causal_blocks():
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS, ids=str)
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_every_spelling_gets_the_same_blocks(spelling):
     array = jax.ShapeDtypeStruct((1, 2048, 1, 64) if spelling[3] else (1, 1, 2048, 64), jnp.float32)
     assert counts(spelled(*spelling), array, array, array, 0.125) == (496, 496, 32)
 
 
 @pytest.mark.parametrize("spelling", [SPELLINGS[n] for n in (0b0101, 0b0010, 0b1001, 0b1110)], ids=str)
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_spellings_agree(spelling):
     kernel = spelled(*spelling).options(tile=16, chunk=16)
 

@@ -42,7 +42,7 @@ CASES = {
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_kernel(name, backend):
     (formula, arrays, fixed), (module, function) = CASES[name], name.split(".")
     kernel = getattr(load(module), function).options(backend=backend, **SMALL_BLOCKS)
@@ -86,7 +86,7 @@ def test_linear_attention_runs(capsys):
     assert len(errors) == 2 and max(errors) < 1e-5
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_sinkhorn_finds_the_shift(capsys):
     text = printed(capsys, "sinkhorn", "--points", "400", "--steps", "30", "--blur", "0.1")
     assert numbers("misplaced mass", text)[-1] < 1e-3

@@ -30,7 +30,7 @@ def over_products(plan):
 
 
 @pytest.mark.parametrize("f", SPELLINGS)
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_the_kernels_are_those_of_a_written_fold(f):
     """One forward and two backward, all of which suit Mosaic GPU."""
     launches = [over_products(plan) for plan in plans(f, {**MOSAIC, "tile": 128, "chunk": 64})]
@@ -39,7 +39,7 @@ def test_the_kernels_are_those_of_a_written_fold(f):
 
 
 @pytest.mark.parametrize("f", SPELLINGS)
-@pytest.mark.sampled(18)
+@pytest.mark.slow
 def test_mosaic_agrees(f, monkeypatch):
     """Without the second attempt, which would hide a kernel that gives NaN."""
     monkeypatch.setattr(speculate._Speculation, "second", lambda *_: None)
@@ -50,14 +50,14 @@ def test_mosaic_agrees(f, monkeypatch):
 
 @pytest.mark.parametrize("target", ["a100", "v5e"])
 @pytest.mark.parametrize("f", SPELLINGS)
-@pytest.mark.sampled(24)
+@pytest.mark.slow
 def test_triton_and_the_tpu_agree(f, target):
     backend = "gpu" if target in GPUS else "tpu"
     options = {"backend": backend, "target": target, "interpret": True, "precision": "highest"}
     assert assert_agrees(f, *normal(*[(2, 300, 2, 16)] * 3), options={**options, "tile": 128, "chunk": 128}).plans
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_heads_share_the_tests_of_a_mask():
     """Only the exposed rows differ between heads."""
     (plan, _) = plans(window, {**MOSAIC, "tile": 128, "chunk": 64})
@@ -65,7 +65,7 @@ def test_heads_share_the_tests_of_a_mask():
 
 
 @pytest.mark.parametrize("repeated", ["scores", "mask", "weights", "draw"])
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_a_chain_that_uses_each_value_twice_is_planned(repeated):
     """A pass that walked it as a tree would take 2^30 steps."""
 

@@ -25,7 +25,7 @@ def a_key_for_each_head(q, k, v):
 
 
 @pytest.mark.parametrize("f", [one_key, a_key_for_each_head])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_dropout_is_that_of_jax_and_is_not_stored(f):
     (plan,) = assert_agrees(f, *normal(*[(300, 16)] * 3)).plans
     assert plan.blocks.skipped and temporary_bytes(f, *[(8192, 16)] * 3) < 8192**2 / 4
@@ -33,7 +33,7 @@ def test_dropout_is_that_of_jax_and_is_not_stored(f):
 
 @pytest.mark.parametrize("dtype", [jnp.uint8, jnp.uint16, jnp.uint32])
 @pytest.mark.parametrize("generator", ["threefry2x32", "the earlier threefry", "rbg"])
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_the_bits_are_those_of_jax(generator, dtype):
     def f(key, x):
         bits = jax.random.bits(key, (2, 300, 300), dtype)

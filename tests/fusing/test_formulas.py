@@ -11,7 +11,7 @@ import intent
 from benchmarks import formulas
 
 
-@pytest.mark.sampled(12)
+@pytest.mark.slow
 @pytest.mark.parametrize("build", formulas.FORMULAS)
 def test_formula_agrees(build):
     f, shapes = build(300)
@@ -19,7 +19,7 @@ def test_formula_agrees(build):
     assert explanation.plans and not explanation.declined
 
 
-@pytest.mark.sampled(12)
+@pytest.mark.slow
 @pytest.mark.parametrize("build", formulas.FORMULAS)
 def test_no_temporary_has_the_size_of_the_pairs(build):
     n = 16384
@@ -42,7 +42,7 @@ def test_pairs_that_a_mask_picks_from_a_vector():
     assert assert_agrees(at_risk, *normal((300,), (300,))).plans
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [4096, 32768])
 def test_wide_values_do_not_make_the_pairs_a_temporary(tokens):
     """A cut along the values' own axis would repeat the pairs, which is no reason to store them."""
@@ -51,7 +51,7 @@ def test_wide_values_do_not_make_the_pairs_a_temporary(tokens):
     assert jax.jit(fused).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < tokens * tokens // 2
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_the_search_for_a_faster_gradient_does_not_store_the_pairs():
     fused = intent.fuse(lambda x, y: jnp.exp(-((x[:, None] - y[None]) ** 2).sum(-1)).mean())
     shapes = [jax.ShapeDtypeStruct((8192, 16), np.float32)] * 2
@@ -74,13 +74,13 @@ def test_a_mask_that_jax_stretches_is_read_at_its_own_size():
     assert max(buffer.size for buffer in plan.program.inputs) == 2 * 1024 * 4 * 16
 
 
-@pytest.mark.sampled(40)
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_random_function(seed):
     plain.check(seed)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["xla", "gpu", "tpu"])
 def test_other_back_ends(backend):
     f, shapes = formulas.additive_mask(256)

@@ -47,7 +47,7 @@ def on_a_mesh(q, k, v):
     return heads(q[None], k[None], v[None])
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 @pytest.mark.parametrize("f", [scanned, checkpointed, branched, on_a_mesh])
 def test_sees_inside(f):
     (plan,) = assert_agrees(f, Q, K, V).plans
@@ -68,7 +68,7 @@ def test_equal_layers_share_a_kernel():
     assert "test_fuse.py" in str(explanation) and "0.2 MiB" in str(explanation)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["linen", "nnx"])
 def test_flax_layers(library):
     (x,) = normal((1, N, 32))
@@ -81,7 +81,7 @@ def test_flax_layers(library):
     assert plan.blocks.skipped
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "transform",
     [
@@ -95,13 +95,13 @@ def test_under_transforms(transform):
     assert_same(transform(intent.fuse(attend)), transform(attend), Q)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_around_a_gradient():
     gradient = jax.grad(lambda *arrays: jnp.sin(attend(*arrays)).sum(), (0, 1, 2))
     np.testing.assert_allclose(intent.fuse(gradient)(Q, K, V), gradient(Q, K, V), atol=1e-4)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_bf16():
     arrays = [x[None, :, None].astype(jnp.bfloat16) for x in (Q, K, V)]
     assert assert_agrees(functools.partial(jax.nn.dot_product_attention, is_causal=True), *arrays, tolerance=0.04).plans

@@ -26,7 +26,7 @@ def through_a_kernel(f):
 
 
 @pytest.mark.parametrize("module", [np, jnp])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_a_mask_captures_an_array(module):
     doc = module.arange(200) // 70
     mask = lambda b, h, i, j: doc[i] == doc[j]  # noqa: E731
@@ -35,7 +35,7 @@ def test_a_mask_captures_an_array(module):
     assert nn.attention_plan(Q, K, V, mask_fn=mask, options={"tile": 32, "chunk": 32}).blocks.skipped
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_a_captured_tracer_gets_its_gradient():
     def fused(slopes):
         rules = {"mask_fn": lambda b, h, i, j: jnp.abs(i - j) < 50, "score_fn": lambda s, b, h, i, j: s * slopes[h]}
@@ -61,12 +61,12 @@ def test_a_floor_division_is_solved_for_ranges():
         lambda a, b: jnp.concatenate([a[::-2], b[1:7]]) + jnp.argmax(b) + jnp.cumsum(a),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_integers_keep_their_meaning(f):
     np.testing.assert_array_equal(through_a_kernel(f)(A, B), f(A, B).astype(np.float32))
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "f",
     [

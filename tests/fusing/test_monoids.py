@@ -42,14 +42,14 @@ def dense(settings):
 
 
 @pytest.mark.parametrize("hiding", HIDINGS)
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_every_spelling_of_a_mask_skips_blocks(hiding):
     plan = windowed.options(tile=32, chunk=32).lower(Q, K, V, (hiding, 0, 0))
     assert (plan.blocks.skipped, plan.blocks.full, plan.blocks.mixed) == (86, 14, 28)
     assert any("a monoid is derived" in note for note in plan.notes)
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [None, "reference"])
 @pytest.mark.parametrize("settings", [("-inf", 0, 0), ("fill", 3, 0), ("addend", 3, 0)])
 def test_values_and_gradients(settings, backend):
@@ -57,7 +57,7 @@ def test_values_and_gradients(settings, backend):
     assert_same(lambda *x: windowed.options(backend=backend)(*x, settings), dense(settings), Q, K, V)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_ties_share_the_gradient_along_the_whole_axis():
     settings, k = ("-inf", 0, 1), jnp.ones_like(K)
     assert_same(lambda *x: windowed.options(chunk=16)(*x, settings), dense(settings), jnp.round(Q), k, V)
@@ -70,7 +70,7 @@ def test_a_fill_that_scores_come_near_is_not_skipped():
 
 
 @pytest.mark.parametrize("backend", [None, "reference"])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_minus_infinity_hides_nan_and_an_empty_row_keeps_its_own(backend):
     y = windowed.options(backend=backend)(Q, K.at[:, 100].set(np.nan), V.at[:, 100].set(np.inf), ("-inf", 3, 0))
     rows = np.arange(N)

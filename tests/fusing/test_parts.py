@@ -33,7 +33,7 @@ def negatives(q, k, v):
 
 
 @pytest.mark.parametrize("f", [sink, memory, masked_as_one, negatives])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_the_parts_share_one_kernel_and_keep_their_masks(f):
     explained = assert_agrees(f, *normal(*[(300, 16)] * 3))
     (plan,) = explained.plans
@@ -41,7 +41,7 @@ def test_the_parts_share_one_kernel_and_keep_their_masks(f):
 
 
 @pytest.mark.parametrize("f", [sink, memory, masked_as_one, negatives])
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_no_part_is_stored(f):
     assert temporary_bytes(f, *[(8192, 16)] * 3) < 8192**2 / 4
 

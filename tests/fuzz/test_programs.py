@@ -13,14 +13,14 @@ def assert_agrees(seed, check):
 
 
 @pytest.mark.parametrize("seed", range(20))
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_every_pass_keeps_the_results(seed):
     assert_agrees(seed, "passes")
 
 
 @pytest.mark.parametrize("backend", campaign.BACKENDS)
 @pytest.mark.parametrize("seed", [2, 3])
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_a_back_end_agrees_with_the_oracle(seed, backend):
     assert_agrees(seed, backend)
 

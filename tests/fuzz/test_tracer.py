@@ -62,7 +62,7 @@ def function_text(seed):
 
 
 @pytest.mark.parametrize("seed", range(COUNT))
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_control_flow_agrees_with_python(seed):
     text, x, names = function_text(seed), [3, 0, 9, 4, 1, 6, 10, 5], {}
     exec(text, names)

@@ -38,7 +38,7 @@ def formula(q, k, v, peak):
 
 @pytest.mark.parametrize("peak", [False, True])
 @pytest.mark.parametrize("backend", ["reference", "native", "xla"])
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_values_and_gradients(backend, peak):
     *arrays, cotangent = np.random.default_rng(0).standard_normal((4, 150, 8), np.float32)
     kernel = two_softmaxes.options(backend=backend, tile=32, chunk=32)

@@ -50,7 +50,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_transforms_agree_with_a_dense_formula(name):
     arguments = (*normal(*[(16, 4)] * 3), jnp.float32(0.7))
     found, expected = (
@@ -65,7 +65,7 @@ def call_of(kernel, *arguments, **options):
 
 
 @pytest.mark.parametrize("backend", ["reference", "xla", "native"])
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_the_fast_way_agrees_with_the_general_way(backend):
     arguments = (*normal(*[(21, 4)] * 3), jnp.float32(0.7))
     gradients = []
@@ -91,7 +91,7 @@ def test_gradients_are_the_same_bits_on_every_run():
 
 
 @pytest.mark.parametrize("backend", ["reference", "xla", "native"])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_memory_that_is_read_back_and_overwritten(backend):
     @intent.kernel
     def kernel(x: I.InOut[F, (4, 3)], w: I.In[F, (3,)]):
@@ -108,7 +108,7 @@ def test_memory_that_is_read_back_and_overwritten(backend):
     assert_close(*(jax.grad(loss(f), (0, 1))(*arguments) for f in (kernel.options(backend=backend), expected)))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_running_products_through_zeros():
     @intent.kernel
     def kernel(x: I.In[F, (3, 5)], out: I.Out[F, (3, 5)]):
@@ -122,7 +122,7 @@ def test_running_products_through_zeros():
 
 
 @pytest.mark.parametrize("combine", ["max", "mul"])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_scatters_that_do_not_add(combine):
     @intent.kernel
     def kernel(x: I.In[F, (6, 2)], bins: I.In[I.i32, (6,)], out: I.InOut[F, (3, 2)]):

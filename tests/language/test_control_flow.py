@@ -295,7 +295,7 @@ def static_statements(x, n):
 
 
 @pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_agrees_with_python(function, run):
     def kernel(x: I.In[I.i32, ("N",)], ns: I.In[I.i32, ("M",)], out: I.Out[I.i32, ("M",)]):
         for k in I.parallel(I.domain(0, ns.shape[0])):

@@ -40,7 +40,7 @@ def recurrence_in_jax(x):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_a_buffer_is_private_to_its_iteration(backend):
     assert_same_with_gradient(on(backend, recurrence), recurrence_in_jax, RNG.standard_normal((70, 11), np.float32))
 
@@ -59,7 +59,7 @@ def test_iterations_share_one_slot_in_order_where_a_slot_each_is_too_much(monkey
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_a_buffer_starts_afresh_and_takes_scatters_from_inner_iterations(backend):
     @intent.kernel
     def fullest(bins: I.In[I.i32, ("B", "T", "N")], out: I.Out[I.i32, ("B", "T")]):
@@ -74,7 +74,7 @@ def test_a_buffer_starts_afresh_and_takes_scatters_from_inner_iterations(backend
     assert_array_equal(on(backend, fullest)(bins), (bins[..., None] == np.arange(8)).sum(2).max(2))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_two_buffers_change_places(run):
     def smoothed(x: Rows, out: NewRows):
         for row in I.parallel(x.shape[0]):
@@ -116,7 +116,7 @@ def group_sums(
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("how", ["gather", "loop", "buffer"])
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_ragged_groups(backend, how):
     offsets, rows = np.array([0, 3, 3, 290, 300], np.int32), RNG.permutation(300).astype(np.int32)
 

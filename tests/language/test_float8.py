@@ -43,7 +43,7 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_conversions(backend, dtype):
     values = every_value(dtype).astype(np.float32)
     assert_same(on(backend, converted)(every_value(dtype), I.f32), values)
@@ -64,7 +64,7 @@ def test_an_f64_is_rounded_only_once(backend, dtype):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_each_op_rounds_once(backend, dtype):
     @intent.kernel
     def mixed(x: I.In["T", (256,)], y: I.Out["T", (256,)], finite: I.Out[I.bool, (256,)], bits: I.Out[I.i8, (256,)]):
@@ -81,7 +81,7 @@ def test_each_op_rounds_once(backend, dtype):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("other", [None, np.float32, jnp.bfloat16])
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_a_product_accumulates_in_f32(backend, dtype, other):
     a, b = normal(dtype, 70, 300), normal(other or dtype, 300, 33)
     assert_allclose(on(backend, product)(a, b), a.astype(np.float64) @ b.astype(np.float64), atol=2e-4)

@@ -45,7 +45,7 @@ def test_static_indexing(key, defines):
     of_a_value=(lambda x, k: (x * 2)[k[:, :1], k[:1]], 2 * T[K[:, :1], K[:1]]),
     guarded=(lambda x, k: I.gather(x, (0, 0, k * 4), valid=k < 2, fill=-1), np.where(K < 2, T[0, 0, K * 4 % 5], -1)),
 )
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_gathers(row, computes):
     computes(row[0], [T, K], row[1])
 
@@ -71,7 +71,7 @@ def test_shapes(row, defines):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_math(dtype, computes):
     formulas = {name: getattr(np, name) for name in ("exp", "exp2", "expm1", "sin", "cos", "tanh", "abs", "floor")}
     formulas |= {"ceil": np.ceil, "round": np.rint, "sign": np.sign, "erf": np.vectorize(math.erf)}
@@ -159,7 +159,7 @@ UNIT = I.record(gain=1.0, shift=0.0)
 
 @pytest.mark.parametrize("inclusive", [True, False])
 @pytest.mark.parametrize("reverse", [True, False])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_scan_keeps_the_order_of_operands(inclusive, reverse, computes):
     parts = [slice(k + (not inclusive), None) if reverse else slice(k + inclusive) for k in range(4)]
     expected = [[np.zeros(5, np.float32), *recurrence(P[part], M[part])][-1] for part in parts]
@@ -168,7 +168,7 @@ def test_scan_keeps_the_order_of_operands(inclusive, reverse, computes):
 
 
 @pytest.mark.parametrize("chunk", [1, 3, 64])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_regions_do_not_depend_on_the_chunk(chunk, computes):
     def summarize(gains, shifts, bias):
         return I.reduce(I.record(gain=gains, shift=shifts + bias), 0, UNIT, compose)

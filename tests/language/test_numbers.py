@@ -48,7 +48,7 @@ def test_promotion_follows_jax(reference):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_every_dtype_passes_through(name, computes):
     x = np.array([0, 1, 5, 100]).astype(getattr(I, name).numpy)
     computes(lambda x: I.maximum(I.flip(x, 0), x), [x], np.maximum(x[::-1], x))
@@ -82,7 +82,7 @@ EDGES = {
 
 
 @pytest.mark.parametrize("name", EDGES)
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_edges(name, computes):
     computes(*EDGES[name])
 
@@ -101,7 +101,7 @@ STRONG = {
 
 
 @pytest.mark.parametrize("name", STRONG)
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_a_masked_zero_is_strong(name, computes):
     def formula(keep, v):
         return STRONG[name](I.select(keep, I.ones((4,)), I.zeros((4,))), v)

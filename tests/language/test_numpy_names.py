@@ -32,7 +32,7 @@ ALIKE = {
 
 
 @pytest.mark.parametrize("name", ALIKE)
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_it_gives_what_numpy_gives(name, computes):
     computes(lambda x: ALIKE[name](I, x), [X], ALIKE[name](np, X.astype(float)).astype(np.float32))
 
@@ -57,7 +57,7 @@ def smooth(q: I.In[I.f32, ("N", "D")], k: I.In[I.f32, ("N", "D")], out: I.Out[I.
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_a_plain_formula_of_them_and_its_gradient(backend):
     def plain(q, k):
         scores = jnp.where(jnp.tri(len(q), dtype=bool), q @ k.T, -jnp.inf)

@@ -62,7 +62,7 @@ def assert_taken(found, x, order, axis=-1):
     ("shape", "axis", "descending"),
     [((5, 1), 1, False), ((70, 19), 1, True), ((3, 1100), 1, False), ((130, 3), 0, True)],
 )
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_sort(backend, shape, axis, descending):
     x = awkward(*shape)
     assert_taken(on(backend, ordered)(x, axis, descending), x, stable_order(x, axis, descending), axis)
@@ -70,14 +70,14 @@ def test_sort(backend, shape, axis, descending):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("length", "k"), [(9, 9), (65, 1), (1100, 5), (300, 70)])
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_top_k(backend, length, k):
     x = awkward(5, length)
     assert_taken(on(backend, greatest, chunk=128)(x, k), x, stable_order(x, descending=True)[:, :k])
 
 
 @pytest.mark.parametrize("dtype", [bool, np.int8, np.uint32, np.int32, np.int64, np.float16, np.float64])
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_every_kind_of_number_is_ordered(dtype):
     rng = np.random.default_rng(0)
     with jax.enable_x64():
@@ -95,7 +95,7 @@ def test_nothing_to_order():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_a_runtime_length_that_is_shorter_than_k(backend):
     @intent.kernel
     def of_the_first(
@@ -111,7 +111,7 @@ def test_a_runtime_length_that_is_shorter_than_k(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("length", [7, 150])
-@pytest.mark.sampled(9)
+@pytest.mark.slow
 def test_the_gradient_goes_to_the_index(backend, length):
     x = np.round(np.random.default_rng(0).standard_normal((2, 3, length), np.float32) * 4)
 
@@ -126,7 +126,7 @@ def test_the_gradient_goes_to_the_index(backend, length):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_the_best_of_a_product(backend):
     q, k = (np.random.default_rng(n).standard_normal((n, 8), np.float32) for n in (70, 700))
 

@@ -80,7 +80,7 @@ def test_methods_and_callable_objects(reference):
     assert reference(kernel, X).tolist() == [1, -0.5]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_a_type_checker_accepts_the_annotations(tmp_path):
     pytest.importorskip("mypy")
     path = tmp_path / "typed.py"

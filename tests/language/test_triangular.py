@@ -36,7 +36,7 @@ def system(length, lower=True, unit=False, batch=()):
 @pytest.mark.parametrize(
     ("length", "lower", "unit"), [(1, True, False), (19, False, True), (70, False, False), (300, True, True)]
 )
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_only_one_triangle_is_read(backend, length, lower, unit):
     a, meant, b = system(length, lower, unit)
     assert_allclose(on(backend, solve)(a, b, lower, unit), np.linalg.solve(meant, b), atol=1e-5)
@@ -63,7 +63,7 @@ def test_leading_axes_broadcast(length):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("length", "lower", "unit"), [(7, True, True), (70, False, False)])
-@pytest.mark.sampled(9)
+@pytest.mark.slow
 def test_gradients_under_vmap(backend, length, lower, unit):
     a, meant, b = system(length, lower, unit, batch=(2,))
 
@@ -86,7 +86,7 @@ def test_second_derivative():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_a_runtime_length(backend):
     @intent.kernel
     def of_the_first(a: I.In[I.f32, (9, 9)], b: I.In[I.f32, (9, 5)], n: I.i32, x: I.Out[I.f32, (9, 5)]):

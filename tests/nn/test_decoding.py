@@ -39,7 +39,7 @@ def distances(count):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("layer", [contiguous, paged])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_one_token(layer, backend):
     (q,) = normal((B, H, 1, D))
     found = layer(q, k, v, options={"backend": backend, "chunk": 8})
@@ -48,7 +48,7 @@ def test_one_token(layer, backend):
 
 @pytest.mark.parametrize("options", [REFERENCE, None], ids=["reference", "compiled"])
 @pytest.mark.parametrize("layer", [contiguous, paged])
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_several_tokens_stand_at_their_true_positions(layer, options):
     gaps = distances(3)
     keywords = {"mask_fn": nn.masks.window(5), "score_fn": nn.scores.alibi(0.25), "options": options}
@@ -89,7 +89,7 @@ def test_bad_lengths(lengths):
 
 @pytest.mark.parametrize("backend", [*BACKENDS, "gpu", "tpu"])
 @pytest.mark.parametrize("is_paged", [False, True])
-@pytest.mark.sampled(14)
+@pytest.mark.slow
 def test_a_runtime_index_picks_a_layer(is_paged, backend):
     (q,), gaps = normal((B, H, 2, D)), distances(2)
     options = {"backend": backend, "interpret": backend in ("gpu", "tpu"), "precision": "highest"}

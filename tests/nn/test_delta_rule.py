@@ -33,7 +33,7 @@ def layer(backend):
 
 
 @pytest.mark.parametrize("backend", ["reference", "xla", "native", "gpu", "tpu"])
-@pytest.mark.sampled(10)
+@pytest.mark.slow
 def test_values_and_gradients_with_packed_documents(backend):
     arrays = inputs()
     arrays[3][0, 1, [7, 32, 63]] = -np.inf
@@ -57,7 +57,7 @@ def test_one_key_again_and_again_and_very_steep_gates():
 
 
 @pytest.mark.parametrize("spoiled", range(5))
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_nan_stays_in_its_document(spoiled):
     arrays = inputs()
     arrays[3][:, :, [40, 50]] = -np.inf
@@ -81,7 +81,7 @@ def test_narrow_floats_and_no_tokens():
     assert_close(nn.gated_delta_rule(*(x[:, :, :0] for x in tokens), state)[1], state)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_it_plans_as_a_gpu_kernel():
     shapes = [*[(4, 16, 4099, 128)] * 3, *[(4, 16, 4099)] * 2, (4, 16, 128, 128), ()]
     arrays = [jax.ShapeDtypeStruct(shape, jnp.bfloat16 if n < 3 else jnp.float32) for n, shape in enumerate(shapes)]

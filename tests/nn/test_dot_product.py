@@ -42,14 +42,14 @@ def test_signature_extends_jax():
 
 
 @pytest.mark.parametrize("keywords", KEYWORDS.values(), ids=KEYWORDS)
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_matches_jax(keywords):
     theirs = functools.partial(jax.nn.dot_product_attention, **keywords)
     assert_same_function(functools.partial(ours, **keywords), theirs, q, k, v)
 
 
 @pytest.mark.parametrize("bias", [BIAS, BIAS[:1], BIAS[:, :1, :1], BIAS[0, 0]], ids=lambda x: str(x.shape))
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_bias_and_residual_match_jax(bias):
     keywords = {"is_causal": True, "return_residual": True}
     theirs = functools.partial(jax.nn.dot_product_attention, **keywords)
@@ -57,7 +57,7 @@ def test_bias_and_residual_match_jax(bias):
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(jnp.float32, 5e-5), (jnp.bfloat16, 3e-2), (jnp.float16, 4e-3)])
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_compiled_with_every_option(dtype, tolerance):
     keywords = {"mask": MASK, "is_causal": True, "local_window_size": 12, **LENGTHS}
 
@@ -98,7 +98,7 @@ def test_segments_softcap_and_own_value_width():
 
 
 @pytest.mark.parametrize("options", [REFERENCE, None], ids=["reference", "compiled"])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_sinks_are_one_more_key(options):
     lengths = np.int32([0, 7])
 

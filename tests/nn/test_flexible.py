@@ -20,7 +20,7 @@ DISTANCE = 0
 
 
 @pytest.mark.parametrize("options", [REFERENCE, {"backend": "xla"}, None], ids=["reference", "xla", "default"])
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_operands_and_scale_receive_gradients(options):
     def own(q, k, v, table, gain, scale):
         return attention(
@@ -86,7 +86,7 @@ def test_alibi_slopes():
 
 
 @pytest.mark.parametrize("options", [REFERENCE, {"chunk": 4}], ids=["reference", "compiled"])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_chunks_of_minus_infinity(options):
     bias = np.where((j < 4) | (j >= 8) | (i == 2), -np.inf, 0).astype(np.float32)
     own = functools.partial(attention, score_fn=scores.bias(bias), options=options)

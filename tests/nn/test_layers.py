@@ -23,7 +23,7 @@ def with_logits(x, weight):
     "options, dtype, tolerance",
     [(REFERENCE, np.float32, 5e-5), (SMALL_BLOCKS, np.float32, 5e-5), (None, jnp.bfloat16, 2e-2)],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_cross_entropy(options, dtype, tolerance):
     own = functools.partial(nn.linear_cross_entropy, labels=LABELS, options=options)
     assert_same_function(own, with_logits, *normal((2, 3, 6), (37, 6), dtype=dtype), tolerance=tolerance)
@@ -54,7 +54,7 @@ def recurrence(q, k, v, log_decay, state):
 
 @both
 @pytest.mark.parametrize("channels", [(), (4,)], ids=["one gate", "a gate a channel"])
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_gated_linear_attention(options, channels):
     q, k, v, gates, state = normal((2, 2, 37, 4), (2, 2, 37, 4), (2, 2, 37, 3), (2, 2, 37, *channels), (2, 2, 4, 3))
     gates = -abs(gates) / 4
@@ -77,7 +77,7 @@ def squared_distances(x, y):
 
 @both
 @pytest.mark.parametrize("metric, width", [("sqeuclidean", 3), ("sqeuclidean", 7), ("dot", 3)])
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_pairwise_logsumexp(options, metric, width):
     def formula(x, y, bias, scale):
         return jax.nn.logsumexp(bias + scale * (x @ y.T if metric == "dot" else -squared_distances(x, y)), axis=1)
@@ -92,7 +92,7 @@ def test_pairwise_logsumexp(options, metric, width):
 
 @both
 @pytest.mark.parametrize("count, width", [(1, 7), (5, 2)])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_nearest_neighbors(options, count, width):
     x, y = (np.round(points * 2) for points in normal((19, width), (41, width)))
     expected = np.argsort(squared_distances(x, y), axis=1, kind="stable")[:, :count]

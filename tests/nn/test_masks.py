@@ -101,7 +101,7 @@ formula = jax.jit(dense.attention)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.sampled(9)
+@pytest.mark.slow
 def test_family(family):
     mask_fn, visible, *operands = FAMILIES[family]
     visible = np.broadcast_to(visible, (B, H, N, N))

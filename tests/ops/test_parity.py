@@ -1,7 +1,6 @@
 """The reference against each row's formula, then every back end against the reference."""
 
 import functools
-import os
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +30,7 @@ def on_reference(name):
 
 
 @pytest.mark.parametrize("name", ROWS)
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_reference(name):
     row = ROWS[name]
     differentiable = support.is_differentiable(row)
@@ -43,12 +42,11 @@ def test_reference(name):
 
 @pytest.mark.parametrize("backend", support.BACKENDS)
 @pytest.mark.parametrize("name", ROWS)
-@pytest.mark.sampled(9)
+@pytest.mark.slow
 def test_backend(name, backend):
-    gradients = backend in ("xla", "native") or "INTENT_TEST_ALL" in os.environ  # interpreters are slow
-    status, lowered = support.lowered(ROWS[name], backend, gradients)
+    status, lowered = support.lowered(ROWS[name], backend, True)
     documented = support.exceptions().get((name, backend), support.WHOLE)
-    assert status == documented or (not gradients and lowered and documented == support.FORWARD_ONLY), support.__doc__
+    assert status == documented, support.__doc__
     if lowered is not None:
         assert_close(lowered.compile()(*ROWS[name].arrays), on_reference(name), backend in ("xla", "native"))
 

@@ -13,7 +13,7 @@ WEIGHTS, X = normal((130, 100), (2, 3, 100))
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_each_weight_is_near_its_level(bits):
     weights = WEIGHTS * np.logspace(-25, 25, 130, dtype=np.float32)[:, None]
     weights[5] = 0
@@ -29,7 +29,7 @@ def test_each_weight_is_near_its_level(bits):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_the_product_and_its_gradients(bits, backend):
     packed = ops.quantize_weights(WEIGHTS, bits)
     options = {"backend": backend, "interpret": backend in ("gpu", "tpu"), "precision": "highest"}

@@ -196,7 +196,7 @@ def test_the_gradient_of_a_stencil_is_one_store_and_needs_no_copies():
     np.testing.assert_allclose(jax.vjp(curvature, x)[1](y), expected, atol=1e-5)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_sums_down_long_columns_are_saved_for_the_backward_pass():
     def standardised(x):
         centred = x - x.mean(0)

@@ -47,7 +47,7 @@ def inputs_of(program):
 
 
 @pytest.mark.parametrize("name", PASSES)
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_a_pass_alone(name, assert_golden):
     before = parse((GOLDEN / f"{name}.before").read_text(), "example")
     after = PASSES[name](before, Scheduler(TARGETS.get(name, SMALL), Options()))

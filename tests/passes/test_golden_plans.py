@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 
 
 @pytest.mark.parametrize(("target", "way"), [("avx2", "forward"), ("avx2", "backward"), ("h100", "forward")])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_causal_attention(target, way, assert_golden, monkeypatch):
     monkeypatch.setattr(native, "_processor", targets.CPUS.get)  # with two cores, whatever the host has
     attention = runpy.run_path(str(HERE.parents[1] / "examples" / "attention.py"))["attention"]

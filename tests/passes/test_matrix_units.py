@@ -74,7 +74,7 @@ def traced(mix, arrays):
 
 @pytest.mark.parametrize("mix", MIXES)
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
-@pytest.mark.sampled(9)
+@pytest.mark.slow
 def test_loops_hold_only_16_bit_products_and_no_branches(mix, dtype, monkeypatch):
     """And neither padding nor an empty row needs a second attempt."""
     monkeypatch.setattr(speculate._Speculation, "second", lambda *_: None)
@@ -88,7 +88,7 @@ def test_loops_hold_only_16_bit_products_and_no_branches(mix, dtype, monkeypatch
 
 @pytest.mark.parametrize("mix", MIXES)
 @pytest.mark.parametrize("where", range(3))
-@pytest.mark.sampled(12)
+@pytest.mark.slow
 def test_nan_and_infinity_go_just_where_the_reference_sends_them(mix, where):
     arrays = arguments(2, 43, 16, jnp.bfloat16)
     arrays[where][0, 27, 3], arrays[where][1, 37, 5] = np.nan, np.inf if where == 2 else np.nan
@@ -128,7 +128,7 @@ def test_f16_gradients_keep_their_digits_at_any_size(size):
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
 @pytest.mark.parametrize("garbage", ["in an ignored token", "in a word"])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_wide_sums_go_through_slabs(dtype, garbage):
     x, weight = (own[0] for own in arguments(1, 45, 40, dtype)[:2])
     labels = np.where(np.arange(20) % 6, np.arange(20) * 2, -100).astype(np.int32)
@@ -142,7 +142,7 @@ def test_wide_sums_go_through_slabs(dtype, garbage):
 
 
 @pytest.mark.parametrize("mix", ["softmax", "sigmoid"])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_slabs_of_a_batch(mix):
     arrays = arguments(2, 43, 16, jnp.bfloat16, value_width=40)
     program, own = both_ways(traced(mix, arrays), arrays)[1]
@@ -150,7 +150,7 @@ def test_slabs_of_a_batch(mix):
         assert "slab" in " ".join(checked(program, own).notes)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_the_passes_over_states_hold_no_product_and_no_tape():
     q, k, v = (x[None] for x in arguments(2, 43, 16, jnp.bfloat16))
     gates = -np.random.default_rng(0).uniform(0, 0.3, (1, 2, 43, 1)).astype(np.float32)

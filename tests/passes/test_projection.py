@@ -54,7 +54,7 @@ def masked(
 
 
 @pytest.mark.parametrize("seed", range(60))
-@pytest.mark.sampled(15)
+@pytest.mark.slow
 def test_blocks_are_what_the_plan_says(seed):
     choose = random.Random(seed)
     Q, K, tile, chunk = choose.randint(9, 60), choose.randint(9, 60), choose.randint(2, 8), choose.randint(2, 8)

@@ -54,7 +54,7 @@ def test_every_kind_of_decision_is_shown_and_read_back():
 
 
 @pytest.mark.parametrize("position", range(3))
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_every_other_way_is_taken_and_gives_the_same_result(position):
     program = programs()[position]
     arrays = [np.random.default_rng(0).standard_normal(x.shape, np.float32) / 4 for x in program.inputs]

@@ -29,7 +29,7 @@ def with_gradients(function, arguments):
 
 
 @pytest.mark.parametrize("name", STYLES)
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_values_and_gradients(name):
     kernel, formula, arguments = STYLES[name]
     arrays = arguments(70 if name == "one_long_row" else 150)
@@ -37,7 +37,7 @@ def test_values_and_gradients(name):
 
 
 @pytest.mark.parametrize("name", STYLES)
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_values_on_xla_in_small_tiles(name):
     kernel, formula, arguments = STYLES[name]
     arrays = arguments(22)
@@ -45,7 +45,7 @@ def test_values_on_xla_in_small_tiles(name):
 
 
 @pytest.mark.parametrize("name", STYLES)
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_every_pass_keeps_the_program_valid_and_its_meaning(name):
     kernel, formula, arguments = STYLES[name]
     arrays, options = arguments(10), Options(tile=4, chunk=3)

@@ -133,7 +133,7 @@ def layers():
 
 
 @pytest.mark.parametrize("name", layers())
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_layers_work_under_jaxs_strict_settings(name):
     function, *arrays = layers()[name]
     arrays = jax.device_put(arrays)

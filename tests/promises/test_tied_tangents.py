@@ -33,7 +33,7 @@ def formula(scores, values):
 
 
 @pytest.mark.parametrize(("backend", "chunk"), [("reference", None), ("native", 16), ("native", 64), ("xla", 32)])
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 def test_equal_maxima_share_evenly(backend, chunk):
     rng = np.random.default_rng(0)
     scores = rng.integers(0, 4, (150, 150)).astype(np.float32)

@@ -75,7 +75,7 @@ def dense_causal(q, k, v):
     ],
     ids=lambda x: str(dict(x.shape) if isinstance(x, Mesh) else x),
 )
-@pytest.mark.sampled(8)
+@pytest.mark.slow
 def test_attention_with_operands(mesh, shard, backend):
     ids = np.int32(np.arange(N) // np.array([[5], [7], [30], [2]]))
     visible = (j <= i) & (ids[:, None, :, None] == ids[:, None, None, :])
@@ -92,7 +92,7 @@ def test_attention_with_operands(mesh, shard, backend):
 
 
 @pytest.mark.parametrize("shard", [{"K": "x"}, RING], ids=str)
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_gradients_where_all_maxima_are_equal(shard):
     own = functools.partial(causal, mesh=LINE, shard=shard, backend="reference")
     assert_same_function(own, dense_causal, 0 * QKV[0], *QKV[1:])
@@ -140,7 +140,7 @@ POOLS = [x.reshape(-1, 2, 6, x.shape[-1]) for x in QKV[1:]]
     ids=["decode", "paged", "linear", "logsumexp", "neighbors"],
 )
 @KINDS
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_other_layers(layer, arrays, shard, kind):
     mesh, expected = mesh_of(kind, x=2, y=2), layer(*arrays, options={"backend": "reference"})
     with jax.set_mesh(mesh):
@@ -184,7 +184,7 @@ def path_products(steps: I.In[I.f32, ("N", 2)], starts: I.In[I.f32, ("N",)], end
 
 
 @pytest.mark.parametrize("mesh", [LINE, THREE], ids=["four", "three"])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_ring_keeps_the_order(mesh):
     def formula(steps, x):
         for n, (gain, shift) in enumerate(steps):
@@ -301,7 +301,7 @@ def test_memory_falls_with_the_number_of_devices():
 
 @KINDS
 @pytest.mark.parametrize("spec", [P("x", "y"), P(("x", "y"))], ids=str)
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_inputs_sharded_on_parallel_axes_need_no_collective(kind, spec):
     arrays = spread(mesh_of(kind, x=2, y=2), spec, *QKV)
     assert collectives(with_backward(causal), *arrays) == set()
@@ -311,7 +311,7 @@ def test_inputs_sharded_on_parallel_axes_need_no_collective(kind, spec):
 
 
 @KINDS
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_sharded_tokens_sum_the_gradient_of_a_shared_weight(kind):
     mesh, labels, (x, weight) = mesh_of(kind, x=4), np.int32([0, 39, -100, 17] * 2), normal((8, 6), (40, 6))
 
@@ -374,7 +374,7 @@ def test_one_device_and_exports_use_no_callback():
 @pytest.mark.parametrize(
     "kind, spec", [(AxisType.Auto, P(None, None, "x")), (AxisType.Explicit, P(None, None, None, "x"))]
 )
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 def test_other_shardings_are_still_right(kind, spec):
     q, k = spread(mesh_of(kind, x=4), spec, *QKV[:2])
     assert_close(jax.jit(with_backward(causal))(q, k, k), with_backward(dense_causal)(*QKV[:2], QKV[1]))
@@ -399,7 +399,7 @@ def test_vmap_over_a_sharded_axis():
 
 
 @pytest.mark.parametrize("platform, backend", [("cuda", "gpu"), ("tpu", "tpu")])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_ring_lowers_for_accelerators(platform, backend):
     array = jax.ShapeDtypeStruct((1, 2, 2048, 128), jnp.bfloat16)
     kernel = attention.options(mesh=LINE, shard=RING, backend=backend)

@@ -148,7 +148,7 @@ def is_quick(program):
 
 
 @pytest.mark.parametrize("name", ["written", "attend", "recurrence", "sundry", "collatz"])
-@pytest.mark.sampled(10)
+@pytest.mark.slow
 def test_a_mutated_text_is_refused_or_is_a_sound_program(name, rounds=150):
     kernel, args = calls().get(name, (None, None))
     text = show(kernel._prepare(args, {})[0].program) if kernel else PLAN

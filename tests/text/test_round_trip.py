@@ -30,7 +30,7 @@ def test_a_logical_program_survives_its_text(name):
 
 @pytest.mark.parametrize("backend", ["reference", "xla", "native"])
 @pytest.mark.parametrize("name", calls())
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 def test_a_plan_survives_its_text(name, backend):
     kernel, args = calls()[name]
     plan = kernel.options(backend=backend, tile=4, chunk=4).lower(*args)

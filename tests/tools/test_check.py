@@ -53,7 +53,7 @@ def laws_only(kernel, *args, **kwargs):
         (running, "difference", {"identity", "associativity"}, ""),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_a_planted_mistake_is_named(kernel, mistake, laws, field):
     report = intent.check(kernel, *arguments(kernel), MISTAKE=mistake)
     assert not report.ok and not report
@@ -84,7 +84,7 @@ def test_a_report_shows_the_line_and_a_counterexample_in_the_given_arrays():
         (running, {}),
     ],
 )
-@pytest.mark.sampled(8)
+@pytest.mark.slow
 def test_correct_monoids_raise_no_alarm(kernel, constants, dtype):
     report = laws_only(kernel, *arguments(kernel, dtype), **constants)
     assert report.ok and not report.skipped, report
@@ -106,7 +106,7 @@ def test_garbage_behind_the_mask_raises_no_alarm():
 @pytest.mark.parametrize(
     ("kernel", "dtype"), [(attend, jnp.bfloat16), (moments, jnp.float32), (recurrence, jnp.float16)]
 )
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_a_whole_check_covers_back_ends_and_gradients(kernel, dtype):
     report = intent.check(kernel, *arguments(kernel, dtype))
     assert report.ok and not report.skipped, report

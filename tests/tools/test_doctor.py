@@ -15,7 +15,7 @@ from intent.doctor.workloads import difference, workloads
 from lowering.backends.gpu.hopper import trust
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_a_job_that_hangs_or_aborts_costs_only_its_own_result():
     working, aborting, raising, hanging = (
         functools.partial(functools.partial, *call)

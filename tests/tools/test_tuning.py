@@ -30,7 +30,7 @@ def is_tuned(plan):
     return any("tuning record" in note for note in plan.notes)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_the_search_finds_the_best_and_later_calls_use_it():
     def invented_time(trial):
         tile, chunk = trial.choice
@@ -46,7 +46,7 @@ def test_the_search_finds_the_best_and_later_calls_use_it():
     np.testing.assert_allclose(fresh()(*ARGS), fresh().options(backend="reference")(*ARGS), atol=1e-5)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_the_search_reaches_single_decisions_and_records_them():
     program = traced(monoids.attend, *ARGS)
     wanted = next(own for own in fresh().lower(*ARGS).program.schedule if own.kind == "axis")
@@ -90,7 +90,7 @@ def test_a_record_is_only_for_its_program_shapes_and_device(monkeypatch):
     ],
     ids=lambda damage: str(damage)[:20],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_a_damaged_record_costs_a_warning(damage):
     path = records.save(traced(monoids.attend, *ARGS), Options(), 8, 8, 1.0)
     path.write_bytes(
@@ -117,7 +117,7 @@ print(sum(hits), out.tobytes().hex())
 """
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_jaxs_persistent_cache_serves_a_native_kernel_to_another_process(tmp_path):
     tests = Path(__file__).parents[1]
     environment = {
