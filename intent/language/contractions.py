@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from intent.tracing.scopes import fail
-from intent.tracing.tensor import DTypeLike, Tensor, as_dtype, common_dtype, known_dtype, tensor
+from intent.tracing.tensor import DTypeLike, Tensor, as_dtype, common_dtype, tensor
 from lowering import build, ops
 from lowering.ir.nodes import Node
 from lowering.ir.types import BOOL, I32, accumulator
@@ -128,11 +128,9 @@ def _next_pair(terms: Sequence[str], operands: Sequence[Tensor], out: str) -> tu
     return min(itertools.combinations(range(len(terms)), 2), key=cost)
 
 
-def einsum(spec: str, a: Any, b: Any = None, *more: Any, acc_dtype: DTypeLike = None) -> Tensor:
+def einsum(spec: str, *tensors: Any, acc_dtype: DTypeLike = None) -> Tensor:
     """NumPy's einsum, contracted a pair at a time. A label may not repeat within one operand."""
-    if more and (more[-1] is None or known_dtype(more[-1])):
-        more, acc_dtype = more[:-1], more[-1]
-    operands = [tensor(x) for x in ((a, *more) if b is None else (a, b, *more))]
+    operands = [tensor(x) for x in tensors] or fail("einsum needs at least one tensor")
     terms, out = _read_spec(spec, operands)
     if len(operands) == 1:
         return _contract(terms[0], "", out, operands[0], tensor(1).astype(operands[0].dtype), acc_dtype, out)

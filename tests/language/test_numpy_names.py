@@ -37,9 +37,11 @@ def test_it_gives_what_numpy_gives(name, computes):
     computes(lambda x: ALIKE[name](I, x), [X], ALIKE[name](np, X.astype(float)).astype(np.float32))
 
 
-def test_einsum_still_takes_its_dtype_by_position(defines):
+def test_einsum_takes_its_dtype_by_name(defines):
     expected = np.einsum("ij,kj", X[0], X[1]).astype(np.float16)
-    defines(lambda x: I.einsum("ij,kj", x[0], x[1], I.f16), [X], expected)
+    defines(lambda x: I.einsum("ij,kj", x[0], x[1], acc_dtype=I.f16), [X], expected)
+    with pytest.raises(intent.IntentError, match="expected a tensor or a number, but got DType"):
+        defines(lambda x: I.einsum("ij,kj", x[0], x[1], I.f16), [X], expected)
 
 
 def test_the_smooth_functions_at_the_ends_of_the_range(computes):
