@@ -1,52 +1,67 @@
-"""What compiling has made, kept on disk for later processes. A cache that does not work only costs time."""
+"""What compiling has made, kept on disk for later processes. A cache that does not work only costs time.
+
+joblib's store writes each entry under a name of its own and then renames it, so no process ever waits for another.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import os
-import sys
-from collections.abc import Callable
+import threading
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 _MOST_BYTES = 1 << 28
-_PATIENCE_SECONDS = 1
+_MOST_ENTRIES = 1 << 13
+_SHARDS = 32
+"""Making room lists every entry of a store, so there are several small ones, each with its share of the limits."""
 _DIGEST_BYTES = 32
+_WARNINGS = threading.Lock()
+"""`catch_warnings` is not safe for threads."""
 
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("INTENT_CACHE"):
         return Path(chosen)
-    usual = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform, "~/.cache")
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual), "intent")
+    try:
+        return platformdirs.user_cache_path("intent", appauthor=False, opinion=False)
+    except RuntimeError:  # a user with no home, as in some containers, gets a place where nothing can be stored
+        return Path(os.devnull)
 
 
-@functools.lru_cache(maxsize=1)
-def _opened(folder: Path) -> Any:
-    """It holds code that will be run, so nobody else may be able to write there."""
-    import diskcache
+@contextlib.contextmanager
+def _opened(name: str) -> Iterator[Any]:
+    """The store for the entry of this name. It holds code that will be run, so nobody else may have access to it."""
+    import joblib
 
+    folder = cache_folder() / "kernels"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     found = folder.stat()
     if found.st_uid != os.getuid() or found.st_mode & 0o077:
         raise PermissionError(f"{folder} is not private")
-    return diskcache.Cache(str(folder), timeout=_PATIENCE_SECONDS, size_limit=_MOST_BYTES)
+    with _WARNINGS, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="joblib")  # it would warn of each entry that it cannot write
+        yield joblib.Memory(folder.absolute() / str(int(name, 16) % _SHARDS), verbose=0)
 
 
-def _digest(key: str, content: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + content).digest()
+def _digest(name: str, content: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + content).digest()
 
 
 def remembered(key: str, make: Callable[[], bytes]) -> bytes:
     """What `make` gives. The key must name everything that could change it."""
-    folder, key = cache_folder() / "kernels", hashlib.sha256(key.encode()).hexdigest()
-    with contextlib.suppress(Exception):  # damaged, locked, or not ours
-        entry = _opened(folder).get(key, b"")
-        if entry[:_DIGEST_BYTES] == _digest(key, entry[_DIGEST_BYTES:]):
+    name = hashlib.sha256(key.encode()).hexdigest()
+    with contextlib.suppress(Exception), _opened(name) as memory:  # absent, damaged, or not ours
+        entry = memory.store_backend.load_item([name], verbose=0)
+        if entry[:_DIGEST_BYTES] == _digest(name, entry[_DIGEST_BYTES:]):
             return entry[_DIGEST_BYTES:]
     content = make()
-    with contextlib.suppress(Exception):  # or unwritable
-        _opened(folder).set(key, _digest(key, content) + content)
+    with contextlib.suppress(Exception), _opened(name) as memory:  # or unwritable
+        memory.store_backend.dump_item([name], _digest(name, content) + content, verbose=0)
+        memory.reduce_size(_MOST_BYTES // _SHARDS, _MOST_ENTRIES // _SHARDS)
     return content

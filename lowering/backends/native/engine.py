@@ -9,7 +9,7 @@ import hashlib
 import itertools
 import threading
 from collections.abc import Mapping
-from pathlib import Path
+from importlib import resources
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -106,7 +106,8 @@ def assembly(text: str, cpu: Cpu) -> str:
 
 def _object_code(text: str, cpu: Cpu) -> bytes:
     machine = _machine(cpu)
-    maker = [llvmlite.__version__, Path(__file__).read_text(encoding="utf-8"), machine.triple, *_switched_off()]
+    own_source = (resources.files(__package__) / "engine.py").read_text(encoding="utf-8")
+    maker = [llvmlite.__version__, own_source, machine.triple, *_switched_off()]
     return remembered("\n".join([*maker, digest(text, cpu)]), lambda: machine.emit_object(_optimized(text, machine)))
 
 

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import os
+from importlib import resources
 from pathlib import Path
 
 import jax
@@ -16,7 +18,8 @@ from lowering.cache import cache_folder
 
 @functools.cache
 def _name() -> str:
-    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
+    code = b"".join(file.read_bytes() for file in files if file.name.endswith(".py"))
     return hashlib.sha256(f"{jax.__version__} {jax.local_devices()[0].device_kind}".encode() + code).hexdigest()[:24]
 
 
@@ -25,7 +28,7 @@ def _record() -> Path:
 
 
 def has_passed_here() -> bool:
-    return _record().exists()
+    return os.path.exists(_record())
 
 
 def record(has_passed: bool) -> None:

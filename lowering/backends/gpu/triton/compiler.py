@@ -18,6 +18,7 @@ import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from importlib import resources
 from pathlib import Path
 
 from lowering.backends.gpu.triton.source import IMPORTS, Source
@@ -25,7 +26,7 @@ from lowering.cache import remembered
 from lowering.errors import Unavailable
 
 _OLDEST = (3, 6)
-_WORKER = Path(__file__).with_name("worker.py")
+_WORKER = resources.files(__package__) / "worker.py"
 _ENVIRONMENT = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
 ALIGNMENT = 16
 """Of every buffer, in bytes. XLA keeps to more."""
@@ -79,12 +80,12 @@ def why_missing() -> str | None:
 
 
 def _by_worker(text: str, request: str, name: str) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="intent-") as folder:
+    with tempfile.TemporaryDirectory(prefix="intent-") as folder, resources.as_file(_WORKER) as worker:
         Path(folder, "kernel.py").write_text(text)
         Path(folder, "request.json").write_text(request)
         own = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "TRITON_CACHE_DIR": folder}
         done = subprocess.run(
-            [sys.executable, "-P", _WORKER, folder], env=os.environ | _ENVIRONMENT | own, capture_output=True, text=True
+            [sys.executable, "-P", worker, folder], env=os.environ | _ENVIRONMENT | own, capture_output=True, text=True
         )
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "error" in line.lower()]
