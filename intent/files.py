@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import codecs
 import difflib
+import json
+import math
 import os
 import secrets
 import shutil
@@ -18,10 +20,13 @@ from typing import IO, Any
 import numpy as np
 
 from lowering.errors import IntentError
-from lowering.ir.types import BF16, F8E4M3FN, F8E5M2
+from lowering.ir.types import BF16, F8E4M3FN, F8E5M2, FROM_NUMPY
 
 Array = np.ndarray[Any, Any]
 ARRAY_FORMATS = (".npz", ".safetensors", ".npy")
+_SAFETENSORS_TYPES = {
+    {F8E4M3FN: "F8_E4M3", F8E5M2: "F8_E5M2"}.get(own, own.name.upper()): dtype for dtype, own in FROM_NUMPY.items()
+}
 _DAMAGED = (
     ValueError,
     EOFError,
@@ -78,13 +83,20 @@ def _choose(path: Path, members: Sequence[str], asked: str | None, default: str)
 
 
 def _read_safetensors(path: Path, member: str | None, default: str) -> Array:
+    """The library checks the header. It cannot give NumPy 8-bit floats, so the bytes are read here."""
     import safetensors
 
     try:
-        with safetensors.safe_open(path, framework="np") as file:
-            return file.get_tensor(_choose(path, file.keys(), member, default))
-    except (safetensors.SafetensorError, TypeError, AttributeError) as error:
+        with safetensors.safe_open(path, framework="np") as checked:
+            name = _choose(path, checked.keys(), member, default)
+    except safetensors.SafetensorError as error:
         raise ValueError(error) from None
+    with path.open("rb") as file:
+        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
+        if entry["dtype"] not in _SAFETENSORS_TYPES:
+            raise ValueError(f"'{name}' holds {entry['dtype']}, which is no dtype of the language")
+        dtype, shape = _SAFETENSORS_TYPES[entry["dtype"]], entry["shape"]
+        return np.fromfile(file, dtype, math.prod(shape), offset=entry["data_offsets"][0]).reshape(shape)
 
 
 def read_array(spec: str, default: str) -> Array:
@@ -160,7 +172,7 @@ def check_destination(path: Path, names: Sequence[str]) -> None:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """Returns the arrays as stored. A float type that the format cannot read back becomes f32, which is exact."""
+    """Returns the arrays as stored. A float type that NumPy's users could not load becomes f32, which is exact."""
     check_destination(path, list(arrays))
     suffix = path.suffix.lower()
     widened = [F8E4M3FN.numpy, F8E5M2.numpy] + [BF16.numpy] * (suffix != ".safetensors")

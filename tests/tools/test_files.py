@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from intent import IntentError, files
+from lowering.ir.types import FROM_NUMPY
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -39,6 +40,22 @@ def test_bf16_keeps_its_values(tmp_path, suffix, dtype):
     files.write_arrays(path, {"file": X.astype(ml_dtypes.bfloat16).T})
     found = files.read_array(str(path), "any")
     assert found.dtype == dtype and (found == X.T).all()
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (), (0, 3)])
+def test_every_dtype_in_safetensors(tmp_path, shape):
+    path = tmp_path / "all.safetensors"
+    arrays = {own.name: np.resize(X[::-1], shape).astype(dtype) for dtype, own in FROM_NUMPY.items()}
+    save_file(arrays, path, {"format": "pt"})
+    for name, stored in arrays.items():
+        np.testing.assert_array_equal(files.read_array(str(path), name), stored, strict=True)
+
+
+def test_a_dtype_that_the_language_lacks(tmp_path):
+    header = b'{"x":{"dtype":"C64","shape":[1],"data_offsets":[0,8]}}'
+    (path := tmp_path / "x.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
+    with pytest.raises(IntentError, match="cannot read"):
+        files.read_array(str(path), "x")
 
 
 def test_pickles_are_never_loaded(tmp_path):
