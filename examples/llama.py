@@ -1,9 +1,10 @@
 """A model of the Llama family answers a prompt, with weights in f32, bf16, int8 or int4.
 
-Needs the `peers` extra, for the tokenizer and the download.
+Needs the `peers` extra, for the tokenizer, the download, and finding a checkpoint's files.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -67,6 +68,30 @@ class Model:
 # Reading a checkpoint
 
 
+@contextlib.contextmanager
+def reading(path: pathlib.Path) -> Iterator[pathlib.Path]:
+    if not path.is_file():
+        raise Refusal(f"{path} is missing")
+    try:
+        yield path
+    except KeyError as error:
+        raise Refusal(f"{path} lacks {error}") from None
+    except (OSError, ValueError, TypeError, AttributeError, SafetensorError) as error:
+        raise Refusal(f"{path} is damaged: {error}") from None
+
+
+def weight_files(folder: pathlib.Path, config: dict[str, Any]) -> list[pathlib.Path]:
+    """Those that `transformers` reads: the file that the configuration names, the single one, or an index's shards."""
+    from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, hub
+
+    present = (name for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME) if (folder / name).is_file())
+    name = config.get("transformers_weights") or next(present, SAFE_WEIGHTS_NAME)
+    if not name.endswith(".index.json"):
+        return [folder / name]
+    with reading(folder / name):
+        return [pathlib.Path(shard) for shard in hub.get_checkpoint_shard_files(folder, folder / name)[0]]
+
+
 def folder_of(source: str) -> pathlib.Path:
     """A folder as it is, or a model of the Hugging Face hub."""
     if pathlib.Path(source).is_dir():
@@ -74,7 +99,9 @@ def folder_of(source: str) -> pathlib.Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return pathlib.Path(snapshot_download(source, allow_patterns=["*.json", "*.jinja", "model*.safetensors"]))
+        folder = pathlib.Path(snapshot_download(source, allow_patterns=["*.json", "*.jinja", "model.safetensors"]))
+        files = weight_files(folder, json.loads((folder / "config.json").read_bytes()))
+        return pathlib.Path(snapshot_download(source, allow_patterns=[str(path.relative_to(folder)) for path in files]))
     except Exception as error:  # the hub and the network fail in many ways, and each means the same
         raise Refusal(f"'{source}' is no folder, and the hub does not give it ({type(error).__name__})") from None
 
@@ -116,19 +143,23 @@ def read_sizes(config: dict[str, Any]) -> Sizes:
 
 
 def read_checkpoint(folder: pathlib.Path) -> tuple[dict[str, Any], Sizes, dict[str, np.ndarray]]:
-    path, stored = folder / "config.json", {}
-    try:
+    with reading(folder / "config.json") as path:
         config = json.loads(path.read_bytes())
-        sizes = read_sizes(config)
-        for path in sorted(folder.glob("model*.safetensors")) or [folder / "model.safetensors"]:
+        sizes, files, stored = read_sizes(config), weight_files(folder, config), {}
+    for path in files:
+        with reading(path):
             stored |= load_file(path)
-    except FileNotFoundError:
-        raise Refusal(f"{path} is missing") from None
-    except KeyError as error:
-        raise Refusal(f"{path} lacks {error}") from None
-    except (OSError, ValueError, TypeError, AttributeError, SafetensorError) as error:
-        raise Refusal(f"{path} is damaged: {error}") from None
     return config, sizes, stored
+
+
+def end_tokens(folder: pathlib.Path) -> list[int]:
+    """Where `transformers` stops. The model's own configuration counts only if there is none for generation."""
+    from transformers import GenerationConfig
+
+    name = "generation_config.json" if (folder / "generation_config.json").is_file() else "config.json"
+    with reading(folder / name):
+        ends = GenerationConfig.from_pretrained(folder, name).eos_token_id
+        return [] if ends is None else [int(token) for token in np.ravel(ends)]
 
 
 def packed(weights: np.ndarray, form: str) -> Any:
@@ -173,8 +204,10 @@ def load_model(folder: pathlib.Path, form: str) -> Model:
         }
         for at in (f"model.layers.{number}" for number in range(sizes.layers))
     ]
-    embedding = tensor("model.embed_tokens.weight", sizes.vocabulary, width)
-    head = embedding if config.get("tie_word_embeddings") else tensor("lm_head.weight", sizes.vocabulary, width)
+    tables = ["model.embed_tokens.weight", "lm_head.weight"]
+    if config.get("tie_word_embeddings"):  # either stands in for the other, but a checkpoint with both keeps both
+        tables = [name for name in tables if name in stored] or tables
+    embedding, head = (tensor(name, sizes.vocabulary, width) for name in (tables[0], tables[-1]))
     # The head suffers most from four bits.
     return Model(jnp.asarray(embedding), blocks, gain("model.norm"), packed(head, form.replace("4", "8")), sizes)
 
@@ -320,7 +353,7 @@ def checked(tokens: list[int], what: str, sizes: Sizes, capacity: int, least: in
     return tokens
 
 
-def answer(model: Model, tokenizer: Any, question: str, most: int, capacity: int) -> None:
+def answer(model: Model, tokenizer: Any, ends: Sequence[int], question: str, most: int, capacity: int) -> None:
     from transformers import TextStreamer
 
     if tokenizer.chat_template:
@@ -330,7 +363,7 @@ def answer(model: Model, tokenizer: Any, question: str, most: int, capacity: int
         prompt = tokenizer.encode(question)
     tokens = generate(model, checked(prompt, "prompt", model.sizes, capacity, 1), capacity)
     streamer, times = TextStreamer(tokenizer, skip_special_tokens=True), []
-    for token in itertools.takewhile(lambda own: own != tokenizer.eos_token_id, itertools.islice(tokens, most)):
+    for token in itertools.takewhile(lambda own: own not in ends, itertools.islice(tokens, most)):
         streamer.put(np.array([token]))
         times.append(time.perf_counter())
     streamer.end()
@@ -356,7 +389,7 @@ def run(args: argparse.Namespace) -> None:
     model, tokenizer = load_model(folder, args.weights), load_tokenizer(folder)
     capacity = min(2048, model.sizes.context) if args.capacity is None else args.capacity
     if not (args.perplexity or args.compare):
-        return answer(model, tokenizer, args.prompt, args.tokens, capacity)
+        return answer(model, tokenizer, end_tokens(folder), args.prompt, args.tokens, capacity)
     tokens = checked(tokenizer.encode(args.prompt), "text", model.sizes, capacity, 2)
     print(f"{len(tokens)} tokens, perplexity {perplexity(model, tokens):.3f}")
     if args.compare:

@@ -10,12 +10,14 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 
 from tests.examples.programs import load
 
 llama = load("llama")
 SIZES = {"vocab_size": 256, "hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "head_dim": 16}
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+INDEX, EMBEDDING, HEAD = "model.safetensors.index.json", "model.embed_tokens.weight", "lm_head.weight"
 PROMPT = np.random.default_rng(0).integers(0, 256, 70).tolist()
 
 
@@ -81,6 +83,46 @@ def changed(folder, **settings):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
 
 
+def written(folder, file, without=(), **settings):
+    """Another model, as one file beside the shards."""
+    stored = {name: -x for path in folder.glob("model-*") for name, x in load_file(path).items() if name not in without}
+    save_file(stored, folder / file, {"format": "pt"})
+    changed(folder, **settings)
+
+
+LAYOUTS = {
+    "a stale shard": lambda folder: written(folder, "model-00009-of-00009.safetensors"),
+    "one file beside an index": lambda folder: written(folder, "model.safetensors"),
+    "a named file": lambda folder: written(folder, "own.safetensors", transformers_weights="own.safetensors"),
+    "tied, with both tables": lambda folder: changed(folder, tie_word_embeddings=True),
+    "tied, with a head": lambda folder: written(folder, "model.safetensors", [EMBEDDING], tie_word_embeddings=True),
+    "tied, with no head": lambda folder: written(folder, "model.safetensors", [HEAD], tie_word_embeddings=True),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_weights_are_those_that_transformers_finds(layout, checkpoint, tmp_path):
+    LAYOUTS[layout](folder := shutil.copytree(checkpoint[0], tmp_path / "model"))
+    expected = logits_of(transformers.AutoModelForCausalLM.from_pretrained(folder), PROMPT)
+    np.testing.assert_allclose(llama.all_logits(llama.load_model(folder, "f32"), PROMPT), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+def test_the_answer_ends_where_that_of_transformers_does(file, checkpoint, tmp_path, capsys):
+    folder = shutil.copytree(checkpoint[0], tmp_path / "model")
+    tokenizer, text = llama.load_tokenizer(folder), "Why is the sky blue? Tell me, now. " * 2
+    prompt = torch.tensor([tokenizer.encode(text)])
+    free = checkpoint[1].generate(prompt, max_new_tokens=8)[0, 70:].tolist()
+    (folder / "generation_config.json").unlink()
+    changed(folder, eos_token_id=free[1])
+    if file != "config.json":
+        (folder / file).write_text(json.dumps({"eos_token_id": [2, free[2]]}))
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder).generate(prompt, max_new_tokens=8)[0, 70:]
+    assert len(theirs) == (2 if file == "config.json" else 3)
+    llama.main([text, "--model", str(folder), "--weights", "f32", "--capacity", "81"])
+    assert capsys.readouterr().out == tokenizer.decode(theirs[:-1]) + "\n"
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -88,7 +130,11 @@ def changed(folder, **settings):
         (lambda folder: (folder / "config.json").write_text("{"), "config.json is damaged"),
         (lambda folder: (folder / "config.json").write_text("{}"), "config.json lacks 'num_attention_heads'"),
         (lambda folder: shard(folder).write_bytes(shard(folder).read_bytes()[:-9]), r"safetensors is damaged"),
-        (lambda folder: shard(folder).unlink(), "but is missing"),
+        (lambda folder: shard(folder).unlink(), r"model-00001-of-\d+.safetensors is missing"),
+        (lambda folder: (folder / INDEX).unlink(), "model.safetensors is missing"),
+        (lambda folder: (folder / INDEX).write_text("{}"), "index.json lacks 'weight_map'"),
+        (lambda folder: (folder / "generation_config.json").write_text("{"), "generation_config.json is damaged"),
+        (lambda folder: changed(folder, num_hidden_layers=3), "but is missing"),
         (lambda folder: (folder / "tokenizer.json").write_text("[]"), "the tokenizer in .* is damaged"),
         (lambda folder: changed(folder, hidden_size=64), r"should be \[64\], but has the shape \[48\]"),
         (lambda folder: changed(folder, model_type="gemma"), "this one's is gemma"),
