@@ -12,6 +12,7 @@ from importlib import metadata
 
 import jax
 
+import benchmarks.mkl  # noqa: F401 (it must come before PyTorch)
 from benchmarks import (
     attention,
     delta_rule,

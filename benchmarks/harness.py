@@ -148,6 +148,7 @@ import os, pathlib, pickle, sys
 path, cores = pathlib.Path(sys.argv[1]), int(sys.argv[2])
 if cores:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+import benchmarks.mkl
 path.write_bytes(pickle.dumps(pickle.loads(path.read_bytes())()))
 """
 
