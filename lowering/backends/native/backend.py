@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from lowering import build, ops, targets
 from lowering.analysis.placement import stages
+from lowering.backends.native.denormals import makes_denormals
 from lowering.backends.native.dots import packed
 from lowering.backends.native.launcher import LARGE, launch, obstacle
 from lowering.backends.native.llvm import Function, Value, constant
@@ -55,7 +56,8 @@ def _in_native_ops(plan: Program, cpu: targets.Cpu) -> Program:
 
 
 def _emitted(bare: Program, cpu: targets.Cpu, stated: Transfers | None) -> list[tuple[int, Code]]:
-    return [(math.prod(stage.grid), generate(stage, cpu, stated)) for stage in stages(bare)]
+    keeps_denormals = makes_denormals(bare)
+    return [(math.prod(stage.grid), generate(stage, cpu, stated, keeps_denormals)) for stage in stages(bare)]
 
 
 def code(plan: Program) -> list[tuple[int, Code]]:

@@ -6,6 +6,7 @@ Those multiply several neighbours along the summed axis at once, so both operand
 from __future__ import annotations
 
 from lowering import build, ops
+from lowering.backends.native.denormals import makes_denormals
 from lowering.backends.native.llvm import Function, Value
 from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import Rewriter
@@ -60,9 +61,11 @@ def accumulate(f: Function, cpu: Cpu, kind: str, total: Value, a: Value, b: Valu
 
 
 class _Packer(Rewriter):
-    def __init__(self, cpu: Cpu) -> None:
+    def __init__(self, cpu: Cpu, keeps_denormals: bool) -> None:
         super().__init__()
         self.cpu = cpu
+        self.dtypes = [(I8, I8, I32)] if keeps_denormals else [(I8, I8, I32), (BF16, BF16, F32)]
+        """The bf16 instruction flushes denormals in any mode."""
 
     def visit(self, node: Node) -> Node:
         new = super().visit(node)
@@ -74,7 +77,7 @@ class _Packer(Rewriter):
             return new
         (a, b, *live), (*own, out), sizes = new.args, labels(new), label_sizes(new)
         kind = _kind(self.cpu, a.dtype)
-        fits = (a.dtype, b.dtype, new.dtype) in ((I8, I8, I32), (BF16, BF16, F32))
+        fits = (a.dtype, b.dtype, new.dtype) in self.dtypes
         reused = all(any(sizes[k] >= _LEAST_REUSE for k in out if k not in names) for names in own)
         if kind is None or not fits or not reused or sizes[summed[0]] % 4 or sizes[summed[0]] < 8:
             return new
@@ -93,4 +96,4 @@ class _Packer(Rewriter):
 
 def packed(plan: Program, cpu: Cpu) -> Program:
     narrow = any(_kind(cpu, buffer.dtype) for buffer in plan.inputs)
-    return _Packer(cpu).program(plan) if narrow else plan
+    return _Packer(cpu, makes_denormals(plan)).program(plan) if narrow else plan

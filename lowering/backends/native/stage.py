@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from lowering import ops
 from lowering.analysis.placement import Block, Stage, Step, place
 from lowering.backends.native import ahead
+from lowering.backends.native.denormals import without_flushing
 from lowering.backends.native.fusion import Fusion, Item, Nest, StoredValue, own_dims
 from lowering.backends.native.lanes import can_be_copied, choose_copies, choose_lanes, width
 from lowering.backends.native.llvm import Function, Value, register_element
@@ -26,6 +27,7 @@ from lowering.ops import control
 from lowering.targets import Cpu
 
 COUNTER = Buffer("counter", I64, ())
+_PARAMETERS = "(ptr noalias %buffers, ptr noalias %scratch, i64 %item)"
 
 
 @dataclass(frozen=True)
@@ -292,13 +294,13 @@ def _is_even(stage: Stage) -> bool:
     return not any(map(varies, postorder(stage.body.roots)))
 
 
-def generate(stage: Stage, cpu: Cpu, stated: Transfers | None) -> Code:
+def generate(stage: Stage, cpu: Cpu, stated: Transfers | None, keeps_denormals: bool) -> Code:
     """With the `stated` transfers, or else with those that seem to pay."""
     writes = buffers(stage.body.roots, ops.Store)
     reads = tuple(dict.fromkeys(buffer.home for buffer in buffers(stage.body.roots) if buffer.home not in writes))
     counters = stage.repeat.regions[0].params if stage.repeat is not None else ()
     reads += (COUNTER,) * len(counters)
-    f = Function("void @stage(ptr noalias %buffers, ptr noalias %scratch, i64 %item)")
+    f = Function(f"internal void @body{_PARAMETERS} noinline" if keeps_denormals else f"void @stage{_PARAMETERS}")
     f.line(f"{NOWHERE.text} = alloca [{RESERVED} x i8], align {LINE}")
     pointers = {}
     for position, buffer in enumerate(reads + writes):
@@ -322,4 +324,5 @@ def generate(stage: Stage, cpu: Cpu, stated: Transfers | None) -> Code:
     emitter = _Emitter(reader, body, moving, stated)
     emitter.block(body, [reader.scalars[stage.coordinates[-1]]])
     f.line("ret void")
-    return Code(f.text(), emitter.peak + RESERVED, reads, writes, _is_even(stage), emitter.made)
+    text = f.text() + (without_flushing(f"void @stage{_PARAMETERS}", "@body", cpu).text() if keeps_denormals else "")
+    return Code(text, emitter.peak + RESERVED, reads, writes, _is_even(stage), emitter.made)
