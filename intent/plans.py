@@ -18,7 +18,7 @@ from intent.tracing.scopes import fail, is_tracing
 from lowering.backends import dispatch, float8
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
-from lowering.ir.types import Buffer
+from lowering.ir.types import Buffer, DType
 from lowering.targets import PLATFORMS
 from lowering.text.printer import show
 
@@ -31,6 +31,8 @@ def _signature(program: Program, declared: Signature | None) -> Signature:
 
     def passed(buffer: Buffer) -> Parameter:
         known = own.get(buffer.name)
+        if known and isinstance(known.spec, DType) and buffer.shape:  # a 64-bit scalar, as two words
+            return known
         is_array = isinstance(known.spec, ArraySpec) if known else buffer.shape or buffer in updated
         spec = ArraySpec(True, buffer in updated, types[buffer], buffer.shape) if is_array else types[buffer]
         return Parameter(buffer.name, spec, known.default if known else REQUIRED)

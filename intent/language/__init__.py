@@ -9,7 +9,7 @@ from intent.language.advice import advice_for as _advice_for
 from intent.language.annotations import Constexpr, Constraints as constraints, Enum, In, InOut, Out
 from intent.language.contractions import dot, einsum, matmul, matvec, outer, vecmat
 from intent.language.debugging import assume_in_bounds, print
-from intent.language.dialect import add, atomic, fdiv, mask, mutable_load, store
+from intent.language.dialect import add, atomic, fdiv, join, mask, mutable_load, store
 from intent.language.foreign import from_jax
 from intent.language.groups import members, ragged
 from intent.language.math import (
@@ -69,12 +69,12 @@ __all__ = [
     "ceil", "clamp", "concatenate", "constraints", "cos", "cummax", "cummin", "cumprod", "cumsum", "div_trunc",
     "domain", "dot", "einsum", "erf", "exp", "exp2", "expm1", "eye", "f8e4m3fn", "f8e5m2", "f16", "f32", "f64", "fdiv",
     "flip", "floor", "fma", "from_jax", "full", "full_like", "gather", "i8", "i16", "i32", "i64", "index", "indices",
-    "inf", "isfinite", "isinf", "isnan", "log", "log1p", "log2", "logaddexp", "logsumexp", "mask", "matmul", "matvec",
-    "maximum", "maximum_num", "members", "minimum", "minimum_num", "mutable_load", "nan", "ones", "ones_like", "outer",
-    "pad", "parallel", "pi", "print", "ragged", "random", "record", "reduce", "region_fold", "region_scan", "repeat",
-    "reshape", "round", "rsqrt", "scan", "scatter_reduce", "scatter_unique", "select", "sigmoid", "sign", "sin",
-    "softmax", "softplus", "solve_triangular", "sort", "split", "sqrt", "stack", "stop_gradient", "store", "swapaxes",
-    "tanh", "top_k", "transpose", "tril", "triu", "u8", "u16", "u32", "u64", "var", "vecmat", "where", "zeros",
-    "zeros_like",
+    "inf", "isfinite", "isinf", "isnan", "join", "log", "log1p", "log2", "logaddexp", "logsumexp", "mask", "matmul",
+    "matvec", "maximum", "maximum_num", "members", "minimum", "minimum_num", "mutable_load", "nan", "ones", "ones_like",
+    "outer", "pad", "parallel", "pi", "print", "ragged", "random", "record", "reduce", "region_fold", "region_scan",
+    "repeat", "reshape", "round", "rsqrt", "scan", "scatter_reduce", "scatter_unique", "select", "sigmoid", "sign",
+    "sin", "softmax", "softplus", "solve_triangular", "sort", "split", "sqrt", "stack", "stop_gradient", "store",
+    "swapaxes", "tanh", "top_k", "transpose", "tril", "triu", "u8", "u16", "u32", "u64", "var", "vecmat", "where",
+    "zeros", "zeros_like",
 ]  # fmt: skip
 _LANGUAGE.update((_name, globals()[_name]) for _name in __all__)

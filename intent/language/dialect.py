@@ -8,6 +8,7 @@ from typing import Any
 
 from intent.language.math import select
 from intent.language.memory import scatter_reduce
+from intent.language.shapes import stack
 from intent.tracing import trees
 from intent.tracing.indexing import Reference
 from intent.tracing.joining import Unusable
@@ -29,6 +30,11 @@ def add(a: Any, b: Any) -> Any:
     """`a + b`; field by field for records, so that it serves as any `combine`."""
     others = trees.matching(b, a, "the second operand of add", "the first")
     return trees.rebuild(a, map(operator.add, map(tensor, trees.leaves(a).values()), others))
+
+
+def join(a: Any, b: Any) -> Tensor:
+    """`I.stack([a, b], axis=-1)`."""
+    return stack([a, b], axis=-1)
 
 
 def store(target: Any, index: Any, value: Any) -> None:

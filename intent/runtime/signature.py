@@ -18,10 +18,11 @@ import numpy as np
 
 from intent.language.annotations import ArraySpec, Constexpr, ConstexprSpec, Enum
 from intent.runtime.keys import exactly
+from intent.runtime.words import WORDS, as_words
 from intent.tracing import sources
 from intent.tracing.tensor import has_x64, is_from_pytorch, kind_of, known_dtype, storage
 from lowering.errors import IntentError, Source
-from lowering.ir.types import BOOL, DTYPES, FROM_NUMPY, I32, I64, INDEX, DType
+from lowering.ir.types import BOOL, DTYPES, F32, FROM_NUMPY, I32, I64, INDEX, U32, U64, DType
 
 REQUIRED = inspect.Parameter.empty
 MAX_BYTES = 1 << 62
@@ -167,7 +168,8 @@ class Signature:
         for position, parameter in enumerate(self.passed):
             value, spec = values[position], parameter.spec
             if isinstance(spec, DType):
-                values[position] = placed(self._scalar(parameter.name, spec, value, self._outs_note))
+                convert = self._wide_scalar if storage(spec).bits == 64 and not has_x64() else self._scalar
+                values[position] = placed(convert(parameter.name, spec, value, self._outs_note))
             elif isinstance(spec, ArraySpec):
                 values[position] = self._array(parameter.name, spec, value)
         return values
@@ -185,8 +187,20 @@ class Signature:
             return placed(self._scalar(name, spec.dtype, value, ""))
         raise self.error(f"'{name}' must be a JAX or NumPy array, {spec}, but got {kind_of(value)}")
 
-    def _scalar(self, name: str, dtype: DType, value: Any, note: str) -> Any:
-        stored = storage(dtype)
+    def _wide_scalar(self, name: str, dtype: DType, value: Any, note: str) -> Any:
+        """Outside x64 mode. A traced float has no more than 32 bits, and stays a float so that it has a gradient."""
+        if not isinstance(value, jax.Array):
+            number = self._scalar(name, dtype, value, note)
+            return WORDS if is_shape(number) else as_words(number, dtype)
+        if not isinstance(value, jax.core.Tracer):
+            return self._wide_scalar(name, dtype, jax.device_get(value), note)
+        if dtype.is_float:
+            return self._scalar(name, dtype, value, note, F32)
+        word = U32 if dtype is U64 or value.dtype == np.uint32 else I32
+        return as_words(self._scalar(name, dtype, value, note, word), dtype)
+
+    def _scalar(self, name: str, dtype: DType, value: Any, note: str, stored: DType | None = None) -> Any:
+        stored = stored or storage(dtype)
         if type(value) is float and stored.is_float and abs(value) <= _FITS_ANY_FLOAT:
             return np.asarray(value, stored.numpy)
         if is_from_pytorch(value):
@@ -202,7 +216,7 @@ class Signature:
         if isinstance(value, jax.Array):
             self._check_width(name, stored)
             if stored.is_integer and kind != "bool" and not np.can_cast(value.dtype, stored.numpy):
-                return self._narrowed(name, dtype, value)
+                return self._narrowed(name, dtype, value, stored.numpy)
             return value if given == stored.numpy and not value.weak_type else jnp.asarray(value, stored.numpy)
         if stored.is_integer:
             self._check_fits(name, dtype, int(value))
@@ -217,9 +231,8 @@ class Signature:
             if not stored.limits[0] <= number <= stored.limits[1]:
                 raise self.error(f"'{name}' must be a scalar {dtype}, and {number} does not fit {stored}")
 
-    def _narrowed(self, name: str, dtype: DType, value: jax.Array) -> jax.Array:
+    def _narrowed(self, name: str, dtype: DType, value: jax.Array, stored: np.dtype[Any]) -> jax.Array:
         """An integer of a wider type. If it is traced, it is checked when the call runs."""
-        stored = storage(dtype).numpy
 
         def checked(numbers: Any) -> Any:
             self._check_fits(name, dtype, *np.ravel(jax.device_get(numbers)).tolist())

@@ -7,16 +7,19 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from intent.language.annotations import ArraySpec, ConstexprSpec
+from intent.language.annotations import ConstexprSpec
+from intent.language.math import cast
 from intent.runtime.signature import Binding, Signature
+from intent.runtime.words import from_words
 from intent.tracing import scopes
 from intent.tracing.functions import return_line, traceable
 from intent.tracing.indexing import Reference
+from intent.tracing.tensor import Tensor
 from intent.tracing.tracebacks import misuse
 from lowering import build
 from lowering.errors import Source
 from lowering.ir.nodes import Program
-from lowering.ir.types import INDEX, Buffer
+from lowering.ir.types import INDEX, Buffer, DType
 
 
 def _check_rebinding(function: Callable[..., Any], unwritten: list[Buffer]) -> None:
@@ -28,6 +31,11 @@ def _check_rebinding(function: Callable[..., Any], unwritten: list[Buffer]) -> N
             if name in names:
                 source = Source(function.__code__.co_filename, step.positions.lineno)
                 scopes.fail(f"this rebinds the name '{name}' and stores nothing: write {name}[...] = value", source)
+
+
+def _scalar(buffer: Buffer, declared: DType) -> Tensor:
+    stored = Reference(buffer, buffer.dtype)
+    return from_words(stored, declared) if buffer.shape else cast(stored[()], declared)
 
 
 def trace_kernel(function: Callable[..., Any], signature: Signature, binding: Binding) -> Program:
@@ -46,12 +54,13 @@ def trace_kernel(function: Callable[..., Any], signature: Signature, binding: Bi
             buffer = Buffer(name, dtype, shape)
             if parameter.is_passed:
                 inputs.append(buffer)
-            if isinstance(spec, ArraySpec) and spec.writes:
+            if isinstance(spec, DType):
+                arguments[name] = _scalar(buffer, spec)
+                continue
+            if spec.writes:
                 buffer = Buffer(name, dtype, shape, writable=True, initial=buffer if spec.reads else None)
                 outputs.append(buffer)
-            is_array = isinstance(spec, ArraySpec)
-            declared = INDEX if (spec.dtype if isinstance(spec, ArraySpec) else spec) is INDEX else dtype
-            arguments[name] = Reference(buffer, declared) if is_array else Reference(buffer, declared)[()]
+            arguments[name] = Reference(buffer, INDEX if spec.dtype is INDEX else dtype)
         bound = inspect.BoundArguments(inspect.signature(function), arguments)  # type: ignore[arg-type]
         try:
             returned = traceable(function)(*bound.args, **bound.kwargs)
