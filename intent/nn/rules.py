@@ -39,7 +39,7 @@ def _traced(role: str, function: Callable[..., Any], operands: Sequence[Any], sc
         arrays = (Reference(buffer, buffer.dtype) for buffer in buffers)
         return [tensor(call(role, function, *map(Tensor, scalars), *arrays)).node]
 
-    with deep_recursion(), scopes.tracing():
+    with deep_recursion(), scopes.tracing(), scopes.wrapping():
         return fingerprint(Program(role, buffers, (), build.region(scalars, body)))
 
 

@@ -27,9 +27,10 @@ def _per_channel(name: str, value: Any, x: I.Tensor, axis: int) -> I.Tensor:
 
 
 def _levels(x: I.Tensor, scale: I.Tensor, zero_point: Any, axis: int) -> I.Tensor:
-    # XLA replaces division by a broadcast value with a product, which rounds ties differently. This divisor varies.
+    # A channel of zeros has the scale 0. And XLA would replace division by a broadcast value with a product, which
+    # rounds ties differently.
     x = widened(x)
-    steps = I.round(x / I.select(I.isnan(x), x, _per_channel("scale", scale, x, axis)))
+    steps = I.round(x / I.select(x == 0, 1.0, _per_channel("scale", scale, x, axis)))
     return steps + _per_channel("zero_point", zero_point, x, axis)
 
 

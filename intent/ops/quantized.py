@@ -14,6 +14,7 @@ import intent.language as I
 from intent.ops.factory import Operator, Options, require
 from intent.tracing.scopes import fail, user_line
 from intent.tracing.tensor import kind_of
+from lowering.errors import IntentError
 
 _PANEL = 64
 """Outputs whose weights lie side by side, so that one row of inputs reads memory once, from first to last."""
@@ -37,13 +38,31 @@ class QuantizedWeights:
     shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
 
     def dequantized(self, rows: Any = None) -> jax.Array:
-        """The f32 weights that the levels stand for; or only some `rows` of them, as an embedding needs."""
-        panel, lane = jnp.divmod(jnp.arange(self.shape[0]) if rows is None else jnp.asarray(rows), _PANEL)
+        """The f32 weights that the levels stand for; or only some `rows` of them, as an embedding needs.
+
+        A negative row counts from the end. One that is out of bounds is an error, or gives NaN if it is traced.
+        """
+        count = self.shape[0]
+        rows = jnp.arange(count) if rows is None else _row_numbers(rows, count)
+        panel, lane = jnp.divmod(rows, _PANEL)
         levels, scales = jnp.asarray(self.levels)[panel, :, :, lane], jnp.asarray(self.scales)[panel, :, lane]
         if levels.dtype == jnp.int32:
             levels = (levels[..., None] >> _SHIFTS & 15) - _OFFSET
+        scales = jnp.where((rows < count)[..., None], scales, jnp.nan)
         values = levels.reshape(*scales.shape, -1) * scales[..., None]
         return values.reshape(*panel.shape, -1)[..., : self.shape[1]]
+
+
+def _row_numbers(rows: Any, count: int) -> jax.Array:
+    """From 0, with `count` for a row that does not exist."""
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(rows))
+    rows = jnp.asarray(rows) if is_traced else np.asarray(jax.device_get(rows))
+    require(jnp.issubdtype(rows.dtype, jnp.integer), f"dequantized: 'rows' must hold integers, not {rows.dtype}")
+    rows = rows.astype(np.int32) if rows.dtype.itemsize < 4 else rows
+    exists = (rows < count) & (rows >= (0 if rows.dtype.kind == "u" else -count))
+    if not is_traced and not exists.all():
+        raise IntentError(f"dequantized: 'rows' holds {rows[~exists][0]}, but the weights have {count} rows")
+    return jnp.where(exists, rows % count, count)
 
 
 def _levels_and_scales(groups: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:

@@ -36,6 +36,13 @@ def _from_end(place: Dim, length: Dim) -> Dim:
     return length + place if isinstance(place, int) and place < 0 else place
 
 
+def _wrapped(index: Node, length: Dim) -> Node:
+    if not trace().wraps or lower(index) >= 0:
+        return index
+    # The minimum and the maximum change nothing, but let intervals see that the result is in bounds.
+    return build.select(index < 0, build.minimum(index, -1) + length, build.maximum(index, 0))
+
+
 def _slice(part: slice, length: Dim) -> Node:
     step = 1 if part.step is None else part.step
     step = int(step) if isinstance(step, np.integer) else step
@@ -77,10 +84,12 @@ def resolve(key: Any, shape: Shape, name: str) -> Selection:
         elif isinstance(part, Tensor) and part.shape:
             if not part.dtype.is_integer:
                 fail(f"an index must be an integer, not {part.dtype}: use I.select to apply a mask")
-            indices.append(build.cast(part.node, INDEX))
+            indices.append(_wrapped(build.cast(part.node, INDEX), shape[source]))
             slots.append(("gather", source))
         else:
-            indices.append(build.index(_from_end(position(part, "an index", is_bound=False), shape[source])))
+            place = position(part, "an index", is_bound=False)
+            is_static, length = isinstance(place, int), shape[source]
+            indices.append(build.index(_from_end(place, length)) if is_static else _wrapped(build.index(place), length))
 
     places = [k for k, (kind, _) in enumerate(slots) if kind == "gather"]
     gathered = max((indices[slots[k][1]].rank for k in places), default=0)

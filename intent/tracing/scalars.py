@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from intent.tracing.scopes import fail
+from intent.tracing.scopes import fail, wrapping
 from intent.tracing.tensor import Tensor, tensor
 from lowering import build, ops
 from lowering.ir.intervals import bounds
@@ -34,11 +34,12 @@ def over_pairs(
     """`function(*arguments, *operands)` for each element of the arguments, which are scalars or of rank 2.
 
     It is traced once on true scalars, so it may branch, and may reduce rows of its operands. An access that could be
-    out of bounds is not made for pairs that are not `visible`.
+    out of bounds is not made for pairs that are not `visible`. A negative index counts from the end.
     """
     nodes = [argument.node for argument in arguments]
     scalars = [build.param(Type(x.dtype), bounds(x) if x.dtype is INDEX else None) if x.rank else x for x in nodes]
-    returned = function(*map(Tensor, scalars), *operands)
+    with wrapping():
+        returned = function(*map(Tensor, scalars), *operands)
     if not isinstance(returned, Tensor | bool | int | float) or tensor(returned).shape:
         found = returned.node.type if isinstance(returned, Tensor) else type(returned).__name__
         fail(f"{role} must return a scalar, but it returns {found}")

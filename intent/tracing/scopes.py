@@ -77,6 +77,8 @@ class Trace:
     """How many of the user's functions are running."""
     unrolled: int = 1
     """How many copies of the current line the unrolled loops around it make."""
+    wraps: bool = False
+    """Whether a negative runtime index counts from the end, as it does in a mask or a score."""
 
 
 class _Current(threading.local):
@@ -157,6 +159,16 @@ def calling() -> Iterator[None]:
         yield
     finally:
         state.calls -= 1
+
+
+@contextmanager
+def wrapping() -> Iterator[None]:
+    state = trace()
+    saved, state.wraps = state.wraps, True
+    try:
+        yield
+    finally:
+        state.wraps = saved
 
 
 def enter(entered: Scope) -> Scope:

@@ -188,3 +188,24 @@ def test_a_mask_may_loop_but_not_for_a_length_that_varies():
     np.testing.assert_allclose(nn.attention(q, q, q, mask_fn=near_a_mark, operands=(marks,))[0, 0], expected, atol=1e-5)
     with pytest.raises(IntentError, match="mask_fn cannot hold a runtime loop"):
         nn.attention(q, q, q, mask_fn=counted, operands=(marks,))
+
+
+@pytest.mark.parametrize("options", [REFERENCE, None], ids=["reference", "default"])
+@pytest.mark.slow
+def test_a_negative_index_counts_from_the_end(options):
+    allowed, (bias,), back = np.arange(K) % 3 != 1, normal((H, K)), -np.arange(K, dtype=np.int32)
+
+    def own(bias):
+        return nn.attention(
+            *(q, k, v),
+            mask_fn=lambda b, h, i, j, allowed, bias, back: allowed[i - j],
+            score_fn=lambda score, b, h, i, j, allowed, bias, back: score + bias[h][back[j]] * bias[h - 1, j - i],
+            operands=(allowed, bias, back),
+            options=options,
+        )
+
+    def formula(bias):
+        logits = q @ k.repeat(2, 1).mT / D**0.5 + bias[h, back[j]] * bias[h - 1, j - i]
+        return jax.nn.softmax(jnp.where(allowed[i - j], logits, -jnp.inf)) @ v.repeat(2, 1)
+
+    assert_same_function(own, formula, bias)

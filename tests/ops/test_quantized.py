@@ -70,3 +70,23 @@ def test_a_weight_that_is_not_finite_shows_in_its_output():
 def test_bad_arguments(call, match):
     with pytest.raises(IntentError, match=match):
         call()
+
+
+@pytest.mark.slow
+def test_rows_count_from_the_end_and_must_exist():
+    packed = ops.quantize_weights(WEIGHTS)
+    whole, rows = np.asarray(packed.dequantized()), np.int8([-1, -128, 5])
+    np.testing.assert_array_equal(packed.dequantized(rows), whole[rows])
+    found = jax.jit(packed.dequantized)(np.int32([-130, 129, -131, 130, 500]))
+    np.testing.assert_array_equal(found, [whole[0], whole[129], *np.full((3, 100), np.nan)])
+    for wrong in (130, [0, -131], np.array([2**32]), [0.5]):
+        with pytest.raises(IntentError, match="'rows'"):
+            packed.dequantized(wrong)
+
+
+@pytest.mark.parametrize("backend", ["native", "xla"])
+def test_a_channel_of_zeros_has_the_scale_zero(backend):
+    x, options = np.float32([[127, 0, 254], [-5, 0, 2]]), {"backend": backend}
+    scale = np.abs(x).max(0) / 127
+    np.testing.assert_array_equal(ops.fake_quantize(x, scale, options=options), x)
+    np.testing.assert_array_equal(ops.quantize(x, scale, -3, options=options), [[124, -3, 124], [-8, -3, -2]])
