@@ -119,7 +119,7 @@ class Kernel:
 
         def compiled(part: Program) -> Call:
             part, options = tuned(part, self._options)
-            return Call(part, dataclasses.replace(options, precision=precision))
+            return Call(part, dataclasses.replace(options, precision=precision), written=part)
 
         mesh, shard = self._settings.get("mesh"), self._settings.get("shard")
         if mesh is None and shard is None:

@@ -165,6 +165,11 @@ def _indices(places: Node, length: Dim) -> Node:
     return build.maximum(build.minimum(build.cast(places, INDEX), length), 0)
 
 
+def _returned(indices: Node, length: Dim) -> Tensor:
+    """Along a static length every element exists, so a read at these needs no check."""
+    return Tensor(build.minimum(indices, max(length - 1, 0)) if isinstance(length, int) else indices, weak=True)
+
+
 def _gathered(x: Node, indices: Node) -> Node:
     """Read from memory where `x` comes from there, so that on a mesh the device that holds an element reads it."""
     return fused_take(_along_last(x, indices, indices < x.shape[-1]))
@@ -196,7 +201,7 @@ def _order(x: Node, descending: Any) -> Node:
 def argsort(x: Any, axis: int = -1, descending: bool = False) -> Tensor:
     """The indices that sort `x` along an axis. Equal elements keep their order, and NaN is the greatest."""
     node, restored = _axis_last(x, axis)
-    return Tensor(restored(_order(node, descending)), weak=True)
+    return _returned(restored(_order(node, descending)), node.shape[-1])
 
 
 def sort(x: Any, axis: int = -1, descending: bool = False) -> Tensor:
@@ -222,4 +227,4 @@ def top_k(x: Any, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
     if not isinstance(length, int):
         least = ops.OPAQUE(build.const(neutral(ops.MAXIMUM, node.dtype), node.dtype))
         values = build.select(indices < length, values, least)
-    return Tensor(restored(values), tensor(x).weak), Tensor(restored(indices), weak=True)
+    return Tensor(restored(values), tensor(x).weak), _returned(restored(indices), length)

@@ -110,7 +110,7 @@ def _arg_reduce(x: Any, axis: int, best: Function, keepdims: bool) -> tuple[Tens
         first = build.maximum(_in_one_pass(x, axis, best), 0)
     else:
         first = _first_place(x, axis, best, build.coordinate(shape, axis), length)
-    first = build.minimum(first, length)
+    first = build.minimum(first, max(shape[axis] - 1, 0) if isinstance(shape[axis], int) else length)
     # The indices are weak, so that they can be stored as any integer type.
     return best(x, axis, keepdims=keepdims), Tensor(build.unreduce(first, [axis]) if keepdims else first, weak=True)
 

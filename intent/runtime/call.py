@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from intent.runtime import records
+from intent.runtime.errors import debugged, is_debugging, raise_out_of_bounds
 from intent.runtime.primitives import bind
 from lowering.backends import dispatch, host
 from lowering.errors import IntentError
@@ -21,6 +22,7 @@ from lowering.transforms.batching import batched
 from lowering.transforms.gradients.forward import tangent_program
 from lowering.transforms.gradients.linearity import nonlinear_step
 from lowering.transforms.gradients.reverse import Gradient
+from lowering.transforms.index_checks import IndexCheck, index_check
 from lowering.transforms.monoids import derive
 from lowering.transforms.results import stored_as
 
@@ -30,8 +32,12 @@ _LONG_CHUNK = 128
 class Call:
     """Compared by identity. What JAX's transforms derive from it is kept here, so that nothing compiles twice."""
 
-    def __init__(self, program: Program, options: Options, is_plan: bool = False) -> None:
+    def __init__(
+        self, program: Program, options: Options, is_plan: bool = False, written: Program | None = None
+    ) -> None:
         self.program, self.options, self.is_plan = program, options, is_plan
+        self.written = written
+        """The author's program, whose indices are checked. Its inputs are the first of this one's."""
         self._plans: dict[str, Program] = {}
         self._compilable: set[str] = set()
         self._derived: dict[Any, Any] = {}
@@ -48,6 +54,10 @@ class Call:
 
     def __repr__(self) -> str:
         return self.program.name
+
+    @property
+    def is_written(self) -> bool:
+        return self.written is not None and self.written.body is self.program.body
 
     @staticmethod
     def from_plan(plan: Program) -> Call:
@@ -82,14 +92,45 @@ class Call:
                 plan = stored_as(plan, self.final_dtypes)
         return plan
 
-    def __call__(self, *arrays: Any) -> Sequence[Any]:
-        if self.options.backend == "reference" and not any(isinstance(x, jax.core.Tracer) for x in arrays):
-            return [jnp.asarray(x) for x in host.run_now(self.plan(), *arrays)]  # so that errors keep their type
-        return self._compiled(*arrays)
+    @functools.cached_property
+    def _check(self) -> IndexCheck | None:
+        if self.written is None or self.options.backend not in (None, "native", "xla") or self.options.interpret:
+            return None
+        with deep_recursion():
+            return index_check(self.written)
 
-    def derived(self, program: Program) -> Call:
+    @functools.cached_property
+    def _checker(self) -> Call:
+        assert self._check is not None
+        return Call(self._check.program, Options(backend="xla" if self.options.backend == "xla" else None))
+
+    @functools.cached_property
+    def _unchecked(self) -> Call:
+        call = Call(self.program, self.options)
+        call._plans, call.final_dtypes = self._plans, self.final_dtypes
+        return call
+
+    def check_indices(self, arrays: Sequence[Any], is_lowering: bool = False) -> None:
+        """On a CPU: raises if the program reads an integer or a boolean out of bounds."""
+        if (check := self._check) is not None:
+            run = dispatch.executable(self._checker.plan("cpu"), "cpu") if is_lowering else self._checker
+            raise_out_of_bounds(check, run(*arrays[: len(check.program.inputs)])[0])
+
+    def __call__(self, *arrays: Any) -> Sequence[Any]:
+        is_plain = self.options.backend != "reference" and self._check is None and not is_debugging()
+        if is_plain or any(isinstance(x, jax.core.Tracer) for x in arrays):
+            return self._compiled(*arrays)
+        # Outside compiled code, errors keep their type.
+        if self.options.backend == "reference":
+            return [jnp.asarray(x) for x in host.run_now(self.plan(), *arrays)]
+        if self._check is not None and jax.default_backend() == "cpu":
+            self.check_indices(arrays)
+            return self._unchecked(*arrays)
+        return debugged(self.program, self._compiled, arrays) if is_debugging() else self._compiled(*arrays)
+
+    def derived(self, program: Program, written: Program | None = None) -> Call:
         """The call of a program that a transform made of this one. It has a schedule of its own."""
-        return Call(*records.with_schedule(program, self.options))
+        return Call(*records.with_schedule(program, self.options), written=written or self.written)
 
     def _derive(self, key: tuple[Any, ...], make: Any) -> Any:
         if self.is_plan:
@@ -101,7 +142,16 @@ class Call:
 
     def batched(self, size: int, mapped: tuple[bool, ...]) -> Call:
         """The mapped inputs and all the outputs gain a leading axis."""
-        return self._derive(("mapped", size, mapped), lambda: self.derived(batched(self.program, size, mapped)))
+
+        def make() -> Call:
+            program = batched(self.program, size, mapped)
+            if self.written is None or self._check is None:
+                return self.derived(program)
+            if self.is_written:
+                return self.derived(program, program)
+            return self.derived(program, batched(self.written, size, mapped[: len(self.written.inputs)]))
+
+        return self._derive(("mapped", size, mapped), make)
 
     def derivative(self, active: tuple[bool, ...]) -> Derivative:
         return self._derive(("differentiated", active), lambda: Derivative(self, active))

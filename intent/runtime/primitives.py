@@ -70,6 +70,8 @@ def _lower_kernel(platform: str, context: Any, *operands: Any, call: Call, split
 
     def run(*arrays: Any) -> list[Any]:
         """A plan may store a result in the type to which it is then rounded. XLA drops the two conversions."""
+        if platform == "cpu" and not context.module_context.lowering_parameters.for_export:  # it can hold no callback
+            call.check_indices(arrays, is_lowering=True)
         return [x.astype(aval.dtype) for x, aval in zip(execute(*arrays), context.avals_out)]
 
     mesh = jax.sharding.get_abstract_mesh()

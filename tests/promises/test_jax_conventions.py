@@ -140,3 +140,16 @@ def test_layers_work_under_jaxs_strict_settings(name):
     with jax.numpy_rank_promotion("raise"), jax.transfer_guard("disallow"):
         found = function(*arrays)
     jax.tree.map(np.testing.assert_array_equal, found, function(*arrays))
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda f: f, jax.jit, jax.vmap, lambda f: jax.grad(lambda x, y: f(x, y).sum())],
+    ids=["eager", "jit", "vmap", "grad"],
+)  # fmt: skip
+@pytest.mark.parametrize(("debug", "numerator"), [(jax.debug_nans, 0), (jax.debug_infs, 1)], ids=["nan", "inf"])
+def test_jaxs_debugging_stops_at_a_kernel(transform, debug, numerator):
+    divide, x = transform(lambda x, y: ops.divide(x, y)), np.full(4, numerator, np.float32)
+    with debug(True):
+        assert np.isfinite(divide(x, x + 1)).all()
+        with pytest.raises(FloatingPointError, match="of divide"):
+            divide(x, x * 0)

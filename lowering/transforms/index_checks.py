@@ -1,0 +1,177 @@
+"""A program that only tests the indices at which another reads integers and booleans, since no NaN can show those.
+
+    y[i] = table[ids[i]] * x[i]      ->      found[0] = max(found[0], code(ids[i]) where it is out of bounds)
+
+It is made from the program as it was written, and tests each read just where the reference would make it. So it knows
+nothing of what the passes pad, hoist or skip, and the kernel's own plan stays as it is. It computes only what the
+indices depend on.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from lowering import build, ops
+from lowering.analysis.guards import implied, is_inside
+from lowering.errors import IntentError
+from lowering.ir.intervals import lower, upper
+from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, postorder
+from lowering.ir.rewrite import Rewriter
+from lowering.ir.types import I32, U32, Buffer
+from lowering.ops.access import access, indexed_shape
+from lowering.rewriting.pruning import Pruner
+from lowering.simplify.linear import Linear, affine, linear
+
+Site = tuple[Node, int]
+"""A load or a take, and one of its axes."""
+
+
+@dataclass(frozen=True)
+class IndexCheck:
+    program: Program
+    """It has the same inputs. Its first output holds a code for each site, which is 0 if all is well."""
+    sites: Sequence[Site]
+
+    def error(self, position: int, code: int) -> IntentError:
+        read, axis = self.sites[position]
+        index, length = code - 1 if code <= I32.limits[1] else code - (1 << 32), indexed_shape(read)[axis]
+        what = f"'{buffer_of(read).name}'" if isinstance(read.op, ops.Load) else "this value"
+        beyond = " or beyond" * (index in (I32.limits[0], I32.limits[1] - 1))
+        size = f", whose length is {length}" * isinstance(length, int)
+        return IntentError(f"index {index}{beyond} is out of bounds for axis {axis} of {what}{size}", read.source)
+
+
+def _code(index: Node) -> Node:
+    clamped = build.minimum(build.maximum(index, I32.limits[0]), I32.limits[1] - 1)
+    return build.cast(build.cast(build.select(index < 0, clamped, clamped + 1), I32), U32)
+
+
+def _doubtful_axes(node: Node) -> list[int]:
+    is_read = isinstance(node.op, ops.Load) or (isinstance(node.op, ops.Take) and not node.op.inside)
+    if not is_read or node.dtype.is_float:
+        return []
+    pairs = enumerate(zip(access(node)[1], indexed_shape(node)))
+    return [axis for axis, (index, length) in pairs if lower(index) < 0 or upper(index) >= lower(length)]
+
+
+def _extremes(index: Node) -> list[Node]:
+    """The first and the last place of an index that moves evenly; any other as it is."""
+    if (pattern := affine(index)) is None:
+        return [index]
+    ends = [pattern.base, pattern.base]
+    for axis, step in pattern.steps.items():
+        ends[step > 0] += (linear(build.index(index.shape[axis])) - Linear(1)) * step
+    return list(dict.fromkeys(end.node() for end in ends))
+
+
+def _entering(op: ops.Op, head: Sequence[Node], position: int, params: Sequence[Node]) -> list[Linear]:
+    """What is not negative inside one region of some control flow."""
+    if isinstance(op, ops.If):
+        return implied(head[0], position == 0)
+    if isinstance(op, ops.Loop):
+        return implied((head[0] <= params[0]) & (params[0] < head[1]))
+    return implied(params[0] + params[1] <= head[0]) if isinstance(op, ops.Chunked) else []
+
+
+class _Checker(Rewriter):
+    def __init__(self, sites: Sequence[Site], found: Buffer, kept: Collection[Buffer]) -> None:
+        super().__init__()
+        self.slots, self.found, self.kept = {site: k for k, site in enumerate(sites)}, found, kept
+        self.is_checking = True
+        """Not while a value is rebuilt for its own sake: it may be computed anywhere, so it can have no effect."""
+        self.reached: frozenset[Node] = frozenset()
+        """What the regions around this one compute whenever they run."""
+        self.facts: list[Linear] = []
+
+    def visit(self, node: Node) -> Node:
+        if not node.effect or (isinstance(node.op, ops.Memory) and node.op.buffer in self.kept):
+            return super().visit(node)
+        if not isinstance(node.op, ops.Load):
+            return node
+        return build.emit(node.op.moved_to(node.op.buffer.finished()), *self.all(node.args))  # goes, unless it is used
+
+    def control(self, node: Node) -> Sequence[Node]:
+        if node.effect and self.is_checking:
+            return self.checked(node)
+        return build.control(node.op, self.all(node.args), [self.unchecked(region) for region in node.regions])
+
+    def unchecked(self, region: Region) -> build.Body:
+        def body(*args: Node) -> list[Node]:
+            saved, self.is_checking = self.is_checking, False
+            results = self.inline(region, args)
+            self.is_checking = saved
+            return results
+
+        return body
+
+    def checked(self, node: Node) -> Sequence[Node]:
+        op, args, regions = node.op, self.all(node.args), node.regions
+
+        def body(position: int, *params: Node) -> list[Node]:
+            saved, self.facts = self.facts, self.facts + _entering(op, args, position, params)
+            results = self.inline(regions[position], params)
+            self.facts = saved
+            return results
+
+        def chunk(start: Node, size: Node, *earlier: Node) -> list[Node]:
+            return self.inline(regions[1], [*earlier, *body(0, start, size)])
+
+        def step(*carried: Node) -> list[Node]:
+            following = body(1, *carried)
+            body(0, *following)
+            return following
+
+        # Neither a fold nor the test of a loop may store.
+        if isinstance(op, ops.Fold):
+            return build.control(op.as_sweep(), args, [chunk])
+        if isinstance(op, ops.While):
+            body(0, *args)
+            return build.control(op, args, [self.unchecked(regions[0]), step])
+        return build.control(op, args, [functools.partial(body, position) for position in range(len(regions))])
+
+    def effects(self, region: Region) -> None:
+        if not self.is_checking:
+            return super().effects(region)
+        outer = self.reached
+        own = list(postorder(region.roots, lambda node: node.operands, lambda node: node not in outer))
+        self.reached = outer.union(own)
+        super().effects(region)
+        for node in own:
+            for axis in _doubtful_axes(node):
+                self.check(node, axis)
+            if node.regions and not node.effect and any(map(_doubtful_axes, postorder([node]))):
+                self.checked(node)
+        self.reached = outer
+
+    def check(self, read: Node, axis: int) -> None:
+        valid, index = self(access(read)[0]), self(access(read)[1][axis])
+        length = self.shape(indexed_shape(read))[axis]
+        if is_inside(index, length, self.facts + implied(valid)):
+            return
+        is_made = functools.reduce(operator.and_, (build.index(n) > 0 for n in self.shape(read.shape)), valid)
+        for place in _extremes(index) if not valid.rank or constant(valid) else [index]:
+            codes = build.select(is_made & ((place < 0) | (place >= length)), _code(place), 0)
+            worst = build.reduce(codes, ops.MAXIMUM, range(codes.rank))
+            if constant(worst) != 0:
+                build.store(self.found, [build.index(self.slots[read, axis])], worst, combine=ops.MAXIMUM)
+
+
+def index_check(program: Program) -> IndexCheck | None:
+    """None if every such read is proved to be in bounds."""
+    sites = [(node, axis) for node in postorder(program.body.roots) for axis in _doubtful_axes(node)]
+    found, kept = Buffer("out_of_bounds", U32, (len(sites),), writable=True), set[Buffer]()
+    while sites:
+        with build.setting(simplifying=True):
+            body = build.region((), _Checker(sites, found, kept).body(program.body))
+            body = build.region((), Pruner(body).body(body))
+        used = {buffer.home for buffer in buffers(body.roots) if buffer.home.writable}
+        if found not in used:
+            break
+        if used <= {found, *kept}:
+            outputs = found, *(buffer for buffer in program.outputs if buffer in used)
+            return IndexCheck(Program(program.name + "_indices", program.inputs, outputs, body), sites)
+        kept |= used  # an index comes from memory that the kernel writes
+    return None
