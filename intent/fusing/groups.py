@@ -6,8 +6,9 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from intent.fusing.pairs import Pairs
+from intent.importing.custom import is_elementwise
 from intent.importing.graph import Equation, Value
-from intent.importing.primitives import ARG_REDUCTIONS, REDUCTIONS, is_elementwise
+from intent.importing.primitives import ARG_REDUCTIONS, REDUCTIONS
 
 
 @dataclass(eq=False)

@@ -84,11 +84,25 @@ def _scan(equation: Equation, body: Function, arrays: Sequence[Any]) -> list[Any
 def _while(equation: Equation, test: Function, body: Function, arrays: Sequence[Any]) -> list[Any]:
     middle = equation.params["cond_nconsts"]
     end = middle + equation.params["body_nconsts"]
-    return lax.while_loop(
-        lambda carry: test([*arrays[:middle], *carry])[0],
-        lambda carry: body([*arrays[middle:end], *carry]),
-        list(arrays[end:]),
-    )
+
+    def goes_on(carry: list[Any]) -> Any:
+        return test([*arrays[:middle], *carry])[0]
+
+    def step(carry: list[Any]) -> list[Any]:
+        return body([*arrays[middle:end], *carry])
+
+    if not equation.params["cond_jaxpr"].out_avals[0].shape:
+        return lax.while_loop(goes_on, step, list(arrays[end:]))
+
+    def mapped_step(state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
+        """Under `vmap` each example has its own test, along the leading axes, and keeps its values once that fails."""
+        is_running, carry = state
+        masks = (lax.broadcast_in_dim(is_running, x.shape, range(is_running.ndim)) for x in carry)
+        carry = list(map(lax.select, masks, step(carry), carry))
+        return goes_on(carry), carry
+
+    first = list(arrays[end:])
+    return lax.while_loop(lambda state: state[0].any(), mapped_step, (goes_on(first), first))[1]
 
 
 def run_around(equation: Equation, functions: Sequence[Function], arrays: Sequence[Any]) -> list[Any]:

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Sequence
 
 import jax.numpy as jnp
 
+from intent.importing.custom import is_elementwise
 from intent.importing.draws import is_draw
 from intent.importing.graph import Equation, Graph, Value
-from intent.importing.primitives import ARG_REDUCTIONS, REDUCTIONS, is_elementwise
+from intent.importing.primitives import ARG_REDUCTIONS, REDUCTIONS
 
 Landing = Sequence[int | None]
 """For each dimension of an operand, the result's dimension that it becomes."""

@@ -18,8 +18,9 @@ from jax import lax
 
 from intent.fusing import gains
 from intent.fusing.pairs import Pairs, is_float
+from intent.importing.arithmetic import ELEMENTWISE
+from intent.importing.custom import is_elementwise
 from intent.importing.graph import Equation, Graph, Value, needed, traced
-from intent.importing.primitives import is_elementwise
 
 _MOST_PARTS = 4
 _COMBINES: dict[str, Callable[[Any, Any], Any]] = {
@@ -33,12 +34,15 @@ class _NeededWhole(Exception):
 
 
 def _landing(equation: Equation, axis: int) -> int | None:
-    """Where an operand's axis lies in the result, if each element only moves or is worked on alone."""
+    """Where an operand's axis lies in the result, if each element only moves or is worked on alone.
+
+    A custom function was traced for the whole, and cannot take a part.
+    """
     if equation.name == "transpose":
         return list(equation.params["permutation"]).index(axis)
     if equation.name == "broadcast_in_dim":
         return int(equation.params["broadcast_dimensions"][axis])
-    return axis if is_elementwise(equation) else None
+    return axis if equation.name in ELEMENTWISE else None
 
 
 def _shared_extreme(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -131,7 +135,7 @@ class _Splitter:
                 (x,), dimensions = maker.operands, list(maker.params["broadcast_dimensions"])
                 x = self.part(x, dimensions.index(axis), span, maker) if axis in dimensions else x
                 return self.again(maker, x, shape=shape)
-        if not is_elementwise(maker):
+        if maker.name not in ELEMENTWISE:
             return None
         return self.again(maker, *(self.part(x, axis, span, maker) for x in maker.operands))
 
@@ -195,19 +199,18 @@ class _Splitter:
 
     def gather(self, equation: Equation, whole: Value, axis: int) -> Value:
         """The first and the last part answer for the indices that are out of bounds."""
-        numbers, mode = equation.params["dimension_numbers"], equation.params["mode"]
+        numbers = equation.params["dimension_numbers"]
         if tuple(numbers.start_index_map) != (axis,) or equation.params["slice_sizes"][axis] != 1:
             raise _NeededWhole
         if whole.shape[axis] > jnp.iinfo(equation.operands[1].aval.dtype).max:
             raise _NeededWhole
-        mode = lax.GatherScatterMode.CLIP if mode == lax.GatherScatterMode.PROMISE_IN_BOUNDS else mode
         shape = equation.results[0].shape
         indexed = [k for k in range(len(shape)) if k not in numbers.offset_dims]
 
         def gathered(indices: Any, *arrays: Any) -> Any:
             found = None
             for span, x in zip(self.spans, arrays):
-                (own,) = equation.run([x, indices - span.start], mode=mode, unique_indices=False)
+                (own,) = equation.run([x, indices - span.start], unique_indices=False)
                 is_earlier = lax.broadcast_in_dim(indices[..., 0] < span.start, shape, indexed)
                 found = own if found is None else jnp.where(is_earlier, found, own)
             return found

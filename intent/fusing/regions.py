@@ -71,7 +71,7 @@ def _whole(buffer: Buffer) -> list[Node]:
     return [build.coordinate(buffer.shape, axis) for axis in range(len(buffer.shape))]
 
 
-def _program(operands: Sequence[Value], results: Sequence[Value]) -> Program:
+def program_of(operands: Sequence[Value], results: Sequence[Value]) -> Program:
     inputs = {x: _buffer(f"x{k}", x) for k, x in enumerate(operands)}
     outputs = {y: Buffer(f"y{k}", dtype_of(y.aval.dtype), y.shape, writable=True) for k, y in enumerate(results)}
 
@@ -94,7 +94,7 @@ def region_of(group: Group, results: list[Value], saved_bytes: int, options: Opt
     makers = [value.maker for value in computed if value.maker]
     if not all(_varying(x.aval) <= _varying(y.aval) for x in operands for y in results):
         raise NotImportable("its results differ in the axes of the mesh along which they vary")
-    program = _program(operands, results)
+    program = program_of(operands, results)
     asked = [maker.params["precision"] for maker in makers if maker.name == "dot_general"]
     options = dataclasses.replace(options, precision=options.precision or precision_for(matmul_precision(), asked))
     key = fingerprint(program), options

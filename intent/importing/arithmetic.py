@@ -15,8 +15,9 @@ from intent.importing.types import NotImportable, dtype_of
 from lowering import build, ops
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, constant
-from lowering.ir.types import BOOL, I32, I64, INDEX, DType
+from lowering.ir.types import BOOL, I32, I64, INDEX, U64, DType
 from lowering.ops import strong
+from lowering.ops.elementwise import widened
 
 Choice = tuple[Node, Node, Node]
 """A condition, and two scalar constants."""
@@ -66,8 +67,10 @@ def _fits(index: Node, dtype: DType) -> bool:
 
 
 def as_index(x: Node) -> Node:
-    found = _uncast(x)
-    return build.cast(x, INDEX) if found is None else found
+    """What an index cannot hold is past every end, and stays so."""
+    if (found := _uncast(x)) is not None:
+        return found
+    return build.cast(build.minimum(x, INDEX.limits[1]) if x.dtype is U64 else x, INDEX)
 
 
 def _on_indices(op: ops.Elementwise, args: tuple[Node, ...]) -> Node | None:
@@ -157,7 +160,7 @@ def _remainder(a: Node, b: Node) -> Node:
         return apply(ops.MOD, a, b)
     if a.dtype.is_float:
         size = ops.ABS(a) % ops.ABS(b)
-        return build.select(a < 0, -size, size)
+        return build.select(a < 0, -size, build.select(build.equal(a, 0) & build.equal(size, 0), a, size))
     floored = a % b
     truncated = build.select(build.equal(floored, 0) | build.equal(a < 0, b < 0), floored, floored - b)
     return build.select(build.equal(b, 0), a, truncated)
@@ -188,8 +191,9 @@ def _clamp(low: Node, x: Node, high: Node) -> Node:
 
 
 def _integer_power(x: Node, y: int) -> Node:
+    """A negative one is a power of the reciprocal. The other way round, its derivative would divide by infinity."""
     if y < 0:
-        return 1 / _integer_power(x, -y)
+        return build.cast(_integer_power(1 / widened(x), -y), x.dtype)
     if y < 2:
         return x if y else _number(x, 1)
     half = _integer_power(x, y // 2)
@@ -201,7 +205,7 @@ def _round(x: Node, rounding_method: Any) -> Node:
         return ops.ROUND(x)
     whole = ops.FLOOR(ops.ABS(x))
     size = build.select(ops.ABS(x) - whole < 0.5, whole, whole + 1)
-    return build.select(x < 0, -size, size)
+    return build.select(x < 0, -size, build.select(x > 0, size, ops.ROUND(x)))
 
 
 def _shift_right(x: Node, count: Node, kind: str) -> Node:
@@ -262,7 +266,7 @@ ELEMENTWISE: dict[str, Callable[..., Node]] = {
     "one_minus_square": lambda x: 1 - x * x,
     "pow": lambda x, y: apply(ops.POW, x, convert(y, x.dtype)),
     "tan": lambda x, **_: ops.SIN(x) / ops.COS(x),
-    "is_finite": lambda x: ops.ABS(x) < math.inf,
+    "is_finite": lambda x: ops.ABS(widened(x)) < math.inf,
     "eq": _equal,
     "ne": lambda a, b: ~_equal(a, b),
     "lt": lambda a, b: _less(ops.LT, a, b),

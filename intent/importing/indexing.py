@@ -10,9 +10,11 @@ from jax import lax
 
 from intent.importing.arithmetic import as_index
 from lowering import build, ops
-from lowering.ir.nodes import Node, buffer_of
+from lowering.ir.nodes import Node, buffer_of, constant
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, Shape
+from lowering.ops.custom import Rule
+from lowering.ops.elementwise import Partial
 from lowering.ops.reductions import reduced_axes, spread
 from lowering.rewriting.slicing import Slicer
 
@@ -119,7 +121,7 @@ def reversed_along(x: Node, dimensions: Sequence[int], **_: Any) -> Node:
     return _cut(x, {k: build.index(x.shape[k]) - 1 - build.span(0, x.shape[k]) for k in dimensions})
 
 
-def concatenate(*parts: Node, shape: Shape, dimension: int) -> Node:
+def concatenate(*parts: Node, shape: Shape, dimension: int, **_: Any) -> Node:
     own = [build.coordinate(shape, axis) for axis in range(len(shape))]
     found, first = None, build.index(0)
     for part in (part for part in parts if part.shape[dimension] != 0):
@@ -128,6 +130,16 @@ def concatenate(*parts: Node, shape: Shape, dimension: int) -> Node:
         found = value if found is None else build.select(own[dimension] < first, found, value)
         first = first + part.shape[dimension]
     return parts[0] if found is None else found
+
+
+class _Clamped(Rule):
+    """JAX clamps a read that is out of bounds, and its tangent too, but drops its cotangent."""
+
+    def value(self, y: Node, operands: Sequence[Node]) -> Node:
+        return ops.CustomJVP(self)(y, *operands)
+
+    def slopes(self, operands: Sequence[Node], transposed: bool = False) -> Sequence[Partial]:
+        return operands[1] if transposed else 1, None
 
 
 def gather(
@@ -159,6 +171,6 @@ def gather(
     found = picked(x, picks, rank)
     if mode is lax.GatherScatterMode.FILL_OR_DROP:
         return build.select(inside, found, build.const(fill_value, x.dtype))
-    if mode is lax.GatherScatterMode.CLIP or not x.dtype.is_float:
+    if mode is lax.GatherScatterMode.CLIP or not x.dtype.is_float or constant(inside) is True:
         return found
-    return build.select(inside, found, ops.STOP_GRADIENT(found))  # JAX's transpose drops what the read clamped
+    return ops.CustomJVP(_Clamped("clamped"))(found, found, inside)

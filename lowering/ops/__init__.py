@@ -8,7 +8,7 @@ from lowering.ir.op import Control, Memory, Movement, Op, Shaped
 from lowering.ops.access import Access, Aside, Assume, Indexing, Load, Overwrite, Print, Put, Store, Take
 from lowering.ops.contraction import Contract
 from lowering.ops.control import Blocks, Chunked, Count, Counted, Fold, Gathers, If, Iteration, Loop, Role, Sweep, While
-from lowering.ops.custom import Sloped
+from lowering.ops.custom import CustomJVP
 from lowering.ops.elementwise import SELECT, Bitcast, Bounded, Cast, Compared, Elementwise, Extent
 from lowering.ops.functions import (
     ABS,
@@ -119,6 +119,7 @@ __all__ = [
     "Count",
     "Counted",
     "Cumulate",
+    "CustomJVP",
     "Dot",
     "Elementwise",
     "Extent",
@@ -145,7 +146,6 @@ __all__ = [
     "Result",
     "Role",
     "Shaped",
-    "Sloped",
     "Span",
     "Store",
     "Sweep",

@@ -16,12 +16,12 @@ from lowering.schedule.scheduler import Scheduler
 
 class _Specializer(Rewriter):
     def visit(self, node: Node) -> Node:
-        if isinstance(node.op, ops.Sloped):
+        if isinstance(node.op, ops.CustomJVP):
             return build.broadcast(self(node.args[0]), self.shape(node.shape))
         return super().visit(node)
 
 
 def specialize(program: Program, scheduler: Scheduler) -> Program:
-    if not any(isinstance(node.op, ops.Gathers | ops.Sloped) for node in postorder(program.body.roots)):
+    if not any(isinstance(node.op, ops.Gathers | ops.CustomJVP) for node in postorder(program.body.roots)):
         return program
     return _Specializer({build.emit(ops.Gathers()): build.const(scheduler.target.gathers, BOOL)}).program(program)

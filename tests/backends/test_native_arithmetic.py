@@ -198,7 +198,7 @@ def require_close(case, args, got, ulps):
 
 def test_every_elementwise_op_is_tested():
     tested = {case.op for cases in GROUPS.values() for case in cases} | set(ULPS)
-    internal = {"extent", "hint", "bounded", "compared", "sloped"}
+    internal = {"extent", "hint", "bounded", "compared", "custom_jvp"}
     assert (
         tested
         == {name for name, op in OPS.items() if isinstance(op, ops.Elementwise) or issubclass(op, ops.Elementwise)}

@@ -17,6 +17,7 @@ from lowering.ops.elementwise import or_zeros, widened
 from lowering.passes.prune import prune
 from lowering.transforms.gradients import extremes
 from lowering.transforms.gradients.activity import Activity, scatters_in_order
+from lowering.transforms.gradients.custom import with_rules_spent
 
 
 class _Forward(Rewriter):
@@ -99,7 +100,7 @@ class _Forward(Rewriter):
 def tangent_program(program: Program, active: Sequence[bool]) -> Program:
     """From the inputs and the active ones' tangents, to the tangents of the float outputs."""
     chosen = [buffer for buffer, own in zip(program.inputs, active) if own]
-    program = scatters_in_order(prune(program), chosen)
+    program = scatters_in_order(with_rules_spent(prune(program), chosen), chosen)
     activity = Activity(program, chosen)
     floats = [buffer for buffer in program.outputs if buffer.dtype.is_float]
     twins: dict[Buffer, Buffer] = {}

@@ -30,6 +30,7 @@ from lowering.passes.prune import prune
 from lowering.rewriting.nests import Level, statements
 from lowering.transforms.gradients.activity import Activity, scatters_in_order
 from lowering.transforms.gradients.cotangents import added, summed_to
+from lowering.transforms.gradients.custom import with_rules_spent
 from lowering.transforms.gradients.loops import as_loop, states
 from lowering.transforms.gradients.memory import Cotangents
 from lowering.transforms.gradients.residuals import Primal, Residuals
@@ -261,7 +262,7 @@ class Gradient:
         self.options = options
         self.chosen = [buffer for buffer, own in zip(program.inputs, active) if own]
         # Whole-tensor statements are differentiated as they stand, so that each gradient finds its own axes.
-        program = scatters_in_order(mark_bounds(prune(program)), self.chosen)
+        program = scatters_in_order(mark_bounds(with_rules_spent(prune(program), self.chosen)), self.chosen)
         has_loops = any(node.regions and node.types for node in postorder(program.body.roots))
         self.program = prune(shaped(program) if has_loops else fuse_loads(program))
         self.residuals = Residuals(self.program)

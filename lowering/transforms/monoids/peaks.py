@@ -99,7 +99,7 @@ class _Exponent:
             tops = [arm for arm in arms if self.is_top(arm, places)]
             if_finite = constant(Regular({}, [self.extreme, *tops], math.inf)(condition))
             return if_finite is not None and arms[not if_finite] in tops
-        is_same = _keeps_values(node) or node.op is ops.STOP_GRADIENT or isinstance(node.op, ops.Sloped)
+        is_same = _keeps_values(node) or node.op is ops.STOP_GRADIENT or isinstance(node.op, ops.CustomJVP)
         return is_same and self.is_top(node.args[0], _inner(node, places))
 
 

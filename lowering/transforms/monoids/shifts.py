@@ -60,7 +60,7 @@ def cancelling(program: Program, peak: Peak) -> list[Node] | None:
         return []
     nodes, tops = outside_folds(program), [peak.extreme]
     for node in nodes:
-        is_guard = node.op in (peak.function, ops.SELECT) or isinstance(node.op, ops.View | ops.Cast | ops.Sloped)
+        is_guard = node.op in (peak.function, ops.SELECT) or isinstance(node.op, ops.View | ops.Cast | ops.CustomJVP)
         if is_guard and node.dtype.is_float and not set(tops).isdisjoint(node.args):
             tops.append(node)
     for top in tops:
