@@ -24,6 +24,7 @@ from lowering.passes.halves import scale_to_halves
 from lowering.passes.isolate import isolate
 from lowering.passes.narrow import narrow_products
 from lowering.passes.orient import orient
+from lowering.passes.owners import find_owners
 from lowering.passes.pad import pad
 from lowering.passes.precompute import precompute
 from lowering.passes.project import project
@@ -63,6 +64,7 @@ _SHAPING: dict[str, Pass] = {
     "unorder": unorder,
     "vectorize": vectorize,
     "windows": add_in_windows,
+    "owners": find_owners,
     "scatters": stage_scatters,
     "axes": find_axes,
     "fuse_chunks": fuse_chunks,

@@ -32,7 +32,7 @@ from lowering.simplify.linear import affine
 _MOST_TERMS = 1 << 29
 
 
-def _scattered(store: Node) -> list[Node]:
+def scattered(store: Node) -> list[Node]:
     """The indices that data decides for each element."""
     return [x for x in access(store)[1] if varying(x.shape) and not affine(x) and reads_memory(x)]
 
@@ -49,7 +49,7 @@ def _scatters(statement: Node) -> Iterator[tuple[Node, list[Level]]]:
         is_plain = all(x.free <= params and is_light(x) and not may_not_end(x) for x in access(store)[1])
         # A term that needs no sum is as cheap to compute as to load, unless loops that data bounds must find it.
         is_worth = any(map(_sums, postorder(store.args[:1]))) or not all(level.is_static for level in levels)
-        if _scattered(store) and is_plain and is_worth and can_follow(statement, access(store)[1]):
+        if scattered(store) and is_plain and is_worth and can_follow(statement, access(store)[1]):
             yield store, levels
 
 
@@ -59,8 +59,8 @@ def _place_of_terms(store: Node, levels: Sequence[Level]) -> StagedPlace | None:
     place = place_of(joint_shape(x.shape for x in indices), frozenset().union(*(x.free for x in indices)), levels)
     if place is None or not all(level.is_static for level in place.levels):
         return None
-    places = [place_of(x.shape, x.free, levels) for x in _scattered(store)]
-    listed = sum(buffer.size for buffer in buffers(_scattered(store)))
+    places = [place_of(x.shape, x.free, levels) for x in scattered(store)]
+    listed = sum(buffer.size for buffer in buffers(scattered(store)))
     is_listed = all(own is not None and math.prod(own.shape) <= listed for own in places)
     most = _MOST_TERMS if is_listed else MOST_GROWTH * max(buffer.size for buffer in buffers([store]))
     return place if math.prod(place.shape) <= most else None

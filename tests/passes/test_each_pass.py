@@ -35,7 +35,7 @@ MATRICES = dataclasses.replace(
 FOR_MATRIX_UNITS = "promote snapshots slabs states tapes runs isolate apart squeeze speculate orient halves precompute"
 MANY_WORKERS = dataclasses.replace(MATRICES, shares_accumulators=False)
 TARGETS = {"trees": VECTORS, "narrow": VECTORS, **dict.fromkeys(FOR_MATRIX_UNITS.split(), MATRICES)}
-TARGETS |= dict.fromkeys(["unorder", "windows", "scatters", "bins"], MANY_WORKERS)
+TARGETS |= dict.fromkeys(["unorder", "windows", "owners", "scatters", "bins"], MANY_WORKERS)
 
 
 def inputs_of(program):
