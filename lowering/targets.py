@@ -174,6 +174,8 @@ class Target:
     """Whether a backward pass's long tapes must go to memory, since values are held in registers."""
     stages_scans: bool = False
     """Whether workers are so many that the chunks of a scan must run in parallel."""
+    lengthens_scans: bool = False
+    """Whether those chunks are `scan` long even if a block is shorter."""
     batches: bool = False
     """Whether the iterations of any parallel loop run side by side, and each step of an ordered one costs launches."""
     machine: Machine | None = None

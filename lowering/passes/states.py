@@ -6,6 +6,9 @@
 
 A *summary* is whatever the next state needs that does not depend on this one. The backward pass of a scan is such a
 loop too. The tape that it reads is a list of states, which two more such stages leave in memory.
+
+A chunk is as long as a block's side, or else it is *lengthened*: fewer states are then stored, and the first and the
+last stage are cut into tiles like any other product.
 """
 
 from __future__ import annotations
@@ -21,6 +24,7 @@ from lowering.ir.rewrite import Substitution, inline, substitute
 from lowering.ir.types import BF16, F32
 from lowering.ops import control
 from lowering.ops.access import access, access_shape, adds
+from lowering.passes.axes import find_axes
 from lowering.passes.distribute import chunk_of
 from lowering.passes.prune import prune
 from lowering.rewriting.factors import factored
@@ -129,7 +133,7 @@ class _Stager(Recorder):
     def __init__(self, program: Program, scheduler: Scheduler) -> None:
         super().__init__(scheduler.target)
         self.scheduler = scheduler
-        self.settings = dict(program.settings)
+        self.settings, self.has_lengthened = dict(program.settings), False
         self.used = {node for node in postorder(program.body.roots) if isinstance(node.op, ops.Result)}
 
     def control(self, node: Node) -> Any:
@@ -153,9 +157,17 @@ class _Stager(Recorder):
             return None
         if isinstance(loop.op, ops.Loop):
             return loop if constant(control.length(loop)) > 1 else None
-        step = loop.op_as(ops.Sweep).step or self.scheduler.options.chunk or min(self.target.scan, self.target.chunk)
+        step = loop.op_as(ops.Sweep).step or self.scheduler.options.chunk or self.step_of(loop)
         self.settings["chunk"] = min(step, constant(control.length(loop)))
         return _as_steps(loop, step) if constant(control.length(loop)) > step else None
+
+    def step_of(self, scan: Node) -> int:
+        target, length = self.target, constant(control.length(scan))
+        subject = described("the chunks of the scan", length, scan)
+        if target.chunk < target.scan < length and self.scheduler.agrees("lengthen", subject, target.lengthens_scans):
+            self.has_lengthened = True
+            return target.scan
+        return min(target.scan, target.chunk)
 
     def can_split(self, loop: Node) -> bool:
         """Its stores must not depend on their order."""
@@ -206,4 +218,5 @@ def stage_states(program: Program, scheduler: Scheduler) -> Program:
     if not scheduler.target.stages_scans or not has_loops:
         return program
     stager = _Stager(program, scheduler)
-    return prune(stager.program(program, settings=stager.settings))
+    staged = prune(stager.program(program, settings=stager.settings))
+    return find_axes(staged, scheduler) if stager.has_lengthened else staged

@@ -89,6 +89,8 @@ class Streams:
         return length > self.target.longest_row or not is_needed_whole or all(map(is_light, node.args))
 
     def streams(self, node: Node, length: Dim, axes: Sequence[int | None]) -> bool:
+        if isinstance(length, Node) and isinstance(length.op, ops.Extent) and self.target.lengthens_scans:
+            return self.pays(node, length.op.capacity, axes)
         if isinstance(length, Node):  # a value of unknown length has no room, unless it is a chunk already
             return not isinstance(length.op, ops.Extent) and length not in self.chunks
         pays = self.pays(node, length, axes)

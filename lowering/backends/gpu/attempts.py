@@ -41,6 +41,8 @@ _BLOCKS = (
 )
 """Rows, columns, the depth of one step of a long product, and the most elements in a value."""
 _BLOCKS_WITHOUT_PRODUCTS = (128, 64, 128, 1 << 14), (64, 64, 64, 1 << 13), (64, 32, 64, 1 << 12), *_BLOCKS[-2:]
+_BLOCKS_IN_LONG_CHUNKS = (64, 64, 64, 1 << 13), (64, 32, 32, 1 << 13), (32, 32, 32, 1 << 13)
+"""For a scan whose lengthened chunks are cut into tiles. No value holds a whole chunk."""
 _MOST_REGISTERS = {"chosen": 420, "named": 1360}
 """Beyond the first, spills make XLA the better default. Beyond the second, compiling takes minutes."""
 _SLIGHTLY_SLOWER = 1.1
@@ -155,12 +157,14 @@ class Attempt:
         return self.excess is None and self.seconds <= _SLIGHTLY_SLOWER * unspilled
 
 
-def _attempts(program: Program, name: str, options: Options, blocks: Sequence[_Block]) -> Iterator[Attempt]:
+def _attempts(
+    program: Program, name: str, options: Options, blocks: Sequence[_Block], lengthens_scans: bool = False
+) -> Iterator[Attempt]:
     """Until one fits, and then while smaller blocks promise more speed."""
     gpu, found = GPUS[name], list[Attempt]()
     tries_mosaic = has_large_product(program.body.roots, SHORTEST_SIDE) and emitters.why_not_tried(options, gpu) is None
     for block in blocks:
-        target = _target(name, block, options)
+        target = dataclasses.replace(_target(name, block, options), lengthens_scans=lengthens_scans)
         plan = stages.with_options(lower(program, target, options), options)
         left = _scatters(plan) if options.backend is None else {}
         kernels = [Kernel(x, gpu, left.get(x.name) or emitters.choose(x, gpu, options)) for x in launches(plan)]
@@ -172,12 +176,19 @@ def _attempts(program: Program, name: str, options: Options, blocks: Sequence[_B
             break
 
 
+def _rank(attempt: Attempt) -> tuple[bool, bool, bool, float]:
+    return attempt.excess is not None, attempt.has_serial, not attempt.has_mosaic, attempt.seconds
+
+
 def best_attempt(program: Program, name: str, options: Options) -> Attempt:
     blocks: Sequence[_Block] = (
         _BLOCKS if has_large_product(program.body.roots, SHORTEST_SIDE) else _BLOCKS_WITHOUT_PRODUCTS
     )
     for _ in range(options.too_large + 1):
         found = list(_attempts(program, name, options, blocks))
-        best = min(found, key=lambda own: (own.excess is not None, own.has_serial, not own.has_mosaic, own.seconds))
+        best = min(found, key=_rank)
         blocks = blocks[found.index(best) + 1 :] or blocks[-1:]
+    may_lengthen = any(decision.kind == "lengthen" for decision in best.plan.schedule)
+    if may_lengthen and best.seconds > WORTH_COMPARING and not options.too_large:
+        return min(best, *_attempts(program, name, options, _BLOCKS_IN_LONG_CHUNKS, lengthens_scans=True), key=_rank)
     return best
