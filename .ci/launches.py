@@ -38,11 +38,7 @@ NOISE = 1 << 20
 """Bytes of temporaries that are not counted."""
 WITHOUT_TRITON = {"nn/causal": (300, 2 << 30), "examples/attention": (300, 2 << 30)}
 """On an A100, with gradients: launches and bytes to stay under. Layer norm is held to plain JAX's launches."""
-MORE_MEMORY = {
-    ("nn/pages", True): 384 << 20,  # it sums the gradients of whole pools in f32, and plain JAX in bf16
-    ("examples/linear_attention", False): 512 << 20,  # two states for each chunk, where a loop over tokens keeps one
-    ("ops/layer_norm", True): 5 << 20,  # each core's sums for the weight and the bias, in f64
-}
+MORE_MEMORY = {("ops/layer_norm", "a100", True): 108 * 2 * 2048 * 4}  # each core's sums for the weight and the bias
 """The workloads, with or without gradients, that are known to miss plain JAX's temporaries, and must not get worse."""
 
 
@@ -110,7 +106,8 @@ def faults_as_kernels(case: Case, ours: Counts, theirs: Counts) -> Iterator[str]
         plans = _workload(case.name).plans({}, gradients=True, platform="cuda")
     yield from (plan.notes[0] for plan in plans if plan.settings["backend"] != "gpu")
     longer = counted(_workload(case.name, 2 * TOKENS), case.device, True)
-    most = [MORE_MEMORY.get((case.name, way), own.temporaries) + NOISE for way, own in zip((False, True), theirs)]
+    ways = zip((False, True), theirs)
+    most = [MORE_MEMORY.get((case.name, case.device, way), own.temporaries) + NOISE for way, own in ways]
     checks = {
         "a loop of launches": any(own.has_loop for own in (*ours, longer)),
         f"over {MOST_LAUNCHES} launches": max(own.launches for own in (*ours, longer)) > MOST_LAUNCHES,

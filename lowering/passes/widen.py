@@ -6,21 +6,25 @@
 
 Histograms and the gradients of shared parameters are such sums. The statement must do nothing else to the buffer, so
 only the order and the rounding of the additions change.
+
+A sum of 16-bit numbers is left as it is if so many workers get a copy of its buffer that each adds only a few terms.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lowering import build, ops
 from lowering.analysis.work import Work
-from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, postorder
+from lowering.ir.nodes import Node, Origin, Program, Region, buffer_of, buffers, postorder
 from lowering.ir.types import F32, F64, Buffer
 from lowering.ops.access import access, access_shape
+from lowering.passes.distribute import distribute
+from lowering.passes.separate import separate
 from lowering.passes.whole import add_whole
 from lowering.rewriting.cuts import stores_of
-from lowering.rewriting.nests import Level, NestRewriter, replay, sums_of
+from lowering.rewriting.nests import Level, NestRewriter, replay, statements, sums_of
 from lowering.schedule.scheduler import Scheduler
 from lowering.simplify.linear import affine
 from lowering.targets import Target
@@ -31,11 +35,15 @@ _CHAINS_OF_PRODUCTS = 16
 """And longer where it adds whole blocks of products, whose speed rests on the traffic to that buffer."""
 
 
+def _terms(store: Node, nest: Sequence[Level | None]) -> int:
+    levels = [level for level in nest if level is not None]
+    tiles = {level.params[1]: level.step for level in levels if isinstance(level.op, ops.Sweep)}
+    return math.prod(level.steps for level in levels) * Work((), tiles).elements(access_shape(store))
+
+
 def _is_long(store: Node, nest: Sequence[Level | None], chain: int) -> bool:
     """Whether an element takes too many terms. With scattered indices any one may take them all."""
-    levels, size = [level for level in nest if level is not None], buffer_of(store).size
-    tiles = {level.params[1]: level.step for level in levels if isinstance(level.op, ops.Sweep)}
-    terms = math.prod(level.steps for level in levels) * Work((), tiles).elements(access_shape(store))
+    terms, size = _terms(store, nest), buffer_of(store).size
     if not all(map(affine, access(store)[1])):
         return terms > max(size, _CHAINS_ALLOWED * chain)
     adds_products = any(isinstance(node.op, ops.Contract) for node in postorder(store.args[:1]))
@@ -53,26 +61,45 @@ def _adds_rounded(statement: Node, body: Region) -> bool:
     return _has_products(statement) or homes <= set(buffers(filter(_has_products, body.effects), ops.Store))
 
 
-def _long_sums(statement: Node, body: Region, target: Target) -> list[Buffer]:
+def _long_sums(statement: Node, body: Region, target: Target) -> list[Node]:
     if not target.has_f64 or (target.rounds_products and _adds_rounded(statement, body)):
         return []
-    sums = sums_of(statement)
     chain = target.longest_chain
-    long = [buffer_of(node) for node, nest in sums if node.args[0].dtype is F32 and _is_long(node, nest, chain)]
-    return list(dict.fromkeys(long))
+    return [node for node, nest in sums_of(statement) if node.args[0].dtype is F32 and _is_long(node, nest, chain)]
+
+
+def _adds_narrow(store: Node) -> bool:
+    """Whether its terms come from 16-bit floats, whose rounding outweighs that of two short sums."""
+    return any(
+        isinstance(node.op, ops.Load) and node.rank and node.dtype.is_narrow_float for node in postorder([store])
+    )
+
+
+def _short_in_copies(stores: Sequence[Node], program: Program, scheduler: Scheduler) -> set[Origin | None]:
+    """Of the stores that will go to a few private copies, each of which takes a few terms."""
+    sizes = {own.origin: buffer_of(own).size for own in stores if _adds_narrow(own)}
+    if scheduler.target.shares_accumulators or not sizes:
+        return set()
+    trial, chain, long = scheduler.trial(), scheduler.target.longest_chain, set()
+    for node, nest in statements(distribute(separate(program, trial), trial).body):
+        if node.origin in sizes:
+            size, is_even = buffer_of(node).size, None not in nest and all(map(affine, access(node)[1]))
+            if not is_even or size > chain * sizes[node.origin] or _terms(node, nest) > chain * size:
+                long.add(node.origin)
+    return sizes.keys() - long
 
 
 class _Widener(NestRewriter):
-    def __init__(self, body: Region, target: Target) -> None:
+    def __init__(self, body: Region, target: Target, long: Mapping[Node, Sequence[Node]]) -> None:
         super().__init__()
-        self.top, self.target = body, target
+        self.top, self.target, self.long = body, target, long
         self.wide: dict[Buffer, Buffer] = {}
 
     def effects(self, region: Region) -> None:
         if region is not self.top:
             return super().effects(region)
         for statement in region.effects:
-            long = _long_sums(statement, region, self.target)
+            long = dict.fromkeys(map(buffer_of, self.long[statement]))
             self.wide = {own: self.temporary(own.name, F64, own.shape) for own in long}
             self.lookup(statement)
             for buffer, wide in self.wide.items():
@@ -86,5 +113,7 @@ class _Widener(NestRewriter):
 
 
 def widen_sums(program: Program, scheduler: Scheduler) -> Program:
-    is_needed = any(_long_sums(statement, program.body, scheduler.target) for statement in program.body.effects)
-    return _Widener(program.body, scheduler.target).program(program) if is_needed else program
+    found = {statement: _long_sums(statement, program.body, scheduler.target) for statement in program.body.effects}
+    short = _short_in_copies([store for stores in found.values() for store in stores], program, scheduler)
+    long = {statement: [own for own in stores if own.origin not in short] for statement, stores in found.items()}
+    return _Widener(program.body, scheduler.target, long).program(program) if any(long.values()) else program

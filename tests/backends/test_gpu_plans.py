@@ -17,6 +17,10 @@ from intent.doctor.workloads import Input, Workload, difference, workloads
 from lowering import ops
 from lowering.analysis.matrices import is_retry
 from lowering.backends.accelerator.stages import launches
+from lowering.backends.gpu import backend as gpu
+from lowering.options import Options
+from lowering.text.parser import parse
+from lowering.text.printer import show
 
 F = I.f32
 TARGETS = ["a100", "rtx4090", "h100", "b200"]
@@ -125,6 +129,62 @@ def test_gradients_that_scatter_agree_with_the_reference(name):
     assert {plan.settings["backend"] for plan in workload.plans(options, gradients=True)} == {"gpu"}
     expected = workload.function({"backend": "reference"}, gradients=True)(*arrays)
     assert difference(jax.jit(workload.function(options, gradients=True))(*arrays), expected) < 1e-4
+
+
+def stored(plan):
+    return sum(buffer.bytes for buffer in plan.temporaries if buffer.writable)
+
+
+@pytest.mark.parametrize(
+    "page, heads, queries, precision", [(16, 2, 1, None), (12, 4, 3, "highest"), (64, 2, 70, "highest")]
+)
+@pytest.mark.slow
+def test_pages_that_are_shared_unused_or_partly_filled_get_their_gradients(page, heads, queries, precision):
+    table = np.int32([[3, 1, 4, 0], [3, 1, 99, -7], [3, 3, 6, 3]])
+    tables = [Input(x.shape, jnp.int32, lambda _, x=x: x) for x in (table, np.int32([4, 2, 4]) * page - [0, 5, 1])]
+    inputs = [Input((3, heads, queries, 32)), *[Input((8, 2, page, 32))] * 2, *tables]
+    workload = Workload("", lambda options, *arrays: nn.paged_attention(*arrays, options=options), inputs)
+    arrays, options = workload.arrays(), {"target": "h100", "interpret": True, "precision": precision or "default"}
+    assert any("fetches its own terms" in note for note in workload.plans(options, gradients=True)[1].notes)
+    expected = workload.function({"backend": "reference"}, gradients=True)(*arrays)
+    assert difference(jax.jit(workload.function(options, gradients=True))(*arrays), expected) < 1e-5
+
+
+@pytest.mark.slow
+def test_a_long_table_of_blocks_adds_into_what_a_buffer_holds_and_drops_what_is_out_of_bounds():
+    text = """intent plan 2
+kernel add(in x: f32[1200, 128], in table: i32[300], in y: f32[5, 4, 128], out z: f32[5, 4, 128] = y):
+  for start, chunk in chunks(1200, parallel=true, role="tile"):
+    positions: index[chunk, 1] = span(start, chunk)[:, None]
+    z[index(table[positions // 4]), positions % 4, span(0, 128)[None, :]] += x[start :+ chunk, :]
+"""
+    random = np.random.default_rng(0)
+    x, y = (random.normal(size=own).astype(np.float32) for own in ((1200, 128), (5, 4, 128)))
+    table = random.choice(np.int32([-3, 0, 1, 1, 1, 4, 5]), 300)
+    options = Options(backend="gpu", interpret=True, precision="highest", schedule=(("owners.1", "yes"),))
+    plan = gpu.plan(parse(text, "add"), options, "h100", None)
+    assert "fetches its own terms" in show(plan)
+    expected = y + [x.reshape(300, 4, 128)[table == row].sum(0, np.float64) for row in range(5)]
+    assert difference(gpu.run(plan, [x, table, y]), [expected]) < 2e-7
+
+
+@pytest.mark.parametrize("target", ["a100", "b200"])
+@pytest.mark.slow
+def test_states_pages_and_copies_take_little_memory(target):
+    found, options = layers(8192), {"target": target}
+    assert stored(*found["examples/linear_attention"].plans(options)) < 130 << 20
+    assert stored(found["nn/pages"].plans(options, gradients=True)[1]) < 1 << 20
+    assert "f64" not in show(found["layer norm"].plans(options, gradients=True)[1])
+
+
+@pytest.mark.slow
+def test_a_scan_in_lengthened_chunks_agrees_with_the_reference():
+    workload = workloads(2000, 128, 8)["examples/linear_attention"]
+    arrays, options = workload.arrays(), {"target": "rtx4090", "interpret": True}
+    assert "schedule lengthen.1 = yes" in show(*workload.plans(options))
+    q, k, v, state = (x[:1].astype(np.float64) for x in arrays)
+    (found,) = jax.jit(workload.function(options))(*arrays)
+    assert difference([found[:1]], [q @ state + np.tril(q @ k.swapaxes(1, 2)) @ v]) < 2e-3
 
 
 def test_groups_that_overlap_all_add_their_rows():
