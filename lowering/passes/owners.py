@@ -122,9 +122,9 @@ def _listed(statement: Node) -> Iterator[tuple[Node, _Table, tuple[Level, ...]]]
     for store, nest in sums_of(statement):
         levels = [level for level in nest if level is not None and level.is_static and not level.is_serial]
         is_free = len(levels) == len(nest) and store.free <= {store, *(x for own in levels for x in own.params)}
-        if is_free and len(scattered(store)) == 1 and not may_not_end(store) and can_follow(statement, [store]):
-            if table := next(_tables(store, levels), None):
-                yield store, table, tuple(level for level in levels if level not in table.levels)
+        can_move = is_free and not may_not_end(store) and can_follow(statement, [store])
+        if can_move and len(scattered(store)) == 1 and (table := next(_tables(store, levels), None)):
+            yield store, table, tuple(level for level in levels if level not in table.levels)
 
 
 def _read(buffer: Buffer, place: Node, most: int) -> Node:

@@ -13,11 +13,12 @@ Parallel iterations do not see each other's stores, unless those are marked as o
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product
-from lowering.analysis.work import Work
+from lowering.analysis.placement import may_not_end
+from lowering.analysis.work import Work, is_light
 from lowering.ir.nodes import Node, Origin, Program, Region, buffer_of, buffers, postorder
 from lowering.ir.types import Buffer, Shape
 from lowering.ops import control
@@ -88,15 +89,47 @@ class _Copier(NestRewriter):
         return build.emit(ops.Load(source), *self.all(node.args))
 
 
+class _Selector(_Copier):
+    """A branch would hold its results whole. Those that now need no effect become selections after it."""
+
+    def control(self, node: Node) -> Sequence[Node]:
+        results = super().control(node)
+        if not isinstance(node.op, ops.If) or self.loads.isdisjoint(postorder([node])):
+            return results
+        return [self.outside(own) for own in results]
+
+    def outside(self, result: Node) -> Node:
+        if not isinstance(result.op, ops.Result) or not isinstance((branch := result.args[0]).op, ops.If):
+            return result
+        sides = [region.results[result.op.index] for region in branch.regions]
+        is_free = all(is_light(x) and x.free.isdisjoint(own.bound) for x, own in zip(sides, branch.regions))
+        is_safe = is_free and result.rank and not any(map(may_not_end, sides))
+        return build.select(branch.args[0], *sides) if is_safe else result
+
+
+def _changed(program: Program) -> set[Buffer]:
+    return {buffer_of(node) for node in postorder(program.body.roots) if is_ordered(node)}
+
+
+def read_arguments(program: Program) -> Program:
+    """Only the snapshots that need no copy, and only for loads that a loop takes apart."""
+    takes = (node for node in postorder(program.body.roots) if isinstance(node.op, ops.Take))
+    taken = {own for node in takes for own in node.args[0].free}
+    early = _early_loads(program.body.effects, _changed(program))
+    updated = {own for own in program.outputs if own.initial in program.inputs}
+    loads = {load for load in early if load in taken and buffer_of(load) in updated}
+    return _Copier(program, loads).program(program) if loads else program
+
+
 def take_snapshots(program: Program, target: Target, shape: Callable[[Program], Program]) -> Program:
     """`shape` cuts a program into tiles and chunks, which shows the loads that can stay as they are."""
     if not target.stages_scans:
         return program
-    changed = {buffer_of(node) for node in postorder(program.body.roots) if is_ordered(node)}
+    changed = _changed(program)
     loads = (load for statement in program.body.effects for load in _early_loads((statement,), changed))
     early = [load for load in loads if load.rank and buffer_of(load).shape]
     if not early:
         return program
     wanted = _read_by_scans(program, target) | _held_whole(shape(program), target)
     chosen = {load for load in early if load.origin in wanted}
-    return _Copier(program, chosen).program(program) if chosen else program
+    return _Selector(program, chosen).program(program) if chosen else program

@@ -86,11 +86,7 @@ def test_irregular_programs_are_kernels_that_fill_the_device(name, target):
     assert not any(has_products(launch) for launch, emitter in zip(found, emitters) if emitter == "xla")
 
 
-NO_GRADIENT_KERNELS = "rows_in_both_branches", "rows_of_logits", "experts_with_gates_and_two_layers"
-"""Their backward passes hold a whole row, or take chunks from a computed value."""
-
-
-@pytest.mark.parametrize("name", [name for name in CASES if name not in NO_GRADIENT_KERNELS])
+@pytest.mark.parametrize("name", CASES)
 @pytest.mark.slow
 def test_the_gradients_of_irregular_programs_are_kernels(name):
     for plan in CASES[name](is_large=True).plans({"target": "h100"}, gradients=True):

@@ -27,6 +27,7 @@ from lowering.passes.bounds import mark_bounds
 from lowering.passes.fuse import fuse_loads
 from lowering.passes.pipeline import shaped
 from lowering.passes.prune import prune
+from lowering.passes.snapshots import read_arguments
 from lowering.rewriting.nests import Level, statements
 from lowering.transforms.gradients.activity import Activity, scatters_in_order
 from lowering.transforms.gradients.cotangents import added, summed_to
@@ -264,7 +265,7 @@ class Gradient:
         # Whole-tensor statements are differentiated as they stand, so that each gradient finds its own axes.
         program = scatters_in_order(mark_bounds(with_rules_spent(prune(program), self.chosen)), self.chosen)
         has_loops = any(node.regions and node.types for node in postorder(program.body.roots))
-        self.program = prune(shaped(program) if has_loops else fuse_loads(program))
+        self.program = prune(shaped(read_arguments(program)) if has_loops else fuse_loads(program))
         self.residuals = Residuals(self.program)
         self.forward = self.residuals.forward
 
