@@ -73,7 +73,11 @@ class Residuals:
         self.saved: dict[Node, Saved] = {}
         self.stored: dict[Region, list[Node]] = {}
         self.names = {buffer.name for buffer in (*program.inputs, *program.outputs, *program.temporaries)}
-        self.find(program.body, ())
+        self.elsewhere: set[Node] = set()
+        """Saved in one branch, and needed in another that may run without it. They are computed again."""
+        self.find(program.body, (), frozenset())
+        self.saved = {node: own for node, own in self.saved.items() if node not in self.elsewhere}
+        self.stored = {region: [x for x in nodes if x in self.saved] for region, nodes in self.stored.items()}
         self.sums = [] if program.temporaries else _sums_to_keep(program.body)
         """They are stored first, and the forward program reads them back."""
         products = [] if program.temporaries else _products_to_keep(program)
@@ -86,13 +90,15 @@ class Residuals:
         ]
         self.forward = _Saver(self, program.body).program(program, outputs=(*program.outputs, *self.buffers))
 
-    def find(self, region: Region, nest: Sequence[Level | None]) -> None:
+    def find(self, region: Region, nest: Sequence[Level | None], around: frozenset[Node]) -> None:
+        """`around` is what the regions around this one have saved."""
         levels = [level for level in nest if level is not None]
         is_parallel = all(level.op.parallel for level in levels)
         with build.setting(simplifying=False):
             nodes = [
                 x for own in certain(region) for x in (build.results(own) if isinstance(own.op, ops.Fold) else [own])
             ]
+        self.elsewhere.update(node for node in nodes if node in self.saved and node not in around)
         for node in nodes:
             is_summary = isinstance(node.op, ops.Result) and isinstance(node.args[0].op, ops.Fold) and is_parallel
             if node in self.saved or not (is_summary or (isinstance(node.op, ops.Load) and node in region.effects)):
@@ -124,7 +130,7 @@ class Residuals:
                 else []
             )
             for inner in effect.regions:
-                self.find(inner, [*nest, *own])
+                self.find(inner, [*nest, *own], around.union(self.stored.get(region, ())))
 
     def whole(self, node: Node) -> Saved:
         place = place_of(node.shape, node.free, ())

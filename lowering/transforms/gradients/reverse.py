@@ -8,13 +8,14 @@ the fast way. Otherwise its prefixes are computed again and its steps are undone
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from lowering import build, ops
 from lowering.analysis.frames import Additive, additive, payload_at
 from lowering.analysis.invariance import is_invariant
 from lowering.analysis.matrices import has_large_product
+from lowering.analysis.placement import certain
 from lowering.analysis.work import Work
 from lowering.ir.nodes import Node, Program, Region, buffer_of, inputs, postorder
 from lowering.ir.rewrite import substitute
@@ -79,7 +80,7 @@ class _Reverse:
                 if node.regions:
                     outer = [shares.pop(result, None) for result in _results(node)]
                     if node.effect or any(share is not None for share in outer):
-                        self.control(node, outer, shares, region)
+                        self.control(node, outer, shares, region, kept)
                 elif isinstance(node.op, ops.Store):
                     self.store(node, shares)
                 elif node in shares and not isinstance(node.op, ops.Param | ops.Result):
@@ -108,7 +109,21 @@ class _Reverse:
 
     def kept(self, regions: Sequence[Region], repeats_cheaply: bool = False) -> list[Node]:
         """The outer values whose cotangents are summed over a loop and pulled after it, not pulled in every step."""
+        return self.worth_keeping([x for region in regions for x in region.captures], repeats_cheaply)
 
+    def kept_by_branches(self, regions: Sequence[Region], computed: set[Node]) -> list[Node]:
+        """What only a branch computes is pulled inside it: elsewhere its derivative may be NaN, even times 0."""
+
+        def is_outer(node: Node) -> bool:
+            return isinstance(node.op, ops.Param) or node.effect or node in computed
+
+        def is_edge(node: Node) -> bool:
+            return is_outer(node) or (isinstance(node.op, ops.Result) and is_outer(node.args[0]))
+
+        captures = [x for region in regions for x in region.captures]
+        return self.worth_keeping(filter(is_edge, postorder(captures, lambda x: () if is_edge(x) else inputs(x))))
+
+    def worth_keeping(self, outer: Iterable[Node], repeats_cheaply: bool = False) -> list[Node]:
         def is_kept(value: Node) -> bool:
             cone = postorder([value], inputs, lambda node: node in self.activity)
             return any(
@@ -118,15 +133,18 @@ class _Reverse:
                 for node in cone
             )
 
-        def active(values: Sequence[Node]) -> Iterator[Node]:
+        def active(values: Iterable[Node]) -> Iterator[Node]:
             for value in values:
                 yield from (x for x in (_results(value) if value.regions else [value]) if x in self.activity)
 
-        return list(filter(is_kept, dict.fromkeys(x for region in regions for x in active(region.captures))))
+        return list(filter(is_kept, dict.fromkeys(active(outer))))
 
-    def control(self, node: Node, outer: Sequence[Node | None], shares: Shares, home: Region) -> None:
+    def control(
+        self, node: Node, outer: Sequence[Node | None], shares: Shares, home: Region, around: Sequence[Node]
+    ) -> None:
+        """`around` are the values that `home` keeps."""
         if isinstance(node.op, ops.If):
-            kept = self.kept(node.regions)
+            kept = self.kept_by_branches(node.regions, {*certain(home), *around})
             bodies = [self.pulling(region, outer, kept) for region in node.regions]
             self.give_all(shares, kept, build.control(ops.If(), [self.primal(node.args[0])], bodies))
         elif control.is_parallel(node) and not any(map(is_ordered, postorder([node]))):
