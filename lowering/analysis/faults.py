@@ -3,34 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from enum import IntEnum
 
 from lowering import ops
 from lowering.ir.nodes import Node, Region, postorder
+from lowering.ir.op import Fault
 from lowering.ops import control
 
 
-class Fault(IntEnum):
-    """What an element may be in place of its right value."""
-
-    NONE = 0
-    NAN = 1
-    NOT_FINITE = 2
-
-
-_ARITHMETIC = (ops.ADD, ops.SUB, ops.MUL, ops.NEG, ops.FMA, ops.ABS, ops.STOP_GRADIENT, ops.SELECT)
-
-
 def _passed_on(node: Node, position: int) -> Fault:
-    """The worst fault in an argument that leaves each element of the result either right, or as faulty."""
-    op = node.op
-    if not node.dtype.is_float or not node.args[position].dtype.is_float:
-        return Fault.NONE
-    is_sum = isinstance(op, ops.Contract) or (isinstance(op, ops.Reduce | ops.Cumulate) and op.combine is ops.ADD)
-    moves = isinstance(op, ops.Movement | ops.Indexing | ops.Cast)
-    if is_sum or moves or op in _ARITHMETIC or (op is ops.DIV and position == 0):
-        return Fault.NOT_FINITE
-    return Fault.NAN if isinstance(op, ops.Function | ops.Reduce | ops.Cumulate) and op is not ops.POW else Fault.NONE
+    return node.op.passes_on(position) if node.dtype.is_float and node.args[position].dtype.is_float else Fault.NONE
 
 
 class Flow:

@@ -9,17 +9,19 @@ moved by itself.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lowering import build, ops
-from lowering.ir.degree import STILL, Degree
+from lowering.analysis.exponents import Regular
+from lowering.analysis.motion import AT_REST, Motion, applied, motions, shifted
 from lowering.ir.nodes import Node, cached, constant, inputs, postorder
-from lowering.ir.rewrite import Substitution, substitute
+from lowering.ir.rewrite import substitute
+from lowering.ir.types import BOOL
 from lowering.ops import control
 
-_PICKING = (ops.MAXIMUM, ops.MINIMUM, ops.OR, ops.AND, ops.NOT, ops.SELECT, ops.LT, ops.LE, ops.EQ, ops.STOP_GRADIENT)
-_HUGE = 1e20
+HUGE = 1e20
+"""A constant this large, beside a reference point, stands for an empty summary."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,8 @@ class Reference:
     field: int
     anchors: tuple[Node, ...]
     """The nodes of `summarize` that stand for that field: itself, or itself made finite."""
-    scales: Mapping[int, float]
-    """For each field of the payload, its c."""
+    payload: Mapping[int, Motion]
+    """How each field of the payload scales."""
 
 
 @dataclass(frozen=True)
@@ -43,54 +45,9 @@ class Additive:
     """The value of each boolean field of the frame in a summary that is not empty."""
 
 
-class Regular(Substitution):
-    """Assumes that the `watched` values are nearer 0 than `far`, which removes the guards for empty summaries."""
-
-    def __init__(self, known: Mapping[Node, Node], watched: Iterable[Node], far: float) -> None:
-        super().__init__(known)
-        self.watched, self.far = set(watched), far
-
-    def is_watched(self, node: Node) -> bool:
-        if (
-            isinstance(node.op, ops.View | ops.Broadcast)
-            or node.op in (ops.ABS, ops.MAXIMUM, ops.MINIMUM, ops.STOP_GRADIENT)
-        ) and node not in self.watched:
-            return any(map(self.is_watched, node.args))
-        return node in self.watched
-
-    def visit(self, node: Node) -> Node:
-        new = super().visit(node)
-        if new.op in (ops.LT, ops.LE, ops.EQ, ops.MAXIMUM, ops.MINIMUM) and new.args[0].dtype.is_float:
-            if new.op is ops.EQ and new.args[0] is new.args[1] and self.is_watched(new.args[0]):
-                return build.full(new.type, True)
-            for side, other in ((0, 1), (1, 0)):
-                extreme = constant(new.args[side])
-                if extreme is None or abs(extreme) < self.far or not self.is_watched(new.args[other]):
-                    continue
-                if new.op in (ops.MAXIMUM, ops.MINIMUM):
-                    return (
-                        build.broadcast(new.args[other], new.shape) if (extreme < 0) == (new.op is ops.MAXIMUM) else new
-                    )
-                return build.full(new.type, new.op is not ops.EQ and (extreme < 0) == (side == 0))
-        return new
-
-
-def degrees(roots: Sequence[Node], moving: Mapping[Node, Degree], slightly: bool = False) -> list[Degree | None]:
-    """How each root moves when the `moving` nodes do. If they move `slightly`, it is as a derivative sees it."""
-    found: dict[Node, Degree | None] = dict(moving)
-    for node in postorder(roots, inputs, lambda node: node not in moving):
-        own = [found[value] for value in inputs(node)]
-        known = [degree for degree in own if degree is not None]
-        is_flat = slightly and (node.op is ops.STOP_GRADIENT or not any(type.dtype.is_float for type in node.types))
-        if is_flat or all(degree == STILL for degree in own):
-            found[node] = STILL
-        else:
-            found[node] = None if len(known) < len(own) else node.op.degree(node, *known[: len(node.args)])
-    return [found[root] for root in roots]
-
-
 def _only_picks(node: Node) -> bool:
-    return node.op in _PICKING or isinstance(node.op, ops.Movement | ops.Param) or not node.free
+    is_test = isinstance(node.op, ops.Elementwise) and node.dtype is BOOL
+    return node.op.picks or is_test or isinstance(node.op, ops.Param) or not node.free
 
 
 def _frame_fields(fold: Node) -> list[int]:
@@ -121,7 +78,7 @@ def unguarded(node: Node) -> Node:
         elif (
             node.op in (ops.MAXIMUM, ops.MINIMUM)
             and numbers.count(None) == 1
-            and any(abs(x or 0) >= _HUGE for x in numbers)
+            and any(abs(x or 0) >= HUGE for x in numbers)
         ):
             node = node.args[numbers.index(None)]
         else:
@@ -162,6 +119,12 @@ def at_reference(anchor: Node, field: Node, value: Node, chunk: frozenset[Node])
     return value if inner is core else build.view(value, inner.op_as(ops.View).dims)
 
 
+def _shift_of(anchor: Node, field: Node) -> Motion:
+    """How an anchor moves with its field."""
+    inner = unguarded(anchor)
+    return shifted(field) if inner is unguarded(field) else applied(inner, [shifted(field)]) or AT_REST
+
+
 def _references(fold: Node, fields: Sequence[int], payload: Sequence[int]) -> list[Reference] | str:
     """How `summarize` scales the payload with each of these fields."""
     results, names = fold.regions[0].results, control.fields(fold)
@@ -169,12 +132,14 @@ def _references(fold: Node, fields: Sequence[int], payload: Sequence[int]) -> li
         return "two reference points are one value"
     anchors, found = _anchors(fold, fields, payload), []
     for field in fields:
-        moving = {anchor: Degree(shift=1) if own == field else STILL for anchor, own in anchors.items()}
+        moving = {
+            anchor: _shift_of(anchor, results[field]) if own == field else AT_REST for anchor, own in anchors.items()
+        }
         scales = {}
-        for k, degree in zip(payload, degrees([results[k] for k in payload], moving)):
-            if degree is None or degree.shift:
+        for k, motion in zip(payload, motions([results[k] for k in payload], moving)):
+            if motion is None or motion.degree.shift:
                 return f"field '{names[k]}' does not scale with '{names[field]}'"
-            scales[k] = degree.scale
+            scales[k] = motion
         found.append(Reference(field, tuple(anchor for anchor, own in anchors.items() if own == field), scales))
     return found
 
@@ -184,7 +149,7 @@ def _fault_in_combine(fold: Node, proof: Additive) -> str | None:
     sides, names = control.carried(fold), control.fields(fold)
     flags = {param: build.full(param.type, value) for k, value in proof.regular.items() for param in sides[k]}
     points = [param for reference in proof.references for param in sides[reference.field]]
-    merged = Regular(flags, points, _HUGE).all(fold.regions[1].results)
+    merged = Regular(flags, points, HUGE).all(fold.regions[1].results)
     joints: dict[Node, Node] = {}
     for reference in proof.references:
         extreme = merged[reference.field]
@@ -195,13 +160,13 @@ def _fault_in_combine(fold: Node, proof: Additive) -> str | None:
 
     for reference in proof.references:
         earlier, later = (
-            {point: Degree(shift=1)} | {sides[k][side]: Degree(scale=c) for k, c in reference.scales.items()}
+            {point: shifted(point)} | {sides[k][side]: motion for k, motion in reference.payload.items()}
             for side, point in enumerate(sides[reference.field])
         )
-        joint = {joints[merged[reference.field]]: Degree(shift=1)}
-        for moving, expected in ((earlier, 0), (later, 0), (joint, 1)):
-            for k, degree in zip(proof.payload, degrees(totals, moving)):
-                if degree is None or not degree.matches(Degree(scale=expected * reference.scales[k])):
+        joint = joints[merged[reference.field]]
+        for moving in (earlier, later, {joint: shifted(joint)}):
+            for k, motion in zip(proof.payload, motions(totals, moving)):
+                if motion is None or not motion.matches(reference.payload[k] if joint in moving else AT_REST):
                     return f"combine does more to field '{names[k]}' than rescale and add it"
 
     at_zero = {param: build.full(param.type, 0) for param in (*points, *joints.values())}

@@ -10,9 +10,10 @@ import math
 from collections.abc import Sequence
 
 from lowering import build, ops
-from lowering.analysis.frames import Additive, Reference, Regular, degrees, unguarded
-from lowering.analysis.predicates import conjuncts
-from lowering.ir.degree import STILL, Degree
+from lowering.analysis.exponents import Regular, holds, relatives
+from lowering.analysis.frames import HUGE, Additive, Reference, unguarded
+from lowering.analysis.motion import AT_REST, motions, shifted
+from lowering.analysis.predicates import conditions
 from lowering.ir.nodes import Node, constant
 from lowering.ops import control
 
@@ -21,46 +22,20 @@ class _Winner:
     """What is known at the element that attains a maximum or a minimum, if that element is no constant."""
 
     def __init__(self, extreme: Node) -> None:
-        self.extreme, (self.value,), self.masks = extreme, extreme.args, set[Node]()
+        self.extreme, (value,), self.masks = extreme, extreme.args, frozenset[Node]()
         self.axes = extreme.op_as(ops.Reduce).axes
-        while self.value.op is ops.SELECT and constant(self.value.args[2]) is not None:
-            self.masks.update(conjuncts(self.value.args[0]))
-            self.value = self.value.args[1]
+        while value.op is ops.SELECT and constant(value.args[2]) is not None:
+            self.masks |= conditions(value.args[0])
+            value = value.args[1]
 
     def passes(self, mask: Node) -> bool:
-        return self.masks.issuperset(conjuncts(mask))
-
-    def chosen(self, node: Node) -> Node:
-        while node.op is ops.SELECT and self.passes(node.args[0]):
-            node = node.args[1]
-        return node
+        return holds(mask, self.masks)
 
     def is_among(self, reduction: Node, combine: ops.Function) -> bool:
         """Whether a reduction runs over the same elements."""
         if reduction.op != ops.Reduce(combine, self.axes):
             return False
         return reduction.args[0].shape == self.extreme.args[0].shape
-
-    def is_extreme(self, node: Node) -> bool:
-        """Whether a value is the extreme, laid along the axes that it came from."""
-        axes, whole = self.axes, self.extreme.args[0].shape
-        fits = not node.rank or node.shape == tuple(1 if k in axes else length for k, length in enumerate(whole))
-        while isinstance((node := unguarded(node)).op, ops.View):
-            order = [k for k, length in zip(node.op.dims, node.shape) if k is not None and length != 1]
-            node, fits = node.args[0], fits and order == sorted(order)
-        return fits and node is self.extreme
-
-    def equates(self, a: Node, b: Node) -> bool:
-        a, b = self.chosen(a), self.chosen(b)
-        if a is b or (a is self.value and self.is_extreme(b)) or (b is self.value and self.is_extreme(a)):
-            return True
-        return a.op == b.op and a.op in (ops.MUL, ops.DIV, ops.NEG) and all(map(self.equates, a.args, b.args))
-
-    def is_zero(self, node: Node) -> bool:
-        node = self.chosen(node)
-        if node.op is ops.SUB:
-            return self.equates(*node.args)
-        return node.op in (ops.MUL, ops.DIV, ops.NEG) and any(map(self.is_zero, node.args[: 1 + (node.op is ops.MUL)]))
 
     def adds_one(self, total: Node) -> bool:
         """Whether a sum of exponentials has the term exp(0), and so is at least 1."""
@@ -69,7 +44,8 @@ class _Winner:
         term = total.args[0]
         while term.op is ops.SELECT and self.passes(term.args[0]) and constant(term.args[2]) == 0:
             term = term.args[1]
-        return term.op in (ops.EXP, ops.EXP2) and self.is_zero(term.args[0])
+        found = relatives(term, self.masks, HUGE)
+        return any(own.extreme is self.extreme and not own.is_less and not own.logarithms for own in found)
 
 
 class _NotEmpty(Regular):
@@ -102,7 +78,7 @@ def _guarantees(fold: Node, proof: Additive, reference: Reference) -> tuple[list
         return [], []
     winner = _Winner(extreme)
     rescaled_by_others = {
-        k for other in proof.references if other is not reference for k, c in other.scales.items() if c
+        k for other in proof.references if other is not reference for k in other.payload if other.payload[k] != AT_REST
     }
     totals = [k for k in proof.payload if k not in rescaled_by_others and winner.adds_one(summarize.results[k])]
     not_empty = _NotEmpty({}, extreme, [summarize.results[k] for k in totals])
@@ -119,7 +95,7 @@ def _guarantees(fold: Node, proof: Additive, reference: Reference) -> tuple[list
 def is_invariant(fold: Node, proof: Additive, reference: Reference, consumers: Sequence[Node]) -> bool:
     results, (totals, flags) = build.results(fold), _guarantees(fold, proof, reference)
     known = {results[k]: build.full(results[k].type, True) for k in flags}
-    moving = {results[k]: Degree(scale=scale) for k, scale in reference.scales.items()}
-    moving[results[reference.field]] = Degree(shift=1)
+    moving = {results[k]: motion for k, motion in reference.payload.items()}
+    moving[results[reference.field]] = shifted(results[reference.field])
     regular = _NotEmpty(known, results[reference.field], [results[k] for k in totals]).all(consumers)
-    return all(degree == STILL for degree in degrees(regular, moving, slightly=True))
+    return all(motion == AT_REST for motion in motions(regular, moving, slightly=True))

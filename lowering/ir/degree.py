@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lowering.ir.nodes import Node, constant
+from lowering.ir.nodes import Node, constant, is_factor
 
 
 @dataclass(frozen=True)
@@ -70,16 +70,16 @@ def multiplied(node: Node, a: Degree, b: Degree) -> Degree | None:
     if not (a.shift or b.shift):
         return Degree(scale=_total(a.scale, b.scale))
     left, right = map(constant, node.args[:2])
-    if right:
+    if is_factor(right):
         return Degree(shift=a.shift * right)
-    return Degree(shift=b.shift * left) if left else None
+    return Degree(shift=b.shift * left) if is_factor(left) else None
 
 
 def divided(node: Node, a: Degree, b: Degree) -> Degree | None:
     if not (a.shift or b.shift):
         return Degree(scale=_total(a.scale, -b.scale))
     divisor = constant(node.args[1])
-    return Degree(shift=a.shift / divisor) if divisor else None
+    return Degree(shift=a.shift / divisor) if is_factor(divisor) else None
 
 
 def exponential(base: float) -> Rule:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -244,3 +245,8 @@ def constant(node: Node) -> Any:
     while isinstance(node.op, Movement):
         node = node.args[0]
     return node.op.value if isinstance(node.op, Const) else None
+
+
+def is_factor(number: Any) -> bool:
+    """Whether multiplying by what `constant` found keeps numbers apart: it is finite, and not zero."""
+    return bool(number) and math.isfinite(number)

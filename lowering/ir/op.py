@@ -12,6 +12,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias
 
 from lowering.ir.types import Buffer, Dim, Shape, Type
@@ -37,6 +38,14 @@ class Padding(NamedTuple):
     fill: Any
 
 
+class Fault(IntEnum):
+    """What an element may be in place of its right value."""
+
+    NONE = 0
+    NAN = 1
+    NOT_FINITE = 2
+
+
 class Primal(Protocol):
     """The forward program's values and shapes, as a backward program has them. Each is rebuilt when asked for."""
 
@@ -59,6 +68,8 @@ class Op:
     """Whether its derivative is zero everywhere."""
     keeps_zero = False
     """Whether a first argument of all zeros gives all zeros."""
+    picks = False
+    """Whether each float that it gives is one of its arguments' own, so that it rounds nothing."""
     is_planned = True
     """Whether a plan may hold it. The passes remove the others, so no compiled back end meets them."""
 
@@ -108,7 +119,7 @@ class Op:
     def transposed(self, node: Node, cotangent: Node, wanted: Sequence[bool], primal: Primal) -> Shares:
         """The cotangents of the `wanted` arguments. The caller sums each over the axes that its argument lacks."""
 
-    # What follows only helps the analyses. Each default claims nothing.
+    # What follows only helps the analyses. Each default claims nothing, and `tests/proofs` checks every claim.
 
     def domain(self, node: Node) -> Shape:
         """The elements or terms that it visits."""
@@ -125,6 +136,14 @@ class Op:
     def degree(self, node: Node, *degrees: Degree) -> Degree | None:
         """How it moves when a fold's reference point does, given how its arguments move."""
         return None
+
+    def coefficients(self, node: Node) -> Sequence[float] | None:
+        """If each element is a sum of constant multiples of the arguments' elements there: the finite factors."""
+        return None
+
+    def passes_on(self, position: int) -> Fault:
+        """The worst fault in a float argument that leaves each float of the result either right, or as faulty."""
+        return Fault.NONE
 
     def live(self, node: Node) -> Node | None:
         """A mask that is false at its strong zeros, and broadcasts to its shape."""
@@ -171,6 +190,10 @@ class Movement(Op):
 
     arity = 1, 1
     keeps_zero = True
+    picks = True
+
+    def passes_on(self, position: int) -> Fault:
+        return Fault.NOT_FINITE
 
     @abstractmethod
     def origin(self, node: Node, indices: Args) -> Args:

@@ -16,8 +16,8 @@ from lowering.errors import require
 from lowering.ir.builder import const, emit
 from lowering.ir.degree import STILL, Degree
 from lowering.ir.intervals import Interval, bounds
-from lowering.ir.nodes import Node
-from lowering.ir.op import MANY, Args, Flow, Intrinsic, Memory, Primal, Shares
+from lowering.ir.nodes import Node, constant
+from lowering.ir.op import MANY, Args, Fault, Flow, Intrinsic, Memory, Primal, Shares
 from lowering.ir.shapes import joint_shape
 from lowering.ir.types import BOOL, INDEX, Buffer, Shape, Type
 from lowering.ops import strong
@@ -136,6 +136,9 @@ class Indexing(Access):
     def is_linear(self, moving: Sequence[bool]) -> bool:
         return True
 
+    def passes_on(self, position: int) -> Fault:
+        return Fault.NOT_FINITE
+
     def behind_indexed(self, args: Args, batch: Shape, domain: Shape) -> tuple[int | None, ...]:
         """The view that moves a batch's dimensions from the front of the first argument to behind the indexed ones."""
         first, rest = len(batch), len(batch) + self.count(args)
@@ -174,7 +177,8 @@ class Take(Indexing):
         return min(low, type(low)(0)), max(high, type(high)(0))
 
     def degree(self, node: Node, *degrees: Degree) -> Degree | None:
-        return degrees[0] if self.inside and all(other == STILL for other in degrees[1:]) else None
+        fills = degrees[0].shift and constant(node.args[1]) is not True
+        return degrees[0] if self.inside and not fills and all(other == STILL for other in degrees[1:]) else None
 
     def live(self, node: Node) -> Node | None:
         mask = strong.as_operand(node)

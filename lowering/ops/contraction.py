@@ -17,7 +17,7 @@ from lowering.ir import degree
 from lowering.ir.builder import emit
 from lowering.ir.degree import Degree
 from lowering.ir.nodes import Node, constant
-from lowering.ir.op import Args, Array, Flow, Padding, Primal, Shares
+from lowering.ir.op import Args, Array, Fault, Flow, Padding, Primal, Shares
 from lowering.ir.shapes import joint_shape
 from lowering.ir.types import BOOL, Dim, DType, Shape, Type, accumulator
 from lowering.ops import strong
@@ -148,9 +148,12 @@ class Contract(Reduction):
     def is_linear(self, moving: Sequence[bool]) -> bool:
         return not (moving[0] and moving[1])
 
+    def passes_on(self, position: int) -> Fault:
+        return Fault.NOT_FINITE
+
     def degree(self, node: Node, *degrees: Degree) -> Degree | None:
         a, b = degrees[:2]
-        return None if a.shift or b.shift else degree.multiplied(node, a, b)
+        return None if a.shift or b.shift or not self.dtype.is_float else degree.multiplied(node, a, b)
 
     def live(self, node: Node) -> Node | None:
         *sides, out = self.labels

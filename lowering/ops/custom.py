@@ -58,6 +58,9 @@ class CustomJVP(Elementwise):
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         return xp.broadcast_arrays(*arrays)[0]
 
+    def coefficients(self, node: Node) -> Sequence[float]:
+        return 1, *[0] * (len(node.args) - 1)
+
     def partials(self, result: Node, *args: Node) -> Sequence[Partial]:
         return None, *self.built.slopes(args[1:])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from lowering.ir.builder import Value, const, emit, here
 from lowering.ir.degree import Degree
 from lowering.ir.intervals import Algebra, Interval, Numbers, bounds
 from lowering.ir.nodes import Node
-from lowering.ir.op import Args, Array, Flow, Op, Padding, Primal, Shares
+from lowering.ir.op import Args, Array, Fault, Flow, Op, Padding, Primal, Shares
 from lowering.ir.shapes import joint_shape
 from lowering.ir.types import BOOL, INDEX, DType, Shape, Type, accumulator
 from lowering.ops import strong
@@ -41,6 +42,12 @@ class Elementwise(Op):
     """Of the dtype that its operands share."""
     conditions = 0
     """How many arguments come before those operands."""
+    image: tuple[float, float] = -math.inf, math.inf
+    """The least and the greatest float that it can give."""
+    is_rising = False
+    """Whether it never falls as its arguments rise."""
+    is_partial = False
+    """Whether some finite arguments give NaN."""
 
     def __call__(self, *operands: Value) -> Node:
         """Builds it. Python numbers take the type of the nodes beside them."""
@@ -102,6 +109,7 @@ class Select(Elementwise):
     name = "select"
     arity = 3, 3
     conditions = 1
+    picks = True
 
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         return xp.where(*arrays)
@@ -114,6 +122,9 @@ class Select(Elementwise):
 
     def is_linear(self, moving: Sequence[bool]) -> bool:
         return True
+
+    def passes_on(self, position: int) -> Fault:
+        return Fault.NOT_FINITE
 
     def interval(self, algebra: Algebra, *args: Interval) -> Interval:
         return intervals.choice(algebra, *args)
@@ -176,7 +187,14 @@ class Cast(Elementwise):
         return int(low), int(high)
 
     def degree(self, node: Node, *degrees: Degree) -> Degree | None:
-        return degree.common(node, *degrees)
+        return degree.common(node, *degrees) if self.dtype.is_float else None
+
+    def coefficients(self, node: Node) -> Sequence[float] | None:
+        source = node.args[0].dtype
+        return (1,) if source.is_float and self.dtype.is_float and self.dtype.bits > source.bits else None
+
+    def passes_on(self, position: int) -> Fault:
+        return Fault.NOT_FINITE
 
     def live(self, node: Node) -> Node | None:
         return strong.as_operand(node)

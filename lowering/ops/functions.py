@@ -12,14 +12,15 @@ from lowering.ir import degree, intervals
 from lowering.ir.builder import const, index
 from lowering.ir.degree import Degree
 from lowering.ir.intervals import Algebra, Interval
-from lowering.ir.nodes import OPERATORS, Node
-from lowering.ir.op import Array
+from lowering.ir.nodes import OPERATORS, Node, constant, is_factor
+from lowering.ir.op import Array, Fault
 from lowering.ir.types import BOOL, Dim, DType
 from lowering.ops import strong
 from lowering.ops.elementwise import ANY, BITS, FLOAT, INTEGER, NUMBER, SELECT, Elementwise, Partial
 
 LN2 = math.log(2)
 FUNCTIONS: dict[str, Function] = {}
+_NAN, _ANY = (Fault.NAN,), (Fault.NOT_FINITE,)
 
 
 def _unknown(*_: Any) -> None:
@@ -46,7 +47,13 @@ class Function(Elementwise):
         interval: Callable[..., Interval | None] = _unknown,
         degree: degree.Rule = _unknown,
         live: Callable[[Node], Node | None] = _unknown,
+        coefficients: Callable[[Node], Sequence[float] | None] = _unknown,
+        passes: Sequence[Fault] = (),
+        image: tuple[float, float] = Elementwise.image,
         keeps_zero: bool = False,
+        picks: bool = False,
+        is_rising: bool = False,
+        is_partial: bool = False,
         cost: float = 1,
     ) -> None:
         if derivative is None and "float" in kinds and result is None:
@@ -55,6 +62,8 @@ class Function(Elementwise):
         self.is_flat, self.keeps_zero = derivative is _flat, keeps_zero
         self._array, self._result, self._derivative, self._linear = array, result, derivative or _flat, linear
         self._interval, self._degree, self._live = interval, degree, live
+        self._coefficients, self._passes = coefficients, passes
+        self.image, self.picks, self.is_rising, self.is_partial = image, picks, is_rising, is_partial
         FUNCTIONS[name] = OPERATORS[name] = self
 
     def __repr__(self) -> str:
@@ -77,6 +86,12 @@ class Function(Elementwise):
 
     def degree(self, node: Node, *degrees: Degree) -> Degree | None:
         return self._degree(node, *degrees)
+
+    def coefficients(self, node: Node) -> Sequence[float] | None:
+        return self._coefficients(node)
+
+    def passes_on(self, position: int) -> Fault:
+        return self._passes[position] if self._passes else Fault.NONE
 
     def live(self, node: Node) -> Node | None:
         return self._live(node)
@@ -132,6 +147,16 @@ def _quotient_partials(y: Node, a: Node, b: Node) -> tuple[Partial, Partial]:
     return 1 / b, (1 / b, -y)
 
 
+def _of_product(node: Node) -> tuple[float, float] | None:
+    left, right = map(constant, node.args)
+    return (right, 0) if is_factor(right) else (0, left) if is_factor(left) else None
+
+
+def _of_quotient(node: Node) -> tuple[float, float] | None:
+    divisor = constant(node.args[1])
+    return (1 / divisor, 0) if is_factor(divisor) and is_factor(1 / divisor) else None
+
+
 def _always(*moving: bool) -> bool:
     return True
 
@@ -142,28 +167,34 @@ def _in_one_factor(a: bool, b: bool, *addend: bool) -> bool:
 
 # fmt: off
 ADD = Function("add", 2, NUMBER, lambda xp, a, b: a + b, derivative=lambda y, a, b: (1, 1), linear=_always,
-               interval=lambda m, a, b: (a[0] + b[0], a[1] + b[1]), degree=degree.added, live=strong.of_sum)
+               interval=lambda m, a, b: (a[0] + b[0], a[1] + b[1]), degree=degree.added, live=strong.of_sum,
+               coefficients=lambda node: (1, 1), passes=_ANY * 2, is_rising=True)
 SUB = Function("sub", 2, NUMBER, lambda xp, a, b: a - b, derivative=lambda y, a, b: (1, -1), linear=_always,
-               interval=lambda m, a, b: (a[0] - b[1], a[1] - b[0]), degree=degree.subtracted, live=strong.of_sum)
+               interval=lambda m, a, b: (a[0] - b[1], a[1] - b[0]), degree=degree.subtracted, live=strong.of_sum,
+               coefficients=lambda node: (1, -1), passes=_ANY * 2)
 MUL = Function("mul", 2, NUMBER, lambda xp, a, b: a * b, derivative=lambda y, a, b: (b, a), linear=_in_one_factor,
-               interval=intervals.product, degree=degree.multiplied, live=strong.of_product)
+               interval=intervals.product, degree=degree.multiplied, live=strong.of_product,
+               coefficients=_of_product, passes=_ANY * 2)
 DIV = Function("div", 2, FLOAT, lambda xp, a, b: a / b, derivative=_quotient_partials, linear=lambda a, b: not b,
-               degree=degree.divided, cost=6)
+               degree=degree.divided, cost=6, coefficients=_of_quotient, passes=_ANY + _NAN, is_partial=True)
 NEG = Function("neg", 1, NUMBER, lambda xp, a: -a, derivative=lambda y, a: (-1,), linear=_always, keeps_zero=True,
-               interval=lambda m, a: (-a[1], -a[0]), degree=degree.negated, live=strong.as_operand)
+               interval=lambda m, a: (-a[1], -a[0]), degree=degree.negated, live=strong.as_operand,
+               coefficients=lambda node: (-1,), passes=_ANY)
 FLOORDIV = Function("floordiv", 2, INTEGER, _floor_divide, interval=intervals.quotient, cost=8)
 MOD = Function("mod", 2, NUMBER, _modulo, derivative=lambda y, a, b: (1, -FLOOR(a / b)),
-               interval=intervals.remainder, cost=8)
-POW = Function("pow", 2, FLOAT, lambda xp, a, b: xp.power(a, b), derivative=_power_partials, cost=100)
-FMA = Function("fma", 3, FLOAT, _fma, derivative=lambda y, a, b, c: (b, a, 1), linear=_in_one_factor)
+               interval=intervals.remainder, cost=8, passes=_NAN * 2, is_partial=True)
+POW = Function("pow", 2, FLOAT, lambda xp, a, b: xp.power(a, b), derivative=_power_partials, cost=100, is_partial=True)
+FMA = Function("fma", 3, FLOAT, _fma, derivative=lambda y, a, b, c: (b, a, 1), linear=_in_one_factor, passes=_ANY * 3)
 ABS = Function("abs", 1, NUMBER, lambda xp, a: xp.abs(a), interval=intervals.magnitude, degree=degree.power(1),
-               derivative=lambda y, a: (SELECT(a < 0, const(-1, a.dtype), 1),))
+               derivative=lambda y, a: (SELECT(a < 0, const(-1, a.dtype), 1),), passes=_ANY)
 MAXIMUM = Function("maximum", 2, NUMBER, lambda xp, a, b: xp.maximum(a, b), degree=degree.common,
                    derivative=lambda y, a, b: _extreme(a > b, a, b),
-                   interval=lambda m, a, b: (m.greatest(a[0], b[0]), m.greatest(a[1], b[1])))
+                   interval=lambda m, a, b: (m.greatest(a[0], b[0]), m.greatest(a[1], b[1])),
+                   passes=_NAN * 2, picks=True, is_rising=True)
 MINIMUM = Function("minimum", 2, NUMBER, lambda xp, a, b: xp.minimum(a, b), degree=degree.common,
                    derivative=lambda y, a, b: _extreme(a < b, a, b),
-                   interval=lambda m, a, b: (m.least(a[0], b[0]), m.least(a[1], b[1])))
+                   interval=lambda m, a, b: (m.least(a[0], b[0]), m.least(a[1], b[1])),
+                   passes=_NAN * 2, picks=True, is_rising=True)
 
 LT = Function("lt", 2, NUMBER, lambda xp, a, b: a < b, result=BOOL,
               interval=lambda m, a, b: (a[1] < b[0], a[0] < b[1]), degree=degree.compared)
@@ -179,32 +210,39 @@ SHL = Function("shl", 2, INTEGER, lambda xp, a, b: _shift(xp, a, b, True), inter
 SHR = Function("shr", 2, INTEGER, lambda xp, a, b: _shift(xp, a, b, False), interval=intervals.shifted_right)
 
 EXP = Function("exp", 1, FLOAT, lambda xp, a: xp.exp(a), derivative=lambda y, a: (y,),
-               degree=degree.exponential(math.e), cost=14)
+               degree=degree.exponential(math.e), cost=14, passes=_NAN, is_rising=True)
 EXP2 = Function("exp2", 1, FLOAT, lambda xp, a: xp.exp2(a), derivative=lambda y, a: (y * LN2,),
-                degree=degree.exponential(2), cost=12)
-EXPM1 = Function("expm1", 1, FLOAT, lambda xp, a: xp.expm1(a), derivative=lambda y, a: (y + 1,), cost=24)
+                degree=degree.exponential(2), cost=12, passes=_NAN, is_rising=True)
+EXPM1 = Function("expm1", 1, FLOAT, lambda xp, a: xp.expm1(a), derivative=lambda y, a: (y + 1,), cost=24,
+                 passes=_NAN, is_rising=True)
 LOG = Function("log", 1, FLOAT, lambda xp, a: xp.log(a), derivative=lambda y, a: (1 / a,),
-               degree=degree.logarithm(math.e), cost=24)
+               degree=degree.logarithm(math.e), cost=24, passes=_NAN, is_partial=True)
 LOG2 = Function("log2", 1, FLOAT, lambda xp, a: xp.log2(a), derivative=lambda y, a: (1 / (a * LN2),),
-                degree=degree.logarithm(2), cost=24)
-LOG1P = Function("log1p", 1, FLOAT, lambda xp, a: xp.log1p(a), derivative=lambda y, a: (1 / (a + 1),), cost=32)
-SIN: Function = Function("sin", 1, FLOAT, lambda xp, a: xp.sin(a), derivative=lambda y, a: (COS(a),), cost=60)
-COS: Function = Function("cos", 1, FLOAT, lambda xp, a: xp.cos(a), derivative=lambda y, a: (-SIN(a),), cost=60)
-TANH = Function("tanh", 1, FLOAT, lambda xp, a: xp.tanh(a), derivative=lambda y, a: (1 - y * y,), cost=20)
+                degree=degree.logarithm(2), cost=24, passes=_NAN, is_partial=True)
+LOG1P = Function("log1p", 1, FLOAT, lambda xp, a: xp.log1p(a), derivative=lambda y, a: (1 / (a + 1),), cost=32,
+                 passes=_NAN, is_partial=True)
+SIN: Function = Function("sin", 1, FLOAT, lambda xp, a: xp.sin(a), derivative=lambda y, a: (COS(a),), cost=60,
+                         passes=_NAN, image=(-1, 1))
+COS: Function = Function("cos", 1, FLOAT, lambda xp, a: xp.cos(a), derivative=lambda y, a: (-SIN(a),), cost=60,
+                         passes=_NAN, image=(-1, 1))
+TANH = Function("tanh", 1, FLOAT, lambda xp, a: xp.tanh(a), derivative=lambda y, a: (1 - y * y,), cost=20,
+                passes=_NAN, image=(-1, 1))
 SIGMOID = Function("sigmoid", 1, FLOAT, lambda xp, a: 1 / (1 + xp.exp(-a)),
-                   derivative=lambda y, a: (y * (1 - y),), cost=20)
-ERF = Function("erf", 1, FLOAT, _erf, derivative=lambda y, a: (EXP(-a * a) * (2 / math.sqrt(math.pi)),), cost=30)
+                   derivative=lambda y, a: (y * (1 - y),), cost=20, passes=_NAN, image=(0, 1))
+ERF = Function("erf", 1, FLOAT, _erf, derivative=lambda y, a: (EXP(-a * a) * (2 / math.sqrt(math.pi)),), cost=30,
+               passes=_NAN, image=(-1, 1))
 SQRT = Function("sqrt", 1, FLOAT, lambda xp, a: xp.sqrt(a), derivative=lambda y, a: (0.5 / y,),
-                degree=degree.power(0.5), cost=8)
+                degree=degree.power(0.5), cost=8, passes=_NAN, is_partial=True)
 RSQRT = Function("rsqrt", 1, FLOAT, lambda xp, a: 1 / xp.sqrt(a), derivative=lambda y, a: (-0.5 * y / a,),
-                 degree=degree.power(-0.5), cost=14)
-FLOOR: Function = Function("floor", 1, FLOAT, lambda xp, a: xp.floor(a), derivative=_flat)
-CEIL = Function("ceil", 1, FLOAT, lambda xp, a: xp.ceil(a), derivative=_flat)
-ROUND = Function("round", 1, FLOAT, lambda xp, a: xp.rint(a), derivative=_flat)
+                 degree=degree.power(-0.5), cost=14, passes=_NAN, is_partial=True)
+FLOOR: Function = Function("floor", 1, FLOAT, lambda xp, a: xp.floor(a), derivative=_flat, passes=_NAN, is_rising=True)
+CEIL = Function("ceil", 1, FLOAT, lambda xp, a: xp.ceil(a), derivative=_flat, passes=_NAN, is_rising=True)
+ROUND = Function("round", 1, FLOAT, lambda xp, a: xp.rint(a), derivative=_flat, passes=_NAN, is_rising=True)
 
 STOP_GRADIENT = Function("stop_gradient", 1, ANY, _same, derivative=_flat,
-                         interval=lambda m, a: a, degree=degree.common, live=strong.as_operand)
-OPAQUE = Function("ordinary", 1, ANY, _same, derivative=lambda y, a: (1,))
+                         interval=lambda m, a: a, degree=degree.common, live=strong.as_operand,
+                         coefficients=lambda node: (1,), passes=_ANY, picks=True, is_rising=True)
+OPAQUE = Function("ordinary", 1, ANY, _same, derivative=lambda y, a: (1,), passes=_NAN)
 """Hides a constant from the strong-zero rule, such as the fill of a padding. Its name is fixed by plan format 1."""
 HINT = Function("hint", 1, ("bool",), _same)
 """A condition that only saves work: the result is the same if it is taken to be true."""

@@ -131,6 +131,9 @@ class Broadcast(Shaped, _Copy):
     def transposed(self, node: Node, cotangent: Node, wanted: Sequence[bool], primal: Primal) -> Shares:
         yield 0, cotangent
 
+    def coefficients(self, node: Node) -> Sequence[float]:
+        return (1,)
+
     def live(self, node: Node) -> Node | None:
         return strong.as_operand(node)
 

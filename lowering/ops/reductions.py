@@ -15,7 +15,7 @@ from lowering.ir.builder import const, emit, index
 from lowering.ir.degree import Degree
 from lowering.ir.intervals import Interval, bounds, lower
 from lowering.ir.nodes import Node
-from lowering.ir.op import Args, Array, Flow, Op, Padding, Primal, Shares
+from lowering.ir.op import Args, Array, Fault, Flow, Op, Padding, Primal, Shares
 from lowering.ir.shapes import operand_axes, unstretched
 from lowering.ir.types import BOOL, FROM_NUMPY, Dim, Shape, Type
 from lowering.ops import strong
@@ -100,6 +100,9 @@ class _OfOneTensor(Combining):
 
     def is_linear(self, moving: Sequence[bool]) -> bool:
         return self.combine is ADD
+
+    def passes_on(self, position: int) -> Fault:
+        return Fault.NOT_FINITE if self.combine is ADD else Fault.NAN
 
     def degree(self, node: Node, *degrees: Degree) -> Degree | None:
         (x,) = degrees

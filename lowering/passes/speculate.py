@@ -24,13 +24,15 @@ import operator
 from collections.abc import Mapping, Sequence
 
 from lowering import build, ops
-from lowering.analysis.faults import Fault, Flow
+from lowering.analysis.exponents import growth, infinity
+from lowering.analysis.faults import Flow
 from lowering.analysis.matrices import has_large_product, is_thin
 from lowering.analysis.placement import Stage, may_not_end
-from lowering.analysis.predicates import conditions, conjuncts
+from lowering.analysis.predicates import conjuncts
 from lowering.analysis.rounding import operand_type
 from lowering.analysis.work import Work
 from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, inputs, postorder
+from lowering.ir.op import Fault
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, F16, F32
@@ -76,6 +78,7 @@ class _Shortcuts(Rewriter):
         if self.target.rounds_products:
             ways += [
                 (Fault.NAN, _fused_exponential),
+                (Fault.NAN, _scaled_by_its_shift),
                 (Fault.NAN, _in_base_two),
                 (Fault.NOT_FINITE, _with_factors_joined),
             ]
@@ -117,8 +120,7 @@ def _is_masked_exponent(x: Node) -> bool:
 def _vanishes(x: Node, mask: Node) -> bool:
     """Whether a value is 0 or NaN wherever the mask is false, as is a multiple of `exp(select(mask, s, -inf) - m)`."""
     factors = postorder([x], lambda node: node.args if node.op is ops.MUL else ())
-    exponents = (own.args[0].args[0] for own in factors if own.op is ops.EXP and own.args[0].op is ops.SUB)
-    return any(_is_masked_exponent(own) and mask in conditions(own.args[0]) for own in exponents)
+    return any(growth(own) and infinity(own.args[0], mask) < 0 for own in factors)
 
 
 def _without_live_masks(x: Node) -> Node:
@@ -162,6 +164,16 @@ def _fused_exponential(x: Node) -> Node:
         return x
     shift = build.select(ops.ABS(top) <= _LARGEST_SHIFT, top * -base, math.nan)
     return ops.EXP2(ops.FMA(exponent, unit, shift) if _is_masked_exponent(exponent) else ops.FMA(product, scale, shift))
+
+
+def _scaled_by_its_shift(x: Node) -> Node:
+    """A constant factor of such an exponential joins the vector that its exponent adds."""
+    if x.op is not ops.MUL or x.args[0].op is not ops.EXP2 or not 0 < (factor := constant(x.args[1]) or 0) < 1:
+        return x
+    exponent = x.args[0].args[0]
+    if exponent.op is not ops.FMA or not is_thin(exponent.args[2]):
+        return x
+    return ops.EXP2(ops.FMA(*exponent.args[:2], exponent.args[2] + math.log2(factor)))
 
 
 class _Unmarked(Rewriter):

@@ -18,7 +18,6 @@ from lowering.ir.shapes import varying
 from lowering.ir.types import F32
 from lowering.ops.contraction import labels, relabelled
 
-_PARTIAL_FUNCTIONS = ops.DIV, ops.LOG, ops.LOG2, ops.LOG1P, ops.SQRT, ops.RSQRT, ops.POW
 _DEEPEST = 4
 """Steps that a factor goes into a block. Each is computed again if something else uses it too."""
 
@@ -68,7 +67,7 @@ def _absorbed(x: Node, factor: Node, depth: int = _DEEPEST) -> Node | None:
 def _hides_nan(mask: Node, x: Node) -> bool:
     """Whether a select is likely to be there for that purpose: it covers padding, or guards a division."""
     steps = postorder([x], within=lambda node: isinstance(node.op, ops.Elementwise) and not is_thin(node))
-    return not reads_memory(mask) or any(node.op in _PARTIAL_FUNCTIONS for node in steps)
+    return not reads_memory(mask) or any(node.op_as(ops.Elementwise).is_partial for node in steps)
 
 
 @cached

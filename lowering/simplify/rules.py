@@ -17,7 +17,7 @@ from lowering.ir.builder import RULES, const, emit, index
 from lowering.ir.intervals import bounds, lower
 from lowering.ir.nodes import Node, buffer_of, constant
 from lowering.ir.shapes import joint_shape, varying
-from lowering.ir.types import BOOL, INDEX
+from lowering.ir.types import BOOL, F32, INDEX
 from lowering.ops import control
 from lowering.ops.access import access_shape, adds, store
 from lowering.ops.contraction import contract, label_sizes, labels
@@ -41,7 +41,9 @@ def _elementwise(node: Node) -> Node | None:
         return args[0]
     if None not in values:
         with np.errstate(all="ignore"):
-            arrays = (np.asarray(value, arg.dtype.numpy) for value, arg in zip(values, args))
+            rounds_once = args[-1].dtype.is_narrow_float and not isinstance(node.op, ops.Bitcast)
+            dtypes = (F32 if rounds_once and arg.dtype.is_float else arg.dtype for arg in args)
+            arrays = (np.asarray(value, dtype.numpy) for value, dtype in zip(values, dtypes))
             return const(np.asarray(node.op.evaluate(np, *arrays)).astype(node.dtype.numpy).item(), node.dtype)
     if not node.dtype.is_float and (ends := bounds(node))[0] == ends[1]:
         return const(ends[0], node.dtype)

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 
 from lowering import build, ops
+from lowering.analysis.exponents import growth
 from lowering.analysis.matrices import is_thin, reads_memory
 from lowering.analysis.work import Work
 from lowering.ir.nodes import Node, Program, children, inputs, postorder
@@ -101,7 +102,7 @@ def _staged(program: Program) -> Program:
 
 def _prepared(program: Program, keeps_asides: bool) -> Program | None:
     nodes = outside_folds(program)
-    has_peaks = any(map(is_extreme, nodes)) and any(node.op in (ops.EXP, ops.EXP2) for node in nodes)
+    has_peaks = any(map(is_extreme, nodes)) and any(map(growth, nodes))
     return with_masks_inside(Pruner(program.body, keeps_asides).program(program)) if has_peaks else None
 
 

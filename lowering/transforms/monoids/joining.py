@@ -8,15 +8,21 @@
 The fold's top has no derivative, and needs none: each sum is multiplied afterwards by its exponential as it was
 written, at the score `top`, so the result is the same for any top. Where the program's own use of the extreme does not
 cancel, the reduction stays for that use, and shares its derivative among equals as it always does.
+
+Before the division, a sum of n weighted values can be n times their mean. So the terms are shrunk by a power of two,
+which the results get back. And what a chunk summed, perhaps to infinity, is dropped once its weights underflow.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from lowering import build, ops
+from lowering.analysis.exponents import growth
+from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program, inputs, postorder
 from lowering.ir.rewrite import substitute
 from lowering.ir.types import BOOL, Type, accumulator
@@ -30,7 +36,7 @@ from lowering.transforms.monoids.peaks import Peak, outside_folds
 from lowering.transforms.monoids.replacing import replaced
 from lowering.transforms.monoids.rows import beside_result, chunks
 from lowering.transforms.monoids.shifts import cancelling
-from lowering.transforms.monoids.terms import Entangled, Expansion, Term
+from lowering.transforms.monoids.terms import Entangled, Expansion, Term, may_be_huge
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,9 @@ class _Joiner:
         self.top, self.found_top = build.param(self.type), build.param(self.type)
         beside_scores = (build.unreduce(own, [peak.axis]) for own in (self.top, self.found_top))
         self.expansion = Expansion(peak, self.dependent, *beside_scores)
+        self.shrinking = 1.0
+        self.in_full = set(postorder(program.body.roots, within=lambda node: not _is_narrow_float(node)))
+        """The values that reach a result without being rounded to 16 bits."""
 
     def sums(self) -> Iterator[_Sum]:
         length = self.peak.scores.shape[self.peak.axis]
@@ -67,6 +76,8 @@ class _Joiner:
                 try:
                     found = self.reduction(node, axes) if isinstance(node.op, ops.Reduce) else self.product(node, axes)
                 except Entangled:
+                    continue
+                if node in self.in_full and any(term.skips_a_cast for term in found.terms):
                     continue
                 scaled = [term.pairs for term in found.terms if term.rate and term.pairs is not None]
                 if scaled and all(pairs.free <= self.peak.scores.free | {self.top} for pairs in scaled):
@@ -85,14 +96,15 @@ class _Joiner:
             is_plain = reduces_by(node, ops.ADD) and node not in self.dependent and node.free <= peak.scores.free
             if is_plain and node.dtype is self.type.dtype and len(axes := reduced_axes(node)) == 1:
                 own = Slicer(positions, zip(node.args, axes[0].axes)).reached
-                if not products.isdisjoint(own) and not any(x.op in (ops.EXP, ops.EXP2) for x, _ in own):
+                if not products.isdisjoint(own) and not any(growth(x) for x, _ in own):
                     yield node, axes[0].axes
 
     def terms(self, node: Node, axis: int | None) -> Iterator[tuple[Term, Node]]:
         for term in self.expansion.terms(node, axis):
             if term.pairs is None or (not term.rate and (term.factors or term.divisors)):
                 raise Entangled
-            yield term, build.broadcast(term.pairs, node.shape)
+            factor = build.const(self.shrinking, term.pairs.dtype)
+            yield term, build.broadcast(build.multiply(term.pairs, factor), node.shape)
 
     def reduction(self, node: Node, axes: Sequence[int | None]) -> _Sum:
         (x,), (axis,) = node.args, axes
@@ -126,6 +138,9 @@ class _Joiner:
         sums, peak = list(self.sums()), self.peak
         if not sums:
             return None
+        if any(map(_may_overflow, (term for own in sums for term in own.terms if term.rate))):
+            self.shrinking = 0.5 ** (upper(peak.scores.shape[peak.axis]) - 1).bit_length()
+            sums = list(self.sums())
         fields = {
             term.pairs: (term, axes)
             for own in sums
@@ -144,8 +159,8 @@ class _Joiner:
                     term.finished(known.get(term.pairs, term.pairs)) for term in own.terms if term.pairs is not None
                 )
                 total = functools.reduce(ops.ADD, (build.cast(part, accumulator(own.node.dtype)) for part in parts))
-                (total,) = substitute([total], {self.found_top: top})
-                replacements[own.node] = build.broadcast(build.cast(own.rest(total), own.node.dtype), own.node.shape)
+                total = own.rest(*substitute([total], {self.found_top: top})) * (1 / self.shrinking)
+                replacements[own.node] = build.broadcast(build.cast(total, own.node.dtype), own.node.shape)
         frozen = cancelling(self.program, peak)
         if frozen is not None:
             replacements[peak.extreme] = build.cast(top, peak.extreme.dtype)
@@ -158,7 +173,7 @@ class _Joiner:
         unexposed = needless_hints(peak, list(fields))  # a row that sees nothing gets its NaN from the factors
 
         def anchor(top: Node) -> Node:
-            return build.select(build.equal(top, empty), 0, top)
+            return build.select(build.equal(ops.ABS(top), math.inf), 0, top)
 
         def summarize(start: Node, size: Node) -> list[Node]:
             slots = [(peak.scores, peak.axis), *(slot for x, (_, axes) in fields.items() for slot in zip(x.args, axes))]
@@ -176,7 +191,8 @@ class _Joiner:
                 if term.top is None:
                     return total
                 (scale,) = substitute([term.top], {self.top: ops.EXP((own_top - anchor(top)) * term.rate)})
-                return build.cast(scale, total.dtype) * total
+                product = build.cast(scale, total.dtype) * total
+                return build.select(build.equal(scale, 0), 0, product) if term.has_values else product
 
             pairs = zip(terms, earlier[1:], later[1:])
             return [top, *(rescaled(term, earlier[0], a) + rescaled(term, later[0], b) for term, a, b in pairs)]
@@ -192,6 +208,17 @@ class _Joiner:
         kept = "; the extreme is also found by itself, since the results depend on it" * (frozen is None)
         what = f"'{top}' is the {peak.function.name}, {', '.join(sums)}"
         return f"a monoid is derived for the reductions at {peak.extreme.source}: {what}{kept}"
+
+
+def _is_narrow_float(node: Node) -> bool:
+    return not node.regions and bool(node.types) and node.dtype.is_narrow_float
+
+
+def _may_overflow(term: Term) -> bool:
+    """Whether its sum may be far greater than the weighted mean that the formula asks for."""
+    assert term.pairs is not None
+    is_product = isinstance(term.pairs.op, ops.Contract)
+    return term.has_values or (is_product and all(map(may_be_huge, term.pairs.args[:2])))
 
 
 def _kind_of_sum(rate: float) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lowering import build, ops
+from lowering.analysis.exponents import growth
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ops.reductions import Reduced, reduced_axes, reduces_by
 from lowering.rewriting.slicing import Slicer
@@ -21,7 +22,7 @@ def _follows_a_fold(node: Node, axis: Reduced) -> bool:
     if not isinstance(axis.length, int) or axis.length < SHORTEST:
         return False
     reached = Slicer(build.span(0, axis.length), zip(node.args, axis.axes)).reached
-    exponentials = [own for own, _ in reached if own.op in (ops.EXP, ops.EXP2)]
+    exponentials = [own for own, _ in reached if growth(own)]
     is_of_rows = not any(isinstance(own.op, ops.Result) for own, _ in reached)
     return is_of_rows and any(isinstance(own.op, ops.Fold) for own in postorder(exponentials, lambda own: own.args))
 

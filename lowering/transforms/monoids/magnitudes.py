@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 from lowering import build, ops
@@ -17,8 +18,6 @@ from lowering.transforms.monoids.rows import beside_result, moved, over_axis, va
 
 Ends = tuple[Node, Node]
 """The least and the greatest. A NaN says nothing."""
-_WITHIN_ONE = (ops.TANH, ops.SIGMOID, ops.ERF, ops.SIN, ops.COS)
-_RISING = (ops.ADD, ops.MAXIMUM, ops.MINIMUM, ops.EXP, ops.EXP2, ops.FLOOR, ops.CEIL, ops.ROUND, ops.STOP_GRADIENT)
 
 
 class Unbounded(Exception):
@@ -43,11 +42,15 @@ class Magnitudes:
         if not node.dtype.is_float:
             return self.between(*bounds(node))
         if (flow := operand_axes(node, axis)) is not None and (found := self.by_rule(node, axis, flow)) is not None:
-            return found
+            return self.rounded(found[0], node), self.rounded(found[1], node)
         if not is_light(node):
             raise Unbounded
         wide = self.number(node)
         return over_axis(wide, ops.MINIMUM, axis), over_axis(wide, ops.MAXIMUM, axis)
+
+    def rounded(self, end: Node, like: Node) -> Node:
+        """Rounding keeps the order of numbers, so a bound that is rounded as the value is stays one."""
+        return build.cast(build.cast(end, like.dtype), self.dtype) if like.dtype.is_narrow else end
 
     def number(self, node: Node) -> Node:
         """Bounds are only compared, so what is stored of them needs no cotangent."""
@@ -86,10 +89,12 @@ class Magnitudes:
                 return _hull(*(a * b for a, b in itertools.product(ends(0), ends(1))))
             case ops.DIV if flow[1] is None:
                 return _hull(*(end / ends(1)[0] for end in ends(0)))
-        if node.op in _RISING:
+        if not isinstance(node.op, ops.Elementwise):
+            return None
+        if node.op.is_rising:
             low, high = (build.emit(node.op, *side) for side in zip(*map(ends, range(len(node.args)))))
             return low, high
-        return self.between(-1, 1) if node.op in _WITHIN_ONE else None
+        return self.between(*node.op.image) if all(map(math.isfinite, node.op.image)) else None
 
     def size(self, node: Node, axis: int | None) -> Node:
         if axis is not None and is_light(node):

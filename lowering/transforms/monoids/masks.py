@@ -17,13 +17,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from lowering import build, ops
+from lowering.analysis.exponents import growth, infinity, scores_of
 from lowering.analysis.predicates import is_cheap
 from lowering.ir.nodes import Node, Program, cached, constant, postorder
 from lowering.ir.rewrite import Rewriter, substitute
 from lowering.ir.types import BOOL, F64, accumulator
 from lowering.ops import strong
 from lowering.transforms.monoids.magnitudes import Magnitudes, Unbounded
-from lowering.transforms.monoids.peaks import Peak, is_extreme, outside_folds, peaks, row_values, scores_of
+from lowering.transforms.monoids.peaks import Peak, is_extreme, outside_folds, peaks, row_values
 from lowering.transforms.monoids.replacing import replaced
 from lowering.transforms.monoids.rows import over_axis, varies
 
@@ -69,48 +70,42 @@ def _given(x: Node, known: Mapping[Node, Node]) -> Node:
     return build.broadcast(rebuilt(x, tuple(range(x.rank))), x.shape)
 
 
-def _offset(node: Node, unknown_factor: float = 1.0) -> float:
-    """The constant that a value has added to it."""
+@cached
+def _offsets(node: Node) -> tuple[float, float]:
+    """The least and the greatest constant that a value seems to have added to it. It is a guess, and proves nothing."""
     if (number := constant(node)) is not None:
-        return float(number)
-    own = functools.partial(_offset, unknown_factor=unknown_factor)
-    numbers = [constant(arg) for arg in node.args]
-    match node.op:
-        case ops.Cast() | ops.Movement():
-            return own(node.args[0])
-        case ops.ADD:
-            return own(node.args[0]) + own(node.args[1])
-        case ops.SUB:
-            return own(node.args[0]) - own(node.args[1])
-        case ops.SELECT:
-            return max(own(node.args[1]), own(node.args[2]))
-        case ops.MUL if any(numbers):
-            return own(node.args[0]) * numbers[1] if numbers[1] else numbers[0] * own(node.args[1])
-        case ops.DIV if numbers[1]:
-            return own(node.args[0]) / numbers[1]
-        case ops.MUL | ops.DIV if not node.args[1].rank:
-            return own(node.args[0]) * unknown_factor
-        case ops.MUL if not node.args[0].rank:
-            return own(node.args[1]) * unknown_factor
-    return 0.0
+        return float(number), float(number)
+    if node.op is ops.SELECT:
+        lows, highs = zip(*map(_offsets, node.args[1:]))
+        return min(lows), max(highs)
+    factors = node.op.coefficients(node)
+    if isinstance(node.op, ops.Cast | ops.Movement) or (not factors and _is_by_a_scalar(node, 1)):
+        factors = (1,)
+    elif not factors and node.op is ops.MUL and _is_by_a_scalar(node, 0):
+        factors = (0, 1)
+    ends = [sorted(factor * end for end in _offsets(arg)) for arg, factor in zip(node.args, factors or ()) if factor]
+    return sum(low for low, _ in ends), sum(high for _, high in ends)
+
+
+def _is_by_a_scalar(node: Node, position: int) -> bool:
+    return node.op in (ops.MUL, ops.DIV) and not node.args[position].rank
 
 
 def _conditions(scores: Node) -> Iterator[_Mask]:
     """The masks that are booleans, whether they select a fill or are multiplied into an addend."""
     for node in filter(is_cheap, _booleans(scores)):
         cases = [{node: build.full(node.type, value)} for value in (False, True)]
-        offsets = [_offset(_given(scores, case)) for case in cases]
+        offsets = [_offsets(_given(scores, case))[1] for case in cases]
         for value in (False, True):
             if offsets[not value] < min(-_FAR, offsets[value]):
                 yield _Mask(node if value else ~node, cases[value], cases[not value])
 
 
 def _addends(scores: Node) -> Iterator[Node]:
-    if scores.op is ops.ADD or isinstance(scores.op, ops.Cast | ops.Broadcast):
-        for arg in scores.args:
-            yield from _addends(arg)
-    else:
-        yield scores
+    def terms(node: Node) -> tuple[Node, ...]:
+        return node.args if node.op is ops.ADD or isinstance(node.op, ops.Cast | ops.Broadcast) else ()
+
+    return (node for node in postorder([scores], terms) if not terms(node))
 
 
 def _float_masks(scores: Node, axis: int) -> Iterator[_Mask]:
@@ -150,7 +145,7 @@ class _Hiding:
 
 def _hiding(peak: Peak, finite_too: bool) -> _Hiding | None:
     masks = list(_conditions(peak.scores))
-    literal = [own for own in masks if _offset(_given(peak.scores, own.if_hidden), math.nan) == -math.inf]
+    literal = [own for own in masks if infinity(_given(peak.scores, own.if_hidden)) < 0]
     masks = (masks or list(_float_masks(peak.scores, peak.axis))) if finite_too else literal
     is_exposed = build.const(False, BOOL)
     if len(masks) > len(literal):
@@ -221,7 +216,7 @@ def with_masks_inside(program: Program) -> Program:
     """`select(c, exp(x - top), 0)` may as well take `select(c, x, fill)` for x, of which `top` is the maximum."""
     nodes, found = outside_folds(program), {}
     masked = [scores for scores in map(scores_of, filter(is_extreme, nodes)) if scores.op is ops.SELECT]
-    for node in (node for node in nodes if node.op is ops.SELECT and node.args[1].op in (ops.EXP, ops.EXP2)):
+    for node in (node for node in nodes if node.op is ops.SELECT and growth(node.args[1])):
         condition, exponential, otherwise = node.args
         for scores in (own for own in masked if own.args[0] is condition and own.shape == node.shape):
             if exponential.args[0].op is ops.SUB and exponential.args[0].args[0] is scores.args[1]:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from lowering import build, ops
-from lowering.ir.nodes import Node
+from lowering.analysis.rounding import narrowest
+from lowering.ir.nodes import Node, constant
 from lowering.ir.rewrite import substitute
 from lowering.ir.shapes import operand_axes
-from lowering.ir.types import accumulator
+from lowering.ir.types import BF16, accumulator
 from lowering.ops import strong
 from lowering.ops.elementwise import widened
 from lowering.transforms.monoids.peaks import Peak, row_values
@@ -34,11 +35,16 @@ class Term:
     divisors: tuple[Node, ...] = ()
     gates: tuple[Node, ...] = ()
     """The term is zero in the rows where one of these is false, whatever its factors are."""
+    has_values: bool = False
+    """Whether the pairs hold numbers of any size, beside the exponentials."""
+    skips_a_cast: bool = False
+    """Whether the formula rounds the exponentials to 16 bits, and the pairs do not."""
 
     def laid_out(self, place: Callable[[Node], Node]) -> Term:
         """With its row values in another layout."""
         factors, divisors, gates = (tuple(map(place, own)) for own in (self.factors, self.divisors, self.gates))
-        return Term(self.pairs, self.rate, None if self.top is None else place(self.top), factors, divisors, gates)
+        top = None if self.top is None else place(self.top)
+        return replace(self, top=top, factors=factors, divisors=divisors, gates=gates)
 
     def finished(self, total: Node) -> Node:
         """From the sum of its pairs."""
@@ -57,7 +63,15 @@ def _product(a: Term, b: Term) -> Term:
     else:
         pairs = build.multiply(a.pairs, b.pairs)
     top = a.top if b.top is None else b.top
-    return Term(pairs, a.rate + b.rate, top, a.factors + b.factors, a.divisors + b.divisors, a.gates + b.gates)
+    rows = a.factors + b.factors, a.divisors + b.divisors, a.gates + b.gates
+    flags = a.has_values or b.has_values, a.skips_a_cast or b.skips_a_cast
+    return Term(pairs, a.rate + b.rate, top, *rows, *flags)
+
+
+def may_be_huge(x: Node) -> bool:
+    """Whether a long sum of its elements could overflow."""
+    dtype, number = narrowest(x), constant(x)
+    return (dtype is BF16 or (dtype.is_float and not dtype.is_narrow)) and not (number and 1 / 256 < abs(number) < 256)
 
 
 class Expansion:
@@ -69,7 +83,7 @@ class Expansion:
     def expand(self, node: Node, axis: int | None) -> list[Term]:
         """Narrow floats are widened on the way, so a factor that crosses a cast cannot make the rest overflow."""
         if node not in self.dependent:
-            return [Term(widened(node))]
+            return [Term(widened(node), has_values=may_be_huge(node))]
         if axis is None or not varies(node, axis):
             return [Term(None, factors=(node,))]
         if node in self.peak.rates and axis == self.peak.axis:
@@ -97,7 +111,8 @@ class Expansion:
             case ops.Movement():
                 return [_moved(term, node, axis) for term in operand(0)]
             case ops.Cast() if args[0].dtype.is_float:
-                return [_changed(term, lambda x: build.cast(x, accumulator(node.dtype))) for term in operand(0)]
+                terms = [_changed(term, lambda x: build.cast(x, accumulator(node.dtype))) for term in operand(0)]
+                return [replace(term, skips_a_cast=True) for term in terms] if node.dtype.is_narrow else terms
             case ops.NEG:
                 return [_changed(term, ops.NEG) for term in operand(0)]
             case ops.ADD:
@@ -107,7 +122,8 @@ class Expansion:
             case ops.MUL if 1 in (len(operand(0)), len(operand(1))):
                 return [_product(a, b) for a in operand(0) for b in operand(1)]
             case ops.DIV if args[1] not in self.dependent:
-                return [_changed(term, lambda x: build.divide(x, widened(args[1]))) for term in operand(0)]
+                terms = [_changed(term, lambda x: build.divide(x, widened(args[1]))) for term in operand(0)]
+                return terms if constant(args[1]) else [replace(term, has_values=True) for term in terms]
             case ops.DIV if not varies(args[1], axis):
                 return [replace(term, divisors=(*term.divisors, args[1])) for term in operand(0)]
             case ops.SELECT if strong.is_zero(args[2]):
