@@ -7,7 +7,8 @@ from intent.nn.dot_product import dot_product_attention, flax_attention
 from intent.nn.flexible import attention, attention_plan, merge_attention
 from intent.nn.linear_attention import gated_linear_attention
 from intent.nn.losses import linear_cross_entropy
-from intent.nn.pairwise import nearest_neighbors, pairwise_logsumexp
+from intent.nn.neighbors import nearest_neighbors
+from intent.nn.pairwise import pairwise_logsumexp
 
 __all__ = [
     "attention",
