@@ -3,14 +3,17 @@
     contract(exp(s - top), v: bf16)      ->      contract(bf16(exp(s - top)), v)
 
 An operand that was only widened from bf16, as a cotangent is, loses nothing. One that is proved to lie in [0, 1] is
-rounded, unless the precision is "highest". No other is touched.
+rounded where all that comes of the product is rounded to 16 bits anyway, unless the precision is "highest". No other is
+touched.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 
 from lowering import build, ops
+from lowering.analysis.digits import seen_in_full
 from lowering.analysis.rounding import is_weight, narrowest
 from lowering.analysis.work import estimate
 from lowering.ir.nodes import Node, Program
@@ -35,9 +38,9 @@ def _narrowed(x: Node) -> Node:
 
 
 class _Narrower(Rewriter):
-    def __init__(self, may_round: bool) -> None:
+    def __init__(self, may_round: bool, seen: Container[Node]) -> None:
         super().__init__()
-        self.may_round = may_round
+        self.may_round, self.seen = may_round, seen
 
     def visit(self, node: Node) -> Node:
         if not isinstance(node.op, ops.Contract) or node.dtype is not F32:
@@ -48,7 +51,8 @@ class _Narrower(Rewriter):
             for own, other in ((left, right), (right, left))
         )
         exact, args = [narrowest(x) is BF16 for x in node.args[:2]], self.all(node.args)
-        rounds = self.may_round and exact.count(True) == 1 and is_weight(node.args[exact.index(False)])
+        may_round = self.may_round and node not in self.seen
+        rounds = may_round and exact.count(True) == 1 and is_weight(node.args[exact.index(False)])
         if min(free) < _LEAST_REUSE or not (all(exact) or rounds):
             return super().visit(node)
         if rounds:
@@ -60,4 +64,4 @@ class _Narrower(Rewriter):
 def narrow_products(program: Program, scheduler: Scheduler) -> Program:
     if not scheduler.target.multiplies_bf16 or not any(buffer.dtype is BF16 for buffer in program.inputs):
         return program
-    return _Narrower(scheduler.options.precision != "highest").program(program)
+    return _Narrower(scheduler.options.precision != "highest", seen_in_full(program)).program(program)

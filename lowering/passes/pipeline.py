@@ -28,7 +28,7 @@ from lowering.passes.owners import find_owners
 from lowering.passes.pad import pad
 from lowering.passes.precompute import precompute
 from lowering.passes.project import project
-from lowering.passes.promote import promote
+from lowering.passes.promote import promote, promote_scaled
 from lowering.passes.prune import prune
 from lowering.passes.read_back import read_back
 from lowering.passes.runs import list_runs
@@ -128,6 +128,7 @@ PASSES: dict[str, Pass] = {
     "apart": set_apart,
     "squeeze": squeeze,
     "speculate": speculate,
+    "late_promote": promote_scaled,
     "strong_zero": strong_zero,
     "orient": orient,
     "halves": scale_to_halves,

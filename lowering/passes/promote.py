@@ -1,26 +1,30 @@
-"""Promote the bf16 operand of a product to f32, where the other one holds digits that the caller gave in f32.
+"""Promote the 16-bit operand of a product to f32, where the caller gave the other's digits in f32, or will see them.
 
     contract(x * 2, w: bf16)      ->      contract(x * 2, stop_gradient(f32(w)))
 
-A matrix unit would otherwise round that other operand to bf16. Now it takes both in TF32, as JAX has it do. Widening
+A matrix unit would otherwise round that other operand to 16 bits. Now it takes both in TF32, as JAX has it do. Widening
 changes no value. Nor does `stop_gradient`, since no plan is differentiated, but no later pass sees through it.
 
-This is decided first, while a load still shows whether it reads an argument or what an earlier stage computed.
+This is decided first, while a load still shows whether it reads an argument or what an earlier stage computed. Only an
+operand that is a scaled 16-bit value waits until after `speculate`, which may move the scale and so round nothing.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from lowering import build, ops
+from lowering.analysis.digits import Origins, Unseen, seen_in_full
 from lowering.analysis.rounding import narrowest
-from lowering.ir.nodes import Node, Program, buffer_of, postorder
+from lowering.ir.intervals import bounds
+from lowering.ir.nodes import Node, Program, buffer_of, buffers, constant, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.shapes import varying
-from lowering.ir.types import BF16, BOOL, F32, F64, INDEX, Buffer
-from lowering.ops import control
+from lowering.ir.types import BF16, BOOL, F16, F32, F64, INDEX, DType
 from lowering.schedule.scheduler import Scheduler
+
+_HALVES = BF16, F16
+_EXACT_INTEGERS = 256
 
 
 def _is_narrow_product(x: Node) -> bool:
@@ -33,8 +37,22 @@ def _without_scales(product: Node) -> Sequence[Node]:
     return [x for x in product.args if axes <= set(varying(x.shape))] or product.args
 
 
-def _carried_values(owner: Node, position: int) -> list[Node]:
-    return [*control.initial(owner)[position:][:1], *(own.results[position] for own in control.yielding(owner))]
+def _is_exact_in(x: Node, half: DType, but_for_scales: bool = False) -> bool:
+    """Whether it was only widened from that type, or is made of numbers that it holds."""
+    if (number := constant(x)) is not None:
+        return half.convert(number) == number
+    if x.op is ops.SELECT:
+        return all(_is_exact_in(arg, half, but_for_scales) for arg in x.args[1:])
+    if isinstance(x.op, ops.Movement) or (isinstance(x.op, ops.Cast) and x.dtype is F32):
+        return _is_exact_in(x.args[0], half, but_for_scales)
+    if but_for_scales and x.op in (ops.MUL, ops.DIV) and x.dtype is F32 and len(blocks := _without_scales(x)) == 1:
+        return _is_exact_in(blocks[0], half, but_for_scales)
+    return x.dtype is half if x.dtype.is_float else max(map(abs, bounds(x))) <= _EXACT_INTEGERS
+
+
+def _is_cotangent(x: Node) -> bool:
+    """Of a result of 16 bits. JAX too rounds such a cotangent again after it is scaled."""
+    return any(isinstance(buffer, Unseen) and buffer.dtype.is_narrow for buffer in buffers([x]))
 
 
 class _Sources:
@@ -42,26 +60,13 @@ class _Sources:
 
     def __init__(self, program: Program) -> None:
         self.inputs = set(program.inputs)
-        self.stored: dict[Buffer, list[Node]] = defaultdict(list)
-        self.carried: dict[Node, list[Node]] = {}
-        for node in postorder(program.body.roots):
-            if isinstance(node.op, ops.Store):
-                self.stored[buffer_of(node)].append(node.args[0])
-            for position, params in enumerate(control.carried(node)) if node.regions else ():
-                self.carried |= dict.fromkeys(params, _carried_values(node, position))
+        self.origins, self.seen = Origins(program), seen_in_full(program)
 
     def operands(self, x: Node) -> Sequence[Node]:
         """None for a narrow value, which has no digits to lose."""
         if x.dtype.is_narrow or _is_narrow_product(x):
             return ()
-        match x.op:
-            case ops.Load():
-                return self.stored[buffer_of(x).home]
-            case ops.Result():
-                return _carried_values(x.args[0], x.op.index)
-            case ops.Param():
-                return self.carried.get(x, ())
-        return [arg for arg in x.args if arg.dtype is not BOOL and arg.dtype is not INDEX]
+        return [arg for arg in self.origins(x) if arg.dtype is not BOOL and arg.dtype is not INDEX]
 
     def elementwise(self, x: Node) -> Sequence[Node]:
         if x.op in (ops.MUL, ops.DIV) and not x.dtype.is_narrow:
@@ -83,9 +88,14 @@ class _Sources:
         has_narrow = any(part.dtype.is_narrow or _is_narrow_product(part) for part in far)
         return any(map(self.is_wide_argument, near if has_narrow else far))
 
-    def may_be_bf16(self, x: Node) -> bool:
+    def may_be(self, x: Node, half: DType) -> bool:
         """Now, or once its scales have been moved across the product."""
-        return any(part.dtype is BF16 for part in postorder([x], self.elementwise))
+        return any(part.dtype is half for part in postorder([x], self.elementwise))
+
+    def must_widen(self, product: Node, side: int) -> bool:
+        own, other = product.args[side], product.args[1 - side]
+        rounds = (self.may_be(own, half) and not _is_exact_in(other, half, but_for_scales=True) for half in _HALVES)
+        return (product in self.seen and any(rounds)) or (self.may_be(own, BF16) and self.keeps_digits(other))
 
 
 class _Promoter(Rewriter):
@@ -102,15 +112,24 @@ class _Promoter(Rewriter):
         return self.remake(node, args)
 
 
+def _promoted(program: Program, must_widen: Callable[[Node, int], bool]) -> Program:
+    products = (node for node in postorder(program.body.roots) if isinstance(node.op, ops.Contract))
+    floats = (node for node in products if node.dtype.is_float and node.dtype is not F64)
+    promoted = {(node, side) for node in floats for side in (0, 1) if must_widen(node, side)}
+    return _Promoter(promoted).program(program) if promoted else program
+
+
 def promote(program: Program, scheduler: Scheduler) -> Program:
+    return _promoted(program, _Sources(program).must_widen) if scheduler.target.multiplies_tf32 else program
+
+
+def promote_scaled(program: Program, scheduler: Scheduler) -> Program:
     if not scheduler.target.multiplies_tf32:
         return program
-    sources = _Sources(program)
-    promoted = {
-        (node, side)
-        for node in postorder(program.body.roots)
-        if isinstance(node.op, ops.Contract) and node.dtype is not F64
-        for side in (0, 1)
-        if sources.may_be_bf16(node.args[side]) and sources.keeps_digits(node.args[1 - side])
-    }
-    return _Promoter(promoted).program(program) if promoted else program
+    seen = seen_in_full(program)
+
+    def must_widen(product: Node, side: int) -> bool:
+        half, other = narrowest(product.args[side]), product.args[1 - side]
+        return product in seen and half in _HALVES and not _is_exact_in(other, half, _is_cotangent(other))
+
+    return _promoted(program, must_widen)

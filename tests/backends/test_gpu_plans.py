@@ -58,7 +58,7 @@ def test_what_comes_from_f32_arguments_is_not_rounded_to_bf16(name):
         assert rounded_to(plan) == {"tf32"} and "bf16(" not in str(plan)
 
 
-@pytest.mark.parametrize("name", ["nn/causal", "nn/relative bias", "nn/cross-entropy", "nn/gated scan"])
+@pytest.mark.parametrize("name", ["nn/causal", "nn/relative bias", "nn/cross-entropy"])
 @pytest.mark.slow
 def test_bf16_workloads_keep_bf16_products(name):
     plans = workloads(2048, 128, 8, jnp.bfloat16)[name].plans({"target": "h100", "backend": "gpu"}, gradients=True)

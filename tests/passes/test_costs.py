@@ -130,8 +130,8 @@ def test_repeated_work_is_noted_at_the_users_line():
 
 
 @intent.kernel
-def weighted(s: I.In[F, (64, 64)], v: I.In[I.bf16, (64, 64)], y: I.Out[F, (64, 64)], BOUNDED: I.Constexpr[bool]):
-    y[...] = (I.exp(s[...] - s[...].max(1, keepdims=True)) if BOUNDED else s[...]) @ v
+def weighted(s: I.In[F, (64, 64)], v: I.In[I.bf16, (64, 64)], y: I.Out[I.bf16, (64, 64)], BOUNDED: I.Constexpr):
+    y[...] = I.cast((I.exp(s[...] - s[...].max(1, keepdims=True)) if BOUNDED else s[...]) @ v, I.bf16)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_only_proved_weights_are_rounded_to_bf16(bounded, precision, is_rounded)
     arrays = jax.ShapeDtypeStruct((64, 64), np.float32), jax.ShapeDtypeStruct((64, 64), jnp.bfloat16)
     kernel = weighted.options(backend="native", target="avx512-bf16", precision=precision)
     plan = kernel.lower(*arrays, BOUNDED=bounded)
-    assert ("bf16(" in str(plan)) == any("rounds its weights" in note for note in plan.notes) == is_rounded
+    assert ("dot(" in str(plan)) == any("rounds its weights" in note for note in plan.notes) == is_rounded
 
 
 def test_the_cotangent_of_a_bf16_result_stays_narrow():

@@ -36,6 +36,7 @@ FOR_MATRIX_UNITS = "promote snapshots slabs states tapes runs isolate apart sque
 MANY_WORKERS = dataclasses.replace(MATRICES, shares_accumulators=False)
 TARGETS = {"trees": VECTORS, "narrow": VECTORS, **dict.fromkeys(FOR_MATRIX_UNITS.split(), MATRICES)}
 TARGETS |= dict.fromkeys(["unorder", "windows", "owners", "scatters", "bins"], MANY_WORKERS)
+TARGETS["late_promote"] = MATRICES
 
 
 def inputs_of(program):

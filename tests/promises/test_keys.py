@@ -111,8 +111,8 @@ def test_each_of_jaxs_precisions_has_its_meaning_on_each_platform(name, exact_on
     x, narrow = (jax.ShapeDtypeStruct((256, 256), dtype) for dtype in (jnp.float32, jnp.bfloat16))
 
     @intent.kernel
-    def weighted(s: I.In[I.f32, (256, 256)], v: I.In[I.bf16, (256, 256)], y: I.Out[I.f32, (256, 256)]):
-        y[...] = I.exp(s[...] - s[...].max(1, keepdims=True)) @ v
+    def weighted(s: I.In[I.f32, (256, 256)], v: I.In[I.bf16, (256, 256)], y: I.Out[I.bf16, (256, 256)]):
+        y[...] = I.cast(I.exp(s[...] - s[...].max(1, keepdims=True)) @ v, I.bf16)
 
     with jax.default_matmul_precision(name):
         plans = {own: ops.matmul.lower(x, x, options={"target": own}) for own in ("gpu", "tpu")}

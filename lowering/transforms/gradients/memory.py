@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from lowering import build, ops
+from lowering.analysis.digits import Unseen
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, Program, buffer_of
 from lowering.ir.types import Buffer, accumulator
@@ -57,7 +58,8 @@ class Cotangents:
             while name in names:
                 name += "_"
             names.add(name)
-            return Buffer(name, accumulator(buffer.dtype) if writable else buffer.dtype, buffer.shape, writable)
+            kind = Unseen if buffer.dtype.is_narrow_float else Buffer
+            return kind(name, accumulator(buffer.dtype) if writable else buffer.dtype, buffer.shape, writable)
 
         self.results = {buffer: fresh(buffer, True) for buffer in active}
         self.given = {buffer: fresh(buffer, False) for buffer in given}

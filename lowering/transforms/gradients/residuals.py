@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lowering import build, ops
+from lowering.analysis.digits import Unseen
 from lowering.analysis.placement import certain
 from lowering.analysis.work import Work, estimate
 from lowering.errors import Unsupported
@@ -116,7 +117,7 @@ class Residuals:
                 name = self.unique(
                     buffer_of(node).name if node.effect else control.fields(node.args[0])[node.op_as(ops.Result).index]
                 )
-                buffer = Buffer(name, I32 if node.dtype is INDEX else node.dtype, place.shape, writable=True)
+                buffer = Unseen(name, I32 if node.dtype is INDEX else node.dtype, place.shape, writable=True)
                 self.saved[node] = Saved(
                     buffer, place, first_iteration([own for own in levels if own not in place.levels])
                 )
@@ -135,7 +136,7 @@ class Residuals:
     def whole(self, node: Node) -> Saved:
         place = place_of(node.shape, node.free, ())
         assert place is not None
-        buffer = Buffer(self.unique(node.name or "sum"), node.dtype, place.shape, writable=True)
+        buffer = Unseen(self.unique(node.name or "sum"), node.dtype, place.shape, writable=True)
         return Saved(buffer, place, first_iteration(()))
 
     def unique(self, field: str) -> str:
