@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -129,13 +130,20 @@ def _quantized_linear(x: I.Tensor, levels: I.Tensor, scales: I.Tensor, out: I.Te
 
 
 @jax.jit
-def _grouped(x: jax.Array, weights: QuantizedWeights) -> jax.Array:
-    """[rows, groups, inputs of a group], in at least f32, and as much smaller as the nibbles are too large."""
+def _grouped(x: jax.Array, weights: QuantizedWeights) -> tuple[jax.Array, jax.Array | None]:
+    """[rows, groups, inputs of a group], in at least f32, and as much smaller as the nibbles are too large.
+
+    A row so small that it could then underflow is first scaled up. The second result is the factor that undoes that.
+    """
     inputs, (_, groups, size, _) = weights.shape[1], weights.levels.shape
     rows = x.reshape(-1, inputs).astype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
+    unit = None
     if weights.levels.dtype == jnp.int32:
-        rows, size = rows * (16.0 ** -(np.arange(inputs) % _NIBBLES)).astype(rows.dtype)[None], size * _NIBBLES
-    return jnp.pad(rows, [(0, 0), (0, groups * size - inputs)]).reshape(len(rows), groups, size)
+        places, largest = 16.0 ** -(np.arange(inputs) % _NIBBLES), jnp.abs(rows).max(axis=1, keepdims=True)
+        is_tiny = (largest > 0) & (largest < math.sqrt(jnp.finfo(rows.dtype).tiny))
+        unit = jnp.where(is_tiny, 16.0**-_NIBBLES, 1).astype(rows.dtype)
+        rows, size = rows * (places.astype(rows.dtype)[None] / unit), size * _NIBBLES
+    return jnp.pad(rows, [(0, 0), (0, groups * size - inputs)]).reshape(len(rows), groups, size), unit
 
 
 def quantized_linear(x: Any, weights: QuantizedWeights, *, options: Options = None) -> jax.Array:
@@ -148,5 +156,7 @@ def quantized_linear(x: Any, weights: QuantizedWeights, *, options: Options = No
     x, (outputs, inputs) = jnp.asarray(x), weights.shape
     fits = x.shape[-1:] == (inputs,) and jnp.issubdtype(x.dtype, jnp.floating)
     require(fits, f"quantized_linear: 'x' must be floats [..., {inputs}], but got {x.dtype}{list(x.shape)}")
-    result = _quantized_linear(_grouped(x, weights), weights.levels, weights.scales, options=options)
+    rows, unit = _grouped(x, weights)
+    result = _quantized_linear(rows, weights.levels, weights.scales, options=options)
+    result = result if unit is None else result * unit[:, :, None]
     return result.reshape(*x.shape[:-1], result.shape[1] * _PANEL)[..., :outputs].astype(x.dtype)

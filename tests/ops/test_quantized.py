@@ -90,3 +90,9 @@ def test_a_channel_of_zeros_has_the_scale_zero(backend):
     scale = np.abs(x).max(0) / 127
     np.testing.assert_array_equal(ops.fake_quantize(x, scale, options=options), x)
     np.testing.assert_array_equal(ops.quantize(x, scale, -3, options=options), [[124, -3, 124], [-8, -3, -2]])
+
+
+@pytest.mark.slow
+def test_tiny_inputs_count_with_four_bits():
+    packed, sizes = ops.quantize_weights(WEIGHTS, 4), np.float32([1, 1e-18, 1e-20, 1e-33])[:, None]
+    assert_close(ops.quantized_linear(X[0, 0] * sizes, packed) / sizes, np.tile(packed.dequantized() @ X[0, 0], (4, 1)))
