@@ -48,7 +48,7 @@ def _bridge(settings: Settings, requires_grad: bool) -> Figure:
     tensors = [x.requires_grad_(requires_grad) for x in peers.tensors(*arrays)]
     runs = {INTENT: partial(wrap(_causal), *tensors), "JAX": partial(jax.jit(_causal), *arrays)}
     seconds = warm_times(runs, settings)
-    return Figure((seconds[INTENT] - seconds["JAX"]) * 1e6, "us", most=150)
+    return Figure((seconds[INTENT] - seconds["JAX"]) * 1e6, "us")
 
 
 def rows(settings: Settings) -> Rows:

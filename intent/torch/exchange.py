@@ -22,24 +22,35 @@ _BITS = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.int8, torch.flo
 
 
 class Form(NamedTuple):
-    """What selects a program, of one tensor."""
+    """What a program knows of one tensor."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    device: torch.device
-    requires_grad: bool
-    is_dense: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
 
 
-def form_of(tensor: torch.Tensor) -> Form:
-    requires_grad = tensor.requires_grad and torch.is_grad_enabled()
-    return Form(tensor.shape, tensor.dtype, tensor.device, requires_grad, tensor.layout == torch.strided)
+def form_of(name: str, tensor: torch.Tensor) -> Form:
+    if not isinstance(tensor, torch.Tensor):
+        advice = "use torch.export or make_fx" if isinstance(tensor, torch.fx.Proxy) else "it cannot go beside tensors"
+        raise IntentError(f"{name} is a {type(tensor).__name__}, and no tensor: {advice}")
+    if tensor.is_nested:
+        raise IntentError(f"{name} is a nested tensor: pass its values and offsets, or pad it")
+    if tensor.layout != torch.strided:
+        raise IntentError(f"{name} is a sparse tensor: pass its indices and values, or call .to_dense()")
+    return Form(tuple(map(int, tensor.shape)), tensor.dtype)
 
 
 def jax_dtype(name: str, dtype: torch.dtype) -> np.dtype[Any]:
     if dtype not in _JAX_DTYPES:
         raise IntentError(f"{name} holds {dtype}, which JAX cannot take")
-    return jax.dtypes.canonicalize_dtype(_JAX_DTYPES[dtype])
+    return _JAX_DTYPES[dtype]
+
+
+def has_dtype(like: Any) -> bool:
+    """Whether a tensor can hold a value of this type of JAX's."""
+    return getattr(like, "dtype", None) in _TORCH_DTYPES
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:
@@ -56,12 +67,11 @@ def jax_device(name: str, device: torch.device) -> Any:
         raise IntentError(f"{name} is on {device}, where JAX does not run here: {advice}") from None
 
 
-def narrowed(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """PyTorch's 64-bit integers, for a JAX that has 32."""
-    narrow = tensor.to(torch.int32 if tensor.dtype.is_signed else torch.uint32)
+def narrowed(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """PyTorch's 64-bit integers, for a kernel's parameter of 32 bits."""
+    narrow = tensor.to(dtype)
     if not torch.equal(narrow.to(tensor.dtype), tensor):
-        switch = "jax.config.update('jax_enable_x64', True)"
-        raise IntentError(f"{name} holds an integer of more than 32 bits, which needs JAX's x64 mode: {switch}")
+        raise IntentError(f"{name} holds an integer of more than 32 bits, but the kernel takes {dtype}")
     return narrow
 
 

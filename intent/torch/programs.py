@@ -1,119 +1,265 @@
-"""A JAX function of flat arrays, compiled as a forward and a backward half that take and give tensors."""
+"""A traced JAX function of flat arrays that runs on tensors, and the programs that PyTorch's transforms ask of it."""
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import uuid
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
-from jax.extend.core import Var, jaxpr_as_fun
+from jax.extend.core import Jaxpr, Var, jaxpr_as_fun
 
-from intent.torch.exchange import Form, as_array, as_tensor, jax_device, jax_dtype, narrowed, torch_dtype
+from intent.runtime.keys import matmul_precision
+from intent.torch.exchange import Form, as_array, as_tensor, has_dtype, jax_device, jax_dtype, narrowed, torch_dtype
+from intent.torch.fingerprints import fingerprint
+from intent.torch.forks import refuse_if_forked
 from intent.tracing.tensor import has_x64
+from intent.tracing.tracebacks import user_frames
 from lowering.errors import IntentError
 
 Tensors = Sequence[torch.Tensor]
+Places = tuple[int, ...]
+Flat = Callable[..., list[Any]]
+
+_MOST_KEPT = 512
+"""How many programs stay compiled when nothing refers to them."""
+_BY_NAME: weakref.WeakValueDictionary[str, Program] = weakref.WeakValueDictionary()
 
 
-def _is_key(value: Any) -> bool:
-    return jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+class Input(NamedTuple):
+    name: str
+    form: Form
 
 
-def _one_device(forms: Mapping[str, Form]) -> tuple[torch.device, Any]:
-    (first, device), *others = [(name, form.device) for name, form in forms.items()] or [("", torch.device("cpu"))]
-    for name, own in others:
-        if own != device:
-            raise IntentError(f"{name} is on {own}, but {first} is on {device}: move them to one device")
-    return device, jax_device(first, device)
+@dataclasses.dataclass(frozen=True)
+class _Keyed:
+    """A jaxpr as the argument of a cache, which compares only the key."""
+
+    key: Hashable
+    jaxpr: Jaxpr = dataclasses.field(compare=False)
+
+
+def _evaluated(jaxpr: Jaxpr, *arrays: Any) -> list[Any]:
+    count = len(jaxpr.constvars)
+    return jax.core.eval_jaxpr(jaxpr, arrays[:count], *arrays[count:])
+
+
+@functools.lru_cache(_MOST_KEPT)
+def _compiled(keyed: _Keyed) -> Callable[..., Any]:
+    return jax.jit(functools.partial(_evaluated, keyed.jaxpr))
+
+
+@functools.lru_cache(_MOST_KEPT)
+def _kept(_rules: Hashable, *arguments: Any) -> Program:
+    return Program(*arguments)
+
+
+def _picked(values: Sequence[Any], places: Places) -> list[Any]:
+    return [values[place] for place in places]
+
+
+def _replaced(values: Sequence[Any], places: Places, others: Sequence[Any]) -> list[Any]:
+    changed = dict(zip(places, others))
+    return [changed.get(place, value) for place, value in enumerate(values)]
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    def bits(array: Any) -> bytes:
+        is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+        return np.asarray(jax.random.key_data(array) if is_key else array).tobytes()
+
+    return first is second or bits(first) == bits(second)
+
+
+class _Linearized(NamedTuple):
+    """From the inputs to the results, and then to the arrays that their linear map holds."""
+
+    traced: Any
+    linear_map: Any
+    """Its structure as a pytree."""
+    residuals: Places
+    """The outputs that are worth saving. Inputs and constants are not, since a result of XLA's would be a copy."""
 
 
 class Program:
-    """`function` takes one array for each of the named `forms`, and gives a list of arrays.
+    """A jaxpr, with the arrays that it `captured`. The operator finds it by its `name`, for as long as it lives."""
 
-    The forward half gives those results, and then the *residuals* that the backward half needs beside the inputs.
-    """
+    def __init__(self, keyed: _Keyed, inputs: tuple[Input, ...], is_derivative: bool, x64: bool) -> None:
+        self.inputs, self.is_derivative, self.captured = inputs, is_derivative, list[Any]()
+        self._keyed, self._x64 = keyed, x64
+        taken = keyed.jaxpr.invars[len(keyed.jaxpr.invars) - len(inputs) :]
+        self._types = [jax.ShapeDtypeStruct(own.aval.shape, own.aval.dtype) for own in taken]
+        self.results = [Form(own.aval.shape, torch_dtype(own.aval.dtype)) for own in keyed.jaxpr.outvars]
+        self.moving = tuple(place for place, form in enumerate(self.results) if form.dtype.is_floating_point)
+        """The results that have derivatives."""
+        self._derived: dict[Hashable, Any] = {}
+        self._register()
 
-    def __init__(self, function: Callable[..., list[Any]], forms: Mapping[str, Form]) -> None:
-        self.function, self.names, self._forms = function, list(forms), forms
-        self.device, self._jax_device = _one_device(forms)
-        self._is_cpu = self.device.type == "cpu"
-        self._x64 = has_x64() or any(form.dtype in (torch.float64, torch.complex128) for form in forms.values())
-        self.active = [place for place, form in enumerate(forms.values()) if form.requires_grad]
-        """The inputs that get gradients."""
-        if complex_names := [name for name, form in forms.items() if form.requires_grad and form.dtype.is_complex]:
+    def _register(self) -> None:
+        # Graphs are saved to disk, so a name must never stand for another program in another process.
+        self.name = uuid.uuid4().hex
+        _BY_NAME[self.name] = self
+
+    @staticmethod
+    def named(name: str) -> Program:
+        if (program := _BY_NAME.get(name)) is None:
+            raise IntentError(
+                "this graph calls a wrapped function that is not in this process: "
+                "a traced or exported graph cannot leave its process, so save the module and trace it again"
+            )
+        return program
+
+    @staticmethod
+    def traced(function: Flat, types: Sequence[Any], inputs: tuple[Input, ...], is_derivative: bool = False) -> Program:
+        """What the function does now. Equal programs share their machine code."""
+        closed = jax.make_jaxpr(lambda *arrays: function(*arrays))(*types)  # JAX would remember `function` itself
+        values, rules = fingerprint(closed.jaxpr)
+        arguments = _Keyed(values, closed.jaxpr), inputs, is_derivative, has_x64()
+        program = Program(*arguments) if None in rules else _kept((rules, matmul_precision()), *arguments)
+        return program._with([np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts])
+
+    def _with(self, captured: list[Any]) -> Program:
+        """The same program, with these after the arrays that it has."""
+        if not captured:
+            return self
+        program = copy.copy(self)
+        program.captured = [*self.captured, *captured]
+        program._register()
+        return program
+
+    def computes_as(self, other: Program) -> bool:
+        return self._keyed == other._keyed and all(map(_are_equal, self.captured, other.captured))
+
+    def device_of(self, tensors: Tensors) -> torch.device:
+        """Checks them too, since a recorded graph may be given any tensors."""
+        for (name, form), tensor in zip(self.inputs, tensors, strict=True):
+            if tensor.device != tensors[0].device:
+                first = f"{self.inputs[0].name} is on {tensors[0].device}"
+                raise IntentError(f"{name} is on {tensor.device}, but {first}: move them to one device")
+            if (found := Form(tuple(tensor.shape), tensor.dtype)) != form:
+                raise IntentError(f"{name} is {found}, but the graph was traced for {form}: trace it again")
+        return tensors[0].device if tensors else torch.device("cpu")
+
+    def run(self, tensors: Tensors) -> list[torch.Tensor]:
+        refuse_if_forked()
+        device, arrays = self.device_of(tensors), []
+        own_device = jax_device(self.inputs[0].name if tensors else "", device)
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise IntentError("a CUDA graph cannot capture a wrapped function, which runs on JAX's stream")
+        with jax.enable_x64(self._x64), jax.default_device(own_device):
+            for (name, _), tensor, like in zip(self.inputs, tensors, self._types):
+                dtype = torch_dtype(like.dtype)
+                arrays.append(as_array(tensor if dtype == tensor.dtype else narrowed(name, tensor, dtype)))
+            results = _compiled(self._keyed)(*self.captured, *arrays)
+        return [as_tensor(result, device.type == "cpu") for result in results]
+
+    def _remembered(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        if key not in self._derived:
+            with user_frames, jax.enable_x64(self._x64):
+                self._derived[key] = make()
+        return self._derived[key]
+
+    def _derivative(self, key: Hashable, function: Flat, more: Sequence[Input]) -> Program:
+        """`function` takes the captured arrays and the inputs as one list, and then `more`."""
+
+        def make() -> Program:
+            known = [*self.captured, *self._types]
+            types = [*known, *(jax.ShapeDtypeStruct(form.shape, jax_dtype(name, form.dtype)) for name, form in more)]
+            inputs = (*self.inputs, *more)
+            return Program.traced(lambda *x: function(x[: len(known)], *x[len(known) :]), types, inputs, True)
+
+        return self._remembered(key, make)._with(self.captured)
+
+    def _of_active(self, arrays: Sequence[Any], active: Places, used: Places) -> tuple[Callable[..., Any], list[Any]]:
+        """A function from the active inputs to the used results and to all results, and its arguments."""
+        named = [*_picked(self.inputs, active), *(Input("a result", form) for form in self.results)]
+        if complex_names := [name for name, form in named if form.dtype.is_complex]:
             raise IntentError(f"{complex_names[0]} is complex, and only real tensors get gradients")
-        with jax.enable_x64(self._x64):
-            shapes = [jax.ShapeDtypeStruct(form.shape, jax_dtype(name, form.dtype)) for name, form in forms.items()]
-            self._traced, (results, pullback) = jax.make_jaxpr(self._linearized, return_shape=True)(*shapes)
-        self._narrows = [own.dtype.itemsize < form.dtype.itemsize for own, form in zip(shapes, forms.values())]
-        self.count, self._pullback = len(results), jax.tree.structure(pullback)
-        self.moving = [place for place, result in enumerate(results) if jnp.issubdtype(result.dtype, jnp.floating)]
-        """The results that have gradients."""
-        jaxpr = self._traced.jaxpr
-        computed = {own for equation in jaxpr.eqns for own in equation.outvars}
-        self._needed = jaxpr.outvars[self.count :]
-        self._residuals = list(dict.fromkeys(own for own in self._needed if isinstance(own, Var) and own in computed))
-        self._forward, self._backward = jax.jit(self._forward_half), jax.jit(self._backward_half)
-        with jax.enable_x64(self._x64):
-            self.forward_types = [(own.shape, torch_dtype(own.dtype)) for own in self._forward.eval_shape(*shapes)]
-        self.backward_types = [(shapes[place].shape, torch_dtype(shapes[place].dtype)) for place in self.active]
+        places = tuple(len(self.captured) + place for place in active)
 
-    def _of_active(self, arrays: Sequence[Any], *active: Any) -> tuple[list[Any], list[Any]]:
-        """The float results, and all of them."""
-        changed = dict(zip(self.active, active))
-        results = self.function(*(changed.get(place, array) for place, array in enumerate(arrays)))
-        if self.active and any(jnp.iscomplexobj(result) for result in results):
-            raise IntentError("a result is complex, and only real tensors get gradients")
-        return [result for result in results if jnp.issubdtype(result.dtype, jnp.floating)], results
+        def function(*changed: Any) -> tuple[list[Any], list[Any]]:
+            results = _evaluated(self._keyed.jaxpr, *_replaced(arrays, places, changed))
+            return _picked(results, used), results
 
-    def _linearized(self, *arrays: Any) -> tuple[list[Any], Any]:
-        if not self.active:
-            return self.function(*arrays), None
-        active = [arrays[place] for place in self.active]
-        _, pullback, results = jax.vjp(functools.partial(self._of_active, arrays), *active, has_aux=True)
-        return results, pullback
+        return function, _picked(arrays, places)
 
-    def _forward_half(self, *arrays: Any) -> list[Any]:
-        """Inputs and constants are no residuals, since a result of XLA's would be a copy of them."""
-        values = jaxpr_as_fun(self._traced)(*arrays)
-        residuals = [values[self.count + self._needed.index(own)] for own in self._residuals]
-        return [*values[: self.count], *(jax.random.key_data(x) if _is_key(x) else x for x in residuals)]
+    def _linearized(self, active: Places) -> _Linearized:
+        def linearize(*arrays: Any) -> tuple[list[Any], Any]:
+            function, primals = self._of_active(arrays, active, self.moving)
+            _, linear_map, results = jax.linearize(function, *primals, has_aux=True)
+            return results, linear_map
 
-    def _backward_half(self, arrays: Sequence[Any], residuals: Sequence[Any], cotangents: list[Any]) -> Any:
-        needed = jaxpr_as_fun(self._traced)(*arrays)[self.count :]  # XLA drops what the residuals replace
-        for place, own in enumerate(self._needed):
-            if own in self._residuals:
-                saved, like = residuals[self._residuals.index(own)], needed[place]
-                impl = jax.random.key_impl(like) if _is_key(like) else None
-                needed[place] = saved if impl is None else jax.random.wrap_key_data(saved, impl=impl)
-        return jax.tree.unflatten(self._pullback, needed)(cotangents)
+        def make() -> _Linearized:
+            traced, (results, linear_map) = jax.make_jaxpr(linearize, return_shape=True)(*self.captured, *self._types)
+            computed = {own for equation in traced.jaxpr.eqns for own in equation.outvars if has_dtype(own.aval)}
+            held = list(enumerate(traced.jaxpr.outvars))[len(results) :]
+            places = {own: place for place, own in held if isinstance(own, Var) and own in computed}
+            return _Linearized(traced, jax.tree.structure(linear_map), tuple(places.values()))
 
-    def _gradients(self, *arrays: Any) -> list[Any]:
-        inputs, cotangents = arrays[: len(self.names)], arrays[len(self.names) :]
-        return list(self._linearized(*inputs)[1](list(cotangents)))
+        return self._remembered(("linearized", active), make)
 
-    @functools.cached_property
-    def differentiated(self) -> Program:
-        """From the inputs and then the cotangents, to the gradients. It takes no residuals, so it has a derivative."""
-        cotangents = {f"cotangent {n}": Form(*self.forward_types[n], self.device, True) for n in self.moving}
-        return Program(self._gradients, {**self._forms, **cotangents})
+    def _cotangents(self, used: Places) -> list[Input]:
+        return [Input(f"the gradient of result {place}", self.results[place]) for place in used]
 
-    def _inputs(self, tensors: Tensors) -> list[Any]:
-        named = zip(self.names, tensors, self._narrows)
-        return [as_array(narrowed(name, tensor) if narrows else tensor) for name, tensor, narrows in named]
+    def forward(self, active: Places) -> Program:
+        """From the inputs, to the results and then the *residuals* that `backward` needs."""
+        traced, _, residuals = self._linearized(active)
+        places = (*range(len(self.results)), *residuals)
+        return self._derivative(("forward", active), lambda arrays: _picked(jaxpr_as_fun(traced)(*arrays), places), [])
 
-    def _run(self, half: Callable[..., Any], *arrays: Any) -> list[torch.Tensor]:
-        with jax.enable_x64(self._x64), jax.default_device(self._jax_device):
-            results = half(*arrays)
-        return [as_tensor(result, self._is_cpu) for result in results]
+    def backward(self, active: Places, used: Places) -> Program:
+        """From the inputs, the residuals and the cotangents of the used results, to those of the active inputs."""
+        traced, structure, residuals = self._linearized(active)
+        outputs = traced.jaxpr.outvars
 
-    def forward(self, tensors: Tensors) -> list[torch.Tensor]:
-        return self._run(self._forward, *self._inputs(tensors))
+        def function(arrays: Sequence[Any], *rest: Any) -> list[Any]:
+            saved = dict(zip(_picked(outputs, residuals), rest))
+            values = jaxpr_as_fun(traced)(*arrays)  # XLA drops what the residuals replace
+            held = [saved.get(own, value) if isinstance(own, Var) else value for own, value in zip(outputs, values)]
+            linear_map = jax.tree.unflatten(structure, held[len(self.results) :])
+            places = tuple(map(self.moving.index, used))
+            transpose = jax.linear_transpose(lambda *x: _picked(linear_map(*x), places), *_picked(self._types, active))
+            return list(transpose(list(rest[len(residuals) :])))
 
-    def backward(self, tensors: Tensors, residuals: Tensors, cotangents: Tensors) -> list[torch.Tensor]:
-        """The gradients of the active inputs, from the cotangents of the moving results."""
-        saved, given = list(map(as_array, residuals)), list(map(as_array, cotangents))
-        return self._run(self._backward, self._inputs(tensors), saved, given)
+        saved = [Input("a saved tensor", form) for form in self.forward(active).results[len(self.results) :]]
+        return self._derivative(("backward", active, used), function, [*saved, *self._cotangents(used)])
+
+    def vjp(self, active: Places, used: Places) -> Program:
+        """As `backward`, but it computes the residuals itself, and so has the right derivatives."""
+
+        def function(arrays: Sequence[Any], *cotangents: Any) -> list[Any]:
+            of_active, primals = self._of_active(arrays, active, used)
+            return list(jax.vjp(of_active, *primals, has_aux=True)[1](list(cotangents)))
+
+        return self._derivative(("vjp", active, used), function, self._cotangents(used))
+
+    def jvp(self, active: Places) -> Program:
+        """From the inputs and the tangents of the active ones, to those of the moving results."""
+
+        def function(arrays: Sequence[Any], *tangents: Any) -> list[Any]:
+            of_active, primals = self._of_active(arrays, active, self.moving)
+            return jax.jvp(of_active, primals, list(tangents), has_aux=True)[1]
+
+        tangents = [Input(f"the tangent of {name}", form) for name, form in _picked(self.inputs, active)]
+        return self._derivative(("jvp", active), function, tangents)
+
+    def mapped(self, size: int, axes: tuple[int | None, ...]) -> Program:
+        """Each input gains the given axis, if any, and each result a leading one."""
+
+        def make() -> Program:
+            inputs, types = [], list(self.captured)
+            for (name, (shape, dtype)), like, axis in zip(self.inputs, self._types, axes):
+                shape = shape if axis is None else (*shape[:axis], size, *shape[axis:])
+                inputs.append(Input(name, Form(shape, dtype)))
+                types.append(jax.ShapeDtypeStruct(shape, like.dtype))
+            function = jax.vmap(functools.partial(_evaluated, self._keyed.jaxpr), (None,) * len(self.captured) + axes)
+            return Program.traced(function, types, tuple(inputs), self.is_derivative)
+
+        return self._remembered(("mapped", size, axes), make)._with(self.captured)

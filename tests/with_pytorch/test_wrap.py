@@ -155,12 +155,12 @@ def test_bad_arguments_are_named():
     q = torch.ones(1, 1, 4, 8)
     with pytest.raises(IntentError, match="'k' is on meta, but 'q' is on cpu"):
         attention(q, q.to("meta"), q)
-    with pytest.raises(IntentError, match=r"'x' is on meta, where JAX does not run here: move it with .cpu\(\)"):
-        wrap(scaled_norms)(q.to("meta"), 1.0)
-    with pytest.raises(IntentError, match=r"'operands\[0\]' must be a tensor or a hashable value, but got ndarray"):
-        attention(q, q, q, operands=[np.ones(3)])
-    with pytest.raises(IntentError, match="'x' holds an integer of more than 32 bits"):
-        wrap(lambda x: x + 1)(torch.tensor([1 << 40]))
+    with pytest.raises(IntentError, match=r"'operands\[0\]' is a nested tensor"):
+        attention(q, q, q, operands=[torch.nested.as_nested_tensor([q[0, 0]], layout=torch.jagged)])
+    with pytest.raises(IntentError, match="'x' is complex"):
+        wrap(lambda x: x + 1)(torch.ones(3, dtype=torch.complex64, requires_grad=True))
+    with pytest.raises(IntentError, match=r"'x' is a Proxy.*use torch\.export"):
+        torch.fx.symbolic_trace(lambda x: wrap(lambda x: x + 1)(x))
     with pytest.raises(IntentError, match="'x' is a sparse"):
         wrap(lambda x: x + 1)(torch.ones(3).to_sparse())
 

@@ -1,0 +1,93 @@
+"""From a function and its arguments, to the program for what it does now."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+
+from intent.kernels import Kernel
+from intent.torch.dispatch import is_recording
+from intent.torch.exchange import Form, jax_dtype
+from intent.torch.forks import refuse_if_forked
+from intent.torch.programs import Input, Program
+from intent.torch.trees import Outline, filled, outlined, paths
+from intent.tracing.tensor import has_x64
+from intent.tracing.tracebacks import user_frames
+from lowering.errors import IntentError
+from lowering.ir.types import I32, U32
+
+_SINGLE = {np.dtype(np.float64): np.float32, np.dtype(np.complex128): np.complex64}
+
+
+class _OnlyConstantTensors(TorchFunctionMode):
+    """A tensor that is no argument can only become a constant of the program."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__array__:
+            has_derivative = args[0].requires_grad or forward_ad.unpack_dual(args[0]).tangent is not None
+            if has_derivative or is_recording():
+                raise IntentError(
+                    "a wrapped function reads a tensor that it captured, or that lies in an object which is no pytree, "
+                    "and PyTorch cannot follow it there: pass the tensor as an argument"
+                )
+        return func(*args, **kwargs or {})
+
+
+def _parameter_names(function: Callable[..., Any]) -> list[str]:
+    if isinstance(function, Kernel):
+        return [parameter.name for parameter in function._signature.passed]
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # a builtin may state no signature
+        return []
+    return [own.name for own in parameters if own.kind in (own.POSITIONAL_ONLY, own.POSITIONAL_OR_KEYWORD)]
+
+
+def input_names(function: Callable[..., Any], outline: Outline) -> list[str]:
+    """`outline` is that of `(args, kwargs)`."""
+    if not outline[3]:
+        return []
+    (*_, args), (*_, keywords, kwargs) = outline[3]
+    names = dict(enumerate(_parameter_names(function)))
+    named = [(names.get(place, f"args[{place}]"), arg) for place, arg in enumerate(args)] + list(zip(keywords, kwargs))
+    return [f"'{path}'" for name, branch in named for path in paths(branch, name)]
+
+
+def _types(function: Callable[..., Any], inputs: Sequence[Input]) -> list[Any]:
+    """Each tensor keeps its type, but for 64-bit integers where a kernel declares 32."""
+    parameters = function._signature.passed if isinstance(function, Kernel) else ()
+    declared = {f"'{own.name}'": getattr(own.spec, "dtype", own.spec) for own in parameters}
+
+    def dtype(name: str, form: Form) -> Any:
+        narrows = form.dtype in (torch.int64, torch.uint64) and declared.get(name) in (I32, U32)
+        return declared[name].numpy if narrows else jax_dtype(name, form.dtype)
+
+    return [jax.ShapeDtypeStruct(form.shape, dtype(name, form)) for name, form in inputs]
+
+
+def traced(
+    function: Callable[..., Any], outline: Outline, inputs: tuple[Input, ...], is_compiled: bool = False
+) -> tuple[Program, Outline]:
+    """The program, and the outline of its results."""
+    refuse_if_forked()
+    types, results = _types(function, inputs), []
+    has_doubles = has_x64() or any(own.dtype in _SINGLE for own in types)
+
+    def flat(*arrays: Any) -> list[Any]:
+        (args, kwargs), found = filled(outline, iter(arrays)), list[Any]()
+        with _OnlyConstantTensors():
+            results.append(outlined(function(*args, **kwargs), jax.Array | np.ndarray | np.generic, found, is_compiled))
+        # The mode that keeps integers whole also makes JAX's default float a double, which nobody asked for.
+        return [jnp.asarray(own, None if has_doubles else _SINGLE.get(own.dtype)) for own in found]
+
+    has_longs = any(own.dtype in (np.int64, np.uint64) for own in types)
+    with user_frames, jax.enable_x64(has_doubles or has_longs):
+        return Program.traced(flat, types, inputs), results[0]

@@ -1,0 +1,106 @@
+"""A call under `torch.compile`, whose guards cannot see what a JAX function reads.
+
+So each call in a graph gets one more guard, which traces the function again. Whatever cannot be guarded in that way
+breaks the graph, and runs eagerly.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.comptime import ComptimeContext, comptime
+from torch.autograd import forward_ad
+
+from intent.runtime.keys import exactly
+from intent.torch.assignments import reads_pending_assignment
+from intent.torch.calls import input_names, traced
+from intent.torch.dispatch import operator
+from intent.torch.exchange import Form
+from intent.torch.programs import Input, Program
+from intent.torch.trees import Outline, filled, outlined
+from intent.torch.variables import guarded_value
+
+
+class _Site:
+    """One call in a graph."""
+
+    def __init__(self, function: Callable[..., Any], outline: Outline, tensors: Sequence[Any]) -> None:
+        forms = [Form(shape, dtype) for shape, dtype, _ in tensors]
+        self._function, self._outline = function, outlined(filled(outline, iter(forms)), Form, [])
+        self._inputs = tuple(map(Input, input_names(function, self._outline), forms))
+        self._active = tuple(place for place, (*_, requires_grad) in enumerate(tensors) if requires_grad)
+        self._dual = tuple(place for place, form in enumerate(forms) if form.dtype.is_floating_point)
+        self._dual *= forward_ad._current_level >= 0
+        self.programs, self.results = self._traced()
+
+    def _traced(self) -> tuple[list[Program], Outline]:
+        """The derivatives too, since a custom rule may change by itself."""
+        program, results = traced(self._function, self._outline, self._inputs, is_compiled=True)
+        programs = [program]
+        if program.moving and self._active:
+            programs.append(program.backward(self._active, program.moving))
+        if program.moving and self._dual:
+            programs.append(program.vjp(self._dual, program.moving))
+        return programs, results
+
+    def is_current(self) -> bool:
+        programs, results = self._traced()
+        is_alike = all(map(Program.computes_as, programs, self.programs))
+        return is_alike and (results, exactly(results)) == (self.results, exactly(self.results))
+
+
+_SITES: list[_Site] = []
+_ADDED: list[int] = []
+"""The number of a site, on its way from `_add_site`, which can return nothing, to the traced code."""
+
+
+def _attribute(name: str) -> Any:
+    question, _, number = name.rpartition("_")
+    if question not in ("is_current", "results"):
+        raise AttributeError(name)
+    site = _SITES[int(number)]
+    return site.is_current() if question == "is_current" else site.results
+
+
+# A guard reads a module's attribute anew before each run, where it would only trace a property's code once.
+_guarded = types.ModuleType("guarded")
+_guarded.__getattr__ = _attribute  # type: ignore[method-assign]
+
+
+def _add_site(context: ComptimeContext) -> None:
+    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    call = context.get_local("call")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    try:
+        function, outline, tensors = guarded_value(call, translator)
+    except RecursionError:
+        context.graph_break("a wrapped function is given a function that refers to itself")
+    if reads_pending_assignment(translator.output.side_effects, [function, outline]):
+        context.graph_break("a wrapped function may read something that the compiled code has just assigned to")
+    try:
+        site = _Site(function, outline, tensors)
+    except Exception as error:  # the eager call will raise it again, as it is
+        context.graph_break(f"a wrapped function raised {type(error).__name__}: {error}")
+    if not site.is_current():
+        context.graph_break("a wrapped function does something else each time that it is traced")
+    _ADDED.append(len(_SITES))
+    _SITES.append(site)
+
+
+@torch.compiler.assume_constant_result
+def _added_site() -> tuple[int, str]:
+    number = _ADDED.pop()
+    return number, _SITES[number].programs[0].name
+
+
+def compiled_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    tensors: list[torch.Tensor] = []
+    outline = outlined((args, kwargs), torch.Tensor, tensors, is_compiled=True)
+    forms = tuple([(tuple(own.shape), own.dtype, own.requires_grad and torch.is_grad_enabled()) for own in tensors])
+    call = function, outline, forms  # noqa: F841  # `_add_site` reads it
+    comptime(_add_site)
+    number, name = _added_site()
+    assert getattr(_guarded, f"is_current_{number}")
+    return filled(getattr(_guarded, f"results_{number}"), iter(operator(name, tensors)))

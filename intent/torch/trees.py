@@ -1,0 +1,114 @@
+"""Takes the tensors out of nested arguments or results, and puts others in their places.
+
+An *outline* is what remains: `(build, context, keys, branches)`, where `build(context, keys, values)` makes a node
+anew. It is made of plain tuples, by code that `torch.compile` can trace.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import torch
+from torch.utils._pytree import SUPPORTED_NODES
+
+Outline = tuple[Any, Any, tuple[Any, ...], tuple[Any, ...]]
+_SLOT: Outline = None, None, (), ()
+_PLAIN = bool, int, float, str, types.NoneType, types.FunctionType, type
+
+
+def _static(value: Any, keys: Any, values: Any) -> Any:
+    return value
+
+
+def _sequence(kind: Any, keys: Any, values: list[Any]) -> Any:
+    return kind(*values) if hasattr(kind, "_fields") else kind(values)
+
+
+def _dictionary(_: None, keys: Any, values: list[Any]) -> Any:
+    return dict(zip(keys, values))
+
+
+def _record(kind: type, keys: Any, values: list[Any]) -> Any:
+    """Its constructor is not run, since that may check for tensors, or change the fields a second time."""
+    record: Any = types.SimpleNamespace() if kind is types.SimpleNamespace else object.__new__(kind)
+    for key, value in zip(keys, values):
+        object.__setattr__(record, key, value)
+    return record
+
+
+def _node_of_pytorch(context: Any, keys: Any, values: list[Any]) -> Any:
+    return SUPPORTED_NODES[context[0]].unflatten_fn(values, context[1])
+
+
+def _node_of_jax(structure: Any, keys: Any, values: list[Any]) -> Any:
+    return structure.unflatten(values)
+
+
+@torch.compiler.assume_constant_result
+def _is_jax_node(kind: type) -> bool:
+    return jax.tree_util.is_tree_node(kind)
+
+
+@torch.compiler.assume_constant_result
+def _field_names(kind: type) -> tuple[str, ...] | None:
+    return tuple(field.name for field in dataclasses.fields(kind)) if dataclasses.is_dataclass(kind) else None
+
+
+def _opened(tree: Any, is_compiled: bool) -> tuple[Any, Any, Sequence[Any], Sequence[Any]] | None:
+    """How to build a node again, and its keys and branches."""
+    if isinstance(tree, _PLAIN):
+        return None
+    kind = type(tree)
+    if kind is not dict and not isinstance(tree, tuple | list) and kind in SUPPORTED_NODES:
+        branches, context = SUPPORTED_NODES[kind].flatten_fn(tree)
+        return _node_of_pytorch, (kind, context), range(len(branches)), branches
+    if isinstance(tree, tuple | list):
+        return _sequence, kind, range(len(tree)), tree
+    # `torch.compile` cannot trace JAX's own flattening, but can read attributes.
+    if kind is not dict and _is_jax_node(kind) and not (is_compiled and _has_only_attributes(kind)):
+        paths, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda branch: branch is not tree)
+        keys = [getattr(path[0], "name", place) for place, (path, _) in enumerate(paths)]
+        return _node_of_jax, structure, keys, [branch for _, branch in paths]
+    if isinstance(tree, dict):
+        return _dictionary, None, list(tree), list(tree.values())
+    fields = _field_names(kind)
+    if kind is types.SimpleNamespace or (_has_only_attributes(kind) and (fields is not None or _is_jax_node(kind))):
+        keys = list(tree.__dict__) if hasattr(tree, "__dict__") else list(fields or ())
+        return _record, kind, keys, [getattr(tree, key) for key in keys]
+    return None
+
+
+@torch.compiler.assume_constant_result
+def _has_only_attributes(kind: type) -> bool:
+    return kind.__new__ is object.__new__ and (kind.__dictoffset__ != 0 or dataclasses.is_dataclass(kind))
+
+
+def outlined(tree: Any, kinds: Any, taken: list[Any], is_compiled: bool = False) -> Outline:
+    """Appends to `taken` the leaves of these kinds."""
+    if isinstance(tree, kinds):
+        taken.append(tree)
+        return _SLOT
+    if (opened := _opened(tree, is_compiled)) is not None:
+        (build, context, keys, branches), before = opened, len(taken)
+        outlines = tuple([outlined(branch, kinds, taken, is_compiled) for branch in branches])
+        if is_compiled or len(taken) > before:
+            return build, context, tuple(keys), outlines
+    return _static, tree, (), ()
+
+
+def filled(outline: Outline, supply: Iterator[Any]) -> Any:
+    build, context, keys, branches = outline
+    return next(supply) if build is None else build(context, keys, [filled(branch, supply) for branch in branches])
+
+
+def paths(outline: Outline, name: str) -> list[str]:
+    """How the user would write each leaf that was taken."""
+    build, _, keys, branches = outline
+    if build is None:
+        return [name]
+    steps = [f".{key}" if isinstance(key, str) and build is not _dictionary else f"[{key!r}]" for key in keys]
+    return [path for step, branch in zip(steps, branches) for path in paths(branch, name + step)]
