@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from intent.kernels import Kernel
 from intent.torch.dispatch import is_recording
 from intent.torch.exchange import Form, jax_dtype
 from intent.torch.forks import refuse_if_forked
 from intent.torch.programs import Input, Program
-from intent.torch.trees import Outline, filled, outlined, paths
+from intent.torch.trees import Outline, filled, is_node, outlined, paths
 from intent.tracing.tensor import has_x64
 from intent.tracing.tracebacks import user_frames
 from lowering.errors import IntentError
@@ -73,6 +74,13 @@ def _types(function: Callable[..., Any], inputs: Sequence[Input]) -> list[Any]:
     return [jax.ShapeDtypeStruct(form.shape, dtype(name, form)) for name, form in inputs]
 
 
+def _check_result(result: Any) -> None:
+    for leaf in tree_leaves(result):
+        is_opaque = not isinstance(leaf, jax.Array) and hasattr(leaf, "__dict__") and not is_node(leaf)
+        if is_opaque and any(isinstance(own, jax.core.Tracer) for own in tree_leaves(list(vars(leaf).values()))):
+            raise IntentError(f"a result is a {type(leaf).__name__} that holds arrays: make it a dataclass or a pytree")
+
+
 def traced(
     function: Callable[..., Any], outline: Outline, inputs: tuple[Input, ...], is_compiled: bool = False
 ) -> tuple[Program, Outline]:
@@ -84,7 +92,9 @@ def traced(
     def flat(*arrays: Any) -> list[Any]:
         (args, kwargs), found = filled(outline, iter(arrays)), list[Any]()
         with _OnlyConstantTensors():
-            results.append(outlined(function(*args, **kwargs), jax.Array | np.ndarray | np.generic, found, is_compiled))
+            result = function(*args, **kwargs)
+        _check_result(result)
+        results.append(outlined(result, jax.Array | np.ndarray | np.generic, found, is_compiled))
         # The mode that keeps integers whole also makes JAX's default float a double, which nobody asked for.
         return [jnp.asarray(own, None if has_doubles else _SINGLE.get(own.dtype)) for own in found]
 

@@ -43,8 +43,6 @@ def _run(name: str, inputs: Tensors) -> list[torch.Tensor]:
 def _shapes(name: str, inputs: Tensors) -> list[torch.Tensor]:
     program = Program.named(name)
     device = program.device_of(inputs)
-    if torch.compiler.is_compiling():
-        _RECORDED.add(program)
     return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in program.results]
 
 

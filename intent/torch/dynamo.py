@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.comptime import ComptimeContext, comptime
+from torch._dynamo.comptime import comptime
 from torch.autograd import forward_ad
 
 from intent.runtime.keys import exactly
@@ -21,7 +21,7 @@ from intent.torch.dispatch import operator
 from intent.torch.exchange import Form
 from intent.torch.programs import Input, Program
 from intent.torch.trees import Outline, filled, outlined
-from intent.torch.variables import guarded_value
+from intent.torch.variables import Uncompilable, answer, answering, guarded_value
 
 
 class _Site:
@@ -53,8 +53,6 @@ class _Site:
 
 
 _SITES: list[_Site] = []
-_ADDED: list[int] = []
-"""The number of a site, on its way from `_add_site`, which can return nothing, to the traced code."""
 
 
 def _attribute(name: str) -> Any:
@@ -70,37 +68,31 @@ _guarded = types.ModuleType("guarded")
 _guarded.__getattr__ = _attribute  # type: ignore[method-assign]
 
 
-def _add_site(context: ComptimeContext) -> None:
-    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    call = context.get_local("call")._i_will_not_complain_if_bc_breaks_VariableTracker()
+@answering
+def _add_site(call: Any, translator: Any) -> tuple[int, str]:
+    """Its number, and the name of its program."""
     try:
         function, outline, tensors = guarded_value(call, translator)
     except RecursionError:
-        context.graph_break("a wrapped function is given a function that refers to itself")
+        raise Uncompilable("a wrapped function is given a function that refers to itself") from None
     if reads_pending_assignment(translator.output.side_effects, [function, outline]):
-        context.graph_break("a wrapped function may read something that the compiled code has just assigned to")
+        raise Uncompilable("a wrapped function may read something that the compiled code has just assigned to")
     try:
         site = _Site(function, outline, tensors)
     except Exception as error:  # the eager call will raise it again, as it is
-        context.graph_break(f"a wrapped function raised {type(error).__name__}: {error}")
+        raise Uncompilable(f"a wrapped function raised {type(error).__name__}: {error}") from error
     if not site.is_current():
-        context.graph_break("a wrapped function does something else each time that it is traced")
-    _ADDED.append(len(_SITES))
+        raise Uncompilable("a wrapped function does something else each time that it is traced")
     _SITES.append(site)
-
-
-@torch.compiler.assume_constant_result
-def _added_site() -> tuple[int, str]:
-    number = _ADDED.pop()
-    return number, _SITES[number].programs[0].name
+    return len(_SITES) - 1, site.programs[0].name
 
 
 def compiled_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     tensors: list[torch.Tensor] = []
     outline = outlined((args, kwargs), torch.Tensor, tensors, is_compiled=True)
     forms = tuple([(tuple(own.shape), own.dtype, own.requires_grad and torch.is_grad_enabled()) for own in tensors])
-    call = function, outline, forms  # noqa: F841  # `_add_site` reads it
+    subject = function, outline, forms  # noqa: F841  # `_add_site` reads it
     comptime(_add_site)
-    number, name = _added_site()
+    number, name = answer()
     assert getattr(_guarded, f"is_current_{number}")
     return filled(getattr(_guarded, f"results_{number}"), iter(operator(name, tensors)))

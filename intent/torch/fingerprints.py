@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import types
 import weakref
@@ -53,7 +54,10 @@ _NESTED: weakref.WeakKeyDictionary[Any, Fingerprint] = weakref.WeakKeyDictionary
 def _nested(jaxpr: Any) -> Fingerprint:
     if (found := _NESTED.get(jaxpr)) is None:
         values, rules = fingerprint(getattr(jaxpr, "jaxpr", jaxpr))
-        found = Fingerprint(frozenset([(values, _described(getattr(jaxpr, "consts", ()), []))]), rules)
+        # The jaxpr outlives the call. With arrays of its own it stays true to its key, and JAX forgets the user's.
+        constants = getattr(jaxpr, "consts", [])
+        constants[:] = [copy.deepcopy(own) if isinstance(own, np.ndarray) else own for own in constants]
+        found = Fingerprint(frozenset([(values, _described(constants, []))]), rules)
         _NESTED[jaxpr] = found._replace(rules=(object(),) if rules else ())
     return found
 

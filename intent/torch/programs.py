@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from jax.extend.core import Jaxpr, Var, jaxpr_as_fun
+from jax.extend.backend import register_backend_cache
+from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun
 
 from intent.runtime.keys import matmul_precision
 from intent.torch.exchange import Form, as_array, as_tensor, has_dtype, jax_device, jax_dtype, narrowed, torch_dtype
@@ -59,6 +60,10 @@ def _compiled(keyed: _Keyed) -> Callable[..., Any]:
 @functools.lru_cache(_MOST_KEPT)
 def _kept(_rules: Hashable, *arguments: Any) -> Program:
     return Program(*arguments)
+
+
+register_backend_cache(_compiled, "compiled programs of intent.torch")
+register_backend_cache(_kept, "programs of intent.torch")
 
 
 def _picked(values: Sequence[Any], places: Places) -> list[Any]:
@@ -120,8 +125,10 @@ class Program:
     def traced(function: Flat, types: Sequence[Any], inputs: tuple[Input, ...], is_derivative: bool = False) -> Program:
         """What the function does now. Equal programs share their machine code."""
         closed = jax.make_jaxpr(lambda *arrays: function(*arrays))(*types)  # JAX would remember `function` itself
-        values, rules = fingerprint(closed.jaxpr)
-        arguments = _Keyed(values, closed.jaxpr), inputs, is_derivative, has_x64()
+        # While a jaxpr holds its constants, JAX reuses its copy of a NumPy array, which may have changed since.
+        jaxpr = ClosedJaxpr(closed.jaxpr, [None] * len(closed.consts)).jaxpr
+        values, rules = fingerprint(jaxpr)
+        arguments = _Keyed(values, jaxpr), inputs, is_derivative, has_x64()
         program = Program(*arguments) if None in rules else _kept((rules, matmul_precision()), *arguments)
         return program._with([np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts])
 

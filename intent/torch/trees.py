@@ -15,6 +15,8 @@ import jax
 import torch
 from torch.utils._pytree import SUPPORTED_NODES
 
+from intent.torch.variables import attribute_names
+
 Outline = tuple[Any, Any, tuple[Any, ...], tuple[Any, ...]]
 _SLOT: Outline = None, None, (), ()
 _PLAIN = bool, int, float, str, types.NoneType, types.FunctionType, type
@@ -54,8 +56,21 @@ def _is_jax_node(kind: type) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _field_names(kind: type) -> tuple[str, ...] | None:
-    return tuple(field.name for field in dataclasses.fields(kind)) if dataclasses.is_dataclass(kind) else None
+def _is_record(kind: type) -> bool:
+    """Whether it is a container whose attributes are all that it holds."""
+    is_container = dataclasses.is_dataclass(kind) or jax.tree_util.is_tree_node(kind)
+    return kind is types.SimpleNamespace or (is_container and kind.__new__ is object.__new__)
+
+
+@torch.compiler.assume_constant_result
+def _slots(kind: type) -> tuple[str, ...]:
+    members = [member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values()]
+    return tuple(member.__name__ for member in members if isinstance(member, types.MemberDescriptorType))
+
+
+@torch.compiler.assume_constant_result
+def _has_dictionary(kind: type) -> bool:
+    return kind.__dictoffset__ != 0
 
 
 def _opened(tree: Any, is_compiled: bool) -> tuple[Any, Any, Sequence[Any], Sequence[Any]] | None:
@@ -69,22 +84,20 @@ def _opened(tree: Any, is_compiled: bool) -> tuple[Any, Any, Sequence[Any], Sequ
     if isinstance(tree, tuple | list):
         return _sequence, kind, range(len(tree)), tree
     # `torch.compile` cannot trace JAX's own flattening, but can read attributes.
-    if kind is not dict and _is_jax_node(kind) and not (is_compiled and _has_only_attributes(kind)):
+    if kind is not dict and _is_jax_node(kind) and not (is_compiled and _is_record(kind)):
         paths, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda branch: branch is not tree)
         keys = [getattr(path[0], "name", place) for place, (path, _) in enumerate(paths)]
         return _node_of_jax, structure, keys, [branch for _, branch in paths]
     if isinstance(tree, dict):
         return _dictionary, None, list(tree), list(tree.values())
-    fields = _field_names(kind)
-    if kind is types.SimpleNamespace or (_has_only_attributes(kind) and (fields is not None or _is_jax_node(kind))):
-        keys = list(tree.__dict__) if hasattr(tree, "__dict__") else list(fields or ())
-        return _record, kind, keys, [getattr(tree, key) for key in keys]
+    if _is_record(kind):
+        names = (*_slots(kind), *(attribute_names(tree) if _has_dictionary(kind) else ()))
+        return _record, kind, names, [getattr(tree, name) for name in names]
     return None
 
 
-@torch.compiler.assume_constant_result
-def _has_only_attributes(kind: type) -> bool:
-    return kind.__new__ is object.__new__ and (kind.__dictoffset__ != 0 or dataclasses.is_dataclass(kind))
+def is_node(tree: Any) -> bool:
+    return _opened(tree, False) is not None
 
 
 def outlined(tree: Any, kinds: Any, taken: list[Any], is_compiled: bool = False) -> Outline:

@@ -4,10 +4,56 @@ from __future__ import annotations
 
 import functools
 import types
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch._dynamo import variables
+from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
+
+_ANSWERS: list[Any] = []
+"""Code that runs while Dynamo traces can return nothing, so its answer waits here."""
+
+
+def answering(question: Callable[[Any, Any], Any]) -> Callable[[ComptimeContext], None]:
+    """For `comptime`. `question` gets the local variable `subject` and the tracer, and `answer` gives its result."""
+
+    def ask(context: ComptimeContext) -> None:
+        variable = context.get_local("subject")._i_will_not_complain_if_bc_breaks_VariableTracker()
+        try:
+            _ANSWERS.append(
+                question(variable.realize(), context._i_will_not_complain_if_bc_breaks_InstructionTranslator())
+            )
+        except Uncompilable as reason:
+            context.graph_break(str(reason))
+
+    return ask
+
+
+@torch.compiler.assume_constant_result
+def answer() -> Any:
+    return _ANSWERS.pop()
+
+
+class Uncompilable(Exception):
+    """Breaks the graph, so that the call runs eagerly."""
+
+
+@answering
+def _attribute_names(variable: Any, translator: Any) -> tuple[str, ...]:
+    if variable.source:
+        install_guard(AttrSource(variable.source, "__dict__").make_guard(GuardBuilder.DICT_KEYS_MATCH))
+    return tuple({**vars(variable.value), **translator.output.side_effects.store_attr_mutations.get(variable, {})})
+
+
+def attribute_names(subject: Any) -> tuple[str, ...]:
+    """`tuple(vars(subject))`, which Dynamo cannot trace in every supported PyTorch."""
+    if not torch.compiler.is_dynamo_compiling():
+        return tuple(vars(subject))
+    comptime(_attribute_names)
+    return answer()
 
 
 def guarded_value(variable: Any, translator: Any) -> Any:

@@ -20,6 +20,8 @@ from intent.torch.programs import Input
 from intent.torch.trees import filled, outlined
 from lowering.errors import IntentError
 
+_DESCRIPTION = "__module__", "__name__", "__qualname__", "__doc__"
+
 
 @torch.compiler.disable
 def _eager_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -37,15 +39,16 @@ class Wrapped:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        functools.update_wrapper(self, function, ("__module__", "__name__", "__qualname__", "__doc__"), ())
+        functools.update_wrapper(self, function, _DESCRIPTION, ())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return compiled_call(self.function, args, kwargs)
         return _eager_call(self.function, args, kwargs)
 
-    def __get__(self, instance: Any, owner: Any = None) -> Callable[..., Any]:
-        return self if instance is None else functools.partial(self, instance)
+    def __set_name__(self, owner: type, name: str) -> None:
+        """In a class it becomes a method. Dynamo would call a `__get__` for the attributes of instances too."""
+        setattr(owner, name, self._torchdynamo_orig_callable)
 
     def __repr__(self) -> str:
         return f"intent.torch.wrap({self.function!r})"
@@ -69,7 +72,7 @@ class Wrapped:
             return self(*args, **kwargs)
 
         wrapped.__code__ = wrapped.__code__.replace(co_name=getattr(self, "__name__", "wrapped"))
-        return wrapped
+        return functools.update_wrapper(wrapped, self, _DESCRIPTION, ())
 
     @property
     def _torchdynamo_wrapper_id(self) -> int:

@@ -72,6 +72,22 @@ def test_a_changed_global_cell_or_array(mode, monkeypatch):
     assert [own[0].item() for own in (*found, function(x))] == [2, 3, 15, 105, 210]
 
 
+@pytest.mark.parametrize("inside", [lambda f: f, jax.jit, jax.checkpoint, lambda f: lambda x: jax.nn.relu(f(x))])
+def test_an_array_that_is_changed_in_place_between_steps(mode, inside):
+    table, x = np.ones(2), torch.ones(2, requires_grad=True)
+    function, results = mode(wrap(lambda x: inside(lambda x: x * table)(x))), []
+    for table[:] in (2, 3, 4):
+        results.append(function(x).sum())
+        assert torch.autograd.grad(results[-1], x)[0].tolist() == table.tolist()
+
+
+def test_an_attribute_that_hides_a_default(mode):
+    function, box = mode(wrap(lambda box: box.value * box.extra)), Plain(torch.ones(()))
+    assert function(box).item() == 1
+    object.__setattr__(box, "extra", 4)
+    assert function(box).item() == 4
+
+
 def test_a_changed_attribute(mode):
     function = mode(layer := Scaled())
     for layer.factor in (2.0, 3.0, 2.0):
@@ -182,6 +198,7 @@ def test_constants_that_are_equal_but_differ():
 class Plain:
     value: object
     scale: float = 2.0
+    extra = 1
 
 
 @dataclasses.dataclass(slots=True)
@@ -230,6 +247,11 @@ def test_quantised_weights_of_arrays_or_tensors(mode):
 def test_a_namespace(mode):
     function = mode(wrap(lambda box: box.value * box.scale))
     assert function(types.SimpleNamespace(value=torch.ones(()), scale=3)).item() == 3
+
+
+def test_a_result_that_is_no_pytree():
+    with pytest.raises(IntentError, match="a result is a Box that holds arrays"):
+        wrap(lambda x: [Box(x)])(torch.ones(()))
 
 
 def test_one_wrapped_function_calls_another():
