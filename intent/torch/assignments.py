@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._dynamo.source import NumpyTensorSource
 from torch._dynamo.variables import NewGlobalVariable, PythonModuleVariable
 
+from intent.torch.variables import value_at
 from intent.tracing.scopes import ARRAY_LIBRARIES
 
 _LIBRARIES = {*ARRAY_LIBRARIES, *sys.stdlib_module_names, "intent", "lowering"}
@@ -48,9 +50,17 @@ def _reachable(roots: list[Any], names: set[str]) -> Iterator[Any]:
             roots = [value for value in named if id(value) not in seen]
 
 
-def reads_pending_assignment(side_effects: Any, roots: list[Any]) -> bool:
+def _written_arrays(translator: Any) -> list[Any]:
+    """The tensors and NumPy arrays that the graph has changed in place so far."""
+    sources = [own.source for own in translator.output.graphargs if getattr(own.fake_tensor, "_version", 0)]
+    return [value_at(own.base if isinstance(own, NumpyTensorSource) else own, translator) for own in sources]
+
+
+def reads_pending_assignment(translator: Any, roots: list[Any]) -> bool:
     """It errs toward yes."""
+    side_effects = translator.output.side_effects
     changed = {number: own for number, own in side_effects.id_to_variable.items() if side_effects.is_modified(own)}
+    changed |= dict.fromkeys(map(id, _written_arrays(translator)))
     names: set[str] = set()
     if not changed or any(id(value) in changed for value in _reachable(roots, names)):
         return bool(changed)

@@ -32,7 +32,7 @@ class _OnlyConstantTensors(TorchFunctionMode):
     """A tensor that is no argument can only become a constant of the program."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.__array__:
+        if func in (torch.Tensor.__array__, torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__dlpack__):
             has_derivative = args[0].requires_grad or forward_ad.unpack_dual(args[0]).tangent is not None
             if has_derivative or is_recording():
                 raise IntentError(
@@ -65,7 +65,7 @@ def input_names(function: Callable[..., Any], outline: Outline) -> list[str]:
 def _types(function: Callable[..., Any], inputs: Sequence[Input]) -> list[Any]:
     """Each tensor keeps its type, but for 64-bit integers where a kernel declares 32."""
     parameters = function._signature.passed if isinstance(function, Kernel) else ()
-    declared = {f"'{own.name}'": getattr(own.spec, "dtype", own.spec) for own in parameters}
+    declared: dict[str, Any] = {f"'{own.name}'": getattr(own.spec, "dtype", own.spec) for own in parameters}
 
     def dtype(name: str, form: Form) -> Any:
         narrows = form.dtype in (torch.int64, torch.uint64) and declared.get(name) in (I32, U32)

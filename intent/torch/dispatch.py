@@ -117,8 +117,9 @@ def _differentiable(name: str, inputs: Tensors) -> list[torch.Tensor]:
     program = Program.named(name)
     if not any(form.dtype.is_floating_point or form.dtype.is_complex for form in program.results):
         return _below_autograd(program, inputs)
+    modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
     with enable_single_level_autograd_function():
-        return list(_Call.apply(program, (torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()), *inputs))
+        return list(_Call.apply(program, modes, *inputs))  # type: ignore[attr-defined]
 
 
 _library.impl("call", _run, "CompositeExplicitAutograd")

@@ -75,7 +75,7 @@ def _add_site(call: Any, translator: Any) -> tuple[int, str]:
         function, outline, tensors = guarded_value(call, translator)
     except RecursionError:
         raise Uncompilable("a wrapped function is given a function that refers to itself") from None
-    if reads_pending_assignment(translator.output.side_effects, [function, outline]):
+    if reads_pending_assignment(translator, [function, outline]):
         raise Uncompilable("a wrapped function may read something that the compiled code has just assigned to")
     try:
         site = _Site(function, outline, tensors)

@@ -78,7 +78,7 @@ def _described(value: Any, rules: list[object]) -> Hashable:
     if isinstance(value, tuple | list):
         return type(value), each(value)
     if dataclasses.is_dataclass(value) and type(value).__module__.startswith("jax."):
-        return type(value), each(getattr(value, field.name) for field in dataclasses.fields(value))
+        return type(value).__qualname__, each(getattr(value, field.name) for field in dataclasses.fields(value))
     # A callback runs later, by when a user's closure may hold other values.
     if isinstance(value, types.FunctionType) and (not value.__closure__ or is_machinery(value.__code__.co_filename)):
         held = [*(cell.cell_contents for cell in value.__closure__ or ()), *(value.__defaults__ or ())]

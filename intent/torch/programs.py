@@ -99,9 +99,10 @@ class Program:
     def __init__(self, keyed: _Keyed, inputs: tuple[Input, ...], is_derivative: bool, x64: bool) -> None:
         self.inputs, self.is_derivative, self.captured = inputs, is_derivative, list[Any]()
         self._keyed, self._x64 = keyed, x64
-        taken = keyed.jaxpr.invars[len(keyed.jaxpr.invars) - len(inputs) :]
+        taken: Sequence[Any] = keyed.jaxpr.invars[len(keyed.jaxpr.invars) - len(inputs) :]
         self._types = [jax.ShapeDtypeStruct(own.aval.shape, own.aval.dtype) for own in taken]
-        self.results = [Form(own.aval.shape, torch_dtype(own.aval.dtype)) for own in keyed.jaxpr.outvars]
+        given: Sequence[Any] = keyed.jaxpr.outvars
+        self.results = [Form(own.aval.shape, torch_dtype(own.aval.dtype)) for own in given]
         self.moving = tuple(place for place, form in enumerate(self.results) if form.dtype.is_floating_point)
         """The results that have derivatives."""
         self._derived: dict[Hashable, Any] = {}

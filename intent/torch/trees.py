@@ -59,7 +59,7 @@ def _is_jax_node(kind: type) -> bool:
 def _is_record(kind: type) -> bool:
     """Whether it is a container whose attributes are all that it holds."""
     is_container = dataclasses.is_dataclass(kind) or jax.tree_util.is_tree_node(kind)
-    return kind is types.SimpleNamespace or (is_container and kind.__new__ is object.__new__)
+    return kind is types.SimpleNamespace or (is_container and kind.__new__ is object.__new__)  # type: ignore[comparison-overlap]
 
 
 @torch.compiler.assume_constant_result

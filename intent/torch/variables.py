@@ -56,13 +56,19 @@ def attribute_names(subject: Any) -> tuple[str, ...]:
     return answer()
 
 
+def value_at(source: Any, translator: Any) -> Any:
+    """What the place held when the compiled code was entered."""
+    root = translator.output.root_tx
+    return source.get_value({"G": root.f_globals, "L": root.f_locals}, {}, {})
+
+
 def guarded_value(variable: Any, translator: Any) -> Any:
     """The graph is then good for this value alone. A variable that has no fixed value breaks the graph."""
 
     def value(own: Any) -> Any:
         return guarded_value(own, translator)
 
-    variable, root = variable.realize(), translator.output.root_tx
+    variable = variable.realize()
     if type(variable) is variables.TupleVariable:
         return tuple(map(value, variable.items))
     if isinstance(variable, variables.tensor.SymNodeVariable):
@@ -72,7 +78,7 @@ def guarded_value(variable: Any, translator: Any) -> Any:
     if variable.source and not isinstance(variable, variables.ConstantVariable | variables.TensorVariable):
         # By identity, since Dynamo would compare two functions by their code alone.
         install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
-        return variable.source.get_value({"G": root.f_globals, "L": root.f_locals}, {}, {})
+        return value_at(variable.source, translator)
     # The rest were made by the code that is being compiled.
     if type(variable) is variables.ListVariable:
         return list(map(value, variable.items))
@@ -80,7 +86,7 @@ def guarded_value(variable: Any, translator: Any) -> Any:
         keywords = {name: value(own) for name, own in variable.keywords.items()}
         return functools.partial(value(variable.func), *map(value, variable.args), **keywords)
     if isinstance(variable, variables.NestedUserFunctionVariable):
-        cells = variable.closure.items if variable.closure else ()
+        cells = getattr(variable.closure, "items", ())
         closure = tuple(types.CellType(value(translator.output.side_effects.load_cell(own))) for own in cells)
         defaults = value(variable.defaults) if variable.defaults else None
         function = types.FunctionType(variable.get_code(), variable.f_globals, None, defaults, closure)

@@ -131,12 +131,21 @@ def test_an_assignment_just_before_a_compiled_call(monkeypatch):
         cell += 1
         return reads_cell(x)
 
+    def tensor(x):
+        count.add_(1)
+        return applied(x, lambda x: x * float(holder.count))
+
+    def array(x):
+        holder.table[:] = 2
+        return applied(x, lambda x: x * holder.table[0])
+
     def unrelated(x):
         unread.append(1)
-        return squared(x) * 2
+        return applied(x * count / 2, lambda x: x * float(holder.count))
 
+    holder = types.SimpleNamespace(count=(count := torch.ones(())), table=np.ones(1))
     reads_cell = wrap(lambda x: x * cell)
-    for function in (attribute, item, variable, closure, unrelated):
+    for function in (attribute, item, variable, closure, tensor, array, unrelated):
         torch.compiler.reset()
         assert torch.compile(function, backend="eager", fullgraph=function is unrelated)(torch.ones(())).item() == 2
 
