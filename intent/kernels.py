@@ -119,7 +119,7 @@ class Kernel:
 
         def compiled(part: Program) -> Call:
             part, options = tuned(part, self._options)
-            return Call(part, dataclasses.replace(options, precision=precision), written=part)
+            return Call(part, dataclasses.replace(options, precision=precision), part)
 
         mesh, shard = self._settings.get("mesh"), self._settings.get("shard")
         if mesh is None and shard is None:
@@ -151,7 +151,7 @@ class Kernel:
         """The plan for a call with these arguments. Any array or scalar may be a `jax.ShapeDtypeStruct`."""
         with user_frames:
             call, arrays = self._prepare(args, kwargs)
-            return Plan(call.plan(), arrays, self._signature)
+            return Plan(call.plan(), arrays, self._signature, call if isinstance(call, Call) else None)
 
 
 def kernel(function: Callable[..., Any]) -> Kernel:

@@ -48,9 +48,13 @@ class Plan:
     """
 
     def __init__(
-        self, program: Program, arrays: Sequence[Any] | None = None, declared: Signature | None = None
+        self,
+        program: Program,
+        arrays: Sequence[Any] | None = None,
+        declared: Signature | None = None,
+        origin: Call | None = None,
     ) -> None:
-        self.program = program
+        self.program, self._origin = program, origin
         self._signature = _signature(program, declared)
         self._accepted: set[Any] = set()
         types = float8.true_types(program)
@@ -107,7 +111,7 @@ class Plan:
 
     def given(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The same plan, with its blocks counted from these arguments."""
-        return Plan(self.program, self._arranged(args, kwargs), self._signature)
+        return Plan(self.program, self._arranged(args, kwargs), self._signature, self._origin)
 
     def _arranged(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         values = self._signature.arrange(args, kwargs)
@@ -128,6 +132,8 @@ class Plan:
         for buffer, array in zip(self.program.inputs, arrays):
             if isinstance(array, jax.ShapeDtypeStruct):
                 raise self._signature.error(f"'{buffer.name}' is only a shape: pass an array")
+        if self._origin is not None:
+            self._origin.check_known_indices(arrays)
         outputs = float8.unpacked_outputs(self.program, self._call(*float8.packed_inputs(self.program, arrays)))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 

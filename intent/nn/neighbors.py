@@ -23,7 +23,7 @@ MAX_NEIGHBORS = 32
 
 
 def _wide(x: I.Tensor) -> Any:
-    return I.f64 if x.dtype is I.f64 else I.f32
+    return I.f64 if x.dtype.bits == 64 else I.f32
 
 
 @intent.kernel

@@ -29,11 +29,15 @@ from lowering.transforms.results import stored_as
 _LONG_CHUNK = 128
 
 
+def _is_traced(arrays: Sequence[Any]) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in arrays)
+
+
 class Call:
     """Compared by identity. What JAX's transforms derive from it is kept here, so that nothing compiles twice."""
 
     def __init__(
-        self, program: Program, options: Options, is_plan: bool = False, written: Program | None = None
+        self, program: Program, options: Options, written: Program | None = None, is_plan: bool = False
     ) -> None:
         self.program, self.options, self.is_plan = program, options, is_plan
         self.written = written
@@ -54,10 +58,6 @@ class Call:
 
     def __repr__(self) -> str:
         return self.program.name
-
-    @property
-    def is_written(self) -> bool:
-        return self.written is not None and self.written.body is self.program.body
 
     @staticmethod
     def from_plan(plan: Program) -> Call:
@@ -99,6 +99,10 @@ class Call:
         with deep_recursion():
             return index_check(self.written)
 
+    @property
+    def has_check(self) -> bool:
+        return self._check is not None
+
     @functools.cached_property
     def _checker(self) -> Call:
         assert self._check is not None
@@ -110,27 +114,34 @@ class Call:
         call._plans, call.final_dtypes = self._plans, self.final_dtypes
         return call
 
-    def check_indices(self, arrays: Sequence[Any], is_lowering: bool = False) -> None:
-        """On a CPU: raises if the program reads an integer or a boolean out of bounds."""
-        if (check := self._check) is not None:
-            run = dispatch.executable(self._checker.plan("cpu"), "cpu") if is_lowering else self._checker
-            raise_out_of_bounds(check, run(*arrays[: len(check.program.inputs)])[0])
+    def check_indices(self, arrays: Sequence[Any]) -> None:
+        """While lowering for a CPU: raises, when the call runs, if it reads an integer or a boolean out of bounds."""
+        assert self._check is not None
+        run = dispatch.executable(self._checker.plan("cpu"), "cpu")
+        raise_out_of_bounds(self._check, run(*arrays[: len(self._check.program.inputs)])[0])
+
+    def check_known_indices(self, arrays: Sequence[Any]) -> bool:
+        """The same at once, so that the error keeps its type. Says whether there was a check, and it could run."""
+        if self._check is None or _is_traced(arrays) or jax.default_backend() != "cpu":
+            return False
+        codes = self._checker(*arrays[: len(self._check.program.inputs)])[0]
+        if _is_traced([codes]):  # the arrays are constants of a function that is being traced
+            return False
+        raise_out_of_bounds(self._check, codes)
+        return True
 
     def __call__(self, *arrays: Any) -> Sequence[Any]:
-        is_plain = self.options.backend != "reference" and self._check is None and not is_debugging()
-        if is_plain or any(isinstance(x, jax.core.Tracer) for x in arrays):
-            return self._compiled(*arrays)
-        # Outside compiled code, errors keep their type.
-        if self.options.backend == "reference":
-            return [jnp.asarray(x) for x in host.run_now(self.plan(), *arrays)]
-        if self._check is not None and jax.default_backend() == "cpu":
-            self.check_indices(arrays)
+        if self.options.backend == "reference" and not _is_traced(arrays):
+            return [jnp.asarray(x) for x in host.run_now(self.plan(), *arrays)]  # so that errors keep their type
+        if self.check_known_indices(arrays):
             return self._unchecked(*arrays)
-        return debugged(self.program, self._compiled, arrays) if is_debugging() else self._compiled(*arrays)
+        if is_debugging() and not _is_traced(arrays):
+            return debugged(self.program, self._compiled, arrays)
+        return self._compiled(*arrays)
 
     def derived(self, program: Program, written: Program | None = None) -> Call:
         """The call of a program that a transform made of this one. It has a schedule of its own."""
-        return Call(*records.with_schedule(program, self.options), written=written or self.written)
+        return Call(*records.with_schedule(program, self.options), written or self.written)
 
     def _derive(self, key: tuple[Any, ...], make: Any) -> Any:
         if self.is_plan:
@@ -147,7 +158,7 @@ class Call:
             program = batched(self.program, size, mapped)
             if self.written is None or self._check is None:
                 return self.derived(program)
-            if self.is_written:
+            if self.written.body is self.program.body:
                 return self.derived(program, program)
             return self.derived(program, batched(self.written, size, mapped[: len(self.written.inputs)]))
 

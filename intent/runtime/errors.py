@@ -39,6 +39,6 @@ def debugged(program: Program, run: Callable[..., Sequence[Any]], arrays: Sequen
         outputs = run(*arrays)
     for kind, is_wanted, find in searches:
         for buffer, x in zip(program.outputs, outputs):
-            if is_wanted and find(x).any():
+            if is_wanted and not isinstance(x, jax.core.Tracer) and find(x).any():
                 raise FloatingPointError(f"invalid value ({kind}) encountered in '{buffer.name}' of {program.name}")
     return outputs

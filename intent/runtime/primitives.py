@@ -60,7 +60,25 @@ def _types(buffers: Sequence[Buffer], operands: Sequence[Any], name: str) -> lis
     return [operands[0].update(shape=b.shape, dtype=b.dtype.numpy, weak_type=False, sharding=whole) for b in buffers]
 
 
+def _lower_check(context: Any, operands: Sequence[Any], call: Call) -> None:
+    """An export can hold no callback. And if one of several devices raised, the others would wait for it for ever."""
+    module = context.module_context
+    axes = module.axis_context
+    if module.lowering_parameters.for_export or (axes.mesh.size if hasattr(axes, "mesh") else axes.num_devices) > 1:
+        return
+
+    def check(*arrays: Any) -> list[Any]:
+        call.check_indices(arrays)
+        return []
+
+    inputs = [x.update(manual_axis_type=ManualAxisType()) for x in context.avals_in]
+    with jax.enable_x64(True):
+        mlir.lower_fun(check, multiple_results=True)(context.replace(avals_in=inputs, avals_out=[]), *operands)
+
+
 def _lower_kernel(platform: str, context: Any, *operands: Any, call: Call, split: Any) -> Any:
+    if platform == "cpu" and call.has_check:
+        _lower_check(context, operands, call)
     if split is not None and (spread := partitioning_context(context)) is not None:
         return mlir.lower_fun(jaxpr_as_fun(split), multiple_results=True)(spread, *operands)
     # Inside `shard_map`, a back end's loops would otherwise have to mark each carried value as varying.
@@ -70,8 +88,6 @@ def _lower_kernel(platform: str, context: Any, *operands: Any, call: Call, split
 
     def run(*arrays: Any) -> list[Any]:
         """A plan may store a result in the type to which it is then rounded. XLA drops the two conversions."""
-        if platform == "cpu" and not context.module_context.lowering_parameters.for_export:  # it can hold no callback
-            call.check_indices(arrays, is_lowering=True)
         return [x.astype(aval.dtype) for x, aval in zip(execute(*arrays), context.avals_out)]
 
     mesh = jax.sharding.get_abstract_mesh()

@@ -142,8 +142,8 @@ class DeviceProgram:
 class ShardedCall:
     """Called like the `Call` of the whole program."""
 
-    def __init__(self, program: Program, local: DeviceProgram, mesh: Mesh | AbstractMesh) -> None:
-        self.program, self._local, self._mesh = program, local, mesh
+    def __init__(self, program: Program, local: DeviceProgram, mesh: Mesh | AbstractMesh, whole: Any = None) -> None:
+        self.program, self._local, self._mesh, self._whole = program, local, mesh, whole
         specs = tuple(map(local.spec, local.pieces))
         self._run = jax.jit(
             jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=local.output_specs, check_vma=local.is_typed)
@@ -159,6 +159,8 @@ class ShardedCall:
         return jax.sharding.reshard(array, NamedSharding(mesh, kept)) if explicit else array
 
     def __call__(self, *arrays: Any) -> list[jax.Array]:
+        if self._whole is not None:
+            self._whole.check_known_indices(arrays)
         given, known = dict(zip(self.program.inputs, arrays)), self._local.partition.pieces
         return self._run(*(self._placed(given[known[piece].whole], piece) for piece in self._local.pieces))
 
@@ -176,4 +178,4 @@ def sharded(
     if mesh is None or shard is None:
         raise signature.error("the options mesh and shard go together, as in shard={'B': 'data'}")
     partition = _partitioned(program, _symbols(program, signature), mesh, _groups(program.name, mesh, shard))
-    return ShardedCall(program, DeviceProgram(partition, compiled), mesh)
+    return ShardedCall(program, DeviceProgram(partition, compiled), mesh, compiled(program))

@@ -105,11 +105,7 @@ _followers: weakref.WeakKeyDictionary[Call, _Follower] = weakref.WeakKeyDictiona
 
 def _follower(call: Call) -> _Follower:
     if call not in _followers:
-        make, is_written = functools.partial(type(call), options=call.options, is_plan=call.is_plan), call.is_written
-
-        def compiled(part: Program) -> Call:
-            return make(part, written=part if is_written else None)
-
+        compiled = functools.partial(type(call), options=call.options, is_plan=call.is_plan)
         _followers[call] = _Follower(call.program, compiled, call.is_plan)
     return _followers[call]
 

@@ -114,6 +114,13 @@ def test_a_read_raises_under_transforms(transform, backend):
         jax.block_until_ready(function(x, with_place(-1)))
 
 
+def test_a_kernels_plan_raises_too():
+    plan = intent.kernel(gathered).lower(TABLE, GOOD)
+    assert_array_equal(plan(TABLE, GOOD), TABLE[GOOD])
+    with pytest.raises(intent.IntentError, match="index 99 is out of bounds"):
+        plan(TABLE, with_place(99))
+
+
 def test_reads_that_are_proved_in_bounds_are_not_checked():
     @intent.kernel
     def guarded(table: Table, places: Places, n: I.i32, out: Out):

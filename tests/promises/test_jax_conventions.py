@@ -143,9 +143,16 @@ def test_layers_work_under_jaxs_strict_settings(name):
 
 
 @pytest.mark.parametrize(
-    "transform", [lambda f: f, jax.jit, jax.vmap, lambda f: jax.grad(lambda x, y: f(x, y).sum())],
-    ids=["eager", "jit", "vmap", "grad"],
-)  # fmt: skip
+    "transform",
+    [
+        lambda f: f,
+        jax.jit,
+        jax.vmap,
+        lambda f: jax.grad(lambda x, y: f(x, y).sum()),
+        lambda f: lambda x, y: jax.jit(lambda: f(x, y))(),
+    ],
+    ids=["eager", "jit", "vmap", "grad", "constants"],
+)
 @pytest.mark.parametrize(("debug", "numerator"), [(jax.debug_nans, 0), (jax.debug_infs, 1)], ids=["nan", "inf"])
 def test_jaxs_debugging_stops_at_a_kernel(transform, debug, numerator):
     divide, x = transform(lambda x, y: ops.divide(x, y)), np.full(4, numerator, np.float32)

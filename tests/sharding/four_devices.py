@@ -427,3 +427,16 @@ def test_ring_lowers_for_accelerators(platform, backend):
 def test_bad_options(message, options):
     with pytest.raises(IntentError, match=message):
         attention.options(**options)(QKV[0], QKV[0], QKV[0], 1.0, True)
+
+
+@pytest.mark.slow
+def test_an_index_out_of_bounds_stops_no_device_alone():
+    @intent.kernel
+    def looked_up(table: I.In[I.i32, ("V",)], places: I.In[I.i32, ("N",)], out: I.Out[I.i32, ("N",)]):
+        out[:] = table[places[:]]
+
+    table, places = np.arange(8, dtype=np.int32), *spread(LINE, P("x"), np.int32([1, 2, 3, 8]))
+    for kernel in looked_up, looked_up.options(mesh=LINE, shard={"N": "x"}):
+        with pytest.raises(intent.IntentError, match="index 8 is out of bounds"):
+            kernel(table, places)
+        assert jax.jit(lambda places: kernel(table, places).sum())(places) == 6
