@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 
 from intent.fusing.groups import Group
-from intent.fusing.pairs import Pairs, is_float
-from intent.importing.graph import Value
+from intent.fusing.pairs import MOST_STEPS, Pairs
+from intent.importing.graph import Value, is_float
 
 FEWEST_PAIRS = 1 << 16
 """Fewer stay in a cache."""
+TOO_LONG = f"its chain has more than the {MOST_STEPS:,} steps that a kernel takes"
 _SHALLOW = 512
 """Terms of a product that cost less to add again than its result costs to store and to read."""
 _MANY_BYTES, _MUCH_SMALLER = 32 << 20, 64
@@ -40,6 +41,8 @@ def why_not(group: Group, pairs: Pairs) -> str | None:
     size, results = pairs.size(seed), max(pairs.size(sink.results[0]) for sink in group.sinks)
     if size < FEWEST_PAIRS:
         return "its pairs are few enough to stay in a cache"
+    if len(computed) > MOST_STEPS:
+        return TOO_LONG
     if any(pairs.size(value) > size for value in computed):
         return "it works on a larger array that is stored anyway"
     if all(sink.name == "gather" for sink in group.sinks):

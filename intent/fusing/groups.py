@@ -55,7 +55,8 @@ class _Grouping:
 
     def add(self, equation: Equation, operands: Sequence[Value]) -> None:
         if equation in self.pairs.sinks:
-            self.add_sink(equation)
+            if not self.pairs.is_too_long(equation):
+                self.add_sink(equation)
         elif (is_elementwise(equation) or equation.name in REDUCTIONS) and equation.results[0] not in self.pairs:
             self.add_step(equation)
         elif equation.name == "transpose" and operands[0] in self.owners:

@@ -7,17 +7,19 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-import jax.numpy as jnp
-
 from intent.importing.custom import is_elementwise
 from intent.importing.draws import is_draw
-from intent.importing.graph import Equation, Graph, Value
+from intent.importing.graph import Equation, Graph, Value, is_float
 from intent.importing.primitives import ARG_REDUCTIONS, REDUCTIONS
 
 Landing = Sequence[int | None]
 """For each dimension of an operand, the result's dimension that it becomes."""
 _LAYOUTS = ("broadcast_in_dim", "transpose", "squeeze", "iota", "pvary", "copy")
 _IN_PLACE = ("slice", "dynamic_slice", "rev", "cumsum", "cumprod", "concatenate")
+MOST_STEPS = 500
+"""The equations that one kernel takes. The time that compiling takes grows faster than their number."""
+_MOST_SMALL_STEPS = 128
+"""After so many steps, a value that is not pairs is stored."""
 _GROWTH = 8
 """An elementwise or a reduced result is pairs if it is this many times larger than what it grew from."""
 
@@ -64,10 +66,6 @@ def _landings(equation: Equation) -> list[Landing] | None:
     return None
 
 
-def is_float(value: Value) -> bool:
-    return bool(jnp.issubdtype(value.aval.dtype, jnp.floating))
-
-
 class Pairs:
     def __init__(self, graph: Graph) -> None:
         self.stretched: dict[Value, set[int]] = {}
@@ -88,6 +86,8 @@ class Pairs:
         """Random bits, and the values that come from them alone. A kernel draws those of its pairs' size itself."""
         self.sinks: dict[Equation, tuple[Value, list[int]]] = {}
         """The equations that make something small of pairs; with each, those pairs and the dimensions that go."""
+        self.steps: dict[Value, int] = {}
+        """For the values that a kernel may compute, the longest chain of such values that leads to each."""
         self.joined: dict[tuple[Value, int], tuple[Value, int]] = {}
         for equation in graph.equations:
             if is_draw(equation):
@@ -126,9 +126,11 @@ class Pairs:
             merged = set(range(len(result.shape))) - set(landings[0]) if is_merged else set()
             self.stretched[result] = set(range(len(result.shape))) - moved - merged
         only_repeats = is_elementwise(equation) and _GROWTH * self.size(result) <= math.prod(result.shape)
-        if (name in (*_LAYOUTS, "reshape") and not is_merged) or only_repeats:
+        steps = 1 + max((self.steps.get(x, 0) for x in operands), default=0)
+        is_short = steps <= _MOST_SMALL_STEPS or any(x in self for x in operands)
+        if is_short and ((name in (*_LAYOUTS, "reshape") and not is_merged) or only_repeats):
             self.laid_out.add(result)
-        if result in self.stretched and self.is_spelt(equation):
+        if is_short and result in self.stretched and self.is_spelt(equation):
             self.spelt.add(result)
         arrays = {x for x in operands if self.size(x) > 1}
         if (result in self.stretched or name == "slice") and arrays and arrays <= self.drawn:
@@ -149,6 +151,11 @@ class Pairs:
             if x in self and self.size(x) >= 2 * self.size(result):
                 indexed = equation.params["dimension_numbers"].start_index_map if name == "gather" else None
                 self.sinks[equation] = x, list(indexed or (k for k in self.varying(x) if landing[k] is None))
+        if any(result in kind for kind in (self, self.laid_out, self.spelt)):
+            self.steps[result] = 1 if self.is_product_seed(result) else steps
+
+    def is_too_long(self, equation: Equation) -> bool:
+        return any(self.steps.get(x, 0) > MOST_STEPS for x in equation.operands)
 
     def is_only_stretched(self, operand: Value) -> bool:
         return is_float(operand) and operand not in self and 1 < self.size(operand) < math.prod(operand.shape)

@@ -17,10 +17,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from intent.fusing import gains
-from intent.fusing.pairs import Pairs, is_float
+from intent.fusing.pairs import Pairs
 from intent.importing.arithmetic import ELEMENTWISE
 from intent.importing.custom import is_elementwise
-from intent.importing.graph import Equation, Graph, Value, needed, traced
+from intent.importing.graph import Equation, Graph, Value, is_float, needed, traced
+from lowering.limits import deep_recursion
 
 _MOST_PARTS = 4
 _COMBINES: dict[str, Callable[[Any, Any], Any]] = {
@@ -78,7 +79,7 @@ class _Splitter:
         for equation in self.graph.equations:
             if joined := [x for x in equation.operands if x in self.axes]:
                 landings = {_landing(equation, self.axes[x]) for x in joined}
-                if len(landings) > 1:
+                if len(landings) > 1 or self.pairs.is_too_long(equation):
                     raise _NeededWhole
                 if (landing := landings.pop()) is not None:
                     self.axes[equation.results[0]] = landing
@@ -137,7 +138,7 @@ class _Splitter:
                 return self.again(maker, x, shape=shape)
         if maker.name not in ELEMENTWISE:
             return None
-        return self.again(maker, *(self.part(x, axis, span, maker) for x in maker.operands))
+        return self.again(maker, *[self.part(x, axis, span, maker) for x in maker.operands])
 
     def from_parts(self, equation: Equation, whole: Value, axis: int) -> Value:
         """The result of an equation that does away with the axis."""
@@ -231,9 +232,11 @@ def _splits(graph: Graph) -> Iterator[Graph]:
     for own in concatenations[::-1]:
         if pairs and own.results[0] in pairs and any(gains.is_worth_a_part(x, pairs) for x in own.operands):
             try:
-                yield _Splitter(graph, pairs, own).split()
+                with deep_recursion():
+                    split = _Splitter(graph, pairs, own).split()
             except _NeededWhole:
                 continue
+            yield split
 
 
 def with_parts_split(graph: Graph) -> Graph:

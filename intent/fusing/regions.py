@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,17 +12,20 @@ from jax import lax
 
 from intent.fusing.groups import Group
 from intent.importing.graph import Value
+from intent.importing.nans import Watched
 from intent.importing.primitives import Importer
 from intent.importing.types import NotImportable, dtype_of
 from intent.runtime.call import Call
 from intent.runtime.keys import Traces, matmul_precision, precision_for
 from lowering import build
+from lowering.analysis.ties import compared_sums
 from lowering.errors import Source
 from lowering.ir.fingerprint import fingerprint
 from lowering.ir.nodes import Node, Program
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
 from lowering.options import Options
+from lowering.passes.specialize import without_rules
 from lowering.rewriting.layouts import PlainLayouts
 
 _calls = Traces("intent.fuse")
@@ -71,7 +74,9 @@ def _whole(buffer: Buffer) -> list[Node]:
     return [build.coordinate(buffer.shape, axis) for axis in range(len(buffer.shape))]
 
 
-def program_of(operands: Sequence[Value], results: Sequence[Value]) -> Program:
+def program_of(
+    operands: Sequence[Value], results: Sequence[Value], watched: Watched, compared: Collection[Value] = ()
+) -> Program:
     inputs = {x: _buffer(f"x{k}", x) for k, x in enumerate(operands)}
     outputs = {y: Buffer(f"y{k}", dtype_of(y.aval.dtype), y.shape, writable=True) for k, y in enumerate(results)}
 
@@ -80,7 +85,7 @@ def program_of(operands: Sequence[Value], results: Sequence[Value]) -> Program:
         return None if buffer is None else build.broadcast(build.load(buffer, _whole(buffer)), buffer.shape)
 
     def body() -> None:
-        importer = Importer(leaf)
+        importer = Importer(leaf, watched=watched, compared=compared)
         for value, buffer in outputs.items():
             build.store(buffer, _whole(buffer), importer(value))
 
@@ -89,14 +94,20 @@ def program_of(operands: Sequence[Value], results: Sequence[Value]) -> Program:
         return PlainLayouts().program(imported)
 
 
-def region_of(group: Group, results: list[Value], saved_bytes: int, options: Options) -> Region:
+def region_of(
+    group: Group, results: list[Value], saved_bytes: int, options: Options, watched: Watched, compared: set[Value]
+) -> Region:
     computed, operands = group.reach(results)
     makers = [value.maker for value in computed if value.maker]
     if not all(_varying(x.aval) <= _varying(y.aval) for x in operands for y in results):
         raise NotImportable("its results differ in the axes of the mesh along which they vary")
-    program = program_of(operands, results)
+    program = program_of(operands, results, watched, compared.intersection(computed))
     asked = [maker.params["precision"] for maker in makers if maker.name == "dot_general"]
     options = dataclasses.replace(options, precision=options.precision or precision_for(matmul_precision(), asked))
+    with deep_recursion():
+        has_ties = bool(compared_sums(without_rules(program)))
+    if has_ties:  # a derived fold would compute its own copy of the pairs
+        options = dataclasses.replace(options, disabled=options.disabled | {"derive"})
     key = fingerprint(program), options
     if key not in _calls.known:
         _calls.known[key] = Call(program, options)

@@ -20,7 +20,10 @@ from intent.fusing.pairs import Pairs
 from intent.fusing.parts import with_parts_split
 from intent.fusing.regions import Region, region_of
 from intent.fusing.shifts import with_maxima_shared
-from intent.importing.graph import Equation, Graph, Value
+from intent.fusing.ties import parting_groups
+from intent.importing.graph import Equation, Graph, Value, holds
+from intent.importing.nans import Watched, sees_nan
+from intent.importing.ties import Ties
 from intent.importing.types import NotImportable
 from lowering.errors import Source
 from lowering.options import Options
@@ -94,9 +97,11 @@ def _in_order(steps: Sequence[Step], effects: Sequence[Step]) -> list[Step]:
 
 
 class Rewritten:
-    def __init__(self, graph: Graph, options: Options) -> None:
+    def __init__(self, graph: Graph, options: Options, is_watched: bool = False) -> None:
+        """`is_watched` says whether a step outside the graph can see a NaN among its outputs."""
         self.graph, self.options = _with_sums_split(graph), options
-        self.pairs = Pairs(self.graph)
+        self.pairs, self.ties = Pairs(self.graph), Ties(self.graph)
+        self.watched = Watched.of(self.graph, graph.outputs if is_watched else ())
         self.left: list[Declined] = []
         """Those of its own equations, and of the bodies that have no regions."""
         self.makers: dict[Equation, Equation | _Nested] = {
@@ -113,14 +118,19 @@ class Rewritten:
         self.explain(groups, reasons)
 
     def nested(self, equation: Equation) -> _Nested | None:
+        if not bodies_of(equation):
+            return None
         bodies, read = [], []
+        is_watched = holds(equation.original, sees_nan) or not self.watched.anywhere.isdisjoint(equation.results)
+        compared = self.ties.comparisons.get(equation, 0)
         for body in bodies_of(equation):
             fixed = {position: equation.operands[own] for position, own in body.fixed.items()}
             moved = {k: x for k, x in fixed.items() if x.number is not None or x in self.pairs or x in self.pairs.spelt}
-            rewritten = self.body(body.jaxpr, moved)
+            moved = {k: x for k, x in moved.items() if not self.ties.sources[x] & compared}
+            rewritten = self.body(body.jaxpr, moved, is_watched)
             if stored := {k for k, x in moved.items() if x in self.pairs and rewritten.stores(x)}:
                 moved = {k: x for k, x in moved.items() if k not in stored}
-                rewritten = self.body(body.jaxpr, moved)
+                rewritten = self.body(body.jaxpr, moved, is_watched)
             bodies.append(rewritten)
             read += [*rewritten.read_from_around(), *(x for k, x in fixed.items() if k not in moved)]
         if not any(body.regions for body in bodies):
@@ -130,11 +140,11 @@ class Rewritten:
         read += [x for position, x in enumerate(equation.operands) if position not in fixed_positions]
         return _Nested(equation, bodies, list(dict.fromkeys(read)))
 
-    def body(self, jaxpr: Any, moved: Mapping[int, Value]) -> Rewritten:
+    def body(self, jaxpr: Any, moved: Mapping[int, Value], is_watched: bool) -> Rewritten:
         inner, unstored = prepared(jaxpr, moved), self.pairs.unstored(moved.values())
         before = [own for own in self.graph.equations if not unstored.isdisjoint(own.results)]
         inputs = [Value(x.aval) if k in moved else x for k, x in enumerate(inner.inputs)]
-        return Rewritten(Graph(inputs, [*before, *inner.equations], inner.outputs), self.options)
+        return Rewritten(Graph(inputs, [*before, *inner.equations], inner.outputs), self.options, is_watched)
 
     def stores(self, value: Value) -> bool:
         return value in self.users and any(value in step.results for step in self.steps)
@@ -162,6 +172,9 @@ class Rewritten:
         self.users = users
         if escaping := {group: why for group in groups if (why := self.escape(group))}:
             raise _Declines(escaping)
+        if parting := parting_groups(self.ties, groups, users.keys()):
+            reason = "it compares a sum with itself, and two kernels would round it differently"
+            raise _Declines(dict.fromkeys(parting, reason))
         steps: list[Step] = [
             step
             for own, step in self.makers.items()
@@ -171,7 +184,7 @@ class Rewritten:
             if results := [value for value in group.owned if value in users]:
                 try:
                     saved = gains.bytes_of(gains.largest_seed(group, self.pairs))
-                    steps.append(region_of(group, results, saved, self.options))
+                    steps.append(region_of(group, results, saved, self.options, self.watched, self.ties.sums))
                 except NotImportable as error:
                     raise _Declines({group: error.message}) from None
         try:
@@ -187,6 +200,8 @@ class Rewritten:
     def need_for(self, value: Value) -> str:
         while (user := self.users[value]) is not None and user.results and user.results[0] in self.pairs:
             value = user.results[0]
+        if user and self.pairs.is_too_long(user):
+            return gains.TOO_LONG
         if user is None:
             return "they are returned"
         what = f"'{user.name}' at {user.source}" if user.source else f"'{user.name}'"

@@ -7,8 +7,8 @@ Rounding keeps the order, so both sides have the same bits. The second pass over
 
 from __future__ import annotations
 
-from intent.fusing.pairs import Pairs, is_float
-from intent.importing.graph import Equation, Graph, Value, needed, traced
+from intent.fusing.pairs import Pairs
+from intent.importing.graph import Equation, Graph, Value, is_float, needed, traced
 
 
 def _maker(value: Value, name: str) -> Equation | None:

@@ -7,11 +7,11 @@ constants stays a `select` between them.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from intent.importing.types import NotImportable, dtype_of
+from intent.importing.zeros import is_finite
 from lowering import build, ops
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, constant
@@ -95,7 +95,14 @@ def apply(op: ops.Elementwise, *args: Node) -> Node:
         return found
     if op is ops.MUL:
         return _multiply(*args)
-    return build.divide(*args) if op is ops.DIV else build.emit(op, *args)
+    return build.divide(*args) if op is ops.DIV and not _is_reduced(args[0]) else build.emit(op, *args)
+
+
+def _is_reduced(x: Node) -> bool:
+    """A strong zero would skip nothing more after a sum, and would only make 0 of the mean of nothing."""
+    while x.op.keeps_zero:
+        x = x.args[0]
+    return isinstance(x.op, ops.Reduction)
 
 
 def _multiply(a: Node, b: Node) -> Node:
@@ -186,7 +193,8 @@ def _clamp(low: Node, x: Node, high: Node) -> Node:
     value = apply(ops.MINIMUM, apply(ops.MAXIMUM, x, low), high)
     if not x.dtype.is_float:
         return value
-    at_an_end = build.select((x < low) & (low < high), low, build.select(high < x, high, ops.STOP_GRADIENT(value)))
+    above = build.select((high < x) & build.equal(low, low), high, ops.STOP_GRADIENT(value))
+    at_an_end = build.select((x < low) & (low < high), low, above)
     return build.select((low < x) & (x < high), x, at_an_end)
 
 
@@ -266,7 +274,7 @@ ELEMENTWISE: dict[str, Callable[..., Node]] = {
     "one_minus_square": lambda x: 1 - x * x,
     "pow": lambda x, y: apply(ops.POW, x, convert(y, x.dtype)),
     "tan": lambda x, **_: ops.SIN(x) / ops.COS(x),
-    "is_finite": lambda x: ops.ABS(widened(x)) < math.inf,
+    "is_finite": is_finite,
     "eq": _equal,
     "ne": lambda a, b: ~_equal(a, b),
     "lt": lambda a, b: _less(ops.LT, a, b),

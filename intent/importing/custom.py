@@ -9,10 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from intent.importing.arithmetic import ELEMENTWISE
-from intent.importing.graph import Equation, Graph, Value
+from intent.importing.graph import Equation, Graph, Value, is_float
 from intent.importing.types import NotImportable, dtype_of
 from lowering import build, ops
 from lowering.ir.fingerprint import fingerprint
@@ -21,6 +20,8 @@ from lowering.ir.rewrite import Rewriter, substitute
 from lowering.ir.types import Type, accumulator
 from lowering.ops.custom import Rule
 
+_PRODUCTS = {"mul": ops.MUL, "div": ops.DIV}
+"""With no strong zeros, since the function or its caller may test for NaN."""
 _CHECKED_ORDERS = 3
 """So many orders of a rule are imported at once, and make its name. Others wait for a derivative that needs them."""
 
@@ -51,7 +52,9 @@ def _outputs(graph: Graph, args: Sequence[Node], call: Callable[[Equation, Seque
 
     for equation in graph.equations:
         (result,), operands = equation.results, read(equation.operands)
-        if equation.name in ELEMENTWISE:
+        if equation.name in _PRODUCTS and is_float(result):
+            nodes[result] = _PRODUCTS[equation.name](*(build.cast(x, dtype_of(result.aval.dtype)) for x in operands))
+        elif equation.name in ELEMENTWISE:
             nodes[result] = ELEMENTWISE[equation.name](*operands, **equation.params)
         else:
             nodes[result] = operands[0] if equation.name == "broadcast_in_dim" else call(equation, operands)
@@ -110,7 +113,7 @@ class _Call:
 
     def __init__(self, equation: Equation, has_x64: bool) -> None:
         self.equation, self.has_x64 = equation, has_x64
-        self.floats = [k for k, x in enumerate(equation.operands) if jnp.issubdtype(x.aval.dtype, jnp.floating)]
+        self.floats = [k for k, x in enumerate(equation.operands) if is_float(x)]
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -142,7 +145,7 @@ class _Call:
 
     @property
     def has_derivative(self) -> bool:
-        return bool(self.floats and jnp.issubdtype(self.equation.results[0].aval.dtype, jnp.floating))
+        return bool(self.floats) and is_float(self.equation.results[0])
 
     def order(self, name: str) -> _Order:
         """The rules that it calls are named after it."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core, source_info_util
 
@@ -103,6 +104,25 @@ class Graph:
         """The arrays and tracers that the function closed over."""
         used = (*(value for equation in self.equations for value in equation.operands), *self.outputs)
         return list(dict.fromkeys(value for value in used if value.known is not None and value.number is None))
+
+
+def is_float(value: Any) -> bool:
+    """Of a value, or of a jaxpr's own variable or literal."""
+    return hasattr(value.aval, "dtype") and bool(jnp.issubdtype(value.aval.dtype, jnp.floating))
+
+
+def holds(eqn: core.JaxprEqn, test: Callable[[core.JaxprEqn], bool]) -> bool:
+    """Whether it passes the test, or for one that has bodies, whether any equation in them does."""
+    seen: set[core.Jaxpr] = set()
+    pending = [eqn]
+    while pending:
+        own = pending.pop()
+        bodies = set(core.jaxprs_in_params(own.params))
+        if not bodies and test(own):
+            return True
+        pending += [inner for body in bodies - seen for inner in body.eqns]
+        seen |= bodies
+    return False
 
 
 def needed(equations: Sequence[Equation], outputs: Iterable[Value]) -> list[Equation]:

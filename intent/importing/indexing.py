@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -50,9 +49,15 @@ def picked(x: Node, picks: Sequence[Node], rank: int) -> Node:
 
     Only those elements are computed: one of a product is a dot product of two rows.
     """
+    known: dict[tuple[Node, tuple[Node, ...], int], Node] = {}
 
-    @functools.cache
     def at(node: Node, picks: tuple[Node, ...], rank: int) -> Node:
+        """With `functools.cache`, each step of a long chain would take room on the C stack."""
+        if (node, picks, rank) not in known:
+            known[node, picks, rank] = pushed(node, picks, rank)
+        return known[node, picks, rank]
+
+    def pushed(node: Node, picks: tuple[Node, ...], rank: int) -> Node:
         if not node.rank:
             return node
         picks = tuple(build.index(0) if length == 1 else pick for pick, length in zip(picks, node.shape))
@@ -62,7 +67,7 @@ def picked(x: Node, picks: Sequence[Node], rank: int) -> Node:
             return build.view(node, map(whole.get, range(rank)))
         match node.op:
             case ops.Elementwise():
-                return build.emit(node.op, *(at(arg, picks, rank) for arg in node.args))
+                return build.emit(node.op, *[at(arg, picks, rank) for arg in node.args])
             case ops.Span():
                 return picks[0] + node.args[0]
             case ops.Movement():

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import functools
 import string
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from jax import lax
 
-from intent.importing import custom, draws, indexing
+from intent.importing import custom, draws, indexing, zeros
 from intent.importing.arithmetic import ELEMENTWISE, convert
 from intent.importing.custom import is_elementwise
-from intent.importing.graph import Equation, Value
+from intent.importing.graph import Equation, Value, is_float
+from intent.importing.nans import Watched
 from intent.importing.reshapes import reshaped
 from intent.importing.types import NotImportable, dtype_of
 from lowering import build, ops
 from lowering.analysis.work import estimate, is_light
 from lowering.errors import IntentError
-from lowering.ir.nodes import Node
+from lowering.ir.nodes import Node, postorder
+from lowering.ir.rewrite import substitute
 from lowering.ir.types import BF16, BOOL, F16, F32, I32, Dim, DType, Shape, accumulator
 from lowering.ops.contraction import relabelled
 
@@ -33,6 +35,8 @@ _ALGORITHMS = {
     lax.DotAlgorithmPreset.F32_F32_F32: F32,
 }
 """Those that only sum in f32, with the type of their operands."""
+_MOST_NODES = 2000
+"""Slices of slices can multiply the size of an expression at every step."""
 
 
 def _wide(x: Node) -> Node:
@@ -54,7 +58,9 @@ def _arg_reduce(combine: ops.Function, x: Node, axes: Sequence[int], dtype: DTyp
     return build.cast(build.reduce(places, ops.MINIMUM, [axis]), dtype)
 
 
-def _dot(a: Node, b: Node, dtype: DType, dimension_numbers: Any, precision: Any, **_: Any) -> Node:
+def _dot(
+    a: Node, b: Node, dtype: DType, dimension_numbers: Any, precision: Any, is_watched: bool, **_: Any
+) -> Node:
     is_as_typed = isinstance(precision, tuple | None) or _ALGORITHMS.get(precision) is a.dtype is b.dtype
     if not is_as_typed or not dtype.is_float:
         raise NotImportable("this product is of integers, or names an algorithm that changes its operands")
@@ -65,10 +71,10 @@ def _dot(a: Node, b: Node, dtype: DType, dimension_numbers: Any, precision: Any,
     a, b = (x if x.dtype.is_float else convert(x, dtype) for x in (a, b))
     wide = max((accumulator(own) for own in (dtype, a.dtype, b.dtype)), key=lambda own: own.bits)
     batch = "".join(left[k] for k in a_batch)
-    return build.cast(_product([(a, left), (b, "".join(right))], batch, wide), dtype)
+    return build.cast(_product([(a, left), (b, "".join(right))], batch, wide, is_watched), dtype)
 
 
-def _product(operands: list[tuple[Node, str]], batch: str, dtype: DType) -> Node:
+def _product(operands: list[tuple[Node, str]], batch: str, dtype: DType, is_watched: bool) -> Node:
     """In JAX's layout, as a view of one that suits tiles: a computed operand gives the rows, and long axes come last.
 
     The order of the operands says nothing about the program, since `jnp.einsum` picks it.
@@ -81,7 +87,8 @@ def _product(operands: list[tuple[Node, str]], batch: str, dtype: DType) -> Node
         rows, columns = columns, rows
     lengths = dict(zip(left + right, map(estimate, a.shape + b.shape)))
     out = "".join([batch, *sorted(rows, key=lengths.__getitem__), *sorted(columns, key=lengths.__getitem__)])
-    return relabelled(build.strong_contract(f"{left},{right}->{out}", a, b, dtype), out, wanted)
+    product = build.strong_contract(f"{left},{right}->{out}", a, b, dtype)
+    return relabelled(zeros.with_hidden_nans(product, operands, out) if is_watched else product, out, wanted)
 
 
 def _broadcast(x: Node, shape: Shape, broadcast_dimensions: Sequence[int], **_: Any) -> Node:
@@ -117,15 +124,28 @@ ALONG_AXES: dict[str, Callable[..., Node]] = {
     **{name: functools.partial(_arg_reduce, combine) for name, combine in ARG_REDUCTIONS.items()},
     **INDEXING,
 }
-"""Each takes the operands, the primitive's parameters, and the result's `shape` and `dtype`."""
+"""Each takes the operands, the primitive's parameters, the result's `shape` and `dtype`, and `is_watched`."""
+
+
+def _sums_behind(x: Node) -> Iterator[Node]:
+    def operands(node: Node) -> Sequence[Node]:
+        return () if isinstance(node.op, ops.Combining) else node.args
+
+    return (node for node in postorder([x], operands) if isinstance(node.op, ops.Combining))
 
 
 class Importer:
     """Builds the node of each value that it is asked for. `leaf` gives those that it is not to compute."""
 
-    def __init__(self, leaf: Callable[[Value], Node | None], lengths: Mapping[str, Node] | None = None) -> None:
-        """`lengths` gives JAX's symbolic dimensions."""
-        self.leaf, self.lengths = leaf, lengths or {}
+    def __init__(
+        self,
+        leaf: Callable[[Value], Node | None],
+        lengths: Mapping[str, Node] | None = None,
+        watched: Watched | None = None,
+        compared: Collection[Value] = (),
+    ) -> None:
+        """`lengths` gives JAX's symbolic dimensions, and `compared` the sums that are compared with themselves."""
+        self.leaf, self.lengths, self.watched, self.compared = leaf, lengths or {}, watched or Watched(), compared
         self.nodes: dict[Value, Node] = {}
 
     def length(self, size: Any) -> Dim:
@@ -135,18 +155,25 @@ class Importer:
             raise NotImportable("this shape is computed from a length that is known only at run time")
         return self.lengths[str(size)]
 
-    def __call__(self, value: Value) -> Node:
-        if value not in self.nodes:
+    def __call__(self, wanted: Value) -> Node:
+        pending = [wanted]
+        while pending:
+            if (value := pending.pop()) in self.nodes:
+                continue
             if value.number is not None:
-                found = build.const(value.number, dtype_of(value.aval.dtype))
-            elif (found := self.leaf(value)) is None:  # type: ignore[assignment]
+                self.nodes[value] = build.const(value.number, dtype_of(value.aval.dtype))
+            elif (given := self.leaf(value)) is not None:
+                self.nodes[value] = given
+            else:
                 assert value.maker is not None
-                found = self.located(value.maker, value)
-            self.nodes[value] = found
-        return self.nodes[value]
+                if missing := [x for x in value.maker.operands if x not in self.nodes]:
+                    pending += [value, *missing[::-1]]
+                else:
+                    self.nodes[value] = self.located(value.maker, value)
+        return self.nodes[wanted]
 
     def located(self, equation: Equation, result: Value) -> Node:
-        args, source = [self(operand) for operand in equation.operands], equation.source or build.here()
+        args, source = [self.nodes[x] for x in equation.operands], equation.source or build.here()
         try:
             with build.setting(source=source, locate=None):
                 shape = tuple(map(self.length, result.shape))
@@ -156,17 +183,32 @@ class Importer:
 
     def equation(self, equation: Equation, result: Value, args: Sequence[Node], shape: Shape) -> Node:
         name, dtype = equation.name, dtype_of(getattr(result.aval, "dtype", None))
+        is_watched = result in self.watched.anywhere and is_float(result)
+        if is_watched and name in zeros.KEEPING_NAN:
+            plain = functools.partial(ELEMENTWISE[name], **equation.params)
+            return zeros.KEEPING_NAN[name](plain, args[0], args[1], result in self.watched.directly)
         if name in ELEMENTWISE:
             return ELEMENTWISE[name](*args, **equation.params)
         if name == "custom_jvp_call":
-            return self.custom(equation, args, shape)
+            return self.custom(equation, list(map(zeros.without_zeros, args)) if is_watched else args, shape)
         if draws.is_draw(equation):
             return draws.random_bits(args[0], shape, equation.params["shape"], dtype)
         if name == "dim_as_value":
             return build.cast(build.index(self.length(equation.params["dim"])), dtype)
         if name not in ALONG_AXES:
             raise NotImportable(f"Intent has no rule for the primitive '{name}'")
-        return ALONG_AXES[name](*args, **{**equation.params, "shape": shape, "dtype": dtype})
+        params = {**equation.params, "shape": shape, "dtype": dtype, "is_watched": is_watched}
+        rule = functools.partial(ALONG_AXES[name], **params)
+        return self.indexed(rule, args) if name in INDEXING else rule(*args)
+
+    def indexed(self, rule: Callable[..., Node], args: Sequence[Node]) -> Node:
+        """A part is computed for itself, unless it comes from a sum that must keep its bits."""
+        sums = {node for value in self.compared if value in self.nodes for node in _sums_behind(self.nodes[value])}
+        whole = {x: build.param(x.type) for x in args if sums and not sums.isdisjoint(postorder([x]))}
+        found = rule(*(whole.get(x, x) for x in args))
+        if sum(1 for _ in postorder([found])) > _MOST_NODES:
+            raise NotImportable(f"its parts of parts need more than {_MOST_NODES:,} operations")
+        return substitute([found], {param: x for x, param in whole.items()})[0] if whole else found
 
     def custom(self, equation: Equation, args: Sequence[Node], shape: Shape) -> Node:
         if not is_elementwise(equation):

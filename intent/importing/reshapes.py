@@ -49,7 +49,7 @@ def reshaped(x: Node, shape: Shape) -> Node:
         return plain
     if (reshaped, shape) not in x.cache:
         if isinstance(x.op, ops.Elementwise):
-            plain = build.emit(x.op, *(_stretched(arg, old, new) for arg in x.args))
+            plain = build.emit(x.op, *[_stretched(arg, old, new) for arg in x.args])
         elif isinstance(x.op, ops.Broadcast) and _has_flat_group(x.args[0], old, new):
             plain = _stretched(x.args[0], old, new)
         x.cache[reshaped, shape] = build.broadcast(plain, shape)

@@ -6,12 +6,14 @@ harmless, unless the two copies meet in a comparison whose sides should be exact
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from lowering import ops
 from lowering.ir.nodes import Node, Program, buffer_of, constant, postorder
 from lowering.ir.types import BOOL, INDEX, Buffer
 from lowering.ops import control
+from lowering.ops.reductions import reduces_by
 
 Found = tuple[Node, Node]
 """A top-level statement, and a node that it computes."""
@@ -34,6 +36,18 @@ def _accumulates(loop: Node, field: int) -> bool:
         (isinstance(node.op, ops.Contract) or node.op in (ops.ADD, ops.SUB, ops.MUL, ops.FMA)) and node.dtype.is_float
         for node in steps
     )
+
+
+def _may_pick(node: Node) -> bool:
+    """Whether it is a sum whose terms a mask may hide, all but one. It then has the bits of that term."""
+    if isinstance(node.op, ops.Contract):
+        return any(set(own) <= set(other) for own, other in itertools.permutations(node.op.labels[:2]))
+    terms = node.args[0] if reduces_by(node, ops.ADD) else None
+    return terms is not None and terms.op in (ops.SELECT, ops.MUL) and len(set(terms.args)) > 1
+
+
+def _rounds_anew(node: Node) -> bool:
+    return is_sum(node) and not _may_pick(node)
 
 
 def _may_hold_a_float(node: Node) -> bool:
@@ -91,7 +105,7 @@ class _Flow:
 def compared_sums(program: Program) -> list[Node]:
     """The sums that reach both sides of a comparison, unless each element only meets itself."""
     found: set[Node] = set()
-    for left, right in _Flow(program, is_sum).sides():
+    for left, right in _Flow(program, _rounds_anew).sides():
         shared = {node for _, node in left if is_sum(node)} & {node for _, node in right}
         between = {node for _, node in left ^ right if not is_sum(node)}
         if any(not isinstance(node.op, ops.Elementwise | ops.Const | ops.Span) for node in between):
@@ -101,8 +115,13 @@ def compared_sums(program: Program) -> list[Node]:
 
 def parted(program: Program) -> set[int]:
     """The numbers of the `compared` marks of which two copies meet in a comparison."""
+
+    def stops(node: Node) -> bool:
+        """A sum that picks may be a loop by now."""
+        return isinstance(node.op, ops.Compared) or (_rounds_anew(node) and not isinstance(node.op, ops.Result))
+
     found = set()
-    for left, right in _Flow(program, lambda node: isinstance(node.op, ops.Compared) or is_sum(node)).sides():
+    for left, right in _Flow(program, stops).sides():
         copies = [[own for own in side if isinstance(own[1].op, ops.Compared)] for side in (left, right)]
         for a in copies[0]:
             found |= {a[1].op_as(ops.Compared).number for b in copies[1] if a != b and a[1].op == b[1].op}

@@ -21,6 +21,11 @@ class _Specializer(Rewriter):
         return super().visit(node)
 
 
+def without_rules(program: Program) -> Program:
+    """Only what computes values."""
+    return _Specializer().program(program)
+
+
 def specialize(program: Program, scheduler: Scheduler) -> Program:
     if not any(isinstance(node.op, ops.Gathers | ops.CustomJVP) for node in postorder(program.body.roots)):
         return program

@@ -117,7 +117,7 @@ class Slicer:
         if node.effect:
             return build.restate(node, list(map(self.cut, node.args, axes)))
         op = node.op.with_shape(self._shape(node.shape, axis)) if isinstance(node.op, ops.Shaped) else node.op
-        return build.emit(op, *map(self.cut, node.args, axes))
+        return build.emit(op, *[self.cut(arg, own) for arg, own in zip(node.args, axes)])
 
     def control(self, node: Node, effects: Callable[[], None] = lambda: None) -> dict[tuple[int, int], Node]:
         """A copy that carries the cut values beside the whole ones. For a moved loop, `effects` emits its own."""

@@ -88,6 +88,16 @@ def test_other_back_ends(backend):
     assert assert_agrees(f, *normal(*shapes), options=options).plans[0].backend == backend
 
 
+def test_forces_under_negative_powers():
+    def energy(x):
+        r = jnp.sqrt(((x[:, None] - x) ** 2).sum(-1) + jnp.eye(256) * 1e20)
+        return (r**-12 - r**-6).sum()
+
+    x = normal((256, 3))[0] * 10
+    fused = intent.fuse(energy, options={"backend": "reference"})
+    np.testing.assert_allclose(jax.grad(fused)(x), jax.grad(energy)(x), rtol=1e-3, atol=1e-3)
+
+
 def test_scores_far_from_zero_lose_no_digits():
     def variance(q, k, x):
         weights = jax.nn.softmax(q @ k.T)

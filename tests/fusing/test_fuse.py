@@ -62,6 +62,15 @@ def test_sees_inside_while():
     np.testing.assert_allclose(intent.fuse(f)(Q), f(Q), atol=1e-5)
 
 
+def test_a_mapped_loop_whose_length_differs_by_example():
+    def f(q, steps):
+        return jax.vmap(lambda n: lax.fori_loop(0, n, lambda _, x: attend(x, K, V), q))(steps)
+
+    steps, fused = jnp.array([[1, 0], [3, 2]]), intent.fuse(jax.vmap(f, (None, 0)), options={"backend": "reference"})
+    assert fused.explain(Q, steps).plans
+    np.testing.assert_allclose(fused(Q, steps), jax.vmap(f, (None, 0))(Q, steps), atol=1e-4)
+
+
 def test_equal_layers_share_a_kernel():
     explanation = shapes_explained(lambda q, k, v: attend(attend(q, k, v) + q, k, v), Q, K, V)
     assert "2 regions in 1 kernel" in str(explanation)

@@ -1,0 +1,89 @@
+"""A sum that a function compares with itself is equal to itself, however it gets to the comparison."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fusing.agreement import normal
+from jax import lax
+
+import intent
+
+N = 300
+X, NOISE, V = normal((N, 32), (N, 32), (N, 4))
+Y = X + 0.1 * NOISE
+OWN = np.arange(N)
+
+
+def is_top(s):
+    return s == s.max(1, keepdims=True)
+
+
+def rank(s, own):
+    return (s > own[:, None]).sum(1) + (s >= own[:, None]).sum(1)
+
+
+COMPARISONS = {
+    "diagonal": lambda s: rank(s, jnp.diagonal(s)),
+    "gather": lambda s: rank(s, jnp.take_along_axis(s, OWN[::-1, None], 1)[:, 0]),
+    "column": lambda s: rank(s, s[:, 7]),
+    "row": lambda s: (s == s[5]).sum(1),
+    "element": lambda s: (s == s[3, 9]).sum(1),
+    "dynamic slice": lambda s: (s == lax.dynamic_slice_in_dim(s, (V[0, 0] > 0).astype(int), 1, 1)).sum(1),
+    "masked sum": lambda s: rank(s, jnp.where(jnp.eye(N, dtype=bool), s, 0).sum(1)),
+    "one hot": lambda s: rank(s, jnp.einsum("ij,ij->i", s, jax.nn.one_hot(OWN, N))),
+    "difference": lambda s: jnp.sign(s - jnp.diagonal(s)[:, None]).sum(1),
+    "two results": lambda s: jnp.diagonal(s) == s.max(1),
+    "both axes": lambda s: (is_top(s) & (s == s.max(0))).sum(1),
+    "reversed": lambda s: (jax.nn.softmax(s) * is_top(s))[:, ::-1] @ V,
+    "reversed maximum": lambda s: (s == s[:, ::-1].max(1, keepdims=True)) @ V,
+    "strided": lambda s: is_top(s)[:, 1::2] @ V[1::2],
+    "rolled": lambda s: jnp.roll(is_top(s) * 1.0, 5, 1) @ V,
+    "concatenated": lambda s: jnp.concatenate([jnp.diagonal(s)[:, None], s], 1).argmax(1),
+    "beside a softmax": lambda s: jax.nn.softmax(s) @ V + is_top(s) @ V,
+    "beside a total": lambda s: jnp.exp(s - s.max(1, keepdims=True)).sum(1) + is_top(s).sum(1),
+    "in a loop": lambda s: lax.scan(lambda top, _: (top, (s == top).sum(1)), s.max(0), length=2)[1],
+}
+SCORES = {
+    "product": lambda x, y: x @ y.T / 32,
+    "distance": lambda x, y: -((x[:, None, :24] - y[:, :24]) ** 2).sum(-1),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scores", SCORES)
+@pytest.mark.parametrize("name", COMPARISONS)
+def test_a_sum_equals_itself(name, scores):
+    def f(x, y):
+        return COMPARISONS[name](SCORES[scores](x, y))
+
+    np.testing.assert_allclose(np.float32(intent.fuse(f)(X, Y)), np.float32(f(X, Y)), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_fold_does_not_find_the_maximum_that_its_scores_meet():
+    x, y, v = normal((700, 20), (300, 20), (300, 4))
+
+    def f(x, y):
+        s = -((x[:, None] - y) ** 2).sum(-1)
+        return jax.nn.softmax(s) @ v + is_top(s) @ v
+
+    np.testing.assert_allclose(intent.fuse(f)(x, y), f(x, y), atol=1e-3)
+
+
+def test_a_product_that_is_written_twice_is_one_sum():
+    fused = intent.fuse(lambda x, y: rank(x @ y.T, jnp.diagonal(x @ y.T)))
+    assert not (explanation := fused.explain(X, Y)).plans
+    assert "compares a sum with itself" in explanation.declined[0].reason
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda s: (jax.nn.logsumexp(s, 0) + jax.nn.logsumexp(s, 1) - 2 * jnp.diagonal(s), s.argmax(1) == OWN),
+        lambda s: jax.nn.softplus(s - jnp.diagonal(s)[:, None]).sum(1),
+        lambda s: (s - jax.nn.logsumexp(s, 0)).argmax(1),
+    ],
+)
+def test_sums_that_meet_in_no_comparison_stay_fused(f):
+    assert not intent.fuse(lambda x, y: f(x @ y.T), options={"backend": "reference"}).explain(X, Y).declined
