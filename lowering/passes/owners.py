@@ -28,13 +28,12 @@ from lowering.passes.scatters import scattered
 from lowering.rewriting.batching import Batcher, Divergent
 from lowering.rewriting.nests import Level, NestRewriter, can_follow, reopen, sums_of
 from lowering.schedule.scheduler import Scheduler, described
-from lowering.targets import Target
 
 _SMALLEST_BLOCK = 256
 _COMPARISONS = 4
 """For each element of the terms. So many take less time than it takes to store that element."""
 _LIGHT_TERM = 256
-"""Operations. A dearer term needs a block that fills the matrix unit."""
+"""Operations. A dearer term is better stored by a kernel that loops over large products."""
 _ENTRIES_A_ROW = 16
 """On average. A row takes its entries one after another."""
 _MOST_ENTRIES = 1 << 30
@@ -61,7 +60,7 @@ class _Table:
         return build.param(build.index(0).type, (0, self.entries - 1), "entry")
 
     def counters(self, entry: Node) -> dict[Node, Node]:
-        known = {}
+        known: dict[Node, Node] = {}
         for level in reversed(self.levels):
             digit, entry = entry % self.count(level), entry // self.count(level)
             is_sweep = isinstance(level.op, ops.Sweep)
@@ -87,17 +86,17 @@ class _Table:
         others = substitute((x for x in access(store)[1] if x is not self.index), self.counters(entry))
         return access(store)[1].count(self.index) == 1 and not any(entry in x.free for x in others)
 
-    def pays(self, store: Node, others: Sequence[Level], target: Target) -> bool:
+    def pays(self, store: Node, others: Sequence[Level]) -> bool:
         (block,) = (own.params[1] for own in self.levels if isinstance(own.op, ops.Sweep))
         work, buffer = Work(store.args[:1], {block: self.granule}), buffer_of(store)
         elements = work.elements(access_shape(store))
         in_all = elements * math.prod(own.steps for own in others if isinstance(own.op, ops.Loop))
         is_cheap = elements >= _SMALLEST_BLOCK and self.entries + self.rows <= _COMPARISONS * in_all
-        fills_the_unit = self.granule >= target.matrix_rows or work.total <= _LIGHT_TERM * elements
+        is_cheap = is_cheap and work.total <= _LIGHT_TERM * elements
         # Single rows are often very uneven, as those of an embedding are.
         is_spread = self.granule > 1 and self.entries <= _ENTRIES_A_ROW * self.rows
         # Every row is visited, which costs nothing more only if the buffer would otherwise be filled with zeros.
-        return is_cheap and fills_the_unit and is_spread and (buffer.initial is None or self.rows <= self.entries)
+        return is_cheap and is_spread and (buffer.initial is None or self.rows <= self.entries)
 
 
 def _tables(store: Node, levels: Sequence[Level]) -> Iterator[_Table]:
@@ -144,7 +143,7 @@ class _Owners(NestRewriter):
             groups: dict[tuple[_Table, tuple[Level, ...]], list[Node]] = {}
             for store, table, others in _listed(statement):
                 subject = described("the table", table.entries, store)
-                if self.scheduler.agrees("owners", subject, table.pays(store, others, self.target)):
+                if self.scheduler.agrees("owners", subject, table.pays(store, others)):
                     self.notes.append(f"each row of the scatter at {store.source} fetches its own terms")
                     groups.setdefault((table, others), []).append(store)
                     self.memo[store] = store
@@ -188,7 +187,8 @@ class _Owners(NestRewriter):
                 return [total + build.cast(term, total.dtype) for total, term in zip(totals, terms)]
 
             zeros = [build.full(Type(dtype, shape), 0) for dtype, shape in zip(dtypes, shapes)]
-            totals = build.loop(*(_read(starts, row + k, table.entries) for k in (0, 1)), zeros, step)
+            first, last = (_read(starts, row + k, table.entries) for k in (0, 1))
+            totals = build.loop(first, last, zeros, step)
             for store, total in zip(stores, totals):
                 place = [row if x is table.index else anywhere(x) for x in access(store)[1]]
                 value = build.cast(total, store.args[0].dtype)

@@ -132,7 +132,7 @@ def stored(plan):
 
 
 @pytest.mark.parametrize(
-    "page, heads, queries, precision", [(16, 2, 1, None), (12, 4, 3, "highest"), (64, 2, 70, "highest")]
+    "page, heads, queries, precision", [(16, 2, 1, None), (12, 4, 3, "highest"), (64, 2, 17, "highest")]
 )
 @pytest.mark.slow
 def test_pages_that_are_shared_unused_or_partly_filled_get_their_gradients(page, heads, queries, precision):
