@@ -17,17 +17,19 @@ from intent.importing.primitives import Importer
 from intent.importing.types import NotImportable, dtype_of
 from intent.runtime.call import Call
 from intent.runtime.keys import Traces, matmul_precision, precision_for
-from lowering import build
+from lowering import build, ops
 from lowering.analysis.ties import compared_sums
 from lowering.errors import Source
 from lowering.ir.fingerprint import fingerprint
-from lowering.ir.nodes import Node, Program
+from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
 from lowering.options import Options
 from lowering.passes.specialize import without_rules
 from lowering.rewriting.layouts import PlainLayouts
 
+_MOST_INSTRUCTIONS = 1000
+"""Of arithmetic on floats. Functions are inlined, and LLVM is slow over long runs of them."""
 _calls = Traces("intent.fuse")
 """By what their programs compute, so that equal layers compile once."""
 
@@ -105,8 +107,11 @@ def region_of(
     asked = [maker.params["precision"] for maker in makers if maker.name == "dot_general"]
     options = dataclasses.replace(options, precision=options.precision or precision_for(matmul_precision(), asked))
     with deep_recursion():
-        has_ties = bool(compared_sums(without_rules(program)))
-    if has_ties:  # a derived fold would compute its own copy of the pairs
+        values = without_rules(program)
+    functions = (node for node in postorder(values.body.roots) if isinstance(node.op, ops.Function))
+    if sum(node.op.cost for node in functions if node.dtype.is_float) > _MOST_INSTRUCTIONS:
+        raise NotImportable(f"its chain needs more than the {_MOST_INSTRUCTIONS:,} instructions that a kernel takes")
+    if compared_sums(values):  # a derived fold would compute its own copy of the pairs
         options = dataclasses.replace(options, disabled=options.disabled | {"derive"})
     key = fingerprint(program), options
     if key not in _calls.known:

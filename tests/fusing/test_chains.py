@@ -40,6 +40,11 @@ def test_a_longer_one_stays_with_xla(name):
     assert not explanation.plans and "more than the 500 steps" in str(explanation)
 
 
+def test_a_chain_of_costly_functions_stays_sooner():
+    explanation = fuse(lambda x: chain(x @ x.T, 30, lambda s: s + jnp.sin(s)).sum(1)).explain(X)
+    assert not explanation.plans and "more than the 1,000 instructions" in str(explanation)
+
+
 def test_a_long_chain_of_positions_is_stored():
     def f(x):
         return jnp.where(chain(jnp.arange(256) - 9, 1500) > 5, x @ x.T, 0).sum(1)

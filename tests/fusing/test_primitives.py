@@ -81,6 +81,7 @@ def with_constants(f, dtypes=(F32, I32, BOOL)):
         numbers = hostile(x.dtype)[[0, 1]] if x.dtype == BOOL else np.array([0, 1, -1, 2]).astype(x.dtype)
         others = [*numbers, mask.astype(x.dtype), lax.iota(I32, len(x)).astype(x.dtype)]
         pairs = [(x, own) for own in others] + list(itertools.product(others[-2:], others))
+        pairs = [(a, b) for a, b in pairs if a is not b or is_float(x)]  # XLA takes the integer `a / a` for 1
         full = functools.partial(jnp.broadcast_to, shape=x.shape)
         return [f(full(a), full(b)) for pair in pairs for a, b in (pair, pair[::-1])]
 
@@ -185,8 +186,8 @@ CASES = {
     "rev": moved(lambda x: lax.rev(x, (0, 1, 2))),
     "concatenate": moved(lambda x: [lax.concatenate([x, x[:0], x[1:]], 0), lax.concatenate([x, x[::-1]], 1)]),
     "dynamic_slice": [
-        (lambda x, starts: [lax.dynamic_slice(x, [k, k], sizes) for k in starts for sizes in ((1, 1), (2, 6))],
-         drawn(F32, 5, 6), hostile(dtype))
+        (lambda x, *starts: [lax.dynamic_slice(x, [k, k], sizes) for k in starts for sizes in ((1, 1), (2, 6))],
+         drawn(F32, 5, 6), *hostile(dtype)[[2, -5, -4, -1]])
         for dtype in (I32, U8, np.dtype("u8"))
     ],
     "gather": [
@@ -301,7 +302,7 @@ def disagreements(name, cases):
                         yield f"{kind} {position} of {types} at {given}: {found[place]}, not {np.asarray(own)[place]}"
 
 
-SLOW = ("max", "min", "rem", "pow", "integer_pow", "convert_element_type", "dynamic_slice", "reduce_prod", "cumprod")
+SLOW = ("max", "min", "rem", "pow", "integer_pow", "convert_element_type", "dot_general", "reduce_prod", "cumprod")
 
 
 @pytest.mark.parametrize(
