@@ -33,8 +33,9 @@ def main():
         if args.tier == "plain":
             total = sum(pool.map(partial(plain.run, backends=args.backend or [None]), batches), Counter())
             print("; ".join(f"{count} {kind}" for kind, count in total.most_common()))
-            has_failed = total["differ"] or (total["refused"] and not args.backend)
-            return "some functions differ, or are refused" if has_failed else 0
+            is_undecided = total[campaign.UNDECIDED] > campaign.MOST_UNDECIDED * total.total()
+            has_failed = total["differ"] or is_undecided or (total["refused"] and not args.backend)
+            return "some functions differ or are refused, or many are undecided" if has_failed else 0
         for found in pool.map(partial(campaign.run, checks=checks, shrinks=not args.no_shrink), batches):
             counts = {check: counts[check] + found[check] for check in checks}
     for check, own in counts.items():

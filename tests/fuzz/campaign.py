@@ -6,6 +6,7 @@ import traceback
 from collections import Counter
 
 from fuzz import quick, slow
+from fuzz.limit import limited
 from fuzz.oracle import Undecided
 from fuzz.programs import Program
 
@@ -68,7 +69,8 @@ def run(seeds, checks, shrinks=True):
         program = Program(seed)
         case = program.case
         for check in checks:
-            kind, message = verdict(case, check)
+            with limited(f"seed {seed}, {check}"):
+                kind, message = verdict(case, check)
             counts[check][kind] += 1
             if kind not in (AGREED, UNDECIDED):
                 print(f"# seed {seed}, {check}: {kind}: {message}", flush=True)

@@ -15,13 +15,14 @@ import ml_dtypes
 import numpy as np
 from jax import lax
 
-NARROW = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+NARROW = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)))
 TOO_CLOSE = 2e-5
 doubts = set()
 """What rounding could change in the last run: "values", or only "derivatives"."""
 inf = math.inf
 i8, i16, i32, i64, u8, u16, u32, u64 = (np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
-(f16, bf16), f32, f64, index, bool = NARROW, np.dtype(np.float32), np.dtype(np.float64), i64, np.dtype(np.bool_)
+f16, bf16, f8e4m3fn, f8e5m2 = NARROW
+f32, f64, index, bool = np.dtype(np.float32), np.dtype(np.float64), i64, np.dtype(np.bool_)
 
 
 def is_float(dtype):
@@ -33,7 +34,7 @@ def _method(function, swapped=False):
 
 
 class Value:
-    """Floats are held in f64, and only the 16-bit ones are rounded. One that a float sum went into is `summed`."""
+    """Floats are held in f64, and only the narrow ones are rounded. One that a float sum went into is `summed`."""
 
     __array_ufunc__ = None
 
@@ -209,7 +210,9 @@ def moved(move, *operands):
 def _indexed(array, key):
     """Scalars drop their axes first."""
     parts = [_plain(part) for part in (key if isinstance(key, tuple) else (key,))]
-    parts = [slice(part.start, max(part.start, part.stop)) if isinstance(part, range) else part for part in parts]
+    parts = [
+        slice(part.start, max(part.start, part.stop)) if isinstance(part, range | Group) else part for part in parts
+    ]
     is_scalar = [isinstance(part, int | np.ndarray) and not np.ndim(part) for part in parts]
     dropped = (int(part) if own else slice(None) for part, own in zip(parts, is_scalar) if part is not None)
     array = array[tuple(dropped)] if any(is_scalar) else array
@@ -254,6 +257,33 @@ def parallel(steps):
 
 def indices(steps):
     return Value(np.array(steps, index))
+
+
+def buffer(shape, dtype, init=0):
+    first = broadcast_to(cast(init, dtype), shape)
+    return Array(first.array, dtype, first.twin, first.summed)
+
+
+@dataclass(frozen=True)
+class Group:
+    start: int
+    stop: int
+    indices: Value | None
+
+
+@dataclass(frozen=True)
+class ragged:
+    outer: range
+    members: range
+    offsets: Value
+    indices: Value | None = None
+
+    def __getitem__(self, number):
+        return Group(*map(int, self.offsets.array[number : number + 2]), self.indices)
+
+
+def members(group):
+    return indices(range(group.start, group.stop)) if group.indices is None else cast(group.indices[group], index)
 
 
 def _scattered(out, key, value, valid):
@@ -328,6 +358,41 @@ def _arg_reduce(find, best):
 
 
 arg_reduce = SimpleNamespace(max=_arg_reduce(np.argmax, Value.max), min=_arg_reduce(np.argmin, Value.min))
+
+
+def _order(x, axis, descending, what):
+    """Equals keep their order."""
+    keys = x.array.astype(object) if x.dtype == u64 or x.dtype == i64 else x.array.astype(f64)
+    order = np.argsort(-keys if descending else keys, axis, kind="stable")
+    if is_float(x.dtype) and what:
+        ordered = np.moveaxis(np.take_along_axis(x.array, order, axis), axis, 0)
+        _doubt(ordered[1:] - ordered[:-1], ordered[1:], x.summed, what)
+    return order
+
+
+def argsort(x, axis, descending=False):
+    return Value(_order(x, axis, descending, "values"), index)
+
+
+def sort(x, axis, descending=False):
+    order = _order(x, axis, descending, x.twin is not None and "derivatives")
+    return moved(lambda array: np.take_along_axis(array, order, axis), x)
+
+
+def top_k(x, k, axis):
+    first = (*[slice(None)] * axis, slice(k))
+    return sort(x, axis, True)[first], Value(_order(x, axis, True, None), index)[first]
+
+
+def solve_triangular(a, b, lower, unit_diagonal):
+    """The inverse of 1 - m is (1 + m)(1 + m^2)(1 + m^4)..., which ends where m is strictly triangular."""
+    count = a.shape[0]
+    diagonal = Value(np.ones(count), a.dtype) if unit_diagonal else moved(np.diagonal, a)
+    m = select(np.tri(count, k=-1, dtype=bool) if lower else ~np.tri(count, dtype=bool), -a / diagonal[:, None], 0.0)
+    x = b / diagonal[(slice(None), *[None] * (b.ndim - 1))]
+    for _ in range(count.bit_length()):
+        x, m = x + m @ x, m @ m
+    return x
 
 
 def einsum(spec, a, b):

@@ -3,6 +3,7 @@
 from fuzz.kinds import BOOL, EXACT, FLOAT, INT, RAGGED, items, replaced
 
 MASKS = ("{a} >= {b}", "{a} < {b} + 2", "abs({a} - {b}) < 3", "{a} // 4 == {b} // 4", "({a} - {b}) % 3 == 1")
+NARROW = ("I.f16", "I.bf16") * 2 + ("I.f8e4m3fn", "I.f8e5m2")
 
 
 class Growth:
@@ -15,13 +16,14 @@ class Growth:
             *MOVES,
             *("arithmetic", "contracted", "reduced", "folded") * 3,
             *("function", "looped", "attended", "attended", "nearest", "multiplied") * 2,
-            *("converted", "cumulated", "scanned", "region_scanned", "won", "guarded"),
+            *("converted", "cumulated", "scanned", "region_scanned", "won", "guarded", "sorted", "solved"),
         ),
-        EXACT: (*MOVES, "extreme", "narrowed", "narrowed"),
+        EXACT: (*MOVES, "extreme", "narrowed", "narrowed", "sorted"),
         INT: (
             *MOVES,
             *("bitwise",) * 5,
             *("reduced", "cumulated", "converted", "placed", "looped", "folded", "contracted", "nearest", "guarded"),
+            "sorted",
         ),
         BOOL: (*MOVES[:4], *("compared", "masked", "logical") * 3, "reduced"),
     }
@@ -61,8 +63,8 @@ class Growth:
         return self.pick("I.maximum({a}, {b})", "I.minimum(-{a}, {b})", a=self.sub(), b=self.narrow())
 
     def narrowed(self):
-        """One operation in 16 bits, which rounds once."""
-        half = self.pick("I.f16", "I.bf16")
+        """One operation in 8 or 16 bits, which rounds once."""
+        half = self.pick(*NARROW)
         a, b = f"I.cast({self.sub()}, {half})", f"I.cast({self.narrow()}, {half})"
         return self.pick("I.cast({a} + {b}, F)", "I.cast({a} * {b}, F)", "I.cast(I.maximum({a}, {b}), F)", a=a, b=b)
 
@@ -194,13 +196,33 @@ class Growth:
         ]
         spec = f"{''.join(terms[0])},{''.join(terms[1])}->{'abc'[: len(self.shape)]}"
         if self.kind == FLOAT and not self.p.differentiable and self.rng.random() < 0.25:
-            half = self.pick("I.f16", "I.bf16")
+            half = self.pick(*NARROW)
             a, b = (f"I.cast({self.sub(EXACT, tuple(map(labels.get, term)))}, {half})" for term in terms)
             return f"I.cast(I.einsum({spec!r}, {a}, {b}), F) / {self.size(self.dim)}"
         a, b = (self.sub(shape=tuple(map(labels.get, term))) for term in terms)
         if self.kind == INT:
             return f"I.cast(I.einsum({spec!r}, {a}, {b}), {self.p.dtype(INT)})"
         return f"I.einsum({spec!r}, {a}, {self.pick('{b}', 'I.tanh({b})', b=b)}) / {self.size(self.dim)}"
+
+    def sorted(self):
+        """The values in order or the greatest few, or for integers their places."""
+        if self.axis is None:
+            return None
+        gives_places = self.kind == INT and self.rng.random() < 0.7
+        kind, dim, k = self.rng.choice([EXACT, INT]) if gives_places else self.kind, self.shape[self.axis], self.axis
+        if RAGGED not in (dim, self.dim) and self.size(dim) <= self.size(self.dim) and self.rng.random() < 0.7:
+            source = self.sub(kind, replaced(self.shape, k, self.dim))
+            found = f"I.top_k({source}, {self.size(dim)}, {k})[{int(gives_places)}]"
+        else:
+            found = f"I.{'arg' * gives_places}sort({self.sub(kind)}, {k}, {self.rng.random() < 0.5})"
+        return f"I.cast({found}, {self.p.dtype(INT)})" if gives_places else found
+
+    def solved(self):
+        if len(self.shape) in (1, 2) and self.shape[0] in self.p.sizes and self.size(self.shape[0]) < 130:
+            square = self.shape[:1] * 2
+            diagonal = " == ".join(self.p.coordinates(square, k) for k in (0, 1))
+            matrix = f"I.tanh({self.sub(shape=square)}) / {self.size(square[0]) + 1} + I.cast({diagonal}, F) * 2"
+            return f"I.solve_triangular({matrix}, {self.sub()}, {self.rng.random() < 0.5}, {self.rng.random() < 0.3})"
 
     def order(self):
         return f"inclusive={self.rng.random() < 0.6}, reverse={self.rng.random() < 0.3}"

@@ -1,13 +1,18 @@
 """Random functions in plain JAX, as text: `intent.fuse(f)` must agree with `f`, in values and in gradients."""
 
+import ast
 import itertools
 import random
+import re
 import traceback
 from collections import Counter
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from fuzz.campaign import UNDECIDED, collect_seldom
+from fuzz.limit import limited
+from fuzz.slow import QUICKLY
 
 import intent
 from lowering.errors import Unsupported
@@ -21,11 +26,14 @@ SCORES = [
     "jnp.einsum('hqd,kd->hqk', q, k[0]) * 0.5",
     "(q * 0.5) @ jnp.pad(k, ((0, 0), (1, 2), (0, 0))).mT[:, :, 1:-2]",
     "jnp.where(ids[i] <= ids[j], k[:, None, :, 0], -1.0)",
+    "(((q[:, :, None, :3] - k[:, None, :, :3]) ** 2).sum(-1) + 0.7 + (i == j) * 1e20) ** -3",
 ]
 CHANGES = [
     "s", "s", "5 * jnp.tanh(s / 5)", "s - 0.02 * jnp.abs(i - j)", "s + bias", "s * t",
     "s + table[jnp.clip(i - j, -7, 7)]",
     "jax.nn.softplus(s)", "jax.lax.clamp(-2.0, s, 2.0)", "s + 30", "s - jax.lax.stop_gradient(s) * 0.5",
+    "s - jnp.diagonal(s, 0, 1, 2).mean(-1)[:, None, None]", "s + jax.random.gumbel(jax.random.key(length), s.shape)",
+    "clipped(s)", "straight(s)", "gated(s, bias)", "reversed_gradient(s)", "twice(s, 24)", "s[:, ::-1, ::-1]",
 ]  # fmt: skip
 MASKS = [
     "i >= j", "i > j", "(i - j < 70) & (j - i < 9)", "i // 48 == j // 48", "ids[i] == ids[j]", "j < length",
@@ -38,6 +46,10 @@ HIDINGS = [
     "jnp.where(c.astype(s.dtype) != 0, s, -1e9) / jax.lax.stop_gradient(t)",
     "jnp.where(c, s, -20.0)", "s + (1 - padding) * -1e9",
     "jnp.where(j < length, jnp.where(c, s, -jnp.inf), -1e30)", "8 * jnp.tanh(jnp.where(c, s, -1e30) / 8)",
+    "jnp.where(d, jnp.where(c, s, -jnp.inf), jnp.where(c, s, -1e3) / jax.lax.stop_gradient(t))",
+    "jnp.where(d, s / t + jnp.where(c, 0, -1e3), -jnp.inf)", "s - jnp.where(d, bias, jnp.where(c, 1.0, jnp.inf))",
+    "-jnp.where(c, -s, jnp.inf)", "s - jnp.where(c, 0, 1e9) - jnp.where(d, 0, jnp.inf)",
+    "s + jnp.where(j > length, 0, jnp.finfo(s.dtype).min) * jnp.sign(jax.lax.stop_gradient(t))",
 ]  # fmt: skip
 WEIGHTS = [
     "jax.nn.softmax(s)",
@@ -59,6 +71,13 @@ WEIGHTS = [
     "(e := jnp.exp((z := jnp.dstack([s, q])) - z.max(-1, keepdims=True)))[..., :M] / (e.sum(-1, keepdims=True) + 1)",
     "jax.nn.softmax(jnp.dstack([s, -s]), where=(jnp.arange(2 * M) + i) % 5 > 0)[..., :M]",
     "jax.nn.softmax(s, axis=1)",
+    "(e := jnp.exp(s - s.max(-1, keepdims=True))) / e.sum((-2, -1), keepdims=True) * N",
+    "(e := jnp.exp(s - s.max(-1, keepdims=True))) / jnp.maximum(e.sum(-1, keepdims=True), 3.5)",
+    "(e := jnp.exp(s - s.max(-1, keepdims=True))) / jnp.sqrt((e * e).sum(-1, keepdims=True))",
+    "jnp.exp(s - s.max(-1, keepdims=True)) / jnp.exp(s - s.max(-1, keepdims=True)).sum(-1, keepdims=True)",
+    "jnp.exp(s - (m := s.max(-1, keepdims=True)) - jnp.log(jnp.exp(s - m).sum(-1, keepdims=True)))",
+    "jnp.exp(s - s.max(-1, keepdims=True)) / 9",
+    "jax.nn.softmax(s) * (s == s.max(-1, keepdims=True))",
     "jax.nn.sigmoid(s) * c",
     "jnp.where(c, jax.nn.relu(s), 0) / M",
 ]
@@ -69,6 +88,10 @@ RESULTS = [
     "jnp.dstack([p, jnp.tanh(s)]) @ jnp.hstack([v, k])",
     "jnp.dstack([q[..., :2] / 99, jnp.nan_to_num(p)]).max(-1)",  # XLA's maximum on a CPU may drop a NaN
     "jnp.take_along_axis(jnp.dstack([q, p]), labels[None, :, None] * 2 - 9, -1)",
+    "p @ v, jnp.log(jnp.exp(s - (m := s.max(-1, keepdims=True))).sum(-1)) + m[..., 0]", "(p * s).sum(-1)",
+    "p[..., ::-1] @ v", "jnp.nanmean(p * d / d, -1)", "jnp.nansum(jnp.log(p * d - 1e-3) * p, -1)",
+    "jnp.diagonal(p, 0, 1, 2), p @ v", "(s[:, :192] > jnp.diagonal(s, 0, 1, 2)[:, :192, None]).any(-1) * 1.0",
+    "(s >= s.max(1, keepdims=True)) * p @ v", "jnp.nan_to_num(s).argmax(-1) * 1.0, p @ v",
 ]  # fmt: skip
 CALLS = [
     "body(q, k, v)",
@@ -78,27 +101,56 @@ CALLS = [
     "jax.lax.scan(lambda x, y: (x * 0.9, body(x, y, v)), q, jnp.stack([k, -k]))[1]",
     "jax.vmap(body, (0, None, None))(jnp.stack([q, -q]), k, v)",
     "jax.lax.cond(length > 0, body, lambda q, k, v: body(-q, k, v), q, k, v)",
+    "jax.lax.map(lambda x: body(x, k, v), jnp.stack([q, -q]))",
+    "jax.vmap(lambda n: repeated(body, n, q, k, v))(length % 2 + jnp.arange(2))",
 ]
+DISGUISES = ["jax.lax.stop_gradient({})"] * 3 + ["({}).astype(jnp.float16).astype(jnp.float32)"]
+"""Of any float. A maximum may also become an integer."""
+HEADER = "from fuzz.rules import clipped, gated, repeated, reversed_gradient, straight, twice\n"
+
+
+def _disguised(text, rng):
+    """Perhaps with `stop_gradient` or a cast around one of its values."""
+    tree = ast.parse(text)
+
+    def is_float(node):
+        name = getattr(node, "id", None) or getattr(getattr(node, "func", None), "attr", None)
+        return name in ("s", "e", "p", "m", "max", "min", "sum", "exp", "log") and not isinstance(
+            getattr(node, "ctx", None), ast.Store
+        )
+
+    floats = [node for node in ast.walk(tree) if is_float(node) and "key" not in ast.unparse(node)]
+    if not floats or rng.random() < 0.75:
+        return text
+    node = rng.choice(floats)
+    inner = text[node.col_offset : node.end_col_offset]
+    whole = (
+        ["(({}) * 0.99).astype(jnp.int32).astype(jnp.float32)"] * 2 * bool(re.fullmatch(r"m|s\.max\([^()]*\)", inner))
+    )
+    return text[: node.col_offset] + rng.choice(DISGUISES + whole).format(inner) + text[node.end_col_offset :]
 
 
 def generate(seed):
     rng = random.Random(seed)
     pick = rng.choice
-    return f"""\
+    call = pick(CALLS)
+    change = pick([own for own in CHANGES if "repeated" not in call or "reversed" not in own])  # JAX has no derivative
+    return f"""{HEADER}
 H, N, M, D = 2, {pick([192, 257, 300])}, {pick([192, 257, 300])}, 8
 
 def f(q, k, v, t, bias, table, ids, labels, padding, keep, length):
     i, j = jnp.arange(N)[:, None], jnp.arange(M)[None, :]
     c = jnp.broadcast_to({pick(MASKS)}, (N, M))
+    d = jnp.broadcast_to({pick(MASKS)}, (N, M))
 
     def body(q, k, v):
         s = {pick(SCORES)}
-        s = {pick(CHANGES)}
+        s = {change}
         s = {pick(HIDINGS)}
-        p = {pick(WEIGHTS)}
-        return {pick(RESULTS)}
+        p = {_disguised(pick(WEIGHTS), rng)}
+        return {_disguised(pick(RESULTS), rng)}
 
-    return {pick(CALLS)}
+    return {call}
 """
 
 
@@ -111,39 +163,69 @@ def _arguments(seed, H, N, M, D):
     return floats, list(map(jnp.asarray, (ids, labels, padding, keep, rng.integers(100, 190))))
 
 
-def _values_and_gradients(f, floats, others):
-    def total(*own):
-        results = jax.tree.leaves(f(*own, *others))
-        weighted = (jnp.cos(jnp.arange(y.size)).reshape(y.shape) * y for y in results)
-        return sum(y.sum() for y in weighted), results
+def _with_derivatives(f, others, is_forward):
+    """A function of the floats, which gives the results and their derivatives."""
 
-    gradients, results = jax.jit(jax.grad(total, range(len(floats)), has_aux=True))(*floats)
-    return [np.asarray(x) for x in (*results, *gradients)], len(results)
+    def results(*floats):
+        return jax.tree.leaves(f(*floats, *others))
+
+    def directions(arrays):
+        return [jnp.cos(jnp.arange(x.size)).reshape(x.shape) for x in arrays]
+
+    def both(floats):
+        if is_forward:
+            return jax.jvp(results, floats, directions(floats))
+        outputs, pull_back = jax.vjp(results, *floats)
+        return outputs, pull_back(directions(outputs))
+
+    compiled = jax.jit(both, compiler_options=QUICKLY | {"xla_allow_excess_precision": False})
+    return lambda floats: jax.tree.map(np.asarray, compiled(floats))
+
+
+def _differences(found, expected, tolerance):
+    """For each array, where the plain function gives a number and the other does not agree."""
+    has_nan = any(np.isnan(x).any() for x in expected[0])
+    pairs = [*zip(found[0], expected[0], strict=True), *(() if has_nan else zip(found[1], expected[1], strict=True))]
+    scales = (np.abs(other[np.abs(other) < 1e3]).max(initial=1) for _, other in pairs)
+    return [
+        (own, other, np.isfinite(other) & ~np.isclose(own, other, 2 * tolerance, tolerance * scale))
+        for (own, other), scale in zip(pairs, scales)
+    ]
 
 
 def check(seed, backend=None):
-    """Whether anything was fused. Raises if the results differ wherever `f` gives a number."""
+    """What became of the function. Raises if the results differ wherever `f` gives a number that rounding leaves."""
     text, names = generate(seed), {"jax": jax, "jnp": jnp}
     exec(text, names)
     floats, others = _arguments(seed, *(names[own] for own in "HNMD"))
     options = {"backend": backend, "interpret": backend in ("gpu", "tpu"), "precision": "highest"} if backend else None
     fused = intent.fuse(names["f"], options=options)
-    (expected, count), (found, _) = (_values_and_gradients(own, floats, others) for own in (names["f"], fused))
-    has_nan = any(np.isnan(x).any() for x in expected[:count])
-    for position, (own, other) in enumerate(zip(found, expected, strict=True)):
-        is_number = np.isfinite(other)
-        if position < count or not has_nan:
-            scale = np.abs(other[is_number & (np.abs(other) < 1e3)]).max(initial=1)
-            message = f"array {position}, of seed {seed}:\n{text}"
-            np.testing.assert_allclose(own[is_number], other[is_number], 2e-3, 1e-3 * scale, err_msg=message)
-    return "intent_kernel" in str(jax.make_jaxpr(fused)(*floats, *others))
+    is_forward = "repeated(" in text or "clipped(" in text or (seed % 5 == 0 and "reversed_gradient(" not in text)
+    plain, tolerance = _with_derivatives(names["f"], others, is_forward), 1e-2 if "float16" in text else 1e-3
+    expected = plain(floats)
+    differences = _differences(_with_derivatives(fused, others, is_forward)(floats), expected, tolerance)
+    if not any(is_wrong.any() for *_, is_wrong in differences):
+        return (
+            "agree, fused" if "intent_kernel" in str(jax.make_jaxpr(fused)(*floats, *others)) else "agree, left to XLA"
+        )
+    rng = np.random.default_rng(seed)
+    for _ in range(8):
+        nudged = plain([np.float32(x * (1 + 3e-7 * rng.standard_normal(x.shape))) for x in floats])
+        for (*_, is_wrong), (*_, moves) in zip(differences, _differences(nudged, expected, tolerance / 4)):
+            is_wrong &= ~moves
+    for position, (own, other, is_wrong) in enumerate(differences):
+        what = f"array {position} has {own[is_wrong][:3]}, not {other[is_wrong][:3]}, in {is_wrong.sum()} places"
+        assert not is_wrong.any(), f"{what}, of seed {seed}:\n{text}"
+    return UNDECIDED
 
 
 def run(seeds, backends=(None,)):
     counts = Counter()
+    collect_seldom()
     for seed, backend in itertools.product(seeds, backends):
         try:
-            counts["agree, fused" if check(seed, backend) else "agree, left to XLA"] += 1
+            with limited(f"seed {seed}"), np.errstate(all="ignore"):
+                counts[check(seed, backend)] += 1
         except Unsupported as error:
             counts["refused"] += 1
             print(f"seed {seed} is refused by {backend or 'the default back end'}: {error.message}", flush=True)

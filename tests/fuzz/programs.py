@@ -9,7 +9,7 @@ import random
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from fuzz.expressions import Growth
+from fuzz.expressions import NARROW, Growth
 from fuzz.kinds import BOOL, EXACT, FLOAT, INT, RAGGED, replaced
 from fuzz.oracle import FORWARD, REVERSE, SECOND, VALUES, Case
 from fuzz.statements import Memory, Statement
@@ -92,9 +92,13 @@ class Program:
             for k in range(1 if self.differentiable else rng.choice([1, 1, 1, 2]))
         ]
         if has_state:
-            self.scopes[0].readable = self.scopes[0].writable = memories
+            buffers = {
+                own: self.buffer(own, k) for k, own in enumerate(memories) if self.rng(("buffer", k)).random() < 0.2
+            }
+            self.scopes[0].readable = self.scopes[0].writable = [buffers.get(own, own) for own in memories]
             for step in range(rng.randint(2, 3)):
                 self.statement((step,), 1 if self.differentiable else rng.choice([1, 1, 2]))
+            self.emit(*(f"{memory.at()} = {buffer.at()}" for memory, buffer in buffers.items()))
         else:
             for step, memory in enumerate(memories):
                 self.output((step,), memory)
@@ -181,6 +185,13 @@ class Program:
         dtype = rng.choice(["I.f16", "I.bf16"]) if kind == EXACT else self.dtype(kind)
         return self.declare("InOut" if rng.random() < 0.2 + 0.5 * has_state else "Out", dtype, kind, shape)
 
+    def buffer(self, like, number):
+        """Stands in for a parameter, which gets its contents at the end."""
+        name, shape = self.fresh("buffer"), tuple(map(self.size, like.shape))
+        first = "" if RAGGED in like.shape or number else f", {self.value(like.kind, like.shape, ('init', 0), 0)}"
+        self.emit(f"{name} = I.buffer({shape}, {self.dtype(like.kind)}{first})")
+        return Memory(name, like.kind, like.shape)
+
     def load(self, dtype, shape, counter=None, first=False):
         if counter is None:
             return self.declare("In", dtype, None, shape).at()
@@ -205,7 +216,7 @@ class Program:
     def leaf(self, kind, shape, rng):
         stored = self.dtype(kind)
         if stored == "F" and not self.differentiable:
-            stored = rng.choice(["F"] * 6 + ["I.f16", "I.bf16"])
+            stored = rng.choice(["F"] * 18 + [*NARROW])
         counted, first, reads_back = rng.random() < 0.6, rng.random() < 0.5, rng.random() < 0.6
 
         def make(own):

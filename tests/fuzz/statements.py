@@ -33,7 +33,7 @@ class Statement:
     """The ways to change some memory. Each emits its lines and returns true, unless it does not apply."""
 
     PLAIN = ("assigned", "assigned", "updated", "shifted", "mirrored", "poked", "scattered", "permuted", "ranged")
-    NESTED = ("parallel", "parallel", "parallel", "ordered", "guarded", "repeated", "gathering")
+    NESTED = ("parallel", "parallel", "parallel", "ordered", "guarded", "repeated", "gathering", "grouped")
 
     def __init__(self, program, memory, path, depth):
         self.p, self.memory, self.path, self.depth = program, memory, path, depth
@@ -150,6 +150,30 @@ class Statement:
             with self.p.block(f"for {i} in I.parallel({steps}):", counter=(i, "K"), steps=steps, readable=others):
                 self.scatter("'add'")
             return True
+
+    def grouped(self):
+        """Ragged groups, some of them empty. Each sums its members, scales its own rows, or adds into theirs."""
+        if not self.shape or RAGGED in self.shape or self.p.steps_left < 2:
+            return False
+        p, rest, way = self.p, self.shape[1:], self.rng.choice(["sums", "owns", "adds"])
+        other = self.rng.choice([dim for dim in "MNK" if p.size(dim) <= p.size(p.another(rest, self.rng))] or ["B"])
+        outer, inner = (self.shape[0], other) if way == "sums" else (other, self.shape[0])
+        count, length, r, g = min(p.size(outer), p.steps_left), p.size(inner), p.fresh("r"), p.fresh("g")
+        sizes = f"I.cast({self.value(INT, (outer,), 0)} % 100, I.i32)[:{count}] * 7 % {2 * length // count + 2}"
+        offsets = f"I.pad(I.minimum(I.cumsum({sizes}, 0), {length}), ((1, 0),), 0)"
+        order = f"I.cast({self.value(INT, (inner,), 0)} % 100, I.i32) % {length}" if self.rng.random() < 0.5 else None
+        x, w = self.value(shape=(inner, *rest)), self.value(shape=(outer, *rest))
+        p.emit(f"{r} = I.ragged(I.domain(0, {count}), I.domain(0, {length}), {offsets}, {order})")
+        members = f"I.members({r}[{g}])"
+        terms = f"{x}[{members}] * {w}[{g}]"
+        total = f"I.cast(({terms}).sum(0), {p.dtype(INT)})" if self.kind == INT else f"({terms}).sum(0) / {length}"
+        line = {
+            "sums": f"{self.memory.at(g)} = {total}",
+            "owns": f"{self.memory.at(f'{r}[{g}]')} = {terms}",
+            "adds": f"I.scatter_reduce({self.memory.name}, {self.key(members)}, {terms}, 'add')",
+        }[way]
+        p.emit(f"for {g} in I.parallel({r}.outer):", f"    {line}")
+        return True
 
     def permuted(self):
         if self.shape and self.shape[0] != RAGGED:

@@ -1,6 +1,9 @@
 """A few random kernels through each tier. `python -m fuzz` runs as many as are wanted, and `.ci/run` a few hundred."""
 
+import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from fuzz import campaign
@@ -37,6 +40,12 @@ def test_a_planted_fault_shrinks_to_a_small_program(monkeypatch):
     assert "I.flip" in text and text.count("\n") < program.case.text.count("\n")
 
 
+def test_a_program_that_hangs_is_named():
+    code = "from fuzz.limit import limited\nwith limited('seed 7', 0.1):\n    while True: pass"
+    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], capture_output=True, timeout=60)
+    assert done.returncode and b"seed 7 takes more than" in done.stdout
+
+
 def test_refusals_are_no_pass():
     def complaints(refused):
         return list(campaign.complaints({"native": Counter(agreed=100 - refused, refused=refused)}))
@@ -51,7 +60,8 @@ def test_the_programs_cover_the_language():
     wanted = (
         "I.InOut", "::-1", "while ", "break", "I.parallel", "ragged", "I.gather", "scatter_unique", "scatter_reduce",
         "arg_reduce", "I.cumprod", "region_fold", "floored(", "running(", "I.scan", "(1100,", "I.bool", "I.f16",
-        "I.bf16", *(f"I.{kind}{bits}" for kind in "iu" for bits in (8, 16, 32, 64)),
+        "I.bf16", "I.f8e4m3fn", "I.f8e5m2", "I.sort", "I.argsort", "I.top_k", "I.solve_triangular", "I.buffer",
+        "I.ragged", *(f"I.{kind}{bits}" for kind in "iu" for bits in (8, 16, 32, 64)),
     )  # fmt: skip
     assert [word for word in wanted if word not in text] == []
     assert {(case.order, case.tied) for case in cases} == {

@@ -1,0 +1,48 @@
+"""The helpers that random functions in plain JAX call: custom derivatives, and loops."""
+
+import jax
+import jax.numpy as jnp
+
+
+@jax.custom_jvp
+def clipped(x):
+    """Its rule is not linear, so it has only a forward derivative."""
+    return x
+
+
+@jax.custom_jvp
+def straight(x):
+    """Its rule gives another value than it does."""
+    return jnp.tanh(x)
+
+
+@jax.custom_jvp
+def gated(x, w):
+    return jnp.tanh(x) * w
+
+
+@jax.custom_vjp
+def reversed_gradient(x):
+    return x
+
+
+clipped.defjvp(lambda x, t: (x[0], jnp.clip(t[0], -0.1, 0.1)))
+straight.defjvp(lambda x, t: jax.jvp(jnp.sin, x, t))
+gated.defjvp(lambda x, t: (gated(*x), t[0] * x[1] + t[1]))
+reversed_gradient.defvjp(lambda x: (x, None), lambda _, g: (-g,))
+
+
+def twice(s, steps):
+    """A walk along every path takes 2 ** steps."""
+    for _ in range(steps):
+        s = s * 0.9 + 0.1 * jnp.minimum(s, 9)
+    return s
+
+
+def repeated(body, count, q, k, v):
+    """A loop whose length may differ by example."""
+
+    def step(number, results):
+        return jax.tree.map(jnp.add, results, body(q / (number + 1), k, v))
+
+    return jax.lax.fori_loop(0, count, step, jax.tree.map(jnp.zeros_like, jax.eval_shape(body, q, k, v)))
