@@ -33,7 +33,7 @@ CHANGES = [
     "s + table[jnp.clip(i - j, -7, 7)]",
     "jax.nn.softplus(s)", "jax.lax.clamp(-2.0, s, 2.0)", "s + 30", "s - jax.lax.stop_gradient(s) * 0.5",
     "s - jnp.diagonal(s, 0, 1, 2).mean(-1)[:, None, None]", "s + jax.random.gumbel(jax.random.key(length), s.shape)",
-    "clipped(s)", "straight(s)", "gated(s, bias)", "reversed_gradient(s)", "twice(s, 24)", "s[:, ::-1, ::-1]",
+    "clipped(s)", "straight(s)", "gated(s, bias)", "reversed_gradient(s)", "twice(s, 30)", "s[:, ::-1, ::-1]",
 ]  # fmt: skip
 MASKS = [
     "i >= j", "i > j", "(i - j < 70) & (j - i < 9)", "i // 48 == j // 48", "ids[i] == ids[j]", "j < length",

@@ -1,15 +1,22 @@
 """Whether the random programs reach: faults of known kinds are put in one at a time, and each must be found."""
 
 import itertools
+import math
+import signal
+import sys
 import time
 from unittest import mock
 
-from fuzz import campaign
+import jax
+from fuzz import campaign, plain
 from fuzz.programs import Program
+from proofs import derived, test_ops
 
 from lowering import build, ops
-from lowering.analysis import invariance
+from lowering.analysis import invariance, motion
+from lowering.ir import degree
 from lowering.passes import ties, vectorize
+from lowering.transforms.monoids import joining, masks, shifts
 
 MOST_SECONDS = 300
 
@@ -42,29 +49,83 @@ def copying(is_tensor):
     return mock.patch.object(vectorize, "Batcher", Copying)
 
 
+def by_value():
+    """A maximum is taken to cancel in the derivative if it does in the value."""
+    return mock.patch.object(shifts, "motions", lambda roots, moving, slightly: motion.motions(roots, moving))
+
+
+def casts_commute():
+    return mock.patch.object(ops.Cast, "degree", lambda self, node, *degrees: degree.common(node, *degrees))
+
+
+def kernels(seed):
+    kind, _ = campaign.verdict(Program(seed).case, "passes")
+    assert not kind.startswith("wrong"), kind
+
+
+def facts(seed):
+    test_ops.test_a_degree_predicts_the_value_and_the_derivative()
+
+
+def in_time(seed):
+    """The limit's own watch would end this process."""
+
+    def stop(*_):
+        raise AssertionError("it does not end")
+
+    signal.signal(signal.SIGPROF, stop)
+    signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS / 10)
+    try:
+        plain.check(seed)
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
 FAULTS = {
-    "a scalar is read again after a store": copying(is_tensor=False),
-    "a tensor is read again in each tile": copying(is_tensor=True),
-    "a sum is computed twice and compared": mock.patch.object(ties, "compared_sums", lambda program: []),
-    "a floor is taken never to bind": mock.patch.object(
-        invariance._Winner, "adds_one", lambda self, total: isinstance(total.op, ops.Reduce)
+    "a scalar is read again after a store": (kernels, copying(is_tensor=False)),
+    "a tensor is read again in each tile": (kernels, copying(is_tensor=True)),
+    "a sum is computed twice and compared": (kernels, mock.patch.object(ties, "compared_sums", lambda program: [])),
+    "a floor is taken never to bind": (
+        kernels,
+        mock.patch.object(invariance._Winner, "adds_one", lambda self, total: isinstance(total.op, ops.Reduce)),
     ),
-    "a running product is differentiated by dividing": mock.patch.object(ops.Cumulate, "of_product", dividing),
+    "a running product is differentiated by dividing": (
+        kernels,
+        mock.patch.object(ops.Cumulate, "of_product", dividing),
+    ),
+    "a maximum cancels through stop_gradient": (derived.check, by_value()),
+    "a cast to integers commutes with a shift": (facts, casts_commute()),
+    "a sum overflows before its division": (
+        derived.check,
+        mock.patch.object(joining, "_may_overflow", lambda term: False),
+    ),
+    "a finite fill is taken for -inf": (
+        derived.check,
+        mock.patch.object(masks, "infinity", lambda x: -(masks._offsets(x)[0] == -math.inf)),
+    ),
+    "masks are sought along every path": (in_time, mock.patch.object(masks, "_offsets", masks._offsets.__wrapped__)),
 }
+"""Each with the check that must find it, which takes a seed."""
 
 
-def search(first):
+def failure(check, seed):
+    try:
+        check(seed)
+    except Exception as error:
+        return " ".join(str(error).split())[:60] or type(error).__name__
+
+
+def search(names):
     """For each fault, a line that says how soon it was found. Returns those that were not."""
     missed = []
-    for name, patch in FAULTS.items():
-        begun = time.perf_counter()
-        for seed in itertools.count(first):
-            case = Program(seed).case
+    for name in names:
+        (check, patch), begun = FAULTS[name], time.process_time()
+        for seed in itertools.count():
             with patch:
-                kind, _ = campaign.verdict(case, "passes")
-            seconds = time.perf_counter() - begun
-            if kind.startswith("wrong") and campaign.verdict(case, "passes")[0] == campaign.AGREED:
-                print(f"{name}: found by program {seed - first + 1}, in {seconds:.0f} s ({kind})", flush=True)
+                message = failure(check, seed)
+            seconds = time.process_time() - begun
+            if message and (jax.clear_caches() or not failure(check, seed)):
+                print(f"{name}: found by program {seed + 1}, in {seconds:.0f} s ({message})", flush=True)
                 break
             if seconds > MOST_SECONDS:
                 missed.append(f"{name}: not found in {MOST_SECONDS} s")
@@ -74,4 +135,4 @@ def search(first):
 
 if __name__ == "__main__":
     campaign.collect_seldom()
-    raise SystemExit("\n".join(search(0)) or 0)
+    raise SystemExit("\n".join(search(name for name in FAULTS if "".join(sys.argv[1:]) in name)) or 0)

@@ -35,7 +35,7 @@ reversed_gradient.defvjp(lambda x: (x, None), lambda _, g: (-g,))
 def twice(s, steps):
     """A walk along every path takes 2 ** steps."""
     for _ in range(steps):
-        s = s * 0.9 + 0.1 * jnp.minimum(s, 9)
+        s = s * 0.75 + 0.25 * s
     return s
 
 
