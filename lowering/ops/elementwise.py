@@ -36,7 +36,7 @@ Partial: TypeAlias = Node | int | tuple[Node, ...] | None
 class Elementwise(Op):
     """Its arguments are scalars, or tensors of one rank whose dimensions of 1 stretch."""
 
-    arity = 1, 1
+    arity: tuple[int, float] = 1, 1
     cost: float = 1
     kinds: Sequence[str] = ANY
     """Of the dtype that its operands share."""

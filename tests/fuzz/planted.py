@@ -16,7 +16,7 @@ from lowering import build, ops
 from lowering.analysis import invariance, motion
 from lowering.ir import degree
 from lowering.passes import ties, vectorize
-from lowering.transforms.monoids import joining, masks, shifts
+from lowering.transforms.monoids import joining, masks, shifts, terms
 
 MOST_SECONDS = 300
 
@@ -99,6 +99,7 @@ FAULTS = {
         derived.check,
         mock.patch.object(joining, "_may_overflow", lambda term: False),
     ),
+    "a masked score overflows a sum": (derived.check, mock.patch.object(terms, "may_be_huge", lambda x: False)),
     "a finite fill is taken for -inf": (
         derived.check,
         mock.patch.object(masks, "infinity", lambda x: -(masks._offsets(x)[0] == -math.inf)),
