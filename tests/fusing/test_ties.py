@@ -71,6 +71,20 @@ def test_a_fold_does_not_find_the_maximum_that_its_scores_meet():
     np.testing.assert_allclose(intent.fuse(f)(x, y), f(x, y), atol=1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("part", [np.s_[::-1], np.s_[1::2]], ids=["backwards", "odd"])
+def test_the_nearest_point_in_a_band(part):
+    x, y, v = normal((203, 8), (645, 8), (645, 8))
+
+    def f(x, y):
+        near = abs(np.arange(203)[:, None] - np.arange(645)) < 33
+        s = jnp.where(near, -((x[:, None] - y) ** 2).sum(-1), -1e30)
+        return (jax.nn.softmax(s) * is_top(s))[:, part] @ v[part]
+
+    assert intent.fuse(f).explain(x, y).plans
+    np.testing.assert_allclose(intent.fuse(f)(x, y), f(x, y), atol=1e-3)
+
+
 def test_a_product_that_is_written_twice_is_one_sum():
     fused = intent.fuse(lambda x, y: rank(x @ y.T, jnp.diagonal(x @ y.T)))
     assert not (explanation := fused.explain(X, Y)).plans
