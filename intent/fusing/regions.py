@@ -18,7 +18,6 @@ from intent.importing.types import NotImportable, dtype_of
 from intent.runtime.call import Call
 from intent.runtime.keys import Traces, matmul_precision, precision_for
 from lowering import build, ops
-from lowering.analysis.ties import compared_sums
 from lowering.errors import Source
 from lowering.ir.fingerprint import fingerprint
 from lowering.ir.nodes import Node, Program, postorder
@@ -111,8 +110,6 @@ def region_of(
     functions = (node for node in postorder(values.body.roots) if isinstance(node.op, ops.Function))
     if sum(node.op.cost for node in functions if node.dtype.is_float) > _MOST_INSTRUCTIONS:
         raise NotImportable(f"its chain needs more than the {_MOST_INSTRUCTIONS:,} instructions that a kernel takes")
-    if compared_sums(values):  # a derived fold would compute its own copy of the pairs
-        options = dataclasses.replace(options, disabled=options.disabled | {"derive"})
     key = fingerprint(program), options
     if key not in _calls.known:
         _calls.known[key] = Call(program, options)

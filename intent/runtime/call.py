@@ -19,6 +19,7 @@ from lowering.ir.types import DType
 from lowering.limits import deep_recursion
 from lowering.options import Options
 from lowering.transforms.batching import batched
+from lowering.transforms.gradients.custom import has_rules
 from lowering.transforms.gradients.forward import tangent_program
 from lowering.transforms.gradients.linearity import nonlinear_step
 from lowering.transforms.gradients.reverse import Gradient
@@ -190,7 +191,7 @@ class Derivative:
         self.call, self.active = call, active
         self.folded = derive.derived(call.program, call.options)
         self.gradient = Gradient(self.folded, active, call.options)
-        saves = len(self.gradient.forward.outputs) > len(call.program.outputs)
+        saves = len(self.gradient.forward.outputs) > len(call.program.outputs) or has_rules(call.program)
         self.forward = call.derived(self.gradient.forward) if saves else call
         """Gives the outputs, then the residuals."""
         self._backward: dict[tuple[bool, ...], Call] = {}

@@ -12,7 +12,9 @@ import numpy as np
 from jax import export
 
 from intent.importing.graph import Graph
+from intent.importing.nans import Watched
 from intent.importing.primitives import Importer
+from intent.importing.ties import Ties
 from intent.importing.types import dtype_of
 from intent.tracing.scopes import fail
 from intent.tracing.tensor import Tensor, tensor
@@ -47,7 +49,7 @@ def imported(graph: Graph, arguments: Sequence[Any], lengths: dict[str, Node] | 
     given = [tensor(argument).node for argument in arguments]
     with build.setting(simplifying=True):
         nodes = {value: build.cast(node, dtype_of(value.aval.dtype)) for value, node in zip(values, given, strict=True)}
-        outputs = list(map(Importer(nodes.get, lengths), graph.outputs))
+        outputs = list(map(Importer(nodes.get, lengths, Watched.of(graph), Ties(graph).sums), graph.outputs))
     return [Tensor(node, value.aval.weak_type) for node, value in zip(outputs, graph.outputs)]
 
 

@@ -143,3 +143,16 @@ clipped.defvjp(lambda x: (2 * x, None), lambda _, cotangent: (jnp.clip(cotangent
 )
 def test_a_custom_vjp_keeps_its_value_and_its_cotangent(f):
     assert_same(fuse(f), f, Q)
+
+
+@pytest.mark.slow
+def test_a_later_step_sees_the_value_as_the_rule_computed_it():
+    function = custom(jnp.tanh, lambda f, x, t: (jnp.tanh(x), t * x))
+
+    def f(q):
+        return function(q @ K.T).mean(1)
+
+    def gradient(f):
+        return jax.grad(lambda q: jnp.sin(f(q)).sum())
+
+    assert_same(gradient(fuse(f)), gradient(f), Q)

@@ -8,6 +8,7 @@ from fusing.agreement import normal
 from jax import lax
 
 import intent
+import intent.language as I
 
 N = 300
 X, NOISE, V = normal((N, 32), (N, 32), (N, 4))
@@ -101,3 +102,37 @@ def test_a_product_that_is_written_twice_is_one_sum():
 )
 def test_sums_that_meet_in_no_comparison_stay_fused(f):
     assert not intent.fuse(lambda x, y: f(x @ y.T), options={"backend": "reference"}).explain(X, Y).declined
+
+
+def in_a_kernel(body, dtype, *arrays):
+    @intent.kernel
+    def kernel(x: I.In[I.f32, ("N", "D")], y: I.In[I.f32, ("M", "D")], z: I.Out[dtype, ("N",)]):
+        z[:] = body(x[:, :], y[:, :])
+
+    return kernel(*arrays)
+
+
+def test_a_diagonal_that_a_kernel_imports_equals_itself():
+    def f(x, y):
+        s = x @ y.T
+        return rank(s, jnp.diagonal(s))
+
+    np.testing.assert_array_equal(in_a_kernel(I.from_jax(f), I.i32, X, Y), f(X, Y))
+
+
+@pytest.mark.slow
+def test_a_kernel_derives_no_fold_for_scores_that_meet_their_maximum():
+    def f(xp, x, y):
+        s = -((x[:, None] - y) ** 2).sum(-1)
+        e = xp.exp(s - s.max(1, keepdims=True))
+        return (e / e.sum(1, keepdims=True) + xp.where(s == s.max(1, keepdims=True), 1.0, 0.0)) @ y[:, 0]
+
+    x, y = normal((700, 20), (300, 20))
+    np.testing.assert_allclose(in_a_kernel(lambda *xs: f(I, *xs), I.f32, x, y), f(jnp, x, y), atol=1e-3)
+
+
+def test_a_nan_that_a_kernel_imports_is_seen():
+    def f(x, y):
+        return jnp.nanmean(x * (y > 0) / (y > 0), 1)
+
+    np.testing.assert_allclose(in_a_kernel(I.from_jax(f), I.f32, X, Y), f(X, Y), atol=1e-5)

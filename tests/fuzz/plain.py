@@ -70,6 +70,7 @@ WEIGHTS = [
     "jax.nn.softmax((z := jnp.concatenate([q @ q.mT * 0.2, s], -1)) - z.max(-1, keepdims=True))[..., N:]",
     "(e := jnp.exp((z := jnp.dstack([s, q])) - z.max(-1, keepdims=True)))[..., :M] / (e.sum(-1, keepdims=True) + 1)",
     "jax.nn.softmax(jnp.dstack([s, -s]), where=(jnp.arange(2 * M) + i) % 5 > 0)[..., :M]",
+    "jax.nn.softmax(gated(jnp.dstack([s, -s]), jnp.tile(bias, 2)))[..., :M]",
     "jax.nn.softmax(s, axis=1)",
     "(e := jnp.exp(s - s.max(-1, keepdims=True))) / e.sum((-2, -1), keepdims=True) * N",
     "(e := jnp.exp(s - s.max(-1, keepdims=True))) / jnp.maximum(e.sum(-1, keepdims=True), 3.5)",

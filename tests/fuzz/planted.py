@@ -1,17 +1,25 @@
 """Whether the random programs reach: faults of known kinds are put in one at a time, and each must be found."""
 
+import __future__
+
+import inspect
 import itertools
 import math
 import signal
 import sys
+import textwrap
 import time
 from unittest import mock
 
 import jax
+from fusing import test_primitives
 from fuzz import campaign, plain
 from fuzz.programs import Program
 from proofs import derived, test_ops
 
+from intent.fusing import nesting, parts, rewritten
+from intent.importing import arithmetic, custom
+from intent.importing import primitives as importing
 from lowering import build, ops
 from lowering.analysis import invariance, motion
 from lowering.ir import degree
@@ -56,6 +64,36 @@ def by_value():
 
 def casts_commute():
     return mock.patch.object(ops.Cast, "degree", lambda self, node, *degrees: degree.common(node, *degrees))
+
+
+class Edited:
+    """A patch of one phrase in a module's source, in every function and method that has it."""
+
+    def __init__(self, module, old, new):
+        owners = [module, *(own for own in vars(module).values() if inspect.isclass(own))]
+        functions = (own for owner in owners for own in vars(owner).values() if inspect.isfunction(own))
+        sources = {own: inspect.getsource(own) for own in functions if own.__code__.co_filename == module.__file__}
+        self.codes = {own: self.compiled(own, text.replace(old, new)) for own, text in sources.items() if old in text}
+        assert self.codes, f"{module.__name__} no longer says {old!r}"
+
+    def compiled(self, function, source):
+        code = compile(textwrap.dedent(source), "<planted>", "exec", __future__.annotations.compiler_flag)
+        return next(own for own in code.co_consts if getattr(own, "co_name", "") == function.__name__)
+
+    def __enter__(self, *_):
+        for function, code in self.codes.items():
+            function.__code__, self.codes[function] = code, function.__code__
+
+    __exit__ = __enter__
+
+
+def plain_with(*phrases):
+    """The random functions whose text has all the phrases: compiling every one would take too long."""
+    return lambda seed: all(own in plain.generate(seed) for own in phrases) and plain.check(seed)
+
+
+def primitives(seed):
+    test_primitives.test_primitive_is_jaxs("integer_pow")
 
 
 def kernels(seed):
@@ -105,6 +143,34 @@ FAULTS = {
         mock.patch.object(masks, "infinity", lambda x: -(masks._offsets(x)[0] == -math.inf)),
     ),
     "masks are sought along every path": (in_time, mock.patch.object(masks, "_offsets", masks._offsets.__wrapped__)),
+    "x ** -n is 1 / x ** n": (
+        primitives,
+        Edited(arithmetic, "_integer_power(1 / widened(x), -y)", "1 / _integer_power(x, -y)"),
+    ),
+    "a strong zero hides a NaN from nanmean": (
+        plain_with("nanmean"),
+        Edited(importing, "result in self.watched.anywhere", "False"),
+    ),
+    "pairs that are read backwards are summed anew": (
+        plain_with("s == s.max", "::-1"),
+        Edited(importing, "if sums and not", "if False and not"),
+    ),
+    "a diagonal is summed anew": (
+        plain_with("> jnp.diagonal"),
+        Edited(rewritten, "parting_groups(self.ties, groups, users.keys())", "set()"),
+    ),
+    "a custom rule is taken to be linear": (
+        plain_with("clipped("),
+        Edited(custom, "not node.op.is_linear(flags) or not adds_nothing", "False"),
+    ),
+    "a mapped loop has one predicate": (
+        plain_with("repeated("),
+        Edited(nesting, 'not equation.params["cond_jaxpr"].out_avals[0].shape', "True"),
+    ),
+    "a custom rule's operands have the rank of the pairs": (
+        plain_with("gated(jnp"),
+        mock.patch.object(parts, "ELEMENTWISE", {*parts.ELEMENTWISE, "custom_jvp_call"}),
+    ),
 }
 """Each with the check that must find it, which takes a seed."""
 

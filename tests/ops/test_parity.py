@@ -44,7 +44,7 @@ def test_reference(name):
 @pytest.mark.parametrize("name", ROWS)
 @pytest.mark.slow
 def test_backend(name, backend):
-    status, lowered = support.lowered(ROWS[name], backend, True)
+    status, lowered = support.lowered(ROWS[name], backend)
     documented = support.exceptions().get((name, backend), support.WHOLE)
     assert status == documented, support.__doc__
     if lowered is not None:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from lowering import build, ops
 from lowering.analysis.exponents import growth
 from lowering.analysis.matrices import is_thin, reads_memory
+from lowering.analysis.ties import compared_sums
 from lowering.analysis.work import Work
 from lowering.ir.nodes import Node, Program, children, inputs, postorder
 from lowering.ir.rewrite import substitute
@@ -16,6 +17,7 @@ from lowering.ops.access import access_shape
 from lowering.ops.reductions import reduces_by
 from lowering.options import Options
 from lowering.passes.prune import prune
+from lowering.passes.specialize import without_rules
 from lowering.rewriting.nests import NestRewriter, replay
 from lowering.rewriting.pruning import Pruner
 from lowering.rewriting.slicing import Slicer
@@ -37,13 +39,19 @@ def _is_stored(program: Program, peak: Peak) -> bool:
     return False
 
 
+def _is_compared(program: Program, parts: Sequence[Node]) -> bool:
+    """Whether the scores hold a sum that is compared with itself. A fold's copy of it would have other bits."""
+    return not set(parts).isdisjoint(compared_sums(program)) and bool(compared_sums(without_rules(program)))
+
+
 def _is_worth_a_fold(program: Program, peak: Peak) -> bool:
     """Scores that are read from memory, or written to it, are better kept whole."""
     length, elements = peak.scores.shape[peak.axis], Work(()).elements
     parts = list(postorder([peak.scores]))
     read = max((elements(node.shape) for node in parts if isinstance(node.op, ops.Load)), default=0)
     is_computed = any(isinstance(node.op, ops.Contract) for node in parts) or elements(peak.scores.shape) > 4 * read
-    return isinstance(length, int) and length >= SHORTEST and is_computed and not _is_stored(program, peak)
+    is_long = isinstance(length, int) and length >= SHORTEST
+    return is_long and is_computed and not _is_stored(program, peak) and not _is_compared(program, parts)
 
 
 def _all_joined(program: Program) -> Program:
