@@ -91,7 +91,7 @@ RESULTS = [
     "jnp.take_along_axis(jnp.dstack([q, p]), labels[None, :, None] * 2 - 9, -1)",
     "p @ v, jnp.log(jnp.exp(s - (m := s.max(-1, keepdims=True))).sum(-1)) + m[..., 0]", "(p * s).sum(-1)",
     "p[..., ::-1] @ v", "jnp.nanmean(p * d / d, -1)", "jnp.nansum(jnp.log(p * d - 1e-3) * p, -1)",
-    "jnp.diagonal(p, 0, 1, 2), p @ v", "(s[:, :192] > jnp.diagonal(s, 0, 1, 2)[:, :192, None]).any(-1) * 1.0",
+    "jnp.diagonal(p, 0, 1, 2), p @ v", "(s[:, :192] == jnp.diagonal(s, 0, 1, 2)[:, :192, None]).any(-1) * 1.0",
     "(s >= s.max(1, keepdims=True)) * p @ v", "jnp.nan_to_num(s).argmax(-1) * 1.0, p @ v",
 ]  # fmt: skip
 CALLS = [

@@ -156,7 +156,7 @@ FAULTS = {
         Edited(importing, "if sums and not", "if False and not"),
     ),
     "a diagonal is summed anew": (
-        plain_with("> jnp.diagonal"),
+        plain_with("== jnp.diagonal"),
         Edited(rewritten, "parting_groups(self.ties, groups, users.keys())", "set()"),
     ),
     "a custom rule is taken to be linear": (
