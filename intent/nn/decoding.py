@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 import intent.language as I
-from intent.nn import softmax
 from intent.nn.arguments import Options, as_array, require_integers, variadic
 from intent.nn.heads import attend, group_size, scale_for
 from intent.nn.rules import pack
@@ -39,9 +38,8 @@ def _over_caches(
     for b in I.parallel(I.domain(0, q.shape[0])):
         for h in I.parallel(I.domain(0, q.shape[1])):
             head = (*layer, b, h // group)
-            summary = _decode_head(b, h, q[b, h], k[head], v[head], lengths[b], *rest)
-            output[b, h] = I.cast(softmax.mean(summary), output.dtype)
-            lse[b, h] = softmax.logsumexp(summary)
+            mean, lse[b, h] = _decode_head(b, h, q[b, h], k[head], v[head], lengths[b], *rest)
+            output[b, h] = I.cast(mean, output.dtype)
 
 
 def _over_pages(
@@ -56,9 +54,8 @@ def _over_pages(
             places = (*layer, page_table[b, positions // size], h // group, positions % size)
             used = (positions < lengths[b])[:, None]
             keys, values = I.gather(k, places, valid=used), I.gather(v, places, valid=used)
-            summary = _decode_head(b, h, q[b, h], keys, values, lengths[b], *rest)
-            output[b, h] = I.cast(softmax.mean(summary), output.dtype)
-            lse[b, h] = softmax.logsumexp(summary)
+            mean, lse[b, h] = _decode_head(b, h, q[b, h], keys, values, lengths[b], *rest)
+            output[b, h] = I.cast(mean, output.dtype)
 
 
 @variadic

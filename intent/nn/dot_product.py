@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import intent.language as I
-from intent.nn import masks, scores, softmax
+from intent.nn import masks, scores
 from intent.nn.arguments import Options, as_array, variadic
 from intent.nn.heads import attend, group_size, scale_for
 from intent.nn.rules import pack
@@ -59,8 +59,7 @@ def _dot_product_attention(
                 return I.random.uniform(I.random.bits(head_seed, i), j) >= DROPOUT
 
             head = query[b, :, h], key[b, :, h // group], value[b, :, h // group]
-            summary = attend(b, h, rows, *head, scale, mask, score, (), keep if DROPOUT else None)
-            mean, lse = softmax.mean(summary), softmax.logsumexp(summary)
+            mean, lse = attend(b, h, rows, *head, scale, mask, score, (), keep if DROPOUT else None)
             if sinks is not None:
                 mean, lse = _with_sink(mean, lse, I.cast(sinks[h], scale.dtype))
             output[b, :, h] = I.cast(mean / (1 - DROPOUT) if 0 < DROPOUT < 1 else mean, output.dtype)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 import intent
 import intent.language as I
-from intent.nn import softmax
 from intent.nn.arguments import Options, as_array, variadic
 from intent.nn.heads import attend, group_size, scale_for
 from intent.nn.rules import pack
@@ -32,9 +31,10 @@ def _attention(
     rows = I.indices(I.domain(0, Q))
     for b in I.parallel(I.domain(0, B)):
         for h in I.parallel(I.domain(0, H)):
-            summary = attend(b, h, rows, q[b, h], k[b, h // group], v[b, h // group], scale, *RULES.unflatten(arrays))
-            output[b, h] = I.cast(softmax.mean(summary), output.dtype)
-            lse[b, h] = softmax.logsumexp(summary)
+            mean, lse[b, h] = attend(
+                b, h, rows, q[b, h], k[b, h // group], v[b, h // group], scale, *RULES.unflatten(arrays)
+            )
+            output[b, h] = I.cast(mean, output.dtype)
 
 
 def _prepared(

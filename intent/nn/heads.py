@@ -41,8 +41,10 @@ def attend(
     score: Any,
     operands: tuple[Any, ...],
     keep: Any = None,
-) -> Any:
-    """The softmax summary of the queries, which stand at the positions `rows`. `keep(i, j)` is dropout's mask."""
+) -> tuple[I.Tensor, I.Tensor]:
+    """The result and the log-sum-exp of the queries, at the positions `rows`. `keep(i, j)` is dropout's mask."""
+    # With weights this small, the sum of the values is no greater than the greatest of them, and cannot overflow.
+    unit = 1.0 if values.dtype is I.f16 else 0.5 ** max(keys.shape[0] - 1, 0).bit_length()
 
     def summarize(keys: I.Tensor, values: I.Tensor, columns: I.Tensor) -> Any:
         i, j = rows[:, None], columns[None, :]
@@ -53,12 +55,13 @@ def attend(
         if score is not None:
             changed = over_pairs("score_fn", score, (scores, b, h, i, j), operands, visible)
             scores = I.broadcast_to(I.cast(changed, scale.dtype), scores.shape)
-        return softmax.summarize(scores, values, visible, None if keep is None else keep(i, j))
+        return softmax.summarize(scores, values, visible, None if keep is None else keep(i, j), unit)
 
-    return I.region_fold(
+    summary = I.region_fold(
         source=(keys, values, I.indices(I.domain(0, keys.shape[0]))),
         axis=0,
         summarize=summarize,
         combine=softmax.combine,
         identity=softmax.identity(queries.shape[0], values.shape[1], scale.dtype),
     )
+    return softmax.mean(summary), softmax.logsumexp(I.record(maximum=summary.maximum, total=summary.total * (1 / unit)))

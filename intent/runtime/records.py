@@ -14,16 +14,16 @@ from typing import Any
 
 import jax
 
-from lowering import ops, targets
+from lowering import targets
 from lowering.cache import cache_folder
 from lowering.decisions import Choices
 from lowering.errors import IntentError
-from lowering.ir.nodes import Program, postorder
+from lowering.ir.nodes import Program
 from lowering.options import Options
 
 VERSION = 1
-_TRACER = 2
-"""Counts the changes in what a scan traces to, and so in its hash. The first tracer's records do not state it."""
+_TRACER = 3
+"""Counts the changes in what kernels trace to, and so in their hashes. The first tracer's records do not state it."""
 _LARGEST = 1 << 20
 
 
@@ -98,9 +98,7 @@ def _read(path: Path, key: dict[str, str | None]) -> dict[str, Any]:
 
 
 def _earlier_key(program: Program, key: dict[str, str | None]) -> dict[str, str | None] | None:
-    """The key under which an earlier tracer recorded this scan. Its name, shapes and options stand in for the hash."""
-    if not any(isinstance(node.op, ops.Counted) and node.types for node in postorder(program.body.roots)):
-        return None
+    """The key under which an earlier tracer recorded this program. Its name, shapes and options stand in for the hash."""
     for path in sorted(_folder(program).glob("*.json")):
         with contextlib.suppress(OSError, ValueError, RecursionError, LookupError, TypeError):  # not a record
             record = json.loads(path.read_text(encoding="utf-8-sig"))

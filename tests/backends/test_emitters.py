@@ -148,11 +148,11 @@ def test_a_short_vector_is_copied_to_where_the_copy_engine_may_write(monkeypatch
     """A chunk of this bias has 64 bytes, and each copy must start at a multiple of 128."""
 
     @intent.kernel
-    def biased(x: I.In[I.bf16, ("N", "D")], bias: I.In[I.bf16, ("N",)], out: I.Out[I.f32, ("N", "D")]):
+    def biased(x: I.In[I.bf16, ("N", "D")], bias: I.In[I.bf16, ("N",)], out: I.Out[I.bf16, ("N", "D")]):
         def summarize(keys, own):
             return I.sigmoid(I.matmul(x[...], keys, transpose_rhs=True) + I.cast(own, I.f32)[None, :]) @ keys
 
-        out[...] = I.region_fold((x[...], bias[:]), 0, summarize, I.add, 0.0)
+        out[...] = I.cast(I.region_fold((x[...], bias[:]), 0, summarize, I.add, 0.0), I.bf16)
 
     inputs = [Input((192, 32), jnp.bfloat16), Input((192,), jnp.bfloat16)]
     workload, options = (

@@ -209,3 +209,8 @@ def test_a_negative_index_counts_from_the_end(options):
         return jax.nn.softmax(jnp.where(allowed[i - j], logits, -jnp.inf)) @ v.repeat(2, 1)
 
     assert_same_function(own, formula, bias)
+
+
+def test_a_mean_of_huge_values():
+    q, v = np.zeros((1, 1, 40, 8), np.float32), np.full((1, 1, 300, 8), 2e38, np.float32)
+    np.testing.assert_allclose(nn.attention(q, np.ones_like(v), v), v[:, :, :40], rtol=1e-5)

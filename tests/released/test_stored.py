@@ -1,5 +1,6 @@
 """What a released version stored still opens, and still means what it did."""
 
+import dataclasses
 import shutil
 from pathlib import Path
 
@@ -62,3 +63,9 @@ def test_tuning_again_takes_the_place_of_a_stored_record(stored_records):
     args = CALLS["smoothed"][1]
     records.save(smoothed._trace(args), Options(), 32, 64, 1.0)
     assert recorded_choice(smoothed, args) == (32, 64)
+
+
+def test_a_record_applies_to_a_kernel_that_now_traces_to_another_program(stored_records):
+    kernel, args = CALLS["histogram"]
+    other = dataclasses.replace(kernel._trace(args), body=CALLS["smoothed"][0]._trace(CALLS["smoothed"][1]).body)
+    assert records.tuned(other, Options())[1].tile == TILE

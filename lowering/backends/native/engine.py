@@ -49,6 +49,10 @@ def runs_here(cpu: Cpu) -> bool:
 def _initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    if llvm.llvm_version_info >= (22,):
+        # LLVM looks for a checksum in any loop that carries a `select`, as a maximum does. It walks every path to that
+        # value, and a hash or any other chain that uses each step twice has exponentially many.
+        llvm.set_option("intent", "-disable-loop-idiom-hashrecognize")
 
 
 @functools.cache
