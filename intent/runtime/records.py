@@ -98,7 +98,7 @@ def _read(path: Path, key: dict[str, str | None]) -> dict[str, Any]:
 
 
 def _earlier_key(program: Program, key: dict[str, str | None]) -> dict[str, str | None] | None:
-    """The key under which an earlier tracer recorded this program. Its name, shapes and options stand in for the hash."""
+    """Under which an earlier tracer recorded this program. Its name, shapes and options stand in for the hash."""
     for path in sorted(_folder(program).glob("*.json")):
         with contextlib.suppress(OSError, ValueError, RecursionError, LookupError, TypeError):  # not a record
             record = json.loads(path.read_text(encoding="utf-8-sig"))

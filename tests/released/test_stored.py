@@ -66,6 +66,6 @@ def test_tuning_again_takes_the_place_of_a_stored_record(stored_records):
 
 
 def test_a_record_applies_to_a_kernel_that_now_traces_to_another_program(stored_records):
-    kernel, args = CALLS["histogram"]
+    kernel, args = CALLS["histogram"][:2]
     other = dataclasses.replace(kernel._trace(args), body=CALLS["smoothed"][0]._trace(CALLS["smoothed"][1]).body)
     assert records.tuned(other, Options())[1].tile == TILE
