@@ -65,6 +65,9 @@ class _Shortcuts(Rewriter):
         self.causes: dict[Node, Fault] = {}
         self.coordinates, self.may_assume = set(known.values()), may_assume
         self.assumed = build.const(True, BOOL)
+        scaled = ((x.args[0], constant(x.args[1]) or 0) for x in tolerances if x.op is ops.MUL)
+        self.units = {x: factor for x, factor in scaled if 2.0**-32 <= factor < 1 and tolerances[x] is Fault.NOT_FINITE}
+        """The constant by which each of some values is scaled down."""
 
     def visit(self, node: Node) -> Node:
         new, tolerance = super().visit(node), self.tolerances.get(node, Fault.NONE)
@@ -77,8 +80,7 @@ class _Shortcuts(Rewriter):
         ways = [(Fault.NAN, _without_live_masks), (Fault.NAN, lambda x: self.masked_once(node, x))]
         if self.target.rounds_products:
             ways += [
-                (Fault.NAN, _fused_exponential),
-                (Fault.NAN, _scaled_by_its_shift),
+                (Fault.NAN, lambda x: _fused_exponential(x, self.units.get(node, 1))),
                 (Fault.NAN, _in_base_two),
                 (Fault.NOT_FINITE, _with_factors_joined),
             ]
@@ -153,27 +155,21 @@ def _in_base_two(x: Node) -> Node:
     return ops.EXP2(block * scale) if x.op is ops.EXP else 1 / (1 + ops.EXP2(block * scale))
 
 
-def _fused_exponential(x: Node) -> Node:
-    """Only of a product, whose own rounding is as large as what this adds."""
+def _fused_exponential(x: Node, unit: float) -> Node:
+    """Only of a product, whose own rounding is as large as what this adds.
+
+    The `unit` that will scale it goes into the exponent. Its reciprocal stays outside, where the two cancel.
+    """
     if x.op not in (ops.EXP, ops.EXP2) or x.args[0].op is not ops.SUB or not is_thin(top := x.args[0].args[1]):
         return x
     base = _LOG2_E if x.op is ops.EXP else 1.0
-    exponent, unit = x.args[0].args[0], build.const(base, F32)
-    product, scale = _scaled(exponent.args[1] if _is_masked_exponent(exponent) else exponent, unit)
+    exponent, change = x.args[0].args[0], build.const(base, F32)
+    product, scale = _scaled(exponent.args[1] if _is_masked_exponent(exponent) else exponent, change)
     if not isinstance(product.op, ops.Contract) or is_thin(product) or not is_thin(scale):
         return x
-    shift = build.select(ops.ABS(top) <= _LARGEST_SHIFT, top * -base, math.nan)
-    return ops.EXP2(ops.FMA(exponent, unit, shift) if _is_masked_exponent(exponent) else ops.FMA(product, scale, shift))
-
-
-def _scaled_by_its_shift(x: Node) -> Node:
-    """A constant factor of such an exponential joins the vector that its exponent adds."""
-    if x.op is not ops.MUL or x.args[0].op is not ops.EXP2 or not 0 < (factor := constant(x.args[1]) or 0) < 1:
-        return x
-    exponent = x.args[0].args[0]
-    if exponent.op is not ops.FMA or not is_thin(exponent.args[2]):
-        return x
-    return ops.EXP2(ops.FMA(*exponent.args[:2], exponent.args[2] + math.log2(factor)))
+    shift = build.select(ops.ABS(top) <= _LARGEST_SHIFT, top * -base + math.log2(unit), math.nan)
+    fused = ops.FMA(exponent, change, shift) if _is_masked_exponent(exponent) else ops.FMA(product, scale, shift)
+    return ops.EXP2(fused) * (1 / unit)
 
 
 class _Unmarked(Rewriter):
