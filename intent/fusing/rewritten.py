@@ -97,10 +97,10 @@ def _in_order(steps: Sequence[Step], effects: Sequence[Step]) -> list[Step]:
 
 
 class Rewritten:
-    def __init__(self, graph: Graph, options: Options, is_watched: bool = False) -> None:
-        """`is_watched` says whether a step outside the graph can see a NaN among its outputs."""
+    def __init__(self, graph: Graph, options: Options, is_watched: bool = False, is_compared: bool = False) -> None:
+        """The flags say whether a step outside the graph can see a NaN among its outputs, or compares them."""
         self.graph, self.options = _with_sums_split(graph), options
-        self.pairs, self.ties = Pairs(self.graph), Ties(self.graph)
+        self.pairs, self.ties = Pairs(self.graph), Ties(self.graph, is_compared)
         self.watched = Watched.of(self.graph, graph.outputs if is_watched else ())
         self.left: list[Declined] = []
         """Those of its own equations, and of the bodies that have no regions."""
@@ -122,15 +122,15 @@ class Rewritten:
             return None
         bodies, read = [], []
         is_watched = holds(equation.original, sees_nan) or not self.watched.anywhere.isdisjoint(equation.results)
-        compared = self.ties.comparisons.get(equation, 0)
+        is_compared = not self.ties.sums.isdisjoint(equation.results)
         for body in bodies_of(equation):
             fixed = {position: equation.operands[own] for position, own in body.fixed.items()}
             moved = {k: x for k, x in fixed.items() if x.number is not None or x in self.pairs or x in self.pairs.spelt}
-            moved = {k: x for k, x in moved.items() if not self.ties.sources[x] & compared}
-            rewritten = self.body(body.jaxpr, moved, is_watched)
+            moved = {k: x for k, x in moved.items() if not self.ties.sources[x] & self.ties.compared}
+            rewritten = self.body(body.jaxpr, moved, is_watched, is_compared)
             if stored := {k for k, x in moved.items() if x in self.pairs and rewritten.stores(x)}:
                 moved = {k: x for k, x in moved.items() if k not in stored}
-                rewritten = self.body(body.jaxpr, moved, is_watched)
+                rewritten = self.body(body.jaxpr, moved, is_watched, is_compared)
             bodies.append(rewritten)
             read += [*rewritten.read_from_around(), *(x for k, x in fixed.items() if k not in moved)]
         if not any(body.regions for body in bodies):
@@ -140,11 +140,12 @@ class Rewritten:
         read += [x for position, x in enumerate(equation.operands) if position not in fixed_positions]
         return _Nested(equation, bodies, list(dict.fromkeys(read)))
 
-    def body(self, jaxpr: Any, moved: Mapping[int, Value], is_watched: bool) -> Rewritten:
+    def body(self, jaxpr: Any, moved: Mapping[int, Value], is_watched: bool, is_compared: bool) -> Rewritten:
         inner, unstored = prepared(jaxpr, moved), self.pairs.unstored(moved.values())
         before = [own for own in self.graph.equations if not unstored.isdisjoint(own.results)]
         inputs = [Value(x.aval) if k in moved else x for k, x in enumerate(inner.inputs)]
-        return Rewritten(Graph(inputs, [*before, *inner.equations], inner.outputs), self.options, is_watched)
+        graph = Graph(inputs, [*before, *inner.equations], inner.outputs)
+        return Rewritten(graph, self.options, is_watched, is_compared)
 
     def stores(self, value: Value) -> bool:
         return value in self.users and any(value in step.results for step in self.steps)
@@ -172,7 +173,7 @@ class Rewritten:
         self.users = users
         if escaping := {group: why for group in groups if (why := self.escape(group))}:
             raise _Declines(escaping)
-        if parting := parting_groups(self.ties, groups, users.keys()):
+        if parting := parting_groups(self.ties, groups, users.keys(), self.graph.outputs):
             reason = "it compares a sum with itself, and two kernels would round it differently"
             raise _Declines(dict.fromkeys(parting, reason))
         steps: list[Step] = [

@@ -6,22 +6,24 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from intent.fusing.groups import Group
-from intent.importing.graph import Equation, Value, is_float
+from intent.importing.graph import Value, is_float
 from intent.importing.ties import Ties, passed_on
 
 Place = Group | None
 """Where a value is computed. None is XLA."""
 
 
-def _places(ties: Ties, comparison: Equation, start: Place, owners: Mapping[Value, Group]) -> list[set[Place]]:
-    """For each sum that reaches the comparison twice, the places that compute it on the way."""
+def _places(
+    ties: Ties, operands: Sequence[Value], sums: int, start: Place, owners: Mapping[Value, Group]
+) -> list[set[Place]]:
+    """For each of the sums, the places that compute it on the way to the operands of a comparison."""
     found: dict[int, set[Place]] = defaultdict(set)
     seen: set[tuple[Value, Place]] = set()
-    pending = [(x, start) for x in comparison.operands if is_float(x)]
+    pending = [(x, start) for x in operands if is_float(x)]
     while pending:
         value, place = pending.pop()
         place = place if place and value in place.inside else owners.get(value)
-        if (value, place) not in seen and value.maker and ties.sources[value] & ties.comparisons[comparison]:
+        if (value, place) not in seen and value.maker and ties.sources[value] & sums:
             seen.add((value, place))
             if value in ties.sums:
                 found[ties.bits[value]].add(place)
@@ -29,14 +31,17 @@ def _places(ties: Ties, comparison: Equation, start: Place, owners: Mapping[Valu
     return list(found.values())
 
 
-def parting_groups(ties: Ties, groups: Sequence[Group], stored: Collection[Value]) -> set[Group]:
+def parting_groups(
+    ties: Ties, groups: Sequence[Group], stored: Collection[Value], outputs: Sequence[Value]
+) -> set[Group]:
     """Those that compute a sum which meets a copy from elsewhere. `stored` has the values that XLA holds."""
+    if all(ties.sums.isdisjoint(own.inside) for own in groups):
+        return set()
     owners = {value: group for group in groups for value in group.owned}
-    found: set[Group] = set()
-    for comparison in ties.comparisons if any(not ties.sums.isdisjoint(own.inside) for own in groups) else ():
+    found = _places(ties, outputs, ties.among_outputs, None, owners)
+    for comparison, sums in ties.comparisons.items():
         starts: list[Place] = [group for group in groups if not group.inside.isdisjoint(comparison.results)]
         starts += [None] * any(value in stored and value not in owners for value in comparison.results)
         for start in starts:
-            for places in _places(ties, comparison, start, owners):
-                found.update(filter(None, places) if len(places) > 1 else ())
-    return found
+            found += _places(ties, comparison.operands, sums, start, owners)
+    return {group for places in found if len(places) > 1 for group in places if group}

@@ -1,7 +1,8 @@
 """Which sums a program compares with themselves, as `d == d.min()` does.
 
 The order of a sum's terms is the compiler's, so one that is computed twice may differ in its last bits. That is
-harmless, unless the two copies meet in a comparison whose sides should be exactly equal.
+harmless, unless the two copies meet in a comparison whose sides should be exactly equal. A difference under a root, a
+logarithm or a fraction bar is such a comparison too: `sqrt(d - d.min())` is NaN if the least is a bit below itself.
 """
 
 from __future__ import annotations
@@ -55,16 +56,35 @@ def _may_hold_a_float(node: Node) -> bool:
     return node.dtype not in (BOOL, INDEX)
 
 
+def _hides_a_zero(node: Node) -> bool:
+    """Whether it makes a number far from 0 of one that is near."""
+    return node.op in (ops.EXP, ops.EXP2, ops.SIGMOID, ops.COS)
+
+
+def _delicate_differences(nodes: Sequence[Node]) -> list[Node]:
+    """Those from which elementwise steps lead to the edge of a function's domain."""
+
+    def is_step(node: Node) -> bool:
+        return isinstance(node.op, ops.Elementwise | ops.Movement) and node.dtype.is_float and not _hides_a_zero(node)
+
+    partial = (node for node in nodes if isinstance(node.op, ops.Function) and node.op.is_partial)
+    edges = [node.args[node.op is ops.DIV] for node in partial]
+    return [node for node in postorder(edges, within=is_step) if node.op is ops.SUB]
+
+
 class _Flow:
     """Follows floats back through control flow and memory, as far as the nodes that `stops` names."""
 
     def __init__(self, program: Program, stops: Callable[[Node], bool]) -> None:
         self.stops = stops
         self.comparisons: list[Found] = []
+        self.differences: list[Found] = []
         self.stored: dict[Buffer, list[Found]] = {}
         self.fields: dict[Node, tuple[Node, int]] = {}
         for statement in program.body.effects:
-            for node in postorder([statement]):
+            nodes = list(postorder([statement]))
+            self.differences += [(statement, node) for node in _delicate_differences(nodes)]
+            for node in nodes:
                 if node.op in (ops.LT, ops.LE, ops.EQ) and _may_hold_a_float(node.args[0]):
                     self.comparisons.append((statement, node))
                 elif isinstance(node.op, ops.Store):
@@ -84,10 +104,11 @@ class _Flow:
             values = [*control.initial(owner)[field:][:1], *(own.results[field] for own in control.yielding(owner))]
         return [(statement, value) for value in values if _may_hold_a_float(value)]
 
-    def reached(self, start: Found) -> set[Found]:
+    def reached(self, start: Found, ends: Callable[[Node], bool] = lambda node: False) -> set[Found]:
         seen, pending = {start}, [start]
         while pending:
-            new = set(self.operands(pending.pop())) - seen
+            found = pending.pop()
+            new = set(() if ends(found[1]) else self.operands(found)) - seen
             seen |= new
             pending += new
         return seen
@@ -100,6 +121,9 @@ class _Flow:
                 sides = list(sides[0].args)
             if len(sides) == 2:
                 yield self.reached((statement, sides[0])), self.reached((statement, sides[1]))
+        for statement, difference in self.differences:
+            left, right = (self.reached((statement, side), _hides_a_zero) for side in difference.args)
+            yield left, right
 
 
 def compared_sums(program: Program) -> list[Node]:
