@@ -10,7 +10,7 @@ import functools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from jax.extend import core
 
@@ -19,9 +19,9 @@ from intent.importing.graph import Equation, Graph, Value, holds, is_float
 _SUMS = frozenset({"dot_general", "reduce_sum", "reduce_prod", "cumsum", "cumprod"})
 _JUMPS = frozenset({"sign", "floor", "ceil", "round", "rem", "sort", "top_k", "approx_top_k"})
 _NESTING = frozenset({"scan", "while", "cond", "remat2", "checkpoint"})
-"""Each body with float results takes the last of the operands."""
-_EDGES = {"sqrt": 0, "rsqrt": 0, "cbrt": 0, "log": 0, "pow": 0, "integer_pow": 0, "div": 1}
-"""The operand at whose 0 a function ends, or has a pole."""
+_EDGES = {"sqrt": 0, "rsqrt": 0, "cbrt": 0, "log": 0, "log1p": 0, "pow": 0, "integer_pow": 0, "div": 1}
+"""The operand that a difference can bring to the end of a function's domain, or to a pole."""
+_ENDING_AT_ONE = frozenset({"asin", "acos", "acosh", "atanh"})
 _HIDING_ZERO = frozenset({"exp", "exp2", "logistic", "cos"})
 """These make a number far from 0 of one that is near."""
 
@@ -34,15 +34,26 @@ def _jumps(eqn: core.JaxprEqn) -> bool:
     return any(map(is_float, operands)) and (name in _JUMPS or not all(map(is_float, eqn.outvars)))
 
 
-def _edge(eqn: core.JaxprEqn) -> int | None:
-    is_polynomial = eqn.primitive.name == "integer_pow" and eqn.params["y"] >= 0
-    return None if is_polynomial else _EDGES.get(eqn.primitive.name)
+def _bodies(equation: Equation) -> Iterator[Graph]:
+    return map(Graph.of, core.jaxprs_in_params(equation.original.params))
 
 
-def _delicate_operands(equation: Equation) -> Sequence[Value]:
-    if (position := _edge(equation.original)) is not None:
-        return [equation.operands[position]]
-    return equation.operands if holds(equation.original, lambda eqn: _edge(eqn) is not None) else ()
+def _operands_among(equation: Equation, body: Graph, reached: Collection[Value]) -> Iterator[Value]:
+    """A body takes the last of the operands."""
+    return (x for x, inner in zip(equation.operands[::-1], body.inputs[::-1]) if inner in reached)
+
+
+def _delicate_operands(equation: Equation) -> Iterator[Value]:
+    """Those that come to an edge, in the equation or in its bodies."""
+    exponent = equation.operands[1].number if equation.name == "pow" else equation.params.get("y")
+    if equation.name in _EDGES and (exponent is None or exponent < 0 or exponent % 1):
+        yield equation.operands[_EDGES[equation.name]]
+    for body in _bodies(equation):
+        reached: set[Value] = set()
+        for own in reversed(body.equations):
+            is_passed = own.name not in _HIDING_ZERO and not reached.isdisjoint(own.results)
+            reached.update(_delicate_operands(own), passed_on(own) if is_passed else ())
+        yield from _operands_among(equation, body, reached)
 
 
 def _may_pick(equation: Equation) -> bool:
@@ -65,21 +76,24 @@ def _is_log_of_sum(value: Value) -> bool:
     return value.maker is not None and value.maker.name == "reduce_sum"
 
 
-def _passed_through(equation: Equation) -> Iterator[Value]:
+def _passed_through(equation: Equation, is_exact: bool) -> Iterator[Value]:
     """The operands that some body passes on to its results."""
-    for body in map(Graph.of, core.jaxprs_in_params(equation.original.params)):
+    for body in _bodies(equation):
         reached = set(filter(is_float, body.outputs))
         for own in reversed(body.equations):
-            reached.update(() if reached.isdisjoint(own.results) else passed_on(own))
-        yield from (x for x, inner in zip(equation.operands[::-1], body.inputs[::-1]) if inner in reached)
+            reached.update(() if reached.isdisjoint(own.results) else passed_on(own, is_exact))
+        yield from _operands_among(equation, body, reached)
 
 
-def passed_on(equation: Equation) -> Sequence[Value]:
-    """The operands whose last bits its results may keep. A sum rounds anew, and so does `log(sum) + top`."""
+def passed_on(equation: Equation, is_exact: bool = False) -> Sequence[Value]:
+    """The operands whose last bits its results may keep. A sum rounds anew.
+
+    So does `log(sum) + top`, where an exact tie is in question. But it is never less than `top`, which a root may need.
+    """
     if equation.name in _NESTING:
-        return list(_passed_through(equation))
+        return list(_passed_through(equation, is_exact))
     is_logsumexp = equation.name == "add" and any(map(_is_log_of_sum, equation.operands))
-    if is_logsumexp and len({x.shape for x in equation.operands}) == 1:
+    if is_exact and is_logsumexp and len({x.shape for x in equation.operands}) == 1:
         return ()
     if equation.name in _SUMS and not _may_pick(equation):
         return ()
@@ -99,6 +113,22 @@ def _met(operands: Iterable[Value], sources: Mapping[Value, int]) -> int:
     return met
 
 
+class _Flow:
+    """The sums that reach each value, and those that reach it in more than one way."""
+
+    def __init__(self) -> None:
+        self.sources: dict[Value, int] = defaultdict(int)
+        self.twice: dict[Value, int] = defaultdict(int)
+
+    def meeting(self, operands: Iterable[Value]) -> int:
+        distinct = dict.fromkeys(operands)
+        return _met(distinct, self.sources) | _union(self.twice[x] for x in distinct)
+
+    def add(self, results: Sequence[Value], operands: Sequence[Value], bit: int) -> None:
+        self.sources.update(dict.fromkeys(results, bit | _union(self.sources[x] for x in operands)))
+        self.twice.update(dict.fromkeys(results, self.meeting(operands)))
+
+
 class Ties:
     """A set of sums is an integer with one bit for each. Equal equations are one sum."""
 
@@ -106,32 +136,29 @@ class Ties:
         """`outputs_meet` says whether a step outside the graph compares its outputs with each other."""
         self.bits: dict[Value, int] = {}
         """Of each sum. The results of a loop or a call that holds sums count as one."""
-        self.sources: dict[Value, int] = defaultdict(int)
-        """The sums that reach a value."""
         self.comparisons: dict[Equation, int] = {}
         """With the sums that reach each in more than one way."""
-        twice: dict[Value, int] = defaultdict(int)
-        closely: dict[Value, int] = defaultdict(int)  # the sources that no step has hidden
-        cancelled: dict[Value, int] = defaultdict(int)  # those that were added to themselves, or subtracted
+        every, exact, unhidden = _Flow(), _Flow(), _Flow()
+        cancelled: dict[Value, int] = defaultdict(int)  # the sums whose copies may cancel in a value
         for equation, number in _numbered(graph):
-            floats = list(dict.fromkeys(filter(is_float, equation.operands)))
-            met = _met(floats, self.sources) | _union(twice[x] for x in floats)
-            if met and holds(equation.original, _jumps):
-                self.comparisons[equation] = met
-            elif met and (gaps := _union(cancelled[x] for x in _delicate_operands(equation))):
-                self.comparisons[equation] = gaps
-            kept = list(dict.fromkeys(passed_on(equation)))
-            shown = [] if equation.name in _HIDING_ZERO else kept
-            gaps = _met(shown, closely) if equation.name in ("add", "add_any", "sub") else 0
+            name, results = equation.name, list(filter(is_float, equation.results))
+            if met := every.meeting(equation.operands):
+                jumping = exact.meeting(equation.operands) if holds(equation.original, _jumps) else 0
+                gaps = met if name in _ENDING_AT_ONE else _union(cancelled[x] for x in _delicate_operands(equation))
+                if jumping | gaps:
+                    self.comparisons[equation] = jumping | gaps
             bit = 1 << number if holds(equation.original, lambda eqn: eqn.primitive.name in _SUMS) else 0
-            for result in filter(is_float, equation.results):
-                if bit:
-                    self.bits[result] = bit
-                self.sources[result] = bit | _union(self.sources[x] for x in kept)
-                twice[result] = _met(kept, self.sources) | _union(twice[x] for x in kept)
-                closely[result] = bit | _union(closely[x] for x in shown)
-                cancelled[result] = gaps | _union(cancelled[x] for x in shown)
-        self.among_outputs = _met(dict.fromkeys(graph.outputs), self.sources) if outputs_meet else 0
+            self.bits.update(dict.fromkeys(results if bit else (), bit))
+            kept = passed_on(equation)
+            shown = () if name in _HIDING_ZERO else kept
+            gaps = met if name in ("sub", "neg") else unhidden.meeting(shown) if name in ("add", "add_any") else 0
+            cancelled.update(dict.fromkeys(results, gaps | _union(cancelled[x] for x in shown)))
+            every.add(results, kept, bit)
+            exact.add(results, passed_on(equation, is_exact=True), bit)
+            unhidden.add(results, shown, bit)
+        self.sources = every.sources
+        """The sums that reach a value."""
+        self.among_outputs = _met(dict.fromkeys(graph.outputs), exact.sources) if outputs_meet else 0
         self.compared = _union(self.comparisons.values()) | self.among_outputs
         self.sums = {value for value, bit in self.bits.items() if bit & self.compared}
         """Those that are compared with themselves."""

@@ -62,14 +62,19 @@ def _hides_a_zero(node: Node) -> bool:
 
 
 def _delicate_differences(nodes: Sequence[Node]) -> list[Node]:
-    """Those from which elementwise steps lead to the edge of a function's domain."""
+    """Those from which elementwise steps lead to the edge of a function's domain.
+
+    In `sqrt(1 - exp(a - b))` the inner one counts too, and so does the quotient in `sqrt(1 - a / b)`.
+    """
 
     def is_step(node: Node) -> bool:
-        return isinstance(node.op, ops.Elementwise | ops.Movement) and node.dtype.is_float and not _hides_a_zero(node)
+        return isinstance(node.op, ops.Elementwise | ops.Movement) and node.dtype.is_float
 
     partial = (node for node in nodes if isinstance(node.op, ops.Function) and node.op.is_partial)
     edges = [node.args[node.op is ops.DIV] for node in partial]
-    return [node for node in postorder(edges, within=is_step) if node.op is ops.SUB]
+    near = postorder(edges, within=lambda node: is_step(node) and not _hides_a_zero(node))
+    behind = postorder([node for node in near if node.op in (ops.SUB, ops.NEG)], within=is_step)
+    return [node for node in behind if node.op in (ops.SUB, ops.DIV)]
 
 
 class _Flow:

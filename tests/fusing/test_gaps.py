@@ -11,6 +11,7 @@ import intent
 
 X, NOISE = normal((700, 64), (700, 64))
 Y = X + 0.1 * NOISE
+OWN = np.arange(700)
 
 
 def beaten(s, own):
@@ -39,6 +40,10 @@ PROGRAMS = {
     "root": distances,
     "pole": of_scores(lambda s: (1 / (abs(jnp.diagonal(s)[:, None] - s) + 1e-6)).sum(1)),
     "negative power": of_scores(lambda s: ((jnp.diagonal(s)[:, None] - s + 1e-5) ** -2).sum(1)),
+    "focal loss": of_scores(lambda s: (1 - jax.nn.softmax(s)[OWN, OWN]) ** 1.5 + 1),
+    "focal loss from a logsumexp": of_scores(lambda s: (1 - jnp.exp(s[OWN, OWN] - jax.nn.logsumexp(s, 1))) ** 1.5 + 1),
+    "unlikelihood": of_scores(lambda s: jnp.log1p(-jnp.diagonal(jax.nn.softmax(s)) + 1e-6)),
+    "angle": of_scores(lambda s: jnp.arccos(jnp.diagonal(s) / s.max(1))),
     "mean of one": of_scores(lambda s: beaten(s, jnp.diagonal(s)[:, None].mean(1))),
     "from a checkpoint": of_scores(lambda s: beaten(s, jax.checkpoint(jnp.diagonal)(s))),
     "from a branch": of_scores(lambda s: beaten(s, lax.cond(X[0, 0] < 9, lambda: jnp.diagonal(s), lambda: s[:, 0]))),
@@ -64,6 +69,15 @@ def test_the_root_of_the_gap_to_the_maximum_in_one_kernel():
     np.testing.assert_allclose(fused(*arrays), f(*arrays), atol=1e-3, equal_nan=False)
 
 
+def test_no_weight_of_a_softmax_is_above_one():
+    def f(x, y, v):
+        return jnp.sqrt(1 - jax.nn.softmax(-20 * ((x[:, None] - y) ** 2).sum(-1))) @ v
+
+    arrays, fused = normal((203, 20), (645, 20), (645, 8)), intent.fuse(f)
+    assert fused.explain(*arrays).plans
+    np.testing.assert_allclose(fused(*arrays), f(*arrays), atol=1e-2, equal_nan=False)
+
+
 def contrast(s):
     own, others = jnp.exp(jnp.diagonal(s)), jnp.where(jnp.eye(700, dtype=bool), 0, jnp.exp(s)).sum(1)
     return jnp.log(own / (own + others))
@@ -73,6 +87,9 @@ def contrast(s):
     "f",
     [
         contrast,
+        lambda s: (1 - jax.nn.softmax(s)[OWN, OWN]) ** 2.0 * jnp.log(jax.nn.softmax(s)[OWN, OWN]),
+        lambda s: (1 - jnp.take_along_axis(jax.nn.softmax(s), OWN[:, None], 1)) ** 1.5,
+        lambda s: jnp.exp((jax.nn.logsumexp(s, 1) - s[OWN, OWN]).mean()),
         lambda s: jnp.log(jax.nn.sigmoid(jnp.diagonal(s)[:, None] - s)).sum(1),
         lambda s: (jax.nn.relu(0.2 + s - jnp.diagonal(s)[:, None]) ** 2 / 700).sum(1),
         lambda s: (s / jnp.sqrt(jnp.diagonal(s)[:, None] * jnp.diagonal(s))).sum(1),
