@@ -15,9 +15,8 @@ from lowering import build, ops
 from lowering.analysis.frames import Additive, additive, payload_at
 from lowering.analysis.invariance import is_invariant
 from lowering.analysis.matrices import has_large_product
-from lowering.analysis.placement import certain
 from lowering.analysis.work import Work
-from lowering.ir.nodes import Node, Program, Region, buffer_of, inputs, postorder
+from lowering.ir.nodes import Node, Program, Region, buffer_of, cached, inputs, postorder
 from lowering.ir.rewrite import substitute
 from lowering.ir.shapes import joint_shape
 from lowering.ir.types import Type, accumulator
@@ -107,12 +106,12 @@ class _Reverse:
             shape = self.primal.shape(node.args[position].shape)
             self.give(shares, node.args[position], summed_to(share, joint_shape([share.shape, shape]), shape))
 
-    def kept(self, regions: Sequence[Region], repeats_cheaply: bool = False) -> list[Node]:
-        """The outer values whose cotangents are summed over a loop and pulled after it, not pulled in every step."""
-        return self.worth_keeping([x for region in regions for x in region.captures], repeats_cheaply)
+    def kept(self, regions: Sequence[Region], computed: set[Node], repeats_cheaply: bool = False) -> list[Node]:
+        """The outer values whose cotangents are summed over the regions and pulled after them, not pulled inside.
 
-    def kept_by_branches(self, regions: Sequence[Region], computed: set[Node]) -> list[Node]:
-        """What only a branch computes is pulled inside it: elsewhere its derivative may be NaN, even times 0."""
+        They are among those `computed` in any case. The rest are pulled inside the branch that needs them: elsewhere
+        their derivative may be NaN, even times 0.
+        """
 
         def is_outer(node: Node) -> bool:
             return isinstance(node.op, ops.Param) or node.effect or node in computed
@@ -121,7 +120,8 @@ class _Reverse:
             return is_outer(node) or (isinstance(node.op, ops.Result) and is_outer(node.args[0]))
 
         captures = [x for region in regions for x in region.captures]
-        return self.worth_keeping(filter(is_edge, postorder(captures, lambda x: () if is_edge(x) else inputs(x))))
+        edges = filter(is_edge, postorder(captures, lambda x: () if is_edge(x) else inputs(x)))
+        return self.worth_keeping(edges, repeats_cheaply)
 
     def worth_keeping(self, outer: Iterable[Node], repeats_cheaply: bool = False) -> list[Node]:
         def is_kept(value: Node) -> bool:
@@ -143,17 +143,18 @@ class _Reverse:
         self, node: Node, outer: Sequence[Node | None], shares: Shares, home: Region, around: Sequence[Node]
     ) -> None:
         """`around` are the values that `home` keeps."""
+        computed = {*_unconditional(home), *around}
         if isinstance(node.op, ops.If):
-            kept = self.kept_by_branches(node.regions, {*certain(home), *around})
+            kept = self.kept(node.regions, computed)
             bodies = [self.pulling(region, outer, kept) for region in node.regions]
             self.give_all(shares, kept, build.control(ops.If(), [self.primal(node.args[0])], bodies))
         elif control.is_parallel(node) and not any(map(is_ordered, postorder([node]))):
-            kept = self.kept(node.regions, repeats_cheaply=not Level.of(node).is_serial)
+            kept = self.kept(node.regions, computed, repeats_cheaply=not Level.of(node).is_serial)
             self.unordered(node.op_as(ops.Iteration), node.args, node.regions[0], (), kept, shares)
         elif isinstance(node.op, ops.Fold):
             self.fold(node, list(outer), shares, home)
         else:
-            self.ordered(node, outer, shares)
+            self.ordered(node, outer, shares, self.kept(node.regions[-1:], computed))
 
     def give_all(self, shares: Shares, nodes: Sequence[Node], cotangents: Sequence[Node]) -> None:
         for node, cotangent in zip(nodes, cotangents, strict=True):
@@ -184,8 +185,8 @@ class _Reverse:
             build.control(dataclasses.replace(op, parallel=not kept), start, [self.pulling(region, seeds, kept)]),
         )
 
-    def ordered(self, node: Node, outer: Sequence[Node | None], shares: Shares) -> None:
-        region, fields, kept = node.regions[-1], self.activity.fields(node), self.kept(node.regions[-1:])
+    def ordered(self, node: Node, outer: Sequence[Node | None], shares: Shares, kept: list[Node]) -> None:
+        region, fields = node.regions[-1], self.activity.fields(node)
         carried = [own[-1] for k, own in enumerate(control.carried(node)) if k in fields]
         count, arguments = states(node, self.primal, self.options.chunk or _CHUNK)
 
@@ -203,7 +204,9 @@ class _Reverse:
 
         last = [self.zeros(value) if (share := outer[k]) is None else share for k, value in zip(fields, carried)]
         results = build.loop(0, count, [*last, *map(self.zeros, kept)], body)
-        self.give_all(shares, [*(control.initial(node)[k] for k in fields), *kept], results)
+        self.give_all(shares, [control.initial(node)[k] for k in fields], results[: len(fields)])
+        # A loop that takes no step gives strong zeros.
+        self.give_all(shares, kept, [build.select(count > 0, total, 0) for total in results[len(fields) :]])
 
     def fold(self, node: Node, outer: list[Node | None], shares: Shares, home: Region) -> None:
         proof = "re-basing is turned off" if "rebase" in self.options.disabled else additive(node)
@@ -222,7 +225,7 @@ class _Reverse:
             self.activity.extend([loop])
             reached = Work(x for x, share in zip(_results(loop), outer) if share is not None).fields.get(loop, ())
             self.activity.found -= {(loop, k) for k in range(len(outer)) if k not in reached}
-            self.ordered(loop, outer, shares)
+            self.ordered(loop, outer, shares, self.worth_keeping(loop.regions[-1].captures))
 
     def sum(self, node: Node, proof: Additive, outer: list[Node | None], shares: Shares, home: Region) -> None:
         """Pull the payload's cotangents, and leave in `outer` what the frame still has to pass on."""
@@ -239,9 +242,8 @@ class _Reverse:
         self.activity.extend(values)
         region, own = Region(summarize.params, (), tuple(values)), dict[Node, Node]()
         self.primal.all(x for x in _results(node) if x in postorder(values))
-        self.unordered(
-            ops.Sweep(role=ops.Role.CHUNK), node.args[:1], region, [outer[k] for k in payload], self.kept([region]), own
-        )
+        kept = self.worth_keeping(region.captures)
+        self.unordered(ops.Sweep(role=ops.Role.CHUNK), node.args[:1], region, [outer[k] for k in payload], kept, own)
         for k in payload:
             outer[k] = None
         for value, share in own.items():
@@ -267,6 +269,19 @@ class _Reverse:
 def _results(node: Node) -> tuple[Node, ...]:
     with build.setting(simplifying=False):
         return build.results(node)
+
+
+@cached
+def _always_needed(node: Node) -> tuple[Node, ...]:
+    inside = [_unconditional(region) for region in node.regions]
+    if isinstance(node.op, ops.If):
+        return (*node.operands, *(value for value in inside[0] if value in inside[1]))
+    return (*node.operands, *(value for own in inside for value in own))
+
+
+def _unconditional(region: Region) -> dict[Node, None]:
+    """What a region and its loops need, whichever way their branches go."""
+    return dict.fromkeys(postorder(region.roots, _always_needed))
 
 
 def _is_pure(node: Node) -> bool:
