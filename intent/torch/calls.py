@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ from lowering.errors import IntentError
 from lowering.ir.types import I32, U32
 
 _SINGLE = {np.dtype(np.float64): np.float32, np.dtype(np.complex128): np.complex64}
+_SHORT = {np.dtype(np.int64): np.int32, np.dtype(np.uint64): np.uint32}
 
 
 class _OnlyConstantTensors(TorchFunctionMode):
@@ -98,6 +100,18 @@ def traced(
         # The mode that keeps integers whole also makes JAX's default float a double, which nobody asked for.
         return [jnp.asarray(own, None if has_doubles else _SINGLE.get(own.dtype)) for own in found]
 
-    has_longs = any(own.dtype in (np.int64, np.uint64) for own in types)
-    with user_frames, jax.enable_x64(has_doubles or has_longs):
-        return Program.traced(flat, types, inputs), results[0]
+    def attempt(types: Sequence[Any], x64: bool) -> tuple[Program, Outline]:
+        with user_frames, jax.enable_x64(x64):
+            return Program.traced(flat, types, inputs), results[-1]
+
+    if has_doubles or not any(own.dtype in _SHORT for own in types):
+        return attempt(types, has_doubles)
+    try:
+        return attempt(types, True)
+    except Exception as error:  # it may be written for JAX's default types, and JAX's errors are of many kinds
+        with contextlib.suppress(Exception):
+            found = attempt([jax.ShapeDtypeStruct(own.shape, _SHORT.get(own.dtype, own.dtype)) for own in types], False)
+            if found[0].narrows_exactly():
+                return found
+            error.add_note("64-bit integers put this call in JAX's x64 mode. If 32 bits are enough, pass tensor.int()")
+        raise

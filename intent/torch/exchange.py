@@ -68,10 +68,10 @@ def jax_device(name: str, device: torch.device) -> Any:
 
 
 def narrowed(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """PyTorch's 64-bit integers, for a kernel's parameter of 32 bits."""
+    """PyTorch's 64-bit integers, for a program that takes 32 bits."""
     narrow = tensor.to(dtype)
     if not torch.equal(narrow.to(tensor.dtype), tensor):
-        raise IntentError(f"{name} holds an integer of more than 32 bits, but the kernel takes {dtype}")
+        raise IntentError(f"{name} holds an integer of more than 32 bits, but the function takes {dtype}")
     return narrow
 
 

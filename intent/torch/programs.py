@@ -21,6 +21,7 @@ from intent.runtime.keys import matmul_precision
 from intent.torch.exchange import Form, as_array, as_tensor, has_dtype, jax_device, jax_dtype, narrowed, torch_dtype
 from intent.torch.fingerprints import fingerprint
 from intent.torch.forks import refuse_if_forked
+from intent.torch.widths import may_overflow
 from intent.tracing.tensor import has_x64
 from intent.tracing.tracebacks import user_frames
 from lowering.errors import IntentError
@@ -144,6 +145,12 @@ class Program:
 
     def computes_as(self, other: Program) -> bool:
         return self._keyed == other._keyed and all(map(_are_equal, self.captured, other.captured))
+
+    def narrows_exactly(self) -> bool:
+        """Whether it loses nothing by taking 64-bit integers that fit as 32-bit ones."""
+        jaxpr = self._keyed.jaxpr
+        taken = zip(reversed(jaxpr.invars), reversed(self.inputs))
+        return not may_overflow(jaxpr, [own for own, (_, form) in taken if form.dtype in (torch.int64, torch.uint64)])
 
     def device_of(self, tensors: Tensors) -> torch.device:
         """Checks them too, since a recorded graph may be given any tensors."""
