@@ -42,8 +42,10 @@ def _opened(name: str) -> Iterator[Any]:
     folder = cache_folder() / "kernels"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     found = folder.stat()
-    if found.st_uid != os.getuid() or found.st_mode & 0o077:
+    if found.st_uid != os.getuid() or found.st_mode & 0o022:
         raise PermissionError(f"{folder} is not private")
+    if found.st_mode & 0o077:  # it was copied, or joblib made it again after it was deleted
+        folder.chmod(0o700)
     with _WARNINGS, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="joblib")  # it would warn of each entry that it cannot write
         yield joblib.Memory(folder.absolute() / str(int(name, 16) % _SHARDS), verbose=0)
