@@ -108,7 +108,7 @@ def folder_of(source: str) -> pathlib.Path:
 
 def frequencies_of(config: dict[str, Any], head_width: int) -> tuple[float, ...]:
     """How fast each pair of channels turns with the position."""
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     base, kind = rope.get("rope_theta") or config.get("rope_theta", 1e4), rope.get("rope_type") or rope.get("type")
     frequencies = float(base) ** -(np.arange(0, head_width, 2) / head_width)
     if kind == "linear":
@@ -122,7 +122,7 @@ def frequencies_of(config: dict[str, Any], head_width: int) -> tuple[float, ...]
 
 
 def read_sizes(config: dict[str, Any]) -> Sizes:
-    needed = {"model_type": "llama", "hidden_act": "silu", "quantization_config": None}
+    needed = {"model_type": "llama", "hidden_act": "silu", "quantization_config": None, "is_causal": True}
     for name, value in needed.items():
         if config.get(name, value) != value:
             raise Refusal(f"this example runs checkpoints whose {name} is {value}, but this one's is {config[name]}")
