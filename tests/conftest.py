@@ -1,5 +1,6 @@
 """XLA compiles without optimising, which is quicker, unless `INTENT_TEST_OPTIMIZED` is set."""
 
+import gc
 import importlib
 import os
 from importlib import metadata
@@ -20,6 +21,12 @@ class RegisteredTypes:
 # Flax 0.12.12 imports this private table for nnx, and JAX 0.12.2 no longer has it. Flax only asks what is in it.
 jax_trees = importlib.import_module("jax._src.tree_util")
 vars(jax_trees).setdefault("_registry", RegisteredTypes())
+
+
+def pytest_collection_finish():
+    """The passes make many short-lived cycles, and each collection would walk all of JAX: a third of their time."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def pytest_addoption(parser):

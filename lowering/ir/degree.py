@@ -28,8 +28,9 @@ Rule = Callable[..., Degree | None]
 """From a node, and the degrees of its arguments."""
 
 
-def _total(a: float, b: float) -> float:
-    return 0.0 if math.isclose(a, -b, rel_tol=1e-6) else a + b
+def _total(node: Node, a: float, b: float) -> float:
+    """What is left within the rounding of the node's constants is nothing."""
+    return 0.0 if math.isclose(a, -b, rel_tol=1e-14 if node.dtype.bits == 64 else 1e-6) else a + b
 
 
 def _absorbs(operand: Node, degree: Degree) -> bool:
@@ -55,11 +56,11 @@ def compared(node: Node, a: Degree, b: Degree) -> Degree | None:
 
 
 def added(node: Node, a: Degree, b: Degree) -> Degree | None:
-    return common(node, a, b) if a.scale or b.scale else Degree(shift=_total(a.shift, b.shift))
+    return common(node, a, b) if a.scale or b.scale else Degree(shift=_total(node, a.shift, b.shift))
 
 
 def subtracted(node: Node, a: Degree, b: Degree) -> Degree | None:
-    return common(node, a, b) if a.scale or b.scale else Degree(shift=_total(a.shift, -b.shift))
+    return common(node, a, b) if a.scale or b.scale else Degree(shift=_total(node, a.shift, -b.shift))
 
 
 def negated(node: Node, a: Degree) -> Degree:
@@ -68,7 +69,7 @@ def negated(node: Node, a: Degree) -> Degree:
 
 def multiplied(node: Node, a: Degree, b: Degree) -> Degree | None:
     if not (a.shift or b.shift):
-        return Degree(scale=_total(a.scale, b.scale))
+        return Degree(scale=_total(node, a.scale, b.scale))
     left, right = map(constant, node.args[:2])
     if is_factor(right):
         return Degree(shift=a.shift * right)
@@ -77,7 +78,7 @@ def multiplied(node: Node, a: Degree, b: Degree) -> Degree | None:
 
 def divided(node: Node, a: Degree, b: Degree) -> Degree | None:
     if not (a.shift or b.shift):
-        return Degree(scale=_total(a.scale, -b.scale))
+        return Degree(scale=_total(node, a.scale, -b.scale))
     divisor = constant(node.args[1])
     return Degree(shift=a.shift / divisor) if is_factor(divisor) else None
 
