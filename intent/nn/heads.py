@@ -11,7 +11,7 @@ from intent.nn.arguments import as_scalar, require_floats
 from intent.tracing.scalars import over_pairs
 from lowering.errors import IntentError
 from lowering.ir.intervals import upper
-from lowering.ir.types import BOOL
+from lowering.ir.types import BOOL, F16
 
 
 def scale_for(scale: Any, queries: Any) -> Any:
@@ -45,7 +45,7 @@ def attend(
 ) -> tuple[I.Tensor, I.Tensor]:
     """The result and the log-sum-exp of the queries, at the positions `rows`. `keep(i, j)` is dropout's mask."""
     # With weights this small, the sum of the values is no greater than the greatest of them, and cannot overflow.
-    unit = 1.0 if values.dtype is I.f16 else 0.5 ** max(upper(keys.node.shape[0]) - 1, 0).bit_length()
+    unit = 1.0 if values.dtype is F16 else 0.5 ** max(upper(keys.node.shape[0]) - 1, 0).bit_length()
 
     def summarize(keys: I.Tensor, values: I.Tensor, columns: I.Tensor) -> Any:
         i, j = rows[:, None], columns[None, :]
