@@ -8,14 +8,14 @@ import pytest
 import intent
 import intent.language as I
 
-WIDTH = 4200
-"""So long that the branches do not become selections."""
-
 
 @pytest.mark.parametrize("kind", ["a branch in a fixed loop", "a branch in a ragged loop", "a loop of no steps"])
-def test_a_value_that_no_step_uses_adds_nothing_to_a_gradient(kind):
+@pytest.mark.parametrize("width", [3, 4200])
+def test_a_value_that_no_step_uses_adds_nothing_to_a_gradient(kind, width):
+    """In short rows the branches become selections."""
+
     @intent.kernel
-    def rows(x: I.In[I.f32, (2, WIDTH)], steps: I.In[I.i32, (2,)], y: I.Out[I.f32, (2, WIDTH)]):
+    def rows(x: I.In[I.f32, (2, width)], steps: I.In[I.i32, (2,)], y: I.Out[I.f32, (2, width)]):
         for i in I.parallel(2):
             row, norm = x[i], lambda i=i: I.sqrt((x[i] * x[i]).sum())
             if kind == "a loop of no steps":
@@ -27,7 +27,7 @@ def test_a_value_that_no_step_uses_adds_nothing_to_a_gradient(kind):
                         row = row / norm()
             y[i] = row
 
-    x, weights = np.random.default_rng(0).normal(size=(2, 2, WIDTH)).astype(np.float32)
+    x, weights = np.random.default_rng(0).normal(size=(2, 2, width)).astype(np.float32)
     x[0] = 0
     found = jax.grad(lambda x: (rows.options(backend="reference")(x, np.int32([0, 2])) * weights).sum())(x)
     expected = weights[0], jax.grad(lambda row: (row / jnp.sum(row * row) * weights[1]).sum())(x[1])

@@ -154,6 +154,8 @@ class _Reverse:
         elif isinstance(node.op, ops.Fold):
             self.fold(node, list(outer), shares, home)
         else:
+            has_selects = any(own.op is ops.SELECT for own in node.regions[-1].nodes)
+            computed -= set(filter(_may_have_no_slope, computed)) - set(around) if has_selects else set()
             self.ordered(node, outer, shares, self.kept(node.regions[-1:], computed))
 
     def give_all(self, shares: Shares, nodes: Sequence[Node], cotangents: Sequence[Node]) -> None:
@@ -282,6 +284,14 @@ def _always_needed(node: Node) -> tuple[Node, ...]:
 def _unconditional(region: Region) -> dict[Node, None]:
     """What a region and its loops need, whichever way their branches go."""
     return dict.fromkeys(postorder(region.roots, _always_needed))
+
+
+@cached
+def _may_have_no_slope(node: Node) -> bool:
+    """Whether it comes from a root, say, by elementwise steps. A sum over a loop would lose a select's strong zero."""
+    return isinstance(node.op, ops.Elementwise | ops.Movement) and (
+        getattr(node.op, "is_partial", False) or any(map(_may_have_no_slope, node.args))
+    )
 
 
 def _is_pure(node: Node) -> bool:
