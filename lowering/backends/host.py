@@ -11,6 +11,7 @@ import numpy as np
 
 from lowering.backends import reference
 from lowering.ir.nodes import Program
+from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
 from lowering.options import Options
 
@@ -30,11 +31,26 @@ def run_now(plan: Program, *arrays: Any) -> list[np.ndarray[Any, Any]]:
 
 
 def run(plan: Program, arrays: Sequence[Any]) -> list[Any]:
-    return jax.pure_callback(
-        lambda *values: run_now(plan, *values),
-        [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype.numpy) for buffer in plan.outputs],
-        *arrays,
-    )
+    """A callback may run on a thread that is not in x64 mode, so 64-bit numbers pass as pairs of words."""
+
+    def on_host(*given: Any) -> list[Any]:
+        pairs = zip(map(np.ascontiguousarray, given), plan.inputs)
+        results = run_now(plan, *(x.reshape(-1).view(own.dtype.numpy).reshape(own.shape) for x, own in pairs))
+        return [np.ascontiguousarray(x).view(own.dtype).reshape(own.shape) for x, own in zip(results, passed)]
+
+    passed = [_in_words(buffer) for buffer in plan.outputs]
+    given = (_as(x, _in_words(buffer).dtype) for x, buffer in zip(arrays, plan.inputs))
+    return [_as(x, own.dtype.numpy) for x, own in zip(jax.pure_callback(on_host, passed, *given), plan.outputs)]
+
+
+def _in_words(buffer: Buffer) -> jax.ShapeDtypeStruct:
+    if buffer.dtype.bits == 64:
+        return jax.ShapeDtypeStruct((*buffer.shape, 2), np.uint32)
+    return jax.ShapeDtypeStruct(buffer.shape, buffer.dtype.numpy)
+
+
+def _as(x: Any, dtype: Any) -> Any:
+    return x if x.dtype == dtype else jax.lax.bitcast_convert_type(x, dtype)
 
 
 def scratch_bytes(plan: Program) -> int:

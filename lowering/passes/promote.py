@@ -11,7 +11,7 @@ operand that is a scaled 16-bit value waits until after `speculate`, which may m
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from lowering import build, ops
 from lowering.analysis.digits import Origins, Unseen, seen_in_full
@@ -25,6 +25,8 @@ from lowering.schedule.scheduler import Scheduler
 
 _HALVES = BF16, F16
 _EXACT_INTEGERS = 256
+_Operands = Collection[tuple[Node, int]]
+"""Products, each with one of its sides."""
 
 
 def _is_narrow_product(x: Node) -> bool:
@@ -92,18 +94,27 @@ class _Sources:
         """Now, or once its scales have been moved across the product."""
         return any(part.dtype is half for part in postorder([x], self.elementwise))
 
+    def is_given(self, product: Node, side: int) -> bool:
+        return self.may_be(product.args[side], BF16) and self.keeps_digits(product.args[1 - side])
+
     def must_widen(self, product: Node, side: int) -> bool:
         own, other = product.args[side], product.args[1 - side]
         rounds = (self.may_be(own, half) and not _is_exact_in(other, half, but_for_scales=True) for half in _HALVES)
-        return (product in self.seen and any(rounds)) or (self.may_be(own, BF16) and self.keeps_digits(other))
+        return (product in self.seen and any(rounds)) or self.is_given(product, side)
 
 
 class _Promoter(Rewriter):
-    def __init__(self, promoted: Collection[tuple[Node, int]]) -> None:
-        super().__init__()
+    def __init__(self, promoted: _Operands, known: Mapping[Node, Node] | None = None) -> None:
+        super().__init__(known)
         self.promoted = promoted
+        self.apart: dict[Node, _Operands] = {}
+        """The stores that compute their values for themselves, with only these operands promoted."""
 
     def visit(self, node: Node) -> Node:
+        if node in self.apart:
+            value, *place = node.args
+            own = _Promoter(self.apart[node], {x: self.lookup(x) for x in value.free})
+            return self.remake(node, [own(value), *self.all(place)])
         if not isinstance(node.op, ops.Contract):
             return super().visit(node)
         args = self.all(node.args)
@@ -112,15 +123,28 @@ class _Promoter(Rewriter):
         return self.remake(node, args)
 
 
-def _promoted(program: Program, must_widen: Callable[[Node, int], bool]) -> Program:
-    products = (node for node in postorder(program.body.roots) if isinstance(node.op, ops.Contract))
+def _operands(roots: Iterable[Node], must_widen: Callable[[Node, int], bool]) -> set[tuple[Node, int]]:
+    products = (node for node in postorder(roots) if isinstance(node.op, ops.Contract))
     floats = (node for node in products if node.dtype.is_float and node.dtype is not F64)
-    promoted = {(node, side) for node in floats for side in (0, 1) if must_widen(node, side)}
-    return _Promoter(promoted).program(program) if promoted else program
+    return {(node, side) for node in floats for side in (0, 1) if must_widen(node, side)}
+
+
+def _narrow_outputs(program: Program) -> Iterator[Node]:
+    """The stores of 16 bits in scans. They get a stage of their own, which need not be as exact as the state."""
+    scans = (node for node in postorder(program.body.roots) if isinstance(node.op, ops.Iteration) and node.types)
+    stores = (own for scan in scans for own in scan.regions[0].effects if isinstance(own.op, ops.Store))
+    return (store for store in stores if store.args[0].dtype.is_narrow_float)
 
 
 def promote(program: Program, scheduler: Scheduler) -> Program:
-    return _promoted(program, _Sources(program).must_widen) if scheduler.target.multiplies_tf32 else program
+    if not scheduler.target.multiplies_tf32:
+        return program
+    sources = _Sources(program)
+    promoter = _Promoter(_operands(program.body.roots, sources.must_widen))
+    for store in _narrow_outputs(program) if scheduler.target.stages_scans else ():
+        if (given := _operands(store.args[:1], sources.is_given)) != _operands(store.args[:1], sources.must_widen):
+            promoter.apart[store] = given
+    return promoter.program(program) if promoter.promoted else program
 
 
 def promote_scaled(program: Program, scheduler: Scheduler) -> Program:
@@ -132,4 +156,5 @@ def promote_scaled(program: Program, scheduler: Scheduler) -> Program:
         half, other = narrowest(product.args[side]), product.args[1 - side]
         return product in seen and half in _HALVES and not _is_exact_in(other, half, _is_cotangent(other))
 
-    return _promoted(program, must_widen)
+    promoted = _operands(program.body.roots, must_widen)
+    return _Promoter(promoted).program(program) if promoted else program

@@ -235,3 +235,9 @@ def test_every_workload_and_its_gradient_is_a_few_kernels_in_linear_memory(name,
         return sum(own.bytes for own in buffers) - tables
 
     assert temporaries(16384) <= 2.2 * temporaries(8192) + (1 << 20)
+
+
+@pytest.mark.slow
+def test_outputs_of_16_bits_need_no_wide_copy_of_the_states():
+    (plan,) = layers(2048)["delta rule"].plans({"target": "a100"})
+    assert {own.dtype.name for own in plan.temporaries if own.shape[-3:] == (64, 128, 128)} == {"bf16"}

@@ -81,3 +81,16 @@ def test_stopping_at_a_nan(reference, refused):
         with pytest.raises(intent.IntentError, match="reads a NaN from 'x'"):
             reference(roots, X * np.float32("nan"))
     assert np.isnan(reference(roots, X - 2)).all()
+
+
+def test_64_bits_pass_a_callback_on_any_thread():
+    """A large call runs on a thread of XLA's, which is not in this thread's x64 mode."""
+
+    @intent.kernel
+    def doubled(x: I.In[I.f64, ("N",)], y: I.Out[I.f64, ("N",)]):
+        y[:] = x[:] * 2
+
+    x = 1 + np.arange(1 << 18) * 2.0**-45
+    with jax.enable_x64():
+        found = jax.jit(lambda x: doubled.options(backend="reference")(x + 0 * x.sum()))(x)
+    np.testing.assert_array_equal(found, x * 2)
