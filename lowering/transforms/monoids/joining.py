@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from lowering import build, ops
+from lowering.analysis.digits import seen_in_full
 from lowering.analysis.exponents import growth
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program, inputs, postorder
@@ -63,8 +64,7 @@ class _Joiner:
         beside_scores = (build.unreduce(own, [peak.axis]) for own in (self.top, self.found_top))
         self.expansion = Expansion(peak, self.dependent, *beside_scores)
         self.shrinking = 1.0
-        self.in_full = set(postorder(program.body.roots, within=lambda node: not _is_narrow_float(node)))
-        """The values that reach a result without being rounded to 16 bits."""
+        self.in_full = seen_in_full(program)
 
     def sums(self) -> Iterator[_Sum]:
         length = self.peak.scores.shape[self.peak.axis]
@@ -208,10 +208,6 @@ class _Joiner:
         kept = "; the extreme is also found by itself, since the results depend on it" * (frozen is None)
         what = f"'{top}' is the {peak.function.name}, {', '.join(sums)}"
         return f"a monoid is derived for the reductions at {peak.extreme.source}: {what}{kept}"
-
-
-def _is_narrow_float(node: Node) -> bool:
-    return not node.regions and bool(node.types) and node.dtype.is_narrow_float
 
 
 def _may_overflow(term: Term) -> bool:
