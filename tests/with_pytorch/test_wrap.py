@@ -25,13 +25,6 @@ from intent.torch.exchange import as_array
 attention = wrap(nn.attention)
 
 
-@pytest.fixture(params=["eager", "compiled"])
-def mode(request):
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    return (lambda f: f) if request.param == "eager" else torch.compile(fullgraph=True, backend="aot_eager")
-
-
 def causal(b, h, i, j):
     return i >= j
 
