@@ -61,7 +61,7 @@ def emit(op: Op, *args: Node) -> Node:
             except IntentError as error:
                 raise IntentError(error.message, here()) from None
             node = Node(op, args, () if result is None else (result,), effect=effect)
-            node.source = here()
+            node.source = None if node.is_shared else here()
             if effect:
                 node.origin = state.origin or Origin()
             else:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from typing import Any, TypeVar
 from lowering.decisions import Schedule
 from lowering.errors import Source
 from lowering.ir.leaves import Const, Param
-from lowering.ir.op import Memory, Movement, Op, Shaped
+from lowering.ir.op import Memory, Movement, Op, Shaped, attributes
 from lowering.ir.types import Buffer, DType, Shape, Type
 
 T = TypeVar("T")
@@ -48,8 +49,8 @@ class Node:
     """A value, an effect or a piece of control flow. Build one with `build`; `==` is identity."""
 
     __slots__ = (
-        "__weakref__", "args", "cache", "depth", "effect", "free", "name", "op", "operands", "origin", "regions",
-        "serial", "source", "types",
+        "__weakref__", "_name", "args", "cache", "depth", "effect", "free", "is_shared", "op", "operands", "origin",
+        "regions", "serial", "source", "types",
     )  # fmt: skip
 
     def __init__(
@@ -64,11 +65,14 @@ class Node:
         self.serial = next(_serials)
         self.source: Source | None = None
         self.origin: Origin | None = None
-        self.name = ""
+        self._name = ""
         self.cache: dict[Any, Any] = {}
         lengths = tuple(d for d in op.shape if isinstance(d, Node)) if isinstance(op, Shaped) else ()
         self.operands = operands = args + lengths
         """The arguments, and the runtime lengths that the op states itself."""
+        is_own = effect or bool(regions) or isinstance(op, Param | Memory)
+        self.is_shared: bool = not is_own and all([operand.is_shared for operand in operands])
+        """Whether other programs can hold this very node. It then keeps no name and no source: they might be theirs."""
         self.depth: int = 1 + max((operand.depth for operand in operands), default=0)
         free: frozenset[Node] = frozenset((self,)) if effect or isinstance(op, Param) else frozenset()
         for part in [operand.free for operand in operands] + [region.free for region in regions]:
@@ -82,6 +86,14 @@ class Node:
 
     def __bool__(self) -> bool:
         raise TypeError("a node has no truth value")
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._name = "" if self.is_shared else name
 
     @property
     def lengths(self) -> tuple[Node, ...]:
@@ -187,6 +199,14 @@ def cached(analysis: Callable[[Node], T]) -> Callable[[Node], T]:
         return node.cache[analysis]
 
     return lookup
+
+
+@cached
+def canonical_order(node: Node) -> tuple[Any, ...]:
+    """Sorts nodes alike whatever was built before, which decides when an interned node got its serial number."""
+    newest = max((own.serial for own in node.free), default=-1)
+    op = "" if node in node.free else repr((node.op.name, attributes(node.op), node.types))
+    return newest, node.depth, re.sub(r"#\d+", "", op), *map(canonical_order, node.operands)
 
 
 def inputs(node: Node) -> tuple[Node, ...]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from lowering import ops
 from lowering.ir.builder import index, setting
 from lowering.ir.intervals import bounds, is_exact
-from lowering.ir.nodes import Node, cached
+from lowering.ir.nodes import Node, cached, canonical_order
 from lowering.ir.shapes import varying
 from lowering.ir.types import INDEX
 from lowering.ops.elementwise import cast
@@ -48,7 +48,7 @@ class Linear:
         """The canonical spelling: equal forms give one node."""
         with setting(simplifying=False):
             total = None
-            for atom, factor in sorted(self.terms.items(), key=lambda term: (term[1] < 0, term[0].serial)):
+            for atom, factor in sorted(self.terms.items(), key=lambda term: (term[1] < 0, canonical_order(term[0]))):
                 term = atom if abs(factor) == 1 else atom * abs(factor)
                 if total is None and factor < 0:
                     return (self * -1 + Linear(self.offset)).node().__rsub__(self.offset)

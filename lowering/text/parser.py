@@ -15,7 +15,6 @@ from lowering.limits import deep_recursion
 from lowering.text.attributes import make_op
 from lowering.text.expressions import Expressions
 from lowering.text.grammar import Document, Syntax, syntax_tree
-from lowering.text.printer import is_shared
 from lowering.text.syntax import ITERATORS, NUMBERED, REGIONS, UNNAMED, stem
 
 
@@ -29,7 +28,7 @@ class _Statements(Expressions):
         if name == "_":
             return
         self.scope[str(name)] = value
-        if isinstance(value, Node) and not value.name and not is_shared(value):
+        if isinstance(value, Node) and not value.name:
             value.name = UNNAMED if NUMBERED.fullmatch(name) else stem(name)
 
     def assign(self, target: Syntax, value: Node) -> None:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from lowering import ops
 from lowering.analysis.placement import Block, Step, place
-from lowering.ir.nodes import Node, Program, buffer_of, cached
+from lowering.ir.nodes import Node, Program, buffer_of
 from lowering.ir.types import INDEX, Buffer, Type
 from lowering.limits import deep_recursion
 from lowering.ops import control
@@ -29,20 +29,13 @@ _NAME_WIDTH = 8
 _INDENT = "  "
 
 
-@cached
-def is_shared(node: Node) -> bool:
-    """Whether other programs can hold this very node, so that its name may be theirs."""
-    own = isinstance(node.op, ops.Param | ops.Load) or bool(node.regions)
-    return not own and all([is_shared(operand) for operand in node.operands])
-
-
 def identifier(name: str) -> str:
     name = re.sub(r"\W", "_", name)
     return "field_" + name if name[:1].isdigit() else name
 
 
 def author_name(node: Node) -> str:
-    return "" if is_shared(node) else identifier(node.name)
+    return identifier(node.name)
 
 
 def _is_notation(node: Node) -> bool:

@@ -13,7 +13,7 @@ from lowering.backends.accelerator.stages import source_of
 from lowering.backends.gpu.rules import ROW_BYTES, TILE_ROWS
 from lowering.errors import Unsupported
 from lowering.ir.intervals import bounds
-from lowering.ir.nodes import Node, buffer_of, cached
+from lowering.ir.nodes import Node, buffer_of, cached, canonical_order
 from lowering.ir.shapes import varying
 from lowering.ir.types import BF16, BOOL, F16, F32, I32, DType
 from lowering.ops.access import access
@@ -56,7 +56,7 @@ def box_of(node: Node) -> Box:
         raise Unsupported(f"this {node.op} of '{name}' is not proved to be within bounds", source_of([node]))
     mask = (own for own in conditions(access(node)[0]) if not _ends_with_buffer(own, node))
     lengths = tuple(place.shape[run] for run in runs)
-    return Box(node, place.indices, axes, lengths, runs != sorted(runs), tuple(sorted(mask, key=lambda x: x.serial)))
+    return Box(node, place.indices, axes, lengths, runs != sorted(runs), tuple(sorted(mask, key=canonical_order)))
 
 
 def passed_as(dtype: DType) -> DType:
