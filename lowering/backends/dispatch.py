@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, cast
@@ -17,7 +18,7 @@ from lowering.analysis.verifier import verify_plan
 from lowering.backends import float8
 from lowering.devices import gpu_named
 from lowering.errors import IntentError, TooLarge, Unavailable, Unsupported
-from lowering.ir.nodes import Program
+from lowering.ir.nodes import Node, Program, postorder
 from lowering.limits import deep_recursion
 from lowering.options import Options
 from lowering.transforms.float8 import as_bytes
@@ -26,6 +27,9 @@ from lowering.transforms.monoids.derive import derived
 
 class Backend(Protocol):
     """What a back end's module offers."""
+
+    def supports(self, node: Node) -> bool:
+        """Whether it has a rule for the node's op."""
 
     def plan(self, program: Program, options: Options, device: str, after: str | None) -> Program:
         """`device` is a platform or a named device. Raises `Unsupported` for a program that it cannot run."""
@@ -83,6 +87,11 @@ def _fallback(name: str, error: Unsupported) -> str:
     return f"fallback: the {name} back end cannot run this: {' '.join(str(error).split())}"
 
 
+def _check_ops(program: Program, name: str) -> None:
+    for node in itertools.filterfalse(backend(name).supports, postorder(program.body.roots)):
+        raise Unsupported(f"the {name} back end has no rule for {node.op} of {node.args[-1].dtype}", node.source)
+
+
 def make_plan(program: Program, options: Options, platform: str | None = None, after: str | None = None) -> Program:
     """The plan of the named back end, or of the fastest that can run the program on the platform."""
     platform = platform or jax.default_backend()
@@ -99,6 +108,7 @@ def make_plan(program: Program, options: Options, platform: str | None = None, a
 
     def planned(name: str) -> Program:
         lowered, settings = (folded, {}) if name == "reference" else as_bytes(folded)
+        _check_ops(lowered, name)
         plan = backend(name).plan(lowered, options, device, after)
         return dataclasses.replace(plan, notes=(*fallbacks, *plan.notes), settings={**plan.settings, **settings})
 
@@ -149,6 +159,7 @@ def verify(plan: Program) -> None:
     """Of a plan that was read from a text: its form, and on a GPU that device's own rules."""
     if plan.settings["backend"] != "reference":
         verify_plan(plan)
+        _check_ops(plan, str(plan.settings["backend"]))
     if plan.settings["backend"] == "gpu":
         with deep_recursion():
             _gpu().verify(plan)

@@ -10,12 +10,17 @@ import jax
 import numpy as np
 
 from lowering.backends import reference
-from lowering.ir.nodes import Program
+from lowering.ir.nodes import Node, Program
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
 from lowering.options import Options
 
 _CHUNK = 128
+
+
+def supports(node: Node) -> bool:
+    """Every op has its own `evaluate`."""
+    return True
 
 
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:

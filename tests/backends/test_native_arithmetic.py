@@ -14,7 +14,6 @@ import pytest
 from lowering import ops
 from lowering.backends.native import engine
 from lowering.backends.native.arithmetic import apply, extreme_ignoring_nan, from_memory, to_memory
-from lowering.backends.native.functions import FUNCTIONS
 from lowering.backends.native.launcher import launch
 from lowering.backends.native.llvm import Function, Value, constant, memory_element, register_element, type_of
 from lowering.ir.types import BF16, BOOL, DTYPES, F16, F32, F64, I8, I16, I32, I64, INDEX, U8, U16, U32, U64, DType
@@ -204,7 +203,6 @@ def test_every_elementwise_op_is_tested():
         == {name for name, op in OPS.items() if isinstance(op, ops.Elementwise) or issubclass(op, ops.Elementwise)}
         - internal
     )
-    assert set(ULPS) == {op.name for op in FUNCTIONS}
 
 
 @every_cpu

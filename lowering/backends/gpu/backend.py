@@ -16,6 +16,7 @@ from lowering.backends.gpu.hopper.interpreter import interpreted
 from lowering.backends.gpu.processors import processor
 from lowering.backends.gpu.resources import UNIT, Resources
 from lowering.backends.gpu.triton import compiler, launchers
+from lowering.backends.gpu.triton.arithmetic import TABLE
 from lowering.backends.gpu.triton.source import IMPORTS
 from lowering.backends.xla import backend as xla
 from lowering.backends.xla.costs import seconds_on_xla
@@ -25,6 +26,7 @@ from lowering.ir.nodes import Program
 from lowering.options import Options
 from lowering.passes.pipeline import lower
 
+supports = TABLE.supports
 _MUCH_FASTER = 4
 """XLA's estimate is near a lower bound, since it has no waits, spills or idle cores. And XLA needs more memory."""
 

@@ -10,14 +10,14 @@ import re
 from collections.abc import Sequence
 
 from lowering import ops
-from lowering.backends.native import functions
-from lowering.backends.native.functions import by_registers, has_fma, is_arm, libm, like
+from lowering.backends.native.functions import Math, by_registers, has_fma, is_arm, libm, like, or_libm
 from lowering.backends.native.llvm import Function, Value, constant, memory_element, register_element
+from lowering.backends.tables import Rule, Table
 from lowering.ir.types import BF16, BOOL, F16, F32, F64, DType
 from lowering.targets import Cpu
 
-_EXACT = frozenset({ops.NEG, ops.ABS, ops.MAXIMUM, ops.MINIMUM, ops.FLOOR, ops.CEIL, ops.ROUND})
-"""Float ops whose result needs no more bits than their operands have."""
+_EXACT = frozenset({ops.NEG, ops.ABS, ops.FLOOR, ops.CEIL, ops.ROUND, ops.FMA})
+"""Float ops whose rules give no more bits than their operands have."""
 _F16_REBIAS = (127 - 15) << 23
 """What the exponent field of an f32 has more than that of an f16 of equal value."""
 
@@ -34,16 +34,8 @@ def apply(f: Function, cpu: Cpu, op: ops.Op, args: Sequence[Value], operand: DTy
         case ops.Bitcast():
             bits = _upper_half(f, args[0]) if operand is BF16 else to_memory(f, cpu, args[0], operand)
             return from_memory(f, cpu, f.convert("bitcast", bits, memory_element(result)), result)
-        case ops.FMA:
-            return _fma(f, cpu, args, result)
-        case ops.EQ:
-            return f.binary("fcmp oeq" if operand.is_float else "icmp eq", *args)
-        case ops.LT | ops.LE:
-            return f.binary(f"fcmp o{op}" if operand.is_float else f"icmp {_sign(operand)}{op}", *args)
-    if not operand.is_float:
-        return _integer(f, op, args, operand)
-    value = _float(f, cpu, op, args)
-    return value if op in _EXACT else _rounded(f, cpu, value, result)
+    value = TABLE.rules(operand)[op](Math(f, cpu, operand), *args)
+    return value if op.picks or op in _EXACT else _rounded(f, cpu, value, result)
 
 
 def _sign(dtype: DType) -> str:
@@ -51,27 +43,21 @@ def _sign(dtype: DType) -> str:
     return "s" if dtype.kind == "signed" else "u"
 
 
-def _integer(f: Function, op: ops.Op, args: Sequence[Value], dtype: DType) -> Value:
-    a = args[0]
-    match op:
-        case ops.ADD | ops.SUB | ops.MUL | ops.AND | ops.OR | ops.XOR:
-            return f.binary(op.name, *args)
-        case ops.NOT:
-            return f.binary("xor", a, -1)
-        case ops.NEG:
-            return f.binary("sub", like(a, 0), a)
-        case ops.ABS:
-            return f.intrinsic("abs", a, constant(False, "i1")) if dtype.kind == "signed" else a
-        case ops.MAXIMUM | ops.MINIMUM:
-            return f.intrinsic(_sign(dtype) + op.name[:3], *args)
-        case ops.FLOORDIV | ops.MOD:
-            return _divide(f, a, args[1], dtype)[op is ops.MOD]
-        case ops.SHR if dtype.kind == "signed":
-            return f.binary("ashr", a, f.intrinsic("umin", args[1], like(a, dtype.bits - 1)))
-        case ops.SHL | ops.SHR:
-            moved = f.binary("shl" if op is ops.SHL else "lshr", *args)
-            return f.select(f.binary("icmp ult", args[1], dtype.bits), moved, like(a, 0))
-    raise ValueError(f"no native code for {op} of {dtype}")
+def _instruction(name: str) -> Rule:
+    """`{}` in the name stands for the letter of the operands' sign."""
+    return lambda m, a, b: m.f.binary(name.format(_sign(m.dtype)), a, b)
+
+
+def _intrinsic(name: str) -> Rule:
+    return lambda m, *args: m.f.intrinsic(name.format(_sign(m.dtype)), *args)
+
+
+def _shift(m: Math, instruction: str, a: Value, count: Value) -> Value:
+    f, bits = m.f, m.dtype.bits
+    if instruction == "ashr":
+        return f.binary("ashr", a, f.intrinsic("umin", count, like(a, bits - 1)))
+    moved = f.binary(instruction, a, count)
+    return f.select(f.binary("icmp ult", count, bits), moved, like(a, 0))
 
 
 def _divide(f: Function, a: Value, b: Value, dtype: DType) -> tuple[Value, Value]:
@@ -102,26 +88,6 @@ def _divide(f: Function, a: Value, b: Value, dtype: DType) -> tuple[Value, Value
         quotient = f.binary("add", quotient, f.convert("sext", too_high, a.element))
         remainder = f.binary("add", remainder, f.select(too_high, b, zero))
     return f.select(trivial, f.binary("mul", a, b), quotient), remainder
-
-
-def _float(f: Function, cpu: Cpu, op: ops.Op, args: Sequence[Value]) -> Value:
-    a = args[0]
-    match op:
-        case ops.ADD | ops.SUB | ops.MUL | ops.DIV:
-            return f.binary(f"f{op}", *args)
-        case ops.NEG:
-            return f.op(f"fneg {a}", a.element, a.lanes)
-        case ops.ABS | ops.SQRT | ops.FLOOR | ops.CEIL | ops.ROUND:
-            return f.intrinsic("fabs" if op is ops.ABS else "rint" if op is ops.ROUND else op.name, a)
-        case ops.RSQRT:
-            return f.binary("fdiv", like(a, 1), f.intrinsic("sqrt", a))
-        case ops.MAXIMUM | ops.MINIMUM:
-            return _extreme(f, cpu, op, *args)
-        case ops.MOD:
-            return _float_modulo(f, *args)
-        case _ if op in functions.FUNCTIONS:
-            return functions.evaluate(f, cpu, op, args)
-    raise ValueError(f"no native code for {op} of floats")
 
 
 def extreme_ignoring_nan(f: Function, cpu: Cpu, op: ops.Op, a: Value, b: Value) -> Value:
@@ -279,3 +245,48 @@ def _narrow_f16(f: Function, x: Value) -> Value:
     result = f.select(f.binary("fcmp uno", x, x), nan, result)
     sign = f.binary("and", f.binary("lshr", bits, 16), 0x8000)
     return f.convert("trunc", f.binary("or", result, sign), "i16")
+
+
+TABLE = Table(
+    of_floats={
+        **{op: _instruction(f"f{op}") for op in (ops.ADD, ops.SUB, ops.MUL, ops.DIV)},
+        **{op: _instruction(f"fcmp o{op}") for op in (ops.EQ, ops.LT, ops.LE)},
+        **{op: _intrinsic(op.name) for op in (ops.SQRT, ops.FLOOR, ops.CEIL)},
+        ops.ABS: _intrinsic("fabs"),
+        ops.ROUND: _intrinsic("rint"),
+        ops.NEG: lambda m, a: m.f.op(f"fneg {a}", a.element, a.lanes),
+        ops.RSQRT: lambda m, a: m.f.binary("fdiv", like(a, 1), m.f.intrinsic("sqrt", a)),
+        ops.FMA: lambda m, *args: _fma(m.f, m.cpu, args, m.dtype),
+        ops.MOD: lambda m, a, b: _float_modulo(m.f, a, b),
+        ops.MAXIMUM: lambda m, a, b: _extreme(m.f, m.cpu, ops.MAXIMUM, a, b),
+        ops.MINIMUM: lambda m, a, b: _extreme(m.f, m.cpu, ops.MINIMUM, a, b),
+        ops.EXP: or_libm(Math.exp),
+        ops.EXP2: or_libm(Math.exp2),
+        ops.EXPM1: or_libm(Math.expm1),
+        ops.LOG: or_libm(Math.log),
+        ops.LOG2: or_libm(Math.log2),
+        ops.LOG1P: or_libm(Math.log1p),
+        ops.SIN: or_libm(Math.sin),
+        ops.COS: or_libm(Math.cos),
+        ops.TANH: or_libm(Math.tanh),
+        ops.ERF: or_libm(Math.erf),
+        ops.POW: or_libm(Math.pow),
+        ops.SIGMOID: Math.sigmoid,
+    },
+    of_integers={
+        **{op: _instruction(op.name) for op in (ops.ADD, ops.SUB, ops.MUL, ops.AND, ops.OR, ops.XOR)},
+        ops.EQ: _instruction("icmp eq"),
+        ops.LT: _instruction("icmp {}lt"),
+        ops.LE: _instruction("icmp {}le"),
+        ops.MAXIMUM: _intrinsic("{}max"),
+        ops.MINIMUM: _intrinsic("{}min"),
+        ops.NOT: lambda m, a: m.f.binary("xor", a, -1),
+        ops.NEG: lambda m, a: m.f.binary("sub", like(a, 0), a),
+        ops.ABS: lambda m, a: m.f.intrinsic("abs", a, constant(False, "i1")) if m.dtype.kind == "signed" else a,
+        ops.FLOORDIV: lambda m, a, b: _divide(m.f, a, b, m.dtype)[0],
+        ops.MOD: lambda m, a, b: _divide(m.f, a, b, m.dtype)[1],
+        ops.SHL: lambda m, a, b: _shift(m, "shl", a, b),
+        ops.SHR: lambda m, a, b: _shift(m, "ashr" if m.dtype.kind == "signed" else "lshr", a, b),
+    },
+)
+"""A rule takes a `Math` and the operands."""

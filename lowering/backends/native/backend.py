@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from lowering import build, ops, targets
 from lowering.analysis.placement import stages
+from lowering.backends.native.arithmetic import TABLE
 from lowering.backends.native.denormals import makes_denormals
 from lowering.backends.native.dots import packed
 from lowering.backends.native.launcher import LARGE, launch, obstacle
@@ -30,6 +31,7 @@ from lowering.options import Options
 from lowering.passes.pipeline import lower
 from lowering.rewriting.slicing import gather
 
+supports = TABLE.supports
 _MOST_SCRATCH = 1 << 34
 _generated: weakref.WeakKeyDictionary[Region, list[tuple[int, Code]]] = weakref.WeakKeyDictionary()
 

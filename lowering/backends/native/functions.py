@@ -12,8 +12,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from lowering import ops
 from lowering.backends.native.llvm import Function, Value, constant
+from lowering.ir.types import DType
 from lowering.targets import Cpu
 
 # 2^x on [0, 1]: 8.2e-8
@@ -85,11 +85,11 @@ def libm(f: Function, name: str, *args: Value) -> Value:
     return f.count(0, lanes, 1, [args[0]], one)[0]
 
 
-class _Math:
-    """The f32 functions, written into `f`."""
+class Math:
+    """Where code for operands of `dtype` is written. Its methods are the functions of f32."""
 
-    def __init__(self, f: Function, cpu: Cpu) -> None:
-        self.f, self.cpu = f, cpu
+    def __init__(self, f: Function, cpu: Cpu, dtype: DType) -> None:
+        self.f, self.cpu, self.dtype = f, cpu, dtype
         self.can_scale = cpu.has("avx512dq") and cpu.has("avx512vl")
 
     def fma(self, a: Value, b: Value | float, c: Value | float) -> Value:
@@ -182,7 +182,8 @@ class _Math:
 
     def sigmoid(self, x: Value) -> Value:
         f = self.f
-        return f.binary("fdiv", like(x, 1), f.binary("fadd", self.exp(f.op(f"fneg {x}", x.element, x.lanes)), 1))
+        decay = or_libm(Math.exp)(self, f.op(f"fneg {x}", x.element, x.lanes))
+        return f.binary("fdiv", like(x, 1), f.binary("fadd", decay, 1))
 
     def erf(self, x: Value) -> Value:
         f = self.f
@@ -274,29 +275,6 @@ class _Math:
         return self.where("oeq", x, 1, 1, self.where("oeq", y, 0, 1, result))
 
 
-_SINGLE: dict[ops.Op, Callable[..., Value]] = {
-    ops.EXP: _Math.exp,
-    ops.EXP2: _Math.exp2,
-    ops.EXPM1: _Math.expm1,
-    ops.LOG: _Math.log,
-    ops.LOG2: _Math.log2,
-    ops.LOG1P: _Math.log1p,
-    ops.SIN: _Math.sin,
-    ops.COS: _Math.cos,
-    ops.TANH: _Math.tanh,
-    ops.SIGMOID: _Math.sigmoid,
-    ops.ERF: _Math.erf,
-    ops.POW: _Math.pow,
-}
-FUNCTIONS = frozenset(_SINGLE)
-
-
-def evaluate(f: Function, cpu: Cpu, op: ops.Op, args: Sequence[Value]) -> Value:
-    """One of `FUNCTIONS`, on `float` or `double` registers."""
-    x = args[0]
-    if x.element == "float":
-        return _SINGLE[op](_Math(f, cpu), *args)
-    if op is ops.SIGMOID:
-        decay = libm(f, "exp", f.op(f"fneg {x}", x.element, x.lanes))
-        return f.binary("fdiv", like(x, 1), f.binary("fadd", decay, 1))
-    return libm(f, op.name, *args)
+def or_libm(method: Callable[..., Value]) -> Callable[..., Value]:
+    """A method of `Math` for f32, and for f64 the C library's function of the same name."""
+    return lambda m, *args: method(m, *args) if args[0].element == "float" else libm(m.f, method.__name__, *args)

@@ -21,6 +21,7 @@ from lowering.backends.evaluator import Array
 from lowering.backends.tpu import mosaic
 from lowering.backends.tpu.pieces import in_pieces
 from lowering.backends.tpu.planar import planar
+from lowering.backends.tpu.registers import TABLE
 from lowering.backends.tpu.windows import LANES, tiled_bytes
 from lowering.devices import TPUS, Tpu, tpu_described
 from lowering.errors import IntentError, Unsupported
@@ -31,6 +32,7 @@ from lowering.options import Options
 from lowering.passes.pipeline import lower
 from lowering.targets import Target
 
+supports = TABLE.supports
 _BLOCKS = ((512, 512, 512, 1 << 19), (256, 256, 256, 1 << 17), (128, 128, 128, 1 << 15), (32, 128, 32, 1 << 11))
 """Rows, chunk, square and elements, from the fastest to the smallest."""
 _LARGE_VALUE, _LARGEST_VALUE = 2 << 20, 16 << 20

@@ -18,16 +18,35 @@ from jax import lax
 from lowering import ops
 from lowering.backends.accelerator import functions
 from lowering.backends.evaluator import Array
+from lowering.backends.tables import Rule, Table
 from lowering.backends.tpu import pairs
 from lowering.backends.tpu.arrays import PallasArrays
 from lowering.backends.tpu.pairs import SIGN, Pair
 from lowering.ir.types import BF16, BOOL, F16, F32, INDEX, U32, DType
 
-_OF_FLOATS: dict[ops.Op, Any] = {ops.EXPM1: functions.expm1, ops.MOD: functions.remainder}
-_OF_INTEGERS: dict[ops.Op, Any] = {
-    ops.FLOORDIV: lambda a, b: functions.divide(a, b)[0],
-    ops.MOD: lambda a, b: functions.divide(a, b)[1],
-}
+
+def _as_in_jax(*own: ops.Op) -> dict[ops.Op, Rule]:
+    """For ops whose `jax.numpy` code Pallas can lower as it is."""
+    return {op: functools.partial(op.evaluate, jnp) for op in own}
+
+
+_OF_NUMBERS = _as_in_jax(ops.ADD, ops.SUB, ops.MUL, ops.NEG, ops.ABS, ops.MAXIMUM, ops.MINIMUM, ops.LT, ops.LE, ops.EQ)
+TABLE = Table(
+    of_floats={
+        **_OF_NUMBERS,
+        **_as_in_jax(ops.DIV, ops.FMA, ops.POW, ops.SQRT, ops.RSQRT, ops.FLOOR, ops.CEIL, ops.ROUND, ops.SIN, ops.COS),
+        **_as_in_jax(ops.EXP, ops.EXP2, ops.LOG, ops.LOG2, ops.LOG1P, ops.TANH, ops.SIGMOID, ops.ERF),
+        ops.EXPM1: functions.expm1,
+        ops.MOD: functions.remainder,
+    },
+    of_integers={
+        **_OF_NUMBERS,
+        **_as_in_jax(ops.AND, ops.OR, ops.XOR, ops.NOT, ops.SHL, ops.SHR),
+        ops.FLOORDIV: lambda a, b: functions.divide(a, b)[0],
+        ops.MOD: lambda a, b: functions.divide(a, b)[1],
+    },
+)
+"""A rule takes operands of 32 bits. One for integers has a twin for 64 bits, in `pairs.OPS`."""
 _SIGNLESS = (ops.ADD, ops.SUB, ops.NEG, ops.MUL, ops.EQ, ops.AND, ops.OR, ops.XOR, ops.NOT, ops.SHL)
 _SMALLEST_NORMAL_HALF = 2.0**-14
 
@@ -117,7 +136,7 @@ class TpuRegisters(PallasArrays):
             return found.low if isinstance(found, Pair) else found
         if dtype is BOOL and op is ops.EQ:
             return ~(args[0] ^ args[1])
-        found = (_OF_FLOATS if dtype.is_float else _OF_INTEGERS).get(op, functools.partial(op.evaluate, jnp))(*args)
+        found = TABLE.rules(dtype)[op](*args)
         return found if found.dtype == bool else self.rounded(found, dtype)
 
     def where(self, condition: Array, a: Array, b: Array) -> Array:

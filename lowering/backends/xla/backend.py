@@ -75,6 +75,11 @@ def _lowered(program: Program, target: targets.Target, options: Options, after: 
     return lower(program, target, options, after)
 
 
+def supports(node: Node) -> bool:
+    """Every op has its own `evaluate`."""
+    return True
+
+
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
     lowered = _lowered(program, targets.portable(targets.PLATFORMS.get(device, device)), options, after)
     is_exact = options.precision == "highest" or _is_for_cpu(lowered)

@@ -19,7 +19,7 @@ from lowering.analysis.work import Work
 from lowering.backends.accelerator.stages import Launch, size, source_of
 from lowering.backends.gpu import rules
 from lowering.backends.gpu.hopper.boxes import box_of, check_copyable, keeps_order, loaded, passed_as
-from lowering.backends.gpu.hopper.functions import can_compute
+from lowering.backends.gpu.hopper.functions import supports
 from lowering.backends.gpu.hopper.waves import waves_of
 from lowering.devices import MATRIX_ROWS, Gpu
 from lowering.errors import Unsupported
@@ -169,7 +169,7 @@ class Design:
     def can_run(self, node: Node) -> bool:
         match node.op:
             case ops.Elementwise():
-                return can_compute(node)
+                return supports(node)
             case ops.View():
                 return keeps_order(node)
             case ops.Reduce():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Mapping
 
 import jax.numpy as jnp
 from jax import lax
@@ -12,6 +12,7 @@ from jax import lax
 from lowering import ops
 from lowering.backends.accelerator import functions
 from lowering.backends.evaluator import Array
+from lowering.backends.tables import Rule, Table
 from lowering.ir.nodes import Node, constant
 from lowering.ir.types import BOOL
 
@@ -23,16 +24,14 @@ def _modulo(a: Array, b: Array) -> Array:
     return lax.select(rest < 0, rest + b, rest)
 
 
-def _same(x: Array) -> Array:
-    return x
+def _plain(rules: Mapping[ops.Op, Rule]) -> dict[ops.Op, Rule]:
+    return {op: lambda _, *args, rule=rule: rule(*args) for op, rule in rules.items()}
 
 
-FUNCTIONS: dict[ops.Op, Callable[..., Array]] = {
+_OF_NUMBERS: dict[ops.Op, Rule] = {
     ops.ADD: operator.add,
     ops.SUB: operator.sub,
     ops.MUL: operator.mul,
-    ops.DIV: operator.truediv,
-    ops.FMA: lambda a, b, c: a * b + c,
     ops.NEG: lambda a: a * -1,
     ops.ABS: lax.abs,
     ops.MAXIMUM: lax.max,
@@ -40,6 +39,18 @@ FUNCTIONS: dict[ops.Op, Callable[..., Array]] = {
     ops.LT: operator.lt,
     ops.LE: operator.le,
     ops.EQ: operator.eq,
+}
+_OF_FLOATS: dict[ops.Op, Rule] = {
+    ops.DIV: operator.truediv,
+    ops.FMA: lambda a, b, c: a * b + c,
+    ops.EXP: lambda a: lax.exp2(a * _LOG2_E),
+    ops.EXP2: lax.exp2,
+    ops.LOG: lax.log,
+    ops.LOG2: lambda a: lax.log(a) * _LOG2_E,
+    ops.SQRT: lax.sqrt,
+    ops.RSQRT: lax.rsqrt,
+}
+_OF_INTEGERS: dict[ops.Op, Rule] = {
     ops.AND: operator.and_,
     ops.OR: operator.or_,
     ops.XOR: operator.xor,
@@ -48,29 +59,23 @@ FUNCTIONS: dict[ops.Op, Callable[..., Array]] = {
     ops.SHR: lax.shift_right_arithmetic,
     ops.FLOORDIV: lambda a, b: lax.div(a - _modulo(a, b), b),
     ops.MOD: _modulo,
-    ops.EXP: lambda a: lax.exp2(a * _LOG2_E),
-    ops.EXP2: lax.exp2,
-    ops.LOG: lax.log,
-    ops.LOG2: lambda a: lax.log(a) * _LOG2_E,
-    ops.SQRT: lax.sqrt,
-    ops.RSQRT: lax.rsqrt,
-    ops.SELECT: lax.select,
-    ops.STOP_GRADIENT: _same,
-    ops.OPAQUE: _same,
-    ops.HINT: _same,
 }
-WITH_RECIPROCAL: dict[ops.Op, Callable[[Array, Callable[[Array], Array]], Array]] = {
-    ops.SIGMOID: lambda a, reciprocal: reciprocal(1 + lax.exp2(a * -_LOG2_E)),
-    ops.TANH: lambda a, reciprocal: functions.tanh(a, lax.exp2, reciprocal),
-}
+TABLE = Table(
+    of_floats={
+        **_plain(_OF_NUMBERS | _OF_FLOATS),
+        ops.SIGMOID: lambda reciprocal, a: reciprocal(1 + lax.exp2(a * -_LOG2_E)),
+        ops.TANH: lambda reciprocal, a: functions.tanh(a, lax.exp2, reciprocal),
+    },
+    of_integers=_plain(_OF_NUMBERS | _OF_INTEGERS),
+)
+"""A rule takes the warpgroup's fastest reciprocal, and the operands."""
 
 
-def can_compute(node: Node) -> bool:
+def supports(node: Node) -> bool:
+    """Of an elementwise node. Some rules hold only for certain operands."""
     source = node.args[-1]
     if isinstance(node.op, ops.Cast):
         return node.dtype is not BOOL and (node.dtype.is_float or not source.dtype.is_float)
     if node.op in (ops.SHL, ops.SHR):
         return constant(source) in range(32)
-    if node.op in (ops.FLOORDIV, ops.MOD):
-        return source.dtype.is_integer and (constant(source) or 0) > 0
-    return node.op in FUNCTIONS or node.op in WITH_RECIPROCAL or isinstance(node.op, ops.Extent | ops.Bitcast)
+    return TABLE.supports(node) and (node.op not in (ops.FLOORDIV, ops.MOD) or (constant(source) or 0) > 0)

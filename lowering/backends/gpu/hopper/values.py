@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from lowering import ops
 from lowering.backends.evaluator import Array, rounded_alone
 from lowering.backends.gpu.hopper.boxes import box_of
-from lowering.backends.gpu.hopper.functions import FUNCTIONS, WITH_RECIPROCAL
+from lowering.backends.gpu.hopper.functions import TABLE
 from lowering.ir.nodes import Node, buffer_of, constant
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, INDEX, Buffer, DType, Shape
@@ -157,11 +157,11 @@ class Values:
                 return args[0].astype(np.float32 if node.dtype.is_float else dtype).astype(dtype)
             case ops.SELECT:
                 return lax.select(*args)
+            case ops.STOP_GRADIENT | ops.OPAQUE | ops.HINT:
+                return args[0]
         wide = [x.astype(np.float32) if arg.dtype.is_narrow_float else x for x, arg in zip(args, node.args)]
-        if node.op in WITH_RECIPROCAL:
-            found = WITH_RECIPROCAL[node.op](wide[0], self.reciprocal)
-        elif node.op is ops.DIV and constant(node.args[0]) == 1:
+        if node.op is ops.DIV and constant(node.args[0]) == 1:
             found = self.reciprocal(wide[1])
         else:
-            found = FUNCTIONS[node.op](*wide)
+            found = TABLE.rules(node.args[-1].dtype)[node.op](self.reciprocal, *wide)
         return (rounded_alone(found) if node in self.unfused_products else found).astype(dtype)

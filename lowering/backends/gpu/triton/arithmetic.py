@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,20 +15,12 @@ from lowering.backends.accelerator.arrays import Arrays, collapsed
 from lowering.backends.gpu.resources import SHORTEST_SIDE
 from lowering.backends.gpu.triton.code import Code, Kind, Term
 from lowering.backends.gpu.triton.values import Value, elementwise, full, held
+from lowering.backends.tables import Rule, Table
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, F16, F32, F64, FROM_NUMPY, INDEX, DType
 from lowering.text.syntax import INFIX, PREFIX
 
-_LIBDEVICE = {
-    **{op: op.name for op in (ops.EXP, ops.EXP2, ops.EXPM1, ops.LOG, ops.LOG2, ops.LOG1P, ops.SIN, ops.COS)},
-    **{op: op.name for op in (ops.TANH, ops.ERF, ops.POW, ops.SQRT, ops.RSQRT, ops.FLOOR, ops.CEIL)},
-    ops.ROUND: "nearbyint",
-}
-"""Triton's own `exp`, `sqrt` and `/` are the hardware's approximations."""
-_APPROXIMATIONS: dict[ops.Op, str] = {ops.EXP2: "_exp2", ops.EXP: "_exp", ops.SIGMOID: "_sigmoid", ops.TANH: "_tanh"}
-"""For a stage whose speed is the tensor cores'. They are within 1e-5, and flush denormal results."""
 _COMBINERS = {ops.ADD: "_sum", ops.MUL: "_product", ops.MAXIMUM: "_maximum", ops.MINIMUM: "_minimum"}
-_OWN_FUNCTIONS: dict[ops.Op, str] = {ops.FMA: "fma", ops.ABS: "abs", ops.MAXIMUM: "maximum", ops.MINIMUM: "minimum"}
 
 
 def _call(function: str, *args: Value, **how: Any) -> Value:
@@ -91,57 +82,35 @@ class Arithmetic(Arrays):
         if dtype.is_narrow_float:
             found = self.apply(op, F32, *(x.astype(np.float32) for x in args))
             return found if found.dtype == bool else found.astype(dtype.numpy)
-        if op is ops.NOT:
-            return ~args[0]
-        if found_here := (self.of_floats if dtype.is_float else self.of_integers)(op, *args):
-            return found_here
-        if op in _OWN_FUNCTIONS:
-            return _call(f"tl.{_OWN_FUNCTIONS[op]}", *args, literals=True)
-        return args[0].infix(INFIX[op][0], args[1])
+        return TABLE.rules(dtype)[op](self, *args)
 
-    def of_floats(self, op: ops.Op, x: Value, *others: Value) -> Value | None:
-        is_f32 = x.dtype == np.float32
-        is_rough = self.approximates and is_f32 and any(varying(own.shape) for own in (x, *others))
-        if is_rough and op in _APPROXIMATIONS:
-            return _call(_APPROXIMATIONS[op], x)
-        match op:
-            case ops.DIV if is_rough:
-                return _call("_reciprocal", *others) if x.number == 1 and not varying(x.shape) else x / others[0]
-            case ops.DIV if is_f32:
-                return _call("tl.div_rn", x, *others, literals=True)
-            case ops.SQRT if is_f32:
-                return _call("tl.sqrt_rn", x)
-            case ops.NEG:  # Triton subtracts from zero, which loses the sign of a zero
-                return x * -1
-            case ops.SIGMOID:
-                one = full(self.code, (), 1, x.dtype)
-                return self.apply(ops.DIV, FROM_NUMPY[x.dtype], one, one + _call("libdevice.exp", x * -1))
-            case ops.MAXIMUM | ops.MINIMUM:  # Triton's own drop a NaN
-                return elementwise(f"tl.{op}({{}}, {{}}, tl.PropagateNan.ALL)", x, *others, literals=True)
-            case ops.MOD:
-                return _call("_modulo", x, *others)
-        return _call(f"libdevice.{_LIBDEVICE[op]}", x, *others) if op in _LIBDEVICE else None  # type: ignore[index]
+    def is_rough(self, *args: Value) -> bool:
+        """Whether an approximation will do, in a stage whose speed is the tensor cores'."""
+        return self.approximates and args[0].dtype == np.float32 and any(varying(x.shape) for x in args)
 
-    def of_integers(self, op: ops.Op, x: Value, *others: Value) -> Value | None:
-        is_signed = x.dtype.kind == "i"
+    def quotient(self, x: Value, y: Value) -> Value:
+        if self.is_rough(x, y):
+            return _call("_reciprocal", y) if x.number == 1 and not varying(x.shape) else x / y
+        return _call("tl.div_rn", x, y, literals=True) if x.dtype == np.float32 else x / y
+
+    def sigmoid(self, x: Value) -> Value:
+        one = full(self.code, (), 1, x.dtype)
+        return self.quotient(one, one + _call("libdevice.exp", x * -1))
+
+    def divided(self, x: Value, y: Value, gives_rest: bool) -> Value:
+        if x.dtype.kind == "i":
+            return _call("_remainder" if gives_rest else "_quotient", x, y)
         zero, one = (full(self.code, (), number, x.dtype) for number in (0, 1))
-        match op:
-            case ops.NEG:
-                return x.alone("-{:8}", precedence=PREFIX)
-            case ops.ABS if not is_signed:
-                return x
-            case ops.FLOORDIV | ops.MOD if is_signed:
-                return _call("_quotient" if op is ops.FLOORDIV else "_remainder", x, *others)
-            case ops.FLOORDIV | ops.MOD:
-                (y,) = others
-                safe = self.where(y == 0, one, y)
-                return self.where(y == 0, zero, x // safe) if op is ops.FLOORDIV else x % safe
-            case ops.SHL | ops.SHR if others[0].number not in range(bits := 8 * x.dtype.itemsize):
-                (count,), shift = others, operator.lshift if op is ops.SHL else operator.rshift
-                inside = (count >= 0) & (count < bits)
-                moved = shift(x, self.where(inside, count, full(self.code, (), bits - 1, x.dtype)))
-                return moved if op is ops.SHR and is_signed else self.where(inside, moved, zero)
-        return None
+        safe = self.where(y == 0, one, y)
+        return x % safe if gives_rest else self.where(y == 0, zero, x // safe)
+
+    def shifted(self, x: Value, sign: str, count: Value) -> Value:
+        if count.number in range(bits := 8 * x.dtype.itemsize):
+            return x.infix(sign, count)
+        inside = (count >= 0) & (count < bits)
+        moved = x.infix(sign, self.where(inside, count, full(self.code, (), bits - 1, x.dtype)))
+        keeps_sign = sign == ">>" and x.dtype.kind == "i"
+        return moved if keeps_sign else self.where(inside, moved, full(self.code, (), 0, x.dtype))
 
     def view(self, x: Value, dims: Sequence[int | None]) -> Value:
         shape, axes = tuple(1 if k is None else x.shape[k] for k in dims), varying(x.shape)
@@ -268,3 +237,56 @@ def _mentions(term: Term, variables: set[Term]) -> bool:
             seen.add(own)
             pending += own.operands
     return False
+
+
+def _infix(op: ops.Op) -> Rule:
+    return lambda _, a, b: a.infix(INFIX[op][0], b)
+
+
+def _builtin(template: str) -> Rule:
+    return lambda _, *args: elementwise(f"tl.{template}", *args, literals=True)
+
+
+def _libdevice(name: str) -> Rule:
+    """Triton's own `exp`, `sqrt` and `/` are the hardware's approximations."""
+    return lambda _, *args: _call(f"libdevice.{name}", *args)
+
+
+def _or_rough(exact: Rule, rough: str) -> Rule:
+    """The approximations of `library.py` are within 1e-5, and flush denormal results."""
+    return lambda own, x: _call(rough, x) if own.is_rough(x) else exact(own, x)
+
+
+_OF_NUMBERS = {op: _infix(op) for op in (ops.ADD, ops.SUB, ops.MUL, ops.LT, ops.LE, ops.EQ)}
+TABLE = Table(
+    of_floats={
+        **_OF_NUMBERS,
+        **{op: _libdevice(op.name) for op in (ops.EXPM1, ops.LOG, ops.LOG2, ops.LOG1P, ops.SIN, ops.COS, ops.ERF)},
+        **{op: _libdevice(op.name) for op in (ops.POW, ops.RSQRT, ops.FLOOR, ops.CEIL)},
+        **{op: _or_rough(_libdevice(op.name), f"_{op}") for op in (ops.EXP, ops.EXP2, ops.TANH)},
+        ops.SIGMOID: _or_rough(Arithmetic.sigmoid, "_sigmoid"),
+        ops.ROUND: _libdevice("nearbyint"),
+        ops.SQRT: lambda _, x: _call("tl.sqrt_rn" if x.dtype == np.float32 else "libdevice.sqrt", x),
+        ops.NEG: lambda _, x: x * -1,  # Triton subtracts from zero, which loses the sign of a zero
+        ops.DIV: Arithmetic.quotient,
+        ops.MOD: lambda _, x, y: _call("_modulo", x, y),
+        ops.ABS: _builtin("abs({})"),
+        ops.FMA: _builtin("fma({}, {}, {})"),
+        ops.MAXIMUM: _builtin("maximum({}, {}, tl.PropagateNan.ALL)"),
+        ops.MINIMUM: _builtin("minimum({}, {}, tl.PropagateNan.ALL)"),
+    },
+    of_integers={
+        **_OF_NUMBERS,
+        **{op: _infix(op) for op in (ops.AND, ops.OR, ops.XOR)},
+        ops.NOT: lambda _, x: ~x,
+        ops.NEG: lambda _, x: x.alone("-{:8}", precedence=PREFIX),
+        ops.ABS: lambda _, x: _call("tl.abs", x) if x.dtype.kind == "i" else x,
+        ops.MAXIMUM: _builtin("maximum({}, {})"),
+        ops.MINIMUM: _builtin("minimum({}, {})"),
+        ops.FLOORDIV: lambda own, x, y: own.divided(x, y, gives_rest=False),
+        ops.MOD: lambda own, x, y: own.divided(x, y, gives_rest=True),
+        ops.SHL: lambda own, x, count: own.shifted(x, "<<", count),
+        ops.SHR: lambda own, x, count: own.shifted(x, ">>", count),
+    },
+)
+"""A rule takes the `Arithmetic` and the operands, whose floats are f32 or f64."""

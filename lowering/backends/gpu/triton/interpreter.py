@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from lowering import ops
 from lowering.backends.gpu.triton.source import GREATEST, LEAST_NORMAL, Source
 from lowering.ir.types import FROM_NUMPY
 
@@ -229,13 +230,12 @@ _LANGUAGE: dict[str, Any] = {
     "trans": lambda x: Tensor(x.data.T),
     "where": _where,
 }
-_AS_IN_NUMPY = "ceil cos exp exp2 expm1 floor fmod log log1p log2 pow sin sqrt tanh"
 _LIBDEVICE = SimpleNamespace(
-    **{name: _in_f64(getattr(np, name)) for name in _AS_IN_NUMPY.split()},
-    erf=_in_f64(np.vectorize(math.erf, otypes=[np.float64])),
+    **{name: _in_f64(functools.partial(op.evaluate, np)) for name, op in ops.FUNCTIONS.items()},
+    fmod=_in_f64(np.fmod),
     nearbyint=_lifted(np.rint),
-    rsqrt=_in_f64(lambda x: 1 / np.sqrt(x)),
 )
+"""A function that has an op's name has its meaning."""
 
 
 def interpret(source: Source, buffers: Sequence[Numbers]) -> None:
