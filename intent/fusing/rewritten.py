@@ -173,7 +173,7 @@ class Rewritten:
         self.users = users
         if escaping := {group: why for group in groups if (why := self.escape(group))}:
             raise _Declines(escaping)
-        if parting := parting_groups(self.ties, groups, users.keys(), self.graph.outputs):
+        if parting := parting_groups(self.ties, groups, users.keys()):
             reason = "it compares a sum with itself, and two kernels would round it differently"
             raise _Declines(dict.fromkeys(parting, reason))
         steps: list[Step] = [

@@ -31,17 +31,16 @@ def _places(
     return list(found.values())
 
 
-def parting_groups(
-    ties: Ties, groups: Sequence[Group], stored: Collection[Value], outputs: Sequence[Value]
-) -> set[Group]:
+def parting_groups(ties: Ties, groups: Sequence[Group], stored: Collection[Value]) -> set[Group]:
     """Those that compute a sum which meets a copy from elsewhere. `stored` has the values that XLA holds."""
     if all(ties.sums.isdisjoint(own.inside) for own in groups):
         return set()
     owners = {value: group for group in groups for value in group.owned}
-    found = _places(ties, outputs, ties.among_outputs, None, owners)
+    found: list[set[Place]] = []
     for comparison, sums in ties.comparisons.items():
         starts: list[Place] = [group for group in groups if not group.inside.isdisjoint(comparison.results)]
         starts += [None] * any(value in stored and value not in owners for value in comparison.results)
         for start in starts:
             found += _places(ties, comparison.operands, sums, start, owners)
-    return {group for places in found if len(places) > 1 for group in places if group}
+    parted = {group for group in groups if not ties.parted.isdisjoint(group.inside)}
+    return parted | {group for places in found if len(places) > 1 for group in places if group}

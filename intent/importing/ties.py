@@ -10,15 +10,17 @@ import functools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from jax.extend import core
 
 from intent.importing.graph import Equation, Graph, Value, holds, is_float
+from intent.importing.unrolled import Scope, Unrolled
 
 _SUMS = frozenset({"dot_general", "reduce_sum", "reduce_prod", "cumsum", "cumprod"})
 _JUMPS = frozenset({"sign", "floor", "ceil", "round", "rem", "sort", "top_k", "approx_top_k"})
-_NESTING = frozenset({"scan", "while", "cond", "remat2", "checkpoint"})
+_NESTING = frozenset({"scan", "while", "cond", "remat2", "checkpoint", "shard_map", "jit"})
+_CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
 _EDGES = {"sqrt": 0, "rsqrt": 0, "cbrt": 0, "log": 0, "log1p": 0, "pow": 0, "integer_pow": 0, "div": 1}
 """The operand that a difference can bring to the end of a function's domain, or to a pole."""
 _ENDING_AT_ONE = frozenset({"asin", "acos", "acosh", "atanh"})
@@ -34,26 +36,17 @@ def _jumps(eqn: core.JaxprEqn) -> bool:
     return any(map(is_float, operands)) and (name in _JUMPS or not all(map(is_float, eqn.outvars)))
 
 
-def _bodies(equation: Equation) -> Iterator[Graph]:
-    return map(Graph.of, core.jaxprs_in_params(equation.original.params))
-
-
-def _operands_among(equation: Equation, body: Graph, reached: Collection[Value]) -> Iterator[Value]:
-    """A body takes the last of the operands."""
-    return (x for x, inner in zip(equation.operands[::-1], body.inputs[::-1]) if inner in reached)
-
-
 def _delicate_operands(equation: Equation) -> Iterator[Value]:
     """Those that come to an edge, in the equation or in its bodies."""
     exponent = equation.operands[1].number if equation.name == "pow" else equation.params.get("y")
     if equation.name in _EDGES and (exponent is None or exponent < 0 or exponent % 1):
         yield equation.operands[_EDGES[equation.name]]
-    for body in _bodies(equation):
+    for body in map(Graph.of, core.jaxprs_in_params(equation.params)):
         reached: set[Value] = set()
         for own in reversed(body.equations):
             is_passed = own.name not in _HIDING_ZERO and not reached.isdisjoint(own.results)
             reached.update(_delicate_operands(own), passed_on(own) if is_passed else ())
-        yield from _operands_among(equation, body, reached)
+        yield from (x for x, inner in zip(equation.operands[::-1], body.inputs[::-1]) if inner in reached)
 
 
 def _may_pick(equation: Equation) -> bool:
@@ -68,6 +61,14 @@ def _may_pick(equation: Equation) -> bool:
     return equation.name == "reduce_sum" and bool(is_masked)
 
 
+def _factors(equation: Equation) -> Sequence[Value]:
+    """Of the terms of a sum, if those are products."""
+    terms = equation.operands[0].maker if equation.name == "reduce_sum" else None
+    if terms and terms.name == "mul":
+        return terms.operands
+    return equation.operands if equation.name == "dot_general" else ()
+
+
 def _is_log_of_sum(value: Value) -> bool:
     if not value.maker or value.maker.name != "log":
         return False
@@ -76,13 +77,13 @@ def _is_log_of_sum(value: Value) -> bool:
     return value.maker is not None and value.maker.name == "reduce_sum"
 
 
-def _passed_through(equation: Equation, is_exact: bool) -> Iterator[Value]:
-    """The operands that some body passes on to its results."""
-    for body in _bodies(equation):
-        reached = set(filter(is_float, body.outputs))
-        for own in reversed(body.equations):
-            reached.update(() if reached.isdisjoint(own.results) else passed_on(own, is_exact))
-        yield from _operands_among(equation, body, reached)
+def _is_sum(equation: Equation) -> bool:
+    return holds(equation.original, lambda eqn: eqn.primitive.name in _SUMS)
+
+
+def _has_own_kernels(equation: Equation) -> bool:
+    """Whether what it holds is computed apart from the steps around it."""
+    return equation.name in _NESTING or (equation.name in _CUSTOM and _is_sum(equation))
 
 
 def passed_on(equation: Equation, is_exact: bool = False) -> Sequence[Value]:
@@ -90,8 +91,8 @@ def passed_on(equation: Equation, is_exact: bool = False) -> Sequence[Value]:
 
     So does `log(sum) + top`, where an exact tie is in question. But it is never less than `top`, which a root may need.
     """
-    if equation.name in _NESTING:
-        return list(_passed_through(equation, is_exact))
+    if _has_own_kernels(equation):
+        return ()
     is_logsumexp = equation.name == "add" and any(map(_is_log_of_sum, equation.operands))
     if is_exact and is_logsumexp and len({x.shape for x in equation.operands}) == 1:
         return ()
@@ -129,47 +130,102 @@ class _Flow:
         self.twice.update(dict.fromkeys(results, self.meeting(operands)))
 
 
-class Ties:
-    """A set of sums is an integer with one bit for each. Equal equations are one sum."""
+class _Meetings:
+    """Among the graph's own steps. A set of sums is an integer with one bit for each. Equal equations are one sum."""
 
-    def __init__(self, graph: Graph, outputs_meet: bool = False) -> None:
-        """`outputs_meet` says whether a step outside the graph compares its outputs with each other."""
+    def __init__(self, graph: Graph, is_unrolled: bool = False) -> None:
         self.bits: dict[Value, int] = {}
-        """Of each sum. The results of a loop or a call that holds sums count as one."""
+        """Of each sum."""
         self.comparisons: dict[Equation, int] = {}
         """With the sums that reach each in more than one way."""
+        self.kept: dict[Equation, Sequence[Value]] = {}
+        """The operands that each equation passes on."""
+        self.exposed = 0
+        """The sums that reach a comparison, an edge or a body in any way."""
         every, exact, unhidden = _Flow(), _Flow(), _Flow()
         cancelled: dict[Value, int] = defaultdict(int)  # the sums whose copies may cancel in a value
         for equation, number in _numbered(graph):
             name, results = equation.name, list(filter(is_float, equation.results))
-            if met := every.meeting(equation.operands):
-                jumping = exact.meeting(equation.operands) if holds(equation.original, _jumps) else 0
-                gaps = met if name in _ENDING_AT_ONE else _union(cancelled[x] for x in _delicate_operands(equation))
+            reaching = _union(every.sources[x] for x in equation.operands)
+            if _has_own_kernels(equation):
+                self.exposed |= reaching
+                continue
+            met, jumps = every.meeting(equation.operands), reaching and holds(equation.original, _jumps)
+            delicate = list(_delicate_operands(equation)) if reaching else []
+            if met:
+                jumping = exact.meeting(equation.operands) if jumps else 0
+                gaps = met if name in _ENDING_AT_ONE else _union(cancelled[x] for x in delicate)
                 if jumping | gaps:
                     self.comparisons[equation] = jumping | gaps
-            bit = 1 << number if holds(equation.original, lambda eqn: eqn.primitive.name in _SUMS) else 0
+            self.exposed |= reaching if jumps or name in _ENDING_AT_ONE else _union(every.sources[x] for x in delicate)
+            bit = 1 << number if _is_sum(equation) else 0
             self.bits.update(dict.fromkeys(results if bit else (), bit))
-            kept = passed_on(equation)
+            # An iteration feeds each product with the last. Such a factor is no mask, so the product picks nothing.
+            is_dense = is_unrolled and sum(bool(every.sources[x]) for x in _factors(equation)) == 2
+            kept = self.kept[equation] = () if is_dense else passed_on(equation)
             shown = () if name in _HIDING_ZERO else kept
             gaps = met if name in ("sub", "neg") else unhidden.meeting(shown) if name in ("add", "add_any") else 0
             cancelled.update(dict.fromkeys(results, gaps | _union(cancelled[x] for x in shown)))
             every.add(results, kept, bit)
-            exact.add(results, passed_on(equation, is_exact=True), bit)
+            exact.add(results, kept and passed_on(equation, is_exact=True), bit)
             unhidden.add(results, shown, bit)
         self.sources = every.sources
         """The sums that reach a value."""
-        self.among_outputs = _met(dict.fromkeys(graph.outputs), exact.sources) if outputs_meet else 0
-        self.compared = _union(self.comparisons.values()) | self.among_outputs
-        self.sums = {value for value, bit in self.bits.items() if bit & self.compared}
-        """Those that are compared with themselves."""
+
+
+def _parted(graph: Graph) -> set[Equation]:
+    """Those that are or hold a sum which meets itself by way of a body, and not as one value that is stored once."""
+    if not any(map(_has_own_kernels, graph.equations)):
+        return set()
+    unrolled = Unrolled(graph, _has_own_kernels)
+    meetings, scopes, parted = _Meetings(unrolled.graph, is_unrolled=True), unrolled.scopes, set()
+    for comparison, sums in meetings.comparisons.items():
+        copies: dict[int, set[tuple[Equation, Hashable]]] = defaultdict(set)
+        seen: set[tuple[Value, Hashable]] = set()
+        pending: list[tuple[Value, Scope, Hashable]] = [(x, scopes[comparison], None) for x in comparison.operands]
+        while pending:
+            value, reader, door = pending.pop()  # the door is the value by which it leaves its scope
+            if not value.maker or not meetings.sources[value] & sums:
+                continue
+            if (scope := scopes[value.maker]) != reader:  # a body may compute for itself what it takes from around it
+                door = value, reader[: len(scope)] == scope and reader
+            if (value, door) not in seen:
+                seen.add((value, door))
+                copies[meetings.bits.get(value, 0) & sums].add((unrolled.origins[value.maker], door))
+                pending += [(x, scope, door) for x in meetings.kept[value.maker]]
+        parted |= {own for bit, found in copies.items() if bit and len({x for _, x in found}) > 1 for own, _ in found}
+    return parted
+
+
+class Ties(_Meetings):
+    def __init__(self, graph: Graph, is_parted: bool = False) -> None:
+        """`is_parted` says that the graph is a body, and that some sum in it meets a copy from outside."""
+        super().__init__(graph)
+        if is_parted:
+            exposed = self.exposed | _union(self.sources[x] for x in graph.outputs)
+            parted = {x.maker for x, bit in self.bits.items() if bit & exposed}
+            parted |= set(filter(_has_own_kernels, graph.equations))
+        else:
+            parted = {*_parted(graph)}
+        self.parted = {value for own in graph.equations if own in parted for value in own.results}
+        """The sums that only XLA may compute, and the results of the bodies that hold such sums."""
+        self.compared = _union(self.comparisons.values()) | _union(self.bits.get(x, 0) for x in self.parted)
+        self.sums = self.parted | {value for value, bit in self.bits.items() if bit & self.compared}
+        """All that are compared with themselves."""
 
 
 def _numbered(graph: Graph) -> Iterator[tuple[Equation, int]]:
+    """Equations that may be equal get one number."""
     numbers: dict[Hashable, int] = {}
     names: dict[Value, Hashable] = {}
+
+    def name(x: Value) -> Hashable:
+        return names.get(x, x) if x.known is None else id(x.known) if x.number is None else repr(x.number)
+
     for equation in graph.equations:
-        operands = tuple(names.get(x, x) if x.number is None else repr(x.number) for x in equation.operands)
-        params = tuple(own if isinstance(own, Hashable) else id(own) for own in equation.params.values())
-        number = numbers.setdefault((equation.name, params, operands), len(numbers))
+        # Each call of a custom function has bodies of its own.
+        steps = tuple(own.primitive for body in core.jaxprs_in_params(equation.params) for own in body.eqns)
+        params = steps or tuple(own if isinstance(own, Hashable) else id(own) for own in equation.params.values())
+        number = numbers.setdefault((equation.name, params, *map(name, equation.operands)), len(numbers))
         names.update((result, (number, k)) for k, result in enumerate(equation.results))
         yield equation, number

@@ -104,6 +104,96 @@ def test_sums_that_meet_in_no_comparison_stay_fused(f):
     assert not intent.fuse(lambda x, y: f(x @ y.T), options={"backend": "reference"}).explain(X, Y).declined
 
 
+@jax.custom_vjp
+def opaque_top(x, y):
+    return (x @ y.T).max(1)
+
+
+opaque_top.defvjp(lambda x, y: (opaque_top(x, y), None), lambda *_: (None, None))
+BODIES = {
+    "cond": lambda f, x, *rest: lax.cond(x[0, 0] < 99, f, lambda *own: -f(*own), x, *rest),
+    "checkpoint": lambda f, *xs: jax.checkpoint(f)(*xs),
+    "scan": lambda f, *xs: lax.scan(lambda _, __: (None, f(*xs)), None, length=2)[1][1],
+    "while": lambda f, *xs: lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, f(*xs)), (0, jnp.zeros(N)))[1],
+    "two deep": lambda f, *xs: BODIES["scan"](jax.checkpoint(f), *xs),
+}
+
+
+def top_of(x, y):
+    return (x @ y.T).max(1)
+
+
+def hits(x, y, top):
+    return (x @ y.T == top[:, None]).sum(1, np.float32)
+
+
+def stays_with_xla(f):
+    fused = intent.fuse(f)
+    assert not fused.explain(X, Y).plans
+    np.testing.assert_array_equal(fused(X, Y), jax.jit(f)(X, Y))
+
+
+@pytest.mark.parametrize("inside", ["top", "hits", "both"])
+@pytest.mark.parametrize("body", BODIES)
+def test_a_product_inside_a_body_and_outside_it_is_one_sum(body, inside):
+    def f(x, y):
+        top = top_of(x, y) if inside == "hits" else BODIES[body](top_of, x, y)
+        return hits(x, y, top) if inside == "top" else BODIES[body](hits, x, y, top)
+
+    stays_with_xla(f)
+
+
+def in_two_maps(x, y):
+    xs = jnp.stack([x, -x])
+    return lax.map(lambda own: hits(own[0], y, own[1]), (xs, lax.map(lambda x: top_of(x, y), xs)))
+
+
+def from_the_last_step(scores):
+    return lax.scan(lambda top, _: (scores().max(1), (scores() == top[:, None]).sum(1)), jnp.zeros(N), length=2)[1]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        in_two_maps,
+        lambda x, y: from_the_last_step(lambda: x @ y.T),
+        lambda x, y: from_the_last_step(lambda s=x @ y.T: s),
+        lambda x, y: hits(x, y, opaque_top(x, y)),
+        lambda x, y: hits(jax.nn.relu(x), y, jax.checkpoint(top_of)(jax.nn.relu(x), y)),
+        lambda x, y: jnp.equal(*jax.checkpoint(lambda: (top_of(x, y), jnp.diagonal(x @ y.T)))()),
+        lambda x, y: jax.checkpoint(lambda top: jnp.sqrt(top[:, None] - x @ y.T).min(1))(top_of(x, y)),
+    ],
+)
+def test_a_sum_meets_itself_by_other_ways_through_bodies(f):
+    stays_with_xla(f)
+
+
+def settled(x, y):
+    """An iteration that compares each step with the last."""
+    k = jnp.exp(x @ y.T / 32)
+
+    def step(state):
+        u = 1 + k @ state[0] / 999
+        return u, abs(u - state[0]).max() > 1e-3
+
+    return lax.while_loop(lambda state: state[1], step, (jnp.ones(N), True))[0]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        settled,
+        lambda x, y: jax.checkpoint(lambda s: is_top(s) @ V)(x @ y.T),
+        lambda x, y: is_top(jax.checkpoint(lambda: jax.nn.softmax(x @ y.T) @ V)()),
+        lambda x, y: jax.checkpoint(hits)(x, y, top_of(x, 2 * y)),
+        lambda x, y: lax.scan(lambda h, _: (h + jax.nn.softmax(h @ y.T) @ y, is_top(h)), x, length=3),
+    ],
+)
+def test_bodies_that_part_no_sum_stay_fused(f):
+    explanation = intent.fuse(f, options={"backend": "reference"}).explain(X, Y)
+    assert explanation.plans and not explanation.declined
+
+
 def in_a_kernel(body, dtype, *arrays):
     @intent.kernel
     def kernel(x: I.In[I.f32, ("N", "D")], y: I.In[I.f32, ("M", "D")], z: I.Out[dtype, ("N",)]):

@@ -1,0 +1,85 @@
+"""A graph with its branches, loops and calls written out, to follow values through them. It cannot be run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax import lax
+
+from intent.importing.graph import Equation, Graph, Value
+
+Scope = tuple[tuple[Equation, int], ...]
+"""The equations around a step, the outermost first, each with the number of its branch or its round."""
+
+
+def scan_counts(equation: Equation) -> tuple[int, int]:
+    """Of its constants, and of its carried values."""
+    params = equation.params
+    if "ft_in" in params:  # from JAX 0.11
+        constants, carried, _ = params["ft_in"].unpack()
+        return len(constants), len(carried)
+    return params["num_consts"], params["num_carry"]
+
+
+class Unrolled:
+    """A loop runs two rounds, which shows what one hands to the next. In the second, the loops inside it run one."""
+
+    def __init__(self, graph: Graph, opens: Callable[[Equation], bool]) -> None:
+        self.opens = opens
+        self.scopes: dict[Equation, Scope] = {}
+        self.origins: dict[Equation, Equation] = {}
+        """The equation of the graph from which each comes."""
+        outputs = self.run(graph, graph.inputs, (), 2)
+        self.graph = Graph(graph.inputs, list(self.scopes), outputs)
+
+    def add(self, written: Equation, original: Any, operands: Sequence[Value], scope: Scope) -> list[Value]:
+        equation = Equation(original, list(operands), written.written_as)
+        self.scopes[equation], self.origins[equation] = scope, scope[0][0] if scope else written
+        return equation.results
+
+    def made_of(self, written: Equation, operands: Sequence[Value], scope: Scope, step: int | None = None) -> Value:
+        """A value that may be any of the operands, or that is the part of one which a step of a scan takes."""
+        if step is None and len(set(operands)) == 1:
+            return operands[0]
+        copy = written.original.replace(primitive=lax.copy_p, params={"step": step}, invars=[])
+        (result,) = self.add(written, copy.replace(outvars=copy.outvars[:1]), operands, scope)
+        result.aval = operands[0].aval
+        return result
+
+    def run(self, graph: Graph, arguments: Sequence[Value], scope: Scope, rounds: int) -> list[Value]:
+        values = dict(zip(graph.inputs, arguments, strict=True))
+        for own in graph.equations:
+            operands = [values.get(x, x) for x in own.operands]
+            if own.results and self.opens(own):
+                results = [self.made_of(own, x, scope) for x in zip(*self.outcomes(own, operands, scope, rounds))]
+            else:
+                results = self.add(own, own.original, operands, scope)
+            values.update(zip(own.results, results, strict=True))
+        return [values.get(x, x) for x in graph.outputs]
+
+    def outcomes(self, equation: Equation, operands: Sequence[Value], scope: Scope, rounds: int) -> list[list[Value]]:
+        """The results of each branch, or after each round."""
+        params, found = equation.params, []
+
+        def body(jaxpr: Any, arguments: Sequence[Value], number: int = 0, rounds: int = rounds) -> list[Value]:
+            return self.run(Graph.of(jaxpr), arguments, (*scope, (equation, number)), rounds)
+
+        if equation.name == "cond":
+            return [body(branch, operands[1:], k) for k, branch in enumerate(params["branches"])]
+        if equation.name == "scan":
+            constants, carried = scan_counts(equation)
+            carry, xs = operands[constants : constants + carried], operands[constants + carried :]
+            for k in range(rounds):
+                parts = [self.made_of(equation, [x], scope, k) for x in xs]
+                found.append(body(params["jaxpr"], [*operands[:constants], *carry, *parts], k, rounds - k))
+                carry = found[-1][:carried]
+            return found
+        if equation.name == "while":
+            middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+            found.append(list(operands[end:]))
+            for k in range(rounds):
+                body(params["cond_jaxpr"], [*operands[:middle], *found[-1]], rounds + k, 1)
+                found.append(body(params["body_jaxpr"], [*operands[middle:end], *found[-1]], k, rounds - k))
+            return found
+        return [body(params.get("jaxpr") or params["call_jaxpr"], operands)]
