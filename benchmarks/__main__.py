@@ -29,7 +29,7 @@ from benchmarks import (
 )
 from benchmarks.harness import Race, Rows, Settings, timed
 from lowering.backends.native import peak
-from lowering.targets import host
+from lowering.cpus import host
 
 GROUPS: dict[str, Callable[[Settings], Rows]] = {
     "attention": attention.plain_rows,

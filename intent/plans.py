@@ -16,10 +16,10 @@ from intent.runtime.call import Call
 from intent.runtime.signature import REQUIRED, Parameter, Signature, nearest
 from intent.tracing.scopes import fail, is_tracing
 from lowering.backends import dispatch, float8
+from lowering.devices import PLATFORMS
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer, DType
-from lowering.targets import PLATFORMS
 from lowering.text.printer import show
 
 

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from lowering.cpus import CPUS
 from lowering.errors import Unavailable
 
 HOPPER = 90
@@ -59,6 +60,8 @@ TPUS = {
     "tpu": Tpu(("TPU v5 lite",), 15 << 20, 12 << 10),
 }
 """`tpu` fits every TPU. Those before v4 have 16 KiB of scalar memory in all."""
+PLATFORMS = {**dict.fromkeys(("cpu", *CPUS), "cpu"), **dict.fromkeys(GPUS, "gpu"), **dict.fromkeys(TPUS, "tpu")}
+"""Every name that can be a target, and its platform."""
 _LEAST_CAPABILITY = 80
 _SHARED_MEMORY: dict[int | str, int] = {80: 163 << 10, 87: 163 << 10, 90: 227 << 10, 100: 227 << 10, 103: 227 << 10}
 """By compute capability, for a JAX that does not report it. The others have 99 KiB."""

@@ -24,7 +24,6 @@ from lowering.analysis.placement import stages
 from lowering.backends.dispatch import make_plan
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
-from lowering.passes.pipeline import PASSES
 from lowering.text.printer import show
 
 _TRACED = "traced"
@@ -53,8 +52,6 @@ def _call(asked: Request) -> tuple[Call, list[Any]]:
 
 
 def _staged(asked: Request, stage: str, grad: bool) -> Program:
-    if stage != _TRACED and stage not in PASSES:
-        raise IntentError(f"there is no stage '{stage}'; in order, there are: {', '.join([_TRACED, *PASSES])}")
     call, _ = _call(asked)
     program = call.gradient()[1] if grad else call.program
     return program if stage == _TRACED else make_plan(program, call.options, after=stage)

@@ -24,7 +24,7 @@ from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
 from lowering.options import Options
-from lowering.passes.specialize import without_rules
+from lowering.passes.canonical.specialize import without_rules
 from lowering.rewriting.layouts import PlainLayouts
 
 _MOST_INSTRUCTIONS = 1000

@@ -58,9 +58,7 @@ def _arg_reduce(combine: ops.Function, x: Node, axes: Sequence[int], dtype: DTyp
     return build.cast(build.reduce(places, ops.MINIMUM, [axis]), dtype)
 
 
-def _dot(
-    a: Node, b: Node, dtype: DType, dimension_numbers: Any, precision: Any, is_watched: bool, **_: Any
-) -> Node:
+def _dot(a: Node, b: Node, dtype: DType, dimension_numbers: Any, precision: Any, is_watched: bool, **_: Any) -> Node:
     is_as_typed = isinstance(precision, tuple | None) or _ALGORITHMS.get(precision) is a.dtype is b.dtype
     if not is_as_typed or not dtype.is_float:
         raise NotImportable("this product is of integers, or names an algorithm that changes its operands")

@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from lowering import targets
+from lowering import cpus
 from lowering.cache import cache_folder
 from lowering.decisions import Choices
 from lowering.errors import IntentError
@@ -35,7 +35,7 @@ def device() -> str:
     first = jax.devices()[0]
     if first.platform != "cpu":
         return f"{first.platform} {first.device_kind}"
-    return f"cpu {targets.host().model}, {targets.host().cores} cores"
+    return f"cpu {cpus.host().model}, {cpus.host().cores} cores"
 
 
 def _key(program: Program, options: Options) -> dict[str, str | None]:

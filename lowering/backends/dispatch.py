@@ -13,10 +13,9 @@ from typing import Any, Protocol, cast
 
 import jax
 
-from lowering import targets
 from lowering.analysis.verifier import verify_plan
 from lowering.backends import float8
-from lowering.devices import gpu_named
+from lowering.devices import PLATFORMS, gpu_named
 from lowering.errors import IntentError, TooLarge, Unavailable, Unsupported
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.limits import deep_recursion
@@ -96,14 +95,14 @@ def make_plan(program: Program, options: Options, platform: str | None = None, a
     """The plan of the named back end, or of the fastest that can run the program on the platform."""
     platform = platform or jax.default_backend()
     device = options.target or device_for(platform)
-    if options.target and device not in targets.PLATFORMS:
-        raise IntentError(f"there is no target '{device}'; there are: {', '.join(targets.PLATFORMS)}")
-    fastest = _FASTEST.get(targets.PLATFORMS.get(device, ""), "xla")
+    if options.target and device not in PLATFORMS:
+        raise IntentError(f"there is no target '{device}'; there are: {', '.join(PLATFORMS)}")
+    fastest = _FASTEST.get(PLATFORMS.get(device, ""), "xla")
     if options.backend == "native" and fastest != "native":
         raise Unsupported(f"the native back end runs on a CPU, not on '{device}'")
     if options.backend in ("gpu", "tpu") and options.backend != fastest:
         device = options.backend
-    options = options.on(targets.PLATFORMS.get(device, device))
+    options = options.on(PLATFORMS.get(device, device))
     fallbacks: list[str] = []
 
     def planned(name: str) -> Program:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from lowering.backends import reference
+from lowering.errors import require
 from lowering.ir.nodes import Node, Program
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
@@ -24,6 +25,7 @@ def supports(node: Node) -> bool:
 
 
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
+    require(after is None, f"there is no stage '{after}' on the reference back end, which runs no passes")
     return dataclasses.replace(
         program, settings={"backend": "reference", "target": device, "chunk": options.chunk or _CHUNK}
     )

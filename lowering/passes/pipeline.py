@@ -1,188 +1,183 @@
-"""Every pass, in order. Each takes a program and the scheduler, and gives a program with the same meaning."""
+"""The three phases, and the passes that all back ends share. Each back end lists its own pipeline of them."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from lowering.decisions import Choices
+from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.limits import deep_recursion
+from lowering.machine import Machine
 from lowering.options import Options
-from lowering.passes.accumulate import accumulate
-from lowering.passes.apart import set_apart
-from lowering.passes.axes import find_axes
-from lowering.passes.bins import sum_into_bins
-from lowering.passes.blocks import block_scans
-from lowering.passes.bounds import mark_bounds
-from lowering.passes.distribute import distribute
-from lowering.passes.fills import find_fills
-from lowering.passes.folds import lower_folds
-from lowering.passes.fuse import fuse_chunks, fuse_loads
-from lowering.passes.halves import scale_to_halves
-from lowering.passes.isolate import isolate
-from lowering.passes.narrow import narrow_products
-from lowering.passes.orient import orient
-from lowering.passes.owners import find_owners
-from lowering.passes.pad import pad
-from lowering.passes.precompute import precompute
-from lowering.passes.project import project
-from lowering.passes.promote import promote, promote_scaled
-from lowering.passes.prune import prune
-from lowering.passes.read_back import read_back
-from lowering.passes.runs import list_runs
-from lowering.passes.scans import sink_stores
-from lowering.passes.scatters import stage_scatters
-from lowering.passes.separate import separate
-from lowering.passes.sizes import apply_sizes
-from lowering.passes.slabs import stage_slabs
-from lowering.passes.snapshots import take_snapshots
-from lowering.passes.specialize import specialize
-from lowering.passes.speculate import speculate
-from lowering.passes.split import split_folds
-from lowering.passes.squeeze import squeeze
-from lowering.passes.states import stage_states
-from lowering.passes.stream import stream
-from lowering.passes.strong_zero import strong_zero
-from lowering.passes.tapes import store_tapes
-from lowering.passes.ties import drop_marks, keep_ties
-from lowering.passes.trees import combine_in_trees
-from lowering.passes.unmerge import unmerge
-from lowering.passes.unorder import unorder
-from lowering.passes.vectorize import vectorize
-from lowering.passes.widen import widen_sums
-from lowering.passes.windows import add_in_windows
-from lowering.schedule.cliffs import cliffs
-from lowering.schedule.scheduler import Scheduler
+from lowering.passes import forms
+from lowering.passes.blocks.accumulate import accumulate
+from lowering.passes.blocks.folds import lower_folds
+from lowering.passes.blocks.pad import pad
+from lowering.passes.blocks.project import project
+from lowering.passes.blocks.strong_zero import strong_zero
+from lowering.passes.blocks.trees import combine_in_trees
+from lowering.passes.canonical.bounds import mark_bounds
+from lowering.passes.canonical.long_scans import block_scans
+from lowering.passes.canonical.read_back import read_back
+from lowering.passes.canonical.simplify import prune
+from lowering.passes.canonical.specialize import specialize
+from lowering.passes.canonical.unmerge import unmerge
+from lowering.passes.tiling.axes import find_axes
+from lowering.passes.tiling.distribute import distribute
+from lowering.passes.tiling.fuse import fuse_chunks, fuse_loads
+from lowering.passes.tiling.scans import sink_stores
+from lowering.passes.tiling.sizes import apply_sizes
+from lowering.passes.tiling.split import split_folds
+from lowering.passes.tiling.stream import stream
+from lowering.passes.tiling.ties import drop_marks, keep_ties
+from lowering.passes.tiling.vectorize import vectorize
+from lowering.passes.tiling.widen import widen_sums
+from lowering.passes.tiling.zeroing import find_fills
+from lowering.schedule.blocking import Blocking
+from lowering.schedule.remarks import cliffs
 from lowering.schedule.search import improved
-from lowering.targets import Target, portable
+from lowering.schedule.sites import Scheduler
 
-Pass = Callable[[Program, Scheduler], Program]
-_SHAPING: dict[str, Pass] = {
-    "fuse_loads": fuse_loads,
-    "unorder": unorder,
+Pass: TypeAlias = Callable[[Program, Scheduler], Program]
+"""It gives a program with the same meaning."""
+Passes: TypeAlias = Mapping[str, Pass]
+
+
+def unscheduled(rewrite: Callable[[Program], Program]) -> Pass:
+    """The pass of a rewrite that needs neither the machine nor a decision, as all the canonical ones are."""
+    return lambda program, _: rewrite(program)
+
+
+SHARED: Passes = {
+    "specialize": unscheduled(specialize),
+    "simplify": unscheduled(prune),
+    "bounds": unscheduled(mark_bounds),
+    "read_back": unscheduled(read_back),
+    "unmerge": unscheduled(unmerge),
+    "long_scans": unscheduled(block_scans),
+    "fuse_loads": unscheduled(fuse_loads),
     "vectorize": vectorize,
-    "windows": add_in_windows,
-    "owners": find_owners,
-    "scatters": stage_scatters,
     "axes": find_axes,
-    "fuse_chunks": fuse_chunks,
-    "scans": sink_stores,
-}
-"""The passes that find tiles, and need no sizes for that."""
-
-
-def _through(passes: Mapping[str, Pass], program: Program, scheduler: Scheduler) -> Program:
-    for run in passes.values():
-        program = run(program, scheduler)
-    return program
-
-
-def _take_snapshots(program: Program, scheduler: Scheduler) -> Program:
-    passes = {**_SHAPING, "stream": stream}
-    return take_snapshots(program, scheduler.target, lambda own: _through(passes, own, scheduler.trial()))
-
-
-_CUTTING: dict[str, Pass] = {
-    "snapshots": _take_snapshots,
-    "slabs": stage_slabs,
-    **_SHAPING,
-    "states": stage_states,
-    "tapes": store_tapes,
-    "fills": find_fills,
+    "fuse_chunks": unscheduled(fuse_chunks),
+    "scans": unscheduled(sink_stores),
+    "zeroing": unscheduled(find_fills),
     "stream": stream,
     "sizes": apply_sizes,
     "split": split_folds,
     "widen": widen_sums,
-    "separate": separate,
     "distribute": distribute,
-}
-"""The passes that decide what is computed where, and so may compute a value twice."""
-
-
-def _keep_ties(program: Program, scheduler: Scheduler) -> Program:
-    return keep_ties(program, lambda marked: _through(_CUTTING, marked, scheduler.trial()))
-
-
-PASSES: dict[str, Pass] = {
-    "specialize": specialize,
-    "simplify": prune,
-    "promote": promote,
-    "bounds": mark_bounds,
-    "read_back": read_back,
-    "unmerge": unmerge,
-    "blocks": block_scans,
-    "ties": _keep_ties,
-    **_CUTTING,
-    "unmark": drop_marks,
     "accumulate": accumulate,
-    "late_fills": find_fills,
     "trees": combine_in_trees,
     "folds": lower_folds,
     "project": project,
-    "runs": list_runs,
-    "pad": pad,
-    "bins": sum_into_bins,
-    "isolate": isolate,
-    "apart": set_apart,
-    "squeeze": squeeze,
-    "speculate": speculate,
-    "late_promote": promote_scaled,
+    "pad": unscheduled(pad),
     "strong_zero": strong_zero,
-    "orient": orient,
-    "halves": scale_to_halves,
-    "precompute": precompute,
-    "narrow": narrow_products,
-    "prune": prune,
 }
+"""With `ties`, which stands around every tiling phase."""
+SHAPING = "fuse_loads vectorize axes fuse_chunks scans"
+"""The passes that find tiles, and need no sizes for that."""
+
+
+def listed(names: str, own: Passes | None = None) -> Passes:
+    """Passes by name, from a back end's `own` or else the shared ones. `name.2` is a second run of `name`."""
+    known = {**SHARED, **(own or {})}
+    return {name: known[name.partition(".")[0]] for name in names.split()}
+
+
+def in_turn(passes: Passes, program: Program, scheduler: Scheduler) -> Program:
+    return functools.reduce(lambda done, run: run(done, scheduler), passes.values(), program)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Each phase ends in one of the `forms`."""
+
+    canonical: Passes
+    tiling: Passes
+    blocks: Passes
+
+    @property
+    def tiling_with_ties(self) -> Passes:
+        """Tiling may compute a value twice. So it is tried first, to see which sums must be kept equal."""
+
+        def ties(program: Program, scheduler: Scheduler) -> Program:
+            return keep_ties(program, lambda marked: in_turn(self.tiling, marked, scheduler.trial()))
+
+        return {"ties": ties, **self.tiling, "tiled": unscheduled(drop_marks)}
+
+    @property
+    def passes(self) -> Passes:
+        return {**self.canonical, **self.tiling_with_ties, **self.blocks}
+
+
+@dataclass(frozen=True)
+class Target:
+    """All that a back end gives to get a plan."""
+
+    backend: str
+    machine: Machine
+    blocking: Blocking
+    pipeline: Pipeline
+
+    def scheduler(self, options: Options) -> Scheduler:
+        return Scheduler(self.machine, self.blocking, options)
 
 
 def shaped(program: Program) -> Program:
     """The program in tiles that have no sizes yet. The gradient of one with folds or loops is derived from this."""
+    blocking = Blocking(512, 512, 4096, 1 << 22, longest_sum=1 << 14, longest_row=1 << 20)
 
     def shape(program: Program) -> Program:
-        return _through(_SHAPING, program, Scheduler(portable("cpu"), Options()))
+        return in_turn(listed(SHAPING), program, Scheduler(Machine("any", workers=1), blocking, Options()))
 
-    program = block_scans(program, Scheduler(portable("cpu"), Options()))
-    return drop_marks(shape(keep_ties(program, shape)))
+    return drop_marks(shape(keep_ties(block_scans(program), shape)))
 
 
-def _run(names: Iterable[str], program: Program, scheduler: Scheduler) -> Iterator[tuple[str, Program]]:
-    for name in names:
+def _run(passes: Passes, program: Program, scheduler: Scheduler) -> Iterator[tuple[str, Program]]:
+    for name, run in passes.items():
         with deep_recursion():
-            program = PASSES[name](program, scheduler)
+            program = run(program, scheduler)
         yield name, dataclasses.replace(program, schedule=scheduler.schedule)
 
 
 def stages(program: Program, target: Target, options: Options) -> Iterator[tuple[str, Program]]:
     """Each pass's name, and the program as it stands after that pass."""
-    program = dataclasses.replace(program, settings={"backend": target.backend, "target": target.name})
-    names = list(PASSES)
-    first, last = names.index("ties"), names.index("distribute") + 1
-    prepared = dict(_run(names[:first], program, Scheduler(target, options)))
-    yield from prepared.items()
-    program = prepared[names[first - 1]]
+    pipeline = target.pipeline
+    program = dataclasses.replace(program, settings={"backend": target.backend, "target": target.machine.name})
+    for name, program in _run(pipeline.canonical, program, target.scheduler(options)):  # noqa: B020
+        yield name, program
+    forms.check_canonical(program)
 
     @functools.cache
     def scheduled(choices: Choices) -> dict[str, Program]:
-        scheduler = Scheduler(target, dataclasses.replace(options, schedule=choices))
-        return dict(_run(names[first:last], program, scheduler))
+        scheduler = target.scheduler(dataclasses.replace(options, schedule=choices))
+        return dict(_run(pipeline.tiling_with_ties, program, scheduler))
 
     def cut(choices: Choices) -> Program:
-        return scheduled(choices)["distribute"]
+        return scheduled(choices)["tiled"]
 
     with deep_recursion():
-        choices = options.schedule or improved(program, cut(()), cut, target) or ()
+        choices = options.schedule or improved(program, cut(()), cut, target.machine) or ()
         staged = cut(choices)
-        notes = (*staged.notes, *cliffs(program, staged, target))
+        notes = (*staged.notes, *cliffs(program, staged, target.machine))
     yield from scheduled(choices).items()
-    for name, lowered in _run(names[last:], dataclasses.replace(staged, notes=notes), Scheduler(target, options)):
-        yield name, dataclasses.replace(lowered, schedule=staged.schedule)
+    forms.check_tiled(staged)
+    plan = dataclasses.replace(staged, notes=notes)
+    for name, plan in _run(pipeline.blocks, plan, target.scheduler(options)):  # noqa: B020
+        yield name, dataclasses.replace(plan, schedule=staged.schedule)
+    forms.check_plan(plan)
 
 
 def lower(program: Program, target: Target, options: Options, after: str | None = None) -> Program:
     """The plan, or the program as it stands `after` one pass."""
+    if after is not None and after not in target.pipeline.passes:
+        names = ", ".join(["traced", *target.pipeline.passes])
+        raise IntentError(f"there is no stage '{after}' on the {target.backend} back end; in order, there are: {names}")
     for name, lowered in stages(program, target, options):
         program = lowered
         if name == after:

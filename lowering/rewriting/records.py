@@ -19,7 +19,6 @@ from lowering.ops import control
 from lowering.rewriting.cuts import cuts
 from lowering.rewriting.nests import Level, NestRewriter, StagedPlace, place_of, reopen, replay, stored_dtype
 from lowering.rewriting.pruning import Pruner
-from lowering.targets import Target
 
 _MOST_STORED = 1 << 28
 """Elements of one value, over all steps and all loops around them."""
@@ -73,9 +72,10 @@ def _place(value: Node, nest: Sequence[Level]) -> StagedPlace:
 
 
 class Recorder(NestRewriter):
-    def __init__(self, target: Target) -> None:
+    def __init__(self, side: int) -> None:
         super().__init__()
-        self.target = target
+        self.side = side
+        """From which a product is large."""
         self.summarised: dict[Node, dict[Node, Node]] = {}
 
     def can_record(self, loop: Node, values: Sequence[Node]) -> bool:
@@ -99,7 +99,7 @@ class Recorder(NestRewriter):
         if loop not in self.summarised:
             values = largest(body.results, is_summary)
             self.summarised[loop] = {}
-            if has_large_product(values, self.target.alignment) and self.can_record(loop, values):
+            if has_large_product(values, self.side) and self.can_record(loop, values):
                 each = dataclasses.replace(Level.of(loop), op=ops.Loop(parallel=True))
                 with self.within([*self.nest, each]):
                     loads = self.stage(values, lambda region: replay(region.effects))

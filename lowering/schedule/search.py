@@ -15,9 +15,9 @@ from lowering.analysis.work import Work
 from lowering.decisions import Choice, Choices, Schedule
 from lowering.errors import Unsupported
 from lowering.ir.nodes import Program, buffers, postorder
-from lowering.schedule.axes import MOST_GROWTH
-from lowering.schedule.costs import least_cycles, total_cycles
-from lowering.targets import Target
+from lowering.machine import Machine
+from lowering.schedule.cost import least_cycles, total_cycles
+from lowering.schedule.space.axes import MOST_GROWTH
 
 _WORTH_A_SEARCH = 2_000_000
 """Cycles."""
@@ -44,16 +44,16 @@ def _largest_array(program: Program) -> int:
     return max((buffer.size for buffer in buffers(program.body.roots)), default=0)
 
 
-def improved(program: Program, first: Program, cut: Callable[[Choices], Program], target: Target) -> Choices | None:
+def improved(program: Program, first: Program, cut: Callable[[Choices], Program], machine: Machine) -> Choices | None:
     """`cut` gives the program in stages under some choices, and `first` is that for none. None if none is better."""
-    if target.machine is None or Work(program.body.effects).total < _WORTH_A_SEARCH:
+    if not machine.near_bytes or Work(program.body.effects).total < _WORTH_A_SEARCH:
         return None
 
     def cycles(staged: Program) -> float:
-        return total_cycles(staged, target)
+        return total_cycles(staged, machine)
 
     best, least, chosen = first, cycles(first), None
-    enough = max(_NEAR_ENOUGH * least_cycles(program, target), _WORTH_A_SEARCH)
+    enough = max(_NEAR_ENOUGH * least_cycles(program, machine), _WORTH_A_SEARCH)
     if least < enough or has_masks(first.body.effects):
         return None
     tried, room = set[Choices](), MOST_GROWTH * _largest_array(first)

@@ -10,7 +10,7 @@ from lowering.ir.nodes import Node, Program, Region
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import Buffer
 from lowering.ops.access import access
-from lowering.passes.separate import linked_runs, separate
+from lowering.passes.tiling.separate import linked_runs, separate
 
 
 class _Indexer(Rewriter):

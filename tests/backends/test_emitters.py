@@ -21,9 +21,9 @@ from lowering.backends.accelerator import stages
 from lowering.backends.gpu import emitters
 from lowering.backends.gpu.hopper import interpreter, trust
 from lowering.backends.gpu.hopper.design import Cell, Design
+from lowering.backends.gpu.passes import speculate
 from lowering.devices import GPUS
 from lowering.errors import Unsupported
-from lowering.passes import speculate
 
 HAS_MOSAIC = jax.__version_info__ >= (0, 11)
 MOSAIC = {"backend": "gpu", "target": "h100", "emitter": "mosaic"}

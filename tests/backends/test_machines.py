@@ -15,7 +15,7 @@ from backends.kernels import normal, product
 
 import intent
 import intent.language as I
-from lowering import devices, targets
+from lowering import cpus, devices
 from lowering.backends import dispatch
 from lowering.backends.accelerator import stages
 from lowering.backends.gpu import emitters, resources
@@ -165,7 +165,7 @@ def test_early_tpus_have_little_scalar_memory():
 
 def test_a_containers_quota_sets_the_workers(monkeypatch):
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")  # joblib takes the least of this, the quota and the affinity mask
-    assert targets.host.__wrapped__().cores == joblib.cpu_count() == 1
+    assert cpus.host.__wrapped__().cores == joblib.cpu_count() == 1
 
 
 def test_a_mac_is_described(monkeypatch):
@@ -174,4 +174,4 @@ def test_a_mac_is_described(monkeypatch):
         "hw.perflevel0.l2cachesize: 12582912\nhw.perflevel0.cpusperl2: 4\nhw.optional.arm.FEAT_DotProd: 1\n"
     )
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout=report))
-    assert targets._macos_facts() == (3 << 20, True)
+    assert cpus._macos_facts() == (3 << 20, True)

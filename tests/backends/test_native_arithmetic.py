@@ -16,8 +16,8 @@ from lowering.backends.native import engine
 from lowering.backends.native.arithmetic import apply, extreme_ignoring_nan, from_memory, to_memory
 from lowering.backends.native.launcher import launch
 from lowering.backends.native.llvm import Function, Value, constant, memory_element, register_element, type_of
+from lowering.cpus import CPUS, host
 from lowering.ir.types import BF16, BOOL, DTYPES, F16, F32, F64, I8, I16, I32, I64, INDEX, U8, U16, U32, U64, DType
-from lowering.targets import CPUS, host
 from lowering.text.attributes import OPS
 
 NATIVE_DTYPES = [dtype for dtype in DTYPES.values() if not dtype.is_float8]  # a plan holds those as bytes

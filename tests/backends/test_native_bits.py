@@ -13,7 +13,7 @@ import intent
 import intent.language as I
 from lowering.backends.native import backend, engine
 from lowering.backends.native.denormals import makes_denormals
-from lowering.targets import CPUS
+from lowering.cpus import CPUS
 
 FP4 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 CODES = np.arange(64 * 64).reshape(64, 64) % 7

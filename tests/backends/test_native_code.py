@@ -12,7 +12,7 @@ import intent
 import intent.language as I
 from examples.attention import attention
 from lowering.backends.native import backend, dots, engine
-from lowering.targets import CPUS, host
+from lowering.cpus import CPUS, host
 
 RUNNABLE = ["cpu", *(name for name, cpu in CPUS.items() if engine.runs_here(cpu))]
 

@@ -15,8 +15,8 @@ import pytest
 
 from lowering.backends.native import engine, launcher, peak
 from lowering.backends.native.launcher import launch
+from lowering.cpus import CPUS, host
 from lowering.errors import Unsupported
-from lowering.targets import CPUS, host
 
 FOREIGN = CPUS["neon"] if host().triple.startswith("x86") else CPUS["avx2"]
 two_cores = pytest.mark.skipif(host().cores < 2, reason="XLA's pool has a thread for each core")

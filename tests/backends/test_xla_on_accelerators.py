@@ -19,10 +19,10 @@ from lowering.backends.accelerator import mapped
 from lowering.backends.accelerator.stages import launches
 from lowering.backends.xla.backend import operations
 from lowering.backends.xla.costs import seconds_on_xla
+from lowering.backends.xla.target import ELEMENTS_ON_XLA
 from lowering.devices import GPUS
 from lowering.ir.nodes import constant
 from lowering.ops import Contract, If, Load, Loop, Reduce, Store, control
-from lowering.targets import ELEMENTS_ON_XLA
 
 F = I.f32
 A100 = {"backend": "xla", "target": "a100"}

@@ -15,7 +15,8 @@ from tools import monoids
 from intent.cli import main
 from intent.runtime import records
 from lowering.backends.native import peak
-from lowering.passes.pipeline import PASSES
+from lowering.backends.native.target import target_of
+from lowering.cpus import host
 
 Q, K, V = np.random.default_rng(0).standard_normal((3, 1, 12, 4), np.float32)
 SHAPES = "H=1 Q=256 K=256 D=8"
@@ -99,7 +100,10 @@ def test_plan_of_a_mask_that_depends_on_data(intent):
 
 @pytest.mark.slow
 def test_stages(intent):
-    texts = [intent(f"plan kernels.py:attend {SHAPES} --stage {stage}") for stage in ("traced", *PASSES)]
+    texts = [
+        intent(f"plan kernels.py:attend {SHAPES} --stage {stage}")
+        for stage in ("traced", *target_of(host(), "cpu").pipeline.passes)
+    ]
     assert all(text.startswith("intent plan 2") for text in texts)
     assert "= fold(" in texts[0] and "= fold(" not in texts[-1]
 

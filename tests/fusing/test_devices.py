@@ -13,8 +13,8 @@ import intent
 from intent.doctor.workloads import Input, Workload
 from lowering.backends.accelerator import stages
 from lowering.backends.gpu.hopper.design import Design
+from lowering.backends.gpu.passes import speculate
 from lowering.devices import GPUS
-from lowering.passes import speculate
 
 MOSAIC = {"backend": "gpu", "target": "h100", "emitter": "mosaic", "interpret": True}
 

@@ -23,7 +23,7 @@ from intent.importing import primitives as importing
 from lowering import build, ops
 from lowering.analysis import invariance, motion
 from lowering.ir import degree
-from lowering.passes import ties, vectorize
+from lowering.passes.tiling import ties, vectorize
 from lowering.transforms.monoids import joining, masks, shifts, terms
 
 MOST_SECONDS = 300

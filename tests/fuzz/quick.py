@@ -1,7 +1,6 @@
 """The quick tier: a random kernel after every pass, in NumPy. Nothing goes through LLVM or XLA."""
 
 import contextlib
-import dataclasses
 import random
 from unittest import mock
 
@@ -10,35 +9,29 @@ import numpy as np
 from fuzz import interpreter
 from fuzz.kernels import define
 from fuzz.oracle import FORWARD, SECOND, VALUES, assert_agrees, assert_close, direction
+from passes.machines import MANY_WORKERS, TINY_UNIT, VECTORS, changed
 
 from intent.language import reductions, regions
-from lowering import targets
 from lowering.analysis.effects import verify_rewrite
 from lowering.analysis.verifier import verify, verify_plan
 from lowering.backends import reference
+from lowering.backends.gpu.passes import hoisting, slabs, speculate
+from lowering.backends.passes import tapes
+from lowering.backends.xla import target as xla
 from lowering.ir.fingerprint import fingerprint
 from lowering.limits import deep_recursion
 from lowering.options import Options
-from lowering.passes import pipeline, precompute, read_back, slabs, speculate, tapes, ties
+from lowering.passes import pipeline
+from lowering.passes.canonical import read_back
+from lowering.passes.tiling import ties
 from lowering.rewriting import blocks
-from lowering.schedule import axes, grids, groups, parts, sizes, streams
-from lowering.schedule.scheduler import Scheduler
+from lowering.schedule.sites import Scheduler
+from lowering.schedule.space import axes, grids, groups, parts, sizes, streams
 from lowering.transforms.gradients import residuals
 from lowering.transforms.gradients.forward import tangent_program
 from lowering.transforms.gradients.reverse import Gradient
 
-NATIVE = dataclasses.replace(targets.native(targets.CPUS["avx2"], "avx2"), workers=4)
-TARGETS = (
-    NATIVE,
-    targets.portable("cpu"),
-    dataclasses.replace(NATIVE, powers_of_two=True, small_branches=True, shares_accumulators=False, product=None),
-)
-MATRICES = dataclasses.replace(
-    TARGETS[2], machine=None, repeats_stages=False, gathers=False, alignment=2, rounds_products=True, matrix_rows=2,
-    widest_sum=2, stores_tapes=True, stages_scans=True,
-    speculates_from=0, loads_anywhere=False, multiplies_tf32=True,
-)  # fmt: skip
-"""A GPU on which every product is large."""
+TARGETS = VECTORS, *xla.targets_of("cpu"), MANY_WORKERS
 THRESHOLDS = (
     (axes, "_LARGE_BLOCK", 16),
     (axes, "_LARGE_WORK", 16),
@@ -61,7 +54,7 @@ THRESHOLDS = (
     (residuals, "_DEEP", 2),
     (residuals, "_LONG_COLUMN", 2),
     (read_back, "_WORTH_A_TEMPORARY", 4),
-    (precompute, "_OFTEN", 1),
+    (hoisting, "_OFTEN", 1),
     (slabs, "_SLAB_BYTES", 64),
     (slabs, "_GRAIN", 2),
     (speculate, "_ROWS_OF_A_RETRY", 2),
@@ -84,12 +77,12 @@ class Checker:
     def __init__(self, case):
         rng, longest = random.Random(case.seed), max((max(x.shape, default=1) for x in case.arrays), default=1)
         self.case, self.options, self.target = case, Options(**case.options), rng.choice(TARGETS)
-        self.target = MATRICES if case.seed % 4 == 3 else self.target
+        self.target = TINY_UNIT if case.seed % 4 == 3 else self.target
         self.chunk, self.is_scaled = longest // 2 + 1, rng.random() < 0.4
         if self.is_scaled:
             side = max(longest // 3, 2)
             limits = dict.fromkeys(("rows", "chunk", "square", "scan", "longest_sum", "longest_row"), side)
-            self.target = dataclasses.replace(self.target, **limits, alignment=max(side // 2, 1), longest_chain=2)
+            self.target = changed(self.target, **limits, alignment=max(side // 2, 1), longest_chain=2)
 
     def run(self, program, arrays):
         """The plan's outputs. The first pass that changes a result, or breaks the program, is named."""

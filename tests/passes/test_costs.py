@@ -1,26 +1,25 @@
 """Plans of programs that are slow when cut in the obvious way. Each test reads the plan; none measures time."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from passes.machines import changed, processor
 
 import intent
 import intent.language as I
 from intent.nn import softmax
-from lowering import ops, targets
+from lowering import ops
 from lowering.analysis.work import Work
 from lowering.ir.nodes import constant, postorder
 from lowering.options import Options
 from lowering.passes.pipeline import lower
-from lowering.schedule.costs import estimates, least_cycles, total_cycles
+from lowering.schedule.cost import estimates, least_cycles, total_cycles
 from lowering.text.printer import show
 from lowering.transforms.gradients.reverse import Gradient
 
 F = I.f32
-AVX2, BF16_DOT = (targets.native(targets.CPUS[name], name) for name in ("avx2", "avx512-bf16"))
+AVX2, BF16_DOT = (processor(name) for name in ("avx2", "avx512-bf16"))
 
 
 def traced(kernel, *shapes, dtype=np.float32):
@@ -80,8 +79,8 @@ def chaotic(x: I.In[F, ("N",)], y: I.Out[F, ("N",)]):
 
 def test_the_model_ranks_tiles_as_a_processor_would():
     program = traced(product, (1024, 1024), (1024, 1024))
-    chosen, tiny, whole = (total_cycles(staged(program, tile=tile), AVX2) for tile in (None, 2, 1024))
-    assert least_cycles(program, AVX2) <= chosen < min(tiny, whole) / 1.5
+    chosen, tiny, whole = (total_cycles(staged(program, tile=tile), AVX2.machine) for tile in (None, 2, 1024))
+    assert least_cycles(program, AVX2.machine) <= chosen < min(tiny, whole) / 1.5
 
 
 def test_a_backward_pass_computes_no_product_twice():
@@ -95,9 +94,9 @@ def test_a_backward_pass_computes_no_product_twice():
 def test_every_core_works_and_memory_is_read_in_order(kernel, shape):
     program = traced(kernel, shape)
     plan = staged(program)
-    heaviest = max(estimates(plan, AVX2), key=lambda stage: stage.cycles)
+    heaviest = max(estimates(plan, AVX2.machine), key=lambda stage: stage.cycles)
     assert heaviest.spread()[0] > 1.9
-    assert total_cycles(plan, AVX2) < 5 * least_cycles(program, AVX2)
+    assert total_cycles(plan, AVX2.machine) < 5 * least_cycles(program, AVX2.machine)
     assert not slow_notes(program)
 
 
@@ -173,7 +172,7 @@ def test_a_sum_for_each_row_is_not_repeated_for_each_tile_of_columns():
 
     def row_sums_beside_products(**options):
         program = backward(traced(mixed, *[(2048, 64)] * 2))
-        plan = lower(program, dataclasses.replace(AVX2, shares_accumulators=False), Options(**options))
+        plan = lower(program, changed(AVX2, caches_stores=False), Options(**options))
         stages = [list(postorder([stage])) for stage in plan.body.effects]
         heavy = [nodes for nodes in stages if any(isinstance(node.op, ops.Contract) for node in nodes)]
         return sum(

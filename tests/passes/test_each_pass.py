@@ -9,34 +9,37 @@ from pathlib import Path
 import numpy as np
 import pytest
 from fuzz import interpreter
+from passes.machines import FOR_MATRIX_UNITS, GPU_PASSES, changed, processor, with_passes
 
 import intent
 import intent.language as I
 from lowering.analysis.effects import verify_rewrite
 from lowering.analysis.verifier import verify
 from lowering.backends import reference
+from lowering.backends.xla import target as xla
+from lowering.machine import Machine, MatrixUnit
 from lowering.options import Options
-from lowering.passes.pipeline import PASSES
-from lowering.schedule.scheduler import Scheduler
-from lowering.targets import Machine, Target
+from lowering.passes.tiling.fuse import fuse_chunks
+from lowering.passes.tiling.separate import separate
+from lowering.schedule.blocking import Blocking
 from lowering.text.parser import parse
 from lowering.text.printer import show
 
 GOLDEN = Path(__file__).parent / "golden"
-SMALL = Target("xla", "cpu", workers=2, rows=16, chunk=16, square=16, elements=1024, longest_sum=256, longest_row=256)
-"""A machine on which short programs already need tiles, chunks and stages."""
-VECTORS = dataclasses.replace(SMALL, multiplies_bf16=True, machine=Machine(lanes=4, near_bytes=1 << 15))
-"""For the passes that only serve a processor's own instructions."""
-MATRICES = dataclasses.replace(
-    SMALL, alignment=8, rounds_products=True, matrix_rows=8, multiplies_f16=True, widest_sum=16, stores_tapes=True,
-    stages_scans=True,
-    speculates_from=0, multiplies_tf32=True,
-)  # fmt: skip
-FOR_MATRIX_UNITS = "promote snapshots slabs states tapes runs isolate apart squeeze speculate orient halves precompute"
-MANY_WORKERS = dataclasses.replace(MATRICES, shares_accumulators=False)
-TARGETS = {"trees": VECTORS, "narrow": VECTORS, **dict.fromkeys(FOR_MATRIX_UNITS.split(), MATRICES)}
-TARGETS |= dict.fromkeys(["unorder", "windows", "owners", "scatters", "bins"], MANY_WORKERS)
-TARGETS["late_promote"] = MATRICES
+SMALL = dataclasses.replace(
+    xla.targets_of("cpu")[0],
+    machine=Machine("cpu", workers=2),
+    blocking=Blocking(rows=16, chunk=16, square=16, elements=1024, longest_sum=256, longest_row=256),
+)
+MATRICES = with_passes(changed(SMALL, alignment=8, matrix=MatrixUnit(8, True, 16, True)), GPU_PASSES)
+VECTORS = with_passes(changed(SMALL, lanes=4, near_bytes=1 << 15), processor("avx512-bf16").pipeline)
+TARGETS = {
+    **dict.fromkeys(GPU_PASSES.passes, changed(MATRICES, caches_stores=False)),
+    **dict.fromkeys(FOR_MATRIX_UNITS.split(), MATRICES),
+    **dict.fromkeys(VECTORS.pipeline.passes, VECTORS),
+    **dict.fromkeys(SMALL.pipeline.passes, SMALL),
+}
+"""For each pass of any back end, the plainest target that has it."""
 
 
 def inputs_of(program):
@@ -47,11 +50,11 @@ def inputs_of(program):
     ]
 
 
-@pytest.mark.parametrize("name", PASSES)
+@pytest.mark.parametrize("name", TARGETS)
 @pytest.mark.slow
 def test_a_pass_alone(name, assert_golden):
     before = parse((GOLDEN / f"{name}.before").read_text(), "example")
-    after = PASSES[name](before, Scheduler(TARGETS.get(name, SMALL), Options()))
+    after = TARGETS[name].pipeline.passes[name](before, TARGETS[name].scheduler(Options()))
     assert show(after) != show(before), "the example does not show what the pass is for"
     verify(after)
     verify_rewrite(before, after)
@@ -61,6 +64,10 @@ def test_a_pass_alone(name, assert_golden):
     assert_golden(GOLDEN / f"{name}.after", show(after))
 
 
+def test_a_value_that_must_cross_a_stage_goes_through_memory(assert_golden):
+    assert_golden(GOLDEN / "separate.after", show(separate(parse((GOLDEN / "separate.before").read_text(), "example"))))
+
+
 def test_a_chunk_of_a_product_is_the_product_of_a_chunk():
     """A text cannot promise that a chunk is within bounds, so this part of `fuse_chunks` needs a traced program."""
 
@@ -68,7 +75,5 @@ def test_a_chunk_of_a_product_is_the_product_of_a_chunk():
     def best(a: I.In[I.f32, (40, 8)], w: I.In[I.f32, (8,)], y: I.Out[I.f32, ()]):
         y[...] = I.region_fold(a @ w, 0, lambda chunk: chunk.max(), I.maximum, -I.inf)
 
-    after = PASSES["fuse_chunks"](
-        best._trace([np.ones((40, 8), np.float32), np.ones(8, np.float32)]), Scheduler(SMALL, Options())
-    )
+    after = fuse_chunks(best._trace([np.ones((40, 8), np.float32), np.ones(8, np.float32)]))
     assert 'f32[chunk] = contract("mk,k->m", a[start :+ chunk, :]' in show(after)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from lowering import targets
+from lowering import cpus
 from lowering.backends.dispatch import make_plan
 from lowering.backends.native import backend as native
 from lowering.text.printer import show
@@ -19,7 +19,7 @@ HERE = Path(__file__).parent
 @pytest.mark.parametrize(("target", "way"), [("avx2", "forward"), ("avx2", "backward"), ("h100", "forward")])
 @pytest.mark.slow
 def test_causal_attention(target, way, assert_golden, monkeypatch):
-    monkeypatch.setattr(native, "_processor", targets.CPUS.get)  # with two cores, whatever the host has
+    monkeypatch.setattr(native, "_processor", cpus.CPUS.get)  # with two cores, whatever the host has
     attention = runpy.run_path(str(HERE.parents[1] / "examples" / "attention.py"))["attention"]
     q = jax.ShapeDtypeStruct((1, 8, 1024, 64), jnp.bfloat16 if target == "h100" else jnp.float32)
     call, _ = attention.options(target=target)._prepare((q, q, q, 0.125), {"CAUSAL": True})

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from fuzz import interpreter
+from passes.machines import GPU_PASSES, SMALL_UNIT, changed, with_passes
 from passes.products import MIXES, arguments, in_documents, mixed
 
 from intent.doctor.workloads import example
@@ -18,21 +19,15 @@ from lowering.analysis.placement import stages
 from lowering.analysis.rounding import operand_type
 from lowering.analysis.verifier import verify_plan
 from lowering.backends import reference
+from lowering.backends.gpu.passes import slabs, speculate
 from lowering.ir.nodes import postorder
 from lowering.ir.types import BF16, F16, F32
 from lowering.ops.reductions import reduces_by
 from lowering.options import Options
-from lowering.passes import slabs, speculate
 from lowering.passes.pipeline import lower
-from lowering.targets import Target
 from lowering.transforms.gradients.reverse import Gradient
 
-UNIT = Target(
-    "gpu", "h100", 4, rows=16, chunk=8, square=8, elements=1 << 12, longest_sum=32, longest_row=256, alignment=8,
-    powers_of_two=True, small_branches=True, shares_accumulators=False, rounds_products=True, gathers=False,
-    matrix_rows=8, multiplies_f16=True, widest_sum=16, stores_tapes=True, stages_scans=True,
-    speculates_from=0, fills_in_parts=True,
-)  # fmt: skip
+UNIT = with_passes(SMALL_UNIT, GPU_PASSES, without="promote promote_scaled")
 
 
 def assert_alike(found, expected, tolerance=2e-2):
@@ -178,4 +173,6 @@ def test_runs_keep_the_census():
 def test_the_highest_precision_takes_no_shortcut_that_rounds():
     arrays = arguments(1, 43, 16, np.float32)
     for program, own in both_ways(traced("softmax", arrays), arrays):
-        checked(program, own, dataclasses.replace(UNIT, rounds_products=False), tolerance=1e-5)
+        checked(
+            program, own, changed(UNIT, matrix=dataclasses.replace(UNIT.machine.matrix, rounds=False)), tolerance=1e-5
+        )

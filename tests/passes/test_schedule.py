@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import pytest
 from fuzz import interpreter
+from passes.machines import VECTORS, changed
 
 import intent
 import intent.language as I
-from lowering import targets
 from lowering.backends import reference
 from lowering.decisions import Schedule
 from lowering.options import Options
@@ -18,7 +18,7 @@ from lowering.text.parser import parse
 from lowering.text.printer import show
 from lowering.transforms.gradients.reverse import Gradient
 
-TARGET = dataclasses.replace(targets.native(targets.CPUS["avx2"], "avx2"), workers=4, longest_sum=64, elements=256)
+TARGET = changed(VECTORS, longest_sum=64, elements=256)
 
 
 @intent.kernel
@@ -62,11 +62,11 @@ def test_every_other_way_is_taken_and_gives_the_same_result(position):
     codes = {code(plan)}
     for decision in plan.schedule:
         for way in decision.others[-2:]:
-            changed = lower(program, TARGET, Options(schedule=((decision.name, way),)))
-            assert dict(changed.schedule.choices)[decision.name] == way
-            assert code(lower(program, TARGET, Options(schedule=changed.schedule.choices))) == code(changed)
-            codes.add(code(changed))
-            for found, wanted in zip(interpreter.run(changed, arrays, 7), expected):
+            other = lower(program, TARGET, Options(schedule=((decision.name, way),)))
+            assert dict(other.schedule.choices)[decision.name] == way
+            assert code(lower(program, TARGET, Options(schedule=other.schedule.choices))) == code(other)
+            codes.add(code(other))
+            for found, wanted in zip(interpreter.run(other, arrays, 7), expected):
                 np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-4)
     assert len(codes) > len(plan.schedule.decisions)
 

@@ -4,9 +4,10 @@ import jax
 import numpy as np
 import pytest
 from passes import styles
+from passes.machines import processor
 from passes.styles import STYLES
 
-from lowering import targets
+from lowering import cpus
 from lowering.analysis.effects import verify_rewrite
 from lowering.analysis.verifier import verify
 from lowering.backends import reference
@@ -50,7 +51,7 @@ def test_every_pass_keeps_the_program_valid_and_its_meaning(name):
     kernel, formula, arguments = STYLES[name]
     arrays, options = arguments(10), Options(tile=4, chunk=3)
     program, expected = kernel._prepare(arrays, {})[0].program, jax.tree.leaves(jax.jit(formula)(*arrays))
-    for _, after in stages(program, targets.native(targets.CPUS["avx2"], "avx2"), options):
+    for _, after in stages(program, processor("avx2"), options):
         verify(after)
         verify_rewrite(program, after)
         program = after
@@ -81,7 +82,7 @@ def test_a_long_row_is_never_held_whole():
 
 
 def test_a_fold_is_split_when_nothing_else_is_parallel(monkeypatch):
-    eight = dataclasses.replace(targets.host(), cores=8)
+    eight = dataclasses.replace(cpus.host(), cores=8)
     monkeypatch.setattr("lowering.backends.native.backend._processor", lambda name: eight)
     kernel, arrays = (
         styles.one_long_fold.options(backend="native", precision="highest"),

@@ -20,44 +20,19 @@ from lowering.backends.gpu import emitters
 from lowering.backends.gpu import resources as gpu_resources
 from lowering.backends.gpu.costs import Cost, kernel_cost, scatter_cost
 from lowering.backends.gpu.resources import SHORTEST_SIDE, Resources
+from lowering.backends.gpu.target import BLOCKS, BLOCKS_IN_LONG_SCANS, BLOCKS_WITHOUT_PRODUCTS, Block, target_of
 from lowering.devices import GPUS, MATRIX_ROWS, Gpu
 from lowering.errors import Unsupported
 from lowering.ir.nodes import Node, Program
 from lowering.ir.types import Buffer
 from lowering.options import Options
-from lowering.passes.pipeline import lower
-from lowering.targets import Target
+from lowering.passes.pipeline import Target, lower
 
-_Block = tuple[int, int, int, int]
-_BLOCKS = (
-    (128, 256, 64, 1 << 15),
-    (128, 128, 64, 1 << 15),
-    (128, 64, 64, 1 << 15),
-    (64, 64, 64, 1 << 14),
-    (64, 32, 32, 1 << 14),
-    (32, 32, 32, 1 << 13),
-    (32, 16, 32, 1 << 11),
-    (16, 16, 16, 1 << 10),
-)
-"""Rows, columns, the depth of one step of a long product, and the most elements in a value."""
-_BLOCKS_WITHOUT_PRODUCTS = (128, 64, 128, 1 << 14), (64, 64, 64, 1 << 13), (64, 32, 64, 1 << 12), *_BLOCKS[-2:]
-_BLOCKS_IN_LONG_CHUNKS = (64, 64, 64, 1 << 13), (64, 32, 32, 1 << 13), (32, 32, 32, 1 << 13)
-"""For a scan whose lengthened chunks are cut into tiles. No value holds a whole chunk."""
 _MOST_REGISTERS = {"chosen": 420, "named": 1360}
 """Beyond the first, spills make XLA the better default. Beyond the second, compiling takes minutes."""
 _SLIGHTLY_SLOWER = 1.1
 WORTH_COMPARING = 1e-4
 """Seconds."""
-
-
-def _target(name: str, block: _Block, options: Options) -> Target:
-    return Target(
-        "gpu", name, GPUS[name].cores, *block, longest_sum=256, longest_row=1 << 12,
-        alignment=SHORTEST_SIDE, powers_of_two=True, small_branches=True, shares_accumulators=False,
-        rounds_products=options.precision != "highest", gathers=False, matrix_rows=MATRIX_ROWS, multiplies_f16=True,
-        widest_sum=256, speculates_from=0 if options.emitter == MOSAIC else 1 << 25,
-        stores_tapes=True, stages_scans=True, fills_in_parts=True, multiplies_tf32=True,
-    )  # fmt: skip
 
 
 def is_serial(node: Node) -> bool:
@@ -158,13 +133,13 @@ class Attempt:
 
 
 def _attempts(
-    program: Program, name: str, options: Options, blocks: Sequence[_Block], lengthens_scans: bool = False
+    program: Program, name: str, options: Options, blocks: Sequence[Block], has_long_scans: bool = False
 ) -> Iterator[Attempt]:
     """Until one fits, and then while smaller blocks promise more speed."""
     gpu, found = GPUS[name], list[Attempt]()
     tries_mosaic = has_large_product(program.body.roots, SHORTEST_SIDE) and emitters.why_not_tried(options, gpu) is None
     for block in blocks:
-        target = dataclasses.replace(_target(name, block, options), lengthens_scans=lengthens_scans)
+        target = target_of(name, block, options, has_long_scans)
         plan = stages.with_options(lower(program, target, options), options)
         left = _scatters(plan) if options.backend is None else {}
         kernels = [Kernel(x, gpu, left.get(x.name) or emitters.choose(x, gpu, options)) for x in launches(plan)]
@@ -181,8 +156,8 @@ def _rank(attempt: Attempt) -> tuple[bool, bool, bool, float]:
 
 
 def best_attempt(program: Program, name: str, options: Options) -> Attempt:
-    blocks: Sequence[_Block] = (
-        _BLOCKS if has_large_product(program.body.roots, SHORTEST_SIDE) else _BLOCKS_WITHOUT_PRODUCTS
+    blocks: Sequence[Block] = (
+        BLOCKS if has_large_product(program.body.roots, SHORTEST_SIDE) else BLOCKS_WITHOUT_PRODUCTS
     )
     for _ in range(options.too_large + 1):
         found = list(_attempts(program, name, options, blocks))
@@ -190,5 +165,5 @@ def best_attempt(program: Program, name: str, options: Options) -> Attempt:
         blocks = blocks[found.index(best) + 1 :] or blocks[-1:]
     may_lengthen = any(decision.kind == "lengthen" for decision in best.plan.schedule)
     if may_lengthen and best.seconds > WORTH_COMPARING and not options.too_large:
-        return min(best, *_attempts(program, name, options, _BLOCKS_IN_LONG_CHUNKS, lengthens_scans=True), key=_rank)
+        return min(best, *_attempts(program, name, options, BLOCKS_IN_LONG_SCANS, has_long_scans=True), key=_rank)
     return best

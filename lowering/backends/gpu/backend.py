@@ -41,7 +41,9 @@ def _device(plan: Program) -> Gpu:
 def _leave_to_xla_if_faster(program: Program, best: Attempt, options: Options) -> None:
     least = sum(own.cost.least_seconds * own.launch.times for own in best.kernels)
     if best.seconds > max(_MUCH_FASTER * least, WORTH_COMPARING):
-        seconds = seconds_on_xla(xla.plan(program, options, best.target.name, None), GPUS[best.target.name])
+        seconds = seconds_on_xla(
+            xla.plan(program, options, best.target.machine.name, None), GPUS[best.target.machine.name]
+        )
         if best.seconds > _MUCH_FASTER * seconds:
             times = f"{seconds * 1e6:.0f} us on XLA, and {best.seconds * 1e6:.0f} us as kernels"
             raise Unsupported(f"the cost model expects {times}")

@@ -15,13 +15,13 @@ from lowering.backends.native.addresses import flattened, offset_of, step_along
 from lowering.backends.native.fusion import Dims, Nest, StoredValue
 from lowering.backends.native.prefetch import can_run_early
 from lowering.backends.native.reader import Lead
+from lowering.cpus import Cpu
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, buffer_of, postorder
 from lowering.ir.rewrite import substitute
 from lowering.ir.types import Buffer
 from lowering.ops.access import access, access_shape
 from lowering.simplify.linear import Linear, linear
-from lowering.targets import Cpu
 
 _LEAD = 1 << 13
 """Bytes that are read between a prefetch and its use, at least."""

@@ -13,8 +13,8 @@ from lowering import ops
 from lowering.backends.native.functions import Math, by_registers, has_fma, is_arm, libm, like, or_libm
 from lowering.backends.native.llvm import Function, Value, constant, memory_element, register_element
 from lowering.backends.tables import Rule, Table
+from lowering.cpus import Cpu
 from lowering.ir.types import BF16, BOOL, F16, F32, F64, DType
-from lowering.targets import Cpu
 
 _EXACT = frozenset({ops.NEG, ops.ABS, ops.FLOOR, ops.CEIL, ops.ROUND, ops.FMA})
 """Float ops whose rules give no more bits than their operands have."""

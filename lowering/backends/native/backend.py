@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from lowering import build, ops, targets
+from lowering import build, cpus, ops
 from lowering.analysis.placement import stages
 from lowering.backends.native.arithmetic import TABLE
 from lowering.backends.native.denormals import makes_denormals
@@ -20,6 +20,7 @@ from lowering.backends.native.dots import packed
 from lowering.backends.native.launcher import LARGE, launch, obstacle
 from lowering.backends.native.llvm import Function, Value, constant
 from lowering.backends.native.stage import COUNTER, Code, generate
+from lowering.backends.native.target import target_of
 from lowering.backends.native.transfers import Transfers, marked, unmarked
 from lowering.backends.xla import backend as xla
 from lowering.errors import Unavailable, Unsupported
@@ -47,17 +48,17 @@ class _Indexed(Rewriter):
         return build.broadcast(gather(new.args[0], picks, new.rank), new.shape)
 
 
-def _processor(name: object) -> targets.Cpu:
-    named = targets.CPUS.get(str(name))
-    return targets.host() if named is None else dataclasses.replace(named, cores=targets.host().cores)
+def _processor(name: object) -> cpus.Cpu:
+    named = cpus.CPUS.get(str(name))
+    return cpus.host() if named is None else dataclasses.replace(named, cores=cpus.host().cores)
 
 
-def _in_native_ops(plan: Program, cpu: targets.Cpu) -> Program:
+def _in_native_ops(plan: Program, cpu: cpus.Cpu) -> Program:
     has_reshapes = any(isinstance(node.op, ops.Reshape) for node in postorder(plan.body.roots))
     return packed(_Indexed().program(plan) if has_reshapes else plan, cpu)
 
 
-def _emitted(bare: Program, cpu: targets.Cpu, stated: Transfers | None) -> list[tuple[int, Code]]:
+def _emitted(bare: Program, cpu: cpus.Cpu, stated: Transfers | None) -> list[tuple[int, Code]]:
     keeps_denormals = makes_denormals(bare)
     return [(math.prod(stage.grid), generate(stage, cpu, stated, keeps_denormals)) for stage in stages(bare)]
 
@@ -73,7 +74,7 @@ def code(plan: Program) -> list[tuple[int, Code]]:
 
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
     cpu = _processor(device)
-    lowered = lower(program, targets.native(cpu, device), options, after)
+    lowered = lower(program, target_of(cpu, device), options, after)
     if after is not None:
         return lowered
     bare = _in_native_ops(lowered, cpu)
@@ -90,7 +91,7 @@ def scratch_bytes(plan: Program) -> int:
     return max((stage.scratch_bytes for _, stage in code(plan)), default=0)
 
 
-def _zeros(buffers: Sequence[Buffer], cpu: targets.Cpu, name: str, after: Sequence[Any]) -> list[Any]:
+def _zeros(buffers: Sequence[Buffer], cpu: cpus.Cpu, name: str, after: Sequence[Any]) -> list[Any]:
     """On all cores, and on huge pages. Depending on `after` keeps XLA from making them early, or sharing them."""
     f = Function("void @stage(ptr %buffers, ptr %scratch, i64 %item)")
     for position, buffer in enumerate(buffers, len(after)):

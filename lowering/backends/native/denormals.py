@@ -11,10 +11,10 @@ import ml_dtypes
 from lowering import ops
 from lowering.backends.native.functions import is_arm
 from lowering.backends.native.llvm import Function, Value
+from lowering.cpus import Cpu
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, Program, constant, postorder
 from lowering.ir.types import BF16, F32, F64
-from lowering.targets import Cpu
 
 _MXCSR_FLUSHES, _FPCR_FLUSHES = 1 << 15 | 1 << 6, 1 << 24
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 from lowering import build, ops
 from lowering.backends.native.denormals import makes_denormals
 from lowering.backends.native.llvm import Function, Value
+from lowering.cpus import Cpu
 from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BF16, F32, I8, I16, I32, DType
 from lowering.ops.contraction import label_sizes, labels, summed_labels
-from lowering.targets import Cpu
 
 _LEAST_REUSE = 16
 _KINDS = {I8: ("u8", "i8", "i16"), BF16: ("bf16",)}

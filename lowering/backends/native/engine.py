@@ -15,8 +15,8 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from lowering.cache import remembered
+from lowering.cpus import Cpu, host
 from lowering.errors import Unsupported
-from lowering.targets import Cpu, host
 
 _LOCK = threading.Lock()
 _SERIALS = itertools.count()

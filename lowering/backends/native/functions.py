@@ -13,8 +13,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from lowering.backends.native.llvm import Function, Value, constant
+from lowering.cpus import Cpu
 from lowering.ir.types import DType
-from lowering.targets import Cpu
 
 # 2^x on [0, 1]: 8.2e-8
 _EXP2 = (1.0, 0.6931513, 0.2401646, 0.055799514, 0.0090174815, 0.0018669516)

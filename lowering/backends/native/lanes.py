@@ -13,9 +13,9 @@ from collections.abc import Mapping
 from lowering import ops
 from lowering.backends.native.addresses import NEAR, offset_of, step_along
 from lowering.backends.native.fusion import SCATTERED, Dims, Fusion, Nest, StoredValue, summed_operands
+from lowering.cpus import Cpu
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import varying
-from lowering.targets import Cpu
 
 Choice = StoredValue | Nest
 """What has a lane of its own: a stored value, or a nest that writes to a buffer."""

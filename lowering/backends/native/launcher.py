@@ -22,7 +22,7 @@ import numpy as np
 
 from lowering.backends.native import engine
 from lowering.backends.native.llvm import Function, Value, constant
-from lowering.targets import Cpu, host
+from lowering.cpus import Cpu, host
 
 ALIGNMENT = 64
 _BATCHES_PER_WORKER = 256

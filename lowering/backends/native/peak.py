@@ -11,7 +11,7 @@ import numpy as np
 from lowering.backends.native.functions import has_fma
 from lowering.backends.native.launcher import launch
 from lowering.backends.native.llvm import Function, Value, constant
-from lowering.targets import Cpu, host
+from lowering.cpus import Cpu, host
 
 _HEADER = "void @stage(ptr noalias %buffers, ptr noalias %scratch, i64 %item)"
 _ITEM = Value("%item", "i64")

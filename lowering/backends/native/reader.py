@@ -23,13 +23,13 @@ from lowering.backends.native.llvm import (
     type_of,
 )
 from lowering.backends.native.memory import LINE, SCRATCH, VectorAddress
+from lowering.cpus import Cpu
 from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, buffer_of
 from lowering.ir.nodes import constant as number_of
 from lowering.ir.types import BF16, BOOL, F16, F32, I16, I32, I64, INDEX, Buffer, DType
 from lowering.ops.access import access, written
 from lowering.simplify.linear import Linear, coordinate_axis, linear
-from lowering.targets import Cpu
 
 
 class Position(NamedTuple):

@@ -21,10 +21,10 @@ from lowering.backends.native.reader import Lead, Point, Reader, Storage, elemen
 from lowering.backends.native.running import Running
 from lowering.backends.native.sums import Sum
 from lowering.backends.native.transfers import Transfers
+from lowering.cpus import Cpu
 from lowering.ir.nodes import Node, buffer_of, buffers, postorder
 from lowering.ir.types import I64, Buffer
 from lowering.ops import control
-from lowering.targets import Cpu
 
 COUNTER = Buffer("counter", I64, ())
 _PARAMETERS = "(ptr noalias %buffers, ptr noalias %scratch, i64 %item)"

@@ -22,6 +22,7 @@ from lowering.backends.tpu import mosaic
 from lowering.backends.tpu.pieces import in_pieces
 from lowering.backends.tpu.planar import planar
 from lowering.backends.tpu.registers import TABLE
+from lowering.backends.tpu.target import targets_of
 from lowering.backends.tpu.windows import LANES, tiled_bytes
 from lowering.devices import TPUS, Tpu, tpu_described
 from lowering.errors import IntentError, Unsupported
@@ -30,11 +31,8 @@ from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.types import F64, I64, INDEX, U64, Buffer
 from lowering.options import Options
 from lowering.passes.pipeline import lower
-from lowering.targets import Target
 
 supports = TABLE.supports
-_BLOCKS = ((512, 512, 512, 1 << 19), (256, 256, 256, 1 << 17), (128, 128, 128, 1 << 15), (32, 128, 32, 1 << 11))
-"""Rows, chunk, square and elements, from the fastest to the smallest."""
 _LARGE_VALUE, _LARGEST_VALUE = 2 << 20, 16 << 20
 """Mosaic unrolls every op over the registers that its operands fill, so large values compile slowly."""
 
@@ -113,12 +111,7 @@ def _serial(launch: Launch, device: Tpu) -> list[Node]:
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
     _check_types(program)
     name, tried = stages.device_name(device, options, tpu_described), []
-    for rows, chunk, square, elements in _BLOCKS:
-        target = Target(
-            "tpu", name, 1, rows, chunk, square, elements, longest_sum=2048, longest_row=1 << 14,
-            alignment=min(rows, LANES), rounds_products=options.precision != "highest", has_f64=False, gathers=False,
-            matrix_rows=LANES, loads_anywhere=False, stores_tapes=True, fills_in_parts=True,
-        )  # fmt: skip
+    for target in targets_of(name, options):
         lowered = stages.with_options(lower(program, target, options), options)
         needs = [_vmem(launch, TPUS[name]) for launch in launches(lowered)]
         excess = _excess(lowered, needs)

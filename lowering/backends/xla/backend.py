@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 
-from lowering import targets
 from lowering.analysis.placement import place
 from lowering.analysis.work import Work
 from lowering.backends.evaluator import Array
@@ -16,7 +14,9 @@ from lowering.backends.xla.batches import batched
 from lowering.backends.xla.multiply_adds import free_to_fuse
 from lowering.backends.xla.operations import Operations
 from lowering.backends.xla.slices import Slices
+from lowering.backends.xla.target import targets_of
 from lowering.backends.xla.widths import choose_widths, is_whole
+from lowering.devices import PLATFORMS
 from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.types import Buffer
 from lowering.options import Options
@@ -65,14 +65,12 @@ def _fits(plan: Program) -> bool:
     return all(is_whole(choose_widths(Region((), (stage,), ()), is_rare=False)) for stage in plan.body.effects)
 
 
-def _lowered(program: Program, target: targets.Target, options: Options, after: str | None) -> Program:
-    """Where memory must be bounded, smaller blocks of pairs let a mask skip more of them, and cost no more launches."""
-    if target.batches:
-        side = math.isqrt(target.elements)
-        roomy = dataclasses.replace(target, rows=side, chunk=side)
-        if _fits(whole := lower(program, roomy, options)):
-            return whole if after is None else lower(program, roomy, options, after)
-    return lower(program, target, options, after)
+def _lowered(program: Program, platform: str, options: Options, after: str | None) -> Program:
+    *roomy, last = targets_of(platform)
+    for target in roomy:
+        if _fits(whole := lower(program, target, options)):
+            return whole if after is None else lower(program, target, options, after)
+    return lower(program, last, options, after)
 
 
 def supports(node: Node) -> bool:
@@ -81,7 +79,7 @@ def supports(node: Node) -> bool:
 
 
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
-    lowered = _lowered(program, targets.portable(targets.PLATFORMS.get(device, device)), options, after)
+    lowered = _lowered(program, PLATFORMS.get(device, device), options, after)
     is_exact = options.precision == "highest" or _is_for_cpu(lowered)
     return dataclasses.replace(
         lowered, settings={**lowered.settings, "precision": "highest" if is_exact else "default"}

@@ -18,11 +18,11 @@ from lowering import build, ops
 from lowering.analysis.placement import holds_stages
 from lowering.analysis.predicates import conjuncts
 from lowering.analysis.work import Work
+from lowering.backends.xla.target import ELEMENTS_ON_XLA
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, buffers, postorder
 from lowering.ir.types import BOOL
 from lowering.rewriting.batching import Batcher
-from lowering.targets import ELEMENTS_ON_XLA
 
 
 def is_likely(node: Node) -> bool:

@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from lowering import ops
 from lowering.analysis.placement import holds_stages
 from lowering.analysis.work import Work, trips
+from lowering.backends.xla.target import ELEMENTS_ON_XLA
 from lowering.ir.nodes import Node, Region, buffer_of, buffers, children, constant, postorder
 from lowering.ops import control
 from lowering.ops.access import access, access_shape, is_ordered
+from lowering.rewriting.conflicts import separates
 from lowering.rewriting.nests import Level, statements
-from lowering.schedule.grids import separates
-from lowering.targets import ELEMENTS_ON_XLA
 
 _DIVERGENT_SHARE = 4
 """An operation on a quarter of the room already takes far longer than its launch."""

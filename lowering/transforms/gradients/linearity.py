@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from lowering import ops
 from lowering.ir.nodes import Node, Program, buffer_of, postorder
-from lowering.passes.prune import prune
+from lowering.passes.canonical.simplify import prune
 from lowering.transforms.gradients.activity import Activity
 
 

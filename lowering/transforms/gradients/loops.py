@@ -13,8 +13,8 @@ from lowering.ir.nodes import Node, postorder
 from lowering.ir.rewrite import inline
 from lowering.ir.types import BOOL, I8, Type
 from lowering.ops import control
-from lowering.passes.distribute import chunk_of
-from lowering.passes.folds import fold_guards, guarded
+from lowering.passes.blocks.folds import fold_guards, guarded
+from lowering.passes.tiling.distribute import chunk_of
 from lowering.transforms.gradients.residuals import Primal
 
 _LONGEST_TAPE = 1 << 24

@@ -12,8 +12,8 @@ from lowering.ir.nodes import Node, Program, buffer_of
 from lowering.ir.types import Buffer, accumulator
 from lowering.ops.access import access, adds
 from lowering.ops.elementwise import widened
+from lowering.rewriting.conflicts import separates
 from lowering.rewriting.nests import Level, statements
-from lowering.schedule.grids import separates
 from lowering.transforms.gradients.cotangents import added
 
 

@@ -23,12 +23,12 @@ from lowering.ir.types import Type, accumulator
 from lowering.ops import control
 from lowering.ops.access import access, access_shape, is_ordered
 from lowering.options import Options
-from lowering.passes.bounds import mark_bounds
-from lowering.passes.fuse import fuse_loads
+from lowering.passes.canonical.bounds import mark_bounds
+from lowering.passes.canonical.simplify import prune
 from lowering.passes.pipeline import shaped
-from lowering.passes.prune import prune
-from lowering.passes.snapshots import read_arguments
+from lowering.passes.tiling.fuse import fuse_loads
 from lowering.rewriting.nests import Level, statements
+from lowering.rewriting.snapshots import read_arguments
 from lowering.transforms.gradients.activity import Activity, scatters_in_order
 from lowering.transforms.gradients.cotangents import added, summed_to
 from lowering.transforms.gradients.custom import with_rules_spent

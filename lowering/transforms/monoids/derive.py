@@ -16,8 +16,8 @@ from lowering.ir.shapes import varying
 from lowering.ops.access import access_shape
 from lowering.ops.reductions import reduces_by
 from lowering.options import Options
-from lowering.passes.prune import prune
-from lowering.passes.specialize import without_rules
+from lowering.passes.canonical.simplify import prune
+from lowering.passes.canonical.specialize import without_rules
 from lowering.rewriting.nests import NestRewriter, replay
 from lowering.rewriting.pruning import Pruner
 from lowering.rewriting.slicing import Slicer

@@ -1,0 +1,105 @@
+"""A GPU as a machine, the sizes that suit it, and the passes that lead to its kernels."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from lowering.backends.accelerator.stages import MOSAIC
+from lowering.backends.gpu.passes.bins import sum_into_bins
+from lowering.backends.gpu.passes.halves import scale_to_halves
+from lowering.backends.gpu.passes.hoisting import precompute
+from lowering.backends.gpu.passes.owners import find_owners
+from lowering.backends.gpu.passes.promote import promote, promote_scaled
+from lowering.backends.gpu.passes.scatters import stage_scatters
+from lowering.backends.gpu.passes.slabs import stage_slabs
+from lowering.backends.gpu.passes.speculate import speculate
+from lowering.backends.gpu.passes.unorder import unorder
+from lowering.backends.gpu.passes.windows import add_in_windows
+from lowering.backends.gpu.resources import SHORTEST_SIDE
+from lowering.backends.passes.fission import set_apart
+from lowering.backends.passes.isolate import isolate
+from lowering.backends.passes.orient import orient
+from lowering.backends.passes.snapshots import take_snapshots
+from lowering.backends.passes.squeeze import squeeze
+from lowering.backends.passes.states import stage_states
+from lowering.backends.passes.tables import list_runs
+from lowering.backends.passes.tapes import store_tapes
+from lowering.devices import GPUS, MATRIX_ROWS
+from lowering.machine import Machine, MatrixUnit
+from lowering.options import Options
+from lowering.passes.blocks.pad import pad
+from lowering.passes.blocks.strong_zero import in_a_loop, strong_zero
+from lowering.passes.canonical.specialize import specialize
+from lowering.passes.pipeline import Passes, Pipeline, Target, listed, unscheduled
+from lowering.schedule.blocking import Blocking
+
+_OWN: Passes = {
+    "specialize": unscheduled(partial(specialize, gathers=False)),
+    "promote": unscheduled(promote),
+    "slabs": stage_slabs,
+    "unorder": unscheduled(unorder),
+    "windows": unscheduled(add_in_windows),
+    "owners": find_owners,
+    "scatters": unscheduled(stage_scatters),
+    "states": stage_states,
+    "tapes": store_tapes,
+    "tables": list_runs,
+    "pad": unscheduled(partial(pad, to_powers_of_two=True)),
+    "bins": sum_into_bins,
+    "isolate": isolate,
+    "fission": set_apart,
+    "squeeze": squeeze,
+    "promote_scaled": unscheduled(promote_scaled),
+    "strong_zero": partial(strong_zero, careful=in_a_loop),
+    "orient": orient,
+    "halves": scale_to_halves,
+    "hoisting": precompute,
+}
+_SHAPING = "fuse_loads unorder vectorize windows owners scatters axes fuse_chunks scans"
+_WORTH_A_RETRY = 1 << 25
+"""The operations of a stage from which its shortcuts save more than the launch of a second attempt costs."""
+
+
+def pipeline(speculates_from: int) -> Pipeline:
+    own: Passes = {
+        **_OWN,
+        "snapshots": partial(take_snapshots, shaping=listed(f"{_SHAPING} stream", _OWN)),
+        "speculate": partial(speculate, least_work=speculates_from),
+    }
+    return Pipeline(
+        listed("specialize simplify promote bounds read_back unmerge", own),
+        listed(f"snapshots slabs {_SHAPING} states tapes zeroing stream sizes split widen distribute", own),
+        listed(
+            "accumulate zeroing.2 folds project tables pad bins isolate fission squeeze speculate promote_scaled "
+            "strong_zero orient halves hoisting simplify.2",
+            own,
+        ),
+    )
+
+
+Block = tuple[int, int, int, int]
+"""Rows, columns, the depth of one step of a long product, and the most elements in a value."""
+BLOCKS: tuple[Block, ...] = (
+    (128, 256, 64, 1 << 15),
+    (128, 128, 64, 1 << 15),
+    (128, 64, 64, 1 << 15),
+    (64, 64, 64, 1 << 14),
+    (64, 32, 32, 1 << 14),
+    (32, 32, 32, 1 << 13),
+    (32, 16, 32, 1 << 11),
+    (16, 16, 16, 1 << 10),
+)
+BLOCKS_WITHOUT_PRODUCTS = (128, 64, 128, 1 << 14), (64, 64, 64, 1 << 13), (64, 32, 64, 1 << 12), *BLOCKS[-2:]
+BLOCKS_IN_LONG_SCANS = (64, 64, 64, 1 << 13), (64, 32, 32, 1 << 13), (32, 32, 32, 1 << 13)
+"""For a scan whose lengthened chunks are cut into tiles. No value holds a whole chunk."""
+
+
+def machine_of(name: str, options: Options) -> Machine:
+    matrix = MatrixUnit(MATRIX_ROWS, rounds=options.precision != "highest", columns=256, takes_f16=True)
+    return Machine(name, GPUS[name].cores, matrix=matrix, blocks_in_registers=True, caches_stores=False)
+
+
+def target_of(name: str, block: Block, options: Options, has_long_scans: bool = False) -> Target:
+    blocking = Blocking(*block, 256, 1 << 12, alignment=SHORTEST_SIDE, has_long_scans=has_long_scans)
+    passes = pipeline(0 if options.emitter == MOSAIC else _WORTH_A_RETRY)
+    return Target("gpu", machine_of(name, options), blocking, passes)

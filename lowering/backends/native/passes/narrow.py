@@ -1,0 +1,67 @@
+"""Give a product two bf16 operands where it has one, on a processor that multiplies those twice as fast.
+
+    contract(exp(s - top), v: bf16)      ->      contract(bf16(exp(s - top)), v)
+
+An operand that was only widened from bf16, as a cotangent is, loses nothing. One that is proved to lie in [0, 1] is
+rounded where all that comes of the product is rounded to 16 bits anyway, unless the precision is "highest". No other is
+touched.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container
+
+from lowering import build, ops
+from lowering.analysis.digits import seen_in_full
+from lowering.analysis.rounding import is_weight, narrowest
+from lowering.analysis.work import estimate
+from lowering.ir.nodes import Node, Program
+from lowering.ir.rewrite import Rewriter
+from lowering.ir.types import BF16, F32
+from lowering.ops.contraction import label_sizes, labels
+from lowering.schedule.sites import Scheduler
+
+_LEAST_REUSE = 16
+"""Rows and columns. With fewer, packing the operands costs more than the instruction saves."""
+
+
+def _narrowed(x: Node) -> Node:
+    """A value that bf16 holds exactly, without its widening."""
+    if x.dtype is BF16:
+        return x
+    if isinstance(x.op, ops.Cast):
+        return _narrowed(x.args[0])
+    if x.op is ops.SELECT:
+        return build.select(x.args[0], _narrowed(x.args[1]), 0)
+    return build.emit(x.op, _narrowed(x.args[0]))
+
+
+class _Narrower(Rewriter):
+    def __init__(self, may_round: bool, seen: Container[Node]) -> None:
+        super().__init__()
+        self.may_round, self.seen = may_round, seen
+
+    def visit(self, node: Node) -> Node:
+        if not isinstance(node.op, ops.Contract) or node.dtype is not F32:
+            return super().visit(node)
+        (left, right, _), sizes = labels(node), label_sizes(node)
+        free = (
+            math.prod(estimate(sizes[k]) for k in own if k not in other)
+            for own, other in ((left, right), (right, left))
+        )
+        exact, args = [narrowest(x) is BF16 for x in node.args[:2]], self.all(node.args)
+        may_round = self.may_round and node not in self.seen
+        rounds = may_round and exact.count(True) == 1 and is_weight(node.args[exact.index(False)])
+        if min(free) < _LEAST_REUSE or not (all(exact) or rounds):
+            return super().visit(node)
+        if rounds:
+            self.notes.append(f"the contraction at {node.source} rounds its weights, which lie in [0, 1], to bf16")
+        pair = [self(_narrowed(x)) if own else build.cast(new, BF16) for x, new, own in zip(node.args, args, exact)]
+        return self.remake(node, [*pair, *args[2:]])
+
+
+def narrow_products(program: Program, scheduler: Scheduler) -> Program:
+    if not any(buffer.dtype is BF16 for buffer in program.inputs):
+        return program
+    return _Narrower(scheduler.options.precision != "highest", seen_in_full(program)).program(program)

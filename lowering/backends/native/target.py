@@ -1,0 +1,41 @@
+"""A processor as a machine, the sizes that suit it, and the passes that lead to its vector code."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from lowering.backends.native.passes.narrow import narrow_products
+from lowering.cpus import Cpu
+from lowering.machine import Machine
+from lowering.passes.blocks.strong_zero import strong_zero, term_by_term
+from lowering.passes.pipeline import SHAPING, Passes, Pipeline, Target, listed
+from lowering.passes.tiling.distribute import distribute
+from lowering.schedule.blocking import Blocking
+
+_OWN: Passes = {
+    "distribute": partial(distribute, may_repeat=True),
+    "strong_zero": partial(strong_zero, careful=term_by_term),
+    "narrow": narrow_products,
+}
+
+
+def _pipeline(cpu: Cpu) -> Pipeline:
+    narrow = "narrow" if cpu.has_bf16_dot else ""
+    return Pipeline(
+        listed("specialize simplify bounds read_back unmerge long_scans"),
+        listed(f"{SHAPING} zeroing stream sizes split widen distribute", _OWN),
+        listed(f"accumulate zeroing.2 trees folds project pad strong_zero {narrow} simplify.2", _OWN),
+    )
+
+
+def machine_of(cpu: Cpu, name: str) -> Machine:
+    return Machine(name, cpu.cores, cpu.vector_bytes // 4, near_bytes=cpu.second_cache)
+
+
+def target_of(cpu: Cpu, name: str) -> Target:
+    machine = machine_of(cpu, name)
+    blocking = Blocking(
+        rows=64, chunk=64, square=128, elements=cpu.second_cache // 16, longest_sum=1024, longest_row=1 << 15,
+        alignment=machine.lanes, product=(512, 64, 2048 if cpu.second_cache >= 1 << 20 else 1024), scan=32,
+    )  # fmt: skip
+    return Target("native", machine, blocking, _pipeline(cpu))

@@ -1,0 +1,46 @@
+"""A TPU as a machine, the sizes that suit it, and the passes that lead to its kernels."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from lowering.backends.passes.fission import set_apart
+from lowering.backends.passes.isolate import isolate
+from lowering.backends.passes.orient import orient
+from lowering.backends.passes.squeeze import squeeze
+from lowering.backends.passes.tables import list_runs
+from lowering.backends.passes.tapes import store_tapes
+from lowering.backends.tpu.windows import LANES
+from lowering.machine import Machine, MatrixUnit
+from lowering.options import Options
+from lowering.passes.canonical.specialize import specialize
+from lowering.passes.pipeline import SHAPING, Passes, Pipeline, Target, listed, unscheduled
+from lowering.schedule.blocking import Blocking
+
+_OWN: Passes = {
+    "specialize": unscheduled(partial(specialize, gathers=False)),
+    "tapes": store_tapes,
+    "tables": list_runs,
+    "isolate": partial(isolate, loads_anywhere=False),
+    "fission": set_apart,
+    "squeeze": squeeze,
+    "orient": orient,
+}
+_PIPELINE = Pipeline(
+    listed("specialize simplify bounds read_back unmerge", _OWN),
+    listed(f"{SHAPING} tapes zeroing stream sizes distribute", _OWN),
+    listed("accumulate zeroing.2 folds project tables pad isolate fission squeeze strong_zero orient simplify.2", _OWN),
+)
+_BLOCKS = (512, 512, 512, 1 << 19), (256, 256, 256, 1 << 17), (128, 128, 128, 1 << 15), (32, 128, 32, 1 << 11)
+"""Rows, chunk, square and elements."""
+
+
+def machine_of(name: str, options: Options) -> Machine:
+    matrix = MatrixUnit(LANES, rounds=options.precision != "highest")
+    return Machine(name, 1, matrix=matrix, has_f64=False, blocks_in_registers=True)
+
+
+def targets_of(name: str, options: Options) -> list[Target]:
+    """From the fastest blocks to the smallest."""
+    blockings = (Blocking(*own, longest_sum=2048, longest_row=1 << 14, alignment=min(own[0], LANES)) for own in _BLOCKS)
+    return [Target("tpu", machine_of(name, options), blocking, _PIPELINE) for blocking in blockings]

@@ -1,0 +1,46 @@
+"""XLA as a machine. It spreads each op over the device, so its blocks are large. Off a CPU, only memory limits them."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+from lowering.backends.passes.snapshots import take_snapshots
+from lowering.backends.passes.states import stage_states
+from lowering.backends.passes.tapes import store_tapes
+from lowering.machine import Machine
+from lowering.passes.pipeline import SHAPING, Passes, Pipeline, Target, listed, unscheduled
+from lowering.passes.tiling.zeroing import find_fills
+from lowering.schedule.blocking import Blocking
+
+ELEMENTS_ON_XLA = 1 << 26
+"""The most that one value should hold where XLA runs a plan on a GPU or a TPU."""
+_OWN: Passes = {
+    "snapshots": partial(take_snapshots, shaping=listed(f"{SHAPING} stream")),
+    "states": stage_states,
+    "tapes": store_tapes,
+    "zeroing": unscheduled(partial(find_fills, in_parts=False)),
+}
+_CANONICAL = listed("specialize simplify bounds read_back unmerge long_scans")
+_ON_A_CPU = Pipeline(
+    _CANONICAL,
+    listed(f"{SHAPING} zeroing stream sizes widen distribute", _OWN),
+    listed("accumulate zeroing.2 folds project pad strong_zero simplify.2", _OWN),
+)
+_IN_BATCHES = Pipeline(
+    _CANONICAL,
+    listed(f"snapshots {SHAPING} states tapes zeroing stream sizes widen distribute", _OWN),
+    listed("accumulate zeroing.2 trees folds project pad strong_zero simplify.2", _OWN),
+)
+
+
+def targets_of(platform: str) -> list[Target]:
+    """The largest blocks first. Where memory must be bounded, smaller blocks of pairs let a mask skip more of them."""
+    if platform == "cpu":
+        blocking = Blocking(
+            rows=512, chunk=512, square=4096, elements=1 << 22, longest_sum=1 << 14, longest_row=1 << 20
+        )
+        return [Target("xla", Machine(platform, 1), blocking, _ON_A_CPU)]
+    machine, most = Machine(platform, 1, has_f64=platform != "tpu", spreads_ops=True), ELEMENTS_ON_XLA
+    blockings = (Blocking(side, side, most, most, most, most, alignment=16) for side in (math.isqrt(most), 2048))
+    return [Target("xla", machine, blocking, _IN_BATCHES) for blocking in blockings]

@@ -1,0 +1,66 @@
+"""What the compiler knows of the machine that a plan is for. One type describes a CPU, a GPU and a TPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class MatrixUnit:
+    rows: int
+    """Those from which it runs at its full speed. The loops that feed it must not branch."""
+    rounds: bool
+    """Whether it may round f32 operands, which outweighs the rounding of any sum of its products."""
+    columns: int = 0
+    """The most columns of a product that a worker can sum over a loop; 0 if there is no limit."""
+    takes_f16: bool = False
+    """Beside bf16. Other operands must first be scaled into that narrow range."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    workers: int
+    """Items of the grid that run at once."""
+    lanes: int = 1
+    """The 32-bit elements that one instruction of a worker takes."""
+    matrix: MatrixUnit | None = None
+    has_f64: bool = True
+
+    near_bytes: int = 0
+    """Of the cache that a worker has to itself; 0 if a plan cannot count on one."""
+    shared_bytes: int = 8 << 20
+    """An array of this size or less is likely to be in the cache that workers share."""
+    near_bandwidth: float = 32
+    shared_bandwidth: float = 14
+    memory_bandwidth: float = 6
+    """Bytes a cycle, for one worker."""
+    launch_cycles: int = 30_000
+
+    blocks_in_registers: bool = False
+    """If not, they lie in memory, where reading one at computed places costs as much as reading it in order."""
+    caches_stores: bool = True
+    """Whether adding into the same memory again and again is cheap. If not, repeating work costs less."""
+    spreads_ops: bool = False
+    """Whether each op is a launch over the whole device, so that a parallel loop runs as one batch of wide ops."""
+
+    @property
+    def matrix_rows(self) -> int:
+        return self.matrix.rows if self.matrix else 0
+
+    @property
+    def widest_sum(self) -> int:
+        return self.matrix.columns if self.matrix else 0
+
+    @property
+    def rounds_products(self) -> bool:
+        return self.matrix is not None and self.matrix.rounds
+
+    @property
+    def multiplies_f16(self) -> bool:
+        return self.matrix is not None and self.matrix.takes_f16
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether so much runs at once that even the chunks of one scan must run side by side."""
+        return self.spreads_ops or not self.caches_stores

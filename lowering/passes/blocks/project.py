@@ -1,0 +1,191 @@
+"""Turn sweeps into loops over numbered blocks, and their guards into ranges of blocks.
+
+    sweep keys, step 64:                      for block in [0, tile):         full, with the mask taken as true
+      if any(query >= key): step      ->      for block in [tile, tile + 1):  mixed
+
+Intervals give two conditions on a block: that the predicate may hold somewhere in it, and that it must hold everywhere.
+Where both solve to ranges, the ranges become loops. Otherwise one loop tests each block.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+
+from lowering import build, ops
+from lowering.analysis.boxes import Boxes
+from lowering.analysis.matrices import has_large_product
+from lowering.analysis.predicates import assuming
+from lowering.analysis.ranges import Solver
+from lowering.ir.intervals import upper
+from lowering.ir.nodes import Node, Program, Region, constant
+from lowering.ir.rewrite import Rewriter, inline, substitute
+from lowering.ir.types import BOOL
+from lowering.machine import Machine
+from lowering.ops import Blocks, control
+from lowering.passes.blocks.folds import describe
+from lowering.passes.tiling.distribute import chunk_of
+from lowering.schedule.sites import Scheduler
+
+Step = Callable[..., Sequence[Node]]
+
+
+def _guard(body: Region) -> Node | None:
+    """The `if` that makes up a guarded body."""
+    nodes = {*body.effects, *(result.args[0] for result in body.results if isinstance(result.op, ops.Result))}
+    found = [node for node in nodes if isinstance(node.op, ops.If) and node.args[0].op is ops.HINT]
+    return found[0] if len(found) == 1 else None
+
+
+def _predicates(condition: Node) -> list[Node]:
+    if condition.op in (ops.HINT, ops.AND):
+        return [part for arg in condition.args for part in _predicates(arg)]
+    return [condition.args[0] if isinstance(condition.op, ops.Reduce) and condition.op.combine is ops.OR else condition]
+
+
+def _unhinted(predicate: Node) -> Node:
+    """Of `mask | hint(rows)`, the mask. A block is full only where that holds, so full blocks need not compute it."""
+    is_hinted = predicate.op is ops.OR and predicate.args[1].op is ops.HINT
+    return predicate.args[0] if is_hinted else predicate
+
+
+def _somewhere(predicates: Sequence[Node]) -> Node:
+    """Whether each holds for some element. A mask is tested apart from its hinted rows, since heads may share it."""
+    sides = (own.args if _unhinted(own) is not own else (own,) for own in predicates)
+    tests = (functools.reduce(operator.or_, (build.reduce(side, ops.OR) for side in own)) for own in sides)
+    return functools.reduce(operator.and_, tests)
+
+
+class _Projector(Rewriter):
+    def __init__(self, machine: Machine) -> None:
+        super().__init__()
+        self.machine = machine
+
+    def control(self, node: Node) -> Sequence[Node]:
+        if not isinstance(node.op, ops.Sweep):
+            return super().control(node)
+        (length, *carried), step, old = self.all(node.args), node.op.step, node.regions[0]
+        count = build.ceil_div(length, step)
+        if control.is_grid(node) or (control.role(node) is ops.Role.TILE and _guard(old) is None):
+
+            def each(block: Node, *values: Node) -> list[Node]:
+                block.name = "tile"
+                return self.inline(old, [*chunk_of(block, step, length), *values])
+
+            if constant(count) == 1 and not control.is_grid(node):
+                return self.inline(old, [build.index(0), length, *carried])
+            op = ops.Loop(grid=node.op.grid, parallel=node.op.parallel, fields=node.op.fields)
+            return build.loop(0, count, carried, each, op)
+        return _Sweep(self, node, length).run(carried)
+
+
+class _Sweep:
+    def __init__(self, projector: _Projector, node: Node, length: Node) -> None:
+        self.projector, self.length, self.step = projector, length, node.op_as(ops.Chunked).step
+        self.body, self.guard = node.regions[0], _guard(node.regions[0])
+        self.count, self.whole = build.ceil_div(length, self.step), length // self.step
+        has_tail = constant(length) and self.whole is not self.count
+        if has_tail and has_large_product(self.body.roots, projector.machine.matrix_rows):
+            # Alone in its loop, the last chunk would have a short shape of its own, which a matrix unit may not take.
+            self.whole = build.maximum(self.whole - 1, 0)
+        self.op = ops.Loop(fields=node.op_as(ops.Sweep).fields)
+        self.counted = control.role(node) is not ops.Role.SUM or self.guard is not None
+        self.first = True
+
+    def block(self, body: Region, is_whole: bool) -> Step:
+        def step(number: Node, *carried: Node) -> Sequence[Node]:
+            if is_whole and upper(number) >= upper(self.whole) > 0:
+                number = build.minimum(number, upper(self.whole) - 1)  # the same number, but provably within bounds
+            start, size = chunk_of(number, self.step, self.length)
+            return self.projector.inline(body, [start, build.index(self.step) if is_whole else size, *carried])
+
+        return step
+
+    def loop(self, begin: Node, end: Node, carried: Sequence[Node], step: Step, kind: Blocks) -> Sequence[Node]:
+        if constant(begin < end) is False:
+            return carried
+        op = self.op
+        if self.counted:
+            chunks = ops.Count.AT_RUN_TIME if constant(self.count) is None else constant(self.count)
+            op = dataclasses.replace(op, blocks=kind, chunks=chunks if self.first else None)
+        self.first = False
+
+        def named(number: Node, *values: Node) -> Sequence[Node]:
+            number.name = "chunk"
+            return step(number, *values)
+
+        return build.loop(begin, end, carried, named, op)
+
+    def variant(self, known: dict[Node, Node]) -> Region:
+        return build.region(
+            self.body.params, lambda *_: inline(Region((), self.body.effects, self.body.results), (), known)
+        )
+
+    def run(self, carried: Sequence[Node]) -> Sequence[Node]:
+        zero = build.index(0)
+        if self.guard is None:
+            carried = self.loop(zero, self.whole, carried, self.block(self.body, True), Blocks.FULL)
+            return self.loop(self.whole, self.count, carried, self.block(self.body, False), Blocks.FULL)
+        hint = self.guard.args[0]
+        predicates, taken = _predicates(hint), {hint: build.const(True, BOOL)}
+        strict = list(map(_unhinted, predicates))
+        mixed = self.block(self.variant(taken), False)
+        everywhere = functools.reduce(operator.or_, (assuming(p, True) for p in (*predicates, *strict)), taken)
+        full = self.block(self.variant(everywhere), True)
+
+        number = control.counter(zero, self.count)
+        start = number * self.step
+        size = build.index(self.step) if self.whole is self.count else build.minimum(self.length - start, self.step)
+        boxes = Boxes()
+        placed = self.projector.inline(Region(self.body.params[:2], (), (*strict, *predicates)), [start, size])
+        must = functools.reduce(operator.and_, (boxes.of(p)[0] for p in placed[: len(strict)]))
+        may = functools.reduce(operator.and_, (boxes.of(p)[1] for p in placed[len(strict) :]))
+        if self.whole is not self.count:
+            must = must & (number < self.whole)
+        solver = Solver(number, self.count)
+        some, every = solver.where(may), solver.where(must)
+        what = describe(predicates[0])
+        if some.exact and every.exact:
+            self.projector.notes.append(f"{what} is solved for ranges of skipped, full and mixed blocks")
+            end = build.maximum(some.end, some.begin)
+            first = build.minimum(build.maximum(every.begin, some.begin), end)
+            last = build.maximum(build.minimum(every.end, end), first)
+            if every.begin is some.begin:
+                first, last = some.begin, build.maximum(build.minimum(every.end, some.end), some.begin)
+            elif every.end is some.end:
+                last = end
+            carried = self.loop(some.begin, first, carried, mixed, Blocks.MIXED)
+            carried = self.loop(first, last, carried, full, Blocks.FULL)
+            carried = self.loop(last, some.end, carried, mixed, Blocks.MIXED)
+            return carried
+
+        self.projector.notes.append(f"{what} is tested block by block")
+        # Where only hinted rows stand in the way of ranges, a test of every element would find nothing more.
+        masks = placed[: len(strict)]
+        is_nearly_exact = strict != predicates and all(solver.where(boxes.of(mask)[1]).exact for mask in masks)
+        somewhere = build.const(True, BOOL) if is_nearly_exact else _somewhere(predicates)
+
+        def tested(position: Node, *values: Node) -> Sequence[Node]:
+            start, size = chunk_of(position, self.step, self.length)
+            (exactly,) = self.projector.inline(Region(self.body.params[:2], (), (somewhere,)), [start, size])
+            may_here, must_here = substitute([may, must], {number: position})
+
+            def partly() -> Sequence[Node]:
+                return build.branch(
+                    exactly, lambda: mixed(position, *values), lambda: values, ops.If(blocks=(Blocks.MIXED, None))
+                )
+
+            def visited() -> Sequence[Node]:
+                return build.branch(
+                    must_here, lambda: full(position, *values), partly, ops.If(blocks=(Blocks.FULL, None))
+                )
+
+            return build.branch(may_here, visited, lambda: values)
+
+        return self.loop(some.begin, some.end, carried, tested, Blocks.TESTED)
+
+
+def project(program: Program, scheduler: Scheduler) -> Program:
+    return _Projector(scheduler.machine).program(program)

@@ -1,0 +1,75 @@
+"""Combine the elements of a chunk in a tree, so that an author's own monoid runs on whole vectors.
+
+    for i in range(size):                     x = combine(x[0::2], x[1::2])
+      total = combine(total, x[i])    ->      x = combine(x[0::2], x[1::2])      and so on, until one is left
+
+`combine` is associative, neighbours keep their order, and what a short chunk lacks is filled with the identity.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from lowering import build, ops
+from lowering.ir.nodes import Node, Program, Region, constant, postorder
+from lowering.ir.rewrite import Rewriter, inline
+from lowering.machine import Machine
+from lowering.ops import control
+from lowering.ops.movement import aligned
+from lowering.rewriting.batching import Batcher, Divergent
+from lowering.schedule.sites import Scheduler
+from lowering.schedule.space.sizes import wants_tree
+
+
+def _for_each(region: Region, batches: Sequence[Node], count: int) -> list[Node]:
+    """A region's results for a batch of each of its parameters."""
+    batcher = Batcher(dict(zip(region.params, batches)), (count,))
+    return [batcher.whole(result) for result in region.results]
+
+
+def _tree(fold: Node, start: Node, size: Node) -> Sequence[Node]:
+    (summarize, combine), count = fold.regions, 1 << (fold.op_as(ops.Fold).step - 1).bit_length()
+    position = build.param(start.type)
+    single = Region((position,), (), tuple(inline(summarize, [position, build.index(1)])))
+    is_real = build.span(0, count) < size
+    batcher = Batcher({position: build.span(start, count)}, (count,), is_real)
+    elements = [batcher.whole(result) for result in single.results]
+    filled = [
+        build.select(aligned(is_real, (count,), empty.rank), own, batcher.lifted(empty))
+        for own, empty in zip(elements, control.initial(fold))
+    ]
+
+    # A whole chunk needs no filling, so what is the same for all its elements stays a constant.
+    return build.branch(
+        size < count, lambda: _levels(combine, filled, count), lambda: _levels(combine, elements, count)
+    )
+
+
+def _levels(combine: Region, fields: Sequence[Node], count: int) -> list[Node]:
+    while count > 1:
+        count //= 2
+        held = [build.emit(ops.Copy(), field) if constant(field) is None else field for field in fields]
+        sides = [build.take_along(x, 0, build.span(0, count) * 2 + side) for side in (0, 1) for x in held]
+        fields = _for_each(combine, sides, count)
+    return [build.view(field, range(1, field.rank)) for field in fields]
+
+
+class _Trees(Rewriter):
+    def __init__(self, machine: Machine) -> None:
+        super().__init__()
+        self.machine = machine
+
+    def control(self, node: Node) -> Sequence[Node]:
+        if not wants_tree(node, self.machine):
+            return super().control(node)
+        try:
+            summarize = build.region(control.chunk_params(node.args[0]), functools.partial(_tree, node))
+        except Divergent:
+            return super().control(node)
+        return build.control(node.op, self.all(node.args), [self.body(summarize), self.body(node.regions[1])])
+
+
+def combine_in_trees(program: Program, scheduler: Scheduler) -> Program:
+    is_wanted = any(wants_tree(node, scheduler.machine) for node in postorder(program.body.roots))
+    return _Trees(scheduler.machine).program(program) if is_wanted else program

@@ -1,0 +1,135 @@
+"""Keep a sum equal to itself, where the program compares it with itself and the passes would compute it twice.
+
+    d = sum(gaps * gaps, axis=2)                d = gaps[:, :, 0] ** 2 + gaps[:, :, 1] ** 2 + ...
+    nearest = d == min(d, axis=1)       ->      nearest = d == min(d, axis=1)
+
+Arg-reductions and the derivatives of minima and maxima are such comparisons. Each sum that needs care gets a `compared`
+mark, and the passes that cut values are tried. Mostly one copy of the mark serves both sides, and nothing more is
+done. If not, the sum is stored by an earlier statement. One that is too large to store has its terms added one after
+another, which gives the same bits however it is cut.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from lowering import build, ops
+from lowering.analysis.lengths import longest
+from lowering.analysis.ties import compared_sums, is_sum, parted
+from lowering.analysis.work import Work
+from lowering.errors import Unsupported
+from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.rewrite import Rewriter
+from lowering.ir.types import LONGEST_CHAIN, Dim
+from lowering.ops import control
+from lowering.ops.functions import neutral
+from lowering.ops.reductions import reduced_axes
+from lowering.rewriting.cascade import Cascade
+from lowering.rewriting.nests import NestRewriter, replay
+from lowering.rewriting.slicing import term_at
+
+_MOST_STORED = 1 << 22
+_TERMS_A_STEP = 8
+_MOST_ROUNDS = 8
+"""Settling one sum changes the cuts, which may part another."""
+
+
+class _Marker(Rewriter):
+    def __init__(self, numbers: Mapping[Node, int]) -> None:
+        super().__init__()
+        self.numbers = numbers
+
+    def visit(self, node: Node) -> Node:
+        new = super().visit(node)
+        return build.emit(ops.Compared(self.numbers[node]), new) if node in self.numbers else new
+
+
+class _Unmarker(Rewriter):
+    def visit(self, node: Node) -> Node:
+        return self(node.args[0]) if isinstance(node.op, ops.Compared) else super().visit(node)
+
+
+def _in_order(lengths: Sequence[Dim], term: Callable[..., Node], combine: ops.Function, like: Node) -> Node:
+    """Combines `term(*position)` over all positions, in an order that depends on the lengths alone."""
+    if not lengths:
+        return build.broadcast(term(), like.shape)
+    (length, *rest), unit = lengths, build.full(like.type, neutral(combine, like.dtype))
+    each = _TERMS_A_STEP if isinstance(length, int) else 1
+
+    def terms(first: Node, count: int) -> list[Node]:
+        return [_in_order(rest, functools.partial(term, first + k), combine, like) for k in range(count)]
+
+    def step(number: Node, running: Node, *state: Node) -> list[Node]:
+        return cascade.advanced([functools.reduce(combine, terms(number * each, each), running), *state])
+
+    steps, left = divmod(length, each) if isinstance(length, int) else (length, 0)
+    cascade = Cascade(longest(steps), [unit], lambda a, b: [combine(a[0], b[0])], LONGEST_CHAIN)
+    (total,) = cascade.total(build.loop(0, steps, [unit, *cascade.initial], step))
+    return functools.reduce(combine, terms(build.index(steps) * each, left), total)
+
+
+def _term_by_term(node: Node) -> Node:
+    lengths = [length for length, _ in reduced_axes(node)]
+    return _in_order(lengths, lambda *position: term_at(node, position), node.op_as(ops.Reduction).function, node)
+
+
+class _Settler(NestRewriter):
+    def __init__(self, sums: Collection[Node]) -> None:
+        super().__init__()
+        self.sums = sums
+
+    def visit(self, node: Node) -> Node:
+        new = super().visit(node)
+        if node not in self.sums:
+            return new
+        if self.can_stage(new) and Work(()).elements(new.shape) * self.items <= _MOST_STORED:
+            self.notes.append(f"the sum at {node.source} is compared with itself, so it is computed once and stored")
+            return self.stage([new], lambda region: replay(region.effects))[0]
+        self.notes.append(f"the sum at {node.source} is compared with itself, so its terms are added in a fixed order")
+        return _Orderer()(new)
+
+
+class _Orderer(Rewriter):
+    """Fixes the order of every sum that a value depends on."""
+
+    def visit(self, node: Node) -> Node:
+        if isinstance(node.op, ops.Cumulate) and is_sum(node):
+            return node.op.one_by_one(self(node.args[0]))
+        if not isinstance(node.op, ops.Reduction) or not is_sum(node):
+            return super().visit(node)
+        args = self.all(node.args)
+        with build.setting(simplifying=False):
+            plain = self.remake(node, args)
+        return _term_by_term(plain)
+
+    def control(self, node: Node) -> Sequence[Node]:
+        if not isinstance(node.op, ops.Chunked):
+            return super().control(node)
+        first, one = self.all(control.initial(node)), build.index(1)
+
+        def step(position: Node, *carried: Node) -> list[Node]:
+            if isinstance(node.op, ops.Sweep):
+                return self.inline(node.regions[0], [position, one, *carried])
+            return self.inline(node.regions[1], [*carried, *self.inline(node.regions[0], [position, one])])
+
+        return build.loop(0, self(node.args[0]), first, step)
+
+
+def keep_ties(program: Program, cut: Callable[[Program], Program]) -> Program:
+    """`cut` runs the passes that may compute a value twice. `drop_marks` must follow them."""
+    for _ in range(_MOST_ROUNDS):
+        sums = compared_sums(program)
+        if not sums:
+            return program
+        marked = _Marker({node: number for number, node in enumerate(sums)}).program(program)
+        broken = parted(cut(marked))
+        if not broken:
+            return marked
+        program = _Settler({sums[number] for number in broken}).program(program)
+    raise Unsupported("this sum is compared with itself, and no plan keeps its copies equal", sums[min(broken)].source)
+
+
+def drop_marks(program: Program) -> Program:
+    is_marked = any(isinstance(node.op, ops.Compared) for node in postorder(program.body.roots))
+    return _Unmarker().program(program) if is_marked else program

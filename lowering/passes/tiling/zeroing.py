@@ -1,0 +1,91 @@
+"""Find the buffers whose every element is written exactly once. They need no zeros first, and an add is a plain store.
+
+The plan's `filled` setting lists them.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from lowering import ops
+from lowering.ir.nodes import Node, Program, buffer_of, constant
+from lowering.ir.rewrite import Rewriter
+from lowering.ir.shapes import varying
+from lowering.ir.types import Buffer
+from lowering.ops.access import access, access_shape
+from lowering.rewriting.nests import Level, statements, with_filled
+from lowering.simplify.linear import coordinate_axis, linear
+
+Box = list[range]
+
+
+def _box(store: Node, nest: Sequence[Level | None]) -> Box | None:
+    """The elements that a store writes in all its loops, if they are a box and it writes each once."""
+    levels = {level.params[0]: level for level in nest if level is not None and level.is_static}
+    (valid, indices), shape = access(store), access_shape(store)
+    if len(levels) < len(nest) or constant(valid) is not True or store.op_as(ops.Store).combine not in (None, ops.ADD):
+        return None
+    unused: set[Node | int] = {*levels, *varying(shape)}
+    box = []
+    for index, length in zip(indices, buffer_of(store).shape):
+        form, digits = linear(index), []
+        first = form.offset
+        for atom, factor in form.terms.items():
+            axis, level = coordinate_axis(atom), levels.get(atom)
+            if (atom if axis is None else axis) not in unused:
+                return None
+            unused.remove(atom if axis is None else axis)
+            if level is not None:
+                first += factor * constant(level.args[0]) * (isinstance(level.op, ops.Loop))
+                digits.append((factor, constant(level.length)))
+                paired = [k for other, k in form.terms.items() if level.params[-1] in other.shape]
+                if isinstance(level.op, ops.Sweep) and paired != [factor]:
+                    return None
+            elif axis is not None and isinstance(shape[axis], int):
+                digits.append((factor, shape[axis]))
+            elif not any(levels[own].params[-1] in atom.shape for own in form.terms if own in levels):
+                return None
+        first += sum(factor * (count - 1) for factor, count in digits if factor < 0)
+        reached = 1
+        for factor, count in sorted((abs(factor), count) for factor, count in digits):
+            reached = reached * count if factor == reached else 0
+        if not 0 <= first < first + reached <= length:
+            return None
+        box.append(range(first, first + reached))
+    return None if unused else box
+
+
+def _cover(boxes: Sequence[Box | None], buffer: Buffer) -> bool:
+    """Whether they hold every element, and no two the same one."""
+    known = [box for box in boxes if box is not None]
+    if len(known) < len(boxes) or sum(math.prod(map(len, box)) for box in known) != buffer.size:
+        return False
+    pairs = itertools.combinations(known, 2)
+    return all(any(a.stop <= b.start or b.stop <= a.start for a, b in zip(*pair)) for pair in pairs)
+
+
+class _Overwriter(Rewriter):
+    def __init__(self, filled: Sequence[Buffer]) -> None:
+        super().__init__()
+        self.filled = filled
+
+    def visit(self, node: Node) -> Node:
+        if isinstance(node.op, ops.Store) and buffer_of(node) in self.filled:
+            return self.remake(node, self.all(node.args), ops.Store(node.op.buffer))
+        return super().visit(node)
+
+
+def find_fills(program: Program, in_parts: bool = True) -> Program:
+    """`in_parts` says whether a buffer without zeros keeps what one store wrote while another writes the rest."""
+    touches: dict[Buffer, list[Box | None]] = {}
+    for effect, nest in statements(program.body):
+        if isinstance(effect.op, ops.Memory):
+            box = _box(effect, nest) if isinstance(effect.op, ops.Store) else None
+            touches.setdefault(buffer_of(effect), []).append(box)
+    most = math.inf if in_parts else 1
+    filled = [x for x, own in touches.items() if x.initial is None and len(own) <= most and _cover(own, x)]
+    if not filled:
+        return program
+    return with_filled(_Overwriter(filled).program(program), filled)

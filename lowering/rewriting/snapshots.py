@@ -1,0 +1,74 @@
+"""Reading memory that a statement has not yet written from a *snapshot*: the argument it starts from, or a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from lowering import build, ops
+from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, postorder
+from lowering.ir.types import Buffer, Shape
+from lowering.ops import control
+from lowering.ops.access import is_ordered
+from lowering.rewriting.nests import NestRewriter
+
+
+def early_loads(effects: tuple[Node, ...], stored: set[Buffer]) -> Iterator[Node]:
+    """Those that no store among the effects can come before, and that read no buffer in `stored`."""
+    for effect in effects:
+        if isinstance(effect.op, ops.Load) and buffer_of(effect) not in stored:
+            yield effect
+        after = stored | set(buffers([effect], ops.Store))
+        runs_once = isinstance(effect.op, ops.If) or control.is_parallel(effect)
+        for region in effect.regions:
+            yield from early_loads(region.effects, stored if runs_once else after)
+        stored = after
+
+
+class Copier(NestRewriter):
+    def __init__(self, program: Program, loads: set[Node]) -> None:
+        super().__init__()
+        self.top, self.loads = program.body, loads
+        self.snapshots = {own: own.initial for own in program.outputs if own.initial in program.inputs}
+
+    def effects(self, region: Region) -> None:
+        if region is not self.top:
+            return super().effects(region)
+        self.entered.update(region.effects)
+        for statement in region.effects:
+            self.lookup(statement)
+            for buffer in buffers([statement], ops.Store):
+                self.snapshots.pop(buffer, None)
+
+    def snapshot(self, buffer: Buffer) -> Buffer:
+        home = self.temporary(buffer.name, buffer.dtype, buffer.shape)
+
+        def copy(start: Node, size: Node) -> None:
+            shape: Shape = (size, *buffer.shape[1:])
+            rows = [build.coordinate(shape, axis) + (0 if axis else start) for axis in range(len(shape))]
+            build.store(home, rows, build.load(buffer, rows))
+
+        with build.setting(regions=build.state.regions[: self.root]):
+            tiles = ops.Sweep(parallel=True, role=ops.Role.TILE)
+            build.control(tiles, [build.index(buffer.shape[0])], [copy])
+        return home.finished()
+
+    def visit(self, node: Node) -> Node:
+        if node not in self.loads:
+            return super().visit(node)
+        buffer = buffer_of(node)
+        source = self.snapshots[buffer] = self.snapshots.get(buffer) or self.snapshot(buffer)
+        return build.emit(ops.Load(source), *self.all(node.args))
+
+
+def changed_in_order(program: Program) -> set[Buffer]:
+    return {buffer_of(node) for node in postorder(program.body.roots) if is_ordered(node)}
+
+
+def read_arguments(program: Program) -> Program:
+    """Only the snapshots that need no copy, and only for loads that a loop takes apart."""
+    takes = (node for node in postorder(program.body.roots) if isinstance(node.op, ops.Take))
+    taken = {own for node in takes for own in node.args[0].free}
+    early = early_loads(program.body.effects, changed_in_order(program))
+    updated = {own for own in program.outputs if own.initial in program.inputs}
+    loads = {load for load in early if load in taken and buffer_of(load) in updated}
+    return Copier(program, loads).program(program) if loads else program

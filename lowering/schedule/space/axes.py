@@ -1,0 +1,189 @@
+"""Along which axis some stores are cut next, or what must be done first.
+
+Any axis is sound; the question is what its pieces would repeat. An axis is free if nearly all the work shrinks with it.
+Another is taken only under pressure for memory or for parallel work, and then what it would repeat is staged: computed
+once, by an earlier statement.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from lowering import ops
+from lowering.analysis.work import Work, estimate
+from lowering.ir.nodes import Node, buffer_of, buffers, children, postorder
+from lowering.ops.access import access_shape
+from lowering.rewriting.cuts import Cut, cuts, stores_of
+from lowering.rewriting.nests import NestRewriter, place_of
+from lowering.schedule.sites import Scheduler
+
+_LARGE_BLOCK = 1 << 14
+"""Elements in one value, beyond which a statement presses on memory."""
+_SHORTEST_ROW = 16
+"""A tile along the axis that lies in memory fills a vector at least."""
+_LARGE_WORK = 1 << 20
+_ENOUGH_ITEMS = 32
+"""A statement of so much work, in fewer parallel items than this, leaves workers idle."""
+_SHORTEST_CUT = 128
+"""A shorter axis is cut only if that is free."""
+_LONG = 1024
+"""Only a longer axis is worth repeating a contraction for."""
+_FEW_ROWS = 32
+MOST_GROWTH = 8
+"""Of a value that is staged only for speed, over the largest array that is read or written anyway."""
+_TOLERATED_SHARE = 0.25
+"""Of a statement's work, which every piece may repeat."""
+
+
+def is_free(cut: Cut) -> bool:
+    return cut.share <= min(_TOLERATED_SHARE, 16 / max(estimate(cut.length), 1)) and not cut.repeats_contraction
+
+
+class Block:
+    """What some statements would hold if they were cut no further, with every tile and chunk at its shortest."""
+
+    def __init__(self, effects: Sequence[Node], around: NestRewriter, scheduler: Scheduler) -> None:
+        machine, blocking = scheduler.machine, scheduler.blocking
+        self.work = work = Work(effects)
+        chunks = around.tiles | {param for param, owner in work.owners.items() if isinstance(owner.op, ops.Chunked)}
+        shapes = [*map(access_shape, stores_of(effects)), *(node.shape for node in work.nodes if node.op.is_heavy)]
+        rows = {shape[-1] for shape in map(access_shape, stores_of(effects)) if len(shape) > 1}
+        least = {size: _SHORTEST_ROW if size in rows else 1 for size in chunks}
+        stored = {d for store in stores_of(effects) for d in access_shape(store) if isinstance(d, int)}
+        products = (x.shape for x in work.nodes if isinstance(x.op, ops.Contract) and chunks & set(x.shape))
+        columns = (work.elements(tuple(d for d in shape if d in stored)) for shape in products)
+        self.has_wide_product = 0 < machine.widest_sum < max(columns, default=0)
+        """A matrix unit needs many rows of it, however few would fit."""
+        most = min(_LARGE_BLOCK, blocking.elements) if machine.widest_sum else _LARGE_BLOCK
+        self.is_large = max(work.elements(shape, least) for shape in shapes) > most
+        is_ragged = any(isinstance(d, Node) and d not in chunks for shape in shapes for d in shape)
+        self.fits = not self.is_large and not is_ragged
+
+
+def _stageable(stores: Sequence[Node]) -> set[Node]:
+    """The values that these stores compute themselves, and that a load could replace.
+
+    Staging what is being stored would never end, and a length must stay the one node that all types share.
+    """
+    computed = postorder([arg for store in stores for arg in store.args], within=lambda node: not node.effect)
+    lengths = [d for node in postorder(stores) for type in node.types for d in type.shape if isinstance(d, Node)]
+    return set(computed) - {*(store.args[0] for store in stores), *postorder(lengths)}
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Sweep along a cut. A serial sweep stays off the grid, so what it does not change is computed once, before it."""
+
+    cut: Cut
+    serial: bool = False
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Compute these values in earlier statements, and choose again."""
+
+    cut: Cut
+    """That which would repeat them."""
+    values: set[Node]
+
+
+class Separate:
+    """Choose for each store alone."""
+
+
+Way: TypeAlias = Tile | Stage | Separate | None
+"""None leaves the stores as they are."""
+
+
+class _Chooser:
+    def __init__(self, stores: Sequence[Node], around: NestRewriter, scheduler: Scheduler) -> None:
+        self.stores, self.around, self.scheduler = stores, around, scheduler
+        self.machine, self.blocking = scheduler.machine, scheduler.blocking
+        self.cuts = sorted(cuts(stores, around.tiles), key=lambda cut: not cut.is_static)
+
+    def preferred(self) -> Way:
+        if free := next(filter(is_free, self.cuts), None):
+            return Tile(free)
+        block = Block(self.stores, self.around, self.scheduler)
+        needs_workers = self.around.items < _ENOUGH_ITEMS and block.work.total > _LARGE_WORK
+        needs_memory, needs_workers = block.is_large or block.has_wide_product, needs_workers or block.has_wide_product
+        for cut in sorted(self.cuts, key=lambda cut: cut.share):
+            if not cut.is_static:
+                return Tile(cut, serial=cut.share > _TOLERATED_SHARE)
+            if found := self.under_pressure(cut, needs_memory, needs_workers):
+                return found
+        return Separate() if len(self.stores) > 1 and not self.cuts and not block.fits else None
+
+    def stageable(self, cut: Cut) -> tuple[set[Node], set[Node]]:
+        """Of what a cut would repeat, the values that an earlier statement could compute. And what it then reaches."""
+        able = _stageable(self.stores)
+        outer = {node for node in cut.repeated if node in able and self.around.can_stage(node)}
+        return outer, set(postorder(cut.region.effects, lambda node: () if node in outer else children(node)))
+
+    def ways(self) -> Iterator[Way]:
+        for cut in self.cuts:
+            yield Tile(cut)
+            if cut.repeated and cut.is_static:
+                outer, reached = self.stageable(cut)
+                yield Tile(cut, serial=True)
+                if outer:
+                    yield Stage(cut, self.worth_staging(outer & reached, outer))
+        if len(self.stores) > 1:
+            yield Separate()
+        if all(cut.is_static for cut in self.cuts):
+            yield None
+
+    def under_pressure(self, cut: Cut, needs_memory: bool, needs_workers: bool) -> Tile | Stage | None:
+        if estimate(cut.length) < _SHORTEST_CUT or not (needs_memory or needs_workers):
+            return None
+        outer, reached = self.stageable(cut)
+        still_repeats = any(isinstance(node.op, ops.Contract) for node in reached.intersection(cut.repeated) - outer)
+        # Smaller blocks are tried only because registers ran out, and then nothing else is left.
+        longest = min(_LONG, self.blocking.elements // _FEW_ROWS) if self.machine.widest_sum else _LONG
+        if still_repeats and (estimate(cut.length) <= longest or not needs_memory):
+            return None
+        if estimate(cut.length) <= _LONG and any(map(self.dwarfs_the_arrays, outer & reached)):
+            return Tile(cut) if needs_memory and estimate(cut.length) > longest else None
+        if outer and (needs_workers or cut.repeats_contraction):
+            return Stage(cut, self.worth_staging(outer & reached, outer))
+        return Tile(cut, serial=bool(outer)) if needs_memory else None
+
+    def dwarfs_the_arrays(self, value: Node) -> bool:
+        """Such a value is better streamed through the sums that take it."""
+        place = place_of(value.shape, value.free, self.around.nest)
+        largest = max(buffer.size for buffer in buffers(self.stores))
+        return place is not None and math.prod(place.shape) > MOST_GROWTH * largest
+
+    def worth_staging(self, needed: set[Node], outer: set[Node]) -> set[Node]:
+        """The `needed` values, and the other `outer` ones of like size, which several of them may share."""
+        work = Work(())
+        most = 4 * max(work.elements(shape) for shape in (*(x.shape for x in needed), *map(access_shape, self.stores)))
+        small = {value for value in outer if work.elements(value.shape) <= most}
+        # A reduction on its own would compute again a large value that is not kept.
+        return needed | {value for value in small if isinstance(value.op, ops.Contract | ops.Result) or small == outer}
+
+
+def _name(way: Way) -> str:
+    match way:
+        case Tile(cut, serial):
+            return f"cut {cut.name}{' in order' * serial}"
+        case Stage(cut):
+            return f"stage for {cut.name}"
+    return "whole" if way is None else "apart"
+
+
+def choose_axis(stores: Sequence[Node], around: NestRewriter, scheduler: Scheduler) -> Way:
+    chooser = _Chooser(stores, around, scheduler)
+    preferred = chooser.preferred()
+    ways = {_name(way): way for way in (*chooser.ways(), preferred)}
+    return ways[scheduler.decide("axis", subject_of(stores, around), _name(preferred), ways)]
+
+
+def subject_of(effects: Sequence[Node], around: NestRewriter) -> str:
+    stores = stores_of(effects)
+    names = ", ".join(dict.fromkeys(f"'{buffer_of(store).name}'" for store in stores))
+    lengths = (str(d) if isinstance(d, int) else "tile" if d in around.tiles else "n" for d in access_shape(stores[0]))
+    return f"{' x '.join(lengths) or 'one element'} of {names}"

@@ -1,0 +1,193 @@
+"""Which parallel loops of a statement go on the grid, and which buffers need a private copy for each worker.
+
+Two iterations *conflict* in a buffer if both may add into one element of it. They cannot run at once, unless each adds
+into a copy of its own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from lowering import build, ops
+from lowering.analysis.matrices import has_large_product
+from lowering.analysis.work import Work
+from lowering.ir.nodes import Node, Region, buffer_of, buffers, postorder
+from lowering.ir.types import Buffer
+from lowering.ops import control
+from lowering.ops.access import access, adds
+from lowering.rewriting.conflicts import conflicts
+from lowering.rewriting.nests import Level, statements
+from lowering.schedule.sites import Scheduler, described
+from lowering.simplify.linear import affine
+
+_SMALL_BUFFER = 1 << 13
+_SMALL_COPIES = 1 << 20
+"""A buffer of so few elements, whose copies have so few in all, is copied for every iteration that conflicts."""
+_WORTH_A_LAUNCH = 1 << 17
+"""Operations."""
+_MOST_PRIVATE = 1 << 28
+"""Elements in all the copies that are made to give idle workers something to do."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How one stage runs a nest of loops."""
+
+    parallel: list[Level]
+    strided: Level | None
+    """A loop whose iterations are dealt out in turn to the parts that the last parallel loop counts."""
+    serial: list[Level]
+    private: dict[Buffer, list[Level]]
+    """The buffers that have copies, and the parallel loops that pick the copy."""
+    dropped: frozenset[Buffer]
+    """The buffers that another stage adds to, so that this one does not."""
+
+
+def _names(buffers: Iterable[Buffer]) -> str:
+    return ", ".join(sorted(f"'{buffer.name}'" for buffer in buffers)) or "the stage"
+
+
+def _with_tall_tiles(parallel: list[Level], serial: list[Level]) -> tuple[list[Level], list[Level]]:
+    """Where a fold's chunks have gone on the grid and its tiles into a loop, each takes the other's step."""
+    on_grid = [level for level in parallel if level.role is ops.Role.CHUNK]
+    in_loop = [level for level in serial if level.role is ops.Role.TILE]
+    if len(on_grid) != 1 or len(in_loop) != 1 or in_loop[0].step <= on_grid[0].step:
+        return parallel, serial
+    steps = {on_grid[0]: in_loop[0].step, in_loop[0]: on_grid[0].step}
+
+    def changed(level: Level) -> Level:
+        return level.with_step(steps[level]) if level in steps else level
+
+    return list(map(changed, parallel)), list(map(changed, serial))
+
+
+class _Chooser:
+    def __init__(
+        self, nest: list[Level], effects: Sequence[Node], scheduler: Scheduler, dropped: frozenset[Buffer]
+    ) -> None:
+        self.nest, self.effects, self.dropped = nest, effects, dropped
+        self.scheduler, self.machine = scheduler, scheduler.machine
+        self.movable = [level for level in nest if level.is_static and not level.is_serial]
+        self.conflicts = [self.conflicts_of(level) for level in self.movable]
+        accesses = [node for node in postorder(effects) if isinstance(node.op, ops.Memory) and node.effect]
+        self.not_summed = {buffer_of(node) for node in accesses if not adds(node)}
+        self.summed = set(buffers(effects, ops.Store)) - dropped - self.not_summed
+        self.small = {buffer for buffer in self.summed if self.is_small(buffer)}
+
+    def conflicts_of(self, level: Level) -> set[Buffer]:
+        return conflicts(level, self.nest, self.effects) - self.dropped
+
+    def conflicting(self, buffer: Buffer) -> list[Level]:
+        return [level for level, own in zip(self.movable, self.conflicts) if buffer in own]
+
+    def is_small(self, buffer: Buffer) -> bool:
+        copies = math.prod(level.steps for level in self.conflicting(buffer))
+        fits = buffer.size <= _SMALL_BUFFER and buffer.size * copies <= _SMALL_COPIES
+        return self.machine.workers > 1 and ((fits and buffer.size < 8 * copies) or self.holds_bins(buffer))
+
+    def holds_bins(self, buffer: Buffer) -> bool:
+        """Whether it is small, and blocks of products are scattered into it."""
+        stores = (node for node in postorder(self.effects) if adds(node) and buffer_of(node) is buffer)
+        is_scattered = any(not affine(index) for store in stores for index in access(store)[1])
+        has_products = has_large_product(self.effects, self.scheduler.blocking.alignment)
+        return not self.machine.caches_stores and buffer.size <= _SMALL_BUFFER and is_scattered and has_products
+
+    def parallel_levels(self) -> list[Level]:
+        """Those that conflict only in small buffers, as long as the copies of those stay few."""
+        found: list[Level] = []
+        for level in (level for level, own in zip(self.movable, self.conflicts) if own <= self.small):
+            copies = (
+                buffer.size * math.prod(own.steps for own in self.conflicting(buffer) if own in (*found, level))
+                for buffer in self.small
+            )
+            if max(copies, default=0) <= _SMALL_COPIES:
+                found.append(level)
+        return found
+
+    def separate_sums(self) -> list[set[Buffer]]:
+        """Where workers cannot share accumulators, the sums that conflict in different loops each get a stage."""
+        groups: dict[tuple[bool, ...], set[Buffer]] = {}
+        for buffer in self.summed - self.small:
+            groups.setdefault(tuple(buffer in own for own in self.conflicts), set()).add(buffer)
+        if len(groups) < 2 or self.not_summed:
+            return []
+        subject = f"the sums into {_names(self.summed)}"
+        if not self.scheduler.agrees("separate", subject, not self.machine.caches_stores):
+            return []
+        first, *others = sorted(groups.values(), key=lambda group: min(buffer.name for buffer in group))
+        return [first | self.small, *others]
+
+    def loop_to_stride(self, serial: Sequence[Level], parts: int) -> Level | None:
+        """Of the loops that could be dealt out to so many parts, the one that needs the least copied."""
+
+        def copied(level: Level) -> int:
+            return sum(buffer.size for buffer in self.conflicts_of(level))
+
+        def is_possible(level: Level) -> bool:
+            is_fixed = all(arg.free.isdisjoint(other.params) for arg in level.args for other in serial)
+            if not is_fixed or level.is_serial or level.steps < 2 * parts:
+                return False
+            return self.conflicts_of(level) <= self.summed and copied(level) * parts < _MOST_PRIVATE
+
+        return min(filter(is_possible, serial), key=copied, default=None)
+
+    def has_light_copies(self, level: Level | None, parts: int) -> bool:
+        """Whether memory sets the pace, as for a layer norm's gradient, and the copies add little to its traffic."""
+        if level is None or has_large_product(self.effects, self.scheduler.blocking.alignment):
+            return False
+        copied = sum(buffer.size for buffer in self.conflicts_of(level))
+        return copied * parts <= max(buffer.size for buffer in buffers(self.effects))
+
+    def grid(self) -> Grid:
+        workers = self.machine.workers
+        parallel = self.parallel_levels()
+        serial = [level for level in self.nest if level not in parallel]
+        private = {buffer: [own for own in self.conflicting(buffer) if own in parallel] for buffer in self.small}
+        items = math.prod(level.steps for level in parallel)
+        leaves_idle, parts = items % workers and items < 2 * workers, workers // math.gcd(items, workers)
+        strided = self.loop_to_stride(serial, parts) if parts > 1 else None
+        pays = bool(leaves_idle) and (self.machine.caches_stores or self.has_light_copies(strided, parts))
+        if strided is not None and not self.scheduler.agrees("copies", f"{parts} parts of {_names(self.summed)}", pays):
+            strided = None
+        if strided is not None:
+            counter = build.param(strided.params[0].type, name="part")
+            parallel.append(Level(ops.Loop(), (build.index(0), build.index(parts)), (counter,)))
+            serial.remove(strided)
+            for buffer in self.conflicts_of(strided):
+                private.setdefault(buffer, []).append(parallel[-1])
+        if self.machine.matrix_rows and not private:
+            parallel, serial = _with_tall_tiles(parallel, serial)
+        copied = sorted((buffer for buffer in private if private[buffer]), key=lambda buffer: buffer.name)
+        return Grid(parallel, strided, serial, {buffer: private[buffer] for buffer in copied}, self.dropped)
+
+
+def choose_grids(
+    nest: list[Level], effects: Sequence[Node], scheduler: Scheduler, dropped: frozenset[Buffer] = frozenset()
+) -> list[Grid]:
+    """One for each stage that the statement becomes."""
+    chooser = _Chooser(nest, effects, scheduler, dropped)
+    if not (groups := chooser.separate_sums()):
+        return [chooser.grid()]
+    return [grid for own in groups for grid in choose_grids(nest, effects, scheduler, dropped | (chooser.summed - own))]
+
+
+def choose_repeat(loop: Node, scheduler: Scheduler) -> bool:
+    """Whether the parallel loops inside an ordered one become stages, which each of its steps launches."""
+    if not isinstance(loop.op, ops.Loop) or loop.op.parallel or loop.types or scheduler.machine.workers == 1:
+        return False
+    body = loop.regions[0]
+    # A stage sees no value of another, and a sum into private copies would add those of earlier steps again.
+    is_linked = any(own in effect.free for effect in body.effects for own in body.effects if own is not effect)
+    has_plain_bounds = not any(node.regions for node in postorder(loop.args))
+    if is_linked or not has_plain_bounds or not any(map(control.is_parallel, body.effects)):
+        return False
+    if any(conflicts(level, [level], own.regions[0].effects) for own, level in _parallel_loops(body)):
+        return False
+    pays = Work(body.effects).total > _WORTH_A_LAUNCH * len(body.effects)
+    return scheduler.agrees("repeat", described("the loop", build.dim(control.length(loop)), loop), pays)
+
+
+def _parallel_loops(body: Region) -> Iterator[tuple[Node, Level]]:
+    return ((node, Level.of(node)) for node, _ in statements(body) if control.is_parallel(node))

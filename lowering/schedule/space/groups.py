@@ -1,0 +1,146 @@
+"""Which statements are cut together, and so share a stage.
+
+Stores that share heavy work form a *group*, which is always cut as one unless its chooser parts it. Groups that read
+the same large arrays form a *family*. It is cut as one where that is free, and saves work or passes over memory.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from lowering import ops
+from lowering.analysis.effects import finished_reads
+from lowering.analysis.work import Work, estimate
+from lowering.ir.nodes import Node, buffer_of, postorder
+from lowering.ir.types import F32, F64, Buffer
+from lowering.ops.access import access_shape, adds
+from lowering.rewriting.cuts import Cut, cuts, linear_arguments, stores_of
+from lowering.rewriting.nests import NestRewriter
+from lowering.schedule.sites import Scheduler
+from lowering.schedule.space.axes import Block, is_free, subject_of
+
+_LARGE_ARRAY = 1 << 16
+"""Elements. Reading a smaller one twice costs little."""
+_LITTLE_ARITHMETIC = 64
+"""Operations for each element that is moved, below which memory sets the pace."""
+_SHORTEST_SHARED = 16
+_MOST_GROWTH = 1.2
+_MOST_WAYS = 2
+
+
+def heavy_work(roots: Iterable[Node]) -> set[Node]:
+    computed = postorder(roots, within=lambda node: not node.effect)
+    return {node for node in computed if isinstance(node.op, ops.Reduction) or node.regions}
+
+
+def _large_reads(store: Node) -> set[Buffer]:
+    computed = postorder(store.args, within=lambda node: not node.effect)
+    loads = (node for node in computed if isinstance(node.op, ops.Load))
+    return {buffer_of(load) for load in loads if buffer_of(load).size >= _LARGE_ARRAY}
+
+
+def _joined(stores: Sequence[Node], shared: Mapping[Node, Collection[object]]) -> list[list[Node]]:
+    """Runs of stores, joined where they share something. None passes a store that it must follow."""
+    groups: list[list[Node]] = []
+    for store in stores:
+        finished, own, home = finished_reads([store]), set(shared[store]), None
+        for group in reversed(groups):
+            if any(buffer_of(other) in finished for other in group):
+                break
+            if any(own.intersection(shared[other]) for other in group):
+                home = group
+            if any(buffer_of(other) is buffer_of(store) and not (adds(other) and adds(store)) for other in group):
+                break
+        if home is None:
+            groups.append([store])
+        else:
+            home.append(store)
+    return groups
+
+
+def groups_of(stores: Sequence[Node]) -> list[list[Node]]:
+    return _joined(stores, {store: heavy_work(store.args) for store in stores})
+
+
+def families_of(stores: Sequence[Node]) -> list[list[Node]]:
+    return _joined(stores, {store: {*heavy_work(store.args), *_large_reads(store)} for store in stores})
+
+
+def _are_apart(stores: Sequence[Node]) -> bool:
+    """Whether their order does not matter."""
+    return all(map(adds, stores)) or len(set(map(buffer_of, stores))) == len(stores)
+
+
+def _shared_products(family: Sequence[Node]) -> set[Node]:
+    uses = Counter(node for store in family for node in heavy_work(store.args) if isinstance(node.op, ops.Contract))
+    return {node for node, count in uses.items() if count > 1}
+
+
+def _is_stored_as_it_is(value: Node, sums: Collection[Node]) -> bool:
+    parts = [value.args[k] for k in linear_arguments(value)]
+    return value in sums or (bool(parts) and all(_is_stored_as_it_is(part, sums) for part in parts))
+
+
+def _sums_to_add_first(family: Sequence[Node]) -> list[Node]:
+    """The last sums of a shared product, if some store does more than add them: then it cannot be cut into terms."""
+    products, work = _shared_products(family), Work(())
+
+    @functools.cache
+    def is_sum(node: Node) -> bool:
+        is_float_sum = isinstance(node.op, ops.Reduction) and node.op.function is ops.ADD and node.dtype in (F32, F64)
+        return is_float_sum and not products.isdisjoint(postorder(node.args))
+
+    found: dict[Node, None] = {}
+    for store in family:
+        reached = postorder(store.args[:1], lambda node: () if node.regions or is_sum(node) else node.args)
+        sums = list(filter(is_sum, reached))
+        if not (adds(store) and _is_stored_as_it_is(store.args[0], sums)):
+            found |= dict.fromkeys(sums)
+    most = max(buffer_of(store).size for store in family)
+    fit = all(all(isinstance(d, int) for d in own.shape) and work.elements(own.shape) <= most for own in found)
+    return list(found) if fit and _are_apart(family) else []
+
+
+def _sharing_pays(family: Sequence[Node]) -> bool:
+    work = Work(family)
+    moved = sum(work.elements(access_shape(node)) for node in work.nodes if isinstance(node.op, ops.Memory))
+    if _shared_products(family):
+        return True
+    apart = sum(Work(group).total for group in groups_of(family))
+    return moved >= _LARGE_ARRAY and (work.total < _LITTLE_ARITHMETIC * moved or apart > _MOST_GROWTH * work.total)
+
+
+def choose_shared_cut(family: Sequence[Node], around: NestRewriter, scheduler: Scheduler) -> Cut | list[Node] | None:
+    """One cut for a whole family. Or the sums that must first get temporaries, to allow one. Or None, if each group is
+    to find its own."""
+    if len(family) == 1:
+        return None
+    most = _MOST_GROWTH * Work(family).total
+
+    def is_good(cut: Cut) -> bool:
+        return is_free(cut) and cut.work <= most and (not cut.has_terms or estimate(cut.length) >= _SHORTEST_SHARED)
+
+    if len(groups_of(family)) == 1 and any(map(is_good, cuts(family, around.tiles))):
+        return None
+    sums = [] if around.nest else _sums_to_add_first(family)
+    ways: dict[str, Cut | list[Node]] = {"sums first": sums} if sums else {}
+    for cut in itertools.islice(filter(is_good, cuts(family, around.tiles, with_terms=True)), _MOST_WAYS):
+        ways[f"cut {cut.name}"] = cut
+    preferred = next(iter(ways), "no") if ways and _sharing_pays(family) else "no"
+    return ways.get(scheduler.decide("share", subject_of(family, around), preferred, [*ways, "no"]))
+
+
+def choose_cut_through(effects: Sequence[Node], around: NestRewriter, scheduler: Scheduler) -> Cut | None:
+    """One cut for stores together with the loads, or the ordered loop, before them. None leaves those whole."""
+    stores = stores_of(effects)
+    if not stores or not finished_reads(effects).isdisjoint(map(buffer_of, stores)):
+        return None
+    ways = {f"cut {cut.name}": cut for cut in cuts(effects, around.tiles) if is_free(cut)}
+    is_small = bool(around.nest) and Block(effects, around, scheduler).fits
+    if scheduler.machine.blocks_in_registers and not any(own.regions for own in effects):
+        is_small = False  # the stores would still be cut, and would take their parts from values
+    preferred = "whole" if is_small else next(iter(ways), "whole")
+    return ways.get(scheduler.decide("axis", subject_of(effects, around), preferred, [*ways, "whole"]))

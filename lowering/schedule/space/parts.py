@@ -1,0 +1,27 @@
+"""Into how many parts a fold is split, where the loops around it cannot keep the workers busy."""
+
+from __future__ import annotations
+
+from lowering import build, ops
+from lowering.analysis.work import Work, estimate
+from lowering.ir.nodes import Node
+from lowering.rewriting.nests import NestRewriter
+from lowering.schedule.sites import Scheduler, described
+
+_WORTH_A_PART = 1 << 17
+"""Operations, below which starting a part and joining its summary cost more than they save."""
+_PARTS_A_WORKER = 4
+"""More parts than workers, since a mask may leave some parts nothing to do."""
+_FEWEST_CHUNKS = 4
+
+
+def choose_parts(fold: Node, around: NestRewriter, scheduler: Scheduler) -> int:
+    workers = scheduler.machine.workers
+    if workers == 1 or scheduler.options.chunk or around.items >= workers:
+        return 1
+    tiles = {level.params[1]: level.step for level in around.nest if isinstance(level.op, ops.Sweep)}
+    chunks = -(-estimate(fold.args[0]) // fold.op_as(ops.Fold).step)
+    most = _PARTS_A_WORKER * workers // around.items
+    preferred = min(most, chunks // _FEWEST_CHUNKS, int(Work(build.results(fold), tiles).total) // _WORTH_A_PART)
+    ways = [count for count in (1, workers, most, 4 * most) if count <= chunks]
+    return scheduler.decide("parts", described("the fold", build.dim(fold.args[0]), fold), max(preferred, 1), ways)

@@ -1,0 +1,310 @@
+"""Choose the `step` of every sweep and fold. Any step gives the same result, so this is only about speed.
+
+An axis along which a block reuses its operands gets a side of that block. One that only repeats the work (a batch) gets
+1. The rest start whole. Then axes are halved until the largest value fits the target and every worker has work.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from lowering import build, ops
+from lowering.analysis.predicates import candidates, has_masks
+from lowering.analysis.products import product_axes
+from lowering.analysis.work import Work, estimate, share_of_partition
+from lowering.ir.nodes import Node, Program, buffer_of, constant, postorder
+from lowering.ir.shapes import varying
+from lowering.ir.types import Dim
+from lowering.machine import Machine
+from lowering.ops import control
+from lowering.ops.access import access, access_shape
+from lowering.ops.contraction import label_sizes, labels
+from lowering.ops.reductions import reduced_axes
+from lowering.schedule.sites import Scheduler, described
+from lowering.schedule.space.steps import refined
+from lowering.simplify.linear import affine
+
+_WORTH_A_WORKER = 1 << 16
+_PIECES_OF_A_LENGTH = 4
+_FEW_VECTORS, _STRIP = 4, (8, 2048)
+_CARRIED = 256
+_CHUNKS_TO_SPLIT = 32
+_TREE = 2048
+"""Elements whose levels all stay in the first cache."""
+
+
+def _power_below(n: int) -> int:
+    return 1 << max(n, 1).bit_length() - 1
+
+
+def _even_step(length: int, most: int) -> int:
+    """A step that leaves no tail, unless that would be far shorter than `most`."""
+    return next((step for step in range(most, most // 4, -1) if length % step == 0), most)
+
+
+def _has_sides(product: Node) -> bool:
+    left, right, _ = labels(product)
+    return set(left) != set(right)
+
+
+def wants_tree(fold: Node, machine: Machine) -> bool:
+    """Whether a fold of single elements is to combine them pairwise, since its summary alone fills no vector."""
+    if not isinstance(fold.op, ops.Fold) or not fold.op.of_elements:
+        return False
+    is_short = all(Work(()).elements(type.shape) < machine.lanes for type in fold.types)
+    return machine.spreads_ops or (is_short and not machine.blocks_in_registers)
+
+
+class _Statement:
+    def __init__(self, root: Node, scheduler: Scheduler) -> None:
+        machine, blocking, options = scheduler.machine, scheduler.blocking, scheduler.options
+        self.root, self.machine, self.blocking, self.work = root, machine, blocking, Work([root])
+        # Outer loops first.
+        self.loops = {node.regions[0].params[1]: node for node in self.work.nodes if isinstance(node.op, ops.Chunked)}
+        self.lengths = {size: max(estimate(loop.args[0]), 1) for size, loop in self.loops.items()}
+        self.tiles = [size for size, loop in self.loops.items() if control.role(loop) is ops.Role.TILE]
+        self.steps: dict[Node, int] = dict(self.lengths)
+        self.fixed: set[Node] = set()
+        self.sides: set[Node] = set()
+        self.contractions = sorted(
+            (n for n in self.work.nodes if isinstance(n.op, ops.Contract)), key=self.work.of, reverse=True
+        )
+        self.accesses = [node for node in self.work.nodes if isinstance(node.op, ops.Memory)]
+        self.block_sides()
+        self.fit_ragged_axes()
+        for size, loop in self.loops.items():
+            if isinstance(loop.op, ops.Fold) and loop.op.of_elements:
+                summary = max(self.work.elements(type.shape) for type in loop.types)
+                tree = max(_power_below(blocking.elements // max(summary, 1)), 2) if machine.spreads_ops else _TREE
+                self.steps[size] = min(self.steps[size], tree if wants_tree(loop, machine) else blocking.longest_chain)
+                self.fixed.add(size)
+        for size, loop in self.loops.items():
+            forced = loop.op_as(ops.Chunked).step or (options.tile if size in self.tiles else options.chunk)
+            if forced and (
+                size in self.sides or not self.sides or size not in self.tiles or loop.op_as(ops.Chunked).step
+            ):
+                self.steps[size] = min(forced, self.lengths[size])
+                self.fixed.add(size)
+        self.shrink()
+        self.carried_tiles = self.shorten_carried_tiles() if machine.near_bytes and not self.contractions else set()
+
+    def cap(self, size: Dim, most: int) -> None:
+        if isinstance(size, Node) and size in self.steps and size not in self.sides:
+            self.steps[size] = min(self.steps[size], max(most, 1))
+            self.sides.add(size)
+
+    def block_sides(self) -> None:
+        products = list(filter(_has_sides, self.contractions))
+        for node in products:
+            self.contraction_sides(node)
+        settled = {d for node in products for d in node.shape} if self.sides else set()
+        for node in (node for node in self.work.nodes if isinstance(node.op, ops.Reduce)):
+            # A value with two axes, whose operands each lack one of them: pairs without a contraction.
+            own = [d for d in node.args[0].shape if d in self.loops and d not in settled]
+            loads = [x.shape for x in postorder(node.args) if isinstance(x.op, ops.Load)]
+            lacking = [d for d in own if any(d not in shape and set(own) & set(shape) for shape in loads)]
+            for d in lacking if len(lacking) > 1 else ():
+                self.cap(d, self.blocking.rows if d in self.tiles else self.blocking.chunk)
+        for size in self.tiles if self.sides else ():
+            if size not in self.sides and not self.is_contiguous(size):
+                self.steps[size] = 1
+
+    def contraction_sides(self, node: Node) -> None:
+        machine, blocking, (left, right, out), sizes = self.machine, self.blocking, labels(node), label_sizes(node)
+        free = [[sizes[k] for k in out if k not in other] for other in (right, left)]
+        streamed = [d for d in sizes.values() if isinstance(d, Node) and d in self.loops and d not in self.tiles]
+        chunks = [d for d in streamed if control.role(self.loops[d]) is not ops.Role.SUM]
+        wants_tall_tiles = self.wants_tall_tiles(chunks)
+        if blocking.product and not chunks and (axes := product_axes(node, self.loops.values())):
+            self.cap(axes[0], math.gcd(self.lengths[axes[0]], blocking.product[0]))
+            self.cap(axes[1], blocking.product[1])
+            for d in streamed:
+                self.cap(d, _even_step(self.lengths[d], blocking.product[2]))
+        if machine.near_bytes and not chunks:
+            self.read_in_strips(node, streamed)
+        fixed = math.prod(length for length, _ in reduced_axes(node) if isinstance(length, int))
+        for length, _ in reduced_axes(node) if fixed > 1 else ():
+            if length in streamed and length not in chunks:
+                self.cap(length, _power_below(blocking.longest_sum // fixed))
+        for d in streamed:
+            # The work within a scan's chunk grows with the square of its length.
+            is_scan = (
+                d in chunks
+                and isinstance(self.loops[d].op, ops.Sweep)
+                and control.role(self.loops[d]) is ops.Role.WRITTEN
+            )
+            self.cap(
+                d, min(blocking.chunk, blocking.scan) if is_scan else blocking.chunk if d in chunks else blocking.square
+            )
+        plain_sides = (blocking.rows, blocking.chunk) if machine.matrix_rows else (blocking.square, blocking.square)
+        for side, plain in zip(free, plain_sides):
+            rows = plain if wants_tall_tiles or not chunks else blocking.rows
+            rows //= math.prod(self.size(d) for d in side if d not in self.tiles)
+            tiles = [d for d in reversed(side) if d in self.tiles]
+            if machine.matrix_rows:  # rows that come from one axis make a plain matrix
+                tiles.sort(key=lambda d: self.lengths[d] < rows)
+            for d in tiles:
+                self.cap(d, _power_below(rows))
+                rows //= self.size(d)
+                if machine.matrix_rows and rows <= 1:
+                    break
+
+    def read_in_strips(self, product: Node, streamed: Sequence[Node]) -> None:
+        """A few vectors times a matrix sum down its columns. Only a few long rows at once come at full speed."""
+        matrix = max((x.shape for x in product.args[:2]), key=self.work.elements)
+        is_thin = self.work.elements(product.op.domain(product)) <= _FEW_VECTORS * self.work.elements(matrix)
+        loads = (x for x in self.accesses if isinstance(x.op, ops.Load) and set(x.shape) >= set(matrix))
+        rows = [d for load in loads for d in access(load)[1][-1].shape if d in self.tiles]
+        if is_thin and rows and streamed:
+            self.cap(rows[0], _STRIP[1])
+            self.cap(streamed[0], _STRIP[0])
+
+    def fit_ragged_axes(self) -> None:
+        """Half of a length's last piece is padding. Short rows that gather their elements gain nothing from pieces."""
+        for size, loop in self.loops.items():
+            if share := share_of_partition(loop.args[0]):
+                gathers = any(size in x.shape and not affine(x) for node in self.accesses for x in access(node)[1])
+                step = max(_power_below(share // _PIECES_OF_A_LENGTH), self.blocking.alignment)
+                is_short = share <= _PIECES_OF_A_LENGTH * self.blocking.alignment and not self.machine.spreads_ops
+                self.steps[size] = (
+                    1 if gathers and is_short and not self.machine.blocks_in_registers else min(self.steps[size], step)
+                )
+            elif self.machine.spreads_ops and constant(loop.args[0]) is None:  # its bound may be far too high
+                share = _power_below(self.blocking.elements // _PIECES_OF_A_LENGTH // self.parallel_items())
+                self.steps[size] = min(self.steps[size], max(share, self.blocking.scan))
+
+    def shorten_carried_tiles(self) -> set[Node]:
+        """A loop that only computes on its carried values runs fastest while those stay in the first cache."""
+        found: set[Node] = set()
+        for loop in (node for node in self.work.nodes if isinstance(node.op, ops.Loop | ops.While) and node.types):
+            tiles = [size for size in self.tiles if any(size in type.shape for type in loop.types)]
+            inside = (node for region in loop.regions for node in region.nodes if isinstance(node.op, ops.Memory))
+            if not any(set(tiles) & set(access_shape(node)) for node in inside):
+                while self.work.elements(tuple(tiles), self.steps) > _CARRIED and self.halve(tiles):
+                    found.update(tiles)
+        return found
+
+    def limits(self) -> dict[Node, int]:
+        """The longest step of each loop that the cost model may change. A longer sum would lose digits."""
+        settled = self.fixed | self.carried_tiles
+        free = (
+            size for size, loop in self.loops.items() if size not in settled and not share_of_partition(loop.args[0])
+        )
+        most = {
+            size: math.inf if size in self.tiles else max(self.steps[size], self.blocking.longest_sum) for size in free
+        }
+        return {size: int(min(self.lengths[size], limit)) for size, limit in most.items()}
+
+    def balanced(self, steps: Mapping[Node, int]) -> dict[Node, int]:
+        """As many tiles, of nearly one size, so that the last is not mostly padding. Masks want them aligned."""
+        if not self.machine.near_bytes or has_masks([self.root]):
+            return dict(steps)
+        found = dict(steps)
+        for size in self.tiles:
+            length, unit = self.lengths[size], self.blocking.alignment
+            if size not in self.fixed and steps[size] > unit and constant(self.loops[size].args[0]) is not None:
+                pieces = math.ceil(length / steps[size])
+                found[size] = min(steps[size], math.ceil(length / pieces / unit) * unit)
+        return found
+
+    def wants_tall_tiles(self, chunks: Sequence[Dim]) -> bool:
+        """Whether a taller tile pays by reading a fold's sources less often: they outgrow the caches, or each chunk
+        of a long one must be widened or packed."""
+        unit = dict.fromkeys(self.tiles, 1)
+        sources = [
+            x for x in self.accesses if isinstance(x.op, ops.Load) and x.dtype.is_float and set(chunks) & set(x.shape)
+        ]
+        read = sum(self.work.elements(x.shape, unit) for x in sources)
+        is_copied = any(
+            x.dtype.is_narrow or any(set(chunks) & set(i.shape) for i in access(x)[1][:-2]) for x in sources
+        )
+        is_long = all(self.lengths[d] >= 16 * self.blocking.rows for d in self.loops if d in chunks)
+        pays = self.machine.near_bytes and (read > self.machine.near_bytes or (is_copied and is_long))
+        return bool(pays) and not any(self.is_masked(self.loops[d]) for d in self.loops if d in chunks)
+
+    def is_masked(self, loop: Node) -> bool:
+        """Whether a mask bounds each row on both sides, so that a tall tile would waste work at its edges."""
+        pairs = [node.args for node in candidates(loop.regions[0]) if node.op in (ops.AND, ops.OR)]
+        return any(all(len(varying(arg.shape)) > 1 for arg in pair) for pair in pairs)
+
+    def size(self, length: Dim) -> int:
+        return self.work.elements((length,), self.steps)
+
+    def is_contiguous(self, size: Node) -> bool:
+        return any(size in index.shape for node in self.accesses for index in access(node)[1][-1:])
+
+    def shrink(self) -> None:
+        machine, blocking = self.machine, self.blocking
+        reads_count = not self.sides or not machine.near_bytes
+        shapes = [access_shape(node) for node in self.accesses if isinstance(node.op, ops.Store) or reads_count]
+        shapes += [node.shape for node in self.work.nodes if isinstance(node.op, ops.Combining)]
+        shapes += [node.args[0].shape for node in self.work.nodes if isinstance(node.op, ops.Reduce | ops.Cumulate)]
+        budget = blocking.elements if self.contractions else blocking.elements // 4
+        if machine.spreads_ops:  # nothing is cut while no value is larger than the arrays are anyway
+            arrays = max((buffer_of(node).size for node in self.accesses), default=0)
+            budget = arrays if all(self.work.elements(x, self.steps) <= arrays for x in shapes) else blocking.elements
+        for shape in sorted(shapes, key=self.work.elements, reverse=True):
+            while self.work.elements(shape, self.steps) > budget and self.halve([d for d in self.loops if d in shape]):
+                pass
+        outer = self.parallel_items()
+        wanted = 1 if machine.workers == 1 else min(2 * machine.workers, int(self.work.total) // _WORTH_A_WORKER)
+        shortest = self.shortest_side()
+        while outer * math.prod(-(-self.lengths[d] // self.steps[d]) for d in self.tiles) < wanted and self.halve(
+            self.tiles, shortest
+        ):
+            pass
+
+    def parallel_items(self) -> int:
+        loops = (n for n in self.work.nodes if isinstance(n.op, ops.Loop) and control.is_parallel(n))
+        return math.prod(max(estimate(n.args[1] - n.args[0]), 1) for n in loops)
+
+    def shortest_side(self) -> int:
+        """A matrix unit wastes a short tile. Where a long fold can be split, its parts keep the workers busy."""
+        if not self.contractions or not self.machine.matrix_rows:
+            return 0
+        folds = (size for size, loop in self.loops.items() if isinstance(loop.op, ops.Fold))
+        can_split = any(self.lengths[size] >= _CHUNKS_TO_SPLIT * self.steps[size] for size in folds)
+        return self.blocking.rows if can_split else self.machine.matrix_rows
+
+    def halve(self, sizes: Sequence[Node], shortest_side: int = 0) -> bool:
+        def least(size: Node) -> int:
+            if size in self.sides and shortest_side:
+                return shortest_side
+            return (
+                self.blocking.alignment
+                if size in self.sides or self.is_contiguous(size) or size not in self.tiles
+                else 1
+            )
+
+        able = [size for size in sizes if size not in self.fixed and self.steps[size] > least(size)]
+        if not able:
+            return False
+        rank = lambda d: (d in self.sides, self.is_contiguous(d), -self.steps[d] * (d in self.sides))  # noqa: E731
+        chosen = min(able, key=rank)
+        self.steps[chosen] = max(_power_below(self.steps[chosen] - 1), least(chosen))
+        return True
+
+
+def _ways(length: int, preferred: int) -> list[int]:
+    """The steps that are worth a try: powers of two near the preferred one, and the whole axis if it is as near."""
+    near = [_power_below(preferred) << 3 >> shift for shift in range(6)]
+    return sorted({min(step, length) for step in near if step} | {preferred} | ({1} if preferred <= 16 else set()))
+
+
+def choose_steps(program: Program, scheduler: Scheduler) -> dict[Node, int]:
+    """For each sweep and fold, the most elements in one of its chunks."""
+    preferred: dict[Node, int] = {}
+    fixed: set[Node] = set()
+    for effect in program.body.effects:
+        statement = _Statement(effect, scheduler)
+        preferred |= statement.balanced(refined(effect, statement.steps, statement.limits(), scheduler.machine))
+        fixed |= statement.fixed
+    steps = {}
+    for loop in reversed([node for node in postorder(program.body.roots) if isinstance(node.op, ops.Chunked)]):
+        size, length = loop.regions[0].params[1], loop.args[0]
+        step = preferred.get(size, scheduler.blocking.chunk)
+        what = "the tiles" if control.role(loop) is ops.Role.TILE else "the chunks"
+        ways = [] if size in fixed else _ways(max(estimate(length), 1), step)
+        steps[loop] = scheduler.decide("step", described(what, build.dim(length), loop), step, ways)
+    return steps

@@ -1,0 +1,108 @@
+"""Which axis of a reduction or a contraction is walked in chunks, as a fold."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from lowering import build, ops
+from lowering.analysis.matrices import sides
+from lowering.analysis.products import product_axes
+from lowering.analysis.work import estimate, is_light
+from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.types import Dim
+from lowering.ops import control
+from lowering.ops.reductions import Reduced, reduced_axes
+from lowering.rewriting.slicing import Slicer
+from lowering.schedule.sites import Scheduler, described
+
+_SHORTEST = 64
+"""A fold over a shorter axis is not worth a decision, unless the target's limits ask for it."""
+
+
+_LONGEST_BLOCK = 1 << 13
+
+
+def _is_matrix_product(node: Node) -> bool:
+    return isinstance(node.op, ops.Contract) and min(sides(node)) > 1
+
+
+class Streams:
+    def __init__(self, program: Program, scheduler: Scheduler) -> None:
+        self.scheduler, self.machine, self.blocking = scheduler, scheduler.machine, scheduler.blocking
+        self.nodes = list(postorder(program.body.roots))
+        self.loops = [node for node in self.nodes if isinstance(node.op, ops.Chunked)]
+        self.chunks = {loop.regions[0].params[1] for loop in self.loops}
+        folds = (loop for loop in self.loops if control.role(loop) not in (ops.Role.TILE, ops.Role.SUM))
+        self.starts = {loop.regions[0].params[0] for loop in folds}
+        products = filter(_is_matrix_product, self.nodes)
+        self.sides = self.chunks.intersection(length for product in products for length in product.shape)
+
+    def operand_widths(self, node: Node, axes: Sequence[int | None]) -> Iterator[int]:
+        """The elements, for one step of the axis, of each operand of a matrix product that it runs through.
+
+        A reduction of rows that a product also takes counts as one, since it must take as many rows at once.
+        """
+        reached = Slicer(build.span(0, 1), zip(node.args, axes)).reached
+        operands = {x for own in (node, *(x for x, _ in reached)) if _is_matrix_product(own) for x in own.args[:2]}
+        if isinstance(node.op, ops.Reduce) and not self.sides.isdisjoint(node.shape):
+            operands.add(node.args[0])
+        # An axis that a later sum is about to cut into chunks will not be wide for long.
+        later = {length for length, terms in self.long_sums if node in terms}
+        for x, axis in (slot for slot in reached if slot[0] in operands):
+            yield math.prod(d for k, d in enumerate(x.shape) if k != axis and isinstance(d, int) and d not in later)
+
+    @functools.cached_property
+    def long_sums(self) -> list[tuple[Dim, set[Node]]]:
+        """Each long axis that is reduced, with all that its terms are computed from."""
+        axes = ((own.length, x) for x in self.nodes if isinstance(x.op, ops.Reduction) for own in reduced_axes(x))
+        return [(length, set(postorder(x.args))) for length, x in axes if estimate(length) > self.blocking.longest_sum]
+
+    def longest(self, node: Node, axes: Sequence[int | None]) -> int:
+        """The longest axis that is reduced without a fold."""
+        machine, blocking = self.machine, self.blocking
+        if machine.widest_sum and (widths := list(self.operand_widths(node, axes))):
+            return min(blocking.longest_sum, max(blocking.elements // max(widths), blocking.square))
+        if not isinstance(node.op, ops.Contract):
+            # Rows are summed as they lie in memory; a long column is no row.
+            return blocking.longest_row if axes[0] == node.args[0].rank - 1 else blocking.longest_sum
+        if machine.matrix_rows:
+            return blocking.longest_sum
+        if blocking.product and product_axes(node, self.loops):
+            return blocking.product[2]
+        # Within a fold, one operand is packed once for all chunks, and a long sum costs nothing more.
+        return (
+            min(blocking.longest_sum, 2 * blocking.square)
+            if node.free.isdisjoint(self.starts)
+            else blocking.longest_sum
+        )
+
+    def pays(self, node: Node, length: int, axes: Sequence[int | None]) -> bool:
+        if length <= self.longest(node, axes):
+            # With the later axes that it removes, it may still have too many terms for one chain of additions.
+            later = itertools.dropwhile(lambda own: own.axes != axes, reduced_axes(node))
+            terms = math.prod(own.length for own in later if isinstance(own.length, int))
+            return length > 1 and terms > max(self.longest(node, axes), _LONGEST_BLOCK)
+        if self.machine.widest_sum and any(self.operand_widths(node, axes)):
+            return True  # the operands would not fit
+        # If another reduction needs this axis whole, cutting it here would only compute the operand twice.
+        others = (own for own in postorder(node.args) if isinstance(own.op, ops.Reduce | ops.Cumulate))
+        is_needed_whole = any(length in own.args[0].shape and length not in own.shape for own in others)
+        return length > self.blocking.longest_row or not is_needed_whole or all(map(is_light, node.args))
+
+    def streams(self, node: Node, length: Dim, axes: Sequence[int | None]) -> bool:
+        if isinstance(length, Node) and isinstance(length.op, ops.Extent) and self.blocking.has_long_scans:
+            return self.pays(node, length.op.capacity, axes)
+        if isinstance(length, Node):  # a value of unknown length has no room, unless it is a chunk already
+            return not isinstance(length.op, ops.Extent) and length not in self.chunks
+        pays = self.pays(node, length, axes)
+        # One chain of additions along a very long axis would lose digits, so that is no way at all.
+        terms = math.prod(own.length for own in reduced_axes(node) if isinstance(own.length, int))
+        if (length < _SHORTEST and not pays) or (terms > self.blocking.longest_row and pays):
+            return pays
+        return self.scheduler.agrees("stream", described(f"the {node.op}", length, node), pays)
+
+    def choose(self, node: Node) -> Reduced | None:
+        return next((axis for axis in reduced_axes(node) if self.streams(node, *axis)), None)

@@ -1,0 +1,47 @@
+"""Whether a parallel loop becomes a tensor axis. It pays where the iterations are tiny, or read the same memory."""
+
+from __future__ import annotations
+
+from lowering import build, ops
+from lowering.analysis.work import Work, estimate
+from lowering.ir.nodes import Node, Region, constant
+from lowering.ops.access import access
+from lowering.schedule.sites import Scheduler, described
+from lowering.simplify.linear import linear
+
+_TINY = 128
+"""Elements in the largest value of an iteration."""
+_LITTLE_REUSE = 24
+"""Operations for each element that all iterations read."""
+
+
+def _is_column(load: Node, counter: Node) -> bool:
+    last = access(load)[1][-1]
+    return not last.rank and linear(last).terms.get(counter) == 1
+
+
+def _pays(body: Region) -> bool:
+    work = Work(body.effects)
+    loads = [node for node in work.nodes if isinstance(node.op, ops.Load) and node.rank and node.dtype.is_float]
+    read = {node: work.elements(node.shape) * work.repeats(node) for node in loads}
+    shared = sum(count for node, count in read.items() if body.params[0] not in node.free)
+    arithmetic = sum(work.of(node) for node in work.nodes if isinstance(node.op, ops.Combining))
+    largest = max((work.elements(node.shape) for node in work.nodes if node.types and not node.regions), default=1)
+    # An iteration that walks down a column uses one element of each cache line.
+    strided = sum(count for node, count in read.items() if _is_column(node, body.params[0]))
+    return (
+        largest < _TINY
+        or 2 * strided > sum(read.values())
+        or (2 * shared >= sum(read.values()) and 0 < arithmetic < _LITTLE_REUSE * shared)
+    )
+
+
+def choose_vectors(loop: Node, length: Node, body: Region, scheduler: Scheduler) -> bool:
+    varying = [node for node in body.nodes if body.params[0] in node.free]
+    is_ragged = any(body.params[0] in length.free for node in varying for length in node.lengths)
+    if estimate(length) <= 1 or is_ragged:
+        return False
+    # A loop of a runtime length stays off the grid, so a target of many slow workers would run it step by step.
+    is_serial = not scheduler.machine.caches_stores and constant(length) is None
+    pays = _pays(body) or (is_serial and not any(isinstance(node.op, ops.Combining) for node in body.nodes))
+    return scheduler.agrees("vectorize", described("the parallel loop", build.dim(length), loop), pays)
