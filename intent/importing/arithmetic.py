@@ -254,7 +254,7 @@ _PLAIN = {
     "sub": ops.SUB, "neg": ops.NEG, "abs": ops.ABS, "exp": ops.EXP, "exp2": ops.EXP2, "expm1": ops.EXPM1,
     "log": ops.LOG, "log1p": ops.LOG1P, "sin": ops.SIN, "cos": ops.COS, "tanh": ops.TANH, "logistic": ops.SIGMOID,
     "erf": ops.ERF, "sqrt": ops.SQRT, "rsqrt": ops.RSQRT, "floor": ops.FLOOR, "ceil": ops.CEIL, "or": ops.OR,
-    "xor": ops.XOR, "not": ops.NOT, "shift_left": ops.SHL, "add_any": ops.ADD,
+    "xor": ops.XOR, "not": ops.NOT, "shift_left": ops.SHL, "add_any": ops.ADD, "atan": ops.ATAN, "atan2": ops.ATAN2,
 }  # fmt: skip
 ELEMENTWISE: dict[str, Callable[..., Node]] = {
     **{name: _plain(op) for name, op in _PLAIN.items()},

@@ -13,9 +13,9 @@ from intent.language.dialect import add, atomic, fdiv, join, mask, mutable_load,
 from intent.language.foreign import from_jax
 from intent.language.groups import members, ragged
 from intent.language.math import (
-    abs, bitcast, cast, ceil, clamp, cos, div_trunc, erf, exp, exp2, expm1, floor, fma, isfinite, isinf, isnan, log,
-    log1p, log2, maximum, maximum_num, minimum, minimum_num, round, rsqrt, select, sigmoid, sign, sin, sqrt,
-    stop_gradient, tanh, where,
+    abs, atan, atan2, bitcast, cast, ceil, clamp, cos, div_trunc, erf, exp, exp2, expm1, floor, fma, fmax, fmin,
+    isfinite, isinf, isnan, log, log1p, log2, maximum, maximum_num, minimum, minimum_num, round, rsqrt, select, sigmoid,
+    sign, sin, sqrt, stop_gradient, tanh, where,
 )  # fmt: skip
 from intent.language.memory import gather, scatter_reduce, scatter_unique
 from intent.language.ordering import argsort, sort, top_k
@@ -65,16 +65,16 @@ else:
 
 __all__ = [
     "LN2", "LOG2E", "Constexpr", "Enum", "In", "InOut", "Out", "Tensor", "abs", "add", "arange", "arg_reduce", "argmax",
-    "argmin", "argsort", "assume_in_bounds", "atomic", "bf16", "bitcast", "bool", "broadcast_to", "buffer", "cast",
-    "ceil", "clamp", "concatenate", "constraints", "cos", "cummax", "cummin", "cumprod", "cumsum", "div_trunc",
-    "domain", "dot", "einsum", "erf", "exp", "exp2", "expm1", "eye", "f8e4m3fn", "f8e5m2", "f16", "f32", "f64", "fdiv",
-    "flip", "floor", "fma", "from_jax", "full", "full_like", "gather", "i8", "i16", "i32", "i64", "index", "indices",
-    "inf", "isfinite", "isinf", "isnan", "join", "log", "log1p", "log2", "logaddexp", "logsumexp", "mask", "matmul",
-    "matvec", "maximum", "maximum_num", "members", "minimum", "minimum_num", "mutable_load", "nan", "ones", "ones_like",
-    "outer", "pad", "parallel", "pi", "print", "ragged", "random", "record", "reduce", "region_fold", "region_scan",
-    "repeat", "reshape", "round", "rsqrt", "scan", "scatter_reduce", "scatter_unique", "select", "sigmoid", "sign",
-    "sin", "softmax", "softplus", "solve_triangular", "sort", "split", "sqrt", "stack", "stop_gradient", "store",
-    "swapaxes", "tanh", "top_k", "transpose", "tril", "triu", "u8", "u16", "u32", "u64", "var", "vecmat", "where",
-    "zeros", "zeros_like",
+    "argmin", "argsort", "assume_in_bounds", "atan", "atan2", "atomic", "bf16", "bitcast", "bool", "broadcast_to",
+    "buffer", "cast", "ceil", "clamp", "concatenate", "constraints", "cos", "cummax", "cummin", "cumprod", "cumsum",
+    "div_trunc", "domain", "dot", "einsum", "erf", "exp", "exp2", "expm1", "eye", "f8e4m3fn", "f8e5m2", "f16", "f32",
+    "f64", "fdiv", "flip", "floor", "fma", "fmax", "fmin", "from_jax", "full", "full_like", "gather", "i8", "i16",
+    "i32", "i64", "index", "indices", "inf", "isfinite", "isinf", "isnan", "join", "log", "log1p", "log2", "logaddexp",
+    "logsumexp", "mask", "matmul", "matvec", "maximum", "maximum_num", "members", "minimum", "minimum_num",
+    "mutable_load", "nan", "ones", "ones_like", "outer", "pad", "parallel", "pi", "print", "ragged", "random", "record",
+    "reduce", "region_fold", "region_scan", "repeat", "reshape", "round", "rsqrt", "scan", "scatter_reduce",
+    "scatter_unique", "select", "sigmoid", "sign", "sin", "softmax", "softplus", "solve_triangular", "sort", "split",
+    "sqrt", "stack", "stop_gradient", "store", "swapaxes", "tanh", "top_k", "transpose", "tril", "triu", "u8", "u16",
+    "u32", "u64", "var", "vecmat", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 _LANGUAGE.update((_name, globals()[_name]) for _name in __all__)

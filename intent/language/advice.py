@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 
 _OTHER_SPELLINGS = {
-    "absolute": "abs", "amax": "reduce.max", "amin": "reduce.min", "cat": "concatenate", "clip": "clamp",
-    "concat": "concatenate", "permute": "transpose", "rint": "round", "topk": "top_k",
+    "absolute": "abs", "amax": "reduce.max", "amin": "reduce.min", "arctan": "atan", "arctan2": "atan2",
+    "cat": "concatenate", "clip": "clamp", "concat": "concatenate", "permute": "transpose", "rint": "round",
+    "topk": "top_k",
 }  # fmt: skip
 _JAX_MODULES = {"jnp": jnp, "jax.nn": jax.nn, "jax.lax": jax.lax}
 _SIMILAR = 0.75

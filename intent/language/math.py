@@ -13,17 +13,36 @@ from lowering import build, ops
 from lowering.ir.types import BOOL
 
 
-def _unary(op: ops.Function) -> Callable[[Any], Tensor]:
+def _unary(op: ops.Function, doc: str) -> Callable[[Any], Tensor]:
     def function(x: Any) -> Tensor:
         return elementwise(op, x)
 
     function.__name__ = function.__qualname__ = op.name
+    function.__doc__ = doc
     return function
 
 
-exp, expm1, log, log2, log1p = map(_unary, (ops.EXP, ops.EXPM1, ops.LOG, ops.LOG2, ops.LOG1P))
-sin, cos, sigmoid, erf, sqrt, rsqrt = map(_unary, (ops.SIN, ops.COS, ops.SIGMOID, ops.ERF, ops.SQRT, ops.RSQRT))
-abs, floor, ceil, round = map(_unary, (ops.ABS, ops.FLOOR, ops.CEIL, ops.ROUND))
+exp = _unary(ops.EXP, "`e ** x`.")
+expm1 = _unary(ops.EXPM1, "`exp(x) - 1`, with all its digits where `x` is near 0.")
+log = _unary(ops.LOG, "The natural logarithm: -inf at 0, and NaN below.")
+log2 = _unary(ops.LOG2, "The logarithm to base 2: -inf at 0, and NaN below.")
+log1p = _unary(ops.LOG1P, "`log(1 + x)`, with all its digits where `x` is near 0.")
+sin = _unary(ops.SIN, "The sine of an angle in radians.")
+cos = _unary(ops.COS, "The cosine of an angle in radians.")
+atan = _unary(ops.ATAN, "The angle in [-pi / 2, pi / 2] whose tangent is `x`.")
+sigmoid = _unary(ops.SIGMOID, "`1 / (1 + exp(-x))`.")
+erf = _unary(ops.ERF, "The error function, which rises from -1 to 1.")
+sqrt = _unary(ops.SQRT, "The square root, or NaN for a negative number.")
+rsqrt = _unary(ops.RSQRT, "`1 / sqrt(x)`.")
+abs = _unary(ops.ABS, "The absolute value. Its derivative at 0 is 1.")
+floor = _unary(ops.FLOOR, "The greatest whole number that is not above `x`, in the type of `x`.")
+ceil = _unary(ops.CEIL, "The least whole number that is not below `x`, in the type of `x`.")
+round = _unary(ops.ROUND, "The nearest whole number, in the type of `x`. A tie goes to the even one.")
+
+
+def atan2(y: Any, x: Any) -> Tensor:
+    """The angle of the point `(x, y)`, in [-pi, pi], as in NumPy."""
+    return elementwise(ops.ATAN2, y, x)
 
 
 def exp2(x: Any, *, approximate: bool = False, flush_to_zero: bool = False) -> Tensor:
@@ -64,8 +83,7 @@ def stop_gradient(x: Any) -> Any:
 
 def fma(a: Any, b: Any, c: Any) -> Tensor:
     """`a * b + c`, rounded once where the hardware can."""
-    floats = common_dtype(*map(operand, (a, b, c))).is_float
-    return elementwise(ops.FMA, a, b, c) if floats else tensor(a) * b + c
+    return elementwise(ops.FMA, a, b, c) if _are_floats(a, b, c) else tensor(a) * b + c
 
 
 def maximum(a: Any, b: Any) -> Tensor:
@@ -91,19 +109,21 @@ def isinf(x: Any) -> Tensor:
     return ~(isfinite(x) | isnan(x))
 
 
-def maximum_num(a: Any, b: Any) -> Tensor:
-    """The greater operand, ignoring a NaN."""
-    return select_tensor(isnan(a), _opaque(b), select_tensor(isnan(b), _opaque(a), maximum(a, b)))
+def fmax(a: Any, b: Any) -> Tensor:
+    """The greater operand. If one is NaN, the other."""
+    return elementwise(ops.FMAX, a, b) if _are_floats(a, b) else maximum(a, b)
 
 
-def minimum_num(a: Any, b: Any) -> Tensor:
-    """The lesser operand, ignoring a NaN."""
-    return select_tensor(isnan(a), _opaque(b), select_tensor(isnan(b), _opaque(a), minimum(a, b)))
+def fmin(a: Any, b: Any) -> Tensor:
+    """The lesser operand. If one is NaN, the other."""
+    return elementwise(ops.FMIN, a, b) if _are_floats(a, b) else minimum(a, b)
 
 
-def _opaque(x: Any) -> Any:
-    """Keeps a zero that the user did not select from being a strong one."""
-    return x if isinstance(x, int | float) and x != 0 else elementwise(ops.OPAQUE, x)
+maximum_num, minimum_num = fmax, fmin
+
+
+def _are_floats(*operands: Any) -> bool:
+    return common_dtype(*map(operand, operands)).is_float
 
 
 def clamp(x: Any, low: Any, high: Any) -> Tensor:
@@ -120,7 +140,7 @@ def sign(x: Any) -> Tensor:
 
 def div_trunc(a: Any, b: Any) -> Tensor:
     """The quotient, rounded toward zero."""
-    if common_dtype(operand(a), operand(b)).is_float:
+    if _are_floats(a, b):
         exact = elementwise(ops.DIV, a, b)
         return select_tensor(exact < 0, ceil(exact), floor(exact))
     quotient = elementwise(ops.FLOORDIV, a, b)

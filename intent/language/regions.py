@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from intent.language.math import maximum_num, minimum_num
 from intent.language.prefixes import Blocks
 from intent.tracing import trees
 from intent.tracing.domain import Domain
@@ -236,13 +235,11 @@ class _Monoid:
 
     def ignoring_nan(self) -> ops.Function | None:
         """The maximum or the minimum, if it computes that of the numbers among its operands."""
-        if len(self.empty) != 1 or not self.empty[0].dtype.is_float:
+        combined = self.step.results[0]
+        op = ops.MAXIMUM if combined.op is ops.FMAX else ops.MINIMUM if combined.op is ops.FMIN else None
+        if op is None or len(self.empty) != 1 or set(combined.args) != set(self.step.params):
             return None
-        for op, of_numbers in (ops.MAXIMUM, maximum_num), (ops.MINIMUM, minimum_num):
-            is_same = of_numbers(*map(Tensor, self.step.params)).node is self.step.results[0]
-            if is_same and constant(self.empty[0]) == neutral(op, self.empty[0].dtype):
-                return op
-        return None
+        return op if constant(self.empty[0]) == neutral(op, combined.dtype) else None
 
     def in_order(self, sources: _Sources, keep: bool, inclusive: bool) -> Sequence[Node]:
         """An ordered loop. It gives the total, or with `keep` every running value, along a first axis."""

@@ -138,6 +138,14 @@ def _extreme(wins: Node, a: Node, b: Node) -> tuple[Node, Node]:
     return SELECT(wins | tie, SELECT(tie, half, one), 0), SELECT(~wins, SELECT(tie, half, one), 0)
 
 
+def _angle_partials(angle: Node, y: Node, x: Node) -> tuple[Node, Node]:
+    """`x` and `-y` over the sum of their squares, scaled so that no square leaves the range of floats."""
+    scale = STOP_GRADIENT(1 / MINIMUM(MAXIMUM(ABS(x), ABS(y)), float(np.finfo(x.dtype.numpy).max) / 4))
+    x, y = (MINIMUM(MAXIMUM(own * scale, -8), 8) for own in (x, y))  # only an infinity is so far out
+    squares = x * x + y * y
+    return x / squares * scale, -y / squares * scale
+
+
 def _power_partials(y: Node, a: Node, b: Node) -> tuple[Node, Node]:
     return SELECT(EQ(b, 0), 0, b * POW(a, b - 1)), SELECT(EQ(a, 0), 0, y * LOG(a))
 
@@ -195,6 +203,10 @@ MINIMUM = Function("minimum", 2, NUMBER, lambda xp, a, b: xp.minimum(a, b), degr
                    derivative=lambda y, a, b: _extreme(a < b, a, b),
                    interval=lambda m, a, b: (m.least(a[0], b[0]), m.least(a[1], b[1])),
                    passes=_NAN * 2, picks=True, is_rising=True)
+FMAX = Function("fmax", 2, FLOAT, lambda xp, a, b: xp.where((a > b) | (b != b), a, b), degree=degree.common,
+                derivative=lambda y, a, b: _extreme((a > b) | ~EQ(b, b), a, b), cost=3, picks=True)
+FMIN = Function("fmin", 2, FLOAT, lambda xp, a, b: xp.where((a < b) | (b != b), a, b), degree=degree.common,
+                derivative=lambda y, a, b: _extreme((a < b) | ~EQ(b, b), a, b), cost=3, picks=True)
 
 LT = Function("lt", 2, NUMBER, lambda xp, a, b: a < b, result=BOOL,
               interval=lambda m, a, b: (a[1] < b[0], a[0] < b[1]), degree=degree.compared)
@@ -225,6 +237,10 @@ SIN: Function = Function("sin", 1, FLOAT, lambda xp, a: xp.sin(a), derivative=la
                          passes=_NAN, image=(-1, 1))
 COS: Function = Function("cos", 1, FLOAT, lambda xp, a: xp.cos(a), derivative=lambda y, a: (-SIN(a),), cost=60,
                          passes=_NAN, image=(-1, 1))
+ATAN = Function("atan", 1, FLOAT, lambda xp, a: xp.arctan(a), derivative=lambda y, a: (1 / (a * a + 1),), cost=24,
+                passes=_NAN, image=(-2, 2))
+ATAN2 = Function("atan2", 2, FLOAT, lambda xp, y, x: xp.arctan2(y, x), derivative=_angle_partials, cost=32,
+                 passes=_NAN * 2, image=(-4, 4))
 TANH = Function("tanh", 1, FLOAT, lambda xp, a: xp.tanh(a), derivative=lambda y, a: (1 - y * y,), cost=20,
                 passes=_NAN, image=(-1, 1))
 SIGMOID = Function("sigmoid", 1, FLOAT, lambda xp, a: 1 / (1 + xp.exp(-a)),

@@ -31,9 +31,9 @@ NUMBER_OPS = {"neg": 1, "abs": 1} | dict.fromkeys(["add", "sub", "mul", "mod", "
 ANY_OPS = {"eq": 2, "select": 3, "stop_gradient": 1, "ordinary": 1}
 BIT_OPS = {"not": 1, "and": 2, "or": 2, "xor": 2}
 INTEGER_OPS = {"floordiv": 2, "shl": 2, "shr": 2}
-FLOAT_OPS = {"div": 2, "fma": 3} | dict.fromkeys(["sqrt", "rsqrt", "floor", "ceil", "round"], 1)
+FLOAT_OPS = {"div": 2, "fmax": 2, "fmin": 2, "fma": 3} | dict.fromkeys(["sqrt", "rsqrt", "floor", "ceil", "round"], 1)
 ULPS = {"exp": 3, "exp2": 3, "expm1": 3, "log": 2, "log2": 3, "log1p": 2, "sin": 3, "cos": 3}
-ULPS |= {"tanh": 3, "sigmoid": 4, "erf": 3, "pow": 0.51}
+ULPS |= {"tanh": 3, "sigmoid": 4, "erf": 3, "pow": 0.51, "atan": 2, "atan2": 3}
 
 
 class Case(NamedTuple):
@@ -233,7 +233,8 @@ def function_arguments(op):
         zeros_of_waves = random.integers(-(2**19), 2**19, count) * (math.pi / 2)
         edges = np.array([88.72283, 88.72284, 127.99999, 128, -126, -86.9, -87.4, -104, -150, -0.99999994])
         ranges = [random.uniform(-limit, limit, count) for limit in (1, 5, 130)]
-        columns = [[magnitudes, zeros_of_waves, edges, *ranges]]
+        parts = [magnitudes, zeros_of_waves, edges, *ranges]
+        columns = [parts, list(map(random.permutation, parts))][: OPS[op].arity[0]]
     special = awkward_arguments(Case(op, len(columns), F32, F32, 1))
     return [np.concatenate([first, *rest]).astype(np.float32) for first, rest in zip(special, columns)]
 
@@ -241,7 +242,7 @@ def function_arguments(op):
 @every_cpu
 @pytest.mark.slow
 def test_f32_functions_are_accurate_and_alike_at_every_lane_count(cpu):
-    cases = [Case(op, 1 + (op == "pow"), F32, F32, lanes) for op in ULPS for lanes in LANES]
+    cases = [Case(op, OPS[op].arity[0], F32, F32, lanes) for op in ULPS for lanes in LANES]
     arguments = [function_arguments(case.op) for case in cases]
     scalar = {}
     for case, args, got in zip(cases, arguments, run(cpu, cases, arguments)):
@@ -254,7 +255,7 @@ def test_f32_functions_are_accurate_and_alike_at_every_lane_count(cpu):
 @every_cpu
 @pytest.mark.slow
 def test_functions_of_other_floats(cpu):
-    cases = cases_of({op: 1 + (op == "pow") for op in ULPS}, (F16, BF16, F64))
+    cases = cases_of({op: OPS[op].arity[0] for op in ULPS}, (F16, BF16, F64))
     arguments = [awkward_arguments(case) for case in cases]
     for case, args, got in zip(cases, arguments, run(cpu, cases, arguments)):
         require_close(case, args, got, 4 if case.operand is F64 else 0.51)

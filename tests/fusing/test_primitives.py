@@ -151,7 +151,7 @@ def running(f):
 
 OF_FLOATS = [
     "exp", "exp2", "expm1", "log", "log1p", "sin", "cos", "tan", "tanh", "logistic", "erf", "sqrt", "rsqrt", "floor",
-    "ceil", "is_finite",
+    "ceil", "is_finite", "atan",
 ]  # fmt: skip
 CASES = {
     **{name: each(getattr(lax, name), FLOATS) for name in OF_FLOATS},
@@ -160,6 +160,7 @@ CASES = {
     **{name: binary(getattr(lax, f"bitwise_{name}"), BITS) for name in ("and", "or", "xor")},
     **{f"shift_{name}": binary(getattr(lax, f"shift_{name}"), INTEGERS)
        for name in ("left", "right_logical", "right_arithmetic")},
+    "atan2": binary(lax.atan2, FLOATS),
     "not": each(lax.bitwise_not, BITS),
     "neg": each(lax.neg, NUMBERS),
     "abs": each(lax.abs, SIGNED),

@@ -11,6 +11,9 @@ from jax import lax
 
 from lowering.backends.evaluator import Array
 
+ATAN = (-0.33333153, 0.19993769, -0.14211024, 0.10665893, -0.075519934, 0.043209426, -0.01636652, 0.0029203598)
+"""A minimax fit to (atan(x) - x) / x^3 in powers of x^2, for |x| <= 1. The relative error of atan is 1.7e-8."""
+
 
 def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
     total = jnp.full_like(x, coefficients[-1])
@@ -29,6 +32,22 @@ def tanh(x: Array, exp2: Callable[[Array], Array], reciprocal: Callable[[Array],
     square = x * x
     far = reciprocal(exp2(x * (2 * math.log2(math.e))) + 1) * -2 + 1
     return lax.select(square < 2.5e-3, x * (square * (-1 / 3) + 1), far)
+
+
+def atan2(y: Array, x: Array) -> Array:
+    """Of f32 operands of one shape, with the special cases of C's."""
+    rise, run = lax.abs(y), lax.abs(x)
+    low, high, one = lax.min(rise, run), lax.max(rise, run), jnp.full_like(x, 1)
+    slope = lax.select(low == np.inf, one, low / lax.select(high == 0, one, high))
+    square = slope * slope
+    angle = slope + slope * square * _polynomial(square, ATAN)
+    angle = lax.select(rise > run, math.pi / 2 - angle, angle)
+    angle = lax.select(lax.bitcast_convert_type(x, np.int32) < 0, math.pi - angle, angle)
+    return lax.select(lax.bitcast_convert_type(y, np.int32) < 0, angle * -1, angle)
+
+
+def atan(x: Array) -> Array:
+    return atan2(x, jnp.full_like(x, 1))
 
 
 def remainder(a: Array, b: Array) -> Array:

@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from lowering.backends.accelerator.functions import ATAN
 from lowering.backends.native.llvm import Function, Value, constant
 from lowering.cpus import Cpu
 from lowering.ir.types import DType
@@ -249,6 +250,26 @@ class Math:
 
     def cos(self, x: Value) -> Value:
         return self.wave("cos", x, 0.5)
+
+    def angle(self, rise: Value, run: Value) -> Value:
+        """Of a point in the first quadrant, other than the origin and (inf, inf)."""
+        f, is_steep = self.f, self.f.binary("fcmp ogt", rise, run)
+        slope = f.binary("fdiv", f.select(is_steep, run, rise), f.select(is_steep, rise, run))
+        square = f.binary("fmul", slope, slope)
+        near = self.fma(f.binary("fmul", slope, square), self.polynomial(square, ATAN), slope)
+        return f.select(is_steep, f.binary("fsub", like(near, math.pi / 2), near), near)
+
+    def atan(self, x: Value) -> Value:
+        return self.f.intrinsic("copysign", self.angle(self.f.intrinsic("fabs", x), like(x, 1)), x)
+
+    def atan2(self, y: Value, x: Value) -> Value:
+        """With the special cases of C's `atan2`."""
+        f = self.f
+        rise, run = f.intrinsic("fabs", y), f.intrinsic("fabs", x)
+        diagonal = self.where("oeq", rise, 0, 0, like(x, math.pi / 4))
+        angle = self.where("oeq", rise, run, diagonal, self.angle(rise, run))
+        angle = f.select(f.binary("icmp slt", self.bits(x), 0), f.binary("fsub", like(x, math.pi), angle), angle)
+        return f.intrinsic("copysign", angle, y)
 
     def positive_power(self, x: Value, y: Value) -> Value:
         """2^(y log2(x)) by Taylor series in f64, good to 1e-11, so that a power which f32 can hold is exact."""

@@ -49,6 +49,10 @@ _OF_FLOATS: dict[ops.Op, Rule] = {
     ops.LOG2: lambda a: lax.log(a) * _LOG2_E,
     ops.SQRT: lax.sqrt,
     ops.RSQRT: lax.rsqrt,
+    ops.FMAX: lambda a, b: lax.select((a > b) | (b != b), a, b),
+    ops.FMIN: lambda a, b: lax.select((a < b) | (b != b), a, b),
+    ops.ATAN: functions.atan,
+    ops.ATAN2: functions.atan2,
 }
 _OF_INTEGERS: dict[ops.Op, Rule] = {
     ops.AND: operator.and_,

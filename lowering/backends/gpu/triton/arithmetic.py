@@ -262,7 +262,7 @@ TABLE = Table(
     of_floats={
         **_OF_NUMBERS,
         **{op: _libdevice(op.name) for op in (ops.EXPM1, ops.LOG, ops.LOG2, ops.LOG1P, ops.SIN, ops.COS, ops.ERF)},
-        **{op: _libdevice(op.name) for op in (ops.POW, ops.RSQRT, ops.FLOOR, ops.CEIL)},
+        **{op: _libdevice(op.name) for op in (ops.POW, ops.RSQRT, ops.FLOOR, ops.CEIL, ops.ATAN, ops.ATAN2)},
         **{op: _or_rough(_libdevice(op.name), f"_{op}") for op in (ops.EXP, ops.EXP2, ops.TANH)},
         ops.SIGMOID: _or_rough(Arithmetic.sigmoid, "_sigmoid"),
         ops.ROUND: _libdevice("nearbyint"),
@@ -274,6 +274,8 @@ TABLE = Table(
         ops.FMA: _builtin("fma({}, {}, {})"),
         ops.MAXIMUM: _builtin("maximum({}, {}, tl.PropagateNan.ALL)"),
         ops.MINIMUM: _builtin("minimum({}, {}, tl.PropagateNan.ALL)"),
+        ops.FMAX: _builtin("maximum({}, {})"),
+        ops.FMIN: _builtin("minimum({}, {})"),
     },
     of_integers={
         **_OF_NUMBERS,
