@@ -20,6 +20,7 @@ from lowering.devices import PLATFORMS
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer, DType
+from lowering.jax_internals import Tracer
 from lowering.text.printer import show
 
 
@@ -60,7 +61,7 @@ class Plan:
         types = float8.true_types(program)
         shapes = [jax.ShapeDtypeStruct(buffer.shape, types[buffer].numpy) for buffer in program.inputs]
         self._arrays = [
-            shape if x is None or isinstance(x, jax.core.Tracer) else x for shape, x in zip(shapes, arrays or shapes)
+            shape if x is None or isinstance(x, Tracer) else x for shape, x in zip(shapes, arrays or shapes)
         ]
 
     @property

@@ -22,6 +22,7 @@ from lowering.backends import dispatch
 from lowering.backends.reference import Array, at_random
 from lowering.errors import IntentError, Unsupported
 from lowering.ir.nodes import Program
+from lowering.jax_internals import Tracer
 from lowering.limits import deep_recursion
 from lowering.options import Options
 
@@ -114,7 +115,7 @@ def check(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Report:
     if not isinstance(kernel, Kernel):
         raise IntentError(f"intent.check takes a function marked @intent.kernel, not {type(kernel).__name__}")
     call, given = kernel._prepare(args, kwargs)
-    if any(isinstance(value, jax.core.Tracer) for value in given):
+    if any(isinstance(value, Tracer) for value in given):
         raise IntentError("intent.check needs real arrays or shapes: call it outside jax.jit and other transforms")
     report = Report(call.program.name)
     with deep_recursion():

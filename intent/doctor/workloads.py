@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxprs_in_params
 
 from intent import nn
 from intent.runtime.primitives import kernel_p
 from lowering.ir.nodes import Program
+from lowering.jax_internals import jaxprs_in_params
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 """In a checkout. A wheel has only the layers."""

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
 
 from intent.fusing.explanation import Explanation
 from intent.fusing.regions import Region, plain
@@ -20,6 +19,7 @@ from intent.runtime.signature import is_shape
 from intent.tracing.scopes import user_line
 from lowering import build
 from lowering.errors import IntentError
+from lowering.jax_internals import jaxpr_as_fun
 from lowering.options import Options
 
 

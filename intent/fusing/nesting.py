@@ -11,7 +11,7 @@ import jax
 from jax import lax
 
 from intent.importing.graph import Equation
-from intent.importing.unrolled import scan_counts
+from lowering.jax_internals import scan_counts
 
 T = TypeVar("T")
 Function = Callable[[Sequence[Any]], list[Any]]
@@ -32,7 +32,7 @@ def bodies_of(equation: Equation) -> list[Body]:
     params, count = equation.params, len(equation.operands)
     match equation.name:
         case "scan":
-            return [Body(params["jaxpr"], _from(0, scan_counts(equation)[0]))]
+            return [Body(params["jaxpr"], _from(0, scan_counts(params)[0]))]
         case "while":
             test, body = params["cond_nconsts"], params["body_nconsts"]
             return [Body(params["cond_jaxpr"], _from(0, test)), Body(params["body_jaxpr"], _from(test, body))]
@@ -62,7 +62,7 @@ def as_if_inside(equation: Equation, analyse: Callable[[], T]) -> T:
 
 
 def _scan(equation: Equation, body: Function, arrays: Sequence[Any]) -> list[Any]:
-    params, (constants, carried) = equation.params, scan_counts(equation)
+    params, (constants, carried) = equation.params, scan_counts(equation.params)
 
     def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
         results = body([*arrays[:constants], *carry, *xs])

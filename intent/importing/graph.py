@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core, source_info_util
 
 from lowering.errors import Source
+from lowering.jax_internals import Jaxpr, JaxprEqn, Literal, Tracer, jaxprs_in_params, source_info_util
 
 _LIBRARIES = (
     *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")),
@@ -40,15 +40,15 @@ class Value:
     @property
     def number(self) -> Any:
         """The value of a scalar that is known while tracing, or None."""
-        is_known = self.known is not None and not self.shape and not isinstance(self.known, jax.core.Tracer)
+        is_known = self.known is not None and not self.shape and not isinstance(self.known, Tracer)
         return np.asarray(self.known).item() if is_known and isinstance(self.aval.dtype, np.dtype) else None
 
 
 @dataclass(eq=False)
 class Equation:
-    original: core.JaxprEqn
+    original: JaxprEqn
     operands: list[Value]
-    written_as: core.JaxprEqn
+    written_as: JaxprEqn
     """The equation whose traceback is the user's. A library's jitted function keeps that of its first caller."""
     calls: tuple[Equation, ...] = ()
     """The calls from which it was inlined, the outermost first."""
@@ -111,13 +111,13 @@ def is_float(value: Any) -> bool:
     return hasattr(value.aval, "dtype") and bool(jnp.issubdtype(value.aval.dtype, jnp.floating))
 
 
-def holds(eqn: core.JaxprEqn, test: Callable[[core.JaxprEqn], bool]) -> bool:
+def holds(eqn: JaxprEqn, test: Callable[[JaxprEqn], bool]) -> bool:
     """Whether it passes the test, or for one that has bodies, whether any equation in them does."""
-    seen: set[core.Jaxpr] = set()
+    seen: set[Jaxpr] = set()
     pending = [eqn]
     while pending:
         own = pending.pop()
-        bodies = set(core.jaxprs_in_params(own.params))
+        bodies = set(jaxprs_in_params(own.params))
         if not bodies and test(own):
             return True
         pending += [inner for body in bodies - seen for inner in body.eqns]
@@ -148,7 +148,7 @@ def _has_plain_derivative(function: Any) -> bool:
     return origin.func_name in _RULES_FOR_MEMORY and (origin.func_filename or "").startswith(_JAX)
 
 
-def _body(eqn: core.JaxprEqn) -> Any:
+def _body(eqn: JaxprEqn) -> Any:
     """The jaxpr that an equation only calls."""
     name, params = eqn.primitive.name, eqn.params
     if name == "jit":
@@ -170,7 +170,7 @@ def _inline(
     closed: Any,
     arguments: Sequence[Value],
     into: list[Equation],
-    caller: core.JaxprEqn | None = None,
+    caller: JaxprEqn | None = None,
     calls: tuple[Equation, ...] = (),
 ) -> list[Value]:
     jaxpr = getattr(closed, "jaxpr", closed)
@@ -178,7 +178,7 @@ def _inline(
     values.update(zip(jaxpr.invars, arguments, strict=True))
 
     def read(atoms: Iterable[Any]) -> Iterator[Value]:
-        return (Value(atom.aval, known=atom.val) if isinstance(atom, core.Literal) else values[atom] for atom in atoms)
+        return (Value(atom.aval, known=atom.val) if isinstance(atom, Literal) else values[atom] for atom in atoms)
 
     for eqn in jaxpr.eqns:
         equation = Equation(eqn, list(read(eqn.invars)), caller or eqn, calls)

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from jax.extend import core
-
 from intent.importing.graph import Graph, Value, holds, is_float
+from lowering.jax_internals import JaxprEqn, Literal
 
 _ALONG_AXES = frozenset({"reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "dot_general"})
 _PASSING = _ALONG_AXES | {
@@ -20,9 +19,9 @@ _PASSING = _ALONG_AXES | {
 """A float result of these is NaN wherever it depends on one."""
 
 
-def sees_nan(eqn: core.JaxprEqn) -> bool:
+def sees_nan(eqn: JaxprEqn) -> bool:
     passes = eqn.primitive.name in _PASSING and all(map(is_float, eqn.outvars))
-    return not passes and any(is_float(x) for x in eqn.invars if not isinstance(x, core.Literal))
+    return not passes and any(is_float(x) for x in eqn.invars if not isinstance(x, Literal))
 
 
 @dataclass(frozen=True)

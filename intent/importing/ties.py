@@ -12,10 +12,9 @@ import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
-from jax.extend import core
-
 from intent.importing.graph import Equation, Graph, Value, holds, is_float
 from intent.importing.unrolled import Scope, Unrolled
+from lowering.jax_internals import JaxprEqn, jaxprs_in_params
 
 _SUMS = frozenset({"dot_general", "reduce_sum", "reduce_prod", "cumsum", "cumprod"})
 _JUMPS = frozenset({"sign", "floor", "ceil", "round", "rem", "sort", "top_k", "approx_top_k"})
@@ -28,7 +27,7 @@ _HIDING_ZERO = frozenset({"exp", "exp2", "logistic", "cos"})
 """These make a number far from 0 of one that is near."""
 
 
-def _jumps(eqn: core.JaxprEqn) -> bool:
+def _jumps(eqn: JaxprEqn) -> bool:
     """Whether the last bit of a float can change its result by much. A test for NaN or infinity does not count."""
     name, operands = eqn.primitive.name, eqn.invars
     if name == "is_finite" or (name in ("eq", "ne") and operands[0] is operands[1]):
@@ -41,7 +40,7 @@ def _delicate_operands(equation: Equation) -> Iterator[Value]:
     exponent = equation.operands[1].number if equation.name == "pow" else equation.params.get("y")
     if equation.name in _EDGES and (exponent is None or exponent < 0 or exponent % 1):
         yield equation.operands[_EDGES[equation.name]]
-    for body in map(Graph.of, core.jaxprs_in_params(equation.params)):
+    for body in map(Graph.of, jaxprs_in_params(equation.params)):
         reached: set[Value] = set()
         for own in reversed(body.equations):
             is_passed = own.name not in _HIDING_ZERO and not reached.isdisjoint(own.results)
@@ -224,7 +223,7 @@ def _numbered(graph: Graph) -> Iterator[tuple[Equation, int]]:
 
     for equation in graph.equations:
         # Each call of a custom function has bodies of its own.
-        steps = tuple(own.primitive for body in core.jaxprs_in_params(equation.params) for own in body.eqns)
+        steps = tuple(own.primitive for body in jaxprs_in_params(equation.params) for own in body.eqns)
         params = steps or tuple(own if isinstance(own, Hashable) else id(own) for own in equation.params.values())
         number = numbers.setdefault((equation.name, params, *map(name, equation.operands)), len(numbers))
         names.update((result, (number, k)) for k, result in enumerate(equation.results))

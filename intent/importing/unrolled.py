@@ -8,18 +8,10 @@ from typing import Any
 from jax import lax
 
 from intent.importing.graph import Equation, Graph, Value
+from lowering.jax_internals import scan_counts
 
 Scope = tuple[tuple[Equation, int], ...]
 """The equations around a step, the outermost first, each with the number of its branch or its round."""
-
-
-def scan_counts(equation: Equation) -> tuple[int, int]:
-    """Of its constants, and of its carried values."""
-    params = equation.params
-    if "ft_in" in params:  # from JAX 0.11
-        constants, carried, _ = params["ft_in"].unpack()
-        return len(constants), len(carried)
-    return params["num_consts"], params["num_carry"]
 
 
 class Unrolled:
@@ -68,7 +60,7 @@ class Unrolled:
         if equation.name == "cond":
             return [body(branch, operands[1:], k) for k, branch in enumerate(params["branches"])]
         if equation.name == "scan":
-            constants, carried = scan_counts(equation)
+            constants, carried = scan_counts(params)
             carry, xs = operands[constants : constants + carried], operands[constants + carried :]
             for k in range(rounds):
                 parts = [self.made_of(equation, [x], scope, k) for x in xs]

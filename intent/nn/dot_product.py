@@ -19,6 +19,7 @@ from intent.nn.rules import pack
 from intent.runtime.keys import precision_for
 from intent.runtime.signature import nearest
 from lowering.errors import IntentError
+from lowering.jax_internals import Tracer
 
 
 def _with_sink(mean: I.Tensor, lse: I.Tensor, sink: I.Tensor) -> tuple[I.Tensor, I.Tensor]:
@@ -155,7 +156,7 @@ def dot_product_attention(
     """
     if implementation not in (None, "xla", "cudnn"):
         raise IntentError(f"'implementation' must be None, 'xla' or 'cudnn', but got {implementation!r}")
-    if isinstance(is_causal, jax.core.Tracer):
+    if isinstance(is_causal, Tracer):
         raise IntentError("'is_causal' must be a Python bool: mark it static in jax.jit")
     query = as_array("query", query)
     q, k, v = _four_axes("query", query), _four_axes("key", key), _four_axes("value", value)

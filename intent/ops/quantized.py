@@ -16,6 +16,7 @@ from intent.ops.factory import Operator, Options, require
 from intent.tracing.scopes import fail, user_line
 from intent.tracing.tensor import kind_of
 from lowering.errors import IntentError
+from lowering.jax_internals import Tracer
 
 _PANEL = 64
 """Outputs whose weights lie side by side, so that one row of inputs reads memory once, from first to last."""
@@ -56,7 +57,7 @@ class QuantizedWeights:
 
 def _row_numbers(rows: Any, count: int) -> jax.Array:
     """From 0, with `count` for a row that does not exist."""
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(rows))
+    is_traced = any(isinstance(x, Tracer) for x in jax.tree.leaves(rows))
     rows = jnp.asarray(rows) if is_traced else np.asarray(jax.device_get(rows))
     require(jnp.issubdtype(rows.dtype, jnp.integer), f"dequantized: 'rows' must hold integers, not {rows.dtype}")
     rows = rows.astype(np.int32) if rows.dtype.itemsize < 4 else rows

@@ -16,6 +16,7 @@ from lowering.backends import dispatch, host
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.ir.types import DType
+from lowering.jax_internals import Tracer
 from lowering.limits import deep_recursion
 from lowering.options import Options
 from lowering.transforms.batching import batched
@@ -31,7 +32,7 @@ _LONG_CHUNK = 128
 
 
 def _is_traced(arrays: Sequence[Any]) -> bool:
-    return any(isinstance(x, jax.core.Tracer) for x in arrays)
+    return any(isinstance(x, Tracer) for x in arrays)
 
 
 class Call:

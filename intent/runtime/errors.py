@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lowering.ir.nodes import Program
+from lowering.jax_internals import Tracer
 from lowering.transforms.index_checks import IndexCheck
 
 
@@ -22,7 +23,7 @@ def raise_out_of_bounds(check: IndexCheck, codes: jax.Array) -> None:
             position = int(np.flatnonzero(known)[0])
             raise check.error(position, int(known[position]))
 
-    if isinstance(codes, jax.core.Tracer):
+    if isinstance(codes, Tracer):
         jax.lax.cond(codes.any(), lambda: jax.debug.callback(report, codes), lambda: None)
     else:
         report(codes)
@@ -39,6 +40,6 @@ def debugged(program: Program, run: Callable[..., Sequence[Any]], arrays: Sequen
         outputs = run(*arrays)
     for kind, is_wanted, find in searches:
         for buffer, x in zip(program.outputs, outputs):
-            if is_wanted and not isinstance(x, jax.core.Tracer) and find(x).any():
+            if is_wanted and not isinstance(x, Tracer) and find(x).any():
                 raise FloatingPointError(f"invalid value ({kind}) encountered in '{buffer.name}' of {program.name}")
     return outputs

@@ -9,7 +9,8 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
-from jax.extend.backend import register_backend_cache
+
+from lowering.jax_internals import register_backend_cache
 
 _DEEPEST = 16
 _AT_MOST_BF16 = r"default|fastest|bfloat16|bf16_bf16_(bf16|f32)|any_f8_\w+"

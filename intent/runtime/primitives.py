@@ -13,9 +13,6 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -23,6 +20,7 @@ from intent.runtime.sharding_inferred import on_explicit_mesh, partitioner, part
 from lowering.backends import dispatch
 from lowering.errors import IntentError
 from lowering.ir.types import Buffer
+from lowering.jax_internals import Primitive, ShapedArray, ad, batching, jaxpr_as_fun, mlir, stablehlo
 
 if TYPE_CHECKING:
     from intent.runtime.call import Call, Derivative
@@ -55,7 +53,7 @@ def _types(buffers: Sequence[Buffer], operands: Sequence[Any], name: str) -> lis
         if any(axis is not None for axis in operand.sharding.spec):
             raise IntentError(f"{name}: an argument is sharded over an Explicit mesh axis: use options(mesh=, shard=)")
     if not operands:
-        return [jax.core.ShapedArray(buffer.shape, buffer.dtype.numpy) for buffer in buffers]
+        return [ShapedArray(buffer.shape, buffer.dtype.numpy) for buffer in buffers]
     whole = operands[0].sharding.update(spec=P())
     return [operands[0].update(shape=b.shape, dtype=b.dtype.numpy, weak_type=False, sharding=whole) for b in buffers]
 
@@ -99,9 +97,7 @@ def _lower_kernel(platform: str, context: Any, *operands: Any, call: Call, split
     # Mosaic's lowering makes 64-bit values of its own in that mode, and then refuses them.
     with jax.enable_x64(plan.settings["backend"] != "tpu"), jax.sharding.use_abstract_mesh(mesh):
         # A module for several platforms hands their index to each function, as the mode's default integer.
-        index = mlir.aval_to_ir_type(
-            context.module_context, jax.core.ShapedArray((), jax.dtypes.canonicalize_dtype(int))
-        )
+        index = mlir.aval_to_ir_type(context.module_context, ShapedArray((), jax.dtypes.canonicalize_dtype(int)))
         context = context.replace(dim_var_values=[stablehlo.convert(index, x) for x in context.dim_var_values])
         if plan.settings.get("interpret") and plan.settings["backend"] == "tpu":
             # The TPU's checking interpreter orders its callbacks by a token, which need not leave the kernel.

@@ -20,6 +20,7 @@ from intent.runtime.signature import Signature
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer
+from lowering.jax_internals import Tracer
 from lowering.limits import deep_recursion
 from lowering.transforms.sharding.axes import Dimension
 from lowering.transforms.sharding.partition import Partition, Split
@@ -151,7 +152,7 @@ class ShardedCall:
 
     def _placed(self, array: Any, buffer: Buffer) -> jax.Array:
         spec, mesh = self._local.spec(buffer), self._mesh
-        if not isinstance(array, jax.core.Tracer) and isinstance(mesh, Mesh):
+        if not isinstance(array, Tracer) and isinstance(mesh, Mesh):
             return jax.device_put(array, NamedSharding(mesh, spec))
         # `shard_map` moves a traced array along Auto axes by itself, but along Explicit ones only when told.
         explicit = set(mesh.explicit_axes)

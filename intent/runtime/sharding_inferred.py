@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any
 import jax
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.interpreters.mlir import ShardingContext
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from intent.runtime.sharding import DeviceProgram, ShardedCall, as_group
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer
+from lowering.jax_internals import mlir
 from lowering.limits import deep_recursion
 from lowering.transforms.sharding.axes import parallel_axes
 from lowering.transforms.sharding.partition import Partition, Split
@@ -158,7 +158,7 @@ def partitioning_context(context: Any) -> Any:
             return None
         devices = axes.mesh.devices[tuple(0 if name in manual else slice(None) for name in axes.mesh.axis_names)]
         group = Mesh(devices, tuple(names))
-        axes = ShardingContext(group.size, tuple(devices.flat), group.abstract_mesh)
+        axes = mlir.ShardingContext(group.size, tuple(devices.flat), group.abstract_mesh)
         return context.replace(module_context=module.replace(axis_context=axes))
     on_mesh = getattr(axes, "abstract_mesh", None) is not None and len(axes.device_assignment or ()) > 1
     return context if on_mesh else None

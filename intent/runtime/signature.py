@@ -23,6 +23,7 @@ from intent.tracing import sources
 from intent.tracing.tensor import has_x64, is_from_pytorch, kind_of, known_dtype, storage
 from lowering.errors import IntentError, Source
 from lowering.ir.types import BOOL, DTYPES, F32, FROM_NUMPY, I32, I64, INDEX, U32, U64, DType
+from lowering.jax_internals import Tracer
 
 REQUIRED = inspect.Parameter.empty
 MAX_BYTES = 1 << 62
@@ -192,7 +193,7 @@ class Signature:
         if not isinstance(value, jax.Array):
             number = self._scalar(name, dtype, value, note)
             return WORDS if is_shape(number) else as_words(number, dtype)
-        if not isinstance(value, jax.core.Tracer):
+        if not isinstance(value, Tracer):
             return self._wide_scalar(name, dtype, jax.device_get(value), note)
         if dtype.is_float:
             return self._scalar(name, dtype, value, note, F32)
@@ -241,7 +242,7 @@ class Signature:
         def on_the_host(number: jax.Array) -> jax.Array:
             return jax.pure_callback(checked, jax.ShapeDtypeStruct((), stored), number, vmap_method="expand_dims")
 
-        if not isinstance(value, jax.core.Tracer):
+        if not isinstance(value, Tracer):
             return checked(value)
         narrow = value.astype(stored)
         fits = (narrow.astype(value.dtype) == value) & ((narrow < 0) == (value < 0))
@@ -263,7 +264,7 @@ class Signature:
                 hash(value)
             except TypeError:
                 message = f"the Constexpr '{parameter.name}' must be hashable, and {type(value).__name__} is not"
-                advice = ": under jax.jit, name it in static_argnames" if isinstance(value, jax.core.Tracer) else ""
+                advice = ": under jax.jit, name it in static_argnames" if isinstance(value, Tracer) else ""
                 raise self.error(message + advice) from None
             parts.append((value, exactly(value)))
         return tuple(parts)

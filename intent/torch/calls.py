@@ -25,6 +25,7 @@ from intent.tracing.tensor import has_x64
 from intent.tracing.tracebacks import user_frames
 from lowering.errors import IntentError
 from lowering.ir.types import I32, U32
+from lowering.jax_internals import Tracer
 
 _SINGLE = {np.dtype(np.float64): np.float32, np.dtype(np.complex128): np.complex64}
 _SHORT = {np.dtype(np.int64): np.int32, np.dtype(np.uint64): np.uint32}
@@ -79,7 +80,7 @@ def _types(function: Callable[..., Any], inputs: Sequence[Input]) -> list[Any]:
 def _check_result(result: Any) -> None:
     for leaf in tree_leaves(result):
         is_opaque = not isinstance(leaf, jax.Array) and hasattr(leaf, "__dict__") and not is_node(leaf)
-        if is_opaque and any(isinstance(own, jax.core.Tracer) for own in tree_leaves(list(vars(leaf).values()))):
+        if is_opaque and any(isinstance(own, Tracer) for own in tree_leaves(list(vars(leaf).values()))):
             raise IntentError(f"a result is a {type(leaf).__name__} that holds arrays: make it a dataclass or a pytree")
 
 

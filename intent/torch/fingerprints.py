@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from intent.runtime.call import Call
 from intent.runtime.keys import exactly
 from intent.tracing.scopes import is_machinery
 from lowering.ir.fingerprint import fingerprint as program_fingerprint
+from lowering.jax_internals import ClosedJaxpr, Jaxpr, Literal
 from lowering.limits import deep_recursion
 
 _RULES = {

@@ -3,9 +3,8 @@
 import os
 import types
 
-from jax._src.xla_bridge import backends_are_initialized
-
 from lowering.errors import IntentError
+from lowering.jax_internals import backends_are_initialized
 
 _state = types.SimpleNamespace(had_started=False, is_stranded=False)
 

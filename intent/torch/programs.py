@@ -14,8 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from jax.extend.backend import register_backend_cache
-from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun
 
 from intent.runtime.keys import matmul_precision
 from intent.torch.exchange import Form, as_array, as_tensor, has_dtype, jax_device, jax_dtype, narrowed, torch_dtype
@@ -25,6 +23,7 @@ from intent.torch.widths import may_overflow
 from intent.tracing.tensor import has_x64
 from intent.tracing.tracebacks import user_frames
 from lowering.errors import IntentError
+from lowering.jax_internals import ClosedJaxpr, Jaxpr, Var, eval_jaxpr, jaxpr_as_fun, register_backend_cache
 
 Tensors = Sequence[torch.Tensor]
 Places = tuple[int, ...]
@@ -50,7 +49,7 @@ class _Keyed:
 
 def _evaluated(jaxpr: Jaxpr, *arrays: Any) -> list[Any]:
     count = len(jaxpr.constvars)
-    return jax.core.eval_jaxpr(jaxpr, arrays[:count], *arrays[count:])
+    return eval_jaxpr(jaxpr, arrays[:count], *arrays[count:])
 
 
 @functools.lru_cache(_MOST_KEPT)

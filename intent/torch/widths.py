@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend.core import Literal, jaxprs_in_params
+
+from lowering.jax_internals import Literal, jaxprs_in_params
 
 _EXACT = {
     "argmax", "argmin", "broadcast_in_dim", "clamp", "concatenate", "convert_element_type", "copy", "dynamic_slice",

@@ -8,7 +8,6 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import torch
 from torch._dynamo.eval_frame import skip_code
 
@@ -19,6 +18,7 @@ from intent.torch.exchange import form_of
 from intent.torch.programs import Input
 from intent.torch.trees import filled, outlined
 from lowering.errors import IntentError
+from lowering.jax_internals import Tracer
 
 _DESCRIPTION = "__module__", "__name__", "__qualname__", "__doc__"
 
@@ -26,8 +26,8 @@ _DESCRIPTION = "__module__", "__name__", "__qualname__", "__doc__"
 @torch.compiler.disable
 def _eager_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     tensors: list[Any] = []
-    outline = outlined((args, kwargs), torch.Tensor | torch.fx.Proxy | jax.core.Tracer, tensors)
-    if tensors and all(isinstance(own, jax.core.Tracer) for own in tensors):  # one wrapped function calls another
+    outline = outlined((args, kwargs), torch.Tensor | torch.fx.Proxy | Tracer, tensors)
+    if tensors and all(isinstance(own, Tracer) for own in tensors):  # one wrapped function calls another
         return function(*args, **kwargs)
     inputs = tuple([Input(name, form_of(name, own)) for name, own in zip(input_names(function, outline), tensors)])
     program, results = traced(function, outline, inputs)

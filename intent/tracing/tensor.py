@@ -18,6 +18,7 @@ from lowering import build, ops
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node
 from lowering.ir.types import BOOL, F32, F64, FROM_NUMPY, I32, I64, INDEX, U64, DType
+from lowering.jax_internals import Tracer
 from lowering.ops import strong
 
 Number: TypeAlias = bool | int | float
@@ -260,7 +261,7 @@ def operand(value: Any) -> Tensor | Number:
         return float(value)
     if isinstance(value, enum.Enum):
         return operand(value.value)
-    concrete = isinstance(value, np.generic | np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer)
+    concrete = isinstance(value, np.generic | np.ndarray | jax.Array) and not isinstance(value, Tracer)
     if concrete and value.ndim == 0 and value.dtype in FROM_NUMPY:
         return Tensor(build.const(value.item(), FROM_NUMPY[value.dtype]))
     if is_from_pytorch(value):

@@ -17,14 +17,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
 from lowering.backends.accelerator.stages import in_a_thread, present
 from lowering.backends.gpu import rules
 from lowering.backends.gpu.triton.compiler import ALIGNMENT, Binary, Processor, compiled
 from lowering.backends.gpu.triton.source import Source
 from lowering.errors import IntentError, Unavailable
+from lowering.jax_internals import Primitive, ShapedArray, mlir
 
 _HIDDEN = (jax.ShapeDtypeStruct((ALIGNMENT,), np.uint8),) * 2
 """Triton appends two pointers to a kernel's own, for scratch memory and for profiling. Neither is used."""
@@ -71,7 +70,7 @@ def by_xla(context: Any, call: Call, *operands: Any) -> Sequence[Any]:
     binary = call.binary
     sizes = {"grid_x": call.programs, "block_x": binary.threads, "shared_mem_bytes": binary.shared_memory}
     sizes |= dict.fromkeys(("grid_y", "grid_z", "block_y", "block_z"), 1)
-    hidden = [jax.core.ShapedArray(x.shape, x.dtype) for x in _HIDDEN]
+    hidden = [ShapedArray(x.shape, x.dtype) for x in _HIDDEN]
     found = jax.ffi.ffi_lowering("__gpu$xla.gpu.ptx", operand_output_aliases=dict(call.aliases))(
         context.replace(avals_out=[*context.avals_out, *hidden]), *operands, name=binary.name, kernel_type="ptx",
         kernel_data=binary.code, **{name: np.int32(size) for name, size in sizes.items()},
@@ -177,7 +176,7 @@ def _lower(context: Any, *operands: Any, call: Call, launcher: Launcher | Proces
 
 _launch_p = Primitive("intent_launch")
 _launch_p.multiple_results = True
-_launch_p.def_abstract_eval(lambda *_, call, **__: [jax.core.ShapedArray(x.shape, x.dtype) for x in call.results])
+_launch_p.def_abstract_eval(lambda *_, call, **__: [ShapedArray(x.shape, x.dtype) for x in call.results])
 mlir.register_lowering(_launch_p, _lower, platform="gpu")
 
 

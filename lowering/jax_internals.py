@@ -1,0 +1,42 @@
+"""All that Intent uses of JAX beyond its stable interface. `ruff` refuses these imports in any other file."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from jax._src.xla_bridge import backends_are_initialized
+from jax.core import ShapedArray, Tracer, eval_jaxpr
+from jax.extend import source_info_util
+from jax.extend.backend import register_backend_cache
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import ad, batching, mlir
+
+__all__ = [
+    "ClosedJaxpr", "Jaxpr", "JaxprEqn", "Literal", "Primitive", "ShapedArray", "Tracer", "Var", "ad",
+    "backends_are_initialized", "batching", "eval_jaxpr", "jaxpr_as_fun", "jaxprs_in_params", "mlir",
+    "register_backend_cache", "scan_counts", "source_info_util", "stablehlo", "written_rule",
+]  # fmt: skip
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """Of a scan's constants, and of its carried values."""
+    if "ft_in" in params:  # from JAX 0.11
+        constants, carried, _ = params["ft_in"].unpack()
+        return len(constants), len(carried)
+    return params["num_consts"], params["num_carry"]
+
+
+def written_rule(params: Mapping[str, Any]) -> tuple[Any, ...]:
+    """Of a `custom_jvp_call`: the function that was given to `defjvp`, and its `nondiff_argnums` arguments."""
+
+    def held(function: Any) -> Mapping[str, Any]:
+        return inspect.getclosurevars(function).nonlocals
+
+    rule = held(held(params["jvp_jaxpr_fun"].f)["fn"])["jvp"]
+    if getattr(rule.f, "__qualname__", "") == "lift_jvp.<locals>.jvp":  # the equation was bound again
+        return written_rule(held(rule.f))
+    static = [args[0] for step, args in rule.transforms if step.__name__ == "_prepend_static_args"]
+    return rule.f, *(arg.val for args in static for arg in args)
