@@ -12,6 +12,7 @@ import jax
 
 from intent.importing.arithmetic import ELEMENTWISE
 from intent.importing.graph import Equation, Graph, Value, is_float
+from intent.importing.origins import origin
 from intent.importing.types import NotImportable, dtype_of
 from lowering import build, ops
 from lowering.ir.fingerprint import fingerprint
@@ -23,7 +24,8 @@ from lowering.ops.custom import Rule
 _PRODUCTS = {"mul": ops.MUL, "div": ops.DIV}
 """With no strong zeros, since the function or its caller may test for NaN."""
 _CHECKED_ORDERS = 3
-"""So many orders of a rule are imported at once, and make its name. Others wait for a derivative that needs them."""
+"""So many orders of a rule are imported at once. Others wait for a derivative that needs them, so in the rule's name
+the Python functions that they will come from stand for them."""
 
 
 def is_elementwise(equation: Equation) -> bool:
@@ -169,7 +171,7 @@ class _Call:
     def described(self, orders: int) -> Any:
         operands, value, slopes = self.order("")
         body = build.region(operands, lambda *_: [value, *(own for own in slopes if own is not None)])
-        later = [own.described(orders - 1) for own in self.inner] if orders > 1 else []
+        later = [own.described(orders - 1) if orders > 1 else origin(own.equation) for own in self.inner]
         types = [x.dtype for x in operands]
         return fingerprint(Program("rule", (), (), body)), types, [own is None for own in slopes], later
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from intent.importing.origins import Itself
 from intent.runtime.call import Call
 from intent.runtime.keys import exactly
 from intent.tracing.scopes import is_machinery
@@ -27,17 +28,6 @@ _RULES = {
     "remat2": ("policy",),
 }
 """The parameters that only a transform reads. They are Python functions, which each trace makes anew."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Itself:
-    value: Any
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Itself) and other.value is self.value
 
 
 class Fingerprint(NamedTuple):
@@ -83,11 +73,11 @@ def _described(value: Any, rules: list[object]) -> Hashable:
     if isinstance(value, types.FunctionType) and (not value.__closure__ or is_machinery(value.__code__.co_filename)):
         held = [*(cell.cell_contents for cell in value.__closure__ or ()), *(value.__defaults__ or ())]
         held += [value.__globals__, *(value.__kwdefaults__ or {}).values()]
-        return value.__code__, tuple(map(_Itself, held))
+        return value.__code__, tuple(map(Itself, held))
     try:
         hash(value)
     except TypeError:
-        return _Itself(value)
+        return Itself(value)
     return value, exactly(value)
 
 
@@ -116,4 +106,4 @@ def fingerprint(jaxpr: Jaxpr) -> Fingerprint:
 
 
 def _literal(value: Any) -> Hashable:
-    return _Itself(value) if isinstance(value, jax.Array) else np.asarray(value).tobytes()
+    return Itself(value) if isinstance(value, jax.Array) else np.asarray(value).tobytes()

@@ -97,8 +97,40 @@ def test_equal_values_with_other_rules_share_no_kernel():
         assert_same(fuse(f), f, Q)
 
 
-def test_equal_rules_share_a_kernel():
-    f = on_pairs(jax.nn.relu)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def counting(order, factor, x):
+    return jnp.exp(x)
+
+
+@counting.defjvp
+def _(order, factor, x, t):
+    return counting(order, factor, *x), t[0] * counting(order + 1, factor, *x) * (factor if order == 4 else 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family, order",
+    [
+        (scaled_by, 5),
+        (lambda factor: functools.partial(counting, 1, factor), 4),
+        (lambda factor: jax.vmap(jax.jit(functools.partial(counting, 1, factor))), 4),
+    ],
+    ids=["closure", "argument", "mapped"],
+)
+def test_rules_that_differ_only_in_a_late_order_share_no_kernel(family, order):
+    def f(x):
+        return jnp.stack([family(factor)(x[:, None] - K[:, k]).sum(1) for k, factor in enumerate((2, 3))])
+
+    assert "2 regions in 2 kernels" in str(fuse(f).explain(Q[:, 0]))
+    assert_close(*(jax.jit(derivative(own, order))(Q[:, 0]) for own in (fuse(f), f)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [jax.nn.relu, jax.nn.softplus, jax.vmap(jax.nn.softplus), lambda x: scaled_by(2)(x), lambda x: counting(1, 2, x)],
+)
+def test_equal_rules_share_a_kernel(function):
+    f = on_pairs(function)
     assert "2 regions in 1 kernel" in str(fuse(lambda q, t: (f(q), f(t))).explain(Q, T))
 
 
