@@ -107,7 +107,7 @@ def faults(call: Call, facts: Facts, limits: Limits | None) -> Iterator[str]:
         yield from (f"{kernel['name']} has {what}" for what, is_there in checks.items() if is_there)
 
 
-def check(call: Call, results: Path | None) -> bool:
+def check(call: Call, results: Path) -> bool:
     facts = attempt(call)
     found = list(faults(call, facts, MISSES.get(call.key, call.limits)))
     facts["misses"] = [miss for miss in faults(call, facts, call.limits) if miss not in found]
@@ -117,8 +117,7 @@ def check(call: Call, results: Path | None) -> bool:
         shown = {**kernel, "loads": [round(load, 2) for load in kernel["loads"]]}
         lines.append("  " + " ".join(f"{field}={value}" for field, value in shown.items() if value))
     print(*lines, sep="\n", flush=True)
-    if results is not None:
-        (results / call.file).write_text(json.dumps(facts))
+    (results / call.file).write_text(json.dumps(facts))
     return not found
 
 
@@ -131,8 +130,7 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1, help="libtpu allows only 1")
     args = parser.parse_args()
     chosen = [call for call in calls(args.platform, args.sample) if re.search(args.only, call.key)]
-    results = None if args.sample else args.results
-    if not all(joblib.Parallel(args.jobs)(joblib.delayed(check)(call, results) for call in chosen)):
+    if not all(joblib.Parallel(args.jobs)(joblib.delayed(check)(call, args.results) for call in chosen)):
         raise SystemExit(f"a {args.platform} kernel failed to compile, or is not in its class")
 
 

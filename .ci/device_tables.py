@@ -1,4 +1,4 @@
-"""Writes what `compile_devices.py` found into the tables of docs/kernels.md.
+"""Prints what `compile_devices.py` found, as Markdown tables. docs/kernels.md explains and summarises them.
 
 usage: device_tables.py gpu|tpu RESULTS
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,6 @@ from device_calls import FOLDS, FUSED, VOCABULARY, Call, calls
 from lowering.backends import dispatch
 from lowering.devices import GPUS
 
-PAGE = Path(__file__).parents[1] / "docs" / "kernels.md"
 Facts = dict[str, Any]
 Found = dict[Call, Facts]
 
@@ -123,26 +122,22 @@ def tally(found: Found) -> str:
     return f"\nWith JAX {', '.join(sorted(versions))}, over all sizes: {outcomes}, and {counts['FAILED']} failed.\n"
 
 
-def rewrite(tables: Mapping[str, str]) -> None:
-    text = PAGE.read_text()
-    for name, new in tables.items():
-        start, end = f"<!-- {name} table -->\n", f"<!-- end of the {name} table -->"
-        text = text.partition(start)[0] + start + new + end + text.partition(end)[2]
-    PAGE.write_text(text)
-
-
 def main(platform: str, results: Path) -> None:
     files = {call: results / call.file for call in calls(platform)}
     found = {call: json.loads(path.read_text()) for call, path in files.items() if path.exists()}
     if platform == "gpu":
         tables = {
-            "products": product_kernels(found),
-            "misses": misses(found),
-            "gpu": gpu_workloads(found) + tally(found),
+            "Loops over products, on an H100": product_kernels(found),
+            "Calls that miss a limit": misses(found),
+            "Every workload, on Triton": gpu_workloads(found) + tally(found),
         }
     else:
-        tables = {"splash": beside_splash(), "tpu": tpu_workloads(found) + (tally(found) if found else "")}
-    rewrite(tables)
+        tables = {
+            "One block, beside splash attention": beside_splash(),
+            "Every workload, on a v5e": tpu_workloads(found) + (tally(found) if found else ""),
+        }
+    for title, text in tables.items():
+        print(f"\n## {title}\n\n{text}")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 usage: launches.py [--sample] [--only PATTERN] [--jobs N]
 
 Neither count depends on the code of a kernel. So Triton compiles only those of each workload with its gradients, which
-shows that they fit, and with `--sample` none. A whole run rewrites the table in docs/kernels.md.
+shows that they fit, and with `--sample` none. It ends with a table, which docs/kernels.md summarises.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ import jax
 import jax.numpy as jnp
 import joblib
 from backends.formulas import plain
-from device_tables import rewrite, table
+from device_tables import table
 
 from intent.doctor.further import SPOILED, everything
 from intent.doctor.workloads import Workload
@@ -166,8 +166,7 @@ def main() -> None:
     cases = [case for case in cases if re.search(args.only, str(case))]
     print("launches and temporaries, forward; with gradients | the same of plain JAX", flush=True)
     found = dict(zip(cases, joblib.Parallel(args.jobs)(joblib.delayed(check)(case, args.sample) for case in cases)))
-    if not args.sample and not args.only:
-        rewrite({"launches": summary(found)})
+    print(f"\n## Launches and temporaries\n\n{summary(found)}")
     if any(faults for *_, faults in found.values()):
         raise SystemExit("a workload has too many launches or temporaries")
 

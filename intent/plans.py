@@ -66,6 +66,7 @@ class Plan:
 
     @property
     def backend(self) -> str:
+        """The back end that runs it: "reference", "xla", "native", "gpu" or "tpu"."""
         return str(self.program.settings["backend"])
 
     @property

@@ -27,7 +27,7 @@ class Failure:
 
 @dataclass(repr=False)
 class Report:
-    """True if every check that could be made has passed."""
+    """What `intent.check` found. Print it, or read the lists `failures`, `passed` and `skipped`."""
 
     kernel: str
     failures: list[Failure] = field(default_factory=list)
@@ -37,6 +37,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Whether every check that could be made has passed. The report itself is then true."""
         return not self.failures
 
     def __bool__(self) -> bool:

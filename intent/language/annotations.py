@@ -58,8 +58,8 @@ class Constraints:
 
 
 class _Array:
-    def __init__(self, name: str, reads: bool, writes: bool) -> None:
-        self.name, self.reads, self.writes = name, reads, writes
+    def __init__(self, name: str, reads: bool, writes: bool, doc: str) -> None:
+        self.name, self.reads, self.writes, self.__doc__ = name, reads, writes, doc
 
     def __repr__(self) -> str:
         return f"I.{self.name}"
@@ -81,6 +81,8 @@ class _Array:
 
 
 class _Constexpr:
+    """`I.Constexpr[int]` annotates a Python value that is known while compiling. Each new value compiles again."""
+
     def __getitem__(self, type: Any) -> ConstexprSpec:
         return ConstexprSpec(type)
 
@@ -95,7 +97,7 @@ if TYPE_CHECKING:
     _T = TypeVar("_T")
     Constexpr: TypeAlias = Annotated[_T, "known at compile time"]
 else:
-    In = _Array("In", reads=True, writes=False)
-    Out = _Array("Out", reads=False, writes=True)
-    InOut = _Array("InOut", reads=True, writes=True)
+    In = _Array("In", True, False, '`I.In[dtype, ("M", 4)]` annotates an array to read. A string names a length.')
+    Out = _Array("Out", False, True, "`I.Out[dtype, shape]` annotates an array to write. It is returned, not passed.")
+    InOut = _Array("InOut", True, True, "`I.InOut[dtype, shape]` annotates an array whose changed copy is returned.")
     Constexpr = _Constexpr()

@@ -67,22 +67,22 @@ def matmul(
 
 
 def matvec(a: Any, x: Any, acc_dtype: DTypeLike = None) -> Tensor:
-    """[..., M, K] with [..., K] gives [..., M]."""
+    """A matrix times a vector: [..., M, K] with [..., K] gives [..., M]."""
     return _batched(a, x, "mk", "k", "m", acc_dtype)
 
 
 def vecmat(x: Any, a: Any, acc_dtype: DTypeLike = None) -> Tensor:
-    """[..., K] with [..., K, N] gives [..., N]."""
+    """A vector times a matrix: [..., K] with [..., K, N] gives [..., N]."""
     return _batched(x, a, "k", "kn", "n", acc_dtype)
 
 
 def dot(a: Any, b: Any, acc_dtype: DTypeLike = None) -> Tensor:
-    """[..., K] with [..., K] gives [...]."""
+    """The sum of products along the last axis: [..., K] with [..., K] gives [...]."""
     return _batched(a, b, "k", "k", "", acc_dtype)
 
 
 def outer(a: Any, b: Any, acc_dtype: DTypeLike = None) -> Tensor:
-    """[..., M] with [..., N] gives [..., M, N]."""
+    """The product of every pair: [..., M] with [..., N] gives [..., M, N]."""
     return _batched(a, b, "m", "n", "mn", acc_dtype)
 
 

@@ -22,7 +22,7 @@ def mask(value: Any, valid: Any, fill: Any) -> Any:
 
 
 def fdiv(a: Any, b: Any, *, approximate: bool = False, flush_to_zero: bool = False) -> Tensor:
-    """`a / b`. The hints are ignored."""
+    """`a / b`. `approximate` and `flush_to_zero` are accepted, and change nothing."""
     return tensor(a) / b
 
 
@@ -61,6 +61,8 @@ def _atomic(combine: str) -> Callable[..., Tensor]:
 
 
 class _Atomic:
+    """Updates of memory that several parallel iterations may make in one place. None gives the old value."""
+
     add, max, min = (staticmethod(_atomic(combine)) for combine in ("add", "max", "min"))
 
     def __getattr__(self, name: str) -> Any:

@@ -46,12 +46,12 @@ def atan2(y: Any, x: Any) -> Tensor:
 
 
 def exp2(x: Any, *, approximate: bool = False, flush_to_zero: bool = False) -> Tensor:
-    """`2 ** x`. The hints are ignored."""
+    """`2 ** x`. `approximate` and `flush_to_zero` are accepted, and change nothing."""
     return elementwise(ops.EXP2, x)
 
 
 def tanh(x: Any, *, approximate: bool = False, flush_to_zero: bool = False) -> Tensor:
-    """The hyperbolic tangent. The hints are ignored."""
+    """The hyperbolic tangent. `approximate` and `flush_to_zero` are accepted, and change nothing."""
     return elementwise(ops.TANH, x)
 
 
@@ -65,12 +65,16 @@ where = select
 
 
 def cast(x: Any, dtype: DTypeLike) -> Tensor:
-    """Floats round to nearest even. To an integer they truncate and saturate, and NaN gives 0. Integers wrap."""
+    """`x` as another type.
+
+    Floats round to nearest even. To an integer they truncate and saturate, and NaN gives 0. Integers wrap.
+    """
     x, dtype = operand(x), as_dtype(dtype)
     return Tensor(build.const(x, dtype) if isinstance(x, int) else convert(x, dtype))
 
 
 def bitcast(x: Any, dtype: DTypeLike) -> Tensor:
+    """The same bits, read as another type of the same width. It has no derivative."""
     node, dtype = tensor(x).node, as_dtype(dtype)
     if node.dtype.bits != dtype.bits or BOOL in (node.dtype, dtype):
         fail(f"cannot bitcast {node.dtype} to {dtype}: both must be numbers of one width")
@@ -78,6 +82,7 @@ def bitcast(x: Any, dtype: DTypeLike) -> Tensor:
 
 
 def stop_gradient(x: Any) -> Any:
+    """`x` itself, with a derivative of zero; field by field for records."""
     return trees.mapped(lambda leaf: elementwise(ops.STOP_GRADIENT, leaf), x)
 
 
@@ -97,15 +102,18 @@ def minimum(a: Any, b: Any) -> Tensor:
 
 
 def isnan(x: Any) -> Tensor:
+    """Whether each element is NaN."""
     return tensor(x) != x
 
 
 def isfinite(x: Any) -> Tensor:
+    """Whether each element is neither NaN nor infinite."""
     x = tensor(x)
     return abs(x) < float("inf") if x.dtype.has_infinity else x == x
 
 
 def isinf(x: Any) -> Tensor:
+    """Whether each element is inf or -inf."""
     return ~(isfinite(x) | isnan(x))
 
 

@@ -53,7 +53,10 @@ def _reduction(combine: ops.Function, doc: str) -> Any:
 
 
 class _Reduce:
-    """`I.reduce(x, axis, identity, combine)` for any monoid, and the common ones by name."""
+    """Combines the elements along `axis`, in order. `combine` must be associative, with `identity` as its identity.
+
+    The common reductions have names, such as `I.reduce.sum`. For them an `axis` of None means all axes.
+    """
 
     def __call__(self, x: Any, axis: Axes, identity: Any, combine: Function) -> Any:
         return reduce_monoid(x, axis, identity, combine)
@@ -116,14 +119,16 @@ def _arg_reduce(x: Any, axis: int, best: Function, keepdims: bool) -> tuple[Tens
 
 
 class _ArgReduce:
-    """`(values, indices)` of the first extreme element along an axis. NaN counts as the most extreme."""
+    """The first extreme element along an axis, and its place. NaN counts as the most extreme."""
 
     @staticmethod
     def max(x: Any, axis: int = -1, keepdims: bool = False) -> tuple[Tensor, Tensor]:
+        """`(values, indices)` of the first greatest element along an axis."""
         return _arg_reduce(x, axis, reduce.max, keepdims)
 
     @staticmethod
     def min(x: Any, axis: int = -1, keepdims: bool = False) -> tuple[Tensor, Tensor]:
+        """`(values, indices)` of the first least element along an axis."""
         return _arg_reduce(x, axis, reduce.min, keepdims)
 
 
@@ -131,12 +136,12 @@ arg_reduce = _ArgReduce()
 
 
 def argmax(x: Any, axis: int = -1, keepdims: bool = False) -> Tensor:
-    """The indices that `arg_reduce.max` gives."""
+    """The index of the first greatest element along an axis, or of the first NaN."""
     return arg_reduce.max(x, axis, keepdims)[1]
 
 
 def argmin(x: Any, axis: int = -1, keepdims: bool = False) -> Tensor:
-    """The indices that `arg_reduce.min` gives."""
+    """The index of the first least element along an axis, or of the first NaN."""
     return arg_reduce.min(x, axis, keepdims)[1]
 
 
@@ -162,7 +167,7 @@ def _cumulative(combine: ops.Function, doc: str) -> Function:
     return cumulative
 
 
-cumsum = _cumulative(ops.ADD, "Running sums. Floats keep their type, and accumulate in at least f32.")
-cumprod = _cumulative(ops.MUL, "Running products.")
-cummax = _cumulative(ops.MAXIMUM, "Running maxima.")
-cummin = _cumulative(ops.MINIMUM, "Running minima.")
+cumsum = _cumulative(ops.ADD, "Running sums. Unless `inclusive`, each element is left out of its own sum.")
+cumprod = _cumulative(ops.MUL, "Running products, with the arguments of `cumsum`.")
+cummax = _cumulative(ops.MAXIMUM, "Running maxima, with the arguments of `cumsum`.")
+cummin = _cumulative(ops.MINIMUM, "Running minima, with the arguments of `cumsum`.")

@@ -120,7 +120,12 @@ def _as_tuple(operands: Any) -> tuple[Any, ...]:
 def region_fold(
     source: Any, axis: Any, summarize: Function, combine: Function, identity: Any, operands: Any = ()
 ) -> Any:
-    """Cut every source along `axis`, `summarize(*chunks, *operands)` each piece, and `combine` the results in order."""
+    """Cuts every source along `axis`, calls `summarize(*chunks, *operands)` on each piece, and combines in order.
+
+    `source` is a tensor or a tuple of them. A summary is a tensor, a record or a tuple, of the type of `identity`. The
+    compiler chooses the cuts, so summarizing two adjacent chunks as one must equal `combine` of their summaries.
+    `intent.check` tests that.
+    """
     sources = _Sources(source, axis)
     length = build.index(sources.length)
     types: list[Type] = []

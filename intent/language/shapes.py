@@ -42,28 +42,34 @@ def indices(d: Domain | range | int | Tensor) -> Tensor:
 
 
 def full(shape: Any, fill: Any, dtype: DTypeLike = None) -> Tensor:
+    """A tensor whose elements are all `fill`, which may be a runtime scalar. By default it has the type of `fill`."""
     fill = operand(fill)
     return broadcast_to(Tensor(convert(fill, dtype_of(fill) if dtype is None else as_dtype(dtype))), shape)
 
 
 def zeros(shape: Any, dtype: DTypeLike = F32) -> Tensor:
+    """A tensor of zeros. They are strong zeros only where `I.select` picks them."""
     return full(shape, 0, dtype)
 
 
 def ones(shape: Any, dtype: DTypeLike = F32) -> Tensor:
+    """A tensor of ones."""
     return full(shape, 1, dtype)
 
 
 def full_like(x: Any, fill: Any, dtype: DTypeLike = None) -> Tensor:
+    """`I.full` with the shape of `x`, and by default its type."""
     x = tensor(x)
     return full(x.shape, fill, x.dtype if dtype is None else dtype)
 
 
 def zeros_like(x: Any, dtype: DTypeLike = None) -> Tensor:
+    """Zeros with the shape of `x`, and by default its type."""
     return full_like(x, 0, dtype)
 
 
 def ones_like(x: Any, dtype: DTypeLike = None) -> Tensor:
+    """Ones with the shape of `x`, and by default its type."""
     return full_like(x, 1, dtype)
 
 
@@ -110,6 +116,7 @@ def triu(x: Any, k: Any = 0) -> Tensor:
 
 
 def broadcast_to(x: Any, shape: Any) -> Tensor:
+    """`x` repeated along new leading axes, and along its axes of length 1, to fill `shape`."""
     x, shape = tensor(x), as_shape(shape)
     if x.ndim > len(shape):
         fail(f"{x.node.type} does not broadcast to {show(shape)}")
@@ -132,6 +139,7 @@ def reshape(x: Any, shape: Any) -> Tensor:
 
 
 def transpose(x: Any, permutation: Sequence[int] | None = None) -> Tensor:
+    """Axis `k` of the result is axis `permutation[k]` of `x`. By default the axes are reversed."""
     x = tensor(x)
     if permutation is None:
         return x.T
@@ -142,6 +150,7 @@ def transpose(x: Any, permutation: Sequence[int] | None = None) -> Tensor:
 
 
 def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
+    """`x` with two of its axes exchanged."""
     x = tensor(x)
     a, b = axis_of(axis1, x.ndim), axis_of(axis2, x.ndim)
     return transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
@@ -174,6 +183,7 @@ def repeat(x: Any, repeats: int, axis: int | None = None) -> Tensor:
 
 
 def flip(x: Any, axis: int | tuple[int, ...] | None = None) -> Tensor:
+    """`x` in reverse order along the given axes, or along all."""
     node = tensor(x).node
     axis = tuple(range(node.rank)) if axis is None else axis
     for own in axis if isinstance(axis, tuple | list) else (axis,):
@@ -191,6 +201,7 @@ def _placed(piece: Node, axis: int, offset: Dim, total: Dim, elsewhere: Node | N
 
 
 def concatenate(xs: Sequence[Any], axis: int = 0) -> Tensor:
+    """Joins tensors along an axis that they have. Their other lengths must agree, and their types are promoted."""
     parts = [tensor(x) for x in xs] or fail("concatenate needs at least one tensor")
     dtype, axis = common_dtype(*parts), axis_of(axis, parts[0].ndim)
     nodes = [convert(part, dtype) for part in parts]
@@ -212,7 +223,7 @@ def stack(xs: Sequence[Any], axis: int = 0) -> Tensor:
 
 
 def pad(x: Any, widths: Any, fill: Any = 0) -> Tensor:
-    """`widths` holds (before, after) for each axis; one number or one pair serves all axes."""
+    """`x` with `fill` around it. `widths` holds (before, after) for each axis; one number or one pair serves all."""
     node = tensor(x).node
     pairs: list[Any] = [(widths, widths)] if isinstance(widths, int) else list(widths)
     if len(pairs) == 2 and all(isinstance(width, int) for width in pairs):

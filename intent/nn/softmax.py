@@ -51,6 +51,7 @@ def summarize(scores: I.Tensor, values: Any = None, visible: Any = None, keep: A
 
 @intent.fn
 def combine(earlier: Any, later: Any) -> Any:
+    """The summary of two adjacent chunks. Both sums are rescaled to the greater maximum."""
     maximum = I.maximum(earlier.maximum, later.maximum)
     a, b = I.exp(earlier.maximum - _anchor(maximum)), I.exp(later.maximum - _anchor(maximum))
     total = a * earlier.total + b * later.total

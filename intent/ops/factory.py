@@ -158,6 +158,12 @@ class Operator:
         return kernel(function)
 
 
+def named(body: Callable[..., Any], name: str, doc: str) -> Operator:
+    """One of a family of operators that share a body."""
+    body.__name__, body.__qualname__, body.__doc__ = name, name, doc
+    return Operator(body)
+
+
 def require(condition: bool, message: str) -> None:
     if not condition:
         raise IntentError(message)

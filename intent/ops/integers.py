@@ -65,20 +65,20 @@ def fake_quantize(x: I.Tensor, scale: I.Tensor, zero_point: I.Tensor | int = 0, 
 
 @Operator
 def int8_matmul(a: I.Tensor, b: I.Tensor) -> I.Tensor:
-    """Exact, in i32."""
+    """`a @ b` of 8-bit integers, exactly, in i32."""
     _require_dtype(I.i8, a=a, b=b)
     return I.matmul(a, b, acc_dtype=I.i32)
 
 
 @Operator
 def fixed_multiply(a: I.Tensor, b: I.Tensor) -> I.Tensor:
-    """Bits 16 to 47 of the signed 64-bit product."""
+    """The product of 16.16 fixed-point numbers in i32: bits 16 to 47 of the signed 64-bit product."""
     _require_dtype(I.i32, a=a, b=b)
     return I.cast(I.cast(a, I.i64) * b >> 16, I.i32)
 
 
 @Operator
 def fixed_divide(a: I.Tensor, b: I.Tensor) -> I.Tensor:
-    """The low 32 bits of `(a << 16) / b`, truncated toward zero; 0 where `b` is 0."""
+    """The quotient of 16.16 fixed-point numbers in i32, truncated toward zero; 0 where `b` is 0. It may wrap."""
     _require_dtype(I.i32, a=a, b=b)
     return I.cast(I.div_trunc(I.cast(a, I.i64) << 16, b), I.i32)

@@ -12,6 +12,7 @@ from intent.ops.factory import Operator, require, rounded, widened
 
 @Operator
 def transpose(x: I.Tensor, permutation: Sequence[int] | None = None) -> I.Tensor:
+    """Axis `k` of the result is axis `permutation[k]` of `x`. By default the axes are reversed."""
     return I.transpose(x, permutation)
 
 
@@ -27,17 +28,19 @@ def narrow(x: I.Tensor, axis: int, start: int, length: int) -> I.Tensor:
 
 @Operator
 def reverse(x: I.Tensor, axis: int | tuple[int, ...] | None = None) -> I.Tensor:
+    """`x` in reverse order along the given axes, or along all."""
     return I.flip(x, axis)
 
 
 @Operator
 def concatenate(xs: Sequence[I.Tensor], axis: int = 0) -> I.Tensor:
+    """Joins a list of arrays along an axis that they have."""
     return I.concatenate(xs, axis)
 
 
 @Operator
 def pad(x: I.Tensor, widths: Any, fill: I.Tensor | float = 0) -> I.Tensor:
-    """`widths` holds (before, after) for each axis; one number or one pair serves all axes."""
+    """`x` with `fill` around it. `widths` holds (before, after) for each axis; one number or one pair serves all."""
     return I.pad(x, widths, fill)
 
 

@@ -15,12 +15,14 @@ def _shifted(x: I.Tensor, axis: int | Sequence[int]) -> I.Tensor:
 
 @Operator
 def softmax(x: I.Tensor, axis: int | Sequence[int] = -1) -> I.Tensor:
+    """`exp(x) / sum(exp(x))` along the given axes, which does not overflow."""
     weights = I.exp(_shifted(x, axis))
     return rounded(weights * (1 / weights.sum(axis, keepdims=True)), x)
 
 
 @Operator
 def log_softmax(x: I.Tensor, axis: int | Sequence[int] = -1) -> I.Tensor:
+    """`x - log(sum(exp(x)))` along the given axes, which does not overflow."""
     shifted = _shifted(x, axis)
     return rounded(shifted - I.log(I.exp(shifted).sum(axis, keepdims=True)), x)
 
@@ -41,7 +43,7 @@ def _affine(y: I.Tensor, x: I.Tensor, weight: I.Tensor | None, bias: I.Tensor | 
 
 @Operator
 def rms_norm(x: I.Tensor, weight: I.Tensor | None = None, eps: float = 1e-6) -> I.Tensor:
-    """Over the last axis."""
+    """`x / sqrt(mean(x * x) + eps) * weight`, over the last axis."""
     y = widened(x)
     return _affine(y * I.rsqrt((y * y).mean(-1, keepdims=True) + eps), x, weight, None)
 
@@ -50,7 +52,7 @@ def rms_norm(x: I.Tensor, weight: I.Tensor | None = None, eps: float = 1e-6) -> 
 def layer_norm(
     x: I.Tensor, weight: I.Tensor | None = None, bias: I.Tensor | None = None, eps: float = 1e-5
 ) -> I.Tensor:
-    """Over the last axis."""
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, over the last axis."""
     return _affine(_standardised(widened(x), -1, eps), x, weight, bias)
 
 

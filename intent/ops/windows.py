@@ -63,7 +63,10 @@ def _window_axes(x: I.Tensor) -> tuple[int, ...]:
 
 @Operator
 def max_pool(x: I.Tensor, window: Sizes, stride: Sizes | None = None, padding: Any = "VALID") -> I.Tensor:
-    """The stride defaults to the window. Equal maxima share the gradient."""
+    """The maximum of each window of `x` [batch, *spatial, channels].
+
+    The stride defaults to the window. Equal maxima share the gradient.
+    """
     return _patches(x, window, window if stride is None else stride, padding, 1, x.dtype.limits[0]).max(_window_axes(x))
 
 
@@ -71,7 +74,10 @@ def max_pool(x: I.Tensor, window: Sizes, stride: Sizes | None = None, padding: A
 def avg_pool(
     x: I.Tensor, window: Sizes, stride: Sizes | None = None, padding: Any = "VALID", count_padding: bool = True
 ) -> I.Tensor:
-    """The stride defaults to the window. With `count_padding`, the padding counts as zeros."""
+    """The mean of each window of `x` [batch, *spatial, channels].
+
+    The stride defaults to the window. With `count_padding`, the padding counts as zeros.
+    """
     geometry = window, window if stride is None else stride, padding, 1, 0
     mean = _patches(x, *geometry).mean(_window_axes(x))
     if not count_padding:
@@ -81,7 +87,7 @@ def avg_pool(
 
 @Operator
 def im2col(x: I.Tensor, window: Sizes, stride: Sizes = 1, padding: Any = "VALID", dilation: Sizes = 1) -> I.Tensor:
-    """[batch, *positions, patch], where a patch is its [*window, channels] flattened."""
+    """Every window of `x`, as [batch, *positions, patch], where a patch is its [*window, channels] flattened."""
     patches = _patches(x, window, stride, padding, dilation, 0)
     return I.reshape(patches, (*patches.shape[: x.ndim - 1], math.prod(patches.shape[x.ndim - 1 :])))
 
@@ -90,7 +96,7 @@ def im2col(x: I.Tensor, window: Sizes, stride: Sizes = 1, padding: Any = "VALID"
 def convolution(
     x: I.Tensor, weights: I.Tensor, stride: Sizes = 1, padding: Any = "VALID", dilation: Sizes = 1
 ) -> I.Tensor:
-    """The cross-correlation of neural networks. `weights` is [*window, channels, features]."""
+    """The cross-correlation of `x` [batch, *spatial, channels] with `weights` [*window, channels, features]."""
     fits = weights.ndim == x.ndim >= 3 and weights.shape[-2] == x.shape[-1]
     require(fits, f"'weights' must be [*window, channels, features] for 'x' of shape {x.shape}, not {weights.shape}")
     patch = string.ascii_uppercase[: x.ndim - 1]

@@ -66,7 +66,12 @@ def _method(path: str) -> Callable[..., Tensor]:
 
 
 class Tensor:
-    """A value of a kernel. A `weak` one came from Python numbers alone, and takes the type of what it meets."""
+    """A value inside a kernel. It is immutable, and takes NumPy's operators and indexing.
+
+    It has `shape`, `dtype`, `ndim`, `size`, `T` and `mT`, and the methods `astype`, `reshape`, `transpose`, `swapaxes`,
+    `repeat`, `sum`, `prod`, `mean`, `var`, `max`, `min`, `argmax`, `argmin`, `any` and `all`. A `weak` one came from
+    Python numbers alone, and takes the type of what it meets.
+    """
 
     __array_ufunc__ = None  # NumPy scalars then defer to the reflected operators
     read_value: ClassVar[Callable[[Tensor, Any], Tensor]]

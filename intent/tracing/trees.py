@@ -15,7 +15,7 @@ from lowering.ir.types import Type
 
 
 class Record:
-    """An immutable set of named values."""
+    """An immutable set of named values, such as a fold's summary: `I.record(top=m, total=s).top` is `m`."""
 
     def __init__(self, /, **fields: Any) -> None:
         self.__dict__.update(fields)
