@@ -212,7 +212,8 @@ LT = Function("lt", 2, NUMBER, lambda xp, a, b: a < b, result=BOOL,
               interval=lambda m, a, b: (a[1] < b[0], a[0] < b[1]), degree=degree.compared)
 LE = Function("le", 2, NUMBER, lambda xp, a, b: a <= b, result=BOOL,
               interval=lambda m, a, b: (a[1] <= b[0], a[0] <= b[1]), degree=degree.compared)
-EQ = Function("eq", 2, ANY, lambda xp, a, b: a == b, result=BOOL, interval=intervals.equality, degree=degree.compared)
+EQ: Function = Function("eq", 2, ANY, lambda xp, a, b: a == b, result=BOOL,
+                        interval=intervals.equality, degree=degree.compared)
 
 AND = Function("and", 2, BITS, lambda xp, a, b: a & b, interval=intervals.conjunction)
 OR = Function("or", 2, BITS, lambda xp, a, b: a | b, interval=intervals.disjunction)

@@ -257,7 +257,7 @@ def _or_rough(exact: Rule, rough: str) -> Rule:
     return lambda own, x: _call(rough, x) if own.is_rough(x) else exact(own, x)
 
 
-_OF_NUMBERS = {op: _infix(op) for op in (ops.ADD, ops.SUB, ops.MUL, ops.LT, ops.LE, ops.EQ)}
+_OF_NUMBERS: dict[ops.Op, Rule] = {op: _infix(op) for op in (ops.ADD, ops.SUB, ops.MUL, ops.LT, ops.LE, ops.EQ)}
 TABLE = Table(
     of_floats={
         **_OF_NUMBERS,
