@@ -6,7 +6,6 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from intent.fusing.pairs import Pairs
-from intent.importing.custom import is_elementwise
 from intent.importing.graph import Equation, Value
 from intent.importing.primitives import ARG_REDUCTIONS, REDUCTIONS
 
@@ -57,7 +56,7 @@ class _Grouping:
         if equation in self.pairs.sinks:
             if not self.pairs.is_too_long(equation):
                 self.add_sink(equation)
-        elif (is_elementwise(equation) or equation.name in REDUCTIONS) and equation.results[0] not in self.pairs:
+        elif self.pairs.is_step(equation) and equation.results[0] not in self.pairs:
             self.add_step(equation)
         elif equation.name == "transpose" and operands[0] in self.owners:
             self.joins(self.owners[operands[0]], equation, set())
@@ -68,7 +67,8 @@ class _Grouping:
         cone, (x, removed) = self.pairs.cone(sink), self.pairs.sinks[sink]
         if cone.isdisjoint(self.pairs.seeds):
             return
-        is_along_axis = len(removed) == 1 if sink.name == "gather" else removed and sink.name not in ARG_REDUCTIONS
+        gathers = self.pairs.flows[sink].gathers
+        is_along_axis = len(removed) == 1 if gathers else removed and sink.name not in ARG_REDUCTIONS
         axis = self.pairs.axis(x, removed[-1]) if is_along_axis else sink
         alike = [own for own in self.groups[::-1] if axis in own.axes and own.inside & cone & self.pairs.seeds]
         feeding = [own for own in alike if not _read(sink, cone).isdisjoint(own.owned)]

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax import lax
 
+from intent.fusing.flows import places_of, read_whole
 from intent.fusing.groups import Group
 from intent.importing.graph import Value
 from intent.importing.nans import Watched
@@ -71,10 +72,6 @@ def _typed(x: Any, aval: Any) -> Any:
     return x if jax.typeof(x).sharding.spec == aval.sharding.spec else jax.sharding.reshard(x, aval.sharding)
 
 
-def _whole(buffer: Buffer) -> list[Node]:
-    return [build.coordinate(buffer.shape, axis) for axis in range(len(buffer.shape))]
-
-
 def program_of(
     operands: Sequence[Value], results: Sequence[Value], watched: Watched, compared: Collection[Value] = ()
 ) -> Program:
@@ -83,12 +80,12 @@ def program_of(
 
     def leaf(value: Value) -> Node | None:
         buffer = inputs.get(value)
-        return None if buffer is None else build.broadcast(build.load(buffer, _whole(buffer)), buffer.shape)
+        return None if buffer is None else read_whole(buffer)
 
     def body() -> None:
         importer = Importer(leaf, watched=watched, compared=compared)
         for value, buffer in outputs.items():
-            build.store(buffer, _whole(buffer), importer(value))
+            build.store(buffer, places_of(buffer), importer(value))
 
     with deep_recursion():
         imported = Program("fused", tuple(inputs.values()), tuple(outputs.values()), build.region((), body))
