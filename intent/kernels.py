@@ -34,6 +34,11 @@ def _is_size(value: Any, least: int) -> bool:
     return type(value) is int and least <= value < 1 << 62
 
 
+def _is_schedule(value: Any) -> bool:
+    entries = value.items() if isinstance(value, Mapping) else [(None, None)]
+    return value is None or all(isinstance(name, str) and type(way) in (int, str) for name, way in entries)
+
+
 _OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "backend": (lambda value: value is None or value in BACKENDS, "one of " + ", ".join(BACKENDS)),
     "tile": (lambda value: value is None or _is_size(value, 1), "a positive integer"),
@@ -42,6 +47,7 @@ _OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "precision": (lambda value: value is None or value in PRECISIONS, "'default', 'high' or 'highest'"),
     "emitter": (lambda value: value in (None, "mosaic", "triton"), "'mosaic' or 'triton'"),
     "target": (lambda value: value is None or isinstance(value, str), "the name of a platform or a device"),
+    "schedule": (_is_schedule, "a mapping from the names of sites to their ways, as `plan.schedule` is"),
     "dims": (
         lambda value: isinstance(value, Mapping) and all(_is_size(size, 0) for size in value.values()),
         "a mapping from shape symbols to lengths",
@@ -61,10 +67,10 @@ def _check_options(error: Callable[[str], IntentError], settings: Mapping[str, A
 
 
 def compiler_options(owner: str, settings: Any) -> Options:
-    """A user's options for programs that have no shape symbols."""
+    """A user's options for programs that have no shape symbols, and of which there may be several."""
     if not isinstance(settings, Mapping):
         raise IntentError(f"{owner}: 'options' must be a dict, but got {type(settings).__name__}")
-    known = [field.name for field in dataclasses.fields(Options) if field.name in _OPTIONS]
+    known = [field.name for field in dataclasses.fields(Options) if field.name in _OPTIONS.keys() - {"schedule"}]
     _check_options(lambda message: IntentError(f"{owner}: {message}"), settings, known)
     return Options(**settings)
 
@@ -77,8 +83,10 @@ class Kernel:
         del self.__dict__["__wrapped__"]  # the function's signature is not the call's
         self._function, self._settings = function, dict(settings or {})
         self._signature = Signature(function.__name__, parameters_of(function))
-        known = {field.name for field in dataclasses.fields(Options)}
+        known = {field.name for field in dataclasses.fields(Options)} - {"schedule"}
         self._options = Options(**{name: value for name, value in self._settings.items() if name in known})
+        if (schedule := self._settings.get("schedule")) is not None:
+            self._options = dataclasses.replace(self._options, schedule=tuple(schedule.items()), is_strict=True)
         self._calls = Traces(function.__name__)
         self._variants: dict[Any, Kernel] = {}
 
@@ -118,8 +126,7 @@ class Kernel:
         precision = self._options.precision or precision_for(matmul_precision())
 
         def compiled(part: Program) -> Call:
-            part, options = tuned(part, self._options)
-            return Call(part, dataclasses.replace(options, precision=precision), part)
+            return Call(part, dataclasses.replace(tuned(part, self._options), precision=precision), part)
 
         mesh, shard = self._settings.get("mesh"), self._settings.get("shard")
         if mesh is None and shard is None:

@@ -75,6 +75,22 @@ class Plan:
         return dict(self.program.settings)
 
     @property
+    def schedule(self) -> dict[str, int | str]:
+        """The way that was taken at each site. `kernel.options(schedule=...)` makes the same plan of it."""
+        return dict(self.program.schedule.choices)
+
+    def backward(self) -> Plan:
+        """The plan of the gradient for every float argument. It takes them, the residuals and the cotangents."""
+        if self._origin is None:
+            raise self._signature.error("only a plan from `lower`, for one device, knows its gradient")
+        written = self._origin.program
+        if not all(any(x.dtype.is_float for x in own) for own in (written.inputs, written.outputs)):
+            raise self._signature.error("there is no gradient: it needs a float argument and a float result")
+        program = self._origin.gradient()[1].plan()
+        known = {buffer.name: array for buffer, array in zip(self.program.inputs, self._arrays)}
+        return Plan(program, [known.get(buffer.name) for buffer in program.inputs])
+
+    @property
     def notes(self) -> tuple[str, ...]:
         """What the compiler concluded, and why."""
         return self.program.notes

@@ -10,7 +10,7 @@ from typing import TypeAlias
 Choice: TypeAlias = int | str
 Choices: TypeAlias = tuple[tuple[str, Choice], ...]
 """Some decisions by name, each with the choice that it must take."""
-_LINE = re.compile(r"schedule (\w+\.\d+) = (.*?), for (.*); or (.*)")
+_LINE = re.compile(r"schedule (\w\S*) = (.*?), for (.*); or (.*)")
 
 
 def _choice(text: str) -> Choice:
@@ -20,7 +20,7 @@ def _choice(text: str) -> Choice:
 @dataclass(frozen=True)
 class Decision:
     name: str
-    """Its kind and its number among those of that kind, such as `step.2`."""
+    """Its site's, such as `tile:y[384]`."""
     subject: str
     """What it is about, for people."""
     choice: Choice
@@ -29,7 +29,11 @@ class Decision:
 
     @property
     def kind(self) -> str:
-        return self.name.partition(".")[0]
+        return re.split(r"\W", self.name)[0]
+
+    @property
+    def is_step(self) -> bool:
+        return self.kind in ("tile", "chunk")
 
     def __str__(self) -> str:
         return f"schedule {self.name} = {self.choice}, for {self.subject}; or {', '.join(map(str, self.others))}"
@@ -53,9 +57,21 @@ class Schedule:
         """What makes the passes build the same plan again."""
         return tuple((decision.name, decision.choice) for decision in self)
 
-    def changed(self, name: str, choice: Choice) -> Choices:
-        """The same choices but one. Unless that is only a step, later decisions are left to the choosers again, since
-        their names may then mean other loops."""
-        names = [decision.name for decision in self]
-        kept = self.choices if name.startswith("step.") else self.choices[: names.index(name)]
-        return tuple((dict(kept) | {name: choice}).items())
+    def after(self, decision: Decision) -> Schedule:
+        return Schedule((decision, *self.decisions))
+
+    def changed(self, decision: Decision, choice: Choice) -> Choices:
+        """The same choices but one. Unless that is only a step, later sites get new first guesses, to suit it."""
+        kept = self.choices if decision.is_step else self.choices[: self.decisions.index(decision)]
+        return tuple((dict(kept) | {decision.name: choice}).items())
+
+    def misfit(self, wanted: Choices) -> str | None:
+        """What is wrong with the first of these choices that was not taken."""
+        made = {decision.name: decision for decision in self}
+        for name, choice in wanted:
+            if name not in made:
+                return f"the entry '{name}' names no site of this plan, whose sites are: {', '.join(made) or 'none'}"
+            if made[name].choice != choice:
+                ways = ", ".join(map(repr, (made[name].choice, *made[name].others)))
+                return f"the entry '{name}' cannot be {choice!r}; it can be: {ways}"
+        return None

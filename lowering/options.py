@@ -27,9 +27,14 @@ class Options:
     disabled: frozenset[str] = frozenset()
     """Optimising passes to leave out, for measuring what they gain."""
     schedule: Choices = ()
-    """Decisions that are not left to the choosers. They are named for one program, and mean nothing for another."""
-    is_tuned: bool = False
-    """Whether the tile, the chunk and the schedule come from a tuning record, and not from the user."""
+    """Ways that are forced, by the names of their sites. Those belong to one program, and mean nothing for another."""
+    is_strict: bool = False
+    """Whether every one of them must fit, and all other sites take their first guesses, with no search."""
+    record: str | None = None
+    """The name of the tuning record from which the tile, the chunk and the schedule come, if not from the user."""
+
+    def unscheduled(self) -> Options:
+        return dataclasses.replace(self, schedule=(), is_strict=False)
 
     def on(self, platform: str) -> Options:
         """The precision "high" asks for the digits of TF32, which only a GPU's products have by default."""

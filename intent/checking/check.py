@@ -93,7 +93,9 @@ def _check_compiled(program: Program, options: Options, sample: Sample, exact: l
     expected = Expected(program, sample, exact, (options.chunk or CHUNK, max(4, _longest(program) // _RANDOM_CHUNKS)))
     for backend in [options.backend] if options.backend else dispatch.compiled_backends(platform)[::-1]:
         try:
-            outputs = Call(program, dataclasses.replace(options, backend=backend))(*sample.arrays)
+            is_scheduled = backend == (options.backend or dict(options.schedule).get("backend"))
+            own = dataclasses.replace(options if is_scheduled else options.unscheduled(), backend=backend)
+            outputs = Call(program, own)(*sample.arrays)
         except Unsupported as error:
             report.skipped.append(f"the {backend} back end: {error.message}")
             continue
@@ -121,7 +123,7 @@ def check(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Report:
     with deep_recursion():
         run = _check_laws(call.program, given, report)
         if run is not None and report.ok:
-            _check_compiled(call.program, tuned(call.program, kernel._options)[1], *run, report)
+            _check_compiled(call.program, tuned(call.program, kernel._options), *run, report)
         elif run is not None:
             report.skipped.append("back ends and gradients, which mean nothing until the laws hold")
     return report

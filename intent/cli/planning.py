@@ -48,22 +48,20 @@ def settings_line(plan: Plan) -> str:
 
 def _call(asked: Request) -> tuple[Call, list[Any]]:
     call, arrays = asked.kernel._prepare((), asked.arguments)
-    return Call(call.program, tuned(call.program, asked.kernel._options)[1]), arrays
+    return Call(call.program, tuned(call.program, asked.kernel._options)), arrays
 
 
 def _staged(asked: Request, stage: str, grad: bool) -> Program:
     call, _ = _call(asked)
-    program = call.gradient()[1] if grad else call.program
-    return program if stage == _TRACED else make_plan(program, call.options, after=stage)
+    call = call.gradient()[1] if grad else call
+    return call.program if stage == _TRACED else make_plan(call.program, call.options, after=stage)
 
 
 def _backward(asked: Request) -> Plan:
     """Its ranges may read what the forward pass saves, such as which rows saw nothing. Then that pass is run."""
     call, arrays = _call(asked)
-    forward, backward = call.gradient()
-    program = make_plan(backward, call.options)
-    known = {buffer.name: array for buffer, array in zip(call.program.inputs, arrays)}
-    blind = Plan(program, [known.get(buffer.name) for buffer in program.inputs])
+    blind = Plan(call.plan(), arrays, origin=call).backward()
+    forward, program = call.gradient()[0].program, blind.program
     try:
         blind.blocks  # noqa: B018
     except IntentError:
@@ -71,7 +69,7 @@ def _backward(asked: Request) -> Plan:
         if any(is_shape(array) and not buffer.dtype.is_float for buffer, array in zip(call.program.inputs, arrays)):
             return blind
         inputs = next(candidates(call.program, arrays)).arrays
-        outputs = Call(forward, dataclasses.replace(call.options, backend=None, target=None))(*inputs)
+        outputs = Call(forward, dataclasses.replace(call.options.unscheduled(), backend=None, target=None))(*inputs)
         known = {buffer.name: x for buffer, x in zip(forward.outputs + forward.inputs, [*outputs, *inputs])}
         return Plan(program, [known.get(x.name, np.ones(x.shape, x.dtype.numpy)) for x in program.inputs])
     return blind

@@ -110,8 +110,8 @@ def tune(
     columns = TextColumn("tuning"), BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
     with request(spec, bindings, options, cast) as asked:
         kernel = asked.kernel
-        if kernel._options.tile or kernel._options.chunk:
-            raise IntentError(f"{spec} forces its tile or chunk with .options(), so it would never use a tuning record")
+        if kernel._options.tile or kernel._options.chunk or kernel._options.is_strict:
+            raise IntentError(f"{spec} forces its tile, chunk or schedule, so it would never use a tuning record")
         values = kernel._signature.arrange((), asked.arguments)
         program = kernel._trace(values)
         named = dict(zip((parameter.name for parameter in kernel._signature.passed), values))

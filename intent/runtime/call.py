@@ -143,7 +143,7 @@ class Call:
 
     def derived(self, program: Program, written: Program | None = None) -> Call:
         """The call of a program that a transform made of this one. It has a schedule of its own."""
-        return Call(*records.with_schedule(program, self.options), written or self.written)
+        return Call(program, records.for_derived(program, self.options), written or self.written)
 
     def _derive(self, key: tuple[Any, ...], make: Any) -> Any:
         if self.is_plan:
@@ -177,12 +177,12 @@ class Call:
         if (step := self._derive(("transposed", inputs), lambda: nonlinear_step(self.program, inputs))) is not None:
             raise IntentError(f"{problem}: this {step.op} is not linear", step.source)
 
-    def gradient(self) -> tuple[Program, Program]:
-        """The forward and the backward program, for every float input and output."""
+    def gradient(self) -> tuple[Call, Call]:
+        """The forward and the backward call, for every float input and output."""
         program = self.program
         derivative = self.derivative(tuple(buffer.dtype.is_float for buffer in program.inputs))
         backward = derivative.backward(tuple(buffer.dtype.is_float for buffer in program.outputs))
-        return derivative.forward.program, backward.program
+        return derivative.forward, backward
 
 
 class Derivative:

@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 
+from intent.runtime.numbered import by_site
 from lowering import cpus
 from lowering.cache import cache_folder
 from lowering.decisions import Choices
@@ -21,7 +22,7 @@ from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.options import Options
 
-VERSION = 1
+VERSION = 2
 _TRACER = 3
 """Counts the changes in what kernels trace to, and so in their hashes. The first tracer's records do not state it."""
 _LARGEST = 1 << 20
@@ -63,7 +64,7 @@ def _path(program: Program, key: dict[str, str | None]) -> Path:
 def save(
     program: Program, options: Options, tile: int | None, chunk: int | None, seconds: float, schedule: Choices = ()
 ) -> Path:
-    """Records a choice for calls with these options. None leaves a size to the compiler."""
+    """Records a choice for calls with these options. None leaves a size to the compiler. A schedule is a whole one."""
     from intent.files import write_text
 
     key = _key(program, options)
@@ -84,17 +85,17 @@ def _read(path: Path, key: dict[str, str | None]) -> dict[str, Any]:
     record = json.loads(path.read_text(encoding="utf-8-sig"))
     if not isinstance(record, dict) or not {"version", "key", "tile", "chunk"} <= record.keys():
         raise ValueError("fields are missing")
-    if record["version"] != VERSION:
-        raise ValueError(f"it has version {record['version']}, not {VERSION}")
+    if record["version"] not in (1, VERSION):
+        raise ValueError(f"it has version {record['version']}, and this release reads up to {VERSION}")
     if record["key"] != key:
         raise ValueError("it is for another program or device")
-    choice = {name: record[name] for name in ("tile", "chunk")}
-    if not all(size is None or (type(size) is int and 0 < size <= _LARGEST) for size in choice.values()):
+    sizes = record["tile"], record["chunk"]
+    if not all(size is None or (type(size) is int and 0 < size <= _LARGEST) for size in sizes):
         raise ValueError("its sizes are not positive integers")
     schedule = record.get("schedule", {})  # the first release wrote none
     if not isinstance(schedule, dict) or not all(type(own) in (int, str) for own in schedule.values()):
         raise ValueError("its schedule is not a table of choices")
-    return choice | {"schedule": tuple(schedule.items())}
+    return record | {"schedule": tuple(schedule.items())}
 
 
 def _earlier_key(program: Program, key: dict[str, str | None]) -> dict[str, str | None] | None:
@@ -108,36 +109,35 @@ def _earlier_key(program: Program, key: dict[str, str | None]) -> dict[str, str 
     return None
 
 
-def tuned(program: Program, options: Options) -> tuple[Program, Options]:
-    """The recorded choice, if there is one, and a note that says so. For a kernel never tuned this is one `stat`."""
-    forced = options.tile or options.chunk or options.disabled or options.interpret
+def tuned(program: Program, options: Options) -> Options:
+    """With the recorded choice, if there is one. For a kernel never tuned this is one `stat`."""
+    forced = options.tile or options.chunk or options.is_strict or options.disabled or options.interpret
     if forced or not os.path.isdir(_folder(program)):
-        return program, options
+        return options
     key = _key(program, options)
     if not os.path.exists(_path(program, key)):
         key = _earlier_key(program, key) or key
     path = _path(program, key)
     try:
-        choice = _read(path, key)
+        record = _read(path, key)
     except FileNotFoundError:
-        return program, options
+        return options
     except (OSError, ValueError, RecursionError) as error:
         warnings.warn(
             f"ignoring the tuning record {path}: {error}; run `intent tune` again, or delete it", stacklevel=4
         )
-        return program, options
-    parts = [f"{name} {choice[name] or 'left to the compiler'}" for name in ("tile", "chunk")]
-    parts += [f"{name} {own}" for name, own in choice["schedule"]]
-    note = f"tuned: {', '.join(parts)}, from the tuning record {path.name}"
-    return dataclasses.replace(program, notes=(*program.notes, note)), dataclasses.replace(
-        options, **choice, is_tuned=True
-    )
+        return options
+    chosen = dataclasses.replace(options, tile=record["tile"], chunk=record["chunk"], schedule=record["schedule"])
+    if record["version"] != VERSION:
+        chosen = dataclasses.replace(chosen, schedule=chosen.schedule and by_site(program, chosen))
+        with contextlib.suppress(IntentError):  # a folder that cannot be written migrates in every process
+            path = save(program, options, chosen.tile, chosen.chunk, record.get("seconds", 0), chosen.schedule)
+    return dataclasses.replace(chosen, is_strict=bool(chosen.schedule), record=path.name)
 
 
-def with_schedule(derived: Program, options: Options) -> tuple[Program, Options]:
+def for_derived(derived: Program, options: Options) -> Options:
     """For a gradient, say: its own record if it has one, and otherwise the tile and chunk of its kernel."""
-    inherited = dataclasses.replace(options, schedule=())
-    program, own = tuned(
-        derived, dataclasses.replace(inherited, tile=None, chunk=None) if options.is_tuned else inherited
-    )
-    return (program, own) if program is not derived else (derived, inherited)
+    inherited = options.unscheduled()
+    untuned = dataclasses.replace(inherited, tile=None, chunk=None, record=None) if options.record else inherited
+    own = tuned(derived, untuned)
+    return own if own.record or not (options.tile or options.chunk) else inherited

@@ -29,7 +29,7 @@ def backward_call(
         raise IntentError(f"{program.name} has no gradient to tune: it needs a float array and a float result")
 
     active = tuple(buffer.name in wanted for buffer in program.inputs)
-    derivative = Call(*records.tuned(program, options)).derivative(active)
+    derivative = Call(program, records.tuned(program, options)).derivative(active)
     residuals = derivative.forward(*arrays)[len(program.outputs) :]
     random = np.random.default_rng(0)
     cotangents = [

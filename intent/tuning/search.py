@@ -1,7 +1,7 @@
 """A search for the schedule that runs fastest, outwards from the compiler's own.
 
-It first tries one tile and one chunk for all loops together. Then it changes the decisions of the best plan so far, one
-at a time, and keeps each change that is faster.
+It is the planner's search, with a stopwatch in place of the cost model. It first tries one tile and one chunk for all
+loops together. Then it changes the decisions of the best plan so far, one at a time.
 """
 
 from __future__ import annotations
@@ -28,10 +28,12 @@ from lowering.decisions import Choices, Schedule
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.options import Options
+from lowering.schedule.search import Candidate, search
 from lowering.text.printer import show
 
 Choice: TypeAlias = tuple[int | None, int | None]
 """A tile and a chunk. None leaves one to the compiler."""
+Move: TypeAlias = tuple[Choice, Choices]
 UNTUNED: Choice = None, None
 
 _SIZES = (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
@@ -71,7 +73,7 @@ def _code(plan: Program) -> str:
     return show(dataclasses.replace(plan, notes=(), settings={}, schedule=Schedule()))
 
 
-class _Search:
+class _Trials:
     def __init__(self, program: Program, options: Options, arrays: Sequence[Any]) -> None:
         self.program, self.options = program, options
         self.arrays = jax.device_put(list(arrays))
@@ -87,48 +89,36 @@ class _Search:
     def compiled(self, call: Call) -> Callable[[], Any]:
         return functools.partial(jax.jit(lambda *arrays: call(*arrays)), *self.arrays)
 
-    @property
-    def best(self) -> Trial:
-        return min(self.trials, key=lambda trial: trial.seconds)
-
-    def sizes(self) -> Iterator[Choice]:
-        """Always the untried choice nearest to the best so far."""
+    def sizes(self, best: Trial) -> list[Move]:
+        """The nearest to the best so far come first."""
         longest = max(
             (length for buffer in self.program.inputs + self.program.outputs for length in buffer.shape), default=1
         )
         sizes = [size for size, before in zip(_SIZES, (0, *_SIZES)) if before < longest]
         own = [self.plan.settings.get(name) for name in ("tile", "chunk")]
-        axes = [sizes if isinstance(size, int) else [None] for size in own]
-        left = [choice for choice in itertools.product(*axes) if choice != UNTUNED]
-        while left:
-            centre = [size or default for size, default in zip(self.best.choice, own)]
-            left.sort(key=lambda choice: sum(abs(math.log(a / int(b or a))) for a, b in zip(choice, centre) if a))
-            yield left.pop(0)  # type: ignore[misc]
+        axes: list[Sequence[int | None]] = [sizes if isinstance(size, int) else [None] for size in own]
+        centre = [size or default for size, default in zip(best.choice, own)]
 
-    def changes(self) -> Iterator[tuple[Choice, Choices]]:
-        """The untried neighbours of the best so far. Those that change the loops come before those that resize them."""
-        tried: set[tuple[Choice, Choices]] = set()
-        while True:
-            best = self.best
-            neighbours = (
-                (best.choice, best.decisions.changed(decision.name, other))
-                for decision in sorted(best.decisions, key=lambda decision: decision.kind == "step")
-                for other in decision.others
-            )
-            if (found := next((own for own in neighbours if own not in tried), None)) is None:
-                return
-            tried.add(found)
-            yield found
+        def distance(choice: Choice) -> float:
+            return sum(abs(math.log(a / int(b or a))) for a, b in zip(choice, centre) if a)
+
+        return [(choice, ()) for choice in sorted(itertools.product(axes[0], axes[1]), key=distance) if any(choice)]
+
+    def changes(self, best: Trial) -> list[Move]:
+        """Those that change the loops come before those that resize them. The back end stays."""
+        decisions = sorted((own for own in best.decisions if own.kind != "backend"), key=lambda own: own.is_step)
+        return [(best.choice, best.decisions.changed(own, other)) for own in decisions for other in own.others]
 
     def attempt(self, choice: Choice, schedule: Choices) -> Trial | None:
         """A candidate, compiled and checked; None if it is an earlier one again."""
-        backend = str(self.plan.settings["backend"])
-        forced = dataclasses.replace(self.options, backend=backend, tile=choice[0], chunk=choice[1], schedule=schedule)
+        forced = dataclasses.replace(self.options, tile=choice[0], chunk=choice[1], schedule=schedule)
         call = Call(self.program, forced)
         try:
             if (code := _code(call.plan())) in self.seen:
                 return None
             self.seen.add(code)
+            if call.plan().settings["backend"] != self.plan.settings["backend"]:
+                return Trial(choice, schedule, rejected=f"the {self.plan.settings['backend']} back end cannot run it")
             if dispatch.scratch_bytes(call.plan()) > max(4 * dispatch.scratch_bytes(self.plan), _FREE_SCRATCH):
                 return Trial(choice, schedule, rejected="it needs too much memory")
             run = self.compiled(call)
@@ -152,27 +142,36 @@ def tune(
 ) -> Outcome:
     """Searches for about `budget` seconds, and records the winner. A candidate must give the untuned plan's results."""
     start = time.perf_counter()
-    search = _Search(program, options, arrays)
-    untuned = search.untuned
+    space = _Trials(program, options, arrays)
+    best = untuned = space.untuned
     untuned.seconds = measure(untuned)
-    for candidates, limit in ((((choice, ()) for choice in search.sizes()), budget / 3), (search.changes(), budget)):
-        for choice, schedule in candidates:
-            spent = time.perf_counter() - start
-            progress(spent, search.best)
-            if spent >= limit:
-                break
-            if (trial := search.attempt(choice, schedule)) is not None:
-                trial.seconds = math.inf if trial.rejected else measure(trial)
-                search.trials.append(trial)
-    best = search.best
+
+    def timed(move: Move) -> Candidate[Trial] | None:
+        if (trial := space.attempt(*move)) is None:
+            return None
+        trial.seconds = math.inf if trial.rejected else measure(trial)
+        space.trials.append(trial)
+        return Candidate(trial, trial.seconds)
+
+    for moves, limit in ((space.sizes, budget / 3), (space.changes, budget)):
+
+        def lines(best: Trial) -> Iterator[list[Move]]:
+            for move in moves(best):
+                progress(spent := time.perf_counter() - start, best)
+                if spent >= limit:
+                    return
+                yield [move]
+
+        best = search(Candidate(best, best.seconds), lines, timed).found
     if best is not untuned:
         # The least of many noisy times flatters the winner: measure it again, in turns with its rival.
         rounds = [(measure(untuned), measure(best)) for _ in range(_FINAL_ROUNDS)]
         untuned.seconds, best.seconds = map(min, zip(*rounds))
         best = best if best.seconds < _WORTHWHILE * untuned.seconds else untuned
     # What holds for the default back end holds for a call that names it.
-    for backend in dict.fromkeys([str(search.plan.settings["backend"]), options.backend]):
+    schedule = best.decisions.choices if best.schedule else ()
+    for backend in dict.fromkeys([str(space.plan.settings["backend"]), options.backend]):
         record = records.save(
-            program, dataclasses.replace(options, backend=backend), *best.choice, best.seconds, best.schedule
+            program, dataclasses.replace(options, backend=backend), *best.choice, best.seconds, schedule
         )
-    return Outcome(untuned, best, search.trials, record)
+    return Outcome(untuned, best, space.trials, record)

@@ -15,8 +15,9 @@ import jax
 
 from lowering.analysis.verifier import verify_plan
 from lowering.backends import float8
+from lowering.decisions import Decision
 from lowering.devices import PLATFORMS, gpu_named
-from lowering.errors import IntentError, TooLarge, Unavailable, Unsupported
+from lowering.errors import IntentError, TooLarge, Unavailable, Unsupported, require
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.limits import deep_recursion
 from lowering.options import Options
@@ -91,9 +92,7 @@ def _check_ops(program: Program, name: str) -> None:
         raise Unsupported(f"the {name} back end has no rule for {node.op} of {node.args[-1].dtype}", node.source)
 
 
-def make_plan(program: Program, options: Options, platform: str | None = None, after: str | None = None) -> Program:
-    """The plan of the named back end, or of the fastest that can run the program on the platform."""
-    platform = platform or jax.default_backend()
+def _plan(program: Program, options: Options, platform: str, after: str | None) -> Program:
     device = options.target or device_for(platform)
     if options.target and device not in PLATFORMS:
         raise IntentError(f"there is no target '{device}'; there are: {', '.join(PLATFORMS)}")
@@ -105,24 +104,52 @@ def make_plan(program: Program, options: Options, platform: str | None = None, a
     options = options.on(PLATFORMS.get(device, device))
     fallbacks: list[str] = []
 
-    def planned(name: str) -> Program:
+    def planned(name: str, options: Options) -> Program:
         lowered, settings = (folded, {}) if name == "reference" else as_bytes(folded)
         _check_ops(lowered, name)
         plan = backend(name).plan(lowered, options, device, after)
         return dataclasses.replace(plan, notes=(*fallbacks, *plan.notes), settings={**plan.settings, **settings})
 
-    *first, last = [options.backend] if options.backend else dict.fromkeys([fastest, "xla", "reference"])
+    *first, last = names = [options.backend] if options.backend else list(dict.fromkeys([fastest, "xla", "reference"]))
+    wanted = dict(options.schedule).get("backend")
     with deep_recursion():
         folded = derived(program, options)
-        for name in first:
+        for position, name in enumerate(first):
             try:
-                plan = planned(name)
+                # One that the schedule passes over is asked all the same, since a note gives its reason to refuse.
+                is_passed_over = wanted in names[position + 1 :]
+                plan = planned(name, options.unscheduled() if is_passed_over else options)
                 if name == fastest != "xla" and after is None and not (options.target or options.interpret):
                     backend(name).check(plan)
-                return plan
             except Unsupported as error:
                 fallbacks.append(_fallback(name, error))
-        return planned(last)
+                continue
+            if is_passed_over:
+                fallbacks.append(f"fallback: the schedule passes over the {name} back end")
+            elif others := tuple(own for own in first if own != name):
+                decision = Decision("backend", "the whole program", name, others)
+                return dataclasses.replace(plan, schedule=plan.schedule.after(decision))
+            else:
+                return plan
+        return planned(last, options)
+
+
+def make_plan(program: Program, options: Options, platform: str | None = None, after: str | None = None) -> Program:
+    """The plan of the named back end, or of the fastest that can run the program on the platform."""
+    platform = platform or jax.default_backend()
+    plan = _plan(program, options, platform, after)
+    wanted = tuple(entry for entry in options.schedule if entry != ("backend", plan.settings["backend"]))
+    misfit = plan.schedule.misfit(wanted) if options.is_strict and after is None else None
+    if options.record is None:
+        require(misfit is None, f"{program.name}: the schedule does not fit, since {misfit}")
+        return plan
+    sizes = ", ".join(f"{name} {getattr(options, name) or 'left to the compiler'}" for name in ("tile", "chunk"))
+    note = f"tuned: {sizes}{', and the schedule' * bool(options.schedule)}, from the tuning record {options.record}"
+    if misfit:
+        plan = _plan(program, options.unscheduled(), platform, after)
+        note = f"stale: the schedule of the tuning record {options.record} is not used, since {misfit}"
+        warnings.warn(f"{program.name}: {note}; run `intent tune` again", stacklevel=1)
+    return dataclasses.replace(plan, notes=(*plan.notes, note))
 
 
 def faster(plan: Program, other: Callable[[], Program], options: Options, platform: str) -> Program:
@@ -150,7 +177,7 @@ def compilable(plan: Program, plan_with: Callable[[Options], Program], options: 
             return compilable(plan_with(options), plan_with, options)
         if options.backend:
             raise
-        other = plan_with(dataclasses.replace(options, backend="xla", schedule=()))
+        other = plan_with(dataclasses.replace(options.unscheduled(), backend="xla", record=None))
         return dataclasses.replace(other, notes=(_fallback("gpu", error), *other.notes))
 
 

@@ -40,8 +40,8 @@ from lowering.passes.tiling.widen import widen_sums
 from lowering.passes.tiling.zeroing import find_fills
 from lowering.schedule.blocking import Blocking
 from lowering.schedule.remarks import cliffs
-from lowering.schedule.search import improved
 from lowering.schedule.sites import Scheduler
+from lowering.schedule.space.structure import improved
 
 Pass: TypeAlias = Callable[[Program, Scheduler], Program]
 """It gives a program with the same meaning."""
@@ -153,23 +153,23 @@ def stages(program: Program, target: Target, options: Options) -> Iterator[tuple
         yield name, program
     forms.check_canonical(program)
 
-    @functools.cache
-    def scheduled(choices: Choices) -> dict[str, Program]:
-        scheduler = target.scheduler(dataclasses.replace(options, schedule=choices))
-        return dict(_run(pipeline.tiling_with_ties, program, scheduler))
+    history: dict[Program, tuple[dict[str, Program], Scheduler]] = {}
 
     def cut(choices: Choices) -> Program:
-        return scheduled(choices)["tiled"]
+        scheduler = target.scheduler(dataclasses.replace(options, schedule=choices))
+        steps = dict(_run(pipeline.tiling_with_ties, program, scheduler))
+        history[steps["tiled"]] = steps, scheduler
+        return steps["tiled"]
 
     with deep_recursion():
-        choices = options.schedule or improved(program, cut(()), cut, target.machine) or ()
-        staged = cut(choices)
-        notes = (*staged.notes, *cliffs(program, staged, target.machine))
-    yield from scheduled(choices).items()
-    forms.check_tiled(staged)
-    plan = dataclasses.replace(staged, notes=notes)
-    for name, plan in _run(pipeline.blocks, plan, target.scheduler(options)):  # noqa: B020
-        yield name, dataclasses.replace(plan, schedule=staged.schedule)
+        is_given = options.schedule or options.is_strict
+        tiled = cut(options.schedule) if is_given else improved(program, cut, target.machine)
+        plan = dataclasses.replace(tiled, notes=(*tiled.notes, *cliffs(program, tiled, target.machine)))
+    steps, scheduler = history[tiled]
+    yield from steps.items()
+    forms.check_tiled(tiled)
+    for name, plan in _run(pipeline.blocks, plan, scheduler):  # noqa: B020
+        yield name, plan
     forms.check_plan(plan)
 
 

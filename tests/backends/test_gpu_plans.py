@@ -157,7 +157,7 @@ kernel add(in x: f32[1200, 128], in table: i32[300], in y: f32[5, 4, 128], out z
     random = np.random.default_rng(0)
     x, y = (random.normal(size=own).astype(np.float32) for own in ((1200, 128), (5, 4, 128)))
     table = random.choice(np.int32([-3, 0, 1, 1, 1, 4, 5]), 300)
-    options = Options(backend="gpu", interpret=True, precision="highest", schedule=(("owners.1", "yes"),))
+    options = Options(backend="gpu", interpret=True, precision="highest", schedule=(("owners:z[300]", "yes"),))
     plan = gpu.plan(parse(text, "add"), options, "h100", None)
     assert "fetches its own terms" in show(plan)
     expected = y + [x.reshape(300, 4, 128)[table == row].sum(0, np.float64) for row in range(5)]
@@ -177,7 +177,7 @@ def test_states_pages_and_copies_take_little_memory(target):
 def test_a_scan_in_lengthened_chunks_agrees_with_the_reference():
     workload = workloads(2000, 128, 8)["examples/linear_attention"]
     arrays, options = workload.arrays(), {"target": "rtx4090", "interpret": True}
-    assert "schedule lengthen.1 = yes" in show(*workload.plans(options))
+    assert ("lengthen", "yes") in {(own.kind, own.choice) for plan in workload.plans(options) for own in plan.schedule}
     q, k, v, state = (x[:1].astype(np.float64) for x in arrays)
     (found,) = jax.jit(workload.function(options))(*arrays)
     assert difference([found[:1]], [q @ state + np.tril(q @ k.swapaxes(1, 2)) @ v]) < 2e-3

@@ -66,11 +66,11 @@ THRESHOLDS = (
 def deciding_at_random(seed):
     """Any schedule is sound. This scheduler often takes another way than the chooser prefers."""
 
-    def decide(self, kind, subject, preferred, ways):
-        rng = random.Random(f"{seed} {kind} {subject}")
-        return rng.choice([*ways, preferred]) if rng.random() < 0.5 else preferred
+    def record(self, key, site, taken, ways, is_legal):
+        rng = random.Random(f"{seed} {site}")
+        return rng.choice([*ways, taken]) if rng.random() < 0.5 else taken
 
-    return decide
+    return record
 
 
 class Checker:
@@ -134,7 +134,7 @@ def check(case):
         for threshold in THRESHOLDS if checker.is_scaled else ():
             stack.enter_context(mock.patch.object(*threshold))
         if case.seed % 5 == 0:
-            stack.enter_context(mock.patch.object(Scheduler, "decide", deciding_at_random(case.seed)))
+            stack.enter_context(mock.patch.object(Scheduler, "_record", deciding_at_random(case.seed)))
         stack.enter_context(deep_recursion())
         stack.enter_context(np.errstate(all="ignore"))
         with jax.enable_x64():

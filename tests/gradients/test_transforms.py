@@ -71,14 +71,14 @@ def test_the_fast_way_agrees_with_the_general_way(backend):
     gradients = []
     for disabled, way in ((frozenset(), "the fast way"), (frozenset({"rebase"}), "the general way")):
         call = call_of(causal, *arguments, backend=backend, tile=8, chunk=4, disabled=disabled)
-        assert way in " ".join(call.gradient()[1].notes)
+        assert way in " ".join(call.gradient()[1].program.notes)
         gradients.append(jax.grad(loss(lambda *x: call(*x)[0]), (0, 1, 2, 3))(*arguments))
     assert_close(*gradients)
 
 
 def test_the_backward_pass_has_five_contractions_a_block_and_saves_one_summary():
     call = call_of(causal, *normal(*[(256, 16)] * 3), 1.0, tile=64, chunk=64)
-    forward, backward = call.gradient()
+    forward, backward = (own.program for own in call.gradient())
     assert sorted(buffer.shape for buffer in forward.outputs[1:]) == [(256,), (256,), (256, 16)]
     assert sum(isinstance(node.op, ops.Contract) for node in postorder(backward.body.roots)) == 5
 

@@ -124,7 +124,7 @@ def test_repeated_work_is_noted_at_the_users_line():
 
     program = traced(warped, (1024, 256), (256, 1024))
     assert not slow_notes(program)
-    (note,) = slow_notes(program, tile=1, schedule=(("axis.1", "cut 0"), ("axis.2", "cut 1")))
+    (note,) = slow_notes(program, tile=1, schedule=(("axis:y[1024,1024]", "cut 0"), ("axis:y[tile,1024]", "cut 1")))
     assert "a @ I.sin" in note and "repeated or padded" in note
 
 
@@ -179,7 +179,8 @@ def test_a_sum_for_each_row_is_not_repeated_for_each_tile_of_columns():
             isinstance(x.op, ops.Reduce) and x.op.combine is ops.ADD and x.rank == 1 for own in heavy for x in own
         )
 
-    assert row_sums_beside_products() == 0 < row_sums_beside_products(schedule=(("keep.1", "no"),))
+    not_kept = (("keep:d_y+saved_maximum+saved_total", "no"),)
+    assert row_sums_beside_products() == 0 < row_sums_beside_products(schedule=not_kept)
 
 
 def test_the_gradient_of_a_stencil_is_one_store_and_needs_no_copies():

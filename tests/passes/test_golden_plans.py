@@ -23,5 +23,5 @@ def test_causal_attention(target, way, assert_golden, monkeypatch):
     attention = runpy.run_path(str(HERE.parents[1] / "examples" / "attention.py"))["attention"]
     q = jax.ShapeDtypeStruct((1, 8, 1024, 64), jnp.bfloat16 if target == "h100" else jnp.float32)
     call, _ = attention.options(target=target)._prepare((q, q, q, 0.125), {"CAUSAL": True})
-    plan = make_plan(call.gradient()[1] if way == "backward" else call.program, call.options)
+    plan = make_plan(call.gradient()[1].program if way == "backward" else call.program, call.options)
     assert_golden(HERE / "golden" / f"attention.{target}.{way}.plan", re.sub(r"\.py:\d+", ".py", show(plan)))

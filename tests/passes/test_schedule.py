@@ -1,6 +1,7 @@
 """A schedule is data: the plan shows it, it builds the same plan again, and no choice in it changes a result."""
 
 import dataclasses
+import gc
 
 import jax
 import numpy as np
@@ -10,10 +11,12 @@ from passes.machines import VECTORS, changed
 
 import intent
 import intent.language as I
+from examples.attention import attention
 from lowering.backends import reference
 from lowering.decisions import Schedule
 from lowering.options import Options
 from lowering.passes.pipeline import lower
+from lowering.schedule.space import steps, structure
 from lowering.text.parser import parse
 from lowering.text.printer import show
 from lowering.transforms.gradients.reverse import Gradient
@@ -47,7 +50,7 @@ def code(plan):
 def test_every_kind_of_decision_is_shown_and_read_back():
     plans = [lower(program, TARGET, Options()) for program in programs()]
     kinds = {decision.kind for plan in plans for decision in plan.schedule}
-    assert kinds >= {"vectorize", "axis", "stream", "step", "parts"}
+    assert kinds >= {"vectorize", "axis", "stream", "tile", "chunk", "parts"}
     for plan in plans:
         read = parse(show(plan))
         assert (read.schedule, read.notes) == (plan.schedule, plan.notes)
@@ -64,14 +67,125 @@ def test_every_other_way_is_taken_and_gives_the_same_result(position):
         for way in decision.others[-2:]:
             other = lower(program, TARGET, Options(schedule=((decision.name, way),)))
             assert dict(other.schedule.choices)[decision.name] == way
-            assert code(lower(program, TARGET, Options(schedule=other.schedule.choices))) == code(other)
+            assert code(lower(program, TARGET, Options(schedule=other.schedule.choices, is_strict=True))) == code(other)
             codes.add(code(other))
             for found, wanted in zip(interpreter.run(other, arrays, 7), expected):
                 np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-4)
     assert len(codes) > len(plan.schedule.decisions)
 
 
-def test_a_choice_that_no_longer_fits_is_left_to_the_chooser():
-    program = programs()[0]
-    stale = Options(schedule=(("axis.1", "cut 7"), ("step.99", 8), ("unroll.1", 4)))
-    assert show(lower(program, TARGET, stale)) == show(lower(program, TARGET, Options()))
+ARRAYS = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((96, 80), (80, 72))]
+TOKENS = jax.ShapeDtypeStruct((1, 4, 1000, 64), "bfloat16")
+SQUARE = jax.ShapeDtypeStruct((1500, 1500), np.float32)
+OPTIONS = [{}, {"backend": "xla", "target": "h100"}, *({"target": own, "interpret": True} for own in ("h100", "v5e"))]
+
+
+@intent.kernel
+def layers(x: I.In[I.f32, ("N", "D")], w: I.In[I.f32, ("D", "D")], y: I.Out[I.f32, ("N", "D")]):
+    y[...] = I.tanh(x @ w) @ w
+
+
+@intent.kernel
+def wide(x: I.In[I.f32, ("N", "D")], y: I.Out[I.f32, ("N",)]):
+    y[:] = I.cast(I.cast(x[...], I.f64).sum(1), I.f32)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize(
+    ("kernel", "args"),
+    [(mixed, ARRAYS), (attention, [*[TOKENS] * 3, 0.1, True]), (layers, [SQUARE] * 2), (wide, [SQUARE])],
+    ids=["mixed", "attention", "searched", "no tpu"],
+)
+def test_a_schedule_replays_to_the_same_text_with_no_search(kernel, args, options, monkeypatch):
+    plan = kernel.options(**options).lower(*args)
+    for module in (steps, structure):
+        monkeypatch.setattr(module, "search", lambda *_: pytest.fail("searched"))
+    assert str(kernel.options(**options, schedule=plan.schedule).lower(*args)) == str(plan)
+    assert intent.parse_plan(str(plan)).schedule == plan.schedule
+
+
+@pytest.mark.parametrize(
+    ("schedule", "message"),
+    [
+        ({"axis:y[96,72]": "cut 7"}, r"'axis:y\[96,72\]' cannot be 'cut 7'; it can be: .*'cut 0'"),
+        ({"tile:y[96]": 0}, r"'tile:y\[96\]' cannot be 0"),
+        ({"tile:y[96]": "8"}, r"'tile:y\[96\]' cannot be '8'"),
+        ({"unroll": 4}, "'unroll' names no site of this plan, whose sites are: backend, "),
+        ({"backend": "gpu"}, "'backend' cannot be 'gpu'"),
+        ({"tile:y[96]": 8.0}, "the option schedule must be a mapping"),
+        ([("tile:y[96]", 8)], "the option schedule must be a mapping"),
+    ],
+)
+def test_an_entry_that_does_not_fit_is_named(schedule, message):
+    with pytest.raises(intent.IntentError, match=message):
+        layers.options(schedule=schedule).lower(*(jax.ShapeDtypeStruct(x, np.float32) for x in ((96, 72), (72, 72))))
+
+
+@pytest.mark.parametrize(
+    ("options", "schedule"),
+    [
+        ({}, {"backend": "xla"}),
+        ({}, {"tile:output[1000]": 48, "chunk:k+q+scale[1000]": 100}),
+        (OPTIONS[2], {"blocks": "64x32x32 in 16384"}),
+        (OPTIONS[2], {"backend": "xla"}),
+        (OPTIONS[3], {"blocks": "128x128x128 in 32768"}),
+    ],
+)
+def test_a_few_entries_are_applied_and_the_rest_are_first_guesses(options, schedule):
+    args = *[TOKENS] * 3, 0.1, True
+    plan = attention.options(**options, schedule=schedule).lower(*args)
+    assert (
+        schedule.items() <= plan.schedule.items()
+        and plan.schedule != attention.options(**options).lower(*args).schedule
+    )
+    assert plan.backend == plan.schedule["backend"]
+
+
+def test_a_site_keeps_its_name_whatever_is_decided_at_another():
+    @intent.kernel
+    def two(x: I.In[I.f32, (96, 80)], w: I.In[I.f32, (80, 72)], a: I.Out[I.f32, (96, 80)], b: I.Out[I.f32, (80, 72)]):
+        a[...], b[...] = I.sin(x[...]), I.cos(w[...])
+
+    def sites_of_b(schedule):
+        return {name for name in two.options(schedule=schedule).lower(*ARRAYS).schedule if ":b[" in name}
+
+    assert sites_of_b({}) == sites_of_b({"axis:a[96,80]": "whole"}) >= {"axis:b[80,72]", "tile:b[80]"}
+
+
+def test_a_schedule_is_the_kernels_own_and_not_its_gradients_or_its_batches():
+    x, w = np.random.default_rng(0).standard_normal((2, 72, 72), np.float32) / 8
+    forced = layers.options(schedule=layers.lower(x, w).schedule)
+    np.testing.assert_allclose(jax.vmap(forced, (0, None))(x[None], w)[0], np.tanh(x @ w) @ w, atol=1e-5)
+    found, wanted = (jax.grad(lambda x: f(x, w).sum())(x) for f in (forced, lambda x, w: jax.numpy.tanh(x @ w) @ w))
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+    assert intent.check(forced, x, w).ok
+
+
+def test_the_plan_of_the_gradient():
+    x, w = np.random.default_rng(0).standard_normal((2, 72, 72), np.float32) / 8
+    plan = layers.lower(x, w)
+    wanted = jax.vjp(lambda x, w: jax.numpy.tanh(x @ w) @ w, x, w)[1](x)
+    np.testing.assert_allclose(plan.backward()(x, w, x), wanted, atol=1e-5)
+    with pytest.raises(intent.IntentError, match="only a plan from `lower`"):
+        intent.parse_plan(str(plan)).backward()
+
+
+def test_a_plan_does_not_depend_on_what_was_planned_before():
+    def shifted():
+        @intent.kernel
+        def kernel(x: I.In[I.f32, (77, 53)], y: I.Out[I.f32, (77, 53)]):
+            is_far = I.indices(I.domain(0, 77))[:, None] + I.indices(I.domain(0, 53))[None, :] > 9
+            y[...] = I.select(is_far, x[...], 0.0)
+
+        return kernel
+
+    @intent.kernel
+    def other(x: I.In[I.f32, (77, 53)], y: I.Out[I.f32, (77, 53)]):
+        columns = I.indices(I.domain(0, 53))[None, :]
+        y[...] = x[...] * columns
+
+    x = jax.ShapeDtypeStruct((77, 53), np.float32)
+    alone = str(shifted().lower(x))
+    gc.collect()
+    other.lower(x)
+    assert str(shifted().lower(x)) == alone

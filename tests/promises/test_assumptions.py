@@ -89,7 +89,7 @@ def test_gradient_where_the_maximum_matters(finish):
 @pytest.mark.parametrize("hidden", [False, True])
 def test_a_floor_costs_nothing_where_it_is_proved_not_to_bind(hidden):
     kernel, _ = softmax_mean(FINISHES["a floor"], hide_before_maximum=hidden)
-    notes = " ".join(kernel._prepare(SCORES, {})[0].gradient()[1].notes)
+    notes = " ".join(kernel._prepare(SCORES, {})[0].gradient()[1].program.notes)
     assert ("the general way" in notes) != hidden
 
 

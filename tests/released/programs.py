@@ -1,6 +1,6 @@
 """Kernels in the language of the first release. Run under a release, this file stores their plans and tuning records.
 
-    JAX_PLATFORMS=cpu PYTHONPATH=THE_RELEASE python tests/released/programs.py tests/released/ITS_NAME
+JAX_PLATFORMS=cpu PYTHONPATH=THE_RELEASE python tests/released/programs.py tests/released/ITS_NAME
 """
 
 import os
@@ -67,6 +67,9 @@ CALLS = {
 }
 """Each kernel, its arguments, and what it computes."""
 SCHEDULE = (("axis.1", "whole"),)
+LONG = np.zeros((400, 3), np.float32)
+STEPS = ("axis.1", "cut 0"), ("axis.2", "whole"), ("step.1", 16), ("step.2", 32)
+"""What the tuner records for `causal_mean` of that array, after it has changed both steps."""
 BACKENDS = ("reference", "xla", "native", "gpu", "tpu")
 
 
@@ -81,6 +84,7 @@ def store(folder):
             (folder / f"{name}.{backend}.plan").write_text(str(plan))
         with mock.patch.object(records, "device", lambda: DEVICE):
             records.save(kernel._trace(args), Options(), TILE, CHUNK, 1.0, SCHEDULE)
+            records.save(causal_mean._trace([LONG]), Options(), None, None, 1.0, STEPS)
 
 
 if __name__ == "__main__":

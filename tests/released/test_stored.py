@@ -1,12 +1,13 @@
 """What a released version stored still opens, and still means what it did."""
 
 import dataclasses
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from released.programs import BACKENDS, CALLS, CHUNK, DEVICE, SCHEDULE, TILE, smoothed
+from released.programs import BACKENDS, CALLS, CHUNK, DEVICE, LONG, TILE, causal_mean, smoothed
 
 import intent
 from intent.runtime import records
@@ -23,7 +24,7 @@ def stored_records(request, cache, monkeypatch):
 
 
 def recorded_choice(kernel, args, **options):
-    _, chosen = records.tuned(kernel._trace(args), Options(**options))
+    chosen = records.tuned(kernel._trace(args), Options(**options))
     return chosen.tile, chosen.chunk
 
 
@@ -48,9 +49,22 @@ def test_a_tuning_record_applies(name, stored_records):
 
 
 @pytest.mark.parametrize("stored_records", RELEASES[1:], indirect=True)
-def test_a_record_keeps_its_schedule(stored_records):
-    kernel, args, _ = CALLS["causal_mean"]
-    assert records.tuned(kernel._trace(args), Options())[1].schedule == SCHEDULE
+def test_a_numbered_schedule_is_migrated_once_and_still_applies(stored_records, cache, monkeypatch):
+    plans = [intent.kernel(causal_mean._function).lower(x) for x in (*CALLS["causal_mean"][1], LONG)]
+    assert plans[0].schedule["axis:out[40,3]"] == "whole"
+    assert (plans[1].schedule["tile:out[400]"], plans[1].schedule["chunk:x[400]"]) == (16, 32)
+    assert all(plan.notes[-1].startswith("tuned: ") for plan in plans)
+    stored = [json.loads(path.read_text()) for path in (cache / "tuning").rglob("*.json")]
+    assert [own["schedule"] for own in stored if own["version"] == 2 and own["tile"] is None] == [plans[1].schedule]
+    monkeypatch.setattr(records, "by_site", lambda *_: pytest.fail("migrated twice"))
+    assert str(intent.kernel(causal_mean._function).lower(LONG)) == str(plans[1])
+
+
+@pytest.mark.parametrize("stored_records", RELEASES[1:], indirect=True)
+def test_a_schedule_for_sites_that_the_plan_lacks_is_reported_as_stale(stored_records):
+    with pytest.warns(UserWarning, match="stale: .*'axis.1'"):
+        plan = intent.kernel(smoothed._function).lower(*CALLS["smoothed"][1])
+    assert plan.notes[-1].startswith("stale: ") and "tuned" not in str(plan)
 
 
 def test_a_scans_record_is_only_for_its_shapes_and_options(stored_records):
@@ -68,4 +82,4 @@ def test_tuning_again_takes_the_place_of_a_stored_record(stored_records):
 def test_a_record_applies_to_a_kernel_that_now_traces_to_another_program(stored_records):
     kernel, args = CALLS["histogram"][:2]
     other = dataclasses.replace(kernel._trace(args), body=CALLS["smoothed"][0]._trace(CALLS["smoothed"][1]).body)
-    assert records.tuned(other, Options())[1].tile == TILE
+    assert records.tuned(other, Options()).tile == TILE

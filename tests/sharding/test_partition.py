@@ -67,7 +67,7 @@ def check_seed(seed, counts):
     folded = [(Partition.split_sources, [(x, k)]) for x in call.program.inputs for k in range(len(x.shape))]
     outputs = check(call.program, arrays, parallel(call.program) + folded, counts)
     if random.differentiable:
-        forward, backward = call.gradient()
+        forward, backward = (own.program for own in call.gradient())
         residuals = check(forward, arrays, parallel(forward), counts)[len(outputs) :]
         cotangents = [direction(x).astype(x.dtype) for x in outputs if x.dtype.kind == "f"]
         check(backward, [*arrays, *residuals, *cotangents], parallel(backward), counts)

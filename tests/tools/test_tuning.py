@@ -50,7 +50,7 @@ def test_the_search_finds_the_best_and_later_calls_use_it():
 def test_the_search_reaches_single_decisions_and_records_them():
     program = traced(monoids.attend, *ARGS)
     wanted = next(own for own in fresh().lower(*ARGS).program.schedule if own.kind == "axis")
-    forced = fresh().lower(*ARGS).program.schedule.changed(wanted.name, wanted.others[0])
+    forced = fresh().lower(*ARGS).program.schedule.changed(wanted, wanted.others[0])
     outcome = tune(program, Options(), ARGS, math.inf, measure=lambda trial: 1 if trial.schedule == forced else 2)
     assert outcome.best.schedule == forced
     assert f"schedule {wanted.name} = {wanted.others[0]}" in str(fresh().lower(*ARGS))
@@ -82,7 +82,7 @@ def test_a_record_is_only_for_its_program_shapes_and_device(monkeypatch):
         b"\xff\xfe{",
         b"[]",
         b"[" * 100_000,
-        {"version": 2},
+        {"version": 3},
         {"tile": -4},
         {"chunk": "8"},
         {"key": {}},

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from lowering import ops
@@ -20,13 +19,15 @@ from lowering.backends.gpu import emitters
 from lowering.backends.gpu import resources as gpu_resources
 from lowering.backends.gpu.costs import Cost, kernel_cost, scatter_cost
 from lowering.backends.gpu.resources import SHORTEST_SIDE, Resources
-from lowering.backends.gpu.target import BLOCKS, BLOCKS_IN_LONG_SCANS, BLOCKS_WITHOUT_PRODUCTS, Block, target_of
+from lowering.backends.gpu.target import BLOCKS, BLOCKS_IN_LONG_SCANS, BLOCKS_WITHOUT_PRODUCTS, target_of
+from lowering.backends.ladder import descend, forced_blocks, with_blocks
 from lowering.devices import GPUS, MATRIX_ROWS, Gpu
 from lowering.errors import Unsupported
 from lowering.ir.nodes import Node, Program
 from lowering.ir.types import Buffer
 from lowering.options import Options
 from lowering.passes.pipeline import Target, lower
+from lowering.schedule.search import Candidate
 
 _MOST_REGISTERS = {"chosen": 420, "named": 1360}
 """Beyond the first, spills make XLA the better default. Beyond the second, compiling takes minutes."""
@@ -132,38 +133,33 @@ class Attempt:
         return self.excess is None and self.seconds <= _SLIGHTLY_SLOWER * unspilled
 
 
-def _attempts(
-    program: Program, name: str, options: Options, blocks: Sequence[Block], has_long_scans: bool = False
-) -> Iterator[Attempt]:
-    """Until one fits, and then while smaller blocks promise more speed."""
-    gpu, found = GPUS[name], list[Attempt]()
-    tries_mosaic = has_large_product(program.body.roots, SHORTEST_SIDE) and emitters.why_not_tried(options, gpu) is None
-    for block in blocks:
-        target = target_of(name, block, options, has_long_scans)
-        plan = stages.with_options(lower(program, target, options), options)
-        left = _scatters(plan) if options.backend is None else {}
-        kernels = [Kernel(x, gpu, left.get(x.name) or emitters.choose(x, gpu, options)) for x in launches(plan)]
-        found.append(last := Attempt.of(target, plan, kernels, options))
-        yield last
-        may_gain = last.seconds > WORTH_COMPARING and all(last.seconds < own.seconds for own in found[:-1] if own.fits)
-        may_gain |= tries_mosaic and block[0] > MATRIX_ROWS and not any(own.has_mosaic for own in found)
-        if (last.fits and not may_gain) or (options.tile and options.chunk):
-            break
-
-
-def _rank(attempt: Attempt) -> tuple[bool, bool, bool, float]:
-    return attempt.excess is not None, attempt.has_serial, not attempt.has_mosaic, attempt.seconds
+def _has_long_scans(plan: Program) -> bool:
+    return any(decision.kind == "lengthen" for decision in plan.schedule)
 
 
 def best_attempt(program: Program, name: str, options: Options) -> Attempt:
-    blocks: Sequence[Block] = (
-        BLOCKS if has_large_product(program.body.roots, SHORTEST_SIDE) else BLOCKS_WITHOUT_PRODUCTS
-    )
-    for _ in range(options.too_large + 1):
-        found = list(_attempts(program, name, options, blocks))
-        best = min(found, key=_rank)
-        blocks = blocks[found.index(best) + 1 :] or blocks[-1:]
-    may_lengthen = any(decision.kind == "lengthen" for decision in best.plan.schedule)
-    if may_lengthen and best.seconds > WORTH_COMPARING and not options.too_large:
-        return min(best, *_attempts(program, name, options, BLOCKS_IN_LONG_SCANS, has_long_scans=True), key=_rank)
-    return best
+    gpu, has_products = GPUS[name], has_large_product(program.body.roots, SHORTEST_SIDE)
+    usual = [target_of(name, block, options) for block in (BLOCKS if has_products else BLOCKS_WITHOUT_PRODUCTS)]
+    long = [target_of(name, block, options, has_long_scans=True) for block in BLOCKS_IN_LONG_SCANS]
+    tries_mosaic = has_products and emitters.why_not_tried(options, gpu) is None
+
+    def judge(target: Target) -> Candidate[Attempt]:
+        plan = stages.with_options(lower(program, target, options), options)
+        left = _scatters(plan) if options.backend is None else {}
+        kernels = [Kernel(x, gpu, left.get(x.name) or emitters.choose(x, gpu, options)) for x in launches(plan)]
+        own = Attempt.of(target, plan, kernels, options)
+        may_suit_mosaic = tries_mosaic and target.blocking.rows > MATRIX_ROWS and not own.has_mosaic
+        flaws = own.excess is not None, own.has_serial, not own.has_mosaic
+        return Candidate(own, own.seconds, flaws, own.fits and not may_suit_mosaic)
+
+    forced = forced_blocks([*usual, *long], options)
+    best = descend(forced or usual, options, judge, WORTH_COMPARING)
+    for _ in range(0 if forced else options.too_large):
+        best = descend(usual[usual.index(best.found[0]) + 1 :] or usual[-1:], options, judge, WORTH_COMPARING)
+    is_settled = forced or options.too_large or options.is_strict or best.seconds <= WORTH_COMPARING
+    if _has_long_scans(best.found[1].plan) and not is_settled:
+        rival = descend(long, options, judge, WORTH_COMPARING)
+        best = rival if rival.beats(best) else best
+    target, attempt = best.found
+    ways = [*usual, *long] if _has_long_scans(attempt.plan) else usual
+    return dataclasses.replace(attempt, plan=with_blocks(attempt.plan, target, ways))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -20,6 +21,7 @@ from lowering.backends.gpu.triton.arithmetic import TABLE
 from lowering.backends.gpu.triton.source import IMPORTS
 from lowering.backends.xla import backend as xla
 from lowering.backends.xla.costs import seconds_on_xla
+from lowering.decisions import Schedule
 from lowering.devices import GPUS, MATRIX_ROWS, Gpu, gpu_described
 from lowering.errors import IntentError, Unavailable, Unsupported
 from lowering.ir.nodes import Program
@@ -78,9 +80,11 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
     notes = [f"kernel {k + 1}: {own.note(says_why=not no_mosaic)}" for k, own in enumerate(best.kernels)]
     if no_mosaic and (options.emitter or has_large_product(best.plan.body.roots, MATRIX_ROWS)):
         notes.append(f"no kernel is Mosaic GPU's: {no_mosaic}")
-    lowered = stages.with_emitters(best.plan, chosen, TRITON)
+    schedule = Schedule((*best.plan.schedule, *filter(None, (own.choice.decision for own in best.kernels))))
+    lowered = stages.with_emitters(dataclasses.replace(best.plan, schedule=schedule), chosen, TRITON)
     finished = stages.finished(lowered, options, UNIT, notes, serial.remaining, best.excess)
-    if options.backend is None and not (options.emitter or options.tile or options.chunk or options.schedule):
+    is_forced = options.emitter or options.tile or options.chunk or options.schedule or options.is_strict
+    if options.backend is None and not is_forced:
         _leave_to_xla_if_faster(program, best, options)
     return finished
 

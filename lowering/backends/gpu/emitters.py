@@ -18,6 +18,7 @@ from lowering.backends.gpu.processors import processor
 from lowering.backends.gpu.triton import launch as triton
 from lowering.backends.gpu.triton.source import Source
 from lowering.backends.gpu.triton.writer import written
+from lowering.decisions import Decision
 from lowering.devices import HOPPER, Gpu
 from lowering.errors import Unavailable, Unsupported
 from lowering.ir.nodes import Program
@@ -49,15 +50,21 @@ class Choice:
     reason: str | None = None
     """Why it is XLA, or else why it is not Mosaic GPU."""
     design: Design | None = None
+    decision: Decision | None = None
+    """If both Mosaic GPU and Triton could take it."""
 
 
 def choose(launch: Launch, gpu: Gpu, options: Options) -> Choice:
     if reason := why_not_tried(options, gpu):
         return Choice(TRITON, reason)
     try:
-        return Choice(MOSAIC, design=Design(launch, gpu))
+        design = Design(launch, gpu)
     except Unsupported as refusal:
         return Choice(TRITON, refusal.message + (f" ({refusal.source})" if refusal.source else ""))
+    site = f"emitter:{launch.name}"
+    if dict(options.schedule).get(site) == TRITON:
+        return Choice(TRITON, "the schedule prefers Triton", decision=Decision(site, "a kernel", TRITON, (MOSAIC,)))
+    return Choice(MOSAIC, design=design, decision=Decision(site, "a kernel", MOSAIC, (TRITON,)))
 
 
 def _by_mosaic(launch: Launch, contents: Mapping[Buffer, Array], gpu: Gpu) -> Sequence[Array]:

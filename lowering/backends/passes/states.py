@@ -31,7 +31,7 @@ from lowering.rewriting.conflicts import separates
 from lowering.rewriting.factors import factored
 from lowering.rewriting.nests import Level, NestRewriter, replay
 from lowering.rewriting.records import Reading, Recorder, largest, read_of_tape
-from lowering.schedule.sites import Scheduler, described
+from lowering.schedule.sites import Scheduler, Site
 
 _MOST_PRODUCTS = 4
 """That one stage holds in its registers."""
@@ -144,7 +144,7 @@ class _Stager(Recorder):
         loop = self.in_steps(built.effects[0]) if len(built.effects) == 1 else None
         if loop is None or not self.can_split(loop):
             return inline(built, ())
-        if not self.scheduler.agrees("states", described("the scan", build.dim(control.length(loop)), node), True):
+        if not self.scheduler.agrees(Site.at("states", "the scan", node, build.dim(control.length(loop))), True):
             return inline(built, ())
         self.notes.append(f"the scan at {node.source} runs as summaries, a pass over the states, and then outputs")
         fields = [k for k, result in enumerate(build.results(node)) if result in self.used]
@@ -163,8 +163,8 @@ class _Stager(Recorder):
 
     def step_of(self, scan: Node) -> int:
         sizes, length = self.scheduler.blocking, constant(control.length(scan))
-        subject = described("the chunks of the scan", length, scan)
-        if sizes.chunk < sizes.scan < length and self.scheduler.agrees("lengthen", subject, sizes.has_long_scans):
+        site = Site.at("lengthen", "the chunks of the scan", scan, length)
+        if sizes.chunk < sizes.scan < length and self.scheduler.agrees(site, sizes.has_long_scans):
             self.has_lengthened = True
             return sizes.scan
         return min(sizes.scan, sizes.chunk)

@@ -18,6 +18,7 @@ from lowering.backends.accelerator.memory import value_obstacles
 from lowering.backends.accelerator.places import place_of
 from lowering.backends.accelerator.stages import Launch, launches, size, source_of
 from lowering.backends.evaluator import Array
+from lowering.backends.ladder import descend, with_blocks
 from lowering.backends.tpu import mosaic
 from lowering.backends.tpu.pieces import in_pieces
 from lowering.backends.tpu.planar import planar
@@ -30,7 +31,8 @@ from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.types import F64, I64, INDEX, U64, Buffer
 from lowering.options import Options
-from lowering.passes.pipeline import lower
+from lowering.passes.pipeline import Target, lower
+from lowering.schedule.search import Candidate
 
 supports = TABLE.supports
 _LARGE_VALUE, _LARGEST_VALUE = 2 << 20, 16 << 20
@@ -110,16 +112,17 @@ def _serial(launch: Launch, device: Tpu) -> list[Node]:
 
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
     _check_types(program)
-    name, tried = stages.device_name(device, options, tpu_described), []
-    for target in targets_of(name, options):
+    name = stages.device_name(device, options, tpu_described)
+    targets = targets_of(name, options)
+
+    def judge(target: Target) -> Candidate[tuple[Program, list[int]]]:
         lowered = stages.with_options(lower(program, target, options), options)
         needs = [_vmem(launch, TPUS[name]) for launch in launches(lowered)]
-        excess = _excess(lowered, needs)
         is_large = any(_value_bytes(node) > _LARGE_VALUE for launch in launches(lowered) for node in launch.nodes)
-        tried.append((excess is not None, is_large, target, lowered, needs, excess))
-        if (excess is None and not is_large) or (options.tile and options.chunk):
-            break
-    *_, target, lowered, needs, excess = min(tried, key=lambda attempt: attempt[:2])
+        flaws = _excess(lowered, needs) is not None, is_large
+        return Candidate((lowered, needs), 0, flaws, fits=not any(flaws))
+
+    target, (lowered, needs) = descend(targets, options, judge).found
     if after is not None:
         return lower(program, target, options, after)
     _check_types(lowered)
@@ -130,8 +133,8 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
         for k, (launch, need) in enumerate(zip(found, needs))
     ]
     chosen = [stages.XLA if serial.why(launch) else stages.MOSAIC for launch in found]
-    lowered = stages.with_emitters(lowered, chosen, stages.MOSAIC)
-    return stages.finished(lowered, options, mosaic.UNIT, notes, serial.remaining, excess)
+    lowered = stages.with_emitters(with_blocks(lowered, target, targets), chosen, stages.MOSAIC)
+    return stages.finished(lowered, options, mosaic.UNIT, notes, serial.remaining, _excess(lowered, needs))
 
 
 def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:

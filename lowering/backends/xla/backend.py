@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from lowering.analysis.placement import place
 from lowering.analysis.work import Work
 from lowering.backends.evaluator import Array
+from lowering.backends.ladder import descend, with_blocks
 from lowering.backends.xla.batches import batched
 from lowering.backends.xla.multiply_adds import free_to_fuse
 from lowering.backends.xla.operations import Operations
@@ -20,7 +21,8 @@ from lowering.devices import PLATFORMS
 from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.types import Buffer
 from lowering.options import Options
-from lowering.passes.pipeline import lower
+from lowering.passes.pipeline import Target, lower
+from lowering.schedule.search import Candidate
 
 
 def _is_for_cpu(plan: Program) -> bool:
@@ -65,12 +67,16 @@ def _fits(plan: Program) -> bool:
     return all(is_whole(choose_widths(Region((), (stage,), ()), is_rare=False)) for stage in plan.body.effects)
 
 
-def _lowered(program: Program, platform: str, options: Options, after: str | None) -> Program:
-    *roomy, last = targets_of(platform)
-    for target in roomy:
-        if _fits(whole := lower(program, target, options)):
-            return whole if after is None else lower(program, target, options, after)
-    return lower(program, last, options, after)
+def _lowered(program: Program, targets: Sequence[Target], options: Options, after: str | None) -> Program:
+    """The largest blocks with which every parallel loop runs at once, or else the smallest."""
+
+    def judge(target: Target) -> Candidate[Program]:
+        plan = lower(program, target, options)
+        fits = target is targets[-1] or _fits(plan)
+        return Candidate(plan, 0, flaws=(not fits,), fits=fits)
+
+    target, plan = descend(targets, options, judge).found
+    return with_blocks(plan, target, targets) if after is None else lower(program, target, options, after)
 
 
 def supports(node: Node) -> bool:
@@ -79,7 +85,7 @@ def supports(node: Node) -> bool:
 
 
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
-    lowered = _lowered(program, PLATFORMS.get(device, device), options, after)
+    lowered = _lowered(program, targets_of(PLATFORMS.get(device, device)), options, after)
     is_exact = options.precision == "highest" or _is_for_cpu(lowered)
     return dataclasses.replace(
         lowered, settings={**lowered.settings, "precision": "highest" if is_exact else "default"}

@@ -18,7 +18,7 @@ from lowering.ir.nodes import Node, buffer_of, buffers, children, postorder
 from lowering.ops.access import access_shape
 from lowering.rewriting.cuts import Cut, cuts, stores_of
 from lowering.rewriting.nests import NestRewriter, place_of
-from lowering.schedule.sites import Scheduler
+from lowering.schedule.sites import Scheduler, Site
 
 _LARGE_BLOCK = 1 << 14
 """Elements in one value, beyond which a statement presses on memory."""
@@ -179,11 +179,11 @@ def choose_axis(stores: Sequence[Node], around: NestRewriter, scheduler: Schedul
     chooser = _Chooser(stores, around, scheduler)
     preferred = chooser.preferred()
     ways = {_name(way): way for way in (*chooser.ways(), preferred)}
-    return ways[scheduler.decide("axis", subject_of(stores, around), _name(preferred), ways)]
+    return ways[scheduler.decide(site_of_stores("axis", stores, around), _name(preferred), ways)]
 
 
-def subject_of(effects: Sequence[Node], around: NestRewriter) -> str:
+def site_of_stores(kind: str, effects: Sequence[Node], around: NestRewriter) -> Site:
     stores = stores_of(effects)
     names = ", ".join(dict.fromkeys(f"'{buffer_of(store).name}'" for store in stores))
-    lengths = (str(d) if isinstance(d, int) else "tile" if d in around.tiles else "n" for d in access_shape(stores[0]))
-    return f"{' x '.join(lengths) or 'one element'} of {names}"
+    lengths = [str(d) if isinstance(d, int) else "tile" if d in around.tiles else "n" for d in access_shape(stores[0])]
+    return Site.of(kind, f"{' x '.join(lengths) or 'one element'} of {names}", map(buffer_of, stores), lengths)

@@ -19,7 +19,7 @@ from lowering.ops import control
 from lowering.ops.access import access, adds
 from lowering.rewriting.conflicts import conflicts
 from lowering.rewriting.nests import Level, statements
-from lowering.schedule.sites import Scheduler, described
+from lowering.schedule.sites import Scheduler, Site
 from lowering.simplify.linear import affine
 
 _SMALL_BUFFER = 1 << 13
@@ -113,8 +113,8 @@ class _Chooser:
             groups.setdefault(tuple(buffer in own for own in self.conflicts), set()).add(buffer)
         if len(groups) < 2 or self.not_summed:
             return []
-        subject = f"the sums into {_names(self.summed)}"
-        if not self.scheduler.agrees("separate", subject, not self.machine.caches_stores):
+        site = Site.of("separate", f"the sums into {_names(self.summed)}", self.summed)
+        if not self.scheduler.agrees(site, not self.machine.caches_stores):
             return []
         first, *others = sorted(groups.values(), key=lambda group: min(buffer.name for buffer in group))
         return [first | self.small, *others]
@@ -149,7 +149,8 @@ class _Chooser:
         leaves_idle, parts = items % workers and items < 2 * workers, workers // math.gcd(items, workers)
         strided = self.loop_to_stride(serial, parts) if parts > 1 else None
         pays = bool(leaves_idle) and (self.machine.caches_stores or self.has_light_copies(strided, parts))
-        if strided is not None and not self.scheduler.agrees("copies", f"{parts} parts of {_names(self.summed)}", pays):
+        site = Site.of("copies", f"{parts} parts of {_names(self.summed)}", self.summed)
+        if strided is not None and not self.scheduler.agrees(site, pays):
             strided = None
         if strided is not None:
             counter = build.param(strided.params[0].type, name="part")
@@ -186,7 +187,7 @@ def choose_repeat(loop: Node, scheduler: Scheduler) -> bool:
     if any(conflicts(level, [level], own.regions[0].effects) for own, level in _parallel_loops(body)):
         return False
     pays = Work(body.effects).total > _WORTH_A_LAUNCH * len(body.effects)
-    return scheduler.agrees("repeat", described("the loop", build.dim(control.length(loop)), loop), pays)
+    return scheduler.agrees(Site.at("repeat", "the loop", loop, build.dim(control.length(loop))), pays)
 
 
 def _parallel_loops(body: Region) -> Iterator[tuple[Node, Level]]:

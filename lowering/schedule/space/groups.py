@@ -20,7 +20,7 @@ from lowering.ops.access import access_shape, adds
 from lowering.rewriting.cuts import Cut, cuts, linear_arguments, stores_of
 from lowering.rewriting.nests import NestRewriter
 from lowering.schedule.sites import Scheduler
-from lowering.schedule.space.axes import Block, is_free, subject_of
+from lowering.schedule.space.axes import Block, is_free, site_of_stores
 
 _LARGE_ARRAY = 1 << 16
 """Elements. Reading a smaller one twice costs little."""
@@ -130,7 +130,7 @@ def choose_shared_cut(family: Sequence[Node], around: NestRewriter, scheduler: S
     for cut in itertools.islice(filter(is_good, cuts(family, around.tiles, with_terms=True)), _MOST_WAYS):
         ways[f"cut {cut.name}"] = cut
     preferred = next(iter(ways), "no") if ways and _sharing_pays(family) else "no"
-    return ways.get(scheduler.decide("share", subject_of(family, around), preferred, [*ways, "no"]))
+    return ways.get(scheduler.decide(site_of_stores("share", family, around), preferred, [*ways, "no"]))
 
 
 def choose_cut_through(effects: Sequence[Node], around: NestRewriter, scheduler: Scheduler) -> Cut | None:
@@ -143,4 +143,4 @@ def choose_cut_through(effects: Sequence[Node], around: NestRewriter, scheduler:
     if scheduler.machine.blocks_in_registers and not any(own.regions for own in effects):
         is_small = False  # the stores would still be cut, and would take their parts from values
     preferred = "whole" if is_small else next(iter(ways), "whole")
-    return ways.get(scheduler.decide("axis", subject_of(effects, around), preferred, [*ways, "whole"]))
+    return ways.get(scheduler.decide(site_of_stores("axis", effects, around), preferred, [*ways, "whole"]))

@@ -10,7 +10,7 @@ from lowering.analysis.matrices import has_large_product
 from lowering.analysis.placement import certain, may_not_end
 from lowering.ir.nodes import Node, Region, inputs, postorder
 from lowering.rewriting.nests import Level, place_of
-from lowering.schedule.sites import Scheduler
+from lowering.schedule.sites import Scheduler, Site
 from lowering.schedule.space.grids import Grid
 
 _OFTEN, _OFTEN_BESIDE_PRODUCTS = 4, 2
@@ -39,7 +39,5 @@ def choose_kept(nest: list[Level], effects: Sequence[Node], grids: Sequence[Grid
 
     outermost = postorder(effects, lambda node: () if is_repeated(node) else inputs(node))
     return [
-        value
-        for value in filter(is_repeated, outermost)
-        if scheduler.agrees("keep", f"the sum at {value.source}" if value.source else "a sum", True)
+        value for value in filter(is_repeated, outermost) if scheduler.agrees(Site.at("keep", "the sum", value), True)
     ]

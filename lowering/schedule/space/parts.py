@@ -6,7 +6,7 @@ from lowering import build, ops
 from lowering.analysis.work import Work, estimate
 from lowering.ir.nodes import Node
 from lowering.rewriting.nests import NestRewriter
-from lowering.schedule.sites import Scheduler, described
+from lowering.schedule.sites import Scheduler, Site
 
 _WORTH_A_PART = 1 << 17
 """Operations, below which starting a part and joining its summary cost more than they save."""
@@ -24,4 +24,4 @@ def choose_parts(fold: Node, around: NestRewriter, scheduler: Scheduler) -> int:
     most = _PARTS_A_WORKER * workers // around.items
     preferred = min(most, chunks // _FEWEST_CHUNKS, int(Work(build.results(fold), tiles).total) // _WORTH_A_PART)
     ways = [count for count in (1, workers, most, 4 * most) if count <= chunks]
-    return scheduler.decide("parts", described("the fold", build.dim(fold.args[0]), fold), max(preferred, 1), ways)
+    return scheduler.decide(Site.at("parts", "the fold", fold, build.dim(fold.args[0])), max(preferred, 1), ways)

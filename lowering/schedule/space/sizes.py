@@ -21,7 +21,7 @@ from lowering.ops import control
 from lowering.ops.access import access, access_shape
 from lowering.ops.contraction import label_sizes, labels
 from lowering.ops.reductions import reduced_axes
-from lowering.schedule.sites import Scheduler, described
+from lowering.schedule.sites import Scheduler, Site
 from lowering.schedule.space.steps import refined
 from lowering.simplify.linear import affine
 
@@ -294,17 +294,24 @@ def _ways(length: int, preferred: int) -> list[int]:
 
 def choose_steps(program: Program, scheduler: Scheduler) -> dict[Node, int]:
     """For each sweep and fold, the most elements in one of its chunks."""
-    preferred: dict[Node, int] = {}
+    guesses: dict[Node, int] = {}
+    found: dict[Node, int] = {}
+    limits: dict[Node, int] = {}
     fixed: set[Node] = set()
     for effect in program.body.effects:
         statement = _Statement(effect, scheduler)
-        preferred |= statement.balanced(refined(effect, statement.steps, statement.limits(), scheduler.machine))
+        own, most = statement.steps, statement.limits()
+        guesses |= statement.balanced(own)
+        found |= statement.balanced(
+            own if scheduler.options.is_strict else refined(effect, own, most, scheduler.machine)
+        )
+        limits |= most
         fixed |= statement.fixed
     steps = {}
     for loop in reversed([node for node in postorder(program.body.roots) if isinstance(node.op, ops.Chunked)]):
-        size, length = loop.regions[0].params[1], loop.args[0]
-        step = preferred.get(size, scheduler.blocking.chunk)
-        what = "the tiles" if control.role(loop) is ops.Role.TILE else "the chunks"
-        ways = [] if size in fixed else _ways(max(estimate(length), 1), step)
-        steps[loop] = scheduler.decide("step", described(what, build.dim(length), loop), step, ways)
+        size, length, usual = loop.regions[0].params[1], loop.args[0], scheduler.blocking.chunk
+        kind = "tile" if control.role(loop) is ops.Role.TILE else "chunk"
+        ways = [] if size in fixed else _ways(max(estimate(length), 1), guesses.get(size, usual))
+        site = Site.at(kind, f"the {kind}s", loop, build.dim(length))
+        steps[loop] = scheduler.step(site, loop, found.get(size, usual), ways, max([*ways, limits.get(size, 1)]))
     return steps

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping
+from typing import TypeAlias
 
 from lowering.analysis.predicates import has_masks
 from lowering.analysis.work import Work
@@ -11,6 +12,7 @@ from lowering.ir.nodes import Node
 from lowering.machine import Machine
 from lowering.schedule.cost import Estimate
 from lowering.schedule.features import inventories
+from lowering.schedule.search import Candidate, search
 
 _WORTH_A_SEARCH = 300_000
 """Cycles."""
@@ -20,13 +22,23 @@ _NEAR_ENOUGH = 1.3
 _MOST_TRIES, _ENTRIES_IN_ALL_TRIES = 60, 1500
 
 
-def _neighbours(steps: Mapping[Node, int], limits: Mapping[Node, int]) -> Iterator[dict[Node, int]]:
-    """One step doubled or halved. Then one doubled at the cost of another."""
-    longer = {size: min(1 << steps[size].bit_length(), most) for size, most in limits.items() if steps[size] < most}
-    shorter = {size: 1 << (steps[size] - 1).bit_length() - 1 for size in limits if steps[size] > 1}
-    yield from ({size: step} for size, step in (*longer.items(), *shorter.items()))
-    pairs = itertools.product(longer, shorter)
-    yield from ({one: longer[one], other: shorter[other]} for one, other in pairs if one is not other)
+Steps: TypeAlias = frozenset[tuple[Node, int]]
+
+
+def _lines(steps: Steps, limits: Mapping[Node, int]) -> Iterator[Iterator[Steps]]:
+    """One step doubled or halved, again and again. Then one doubled at the cost of another."""
+
+    def line(longer: Node | None, shorter: Node | None) -> Iterator[Steps]:
+        own = dict(steps)
+        while (longer is None or own[longer] < limits[longer]) and (shorter is None or own[shorter] > 1):
+            if longer is not None:
+                own[longer] = min(1 << own[longer].bit_length(), limits[longer])
+            if shorter is not None:
+                own[shorter] = 1 << (own[shorter] - 1).bit_length() - 1
+            yield frozenset(own.items())
+
+    singles = [(size, None) for size in limits], [(None, size) for size in limits]
+    return itertools.starmap(line, itertools.chain(*singles, itertools.permutations(limits, 2)))
 
 
 def refined(statement: Node, steps: dict[Node, int], limits: Mapping[Node, int], machine: Machine) -> dict[Node, int]:
@@ -34,16 +46,12 @@ def refined(statement: Node, steps: dict[Node, int], limits: Mapping[Node, int],
     if not machine.near_bytes or not limits or Work([statement]).total < _WORTH_A_SEARCH or has_masks([statement]):
         return steps
     stages = list(inventories([statement]))
-    proposed = [Estimate(stage, machine, steps) for stage in stages]
-    first, enough = sum(own.cycles for own in proposed), _NEAR_ENOUGH * sum(own.least() for own in proposed)
-    best, least, tries = steps, first, _ENTRIES_IN_ALL_TRIES // sum(stage.entries for stage in stages)
-    changes = _neighbours(best, limits)
-    for _ in range(min(tries, _MOST_TRIES)):
-        if least < max(enough, _WORTH_A_SEARCH) or (change := next(changes, None)) is None:
-            break
-        found = sum(Estimate(stage, machine, best | change).cycles for stage in stages)
-        if found < _SMALLEST_MOVE * least:
-            best, least = best | change, found
-            onwards = {size: limits[size] for size in change}
-            changes = itertools.chain(_neighbours(best, onwards), _neighbours(best, limits))
-    return best if least < _CLEAR_GAIN * first else steps
+
+    def measure(own: Steps) -> Candidate[Steps]:
+        return Candidate(own, sum(Estimate(stage, machine, dict(own)).cycles for stage in stages))
+
+    first = measure(frozenset(steps.items()))
+    enough = max(_NEAR_ENOUGH * sum(Estimate(stage, machine, steps).least() for stage in stages), _WORTH_A_SEARCH)
+    tries = min(_ENTRIES_IN_ALL_TRIES // sum(stage.entries for stage in stages), _MOST_TRIES)
+    best = search(first, lambda own: _lines(own, limits), measure, enough, tries, _SMALLEST_MOVE)
+    return dict(best.found) if best.beats(first, _CLEAR_GAIN) else steps

@@ -16,7 +16,7 @@ from lowering.ir.types import Dim
 from lowering.ops import control
 from lowering.ops.reductions import Reduced, reduced_axes
 from lowering.rewriting.slicing import Slicer
-from lowering.schedule.sites import Scheduler, described
+from lowering.schedule.sites import Scheduler, Site
 
 _SHORTEST = 64
 """A fold over a shorter axis is not worth a decision, unless the target's limits ask for it."""
@@ -102,7 +102,7 @@ class Streams:
         terms = math.prod(own.length for own in reduced_axes(node) if isinstance(own.length, int))
         if (length < _SHORTEST and not pays) or (terms > self.blocking.longest_row and pays):
             return pays
-        return self.scheduler.agrees("stream", described(f"the {node.op}", length, node), pays)
+        return self.scheduler.agrees(Site.at("stream", f"the {node.op}", node, length), pays)
 
     def choose(self, node: Node) -> Reduced | None:
         return next((axis for axis in reduced_axes(node) if self.streams(node, *axis)), None)

@@ -6,7 +6,7 @@ from lowering import build, ops
 from lowering.analysis.work import Work, estimate
 from lowering.ir.nodes import Node, Region, constant
 from lowering.ops.access import access
-from lowering.schedule.sites import Scheduler, described
+from lowering.schedule.sites import Scheduler, Site
 from lowering.simplify.linear import linear
 
 _TINY = 128
@@ -44,4 +44,4 @@ def choose_vectors(loop: Node, length: Node, body: Region, scheduler: Scheduler)
     # A loop of a runtime length stays off the grid, so a target of many slow workers would run it step by step.
     is_serial = not scheduler.machine.caches_stores and constant(length) is None
     pays = _pays(body) or (is_serial and not any(isinstance(node.op, ops.Combining) for node in body.nodes))
-    return scheduler.agrees("vectorize", described("the parallel loop", build.dim(length), loop), pays)
+    return scheduler.agrees(Site.at("vectorize", "the parallel loop", loop, build.dim(length)), pays)

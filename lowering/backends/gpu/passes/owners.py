@@ -27,7 +27,7 @@ from lowering.ir.types import F32, F64, I32, INDEX, Buffer, Type
 from lowering.ops.access import access, access_shape
 from lowering.rewriting.batching import Batcher, Divergent
 from lowering.rewriting.nests import Level, NestRewriter, can_follow, reopen, sums_of
-from lowering.schedule.sites import Scheduler, described
+from lowering.schedule.sites import Scheduler, Site
 
 _SMALLEST_BLOCK = 256
 _COMPARISONS = 4
@@ -142,8 +142,8 @@ class _Owners(NestRewriter):
         for statement in region.effects:
             groups: dict[tuple[_Table, tuple[Level, ...]], list[Node]] = {}
             for store, table, others in _listed(statement):
-                subject = described("the table", table.entries, store)
-                if self.scheduler.agrees("owners", subject, table.pays(store, others)):
+                site = Site.at("owners", "the table", store, table.entries)
+                if self.scheduler.agrees(site, table.pays(store, others)):
                     self.notes.append(f"each row of the scatter at {store.source} fetches its own terms")
                     groups.setdefault((table, others), []).append(store)
                     self.memo[store] = store

@@ -25,7 +25,7 @@ from lowering.ops import control
 from lowering.ops.access import adds
 from lowering.rewriting.nests import Level, NestRewriter, reopen, replay, statements
 from lowering.rewriting.stages import by_turns
-from lowering.schedule.sites import Scheduler
+from lowering.schedule.sites import Scheduler, Site
 
 _SLAB_BYTES = 1 << 27
 _MINUS_ZERO = -1 << 31
@@ -134,8 +134,9 @@ class _Slabs(NestRewriter):
         self.entered.update(region.effects)
         for statement in region.effects:
             nest = _nest_of(statement, self.machine.widest_sum) if statement.free <= {statement} else None
-            names = nest and ", ".join(f"'{buffer_of(own).name}'" for own in nest.stores if nest.is_wide(own))
-            if nest and self.scheduler.agrees("slabs", f"the sums into {names}", True):
+            wide = [buffer_of(own) for own in nest.stores if nest.is_wide(own)] if nest else []
+            names = ", ".join(f"'{buffer.name}'" for buffer in wide)
+            if nest and self.scheduler.agrees(Site.of("slabs", f"the sums into {names}", wide), True):
                 _Without(nest.loop).effects(Region((), (statement,), ()))
                 self.notes.append(f"the sums into {names} are plain products of a slab that an earlier stage stores")
                 self.in_slabs(nest)
