@@ -26,6 +26,7 @@ class Machine:
     """The 32-bit elements that one instruction of a worker takes."""
     matrix: MatrixUnit | None = None
     has_f64: bool = True
+    keeps_denormals: bool = False
 
     near_bytes: int = 0
     """Of the cache that a worker has to itself; 0 if a plan cannot count on one."""

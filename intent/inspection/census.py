@@ -316,6 +316,8 @@ class _FlopWalk(_Walk):
             self.flops += _flops(step.node) * int(points.weight.sum())
         elif self.follows(step):
             super().step(step, points)
+        elif isinstance(step.node.op, ops.If) and step.node.op.likely:
+            self.block(step.blocks[0], points)
         else:
             cheaper = min(filter(self.leads, step.blocks), key=lambda block: sum(_flops(x.node) for x in block.walk()))
             self.block(cheaper, points)

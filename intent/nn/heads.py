@@ -10,8 +10,7 @@ from intent.nn import softmax
 from intent.nn.arguments import as_scalar, require_floats
 from intent.tracing.scalars import over_pairs
 from lowering.errors import IntentError
-from lowering.ir.intervals import upper
-from lowering.ir.types import BOOL, F16
+from lowering.ir.types import BOOL
 
 
 def scale_for(scale: Any, queries: Any) -> Any:
@@ -44,8 +43,6 @@ def attend(
     keep: Any = None,
 ) -> tuple[I.Tensor, I.Tensor]:
     """The result and the log-sum-exp of the queries, at the positions `rows`. `keep(i, j)` is dropout's mask."""
-    # With weights this small, the sum of the values is no greater than the greatest of them, and cannot overflow.
-    unit = 1.0 if values.dtype is F16 else 0.5 ** max(upper(keys.node.shape[0]) - 1, 0).bit_length()
 
     def summarize(keys: I.Tensor, values: I.Tensor, columns: I.Tensor) -> Any:
         i, j = rows[:, None], columns[None, :]
@@ -56,7 +53,7 @@ def attend(
         if score is not None:
             changed = over_pairs("score_fn", score, (scores, b, h, i, j), operands, visible)
             scores = I.broadcast_to(I.cast(changed, scale.dtype), scores.shape)
-        return softmax.summarize(scores, values, visible, None if keep is None else keep(i, j), unit)
+        return softmax.summarize(scores, values, visible, None if keep is None else keep(i, j))
 
     summary = I.region_fold(
         source=(keys, values, I.indices(I.domain(0, keys.shape[0]))),
@@ -65,4 +62,4 @@ def attend(
         combine=softmax.combine,
         identity=softmax.identity(queries.shape[0], values.shape[1], scale.dtype),
     )
-    return softmax.mean(summary), softmax.logsumexp(I.record(maximum=summary.maximum, total=summary.total * (1 / unit)))
+    return softmax.mean(summary), softmax.logsumexp(summary)

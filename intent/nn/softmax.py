@@ -29,16 +29,15 @@ def identity(rows: Any, width: Any = None, dtype: Any = I.f32) -> Any:
 
 
 @intent.fn
-def summarize(scores: I.Tensor, values: Any = None, visible: Any = None, keep: Any = None, unit: float = 1.0) -> Any:
+def summarize(scores: I.Tensor, values: Any = None, visible: Any = None, keep: Any = None) -> Any:
     """The summary of `scores` [rows, chunk] and `values` [chunk, width].
 
     Pairs that are not `visible` do not count at all. Pairs outside `keep` count in the total only, as in dropout.
-    `unit` is the weight of the greatest score.
     """
     if visible is not None:
         scores = I.select(visible, scores, -I.inf)
     maximum = I.reduce.max(scores, axis=1)
-    weights = I.exp(scores - _anchor(maximum)[:, None]) * unit
+    weights = I.exp(scores - _anchor(maximum)[:, None])
     if visible is not None:
         weights = I.select(visible, weights, 0.0)
     total = I.reduce.sum(weights, axis=1)

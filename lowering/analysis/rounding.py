@@ -56,6 +56,12 @@ def narrowest(x: Node) -> DType:
     return x.dtype
 
 
+def may_be_huge(x: Node) -> bool:
+    """Whether a long sum of its elements could overflow."""
+    dtype, number = narrowest(x), constant(x)
+    return (dtype is BF16 or (dtype.is_float and not dtype.is_narrow)) and not (number and 1 / 256 < abs(number) < 256)
+
+
 def operand_type(node: Node, halves: Sequence[DType], exact: bool) -> tuple[DType, bool] | None:
     """One of `halves` or f32, and whether it holds both operands. None if the matrix unit has no such type."""
     kinds = [narrowest(arg) for arg in node.args[:2]]

@@ -30,6 +30,7 @@ from lowering.passes.canonical.unmerge import unmerge
 from lowering.passes.tiling.axes import find_axes
 from lowering.passes.tiling.distribute import distribute
 from lowering.passes.tiling.fuse import fuse_chunks, fuse_loads
+from lowering.passes.tiling.headroom import add_headroom
 from lowering.passes.tiling.scans import sink_stores
 from lowering.passes.tiling.sizes import apply_sizes
 from lowering.passes.tiling.split import split_folds
@@ -68,6 +69,7 @@ SHARED: Passes = {
     "zeroing": unscheduled(find_fills),
     "stream": stream,
     "sizes": apply_sizes,
+    "headroom": add_headroom,
     "split": split_folds,
     "widen": widen_sums,
     "distribute": distribute,

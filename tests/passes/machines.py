@@ -48,7 +48,9 @@ TINY_UNIT = with_passes(
 """A GPU on which every product is large."""
 SMALL_UNIT = Target(
     "gpu",
-    Machine("h100", 4, matrix=MatrixUnit(8, True, 16, True), blocks_in_registers=True, caches_stores=False),
+    Machine(
+        "h100", 4, 1, MatrixUnit(8, True, 16, True), keeps_denormals=True, blocks_in_registers=True, caches_stores=False
+    ),
     Blocking(rows=16, chunk=8, square=8, elements=1 << 12, longest_sum=32, longest_row=256, alignment=8),
     GPU_PASSES,
 )

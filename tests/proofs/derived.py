@@ -8,11 +8,13 @@ from proofs.formulas import Formula, drawn
 
 from lowering import build, ops
 from lowering.backends import reference
+from lowering.backends.xla.target import targets_of
 from lowering.ir.nodes import Program, postorder
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
 from lowering.ops.reductions import reduces_by
 from lowering.options import Options
+from lowering.passes.tiling.headroom import add_headroom
 from lowering.text.printer import show
 from lowering.transforms.gradients.reverse import Gradient
 from lowering.transforms.monoids import derive, later
@@ -82,7 +84,8 @@ def check(seed):
         folded, expected = derive.with_folds(program), _values(program, arrays)
         if folded is program or _has_infinite_score(program, arrays):
             return False
-        _assert_agrees("value", _values(folded, arrays), expected, _values(program, nudged), program)
+        roomy = add_headroom(folded, targets_of("gpu")[0].scheduler(Options()))
+        _assert_agrees("value", _values(roomy, arrays), expected, _values(program, nudged), program)
         if not is_huge and (np.abs(expected[0]) < 1e3).all():
             cotangent = drawn(program.outputs[0].dtype, program.outputs[0].shape, rng)
             runs = (folded, arrays), (program, arrays), (program, nudged)

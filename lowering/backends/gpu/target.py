@@ -68,7 +68,7 @@ def pipeline(speculates_from: int) -> Pipeline:
     }
     return Pipeline(
         listed("specialize simplify promote bounds read_back unmerge", own),
-        listed(f"snapshots slabs {_SHAPING} states tapes zeroing stream sizes split widen distribute", own),
+        listed(f"snapshots slabs {_SHAPING} states tapes zeroing stream sizes headroom split widen distribute", own),
         listed(
             "accumulate zeroing.2 folds project tables pad bins isolate fission squeeze speculate promote_scaled "
             "strong_zero orient halves hoisting simplify.2",
@@ -96,7 +96,9 @@ BLOCKS_IN_LONG_SCANS = (64, 64, 64, 1 << 13), (64, 32, 32, 1 << 13), (32, 32, 32
 
 def machine_of(name: str, options: Options) -> Machine:
     matrix = MatrixUnit(MATRIX_ROWS, rounds=options.precision != "highest", columns=256, takes_f16=True)
-    return Machine(name, GPUS[name].cores, matrix=matrix, blocks_in_registers=True, caches_stores=False)
+    return Machine(
+        name, GPUS[name].cores, matrix=matrix, keeps_denormals=True, blocks_in_registers=True, caches_stores=False
+    )
 
 
 def target_of(name: str, block: Block, options: Options, has_long_scans: bool = False) -> Target:

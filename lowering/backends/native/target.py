@@ -23,7 +23,7 @@ def _pipeline(cpu: Cpu) -> Pipeline:
     narrow = "narrow" if cpu.has_bf16_dot else ""
     return Pipeline(
         listed("specialize simplify bounds read_back unmerge long_scans"),
-        listed(f"{SHAPING} zeroing stream sizes split widen distribute", _OWN),
+        listed(f"{SHAPING} zeroing stream sizes headroom split widen distribute", _OWN),
         listed(f"accumulate zeroing.2 trees folds project pad strong_zero {narrow} simplify.2", _OWN),
     )
 

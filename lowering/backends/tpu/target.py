@@ -28,7 +28,7 @@ _OWN: Passes = {
 }
 _PIPELINE = Pipeline(
     listed("specialize simplify bounds read_back unmerge", _OWN),
-    listed(f"{SHAPING} tapes zeroing stream sizes distribute", _OWN),
+    listed(f"{SHAPING} tapes zeroing stream sizes headroom distribute", _OWN),
     listed("accumulate zeroing.2 folds project tables pad isolate fission squeeze strong_zero orient simplify.2", _OWN),
 )
 _BLOCKS = (512, 512, 512, 1 << 19), (256, 256, 256, 1 << 17), (128, 128, 128, 1 << 15), (32, 128, 32, 1 << 11)

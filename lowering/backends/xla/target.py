@@ -24,12 +24,12 @@ _OWN: Passes = {
 _CANONICAL = listed("specialize simplify bounds read_back unmerge long_scans")
 _ON_A_CPU = Pipeline(
     _CANONICAL,
-    listed(f"{SHAPING} zeroing stream sizes widen distribute", _OWN),
+    listed(f"{SHAPING} zeroing stream sizes headroom widen distribute", _OWN),
     listed("accumulate zeroing.2 folds project pad strong_zero simplify.2", _OWN),
 )
 _IN_BATCHES = Pipeline(
     _CANONICAL,
-    listed(f"snapshots {SHAPING} states tapes zeroing stream sizes widen distribute", _OWN),
+    listed(f"snapshots {SHAPING} states tapes zeroing stream sizes headroom widen distribute", _OWN),
     listed("accumulate zeroing.2 trees folds project pad strong_zero simplify.2", _OWN),
 )
 
@@ -41,6 +41,7 @@ def targets_of(platform: str) -> list[Target]:
             rows=512, chunk=512, square=4096, elements=1 << 22, longest_sum=1 << 14, longest_row=1 << 20
         )
         return [Target("xla", Machine(platform, 1), blocking, _ON_A_CPU)]
-    machine, most = Machine(platform, 1, has_f64=platform != "tpu", spreads_ops=True), ELEMENTS_ON_XLA
+    is_gpu, most = platform != "tpu", ELEMENTS_ON_XLA
+    machine = Machine(platform, 1, has_f64=is_gpu, keeps_denormals=is_gpu, spreads_ops=True)
     blockings = (Blocking(side, side, most, most, most, most, alignment=16) for side in (math.isqrt(most), 2048))
     return [Target("xla", machine, blocking, _IN_BATCHES) for blocking in blockings]

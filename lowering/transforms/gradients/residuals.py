@@ -14,7 +14,7 @@ from lowering.analysis.placement import certain
 from lowering.analysis.work import Work, estimate
 from lowering.errors import Unsupported
 from lowering.ir.intervals import fits_32_bits
-from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, inputs, postorder
+from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, count_uses, inputs, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import F32, I32, INDEX, Buffer
 from lowering.ops import control
@@ -39,6 +39,11 @@ def _is_a_pass_of_its_own(node: Node) -> bool:
     shape = node.args[0].shape
     is_large = all(isinstance(length, int) for length in shape) and Work(()).elements(shape) >= _MANY_TERMS
     return is_large and 0 in node.op.axes and estimate(shape[0]) >= _LONG_COLUMN
+
+
+def _is_mean(quotient: Node) -> bool:
+    total = quotient.args[0]
+    return quotient.type == total.type and quotient.free == total.free
 
 
 def _sums_to_keep(body: Region) -> list[Node]:
@@ -76,6 +81,7 @@ class Residuals:
         self.names = {buffer.name for buffer in (*program.inputs, *program.outputs, *program.temporaries)}
         self.elsewhere: set[Node] = set()
         """Saved in one branch, and needed in another that may run without it. They are computed again."""
+        self.uses = count_uses(program.body)
         self.find(program.body, (), frozenset())
         self.saved = {node: own for node, own in self.saved.items() if node not in self.elsewhere}
         self.stored = {region: [x for x in nodes if x in self.saved] for region, nodes in self.stored.items()}
@@ -99,9 +105,12 @@ class Residuals:
             nodes = [
                 x for own in certain(region) for x in (build.results(own) if isinstance(own.op, ops.Fold) else [own])
             ]
+        # A sum that is only divided is kept as that mean, which may be finite where the sum is not.
+        means = {x.args[0]: x for x in nodes if x.op is ops.DIV and self.uses[x.args[0]] == 1 and _is_mean(x)}
         self.elsewhere.update(node for node in nodes if node in self.saved and node not in around)
-        for node in nodes:
-            is_summary = isinstance(node.op, ops.Result) and isinstance(node.args[0].op, ops.Fold) and is_parallel
+        for found in nodes:
+            is_summary = isinstance(found.op, ops.Result) and isinstance(found.args[0].op, ops.Fold) and is_parallel
+            node = means.get(found, found) if is_summary else found
             if node in self.saved or not (is_summary or (isinstance(node.op, ops.Load) and node in region.effects)):
                 continue
             # JAX may hold no 64-bit arrays, and an index is cheap to find again.
@@ -115,7 +124,7 @@ class Residuals:
                 )
             if place is not None:
                 name = self.unique(
-                    buffer_of(node).name if node.effect else control.fields(node.args[0])[node.op_as(ops.Result).index]
+                    control.fields(found.args[0])[found.op_as(ops.Result).index] if is_summary else buffer_of(node).name
                 )
                 buffer = Unseen(name, I32 if node.dtype is INDEX else node.dtype, place.shape, writable=True)
                 self.saved[node] = Saved(

@@ -9,8 +9,8 @@ The fold's top has no derivative, and needs none: each sum is multiplied afterwa
 written, at the score `top`, so the result is the same for any top. Where the program's own use of the extreme does not
 cancel, the reduction stays for that use, and shares its derivative among equals as it always does.
 
-Before the division, a sum of n weighted values can be n times their mean. So the terms are shrunk by a power of two,
-which the results get back. And what a chunk summed, perhaps to infinity, is dropped once its weights underflow.
+A sum of values is divided by the total before anything else meets it: the pass `headroom` keeps that mean finite where
+the sum is not. And what a chunk summed, perhaps to infinity, is dropped once its weights underflow.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from dataclasses import dataclass, replace
 from lowering import build, ops
 from lowering.analysis.digits import seen_in_full
 from lowering.analysis.exponents import growth
-from lowering.ir.intervals import upper
+from lowering.analysis.rounding import may_be_huge
 from lowering.ir.nodes import Node, Program, inputs, postorder
 from lowering.ir.rewrite import substitute
 from lowering.ir.types import BOOL, Type, accumulator
@@ -37,7 +37,7 @@ from lowering.transforms.monoids.peaks import Peak, outside_folds
 from lowering.transforms.monoids.replacing import replaced
 from lowering.transforms.monoids.rows import beside_result, chunks
 from lowering.transforms.monoids.shifts import cancelling
-from lowering.transforms.monoids.terms import Entangled, Expansion, Term, may_be_huge
+from lowering.transforms.monoids.terms import Entangled, Expansion, Term
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,6 @@ class _Joiner:
         self.top, self.found_top = build.param(self.type), build.param(self.type)
         beside_scores = (build.unreduce(own, [peak.axis]) for own in (self.top, self.found_top))
         self.expansion = Expansion(peak, self.dependent, *beside_scores)
-        self.shrinking = 1.0
         self.in_full = seen_in_full(program)
 
     def sums(self) -> Iterator[_Sum]:
@@ -100,11 +99,12 @@ class _Joiner:
                     yield node, axes[0].axes
 
     def terms(self, node: Node, axis: int | None) -> Iterator[tuple[Term, Node]]:
-        for term in self.expansion.terms(node, axis):
+        terms = self.expansion.terms(node, axis)
+        for term in terms:
             if term.pairs is None or (not term.rate and (term.factors or term.divisors)):
                 raise Entangled
-            factor = build.const(self.shrinking, term.pairs.dtype)
-            yield term, build.broadcast(build.multiply(term.pairs, factor), node.shape)
+            share = build.const(_share(terms), term.pairs.dtype)
+            yield term, build.broadcast(build.multiply(term.pairs, share), node.shape)
 
     def reduction(self, node: Node, axes: Sequence[int | None]) -> _Sum:
         (x,), (axis,) = node.args, axes
@@ -138,9 +138,6 @@ class _Joiner:
         sums, peak = list(self.sums()), self.peak
         if not sums:
             return None
-        if any(map(_may_overflow, (term for own in sums for term in own.terms if term.rate))):
-            self.shrinking = 0.5 ** (upper(peak.scores.shape[peak.axis]) - 1).bit_length()
-            sums = list(self.sums())
         fields = {
             term.pairs: (term, axes)
             for own in sums
@@ -153,13 +150,21 @@ class _Joiner:
         top, *totals = self.fold(fields)
         known = dict(zip(fields, totals))
         replacements = {node: known[node] for node in siblings}
+        counts = (known[x] for x, (term, _) in fields.items() if term.rate and not _may_overflow(term))
+        count = next((ops.STOP_GRADIENT(ops.MAXIMUM(x, 1)) for x in counts if x.type == self.type), None)
+
+        def finished(term: Term) -> Node:
+            assert term.pairs is not None
+            total = known.get(term.pairs, term.pairs)
+            if count is None or term.top is None or not _may_overflow(term):
+                return term.finished(total)
+            return term.finished(total, build.cast(*substitute([term.top], {self.top: count}), total.dtype))
+
         for own in sums:
             with build.setting(source=own.node.source):
-                parts = (
-                    term.finished(known.get(term.pairs, term.pairs)) for term in own.terms if term.pairs is not None
-                )
+                parts = map(finished, own.terms)
                 total = functools.reduce(ops.ADD, (build.cast(part, accumulator(own.node.dtype)) for part in parts))
-                total = own.rest(*substitute([total], {self.found_top: top})) * (1 / self.shrinking)
+                total = own.rest(*substitute([total], {self.found_top: top})) * (1 / _share(own.terms))
                 replacements[own.node] = build.broadcast(build.cast(total, own.node.dtype), own.node.shape)
         frozen = cancelling(self.program, peak)
         if frozen is not None:
@@ -208,6 +213,11 @@ class _Joiner:
         kept = "; the extreme is also found by itself, since the results depend on it" * (frozen is None)
         what = f"'{top}' is the {peak.function.name}, {', '.join(sums)}"
         return f"a monoid is derived for the reductions at {peak.extreme.source}: {what}{kept}"
+
+
+def _share(terms: Sequence[Term]) -> float:
+    """Terms that cancel in part may each be greater than their sum, so they are summed at half their size."""
+    return 0.5 if len(terms) > 1 else 1.0
 
 
 def _may_overflow(term: Term) -> bool:

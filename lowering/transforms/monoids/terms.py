@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from lowering import build, ops
-from lowering.analysis.rounding import narrowest
+from lowering.analysis.rounding import may_be_huge
 from lowering.ir.nodes import Node, constant
 from lowering.ir.rewrite import substitute
 from lowering.ir.shapes import operand_axes
-from lowering.ir.types import BF16, accumulator
+from lowering.ir.types import accumulator
 from lowering.ops import strong
 from lowering.ops.elementwise import widened
 from lowering.transforms.monoids.peaks import Peak, row_values
@@ -46,12 +46,18 @@ class Term:
         top = None if self.top is None else place(self.top)
         return replace(self, top=top, factors=factors, divisors=divisors, gates=gates)
 
-    def finished(self, total: Node) -> Node:
-        """From the sum of its pairs."""
-        for factor in self.factors:
-            total = total * build.cast(factor, total.dtype)
+    def finished(self, total: Node, count: Node | None = None) -> Node:
+        """From the sum of its pairs. One of values is first divided by a `count` of its weights, to stay in range."""
+        scaled, factors = total if count is None else count, self.factors
+        first = factors[0].args[0] if factors and isinstance(factors[0].op, ops.View) else (*factors, total)[0]
+        if count is not None and first.op is ops.EXP and first.dtype is total.dtype and not self.divisors:
+            # As in `exp(s - logsumexp(s))`. By itself this factor would have the whole sum for its derivative.
+            scaled, factors = ops.EXP(substitute(factors[:1], {first: first.args[0]})[0] + ops.LOG(count)), factors[1:]
+        for factor in factors:
+            scaled = scaled * build.cast(factor, total.dtype)
         for divisor in self.divisors:
-            total = total / build.cast(divisor, total.dtype)
+            scaled = scaled / build.cast(divisor, total.dtype)
+        total = scaled if count is None else total / count * scaled
         return functools.reduce(lambda x, gate: build.select(gate, x, 0), self.gates, total)
 
 
@@ -66,12 +72,6 @@ def _product(a: Term, b: Term) -> Term:
     rows = a.factors + b.factors, a.divisors + b.divisors, a.gates + b.gates
     flags = a.has_values or b.has_values, a.skips_a_cast or b.skips_a_cast
     return Term(pairs, a.rate + b.rate, top, *rows, *flags)
-
-
-def may_be_huge(x: Node) -> bool:
-    """Whether a long sum of its elements could overflow."""
-    dtype, number = narrowest(x), constant(x)
-    return (dtype is BF16 or (dtype.is_float and not dtype.is_narrow)) and not (number and 1 / 256 < abs(number) < 256)
 
 
 class Expansion:

@@ -1,0 +1,72 @@
+"""Means of tiny and of huge values are as accurate as plain JAX's, and so are their derivatives."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import intent
+from intent import nn
+
+N = 300
+Q, K, V, G = np.random.default_rng(0).standard_normal((4, 1, 1, N, 8), np.float32)
+RANGES = [(3, 1e-35), (1, 1), (0.1, 1e37)]
+"""The sizes of queries and of values. A tiny value needs a large weight, and a huge sum many."""
+
+
+def softmax(q, k, v):
+    return jax.nn.softmax(q @ k.mT, where=np.tri(N, dtype=bool)) @ v
+
+
+def by_logsumexp(q, k, v):
+    scores = jnp.where(np.tri(N, dtype=bool), q @ k.mT, -jnp.inf)
+    return jnp.exp(scores - jax.nn.logsumexp(scores, -1, keepdims=True)) @ v
+
+
+def layer(**options):
+    return lambda q, k, v: nn.attention(q, k, v, scale=1.0, mask_fn=nn.masks.causal(), options=options)
+
+
+def with_derivatives(f):
+    def run(q, k, v, g):
+        y, pull_back = jax.vjp(f, q, k, v)
+        return y, *pull_back(g / 8), jax.jvp(f, (q, k, v), (g / 9, g / 9, v))[1]
+
+    return jax.jit(run)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        pytest.param(intent.fuse(softmax), id="softmax"),
+        pytest.param(intent.fuse(by_logsumexp, options={"backend": "xla"}), id="logsumexp"),
+        pytest.param(layer(), id="layer"),
+    ],
+)
+@pytest.mark.slow
+def test_results_and_derivatives(f):
+    ours, plain = with_derivatives(f), with_derivatives(softmax)
+    for sharpness, size in RANGES:
+        arrays = Q * np.float32(sharpness), K, (V + 2) * np.float32(size), G
+        with jax.enable_x64():
+            exact = list(map(np.asarray, plain(*map(np.float64, arrays))))
+        for *results, right in zip(ours(*arrays), plain(*arrays), exact):
+            found, allowed = (np.abs(np.asarray(x) - right).max() / np.abs(right).max() for x in results)
+            assert found < 2 * allowed + 1e-5 < 0.2, size
+
+
+@pytest.mark.parametrize("backend", ["gpu", "tpu"])
+@pytest.mark.slow
+def test_on_accelerators(backend):
+    f = jax.jit(layer(backend=backend, interpret=True, precision="highest"))
+    for size in (1e-35, 2e38):
+        v = np.full_like(V, size)
+        np.testing.assert_allclose(f(Q * (3 if size < 1 else 0), K, v), v, rtol=1e-2 if size < 1 else 1e-5)
+
+
+@pytest.mark.slow
+def test_a_sum_that_overflows_only_when_its_parts_are_joined():
+    length, size = 1 << 14, np.float32(3e34)
+    cache = np.full((1, 1, length, 64), size)
+    found = nn.decode_attention(np.zeros((1, 1, 1, 64), np.float32), np.ones_like(cache), cache, np.array([length]))
+    np.testing.assert_allclose(found, size, rtol=1e-5)
