@@ -1,28 +1,21 @@
-"""The loops around a statement, and buffers that hold one value for each of their iterations."""
+"""The loops around a statement."""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from lowering import build, ops
 from lowering.analysis.effects import finished_reads
-from lowering.analysis.lengths import longest
-from lowering.analysis.placement import may_not_end
 from lowering.analysis.work import estimate
-from lowering.ir.intervals import bounds, fits_32_bits
 from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant
 from lowering.ir.rewrite import Rewriter, Substitution
-from lowering.ir.types import BOOL, I32, I64, INDEX, Buffer, DType, Shape
+from lowering.ir.types import Buffer
 from lowering.ops import control
 from lowering.ops.access import adds
-
-MAX_SAVED = 1 << 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,61 +112,16 @@ def reopen(
     enter([], {})
 
 
-@dataclass(frozen=True)
-class StagedPlace:
-    """Where a value goes in a buffer that keeps it for every iteration of the loops that it depends on."""
-
-    shape: tuple[int, ...]
-    indices: tuple[Node, ...]
-    levels: tuple[Level, ...]
-
-
-def place_of(shape: Shape, free: frozenset[Node], nest: Sequence[Level]) -> StagedPlace | None:
-    """None if the buffer would have no fixed size."""
-    levels = [level for level in nest if not free.isdisjoint(level.params)]
-    sizes: list[int] = []
-    indices: list[Node] = []
-    tiles: dict[Any, Level] = {}
-    for level in levels:
-        if isinstance(level.op, ops.Sweep):
-            if shape.count(level.params[1]) != 1:
-                return None
-            tiles[level.params[1]] = level
-        else:
-            low, high = bounds(level.params[0])
-            sizes.append(high - low + 1)
-            indices.append(level.params[0] - low)
-    for axis, length in enumerate(shape):
-        start = tiles[length].params[0] if length in tiles else 0
-        sizes.append(longest(tiles[length].length if length in tiles else length))
-        indices.append(build.along(build.span(start, length), axis, len(shape)))
-    return StagedPlace(tuple(sizes), tuple(indices), tuple(levels)) if math.prod(sizes) < MAX_SAVED else None
-
-
-def stored_dtype(value: Node) -> DType:
-    """A gradient hands temporaries to JAX, which has no type for an index."""
-    return value.dtype if value.dtype is not INDEX else I32 if fits_32_bits(value) else I64
-
-
-def first_iteration(levels: Sequence[Level]) -> Node:
-    condition = build.const(True, BOOL)
-    for level in levels:
-        condition = condition & build.equal(level.params[0], level.args[0] if isinstance(level.op, ops.Loop) else 0)
-    return condition
+def counters_of(nest: Sequence[Level]) -> frozenset[Node]:
+    return frozenset(param for level in nest for param in level.params)
 
 
 class NestRewriter(Rewriter):
-    """A rewriter that knows the open loops, and can put new statements before the current top-level one."""
+    """A rewriter that knows the open loops."""
 
     def __init__(self) -> None:
         super().__init__()
         self.nest: list[Level] = []
-        self.names: set[str] = set()
-        self.root = len(build.state.regions) + 1
-
-    def program(self, program: Program, **changes: Any) -> Program:
-        self.names |= {buffer.name for buffer in (*program.inputs, *program.outputs, *buffers(program.body.roots))}
-        return super().program(program, **changes)
 
     @contextmanager
     def within(self, nest: Sequence[Level]) -> Iterator[None]:
@@ -204,48 +152,6 @@ class NestRewriter(Rewriter):
     def tiles(self) -> set[Node]:
         """The lengths of the open sweeps' pieces."""
         return {level.params[1] for level in self.nest if isinstance(level.op, ops.Sweep)}
-
-    def temporary(self, name: str, dtype: DType, shape: tuple[int, ...]) -> Buffer:
-        choices = (f"{name or 'staged'}_{k}" for k in itertools.count(1))
-        unique = next(choice for choice in choices if choice not in self.names)
-        self.names.add(unique)
-        return Buffer(unique, dtype, shape, writable=True)
-
-    def can_stage(self, value: Node) -> bool:
-        """Whether an earlier statement could compute the value."""
-        levels = [level for level in self.nest if level.op.parallel and level.is_static]
-        known = {param for level in levels for param in level.params}
-        is_safe = value.free <= known and not may_not_end(value)
-        return is_safe and place_of(value.shape, value.free, levels) is not None
-
-    def stage(self, values: Sequence[Node], write: Callable[[Region], None]) -> list[Node]:
-        """Loads of `values`, which a new statement stores. `write` emits the stores that it is given."""
-        free = frozenset().union(*(value.free for value in values))
-        places = [
-            place_of(value.shape, free, self.nest) or place_of(value.shape, value.free, self.nest) for value in values
-        ]
-        known = [place for place in places if place is not None]
-        homes = [
-            self.temporary(value.name, stored_dtype(value), place.shape)
-            for value, place in zip(values, known, strict=True)
-        ]
-        levels = [level for level in self.nest if not free.isdisjoint(level.params)]
-
-        def body(mapped: Substitution, opened: list[Level]) -> None:
-            def stores() -> None:
-                for home, value, place in zip(homes, values, known):
-                    once = first_iteration([new for new, old in zip(opened, levels) if old not in place.levels])
-                    build.store(home, mapped.all(place.indices), build.cast(mapped(value), home.dtype), once)
-
-            with self.within(opened):
-                write(build.region((), stores))
-
-        with build.setting(regions=build.state.regions[: self.root]):
-            reopen(levels, body)
-        return [
-            build.broadcast(build.cast(build.load(home.finished(), place.indices), value.dtype), value.shape)
-            for home, place, value in zip(homes, known, values)
-        ]
 
 
 def with_filled(program: Program, filled: Iterable[Buffer]) -> Program:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,11 +16,9 @@ from lowering.ir.rewrite import Rewriter, substitute
 from lowering.ir.types import BOOL, Shape
 from lowering.ops import control
 from lowering.rewriting.cuts import cuts
-from lowering.rewriting.nests import Level, NestRewriter, StagedPlace, place_of, reopen, replay, stored_dtype
+from lowering.rewriting.materialise import MOST_STORED, Materialiser, place_of
+from lowering.rewriting.nests import Level, counters_of, reopen, replay
 from lowering.rewriting.pruning import Pruner
-
-_MOST_STORED = 1 << 28
-"""Elements of one value, over all steps and all loops around them."""
 
 
 def largest(roots: Sequence[Node], is_wanted: Callable[[Node], bool]) -> list[Node]:
@@ -61,17 +58,7 @@ def read_of_tape(node: Node) -> Reading | None:
     return Reading(loop, step, build.broadcast(put.args[1], node.shape)) if is_tape and is_whole else None
 
 
-def _counters(nest: Sequence[Level]) -> frozenset[Node]:
-    return frozenset(param for level in nest for param in level.params)
-
-
-def _place(value: Node, nest: Sequence[Level]) -> StagedPlace:
-    found = place_of(value.shape, _counters(nest), nest)
-    assert found is not None
-    return found
-
-
-class Recorder(NestRewriter):
+class Recorder(Materialiser):
     def __init__(self, side: int) -> None:
         super().__init__()
         self.side = side
@@ -80,13 +67,13 @@ class Recorder(NestRewriter):
 
     def can_record(self, loop: Node, values: Sequence[Node]) -> bool:
         around = all(level.op.parallel and level.is_static for level in self.nest)
-        is_known = loop.free <= {loop, *_counters(self.nest)}
+        is_known = loop.free <= {loop, *counters_of(self.nest)}
         if not around or not is_known or not Level.of(loop).is_static or may_not_end(loop):
             return False
         nest = [*self.nest, Level.of(loop)]
-        places = [place_of(x.shape, _counters(nest), nest) for x in values]
+        places = [place_of(x.shape, counters_of(nest), nest) for x in values]
         has_fixed_lengths = all(isinstance(d, int) or d in self.tiles for x in values for d in x.shape)
-        return has_fixed_lengths and all(own is not None and math.prod(own.shape) <= _MOST_STORED for own in places)
+        return has_fixed_lengths and all(own is not None and own.size <= MOST_STORED for own in places)
 
     def summaries(self, loop: Node) -> dict[Node, Node]:
         """Loads in place of what the steps compute without their carried values, if that holds a product."""
@@ -102,7 +89,7 @@ class Recorder(NestRewriter):
             if has_large_product(values, self.side) and self.can_record(loop, values):
                 each = dataclasses.replace(Level.of(loop), op=ops.Loop(parallel=True))
                 with self.within([*self.nest, each]):
-                    loads = self.stage(values, lambda region: replay(region.effects))
+                    loads = self.materialise(values)
                 self.summarised[loop] = dict(zip(values, loads))
         return self.summarised[loop]
 
@@ -117,27 +104,23 @@ class Recorder(NestRewriter):
         """Values of one shape, so that the statement can be cut along its rows."""
         (body,), summaries = loop.regions, self.summaries(loop)
         finals = {x: x.op.index for x in values if isinstance(x.op, ops.Result) and x.args[0] is loop}
-        places = {x: _place(x, self.nest if x in finals else [*self.nest, Level.of(loop)]) for x in values}
-        homes = {x: self.temporary(x.name or "state", stored_dtype(x), places[x].shape) for x in values}
-
-        def store(old: Node, new: Node) -> None:
-            build.store(homes[old], places[old].indices, build.cast(new, homes[old].dtype))
+        nests = {x: self.nest if x in finals else [*self.nest, Level.of(loop)] for x in values}
+        homes = {x: self.home(x, nest, counters_of(nest), x.name or "state") for x, nest in nests.items()}
 
         def step(*_: Node) -> list[Node]:
             for x in (x for x in values if x not in finals):
-                store(x, x)
+                homes[x].store(x)
             return substitute(body.results, summaries)
 
         def once() -> None:
             results = build.results(build.assemble(loop.op_as(ops.Loop), loop.args, [build.region(body.params, step)]))
             for x, position in finals.items():
-                store(x, results[position])
+                homes[x].store(results[position])
 
         statement = build.region((), lambda: self.in_tiles(build.region((), once)))
-        with build.setting(regions=build.state.regions[: self.root]):
+        with self.earlier():
             reopen(self.nest, lambda mapped, _: mapped.effects(statement))
-        loads = {x: build.load(homes[x].finished(), places[x].indices) for x in values}
-        return {x: build.broadcast(build.cast(load, x.dtype), x.shape) for x, load in loads.items()}
+        return {x: home.load() for x, home in homes.items()}
 
     def in_tiles(self, region: Region) -> None:
         """Steps wait for each other, so the more workers share them the better."""

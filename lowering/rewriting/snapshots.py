@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from lowering import build, ops
-from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, postorder
+from lowering.ir.nodes import Node, Program, buffer_of, buffers, postorder
 from lowering.ir.types import Buffer, Shape
 from lowering.ops import control
 from lowering.ops.access import is_ordered
-from lowering.rewriting.nests import NestRewriter
+from lowering.rewriting.materialise import Materialiser
 
 
 def early_loads(effects: tuple[Node, ...], stored: set[Buffer]) -> Iterator[Node]:
@@ -24,20 +24,16 @@ def early_loads(effects: tuple[Node, ...], stored: set[Buffer]) -> Iterator[Node
         stored = after
 
 
-class Copier(NestRewriter):
+class Copier(Materialiser):
     def __init__(self, program: Program, loads: set[Node]) -> None:
         super().__init__()
-        self.top, self.loads = program.body, loads
+        self.loads = loads
         self.snapshots = {own: own.initial for own in program.outputs if own.initial in program.inputs}
 
-    def effects(self, region: Region) -> None:
-        if region is not self.top:
-            return super().effects(region)
-        self.entered.update(region.effects)
-        for statement in region.effects:
-            self.lookup(statement)
-            for buffer in buffers([statement], ops.Store):
-                self.snapshots.pop(buffer, None)
+    def statement(self, statement: Node) -> None:
+        self.lookup(statement)
+        for buffer in buffers([statement], ops.Store):
+            self.snapshots.pop(buffer, None)
 
     def snapshot(self, buffer: Buffer) -> Buffer:
         home = self.temporary(buffer.name, buffer.dtype, buffer.shape)
@@ -47,7 +43,7 @@ class Copier(NestRewriter):
             rows = [build.coordinate(shape, axis) + (0 if axis else start) for axis in range(len(shape))]
             build.store(home, rows, build.load(buffer, rows))
 
-        with build.setting(regions=build.state.regions[: self.root]):
+        with self.earlier():
             tiles = ops.Sweep(parallel=True, role=ops.Role.TILE)
             build.control(tiles, [build.index(buffer.shape[0])], [copy])
         return home.finished()

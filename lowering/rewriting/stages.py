@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from lowering import build, ops
 from lowering.analysis.placement import Stage, stages
+from lowering.analysis.work import estimate
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program
-from lowering.ir.types import Buffer, DType
-from lowering.rewriting.nests import with_filled
+from lowering.ir.shapes import varying
+from lowering.ir.types import Buffer, DType, Shape
+from lowering.ops import control
+from lowering.rewriting.materialise import Home, Materialiser, Place, stored_dtype
+from lowering.rewriting.nests import Level, reopen, with_filled
 
 Known = Mapping[Node, Node]
 
@@ -20,6 +24,13 @@ Known = Mapping[Node, Node]
 def extents(counters: Sequence[Node]) -> tuple[int, ...]:
     """Of loops that start at 0 or later."""
     return tuple(upper(counter) + 1 for counter in counters)
+
+
+def _grid(counters: Sequence[Node]) -> list[Level]:
+    """With no counters, it has one item."""
+    counters = counters or [control.counter(build.index(0), build.index(1))]
+    op = ops.Loop(parallel=True, grid=True)
+    return [Level(op, (build.index(0), build.index(end)), (own,)) for own, end in zip(counters, extents(counters))]
 
 
 def by_turns(counter: Node) -> Node:
@@ -45,13 +56,13 @@ class Table:
         return build.load(self.done, [*self.turn, *indices], valid)
 
 
-class StageRewriter:
+class StageRewriter(Materialiser):
     """A pass overrides `rewrite`, which emits the stages that take the place of one."""
 
     def __init__(self, plan: Program) -> None:
+        super().__init__()
         self.plan = plan
         self.names = {buffer.name for buffer in (*plan.inputs, *plan.outputs, *plan.temporaries)}
-        self.notes: list[str] = []
         self.filled: list[Buffer] = []
         self.step: tuple[Node, ...] = ()
         """The counter of the loop of stages that is open, if one is."""
@@ -64,26 +75,26 @@ class StageRewriter:
 
     def launch(self, counters: Sequence[Node], body: Callable[[Known], object]) -> None:
         """A stage whose grid has the ranges of these counters. The body is told which coordinate stands for each."""
+        reopen(_grid(counters), lambda mapped, _: body({own: mapped(own) for own in counters}))
 
-        def enter(known: Known) -> None:
-            if len(known) >= max(len(counters), 1):
-                body(known)
-                return
-            old = counters[len(known)] if counters else build.param(build.index(0).type, (0, 0))
+    def block_indices(self, shape: Shape, counters: Sequence[Node]) -> tuple[Node, ...]:
+        """A block's dimensions of 1 take no part, so blocks that differ only in those can share a temporary."""
+        return (*map(by_turns, self.step), *counters, *(build.coordinate(shape, axis) for axis in varying(shape)))
 
-            def inside(coordinate: Node) -> None:
-                coordinate.name = old.name
-                enter({**known, old: coordinate})
+    def block_home(self, value: Node, counters: Sequence[Node], name: str = "") -> Home:
+        lengths = (estimate(length) for length in value.shape if length != 1)
+        buffer = self.table(name or value.name, stored_dtype(value), (*extents(counters), *lengths)).buffer
+        return Home(buffer, Place(buffer.shape, self.block_indices(value.shape, counters), ()), value.type)
 
-            build.loop(0, upper(old) + 1, (), inside, ops.Loop(parallel=True, grid=True))
-
-        enter({})
+    def hoist(self, values: Iterable[Node], counters: Sequence[Node], name: str = "") -> dict[Node, Home]:
+        """Emit one stage that stores the values, for each value of the counters."""
+        homes = {value: self.block_home(value, counters, name) for value in dict.fromkeys(values)}
+        if homes:
+            self.fill(homes, _grid(counters))
+        return homes
 
     def table(self, name: str, dtype: DType, shape: Sequence[int], is_filled: bool = True) -> Table:
-        choices = (f"{name}_{k}" for k in itertools.count(1))
-        unique = next(choice for choice in choices if choice not in self.names)
-        self.names.add(unique)
-        buffer = Buffer(unique, dtype, (*(2 for _ in self.step), *shape), writable=True)
+        buffer = self.temporary(name, dtype, (*(2 for _ in self.step), *shape))
         if is_filled and not self.step:
             self.filled.append(buffer)
         return Table(buffer, buffer.finished(), tuple(map(by_turns, self.step)))

@@ -10,7 +10,7 @@ from lowering.ir.nodes import Node, Program, Region
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import Buffer
 from lowering.ops.access import access
-from lowering.passes.tiling.separate import linked_runs, separate
+from lowering.passes.tiling.barriers import linked_runs, store_across_barriers
 
 
 class _Indexer(Rewriter):
@@ -27,7 +27,7 @@ class _Indexer(Rewriter):
 
 
 def batched(program: Program, size: int, mapped: Sequence[bool]) -> Program:
-    program = separate(program)
+    program = store_across_barriers(program)
     grown: dict[Buffer, Buffer] = {}
     copies: list[Buffer] = []
     for buffer in (*(b for b, own in zip(program.inputs, mapped) if own), *program.outputs, *program.temporaries):

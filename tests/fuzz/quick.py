@@ -15,8 +15,8 @@ from intent.language import reductions, regions
 from lowering.analysis.effects import verify_rewrite
 from lowering.analysis.verifier import verify, verify_plan
 from lowering.backends import reference
-from lowering.backends.gpu.passes import hoisting, slabs, speculate
-from lowering.backends.passes import tapes
+from lowering.backends.gpu.passes import operands, slabs, speculate
+from lowering.backends.passes import spills
 from lowering.backends.xla import target as xla
 from lowering.ir.fingerprint import fingerprint
 from lowering.limits import deep_recursion
@@ -54,11 +54,11 @@ THRESHOLDS = (
     (residuals, "_DEEP", 2),
     (residuals, "_LONG_COLUMN", 2),
     (read_back, "_WORTH_A_TEMPORARY", 4),
-    (hoisting, "_OFTEN", 1),
+    (operands, "_OFTEN", 1),
     (slabs, "_SLAB_BYTES", 64),
     (slabs, "_GRAIN", 2),
     (speculate, "_ROWS_OF_A_RETRY", 2),
-    (tapes, "_LONG_TAPE", 2),
+    (spills, "_LONG_TAPE", 2),
 )
 """Any threshold is sound. With these, a small program is treated as a large one would be."""
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from lowering.backends.gpu import target as gpu
 from lowering.backends.native import target as native
-from lowering.backends.passes.isolate import isolate
+from lowering.backends.passes.fission import isolate
 from lowering.cpus import CPUS
 from lowering.machine import Machine, MatrixUnit
 from lowering.passes.pipeline import Pipeline, Target

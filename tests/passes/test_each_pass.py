@@ -19,8 +19,8 @@ from lowering.backends import reference
 from lowering.backends.xla import target as xla
 from lowering.machine import Machine, MatrixUnit
 from lowering.options import Options
+from lowering.passes.tiling.barriers import store_across_barriers
 from lowering.passes.tiling.fuse import fuse_chunks
-from lowering.passes.tiling.separate import separate
 from lowering.schedule.blocking import Blocking
 from lowering.text.parser import parse
 from lowering.text.printer import show
@@ -65,7 +65,8 @@ def test_a_pass_alone(name, assert_golden):
 
 
 def test_a_value_that_must_cross_a_stage_goes_through_memory(assert_golden):
-    assert_golden(GOLDEN / "separate.after", show(separate(parse((GOLDEN / "separate.before").read_text(), "example"))))
+    before = parse((GOLDEN / "barriers.before").read_text(), "example")
+    assert_golden(GOLDEN / "barriers.after", show(store_across_barriers(before)))
 
 
 def test_a_chunk_of_a_product_is_the_product_of_a_chunk():

@@ -7,7 +7,7 @@ from functools import partial
 from lowering.backends.accelerator.stages import MOSAIC
 from lowering.backends.gpu.passes.bins import sum_into_bins
 from lowering.backends.gpu.passes.halves import scale_to_halves
-from lowering.backends.gpu.passes.hoisting import precompute
+from lowering.backends.gpu.passes.operands import hoist_operands
 from lowering.backends.gpu.passes.owners import find_owners
 from lowering.backends.gpu.passes.promote import promote, promote_scaled
 from lowering.backends.gpu.passes.scatters import stage_scatters
@@ -16,14 +16,12 @@ from lowering.backends.gpu.passes.speculate import speculate
 from lowering.backends.gpu.passes.unorder import unorder
 from lowering.backends.gpu.passes.windows import add_in_windows
 from lowering.backends.gpu.resources import SHORTEST_SIDE
-from lowering.backends.passes.fission import set_apart
-from lowering.backends.passes.isolate import isolate
+from lowering.backends.passes.fission import isolate, set_apart
 from lowering.backends.passes.orient import orient
-from lowering.backends.passes.snapshots import take_snapshots
+from lowering.backends.passes.spills import spill_loads, spill_tapes
 from lowering.backends.passes.squeeze import squeeze
 from lowering.backends.passes.states import stage_states
 from lowering.backends.passes.tables import list_runs
-from lowering.backends.passes.tapes import store_tapes
 from lowering.devices import GPUS, MATRIX_ROWS
 from lowering.machine import Machine, MatrixUnit
 from lowering.options import Options
@@ -42,7 +40,7 @@ _OWN: Passes = {
     "owners": find_owners,
     "scatters": unscheduled(stage_scatters),
     "states": stage_states,
-    "tapes": store_tapes,
+    "tapes": spill_tapes,
     "tables": list_runs,
     "pad": unscheduled(partial(pad, to_powers_of_two=True)),
     "bins": sum_into_bins,
@@ -53,7 +51,7 @@ _OWN: Passes = {
     "strong_zero": partial(strong_zero, careful=in_a_loop),
     "orient": orient,
     "halves": scale_to_halves,
-    "hoisting": precompute,
+    "hoisting": hoist_operands,
 }
 _SHAPING = "fuse_loads unorder vectorize windows owners scatters axes fuse_chunks scans"
 _WORTH_A_RETRY = 1 << 25
@@ -63,7 +61,7 @@ _WORTH_A_RETRY = 1 << 25
 def pipeline(speculates_from: int) -> Pipeline:
     own: Passes = {
         **_OWN,
-        "snapshots": partial(take_snapshots, shaping=listed(f"{_SHAPING} stream", _OWN)),
+        "snapshots": partial(spill_loads, shaping=listed(f"{_SHAPING} stream", _OWN)),
         "speculate": partial(speculate, least_work=speculates_from),
     }
     return Pipeline(

@@ -28,7 +28,7 @@ from lowering.ir.nodes import Node, Program, Region, constant, postorder
 from lowering.ir.rewrite import Rewriter, substitute
 from lowering.ir.types import BOOL, I32, INDEX, DType
 from lowering.ops import Blocks
-from lowering.rewriting.nests import stored_dtype
+from lowering.rewriting.materialise import stored_dtype
 from lowering.rewriting.stages import Known, StageRewriter, Table, extents
 from lowering.schedule.sites import Scheduler
 

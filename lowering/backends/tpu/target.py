@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from functools import partial
 
-from lowering.backends.passes.fission import set_apart
-from lowering.backends.passes.isolate import isolate
+from lowering.backends.passes.fission import isolate, set_apart
 from lowering.backends.passes.orient import orient
+from lowering.backends.passes.spills import spill_tapes
 from lowering.backends.passes.squeeze import squeeze
 from lowering.backends.passes.tables import list_runs
-from lowering.backends.passes.tapes import store_tapes
 from lowering.backends.tpu.windows import LANES
 from lowering.machine import Machine, MatrixUnit
 from lowering.options import Options
@@ -19,7 +18,7 @@ from lowering.schedule.blocking import Blocking
 
 _OWN: Passes = {
     "specialize": unscheduled(partial(specialize, gathers=False)),
-    "tapes": store_tapes,
+    "tapes": spill_tapes,
     "tables": list_runs,
     "isolate": partial(isolate, loads_anywhere=False),
     "fission": set_apart,

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from lowering.backends.passes.snapshots import take_snapshots
+from lowering.backends.passes.spills import spill_loads, spill_tapes
 from lowering.backends.passes.states import stage_states
-from lowering.backends.passes.tapes import store_tapes
 from lowering.machine import Machine
 from lowering.passes.pipeline import SHAPING, Passes, Pipeline, Target, listed, unscheduled
 from lowering.passes.tiling.zeroing import find_fills
@@ -16,9 +15,9 @@ from lowering.schedule.blocking import Blocking
 ELEMENTS_ON_XLA = 1 << 26
 """The most that one value should hold where XLA runs a plan on a GPU or a TPU."""
 _OWN: Passes = {
-    "snapshots": partial(take_snapshots, shaping=listed(f"{SHAPING} stream")),
+    "snapshots": partial(spill_loads, shaping=listed(f"{SHAPING} stream")),
     "states": stage_states,
-    "tapes": store_tapes,
+    "tapes": spill_tapes,
     "zeroing": unscheduled(partial(find_fills, in_parts=False)),
 }
 _CANONICAL = listed("specialize simplify bounds read_back unmerge long_scans")

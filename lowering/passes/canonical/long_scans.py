@@ -20,7 +20,7 @@ from lowering.ir.nodes import Node, Program, postorder
 from lowering.ops.access import access_shape
 from lowering.ops.functions import neutral
 from lowering.rewriting.blocks import blocked_shape, comes_out_of_blocks, in_blocks, out_of_blocks, wants_blocks
-from lowering.rewriting.nests import NestRewriter, replay
+from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.slicing import Slicer
 
 
@@ -46,9 +46,9 @@ def _needs_a_stage(node: Node) -> bool:
     return _is_long(node) or _is_held(node) or _crosses_another(node)
 
 
-class _Blocker(NestRewriter):
+class _Blocker(Materialiser):
     def staged(self, value: Node) -> Node:
-        return self.stage([value], lambda region: replay(region.effects))[0]
+        return self.materialise([value])[0]
 
     def running(self, node: Node) -> Node:
         op, x = node.op_as(ops.Cumulate), self(node.args[0])
@@ -66,7 +66,7 @@ class _Blocker(NestRewriter):
         return out_of_blocks(blocks, axis, estimate(x.shape[axis]))
 
     def visit(self, node: Node) -> Node:
-        if _needs_a_stage(node) and self.items == 1 and self.can_stage(operand := self(node.args[0])):
+        if _needs_a_stage(node) and self.items == 1 and self.can_materialise(operand := self(node.args[0])):
             if _is_long(node):
                 return self.running(node)
             return self.staged(operand) if _is_held(node) else self.remake(node, [self.staged(operand)])

@@ -18,7 +18,8 @@ from lowering.ir.shapes import joint_shape, varying
 from lowering.ir.types import Buffer
 from lowering.ops.access import access, access_shape
 from lowering.rewriting.cuts import stores_of
-from lowering.rewriting.nests import NestRewriter, place_of, statements
+from lowering.rewriting.materialise import Materialiser
+from lowering.rewriting.nests import statements
 from lowering.simplify.linear import affine
 
 _WORTH_A_TEMPORARY = 1 << 15
@@ -67,10 +68,9 @@ def _overlaps(store: Node) -> bool:
     return is_shifted and is_large and _is_plain(store)
 
 
-class _Reader(NestRewriter):
-    def __init__(self, program: Program) -> None:
+class _Reader(Materialiser):
+    def __init__(self) -> None:
         super().__init__()
-        self.top = program.body
         self.done: dict[Buffer, Buffer] = {}
         """The buffers that no later statement writes, under the names by which they are then read."""
 
@@ -99,13 +99,10 @@ class _Reader(NestRewriter):
 
     def through_temporary(self, store: Node) -> None:
         value, *place = self.all(store.args)
-        shape = access_shape(store)
-        staged = place_of(shape, frozenset(), ())
-        assert staged is not None
-        home = self.temporary(buffer_of(store).name, value.dtype, staged.shape)
+        home = self.home(build.broadcast(value, access_shape(store)), (), name=buffer_of(store).name)
         with build.setting(source=store.source):
-            build.store(home, staged.indices, value)
-            build.restate(store, [build.load(home, staged.indices), *place])
+            home.store(value)
+            build.restate(store, [home.load(source=home.buffer), *place])
 
     def visit(self, node: Node) -> Node:
         if isinstance(node.op, ops.Load) and node.op.buffer in self.done:
@@ -115,4 +112,4 @@ class _Reader(NestRewriter):
 
 def read_back(program: Program) -> Program:
     reads_back = any(node.effect for node in postorder(program.body.roots) if isinstance(node.op, ops.Load))
-    return _Reader(program).program(program) if reads_back else program
+    return _Reader().program(program) if reads_back else program

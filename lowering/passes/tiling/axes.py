@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import cast
 
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product
@@ -19,7 +18,8 @@ from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.rewrite import Rewriter, Substitution, substitute
 from lowering.ops.access import access_shape
 from lowering.rewriting.cuts import Cut, stores_of
-from lowering.rewriting.nests import Level, NestRewriter, replay
+from lowering.rewriting.materialise import Materialiser
+from lowering.rewriting.nests import Level, replay
 from lowering.rewriting.pruning import Pruner
 from lowering.schedule.sites import Scheduler
 from lowering.schedule.space.axes import Block, Separate, Stage, Tile, choose_axis
@@ -68,7 +68,7 @@ def _apart(rewriter: Rewriter, effects: Sequence[Node]) -> Region:
     return build.region((), body)
 
 
-class _Axes(NestRewriter):
+class _Axes(Materialiser):
     def __init__(self, scheduler: Scheduler) -> None:
         super().__init__()
         self.scheduler = scheduler
@@ -131,10 +131,9 @@ class _Axes(NestRewriter):
         def first() -> None:
             replay([store for store in stores if store not in later])
             for total in sums:
-                home = self.temporary(total.name, total.dtype, cast(tuple[int, ...], total.shape))
-                whole = [build.coordinate(total.shape, axis) for axis in range(total.rank)]
-                build.store(home, whole, total, combine=ops.ADD)
-                loads[total] = build.broadcast(build.load(home.finished(), whole), total.shape)
+                home = self.home(total, ())
+                home.store(total, adds=True)
+                loads[total] = home.load()
 
         self.write(build.region((), first))
         self.write(build.region((), lambda: replay(later, loads)))
@@ -157,7 +156,7 @@ class _Axes(NestRewriter):
             together.setdefault(value.args[0] if isinstance(value.op, ops.Result) else value, []).append(value)
         loads: dict[Node, Node] = {}
         for group in together.values():
-            loads.update(zip(group, self.stage(substitute(group, loads), self.write)))
+            loads.update(zip(group, self.materialise(substitute(group, loads), self.write)))
         self.write(build.region((), lambda: replay(stores, loads)))
 
     def sweep(self, cut: Cut, serial: bool = False, is_shared: bool = False) -> None:

@@ -22,9 +22,10 @@ from lowering.ir.nodes import Node, Program, Region
 from lowering.ir.rewrite import Substitution, inline, substitute
 from lowering.ir.types import Buffer
 from lowering.ops import control
-from lowering.passes.tiling.separate import linked_runs, reads_too_early, separate
+from lowering.passes.tiling.barriers import linked_runs, reads_too_early, store_across_barriers
 from lowering.passes.tiling.whole import add_whole
-from lowering.rewriting.nests import Level, NestRewriter, place_of, reopen
+from lowering.rewriting.materialise import Materialiser
+from lowering.rewriting.nests import Level, reopen
 from lowering.schedule.sites import Scheduler
 from lowering.schedule.space.grids import Grid, choose_grids, choose_repeat
 from lowering.schedule.space.kept import choose_kept
@@ -51,7 +52,7 @@ class _Redirect(Substitution):
         return build.restate(node, [value, valid, *place, *indices], node.op.moved_to(copy))
 
 
-class _Distributor(NestRewriter):
+class _Distributor(Materialiser):
     def __init__(self, scheduler: Scheduler, may_repeat: bool) -> None:
         super().__init__()
         self.scheduler, self.may_repeat, self.is_in_repeat = scheduler, may_repeat, False
@@ -115,15 +116,9 @@ class _Distributor(NestRewriter):
 
     def kept(self, value: Node, nest: list[Level]) -> Node:
         """A load of the value, which a stage of its own stores."""
-        place = place_of(value.shape, value.free, nest)
-        assert place is not None
-        home = self.temporary(value.name, value.dtype, place.shape)
-
-        def store() -> None:
-            build.store(home, place.indices, value)
-
-        self.launch(list(place.levels), build.region((), store).effects)
-        return build.broadcast(build.load(home.finished(), place.indices), value.shape)
+        home = self.home(value, nest)
+        self.launch(list(home.place.levels), build.region((), lambda: home.store(value)).effects)
+        return home.load()
 
     def emit(self, grid: Grid, effects: Sequence[Node], homes: dict[Buffer, Buffer], loads: dict[Node, Node]) -> None:
         """`homes` has the temporary that holds each buffer's private copies, and `loads` replaces the kept values."""
@@ -172,4 +167,4 @@ def chunk_of(block: Node, step: int, length: Node) -> list[Node]:
 
 def distribute(program: Program, scheduler: Scheduler, may_repeat: bool = False) -> Program:
     """`may_repeat` lets each step of an ordered loop launch stages for speed, and not only where it must."""
-    return _Distributor(scheduler, may_repeat).program(separate(program))
+    return _Distributor(scheduler, may_repeat).program(store_across_barriers(program))

@@ -15,7 +15,8 @@ from lowering.analysis.matrices import has_large_product
 from lowering.ir.nodes import Node, Program, constant, postorder
 from lowering.ir.rewrite import Substitution, inline
 from lowering.ops import control
-from lowering.rewriting.nests import Level, NestRewriter, replay
+from lowering.rewriting.materialise import Materialiser
+from lowering.rewriting.nests import Level
 from lowering.schedule.sites import Scheduler
 from lowering.schedule.space.parts import choose_parts
 
@@ -28,7 +29,7 @@ def _part_of(fold: Node, length: Node, start_of: Start) -> Sequence[Node]:
     return build.control(fold.op, [length, *control.initial(fold)], bodies)
 
 
-class _Splitter(NestRewriter):
+class _Splitter(Materialiser):
     def __init__(self, scheduler: Scheduler) -> None:
         super().__init__()
         self.scheduler = scheduler
@@ -39,7 +40,7 @@ class _Splitter(NestRewriter):
             return results
         owners = {x.args[0] if isinstance(x.op, ops.Result) else None for x in results}
         fold = owners.pop()
-        if owners or fold is None or not isinstance(fold.op, ops.Fold) or not all(map(self.can_stage, results)):
+        if owners or fold is None or not isinstance(fold.op, ops.Fold) or not all(map(self.can_materialise, results)):
             return results
         if (count := choose_parts(fold, self, self.scheduler)) == 1:
             return results
@@ -80,7 +81,7 @@ class _Splitter(NestRewriter):
         part.name = "part"
         partial = _part_of(fold, *piece(part))
         with self.within([*self.nest, Level(ops.Loop(parallel=True), bounds, (part,))]):
-            loads = self.stage(partial, lambda region: replay(region.effects))
+            loads = self.materialise(partial)
 
         def once(position: Node, *carried: Node) -> list[Node]:
             return inline(fold.regions[1], [*carried, *Substitution({part: position}).all(loads)])

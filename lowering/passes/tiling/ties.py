@@ -26,7 +26,7 @@ from lowering.ops import control
 from lowering.ops.functions import neutral
 from lowering.ops.reductions import reduced_axes
 from lowering.rewriting.cascade import Cascade
-from lowering.rewriting.nests import NestRewriter, replay
+from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.slicing import term_at
 
 _MOST_STORED = 1 << 22
@@ -74,7 +74,7 @@ def _term_by_term(node: Node) -> Node:
     return _in_order(lengths, lambda *position: term_at(node, position), node.op_as(ops.Reduction).function, node)
 
 
-class _Settler(NestRewriter):
+class _Settler(Materialiser):
     def __init__(self, sums: Collection[Node]) -> None:
         super().__init__()
         self.sums = sums
@@ -83,9 +83,9 @@ class _Settler(NestRewriter):
         new = super().visit(node)
         if node not in self.sums:
             return new
-        if self.can_stage(new) and Work(()).elements(new.shape) * self.items <= _MOST_STORED:
+        if self.can_materialise(new) and Work(()).elements(new.shape) * self.items <= _MOST_STORED:
             self.notes.append(f"the sum at {node.source} is compared with itself, so it is computed once and stored")
-            return self.stage([new], lambda region: replay(region.effects))[0]
+            return self.materialise([new])[0]
         self.notes.append(f"the sum at {node.source} is compared with itself, so its terms are added in a fixed order")
         return _Orderer()(new)
 

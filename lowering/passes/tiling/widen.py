@@ -23,7 +23,8 @@ from lowering.ops.access import access, access_shape
 from lowering.passes.tiling.distribute import distribute
 from lowering.passes.tiling.whole import add_whole
 from lowering.rewriting.cuts import stores_of
-from lowering.rewriting.nests import Level, NestRewriter, replay, statements, sums_of
+from lowering.rewriting.materialise import Materialiser
+from lowering.rewriting.nests import Level, replay, statements, sums_of
 from lowering.schedule.sites import Scheduler
 from lowering.simplify.linear import affine
 
@@ -87,21 +88,18 @@ def _short_in_copies(stores: Sequence[Node], program: Program, scheduler: Schedu
     return sizes.keys() - long
 
 
-class _Widener(NestRewriter):
-    def __init__(self, body: Region, scheduler: Scheduler, long: Mapping[Node, Sequence[Node]]) -> None:
+class _Widener(Materialiser):
+    def __init__(self, scheduler: Scheduler, long: Mapping[Node, Sequence[Node]]) -> None:
         super().__init__()
-        self.top, self.scheduler, self.long = body, scheduler, long
+        self.scheduler, self.long = scheduler, long
         self.wide: dict[Buffer, Buffer] = {}
 
-    def effects(self, region: Region) -> None:
-        if region is not self.top:
-            return super().effects(region)
-        for statement in region.effects:
-            long = dict.fromkeys(map(buffer_of, self.long[statement]))
-            self.wide = {own: self.temporary(own.name, F64, own.shape) for own in long}
-            self.lookup(statement)
-            for buffer, wide in self.wide.items():
-                replay(add_whole(buffer, wide, self.scheduler))
+    def statement(self, statement: Node) -> None:
+        long = dict.fromkeys(map(buffer_of, self.long[statement]))
+        self.wide = {own: self.temporary(own.name, F64, own.shape) for own in long}
+        self.lookup(statement)
+        for buffer, wide in self.wide.items():
+            replay(add_whole(buffer, wide, self.scheduler))
 
     def visit(self, node: Node) -> Node:
         if not isinstance(node.op, ops.Store) or buffer_of(node) not in self.wide:
@@ -114,4 +112,4 @@ def widen_sums(program: Program, scheduler: Scheduler) -> Program:
     found = {statement: _long_sums(statement, program.body, scheduler) for statement in program.body.effects}
     short = _short_in_copies([store for stores in found.values() for store in stores], program, scheduler)
     long = {statement: [own for own in stores if own.origin not in short] for statement, stores in found.items()}
-    return _Widener(program.body, scheduler, long).program(program) if any(long.values()) else program
+    return _Widener(scheduler, long).program(program) if any(long.values()) else program

@@ -17,7 +17,8 @@ from lowering.analysis.work import Work, estimate
 from lowering.ir.nodes import Node, buffer_of, buffers, children, postorder
 from lowering.ops.access import access_shape
 from lowering.rewriting.cuts import Cut, cuts, stores_of
-from lowering.rewriting.nests import NestRewriter, place_of
+from lowering.rewriting.materialise import Materialiser, place_of
+from lowering.rewriting.nests import NestRewriter
 from lowering.schedule.sites import Scheduler, Site
 
 _LARGE_BLOCK = 1 << 14
@@ -99,7 +100,7 @@ Way: TypeAlias = Tile | Stage | Separate | None
 
 
 class _Chooser:
-    def __init__(self, stores: Sequence[Node], around: NestRewriter, scheduler: Scheduler) -> None:
+    def __init__(self, stores: Sequence[Node], around: Materialiser, scheduler: Scheduler) -> None:
         self.stores, self.around, self.scheduler = stores, around, scheduler
         self.machine, self.blocking = scheduler.machine, scheduler.blocking
         self.cuts = sorted(cuts(stores, around.tiles), key=lambda cut: not cut.is_static)
@@ -120,7 +121,7 @@ class _Chooser:
     def stageable(self, cut: Cut) -> tuple[set[Node], set[Node]]:
         """Of what a cut would repeat, the values that an earlier statement could compute. And what it then reaches."""
         able = _stageable(self.stores)
-        outer = {node for node in cut.repeated if node in able and self.around.can_stage(node)}
+        outer = {node for node in cut.repeated if node in able and self.around.can_materialise(node)}
         return outer, set(postorder(cut.region.effects, lambda node: () if node in outer else children(node)))
 
     def ways(self) -> Iterator[Way]:
@@ -175,7 +176,7 @@ def _name(way: Way) -> str:
     return "whole" if way is None else "apart"
 
 
-def choose_axis(stores: Sequence[Node], around: NestRewriter, scheduler: Scheduler) -> Way:
+def choose_axis(stores: Sequence[Node], around: Materialiser, scheduler: Scheduler) -> Way:
     chooser = _Chooser(stores, around, scheduler)
     preferred = chooser.preferred()
     ways = {_name(way): way for way in (*chooser.ways(), preferred)}

@@ -9,7 +9,8 @@ from lowering import ops
 from lowering.analysis.matrices import has_large_product
 from lowering.analysis.placement import certain, may_not_end
 from lowering.ir.nodes import Node, Region, inputs, postorder
-from lowering.rewriting.nests import Level, place_of
+from lowering.rewriting.materialise import place_of
+from lowering.rewriting.nests import Level
 from lowering.schedule.sites import Scheduler, Site
 from lowering.schedule.space.grids import Grid
 

@@ -5,8 +5,8 @@ that it wrote, and the sums and products that cost less to keep than to compute 
 from __future__ import annotations
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from lowering import build, ops
 from lowering.analysis.digits import Unseen
@@ -16,20 +16,13 @@ from lowering.errors import Unsupported
 from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, count_uses, inputs, postorder
 from lowering.ir.rewrite import Rewriter
-from lowering.ir.types import F32, I32, INDEX, Buffer
+from lowering.ir.types import BOOL, F32, I32, INDEX
 from lowering.ops import control
 from lowering.rewriting.cuts import linear_arguments
-from lowering.rewriting.nests import Level, StagedPlace, first_iteration, place_of
+from lowering.rewriting.materialise import Home, Place, place_of
+from lowering.rewriting.nests import Level, counters_of
 
 _MANY_TERMS, _LONG_COLUMN, _DEEP = 1 << 20, 64, 256
-
-
-@dataclass(frozen=True)
-class Saved:
-    buffer: Buffer
-    place: StagedPlace
-    once: Node
-    """True in the one iteration that stores it."""
 
 
 def _is_a_pass_of_its_own(node: Node) -> bool:
@@ -74,22 +67,42 @@ def _products_to_keep(program: Program) -> list[Node]:
     return list(filter(pays, postorder(used, lambda node: () if node.regions else node.args)))
 
 
+def _field(node: Node) -> str:
+    return control.fields(node.args[0])[node.op.index] if isinstance(node.op, ops.Result) else buffer_of(node).name
+
+
+def _place(node: Node, nest: Sequence[Level | None], region: Region) -> Place | None:
+    """Of a fold's final summary, or of a load of memory that may change. None for any other value."""
+    levels = [level for level in nest if level is not None]
+    if len(levels) < len(nest):
+        return None
+    if isinstance(node.op, ops.Load) and node in region.effects:
+        return place_of(node.shape, counters_of(levels), levels)
+    is_summary = isinstance(node.op, ops.Result) and isinstance(node.args[0].op, ops.Fold)
+    if not is_summary or not all(level.op.parallel for level in levels):
+        return None
+    # JAX may hold no 64-bit arrays, and an index is cheap to find again.
+    is_wide = node.dtype.bits == 64 and not node.dtype.is_float and not fits_32_bits(node)
+    return None if is_wide else place_of(node.shape, node.free, levels)
+
+
 class Residuals:
     def __init__(self, program: Program) -> None:
-        self.saved: dict[Node, Saved] = {}
-        self.stored: dict[Region, list[Node]] = {}
+        self.saved: dict[Node, Home] = {}
+        self.stored: defaultdict[Region, dict[Node, Node]] = defaultdict(dict)
+        """What each region stores last, and the condition of the one iteration that does."""
         self.names = {buffer.name for buffer in (*program.inputs, *program.outputs, *program.temporaries)}
         self.elsewhere: set[Node] = set()
         """Saved in one branch, and needed in another that may run without it. They are computed again."""
         self.uses = count_uses(program.body)
         self.find(program.body, (), frozenset())
         self.saved = {node: own for node, own in self.saved.items() if node not in self.elsewhere}
-        self.stored = {region: [x for x in nodes if x in self.saved] for region, nodes in self.stored.items()}
         self.sums = [] if program.temporaries else _sums_to_keep(program.body)
         """They are stored first, and the forward program reads them back."""
         products = [] if program.temporaries else _products_to_keep(program)
-        self.stored.setdefault(program.body, []).extend(products)
-        self.saved |= {node: self.whole(node) for node in (*self.sums, *products)}
+        self.stored[program.body] |= dict.fromkeys(products, build.const(True, BOOL))
+        for node in (*self.sums, *products):
+            self.save(node, node.name or "sum", place_of(node.shape, node.free, ()))
         staged = [buffer.home for buffer in program.temporaries if not buffer.writable]
         self.buffers = [
             *dict.fromkeys(b for b in staged if b not in program.outputs),
@@ -98,9 +111,7 @@ class Residuals:
         self.forward = _Saver(self, program.body).program(program, outputs=(*program.outputs, *self.buffers))
 
     def find(self, region: Region, nest: Sequence[Level | None], around: frozenset[Node]) -> None:
-        """`around` is what the regions around this one have saved."""
-        levels = [level for level in nest if level is not None]
-        is_parallel = all(level.op.parallel for level in levels)
+        """`around` is what the regions around this one have saved. None in the nest stands for a `while`."""
         with build.setting(simplifying=False):
             nodes = [
                 x for own in certain(region) for x in (build.results(own) if isinstance(own.op, ops.Fold) else [own])
@@ -109,76 +120,40 @@ class Residuals:
         means = {x.args[0]: x for x in nodes if x.op is ops.DIV and self.uses[x.args[0]] == 1 and _is_mean(x)}
         self.elsewhere.update(node for node in nodes if node in self.saved and node not in around)
         for found in nodes:
-            is_summary = isinstance(found.op, ops.Result) and isinstance(found.args[0].op, ops.Fold) and is_parallel
-            node = means.get(found, found) if is_summary else found
-            if node in self.saved or not (is_summary or (isinstance(node.op, ops.Load) and node in region.effects)):
-                continue
-            # JAX may hold no 64-bit arrays, and an index is cheap to find again.
-            if None in nest or (
-                is_summary and node.dtype.bits == 64 and not node.dtype.is_float and not fits_32_bits(node)
-            ):
-                place = None
-            else:
-                place = place_of(
-                    node.shape, frozenset(p for own in levels for p in own.params) if node.effect else node.free, levels
-                )
-            if place is not None:
-                name = self.unique(
-                    control.fields(found.args[0])[found.op_as(ops.Result).index] if is_summary else buffer_of(node).name
-                )
-                buffer = Unseen(name, I32 if node.dtype is INDEX else node.dtype, place.shape, writable=True)
-                self.saved[node] = Saved(
-                    buffer, place, first_iteration([own for own in levels if own not in place.levels])
-                )
-                self.stored.setdefault(region, []).append(node)
+            node = found if found.effect else means.get(found, found)
+            if node not in self.saved and (place := _place(found, nest, region)):
+                self.save(node, _field(found), place)
+                self.stored[region][node] = place.once_in(list(filter(None, nest)))
         for effect in region.effects:
-            own = (
-                [Level.of(effect)]
-                if isinstance(effect.op, ops.Iteration)
-                else [None]
-                if isinstance(effect.op, ops.While)
-                else []
-            )
+            level = Level.of(effect) if isinstance(effect.op, ops.Iteration) else None
             for inner in effect.regions:
-                self.find(inner, [*nest, *own], around.union(self.stored.get(region, ())))
+                inside = nest if isinstance(effect.op, ops.If) else [*nest, level]
+                self.find(inner, inside, around.union(self.stored[region]))
 
-    def whole(self, node: Node) -> Saved:
-        place = place_of(node.shape, node.free, ())
-        assert place is not None
-        buffer = Unseen(self.unique(node.name or "sum"), node.dtype, place.shape, writable=True)
-        return Saved(buffer, place, first_iteration(()))
-
-    def unique(self, field: str) -> str:
+    def save(self, node: Node, field: str, place: Place | None) -> None:
         name = "saved_" + (field.replace(".", "_") or "summary")
         while name in self.names:
             name += "_"
         self.names.add(name)
-        return name
+        if place is not None:
+            buffer = Unseen(name, I32 if node.dtype is INDEX else node.dtype, place.shape, writable=True)
+            self.saved[node] = Home(buffer, place, node.type)
 
 
 class _Saver(Rewriter):
     def __init__(self, residuals: Residuals, body: Region) -> None:
         super().__init__()
-        self.residuals, self.body_of_program = residuals, body
-
-    def store_sums(self) -> None:
-        for node in self.residuals.sums:
-            saved = self.residuals.saved[node]
-            build.store(saved.buffer, saved.place.indices, self(node))
-            self.memo[node] = build.broadcast(build.load(saved.buffer.finished(), saved.place.indices), node.shape)
+        self.residuals, self.top = residuals, body
 
     def effects(self, region: Region) -> None:
-        if region is self.body_of_program:
-            self.store_sums()
+        homes = self.residuals.saved
+        for node in self.residuals.sums if region is self.top else ():
+            homes[node].store(self(node))
+            self.memo[node] = homes[node].load()
         super().effects(region)
-        for node in self.residuals.stored.get(region, ()):
-            saved = self.residuals.saved[node]
-            build.store(
-                saved.buffer,
-                self.all(saved.place.indices),
-                build.cast(self(node), saved.buffer.dtype),
-                self(saved.once),
-            )
+        for node, once in self.residuals.stored[region].items():
+            if node in homes:
+                homes[node].store(self(node), self, self(once))
 
 
 class Primal(Rewriter):
@@ -198,9 +173,7 @@ class Primal(Rewriter):
 
     def visit(self, node: Node) -> Node:
         if node in self.saved:
-            saved = self.saved[node]
-            found = build.cast(build.load(self.inputs[saved.buffer], self.all(saved.place.indices)), node.dtype)
-            return build.broadcast(found, self.shape(node.shape))
+            return self.saved[node].load(self, self.inputs[self.saved[node].buffer])
         if isinstance(node.op, ops.Load) and node.effect:
             name = buffer_of(node).name
             raise Unsupported(

@@ -18,7 +18,7 @@ from lowering.ops.reductions import reduces_by
 from lowering.options import Options
 from lowering.passes.canonical.simplify import prune
 from lowering.passes.canonical.specialize import without_rules
-from lowering.rewriting.nests import NestRewriter, replay
+from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.pruning import Pruner
 from lowering.rewriting.slicing import Slicer
 from lowering.transforms.monoids.joining import joined
@@ -72,7 +72,7 @@ def _gates(program: Program) -> set[Node]:
     return {node for node in tests if node.rank and not is_thin(node.args[0]) and reads_memory(node)}
 
 
-class _Stager(NestRewriter):
+class _Stager(Materialiser):
     """Stores beforehand which rows are exposed, and which have terms: a backward pass asks again for every block."""
 
     def __init__(self, gates: set[Node]) -> None:
@@ -80,9 +80,9 @@ class _Stager(NestRewriter):
         self.gates = gates
 
     def visit(self, node: Node) -> Node:
-        if node in self.gates and self.can_stage(gate := super().visit(node)):
+        if node in self.gates and self.can_materialise(gate := super().visit(node)):
             return self.stored(gate, "has_terms")
-        if node.op is not ops.HINT or not node.rank or not self.can_stage(rows := self(node.args[0])):
+        if node.op is not ops.HINT or not node.rank or not self.can_materialise(rows := self(node.args[0])):
             return super().visit(node)
         if not any(isinstance(own.op, ops.Reduce) for own in postorder([rows])):
             return super().visit(node)
@@ -90,7 +90,11 @@ class _Stager(NestRewriter):
 
         def is_shared(own: Node) -> bool:
             """As the size of the keys is by all rows, or a mask by all heads. No cut of the rows would shrink it."""
-            return isinstance(own.op, ops.Reduce) and elements(own.shape) < elements(rows.shape) and self.can_stage(own)
+            return (
+                isinstance(own.op, ops.Reduce)
+                and elements(own.shape) < elements(rows.shape)
+                and self.can_materialise(own)
+            )
 
         shared = filter(is_shared, postorder([rows], lambda own: () if is_shared(own) else inputs(own)))
         (whole,) = substitute([rows], {own: self.stored(own, "shared") for own in shared})
@@ -100,7 +104,7 @@ class _Stager(NestRewriter):
         squeezed = ops.View(tuple(varying(value.shape)))
         plain = build.view(value, squeezed.dims)
         plain.name = name
-        (staged,) = self.stage([plain], lambda region: replay(region.effects))
+        (staged,) = self.materialise([plain])
         return build.view(staged, squeezed.inverse(value.rank))
 
 

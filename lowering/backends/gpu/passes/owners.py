@@ -20,13 +20,14 @@ from lowering import build, ops
 from lowering.analysis.placement import may_not_end
 from lowering.analysis.work import Work, is_light
 from lowering.backends.gpu.passes.scatters import scattered
-from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, postorder
+from lowering.ir.nodes import Node, Program, buffer_of, constant, postorder
 from lowering.ir.rewrite import Substitution, substitute
 from lowering.ir.shapes import varying
 from lowering.ir.types import F32, F64, I32, INDEX, Buffer, Type
 from lowering.ops.access import access, access_shape
 from lowering.rewriting.batching import Batcher, Divergent
-from lowering.rewriting.nests import Level, NestRewriter, can_follow, reopen, sums_of
+from lowering.rewriting.materialise import Materialiser
+from lowering.rewriting.nests import Level, can_follow, reopen, sums_of
 from lowering.schedule.sites import Scheduler, Site
 
 _SMALLEST_BLOCK = 256
@@ -130,27 +131,23 @@ def _read(buffer: Buffer, place: Node, most: int) -> Node:
     return build.minimum(build.maximum(build.cast(build.load(buffer.finished(), [place]), INDEX), 0), most)
 
 
-class _Owners(NestRewriter):
-    def __init__(self, top: Region, scheduler: Scheduler) -> None:
+class _Owners(Materialiser):
+    def __init__(self, scheduler: Scheduler) -> None:
         super().__init__()
-        self.top, self.scheduler, self.machine = top, scheduler, scheduler.machine
+        self.scheduler, self.machine = scheduler, scheduler.machine
 
-    def effects(self, region: Region) -> None:
-        if region is not self.top:
-            return super().effects(region)
-        self.entered.update(region.effects)
-        for statement in region.effects:
-            groups: dict[tuple[_Table, tuple[Level, ...]], list[Node]] = {}
-            for store, table, others in _listed(statement):
-                site = Site.at("owners", "the table", store, table.entries)
-                if self.scheduler.agrees(site, table.pays(store, others)):
-                    self.notes.append(f"each row of the scatter at {store.source} fetches its own terms")
-                    groups.setdefault((table, others), []).append(store)
-                    self.memo[store] = store
-            self.lookup(statement)
-            for (table, others), stores in groups.items():
-                with build.setting(source=stores[0].source):
-                    self.fetch(table, others, stores)
+    def statement(self, statement: Node) -> None:
+        groups: dict[tuple[_Table, tuple[Level, ...]], list[Node]] = {}
+        for store, table, others in _listed(statement):
+            site = Site.at("owners", "the table", store, table.entries)
+            if self.scheduler.agrees(site, table.pays(store, others)):
+                self.notes.append(f"each row of the scatter at {store.source} fetches its own terms")
+                groups.setdefault((table, others), []).append(store)
+                self.memo[store] = store
+        self.lookup(statement)
+        for (table, others), stores in groups.items():
+            with build.setting(source=stores[0].source):
+                self.fetch(table, others, stores)
 
     def sorted(self, table: _Table) -> tuple[Buffer, Buffer]:
         """The entries in the order of their rows, and the place among them at which each row starts."""
@@ -204,4 +201,4 @@ class _Owners(NestRewriter):
 def find_owners(program: Program, scheduler: Scheduler) -> Program:
     if not any(any(_listed(own)) for own in program.body.effects):
         return program
-    return _Owners(program.body, scheduler).program(program)
+    return _Owners(scheduler).program(program)

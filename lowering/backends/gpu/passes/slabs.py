@@ -23,7 +23,8 @@ from lowering.ir.rewrite import Substitution, substitute
 from lowering.ir.types import BF16, F32, I32, Buffer, DType
 from lowering.ops import control
 from lowering.ops.access import adds
-from lowering.rewriting.nests import Level, NestRewriter, reopen, replay, statements
+from lowering.rewriting.materialise import Materialiser
+from lowering.rewriting.nests import Level, reopen, replay, statements
 from lowering.rewriting.stages import by_turns
 from lowering.schedule.sites import Scheduler, Site
 
@@ -123,25 +124,21 @@ class _FromSlab(Substitution):
         return self.remake(node, args)
 
 
-class _Slabs(NestRewriter):
-    def __init__(self, body: Region, scheduler: Scheduler) -> None:
+class _Slabs(Materialiser):
+    def __init__(self, scheduler: Scheduler) -> None:
         super().__init__()
-        self.top, self.scheduler, self.machine = body, scheduler, scheduler.machine
+        self.scheduler, self.machine = scheduler, scheduler.machine
 
-    def effects(self, region: Region) -> None:
-        if region is not self.top:
-            return super().effects(region)
-        self.entered.update(region.effects)
-        for statement in region.effects:
-            nest = _nest_of(statement, self.machine.widest_sum) if statement.free <= {statement} else None
-            wide = [buffer_of(own) for own in nest.stores if nest.is_wide(own)] if nest else []
-            names = ", ".join(f"'{buffer.name}'" for buffer in wide)
-            if nest and self.scheduler.agrees(Site.of("slabs", f"the sums into {names}", wide), True):
-                _Without(nest.loop).effects(Region((), (statement,), ()))
-                self.notes.append(f"the sums into {names} are plain products of a slab that an earlier stage stores")
-                self.in_slabs(nest)
-            else:
-                self.lookup(statement)
+    def statement(self, statement: Node) -> None:
+        nest = _nest_of(statement, self.machine.widest_sum) if statement.free <= {statement} else None
+        wide = [buffer_of(own) for own in nest.stores if nest.is_wide(own)] if nest else []
+        names = ", ".join(f"'{buffer.name}'" for buffer in wide)
+        if nest and self.scheduler.agrees(Site.of("slabs", f"the sums into {names}", wide), True):
+            _Without(nest.loop).effects(Region((), (statement,), ()))
+            self.notes.append(f"the sums into {names} are plain products of a slab that an earlier stage stores")
+            self.in_slabs(nest)
+        else:
+            self.lookup(statement)
 
     def stored_as(self, nest: _Nest) -> dict[Pair, DType]:
         found: dict[Pair, DType] = {}
@@ -203,4 +200,4 @@ class _Slabs(NestRewriter):
 
 
 def stage_slabs(program: Program, scheduler: Scheduler) -> Program:
-    return _Slabs(program.body, scheduler).program(program)
+    return _Slabs(scheduler).program(program)

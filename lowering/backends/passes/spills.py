@@ -1,14 +1,15 @@
-"""Read from a snapshot what a statement loads from memory that it has not yet written. Such a load is pure.
+"""Which values go to memory because registers cannot hold them: long loads of writable memory, and long tapes.
 
     parallel i:                              first[:] = x[:]
       row = x[i]                    ->       parallel i:
       x[i] = row / fold(row)                   x[i] = first[i] / fold(first[i])
 
-A load of writable memory stays where it is, whole, and a target that holds values in registers has no room for a long
-one. A pure load is made chunk by chunk, and an earlier stage may run a scan that needs it. Until something writes a
-buffer, the argument from which it starts is its snapshot.
+A load of writable memory stays where it is, whole. A load of a snapshot is pure, so it is made chunk by chunk, and an
+earlier stage may run a scan that needs it.
 
-Parallel iterations do not see each other's stores, unless those are marked as ordered.
+    _, tape = for k, carrying state, tape:          for k, carrying state:  states[k] = state
+      tape = put(tape, state, k)            ->      for k: ... states[n - 1 - k] ...
+    for k: ... take(tape, n - 1 - k) ...
 """
 
 from __future__ import annotations
@@ -20,10 +21,14 @@ from lowering.analysis.matrices import has_large_product
 from lowering.analysis.placement import may_not_end
 from lowering.analysis.work import Work, is_light
 from lowering.ir.nodes import Node, Origin, Program, buffer_of, postorder
+from lowering.passes.canonical.simplify import prune
 from lowering.passes.pipeline import Passes, in_turn
+from lowering.rewriting.records import Recorder, read_of_tape
 from lowering.rewriting.snapshots import Copier, changed_in_order, early_loads
 from lowering.schedule.blocking import Blocking
 from lowering.schedule.sites import Scheduler
+
+_LONG_TAPE = 1 << 11
 
 
 def _read_by_scans(program: Program, blocking: Blocking) -> set[Origin | None]:
@@ -60,7 +65,7 @@ class _Selector(Copier):
         return build.select(branch.args[0], *sides) if is_safe else result
 
 
-def take_snapshots(program: Program, scheduler: Scheduler, shaping: Passes) -> Program:
+def spill_loads(program: Program, scheduler: Scheduler, shaping: Passes) -> Program:
     """`shaping` cuts a program into tiles and chunks, which shows the loads that can stay as they are."""
     changed = changed_in_order(program)
     loads = (load for statement in program.body.effects for load in early_loads((statement,), changed))
@@ -71,3 +76,29 @@ def take_snapshots(program: Program, scheduler: Scheduler, shaping: Passes) -> P
     wanted = _read_by_scans(program, scheduler.blocking) | _held_whole(shaped, scheduler.blocking)
     chosen = {load for load in early if load.origin in wanted}
     return _Selector(program, chosen).program(program) if chosen else program
+
+
+def _reads_long_tape(node: Node) -> bool:
+    return isinstance(node.op, ops.Take) and Work(()).elements(node.args[0].shape) >= _LONG_TAPE
+
+
+class _Taper(Recorder):
+    def __init__(self, side: int) -> None:
+        super().__init__(side)
+        self.loads: dict[tuple[Node, Node], Node] = {}
+
+    def visit(self, node: Node) -> Node:
+        new = super().visit(node)
+        if not _reads_long_tape(new) or (reading := read_of_tape(new)) is None:
+            return new
+        tape = reading.loop, reading.value
+        with self.within([level for level in self.nest if level.op.parallel]):
+            if tape not in self.loads and self.can_record(reading.loop, [reading.value]):
+                self.loads[tape] = self.record(reading.loop, [reading.value])[reading.value]
+        return reading.at_step(self.loads[tape]) if tape in self.loads else new
+
+
+def spill_tapes(program: Program, scheduler: Scheduler) -> Program:
+    if not any(map(_reads_long_tape, postorder(program.body.roots))):
+        return program
+    return prune(_Taper(scheduler.blocking.alignment).program(program))

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from lowering import build, ops
@@ -25,9 +25,9 @@ from lowering.ir.intervals import bounds, fits_32_bits
 from lowering.ir.nodes import Node, Program, buffers, postorder
 from lowering.ir.rewrite import Rewriter, substitute
 from lowering.ir.shapes import varying
-from lowering.ir.types import BF16, F16, I32, INDEX, DType, Type
+from lowering.ir.types import BF16, F16, INDEX, DType, Type
 from lowering.machine import Machine
-from lowering.rewriting.stages import Known, StageRewriter, Table, extents
+from lowering.rewriting.stages import Known, StageRewriter, extents
 from lowering.schedule.sites import Scheduler
 
 _OFTEN = 4
@@ -106,24 +106,15 @@ class _Chooser:
                 yield _Wanted(value, dtype, coordinates, counters)
 
 
-def _block(lengths: Sequence[int]) -> list[Node]:
-    return [build.coordinate(tuple(lengths), axis) for axis in range(len(lengths))]
-
-
 class _Reader(Rewriter):
-    def __init__(self, known: Known, tables: dict[Node, tuple[_Wanted, Table]]) -> None:
+    def __init__(self, known: Known, loads: Mapping[Node, Node]) -> None:
         super().__init__(known)
-        self.tables = tables
-
-    def staged(self, value: Node) -> Node:
-        wanted, table = self.tables[value]
-        block = [build.coordinate(value.shape, axis) for axis in varying(value.shape)]
-        return table.load([*self.all(wanted.coordinates + wanted.counters), *block])
+        self.loads = loads
 
     def visit(self, node: Node) -> Node:
         if isinstance(node.op, ops.Contract):  # only a product may take an operand that has been rounded
-            return self.remake(node, [self.staged(x) if x in self.tables else self(x) for x in node.args])
-        return self.staged(node) if node in self.tables and is_thin(node) else super().visit(node)
+            return self.remake(node, [self(self.loads.get(x, x)) for x in node.args])
+        return self(self.loads[node]) if node in self.loads and is_thin(node) else super().visit(node)
 
 
 def _bounds_from_blocks(stage: Stage) -> list[Node]:
@@ -137,7 +128,7 @@ def _bounds_from_blocks(stage: Stage) -> list[Node]:
     ]
 
 
-class _Precomputer(StageRewriter):
+class _Hoister(StageRewriter):
     def __init__(self, plan: Program, machine: Machine) -> None:
         super().__init__(plan)
         self.machine = machine
@@ -148,52 +139,28 @@ class _Precomputer(StageRewriter):
         groups: dict[object, list[_Wanted]] = defaultdict(list)
         for wanted in _Chooser(stage, self.machine).wanted():
             groups[wanted.coordinates, len(wanted.counters), wanted.lengths].append(wanted)
-        tables = {own.value: (own, table) for group in groups.values() for own, table in self.fill(group)}
-        ends = self.bounds(stage)
-        if not tables and not ends:
+        loads = {value: load for group in groups.values() for value, load in self.operands(group)} | self.bounds(stage)
+        if not loads:
             return self.keep(stage)
-
-        def body(known: Known) -> None:
-            _Reader({**known, **dict(zip(ends, substitute(ends.values(), known)))}, tables).effects(stage.body)
-
-        self.launch(stage.coordinates, body)
+        self.launch(stage.coordinates, lambda known: _Reader(known, loads).effects(stage.body))
 
     def bounds(self, stage: Stage) -> dict[Node, Node]:
         """Loads in their place, clamped to what was known of them."""
         ends = _bounds_from_blocks(stage)
-        coordinates = [own for own in stage.coordinates if any(own in end.free for end in ends)]
-        tables = {end: self.table("bound", I32, extents(coordinates)) for end in ends}
+        homes = self.hoist(ends, [own for own in stage.coordinates if any(own in end.free for end in ends)], "bound")
+        return {end: build.minimum(build.maximum(homes[end].load(), bounds(end)[0]), bounds(end)[1]) for end in ends}
 
-        def body(known: Known) -> None:
-            for table, end in zip(tables.values(), substitute(ends, known)):
-                table.store([known[own] for own in coordinates], build.cast(end, I32))
-
-        if ends:
-            self.launch(coordinates, body)
-        loads = {end: build.cast(table.load(coordinates), INDEX) for end, table in tables.items()}
-        return {end: build.minimum(build.maximum(x, bounds(end)[0]), bounds(end)[1]) for end, x in loads.items()}
-
-    def fill(self, group: Sequence[_Wanted]) -> list[tuple[_Wanted, Table]]:
+    def operands(self, group: Sequence[_Wanted]) -> Iterator[tuple[Node, Node]]:
         """One stage for the values of several loops. The loops over full and over mixed blocks share most of them."""
         longest = map(max, zip(*(extents(own.counters) for own in group)))
         counters = [build.param(Type(INDEX), (0, length - 1), "chunk") for length in longest]
-        grid, lengths = (*group[0].coordinates, *counters), group[0].lengths
-        tables: dict[Node, Table] = {}
-        found = []
-        for own in group:
-            (value,) = substitute([own.value], dict(zip(own.counters, counters)))
-            value = build.cast(build.view(value, varying(value.shape)), own.dtype)
-            if value not in tables:
-                tables[value] = self.table(own.value.name or "staged", own.dtype, (*extents(grid), *lengths))
-            found.append((own, tables[value]))
-
-        def body(known: Known) -> None:
-            for table, value in zip(tables.values(), substitute(tables, known)):
-                table.store([*known.values(), *_block(lengths)], value)
-
-        self.launch(grid, body)
-        return found
+        moved = (substitute([own.value], dict(zip(own.counters, counters)))[0] for own in group)
+        values = [build.cast(build.view(x, varying(x.shape)), own.dtype) for own, x in zip(group, moved)]
+        homes = self.hoist(values, (*group[0].coordinates, *counters))
+        for own, value in zip(group, values):
+            indices = self.block_indices(own.value.shape, own.coordinates + own.counters)
+            yield own.value, build.load(homes[value].finished, indices)
 
 
-def precompute(program: Program, scheduler: Scheduler) -> Program:
-    return _Precomputer(program, scheduler.machine).run()
+def hoist_operands(program: Program, scheduler: Scheduler) -> Program:
+    return _Hoister(program, scheduler.machine).run()
