@@ -1,0 +1,38 @@
+"""Store a value, or compute it again? Whoever has that choice asks here.
+
+`is_worth_storing` weighs the time, and `room` bounds the memory. A value is stored for speed only if both allow it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from lowering.machine import Machine
+
+MOST_GROWTH = 2
+
+
+def room(sizes: Iterable[int]) -> int:
+    """The most elements that may be stored only for speed, beside arrays of these sizes that are there anyway."""
+    return MOST_GROWTH * sum(sizes)
+
+
+def is_worth_storing(
+    machine: Machine,
+    size: float,
+    repeats: float,
+    operations: float = 0,
+    terms: float = 0,
+    read: float = 0,
+    is_prefetched: bool = False,
+) -> bool:
+    """Whether storing a value of `size` bytes takes less time than computing it `repeats` times in all.
+
+    To compute all of it once takes so many elementwise `operations`, in the units of `Op.cost`, and so many `terms` of
+    products, and loads `read` bytes. The stored value is loaded in each of the repeats, which costs nothing after the
+    first if it `is_prefetched` behind other work.
+    """
+    computing = (operations + terms) / (2 * machine.lanes) + read / machine.shared_bandwidth
+    loading = 0 if is_prefetched else size / machine.shared_bandwidth
+    bandwidth = machine.shared_bandwidth if size <= machine.shared_bytes else machine.memory_bandwidth
+    return (repeats - 1) * (computing - loading) > 2 * size / bandwidth
