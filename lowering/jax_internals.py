@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from jax._src.core import trace_ctx
 from jax._src.xla_bridge import backends_are_initialized
 from jax.core import ShapedArray, Tracer, eval_jaxpr
 from jax.extend import source_info_util
@@ -16,9 +17,20 @@ from jax.interpreters import ad, batching, mlir
 
 __all__ = [
     "ClosedJaxpr", "Jaxpr", "JaxprEqn", "Literal", "Primitive", "ShapedArray", "Tracer", "Var", "ad",
-    "backends_are_initialized", "batching", "eval_jaxpr", "jaxpr_as_fun", "jaxprs_in_params", "mlir",
+    "backends_are_initialized", "batching", "eval_jaxpr", "is_in_branch", "jaxpr_as_fun", "jaxprs_in_params", "mlir",
     "register_backend_cache", "scan_counts", "source_info_util", "stablehlo", "written_rule",
 ]  # fmt: skip
+
+
+def is_in_branch() -> bool:
+    """Whether JAX is tracing code that `vmap` may run for examples which then discard its results."""
+    trace: Any = trace_ctx.trace
+    while trace is not None:
+        info = getattr(getattr(trace, "frame", None), "debug_info", None)
+        if info and info.traced_for in ("cond", "switch", "while_cond", "while_body", "fori_loop"):
+            return True
+        trace = getattr(trace, "parent_trace", None)
+    return False
 
 
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:

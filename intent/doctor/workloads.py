@@ -70,7 +70,7 @@ class Workload:
     def plans(self, options: Options, gradients: bool = False, platform: str | None = None) -> list[Program]:
         """Of the kernels that the function calls."""
         traced = equations(jax.make_jaxpr(self.function(options, gradients))(*self.shapes()).jaxpr)
-        return [equation.params["call"].plan(platform) for equation in traced if equation.primitive is kernel_p]
+        return [own.params["call"].plan_for(platform) for own in traced if own.primitive is kernel_p]
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:

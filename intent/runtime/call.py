@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,13 +11,15 @@ import jax
 import jax.numpy as jnp
 
 from intent.runtime import records
-from intent.runtime.errors import debugged, is_debugging, raise_out_of_bounds
+from intent.runtime.errors import debugged, is_debugging
+from intent.runtime.indices import Checker
 from intent.runtime.primitives import bind
 from lowering.backends import dispatch, host
+from lowering.devices import PLATFORMS
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.ir.types import DType
-from lowering.jax_internals import Tracer
+from lowering.jax_internals import Tracer, is_in_branch
 from lowering.limits import deep_recursion
 from lowering.options import Options
 from lowering.transforms.batching import batched
@@ -41,9 +44,11 @@ class Call:
     def __init__(
         self, program: Program, options: Options, written: Program | None = None, is_plan: bool = False
     ) -> None:
+        """`written` is the author's program, whose indices are checked. Its inputs are the first of this one's."""
         self.program, self.options, self.is_plan = program, options, is_plan
-        self.written = written
-        """The author's program, whose indices are checked. Its inputs are the first of this one's."""
+        self._find_checker: Callable[[], Checker | None] = functools.partial(self._checker_of, written)
+        self.result_count = len(program.outputs)
+        """Any further outputs are residuals."""
         self._plans: dict[str, Program] = {}
         self._compilable: set[str] = set()
         self._derived: dict[Any, Any] = {}
@@ -69,11 +74,18 @@ class Call:
         trusted = Program(plan.name, plan.inputs, plan.outputs, plan.body, plan.notes, settings)
         return Call(trusted, Options(backend=str(settings["backend"])), is_plan=True)
 
-    def plan(self, platform: str | None = None, to_run: bool = False) -> Program:
+    def plan(self) -> Program:
+        """For the default platform. It holds the test of its indices, which no reader could derive from it."""
+        plan = self.plan_for(jax.default_backend())
+        if self.is_plan or PLATFORMS.get(str(plan.settings["target"])) != "cpu" or self.checker is None:
+            return plan
+        with deep_recursion():
+            return dataclasses.replace(plan, settings={**plan.settings, "indices": str(self.checker.check)})
+
+    def plan_for(self, platform: str, to_run: bool = False) -> Program:
         """For a device that is not here, a plan rests on estimates until it is `to_run`. Then it is compiled."""
         if self.is_plan:
             return self.program
-        platform = platform or jax.default_backend()
         device, planned = (
             self.options.target or dispatch.device_for(platform),
             functools.partial(self._planned, platform),
@@ -94,42 +106,47 @@ class Call:
                 plan = stored_as(plan, self.final_dtypes)
         return plan
 
-    @functools.cached_property
-    def _check(self) -> IndexCheck | None:
-        if self.written is None or self.options.backend not in (None, "native", "xla") or self.options.interpret:
-            return None
+    def _checker_of(self, written: Program | None) -> Checker | None:
+        program, check = self.program, None
         with deep_recursion():
-            return index_check(self.written)
-
-    @property
-    def has_check(self) -> bool:
-        return self._check is not None
+            if self.is_plan and "indices" in program.settings:
+                check = IndexCheck.parse(
+                    str(program.settings["indices"]), [x.shape for x in program.inputs], repr(self)
+                )
+            elif written and self.options.backend in (None, "native", "xla") and not self.options.interpret:
+                check = index_check(written)
+        options = Options(backend="xla" if self.options.backend == "xla" else None)
+        return check and Checker(check, Call(check.program, options))
 
     @functools.cached_property
-    def _checker(self) -> Call:
-        assert self._check is not None
-        return Call(self._check.program, Options(backend="xla" if self.options.backend == "xla" else None))
+    def checker(self) -> Checker | None:
+        """None if every read of integers and booleans is proved to be in bounds, or is not for a CPU to check."""
+        return self._find_checker()
+
+    def _checked_by(self, checker: Checker | None) -> Call:
+        call = Call(self.program, self.options, is_plan=self.is_plan)
+        call._plans, call.final_dtypes, call.checker = self._plans, self.final_dtypes, checker
+        call.result_count, call.with_long_chunks = self.result_count, self.with_long_chunks
+        return call
 
     @functools.cached_property
     def _unchecked(self) -> Call:
-        call = Call(self.program, self.options)
-        call._plans, call.final_dtypes = self._plans, self.final_dtypes
-        return call
+        return self._checked_by(None)
 
-    def check_indices(self, arrays: Sequence[Any]) -> None:
-        """While lowering for a CPU: raises, when the call runs, if it reads an integer or a boolean out of bounds."""
-        assert self._check is not None
-        run = dispatch.executable(self._checker.plan("cpu"), "cpu")
-        raise_out_of_bounds(self._check, run(*arrays[: len(self._check.program.inputs)])[0])
+    @functools.cached_property
+    def _in_branch(self) -> Call:
+        if self.checker is None or self.checker.is_in_branch:
+            return self
+        return self._checked_by(dataclasses.replace(self.checker, is_in_branch=True))
 
     def check_known_indices(self, arrays: Sequence[Any]) -> bool:
-        """The same at once, so that the error keeps its type. Says whether there was a check, and it could run."""
-        if self._check is None or _is_traced(arrays) or jax.default_backend() != "cpu":
+        """Raises at once, so that the error keeps its type. Says whether there was a check, and it could run."""
+        if _is_traced(arrays) or jax.default_backend() != "cpu" or self.checker is None:
             return False
-        codes = self._checker(*arrays[: len(self._check.program.inputs)])[0]
+        codes = self.checker.call(*self.checker.inputs(arrays))[0]
         if _is_traced([codes]):  # the arrays are constants of a function that is being traced
             return False
-        raise_out_of_bounds(self._check, codes)
+        self.checker.report(codes)
         return True
 
     def __call__(self, *arrays: Any) -> Sequence[Any]:
@@ -139,11 +156,13 @@ class Call:
             return self._unchecked(*arrays)
         if is_debugging() and not _is_traced(arrays):
             return debugged(self.program, self._compiled, arrays)
-        return self._compiled(*arrays)
+        return (self._in_branch if is_in_branch() else self)._compiled(*arrays)
 
-    def derived(self, program: Program, written: Program | None = None) -> Call:
+    def derived(self, program: Program) -> Call:
         """The call of a program that a transform made of this one. It has a schedule of its own."""
-        return Call(program, records.for_derived(program, self.options), written or self.written)
+        call = Call(program, records.for_derived(program, self.options))
+        call._find_checker = lambda: self.checker
+        return call
 
     def _derive(self, key: tuple[Any, ...], make: Any) -> Any:
         if self.is_plan:
@@ -157,12 +176,10 @@ class Call:
         """The mapped inputs and all the outputs gain a leading axis."""
 
         def make() -> Call:
-            program = batched(self.program, size, mapped)
-            if self.written is None or self._check is None:
-                return self.derived(program)
-            if self.written.body is self.program.body:
-                return self.derived(program, program)
-            return self.derived(program, batched(self.written, size, mapped[: len(self.written.inputs)]))
+            call = self.derived(batched(self.program, size, mapped))
+            call._find_checker = lambda: self.checker and self.checker.batched(size, mapped)
+            call.result_count = self.result_count
+            return call
 
         return self._derive(("mapped", size, mapped), make)
 
@@ -195,6 +212,7 @@ class Derivative:
         saves = len(self.gradient.forward.outputs) > len(call.program.outputs) or has_rules(call.program)
         self.forward = call.derived(self.gradient.forward) if saves else call
         """Gives the outputs, then the residuals."""
+        self.forward.result_count = call.result_count
         self._backward: dict[tuple[bool, ...], Call] = {}
 
     def __repr__(self) -> str:

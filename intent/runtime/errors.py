@@ -1,4 +1,4 @@
-"""The errors that show only when a call runs: an index out of bounds, and a NaN that the user asked to stop at."""
+"""The error for a NaN that the user asked to stop at."""
 
 from __future__ import annotations
 
@@ -7,26 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from lowering.ir.nodes import Program
 from lowering.jax_internals import Tracer
-from lowering.transforms.index_checks import IndexCheck
-
-
-def raise_out_of_bounds(check: IndexCheck, codes: jax.Array) -> None:
-    """At once, or if the codes are traced, when they are known."""
-
-    def report(known: Any) -> None:
-        known = np.asarray(jax.device_get(known))
-        if known.any():
-            position = int(np.flatnonzero(known)[0])
-            raise check.error(position, int(known[position]))
-
-    if isinstance(codes, Tracer):
-        jax.lax.cond(codes.any(), lambda: jax.debug.callback(report, codes), lambda: None)
-    else:
-        report(codes)
 
 
 def is_debugging() -> bool:

@@ -58,30 +58,38 @@ def _types(buffers: Sequence[Buffer], operands: Sequence[Any], name: str) -> lis
     return [operands[0].update(shape=b.shape, dtype=b.dtype.numpy, weak_type=False, sharding=whole) for b in buffers]
 
 
-def _lower_check(context: Any, operands: Sequence[Any], call: Call) -> None:
-    """An export can hold no callback. And if one of several devices raised, the others would wait for it for ever."""
-    module = context.module_context
+def _with_default_index(context: Any) -> Any:
+    """A module for several platforms hands their index to each function, as the mode's default integer."""
+    index = mlir.aval_to_ir_type(context.module_context, ShapedArray((), jax.dtypes.canonicalize_dtype(int)))
+    return context.replace(dim_var_values=[stablehlo.convert(index, x) for x in context.dim_var_values])
+
+
+def _lower_on_cpu(context: Any, *operands: Any, call: Call, split: Any) -> Any:
+    outputs, checker = _lower_kernel("cpu", context, *operands, call=call, split=split), call.checker
+    if checker is None:
+        return outputs
+    # An export can hold no callback. And if one of several devices raised, the others would wait for it for ever.
+    module, count = context.module_context, call.result_count
     axes = module.axis_context
-    if module.lowering_parameters.for_export or (axes.mesh.size if hasattr(axes, "mesh") else axes.num_devices) > 1:
-        return
+    is_alone = (axes.mesh.size if hasattr(axes, "mesh") else axes.num_devices) == 1
+    may_raise = is_alone and not module.lowering_parameters.for_export
 
-    def check(*arrays: Any) -> list[Any]:
-        call.check_indices(arrays)
-        return []
+    def checked(*arrays: Any) -> list[Any]:
+        return checker.checked(arrays[: len(operands)], arrays[len(operands) :], may_raise)
 
-    inputs = [x.update(manual_axis_type=ManualAxisType()) for x in context.avals_in]
+    types = [x.update(manual_axis_type=ManualAxisType()) for x in (*context.avals_in, *context.avals_out[:count])]
+    context = context.replace(avals_in=types, avals_out=types[len(operands) :], tokens_out=None)
     with jax.enable_x64(True):
-        mlir.lower_fun(check, multiple_results=True)(context.replace(avals_in=inputs, avals_out=[]), *operands)
+        lower = mlir.lower_fun(checked, multiple_results=True)
+        return [*lower(_with_default_index(context), *operands, *outputs[:count]), *outputs[count:]]
 
 
 def _lower_kernel(platform: str, context: Any, *operands: Any, call: Call, split: Any) -> Any:
-    if platform == "cpu" and call.has_check:
-        _lower_check(context, operands, call)
     if split is not None and (spread := partitioning_context(context)) is not None:
         return mlir.lower_fun(jaxpr_as_fun(split), multiple_results=True)(spread, *operands)
     # Inside `shard_map`, a back end's loops would otherwise have to mark each carried value as varying.
     context = context.replace(avals_in=[x.update(manual_axis_type=ManualAxisType()) for x in context.avals_in])
-    plan = call.plan(platform, to_run=platform in ("cuda", "rocm"))
+    plan = call.plan_for(platform, to_run=platform in ("cuda", "rocm"))
     execute = dispatch.executable(plan, platform)
 
     def run(*arrays: Any) -> list[Any]:
@@ -96,9 +104,7 @@ def _lower_kernel(platform: str, context: Any, *operands: Any, call: Call, split
         context = context.replace(avals_in=[x.update(sharding=NamedSharding(mesh, P())) for x in context.avals_in])
     # Mosaic's lowering makes 64-bit values of its own in that mode, and then refuses them.
     with jax.enable_x64(plan.settings["backend"] != "tpu"), jax.sharding.use_abstract_mesh(mesh):
-        # A module for several platforms hands their index to each function, as the mode's default integer.
-        index = mlir.aval_to_ir_type(context.module_context, ShapedArray((), jax.dtypes.canonicalize_dtype(int)))
-        context = context.replace(dim_var_values=[stablehlo.convert(index, x) for x in context.dim_var_values])
+        context = _with_default_index(context)
         if plan.settings.get("interpret") and plan.settings["backend"] == "tpu":
             # The TPU's checking interpreter orders its callbacks by a token, which need not leave the kernel.
             run = jax.jit(run)
@@ -225,7 +231,8 @@ def _run_kernel(*arrays: Any, call: Call, **_: Any) -> Sequence[Any]:
 kernel_p.def_impl(_run_kernel)
 kernel_p.def_abstract_eval(lambda *operands, call, **_: _types(call.program.outputs, operands, call.program.name))
 mlir.register_lowering(kernel_p, functools.partial(_lower_kernel, "other"))
-for _platform in ("cpu", "cuda", "rocm", "tpu"):
+mlir.register_lowering(kernel_p, _lower_on_cpu, platform="cpu")
+for _platform in ("cuda", "rocm", "tpu"):
     mlir.register_lowering(kernel_p, functools.partial(_lower_kernel, _platform), platform=_platform)
 batching.primitive_batchers[kernel_p] = _batch_kernel
 ad.primitive_jvps[kernel_p] = _jvp_kernel

@@ -34,12 +34,20 @@ if TYPE_CHECKING:
 class _Follower:
     """The ways to run one program, by how its arrays are sharded."""
 
-    def __init__(self, program: Program, compiled: Callable[[Program], Any], is_plan: bool) -> None:
-        self.program, self.compiled = program, compiled
+    def __init__(self, program: Program, compiled: Callable[..., Any], is_plan: bool, is_checked: bool) -> None:
+        self.program, self.compiled, self.is_checked = program, compiled, is_checked
         with deep_recursion():
             self.axes = [] if is_plan else parallel_axes(program)
         self.local = functools.cache(self._local)
-        self.sharded = functools.cache(lambda mesh, specs: ShardedCall(program, self.local(mesh, specs), mesh))
+        self.sharded = functools.cache(self._sharded)
+
+    def _sharded(self, mesh: Any, specs: tuple[PartitionSpec, ...]) -> ShardedCall:
+        """It takes the whole call's place, so each device checks its own indices."""
+
+        def compiled(part: Program) -> Any:
+            return self.compiled(part, written=part if self.is_checked else None)
+
+        return ShardedCall(self.program, DeviceProgram(self.local(mesh, specs).partition, compiled), mesh)
 
     def _local(self, mesh: Any, specs: tuple[PartitionSpec, ...]) -> DeviceProgram:
         """`specs` are the inputs' and, where they are known, the outputs'."""
@@ -106,7 +114,7 @@ _followers: weakref.WeakKeyDictionary[Call, _Follower] = weakref.WeakKeyDictiona
 def _follower(call: Call) -> _Follower:
     if call not in _followers:
         compiled = functools.partial(type(call), options=call.options, is_plan=call.is_plan)
-        _followers[call] = _Follower(call.program, compiled, call.is_plan)
+        _followers[call] = _Follower(call.program, compiled, call.is_plan, call.checker is not None)
     return _followers[call]
 
 

@@ -9,6 +9,7 @@ indices depend on.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Collection, Sequence
@@ -16,14 +17,15 @@ from dataclasses import dataclass
 
 from lowering import build, ops
 from lowering.analysis.guards import implied, is_inside
-from lowering.errors import IntentError
+from lowering.errors import IntentError, Source
 from lowering.ir.intervals import lower, upper
 from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, postorder
 from lowering.ir.rewrite import Rewriter
-from lowering.ir.types import I32, U32, Buffer
+from lowering.ir.types import I32, U32, Buffer, Shape
 from lowering.ops.access import access, indexed_shape
 from lowering.rewriting.pruning import Pruner
 from lowering.simplify.linear import Linear, affine, linear
+from lowering.text.printer import show
 
 Site = tuple[Node, int]
 """A load or a take, and one of its axes."""
@@ -32,16 +34,37 @@ Site = tuple[Node, int]
 @dataclass(frozen=True)
 class IndexCheck:
     program: Program
-    """It has the same inputs. Its first output holds a code for each site, which is 0 if all is well."""
-    sites: Sequence[Site]
+    """Its first output holds a code for each site, which is 0 if all is well. Its notes say what each site reads."""
+    positions: tuple[int, ...]
+    """Of its inputs, among those of the program that it tests."""
+    sources: Sequence[Source | None] = ()
 
-    def error(self, position: int, code: int) -> IntentError:
-        read, axis = self.sites[position]
-        index, length = code - 1 if code <= I32.limits[1] else code - (1 << 32), indexed_shape(read)[axis]
-        what = f"'{buffer_of(read).name}'" if isinstance(read.op, ops.Load) else "this value"
+    def error(self, site: int, code: int) -> IntentError:
+        index = code - 1 if code <= I32.limits[1] else code - (1 << 32)
         beyond = " or beyond" * (index in (I32.limits[0], I32.limits[1] - 1))
-        size = f", whose length is {length}" * isinstance(length, int)
-        return IntentError(f"index {index}{beyond} is out of bounds for axis {axis} of {what}{size}", read.source)
+        source = self.sources[site] if self.sources else None
+        return IntentError(f"index {index}{beyond} is out of bounds for {self.program.notes[site]}", source)
+
+    def __str__(self) -> str:
+        return show(dataclasses.replace(self.program, settings={"inputs": " ".join(map(str, self.positions))}))
+
+    @staticmethod
+    def parse(text: str, shapes: Sequence[Shape], name: str) -> IndexCheck:
+        """`shapes` are those of the inputs of the program that it tests."""
+        from lowering.text.parser import parse
+
+        program, known = parse(text, f"<the setting indices of {name}>"), {str(k): x for k, x in enumerate(shapes)}
+        positions = str(program.settings.get("inputs", "")).split()
+        has_codes = [(x.dtype, x.shape) for x in program.outputs[:1]] == [(U32, (len(program.notes),))]
+        if not has_codes or [known.get(k) for k in positions] != [x.shape for x in program.inputs]:
+            raise IntentError(f"{name}: the setting indices does not fit this plan's arguments: delete it")
+        return IndexCheck(dataclasses.replace(program, settings={}), tuple(map(int, positions)))
+
+
+def _described(read: Node, axis: int) -> str:
+    what = f"'{buffer_of(read).name}'" if isinstance(read.op, ops.Load) else "this value"
+    length = indexed_shape(read)[axis]
+    return f"axis {axis} of {what}" + f", whose length is {length}" * isinstance(length, int)
 
 
 def _code(index: Node) -> Node:
@@ -172,6 +195,10 @@ def index_check(program: Program) -> IndexCheck | None:
             break
         if used <= {found, *kept}:
             outputs = found, *(buffer for buffer in program.outputs if buffer in used)
-            return IndexCheck(Program(program.name + "_indices", program.inputs, outputs, body), sites)
+            read = {*buffers(body.roots), *(buffer.initial for buffer in outputs)}
+            inputs = {k: buffer for k, buffer in enumerate(program.inputs) if buffer in read}
+            notes = tuple(_described(*site) for site in sites)
+            check = Program(program.name + "_indices", tuple(inputs.values()), outputs, body, notes)
+            return IndexCheck(check, tuple(inputs), [node.source for node, _ in sites])
         kept |= used  # an index comes from memory that the kernel writes
     return None

@@ -114,11 +114,82 @@ def test_a_read_raises_under_transforms(transform, backend):
         jax.block_until_ready(function(x, with_place(-1)))
 
 
-def test_a_kernels_plan_raises_too():
-    plan = intent.kernel(gathered).lower(TABLE, GOOD)
+@pytest.mark.parametrize("function", KERNELS)
+def test_a_plan_that_is_parsed_raises_too(function, reference):
+    text = str(intent.kernel(function).options(tile=16, chunk=16).lower(TABLE, GOOD))
+    plan, fine = intent.parse_plan(text), with_place(-99, at=3) if function in GUARDED else GOOD
+    assert str(plan) == text
+    assert_array_equal(plan(TABLE, fine), reference(function, TABLE, fine))
+    with pytest.raises(intent.IntentError, match=f"index {N} is out of bounds for axis 0 of .* length is {N}"):
+        plan(TABLE, with_place(N))
+
+
+def test_a_plan_raises_under_jit():
+    plan = jax.jit(intent.kernel(gathered).lower(TABLE, GOOD))
     assert_array_equal(plan(TABLE, GOOD), TABLE[GOOD])
-    with pytest.raises(intent.IntentError, match="index 99 is out of bounds"):
-        plan(TABLE, with_place(99))
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="index 99 is out of bounds"):
+        jax.block_until_ready(plan(TABLE, with_place(99)))
+
+
+def test_a_plan_checks_indices_that_come_from_8_bit_floats():
+    @intent.kernel
+    def kernel(table: Table, places: I.In[I.f8e4m3fn, (N,)], out: Out):
+        out[:] = table[I.cast(places[:], I.i32)]
+
+    places = np.full(N, 3, jnp.float8_e4m3fn)
+    plan = intent.parse_plan(str(kernel.lower(TABLE, places)))
+    assert_array_equal(plan(TABLE, places), np.full(N, 3))
+    with pytest.raises(intent.IntentError, match="index -3 is out of bounds"):
+        plan(TABLE, -places)
+
+
+def test_a_plan_whose_arguments_were_edited_refuses_its_old_test():
+    text = str(intent.kernel(counted).lower(TABLE, GOOD)).replace(f"in places: i32[{N}]", "in places: i32[40]", 1)
+    with pytest.raises(intent.IntentError, match="the setting indices does not fit"):
+        intent.parse_plan(text)(TABLE, np.zeros(40, np.int32))
+
+
+@pytest.mark.parametrize("platforms", [["cpu"], ["cpu", "cuda"]])
+def test_an_export_marks_its_results(platforms):
+    def f(places):
+        kernels = (own.options(backend="xla") for own in (weighted, intent.kernel(gathered)))
+        return next(kernels)(np.ones(N, np.float32), TABLE, places), next(kernels)(TABLE, places)
+
+    exported = jax.export.export(jax.jit(f), platforms=platforms)(GOOD)
+    assert_array_equal(exported.call(GOOD), [TABLE[GOOD]] * 2)
+    assert_array_equal(exported.call(with_place(N)), [[np.nan] * N, [-(1 << 31)] * N])
+
+
+def in_cond(is_taken, x, places):
+    return jax.lax.cond(is_taken, lambda: weighted(x, TABLE, places), lambda: x)
+
+
+def in_while(is_taken, x, places):
+    return jax.lax.while_loop(lambda own: own[0], lambda own: (False, weighted(own[1], TABLE, places)), (is_taken, x))[
+        1
+    ]
+
+
+@pytest.mark.parametrize(
+    "mapped",
+    [
+        jax.vmap(in_cond),
+        jax.vmap(in_while),
+        jax.vmap(jax.grad(lambda *own: in_cond(*own).sum(), 1)),
+        jax.grad(lambda *own: jax.vmap(jax.jit(in_cond))(*own).sum(), 1),
+    ],
+    ids=["cond", "while", "vmap of grad", "grad of vmap"],
+)
+def test_vmap_marks_only_the_examples_that_take_a_branch(mapped):
+    places, x = np.stack([GOOD, with_place(99), with_place(99)]), np.ones((3, N), np.float32)
+    assert_array_equal(jax.jit(mapped)(np.array([True, False, True]), x, places), [TABLE[GOOD], x[1], x[2] * np.nan])
+
+
+def test_a_branch_that_is_not_mapped_raises_only_if_it_is_taken():
+    x, f = np.ones(N, np.float32), jax.jit(in_cond)
+    assert_array_equal(f(False, x, with_place(99)), x)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="index 99 is out of bounds"):
+        jax.block_until_ready(f(True, x, with_place(99)))
 
 
 def test_reads_that_are_proved_in_bounds_are_not_checked():

@@ -430,13 +430,19 @@ def test_bad_options(message, options):
 
 
 @pytest.mark.slow
-def test_an_index_out_of_bounds_stops_no_device_alone():
+@KINDS
+def test_an_index_out_of_bounds_stops_no_device_alone(kind):
     @intent.kernel
     def looked_up(table: I.In[I.i32, ("V",)], places: I.In[I.i32, ("N",)], out: I.Out[I.i32, ("N",)]):
         out[:] = table[places[:]]
 
-    table, places = np.arange(8, dtype=np.int32), *spread(LINE, P("x"), np.int32([1, 2, 3, 8]))
-    for kernel in looked_up, looked_up.options(mesh=LINE, shard={"N": "x"}):
+    mesh, table = mesh_of(kind, x=4), np.arange(8, dtype=np.int32)
+    good, bad = spread(mesh, P("x"), np.int32([1, 2, 3, 4]), np.int32([1, 2, 3, 8]))
+    plan = intent.parse_plan(str(looked_up.lower(table, np.int32([1, 2, 3, 4]))))
+    for kernel in looked_up, looked_up.options(mesh=mesh, shard={"N": "x"}), plan:
         with pytest.raises(intent.IntentError, match="index 8 is out of bounds"):
-            kernel(table, places)
-        assert jax.jit(lambda places: kernel(table, places).sum())(places) == 6
+            kernel(table, bad)
+        least = jax.jit(lambda places: kernel(table, places).min())
+        assert (least(good), least(bad)) == (1, -(1 << 31))
+    by_hand = jax.jit(jax.shard_map(lambda own: looked_up(table, own), mesh=mesh, in_specs=P("x"), out_specs=P("x")))
+    assert by_hand(bad).tolist() == [1, 2, 3, -(1 << 31)]
