@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from jax._src.config import explicit_x64_dtypes
 from jax._src.core import trace_ctx
 from jax._src.xla_bridge import backends_are_initialized
 from jax.core import ShapedArray, Tracer, eval_jaxpr
@@ -17,8 +18,9 @@ from jax.interpreters import ad, batching, mlir
 
 __all__ = [
     "ClosedJaxpr", "Jaxpr", "JaxprEqn", "Literal", "Primitive", "ShapedArray", "Tracer", "Var", "ad",
-    "backends_are_initialized", "batching", "eval_jaxpr", "is_in_branch", "jaxpr_as_fun", "jaxprs_in_params", "mlir",
-    "register_backend_cache", "scan_counts", "source_info_util", "stablehlo", "written_rule",
+    "backends_are_initialized", "batching", "eval_jaxpr", "explicit_x64_dtypes", "is_in_branch", "jaxpr_as_fun",
+    "jaxprs_in_params", "mlir", "register_backend_cache", "scan_counts", "source_info_util", "stablehlo",
+    "written_rule",
 ]  # fmt: skip
 
 

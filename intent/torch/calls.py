@@ -25,7 +25,7 @@ from intent.tracing.tensor import has_x64
 from intent.tracing.tracebacks import user_frames
 from lowering.errors import IntentError
 from lowering.ir.types import I32, U32
-from lowering.jax_internals import Tracer
+from lowering.jax_internals import Tracer, explicit_x64_dtypes
 
 _SINGLE = {np.dtype(np.float64): np.float32, np.dtype(np.complex128): np.complex64}
 _SHORT = {np.dtype(np.int64): np.int32, np.dtype(np.uint64): np.uint32}
@@ -107,12 +107,32 @@ def traced(
 
     if has_doubles or not any(own.dtype in _SHORT for own in types):
         return attempt(types, has_doubles)
+
+    def by_default() -> tuple[Program, Outline] | None:
+        """In JAX's default mode. None if the function asks for 64 bits, or fails in any of JAX's many ways."""
+        with contextlib.suppress(Exception), explicit_x64_dtypes("error"):
+            return attempt([own.update(dtype=_SHORT.get(own.dtype, own.dtype)) for own in types], False)
+        return None
+
     try:
-        return attempt(types, True)
-    except Exception as error:  # it may be written for JAX's default types, and JAX's errors are of many kinds
-        with contextlib.suppress(Exception):
-            found = attempt([jax.ShapeDtypeStruct(own.shape, _SHORT.get(own.dtype, own.dtype)) for own in types], False)
-            if found[0].narrows_exactly():
-                return found
+        long = attempt(types, True)
+    except Exception as error:  # it may be written for JAX's default types
+        if (short := by_default()) and not short[0].computing(32):
+            return short
+        if short:
             error.add_note("64-bit integers put this call in JAX's x64 mode. If 32 bits are enough, pass tensor.int()")
         raise
+    changes = long[0].changes_by_x64()
+    if not changes.of_anything or (short := by_default()) is None:
+        return long
+    # In the default mode's trace, the function's own casts to 32 bits leave no sign.
+    cast, grown = long[0].computing(32), long[0].computing(64)
+    if cast.isdisjoint(grown) and (program := short[0].widened(cast, changes.long_results)):
+        return program, short[1]
+    if changes.of_draws:
+        raise IntentError(
+            f"the function computes integers from {inputs[min(cast | grown, default=0)].name}, which only JAX's "
+            "x64 mode keeps exact there, and that mode would change its random draws: "
+            "pass tensor.int(), or give each draw a dtype of 32 bits"
+        )
+    return long

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -15,11 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from intent.importing.graph import Graph
 from intent.runtime.keys import matmul_precision
 from intent.torch.exchange import Form, as_array, as_tensor, has_dtype, jax_device, jax_dtype, narrowed, torch_dtype
 from intent.torch.fingerprints import fingerprint
 from intent.torch.forks import refuse_if_forked
-from intent.torch.widths import may_overflow
+from intent.torch.widths import LONG, Changes, NotWidened, may_compute, widened
 from intent.tracing.tensor import has_x64
 from intent.tracing.tracebacks import user_frames
 from lowering.errors import IntentError
@@ -145,11 +147,42 @@ class Program:
     def computes_as(self, other: Program) -> bool:
         return self._keyed == other._keyed and all(map(_are_equal, self.captured, other.captured))
 
-    def narrows_exactly(self) -> bool:
-        """Whether it loses nothing by taking 64-bit integers that fit as 32-bit ones."""
-        jaxpr = self._keyed.jaxpr
-        taken = zip(reversed(jaxpr.invars), reversed(self.inputs))
-        return not may_overflow(jaxpr, [own for own, (_, form) in taken if form.dtype in (torch.int64, torch.uint64)])
+    def _long_inputs(self) -> dict[int, Any]:
+        """The variables that take tensors of 64-bit integers, by their places."""
+        variables = self._keyed.jaxpr.invars[len(self._keyed.jaxpr.invars) - len(self.inputs) :]
+        return {k: variables[k] for k, own in enumerate(self.inputs) if own.form.dtype in (torch.int64, torch.uint64)}
+
+    def computing(self, bits: int) -> frozenset[int]:
+        """The inputs of 64-bit integers from which it may compute new ones of so many bits."""
+        inputs = self._long_inputs().items()
+        found = (k for k, x in inputs if may_compute(self._keyed.jaxpr, [x], bits))
+        return self._remembered(("computing", bits), lambda: frozenset(found))
+
+    def changes_by_x64(self) -> Changes:
+        return self._remembered("changes", lambda: Changes.of(self._keyed.jaxpr, self._long_inputs().values()))
+
+    def widened(self, cast: frozenset[int], long_results: Places) -> Program | None:
+        """Of one that takes 64-bit integers as 32-bit ones: the same, but exact in all inputs but those that the
+        function has `cast` itself. None if that cannot be done."""
+
+        def make() -> Program | None:
+            known = [*self.captured, *self._types]
+            graph = Graph.of(jax.make_jaxpr(functools.partial(_evaluated, self._keyed.jaxpr))(*known))
+
+            def function(*arrays: Any) -> list[Any]:
+                results = enumerate(map(jnp.asarray, widened(graph, arrays)))
+                return [x.astype(LONG.get(x.dtype, x.dtype)) if k in long_results else x for k, x in results]
+
+            for wanted in (self._long_inputs().keys(), self.computing(32)):
+                places = tuple(wanted - cast)
+                longs = [x.update(dtype=LONG.get(x.dtype, x.dtype)) for x in _picked(self._types, places)]
+                types = _replaced(self._types, places, longs)
+                with contextlib.suppress(NotWidened), jax.enable_x64(True):
+                    return Program.traced(function, [*self.captured, *types], self.inputs)
+            return None
+
+        found = self._remembered(("widened", cast, long_results), make)
+        return found and found._with(self.captured)
 
     def device_of(self, tensors: Tensors) -> torch.device:
         """Checks them too, since a recorded graph may be given any tensors."""

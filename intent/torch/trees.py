@@ -6,6 +6,7 @@ anew. It is made of plain tuples, by code that `torch.compile` can trace.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import types
 from collections.abc import Iterator, Sequence
@@ -32,6 +33,20 @@ def _sequence(kind: Any, keys: Any, values: list[Any]) -> Any:
 
 def _dictionary(_: None, keys: Any, values: list[Any]) -> Any:
     return dict(zip(keys, values))
+
+
+def _own_dictionary(context: Any, keys: Any, values: list[Any]) -> Any:
+    """Of a subclass. As for a record, neither its constructor nor its `__setitem__` is run."""
+    kind, count, is_its_attributes = context
+    base: Any = collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict
+    made = base.__new__(kind)
+    for key, value in zip(keys[:count], values):
+        base.__setitem__(made, key, value)
+    for name, value in zip(keys[count:], values[count:]):
+        object.__setattr__(made, name, value)
+    if is_its_attributes:
+        object.__setattr__(made, "__dict__", made)
+    return made
 
 
 def _record(kind: type, keys: Any, values: list[Any]) -> Any:
@@ -73,6 +88,11 @@ def _has_dictionary(kind: type) -> bool:
     return kind.__dictoffset__ != 0
 
 
+def _attributes(tree: Any) -> tuple[str, ...]:
+    factory = ("default_factory",) if isinstance(tree, collections.defaultdict) else ()
+    return *factory, *_slots(type(tree)), *(attribute_names(tree) if _has_dictionary(type(tree)) else ())
+
+
 def _opened(tree: Any, is_compiled: bool) -> tuple[Any, Any, Sequence[Any], Sequence[Any]] | None:
     """How to build a node again, and its keys and branches."""
     if isinstance(tree, _PLAIN):
@@ -88,10 +108,15 @@ def _opened(tree: Any, is_compiled: bool) -> tuple[Any, Any, Sequence[Any], Sequ
         paths, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda branch: branch is not tree)
         keys = [getattr(path[0], "name", place) for place, (path, _) in enumerate(paths)]
         return _node_of_jax, structure, keys, [branch for _, branch in paths]
-    if isinstance(tree, dict):
+    if kind is dict:
         return _dictionary, None, list(tree), list(tree.values())
+    if isinstance(tree, dict):
+        is_its_attributes = _has_dictionary(kind) and tree.__dict__ is tree
+        names = () if is_its_attributes else _attributes(tree)
+        branches = [*tree.values(), *[getattr(tree, name) for name in names]]
+        return _own_dictionary, (kind, len(tree), is_its_attributes), [*tree, *names], branches
     if _is_record(kind):
-        names = (*_slots(kind), *(attribute_names(tree) if _has_dictionary(kind) else ()))
+        names = _attributes(tree)
         return _record, kind, names, [getattr(tree, name) for name in names]
     return None
 
@@ -123,5 +148,6 @@ def paths(outline: Outline, name: str) -> list[str]:
     build, _, keys, branches = outline
     if build is None:
         return [name]
-    steps = [f".{key}" if isinstance(key, str) and build is not _dictionary else f"[{key!r}]" for key in keys]
+    has_items = build in (_dictionary, _own_dictionary)
+    steps = [f".{key}" if isinstance(key, str) and not has_items else f"[{key!r}]" for key in keys]
     return [path for step, branch in zip(steps, branches) for path in paths(branch, name + step)]

@@ -256,6 +256,49 @@ def test_a_result_that_is_no_pytree():
         wrap(lambda x: [Box(x)])(torch.ones(()))
 
 
+class Batch(dict):
+    def __init__(self, x, scale):
+        super().__init__(x=x)
+        self.scale = scale
+
+    def scaled(self):
+        return self["x"] * self.scale
+
+
+class Ordered(collections.OrderedDict):
+    pass
+
+
+class Defaults(collections.defaultdict):
+    pass
+
+
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+def test_a_subclass_of_dict_keeps_its_type_and_its_attributes(mode):
+    x, scale = torch.arange(3.0), torch.tensor(2.0)
+    found = mode(wrap(lambda batch: Batch(batch.scaled(), 5)))(Batch(x, scale))
+    assert type(found) is Batch
+    assert_close(found.scaled(), 10 * x)
+
+
+@pytest.mark.parametrize(
+    "make, use",
+    [
+        (lambda x: Ordered(b=x, a=-x), lambda own: own.popitem(last=False)[1]),
+        (lambda x: Defaults(float, x=x), lambda own: own["x"] + own["absent"]),
+        (lambda x: Attributes(x=x), lambda own: own.x),
+    ],
+)
+def test_other_subclasses_of_dict(make, use, mode):
+    x = torch.arange(3.0)
+    assert_close((mode(wrap(use))(make(x)), use(wrap(make)(x))), (x, x))
+
+
 def test_one_wrapped_function_calls_another():
     assert wrap(lambda x: squared(x) + 1)(torch.tensor(3.0)).item() == 10
 

@@ -40,3 +40,56 @@ def test_integers_that_might_overflow_are_not_narrowed(grown):
     function = wrap(lambda x, places, counts: (taken(x, places), grown(counts)))
     with pytest.raises(IntentError, match=r"(?s)'places' must be i32.*x64 mode"):
         function(torch.ones(5), torch.tensor([0]), torch.tensor([(1 << 31) - 1] * 2))
+
+
+KEY = jax.random.key(0)
+
+
+def noise():
+    return jax.random.normal(KEY, (3,))
+
+
+AS_IN_JAX = {
+    "a draw": lambda x, places: x[places] + noise(),
+    "dropout": lambda x, places: jax.jit(lambda: x[places // 2 + 1] * jax.random.bernoulli(KEY, 0.5, (3,)))(),
+    "drawn integers": lambda x, places: x[places] * jax.random.randint(KEY, (3,), 0, 999),
+    "a negative seed": lambda x, places: x[places] + jax.random.normal(jax.random.key(-1), (3,), np.float32),
+    "a seed": lambda x, places: x[:3] * jax.random.uniform(jax.random.fold_in(jax.random.key(places[0]), places[1])),
+    "a kernel": lambda x, places: taken(x, places.astype(np.int32)) + noise(),
+    "a cast that wraps": lambda x, places: taken(x, places.astype(np.int32) * (1 << 30) % 5) + noise(),
+    "a loop": lambda x, places: jax.lax.map(lambda at: x[at], places) + noise(),
+    "default floats": lambda x, places: x[places] + (jnp.ones(3) + 1e-9 - 1) * 1e9,
+    "a scatter": lambda x, places: x.at[places + 1].add(noise()),
+    "a slice": lambda x, places: jax.lax.dynamic_slice(x[None], (0, places[1] + 1), (1, 3)) + noise(),
+    "sorting": lambda x, places: x[jnp.argsort(-places) + jnp.cumsum(places) % 2] * jax.nn.relu(noise()),
+    "one hot": lambda x, places: jax.nn.one_hot(places - 1, 5) @ x + jnp.take_along_axis(x, places, 0) * noise(),
+}
+
+
+@pytest.mark.parametrize("name", AS_IN_JAX)
+def test_long_integers_change_no_draw_and_no_default(name):
+    function, x, places = AS_IN_JAX[name], torch.arange(5.0, requires_grad=True), torch.tensor([3, 1, 3])
+    found = wrap(function)(x, places)
+    expected, pull_back = jax.vjp(lambda x: function(x, jnp.array([3, 1, 3])), jnp.arange(5.0))
+    assert_close(found, torch.tensor(np.array(expected)))
+    assert_close(torch.autograd.grad(found.sum(), x)[0], torch.tensor(np.array(pull_back(jnp.ones_like(expected))[0])))
+
+
+def test_long_integers_are_exact_beside_draws(mode):
+    function = wrap(lambda n: (n, n.sum() * 3 + jnp.arange(2), n > 5, jnp.arange(2), noise()))
+    n = torch.tensor([1 << 40, 1])
+    expected = n, n.sum() * 3 + torch.arange(2), n > 5, torch.arange(2).int(), torch.tensor(np.array(noise()))
+    assert_close(mode(function)(n), expected)
+
+
+def test_a_function_that_names_a_type_of_64_bits_gets_it():
+    found = wrap(lambda n: (n.astype(np.float64) + 0.5 - (1 << 30)) * jnp.ones(1))(torch.tensor([1 << 30]))
+    assert found.tolist() == [0.5]
+
+
+@pytest.mark.parametrize(
+    "computed", [lambda n: jax.lax.map(lambda own: own * own, n), lambda n: (n * n).astype(np.int32) * 99991]
+)
+def test_draws_that_would_change_are_refused(computed):
+    with pytest.raises(IntentError, match=r"computes integers from 'n'.*random draws"):
+        wrap(lambda x, n: (computed(n), noise()))(torch.ones(1), torch.tensor([1 << 20]))
