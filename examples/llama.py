@@ -142,13 +142,19 @@ def read_sizes(config: dict[str, Any]) -> Sizes:
     )
 
 
+def full_name(name: str) -> str:
+    """As `transformers` does, it takes the prefix `model.` where that is missing, or is there once too often."""
+    bare = name.removeprefix("model.").removeprefix("model.")
+    return bare if bare.startswith("lm_head.") else f"model.{bare}"
+
+
 def read_checkpoint(folder: pathlib.Path) -> tuple[dict[str, Any], Sizes, dict[str, np.ndarray]]:
     with reading(folder / "config.json") as path:
         config = json.loads(path.read_bytes())
         sizes, files, stored = read_sizes(config), weight_files(folder, config), {}
     for path in files:
         with reading(path):
-            stored |= load_file(path)
+            stored |= {full_name(name): array for name, array in load_file(path).items()}
     return config, sizes, stored
 
 

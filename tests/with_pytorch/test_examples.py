@@ -83,10 +83,10 @@ def changed(folder, **settings):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
 
 
-def written(folder, file, without=(), **settings):
+def written(folder, file, without=(), named=str, **settings):
     """Another model, as one file beside the shards."""
     stored = {name: -x for path in folder.glob("model-*") for name, x in load_file(path).items() if name not in without}
-    save_file(stored, folder / file, {"format": "pt"})
+    save_file({named(name): x for name, x in stored.items()}, folder / file, {"format": "pt"})
     changed(folder, **settings)
 
 
@@ -94,6 +94,8 @@ LAYOUTS = {
     "a stale shard": lambda folder: written(folder, "model-00009-of-00009.safetensors"),
     "one file beside an index": lambda folder: written(folder, "model.safetensors"),
     "a named file": lambda folder: written(folder, "own.safetensors", transformers_weights="own.safetensors"),
+    "no prefix": lambda folder: written(folder, "model.safetensors", named=lambda name: name.removeprefix("model.")),
+    "one prefix more": lambda folder: written(folder, "model.safetensors", named="model.{}".format),
     "tied, with both tables": lambda folder: changed(folder, tie_word_embeddings=True),
     "tied, with a head": lambda folder: written(folder, "model.safetensors", [EMBEDDING], tie_word_embeddings=True),
     "tied, with no head": lambda folder: written(folder, "model.safetensors", [HEAD], tie_word_embeddings=True),
