@@ -20,6 +20,10 @@ _SUMS = frozenset({"dot_general", "reduce_sum", "reduce_prod", "cumsum", "cumpro
 _JUMPS = frozenset({"sign", "floor", "ceil", "round", "rem", "sort", "top_k", "approx_top_k"})
 _NESTING = frozenset({"scan", "while", "cond", "remat2", "checkpoint", "shard_map", "jit"})
 _CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
+_MOVING = frozenset({
+    "broadcast_in_dim", "copy", "dynamic_slice", "gather", "name", "pvary", "reshape", "rev", "sharding_constraint",
+    "slice", "squeeze", "stop_gradient", "transpose",
+})  # fmt: skip
 _EDGES = {"sqrt": 0, "rsqrt": 0, "cbrt": 0, "log": 0, "log1p": 0, "pow": 0, "integer_pow": 0, "div": 1}
 """The operand that a difference can bring to the end of a function's domain, or to a pole."""
 _ENDING_AT_ONE = frozenset({"asin", "acos", "acosh", "atanh"})
@@ -213,8 +217,22 @@ class Ties(_Meetings):
         """All that are compared with themselves."""
 
 
+def _described(equation: Equation, operands: Sequence[Hashable]) -> Hashable:
+    """What it does to each element, in whatever layout."""
+    params, shapes = equation.params, [x.shape for x in equation.operands]
+    if equation.name == "dot_general":
+        summed, batch = params["dimension_numbers"]
+        are_matrices = all(len(shape) > len(summed[0]) + len(batch[0]) for shape in shapes)
+        return frozenset(operands), math.prod(shapes[0][axis] for axis in summed[0]), are_matrices
+    if "axes" in params and equation.name in _SUMS:
+        return *operands, tuple((axis - len(shapes[0]), shapes[0][axis]) for axis in params["axes"])
+    # Each call of a custom function has bodies of its own.
+    steps = tuple(own.primitive for body in jaxprs_in_params(params) for own in body.eqns)
+    return *operands, steps or tuple(own if isinstance(own, Hashable) else id(own) for own in params.values())
+
+
 def _numbered(graph: Graph) -> Iterator[tuple[Equation, int]]:
-    """Equations that may be equal get one number."""
+    """Equations that may share elements get one number, as `x @ y.T` and `y @ x[:9].T` do."""
     numbers: dict[Hashable, int] = {}
     names: dict[Value, Hashable] = {}
 
@@ -222,9 +240,12 @@ def _numbered(graph: Graph) -> Iterator[tuple[Equation, int]]:
         return names.get(x, x) if x.known is None else id(x.known) if x.number is None else repr(x.number)
 
     for equation in graph.equations:
-        # Each call of a custom function has bodies of its own.
-        steps = tuple(own.primitive for body in jaxprs_in_params(equation.params) for own in body.eqns)
-        params = steps or tuple(own if isinstance(own, Hashable) else id(own) for own in equation.params.values())
-        number = numbers.setdefault((equation.name, params, *map(name, equation.operands)), len(numbers))
-        names.update((result, (number, k)) for k, result in enumerate(equation.results))
+        operands = list(map(name, equation.operands))
+        number = numbers.setdefault((equation.name, _described(equation, operands)), len(numbers))
+        if equation.name in _MOVING and not equation.params.get("step"):  # a scan's later steps take other parts
+            names[equation.results[0]] = operands[0]
+        elif equation.name == "select_n" and len(set(operands[1:])) == 1:  # as `vmap` guards the operands of a branch
+            names[equation.results[0]] = operands[1]
+        else:
+            names.update((result, (number, k)) for k, result in enumerate(equation.results))
         yield equation, number

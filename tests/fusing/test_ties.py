@@ -168,6 +168,40 @@ def test_a_sum_meets_itself_by_other_ways_through_bodies(f):
     stays_with_xla(f)
 
 
+def unit(x):
+    return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
+
+
+def in_chunks(x, y):
+    x = jnp.tile(x, (2, 1))
+    return hits(unit(x), y, lax.map(lambda part: top_of(unit(part), y), x.reshape(2, N, -1)).ravel())
+
+
+SPELLINGS = {
+    "swapped": lambda x, y: hits(x, y, jax.checkpoint(lambda: (y @ x.T).max(0))()),
+    "einsum": lambda x, y: hits(x, y, jnp.einsum("id,jd->ij", x, y).max(1)),
+    "detached": lambda x, y: hits(x, y, top_of(lax.stop_gradient(x), y)),
+    "some rows": lambda x, y: hits(x[:256], y, top_of(x, y)[:256]),
+    "in chunks": in_chunks,
+    "mapped cond": lambda x, y: jax.vmap(lambda x: hits(x, y, BODIES["cond"](top_of, x, y)))(jnp.stack([x, y])),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_product_that_is_spelt_in_two_ways_is_one_sum(name):
+    x, y = normal((N, 100), (N, 100))
+    fused = intent.fuse(SPELLINGS[name])
+    assert not fused.explain(x, y).plans
+    np.testing.assert_array_equal(fused(x, y), jax.jit(SPELLINGS[name])(x, y))
+
+
+def best_chunk(x, y):
+    def step(best, part):
+        return jnp.maximum(best, top := top_of(x, part)), top > best
+
+    return lax.scan(step, jnp.zeros(N), jnp.stack([y, -y]))
+
+
 def settled(x, y):
     """An iteration that compares each step with the last."""
     k = jnp.exp(x @ y.T / 32)
@@ -183,6 +217,7 @@ def settled(x, y):
     "f",
     [
         settled,
+        best_chunk,
         lambda x, y: jax.checkpoint(lambda s: is_top(s) @ V)(x @ y.T),
         lambda x, y: is_top(jax.checkpoint(lambda: jax.nn.softmax(x @ y.T) @ V)()),
         lambda x, y: jax.checkpoint(hits)(x, y, top_of(x, 2 * y)),
