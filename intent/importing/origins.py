@@ -37,7 +37,7 @@ def _contents(cell: types.CellType) -> tuple[Any, ...]:
 
 def _key(value: Any, seen: dict[Itself, int]) -> Hashable:
     if isinstance(value, numbers.Number | str | types.NoneType):
-        return type(value), repr(value)
+        return type(value).__name__, repr(value)
     if type(value) is tuple:
         return tuple([_key(part, seen) for part in value])
     if Itself(value) in seen:
@@ -47,9 +47,9 @@ def _key(value: Any, seen: dict[Itself, int]) -> Hashable:
         held = *map(_contents, value.__closure__ or ()), value.__defaults__, *(value.__kwdefaults__ or {}).items()
         return _key((value.__code__, value.__globals__, *held), seen)
     if isinstance(value, functools.partial):
-        return type(value), _key((value.func, value.args, *value.keywords.items()), seen)
+        return "partial", _key((value.func, value.args, *value.keywords.items()), seen)
     if isinstance(value, jax.custom_jvp):
-        return type(value), _key((value.fun, value.jvp, value.nondiff_argnums), seen)
+        return "custom_jvp", _key((value.fun, value.jvp, value.nondiff_argnums), seen)
     return Itself(value)
 
 

@@ -207,7 +207,7 @@ class Ties(_Meetings):
         if is_parted:
             exposed = self.exposed | _union(self.sources[x] for x in graph.outputs)
             parted = {x.maker for x, bit in self.bits.items() if bit & exposed}
-            parted |= set(filter(_has_own_kernels, graph.equations))
+            parted |= {own for own in graph.equations if _has_own_kernels(own)}
         else:
             parted = {*_parted(graph)}
         self.parted = {value for own in graph.equations if own in parted for value in own.results}

@@ -116,7 +116,7 @@ class Call:
             elif written and self.options.backend in (None, "native", "xla") and not self.options.interpret:
                 check = index_check(written)
         options = Options(backend="xla" if self.options.backend == "xla" else None)
-        return check and Checker(check, Call(check.program, options))
+        return None if check is None else Checker(check, Call(check.program, options))
 
     @functools.cached_property
     def checker(self) -> Checker | None:
