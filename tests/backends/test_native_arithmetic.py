@@ -10,6 +10,7 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from backends.instructions import assembly
 
 from lowering import ops
 from lowering.backends.native import engine
@@ -312,7 +313,7 @@ def test_extremes_that_ignore_nan_are_right_without_it(cpu):
 def test_everything_compiles_for_neon_without_support_routines():
     cases = [case for group in GROUPS.values() for case in group]
     cases += cases_of({op: 1 + (op == "pow") for op in ULPS}, FLOATS)
-    code = engine.assembly(stage_text(CPUS["neon"], cases, [64] * len(cases)), CPUS["neon"])
+    code = assembly(stage_text(CPUS["neon"], cases, [64] * len(cases)), CPUS["neon"])
     assert all(instruction in code for instruction in ("fmla", "fcvtl", "fcvtn", "fmax"))
     assert set(re.findall(r"\bbl\s+(\w+)", code)) <= {*ULPS, "fmod", "fmodf", "sinf", "cosf"}
 
@@ -326,5 +327,5 @@ def test_the_inner_loop_of_softmax_is_short(name, op, most):
     a, b = (Value(text, "float", cpu.vector_bytes // 4) for text in ("%a", "%b"))
     f = Function(f"{a.type} @stage({a}, {b})")
     f.line(f"ret {apply(f, cpu, OPS[op], [a, b] if op == 'maximum' else [a], F32, F32)}")
-    instructions = re.findall(r"^\t([a-z]\w+)\t", engine.assembly(f.text(), cpu), re.MULTILINE)
+    instructions = re.findall(r"^\t([a-z]\w+)\t", assembly(f.text(), cpu), re.MULTILINE)
     assert 0 < sum(not word.startswith(("vmov", "vbroadcast", "vxor")) for word in instructions) <= most

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from backends.instructions import assembly
 from numpy.testing import assert_array_equal
 
 import intent
 import intent.language as I
-from lowering.backends.native import backend, engine
+from lowering.backends.native import backend
 from lowering.backends.native.denormals import makes_denormals
 from lowering.cpus import CPUS
 
@@ -55,7 +56,7 @@ def test_a_mantissa_under_a_fixed_exponent_needs_no_change_of_mode():
 @pytest.mark.parametrize("target", CPUS)
 def test_every_processor_changes_its_mode(target):
     ((_, code),) = backend.code(decode.options(target=target).lower(CODES.astype(np.int32), I.f32).program)
-    text = engine.assembly(code.text, CPUS[target]).lower()
+    text = assembly(code.text, CPUS[target]).lower()
     assert text.count("ldmxcsr") + text.count("msr\tfpcr") == 2
 
 

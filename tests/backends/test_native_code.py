@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from backends.instructions import assembly
 
 import intent
 import intent.language as I
@@ -40,8 +41,8 @@ def check_product(kernel, arrays):
     np.testing.assert_array_equal(kernel(*arrays), np.stack([a @ b, a @ c.T]))
 
 
-def assembly(plan, target):
-    return "".join(engine.assembly(code.text, CPUS[target]) for _, code in backend.code(plan.program))
+def instructions(plan, target):
+    return "".join(assembly(code.text, CPUS[target]) for _, code in backend.code(plan.program))
 
 
 @pytest.mark.parametrize("target", RUNNABLE)
@@ -86,7 +87,7 @@ def test_packed_operands_are_right_without_the_instruction(dtype, kind, monkeypa
 @pytest.mark.slow
 def test_narrow_products_use_the_dot_instructions(dtype, target, instruction):
     plan = product.options(target=target).lower(*product_operands(dtype))
-    assert instruction in assembly(plan, target)
+    assert instruction in instructions(plan, target)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +97,7 @@ def test_narrow_products_use_the_dot_instructions(dtype, target, instruction):
 @pytest.mark.slow
 def test_cross_compiled_code_is_vector_code(target, pattern):
     plan = attention.options(target=target).lower(*normal(*[(1, 1, 200, 64)] * 3, dtype=np.float16), 0.1, True)
-    assert len(re.findall(pattern, assembly(plan, target))) > 48
+    assert len(re.findall(pattern, instructions(plan, target))) > 48
 
 
 def test_accesses_out_of_bounds_touch_nothing():

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from backends.instructions import assembly
 
 from lowering.backends.native import engine, launcher, peak
 from lowering.backends.native.launcher import launch
@@ -232,13 +233,13 @@ def test_code_for_another_processor_is_not_run(cpu):
 @pytest.mark.parametrize(("name", "register"), [("sse4", "xmm"), ("avx2", "ymm"), ("avx512", "zmm"), ("neon", ".4s")])
 def test_the_widest_registers_are_used(name, register):
     body = "%a = load <16 x float>, ptr %x\n%b = fmul <16 x float> %a, %a\nstore <16 x float> %b, ptr %x"
-    lines = engine.assembly(stage("x", body), CPUS[name]).splitlines()
+    lines = assembly(stage("x", body), CPUS[name]).splitlines()
     products = [line for line in lines if "mul" in line]
     assert len(products) == 64 // CPUS[name].vector_bytes and all(register in line for line in products)
 
 
 def test_the_launcher_compiles_for_the_other_architecture():
-    assert "intent_launch:" in engine.assembly(launcher.runtime_text(FOREIGN), FOREIGN)
+    assert "intent_launch:" in assembly(launcher.runtime_text(FOREIGN), FOREIGN)
 
 
 def test_the_peaks_are_measured():

@@ -9,10 +9,10 @@ import numpy as np
 from fuzz import interpreter
 from fuzz.kernels import define
 from fuzz.oracle import FORWARD, SECOND, VALUES, assert_agrees, assert_close, direction
+from passes.accesses import verify_rewrite
 from passes.machines import MANY_WORKERS, TINY_UNIT, VECTORS, changed
 
 from intent.language import reductions, regions
-from lowering.analysis.effects import verify_rewrite
 from lowering.analysis.verifier import verify, verify_plan
 from lowering.backends import reference
 from lowering.backends.gpu.passes import operands, slabs, speculate

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from fuzz import interpreter
+from passes.accesses import verify_rewrite
 from passes.machines import FOR_MATRIX_UNITS, GPU_PASSES, changed, processor, with_passes
 
 import intent
 import intent.language as I
-from lowering.analysis.effects import verify_rewrite
 from lowering.analysis.verifier import verify
 from lowering.backends import reference
 from lowering.backends.xla import target as xla

@@ -4,11 +4,11 @@ import jax
 import numpy as np
 import pytest
 from passes import styles
+from passes.accesses import verify_rewrite
 from passes.machines import processor
 from passes.styles import STYLES
 
 from lowering import cpus
-from lowering.analysis.effects import verify_rewrite
 from lowering.analysis.verifier import verify
 from lowering.backends import reference
 from lowering.options import Options

@@ -4,11 +4,11 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from passes.accesses import verify_rewrite
 
 import intent
 import intent.language as I
 from lowering import build
-from lowering.analysis.effects import verify_rewrite
 from lowering.ir.nodes import Program
 
 BACKENDS = pytest.mark.parametrize("backend", ["native", "xla"])

@@ -101,13 +101,6 @@ def _optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     return module
 
 
-def assembly(text: str, cpu: Cpu) -> str:
-    """The instructions that `text` becomes. The host need not be able to run them."""
-    with _LOCK:
-        machine = _machine(cpu)
-        return str(machine.emit_assembly(_optimized(text, machine)))
-
-
 def _object_code(text: str, cpu: Cpu) -> bytes:
     machine = _machine(cpu)
     own_source = (resources.files(__package__) / "engine.py").read_text(encoding="utf-8")

@@ -1,0 +1,10 @@
+"""The machine code of LLVM text, for reading."""
+
+from lowering.backends.native import engine
+
+
+def assembly(text, cpu):
+    """The instructions that `text` becomes. The host need not be able to run them."""
+    with engine._LOCK:
+        machine = engine._machine(cpu)
+        return str(machine.emit_assembly(engine._optimized(text, machine)))
