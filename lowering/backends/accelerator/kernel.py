@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -57,12 +58,12 @@ class StageKernel(Evaluator):
     """A target supplies `arrays`, its matrix unit, and `memory`."""
 
     def __init__(self, arrays: Arrays, unit: Unit, launch: Launch) -> None:
-        super().__init__(None)
+        super().__init__()
         self.arrays, self.unit, self.exact = arrays, unit, launch.exact
 
+    @abstractmethod
     def memory(self, node: Node) -> Memory:
         """Of a `load` or a `store`."""
-        raise NotImplementedError
 
     def narrowed(self, node: Node, x: Array) -> Array:
         return self.arrays.resized(x, _is_wide(node)) if node.dtype is INDEX else x

@@ -35,8 +35,7 @@ def operations(plan: Program) -> Region:
 
 
 def _after(body: Region, memory: Mapping[Buffer, Array], exact: bool, is_for_cpu: bool) -> dict[Buffer, Array]:
-    evaluator = Operations(exact) if is_for_cpu else Slices(exact, free_to_fuse(body))
-    evaluator.state = dict(memory)
+    evaluator = Operations(memory, exact) if is_for_cpu else Slices(memory, exact, free_to_fuse(body))
     evaluator.run(place(body), ())
     return evaluator.state
 
@@ -58,9 +57,7 @@ def run_stage(stage: Node, memory: Mapping[Buffer, Array], exact: bool) -> dict[
 
 def scalars(nodes: Sequence[Node], memory: Mapping[Buffer, Array]) -> list[Array]:
     """Some scalars that need no loop, in their full width."""
-    evaluator = Operations(exact=False)
-    evaluator.state = dict(memory)
-    return list(map(evaluator.passed, nodes))
+    return list(map(Operations(memory).passed, nodes))
 
 
 def _fits(plan: Program) -> bool:

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from lowering import build, ops
-from lowering.analysis.placement import Step
+from lowering.analysis.placement import Block, Step
 from lowering.backends.evaluator import Array, Evaluator, is_product, rounded_alone
-from lowering.ir.intervals import bounds
+from lowering.ir.intervals import bounds, fits_32_bits
 from lowering.ir.nodes import Node, buffer_of, buffers, constant, postorder
 from lowering.ir.shapes import varying
-from lowering.ir.types import BF16
+from lowering.ir.types import BF16, INDEX, Buffer
 from lowering.ops.access import access, access_shape
+from lowering.ops.contraction import labels
 from lowering.simplify.linear import affine
 
 _SCATTERS = {
@@ -39,6 +42,11 @@ class _Window:
     batch: list[int]
     """The other dimensions of the access, along which the start changes."""
     inside: Array | None
+
+
+def _array_type(node: Node) -> np.dtype[Any]:
+    """An index that fits 32 bits is held in them."""
+    return np.dtype(np.int32) if node.dtype is INDEX and fits_32_bits(node) else node.dtype.numpy
 
 
 def _behind_a_branch(x: Array) -> Array:
@@ -65,14 +73,46 @@ def _reads_its_target(write: Node) -> bool:
 
 
 class Operations(Evaluator):
-    def __init__(self, exact: bool, free_to_fuse: Container[Node] = ()) -> None:
-        super().__init__(lax.Precision.HIGHEST if exact else None)
+    def __init__(self, memory: Mapping[Buffer, Array], exact: bool = False, free_to_fuse: Container[Node] = ()) -> None:
+        super().__init__()
+        self.state = dict(memory)
+        """Buffers are values, and so must be carried through the control flow that writes them."""
+        self.precision = lax.Precision.HIGHEST if exact else None
         self.free_to_fuse = free_to_fuse
         """The additions that may become multiply-adds."""
 
     def by_platform(self, on_cpu: Callable[[], Array], elsewhere: Callable[[], Array]) -> Array:
         """For the faults that XLA has only on a CPU."""
         return on_cpu()
+
+    def passed(self, node: Node) -> Array:
+        return self.value(node).astype(node.dtype.numpy)
+
+    def received(self, node: Node, x: Array) -> Array:
+        return jnp.asarray(x).astype(_array_type(node))
+
+    def compute(self, node: Node) -> Array:
+        match node.op:
+            case ops.Const():
+                return jnp.asarray(node.op.value, _array_type(node))
+            case ops.Result():
+                return self.values[node.args[0]][node.op.index]
+            case ops.Access():
+                return self.access(node)
+            case ops.Contract():
+                return self.contract(node, *map(self.value, node.args[:2]))
+        args = [self.value(arg) for arg in node.args]
+        if any(arg.dtype is INDEX for arg in node.args):
+            wide = np.result_type(*(_array_type(own) for own in (node, *node.args) if own.dtype is INDEX))
+            args = [x.astype(wide) if arg.dtype is INDEX else x for arg, x in zip(node.args, args)]
+        if isinstance(node.op, ops.Cast) and node.dtype is INDEX and not node.args[0].dtype.is_float:
+            return args[0].astype(_array_type(node))
+        if not isinstance(node.op, ops.Movement | ops.Bitcast) and node.op is not ops.SELECT:
+            args = [x.astype(np.float32) if arg.dtype.is_narrow_float else x for arg, x in zip(node.args, args)]
+        found = self.apply(node, args)
+        if node.dtype is BF16 and found.dtype == np.float32:
+            found = lax.reduce_precision(found, 8, 7)  # XLA may otherwise drop a round trip through 16 bits
+        return found.astype(_array_type(node))
 
     def window(self, node: Node, array: Array) -> _Window:
         valid, indices, shape = access(node)[0], all_indices(node, array), access_shape(node)
@@ -179,7 +219,7 @@ class Operations(Evaluator):
             return self.by_platform(lambda: a / jnp.where(a == a, b, a), lambda: a / b)
         if node.op in (ops.ADD, ops.SUB) and node.dtype.is_float and node not in self.free_to_fuse:
             args = [rounded_alone(x) if is_product(arg) else x for arg, x in zip(node.args, args)]
-        found = super().apply(node, args)
+        found = node.op.evaluate(jnp, *args)
         if isinstance(node.op, ops.Reduce) and node.dtype.is_float and node.op.combine in (ops.MAXIMUM, ops.MINIMUM):
             # On a CPU, a long maximum goes to a library that drops NaN.
             axes = node.op.axes
@@ -187,19 +227,39 @@ class Operations(Evaluator):
         return found
 
     def contract(self, node: Node, a: Array, b: Array) -> Array:
-        plain, wide = super().contract, node.dtype.numpy
-        if a.dtype == b.dtype == wide:
-            return plain(node, a, b)
-        # On a CPU, XLA has a product of 16-bit operands only for some layouts.
-        return self.by_platform(lambda: plain(node, a.astype(wide), b.astype(wide)), lambda: plain(node, a, b))
+        spec, wide = "{},{}->{}".format(*labels(node)), node.dtype.numpy
+        einsum = functools.partial(jnp.einsum, spec, precision=self.precision, preferred_element_type=wide)
 
-    def narrowed(self, node: Node, x: Array) -> Array:
-        if node.dtype is BF16 and x.dtype == np.float32:
-            x = lax.reduce_precision(x, 8, 7)  # XLA may otherwise drop a round trip through 16 bits
-        return super().narrowed(node, x)
+        def widened() -> Array:
+            return einsum(a.astype(wide), b.astype(wide))
+
+        if a.dtype != b.dtype or a.dtype == wide or not node.dtype.is_float:
+            return widened()
+        # On a CPU, XLA has a product of 16-bit operands only for some layouts.
+        return self.by_platform(widened, lambda: einsum(a, b))
 
     def control(self, step: Step) -> list[Array]:
-        node = step.node
+        node, (first, *others) = step.node, step.blocks
         if isinstance(node.op, ops.Loop) and [constant(arg) for arg in node.args[:2]] == [0, 1]:
-            return self.run(step.blocks[0], [0, *map(self.value, node.args[2:])])
-        return super().control(step)
+            return self.run(first, [0, *map(self.value, node.args[2:])])
+        self.hoist(step)
+        written = [buffer for buffer in buffers([node], ops.Store) if buffer in self.state]
+        state = dict(self.state)
+
+        def call(block: Block, args: Sequence[Array], memory: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+            self.state = state | dict(zip(written, memory))
+            return self.run(block, args), [self.state[buffer] for buffer in written]
+
+        args, memory = [self.value(arg) for arg in node.args], [state[buffer] for buffer in written]
+        if isinstance(node.op, ops.If):
+            results, memory = lax.cond(args[0], lambda m: call(first, (), m), lambda m: call(others[0], (), m), memory)
+        elif isinstance(node.op, ops.While):
+            start = [x.astype(arg.dtype.numpy) for x, arg in zip(args, node.args)], memory
+            results, memory = lax.while_loop(lambda c: call(first, *c)[0][0], lambda c: call(others[0], *c), start)
+        else:
+            wide = np.result_type(*map(_array_type, node.args[:2]))
+            start = [x.astype(arg.dtype.numpy) for x, arg in zip(args[2:], node.args[2:])], memory
+            begin, end = (x.astype(wide) for x in args[:2])
+            results, memory = lax.fori_loop(begin, end, lambda i, c: call(first, [i, *c[0]], c[1]), start)
+        self.state = state | dict(zip(written, memory))
+        return list(results)
