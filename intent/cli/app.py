@@ -42,6 +42,10 @@ Cast = Annotated[bool, typer.Option("--cast", help="Convert arrays to the dtypes
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 
 
+_ASSUMED_LENGTH = 7
+"""Long enough for three unequal chunks, and divided by no tile."""
+
+
 def _work(module: str) -> Any:
     return importlib.import_module(f"intent.cli.{module}")
 
@@ -65,8 +69,18 @@ def plan(
     json: Json = False,
 ) -> None:
     """Show tiles, ranges, block counts and the block map."""
+    draws = output is not None and output.suffix.lower() == ".svg"
+    if source and (stage is not None or draws):
+        raise IntentError("--source shows the kernels of the finished plan, as text: leave out --stage and any .svg")
+    if source and output is not None and output.resolve() == Path(subject.rpartition(":")[0]).resolve():
+        raise IntentError(f"cannot write '{output}': it is the kernel's own file")
+    if output is not None and not source and output.suffix.lower() in (".py", ".png", ".pdf", ".jpg", ".html"):
+        raise IntentError(f"cannot write '{output}': -o takes a .svg for the block map, or a text file such as a .plan")
+    if stage is not None and draws:
+        raise IntentError("only the finished plan has a block map: leave out --stage")
     options = {"tile": tile, "chunk": chunk, "backend": backend, "target": target, "emitter": emitter}
-    _work("planning").plan(subject, bindings or [], options, cast, stage, grad, source, output, json)
+    with _work("bindings").request(subject, bindings, options, cast) as asked:
+        _work("planning").plan(asked, stage, grad, source, output, draws, json)
 
 
 @app.command()
@@ -84,7 +98,8 @@ def run(
 ) -> None:
     """Run a kernel or a plan on arrays from files."""
     options = {"tile": tile, "chunk": chunk, "backend": backend, "interpret": interpret or None}
-    _work("running").run(subject, bindings or [], options, cast, output)
+    with _work("bindings").request(subject, bindings, options, cast, complete=True) as asked:
+        _work("running").run(asked, output)
 
 
 @app.command()
@@ -100,8 +115,9 @@ def check(
 ) -> None:
     """Test the monoid laws, the back ends and the gradients."""
     options = {"tile": tile, "chunk": chunk, "backend": backend, "interpret": interpret or None}
-    if not _work("running").check(subject, bindings or [], options, cast, json):
-        raise typer.Exit(1)
+    with _work("bindings").request(subject, bindings, options, cast, assume=_ASSUMED_LENGTH) as asked:
+        if not _work("running").check(asked, json):
+            raise typer.Exit(1)
 
 
 @app.command()
@@ -116,9 +132,9 @@ def bench(
     json: Json = False,
 ) -> None:
     """Measure time, GFLOP/s and memory."""
-    _work("timing").bench(
-        subject, bindings or [], {"tile": tile, "chunk": chunk, "backend": backend}, cast, seconds, json
-    )
+    options = {"tile": tile, "chunk": chunk, "backend": backend}
+    with _work("bindings").request(subject, bindings, options, cast) as asked:
+        _work("timing").bench(asked, seconds, json)
 
 
 @app.command()
@@ -137,7 +153,8 @@ def tune(
     """Find the best schedule, and record it for later calls."""
     if wrt and not grad:
         raise IntentError("--wrt names what --grad differentiates: give --grad too")
-    _work("timing").tune(subject, bindings or [], {"backend": backend}, cast, budget, json, grad, wrt or [])
+    with _work("bindings").request(subject, bindings, {"backend": backend}, cast) as asked:
+        _work("timing").tune(subject, asked, budget, json, grad, wrt or [])
 
 
 @app.command()

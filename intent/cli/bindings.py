@@ -189,7 +189,7 @@ def _is_wide(signature: Signature, arguments: Mapping[str, Any]) -> bool:
 @contextlib.contextmanager
 def request(
     spec: str,
-    bindings: Sequence[str],
+    bindings: Sequence[str] | None,
     options: Mapping[str, Any],
     cast: bool,
     *,
@@ -200,7 +200,7 @@ def request(
 
     With `complete`, every argument must be given. Otherwise shapes will do, and `assume` stands in for a missing one.
     """
-    words, subject = _words(bindings), load(spec)
+    words, subject = _words(bindings or ()), load(spec)
     signature = subject._signature
     binder = _Binder(signature, words)
     namespace = subject._function.__globals__ if isinstance(subject, Kernel) else {}

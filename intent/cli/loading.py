@@ -11,7 +11,6 @@ import linecache
 import os
 import re
 import sys
-import tokenize
 from pathlib import Path
 from types import ModuleType
 
@@ -26,9 +25,8 @@ FOLDERS: set[str] = set()
 
 
 def _python_text(path: Path) -> str:
-    data = read_bytes(path)
     try:
-        return data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0])
+        return importlib.util.decode_source(read_bytes(path))
     except (SyntaxError, UnicodeDecodeError):
         return read_text(path)
 

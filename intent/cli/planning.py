@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from intent.checking.samples import candidates, is_shape
-from intent.cli.bindings import Request, request
+from intent.cli.bindings import Request
 from intent.files import write_text
 from intent.inspection import blockmap
 from intent.plans import Plan
@@ -107,39 +107,21 @@ def _print_summary(plan: Plan, facts: Mapping[str, Any]) -> None:
 
 
 def plan(
-    spec: str,
-    bindings: Sequence[str],
-    options: Mapping[str, Any],
-    cast: bool,
-    stage: str | None,
-    grad: bool,
-    source: bool,
-    output: Path | None,
-    as_json: bool,
+    asked: Request, stage: str | None, grad: bool, source: bool, output: Path | None, draws: bool, as_json: bool
 ) -> None:
-    draws = output is not None and output.suffix.lower() == ".svg"
-    if source and (stage is not None or draws):
-        raise IntentError("--source shows the kernels of the finished plan, as text: leave out --stage and any .svg")
-    if source and output is not None and output.resolve() == Path(spec.rpartition(":")[0]).resolve():
-        raise IntentError(f"cannot write '{output}': it is the kernel's own file")
-    if output is not None and not source and output.suffix.lower() in (".py", ".png", ".pdf", ".jpg", ".html"):
-        raise IntentError(f"cannot write '{output}': -o takes a .svg for the block map, or a text file such as a .plan")
-    if stage is not None and draws:
-        raise IntentError("only the finished plan has a block map: leave out --stage")
-    with request(spec, bindings, options, cast) as asked:
-        if stage is not None or source:
-            text = show(_staged(asked, stage, grad)) if stage else (_backward(asked) if grad else asked.plan).source
-            if output is not None:
-                write_text(output, text)
-            if as_json or output is None:
-                print(json.dumps({"stage": stage or "source", "text": text}, indent=2) if as_json else text.rstrip())
-            return
-        made = _backward(asked) if grad else asked.plan
-        facts = _facts(made)
+    if stage is not None or source:
+        text = show(_staged(asked, stage, grad)) if stage else (_backward(asked) if grad else asked.plan).source
         if output is not None:
-            write_text(output, made.svg() if draws else str(made))
-        if as_json:
-            return print(json.dumps({**facts, "text": str(made)}, indent=2))
-        if output is None:
-            print(made)
-        _print_summary(made, facts)
+            write_text(output, text)
+        if as_json or output is None:
+            print(json.dumps({"stage": stage or "source", "text": text}, indent=2) if as_json else text.rstrip())
+        return
+    made = _backward(asked) if grad else asked.plan
+    facts = _facts(made)
+    if output is not None:
+        write_text(output, made.svg() if draws else str(made))
+    if as_json:
+        return print(json.dumps({**facts, "text": str(made)}, indent=2))
+    if output is None:
+        print(made)
+    _print_summary(made, facts)

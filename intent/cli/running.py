@@ -3,43 +3,36 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
 from intent.checking import check as checking
-from intent.cli.bindings import request
+from intent.cli.bindings import Request
 from intent.files import check_destination, write_arrays
 from intent.language.annotations import ArraySpec
 from lowering.errors import IntentError
 from lowering.ir.types import FROM_NUMPY
 
-_ASSUMED_LENGTH = 7
-"""Long enough for three unequal chunks, and divided by no tile."""
 
-
-def run(spec: str, bindings: Sequence[str], options: Mapping[str, Any], cast: bool, output: Path | None) -> None:
-    with request(spec, bindings, options, cast, complete=True) as asked:
-        names = [p.name for p in asked.subject._signature.parameters if isinstance(p.spec, ArraySpec) and p.spec.writes]
-        if output is not None:
-            check_destination(output, names)
-        try:
-            results = asked.subject(**asked.arguments)
-            arrays = dict(zip(names, map(np.asarray, results if isinstance(results, tuple) else [results])))
-        except jax.errors.JaxRuntimeError as error:
-            raise IntentError(str(error).strip()) from None
+def run(asked: Request, output: Path | None) -> None:
+    names = [p.name for p in asked.subject._signature.parameters if isinstance(p.spec, ArraySpec) and p.spec.writes]
+    if output is not None:
+        check_destination(output, names)
+    try:
+        results = asked.subject(**asked.arguments)
+        arrays = dict(zip(names, map(np.asarray, results if isinstance(results, tuple) else [results])))
+    except jax.errors.JaxRuntimeError as error:
+        raise IntentError(str(error).strip()) from None
     for name, array in (arrays if output is None else write_arrays(output, arrays)).items():
         heading = f"{name}: {FROM_NUMPY[array.dtype]}{list(array.shape)}"
         widened = f", widened from {FROM_NUMPY[arrays[name].dtype]}" if array.dtype != arrays[name].dtype else ""
         print(f"{heading}\n{array}" if output is None else f"{heading} -> {output}{widened}")
 
 
-def check(spec: str, bindings: Sequence[str], options: Mapping[str, Any], cast: bool, as_json: bool) -> bool:
-    with request(spec, bindings, options, cast, assume=_ASSUMED_LENGTH) as asked:
-        report = checking.check(asked.kernel, **asked.arguments)
+def check(asked: Request, as_json: bool) -> bool:
+    report = checking.check(asked.kernel, **asked.arguments)
     if as_json:
         failures = [{**vars(failure), "source": failure.source and str(failure.source)} for failure in report.failures]
         print(json.dumps({**vars(report), "ok": report.ok, "failures": failures, "assumed": asked.assumed}, indent=2))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from intent.checking.samples import candidates
-from intent.cli.bindings import request
+from intent.cli.bindings import Request
 from intent.cli.planning import settings_line, size, table
 from intent.plans import Plan
 from intent.tuning import search as tuning
@@ -64,12 +64,9 @@ def _rate(value: float, limit: float | None, unit: str, what: str) -> str:
     return f"{value:,.1f} {unit}" + (f", {value / limit:.0%} of this machine's {what} ({limit:,.0f})" if limit else "")
 
 
-def bench(
-    spec: str, bindings: Sequence[str], options: Mapping[str, Any], cast: bool, seconds: float, as_json: bool
-) -> None:
-    with request(spec, bindings, options, cast) as asked:
-        plan = asked.plan.given(*next(candidates(asked.plan.program, asked.plan._arrays)).arrays)
-        found = {**_measure(plan, seconds), "generated": asked.absent}
+def bench(asked: Request, seconds: float, as_json: bool) -> None:
+    plan = asked.plan.given(*next(candidates(asked.plan.program, asked.plan._arrays)).arrays)
+    found = {**_measure(plan, seconds), "generated": asked.absent}
     if as_json:
         return print(json.dumps(found, indent=2))
     arithmetic = found["gflops"] and _rate(found["gflops"], found["limit_gflops"], "GFLOP/s", "FMA limit")
@@ -96,40 +93,28 @@ def _trial(trial: tuning.Trial) -> dict[str, Any]:
     return {**chosen, "seconds": seconds, "rejected": trial.rejected or None}
 
 
-def tune(
-    spec: str,
-    bindings: Sequence[str],
-    options: Mapping[str, Any],
-    cast: bool,
-    budget: float,
-    as_json: bool,
-    grad: bool,
-    wrt: Sequence[str],
-) -> None:
+def tune(spec: str, asked: Request, budget: float, as_json: bool, grad: bool, wrt: Sequence[str]) -> None:
     console = Console(stderr=True)
     columns = TextColumn("tuning"), BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
-    with request(spec, bindings, options, cast) as asked:
-        kernel = asked.kernel
-        if kernel._options.tile or kernel._options.chunk or kernel._options.is_strict:
-            raise IntentError(f"{spec} forces its tile, chunk or schedule, so it would never use a tuning record")
-        values = kernel._signature.arrange((), asked.arguments)
-        program = kernel._trace(values)
-        named = dict(zip((parameter.name for parameter in kernel._signature.passed), values))
-        arrays = next(candidates(program, [named[buffer.name] for buffer in program.inputs])).arrays
-        if grad:
-            program, arrays = backward_call(program, kernel._options, arrays, wrt)
-        # Drawing only between candidates keeps the bar's thread out of their times.
-        with Progress(
-            *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
-        ) as bar:
-            task = bar.add_task("compiling", total=budget)
+    kernel = asked.kernel
+    if kernel._options.tile or kernel._options.chunk or kernel._options.is_strict:
+        raise IntentError(f"{spec} forces its tile, chunk or schedule, so it would never use a tuning record")
+    values = kernel._signature.arrange((), asked.arguments)
+    program = kernel._trace(values)
+    named = dict(zip((parameter.name for parameter in kernel._signature.passed), values))
+    arrays = next(candidates(program, [named[buffer.name] for buffer in program.inputs])).arrays
+    if grad:
+        program, arrays = backward_call(program, kernel._options, arrays, wrt)
+    # Drawing only between candidates keeps the bar's thread out of their times.
+    with Progress(
+        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("compiling", total=budget)
 
-            def progress(spent: float, best: tuning.Trial) -> None:
-                bar.update(
-                    task, completed=spent, description=f"{duration(best.seconds)}: {_choice(best)}", refresh=True
-                )
+        def progress(spent: float, best: tuning.Trial) -> None:
+            bar.update(task, completed=spent, description=f"{duration(best.seconds)}: {_choice(best)}", refresh=True)
 
-            outcome = tuning.tune(program, kernel._options, arrays, budget, progress)
+        outcome = tuning.tune(program, kernel._options, arrays, budget, progress)
     if as_json:
         trials = {
             "untuned": _trial(outcome.untuned),
