@@ -6,7 +6,6 @@ import copy
 import functools
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CellType, FunctionType
 from typing import Any, TypeAlias
@@ -17,6 +16,7 @@ from intent.tracing.scopes import fail
 from intent.tracing.tensor import Tensor
 from lowering import build
 from lowering.errors import Source
+from lowering.scoping import assigned
 
 Block: TypeAlias = Callable[[], Any]
 CONTINUE, BREAK, RETURN, VALUE = "<continue>", "<break>", "<return>", "<value>"
@@ -138,19 +138,11 @@ class Flow:
         flags = [self[flag] for flag in FLAGS if self[flag] is not False]
         return bool(flags) and (any(flag is True for flag in flags) or functools.reduce(operator.or_, flags))
 
-    @contextmanager
-    def _deciding(self, at_run_time: bool) -> Iterator[None]:
-        saved, self.undecided = self.undecided, at_run_time
-        try:
-            yield
-        finally:
-            self.undecided = saved
-
     def branch(self, condition: Any, taken: Block, otherwise: Block, live: Collection[str]) -> None:
         condition = truth(condition)
         if isinstance(condition, Tensor):
             return self._fork(condition, taken, otherwise, live, skips=False)
-        with self._deciding(False):
+        with assigned(self, undecided=False):
             (taken if condition else otherwise)()
 
     def guard(self, rest: Block, live: Collection[str]) -> None:
@@ -178,7 +170,7 @@ class Flow:
         exits = []
 
         def arm(block: Block) -> Outcome:
-            with self._deciding(True):
+            with assigned(self, undecided=True):
                 block()
             start.forbid_mutation("runtime branch")
             exits.append(self[BREAK] is True and self.loops[-1].ends_by_break)

@@ -22,6 +22,7 @@ from lowering.errors import IntentError
 from lowering.ir.intervals import lower, upper
 from lowering.ir.nodes import Node, Region
 from lowering.ops import control
+from lowering.scoping import assigned
 
 Names: TypeAlias = Collection[str]
 SHORT, SHORT_NEST = 8, 64
@@ -105,15 +106,13 @@ class _Loop:
             except Exception as error:  # unrolling meets it again if it is a real one
                 refusal = error
             start.restore()
-        trace.unrolled *= max(count, 1)
         try:
-            self.unroll(steps, body)
+            with assigned(trace, unrolled=trace.unrolled * max(count, 1)):
+                self.unroll(steps, body)
         except LimitError:
             if isinstance(refusal, IntentError):
                 raise LimitError(f"{refusal.message} (the loop is too long to unroll)", refusal.source) from None
             raise
-        finally:
-            trace.unrolled //= max(count, 1)
 
     def parallel(self, loop: Parallel, body: Callable[[Any], None]) -> None:
         flow, start = self.flow, Checkpoint(self.flow)

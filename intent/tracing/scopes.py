@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import NoReturn
@@ -16,6 +16,7 @@ from lowering import build, ops
 from lowering.errors import IntentError, Source
 from lowering.ir.nodes import Node
 from lowering.ir.types import Buffer, Dim
+from lowering.scoping import assigned
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _MACHINERY = (
@@ -148,27 +149,16 @@ def name_once(node: Node, name: str) -> None:
         node.name = name
 
 
-@contextmanager
-def calling() -> Iterator[None]:
+def calling() -> AbstractContextManager[None]:
     state = trace()
     if state.calls >= MAX_CALL_DEPTH:
         refuse(f"helpers call each other more than {MAX_CALL_DEPTH} deep: they are inlined, so use a loop")
     spend_step()
-    state.calls += 1
-    try:
-        yield
-    finally:
-        state.calls -= 1
+    return assigned(state, calls=state.calls + 1)
 
 
-@contextmanager
-def wrapping() -> Iterator[None]:
-    state = trace()
-    saved, state.wraps = state.wraps, True
-    try:
-        yield
-    finally:
-        state.wraps = saved
+def wrapping() -> AbstractContextManager[None]:
+    return assigned(trace(), wraps=True)
 
 
 def enter(entered: Scope) -> Scope:
@@ -182,12 +172,9 @@ def enter(entered: Scope) -> Scope:
 @contextmanager
 def tracing() -> Iterator[None]:
     """Record a program exactly as it is written: the reference must not share the simplifier's mistakes."""
-    saved, _current.trace = _current.trace, Trace()
-    try:
-        with build.setting(simplifying=False, locate=user_line, regions=[]), scope("kernel"):
-            yield
-    finally:
-        _current.trace = saved
+    as_written = build.setting(simplifying=False, locate=user_line, regions=[])
+    with assigned(_current, trace=Trace()), as_written, scope("kernel"):
+        yield
 
 
 @contextmanager

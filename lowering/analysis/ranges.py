@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from lowering import build, ops
 from lowering.ir.nodes import Node, constant
 from lowering.ir.types import INDEX
+from lowering.scoping import assigned
 from lowering.simplify.linear import Linear, linear
 
 _DEEPEST = 8
@@ -63,12 +64,9 @@ class Solver:
         if not moving.terms:
             return self.where(rest.node() >= 0)
         if self.depth < _DEEPEST:
-            self.depth += 1
-            try:
+            with assigned(self, depth=self.depth + 1):
                 if found := self.by_cases(form, moving) or self.by_inverse(moving, rest):
                     return found
-            finally:
-                self.depth -= 1
         return Range(self.zero, self.count, exact=False)
 
     def by_cases(self, form: Linear, moving: Linear) -> Range | None:

@@ -14,6 +14,7 @@ from lowering import ops
 from lowering.analysis.placement import Block, Step
 from lowering.ir.nodes import Node
 from lowering.ir.types import INDEX
+from lowering.scoping import assigned
 
 Array = Any
 
@@ -52,17 +53,14 @@ class Evaluator(ABC):
         return self.values[node]
 
     def run(self, block: Block, args: Sequence[Array]) -> list[Array]:
-        region, outer = block.region, self.values
-        self.values = outer.new_child({param: self.received(param, x) for param, x in zip(region.params, args)})
-        try:
+        known = {param: self.received(param, x) for param, x in zip(block.region.params, args)}
+        with assigned(self, values=self.values.new_child(known)):
             for step in block.steps:
                 if step.blocks:
                     self.values[step.node] = self.control(step)
                 elif step.node.effect:
                     self.values[step.node] = self.compute(step.node)
-            return list(map(self.passed, region.results))
-        finally:
-            self.values = outer
+            return list(map(self.passed, block.region.results))
 
     def hoist(self, step: Step) -> None:
         """Compute before a control node the values that the schedule leaves outside it."""

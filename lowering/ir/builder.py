@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 from lowering.errors import IntentError, Source
@@ -13,6 +13,7 @@ from lowering.ir.leaves import Const, Param, Result
 from lowering.ir.nodes import Node, Origin, Region
 from lowering.ir.op import Body, Control, Op, Shaped
 from lowering.ir.types import INDEX, Dim, DType, Type
+from lowering.scoping import assigned
 
 Value: TypeAlias = Node | bool | int | float
 
@@ -33,15 +34,9 @@ _interned: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary(
 _lock = threading.RLock()
 
 
-@contextmanager
-def setting(**values: Any) -> Iterator[None]:
+def setting(**values: Any) -> AbstractContextManager[None]:
     """Change `state` for a while: `simplifying`, the `source` of new nodes, or how to `locate` it."""
-    saved = {name: getattr(state, name) for name in values}
-    vars(state).update(values)
-    try:
-        yield
-    finally:
-        vars(state).update(saved)
+    return assigned(state, **values)
 
 
 def here() -> Source | None:

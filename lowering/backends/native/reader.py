@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import math
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -29,6 +29,7 @@ from lowering.ir.nodes import Node, buffer_of
 from lowering.ir.nodes import constant as number_of
 from lowering.ir.types import BF16, BOOL, F16, F32, I16, I32, I64, INDEX, Buffer, DType
 from lowering.ops.access import access, written
+from lowering.scoping import assigned
 from lowering.simplify.linear import Linear, coordinate_axis, linear
 
 
@@ -102,11 +103,8 @@ class Reader:
         self.ahead: dict[Node, Lead] = {}
         """The accesses that prefetch in the present nest."""
 
-    @contextmanager
-    def nested(self) -> Iterator[None]:
-        outer, self.known = self.known, dict(self.known)
-        yield
-        self.known = outer
+    def nested(self) -> AbstractContextManager[None]:
+        return assigned(self, known=dict(self.known))
 
     def op(self, instruction: str, a: Value, b: Value | float) -> Value:
         if isinstance(b, Value):

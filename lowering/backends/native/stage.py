@@ -25,6 +25,7 @@ from lowering.cpus import Cpu
 from lowering.ir.nodes import Node, buffer_of, buffers, postorder
 from lowering.ir.types import I64, Buffer
 from lowering.ops import control
+from lowering.scoping import assigned
 
 COUNTER = Buffer("counter", I64, ())
 _PARAMETERS = "(ptr noalias %buffers, ptr noalias %scratch, i64 %item)"
@@ -93,14 +94,6 @@ class _Emitter:
         start, self.top = self.top, self.top + count * size + -count * size % LINE
         self.peak = max(self.peak, self.top)
         return Storage(start, element, tuple(strides), lane)
-
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        reader = self.reader
-        saved = reader.scalars, reader.stored, self.top
-        reader.scalars, reader.stored = reader.scalars.new_child(), reader.stored.new_child()
-        yield
-        reader.scalars, reader.stored, self.top = saved
 
     def run(self, nest: Nest, storage: Storage | None) -> None:
         reader, node = self.reader, nest.node
@@ -217,14 +210,15 @@ class _Emitter:
 
     def block(self, block: Block, args: Sequence[Value | Storage]) -> list[Value]:
         """Gives the scalar results; the others are left in their slots."""
-        with self.scope():
+        scalars, stored = self.reader.scalars.new_child(), self.reader.stored.new_child()
+        with assigned(self.reader, scalars=scalars, stored=stored), assigned(self, top=self.top):
             for param, arg in zip(block.region.params, args):
                 self.bind(param, arg)
             for step in block.steps:
                 self.step(step)
-            scalars = [self.scalar(result) for result in block.region.results if not result.rank]
+            results = [self.scalar(result) for result in block.region.results if not result.rank]
             self.assign(self.fusion.exits[block])
-        return scalars
+        return results
 
     def destination(self, step: Step, slot: StoredValue) -> Storage | None:
         """Where a branch's result will be copied next, if it can go there at once."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import jax
@@ -32,6 +32,7 @@ from lowering.ir.nodes import Node, buffer_of, children, constant, postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import BF16, Buffer
 from lowering.ops.access import access
+from lowering.scoping import assigned
 
 UNIT = Unit(halves=(BF16,), rounded_f32="bf16", merges_axes=False, products=1 << 17)
 
@@ -158,14 +159,8 @@ class _Kernel(StageKernel):
             flat = lax.div(flat, np.int32(length))
         return self.held(x).read(Place(new, tuple(reversed(indices)), old), None)
 
-    @contextmanager
-    def supposing(self, counter: Node, value: Array) -> Iterator[None]:
-        outer, arrived = self.values, self.arrived
-        self.values, self.arrived = outer.new_child({counter: self.received(counter, value)}), {}
-        try:
-            yield
-        finally:
-            self.values, self.arrived = outer, arrived
+    def supposing(self, counter: Node, value: Array) -> AbstractContextManager[None]:
+        return assigned(self, values=self.values.new_child({counter: self.received(counter, value)}), arrived={})
 
     def loop(self, step: Step, initial: list[Array]) -> list[Array]:
         (block,), loads = step.blocks, self.storage.prefetched(step.blocks[0])
@@ -192,12 +187,9 @@ class _Kernel(StageKernel):
                 pl.when(k + 1 < end)(functools.partial(start, k + 1))
                 for copy in copies(k):
                     copy.wait()
-                outer = self.arrived
-                self.arrived = outer | {node: scratch.at[k & 1] for node, scratch in zip(loads, scratches)}
-                try:
+                fetched = {node: scratch.at[k & 1] for node, scratch in zip(loads, scratches)}
+                with assigned(self, arrived=self.arrived | fetched):
                     return self.run(block, [counter(k), *values])
-                finally:
-                    self.arrived = outer
 
             pl.when(begin < end)(functools.partial(start, begin))
             return list(repeat(begin, end, body, initial))

@@ -27,6 +27,7 @@ from lowering.ops.access import access, access_shape
 from lowering.ops.functions import neutral
 from lowering.ops.movement import aligned
 from lowering.rewriting.batching import Batcher
+from lowering.scoping import assigned
 
 
 class _Lockstep(Batcher):
@@ -97,10 +98,8 @@ class _Lockstep(Batcher):
             return self.chosen(condition, self.side(taken, condition), self.side(otherwise, ~condition))
 
         def rarely() -> list[Node]:
-            self.is_rare = True
-            results = both()
-            self.is_rare = False
-            return results
+            with assigned(self, is_rare=True):
+                return both()
 
         if self.is_rare or not is_likely(node):
             return both()

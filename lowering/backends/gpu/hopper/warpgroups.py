@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -28,6 +28,7 @@ from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, Buffer
 from lowering.ops import control
 from lowering.ops.access import access_shape, adds
+from lowering.scoping import assigned
 
 plgpu: Any = mosaic_gpu  # the JAX against which types are checked has an earlier form of it
 Turns = list[Array]
@@ -46,11 +47,8 @@ class _Warpgroup(Values):
         super().__init__(memory, known)
         self.design, self.slots = design, slots
 
-    @contextmanager
-    def scope(self, known: Mapping[Node, Array]) -> Iterator[None]:
-        outer, self.known = self.known, self.known.new_child({(node, ROWS): x for node, x in known.items()})
-        yield
-        self.known = outer
+    def scope(self, known: Mapping[Node, Array]) -> AbstractContextManager[None]:
+        return assigned(self, known=self.known.new_child({(node, ROWS): x for node, x in known.items()}))
 
     def first_turns(self) -> Turns:
         return [jnp.zeros((), np.int32) for _ in self.design.rings]
