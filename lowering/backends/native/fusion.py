@@ -71,6 +71,10 @@ class Nest:
     def __post_init__(self) -> None:
         self.outer_rank = len(self.shape)
 
+    @property
+    def contracts(self) -> bool:
+        return self.summed is not None and isinstance(self.summed.op, ops.Contract)
+
 
 @dataclass(eq=False)
 class Item:
@@ -244,29 +248,25 @@ class Fusion:
             self.use(part, _kept(part, own_dims(shape)), nest, item.scope)
         return nest
 
-    def total(self, item: Item) -> None:
-        node = item.node
-        nest, dims = next(iter(item.uses)) if len(item.uses) == 1 else (None, ())
-        fits = (
-            nest is not None
+    def runs_inside(self, item: Item, nest: Nest, dims: Dims) -> bool:
+        """Whether a contraction can run in the nest of its one consumer."""
+        own = [d for d in dims if d is not None]
+        return (
+            isinstance(item.node.op, ops.Contract)
+            and item not in self.pinned
             and nest.summed is None
             and nest.block is item.block
             and not isinstance(nest.node.op, ops.Cumulate | ops.Put)
+            and sorted(own) == varying(nest.shape)
+            and [nest.shape[d] for d in own] == [n for n in item.node.shape if n != 1]
+            and nest.cost <= _CHEAP_EPILOGUE
+            and _writes_vectors(nest)
         )
-        if fits and nest is not None:
-            own = [d for d in dims if d is not None]
-            fits = (
-                sorted(own) == varying(nest.shape)
-                and nest.cost <= _CHEAP_EPILOGUE
-                and isinstance(node.op, ops.Contract)
-            )
-            fits = (
-                fits
-                and item not in self.pinned
-                and _writes_vectors(nest)
-                and [nest.shape[d] for d in own] == [n for n in node.shape if n != 1]
-            )
-        if nest is None or not fits:
+
+    def total(self, item: Item) -> None:
+        node = item.node
+        nest, dims = next(iter(item.uses)) if len(item.uses) == 1 else (None, ())
+        if nest is None or not self.runs_inside(item, nest, dims):
             nest, dims = self.keep(item), own_dims(node.shape)
         found, lengths = summed_operands(node, dims, len(nest.shape))
         nest.summed, nest.summed_dims, nest.shape = node, dims, nest.shape + lengths
@@ -338,18 +338,10 @@ class Fusion:
         repeats = 0.0
         for nest, dims in item.uses:
             times = _elements(nest.shape) / size
-            is_operand = (
-                nest.summed is not None
-                and isinstance(nest.summed.op, ops.Contract)
-                and any(d is not None and d >= nest.outer_rank for d in dims)
-            )
-            if is_operand and times <= 8:
+            is_summed = any(d is not None and d >= nest.outer_rank for d in dims)
+            if nest.contracts and is_summed and times <= 8:
                 times = 1  # the registers hold all of its uses
-            elif (
-                nest.summed is not None
-                and not any(d is not None and d >= nest.outer_rank for d in dims)
-                and isinstance(nest.summed.op, ops.Contract)
-            ):
+            elif nest.contracts and not is_summed:
                 times = _elements(nest.shape[: nest.outer_rank]) / size
             repeats += times * nest.frequency / max(item.frequency, 1e-9)
         if repeats > 1.2 and self.follows_contraction(item):
@@ -369,7 +361,7 @@ class Fusion:
         if node in seen or _elements(node.shape) < size or not node.rank or len(seen) > 32:
             return 0
         seen.add(node)
-        if not isinstance(node.op, ops.Elementwise) and not isinstance(node.op, ops.View):
+        if not isinstance(node.op, ops.Elementwise | ops.View):
             return _cost(node)
         return _cost(node) + sum(self.recomputing(arg, scope, size, seen) for arg in node.args)
 

@@ -103,16 +103,14 @@ class _Search:
         total = _HORIZONTAL * math.prod(shape[: nest.outer_rank]) if lane >= nest.outer_rank else 0
         if isinstance(nest.node.op, ops.Store) and (lane >= nest.outer_rank or not _is_near(nest.node, lane)):
             total += _GATHER * math.prod(shape[: nest.outer_rank])
-        if nest.summed is None or isinstance(nest.summed.op, ops.Reduce):
+        if not nest.contracts:
             return total + steps * nest.cost / 2
         rows, columns = (1 if d is None else vectors if d == lane else shape[d] for d in sides(nest, lane))
         scalar_epilogue = math.prod(shape[: nest.outer_rank]) * nest.cost / 2 * (lane >= nest.outer_rank)
         return total + scalar_epilogue + steps / (rows * columns) * register_block(rows, columns, self.cpu.registers)[2]
 
     def moving(self, nest: Nest, lane: int | None, tensor: StoredValue, dims: Dims, own: int | None) -> float:
-        if lane is None or lane not in dims:
-            return 0
-        if dims.index(lane) == own:
+        if lane is None or lane not in dims or dims.index(lane) == own:
             return 0
         if tensor.is_buffer and own is None:
             return _GATHER * math.prod(tensor.shape) * nest.frequency

@@ -243,11 +243,7 @@ class _Emitter:
         possible = streams(body, self.reader.cpu.second_cache)
         own = [stream for stream in possible if self.stated is None or stream.access in self.stated.prefetched]
         for block in (body, *(inner for step in body.walk() for inner in step.blocks)):
-            nests = [
-                n
-                for n in self.fusion.nests
-                if n.block is block and n.summed is not None and isinstance(n.summed.op, ops.Contract)
-            ]
+            nests = [nest for nest in self.fusion.nests if nest.block is block and nest.contracts]
             self.made.prefetched.update(stream.access for stream in own if nests)
             self.shared.update(stream.buffer for stream in own if nests)
             self.nests.streams.update((nest, own[k :: len(nests)]) for k, nest in enumerate(reversed(nests)))
