@@ -12,7 +12,7 @@ import jax
 from intent.doctor.peers import splash_attention
 from intent.doctor.workloads import Workload, equations
 from lowering import ops
-from lowering.analysis.placement import placement
+from lowering.analysis.placement import place
 from lowering.ir.nodes import Program, buffer_of
 from lowering.ops.access import access_shape, adds
 
@@ -33,7 +33,7 @@ class BlockCost:
 
 def _of_plan(plan: Program) -> BlockCost:
     """In its loop over full blocks. A sum in memory is copied in and out."""
-    loops = (step for step in placement(plan).walk() if isinstance(step.node.op, ops.Loop))
+    loops = (step for step in place(plan.body).walk() if isinstance(step.node.op, ops.Loop))
     total = BlockCost()
     for loop in (step for step in loops if step.node.op.blocks is ops.Blocks.FULL):
         nodes = [step.node for step in loop.blocks[0].walk()]

@@ -14,7 +14,7 @@ import numpy as np
 from intent.inspection.points import Carried, ControlBuffers, Points
 from lowering import ops
 from lowering.analysis.matrices import is_rare
-from lowering.analysis.placement import Block, Step, placement
+from lowering.analysis.placement import Block, Step, place
 from lowering.backends.reference import Array, Interpreter, every
 from lowering.ir.intervals import lower, upper
 from lowering.ir.nodes import Node, Program, Region, postorder
@@ -120,7 +120,7 @@ class _Walk:
     """Follows the control that leads to the nodes that are `wanted`, over the whole grid."""
 
     def __init__(self, plan: Program, arrays: Sequence[Any], wanted: Callable[[Node], bool]) -> None:
-        self.body, self.memory, self.wanted = placement(plan), ControlBuffers(plan, arrays), wanted
+        self.body, self.memory, self.wanted = place(plan.body), ControlBuffers(plan, arrays), wanted
         self.leads = functools.cache(self._leads)
         self.expanded: set[Node] = set()
         """Counters whose every value is visited even if the control ignores them."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,9 @@ import numpy as np
 
 from intent.tracing.domain import Domain, as_domain, distance, position
 from intent.tracing.scopes import fail, trace
-from intent.tracing.tensor import Tensor, common_dtype, convert, dtype_of, is_weak, operand
+from intent.tracing.tensor import Tensor, common_dtype, convert, dtype_of, elementwise, is_weak, operand
 from lowering import build, ops
+from lowering.analysis.verifier import is_inside
 from lowering.ir.intervals import bounds, lower
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import joint_shape, show
@@ -127,11 +129,6 @@ def _check_bounds(selection: Selection, shape: Shape, name: str) -> None:
                 fail(f"index {where} is out of bounds for axis {axis} of {name}, whose length is {length}")
 
 
-def _is_inside(index: Node, length: Dim) -> bool:
-    low, high = bounds(index)
-    return low >= 0 and high < lower(length)
-
-
 def read_value(x: Tensor, key: Any, valid: Node | None = None) -> Tensor:
     node = x.node
     selection = resolve(key, node.shape, "this value")
@@ -142,7 +139,7 @@ def read_value(x: Tensor, key: Any, valid: Node | None = None) -> Tensor:
     node = build.view(node, (*taken, *map(landing.get, range(selection.rank))))
     if taken or valid is not None:
         indices = [selection.indices[axis] for axis in taken]
-        inside = all(map(_is_inside, indices, node.shape))
+        inside = is_inside(indices, node.shape)
         trace().accesses += not inside
         node = build.take(node, indices, _fitted(valid, selection), inside)
     return Tensor(node, x.weak)
@@ -163,6 +160,19 @@ def _fitted(node: Node | None, selection: Selection) -> Node | None:
 
 
 Tensor.read_value = read_value
+
+
+def _in_place(op: ops.Function) -> Callable[..., Tensor]:
+    """`out += x` stores, as in NumPy. On an input it only rebinds the name."""
+
+    def method(array: Reference, other: Any) -> Tensor:
+        value = elementwise(op, array, other)
+        if not array.buffer.writable:
+            return value
+        array.write(..., value)
+        return array
+
+    return method
 
 
 class Reference(Tensor):
@@ -197,24 +207,8 @@ class Reference(Tensor):
     def __setitem__(self, key: Any, value: Any) -> None:
         self.write(key, value)
 
-    def _update(self, value: Tensor) -> Tensor:
-        """`out += x` stores, as in NumPy. On an input it only rebinds the name."""
-        if not self.buffer.writable:
-            return value
-        self.write(..., value)
-        return self
-
-    def __iadd__(self, other: Any) -> Tensor:  # type: ignore[misc]
-        return self._update(self + other)
-
-    def __isub__(self, other: Any) -> Tensor:  # type: ignore[misc]
-        return self._update(self - other)
-
-    def __imul__(self, other: Any) -> Tensor:  # type: ignore[misc]
-        return self._update(self * other)
-
-    def __itruediv__(self, other: Any) -> Tensor:  # type: ignore[misc]
-        return self._update(self / other)
+    __iadd__, __isub__ = _in_place(ops.ADD), _in_place(ops.SUB)
+    __imul__, __itruediv__ = _in_place(ops.MUL), _in_place(ops.DIV)
 
     def check_reach(self) -> None:
         if trace() is not self._trace:

@@ -77,10 +77,6 @@ def place(region: Region, outer: frozenset[Node] = frozenset()) -> Block:
     return Block(region, tuple(steps))
 
 
-def placement(program: Program) -> Block:
-    return place(program.body)
-
-
 @dataclass(frozen=True)
 class Stage:
     """One launch: a nest of grid loops, from 0 to fixed lengths, around a body."""

@@ -12,7 +12,7 @@ from lowering.analysis.boxes import Boxes
 from lowering.analysis.frames import Additive, additive
 from lowering.analysis.invariance import is_invariant
 from lowering.analysis.liveness import Liveness
-from lowering.analysis.placement import placement
+from lowering.analysis.placement import place
 from lowering.analysis.products import product_axes
 from lowering.analysis.ranges import Solver
 from lowering.analysis.work import Work, is_light
@@ -139,7 +139,7 @@ def test_a_carried_value_that_no_result_needs_is_dead(term, live):
 
 
 def test_what_a_loop_does_not_change_is_placed_before_it():
-    steps = placement(program("for i in range(0, 9):\n  y[i] = exp(v[0]) * sin(v[i])")).steps
+    steps = place(program("for i in range(0, 9):\n  y[i] = exp(v[0]) * sin(v[i])").body).steps
     outside, inside = ({step.node.op.name for step in own} for own in (steps, steps[-1].blocks[0].steps))
     assert "exp" in outside - inside and "sin" in inside - outside
 

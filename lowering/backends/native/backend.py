@@ -19,6 +19,7 @@ from lowering.backends.native.denormals import makes_denormals
 from lowering.backends.native.dots import packed
 from lowering.backends.native.launcher import LARGE, launch, obstacle
 from lowering.backends.native.llvm import Function, Value, constant
+from lowering.backends.native.memory import buffer_pointer
 from lowering.backends.native.stage import COUNTER, Code, generate
 from lowering.backends.native.target import target_of
 from lowering.backends.native.transfers import Transfers, marked, unmarked
@@ -97,7 +98,7 @@ def _zeros(buffers: Sequence[Buffer], cpu: cpus.Cpu, name: str, after: Sequence[
     for position, buffer in enumerate(buffers, len(after)):
         each = -(-buffer.bytes // cpu.cores)
         start = f.binary("mul", Value("%item", "i64"), each)
-        base = f.op(f"load ptr, {f.op(f'getelementptr ptr, ptr %buffers, i64 {position}', 'ptr')}", "ptr")
+        base = buffer_pointer(f, position)
         count = f.intrinsic("smin", f.binary("sub", constant(buffer.bytes), start), constant(each))
         where = f.op(f"getelementptr i8, {base}, {start}", "ptr")
         f.call("llvm.memset.p0.i64", [where, constant(0, "i8"), count, constant(False, "i1")])

@@ -16,6 +16,11 @@ RESERVED = 512
 """The bytes of the widest access."""
 
 
+def buffer_pointer(f: Function, position: int) -> Value:
+    """Of one of the buffers that a stage is given."""
+    return f.op(f"load ptr, {f.op(f'getelementptr ptr, ptr %buffers, i64 {position}', 'ptr')}", "ptr")
+
+
 @dataclass(frozen=True)
 class VectorAddress:
     """`lanes` elements that start at one pointer and lie `step` apart, or that each have a pointer."""

@@ -11,6 +11,7 @@ import numpy as np
 from lowering.backends.native.functions import has_fma
 from lowering.backends.native.launcher import launch
 from lowering.backends.native.llvm import Function, Value, constant
+from lowering.backends.native.memory import buffer_pointer
 from lowering.cpus import Cpu, host
 
 _HEADER = "void @stage(ptr noalias %buffers, ptr noalias %scratch, i64 %item)"
@@ -22,10 +23,6 @@ _STREAMS = 4
 _SECONDS = 0.2
 
 
-def _buffer(f: Function, position: int) -> Value:
-    return f.op(f"load ptr, {f.op(f'getelementptr ptr, ptr %buffers, i64 {position}', 'ptr')}", "ptr")
-
-
 def _load(f: Function, base: Value, index: Value, lanes: int) -> Value:
     address = f.op(f"getelementptr float, {base}, {index}", "ptr")
     return f.op(f"load <{lanes} x float>, {address}, align 4", "float", lanes)
@@ -34,7 +31,7 @@ def _load(f: Function, base: Value, index: Value, lanes: int) -> Value:
 def _finish(f: Function, sums: list[Value]) -> str:
     """Stores the total, so that none of the work is dead."""
     total = functools.reduce(functools.partial(f.binary, "fadd"), sums)
-    f.line(f"store {total}, {f.op(f'getelementptr {total.type}, {_buffer(f, 1)}, {_ITEM}', 'ptr')}, align 4")
+    f.line(f"store {total}, {f.op(f'getelementptr {total.type}, {buffer_pointer(f, 1)}, {_ITEM}', 'ptr')}, align 4")
     f.line("ret void")
     return f.text()
 
@@ -54,13 +51,13 @@ def _best_seconds(text: str, cpu: Cpu, name: str, items: int, floats: int) -> fl
     return min(times)
 
 
-def fma_gflops(cpu: Cpu | None = None) -> float:
+def fma_gflops() -> float:
     """Billions of f32 operations a second on all cores, counting a multiply-add as two."""
-    cpu = cpu or host()
+    cpu = host()
     lanes, items = cpu.vector_bytes // 4, cpu.cores * _ITEMS_PER_CORE
     chains = cpu.registers * 3 // 4  # more than any core has in flight, with registers to spare
     f = Function(_HEADER)
-    one, *starts = (_load(f, _buffer(f, 0), constant(k * lanes), lanes) for k in range(chains + 1))
+    one, *starts = (_load(f, buffer_pointer(f, 0), constant(k * lanes), lanes) for k in range(chains + 1))
 
     def step(_: Value, sums: list[Value]) -> list[Value]:
         if has_fma(cpu):
@@ -80,7 +77,7 @@ def bandwidth_gbs() -> float:
     size = max(384 << 20, cpu.cores * (32 << 20))
     length = size // (4 * items * _STREAMS * lanes) * lanes
     f = Function(_HEADER)
-    source, first = _buffer(f, 0), f.binary("mul", _ITEM, _STREAMS * length)
+    source, first = buffer_pointer(f, 0), f.binary("mul", _ITEM, _STREAMS * length)
     streams = [
         f.op(f"getelementptr float, {source}, {f.binary('add', first, k * length)}", "ptr") for k in range(_STREAMS)
     ]

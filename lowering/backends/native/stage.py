@@ -14,7 +14,7 @@ from lowering.backends.native.denormals import without_flushing
 from lowering.backends.native.fusion import Fusion, Item, Nest, StoredValue, own_dims
 from lowering.backends.native.lanes import can_be_copied, choose_copies, choose_lanes, width
 from lowering.backends.native.llvm import Function, Value, register_element
-from lowering.backends.native.memory import LINE, NOWHERE, RESERVED
+from lowering.backends.native.memory import LINE, NOWHERE, RESERVED, buffer_pointer
 from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.prefetch import streams
 from lowering.backends.native.reader import Lead, Point, Reader, Storage, element_of
@@ -292,10 +292,7 @@ def generate(stage: Stage, cpu: Cpu, stated: Transfers | None, keeps_denormals: 
     reads += (COUNTER,) * len(counters)
     f = Function(f"internal void @body{_PARAMETERS} noinline" if keeps_denormals else f"void @stage{_PARAMETERS}")
     f.line(f"{NOWHERE.text} = alloca [{RESERVED} x i8], align {LINE}")
-    pointers = {}
-    for position, buffer in enumerate(reads + writes):
-        entry = f.op(f"getelementptr ptr, ptr %buffers, i64 {position}", "ptr")
-        pointers[buffer] = f.op(f"load ptr, {entry}", "ptr")
+    pointers = {buffer: buffer_pointer(f, position) for position, buffer in enumerate(reads + writes)}
     reader, rest = Reader(f, cpu, pointers), Value("%item", "i64")
     for counter in counters:
         reader.scalars[counter] = f.op(f"load i64, {pointers[COUNTER]}", "i64")
