@@ -10,11 +10,11 @@ import ml_dtypes
 import numpy as np
 
 from intent.checking.exact import Exact, Quiet
-from intent.checking.laws import CHUNK, element, first_place
+from intent.checking.laws import element, first_place
 from intent.checking.report import Failure, Report
 from intent.checking.samples import Sample
 from lowering import ops
-from lowering.backends.reference import Array, every
+from lowering.backends.reference import CHUNK, Array, every
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program, postorder
 from lowering.ir.types import BF16

@@ -10,7 +10,7 @@ import jax
 
 from intent.checking.agreement import Expected, check_gradients, rounding
 from intent.checking.exact import Exact
-from intent.checking.laws import CHUNK, Laws, differing, element, first_place
+from intent.checking.laws import Laws, differing, element, first_place
 from intent.checking.report import Failure, Report
 from intent.checking.samples import FLOATS, ORDINARY, Sample, candidates
 from intent.kernels import Kernel
@@ -19,7 +19,7 @@ from intent.runtime.records import tuned
 from intent.runtime.signature import is_shape
 from lowering import ops
 from lowering.backends import dispatch
-from lowering.backends.reference import Array, at_random
+from lowering.backends.reference import CHUNK, Array, at_random
 from lowering.errors import IntentError, Unsupported
 from lowering.ir.nodes import Program
 from lowering.jax_internals import Tracer

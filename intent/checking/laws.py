@@ -20,7 +20,7 @@ from intent.checking.exact import Exact
 from intent.checking.report import Failure
 from intent.checking.samples import Sample
 from lowering import ops
-from lowering.backends.reference import Array, every
+from lowering.backends.reference import CHUNK, Array, every
 from lowering.errors import IntentError, Source
 from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ops import control
@@ -29,7 +29,6 @@ Summary: TypeAlias = list[Array]
 Cuts: TypeAlias = tuple[int, ...]
 """The bounds of adjacent chunks."""
 
-CHUNK = 128
 _SIZES = ((1, 1, 1), (1, 2, 1), (2, 1, 3), (3, 5, 2), (2, 4, 7), (9, 3, 17), (40, 70, 23))
 _SURE_VISITS = 3
 _MOST_REPLAYS = 3

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from intent.inspection.census import Blocks, Fold, cell_edges
+from intent.inspection.census import RESOLUTION, Blocks, Fold, cell_edges
 from lowering.backends.reference import Array
 
 COLOURS = {"skipped": "#d9dde3", "full": "#2563b0", "mixed": "#f0a030"}
@@ -74,14 +74,14 @@ def _cells(cells: Array, size: int, top: int) -> list[str]:
     return parts
 
 
-def svg(title: str, blocks: Blocks, folds: Sequence[Fold], most: int = 128) -> str:
+def svg(title: str, blocks: Blocks, folds: Sequence[Fold]) -> str:
     y = _MARGIN + _LINE
     parts = [_label(_MARGIN, y - 4, title, "bold")]
     width = _SIDE
     for fold in drawable(folds):
-        cells = kinds(fold, most)
+        cells = kinds(fold, RESOLUTION)
         size = min(24, _SIDE // max(cells.shape))
-        words = caption(fold, most)
+        words = caption(fold, RESOLUTION)
         parts += [_label(_MARGIN, y + _LINE - 6, words), *_cells(cells, size, y + _LINE)]
         y += _LINE + size * len(cells) + _MARGIN // 2
         width = max(width, 7 * len(words))

@@ -15,6 +15,7 @@ from intent.inspection.points import Carried, ControlBuffers, Points
 from lowering import ops
 from lowering.analysis.matrices import is_rare
 from lowering.analysis.placement import Block, Step, place
+from lowering.analysis.verifier import MAX_ELEMENTS
 from lowering.backends.reference import Array, Interpreter, every
 from lowering.ir.intervals import lower, upper
 from lowering.ir.nodes import Node, Program, Region, postorder
@@ -26,7 +27,6 @@ from lowering.ops.contraction import label_sizes
 KINDS = ("full", "mixed")
 RESOLUTION = 128
 """The most cells along a side of a block map."""
-_MOST_TILES = 1 << 48
 
 
 @dataclass(frozen=True)
@@ -195,7 +195,7 @@ class _BlockWalk(_Walk):
                 used = frozenset().union(*(value.free for value in self.controls(block)))
                 self.axes[node] = max(reversed(around), key=lambda x: (x in used, upper(x) > lower(x)))
             counters = node.regions[0].params[:1] if isinstance(node.op, ops.Loop) else ()
-            bounded = tuple(x for x in counters if upper(x) - lower(x) < _MOST_TILES)
+            bounded = tuple(x for x in counters if upper(x) - lower(x) < MAX_ELEMENTS)
             for inner in step.blocks:
                 self.choose_axes(inner, around + bounded)
 

@@ -16,8 +16,6 @@ from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
 from lowering.options import Options
 
-_CHUNK = 128
-
 
 def supports(node: Node) -> bool:
     """Every op has its own `evaluate`."""
@@ -27,12 +25,12 @@ def supports(node: Node) -> bool:
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
     require(after is None, f"there is no stage '{after}' on the reference back end, which runs no passes")
     return dataclasses.replace(
-        program, settings={"backend": "reference", "target": device, "chunk": options.chunk or _CHUNK}
+        program, settings={"backend": "reference", "target": device, "chunk": options.chunk or reference.CHUNK}
     )
 
 
 def run_now(plan: Program, *arrays: Any) -> list[np.ndarray[Any, Any]]:
-    cutter = reference.every(int(plan.settings.get("chunk", _CHUNK)))
+    cutter = reference.every(int(plan.settings.get("chunk", reference.CHUNK)))
     with deep_recursion():
         return reference.run(plan, arrays, cutter, stop_at_nan=jax.debug_nans.value)
 

@@ -23,6 +23,8 @@ Cutter = Callable[[int], Iterable[int]]
 """Given a length, the places where its chunks start."""
 _COMBINE = {ops.ADD: np.add, ops.MUL: np.multiply, ops.MAXIMUM: np.maximum, ops.MINIMUM: np.minimum}
 _NARROW_FLOATS = frozenset(dtype.numpy for dtype in DTYPES.values() if dtype.is_narrow_float)
+CHUNK = 128
+"""Of a fold or a scan, unless the caller cuts it otherwise."""
 _LONGEST_CHAIN = 64
 _CLASH = "conflicting writes: {} both write {}; use I.scatter_reduce to combine them"
 _RACE = "conflicting accesses: one parallel iteration reads {} and another writes it; use an ordered loop"
@@ -280,5 +282,5 @@ def run(
     """With `stop_at_nan`, storing a NaN raises `NotANumber` at the line that made it."""
     memory = initial_memory(program, arrays)
     with np.errstate(all="ignore"):
-        (NaNTracker if stop_at_nan else Interpreter)(memory, cutter or every(128)).call(program.body, ())
+        (NaNTracker if stop_at_nan else Interpreter)(memory, cutter or every(CHUNK)).call(program.body, ())
     return [memory[buffer] for buffer in program.outputs]

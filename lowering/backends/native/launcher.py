@@ -22,9 +22,9 @@ import numpy as np
 
 from lowering.backends.native import engine
 from lowering.backends.native.llvm import Function, Value, constant
+from lowering.backends.native.memory import LINE
 from lowering.cpus import Cpu, host
 
-ALIGNMENT = 64
 _BATCHES_PER_WORKER = 256
 """Enough to balance uneven items, and few enough that the shared counter is never the bottleneck."""
 _SHARES_PER_WORKER = 2
@@ -113,7 +113,7 @@ _JOB = _Struct(
     next="i64",
     pending="i64",  # unfinished items, and one more until the handler has made the future
     holders="i64",
-    apart=f"[{ALIGNMENT} x i8]",  # keeps the counters out of the cache line of what every item reads
+    apart=f"[{LINE} x i8]",  # keeps the counters out of the cache line of what every item reads
     buffers="[0 x ptr]",
 )
 """The state of one call."""
@@ -278,7 +278,7 @@ def _new_job(f: Function, frame: Value, api: Value, task: Value, workers: Value)
 
         f.count(0, count, 1, [], copy)
     last = f.op(f"load i64, {_element(f, table, f.binary('sub', total, 1))}", "i64")
-    scratch = f.convert("inttoptr", f.binary("and", f.binary("add", last, ALIGNMENT - 1), -ALIGNMENT), "ptr")
+    scratch = f.convert("inttoptr", f.binary("and", f.binary("add", last, LINE - 1), -LINE), "ptr")
     pending = f.binary("add", _TASK.get(f, task, "items"), 1)
     _JOB.set(f, job, task=task, api=api, future=_NULL, scratch=scratch, next=0, pending=pending, holders=workers)
     return job
@@ -429,7 +429,7 @@ def launch(
     array's values; one given as a shape starts uninitialised. So does the scratch, of which each worker has its own.
     """
     workers = max(1, min(cpu.cores if workers is None else workers, items))
-    stride = -(-scratch_bytes // ALIGNMENT) * ALIGNMENT
+    stride = -(-scratch_bytes // LINE) * LINE
     args, aliases = list(reads), {}
     for position, write in enumerate(writes):
         if not isinstance(write, jax.ShapeDtypeStruct):
@@ -437,7 +437,7 @@ def launch(
             args.append(write)
     rets = [jax.ShapeDtypeStruct(write.shape, write.dtype) for write in writes]
     # The scratch is a result, so that XLA plans its memory and accounts for it.
-    rets.append(jax.ShapeDtypeStruct((workers * stride + ALIGNMENT,), np.uint8))
+    rets.append(jax.ShapeDtypeStruct((workers * stride + LINE,), np.uint8))
     batch = max(1, items // (workers * _BATCHES_PER_WORKER))
     shares = workers * _SHARES_PER_WORKER if is_even else max(items, 1)
     entry = _entry_text(

@@ -16,6 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from lowering import ops
+from lowering.backends.accelerator.arrays import Lengths
 from lowering.backends.evaluator import Array, rounded_alone
 from lowering.backends.gpu.hopper.boxes import box_of
 from lowering.backends.gpu.hopper.functions import TABLE
@@ -24,7 +25,6 @@ from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, INDEX, Buffer, DType, Shape
 from lowering.ops.reductions import reduces_by
 
-Lengths = tuple[int, ...]
 ROWS = 0
 """The axis along which sums by row, and all carried vectors, lie."""
 _REDUCTIONS: dict[ops.Op, Any] = {ops.ADD: jnp.sum, ops.MAXIMUM: jnp.max, ops.MINIMUM: jnp.min}
