@@ -21,13 +21,14 @@ import sass
 from device_calls import MISSES, Call, Limits, calls
 from jax.experimental.topologies import get_topology_desc
 
+from lowering import ops
 from lowering.analysis.matrices import is_retry
 from lowering.backends import dispatch
 from lowering.backends.accelerator.stages import launches
-from lowering.backends.gpu.costs import kernel_cost
-from lowering.devices import GPUS
+from lowering.devices import GPUS, gpu_machine
 from lowering.errors import Unsupported
 from lowering.ir.nodes import Program
+from lowering.schedule.cost import InRegisters
 
 TOPOLOGIES = {"v5e": "v5e:2x2", "v6e": "v6e:2x2"}
 Facts = dict[str, Any]
@@ -39,7 +40,8 @@ def gpu_kernels(call: Call, plans: list[Program]) -> Iterator[Facts]:
     by_name = {kernel.name.removesuffix("_mosaic_gpu_kernel"): kernel for kernel in compiled}
     for plan in plans:
         for launch in (own for own in launches(plan) if own.name in by_name):
-            kernel, cost = by_name[launch.name], kernel_cost(launch, GPUS[call.device])
+            machine = gpu_machine(GPUS[call.device], call.device, rounds=not launch.exact)
+            kernel, cost = by_name[launch.name], InRegisters(launch.inventory, machine)
             yield {
                 "name": launch.name,
                 "is_backward": "backward" in plan.name,
@@ -55,9 +57,9 @@ def gpu_kernels(call: Call, plans: list[Program]) -> Iterator[Facts]:
                 "loads": sorted(loop.load for loop in kernel.loops),
                 "instructions": sorted({opcode for loop in kernel.loops for opcode in loop.products}),
                 "flops_a_step": min((loop.flops * kernel.multiplying_warps for loop in kernel.loops), default=0),
-                "flops": cost.flops * launch.times,
-                "loaded": cost.loaded * launch.times,
-                "stored": cost.stored * launch.times,
+                "flops": cost.flops,
+                "loaded": sum(cost.moved(ops.Load).values()),
+                "stored": sum(cost.moved(ops.Store).values()),
             }
 
 

@@ -101,6 +101,11 @@ class Plan:
         return dispatch.scratch_bytes(self.program)
 
     @property
+    def seconds(self) -> float | None:
+        """What the cost model expects of a call on the plan's target. Nothing runs. None for the reference back end."""
+        return dispatch.seconds(self.program)
+
+    @property
     def source(self) -> str:
         """Of a plan for a GPU: its Triton kernels, as a Python module."""
         return dispatch.source(self.program)

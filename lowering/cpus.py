@@ -73,9 +73,15 @@ def _macos_facts() -> tuple[int, bool]:
     return shared // facts.get("perflevel0.cpusperl2", 1), bool(facts.get("optional.arm.FEAT_DotProd"))
 
 
+def cores() -> int:
+    """Those that the affinity mask, and a container's quota, leave to this process."""
+    import joblib
+
+    return joblib.cpu_count()
+
+
 @functools.cache
 def host() -> Cpu:
-    import joblib
     import llvmlite.binding as llvm
 
     try:
@@ -84,6 +90,5 @@ def host() -> Cpu:
         features = set()
     second_cache, has_dot = _macos_facts() if sys.platform == "darwin" else _linux_facts()
     features |= {"dotprod"} if has_dot else set()
-    cores = joblib.cpu_count()  # which heeds the affinity mask, and a container's quota
     triple, model = llvm.get_process_triple(), llvm.get_host_cpu_name()
-    return Cpu(triple, model, tuple(sorted(features)), cores, second_cache or 512 << 10)
+    return Cpu(triple, model, tuple(sorted(features)), cores(), second_cache or 512 << 10)

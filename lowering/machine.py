@@ -15,6 +15,10 @@ class MatrixUnit:
     """The most columns of a product that a worker can sum over a loop; 0 if there is no limit."""
     takes_f16: bool = False
     """Beside bf16. Other operands must first be scaled into that narrow range."""
+    terms: float = 512
+    """The multiply-adds of 16-bit operands that it finishes in a cycle. Rounded f32 operands get half."""
+    shortest_side: int = 16
+    """A shorter side of a product is padded to this."""
 
 
 @dataclass(frozen=True)
@@ -28,15 +32,23 @@ class Machine:
     has_f64: bool = True
     keeps_denormals: bool = False
 
+    clock: float = 3.8e9
+    """Cycles a second."""
+    instructions: float = 2
+    """The vector instructions that a worker starts in a cycle."""
+    bf16_terms: int = 1
+    int8_terms: int = 1
+    """The multiply-adds that a lane finishes in one instruction: more than 1 where it has a dot product."""
+    launch_seconds: float = 4e-6
+
     near_bytes: int = 0
     """Of the cache that a worker has to itself; 0 if a plan cannot count on one."""
-    shared_bytes: int = 8 << 20
-    """An array of this size or less is likely to be in the cache that workers share."""
-    near_bandwidth: float = 32
-    shared_bandwidth: float = 14
-    memory_bandwidth: float = 6
+    shared_bytes: int = 24 << 20
+    """Of the cache that workers share, as far as a stage can count on it."""
+    near_bandwidth: float = 64
+    shared_bandwidth: float = 28
+    memory_bandwidth: float = 5.2
     """Bytes a cycle, for one worker."""
-    launch_cycles: int = 30_000
 
     blocks_in_registers: bool = False
     """If not, they lie in memory, where reading one at computed places costs as much as reading it in order."""

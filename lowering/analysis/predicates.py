@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from lowering import build, ops
 from lowering.ir.nodes import Node, Region, buffer_of, cached, constant, postorder
+from lowering.ir.rewrite import inline
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL
 from lowering.ops import control
@@ -105,3 +106,24 @@ def has_masks(roots: Iterable[Node]) -> bool:
         for mask in masks
         if mask.op in (ops.LT, ops.LE, ops.EQ, ops.HINT) or not mask.op.cost
     )
+
+
+@cached
+def skipping_masks(loop: Node) -> list[Node]:
+    """Of a fold or a sweep: the masks of integers that must each hold somewhere in a chunk, or it is skipped."""
+    body = loop.regions[0]
+    inner = (own for own in body.nodes if isinstance(own.op, ops.Counted) and control.role(own) is not ops.Role.SUM)
+    if not isinstance(loop.op, ops.Fold) and (control.is_grid(loop) or any(True for _ in inner)):
+        return []
+    unchanged = control.initial(loop) if isinstance(loop.op, ops.Fold) else body.params[2:]
+
+    def is_idle(known: Mapping[Node, Node]) -> bool:
+        trial = build.region((), lambda: inline(Region((), body.effects, body.results), (), known))
+        return not trial.effects and not differing(trial.results, unchanged)
+
+    return guards((mask for mask in candidates(body) if not (mask.args and mask.args[0].dtype.is_float)), is_idle)
+
+
+def differing(values: Sequence[Node], expected: Sequence[Node]) -> list[int]:
+    pairs = enumerate(zip(values, expected))
+    return [k for k, (a, b) in pairs if a is not b and (constant(a) is None or constant(a) != constant(b))]

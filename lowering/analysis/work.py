@@ -14,6 +14,8 @@ from lowering.ops import control
 
 TYPICAL_LENGTH = 2048
 """Stands for a runtime length with no useful bound."""
+TYPICAL_TRIPS = 8
+"""Of a `while`."""
 
 
 @cached
@@ -62,7 +64,7 @@ class Work(Liveness):
         """How often the loops within `roots` run the node."""
         loops = {self.owners[param] for param in node.free if param in self.owners}
         return math.prod(
-            trips(loop) if isinstance(loop.op, ops.Loop) else 8 if isinstance(loop.op, ops.While) else 1
+            trips(loop) if isinstance(loop.op, ops.Loop) else TYPICAL_TRIPS if isinstance(loop.op, ops.While) else 1
             for loop in loops
         )
 

@@ -21,6 +21,8 @@ from lowering.errors import IntentError, TooLarge, Unavailable, Unsupported, req
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.limits import deep_recursion
 from lowering.options import Options
+from lowering.schedule import cost
+from lowering.schedule.remarks import remarks
 from lowering.transforms.float8 import as_bytes
 from lowering.transforms.monoids.derive import derived
 
@@ -42,6 +44,9 @@ class Backend(Protocol):
 
     def scratch_bytes(self, plan: Program) -> int:
         """What one worker needs beside the buffers."""
+
+    def estimates(self, plan: Program) -> Sequence[cost.Estimate]:
+        """Of a compiled back end: the cost model's view of each stage."""
 
 
 _MODULES = {
@@ -108,7 +113,8 @@ def _plan(program: Program, options: Options, platform: str, after: str | None) 
         lowered, settings = (folded, {}) if name == "reference" else as_bytes(folded)
         _check_ops(lowered, name)
         plan = backend(name).plan(lowered, options, device, after)
-        return dataclasses.replace(plan, notes=(*fallbacks, *plan.notes), settings={**plan.settings, **settings})
+        slow = remarks(lowered, plan, backend(name).estimates) if after is None and name != "reference" else []
+        return dataclasses.replace(plan, notes=(*fallbacks, *plan.notes, *slow), settings={**plan.settings, **settings})
 
     *first, last = names = [options.backend] if options.backend else list(dict.fromkeys([fastest, "xla", "reference"]))
     wanted = dict(options.schedule).get("backend")
@@ -227,6 +233,15 @@ def executable(plan: Program, platform: str) -> Callable[..., list[Any]]:
             "pass interpret=True to run the kernel in an interpreter"
         )
     return functools.partial(_run, plan)
+
+
+def seconds(plan: Program) -> float | None:
+    """What the cost model expects of a call. None for the reference, whose time is that of Python."""
+    if plan.settings["backend"] == "reference":
+        return None
+    with deep_recursion():
+        stages = backend(str(plan.settings["backend"])).estimates(plan)
+        return cost.seconds(plan, stages[0].machine, stages) if stages else 0.0
 
 
 def scratch_bytes(plan: Program) -> int:

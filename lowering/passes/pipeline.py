@@ -40,7 +40,6 @@ from lowering.passes.tiling.vectorize import vectorize
 from lowering.passes.tiling.widen import widen_sums
 from lowering.passes.tiling.zeroing import find_fills
 from lowering.schedule.blocking import Blocking
-from lowering.schedule.remarks import cliffs
 from lowering.schedule.sites import Scheduler
 from lowering.schedule.space.structure import improved
 
@@ -166,11 +165,10 @@ def stages(program: Program, target: Target, options: Options) -> Iterator[tuple
     with deep_recursion():
         is_given = options.schedule or options.is_strict
         tiled = cut(options.schedule) if is_given else improved(program, cut, target.machine)
-        plan = dataclasses.replace(tiled, notes=(*tiled.notes, *cliffs(program, tiled, target.machine)))
     steps, scheduler = history[tiled]
     yield from steps.items()
     forms.check_tiled(tiled)
-    for name, plan in _run(pipeline.blocks, plan, scheduler):  # noqa: B020
+    for name, plan in _run(pipeline.blocks, tiled, scheduler):
         yield name, plan
     forms.check_plan(plan)
 

@@ -1,78 +1,67 @@
-"""What a stage does, in the terms that the cost model counts: its loops, its arithmetic and its accesses.
+"""The one walker. It lists what each stage does, and where: its loops, its arithmetic and its accesses.
 
-Lengths stay symbols, so one inventory serves every choice of steps.
+It takes a logical program, a tiled one or a plan. Lengths stay symbols, so one inventory serves every choice of steps,
+and `trips` says how often each of its places runs.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import cast
 
 from lowering import build, ops
+from lowering.analysis.boxes import Boxes
 from lowering.analysis.placement import Block, holds_stages, place
-from lowering.analysis.work import estimate
+from lowering.analysis.predicates import assuming, skipping_masks
 from lowering.errors import Source
-from lowering.ir.nodes import Node, Region, buffer_of
+from lowering.ir.nodes import Node, Region, buffer_of, cached, postorder
 from lowering.ir.shapes import joint_shape, varying
-from lowering.ir.types import INDEX, Dim, Shape, Type
+from lowering.ir.types import INDEX, Buffer, Dim, Shape, Type
 from lowering.ops import control
 from lowering.ops.access import access, access_shape
 from lowering.rewriting.conflicts import conflicts
 from lowering.rewriting.nests import Level
+from lowering.schedule.trips import Place, Turn
 from lowering.simplify.linear import affine
-
-_TYPICAL_TURNS = 8
-"""Of a `while`."""
-_RARELY = 1e-3
-
-
-@dataclass(frozen=True, eq=False)
-class Turns:
-    """A loop. `size` is the length of its chunk, if it goes in chunks, and `step` the most that that is."""
-
-    length: Dim
-    params: frozenset[Node] = frozenset()
-    size: Node | None = None
-    step: int = 0
-
-
-Nest: TypeAlias = tuple[Turns, ...]
-
-
-@dataclass(frozen=True)
-class Site:
-    """Where something runs: inside which loops, and in what share of their turns."""
-
-    nest: Nest
-    chance: float = 1
 
 
 @dataclass(frozen=True)
 class Traffic:
     """A load or a store."""
 
-    site: Site
+    place: Place
     node: Node
     shape: Shape
     """Of the distinct elements that it touches at once."""
     run: tuple[tuple[Dim, int], ...]
     """Of the buffer's dimensions, last first, while it walks them in order: how much it takes, and their length."""
-    moves_with: frozenset[Turns]
-    continues_in: Turns | None
+    moves_with: frozenset[Turn]
+    continues_in: Turn | None
     """The loop whose next turn goes on where this run ends."""
 
     @property
+    def buffer(self) -> Buffer:
+        return buffer_of(self.node).home
+
+    @property
+    def is_prefetched(self) -> bool:
+        """Only a finished plan says so."""
+        return isinstance(self.node.op, ops.Load | ops.Store) and self.node.op.prefetch
+
+    @functools.cached_property
     def is_scattered(self) -> bool:
         return not all(map(affine, access(self.node)[1]))
 
-
-def _turns(op: ops.Op, length: Node, params: Sequence[Node]) -> Turns:
-    if isinstance(op, ops.Chunked):
-        return Turns(build.dim(length), frozenset(params[:2]), params[1], op.step)
-    return Turns(build.dim(length), frozenset(params[:1]))
+    @functools.cached_property
+    def box(self) -> Shape:
+        """What its elements lie within."""
+        pairs = zip(access(self.node)[1], self.buffer.shape)
+        return tuple(d for index, length in pairs for d in (index.shape if affine(index) else [length]))
 
 
 def _dimensions(node: Node) -> Iterator[tuple[Node, int]]:
@@ -87,96 +76,162 @@ def _dimensions(node: Node) -> Iterator[tuple[Node, int]]:
             yield index, length
 
 
-def _traffic(node: Node, site: Site) -> Traffic:
+def _traffic(node: Node, where: Place) -> Traffic:
     indices = access(node)[1]
     free = frozenset[Node]().union(*(index.free for index in indices))
     shape, run, last = joint_shape(index.shape for index in indices), [], None
     for index, length in list(_dimensions(node))[::-1]:
         pattern, axes = affine(index), varying(index.shape)
-        is_walked = pattern is not None and len(axes) == 1 and abs(pattern.steps[axes[0]]) <= 2
+        is_walked = pattern is not None and len(axes) == 1 and abs(pattern.steps.get(axes[0], 0)) <= 2
         if axes and not is_walked:
             break
         run.append((index.shape[axes[0]] if axes else 1, length))
         if run[-1][0] != length:
-            last = next((turns for turns in site.nest[::-1] if not turns.params.isdisjoint(index.free)), None)
+            last = next((loop for loop in where.nest[::-1] if not index.free.isdisjoint(loop.params)), None)
             if not isinstance(run[-1][0], Node):
                 break
-    moving = frozenset(turns for turns in site.nest if not turns.params.isdisjoint(free))
-    return Traffic(site, node, shape, tuple(run), moving, last)
+    moving = frozenset(loop for loop in where.nest if not free.isdisjoint(loop.params))
+    return Traffic(where, node, shape, tuple(run), moving, last)
+
+
+@cached
+def _guard(loop: Node) -> tuple[Node, Node, frozenset[Node]] | None:
+    """As `project` will find them: whether a chunk may matter, whether it needs no mask, and what is then known."""
+    if not isinstance(loop.op, ops.Chunked) or not (masks := skipping_masks(loop)):
+        return None
+    must, may = (functools.reduce(operator.and_, ends) for ends in zip(*map(Boxes().of, masks)))
+    return may, must, frozenset().union(*(assuming(mask, True) for mask in masks))
+
+
+@cached
+def chain(loop: Node) -> list[Node]:
+    """The dearest run of ops that each turn of a loop must finish, one after another, before the next can."""
+    body, longest = loop.regions[-1], dict[Node, tuple[float, list[Node]]]()
+    longest.update((params[0], (0, [])) for params in control.carried(loop) if params)
+    for node in body.nodes:
+        if earlier := [longest[arg] for arg in node.args if arg in longest]:
+            cost, nodes = max(earlier, key=lambda own: own[0])
+            longest[node] = cost + node.op.cost, [*nodes, node]
+    return max((longest[x] for x in body.results if x in longest), key=lambda own: own[0], default=(0, []))[1]
+
+
+def unviewed(node: Node) -> Node:
+    return unviewed(node.args[0]) if isinstance(node.op, ops.View) else node
+
+
+@cached
+def is_gathered(node: Node) -> bool:
+    """Whether an access to a value has computed indices along its last axis, and so moves no whole vectors."""
+    last = varying(access_shape(node))[-1:]
+    return any(axis in last for index in access(node)[1] if not affine(index) for axis in varying(index.shape))
+
+
+@cached
+def sums_rows(node: Node) -> bool:
+    """Whether a reduction runs along the rows of a block that lies in memory, and so across the lanes."""
+    x = node.args[0]
+    if node.rank and node.op.flow(node, node.rank - 1) == [x.rank - 1]:
+        return False
+    parts = postorder([x], within=lambda own: own.rank == x.rank and isinstance(own.op, ops.Elementwise | ops.Load))
+    return not node.rank or any(isinstance(own.op, ops.Load) and own.shape == x.shape for own in parts)
 
 
 class Inventory:
-    """Of the `effects` inside some parallel loops, which would be one launch."""
+    """Of the `effects` inside some parallel loops, which are or will be one launch."""
 
-    def __init__(self, levels: Sequence[Level], effects: Sequence[Node], repeats: int = 1) -> None:
-        self.effects, self.repeats = effects, repeats
-        self.outer = tuple(_turns(level.op, level.length, level.params) for level in levels)
-        self.shared = {
-            turns: set() if level.op.grid else conflicts(level, levels, effects)
-            for turns, level in zip(self.outer, levels)
-            if level.is_static and not level.is_serial
-        }
-        """The loops that could go on the grid, each with the buffers that its iterations would both add to."""
-        self.is_placed = any(level.op.grid for level in levels)
-        self.arithmetic: defaultdict[tuple[Site, Shape, Source | None], float] = defaultdict(float)
-        """Vector instructions for each element."""
-        self.sums: list[tuple[Site, Node]] = []
-        self.held: list[tuple[Site, Type]] = []
-        self.traffic: list[Traffic] = []
-        self.loops: list[Site] = []
-        self.folds: list[Turns] = []
-        """Those that could be split among idle workers."""
-        self._enter(place(Region((), tuple(effects), ())), Site(self.outer))
+    def __init__(self, launch: Place, inside: Place, effects: Sequence[Node], skips: bool) -> None:
+        self.launch, self.inside, self.effects, self.skips = launch, inside, effects, skips
+        self.nodes: defaultdict[Place, list[Node]] = defaultdict(list)
+        """All but control flow."""
+        self.loops: list[Turn] = []
+        """Those within an item."""
+        self._enter(place(Region((), tuple(effects), ())), inside, {})
 
-    def _enter(self, block: Block, site: Site) -> None:
+    def _enter(self, block: Block, where: Place, masked: dict[Node, Place]) -> None:
+        """`masked` has the masks that only some chunks need, each with the place of those."""
         for step in block.steps:
             node = step.node
-            if step.blocks:
-                self._control(node, step.blocks, site)
-            elif isinstance(node.op, ops.Memory):
-                self.traffic.append(_traffic(node, site))
-            elif isinstance(node.op, ops.Combining):
-                self.sums.append((site, node))
-                self.held.append((site, node.type))
-            elif isinstance(node.op, ops.Indexing):
-                is_regular = all(map(affine, access(node)[1]))
-                self.arithmetic[site, access_shape(node), node.source] += 2 if is_regular else 32
-            elif node.op.cost and node.dtype is not INDEX:
-                self.arithmetic[site, node.shape, node.source] += node.op.cost
+            if not step.blocks:
+                self.nodes[masked.get(node.args[0] if node.op is ops.SELECT else node, where)].append(node)
+            elif isinstance(node.op, ops.If) and node.op.likely:
+                self._enter(step.blocks[0], Place(where), masked)
+            elif isinstance(node.op, ops.If):
+                for inner, holds in zip(step.blocks, (True, False)):
+                    self._enter(inner, Place(where, condition=node.args[0], holds=holds), masked)
+            else:
+                self.loops.append(Turn(where, loop=node))
+                body, own = cast(Place, self.loops[-1]), masked
+                if self.skips and (guard := _guard(node)):
+                    body = Place(body, condition=guard[0])
+                    own = dict.fromkeys(guard[2], Place(body, condition=guard[1], holds=False))
+                for inner in step.blocks:
+                    self._enter(inner, body, own)
 
-    def _control(self, node: Node, blocks: Sequence[Block], site: Site) -> None:
-        if isinstance(node.op, ops.If):
-            for block, chance in zip(blocks, (1, _RARELY) if node.op.likely else (0.5, 0.5)):
-                self._enter(block, Site(site.nest, site.chance * chance))
-            return
-        is_counted = isinstance(node.op, ops.Counted)
-        turns = _turns(node.op, control.length(node), node.regions[0].params) if is_counted else Turns(_TYPICAL_TURNS)
-        if isinstance(node.op, ops.Fold) and site.nest == self.outer and not self.is_placed:
-            self.folds.append(turns)
-        inner = Site((*site.nest, turns), site.chance)
-        self.loops.append(inner)
-        self.held += [(inner, type) for type in node.types if type.shape]
-        for block in blocks:
-            self._enter(block, inner)
+    def of_kind(self, kind: type[ops.Op]) -> list[tuple[Place, Node]]:
+        return [(where, node) for where, nodes in self.nodes.items() for node in nodes if isinstance(node.op, kind)]
+
+    @functools.cached_property
+    def arithmetic(self) -> dict[tuple[Place, Shape, Source | None], float]:
+        """Vector instructions for each element, of the elementwise ops but for those of addresses."""
+        found: defaultdict[tuple[Place, Shape, Source | None], float] = defaultdict(float)
+        for where, node in self.of_kind(ops.Elementwise):
+            if node.op.cost and node.dtype is not INDEX:
+                found[where, node.shape, node.source] += node.op.cost
+        return found
+
+    @functools.cached_property
+    def blockwise(self) -> list[tuple[Place, Node]]:
+        """The ops that combine or move the elements of a block."""
+        return [own for kind in (ops.Combining, ops.Indexing, ops.Copy, ops.Pack) for own in self.of_kind(kind)]
+
+    @functools.cached_property
+    def held(self) -> list[tuple[Place, Type]]:
+        """The blocks that are written to scratch memory: sums, and what loops carry. A `put` changes only a part."""
+        sums = ((where, node) for where, node in self.blockwise if isinstance(node.op, ops.Combining))
+        results = ((own, x) for own in self.loops for x in own.loop.regions[-1].results if x.rank)
+        carried = ((own, x) for own, x in results if not isinstance(unviewed(x).op, ops.Put))
+        return [(where, node.type) for where, node in (*sums, *carried)]
+
+    @functools.cached_property
+    def traffic(self) -> list[Traffic]:
+        return [_traffic(node, where) for where, node in self.of_kind(ops.Memory)]
+
+    @functools.cached_property
+    def shared(self) -> dict[Turn, set[Buffer]]:
+        """The loops that could go on the grid, each with the buffers that its iterations would both add to."""
+        outer = {own: Level.of(own.loop) for own in self.inside.nest[len(self.launch.nest) :]}
+        return {
+            own: set() if level.op.grid else conflicts(level, list(outer.values()), self.effects)
+            for own, level in outer.items()
+            if level.is_static and not level.is_serial
+        }
+
+    @property
+    def folds(self) -> list[Turn]:
+        """Those that could be split among idle workers."""
+        is_placed = any(control.is_grid(own.loop) for own in self.inside.nest)
+        folds = (own for own in self.loops if isinstance(own.loop.op, ops.Fold))
+        return [] if is_placed else [own for own in folds if own.nest[:-1] == self.inside.nest]
 
     @property
     def entries(self) -> int:
-        return 1 + len(self.arithmetic) + len(self.sums) + len(self.traffic)
-
-    @property
-    def source(self) -> Source | None:
-        return next((effect.source for effect in self.effects if effect.source), None)
+        return 1 + len(self.arithmetic) + len(self.blockwise) + len(self.traffic)
 
 
-def inventories(effects: Sequence[Node], levels: Sequence[Level] = (), repeats: int = 1) -> Iterator[Inventory]:
-    """One for each stage that these statements are, or will be."""
-    for is_parallel, run in itertools.groupby(effects, control.is_parallel):
-        if is_parallel:
-            for loop in run:
-                yield from inventories(loop.regions[0].effects, [*levels, Level.of(loop)], repeats)
-            continue
-        own = list(run)
-        for loop in filter(holds_stages, own):
-            yield from inventories(loop.regions[0].effects, (), repeats * max(estimate(control.length(loop)), 1))
-        if rest := [effect for effect in own if not holds_stages(effect)]:
-            yield Inventory(levels, rest, repeats)
+def inventories(effects: Sequence[Node], skips: bool = True, times: int = 1) -> Iterator[Inventory]:
+    """One for each stage that these statements are, or will be. Without `skips`, a fold runs all its chunks."""
+
+    def within(effects: Sequence[Node], launch: Place, inside: Place) -> Iterator[Inventory]:
+        if isinstance(inside, Turn) and control.is_grid(inside.loop) and not any(map(control.is_grid, effects)):
+            yield Inventory(launch, inside, effects, skips)
+            return
+        for is_parallel, run in itertools.groupby(effects, control.is_parallel):
+            own = list(run)
+            for loop in own if is_parallel else filter(holds_stages, own):
+                turn = Turn(inside, loop=loop)
+                yield from within(loop.regions[0].effects, launch if is_parallel else turn, turn)
+            if not is_parallel and (rest := [effect for effect in own if not holds_stages(effect)]):
+                yield Inventory(launch, inside, rest, skips)
+
+    start = Place(times=times)
+    return within(effects, start, start)

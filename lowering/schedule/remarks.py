@@ -1,43 +1,98 @@
-"""Notes that say where a plan is likely to be slow, at the user's line."""
+"""Notes on a plan that the cost model expects to be far from the machine's limit: where, why, and what to write."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
+from lowering import ops
+from lowering.analysis.matrices import reads_memory
 from lowering.analysis.work import Work
 from lowering.errors import Source
-from lowering.ir.nodes import Program
-from lowering.machine import Machine
-from lowering.schedule.cost import Estimate, estimates
+from lowering.ir.nodes import Node, Program, buffer_of
+from lowering.ops.access import access
+from lowering.schedule.cost import Cause, Estimate, least_seconds, work_seconds
+from lowering.simplify.linear import affine
 
-_NOTICEABLE = 2_000_000
-"""Cycles. Nothing that takes less is worth a note."""
-_MUCH = 3
-
-
-def _wasted(program: Program, stages: Sequence[Estimate]) -> Iterator[str]:
-    """Lines whose arithmetic the plan multiplies: by computing it again, or by padding it."""
-    written: defaultdict[Source | None, float] = defaultdict(float)
-    planned: defaultdict[Source | None, float] = defaultdict(float)
-    work = Work(program.body.effects)
-    for node in work.nodes:
-        written[node.source] += work.of(node)
-    for stage in stages:
-        for source, count in stage.operations().items():
-            planned[source] += count * stage.stage.repeats
-    for source, count in planned.items():
-        is_large = count > _NOTICEABLE * 16 and count > sum(planned.values()) / 4
-        if source and is_large and count > _MUCH * written[source] > 0:
-            times = count / written[source]
-            yield f"slow: the work at {source} ({source.text}) is repeated or padded, to {times:.0f} times its size"
+_NOTICEABLE = 100
+"""A plan that takes less than so many launches would is not worth a note."""
+_FAR = 2
+"""How many times the limit a slow plan takes. The cause that its note names takes a quarter of that time, or more."""
 
 
-def cliffs(program: Program, staged: Program, machine: Machine) -> list[str]:
-    """`staged` is the `program` after `distribute`."""
-    if not machine.near_bytes or Work(program.body.effects).total < _NOTICEABLE:
+class _Loss(NamedTuple):
+    source: Source | None
+    problem: str
+    advice: str
+
+
+def _is_placed_by_data(node: Node) -> bool:
+    """Such a gather is the work as written."""
+    return isinstance(node.op, ops.Memory) and any(reads_memory(x) and not affine(x) for x in access(node)[1])
+
+
+def _busiest(stage: Estimate) -> Source | None:
+    return max(filter(None, stage.work), key=stage.work.__getitem__, default=None)
+
+
+def _of_charges(stage: Estimate) -> Iterator[tuple[_Loss, float]]:
+    for cycles, source, cause, node in stage.charges:
+        seconds = cycles / stage.busy / stage.machine.clock
+        if cause is Cause.LANES:
+            advice = "compute on slices, not on single elements, and use a reduction or I.scan for a loop"
+            yield _Loss(source, "leaves most lanes of its vectors empty", advice), seconds
+        elif cause is Cause.GATHER and node is not None and not _is_placed_by_data(node):
+            what = f"'{buffer_of(node).home.name}'" if isinstance(node.op, ops.Memory) else "a value"
+            advice = "index the last axis with slices, and make it the axis along which the work runs side by side"
+            yield _Loss(source, f"moves the elements of {what} one at a time", advice), seconds
+
+
+def _of_stage(stage: Estimate, plan: Program) -> Iterator[tuple[_Loss, float]]:
+    workers, source = stage.machine.workers, _busiest(stage)
+    if _FAR * stage.busy <= workers:
+        cores = "one core" if stage.busy == 1 else f"{stage.busy:.0f} cores"
+        advice = "put I.parallel around independent work, or use a reduction or I.scan for a loop that carries a value"
+        yield _Loss(source, f"runs on {cores} of {workers}", advice), stage.seconds * (1 - stage.busy / workers)
+    if stage.launch_seconds > _NOTICEABLE * stage.machine.launch_seconds:
+        advice = "give each step of its loop more work, or put an I.parallel loop around that loop"
+        yield _Loss(source, "is launched anew for each of many small steps", advice), stage.launch_seconds
+    computed = (node for _, node in stage.stage.of_kind(ops.Op) if node.op.cost and not isinstance(node.op, ops.Store))
+    only_copies = not any(node.dtype.is_float for node in computed)
+    if only_copies and stage.launches > 1 and set(stage.moved(ops.Load)) <= set(plan.temporaries):
+        problem = "goes through a temporary in every step, since it overwrites what it reads"
+        yield _Loss(source, problem, "read one array and write another, and let the two take turns"), stage.seconds
+    yield from _of_charges(stage)
+
+
+def _repeated(program: Program, stages: Sequence[Estimate]) -> Iterator[tuple[_Loss, float]]:
+    planned = sum(sum(stage.work.values()) for stage in stages)
+    written = work_seconds(program, stages[0].machine)
+    if planned > 2 * _FAR * written > 0:
+        stage = max(stages, key=lambda own: sum(own.work.values()))
+        problem = f"is repeated or padded, to {planned / written:.0f} times the arithmetic that the kernel asks for"
+        advice = "compute what all tiles share in a kernel of its own, or give it an I.parallel loop over whole rows"
+        yield _Loss(_busiest(stage), problem, advice), stage.seconds * (1 - written / planned)
+
+
+def remarks(program: Program, plan: Program, estimates: Callable[[Program], Sequence[Estimate]]) -> list[str]:
+    """At most one note, for the greatest loss. `plan` is that of the logical `program`."""
+    stages = estimates(plan) if Work(program.body.effects).total > _NOTICEABLE**2 else []
+    seconds = sum(stage.seconds for stage in stages)
+    if not stages or seconds < _NOTICEABLE * stages[0].machine.launch_seconds:
         return []
-    stages = estimates(staged, machine)
-    alone = [own.stage.source for own in stages if own.spread()[0] == 1 < machine.workers and own.cycles > _NOTICEABLE]
-    notes = [f"slow: the statement at {source} ({source.text}) runs on one core" for source in alone if source]
-    return [*dict.fromkeys(notes), *_wasted(program, stages)]
+    least = min(least_seconds(program, stages[0].machine), sum(stage.least_seconds for stage in stages))
+    if seconds < _FAR * least:
+        return []
+    losses: defaultdict[_Loss, float] = defaultdict(float)
+    by_problem: defaultdict[str, float] = defaultdict(float)
+    for loss, lost in (*(own for stage in stages for own in _of_stage(stage, plan)), *_repeated(program, stages)):
+        losses[loss] += lost
+        by_problem[loss.problem] += lost
+    ranked = sorted((own for own in losses if own.source), key=lambda own: (-by_problem[own.problem], -losses[own]))
+    return [
+        f"slow: the work at {source} ({source.text}) {problem}. The model expects {seconds * 1e3:.3g} ms, "
+        f"and the machine's limit is {least * 1e3:.2g} ms. Instead, {advice}"
+        for source, problem, advice in ranked[:1]
+        if source and by_problem[problem] * 2 * _FAR > seconds
+    ]

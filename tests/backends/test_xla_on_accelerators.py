@@ -17,10 +17,8 @@ from lowering.analysis.placement import place
 from lowering.backends import dispatch
 from lowering.backends.accelerator import mapped
 from lowering.backends.accelerator.stages import launches
-from lowering.backends.xla.backend import operations
-from lowering.backends.xla.costs import seconds_on_xla
+from lowering.backends.xla.backend import estimates, operations
 from lowering.backends.xla.target import ELEMENTS_ON_XLA
-from lowering.devices import GPUS
 from lowering.ir.nodes import constant
 from lowering.ops import Contract, If, Load, Loop, Reduce, Store, control
 
@@ -110,7 +108,7 @@ def test_the_delta_rule_runs_only_its_states_in_order():
 
 def test_the_cost_model_counts_batches():
     def seconds(heads):
-        return seconds_on_xla(*workloads(128, 16, heads)["nn/causal"].plans(A100), GPUS["a100"])
+        return sum(own.seconds for own in estimates(*workloads(128, 16, heads)["nn/causal"].plans(A100), "a100"))
 
     assert seconds(1) < seconds(16) < 2 * seconds(1)
 

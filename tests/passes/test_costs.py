@@ -14,7 +14,7 @@ from lowering.analysis.work import Work
 from lowering.ir.nodes import constant, postorder
 from lowering.options import Options
 from lowering.passes.pipeline import lower
-from lowering.schedule.cost import estimates, least_cycles, total_cycles
+from lowering.schedule.cost import estimates, least_seconds, seconds
 from lowering.text.printer import show
 from lowering.transforms.gradients.reverse import Gradient
 
@@ -36,10 +36,6 @@ def staged(program, **options):
 
 def products(plan):
     return [node for node in postorder(plan.body.roots) if isinstance(node.op, ops.Contract)]
-
-
-def slow_notes(program, **options):
-    return [note for note in lower(program, AVX2, Options(**options)).notes if note.startswith("slow:")]
 
 
 @intent.kernel
@@ -69,18 +65,10 @@ def running(x: I.In[F, ("N",)], y: I.Out[F, ("N",)]):
     y[:] = I.cumsum(x[:], axis=0)
 
 
-@intent.kernel
-def chaotic(x: I.In[F, ("N",)], y: I.Out[F, ("N",)]):
-    state = I.cast(0.5, F)
-    for i in I.domain(0, x.shape[0]):
-        state = I.sin(state * x[i])
-        y[i] = state
-
-
 def test_the_model_ranks_tiles_as_a_processor_would():
     program = traced(product, (1024, 1024), (1024, 1024))
-    chosen, tiny, whole = (total_cycles(staged(program, tile=tile), AVX2.machine) for tile in (None, 2, 1024))
-    assert least_cycles(program, AVX2.machine) <= chosen < min(tiny, whole) / 1.5
+    chosen, tiny, whole = (seconds(staged(program, tile=tile), AVX2.machine) for tile in (None, 2, 1024))
+    assert least_seconds(program, AVX2.machine) <= chosen < min(tiny, whole) / 1.5
 
 
 def test_a_backward_pass_computes_no_product_twice():
@@ -94,10 +82,9 @@ def test_a_backward_pass_computes_no_product_twice():
 def test_every_core_works_and_memory_is_read_in_order(kernel, shape):
     program = traced(kernel, shape)
     plan = staged(program)
-    heaviest = max(estimates(plan, AVX2.machine), key=lambda stage: stage.cycles)
-    assert heaviest.spread()[0] > 1.9
-    assert total_cycles(plan, AVX2.machine) < 5 * least_cycles(program, AVX2.machine)
-    assert not slow_notes(program)
+    heaviest = max(estimates(plan, AVX2.machine), key=lambda stage: stage.seconds)
+    assert heaviest.busy > 1.9
+    assert seconds(plan, AVX2.machine) < 5 * least_seconds(program, AVX2.machine)
 
 
 def test_a_short_last_chunk_is_not_padded_to_the_whole_axis():
@@ -109,23 +96,6 @@ def test_a_short_last_chunk_is_not_padded_to_the_whole_axis():
 
     plan = lower(traced(centred, (2000, 64)), AVX2, Options())
     assert max(Work(()).elements(node.op.domain(node)) for node in products(plan)) <= 64**3
-
-
-def test_one_core_is_noted_at_the_users_line():
-    (note,) = slow_notes(traced(chaotic, (1 << 22,)))
-    assert "test_costs.py" in note and note.endswith("runs on one core")
-    assert not slow_notes(traced(chaotic, (100,)))
-
-
-def test_repeated_work_is_noted_at_the_users_line():
-    @intent.kernel
-    def warped(a: I.In[F, ("M", "K")], b: I.In[F, ("K", "N")], y: I.Out[F, ("M", "N")]):
-        y[...] = a @ I.sin(b[...])
-
-    program = traced(warped, (1024, 256), (256, 1024))
-    assert not slow_notes(program)
-    (note,) = slow_notes(program, tile=1, schedule=(("axis:y[1024,1024]", "cut 0"), ("axis:y[tile,1024]", "cut 1")))
-    assert "a @ I.sin" in note and "repeated or padded" in note
 
 
 @intent.kernel

@@ -30,6 +30,7 @@ from lowering.ir.types import I32, INDEX, Buffer, Shape
 from lowering.limits import deep_recursion
 from lowering.ops.access import access_shape
 from lowering.options import Options
+from lowering.schedule.features import Inventory, inventories
 
 MOSAIC, TRITON, XLA = "mosaic", "triton", "xla"
 """The *emitters*, each of which can turn a stage into code."""
@@ -80,6 +81,11 @@ class Launch:
     @property
     def times(self) -> int:
         return 1 if self.repeat is None else self.repeat.count
+
+    @functools.cached_property
+    def inventory(self) -> Inventory:
+        """Of all its `times`."""
+        return next(inventories(self.stage.loops[:1], times=self.times))
 
     @property
     def body(self) -> Region:

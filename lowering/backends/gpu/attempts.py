@@ -17,16 +17,16 @@ from lowering.backends.accelerator.places import place_of
 from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, launches, size
 from lowering.backends.gpu import emitters
 from lowering.backends.gpu import resources as gpu_resources
-from lowering.backends.gpu.costs import Cost, kernel_cost, scatter_cost
 from lowering.backends.gpu.resources import SHORTEST_SIDE, Resources
 from lowering.backends.gpu.target import BLOCKS, BLOCKS_IN_LONG_SCANS, BLOCKS_WITHOUT_PRODUCTS, target_of
 from lowering.backends.ladder import descend, forced_blocks, with_blocks
-from lowering.devices import GPUS, MATRIX_ROWS, Gpu
+from lowering.devices import GPUS, MATRIX_ROWS, Gpu, gpu_machine
 from lowering.errors import Unsupported
 from lowering.ir.nodes import Node, Program
 from lowering.ir.types import Buffer
 from lowering.options import Options
 from lowering.passes.pipeline import Target, lower
+from lowering.schedule.cost import Estimate, InRegisters, Scatter
 from lowering.schedule.search import Candidate
 
 _MOST_REGISTERS = {"chosen": 420, "named": 1360}
@@ -72,13 +72,14 @@ class Kernel:
     def spilled_share(self) -> float:
         return 0 if is_retry(self.launch.stage) else max(1 - self.gpu.registers / max(self.resources.registers, 1), 0)
 
-    def cost_with(self, spilled_share: float) -> Cost:
+    def cost_with(self, spilled_share: float) -> Estimate:
+        machine = gpu_machine(self.gpu, "gpu", rounds=not self.launch.exact)
         if self.choice.emitter == XLA:
-            return scatter_cost(self.launch, self.gpu)
-        return kernel_cost(self.launch, self.gpu, spilled_share, fetches_ahead=self.resources.stages > 1)
+            return Scatter(self.launch.inventory, machine)
+        return InRegisters(self.launch.inventory, machine, spilled_share, fetches_ahead=self.resources.stages > 1)
 
     @functools.cached_property
-    def cost(self) -> Cost:
+    def cost(self) -> Estimate:
         return self.cost_with(self.spilled_share)
 
     def excess(self, options: Options) -> Unsupported | None:
@@ -96,7 +97,8 @@ class Kernel:
         if how is None:
             return str(self.choice.reason)
         how += f", {own.stages} stages, an estimated {size(own.shared_memory)} of shared memory"
-        how += f", {own.registers} registers a thread for values and {self.cost.seconds * 1e6:.0f} us"
+        seconds = self.cost.seconds / self.launch.times
+        how += f", {own.registers} registers a thread for values and {seconds * 1e6:.0f} us"
         if is_retry(self.launch.stage):
             return f"{how}; it only repeats spoiled tiles"
         return f"{how}; not Mosaic GPU: {self.choice.reason}" if says_why and self.choice.reason else how
@@ -115,7 +117,7 @@ class Attempt:
 
     @property
     def seconds(self) -> float:
-        return sum(own.cost.seconds * own.launch.times for own in self.kernels)
+        return sum(own.cost.seconds for own in self.kernels)
 
     @property
     def has_mosaic(self) -> bool:
@@ -129,7 +131,7 @@ class Attempt:
     @functools.cached_property
     def fits(self) -> bool:
         """Whether spills, if it has any, cost little."""
-        unspilled = sum(own.cost_with(0).seconds * own.launch.times for own in self.kernels)
+        unspilled = sum(own.cost_with(0).seconds for own in self.kernels)
         return self.excess is None and self.seconds <= _SLIGHTLY_SLOWER * unspilled
 
 

@@ -20,13 +20,13 @@ from lowering.backends.gpu.triton import compiler, launchers
 from lowering.backends.gpu.triton.arithmetic import TABLE
 from lowering.backends.gpu.triton.source import IMPORTS
 from lowering.backends.xla import backend as xla
-from lowering.backends.xla.costs import seconds_on_xla
 from lowering.decisions import Schedule
 from lowering.devices import GPUS, MATRIX_ROWS, Gpu, gpu_described
 from lowering.errors import IntentError, Unavailable, Unsupported
 from lowering.ir.nodes import Program
 from lowering.options import Options
 from lowering.passes.pipeline import lower
+from lowering.schedule.cost import Estimate
 
 supports = TABLE.supports
 _MUCH_FASTER = 4
@@ -41,11 +41,10 @@ def _device(plan: Program) -> Gpu:
 
 
 def _leave_to_xla_if_faster(program: Program, best: Attempt, options: Options) -> None:
-    least = sum(own.cost.least_seconds * own.launch.times for own in best.kernels)
+    least = sum(own.cost.least_seconds for own in best.kernels)
     if best.seconds > max(_MUCH_FASTER * least, WORTH_COMPARING):
-        seconds = seconds_on_xla(
-            xla.plan(program, options, best.target.machine.name, None), GPUS[best.target.machine.name]
-        )
+        name = best.target.machine.name
+        seconds = sum(own.seconds for own in xla.estimates(xla.plan(program, options, name, None), name))
         if best.seconds > _MUCH_FASTER * seconds:
             times = f"{seconds * 1e6:.0f} us on XLA, and {best.seconds * 1e6:.0f} us as kernels"
             raise Unsupported(f"the cost model expects {times}")
@@ -139,11 +138,15 @@ def resources(plan: Program) -> list[Resources]:
     return [own.resources for own in _kernels(plan)]
 
 
+def estimates(plan: Program) -> list[Estimate]:
+    return [own.cost for own in _kernels(plan)]
+
+
 def seconds(plan: Program) -> float:
     """The cost model's estimate. Infinite for a plan that only the interpreter can run."""
     kernels = _kernels(plan)
     fits = not any(own.excess(Options(backend="gpu")) for own in kernels)
-    return sum(own.cost.seconds * own.launch.times for own in kernels) if fits else math.inf
+    return sum(own.cost.seconds for own in kernels) if fits else math.inf
 
 
 def scratch_bytes(plan: Program) -> int:

@@ -22,8 +22,7 @@ from lowering.backends.passes.spills import spill_loads, spill_tapes
 from lowering.backends.passes.squeeze import squeeze
 from lowering.backends.passes.states import stage_states
 from lowering.backends.passes.tables import list_runs
-from lowering.devices import GPUS, MATRIX_ROWS
-from lowering.machine import Machine, MatrixUnit
+from lowering.devices import GPUS, gpu_machine
 from lowering.options import Options
 from lowering.passes.blocks.pad import pad
 from lowering.passes.blocks.strong_zero import in_a_loop, strong_zero
@@ -92,14 +91,7 @@ BLOCKS_IN_LONG_SCANS = (64, 64, 64, 1 << 13), (64, 32, 32, 1 << 13), (32, 32, 32
 """For a scan whose lengthened chunks are cut into tiles. No value holds a whole chunk."""
 
 
-def machine_of(name: str, options: Options) -> Machine:
-    matrix = MatrixUnit(MATRIX_ROWS, rounds=options.precision != "highest", columns=256, takes_f16=True)
-    return Machine(
-        name, GPUS[name].cores, matrix=matrix, keeps_denormals=True, blocks_in_registers=True, caches_stores=False
-    )
-
-
 def target_of(name: str, block: Block, options: Options, has_long_scans: bool = False) -> Target:
     blocking = Blocking(*block, 256, 1 << 12, alignment=SHORTEST_SIDE, has_long_scans=has_long_scans)
     passes = pipeline(0 if options.emitter == MOSAIC else _WORTH_A_RETRY)
-    return Target("gpu", machine_of(name, options), blocking, passes)
+    return Target("gpu", gpu_machine(GPUS[name], name, options.precision != "highest"), blocking, passes)

@@ -24,6 +24,7 @@ from lowering.backends.native.stage import COUNTER, Code, generate
 from lowering.backends.native.target import target_of
 from lowering.backends.native.transfers import Transfers, marked, unmarked
 from lowering.backends.xla import backend as xla
+from lowering.devices import cpu_machine
 from lowering.errors import Unavailable, Unsupported
 from lowering.ir.nodes import Node, Program, Region, buffers, postorder
 from lowering.ir.rewrite import Rewriter
@@ -32,6 +33,7 @@ from lowering.ops.movement import unflattened
 from lowering.options import Options
 from lowering.passes.pipeline import lower
 from lowering.rewriting.slicing import gather
+from lowering.schedule import cost
 
 supports = TABLE.supports
 _MOST_SCRATCH = 1 << 34
@@ -166,3 +168,8 @@ def run(plan: Program, arrays: Sequence[Any]) -> list[Any]:
         for own in launches:
             memory.launch(*own)
     return list(map(memory.contents, plan.outputs))
+
+
+def estimates(plan: Program) -> list[cost.Estimate]:
+    name = str(plan.settings["target"])
+    return cost.estimates(plan, cpu_machine(_processor(name), name))

@@ -6,7 +6,7 @@ from functools import partial
 
 from lowering.backends.native.passes.narrow import narrow_products
 from lowering.cpus import Cpu
-from lowering.machine import Machine
+from lowering.devices import cpu_machine
 from lowering.passes.blocks.strong_zero import strong_zero, term_by_term
 from lowering.passes.pipeline import SHAPING, Passes, Pipeline, Target, listed
 from lowering.passes.tiling.distribute import distribute
@@ -28,12 +28,8 @@ def _pipeline(cpu: Cpu) -> Pipeline:
     )
 
 
-def machine_of(cpu: Cpu, name: str) -> Machine:
-    return Machine(name, cpu.cores, cpu.vector_bytes // 4, near_bytes=cpu.second_cache)
-
-
 def target_of(cpu: Cpu, name: str) -> Target:
-    machine = machine_of(cpu, name)
+    machine = cpu_machine(cpu, name)
     blocking = Blocking(
         rows=64, chunk=64, square=128, elements=cpu.second_cache // 16, longest_sum=1024, longest_row=1 << 15,
         alignment=machine.lanes, product=(512, 64, 2048 if cpu.second_cache >= 1 << 20 else 1024), scan=32,

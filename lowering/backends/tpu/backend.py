@@ -25,13 +25,14 @@ from lowering.backends.tpu.planar import planar
 from lowering.backends.tpu.registers import TABLE
 from lowering.backends.tpu.target import targets_of
 from lowering.backends.tpu.windows import LANES, tiled_bytes
-from lowering.devices import TPUS, Tpu, tpu_described
+from lowering.devices import TPUS, Tpu, tpu_described, tpu_machine
 from lowering.errors import IntentError, Unsupported
 from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.types import F64, I64, INDEX, U64, Buffer
 from lowering.options import Options
 from lowering.passes.pipeline import Target, lower
+from lowering.schedule import cost
 from lowering.schedule.search import Candidate
 
 supports = TABLE.supports
@@ -155,3 +156,10 @@ def check(plan: Program) -> None:
 
 def scratch_bytes(plan: Program) -> int:
     return max((_vmem(launch, _device(plan)) for launch in launches(plan)), default=0)
+
+
+def estimates(plan: Program) -> list[cost.Estimate]:
+    machine = tpu_machine(_device(plan), "tpu", plan.settings.get("precision") != "highest")
+    chosen = stages.emitters_of(plan, (stages.MOSAIC, stages.XLA))
+    kinds = {stages.MOSAIC: cost.InRegisters, stages.XLA: cost.Scatter}
+    return [kinds[chosen[own.name]](own.inventory, machine) for own in launches(plan)]

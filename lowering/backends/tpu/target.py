@@ -10,7 +10,7 @@ from lowering.backends.passes.spills import spill_tapes
 from lowering.backends.passes.squeeze import squeeze
 from lowering.backends.passes.tables import list_runs
 from lowering.backends.tpu.windows import LANES
-from lowering.machine import Machine, MatrixUnit
+from lowering.devices import TPUS, tpu_machine
 from lowering.options import Options
 from lowering.passes.canonical.specialize import specialize
 from lowering.passes.pipeline import SHAPING, Passes, Pipeline, Target, listed, unscheduled
@@ -34,12 +34,8 @@ _BLOCKS = (512, 512, 512, 1 << 19), (256, 256, 256, 1 << 17), (128, 128, 128, 1 
 """Rows, chunk, square and elements."""
 
 
-def machine_of(name: str, options: Options) -> Machine:
-    matrix = MatrixUnit(LANES, rounds=options.precision != "highest")
-    return Machine(name, 1, matrix=matrix, has_f64=False, blocks_in_registers=True)
-
-
 def targets_of(name: str, options: Options) -> list[Target]:
     """From the fastest blocks to the smallest."""
     blockings = (Blocking(*own, longest_sum=2048, longest_row=1 << 14, alignment=min(own[0], LANES)) for own in _BLOCKS)
-    return [Target("tpu", machine_of(name, options), blocking, _PIPELINE) for blocking in blockings]
+    machine = tpu_machine(TPUS[name], name, options.precision != "highest")
+    return [Target("tpu", machine, blocking, _PIPELINE) for blocking in blockings]

@@ -15,13 +15,14 @@ from lowering.backends.xla.batches import batched
 from lowering.backends.xla.multiply_adds import free_to_fuse
 from lowering.backends.xla.operations import Operations
 from lowering.backends.xla.slices import Slices
-from lowering.backends.xla.target import targets_of
+from lowering.backends.xla.target import machine_of, targets_of
 from lowering.backends.xla.widths import choose_widths, is_whole
 from lowering.devices import PLATFORMS
 from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.types import Buffer
 from lowering.options import Options
 from lowering.passes.pipeline import Target, lower
+from lowering.schedule import cost
 from lowering.schedule.search import Candidate
 
 
@@ -93,3 +94,9 @@ def scratch_bytes(plan: Program) -> int:
     """A bound: every value that a block, or a batch of them, computes in full."""
     kept = [node for node in postorder(operations(plan).roots) if node.op.is_heavy]
     return sum(Work(()).elements(node.shape) * node.dtype.bytes for node in kept)
+
+
+def estimates(plan: Program, device: str | None = None) -> list[cost.Estimate]:
+    """A plan names only its platform, so it gets that platform's plainest machine, unless a `device` is named."""
+    machine = machine_of(device or str(plan.settings["target"]), plan.settings.get("precision") != "highest")
+    return cost.estimates(dataclasses.replace(plan, body=operations(plan)), machine)

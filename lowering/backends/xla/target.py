@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from functools import partial
 
 from lowering.backends.passes.spills import spill_loads, spill_tapes
 from lowering.backends.passes.states import stage_states
+from lowering.cpus import CPUS, cores
+from lowering.devices import GPUS, TPUS, cpu_machine, gpu_machine, tpu_machine
 from lowering.machine import Machine
 from lowering.passes.pipeline import SHAPING, Passes, Pipeline, Target, listed, unscheduled
 from lowering.passes.tiling.zeroing import find_fills
@@ -44,3 +47,14 @@ def targets_of(platform: str) -> list[Target]:
     machine = Machine(platform, 1, has_f64=is_gpu, keeps_denormals=is_gpu, spreads_ops=True)
     blockings = (Blocking(side, side, most, most, most, most, alignment=16) for side in (math.isqrt(most), 2048))
     return [Target("xla", machine, blocking, _IN_BATCHES) for blocking in blockings]
+
+
+def machine_of(device: str, rounds: bool) -> Machine:
+    """For the cost of a plan. On a CPU, XLA prefers vectors of 256 bits."""
+    if device in GPUS:
+        machine = gpu_machine(GPUS[device], device, rounds)
+    elif device in TPUS:
+        machine = tpu_machine(TPUS[device], device, rounds)
+    else:
+        machine = dataclasses.replace(cpu_machine(CPUS["avx2"], device), workers=cores(), launch_seconds=5e-7)
+    return dataclasses.replace(machine, spreads_ops=True)

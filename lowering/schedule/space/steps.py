@@ -6,11 +6,10 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
-from lowering.analysis.predicates import has_masks
 from lowering.analysis.work import Work
 from lowering.ir.nodes import Node
 from lowering.machine import Machine
-from lowering.schedule.cost import Estimate
+from lowering.schedule.cost import VectorCode
 from lowering.schedule.features import inventories
 from lowering.schedule.search import Candidate, search
 
@@ -42,16 +41,16 @@ def _lines(steps: Steps, limits: Mapping[Node, int]) -> Iterator[Iterator[Steps]
 
 
 def refined(statement: Node, steps: dict[Node, int], limits: Mapping[Node, int], machine: Machine) -> dict[Node, int]:
-    """The model does not see skipped blocks, so a statement with masks keeps its steps."""
-    if not machine.near_bytes or not limits or Work([statement]).total < _WORTH_A_SEARCH or has_masks([statement]):
+    if not machine.near_bytes or not limits or Work([statement]).total < _WORTH_A_SEARCH:
         return steps
     stages = list(inventories([statement]))
 
     def measure(own: Steps) -> Candidate[Steps]:
-        return Candidate(own, sum(Estimate(stage, machine, dict(own)).cycles for stage in stages))
+        return Candidate(own, sum(VectorCode(stage, machine, dict(own)).seconds for stage in stages))
 
-    first = measure(frozenset(steps.items()))
-    enough = max(_NEAR_ENOUGH * sum(Estimate(stage, machine, steps).least() for stage in stages), _WORTH_A_SEARCH)
+    guessed = [VectorCode(stage, machine, steps) for stage in stages]
+    first = Candidate(frozenset(steps.items()), sum(own.seconds for own in guessed))
+    enough = max(_NEAR_ENOUGH * sum(own.least_seconds for own in guessed), _WORTH_A_SEARCH / machine.clock)
     tries = min(_ENTRIES_IN_ALL_TRIES // sum(stage.entries for stage in stages), _MOST_TRIES)
     best = search(first, lambda own: _lines(own, limits), measure, enough, tries, _SMALLEST_MOVE)
     return dict(best.found) if best.beats(first, _CLEAR_GAIN) else steps

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from lowering.analysis.predicates import has_masks
 from lowering.analysis.work import Work
 from lowering.decisions import Choice, Choices
 from lowering.errors import Unsupported
 from lowering.ir.nodes import Program, buffers, postorder
 from lowering.machine import Machine
-from lowering.schedule.cost import least_cycles, total_cycles
+from lowering.schedule.cost import estimates, least_seconds, seconds
 from lowering.schedule.search import Candidate, search
 from lowering.schedule.space.axes import MOST_GROWTH
 
@@ -28,15 +27,16 @@ _KINDS = ("share", "vectorize", "axis")
 """In the order of what a change is likely to gain."""
 
 
-def _is_promising(way: Choice) -> bool:
-    """The other ways give up parallel work, and the choosers take them only where nothing else fits."""
-    return way != "whole" and not str(way).endswith("in order")
+def _is_promising(way: Choice, repeats_work: bool) -> bool:
+    """The other ways give up parallel work. That pays only where tiles repeat each other's."""
+    return repeats_work if way == "whole" else not str(way).endswith("in order")
 
 
-def _changes(tiled: Program) -> Iterator[list[Choices]]:
+def _changes(tiled: Program, repeats_work: bool) -> Iterator[list[Choices]]:
     for kind in _KINDS:
         for decision in (own for own in tiled.schedule if own.kind == kind):
-            yield from ([tiled.schedule.changed(decision, way)] for way in decision.others if _is_promising(way))
+            ways = (way for way in decision.others if _is_promising(way, repeats_work))
+            yield from ([tiled.schedule.changed(decision, way)] for way in ways)
 
 
 def _largest_array(program: Program) -> int:
@@ -46,7 +46,8 @@ def _largest_array(program: Program) -> int:
 def improved(program: Program, cut: Callable[[Choices], Program], machine: Machine) -> Program:
     """The best tiled program. `cut` gives that of some choices."""
     first = cut(())
-    if not machine.near_bytes or Work(program.body.effects).total < _WORTH_A_SEARCH or has_masks(first.body.effects):
+    affordable = _NODES_IN_ALL_TRIES // len(list(postorder(program.body.roots)))
+    if not machine.near_bytes or not affordable or Work(program.body.effects).total < _WORTH_A_SEARCH:
         return first
     room = MOST_GROWTH * _largest_array(first)
 
@@ -55,10 +56,12 @@ def improved(program: Program, cut: Callable[[Choices], Program], machine: Machi
             tiled = cut(choices)
         except Unsupported:
             return None
-        return Candidate(tiled, total_cycles(tiled, machine)) if _largest_array(tiled) <= room else None
+        return Candidate(tiled, seconds(tiled, machine)) if _largest_array(tiled) <= room else None
 
-    guess = Candidate(first, total_cycles(first, machine))
-    enough = max(_NEAR_ENOUGH * least_cycles(program, machine), _WORTH_A_SEARCH)
-    affordable = _NODES_IN_ALL_TRIES // len(list(postorder(program.body.roots)))
-    tries = min(_MOST_TRIES, affordable, guess.seconds // _CYCLES_FOR_A_TRY)
-    return search(guess, _changes, measure, enough, tries, _CLEAR_GAIN).found
+    stages = estimates(first, machine)
+    guess = Candidate(first, seconds(first, machine, stages))
+    least = min(least_seconds(program, machine), sum(stage.least_seconds for stage in stages))  # masks lower the second
+    enough = max(_NEAR_ENOUGH * least, _WORTH_A_SEARCH / machine.clock)
+    tries = min(_MOST_TRIES, affordable, guess.seconds * machine.clock // _CYCLES_FOR_A_TRY)
+    repeats_work = sum(sum(stage.work.values()) for stage in stages) > 2 * enough
+    return search(guess, lambda tiled: _changes(tiled, repeats_work), measure, enough, tries, _CLEAR_GAIN).found
