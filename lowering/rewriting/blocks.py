@@ -9,11 +9,9 @@ from lowering.analysis.work import estimate
 from lowering.ir.nodes import Node
 from lowering.ir.types import LONGEST_CHAIN, Shape
 from lowering.rewriting.slicing import gather
+from lowering.thresholds import ENOUGH_ITEMS, WORTH_A_WORKER
 
 _BLOCK = LONGEST_CHAIN
-_SHORTEST = 1 << 15
-_ENOUGH_LINES = 32
-"""With so many lines side by side, those fill the lanes and the workers."""
 
 
 def wants_blocks(shape: Shape, axis: int) -> bool:
@@ -21,7 +19,8 @@ def wants_blocks(shape: Shape, axis: int) -> bool:
     lengths = [length for length in shape if isinstance(length, int)]
     if len(lengths) < len(shape):
         return False
-    return lengths[axis] >= _SHORTEST and 0 < math.prod(lengths) < _ENOUGH_LINES * lengths[axis]
+    is_long = 2 * lengths[axis] >= WORTH_A_WORKER  # each element is loaded and stored
+    return is_long and 0 < math.prod(lengths) < ENOUGH_ITEMS * lengths[axis]
 
 
 def blocked_shape(shape: Shape, axis: int) -> Shape:

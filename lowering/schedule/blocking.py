@@ -23,6 +23,8 @@ class Blocking:
     """No tile is cut shorter, unless it is cut to 1."""
     product: tuple[int, int, int] | None = None
     """The rows, columns and depth of a block of a product whose rows are read in place, if that is a gain."""
+    strip: tuple[int, int, int] | None = None
+    """The rows, depth and columns of a block of a few vectors times a matrix, if long runs of memory are a gain."""
     scan: int = 128
     """The longest chunk of a scan that holds contractions."""
     has_long_scans: bool = False

@@ -32,28 +32,21 @@ from lowering.transforms.gradients.forward import tangent_program
 from lowering.transforms.gradients.reverse import Gradient
 
 TARGETS = VECTORS, *xla.targets_of("cpu"), MANY_WORKERS
+SCALED = {"LARGE_BLOCK": 16, "SHORT_AXIS": 4, "VECTOR": 2, "WORTH_A_WORKER": 8}
+_READERS = axes, blocks, grids, groups, parts, read_back, sizes
 THRESHOLDS = (
-    (axes, "_LARGE_BLOCK", 16),
-    (axes, "_LARGE_WORK", 16),
-    (axes, "_SHORTEST_CUT", 4),
+    *((module, name, value) for module in _READERS for name, value in SCALED.items() if hasattr(module, name)),
     (regions, "LONGEST_CHAIN", 3),
     (regions, "_TYPICAL_CHUNK", 2),
     (ties, "_MOST_STORED", 16),
-    (sizes, "_WORTH_A_WORKER", 16),
-    (parts, "_WORTH_A_PART", 16),
-    (groups, "_LARGE_ARRAY", 16),
-    (groups, "_SHORTEST_SHARED", 2),
-    (grids, "_WORTH_A_LAUNCH", 4),
     (regions, "_LONGEST_LOOP", 4),
     (reductions, "_LONGEST_READ_TWICE", 4),
-    (blocks, "_SHORTEST", 6),
     (blocks, "_BLOCK", 4),
     (streams, "_LONGEST_BLOCK", 8),
     (sizes, "_TREE", 4),
     (residuals, "_MANY_TERMS", 4),
     (residuals, "_DEEP", 2),
     (residuals, "_LONG_COLUMN", 2),
-    (read_back, "_WORTH_A_TEMPORARY", 4),
     (operands, "_OFTEN", 1),
     (slabs, "_SLAB_BYTES", 64),
     (slabs, "_GRAIN", 2),

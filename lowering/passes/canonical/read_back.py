@@ -21,9 +21,7 @@ from lowering.rewriting.cuts import stores_of
 from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.nests import statements
 from lowering.simplify.linear import affine
-
-_WORTH_A_TEMPORARY = 1 << 15
-"""Elements. A smaller store is as quick on one worker."""
+from lowering.thresholds import WORTH_A_WORKER
 
 
 def _is_plain(store: Node) -> bool:
@@ -64,7 +62,8 @@ def _overlaps(store: Node) -> bool:
     reads = (node for node in store.free if isinstance(node.op, ops.Load) and node.op.buffer is buffer_of(store))
     is_shifted = any(node.rank and access(node)[1] != access(store)[1] for node in reads)
     shape = access_shape(store)
-    is_large = all(isinstance(length, int) for length in shape) and Work(()).elements(shape) >= _WORTH_A_TEMPORARY
+    # Each element is loaded and stored. A smaller store is as quick on one worker.
+    is_large = all(isinstance(length, int) for length in shape) and 2 * Work(()).elements(shape) >= WORTH_A_WORKER
     return is_shifted and is_large and _is_plain(store)
 
 

@@ -20,27 +20,23 @@ from lowering.rewriting.cuts import Cut, cuts, stores_of
 from lowering.rewriting.materialise import Materialiser, place_of
 from lowering.rewriting.nests import NestRewriter
 from lowering.schedule.sites import Scheduler, Site
+from lowering.thresholds import (
+    ENOUGH_ITEMS,
+    LARGE_BLOCK,
+    LONG_AXIS,
+    SHORT_AXIS,
+    TOLERATED_SHARE,
+    VECTOR,
+    WORTH_A_WORKER,
+)
 
-_LARGE_BLOCK = 1 << 14
-"""Elements in one value, beyond which a statement presses on memory."""
-_SHORTEST_ROW = 16
-"""A tile along the axis that lies in memory fills a vector at least."""
-_LARGE_WORK = 1 << 20
-_ENOUGH_ITEMS = 32
-"""A statement of so much work, in fewer parallel items than this, leaves workers idle."""
-_SHORTEST_CUT = 128
-"""A shorter axis is cut only if that is free."""
-_LONG = 1024
-"""Only a longer axis is worth repeating a contraction for."""
-_FEW_ROWS = 32
 MOST_GROWTH = 8
 """Of a value that is staged only for speed, over the largest array that is read or written anyway."""
-_TOLERATED_SHARE = 0.25
-"""Of a statement's work, which every piece may repeat."""
 
 
 def is_free(cut: Cut) -> bool:
-    return cut.share <= min(_TOLERATED_SHARE, 16 / max(estimate(cut.length), 1)) and not cut.repeats_contraction
+    """Whether its pieces repeat little, even if each is one vector long."""
+    return cut.share <= min(TOLERATED_SHARE, VECTOR / max(estimate(cut.length), 1)) and not cut.repeats_contraction
 
 
 class Block:
@@ -52,13 +48,13 @@ class Block:
         chunks = around.tiles | {param for param, owner in work.owners.items() if isinstance(owner.op, ops.Chunked)}
         shapes = [*map(access_shape, stores_of(effects)), *(node.shape for node in work.nodes if node.op.is_heavy)]
         rows = {shape[-1] for shape in map(access_shape, stores_of(effects)) if len(shape) > 1}
-        least = {size: _SHORTEST_ROW if size in rows else 1 for size in chunks}
+        least = {size: VECTOR if size in rows else 1 for size in chunks}
         stored = {d for store in stores_of(effects) for d in access_shape(store) if isinstance(d, int)}
         products = (x.shape for x in work.nodes if isinstance(x.op, ops.Contract) and chunks & set(x.shape))
         columns = (work.elements(tuple(d for d in shape if d in stored)) for shape in products)
         self.has_wide_product = 0 < machine.widest_sum < max(columns, default=0)
         """A matrix unit needs many rows of it, however few would fit."""
-        most = min(_LARGE_BLOCK, blocking.elements) if machine.widest_sum else _LARGE_BLOCK
+        most = min(LARGE_BLOCK, blocking.elements) if machine.widest_sum else LARGE_BLOCK
         self.is_large = max(work.elements(shape, least) for shape in shapes) > most
         is_ragged = any(isinstance(d, Node) and d not in chunks for shape in shapes for d in shape)
         self.fits = not self.is_large and not is_ragged
@@ -109,11 +105,11 @@ class _Chooser:
         if free := next(filter(is_free, self.cuts), None):
             return Tile(free)
         block = Block(self.stores, self.around, self.scheduler)
-        needs_workers = self.around.items < _ENOUGH_ITEMS and block.work.total > _LARGE_WORK
+        needs_workers = self.around.items < ENOUGH_ITEMS and block.work.total > ENOUGH_ITEMS * WORTH_A_WORKER
         needs_memory, needs_workers = block.is_large or block.has_wide_product, needs_workers or block.has_wide_product
         for cut in sorted(self.cuts, key=lambda cut: cut.share):
             if not cut.is_static:
-                return Tile(cut, serial=cut.share > _TOLERATED_SHARE)
+                return Tile(cut, serial=cut.share > TOLERATED_SHARE)
             if found := self.under_pressure(cut, needs_memory, needs_workers):
                 return found
         return Separate() if len(self.stores) > 1 and not self.cuts and not block.fits else None
@@ -138,15 +134,19 @@ class _Chooser:
             yield None
 
     def under_pressure(self, cut: Cut, needs_memory: bool, needs_workers: bool) -> Tile | Stage | None:
-        if estimate(cut.length) < _SHORTEST_CUT or not (needs_memory or needs_workers):
+        if estimate(cut.length) < SHORT_AXIS or not (needs_memory or needs_workers):
             return None
         outer, reached = self.stageable(cut)
         still_repeats = any(isinstance(node.op, ops.Contract) for node in reached.intersection(cut.repeated) - outer)
         # Smaller blocks are tried only because registers ran out, and then nothing else is left.
-        longest = min(_LONG, self.blocking.elements // _FEW_ROWS) if self.machine.widest_sum else _LONG
+        longest = (
+            min(LONG_AXIS, 2 * self.blocking.elements // self.machine.matrix_rows)
+            if self.machine.widest_sum
+            else LONG_AXIS
+        )
         if still_repeats and (estimate(cut.length) <= longest or not needs_memory):
             return None
-        if estimate(cut.length) <= _LONG and any(map(self.dwarfs_the_arrays, outer & reached)):
+        if estimate(cut.length) <= LONG_AXIS and any(map(self.dwarfs_the_arrays, outer & reached)):
             return Tile(cut) if needs_memory and estimate(cut.length) > longest else None
         if outer and (needs_workers or cut.repeats_contraction):
             return Stage(cut, self.worth_staging(outer & reached, outer))

@@ -18,17 +18,14 @@ from lowering.ir.types import Buffer
 from lowering.ops import control
 from lowering.ops.access import access, adds
 from lowering.rewriting.conflicts import conflicts
+from lowering.rewriting.materialise import MOST_STORED
 from lowering.rewriting.nests import Level, statements
 from lowering.schedule.sites import Scheduler, Site
 from lowering.simplify.linear import affine
+from lowering.thresholds import LARGE_BLOCK, WORTH_A_WORKER
 
-_SMALL_BUFFER = 1 << 13
 _SMALL_COPIES = 1 << 20
-"""A buffer of so few elements, whose copies have so few in all, is copied for every iteration that conflicts."""
-_WORTH_A_LAUNCH = 1 << 17
-"""Operations."""
-_MOST_PRIVATE = 1 << 28
-"""Elements in all the copies that are made to give idle workers something to do."""
+"""A buffer that is no large block, and whose copies have so few elements, is copied wherever it conflicts."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +81,7 @@ class _Chooser:
 
     def is_small(self, buffer: Buffer) -> bool:
         copies = math.prod(level.steps for level in self.conflicting(buffer))
-        fits = buffer.size <= _SMALL_BUFFER and buffer.size * copies <= _SMALL_COPIES
+        fits = buffer.size <= LARGE_BLOCK and buffer.size * copies <= _SMALL_COPIES
         return self.machine.workers > 1 and ((fits and buffer.size < 8 * copies) or self.holds_bins(buffer))
 
     def holds_bins(self, buffer: Buffer) -> bool:
@@ -92,7 +89,7 @@ class _Chooser:
         stores = (node for node in postorder(self.effects) if adds(node) and buffer_of(node) is buffer)
         is_scattered = any(not affine(index) for store in stores for index in access(store)[1])
         has_products = has_large_product(self.effects, self.scheduler.blocking.alignment)
-        return not self.machine.caches_stores and buffer.size <= _SMALL_BUFFER and is_scattered and has_products
+        return not self.machine.caches_stores and buffer.size <= LARGE_BLOCK and is_scattered and has_products
 
     def parallel_levels(self) -> list[Level]:
         """Those that conflict only in small buffers, as long as the copies of those stay few."""
@@ -129,7 +126,7 @@ class _Chooser:
             is_fixed = all(arg.free.isdisjoint(other.params) for arg in level.args for other in serial)
             if not is_fixed or level.is_serial or level.steps < 2 * parts:
                 return False
-            return self.conflicts_of(level) <= self.summed and copied(level) * parts < _MOST_PRIVATE
+            return self.conflicts_of(level) <= self.summed and copied(level) * parts < MOST_STORED
 
         return min(filter(is_possible, serial), key=copied, default=None)
 
@@ -186,7 +183,8 @@ def choose_repeat(loop: Node, scheduler: Scheduler) -> bool:
         return False
     if any(conflicts(level, [level], own.regions[0].effects) for own, level in _parallel_loops(body)):
         return False
-    pays = Work(body.effects).total > _WORTH_A_LAUNCH * len(body.effects)
+    # Each stage must have work for two.
+    pays = Work(body.effects).total > 2 * WORTH_A_WORKER * len(body.effects)
     return scheduler.agrees(Site.at("repeat", "the loop", loop, build.dim(control.length(loop))), pays)
 
 

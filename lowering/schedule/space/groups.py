@@ -7,7 +7,6 @@ the same large arrays form a *family*. It is cut as one where that is free, and 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -21,14 +20,10 @@ from lowering.rewriting.cuts import Cut, cuts, linear_arguments, stores_of
 from lowering.rewriting.nests import NestRewriter
 from lowering.schedule.sites import Scheduler
 from lowering.schedule.space.axes import Block, is_free, site_of_stores
+from lowering.thresholds import TOLERATED_SHARE, VECTOR, WORTH_A_WORKER
 
-_LARGE_ARRAY = 1 << 16
-"""Elements. Reading a smaller one twice costs little."""
 _LITTLE_ARITHMETIC = 64
 """Operations for each element that is moved, below which memory sets the pace."""
-_SHORTEST_SHARED = 16
-_MOST_GROWTH = 1.2
-_MOST_WAYS = 2
 
 
 def heavy_work(roots: Iterable[Node]) -> set[Node]:
@@ -39,7 +34,7 @@ def heavy_work(roots: Iterable[Node]) -> set[Node]:
 def _large_reads(store: Node) -> set[Buffer]:
     computed = postorder(store.args, within=lambda node: not node.effect)
     loads = (node for node in computed if isinstance(node.op, ops.Load))
-    return {buffer_of(load) for load in loads if buffer_of(load).size >= _LARGE_ARRAY}
+    return {buffer_of(load) for load in loads if buffer_of(load).size >= WORTH_A_WORKER}
 
 
 def _joined(stores: Sequence[Node], shared: Mapping[Node, Collection[object]]) -> list[list[Node]]:
@@ -110,7 +105,9 @@ def _sharing_pays(family: Sequence[Node]) -> bool:
     if _shared_products(family):
         return True
     apart = sum(Work(group).total for group in groups_of(family))
-    return moved >= _LARGE_ARRAY and (work.total < _LITTLE_ARITHMETIC * moved or apart > _MOST_GROWTH * work.total)
+    return moved >= WORTH_A_WORKER and (
+        work.total < _LITTLE_ARITHMETIC * moved or apart > (1 + TOLERATED_SHARE) * work.total
+    )
 
 
 def choose_shared_cut(family: Sequence[Node], around: NestRewriter, scheduler: Scheduler) -> Cut | list[Node] | None:
@@ -118,16 +115,16 @@ def choose_shared_cut(family: Sequence[Node], around: NestRewriter, scheduler: S
     to find its own."""
     if len(family) == 1:
         return None
-    most = _MOST_GROWTH * Work(family).total
+    most = (1 + TOLERATED_SHARE) * Work(family).total
 
     def is_good(cut: Cut) -> bool:
-        return is_free(cut) and cut.work <= most and (not cut.has_terms or estimate(cut.length) >= _SHORTEST_SHARED)
+        return is_free(cut) and cut.work <= most and (not cut.has_terms or estimate(cut.length) >= VECTOR)
 
     if len(groups_of(family)) == 1 and any(map(is_good, cuts(family, around.tiles))):
         return None
     sums = [] if around.nest else _sums_to_add_first(family)
     ways: dict[str, Cut | list[Node]] = {"sums first": sums} if sums else {}
-    for cut in itertools.islice(filter(is_good, cuts(family, around.tiles, with_terms=True)), _MOST_WAYS):
+    for cut in filter(is_good, cuts(family, around.tiles, with_terms=True)):
         ways[f"cut {cut.name}"] = cut
     preferred = next(iter(ways), "no") if ways and _sharing_pays(family) else "no"
     return ways.get(scheduler.decide(site_of_stores("share", family, around), preferred, [*ways, "no"]))

@@ -7,12 +7,7 @@ from lowering.analysis.work import Work, estimate
 from lowering.ir.nodes import Node
 from lowering.rewriting.nests import NestRewriter
 from lowering.schedule.sites import Scheduler, Site
-
-_WORTH_A_PART = 1 << 17
-"""Operations, below which starting a part and joining its summary cost more than they save."""
-_PARTS_A_WORKER = 4
-"""More parts than workers, since a mask may leave some parts nothing to do."""
-_FEWEST_CHUNKS = 4
+from lowering.thresholds import PIECES, WORTH_A_WORKER
 
 
 def choose_parts(fold: Node, around: NestRewriter, scheduler: Scheduler) -> int:
@@ -21,7 +16,12 @@ def choose_parts(fold: Node, around: NestRewriter, scheduler: Scheduler) -> int:
         return 1
     tiles = {level.params[1]: level.step for level in around.nest if isinstance(level.op, ops.Sweep)}
     chunks = -(-estimate(fold.args[0]) // fold.op_as(ops.Fold).step)
-    most = _PARTS_A_WORKER * workers // around.items
-    preferred = min(most, chunks // _FEWEST_CHUNKS, int(Work(build.results(fold), tiles).total) // _WORTH_A_PART)
+    # More parts than workers, since a mask may leave some nothing to do. Each is started, and then joined.
+    most = PIECES * workers // around.items
+    preferred = min(
+        most,
+        chunks // PIECES,
+        int(Work(build.results(fold), tiles).total) // (2 * WORTH_A_WORKER),
+    )
     ways = [count for count in (1, workers, most, 4 * most) if count <= chunks]
     return scheduler.decide(Site.at("parts", "the fold", fold, build.dim(fold.args[0])), max(preferred, 1), ways)

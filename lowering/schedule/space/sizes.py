@@ -24,12 +24,9 @@ from lowering.ops.reductions import reduced_axes
 from lowering.schedule.sites import Scheduler, Site
 from lowering.schedule.space.steps import refined
 from lowering.simplify.linear import affine
+from lowering.thresholds import ENOUGH_ITEMS, PIECES, WORTH_A_WORKER
 
-_WORTH_A_WORKER = 1 << 16
-_PIECES_OF_A_LENGTH = 4
-_FEW_VECTORS, _STRIP = 4, (8, 2048)
 _CARRIED = 256
-_CHUNKS_TO_SPLIT = 32
 _TREE = 2048
 """Elements whose levels all stay in the first cache."""
 
@@ -121,8 +118,8 @@ class _Statement:
             self.cap(axes[1], blocking.product[1])
             for d in streamed:
                 self.cap(d, _even_step(self.lengths[d], blocking.product[2]))
-        if machine.near_bytes and not chunks:
-            self.read_in_strips(node, streamed)
+        if blocking.strip and not chunks:
+            self.read_in_strips(node, streamed, *blocking.strip)
         fixed = math.prod(length for length, _ in reduced_axes(node) if isinstance(length, int))
         for length, _ in reduced_axes(node) if fixed > 1 else ():
             if length in streamed and length not in chunks:
@@ -150,28 +147,28 @@ class _Statement:
                 if machine.matrix_rows and rows <= 1:
                     break
 
-    def read_in_strips(self, product: Node, streamed: Sequence[Node]) -> None:
+    def read_in_strips(self, product: Node, streamed: Sequence[Node], vectors: int, depth: int, width: int) -> None:
         """A few vectors times a matrix sum down its columns. Only a few long rows at once come at full speed."""
         matrix = max((x.shape for x in product.args[:2]), key=self.work.elements)
-        is_thin = self.work.elements(product.op.domain(product)) <= _FEW_VECTORS * self.work.elements(matrix)
+        is_thin = self.work.elements(product.op.domain(product)) <= vectors * self.work.elements(matrix)
         loads = (x for x in self.accesses if isinstance(x.op, ops.Load) and set(x.shape) >= set(matrix))
         rows = [d for load in loads for d in access(load)[1][-1].shape if d in self.tiles]
         if is_thin and rows and streamed:
-            self.cap(rows[0], _STRIP[1])
-            self.cap(streamed[0], _STRIP[0])
+            self.cap(rows[0], width)
+            self.cap(streamed[0], depth)
 
     def fit_ragged_axes(self) -> None:
         """Half of a length's last piece is padding. Short rows that gather their elements gain nothing from pieces."""
         for size, loop in self.loops.items():
             if share := share_of_partition(loop.args[0]):
                 gathers = any(size in x.shape and not affine(x) for node in self.accesses for x in access(node)[1])
-                step = max(_power_below(share // _PIECES_OF_A_LENGTH), self.blocking.alignment)
-                is_short = share <= _PIECES_OF_A_LENGTH * self.blocking.alignment and not self.machine.spreads_ops
+                step = max(_power_below(share // PIECES), self.blocking.alignment)
+                is_short = share <= PIECES * self.blocking.alignment and not self.machine.spreads_ops
                 self.steps[size] = (
                     1 if gathers and is_short and not self.machine.blocks_in_registers else min(self.steps[size], step)
                 )
             elif self.machine.spreads_ops and constant(loop.args[0]) is None:  # its bound may be far too high
-                share = _power_below(self.blocking.elements // _PIECES_OF_A_LENGTH // self.parallel_items())
+                share = _power_below(self.blocking.elements // PIECES // self.parallel_items())
                 self.steps[size] = min(self.steps[size], max(share, self.blocking.scan))
 
     def shorten_carried_tiles(self) -> set[Node]:
@@ -248,7 +245,7 @@ class _Statement:
             while self.work.elements(shape, self.steps) > budget and self.halve([d for d in self.loops if d in shape]):
                 pass
         outer = self.parallel_items()
-        wanted = 1 if machine.workers == 1 else min(2 * machine.workers, int(self.work.total) // _WORTH_A_WORKER)
+        wanted = 1 if machine.workers == 1 else min(2 * machine.workers, int(self.work.total) // WORTH_A_WORKER)
         shortest = self.shortest_side()
         while outer * math.prod(-(-self.lengths[d] // self.steps[d]) for d in self.tiles) < wanted and self.halve(
             self.tiles, shortest
@@ -264,7 +261,7 @@ class _Statement:
         if not self.contractions or not self.machine.matrix_rows:
             return 0
         folds = (size for size, loop in self.loops.items() if isinstance(loop.op, ops.Fold))
-        can_split = any(self.lengths[size] >= _CHUNKS_TO_SPLIT * self.steps[size] for size in folds)
+        can_split = any(self.lengths[size] >= ENOUGH_ITEMS * self.steps[size] for size in folds)
         return self.blocking.rows if can_split else self.machine.matrix_rows
 
     def halve(self, sizes: Sequence[Node], shortest_side: int = 0) -> bool:

@@ -8,9 +8,8 @@ from lowering.ir.nodes import Node, Region, constant
 from lowering.ops.access import access
 from lowering.schedule.sites import Scheduler, Site
 from lowering.simplify.linear import linear
+from lowering.thresholds import SHORT_AXIS
 
-_TINY = 128
-"""Elements in the largest value of an iteration."""
 _LITTLE_REUSE = 24
 """Operations for each element that all iterations read."""
 
@@ -30,7 +29,7 @@ def _pays(body: Region) -> bool:
     # An iteration that walks down a column uses one element of each cache line.
     strided = sum(count for node, count in read.items() if _is_column(node, body.params[0]))
     return (
-        largest < _TINY
+        largest < SHORT_AXIS
         or 2 * strided > sum(read.values())
         or (2 * shared >= sum(read.values()) and 0 < arithmetic < _LITTLE_REUSE * shared)
     )

@@ -21,9 +21,7 @@ from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BF16, F32
 from lowering.ops.contraction import label_sizes, labels
 from lowering.schedule.sites import Scheduler
-
-_LEAST_REUSE = 16
-"""Rows and columns. With fewer, packing the operands costs more than the instruction saves."""
+from lowering.thresholds import VECTOR
 
 
 def _narrowed(x: Node) -> Node:
@@ -53,7 +51,8 @@ class _Narrower(Rewriter):
         exact, args = [narrowest(x) is BF16 for x in node.args[:2]], self.all(node.args)
         may_round = self.may_round and node not in self.seen
         rounds = may_round and exact.count(True) == 1 and is_weight(node.args[exact.index(False)])
-        if min(free) < _LEAST_REUSE or not (all(exact) or rounds):
+        # With fewer rows or columns, packing the operands costs more than the instruction saves.
+        if min(free) < VECTOR or not (all(exact) or rounds):
             return super().visit(node)
         if rounds:
             self.notes.append(f"the contraction at {node.source} rounds its weights, which lie in [0, 1], to bf16")

@@ -1,0 +1,18 @@
+"""The few sizes on which first guesses rest, before the cost model has a plan to weigh. None changes a result."""
+
+WORTH_A_WORKER = 1 << 16
+"""Operations, or elements moved, below which starting another worker costs more than it saves."""
+ENOUGH_ITEMS = 32
+"""With so many independent items, the lanes and the workers have work."""
+PIECES = 4
+"""Work of uneven size is cut into so many pieces at least, so that the last one wastes little."""
+VECTOR = 16
+"""Elements that fill a vector, and a line of the cache."""
+SHORT_AXIS = 128
+"""A shorter axis is cut only if that costs nothing."""
+LONG_AXIS = 1024
+"""Only a longer axis is worth repeating a contraction for."""
+LARGE_BLOCK = 1 << 14
+"""Elements in one value, beyond which it presses on a worker's memory."""
+TOLERATED_SHARE = 0.25
+"""Of a statement's work, which may be repeated or padded for the sake of a better cut."""
