@@ -99,6 +99,31 @@ def test_an_infinite_score_gives_an_infinite_logsumexp():
     assert (intent.fuse(f)(Q, K, np.where(COLUMNS == 150, np.inf, 0)) == np.inf).all()
 
 
+@pytest.mark.parametrize("is_guarded", [False, True])
+@pytest.mark.slow
+def test_a_score_that_is_masked_only_after_the_maximum(is_guarded):
+    """Rows meet an infinity or a NaN early or late, hidden or not, and some see nothing else."""
+
+    def f(q, k, v, rows, columns, xp=jnp):
+        s = q @ k.T + xp.where(columns == rows[0][:, None], rows[1][:, None], 0)
+        top = s.max(1, keepdims=True)
+        top = xp.where(xp.isfinite(top), top, 0) if is_guarded else top
+        e = xp.where(columns < rows[2][:, None], xp.exp(s - top), 0)
+        return e.sum(1), e @ v
+
+    rows = np.random.default_rng(1).choice(3, (3, N))
+    rows = [np.float32(own)[k] for own, k in zip(([9, 150, 290], [np.inf, np.nan, 1], [0, 100, 200]), rows)]
+    arrays = Q * (1 if is_guarded else 30), K, np.abs(V), rows, COLUMNS
+    plan = str(intent.fuse(f).explain(*arrays).plans[0])
+    assert "a monoid is derived" in plan and "re-based" in plan
+    with np.errstate(all="ignore"):
+        plain = f(*arrays, np)  # on a CPU, XLA's maximum may pass over a NaN
+    for found, expected in zip(intent.fuse(f)(*arrays), plain):
+        is_number = np.isfinite(expected)
+        assert (np.isfinite(found) == is_number).all()
+        assert_allclose(found[is_number], expected[is_number], rtol=1e-4, atol=1e-6)
+
+
 def test_each_score_is_looked_at_once(monkeypatch):
     def f(x):
         s = jnp.where(ROWS >= COLUMNS, x @ x.T, -1e9)

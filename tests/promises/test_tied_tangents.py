@@ -42,3 +42,34 @@ def test_equal_maxima_share_evenly(backend, chunk):
     found, expected = (jax.jvp(lambda x: tuple(f(x, values)), (scores,), (direction,))[1] for f in (kernel, formula))
     for ours, theirs in zip(found, expected):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def by_selecting(a, b):
+    top = I.select(a[0] > b[0], a[0], b[0])
+    left, right = I.exp(a[0] - clamped(top)), I.exp(b[0] - clamped(top))
+    return top, left * a[1] + right * b[1], left[:, None] * a[2] + right[:, None] * b[2]
+
+
+@pytest.mark.slow
+def test_fields_fit_together_where_ties_cannot_be_counted():
+    @intent.kernel
+    def selected(
+        scores: I.In[I.f32, ("M", "N")],
+        values: I.In[I.f32, ("N", "D")],
+        total: I.Out[I.f32, ("M",)],
+        weighted: I.Out[I.f32, ("M", "D")],
+    ):
+        def summarize(scores, values):
+            return weigh(scores, True, values, clamped, None)
+
+        sources = scores[:, :], values[:, :]
+        _, total[:], weighted[:, :] = I.region_fold(sources, (1, 0), summarize, by_selecting, (-I.inf, 0.0, 0.0))
+
+    def quotient(x):
+        return selected.options(chunk=16)(x, values)[1] / selected.options(chunk=128)(x, values)[0][:, None]
+
+    rng = np.random.default_rng(0)
+    scores = rng.integers(0, 4, (20, 300)).astype(np.float32)
+    values, direction = rng.normal(size=(300, 5)).astype(np.float32), rng.normal(size=(20, 300)).astype(np.float32)
+    found, expected = (jax.jvp(f, (scores,), (direction,))[1] for f in (quotient, lambda x: jax.nn.softmax(x) @ values))
+    np.testing.assert_allclose(found, expected, atol=1e-5)

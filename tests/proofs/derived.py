@@ -12,7 +12,6 @@ from lowering.backends.xla.target import targets_of
 from lowering.ir.nodes import Program, postorder
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
-from lowering.ops.reductions import reduces_by
 from lowering.options import Options
 from lowering.passes.tiling.headroom import add_headroom
 from lowering.text.printer import show
@@ -60,13 +59,6 @@ def _assert_agrees(what, found, expected, nearby, program):
         assert not is_wrong.any(), f"wrong {what}: {own[is_wrong][0]}, not {right[is_wrong][0]}\n{show(program)}"
 
 
-def _has_infinite_score(program, arrays):
-    """Its row's exponentials are NaN or 0, and a later mask may leave only the zeros."""
-    machine = reference.Interpreter(reference.initial_memory(program, arrays), reference.every(2))
-    maxima = (node for node in postorder(program.body.roots) if reduces_by(node, ops.MAXIMUM))
-    return any((machine.value(node) == np.inf).any() for node in maxima)
-
-
 def check(seed):
     """Whether a fold was derived."""
     rng = np.random.default_rng(seed)
@@ -82,7 +74,7 @@ def check(seed):
             arrays[program.inputs.index(formula.values.op.buffer)][...] = np.float32(3e38) * rng.uniform(0.5, 1, 2)
         nudged = [x * np.float32(1 + 3e-7 * rng.normal(size=x.shape)) if x.dtype.kind == "f" else x for x in arrays]
         folded, expected = derive.with_folds(program), _values(program, arrays)
-        if folded is program or _has_infinite_score(program, arrays):
+        if folded is program:
             return False
         roomy = add_headroom(folded, targets_of("gpu")[0].scheduler(Options()))
         _assert_agrees("value", _values(roomy, arrays), expected, _values(program, nudged), program)

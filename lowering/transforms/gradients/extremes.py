@@ -47,6 +47,14 @@ def running_extremes(fold: Node, active: Sequence[int]) -> list[int]:
     ]
 
 
+def shares_by_chunk(fold: Node, active: Sequence[int]) -> bool:
+    """Whether, beside other fields with tangents, it has an extreme whose ties cannot be counted."""
+    if not isinstance(fold.op, ops.Fold) or fold.effect or len(active) < 2:
+        return False
+    uncounted = (fold.regions[0].results[k] for k in active if k not in running_extremes(fold, active))
+    return any(reduction_under(field) is not None for field in uncounted)
+
+
 def count_ties(op: ops.Reduce, terms: Node, extreme: Node) -> Node:
     """How many terms reach the extreme. An infinity that hides a term is not counted, so hidden blocks are skipped."""
     counts = ops.EQ(terms, unreduce(extreme, op.axes)) & ~ops.EQ(terms, neutral(op.combine, terms.dtype))

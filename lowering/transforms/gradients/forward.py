@@ -18,6 +18,10 @@ from lowering.passes.canonical.simplify import prune
 from lowering.transforms.gradients import extremes
 from lowering.transforms.gradients.activity import Activity, scatters_in_order
 from lowering.transforms.gradients.custom import with_rules_spent
+from lowering.transforms.gradients.loops import as_loop
+
+_CHUNK = 64
+"""Of a fold whose tangents depend on its chunks. It also runs in order, so that all its copies agree."""
 
 
 class _Forward(Rewriter):
@@ -92,7 +96,11 @@ class _Forward(Rewriter):
             op = op.named([*names, *("d_" + names[k] for k in active), *("ties_" + names[k] for k in counted)])
         initial = [self.tangent(control.initial(node)[k]) for k in active if not isinstance(node.op, ops.If)]
         initial += [build.broadcast(build.const(0, F32), self(control.initial(node)[k]).shape) for k in counted]
+        if is_by_chunk := extremes.shares_by_chunk(node, active):
+            op = dataclasses.replace(node.op_as(ops.Fold), fields=op.fields, step=_CHUNK)
         results = build.control(op, [*self.all(node.args), *initial], list(map(doubled, node.regions)))
+        if is_by_chunk and isinstance(results[0].op, ops.Result):
+            results = build.results(as_loop(results[0].args[0], skips=True))
         self.fields[node] = dict(zip(active, results[count:]))
         return results[:count]
 

@@ -20,11 +20,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import ml_dtypes
+
 from lowering import build, ops
 from lowering.analysis.digits import seen_in_full
 from lowering.analysis.exponents import growth
 from lowering.analysis.rounding import may_be_huge
-from lowering.ir.nodes import Node, Program, inputs, postorder
+from lowering.ir.nodes import Node, Program, constant, inputs, postorder
 from lowering.ir.rewrite import substitute
 from lowering.ir.types import BOOL, Type, accumulator
 from lowering.ops import strong
@@ -64,6 +66,22 @@ class _Joiner:
         beside_scores = (build.unreduce(own, [peak.axis]) for own in (self.top, self.found_top))
         self.expansion = Expansion(peak, self.dependent, *beside_scores)
         self.in_full = seen_in_full(program)
+
+    def bounded(self, top: Node) -> Node:
+        """What the sums are relative to where a score is infinite or NaN, and a later mask may hide it.
+
+        A formula that then subtracts 0 gets its exponentials as written. In any other, an infinity makes those of the
+        finite scores 0.
+        """
+        peak, infinite = self.peak, -neutral(self.peak.function, self.type.dtype)
+
+        def is_guarded(number: float) -> bool:
+            known = {x: build.full(x.type, value) for x, value in ((peak.extreme, number), (peak.scores, 0))}
+            return any((constant(x) or 0) > 0 for x in substitute(peak.rates, known))
+
+        greatest = math.copysign(float(ml_dtypes.finfo(peak.extreme.dtype.numpy).max), infinite)
+        top = build.select(build.equal(top, top), top, 0) if is_guarded(math.nan) else top
+        return build.select(build.equal(top, infinite), 0 if is_guarded(infinite) else greatest, top)
 
     def sums(self) -> Iterator[_Sum]:
         length = self.peak.scores.shape[self.peak.axis]
@@ -164,7 +182,7 @@ class _Joiner:
             with build.setting(source=own.node.source):
                 parts = map(finished, own.terms)
                 total = functools.reduce(ops.ADD, (build.cast(part, accumulator(own.node.dtype)) for part in parts))
-                total = own.rest(*substitute([total], {self.found_top: top})) * (1 / _share(own.terms))
+                total = own.rest(*substitute([total], {self.found_top: self.bounded(top)})) * (1 / _share(own.terms))
                 replacements[own.node] = build.broadcast(build.cast(total, own.node.dtype), own.node.shape)
         frozen = cancelling(self.program, peak)
         if frozen is not None:
@@ -178,7 +196,7 @@ class _Joiner:
         unexposed = needless_hints(peak, list(fields))  # a row that sees nothing gets its NaN from the factors
 
         def anchor(top: Node) -> Node:
-            return build.select(build.equal(ops.ABS(top), math.inf), 0, top)
+            return build.select(build.equal(top, empty), 0, self.bounded(top))
 
         def summarize(start: Node, size: Node) -> list[Node]:
             slots = [(peak.scores, peak.axis), *(slot for x, (_, axes) in fields.items() for slot in zip(x.args, axes))]
@@ -195,7 +213,8 @@ class _Joiner:
             def rescaled(term: Term, own_top: Node, total: Node) -> Node:
                 if term.top is None:
                     return total
-                (scale,) = substitute([term.top], {self.top: ops.EXP((own_top - anchor(top)) * term.rate)})
+                gap = self.bounded(own_top) - anchor(top)
+                (scale,) = substitute([term.top], {self.top: ops.EXP(gap * term.rate)})
                 product = build.cast(scale, total.dtype) * total
                 return build.select(build.equal(scale, 0), 0, product) if term.has_values else product
 
