@@ -1,4 +1,6 @@
-"""Means of tiny and of huge values are as accurate as plain JAX's, and so are their derivatives."""
+"""Softmaxes of huge scores, and means of tiny and of huge values, are as accurate as plain JAX's."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -70,3 +72,39 @@ def test_a_sum_that_overflows_only_when_its_parts_are_joined():
     cache = np.full((1, 1, length, 64), size)
     found = nn.decode_attention(np.zeros((1, 1, 1, 64), np.float32), np.ones_like(cache), cache, np.array([length]))
     np.testing.assert_allclose(found, size, rtol=1e-5)
+
+
+@pytest.mark.parametrize("backend", ["native", "xla"])
+@pytest.mark.slow
+def test_huge_scores_have_the_same_bits_in_the_backward_pass(backend):
+    """Each row picks one value. Many pick the last, which is a chunk by itself."""
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 1, 257, 48), np.float32)
+    k[..., -1, :] *= 3
+    ours = functools.partial(nn.attention, scale=1.0, options={"backend": backend})
+    ways = ours, lambda q, k, v: jax.nn.softmax(q @ k.mT) @ v
+    found, expected = (jax.grad(lambda v, f=f: (f(q * 1e3, k * 1e3, v) * q).sum())(v) for f in ways)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+PICKS = {
+    "diagonal": lambda s, labels: jnp.diagonal(jax.nn.softmax(s)),
+    "compared": lambda s, labels: 1.0 * (jnp.diagonal(s) >= jax.nn.logsumexp(s, 1)),
+    "labels": lambda s, labels: jax.nn.logsumexp(s, 1) - s[np.arange(N), labels],
+    "columns": lambda s, labels: s.max(0) - s[labels, jnp.arange(N)],
+    "no rows": lambda s, labels: (s.max(1) - s[labels[::-1], labels]) / s.max(),
+    "masked": lambda s, labels: 1.0 * (jnp.diagonal(jax.nn.softmax(s, where=jnp.tri(N, dtype=bool))) >= 1),
+}
+
+
+@pytest.mark.parametrize("name", PICKS)
+@pytest.mark.slow
+def test_a_picked_score_has_the_bits_that_the_maximum_saw(name):
+    def f(x, labels):
+        return jax.vmap(lambda x: PICKS[name](x @ x.T, labels))(x)
+
+    x = np.random.default_rng(0).standard_normal((2, N, 48), np.float32) * 300
+    labels = np.where(np.arange(N) % 7, np.arange(N), -1)
+    assert intent.fuse(f).explain(x, labels).plans
+    np.testing.assert_allclose(intent.fuse(f)(x, labels), f(x, labels), rtol=1e-4, atol=1e-5)
+    found, expected = (jax.grad(lambda x, g=g: g(x, labels).sum())(x / 900) for g in (intent.fuse(f), f))
+    np.testing.assert_allclose(found, expected, atol=1e-3)

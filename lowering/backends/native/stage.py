@@ -19,7 +19,7 @@ from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.prefetch import streams
 from lowering.backends.native.reader import Lead, Point, Reader, Storage, element_of
 from lowering.backends.native.running import Running
-from lowering.backends.native.sums import Sum
+from lowering.backends.native.sums import Sum, scores
 from lowering.backends.native.transfers import Transfers
 from lowering.cpus import Cpu
 from lowering.ir.nodes import Node, buffer_of, buffers, postorder
@@ -48,6 +48,7 @@ class _Emitter:
     def __init__(self, reader: Reader, body: Block, counters: list[Node], stated: Transfers | None) -> None:
         self.reader, self.f, self.nests = reader, reader.f, Nests(reader)
         self.fusion = Fusion(body)
+        self.scores = scores(step.node for step in body.walk())
         choose_lanes(self.fusion, reader.cpu)
         self.stated, self.made = stated, Transfers()
         self.copies = stated.copies if stated else choose_copies(self.fusion)
@@ -71,7 +72,7 @@ class _Emitter:
 
     def run_nest(self, nest: Nest, finish: Finish) -> None:
         cpu = self.reader.cpu
-        total = None if nest.summed is None else Sum(self.nests, nest, nest.summed, finish)
+        total = None if nest.summed is None else Sum(self.nests, nest, nest.summed, finish, nest.summed in self.scores)
         cut = total.cuts[-1] if total and total.cuts else None
         with self.fetching_ahead(ahead.leads(nest, self.counters, cut, cpu)):
             if total is None:

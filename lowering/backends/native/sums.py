@@ -9,8 +9,10 @@ for each block of results:
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from lowering import ops
+from lowering.analysis.exponents import growth
 from lowering.backends.native import dots
 from lowering.backends.native.fusion import Nest, summed_operands
 from lowering.backends.native.lanes import register_block, sides
@@ -32,8 +34,17 @@ _MOST_JOINED = 256
 """Terms that may be added onto another value, before the rounding of so long a chain shows."""
 
 
+def scores(nodes: Iterable[Node]) -> set[Node]:
+    """The contractions in exponents. A backward pass must repeat them to the last bit, if they are large."""
+    exponents = postorder(
+        filter(growth, nodes), lambda node: node.args if isinstance(node.op, ops.Elementwise | ops.Movement) else ()
+    )
+    return {node for node in exponents if isinstance(node.op, ops.Contract)}
+
+
 class Sum:
-    def __init__(self, nests: Nests, nest: Nest, node: Node, finish: Finish) -> None:
+    def __init__(self, nests: Nests, nest: Nest, node: Node, finish: Finish, in_order: bool) -> None:
+        """A sum that is `in_order` takes one accumulator, so that its bits do not depend on the size of its block."""
         self.nests, self.nest, self.node, self.finish = nests, nest, node, finish
         self.reader, self.f, self.cpu = nests.reader, nests.f, nests.cpu
         self.lanes, self.op = nests.lanes(nest), node.op_as(ops.Reduction).function
@@ -41,6 +52,7 @@ class Sum:
         self.unit = constant(neutral(self.op, node.dtype), register_element(node.dtype), self.lanes)
         self.is_horizontal = nest.lane is not None and nest.lane >= nest.outer_rank
         """Whether the lanes hold different terms of one sum, and not one term of different sums."""
+        self.in_order = in_order and not self.is_horizontal
         self.is_rare = nest.frequency < _RARELY
         summed = (d for d in range(nest.outer_rank, len(nest.shape)) if nest.shape[d] != 1)
         self.summed = sorted(summed, key=lambda d: d == nest.lane)
@@ -85,7 +97,7 @@ class Sum:
     def unrolling(self, vectors: int, steps: int) -> tuple[int, int]:
         """How many accumulators each vector of a block gets, and how many terms one turn of the loop adds."""
         most = 1 if self.is_rare or self.nest.cost > _COSTLY else 4
-        ways = max(1, min(_CHAINS // vectors, steps, most))
+        ways = 1 if self.in_order else max(1, min(_CHAINS // vectors, steps, most))
         pairs_up = ways == 1 and isinstance(self.node.op, ops.Contract) and steps % 2 == 0 and not self.is_rare
         return ways, 2 if pairs_up and vectors > _CHAINS else ways
 

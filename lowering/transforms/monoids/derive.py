@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lowering import build, ops
 from lowering.analysis.exponents import growth
@@ -39,24 +39,31 @@ def _is_stored(program: Program, peak: Peak) -> bool:
     return False
 
 
-def _is_compared(program: Program, parts: Sequence[Node]) -> bool:
-    """Whether the scores hold a sum that is compared with itself. A fold's copy of it would have other bits."""
-    return not set(parts).isdisjoint(compared_sums(program)) and bool(compared_sums(without_rules(program)))
+def _is_worth_a_fold(program: Program) -> Callable[[Peak], bool]:
+    """Scores that are read from memory, or written to it, are better kept whole.
 
+    So are those that hold a sum which is compared with itself: a fold's copy of it would have other bits.
+    """
 
-def _is_worth_a_fold(program: Program, peak: Peak) -> bool:
-    """Scores that are read from memory, or written to it, are better kept whole."""
-    length, elements = peak.scores.shape[peak.axis], Work(()).elements
-    parts = list(postorder([peak.scores]))
-    read = max((elements(node.shape) for node in parts if isinstance(node.op, ops.Load)), default=0)
-    is_computed = any(isinstance(node.op, ops.Contract) for node in parts) or elements(peak.scores.shape) > 4 * read
-    is_long = isinstance(length, int) and length >= SHORTEST
-    return is_long and is_computed and not _is_stored(program, peak) and not _is_compared(program, parts)
+    @functools.cache
+    def compared() -> set[Node]:
+        sums = compared_sums(program)
+        return set(sums if sums and compared_sums(without_rules(program)) else ())
+
+    def is_worth(peak: Peak) -> bool:
+        length, elements = peak.scores.shape[peak.axis], Work(()).elements
+        parts = list(postorder([peak.scores]))
+        read = max((elements(node.shape) for node in parts if isinstance(node.op, ops.Load)), default=0)
+        is_computed = any(isinstance(node.op, ops.Contract) for node in parts) or elements(peak.scores.shape) > 4 * read
+        is_long = isinstance(length, int) and length >= SHORTEST
+        return is_long and is_computed and not _is_stored(program, peak) and compared().isdisjoint(parts)
+
+    return is_worth
 
 
 def _all_joined(program: Program) -> Program:
     while True:
-        attempts = (joined(program, peak) for peak in peaks(program) if _is_worth_a_fold(program, peak))
+        attempts = (joined(program, peak) for peak in filter(_is_worth_a_fold(program), peaks(program)))
         if (changed := next(filter(None, attempts), None)) is None:
             return program
         program = changed
@@ -130,7 +137,7 @@ def with_folds(program: Program) -> Program:
     """The same, with a fold for each extreme and the sums that scale with it."""
     if (prepared := _prepared(program, keeps_asides=False)) is None:
         return program
-    masked = hidden(prepared, functools.partial(_is_worth_a_fold, prepared))
+    masked = hidden(prepared, _is_worth_a_fold(prepared))
     folded = _all_joined(masked)
     if folded is masked:
         return program if masked is prepared else _staged(masked)
