@@ -23,8 +23,8 @@ from intent.importing import primitives as importing
 from lowering import build, ops
 from lowering.analysis import invariance, motion
 from lowering.ir import degree
-from lowering.passes.tiling import ties, vectorize
-from lowering.transforms.monoids import joining, masks, shifts, terms
+from lowering.passes.tiling import headroom, ties, vectorize
+from lowering.transforms.monoids import masks, shifts, terms
 
 MOST_SECONDS = 300
 
@@ -135,7 +135,7 @@ FAULTS = {
     "a cast to integers commutes with a shift": (facts, casts_commute()),
     "a sum overflows before its division": (
         derived.check,
-        mock.patch.object(joining, "_may_overflow", lambda term: False),
+        mock.patch.object(headroom, "_may_overflow", lambda x: False),
     ),
     "a masked score overflows a sum": (derived.check, mock.patch.object(terms, "may_be_huge", lambda x: False)),
     "a finite fill is taken for -inf": (
