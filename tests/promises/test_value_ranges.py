@@ -86,13 +86,17 @@ def test_huge_scores_have_the_same_bits_in_the_backward_pass(backend):
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+def doubled_if_certain(p):
+    return jnp.where(p == 1, 2 * p, p)
+
+
 PICKS = {
     "diagonal": lambda s, labels: jnp.diagonal(jax.nn.softmax(s)),
-    "compared": lambda s, labels: 1.0 * (jnp.diagonal(s) >= jax.nn.logsumexp(s, 1)),
+    "compared": lambda s, labels: jnp.where(jnp.diagonal(s) >= (lse := jax.nn.logsumexp(s, 1)), 2 * lse, lse),
     "labels": lambda s, labels: jax.nn.logsumexp(s, 1) - s[np.arange(N), labels],
     "columns": lambda s, labels: s.max(0) - s[labels, jnp.arange(N)],
     "no rows": lambda s, labels: (s.max(1) - s[labels[::-1], labels]) / s.max(),
-    "masked": lambda s, labels: 1.0 * (jnp.diagonal(jax.nn.softmax(s, where=jnp.tri(N, dtype=bool))) >= 1),
+    "masked": lambda s, labels: doubled_if_certain(jnp.diagonal(jax.nn.softmax(s, where=jnp.tri(N, dtype=bool)))),
 }
 
 
