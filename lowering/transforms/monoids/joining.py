@@ -176,7 +176,7 @@ class _Joiner:
             total = known.get(term.pairs, term.pairs)
             if count is None or term.top is None or not _may_overflow(term):
                 return term.finished(total)
-            return term.finished(total, build.cast(*substitute([term.top], {self.top: count}), total.dtype))
+            return term.finished(total, build.cast(substitute([term.top], {self.top: count})[0], total.dtype))
 
         for own in sums:
             with build.setting(source=own.node.source):
