@@ -114,7 +114,7 @@ def _assembled(ptx: Path, name: str, programs: int, threads: int, shared_memory:
     )
 
 
-def _triton_kernel(call: launchers.Call, folder: Path, device: str) -> Kernel:
+def _triton_kernel(call: launchers.KernelCall, folder: Path, device: str) -> Kernel:
     binary, ptx = call.binary, folder / "triton.ptx"
     ptx.write_text(binary.code)
     return _assembled(ptx, binary.name, call.programs, binary.threads, binary.shared_memory, device)

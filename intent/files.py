@@ -15,14 +15,13 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from lowering.errors import IntentError
-from lowering.ir.types import BF16, F8E4M3FN, F8E5M2, FROM_NUMPY
+from lowering.ir.types import BF16, F8E4M3FN, F8E5M2, FROM_NUMPY, NumpyArray
 
-Array = np.ndarray[Any, Any]
 ARRAY_FORMATS = (".npz", ".safetensors", ".npy")
 _SAFETENSORS_TYPES = {
     {F8E4M3FN: "F8_E4M3", F8E5M2: "F8_E5M2"}.get(own, own.name.upper()): dtype for dtype, own in FROM_NUMPY.items()
@@ -82,7 +81,7 @@ def _choose(path: Path, members: Sequence[str], asked: str | None, default: str)
     raise IntentError(f"'{path}' has no array '{name}'; {advice}")
 
 
-def _read_safetensors(path: Path, member: str | None, default: str) -> Array:
+def _read_safetensors(path: Path, member: str | None, default: str) -> NumpyArray:
     """The library checks the header. It cannot give NumPy 8-bit floats, so the bytes are read here."""
     import safetensors
 
@@ -99,7 +98,7 @@ def _read_safetensors(path: Path, member: str | None, default: str) -> Array:
         return np.fromfile(file, dtype, math.prod(shape), offset=entry["data_offsets"][0]).reshape(shape)
 
 
-def read_array(spec: str, default: str) -> Array:
+def read_array(spec: str, default: str) -> NumpyArray:
     """An array from .npy, .npz or safetensors, known by content. In an archive, `default` is the member to look for."""
     path, member = split_member(spec)
     magic = read_bytes(path, 9)
@@ -171,7 +170,7 @@ def check_destination(path: Path, names: Sequence[str]) -> None:
         raise IntentError(f"cannot write '{path}': there is no folder '{path.parent}'")
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Array]) -> dict[str, Array]:
+def write_arrays(path: Path, arrays: Mapping[str, NumpyArray]) -> dict[str, NumpyArray]:
     """Returns the arrays as stored. A float type that NumPy's users could not load becomes f32, which is exact."""
     check_destination(path, list(arrays))
     suffix = path.suffix.lower()

@@ -14,10 +14,10 @@ from intent.checking.laws import element, first_place
 from intent.checking.report import Failure, Report
 from intent.checking.samples import Sample
 from lowering import ops
-from lowering.backends.reference import CHUNK, Array, every
+from lowering.backends.reference import CHUNK, every
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program, postorder
-from lowering.ir.types import BF16
+from lowering.ir.types import BF16, NumpyArray
 
 _STEP = 1e-6
 
@@ -29,15 +29,15 @@ def rounding(program: Program, matrix_unit: bool = False) -> float:
     return max([1e-4, *(4 * float(ml_dtypes.finfo(dtype.numpy).eps) for dtype in floats)])
 
 
-def _largest(x: Array) -> float:
+def _largest(x: NumpyArray) -> float:
     return float(np.abs(x[np.isfinite(x)]).max(initial=0))
 
 
-def _same(a: Array, b: Array) -> Array:
+def _same(a: NumpyArray, b: NumpyArray) -> NumpyArray:
     return np.asarray((a == b) | (np.isnan(a) & np.isnan(b)))
 
 
-def mismatch(found: Any, expected: Array, share: float, roundings: Sequence[Array] = ()) -> Array:
+def mismatch(found: Any, expected: NumpyArray, share: float, roundings: Sequence[NumpyArray] = ()) -> NumpyArray:
     """Where `found` is wrong. `roundings` are other right answers, which show how far rounding can go."""
     if expected.dtype.kind in "biu":
         return np.logical_and.reduce([np.asarray(found) != expected, *(other == expected for other in roundings)])
@@ -53,7 +53,7 @@ def mismatch(found: Any, expected: Array, share: float, roundings: Sequence[Arra
 class Expected:
     """The outputs on one sample, exactly and as the kernel's own types round them."""
 
-    def __init__(self, program: Program, sample: Sample, exact: list[Array], chunks: Sequence[int]) -> None:
+    def __init__(self, program: Program, sample: Sample, exact: list[NumpyArray], chunks: Sequence[int]) -> None:
         self.program, self.sample, self.exact = program, sample, exact
         self.rounded = [Quiet(program, sample.arrays, every(chunk)).outputs() for chunk in chunks]
 
@@ -72,7 +72,7 @@ class Expected:
         return found
 
 
-def _weighted(outputs: Sequence[Array], weights: Sequence[Array]) -> Array:
+def _weighted(outputs: Sequence[NumpyArray], weights: Sequence[NumpyArray]) -> NumpyArray:
     parts = ((np.where(weight != 0, output, 0) * weight).ravel() for output, weight in zip(outputs, weights))
     return np.concatenate(list(parts))
 
@@ -93,7 +93,7 @@ def check_gradients(expected: Expected, run: Callable[..., Sequence[Any]], share
         results = run(*(dict(zip(inputs, floats)).get(k, array) for k, array in enumerate(arrays)))
         return [results[k] for k in outputs]
 
-    def terms(position: int, change: Array) -> Array:
+    def terms(position: int, change: NumpyArray) -> NumpyArray:
         moved = [array.astype(np.float64) + change if k == position else array for k, array in enumerate(arrays)]
         results = Exact(program, moved, every(CHUNK)).outputs()
         return _weighted([results[k] for k in outputs], weights)

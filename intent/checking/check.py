@@ -19,9 +19,10 @@ from intent.runtime.records import tuned
 from intent.runtime.signature import is_shape
 from lowering import ops
 from lowering.backends import dispatch
-from lowering.backends.reference import CHUNK, Array, at_random
+from lowering.backends.reference import CHUNK, at_random
 from lowering.errors import IntentError, Unsupported
 from lowering.ir.nodes import Program
+from lowering.ir.types import NumpyArray
 from lowering.jax_internals import Tracer
 from lowering.limits import deep_recursion
 from lowering.options import Options
@@ -29,7 +30,7 @@ from lowering.options import Options
 _RANDOM_CHUNKS = 16
 
 
-def _first_that_runs(laws: Laws, given: Sequence[Any], kind: str) -> tuple[Sample, list[Array]]:
+def _first_that_runs(laws: Laws, given: Sequence[Any], kind: str) -> tuple[Sample, list[NumpyArray]]:
     errors = []
     for sample in candidates(laws.program, given, kind):
         try:
@@ -43,7 +44,7 @@ def _longest(program: Program) -> int:
     return max((length for buffer in program.inputs + program.outputs for length in buffer.shape), default=0)
 
 
-def _chunking(laws: Laws, sample: Sample, outputs: list[Array]) -> list[Failure]:
+def _chunking(laws: Laws, sample: Sample, outputs: list[NumpyArray]) -> list[Failure]:
     """What all the laws are for. It finds whatever the few chunks that they were tried on have missed."""
     program = laws.program
     cutter = at_random(0, max(4, _longest(program) // _RANDOM_CHUNKS))
@@ -57,7 +58,7 @@ def _chunking(laws: Laws, sample: Sample, outputs: list[Array]) -> list[Failure]
     return []
 
 
-def _check_laws(program: Program, given: Sequence[Any], report: Report) -> tuple[Sample, list[Array]] | None:
+def _check_laws(program: Program, given: Sequence[Any], report: Report) -> tuple[Sample, list[NumpyArray]] | None:
     """Returns the ordinary sample and its exact outputs, unless the kernel cannot run."""
     laws = Laws(program)
     generated = [buffer for buffer, value in zip(program.inputs, given) if is_shape(value)]
@@ -86,7 +87,9 @@ def _check_laws(program: Program, given: Sequence[Any], report: Report) -> tuple
     return runs[0]
 
 
-def _check_compiled(program: Program, options: Options, sample: Sample, exact: list[Array], report: Report) -> None:
+def _check_compiled(
+    program: Program, options: Options, sample: Sample, exact: list[NumpyArray], report: Report
+) -> None:
     platform = jax.default_backend()
     has_matrix_unit = platform != "cpu" or options.backend in ("gpu", "tpu")  # an interpreter rounds as its device does
     share = rounding(program, has_matrix_unit and options.on(platform).precision != "highest")

@@ -10,15 +10,15 @@ import numpy as np
 
 from lowering import ops
 from lowering.backends import reference
-from lowering.backends.reference import Array, Cutter
+from lowering.backends.reference import Chunking
 from lowering.ir.nodes import Node, Program
 from lowering.ir.op import Intrinsic
-from lowering.ir.types import F64
+from lowering.ir.types import F64, NumpyArray
 
 _KEPT_BITS = 42
 
 
-def _settled(x: Array) -> Array:
+def _settled(x: NumpyArray) -> NumpyArray:
     """Drops the bits that depend on the order of a sum: equal rows must tie, whichever chunk they fall in."""
     fraction, exponent = np.frexp(x)
     return np.asarray(np.ldexp(np.rint(np.ldexp(fraction, _KEPT_BITS)), exponent - _KEPT_BITS))
@@ -27,21 +27,21 @@ def _settled(x: Array) -> Array:
 class Quiet(reference.Interpreter):
     """The reference as it is, without `I.print`."""
 
-    def __init__(self, program: Program, arrays: Sequence[Any], cutter: Cutter) -> None:
+    def __init__(self, program: Program, arrays: Sequence[Any], cutter: Chunking) -> None:
         super().__init__(reference.initial_memory(program, arrays), cutter)
         self.program = program
 
     def compute(self, node: Node) -> Any:
         return None if isinstance(node.op, ops.Print) else super().compute(node)
 
-    def outputs(self) -> list[Array]:
+    def outputs(self) -> list[NumpyArray]:
         with np.errstate(all="ignore"):
             self.call(self.program.body, ())
         return [self.memory[buffer] for buffer in self.program.outputs]
 
 
 class Exact(Quiet):
-    def __init__(self, program: Program, arrays: Sequence[Any], cutter: Cutter) -> None:
+    def __init__(self, program: Program, arrays: Sequence[Any], cutter: Chunking) -> None:
         super().__init__(program, arrays, cutter)
         self.memory.update({buffer: x.astype(np.float64) for buffer, x in self.memory.items() if buffer.dtype.is_float})
 

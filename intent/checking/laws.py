@@ -20,12 +20,13 @@ from intent.checking.exact import Exact
 from intent.checking.report import Failure
 from intent.checking.samples import Sample
 from lowering import ops
-from lowering.backends.reference import CHUNK, Array, every
+from lowering.backends.reference import CHUNK, every
 from lowering.errors import IntentError, Source
 from lowering.ir.nodes import Node, Program, Region, postorder
+from lowering.ir.types import NumpyArray
 from lowering.ops import control
 
-Summary: TypeAlias = list[Array]
+Summary: TypeAlias = list[NumpyArray]
 Cuts: TypeAlias = tuple[int, ...]
 """The bounds of adjacent chunks."""
 
@@ -67,7 +68,7 @@ class Monoid:
 class _Visit:
     """A monoid at one moment of a run, with its operands at hand."""
 
-    def __init__(self, run: Exact, monoid: Monoid, args: list[Array]) -> None:
+    def __init__(self, run: Exact, monoid: Monoid, args: list[NumpyArray]) -> None:
         self.run, self.monoid, self.args = run, monoid, args
         self.head = monoid.node.op_as(ops.Control).head
         self.length = int(args[self.head - 1])
@@ -87,7 +88,7 @@ class _Visit:
     def combine(self, earlier: Summary, later: Summary) -> Summary:
         return self.run.call(self.monoid.combine, [*earlier, *later])
 
-    def emitted(self, cuts: Cuts) -> list[Array]:
+    def emitted(self, cuts: Cuts) -> list[NumpyArray]:
         """A scan's outputs, with only these chunks filled in."""
         count = len(self.identity)
         prefix = self.summarize(max(cuts[0] - 3, 0), cuts[0]) if cuts[0] else self.identity
@@ -157,7 +158,9 @@ def tolerance_of(program: Program) -> float:
     return max([1e-4, *(8 * float(ml_dtypes.finfo(dtype.numpy).eps) for dtype in rounded)])
 
 
-def differing(a: Array, b: Array, tolerance: float, awkward: bool, terms: Sequence[Array] = ()) -> Array:
+def differing(
+    a: NumpyArray, b: NumpyArray, tolerance: float, awkward: bool, terms: Sequence[NumpyArray] = ()
+) -> NumpyArray:
     """Where two arrays differ by more than rounding. `terms` went into them, and may have cancelled."""
     if a.dtype.kind != "f":
         return np.asarray(a != b)
@@ -170,11 +173,11 @@ def differing(a: Array, b: Array, tolerance: float, awkward: bool, terms: Sequen
     return np.where(finite, far, (not awkward) & (a != b) & ~(np.isnan(a) & np.isnan(b)))
 
 
-def first_place(wrong: Array) -> tuple[int, ...]:
+def first_place(wrong: NumpyArray) -> tuple[int, ...]:
     return tuple(int(k) for k in np.unravel_index(np.argmax(wrong), wrong.shape))
 
 
-def element(x: Array, place: tuple[int, ...]) -> str:
+def element(x: NumpyArray, place: tuple[int, ...]) -> str:
     """The element of `x` that belongs with `place` in a field of another shape, as far as the shapes tell."""
     rest = x[place[: x.ndim]] if all(k < n for k, n in zip(place, x.shape)) else x
     shown = [
@@ -208,7 +211,7 @@ class _Tester(Exact):
         self.tried: set[tuple[Node, str]] = set()
         self.suspects: dict[tuple[Node, _Law], list[_Suspect]] = {}
 
-    def control(self, node: Node, args: list[Array]) -> list[Array]:
+    def control(self, node: Node, args: list[NumpyArray]) -> list[NumpyArray]:
         if (monoid := Monoid.of(node)) is not None:
             self.visits[node] += 1
             # Later visits are tried ever more rarely, so that the work grows with the logarithm of their number.
@@ -278,7 +281,7 @@ class _Replay(Exact):
         super().__init__(program, sample.arrays, every(CHUNK))
         self.suspect, self.side, self.context = suspect, side, context
 
-    def control(self, node: Node, args: list[Array]) -> list[Array]:
+    def control(self, node: Node, args: list[NumpyArray]) -> list[NumpyArray]:
         if node is not self.suspect.monoid.node:
             return super().control(node, args)
         visit, cuts = _Visit(self, self.suspect.monoid, args), self.suspect.cuts
@@ -332,7 +335,7 @@ class Laws:
         self.tried: set[tuple[Node, str]] = set()
         self.failures: dict[tuple[Node, str], list[Failure]] = {}
 
-    def test(self, sample: Sample) -> list[Array]:
+    def test(self, sample: Sample) -> list[NumpyArray]:
         """Tries every law on one sample, and returns the kernel's outputs. Raises what the reference raises."""
         tester = _Tester(self.program, sample, self.tolerance)
         outputs = tester.outputs()

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from intent.runtime.signature import is_shape
-from lowering.backends.reference import Array
 from lowering.ir.nodes import Program
-from lowering.ir.types import Buffer
+from lowering.ir.types import Buffer, NumpyArray
 
 Floats = Callable[[np.random.Generator, tuple[int, ...]], Any]
 
@@ -31,12 +30,12 @@ class Sample:
     """One array for each of a program's inputs."""
 
     name: str
-    arrays: list[Array]
+    arrays: list[NumpyArray]
     awkward: bool = False
     """Whether the values may lie outside the kernel's domain, so that NaN and infinity prove nothing."""
 
 
-def _array(buffer: Buffer, random: np.random.Generator, floats: Floats, limit: int, distinct: bool) -> Array:
+def _array(buffer: Buffer, random: np.random.Generator, floats: Floats, limit: int, distinct: bool) -> NumpyArray:
     dtype, shape = buffer.dtype, buffer.shape
     if dtype.is_float:
         values = floats(random, shape)

@@ -14,13 +14,13 @@ import jax
 import numpy as np
 
 from intent.cli.loading import load
-from intent.files import ARRAY_FORMATS, Array, read_array, split_member
+from intent.files import ARRAY_FORMATS, read_array, split_member
 from intent.kernels import Kernel
 from intent.language.annotations import ArraySpec, ConstexprSpec
 from intent.plans import Plan
 from intent.runtime.signature import REQUIRED, Parameter, Signature, nearest
 from lowering.errors import IntentError
-from lowering.ir.types import BF16, BOOL, DTYPES, F32, FROM_NUMPY, I32, INDEX, DType
+from lowering.ir.types import BF16, BOOL, DTYPES, F32, FROM_NUMPY, I32, INDEX, DType, NumpyArray
 
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _DTYPES = {
@@ -87,7 +87,7 @@ def _scalar(name: str, text: str, dtype: DType) -> Any:
     return _number(name, text, bool if dtype is BOOL else float if dtype.is_float else int)
 
 
-def _converted(name: str, array: Array, dtype: DType) -> Array:
+def _converted(name: str, array: NumpyArray, dtype: DType) -> NumpyArray:
     with np.errstate(all="ignore"):
         converted = array.astype(dtype.numpy)
         lost = np.isinf(converted) & np.isfinite(array) if dtype.is_float else converted != array

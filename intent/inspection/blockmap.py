@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from intent.inspection.census import RESOLUTION, Blocks, Fold, cell_edges
-from lowering.backends.reference import Array
+from lowering.ir.types import NumpyArray
 
 COLOURS = {"skipped": "#d9dde3", "full": "#2563b0", "mixed": "#f0a030"}
 MARKS = {"skipped": ".", "full": "#", "mixed": "+"}
@@ -19,7 +19,7 @@ _LINE = 18
 _MARGIN = 12
 
 
-def kinds(fold: Fold, most: int) -> Array:
+def kinds(fold: Fold, most: int) -> NumpyArray:
     """The kind of each cell. One that covers several blocks is skipped or full only if they all are."""
     rows, columns = (cell_edges(len(edges) - 1, most) for edges in (fold.rows, fold.columns))
     full, mixed = (
@@ -56,7 +56,7 @@ def _label(x: float, y: float, words: str, weight: str = "normal") -> str:
     return f'<text x="{x:g}" y="{y:g}" font-weight="{weight}">{html.escape(words)}</text>'
 
 
-def _cells(cells: Array, size: int, top: int) -> list[str]:
+def _cells(cells: NumpyArray, size: int, top: int) -> list[str]:
     """One rectangle for each run of equal cells in a row, under thin white rules."""
     height, width = (size * length for length in cells.shape)
     parts = []

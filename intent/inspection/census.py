@@ -16,10 +16,10 @@ from lowering import ops
 from lowering.analysis.matrices import is_rare
 from lowering.analysis.placement import Block, Step, place
 from lowering.analysis.verifier import MAX_ELEMENTS
-from lowering.backends.reference import Array, Interpreter, every
+from lowering.backends.reference import Interpreter, every
 from lowering.ir.intervals import lower, upper
 from lowering.ir.nodes import Node, Program, Region, postorder
-from lowering.ir.types import Dim
+from lowering.ir.types import Dim, NumpyArray
 from lowering.limits import deep_recursion
 from lowering.ops import control
 from lowering.ops.contraction import label_sizes
@@ -45,7 +45,7 @@ class Blocks:
         return f"{self.skipped:,} skipped, {self.full:,} full, {self.mixed:,} mixed"
 
 
-def cell_edges(length: int, most: int = RESOLUTION) -> Array:
+def cell_edges(length: int, most: int = RESOLUTION) -> NumpyArray:
     """Where each of at most `most` nearly equal cells begins, and where the last one ends."""
     cells = min(length, most)
     return np.array([k * length // max(cells, 1) for k in range(cells + 1)])
@@ -67,7 +67,7 @@ class Fold:
         self.cells = {kind: np.zeros((len(self.rows) - 1, len(self.columns) - 1), np.int64) for kind in KINDS}
         """How many blocks of each kind a cell of the map holds."""
 
-    def draw(self, kind: str, tile: Array, begin: Array, end: Array) -> None:
+    def draw(self, kind: str, tile: NumpyArray, begin: NumpyArray, end: NumpyArray) -> None:
         row = np.searchsorted(self.rows, tile - lower(self.axis), side="right") - 1
         begin, end = np.clip(begin, 0, self.chunks), np.clip(end, 0, self.chunks)
         if (end - begin == 1).all():
@@ -162,7 +162,7 @@ class _Walk:
     def branch(self, step: Step, position: int, points: Points) -> None:
         self.block(step.blocks[position], points)
 
-    def loop(self, step: Step, points: Points, begin: Array, trips: Array) -> None:
+    def loop(self, step: Step, points: Points, begin: NumpyArray, trips: NumpyArray) -> None:
         (body,), counter = step.blocks, step.node.regions[0].params[0]
         if not self.leads(body):
             return
@@ -204,7 +204,7 @@ class _BlockWalk(_Walk):
         super().block(block, points)
         self.current, self.tested = outer
 
-    def count(self, kind: str, points: Points, begin: Array, trips: Array) -> None:
+    def count(self, kind: str, points: Points, begin: NumpyArray, trips: NumpyArray) -> None:
         blocks = int((points.weight * trips).sum())
         self.counts[kind] += blocks
         fold = self.current
@@ -217,7 +217,7 @@ class _BlockWalk(_Walk):
         shown = np.logical_and.reduce([trips > 0, *(points.counters[x] == lower(x) for x in others)])
         fold.draw(kind, points.counters[fold.axis][shown], begin[shown], (begin + trips)[shown])
 
-    def loop(self, step: Step, points: Points, begin: Array, trips: Array) -> None:
+    def loop(self, step: Step, points: Points, begin: NumpyArray, trips: NumpyArray) -> None:
         node, blocks = step.node, step.node.op_as(ops.Loop).blocks
         if (chunks := _chunks(node)) is not None:
             self.counts["all"] += chunks * int(points.weight.sum())
@@ -252,7 +252,7 @@ class _CountingRun(Interpreter):
         self.fixed = False
         """Whether the fold that is running has a fixed number of chunks."""
 
-    def control(self, node: Node, args: list[Array]) -> list[Array]:
+    def control(self, node: Node, args: list[NumpyArray]) -> list[NumpyArray]:
         self.counts["all"] += _chunks(node) or 0
         if (first := _first_loop(node)) is not None:
             self.fixed = _chunks(first) is not None
@@ -261,7 +261,7 @@ class _CountingRun(Interpreter):
         self.kinds.update(zip(node.regions, blocks if isinstance(blocks, tuple) else [blocks]))
         return super().control(node, args)
 
-    def call(self, region: Region, args: Sequence[Any]) -> list[Array]:
+    def call(self, region: Region, args: Sequence[Any]) -> list[NumpyArray]:
         kind, fixed = self.kinds.get(region), self.fixed
         if kind in KINDS:
             self.counts.update([kind] if fixed else [kind, "all"])

@@ -10,11 +10,11 @@ import numpy as np
 
 from intent.runtime.signature import is_shape
 from lowering import ops
-from lowering.backends.reference import Array, Interpreter, every
+from lowering.backends.reference import Interpreter, every
 from lowering.errors import IntentError
 from lowering.ir.intervals import lower, upper
 from lowering.ir.nodes import Node, Program, buffers, cached, postorder
-from lowering.ir.types import Buffer
+from lowering.ir.types import Buffer, NumpyArray
 
 BATCH = 1 << 16
 
@@ -30,11 +30,11 @@ class ControlBuffers:
         self.stages = plan.body.effects
         self.writes = {stage: buffers([stage], ops.Store) for stage in self.stages}
         self.given = dict(zip(plan.inputs, arrays))
-        self.arrays: dict[Buffer, Array] = {}
+        self.arrays: dict[Buffer, NumpyArray] = {}
         self.done: set[Node] = set()
-        self.tables: dict[tuple[Node, Node], Array] = {}
+        self.tables: dict[tuple[Node, Node], NumpyArray] = {}
 
-    def allocate(self, buffer: Buffer) -> Array:
+    def allocate(self, buffer: Buffer) -> NumpyArray:
         if buffer not in self.arrays:
             if buffer.home is not buffer:
                 self.arrays[buffer] = self.allocate(buffer.home)
@@ -49,7 +49,7 @@ class ControlBuffers:
                 self.arrays[buffer] = np.asarray(self.given[buffer])
         return self.arrays[buffer]
 
-    def read(self, buffer: Buffer, stage: Node) -> Array:
+    def read(self, buffer: Buffer, stage: Node) -> NumpyArray:
         """What `stage` finds in a buffer."""
         writers = [other for other in self.stages if buffer.home in self.writes[other]]
         if writers and self.stages.index(writers[-1]) >= self.stages.index(stage):
@@ -63,11 +63,11 @@ class ControlBuffers:
         return self.allocate(buffer)
 
 
-def _at_rank(x: Array, rank: int) -> Array:
+def _at_rank(x: NumpyArray, rank: int) -> NumpyArray:
     return x.reshape(x.shape[:1] + (1,) * (rank + 1 - x.ndim) + x.shape[1:])
 
 
-def _gather(source: Array, valid: Array, indices: Sequence[Array], node: Node) -> Array:
+def _gather(source: NumpyArray, valid: NumpyArray, indices: Sequence[NumpyArray], node: Node) -> NumpyArray:
     fill = math.nan if node.dtype.is_float else 0
     inside = np.ones((1,) * (node.rank + 1), bool)
     for index, length in zip(indices, source.shape):
@@ -85,20 +85,22 @@ def _widest(node: Node) -> int:
 class Points:
     """Iterations of the loops around a place in a stage. Each value has a leading axis, over the points or of 1."""
 
-    def __init__(self, memory: ControlBuffers, stage: Node, weight: Array, counters: dict[Node, Array]) -> None:
+    def __init__(
+        self, memory: ControlBuffers, stage: Node, weight: NumpyArray, counters: dict[Node, NumpyArray]
+    ) -> None:
         self.memory, self.stage, self.counters = memory, stage, counters
         self.weight = weight
         """How many iterations each point stands for."""
-        self.values: dict[Node, Array] = dict(counters)
+        self.values: dict[Node, NumpyArray] = dict(counters)
 
     def __len__(self) -> int:
         return len(self.weight)
 
-    def pick(self, chosen: Array | slice, counters: dict[Node, Array] | None = None) -> Points:
+    def pick(self, chosen: NumpyArray | slice, counters: dict[Node, NumpyArray] | None = None) -> Points:
         kept = {node: x[chosen] for node, x in self.counters.items()}
         return Points(self.memory, self.stage, self.weight[chosen], kept | (counters or {}))
 
-    def iterations(self, counter: Node, begin: Array, trips: Array) -> Iterator[Points]:
+    def iterations(self, counter: Node, begin: NumpyArray, trips: NumpyArray) -> Iterator[Points]:
         """The iterations of a loop at every point, a batch at a time."""
         ends = np.cumsum(trips)
         for first in range(0, int(ends[-1]), BATCH):
@@ -106,17 +108,17 @@ class Points:
             owner = np.searchsorted(ends, flat, side="right")
             yield self.pick(owner, {counter: (begin + trips - ends)[owner] + flat})
 
-    def scalars(self, node: Node) -> Array:
+    def scalars(self, node: Node) -> NumpyArray:
         return np.broadcast_to(self.value(node), len(self))
 
-    def value(self, node: Node) -> Array:
+    def value(self, node: Node) -> NumpyArray:
         if node not in self.values:
             x = self.reduced(node) if isinstance(node.op, ops.Reduce) and not node.rank else self.compute(node)
             x = np.asarray(x).astype(node.dtype.numpy, copy=False)
             self.values[node] = np.broadcast_to(x, x.shape[:1] + node.shape)
         return self.values[node]
 
-    def reduced(self, node: Node) -> Array:
+    def reduced(self, node: Node) -> NumpyArray:
         """A chunk's least segment id is the same for every tile, so a value with few counters goes in a table."""
         own = sorted((x for x in node.free if x in self.counters), key=lambda x: x.serial)
         lengths = [upper(x) - lower(x) + 1 for x in own]
@@ -129,7 +131,7 @@ class Points:
             self.memory.tables[node, self.stage] = everywhere.in_pieces(node).reshape(lengths)
         return np.atleast_1d(self.memory.tables[node, self.stage][tuple(self.counters[x] - lower(x) for x in own)])
 
-    def in_pieces(self, node: Node) -> Array:
+    def in_pieces(self, node: Node) -> NumpyArray:
         step = max(1, 16 * BATCH // max(_widest(node), 1))
         pieces = (self.pick(slice(first, first + step)) for first in range(0, len(self), step))
         return np.concatenate([np.broadcast_to(piece.compute(node), len(piece)) for piece in pieces])
@@ -158,7 +160,7 @@ class Points:
                 return ops.Reduce(op.combine, tuple(k + 1 for k in op.axes)).evaluate(np, *args)
         return op.evaluate(np, *(_at_rank(x, rank) for x in args))
 
-    def one_by_one(self, node: Node) -> Array:
+    def one_by_one(self, node: Node) -> NumpyArray:
         params = [x for x in node.free if isinstance(x.op, ops.Param)]
         if any(x not in self.counters for x in params) or any(
             x.effect and not isinstance(x.op, ops.Load) for x in node.free

@@ -13,10 +13,9 @@ import numpy as np
 from lowering import ops
 from lowering.analysis.placement import Block, Step
 from lowering.ir.nodes import Node
+from lowering.ir.op import Array
 from lowering.ir.types import INDEX
 from lowering.scoping import assigned
-
-Array = Any
 
 
 def is_product(node: Node) -> bool:

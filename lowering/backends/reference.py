@@ -14,12 +14,11 @@ import numpy as np
 from lowering import ops
 from lowering.errors import IntentError, Source
 from lowering.ir.nodes import Node, Program, Region, buffer_of
-from lowering.ir.types import DTYPES, Buffer, Shape
+from lowering.ir.types import DTYPES, Buffer, NumpyArray, Shape
 from lowering.ops import control
 from lowering.ops.access import access, is_ordered, written
 
-Array = np.ndarray[Any, Any]
-Cutter = Callable[[int], Iterable[int]]
+Chunking = Callable[[int], Iterable[int]]
 """Given a length, the places where its chunks start."""
 _COMBINE = {ops.ADD: np.add, ops.MUL: np.multiply, ops.MAXIMUM: np.maximum, ops.MINIMUM: np.minimum}
 _NARROW_FLOATS = frozenset(dtype.numpy for dtype in DTYPES.values() if dtype.is_narrow_float)
@@ -34,11 +33,11 @@ class NotANumber(IntentError, FloatingPointError):
     """A NaN reached a result while `stop_at_nan` was set."""
 
 
-def every(chunk: int) -> Cutter:
+def every(chunk: int) -> Chunking:
     return lambda length: range(0, length, chunk)
 
 
-def at_random(seed: int, longest: int = 16) -> Cutter:
+def at_random(seed: int, longest: int = 16) -> Chunking:
     generator = np.random.default_rng(seed)
 
     def cut(length: int) -> Iterable[int]:
@@ -51,15 +50,15 @@ def at_random(seed: int, longest: int = 16) -> Cutter:
 
 
 class Interpreter:
-    def __init__(self, memory: dict[Buffer, Array], cutter: Cutter) -> None:
+    def __init__(self, memory: dict[Buffer, NumpyArray], cutter: Chunking) -> None:
         self.memory, self.cutter = memory, cutter
         self.frames: list[tuple[frozenset[Node], dict[Node, Any]]] = [(frozenset(), {})]
         self.clock = 0
         self.parallel: list[list[int]] = []
         """For each open parallel loop, the clock when it began and when its current iteration began."""
-        self.written: dict[Buffer, Array] = {}
+        self.written: dict[Buffer, NumpyArray] = {}
         """For each element, the clock at its last plain store."""
-        self.read: dict[Buffer, Array] = {}
+        self.read: dict[Buffer, NumpyArray] = {}
         """For each element, the clock at its first load in the outermost parallel loop."""
 
     def value(self, node: Node) -> Any:
@@ -72,7 +71,7 @@ class Interpreter:
             values[node] = self.compute(node)
         return values[node]
 
-    def call(self, region: Region, args: Sequence[Any]) -> list[Array]:
+    def call(self, region: Region, args: Sequence[Any]) -> list[NumpyArray]:
         if not region.bound:
             return [self.value(result) for result in region.results]
         self.frames.append((region.bound, dict(zip(region.params, map(np.asarray, args)))))
@@ -106,7 +105,7 @@ class Interpreter:
             args = [x.astype(np.float32) if x.dtype in _NARROW_FLOATS else x for x in args]
         return np.asarray(op.evaluate(np, *args)).astype(node.dtype.numpy, copy=False)
 
-    def assume(self, node: Node, index: Array, length: Array) -> None:
+    def assume(self, node: Node, index: NumpyArray, length: NumpyArray) -> None:
         if (wrong := index[(index < 0) | (index >= length)]).size:
             where = f"{node.op_as(ops.Assume).place}, whose length is {length}"
             raise IntentError(f"a broken promise: index {wrong[0]} is out of bounds for {where}", node.source)
@@ -115,7 +114,7 @@ class Interpreter:
         starts = list(self.cutter(length))
         return [(start, end - start) for start, end in zip(starts, [*starts[1:], length])]
 
-    def control(self, node: Node, args: list[Array]) -> list[Array]:
+    def control(self, node: Node, args: list[NumpyArray]) -> list[NumpyArray]:
         first = node.regions[0]
         if isinstance(node.op, ops.If):
             return self.call(node.regions[0 if args[0] else 1], ())
@@ -141,7 +140,7 @@ class Interpreter:
             carried = self.call(first, [*step, *carried])
         return carried
 
-    def folded(self, fold: Node, chunks: Sequence[tuple[int, ...]], identity: list[Array]) -> list[Array]:
+    def folded(self, fold: Node, chunks: Sequence[tuple[int, ...]], identity: list[NumpyArray]) -> list[NumpyArray]:
         """Many chunks are combined in halves, so that rounding does not grow with their number."""
         summarize, combine = fold.regions
         if len(chunks) > _LONGEST_CHAIN:
@@ -153,7 +152,7 @@ class Interpreter:
             summary = self.call(combine, [*summary, *self.call(summarize, chunk)])
         return summary
 
-    def access(self, node: Node, args: list[Array]) -> Array | None:
+    def access(self, node: Node, args: list[NumpyArray]) -> NumpyArray | None:
         count = len(access(node)[1])
         valid, *indices = args[len(args) - count - 1 :]
         buffer = node.op.buffer if isinstance(node.op, ops.Memory) else None
@@ -173,7 +172,7 @@ class Interpreter:
         chosen = Ellipsis if valid.all() else valid
         places = tuple(index[chosen] for index in indices)
 
-        def flat() -> Array:
+        def flat() -> NumpyArray:
             offsets = np.ravel_multi_index(places, array.shape) if places else 0
             return np.broadcast_to(offsets, valid[chosen].shape).ravel()
 
@@ -190,7 +189,7 @@ class Interpreter:
             self.write(node, array.reshape(-1), flat(), value[chosen].ravel())
         return array if isinstance(node.op, ops.Put) else None
 
-    def write(self, node: Node, array: Array, places: Array, values: Array) -> None:
+    def write(self, node: Node, array: NumpyArray, places: NumpyArray, values: NumpyArray) -> None:
         _, combine = written(node)
         if combine is ops.ADD and array.dtype == np.float32 and len(places) > _LONGEST_CHAIN:
             distinct, numbers = np.unique(places, return_inverse=True)
@@ -203,31 +202,31 @@ class Interpreter:
             self.check_conflicts(node, places)
         array[places] = values
 
-    def stamps(self, table: dict[Buffer, Array], node: Node) -> Array:
+    def stamps(self, table: dict[Buffer, NumpyArray], node: Node) -> NumpyArray:
         buffer = buffer_of(node)
         if buffer not in table:
             table[buffer] = np.zeros(buffer.size, np.int64)
         return table[buffer]
 
-    def refuse(self, node: Node, places: Array, message: str) -> None:
+    def refuse(self, node: Node, places: NumpyArray, message: str) -> None:
         if places.size:
             buffer = buffer_of(node)
             element = f"{buffer.name}{[int(k) for k in np.unravel_index(places[0], buffer.shape)]}"
             raise IntentError(message.format(element), node.source)
 
-    def check_others(self, node: Node, table: dict[Buffer, Array], places: Array, message: str) -> None:
+    def check_others(self, node: Node, table: dict[Buffer, NumpyArray], places: NumpyArray, message: str) -> None:
         """Refuse places that another iteration of an open parallel loop has stamped."""
         if buffer_of(node) in table:
             earlier = table[buffer_of(node)][places]
             for began, now in self.parallel:
                 self.refuse(node, places[(earlier >= began) & (earlier < now)], message)
 
-    def note_load(self, node: Node, places: Array) -> None:
+    def note_load(self, node: Node, places: NumpyArray) -> None:
         self.check_others(node, self.written, places, _RACE)
         stamps = self.stamps(self.read, node)
         stamps[places[stamps[places] < self.parallel[0][0]]] = self.clock
 
-    def check_conflicts(self, node: Node, places: Array) -> None:
+    def check_conflicts(self, node: Node, places: NumpyArray) -> None:
         self.check_others(node, self.written, places, _CLASH.format("two parallel iterations", "{}"))
         self.check_others(node, self.read, places, _RACE)
         stamps = self.stamps(self.written, node)
@@ -239,7 +238,7 @@ class Interpreter:
 class NaNTracker(Interpreter):
     """Follows each NaN back to where it was made, and stops when one is stored. One that is masked is harmless."""
 
-    def __init__(self, memory: dict[Buffer, Array], cutter: Cutter) -> None:
+    def __init__(self, memory: dict[Buffer, NumpyArray], cutter: Chunking) -> None:
         super().__init__(memory, cutter)
         self.origins: dict[int, tuple[str, Source | None]] = {}
         """By the identity of an array that holds a NaN."""
@@ -268,7 +267,7 @@ class NaNTracker(Interpreter):
         return f"this line makes a NaN ({node.op})", node.source
 
 
-def initial_memory(program: Program, arrays: Sequence[Any]) -> dict[Buffer, Array]:
+def initial_memory(program: Program, arrays: Sequence[Any]) -> dict[Buffer, NumpyArray]:
     memory = {buffer: np.asarray(array) for buffer, array in zip(program.inputs, arrays, strict=True)}
     for buffer in program.outputs + program.temporaries:
         start = memory[buffer.initial] if buffer.initial else np.zeros(buffer.shape, buffer.dtype.numpy)
@@ -277,8 +276,8 @@ def initial_memory(program: Program, arrays: Sequence[Any]) -> dict[Buffer, Arra
 
 
 def run(
-    program: Program, arrays: Sequence[Any], cutter: Cutter | None = None, stop_at_nan: bool = False
-) -> list[Array]:
+    program: Program, arrays: Sequence[Any], cutter: Chunking | None = None, stop_at_nan: bool = False
+) -> list[NumpyArray]:
     """With `stop_at_nan`, storing a NaN raises `NotANumber` at the line that made it."""
     memory = initial_memory(program, arrays)
     with np.errstate(all="ignore"):

@@ -11,7 +11,7 @@ from lowering.ir.nodes import Node
 from lowering.ir.op import Intrinsic
 from lowering.ir.types import DType
 
-Rule = Callable[..., Any]
+EmitRule = Callable[..., Any]
 _STRUCTURAL = (
     Intrinsic, ops.View, ops.Broadcast, ops.Reshape, ops.Copy, ops.Reduce, ops.Cumulate, ops.Contract, ops.Cast,
     ops.Bitcast, ops.Extent,
@@ -21,13 +21,13 @@ _MOVING = (ops.SELECT, ops.STOP_GRADIENT, ops.OPAQUE, ops.HINT)
 
 
 @dataclass(frozen=True)
-class Table:
+class RuleTable:
     """How one emitter computes each elementwise function. Booleans count as integers."""
 
-    of_floats: Mapping[ops.Op, Rule]
-    of_integers: Mapping[ops.Op, Rule]
+    of_floats: Mapping[ops.Op, EmitRule]
+    of_integers: Mapping[ops.Op, EmitRule]
 
-    def rules(self, operands: DType) -> Mapping[ops.Op, Rule]:
+    def rules(self, operands: DType) -> Mapping[ops.Op, EmitRule]:
         return self.of_floats if operands.is_float else self.of_integers
 
     def supports(self, node: Node) -> bool:

@@ -13,6 +13,8 @@ import numpy as np
 if TYPE_CHECKING:
     from lowering.ir.nodes import Node
 
+NumpyArray = np.ndarray[Any, Any]
+
 
 @dataclass(frozen=True, eq=False)
 class DType:

@@ -132,7 +132,7 @@ def test_amds_kernels_fall_back_without_its_plugin():
 
 def test_blocks_shrink_until_the_compiled_kernel_fits(monkeypatch):
     """The estimate is made to promise that anything does."""
-    monkeypatch.setattr(resources._Estimate, "shared_bytes", lambda *_: 0)
+    monkeypatch.setattr(resources._ResourceCount, "shared_bytes", lambda *_: 0)
     monkeypatch.setattr("lowering.backends.gpu.emitters.processor", lambda gpu: Processor(80, 20 << 10))
     kernel, x = intent.kernel(product._function).options(target="a100"), jax.ShapeDtypeStruct((4096, 4096), np.float16)
     hoped = kernel.lower(x, x)

@@ -16,7 +16,7 @@ from lowering import ops
 from lowering.backends.native import engine
 from lowering.backends.native.arithmetic import apply, extreme_ignoring_nan, from_memory, to_memory
 from lowering.backends.native.launcher import launch
-from lowering.backends.native.llvm import Function, Value, constant, memory_element, register_element, type_of
+from lowering.backends.native.llvm import LlvmFunction, Register, constant, memory_element, register_element, type_of
 from lowering.cpus import CPUS, host
 from lowering.ir.types import BF16, BOOL, DTYPES, F16, F32, F64, I8, I16, I32, I64, INDEX, U8, U16, U32, U64, DType
 from lowering.text.attributes import OPS
@@ -111,7 +111,7 @@ def awkward_arguments(case):
 
 def stage_text(cpu, cases, counts):
     """A loop for each case. The arguments lie one after another in buffer 0, and the results in buffer 1."""
-    f = Function("void @stage(ptr noalias %buffers, ptr noalias %scratch, i64 %item)")
+    f = LlvmFunction("void @stage(ptr noalias %buffers, ptr noalias %scratch, i64 %item)")
     ends = [0, 0]
 
     def place(buffer, dtype, count):
@@ -290,7 +290,7 @@ def test_every_16_bit_float_is_read_and_rounded_to(cpu, dtype):
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 def test_a_16_bit_result_is_rounded_in_its_register(cpu, dtype):
     a, b = np.random.default_rng(0).normal(size=(2, 16)).astype(dtype.numpy)
-    f = Function("void @stage(ptr noalias %buffers, ptr noalias %scratch, i64 %item)")
+    f = LlvmFunction("void @stage(ptr noalias %buffers, ptr noalias %scratch, i64 %item)")
     pointers = [f.op(f"load ptr, {f.op(f'getelementptr ptr, ptr %buffers, i64 {k}', 'ptr')}", "ptr") for k in range(3)]
     args = [f.op(f"load <16 x float>, {pointer}, align 4", "float", 16) for pointer in pointers[:2]]
     f.line(f"store {apply(f, cpu, ops.MUL, args, dtype, dtype)}, {pointers[2]}, align 4")
@@ -324,8 +324,8 @@ def test_everything_compiles_for_neon_without_support_routines():
 )
 def test_the_inner_loop_of_softmax_is_short(name, op, most):
     cpu = CPUS[name]
-    a, b = (Value(text, "float", cpu.vector_bytes // 4) for text in ("%a", "%b"))
-    f = Function(f"{a.type} @stage({a}, {b})")
+    a, b = (Register(text, "float", cpu.vector_bytes // 4) for text in ("%a", "%b"))
+    f = LlvmFunction(f"{a.type} @stage({a}, {b})")
     f.line(f"ret {apply(f, cpu, OPS[op], [a, b] if op == 'maximum' else [a], F32, F32)}")
     instructions = re.findall(r"^\t([a-z]\w+)\t", assembly(f.text(), cpu), re.MULTILINE)
     assert 0 < sum(not word.startswith(("vmov", "vbroadcast", "vxor")) for word in instructions) <= most

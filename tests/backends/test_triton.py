@@ -18,8 +18,8 @@ from intent.doctor.workloads import difference
 from lowering.backends.gpu import emitters
 from lowering.backends.gpu.triton import compiler, launch
 from lowering.backends.gpu.triton.compiler import Processor
-from lowering.backends.gpu.triton.interpreter import Fault, interpret
-from lowering.backends.gpu.triton.source import Source
+from lowering.backends.gpu.triton.interpreter import DeviceFault, interpret
+from lowering.backends.gpu.triton.source import TritonSource
 from lowering.devices import GPUS
 from lowering.errors import TooLarge
 
@@ -114,9 +114,9 @@ def test_the_interpreter_shows_approximations():
     ],
 )
 def test_the_interpreter_stops_at_what_a_gpu_leaves_undefined(line, fault):
-    source = Source("f", f"def f(x, y):\n    at = tl.arange(0, 8)\n    {line}\n", ("float32",) * 2, 1, 4, 1)
+    source = TritonSource("f", f"def f(x, y):\n    at = tl.arange(0, 8)\n    {line}\n", ("float32",) * 2, 1, 4, 1)
     memory = np.zeros(32, np.float32)  # a wrong address still lies in some array
-    with pytest.raises(Fault, match=fault):
+    with pytest.raises(DeviceFault, match=fault):
         interpret(source, [memory[8:16], memory[16:24]])
 
 

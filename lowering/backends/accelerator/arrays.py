@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from lowering import ops
-from lowering.backends.evaluator import Array
+from lowering.ir.op import Array
 from lowering.ir.types import BOOL, I32, INDEX, DType
 from lowering.ops.functions import neutral
 

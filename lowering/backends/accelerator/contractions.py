@@ -10,8 +10,8 @@ from typing import cast
 from lowering import ops
 from lowering.analysis.rounding import operand_type
 from lowering.backends.accelerator.arrays import Arrays
-from lowering.backends.evaluator import Array
 from lowering.ir.nodes import Node
+from lowering.ir.op import Array
 from lowering.ir.types import F32, DType, accumulator
 from lowering.ops.contraction import label_sizes, labels
 
@@ -75,7 +75,7 @@ def describe(node: Node, unit: Unit, exact: bool) -> str:
 
 
 @dataclass(frozen=True)
-class _Operand:
+class _Labelled:
     array: Array
     labels: str
 
@@ -88,18 +88,18 @@ class _Contraction:
     def size(self, names: str) -> int:
         return math.prod(self.sizes[k] for k in names)
 
-    def arranged(self, x: _Operand, names: str) -> Array:
+    def arranged(self, x: _Labelled, names: str) -> Array:
         return self.arrays.view(x.array, [x.labels.index(k) if k in x.labels else None for k in names])
 
-    def without(self, x: _Operand, label: str, position: Array) -> _Operand:
+    def without(self, x: _Labelled, label: str, position: Array) -> _Labelled:
         if label not in x.labels:
             return x
         rest = x.labels.replace(label, "")
-        return _Operand(
-            self.arranged(_Operand(self.arrays.pick(x.array, x.labels.index(label), position), x.labels), rest), rest
+        return _Labelled(
+            self.arranged(_Labelled(self.arrays.pick(x.array, x.labels.index(label), position), x.labels), rest), rest
         )
 
-    def run(self, a: _Operand, b: _Operand, out: str) -> Array:
+    def run(self, a: _Labelled, b: _Labelled, out: str) -> Array:
         names = "".join(dict.fromkeys(a.labels + b.labels))
         if found := self.matrices:
             extra = [k for k in names if k not in found.rows + found.columns + found.summed]
@@ -108,13 +108,13 @@ class _Contraction:
             return self.terms(a, b, out)
         return self.loop(a, b, out, min(names, key=lambda k: (k in out, self.sizes[k])))
 
-    def loop(self, a: _Operand, b: _Operand, out: str, label: str) -> Array:
+    def loop(self, a: _Labelled, b: _Labelled, out: str, label: str) -> Array:
         arrays, rest = self.arrays, out.replace(label, "")
         zeros = arrays.broadcast(arrays.constant(0, self.dtype, wide=True), [self.sizes[k] for k in out])
 
         def piece(k: Array) -> Array:
             return self.arranged(
-                _Operand(self.run(self.without(a, label, k), self.without(b, label, k), rest), rest), out
+                _Labelled(self.run(self.without(a, label, k), self.without(b, label, k), rest), rest), out
             )
 
         if label in out:
@@ -126,7 +126,7 @@ class _Contraction:
             arrays.entering(zeros),
         )
 
-    def terms(self, a: _Operand, b: _Operand, out: str) -> Array:
+    def terms(self, a: _Labelled, b: _Labelled, out: str) -> Array:
         # The larger operand keeps its layout.
         small, large = sorted((a.labels, b.labels), key=self.size)
         order = "".join(k for k in small if k not in large) + large
@@ -134,10 +134,10 @@ class _Contraction:
         total = self.arrays.reduced(
             products, ops.ADD, [k for k, name in enumerate(order) if name not in out], self.dtype
         )
-        return self.arranged(_Operand(total, "".join(k for k in order if k in out)), out)
+        return self.arranged(_Labelled(total, "".join(k for k in order if k in out)), out)
 
-    def product(self, a: _Operand, b: _Operand, out: str, found: Matrices) -> Array:
-        def matrix(x: _Operand, free: str) -> tuple[Array, int]:
+    def product(self, a: _Labelled, b: _Labelled, out: str, found: Matrices) -> Array:
+        def matrix(x: _Labelled, free: str) -> tuple[Array, int]:
             groups = (found.summed, free) if x.labels[0] in found.summed else (free, found.summed)
             flat = self.arrays.reshape(self.arranged(x, "".join(groups)), list(map(self.size, groups)))
             return flat, groups.index(found.summed)
@@ -147,7 +147,7 @@ class _Contraction:
             self.arrays.dot(x, y, (first, second), found.operands, found.is_exact), F32, self.dtype
         )
         order = found.rows + found.columns
-        return self.arranged(_Operand(self.arrays.reshape(total, [self.sizes[k] for k in order]), order), out)
+        return self.arranged(_Labelled(self.arrays.reshape(total, [self.sizes[k] for k in order]), order), out)
 
 
 def contract(arrays: Arrays, node: Node, values: tuple[Array, Array], unit: Unit, exact: bool) -> Array:
@@ -156,9 +156,9 @@ def contract(arrays: Arrays, node: Node, values: tuple[Array, Array], unit: Unit
     def long(names: str) -> str:
         return "".join(k for k in names if work.sizes[k] > 1)
 
-    def operand(arg: Node, x: Array, names: str) -> _Operand:
+    def operand(arg: Node, x: Array, names: str) -> _Labelled:
         wanted = work.dtype if work.matrices is None else arg.dtype if arg.dtype is work.matrices.operands else F32
-        return _Operand(work.arranged(_Operand(arrays.cast(x, arg.dtype, wanted), names), long(names)), long(names))
+        return _Labelled(work.arranged(_Labelled(arrays.cast(x, arg.dtype, wanted), names), long(names)), long(names))
 
     a, b = map(operand, node.args, values, own)
-    return arrays.cast(work.arranged(_Operand(work.run(a, b, long(out)), long(out)), out), work.dtype, node.dtype)
+    return arrays.cast(work.arranged(_Labelled(work.run(a, b, long(out)), long(out)), out), work.dtype, node.dtype)

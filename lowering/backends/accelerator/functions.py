@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lowering.backends.evaluator import Array
+from lowering.ir.op import Array
 
 ATAN = (-0.33333153, 0.19993769, -0.14211024, 0.10665893, -0.075519934, 0.043209426, -0.01636652, 0.0029203598)
 """A minimax fit to (atan(x) - x) / x^3 in powers of x^2, for |x| <= 1. The relative error of atan is 1.7e-8."""

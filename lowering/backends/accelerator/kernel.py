@@ -1,4 +1,4 @@
-"""The shared evaluator inside a kernel, where a value cannot be sliced and memory is reached through a `Memory`."""
+"""The shared evaluator inside a kernel, where a value cannot be sliced and memory is reached through a `Indexable`."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ from lowering.analysis.placement import Step
 from lowering.analysis.rounding import is_cleared
 from lowering.backends.accelerator.arrays import Arrays, Lengths, both
 from lowering.backends.accelerator.contractions import Unit, contract
-from lowering.backends.accelerator.memory import Held, Memory
+from lowering.backends.accelerator.memory import Held, Indexable
 from lowering.backends.accelerator.places import Index, Place, place_of, unproved
 from lowering.backends.accelerator.stages import Launch
-from lowering.backends.evaluator import Array, Evaluator
+from lowering.backends.evaluator import Evaluator
 from lowering.ir.intervals import bounds, fits_32_bits
 from lowering.ir.nodes import Node, constant
+from lowering.ir.op import Array
 from lowering.ir.types import BOOL, F32, F64, INDEX, DType
 from lowering.ops.access import access
 from lowering.ops.functions import neutral
@@ -62,7 +63,7 @@ class StageKernel(Evaluator):
         self.arrays, self.unit, self.exact = arrays, unit, launch.exact
 
     @abstractmethod
-    def memory(self, node: Node) -> Memory:
+    def memory(self, node: Node) -> Indexable:
         """Of a `load` or a `store`."""
 
     def narrowed(self, node: Node, x: Array) -> Array:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from lowering import ops
 from lowering.analysis.matrices import has_large_product, is_retry
 from lowering.backends.accelerator.stages import Launch, source_of
-from lowering.backends.evaluator import Array
 from lowering.backends.xla import backend as xla
 from lowering.backends.xla.widths import has_no_order
 from lowering.ir.nodes import Node, buffers
+from lowering.ir.op import Array
 from lowering.ir.types import Buffer
 from lowering.options import Options
 from lowering.rewriting.nests import statements

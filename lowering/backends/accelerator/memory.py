@@ -16,7 +16,7 @@ import numpy as np
 from lowering import ops
 from lowering.backends.accelerator.arrays import Arrays, both
 from lowering.backends.accelerator.places import Place
-from lowering.backends.evaluator import Array
+from lowering.ir.op import Array
 from lowering.ir.shapes import varying
 from lowering.ir.types import I32, INDEX, DType
 
@@ -34,7 +34,7 @@ def _targets(place: Place, dim: int) -> int:
     return min(high + 1, place.lengths[dim]) - max(low, 0)
 
 
-class Memory:
+class Indexable:
     """An array that is indexed. `state` is its contents, where those are a value."""
 
     def __init__(self, arrays: Arrays, dtype: DType) -> None:
@@ -140,7 +140,7 @@ def value_obstacles(place: Place) -> Iterator[int]:
             yield dim
 
 
-class Held(Memory):
+class Held(Indexable):
     """A value in registers, as seen through a view: dimension k is `x`'s `dims[k]`. An `index` must be wide."""
 
     def __init__(self, arrays: Arrays, dtype: DType, x: Array, dims: Sequence[int | None]) -> None:

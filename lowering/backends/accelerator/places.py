@@ -12,9 +12,9 @@ from typing import Any, cast
 from lowering import build, ops
 from lowering.analysis.predicates import conditions
 from lowering.backends.accelerator.arrays import Arrays, Lengths, collapsed
-from lowering.backends.evaluator import Array
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, buffer_of, cached
+from lowering.ir.op import Array
 from lowering.ir.shapes import varying
 from lowering.ops.access import access, access_shape
 from lowering.simplify.linear import Linear, coordinate_axis, linear

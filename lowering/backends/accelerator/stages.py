@@ -22,9 +22,9 @@ from lowering.analysis.matrices import is_retry
 from lowering.analysis.placement import Stage, stages
 from lowering.analysis.work import Work
 from lowering.backends.accelerator.contractions import Unit, describe
-from lowering.backends.evaluator import Array
 from lowering.errors import IntentError, Source, Unavailable, Unsupported
 from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, postorder
+from lowering.ir.op import Array
 from lowering.ir.rewrite import inline
 from lowering.ir.types import I32, INDEX, Buffer, Shape
 from lowering.limits import deep_recursion

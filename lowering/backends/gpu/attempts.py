@@ -42,24 +42,24 @@ def is_serial(node: Node) -> bool:
     return isinstance(node.op, ops.Put) and any(True for _ in value_obstacles(place_of(node)))
 
 
-def _scatters(plan: Program) -> dict[str, emitters.Choice]:
+def _scatters(plan: Program) -> dict[str, emitters.ChosenEmitter]:
     """The launches that only scatter. They are left to XLA, if others have work to do on the arguments."""
     found, others = {}, set[Buffer]()
     for launch in launches(plan):
         stores = [node for node in launch.nodes if isinstance(node.op, ops.Store) and is_serial(node)]
         if stores and not has_large_product(launch.nodes, SHORTEST_SIDE) and mapped.suits(launch):
             where = stages.source_of(stores[:1]) or "an unknown line"
-            found[launch.name] = emitters.Choice(XLA, f"XLA, since the store at {where} has no parallel form")
+            found[launch.name] = emitters.ChosenEmitter(XLA, f"XLA, since the store at {where} has no parallel form")
         else:
             others.update(launch.read)
     return {} if others.isdisjoint(plan.inputs) else found
 
 
 @dataclass(frozen=True)
-class Kernel:
+class GpuKernel:
     launch: Launch
     gpu: Gpu
-    choice: emitters.Choice
+    choice: emitters.ChosenEmitter
 
     @functools.cached_property
     def resources(self) -> Resources:
@@ -108,11 +108,11 @@ class Kernel:
 class Attempt:
     target: Target
     plan: Program
-    kernels: list[Kernel]
+    kernels: list[GpuKernel]
     excess: Unsupported | None
 
     @staticmethod
-    def of(target: Target, plan: Program, kernels: list[Kernel], options: Options) -> Attempt:
+    def of(target: Target, plan: Program, kernels: list[GpuKernel], options: Options) -> Attempt:
         return Attempt(target, plan, kernels, next(filter(None, (own.excess(options) for own in kernels)), None))
 
     @property
@@ -148,7 +148,7 @@ def best_attempt(program: Program, name: str, options: Options) -> Attempt:
     def judge(target: Target) -> Candidate[Attempt]:
         plan = stages.with_options(lower(program, target, options), options)
         left = _scatters(plan) if options.backend is None else {}
-        kernels = [Kernel(x, gpu, left.get(x.name) or emitters.choose(x, gpu, options)) for x in launches(plan)]
+        kernels = [GpuKernel(x, gpu, left.get(x.name) or emitters.choose(x, gpu, options)) for x in launches(plan)]
         own = Attempt.of(target, plan, kernels, options)
         may_suit_mosaic = tries_mosaic and target.blocking.rows > MATRIX_ROWS and not own.has_mosaic
         flaws = own.excess is not None, own.has_serial, not own.has_mosaic

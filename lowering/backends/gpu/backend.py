@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from lowering.analysis.matrices import has_large_product
 from lowering.backends.accelerator import mapped, stages
 from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, launches
-from lowering.backends.evaluator import Array
 from lowering.backends.gpu import emitters
-from lowering.backends.gpu.attempts import WORTH_COMPARING, Attempt, Kernel, best_attempt, is_serial
+from lowering.backends.gpu.attempts import WORTH_COMPARING, Attempt, GpuKernel, best_attempt, is_serial
 from lowering.backends.gpu.hopper.design import Design
 from lowering.backends.gpu.hopper.interpreter import interpreted
 from lowering.backends.gpu.processors import processor
@@ -24,6 +23,7 @@ from lowering.decisions import Schedule
 from lowering.devices import GPUS, MATRIX_ROWS, Gpu, gpu_described
 from lowering.errors import IntentError, Unavailable, Unsupported
 from lowering.ir.nodes import Program
+from lowering.ir.op import Array
 from lowering.options import Options
 from lowering.passes.pipeline import lower
 from lowering.schedule.cost import Estimate
@@ -69,10 +69,10 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
     on_triton = (own.launch.nodes if own.choice.emitter == TRITON else () for own in best.kernels)
     serial = mapped.Serial(found, [list(filter(is_serial, nodes)) for nodes in on_triton], options, MATRIX_ROWS)
 
-    def settled(own: Kernel) -> Kernel:
+    def settled(own: GpuKernel) -> GpuKernel:
         why = serial.why(own.launch)
-        choice = emitters.Choice(XLA, why) if why else emitters.confirmed(own.choice, own.launch, gpu)
-        return Kernel(own.launch, gpu, choice)
+        choice = emitters.ChosenEmitter(XLA, why) if why else emitters.confirmed(own.choice, own.launch, gpu)
+        return GpuKernel(own.launch, gpu, choice)
 
     best = Attempt.of(best.target, best.plan, list(map(settled, best.kernels)), options)
     chosen = [own.choice.emitter for own in best.kernels]
@@ -123,12 +123,12 @@ def source(plan: Program) -> str:
     return "\n\n".join(parts)
 
 
-def _kernels(plan: Program) -> list[Kernel]:
+def _kernels(plan: Program) -> list[GpuKernel]:
     gpu, found = _device(plan), launches(plan)
 
-    def kernel(launch: Launch, emitter: str) -> Kernel:
+    def kernel(launch: Launch, emitter: str) -> GpuKernel:
         design = Design(launch, gpu) if emitter == MOSAIC else None
-        return Kernel(launch, gpu, emitters.Choice(emitter, design=design))
+        return GpuKernel(launch, gpu, emitters.ChosenEmitter(emitter, design=design))
 
     return list(map(kernel, found, emitters.of_plan(plan).values()))
 

@@ -10,18 +10,18 @@ import jax
 
 from lowering.backends.accelerator import mapped
 from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, emitters_of, in_a_thread, launches
-from lowering.backends.evaluator import Array
 from lowering.backends.gpu import rules
 from lowering.backends.gpu.hopper.design import Design
 from lowering.backends.gpu.hopper.trust import has_passed_here
 from lowering.backends.gpu.processors import processor
 from lowering.backends.gpu.triton import launch as triton
-from lowering.backends.gpu.triton.source import Source
+from lowering.backends.gpu.triton.source import TritonSource
 from lowering.backends.gpu.triton.writer import written
 from lowering.decisions import Decision
 from lowering.devices import HOPPER, Gpu
 from lowering.errors import Unavailable, Unsupported
 from lowering.ir.nodes import Program
+from lowering.ir.op import Array
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
 from lowering.options import Options
@@ -45,7 +45,7 @@ def why_not_tried(options: Options, gpu: Gpu) -> str | None:
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenEmitter:
     emitter: str
     reason: str | None = None
     """Why it is XLA, or else why it is not Mosaic GPU."""
@@ -54,17 +54,19 @@ class Choice:
     """If both Mosaic GPU and Triton could take it."""
 
 
-def choose(launch: Launch, gpu: Gpu, options: Options) -> Choice:
+def choose(launch: Launch, gpu: Gpu, options: Options) -> ChosenEmitter:
     if reason := why_not_tried(options, gpu):
-        return Choice(TRITON, reason)
+        return ChosenEmitter(TRITON, reason)
     try:
         design = Design(launch, gpu)
     except Unsupported as refusal:
-        return Choice(TRITON, refusal.message + (f" ({refusal.source})" if refusal.source else ""))
+        return ChosenEmitter(TRITON, refusal.message + (f" ({refusal.source})" if refusal.source else ""))
     site = f"emitter:{launch.name}"
     if dict(options.schedule).get(site) == TRITON:
-        return Choice(TRITON, "the schedule prefers Triton", decision=Decision(site, "a kernel", TRITON, (MOSAIC,)))
-    return Choice(MOSAIC, design=design, decision=Decision(site, "a kernel", MOSAIC, (TRITON,)))
+        return ChosenEmitter(
+            TRITON, "the schedule prefers Triton", decision=Decision(site, "a kernel", TRITON, (MOSAIC,))
+        )
+    return ChosenEmitter(MOSAIC, design=design, decision=Decision(site, "a kernel", MOSAIC, (TRITON,)))
 
 
 def _by_mosaic(launch: Launch, contents: Mapping[Buffer, Array], gpu: Gpu) -> Sequence[Array]:
@@ -73,7 +75,7 @@ def _by_mosaic(launch: Launch, contents: Mapping[Buffer, Array], gpu: Gpu) -> Se
     return importlib.import_module("lowering.backends.gpu.hopper.launch").call(launch, contents, gpu)
 
 
-def confirmed(choice: Choice, launch: Launch, gpu: Gpu) -> Choice:
+def confirmed(choice: ChosenEmitter, launch: Launch, gpu: Gpu) -> ChosenEmitter:
     """Mosaic GPU infers the layouts of values, and only trying shows whether it can."""
     if choice.emitter != MOSAIC or launch.interpret:
         return choice
@@ -88,7 +90,7 @@ def confirmed(choice: Choice, launch: Launch, gpu: Gpu) -> Choice:
             jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",))
 
     error = in_a_thread(attempt).exception()
-    return Choice(TRITON, f"it rejects the kernel: {' '.join(str(error).split())[:200]}") if error else choice
+    return ChosenEmitter(TRITON, f"it rejects the kernel: {' '.join(str(error).split())[:200]}") if error else choice
 
 
 def of_plan(plan: Program) -> dict[str, str]:
@@ -104,7 +106,7 @@ def verify(plan: Program, gpu: Gpu) -> None:
             Design(launch, gpu)
 
 
-def sources(plan: Program, gpu: Gpu) -> dict[str, Source]:
+def sources(plan: Program, gpu: Gpu) -> dict[str, TritonSource]:
     """Of the launches that are Triton's, by name."""
     chosen = of_plan(plan)
     return {launch.name: written(launch, gpu) for launch in launches(plan) if chosen[launch.name] == TRITON}

@@ -51,7 +51,7 @@ class Resources:
     shared_memory: int
 
 
-class _Estimate:
+class _ResourceCount:
     def __init__(self, launch: Launch) -> None:
         self.block = place(launch.body, frozenset(launch.stage.coordinates))
         self.is_retry = is_retry(launch.stage)
@@ -137,7 +137,7 @@ class _Estimate:
 
 
 def resources(launch: Launch, gpu: Gpu) -> Resources:
-    return _Estimate(launch).resources(gpu)
+    return _ResourceCount(launch).resources(gpu)
 
 
 def excess(launch: Launch, own: Resources, gpu: Gpu, most_registers: int) -> Unsupported | None:

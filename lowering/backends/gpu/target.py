@@ -74,9 +74,9 @@ def pipeline(speculates_from: int) -> Pipeline:
     )
 
 
-Block = tuple[int, int, int, int]
+BlockSizes = tuple[int, int, int, int]
 """Rows, columns, the depth of one step of a long product, and the most elements in a value."""
-BLOCKS: tuple[Block, ...] = (
+BLOCKS: tuple[BlockSizes, ...] = (
     (128, 256, 64, 1 << 15),
     (128, 128, 64, 1 << 15),
     (128, 64, 64, 1 << 15),
@@ -91,7 +91,7 @@ BLOCKS_IN_LONG_SCANS = (64, 64, 64, 1 << 13), (64, 32, 32, 1 << 13), (32, 32, 32
 """For a scan whose lengthened chunks are cut into tiles. No value holds a whole chunk."""
 
 
-def target_of(name: str, block: Block, options: Options, has_long_scans: bool = False) -> Target:
+def target_of(name: str, block: BlockSizes, options: Options, has_long_scans: bool = False) -> Target:
     blocking = Blocking(*block, 256, 1 << 12, alignment=SHORTEST_SIDE, has_long_scans=has_long_scans)
     passes = pipeline(0 if options.emitter == MOSAIC else _WORTH_A_RETRY)
     return Target("gpu", gpu_machine(GPUS[name], name, options.precision != "highest"), blocking, passes)

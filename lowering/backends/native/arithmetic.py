@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 from lowering import ops
 from lowering.backends.native.functions import Math, by_registers, has_fma, is_arm, libm, like, or_libm
-from lowering.backends.native.llvm import Function, Value, constant, memory_element, register_element
-from lowering.backends.tables import Rule, Table
+from lowering.backends.native.llvm import LlvmFunction, Register, constant, memory_element, register_element
+from lowering.backends.tables import EmitRule, RuleTable
 from lowering.cpus import Cpu
 from lowering.ir.types import BF16, BOOL, F16, F32, F64, DType
 
@@ -22,7 +22,7 @@ _F16_REBIAS = (127 - 15) << 23
 """What the exponent field of an f32 has more than that of an f16 of equal value."""
 
 
-def apply(f: Function, cpu: Cpu, op: ops.Op, args: Sequence[Value], operand: DType, result: DType) -> Value:
+def apply(f: LlvmFunction, cpu: Cpu, op: ops.Op, args: Sequence[Register], operand: DType, result: DType) -> Register:
     """`operand` is the dtype of the last argument. This may open new blocks in `f`."""
     match op:
         case ops.STOP_GRADIENT | ops.OPAQUE:
@@ -43,16 +43,16 @@ def _sign(dtype: DType) -> str:
     return "s" if dtype.kind == "signed" else "u"
 
 
-def _instruction(name: str) -> Rule:
+def _instruction(name: str) -> EmitRule:
     """`{}` in the name stands for the letter of the operands' sign."""
     return lambda m, a, b: m.f.binary(name.format(_sign(m.dtype)), a, b)
 
 
-def _intrinsic(name: str) -> Rule:
+def _intrinsic(name: str) -> EmitRule:
     return lambda m, *args: m.f.intrinsic(name.format(_sign(m.dtype)), *args)
 
 
-def _shift(m: Math, instruction: str, a: Value, count: Value) -> Value:
+def _shift(m: Math, instruction: str, a: Register, count: Register) -> Register:
     f, bits = m.f, m.dtype.bits
     if instruction == "ashr":
         return f.binary("ashr", a, f.intrinsic("umin", count, like(a, bits - 1)))
@@ -60,7 +60,7 @@ def _shift(m: Math, instruction: str, a: Value, count: Value) -> Value:
     return f.select(f.binary("icmp ult", count, bits), moved, like(a, 0))
 
 
-def _divide(f: Function, a: Value, b: Value, dtype: DType) -> tuple[Value, Value]:
+def _divide(f: LlvmFunction, a: Register, b: Register, dtype: DType) -> tuple[Register, Register]:
     """Python's quotient and remainder, both 0 for a divisor of 0."""
     signed, zero = dtype.kind == "signed", like(a, 0)
     known = re.fullmatch(r"(\d+)|splat \(i\d+ (\d+)\)", b.text)
@@ -90,14 +90,14 @@ def _divide(f: Function, a: Value, b: Value, dtype: DType) -> tuple[Value, Value
     return f.select(trivial, f.binary("mul", a, b), quotient), remainder
 
 
-def extreme_ignoring_nan(f: Function, cpu: Cpu, op: ops.Op, a: Value, b: Value) -> Value:
+def extreme_ignoring_nan(f: LlvmFunction, cpu: Cpu, op: ops.Op, a: Register, b: Register) -> Register:
     """The `maximum` or `minimum` of floats in one instruction. Given a NaN it returns either operand."""
     if is_arm(cpu):
         return f.intrinsic(op.name, a, b)
     return f.select(f.binary("fcmp ogt" if op is ops.MAXIMUM else "fcmp olt", a, b), a, b)
 
 
-def _extreme(f: Function, cpu: Cpu, op: ops.Op, a: Value, b: Value) -> Value:
+def _extreme(f: LlvmFunction, cpu: Cpu, op: ops.Op, a: Register, b: Register) -> Register:
     if is_arm(cpu):
         return f.intrinsic(op.name, a, b)
     # x86 returns the second operand if either is NaN, so only the first needs a test, and a constant needs none.
@@ -106,7 +106,7 @@ def _extreme(f: Function, cpu: Cpu, op: ops.Op, a: Value, b: Value) -> Value:
     return f.select(f.binary("fcmp ord", a, a), extreme_ignoring_nan(f, cpu, op, a, b), a)
 
 
-def _float_modulo(f: Function, a: Value, b: Value) -> Value:
+def _float_modulo(f: LlvmFunction, a: Register, b: Register) -> Register:
     """C's remainder has the sign of `a`, and Python's that of `b`."""
     rest = libm(f, "fmod", a, b)
     opposed = f.binary("xor", f.binary("fcmp olt", rest, 0), f.binary("fcmp olt", b, 0))
@@ -114,7 +114,7 @@ def _float_modulo(f: Function, a: Value, b: Value) -> Value:
     return f.select(f.binary("fcmp oeq", rest, 0), f.intrinsic("copysign", like(a, 0), b), moved)
 
 
-def _fma(f: Function, cpu: Cpu, args: Sequence[Value], dtype: DType) -> Value:
+def _fma(f: LlvmFunction, cpu: Cpu, args: Sequence[Register], dtype: DType) -> Register:
     if has_fma(cpu) and dtype is not F16:
         return _rounded(f, cpu, f.intrinsic("fma", *args), dtype)
     if dtype is F64:
@@ -123,7 +123,7 @@ def _fma(f: Function, cpu: Cpu, args: Sequence[Value], dtype: DType) -> Value:
     return _cast(f, cpu, f.binary("fadd", f.binary("fmul", a, b), c), F64, dtype)
 
 
-def _cast(f: Function, cpu: Cpu, x: Value, source: DType, target: DType) -> Value:
+def _cast(f: LlvmFunction, cpu: Cpu, x: Register, source: DType, target: DType) -> Register:
     element = register_element(target)
     if source is target:
         return x
@@ -145,7 +145,7 @@ def _cast(f: Function, cpu: Cpu, x: Value, source: DType, target: DType) -> Valu
     return x if source.bits == 8 else _rounded(f, cpu, x, target)
 
 
-def _saturate(f: Function, x: Value, target: DType) -> Value:
+def _saturate(f: LlvmFunction, x: Register, target: DType) -> Register:
     """LLVM's own saturating conversion works lane by lane on x86."""
     least, greatest = target.limits
     whole = f.convert(f"fpto{_sign(target)}i", x, register_element(target))
@@ -154,7 +154,7 @@ def _saturate(f: Function, x: Value, target: DType) -> Value:
     return f.select(f.binary("fcmp uno", x, x), like(whole, 0), whole)
 
 
-def _narrow_to_odd(f: Function, x: Value) -> Value:
+def _narrow_to_odd(f: LlvmFunction, x: Register) -> Register:
     """An f32 that rounds to 16 bits as the f64 would: cut toward zero, with the last bit set if anything was lost."""
     narrow = f.convert("fptrunc", x, "float")
     back = f.convert("fpext", narrow, "double")
@@ -164,30 +164,30 @@ def _narrow_to_odd(f: Function, x: Value) -> Value:
     return f.convert("bitcast", f.binary("or", bits, lost), "float")
 
 
-def _rounded(f: Function, cpu: Cpu, x: Value, dtype: DType) -> Value:
+def _rounded(f: LlvmFunction, cpu: Cpu, x: Register, dtype: DType) -> Register:
     """The nearest value that `dtype` can hold."""
     if dtype is BF16:
         return f.convert("bitcast", f.binary("and", _round_upper_half(f, x), 0xFFFF0000), "float")
     return from_memory(f, cpu, to_memory(f, cpu, x, dtype), dtype) if dtype is F16 else x
 
 
-def _round_off(f: Function, bits: Value, count: int) -> Value:
+def _round_off(f: LlvmFunction, bits: Register, count: int) -> Register:
     """Rounds to the nearest, ties to even, for dropping the last `count` bits. They are not cleared."""
     odd = f.binary("and", f.binary("lshr", bits, count), 1)
     return f.binary("add", f.binary("add", bits, (1 << count - 1) - 1), odd)
 
 
-def _round_upper_half(f: Function, x: Value) -> Value:
+def _round_upper_half(f: LlvmFunction, x: Register) -> Register:
     """An i32 whose upper half is `x` as bf16. Rounding a NaN's bits could carry them into a number."""
     bits = f.convert("bitcast", x, "i32")
     return f.select(f.binary("fcmp uno", x, x), f.binary("or", bits, 1 << 22), _round_off(f, bits, 16))
 
 
-def _upper_half(f: Function, x: Value) -> Value:
+def _upper_half(f: LlvmFunction, x: Register) -> Register:
     return f.convert("trunc", f.binary("lshr", f.convert("bitcast", x, "i32"), 16), "i16")
 
 
-def from_memory(f: Function, cpu: Cpu, bits: Value, dtype: DType) -> Value:
+def from_memory(f: LlvmFunction, cpu: Cpu, bits: Register, dtype: DType) -> Register:
     """Turns a `memory_element` into a `register_element`."""
     if dtype is BOOL:
         return f.binary("icmp ne", bits, 0)
@@ -200,7 +200,7 @@ def from_memory(f: Function, cpu: Cpu, bits: Value, dtype: DType) -> Value:
     return _widen_f16(f, bits)
 
 
-def to_memory(f: Function, cpu: Cpu, value: Value, dtype: DType) -> Value:
+def to_memory(f: LlvmFunction, cpu: Cpu, value: Register, dtype: DType) -> Register:
     """Turns a `register_element` into a `memory_element`. Any f32 is rounded correctly to a 16-bit float."""
     if dtype is BOOL:
         return f.convert("zext", value, "i8")
@@ -215,7 +215,7 @@ def to_memory(f: Function, cpu: Cpu, value: Value, dtype: DType) -> Value:
     return _narrow_f16(f, value)
 
 
-def _vcvtps2ph(f: Function, x: Value) -> Value:
+def _vcvtps2ph(f: LlvmFunction, x: Register) -> Register:
     """Given `fptrunc`, LLVM would narrow the op before it to `half`, and then emulate that lane by lane."""
     nearest = constant(0, "i32")
     if x.lanes == 16:
@@ -224,7 +224,7 @@ def _vcvtps2ph(f: Function, x: Value) -> Value:
     return f.shuffle(f.call(f"llvm.x86.vcvtps2ph.{32 * x.lanes}", [x, nearest], "i16", 8), None, range(x.lanes))
 
 
-def _widen_f16(f: Function, half: Value) -> Value:
+def _widen_f16(f: LlvmFunction, half: Register) -> Register:
     bits = f.convert("sext", half, "i32")
     size = f.binary("and", bits, 0x7FFF)
     moved = f.binary("shl", size, 13)
@@ -234,7 +234,7 @@ def _widen_f16(f: Function, half: Value) -> Value:
     return f.convert("bitcast", f.binary("or", result, f.binary("and", bits, 1 << 31)), "float")
 
 
-def _narrow_f16(f: Function, x: Value) -> Value:
+def _narrow_f16(f: LlvmFunction, x: Register) -> Register:
     size = f.intrinsic("fabs", x)
     normal = f.binary("lshr", _round_off(f, f.binary("sub", f.convert("bitcast", size, "i32"), _F16_REBIAS), 13), 13)
     # The last place of 0.5 is f16's least step, so adding it rounds a small number to a count of those steps.
@@ -247,7 +247,7 @@ def _narrow_f16(f: Function, x: Value) -> Value:
     return f.convert("trunc", f.binary("or", result, sign), "i16")
 
 
-TABLE = Table(
+TABLE = RuleTable(
     of_floats={
         **{op: _instruction(f"f{op}") for op in (ops.ADD, ops.SUB, ops.MUL, ops.DIV)},
         **{op: _instruction(f"fcmp o{op}") for op in (ops.EQ, ops.LT, ops.LE)},

@@ -18,9 +18,9 @@ from lowering.backends.native.arithmetic import TABLE
 from lowering.backends.native.denormals import makes_denormals
 from lowering.backends.native.dots import packed
 from lowering.backends.native.launcher import LARGE, launch, obstacle
-from lowering.backends.native.llvm import Function, Value, constant
+from lowering.backends.native.llvm import LlvmFunction, Register, constant
 from lowering.backends.native.memory import buffer_pointer
-from lowering.backends.native.stage import COUNTER, Code, generate
+from lowering.backends.native.stage import COUNTER, StageCode, generate
 from lowering.backends.native.target import target_of
 from lowering.backends.native.transfers import Transfers, marked, unmarked
 from lowering.backends.xla import backend as xla
@@ -37,7 +37,7 @@ from lowering.schedule import cost
 
 supports = TABLE.supports
 _MOST_SCRATCH = 1 << 34
-_generated: weakref.WeakKeyDictionary[Region, list[tuple[int, Code]]] = weakref.WeakKeyDictionary()
+_generated: weakref.WeakKeyDictionary[Region, list[tuple[int, StageCode]]] = weakref.WeakKeyDictionary()
 
 
 class _Indexed(Rewriter):
@@ -61,12 +61,12 @@ def _in_native_ops(plan: Program, cpu: cpus.Cpu) -> Program:
     return packed(_Indexed().program(plan) if has_reshapes else plan, cpu)
 
 
-def _emitted(bare: Program, cpu: cpus.Cpu, stated: Transfers | None) -> list[tuple[int, Code]]:
+def _emitted(bare: Program, cpu: cpus.Cpu, stated: Transfers | None) -> list[tuple[int, StageCode]]:
     keeps_denormals = makes_denormals(bare)
     return [(math.prod(stage.grid), generate(stage, cpu, stated, keeps_denormals)) for stage in stages(bare)]
 
 
-def code(plan: Program) -> list[tuple[int, Code]]:
+def code(plan: Program) -> list[tuple[int, StageCode]]:
     """Each stage's number of items, and its code."""
     if plan.body not in _generated:  # it was read from a text
         cpu = _processor(plan.settings["target"])
@@ -96,10 +96,10 @@ def scratch_bytes(plan: Program) -> int:
 
 def _zeros(buffers: Sequence[Buffer], cpu: cpus.Cpu, name: str, after: Sequence[Any]) -> list[Any]:
     """On all cores, and on huge pages. Depending on `after` keeps XLA from making them early, or sharing them."""
-    f = Function("void @stage(ptr %buffers, ptr %scratch, i64 %item)")
+    f = LlvmFunction("void @stage(ptr %buffers, ptr %scratch, i64 %item)")
     for position, buffer in enumerate(buffers, len(after)):
         each = -(-buffer.bytes // cpu.cores)
-        start = f.binary("mul", Value("%item", "i64"), each)
+        start = f.binary("mul", Register("%item", "i64"), each)
         base = buffer_pointer(f, position)
         count = f.intrinsic("smin", f.binary("sub", constant(buffer.bytes), start), constant(each))
         where = f.op(f"getelementptr i8, {base}, {start}", "ptr")
@@ -116,7 +116,7 @@ def check(plan: Program) -> None:
         raise Unsupported(f"{plan.name}: one block of this plan needs {scratch_bytes(plan) >> 30} GiB")
 
 
-class _Memory:
+class _Contents:
     """The arrays that stand for a plan's buffers, as its stages are launched one after another."""
 
     def __init__(self, plan: Program, arrays: Sequence[Any]) -> None:
@@ -129,7 +129,7 @@ class _Memory:
             return self.arrays[buffer]
         return self.arrays[buffer.initial] if buffer.initial else jnp.zeros(buffer.shape, buffer.dtype.numpy)
 
-    def launch(self, items: int, stage: Code) -> None:
+    def launch(self, items: int, stage: StageCode) -> None:
         if not items or not stage.writes:
             return
         reads, fresh = list(map(self.contents, stage.reads)), [b for b in stage.writes if b not in self.arrays]
@@ -144,7 +144,7 @@ class _Memory:
         )
         self.arrays.update(zip(stage.writes, results))
 
-    def repeat(self, loop: Node, launches: Sequence[tuple[int, Code]]) -> None:
+    def repeat(self, loop: Node, launches: Sequence[tuple[int, StageCode]]) -> None:
         written = list(dict.fromkeys(buffer for _, stage in launches for buffer in stage.writes))
         begin, end = xla.scalars(loop.args, {buffer.home: self.contents(buffer.home) for buffer in buffers(loop.args)})
 
@@ -159,7 +159,7 @@ class _Memory:
 
 def run(plan: Program, arrays: Sequence[Any]) -> list[Any]:
     check(plan)
-    memory = _Memory(plan, arrays)
+    memory = _Contents(plan, arrays)
     for repeat, run in itertools.groupby(zip(stages(plan), code(plan)), lambda pair: pair[0].repeat):
         launches = [own for _, own in run]
         if repeat is not None:

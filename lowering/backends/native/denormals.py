@@ -10,7 +10,7 @@ import ml_dtypes
 
 from lowering import ops
 from lowering.backends.native.functions import is_arm
-from lowering.backends.native.llvm import Function, Value
+from lowering.backends.native.llvm import LlvmFunction, Register
 from lowering.cpus import Cpu
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, Program, constant, postorder
@@ -40,9 +40,9 @@ def makes_denormals(plan: Program) -> bool:
     return any(map(_may_be_denormal, postorder(plan.body.roots)))
 
 
-def without_flushing(header: str, callee: str, cpu: Cpu) -> Function:
+def without_flushing(header: str, callee: str, cpu: Cpu) -> LlvmFunction:
     """A stage that calls another. LLVM would move arithmetic across the change of mode, but not a call."""
-    f = Function(header)
+    f = LlvmFunction(header)
     if is_arm(cpu):
         saved = f.call("llvm.aarch64.get.fpcr", [], "i64")
     else:
@@ -50,7 +50,7 @@ def without_flushing(header: str, callee: str, cpu: Cpu) -> Function:
         f.call("llvm.x86.sse.stmxcsr", [slot])
         saved = f.op(f"load i32, {slot}", "i32")
 
-    def set_mode(mode: Value) -> None:
+    def set_mode(mode: Register) -> None:
         if is_arm(cpu):
             f.call("llvm.aarch64.set.fpcr", [mode])
         else:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from lowering import build, ops
 from lowering.backends.native.denormals import makes_denormals
-from lowering.backends.native.llvm import Function, Value
+from lowering.backends.native.llvm import LlvmFunction, Register
 from lowering.cpus import Cpu
 from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import Rewriter
@@ -38,7 +38,7 @@ def _kind(cpu: Cpu, dtype: DType) -> str | None:
     return next((kind for kind in _KINDS.get(dtype, ()) if _instruction(cpu, kind, 4)), None)
 
 
-def accumulate(f: Function, cpu: Cpu, kind: str, total: Value, a: Value, b: Value) -> Value:
+def accumulate(f: LlvmFunction, cpu: Cpu, kind: str, total: Register, a: Register, b: Register) -> Register:
     """`total` plus the dot product of each pair of words."""
     lanes, bits = total.lanes, 8 if kind.endswith("8") else 16
     if name := _instruction(cpu, kind, lanes):

@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from lowering.backends.accelerator.functions import ATAN
-from lowering.backends.native.llvm import Function, Value, constant
+from lowering.backends.native.llvm import LlvmFunction, Register, constant
 from lowering.cpus import Cpu
 from lowering.ir.types import DType
 
@@ -53,11 +53,11 @@ def has_fma(cpu: Cpu) -> bool:
     return cpu.has("fma") or is_arm(cpu)
 
 
-def like(x: Value, number: Value | float) -> Value:
-    return number if isinstance(number, Value) else constant(number, x.element, x.lanes)
+def like(x: Register, number: Register | float) -> Register:
+    return number if isinstance(number, Register) else constant(number, x.element, x.lanes)
 
 
-def by_registers(f: Function, widest: int, instruction: Callable[..., Value], *args: Value) -> Value:
+def by_registers(f: LlvmFunction, widest: int, instruction: Callable[..., Register], *args: Register) -> Register:
     """Applies an instruction that exists only for 4 to `widest` lanes to any number of them."""
     lanes = args[0].lanes
     if lanes < 4:
@@ -72,14 +72,14 @@ def by_registers(f: Function, widest: int, instruction: Callable[..., Value], *a
     return f.shuffle(low, high, range(lanes))
 
 
-def libm(f: Function, name: str, *args: Value) -> Value:
+def libm(f: LlvmFunction, name: str, *args: Register) -> Register:
     """Calls the C library's function on each lane."""
     element, lanes = args[0].element, args[0].lanes
     symbol = name + "f" * (element == "float")
     if lanes == 1:
         return f.call(symbol, args, element)
 
-    def one(lane: Value, carried: list[Value]) -> list[Value]:
+    def one(lane: Register, carried: list[Register]) -> list[Register]:
         result = f.call(symbol, [f.op(f"extractelement {x}, {lane}", element) for x in args], element)
         return [f.op(f"insertelement {carried[0]}, {result}, {lane}", element, lanes)]
 
@@ -89,50 +89,52 @@ def libm(f: Function, name: str, *args: Value) -> Value:
 class Math:
     """Where code for operands of `dtype` is written. Its methods are the functions of f32."""
 
-    def __init__(self, f: Function, cpu: Cpu, dtype: DType) -> None:
+    def __init__(self, f: LlvmFunction, cpu: Cpu, dtype: DType) -> None:
         self.f, self.cpu, self.dtype = f, cpu, dtype
         self.can_scale = cpu.has("avx512dq") and cpu.has("avx512vl")
 
-    def fma(self, a: Value, b: Value | float, c: Value | float) -> Value:
+    def fma(self, a: Register, b: Register | float, c: Register | float) -> Register:
         if has_fma(self.cpu):
             return self.f.intrinsic("fma", a, like(a, b), like(a, c))
         return self.f.binary("fadd", self.f.binary("fmul", a, b), c)
 
-    def polynomial(self, x: Value, coefficients: Sequence[float]) -> Value:
+    def polynomial(self, x: Register, coefficients: Sequence[float]) -> Register:
         total = like(x, coefficients[-1])
         for coefficient in reversed(coefficients[:-1]):
             total = self.fma(total, x, coefficient)
         return total
 
-    def where(self, comparison: str, x: Value, limit: Value | float, then: Value | float, otherwise: Value) -> Value:
+    def where(
+        self, comparison: str, x: Register, limit: Register | float, then: Register | float, otherwise: Register
+    ) -> Register:
         return self.f.select(self.f.binary(f"fcmp {comparison}", x, limit), like(otherwise, then), otherwise)
 
-    def at_most(self, x: Value, limit: float) -> Value:
+    def at_most(self, x: Register, limit: float) -> Register:
         """One instruction, which keeps a NaN."""
         if is_arm(self.cpu):
             return self.f.intrinsic("minimum", x, like(x, limit))
         return self.where("ogt", x, limit, limit, x)
 
-    def clamp(self, x: Value, low: float, high: float) -> Value:
+    def clamp(self, x: Register, low: float, high: float) -> Register:
         x = self.f.intrinsic("maximum", x, like(x, low)) if is_arm(self.cpu) else self.where("olt", x, low, low, x)
         return self.at_most(x, high)
 
-    def bits(self, x: Value) -> Value:
+    def bits(self, x: Register) -> Register:
         return self.f.convert("bitcast", x, "i32" if x.element == "float" else "i64")
 
-    def nearest(self, x: Value, factor: float, bias: int = 0) -> tuple[Value, Value]:
+    def nearest(self, x: Register, factor: float, bias: int = 0) -> tuple[Register, Register]:
         """The integer nearest to x * factor, and a float whose low bits hold that integer plus `bias`."""
         magic = _MAGIC[x.element] + bias
         held = self.fma(x, factor, magic)
         return self.f.binary("fsub", held, magic), held
 
-    def power_of_two(self, held: Value) -> Value:
+    def power_of_two(self, held: Register) -> Register:
         """The float whose exponent field is the low bits of `held`."""
         field = self.f.binary("shl", self.bits(held), 23 if held.element == "float" else 52)
         return self.f.convert("bitcast", field, held.element)
 
-    def avx512(self, name: str, *args: Value, immediate: int | None = None) -> Value:
-        def instruction(*registers: Value) -> Value:
+    def avx512(self, name: str, *args: Register, immediate: int | None = None) -> Register:
+        def instruction(*registers: Register) -> Register:
             lanes = registers[0].lanes
             operands = [*registers, *([] if immediate is None else [constant(immediate, "i32")])]
             operands += [constant(0, "float", lanes), constant(-1, f"i{max(lanes, 8)}")]
@@ -141,7 +143,7 @@ class Math:
 
         return by_registers(self.f, 16, instruction, *args)
 
-    def exp2(self, x: Value) -> Value:
+    def exp2(self, x: Register) -> Register:
         f = self.f
         if self.can_scale:
             # vreduceps gives x - floor(x), or 0 for an infinity; vscalefps multiplies by 2^floor(x), and saturates.
@@ -151,12 +153,12 @@ class Math:
         scale = self.power_of_two(f.binary("fadd", whole, _MAGIC["float"] + 127))
         return f.binary("fmul", self.polynomial(f.binary("fsub", x, whole), _EXP2), scale)
 
-    def split_exponent(self, x: Value) -> tuple[Value, Value, Value]:
+    def split_exponent(self, x: Register) -> tuple[Register, Register, Register]:
         """n, r and 2^(n - 1), where e^x = 2^n e^r. Half the power, since 2^n overflows a little before e^x does."""
         n, held = self.nearest(x, _LOG2E, bias=126)
         return n, self.fma(n, _LN2_HEAD - _LN2, self.fma(n, -_LN2_HEAD, x)), self.power_of_two(held)
 
-    def exp(self, x: Value) -> Value:
+    def exp(self, x: Register) -> Register:
         if self.can_scale:
             n, rest, _ = self.split_exponent(x)
             # The rest of a huge x is meaningless: vreduceps bounds it, and changes no other. That of an infinite x
@@ -165,62 +167,62 @@ class Math:
         _, rest, half = self.split_exponent(self.clamp(x, -87.5, 89))  # zero from 2^-125.5 down
         return self.f.binary("fmul", self.polynomial(rest, [2 * c for c in _EXP]), half)
 
-    def half_expm1(self, x: Value) -> Value:
+    def half_expm1(self, x: Register) -> Register:
         """(e^x - 1) / 2, for x in [-87, 89]."""
         _, rest, half = self.split_exponent(x)
         small = self.fma(self.f.binary("fmul", rest, rest), self.polynomial(rest, _EXPM1), rest)
         return self.fma(half, small, self.f.binary("fsub", half, 0.5))
 
-    def expm1(self, x: Value) -> Value:
+    def expm1(self, x: Register) -> Register:
         result = self.f.binary("fmul", self.half_expm1(self.clamp(x, -20, 89)), 2)
         # Keeps the sign of a zero, and an x whose half is below the normal range.
         return self.where("olt", self.f.intrinsic("fabs", x), 2.0**-30, x, result)
 
-    def tanh(self, x: Value) -> Value:
+    def tanh(self, x: Register) -> Register:
         f = self.f
         grown = self.half_expm1(f.binary("fmul", self.at_most(f.intrinsic("fabs", x), 10), 2))
         return f.intrinsic("copysign", f.binary("fdiv", grown, f.binary("fadd", grown, 1)), x)
 
-    def sigmoid(self, x: Value) -> Value:
+    def sigmoid(self, x: Register) -> Register:
         f = self.f
         decay = or_libm(Math.exp)(self, f.op(f"fneg {x}", x.element, x.lanes))
         return f.binary("fdiv", like(x, 1), f.binary("fadd", decay, 1))
 
-    def erf(self, x: Value) -> Value:
+    def erf(self, x: Register) -> Register:
         f = self.f
         size = self.at_most(f.intrinsic("fabs", x), 4)
         near = f.binary("fmul", size, self.polynomial(f.binary("fmul", size, size), _ERF_NEAR))
         far = f.binary("fsub", like(x, 1), self.exp2(self.polynomial(f.binary("fsub", size, 1), _ERF_FAR)))
         return f.intrinsic("copysign", self.where("oge", size, 1, far, near), x)
 
-    def split_mantissa(self, x: Value) -> tuple[Value, Value]:
+    def split_mantissa(self, x: Register) -> tuple[Register, Register]:
         """k and m, where a positive normal x is 2^k m with m in [sqrt(1/2), sqrt(2))."""
         f, bits = self.f, self.bits(x)
         k = f.binary("ashr", f.binary("sub", bits, _SQRT_HALF_BITS), 23)
         mantissa = f.convert("bitcast", f.binary("sub", bits, f.binary("shl", k, 23)), "float")
         return f.convert("sitofp", k, "float"), mantissa
 
-    def split_log(self, x: Value) -> tuple[Value, Value]:
+    def split_log(self, x: Register) -> tuple[Register, Register]:
         """k and log(m)."""
         k, mantissa = self.split_mantissa(x)
         rest = self.f.binary("fsub", mantissa, 1)
         return k, self.fma(self.f.binary("fmul", rest, rest), self.polynomial(rest, _LOG1P), rest)
 
-    def log_limits(self, x: Value, normal: Value) -> Value:
+    def log_limits(self, x: Register, normal: Register) -> Register:
         """A logarithm at all x, from its value at positive normal x."""
         result = self.where("oeq", x, math.inf, math.inf, normal)
         result = self.where("olt", x, _LEAST_NORMAL, -math.inf, result)
         return self.where("ult", x, 0, math.nan, result)
 
-    def log(self, x: Value) -> Value:
+    def log(self, x: Register) -> Register:
         k, rest = self.split_log(x)
         return self.log_limits(x, self.fma(k, _LN2, rest))
 
-    def log2(self, x: Value) -> Value:
+    def log2(self, x: Register) -> Register:
         k, rest = self.split_log(x)
         return self.log_limits(x, self.fma(rest, _LOG2E, k))
 
-    def log1p(self, x: Value) -> Value:
+    def log1p(self, x: Register) -> Register:
         f = self.f
         rounded = f.binary("fadd", x, 1)
         lost = f.binary("fdiv", f.binary("fsub", x, f.binary("fsub", rounded, 1)), rounded)
@@ -228,7 +230,7 @@ class Math:
         result = self.log_limits(rounded, self.fma(k, _LN2, f.binary("fadd", rest, lost)))
         return self.where("oeq", rounded, 1, x, result)
 
-    def wave(self, name: str, x: Value, phase: float) -> Value:
+    def wave(self, name: str, x: Register, phase: float) -> Register:
         """sin(x + phase * pi). The angle is reduced in f64, so that the result keeps its precision near a zero."""
         f, magic = self.f, _MAGIC["double"]
         wide = f.convert("fpext", x, "double")
@@ -245,13 +247,13 @@ class Math:
         some = huge if x.lanes == 1 else f.call(f"llvm.vector.reduce.or.v{x.lanes}i1", [huge], "i1")
         return f.branch(some, lambda: [f.select(huge, libm(f, name, x), result)], lambda: [result])[0]
 
-    def sin(self, x: Value) -> Value:
+    def sin(self, x: Register) -> Register:
         return self.wave("sin", x, 0)
 
-    def cos(self, x: Value) -> Value:
+    def cos(self, x: Register) -> Register:
         return self.wave("cos", x, 0.5)
 
-    def angle(self, rise: Value, run: Value) -> Value:
+    def angle(self, rise: Register, run: Register) -> Register:
         """Of a point in the first quadrant, other than the origin and (inf, inf)."""
         f, is_steep = self.f, self.f.binary("fcmp ogt", rise, run)
         slope = f.binary("fdiv", f.select(is_steep, run, rise), f.select(is_steep, rise, run))
@@ -259,10 +261,10 @@ class Math:
         near = self.fma(f.binary("fmul", slope, square), self.polynomial(square, ATAN), slope)
         return f.select(is_steep, f.binary("fsub", like(near, math.pi / 2), near), near)
 
-    def atan(self, x: Value) -> Value:
+    def atan(self, x: Register) -> Register:
         return self.f.intrinsic("copysign", self.angle(self.f.intrinsic("fabs", x), like(x, 1)), x)
 
-    def atan2(self, y: Value, x: Value) -> Value:
+    def atan2(self, y: Register, x: Register) -> Register:
         """With the special cases of C's `atan2`."""
         f = self.f
         rise, run = f.intrinsic("fabs", y), f.intrinsic("fabs", x)
@@ -271,7 +273,7 @@ class Math:
         angle = f.select(f.binary("icmp slt", self.bits(x), 0), f.binary("fsub", like(x, math.pi), angle), angle)
         return f.intrinsic("copysign", angle, y)
 
-    def positive_power(self, x: Value, y: Value) -> Value:
+    def positive_power(self, x: Register, y: Register) -> Register:
         """2^(y log2(x)) by Taylor series in f64, good to 1e-11, so that a power which f32 can hold is exact."""
         f = self.f
         k, mantissa = (f.convert("fpext", part, "double") for part in self.split_mantissa(x))
@@ -283,7 +285,7 @@ class Math:
         power = self.polynomial(f.binary("fsub", exponent, whole), [_LN2**n / math.factorial(n) for n in range(10)])
         return f.convert("fptrunc", f.binary("fmul", power, self.power_of_two(held)), "float")
 
-    def pow(self, x: Value, y: Value) -> Value:
+    def pow(self, x: Register, y: Register) -> Register:
         """With the special cases of C's `pow`."""
         f = self.f
         size, half = f.intrinsic("fabs", x), f.binary("fmul", y, 0.5)
@@ -296,6 +298,6 @@ class Math:
         return self.where("oeq", x, 1, 1, self.where("oeq", y, 0, 1, result))
 
 
-def or_libm(method: Callable[..., Value]) -> Callable[..., Value]:
+def or_libm(method: Callable[..., Register]) -> Callable[..., Register]:
     """A method of `Math` for f32, and for f64 the C library's function of the same name."""
     return lambda m, *args: method(m, *args) if args[0].element == "float" else libm(m.f, method.__name__, *args)

@@ -17,7 +17,7 @@ from lowering.cpus import Cpu
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import varying
 
-Choice = StoredValue | Nest
+LaneOwner = StoredValue | Nest
 """What has a lane of its own: a stored value, or a nest that writes to a buffer."""
 _TRANSPOSE, _GATHER, _HORIZONTAL = 0.4, 2.0, 6.0
 """Cycles an element, and for a reduction across one vector."""
@@ -68,11 +68,11 @@ def _is_near(store: Node, lane: int) -> bool:
     return 0 < abs(step_along(offset_of(store), lane) or 0) <= NEAR
 
 
-class _Search:
+class _LaneSearch:
     def __init__(self, fusion: Fusion, cpu: Cpu) -> None:
         self.cpu, self.nests = cpu, fusion.nests
-        self.options: dict[Choice, list[int | None]] = {}
-        self.touching: dict[Choice, dict[Nest, None]] = {}
+        self.options: dict[LaneOwner, list[int | None]] = {}
+        self.touching: dict[LaneOwner, dict[Nest, None]] = {}
         for nest in self.nests:
             own = nest.out or nest
             allowed = [d for d in reversed(varying(nest.shape[: nest.outer_rank])) if self.allows(nest, d)]
@@ -121,7 +121,7 @@ class _Search:
             * min(often, nest.frequency)
         )
 
-    def best(self, nest: Nest, chosen: Mapping[Choice, int | None]) -> tuple[float, int | None]:
+    def best(self, nest: Nest, chosen: Mapping[LaneOwner, int | None]) -> tuple[float, int | None]:
         own, found = nest.out or nest, []
         summed = [d for d in varying(nest.shape) if d >= nest.outer_rank]
         for lane in [*([chosen[own]] if own in chosen else self.options[own]), *summed]:
@@ -134,7 +134,7 @@ class _Search:
             found.append((cost, lane))
         return min(found, key=lambda option: option[0])
 
-    def settle(self, choice: Choice, chosen: dict[Choice, int | None]) -> None:
+    def settle(self, choice: LaneOwner, chosen: dict[LaneOwner, int | None]) -> None:
         def cost(lane: int | None) -> float:
             chosen[choice] = lane
             return sum(self.best(nest, chosen)[0] for nest in self.touching[choice])
@@ -142,7 +142,7 @@ class _Search:
         options = self.options[choice]
         chosen[choice] = options[0] if len(options) == 1 else min(options, key=cost)
 
-    def grown(self, seed: Choice, lane: int | None) -> dict[Choice, int | None]:
+    def grown(self, seed: LaneOwner, lane: int | None) -> dict[LaneOwner, int | None]:
         """Choose outwards from the seed, along the heaviest connections first, then revisit every choice."""
         chosen, pull = {seed: lane}, dict.fromkeys(self.options, 0.0)
         last = seed
@@ -167,7 +167,7 @@ def _busiest(fusion: Fusion) -> Nest:
 
 def choose_lanes(fusion: Fusion, cpu: Cpu) -> None:
     """Sets the `lane` of every nest and tensor."""
-    search = _Search(fusion, cpu)
+    search = _LaneSearch(fusion, cpu)
     if not fusion.nests:
         return
     busiest = _busiest(fusion)

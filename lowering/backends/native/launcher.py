@@ -21,7 +21,7 @@ import jax
 import numpy as np
 
 from lowering.backends.native import engine
-from lowering.backends.native.llvm import Function, Value, constant
+from lowering.backends.native.llvm import LlvmFunction, Register, constant
 from lowering.backends.native.memory import LINE
 from lowering.cpus import Cpu, host
 
@@ -30,7 +30,7 @@ _BATCHES_PER_WORKER = 256
 _SHARES_PER_WORKER = 2
 """Where items are even, a worker takes this part of its share of those that are left. So workers stay far apart, and
 do not wait for the same fresh page, or fetch ahead what the other will read."""
-_NULL = Value("null", "ptr")
+_NULL = Register("null", "ptr")
 LARGE, _PAGE, _MADV_HUGEPAGE = 1 << 22, 1 << 16, 14
 
 
@@ -43,21 +43,21 @@ class _Struct:
     def __str__(self) -> str:
         return "{" + ", ".join(map(str, self.fields.values())) + "}"
 
-    def at(self, f: Function, base: Value, name: str) -> Value:
+    def at(self, f: LlvmFunction, base: Register, name: str) -> Register:
         return f.op(f"getelementptr {self}, {base}, i32 0, i32 {list(self.fields).index(name)}", "ptr")
 
-    def get(self, f: Function, base: Value, name: str) -> Value:
+    def get(self, f: LlvmFunction, base: Register, name: str) -> Register:
         return f.op(f"load {self.fields[name]}, {self.at(f, base, name)}", str(self.fields[name]))
 
-    def set(self, f: Function, base: Value, **values: Value | int) -> None:
+    def set(self, f: LlvmFunction, base: Register, **values: Register | int) -> None:
         for name, value in values.items():
-            value = value if isinstance(value, Value) else constant(value, str(self.fields[name]))
+            value = value if isinstance(value, Register) else constant(value, str(self.fields[name]))
             f.line(f"store {value}, {self.at(f, base, name)}")
 
-    def size(self, f: Function) -> Value:
+    def size(self, f: LlvmFunction) -> Register:
         return f.convert("ptrtoint", f.op(f"getelementptr {self}, ptr null, i32 1", "ptr"), "i64")
 
-    def is_short(self, f: Function, base: Value, last: str) -> Value:
+    def is_short(self, f: LlvmFunction, base: Register, last: str) -> Register:
         """Whether XLA's version of the struct ends before the field `last` does."""
         end = f.op(f"getelementptr {self.fields[last]}, {self.at(f, _NULL, last)}, i32 1", "ptr")
         return f.binary("icmp ult", self.get(f, base, "struct_size"), f.convert("ptrtoint", end, "i64"))
@@ -125,17 +125,17 @@ _MESSAGES = {
 }
 
 
-def _element(f: Function, array: Value, index: Value) -> Value:
+def _element(f: LlvmFunction, array: Register, index: Register) -> Register:
     return f.op(f"getelementptr ptr, {array}, {index}", "ptr")
 
 
-def _increase(f: Function, counter: Value, amount: Value | int, order: str = "acq_rel") -> Value:
+def _increase(f: LlvmFunction, counter: Register, amount: Register | int, order: str = "acq_rel") -> Register:
     """Returns the value before."""
-    amount = amount if isinstance(amount, Value) else constant(amount)
+    amount = amount if isinstance(amount, Register) else constant(amount)
     return f.op(f"atomicrmw add {counter}, {amount} {order}", "i64")
 
 
-def _ask(f: Function, api: Value, function: str, *fields: Value) -> tuple[Value, Value]:
+def _ask(f: LlvmFunction, api: Register, function: str, *fields: Register) -> tuple[Register, Register]:
     """Calls XLA with a struct of `fields`. Returns its error, and the address of the last field."""
     named = {f"field{position}": field for position, field in enumerate(fields)}
     struct = _versioned(**{name: field.type for name, field in named.items()})
@@ -148,7 +148,7 @@ def _ask(f: Function, api: Value, function: str, *fields: Value) -> tuple[Value,
     return f.op(f"call ptr {callee}({args})", "ptr"), struct.at(f, args, list(named)[-1])
 
 
-def _failed(f: Function, api: Value, error: Value) -> Value:
+def _failed(f: LlvmFunction, api: Register, error: Register) -> Register:
     """Whether there is an error, which is then disposed of."""
     failed = f.binary("icmp ne", error, _NULL)
 
@@ -159,32 +159,32 @@ def _failed(f: Function, api: Value, error: Value) -> Value:
     return failed
 
 
-def _return(f: Function, value: Value) -> None:
+def _return(f: LlvmFunction, value: Register) -> None:
     f.line(f"ret {value}")
     f.enter(f.label())
 
 
-def _refuse(f: Function, api: Value, condition: Value, message: str) -> None:
-    fields = Value(f"@message.{message}", "ptr"), constant(_FAILED_PRECONDITION, "i32")
+def _refuse(f: LlvmFunction, api: Register, condition: Register, message: str) -> None:
+    fields = Register(f"@message.{message}", "ptr"), constant(_FAILED_PRECONDITION, "i32")
     f.branch(condition, lambda: _return(f, _ask(f, api, "error_create", *fields)[0]))
 
 
-def _work() -> Function:
+def _work() -> LlvmFunction:
     """Runs items until none is left, and returns how many it ran."""
-    f, job = Function("internal i64 @work(ptr %job)"), Value("%job", "ptr")
+    f, job = LlvmFunction("internal i64 @work(ptr %job)"), Register("%job", "ptr")
     task = _JOB.get(f, job, "task")
     names = "stage", "items", "batch", "shares", "stride"
     stage, items, batch, shares, stride = (_TASK.get(f, task, name) for name in names)
     scratch = f.convert("inttoptr", _increase(f, _JOB.at(f, job, "scratch"), stride, "monotonic"), "ptr")
     buffers, following = _JOB.at(f, job, "buffers"), _JOB.at(f, job, "next")
 
-    def take() -> list[Value]:
+    def take() -> list[Register]:
         left = f.binary("sub", items, f.op(f"load atomic i64, {following} monotonic, align 8", "i64"))
         count = f.intrinsic("smax", batch, f.binary("sdiv", left, shares))
         begin = _increase(f, following, count, "monotonic")
         return [begin, f.intrinsic("smin", f.binary("add", begin, count), items)]
 
-    def run(carried: list[Value]) -> list[Value]:
+    def run(carried: list[Register]) -> list[Register]:
         begin, end, done = carried
         f.count(begin, end, 1, [], lambda item, _: f.line(f"call void {stage.text}({buffers}, {scratch}, {item})"))
         return [*take(), f.binary("add", done, f.binary("sub", end, begin))]
@@ -194,14 +194,14 @@ def _work() -> Function:
     return f
 
 
-def _release(f: Function, job: Value) -> None:
+def _release(f: LlvmFunction, job: Register) -> None:
     def free() -> None:
         f.call("free", [job])
 
     f.branch(f.binary("icmp eq", _increase(f, _JOB.at(f, job, "holders"), -1), 1), free)
 
 
-def _finish(f: Function, job: Value, count: Value) -> None:
+def _finish(f: LlvmFunction, job: Register, count: Register) -> None:
     """Takes `count` off what is pending. Whoever takes the last fulfils the future."""
 
     def fulfil() -> None:
@@ -212,18 +212,18 @@ def _finish(f: Function, job: Value, count: Value) -> None:
     f.branch(f.binary("and", f.binary("icmp eq", before, count), f.binary("icmp ne", count, 0)), fulfil)
 
 
-def _helper() -> Function:
-    f, job = Function("internal void @helper(ptr %job)"), Value("%job", "ptr")
+def _helper() -> LlvmFunction:
+    f, job = LlvmFunction("internal void @helper(ptr %job)"), Register("%job", "ptr")
     _finish(f, job, f.op(f"call i64 @work({job})", "i64"))
     _release(f, job)
     f.line("ret void")
     return f
 
 
-def _answer_metadata(f: Function, frame: Value, api: Value) -> None:
+def _answer_metadata(f: LlvmFunction, frame: Register, api: Register) -> None:
     """XLA calls a handler once when it is registered, only to ask which version of the interface it speaks."""
 
-    def answer(extension: Value) -> None:
+    def answer(extension: Register) -> None:
         metadata = _EXTENSION.get(f, extension, "metadata")
         _refuse(f, api, _METADATA.is_short(f, metadata, "traits"), "version")
         version = _METADATA.at(f, metadata, "version")
@@ -231,7 +231,7 @@ def _answer_metadata(f: Function, frame: Value, api: Value) -> None:
         _METADATA.set(f, metadata, traits=0)
         _return(f, _NULL)
 
-    def visit(carried: list[Value]) -> list[Value]:
+    def visit(carried: list[Register]) -> list[Register]:
         (extension,) = carried
         f.branch(f.binary("icmp eq", _EXTENSION.get(f, extension, "type"), _METADATA_QUERY), lambda: answer(extension))
         return [_EXTENSION.get(f, extension, "next")]
@@ -239,7 +239,7 @@ def _answer_metadata(f: Function, frame: Value, api: Value) -> None:
     f.repeat([_FRAME.get(f, frame, "extension")], lambda carried: f.binary("icmp ne", carried[0], _NULL), visit)
 
 
-def _check(f: Function, frame: Value, api: Value, task: Value) -> None:
+def _check(f: LlvmFunction, frame: Register, api: Register, task: Register) -> None:
     unknown = [
         _FRAME.is_short(f, frame, "attrs"),
         _API.is_short(f, api, "future_fulfil"),
@@ -252,8 +252,8 @@ def _check(f: Function, frame: Value, api: Value, task: Value) -> None:
         _refuse(f, api, f.binary("icmp ne", count, _TASK.get(f, task, side)), "buffers")
 
 
-def _worker_count(f: Function, api: Value, context: Value, wanted: Value) -> Value:
-    def available() -> list[Value]:
+def _worker_count(f: LlvmFunction, api: Register, context: Register, wanted: Register) -> Register:
+    def available() -> list[Register]:
         threads = f.op("alloca i64", "ptr")
         no_pool = _failed(f, api, _ask(f, api, "thread_count", context, threads)[0])
         pool = f.branch(no_pool, lambda: [constant(0)], lambda: [f.op(f"load i64, {threads}", "i64")])[0]
@@ -262,7 +262,7 @@ def _worker_count(f: Function, api: Value, context: Value, wanted: Value) -> Val
     return f.branch(f.binary("icmp sgt", wanted, 1), available, lambda: [wanted])[0]
 
 
-def _new_job(f: Function, frame: Value, api: Value, task: Value, workers: Value) -> Value:
+def _new_job(f: LlvmFunction, frame: Register, api: Register, task: Register, workers: Register) -> Register:
     """The job has its own copy of the pointers, since the frame dies when the handler returns."""
     reads, rets = _TASK.get(f, task, "reads"), _TASK.get(f, task, "rets")
     total = f.binary("add", reads, rets)
@@ -272,7 +272,7 @@ def _new_job(f: Function, frame: Value, api: Value, task: Value, workers: Value)
     for side, count, target in (("args", reads, table), ("rets", rets, _element(f, table, reads))):
         source = _BUFFERS.get(f, _FRAME.at(f, frame, side), "buffers")
 
-        def copy(position: Value, _: list[Value]) -> None:
+        def copy(position: Register, _: list[Register]) -> None:
             buffer = f.op(f"load ptr, {_element(f, source, position)}", "ptr")
             f.line(f"store {_BUFFER.get(f, buffer, 'data')}, {_element(f, target, position)}")
 
@@ -284,15 +284,15 @@ def _new_job(f: Function, frame: Value, api: Value, task: Value, workers: Value)
     return job
 
 
-def _linger(f: Function, job: Value, own: Value, cpu: Cpu) -> Value:
+def _linger(f: LlvmFunction, job: Register, own: Register, cpu: Cpu) -> Register:
     """Whether others still run items after about as long a wait as it takes to wake a thread."""
     x86 = cpu.triple.startswith("x86")
 
-    def others_run() -> Value:
+    def others_run() -> Register:
         pending = f.op(f"load atomic i64, {_JOB.at(f, job, 'pending')} acquire, align 8", "i64")
         return f.binary("icmp ne", pending, own)
 
-    def pause(carried: list[Value]) -> list[Value]:
+    def pause(carried: list[Register]) -> list[Register]:
         if x86:
             f.call("llvm.x86.sse2.pause", [])
         return [f.binary("sub", carried[0], 1)]
@@ -302,9 +302,9 @@ def _linger(f: Function, job: Value, own: Value, cpu: Cpu) -> Value:
     return others_run()
 
 
-def _handler(cpu: Cpu) -> Function:
-    f = Function("ptr @intent_launch(ptr %frame, ptr %task)")
-    frame, task = Value("%frame", "ptr"), Value("%task", "ptr")
+def _handler(cpu: Cpu) -> LlvmFunction:
+    f = LlvmFunction("ptr @intent_launch(ptr %frame, ptr %task)")
+    frame, task = Register("%frame", "ptr"), Register("%task", "ptr")
     api = _FRAME.get(f, frame, "api")
     _answer_metadata(f, frame, api)
     _check(f, frame, api, task)
@@ -314,16 +314,16 @@ def _handler(cpu: Cpu) -> Function:
     f.line(f"call void {_TASK.get(f, task, 'prepare').text}({_JOB.at(f, job, 'buffers')})")
 
     def queue(*_: object) -> None:
-        error, _field = _ask(f, api, "schedule", context, Value("@helper", "ptr"), job)
+        error, _field = _ask(f, api, "schedule", context, Register("@helper", "ptr"), job)
         f.branch(_failed(f, api, error), lambda: _release(f, job))
 
     f.count(1, workers, 1, [], queue)
     own = f.binary("add", f.op(f"call i64 @work({job})", "i64"), 1)
 
-    def hand_over() -> list[Value]:
+    def hand_over() -> list[Register]:
         error, field = _ask(f, api, "future_create", _NULL)
 
-        def promise() -> list[Value]:
+        def promise() -> list[Register]:
             future = f.op(f"load ptr, {field}", "ptr")
             _FRAME.set(f, frame, future=future)
             _JOB.set(f, job, future=future)
@@ -332,7 +332,7 @@ def _handler(cpu: Cpu) -> Function:
 
         return f.branch(_failed(f, api, error), lambda: [constant(True, "i1")], promise)
 
-    def wait(_: list[Value]) -> list[Value]:
+    def wait(_: list[Register]) -> list[Register]:
         return f.branch(_linger(f, job, own, cpu), hand_over, lambda: [constant(False, "i1")])
 
     # Without a future there is nothing for it but to wait again: the buffers are still in use.
@@ -372,10 +372,10 @@ def _prepare_text(fresh: Mapping[int, int], cpu: Cpu) -> str:
 
     XLA maps such a result anew for every call, and faulting it in by small pages takes longer than most kernels do.
     """
-    f = Function("internal void @intent_prepare(ptr %buffers)")
+    f = LlvmFunction("internal void @intent_prepare(ptr %buffers)")
     for position, size in fresh.items():
         if size >= LARGE and "linux" in cpu.triple:
-            start = f.op(f"load i64, {_element(f, Value('%buffers', 'ptr'), constant(position))}", "i64")
+            start = f.op(f"load i64, {_element(f, Register('%buffers', 'ptr'), constant(position))}", "i64")
             page = f.binary("and", f.binary("add", start, _PAGE - 1), -_PAGE)
             f.call("madvise", [page, constant(size // _PAGE * _PAGE - _PAGE), constant(_MADV_HUGEPAGE, "i32")], "i32")
     f.line("ret void")

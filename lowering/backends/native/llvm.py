@@ -11,7 +11,7 @@ from lowering.ir.types import BOOL, F64, DType
 
 
 @dataclass(frozen=True)
-class Value:
+class Register:
     """A register or a constant. One lane is a plain scalar."""
 
     text: str
@@ -46,7 +46,7 @@ def memory_element(dtype: DType) -> str:
     return register_element(dtype) if not dtype.is_narrow else f"i{dtype.bits}"
 
 
-def constant(number: float, element: str = "i64", lanes: int = 1) -> Value:
+def constant(number: float, element: str = "i64", lanes: int = 1) -> Register:
     if element in ("float", "double"):
         exact = number if element == "double" else struct.unpack("f", struct.pack("f", number))[0]
         text = f"0x{struct.unpack('Q', struct.pack('d', exact))[0]:016X}"
@@ -55,14 +55,14 @@ def constant(number: float, element: str = "i64", lanes: int = 1) -> Value:
     else:
         half = 1 << int(element[1:]) - 1
         text = str((int(number) + half) % (2 * half) - half)
-    return Value(text if lanes == 1 else f"splat ({element} {text})", element, lanes)
+    return Register(text if lanes == 1 else f"splat ({element} {text})", element, lanes)
 
 
-def integers(numbers: Sequence[int], element: str = "i32") -> Value:
-    return Value("<" + ", ".join(f"{element} {number}" for number in numbers) + ">", element, len(numbers))
+def integers(numbers: Sequence[int], element: str = "i32") -> Register:
+    return Register("<" + ", ".join(f"{element} {number}" for number in numbers) + ">", element, len(numbers))
 
 
-class Function:
+class LlvmFunction:
     """The body of one function, written from top to bottom."""
 
     def __init__(self, header: str) -> None:
@@ -77,47 +77,47 @@ class Function:
     def line(self, text: str) -> None:
         self.lines.append("  " + text)
 
-    def op(self, text: str, element: str, lanes: int = 1) -> Value:
-        value = Value(f"%v{next(self._serials)}", element, lanes)
+    def op(self, text: str, element: str, lanes: int = 1) -> Register:
+        value = Register(f"%v{next(self._serials)}", element, lanes)
         self.line(f"{value.text} = {text}")
         return value
 
-    def binary(self, instruction: str, a: Value, b: Value | float) -> Value:
+    def binary(self, instruction: str, a: Register, b: Register | float) -> Register:
         """`add`, `fmul`, `icmp slt` and the like. A number takes the type of `a`."""
-        b = b if isinstance(b, Value) else constant(b, a.element, a.lanes)
+        b = b if isinstance(b, Register) else constant(b, a.element, a.lanes)
         return self.op(f"{instruction} {a}, {b.text}", "i1" if "cmp" in instruction else a.element, a.lanes)
 
-    def convert(self, instruction: str, a: Value, element: str) -> Value:
+    def convert(self, instruction: str, a: Register, element: str) -> Register:
         return self.op(f"{instruction} {a} to {type_of(element, a.lanes)}", element, a.lanes)
 
-    def select(self, condition: Value, a: Value, b: Value) -> Value:
+    def select(self, condition: Register, a: Register, b: Register) -> Register:
         return self.op(f"select {condition}, {a}, {b}", a.element, a.lanes)
 
-    def call(self, name: str, args: Sequence[Value], element: str = "void", lanes: int = 1) -> Value:
+    def call(self, name: str, args: Sequence[Register], element: str = "void", lanes: int = 1) -> Register:
         result = type_of(element, lanes)
         self.declarations[f"declare {result} @{name}({', '.join(arg.type for arg in args)})"] = None
         text = f"call {result} @{name}({', '.join(map(str, args))})"
         if element != "void":
             return self.op(text, element, lanes)
         self.line(text)
-        return Value("", "void")
+        return Register("", "void")
 
-    def intrinsic(self, name: str, *args: Value) -> Value:
+    def intrinsic(self, name: str, *args: Register) -> Register:
         """An overloaded intrinsic whose result has the type of its first argument, such as `fma`."""
         first = args[0]
         return self.call(f"llvm.{name}.{suffix(first.element, first.lanes)}", args, first.element, first.lanes)
 
-    def shuffle(self, a: Value, b: Value | None, picks: Sequence[int]) -> Value:
+    def shuffle(self, a: Register, b: Register | None, picks: Sequence[int]) -> Register:
         if len(picks) == 1:
             chosen = a if b is None or picks[0] < a.lanes else b
             return self.op(f"extractelement {chosen}, i32 {picks[0] % a.lanes}", a.element)
         return self.op(f"shufflevector {a}, {b or f'{a.type} poison'}, {integers(picks)}", a.element, len(picks))
 
-    def splat(self, value: Value, lanes: int) -> Value:
+    def splat(self, value: Register, lanes: int) -> Register:
         if value.lanes == lanes:
             return value
         if not value.text.startswith("%"):
-            return Value(f"splat ({value})", value.element, lanes)
+            return Register(f"splat ({value})", value.element, lanes)
         one = self.op(f"insertelement {type_of(value.element, lanes)} poison, {value}, i32 0", value.element, lanes)
         return self.shuffle(one, None, [0] * lanes)
 
@@ -130,10 +130,10 @@ class Function:
 
     def repeat(
         self,
-        initial: Sequence[Value],
-        test: Callable[[list[Value]], Value],
-        body: Callable[[list[Value]], Sequence[Value]],
-    ) -> list[Value]:
+        initial: Sequence[Register],
+        test: Callable[[list[Register]], Register],
+        body: Callable[[list[Register]], Sequence[Register]],
+    ) -> list[Register]:
         """`while test(carried): carried = body(carried)`."""
         before, head, inside, after = self.block, self.label(), self.label(), self.label()
         self.line(f"br label %{head}")
@@ -150,29 +150,29 @@ class Function:
 
     def count(
         self,
-        begin: Value | int,
-        end: Value | int,
+        begin: Register | int,
+        end: Register | int,
         step: int,
-        initial: Sequence[Value],
-        body: Callable[[Value, list[Value]], Sequence[Value] | None],
-    ) -> list[Value]:
+        initial: Sequence[Register],
+        body: Callable[[Register, list[Register]], Sequence[Register] | None],
+    ) -> list[Register]:
         """`for i in range(begin, end, step): carried = body(i, carried)`."""
         if isinstance(begin, int) and isinstance(end, int) and end - begin <= step:
             return list(body(constant(begin), list(initial)) or ()) if begin < end else list(initial)
 
-        def advance(values: list[Value]) -> list[Value]:
+        def advance(values: list[Register]) -> list[Register]:
             following = body(values[0], values[1:]) or ()
             return [self.binary("add nsw", values[0], step), *following]
 
-        start = begin if isinstance(begin, Value) else constant(begin)
+        start = begin if isinstance(begin, Register) else constant(begin)
         return self.repeat([start, *initial], lambda values: self.binary("icmp slt", values[0], end), advance)[1:]
 
     def branch(
         self,
-        condition: Value,
-        taken: Callable[[], Sequence[Value] | None],
-        otherwise: Callable[[], Sequence[Value] | None] = lambda: None,
-    ) -> list[Value]:
+        condition: Register,
+        taken: Callable[[], Sequence[Register] | None],
+        otherwise: Callable[[], Sequence[Register] | None] = lambda: None,
+    ) -> list[Register]:
         labels, after, ends = (self.label(), self.label()), self.label(), []
         self.line(f"br {condition}, label %{labels[0]}, label %{labels[1]}")
         for label, body in zip(labels, (taken, otherwise)):

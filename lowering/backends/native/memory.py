@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lowering.backends.native.llvm import Function, Value, constant, suffix, type_of
+from lowering.backends.native.llvm import LlvmFunction, Register, constant, suffix, type_of
 
-SCRATCH = Value("%scratch", "ptr")
-NOWHERE = Value("%nowhere", "ptr")
+SCRATCH = Register("%scratch", "ptr")
+NOWHERE = Register("%nowhere", "ptr")
 """Where an access goes whose lanes are all masked off together. It is no part of the scratch, so that LLVM can still
 keep a carried value in registers."""
 LINE = 64
@@ -16,7 +16,7 @@ RESERVED = 512
 """The bytes of the widest access."""
 
 
-def buffer_pointer(f: Function, position: int) -> Value:
+def buffer_pointer(f: LlvmFunction, position: int) -> Register:
     """Of one of the buffers that a stage is given."""
     return f.op(f"load ptr, {f.op(f'getelementptr ptr, ptr %buffers, i64 {position}', 'ptr')}", "ptr")
 
@@ -25,12 +25,12 @@ def buffer_pointer(f: Function, position: int) -> Value:
 class VectorAddress:
     """`lanes` elements that start at one pointer and lie `step` apart, or that each have a pointer."""
 
-    where: Value
+    where: Register
     element: str
     lanes: int
     step: int = 1
 
-    def read(self, f: Function, mask: Value | None) -> Value:
+    def read(self, f: LlvmFunction, mask: Register | None) -> Register:
         if self.step != 1:
             wide, places = self._window(f)
             return f.shuffle(wide.read(f, self._spread(f, mask or constant(1, "i1"), False)), None, places)
@@ -39,7 +39,7 @@ class VectorAddress:
         name, args = self._masked(f, "gather" if self.where.lanes > 1 else "load", mask)
         return f.call(name, [*args, constant(0, self.element, self.lanes)], self.element, self.lanes)
 
-    def write(self, f: Function, mask: Value | None, value: Value) -> None:
+    def write(self, f: LlvmFunction, mask: Register | None, value: Register) -> None:
         if self.step != 1:
             self._window(f)[0].write(f, self._spread(f, mask or constant(1, "i1"), False), self._spread(f, value, 0))
         elif (where := self._unmasked(f, mask)) is not None:
@@ -48,12 +48,12 @@ class VectorAddress:
             name, args = self._masked(f, "scatter" if self.where.lanes > 1 else "store", mask)
             f.call(name, [value, *args])
 
-    def _unmasked(self, f: Function, mask: Value | None) -> Value | None:
+    def _unmasked(self, f: LlvmFunction, mask: Register | None) -> Register | None:
         if self.where.lanes > 1 or (mask is not None and mask.lanes > 1):
             return None
         return self.where if mask is None else f.select(mask, self.where, NOWHERE)
 
-    def _masked(self, f: Function, kind: str, mask: Value | None) -> tuple[str, list[Value]]:
+    def _masked(self, f: LlvmFunction, kind: str, mask: Register | None) -> tuple[str, list[Register]]:
         name = f"llvm.masked.{kind}.{suffix(self.element, self.lanes)}.{suffix('ptr', self.where.lanes)}"
         return name, [self.where, constant(1, "i32"), f.splat(mask or constant(1, "i1"), self.lanes)]
 
@@ -65,11 +65,11 @@ class VectorAddress:
     def _width(self) -> int:
         return 1 << max(self._places).bit_length()
 
-    def _window(self, f: Function) -> tuple[VectorAddress, list[int]]:
+    def _window(self, f: LlvmFunction) -> tuple[VectorAddress, list[int]]:
         """The run of neighbours that holds the elements, and where they lie in it."""
         first = f.op(f"getelementptr {self.element}, {self.where}, i64 {-self._places[0]}", "ptr")
         return VectorAddress(first, self.element, self._width), self._places
 
-    def _spread(self, f: Function, value: Value, gap: float) -> Value:
+    def _spread(self, f: LlvmFunction, value: Register, gap: float) -> Register:
         picks = [self._places.index(k) if k in self._places else self.lanes for k in range(self._width)]
         return f.shuffle(f.splat(value, self.lanes), constant(gap, value.element, self.lanes), picks)

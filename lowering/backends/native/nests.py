@@ -10,14 +10,14 @@ from lowering import ops
 from lowering.backends.native import arithmetic
 from lowering.backends.native.fusion import Nest
 from lowering.backends.native.lanes import width
-from lowering.backends.native.llvm import Value, register_element
+from lowering.backends.native.llvm import Register, register_element
 from lowering.backends.native.prefetch import Stream
 from lowering.backends.native.reader import ORIGIN, Point, Position, Reader, Storage
 from lowering.ir.nodes import Node
 from lowering.ir.types import I64, INDEX, DType
 
 Finish = Callable[[Point], None]
-Piece = Callable[[dict[int, Position], dict[int, int], list[Value]], Sequence[Value] | None]
+PieceBody = Callable[[dict[int, Position], dict[int, int], list[Register]], Sequence[Register] | None]
 """Given where a block starts in each dimension, its lengths and the carried values, it gives the next ones."""
 
 
@@ -27,17 +27,19 @@ class Nests:
         self.streams: dict[Nest, list[Stream]] = {}
 
     def blocks(
-        self, shape: Sequence[int], cuts: Sequence[tuple[int, int]], body: Piece, carried: Sequence[Value] = ()
-    ) -> list[Value]:
+        self, shape: Sequence[int], cuts: Sequence[tuple[int, int]], body: PieceBody, carried: Sequence[Register] = ()
+    ) -> list[Register]:
         """For each (dimension, side), outermost first: a loop over the whole blocks, and then the rest."""
 
-        def enter(depth: int, starts: dict[int, Position], lengths: dict[int, int], values: list[Value]) -> list[Value]:
+        def enter(
+            depth: int, starts: dict[int, Position], lengths: dict[int, int], values: list[Register]
+        ) -> list[Register]:
             if depth == len(cuts):
                 return list(body(starts, lengths, values) or ())
             dim, side = cuts[depth]
             whole = shape[dim] // side * side
 
-            def piece(start: Position, length: int, values: list[Value]) -> list[Value]:
+            def piece(start: Position, length: int, values: list[Register]) -> list[Register]:
                 with self.reader.nested():
                     return enter(depth + 1, {**starts, dim: start}, {**lengths, dim: length}, values)
 
@@ -72,7 +74,7 @@ class Nests:
         lanes = 1 if lane is None else width(shape[lane], self.cpu, bits)
         cuts = [(d, 1) for d, n in enumerate(shape) if d != lane and n != 1]
 
-        def body(starts: dict[int, Position], lengths: dict[int, int], _: list[Value]) -> None:
+        def body(starts: dict[int, Position], lengths: dict[int, int], _: list[Register]) -> None:
             for point in self.points(len(shape), starts, lengths, lane, lanes):
                 finish(point)
 
@@ -89,11 +91,11 @@ class Nests:
         bits = min(max(nest.widest.get(nest.lane or 0, 32), 8), 32) if is_direct else 32
         self.each(nest.shape, nest.lane, finish, 4 if nest.cost < 40 and nest.frequency > 0.1 else 1, bits)
 
-    def combine(self, op: ops.Function, dtype: DType, a: Value, b: Value) -> Value:
+    def combine(self, op: ops.Function, dtype: DType, a: Register, b: Register) -> Register:
         held = I64 if dtype is INDEX else dtype
         return arithmetic.apply(self.f, self.cpu, op, [a, b], held, held)
 
-    def widened(self, value: Value, source: DType, dtype: DType) -> Value:
+    def widened(self, value: Register, source: DType, dtype: DType) -> Register:
         if register_element(source) == register_element(dtype) or source is INDEX:
             return self.reader.resized(value, register_element(dtype))
         key = (value, source, dtype)
@@ -110,7 +112,7 @@ class Nests:
             return self.each(shape, across, lambda point: reader.keep(target, point, reader.read(node, point)))
         side = min(width(shape[lane], self.cpu), width(shape[across], self.cpu))
 
-        def block(starts: dict[int, Position], lengths: dict[int, int], _: list[Value]) -> None:
+        def block(starts: dict[int, Position], lengths: dict[int, int], _: list[Register]) -> None:
             points = self.points(len(shape), starts, lengths, lane, side)
             rows = [reader.splat(reader.resized(reader.read(node, point), target.element), side) for point in points]
             rows += rows[-1:] * (side - len(rows))

@@ -10,12 +10,12 @@ import numpy as np
 
 from lowering.backends.native.functions import has_fma
 from lowering.backends.native.launcher import launch
-from lowering.backends.native.llvm import Function, Value, constant
+from lowering.backends.native.llvm import LlvmFunction, Register, constant
 from lowering.backends.native.memory import buffer_pointer
 from lowering.cpus import Cpu, host
 
 _HEADER = "void @stage(ptr noalias %buffers, ptr noalias %scratch, i64 %item)"
-_ITEM = Value("%item", "i64")
+_ITEM = Register("%item", "i64")
 _ITEMS_PER_CORE = 16
 _ROUNDS = 1 << 17
 _STREAMS = 4
@@ -23,12 +23,12 @@ _STREAMS = 4
 _SECONDS = 0.2
 
 
-def _load(f: Function, base: Value, index: Value, lanes: int) -> Value:
+def _load(f: LlvmFunction, base: Register, index: Register, lanes: int) -> Register:
     address = f.op(f"getelementptr float, {base}, {index}", "ptr")
     return f.op(f"load <{lanes} x float>, {address}, align 4", "float", lanes)
 
 
-def _finish(f: Function, sums: list[Value]) -> str:
+def _finish(f: LlvmFunction, sums: list[Register]) -> str:
     """Stores the total, so that none of the work is dead."""
     total = functools.reduce(functools.partial(f.binary, "fadd"), sums)
     f.line(f"store {total}, {f.op(f'getelementptr {total.type}, {buffer_pointer(f, 1)}, {_ITEM}', 'ptr')}, align 4")
@@ -56,10 +56,10 @@ def fma_gflops() -> float:
     cpu = host()
     lanes, items = cpu.vector_bytes // 4, cpu.cores * _ITEMS_PER_CORE
     chains = cpu.registers * 3 // 4  # more than any core has in flight, with registers to spare
-    f = Function(_HEADER)
+    f = LlvmFunction(_HEADER)
     one, *starts = (_load(f, buffer_pointer(f, 0), constant(k * lanes), lanes) for k in range(chains + 1))
 
-    def step(_: Value, sums: list[Value]) -> list[Value]:
+    def step(_: Register, sums: list[Register]) -> list[Register]:
         if has_fma(cpu):
             return [f.intrinsic("fma", one, one, x) for x in sums]
         return [f.binary("fadd", f.binary("fmul", x, one), one) for x in sums]
@@ -76,13 +76,13 @@ def bandwidth_gbs() -> float:
     # Last-level caches reach about 100 MB on a desktop, and some 12 MB a core on a server.
     size = max(384 << 20, cpu.cores * (32 << 20))
     length = size // (4 * items * _STREAMS * lanes) * lanes
-    f = Function(_HEADER)
+    f = LlvmFunction(_HEADER)
     source, first = buffer_pointer(f, 0), f.binary("mul", _ITEM, _STREAMS * length)
     streams = [
         f.op(f"getelementptr float, {source}, {f.binary('add', first, k * length)}", "ptr") for k in range(_STREAMS)
     ]
 
-    def step(index: Value, sums: list[Value]) -> list[Value]:
+    def step(index: Register, sums: list[Register]) -> list[Register]:
         return [f.binary("fadd", total, _load(f, stream, index, lanes)) for total, stream in zip(sums, streams)]
 
     text = _finish(f, f.count(0, length, lanes, [constant(0, "float", lanes)] * _STREAMS, step))

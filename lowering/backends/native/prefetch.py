@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from lowering import ops
 from lowering.analysis.placement import Block
 from lowering.backends.native.addresses import contiguous_axis, flattened, step_along
-from lowering.backends.native.llvm import Value, constant
+from lowering.backends.native.llvm import Register, constant
 from lowering.backends.native.memory import LINE
 from lowering.backends.native.reader import ORIGIN, Point, Position, Reader
 from lowering.ir.nodes import Node, buffer_of, postorder
@@ -69,11 +69,11 @@ def streams(body: Block, cache: int) -> list[Stream]:
     return list(found.values())
 
 
-def cursors(reader: Reader, stream: Stream, block: Value, blocks: int, steps: int) -> list[tuple[Value, int]]:
+def cursors(reader: Reader, stream: Stream, block: Register, blocks: int, steps: int) -> list[tuple[Register, int]]:
     """A stream's share for one of a nest's `blocks`: where each cursor starts, and how far it moves in each of the
     block's `steps`. It goes down a column of rows that lie apart, and along the others."""
 
-    def start(row: Value) -> Value:
+    def start(row: Register) -> Register:
         point = Point(tuple(Position(row) if k == stream.axis else ORIGIN for k in range(stream.rank)))
         element = f"i{stream.buffer.dtype.bits}"
         return reader.pointer(reader.pointers[stream.buffer], element, *reader.terms(stream.offset, point))

@@ -14,8 +14,8 @@ from lowering import build, ops
 from lowering.backends.native import arithmetic
 from lowering.backends.native.addresses import NEAR, flattened, offset_of, step_along, unproved
 from lowering.backends.native.llvm import (
-    Function,
-    Value,
+    LlvmFunction,
+    Register,
     constant,
     integers,
     memory_element,
@@ -36,7 +36,7 @@ from lowering.simplify.linear import Linear, coordinate_axis, linear
 class Position(NamedTuple):
     """A loop's counter, if any, plus a number."""
 
-    counter: Value | None = None
+    counter: Register | None = None
     offset: int = 0
 
     def plus(self, offset: int) -> Position:
@@ -65,7 +65,7 @@ class Point(NamedTuple):
 ORIGIN = Position()
 Lead: TypeAlias = int | Linear
 """What an access prefetches: so many bytes further on, or the element at another offset."""
-Terms: TypeAlias = tuple[tuple[Value, int], ...]
+AddressTerms: TypeAlias = tuple[tuple[Register, int], ...]
 
 
 @dataclass(frozen=True)
@@ -94,9 +94,9 @@ def element_of(node: Node) -> str:
 
 
 class Reader:
-    def __init__(self, f: Function, cpu: Cpu, pointers: dict[Buffer, Value]) -> None:
+    def __init__(self, f: LlvmFunction, cpu: Cpu, pointers: dict[Buffer, Register]) -> None:
         self.f, self.cpu, self.pointers = f, cpu, pointers
-        self.scalars: ChainMap[Node, Value] = ChainMap()
+        self.scalars: ChainMap[Node, Register] = ChainMap()
         self.stored: ChainMap[Node, list[Storage]] = ChainMap()
         self.known: dict[Any, Any] = {}
         """What the code so far has computed on every path to here."""
@@ -106,8 +106,8 @@ class Reader:
     def nested(self) -> AbstractContextManager[None]:
         return assigned(self, known=dict(self.known))
 
-    def op(self, instruction: str, a: Value, b: Value | float) -> Value:
-        if isinstance(b, Value):
+    def op(self, instruction: str, a: Register, b: Register | float) -> Register:
+        if isinstance(b, Register):
             lanes = max(a.lanes, b.lanes)
             a, b = self.splat(a, lanes), self.splat(b, lanes)
         key = (instruction, a, b)
@@ -115,12 +115,12 @@ class Reader:
             self.known[key] = self.f.binary(instruction, a, b)
         return self.known[key]
 
-    def splat(self, value: Value, lanes: int) -> Value:
+    def splat(self, value: Register, lanes: int) -> Register:
         if value.lanes != lanes and (value, lanes) not in self.known:
             self.known[value, lanes] = self.f.splat(value, lanes)
         return value if value.lanes == lanes else self.known[value, lanes]
 
-    def resized(self, value: Value, element: str) -> Value:
+    def resized(self, value: Register, element: str) -> Register:
         if value.element == element:
             return value
         if value.lanes == 1 and not value.text.startswith("%"):
@@ -129,7 +129,7 @@ class Reader:
             self.known[value, element] = self.f.convert("sext" if element == "i64" else "trunc", value, element)
         return self.known[value, element]
 
-    def read(self, node: Node, point: Point) -> Value:
+    def read(self, node: Node, point: Point) -> Register:
         """The value has one lane if it does not change along the point's."""
         if not node.rank and node in self.scalars:
             return self.scalars[node]
@@ -149,7 +149,7 @@ class Reader:
             return self.stored.get(node, [])
         return [own.viewed(node.op.dims) for own in self.places(node.args[0])]
 
-    def compute(self, node: Node, point: Point) -> Value:
+    def compute(self, node: Node, point: Point) -> Register:
         args = node.args
         match node.op:
             case ops.Const():
@@ -182,12 +182,12 @@ class Reader:
                 return self.packed(args[0], node.op.axis, point)
         return self.elementwise(node, [self.read(arg, point) for arg in args])
 
-    def packed(self, x: Node, axis: int, point: Point) -> Value:
+    def packed(self, x: Node, axis: int, point: Point) -> Register:
         """Neighbours along an axis, side by side in 32 bits."""
         f, count, (counter, offset) = self.f, 4 // x.dtype.bytes, point.at[axis]
         first = Position(counter and self.op("mul", counter, count), offset * count)
 
-        def bits(place: Point, step: int) -> Value:
+        def bits(place: Point, step: int) -> Register:
             index = (*place.at[:axis], first.plus(step), *place.at[axis + 1 :])
             value = self.splat(self.read(x, place._replace(at=index)), place.lanes)
             return arithmetic.apply(f, self.cpu, ops.Bitcast(I16), [value], x.dtype, I16) if x.dtype.is_float else value
@@ -198,7 +198,7 @@ class Reader:
         parts = [f.binary("shl", f.convert("zext", bits(point, k), "i32"), k * x.dtype.bits) for k in range(count)]
         return functools.reduce(functools.partial(f.binary, "or"), parts)
 
-    def elementwise(self, node: Node, values: Sequence[Value]) -> Value:
+    def elementwise(self, node: Node, values: Sequence[Register]) -> Register:
         indices = [own for own in (node, *node.args) if own.dtype is INDEX]
         narrow = (
             node.rank > 0
@@ -219,7 +219,7 @@ class Reader:
         result = arithmetic.apply(self.f, self.cpu, node.op, args, held(node.args[-1].dtype), held(node.dtype))
         return self.resized(result, element_of(node))
 
-    def terms(self, form: Linear, point: Point, extra: Sequence[tuple[Position, int]] = ()) -> tuple[Terms, int]:
+    def terms(self, form: Linear, point: Point, extra: Sequence[tuple[Position, int]] = ()) -> tuple[AddressTerms, int]:
         """A form at the point's first lane, except for atoms that are no coordinates: those may be vectors."""
         found, offset, positions = [], form.offset, list(extra)
         for atom, factor in form.terms.items():
@@ -232,21 +232,21 @@ class Reader:
             found += [(position.counter, factor)] if position.counter and factor else []
         return tuple(found), offset
 
-    def total(self, terms: Terms, offset: int) -> Value:
+    def total(self, terms: AddressTerms, offset: int) -> Register:
         total = None
         for value, factor in terms:
             term = value if factor == 1 else self.op("mul", value, factor)
             total = term if total is None else self.op("add", total, term)
         return constant(offset) if total is None else self.op("add", total, offset) if offset else total
 
-    def evaluate(self, form: Linear, point: Point, element: str = "i64") -> Value:
+    def evaluate(self, form: Linear, point: Point, element: str = "i64") -> Register:
         value = self.resized(self.total(*self.terms(form, point)), element)
         step = sum(
             k for atom, k in form.terms.items() if point.lane is not None and coordinate_axis(atom) == point.lane
         )
         return self.op("add", value, integers([step * k for k in range(point.lanes)], element)) if step else value
 
-    def pointer(self, base: Value, element: str, terms: Terms, offset: int) -> Value:
+    def pointer(self, base: Register, element: str, terms: AddressTerms, offset: int) -> Register:
         for part in [self.total(terms, 0)] * bool(terms) + [constant(offset)] * bool(offset):
             if (base, element, part) not in self.known:
                 self.known[base, element, part] = self.f.op(
@@ -255,15 +255,15 @@ class Reader:
             base = self.known[base, element, part]
         return base
 
-    def origin(self, storage: Storage) -> Value:
+    def origin(self, storage: Storage) -> Register:
         return self.pointer(SCRATCH, "i8", (), storage.start)
 
-    def address(self, storage: Storage, point: Point) -> Value:
+    def address(self, storage: Storage, point: Point) -> Register:
         return self.pointer(
             self.origin(storage), storage.stored, *self.terms(Linear(), point, list(zip(point.at, storage.strides)))
         )
 
-    def fetch(self, storage: Storage, point: Point) -> Value:
+    def fetch(self, storage: Storage, point: Point) -> Register:
         where = self.address(storage, point)
         if point.lane is None or point.lane == storage.lane:
             bits = self.f.op(
@@ -275,18 +275,18 @@ class Reader:
             bits = VectorAddress(pointers, storage.stored, point.lanes).read(self.f, None)
         return self.f.binary("icmp ne", bits, 0) if storage.element == "i1" else bits
 
-    def keep(self, storage: Storage, point: Point, value: Value) -> None:
+    def keep(self, storage: Storage, point: Point, value: Register) -> None:
         value = self.splat(self.resized(value, storage.element), point.lanes)
         bits = self.f.convert("zext", value, "i8") if storage.element == "i1" else value
         self.f.line(f"store {bits}, {self.address(storage, point)}, align 1")
 
-    def tail(self, point: Point) -> Value | None:
+    def tail(self, point: Point) -> Register | None:
         return None if point.live == point.lanes else integers([int(k < point.live) for k in range(point.lanes)], "i1")
 
-    def both(self, a: Value | None, b: Value | None) -> Value | None:
+    def both(self, a: Register | None, b: Register | None) -> Register | None:
         return b if a is None else a if b is None else self.op("and", a, b)
 
-    def locate(self, node: Node, point: Point) -> tuple[VectorAddress, Value | None, Value | None]:
+    def locate(self, node: Node, point: Point) -> tuple[VectorAddress, Register | None, Register | None]:
         """What an access touches, where it is valid, and where it is within bounds."""
         valid, indices = access(node)
         if isinstance(node.op, ops.Memory):
@@ -318,12 +318,12 @@ class Reader:
             inside = self.both(inside, self.op("icmp ult", value, length))
         return memory, None if number_of(valid) is True else self.read(valid, point), inside
 
-    def decoded(self, node: Node, bits: Value, dtype: DType) -> Value:
+    def decoded(self, node: Node, bits: Register, dtype: DType) -> Register:
         if isinstance(node.op, ops.Memory):
             return arithmetic.from_memory(self.f, self.cpu, bits, dtype)
         return self.f.binary("icmp ne", bits, 0) if dtype is BOOL else bits
 
-    def prefetch(self, where: Value) -> None:
+    def prefetch(self, where: Register) -> None:
         """Into the second cache. It never faults, so it needs no bounds."""
         self.f.call("llvm.prefetch.p0", [where, *(constant(n, "i32") for n in (0, 2, 1))])
 
@@ -341,7 +341,7 @@ class Reader:
             for start in range(0, point.lanes * buffer.dtype.bytes, LINE):
                 self.prefetch(self.pointer(row, "i8", (), start))
 
-    def load(self, node: Node, point: Point) -> Value:
+    def load(self, node: Node, point: Point) -> Register:
         memory, valid, inside = self.locate(node, point)
         self.fetch_ahead(node, point, memory)
         mask = self.both(valid, inside)

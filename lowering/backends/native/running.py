@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lowering import ops
 from lowering.backends.native.fusion import Nest
-from lowering.backends.native.llvm import Value, constant, register_element
+from lowering.backends.native.llvm import Register, constant, register_element
 from lowering.backends.native.nests import Nests
 from lowering.backends.native.reader import Point, Position, Storage
 from lowering.ir.types import F32, F64, LONGEST_CHAIN
@@ -34,11 +34,11 @@ class Running:
         axis = self.op.axis
         return start._replace(at=(*start.at[:axis], position, *start.at[axis + 1 :]))
 
-    def terms(self, point: Point) -> Value:
+    def terms(self, point: Point) -> Register:
         value = self.reader.read(self.nest.node.args[0], point)
         return self.reader.splat(self.reader.resized(value, register_element(self.dtype)), self.lanes)
 
-    def extended(self, running: Value, terms: Value, point: Point) -> Value:
+    def extended(self, running: Register, terms: Register, point: Point) -> Register:
         """The next running value, which is stored as well."""
         nests = self.nests
         total = nests.combine(self.op.combine, self.held, running, nests.widened(terms, self.dtype, self.held))
@@ -46,7 +46,7 @@ class Running:
         return total
 
     def side_by_side(self, start: Point) -> None:
-        def step(count: Value, carried: list[Value]) -> list[Value]:
+        def step(count: Register, carried: list[Register]) -> list[Register]:
             with self.reader.nested():
                 place = self.f.binary("sub", constant(self.length - 1), count) if self.op.reverse else count
                 point = self.moved(start, Position(place))
@@ -54,7 +54,7 @@ class Running:
 
         self.f.count(0, self.length, 1, [self.first], step)
 
-    def within_vector(self, point: Point) -> Value:
+    def within_vector(self, point: Point) -> Register:
         """The running values of one vector by itself. Each step doubles the lanes that a lane has taken in."""
         lanes, value = self.lanes, self.terms(point)
         unit = constant(neutral(self.op.combine, self.dtype), value.element, lanes)
@@ -71,13 +71,13 @@ class Running:
         rest = self.length % lanes
         whole = self.length - rest
 
-        def vector(position: Position, live: int, running: Value) -> Value:
+        def vector(position: Position, live: int, running: Register) -> Register:
             with self.reader.nested():
                 point = Point(self.moved(start, position).at, self.op.axis, lanes, live)
                 total = self.extended(running, self.within_vector(point), point)
                 return self.f.shuffle(total, None, [0 if reverse else lanes - 1] * lanes)
 
-        def step(count: Value, carried: list[Value]) -> list[Value]:
+        def step(count: Register, carried: list[Register]) -> list[Register]:
             place = self.f.binary("sub", constant(whole - lanes), count) if reverse else count
             return [vector(Position(place), lanes, carried[0])]
 

@@ -13,7 +13,7 @@ from lowering.backends.native import ahead
 from lowering.backends.native.denormals import without_flushing
 from lowering.backends.native.fusion import Fusion, Item, Nest, StoredValue, own_dims
 from lowering.backends.native.lanes import can_be_copied, choose_copies, choose_lanes, width
-from lowering.backends.native.llvm import Function, Value, register_element
+from lowering.backends.native.llvm import LlvmFunction, Register, register_element
 from lowering.backends.native.memory import LINE, NOWHERE, RESERVED, buffer_pointer
 from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.prefetch import streams
@@ -32,7 +32,7 @@ _PARAMETERS = "(ptr noalias %buffers, ptr noalias %scratch, i64 %item)"
 
 
 @dataclass(frozen=True)
-class Code:
+class StageCode:
     text: str
     scratch_bytes: int
     reads: tuple[Buffer, ...]
@@ -53,7 +53,7 @@ class _Emitter:
         self.stated, self.made = stated, Transfers()
         self.copies = stated.copies if stated else choose_copies(self.fusion)
         self.homes: dict[StoredValue, Storage] = {}
-        self.results: dict[Node, list[Value | Storage]] = {}
+        self.results: dict[Node, list[Register | Storage]] = {}
         self.top = self.peak = 0
         self.counters = counters
         """Of the open loops that have several turns, outermost first."""
@@ -104,7 +104,7 @@ class _Emitter:
             else:
                 self.run_nest(nest, lambda point: reader.keep(storage, point, reader.read(node, point)))
 
-    def scalar(self, node: Node) -> Value:
+    def scalar(self, node: Node) -> Register:
         with self.reader.nested():
             return self.reader.resized(self.reader.read(node, Point()), register_element(node.dtype))
 
@@ -133,8 +133,8 @@ class _Emitter:
         elif item.tensor is not None:
             self.keep(item)
 
-    def bind(self, node: Node, value: Value | Storage) -> None:
-        if isinstance(value, Value):
+    def bind(self, node: Node, value: Register | Storage) -> None:
+        if isinstance(value, Register):
             self.reader.scalars[node] = value
         else:
             self.reader.stored[node] = [value]
@@ -209,7 +209,7 @@ class _Emitter:
         assert tensor is not None
         return self.homes[tensor]
 
-    def block(self, block: Block, args: Sequence[Value | Storage]) -> list[Value]:
+    def block(self, block: Block, args: Sequence[Register | Storage]) -> list[Register]:
         """Gives the scalar results; the others are left in their slots."""
         scalars, stored = self.reader.scalars.new_child(), self.reader.stored.new_child()
         with assigned(self.reader, scalars=scalars, stored=stored), assigned(self, top=self.top):
@@ -249,13 +249,13 @@ class _Emitter:
             self.shared.update(stream.buffer for stream in own if nests)
             self.nests.streams.update((nest, own[k :: len(nests)]) for k, nest in enumerate(reversed(nests)))
 
-    def control(self, step: Step) -> list[Value | Storage]:
+    def control(self, step: Step) -> list[Register | Storage]:
         node, slots, (first, *others) = step.node, self.fusion.slots[step], step.blocks
         for slot in filter(None, slots):
             self.homes[slot] = self.destination(step, slot) or self.allocate(slot.node, slot.lane)
         self.assign(self.fusion.entries[step])
 
-        def mixed(scalars: Sequence[Value]) -> list[Value | Storage]:
+        def mixed(scalars: Sequence[Register]) -> list[Register | Storage]:
             values = iter(scalars)
             return [next(values) if slot is None else self.homes[slot] for slot in slots]
 
@@ -285,16 +285,16 @@ def _is_even(stage: Stage) -> bool:
     return not any(map(varies, postorder(stage.body.roots)))
 
 
-def generate(stage: Stage, cpu: Cpu, stated: Transfers | None, keeps_denormals: bool) -> Code:
+def generate(stage: Stage, cpu: Cpu, stated: Transfers | None, keeps_denormals: bool) -> StageCode:
     """With the `stated` transfers, or else with those that seem to pay."""
     writes = buffers(stage.body.roots, ops.Store)
     reads = tuple(dict.fromkeys(buffer.home for buffer in buffers(stage.body.roots) if buffer.home not in writes))
     counters = stage.repeat.regions[0].params if stage.repeat is not None else ()
     reads += (COUNTER,) * len(counters)
-    f = Function(f"internal void @body{_PARAMETERS} noinline" if keeps_denormals else f"void @stage{_PARAMETERS}")
+    f = LlvmFunction(f"internal void @body{_PARAMETERS} noinline" if keeps_denormals else f"void @stage{_PARAMETERS}")
     f.line(f"{NOWHERE.text} = alloca [{RESERVED} x i8], align {LINE}")
     pointers = {buffer: buffer_pointer(f, position) for position, buffer in enumerate(reads + writes)}
-    reader, rest = Reader(f, cpu, pointers), Value("%item", "i64")
+    reader, rest = Reader(f, cpu, pointers), Register("%item", "i64")
     for counter in counters:
         reader.scalars[counter] = f.op(f"load i64, {pointers[COUNTER]}", "i64")
     ends = [
@@ -306,11 +306,11 @@ def generate(stage: Stage, cpu: Cpu, stated: Transfers | None, keeps_denormals: 
         value, rest = f.binary("urem", rest, length), f.binary("udiv", rest, length)
         # Where a loop's end moves with the coordinate, the last iterations are usually the longest: start with them.
         grows = any(coordinate in free for free in ends)
-        reader.scalars[coordinate] = f.binary("sub", Value(str(length - 1), "i64"), value) if grows else value
+        reader.scalars[coordinate] = f.binary("sub", Register(str(length - 1), "i64"), value) if grows else value
     body = place(stage.body, frozenset((*stage.coordinates, *counters)))
     moving = [coordinate for coordinate, length in zip(stage.coordinates, stage.grid) if length > 1]
     emitter = _Emitter(reader, body, moving, stated)
     emitter.block(body, [reader.scalars[stage.coordinates[-1]]])
     f.line("ret void")
     text = f.text() + (without_flushing(f"void @stage{_PARAMETERS}", "@body", cpu).text() if keeps_denormals else "")
-    return Code(text, emitter.peak + RESERVED, reads, writes, _is_even(stage), emitter.made)
+    return StageCode(text, emitter.peak + RESERVED, reads, writes, _is_even(stage), emitter.made)

@@ -16,7 +16,7 @@ from lowering.analysis.exponents import growth
 from lowering.backends.native import dots
 from lowering.backends.native.fusion import Nest, summed_operands
 from lowering.backends.native.lanes import register_block, sides
-from lowering.backends.native.llvm import Value, constant, register_element
+from lowering.backends.native.llvm import Register, constant, register_element
 from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.prefetch import cursors
 from lowering.backends.native.reader import Point, Position
@@ -101,7 +101,7 @@ class Sum:
         pairs_up = ways == 1 and isinstance(self.node.op, ops.Contract) and steps % 2 == 0 and not self.is_rare
         return ways, 2 if pairs_up and vectors > _CHAINS else ways
 
-    def prefetched(self, starts: dict[int, Position], turns: int) -> list[tuple[Value, int]]:
+    def prefetched(self, starts: dict[int, Position], turns: int) -> list[tuple[Register, int]]:
         """This block's share of what the next chunk will read: where each part starts, and its bytes for each turn."""
         reader, streams = self.reader, self.nests.streams.get(self.nest, ())
         number, count = constant(0), 1
@@ -113,7 +113,7 @@ class Sum:
             return []
         return [cursor for stream in streams for cursor in cursors(reader, stream, number, count, turns)]
 
-    def added(self, total: Value, point: Point) -> Value:
+    def added(self, total: Register, point: Point) -> Register:
         reader, dtype = self.reader, self.node.dtype
         packed = self.node.op.packing if isinstance(self.node.op, ops.Dot) else None
         values = [reader.read(x, point.seen_by(x, dims)) for x, dims in self.operands]
@@ -130,7 +130,7 @@ class Sum:
             return self.f.intrinsic("fmuladd", *values, total)
         return self.f.binary("add", total, self.f.binary("mul", *values))
 
-    def merged(self, accumulators: list[Value]) -> Value:
+    def merged(self, accumulators: list[Register]) -> Register:
         total, *others = accumulators
         for other in others:
             total = self.nests.combine(self.op, self.node.dtype, total, other)
@@ -140,7 +140,7 @@ class Sum:
             total = self.nests.combine(self.op, self.node.dtype, *halves)
         return total
 
-    def block(self, starts: dict[int, Position], lengths: dict[int, int], _: list[Value]) -> None:
+    def block(self, starts: dict[int, Position], lengths: dict[int, int], _: list[Register]) -> None:
         nests, nest, reader, summed, joined = self.nests, self.nest, self.reader, self.summed, self.joined
         # The vectors stay in registers while the rows pass, which is what `register_block` has room for.
         ordered = sorted(reversed(lengths), key=lambda d: d == nest.lane)
@@ -151,7 +151,7 @@ class Sum:
         side = terms_a_step * unrolled
         fetched = self.prefetched(starts, -(-steps // unrolled))
 
-        def turn(places: dict[int, Position], sizes: dict[int, int], totals: list[Value]) -> list[Value]:
+        def turn(places: dict[int, Position], sizes: dict[int, int], totals: list[Register]) -> list[Register]:
             totals = list(totals)
             for start, stride in fetched:
                 moved = reader.terms(Linear(), Point(), [(places[summed[-1]], stride // side)])

@@ -24,7 +24,7 @@ class Transfers:
     """Loads and stores."""
 
 
-class _Marker(Rewriter):
+class _TransferMarker(Rewriter):
     def __init__(self, transfers: Transfers) -> None:
         super().__init__()
         self.transfers = transfers
@@ -38,7 +38,7 @@ class _Marker(Rewriter):
         return build.emit(ops.Copy(tuple(sorted(lanes))), new) if lanes else new
 
 
-class _Unmarker(Rewriter):
+class _TransferUnmarker(Rewriter):
     def __init__(self) -> None:
         super().__init__()
         self.transfers = Transfers()
@@ -57,12 +57,12 @@ class _Unmarker(Rewriter):
 
 def marked(plan: Program, transfers: Transfers) -> Program:
     with build.setting(simplifying=False):
-        return _Marker(transfers).program(plan, settings={**plan.settings, "transfers": "stated"})
+        return _TransferMarker(transfers).program(plan, settings={**plan.settings, "transfers": "stated"})
 
 
 def unmarked(plan: Program) -> tuple[Program, Transfers | None]:
     """None for a plan that leaves its transfers to the emitter, as those of format 1 do."""
-    unmarker = _Unmarker()
+    unmarker = _TransferUnmarker()
     with build.setting(simplifying=False):
         bare = unmarker.program(plan)
     return bare, unmarker.transfers if plan.settings.get("transfers") == "stated" else None

@@ -13,7 +13,7 @@ from jax import lax
 
 from lowering import ops
 from lowering.backends.accelerator.arrays import Arrays
-from lowering.backends.evaluator import Array
+from lowering.ir.op import Array
 
 
 def iota(shape: Sequence[int], axis: int) -> Array:

@@ -17,7 +17,6 @@ from lowering.backends.accelerator.kernel import FARTHEST
 from lowering.backends.accelerator.memory import value_obstacles
 from lowering.backends.accelerator.places import place_of
 from lowering.backends.accelerator.stages import Launch, launches, size, source_of
-from lowering.backends.evaluator import Array
 from lowering.backends.ladder import descend, with_blocks
 from lowering.backends.tpu import mosaic
 from lowering.backends.tpu.pieces import in_pieces
@@ -29,6 +28,7 @@ from lowering.devices import TPUS, Tpu, tpu_described, tpu_machine
 from lowering.errors import IntentError, Unsupported
 from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.op import Array
 from lowering.ir.types import F64, I64, INDEX, U64, Buffer
 from lowering.options import Options
 from lowering.passes.pipeline import Target, lower

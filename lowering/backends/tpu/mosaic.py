@@ -19,16 +19,17 @@ from lowering.analysis.placement import Block, Step, place
 from lowering.backends.accelerator.arrays import Lengths
 from lowering.backends.accelerator.contractions import Unit
 from lowering.backends.accelerator.kernel import StageKernel, unfused_products
-from lowering.backends.accelerator.memory import Memory
+from lowering.backends.accelerator.memory import Indexable
 from lowering.backends.accelerator.places import Index, Place, place_of
 from lowering.backends.accelerator.stages import Launch, described
-from lowering.backends.evaluator import Array, rounded_alone
+from lowering.backends.evaluator import rounded_alone
 from lowering.backends.tpu.arrays import iota, repeat
 from lowering.backends.tpu.pieces import in_pieces, pieces_of
 from lowering.backends.tpu.registers import TpuRegisters
 from lowering.backends.tpu.windows import LANES, Layout, Scalars, Tiled, Window
 from lowering.devices import Tpu
 from lowering.ir.nodes import Node, buffer_of, children, constant, postorder
+from lowering.ir.op import Array
 from lowering.ir.shapes import varying
 from lowering.ir.types import BF16, Buffer
 from lowering.ops.access import access
@@ -121,7 +122,7 @@ def is_plain_reshape(node: Node) -> bool:
     return old[-1] == new[-1] or old[-1] % LANES == new[-1] % LANES == 0
 
 
-class _Kernel(StageKernel):
+class _TpuKernel(StageKernel):
     arrays: TpuRegisters
 
     def __init__(self, launch: Launch, storage: Homes, refs: Mapping[Any, Any]) -> None:
@@ -134,7 +135,7 @@ class _Kernel(StageKernel):
         found = super().elementwise(node)
         return rounded_alone(found) if node in self.unfused_products else found
 
-    def memory(self, node: Node) -> Memory:
+    def memory(self, node: Node) -> Indexable:
         layout, buffer = self.storage.layout(node), buffer_of(node).home
         if layout is None:
             return Scalars(self.arrays, buffer, self.refs[buffer])
@@ -206,7 +207,7 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], device: Tpu) -> Seque
     arrays += [layout.arrange(contents[layout.buffer]) for layout in given]
 
     def body(*refs: Any) -> None:
-        kernel = _Kernel(launch, storage, dict(zip((*storage.tables, *given, *storage.written), refs)))
+        kernel = _TpuKernel(launch, storage, dict(zip((*storage.tables, *given, *storage.written), refs)))
         kernel.values.update((node, pl.program_id(axis)) for axis, node in enumerate(stage.coordinates))
         kernel.run(place(launch.body, frozenset(stage.coordinates)), ())
 

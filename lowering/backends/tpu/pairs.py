@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from lowering import ops
-from lowering.backends.evaluator import Array
 from lowering.backends.tpu.arrays import iota, repeat
+from lowering.ir.op import Array
 from lowering.ir.types import I32
 
 SIGN = -(1 << 31)

@@ -18,7 +18,7 @@ _SUBLANES, _MOST_PIECES = 8, 64
 
 
 @dataclass(frozen=True)
-class Pieces:
+class SplitLoad:
     axis: int
     loads: tuple[Node, ...]
     """Side by side along that axis they are the gather."""
@@ -29,7 +29,7 @@ def _is_plain(load: Node) -> bool:
 
 
 @cached
-def pieces_of(load: Node) -> Pieces | None:
+def pieces_of(load: Node) -> SplitLoad | None:
     if not isinstance(load.op, ops.Load) or load.effect or _is_plain(load):
         return None
     remainders = (node for node in postorder(access(load)[1]) if node.op is ops.MOD)
@@ -41,7 +41,7 @@ def pieces_of(load: Node) -> Pieces | None:
                 slicers = (Slicer(build.span(first, page), [(load, axis)]) for first in range(0, length, page))
                 loads = tuple(slicer.cut(load, axis) for slicer in slicers)
                 if all(map(_is_plain, loads)):
-                    return Pieces(axis, loads)
+                    return SplitLoad(axis, loads)
     return None
 
 

@@ -17,21 +17,21 @@ from jax import lax
 
 from lowering import ops
 from lowering.backends.accelerator import functions
-from lowering.backends.evaluator import Array
-from lowering.backends.tables import Rule, Table
+from lowering.backends.tables import EmitRule, RuleTable
 from lowering.backends.tpu import pairs
 from lowering.backends.tpu.arrays import PallasArrays
 from lowering.backends.tpu.pairs import SIGN, Pair
+from lowering.ir.op import Array
 from lowering.ir.types import BF16, BOOL, F16, F32, INDEX, U32, DType
 
 
-def _as_in_jax(*own: ops.Op) -> dict[ops.Op, Rule]:
+def _as_in_jax(*own: ops.Op) -> dict[ops.Op, EmitRule]:
     """For ops whose `jax.numpy` code Pallas can lower as it is."""
     return {op: functools.partial(op.evaluate, jnp) for op in own}
 
 
 _OF_NUMBERS = _as_in_jax(ops.ADD, ops.SUB, ops.MUL, ops.NEG, ops.ABS, ops.MAXIMUM, ops.MINIMUM, ops.LT, ops.LE, ops.EQ)
-TABLE = Table(
+TABLE = RuleTable(
     of_floats={
         **_OF_NUMBERS,
         **_as_in_jax(ops.DIV, ops.FMA, ops.POW, ops.SQRT, ops.RSQRT, ops.FLOOR, ops.CEIL, ops.ROUND, ops.SIN, ops.COS),

@@ -20,11 +20,11 @@ from jax.experimental.pallas import tpu as mosaic
 
 from lowering import ops
 from lowering.backends.accelerator.arrays import Lengths, both
-from lowering.backends.accelerator.memory import Memory
+from lowering.backends.accelerator.memory import Indexable
 from lowering.backends.accelerator.places import Index, Place
-from lowering.backends.evaluator import Array
 from lowering.backends.tpu import pairs
 from lowering.backends.tpu.arrays import PallasArrays, iota
+from lowering.ir.op import Array
 from lowering.ir.types import BF16, BOOL, I8, INDEX, U32, Buffer
 
 LANES = 128
@@ -54,7 +54,7 @@ def from_words(x: Array, buffer: Buffer) -> Array:
 
 
 @dataclass(frozen=True)
-class Cut:
+class WindowSide:
     """One dimension of a window: it has `size` elements, of which the access wants `count`."""
 
     index: Index
@@ -134,9 +134,9 @@ class Layout:
         x = lax.slice(x, [0] * x.ndim, self._unpadded).reshape([whole[k] for k in self._moves])
         return from_words(x.transpose(np.argsort(self._moves).tolist()), self.buffer)
 
-    def cuts(self, place: Place) -> list[Cut | None]:
+    def cuts(self, place: Place) -> list[WindowSide | None]:
         """None for a dimension in which no window holds the run."""
-        found: list[Cut | None] = []
+        found: list[WindowSide | None] = []
         for dim, padded, tile in zip(self.order, self.shape, _tiles(len(self.order), self.dtype)):
             index = _STILL if dim is None else place.indices[dim]
             count, last = _count(index, place), _last_start(index, 1 if dim is None else place.lengths[dim])
@@ -145,11 +145,11 @@ class Layout:
             if count > padded:
                 found.append(None)
             elif index.multiple % tile == 0 and starts_inside and last + size <= padded:
-                found.append(Cut(index, count, size, tile, False))
+                found.append(WindowSide(index, count, size, tile, False))
             elif count == 1:
-                found.append(Cut(index, 1, padded if padded % tile else tile, tile, padded > 1))
+                found.append(WindowSide(index, 1, padded if padded % tile else tile, tile, padded > 1))
             elif tile > 1 and padded % tile == 0:
-                found.append(Cut(index, count, min(round_up(count + tile - 1, tile), padded), tile, True))
+                found.append(WindowSide(index, count, min(round_up(count + tile - 1, tile), padded), tile, True))
             else:
                 found.append(None)
         return found
@@ -256,7 +256,7 @@ def _rotated(x: Array, by: Array, axis: int) -> Array:
     return mosaic.roll(x, lax.rem(lax.rem(by, length) + length, length), axis)
 
 
-class Tiled(Memory):
+class Tiled(Indexable):
     """A buffer in HBM. If its window has `arrived` in VMEM, there is nothing to wait for."""
 
     arrays: PallasArrays
@@ -307,7 +307,7 @@ def _copy(source: Any, destination: Any, semaphore: Any) -> None:
     copy.wait()
 
 
-class Scalars(Memory):
+class Scalars(Indexable):
     """A small buffer, flattened in scalar memory before the kernel starts."""
 
     def __init__(self, arrays: PallasArrays, buffer: Buffer, ref: Any) -> None:

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from lowering.analysis.placement import place
 from lowering.analysis.work import Work
-from lowering.backends.evaluator import Array
 from lowering.backends.ladder import descend, with_blocks
 from lowering.backends.xla.batches import batched
 from lowering.backends.xla.multiply_adds import free_to_fuse
@@ -19,6 +18,7 @@ from lowering.backends.xla.target import machine_of, targets_of
 from lowering.backends.xla.widths import choose_widths, is_whole
 from lowering.devices import PLATFORMS
 from lowering.ir.nodes import Node, Program, Region, postorder
+from lowering.ir.op import Array
 from lowering.ir.types import Buffer
 from lowering.options import Options
 from lowering.passes.pipeline import Target, lower

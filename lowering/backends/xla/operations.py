@@ -14,9 +14,10 @@ from jax import lax
 
 from lowering import build, ops
 from lowering.analysis.placement import Block, Step
-from lowering.backends.evaluator import Array, Evaluator, is_product, rounded_alone
+from lowering.backends.evaluator import Evaluator, is_product, rounded_alone
 from lowering.ir.intervals import bounds, fits_32_bits
 from lowering.ir.nodes import Node, buffer_of, buffers, constant, postorder
+from lowering.ir.op import Array
 from lowering.ir.shapes import varying
 from lowering.ir.types import BF16, INDEX, Buffer
 from lowering.ops.access import access, access_shape
@@ -32,7 +33,7 @@ _SCATTERS = {
 
 
 @dataclass(frozen=True)
-class _Window:
+class _RepeatedSlice:
     """An access as a slice of the array, repeated at each of some starting points."""
 
     starts: list[Array]
@@ -114,7 +115,7 @@ class Operations(Evaluator):
             found = lax.reduce_precision(found, 8, 7)  # XLA may otherwise drop a round trip through 16 bits
         return found.astype(_array_type(node))
 
-    def window(self, node: Node, array: Array) -> _Window:
+    def window(self, node: Node, array: Array) -> _RepeatedSlice:
         valid, indices, shape = access(node)[0], all_indices(node, array), access_shape(node)
         is_write = isinstance(node.op, ops.Store | ops.Put)
         starts, landing, inside = [], {}, None
@@ -132,15 +133,15 @@ class Operations(Evaluator):
         wide = np.int32 if max(array.shape, default=0) < 1 << 31 else np.int64
         sizes = tuple(int(shape[landing[dim]]) if dim in landing else 1 for dim in range(array.ndim))  # type: ignore[arg-type]
         batch = [k for k in range(len(shape)) if k not in landing.values()]
-        return _Window([start.astype(wide) for start in starts], sizes, landing, batch, inside)
+        return _RepeatedSlice([start.astype(wide) for start in starts], sizes, landing, batch, inside)
 
-    def points(self, window: _Window, shape: Sequence[int]) -> Array:
+    def points(self, window: _RepeatedSlice, shape: Sequence[int]) -> Array:
         full = [1 if k in window.landing.values() else n for k, n in enumerate(shape)]
         return jnp.stack(
             [jnp.broadcast_to(x, full).reshape([shape[k] for k in window.batch]) for x in window.starts], -1
         )
 
-    def read(self, array: Array, window: _Window, shape: Sequence[int]) -> Array:
+    def read(self, array: Array, window: _RepeatedSlice, shape: Sequence[int]) -> Array:
         order = window.batch + list(window.landing.values())
         if all(shape[k] == 1 for k in window.batch):
             found = lax.dynamic_slice(
@@ -183,7 +184,7 @@ class Operations(Evaluator):
         gate = jnp.where(True if live is None else live, 0, 1).astype(
             window.starts[0].dtype if window.starts else np.int32
         )
-        gated = _Window([gate, *window.starts], window.sizes, window.landing, window.batch, None)
+        gated = _RepeatedSlice([gate, *window.starts], window.sizes, window.landing, window.batch, None)
         dropped = (0, *(dim + 1 for dim in range(array.ndim) if dim not in window.landing))
         numbers = lax.ScatterDimensionNumbers(
             tuple(range(len(window.batch), len(shape))), dropped, tuple(range(array.ndim + 1))

@@ -18,10 +18,10 @@ from jax import lax
 
 from lowering import ops
 from lowering.analysis.placement import Step
-from lowering.backends.evaluator import Array
 from lowering.backends.xla.operations import Operations, all_indices, out_of_bounds
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, constant
+from lowering.ir.op import Array
 from lowering.ir.shapes import varying
 from lowering.ops import control
 from lowering.ops.access import access, access_shape
@@ -29,7 +29,7 @@ from lowering.simplify.linear import affine
 
 
 @dataclass(frozen=True)
-class _Side:
+class _BoxSide:
     """Of a box, along one dimension of its array."""
 
     axes: list[int]
@@ -55,11 +55,11 @@ def _shifted(x: Array, dim: int, shift: int | Array, size: int, fill: Array) -> 
     return lax.dynamic_slice_in_dim(padded(size, size), shift + size, size, dim, allow_negative_indices=False)
 
 
-def _starts(box: Sequence[_Side], array: Array) -> list[Array]:
+def _starts(box: Sequence[_BoxSide], array: Array) -> list[Array]:
     return [jnp.asarray(side.start, np.int32 if max(array.shape) < 1 << 31 else np.int64) for side in box]
 
 
-def _slice(array: Array, box: Sequence[_Side]) -> Array:
+def _slice(array: Array, box: Sequence[_BoxSide]) -> Array:
     return lax.dynamic_slice(array, _starts(box, array), [side.room for side in box], allow_negative_indices=False)
 
 
@@ -75,7 +75,7 @@ class Slices(Operations):
             self.state = dict(zip(self.state, lax.optimization_barrier(list(self.state.values()))))
         return results
 
-    def side(self, index: Node, shape: Sequence[int], length: int) -> _Side | None:
+    def side(self, index: Node, shape: Sequence[int], length: int) -> _BoxSide | None:
         if (pattern := affine(index)) is None:
             return None
         axes, size = sorted(pattern.steps, key=pattern.steps.__getitem__), 1
@@ -86,7 +86,7 @@ class Slices(Operations):
         base, room = pattern.base.node(), min(size, length)
         low, high = bounds(base)
         if low >= 0 and high + size <= length:
-            return _Side(axes[::-1], size, low if low == high else self.value(base), room, None)
+            return _BoxSide(axes[::-1], size, low if low == high else self.value(base), room, None)
         if low == high:
             first = min(max(low, -size), length)
             start = min(max(first, 0), length - room)
@@ -94,9 +94,9 @@ class Slices(Operations):
             first = jnp.clip(self.value(base).astype(np.int64), -size, length)
             first = first.astype(np.int32) if length + 2 * size < 1 << 31 else first
             start = jnp.clip(first, 0, length - room)
-        return _Side(axes[::-1], size, start, room, first - start)
+        return _BoxSide(axes[::-1], size, start, room, first - start)
 
-    def box(self, node: Node, array: Array) -> list[_Side] | None:
+    def box(self, node: Node, array: Array) -> list[_BoxSide] | None:
         shape = cast(Sequence[int], access_shape(node))
         if not array.ndim or 0 in (*shape, *array.shape):
             return None

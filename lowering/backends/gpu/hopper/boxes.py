@@ -21,7 +21,7 @@ from lowering.simplify.linear import Linear, linear
 
 
 @dataclass(frozen=True)
-class Box:
+class CopyBox:
     node: Node
     indices: tuple[Index, ...]
     axes: tuple[int, ...]
@@ -45,7 +45,7 @@ def _ends_with_buffer(condition: Node, node: Node) -> bool:
 
 
 @cached
-def box_of(node: Node) -> Box:
+def box_of(node: Node) -> CopyBox:
     """Of a load or a store."""
     place, name = place_of(node), buffer_of(node).name
     axes = tuple(dim for dim, index in enumerate(place.indices) if index.axes)
@@ -56,7 +56,7 @@ def box_of(node: Node) -> Box:
         raise Unsupported(f"this {node.op} of '{name}' is not proved to be within bounds", source_of([node]))
     mask = (own for own in conditions(access(node)[0]) if not _ends_with_buffer(own, node))
     lengths = tuple(place.shape[run] for run in runs)
-    return Box(node, place.indices, axes, lengths, runs != sorted(runs), tuple(sorted(mask, key=canonical_order)))
+    return CopyBox(node, place.indices, axes, lengths, runs != sorted(runs), tuple(sorted(mask, key=canonical_order)))
 
 
 def passed_as(dtype: DType) -> DType:
@@ -64,7 +64,7 @@ def passed_as(dtype: DType) -> DType:
     return I32 if dtype is BOOL else dtype
 
 
-def check_copyable(box: Box) -> None:
+def check_copyable(box: CopyBox) -> None:
     buffer = buffer_of(box.node)
     per_row = ROW_BYTES // passed_as(buffer.dtype).bytes
     units = [TILE_ROWS, per_row][-len(box.axes) :]

@@ -11,9 +11,9 @@ from jax import lax
 
 from lowering import ops
 from lowering.backends.accelerator import functions
-from lowering.backends.evaluator import Array
-from lowering.backends.tables import Rule, Table
+from lowering.backends.tables import EmitRule, RuleTable
 from lowering.ir.nodes import Node, constant
+from lowering.ir.op import Array
 from lowering.ir.types import BOOL
 
 _LOG2_E = math.log2(math.e)
@@ -24,11 +24,11 @@ def _modulo(a: Array, b: Array) -> Array:
     return lax.select(rest < 0, rest + b, rest)
 
 
-def _plain(rules: Mapping[ops.Op, Rule]) -> dict[ops.Op, Rule]:
+def _plain(rules: Mapping[ops.Op, EmitRule]) -> dict[ops.Op, EmitRule]:
     return {op: lambda _, *args, rule=rule: rule(*args) for op, rule in rules.items()}
 
 
-_OF_NUMBERS: dict[ops.Op, Rule] = {
+_OF_NUMBERS: dict[ops.Op, EmitRule] = {
     ops.ADD: operator.add,
     ops.SUB: operator.sub,
     ops.MUL: operator.mul,
@@ -40,7 +40,7 @@ _OF_NUMBERS: dict[ops.Op, Rule] = {
     ops.LE: operator.le,
     ops.EQ: operator.eq,
 }
-_OF_FLOATS: dict[ops.Op, Rule] = {
+_OF_FLOATS: dict[ops.Op, EmitRule] = {
     ops.DIV: operator.truediv,
     ops.FMA: lambda a, b, c: a * b + c,
     ops.EXP: lambda a: lax.exp2(a * _LOG2_E),
@@ -54,7 +54,7 @@ _OF_FLOATS: dict[ops.Op, Rule] = {
     ops.ATAN: functions.atan,
     ops.ATAN2: functions.atan2,
 }
-_OF_INTEGERS: dict[ops.Op, Rule] = {
+_OF_INTEGERS: dict[ops.Op, EmitRule] = {
     ops.AND: operator.and_,
     ops.OR: operator.or_,
     ops.XOR: operator.xor,
@@ -64,7 +64,7 @@ _OF_INTEGERS: dict[ops.Op, Rule] = {
     ops.FLOORDIV: lambda a, b: lax.div(a - _modulo(a, b), b),
     ops.MOD: _modulo,
 }
-TABLE = Table(
+TABLE = RuleTable(
     of_floats={
         **_plain(_OF_NUMBERS | _OF_FLOATS),
         ops.SIGMOID: lambda reciprocal, a: reciprocal(1 + lax.exp2(a * -_LOG2_E)),

@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from lowering.backends.evaluator import Array
 from lowering.ir.nodes import Program
+from lowering.ir.op import Array
 from lowering.limits import deep_recursion
 from lowering.text.printer import show
 

@@ -13,16 +13,16 @@ from jax.experimental.pallas import mosaic_gpu
 
 from lowering import ops
 from lowering.backends.accelerator.stages import Launch, described
-from lowering.backends.evaluator import Array
 from lowering.backends.gpu.hopper.boxes import box_of, passed_as
 from lowering.backends.gpu.hopper.design import Design
 from lowering.backends.gpu.hopper.rings import Meeting, Slots
 from lowering.backends.gpu.hopper.values import Values
-from lowering.backends.gpu.hopper.warpgroups import Copier, Multiplier
+from lowering.backends.gpu.hopper.warpgroups import Multiplier, Producer
 from lowering.backends.gpu.order import coordinates
 from lowering.backends.gpu.rules import ROW_BYTES, TILE_ROWS
 from lowering.devices import Gpu
 from lowering.ir.nodes import buffer_of
+from lowering.ir.op import Array
 from lowering.ir.types import Buffer
 
 plgpu: Any = mosaic_gpu  # the JAX against which types are checked has an earlier form of it
@@ -73,7 +73,7 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], device: Gpu) -> Seque
         def copy() -> None:
             if design.groups > 1:
                 plgpu.set_max_registers(_COPIER_REGISTERS, action="decrease")
-            Copier(design, slots, memory, known).start()
+            Producer(design, slots, memory, known).start()
 
         def multiply() -> None:
             if design.groups > 1:

@@ -19,9 +19,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from lowering.backends.evaluator import Array
 from lowering.backends.gpu.hopper.design import Cell, Design, Ring
 from lowering.backends.gpu.rules import TILE_ROWS
+from lowering.ir.op import Array
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,11 @@ from jax.experimental import pallas as pl
 
 from lowering import ops
 from lowering.backends.accelerator.arrays import Lengths
-from lowering.backends.evaluator import Array, rounded_alone
+from lowering.backends.evaluator import rounded_alone
 from lowering.backends.gpu.hopper.boxes import box_of
 from lowering.backends.gpu.hopper.functions import TABLE
 from lowering.ir.nodes import Node, buffer_of, constant
+from lowering.ir.op import Array
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, INDEX, Buffer, DType, Shape
 from lowering.ops.reductions import reduces_by

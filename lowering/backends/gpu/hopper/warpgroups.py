@@ -18,12 +18,12 @@ from jaxlib.mlir.dialects import llvm
 from lowering import ops
 from lowering.analysis.placement import Block, Step
 from lowering.backends.accelerator.kernel import unfused_products
-from lowering.backends.evaluator import Array
 from lowering.backends.gpu.hopper.design import Design, Product, Ring
 from lowering.backends.gpu.hopper.rings import Meeting, Slots
 from lowering.backends.gpu.hopper.values import ROWS, Values, squeezed
-from lowering.backends.gpu.hopper.waves import Sum, sum_of
+from lowering.backends.gpu.hopper.waves import Accumulation, sum_of
 from lowering.ir.nodes import Node, buffer_of
+from lowering.ir.op import Array
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, Buffer
 from lowering.ops import control
@@ -31,7 +31,7 @@ from lowering.ops.access import access_shape, adds
 from lowering.scoping import assigned
 
 plgpu: Any = mosaic_gpu  # the JAX against which types are checked has an earlier form of it
-Turns = list[Array]
+RingTurns = list[Array]
 """For each ring, how many slots a warpgroup has had."""
 READS_PLAINLY = jax.__version_info__ < (0, 12)
 """Whether the interpreter multiplies what threads read, in place of wgmma. Before JAX 0.12 it has too little of that.
@@ -50,21 +50,21 @@ class _Warpgroup(Values):
     def scope(self, known: Mapping[Node, Array]) -> AbstractContextManager[None]:
         return assigned(self, known=self.known.new_child({(node, ROWS): x for node, x in known.items()}))
 
-    def first_turns(self) -> Turns:
+    def first_turns(self) -> RingTurns:
         return [jnp.zeros((), np.int32) for _ in self.design.rings]
 
-    def next_turn(self, block: Block, turns: Turns) -> tuple[Slots, Array, Turns]:
+    def next_turn(self, block: Block, turns: RingTurns) -> tuple[Slots, Array, RingTurns]:
         ring = self.design.ring_of[block]
         position = self.design.rings.index(ring)
         return self.slots[ring], turns[position], [turn + 1 if k == position else turn for k, turn in enumerate(turns)]
 
 
-class Copier(_Warpgroup):
+class Producer(_Warpgroup):
     def start(self) -> None:
         for ring, turns in zip(self.design.rings, self.run(self.design.block, self.first_turns())):
             self.slots[ring].drain(turns)
 
-    def run(self, block: Block, turns: Turns) -> Turns:
+    def run(self, block: Block, turns: RingTurns) -> RingTurns:
         if block in self.design.cells:
             slots, turn, turns = self.next_turn(block, turns)
             cells = self.design.cells[block].items()
@@ -80,10 +80,10 @@ class Copier(_Warpgroup):
         with self.scope({self.design.group: jnp.full((), group, np.int32)}):
             return self.memory[buffer_of(load).home].at[self.window(load)]
 
-    def loop(self, step: Step, turns: Turns) -> Turns:
+    def loop(self, step: Step, turns: RingTurns) -> RingTurns:
         (body,) = step.blocks
 
-        def once(counter: Array, turns: Turns) -> Turns:
+        def once(counter: Array, turns: RingTurns) -> RingTurns:
             with self.scope({body.region.params[0]: counter}):
                 return self.run(body, turns)
 
@@ -102,7 +102,7 @@ class Multiplier(_Warpgroup):
             pl.when(self.value(design.group) == 1)(meeting.attend)
         self.run(design.block, self.first_turns())
 
-    def run(self, block: Block, turns: Turns) -> tuple[list[Array], Turns]:
+    def run(self, block: Block, turns: RingTurns) -> tuple[list[Array], RingTurns]:
         if block not in self.design.cells:
             return self.steps(block, turns)
         slots, turn, turns = self.next_turn(block, turns)
@@ -113,7 +113,7 @@ class Multiplier(_Warpgroup):
             self.cells |= {load: slots.cell(cell, slot, self.value(self.design.group)) for load, cell in cells.items()}
             return self.steps(block, turns)
 
-    def steps(self, block: Block, turns: Turns) -> tuple[list[Array], Turns]:
+    def steps(self, block: Block, turns: RingTurns) -> tuple[list[Array], RingTurns]:
         self.in_waves(block)
         last_loop = next((step for step in reversed(block.steps) if step.blocks), None)
         for step in block.steps:
@@ -150,10 +150,10 @@ class Multiplier(_Warpgroup):
                     if len(varying(node.shape)) == 2 or not varying(arg.shape):
                         self.value(arg, int(is_column))
 
-    def loop(self, step: Step, turns: Turns) -> tuple[list[Array], Turns]:
+    def loop(self, step: Step, turns: RingTurns) -> tuple[list[Array], RingTurns]:
         (body,) = step.blocks
 
-        def once(counter: Array, state: tuple[list[Array], Turns]) -> tuple[list[Array], Turns]:
+        def once(counter: Array, state: tuple[list[Array], RingTurns]) -> tuple[list[Array], RingTurns]:
             params = dict(zip(body.region.params, (counter, *state[0])))
             self.flags |= {param: x for param, x in params.items() if param.dtype is BOOL}
             with self.scope({param: x for param, x in params.items() if param.dtype is not BOOL}):
@@ -192,11 +192,13 @@ class Multiplier(_Warpgroup):
             return self.read(load).T if is_transposed else self.read(load)
         return self.cells[load].transpose((1, 0)) if is_transposed else self.cells[load]
 
-    def operands(self, own: Sum) -> tuple[Any, Any, Array | None]:
+    def operands(self, own: Accumulation) -> tuple[Any, Any, Array | None]:
         a, b = (self.operand(own.product, self.design.products[own.product], side) for side in (0, 1))
         return a, b, None if own.total is None else self.value(own.total)
 
-    def multiplied(self, operands: Sequence[Any], sums: Sequence[Sum], meeting: Meeting | None = None) -> list[Array]:
+    def multiplied(
+        self, operands: Sequence[Any], sums: Sequence[Accumulation], meeting: Meeting | None = None
+    ) -> list[Array]:
         """All are started, the meeting is attended, and all have ended when this returns."""
         if self.reads_plainly:
             if meeting:

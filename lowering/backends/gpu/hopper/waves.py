@@ -15,7 +15,7 @@ _THREADS, _MOST_REGISTERS = 128, 200
 
 
 @dataclass(frozen=True)
-class Sum:
+class Accumulation:
     """A product, and what the tensor cores add it to."""
 
     result: Node
@@ -27,16 +27,16 @@ class Sum:
         return (*self.product.args[:2], *([] if self.total is None else [self.total]))
 
 
-def sum_of(node: Node, uses: Mapping[Node, int]) -> Sum | None:
+def sum_of(node: Node, uses: Mapping[Node, int]) -> Accumulation | None:
     if isinstance(node.op, ops.Contract):
-        return Sum(node, node)
+        return Accumulation(node, node)
     for product, total in (node.args[::-1], node.args) if node.op is ops.ADD else ():
         if isinstance(product.op, ops.Contract) and uses[product] == 1 and total.shape == product.shape == node.shape:
-            return Sum(node, product, total)
+            return Accumulation(node, product, total)
     return None
 
 
-def waves_of(body: Block, uses: Mapping[Node, int]) -> list[list[Sum]]:
+def waves_of(body: Block, uses: Mapping[Node, int]) -> list[list[Accumulation]]:
     """A *wave* needs only the results of earlier ones. A body has none if it holds a loop, or lacks the room."""
     if any(step.blocks for step in body.steps):
         return []
@@ -52,7 +52,7 @@ def waves_of(body: Block, uses: Mapping[Node, int]) -> list[list[Sum]]:
     return waves if waves and _registers(body, waves[0]) <= _MOST_REGISTERS else []
 
 
-def _registers(body: Block, first: Sequence[Sum]) -> int:
+def _registers(body: Block, first: Sequence[Accumulation]) -> int:
     """Of a thread: what the loop carries, the first wave's results, and a block that waits for its own reduction."""
     fresh = [own.result for own in first if own.total is None]
     reduced = (step.node.args[0] for step in body.steps if isinstance(step.node.op, ops.Reduce))

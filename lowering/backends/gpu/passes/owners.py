@@ -41,7 +41,7 @@ _MOST_ENTRIES = 1 << 30
 
 
 @dataclass(frozen=True)
-class _Table:
+class _ScatterTable:
     """Its entries are the iterations of some loops, of which a sweep takes `granule` elements at a time."""
 
     levels: tuple[Level, ...]
@@ -100,7 +100,7 @@ class _Table:
         return is_cheap and is_spread and (buffer.initial is None or self.rows <= self.entries)
 
 
-def _tables(store: Node, levels: Sequence[Level]) -> Iterator[_Table]:
+def _tables(store: Node, levels: Sequence[Level]) -> Iterator[_ScatterTable]:
     """The ways to see a store's one scattered index as a table, from the longest granule down."""
     (index,), (valid, indices) = scattered(store), access(store)
     own = tuple(level for level in levels if not index.free.isdisjoint(level.params))
@@ -111,13 +111,13 @@ def _tables(store: Node, levels: Sequence[Level]) -> Iterator[_Table]:
         valid = build.const(True, valid.dtype)
     divisors = {constant(x.args[1]) for x in postorder([index]) if x.op is ops.FLOORDIV} - {None}
     for granule in sorted({1, *(x for x in divisors if x > 0 and constant(sweeps[0].length) % x == 0)}, reverse=True):
-        table = _Table(own, granule, index, valid, buffer_of(store).shape[indices.index(index)])
+        table = _ScatterTable(own, granule, index, valid, buffer_of(store).shape[indices.index(index)])
         is_sized = min(table.entries, table.rows) > 0 and table.entries + table.rows < _MOST_ENTRIES
         if is_sized and table.only_picks_the_row(store) and table.keys() is not None:
             yield table
 
 
-def _listed(statement: Node) -> Iterator[tuple[Node, _Table, tuple[Level, ...]]]:
+def _listed(statement: Node) -> Iterator[tuple[Node, _ScatterTable, tuple[Level, ...]]]:
     """Each such store with its table, and the other loops around it."""
     for store, nest in sums_of(statement):
         levels = [level for level in nest if level is not None and level.is_static and not level.is_serial]
@@ -137,7 +137,7 @@ class _Owners(Materialiser):
         self.scheduler, self.machine = scheduler, scheduler.machine
 
     def statement(self, statement: Node) -> None:
-        groups: dict[tuple[_Table, tuple[Level, ...]], list[Node]] = {}
+        groups: dict[tuple[_ScatterTable, tuple[Level, ...]], list[Node]] = {}
         for store, table, others in _listed(statement):
             site = Site.at("owners", "the table", store, table.entries)
             if self.scheduler.agrees(site, table.pays(store, others)):
@@ -149,7 +149,7 @@ class _Owners(Materialiser):
             with build.setting(source=stores[0].source):
                 self.fetch(table, others, stores)
 
-    def sorted(self, table: _Table) -> tuple[Buffer, Buffer]:
+    def sorted(self, table: _ScatterTable) -> tuple[Buffer, Buffer]:
         """The entries in the order of their rows, and the place among them at which each row starts."""
         keys, order = (self.temporary(name, I32, (table.entries,)) for name in ("rows", "order"))
         starts = self.temporary("starts", I32, (table.rows + 1,))
@@ -167,7 +167,7 @@ class _Owners(Materialiser):
         build.store(starts, [rows], count(other < build.along(build.cast(rows, I32), 0, 2)))
         return order, starts
 
-    def fetch(self, table: _Table, others: Sequence[Level], stores: Sequence[Node]) -> None:
+    def fetch(self, table: _ScatterTable, others: Sequence[Level], stores: Sequence[Node]) -> None:
         order, starts = self.sorted(table)
         # One row may take every entry. Its sum is in registers, where more digits cost no memory.
         is_long = table.entries > self.scheduler.blocking.longest_chain and not self.machine.rounds_products

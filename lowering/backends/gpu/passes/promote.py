@@ -56,7 +56,7 @@ def _is_cotangent(x: Node) -> bool:
     return any(isinstance(buffer, Unseen) and buffer.dtype.is_narrow for buffer in buffers([x]))
 
 
-class _Sources:
+class _Digits:
     """Follows the digits of a value back, through memory and loops too."""
 
     def __init__(self, program: Program) -> None:
@@ -136,7 +136,7 @@ def _narrow_outputs(program: Program) -> Iterator[Node]:
 
 
 def promote(program: Program) -> Program:
-    sources = _Sources(program)
+    sources = _Digits(program)
     promoter = _Promoter(_operands(program.body.roots, sources.must_widen))
     for store in _narrow_outputs(program):
         if (given := _operands(store.args[:1], sources.is_given)) != _operands(store.args[:1], sources.must_widen):

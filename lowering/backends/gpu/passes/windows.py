@@ -29,7 +29,7 @@ from lowering.rewriting.slicing import Slicer, gather
 
 
 @dataclass(frozen=True)
-class _Ragged:
+class _RaggedStore:
     """A store that takes `length` of `count` rows, from `first` on, along one of its axes."""
 
     store: Node
@@ -100,7 +100,7 @@ def _rows(store: Node, indices: Sequence[Node], length: Node) -> tuple[Node, int
     return next(((span.args[0], count) for count in counts), None)
 
 
-def _ragged(store: Node, nest: Sequence[Level | None]) -> _Ragged | None:
+def _ragged(store: Node, nest: Sequence[Level | None]) -> _RaggedStore | None:
     """A sweep over the group is taken in one piece."""
     levels = [level for level in nest if level is not None]
     params = {param for level in levels for param in level.params}
@@ -118,10 +118,10 @@ def _ragged(store: Node, nest: Sequence[Level | None]) -> _Ragged | None:
         return None
     ((axis, length),) = ragged
     rows = _rows(store, args[2:], length) if all(own.params[1] is access_shape(store)[axis] for own in sweeps) else None
-    return rows and _Ragged(store, kept, args, axis, rows[0], length, rows[1])
+    return rows and _RaggedStore(store, kept, args, axis, rows[0], length, rows[1])
 
 
-class _Windows(Rewriter):
+class _RowWindows(Rewriter):
     def __init__(self, top: Region) -> None:
         super().__init__()
         self.top = top
@@ -143,4 +143,4 @@ class _Windows(Rewriter):
 def add_in_windows(program: Program) -> Program:
     if not any(node.lengths for node in postorder(program.body.roots)):
         return program
-    return _Windows(program.body).program(program)
+    return _RowWindows(program.body).program(program)

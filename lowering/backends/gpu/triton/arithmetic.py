@@ -13,9 +13,9 @@ import numpy as np
 from lowering import ops
 from lowering.backends.accelerator.arrays import Arrays, collapsed
 from lowering.backends.gpu.resources import SHORTEST_SIDE
-from lowering.backends.gpu.triton.code import Code, Kind, Term
-from lowering.backends.gpu.triton.values import Value, elementwise, full, held
-from lowering.backends.tables import Rule, Table
+from lowering.backends.gpu.triton.code import Code, Expr, Kind
+from lowering.backends.gpu.triton.values import TritonValue, elementwise, full, held
+from lowering.backends.tables import EmitRule, RuleTable
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, F16, F32, F64, FROM_NUMPY, INDEX, DType
 from lowering.text.syntax import INFIX, PREFIX
@@ -23,11 +23,11 @@ from lowering.text.syntax import INFIX, PREFIX
 _COMBINERS = {ops.ADD: "_sum", ops.MUL: "_product", ops.MAXIMUM: "_maximum", ops.MINIMUM: "_minimum"}
 
 
-def _call(function: str, *args: Value, **how: Any) -> Value:
+def _call(function: str, *args: TritonValue, **how: Any) -> TritonValue:
     return elementwise(f"{function}({', '.join(['{}'] * len(args))})", *args, **how)
 
 
-def _in_words(x: Value) -> Value:
+def _in_words(x: TritonValue) -> TritonValue:
     """Triton moves and combines short integers well only as 32 bits."""
     return x.astype(np.int32) if x.dtype.kind in "biu" and x.dtype.itemsize < 4 else x
 
@@ -36,24 +36,24 @@ class Arithmetic(Arrays):
     def __init__(self, code: Code, approximates: bool, has_tf32: bool) -> None:
         self.code, self.approximates, self.has_tf32 = code, approximates, has_tf32
 
-    def constant(self, value: Any, dtype: DType, wide: bool = False) -> Value:
+    def constant(self, value: Any, dtype: DType, wide: bool = False) -> TritonValue:
         return full(self.code, (), value, np.int32 if dtype is INDEX and not wide else dtype.numpy)
 
-    def iota(self, shape: Sequence[int], axis: int) -> Value:
+    def iota(self, shape: Sequence[int], axis: int) -> TritonValue:
         lengths = tuple(n if k == axis else 1 for k, n in enumerate(shape))
         if shape[axis] == 1:
             return full(self.code, lengths, 0, np.int32)
-        return Value(
+        return TritonValue(
             self.code, self.code.term(Kind.NOTATION, f"tl.arange(0, {shape[axis]})"), np.dtype(np.int32), lengths
         )
 
-    def is_wide(self, x: Value) -> bool:
+    def is_wide(self, x: TritonValue) -> bool:
         return bool(x.dtype == np.int64)
 
-    def resized(self, index: Value, wide: bool) -> Value:
+    def resized(self, index: TritonValue, wide: bool) -> TritonValue:
         return index.astype(np.int64 if wide else np.int32)
 
-    def cast(self, x: Value, source: DType, target: DType, wide: bool = True) -> Value:
+    def cast(self, x: TritonValue, source: DType, target: DType, wide: bool = True) -> TritonValue:
         if source is target:
             return self.resized(x, wide) if target is INDEX else x
         if source.is_narrow_float or (target.is_narrow_float and (source, target) != (F64, F16)):
@@ -64,47 +64,47 @@ class Arithmetic(Arrays):
             x = self.saturated(x, target)
         return self.resized(x, wide) if target is INDEX else x.astype(target.numpy)
 
-    def saturated(self, x: Value, dtype: DType) -> Value:
+    def saturated(self, x: TritonValue, dtype: DType) -> TritonValue:
         least, greatest = (self.constant(limit, dtype, wide=True) for limit in dtype.limits)
         inside = self.where((x > least.number) & (x < greatest.number), x, full(self.code, (), 0, x.dtype))
         return self.where(
             x >= greatest.number, greatest, self.where(x <= least.number, least, inside.astype(dtype.numpy))
         )
 
-    def bitcast(self, x: Value, source: DType, target: DType) -> Value:
+    def bitcast(self, x: TritonValue, source: DType, target: DType) -> TritonValue:
         return x.astype(source.numpy).bits_as(target.numpy)
 
-    def where(self, condition: Value, a: Value, b: Value) -> Value:
+    def where(self, condition: TritonValue, a: TritonValue, b: TritonValue) -> TritonValue:
         assert a.dtype == b.dtype, f"a choice between {a.dtype} and {b.dtype}"
         return _call("tl.where", condition, a, b, literals=True)
 
-    def apply(self, op: ops.Op, dtype: DType, *args: Value) -> Value:
+    def apply(self, op: ops.Op, dtype: DType, *args: TritonValue) -> TritonValue:
         if dtype.is_narrow_float:
             found = self.apply(op, F32, *(x.astype(np.float32) for x in args))
             return found if found.dtype == bool else found.astype(dtype.numpy)
         return TABLE.rules(dtype)[op](self, *args)
 
-    def is_rough(self, *args: Value) -> bool:
+    def is_rough(self, *args: TritonValue) -> bool:
         """Whether an approximation will do, in a stage whose speed is the tensor cores'."""
         return self.approximates and args[0].dtype == np.float32 and any(varying(x.shape) for x in args)
 
-    def quotient(self, x: Value, y: Value) -> Value:
+    def quotient(self, x: TritonValue, y: TritonValue) -> TritonValue:
         if self.is_rough(x, y):
             return _call("_reciprocal", y) if x.number == 1 and not varying(x.shape) else x / y
         return _call("tl.div_rn", x, y, literals=True) if x.dtype == np.float32 else x / y
 
-    def sigmoid(self, x: Value) -> Value:
+    def sigmoid(self, x: TritonValue) -> TritonValue:
         one = full(self.code, (), 1, x.dtype)
         return self.quotient(one, one + _call("libdevice.exp", x * -1))
 
-    def divided(self, x: Value, y: Value, gives_rest: bool) -> Value:
+    def divided(self, x: TritonValue, y: TritonValue, gives_rest: bool) -> TritonValue:
         if x.dtype.kind == "i":
             return _call("_remainder" if gives_rest else "_quotient", x, y)
         zero, one = (full(self.code, (), number, x.dtype) for number in (0, 1))
         safe = self.where(y == 0, one, y)
         return x % safe if gives_rest else self.where(y == 0, zero, x // safe)
 
-    def shifted(self, x: Value, sign: str, count: Value) -> Value:
+    def shifted(self, x: TritonValue, sign: str, count: TritonValue) -> TritonValue:
         if count.number in range(bits := 8 * x.dtype.itemsize):
             return x.infix(sign, count)
         inside = (count >= 0) & (count < bits)
@@ -112,22 +112,22 @@ class Arithmetic(Arrays):
         keeps_sign = sign == ">>" and x.dtype.kind == "i"
         return moved if keeps_sign else self.where(inside, moved, full(self.code, (), 0, x.dtype))
 
-    def view(self, x: Value, dims: Sequence[int | None]) -> Value:
+    def view(self, x: TritonValue, dims: Sequence[int | None]) -> TritonValue:
         shape, axes = tuple(1 if k is None else x.shape[k] for k in dims), varying(x.shape)
         order = [axes.index(k) for k in dims if k in axes]
         if order == sorted(order):
             return dataclasses.replace(x, shape=shape)
         return x.alone("tl.trans({})" if len(order) == 2 else f"tl.permute({{}}, {order})", shape=shape)
 
-    def broadcast(self, x: Value, shape: Sequence[int]) -> Value:
+    def broadcast(self, x: TritonValue, shape: Sequence[int]) -> TritonValue:
         return x.stretched(shape)
 
-    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
+    def reshape(self, x: TritonValue, shape: Sequence[int]) -> TritonValue:
         if held(shape) == held(x.shape):
             return dataclasses.replace(x, shape=tuple(shape))
         return x.alone(f"tl.reshape({{}}, {held(shape)})", shape=shape)
 
-    def pick(self, x: Value, axis: int, position: Value) -> Value:
+    def pick(self, x: TritonValue, axis: int, position: TritonValue) -> TritonValue:
         if not x.shape or x.shape[axis] == 1:
             return x
         is_float = x.dtype.kind not in "biu"
@@ -137,22 +137,22 @@ class Arithmetic(Arrays):
         found = self.total(terms, ops.ADD, axis, FROM_NUMPY[words.dtype])
         return found > 0 if x.dtype == bool else found.astype(bits.dtype).bits_as(x.dtype)
 
-    def gather(self, x: Value, positions: Value) -> Value:
+    def gather(self, x: TritonValue, positions: TritonValue) -> TritonValue:
         """The elements at these positions of `x` when it is flattened. One out of range gives any element."""
         size = math.prod(x.shape)
         if size == 1 or not varying(positions.shape):
             return self.scalar(self.pick(self.reshape(x, [size]), 0, self.scalar(positions)))
         source, flat = self.reshape(_in_words(x), [size]), self.reshape(positions, [math.prod(positions.shape)])
         term = self.code.term(Kind.STATED, "tl.gather({}, {}, 0)", [source.term, (flat & size - 1).term])
-        found = self.reshape(Value(self.code, term, source.dtype, flat.shape), positions.shape)
+        found = self.reshape(TritonValue(self.code, term, source.dtype, flat.shape), positions.shape)
         return found > 0 if x.dtype == bool else found.astype(x.dtype)
 
-    def total(self, x: Value, combine: ops.Function, axis: int, dtype: DType) -> Value:
+    def total(self, x: TritonValue, combine: ops.Function, axis: int, dtype: DType) -> TritonValue:
         wide, dim = x.astype(np.float32) if dtype.is_narrow_float else _in_words(x), varying(x.shape).index(axis)
         call = f"tl.sum({{}}, {dim})" if combine is ops.ADD else f"tl.reduce({{}}, {dim}, {_COMBINERS[combine]})"
         return wide.alone(call, shape=collapsed(x.shape, [axis])).astype(x.dtype)
 
-    def cumulate(self, x: Value, combine: ops.Function, axis: int, reverse: bool, dtype: DType) -> Value:
+    def cumulate(self, x: TritonValue, combine: ops.Function, axis: int, reverse: bool, dtype: DType) -> TritonValue:
         if x.shape[axis] == 1:
             return x
         dim = varying(x.shape).index(axis)
@@ -162,7 +162,7 @@ class Arithmetic(Arrays):
             scan = flip.format(scan.format(flip))
         return _in_words(x).alone(scan).astype(x.dtype)
 
-    def deep_enough(self, x: Value, axis: int) -> Value:
+    def deep_enough(self, x: TritonValue, axis: int) -> TritonValue:
         """A matrix with zeros among the terms of a sum that is too short for the tensor cores."""
         if x.shape[axis] >= SHORTEST_SIDE:
             return x
@@ -172,17 +172,17 @@ class Arithmetic(Arrays):
             return self.deep_enough(self.reshape(pairs, (rows, 2 * columns)), 1)
         return self.deep_enough(self.reshape(self.view(pairs, (0, 2, 1)), (2 * rows, columns)), 0)
 
-    def dot(self, a: Value, b: Value, axes: tuple[int, int], operands: DType, exact: bool) -> Value:
+    def dot(self, a: TritonValue, b: TritonValue, axes: tuple[int, int], operands: DType, exact: bool) -> TritonValue:
         is_tf32 = operands is F32 and self.has_tf32 and not exact
         a, b = (_call("_tf32", x) if is_tf32 else x.astype(operands.numpy) for x in (a, b))
         a, b = map(self.deep_enough, (a, b), axes)
         a, b = self.view(a, (1 - axes[0], axes[0])), self.view(b, (axes[1], 1 - axes[1]))
         precision = f', input_precision="{"tf32" if is_tf32 else "ieee"}"' * (operands is F32)
         term = self.code.term(Kind.STATED, f"tl.dot({{}}, {{}}{precision})", [a.term, b.term])
-        return Value(self.code, term, np.dtype(np.float32), (a.shape[0], b.shape[1]))
+        return TritonValue(self.code, term, np.dtype(np.float32), (a.shape[0], b.shape[1]))
 
     def variables(self, like: Any) -> Any:
-        return jax.tree.map(lambda x: Value(self.code, Term(Kind.VARIABLE), x.dtype, x.shape), like)
+        return jax.tree.map(lambda x: TritonValue(self.code, Expr(Kind.VARIABLE), x.dtype, x.shape), like)
 
     def assign(self, variables: Any, values: Any) -> None:
         pairs = list(zip(jax.tree.leaves(variables), jax.tree.leaves(values), strict=True))
@@ -195,13 +195,13 @@ class Arithmetic(Arrays):
             self.code.statement(f"{fields} = {fields}", *(own for own, _ in group), *(x for _, x in group))
 
     def carry(self, variables: Any, values: Any) -> None:
-        def anew(own: Value, x: Value) -> Value:
+        def anew(own: TritonValue, x: TritonValue) -> TritonValue:
             return _call("_anew", x) if x.term.kind is Kind.VARIABLE and x.term is not own.term else x
 
         self.assign(variables, list(map(anew, jax.tree.leaves(variables), jax.tree.leaves(values))))
 
-    def repeat(self, begin: Any, end: Any, body: Callable[[Value, Any], Any], initial: Any) -> Any:
-        ends = [(x if isinstance(x, Value) else self.number(x)).within((), as_literal=True) for x in (begin, end)]
+    def repeat(self, begin: Any, end: Any, body: Callable[[TritonValue, Any], Any], initial: Any) -> Any:
+        ends = [(x if isinstance(x, TritonValue) else self.number(x)).within((), as_literal=True) for x in (begin, end)]
         carried, counter = self.variables(initial), self.variables(self.number(0))
         self.assign(carried, initial)
         with self.code.under("for {} in range({}, {}):", counter.term, *ends):
@@ -209,14 +209,14 @@ class Arithmetic(Arrays):
         counter.term.name = counter.term.name or "i"
         return carried
 
-    def repeat_while(self, test: Callable[[Any], Value], body: Callable[[Any], Any], initial: Any) -> Any:
+    def repeat_while(self, test: Callable[[Any], TritonValue], body: Callable[[Any], Any], initial: Any) -> Any:
         carried = self.variables(initial)
         self.assign(carried, initial)
         with self.code.under("while {}:", test(carried).term):
             self.carry(carried, body(carried))
         return carried
 
-    def branch(self, condition: Value, taken: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    def branch(self, condition: TritonValue, taken: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         with self.code.under("if {}:", condition.term):
             values = taken()
             results = self.variables(values)
@@ -226,9 +226,9 @@ class Arithmetic(Arrays):
         return results
 
 
-def _mentions(term: Term, variables: set[Term]) -> bool:
+def _mentions(term: Expr, variables: set[Expr]) -> bool:
     """Whether its text may hold one of them. A term that has a name is computed before."""
-    pending, seen = [term], set[Term]()
+    pending, seen = [term], set[Expr]()
     while pending:
         own = pending.pop()
         if own in variables:
@@ -239,26 +239,26 @@ def _mentions(term: Term, variables: set[Term]) -> bool:
     return False
 
 
-def _infix(op: ops.Op) -> Rule:
+def _infix(op: ops.Op) -> EmitRule:
     return lambda _, a, b: a.infix(INFIX[op][0], b)
 
 
-def _builtin(template: str) -> Rule:
+def _builtin(template: str) -> EmitRule:
     return lambda _, *args: elementwise(f"tl.{template}", *args, literals=True)
 
 
-def _libdevice(name: str) -> Rule:
+def _libdevice(name: str) -> EmitRule:
     """Triton's own `exp`, `sqrt` and `/` are the hardware's approximations."""
     return lambda _, *args: _call(f"libdevice.{name}", *args)
 
 
-def _or_rough(exact: Rule, rough: str) -> Rule:
+def _or_rough(exact: EmitRule, rough: str) -> EmitRule:
     """The approximations of `library.py` are within 1e-5, and flush denormal results."""
     return lambda own, x: _call(rough, x) if own.is_rough(x) else exact(own, x)
 
 
-_OF_NUMBERS: dict[ops.Op, Rule] = {op: _infix(op) for op in (ops.ADD, ops.SUB, ops.MUL, ops.LT, ops.LE, ops.EQ)}
-TABLE = Table(
+_OF_NUMBERS: dict[ops.Op, EmitRule] = {op: _infix(op) for op in (ops.ADD, ops.SUB, ops.MUL, ops.LT, ops.LE, ops.EQ)}
+TABLE = RuleTable(
     of_floats={
         **_OF_NUMBERS,
         **{op: _libdevice(op.name) for op in (ops.EXPM1, ops.LOG, ops.LOG2, ops.LOG1P, ops.SIN, ops.COS, ops.ERF)},

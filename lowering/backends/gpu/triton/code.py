@@ -1,6 +1,6 @@
 """A Python function while it is being written: expressions, statements, and the text that they come to.
 
-Whoever writes it makes one `Term` for each operation. Those that nothing uses are left out of the text, and a short one
+Whoever writes it makes one `Expr` for each operation. Those that nothing uses are left out of the text, and a short one
 with a single use is nested there, so the text reads as a person would have written it.
 """
 
@@ -33,25 +33,25 @@ class Kind(Enum):
 
 
 @dataclass(eq=False)
-class Term:
+class Expr:
     kind: Kind
     template: str = ""
     """With a field for each operand. `{:7}` puts brackets round one that binds less tightly than precedence 7."""
-    operands: tuple[Term, ...] = ()
+    operands: tuple[Expr, ...] = ()
     precedence: int = ATOM
     name: str = ""
 
 
 @dataclass(eq=False)
-class _Statement:
+class _Line:
     template: str
-    operands: tuple[Term, ...]
-    body: _Block | None = None
+    operands: tuple[Expr, ...]
+    body: _Suite | None = None
 
 
 @dataclass(eq=False)
-class _Block:
-    lines: list[Term | _Statement] = field(default_factory=list)
+class _Suite:
+    lines: list[Expr | _Line] = field(default_factory=list)
 
 
 class _Text(NamedTuple):
@@ -64,42 +64,42 @@ class _Text(NamedTuple):
 
 class Code:
     def __init__(self) -> None:
-        self.block = self.top = _Block()
+        self.block = self.top = _Suite()
 
-    def term(self, kind: Kind, template: str, operands: Iterable[Term] = (), precedence: int = ATOM) -> Term:
-        made = Term(kind, template, tuple(operands), precedence)
+    def term(self, kind: Kind, template: str, operands: Iterable[Expr] = (), precedence: int = ATOM) -> Expr:
+        made = Expr(kind, template, tuple(operands), precedence)
         if kind is not Kind.NOTATION:
             self.block.lines.append(made)
         return made
 
-    def statement(self, template: str, *operands: Term) -> None:
-        self.block.lines.append(_Statement(template, operands))
+    def statement(self, template: str, *operands: Expr) -> None:
+        self.block.lines.append(_Line(template, operands))
 
     @contextmanager
-    def under(self, template: str, *operands: Term) -> Iterator[None]:
+    def under(self, template: str, *operands: Expr) -> Iterator[None]:
         """What is written inside is the body of that statement."""
-        outer, self.block = self.block, _Block()
-        outer.lines.append(_Statement(template, operands, self.block))
+        outer, self.block = self.block, _Suite()
+        outer.lines.append(_Line(template, operands, self.block))
         yield
         self.block = outer
 
-    def function(self, name: str, parameters: Iterable[Term]) -> str:
-        layout = _Layout(self.top, name)
+    def function(self, name: str, parameters: Iterable[Expr]) -> str:
+        layout = _Listing(self.top, name)
         head = f"def {name}({', '.join(layout.text(own).text for own in parameters)}):"
         return "\n".join([head, *layout.lines(self.top), ""])
 
 
-class _Layout:
-    def __init__(self, top: _Block, name: str) -> None:
-        self.uses: Counter[Term] = Counter()
+class _Listing:
+    def __init__(self, top: _Suite, name: str) -> None:
+        self.uses: Counter[Expr] = Counter()
         self.count(top)
-        self.texts: dict[Term, _Text] = {}
+        self.texts: dict[Expr, _Text] = {}
         self.taken, self.tried = {*_RESERVED, name}, Counter[str]()
 
-    def count(self, block: _Block) -> None:
+    def count(self, block: _Suite) -> None:
         own = set(block.lines)
 
-        def use(terms: Iterable[Term]) -> None:
+        def use(terms: Iterable[Expr]) -> None:
             for term in terms:
                 if term.kind is Kind.NOTATION:
                     use(term.operands)
@@ -107,12 +107,12 @@ class _Layout:
                     self.uses[term] += 1 if term in own else 2
 
         for line in reversed(block.lines):
-            if isinstance(line, _Statement) and line.body is not None:
+            if isinstance(line, _Line) and line.body is not None:
                 self.count(line.body)
-            if isinstance(line, _Statement) or self.uses[line]:
+            if isinstance(line, _Line) or self.uses[line]:
                 use(line.operands)
 
-    def named(self, term: Term) -> _Text:
+    def named(self, term: Expr) -> _Text:
         """No name is used twice, since Triton would take it for a variable that a loop carries."""
         stem = re.sub(r"[^0-9A-Za-z]+", "_", term.name).lstrip("_0123456789")
         name = stem
@@ -123,18 +123,18 @@ class _Layout:
         self.texts[term] = _Text(name)
         return self.texts[term]
 
-    def spelled(self, line: Term | _Statement) -> str:
+    def spelled(self, line: Expr | _Line) -> str:
         return line.template.format(*map(self.text, line.operands))
 
-    def text(self, term: Term) -> _Text:
+    def text(self, term: Expr) -> _Text:
         if term.kind is Kind.NOTATION:
             return _Text(self.spelled(term), term.precedence)
         return self.texts.get(term) or self.named(term)
 
-    def lines(self, block: _Block) -> list[str]:
+    def lines(self, block: _Suite) -> list[str]:
         out: list[str] = []
         for line in block.lines:
-            if isinstance(line, _Statement):
+            if isinstance(line, _Line):
                 out += [self.spelled(line), *(self.lines(line.body) if line.body else ())]
             elif self.uses[line]:
                 text = self.spelled(line)

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
-from lowering.backends.gpu.triton.source import IMPORTS, Source
+from lowering.backends.gpu.triton.source import IMPORTS, TritonSource
 from lowering.cache import remembered
 from lowering.errors import Unavailable
 
@@ -98,7 +98,7 @@ def _by_worker(text: str, request: str, name: str) -> bytes:
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(source: Source, processor: Processor) -> Binary:
+def _compiled(source: TritonSource, processor: Processor) -> Binary:
     launch = {"name": source.name, "dtypes": source.dtypes, "warps": source.warps, "stages": source.stages}
     machine = {"architecture": processor.architecture, "room": processor.shared_memory, "alignment": ALIGNMENT}
     text, request = f"{IMPORTS}\n\n{source.text}", json.dumps(launch | machine)
@@ -106,7 +106,7 @@ def _compiled(source: Source, processor: Processor) -> Binary:
     return Binary(**json.loads(remembered(key, functools.partial(_by_worker, text, request, source.name))))
 
 
-def compiled(sources: Sequence[Source], processor: Processor) -> list[Binary]:
+def compiled(sources: Sequence[TritonSource], processor: Processor) -> list[Binary]:
     import joblib
 
     if sources and (reason := why_missing()):

@@ -20,44 +20,43 @@ from typing import Any
 import numpy as np
 
 from lowering import ops
-from lowering.backends.gpu.triton.source import GREATEST, LEAST_NORMAL, Source
-from lowering.ir.types import FROM_NUMPY
+from lowering.backends.gpu.triton.source import GREATEST, LEAST_NORMAL, TritonSource
+from lowering.ir.types import FROM_NUMPY, NumpyArray
 
-Numbers = np.ndarray[Any, Any]
 _TF32 = np.uint32(0xFFFFE000)
 
 
-class Fault(RuntimeError):
+class DeviceFault(RuntimeError):
     """What a GPU, or Triton, would not have survived."""
 
 
 def _require(condition: Any, message: str) -> None:
     if not condition:
-        raise Fault(message)
+        raise DeviceFault(message)
 
 
-def _operands(*values: Any) -> list[Numbers]:
+def _operands(*values: Any) -> list[NumpyArray]:
     """Of one type and one rank. A literal takes the type of the tensors beside it, or else has 32 bits."""
-    tensors = [x.data for x in values if isinstance(x, Tensor)]
+    tensors = [x.data for x in values if isinstance(x, TritonTensor)]
     dtype = tensors[0].dtype if tensors else np.dtype(np.float32 if isinstance(values[0], float) else np.int32)
     _require(all(x.dtype == dtype for x in tensors), "the types of operands differ")
     if dtype == np.float32:
         sizes = (abs(x) for x in values if isinstance(x, float) and x and math.isfinite(x))
         _require(all(LEAST_NORMAL <= x <= GREATEST for x in sizes), "a literal beside an f32 would be an f64")
     _require(len({x.ndim for x in tensors} - {0}) < 2, "the ranks of operands differ")
-    return [x.data if isinstance(x, Tensor) else np.asarray(x, dtype) for x in values]
+    return [x.data if isinstance(x, TritonTensor) else np.asarray(x, dtype) for x in values]
 
 
-def _lifted(function: Callable[..., Any]) -> Callable[..., Tensor]:
-    return lambda *values: Tensor(function(*_operands(*values)))
+def _lifted(function: Callable[..., Any]) -> Callable[..., TritonTensor]:
+    return lambda *values: TritonTensor(function(*_operands(*values)))
 
 
-def _truncated(a: Numbers, b: Numbers) -> Numbers:
+def _truncated(a: NumpyArray, b: NumpyArray) -> NumpyArray:
     _require(b.all(), "an integer is divided by zero")
     return (a - np.fmod(a, b)) // b
 
 
-def _rough_quotient(a: Numbers, b: Numbers) -> Numbers:
+def _rough_quotient(a: NumpyArray, b: NumpyArray) -> NumpyArray:
     """For f32, NVIDIA's `div.full` multiplies by a rounded reciprocal."""
     if a.dtype != np.float32:
         return a / b
@@ -65,30 +64,30 @@ def _rough_quotient(a: Numbers, b: Numbers) -> Numbers:
     return np.ldexp(a.astype(np.float64) * (np.float32(1) / fraction), -exponent).astype(np.float32)
 
 
-def _shifted(shift: Any, a: Numbers, count: Numbers) -> Numbers:
+def _shifted(shift: Any, a: NumpyArray, count: NumpyArray) -> NumpyArray:
     _require(((count >= 0) & (count < 8 * a.dtype.itemsize)).all(), "a shift passes the width of its type")
     return shift(a, count)
 
 
-def _both_ways(function: Callable[..., Any]) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+def _both_ways(function: Callable[..., Any]) -> tuple[Callable[..., TritonTensor], Callable[..., TritonTensor]]:
     return _lifted(function), _lifted(lambda a, b: function(b, a))
 
 
-class Tensor:
+class TritonTensor:
     __slots__ = ("data",)
 
     def __init__(self, data: Any) -> None:
-        self.data: Numbers = np.asarray(data)
+        self.data: NumpyArray = np.asarray(data)
 
     def __bool__(self) -> bool:
         _require(self.data.dtype == bool and not self.data.ndim, "a condition is no scalar boolean")
         return bool(self.data)
 
-    def __getitem__(self, key: Any) -> Tensor:
-        return Tensor(self.data[key])
+    def __getitem__(self, key: Any) -> TritonTensor:
+        return TritonTensor(self.data[key])
 
-    def to(self, dtype: np.dtype[Any], bitcast: bool = False) -> Tensor:
-        return Tensor(self.data.view(dtype) if bitcast else self.data.astype(dtype))
+    def to(self, dtype: np.dtype[Any], bitcast: bool = False) -> TritonTensor:
+        return TritonTensor(self.data.view(dtype) if bitcast else self.data.astype(dtype))
 
     __add__, __radd__ = _both_ways(np.add)
     __sub__, __rsub__ = _both_ways(np.subtract)
@@ -110,13 +109,13 @@ class Tensor:
 @dataclass(frozen=True)
 class _Pointers:
     name: str
-    memory: Numbers
-    offsets: Numbers
+    memory: NumpyArray
+    offsets: NumpyArray
 
-    def __add__(self, offsets: Tensor) -> _Pointers:
+    def __add__(self, offsets: TritonTensor) -> _Pointers:
         return _Pointers(self.name, self.memory, self.offsets + offsets.data)
 
-    def live(self, mask: Tensor | None) -> tuple[Any, Numbers]:
+    def live(self, mask: TritonTensor | None) -> tuple[Any, NumpyArray]:
         """Which elements are accessed, and their offsets."""
         chosen = ... if mask is None else np.broadcast_to(mask.data, self.offsets.shape)
         offsets = self.offsets[chosen]
@@ -127,107 +126,107 @@ class _Pointers:
         return chosen, offsets
 
 
-def _load(pointers: _Pointers, mask: Tensor | None = None, other: int = 0) -> Tensor:
+def _load(pointers: _Pointers, mask: TritonTensor | None = None, other: int = 0) -> TritonTensor:
     (chosen, offsets), found = pointers.live(mask), np.full(pointers.offsets.shape, other, pointers.memory.dtype)
     found[chosen] = pointers.memory[offsets]
-    return Tensor(found)
+    return TritonTensor(found)
 
 
-def _store(pointers: _Pointers, value: Tensor, mask: Tensor | None = None) -> None:
+def _store(pointers: _Pointers, value: TritonTensor, mask: TritonTensor | None = None) -> None:
     _require(value.data.dtype == pointers.memory.dtype, f"a store to '{pointers.name}' has another type")
     chosen, offsets = pointers.live(mask)
     pointers.memory[offsets] = np.broadcast_to(value.data, pointers.offsets.shape)[chosen]
 
 
-def _where(condition: Tensor, a: Any, b: Any) -> Tensor:
-    return Tensor(np.where(condition.data, *_operands(a, b)))
+def _where(condition: TritonTensor, a: Any, b: Any) -> TritonTensor:
+    return TritonTensor(np.where(condition.data, *_operands(a, b)))
 
 
-def _extreme(keeping: Any, dropping: Any) -> Callable[..., Tensor]:
+def _extreme(keeping: Any, dropping: Any) -> Callable[..., TritonTensor]:
     return lambda a, b, keeps_nan=False: _lifted(keeping if keeps_nan else dropping)(a, b)
 
 
-def _reduce(x: Tensor, axis: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+def _reduce(x: TritonTensor, axis: int, combine: Callable[[TritonTensor, TritonTensor], TritonTensor]) -> TritonTensor:
     rest = np.moveaxis(x.data, axis, 0)
     while len(rest) > 1:
-        rest = combine(Tensor(rest[0::2]), Tensor(rest[1::2])).data
-    return Tensor(rest[0])
+        rest = combine(TritonTensor(rest[0::2]), TritonTensor(rest[1::2])).data
+    return TritonTensor(rest[0])
 
 
-def _scan(x: Tensor, axis: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+def _scan(x: TritonTensor, axis: int, combine: Callable[[TritonTensor, TritonTensor], TritonTensor]) -> TritonTensor:
     found = x.data.copy()
     line = np.moveaxis(found, axis, 0)
     for distance in (1 << level for level in range(len(line).bit_length() - 1)):
-        line[distance:] = combine(Tensor(line[:-distance]), Tensor(line[distance:])).data
-    return Tensor(found)
+        line[distance:] = combine(TritonTensor(line[:-distance]), TritonTensor(line[distance:])).data
+    return TritonTensor(found)
 
 
-def _gather(x: Tensor, positions: Tensor, axis: int) -> Tensor:
+def _gather(x: TritonTensor, positions: TritonTensor, axis: int) -> TritonTensor:
     _require(0 <= positions.data.min() <= positions.data.max() < x.data.shape[axis], "a gather leaves its operand")
-    return Tensor(np.take_along_axis(x.data, positions.data, axis))
+    return TritonTensor(np.take_along_axis(x.data, positions.data, axis))
 
 
-def _dot(a: Tensor, b: Tensor, input_precision: str = "tf32") -> Tensor:
+def _dot(a: TritonTensor, b: TritonTensor, input_precision: str = "tf32") -> TritonTensor:
     sides = _operands(a, b)
     if sides[0].dtype == np.float32 and input_precision == "tf32":
         sides = [(x.view(np.uint32) & _TF32).view(np.float32) for x in sides]
-    return Tensor(np.matmul(*(x.astype(np.float32) for x in sides)))
+    return TritonTensor(np.matmul(*(x.astype(np.float32) for x in sides)))
 
 
-def _in_f64(function: Callable[..., Any]) -> Callable[..., Tensor]:
+def _in_f64(function: Callable[..., Any]) -> Callable[..., TritonTensor]:
     return _lifted(lambda *args: np.asarray(function(*(x.astype(np.float64) for x in args))).astype(args[0].dtype))
 
 
-def _flushed(x: Numbers) -> Numbers:
+def _flushed(x: NumpyArray) -> NumpyArray:
     return np.where(np.abs(x) < LEAST_NORMAL, x * np.float32(0), x)
 
 
-def _to_tf32(x: Numbers) -> Numbers:
+def _to_tf32(x: NumpyArray) -> NumpyArray:
     """Ties go away from zero."""
     return np.where(np.isnan(x), x, ((x.view(np.uint32) + np.uint32(0x1000)) & _TF32).view(np.float32))
 
 
-_INSTRUCTIONS: dict[str, Callable[[Numbers], Numbers]] = {
+_INSTRUCTIONS: dict[str, Callable[[NumpyArray], NumpyArray]] = {
     "cvt.rna.tf32.f32": _to_tf32,
     "ex2.approx.ftz.f32": lambda x: _flushed(np.exp2(x)),
     "rcp.approx.ftz.f32": lambda x: _flushed(np.reciprocal(_flushed(x))),
 }
 
 
-def _instruction(text: str, constraints: str, operands: Sequence[Tensor], *_: Any) -> Tensor:
-    return Tensor(_INSTRUCTIONS[text.split()[0]](operands[0].data))
+def _instruction(text: str, constraints: str, operands: Sequence[TritonTensor], *_: Any) -> TritonTensor:
+    return TritonTensor(_INSTRUCTIONS[text.split()[0]](operands[0].data))
 
 
-def _range(begin: Any, end: Any) -> Iterator[Tensor]:
-    return (Tensor(np.int32(k)) for k in range(*map(int, _operands(begin, end))))
+def _range(begin: Any, end: Any) -> Iterator[TritonTensor]:
+    return (TritonTensor(np.int32(k)) for k in range(*map(int, _operands(begin, end))))
 
 
 _LANGUAGE: dict[str, Any] = {
     **{"int1" if dtype.kind == "b" else dtype.name: dtype for dtype in FROM_NUMPY},
     "PropagateNan": SimpleNamespace(ALL=True),
     "abs": _lifted(np.abs),
-    "arange": lambda begin, end: Tensor(np.arange(begin, end, dtype=np.int32)),
+    "arange": lambda begin, end: TritonTensor(np.arange(begin, end, dtype=np.int32)),
     "associative_scan": _scan,
-    "broadcast_to": lambda x, shape: Tensor(np.broadcast_to(x.data, shape)),
+    "broadcast_to": lambda x, shape: TritonTensor(np.broadcast_to(x.data, shape)),
     "debug_barrier": lambda: None,
     "div_rn": _lifted(np.divide),
     "dot": _dot,
-    "flip": lambda x, axis: Tensor(np.flip(x.data, axis)),
+    "flip": lambda x, axis: TritonTensor(np.flip(x.data, axis)),
     "fma": _in_f64(lambda a, b, c: a * b + c),
-    "full": lambda shape, number, dtype: Tensor(np.full(shape, number, dtype)),
+    "full": lambda shape, number, dtype: TritonTensor(np.full(shape, number, dtype)),
     "gather": _gather,
     "inline_asm_elementwise": _instruction,
     "join": _lifted(lambda a, b: np.stack([a, b], -1)),
     "load": _load,
     "maximum": _extreme(np.maximum, np.fmax),
     "minimum": _extreme(np.minimum, np.fmin),
-    "permute": lambda x, order: Tensor(x.data.transpose(order)),
+    "permute": lambda x, order: TritonTensor(x.data.transpose(order)),
     "reduce": _reduce,
-    "reshape": lambda x, shape: Tensor(x.data.reshape(shape)),
+    "reshape": lambda x, shape: TritonTensor(x.data.reshape(shape)),
     "sqrt_rn": _lifted(np.sqrt),
     "store": _store,
-    "sum": lambda x, axis: _reduce(x, axis, Tensor.__add__),
-    "trans": lambda x: Tensor(x.data.T),
+    "sum": lambda x, axis: _reduce(x, axis, TritonTensor.__add__),
+    "trans": lambda x: TritonTensor(x.data.T),
     "where": _where,
 }
 _LIBDEVICE = SimpleNamespace(
@@ -238,7 +237,7 @@ _LIBDEVICE = SimpleNamespace(
 """A function that has an op's name has its meaning."""
 
 
-def interpret(source: Source, buffers: Sequence[Numbers]) -> None:
+def interpret(source: TritonSource, buffers: Sequence[NumpyArray]) -> None:
     """On a vector for each parameter, in place."""
     tl = SimpleNamespace(**_LANGUAGE)
     scope = {"triton": SimpleNamespace(jit=lambda f: f), "tl": tl, "libdevice": _LIBDEVICE, "range": _range}

@@ -11,20 +11,20 @@ import jax
 import numpy as np
 
 from lowering.backends.accelerator.stages import Launch
-from lowering.backends.evaluator import Array
 from lowering.backends.gpu import rules
 from lowering.backends.gpu.triton import launchers
 from lowering.backends.gpu.triton.compiler import Binary, Processor, compiled
 from lowering.backends.gpu.triton.interpreter import interpret
 from lowering.backends.gpu.triton.memory import stored_as
-from lowering.backends.gpu.triton.source import Source
+from lowering.backends.gpu.triton.source import TritonSource
+from lowering.ir.op import Array
 from lowering.ir.types import BOOL, Buffer
 
 _UNWRITTEN = 0xFF
 """Each byte of a result before the interpreter runs, which is NaN in every float."""
 
 
-def binaries(sources: Sequence[Source], processor: Processor) -> list[Binary]:
+def binaries(sources: Sequence[TritonSource], processor: Processor) -> list[Binary]:
     """Raises `Unavailable` for a kernel that Triton rejects, or that the GPU could not start."""
     found = compiled(sources, processor)
     for binary in found:
@@ -37,10 +37,10 @@ def _aliases(launch: Launch) -> tuple[tuple[int, int], ...]:
 
 
 def on_a_gpu(
-    launch: Launch, source: Source, binary: Binary, processor: Processor, contents: Mapping[Buffer, Array]
+    launch: Launch, source: TritonSource, binary: Binary, processor: Processor, contents: Mapping[Buffer, Array]
 ) -> Sequence[Array]:
     results = tuple(jax.ShapeDtypeStruct(buffer.shape, buffer.dtype.numpy) for buffer in launch.written)
-    call = launchers.Call(binary, source.programs, results, _aliases(launch))
+    call = launchers.KernelCall(binary, source.programs, results, _aliases(launch))
     return launchers.launch(call, processor, [contents[buffer] for buffer in launch.needed])
 
 
@@ -52,7 +52,7 @@ def _thread() -> ThreadPoolExecutor:
     return thread
 
 
-def interpreted(launch: Launch, source: Source, contents: Mapping[Buffer, Array]) -> Sequence[Array]:
+def interpreted(launch: Launch, source: TritonSource, contents: Mapping[Buffer, Array]) -> Sequence[Array]:
     """Buffers reach the host as bytes, since a callback would narrow 64-bit types outside JAX's x64 mode."""
     thread = _thread()
 

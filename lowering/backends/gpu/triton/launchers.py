@@ -21,7 +21,7 @@ import numpy as np
 from lowering.backends.accelerator.stages import in_a_thread, present
 from lowering.backends.gpu import rules
 from lowering.backends.gpu.triton.compiler import ALIGNMENT, Binary, Processor, compiled
-from lowering.backends.gpu.triton.source import Source
+from lowering.backends.gpu.triton.source import TritonSource
 from lowering.errors import IntentError, Unavailable
 from lowering.jax_internals import Primitive, ShapedArray, mlir
 
@@ -31,7 +31,7 @@ _AMD_WAVE = 64
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     """The kernel takes pointers to the operands, and then to the results."""
 
     binary: Binary
@@ -45,7 +45,7 @@ Launcher = Callable[..., Sequence[Any]]
 """A rule for lowering: `(context, call, *operands)`."""
 
 
-def by_executor(context: Any, call: Call, *operands: Any) -> Sequence[Any]:
+def by_executor(context: Any, call: KernelCall, *operands: Any) -> Sequence[Any]:
     """JAX's public way, from version 0.12.2."""
     executor, binary = importlib.import_module("jax.executor"), call.binary
 
@@ -65,7 +65,7 @@ def by_executor(context: Any, call: Call, *operands: Any) -> Sequence[Any]:
     return mlir.lower_fun(launch, multiple_results=True)(context, *operands)
 
 
-def by_xla(context: Any, call: Call, *operands: Any) -> Sequence[Any]:
+def by_xla(context: Any, call: KernelCall, *operands: Any) -> Sequence[Any]:
     """XLA's own call. The driver assembles the PTX."""
     binary = call.binary
     sizes = {"grid_x": call.programs, "block_x": binary.threads, "shared_mem_bytes": binary.shared_memory}
@@ -90,7 +90,7 @@ def _plugin(platform: str) -> Any:
     return module
 
 
-def by_jaxlib(context: Any, call: Call, *operands: Any) -> Sequence[Any]:
+def by_jaxlib(context: Any, call: KernelCall, *operands: Any) -> Sequence[Any]:
     """That of jaxlib's plugin for CUDA or ROCm, which must have jaxlib's own version."""
     plugin, binary = _plugin(call.binary.platform), call.binary
     if isinstance(binary.architecture, int):
@@ -111,7 +111,7 @@ def by_jaxlib(context: Any, call: Call, *operands: Any) -> Sequence[Any]:
     return rule(context, *operands)
 
 
-_KNOWN = Source(
+_KNOWN = TritonSource(
     "intent_known",
     """@triton.jit
 def intent_known(x, total_before, x_again, total, square):
@@ -131,7 +131,7 @@ def intent_known(x, total_before, x_again, total, square):
 def _run_known(launcher: Launcher, binary: Binary, device: Any) -> None:
     x = (np.arange(_KNOWN.programs << 14) % 7).reshape(-1, 128, 128).astype(np.float32)
     shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    call = Call(binary, _KNOWN.programs, (shape, shape), ((1, 0),))
+    call = KernelCall(binary, _KNOWN.programs, (shape, shape), ((1, 0),))
     arrays = jax.device_put((x.astype(np.float16), x + 1), device)
     total, square = jax.jit(lambda x, total: _launch_p.bind(x, total, x, call=call, launcher=launcher))(*arrays)
     if not (np.array_equal(total, 2 * x + 1) and np.array_equal(square, x @ x.swapaxes(1, 2))):
@@ -164,7 +164,7 @@ def working(processor: Processor, is_alone: bool = True) -> Launcher:
     raise Unavailable(f"no kernel can be launched on this GPU: {fault_of(tried[0], processor)}")
 
 
-def _lower(context: Any, *operands: Any, call: Call, launcher: Launcher | Processor) -> Sequence[Any]:
+def _lower(context: Any, *operands: Any, call: KernelCall, launcher: Launcher | Processor) -> Sequence[Any]:
     module = context.module_context
     if call.binary.platform not in module.platforms:
         raise IntentError(f"{call.binary.name} is planned for a GPU of another maker than JAX is compiling for")
@@ -186,5 +186,5 @@ def check_lowers(binaries: Sequence[Binary]) -> None:
         _plugin("rocm")
 
 
-def launch(call: Call, processor: Processor, operands: Sequence[Any]) -> Sequence[Any]:
+def launch(call: KernelCall, processor: Processor, operands: Sequence[Any]) -> Sequence[Any]:
     return _launch_p.bind(*operands, call=call, launcher=processor)

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from lowering import ops
-from lowering.backends.accelerator.memory import Held, Memory
+from lowering.backends.accelerator.memory import Held, Indexable
 from lowering.backends.accelerator.places import Place
 from lowering.backends.accelerator.stages import Launch
 from lowering.backends.gpu.triton.arithmetic import Arithmetic
-from lowering.backends.gpu.triton.code import Kind, Term
-from lowering.backends.gpu.triton.values import Value, full
+from lowering.backends.gpu.triton.code import Expr, Kind
+from lowering.backends.gpu.triton.values import TritonValue, full
 from lowering.ir.nodes import buffer_of, postorder
 from lowering.ir.types import BOOL, U8, Buffer, DType
 
@@ -24,7 +24,7 @@ def stored_as(dtype: DType) -> DType:
     return U8 if dtype is BOOL else dtype
 
 
-def _offsets(arrays: Arithmetic, place: Place, strides: Sequence[int], dtype: Any) -> Value:
+def _offsets(arrays: Arithmetic, place: Place, strides: Sequence[int], dtype: Any) -> TritonValue:
     """They may wrap on the way, and where the access is not live."""
     total = full(arrays.code, (), 0, dtype)
     for index, stride in zip(place.indices, strides):
@@ -33,29 +33,29 @@ def _offsets(arrays: Arithmetic, place: Place, strides: Sequence[int], dtype: An
     return total
 
 
-class Global(Memory):
+class Global(Indexable):
     """A buffer, flattened. Triton finds the contiguous runs of an address and coalesces them."""
 
     arrays: Arithmetic
 
-    def __init__(self, arrays: Arithmetic, buffer: Buffer, pointer: Term, is_ordered: bool) -> None:
+    def __init__(self, arrays: Arithmetic, buffer: Buffer, pointer: Expr, is_ordered: bool) -> None:
         super().__init__(arrays, buffer.dtype)
         self.buffer, self.pointer, self.is_ordered = buffer, pointer, is_ordered
 
     def obstacles(self, place: Place, combine: ops.Function | None) -> Iterator[int]:
         return place.colliding() if combine else iter(())
 
-    def address(self, place: Place) -> Term:
+    def address(self, place: Place) -> Expr:
         dtype = np.int32 if self.buffer.size < 1 << 31 else np.int64
         offsets = _offsets(self.arrays, place, self.buffer.strides, dtype).stretched(place.shape)
         if offsets.number == 0 and math.prod(place.shape) == 1:
             return self.pointer
         return self.arrays.code.term(Kind.NOTATION, "{} + {:7}", [self.pointer, offsets.term])
 
-    def get(self, place: Place, live: Value | None) -> Value:
+    def get(self, place: Place, live: TritonValue | None) -> TritonValue:
         code, masks = self.arrays.code, [] if live is None else [live.within(place.shape)]
         term = code.term(Kind.STATED, "tl.load({}, {}, 0)" if masks else "tl.load({})", [self.address(place), *masks])
-        found = Value(code, term, stored_as(self.dtype).numpy, place.shape)
+        found = TritonValue(code, term, stored_as(self.dtype).numpy, place.shape)
         return found > 0 if self.dtype is BOOL else found
 
     def barrier(self) -> None:
@@ -63,7 +63,9 @@ class Global(Memory):
         if self.is_ordered:
             self.arrays.code.statement("tl.debug_barrier()")
 
-    def set(self, place: Place, value: Value, live: Value | None, combine: ops.Function | None, state: Any) -> None:
+    def set(
+        self, place: Place, value: TritonValue, live: TritonValue | None, combine: ops.Function | None, state: Any
+    ) -> None:
         if combine is not None:
             value = self.arrays.apply(combine, self.dtype, self.get(place, live), value)
         operands = [value.astype(stored_as(self.dtype).numpy), *([] if live is None else [live])]
@@ -78,7 +80,7 @@ class Gathered(Held):
 
     arrays: Arithmetic
 
-    def read(self, place: Place, live: Value | None) -> Value:
+    def read(self, place: Place, live: TritonValue | None) -> TritonValue:
         if next(self.obstacles(place, None), None) is None:
             return super().read(place, live)
         strides = [0 if k is None else math.prod(self.x.shape[k + 1 :]) for k in self.dims]

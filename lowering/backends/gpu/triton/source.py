@@ -10,7 +10,7 @@ LEAST_NORMAL, GREATEST = 2.0**-126, (2 - 2.0**-23) * 2.0**127
 
 
 @dataclass(frozen=True)
-class Source:
+class TritonSource:
     name: str
     text: str
     """Functions, of which the last is the kernel. They need the `IMPORTS`."""

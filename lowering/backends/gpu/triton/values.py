@@ -17,7 +17,7 @@ import numpy as np
 
 from lowering import ops
 from lowering.backends.accelerator.arrays import Lengths
-from lowering.backends.gpu.triton.code import Code, Kind, Term
+from lowering.backends.gpu.triton.code import Code, Expr, Kind
 from lowering.backends.gpu.triton.source import GREATEST, LEAST_NORMAL
 from lowering.ir.shapes import joint_shape, varying
 from lowering.ir.types import FROM_NUMPY, I32
@@ -36,26 +36,26 @@ def held(shape: Sequence[int]) -> list[int]:
     return [length for length in shape if length != 1]
 
 
-def _operator(sign: str) -> Callable[[Value, Any], Value]:
-    return lambda a, b: a.infix(sign, b if isinstance(b, Value) else full(a.code, (), b, a.dtype))
+def _operator(sign: str) -> Callable[[TritonValue, Any], TritonValue]:
+    return lambda a, b: a.infix(sign, b if isinstance(b, TritonValue) else full(a.code, (), b, a.dtype))
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
+class TritonValue:
     code: Code
-    term: Term
+    term: Expr
     dtype: np.dtype[Any]
     shape: Lengths
     number: Any = None
     """That fills it, if it is a constant."""
 
-    def alone(self, template: str, dtype: Any = None, shape: Sequence[int] | None = None, **how: Any) -> Value:
+    def alone(self, template: str, dtype: Any = None, shape: Sequence[int] | None = None, **how: Any) -> TritonValue:
         """An operation on this value and no other."""
         term = self.code.term(how.pop("kind", Kind.PURE), template, [self.term], **how)
         dtype, shape = self.dtype if dtype is None else dtype, self.shape if shape is None else shape
-        return Value(self.code, term, np.dtype(dtype), tuple(shape))
+        return TritonValue(self.code, term, np.dtype(dtype), tuple(shape))
 
-    def within(self, shape: Sequence[int], as_literal: bool = False) -> Term:
+    def within(self, shape: Sequence[int], as_literal: bool = False) -> Expr:
         """As an operand whose result has that shape. Triton gives a bare literal the type i32 or f32."""
         axes, own = varying(tuple(shape)), varying(self.shape)
         if as_literal and not own and (literal := _literal(self.number, self.dtype)):
@@ -66,25 +66,25 @@ class Value:
             Kind.NOTATION, f"{{:9}}[{', '.join(':' if k in own else 'None' for k in axes)}]", [self.term]
         )
 
-    def stretched(self, shape: Sequence[int]) -> Value:
+    def stretched(self, shape: Sequence[int]) -> TritonValue:
         if held(shape) == held(self.shape):
             return dataclasses.replace(self, shape=tuple(shape))
         if self.number is not None:
             return full(self.code, shape, self.number, self.dtype)
         term = self.code.term(Kind.NOTATION, f"tl.broadcast_to({{}}, {held(shape)})", [self.within(shape)])
-        return Value(self.code, term, self.dtype, tuple(shape))
+        return TritonValue(self.code, term, self.dtype, tuple(shape))
 
-    def astype(self, dtype: Any) -> Value:
+    def astype(self, dtype: Any) -> TritonValue:
         if self.dtype == dtype:
             return self
         if self.number is not None and self.dtype.kind in "iu" and np.dtype(dtype).kind in "iu":
             return full(self.code, self.shape, self.number, dtype)
         return self.alone(f"{{:9}}.to({type_name(dtype)})", dtype)
 
-    def bits_as(self, dtype: Any) -> Value:
+    def bits_as(self, dtype: Any) -> TritonValue:
         return self if self.dtype == dtype else self.alone(f"{{:9}}.to({type_name(dtype)}, bitcast=True)", dtype)
 
-    def infix(self, sign: str, other: Value) -> Value:
+    def infix(self, sign: str, other: TritonValue) -> TritonValue:
         assert self.dtype == other.dtype, f"{self.dtype} {sign} {other.dtype}"
         shape, precedence = joint(self, other), _SIGNS[sign]
         if self.dtype.kind == "i" and sign in _FOLDED:
@@ -99,7 +99,7 @@ class Value:
         right = (other.astype(np.int32) if is_small else other).within(shape, as_literal=True)
         template = f"{{:{precedence + (precedence == COMPARISON)}}} {sign} {{:{precedence + 1}}}"
         term = self.code.term(Kind.PURE, template, [left, right], precedence)
-        return Value(self.code, term, np.dtype(bool) if precedence == COMPARISON else self.dtype, shape)
+        return TritonValue(self.code, term, np.dtype(bool) if precedence == COMPARISON else self.dtype, shape)
 
     __add__, __sub__, __mul__, __truediv__ = _operator("+"), _operator("-"), _operator("*"), _operator("/")
     __floordiv__, __mod__, __lshift__, __rshift__ = _operator("//"), _operator("%"), _operator("<<"), _operator(">>")
@@ -107,11 +107,11 @@ class Value:
     __lt__, __le__, __gt__, __ge__ = _operator("<"), _operator("<="), _operator(">"), _operator(">=")
     __eq__ = _operator("==")  # type: ignore[assignment]
 
-    def __invert__(self) -> Value:
+    def __invert__(self) -> TritonValue:
         return self.alone("~{:8}", precedence=PREFIX)
 
 
-def joint(*values: Value) -> Lengths:
+def joint(*values: TritonValue) -> Lengths:
     return cast(Lengths, joint_shape(x.shape for x in values))
 
 
@@ -131,7 +131,7 @@ def _literal(number: Any, dtype: np.dtype[Any]) -> str | None:
     return text if is_f32 else None
 
 
-def full(code: Code, shape: Sequence[int], number: Any, dtype: Any) -> Value:
+def full(code: Code, shape: Sequence[int], number: Any, dtype: Any) -> TritonValue:
     own = FROM_NUMPY[np.dtype(dtype)]
     number = own.convert(number)
 
@@ -146,12 +146,12 @@ def full(code: Code, shape: Sequence[int], number: Any, dtype: Any) -> Value:
         text = f"{filled(_float(number, np.dtype(np.float32)), np.float32)}.to({type_name(dtype)})"
     else:
         text = filled(_float(number, own.numpy) if number else 0.0, dtype)
-    return Value(code, code.term(Kind.NOTATION, text), own.numpy, tuple(shape), number)
+    return TritonValue(code, code.term(Kind.NOTATION, text), own.numpy, tuple(shape), number)
 
 
-def elementwise(template: str, *args: Value, dtype: Any = None, literals: bool = False) -> Value:
+def elementwise(template: str, *args: TritonValue, dtype: Any = None, literals: bool = False) -> TritonValue:
     """A call. Only Triton's own functions take `literals`: in ours they would not be tensors."""
     shape, code = joint(*args), args[0].code
     literals = literals and any(x.number is None for x in args)
     term = code.term(Kind.PURE, template, [x.within(shape, literals) for x in args])
-    return Value(code, term, np.dtype(args[-1].dtype if dtype is None else dtype), shape)
+    return TritonValue(code, term, np.dtype(args[-1].dtype if dtype is None else dtype), shape)

@@ -11,16 +11,16 @@ from lowering.analysis.matrices import has_large_product, is_thin
 from lowering.analysis.placement import Step, place
 from lowering.analysis.work import is_light
 from lowering.backends.accelerator.kernel import StageKernel, unfused_products
-from lowering.backends.accelerator.memory import Held, Memory
+from lowering.backends.accelerator.memory import Held, Indexable
 from lowering.backends.accelerator.stages import Launch
 from lowering.backends.gpu.order import coordinates
 from lowering.backends.gpu.resources import UNIT, resources
 from lowering.backends.gpu.triton import library
 from lowering.backends.gpu.triton.arithmetic import Arithmetic
-from lowering.backends.gpu.triton.code import Code, Kind, Term
+from lowering.backends.gpu.triton.code import Code, Expr, Kind
 from lowering.backends.gpu.triton.memory import Gathered, Global, ordered, stored_as
-from lowering.backends.gpu.triton.source import Source
-from lowering.backends.gpu.triton.values import Value
+from lowering.backends.gpu.triton.source import TritonSource
+from lowering.backends.gpu.triton.values import TritonValue
 from lowering.devices import HOPPER, MATRIX_ROWS, Gpu
 from lowering.ir.intervals import lower
 from lowering.ir.nodes import Node, buffer_of, constant, postorder
@@ -35,7 +35,7 @@ def _blocks_in(node: Node) -> int:
     return sum(isinstance(own.op, ops.Contract | ops.Cumulate) and not is_thin(own) for own in parts)
 
 
-def _name(x: Value, name: str) -> Value:
+def _name(x: TritonValue, name: str) -> TritonValue:
     x.term.name = x.term.name or name
     return x
 
@@ -43,7 +43,7 @@ def _name(x: Value, name: str) -> Value:
 class _Writer(StageKernel):
     arrays: Arithmetic
 
-    def __init__(self, launch: Launch, code: Code, pointers: Mapping[Buffer, Term], gpu: Gpu) -> None:
+    def __init__(self, launch: Launch, code: Code, pointers: Mapping[Buffer, Expr], gpu: Gpu) -> None:
         is_nvidia = gpu.capability > 0
         self.approximates = is_nvidia and not launch.exact and has_large_product(launch.nodes, MATRIX_ROWS)
         super().__init__(Arithmetic(code, self.approximates, has_tf32=is_nvidia), UNIT, launch)
@@ -51,7 +51,7 @@ class _Writer(StageKernel):
         self.unfused_products = unfused_products(launch.nodes, on_xla=False)
         self.overlaps_products = gpu.capability >= HOPPER
 
-    def memory(self, node: Node) -> Memory:
+    def memory(self, node: Node) -> Indexable:
         buffer = buffer_of(node).home
         return Global(self.arrays, buffer, self.pointers[buffer], buffer in self.ordered)
 
@@ -59,15 +59,15 @@ class _Writer(StageKernel):
         own = super().held(x)
         return Gathered(self.arrays, own.dtype, own.x, own.dims)
 
-    def compute(self, node: Node) -> Value:
+    def compute(self, node: Node) -> TritonValue:
         found = super().compute(node)
         loaded = buffer_of(node).name + "_block" if isinstance(node.op, ops.Load) else ""
         return found and _name(found, author_name(node) or loaded)
 
-    def received(self, node: Node, x: Value) -> Value:
+    def received(self, node: Node, x: TritonValue) -> TritonValue:
         return super().received(node, _name(x, author_name(node)))
 
-    def elementwise(self, node: Node) -> Value:
+    def elementwise(self, node: Node) -> TritonValue:
         """Triton is told to fuse no multiplication by itself. A sum with a contraction is the tensor cores' to add."""
         blocks = [arg for arg in node.args if not is_thin(arg) and not is_light(arg)]
         if self.approximates and len(blocks) > 1:
@@ -87,11 +87,11 @@ class _Writer(StageKernel):
         divisor = constant(b) or 0
         return lower(a) >= 0 and 0 < divisor < 1 << 31 and bool(divisor & divisor - 1)
 
-    def control(self, step: Step) -> list[Value]:
+    def control(self, step: Step) -> list[TritonValue]:
         results = super().control(step)
         return [_name(x, name) for x, name in zip(results, carried_names(step.node))]
 
-    def loop(self, step: Step, initial: list[Value]) -> list[Value]:
+    def loop(self, step: Step, initial: list[TritonValue]) -> list[TritonValue]:
         """A loop's last product may still run as it ends. If other ways lead there too, ptxas serialises them all.
 
         So a loop that may be empty stands in a branch, and one of two steps is written out. With several sums the
@@ -108,7 +108,7 @@ class _Writer(StageKernel):
             return self.arrays.branch(first < last, functools.partial(self.named_loop, step, initial), lambda: initial)
         return self.run(body, [counter(first + 1), *self.run(body, [counter(first), *initial])])
 
-    def named_loop(self, step: Step, initial: list[Value]) -> list[Value]:
+    def named_loop(self, step: Step, initial: list[TritonValue]) -> list[TritonValue]:
         return [_name(x, name) for x, name in zip(super().loop(step, initial), carried_names(step.node))]
 
 
@@ -117,20 +117,20 @@ def parameters(launch: Launch) -> Sequence[Buffer]:
     return *launch.needed, *launch.written
 
 
-def written(launch: Launch, gpu: Gpu) -> Source:
+def written(launch: Launch, gpu: Gpu) -> TritonSource:
     code, buffers = Code(), parameters(launch)
     pointers = [
-        Term(Kind.VARIABLE, name=buffer.name + "_before" * (buffer in launch.written)) for buffer in launch.needed
+        Expr(Kind.VARIABLE, name=buffer.name + "_before" * (buffer in launch.written)) for buffer in launch.needed
     ]
-    pointers += [Term(Kind.VARIABLE, name=buffer.name) for buffer in launch.written]
+    pointers += [Expr(Kind.VARIABLE, name=buffer.name) for buffer in launch.written]
     writer = _Writer(launch, code, dict(zip(buffers, pointers)), gpu)
     item, place_of_item = coordinates(launch.stage, gpu)
     number = code.term(Kind.STATED, "tl.program_id(0)")
-    writer.values[item] = _name(Value(code, number, writer.arrays.number(0).dtype, ()), "item")
+    writer.values[item] = _name(TritonValue(code, number, writer.arrays.number(0).dtype, ()), "item")
     for coordinate, own in place_of_item.items():
         writer.values[coordinate] = _name(writer.value(own), author_name(coordinate) or "i")
     writer.run(place(launch.body, frozenset(launch.stage.coordinates)), ())
     kernel, needs = code.function(launch.name, pointers), resources(launch, gpu)
     text = "\n\n".join(f"@triton.jit\n{function}" for function in (*library.needed_by(kernel), kernel))
     dtypes = tuple(stored_as(buffer.dtype).numpy.name for buffer in buffers)
-    return Source(launch.name, text, dtypes, math.prod(launch.stage.grid), needs.warps, needs.stages)
+    return TritonSource(launch.name, text, dtypes, math.prod(launch.stage.grid), needs.warps, needs.stages)
