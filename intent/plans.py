@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from intent.inspection import blockmap
-from intent.inspection.census import Blocks, Census, count_flops, take_census
+from intent.inspection.census import BlockCounts, Census, count_flops, take_census
 from intent.language.annotations import ArraySpec
 from intent.runtime.call import Call
 from intent.runtime.signature import REQUIRED, Parameter, Signature, nearest
@@ -115,7 +115,7 @@ class Plan:
         return take_census(self.program, float8.packed_inputs(self.program, self._arrays))
 
     @property
-    def blocks(self) -> Blocks:
+    def blocks(self) -> BlockCounts:
         """Summed over the grid and all folds. Raises if the mask depends on an array that was given as a shape."""
         return self._census.blocks
 

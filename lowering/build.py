@@ -1,7 +1,7 @@
 """Every constructor of nodes, under one name. Importing it turns the simplifier on."""
 
 from lowering.ir.builder import (
-    Value,
+    NodeLike,
     assemble,
     close_region,
     const,
@@ -33,9 +33,9 @@ from lowering.ops.reductions import cumulate, reduce
 from lowering.simplify import rules
 
 __all__ = [
-    "Body", "Value", "along", "assemble", "bitcast", "branch", "broadcast", "cast", "ceil_div", "close_region",
-    "const", "contract", "control", "coordinate", "cumulate", "dim", "divide", "emit", "equal", "full", "here",
-    "index", "leading", "load", "loop", "maximum", "minimum", "multiply", "open_region", "parallel", "param", "put",
-    "reduce", "region", "reshape", "restate", "results", "rules", "select", "setting", "span", "state", "store",
+    "Body", "NodeLike", "along", "assemble", "bitcast", "branch", "broadcast", "cast", "ceil_div", "close_region",
+    "const", "contract", "control", "coordinate", "cumulate", "dim", "divide", "emit", "equal", "full", "here", "index",
+    "leading", "load", "loop", "maximum", "minimum", "multiply", "open_region", "parallel", "param", "put", "reduce",
+    "region", "reshape", "restate", "results", "rules", "select", "setting", "span", "state", "store",
     "strong_contract", "take", "take_along", "unleading", "unreduce", "view",
 ]  # fmt: skip

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from lowering.decisions import Choices
 
+OptionsArgument = Mapping[str, Any] | None
+"""What a layer or an operator takes as `options=`."""
 PRECISIONS = "default", "high", "highest"
 
 

@@ -26,7 +26,7 @@ from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.types import NumpyArray
 from lowering.ops import control
 
-Summary: TypeAlias = list[NumpyArray]
+NumpySummary: TypeAlias = list[NumpyArray]
 Cuts: TypeAlias = tuple[int, ...]
 """The bounds of adjacent chunks."""
 
@@ -37,7 +37,7 @@ _LONGEST_SHOWN = 4
 
 
 @dataclass(frozen=True)
-class Monoid:
+class LawfulParts:
     """The parts of a control node that the laws speak of."""
 
     node: Node
@@ -46,7 +46,7 @@ class Monoid:
     combine: Region
 
     @classmethod
-    def of(cls, node: Node) -> Monoid | None:
+    def of(cls, node: Node) -> LawfulParts | None:
         if isinstance(node.op, ops.Fold):
             return cls(node, control.fields(node), *node.regions)
         if "monoid" not in node.cache:
@@ -68,24 +68,24 @@ class Monoid:
 class _Visit:
     """A monoid at one moment of a run, with its operands at hand."""
 
-    def __init__(self, run: Exact, monoid: Monoid, args: list[NumpyArray]) -> None:
+    def __init__(self, run: Exact, monoid: LawfulParts, args: list[NumpyArray]) -> None:
         self.run, self.monoid, self.args = run, monoid, args
         self.head = monoid.node.op_as(ops.Control).head
         self.length = int(args[self.head - 1])
-        self.identity: Summary = args[self.head : self.head + len(monoid.fields)]
+        self.identity: NumpySummary = args[self.head : self.head + len(monoid.fields)]
         self.summarize = functools.cache(self._summarize)
 
-    def _summarize(self, start: int, end: int) -> Summary:
+    def _summarize(self, start: int, end: int) -> NumpySummary:
         if isinstance(self.monoid.node.op, ops.Loop):  # it has elements, and no chunks
             elements = (self.run.call(self.monoid.summarize, [k, *self.args[self.head :]]) for k in range(start, end))
             return functools.reduce(self.combine, elements)
         carried = self.args[self.head :] if isinstance(self.monoid.node.op, ops.Sweep) else []
         return self.run.call(self.monoid.summarize, [start, end - start, *carried])
 
-    def parts(self, cuts: Cuts) -> list[Summary]:
+    def parts(self, cuts: Cuts) -> list[NumpySummary]:
         return [self.summarize(start, end) for start, end in itertools.pairwise(cuts)]
 
-    def combine(self, earlier: Summary, later: Summary) -> Summary:
+    def combine(self, earlier: NumpySummary, later: NumpySummary) -> NumpySummary:
         return self.run.call(self.monoid.combine, [*earlier, *later])
 
     def emitted(self, cuts: Cuts) -> list[NumpyArray]:
@@ -98,7 +98,7 @@ class _Visit:
         return carried[len(self.monoid.node.op_as(ops.Sweep).fields) :]
 
 
-Side: TypeAlias = Callable[[_Visit, Cuts], Summary]
+Side: TypeAlias = Callable[[_Visit, Cuts], NumpySummary]
 
 
 @dataclass(frozen=True)
@@ -109,15 +109,15 @@ class _Law:
     right: tuple[str, Side]
 
 
-def _whole(visit: _Visit, cuts: Cuts) -> Summary:
+def _whole(visit: _Visit, cuts: Cuts) -> NumpySummary:
     return visit.summarize(cuts[0], cuts[-1])
 
 
-def _from_the_left(visit: _Visit, cuts: Cuts) -> Summary:
+def _from_the_left(visit: _Visit, cuts: Cuts) -> NumpySummary:
     return functools.reduce(visit.combine, visit.parts(cuts))
 
 
-def _from_the_right(visit: _Visit, cuts: Cuts) -> Summary:
+def _from_the_right(visit: _Visit, cuts: Cuts) -> NumpySummary:
     a, b, c = visit.parts(cuts)
     return visit.combine(a, visit.combine(b, c))
 
@@ -193,7 +193,7 @@ def _line(value: Node, owner: Node) -> Source | None:
 
 @dataclass(frozen=True)
 class _Suspect:
-    monoid: Monoid
+    monoid: LawfulParts
     law: _Law
     cuts: Cuts
     failures: dict[int, Failure]
@@ -212,7 +212,7 @@ class _Tester(Exact):
         self.suspects: dict[tuple[Node, _Law], list[_Suspect]] = {}
 
     def control(self, node: Node, args: list[NumpyArray]) -> list[NumpyArray]:
-        if (monoid := Monoid.of(node)) is not None:
+        if (monoid := LawfulParts.of(node)) is not None:
             self.visits[node] += 1
             # Later visits are tried ever more rarely, so that the work grows with the logarithm of their number.
             if self.random.random() * self.visits[node] < _SURE_VISITS:
@@ -261,7 +261,7 @@ class _Tester(Exact):
             failures[k] = Failure(law.name, f"{law.left[0]} differs from {law.right[0]}", name, source, tuple(lines))
         return failures
 
-    def culprit(self, monoid: Monoid, law: _Law, position: int) -> tuple[str, Source | None]:
+    def culprit(self, monoid: LawfulParts, law: _Law, position: int) -> tuple[str, Source | None]:
         node = monoid.node
         if law.name == "emit":
             return f"output {position}", node.source
@@ -269,7 +269,7 @@ class _Tester(Exact):
         return monoid.fields[position], node.source if law.name == "identity" else _line(region.results[position], node)
 
 
-def _shown(monoid: Monoid, summary: Summary, place: tuple[int, ...]) -> str:
+def _shown(monoid: LawfulParts, summary: NumpySummary, place: tuple[int, ...]) -> str:
     parts = [f"{name}={element(x, place)}" if name else element(x, place) for name, x in zip(monoid.fields, summary)]
     return f"({', '.join(parts)})" if any(monoid.fields) else parts[0]
 
@@ -330,7 +330,7 @@ class Laws:
     def __init__(self, program: Program) -> None:
         self.program, self.tolerance = program, tolerance_of(program)
         self.monoids = [
-            monoid for node in postorder(program.body.roots) if node.regions and (monoid := Monoid.of(node))
+            monoid for node in postorder(program.body.roots) if node.regions and (monoid := LawfulParts.of(node))
         ]
         self.tried: set[tuple[Node, str]] = set()
         self.failures: dict[tuple[Node, str], list[Failure]] = {}

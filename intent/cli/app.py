@@ -34,11 +34,11 @@ Bindings = Annotated[
         help="A shape or dtype symbol, a scalar, a Constexpr, or an array as FILE or FILE:MEMBER.",
     ),
 ]
-Backend = Annotated[str | None, typer.Option(help="reference, xla, native, gpu or tpu. Default: the fastest.")]
-Tile = Annotated[int | None, typer.Option(help="Force the tile of the parallel axes.")]
-Chunk = Annotated[int | None, typer.Option(help="Force the chunk of folds and scans.")]
+BackendOption = Annotated[str | None, typer.Option(help="reference, xla, native, gpu or tpu. Default: the fastest.")]
+TileOption = Annotated[int | None, typer.Option(help="Force the tile of the parallel axes.")]
+ChunkOption = Annotated[int | None, typer.Option(help="Force the chunk of folds and scans.")]
 Interpret = Annotated[bool, typer.Option("--interpret", help="Run a GPU's or a TPU's kernels in an interpreter.")]
-Cast = Annotated[bool, typer.Option("--cast", help="Convert arrays to the dtypes that the kernel declares.")]
+CastOption = Annotated[bool, typer.Option("--cast", help="Convert arrays to the dtypes that the kernel declares.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else.")]
 
 
@@ -54,9 +54,9 @@ def _work(module: str) -> Any:
 def plan(
     subject: SubjectOrPlan,
     bindings: Bindings = None,
-    tile: Tile = None,
-    chunk: Chunk = None,
-    backend: Backend = None,
+    tile: TileOption = None,
+    chunk: ChunkOption = None,
+    backend: BackendOption = None,
     target: Annotated[str | None, typer.Option(help="Plan for another platform or a named device.")] = None,
     emitter: Annotated[str | None, typer.Option(help="On a GPU, prefer mosaic or triton.")] = None,
     stage: Annotated[str | None, typer.Option(help="Show the program after this pass, or as 'traced'.")] = None,
@@ -65,7 +65,7 @@ def plan(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the block map if this ends in .svg, else the plan.")
     ] = None,
-    cast: Cast = False,
+    cast: CastOption = False,
     json: Json = False,
 ) -> None:
     """Show tiles, ranges, block counts and the block map."""
@@ -90,11 +90,11 @@ def run(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Store the results: .npz, .safetensors or .npy.")
     ] = None,
-    tile: Tile = None,
-    chunk: Chunk = None,
-    backend: Backend = None,
+    tile: TileOption = None,
+    chunk: ChunkOption = None,
+    backend: BackendOption = None,
     interpret: Interpret = False,
-    cast: Cast = False,
+    cast: CastOption = False,
 ) -> None:
     """Run a kernel or a plan on arrays from files."""
     options = {"tile": tile, "chunk": chunk, "backend": backend, "interpret": interpret or None}
@@ -106,11 +106,11 @@ def run(
 def check(
     subject: Subject,
     bindings: Bindings = None,
-    tile: Tile = None,
-    chunk: Chunk = None,
-    backend: Backend = None,
+    tile: TileOption = None,
+    chunk: ChunkOption = None,
+    backend: BackendOption = None,
     interpret: Interpret = False,
-    cast: Cast = False,
+    cast: CastOption = False,
     json: Json = False,
 ) -> None:
     """Test the monoid laws, the back ends and the gradients."""
@@ -124,11 +124,11 @@ def check(
 def bench(
     subject: SubjectOrPlan,
     bindings: Bindings = None,
-    tile: Tile = None,
-    chunk: Chunk = None,
-    backend: Backend = None,
+    tile: TileOption = None,
+    chunk: ChunkOption = None,
+    backend: BackendOption = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to keep repeating the call.")] = 1.0,
-    cast: Cast = False,
+    cast: CastOption = False,
     json: Json = False,
 ) -> None:
     """Measure time, GFLOP/s and memory."""
@@ -141,13 +141,13 @@ def bench(
 def tune(
     subject: Subject,
     bindings: Bindings = None,
-    backend: Backend = None,
+    backend: BackendOption = None,
     budget: Annotated[float, typer.Option(min=0, help="Seconds after which no new candidate starts.")] = 30.0,
     grad: Annotated[bool, typer.Option("--grad", help="Tune the backward pass, and not the call.")] = False,
     wrt: Annotated[
         list[str] | None, typer.Option(help="With --grad, an argument to differentiate. Default: every float array.")
     ] = None,
-    cast: Cast = False,
+    cast: CastOption = False,
     json: Json = False,
 ) -> None:
     """Find the best schedule, and record it for later calls."""

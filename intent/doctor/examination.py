@@ -17,9 +17,9 @@ import joblib
 
 from intent.doctor import jobs
 from intent.doctor.further import SPOILED, everything
-from intent.doctor.jobs import DEFAULT, Checked, Machine, Skipped
+from intent.doctor.jobs import DEFAULT, Checked, Platform, Skipped
 from intent.doctor.peers import CAUSAL, has_torch, in_torch
-from intent.doctor.processes import OUT_OF_TIME, Failure, Job, Runner
+from intent.doctor.processes import OUT_OF_TIME, Job, JobFailure, Runner
 from intent.doctor.racing import Timing
 from intent.doctor.workloads import Size, difference
 from intent.files import write_text
@@ -49,11 +49,11 @@ def _described(size: Size) -> str:
 
 def _by_way(found: Any, ways: Iterable[str]) -> dict[str, Any]:
     """A process that failed did so for every way that it was to try."""
-    return dict.fromkeys(ways, found) if isinstance(found, Failure) else found
+    return dict.fromkeys(ways, found) if isinstance(found, JobFailure) else found
 
 
 class _Examination:
-    def __init__(self, machine: Machine, runner: Runner) -> None:
+    def __init__(self, machine: Platform, runner: Runner) -> None:
         self.machine, self.runner = machine, runner
         self.kind = "cpu" if machine.platform == "cpu" else "device"
         self.tolerance = _TOLERANCES[self.kind]
@@ -61,11 +61,11 @@ class _Examination:
         self.unfinished: set[str] = set()
         self.agreed_at_size: set[str] = set()
 
-    def verdict(self, way: str, result: Checked | Failure | Skipped) -> str:
+    def verdict(self, way: str, result: Checked | JobFailure | Skipped) -> str:
         if result == OUT_OF_TIME or isinstance(result, Skipped):
             return result.reason  # type: ignore[union-attr]
-        text = result.reason if isinstance(result, Failure) else f"{result.error:.0e} {result.fallback}".strip()
-        if isinstance(result, Failure) or not result.error <= self.tolerance:
+        text = result.reason if isinstance(result, JobFailure) else f"{result.error:.0e} {result.fallback}".strip()
+        if isinstance(result, JobFailure) or not result.error <= self.tolerance:
             self.failed.add(way)
             return f"{_FAILED}: {text}"
         return text
@@ -123,7 +123,7 @@ class _Examination:
             has_passed = MOSAIC in self.agreed_at_size - self.failed - self.unfinished
             last = Runner(1, _JOB_SECONDS, time.monotonic() + _JOB_SECONDS)
             (outcome,) = last.together([functools.partial(jobs.record_mosaic, has_passed)])
-            if isinstance(outcome, Failure):
+            if isinstance(outcome, JobFailure):
                 yield f"The verdict on Mosaic GPU could not be recorded: {outcome.reason}."
             else:
                 yield f"Mosaic GPU is {'now' if has_passed else 'not'} the default on this machine."
@@ -139,7 +139,7 @@ def _findings() -> Iterator[str]:
     yield from ("# intent doctor", "")
     deadline = time.monotonic() + _ALL_SECONDS
     (machine,) = Runner(1, _JOB_SECONDS, deadline).together([jobs.survey])
-    if isinstance(machine, Failure):
+    if isinstance(machine, JobFailure):
         yield f"{_FAILED} to start JAX: {machine.reason}"
         return
     yield f"Python {host.python_version()}, JAX {jax.__version__}, {machine.description}."

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from intent import nn, ops
-from intent.doctor.workloads import Input, Options, Workload, workloads
+from intent.doctor.workloads import Input, Settings, Workload, workloads
 from intent.fusing.fused import fuse
 
 SPOILED = ", with a NaN"
@@ -35,7 +35,7 @@ def _spoiled(workload: Workload) -> Workload:
 
 
 def _further(tokens: int, width: int, heads: int, dtype: Any) -> list[Workload]:
-    def delta_rule(options: Options, q: Any, k: Any, *others: Any) -> Any:
+    def delta_rule(options: Settings, q: Any, k: Any, *others: Any) -> Any:
         return nn.gated_delta_rule(q, k * width**-0.5, *others, options=options)
 
     def gate(low: float, high: float) -> Input:

@@ -13,9 +13,9 @@ import numpy as np
 
 from intent.doctor.further import everything
 from intent.doctor.peers import in_jax
-from intent.doctor.processes import Failure
+from intent.doctor.processes import JobFailure
 from intent.doctor.racing import Contestant, Timing, race
-from intent.doctor.workloads import Options, Size, Workload, difference
+from intent.doctor.workloads import Settings, Size, Workload, difference
 from lowering.backends import dispatch
 from lowering.backends.accelerator.stages import MOSAIC, TRITON
 from lowering.backends.gpu import backend as gpu_backend
@@ -32,10 +32,10 @@ _UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_
 
 
 @dataclass(frozen=True)
-class Machine:
+class Platform:
     platform: str
     description: str
-    ways: Mapping[str, Options]
+    ways: Mapping[str, Settings]
     """Each back end or emitter that can run here, with XLA last."""
     notes: Sequence[str]
 
@@ -54,7 +54,7 @@ class Checked:
     """Why some of it ran on XLA, if it was not asked to."""
 
 
-def _gpu_ways() -> tuple[dict[str, Options], list[str]]:
+def _gpu_ways() -> tuple[dict[str, Settings], list[str]]:
     """No back end is named, so that each takes the route of a user's call."""
     try:
         gpu = GPUS[gpu_described(jax.devices()[0])]
@@ -66,28 +66,28 @@ def _gpu_ways() -> tuple[dict[str, Options], list[str]]:
     return {name: {"emitter": name} for name in (MOSAIC, TRITON)}, []
 
 
-def survey() -> Callable[[], Machine]:
+def survey() -> Callable[[], Platform]:
     platform, devices = jax.default_backend(), jax.devices()
-    ways: dict[str, Options] = {name: {"backend": name} for name in dispatch.compiled_backends(platform)}
+    ways: dict[str, Settings] = {name: {"backend": name} for name in dispatch.compiled_backends(platform)}
     notes = ["JAX sees no GPU or TPU, so those back ends are not tried."] if platform == "cpu" else []
     if platform == "gpu":
         own, notes = _gpu_ways()
         ways = {**own, "xla": ways["xla"]}
-    return lambda: Machine(platform, f"{len(devices)} x {devices[0].device_kind}", ways, notes)
+    return lambda: Platform(platform, f"{len(devices)} x {devices[0].device_kind}", ways, notes)
 
 
 def record_mosaic(has_passed: bool) -> Callable[[], None]:
     return functools.partial(trust.record, has_passed)
 
 
-def _attempted(work: Callable[[], T]) -> T | Failure:
+def _attempted(work: Callable[[], T]) -> T | JobFailure:
     try:
         return work()
     except Exception as error:  # finding these is the purpose
-        return Failure.of(error)
+        return JobFailure.of(error)
 
 
-def _outcome(workload: Workload, options: Options) -> Skipped | str:
+def _outcome(workload: Workload, options: Settings) -> Skipped | str:
     """Why there is nothing to try, or else why a plan falls back, if one does."""
     try:
         plans = workload.plans(options, gradients=True)
@@ -98,16 +98,18 @@ def _outcome(workload: Workload, options: Options) -> Skipped | str:
     return next((note for plan in plans for note in plan.notes if note.startswith("fallback")), "")
 
 
-def _compiled(workload: Workload, options: Options, gradients: bool, tunes: bool = False) -> Any:
+def _compiled(workload: Workload, options: Settings, gradients: bool, tunes: bool = False) -> Any:
     lowered = jax.jit(workload.function(options, gradients)).lower(*workload.shapes())
     return lowered.compile(_UNTUNED if jax.default_backend() == "gpu" and not tunes else None)
 
 
-def check(name: str, size: Size, ways: Mapping[str, Options]) -> Callable[[], dict[str, Checked | Skipped | Failure]]:
+def check(
+    name: str, size: Size, ways: Mapping[str, Settings]
+) -> Callable[[], dict[str, Checked | Skipped | JobFailure]]:
     workload = everything(*size)[name]
     expected = _compiled(workload, {"backend": "reference"}, True)(*workload.arrays())
 
-    def checked(options: Options) -> Checked | Skipped:
+    def checked(options: Settings) -> Checked | Skipped:
         if isinstance(outcome := _outcome(workload, options), Skipped):
             return outcome
         return Checked(difference(_compiled(workload, options, True)(*workload.arrays()), expected), outcome)
@@ -136,12 +138,12 @@ def _contestant(compiled: Sequence[Any], arrays: Sequence[Any]) -> Contestant:
 
 
 def time_workload(
-    name: str, size: Size, ways: Mapping[str, Options]
-) -> Callable[[], dict[str, Timing | Skipped | Failure]]:
+    name: str, size: Size, ways: Mapping[str, Settings]
+) -> Callable[[], dict[str, Timing | Skipped | JobFailure]]:
     """Beside its peers in JAX. Those are compiled once this process has the device to itself, so that XLA can tune."""
     workload = everything(*size)[name]
 
-    def both(workload: Workload, options: Options, tunes: bool) -> list[Any] | Skipped:
+    def both(workload: Workload, options: Settings, tunes: bool) -> list[Any] | Skipped:
         if isinstance(outcome := _outcome(workload, options), Skipped):
             return outcome
         return [_compiled(workload, options, gradients, tunes) for gradients in (False, True)]
@@ -149,7 +151,7 @@ def time_workload(
     found: dict[str, Any] = {way: _attempted(functools.partial(both, workload, ways[way], False)) for way in ways}
     drawn = workload.arrays()
 
-    def work() -> dict[str, Timing | Skipped | Failure]:
+    def work() -> dict[str, Timing | Skipped | JobFailure]:
         for label, peer in in_jax(workload, jax.default_backend()).items():
             found[label] = _attempted(functools.partial(both, peer, {}, True))
         arrays = jax.device_put(drawn)

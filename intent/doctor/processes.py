@@ -16,15 +16,15 @@ Job = Callable[[], Callable[[], Any]]
 
 
 @dataclass(frozen=True)
-class Failure:
+class JobFailure:
     reason: str
 
     @staticmethod
-    def of(error: Exception) -> Failure:
-        return Failure(f"{type(error).__name__}: {' '.join(str(error).split())[:160]}")
+    def of(error: Exception) -> JobFailure:
+        return JobFailure(f"{type(error).__name__}: {' '.join(str(error).split())[:160]}")
 
 
-OUT_OF_TIME = Failure("not run, for lack of time")
+OUT_OF_TIME = JobFailure("not run, for lack of time")
 
 
 def _serve(job: Job, parent: Connection) -> None:
@@ -35,7 +35,7 @@ def _serve(job: Job, parent: Connection) -> None:
         parent.recv()
         parent.send(work())
     except Exception as error:  # finding these is the purpose
-        parent.send(Failure.of(error))
+        parent.send(JobFailure.of(error))
 
 
 class _Process:
@@ -51,12 +51,12 @@ class _Process:
     def answer(self) -> Any:
         left = self.deadline - time.monotonic()
         if not self.pipe.poll(max(min(self.seconds, left), 0)):
-            return OUT_OF_TIME if left < self.seconds else Failure(f"no answer in {self.seconds:.0f} s")
+            return OUT_OF_TIME if left < self.seconds else JobFailure(f"no answer in {self.seconds:.0f} s")
         try:
             return self.pipe.recv()
         except EOFError:
             self.process.join()
-            return Failure(f"the process ended with the code {self.process.exitcode}")
+            return JobFailure(f"the process ended with the code {self.process.exitcode}")
 
     def result(self) -> Any:
         try:
@@ -81,7 +81,7 @@ class Runner:
         return _Process(job, self.seconds, self.deadline) if time.monotonic() < self.deadline else None
 
     def together(self, jobs: Sequence[Job]) -> Iterator[Any]:
-        """Each job's result, or its `Failure`, in order."""
+        """Each job's result, or its `JobFailure`, in order."""
         with ThreadPoolExecutor(self.at_once) as pool:
             yield from pool.map(lambda job: _result(self.started(job)), jobs)
 

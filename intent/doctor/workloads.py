@@ -20,7 +20,7 @@ from lowering.jax_internals import jaxprs_in_params
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 """In a checkout. A wheel has only the layers."""
-Options = Mapping[str, Any]
+Settings = Mapping[str, Any]
 Size = tuple[int, int, int, str]
 """Tokens, width, heads and dtype."""
 
@@ -50,7 +50,7 @@ class Workload:
         drawn = (x.values(random) if x.values else random.normal(size=x.shape) for x in self.inputs)
         return [np.broadcast_to(values, x.shape).astype(jnp.dtype(x.dtype)) for values, x in zip(drawn, self.inputs)]
 
-    def function(self, options: Options, gradients: bool = False) -> Callable[..., list[Any]]:
+    def function(self, options: Settings, gradients: bool = False) -> Callable[..., list[Any]]:
         """Gives the first result, and then its gradient by each float input."""
         floats = [k for k, x in enumerate(self.inputs) if jnp.issubdtype(x.dtype, jnp.floating)]
 
@@ -67,7 +67,7 @@ class Workload:
 
         return (lambda *arrays: [jnp.nan_to_num(x, nan=-1) for x in run(*arrays)]) if self.has_nan else run
 
-    def plans(self, options: Options, gradients: bool = False, platform: str | None = None) -> list[Program]:
+    def plans(self, options: Settings, gradients: bool = False, platform: str | None = None) -> list[Program]:
         """Of the kernels that the function calls."""
         traced = equations(jax.make_jaxpr(self.function(options, gradients))(*self.shapes()).jaxpr)
         return [own.params["call"].plan_for(platform) for own in traced if own.primitive is kernel_p]
@@ -98,7 +98,7 @@ def example(file: str) -> Any:
 
 def _examples(tokens: int, width: int, heads: int, dtype: Any) -> list[Workload]:
     def of(file: str, kernel: str, inputs: Sequence[Input], *rest: Any) -> Workload:
-        def call(options: Options, *arrays: Any) -> Any:
+        def call(options: Settings, *arrays: Any) -> Any:
             return getattr(example(file), kernel).options(**options)(*arrays, *rest)
 
         return Workload(f"examples/{file}", call, inputs)
@@ -119,10 +119,10 @@ def _layers(tokens: int, width: int, heads: int, dtype: Any) -> list[Workload]:
     def layer(name: str, function: Callable[..., Any], inputs: Sequence[Input], **keywords: Any) -> Workload:
         return Workload(f"nn/{name}", lambda options, *arrays: function(*arrays, options=options, **keywords), inputs)
 
-    def packed(q: Any, k: Any, v: Any, ids: Any, options: Options) -> Any:
+    def packed(q: Any, k: Any, v: Any, ids: Any, options: Settings) -> Any:
         return nn.dot_product_attention(q, k, v, is_causal=True, segment_ids=ids, options=options)
 
-    def biased(q: Any, k: Any, v: Any, table: Any, options: Options) -> Any:
+    def biased(q: Any, k: Any, v: Any, table: Any, options: Settings) -> Any:
         return nn.attention(q, k, v, score_fn=nn.scores.relative_bias(table), options=options)
 
     def integers(shape: tuple[int, ...], values: Any) -> Input:

@@ -19,7 +19,7 @@ from lowering.ir.types import BOOL, I32, I64, INDEX, U64, DType
 from lowering.ops import strong
 from lowering.ops.elementwise import widened
 
-Choice = tuple[Node, Node, Node]
+TwoValued = tuple[Node, Node, Node]
 """A condition, and two scalar constants."""
 _COMPARISONS = (ops.LT, ops.LE, ops.EQ)
 _OF_INDICES = (ops.ADD, ops.SUB, ops.MUL, ops.NEG, ops.ABS, ops.MAXIMUM, ops.MINIMUM, ops.FLOORDIV, ops.MOD)
@@ -37,7 +37,7 @@ def _unmoved(x: Node) -> Node:
     return _unmoved(x.args[0]) if isinstance(x.op, ops.Movement) else x
 
 
-def _choice(x: Node) -> Choice | None:
+def _choice(x: Node) -> TwoValued | None:
     inner = _unmoved(x)
     numbers = [constant(arg) for arg in inner.args[1:]]
     if inner.op is not ops.SELECT or None in numbers:
@@ -47,7 +47,7 @@ def _choice(x: Node) -> Choice | None:
     return condition, build.const(numbers[0], x.dtype), build.const(numbers[1], x.dtype)
 
 
-def _is_a_mask(choice: Choice | None) -> bool:
+def _is_a_mask(choice: TwoValued | None) -> bool:
     return choice is not None and (constant(choice[1]), constant(choice[2])) == (1, 0)
 
 

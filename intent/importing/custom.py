@@ -110,7 +110,7 @@ class _Order(NamedTuple):
     slopes: list[Node | None]
 
 
-class _Call:
+class _CustomCall:
     """A call of a custom function, whose rule is traced when it is first needed."""
 
     def __init__(self, equation: Equation, has_x64: bool) -> None:
@@ -141,8 +141,8 @@ class _Call:
         return graph
 
     @functools.cached_property
-    def inner(self) -> list[_Call]:
-        calls = (_Call(own, self.has_x64) for own in self.graph.equations if own.name == "custom_jvp_call")
+    def inner(self) -> list[_CustomCall]:
+        calls = (_CustomCall(own, self.has_x64) for own in self.graph.equations if own.name == "custom_jvp_call")
         return [own for own in calls if own.has_derivative]
 
     @property
@@ -177,9 +177,9 @@ class _Call:
 
 
 class _Imported(Rule):
-    call: _Call
+    call: _CustomCall
 
-    def __new__(cls, name: str, call: _Call) -> _Imported:
+    def __new__(cls, name: str, call: _CustomCall) -> _Imported:
         rule = super().__new__(cls, name)
         rule.call = call
         return rule
@@ -200,7 +200,7 @@ class _Imported(Rule):
 
 def imported(equation: Equation, args: Sequence[Node]) -> Node:
     """The arguments are scalars, or have the rank of the result."""
-    y, call = _value(equation, args), _Call(equation, bool(jax.enable_x64.value))
+    y, call = _value(equation, args), _CustomCall(equation, bool(jax.enable_x64.value))
     if not call.has_derivative:
         return y
     name = hashlib.sha256(repr(call.described(_CHECKED_ORDERS)).encode()).hexdigest()[:16]

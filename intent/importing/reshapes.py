@@ -9,11 +9,11 @@ from lowering import build, ops
 from lowering.ir.nodes import Node
 from lowering.ir.types import Shape
 
-Group = tuple[range, range]
+MatchedAxes = tuple[range, range]
 """Dimensions of the old shape, and those of the new one that hold the same elements."""
 
 
-def _groups(old: tuple[int, ...], new: tuple[int, ...]) -> Iterator[Group]:
+def _groups(old: tuple[int, ...], new: tuple[int, ...]) -> Iterator[MatchedAxes]:
     first = last = (0, 0)
     while last != (len(old), len(new)):
         i, j = last

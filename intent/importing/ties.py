@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from intent.importing.graph import Equation, Graph, Value, holds, is_float
-from intent.importing.unrolled import Scope, Unrolled
+from intent.importing.unrolled import Iterations, Unrolled
 from lowering.jax_internals import JaxprEqn, jaxprs_in_params
 
 _SUMS = frozenset({"dot_general", "reduce_sum", "reduce_prod", "cumsum", "cumprod"})
@@ -117,7 +117,7 @@ def _met(operands: Iterable[Value], sources: Mapping[Value, int]) -> int:
     return met
 
 
-class _Flow:
+class _ReachingSums:
     """The sums that reach each value, and those that reach it in more than one way."""
 
     def __init__(self) -> None:
@@ -145,7 +145,7 @@ class _Meetings:
         """The operands that each equation passes on."""
         self.exposed = 0
         """The sums that reach a comparison, an edge or a body in any way."""
-        every, exact, unhidden = _Flow(), _Flow(), _Flow()
+        every, exact, unhidden = _ReachingSums(), _ReachingSums(), _ReachingSums()
         cancelled: dict[Value, int] = defaultdict(int)  # the sums whose copies may cancel in a value
         for equation, number in _numbered(graph):
             name, results = equation.name, list(filter(is_float, equation.results))
@@ -185,7 +185,7 @@ def _parted(graph: Graph) -> set[Equation]:
     for comparison, sums in meetings.comparisons.items():
         copies: dict[int, set[tuple[Equation, Hashable]]] = defaultdict(set)
         seen: set[tuple[Value, Hashable]] = set()
-        pending: list[tuple[Value, Scope, Hashable]] = [(x, scopes[comparison], None) for x in comparison.operands]
+        pending: list[tuple[Value, Iterations, Hashable]] = [(x, scopes[comparison], None) for x in comparison.operands]
         while pending:
             value, reader, door = pending.pop()  # the door is the value by which it leaves its scope
             if not value.maker or not meetings.sources[value] & sums:

@@ -10,7 +10,7 @@ from jax import lax
 from intent.importing.graph import Equation, Graph, Value
 from lowering.jax_internals import scan_counts
 
-Scope = tuple[tuple[Equation, int], ...]
+Iterations = tuple[tuple[Equation, int], ...]
 """The equations around a step, the outermost first, each with the number of its branch or its round."""
 
 
@@ -19,18 +19,20 @@ class Unrolled:
 
     def __init__(self, graph: Graph, opens: Callable[[Equation], bool]) -> None:
         self.opens = opens
-        self.scopes: dict[Equation, Scope] = {}
+        self.scopes: dict[Equation, Iterations] = {}
         self.origins: dict[Equation, Equation] = {}
         """The equation of the graph from which each comes."""
         outputs = self.run(graph, graph.inputs, (), 2)
         self.graph = Graph(graph.inputs, list(self.scopes), outputs)
 
-    def add(self, written: Equation, original: Any, operands: Sequence[Value], scope: Scope) -> list[Value]:
+    def add(self, written: Equation, original: Any, operands: Sequence[Value], scope: Iterations) -> list[Value]:
         equation = Equation(original, list(operands), written.written_as)
         self.scopes[equation], self.origins[equation] = scope, scope[0][0] if scope else written
         return equation.results
 
-    def made_of(self, written: Equation, operands: Sequence[Value], scope: Scope, step: int | None = None) -> Value:
+    def made_of(
+        self, written: Equation, operands: Sequence[Value], scope: Iterations, step: int | None = None
+    ) -> Value:
         """A value that may be any of the operands, or that is the part of one which a step of a scan takes."""
         if step is None and len(set(operands)) == 1:
             return operands[0]
@@ -39,7 +41,7 @@ class Unrolled:
         result.aval = operands[0].aval
         return result
 
-    def run(self, graph: Graph, arguments: Sequence[Value], scope: Scope, rounds: int) -> list[Value]:
+    def run(self, graph: Graph, arguments: Sequence[Value], scope: Iterations, rounds: int) -> list[Value]:
         values = dict(zip(graph.inputs, arguments, strict=True))
         for own in graph.equations:
             operands = [values.get(x, x) for x in own.operands]
@@ -50,7 +52,9 @@ class Unrolled:
             values.update(zip(own.results, results, strict=True))
         return [values.get(x, x) for x in graph.outputs]
 
-    def outcomes(self, equation: Equation, operands: Sequence[Value], scope: Scope, rounds: int) -> list[list[Value]]:
+    def outcomes(
+        self, equation: Equation, operands: Sequence[Value], scope: Iterations, rounds: int
+    ) -> list[list[Value]]:
         """The results of each branch, or after each round."""
         params, found = equation.params, []
 

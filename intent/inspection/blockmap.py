@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from intent.inspection.census import RESOLUTION, Blocks, Fold, cell_edges
+from intent.inspection.census import RESOLUTION, BlockCounts, FoldMap, cell_edges
 from lowering.ir.types import NumpyArray
 
 COLOURS = {"skipped": "#d9dde3", "full": "#2563b0", "mixed": "#f0a030"}
@@ -19,7 +19,7 @@ _LINE = 18
 _MARGIN = 12
 
 
-def kinds(fold: Fold, most: int) -> NumpyArray:
+def kinds(fold: FoldMap, most: int) -> NumpyArray:
     """The kind of each cell. One that covers several blocks is skipped or full only if they all are."""
     rows, columns = (cell_edges(len(edges) - 1, most) for edges in (fold.rows, fold.columns))
     full, mixed = (
@@ -29,7 +29,7 @@ def kinds(fold: Fold, most: int) -> NumpyArray:
     return np.asarray(_KINDS[np.where(full + mixed == 0, 0, np.where(full >= area, 1, 2))])
 
 
-def caption(fold: Fold, most: int) -> str:
+def caption(fold: FoldMap, most: int) -> str:
     name, plural = fold.axis.name or "i", "s" * (fold.tiles != 1)
     rows = f"tile{plural}" if name == "tile" else f"value{plural} of {name}"
     text = f"{fold.tiles:,} {rows} down, {fold.chunks:,} chunk{'s' * (fold.chunks != 1)} across"
@@ -38,11 +38,11 @@ def caption(fold: Fold, most: int) -> str:
     return text + (", several to a cell" if max(fold.tiles, fold.chunks) > most else "")
 
 
-def drawable(folds: Sequence[Fold]) -> list[Fold]:
+def drawable(folds: Sequence[FoldMap]) -> list[FoldMap]:
     return [fold for fold in folds if fold.tiles and fold.chunks]
 
 
-def text(folds: Sequence[Fold], most: int = 32) -> str:
+def text(folds: Sequence[FoldMap], most: int = 32) -> str:
     """In ASCII, so that it survives any terminal, pipe or log."""
     maps = [
         "\n".join([caption(fold, most), *(" ".join(MARKS[kind] for kind in row) for row in kinds(fold, most))])
@@ -74,7 +74,7 @@ def _cells(cells: NumpyArray, size: int, top: int) -> list[str]:
     return parts
 
 
-def svg(title: str, blocks: Blocks, folds: Sequence[Fold]) -> str:
+def svg(title: str, blocks: BlockCounts, folds: Sequence[FoldMap]) -> str:
     y = _MARGIN + _LINE
     parts = [_label(_MARGIN, y - 4, title, "bold")]
     width = _SIDE

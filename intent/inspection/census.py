@@ -30,7 +30,7 @@ RESOLUTION = 128
 
 
 @dataclass(frozen=True)
-class Blocks:
+class BlockCounts:
     """Pairs of a tile and a chunk: those never visited, those run without a mask, and those run with one."""
 
     skipped: int = 0
@@ -52,7 +52,7 @@ def cell_edges(length: int, most: int = RESOLUTION) -> NumpyArray:
 
 
 @dataclass(eq=False)
-class Fold:
+class FoldMap:
     """The blocks of one fold. Its map has a row for each tile of one loop, and a column for each chunk."""
 
     axis: Node
@@ -78,8 +78,8 @@ class Fold:
 
 @dataclass(frozen=True)
 class Census:
-    blocks: Blocks
-    folds: tuple[Fold, ...] = ()
+    blocks: BlockCounts
+    folds: tuple[FoldMap, ...] = ()
     """Those that have a map."""
 
 
@@ -112,8 +112,8 @@ def _first_loop(node: Node) -> Node | None:
     return next((_first_loop(loop) for loop in earlier if isinstance(loop.op, ops.Loop) and _is_marked(loop)), None)
 
 
-def _tally(counts: Counter[str]) -> Blocks:
-    return Blocks(counts["all"] - counts["full"] - counts["mixed"], counts["full"], counts["mixed"])
+def _tally(counts: Counter[str]) -> BlockCounts:
+    return BlockCounts(counts["all"] - counts["full"] - counts["mixed"], counts["full"], counts["mixed"])
 
 
 class _Walk:
@@ -180,8 +180,8 @@ class _BlockWalk(_Walk):
     def __init__(self, plan: Program, arrays: Sequence[Any]) -> None:
         super().__init__(plan, arrays, _is_marked)
         self.counts: Counter[str] = Counter()
-        self.folds: dict[Node, Fold] = {}
-        self.current: Fold | None = None
+        self.folds: dict[Node, FoldMap] = {}
+        self.current: FoldMap | None = None
         self.tested: Node | None = None
         self.axes: dict[Node, Node] = {}
         self.choose_axes(self.body, ())
@@ -222,7 +222,7 @@ class _BlockWalk(_Walk):
         if (chunks := _chunks(node)) is not None:
             self.counts["all"] += chunks * int(points.weight.sum())
             if node not in self.folds:
-                self.folds[node] = Fold(self.axes[node], chunks)
+                self.folds[node] = FoldMap(self.axes[node], chunks)
         if (first := _first_loop(node)) is not None:
             self.current = self.folds.get(first)
         if blocks is not None and blocks in KINDS:
@@ -272,7 +272,7 @@ class _CountingRun(Interpreter):
         return results
 
 
-def count_by_running(plan: Program, arrays: Sequence[Any]) -> Blocks:
+def count_by_running(plan: Program, arrays: Sequence[Any]) -> BlockCounts:
     """Right for any plan, but as slow as the reference."""
     run = _CountingRun(plan, arrays)
     with np.errstate(all="ignore"), deep_recursion():
@@ -284,7 +284,7 @@ def take_census(plan: Program, arrays: Sequence[Any]) -> Census:
     """Inputs that the control does not read may be shapes."""
     with deep_recursion():
         if not any(_is_marked(node) for node in postorder(plan.body.roots)):
-            return Census(Blocks())
+            return Census(BlockCounts())
         walk = _BlockWalk(plan, arrays)
         try:
             walk.run()

@@ -57,7 +57,7 @@ class Constraints:
     alias: Any = None
 
 
-class _Array:
+class _Usage:
     def __init__(self, name: str, reads: bool, writes: bool, doc: str) -> None:
         self.name, self.reads, self.writes, self.__doc__ = name, reads, writes, doc
 
@@ -97,7 +97,7 @@ if TYPE_CHECKING:
     _T = TypeVar("_T")
     Constexpr: TypeAlias = Annotated[_T, "known at compile time"]
 else:
-    In = _Array("In", True, False, '`I.In[dtype, ("M", 4)]` annotates an array to read. A string names a length.')
-    Out = _Array("Out", False, True, "`I.Out[dtype, shape]` annotates an array to write. It is returned, not passed.")
-    InOut = _Array("InOut", True, True, "`I.InOut[dtype, shape]` annotates an array whose changed copy is returned.")
+    In = _Usage("In", True, False, '`I.In[dtype, ("M", 4)]` annotates an array to read. A string names a length.')
+    Out = _Usage("Out", False, True, "`I.Out[dtype, shape]` annotates an array to write. It is returned, not passed.")
+    InOut = _Usage("InOut", True, True, "`I.InOut[dtype, shape]` annotates an array whose changed copy is returned.")
     Constexpr = _Constexpr()

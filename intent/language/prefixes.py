@@ -24,7 +24,7 @@ def _swapped(x: Node) -> Node:
     return build.view(x, (1, 0, *range(2, x.rank)))
 
 
-class Blocks:
+class BlockedScan:
     """The `fields` have the scanned axis first. `step` goes from a running value and an element to the next value."""
 
     def __init__(self, fields: Sequence[Node], identity: Sequence[Node], step: Region, reverse: bool) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from intent.language.regions import Function, reduce_monoid
+from intent.language.regions import UserFunction, reduce_monoid
 from intent.tracing.scopes import fail
 from intent.tracing.tensor import DTypeLike, Tensor, as_dtype, as_float, axis_of, tensor
 from lowering import build, ops
@@ -52,13 +52,13 @@ def _reduction(combine: ops.Function, doc: str) -> Any:
     return staticmethod(reduction)
 
 
-class _Reduce:
+class _Reductions:
     """Combines the elements along `axis`, in order. `combine` must be associative, with `identity` as its identity.
 
     The common reductions have names, such as `I.reduce.sum`. For them an `axis` of None means all axes.
     """
 
-    def __call__(self, x: Any, axis: Axes, identity: Any, combine: Function) -> Any:
+    def __call__(self, x: Any, axis: Axes, identity: Any, combine: UserFunction) -> Any:
         return reduce_monoid(x, axis, identity, combine)
 
     @staticmethod
@@ -76,17 +76,17 @@ class _Reduce:
     all = _reduction(ops.AND, "Whether every element is true.")
 
 
-reduce = _Reduce()
+reduce = _Reductions()
 
 
-def _first_place(x: Tensor, axis: int, best: Function, places: Node, nowhere: Node) -> Node:
+def _first_place(x: Tensor, axis: int, best: UserFunction, places: Node, nowhere: Node) -> Node:
     """The least of the `places` along an axis that hold its extreme."""
     top = best(x, axis, keepdims=True)
     hit = (x == top) | (x != x) if x.dtype.is_float else x == top
     return build.reduce(build.select(hit.node, places, nowhere), ops.MINIMUM, [axis])
 
 
-def _in_one_pass(x: Tensor, axis: int, best: Function) -> Node:
+def _in_one_pass(x: Tensor, axis: int, best: UserFunction) -> Node:
     """The first extreme's place, as a fold, so that a long axis is read once."""
     node, length = ops.STOP_GRADIENT(x.node), build.index(x.node.shape[axis])
     shape, is_greatest = (*node.shape[:axis], *node.shape[axis + 1 :]), best is reduce.max
@@ -105,7 +105,7 @@ def _in_one_pass(x: Tensor, axis: int, best: Function) -> Node:
     return build.control(fold, [length, worst, build.broadcast(length, shape)], [summarize, combine])[1]
 
 
-def _arg_reduce(x: Any, axis: int, best: Function, keepdims: bool) -> tuple[Tensor, Tensor]:
+def _arg_reduce(x: Any, axis: int, best: UserFunction, keepdims: bool) -> tuple[Tensor, Tensor]:
     x = tensor(x)
     axis = axis_of(axis, x.ndim)
     shape, length = x.node.shape, build.index(x.node.shape[axis])
@@ -145,7 +145,7 @@ def argmin(x: Any, axis: int = -1, keepdims: bool = False) -> Tensor:
     return arg_reduce.min(x, axis, keepdims)[1]
 
 
-def _cumulative(combine: ops.Function, doc: str) -> Function:
+def _cumulative(combine: ops.Function, doc: str) -> UserFunction:
     def cumulative(
         x: Any, axis: int = -1, inclusive: bool = True, reverse: bool = False, acc_dtype: DTypeLike = None
     ) -> Tensor:

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from intent.language.prefixes import Blocks
+from intent.language.prefixes import BlockedScan
 from intent.tracing import trees
 from intent.tracing.domain import Domain
 from intent.tracing.functions import call, return_line
@@ -24,7 +24,7 @@ from lowering.rewriting.batching import Divergent
 from lowering.rewriting.blocks import wants_blocks
 from lowering.rewriting.cascade import Cascade
 
-Function = Callable[..., Any]
+UserFunction = Callable[..., Any]
 _TYPICAL_CHUNK = 64
 """Of a scan, whose real chunk is chosen long after it is traced."""
 _LONGEST_LOOP = 4096
@@ -71,7 +71,7 @@ class _Sources:
         return [build.take(x, [position], inside=True) for x in map(_leading, self.nodes, self.axes)]
 
 
-def _checked(role: str, function: Function, value: Any, identity: Any, types: Sequence[Type]) -> list[Node]:
+def _checked(role: str, function: UserFunction, value: Any, identity: Any, types: Sequence[Type]) -> list[Node]:
     """The fields of what `function` returned, which must have the identity's types."""
     source = return_line(function)
     nodes = []
@@ -85,7 +85,7 @@ def _checked(role: str, function: Function, value: Any, identity: Any, types: Se
     return nodes
 
 
-def _summary(summarize: Function, args: Sequence[Any], identity: Any, size: Node) -> tuple[list[Node], list[Type]]:
+def _summary(summarize: UserFunction, args: Sequence[Any], identity: Any, size: Node) -> tuple[list[Node], list[Type]]:
     """A chunk's summary and its types. Where the identity is a Python number, the summary decides the type."""
     value, source = call("summarize", summarize, *args), return_line(summarize)
     types = []
@@ -98,12 +98,12 @@ def _summary(summarize: Function, args: Sequence[Any], identity: Any, size: Node
     return _checked("summarize", summarize, value, identity, types), types
 
 
-def _combined(combine: Function, earlier: Sequence[Node], later: Sequence[Node], identity: Any) -> list[Node]:
+def _combined(combine: UserFunction, earlier: Sequence[Node], later: Sequence[Node], identity: Any) -> list[Node]:
     value = call("combine", combine, trees.wrapped(identity, earlier), trees.wrapped(identity, later))
     return _checked("combine", combine, value, identity, [node.type for node in earlier])
 
 
-def _declared(node: Node, combine: Function, identity: Any, summary: Sequence[Node]) -> Node:
+def _declared(node: Node, combine: UserFunction, identity: Any, summary: Sequence[Node]) -> Node:
     """A scan's step has `combine` inlined. `intent.check` needs it apart, to test the monoid's laws."""
     count = len(summary)
     with scope("combine", pure=True):
@@ -118,7 +118,7 @@ def _as_tuple(operands: Any) -> tuple[Any, ...]:
 
 
 def region_fold(
-    source: Any, axis: Any, summarize: Function, combine: Function, identity: Any, operands: Any = ()
+    source: Any, axis: Any, summarize: UserFunction, combine: UserFunction, identity: Any, operands: Any = ()
 ) -> Any:
     """Cuts every source along `axis`, calls `summarize(*chunks, *operands)` on each piece, and combines in order.
 
@@ -150,12 +150,12 @@ def region_fold(
 def region_scan(
     source: Any,
     axis: Any,
-    summarize: Function,
-    combine: Function,
+    summarize: UserFunction,
+    combine: UserFunction,
     identity: Any,
     initial_state: Any,
-    apply: Function,
-    emit: Function,
+    apply: UserFunction,
+    emit: UserFunction,
     operands: Any = (),
 ) -> tuple[Any, Any]:
     """A fold that also gives each chunk's outputs. Returns `(outputs, final_state)`.
@@ -194,7 +194,7 @@ def region_scan(
     return trees.wrapped(emitted, results[len(first) :]), final
 
 
-def _folded(sources: _Sources, empty: Sequence[Node], extended: Function, names: tuple[str, ...]) -> Sequence[Node]:
+def _folded(sources: _Sources, empty: Sequence[Node], extended: UserFunction, names: tuple[str, ...]) -> Sequence[Node]:
     """A long reduction by an author's monoid is a fold, which the compiler can spread over cores and lanes."""
 
     def summarize(start: Node, size: Node) -> Sequence[Node]:
@@ -210,7 +210,7 @@ def _folded(sources: _Sources, empty: Sequence[Node], extended: Function, names:
 class _Monoid:
     """An author's monoid on the elements of some sources. With `reverse`, it runs from the last of them."""
 
-    def __init__(self, sources: _Sources, identity: Any, combine: Function, reverse: bool) -> None:
+    def __init__(self, sources: _Sources, identity: Any, combine: UserFunction, reverse: bool) -> None:
         self.identity, self.combine, self.reverse = identity, combine, reverse
         self.empty = []
         elements = sources.element(control.counter(build.index(0), build.index(sources.length)))
@@ -277,7 +277,7 @@ class _Monoid:
         fields = list(map(_leading, sources.nodes, sources.axes))
         if not self.step.effects and all(wants_blocks(field.shape, 0) and not field.free for field in fields):
             with contextlib.suppress(Divergent):
-                blocks = Blocks(fields, self.empty, self.step, self.reverse)
+                blocks = BlockedScan(fields, self.empty, self.step, self.reverse)
                 totals = _Sources([Tensor(build.emit(ops.Copy(), total)) for total in blocks.totals()], 0)
                 before = self.in_order(totals, keep=True, inclusive=False)
                 return blocks.prefixes([build.emit(ops.Copy(), x) for x in before], inclusive)
@@ -285,7 +285,7 @@ class _Monoid:
 
 
 def _elementwise_monoid(
-    x: Any, axis: Any, identity: Any, combine: Function, keep: bool, inclusive: bool = True, reverse: bool = False
+    x: Any, axis: Any, identity: Any, combine: UserFunction, keep: bool, inclusive: bool = True, reverse: bool = False
 ) -> Any:
     """The total along one axis, or with `keep` every running value."""
     sources = _Sources(trees.rebuild(identity, trees.matching(x, identity, "x", "identity")), axis)
@@ -302,7 +302,7 @@ def _elementwise_monoid(
     return trees.wrapped(identity, (build.view(y, (*range(1, k + 1), 0, *range(k + 1, y.rank))) for y, k in moved))
 
 
-def reduce_monoid(x: Any, axis: Any, identity: Any, combine: Function) -> Any:
+def reduce_monoid(x: Any, axis: Any, identity: Any, combine: UserFunction) -> Any:
     if axis is not None and not isinstance(axis, tuple | list):
         return _elementwise_monoid(x, axis, identity, combine, keep=False)
     rank = tensor(next(iter(trees.leaves(x).values()), None)).ndim
@@ -311,6 +311,6 @@ def reduce_monoid(x: Any, axis: Any, identity: Any, combine: Function) -> Any:
     return x
 
 
-def scan(x: Any, axis: int, identity: Any, combine: Function, inclusive: bool = True, reverse: bool = False) -> Any:
+def scan(x: Any, axis: int, identity: Any, combine: UserFunction, inclusive: bool = True, reverse: bool = False) -> Any:
     """Every prefix of `x` along `axis`, combined; with `reverse`, every suffix. `combine` gets (earlier, later)."""
     return _elementwise_monoid(x, axis, identity, combine, True, inclusive, reverse)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,7 @@ from intent.runtime.signature import placed, unusable
 from intent.tracing.scopes import fail, user_line
 from intent.tracing.tensor import kind_of
 from lowering.errors import IntentError
-
-Options: TypeAlias = Mapping[str, Any] | None
+from lowering.options import OptionsArgument
 
 
 def as_array(name: str, value: Any, rank: int | None = None, layout: str = "") -> Any:
@@ -64,13 +63,13 @@ def require_integers(**tensors: I.Tensor) -> None:
             raise IntentError(f"'{name}' must hold integers, but it holds {tensor.dtype}")
 
 
-def configured(kernel: intent.Kernel, options: Options) -> intent.Kernel:
+def configured(kernel: intent.Kernel, options: OptionsArgument) -> intent.Kernel:
     if options is not None and not isinstance(options, Mapping):
         raise IntentError(f"'options' must be a mapping such as {{'backend': 'xla'}}, but got {options!r}")
     return kernel.options(**options) if options else kernel
 
 
-def variadic(function: Callable[..., None]) -> Callable[[Sequence[Any], Options], intent.Kernel]:
+def variadic(function: Callable[..., None]) -> Callable[[Sequence[Any], OptionsArgument], intent.Kernel]:
     """For a kernel that ends in `*arrays`: gives the kernel that takes some particular arrays there."""
     *fixed, _ = inspect.signature(function, eval_str=True).parameters.values()
 

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 import intent.language as I
-from intent.nn.arguments import Options, as_array, require_integers, variadic
+from intent.nn.arguments import as_array, require_integers, variadic
 from intent.nn.heads import attend, group_size, scale_for
 from intent.nn.rules import pack
 from lowering.errors import IntentError
+from lowering.options import OptionsArgument
 
 
 def _decode_head(
@@ -147,7 +148,7 @@ def decode_attention(
     operands: Sequence[Any] = (),
     scale: Any = None,
     return_lse: bool = False,
-    options: Options = None,
+    options: OptionsArgument = None,
 ) -> Any:
     """Causal attention of each sequence's last Q tokens, `q` [B, H, Q, D], over caches [B, HK, capacity, D].
 
@@ -176,7 +177,7 @@ def paged_attention(
     operands: Sequence[Any] = (),
     scale: Any = None,
     return_lse: bool = False,
-    options: Options = None,
+    options: OptionsArgument = None,
 ) -> Any:
     """`decode_attention` over pools of pages [pages, HK, page size, D], read in place.
 

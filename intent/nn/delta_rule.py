@@ -11,9 +11,10 @@ import jax
 
 import intent
 import intent.language as I
-from intent.nn.arguments import Options, as_array, configured, require_floats, zeros
+from intent.nn.arguments import as_array, configured, require_floats, zeros
 from intent.nn.gates import closings_of, decay
 from intent.nn.heads import scale_for
+from lowering.options import OptionsArgument
 
 _CHUNK = 32
 
@@ -81,7 +82,7 @@ def gated_delta_rule(
     initial_state: Any = None,
     scale: Any = None,
     *,
-    options: Options = None,
+    options: OptionsArgument = None,
 ) -> tuple[jax.Array, jax.Array]:
     """For each token, `S = exp(log_decay) * S`, then `S += beta * outer(k, v - k @ S)`, and `output = scale * q @ S`.
 

@@ -13,13 +13,14 @@ import numpy as np
 
 import intent.language as I
 from intent.nn import masks, scores
-from intent.nn.arguments import Options, as_array, variadic
+from intent.nn.arguments import as_array, variadic
 from intent.nn.heads import attend, group_size, scale_for
 from intent.nn.rules import pack
 from intent.runtime.keys import precision_for
 from intent.runtime.signature import nearest
 from lowering.errors import IntentError
 from lowering.jax_internals import Tracer
+from lowering.options import OptionsArgument
 
 
 def _with_sink(mean: I.Tensor, lse: I.Tensor, sink: I.Tensor) -> tuple[I.Tensor, I.Tensor]:
@@ -145,7 +146,7 @@ def dot_product_attention(
     dropout_rate: float = 0.0,
     dropout_rng: Any = None,
     broadcast_dropout: bool = False,
-    options: Options = None,
+    options: OptionsArgument = None,
 ) -> Any:
     """`jax.nn.dot_product_attention`, on `query` [B, Q, H, D], `key` [B, K, HK, D] and `value` [B, K, HK, DV].
 

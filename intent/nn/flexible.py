@@ -9,10 +9,11 @@ import jax.numpy as jnp
 
 import intent
 import intent.language as I
-from intent.nn.arguments import Options, as_array, variadic
+from intent.nn.arguments import as_array, variadic
 from intent.nn.heads import attend, group_size, scale_for
 from intent.nn.rules import pack
 from lowering.errors import IntentError
+from lowering.options import OptionsArgument
 
 
 @variadic
@@ -38,7 +39,7 @@ def _attention(
 
 
 def _prepared(
-    q: Any, k: Any, v: Any, mask_fn: Any, score_fn: Any, operands: Any, scale: Any, options: Options
+    q: Any, k: Any, v: Any, mask_fn: Any, score_fn: Any, operands: Any, scale: Any, options: OptionsArgument
 ) -> tuple[intent.Kernel, tuple[Any, ...]]:
     q, k, v = as_array("q", q, 4, "[B, H, Q, D]"), as_array("k", k), as_array("v", v)
     arrays, rules = pack(q, mask_fn, score_fn, operands)
@@ -55,7 +56,7 @@ def attention(
     operands: Sequence[Any] = (),
     scale: Any = None,
     return_lse: bool = False,
-    options: Options = None,
+    options: OptionsArgument = None,
 ) -> Any:
     """Softmax attention of `q` [B, H, Q, D] over `k` [B, HK, K, D] and `v` [B, HK, K, DV], where HK divides H.
 
@@ -76,7 +77,7 @@ def attention_plan(
     mask_fn: Callable[..., Any] | None = None,
     score_fn: Callable[..., Any] | None = None,
     operands: Sequence[Any] = (),
-    options: Options = None,
+    options: OptionsArgument = None,
 ) -> Any:
     """The plan that `attention` would run, to read: `.blocks` counts what the mask lets it skip."""
     kernel, arguments = _prepared(q, k, v, mask_fn, score_fn, operands, None, options)

@@ -7,10 +7,11 @@ import jax
 
 import intent
 import intent.language as I
-from intent.nn.arguments import Options, as_array, configured, require_floats, zeros
+from intent.nn.arguments import as_array, configured, require_floats, zeros
 from intent.nn.gates import closings_of, decay
 from intent.nn.heads import scale_for
 from lowering.errors import IntentError
+from lowering.options import OptionsArgument
 
 # With a gate for each channel, a chunk's decays fill [chunk, chunk, D] and cannot come from a contraction.
 _CHANNEL_CHUNK = 16
@@ -90,7 +91,7 @@ def gated_linear_attention(
     initial_state: Any = None,
     *,
     scale: Any = None,
-    options: Options = None,
+    options: OptionsArgument = None,
 ) -> tuple[jax.Array, jax.Array]:
     """For each token, `state = exp(log_decay) * state + outer(k, v)` and `output = scale * q @ state`.
 

@@ -10,8 +10,9 @@ import numpy as np
 import intent
 import intent.language as I
 from intent.nn import softmax
-from intent.nn.arguments import Options, as_array, configured, require_floats, require_integers
+from intent.nn.arguments import as_array, configured, require_floats, require_integers
 from lowering.errors import IntentError
+from lowering.options import OptionsArgument
 
 
 def _combine(earlier: Any, later: Any) -> Any:
@@ -47,7 +48,7 @@ def cross_entropy(
 
 
 def linear_cross_entropy(
-    x: Any, weight: Any, labels: Any, ignore_index: int = -100, *, options: Options = None
+    x: Any, weight: Any, labels: Any, ignore_index: int = -100, *, options: OptionsArgument = None
 ) -> jax.Array:
     """Each token's cross-entropy under the logits `x @ weight.T`, for `x` [..., D], `weight` [V, D] and `labels` [...].
 

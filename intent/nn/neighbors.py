@@ -15,9 +15,10 @@ import numpy as np
 
 import intent
 import intent.language as I
-from intent.nn.arguments import Options, as_array, configured, require_floats
+from intent.nn.arguments import as_array, configured, require_floats
 from intent.nn.distances import by_differences, centred, suits_a_contraction
 from lowering.errors import IntentError
+from lowering.options import OptionsArgument
 
 MAX_NEIGHBORS = 32
 
@@ -94,7 +95,7 @@ def _by_candidates(x: jax.Array, y: jax.Array, k: int, count: int, kernels: tupl
     return repeat(x, y, is_proved.all(axis=1), chosen)
 
 
-def nearest_neighbors(x: Any, y: Any, k: int = 1, *, options: Options = None) -> tuple[jax.Array, jax.Array]:
+def nearest_neighbors(x: Any, y: Any, k: int = 1, *, options: OptionsArgument = None) -> tuple[jax.Array, jax.Array]:
     """For each point of `x` [N, D], its `k` nearest in `y` [M, D]: squared distances and indices, both [N, k].
 
     The nearest comes first, and the lower index of equals. The distances are differentiable.

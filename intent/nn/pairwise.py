@@ -11,9 +11,10 @@ import numpy as np
 import intent
 import intent.language as I
 from intent.nn import softmax
-from intent.nn.arguments import Options, as_array, as_scalar, configured, require_floats, zeros
+from intent.nn.arguments import as_array, as_scalar, configured, require_floats, zeros
 from intent.nn.distances import by_contraction, by_differences, centred, suits_a_contraction
 from lowering.errors import IntentError
+from lowering.options import OptionsArgument
 
 _SLACK = 8
 """How many times larger than a log-sum-exp, or than 4, the terms that cancel in a contraction may be."""
@@ -94,7 +95,7 @@ _checked_and_compiled = jax.jit(_checked, static_argnums=0)
 
 
 def pairwise_logsumexp(
-    x: Any, y: Any, bias: Any = None, *, scale: Any = 1.0, metric: str = "sqeuclidean", options: Options = None
+    x: Any, y: Any, bias: Any = None, *, scale: Any = 1.0, metric: str = "sqeuclidean", options: OptionsArgument = None
 ) -> jax.Array:
     """For each point of `x` [N, D], the log-sum-exp over `y` [M, D] of `bias[j] - scale * |x[i] - y[j]|^2`.
 

@@ -23,11 +23,10 @@ from lowering import build
 from lowering.errors import IntentError
 from lowering.ir.types import FROM_NUMPY, Buffer, DType, accumulator
 from lowering.limits import deep_recursion
+from lowering.options import OptionsArgument
 
 if TYPE_CHECKING:
     from intent.plans import Plan
-
-Options = Mapping[str, Any] | None
 
 
 class _Operand(NamedTuple):
@@ -67,7 +66,7 @@ class Operator:
         """Pickled by name, as a function is."""
         return self._name
 
-    def __call__(self, /, *args: Any, options: Options = None, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, options: OptionsArgument = None, **kwargs: Any) -> Any:
         if scopes.is_tracing():
             if self._result is not None:
                 scopes.fail(f"{self._name} is a whole kernel, so another cannot call it", scopes.user_line((__name__,)))
@@ -76,7 +75,7 @@ class Operator:
             chosen, arrays = self._prepare(args, kwargs, options)
             return chosen(*arrays)
 
-    def lower(self, /, *args: Any, options: Options = None, **kwargs: Any) -> Plan:
+    def lower(self, /, *args: Any, options: OptionsArgument = None, **kwargs: Any) -> Plan:
         with user_frames:
             chosen, arrays = self._prepare(args, kwargs, options)
             return chosen.lower(*arrays)
@@ -99,7 +98,9 @@ class Operator:
             raise self._error(f"'{name}' must be a JAX or NumPy array of real numbers, but got {came}")
         return _Operand(parameter, name, FROM_NUMPY[dtype.newbyteorder("=")], tuple(value.shape), weak), value
 
-    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options) -> tuple[Kernel, list[Any]]:
+    def _prepare(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], options: OptionsArgument
+    ) -> tuple[Kernel, list[Any]]:
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:

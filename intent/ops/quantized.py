@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import intent.language as I
-from intent.ops.factory import Operator, Options, require
+from intent.ops.factory import Operator, require
 from intent.tracing.scopes import fail, user_line
 from intent.tracing.tensor import kind_of
 from lowering.errors import IntentError
 from lowering.jax_internals import Tracer
+from lowering.options import OptionsArgument
 
 _PANEL = 64
 """Outputs whose weights lie side by side, so that one row of inputs reads memory once, from first to last."""
@@ -147,7 +148,7 @@ def _grouped(x: jax.Array, weights: QuantizedWeights) -> tuple[jax.Array, jax.Ar
     return jnp.pad(rows, [(0, 0), (0, groups * size - inputs)]).reshape(len(rows), groups, size), unit
 
 
-def quantized_linear(x: Any, weights: QuantizedWeights, *, options: Options = None) -> jax.Array:
+def quantized_linear(x: Any, weights: QuantizedWeights, *, options: OptionsArgument = None) -> jax.Array:
     """`x @ weights.dequantized().T` for `x` [..., inputs], in the type of `x`. Gradients reach `x` and the scales."""
     if isinstance(x, I.Tensor):
         fail("quantized_linear is a whole kernel, so another cannot call it", user_line((__name__,)))

@@ -15,7 +15,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from intent.language.annotations import ArraySpec
-from intent.runtime.sharding_exchange import Values, exchanged
+from intent.runtime.sharding_exchange import DeviceArrays, exchanged
 from intent.runtime.signature import Signature
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
@@ -27,11 +27,11 @@ from lowering.transforms.sharding.partition import Partition, Split
 
 Symbols: TypeAlias = Mapping[str, Sequence[Dimension]]
 """Where each shape symbol stands."""
-Group: TypeAlias = tuple[str, ...]
+MeshAxes: TypeAlias = tuple[str, ...]
 """Axes of the mesh that count as one."""
 
 
-def as_group(axes: Any) -> Group:
+def as_group(axes: Any) -> MeshAxes:
     return () if axes is None else (axes,) if isinstance(axes, str) else tuple(axes)
 
 
@@ -52,9 +52,9 @@ def _symbols(program: Program, signature: Signature) -> Symbols:
     return symbols
 
 
-def _groups(name: str, mesh: Mesh, shard: Mapping[str, Any]) -> dict[Group, list[str]]:
+def _groups(name: str, mesh: Mesh, shard: Mapping[str, Any]) -> dict[MeshAxes, list[str]]:
     """The symbols that go over each group of more than one device."""
-    groups: dict[Group, list[str]] = {}
+    groups: dict[MeshAxes, list[str]] = {}
     for symbol, axes in shard.items():
         for axis in as_group(axes):
             if axis not in mesh.axis_names:
@@ -67,7 +67,7 @@ def _groups(name: str, mesh: Mesh, shard: Mapping[str, Any]) -> dict[Group, list
     return groups
 
 
-def _partitioned(program: Program, symbols: Symbols, mesh: Mesh, groups: Mapping[Group, Sequence[str]]) -> Partition:
+def _partitioned(program: Program, symbols: Symbols, mesh: Mesh, groups: Mapping[MeshAxes, Sequence[str]]) -> Partition:
     """A symbol of an output is a parallel axis. Wherever else it is still read whole, it must be a fold's."""
     partition = Partition(program)
     steps: list[tuple[Sequence[str], Callable[..., None], Split, list[Dimension]]] = []
@@ -115,7 +115,7 @@ class DeviceProgram:
     def spec(self, buffer: Buffer) -> PartitionSpec:
         return PartitionSpec(*(split and split.group for split in self.partition.pieces[buffer].splits))
 
-    def _apply(self, program: Program, values: Values) -> list[jax.Array]:
+    def _apply(self, program: Program, values: DeviceArrays) -> list[jax.Array]:
         return list(self._compiled(program)(*(values[buffer] for buffer in program.inputs)))
 
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:

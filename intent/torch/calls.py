@@ -17,9 +17,9 @@ from torch.utils._pytree import tree_leaves
 
 from intent.kernels import Kernel
 from intent.torch.dispatch import is_recording
-from intent.torch.exchange import Form, jax_dtype
+from intent.torch.exchange import TensorSpec, jax_dtype
 from intent.torch.forks import refuse_if_forked
-from intent.torch.programs import Input, Program
+from intent.torch.programs import NamedInput, Recording
 from intent.torch.trees import Outline, filled, is_node, outlined, paths
 from intent.tracing.tensor import has_x64
 from intent.tracing.tracebacks import user_frames
@@ -65,12 +65,12 @@ def input_names(function: Callable[..., Any], outline: Outline) -> list[str]:
     return [f"'{path}'" for name, branch in named for path in paths(branch, name)]
 
 
-def _types(function: Callable[..., Any], inputs: Sequence[Input]) -> list[Any]:
+def _types(function: Callable[..., Any], inputs: Sequence[NamedInput]) -> list[Any]:
     """Each tensor keeps its type, but for 64-bit integers where a kernel declares 32."""
     parameters = function._signature.passed if isinstance(function, Kernel) else ()
     declared: dict[str, Any] = {f"'{own.name}'": getattr(own.spec, "dtype", own.spec) for own in parameters}
 
-    def dtype(name: str, form: Form) -> Any:
+    def dtype(name: str, form: TensorSpec) -> Any:
         narrows = form.dtype in (torch.int64, torch.uint64) and declared.get(name) in (I32, U32)
         return declared[name].numpy if narrows else jax_dtype(name, form.dtype)
 
@@ -85,8 +85,8 @@ def _check_result(result: Any) -> None:
 
 
 def traced(
-    function: Callable[..., Any], outline: Outline, inputs: tuple[Input, ...], is_compiled: bool = False
-) -> tuple[Program, Outline]:
+    function: Callable[..., Any], outline: Outline, inputs: tuple[NamedInput, ...], is_compiled: bool = False
+) -> tuple[Recording, Outline]:
     """The program, and the outline of its results."""
     refuse_if_forked()
     types, results = _types(function, inputs), []
@@ -101,14 +101,14 @@ def traced(
         # The mode that keeps integers whole also makes JAX's default float a double, which nobody asked for.
         return [jnp.asarray(own, None if has_doubles else _SINGLE.get(own.dtype)) for own in found]
 
-    def attempt(types: Sequence[Any], x64: bool) -> tuple[Program, Outline]:
+    def attempt(types: Sequence[Any], x64: bool) -> tuple[Recording, Outline]:
         with user_frames, jax.enable_x64(x64):
-            return Program.traced(flat, types, inputs), results[-1]
+            return Recording.traced(flat, types, inputs), results[-1]
 
     if has_doubles or not any(own.dtype in _SHORT for own in types):
         return attempt(types, has_doubles)
 
-    def by_default() -> tuple[Program, Outline] | None:
+    def by_default() -> tuple[Recording, Outline] | None:
         """In JAX's default mode. None if the function asks for 64 bits, or fails in any of JAX's many ways."""
         with contextlib.suppress(Exception), explicit_x64_dtypes("error"):
             return attempt([own.update(dtype=_SHORT.get(own.dtype, own.dtype)) for own in types], False)

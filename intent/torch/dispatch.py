@@ -15,9 +15,9 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from intent.torch.programs import Places, Program, Tensors
+from intent.torch.programs import Positions, Recording, Tensors
 
-_RECORDED: set[Program] = set()
+_RECORDED: set[Recording] = set()
 """A graph holds only a program's name, so these are kept for ever."""
 
 _library = torch.library.Library("intent", "DEF")
@@ -29,7 +29,7 @@ def is_recording() -> bool:
     return get_proxy_mode() is not None or torch.jit.is_tracing()
 
 
-def call(program: Program, inputs: Tensors) -> list[torch.Tensor]:
+def call(program: Recording, inputs: Tensors) -> list[torch.Tensor]:
     if is_recording():
         _RECORDED.add(program)
     return operator(program.name, list(inputs))
@@ -37,35 +37,35 @@ def call(program: Program, inputs: Tensors) -> list[torch.Tensor]:
 
 @torch.compiler.disable
 def _run(name: str, inputs: Tensors) -> list[torch.Tensor]:
-    return Program.named(name).run(inputs)
+    return Recording.named(name).run(inputs)
 
 
 def _shapes(name: str, inputs: Tensors) -> list[torch.Tensor]:
-    program = Program.named(name)
+    program = Recording.named(name)
     device = program.device_of(inputs)
     return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in program.results]
 
 
 @torch.compiler.disable
 def _mapped(info: Any, axes: Any, name: str, inputs: Tensors) -> tuple[list[torch.Tensor], list[int]]:
-    results = call(Program.named(name).mapped(int(info.batch_size), tuple(axes[1])), inputs)
+    results = call(Recording.named(name).mapped(int(info.batch_size), tuple(axes[1])), inputs)
     return results, [0] * len(results)
 
 
-def _present(values: Any) -> tuple[Places, list[torch.Tensor]]:
+def _present(values: Any) -> tuple[Positions, list[torch.Tensor]]:
     found = {place: value for place, value in enumerate(values) if value is not None}
     return tuple(found), list(found.values())
 
 
-def _spread(places: Places, values: Tensors, count: int) -> tuple[torch.Tensor | None, ...]:
+def _spread(places: Positions, values: Tensors, count: int) -> tuple[torch.Tensor | None, ...]:
     return tuple(map(dict(zip(places, values)).get, range(count)))
 
 
-class _Call(_SingleLevelFunction):
+class _Differentiable(_SingleLevelFunction):
     """Differentiates at the innermost of `torch.func`'s levels. Those around it see the calls that this makes."""
 
     @staticmethod
-    def forward(context: Any, program: Program, modes: tuple[bool, bool], *inputs: torch.Tensor) -> Any:
+    def forward(context: Any, program: Recording, modes: tuple[bool, bool], *inputs: torch.Tensor) -> Any:
         active = tuple(place for place, own in enumerate(inputs) if own.requires_grad and modes[0])
         # Few derivatives are differentiated again, so nothing is spent on that until it is asked for.
         context.has_residuals = bool(active) and not program.is_derivative
@@ -107,19 +107,19 @@ def _is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _below_autograd(program: Program, inputs: Tensors) -> list[torch.Tensor]:
+def _below_autograd(program: Recording, inputs: Tensors) -> list[torch.Tensor]:
     with torch._C._AutoDispatchBelowAutograd():
         return call(program, inputs)
 
 
 @torch.compiler.disable
 def _differentiable(name: str, inputs: Tensors) -> list[torch.Tensor]:
-    program = Program.named(name)
+    program = Recording.named(name)
     if not any(form.dtype.is_floating_point or form.dtype.is_complex for form in program.results):
         return _below_autograd(program, inputs)
     modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
     with enable_single_level_autograd_function():
-        return list(_Call.apply(program, modes, *inputs))  # type: ignore[attr-defined]
+        return list(_Differentiable.apply(program, modes, *inputs))  # type: ignore[attr-defined]
 
 
 _library.impl("call", _run, "CompositeExplicitAutograd")

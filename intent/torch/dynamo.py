@@ -18,25 +18,25 @@ from intent.runtime.keys import exactly
 from intent.torch.assignments import reads_pending_assignment
 from intent.torch.calls import input_names, traced
 from intent.torch.dispatch import operator
-from intent.torch.exchange import Form
-from intent.torch.programs import Input, Program
+from intent.torch.exchange import TensorSpec
+from intent.torch.programs import NamedInput, Recording
 from intent.torch.trees import Outline, filled, outlined
 from intent.torch.variables import Uncompilable, answer, answering, guarded_value
 
 
-class _Site:
+class _GraphCall:
     """One call in a graph."""
 
     def __init__(self, function: Callable[..., Any], outline: Outline, tensors: Sequence[Any]) -> None:
-        forms = [Form(shape, dtype) for shape, dtype, _ in tensors]
-        self._function, self._outline = function, outlined(filled(outline, iter(forms)), Form, [])
-        self._inputs = tuple(map(Input, input_names(function, self._outline), forms))
+        forms = [TensorSpec(shape, dtype) for shape, dtype, _ in tensors]
+        self._function, self._outline = function, outlined(filled(outline, iter(forms)), TensorSpec, [])
+        self._inputs = tuple(map(NamedInput, input_names(function, self._outline), forms))
         self._active = tuple(place for place, (*_, requires_grad) in enumerate(tensors) if requires_grad)
         self._dual = tuple(place for place, form in enumerate(forms) if form.dtype.is_floating_point)
         self._dual *= forward_ad._current_level >= 0
         self.programs, self.results = self._traced()
 
-    def _traced(self) -> tuple[list[Program], Outline]:
+    def _traced(self) -> tuple[list[Recording], Outline]:
         """The derivatives too, since a custom rule may change by itself."""
         program, results = traced(self._function, self._outline, self._inputs, is_compiled=True)
         programs = [program]
@@ -48,11 +48,11 @@ class _Site:
 
     def is_current(self) -> bool:
         programs, results = self._traced()
-        is_alike = all(map(Program.computes_as, programs, self.programs))
+        is_alike = all(map(Recording.computes_as, programs, self.programs))
         return is_alike and (results, exactly(results)) == (self.results, exactly(self.results))
 
 
-_SITES: list[_Site] = []
+_SITES: list[_GraphCall] = []
 
 
 def _attribute(name: str) -> Any:
@@ -78,7 +78,7 @@ def _add_site(call: Any, translator: Any) -> tuple[int, str]:
     if reads_pending_assignment(translator, [function, outline]):
         raise Uncompilable("a wrapped function may read something that the compiled code has just assigned to")
     try:
-        site = _Site(function, outline, tensors)
+        site = _GraphCall(function, outline, tensors)
     except Exception as error:  # the eager call will raise it again, as it is
         raise Uncompilable(f"a wrapped function raised {type(error).__name__}: {error}") from error
     if not site.is_current():

@@ -21,7 +21,7 @@ _BITS = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.int8, torch.flo
 """NumPy lacks these floats, so they pass as integers of their width."""
 
 
-class Form(NamedTuple):
+class TensorSpec(NamedTuple):
     """What a program knows of one tensor."""
 
     shape: tuple[int, ...]
@@ -31,7 +31,7 @@ class Form(NamedTuple):
         return f"{self.dtype}{list(self.shape)}"
 
 
-def form_of(name: str, tensor: torch.Tensor) -> Form:
+def form_of(name: str, tensor: torch.Tensor) -> TensorSpec:
     if not isinstance(tensor, torch.Tensor):
         advice = "use torch.export or make_fx" if isinstance(tensor, torch.fx.Proxy) else "it cannot go beside tensors"
         raise IntentError(f"{name} is a {type(tensor).__name__}, and no tensor: {advice}")
@@ -39,7 +39,7 @@ def form_of(name: str, tensor: torch.Tensor) -> Form:
         raise IntentError(f"{name} is a nested tensor: pass its values and offsets, or pad it")
     if tensor.layout != torch.strided:
         raise IntentError(f"{name} is a sparse tensor: pass its indices and values, or call .to_dense()")
-    return Form(tuple(map(int, tensor.shape)), tensor.dtype)
+    return TensorSpec(tuple(map(int, tensor.shape)), tensor.dtype)
 
 
 def jax_dtype(name: str, dtype: torch.dtype) -> np.dtype[Any]:

@@ -18,7 +18,16 @@ import torch
 
 from intent.importing.graph import Graph
 from intent.runtime.keys import matmul_precision
-from intent.torch.exchange import Form, as_array, as_tensor, has_dtype, jax_device, jax_dtype, narrowed, torch_dtype
+from intent.torch.exchange import (
+    TensorSpec,
+    as_array,
+    as_tensor,
+    has_dtype,
+    jax_device,
+    jax_dtype,
+    narrowed,
+    torch_dtype,
+)
 from intent.torch.fingerprints import fingerprint
 from intent.torch.forks import refuse_if_forked
 from intent.torch.widths import LONG, Changes, NotWidened, may_compute, widened
@@ -28,17 +37,17 @@ from lowering.errors import IntentError
 from lowering.jax_internals import ClosedJaxpr, Jaxpr, Var, eval_jaxpr, jaxpr_as_fun, register_backend_cache
 
 Tensors = Sequence[torch.Tensor]
-Places = tuple[int, ...]
+Positions = tuple[int, ...]
 Flat = Callable[..., list[Any]]
 
 _MOST_KEPT = 512
 """How many programs stay compiled when nothing refers to them."""
-_BY_NAME: weakref.WeakValueDictionary[str, Program] = weakref.WeakValueDictionary()
+_BY_NAME: weakref.WeakValueDictionary[str, Recording] = weakref.WeakValueDictionary()
 
 
-class Input(NamedTuple):
+class NamedInput(NamedTuple):
     name: str
-    form: Form
+    form: TensorSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,19 +69,19 @@ def _compiled(keyed: _Keyed) -> Callable[..., Any]:
 
 
 @functools.lru_cache(_MOST_KEPT)
-def _kept(_rules: Hashable, *arguments: Any) -> Program:
-    return Program(*arguments)
+def _kept(_rules: Hashable, *arguments: Any) -> Recording:
+    return Recording(*arguments)
 
 
 register_backend_cache(_compiled, "compiled programs of intent.torch")
 register_backend_cache(_kept, "programs of intent.torch")
 
 
-def _picked(values: Sequence[Any], places: Places) -> list[Any]:
+def _picked(values: Sequence[Any], places: Positions) -> list[Any]:
     return [values[place] for place in places]
 
 
-def _replaced(values: Sequence[Any], places: Places, others: Sequence[Any]) -> list[Any]:
+def _replaced(values: Sequence[Any], places: Positions, others: Sequence[Any]) -> list[Any]:
     changed = dict(zip(places, others))
     return [changed.get(place, value) for place, value in enumerate(values)]
 
@@ -91,20 +100,20 @@ class _Linearized(NamedTuple):
     traced: Any
     linear_map: Any
     """Its structure as a pytree."""
-    residuals: Places
+    residuals: Positions
     """The outputs that are worth saving. Inputs and constants are not, since a result of XLA's would be a copy."""
 
 
-class Program:
+class Recording:
     """A jaxpr, with the arrays that it `captured`. The operator finds it by its `name`, for as long as it lives."""
 
-    def __init__(self, keyed: _Keyed, inputs: tuple[Input, ...], is_derivative: bool, x64: bool) -> None:
+    def __init__(self, keyed: _Keyed, inputs: tuple[NamedInput, ...], is_derivative: bool, x64: bool) -> None:
         self.inputs, self.is_derivative, self.captured = inputs, is_derivative, list[Any]()
         self._keyed, self._x64 = keyed, x64
         taken: Sequence[Any] = keyed.jaxpr.invars[len(keyed.jaxpr.invars) - len(inputs) :]
         self._types = [jax.ShapeDtypeStruct(own.aval.shape, own.aval.dtype) for own in taken]
         given: Sequence[Any] = keyed.jaxpr.outvars
-        self.results = [Form(own.aval.shape, torch_dtype(own.aval.dtype)) for own in given]
+        self.results = [TensorSpec(own.aval.shape, torch_dtype(own.aval.dtype)) for own in given]
         self.moving = tuple(place for place, form in enumerate(self.results) if form.dtype.is_floating_point)
         """The results that have derivatives."""
         self._derived: dict[Hashable, Any] = {}
@@ -116,7 +125,7 @@ class Program:
         _BY_NAME[self.name] = self
 
     @staticmethod
-    def named(name: str) -> Program:
+    def named(name: str) -> Recording:
         if (program := _BY_NAME.get(name)) is None:
             raise IntentError(
                 "this graph calls a wrapped function that is not in this process: "
@@ -125,17 +134,19 @@ class Program:
         return program
 
     @staticmethod
-    def traced(function: Flat, types: Sequence[Any], inputs: tuple[Input, ...], is_derivative: bool = False) -> Program:
+    def traced(
+        function: Flat, types: Sequence[Any], inputs: tuple[NamedInput, ...], is_derivative: bool = False
+    ) -> Recording:
         """What the function does now. Equal programs share their machine code."""
         closed = jax.make_jaxpr(lambda *arrays: function(*arrays))(*types)  # JAX would remember `function` itself
         # While a jaxpr holds its constants, JAX reuses its copy of a NumPy array, which may have changed since.
         jaxpr = ClosedJaxpr(closed.jaxpr, [None] * len(closed.consts)).jaxpr
         values, rules = fingerprint(jaxpr)
         arguments = _Keyed(values, jaxpr), inputs, is_derivative, has_x64()
-        program = Program(*arguments) if None in rules else _kept((rules, matmul_precision()), *arguments)
+        program = Recording(*arguments) if None in rules else _kept((rules, matmul_precision()), *arguments)
         return program._with([np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts])
 
-    def _with(self, captured: list[Any]) -> Program:
+    def _with(self, captured: list[Any]) -> Recording:
         """The same program, with these after the arrays that it has."""
         if not captured:
             return self
@@ -144,7 +155,7 @@ class Program:
         program._register()
         return program
 
-    def computes_as(self, other: Program) -> bool:
+    def computes_as(self, other: Recording) -> bool:
         return self._keyed == other._keyed and all(map(_are_equal, self.captured, other.captured))
 
     def _long_inputs(self) -> dict[int, Any]:
@@ -161,11 +172,11 @@ class Program:
     def changes_by_x64(self) -> Changes:
         return self._remembered("changes", lambda: Changes.of(self._keyed.jaxpr, self._long_inputs().values()))
 
-    def widened(self, cast: frozenset[int], long_results: Places) -> Program | None:
+    def widened(self, cast: frozenset[int], long_results: Positions) -> Recording | None:
         """Of one that takes 64-bit integers as 32-bit ones: the same, but exact in all inputs but those that the
         function has `cast` itself. None if that cannot be done."""
 
-        def make() -> Program | None:
+        def make() -> Recording | None:
             known = [*self.captured, *self._types]
             graph = Graph.of(jax.make_jaxpr(functools.partial(_evaluated, self._keyed.jaxpr))(*known))
 
@@ -178,7 +189,7 @@ class Program:
                 longs = [x.update(dtype=LONG.get(x.dtype, x.dtype)) for x in _picked(self._types, places)]
                 types = _replaced(self._types, places, longs)
                 with contextlib.suppress(NotWidened), jax.enable_x64(True):
-                    return Program.traced(function, [*self.captured, *types], self.inputs)
+                    return Recording.traced(function, [*self.captured, *types], self.inputs)
             return None
 
         found = self._remembered(("widened", cast, long_results), make)
@@ -190,7 +201,7 @@ class Program:
             if tensor.device != tensors[0].device:
                 first = f"{self.inputs[0].name} is on {tensors[0].device}"
                 raise IntentError(f"{name} is on {tensor.device}, but {first}: move them to one device")
-            if (found := Form(tuple(tensor.shape), tensor.dtype)) != form:
+            if (found := TensorSpec(tuple(tensor.shape), tensor.dtype)) != form:
                 raise IntentError(f"{name} is {found}, but the graph was traced for {form}: trace it again")
         return tensors[0].device if tensors else torch.device("cpu")
 
@@ -213,20 +224,22 @@ class Program:
                 self._derived[key] = make()
         return self._derived[key]
 
-    def _derivative(self, key: Hashable, function: Flat, more: Sequence[Input]) -> Program:
+    def _derivative(self, key: Hashable, function: Flat, more: Sequence[NamedInput]) -> Recording:
         """`function` takes the captured arrays and the inputs as one list, and then `more`."""
 
-        def make() -> Program:
+        def make() -> Recording:
             known = [*self.captured, *self._types]
             types = [*known, *(jax.ShapeDtypeStruct(form.shape, jax_dtype(name, form.dtype)) for name, form in more)]
             inputs = (*self.inputs, *more)
-            return Program.traced(lambda *x: function(x[: len(known)], *x[len(known) :]), types, inputs, True)
+            return Recording.traced(lambda *x: function(x[: len(known)], *x[len(known) :]), types, inputs, True)
 
         return self._remembered(key, make)._with(self.captured)
 
-    def _of_active(self, arrays: Sequence[Any], active: Places, used: Places) -> tuple[Callable[..., Any], list[Any]]:
+    def _of_active(
+        self, arrays: Sequence[Any], active: Positions, used: Positions
+    ) -> tuple[Callable[..., Any], list[Any]]:
         """A function from the active inputs to the used results and to all results, and its arguments."""
-        named = [*_picked(self.inputs, active), *(Input("a result", form) for form in self.results)]
+        named = [*_picked(self.inputs, active), *(NamedInput("a result", form) for form in self.results)]
         if complex_names := [name for name, form in named if form.dtype.is_complex]:
             raise IntentError(f"{complex_names[0]} is complex, and only real tensors get gradients")
         places = tuple(len(self.captured) + place for place in active)
@@ -237,7 +250,7 @@ class Program:
 
         return function, _picked(arrays, places)
 
-    def _linearized(self, active: Places) -> _Linearized:
+    def _linearized(self, active: Positions) -> _Linearized:
         def linearize(*arrays: Any) -> tuple[list[Any], Any]:
             function, primals = self._of_active(arrays, active, self.moving)
             _, linear_map, results = jax.linearize(function, *primals, has_aux=True)
@@ -252,16 +265,16 @@ class Program:
 
         return self._remembered(("linearized", active), make)
 
-    def _cotangents(self, used: Places) -> list[Input]:
-        return [Input(f"the gradient of result {place}", self.results[place]) for place in used]
+    def _cotangents(self, used: Positions) -> list[NamedInput]:
+        return [NamedInput(f"the gradient of result {place}", self.results[place]) for place in used]
 
-    def forward(self, active: Places) -> Program:
+    def forward(self, active: Positions) -> Recording:
         """From the inputs, to the results and then the *residuals* that `backward` needs."""
         traced, _, residuals = self._linearized(active)
         places = (*range(len(self.results)), *residuals)
         return self._derivative(("forward", active), lambda arrays: _picked(jaxpr_as_fun(traced)(*arrays), places), [])
 
-    def backward(self, active: Places, used: Places) -> Program:
+    def backward(self, active: Positions, used: Positions) -> Recording:
         """From the inputs, the residuals and the cotangents of the used results, to those of the active inputs."""
         traced, structure, residuals = self._linearized(active)
         outputs = traced.jaxpr.outvars
@@ -275,10 +288,10 @@ class Program:
             transpose = jax.linear_transpose(lambda *x: _picked(linear_map(*x), places), *_picked(self._types, active))
             return list(transpose(list(rest[len(residuals) :])))
 
-        saved = [Input("a saved tensor", form) for form in self.forward(active).results[len(self.results) :]]
+        saved = [NamedInput("a saved tensor", form) for form in self.forward(active).results[len(self.results) :]]
         return self._derivative(("backward", active, used), function, [*saved, *self._cotangents(used)])
 
-    def vjp(self, active: Places, used: Places) -> Program:
+    def vjp(self, active: Positions, used: Positions) -> Recording:
         """As `backward`, but it computes the residuals itself, and so has the right derivatives."""
 
         def function(arrays: Sequence[Any], *cotangents: Any) -> list[Any]:
@@ -287,26 +300,26 @@ class Program:
 
         return self._derivative(("vjp", active, used), function, self._cotangents(used))
 
-    def jvp(self, active: Places) -> Program:
+    def jvp(self, active: Positions) -> Recording:
         """From the inputs and the tangents of the active ones, to those of the moving results."""
 
         def function(arrays: Sequence[Any], *tangents: Any) -> list[Any]:
             of_active, primals = self._of_active(arrays, active, self.moving)
             return jax.jvp(of_active, primals, list(tangents), has_aux=True)[1]
 
-        tangents = [Input(f"the tangent of {name}", form) for name, form in _picked(self.inputs, active)]
+        tangents = [NamedInput(f"the tangent of {name}", form) for name, form in _picked(self.inputs, active)]
         return self._derivative(("jvp", active), function, tangents)
 
-    def mapped(self, size: int, axes: tuple[int | None, ...]) -> Program:
+    def mapped(self, size: int, axes: tuple[int | None, ...]) -> Recording:
         """Each input gains the given axis, if any, and each result a leading one."""
 
-        def make() -> Program:
+        def make() -> Recording:
             inputs, types = [], list(self.captured)
             for (name, (shape, dtype)), like, axis in zip(self.inputs, self._types, axes):
                 shape = shape if axis is None else (*shape[:axis], size, *shape[axis:])
-                inputs.append(Input(name, Form(shape, dtype)))
+                inputs.append(NamedInput(name, TensorSpec(shape, dtype)))
                 types.append(jax.ShapeDtypeStruct(shape, like.dtype))
             function = jax.vmap(functools.partial(_evaluated, self._keyed.jaxpr), (None,) * len(self.captured) + axes)
-            return Program.traced(function, types, tuple(inputs), self.is_derivative)
+            return Recording.traced(function, types, tuple(inputs), self.is_derivative)
 
         return self._remembered(("mapped", size, axes), make)._with(self.captured)

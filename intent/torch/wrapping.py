@@ -15,7 +15,7 @@ from intent.torch.calls import input_names, traced
 from intent.torch.dispatch import call
 from intent.torch.dynamo import compiled_call
 from intent.torch.exchange import form_of
-from intent.torch.programs import Input
+from intent.torch.programs import NamedInput
 from intent.torch.trees import filled, outlined
 from lowering.errors import IntentError
 from lowering.jax_internals import Tracer
@@ -29,7 +29,7 @@ def _eager_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     outline = outlined((args, kwargs), torch.Tensor | torch.fx.Proxy | Tracer, tensors)
     if tensors and all(isinstance(own, Tracer) for own in tensors):  # one wrapped function calls another
         return function(*args, **kwargs)
-    inputs = tuple([Input(name, form_of(name, own)) for name, own in zip(input_names(function, outline), tensors)])
+    inputs = tuple([NamedInput(name, form_of(name, own)) for name, own in zip(input_names(function, outline), tensors)])
     program, results = traced(function, outline, inputs)
     return filled(results, iter(call(program, tensors)))
 

@@ -15,8 +15,8 @@ from intent.tracing.flow import BREAK, CONTINUE, RETURN, VALUE, Checkpoint, Flow
 from intent.tracing.indexing import Reference
 from intent.tracing.joining import (
     UNBOUND,
-    Form,
     Unusable,
+    WeakType,
     blank,
     describe,
     identifier,
@@ -33,7 +33,7 @@ from intent.tracing.tensor import Tensor
 from lowering import build, ops
 from lowering.ir.nodes import Node, Region, postorder
 
-Slot: TypeAlias = tuple[str, str]
+CarriedLeaf: TypeAlias = tuple[str, str]
 """A variable, and the path of one of its leaves."""
 
 
@@ -61,18 +61,18 @@ class Carry:
         """Variables that may get their first value inside the loop."""
         self.lost: set[str] = set()
         """Variables that the body gives another type. Reading them is an error."""
-        self.forms: dict[Slot, Form] = {}
-        self.moving: set[Slot] = set()
+        self.forms: dict[CarriedLeaf, WeakType] = {}
+        self.moving: set[CarriedLeaf] = set()
         """Slots that were seen to change, and so stay."""
         for name in own:
             if self.entry[name] is UNBOUND:
                 self.entry[name] = Unusable(f"'{name}' is set only inside {self.where}: give it a value before it")
             for path, leaf in split(self.entry[name]).items():
                 if is_numeric(leaf) and not isinstance(leaf, Reference):  # `out += x` stores, and carries nothing
-                    self.forms[name, path] = Form.of(leaf)
+                    self.forms[name, path] = WeakType.of(leaf)
 
     @property
-    def slots(self) -> list[Slot]:
+    def slots(self) -> list[CarriedLeaf]:
         return list(self.forms)
 
     @property
@@ -137,7 +137,7 @@ class Carry:
                 continue
             form = None
             if is_numeric(leaf) and is_numeric(before[path]):
-                form = (self.forms.get(slot) or Form.of(before[path])).joined(Form.of(leaf))
+                form = (self.forms.get(slot) or WeakType.of(before[path])).joined(WeakType.of(leaf))
             if form is None or not outlives(form.type, region):
                 old = self.forms[slot].type if slot in self.forms else describe(before[path])
                 change = f"enters {self.where} as {old} but becomes {describe(leaf)}"

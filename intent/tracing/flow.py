@@ -11,14 +11,14 @@ from types import CellType, FunctionType
 from typing import Any, TypeAlias
 
 from intent.tracing import scopes, trees
-from intent.tracing.joining import UNBOUND, Outcome, Unusable, identifier, join, run_arm, truth
+from intent.tracing.joining import UNBOUND, ArmVariables, Unusable, identifier, join, run_arm, truth
 from intent.tracing.scopes import fail
 from intent.tracing.tensor import Tensor
 from lowering import build
 from lowering.errors import Source
 from lowering.scoping import assigned
 
-Block: TypeAlias = Callable[[], Any]
+Thunk: TypeAlias = Callable[[], Any]
 CONTINUE, BREAK, RETURN, VALUE = "<continue>", "<break>", "<return>", "<value>"
 FLAGS = (CONTINUE, BREAK, RETURN)
 
@@ -138,14 +138,14 @@ class Flow:
         flags = [self[flag] for flag in FLAGS if self[flag] is not False]
         return bool(flags) and (any(flag is True for flag in flags) or functools.reduce(operator.or_, flags))
 
-    def branch(self, condition: Any, taken: Block, otherwise: Block, live: Collection[str]) -> None:
+    def branch(self, condition: Any, taken: Thunk, otherwise: Thunk, live: Collection[str]) -> None:
         condition = truth(condition)
         if isinstance(condition, Tensor):
             return self._fork(condition, taken, otherwise, live, skips=False)
         with assigned(self, undecided=False):
             (taken if condition else otherwise)()
 
-    def guard(self, rest: Block, live: Collection[str]) -> None:
+    def guard(self, rest: Thunk, live: Collection[str]) -> None:
         """Run `rest` unless a jump was made."""
         jumped = self.jumped()
         if not isinstance(jumped, Tensor):
@@ -163,24 +163,24 @@ class Flow:
 
         self._fork(jumped, skip, proceed, live, skips=True)
 
-    def _fork(self, condition: Tensor, taken: Block, otherwise: Block, live: Collection[str], skips: bool) -> None:
+    def _fork(self, condition: Tensor, taken: Thunk, otherwise: Thunk, live: Collection[str], skips: bool) -> None:
         start = Checkpoint(self)
         names = [name for name in self.cells if name in live or name in self.captured or name.startswith("<")]
         own = [name for name in names if name in live and not name.startswith("<")]
         exits = []
 
-        def arm(block: Block) -> Outcome:
+        def arm(block: Thunk) -> ArmVariables:
             with assigned(self, undecided=True):
                 block()
             start.forbid_mutation("runtime branch")
             exits.append(self[BREAK] is True and self.loops[-1].ends_by_break)
             gone = self.jumped() is True or (skips and block is taken)
             dead = own if self[RETURN] is True else ()
-            outcome = Outcome({name: self[name] for name in names}, [VALUE, *(own if gone else ())], dead)
+            outcome = ArmVariables({name: self[name] for name in names}, [VALUE, *(own if gone else ())], dead)
             self.assign(start.values)
             return outcome
 
         arms = [run_arm(condition, functools.partial(arm, block)) for block in (taken, otherwise)]
         if any(exits):
-            arms = [(Outcome(outcome.values, [VALUE, *own], outcome.dead), region) for outcome, region in arms]
+            arms = [(ArmVariables(outcome.values, [VALUE, *own], outcome.dead), region) for outcome, region in arms]
         self.assign(join(condition, arms, names))

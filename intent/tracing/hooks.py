@@ -9,8 +9,8 @@ from typing import Any
 
 from intent.tracing import scopes
 from intent.tracing.domain import Domain, Steps
-from intent.tracing.flow import VALUE, Block, Flow
-from intent.tracing.joining import Outcome, Unusable, join, run_arm, truth
+from intent.tracing.flow import VALUE, Flow, Thunk
+from intent.tracing.joining import ArmVariables, Unusable, join, run_arm, truth
 from intent.tracing.loops import for_loop, while_loop
 from intent.tracing.scopes import fail
 from intent.tracing.tensor import LANGUAGE, Tensor, elementwise
@@ -23,13 +23,13 @@ __all__ = [
 ]  # fmt: skip
 
 
-def choose(condition: Any, taken: Block, otherwise: Block, plain: Callable[[Any, Any], Any] | None = None) -> Any:
+def choose(condition: Any, taken: Thunk, otherwise: Thunk, plain: Callable[[Any, Any], Any] | None = None) -> Any:
     """`plain` gives the same value without a branch, for booleans whose evaluation touched no memory."""
     condition = truth(condition)
     if not isinstance(condition, Tensor):
         return (taken if condition else otherwise)()
     accesses = scopes.trace().accesses
-    arms = [run_arm(condition, lambda: Outcome({VALUE: block()})) for block in (taken, otherwise)]
+    arms = [run_arm(condition, lambda: ArmVariables({VALUE: block()})) for block in (taken, otherwise)]
     values = [outcome.values[VALUE] for outcome, _ in arms]
     harmless = accesses == scopes.trace().accesses and not any(region.effects for _, region in arms)
     if plain and harmless and all(isinstance(x, bool) or (isinstance(x, Tensor) and x.dtype is BOOL) for x in values):
@@ -38,7 +38,7 @@ def choose(condition: Any, taken: Block, otherwise: Block, plain: Callable[[Any,
     return fail(value.reason) if isinstance(value, Unusable) else value
 
 
-def conditional(condition: Any, taken: Block, otherwise: Block) -> Any:
+def conditional(condition: Any, taken: Thunk, otherwise: Thunk) -> Any:
     """`a if c else b`. Where `c` has axes, both sides are computed, and each element chooses."""
     if isinstance(condition, Tensor) and condition.shape:
         return LANGUAGE["select"](condition if condition.dtype is BOOL else condition != 0, taken(), otherwise())
@@ -49,19 +49,19 @@ def _is_flag(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype is BOOL
 
 
-def both(left: Any, right: Block) -> Any:
+def both(left: Any, right: Thunk) -> Any:
     if _is_flag(left):
         return choose(left, lambda: truth(right()), lambda: False, lambda value, _: left & value)
     return choose(left, right, lambda: left) if not isinstance(left, Tensor) else _numeric(left, right, True)
 
 
-def either(left: Any, right: Block) -> Any:
+def either(left: Any, right: Thunk) -> Any:
     if _is_flag(left):
         return choose(left, lambda: True, lambda: truth(right()), lambda _, value: left | value)
     return choose(left, lambda: left, right) if not isinstance(left, Tensor) else _numeric(left, right, False)
 
 
-def _numeric(left: Tensor, right: Block, is_and: bool) -> Any:
+def _numeric(left: Tensor, right: Thunk, is_and: bool) -> Any:
     """`n or 1` gives a number, as in Python. Beside a boolean, `n` stands for its truth."""
     kinds = []
 
@@ -79,7 +79,7 @@ def negate(value: Any) -> bool | Tensor:
     return ~value if isinstance(value, Tensor) else not value
 
 
-def chain(left: Any, *links: tuple[Callable[[Any, Any], Any], Block]) -> Any:
+def chain(left: Any, *links: tuple[Callable[[Any, Any], Any], Thunk]) -> Any:
     (compare, following), *rest = links
     right = following()
     result = compare(left, right)

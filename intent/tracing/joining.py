@@ -78,12 +78,12 @@ def same(a: Any, b: Any) -> bool:
 
 def describe(value: Any) -> str:
     if is_numeric(value):
-        return str(Form.of(value).type)
+        return str(WeakType.of(value).type)
     return repr(value) if value is None or isinstance(value, str | trees.Record) else f"a {type(value).__name__}"
 
 
 @dataclass(frozen=True)
-class Form:
+class WeakType:
     """A type, and whether it still gives way to another."""
 
     type: Type
@@ -91,18 +91,20 @@ class Form:
     stretches: bool
 
     @staticmethod
-    def of(leaf: Any) -> Form:
+    def of(leaf: Any) -> WeakType:
         leaf = operand(leaf)
         shape = leaf.node.shape if isinstance(leaf, Tensor) else ()
-        return Form(Type(dtype_of(leaf), shape), is_weak(leaf), not shape and (is_weak(leaf) or isinstance(leaf, bool)))
+        return WeakType(
+            Type(dtype_of(leaf), shape), is_weak(leaf), not shape and (is_weak(leaf) or isinstance(leaf, bool))
+        )
 
-    def joined(self, other: Form) -> Form | None:
+    def joined(self, other: WeakType) -> WeakType | None:
         sides = self, other
         dtype = common_dtype(*(Tensor(build.const(0, side.type.dtype), side.weak) for side in sides))
         shapes = {side.type.shape for side in sides if not side.stretches}
         if len(shapes) > 1 or any(side.type.dtype is not dtype and not side.weak for side in sides):
             return None
-        return Form(Type(dtype, next(iter(shapes), ())), self.weak and other.weak, not shapes)
+        return WeakType(Type(dtype, next(iter(shapes), ())), self.weak and other.weak, not shapes)
 
     def node(self, leaf: Any) -> Node:
         return build.broadcast(convert(operand(leaf), self.type.dtype), self.type.shape)
@@ -157,7 +159,7 @@ def truth(value: Any) -> bool | Tensor:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ArmVariables:
     """The variables at the end of one arm of a branch."""
 
     values: Mapping[str, Any]
@@ -167,20 +169,20 @@ class Outcome:
     """Variables whose values this path never reads again."""
 
 
-def run_arm(condition: Tensor, arm: Callable[[], Outcome]) -> tuple[Outcome, Region]:
+def run_arm(condition: Tensor, arm: Callable[[], ArmVariables]) -> tuple[ArmVariables, Region]:
     outcomes = []
 
     def body() -> None:
         with scopes.scope("branch", guards=condition.node.free) as inside:
             outcome = arm()
             values = {name: outliving(value, inside) for name, value in outcome.values.items()}
-            outcomes.append(Outcome(values, outcome.spare, outcome.dead))
+            outcomes.append(ArmVariables(values, outcome.spare, outcome.dead))
 
     region = build.region((), body)
     return outcomes[0], region
 
 
-def _pair(name: str, arms: Sequence[tuple[Outcome, Region]]) -> list[Any]:
+def _pair(name: str, arms: Sequence[tuple[ArmVariables, Region]]) -> list[Any]:
     pair = [outcome.values[name] for outcome, _ in arms]
     for side, (outcome, _) in enumerate(arms):
         other, region = pair[1 - side], arms[1 - side][1]
@@ -191,7 +193,7 @@ def _pair(name: str, arms: Sequence[tuple[Outcome, Region]]) -> list[Any]:
     return pair
 
 
-def _forms(name: str, a: Any, b: Any) -> dict[str, Form] | str:
+def _forms(name: str, a: Any, b: Any) -> dict[str, WeakType] | str:
     """The forms of the leaves that differ, or why the two values cannot be one."""
     where = f"the runtime branch at {scopes.user_line()}"
     if reason := next((side.reason for side in (a, b) if isinstance(side, Unusable)), None):
@@ -203,7 +205,7 @@ def _forms(name: str, a: Any, b: Any) -> dict[str, Form] | str:
     forms = {}
     for path, (x, y) in pairs.items():
         if not same(x, y):
-            form = Form.of(x).joined(Form.of(y)) if is_numeric(x) and is_numeric(y) else None
+            form = WeakType.of(x).joined(WeakType.of(y)) if is_numeric(x) and is_numeric(y) else None
             if form is None:
                 sides = f"{describe(x)} on one side of {where} and {describe(y)} on the other"
                 return f"{label(name, path)} is {sides}: both must be tensors or numbers of one type"
@@ -211,11 +213,11 @@ def _forms(name: str, a: Any, b: Any) -> dict[str, Form] | str:
     return forms
 
 
-def join(condition: Tensor, arms: Sequence[tuple[Outcome, Region]], names: Iterable[str]) -> dict[str, Any]:
+def join(condition: Tensor, arms: Sequence[tuple[ArmVariables, Region]], names: Iterable[str]) -> dict[str, Any]:
     """Build the `if`, and give each variable's value after it."""
     merged: dict[str, Any] = {}
     parts: dict[str, dict[str, Any]] = {}
-    slots: list[tuple[str, str, Form, Any, Any]] = []
+    slots: list[tuple[str, str, WeakType, Any, Any]] = []
     for name in names:
         a, b = _pair(name, arms)
         forms = {} if a is b else _forms(name, a, b)

@@ -68,7 +68,7 @@ def blocks(statement: ast.stmt) -> Iterator[tuple[ast.AST, str]]:
         yield from ((owner, field) for field in ("body", "orelse") if getattr(owner, field, None))
 
 
-class Liveness:
+class LiveNames:
     """A backward pass over structured code."""
 
     def __init__(self, body: Sequence[ast.stmt]) -> None:

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from intent.tracing import scopes
 from intent.tracing.carrying import Carry, Variables, carry
 from intent.tracing.domain import Domain, Parallel, Steps
-from intent.tracing.flow import BREAK, CONTINUE, RETURN, Block, Checkpoint, Flow, OpenLoop
+from intent.tracing.flow import BREAK, CONTINUE, RETURN, Checkpoint, Flow, OpenLoop, Thunk
 from intent.tracing.joining import Unusable, is_missing, same, truth
 from intent.tracing.scopes import LimitError, fail
 from intent.tracing.tensor import Tensor
@@ -24,7 +24,7 @@ from lowering.ir.nodes import Node, Region
 from lowering.ops import control
 from lowering.scoping import assigned
 
-Names: TypeAlias = Collection[str]
+VariableNames: TypeAlias = Collection[str]
 SHORT, SHORT_NEST = 8, 64
 """A static `range` unrolls if it has at most SHORT steps, and SHORT_NEST with the unrolled loops around it."""
 SHORT_WHILE = 32
@@ -36,12 +36,12 @@ LONGEST_IDLE = 4096
 
 
 @dataclass(frozen=True)
-class _Loop:
+class _TracedLoop:
     flow: Flow
     variables: Variables
 
     @contextmanager
-    def opened(self, state: OpenLoop, otherwise: Block | None) -> Iterator[None]:
+    def opened(self, state: OpenLoop, otherwise: Thunk | None) -> Iterator[None]:
         flow = self.flow
         flow.loops.append(state)
         try:
@@ -53,7 +53,7 @@ class _Loop:
         if otherwise:
             flow.branch(broke, lambda: None, lambda: flow.guard(otherwise, self.variables.after), self.variables.after)
 
-    def step(self, body: Block) -> None:
+    def step(self, body: Thunk) -> None:
         """One iteration, unless the loop was left."""
 
         def whole() -> None:
@@ -137,7 +137,7 @@ class _Loop:
             changed()
         flow.assign(unusable(names, "out of"))
 
-    def conditional(self, test: Block, body: Block, first: bool | Tensor) -> Carry:
+    def conditional(self, test: Thunk, body: Thunk, first: bool | Tensor) -> Carry:
         """A `while`. Its condition is one more variable, set at the end of the body, so a `break` skips the test."""
         flow, name = self.flow, f"<going {len(self.flow.loops)}>"
         endless = []
@@ -167,7 +167,7 @@ class _Loop:
             flow.assign({RETURN: True})
         return loop
 
-    def python_while(self, test: Block, body: Block, patient: bool) -> str:
+    def python_while(self, test: Thunk, body: Thunk, patient: bool) -> str:
         """Iterate while all is static. Says whether the loop ended, or met a "runtime" value, or is "long"."""
         before = scopes.trace().operations
         for count in itertools.count():
@@ -195,8 +195,10 @@ def _as_steps(iterable: Any) -> Steps | None:
     return None
 
 
-def for_loop(flow: Flow, iterable: Any, body: Callable[[Any], None], otherwise: Block | None, *names: Names) -> None:
-    loop, steps = _Loop(flow, Variables(*names)), _as_steps(iterable)
+def for_loop(
+    flow: Flow, iterable: Any, body: Callable[[Any], None], otherwise: Thunk | None, *names: VariableNames
+) -> None:
+    loop, steps = _TracedLoop(flow, Variables(*names)), _as_steps(iterable)
     with loop.opened(OpenLoop(isinstance(iterable, Parallel), otherwise is not None), otherwise):
         if isinstance(iterable, Parallel):
             loop.parallel(iterable, body)
@@ -208,8 +210,8 @@ def for_loop(flow: Flow, iterable: Any, body: Callable[[Any], None], otherwise: 
             (loop.static_range if steps.unrolls else loop.counted)(steps, body)
 
 
-def while_loop(flow: Flow, test: Block, body: Block, otherwise: Block | None, *names: Names) -> None:
-    loop, start = _Loop(flow, Variables(*names)), Checkpoint(flow)
+def while_loop(flow: Flow, test: Thunk, body: Thunk, otherwise: Thunk | None, *names: VariableNames) -> None:
+    loop, start = _TracedLoop(flow, Variables(*names)), Checkpoint(flow)
     code = test.__code__
     constant = not code.co_freevars and not code.co_names  # as in `while True`
     with loop.opened(OpenLoop(ends_by_break=constant or otherwise is not None), otherwise):

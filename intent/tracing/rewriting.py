@@ -27,7 +27,7 @@ from collections.abc import Iterable, Sequence
 from types import CodeType
 from typing import Any
 
-from intent.tracing.liveness import SCOPES, Liveness, blocks, bound, jumps, own_nodes, read
+from intent.tracing.liveness import SCOPES, LiveNames, blocks, bound, jumps, own_nodes, read
 from intent.tracing.sources import Definition, parameter_names
 
 HOOKS, FLOW = "__intent__", "__flow__"
@@ -75,7 +75,7 @@ def _define(name: str, args: ast.arguments, body: list[ast.stmt], place: ast.stm
     return _first_line(node, place)
 
 
-class _Expressions(ast.NodeTransformer):
+class _ExpressionRewriter(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, SCOPES):
             return node
@@ -133,13 +133,13 @@ def _absorb_rest(body: list[ast.stmt]) -> None:
             _absorb_rest(node.orelse)
 
 
-class _Statements:
+class _StatementRewriter:
     def __init__(self, definition: ast.FunctionDef) -> None:
         self.definition, body = definition, definition.body
         body.append(_first_line(ast.Return(None), body[-1]))
         _absorb_rest(body)
-        self.liveness = Liveness(body)
-        self.expression = _Expressions().visit
+        self.liveness = LiveNames(body)
+        self.expression = _ExpressionRewriter().visit
         own = list(own_nodes(body))
         self.globals = {name for node in own if isinstance(node, ast.Global) for name in node.names}
         self.outer = {name for node in own if isinstance(node, ast.Nonlocal) for name in node.names}
@@ -266,9 +266,11 @@ def rewrite(definition: Definition, original: CodeType) -> CodeType | None:
         return None
     definition = copy.deepcopy(definition)
     if isinstance(definition, ast.Lambda):
-        body: list[ast.stmt] = [ast.copy_location(ast.Return(_Expressions().visit(definition.body)), definition.body)]
+        body: list[ast.stmt] = [
+            ast.copy_location(ast.Return(_ExpressionRewriter().visit(definition.body)), definition.body)
+        ]
     else:
-        body = _Statements(definition).function()
+        body = _StatementRewriter(definition).function()
     inner = _define("__function__", definition.args, body, definition)
     module = ast.Module([_define("__closure__", _arguments(HOOKS, *original.co_freevars), [inner], definition)], [])
     flags = original.co_flags & __future__.annotations.compiler_flag

@@ -31,10 +31,10 @@ from lowering.options import Options
 from lowering.schedule.search import Candidate, search
 from lowering.text.printer import show
 
-Choice: TypeAlias = tuple[int | None, int | None]
+TileAndChunk: TypeAlias = tuple[int | None, int | None]
 """A tile and a chunk. None leaves one to the compiler."""
-Move: TypeAlias = tuple[Choice, Choices]
-UNTUNED: Choice = None, None
+Move: TypeAlias = tuple[TileAndChunk, Choices]
+UNTUNED: TileAndChunk = None, None
 
 _SIZES = (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
 _SECONDS_EACH = 0.2
@@ -46,7 +46,7 @@ _WORTHWHILE = 0.97
 
 @dataclass
 class Trial:
-    choice: Choice
+    choice: TileAndChunk
     schedule: Choices = ()
     """What is forced beside the tile and the chunk."""
     seconds: float = math.inf
@@ -99,7 +99,7 @@ class _Trials:
         axes: list[Sequence[int | None]] = [sizes if isinstance(size, int) else [None] for size in own]
         centre = [size or default for size, default in zip(best.choice, own)]
 
-        def distance(choice: Choice) -> float:
+        def distance(choice: TileAndChunk) -> float:
             return sum(abs(math.log(a / int(b or a))) for a, b in zip(choice, centre) if a)
 
         return [(choice, ()) for choice in sorted(itertools.product(axes[0], axes[1]), key=distance) if any(choice)]
@@ -109,7 +109,7 @@ class _Trials:
         decisions = sorted((own for own in best.decisions if own.kind != "backend"), key=lambda own: own.is_step)
         return [(best.choice, best.decisions.changed(own, other)) for own in decisions for other in own.others]
 
-    def attempt(self, choice: Choice, schedule: Choices) -> Trial | None:
+    def attempt(self, choice: TileAndChunk, schedule: Choices) -> Trial | None:
         """A candidate, compiled and checked; None if it is an earlier one again."""
         forced = dataclasses.replace(self.options, tile=choice[0], chunk=choice[1], schedule=schedule)
         call = Call(self.program, forced)

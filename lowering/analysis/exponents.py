@@ -19,9 +19,9 @@ from lowering.ir.rewrite import Substitution
 from lowering.ir.shapes import varying
 from lowering.ops.reductions import reduces_by
 
-Known = frozenset[Node]
+TrueMasks = frozenset[Node]
 """Masks that are true at the element in question."""
-Places = tuple[int | None, ...]
+Placing = tuple[int | None, ...]
 """For each dimension of a value, the axis of the exponential along which it lies."""
 
 
@@ -72,14 +72,14 @@ class Regular(Substitution):
         return new
 
 
-def holds(mask: Node, known: Known) -> bool:
+def holds(mask: Node, known: TrueMasks) -> bool:
     def is_known(part: Node) -> bool:
         return part in known or (part.op is ops.SELECT and holds(part.args[0], known) and holds(part.args[1], known))
 
     return all(map(is_known, conditions(mask)))
 
 
-def chosen(x: Node, known: Known) -> Node:
+def chosen(x: Node, known: TrueMasks) -> Node:
     """The arm of some selects that the masks pick."""
     while x.op is ops.SELECT and holds(x.args[0], known):
         x = x.args[1]
@@ -104,13 +104,13 @@ def scores_of(extreme: Node) -> Node:
 
 
 @dataclass(frozen=True)
-class _Form:
+class _Exponent:
     """A sum of multiples of the scores and of the extreme, of logarithms, and of unknowns that are not negative."""
 
     scores: float = 0.0
     extreme: float = 0.0
     logarithms: float = 0.0
-    excesses: Mapping[tuple[Node, Places], float] = field(default_factory=dict)
+    excesses: Mapping[tuple[Node, Placing], float] = field(default_factory=dict)
     """The factor of each unknown, by the step that adds it, such as `maximum(extreme, x)`."""
     is_rounded: bool = False
     is_detached: bool = False
@@ -128,8 +128,8 @@ class _Form:
         """In which directions the unknowns move it."""
         return {1 if factor > 0 else -1 for factor in self.excesses.values() if factor}
 
-    def __mul__(self, factor: float) -> _Form:
-        return _Form(
+    def __mul__(self, factor: float) -> _Exponent:
+        return _Exponent(
             self.scores * factor,
             self.extreme * factor,
             self.logarithms * abs(factor),
@@ -138,8 +138,8 @@ class _Form:
             self.is_detached,
         )
 
-    def __add__(self, other: _Form) -> _Form:
-        total = _Form(
+    def __add__(self, other: _Exponent) -> _Exponent:
+        total = _Exponent(
             self.scores + other.scores,
             self.extreme + other.extreme,
             self.logarithms + other.logarithms,
@@ -151,21 +151,21 @@ class _Form:
         return total if total.is_balanced and not cancels else replace(total, is_rounded=True)
 
 
-class _Reader:
+class _ExponentReader:
     """Reads values as forms of one extreme and its scores."""
 
-    def __init__(self, extreme: Node, known: Known, far: float) -> None:
+    def __init__(self, extreme: Node, known: TrueMasks, far: float) -> None:
         self.extreme, self.known, self.far = extreme, known, far
         self.scores, self.op = chosen(scores_of(extreme), known), extreme.op_as(ops.Reduce)
         self.read = functools.cache(self._read)
 
-    def _read(self, node: Node, places: Places) -> _Form | None:
+    def _read(self, node: Node, places: Placing) -> _Exponent | None:
         if node.rank and all(places[k] == k for k in varying(node.shape)) and node.rank == self.extreme.args[0].rank:
             node = chosen(node, self.known)
             if node is self.scores:
-                return _Form(scores=1)
+                return _Exponent(scores=1)
         if node is self.extreme:
-            return _Form(extreme=1) if self.lines_up(node, places) else None
+            return _Exponent(extreme=1) if self.lines_up(node, places) else None
         if isinstance(node.op, ops.View):
             return self.read(node.args[0], _inner(node, places))
         if (factors := node.op.coefficients(node)) is not None:
@@ -173,12 +173,12 @@ class _Reader:
         if any(places[k] in self.op.axes for k in varying(node.shape)):
             return None
         if count := _logarithms(node):
-            return _Form(logarithms=count)
+            return _Exponent(logarithms=count)
         if node.op is self.op.combine:
             return self.raised(node, places)
         return self.guarded(node, places) if node.op is ops.SELECT else None
 
-    def sum(self, node: Node, factors: Iterable[float], places: Places) -> _Form | None:
+    def sum(self, node: Node, factors: Iterable[float], places: Placing) -> _Exponent | None:
         terms = [(self.read(arg, places), factor) for arg, factor in zip(node.args, factors) if factor]
         forms = [form * factor for form, factor in terms if form is not None]
         if len(forms) < len(terms):
@@ -191,10 +191,10 @@ class _Reader:
             else total
         )
 
-    def tops(self, nodes: Iterable[Node], places: Places) -> dict[Node, _Form]:
+    def tops(self, nodes: Iterable[Node], places: Placing) -> dict[Node, _Exponent]:
         return {node: form for node in nodes if (form := self.read(node, places)) is not None and form.is_top}
 
-    def raised(self, node: Node, places: Places) -> _Form | None:
+    def raised(self, node: Node, places: Placing) -> _Exponent | None:
         """The extreme, or something beyond it."""
         form = next(iter(self.tops(node.args, places).values()), None)
         sign = 1 if self.op.combine is ops.MAXIMUM else -1
@@ -202,7 +202,7 @@ class _Reader:
             return form
         return replace(form, excesses={**form.excesses, (node, places): sign})
 
-    def guarded(self, node: Node, places: Places) -> _Form | None:
+    def guarded(self, node: Node, places: Placing) -> _Exponent | None:
         condition, *arms = node.args
         tops = self.tops(arms, places)
         regular = Regular({}, [self.extreme, *tops], self.far)(condition)
@@ -214,12 +214,12 @@ class _Reader:
         signs = {sign for form in tops.values() for sign in form.signs}
         if len(tops) < 2 or len(signs) > 1:
             return None
-        return _Form(extreme=1, excesses={(node, places): sum(signs)})
+        return _Exponent(extreme=1, excesses={(node, places): sum(signs)})
 
-    def tests_own_row(self, node: Node, places: Places) -> bool:
+    def tests_own_row(self, node: Node, places: Placing) -> bool:
         """Whether a condition takes the extreme only from the row in question."""
 
-        def earlier(slot: tuple[Node, Places]) -> list[tuple[Node, Places]]:
+        def earlier(slot: tuple[Node, Placing]) -> list[tuple[Node, Placing]]:
             return [(arg, _inner(*slot)) for arg in _steps(slot[0])]
 
         seen, pending = set(), [(node, places)]
@@ -229,7 +229,7 @@ class _Reader:
                 pending += earlier(slot)
         return all(self.lines_up(*slot) for slot in seen if slot[0] is self.extreme)
 
-    def is_somewhere(self, flag: Node, places: Places) -> bool:
+    def is_somewhere(self, flag: Node, places: Placing) -> bool:
         """Whether a flag says that the row has an element at which a known mask holds."""
         if isinstance(flag.op, ops.View):
             return self.is_somewhere(flag.args[0], _inner(flag, places))
@@ -238,7 +238,7 @@ class _Reader:
         is_any = reduces_by(flag, ops.OR) and flag.args[0].rank == self.extreme.args[0].rank
         return is_any and self.lines_up(flag, places) and holds(flag.args[0], self.known)
 
-    def lines_up(self, reduction: Node, places: Places) -> bool:
+    def lines_up(self, reduction: Node, places: Placing) -> bool:
         kept = [k for k in range(reduction.args[0].rank) if k not in reduction.op_as(ops.Reduce).axes]
         return all(kept[k] == places[k] for k in varying(reduction.shape))
 
@@ -247,21 +247,21 @@ def _steps(node: Node) -> tuple[Node, ...]:
     return node.args if isinstance(node.op, ops.Elementwise | ops.View | ops.Broadcast) else ()
 
 
-def _inner(node: Node, places: Places) -> Places:
+def _inner(node: Node, places: Placing) -> Placing:
     """The places of a node's arguments."""
     if not isinstance(node.op, ops.View):
         return places
     return tuple(None if k is None else places[k] for k in node.op.inverse(node.args[0].rank))
 
 
-def relatives(exponential: Node, known: Known = frozenset(), far: float = math.inf) -> Iterator[Relative]:
+def relatives(exponential: Node, known: TrueMasks = frozenset(), far: float = math.inf) -> Iterator[Relative]:
     """For each extreme that it is relative to. Rows whose extreme is as large as `far` are left aside."""
     if not (base := growth(exponential)):
         return
     for extreme in postorder(exponential.args, _steps):
         if not reduces_by(extreme, ops.MAXIMUM, ops.MINIMUM) or extreme.args[0].rank != exponential.rank:
             continue
-        form = _Reader(extreme, known, far).read(exponential.args[0], tuple(range(exponential.rank)))
+        form = _ExponentReader(extreme, known, far).read(exponential.args[0], tuple(range(exponential.rank)))
         if form is None or not form.is_balanced or 1 in form.signs:
             continue
         if form.scores > 0 if reduces_by(extreme, ops.MAXIMUM) else form.scores < 0:

@@ -14,7 +14,7 @@ def _passed_on(node: Node, position: int) -> Fault:
     return node.op.passes_on(position) if node.dtype.is_float and node.args[position].dtype.is_float else Fault.NONE
 
 
-class Flow:
+class FaultFlow:
     """How values reach each other in the body of a stage that only stores, through its loops and branches too."""
 
     def __init__(self, body: Region) -> None:

@@ -25,7 +25,7 @@ HUGE = 1e20
 
 
 @dataclass(frozen=True)
-class Reference:
+class ReferencePoint:
     """A field of the frame that the payload is relative to."""
 
     field: int
@@ -39,7 +39,7 @@ class Reference:
 class Additive:
     frame: tuple[int, ...]
     payload: tuple[int, ...]
-    references: tuple[Reference, ...]
+    references: tuple[ReferencePoint, ...]
     """A plain sum has none."""
     regular: Mapping[int, bool]
     """The value of each boolean field of the frame in a summary that is not empty."""
@@ -125,7 +125,7 @@ def _shift_of(anchor: Node, field: Node) -> Motion:
     return shifted(field) if inner is unguarded(field) else applied(inner, [shifted(field)]) or AT_REST
 
 
-def _references(fold: Node, fields: Sequence[int], payload: Sequence[int]) -> list[Reference] | str:
+def _references(fold: Node, fields: Sequence[int], payload: Sequence[int]) -> list[ReferencePoint] | str:
     """How `summarize` scales the payload with each of these fields."""
     results, names = fold.regions[0].results, control.fields(fold)
     if len({unguarded(results[field]) for field in fields}) < len(fields):
@@ -140,7 +140,7 @@ def _references(fold: Node, fields: Sequence[int], payload: Sequence[int]) -> li
             if motion is None or motion.degree.shift:
                 return f"field '{names[k]}' does not scale with '{names[field]}'"
             scales[k] = motion
-        found.append(Reference(field, tuple(anchor for anchor, own in anchors.items() if own == field), scales))
+        found.append(ReferencePoint(field, tuple(anchor for anchor, own in anchors.items() if own == field), scales))
     return found
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from lowering import build, ops
 from lowering.analysis.exponents import Regular, holds, relatives
-from lowering.analysis.frames import HUGE, Additive, Reference, unguarded
+from lowering.analysis.frames import HUGE, Additive, ReferencePoint, unguarded
 from lowering.analysis.motion import AT_REST, motions, shifted
 from lowering.analysis.predicates import conditions
 from lowering.ir.nodes import Node, constant
@@ -70,7 +70,7 @@ class _NotEmpty(Regular):
         return new
 
 
-def _guarantees(fold: Node, proof: Additive, reference: Reference) -> tuple[list[int], list[int]]:
+def _guarantees(fold: Node, proof: Additive, reference: ReferencePoint) -> tuple[list[int], list[int]]:
     """Where some input moves the reference point: the fields that are at least 1, and those that are true."""
     (summarize, combine), sides = fold.regions, control.carried(fold)
     extreme = unguarded(summarize.results[reference.field])
@@ -92,7 +92,7 @@ def _guarantees(fold: Node, proof: Additive, reference: Reference) -> tuple[list
     return totals, list(filter(is_true, proof.regular))
 
 
-def is_invariant(fold: Node, proof: Additive, reference: Reference, consumers: Sequence[Node]) -> bool:
+def is_invariant(fold: Node, proof: Additive, reference: ReferencePoint, consumers: Sequence[Node]) -> bool:
     results, (totals, flags) = build.results(fold), _guarantees(fold, proof, reference)
     known = {results[k]: build.full(results[k].type, True) for k in flags}
     moving = {results[k]: motion for k, motion in reference.payload.items()}

@@ -75,7 +75,7 @@ def capacities(body: Region) -> dict[Node, int]:
     return {length: int(most) for length, most in needed.items() if most < upper(length)}
 
 
-class _Clamper(Substitution):
+class _LengthClamper(Substitution):
     def visit(self, node: Node) -> Node:
         if isinstance(node.op, ops.Bounded):
             return build.minimum(self(node.args[0]), node.op.capacity)
@@ -87,7 +87,7 @@ def longest(length: int | Node) -> int:
     if isinstance(length, int):
         return length
     with build.setting(simplifying=True):
-        return min(upper(length), upper(_Clamper()(length)))
+        return min(upper(length), upper(_LengthClamper()(length)))
 
 
 def _greatest(form: Linear, depth: int) -> int:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lowering import ops
-from lowering.analysis.exponents import Known, relatives
+from lowering.analysis.exponents import TrueMasks, relatives
 from lowering.analysis.predicates import conditions
 from lowering.ir.nodes import Node, constant
 from lowering.ir.types import BF16, F16, F32, DType
 
 
-def _size(x: Node, known: Known) -> float | None:
+def _size(x: Node, known: TrueMasks) -> float | None:
     """The constant by which a weight has been scaled. None if it is no weight."""
     if (number := constant(x)) is not None:
         return 1 if number in (-1, 0, 1) else None

@@ -77,7 +77,7 @@ def _delicate_differences(nodes: Sequence[Node]) -> list[Node]:
     return [node for node in behind if node.op in (ops.SUB, ops.DIV)]
 
 
-class _Flow:
+class _Provenance:
     """Follows floats back through control flow and memory, as far as the nodes that `stops` names."""
 
     def __init__(self, program: Program, stops: Callable[[Node], bool]) -> None:
@@ -134,7 +134,7 @@ class _Flow:
 def compared_sums(program: Program) -> list[Node]:
     """The sums that reach both sides of a comparison, unless each element only meets itself."""
     found: set[Node] = set()
-    for left, right in _Flow(program, _rounds_anew).sides():
+    for left, right in _Provenance(program, _rounds_anew).sides():
         shared = {node for _, node in left if is_sum(node)} & {node for _, node in right}
         between = {node for _, node in left ^ right if not is_sum(node)}
         if any(not isinstance(node.op, ops.Elementwise | ops.Const | ops.Span) for node in between):
@@ -150,7 +150,7 @@ def parted(program: Program) -> set[int]:
         return isinstance(node.op, ops.Compared) or (_rounds_anew(node) and not isinstance(node.op, ops.Result))
 
     found = set()
-    for left, right in _Flow(program, stops).sides():
+    for left, right in _Provenance(program, stops).sides():
         copies = [[own for own in side if isinstance(own[1].op, ops.Compared)] for side in (left, right)]
         for a in copies[0]:
             found |= {a[1].op_as(ops.Compared).number for b in copies[1] if a != b and a[1].op == b[1].op}

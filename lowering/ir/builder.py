@@ -15,7 +15,7 @@ from lowering.ir.op import Body, Control, Op, Shaped
 from lowering.ir.types import INDEX, Dim, DType, Type
 from lowering.scoping import assigned
 
-Value: TypeAlias = Node | bool | int | float
+NodeLike: TypeAlias = Node | bool | int | float
 
 
 class _State(threading.local):

@@ -24,7 +24,7 @@ class Degree:
 
 
 STILL = Degree()
-Rule = Callable[..., Degree | None]
+DegreeRule = Callable[..., Degree | None]
 """From a node, and the degrees of its arguments."""
 
 
@@ -83,13 +83,13 @@ def divided(node: Node, a: Degree, b: Degree) -> Degree | None:
     return Degree(shift=a.shift / divisor) if is_factor(divisor) else None
 
 
-def exponential(base: float) -> Rule:
+def exponential(base: float) -> DegreeRule:
     return lambda node, a: None if a.scale else Degree(scale=a.shift * math.log(base))
 
 
-def logarithm(base: float) -> Rule:
+def logarithm(base: float) -> DegreeRule:
     return lambda node, a: None if a.shift else Degree(shift=a.scale / math.log(base))
 
 
-def power(exponent: float) -> Rule:
+def power(exponent: float) -> DegreeRule:
     return lambda node, a: None if a.shift else Degree(scale=a.scale * exponent)

@@ -25,7 +25,7 @@ MANY = math.inf
 Args: TypeAlias = "Sequence[Node]"
 Array: TypeAlias = Any
 Body: TypeAlias = "Callable[..., Sequence[Node] | None]"
-Flow: TypeAlias = Sequence[int | None] | None
+AxisFlow: TypeAlias = Sequence[int | None] | None
 """For each argument, the dimension that runs along some axis, or None for an argument without that axis."""
 Shares: TypeAlias = "Iterator[tuple[int, Node]]"
 """Pairs of an argument's position and its cotangent."""
@@ -96,7 +96,7 @@ class Op:
         """Its meaning, where `xp` is `numpy` or `jax.numpy`."""
 
     @abstractmethod
-    def flow(self, node: Node, axis: int) -> Flow:
+    def flow(self, node: Node, axis: int) -> AxisFlow:
         """Where the arguments have one axis of the result. None if an element depends on others along that axis."""
 
     @abstractmethod
@@ -159,7 +159,7 @@ class Intrinsic(Op):
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         raise self._is_not_computed()
 
-    def flow(self, node: Node, axis: int) -> Flow:
+    def flow(self, node: Node, axis: int) -> AxisFlow:
         return None
 
     def padding(self, node: Node) -> Sequence[Padding]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from lowering.errors import IntentError
 from lowering.ir.nodes import Node
-from lowering.ir.op import Flow
+from lowering.ir.op import AxisFlow
 from lowering.ir.types import Shape
 
 
@@ -39,7 +39,7 @@ def factors(shape: Shape) -> tuple[int, list[int]]:
     return math.prod(d for d in shape if isinstance(d, int)), runtime
 
 
-def operand_axes(node: Node, axis: int) -> Flow:
+def operand_axes(node: Node, axis: int) -> AxisFlow:
     """The op's flow, without the dimensions of 1 that only stretch."""
     found = node.op.flow(node, axis)
     return None if found is None else unstretched(node.args, found)

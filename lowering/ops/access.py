@@ -17,7 +17,7 @@ from lowering.ir.builder import const, emit
 from lowering.ir.degree import STILL, Degree
 from lowering.ir.intervals import Interval, bounds
 from lowering.ir.nodes import Node, constant
-from lowering.ir.op import MANY, Args, Fault, Flow, Intrinsic, Memory, Primal, Shares
+from lowering.ir.op import MANY, Args, AxisFlow, Fault, Intrinsic, Memory, Primal, Shares
 from lowering.ir.shapes import joint_shape
 from lowering.ir.types import BOOL, INDEX, Buffer, Shape, Type
 from lowering.ops import strong
@@ -60,7 +60,7 @@ class _InBuffer(Memory, Access):
     def indexed_shape(self, args: Args) -> Shape:
         return self.buffer.shape
 
-    def flow(self, node: Node, axis: int) -> Flow:
+    def flow(self, node: Node, axis: int) -> AxisFlow:
         return [axis] * len(node.args)
 
 
@@ -157,7 +157,7 @@ class Take(Indexing):
     def type_of(self, args: Args) -> Type:
         return Type(args[0].dtype, joint_shape([self.index_shape(args), args[0].shape[self.count(args) :]]))
 
-    def flow(self, node: Node, axis: int) -> Flow:
+    def flow(self, node: Node, axis: int) -> AxisFlow:
         count = self.count(node.args)
         return [count + axis if node.args[0].rank > count else None] + [axis] * (len(node.args) - 1)
 
@@ -205,7 +205,7 @@ class Put(Indexing):
     def domain(self, node: Node) -> Shape:
         return joint_shape([node.shape[self.count(node.args) :], *(arg.shape for arg in node.args[1:])])
 
-    def flow(self, node: Node, axis: int) -> Flow:
+    def flow(self, node: Node, axis: int) -> AxisFlow:
         count = self.count(node.args)
         return None if axis < count else [axis] + [axis - count] * (len(node.args) - 1)
 

@@ -17,7 +17,7 @@ from lowering.ir import degree
 from lowering.ir.builder import emit
 from lowering.ir.degree import Degree
 from lowering.ir.nodes import Node, constant
-from lowering.ir.op import Args, Array, Fault, Flow, Padding, Primal, Shares
+from lowering.ir.op import Args, Array, AxisFlow, Fault, Padding, Primal, Shares
 from lowering.ir.shapes import joint_shape
 from lowering.ir.types import BOOL, Dim, DType, Shape, Type, accumulator
 from lowering.ops import strong
@@ -96,7 +96,7 @@ class Contract(Reduction):
     def axes_of(self, label: str) -> list[int | None]:
         return [own.index(label) if label in own else None for own in self.labels[:2] * 2]
 
-    def flow(self, node: Node, axis: int) -> Flow:
+    def flow(self, node: Node, axis: int) -> AxisFlow:
         return self.axes_of(self.labels[2][axis])
 
     def reduced(self, node: Node) -> Sequence[Reduced]:

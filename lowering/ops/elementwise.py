@@ -14,11 +14,11 @@ import numpy as np
 
 from lowering.errors import IntentError, require
 from lowering.ir import degree, intervals
-from lowering.ir.builder import Value, const, emit, here
+from lowering.ir.builder import NodeLike, const, emit, here
 from lowering.ir.degree import Degree
 from lowering.ir.intervals import Algebra, Interval, Numbers, bounds
 from lowering.ir.nodes import Node
-from lowering.ir.op import Args, Array, Fault, Flow, Op, Padding, Primal, Shares
+from lowering.ir.op import Args, Array, AxisFlow, Fault, Op, Padding, Primal, Shares
 from lowering.ir.shapes import joint_shape
 from lowering.ir.types import BOOL, INDEX, DType, Shape, Type, accumulator
 from lowering.ops import strong
@@ -49,7 +49,7 @@ class Elementwise(Op):
     is_partial = False
     """Whether some finite arguments give NaN."""
 
-    def __call__(self, *operands: Value) -> Node:
+    def __call__(self, *operands: NodeLike) -> Node:
         """Builds it. Python numbers take the type of the nodes beside them."""
         dtype = next((x.dtype for x in operands[self.conditions :] if isinstance(x, Node)), INDEX)
         return emit(self, *(x if isinstance(x, Node) else const(x, dtype) for x in operands))
@@ -77,7 +77,7 @@ class Elementwise(Op):
             raise IntentError(f"{self} does not take {dtype}")
         return Type(self.result_dtype(dtype), joint_shape(arg.shape for arg in args))
 
-    def flow(self, node: Node, axis: int) -> Flow:
+    def flow(self, node: Node, axis: int) -> AxisFlow:
         return [axis] * len(node.args)
 
     def padding(self, node: Node) -> Sequence[Padding]:

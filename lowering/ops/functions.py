@@ -45,7 +45,7 @@ class Function(Elementwise):
         derivative: Callable[..., Sequence[Partial]] | None = None,
         linear: Callable[..., bool] = lambda *moving: False,
         interval: Callable[..., Interval | None] = _unknown,
-        degree: degree.Rule = _unknown,
+        degree: degree.DegreeRule = _unknown,
         live: Callable[[Node], Node | None] = _unknown,
         coefficients: Callable[[Node], Sequence[float] | None] = _unknown,
         passes: Sequence[Fault] = (),

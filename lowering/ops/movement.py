@@ -12,7 +12,7 @@ from lowering.ir.builder import const, dim, emit, index
 from lowering.ir.degree import Degree
 from lowering.ir.intervals import Interval, bounds, upper
 from lowering.ir.nodes import Node
-from lowering.ir.op import Args, Array, Flow, Intrinsic, Movement, Op, Padding, Primal, Shaped, Shares
+from lowering.ir.op import Args, Array, AxisFlow, Intrinsic, Movement, Op, Padding, Primal, Shaped, Shares
 from lowering.ir.shapes import factors, joint_shape, show, varying
 from lowering.ir.types import INDEX, Dim, Shape, Type
 from lowering.ops import strong
@@ -32,7 +32,7 @@ class Span(Shaped, Intrinsic):
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         return arrays[0] + xp.arange(self.shape[0], dtype=arrays[0].dtype)
 
-    def flow(self, node: Node, axis: int) -> Flow:
+    def flow(self, node: Node, axis: int) -> AxisFlow:
         return [None]
 
     def batched(self, args: Args, batch: Shape, domain: Shape) -> Node:
@@ -43,7 +43,7 @@ class Span(Shaped, Intrinsic):
         return low, high + max(upper(self.shape[0]), 1) - 1
 
 
-class _Copy(Movement):
+class _Rearrangement(Movement):
     """The rules that hold wherever the elements go."""
 
     def padding(self, node: Node) -> Sequence[Padding]:
@@ -64,7 +64,7 @@ class _Copy(Movement):
 
 
 @dataclass(frozen=True)
-class View(_Copy):
+class View(_Rearrangement):
     """Dimension k is the argument's `dims[k]`, or a new one of length 1. Those that it leaves out have length 1."""
 
     name = "view"
@@ -88,7 +88,7 @@ class View(_Copy):
             x = x.reshape([x.shape[k] for k in sorted(moved)]).transpose([sorted(moved).index(k) for k in moved])
         return x.reshape(shape)
 
-    def flow(self, node: Node, axis: int) -> Flow:
+    def flow(self, node: Node, axis: int) -> AxisFlow:
         return [self.dims[axis]]
 
     def origin(self, node: Node, indices: Args) -> Args:
@@ -106,7 +106,7 @@ class View(_Copy):
 
 
 @dataclass(frozen=True)
-class Broadcast(Shaped, _Copy):
+class Broadcast(Shaped, _Rearrangement):
     """Stretches a scalar, or the dimensions of length 1 of a tensor of the same rank."""
 
     name = "broadcast"
@@ -119,7 +119,7 @@ class Broadcast(Shaped, _Copy):
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         return xp.broadcast_to(arrays[0], self.shape)
 
-    def flow(self, node: Node, axis: int) -> Flow:
+    def flow(self, node: Node, axis: int) -> AxisFlow:
         return [axis]
 
     def origin(self, node: Node, indices: Args) -> Args:
@@ -139,7 +139,7 @@ class Broadcast(Shaped, _Copy):
 
 
 @dataclass(frozen=True)
-class Reshape(Shaped, _Copy):
+class Reshape(Shaped, _Rearrangement):
     """As in NumPy."""
 
     name = "reshape"
@@ -152,7 +152,7 @@ class Reshape(Shaped, _Copy):
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         return arrays[0].reshape(self.shape)
 
-    def flow(self, node: Node, axis: int) -> Flow:
+    def flow(self, node: Node, axis: int) -> AxisFlow:
         """An axis survives if it has the same length, and as many elements before it."""
         old, before = node.args[0].shape, factors(self.shape[:axis])
         return next(([k] for k, d in enumerate(old) if d == self.shape[axis] and factors(old[:k]) == before), None)
@@ -192,7 +192,7 @@ class Copy(Op):
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         return arrays[0]
 
-    def flow(self, node: Node, axis: int) -> Flow:
+    def flow(self, node: Node, axis: int) -> AxisFlow:
         return [axis]
 
     def padding(self, node: Node) -> Sequence[Padding]:

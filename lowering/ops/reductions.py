@@ -15,7 +15,7 @@ from lowering.ir.builder import const, emit, index
 from lowering.ir.degree import Degree
 from lowering.ir.intervals import Interval, bounds, lower
 from lowering.ir.nodes import Node
-from lowering.ir.op import Args, Array, Fault, Flow, Op, Padding, Primal, Shares
+from lowering.ir.op import Args, Array, AxisFlow, Fault, Op, Padding, Primal, Shares
 from lowering.ir.shapes import operand_axes, unstretched
 from lowering.ir.types import BOOL, FROM_NUMPY, Dim, Shape, Type
 from lowering.ops import strong
@@ -132,7 +132,7 @@ class Reduce(_OfOneTensor, Reduction):
         keeps_dtype = {"dtype": x.dtype} if self.combine in (ADD, MUL) else {}
         return getattr(xp, REDUCTIONS[self.combine])(x, axis=self.axes, **keeps_dtype)
 
-    def flow(self, node: Node, axis: int) -> Flow:
+    def flow(self, node: Node, axis: int) -> AxisFlow:
         return [[k for k in range(node.args[0].rank) if k not in self.axes][axis]]
 
     def reduced(self, node: Node) -> Sequence[Reduced]:
@@ -199,7 +199,7 @@ class Cumulate(_OfOneTensor):
         x = x.astype(np.float64) if x.dtype == np.float32 and self.combine is ADD else x
         return np.flip(running(np.flip(x, axis), axis), axis) if self.reverse else running(x, axis)
 
-    def flow(self, node: Node, axis: int) -> Flow:
+    def flow(self, node: Node, axis: int) -> AxisFlow:
         return None if axis == self.axis else [axis]
 
     def padding(self, node: Node) -> Sequence[Padding]:

@@ -14,7 +14,7 @@ from lowering import build, ops
 from lowering.analysis.work import Work, is_light
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Region, buffer_of, constant
-from lowering.ir.op import Flow
+from lowering.ir.op import AxisFlow
 from lowering.ir.rewrite import inline
 from lowering.ir.shapes import operand_axes, varying
 from lowering.ir.types import BOOL, Shape, Type
@@ -64,7 +64,7 @@ class Slicer:
         self.owners.update((p, (owner, k)) for k, params in enumerate(control.carried(owner)) for p in params)
         self.fields.setdefault(owner, {})
 
-    def _operand_axes(self, node: Node, axis: int) -> Flow:
+    def _operand_axes(self, node: Node, axis: int) -> AxisFlow:
         return None if node.effect and node not in self.moved else operand_axes(node, axis)
 
     def _follow(self, node: Node, axis: int | None) -> None:
@@ -167,7 +167,7 @@ def chunks_of(slots: Sequence[tuple[Node, int | None]], positions: Node) -> list
     return [shallow.cut(*slot) for slot in slots]
 
 
-class _TooLarge(Exception):
+class _Overgrown(Exception):
     """Shifts of shifts can multiply the size of an expression at every step."""
 
 
@@ -186,7 +186,7 @@ def gather(x: Node, picks: Sequence[Node], rank: int, valid: Node | None = None)
         key = (node, valid, *picks)
         if key not in memo:
             if len(memo) > _GATHER_BUDGET:
-                raise _TooLarge
+                raise _Overgrown
             with build.setting(source=node.source):
                 memo[key] = pushed(node, picks, valid)
             memo[key].name = memo[key].name or node.name
@@ -214,7 +214,7 @@ def gather(x: Node, picks: Sequence[Node], rank: int, valid: Node | None = None)
     valid = build.const(True, BOOL) if valid is None else valid
     try:
         return at(x, picks, valid)
-    except _TooLarge:
+    except _Overgrown:
         return _taken(x, picks, rank, valid)
 
 

@@ -24,7 +24,7 @@ def early_loads(effects: tuple[Node, ...], stored: set[Buffer]) -> Iterator[Node
         stored = after
 
 
-class Copier(Materialiser):
+class Snapshotter(Materialiser):
     def __init__(self, program: Program, loads: set[Node]) -> None:
         super().__init__()
         self.loads = loads
@@ -67,4 +67,4 @@ def read_arguments(program: Program) -> Program:
     early = early_loads(program.body.effects, changed_in_order(program))
     updated = {own for own in program.outputs if own.initial in program.inputs}
     loads = {load for load in early if load in taken and buffer_of(load) in updated}
-    return Copier(program, loads).program(program) if loads else program
+    return Snapshotter(program, loads).program(program) if loads else program

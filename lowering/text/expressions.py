@@ -21,7 +21,7 @@ from lowering.text.attributes import OPS, make_op
 from lowering.text.grammar import Document, Syntax
 from lowering.text.syntax import INFIX, UNARY, literal_dtype
 
-Number: TypeAlias = bool | int | float
+Numeral: TypeAlias = bool | int | float
 
 MAX_NESTING = 400
 MAX_CHAIN = 10_000
@@ -52,7 +52,7 @@ def _suggestion(name: str, known: Sequence[str]) -> str:
     return f"; did you mean '{near[0]}'?" if near else ""
 
 
-def _literal(value: Number, dtype: DType) -> Node:
+def _literal(value: Numeral, dtype: DType) -> Node:
     if dtype.is_float:
         fits = not isinstance(value, bool)
     else:
@@ -116,7 +116,7 @@ class Expressions:
             except ValueError:
                 raise IntentError("this string has a bad escape or a control character") from None
 
-    def number(self, tree: Syntax) -> Number | None:
+    def number(self, tree: Syntax) -> Numeral | None:
         """The value of a literal, with its sign."""
         negative = tree.data == "prefix" and tree.children[0] == "-"
         tree = tree.children[1] if negative else tree

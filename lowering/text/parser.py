@@ -22,7 +22,7 @@ def _carries(block: Syntax) -> list[Syntax]:
     return [part for part in block.children if part is not None and part.data == "carry"]
 
 
-class _Statements(Expressions):
+class _StatementParser(Expressions):
     def declare(self, name: str, value: Node | Buffer) -> None:
         require(name not in self.scope, f"'{name}' is already defined")
         if name == "_":
@@ -155,6 +155,6 @@ def parse(text: str, name: str = "<plan>") -> Program:
     """A verified program. Errors give the line and column in the file `name`."""
     document = Document.of(name, text)
     with deep_recursion(), build.setting(simplifying=False, locate=None, regions=[]):
-        program = _Statements(document).program(syntax_tree(document))
+        program = _StatementParser(document).program(syntax_tree(document))
     verify(program)
     return program

@@ -100,13 +100,13 @@ class _Lines:
 
 
 @dataclass
-class _Scope:
+class _Namespace:
     names: ChainMap[Node | Buffer | tuple[Node, int], str] = field(default_factory=ChainMap)
     taken: set[str] = field(default_factory=lambda: set(KEYWORDS))
     tried: Counter[str] = field(default_factory=Counter)
 
-    def inner(self) -> _Scope:
-        return _Scope(self.names.new_child(), set(self.taken), Counter(self.tried))
+    def inner(self) -> _Namespace:
+        return _Namespace(self.names.new_child(), set(self.taken), Counter(self.tried))
 
     def bind(self, key: Node | Buffer | tuple[Node, int], stem: str) -> str:
         plain = isinstance(key, Buffer) or not NUMBERED.fullmatch(stem)
@@ -146,7 +146,7 @@ class _Printer:
     def __init__(self, body: Block) -> None:
         self.lines = _Lines(body)
 
-    def block(self, block: Block, scope: _Scope) -> list[str]:
+    def block(self, block: Block, scope: _Namespace) -> list[str]:
         out: list[str] = []
         for step in block.steps:
             node = step.node
@@ -164,7 +164,7 @@ class _Printer:
             out.append(f"yield {scope.text(joined([Hole(x)] for x in block.region.results))}".rstrip())
         return [_INDENT + line for line in out]
 
-    def control(self, step: Step, scope: _Scope) -> list[str]:
+    def control(self, step: Step, scope: _Namespace) -> list[str]:
         node = step.node
         stems = carried_names(node)
         if isinstance(node.op, ops.If):
@@ -180,14 +180,14 @@ class _Printer:
             )
         return [", ".join(targets) + " = " + out[0], *out[1:]] if targets else out
 
-    def branch(self, step: Step, scope: _Scope) -> list[str]:
+    def branch(self, step: Step, scope: _Namespace) -> list[str]:
         node, (taken, otherwise) = step.node, step.blocks
         attrs = keywords(stated(node.op), ["fields"])
         head = scope.text(["if ", Hole(node.args[0]), *(call(" with ", attrs) if attrs else ()), ":"])
         out = [head, *self.block(taken, scope.inner())]
         return [*out, "else:", *self.block(otherwise, scope.inner())] if otherwise.region.roots else out
 
-    def loop(self, step: Step, scope: _Scope, stems: Sequence[str]) -> list[str]:
+    def loop(self, step: Step, scope: _Namespace, stems: Sequence[str]) -> list[str]:
         node, inner = step.node, scope.inner()
         word, implied = next(
             (word, attrs)
@@ -206,7 +206,7 @@ class _Printer:
             out.append(f"{_INDENT}carry {inner.bind(param, stem or UNNAMED)}: {value}")
         return out + self.block(step.blocks[0], inner)
 
-    def regions(self, step: Step, scope: _Scope, stems: Sequence[str]) -> list[str]:
+    def regions(self, step: Step, scope: _Namespace, stems: Sequence[str]) -> list[str]:
         node = step.node
         args: list[Pieces] = [[Hole(arg)] for arg in node.args]
         out = [scope.text(call(node.op.name, [*args, *keywords(stated(node.op))])) + ":"]
@@ -222,7 +222,7 @@ class _Printer:
 
 def show(program: Program) -> str:
     """The whole of a logical program or of a plan, which `parser.parse` reads back."""
-    scope = _Scope()
+    scope = _Namespace()
     out = [FIRST_LINE, *(f"# {line}".rstrip() for note in program.notes for line in note.splitlines())]
     out += [f"# {decision}" for decision in program.schedule]
     out.append(f"kernel {identifier(program.name) or 'unnamed'}(")

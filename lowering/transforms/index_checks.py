@@ -27,7 +27,7 @@ from lowering.rewriting.pruning import Pruner
 from lowering.simplify.linear import Linear, affine, linear
 from lowering.text.printer import show
 
-Site = tuple[Node, int]
+CheckedIndex = tuple[Node, int]
 """A load or a take, and one of its axes."""
 
 
@@ -100,7 +100,7 @@ def _entering(op: ops.Op, head: Sequence[Node], position: int, params: Sequence[
 
 
 class _Checker(Rewriter):
-    def __init__(self, sites: Sequence[Site], found: Buffer, kept: Collection[Buffer]) -> None:
+    def __init__(self, sites: Sequence[CheckedIndex], found: Buffer, kept: Collection[Buffer]) -> None:
         super().__init__()
         self.slots, self.found, self.kept = {site: k for k, site in enumerate(sites)}, found, kept
         self.is_checking = True

@@ -10,7 +10,7 @@ from lowering.ir.rewrite import Rewriter
 from lowering.ops.access import access_shape
 
 
-class _Elementwise(Rewriter):
+class _ByElement(Rewriter):
     def __init__(self, is_chosen: Callable[[Node], bool]) -> None:
         super().__init__()
         self.is_chosen = is_chosen
@@ -35,4 +35,4 @@ class _Elementwise(Rewriter):
 
 
 def one_by_one(program: Program, is_chosen: Callable[[Node], bool]) -> Program:
-    return _Elementwise(is_chosen).program(program)
+    return _ByElement(is_chosen).program(program)

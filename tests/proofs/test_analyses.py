@@ -12,7 +12,7 @@ from proofs.numbers import ORDINARY, SPECIAL, evaluate, is_same, parameter, tang
 from lowering import build, ops
 from lowering.analysis.boxes import Boxes
 from lowering.analysis.exponents import infinity, relatives, scores_of
-from lowering.analysis.faults import Flow
+from lowering.analysis.faults import FaultFlow
 from lowering.analysis.motion import AT_REST, Motion, motions, shifted
 from lowering.analysis.predicates import assuming
 from lowering.analysis.ranges import Solver
@@ -165,7 +165,7 @@ def test_a_fault_that_is_tolerated_shows(seed):
     x, rng = parameter(F32, N, N), np.random.default_rng(seed)
     expression = Expression(seed, [F32, F16, I8], [x, x])
     y, values = expression.value(F32, 3), expression.drawn(SPECIAL) | {x: rng.choice(ORDINARY, (N, N))}
-    fault = Flow(Region((), (), ())).tolerances([y]).get(x, Fault.NONE)
+    fault = FaultFlow(Region((), (), ())).tolerances([y]).get(x, Fault.NONE)
     if fault:
         wrong = rng.choice([np.nan] if fault is Fault.NAN else [np.nan, np.inf, -np.inf], (N, N))
         (right,), (found,) = (

@@ -5,7 +5,7 @@ from tools.monoids import attend, by_document
 
 import intent
 from intent.inspection import blockmap, points
-from intent.inspection.census import Blocks, count_by_running, count_flops, take_census
+from intent.inspection.census import BlockCounts, count_by_running, count_flops, take_census
 from lowering.text.parser import parse
 
 HEAD = """\
@@ -52,14 +52,14 @@ tested.__test__ = False
 @pytest.mark.parametrize(
     ("plan", "expected"),
     [
-        (ranged("6"), Blocks(0, 72, 0)),
-        (ranged("tile + 1"), Blocks(42, 30, 0)),
-        (ranged("index(ends[batch, tile])"), Blocks(53, 19, 0)),
-        (ranged("twice[batch, tile]"), Blocks(34, 38, 0)),
-        (ranged("index(max(ends[:, tile], axes=(0,)))"), Blocks(36, 36, 0)),
-        (ranged("take(span(0, 4) * 2, tile)"), Blocks(36, 36, 0)),
-        (tested("(chunk + tile) % 3 == 0"), Blocks(48, 0, 24)),
-        (tested("any(index(ends[batch, :]) == chunk, axes=(0,))"), Blocks(44, 0, 28)),
+        (ranged("6"), BlockCounts(0, 72, 0)),
+        (ranged("tile + 1"), BlockCounts(42, 30, 0)),
+        (ranged("index(ends[batch, tile])"), BlockCounts(53, 19, 0)),
+        (ranged("twice[batch, tile]"), BlockCounts(34, 38, 0)),
+        (ranged("index(max(ends[:, tile], axes=(0,)))"), BlockCounts(36, 36, 0)),
+        (ranged("take(span(0, 4) * 2, tile)"), BlockCounts(36, 36, 0)),
+        (tested("(chunk + tile) % 3 == 0"), BlockCounts(48, 0, 24)),
+        (tested("any(index(ends[batch, :]) == chunk, axes=(0,))"), BlockCounts(44, 0, 28)),
     ],
 )
 @pytest.mark.parametrize("batch", [1, 5, 1 << 16])
@@ -82,13 +82,13 @@ def test_a_fold_of_runtime_length_among_the_loops_of_another():
     )
     plan = parse(HEAD + body + TAIL.replace("total", "first + other + total"))
     found = take_census(plan, [X, ENDS])
-    assert found.blocks == count_by_running(plan, [X, ENDS]) == Blocks(42, 18 + 38, 12)
+    assert found.blocks == count_by_running(plan, [X, ENDS]) == BlockCounts(42, 18 + 38, 12)
     assert blockmap.text(found.folds).splitlines()[2] == "# + . . . ."
 
 
 def test_control_that_reads_a_carried_value_is_counted_by_running():
     plan = tested("sum(total, axes=(0, 1)) < 10.0")
-    assert take_census(plan, [2 * X, ENDS]).blocks == Blocks(48, 0, 24)
+    assert take_census(plan, [2 * X, ENDS]).blocks == BlockCounts(48, 0, 24)
     assert count_flops(plan, [2 * X, ENDS]) is None
 
 
@@ -105,14 +105,14 @@ def shapes(tokens, heads=1):
 @pytest.mark.parametrize("backend", ["xla", "native"])
 def test_causal_blocks_and_flops(backend):
     plan = attend.options(backend=backend, tile=64, chunk=64).lower(*shapes(2048, heads=2), 1.0)
-    assert plan.blocks == Blocks(2 * 496, 2 * 496, 2 * 32)
+    assert plan.blocks == BlockCounts(2 * 496, 2 * 496, 2 * 32)
     assert plan.flops == 2 * 528 * 2 * (2 * 64 * 64 * 16)
 
 
 def test_a_window_over_a_million_tokens_is_counted_from_its_ranges():
     plan = attend.options(tile=64, chunk=64).lower(*shapes(1 << 20), 1.0, WINDOW=128)
     tiles = 1 << 14
-    assert plan.blocks == Blocks(tiles**2 - (3 * tiles - 3), tiles - 1, 2 * tiles - 2)
+    assert plan.blocks == BlockCounts(tiles**2 - (3 * tiles - 3), tiles - 1, 2 * tiles - 2)
     assert [row.count("+") for row in plan.block_map(8).splitlines()[1:5]] == [1, 2, 2, 2]
 
 

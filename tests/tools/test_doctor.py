@@ -10,7 +10,7 @@ import pytest
 
 from intent.doctor import examination, jobs, racing
 from intent.doctor.further import everything
-from intent.doctor.processes import OUT_OF_TIME, Failure, Runner
+from intent.doctor.processes import OUT_OF_TIME, JobFailure, Runner
 from intent.doctor.workloads import difference, workloads
 from lowering.backends.gpu.hopper import trust
 
@@ -75,13 +75,13 @@ def test_a_nan_must_stand_in_just_the_right_places():
         (1e-3, 1, True),
         (1.0, 1, False),
         (np.nan, 1, False),
-        (Failure("hung"), 1, False),
+        (JobFailure("hung"), 1, False),
         (OUT_OF_TIME, 1, False),
         (0, 2, False),
     ],
 )
 def test_mosaic_becomes_the_default_only_if_it_passes_at_both_sizes(report, monkeypatch, error, factor, passes):
-    outcome = error if isinstance(error, Failure) else jobs.Checked(error)
+    outcome = error if isinstance(error, JobFailure) else jobs.Checked(error)
 
     def check(name, size, ways):
         assert "## Largest error" in report.read_text()  # written as it goes
@@ -90,7 +90,7 @@ def test_mosaic_becomes_the_default_only_if_it_passes_at_both_sizes(report, monk
     def timing(name, size, ways):
         return lambda: {way: jobs.Timing([1, 2], [np.ones(3) * (factor if ways[way] else 1)]) for way in ways}
 
-    machine = jobs.Machine("gpu", "1 x H100", {"mosaic": {"emitter": "mosaic"}, "xla": {}}, [])
+    machine = jobs.Platform("gpu", "1 x H100", {"mosaic": {"emitter": "mosaic"}, "xla": {}}, [])
     monkeypatch.setattr(jobs, "survey", lambda: lambda: machine)
     monkeypatch.setattr(jobs, "check", check)
     monkeypatch.setattr(jobs, "time_workload", timing)

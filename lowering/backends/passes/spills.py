@@ -24,7 +24,7 @@ from lowering.ir.nodes import Node, Origin, Program, buffer_of, postorder
 from lowering.passes.canonical.simplify import prune
 from lowering.passes.pipeline import Passes, in_turn
 from lowering.rewriting.records import Recorder, read_of_tape
-from lowering.rewriting.snapshots import Copier, changed_in_order, early_loads
+from lowering.rewriting.snapshots import Snapshotter, changed_in_order, early_loads
 from lowering.schedule.blocking import Blocking
 from lowering.schedule.sites import Scheduler
 
@@ -47,7 +47,7 @@ def _held_whole(shaped: Program, blocking: Blocking) -> set[Origin | None]:
     return {node.origin for node in (*long, *taken)}
 
 
-class _Selector(Copier):
+class _Selector(Snapshotter):
     """A branch would hold its results whole. Those that now need no effect become selections after it."""
 
     def control(self, node: Node) -> Sequence[Node]:

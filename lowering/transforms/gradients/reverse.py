@@ -37,7 +37,7 @@ from lowering.transforms.gradients.memory import Cotangents
 from lowering.transforms.gradients.residuals import Primal, Residuals
 from lowering.transforms.gradients.shifts import gather_shifts
 
-Shares = dict[Node, Node]
+CotangentsOf = dict[Node, Node]
 """The cotangents of some values of the forward program."""
 _CHUNK = 64
 
@@ -50,7 +50,7 @@ class _Reverse:
     def zeros(self, node: Node) -> Node:
         return build.full(Type(accumulator(node.dtype), self.primal.shape(node.shape)), 0)
 
-    def give(self, shares: Shares, node: Node, cotangent: Node) -> None:
+    def give(self, shares: CotangentsOf, node: Node, cotangent: Node) -> None:
         if node in self.activity:
             total = added(shares.get(node), build.broadcast(cotangent, self.primal.shape(node.shape)))
             assert total is not None
@@ -68,7 +68,9 @@ class _Reverse:
             del memo[node]
         memo.update(saved)
 
-    def pull(self, region: Region, seeds: Sequence[Node | None], kept: Sequence[Node], shares: Shares) -> Shares:
+    def pull(
+        self, region: Region, seeds: Sequence[Node | None], kept: Sequence[Node], shares: CotangentsOf
+    ) -> CotangentsOf:
         """Send the cotangents of a region's results and stores back to memory, its parameters and the `kept` values."""
         for result, seed in zip(region.results, seeds):
             if seed is not None:
@@ -86,7 +88,7 @@ class _Reverse:
                     self.value(node, shares.pop(node), shares)
         return shares
 
-    def store(self, node: Node, shares: Shares) -> None:
+    def store(self, node: Node, shares: CotangentsOf) -> None:
         buffer, (valid, indices), value = buffer_of(node), access(node), node.args[0]
         if self.memory.reaches(buffer) and (
             value in self.activity or (buffer in self.memory.changing and buffer in self.activity)
@@ -98,7 +100,7 @@ class _Reverse:
                 summed_to(found, self.primal.shape(access_shape(node)), self.primal.shape(value.shape)),
             )
 
-    def value(self, node: Node, cotangent: Node, shares: Shares) -> None:
+    def value(self, node: Node, cotangent: Node, shares: CotangentsOf) -> None:
         if isinstance(node.op, ops.Load):
             return self.memory.add(node, self.primal.all(node.args[1:]), self.primal(node.args[0]), cotangent)
         wanted = [arg in self.activity for arg in node.args]
@@ -140,7 +142,7 @@ class _Reverse:
         return list(filter(is_kept, dict.fromkeys(active(outer))))
 
     def control(
-        self, node: Node, outer: Sequence[Node | None], shares: Shares, home: Region, around: Sequence[Node]
+        self, node: Node, outer: Sequence[Node | None], shares: CotangentsOf, home: Region, around: Sequence[Node]
     ) -> None:
         """`around` are the values that `home` keeps."""
         computed = {*_unconditional(home), *around}
@@ -158,7 +160,7 @@ class _Reverse:
             computed -= set(filter(_may_have_no_slope, computed)) - set(around) if has_selects else set()
             self.ordered(node, outer, shares, self.kept(node.regions[-1:], computed))
 
-    def give_all(self, shares: Shares, nodes: Sequence[Node], cotangents: Sequence[Node]) -> None:
+    def give_all(self, shares: CotangentsOf, nodes: Sequence[Node], cotangents: Sequence[Node]) -> None:
         for node, cotangent in zip(nodes, cotangents, strict=True):
             self.give(shares, node, cotangent)
 
@@ -178,7 +180,7 @@ class _Reverse:
         region: Region,
         seeds: Sequence[Node | None],
         kept: list[Node],
-        shares: Shares,
+        shares: CotangentsOf,
     ) -> None:
         start = [*self.primal.all(args), *map(self.zeros, kept)]
         self.give_all(
@@ -187,7 +189,7 @@ class _Reverse:
             build.control(dataclasses.replace(op, parallel=not kept), start, [self.pulling(region, seeds, kept)]),
         )
 
-    def ordered(self, node: Node, outer: Sequence[Node | None], shares: Shares, kept: list[Node]) -> None:
+    def ordered(self, node: Node, outer: Sequence[Node | None], shares: CotangentsOf, kept: list[Node]) -> None:
         region, fields = node.regions[-1], self.activity.fields(node)
         carried = [own[-1] for k, own in enumerate(control.carried(node)) if k in fields]
         count, arguments = states(node, self.primal, self.options.chunk or _CHUNK)
@@ -210,7 +212,7 @@ class _Reverse:
         # A loop that takes no step gives strong zeros.
         self.give_all(shares, kept, [build.select(count > 0, total, 0) for total in results[len(fields) :]])
 
-    def fold(self, node: Node, outer: list[Node | None], shares: Shares, home: Region) -> None:
+    def fold(self, node: Node, outer: list[Node | None], shares: CotangentsOf, home: Region) -> None:
         proof = "re-basing is turned off" if "rebase" in self.options.disabled else additive(node)
         what, names = f"the fold at {node.source} is differentiated", control.fields(node)
         if isinstance(proof, Additive):
@@ -229,7 +231,7 @@ class _Reverse:
             self.activity.found -= {(loop, k) for k in range(len(outer)) if k not in reached}
             self.ordered(loop, outer, shares, self.worth_keeping(loop.regions[-1].captures))
 
-    def sum(self, node: Node, proof: Additive, outer: list[Node | None], shares: Shares, home: Region) -> None:
+    def sum(self, node: Node, proof: Additive, outer: list[Node | None], shares: CotangentsOf, home: Region) -> None:
         """Pull the payload's cotangents, and leave in `outer` what the frame still has to pass on."""
         summarize, final = node.regions[0], dict(enumerate(_results(node)))
         for reference in proof.references:

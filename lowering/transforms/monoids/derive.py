@@ -79,7 +79,7 @@ def _gates(program: Program) -> set[Node]:
     return {node for node in tests if node.rank and not is_thin(node.args[0]) and reads_memory(node)}
 
 
-class _Stager(Materialiser):
+class _RowStager(Materialiser):
     """Stores beforehand which rows are exposed, and which have terms: a backward pass asks again for every block."""
 
     def __init__(self, gates: set[Node]) -> None:
@@ -116,7 +116,7 @@ class _Stager(Materialiser):
 
 
 def _staged(program: Program) -> Program:
-    return _Stager(_gates(program)).program(program)
+    return _RowStager(_gates(program)).program(program)
 
 
 def _prepared(program: Program, keeps_asides: bool) -> Program | None:

@@ -43,7 +43,7 @@ from lowering.transforms.monoids.terms import Entangled, Expansion, Term
 
 
 @dataclass(frozen=True)
-class _Sum:
+class _PeakSum:
     """A sum along the peak's axis, as terms. Their pairs are summed, and their row values lie beside those sums."""
 
     node: Node
@@ -83,7 +83,7 @@ class _Joiner:
         top = build.select(build.equal(top, top), top, 0) if is_guarded(math.nan) else top
         return build.select(build.equal(top, infinite), 0 if is_guarded(infinite) else greatest, top)
 
-    def sums(self) -> Iterator[_Sum]:
+    def sums(self) -> Iterator[_PeakSum]:
         length = self.peak.scores.shape[self.peak.axis]
         for node in self.nodes:
             is_sum = reduces_by(node, ops.ADD) or isinstance(node.op, ops.Contract)
@@ -124,7 +124,7 @@ class _Joiner:
             share = build.const(_share(terms), term.pairs.dtype)
             yield term, build.broadcast(build.multiply(term.pairs, share), node.shape)
 
-    def reduction(self, node: Node, axes: Sequence[int | None]) -> _Sum:
+    def reduction(self, node: Node, axes: Sequence[int | None]) -> _PeakSum:
         (x,), (axis,) = node.args, axes
         assert axis is not None
         kept = [k for k in range(x.rank) if k != axis]
@@ -134,11 +134,11 @@ class _Joiner:
         ]
         others = [kept.index(k) for k in node.op_as(ops.Reduce).axes if k != axis]
         shape = tuple(x.shape[k] for k in kept)
-        return _Sum(
+        return _PeakSum(
             node, terms, [axes] * len(terms), lambda y: build.reduce(build.broadcast(y, shape), ops.ADD, others)
         )
 
-    def product(self, node: Node, axes: Sequence[int | None]) -> _Sum:
+    def product(self, node: Node, axes: Sequence[int | None]) -> _PeakSum:
         op, side = node.op_as(ops.Contract), int(node.args[1] in self.dependent)
         if len(op.summed) > 1 or not self.dependent.isdisjoint(node.args[1 - side :: 2]):
             raise Entangled
@@ -150,7 +150,7 @@ class _Joiner:
             with build.setting(simplifying=False):
                 total = build.emit(ops.Contract(op.spec, accumulator(node.dtype)), *args)
             terms.append(replace(term.laid_out(lambda row: beside_result(row, node, side)), pairs=total))
-        return _Sum(node, terms, [op.axes_of(op.summed[0])] * len(terms), lambda y: y)
+        return _PeakSum(node, terms, [op.axes_of(op.summed[0])] * len(terms), lambda y: y)
 
     def joined(self) -> Program | None:
         sums, peak = list(self.sums()), self.peak

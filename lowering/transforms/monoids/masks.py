@@ -35,7 +35,7 @@ _UNDERFLOW, _UNDERFLOW_OF_F64 = 256, 1536
 
 
 @dataclass(frozen=True)
-class _Mask:
+class _Visibility:
     visible: Node
     if_visible: Mapping[Node, Node]
     if_hidden: Mapping[Node, Node]
@@ -91,14 +91,14 @@ def _is_by_a_scalar(node: Node, position: int) -> bool:
     return node.op in (ops.MUL, ops.DIV) and not node.args[position].rank
 
 
-def _conditions(scores: Node) -> Iterator[_Mask]:
+def _conditions(scores: Node) -> Iterator[_Visibility]:
     """The masks that are booleans, whether they select a fill or are multiplied into an addend."""
     for node in filter(is_cheap, _booleans(scores)):
         cases = [{node: build.full(node.type, value)} for value in (False, True)]
         offsets = [_offsets(_given(scores, case))[1] for case in cases]
         for value in (False, True):
             if offsets[not value] < min(-_FAR, offsets[value]):
-                yield _Mask(node if value else ~node, cases[value], cases[not value])
+                yield _Visibility(node if value else ~node, cases[value], cases[not value])
 
 
 def _addends(scores: Node) -> Iterator[Node]:
@@ -108,7 +108,7 @@ def _addends(scores: Node) -> Iterator[Node]:
     return (node for node in postorder([scores], terms) if not terms(node))
 
 
-def _float_masks(scores: Node, axis: int) -> Iterator[_Mask]:
+def _float_masks(scores: Node, axis: int) -> Iterator[_Visibility]:
     """The addends such as `(1 - mask) * -1e9`, whose mask is an array of numbers."""
     for addend in filter(is_cheap, _addends(scores)):
         product = addend.args[0] if isinstance(addend.op, ops.View) else addend
@@ -117,10 +117,10 @@ def _float_masks(scores: Node, axis: int) -> Iterator[_Mask]:
             level = build.const(-factor / 2, addend.dtype)
             visible = ~(addend <= level)
             least = over_axis(build.select(visible, addend, 0), ops.MINIMUM, axis)
-            yield _Mask(visible, {addend: least}, {addend: level})
+            yield _Visibility(visible, {addend: least}, {addend: level})
 
 
-def _is_exposed(peak: Peak, masks: list[_Mask]) -> Node:
+def _is_exposed(peak: Peak, masks: list[_Visibility]) -> Node:
     """Whether bounds fail to show that the masked scores of a row underflow. Doubling them covers all rounding."""
     magnitudes = Magnitudes(accumulator(peak.scores.dtype))
 

@@ -15,7 +15,7 @@ from lowering.ir.shapes import varying
 from lowering.ir.types import Buffer
 from lowering.ops.access import access
 from lowering.ops.reductions import reduced_axes
-from lowering.transforms.sharding.windows import Axis, Demand, Windows
+from lowering.transforms.sharding.windows import Demand, WindowAxis, Windows
 
 Dimension: TypeAlias = tuple[Buffer, int]
 
@@ -47,7 +47,7 @@ def _reached(demands: Iterable[Demand]) -> list[Dimension]:
     ]
 
 
-def stored_sums(store: Node) -> Iterator[tuple[Node, int, Sequence[Axis], list[Dimension]]]:
+def stored_sums(store: Node) -> Iterator[tuple[Node, int, Sequence[WindowAxis], list[Dimension]]]:
     """Each axis over which a store's value is a sum: the node that sums, the length, its arguments' axes, and the
     dimensions of buffers that run along it."""
     node = store.args[0]

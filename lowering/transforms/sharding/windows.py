@@ -15,22 +15,22 @@ from typing import TypeAlias
 
 from lowering import build, ops
 from lowering.ir.nodes import Node, Region, buffer_of
-from lowering.ir.op import Flow
+from lowering.ir.op import AxisFlow
 from lowering.ir.shapes import operand_axes
 from lowering.ir.types import Buffer, Dim
 from lowering.ops import control
 from lowering.ops.access import access
 
-Axis: TypeAlias = int | None
+WindowAxis: TypeAlias = int | None
 """The dimension of a value that is narrowed to the window; None for the whole value."""
 TERM = -1
 """As an axis: the value is a sum along the windowed axis, and only the window's term of it is wanted."""
-Demand: TypeAlias = tuple[Node, Axis]
+Demand: TypeAlias = tuple[Node, WindowAxis]
 Locator: TypeAlias = Callable[[Node, Sequence[Node], Node | None], tuple[Buffer, Sequence[Node]]]
 """From an old access, its new indices and the open chunk of the window, to the buffer and indices to use."""
 
 
-def _argument_axes(node: Node, axis: Axis) -> Flow:
+def _argument_axes(node: Node, axis: WindowAxis) -> AxisFlow:
     """The axes of the arguments that give this axis of the result, or None if it cannot be narrowed."""
     return [None] * len(node.args) if axis is None else operand_axes(node, axis)
 
@@ -49,7 +49,7 @@ class Windows:
         place: Locator,
         *,
         stores: Mapping[Node, int] | None = None,
-        sums: Mapping[Node, Sequence[Axis]] | None = None,
+        sums: Mapping[Node, Sequence[WindowAxis]] | None = None,
         loops: Iterable[Node] = (),
         fold: Node | None = None,
         step: int | None = None,
@@ -59,7 +59,7 @@ class Windows:
         self.whole: set[Node] = set()
         """Control flow that is asked for one carried value in two ways, and so narrows none."""
         self.demands: dict[Demand, None] = {}
-        self.fields: dict[Node, dict[int, Axis]] = {}
+        self.fields: dict[Node, dict[int, WindowAxis]] = {}
         self.memo: dict[Demand, Node] = {}
         self.results: dict[Node, dict[int, Node]] = {}
         self.chunk: Node | None = None
@@ -97,7 +97,7 @@ class Windows:
         index = node.args[2].args[0] if isinstance(node.args[2].op, ops.View) else node.args[2]
         return isinstance(index.op, ops.Span) and index.args[0] is self.fold.regions[0].params[0]
 
-    def _axes(self, node: Node, axis: Axis) -> Flow:
+    def _axes(self, node: Node, axis: WindowAxis) -> AxisFlow:
         if axis == TERM:
             return self.sums.get(node) or [TERM, *[None] * (len(node.args) - 1)]
         return [0, None, None] if self._is_chunk(node) else _argument_axes(node, axis)
@@ -134,7 +134,7 @@ class Windows:
                 pending += [(length, None) for length in node.lengths]
         return conflicts
 
-    def value(self, node: Node, axis: Axis = None) -> Node:
+    def value(self, node: Node, axis: WindowAxis = None) -> Node:
         if (node, axis) not in self.memo:
             with build.setting(source=node.source):
                 new = self.memo[node, axis] = self._rebuilt(node, axis)
@@ -145,7 +145,7 @@ class Windows:
     def _length(self, length: Dim) -> Dim:
         return length if isinstance(length, int) else build.dim(self.value(length))
 
-    def _rebuilt(self, node: Node, axis: Axis) -> Node:
+    def _rebuilt(self, node: Node, axis: WindowAxis) -> Node:
         if node.regions:
             self._control(node)
             return node
@@ -159,7 +159,7 @@ class Windows:
             return build.take_along(self.value(node), axis, build.span(*self._window(self._length(node.shape[axis]))))
         return self.remade(node, axes, axis)
 
-    def remade(self, node: Node, axes: Sequence[Axis], axis: Axis = None) -> Node:
+    def remade(self, node: Node, axes: Sequence[WindowAxis], axis: WindowAxis = None) -> Node:
         args, op = [self.value(*demand) for demand in zip(node.args, axes)], node.op
         if isinstance(op, ops.Shaped):
             shape = [*map(self._length, op.shape)]

@@ -81,7 +81,7 @@ def _steady_sums(loop: Node) -> dict[int, Node]:
 
 
 class _Scaler(Rewriter):
-    def scaled(self, product: Node, least: build.Value) -> tuple[Node, Node]:
+    def scaled(self, product: Node, least: build.NodeLike) -> tuple[Node, Node]:
         """The product in some units, and the exponents that give those."""
         side = _wide_side(product)
         assert side is not None

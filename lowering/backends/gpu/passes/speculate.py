@@ -25,7 +25,7 @@ from collections.abc import Mapping, Sequence
 
 from lowering import build, ops
 from lowering.analysis.exponents import growth, infinity
-from lowering.analysis.faults import Flow
+from lowering.analysis.faults import FaultFlow
 from lowering.analysis.matrices import has_large_product, is_thin
 from lowering.analysis.placement import Stage, may_not_end
 from lowering.analysis.predicates import conjuncts
@@ -233,7 +233,7 @@ class _Speculation(StageRewriter):
             return self.keep(stage)
         if Work(stage.loops[:1]).total < self.least_work:
             return self.keep(stage)
-        flow, stores = Flow(stage.body), stage.body.effects
+        flow, stores = FaultFlow(stage.body), stage.body.effects
         watched = self.watched(stage, flow)
         tolerances = flow.tolerances(watched)
         trial = _Shortcuts({}, tolerances, self.machine)
@@ -270,7 +270,7 @@ class _Speculation(StageRewriter):
         self.launch(stage.coordinates, first)
         self.launch(stage.coordinates, lambda known: self.second(stores, known, table, place(known)))
 
-    def watched(self, stage: Stage, flow: Flow) -> list[Node]:
+    def watched(self, stage: Stage, flow: FaultFlow) -> list[Node]:
         """The results of loops whose faults might not reach a store. A sum into memory must show its own faults."""
         stores = stage.body.effects
         if any(map(adds, stores)):
