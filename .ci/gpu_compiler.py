@@ -142,7 +142,7 @@ def lowered(function: Callable[..., Any], shapes: Sequence[Any], device: str) ->
 
 
 def kernels(function: Callable[..., Any], shapes: Sequence[Any], device: str) -> list[Kernel]:
-    """Mosaic compiles each kernel once in a process, so one that it has met before is missing."""
+    """Mosaic GPU compiles each kernel once in a process, so one that it has met before is missing."""
     jax.clear_caches()
     with mock.patch.object(launchers, "launch", wraps=launchers.launch) as launched:
         program = lowered(function, shapes, device)

@@ -102,7 +102,7 @@ def _lower_kernel(platform: str, context: Any, *operands: Any, call: Call, split
         # The mesh names the wrong device, and one device's program has no use for it.
         mesh = jax.sharding.AbstractMesh((), ())
         context = context.replace(avals_in=[x.update(sharding=NamedSharding(mesh, P())) for x in context.avals_in])
-    # Mosaic's lowering makes 64-bit values of its own in that mode, and then refuses them.
+    # Mosaic TPU's lowering makes 64-bit values of its own in that mode, and then refuses them.
     with jax.enable_x64(plan.settings["backend"] != "tpu"), jax.sharding.use_abstract_mesh(mesh):
         context = _with_default_index(context)
         if plan.settings.get("interpret") and plan.settings["backend"] == "tpu":

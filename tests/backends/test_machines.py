@@ -22,7 +22,7 @@ from lowering.backends.gpu import emitters, resources
 from lowering.backends.gpu.triton import launchers
 from lowering.backends.gpu.triton.compiler import Processor
 from lowering.backends.native import backend, engine, launcher
-from lowering.backends.tpu import mosaic
+from lowering.backends.tpu import pallas
 from lowering.options import Options
 
 A, B = normal(3, 5), normal(5, 7)
@@ -158,7 +158,7 @@ def test_early_tpus_have_little_scalar_memory():
     def tables(kind):
         name = devices.tpu_described(SimpleNamespace(device_kind=kind))
         plan = picked.options(backend="tpu", target=name).lower(normal(8, 128), np.zeros(8192, np.int32))
-        return [buffer.name for buffer in mosaic.Homes(stages.launches(plan.program)[0], devices.TPUS[name]).tables]
+        return [buffer.name for buffer in pallas.Homes(stages.launches(plan.program)[0], devices.TPUS[name]).tables]
 
     assert [tables(kind) for kind in ("TPU v2", "TPU v3", "TPU v4", "TPU v5 lite")] == [[], [], ["table"], ["table"]]
 

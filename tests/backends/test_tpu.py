@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from backends.kernels import CORNERS, flagged, normal, product
-from jax.experimental.pallas import tpu as mosaic
+from jax.experimental.pallas import tpu as pltpu
 
 import intent
 from intent.doctor.workloads import difference, workloads
 from lowering.devices import TPUS
 
-STRICT = mosaic.InterpretParams(
+STRICT = pltpu.InterpretParams(
     detect_races=True, random_seed=1, out_of_bounds_reads="raise", uninitialized_memory="nan"
 )
 OPTIONS = {"backend": "tpu", "interpret": True, "tile": 16, "chunk": 16}
@@ -21,14 +21,14 @@ WORKLOADS = workloads(24, 8, 1)
 @pytest.fixture
 def strictly(capfd):
     def run(function, *arrays):
-        with mosaic.force_tpu_interpret_mode(STRICT):
+        with pltpu.force_tpu_interpret_mode(STRICT):
             # Eagerly: the interpreter's state is global, and XLA may interleave the kernels of one computation.
             found = jax.block_until_ready(function(*arrays))
         assert "RACE" not in capfd.readouterr().out
         return found
 
     yield run
-    mosaic.reset_tpu_interpret_mode_state()
+    pltpu.reset_tpu_interpret_mode_state()
 
 
 @pytest.mark.parametrize("name", [name for name in WORKLOADS if name.startswith("examples")])
@@ -46,7 +46,7 @@ def test_gathers_and_scatters_in_the_strict_interpreter(strictly):
 
 
 def test_the_strict_interpreter_is_the_one_that_runs():
-    with mosaic.force_tpu_interpret_mode(STRICT):
+    with pltpu.force_tpu_interpret_mode(STRICT):
         assert "callback" in jax.jit(product.options(**OPTIONS)).lower(normal(2, 2), normal(2, 2)).as_text()
 
 

@@ -24,7 +24,7 @@ from lowering import build, ops
 from lowering.analysis import invariance, motion
 from lowering.ir import degree
 from lowering.passes.tiling import headroom, ties, vectorize
-from lowering.transforms.monoids import masks, shifts, terms
+from lowering.transforms.monoids import cancellation, masks, terms
 
 MOST_SECONDS = 300
 
@@ -59,7 +59,7 @@ def copying(is_tensor):
 
 def by_value():
     """A maximum is taken to cancel in the derivative if it does in the value."""
-    return mock.patch.object(shifts, "motions", lambda roots, moving, slightly: motion.motions(roots, moving))
+    return mock.patch.object(cancellation, "motions", lambda roots, moving, slightly: motion.motions(roots, moving))
 
 
 def casts_commute():

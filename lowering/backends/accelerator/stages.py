@@ -33,7 +33,9 @@ from lowering.options import Options
 from lowering.schedule.features import Inventory, inventories
 
 MOSAIC, TRITON, XLA = "mosaic", "triton", "xla"
-"""The *emitters*, each of which can turn a stage into code."""
+"""The *emitters* of a GPU, each of which can turn a stage into code."""
+PALLAS = "mosaic"
+"""That of a TPU, beside XLA. The plan format spells it by the compiler behind it, Mosaic TPU."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from lowering import ops
 from lowering.backends.native.functions import Math, by_registers, has_fma, is_arm, libm, like, or_libm
 from lowering.backends.native.llvm import LlvmFunction, Register, constant, memory_element, register_element
-from lowering.backends.tables import EmitRule, RuleTable
+from lowering.backends.rule_tables import EmitRule, RuleTable
 from lowering.cpus import Cpu
 from lowering.ir.types import BF16, BOOL, F16, F32, F64, DType
 

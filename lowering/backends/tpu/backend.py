@@ -1,6 +1,6 @@
 """The TPU back end: tiles on the grid, and folds as loops that copy in only the blocks that they visit.
 
-The largest blocks whose estimated VMEM fits the device are chosen. `mosaic` generates the code.
+The largest blocks whose estimated VMEM fits the device are chosen. `pallas` generates the code.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from lowering.backends.accelerator.memory import value_obstacles
 from lowering.backends.accelerator.places import place_of
 from lowering.backends.accelerator.stages import Launch, launches, size, source_of
 from lowering.backends.ladder import descend, with_blocks
-from lowering.backends.tpu import mosaic
+from lowering.backends.tpu import pallas
 from lowering.backends.tpu.pieces import in_pieces
 from lowering.backends.tpu.planar import planar
 from lowering.backends.tpu.registers import TABLE
@@ -37,7 +37,7 @@ from lowering.schedule.search import Candidate
 
 supports = TABLE.supports
 _LARGE_VALUE, _LARGEST_VALUE = 2 << 20, 16 << 20
-"""Mosaic unrolls every op over the registers that its operands fill, so large values compile slowly."""
+"""Mosaic TPU unrolls every op over the registers that its operands fill, so large values compile slowly."""
 
 
 def _value_bytes(node: Node) -> int:
@@ -46,7 +46,7 @@ def _value_bytes(node: Node) -> int:
     return tiled_bytes(cast(Lengths, node.shape)) * (2 if node.dtype is INDEX and not fits_32_bits(node) else 1)
 
 
-def _window_bytes(block: Block, storage: mosaic.Homes, doubled: Sequence[Node] = ()) -> int:
+def _window_bytes(block: Block, storage: pallas.Homes, doubled: Sequence[Node] = ()) -> int:
     def window(node: Node) -> int:
         layout = storage.layouts[node]
         return tiled_bytes(layout.window_shape(place_of(node)), layout.dtype.itemsize)
@@ -64,7 +64,7 @@ def _window_bytes(block: Block, storage: mosaic.Homes, doubled: Sequence[Node] =
 def _vmem(launch: Launch, device: Tpu) -> int:
     """An estimate: the windows, and the values with as much again for what the compiler keeps beside them."""
     block = place(launch.body, frozenset(launch.stage.coordinates))
-    return _window_bytes(block, mosaic.Homes(launch, device)) + 2 * peak(block, _value_bytes)
+    return _window_bytes(block, pallas.Homes(launch, device)) + 2 * peak(block, _value_bytes)
 
 
 def _device(plan: Program) -> Tpu:
@@ -99,13 +99,13 @@ def _excess(plan: Program, needs: Sequence[int]) -> Unsupported | None:
 
 
 def _serial(launch: Launch, device: Tpu) -> list[Node]:
-    storage = mosaic.Homes(launch, device)
+    storage = pallas.Homes(launch, device)
 
     def is_serial(node: Node) -> bool:
         if isinstance(node.op, ops.Indexing):
             return any(True for _ in value_obstacles(place_of(node)))
         if isinstance(node.op, ops.Reshape):
-            return not mosaic.is_plain_reshape(node)
+            return not pallas.is_plain_reshape(node)
         return isinstance(node.op, ops.Memory) and not storage.is_direct(node)
 
     return list(filter(is_serial, storage.nodes))
@@ -133,19 +133,19 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
         f"kernel {k + 1}: {serial.why(launch) or f'an estimated {size(need)} of VMEM'}"
         for k, (launch, need) in enumerate(zip(found, needs))
     ]
-    chosen = [stages.XLA if serial.why(launch) else stages.MOSAIC for launch in found]
-    lowered = stages.with_emitters(with_blocks(lowered, target, targets), chosen, stages.MOSAIC)
-    return stages.finished(lowered, options, mosaic.UNIT, notes, serial.remaining, _excess(lowered, needs))
+    chosen = [stages.XLA if serial.why(launch) else stages.PALLAS for launch in found]
+    lowered = stages.with_emitters(with_blocks(lowered, target, targets), chosen, stages.PALLAS)
+    return stages.finished(lowered, options, pallas.UNIT, notes, serial.remaining, _excess(lowered, needs))
 
 
 def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
     _check_types(plan)
-    chosen = stages.emitters_of(plan, (stages.MOSAIC, stages.XLA))
+    chosen = stages.emitters_of(plan, (stages.PALLAS, stages.XLA))
 
     def call(launch: Launch, contents: Mapping[Buffer, Array]) -> Sequence[Array]:
         if chosen[launch.name] == stages.XLA:
             return mapped.call(launch, contents)
-        return mosaic.call(launch, contents, _device(plan))
+        return pallas.call(launch, contents, _device(plan))
 
     return stages.run(planar(plan), arrays, call)
 
@@ -160,6 +160,6 @@ def scratch_bytes(plan: Program) -> int:
 
 def estimates(plan: Program) -> list[cost.Estimate]:
     machine = tpu_machine(_device(plan), "tpu", plan.settings.get("precision") != "highest")
-    chosen = stages.emitters_of(plan, (stages.MOSAIC, stages.XLA))
-    kinds = {stages.MOSAIC: cost.InRegisters, stages.XLA: cost.Scatter}
+    chosen = stages.emitters_of(plan, (stages.PALLAS, stages.XLA))
+    kinds = {stages.PALLAS: cost.InRegisters, stages.XLA: cost.Scatter}
     return [kinds[chosen[own.name]](own.inventory, machine) for own in launches(plan)]

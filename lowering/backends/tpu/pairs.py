@@ -51,7 +51,7 @@ def shifted_down(x: Array, count: Array | int) -> Array:
 
 
 def varied(x: Array) -> Array:
-    """Mosaic lays a carried value out as if it stayed constant along any axis where it starts so. This hides that."""
+    """Hides that a carried value starts constant along an axis. Mosaic TPU would lay it out as if it stayed so."""
     if not x.ndim:
         return x
     zeros = sum(iota(x.shape, axis) for axis in range(x.ndim)[-2:]) >> 31

@@ -2,7 +2,7 @@
 
     top: f32[64] = max(scores, axes=(1,))      ->      top: f32[1, 64] = max(scores[None], axes=(2,))
 
-Mosaic gives a vector a layout with a hidden dimension, and can abort where two such layouts meet.
+Mosaic TPU gives a vector a layout with a hidden dimension, and can abort where two such layouts meet.
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ from jax import lax
 
 from lowering import ops
 from lowering.backends.accelerator import functions
-from lowering.backends.tables import EmitRule, RuleTable
+from lowering.backends.rule_tables import EmitRule, RuleTable
 from lowering.backends.tpu import pairs
 from lowering.backends.tpu.arrays import PallasArrays
 from lowering.backends.tpu.pairs import SIGN, Pair

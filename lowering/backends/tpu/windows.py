@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as mosaic
+from jax.experimental.pallas import tpu as pltpu
 
 from lowering import ops
 from lowering.backends.accelerator.arrays import Lengths, both
@@ -253,7 +253,7 @@ class Window:
 
 def _rotated(x: Array, by: Array, axis: int) -> Array:
     length = np.int32(x.shape[axis])
-    return mosaic.roll(x, lax.rem(lax.rem(by, length) + length, length), axis)
+    return pltpu.roll(x, lax.rem(lax.rem(by, length) + length, length), axis)
 
 
 class Tiled(Indexable):
@@ -270,7 +270,7 @@ class Tiled(Indexable):
 
     def scoped(self, place: Place, body: Any) -> Any:
         return pl.run_scoped(
-            body, mosaic.VMEM(self.layout.window_shape(place), self.layout.dtype), mosaic.SemaphoreType.DMA
+            body, pltpu.VMEM(self.layout.window_shape(place), self.layout.dtype), pltpu.SemaphoreType.DMA
         )
 
     def get(self, place: Place, live: Array | None) -> Array:
@@ -302,7 +302,7 @@ class Tiled(Indexable):
 
 
 def _copy(source: Any, destination: Any, semaphore: Any) -> None:
-    copy = mosaic.make_async_copy(source, destination, semaphore)
+    copy = pltpu.make_async_copy(source, destination, semaphore)
     copy.start()
     copy.wait()
 

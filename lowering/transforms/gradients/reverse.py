@@ -35,7 +35,7 @@ from lowering.transforms.gradients.custom import with_rules_spent
 from lowering.transforms.gradients.loops import as_loop, states
 from lowering.transforms.gradients.memory import Cotangents
 from lowering.transforms.gradients.residuals import Primal, Residuals
-from lowering.transforms.gradients.shifts import gather_shifts
+from lowering.transforms.gradients.stencils import gather_shifts
 
 CotangentsOf = dict[Node, Node]
 """The cotangents of some values of the forward program."""

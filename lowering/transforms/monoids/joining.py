@@ -34,11 +34,11 @@ from lowering.ops.elementwise import widened
 from lowering.ops.functions import neutral
 from lowering.ops.reductions import reduced_axes, reduces_by
 from lowering.rewriting.slicing import Slicer
+from lowering.transforms.monoids.cancellation import cancelling
 from lowering.transforms.monoids.masks import needless_hints
 from lowering.transforms.monoids.peaks import Peak, outside_folds
 from lowering.transforms.monoids.replacing import replaced
 from lowering.transforms.monoids.rows import beside_result, chunks
-from lowering.transforms.monoids.shifts import cancelling
 from lowering.transforms.monoids.terms import Entangled, Expansion, Term
 
 

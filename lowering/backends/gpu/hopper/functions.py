@@ -11,7 +11,7 @@ from jax import lax
 
 from lowering import ops
 from lowering.backends.accelerator import functions
-from lowering.backends.tables import EmitRule, RuleTable
+from lowering.backends.rule_tables import EmitRule, RuleTable
 from lowering.ir.nodes import Node, constant
 from lowering.ir.op import Array
 from lowering.ir.types import BOOL

@@ -15,7 +15,7 @@ from lowering.backends.accelerator.arrays import Arrays, collapsed
 from lowering.backends.gpu.resources import SHORTEST_SIDE
 from lowering.backends.gpu.triton.code import Code, Expr, Kind
 from lowering.backends.gpu.triton.values import TritonValue, elementwise, full, held
-from lowering.backends.tables import EmitRule, RuleTable
+from lowering.backends.rule_tables import EmitRule, RuleTable
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, F16, F32, F64, FROM_NUMPY, INDEX, DType
 from lowering.text.syntax import INFIX, PREFIX

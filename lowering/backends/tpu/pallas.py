@@ -1,4 +1,4 @@
-"""A stage as a Mosaic kernel. Buffers stay in HBM, and a loop fetches its next blocks while it works on these."""
+"""A stage as a Mosaic TPU kernel. Buffers stay in HBM, and a loop fetches its next blocks while it works on these."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as mosaic
+from jax.experimental.pallas import tpu as pltpu
 
 from lowering import ops
 from lowering.analysis.placement import Block, Step, place
@@ -117,7 +117,7 @@ def _is_lookup(node: Node) -> bool:
 
 
 def is_plain_reshape(node: Node) -> bool:
-    """Whether Mosaic can do it: no element changes its lane."""
+    """Whether Mosaic TPU can do it: no element changes its lane."""
     old, new = (cast(Lengths, [x.shape[k] for k in varying(x.shape)]) or (1,) for x in (node.args[0], node))
     return old[-1] == new[-1] or old[-1] % LANES == new[-1] % LANES == 0
 
@@ -176,7 +176,7 @@ class _TpuKernel(StageKernel):
                         Window(self.arrays, own, self.refs[own], self.place(x)) for x, own in zip(loads, layouts)
                     ]
                 return [
-                    mosaic.make_async_copy(window.ref, scratch.at[k & 1], semaphores.at[n, k & 1])
+                    pltpu.make_async_copy(window.ref, scratch.at[k & 1], semaphores.at[n, k & 1])
                     for n, (window, scratch) in enumerate(zip(windows, scratches))
                 ]
 
@@ -195,8 +195,8 @@ class _TpuKernel(StageKernel):
             pl.when(begin < end)(functools.partial(start, begin))
             return list(repeat(begin, end, body, initial))
 
-        scratches = [mosaic.VMEM((2, *own.window_shape(place_of(x))), own.dtype) for x, own in zip(loads, layouts)]
-        return pl.run_scoped(pipelined, scratches, mosaic.SemaphoreType.DMA((len(loads), 2)))
+        scratches = [pltpu.VMEM((2, *own.window_shape(place_of(x))), own.dtype) for x, own in zip(loads, layouts)]
+        return pl.run_scoped(pipelined, scratches, pltpu.SemaphoreType.DMA((len(loads), 2)))
 
 
 def call(launch: Launch, contents: Mapping[Buffer, Array], device: Tpu) -> Sequence[Array]:
@@ -218,11 +218,11 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], device: Tpu) -> Seque
         results = pl.pallas_call(
             body,
             [jax.ShapeDtypeStruct(layout.planes + layout.shape, layout.dtype) for layout in storage.written],
-            grid_spec=mosaic.PrefetchScalarGridSpec(
+            grid_spec=pltpu.PrefetchScalarGridSpec(
                 first, stage.grid, [anywhere] * len(given), [anywhere] * len(storage.written)
             ),
             input_output_aliases={first + given.index(own): k for k, own in enumerate(storage.written) if own in given},
-            compiler_params=mosaic.CompilerParams(
+            compiler_params=pltpu.CompilerParams(
                 dimension_semantics=("parallel" if is_parallel else "arbitrary",) * len(stage.grid),
                 vmem_limit_bytes=device.vmem,
             ),
