@@ -31,11 +31,6 @@ def largest_seed(group: Group, pairs: Pairs) -> Value:
     return max((value for value in group.reach(group.owned)[0] if value in pairs.seeds), key=pairs.size)
 
 
-def is_worth_a_part(value: Value, pairs: Pairs) -> bool:
-    """Whether a concatenation that holds this value is better taken apart."""
-    return bool(pairs.origins[value]) and pairs.size(value) >= max(FEWEST_PAIRS, 8 * pairs.bases[value])
-
-
 def why_not(group: Group, pairs: Pairs) -> str | None:
     seed, (computed, read) = largest_seed(group, pairs), group.reach(group.owned)
     size, results = pairs.size(seed), max(pairs.size(sink.results[0]) for sink in group.sinks)
@@ -43,7 +38,7 @@ def why_not(group: Group, pairs: Pairs) -> str | None:
         return "its pairs are few enough to stay in a cache"
     if len(computed) > MOST_STEPS:
         return TOO_LONG
-    if any(pairs.size(value) > size for value in computed):
+    if any(pairs.size(value) > 4*size for value in computed):
         return "it works on a larger array that is stored anyway"
     if all(sink.name == "gather" for sink in group.sinks):
         return None

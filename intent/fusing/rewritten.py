@@ -17,7 +17,6 @@ from intent.fusing.calls import with_calls_restored
 from intent.fusing.groups import Group, groups_of
 from intent.fusing.nesting import as_if_inside, bodies_of, run_around
 from intent.fusing.pairs import Pairs
-from intent.fusing.parts import with_parts_split
 from intent.fusing.picks import with_picks_along_rows
 from intent.fusing.regions import Region, region_of
 from intent.fusing.shifts import with_maxima_shared
@@ -68,7 +67,7 @@ Step: TypeAlias = Equation | _Nested | Region
 
 def prepared(jaxpr: Any, known: Mapping[int, Value] | None = None) -> Graph:
     """Its graph, in the spellings from which folds are derived."""
-    return with_parts_split(with_picks_along_rows(with_maxima_shared(Graph.of(jaxpr, known))))
+    return with_picks_along_rows(with_maxima_shared(Graph.of(jaxpr, known)))
 
 
 def _with_sums_split(graph: Graph) -> Graph:

@@ -127,12 +127,12 @@ def reversed_along(x: Node, dimensions: Sequence[int], **_: Any) -> Node:
 
 
 def concatenate(*parts: Node, shape: Shape, dimension: int, **_: Any) -> Node:
-    own = [build.coordinate(shape, axis) for axis in range(len(shape))]
+    """Each part is computed at positions that are clamped to it. `unmerge` reduces the parts one by one."""
     found, first = None, build.index(0)
     for part in (part for part in parts if part.shape[dimension] != 0):
-        place = _clamped(own[dimension] - first, build.index(part.shape[dimension]) - 1)
-        value = picked(part, [*own[:dimension], place, *own[dimension + 1 :]], len(shape))
-        found = value if found is None else build.select(own[dimension] < first, found, value)
+        places = _clamped(build.span(-first, shape[dimension]), build.index(part.shape[dimension]) - 1)
+        value = _cut(part, {dimension: places})
+        found = value if found is None else build.select(build.coordinate(shape, dimension) < first, found, value)
         first = first + part.shape[dimension]
     return parts[0] if found is None else found
 

@@ -10,17 +10,19 @@ from __future__ import annotations
 import functools
 import itertools
 import string
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import cast
 
 from lowering import build, ops
 from lowering.analysis.predicates import conjuncts
+from lowering.analysis.ties import compared_sums
 from lowering.analysis.work import is_light
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.shapes import varying
-from lowering.ir.types import INDEX
+from lowering.ir.types import INDEX, accumulator
 from lowering.ops.access import access
+from lowering.ops.custom import Rule
 from lowering.ops.reductions import Reduced, reduced_axes
 from lowering.rewriting.slicing import Slicer, chunks_of, gather
 from lowering.simplify.linear import Linear, coordinate_axis, linear
@@ -59,38 +61,79 @@ def _in_two_axes(node: Node, axis: Reduced, inner: int) -> Node:
     return build.emit(ops.Contract(op.spec.replace(label, label + spare), op.dtype), *args)
 
 
-def _seams(node: Node, axis: Reduced) -> list[int]:
+def _turn(low: Node, high: Node, is_strict: bool = False) -> int | None:
+    """The first position at which `low <= high`, or `low < high`, changes, if one side is a coordinate."""
+    slack = linear(high) - linear(low) - Linear(int(is_strict))
+    slopes = [factor for atom, factor in slack.terms.items() if coordinate_axis(atom) is not None]
+    if len(slack.terms) != 1 or slopes not in ([1], [-1]):
+        return None
+    return -slack.offset if slopes == [1] else slack.offset + 1
+
+
+def _masked_seams(node: Node, axis: Reduced) -> Iterator[int | None]:
     """The places along the axis at which the mask of some read turns."""
-    found = set()
     for read, own in _slicer(node, axis).reached:
         for mask in conjuncts(access(read)[0]) if isinstance(read.op, ops.Load | ops.Take) else ():
             test = mask.args[0] if isinstance(mask.op, ops.View) else mask
-            if test.op not in (ops.LT, ops.LE) or test.args[0].dtype is not INDEX or varying(mask.shape) != [own]:
-                continue
-            slack = linear(test.args[1]) - linear(test.args[0]) - Linear(int(test.op is ops.LT))
-            slopes = [factor for atom, factor in slack.terms.items() if coordinate_axis(atom) is not None]
-            if len(slack.terms) == 1 and slopes in ([1], [-1]):
-                found.add(-slack.offset if slopes == [1] else slack.offset + 1)
-    return sorted(seam for seam in found if 0 < seam < cast(int, axis.length))
+            if test.op in (ops.LT, ops.LE) and test.args[0].dtype is INDEX and varying(mask.shape) == [own]:
+                yield _turn(*test.args, is_strict=test.op is ops.LT)
 
 
-def _in_parts(node: Node, axis: Reduced, seams: Sequence[int]) -> Node:
-    ends, slots = [0, *seams, cast(int, axis.length)], list(zip(node.args, axis.axes))
-    parts = (build.emit(node.op, *chunks_of(slots, build.span(a, b - a))) for a, b in itertools.pairwise(ends))
-    return functools.reduce(node.op_as(ops.Reduction).function, parts)
+def _is_clamp(node: Node) -> bool:
+    return node.op in (ops.MINIMUM, ops.MAXIMUM) and node.dtype is INDEX and len(varying(node.shape)) == 1
+
+
+def _clamped_seams(along: Iterable[Node]) -> Iterator[int | None]:
+    """The ends of the parts whose positions are clamped. Beyond them a part only repeats its work."""
+    for clamp in filter(_is_clamp, along):
+        end, places = sorted(clamp.args, key=lambda x: x.rank)
+        places = max(places.args, key=lambda x: x.rank) if _is_clamp(places) else places
+        yield _turn(places, end) if clamp.op is ops.MINIMUM else _turn(end, places)
+
+
+class _SharedExtreme(Rule):
+    """Of the parts' extremes, then how many elements equal each. Those share the derivative evenly, in any part."""
+
+    def value(self, y: Node, operands: Sequence[Node]) -> Node:
+        return ops.CustomJVP(self)(y, *operands)
+
+    def slopes(self, operands: Sequence[Node], transposed: bool = False) -> Sequence[Node | None]:
+        tops, counts = operands[: len(operands) // 2], operands[len(operands) // 2 :]
+        top = functools.reduce(ops.MAXIMUM if self == ops.MAXIMUM.name else ops.MINIMUM, tops)
+        equals = [build.select(build.equal(own, top), count, 0) for own, count in zip(tops, counts)]
+        return [*(own / functools.reduce(ops.ADD, equals) for own in equals), *[None] * len(counts)]
+
+
+def _in_parts(node: Node, axis: Reduced, seams: Iterable[int | None], is_moving: bool = False) -> Node:
+    """`is_moving` says that a derivative may yet be taken through it."""
+    length, slots = cast(int, axis.length), list(zip(node.args, axis.axes))
+    ends = sorted({0, length, *(seam for seam in seams if seam is not None and 0 < seam < length)})
+    if not 1 < len(ends) - 1 <= _MOST_PARTS:
+        return node
+    cuts = [chunks_of(slots, build.span(a, b - a)) for a, b in itertools.pairwise(ends)]
+    parts, function = [build.emit(node.op, *args) for args in cuts], node.op_as(ops.Reduction).function
+    whole = functools.reduce(function, parts)
+    if not is_moving or not node.dtype.is_float or function not in (ops.MAXIMUM, ops.MINIMUM):
+        return whole
+    axes, wide = node.op_as(ops.Reduce).axes, accumulator(node.dtype)
+    equals = (build.equal(x, build.unreduce(top, axes)) for (x,), top in zip(cuts, parts))
+    counts = [build.reduce(build.cast(own, wide), ops.ADD, axes) for own in equals]
+    return ops.CustomJVP(_SharedExtreme(function.name))(whole, *parts, *counts)
+
+
+def _long_axes(node: Node) -> list[Reduced]:
+    return [axis for axis in reduced_axes(node) if isinstance(axis.length, int) and axis.length > 1]
 
 
 def _unmerged(node: Node) -> Node:
     is_masked = isinstance(node.op, ops.Contract) and any(mask.rank for mask in node.args[2:])
     if not isinstance(node.op, ops.Reduction) or is_masked or node.dtype.is_narrow_float:
         return node
-    for axis in reduced_axes(node):
-        if not isinstance(axis.length, int) or axis.length < 2:
-            continue
-        if (inner := _inner_length(node, axis)) and all(map(is_light, node.args)):
+    for axis in _long_axes(node) if all(map(is_light, node.args)) else ():
+        if inner := _inner_length(node, axis):
             return _unmerged(_in_two_axes(node, axis, inner))
-        if all(map(is_light, node.args)) and 0 < len(seams := _seams(node, axis)) < _MOST_PARTS:
-            return _in_parts(node, axis, seams)
+        if (split := _in_parts(node, axis, _masked_seams(node, axis))) is not node:
+            return split
     return node
 
 
@@ -103,3 +146,30 @@ class _Unmerger(Rewriter):
 def unmerge(program: Program) -> Program:
     may_hide = any(isinstance(node.op, ops.Reshape | ops.Take) for node in postorder(program.body.roots))
     return _Unmerger().program(program) if may_hide else program
+
+
+class _Splitter(Rewriter):
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self.moving = set(postorder(program.body.roots, within=lambda node: node.op is not ops.STOP_GRADIENT))
+        self.compared = compared_sums(program)
+        """A part of such a sum would have other bits."""
+
+    def visit(self, node: Node) -> Node:
+        new = super().visit(node)
+        if not isinstance(node.op, ops.Reduction) or not isinstance(new.op, ops.Reduction):
+            return new
+        if new.dtype.is_narrow_float and new.op.function in (ops.ADD, ops.MUL):
+            return new
+        for axis in _long_axes(new):
+            along = [own for own, _ in Slicer(build.span(0, axis.length), zip(new.args, axis.axes)).reached]
+            if any(self.memo.get(own) in along for own in self.compared):
+                continue
+            if (split := _in_parts(new, axis, _clamped_seams(along), node in self.moving)) is not new:
+                return split
+        return new
+
+
+def split_parts(program: Program) -> Program:
+    """Parts that hold products too, before folds and gradients are derived. Each then keeps its own mask."""
+    return _Splitter(program).program(program) if any(map(_is_clamp, postorder(program.body.roots))) else program
