@@ -18,10 +18,14 @@ from jax.interpreters import ad, batching, mlir
 
 __all__ = [
     "ClosedJaxpr", "Jaxpr", "JaxprEqn", "Literal", "Primitive", "ShapedArray", "Tracer", "Var", "ad",
-    "backends_are_initialized", "batching", "eval_jaxpr", "explicit_x64_dtypes", "is_in_branch", "jaxpr_as_fun",
-    "jaxprs_in_params", "mlir", "register_backend_cache", "scan_counts", "source_info_util", "stablehlo",
-    "written_rule",
+    "backends_are_initialized", "batching", "eval_jaxpr", "explicit_x64_dtypes", "is_in_branch", "is_tracing",
+    "jaxpr_as_fun", "jaxprs_in_params", "mlir", "register_backend_cache", "scan_counts", "source_info_util",
+    "stablehlo", "written_rule",
 ]  # fmt: skip
+
+
+def is_tracing() -> bool:
+    return not trace_ctx.is_top_level()
 
 
 def is_in_branch() -> bool:

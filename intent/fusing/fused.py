@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MethodType
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from intent.fusing import arguments
 from intent.fusing.explanation import Explanation
 from intent.fusing.regions import Region, plain
 from intent.fusing.rewritten import Rewritten, prepared
@@ -19,42 +22,81 @@ from intent.runtime.signature import is_shape
 from intent.tracing.scopes import user_line
 from lowering import build
 from lowering.errors import IntentError
-from lowering.jax_internals import jaxpr_as_fun
+from lowering.jax_internals import is_tracing, jaxpr_as_fun
 from lowering.options import Options
+
+_STATE = "_intent_state"
+"""The keyword under which the state of nnx modules passes through `jax.jit`."""
 
 
 class Fused:
     """A JAX function whose pairs are never stored. Call it like that function under `jax.jit`."""
 
-    def __init__(self, function: Callable[..., Any], static: Mapping[str, Any], options: Options) -> None:
+    def __init__(
+        self, function: Callable[..., Any], static: Mapping[str, Any], options: Options, prefer: str, **donated: Any
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._static, self._options = function, static, options
+        self._function, self._jit = function, static
+        self._rewritten = lambda jaxpr: Rewritten(prepared(jaxpr), options, prefer)
         self._name = getattr(function, "__name__", type(function).__name__)
         self._source = user_line((__name__,))
-        self._compiled = self._jitted(self._run)
+        self._compiled, self._static = self._jitted(self._run, **donated), _static_places(function, **static)
 
     def __repr__(self) -> str:
         return f"<intent.fuse of {self._name}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._compiled(*args, **kwargs)
+        result, modules = self._apply(self._compiled, args, kwargs)
+        if modules:
+            result, changes = result
+            arguments.update(modules, changes)
+        return arguments.shown(result)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def _jitted(self, use: Callable[[Any, Any], Any]) -> Any:
+    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+        """As for `jax.jit`."""
+        return self._apply(self._compiled.lower, args, kwargs)[0]
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        """As for `jax.jit`."""
+        result, modules = self._apply(self._compiled.eval_shape, args, kwargs)
+        return arguments.shown(result[0] if modules else result)
+
+    def _apply(self, jitted: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+        """Its result, and the nnx modules among the arguments. Inside a trace, what is no array stays untraced."""
+        modules: list[Any] = []
+        is_traced = arguments.is_array if is_tracing() else lambda _: True
+
+        def hidden(x: Any, *places: int | str) -> Any:
+            return arguments.hidden(x, is_traced, modules) if self._static.isdisjoint(places) else x
+
+        args = [hidden(x, k, k - len(args)) for k, x in enumerate(args)]
+        kwargs = {name: hidden(x, name) for name, x in kwargs.items()}
+        return jitted(*args, **kwargs, **({_STATE: arguments.split(modules)} if modules else {})), modules
+
+    def _jitted(self, use: Callable[[Any, Any], Any], **donated: Any) -> Any:
         """`use` gets the function's jaxpr, which has captured the arguments, and the shapes of its results."""
 
         @functools.wraps(self._function, updated=())
         def traced(*args: Any, **kwargs: Any) -> Any:
-            jaxpr, shapes = jax.make_jaxpr(lambda: self._function(*args, **kwargs), return_shape=True)()
+            state = kwargs.pop(_STATE, None)
+
+            def call(modules: Sequence[Any] = ()) -> Any:
+                named = {name: arguments.shown(x, modules) for name, x in kwargs.items()}
+                result = self._function(*(arguments.shown(x, modules) for x in args), **named)
+                return arguments.hidden(result, arguments.is_numeric)
+
+            whole = functools.partial(arguments.with_changes, call, state) if state else call
+            jaxpr, shapes = jax.make_jaxpr(whole, return_shape=True)()
             with build.setting(source=self._source):  # for a library's function, in which the user has no line
                 return use(jaxpr, shapes)
 
-        return jax.jit(traced, **self._static)
+        return jax.jit(traced, **self._jit, **donated)
 
     def _run(self, jaxpr: Any, shapes: Any) -> Any:
-        rewritten = Rewritten(prepared(jaxpr), self._options)
+        rewritten = self._rewritten(jaxpr)
         outputs = rewritten.run(()) if rewritten.regions else jaxpr_as_fun(jaxpr)()
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
@@ -64,9 +106,9 @@ class Fused:
         found: list[tuple[Rewritten, bool]] = []
 
         def analyse(jaxpr: Any, _: Any) -> None:
-            found.append((Rewritten(prepared(jaxpr), self._options), not jaxpr.effects))
+            found.append((self._rewritten(jaxpr), not jaxpr.effects))
 
-        self._jitted(analyse).trace(*args, **kwargs)
+        self._apply(self._jitted(analyse).trace, args, kwargs)
         ((rewritten, is_pure),) = found
         plans = [Plan(region.call.plan()) for region in rewritten.regions]
         has_values = not any(map(is_shape, jax.tree.leaves((args, kwargs))))
@@ -83,7 +125,7 @@ class Fused:
             found.setdefault(position, list(map(np.asarray, arrays)))
 
         def run(jaxpr: Any, _: Any) -> None:
-            rewritten = Rewritten(prepared(jaxpr), self._options)
+            rewritten = self._rewritten(jaxpr)
 
             def observe(region: Region, arrays: Sequence[Any]) -> None:
                 if (position := rewritten.regions.index(region)) in wanted:
@@ -91,9 +133,18 @@ class Fused:
 
             rewritten.run((), observe=observe)
 
-        self._jitted(run)(*args, **kwargs)
+        self._apply(self._jitted(run), args, kwargs)
         jax.effects_barrier()
         return found
+
+
+def _static_places(function: Callable[..., Any], static_argnums: Any, static_argnames: Any) -> set[int | str]:
+    """The positions and the names under which a static argument may come."""
+    given = ([own] if isinstance(own, int | str) else own or () for own in (static_argnums, static_argnames))
+    places = set[int | str]().union(*given)
+    with contextlib.suppress(TypeError, ValueError):
+        places.update(*(own for own in enumerate(inspect.signature(function).parameters) if places.intersection(own)))
+    return places
 
 
 def _needs_data(plan: Plan) -> bool:
@@ -108,16 +159,25 @@ def fuse(
     static_argnums: int | Sequence[int] | None = None,
     static_argnames: str | Iterable[str] | None = None,
     *,
+    donate_argnums: int | Sequence[int] | None = None,
+    donate_argnames: str | Iterable[str] | None = None,
+    prefer: str = "speed",
     options: Mapping[str, Any] | None = None,
 ) -> Any:
     """The same function, with a kernel wherever it makes a large value from small ones and reduces it again.
 
-    Whatever cannot be taken, or would not gain, stays with XLA. `.explain(*arguments)` says what was done.
+    Whatever cannot be taken stays with XLA. So does what the cost model expects to be slower, unless it saves 512 MiB
+    or you `prefer="memory"`. `.explain(*arguments)` says what was done. The other arguments are those of `jax.jit`.
     """
+    names = static_argnames if isinstance(static_argnames, str | None) else tuple(static_argnames)
+    static: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": names}
+    donated: dict[str, Any] = {"donate_argnums": donate_argnums, "donate_argnames": donate_argnames}
+    if prefer not in ("speed", "memory"):
+        raise IntentError(f"intent.fuse: 'prefer' must be 'speed' or 'memory', but got {prefer!r}")
     if function is None:
-        return functools.partial(fuse, static_argnums=static_argnums, static_argnames=static_argnames, options=options)
+        return functools.partial(fuse, **static, **donated, prefer=prefer, options=options)
     if not callable(function):
         raise IntentError(f"intent.fuse takes a function, not {type(function).__name__}")
-    names = static_argnames if isinstance(static_argnames, str | None) else tuple(static_argnames)
-    static = {"static_argnums": static_argnums, "static_argnames": names}
-    return Fused(function, static, compiler_options("intent.fuse", {} if options is None else options))
+    return Fused(
+        function, static, compiler_options("intent.fuse", {} if options is None else options), prefer, **donated
+    )

@@ -97,9 +97,11 @@ def _in_order(steps: Sequence[Step], effects: Sequence[Step]) -> list[Step]:
 
 
 class Rewritten:
-    def __init__(self, graph: Graph, options: Options, is_watched: bool = False, is_compared: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, options: Options, prefer: str, is_watched: bool = False, is_compared: bool = False
+    ) -> None:
         """The flags say whether a step outside the graph can see a NaN among its outputs, or compares them."""
-        self.graph, self.options = _with_sums_split(graph), options
+        self.graph, self.options, self.prefer = _with_sums_split(graph), options, prefer
         self.pairs, self.ties = Pairs(self.graph), Ties(self.graph, is_compared)
         self.watched = Watched.of(self.graph, graph.outputs if is_watched else ())
         self.left: list[Declined] = []
@@ -145,7 +147,7 @@ class Rewritten:
         before = [own for own in self.graph.equations if not unstored.isdisjoint(own.results)]
         inputs = [Value(x.aval) if k in moved else x for k, x in enumerate(inner.inputs)]
         graph = Graph(inputs, [*before, *inner.equations], inner.outputs)
-        return Rewritten(graph, self.options, is_watched, is_compared)
+        return Rewritten(graph, self.options, self.prefer, is_watched, is_compared)
 
     def stores(self, value: Value) -> bool:
         return value in self.users and any(value in step.results for step in self.steps)

@@ -1,0 +1,91 @@
+"""What a model's arguments hold beside arrays, on its way through `jax.jit`: flags, functions, and Flax's state."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Passed:
+    """A leaf that is not traced. Calls share a trace only where such leaves are equal."""
+
+    key: Any
+    leaf: Any = field(compare=False)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Module:
+    position: int
+
+
+def _passed(leaf: Any) -> _Passed:
+    """An object whose hash says nothing of its contents may have changed since the last call."""
+    is_constant = isinstance(leaf, Hashable) and (callable(leaf) or type(leaf).__hash__ is not object.__hash__)
+    return _Passed((type(leaf), leaf) if is_constant else object(), leaf)
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic) or hasattr(x, "aval")
+
+
+def is_numeric(x: Any) -> bool:
+    return is_array(x) or isinstance(x, int | float | complex)
+
+
+def _is_module(x: Any) -> bool:
+    """Of Flax's nnx, whose calls change their objects in place."""
+    return (nnx := sys.modules.get("flax.nnx")) is not None and isinstance(x, nnx.Pytree | nnx.Variable)
+
+
+def hidden(tree: Any, is_traced: Callable[[Any], bool], modules: list[Any] | None = None) -> Any:
+    """The tree with no other leaves than those to trace. Its modules go to the list, if there is one."""
+
+    def hide(x: Any) -> Any:
+        if modules is not None and _is_module(x):
+            modules.append(x)
+            return _Module(len(modules) - 1)
+        return x if is_traced(x) else _passed(x)
+
+    leaves, structure = jax.tree.flatten(tree, None if modules is None else _is_module)
+    return _rebuilt(tree, leaves, structure, hide)
+
+
+def shown(tree: Any, modules: Sequence[Any] = ()) -> Any:
+    def show(x: Any) -> Any:
+        return x.leaf if isinstance(x, _Passed) else modules[x.position] if isinstance(x, _Module) else x
+
+    return _rebuilt(tree, *jax.tree.flatten(tree, lambda x: isinstance(x, _Passed | _Module)), show)
+
+
+def _rebuilt(tree: Any, leaves: Sequence[Any], structure: Any, change: Callable[[Any], Any]) -> Any:
+    new = list(map(change, leaves))
+    return tree if all(map(operator.is_, new, leaves)) else structure.unflatten(new)
+
+
+def split(modules: list[Any]) -> Any:
+    """Their structure and their state, in which an object that they share stays one."""
+    return sys.modules["flax.nnx"].split(modules)
+
+
+def with_changes(function: Callable[[Sequence[Any]], Any], parts: Any) -> tuple[Any, Mapping[Any, Any]]:
+    """The result of a function of the modules that `split` took apart, and the state that it changed."""
+    nnx = sys.modules["flax.nnx"]
+    modules = nnx.merge(*jax.tree.map(lambda x: x, parts))
+    before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(modules))}
+    result = function(modules)
+    after = nnx.to_flat_state(nnx.state(modules))
+    changed = [(path, x) for path, x in after if [*map(id, jax.tree.leaves(x))] != [*map(id, before.get(path, ()))]]
+    return result, nnx.from_flat_state(changed)
+
+
+def update(modules: list[Any], changes: Mapping[Any, Any]) -> None:
+    sys.modules["flax.nnx"].update(modules, changes)

@@ -1,0 +1,131 @@
+"""`intent.fuse` in the place of `jax.jit`, and inside the transforms of Flax and Equinox."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from fusing.agreement import normal
+
+import intent
+
+(X,) = normal((1, 256, 16))
+
+
+def attend(x):
+    return jax.nn.softmax(x @ x.mT) @ x
+
+
+def loss(model, x):
+    return (model(x) ** 2).mean()
+
+
+def attention(**settings):
+    return nnx.MultiHeadAttention(2, 16, decode=False, deterministic=False, rngs=nnx.Rngs(0), **settings)
+
+
+def assert_same_state(a, b):
+    def arrays(model):
+        leaves = jax.tree.leaves(nnx.state(model))
+        return [jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x for x in leaves]
+
+    for found, expected in zip(arrays(a), arrays(b), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+
+
+@dataclasses.dataclass(eq=False)
+class Settings:
+    scale: float
+
+
+def test_inside_a_trace_only_arrays_are_traced():
+    def f(model, x):
+        y = model["activation"](x[:, : model["length"]]) * model["settings"].scale
+        return {"y": y if model["is_on"] else -y, "name": model["name"]}
+
+    fused, settings = intent.fuse(f), Settings(2.0)
+    model = {"activation": jnp.tanh, "length": 3, "is_on": False, "name": "a", "settings": settings}
+
+    def around(x):
+        found = fused(model, x)
+        assert found["name"] == "a"
+        return found["y"]
+
+    for settings.scale in (2.0, 3.0):
+        np.testing.assert_allclose(jax.jit(lambda x: around(x))(X), f(model, X)["y"], rtol=1e-5)
+
+
+def test_numbers_of_different_types_share_no_trace():
+    fused = intent.fuse(lambda x, n: x * n)
+    found = jax.jit(lambda x: (fused(x, 1), fused(x, 1.0)))(jnp.arange(2))
+    assert [x.dtype for x in found] == [jnp.int32, jnp.float32]
+
+
+def test_outside_a_trace_a_number_is_traced_once():
+    traces = []
+    fused = intent.fuse(lambda x, scale: traces.append(1) or x * scale)
+    for scale in (2.0, 3.0):
+        np.testing.assert_allclose(fused(X, scale), X * scale, rtol=1e-5)
+    assert len(traces) == 1
+
+
+def test_a_static_module_is_passed_as_it_is():
+    model = nnx.Linear(16, 2, rngs=nnx.Rngs(0))
+    fused = intent.fuse(lambda own, x: own(x) * (own is model), static_argnames="own")
+    np.testing.assert_allclose(fused(model, X), model(X), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transform", [lambda f: f, lambda f: nnx.jit(nnx.value_and_grad(f))], ids=["eager", "grad"])
+def test_dropout_and_batch_norm_update_their_state(transform):
+    def run(f):
+        model = nnx.Sequential(nnx.BatchNorm(16, momentum=0.5, rngs=nnx.Rngs(0)), attention(dropout_rate=0.3))
+        step = transform(f)
+        return model, [jax.tree.leaves(step(model, X + 3))[0] for _ in range(2)]
+
+    (found, losses), (expected, plain_losses) = run(intent.fuse(loss)), run(loss)
+    np.testing.assert_allclose(losses, plain_losses, rtol=1e-4)
+    assert_same_state(found, expected)
+    assert intent.fuse(loss).explain(found, X).plans
+
+
+@pytest.mark.slow
+def test_a_whole_training_step():
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(loss)(model, x))
+
+    def trained(f):
+        model = attention()
+        optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param)
+        for _ in range(2):
+            f(model, optimizer, X)
+        return model, optimizer
+
+    assert_same_state(trained(nnx.jit(intent.fuse(step))), trained(nnx.jit(step)))
+
+
+def test_a_shared_module_stays_one_and_may_gain_variables():
+    def f(first, second, x):
+        first.seen = nnx.Intermediate(x.sum())
+        return first(x) - second(x)
+
+    found, expected = (nnx.Dropout(0.5, rngs=nnx.Rngs(0)) for _ in range(2))
+    np.testing.assert_array_equal(intent.fuse(f)(found, found, X), f(expected, expected, X))
+    assert_same_state(found, expected)
+
+
+def test_a_module_that_does_not_change_may_come_from_outside_the_trace():
+    model, fused = nnx.Linear(16, 2, rngs=nnx.Rngs(0)), intent.fuse(loss)
+    np.testing.assert_allclose(jax.grad(lambda x: fused(model, x))(X), jax.grad(loss, 1)(model, X), atol=1e-6)
+
+
+def test_it_is_lowered_and_donates_as_jit_does():
+    fused, x = intent.fuse(attend, donate_argnums=0), X + 0
+    assert fused.eval_shape(X).shape == X.shape
+    assert fused.explain(x).plans and not x.is_deleted()
+    np.testing.assert_allclose(fused.lower(X).compile()(X + 0), attend(X), atol=1e-4)
+    intent.fuse(lambda x: -x, donate_argnames="x")(x)
+    assert x.is_deleted()
