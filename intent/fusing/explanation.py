@@ -48,6 +48,7 @@ def _described(region: Region, plan: Plan) -> str:
     lines = [
         f"on the {plan.backend} back end, that no longer holds {region.saved_bytes / (1 << 20):,.1f} MiB of pairs",
         *(f"{source}: {source.text}" for source in region.sources),
+        f"taken since {region.reason}",
         f"blocks: {blocks}",
         *plan.notes,
     ]

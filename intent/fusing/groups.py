@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from intent.fusing.pairs import Pairs
+from intent.fusing.pairs import FEWEST_PAIRS, GROWTH, MOST_STEPS, TOO_LONG, Pairs
 from intent.importing.graph import Equation, Value
 from intent.importing.primitives import ARG_REDUCTIONS, REDUCTIONS
 
@@ -31,6 +31,25 @@ class Group:
                 seen[value] = None
                 pending += value.maker.operands[::-1] if value in self.inside and value.maker else []
         return [value for value in seen if value in self.inside], [value for value in seen if value not in self.inside]
+
+    def largest_seed(self, pairs: Pairs) -> Value:
+        return max((value for value in self.reach(self.owned)[0] if value in pairs.seeds), key=pairs.size)
+
+    def why_no_candidate(self, pairs: Pairs, prefer: str) -> str | None:
+        """What can be said before anything is planned. Scores have an extreme taken, and an activation has none."""
+        size, (computed, read) = pairs.size(self.largest_seed(pairs)), self.reach(self.owned)
+        if len(computed) > MOST_STEPS:
+            return TOO_LONG
+        if any(pairs.size(value) > size for value in read):
+            return "it works on a larger array that is stored anyway"
+        if prefer == "memory":
+            return None
+        if size < FEWEST_PAIRS:
+            return "its pairs are few enough to stay in a cache"
+        are_scores = any(sink.name in ("reduce_max", "reduce_min") or pairs.flows[sink].gathers for sink in self.sinks)
+        if not are_scores and size < GROWTH * max(pairs.size(sink.results[0]) for sink in self.sinks):
+            return "its pairs are little larger than its results, as an ordinary activation is"
+        return None
 
 
 def _leads_to(group: Group, later: Iterable[Group]) -> bool:

@@ -13,9 +13,12 @@ from intent.importing.primitives import REDUCTIONS
 
 MOST_STEPS = 500
 """The equations that one kernel takes. The time that compiling takes grows faster than their number."""
+TOO_LONG = f"its chain has more than the {MOST_STEPS:,} steps that a kernel takes"
+FEWEST_PAIRS = 1 << 16
+"""Fewer stay in a cache, and are not worth the time that a kernel takes to compile."""
 _MOST_SMALL_STEPS = 128
 """After so many steps, a value that is not pairs is stored."""
-_GROWTH = 8
+GROWTH = 8
 """An elementwise or a reduced result is pairs if it is this many times larger than what it grew from."""
 
 
@@ -83,7 +86,7 @@ class Pairs:
         if flow.is_layout or flow.is_elementwise:
             made = flow.made if is_merged or not operands else ()
             self.stretched[result] = set(range(len(result.shape))).difference(reached, made)
-        only_repeats = flow.is_elementwise and _GROWTH * self.size(result) <= math.prod(result.shape)
+        only_repeats = flow.is_elementwise and GROWTH * self.size(result) <= math.prod(result.shape)
         steps = 1 + max((self.steps.get(x, 0) for x in operands), default=0)
         is_short = steps <= _MOST_SMALL_STEPS or any(x in self for x in operands)
         if is_short and ((flow.is_layout and not is_merged) or only_repeats):
@@ -134,13 +137,13 @@ class Pairs:
             self.seeds.add(result)
             return largest
         if result in self.stretched:
-            if operands and size >= _GROWTH * largest:
+            if operands and size >= GROWTH * largest:
                 self.seeds.update([result] if is_float(result) else [])
                 return max(self.bases.get(x) or self.size(x) for x in operands)
             return inherited
         if inherited is None:
             return None
-        return inherited if size > inherited * (_GROWTH if flow.may_sink else 1) else None
+        return inherited if size > inherited * (GROWTH if flow.may_sink else 1) else None
 
     def is_product_seed(self, value: Value) -> bool:
         return value in self.seeds and value.maker is not None and self.flows[value.maker].is_product
@@ -169,7 +172,7 @@ class Pairs:
             """As the smaller factor of a sum of products is, and a draw that many heads share."""
             if flow.is_product and flow.reduces:
                 return self.size(x) < largest
-            return x in self.drawn and x not in self and _GROWTH * self.size(x) <= self.size(equation.results[0])
+            return x in self.drawn and x not in self and GROWTH * self.size(x) <= self.size(equation.results[0])
 
         return [(x, with_pairs and not is_stored(x)) for x in equation.operands]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +44,8 @@ class Region:
     sources: list[Source]
     saved_bytes: int
     """Of the largest value that is no longer stored."""
+    reason: str = ""
+    """For which it is taken."""
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         return [_typed(x, own.aval) for x, own in zip(self.call(*map(plain, arrays)), self.results)]
@@ -94,7 +97,7 @@ def program_of(
 
 
 def region_of(
-    group: Group, results: list[Value], saved_bytes: int, options: Options, watched: Watched, compared: set[Value]
+    group: Group, results: list[Value], seed: Value, options: Options, watched: Watched, compared: set[Value]
 ) -> Region:
     computed, operands = group.reach(results)
     makers = [value.maker for value in computed if value.maker]
@@ -112,4 +115,4 @@ def region_of(
     if key not in _calls.known:
         _calls.known[key] = Call(program, options)
     sources = sorted({maker.source for maker in makers if maker.source}, key=dataclasses.astuple)
-    return Region(_calls.known[key], operands, results, sources, saved_bytes)
+    return Region(_calls.known[key], operands, results, sources, math.prod(seed.shape) * seed.aval.dtype.itemsize)

@@ -5,26 +5,28 @@ from __future__ import annotations
 import functools
 import graphlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import jax
 from jax import lax
 
-from intent.fusing import gains
 from intent.fusing.calls import with_calls_restored
 from intent.fusing.groups import Group, groups_of
 from intent.fusing.nesting import as_if_inside, bodies_of, run_around
-from intent.fusing.pairs import Pairs
+from intent.fusing.pairs import FEWEST_PAIRS, TOO_LONG, Pairs
 from intent.fusing.picks import with_picks_along_rows
 from intent.fusing.regions import Region, region_of
 from intent.fusing.shifts import with_maxima_shared
 from intent.fusing.ties import parting_groups
+from intent.fusing.weighing import MUCH_MEMORY, Weights, weigh
 from intent.importing.graph import Equation, Graph, Value, holds
 from intent.importing.nans import Watched, sees_nan
 from intent.importing.ties import Ties
 from intent.importing.types import NotImportable
+from intent.runtime.call import Call
 from lowering.errors import Source
 from lowering.options import Options
 
@@ -98,19 +100,29 @@ def _in_order(steps: Sequence[Step], effects: Sequence[Step]) -> list[Step]:
 
 class Rewritten:
     def __init__(
-        self, graph: Graph, options: Options, prefer: str, is_watched: bool = False, is_compared: bool = False
+        self,
+        graph: Graph,
+        options: Options,
+        prefer: str,
+        is_watched: bool = False,
+        is_compared: bool = False,
+        hoisted: Collection[Value] = (),
     ) -> None:
-        """The flags say whether a step outside the graph can see a NaN among its outputs, or compares them."""
+        """The flags say whether a step outside the graph can see a NaN among its outputs, or compares them.
+
+        XLA would compute the `hoisted` values once, before the loop of which this graph is the body.
+        """
         self.graph, self.options, self.prefer = _with_sums_split(graph), options, prefer
         self.pairs, self.ties = Pairs(self.graph), Ties(self.graph, is_compared)
         self.watched = Watched.of(self.graph, graph.outputs if is_watched else ())
+        self.hoisted, self.weights = hoisted, dict[tuple[Call, ...], Weights]()
         self.left: list[Declined] = []
         """Those of its own equations, and of the bodies that have no regions."""
         self.makers: dict[Equation, Equation | _Nested] = {
             own: as_if_inside(own, functools.partial(self.nested, own)) or own for own in self.graph.equations
         }
         groups = groups_of({own: step.operands for own, step in self.makers.items()}, self.pairs)
-        reasons = {group: reason for group in groups if (reason := gains.why_not(group, self.pairs))}
+        reasons = {group: reason for group in groups if (reason := group.why_no_candidate(self.pairs, prefer))}
         while True:
             try:
                 self.steps = self.ordered([group for group in groups if group not in reasons])
@@ -129,10 +141,10 @@ class Rewritten:
             fixed = {position: equation.operands[own] for position, own in body.fixed.items()}
             moved = {k: x for k, x in fixed.items() if x.number is not None or x in self.pairs or x in self.pairs.spelt}
             moved = {k: x for k, x in moved.items() if not self.ties.sources[x] & self.ties.compared}
-            rewritten = self.body(body.jaxpr, moved, is_watched, is_compared)
+            rewritten = self.body(body.jaxpr, moved, equation.name in ("scan", "while"), is_watched, is_compared)
             if stored := {k for k, x in moved.items() if x in self.pairs and rewritten.stores(x)}:
                 moved = {k: x for k, x in moved.items() if k not in stored}
-                rewritten = self.body(body.jaxpr, moved, is_watched, is_compared)
+                rewritten = self.body(body.jaxpr, moved, equation.name in ("scan", "while"), is_watched, is_compared)
             bodies.append(rewritten)
             read += [*rewritten.read_from_around(), *(x for k, x in fixed.items() if k not in moved)]
         if not any(body.regions for body in bodies):
@@ -142,12 +154,18 @@ class Rewritten:
         read += [x for position, x in enumerate(equation.operands) if position not in fixed_positions]
         return _Nested(equation, bodies, list(dict.fromkeys(read)))
 
-    def body(self, jaxpr: Any, moved: Mapping[int, Value], is_watched: bool, is_compared: bool) -> Rewritten:
+    def body(self, jaxpr: Any, moved: Mapping[int, Value], is_loop: bool, *flags: bool) -> Rewritten:
         inner, unstored = prepared(jaxpr, moved), self.pairs.unstored(moved.values())
         before = [own for own in self.graph.equations if not unstored.isdisjoint(own.results)]
         inputs = [Value(x.aval) if k in moved else x for k, x in enumerate(inner.inputs)]
         graph = Graph(inputs, [*before, *inner.equations], inner.outputs)
-        return Rewritten(graph, self.options, self.prefer, is_watched, is_compared)
+        return Rewritten(
+            graph,
+            self.options,
+            self.prefer,
+            *flags,
+            hoisted=set(filter(self.pairs.__contains__, moved.values())) if is_loop else (),
+        )
 
     def stores(self, value: Value) -> bool:
         return value in self.users and any(value in step.results for step in self.steps)
@@ -183,28 +201,46 @@ class Rewritten:
             for own, step in self.makers.items()
             if step in effects or any(value in users and value not in owners for value in own.results)
         ]
+        sharing: dict[Value, dict[Group, Region]] = defaultdict(dict)
         for group in groups:
             if results := [value for value in group.owned if value in users]:
+                seed = group.largest_seed(self.pairs)
                 try:
-                    saved = gains.bytes_of(gains.largest_seed(group, self.pairs))
-                    steps.append(region_of(group, results, saved, self.options, self.watched, self.ties.sums))
+                    sharing[seed][group] = region_of(group, results, seed, self.options, self.watched, self.ties.sums)
                 except NotImportable as error:
                     raise _Declines({group: error.message}) from None
+                steps.append(sharing[seed][group])
+        if slower := {group: own[group].reason for own in sharing.values() if self.is_slower(own) for group in own}:
+            raise _Declines(slower)
         try:
             return _in_order(with_calls_restored(steps, self.graph.outputs), effects)
         except graphlib.CycleError:  # a region both feeds a call and waits for it
             return _in_order(steps, effects)
 
+    def is_slower(self, regions: Mapping[Group, Region]) -> bool:
+        """Of those that share their pairs. It gives each its reason. Equal layers are weighed once."""
+        if self.prefer == "memory" or self.options.backend:
+            reason, is_slower = "you prefer memory" if self.prefer == "memory" else "you name its back end", False
+        elif any(region.saved_bytes >= MUCH_MEMORY for region in regions.values()):
+            reason, is_slower = f"its pairs take {MUCH_MEMORY >> 20} MiB or more", False
+        else:
+            if (calls := tuple(region.call for region in regions.values())) not in self.weights:
+                self.weights[calls] = weigh(regions, self.pairs, self.hoisted)
+            reason, is_slower = str(self.weights[calls]), self.weights[calls].fused > self.weights[calls].plain
+        for region in regions.values():
+            region.reason = reason
+        return is_slower
+
     def escape(self, group: Group) -> str | None:
         """Why XLA would compute the group's pairs anyway."""
-        seed = gains.largest_seed(group, self.pairs)
+        seed = group.largest_seed(self.pairs)
         return self.need_for(seed) if seed in self.users else None
 
     def need_for(self, value: Value) -> str:
         while (user := self.users[value]) is not None and user.results and user.results[0] in self.pairs:
             value = user.results[0]
         if user and self.pairs.is_too_long(user):
-            return gains.TOO_LONG
+            return TOO_LONG
         if user is None:
             return "they are returned"
         what = f"'{user.name}' at {user.source}" if user.source else f"'{user.name}'"
@@ -217,10 +253,10 @@ class Rewritten:
         return f"{what} needs them whole"
 
     def explain(self, groups: Sequence[Group], reasons: Mapping[Group, str]) -> None:
-        found = {gains.largest_seed(group, self.pairs): reasons[group] for group in groups[::-1] if group in reasons}
+        found = {group.largest_seed(self.pairs): reasons[group] for group in groups[::-1] if group in reasons}
         for equation in self.graph.equations:
             for seed in (x for x in equation.results if x in self.pairs.seeds and x in self.users):
-                if seed in found or self.pairs.size(seed) >= gains.FEWEST_PAIRS:
+                if seed in found or self.pairs.size(seed) >= FEWEST_PAIRS:
                     self.left.append(Declined(equation.source, seed.shape, found.get(seed) or self.need_for(seed)))
 
     def all_steps(self) -> Iterator[Step]:
