@@ -81,8 +81,9 @@ def with_picks_along_rows(graph: Graph) -> Graph:
     extremes = (pairs.sinks[own] for own in pairs.sinks if own.name in ("reduce_max", "reduce_min"))
     searched = {pairs.axis(x, removed[-1]): x for x, removed in extremes if removed}
     for equation in graph.equations:
-        x, indexed = pairs.sinks.get(equation, (None, ())) if equation in gathers else (None, ())
-        found = {k: searched[own] for k in indexed if x and (own := pairs.axis(x, k)) in searched}
+        is_pick = equation in gathers and equation in pairs.sinks
+        indexed = equation.params["dimension_numbers"].start_index_map if is_pick else ()
+        found = {k: searched[own] for k in indexed if (own := pairs.axis(equation.operands[0], k)) in searched}
         for axis in sorted((k for k in found if _pays(graph, equation, found[k], pairs)), reverse=True):
             rows = {k: dimension for k, dimension in _rows(graph, equation) if k != axis}
             if len({*rows.values()}) == len(indexed) - 1:

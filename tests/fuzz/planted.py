@@ -17,12 +17,13 @@ from fuzz import campaign, plain
 from fuzz.programs import Program
 from proofs import derived, test_ops
 
-from intent.fusing import nesting, parts, rewritten
+from intent.fusing import nesting, rewritten
 from intent.importing import arithmetic, custom
 from intent.importing import primitives as importing
 from lowering import build, ops
 from lowering.analysis import invariance, motion
 from lowering.ir import degree
+from lowering.passes.canonical import unmerge
 from lowering.passes.tiling import headroom, ties, vectorize
 from lowering.transforms.monoids import cancellation, masks, terms
 
@@ -167,9 +168,9 @@ FAULTS = {
         plain_with("repeated("),
         Edited(nesting, 'not equation.params["cond_jaxpr"].out_avals[0].shape', "True"),
     ),
-    "a custom rule's operands have the rank of the pairs": (
+    "every part of a concatenation starts at 0": (
         plain_with("gated(jnp"),
-        mock.patch.object(parts, "ELEMENTWISE", {*parts.ELEMENTWISE, "custom_jvp_call"}),
+        Edited(unmerge, "build.span(a, b - a)", "build.span(0, b - a)"),
     ),
 }
 """Each with the check that must find it, which takes a seed."""
