@@ -32,12 +32,13 @@ class Group:
                 pending += value.maker.operands[::-1] if value in self.inside and value.maker else []
         return [value for value in seen if value in self.inside], [value for value in seen if value not in self.inside]
 
-    def largest_seed(self, pairs: Pairs) -> Value:
-        return max((value for value in self.reach(self.owned)[0] if value in pairs.seeds), key=pairs.size)
+    def largest_seeds(self, pairs: Pairs) -> list[Value]:
+        sizes = {value: pairs.size(value) for value in self.reach(self.owned)[0] if value in pairs.seeds}
+        return [value for value in sizes if sizes[value] == max(sizes.values())]
 
     def why_no_candidate(self, pairs: Pairs, prefer: str) -> str | None:
         """What can be said before anything is planned. Scores have an extreme taken, and an activation has none."""
-        size, (computed, read) = pairs.size(self.largest_seed(pairs)), self.reach(self.owned)
+        size, (computed, read) = pairs.size(self.largest_seeds(pairs)[0]), self.reach(self.owned)
         if len(computed) > MOST_STEPS:
             return TOO_LONG
         if any(pairs.size(value) > size for value in read):

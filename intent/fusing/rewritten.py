@@ -204,7 +204,7 @@ class Rewritten:
         sharing: dict[Value, dict[Group, Region]] = defaultdict(dict)
         for group in groups:
             if results := [value for value in group.owned if value in users]:
-                seed = group.largest_seed(self.pairs)
+                seed = group.largest_seeds(self.pairs)[0]
                 try:
                     sharing[seed][group] = region_of(group, results, seed, self.options, self.watched, self.ties.sums)
                 except NotImportable as error:
@@ -233,7 +233,7 @@ class Rewritten:
 
     def escape(self, group: Group) -> str | None:
         """Why XLA would compute the group's pairs anyway."""
-        seed = group.largest_seed(self.pairs)
+        seed = group.largest_seeds(self.pairs)[0]
         return self.need_for(seed) if seed in self.users else None
 
     def need_for(self, value: Value) -> str:
@@ -253,7 +253,7 @@ class Rewritten:
         return f"{what} needs them whole"
 
     def explain(self, groups: Sequence[Group], reasons: Mapping[Group, str]) -> None:
-        found = {group.largest_seed(self.pairs): reasons[group] for group in groups[::-1] if group in reasons}
+        found = {x: reasons[own] for own in groups[::-1] if own in reasons for x in own.largest_seeds(self.pairs)}
         for equation in self.graph.equations:
             for seed in (x for x in equation.results if x in self.pairs.seeds and x in self.users):
                 if seed in found or self.pairs.size(seed) >= FEWEST_PAIRS:

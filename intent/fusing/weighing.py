@@ -30,7 +30,7 @@ class Weights:
     has_gradient: bool
 
     def __str__(self) -> str:
-        times = f"{self.fused * 1e3:.3g} ms fused and {self.plain * 1e3:.3g} ms on XLA"
+        times = f"{self.fused * 1e3:,.2f} ms fused and {self.plain * 1e3:,.2f} ms on XLA"
         return f"the cost model expects {times}{', with the gradient' * self.has_gradient}"
 
 
