@@ -6,8 +6,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from intent.fusing.flows import Flow, flow_of
 from intent.importing.draws import is_draw
+from intent.importing.flows import Flow, flow_of
 from intent.importing.graph import Equation, Graph, Value, is_float
 from intent.importing.primitives import REDUCTIONS
 

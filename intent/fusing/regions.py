@@ -11,8 +11,8 @@ from typing import Any
 import jax
 from jax import lax
 
-from intent.fusing.flows import places_of, read_whole
 from intent.fusing.groups import Group
+from intent.importing.flows import places_of, read_whole
 from intent.importing.graph import Value
 from intent.importing.nans import Watched
 from intent.importing.primitives import Importer

@@ -134,17 +134,17 @@ class Rewritten:
     def nested(self, equation: Equation) -> _Nested | None:
         if not bodies_of(equation):
             return None
-        bodies, read = [], []
+        bodies, read, is_loop = [], [], equation.name in ("scan", "while")
         is_watched = holds(equation.original, sees_nan) or not self.watched.anywhere.isdisjoint(equation.results)
         is_compared = not self.ties.sums.isdisjoint(equation.results)
         for body in bodies_of(equation):
             fixed = {position: equation.operands[own] for position, own in body.fixed.items()}
             moved = {k: x for k, x in fixed.items() if x.number is not None or x in self.pairs or x in self.pairs.spelt}
             moved = {k: x for k, x in moved.items() if not self.ties.sources[x] & self.ties.compared}
-            rewritten = self.body(body.jaxpr, moved, equation.name in ("scan", "while"), is_watched, is_compared)
+            rewritten = self.body(body.jaxpr, moved, is_loop, is_watched, is_compared)
             if stored := {k for k, x in moved.items() if x in self.pairs and rewritten.stores(x)}:
                 moved = {k: x for k, x in moved.items() if k not in stored}
-                rewritten = self.body(body.jaxpr, moved, equation.name in ("scan", "while"), is_watched, is_compared)
+                rewritten = self.body(body.jaxpr, moved, is_loop, is_watched, is_compared)
             bodies.append(rewritten)
             read += [*rewritten.read_from_around(), *(x for k, x in fixed.items() if k not in moved)]
         if not any(body.regions for body in bodies):
@@ -154,18 +154,15 @@ class Rewritten:
         read += [x for position, x in enumerate(equation.operands) if position not in fixed_positions]
         return _Nested(equation, bodies, list(dict.fromkeys(read)))
 
-    def body(self, jaxpr: Any, moved: Mapping[int, Value], is_loop: bool, *flags: bool) -> Rewritten:
+    def body(
+        self, jaxpr: Any, moved: Mapping[int, Value], is_loop: bool, is_watched: bool, is_compared: bool
+    ) -> Rewritten:
         inner, unstored = prepared(jaxpr, moved), self.pairs.unstored(moved.values())
         before = [own for own in self.graph.equations if not unstored.isdisjoint(own.results)]
         inputs = [Value(x.aval) if k in moved else x for k, x in enumerate(inner.inputs)]
         graph = Graph(inputs, [*before, *inner.equations], inner.outputs)
-        return Rewritten(
-            graph,
-            self.options,
-            self.prefer,
-            *flags,
-            hoisted=set(filter(self.pairs.__contains__, moved.values())) if is_loop else (),
-        )
+        hoisted = {x for x in moved.values() if is_loop and x in self.pairs}
+        return Rewritten(graph, self.options, self.prefer, is_watched, is_compared, hoisted)
 
     def stores(self, value: Value) -> bool:
         return value in self.users and any(value in step.results for step in self.steps)

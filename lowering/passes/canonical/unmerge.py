@@ -76,7 +76,7 @@ def _masked_seams(node: Node, axis: Reduced) -> Iterator[int | None]:
         for mask in conjuncts(access(read)[0]) if isinstance(read.op, ops.Load | ops.Take) else ():
             test = mask.args[0] if isinstance(mask.op, ops.View) else mask
             if test.op in (ops.LT, ops.LE) and test.args[0].dtype is INDEX and varying(mask.shape) == [own]:
-                yield _turn(*test.args, is_strict=test.op is ops.LT)
+                yield _turn(test.args[0], test.args[1], is_strict=test.op is ops.LT)
 
 
 def _is_clamp(node: Node) -> bool:
