@@ -42,6 +42,7 @@ GROUPS: dict[str, Callable[[Settings], Rows]] = {
     "unseen": unseen.rows,
     "fresh": fresh.rows,
     "model": model.rows,
+    "seconds": model.accuracy_rows,
     "fuse": fusing.rows,
     "delta": delta_rule.rows,
     "torch": from_torch.rows,

@@ -15,7 +15,7 @@ from lowering.ops import control
 TYPICAL_LENGTH = 2048
 """Stands for a runtime length with no useful bound."""
 TYPICAL_TRIPS = 8
-"""Of a `while`."""
+"""Of a loop whose length only data decides."""
 
 
 @cached

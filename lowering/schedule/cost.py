@@ -42,7 +42,9 @@ _WRITTEN_BACK = 1.8
 _LINE = 64
 _NEAR_JUMP, _FAR_JUMP = 10, 128
 """To another place in the shared cache, or in main memory, until the prefetcher follows."""
-_STREAMS = 16
+_LONG_RUN = 256
+"""Bytes. The jumps to shorter runs overlap in part, since the processor sees several at once."""
+_STREAMS = 32
 """Runs that the prefetcher follows at once."""
 _OVERLAP = 0.4
 """The part of the lesser of arithmetic and waiting for memory that is not hidden behind the greater."""
@@ -181,7 +183,7 @@ class VectorCode(Estimate):
 
     def __init__(self, stage: Inventory, machine: Machine, steps: Mapping[Node, int] | None = None) -> None:
         super().__init__(stage, machine, steps)
-        self.footprint, self.run_bytes = functools.cache(self._footprint), functools.cache(self._run_bytes)
+        self.footprint, self.run = functools.cache(self._footprint), functools.cache(self._run)
 
     def vectors(self, shape: Iterable[Dim]) -> float:
         """With the lanes along whichever dimension fills them best."""
@@ -219,21 +221,29 @@ class VectorCode(Estimate):
         down = self.vectors(node.shape) * self.elements(x.shape) / max(self.elements(node.shape), 1) * instruction
         return _NEST + (across if sums_rows(node) else min(across, down))
 
-    def _run_bytes(self, access: Traffic) -> int:
+    def _run(self, access: Traffic) -> tuple[int, Turn | None]:
+        """The bytes that it moves in order, and the loop whose next turn goes on where those end."""
         elements = 1
-        for taken, whole in access.run:
-            elements *= self.length(taken)
+        for taken, whole, loop in access.run:
+            elements *= max(self.length(taken), 1)
             if self.length(taken) < whole:
-                break
-        return max(elements, 1) * access.buffer.dtype.bytes
+                return elements * access.buffer.dtype.bytes, loop
+        return elements * access.buffer.dtype.bytes, None
+
+    def run_bytes(self, access: Traffic) -> int:
+        return self.run(access)[0]
 
     def bytes(self, access: Traffic) -> int:
         return self.elements(access.shape) * access.buffer.dtype.bytes
 
+    def is_lone(self, access: Traffic) -> bool:
+        """Whether it moves several elements, each by itself."""
+        return self.bytes(access) > self.run_bytes(access) == access.buffer.dtype.bytes
+
     def access_charge(self, access: Traffic) -> Charge:
         """What it costs even from the near cache."""
         node, runs = access.node, self.bytes(access) / self.run_bytes(access)
-        is_lone = runs > 1 and runs == self.elements(access.shape)
+        is_lone = self.is_lone(access)
         each = _GATHERED if is_lone else max(self.run_bytes(access) / self.machine.near_bandwidth / 2, 0.5)
         times = self.runs(access.place) * (2 if isinstance(node.op, ops.Store) and node.op.combine else 1)
         return Charge(times * runs * each, node.source, Cause.GATHER if is_lone else None, node)
@@ -263,9 +273,10 @@ class VectorCode(Estimate):
             yield Charge(self.runs(loop) * max(self.stalls(loop), _TURN), loop.loop.source, Cause.LANES)
         yield Charge(self.held() + _ITEM * self.runs(stage.inside))
 
-    @functools.cached_property
+    @property
     def charges(self) -> list[Charge]:
-        return list(self._working())
+        lone = filter(self.is_lone, self.stage.traffic)
+        return [*self._working(), *(Charge(self.waiting(x), x.node.source, Cause.GATHER, x.node) for x in lone)]
 
     def _footprint(self, nest: tuple[Turn, ...]) -> float:
         """The bytes that one turn of the innermost of these loops touches."""
@@ -289,14 +300,14 @@ class VectorCode(Estimate):
                 fetches /= max(self.turns(loop), 1)
         runs = self.bytes(access) / run
         innermost = next((loop for loop in nest[::-1] if loop in access.moves_with and self.turns(loop) > 1), None)
-        continues = innermost is None or innermost is access.continues_in
+        continues = innermost is None or innermost is self.run(access)[1]
         misses = self.misses * (access.buffer.bytes > machine.near_bytes)
-        each, jump = max(run, _LINE), _FAR_JUMP if access.buffer.bytes > machine.shared_bytes / 3 else _NEAR_JUMP
-        if continues and runs <= _STREAMS:
-            each, jump = run, 0
-        elif continues:  # the next turns find the rest of a line, unless rows far apart have crowded it out
-            jump *= math.sqrt(run / each)
-        jump *= not (access.is_scattered or access.is_prefetched)  # many such loads are in flight at once
+        goes_on = continues and runs <= _STREAMS
+        is_in_flight = access.is_scattered or access.is_prefetched  # beside many other loads
+        each, jump = run if goes_on else max(run, _LINE), 0.0
+        if not goes_on and not is_in_flight:
+            jump = _FAR_JUMP if access.buffer.bytes > machine.shared_bytes / 3 else _NEAR_JUMP
+            jump *= math.sqrt(min(run / _LONG_RUN, 1))
         box = self.elements(access.box) * access.buffer.dtype.bytes
         moved = min(runs * each, box) if access.is_scattered and box <= machine.near_bytes else runs * each
         far = (_WRITTEN_BACK if isinstance(access.node.op, ops.Store) else 1) / machine.memory_bandwidth
@@ -342,7 +353,7 @@ class VectorCode(Estimate):
 
     @functools.cached_property
     def seconds(self) -> float:
-        working, waiting = sum(own.cycles for own in self.charges), self.memory()
+        working, waiting = sum(own.cycles for own in self._working()), self.memory()
         alone = max(working, waiting) + _OVERLAP * min(working, waiting) + self.spread[1] * self.launches
         return alone / self.busy / self.machine.clock + self.launch_seconds
 
@@ -443,7 +454,8 @@ class OpByOp(Estimate):
         cycles = self.peak_cycles(node) / (_LIBRARY_SHARE if self.matrix_terms(node) else 1)
         if not _is_a_launch(node):
             return cycles
-        moved = sum(self.elements(x.shape) * x.dtype.bytes for x in (node, *node.args[:2]) if x.types)
+        values = node.args[1:2] if isinstance(node.op, ops.Put) else (node, *node.args[:2])
+        moved = sum(self.elements(x.shape) * x.dtype.bytes for x in values if x.types)
         return max(cycles, moved / self.machine.memory_bandwidth)
 
     @functools.cached_property

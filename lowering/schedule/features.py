@@ -30,7 +30,7 @@ from lowering.schedule.trips import Place, Turn
 from lowering.simplify.linear import affine
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Traffic:
     """A load or a store."""
 
@@ -38,11 +38,10 @@ class Traffic:
     node: Node
     shape: Shape
     """Of the distinct elements that it touches at once."""
-    run: tuple[tuple[Dim, int], ...]
-    """Of the buffer's dimensions, last first, while it walks them in order: how much it takes, and their length."""
+    run: tuple[tuple[Dim, int, Turn | None], ...]
+    """Of the buffer's dimensions, last first, while it walks them in order: how much it takes, their length, and the
+    innermost loop that moves along each."""
     moves_with: frozenset[Turn]
-    continues_in: Turn | None
-    """The loop whose next turn goes on where this run ends."""
 
     @property
     def buffer(self) -> Buffer:
@@ -79,19 +78,16 @@ def _dimensions(node: Node) -> Iterator[tuple[Node, int]]:
 def _traffic(node: Node, where: Place) -> Traffic:
     indices = access(node)[1]
     free = frozenset[Node]().union(*(index.free for index in indices))
-    shape, run, last = joint_shape(index.shape for index in indices), [], None
+    shape, run = joint_shape(index.shape for index in indices), []
     for index, length in list(_dimensions(node))[::-1]:
         pattern, axes = affine(index), varying(index.shape)
         is_walked = pattern is not None and len(axes) == 1 and abs(pattern.steps.get(axes[0], 0)) <= 2
         if axes and not is_walked:
             break
-        run.append((index.shape[axes[0]] if axes else 1, length))
-        if run[-1][0] != length:
-            last = next((loop for loop in where.nest[::-1] if not index.free.isdisjoint(loop.params)), None)
-            if not isinstance(run[-1][0], Node):
-                break
+        loop = next((own for own in where.nest[::-1] if not index.free.isdisjoint(own.params)), None)
+        run.append((index.shape[axes[0]] if axes else 1, length, loop))
     moving = frozenset(loop for loop in where.nest if not free.isdisjoint(loop.params))
-    return Traffic(where, node, shape, tuple(run), moving, last)
+    return Traffic(where, node, shape, tuple(run), moving)
 
 
 @cached

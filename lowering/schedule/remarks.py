@@ -15,8 +15,10 @@ from lowering.ops.access import access
 from lowering.schedule.cost import Cause, Estimate, least_seconds, work_seconds
 from lowering.simplify.linear import affine
 
-_NOTICEABLE = 100
-"""A plan that takes less than so many launches would is not worth a note."""
+_NOTICEABLE = 3e-4
+"""Seconds. A quicker plan is not worth a note."""
+_FEW_OPERATIONS = 10_000
+"""No plan of so few is that slow."""
 _FAR = 2
 """How many times the limit a slow plan takes. The cause that its note names takes a quarter of that time, or more."""
 
@@ -54,7 +56,7 @@ def _of_stage(stage: Estimate, plan: Program) -> Iterator[tuple[_Loss, float]]:
         cores = "one core" if stage.busy == 1 else f"{stage.busy:.0f} cores"
         advice = "put I.parallel around independent work, or use a reduction or I.scan for a loop that carries a value"
         yield _Loss(source, f"runs on {cores} of {workers}", advice), stage.seconds * (1 - stage.busy / workers)
-    if stage.launch_seconds > _NOTICEABLE * stage.machine.launch_seconds:
+    if stage.launch_seconds > _NOTICEABLE:
         advice = "give each step of its loop more work, or put an I.parallel loop around that loop"
         yield _Loss(source, "is launched anew for each of many small steps", advice), stage.launch_seconds
     computed = (node for _, node in stage.stage.of_kind(ops.Op) if node.op.cost and not isinstance(node.op, ops.Store))
@@ -77,9 +79,9 @@ def _repeated(program: Program, stages: Sequence[Estimate]) -> Iterator[tuple[_L
 
 def remarks(program: Program, plan: Program, estimates: Callable[[Program], Sequence[Estimate]]) -> list[str]:
     """At most one note, for the greatest loss. `plan` is that of the logical `program`."""
-    stages = estimates(plan) if Work(program.body.effects).total > _NOTICEABLE**2 else []
+    stages = estimates(plan) if Work(program.body.effects).total > _FEW_OPERATIONS else []
     seconds = sum(stage.seconds for stage in stages)
-    if not stages or seconds < _NOTICEABLE * stages[0].machine.launch_seconds:
+    if seconds < _NOTICEABLE:
         return []
     least = min(least_seconds(program, stages[0].machine), sum(stage.least_seconds for stage in stages))
     if seconds < _FAR * least:

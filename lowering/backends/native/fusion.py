@@ -14,6 +14,7 @@ from typing import TypeAlias, cast
 
 from lowering import build, ops
 from lowering.analysis.placement import Block, Step
+from lowering.analysis.work import TYPICAL_TRIPS
 from lowering.backends.native.addresses import address_parts, contiguous_axis, is_plain
 from lowering.ir.nodes import Node, constant
 from lowering.ir.shapes import varying
@@ -25,7 +26,6 @@ from lowering.simplify.linear import affine
 Dims: TypeAlias = tuple[int | None, ...]
 """For each dimension of a value, the dimension of the nest that runs along it. `SCATTERED` if it is indexed."""
 SCATTERED = -1
-_TYPICAL_TRIPS = 8
 _CHEAP_EPILOGUE = 48
 
 
@@ -382,4 +382,4 @@ def _shares(node: Node) -> list[float]:
     if isinstance(node.op, ops.If):
         return [1, 1e-3] if node.op.likely else [0.5, 0.5]
     trips = constant(node.args[1] - node.args[0]) if isinstance(node.op, ops.Loop) else None
-    return [_TYPICAL_TRIPS if trips is None else max(trips, 1)] * len(node.regions)
+    return [TYPICAL_TRIPS if trips is None else max(trips, 1)] * len(node.regions)

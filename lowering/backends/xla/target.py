@@ -50,11 +50,12 @@ def targets_of(platform: str) -> list[Target]:
 
 
 def machine_of(device: str, rounds: bool) -> Machine:
-    """For the cost of a plan. On a CPU, XLA prefers vectors of 256 bits."""
+    """For the cost of a plan. On a CPU, XLA has vectors of 256 bits, quick launches, and slow ways through memory."""
     if device in GPUS:
         machine = gpu_machine(GPUS[device], device, rounds)
     elif device in TPUS:
         machine = tpu_machine(TPUS[device], device, rounds)
     else:
-        machine = dataclasses.replace(cpu_machine(CPUS["avx2"], device), workers=cores(), launch_seconds=5e-7)
+        machine = cpu_machine(dataclasses.replace(CPUS["avx2"], cores=cores()), device)
+        machine = dataclasses.replace(machine, launch_seconds=1e-8, memory_bandwidth=1.2)
     return dataclasses.replace(machine, spreads_ops=True)
