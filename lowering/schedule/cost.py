@@ -1,8 +1,8 @@
 """The one cost model: the seconds that a stage takes on a `Machine`, from its inventory and its trips.
 
 A stage runs in one of three ways, which the machine's fields tell apart: as vector code over caches, as a kernel whose
-blocks lie in registers, or as one launch for each op. Only the constants of vector code are fitted to timings, by
-`benchmarks/model.py`'s method. The others come from data sheets. Being wrong costs speed alone.
+blocks lie in registers, or as one launch for each op. Only the constants of vector code are fitted to timings, which
+`benchmarks/model.py` repeats. The others come from data sheets. Being wrong costs speed alone.
 """
 
 from __future__ import annotations
@@ -54,8 +54,8 @@ _WAKING = 30_000
 # Kernels, and XLA's ops.
 _DEAREST_OP = 8
 """Instructions. An accelerator has units of its own for the dear functions."""
-_FED_A_CYCLE = 700
-"""Terms of a product with too few rows for the matrix unit, whose operands a worker moves in one cycle."""
+_FED_A_LANE = 700 / 128
+"""Terms of a product with too few rows for the matrix unit, whose operands a lane moves in one cycle."""
 _LOAD_WAIT, _STEP_WAIT = 600, 150
 """The cycles that a step of a loop waits: for loads that nothing fetches ahead, or else for barriers and products."""
 _RESIDENT = 4
@@ -112,7 +112,7 @@ class Estimate:
     def matrix_terms(self, node: Node) -> float | None:
         """Those of a contraction that the matrix unit finishes in a cycle. None if it does not take them."""
         unit = self.machine.matrix
-        if unit is None or not isinstance(node.op, ops.Contract) or min(sides(node)) == 1:
+        if unit is None or not isinstance(node.op, ops.Contract) or min(sides(node)) <= 1:
             return None
         found = operand_type(node, (BF16, F16) if unit.takes_f16 else (BF16,), not unit.rounds)
         if found is None or self.size(node) < _SHORTEST_SUM * self.elements(node.shape):
@@ -194,7 +194,7 @@ class VectorCode(Estimate):
         (left, right, _), sizes = labels(node), label_sizes(node)
         rows, columns = (self.elements(d for k, d in sizes.items() if k not in other) for other in (right, left))
         # An operand is read once for every few results in registers, and a result is written once.
-        loads, is_reused = 1 / min(rows, 4) + 1 / min(columns, 4), min(rows, columns) >= 16
+        loads, is_reused = sum(1 / min(side or 1, 4) for side in (rows, columns)), min(rows, columns) >= 16
         each = max(loads, 1) * (self.instructions(node) if is_reused else 1) / self.machine.instructions
         packing = sum(self.vectors(x.shape) for x in node.args[:2]) * is_reused
         return self.vectors(sizes.values()) * each + 2 * self.vectors(node.shape) + packing
@@ -249,10 +249,16 @@ class VectorCode(Estimate):
         return Charge(times * runs * each, node.source, Cause.GATHER if is_lone else None, node)
 
     def held(self) -> float:
+        """Cycles for the blocks in scratch memory."""
         sizes = [(place, self.elements(type.shape) * type.dtype.bytes) for place, type in self.stage.held]
         spills = sum(size for _, size in sizes) > self.machine.near_bytes // 2
         bandwidth = self.machine.shared_bandwidth / 2 if spills else 2 * self.machine.near_bandwidth
-        return sum(self.runs(place) * size / bandwidth for place, size in sizes)
+        cycles = sum(self.runs(place) * size / bandwidth for place, size in sizes)
+        for place, node in self.stage.transposed:  # each worker's block and its copy may outgrow the shared cache
+            both = 2 * self.size(node) * node.dtype.bytes
+            missed = misses(both * self.machine.workers, self.machine)
+            cycles += self.runs(place) * both * missed / self.machine.memory_bandwidth
+        return cycles
 
     def stalls(self, loop: Turn) -> float:
         """Cycles of a turn in which the arithmetic waits for the turn before, since too few vectors are in flight."""
@@ -301,7 +307,7 @@ class VectorCode(Estimate):
         runs = self.bytes(access) / run
         innermost = next((loop for loop in nest[::-1] if loop in access.moves_with and self.turns(loop) > 1), None)
         continues = innermost is None or innermost is self.run(access)[1]
-        misses = self.misses * (access.buffer.bytes > machine.near_bytes)
+        missed = self.misses * (access.buffer.bytes > machine.near_bytes)
         goes_on = continues and runs <= _STREAMS
         is_in_flight = access.is_scattered or access.is_prefetched  # beside many other loads
         each, jump = run if goes_on else max(run, _LINE), 0.0
@@ -311,7 +317,7 @@ class VectorCode(Estimate):
         box = self.elements(access.box) * access.buffer.dtype.bytes
         moved = min(runs * each, box) if access.is_scattered and box <= machine.near_bytes else runs * each
         far = (_WRITTEN_BACK if isinstance(access.node.op, ops.Store) else 1) / machine.memory_bandwidth
-        return fetches * (runs * jump + moved * (misses * far + (1 - misses) / machine.shared_bandwidth))
+        return fetches * (runs * jump + moved * (missed * far + (1 - missed) / machine.shared_bandwidth))
 
     @functools.cached_property
     def misses(self) -> float:
@@ -382,7 +388,7 @@ class InRegisters(Estimate):
             self.flops += 2 * terms
             padding = max(unit.rows / max(rows, columns), unit.shortest_side / min(rows, columns), 1)
             self.matrix_cycles += terms * padding / rate
-            self.vector_cycles += terms / _FED_A_CYCLE * (rows < unit.rows) * (self.machine.workers > 1)
+            self.vector_cycles += terms / _FED_A_LANE / self.machine.lanes * (rows < unit.rows)
         elif node.op.cost and not isinstance(node.op, ops.Memory):
             vectors = max(self.size(node) / self.machine.lanes, 1)
             self.vector_cycles += runs * vectors * self.instructions(node) / self.machine.instructions

@@ -117,7 +117,7 @@ def unviewed(node: Node) -> Node:
 
 @cached
 def is_gathered(node: Node) -> bool:
-    """Whether an access to a value has computed indices along its last axis, and so moves no whole vectors."""
+    """Whether an access has computed indices along its last axis, and so moves no whole vectors."""
     last = varying(access_shape(node))[-1:]
     return any(axis in last for index in access(node)[1] if not affine(index) for axis in varying(index.shape))
 
@@ -129,7 +129,8 @@ def sums_rows(node: Node) -> bool:
     if node.rank and node.op.flow(node, node.rank - 1) == [x.rank - 1]:
         return False
     parts = postorder([x], within=lambda own: own.rank == x.rank and isinstance(own.op, ops.Elementwise | ops.Load))
-    return not node.rank or any(isinstance(own.op, ops.Load) and own.shape == x.shape for own in parts)
+    loads = (own for own in parts if isinstance(own.op, ops.Load) and own.shape == x.shape)
+    return not node.rank or not all(map(is_gathered, loads))
 
 
 class Inventory:
@@ -187,6 +188,13 @@ class Inventory:
         results = ((own, x) for own in self.loops for x in own.loop.regions[-1].results if x.rank)
         carried = ((own, x) for own, x in results if not isinstance(unviewed(x).op, ops.Put))
         return [(where, node.type) for where, node in (*sums, *carried)]
+
+    @functools.cached_property
+    def transposed(self) -> list[tuple[Place, Node]]:
+        """The loads that are copied to scratch memory, to be read the other way."""
+        views = ((where, x) for where, x in self.of_kind(ops.View) if isinstance(x.args[0].op, ops.Load))
+        orders = ((where, x, [k for k in x.op_as(ops.View).dims if k is not None]) for where, x in views)
+        return [(where, x) for where, x, order in orders if order != sorted(order)]
 
     @functools.cached_property
     def traffic(self) -> list[Traffic]:

@@ -45,8 +45,10 @@ def _of_charges(stage: Estimate) -> Iterator[tuple[_Loss, float]]:
             advice = "compute on slices, not on single elements, and use a reduction or I.scan for a loop"
             yield _Loss(source, "leaves most lanes of its vectors empty", advice), seconds
         elif cause is Cause.GATHER and node is not None and not _is_placed_by_data(node):
-            what = f"'{buffer_of(node).home.name}'" if isinstance(node.op, ops.Memory) else "a value"
-            advice = "index the last axis with slices, and make it the axis along which the work runs side by side"
+            what, advice = "a value", "use slices where the places are known, and I.top_k for the first few of a sort"
+            if isinstance(node.op, ops.Memory):
+                what = f"'{buffer_of(node).home.name}'"
+                advice = "index its last axis with slices, and make that the axis along which work runs side by side"
             yield _Loss(source, f"moves the elements of {what} one at a time", advice), seconds
 
 

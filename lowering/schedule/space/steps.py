@@ -17,7 +17,7 @@ _WORTH_A_SEARCH = 300_000
 """Cycles."""
 _CLEAR_GAIN = 0.85
 _SMALLEST_MOVE = 0.98
-_NEAR_ENOUGH = 1.3
+_NEAR_ENOUGH = 1.2
 _MOST_TRIES, _ENTRIES_IN_ALL_TRIES = 60, 1500
 
 
@@ -51,6 +51,8 @@ def refined(statement: Node, steps: dict[Node, int], limits: Mapping[Node, int],
     guessed = [VectorCode(stage, machine, steps) for stage in stages]
     first = Candidate(frozenset(steps.items()), sum(own.seconds for own in guessed))
     enough = max(_NEAR_ENOUGH * sum(own.least_seconds for own in guessed), _WORTH_A_SEARCH / machine.clock)
+    if _CLEAR_GAIN * first.seconds < enough:
+        return steps
     tries = min(_ENTRIES_IN_ALL_TRIES // sum(stage.entries for stage in stages), _MOST_TRIES)
     best = search(first, lambda own: _lines(own, limits), measure, enough, tries, _SMALLEST_MOVE)
     return dict(best.found) if best.beats(first, _CLEAR_GAIN) else steps
