@@ -174,7 +174,7 @@ class Trips:
 
     def _compared_labels(self, node: Node) -> Any:
         form = linear(node.args[0]) - linear(node.args[1])
-        places = [None if (own := _label(atom)) is None else self.value(own) for atom in form.terms]
+        places: list[Any] = [None if (own := _label(atom)) is None else self.value(own) for atom in form.terms]
         if self.is_uniform or sorted(form.terms.values()) != [-1, 1] or any(place is None for place in places):
             return None
         gap = form.offset + sum(factor * (place // _RUN) for factor, place in zip(form.terms.values(), places))
