@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ from lowering.machine import Machine
 from lowering.ops import control
 from lowering.ops.contraction import label_sizes, labels
 from lowering.schedule.features import Inventory, Traffic, chain, inventories, is_gathered, sums_rows, unviewed
-from lowering.schedule.trips import Trips, Turn
+from lowering.schedule.trips import Place, Trips, Turn
 
 # Vector code. Times are in cycles.
 _TURN, _ITEM, _NEST, _ACROSS_LANES = 2, 36, 4, 24
@@ -100,7 +100,8 @@ class Estimate:
     def __init__(self, stage: Inventory, machine: Machine, steps: Mapping[Node, int] | None = None) -> None:
         self.stage, self.machine = stage, machine
         self.trips = Trips([*stage.inside.nest, *stage.loops], steps or {}, machine.matrix is not None)
-        self.runs, self.turns, self.length = self.trips.runs, self.trips.turns, self.trips.length
+        self.runs: Callable[[Place], float] = self.trips.runs
+        self.turns, self.length = self.trips.turns, self.trips.length
         self.launches = self.runs(stage.launch)
 
     def elements(self, shape: Iterable[Dim]) -> int:
@@ -453,7 +454,7 @@ class OpByOp(Estimate):
     def launch_seconds(self) -> float:
         loops = (*self.stage.inside.nest, *self.stage.loops)
         steps = sum(self.runs(own) * _launches_of_a_step(own.loop) for own in loops)
-        launches = sum(self.runs(place) for place, node in self.stage.of_kind(ops.Op) if _is_a_launch(node))
+        launches = sum(self.runs(place) * sum(map(_is_a_launch, nodes)) for place, nodes in self.stage.nodes.items())
         return (steps + launches) * self.machine.launch_seconds
 
     def op_cycles(self, node: Node) -> float:
@@ -466,7 +467,7 @@ class OpByOp(Estimate):
 
     @functools.cached_property
     def seconds(self) -> float:
-        cycles = sum(self.runs(place) * self.op_cycles(node) for place, node in self.stage.of_kind(ops.Op))
+        cycles = sum(self.runs(place) * sum(map(self.op_cycles, nodes)) for place, nodes in self.stage.nodes.items())
         return cycles / self.machine.workers / self.machine.clock + self.launch_seconds
 
 

@@ -164,7 +164,7 @@ class Inventory:
                 for inner in step.blocks:
                     self._enter(inner, body, own)
 
-    def of_kind(self, kind: type[ops.Op]) -> list[tuple[Place, Node]]:
+    def of_kind(self, kind: type) -> list[tuple[Place, Node]]:
         return [(where, node) for where, nodes in self.nodes.items() for node in nodes if isinstance(node.op, kind)]
 
     @functools.cached_property

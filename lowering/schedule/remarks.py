@@ -39,8 +39,10 @@ def _busiest(stage: Estimate) -> Source | None:
 
 
 def _of_charges(stage: Estimate) -> Iterator[tuple[_Loss, float]]:
-    for cycles, source, cause, node in stage.charges:
-        seconds = cycles / stage.busy / stage.machine.clock
+    charges = stage.charges
+    overlapping = max(sum(own.cycles for own in charges), stage.seconds * stage.busy * stage.machine.clock, 1)
+    for cycles, source, cause, node in charges:
+        seconds = stage.seconds * cycles / overlapping
         if cause is Cause.LANES:
             advice = "compute on slices, not on single elements, and use a reduction or I.scan for a loop"
             yield _Loss(source, "leaves most lanes of its vectors empty", advice), seconds

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -135,7 +135,8 @@ class Trips:
         self.steps = {size: x.op_as(ops.Chunked).step or max(estimate(x.args[0]), 1) for size, x in chunked}
         self.steps.update(steps)
         self.value, self.trips = functools.cache(self._value), functools.cache(self._trips)
-        self.weights, self.runs = functools.cache(self._weights), functools.cache(self._runs)
+        self.weights = functools.cache(self._weights)
+        self.runs: Callable[[Place], float] = functools.cache(self._runs)
         self.length = functools.cache(self._length)
 
     def _length(self, length: Dim) -> int:
@@ -206,4 +207,4 @@ class Trips:
 
     def turns(self, loop: Turn) -> float:
         """The mean trips of a loop, each time that it is reached."""
-        return self.runs(loop) / (self.runs(loop.outer) or 1)
+        return self.runs(loop) / (self.runs(loop.outer or Place()) or 1)

@@ -100,8 +100,7 @@ def test_a_window_is_expected_to_be_quicker_than_a_triangle():
     assert 6 * window < causal < 0.6 * dense
 
 
-@pytest.mark.parametrize("wrong", [{"shared_bandwidth": 0.01, "near_bytes": 1 << 18}, {"clock": 3.8e9}], ids=str)
-def test_wrong_constants_change_the_plan_of_causal_attention(wrong, monkeypatch):
+def test_wrong_constants_change_the_plan_of_causal_attention(monkeypatch):
     call, _ = attention._prepare([shape(1, 8, 2048, 64)] * 3, {"scale": 0.125, "CAUSAL": True})
     program = derived(call.program, Options())
 
@@ -109,10 +108,10 @@ def test_wrong_constants_change_the_plan_of_causal_attention(wrong, monkeypatch)
         schedule = lower(program, dataclasses.replace(CPU, machine=machine), Options(), after="tiled").schedule
         return [decision.choice for decision in schedule if decision.kind in ("tile", "chunk")]
 
-    right = steps(CPU.machine)
-    if "clock" in wrong:
-        monkeypatch.setattr(cost, "_TURN", 100_000)
-    assert right == [64, 64] != steps(dataclasses.replace(CPU.machine, **wrong))
+    assert steps(CPU.machine) == [64, 64]
+    assert steps(dataclasses.replace(CPU.machine, shared_bandwidth=0.01)) != [64, 64]
+    monkeypatch.setattr(cost, "_TURN", 100_000)
+    assert steps(CPU.machine) != [64, 64]
 
 
 @intent.kernel
@@ -155,6 +154,16 @@ def substituted(a: I.In[F, ("B", 16, 16)], x: I.InOut[F, ("B", 16)]):
 
 
 @intent.kernel
+def online_softmax(x: I.In[F, ("B", "N")], y: I.Out[F, ("B",)]):
+    def combine(a, b):
+        top = I.maximum(a[0], b[0])
+        return top, a[1] * I.exp(a[0] - top) + b[1] * I.exp(b[0] - top)
+
+    top, total = I.reduce((x[...], I.full(x.shape, 1.0, F)), 1, (-1e30, 0.0), combine)
+    y[:] = top + I.log(total)
+
+
+@intent.kernel
 def order(x: I.In[F, ("B", "V")], y: I.Out[I.i32, ("B", "V")]):
     y[...] = I.argsort(x, descending=True)
 
@@ -185,6 +194,7 @@ RAGGED = shape(65536, 128), shape(4097, dtype=np.int32)
         (rotated, [shape(1 << 15, 128)], "% 128", "moves the elements of 'x' one at a time"),
         (diffused, [shape(1000, 1000)], "u[1:-1, 1:-1] =", "through a temporary"),
         (substituted, [shape(1 << 14, 16, 16), shape(1 << 14, 16)], "for j in", "leaves most lanes"),
+        (online_softmax, [shape(1024, 4096)], "I.reduce", "moves the elements of 'x' one at a time"),
         (order, [shape(64, 1024)], "I.argsort", "one at a time"),
     ],
 )
@@ -234,3 +244,12 @@ def test_a_gpu_takes_ragged_groups_at_their_mean_length():
 def test_tiles_do_not_each_sort_the_whole_row():
     (note,) = slow_notes(order, shape(16, 32000))
     assert "repeated" not in note
+
+
+@pytest.mark.parametrize("backend", ["native", "xla"])
+def test_a_program_that_does_nothing_takes_no_time(backend):
+    @intent.kernel
+    def idle(x: I.InOut[F, (8,)]):
+        pass
+
+    assert idle.options(backend=backend).lower(shape(8)).seconds < 1e-5

@@ -46,7 +46,7 @@ def _largest_array(program: Program) -> int:
 def improved(program: Program, cut: Callable[[Choices], Program], machine: Machine) -> Program:
     """The best tiled program. `cut` gives that of some choices."""
     first = cut(())
-    affordable = _NODES_IN_ALL_TRIES // len(list(postorder(program.body.roots)))
+    affordable = _NODES_IN_ALL_TRIES // max(len(list(postorder(program.body.roots))), 1)
     if not machine.near_bytes or not affordable or Work(program.body.effects).total < _WORTH_A_SEARCH:
         return first
     room = MOST_GROWTH * _largest_array(first)
