@@ -20,7 +20,6 @@ from lowering.passes.blocks.folds import lower_folds
 from lowering.passes.blocks.pad import pad
 from lowering.passes.blocks.project import project
 from lowering.passes.blocks.strong_zero import strong_zero
-from lowering.passes.blocks.trees import combine_in_trees
 from lowering.passes.canonical.bounds import mark_bounds
 from lowering.passes.canonical.long_scans import block_scans
 from lowering.passes.canonical.read_back import read_back
@@ -73,7 +72,6 @@ SHARED: Passes = {
     "widen": widen_sums,
     "distribute": distribute,
     "accumulate": accumulate,
-    "trees": combine_in_trees,
     "folds": lower_folds,
     "project": project,
     "pad": unscheduled(pad),

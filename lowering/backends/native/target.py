@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from lowering.backends.native.passes.narrow import narrow_products
+from lowering.backends.passes.trees import combine_in_trees
 from lowering.cpus import Cpu
 from lowering.devices import cpu_machine
 from lowering.passes.blocks.strong_zero import strong_zero, term_by_term
@@ -13,6 +14,7 @@ from lowering.passes.tiling.distribute import distribute
 from lowering.schedule.blocking import Blocking
 
 _OWN: Passes = {
+    "trees": combine_in_trees,
     "distribute": partial(distribute, may_repeat=True),
     "strong_zero": partial(strong_zero, careful=term_by_term),
     "narrow": narrow_products,

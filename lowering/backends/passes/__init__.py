@@ -1,1 +1,1 @@
-"""Passes for machines that hold blocks in registers or have a matrix unit, which several back ends run."""
+"""The passes that some back ends run and others do not: most are for a matrix unit, or for blocks in registers."""

@@ -8,6 +8,7 @@ from functools import partial
 
 from lowering.backends.passes.spills import spill_loads, spill_tapes
 from lowering.backends.passes.states import stage_states
+from lowering.backends.passes.trees import combine_in_trees
 from lowering.cpus import CPUS, cores
 from lowering.devices import GPUS, TPUS, cpu_machine, gpu_machine, tpu_machine
 from lowering.machine import Machine
@@ -18,6 +19,7 @@ from lowering.schedule.blocking import Blocking
 ELEMENTS_ON_XLA = 1 << 26
 """The most that one value should hold where XLA runs a plan on a GPU or a TPU."""
 _OWN: Passes = {
+    "trees": combine_in_trees,
     "snapshots": partial(spill_loads, shaping=listed(f"{SHAPING} stream")),
     "states": stage_states,
     "tapes": spill_tapes,
