@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from lowering import build, ops
 from lowering.analysis.effects import finished_reads
 from lowering.analysis.work import estimate
-from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant
+from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, inputs, postorder
 from lowering.ir.rewrite import Rewriter, Substitution
 from lowering.ir.types import Buffer
 from lowering.ops import control
@@ -80,6 +80,12 @@ def sums_of(statement: Node) -> list[tuple[Node, tuple[Level | None, ...]]]:
     accesses = [own for own in statements(Region((), (statement,), ())) if isinstance(own[0].op, ops.Memory)]
     ordered = {buffer_of(node) for node, _ in accesses if not adds(node)}
     return [(node, nest) for node, nest in accesses if buffer_of(node) not in ordered]
+
+
+def largest(roots: Sequence[Node], is_wanted: Callable[[Node], bool]) -> list[Node]:
+    """The wanted values that the roots use, but not those that only other wanted ones use."""
+    reached = postorder(roots, lambda node: () if is_wanted(node) else inputs(node))
+    return [node for node in reached if is_wanted(node)]
 
 
 def can_follow(statement: Node, nodes: Iterable[Node]) -> bool:

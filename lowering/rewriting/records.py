@@ -4,27 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product
 from lowering.analysis.placement import may_not_end
 from lowering.analysis.verifier import is_inside
-from lowering.ir.nodes import Node, Region, constant, inputs, postorder
+from lowering.ir.nodes import Node, Region, constant, postorder
 from lowering.ir.rewrite import Rewriter, substitute
 from lowering.ir.types import BOOL, Shape
 from lowering.ops import control
 from lowering.rewriting.cuts import cuts
 from lowering.rewriting.materialise import MOST_STORED, Materialiser, place_of
-from lowering.rewriting.nests import Level, counters_of, reopen, replay
+from lowering.rewriting.nests import Level, counters_of, largest, reopen, replay
 from lowering.rewriting.pruning import Pruner
-
-
-def largest(roots: Sequence[Node], is_wanted: Callable[[Node], bool]) -> list[Node]:
-    """The wanted values that the roots use, but not those that only other wanted ones use."""
-    reached = postorder(roots, lambda node: () if is_wanted(node) else inputs(node))
-    return [node for node in reached if is_wanted(node)]
 
 
 @dataclass(frozen=True)

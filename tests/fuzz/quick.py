@@ -15,18 +15,19 @@ from passes.machines import MANY_WORKERS, TINY_UNIT, VECTORS, changed
 from intent.language import reductions, regions
 from lowering.analysis.verifier import verify, verify_plan
 from lowering.backends import reference
-from lowering.backends.gpu.passes import operands, slabs, speculate
+from lowering.backends.gpu.passes import slabs, speculate
 from lowering.backends.passes import spills
 from lowering.backends.xla import target as xla
 from lowering.ir.fingerprint import fingerprint
 from lowering.limits import deep_recursion
+from lowering.machine import Machine
 from lowering.options import Options
 from lowering.passes import pipeline
 from lowering.passes.canonical import read_back
 from lowering.passes.tiling import ties
 from lowering.rewriting import blocks
 from lowering.schedule.sites import Scheduler
-from lowering.schedule.space import axes, grids, groups, parts, sizes, streams
+from lowering.schedule.space import axes, grids, groups, hoisting, parts, sizes, streams
 from lowering.transforms.gradients import residuals
 from lowering.transforms.gradients.forward import tangent_program
 from lowering.transforms.gradients.reverse import Gradient
@@ -44,12 +45,9 @@ THRESHOLDS = (
     (blocks, "_BLOCK", 4),
     (streams, "_LONGEST_BLOCK", 8),
     (sizes, "_TREE", 4),
-    (residuals, "_MANY_TERMS", 4),
-    (residuals, "_DEEP", 2),
-    (residuals, "_LONG_COLUMN", 2),
-    (operands, "_OFTEN", 1),
+    (residuals, "ANY_MACHINE", Machine("slow", 1, instructions=0.1, launch_seconds=0)),
+    (hoisting, "is_worth_storing", lambda *_, **__: True),
     (slabs, "_SLAB_BYTES", 64),
-    (slabs, "_GRAIN", 2),
     (speculate, "_ROWS_OF_A_RETRY", 2),
     (spills, "_LONG_TAPE", 2),
 )

@@ -130,7 +130,7 @@ def test_wide_sums_go_through_slabs(dtype, garbage):
     (x if garbage == "in an ignored token" else weight)[6] = np.nan
     arrays = [x[:20], weight, labels]
     program, own = both_ways(cross_entropy._trace([*arrays, -100, F32]), arrays)[1]
-    with mock.patch.multiple(slabs, _SLAB_BYTES=1, _GRAIN=16):
+    with mock.patch.object(slabs, "_SLAB_BYTES", 1):
         plan = checked(program, own)
     assert any(stage.repeat is not None for stage in stages(plan))
     assert max(node.shape[-1] for node in hot_nodes(plan) if isinstance(node.op, ops.Contract)) <= 16
@@ -141,7 +141,7 @@ def test_wide_sums_go_through_slabs(dtype, garbage):
 def test_slabs_of_a_batch(mix):
     arrays = arguments(2, 43, 16, jnp.bfloat16, value_width=40)
     program, own = both_ways(traced(mix, arrays), arrays)[1]
-    with mock.patch.multiple(slabs, _SLAB_BYTES=1, _GRAIN=16):
+    with mock.patch.object(slabs, "_SLAB_BYTES", 1):
         assert "slab" in " ".join(checked(program, own).notes)
 
 

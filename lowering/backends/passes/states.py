@@ -29,8 +29,8 @@ from lowering.passes.tiling.axes import find_axes
 from lowering.passes.tiling.distribute import chunk_of
 from lowering.rewriting.conflicts import separates
 from lowering.rewriting.factors import factored
-from lowering.rewriting.nests import Level, NestRewriter, replay
-from lowering.rewriting.records import Reading, Recorder, largest, read_of_tape
+from lowering.rewriting.nests import Level, NestRewriter, largest, replay
+from lowering.rewriting.records import Reading, Recorder, read_of_tape
 from lowering.schedule.sites import Scheduler, Site
 
 _MOST_PRODUCTS = 4

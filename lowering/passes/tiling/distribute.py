@@ -28,7 +28,7 @@ from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.nests import Level, reopen
 from lowering.schedule.sites import Scheduler
 from lowering.schedule.space.grids import Grid, choose_grids, choose_repeat
-from lowering.schedule.space.kept import choose_kept
+from lowering.schedule.space.hoisting import choose_sums
 
 
 class _Redirect(Substitution):
@@ -103,7 +103,7 @@ class _Distributor(Materialiser):
 
     def launch(self, nest: list[Level], effects: Sequence[Node]) -> None:
         grids = choose_grids(nest, effects, self.scheduler)
-        repeated = () if self.is_in_repeat else choose_kept(nest, effects, grids, self.scheduler)
+        repeated = () if self.is_in_repeat else choose_sums(nest, effects, grids, self.scheduler)
         loads = {value: self.kept(value, nest) for value in repeated}
         for grid in grids:
             homes = {

@@ -7,7 +7,6 @@ once, by an earlier statement.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -20,6 +19,7 @@ from lowering.rewriting.cuts import Cut, cuts, stores_of
 from lowering.rewriting.materialise import Materialiser, place_of
 from lowering.rewriting.nests import NestRewriter
 from lowering.schedule.sites import Scheduler, Site
+from lowering.schedule.space.storing import room
 from lowering.thresholds import (
     ENOUGH_ITEMS,
     LARGE_BLOCK,
@@ -29,9 +29,6 @@ from lowering.thresholds import (
     VECTOR,
     WORTH_A_WORKER,
 )
-
-MOST_GROWTH = 8
-"""Of a value that is staged only for speed, over the largest array that is read or written anyway."""
 
 
 def is_free(cut: Cut) -> bool:
@@ -155,8 +152,7 @@ class _Chooser:
     def dwarfs_the_arrays(self, value: Node) -> bool:
         """Such a value is better streamed through the sums that take it."""
         place = place_of(value.shape, value.free, self.around.nest)
-        largest = max(buffer.size for buffer in buffers(self.stores))
-        return place is not None and math.prod(place.shape) > MOST_GROWTH * largest
+        return place is not None and place.size > room(buffer.size for buffer in buffers(self.stores))
 
     def worth_staging(self, needed: set[Node], outer: set[Node]) -> set[Node]:
         """The `needed` values, and the other `outer` ones of like size, which several of them may share."""

@@ -25,14 +25,18 @@ def is_worth_storing(
     terms: float = 0,
     read: float = 0,
     is_prefetched: bool = False,
+    launches: int = 0,
 ) -> bool:
     """Whether storing a value of `size` bytes takes less time than computing it `repeats` times in all.
 
     To compute all of it once takes so many elementwise `operations`, in the units of `Op.cost`, and so many `terms` of
-    products, and loads `read` bytes. The stored value is loaded in each of the repeats, which costs nothing after the
-    first if it `is_prefetched` behind other work.
+    products of f32, and loads `read` bytes. The stored value is loaded in each of the repeats, which costs nothing
+    after the first if it `is_prefetched` behind other work. `launches` are the stages that are there only to store it.
     """
-    computing = (operations + terms) / (2 * machine.lanes) + read / machine.shared_bandwidth
+    vectors = machine.lanes * machine.instructions
+    multiplying = machine.matrix.terms / 2 if machine.matrix and machine.matrix.rounds else vectors
+    computing = operations / vectors + terms / multiplying + read / machine.shared_bandwidth
     loading = 0 if is_prefetched else size / machine.shared_bandwidth
     bandwidth = machine.shared_bandwidth if size <= machine.shared_bytes else machine.memory_bandwidth
-    return (repeats - 1) * (computing - loading) > 2 * size / bandwidth
+    launching = launches * machine.launch_seconds * machine.clock * machine.workers
+    return (repeats - 1) * (computing - loading) > 2 * size / bandwidth + launching

@@ -15,7 +15,7 @@ from lowering.ir.nodes import Program, buffers, postorder
 from lowering.machine import Machine
 from lowering.schedule.cost import estimates, least_seconds, seconds
 from lowering.schedule.search import Candidate, search
-from lowering.schedule.space.axes import MOST_GROWTH
+from lowering.schedule.space.storing import room
 
 _WORTH_A_SEARCH = 2_000_000
 """Cycles."""
@@ -49,14 +49,14 @@ def improved(program: Program, cut: Callable[[Choices], Program], machine: Machi
     affordable = _NODES_IN_ALL_TRIES // max(len(list(postorder(program.body.roots))), 1)
     if not machine.near_bytes or not affordable or Work(program.body.effects).total < _WORTH_A_SEARCH:
         return first
-    room = MOST_GROWTH * _largest_array(first)
+    most = room(buffer.size for buffer in buffers(first.body.roots))
 
     def measure(choices: Choices) -> Candidate[Program] | None:
         try:
             tiled = cut(choices)
         except Unsupported:
             return None
-        return Candidate(tiled, seconds(tiled, machine)) if _largest_array(tiled) <= room else None
+        return Candidate(tiled, seconds(tiled, machine)) if _largest_array(tiled) <= most else None
 
     stages = estimates(first, machine)
     guess = Candidate(first, seconds(first, machine, stages))

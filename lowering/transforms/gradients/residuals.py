@@ -6,32 +6,37 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from lowering import build, ops
 from lowering.analysis.digits import Unseen
 from lowering.analysis.placement import certain
-from lowering.analysis.work import Work, estimate
+from lowering.analysis.work import Work
 from lowering.errors import Unsupported
 from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, count_uses, inputs, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BOOL, F32, I32, INDEX
+from lowering.machine import Machine, MatrixUnit
 from lowering.ops import control
 from lowering.rewriting.cuts import linear_arguments
 from lowering.rewriting.materialise import Home, Place, place_of
 from lowering.rewriting.nests import Level, counters_of
+from lowering.schedule.space.storing import is_worth_storing, room
 
-_MANY_TERMS, _LONG_COLUMN, _DEEP = 1 << 20, 64, 256
+ANY_MACHINE = Machine("any", 1, lanes=16, matrix=MatrixUnit(16, rounds=True, terms=256), shared_bytes=0)
+"""Residuals are chosen before the machine is known. This one multiplies faster than a CPU and slower than a GPU, beside
+its memory. Nothing stays in its caches until the backward pass.
+"""
 
 
-def _is_a_pass_of_its_own(node: Node) -> bool:
-    """Whether it is a sum that no tile of rows can compute again on its way."""
-    if not isinstance(node.op, ops.Reduce) or node.op.combine is not ops.ADD or node.dtype is not F32 or node.free:
+def _pays(node: Node, needed: Collection[Node]) -> bool:
+    """Whether a whole sum or product is better kept. The backward pass is taken to need its operands anyway."""
+    if node not in needed or node.free or node.dtype is not F32 or not all(isinstance(d, int) for d in node.shape):
         return False
-    shape = node.args[0].shape
-    is_large = all(isinstance(length, int) for length in shape) and Work(()).elements(shape) >= _MANY_TERMS
-    return is_large and 0 in node.op.axes and estimate(shape[0]) >= _LONG_COLUMN
+    size, work = Work(()).elements(node.shape) * node.dtype.bytes, Work(()).elements(node.op.domain(node))
+    operations, terms = (0, work) if isinstance(node.op, ops.Contract) else (work, 0)
+    return is_worth_storing(ANY_MACHINE, size, 2, operations, terms, launches=1)
 
 
 def _is_mean(quotient: Node) -> bool:
@@ -40,23 +45,24 @@ def _is_mean(quotient: Node) -> bool:
 
 
 def _sums_to_keep(body: Region) -> list[Node]:
-    """Only those from which something large is computed: the others have cotangents that do not need them."""
-    needed = certain(body)
-    large = [x for x in needed if x.types and not x.regions and Work(()).elements(x.shape) >= _MANY_TERMS]
-    return [node for node in postorder(large, inputs) if node in needed and _is_a_pass_of_its_own(node)]
+    """Sums down columns, which no tile of rows can compute again on its way, if a larger value is computed from them.
+
+    The others have cotangents that do not need them.
+    """
+    needed, elements = certain(body), Work(()).elements
+
+    def is_spread(node: Node) -> bool:
+        larger = (x for x in needed if x.types and not x.regions and elements(x.shape) > elements(node.shape))
+        return node in postorder(larger, inputs)
+
+    sums = (x for x in needed if isinstance(x.op, ops.Reduce) and x.op.combine is ops.ADD and 0 in x.op.axes)
+    return [node for node in sums if _pays(node, needed) and is_spread(node)]
 
 
 def _products_to_keep(program: Program) -> list[Node]:
-    """Deep ones that are little larger than an argument or a result, and that some derivative needs the value of."""
-    most = 2 * max((buffer.size for buffer in (*program.inputs, *program.outputs)), default=0)
-    needed, work = certain(program.body), Work(())
-
-    def pays(node: Node) -> bool:
-        if not isinstance(node.op, ops.Contract) or node.free or node.dtype is not F32 or node not in needed:
-            return False
-        size, terms = work.elements(node.shape), work.elements(node.op.domain(node))
-        is_fixed = all(isinstance(length, int) for length in node.shape)
-        return is_fixed and size <= most and terms >= max(_DEEP * size, _MANY_TERMS)
+    """Those that some derivative needs the value of. They outlive the call, so only its largest array earns room."""
+    most = room([max((buffer.size for buffer in (*program.inputs, *program.outputs)), default=0)])
+    needed = certain(program.body)
 
     def passes_on(node: Node) -> bool:
         """Whether its derivative needs none of its arguments."""
@@ -64,7 +70,9 @@ def _products_to_keep(program: Program) -> list[Node]:
         return is_scaled or isinstance(node.op, ops.Store | ops.Cast) or bool(linear_arguments(node))
 
     used = [arg for node in needed if not node.regions and not passes_on(node) for arg in node.args]
-    return list(filter(pays, postorder(used, lambda node: () if node.regions else node.args)))
+    reached = postorder(used, lambda node: () if node.regions else node.args)
+    products = (x for x in reached if isinstance(x.op, ops.Contract))
+    return [node for node in products if _pays(node, needed) and Work(()).elements(node.shape) <= most]
 
 
 def _field(node: Node) -> str:

@@ -4,106 +4,27 @@
       for chunk:                    ->        grid tile:
         p * (1 / total[chunk])                  for chunk:  p * staged[chunk]
 
-Three kinds of value are worth it, beside products on a matrix unit. A vector is held by every thread that has a part of
-the block, so each would compute it. An operand that comes straight from memory can be fetched ahead. And whatever
-fetches ahead must know the bounds of the loops, without looking at any block.
+A vector is held by every thread that has a part of the block, so each would compute it. An operand that comes straight
+from memory can be fetched ahead. And whatever fetches ahead must know the bounds of the loops, without looking at any
+block, so those are always stored.
 """
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from lowering import build, ops
-from lowering.analysis.matrices import has_large_product, is_retry, is_thin, reads_memory
+from lowering.analysis.matrices import has_large_product, is_retry, is_thin
 from lowering.analysis.placement import Stage, may_not_end
-from lowering.analysis.rounding import is_cleared, operand_type
-from lowering.analysis.work import Work
 from lowering.ir.intervals import bounds, fits_32_bits
-from lowering.ir.nodes import Node, Program, buffers, postorder
+from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.rewrite import Rewriter, substitute
 from lowering.ir.shapes import varying
-from lowering.ir.types import BF16, F16, INDEX, DType, Type
-from lowering.machine import Machine
+from lowering.ir.types import INDEX, Type
 from lowering.rewriting.stages import Known, StageRewriter, extents
 from lowering.schedule.sites import Scheduler
-
-_OFTEN = 4
-_DEAR = 12
-_MOST_GROWTH = 2
-"""Of the staged bytes, over those of the largest array that they come from."""
-_PADDED = 1.25
-"""Staged elements for each of that array's, which are allowed however narrow it is."""
-_SMALL_TABLE = 1 << 20
-
-
-def _comes_from_memory(value: Node) -> bool:
-    """By elementwise steps alone, which are safe at any value of the counters."""
-    parts = list(postorder([value]))
-    simple = ops.Elementwise | ops.Movement | ops.Load | ops.Span | ops.Const | ops.Param
-    return all(isinstance(part.op, simple) and not part.effect for part in parts) and reads_memory(value)
-
-
-def _is_plain_load(value: Node) -> bool:
-    while isinstance(value.op, ops.Movement) or (isinstance(value.op, ops.Cast) and not value.dtype.is_narrow):
-        value = value.args[0]
-    if value.op is ops.SELECT and is_cleared(value):
-        value = value.args[1]
-    return isinstance(value.op, ops.Load) and (is_thin(value) or not reads_memory(value.args[0]))
-
-
-def _is_dear(value: Node) -> bool:
-    """Whether it takes many operations for each element, as decoding an 8-bit float does."""
-    return Work([value]).total >= _DEAR * Work(()).elements(value.shape)
-
-
-@dataclass(frozen=True)
-class _Wanted:
-    value: Node
-    dtype: DType
-    coordinates: tuple[Node, ...]
-    counters: tuple[Node, ...]
-    """Of the loops inside the stage on which the value depends."""
-
-    @property
-    def lengths(self) -> tuple[int, ...]:
-        return tuple(length for length in self.value.shape if isinstance(length, int) and length != 1)
-
-
-class _Chooser:
-    def __init__(self, stage: Stage, machine: Machine) -> None:
-        self.stage, self.machine = stage, machine
-        self.nodes = list(postorder(stage.body.roots))
-        loops = [node for node in reversed(self.nodes) if isinstance(node.op, ops.Loop)]
-        self.counters = [loop.regions[0].params[0] for loop in loops]
-        self.outer = {*stage.coordinates, *(() if stage.repeat is None else stage.repeat.regions[0].params)}
-
-    def uses(self) -> Iterator[tuple[Node, DType]]:
-        halves = [BF16, F16] if self.machine.multiplies_f16 else [BF16]
-        for node in self.nodes:
-            if isinstance(node.op, ops.Contract):
-                dtype, _ = operand_type(node, halves, not self.machine.rounds_products) or (node.dtype, True)
-                blocks = (x for x in node.args[:2] if not is_thin(x))
-                yield from ((x, dtype) for x in blocks if dtype in halves or (dtype is x.dtype and _is_dear(x)))
-            elif isinstance(node.op, ops.Elementwise) and not is_thin(node):
-                yield from ((x, x.dtype) for x in node.args if x.dtype.is_float and len(varying(x.shape)) == 1)
-
-    def wanted(self) -> Iterator[_Wanted]:
-        for value, dtype in dict.fromkeys(self.uses()):
-            counters = tuple(own for own in self.counters if own in value.free)
-            if not counters or not value.free <= {*self.outer, *counters} or any(bounds(x)[0] < 0 for x in counters):
-                continue
-            if _is_plain_load(value) or not _comes_from_memory(value):
-                continue
-            coordinates = tuple(own for own in self.stage.coordinates if own in value.free)
-            repeats = math.prod(self.stage.grid) // math.prod(extents(coordinates))
-            size = math.prod(extents(coordinates + counters)) * Work(()).elements(value.shape) * dtype.bytes
-            most = (max(_MOST_GROWTH * own.bytes, _PADDED * own.size * dtype.bytes) for own in buffers([value]))
-            room = max(_SMALL_TABLE, *most)
-            if repeats >= _OFTEN and size <= room:
-                yield _Wanted(value, dtype, coordinates, counters)
+from lowering.schedule.space.hoisting import Operand, choose_operands
 
 
 class _Reader(Rewriter):
@@ -129,16 +50,17 @@ def _bounds_from_blocks(stage: Stage) -> list[Node]:
 
 
 class _Hoister(StageRewriter):
-    def __init__(self, plan: Program, machine: Machine) -> None:
+    def __init__(self, plan: Program, scheduler: Scheduler) -> None:
         super().__init__(plan)
-        self.machine = machine
+        self.scheduler = scheduler
 
     def rewrite(self, stage: Stage) -> None:
-        if is_retry(stage) or not has_large_product(stage.body.roots, self.machine.matrix_rows):
+        if is_retry(stage) or not has_large_product(stage.body.roots, self.scheduler.machine.matrix_rows):
             return self.keep(stage)
-        groups: dict[object, list[_Wanted]] = defaultdict(list)
-        for wanted in _Chooser(stage, self.machine).wanted():
-            groups[wanted.coordinates, len(wanted.counters), wanted.lengths].append(wanted)
+        groups: dict[object, list[Operand]] = defaultdict(list)
+        for own in choose_operands(stage, self.scheduler):
+            lengths = tuple(length for length in own.value.shape if length != 1)
+            groups[own.coordinates, len(own.counters), lengths].append(own)
         loads = {value: load for group in groups.values() for value, load in self.operands(group)} | self.bounds(stage)
         if not loads:
             return self.keep(stage)
@@ -150,7 +72,7 @@ class _Hoister(StageRewriter):
         homes = self.hoist(ends, [own for own in stage.coordinates if any(own in end.free for end in ends)], "bound")
         return {end: build.minimum(build.maximum(homes[end].load(), bounds(end)[0]), bounds(end)[1]) for end in ends}
 
-    def operands(self, group: Sequence[_Wanted]) -> Iterator[tuple[Node, Node]]:
+    def operands(self, group: Sequence[Operand]) -> Iterator[tuple[Node, Node]]:
         """One stage for the values of several loops. The loops over full and over mixed blocks share most of them."""
         longest = map(max, zip(*(extents(own.counters) for own in group)))
         counters = [build.param(Type(INDEX), (0, length - 1), "chunk") for length in longest]
@@ -163,4 +85,4 @@ class _Hoister(StageRewriter):
 
 
 def hoist_operands(program: Program, scheduler: Scheduler) -> Program:
-    return _Hoister(program, scheduler.machine).run()
+    return _Hoister(program, scheduler).run()

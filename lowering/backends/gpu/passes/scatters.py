@@ -25,7 +25,7 @@ from lowering.ops.access import access
 from lowering.ops.reductions import reduced_axes
 from lowering.rewriting.materialise import MOST_STORED, Home, Materialiser, Place, place_of
 from lowering.rewriting.nests import Level, can_follow, counters_of, reopen, sums_of
-from lowering.schedule.space.axes import MOST_GROWTH
+from lowering.schedule.space.storing import room
 from lowering.simplify.linear import affine
 
 
@@ -62,7 +62,7 @@ def _place_of_terms(store: Node, levels: Sequence[Level]) -> Place | None:
     places = [place_of(x.shape, x.free, levels) for x in scattered(store)]
     listed = sum(buffer.size for buffer in buffers(scattered(store)))
     is_listed = all(own is not None and own.size <= listed for own in places)
-    most = MOST_STORED if is_listed else MOST_GROWTH * max(buffer.size for buffer in buffers([store]))
+    most = MOST_STORED if is_listed else room(buffer.size for buffer in buffers([store]))
     return place if place.size <= most else None
 
 

@@ -20,18 +20,16 @@ from lowering.analysis.rounding import operand_type
 from lowering.analysis.work import is_light
 from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, inputs, postorder
 from lowering.ir.rewrite import Substitution, substitute
-from lowering.ir.types import BF16, F32, I32, Buffer, DType
+from lowering.ir.types import BF16, F32, I32, DType, Type
 from lowering.ops import control
 from lowering.ops.access import adds
-from lowering.rewriting.materialise import Materialiser
+from lowering.rewriting.materialise import Home, Materialiser, Place
 from lowering.rewriting.nests import Level, reopen, replay, statements
 from lowering.rewriting.stages import by_turns
 from lowering.schedule.sites import Scheduler, Site
 
 _SLAB_BYTES = 1 << 27
 _MINUS_ZERO = -1 << 31
-_GRAIN = 256
-"""A slab is a multiple of this, so that its tiles are whole."""
 
 Pair = tuple[Node, Node]
 """An operand and its live mask."""
@@ -52,6 +50,10 @@ class _Nest:
     @property
     def stores(self) -> tuple[Node, ...]:
         return self.loop.regions[0].effects
+
+    @property
+    def leading(self) -> tuple[int, ...]:
+        return tuple(constant(level.length) for level in (*self.outer, self.rows))
 
     def is_wide(self, store: Node) -> bool:
         return not self.products.keys().isdisjoint(postorder(store.args[:1], inputs))
@@ -149,31 +151,28 @@ class _Slabs(Materialiser):
         return found
 
     def in_slabs(self, nest: _Nest) -> None:
-        dtypes, length = self.stored_as(nest), constant(nest.columns.length)
-        leading = tuple(constant(level.length) for level in (*nest.outer, nest.rows))
-        column_bytes = math.prod(leading) * sum(dtype.bytes for dtype in dtypes.values())
-        width = max(_SLAB_BYTES // max(column_bytes, 1) // _GRAIN, 1) * _GRAIN
+        """A slab is a multiple of the widest tile."""
+        dtypes, length, tile = self.stored_as(nest), constant(nest.columns.length), self.machine.widest_sum
+        column_bytes = math.prod(nest.leading) * sum(dtype.bytes for dtype in dtypes.values())
+        width = max(_SLAB_BYTES // max(column_bytes, 1) // tile, 1) * tile
         count = length // width if length >= 2 * width else 0
-
-        def homes(*shape: int) -> dict[Pair, Buffer]:
-            return {pair: self.temporary("pairs", dtype, shape) for pair, dtype in dtypes.items()}
 
         def step(number: Node) -> None:
             number.name = "slab"
-            self.slab(nest, number * width, width, homes(2, *leading, width), [by_turns(number)])
+            self.slab(nest, dtypes, number * width, width, [by_turns(number)])
 
         build.loop(0, count, (), step)
         if rest := length - count * width:
-            self.slab(nest, build.index(count * width), rest, homes(*leading, rest), [])
+            self.slab(nest, dtypes, build.index(count * width), rest, [])
 
-    def slab(self, nest: _Nest, first: Node, width: int, homes: Mapping[Pair, Buffer], turn: Sequence[Node]) -> None:
+    def slab(self, nest: _Nest, dtypes: Mapping[Pair, DType], first: Node, width: int, turn: Sequence[Node]) -> None:
         (start, size), rows = nest.columns.params, nest.rows.params
-
-        def place(pair: Pair, known: Mapping[Node, Node]) -> list[Node]:
-            axes = [pair[0].shape.index(own) for own in (rows[1], size)]
-            spans = build.span(*rows), build.span(start - first, size)
-            block = (build.along(own, axis, 2) for own, axis in zip(spans, axes))
-            return substitute([*turn, *(level.params[0] - level.args[0] for level in nest.outer), *block], known)
+        shape, homes = (*(2 for _ in turn), *nest.leading, width), {}
+        for pair, dtype in dtypes.items():
+            spans = {rows[1]: build.span(*rows), size: build.span(start - first, size)}
+            block = (build.along(span, pair[0].shape.index(length), 2) for length, span in spans.items())
+            place = Place(shape, (*turn, *(level.params[0] - level.args[0] for level in nest.outer), *block), ())
+            homes[pair] = Home(self.temporary("pairs", dtype, shape), place, Type(dtype, pair[0].shape))
 
         def outer_counters(mapped: Substitution) -> dict[Node, Node]:
             return {level.params[0]: mapped(level.params[0]) for level in nest.outer}
@@ -184,15 +183,14 @@ class _Slabs(Materialiser):
             replay([store for store in nest.stores if not nest.is_wide(store)], known)
             for pair, home in homes.items():
                 value, live = substitute(pair, known)
-                build.store(home, place(pair, known), _encoded(value, live, home.dtype))
+                home.store(_encoded(value, live, dtypes[pair]), Substitution(known))
 
         def add(store: Node, mapped: Substitution) -> None:
             whole = {rows[0]: build.index(0), rows[1]: nest.rows.length, start: first, size: build.index(width)}
             known = outer_counters(mapped) | whole
-            loads = {pair: build.load(done[pair], place(pair, known)) for pair in homes}
+            loads = {pair: home.load(Substitution(known)) for pair, home in homes.items()}
             _FromSlab(known, nest, loads).effects(Region((), (store,), ()))
 
-        done = {pair: home.finished() for pair, home in homes.items()}
         reopen([*nest.outer, nest.rows, Level(nest.columns.op, (build.index(width),), nest.columns.params)], fill)
         for store in filter(nest.is_wide, nest.stores):
             alone = Level(ops.Loop(parallel=True), (build.index(0), build.index(1)), (build.param(start.type),))
