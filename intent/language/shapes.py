@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from intent.tracing.domain import Domain, Steps, as_domain, as_shape, distance, exposed, position
+from intent.tracing.domain import Domain, LoopSteps, as_domain, as_shape, distance, exposed, position
 from intent.tracing.scopes import fail
 from intent.tracing.tensor import (
     DTypeLike,
@@ -82,7 +82,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike = None)
         places = indices(max(math.ceil((stop - start) / step), 0))
         wanted = F32 if dtype is None else as_dtype(dtype)
         return (places.astype(accumulator(as_float(wanted))) * step + start).astype(wanted)
-    steps = Steps.of_range(start, stop, step)
+    steps = LoopSteps.of_range(start, stop, step)
     values = steps.item(indices(Domain(exposed(steps.begin), exposed(steps.end))))
     return values if dtype is None else values.astype(dtype)
 

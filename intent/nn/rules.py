@@ -102,7 +102,7 @@ class _Untraced:
 
 
 @dataclass(frozen=True, eq=False)
-class Rule:
+class PairRule:
     function: Callable[..., Any]
     constants: tuple[tuple[str, Any], ...] = ()
     parts: dict[str, Any] = field(default_factory=dict)
@@ -118,7 +118,7 @@ class Rule:
             if isinstance(value, (*_PLAIN, np.number)):
                 constants.append((name, value.item() if isinstance(value, np.number) else value))
             else:
-                parts[name] = value if isinstance(value, Rule) else as_array(name, value)
+                parts[name] = value if isinstance(value, PairRule) else as_array(name, value)
         return cls(function, tuple(constants), parts)
 
     @classmethod
@@ -127,7 +127,7 @@ class Rule:
         if isinstance(function, cls):
             return function
         role = f"{cls.__name__.lower()}_fn"
-        if isinstance(function, Rule) or not callable(function) or inspect.isclass(function):
+        if isinstance(function, PairRule) or not callable(function) or inspect.isclass(function):
             raise IntentError(f"'{role}' must be a function or a {cls.__name__}, but got {type(function).__name__}")
         return cls(_Written(role, function))
 
@@ -137,7 +137,7 @@ class Rule:
         is_untraced = isinstance(function, _Written) and isinstance(function.key, _Untraced)
         if is_untraced and (found := _in_jax(cast(_Written, function), operands, score)):
             return replace(self, function=found[0], parts={"captured": found[1]})
-        parts = {name: x.keyed(operands, score) if isinstance(x, Rule) else x for name, x in self.parts.items()}
+        parts = {name: x.keyed(operands, score) if isinstance(x, PairRule) else x for name, x in self.parts.items()}
         return replace(self, function=function, parts=parts)
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Hashable]:
@@ -168,7 +168,7 @@ def _chained(score: Any, *arguments: Any, first: Score, second: Score) -> Any:
     return second(first(score, *arguments), *arguments)
 
 
-class Mask(Rule):
+class Mask(PairRule):
     """`mask(b, h, i, j, *operands)`: whether query i sees key j. Compose with `&`, `|` and `~`, functions too."""
 
     def __and__(self, other: Any) -> Mask:
@@ -186,7 +186,7 @@ class Mask(Rule):
     __rand__, __ror__ = __and__, __or__
 
 
-class Score(Rule):
+class Score(PairRule):
     """`score(s, b, h, i, j, *operands)`: a new score. `first >> second` applies both in turn, functions too."""
 
     def __rshift__(self, other: Any) -> Score:

@@ -97,9 +97,9 @@ class Domain:
 
 def as_domain(value: Any) -> Domain:
     if isinstance(value, range):
-        value = Steps.of_range(value.start, value.stop, value.step)
-    if isinstance(value, Steps):
-        if value.item is not Steps.item:
+        value = LoopSteps.of_range(value.start, value.stop, value.step)
+    if isinstance(value, LoopSteps):
+        if value.item is not LoopSteps.item:
             fail("a domain has no step: count the steps, and multiply the coordinate")
         return Domain(exposed(value.begin), exposed(value.end))
     return value if isinstance(value, Domain) else Domain(0, value)
@@ -118,7 +118,7 @@ def as_shape(shape: Any) -> Shape:
 
 
 @dataclass(frozen=True)
-class Steps:
+class LoopSteps:
     """What an ordered loop runs over: `item(i)` for each i in [begin, end)."""
 
     begin: Dim
@@ -128,19 +128,19 @@ class Steps:
     """Whether Python may run the loop, given static bounds."""
 
     @staticmethod
-    def of_range(start: Any, stop: Any, step: Any) -> Steps:
+    def of_range(start: Any, stop: Any, step: Any) -> LoopSteps:
         start, stop, step = (exposed(position(value, "an argument of range")) for value in (start, stop, step))
         if isinstance(step, int) and step in (0, 1):
-            return Steps(*Domain(start, stop).bounds) if step else fail("the step of a range cannot be 0")
+            return LoopSteps(*Domain(start, stop).bounds) if step else fail("the step of a range cannot be 0")
         # Floor division rounds the negated count down, whatever the step's sign. A runtime step of 0 gives 0.
-        return Steps(*Domain(0, -((start - stop) // step)).bounds, lambda place: start + place * step)
+        return LoopSteps(*Domain(0, -((start - stop) // step)).bounds, lambda place: start + place * step)
 
     @property
     def weak(self) -> bool:
         """The counter of a static range promotes like the Python integer that it would be if unrolled."""
         return self.unrolls and isinstance(self.begin, int) and isinstance(self.end, int)
 
-    def reversed(self) -> Steps:
+    def reversed(self) -> LoopSteps:
         last = exposed(self.begin) + exposed(self.end) - 1
         return dataclasses.replace(self, item=lambda place: self.item(last - place))
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from intent.tracing import scopes
-from intent.tracing.domain import Domain, Steps
+from intent.tracing.domain import Domain, LoopSteps
 from intent.tracing.flow import VALUE, Flow, Thunk
 from intent.tracing.joining import ArmVariables, Unusable, join, run_arm, truth
 from intent.tracing.loops import for_loop, while_loop
@@ -106,10 +106,10 @@ def asserted(condition: Any) -> Any:
     return condition
 
 
-def _range(*args: Any) -> range | Steps:
+def _range(*args: Any) -> range | LoopSteps:
     if not any(isinstance(arg, Tensor) for arg in args) or len(args) > 3:
         return range(*args)
-    return Steps.of_range(*((0, *args, 1) if len(args) == 1 else (*args, 1)[:3]))
+    return LoopSteps.of_range(*((0, *args, 1) if len(args) == 1 else (*args, 1)[:3]))
 
 
 def _extreme(builtin: Callable[..., Any], op: ops.Function) -> Callable[..., Any]:
@@ -127,8 +127,8 @@ def _extreme(builtin: Callable[..., Any], op: ops.Function) -> Callable[..., Any
 def reversed_steps(sequence: Any) -> Any:
     if isinstance(sequence, range):
         return sequence[::-1]
-    steps = Steps(*sequence.bounds, unrolls=False) if isinstance(sequence, Domain) else sequence
-    return steps.reversed() if isinstance(steps, Steps) else reversed(sequence)
+    steps = LoopSteps(*sequence.bounds, unrolls=False) if isinstance(sequence, Domain) else sequence
+    return steps.reversed() if isinstance(steps, LoopSteps) else reversed(sequence)
 
 
 BUILTINS: dict[int, Callable[..., Any]] = {

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from intent.tracing import scopes
 from intent.tracing.carrying import Carry, Variables, carry
-from intent.tracing.domain import Domain, Parallel, Steps
+from intent.tracing.domain import Domain, LoopSteps, Parallel
 from intent.tracing.flow import BREAK, CONTINUE, RETURN, Checkpoint, Flow, OpenLoop, Thunk
 from intent.tracing.joining import Unusable, is_missing, same, truth
 from intent.tracing.scopes import LimitError, fail
@@ -69,7 +69,7 @@ class _TracedLoop:
             if self.flow.jumped() is True:
                 break
 
-    def counted(self, steps: Steps, body: Callable[[Any], None]) -> Carry:
+    def counted(self, steps: LoopSteps, body: Callable[[Any], None]) -> Carry:
         begin, end = build.index(steps.begin), build.index(steps.end)
         place = control.counter(begin, end)
 
@@ -89,7 +89,7 @@ class _TracedLoop:
         loop.finish(build.results(build.assemble(ops.While(), (begin, *loop.initial), regions))[1:])
         return loop
 
-    def static_range(self, steps: Steps, body: Callable[[Any], None]) -> None:
+    def static_range(self, steps: LoopSteps, body: Callable[[Any], None]) -> None:
         """Unroll if the range is short, or if the body turns out to need Python's own values."""
         assert isinstance(steps.begin, int) and isinstance(steps.end, int)
         count, trace, start = steps.end - steps.begin, scopes.trace(), Checkpoint(self.flow)
@@ -181,17 +181,17 @@ class _TracedLoop:
         return "long"
 
 
-def _as_steps(iterable: Any) -> Steps | None:
+def _as_steps(iterable: Any) -> LoopSteps | None:
     match iterable:
-        case Steps():
+        case LoopSteps():
             return iterable
         case Domain():
-            return Steps(*iterable.bounds, unrolls=False)
+            return LoopSteps(*iterable.bounds, unrolls=False)
         case range():
-            return Steps.of_range(iterable.start, iterable.stop, iterable.step)
+            return LoopSteps.of_range(iterable.start, iterable.stop, iterable.step)
         case Tensor():
             length = iterable.shape[0] if iterable.shape else fail("a scalar cannot be looped over: use range(n)")
-            return Steps(*Domain(0, length).bounds, item=iterable.__getitem__)
+            return LoopSteps(*Domain(0, length).bounds, item=iterable.__getitem__)
     return None
 
 

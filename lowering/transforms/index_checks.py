@@ -99,7 +99,7 @@ def _entering(op: ops.Op, head: Sequence[Node], position: int, params: Sequence[
     return implied(params[0] + params[1] <= head[0]) if isinstance(op, ops.Chunked) else []
 
 
-class _Checker(Rewriter):
+class _IndexTester(Rewriter):
     def __init__(self, sites: Sequence[CheckedIndex], found: Buffer, kept: Collection[Buffer]) -> None:
         super().__init__()
         self.slots, self.found, self.kept = {site: k for k, site in enumerate(sites)}, found, kept
@@ -188,7 +188,7 @@ def index_check(program: Program) -> IndexCheck | None:
     found, kept = Buffer("out_of_bounds", U32, (len(sites),), writable=True), set[Buffer]()
     while sites:
         with build.setting(simplifying=True):
-            body = build.region((), _Checker(sites, found, kept).body(program.body))
+            body = build.region((), _IndexTester(sites, found, kept).body(program.body))
             body = build.region((), Pruner(body).body(body))
         used = {buffer.home for buffer in buffers(body.roots) if buffer.home.writable}
         if found not in used:

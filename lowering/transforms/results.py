@@ -11,7 +11,7 @@ from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BF16, F16, F32, Buffer, DType
 
 
-class _Rounder(Rewriter):
+class _ResultRounder(Rewriter):
     def __init__(self, narrow: Mapping[Buffer, Buffer]) -> None:
         super().__init__()
         self.narrow = narrow
@@ -33,4 +33,4 @@ def stored_as(plan: Program, dtypes: Sequence[DType]) -> Program:
         if buffer.dtype is F32 and dtype in (BF16, F16) and buffer.initial is None and buffer not in needed
     }
     outputs = tuple(narrow.get(buffer, buffer) for buffer in plan.outputs)
-    return _Rounder(narrow).program(plan, outputs=outputs) if narrow else plan
+    return _ResultRounder(narrow).program(plan, outputs=outputs) if narrow else plan

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from lowering import ops
 from lowering.backends.native.addresses import flattened, offset_of, step_along
-from lowering.backends.native.fusion import Dims, Nest, StoredValue
+from lowering.backends.native.fusion import Dims, LoopNest, StoredValue
 from lowering.backends.native.prefetch import can_run_early
 from lowering.backends.native.reader import Lead
 from lowering.cpus import Cpu
@@ -45,7 +45,7 @@ def _follows(load: Node, leader: Node) -> bool:
     return all(abs(linear(a).offset - linear(b).offset) < max(map(upper, a.shape), default=1) for a, b in pairs)
 
 
-def streamed_reads(nest: Nest, cpu: Cpu) -> list[tuple[StoredValue, Dims]]:
+def streamed_reads(nest: LoopNest, cpu: Cpu) -> list[tuple[StoredValue, Dims]]:
     """Without those that follow one which is further on."""
     leaders: list[tuple[StoredValue, Dims]] = []
     streamed = [read for read in nest.reads if is_streamed(read[0], cpu) and read[0].block is nest.block]
@@ -95,7 +95,7 @@ def _within_nest(load: Node, dims: Dims, cut: tuple[int, int] | None) -> int:
     return (step_along(offset_of(load), dims.index(cut[0])) or 0) * cut[1] * load.dtype.bytes
 
 
-def leads(nest: Nest, counters: Sequence[Node], cut: tuple[int, int] | None, cpu: Cpu) -> dict[Node, Lead | None]:
+def leads(nest: LoopNest, counters: Sequence[Node], cut: tuple[int, int] | None, cpu: Cpu) -> dict[Node, Lead | None]:
     """What each of a nest's accesses should fetch."""
     found: dict[Node, Lead | None] = {}
     for tensor, dims in streamed_reads(nest, cpu):

@@ -38,7 +38,7 @@ class StoredValue:
     lane: int | None = None
     is_buffer: bool = False
     """A load that reads its buffer in place: it has a copy only where one is asked for."""
-    readers: list[tuple[Nest, Dims]] = field(default_factory=list)
+    readers: list[tuple[LoopNest, Dims]] = field(default_factory=list)
     block: Block | None = None
 
     @property
@@ -47,7 +47,7 @@ class StoredValue:
 
 
 @dataclass(eq=False)
-class Nest:
+class LoopNest:
     """A loop nest. It runs over the elements of `node`, then over whatever `summed` adds up."""
 
     node: Node
@@ -86,9 +86,9 @@ class Item:
     scope: ChainMap[Node, Item]
     time: int
     consumers: int = 0
-    uses: dict[tuple[Nest, Dims], None] = field(default_factory=dict)
+    uses: dict[tuple[LoopNest, Dims], None] = field(default_factory=dict)
     tensor: StoredValue | None = None
-    nests: list[Nest] = field(default_factory=list)
+    nests: list[LoopNest] = field(default_factory=list)
     in_place: bool = False
 
 
@@ -136,9 +136,9 @@ class Fusion:
         self.items: dict[Step, Item] = {}
         self.slots: dict[Step, list[StoredValue | None]] = {}
         """Where each control step keeps its results."""
-        self.entries: dict[Step, list[Nest]] = {}
-        self.exits: dict[Block, list[Nest]] = {}
-        self.nests: list[Nest] = []
+        self.entries: dict[Step, list[LoopNest]] = {}
+        self.exits: dict[Block, list[LoopNest]] = {}
+        self.nests: list[LoopNest] = []
         self.tensors: list[StoredValue] = []
         self.spans: dict[Step, tuple[int, int]] = {}
         self.scopes: dict[Block, tuple[ChainMap[Node, Item], float, int]] = {}
@@ -182,11 +182,11 @@ class Fusion:
         self.tensors.append(StoredValue(node, frequency, block=block))
         return self.tensors[-1]
 
-    def nest(self, node: Node, shape: Sequence[object], out: StoredValue | None, block: Block, time: int) -> Nest:
-        self.nests.append(Nest(node, cast(tuple[int, ...], tuple(shape)), out, self.scopes[block][1], block, time))
+    def nest(self, node: Node, shape: Sequence[object], out: StoredValue | None, block: Block, time: int) -> LoopNest:
+        self.nests.append(LoopNest(node, cast(tuple[int, ...], tuple(shape)), out, self.scopes[block][1], block, time))
         return self.nests[-1]
 
-    def use(self, node: Node, dims: Dims, nest: Nest, scope: ChainMap[Node, Item]) -> None:
+    def use(self, node: Node, dims: Dims, nest: LoopNest, scope: ChainMap[Node, Item]) -> None:
         if not node.rank:
             return
         item = scope.get(node)
@@ -198,14 +198,14 @@ class Fusion:
         else:
             item.uses[nest, dims] = None
 
-    def read(self, item: Item, nest: Nest, dims: Dims) -> None:
+    def read(self, item: Item, nest: LoopNest, dims: Dims) -> None:
         assert item.tensor is not None
         nest.reads.append((item.tensor, dims))
         item.tensor.readers.append((nest, dims))
 
     def assignments(
         self, values: Sequence[Node], slots: Sequence[StoredValue | None], block: Block, time: int
-    ) -> list[Nest]:
+    ) -> list[LoopNest]:
         found = []
         for value, slot in zip(values, slots):
             if slot is not None:
@@ -232,7 +232,7 @@ class Fusion:
             elif item.uses:
                 self.value(item)
 
-    def keep(self, item: Item) -> Nest:
+    def keep(self, item: Item) -> LoopNest:
         node = item.node
         item.tensor = self.tensor(node, item.frequency, item.block) if node.rank else None
         for nest, dims in item.uses:
@@ -240,7 +240,7 @@ class Fusion:
         item.nests.append(self.nest(node, node.shape, item.tensor, item.block, item.time))
         return item.nests[-1]
 
-    def write(self, item: Item, value: Node) -> Nest:
+    def write(self, item: Item, value: Node) -> LoopNest:
         shape = access_shape(item.node)
         nest = self.nest(item.node, shape, None, item.block, item.time)
         item.nests.append(nest)
@@ -248,7 +248,7 @@ class Fusion:
             self.use(part, _kept(part, own_dims(shape)), nest, item.scope)
         return nest
 
-    def runs_inside(self, item: Item, nest: Nest, dims: Dims) -> bool:
+    def runs_inside(self, item: Item, nest: LoopNest, dims: Dims) -> bool:
         """Whether a contraction can run in the nest of its one consumer."""
         own = [d for d in dims if d is not None]
         return (
@@ -373,7 +373,7 @@ def _cost(node: Node) -> float:
     return 2 if isinstance(node.op, ops.Take) else 0 if node.op.is_heavy else node.op.cost
 
 
-def _writes_vectors(nest: Nest) -> bool:
+def _writes_vectors(nest: LoopNest) -> bool:
     return not isinstance(nest.node.op, ops.Store) or contiguous_axis(nest.node, len(nest.shape)) is not None
 
 

@@ -12,12 +12,12 @@ from collections.abc import Mapping
 
 from lowering import ops
 from lowering.backends.native.addresses import NEAR, offset_of, step_along
-from lowering.backends.native.fusion import SCATTERED, Dims, Fusion, Nest, StoredValue, summed_operands
+from lowering.backends.native.fusion import SCATTERED, Dims, Fusion, LoopNest, StoredValue, summed_operands
 from lowering.cpus import Cpu
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import varying
 
-LaneOwner = StoredValue | Nest
+LaneOwner = StoredValue | LoopNest
 """What has a lane of its own: a stored value, or a nest that writes to a buffer."""
 _TRANSPOSE, _GATHER, _HORIZONTAL = 0.4, 2.0, 6.0
 """Cycles an element, and for a reduction across one vector."""
@@ -49,7 +49,7 @@ def register_block(rows: int, columns: int, registers: int) -> tuple[int, int, f
     return *best, cycles(*best)
 
 
-def sides(nest: Nest, lane: int) -> tuple[int | None, int | None]:
+def sides(nest: LoopNest, lane: int) -> tuple[int | None, int | None]:
     """The dimensions that a contraction's accumulators run along: down, and across. Operands are shared along both."""
     assert nest.summed is not None
     found, _ = summed_operands(nest.summed, nest.summed_dims, nest.outer_rank)
@@ -72,16 +72,16 @@ class _LaneSearch:
     def __init__(self, fusion: Fusion, cpu: Cpu) -> None:
         self.cpu, self.nests = cpu, fusion.nests
         self.options: dict[LaneOwner, list[int | None]] = {}
-        self.touching: dict[LaneOwner, dict[Nest, None]] = {}
+        self.touching: dict[LaneOwner, dict[LoopNest, None]] = {}
         for nest in self.nests:
             own = nest.out or nest
             allowed = [d for d in reversed(varying(nest.shape[: nest.outer_rank])) if self.allows(nest, d)]
             self.options[own] = [d for d in self.options.get(own, allowed) if d in allowed] or [None]
             for choice in (own, *(tensor for tensor, _ in nest.reads if not tensor.is_buffer)):
                 self.touching.setdefault(choice, {})[nest] = None
-        self.base: dict[tuple[Nest, int | None], float] = {}
+        self.base: dict[tuple[LoopNest, int | None], float] = {}
 
-    def allows(self, nest: Nest, lane: int) -> bool:
+    def allows(self, nest: LoopNest, lane: int) -> bool:
         node = nest.node
         if isinstance(node.op, ops.Cumulate) and nest.out is not None and nest.out.node is node:
             return lane != node.op.axis or self.has_few_lines(nest, node.op)
@@ -89,12 +89,12 @@ class _LaneSearch:
             return _is_near(node, lane)
         return True
 
-    def has_few_lines(self, nest: Nest, op: ops.Cumulate) -> bool:
+    def has_few_lines(self, nest: LoopNest, op: ops.Cumulate) -> bool:
         """Then one line goes across the lanes. A product does not: some of its factors might overflow by themselves."""
         lines = max((length for d, length in enumerate(nest.shape) if d != op.axis), default=1)
         return op.combine is not ops.MUL and lines <= _FEW_LINES and nest.shape[op.axis] >= _LONG_LINE
 
-    def arithmetic(self, nest: Nest, lane: int | None) -> float:
+    def arithmetic(self, nest: LoopNest, lane: int | None) -> float:
         shape, count = nest.shape, math.prod(nest.shape)
         if lane is None:
             return count * nest.cost
@@ -109,7 +109,7 @@ class _LaneSearch:
         scalar_epilogue = math.prod(shape[: nest.outer_rank]) * nest.cost / 2 * (lane >= nest.outer_rank)
         return total + scalar_epilogue + steps / (rows * columns) * register_block(rows, columns, self.cpu.registers)[2]
 
-    def moving(self, nest: Nest, lane: int | None, tensor: StoredValue, dims: Dims, own: int | None) -> float:
+    def moving(self, nest: LoopNest, lane: int | None, tensor: StoredValue, dims: Dims, own: int | None) -> float:
         if lane is None or lane not in dims or dims.index(lane) == own:
             return 0
         if tensor.is_buffer and own is None:
@@ -121,7 +121,7 @@ class _LaneSearch:
             * min(often, nest.frequency)
         )
 
-    def best(self, nest: Nest, chosen: Mapping[LaneOwner, int | None]) -> tuple[float, int | None]:
+    def best(self, nest: LoopNest, chosen: Mapping[LaneOwner, int | None]) -> tuple[float, int | None]:
         own, found = nest.out or nest, []
         summed = [d for d in varying(nest.shape) if d >= nest.outer_rank]
         for lane in [*([chosen[own]] if own in chosen else self.options[own]), *summed]:
@@ -161,7 +161,7 @@ class _LaneSearch:
         return chosen
 
 
-def _busiest(fusion: Fusion) -> Nest:
+def _busiest(fusion: Fusion) -> LoopNest:
     return max(fusion.nests, key=lambda nest: math.prod(nest.shape) * nest.frequency)
 
 
@@ -198,7 +198,7 @@ def can_be_copied(tensor: StoredValue) -> bool:
     return tensor.block is not None and not isinstance(tensor.node.op, ops.Put)
 
 
-def _wanted_copy(nest: Nest, tensor: StoredValue, dims: Dims) -> int | None:
+def _wanted_copy(nest: LoopNest, tensor: StoredValue, dims: Dims) -> int | None:
     """A nest without the copy that it wants gathers."""
     wanted = dims.index(nest.lane) if nest.lane is not None and nest.lane in dims else None
     if not can_be_copied(tensor) or SCATTERED in dims:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from lowering import ops
 from lowering.backends.native import arithmetic
-from lowering.backends.native.fusion import Nest
+from lowering.backends.native.fusion import LoopNest
 from lowering.backends.native.lanes import width
 from lowering.backends.native.llvm import Register, register_element
 from lowering.backends.native.prefetch import Stream
@@ -24,7 +24,7 @@ PieceBody = Callable[[dict[int, Position], dict[int, int], list[Register]], Sequ
 class Nests:
     def __init__(self, reader: Reader) -> None:
         self.reader, self.f, self.cpu = reader, reader.f, reader.cpu
-        self.streams: dict[Nest, list[Stream]] = {}
+        self.streams: dict[LoopNest, list[Stream]] = {}
 
     def blocks(
         self, shape: Sequence[int], cuts: Sequence[tuple[int, int]], body: PieceBody, carried: Sequence[Register] = ()
@@ -67,7 +67,7 @@ class Nests:
             )
         return found
 
-    def lanes(self, nest: Nest) -> int:
+    def lanes(self, nest: LoopNest) -> int:
         return 1 if nest.lane is None else width(nest.shape[nest.lane], self.cpu)
 
     def each(self, shape: Sequence[int], lane: int | None, finish: Finish, unrolled: int = 4, bits: int = 32) -> None:
@@ -80,7 +80,7 @@ class Nests:
 
         self.blocks(shape, cuts if lane is None else [*cuts, (lane, lanes * unrolled)], body)
 
-    def elementwise(self, nest: Nest, finish: Finish) -> None:
+    def elementwise(self, nest: LoopNest, finish: Finish) -> None:
         """Small integers fill a register, if they go from buffer to buffer: rows in scratch are padded for 32 bits."""
         is_direct = nest.out is None and isinstance(nest.node.op, ops.Store) and nest.lane is not None
         is_direct = is_direct and all(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lowering import ops
-from lowering.backends.native.fusion import Nest
+from lowering.backends.native.fusion import LoopNest
 from lowering.backends.native.llvm import Register, constant, register_element
 from lowering.backends.native.nests import Nests
 from lowering.backends.native.reader import Point, Position, Storage
@@ -12,7 +12,7 @@ from lowering.ops.functions import neutral
 
 
 class Running:
-    def __init__(self, nests: Nests, nest: Nest, storage: Storage) -> None:
+    def __init__(self, nests: Nests, nest: LoopNest, storage: Storage) -> None:
         self.nests, self.nest, self.storage = nests, nest, storage
         self.reader, self.f, self.lanes = nests.reader, nests.f, nests.lanes(nest)
         self.op, self.dtype = nest.node.op_as(ops.Cumulate), nest.node.dtype

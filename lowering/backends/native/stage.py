@@ -11,7 +11,7 @@ from lowering import ops
 from lowering.analysis.placement import Block, Stage, Step, place
 from lowering.backends.native import ahead
 from lowering.backends.native.denormals import without_flushing
-from lowering.backends.native.fusion import Fusion, Item, Nest, StoredValue, own_dims
+from lowering.backends.native.fusion import Fusion, Item, LoopNest, StoredValue, own_dims
 from lowering.backends.native.lanes import can_be_copied, choose_copies, choose_lanes, width
 from lowering.backends.native.llvm import LlvmFunction, Register, register_element
 from lowering.backends.native.memory import LINE, NOWHERE, RESERVED, buffer_pointer
@@ -70,7 +70,7 @@ class _Emitter:
         yield
         self.reader.ahead.clear()
 
-    def run_nest(self, nest: Nest, finish: Finish) -> None:
+    def run_nest(self, nest: LoopNest, finish: Finish) -> None:
         cpu = self.reader.cpu
         total = None if nest.summed is None else Sum(self.nests, nest, nest.summed, finish, nest.summed in self.scores)
         cut = total.cuts[-1] if total and total.cuts else None
@@ -96,7 +96,7 @@ class _Emitter:
         self.peak = max(self.peak, self.top)
         return Storage(start, element, tuple(strides), lane)
 
-    def run(self, nest: Nest, storage: Storage | None) -> None:
+    def run(self, nest: LoopNest, storage: Storage | None) -> None:
         reader, node = self.reader, nest.node
         with reader.nested():
             if storage is None:
@@ -163,7 +163,7 @@ class _Emitter:
         held = () if tensor.is_buffer else (tensor.lane,)
         return sorted(self.copies.get(tensor.node, set()).difference(held)) if can_be_copied(tensor) else []
 
-    def reused(self, nest: Nest, tensor: StoredValue) -> Storage | None:
+    def reused(self, nest: LoopNest, tensor: StoredValue) -> Storage | None:
         """The memory of an operand that dies here, and whose elements are read just where they are overwritten."""
         for other, _ in nest.reads if nest.summed is None and not isinstance(tensor.node.op, ops.Put) else ():
             alike = (
@@ -179,12 +179,12 @@ class _Emitter:
                 return self.homes[other]
         return None
 
-    def assign(self, nests: Sequence[Nest]) -> None:
+    def assign(self, nests: Sequence[LoopNest]) -> None:
         """Each value goes to its slot only when no other still needs what the slot holds."""
         pending = [nest for nest in nests if self.reader.places(nest.node)[:1] != [self.home(nest.out)]]
-        parked: list[tuple[Nest, Storage]] = []
+        parked: list[tuple[LoopNest, Storage]] = []
 
-        def is_clear(nest: Nest) -> bool:
+        def is_clear(nest: LoopNest) -> bool:
             target, dims = self.home(nest.out), own_dims(nest.node.shape)
             readers = [(own, places) for own in pending for x, places in own.reads if self.homes.get(x) == target]
             return all(own is nest and places == dims and not own.shifts for own, places in readers)

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from lowering import ops
 from lowering.analysis.exponents import growth
 from lowering.backends.native import dots
-from lowering.backends.native.fusion import Nest, summed_operands
+from lowering.backends.native.fusion import LoopNest, summed_operands
 from lowering.backends.native.lanes import register_block, sides
 from lowering.backends.native.llvm import Register, constant, register_element
 from lowering.backends.native.nests import Finish, Nests
@@ -43,7 +43,7 @@ def scores(nodes: Iterable[Node]) -> set[Node]:
 
 
 class Sum:
-    def __init__(self, nests: Nests, nest: Nest, node: Node, finish: Finish, in_order: bool) -> None:
+    def __init__(self, nests: Nests, nest: LoopNest, node: Node, finish: Finish, in_order: bool) -> None:
         """A sum that is `in_order` takes one accumulator, so that its bits do not depend on the size of its block."""
         self.nests, self.nest, self.node, self.finish = nests, nest, node, finish
         self.reader, self.f, self.cpu = nests.reader, nests.f, nests.cpu
