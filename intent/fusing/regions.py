@@ -27,7 +27,6 @@ from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
 from lowering.options import Options
 from lowering.passes.canonical.specialize import without_rules
-from lowering.passes.canonical.unmerge import split_parts
 from lowering.rewriting.layouts import PlainLayouts
 
 _MOST_INSTRUCTIONS = 1000
@@ -93,7 +92,7 @@ def program_of(
 
     with deep_recursion():
         imported = Program("fused", tuple(inputs.values()), tuple(outputs.values()), build.region((), body))
-        return PlainLayouts().program(split_parts(imported))
+        return PlainLayouts().program(imported)
 
 
 def region_of(

@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import jax
 from jax import lax
 
 from intent.fusing.calls import with_calls_restored
@@ -19,10 +18,9 @@ from intent.fusing.nesting import as_if_inside, bodies_of, run_around
 from intent.fusing.pairs import FEWEST_PAIRS, TOO_LONG, Pairs
 from intent.fusing.picks import with_picks_along_rows
 from intent.fusing.regions import Region, region_of
-from intent.fusing.shifts import with_maxima_shared
 from intent.fusing.ties import parting_groups
 from intent.fusing.weighing import MUCH_MEMORY, Weights, weigh
-from intent.importing.graph import Equation, Graph, Value, holds
+from intent.importing.graph import Equation, Graph, Value, holds, traced
 from intent.importing.nans import Watched, sees_nan
 from intent.importing.ties import Ties
 from intent.importing.types import NotImportable
@@ -68,8 +66,8 @@ Step: TypeAlias = Equation | _Nested | Region
 
 
 def prepared(jaxpr: Any, known: Mapping[int, Value] | None = None) -> Graph:
-    """Its graph, in the spellings from which folds are derived."""
-    return with_picks_along_rows(with_maxima_shared(Graph.of(jaxpr, known)))
+    """Its graph, in the spellings from which the best kernels come."""
+    return with_picks_along_rows(Graph.of(jaxpr, known))
 
 
 def _with_sums_split(graph: Graph) -> Graph:
@@ -82,10 +80,8 @@ def _with_sums_split(graph: Graph) -> Graph:
             continue
         last = max(removed[::-1], key=lambda axis: min(x.shape[axis], 128))
         others = tuple(axis - (axis > last) for axis in equation.params["axes"] if axis != last)
-        with equation.original.ctx.manager:
-            jaxpr = jax.make_jaxpr(lambda own: lax.reduce_sum(lax.reduce_sum(own, (last,)), others))(x.aval).jaxpr
-        rows = Equation(jaxpr.eqns[0], [x], equation.written_as, equation.calls)
-        equation.original, equation.operands = jaxpr.eqns[1], rows.results
+        (rows, total), _ = traced(lambda own: lax.reduce_sum(lax.reduce_sum(own, (last,)), others), [x], equation)
+        equation.become(total)
         equations += [rows, equation]
     return Graph(graph.inputs, equations, graph.outputs)
 

@@ -59,3 +59,11 @@ def test_pairs_that_are_needed_whole_stay_whole():
 
     explained = assert_agrees(f, *normal(*[(300, 16)] * 2))
     assert not explained.plans and explained.declined
+
+
+@pytest.mark.parametrize("extreme", [jnp.max, jnp.min])
+def test_a_row_that_a_clamped_index_repeats_shares_the_derivative(extreme):
+    def f(q, k):
+        return extreme(q @ k.T * 2, 1) + extreme((q @ k.T).at[:, jnp.arange(-2, 303)].get(mode="clip"), 1)
+
+    assert_agrees(f, *(jnp.round(x) for x in normal((300, 4), (300, 4))))

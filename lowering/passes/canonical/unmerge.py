@@ -151,6 +151,7 @@ def unmerge(program: Program) -> Program:
 class _Splitter(Rewriter):
     def __init__(self, program: Program) -> None:
         super().__init__()
+        self.is_changed = False
         self.moving = set(postorder(program.body.roots, within=lambda node: node.op is not ops.STOP_GRADIENT))
         self.compared = compared_sums(program)
         """A part of such a sum would have other bits."""
@@ -166,10 +167,14 @@ class _Splitter(Rewriter):
             if any(self.memo.get(own) in along for own in self.compared):
                 continue
             if (split := _in_parts(new, axis, _clamped_seams(along), node in self.moving)) is not new:
+                self.is_changed = True
                 return split
         return new
 
 
 def split_parts(program: Program) -> Program:
     """Parts that hold products too, before folds and gradients are derived. Each then keeps its own mask."""
-    return _Splitter(program).program(program) if any(map(_is_clamp, postorder(program.body.roots))) else program
+    if not any(map(_is_clamp, postorder(program.body.roots))):
+        return program
+    split = (splitter := _Splitter(program)).program(program)
+    return split if splitter.is_changed else program

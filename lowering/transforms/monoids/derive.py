@@ -18,13 +18,14 @@ from lowering.ops.reductions import reduces_by
 from lowering.options import Options
 from lowering.passes.canonical.simplify import prune
 from lowering.passes.canonical.specialize import without_rules
+from lowering.passes.canonical.unmerge import split_parts
 from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.pruning import Pruner
 from lowering.rewriting.slicing import Slicer
 from lowering.transforms.monoids.joining import joined
 from lowering.transforms.monoids.later import with_later_folds
 from lowering.transforms.monoids.masks import hidden, with_masks_inside
-from lowering.transforms.monoids.peaks import Peak, is_extreme, outside_folds, peaks
+from lowering.transforms.monoids.peaks import Peak, is_extreme, outside_folds, peaks, with_extremes_shared
 from lowering.transforms.monoids.rows import SHORTEST
 
 
@@ -135,6 +136,7 @@ def with_masks(program: Program) -> Program:
 
 def with_folds(program: Program) -> Program:
     """The same, with a fold for each extreme and the sums that scale with it."""
+    program = split_parts(with_extremes_shared(program))
     if (prepared := _prepared(program, keeps_asides=False)) is None:
         return program
     masked = hidden(prepared, _is_worth_a_fold(prepared))

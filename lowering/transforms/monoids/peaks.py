@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from lowering import ops
+from lowering import build, ops
 from lowering.analysis.exponents import relatives, scores_of
 from lowering.ir.nodes import Node, Program, children, postorder
+from lowering.transforms.monoids.replacing import replaced
 from lowering.transforms.monoids.rows import varies
 
 
@@ -42,6 +43,22 @@ def is_extreme(node: Node) -> bool:
     length = node.args[0].shape[node.op.axes[0]]
     is_fixed = len(node.op.axes) == 1 and isinstance(length, int) and length > 1
     return is_fixed and node.dtype.is_float and not node.dtype.is_float8
+
+
+def _bare(x: Node) -> Node:
+    if isinstance(x.op, ops.View):
+        return build.view(_bare(x.args[0]), x.op.dims)
+    return _bare(x.args[0]) if x.op is ops.STOP_GRADIENT else x
+
+
+def with_extremes_shared(program: Program) -> Program:
+    """`max(x - top)` is `max(x) - top` where `top` is `max(x)`, to the bit. That saves a pass over the scores."""
+    found = {}
+    for node in (node for node in outside_folds(program) if is_extreme(node) and node.args[0].op is ops.SUB):
+        (x, top), axes = node.args[0].args, node.op_as(ops.Reduce).axes
+        if x.shape == node.args[0].shape and _bare(top) is build.unreduce(earlier := build.emit(node.op, x), axes):
+            found[node] = earlier - build.view(top, (k for k in range(x.rank) if k not in axes))
+    return replaced(program, found) if found else program
 
 
 def row_values(exponential: Node, peak: Peak) -> list[Node]:
