@@ -22,7 +22,6 @@ from device_calls import MISSES, Call, Limits, calls
 from jax.experimental.topologies import get_topology_desc
 
 from lowering import ops
-from lowering.analysis.matrices import is_retry
 from lowering.backends import dispatch
 from lowering.backends.accelerator.stages import launches
 from lowering.devices import GPUS, gpu_machine
@@ -45,7 +44,7 @@ def gpu_kernels(call: Call, plans: list[Program]) -> Iterator[Facts]:
             yield {
                 "name": launch.name,
                 "is_backward": "backward" in plan.name,
-                "is_retry": is_retry(launch.stage),
+                "is_cold": launch.stage.is_cold,
                 "emitter": "Mosaic GPU" if kernel.is_mosaic else "Triton",
                 "programs": kernel.programs,
                 "registers": kernel.registers,
@@ -93,7 +92,7 @@ def faults(call: Call, facts: Facts, limits: Limits | None) -> Iterator[str]:
     if facts["status"] == "FAILED" or (facts["status"] == "refused" and limits):
         yield facts["why"]
     hot = "products" if call.device == "b200" else "loads"  # a B200's machine code does not show the size of a product
-    for kernel in (own for own in facts.get("kernels", ()) if own[hot] and not own["is_retry"]):
+    for kernel in (own for own in facts.get("kernels", ()) if own[hot] and not own["is_cold"]):
         if limits is None:
             break
         most_load = limits.backward_load if kernel["is_backward"] else limits.forward_load

@@ -27,7 +27,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def _usual(facts: Facts) -> list[Facts]:
-    return [kernel for kernel in facts.get("kernels", ()) if not kernel["is_retry"]]
+    return [kernel for kernel in facts.get("kernels", ()) if not kernel["is_cold"]]
 
 
 def _blocks(tiles: Sequence[Sequence[int | None]]) -> str:

@@ -13,8 +13,7 @@ import numpy as np
 
 from intent.inspection.points import Carried, ControlBuffers, Points
 from lowering import ops
-from lowering.analysis.matrices import is_rare
-from lowering.analysis.placement import Block, Step, place
+from lowering.analysis.placement import Block, Step, is_rare, place
 from lowering.analysis.verifier import MAX_ELEMENTS
 from lowering.backends.reference import Interpreter, every
 from lowering.ir.intervals import lower, upper

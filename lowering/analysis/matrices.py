@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable
 
 from lowering import ops
-from lowering.analysis.placement import Stage
 from lowering.analysis.work import estimate
 from lowering.ir.nodes import Node, postorder
 from lowering.ir.shapes import varying
@@ -34,12 +33,3 @@ def has_large_product(roots: Iterable[Node], side: int) -> bool:
     """Whether some product of floats has that many rows, and as many columns. For a side of 0, none has."""
     products = (node for node in postorder(roots) if isinstance(node.op, ops.Contract) and node.dtype.is_float)
     return bool(side) and any(min(sides(product)) >= side for product in products)
-
-
-def is_rare(node: Node) -> bool:
-    """Whether it is a branch that nearly always does nothing."""
-    return isinstance(node.op, ops.If) and node.op.likely and not node.regions[0].roots
-
-
-def is_retry(stage: Stage) -> bool:
-    return all(map(is_rare, stage.body.effects))

@@ -77,6 +77,11 @@ def place(region: Region, outer: frozenset[Node] = frozenset()) -> Block:
     return Block(region, tuple(steps))
 
 
+def is_rare(node: Node) -> bool:
+    """Whether it is a branch that is marked as nearly always doing nothing."""
+    return isinstance(node.op, ops.If) and node.op.likely and not node.regions[0].roots
+
+
 @dataclass(frozen=True)
 class Stage:
     """One launch: a nest of grid loops, from 0 to fixed lengths, around a body."""
@@ -96,6 +101,11 @@ class Stage:
     @property
     def body(self) -> Region:
         return self.loops[-1].regions[0]
+
+    @property
+    def is_cold(self) -> bool:
+        """Whether its work is all marked as rare, whichever pass or person wrote it. Its speed then hardly counts."""
+        return all(map(is_rare, self.body.effects))
 
 
 def stages(plan: Program) -> list[Stage]:

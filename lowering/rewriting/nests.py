@@ -94,7 +94,7 @@ def can_follow(statement: Node, nodes: Iterable[Node]) -> bool:
 
 
 def reopen(
-    levels: Sequence[Level], body: Callable[[Substitution, list[Level]], None], on_grid: bool | None = None
+    levels: Sequence[Level], body: Callable[[Substitution, list[Level]], object], on_grid: bool | None = None
 ) -> None:
     """Emit fresh copies of the loops. The body gets a map from the old parameters to the new, and the new levels.
 
@@ -103,7 +103,8 @@ def reopen(
 
     def enter(opened: list[Level], known: dict[Node, Node]) -> None:
         if len(opened) == len(levels):
-            return body(Substitution(known), opened)
+            body(Substitution(known), opened)
+            return
         level = levels[len(opened)]
         args = tuple(Substitution(known).all(level.args))
         op = level.op if on_grid is None else dataclasses.replace(level.op, parallel=on_grid, grid=on_grid)

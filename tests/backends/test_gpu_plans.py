@@ -15,7 +15,6 @@ from intent import nn
 from intent import ops as operators
 from intent.doctor.workloads import Input, Workload, difference, workloads
 from lowering import ops
-from lowering.analysis.matrices import is_retry
 from lowering.backends.accelerator.stages import launches
 from lowering.backends.gpu import backend as gpu
 from lowering.options import Options
@@ -70,7 +69,7 @@ def programs(launch):
 
 
 def has_products(launch):
-    return not is_retry(launch.stage) and any(isinstance(node.op, ops.Contract) for node in launch.nodes)
+    return not launch.stage.is_cold and any(isinstance(node.op, ops.Contract) for node in launch.nodes)
 
 
 @pytest.mark.parametrize("target", TARGETS)

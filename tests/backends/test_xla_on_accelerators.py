@@ -12,7 +12,6 @@ import intent
 import intent.language as I
 from intent import nn, ops
 from intent.doctor.workloads import Input, Workload, difference, equations, workloads
-from lowering.analysis.matrices import is_retry
 from lowering.analysis.placement import place
 from lowering.backends import dispatch
 from lowering.backends.accelerator import mapped
@@ -115,7 +114,7 @@ def test_the_cost_model_counts_batches():
 
 def test_a_second_attempt_copies_no_input_for_each_tile():
     (plan,) = FULL_SIZE["nn/causal"].plans({"backend": "gpu", "target": "h100"})
-    (retry,) = (launch for launch in launches(plan) if is_retry(launch.stage))
+    (retry,) = (launch for launch in launches(plan) if launch.stage.is_cold)
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype.numpy) for x in retry.needed]
     with jax.enable_x64(True):
         jaxpr = jax.make_jaxpr(lambda *arrays: mapped.call(retry, dict(zip(retry.needed, arrays))))(*shapes).jaxpr

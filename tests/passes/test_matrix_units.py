@@ -14,7 +14,6 @@ from intent.doctor.workloads import example
 from intent.nn.linear_attention import gated_scan
 from intent.nn.losses import cross_entropy
 from lowering import ops
-from lowering.analysis.matrices import is_retry
 from lowering.analysis.placement import stages
 from lowering.analysis.rounding import operand_type
 from lowering.analysis.verifier import verify_plan
@@ -60,7 +59,7 @@ def checked(program, arrays, target=UNIT, tolerance=2e-2):
 
 
 def hot_nodes(plan):
-    return [node for stage in stages(plan) if not is_retry(stage) for node in postorder(stage.body.roots)]
+    return [node for stage in stages(plan) if not stage.is_cold for node in postorder(stage.body.roots)]
 
 
 def traced(mix, arrays):

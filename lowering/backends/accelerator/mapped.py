@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import jax.numpy as jnp
 
 from lowering import ops
-from lowering.analysis.matrices import has_large_product, is_retry
+from lowering.analysis.matrices import has_large_product
 from lowering.backends.accelerator.stages import Launch, source_of
 from lowering.backends.xla import backend as xla
 from lowering.backends.xla.widths import has_no_order
@@ -34,7 +34,7 @@ class Serial:
         self, found: Sequence[Launch], accesses: Sequence[Sequence[Node]], options: Options, side: int
     ) -> None:
         # A second attempt is rare, and may be slow.
-        slow = {launch: own for launch, own in zip(found, accesses) if own and not is_retry(launch.stage)}
+        slow = {launch: own for launch, own in zip(found, accesses) if own and not launch.stage.is_cold}
         large = {launch for launch in found if has_large_product(launch.nodes, side)}
         can_leave = options.backend is None and large and large.isdisjoint(slow) and all(map(suits, slow))
         self.left = slow if can_leave else {}

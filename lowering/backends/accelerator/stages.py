@@ -18,7 +18,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from lowering import build, ops
-from lowering.analysis.matrices import is_retry
 from lowering.analysis.placement import Stage, stages
 from lowering.analysis.work import Work
 from lowering.backends.accelerator.contractions import Unit, describe
@@ -121,7 +120,7 @@ def launches(plan: Program) -> list[Launch]:
         written = tuple(dict.fromkeys(buffer_of(node) for node in stores if buffer_of(node).size))
         homes = dict.fromkeys(buffer.home for buffer in buffers(stage.body.roots, ops.Load) if buffer.size)
         if written and all(stage.grid):
-            name = re.sub(r"[^0-9A-Za-z]", "_", f"intent_{plan.name}_{len(found)}{'_retry' * is_retry(stage)}")
+            name = re.sub(r"[^0-9A-Za-z]", "_", f"intent_{plan.name}_{len(found)}{'_retry' * stage.is_cold}")
             read = tuple(buffer for buffer in homes if buffer not in written)
             earlier = written if repeat else {buffer for launch in found for buffer in launch.written}
             filled = frozenset(buffer for buffer in written if buffer.name in names and buffer not in earlier)
@@ -262,7 +261,7 @@ def finished(
     contractions = [
         node
         for launch in found
-        if not is_retry(launch.stage)
+        if not launch.stage.is_cold
         for node in launch.nodes
         if isinstance(node.op, ops.Contract)
     ]

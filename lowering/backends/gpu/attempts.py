@@ -10,7 +10,7 @@ import functools
 from dataclasses import dataclass
 
 from lowering import ops
-from lowering.analysis.matrices import has_large_product, is_retry
+from lowering.analysis.matrices import has_large_product
 from lowering.backends.accelerator import mapped, stages
 from lowering.backends.accelerator.memory import value_obstacles
 from lowering.backends.accelerator.places import place_of
@@ -70,7 +70,7 @@ class GpuKernel:
 
     @property
     def spilled_share(self) -> float:
-        return 0 if is_retry(self.launch.stage) else max(1 - self.gpu.registers / max(self.resources.registers, 1), 0)
+        return 0 if self.launch.stage.is_cold else max(1 - self.gpu.registers / max(self.resources.registers, 1), 0)
 
     def cost_with(self, spilled_share: float) -> Estimate:
         machine = gpu_machine(self.gpu, "gpu", rounds=not self.launch.exact)
@@ -85,7 +85,7 @@ class GpuKernel:
     def excess(self, options: Options) -> Unsupported | None:
         if self.choice.emitter == XLA:
             return None
-        most = _MOST_REGISTERS["named" if options.backend or is_retry(self.launch.stage) else "chosen"]
+        most = _MOST_REGISTERS["named" if options.backend or self.launch.stage.is_cold else "chosen"]
         return gpu_resources.excess(self.launch, self.resources, self.gpu, most)
 
     def note(self, says_why: bool) -> str:
@@ -99,7 +99,7 @@ class GpuKernel:
         how += f", {own.stages} stages, an estimated {size(own.shared_memory)} of shared memory"
         seconds = self.cost.seconds / self.launch.times
         how += f", {own.registers} registers a thread for values and {seconds * 1e6:.0f} us"
-        if is_retry(self.launch.stage):
+        if self.launch.stage.is_cold:
             return f"{how}; it only repeats spoiled tiles"
         return f"{how}; not Mosaic GPU: {self.choice.reason}" if says_why and self.choice.reason else how
 
@@ -125,7 +125,7 @@ class Attempt:
 
     @property
     def has_serial(self) -> bool:
-        hot = (own.launch for own in self.kernels if own.choice.emitter == TRITON and not is_retry(own.launch.stage))
+        hot = (own.launch for own in self.kernels if own.choice.emitter == TRITON and not own.launch.stage.is_cold)
         return any(is_serial(node) for launch in hot for node in launch.nodes)
 
     @functools.cached_property

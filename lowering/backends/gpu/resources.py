@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from lowering import ops
-from lowering.analysis.matrices import has_large_product, is_retry, sides
+from lowering.analysis.matrices import has_large_product, sides
 from lowering.analysis.placement import Block, place
 from lowering.backends.accelerator.contractions import Unit, matrices
 from lowering.backends.accelerator.footprint import peak
@@ -54,7 +54,7 @@ class Resources:
 class _ResourceCount:
     def __init__(self, launch: Launch) -> None:
         self.block = place(launch.body, frozenset(launch.stage.coordinates))
-        self.is_retry = is_retry(launch.stage)
+        self.is_cold = launch.stage.is_cold
         self.products = {
             node: found
             for node in launch.nodes
@@ -121,16 +121,16 @@ class _ResourceCount:
     def warps(self, values: int) -> int:
         """A warpgroup for each 64 rows of the products. More of them would each repeat a whole product."""
         rows = max((sides(node)[0] for node in self.products), default=0)
-        if rows >= MATRIX_ROWS and not self.is_retry:
+        if rows >= MATRIX_ROWS and not self.is_cold:
             return min(rows // MATRIX_ROWS, 2) * _WARPGROUP
-        return _WARPGROUP if values <= 32 << 10 and not self.is_retry else 2 * _WARPGROUP
+        return _WARPGROUP if values <= 32 << 10 and not self.is_cold else 2 * _WARPGROUP
 
     def resources(self, gpu: Gpu) -> Resources:
         values = peak(self.block, self.register_bytes)
         # Operands in f32 are transposed and rounded in registers.
         if self.has_f32:
             values = values * (5 if has_large_product(self.products, MATRIX_ROWS) else 8) // 3
-        depths = () if self.is_retry else range(gpu.stages, 1, -1)
+        depths = () if self.is_cold else range(gpu.stages, 1, -1)
         depth = next((n for n in depths if self.shared_bytes(self.block, n) <= gpu.shared_memory), 1)
         warps = self.warps(values)
         return Resources(warps, depth, -(-values // (4 * 32 * warps)), self.shared_bytes(self.block, depth))

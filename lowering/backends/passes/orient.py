@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from lowering import build, ops
-from lowering.analysis.matrices import has_large_product, is_retry, is_thin
+from lowering.analysis.matrices import has_large_product, is_thin
 from lowering.analysis.placement import Stage
 from lowering.analysis.work import is_light
 from lowering.ir.nodes import Node, Program, cached, postorder
@@ -113,7 +113,7 @@ class _Orientation(StageRewriter):
         self.side = side
 
     def rewrite(self, stage: Stage) -> None:
-        if not has_large_product(stage.body.roots, 1 if is_retry(stage) else self.side):
+        if not has_large_product(stage.body.roots, 1 if stage.is_cold else self.side):
             return self.keep(stage)
         chosen = _transposed_blocks(stage)
         self.launch(stage.coordinates, lambda known: _Orienter(known, chosen).effects(stage.body))

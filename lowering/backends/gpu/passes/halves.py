@@ -14,7 +14,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from lowering import build, ops
-from lowering.analysis.matrices import has_large_product, is_retry
+from lowering.analysis.matrices import has_large_product
 from lowering.analysis.placement import Stage
 from lowering.analysis.rounding import narrowest, operand_type
 from lowering.ir.nodes import Node, Program, Region, buffer_of, count_uses, postorder
@@ -139,7 +139,7 @@ class _Halves(StageRewriter):
     def rewrite(self, stage: Stage) -> None:
         roots = stage.body.roots
         is_wanted = any(_wide_side(node) is not None for node in postorder(roots))
-        if is_retry(stage) or not is_wanted or not has_large_product(roots, self.side):
+        if stage.is_cold or not is_wanted or not has_large_product(roots, self.side):
             return self.keep(stage)
         scaler = _Scaler()
 

@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from lowering import build, ops
-from lowering.analysis.matrices import has_large_product, is_retry, is_thin
+from lowering.analysis.matrices import has_large_product, is_thin
 from lowering.analysis.placement import Stage, may_not_end
 from lowering.ir.intervals import bounds, fits_32_bits
 from lowering.ir.nodes import Node, Program, postorder
@@ -55,7 +55,7 @@ class _Hoister(StageRewriter):
         self.scheduler = scheduler
 
     def rewrite(self, stage: Stage) -> None:
-        if is_retry(stage) or not has_large_product(stage.body.roots, self.scheduler.machine.matrix_rows):
+        if stage.is_cold or not has_large_product(stage.body.roots, self.scheduler.machine.matrix_rows):
             return self.keep(stage)
         groups: dict[object, list[Operand]] = defaultdict(list)
         for own in choose_operands(stage, self.scheduler):
