@@ -23,7 +23,7 @@ from collections.abc import Mapping, Sequence
 from lowering import build, ops
 from lowering.analysis.frames import Additive, additive, only_picks, payload_at
 from lowering.analysis.lengths import longest
-from lowering.analysis.predicates import candidates, guards, is_worth_a_branch
+from lowering.analysis.predicates import candidates, differing, guards, is_worth_a_branch
 from lowering.analysis.work import estimate, share_of_partition
 from lowering.ir.nodes import Node, Program, Region, constant
 from lowering.ir.rewrite import Rewriter, Substitution, inline
@@ -62,20 +62,12 @@ def _rebased_step(fold: Node, proof: Additive, carried: Sequence[Node]) -> list[
     return [step[k] for k in range(len(carried))]
 
 
-def _differing(values: Sequence[Node], expected: Sequence[Node]) -> list[int]:
-    return [
-        k
-        for k, (a, b) in enumerate(zip(values, expected))
-        if a is not b and (constant(a) is None or constant(a) != constant(b))
-    ]
-
-
 def fold_guards(fold: Node, tried: Sequence[Node], notes: list[str]) -> list[Node]:
     """Of some predicates in `summarize`, those without which a chunk's summary is the identity."""
     summarize, obstacles = fold.regions[0], []
 
     def is_idle(known: Mapping[Node, Node]) -> bool:
-        obstacles.append(_differing(Substitution(known).all(summarize.results), control.initial(fold)))
+        obstacles.append(differing(Substitution(known).all(summarize.results), control.initial(fold)))
         return not obstacles[-1]
 
     found = guards(tried, is_idle)
@@ -170,7 +162,7 @@ class _Lowering(Rewriter):
 
 def _is_idle(body: Region, known: Mapping[Node, Node]) -> bool:
     trial = build.region((), lambda: inline(Region((), body.effects, body.results), (), known))
-    return not trial.effects and not _differing(trial.results, body.params[2:])
+    return not trial.effects and not differing(trial.results, body.params[2:])
 
 
 def lower_folds(program: Program, scheduler: Scheduler) -> Program:

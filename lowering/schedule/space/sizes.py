@@ -152,7 +152,7 @@ class _Statement:
         matrix = max((x.shape for x in product.args[:2]), key=self.work.elements)
         is_thin = self.work.elements(product.op.domain(product)) <= vectors * self.work.elements(matrix)
         loads = (x for x in self.accesses if isinstance(x.op, ops.Load) and set(x.shape) >= set(matrix))
-        rows = [d for load in loads for d in access(load)[1][-1].shape if d in self.tiles]
+        rows = [d for load in loads for last in access(load)[1][-1:] for d in last.shape if d in self.tiles]
         if is_thin and rows and streamed:
             self.cap(rows[0], width)
             self.cap(streamed[0], depth)
