@@ -14,7 +14,7 @@ _PASSING = _ALONG_AXES | {
     "one_minus_square", "exp", "exp2", "expm1", "log", "log1p", "sin", "cos", "tan", "tanh", "logistic", "erf", "floor",
     "ceil", "round", "select_n", "convert_element_type", "stop_gradient", "copy", "pvary", "broadcast_in_dim",
     "transpose", "reshape", "squeeze", "slice", "dynamic_slice", "rev", "gather", "concatenate", "cumsum", "cumprod",
-    "integer_pow", "rsqrt",
+    "integer_pow", "rsqrt", "atan", "atan2",
 }  # fmt: skip
 """A float result of these is NaN wherever it depends on one."""
 

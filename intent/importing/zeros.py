@@ -22,7 +22,7 @@ _FILL = 1000
 """The compiler may take a constant of this size for a mask."""
 _TAME = (
     ops.ADD, ops.SUB, ops.MUL, ops.NEG, ops.ABS, ops.MAXIMUM, ops.MINIMUM, ops.SELECT, ops.TANH, ops.SIGMOID, ops.SIN,
-    ops.COS, ops.ERF, ops.FLOOR, ops.CEIL, ops.ROUND, ops.STOP_GRADIENT, ops.FMA,
+    ops.COS, ops.ERF, ops.FLOOR, ops.CEIL, ops.ROUND, ops.STOP_GRADIENT, ops.FMA, ops.ATAN, ops.ATAN2,
 )  # fmt: skip
 """These make finite numbers of finite ones."""
 

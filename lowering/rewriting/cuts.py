@@ -194,7 +194,8 @@ class _Cutter:
         if self.is_in_order(slicer) or not self.is_safe(axes, slicer):
             return None
         region = build.region(self.params, lambda *_: self.emit(self.effects, axes, slicer))
-        if not region.free.isdisjoint(self.moved):  # something still needs one of them whole
+        needed = region.free | build.index(self.length).free
+        if not needed.isdisjoint(self.moved):  # a piece, or the length itself, still needs one of them whole
             return None
         work = Work(region.effects)
         whole = [node for node in work.nodes if node.free.isdisjoint(self.params) and not node.regions]

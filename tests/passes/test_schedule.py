@@ -189,3 +189,24 @@ def test_a_plan_does_not_depend_on_what_was_planned_before():
     gc.collect()
     other.lower(x)
     assert str(shifted().lower(x)) == alone
+
+
+def test_a_store_is_not_cut_through_the_load_that_gives_its_length():
+    @intent.kernel
+    def doubled(x: I.InOut[I.i32, (2, 5)], more: I.In[I.i32, (2, 4, 5)]):
+        for row in I.parallel(2):
+            for k in I.parallel(4):
+                I.scatter_reduce(x, (row, I.indices(I.domain(0, 5))), more[row, k, :], "add")
+            head = I.domain(0, I.cast(x[row, :].sum(), I.index) % 5)
+            x[row, head] = x[row, head] * 2
+
+    found = doubled(np.int32([[1, 2, 3, 4, 3], [5, 1, 1, 1, 1]]), np.ones((2, 4, 5), np.int32))
+    np.testing.assert_array_equal(found, [[10, 12, 14, 8, 7], [18, 10, 10, 10, 5]])
+
+
+def test_a_product_of_single_elements_beside_a_scalar_argument():
+    @intent.kernel
+    def least(n: I.In[I.i32, ()], x: I.In[I.f32, (1,)], w: I.In[I.f32, (1, 1)], y: I.Out[I.f32, (2,)]):
+        y[:] = I.zeros((2,), I.f32) + (x[:] @ w[I.domain(0, n[()] % 2), :].T).min(0)
+
+    np.testing.assert_array_equal(least(np.array(1, np.int32), np.float32([2]), np.float32([[3]])), [6, 6])

@@ -28,7 +28,7 @@ def reduction_under(node: Node) -> Node | None:
 
 def _compares_again(nodes: Sequence[Node], extreme: Node) -> bool:
     """Whether anything else picks between the extreme's two sides. It would share a tie by halves."""
-    picks = (node for node in nodes if node.op in (*_EXTREMES, ops.ABS, ops.LT, ops.LE, ops.EQ))
+    picks = (node for node in nodes if node.op in (*_EXTREMES, ops.FMAX, ops.FMIN, ops.ABS, ops.LT, ops.LE, ops.EQ))
     return any(set(extreme.args) <= set(postorder([pick], within=lambda node: node is not extreme)) for pick in picks)
 
 
