@@ -1,1 +1,1 @@
-"""Choosers. Each decides something that affects only speed, and says it as data for a pass to apply."""
+"""The planner: sites, their first guesses, the cost model and the search. It affects only speed."""

@@ -55,7 +55,7 @@ THRESHOLDS = (
 
 
 def deciding_at_random(seed):
-    """Any schedule is sound. This scheduler often takes another way than the chooser prefers."""
+    """Any schedule is sound. This scheduler often takes another way than the first guess."""
 
     def record(self, key, site, taken, ways, is_legal):
         rng = random.Random(f"{seed} {site}")

@@ -1,6 +1,6 @@
 """Which statements are cut together, and so share a stage.
 
-Stores that share heavy work form a *group*, which is always cut as one unless its chooser parts it. Groups that read
+Stores that share heavy work form a *group*, which is always cut as one unless the schedule parts it. Groups that read
 the same large arrays form a *family*. It is cut as one where that is free, and saves work or passes over memory.
 """
 
