@@ -39,6 +39,8 @@ _FRESH_BYTE = 0.4
 """What the system takes to supply a byte of a new array."""
 _WRITTEN_BACK = 1.8
 """A store to main memory, against a load: its line is read first."""
+_CALL = 12
+"""The remainder of two floats, for which each lane calls the C library."""
 _LINE = 64
 _NEAR_JUMP, _FAR_JUMP = 10, 128
 """To another place in the shared cache, or in main memory, until the prefetcher follows."""
@@ -124,6 +126,8 @@ class Estimate:
         """For each element or term. A packed operand has fewer terms already."""
         if isinstance(node.op, ops.Contract) and node.args[0].dtype is node.args[1].dtype:
             return 1 / {BF16: self.machine.bf16_terms, I8: self.machine.int8_terms}.get(node.args[0].dtype, 1)
+        if _is_a_call(node) and not self.machine.matrix:
+            return _CALL * self.machine.lanes * self.machine.instructions
         return min(node.op.cost, _DEAREST_OP) if self.machine.matrix else node.op.cost
 
     def peak_cycles(self, node: Node) -> float:
@@ -272,6 +276,8 @@ class VectorCode(Estimate):
             cycles = self.runs(place) * self.vectors(shape) * cost / self.machine.instructions
             is_narrow = 2 * self.elements(shape) < self.vectors(shape) * lanes
             yield Charge(cycles, source, Cause.LANES if is_narrow else None)
+        for place, node in (own for own in stage.of_kind(ops.Function) if _is_a_call(own[1])):
+            yield Charge(self.runs(place) * self.peak_cycles(node), node.source)
         for place, node in stage.blockwise:
             cause = Cause.GATHER if isinstance(node.op, ops.Indexing) and is_gathered(node) else None
             yield Charge(self.runs(place) * self.block_cycles(node), node.source, cause, node)
@@ -469,6 +475,10 @@ class OpByOp(Estimate):
     def seconds(self) -> float:
         cycles = sum(self.runs(place) * sum(map(self.op_cycles, nodes)) for place, nodes in self.stage.nodes.items())
         return cycles / self.machine.workers / self.machine.clock + self.launch_seconds
+
+
+def _is_a_call(node: Node) -> bool:
+    return node.op is ops.MOD and node.dtype.is_float
 
 
 def _is_a_launch(node: Node) -> bool:

@@ -61,3 +61,11 @@ def test_every_formula_is_taken(build, target):
 def test_a_bad_preference():
     with pytest.raises(intent.IntentError, match="'prefer' must be"):
         intent.fuse(jnp.sin, prefer="time")
+
+
+def test_forces_in_a_periodic_box_would_take_each_remainder_again():
+    def energy(x):
+        squares = ((jnp.mod(x[:, None] - x + 6, 12) - 6) ** 2).sum(-1)
+        return jnp.exp(-jnp.sqrt(jnp.where(squares > 0, squares, 1))).sum()
+
+    assert "the cost model expects" in explained(jax.grad(energy), [(1331, 3)]).declined[0].reason
