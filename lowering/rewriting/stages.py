@@ -59,9 +59,10 @@ class Table:
 class StageRewriter(Materialiser):
     """A pass overrides `rewrite`, which emits the stages that take the place of one."""
 
-    def __init__(self, plan: Program) -> None:
+    def __init__(self, plan: Program, side: int = 0) -> None:
+        """`side` is that from which a product is large."""
         super().__init__()
-        self.plan = plan
+        self.plan, self.side = plan, side
         self.names = {buffer.name for buffer in (*plan.inputs, *plan.outputs, *plan.temporaries)}
         self.filled: list[Buffer] = []
         self.step: tuple[Node, ...] = ()

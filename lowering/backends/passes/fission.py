@@ -35,10 +35,6 @@ from lowering.schedule.space.groups import groups_of
 
 
 class _Parter(StageRewriter):
-    def __init__(self, plan: Program, side: int) -> None:
-        super().__init__(plan)
-        self.side = side
-
     def loops_over_products(self, stores: Sequence[Node]) -> bool:
         loops = (node for node in postorder(stores) if isinstance(node.op, ops.Loop))
         return any(has_large_product(loop.regions[0].nodes, self.side) for loop in loops)
@@ -62,8 +58,8 @@ def _is_indirect(node: Node) -> bool:
 
 class _Isolator(StageRewriter):
     def __init__(self, plan: Program, side: int, loads_anywhere: bool) -> None:
-        super().__init__(plan)
-        self.side, self.loads_anywhere = side, loads_anywhere
+        super().__init__(plan, side)
+        self.loads_anywhere = loads_anywhere
 
     def chosen(self, stage: Stage) -> tuple[list[Node], list[Node]]:
         """The gathers and the scatters."""

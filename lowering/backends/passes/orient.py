@@ -108,10 +108,6 @@ class _Orienter(Rewriter):
 
 
 class _Orientation(StageRewriter):
-    def __init__(self, plan: Program, side: int) -> None:
-        super().__init__(plan)
-        self.side = side
-
     def rewrite(self, stage: Stage) -> None:
         if not has_large_product(stage.body.roots, 1 if stage.is_cold else self.side):
             return self.keep(stage)

@@ -16,10 +16,6 @@ from lowering.schedule.sites import Scheduler
 
 
 class _Squeezer(StageRewriter):
-    def __init__(self, plan: Program, side: int) -> None:
-        super().__init__(plan)
-        self.side = side
-
     def rewrite(self, stage: Stage) -> None:
         if not has_large_product(stage.body.roots, self.side):
             return self.keep(stage)

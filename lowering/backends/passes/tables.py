@@ -176,10 +176,6 @@ class _Untester(Rewriter):
 
 
 class _Tabulator(StageRewriter):
-    def __init__(self, plan: Program, side: int) -> None:
-        super().__init__(plan)
-        self.side = side
-
     def rewrite(self, stage: Stage) -> None:
         loops = (node for node in postorder(stage.body.roots) if isinstance(node.op, ops.Loop))
         wanted = (loop for loop in loops if loop.op_as(ops.Loop).blocks is Blocks.TESTED)

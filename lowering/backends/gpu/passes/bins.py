@@ -76,10 +76,6 @@ class _Binner(Rewriter):
 
 
 class _Bins(StageRewriter):
-    def __init__(self, plan: Program, side: int) -> None:
-        super().__init__(plan)
-        self.side = side
-
     def rewrite(self, stage: Stage) -> None:
         """A stage without products that stores into bins is left as it is, since XLA's atomics are faster."""
         kinds = (ops.Put, ops.Store) if has_large_product(stage.body.roots, self.side) else ops.Put

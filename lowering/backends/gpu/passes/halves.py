@@ -132,10 +132,6 @@ class _Scaler(Rewriter):
 
 
 class _Halves(StageRewriter):
-    def __init__(self, plan: Program, side: int) -> None:
-        super().__init__(plan)
-        self.side = side
-
     def rewrite(self, stage: Stage) -> None:
         roots = stage.body.roots
         is_wanted = any(_wide_side(node) is not None for node in postorder(roots))
