@@ -33,8 +33,8 @@ def _compares_again(nodes: Sequence[Node], extreme: Node) -> bool:
 
 
 def running_extremes(fold: Node, active: Sequence[int]) -> list[int]:
-    """The fields whose ties are counted. A lone active field has no other to fit together with."""
-    if not isinstance(fold.op, ops.Fold) or len(active) < 2:
+    """The fields whose ties are counted. Even a lone one must fit its copy in another program, as a gradient's does."""
+    if not isinstance(fold.op, ops.Fold):
         return []
     (summarize, combine), sides = fold.regions, control.carried(fold)
     return [
@@ -48,8 +48,8 @@ def running_extremes(fold: Node, active: Sequence[int]) -> list[int]:
 
 
 def shares_by_chunk(fold: Node, active: Sequence[int]) -> bool:
-    """Whether, beside other fields with tangents, it has an extreme whose ties cannot be counted."""
-    if not isinstance(fold.op, ops.Fold) or fold.effect or len(active) < 2:
+    """Whether it has an extreme whose ties cannot be counted."""
+    if not isinstance(fold.op, ops.Fold) or fold.effect:
         return False
     uncounted = (fold.regions[0].results[k] for k in active if k not in running_extremes(fold, active))
     return any(reduction_under(field) is not None for field in uncounted)
