@@ -27,8 +27,6 @@ MUCH_MEMORY = 512 << 20
 """Pairs of so many bytes are not stored, whatever that costs."""
 _PASSES = 3
 """A value and its gradient cost so many times the value: a step has a derivative for each of two operands."""
-_FRESH_PASSES = 4
-"""What a new array of pairs costs XLA, in passes over main memory. It is fitted to timings on a CPU."""
 _NEAR_THE_LIMIT = 2
 """A plan seldom takes more times the least that its folds need. A region that wins even so is taken unplanned."""
 
@@ -68,8 +66,7 @@ def weigh(regions: Mapping[Group, Region], pairs: Pairs, hoisted: Collection[Val
     has_gradient = any(map(is_float, operands)) and any(map(is_float, results))
 
     def against_xla(fused: float, machine: Machine, is_bound: bool) -> Weights:
-        plain = cost.seconds(program, dataclasses.replace(machine, spreads_ops=True))
-        plain += cost.streaming(_FRESH_PASSES * size, math.inf, machine)
+        plain = cost.seconds(program, dataclasses.replace(machine, spreads_ops=True)) + cost.storing(size, machine)
         fused, plain = (fused * (_PASSES + 1), plain * _PASSES) if has_gradient else (fused, plain)
         return Weights(fused, plain, has_gradient, is_bound)
 

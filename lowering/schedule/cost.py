@@ -499,9 +499,18 @@ def estimates(program: Program, machine: Machine) -> list[Estimate]:
 
 def seconds(program: Program, machine: Machine, stages: Iterable[Estimate] | None = None) -> float:
     """Of a tiled program, or of a plan. A back end that knows more of its `stages` may give them."""
-    fresh = sum(buffer.bytes for buffer in program.temporaries if buffer.writable) if machine.near_bytes else 0
-    supplying = _FRESH_BYTE * fresh / machine.workers / machine.clock
-    return sum(stage.seconds for stage in (estimates(program, machine) if stages is None else stages)) + supplying
+    fresh = sum(buffer.bytes for buffer in program.temporaries if buffer.writable)
+    stages = estimates(program, machine) if stages is None else stages
+    return sum(stage.seconds for stage in stages) + _supplying(fresh, machine)
+
+
+def _supplying(size: float, machine: Machine) -> float:
+    return _FRESH_BYTE * size / machine.workers / machine.clock if machine.near_bytes else 0
+
+
+def storing(size: float, machine: Machine) -> float:
+    """The seconds in which a new array of so many bytes is written to main memory."""
+    return _supplying(size, machine) + streaming(_WRITTEN_BACK * size, math.inf, machine)
 
 
 def _as_written(program: Program, machine: Machine) -> list[Estimate]:
