@@ -27,7 +27,7 @@ from lowering.backends.accelerator.stages import launches
 from lowering.devices import GPUS, gpu_machine
 from lowering.errors import Unsupported
 from lowering.ir.nodes import Program
-from lowering.schedule.cost import InRegisters
+from lowering.schedule.cost.accelerators import InRegisters
 
 TOPOLOGIES = {"v5e": "v5e:2x2", "v6e": "v6e:2x2"}
 Facts = dict[str, Any]

@@ -12,7 +12,8 @@ from lowering.analysis.work import Work
 from lowering.errors import Source
 from lowering.ir.nodes import Node, Program, buffer_of
 from lowering.ops.access import access
-from lowering.schedule.cost import Cause, Estimate, least_seconds, work_seconds
+from lowering.schedule.cost import least_seconds, work_seconds
+from lowering.schedule.cost.estimate import Cause, Estimate
 from lowering.simplify.linear import affine
 
 _NOTICEABLE = 3e-4

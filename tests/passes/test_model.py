@@ -15,6 +15,7 @@ from lowering import ops
 from lowering.options import Options
 from lowering.passes.pipeline import lower
 from lowering.schedule import cost
+from lowering.schedule.cost import vector_code
 from lowering.transforms.monoids.derive import derived
 
 F = I.f32
@@ -110,7 +111,7 @@ def test_wrong_constants_change_the_plan_of_causal_attention(monkeypatch):
 
     assert steps(CPU.machine) == [64, 64]
     assert steps(dataclasses.replace(CPU.machine, shared_bandwidth=0.01)) != [64, 64]
-    monkeypatch.setattr(cost, "_TURN", 100_000)
+    monkeypatch.setattr(vector_code, "_TURN", 100_000)
     assert steps(CPU.machine) != [64, 64]
 
 

@@ -26,7 +26,8 @@ from lowering.ir.nodes import Node, Program
 from lowering.ir.types import Buffer
 from lowering.options import Options
 from lowering.passes.pipeline import Target, lower
-from lowering.schedule.cost import Estimate, InRegisters, Scatter
+from lowering.schedule.cost.accelerators import InRegisters, Scatter
+from lowering.schedule.cost.estimate import Estimate
 from lowering.schedule.search import Candidate
 
 _MOST_REGISTERS = {"chosen": 420, "named": 1360}

@@ -26,7 +26,7 @@ from lowering.ir.nodes import Program
 from lowering.ir.op import Array
 from lowering.options import Options
 from lowering.passes.pipeline import lower
-from lowering.schedule.cost import Estimate
+from lowering.schedule.cost.estimate import Estimate
 
 supports = TABLE.supports
 _MUCH_FASTER = 4

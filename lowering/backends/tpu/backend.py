@@ -33,6 +33,7 @@ from lowering.ir.types import F64, I64, INDEX, U64, Buffer
 from lowering.options import Options
 from lowering.passes.pipeline import Target, lower
 from lowering.schedule import cost
+from lowering.schedule.cost.accelerators import Scatter
 from lowering.schedule.search import Candidate
 
 supports = TABLE.supports
@@ -161,5 +162,5 @@ def scratch_bytes(plan: Program) -> int:
 def estimates(plan: Program) -> list[cost.Estimate]:
     machine = tpu_machine(_device(plan), "tpu", plan.settings.get("precision") != "highest")
     chosen = stages.emitters_of(plan, (stages.PALLAS, stages.XLA))
-    kinds = {stages.PALLAS: cost.InRegisters, stages.XLA: cost.Scatter}
+    kinds = {stages.PALLAS: cost.InRegisters, stages.XLA: Scatter}
     return [kinds[chosen[own.name]](own.inventory, machine) for own in launches(plan)]

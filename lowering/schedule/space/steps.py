@@ -9,7 +9,7 @@ from typing import TypeAlias
 from lowering.analysis.work import Work
 from lowering.ir.nodes import Node
 from lowering.machine import Machine
-from lowering.schedule.cost import VectorCode
+from lowering.schedule.cost.vector_code import VectorCode
 from lowering.schedule.features import inventories
 from lowering.schedule.search import Candidate, search
 

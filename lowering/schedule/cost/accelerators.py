@@ -1,0 +1,141 @@
+"""A stage as a kernel whose blocks lie in registers, or as a launch for each op. Constants are from data sheets."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from lowering import ops
+from lowering.analysis.matrices import sides
+from lowering.ir.nodes import Node, constant
+from lowering.machine import Machine
+from lowering.ops import control
+from lowering.schedule.cost.estimate import DEAREST_OP, Cause, Charge, Estimate, streaming
+from lowering.schedule.features import Inventory
+
+_FED_A_LANE = 700 / 128
+"""Terms of a product with too few rows for the matrix unit, whose operands a lane moves in one cycle."""
+_LOAD_WAIT, _STEP_WAIT = 600, 150
+"""The cycles that a step of a loop waits: for loads that nothing fetches ahead, or else for barriers and products."""
+_RESIDENT = 4
+"""Small programs that a worker runs at once, each while the others wait."""
+_LIBRARY_SHARE = 0.8
+"""Of the peak, which XLA's products reach."""
+_HOST_LAUNCHES = 10 / 3
+"""Fetching the test of a loop whose length XLA does not know takes as long as so many launches, in every step."""
+
+
+class InRegisters(Estimate):
+    """A program for each item. Its products run on the matrix unit, and its loads come through the shared cache."""
+
+    def __init__(
+        self, stage: Inventory, machine: Machine, spilled_share: float = 0, fetches_ahead: bool = True
+    ) -> None:
+        """`spilled_share` is of the values, which then go to memory and back."""
+        super().__init__(stage, machine)
+        self.spilling, self.fetches_ahead = 1 + DEAREST_OP * spilled_share, fetches_ahead
+        self.flops = self.matrix_cycles = self.vector_cycles = self.waits = 0.0
+        """Of all items. The flops are those on the matrix unit."""
+        for place, nodes in stage.nodes.items():
+            has_products = any([self.add(node, self.runs(place)) for node in nodes])
+            has_loads = any(isinstance(node.op, ops.Load) for node in nodes)
+            self.waits += self.runs(place) * (_STEP_WAIT if has_products and fetches_ahead else _LOAD_WAIT * has_loads)
+
+    def add(self, node: Node, runs: float) -> bool:
+        """Says whether the matrix unit takes it."""
+        unit, rate = self.machine.matrix, self.matrix_terms(node)
+        if unit and rate:
+            (rows, columns), terms = sides(node), runs * self.size(node)
+            self.flops += 2 * terms
+            padding = max(unit.rows / max(rows, columns), unit.shortest_side / min(rows, columns), 1)
+            self.matrix_cycles += terms * padding / rate
+            self.vector_cycles += terms / _FED_A_LANE / self.machine.lanes * (rows < unit.rows)
+        elif node.op.cost and not isinstance(node.op, ops.Memory):
+            vectors = max(self.size(node) / self.machine.lanes, 1)
+            self.vector_cycles += runs * vectors * self.instructions(node) / self.machine.instructions
+        return bool(rate)
+
+    @property
+    def charges(self) -> list[Charge]:
+        """The waits of loops whose values fill no vector."""
+        loops = ((own, self.stage.nodes.get(own, ())) for own in self.stage.loops)
+        narrow = ((own, nodes) for own, nodes in loops if all(2 * self.size(x) < self.machine.lanes for x in nodes))
+        loading = (own for own, nodes in narrow if any(isinstance(x.op, ops.Load) for x in nodes))
+        return [Charge(self.runs(own) * _LOAD_WAIT * self.exposed, own.loop.source, Cause.LANES) for own in loading]
+
+    @property
+    def exposed(self) -> float:
+        """The share of its waits during which no other program runs."""
+        rounds = max(math.ceil(self.runs(self.stage.inside) / (self.launches or 1) / self.machine.workers), 1)
+        return 1 if self.matrix_cycles else math.ceil(rounds / _RESIDENT) / rounds
+
+    @property
+    def least_seconds(self) -> float:
+        """If the matrix unit and the memory were all that took time."""
+        multiplying = self.matrix_cycles / self.machine.workers / self.machine.clock
+        return max(multiplying, self.memory_seconds) + self.launch_seconds
+
+    @functools.cached_property
+    def seconds(self) -> float:
+        machine = self.machine
+        computing = self.matrix_cycles + self.vector_cycles * self.spilling
+        moving = sum(self.moved().values()) / machine.shared_bandwidth
+        if not self.matrix_cycles:  # such a kernel waits for the cache, through which its spills go too
+            moving *= self.spilling
+        cycles = (max(computing, moving) if self.fetches_ahead else computing + moving) + self.waits * self.exposed
+        return max(cycles / self.busy / machine.clock, self.memory_seconds) + self.launch_seconds
+
+
+class Scatter(Estimate):
+    """A stage among kernels that is left to XLA, which spreads it over the device and adds by atomics."""
+
+    @property
+    def busy(self) -> float:
+        return self.machine.workers
+
+    @property
+    def least_seconds(self) -> float:
+        return self.seconds
+
+    @functools.cached_property
+    def seconds(self) -> float:
+        moved = sum(self.moved().values()) + sum(self.moved(ops.Store).values())
+        return streaming(moved, moved, self.machine) + self.launch_seconds
+
+
+class OpByOp(Estimate):
+    """Each product, reduction and store is a launch that uses the whole machine, with its operands in memory."""
+
+    @property
+    def busy(self) -> float:
+        return self.machine.workers
+
+    @functools.cached_property
+    def launch_seconds(self) -> float:
+        loops = (*self.stage.inside.nest, *self.stage.loops)
+        steps = sum(self.runs(own) * _launches_of_a_step(own.loop) for own in loops)
+        launches = sum(self.runs(place) * sum(map(_is_a_launch, nodes)) for place, nodes in self.stage.nodes.items())
+        return (steps + launches) * self.machine.launch_seconds
+
+    def op_cycles(self, node: Node) -> float:
+        cycles = self.peak_cycles(node) / (_LIBRARY_SHARE if self.matrix_terms(node) else 1)
+        if not _is_a_launch(node):
+            return cycles
+        values = node.args[1:2] if isinstance(node.op, ops.Put) else (node, *node.args[:2])
+        moved = sum(self.elements(x.shape) * x.dtype.bytes for x in values if x.types)
+        return max(cycles, moved / self.machine.memory_bandwidth)
+
+    @functools.cached_property
+    def seconds(self) -> float:
+        cycles = sum(self.runs(place) * sum(map(self.op_cycles, nodes)) for place, nodes in self.stage.nodes.items())
+        return cycles / self.machine.workers / self.machine.clock + self.launch_seconds
+
+
+def _is_a_launch(node: Node) -> bool:
+    return isinstance(node.op, ops.Reduction | ops.Cumulate | ops.Store | ops.Put)
+
+
+def _launches_of_a_step(loop: Node) -> float:
+    if isinstance(loop.op, ops.While):
+        return _HOST_LAUNCHES
+    return 1 + _HOST_LAUNCHES * (constant(control.length(loop)) is None)
