@@ -214,6 +214,10 @@ def check(seed, backend=None):
         nudged = plain([np.float32(x * (1 + 3e-7 * rng.standard_normal(x.shape))) for x in floats])
         for (*_, is_wrong), (*_, moves) in zip(differences, _differences(nudged, expected, tolerance / 4)):
             is_wrong &= ~moves
+    with jax.disable_jit():  # XLA may multiply in another order, and so escape an overflow of the written one
+        as_written = _differences(plain(floats), expected, tolerance)
+    for (own, _, is_wrong), (written, *_) in zip(differences, as_written):
+        is_wrong &= ~(np.isnan(own) & np.isnan(written))
     for position, (own, other, is_wrong) in enumerate(differences):
         what = f"array {position} has {own[is_wrong][:3]}, not {other[is_wrong][:3]}, in {is_wrong.sum()} places"
         assert not is_wrong.any(), f"{what}, of seed {seed}:\n{text}"
