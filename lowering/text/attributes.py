@@ -15,7 +15,8 @@ from lowering.analysis.verifier import MAX_ELEMENTS
 from lowering.errors import IntentError, require
 from lowering.ir.types import DType
 
-_CLASSES: list[Any] = [own for own in vars(ops).values() if isinstance(own, type) and "name" in vars(own)]
+_KINDS = [own for own in vars(ops).values() if isinstance(own, type) and issubclass(own, ops.Op)]
+_CLASSES: list[Any] = [own for own in _KINDS if "name" in vars(own)]
 OPS: dict[str, ops.Op | type[ops.Op]] = {own.name: own for own in (*_CLASSES, *ops.FUNCTIONS.values(), ops.SELECT)}
 """By name: the op itself where it has no attributes, and otherwise its class."""
 _DESCRIPTIONS = {

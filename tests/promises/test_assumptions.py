@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import intent
 import intent.language as I
 from intent import nn, ops
+from intent.runtime.call import Call
+from lowering.options import Options
 
 
 def normal(*shape):
@@ -24,13 +26,14 @@ def nearest(x: I.In[I.f32, ("N", "D")], y: I.In[I.f32, ("M", "D")], out: I.Out[I
 def test_gradient_of_a_minimum_of_computed_values(count, way):
     x, y = normal(2, count, 3)
     winners = ((x[:, None] - y) ** 2).sum(2).argmin(1)
-    dx, dy = jax.grad(lambda x, y: nearest(x, y).sum(), (0, 1))(x, y)
+    guessed = nearest._prepare((x, y), {})[0].derivative((True, True)).backward((True,))
+    guessed = Call(guessed.program, Options(is_strict=True))  # a search may find a cut that needs neither way
+    assert way in " ".join(guessed.plan().notes)
     expected = np.zeros_like(y)
     np.add.at(expected, winners, 2 * (y[winners] - x))
-    assert_allclose(dx, 2 * (x - y[winners]), atol=1e-4)
-    assert_allclose(dy, expected, atol=1e-4)
-    backward = nearest._prepare((x, y), {})[0].derivative((True, True)).backward((True,))
-    assert way in " ".join(backward.plan().notes)
+    for dx, dy in (jax.grad(lambda x, y: nearest(x, y).sum(), (0, 1))(x, y), guessed(x, y, np.ones(count, np.float32))):
+        assert_allclose(dx, 2 * (x - y[winners]), atol=1e-4)
+        assert_allclose(dy, expected, atol=1e-4)
 
 
 def test_a_sum_equals_its_own_minimum_along_a_long_axis():

@@ -147,7 +147,9 @@ class Fusion:
         self.enter(body, ChainMap(), 1.0, None)
         self.decide(body)
 
-    def enter(self, block: Block, outer: ChainMap[Node, Item], frequency: float, owner: Step | None) -> None:
+    def enter(
+        self, block: Block, outer: ChainMap[Node, Item], frequency: float, owner: Step | None, is_rare: bool = False
+    ) -> None:
         scope = outer.new_child()
         for position, params in enumerate(control.carried(owner.node)) if owner else ():
             for param in (param for param in params if param.rank and param in block.region.params):
@@ -165,8 +167,11 @@ class Fusion:
                 self.slots[step] = [
                     self.tensor(build.param(x.type), frequency, None) if x.rank else None for x in examples
                 ]
-                for inner, share in zip(step.blocks, _shares(node)):
-                    self.enter(inner, scope, frequency * share, step)
+                has_rare_side = isinstance(node.op, ops.If) and node.op.likely
+                for side, (inner, share) in enumerate(zip(step.blocks, _shares(node))):
+                    # A rare branch stays rare however long its loops are, or they would shape the common one.
+                    share = min(share, TYPICAL_TRIPS) if is_rare else share
+                    self.enter(inner, scope, frequency * share, step, is_rare or (has_rare_side and side == 1))
                 self.spans[step] = item.time, self.clock
             elif isinstance(node.op, ops.Result) and node.rank:
                 owner_step = next(own for own in self.slots if self.items[own] is scope[node.args[0]])
