@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -28,9 +29,12 @@ class _Module:
 
 
 def _passed(leaf: Any) -> _Passed:
-    """An object whose hash says nothing of its contents may have changed since the last call."""
-    is_constant = isinstance(leaf, Hashable) and (callable(leaf) or type(leaf).__hash__ is not object.__hash__)
-    return _Passed((type(leaf), leaf) if is_constant else object(), leaf)
+    """An object whose hash says nothing of its contents may have changed since the last call. A function that its
+    module names is taken to stay as it is, as `jax.jit` takes it."""
+    is_named = getattr(sys.modules.get(getattr(leaf, "__module__", "")), getattr(leaf, "__name__", ""), None) is leaf
+    is_value = isinstance(leaf, Hashable) and type(leaf).__hash__ is not object.__hash__ and not inspect.ismethod(leaf)
+    own = repr(leaf) if isinstance(leaf, float | complex) else leaf  # which tells -0.0 from 0.0
+    return _Passed((type(leaf), own) if is_named or is_value else object(), leaf)
 
 
 def is_array(x: Any) -> bool:
@@ -57,6 +61,13 @@ def hidden(tree: Any, is_traced: Callable[[Any], bool], modules: list[Any] | Non
 
     leaves, structure = jax.tree.flatten(tree, None if modules is None else _is_module)
     return _rebuilt(tree, leaves, structure, hide)
+
+
+def hidden_result(tree: Any, modules: Sequence[Any]) -> Any:
+    """A module that came as an argument goes back as the caller's own object."""
+    places = {id(own): _Module(position) for position, own in enumerate(modules)}
+    leaves, structure = jax.tree.flatten(tree, lambda x: id(x) in places)
+    return _rebuilt(tree, leaves, structure, lambda x: places.get(id(x)) or (x if is_numeric(x) else _passed(x)))
 
 
 def shown(tree: Any, modules: Sequence[Any] = ()) -> Any:

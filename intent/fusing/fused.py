@@ -50,7 +50,7 @@ class Fused:
         if modules:
             result, changes = result
             arguments.update(modules, changes)
-        return arguments.shown(result)
+        return arguments.shown(result, modules)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -62,7 +62,7 @@ class Fused:
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         """As for `jax.jit`."""
         result, modules = self._apply(self._compiled.eval_shape, args, kwargs)
-        return arguments.shown(result[0] if modules else result)
+        return arguments.shown(result[0] if modules else result, modules)
 
     def _apply(self, jitted: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
         """Its result, and the nnx modules among the arguments. Inside a trace, what is no array stays untraced."""
@@ -86,7 +86,7 @@ class Fused:
             def call(modules: Sequence[Any] = ()) -> Any:
                 named = {name: arguments.shown(x, modules) for name, x in kwargs.items()}
                 result = self._function(*(arguments.shown(x, modules) for x in args), **named)
-                return arguments.hidden(result, arguments.is_numeric)
+                return arguments.hidden_result(result, modules)
 
             whole = functools.partial(arguments.with_changes, call, state) if state else call
             jaxpr, shapes = jax.make_jaxpr(whole, return_shape=True)()

@@ -229,6 +229,7 @@ class Derivative:
         if given not in self._backward:
             with deep_recursion():
                 call = self._backward[given] = self.call.derived(self.gradient.backward(given))
+            call._find_checker = lambda: self.call.checker and self.call.checker.backward(self.active)
             call.final_dtypes = [buffer.dtype for buffer in self.gradient.chosen]
             if self.gradient.fixes_chunks:
                 call.with_long_chunks = functools.partial(self.gradient.backward, given, _LONG_CHUNK)

@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from intent.runtime.call import Call
 
 
-def _marked(x: Any, is_bad: Any) -> Any:
-    """`is_bad` has an axis for each `vmap`. The gradient of an argument that one does not map lacks that axis."""
-    shared = len(list(itertools.takewhile(bool, map(int.__eq__, x.shape, is_bad.shape))))
-    where = lax.broadcast_in_dim(is_bad.any(tuple(range(shared, is_bad.ndim))), x.shape, range(shared))
+def _marked(x: Any, is_bad: Any, has_axes: Sequence[bool]) -> Any:
+    """`is_bad` has an axis for each `vmap`. `has_axes` says which of them `x` begins with."""
+    is_bad = is_bad.any(tuple(axis for axis, own in enumerate(has_axes) if not own))
+    where = lax.broadcast_in_dim(is_bad, x.shape, range(is_bad.ndim))
     if jnp.issubdtype(x.dtype, jnp.integer):
         fill: Any = jnp.iinfo(x.dtype).min or jnp.iinfo(x.dtype).max
     else:
@@ -41,9 +41,19 @@ class Checker:
     """Of the check's program, under the same `vmap`s as the kernel."""
     is_in_branch: bool = False
     """Whether the kernel stands in a branch or a loop, which `vmap` runs also for examples that do not take it."""
+    maps: tuple[Sequence[bool], ...] = ()
+    """For each `vmap`, outermost first: the inputs that it maps."""
+    gradients: tuple[Sequence[bool], ...] = ()
+    """For each `vmap` inside a gradient: the results that have its axis, since it maps their arguments."""
 
     def batched(self, size: int, mapped: Sequence[bool]) -> Checker:
-        return dataclasses.replace(self, call=self.call.batched(size, tuple(mapped[k] for k in self.check.positions)))
+        call = self.call.batched(size, tuple(mapped[k] for k in self.check.positions))
+        return dataclasses.replace(self, call=call, maps=(mapped, *self.maps))
+
+    def backward(self, active: Sequence[bool]) -> Checker:
+        """For the gradient of these inputs. Residuals and cotangents follow a `vmap`'s own, and are mapped."""
+        padded = ([*mapped, *[True] * len(active)] for mapped in self.maps)
+        return dataclasses.replace(self, gradients=tuple(list(itertools.compress(own, active)) for own in padded))
 
     def inputs(self, arrays: Sequence[Any]) -> list[Any]:
         """Among the kernel's. A plan takes 8-bit floats as bytes."""
@@ -59,6 +69,9 @@ class Checker:
         """The kernel's results, while its call is being lowered."""
         codes = dispatch.executable(self.call.plan_for("cpu"), "cpu")(*self.inputs(arrays))[0]
         if not may_raise or (self.is_in_branch and codes.ndim > 1):
-            return [_marked(x, codes.any(-1)) for x in results]
+            outer = [True] * (len(self.maps) - len(self.gradients))
+            return [
+                _marked(x, codes.any(-1), outer + [own[k] for own in self.gradients]) for k, x in enumerate(results)
+            ]
         lax.cond(codes.any(), lambda: jax.debug.callback(self.report, codes), lambda: None)
         return list(results)

@@ -15,17 +15,19 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from intent.importing.graph import Graph
 from intent.kernels import Kernel
 from intent.torch.dispatch import is_recording
 from intent.torch.exchange import TensorSpec, jax_dtype
 from intent.torch.forks import refuse_if_forked
 from intent.torch.programs import NamedInput, Recording
 from intent.torch.trees import Outline, filled, is_node, outlined, paths
+from intent.torch.widths import follows_long_type
 from intent.tracing.tensor import has_x64
 from intent.tracing.tracebacks import user_frames
 from lowering.errors import IntentError
 from lowering.ir.types import I32, U32
-from lowering.jax_internals import Tracer, explicit_x64_dtypes
+from lowering.jax_internals import ShapedArray, Tracer, explicit_x64_dtypes
 
 _SINGLE = {np.dtype(np.float64): np.float32, np.dtype(np.complex128): np.complex64}
 _SHORT = {np.dtype(np.int64): np.int32, np.dtype(np.uint64): np.uint32}
@@ -114,6 +116,14 @@ def traced(
             return attempt([own.update(dtype=_SHORT.get(own.dtype, own.dtype)) for own in types], False)
         return None
 
+    def takes_their_type() -> bool:
+        """x64 mode also makes 64-bit integers by default. A trace without it tells those apart, but may fail."""
+        for x64 in (False, True):
+            with contextlib.suppress(Exception), explicit_x64_dtypes("allow"), jax.enable_x64(x64):
+                jaxpr = jax.make_jaxpr(lambda *arrays: flat(*arrays))(*(ShapedArray(x.shape, x.dtype) for x in types))
+                return follows_long_type(Graph.of(jaxpr))
+        return True
+
     try:
         long = attempt(types, True)
     except Exception as error:  # it may be written for JAX's default types
@@ -127,7 +137,8 @@ def traced(
         return long
     # In the default mode's trace, the function's own casts to 32 bits leave no sign.
     cast, grown = long[0].computing(32), long[0].computing(64)
-    if cast.isdisjoint(grown) and (program := short[0].widened(cast, changes.long_results)):
+    may_widen = cast.isdisjoint(grown) and (changes.of_draws or not cast) and not takes_their_type()
+    if may_widen and (program := short[0].widened(cast, changes.long_results, may_narrow=changes.of_draws)):
         return program, short[1]
     if changes.of_draws:
         raise IntentError(

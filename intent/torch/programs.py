@@ -172,9 +172,10 @@ class Recording:
     def changes_by_x64(self) -> Changes:
         return self._remembered("changes", lambda: Changes.of(self._keyed.jaxpr, self._long_inputs().values()))
 
-    def widened(self, cast: frozenset[int], long_results: Positions) -> Recording | None:
+    def widened(self, cast: frozenset[int], long_results: Positions, may_narrow: bool) -> Recording | None:
         """Of one that takes 64-bit integers as 32-bit ones: the same, but exact in all inputs but those that the
-        function has `cast` itself. None if that cannot be done."""
+        function has `cast` itself. None if that cannot be done. If it `may_narrow`, inputs that it only moves may
+        instead be refused where they do not fit."""
 
         def make() -> Recording | None:
             known = [*self.captured, *self._types]
@@ -184,7 +185,7 @@ class Recording:
                 results = enumerate(map(jnp.asarray, widened(graph, arrays)))
                 return [x.astype(LONG.get(x.dtype, x.dtype)) if k in long_results else x for k, x in results]
 
-            for wanted in (self._long_inputs().keys(), self.computing(32)):
+            for wanted in (self._long_inputs().keys(), self.computing(32))[: 1 + may_narrow]:
                 places = tuple(wanted - cast)
                 longs = [x.update(dtype=LONG.get(x.dtype, x.dtype)) for x in _picked(self._types, places)]
                 types = _replaced(self._types, places, longs)
@@ -192,7 +193,7 @@ class Recording:
                     return Recording.traced(function, [*self.captured, *types], self.inputs)
             return None
 
-        found = self._remembered(("widened", cast, long_results), make)
+        found = self._remembered(("widened", cast, long_results, may_narrow), make)
         return found and found._with(self.captured)
 
     def device_of(self, tensors: Tensors) -> torch.device:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from intent.importing.graph import Equation, Graph
+from intent.importing.graph import Equation, Graph, is_float
 from lowering.jax_internals import Literal, jaxprs_in_params
 
 LONG = {np.dtype(np.int32): np.dtype(np.int64), np.dtype(np.uint32): np.dtype(np.uint64)}
@@ -97,6 +97,24 @@ class Changes(NamedTuple):
         has_seeds = any(equation.primitive.name == "random_seed" for equation in equations)
         draws = any(x.primitive.name == "random_bits" and x.params["bit_width"] == 64 for x in equations)
         return Changes(draws, draws or has_seeds or has_doubles or len(own) < len(longs), own)
+
+
+def follows_long_type(graph: Graph) -> bool:
+    """Of one that was traced for 64-bit arguments: whether it makes 64-bit integers that do not come from theirs,
+    as by `ones_like(n) << 40`. With 32-bit arguments those would have 32 bits."""
+    reached = {x for x in graph.inputs if x.aval.dtype in LONG.values()}
+    numbers = {x: x.known for own in graph.equations for x in own.operands if x.number is not None}
+    for equation in graph.equations:
+        longs = [x for x in equation.results if getattr(x.aval, "dtype", None) in LONG.values()]
+        is_known = bool(equation.operands) and set(equation.operands) <= numbers.keys()
+        if is_known and equation.name in _OF_ONE_TYPE | _OF_ANY_TYPES and not equation.results[0].shape:
+            numbers.update(zip(equation.results, equation.run([numbers[x] for x in equation.operands])))
+        elif not reached.isdisjoint(equation.operands):
+            reached.update(longs)
+        elif longs and (equation.name not in _EXACT | {"iota"} or any(map(is_float, equation.operands))):
+            return True
+    long_numbers = (int(own) for x, own in numbers.items() if getattr(x.aval, "dtype", None) in LONG.values())
+    return not all(-(1 << 31) <= own < 1 << 31 for own in long_numbers)
 
 
 class NotWidened(Exception):

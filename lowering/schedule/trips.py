@@ -92,11 +92,11 @@ def _share_of_a_group(loop: Node, most: int, around: Mapping[Node, float]) -> fl
     accesses = (node for node in postorder([loop]) if isinstance(node.op, ops.Memory))
     walks = [own for x in accesses for own in zip(access(x)[1], buffer_of(x).shape) if counter in own[0].free]
     is_placed = reads_memory(loop.args[0]) or any(reads_memory(x) and not numbers.isdisjoint(x.free) for x, _ in walks)
-    if len(tables) == len(set(map(buffer_of, tables))) and (loop.op_as(ops.Loop).blocks or not is_placed):
-        return most
     strides = ((abs(linear(x).terms.get(counter, 0)), length) for x, length in walks)
-    most = min((-(-length // stride) for stride, length in strides if stride), default=most)
-    most = min(most, bounds(control.length(loop))[1])
+    within = min((-(-length // stride) for stride, length in strides if stride), default=most)
+    if len(tables) == len(set(map(buffer_of, tables))) and (loop.op_as(ops.Loop).blocks or not is_placed):
+        return min(most, within)
+    most = min(within, bounds(control.length(loop))[1])
     counters = [own for own in numbers if own in around]
     if most == 1:  # it tests whether this is the group, among those that the loops around it visit
         return 1 / math.prod(max(around[own], 1) for own in counters)

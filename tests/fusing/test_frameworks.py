@@ -129,3 +129,29 @@ def test_it_is_lowered_and_donates_as_jit_does():
     np.testing.assert_allclose(fused.lower(X).compile()(X + 0), attend(X), atol=1e-4)
     intent.fuse(lambda x: -x, donate_argnames="x")(x)
     assert x.is_deleted()
+
+
+class Scale:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, x):
+        return x * self.factor
+
+
+@pytest.mark.parametrize("passed", [lambda own: own, lambda own: own.__call__, lambda own: lambda x: own(x)])
+def test_a_callable_that_has_changed_is_traced_again(passed):
+    scale, fused = Scale(1.0), jax.grad(intent.fuse(lambda x, f: f(x).sum()))
+    function = passed(scale)
+    for scale.factor in (1.0, 5.0):
+        np.testing.assert_array_equal(fused(np.ones(2), function), [scale.factor] * 2)
+
+
+def test_the_sign_of_a_zero_that_is_passed_on_counts():
+    fused = intent.fuse(lambda x, zero: jax.numpy.arctan2(zero, x))
+    np.testing.assert_allclose(jax.jit(lambda x: [fused(x, 0.0), fused(x, -0.0)])(-1.0), [np.pi, -np.pi])
+
+
+def test_a_module_that_is_returned_is_the_callers_own():
+    model = nnx.Linear(16, 2, rngs=nnx.Rngs(0))
+    assert intent.fuse(lambda model, x: (model, model(x)))(model, np.ones((3, 16)))[0] is model

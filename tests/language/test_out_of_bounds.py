@@ -219,3 +219,15 @@ def test_a_mask_raises_and_one_in_jax_clamps():
 
     captured = jnp.asarray(allowed)
     np.testing.assert_allclose(nn.attention(q, q, q, mask_fn=lambda b, h, i, j: captured[i + j]), q, rtol=1e-6)
+
+
+def test_the_gradient_of_an_argument_that_all_examples_share_is_marked_whole():
+    @intent.kernel
+    def looked_up(w: I.In[I.f32, (3,)], table: I.In[I.i32, (4,)], at: I.In[I.i32, (2,)], y: I.Out[I.f32, (2,)]):
+        y[...] = w[table[at[:]]] * 2
+
+    def total(w, places):
+        return jax.vmap(looked_up.options(backend="xla"), (None, None, 0))(w, np.int32([2, 1, 0, 1]), places).sum()
+
+    arrays = np.ones(3, np.float32), np.int32([[0, 1], [2, 99], [3, 0]])
+    assert np.isnan(jax.export.export(jax.jit(jax.grad(total)))(*arrays).call(*arrays)).all()

@@ -254,3 +254,13 @@ def test_a_program_that_does_nothing_takes_no_time(backend):
         pass
 
     assert idle.options(backend=backend).lower(shape(8)).seconds < 1e-5
+
+
+def test_a_loop_whose_length_is_data_goes_no_further_than_its_array():
+    @intent.kernel
+    def prefixes(a: I.In[I.f32, (9000, 64)], ends: I.In[I.i32, (9,)], y: I.Out[I.f32, (9, 64)]):
+        for group in I.parallel(9):
+            y[group, :] = a[: ends[group], :].sum(0)
+
+    plan = prefixes.lower(np.ones((9000, 64), np.float32), np.arange(9, dtype=np.int32))
+    assert plan.seconds < 0.01 and not any(note.startswith("slow:") for note in plan.notes)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import intent
+import intent.language as I
 from intent import nn
 
 N = 300
@@ -112,3 +113,32 @@ def test_a_picked_score_has_the_bits_that_the_maximum_saw(name):
     np.testing.assert_allclose(intent.fuse(f)(x, labels), f(x, labels), rtol=1e-4, atol=1e-5)
     found, expected = (jax.grad(lambda x, g=g: g(x, labels).sum())(x / 900) for g in (intent.fuse(f), f))
     np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+def counted(a, b):
+    """A lawful `combine` that tells an empty summary by its total."""
+    top = I.maximum(a.maximum, b.maximum)
+    x, y = (I.select(own.total >= 1, I.exp(own.maximum - top), 0.0) for own in (a, b))
+    weighted = x[:, None] * a.weighted + y[:, None] * b.weighted
+    return I.record(maximum=top, total=x * a.total + y * b.total, weighted=weighted)
+
+
+def in_halves(scores, values):
+    top = scores.max(1)
+    weights = I.exp(scores - top[:, None])
+    weighted = I.cast(I.cast(weights / 1024, I.f16), I.f32) @ values * 1024
+    return I.record(maximum=top, total=weights.sum(1), weighted=weighted)
+
+
+@pytest.mark.parametrize(("summarize", "combine"), [(nn.softmax.summarize, counted), (in_halves, nn.softmax.combine)])
+@pytest.mark.slow
+def test_weights_are_not_made_smaller_where_a_fold_would_see_it(summarize, combine):
+    @intent.kernel
+    def mean(s: I.In[I.f32, (16, 4096)], v: I.In[I.f32, (4096, 16)], y: I.Out[I.f32, (16, 16)]):
+        total = I.region_fold((s[...], v[...]), (1, 0), summarize, combine, nn.softmax.identity(16, 16))
+        y[...] = total.weighted / total.total[:, None]
+
+    rng = np.random.default_rng(0)
+    s, v = rng.standard_normal((16, 4096), np.float32), rng.standard_normal((4096, 16), np.float32) + 1
+    found = mean.options(backend="gpu", interpret=True, precision="highest")(s, v)
+    np.testing.assert_allclose(found, jax.nn.softmax(s) @ v, rtol=1e-3)

@@ -93,3 +93,18 @@ def test_a_function_that_names_a_type_of_64_bits_gets_it():
 def test_draws_that_would_change_are_refused(computed):
     with pytest.raises(IntentError, match=r"computes integers from 'n'.*random draws"):
         wrap(lambda x, n: (computed(n), noise()))(torch.ones(1), torch.tensor([1 << 20]))
+
+
+BY_ITS_TYPE = {
+    "a limit": (lambda n: jnp.where(n > 7, n, jnp.iinfo(n.dtype).max).min(), 1 << 40),
+    "ones": (lambda n: (n + (jnp.ones_like(n) << 40))[2], (1 << 40) + 7),
+    "a cast": (lambda n: (n * 0.5).astype(n.dtype)[0], 1 << 39),
+    "a range": (lambda n: (n + jnp.arange(3, dtype=n.dtype) * (1 << 30))[2], (1 << 31) + 7),
+    "a search": (lambda n: jnp.searchsorted(jnp.sort(n), n)[1], 2),
+}
+
+
+@pytest.mark.parametrize("name", BY_ITS_TYPE)
+def test_what_takes_the_type_of_long_integers_is_exact_beside_default_types(name):
+    function, expected = BY_ITS_TYPE[name]
+    assert wrap(lambda n: (function(n), jnp.zeros(2)))(torch.tensor([1 << 40, 1 << 41, 7]))[0].item() == expected

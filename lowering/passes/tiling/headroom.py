@@ -19,9 +19,15 @@ from lowering.analysis.lengths import longest
 from lowering.analysis.rounding import may_be_huge
 from lowering.ir.nodes import Node, Program, Region, cached, constant, inputs, postorder
 from lowering.ir.rewrite import Rewriter, inline
+from lowering.ir.types import BF16, F32, F64
 from lowering.ops import control, strong
 from lowering.rewriting.cascade import Cascade
 from lowering.schedule.sites import Scheduler
+
+
+def _has_range(node: Node) -> bool:
+    """Whether it is a float in which small weights lose no digit. In f16 they would."""
+    return node.dtype in (BF16, F32, F64)
 
 
 def _multiples(roots: Iterable[Node], seeds: Collection[Node]) -> dict[Node, list[bool]]:
@@ -29,8 +35,10 @@ def _multiples(roots: Iterable[Node], seeds: Collection[Node]) -> dict[Node, lis
     found: dict[Node, list[bool]] = {seed: [] for seed in seeds}
     for node in postorder(roots, inputs, lambda node: node not in found):
         moving = [arg in found for arg in node.args]
-        if node.regions or not any(moving) or not node.dtype.is_float or not node.op.is_linear(moving):
+        if node.regions or not any(moving) or not _has_range(node) or not node.op.is_linear(moving):
             continue
+        if not all(arg in found or arg.free.isdisjoint(seeds) for arg in node.args):
+            continue  # a test of a carried sum, or a bound on it, would see the factor
         floats = [arg.dtype.is_float for arg in node.args]
         others = (arg for arg in node.args if arg.dtype.is_float and arg not in found)
         if not node.op.is_linear(floats) or all(map(strong.is_zero, others)):
@@ -42,7 +50,9 @@ def _multiples(roots: Iterable[Node], seeds: Collection[Node]) -> dict[Node, lis
 def _sums(fold: Node) -> dict[Node, list[bool]]:
     """What scales with the weights in `summarize`."""
     summarize = fold.regions[0]
-    return _multiples(summarize.results, [node for node in summarize.nodes if any(relatives(node))])
+    return _multiples(
+        summarize.results, [node for node in summarize.nodes if any(relatives(node)) and _has_range(node)]
+    )
 
 
 @cached
