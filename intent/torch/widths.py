@@ -103,9 +103,10 @@ def follows_long_type(graph: Graph) -> bool:
     """Of one that was traced for 64-bit arguments: whether it makes 64-bit integers that do not come from theirs,
     as by `ones_like(n) << 40`. With 32-bit arguments those would have 32 bits."""
     reached = {x for x in graph.inputs if x.aval.dtype in LONG.values()}
+    dtypes = [x.aval.dtype for x in reached]
     numbers = {x: x.known for own in graph.equations for x in own.operands if x.number is not None}
     for equation in graph.equations:
-        longs = [x for x in equation.results if getattr(x.aval, "dtype", None) in LONG.values()]
+        longs = [x for x in equation.results if getattr(x.aval, "dtype", None) in dtypes]
         is_known = bool(equation.operands) and set(equation.operands) <= numbers.keys()
         if is_known and equation.name in _OF_ONE_TYPE | _OF_ANY_TYPES and not equation.results[0].shape:
             numbers.update(zip(equation.results, equation.run([numbers[x] for x in equation.operands])))
@@ -113,7 +114,7 @@ def follows_long_type(graph: Graph) -> bool:
             reached.update(longs)
         elif longs and (equation.name not in _EXACT | {"iota"} or any(map(is_float, equation.operands))):
             return True
-    long_numbers = (int(own) for x, own in numbers.items() if getattr(x.aval, "dtype", None) in LONG.values())
+    long_numbers = (int(own) for x, own in numbers.items() if getattr(x.aval, "dtype", None) in dtypes)
     return not all(-(1 << 31) <= own < 1 << 31 for own in long_numbers)
 
 
