@@ -1,11 +1,13 @@
 """Random functions in plain JAX, as text: `intent.fuse(f)` must agree with `f`, in values and in gradients."""
 
 import ast
+import contextlib
 import itertools
 import random
 import re
 import traceback
 from collections import Counter
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -194,6 +196,17 @@ def _differences(found, expected, tolerance):
     ]
 
 
+@contextlib.contextmanager
+def _as_written():
+    """Step by step, with NumPy's extremes. XLA may reorder a product that overflows, and its maximum may drop NaN."""
+
+    def by_numpy(primitive, extreme):
+        return mock.patch.object(primitive, "impl", lambda x, axes, **_: jnp.asarray(extreme(np.asarray(x), axes)))
+
+    with jax.disable_jit(), by_numpy(jax.lax.reduce_max_p, np.max), by_numpy(jax.lax.reduce_min_p, np.min):
+        yield
+
+
 def check(seed, backend=None):
     """What became of the function. Raises if the results differ wherever `f` gives a number that rounding leaves."""
     text, names = generate(seed), {"jax": jax, "jnp": jnp}
@@ -214,7 +227,7 @@ def check(seed, backend=None):
         nudged = plain([np.float32(x * (1 + 3e-7 * rng.standard_normal(x.shape))) for x in floats])
         for (*_, is_wrong), (*_, moves) in zip(differences, _differences(nudged, expected, tolerance / 4)):
             is_wrong &= ~moves
-    with jax.disable_jit():  # XLA may multiply in another order, and so escape an overflow of the written one
+    with _as_written():
         as_written = _differences(plain(floats), expected, tolerance)
     for (own, _, is_wrong), (written, *_) in zip(differences, as_written):
         is_wrong &= ~(np.isnan(own) & np.isnan(written))
