@@ -312,7 +312,7 @@ def test_extremes_that_ignore_nan_are_right_without_it(cpu):
 @pytest.mark.slow
 def test_everything_compiles_for_neon_without_support_routines():
     cases = [case for group in GROUPS.values() for case in group]
-    cases += cases_of({op: 1 + (op == "pow") for op in ULPS}, FLOATS)
+    cases += cases_of({op: 1 + (op in ("pow", "atan2")) for op in ULPS}, FLOATS)
     code = assembly(stage_text(CPUS["neon"], cases, [64] * len(cases)), CPUS["neon"])
     assert all(instruction in code for instruction in ("fmla", "fcvtl", "fcvtn", "fmax"))
     assert set(re.findall(r"\bbl\s+(\w+)", code)) <= {*ULPS, "fmod", "fmodf", "sinf", "cosf"}

@@ -97,7 +97,7 @@ def meet(least):
 
 
 def in_fresh_process(code, *args):
-    paths = os.pathsep.join([str(Path(__file__).parent), str(Path(__file__).parents[2])])
+    paths = os.pathsep.join(map(str, Path(__file__).parents[:3]))
     command = [sys.executable, "-c", f"from test_native_runtime import *\n{code}", *args]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr

@@ -1,13 +1,11 @@
 """Random functions in plain JAX, as text: `intent.fuse(f)` must agree with `f`, in values and in gradients."""
 
 import ast
-import contextlib
 import itertools
 import random
 import re
 import traceback
 from collections import Counter
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -181,7 +179,9 @@ def _with_derivatives(f, others, is_forward):
         outputs, pull_back = jax.vjp(results, *floats)
         return outputs, pull_back(directions(outputs))
 
-    compiled = jax.jit(both, compiler_options=QUICKLY | {"xla_allow_excess_precision": False})
+    # The maximum of YNNPACK, which XLA would call, drops NaN.
+    exactly = {"xla_allow_excess_precision": False, "xla_cpu_experimental_ynn_fusion_type": ""}
+    compiled = jax.jit(both, compiler_options=QUICKLY | exactly)
     return lambda floats: jax.tree.map(np.asarray, compiled(floats))
 
 
@@ -194,17 +194,6 @@ def _differences(found, expected, tolerance):
         (own, other, np.isfinite(other) & ~np.isclose(own, other, 2 * tolerance, tolerance * scale))
         for (own, other), scale in zip(pairs, scales)
     ]
-
-
-@contextlib.contextmanager
-def _as_written():
-    """Step by step, with NumPy's extremes. XLA may reorder a product that overflows, and its maximum may drop NaN."""
-
-    def by_numpy(primitive, extreme):
-        return mock.patch.object(primitive, "impl", lambda x, axes, **_: jnp.asarray(extreme(np.asarray(x), axes)))
-
-    with jax.disable_jit(), by_numpy(jax.lax.reduce_max_p, np.max), by_numpy(jax.lax.reduce_min_p, np.min):
-        yield
 
 
 def check(seed, backend=None):
@@ -227,7 +216,7 @@ def check(seed, backend=None):
         nudged = plain([np.float32(x * (1 + 3e-7 * rng.standard_normal(x.shape))) for x in floats])
         for (*_, is_wrong), (*_, moves) in zip(differences, _differences(nudged, expected, tolerance / 4)):
             is_wrong &= ~moves
-    with _as_written():
+    with jax.disable_jit():  # XLA may multiply in another order, and so escape an overflow of the written one
         as_written = _differences(plain(floats), expected, tolerance)
     for (own, _, is_wrong), (written, *_) in zip(differences, as_written):
         is_wrong &= ~(np.isnan(own) & np.isnan(written))
