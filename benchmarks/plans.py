@@ -29,7 +29,9 @@ from lowering.text.printer import show
 
 TARGETS = "avx512-bf16", "h100", "v5e"
 """A named processor, so that the plans do not depend on the one that makes them."""
-_RACES = ["attention", "masks", "gradients", "decoding", "layers", "operators", "field", "unseen", "fresh", "delta"]
+_RACES = (
+    "attention", "masks", "gradients", "decoding", "layers", "operators", "field", "unseen", "fresh", "delta", "fuse",
+)  # fmt: skip
 _WORKLOADS = 2048, 64, 8, "bfloat16"
 """Tokens, width, heads and dtype."""
 

@@ -24,12 +24,12 @@ _MOST_TRIES, _ENTRIES_IN_ALL_TRIES = 60, 1500
 Steps: TypeAlias = frozenset[tuple[Node, int]]
 
 
-def _lines(steps: Steps, limits: Mapping[Node, int]) -> Iterator[Iterator[Steps]]:
+def _lines(steps: Steps, limits: Mapping[Node, int], least: Mapping[Node, int]) -> Iterator[Iterator[Steps]]:
     """One step doubled or halved, again and again. Then one doubled at the cost of another."""
 
     def line(longer: Node | None, shorter: Node | None) -> Iterator[Steps]:
         own = dict(steps)
-        while (longer is None or own[longer] < limits[longer]) and (shorter is None or own[shorter] > 1):
+        while (longer is None or own[longer] < limits[longer]) and (shorter is None or own[shorter] > least[shorter]):
             if longer is not None:
                 own[longer] = min(1 << own[longer].bit_length(), limits[longer])
             if shorter is not None:
@@ -54,5 +54,7 @@ def refined(statement: Node, steps: dict[Node, int], limits: Mapping[Node, int],
     if _CLEAR_GAIN * first.seconds < enough:
         return steps
     tries = min(_ENTRIES_IN_ALL_TRIES // sum(stage.entries for stage in stages), _MOST_TRIES)
-    best = search(first, lambda own: _lines(own, limits), measure, enough, tries, _SMALLEST_MOVE)
+    # The model puts the lanes along whichever axis fills them. The code may need this one, so it stays a vector long.
+    least = {size: machine.lanes if steps[size] >= machine.lanes else 1 for size in limits}
+    best = search(first, lambda own: _lines(own, limits, least), measure, enough, tries, _SMALLEST_MOVE)
     return dict(best.found) if best.beats(first, _CLEAR_GAIN) else steps
