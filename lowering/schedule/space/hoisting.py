@@ -117,9 +117,8 @@ def choose_operands(stage: Stage, scheduler: Scheduler) -> Iterator[Operand]:
             continue
         # A block of 32 bits passes through registers either way, so storing it saves only its arithmetic.
         is_prefetched = is_thin(value) or dtype.is_narrow_float
-        operations, _, read = _counts(value, copies)
-        pays = is_worth_storing(
-            scheduler.machine, elements * dtype.bytes, repeats, operations, 0, read * is_prefetched, is_prefetched
-        )
+        (operations, _, read), size = _counts(value, copies), elements * dtype.bytes
+        read += size * (not is_thin(value))  # once computed, a block goes back to memory for the matrix unit
+        pays = is_worth_storing(scheduler.machine, size, repeats, operations, 0, read * is_prefetched, is_prefetched)
         if scheduler.agrees(Site.at("hoist", "the vector" if is_thin(value) else "the operand", value), pays):
             yield Operand(value, dtype, coordinates, counters)
