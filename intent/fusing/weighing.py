@@ -27,8 +27,6 @@ MUCH_MEMORY = 512 << 20
 """Pairs of so many bytes are not stored, whatever that costs."""
 _PASSES = 3
 """A value and its gradient cost so many times the value: a step has a derivative for each of two operands."""
-_NEAR_THE_LIMIT = 2
-"""A plan seldom takes more times the least that its folds need. A region that wins even so is taken unplanned."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,8 +70,9 @@ def weigh(regions: Mapping[Group, Region], pairs: Pairs, hoisted: Collection[Val
 
     with deep_recursion():
         machine = _machine(calls[0].options)
+        # A region that wins even at so many times its limit is taken unplanned.
         least = sum(cost.least_seconds(derived(call.program, call.options), machine) for call in calls)
-        if (weights := against_xla(_NEAR_THE_LIMIT * least, machine, True)).fused < weights.plain:
+        if (weights := against_xla(cost.NEAR_THE_LIMIT * least, machine, True)).fused < weights.plain:
             return weights
         plans = [call.plan_for(jax.default_backend()) for call in calls]
         if None in (seconds := list(map(dispatch.seconds, plans))):  # only the reference can run it

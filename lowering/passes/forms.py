@@ -12,7 +12,7 @@ for a plan that was read from a text, and in the tests after every pass.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from lowering import ops
 from lowering.analysis.placement import holds_stages
@@ -20,14 +20,18 @@ from lowering.ir.nodes import Node, Program, constant, postorder
 from lowering.ops import control
 
 
-def _require_none(program: Program, form: str, is_illegal: Callable[[Node], object]) -> None:
-    for node in filter(is_illegal, postorder(program.body.roots)):
+def _refuse(program: Program, form: str, illegal: Iterable[Node]) -> None:
+    for node in illegal:
         raise AssertionError(f"{program.name} is not in the {form} form, since it has {node!r} from {node.source}")
 
 
+def _require_none(program: Program, form: str, is_illegal: Callable[[Node], object]) -> None:
+    _refuse(program, form, filter(is_illegal, postorder(program.body.roots)))
+
+
 def _require_stages(program: Program, form: str) -> None:
-    stages = {own for x in program.body.effects for own in (x.regions[0].effects if holds_stages(x) else [x])}
-    _require_none(program, form, lambda node: node in stages and not control.is_grid(node))
+    stages = (own for x in program.body.effects for own in (x.regions[0].effects if holds_stages(x) else [x]))
+    _refuse(program, form, (stage for stage in stages if not control.is_grid(stage)))
 
 
 def check_canonical(program: Program) -> None:

@@ -16,6 +16,9 @@ from lowering.schedule.cost.estimate import Estimate, streaming
 from lowering.schedule.cost.vector_code import FRESH_BYTE, WRITTEN_BACK, VectorCode
 from lowering.schedule.features import inventories
 
+NEAR_THE_LIMIT = 2
+"""A good plan seldom takes more times its `least_seconds`."""
+
 
 def estimates(program: Program, machine: Machine) -> list[Estimate]:
     """Of each stage of a tiled program or of a plan."""

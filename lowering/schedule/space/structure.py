@@ -13,13 +13,12 @@ from lowering.decisions import Choice, Choices
 from lowering.errors import Unsupported
 from lowering.ir.nodes import Program, buffers, postorder
 from lowering.machine import Machine
-from lowering.schedule.cost import estimates, least_seconds, seconds
+from lowering.schedule.cost import NEAR_THE_LIMIT, estimates, least_seconds, seconds
 from lowering.schedule.search import Candidate, search
 from lowering.schedule.space.storing import room
 
 _WORTH_A_SEARCH = 2_000_000
 """Cycles."""
-_NEAR_ENOUGH = 2
 _CLEAR_GAIN = 0.75
 _MOST_TRIES, _NODES_IN_ALL_TRIES = 5, 400
 _CYCLES_FOR_A_TRY = 4_000_000
@@ -61,7 +60,7 @@ def improved(program: Program, cut: Callable[[Choices], Program], machine: Machi
     stages = estimates(first, machine)
     guess = Candidate(first, seconds(first, machine, stages))
     least = min(least_seconds(program, machine), sum(stage.least_seconds for stage in stages))  # masks lower the second
-    enough = max(_NEAR_ENOUGH * least, _WORTH_A_SEARCH / machine.clock)
+    enough = max(NEAR_THE_LIMIT * least, _WORTH_A_SEARCH / machine.clock)
     tries = min(_MOST_TRIES, affordable, guess.seconds * machine.clock // _CYCLES_FOR_A_TRY)
     repeats_work = sum(sum(stage.work.values()) for stage in stages) > 2 * enough
     return search(guess, lambda tiled: _changes(tiled, repeats_work), measure, enough, tries, _CLEAR_GAIN).found
