@@ -173,3 +173,12 @@ def test_running_values_along_one_line(target, length):
     x[1, 40] = np.nan
     expected = x.cumsum(1), np.maximum.accumulate(x, 1), x[:, ::-1].cumsum(1)[:, ::-1]
     np.testing.assert_array_equal(running.options(target=target)(x), expected)
+
+
+def test_a_product_can_give_the_indices_of_a_load():
+    @intent.kernel
+    def hashed(a: I.In[I.i32, ("N", "K")], b: I.In[I.i32, ("K",)], table: I.In[I.f32, (7,)], y: I.Out[I.f32, ("N",)]):
+        y[:] = 2 * table[I.einsum("nk,k->n", a[:, :], b[:]) % 7]
+
+    a, (table,) = np.arange(700, dtype=np.int32).reshape(100, 7) // 3, normal((7,))
+    np.testing.assert_array_equal(hashed.options(backend="native")(a, a[1], table), 2 * table[a @ a[1] % 7])

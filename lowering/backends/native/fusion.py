@@ -16,7 +16,7 @@ from lowering import build, ops
 from lowering.analysis.placement import Block, Step
 from lowering.analysis.work import TYPICAL_TRIPS
 from lowering.backends.native.addresses import address_parts, contiguous_axis, is_plain
-from lowering.ir.nodes import Node, constant
+from lowering.ir.nodes import Node, constant, postorder
 from lowering.ir.shapes import varying
 from lowering.ops import control
 from lowering.ops.access import access, access_shape
@@ -266,6 +266,8 @@ class Fusion:
             and [nest.shape[d] for d in own] == [n for n in item.node.shape if n != 1]
             and nest.cost <= _CHEAP_EPILOGUE
             and _writes_vectors(nest)
+            # A load may be copied ahead of the nest, and needs its indices by then.
+            and item.node not in postorder([tensor.node for tensor, _ in nest.reads if tensor.is_buffer])
         )
 
     def total(self, item: Item) -> None:
