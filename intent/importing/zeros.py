@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from lowering import build, ops
-from lowering.analysis.work import Work
+from lowering.analysis.work import elements
 from lowering.ir.nodes import Node, constant, postorder
 from lowering.ops import strong
 from lowering.ops.contraction import relabelled
@@ -88,7 +88,7 @@ def _product(plain: Plain, a: Node, b: Node, is_direct: bool) -> Node:
 
 def _quotient(plain: Plain, a: Node, b: Node, is_direct: bool) -> Node:
     """The weights of a row that sees nothing are as written. In any other, the visible ones show a bad divisor."""
-    is_by_rows = strong.live(a) is None and Work(()).elements(b.shape) < Work(()).elements(a.shape)
+    is_by_rows = strong.live(a) is None and elements(b.shape) < elements(a.shape)
     is_safe = abs(constant(b) or 0) > 0 or (is_by_rows and not is_direct)
     return plain(a if is_safe else without_zeros(a), b)
 

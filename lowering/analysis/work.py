@@ -44,6 +44,11 @@ def estimate(length: Dim) -> int:
     return upper(length) if upper(length) < 1 << 30 else TYPICAL_LENGTH
 
 
+def elements(shape: Shape, lengths: Mapping[Node, int] | None = None) -> int:
+    """A chunk counts as its whole axis, unless `lengths` says otherwise."""
+    return math.prod(d if isinstance(d, int) else (lengths and lengths.get(d)) or estimate(d) for d in shape)
+
+
 @cached
 def trips(loop: Node) -> int:
     return max(estimate(control.length(loop)), 0)
@@ -56,10 +61,6 @@ class Work(Liveness):
         super().__init__(roots)
         self.lengths = dict(lengths or {})
 
-    def elements(self, shape: Shape, lengths: Mapping[Node, int] | None = None) -> int:
-        known = {**self.lengths, **lengths} if lengths else self.lengths
-        return math.prod(d if isinstance(d, int) else known.get(d) or estimate(d) for d in shape)
-
     def repeats(self, node: Node) -> int:
         """How often the loops within `roots` run the node."""
         loops = {self.owners[param] for param in node.free if param in self.owners}
@@ -69,7 +70,7 @@ class Work(Liveness):
         )
 
     def of(self, node: Node) -> float:
-        return node.op.cost and node.op.cost * self.elements(node.op.domain(node)) * self.repeats(node)
+        return node.op.cost and node.op.cost * elements(node.op.domain(node), self.lengths) * self.repeats(node)
 
     @property
     def total(self) -> float:

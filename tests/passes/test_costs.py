@@ -10,7 +10,7 @@ import intent
 import intent.language as I
 from intent.nn import softmax
 from lowering import ops
-from lowering.analysis.work import Work
+from lowering.analysis.work import elements
 from lowering.ir.nodes import constant, postorder
 from lowering.options import Options
 from lowering.passes.pipeline import lower
@@ -95,7 +95,7 @@ def test_a_short_last_chunk_is_not_padded_to_the_whole_axis():
             y[rows] = (x[rows] @ x[rows].T) @ x[rows]
 
     plan = lower(traced(centred, (2000, 64)), AVX2, Options())
-    assert max(Work(()).elements(node.op.domain(node)) for node in products(plan)) <= 64**3
+    assert max(elements(node.op.domain(node)) for node in products(plan)) <= 64**3
 
 
 @intent.kernel

@@ -19,7 +19,7 @@ import numpy as np
 
 from lowering import build, ops
 from lowering.analysis.placement import Stage, stages
-from lowering.analysis.work import Work
+from lowering.analysis.work import elements
 from lowering.backends.accelerator.contractions import Unit, describe
 from lowering.errors import IntentError, Source, Unavailable, Unsupported
 from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, postorder
@@ -102,7 +102,7 @@ def largest_block(launch: Launch) -> tuple[Node, Shape]:
         is_value = node.types and not node.regions
         return access_shape(node) if isinstance(node.op, ops.Store) else node.shape if is_value else ()
 
-    node = max(launch.nodes, key=lambda node: Work(()).elements(shape(node)))
+    node = max(launch.nodes, key=lambda node: elements(shape(node)))
     return node, shape(node)
 
 

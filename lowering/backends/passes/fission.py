@@ -22,7 +22,7 @@ from collections.abc import Sequence
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product, reads_memory
 from lowering.analysis.placement import Stage
-from lowering.analysis.work import Work, is_light
+from lowering.analysis.work import elements, is_light
 from lowering.ir.nodes import Node, Program, buffer_of, postorder
 from lowering.ir.rewrite import Rewriter, substitute
 from lowering.ir.shapes import varying
@@ -66,7 +66,7 @@ class _Isolator(StageRewriter):
 
         def can_move(node: Node, value: Node, parts: Sequence[Node]) -> bool:
             is_free = all(x.free <= set(stage.coordinates) and is_light(x) for x in parts)
-            fits = math.prod(stage.grid) * Work(()).elements(value.shape) <= MOST_STORED
+            fits = math.prod(stage.grid) * elements(value.shape) <= MOST_STORED
             return is_free and fits and _is_indirect(node)
 
         touches = [node for node in postorder(stage.body.effects) if isinstance(node.op, ops.Memory)]

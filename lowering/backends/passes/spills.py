@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product
 from lowering.analysis.placement import may_not_end
-from lowering.analysis.work import Work, is_light
+from lowering.analysis.work import elements, is_light
 from lowering.ir.nodes import Node, Origin, Program, buffer_of, postorder
 from lowering.passes.canonical.simplify import prune
 from lowering.passes.pipeline import Passes, in_turn
@@ -39,10 +39,8 @@ def _read_by_scans(program: Program, blocking: Blocking) -> set[Origin | None]:
 def _held_whole(shaped: Program, blocking: Blocking) -> set[Origin | None]:
     """The loads that stay long in tiles of any size, or of which parts are taken."""
     nodes = list(postorder(shaped.body.roots))
-    work = Work((), {node.regions[0].params[1]: 1 for node in nodes if isinstance(node.op, ops.Chunked)})
-    long = (
-        node for node in nodes if isinstance(node.op, ops.Load) and work.elements(node.shape) > blocking.longest_row
-    )
+    shortest = {node.regions[0].params[1]: 1 for node in nodes if isinstance(node.op, ops.Chunked)}
+    long = (x for x in nodes if isinstance(x.op, ops.Load) and elements(x.shape, shortest) > blocking.longest_row)
     taken = (own for node in nodes if isinstance(node.op, ops.Take) for own in node.args[0].free)
     return {node.origin for node in (*long, *taken)}
 
@@ -79,7 +77,7 @@ def spill_loads(program: Program, scheduler: Scheduler, shaping: Passes) -> Prog
 
 
 def _reads_long_tape(node: Node) -> bool:
-    return isinstance(node.op, ops.Take) and Work(()).elements(node.args[0].shape) >= _LONG_TAPE
+    return isinstance(node.op, ops.Take) and elements(node.args[0].shape) >= _LONG_TAPE
 
 
 class _Taper(Recorder):

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import jax.numpy as jnp
 
 from lowering.analysis.placement import place
-from lowering.analysis.work import Work
+from lowering.analysis.work import elements
 from lowering.backends.ladder import descend, with_blocks
 from lowering.backends.xla.batches import batched
 from lowering.backends.xla.multiply_adds import free_to_fuse
@@ -93,7 +93,7 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
 def scratch_bytes(plan: Program) -> int:
     """A bound: every value that a block, or a batch of them, computes in full."""
     kept = [node for node in postorder(operations(plan).roots) if node.op.is_heavy]
-    return sum(Work(()).elements(node.shape) * node.dtype.bytes for node in kept)
+    return sum(elements(node.shape) * node.dtype.bytes for node in kept)
 
 
 def estimates(plan: Program, device: str | None = None) -> list[cost.Estimate]:

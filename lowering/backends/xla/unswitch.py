@@ -17,7 +17,7 @@ import operator
 from lowering import build, ops
 from lowering.analysis.placement import holds_stages
 from lowering.analysis.predicates import conjuncts
-from lowering.analysis.work import Work
+from lowering.analysis.work import elements
 from lowering.backends.xla.target import ELEMENTS_ON_XLA
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, buffers, postorder
@@ -36,8 +36,8 @@ def _everywhere(test: Node, counters: set[Node]) -> Node | None:
         return None
     ranges = {counter: bounds(counter) for counter in sorted(test.free, key=lambda counter: counter.serial)}
     batch = tuple(high - low + 1 for low, high in ranges.values())
-    elements = math.prod(batch) * max(Work(()).elements(node.shape) for node in nodes)
-    if elements > ELEMENTS_ON_XLA + sum(buffer.size for buffer in buffers([test])):
+    size = math.prod(batch) * max(elements(node.shape) for node in nodes)
+    if size > ELEMENTS_ON_XLA + sum(buffer.size for buffer in buffers([test])):
         return None
     spans = (build.span(low, high - low + 1) for low, high in ranges.values())
     every = {counter: build.along(span, k, len(batch)) for k, (counter, span) in enumerate(zip(ranges, spans))}

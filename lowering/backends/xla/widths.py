@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from lowering import ops
 from lowering.analysis.placement import holds_stages
-from lowering.analysis.work import Work, trips
+from lowering.analysis.work import elements, trips
 from lowering.backends.xla.target import ELEMENTS_ON_XLA
 from lowering.ir.nodes import Node, Region, buffer_of, buffers, children, constant, postorder
 from lowering.ops import control
@@ -69,7 +69,7 @@ def _deciding(nodes: list[Node]) -> Iterator[Node]:
 
 def _elements(node: Node) -> int:
     shape = access_shape(node) if isinstance(node.op, ops.Store) else () if node.regions else node.shape
-    return max(Work(()).elements(shape), 1)
+    return max(elements(shape), 1)
 
 
 def _even(count: int, most: int) -> int:

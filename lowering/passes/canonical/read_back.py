@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from lowering import build, ops
 from lowering.analysis.verifier import is_inside
-from lowering.analysis.work import Work, is_light
+from lowering.analysis.work import elements, is_light
 from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, postorder
 from lowering.ir.shapes import joint_shape, varying
 from lowering.ir.types import Buffer
@@ -63,7 +63,7 @@ def _overlaps(store: Node) -> bool:
     is_shifted = any(node.rank and access(node)[1] != access(store)[1] for node in reads)
     shape = access_shape(store)
     # Each element is loaded and stored. A smaller store is as quick on one worker.
-    is_large = all(isinstance(length, int) for length in shape) and 2 * Work(()).elements(shape) >= WORTH_A_WORKER
+    is_large = all(isinstance(length, int) for length in shape) and 2 * elements(shape) >= WORTH_A_WORKER
     return is_shifted and is_large and _is_plain(store)
 
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product
-from lowering.analysis.work import Work
+from lowering.analysis.work import elements
 from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.rewrite import Rewriter, Substitution, substitute
 from lowering.ops.access import access_shape
@@ -95,7 +95,7 @@ class _Axes(Materialiser):
         machine, blocking = self.scheduler.machine, self.scheduler.blocking
         if not machine.is_wide or not region.results or not has_large_product(region.roots, blocking.alignment):
             return False
-        return all(Work(()).elements(access_shape(store)) <= blocking.elements for store in stores_of(run))
+        return all(elements(access_shape(store)) <= blocking.elements for store in stores_of(run))
 
     def write(self, region: Region, is_shared: bool = False) -> None:
         """`is_shared` says that these stores were cut together, and should stay in one stage if they can."""

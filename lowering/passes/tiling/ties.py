@@ -17,7 +17,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from lowering import build, ops
 from lowering.analysis.lengths import longest
 from lowering.analysis.ties import compared_sums, is_sum, parted
-from lowering.analysis.work import Work
+from lowering.analysis.work import elements
 from lowering.errors import Unsupported
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.rewrite import Rewriter
@@ -83,7 +83,7 @@ class _Settler(Materialiser):
         new = super().visit(node)
         if node not in self.sums:
             return new
-        if self.can_materialise(new) and Work(()).elements(new.shape) * self.items <= _MOST_STORED:
+        if self.can_materialise(new) and elements(new.shape) * self.items <= _MOST_STORED:
             self.notes.append(f"the sum at {node.source} is compared with itself, so it is computed once and stored")
             return self.materialise([new])[0]
         self.notes.append(f"the sum at {node.source} is compared with itself, so its terms are added in a fixed order")

@@ -16,7 +16,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from lowering import build, ops
-from lowering.analysis.work import Work
+from lowering.analysis.work import elements
 from lowering.ir.nodes import Node, Origin, Program, Region, buffer_of, buffers, postorder
 from lowering.ir.types import F32, F64, Buffer
 from lowering.ops.access import access, access_shape
@@ -37,7 +37,7 @@ _CHAINS_OF_PRODUCTS = 16
 def _terms(store: Node, nest: Sequence[Level | None]) -> int:
     levels = [level for level in nest if level is not None]
     tiles = {level.params[1]: level.step for level in levels if isinstance(level.op, ops.Sweep)}
-    return math.prod(level.steps for level in levels) * Work((), tiles).elements(access_shape(store))
+    return math.prod(level.steps for level in levels) * elements(access_shape(store), tiles)
 
 
 def _is_long(store: Node, nest: Sequence[Level | None], chain: int) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from lowering import ops
-from lowering.analysis.work import Work, estimate
+from lowering.analysis.work import Work, elements, estimate
 from lowering.ir.nodes import Node, buffer_of, buffers, children, postorder
 from lowering.ops.access import access_shape
 from lowering.rewriting.cuts import Cut, cuts, stores_of
@@ -48,11 +48,11 @@ class Block:
         least = {size: VECTOR if size in rows else 1 for size in chunks}
         stored = {d for store in stores_of(effects) for d in access_shape(store) if isinstance(d, int)}
         products = (x.shape for x in work.nodes if isinstance(x.op, ops.Contract) and chunks & set(x.shape))
-        columns = (work.elements(tuple(d for d in shape if d in stored)) for shape in products)
+        columns = (elements(tuple(d for d in shape if d in stored)) for shape in products)
         self.has_wide_product = 0 < machine.widest_sum < max(columns, default=0)
         """A matrix unit needs many rows of it, however few would fit."""
         most = min(LARGE_BLOCK, blocking.elements) if machine.widest_sum else LARGE_BLOCK
-        self.is_large = max(work.elements(shape, least) for shape in shapes) > most
+        self.is_large = max(elements(shape, least) for shape in shapes) > most
         is_ragged = any(isinstance(d, Node) and d not in chunks for shape in shapes for d in shape)
         self.fits = not self.is_large and not is_ragged
 
@@ -156,9 +156,8 @@ class _Chooser:
 
     def worth_staging(self, needed: set[Node], outer: set[Node]) -> set[Node]:
         """The `needed` values, and the other `outer` ones of like size, which several of them may share."""
-        work = Work(())
-        most = 4 * max(work.elements(shape) for shape in (*(x.shape for x in needed), *map(access_shape, self.stores)))
-        small = {value for value in outer if work.elements(value.shape) <= most}
+        most = 4 * max(elements(shape) for shape in (*(x.shape for x in needed), *map(access_shape, self.stores)))
+        small = {value for value in outer if elements(value.shape) <= most}
         # A reduction on its own would compute again a large value that is not kept.
         return needed | {value for value in small if isinstance(value.op, ops.Contract | ops.Result) or small == outer}
 

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from lowering import ops
 from lowering.analysis.effects import finished_reads
-from lowering.analysis.work import Work, estimate
+from lowering.analysis.work import Work, elements, estimate
 from lowering.ir.nodes import Node, buffer_of, postorder
 from lowering.ir.types import F32, F64, Buffer
 from lowering.ops.access import access_shape, adds
@@ -81,7 +81,7 @@ def _is_stored_as_it_is(value: Node, sums: Collection[Node]) -> bool:
 
 def _sums_to_add_first(family: Sequence[Node]) -> list[Node]:
     """The last sums of a shared product, if some store does more than add them: then it cannot be cut into terms."""
-    products, work = _shared_products(family), Work(())
+    products = _shared_products(family)
 
     @functools.cache
     def is_sum(node: Node) -> bool:
@@ -95,13 +95,13 @@ def _sums_to_add_first(family: Sequence[Node]) -> list[Node]:
         if not (adds(store) and _is_stored_as_it_is(store.args[0], sums)):
             found |= dict.fromkeys(sums)
     most = max(buffer_of(store).size for store in family)
-    fit = all(all(isinstance(d, int) for d in own.shape) and work.elements(own.shape) <= most for own in found)
+    fit = all(all(isinstance(d, int) for d in own.shape) and elements(own.shape) <= most for own in found)
     return list(found) if fit and _are_apart(family) else []
 
 
 def _sharing_pays(family: Sequence[Node]) -> bool:
     work = Work(family)
-    moved = sum(work.elements(access_shape(node)) for node in work.nodes if isinstance(node.op, ops.Memory))
+    moved = sum(elements(access_shape(node)) for node in work.nodes if isinstance(node.op, ops.Memory))
     if _shared_products(family):
         return True
     apart = sum(Work(group).total for group in groups_of(family))

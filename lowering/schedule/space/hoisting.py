@@ -14,7 +14,7 @@ from lowering import ops
 from lowering.analysis.matrices import has_large_product, is_thin, reads_memory
 from lowering.analysis.placement import Stage, certain, may_not_end
 from lowering.analysis.rounding import is_cleared, operand_type
-from lowering.analysis.work import Work
+from lowering.analysis.work import Work, elements
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, Region, buffers, postorder
 from lowering.ir.shapes import varying
@@ -33,7 +33,7 @@ def _counts(value: Node, copies: float) -> tuple[float, float, float]:
     work = Work([value])
     terms = sum(work.of(x) for x in work.nodes if isinstance(x.op, ops.Contract))
     loads = (x for x in work.nodes if isinstance(x.op, ops.Load))
-    read = sum(work.elements(x.shape) * work.repeats(x) * x.dtype.bytes for x in loads)
+    read = sum(elements(x.shape) * work.repeats(x) * x.dtype.bytes for x in loads)
     return (work.total - terms) * copies, terms * copies, read * copies
 
 
@@ -58,7 +58,7 @@ def choose_sums(nest: list[Level], effects: Sequence[Node], grids: Sequence[Grid
         repeats, place = max(_repeats(node, grid) for grid in grids), place_of(node.shape, node.free, nest)
         if repeats <= 1 or place is None:
             return False
-        counts = _counts(node, place.size / max(Work(()).elements(node.shape), 1))
+        counts = _counts(node, place.size / max(elements(node.shape), 1))
         size = place.size * node.dtype.bytes
         pays = is_worth_storing(scheduler.machine, size, repeats, *counts, launches=not stalls_products)
         return scheduler.agrees(Site.at("keep", "the sum", node), pays)
@@ -111,13 +111,13 @@ def choose_operands(stage: Stage, scheduler: Scheduler) -> Iterator[Operand]:
         coordinates = tuple(own for own in stage.coordinates if own in value.free)
         repeats = math.prod(stage.grid) // math.prod(extents(coordinates))
         copies = math.prod(extents(coordinates + counters))
-        elements = copies * Work(()).elements(value.shape)
-        fits = elements <= room(own.size for own in buffers([value]))
+        stored = copies * elements(value.shape)
+        fits = stored <= room(own.size for own in buffers([value]))
         if repeats <= 1 or not fits or _is_plain_load(value) or not _comes_from_memory(value):
             continue
         # A block of 32 bits passes through registers either way, so storing it saves only its arithmetic.
         is_prefetched = is_thin(value) or dtype.is_narrow_float
-        (operations, _, read), size = _counts(value, copies), elements * dtype.bytes
+        (operations, _, read), size = _counts(value, copies), stored * dtype.bytes
         read += size * (not is_thin(value))  # once computed, a block goes back to memory for the matrix unit
         pays = is_worth_storing(scheduler.machine, size, repeats, operations, 0, read * is_prefetched, is_prefetched)
         if scheduler.agrees(Site.at("hoist", "the vector" if is_thin(value) else "the operand", value), pays):

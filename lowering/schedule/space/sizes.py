@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from lowering import build, ops
 from lowering.analysis.predicates import candidates, has_masks
 from lowering.analysis.products import product_axes
-from lowering.analysis.work import Work, estimate, share_of_partition
+from lowering.analysis.work import Work, elements, estimate, share_of_partition
 from lowering.ir.nodes import Node, Program, buffer_of, constant, postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import Dim
@@ -49,7 +49,7 @@ def wants_tree(fold: Node, machine: Machine) -> bool:
     """Whether a fold of single elements is to combine them pairwise, since its summary alone fills no vector."""
     if not isinstance(fold.op, ops.Fold) or not fold.op.of_elements:
         return False
-    is_short = all(Work(()).elements(type.shape) < machine.lanes for type in fold.types)
+    is_short = all(elements(type.shape) < machine.lanes for type in fold.types)
     return machine.spreads_ops or (is_short and not machine.blocks_in_registers)
 
 
@@ -72,7 +72,7 @@ class _Statement:
         self.fit_ragged_axes()
         for size, loop in self.loops.items():
             if isinstance(loop.op, ops.Fold) and loop.op.of_elements:
-                summary = max(self.work.elements(type.shape) for type in loop.types)
+                summary = max(elements(type.shape) for type in loop.types)
                 tree = max(_power_below(blocking.elements // max(summary, 1)), 2) if machine.spreads_ops else _TREE
                 self.steps[size] = min(self.steps[size], tree if wants_tree(loop, machine) else blocking.longest_chain)
                 self.fixed.add(size)
@@ -149,8 +149,8 @@ class _Statement:
 
     def read_in_strips(self, product: Node, streamed: Sequence[Node], vectors: int, depth: int, width: int) -> None:
         """A few vectors times a matrix sum down its columns. Only a few long rows at once come at full speed."""
-        matrix = max((x.shape for x in product.args[:2]), key=self.work.elements)
-        is_thin = self.work.elements(product.op.domain(product)) <= vectors * self.work.elements(matrix)
+        matrix = max((x.shape for x in product.args[:2]), key=elements)
+        is_thin = elements(product.op.domain(product)) <= vectors * elements(matrix)
         loads = (x for x in self.accesses if isinstance(x.op, ops.Load) and set(x.shape) >= set(matrix))
         rows = [d for load in loads for last in access(load)[1][-1:] for d in last.shape if d in self.tiles]
         if is_thin and rows and streamed:
@@ -178,7 +178,7 @@ class _Statement:
             tiles = [size for size in self.tiles if any(size in type.shape for type in loop.types)]
             inside = (node for region in loop.regions for node in region.nodes if isinstance(node.op, ops.Memory))
             if not any(set(tiles) & set(access_shape(node)) for node in inside):
-                while self.work.elements(tuple(tiles), self.steps) > _CARRIED and self.halve(tiles):
+                while elements(tuple(tiles), self.steps) > _CARRIED and self.halve(tiles):
                     found.update(tiles)
         return found
 
@@ -212,7 +212,7 @@ class _Statement:
         sources = [
             x for x in self.accesses if isinstance(x.op, ops.Load) and x.dtype.is_float and set(chunks) & set(x.shape)
         ]
-        read = sum(self.work.elements(x.shape, unit) for x in sources)
+        read = sum(elements(x.shape, unit) for x in sources)
         is_copied = any(
             x.dtype.is_narrow or any(set(chunks) & set(i.shape) for i in access(x)[1][:-2]) for x in sources
         )
@@ -226,7 +226,7 @@ class _Statement:
         return any(all(len(varying(arg.shape)) > 1 for arg in pair) for pair in pairs)
 
     def size(self, length: Dim) -> int:
-        return self.work.elements((length,), self.steps)
+        return elements((length,), self.steps)
 
     def is_contiguous(self, size: Node) -> bool:
         return any(size in index.shape for node in self.accesses for index in access(node)[1][-1:])
@@ -240,9 +240,9 @@ class _Statement:
         budget = blocking.elements if self.contractions else blocking.elements // 4
         if machine.spreads_ops:  # nothing is cut while no value is larger than the arrays are anyway
             arrays = max((buffer_of(node).size for node in self.accesses), default=0)
-            budget = arrays if all(self.work.elements(x, self.steps) <= arrays for x in shapes) else blocking.elements
-        for shape in sorted(shapes, key=self.work.elements, reverse=True):
-            while self.work.elements(shape, self.steps) > budget and self.halve([d for d in self.loops if d in shape]):
+            budget = arrays if all(elements(x, self.steps) <= arrays for x in shapes) else blocking.elements
+        for shape in sorted(shapes, key=elements, reverse=True):
+            while elements(shape, self.steps) > budget and self.halve([d for d in self.loops if d in shape]):
                 pass
         outer = self.parallel_items()
         wanted = 1 if machine.workers == 1 else min(2 * machine.workers, int(self.work.total) // WORTH_A_WORKER)

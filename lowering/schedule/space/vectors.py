@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lowering import build, ops
-from lowering.analysis.work import Work, estimate
+from lowering.analysis.work import Work, elements, estimate
 from lowering.ir.nodes import Node, Region, constant
 from lowering.ops.access import access
 from lowering.schedule.sites import Scheduler, Site
@@ -22,10 +22,10 @@ def _is_column(load: Node, counter: Node) -> bool:
 def _pays(body: Region) -> bool:
     work = Work(body.effects)
     loads = [node for node in work.nodes if isinstance(node.op, ops.Load) and node.rank and node.dtype.is_float]
-    read = {node: work.elements(node.shape) * work.repeats(node) for node in loads}
+    read = {node: elements(node.shape) * work.repeats(node) for node in loads}
     shared = sum(count for node, count in read.items() if body.params[0] not in node.free)
     arithmetic = sum(work.of(node) for node in work.nodes if isinstance(node.op, ops.Combining))
-    largest = max((work.elements(node.shape) for node in work.nodes if node.types and not node.regions), default=1)
+    largest = max((elements(node.shape) for node in work.nodes if node.types and not node.regions), default=1)
     # An iteration that walks down a column uses one element of each cache line.
     strided = sum(count for node, count in read.items() if _is_column(node, body.params[0]))
     return (

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from lowering import build, ops
 from lowering.analysis.lengths import longest, most_steps
 from lowering.analysis.predicates import candidates
-from lowering.analysis.work import Work
+from lowering.analysis.work import elements
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, postorder
 from lowering.ir.rewrite import inline
@@ -75,7 +75,7 @@ def states(node: Node, primal: Primal, chunk: int) -> tuple[Node, Callable[[Node
         return primal.inline(region, [*position(step), *carried[: len(first)]])
 
     read = (x for k, x in enumerate(first) if not _only_collects(node, k))
-    if most >= _LONGEST_TAPE or most * max((Work(()).elements(x.shape) for x in read), default=0) > _LONGEST_TAPE**1.5:
+    if most >= _LONGEST_TAPE or most * max((elements(x.shape) for x in read), default=0) > _LONGEST_TAPE**1.5:
         return count, lambda step: [*position(step), *build.loop(0, step, first, advance)]
 
     def record(step: Node, *carried: Node) -> list[Node]:

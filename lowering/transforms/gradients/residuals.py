@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from lowering import build, ops
 from lowering.analysis.digits import Unseen
 from lowering.analysis.placement import certain
-from lowering.analysis.work import Work
+from lowering.analysis.work import elements
 from lowering.errors import Unsupported
 from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, count_uses, inputs, postorder
@@ -34,7 +34,7 @@ def _pays(node: Node, needed: Collection[Node]) -> bool:
     """Whether a whole sum or product is better kept. The backward pass is taken to need its operands anyway."""
     if node not in needed or node.free or node.dtype is not F32 or not all(isinstance(d, int) for d in node.shape):
         return False
-    size, work = Work(()).elements(node.shape) * node.dtype.bytes, Work(()).elements(node.op.domain(node))
+    size, work = elements(node.shape) * node.dtype.bytes, elements(node.op.domain(node))
     operations, terms = (0, work) if isinstance(node.op, ops.Contract) else (work, 0)
     return is_worth_storing(ANY_MACHINE, size, 2, operations, terms, launches=1)
 
@@ -49,7 +49,7 @@ def _sums_to_keep(body: Region) -> list[Node]:
 
     The others have cotangents that do not need them.
     """
-    needed, elements = certain(body), Work(()).elements
+    needed = certain(body)
 
     def is_spread(node: Node) -> bool:
         larger = (x for x in needed if x.types and not x.regions and elements(x.shape) > elements(node.shape))
@@ -72,7 +72,7 @@ def _products_to_keep(program: Program) -> list[Node]:
     used = [arg for node in needed if not node.regions and not passes_on(node) for arg in node.args]
     reached = postorder(used, lambda node: () if node.regions else node.args)
     products = (x for x in reached if isinstance(x.op, ops.Contract))
-    return [node for node in products if _pays(node, needed) and Work(()).elements(node.shape) <= most]
+    return [node for node in products if _pays(node, needed) and elements(node.shape) <= most]
 
 
 def _field(node: Node) -> str:

@@ -13,7 +13,7 @@ import operator
 from collections.abc import Sequence
 
 from lowering import build, ops
-from lowering.analysis.work import Work, is_light
+from lowering.analysis.work import Work, elements, is_light
 from lowering.ir.nodes import Node, Program, Region, buffer_of, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BOOL, Buffer
@@ -31,7 +31,7 @@ def _shift(store: Node) -> tuple[int, ...] | None:
     is_box = adds(store) and len(shape) == len(buffer.shape) and all(isinstance(length, int) for length in shape)
     if not is_box or any(arg.free or not is_light(arg) for arg in store.args):
         return None
-    if 2 * Work(()).elements(shape) < buffer.size:
+    if 2 * elements(shape) < buffer.size:
         return None
     starts = []
     for axis, index in enumerate(access(store)[1]):

@@ -9,7 +9,7 @@ from lowering import build, ops
 from lowering.analysis.exponents import growth
 from lowering.analysis.matrices import is_thin, reads_memory
 from lowering.analysis.ties import compared_sums
-from lowering.analysis.work import Work
+from lowering.analysis.work import elements
 from lowering.ir.nodes import Node, Program, children, inputs, postorder
 from lowering.ir.rewrite import substitute
 from lowering.ir.shapes import varying
@@ -52,7 +52,7 @@ def _is_worth_a_fold(program: Program) -> Callable[[Peak], bool]:
         return set(sums if sums and compared_sums(without_rules(program)) else ())
 
     def is_worth(peak: Peak) -> bool:
-        length, elements = peak.scores.shape[peak.axis], Work(()).elements
+        length = peak.scores.shape[peak.axis]
         parts = list(postorder([peak.scores]))
         read = max((elements(node.shape) for node in parts if isinstance(node.op, ops.Load)), default=0)
         is_computed = any(isinstance(node.op, ops.Contract) for node in parts) or elements(peak.scores.shape) > 4 * read
@@ -94,7 +94,6 @@ class _RowStager(Materialiser):
             return super().visit(node)
         if not any(isinstance(own.op, ops.Reduce) for own in postorder([rows])):
             return super().visit(node)
-        elements = Work(()).elements
 
         def is_shared(own: Node) -> bool:
             """As the size of the keys is by all rows, or a mask by all heads. No cut of the rows would shrink it."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lowering import build, ops
-from lowering.analysis.work import Work
+from lowering.analysis.work import elements
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import operand_axes
 from lowering.ir.types import Shape
@@ -48,7 +48,6 @@ def beside_result(row: Node, contraction: Node, side: int) -> Node:
 
 def _is_pairs(node: Node) -> bool:
     """Whether a contraction is larger than its operands."""
-    elements = Work(()).elements
     return all(elements(node.shape) > elements(arg.shape) for arg in node.args[:2])
 
 

@@ -15,7 +15,7 @@ from lowering import build, ops
 from lowering.analysis.matrices import is_thin
 from lowering.analysis.placement import Block, place
 from lowering.analysis.rounding import operand_type
-from lowering.analysis.work import Work
+from lowering.analysis.work import elements
 from lowering.backends.accelerator.stages import Launch, size, source_of
 from lowering.backends.gpu import rules
 from lowering.backends.gpu.hopper.boxes import box_of, check_copyable, keeps_order, loaded, passed_as
@@ -141,7 +141,7 @@ class Design:
         self.lay_out(self.block, 0)
         self.depth = self.deepest(gpu)
         for node, product in self.products.items():
-            terms = Work(()).elements(node.args[0].shape) // MATRIX_ROWS
+            terms = elements(node.args[0].shape) // MATRIX_ROWS
             if terms * product.dtype.bytes % self.swizzle:
                 raise _refuse("this contraction has too short a sum", node)
         for load, cell in (pair for cells in self.cells.values() for pair in cells.items()):

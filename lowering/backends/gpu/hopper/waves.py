@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from lowering import ops
 from lowering.analysis.placement import Block
-from lowering.analysis.work import Work
+from lowering.analysis.work import elements
 from lowering.ir.nodes import Node
 
 _THREADS, _MOST_REGISTERS = 128, 200
@@ -56,5 +56,5 @@ def _registers(body: Block, first: Sequence[Accumulation]) -> int:
     """Of a thread: what the loop carries, the first wave's results, and a block that waits for its own reduction."""
     fresh = [own.result for own in first if own.total is None]
     reduced = (step.node.args[0] for step in body.steps if isinstance(step.node.op, ops.Reduce))
-    waiting = max((Work(()).elements(x.shape) for x in reduced if x.dtype.is_float), default=0)
-    return (sum(Work(()).elements(x.shape) for x in (*body.region.params, *fresh)) + waiting) // _THREADS
+    waiting = max((elements(x.shape) for x in reduced if x.dtype.is_float), default=0)
+    return (sum(elements(x.shape) for x in (*body.region.params, *fresh)) + waiting) // _THREADS

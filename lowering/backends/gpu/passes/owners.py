@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 from lowering import build, ops
 from lowering.analysis.placement import may_not_end
-from lowering.analysis.work import Work, is_light
+from lowering.analysis.work import Work, elements, is_light
 from lowering.backends.gpu.passes.scatters import scattered
 from lowering.ir.nodes import Node, Program, buffer_of, constant, postorder
 from lowering.ir.rewrite import Substitution, substitute
@@ -90,10 +90,10 @@ class _ScatterTable:
     def pays(self, store: Node, others: Sequence[Level]) -> bool:
         (block,) = (own.params[1] for own in self.levels if isinstance(own.op, ops.Sweep))
         work, buffer = Work(store.args[:1], {block: self.granule}), buffer_of(store)
-        elements = work.elements(access_shape(store))
-        in_all = elements * math.prod(own.steps for own in others if isinstance(own.op, ops.Loop))
-        is_cheap = elements >= _SMALLEST_BLOCK and self.entries + self.rows <= _COMPARISONS * in_all
-        is_cheap = is_cheap and work.total <= _LIGHT_TERM * elements
+        size = elements(access_shape(store), work.lengths)
+        in_all = size * math.prod(own.steps for own in others if isinstance(own.op, ops.Loop))
+        is_cheap = size >= _SMALLEST_BLOCK and self.entries + self.rows <= _COMPARISONS * in_all
+        is_cheap = is_cheap and work.total <= _LIGHT_TERM * size
         # Single rows are often very uneven, as those of an embedding are.
         is_spread = self.granule > 1 and self.entries <= _ENTRIES_A_ROW * self.rows
         # Every row is visited, which costs nothing more only if the buffer would otherwise be filled with zeros.
