@@ -1,23 +1,8 @@
 """Every constructor of nodes, under one name. Importing it turns the simplifier on."""
 
-from lowering.ir.builder import (
-    NodeLike,
-    assemble,
-    close_region,
-    const,
-    control,
-    dim,
-    emit,
-    here,
-    index,
-    open_region,
-    param,
-    region,
-    restate,
-    results,
-    setting,
-    state,
-)  # fmt: skip
+# ruff: noqa: F401, I001 (the imports are the list of names)
+from lowering.ir.builder import NodeLike, const, dim, emit, here, index, param, restate, setting, state
+from lowering.ir.builder import assemble, close_region, control, open_region, region, results, results_as_they_are
 from lowering.ir.op import Body
 from lowering.ops.access import load, put, store, take, take_along
 from lowering.ops.contraction import contract, strong_contract
@@ -28,14 +13,7 @@ from lowering.ops.functions import EQ as equal
 from lowering.ops.functions import MAXIMUM as maximum
 from lowering.ops.functions import MINIMUM as minimum
 from lowering.ops.functions import ceil_div
-from lowering.ops.movement import along, broadcast, coordinate, full, leading, reshape, span, unleading, unreduce, view
+from lowering.ops.movement import along, coordinate, coordinates, full, span
+from lowering.ops.movement import broadcast, leading, reshape, unleading, unreduce, view
 from lowering.ops.reductions import cumulate, reduce
 from lowering.simplify import rules
-
-__all__ = [
-    "Body", "NodeLike", "along", "assemble", "bitcast", "branch", "broadcast", "cast", "ceil_div", "close_region",
-    "const", "contract", "control", "coordinate", "cumulate", "dim", "divide", "emit", "equal", "full", "here", "index",
-    "leading", "load", "loop", "maximum", "minimum", "multiply", "open_region", "parallel", "param", "put", "reduce",
-    "region", "reshape", "restate", "results", "rules", "select", "setting", "span", "state", "store",
-    "strong_contract", "take", "take_along", "unleading", "unreduce", "view",
-]  # fmt: skip

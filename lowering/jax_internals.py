@@ -1,5 +1,6 @@
 """All that Intent uses of JAX beyond its stable interface. `ruff` refuses these imports in any other file."""
 
+# ruff: noqa: F401 (other files import these names from here)
 from __future__ import annotations
 
 import inspect
@@ -15,13 +16,6 @@ from jax.extend.backend import register_backend_cache
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxpr_as_fun, jaxprs_in_params
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
-
-__all__ = [
-    "ClosedJaxpr", "Jaxpr", "JaxprEqn", "Literal", "Primitive", "ShapedArray", "Tracer", "Var", "ad",
-    "backends_are_initialized", "batching", "eval_jaxpr", "explicit_x64_dtypes", "is_in_branch", "is_tracing",
-    "jaxpr_as_fun", "jaxprs_in_params", "mlir", "register_backend_cache", "scan_counts", "source_info_util",
-    "stablehlo", "written_rule",
-]  # fmt: skip
 
 
 def is_tracing() -> bool:

@@ -120,6 +120,12 @@ def results(node: Node) -> tuple[Node, ...]:
     return tuple(emit(Result(position), node) for position in range(len(node.types)))
 
 
+def results_as_they_are(node: Node) -> tuple[Node, ...]:
+    """Each is a `Result`, even where the simplifier knows its value."""
+    with setting(simplifying=False):
+        return results(node)
+
+
 def control(op: Op, args: Sequence[Node], bodies: Sequence[Body]) -> tuple[Node, ...]:
     """The results of a control node. Each body is called once, on its region's parameters."""
     assert isinstance(op, Control)

@@ -11,7 +11,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -23,6 +23,7 @@ from lowering.ir.types import Buffer, DType, Shape, Type
 
 T = TypeVar("T")
 O = TypeVar("O", bound=Op)
+V = TypeVar("V", bound=Hashable)
 _serials = itertools.count()
 
 
@@ -224,13 +225,13 @@ def children(node: Node) -> tuple[Node, ...]:
 
 
 def postorder(
-    roots: Iterable[Node],
-    edges: Callable[[Node], Iterable[Node]] = children,
-    within: Callable[[Node], bool] = lambda node: True,
-) -> Iterator[Node]:
-    """Each node reached through nodes that are `within`, once, after the nodes that it uses."""
-    seen: set[Node] = set()
-    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
+    roots: Iterable[V],
+    edges: Callable[[Any], Iterable[Any]] = children,
+    within: Callable[[V], bool] = lambda node: True,
+) -> Iterator[V]:
+    """Each node reached through nodes that are `within`, once, after the nodes that it uses. Any graph will do."""
+    seen: set[V] = set()
+    stack: list[tuple[V | None, Iterator[V]]] = [(None, iter(roots))]
     while stack:
         node, pending = stack[-1]
         for following in pending:
@@ -258,6 +259,11 @@ def buffer_of(access: Node) -> Buffer:
 def buffers(roots: Iterable[Node], kind: type[Memory] = Memory) -> tuple[Buffer, ...]:
     """The buffers that `roots` access, or only those that they load, or store."""
     return tuple(dict.fromkeys(node.op.buffer for node in postorder(roots) if isinstance(node.op, kind)))
+
+
+def finished_reads(roots: Iterable[Node]) -> set[Buffer]:
+    """The temporaries that are read as finished. Such a load is pure, yet it must follow every store to them."""
+    return {buffer.home for buffer in buffers(roots) if buffer.home is not buffer}
 
 
 def constant(node: Node) -> Any:

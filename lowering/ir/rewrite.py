@@ -14,8 +14,7 @@ from lowering.ir.types import Shape
 
 
 def _as_it_is(node: Node) -> Any:
-    with builder.setting(simplifying=False):
-        return builder.results(node) if node.regions else node
+    return builder.results_as_they_are(node) if node.regions else node
 
 
 class Rewriter:
@@ -105,6 +104,17 @@ class Rewriter:
         body = builder.region((), self.body(program.body))
         notes = tuple(dict.fromkeys((*program.notes, *self.notes)))
         return dataclasses.replace(program, **{"body": body, "notes": notes, **changes})
+
+
+class ByRule(Rewriter):
+    """For a pass with no state of its own. `rule(rewriter, node)` gives a node's replacement, or None to rebuild it."""
+
+    def __init__(self, rule: Callable[[Rewriter, Node], Node | None]) -> None:
+        super().__init__()
+        self.rule = rule
+
+    def visit(self, node: Node) -> Node:
+        return super().visit(node) if (new := self.rule(self, node)) is None else new
 
 
 class Substitution(Rewriter):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, StrEnum
 from typing import Any
@@ -10,9 +10,13 @@ from typing import Any
 from lowering.errors import IntentError, require
 from lowering.ir.builder import control, index, param
 from lowering.ir.intervals import lower, upper
+from lowering.ir.leaves import Result
 from lowering.ir.nodes import Node, Region, constant
 from lowering.ir.op import MANY, Args, Array, Body, Control, Intrinsic
 from lowering.ir.types import BOOL, INDEX, Dim, Type
+
+Field = tuple[Node, int]
+"""A control node, and the position of one of its results."""
 
 
 class Role(StrEnum):
@@ -251,6 +255,27 @@ def carried(node: Node) -> list[tuple[Node, ...]]:
 def yielding(node: Node) -> tuple[Region, ...]:
     """The regions whose results are the node's."""
     return node.regions[1:] if isinstance(node.op, While) else node.regions
+
+
+def steering(node: Node) -> tuple[Node, ...]:
+    """The values that decide which regions run, and how often."""
+    return node.regions[0].results if isinstance(node.op, While) else head(node)
+
+
+def sources(node: Node, position: int) -> list[Node]:
+    """The values that one result, and the parameters that stand for it, may take."""
+    return [*initial(node)[position : position + 1], *(region.results[position] for region in yielding(node))]
+
+
+def carriers(nodes: Iterable[Node]) -> dict[Node, Field]:
+    """Of the control flow among some nodes: each carried parameter, with its field."""
+    owners = (node for node in nodes if node.regions)
+    return {param: (node, k) for node in owners for k, params in enumerate(carried(node)) for param in params}
+
+
+def field_of(node: Node, params: Mapping[Node, Field]) -> Field | None:
+    """That of a result, or of one of the carried `params`."""
+    return (node.args[0], node.op.index) if isinstance(node.op, Result) else params.get(node)
 
 
 def fields(node: Node) -> tuple[str, ...]:

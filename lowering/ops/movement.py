@@ -238,6 +238,11 @@ def coordinate(shape: Shape, axis: int) -> Node:
     return along(span(0, shape[axis]), axis, len(shape))
 
 
+def coordinates(shape: Shape) -> list[Node]:
+    """The indices of every element."""
+    return [coordinate(shape, axis) for axis in range(len(shape))]
+
+
 def unreduce(x: Node, axes: Sequence[int]) -> Node:
     """Put back, as dimensions of 1, the axes that a reduction removed."""
     kept = iter(range(x.rank))

@@ -9,9 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from lowering import build, ops
-from lowering.analysis.effects import finished_reads
 from lowering.analysis.work import estimate
-from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, inputs, postorder
+from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, finished_reads, inputs, postorder
 from lowering.ir.rewrite import Rewriter, Substitution
 from lowering.ir.types import Buffer
 from lowering.ops import control

@@ -14,8 +14,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lowering import ops
-from lowering.analysis.effects import finished_reads
-from lowering.ir.nodes import Node, Program, buffers
+from lowering.ir.nodes import Node, Program, buffers, finished_reads
 from lowering.rewriting.materialise import Materialiser
 
 

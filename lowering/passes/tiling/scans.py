@@ -12,8 +12,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lowering import build, ops
-from lowering.analysis.effects import finished_reads
-from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, inputs, postorder
+from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, finished_reads, inputs, postorder
 from lowering.ir.rewrite import Rewriter, Substitution
 from lowering.ir.shapes import varying
 from lowering.ops import control

@@ -11,9 +11,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from lowering import ops
-from lowering.analysis.effects import finished_reads
 from lowering.analysis.work import Work, elements, estimate
-from lowering.ir.nodes import Node, buffer_of, postorder
+from lowering.ir.nodes import Node, buffer_of, finished_reads, postorder
 from lowering.ir.types import F32, F64, Buffer
 from lowering.ops.access import access_shape, adds
 from lowering.rewriting.cuts import Cut, cuts, linear_arguments, stores_of
