@@ -259,10 +259,12 @@ def _store(node: Node) -> Node | None:
     if indices != list(node.args[2:]) and joint_shape(x.shape for x in (value, valid, *indices)) == shape:
         return emit(node.op, value, valid, *indices)
     repeated = [k for k in varying(shape) if all(not place.rank or place.shape[k] == 1 for place in indices)]
-    if not adds(node) or not repeated or value.dtype.is_narrow:
+    # Terms for one place are combined first. Floats only if they add: the derivative at a tie follows their order.
+    function = node.op_as(ops.Store).function
+    if not repeated or not function or value.dtype.is_narrow or (value.dtype.is_float and function is not ops.ADD):
         return None
-    total = reduce(broadcast(ops.SELECT(valid, value, 0), shape), ops.ADD, repeated)
-    return store(buffer_of(node), indices, unreduce(total, repeated), _any_along(valid, repeated), ops.ADD)
+    total = reduce(broadcast(ops.SELECT(valid, value, neutral(function, value.dtype)), shape), function, repeated)
+    return store(buffer_of(node), indices, unreduce(total, repeated), _any_along(valid, repeated), function)
 
 
 def _any_along(mask: Node, axes: list[int]) -> Node:

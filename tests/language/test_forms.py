@@ -217,6 +217,18 @@ def test_scatter_reduce(combine, ufunc, run):
     np.testing.assert_array_equal(found, bins)
 
 
+@pytest.mark.parametrize(("combine", "ufunc"), [("max", np.maximum), ("min", np.minimum), ("mul", np.multiply)])
+def test_many_terms_scattered_to_one_place(combine, ufunc, run):
+    def kernel(cell: I.InOut[I.i32, (1,)], values: I.In[I.i32, (300,)]):
+        for k in I.parallel(300):
+            if values[k] % 3:
+                I.scatter_reduce(cell, (0,), values[k], combine)
+
+    values = np.arange(-297, 303, 2, dtype=np.int32)
+    expected = ufunc.reduce(values[values % 3 != 0], initial=5, dtype=np.int32)
+    assert run(kernel, np.array([5], np.int32), values).tolist() == [expected]
+
+
 def test_stores_broadcast_and_the_rest_stays_zero(run):
     def kernel(x: I.In[I.f32, (5,)], places: I.In[I.index, (2,)], out: I.Out[I.f32, (4, 5)]):
         I.scatter_unique(out, (places, slice(None)), x)
