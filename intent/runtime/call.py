@@ -98,9 +98,7 @@ class Call:
         return self._plans[device]
 
     def _planned(self, platform: str, options: Options) -> Program:
-        plan = dispatch.make_plan(self.program, options, platform)
-        if self.with_long_chunks and not options.schedule:
-            plan = dispatch.faster(plan, self.with_long_chunks, options, platform)
+        plan = dispatch.make_plan(self.program, options, platform, with_long_chunks=self.with_long_chunks)
         if self.final_dtypes and plan.settings["backend"] == "gpu":
             with deep_recursion():
                 plan = stored_as(plan, self.final_dtypes)

@@ -15,7 +15,7 @@ import jax
 
 from lowering.analysis.verifier import verify_plan
 from lowering.backends import float8
-from lowering.decisions import Decision
+from lowering.backends.ladder import with_decision
 from lowering.devices import PLATFORMS, gpu_named
 from lowering.errors import IntentError, TooLarge, Unavailable, Unsupported, require
 from lowering.ir.nodes import Node, Program, postorder
@@ -60,6 +60,8 @@ BACKENDS = tuple(_MODULES)
 _FASTEST = {"cpu": "native", "gpu": "gpu", "tpu": "tpu"}
 _PLATFORMS = {"cuda": "gpu", "rocm": "gpu"}
 _MOST_RETRIES = 4
+_AS_A_FALLBACK = " as a fallback"
+_SHORT, _LONG = "short chunks", "long chunks"
 
 
 def backend(name: str) -> Backend:
@@ -117,34 +119,60 @@ def _plan(program: Program, options: Options, platform: str, after: str | None) 
         return dataclasses.replace(plan, notes=(*fallbacks, *plan.notes, *slow), settings={**plan.settings, **settings})
 
     *first, last = names = [options.backend] if options.backend else list(dict.fromkeys([fastest, "xla", "reference"]))
-    wanted = dict(options.schedule).get("backend")
+    wanted = str(dict(options.schedule).get("backend"))
     with deep_recursion():
         folded = derived(program, options)
         for position, name in enumerate(first):
+            is_passed_over = wanted.removesuffix(_AS_A_FALLBACK) in names[position + 1 :]
             try:
-                # One that the schedule passes over is asked all the same, since a note gives its reason to refuse.
-                is_passed_over = wanted in names[position + 1 :]
-                plan = planned(name, options.unscheduled() if is_passed_over else options)
-                if name == fastest != "xla" and after is None and not (options.target or options.interpret):
-                    backend(name).check(plan)
+                # To replay a fallback is to be refused again, since a note gives the reason.
+                if not is_passed_over or wanted.endswith(_AS_A_FALLBACK):
+                    plan = planned(name, options.unscheduled() if is_passed_over else options)
+                    if name == fastest != "xla" and after is None and not (options.target or options.interpret):
+                        backend(name).check(plan)
             except Unsupported as error:
                 fallbacks.append(_fallback(name, error))
                 continue
-            if is_passed_over:
-                fallbacks.append(f"fallback: the schedule passes over the {name} back end")
-            elif others := tuple(own for own in first if own != name):
-                decision = Decision("backend", "the whole program", name, others)
-                return dataclasses.replace(plan, schedule=plan.schedule.after(decision))
-            else:
-                return plan
+            if not is_passed_over:
+                choice = name + _AS_A_FALLBACK * (bool(fallbacks) and wanted != name)
+                return with_decision(plan, "backend", "the whole program", choice, (x for x in first if x != name))
+            fallbacks.append(f"fallback: the schedule passes over the {name} back end")
         return planned(last, options)
 
 
-def make_plan(program: Program, options: Options, platform: str | None = None, after: str | None = None) -> Program:
+def _plan_in_chunks(
+    program: Program, with_long_chunks: Callable[[], Program] | None, options: Options, platform: str, after: str | None
+) -> Program:
+    """The site `gradient`. A backward pass has its chunks built in, and a GPU may run longer ones faster."""
+    if with_long_chunks is None:
+        return _plan(program, options, platform, after)
+
+    def planned(way: str) -> Program:
+        with deep_recursion():
+            plan = _plan(with_long_chunks() if way == _LONG else program, options, platform, after)
+        others = {_SHORT, _LONG} - {way} if plan.settings["backend"] == "gpu" else ()
+        return with_decision(plan, "gradient", "the scans of a backward pass", way, others)
+
+    plan = planned(_LONG if ("gradient", _LONG) in options.schedule else _SHORT)
+    if plan.settings["backend"] == "gpu" and not (options.schedule or options.is_strict):
+        with contextlib.suppress(Unsupported), deep_recursion():
+            if (rival := planned(_LONG)).settings["backend"] == "gpu":
+                return min(plan, rival, key=_gpu().seconds)
+    return plan
+
+
+def make_plan(
+    program: Program,
+    options: Options,
+    platform: str | None = None,
+    after: str | None = None,
+    with_long_chunks: Callable[[], Program] | None = None,
+) -> Program:
     """The plan of the named back end, or of the fastest that can run the program on the platform."""
     platform = platform or jax.default_backend()
-    plan = _plan(program, options, platform, after)
-    wanted = tuple(entry for entry in options.schedule if entry != ("backend", plan.settings["backend"]))
+    plan = _plan_in_chunks(program, with_long_chunks, options, platform, after)
+    taken = [("backend", f"{plan.settings['backend']}{how}") for how in ("", _AS_A_FALLBACK)]
+    wanted = tuple(entry for entry in options.schedule if entry not in taken)
     misfit = plan.schedule.misfit(wanted) if options.is_strict and after is None else None
     if options.record is None:
         require(misfit is None, f"{program.name}: the schedule does not fit, since {misfit}")
@@ -152,21 +180,10 @@ def make_plan(program: Program, options: Options, platform: str | None = None, a
     sizes = ", ".join(f"{name} {getattr(options, name) or 'left to the compiler'}" for name in ("tile", "chunk"))
     note = f"tuned: {sizes}{', and the schedule' * bool(options.schedule)}, from the tuning record {options.record}"
     if misfit:
-        plan = _plan(program, options.unscheduled(), platform, after)
+        plan = _plan_in_chunks(program, with_long_chunks, options.unscheduled(), platform, after)
         note = f"stale: the schedule of the tuning record {options.record} is not used, since {misfit}"
         warnings.warn(f"{program.name}: {note}; run `intent tune` again", stacklevel=1)
     return dataclasses.replace(plan, notes=(*plan.notes, note))
-
-
-def faster(plan: Program, other: Callable[[], Program], options: Options, platform: str) -> Program:
-    """A GPU's plan, or that of another program with the same meaning if the cost model prefers it."""
-    if plan.settings["backend"] != "gpu":
-        return plan
-    with contextlib.suppress(Unsupported), deep_recursion():
-        rival = make_plan(other(), options, platform)
-        if rival.settings["backend"] == "gpu":
-            return min(plan, rival, key=_gpu().seconds)
-    return plan
 
 
 def compilable(plan: Program, plan_with: Callable[[Options], Program], options: Options) -> Program:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias, TypeVar
 
 from lowering.decisions import Decision
@@ -38,8 +38,12 @@ def descend(
     return search(measure(0), below, measure, math.inf if options.is_strict else enough)
 
 
+def with_decision(plan: Program, site: str, subject: str, choice: str, others: Iterable[str]) -> Program:
+    """The plan with a choice among whole plans at the head of its schedule. With no other way, there is no site."""
+    decision = Decision(site, subject, choice, tuple(others))
+    return dataclasses.replace(plan, schedule=plan.schedule.after(decision)) if decision.others else plan
+
+
 def with_blocks(plan: Program, chosen: Target, targets: Sequence[Target]) -> Program:
-    """The plan with that decision at the head of its schedule."""
-    others = tuple(str(target.blocking) for target in targets if target.blocking != chosen.blocking)
-    decision = Decision("blocks", "the sizes that all steps start from", str(chosen.blocking), others)
-    return dataclasses.replace(plan, schedule=plan.schedule.after(decision)) if others else plan
+    others = (str(target.blocking) for target in targets if target.blocking != chosen.blocking)
+    return with_decision(plan, "blocks", "the sizes that all steps start from", str(chosen.blocking), others)

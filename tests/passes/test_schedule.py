@@ -12,7 +12,8 @@ from passes.machines import VECTORS, changed
 import intent
 import intent.language as I
 from examples.attention import attention
-from lowering.backends import reference
+from intent.doctor.workloads import example, workloads
+from lowering.backends import dispatch, reference
 from lowering.decisions import Schedule
 from lowering.options import Options
 from lowering.passes.pipeline import lower
@@ -139,6 +140,32 @@ def test_a_few_entries_are_applied_and_the_rest_are_first_guesses(options, sched
         and plan.schedule != attention.options(**options).lower(*args).schedule
     )
     assert plan.backend == plan.schedule["backend"]
+
+
+def test_a_schedule_that_names_xla_plans_for_no_other_back_end(monkeypatch):
+    assert wide.options(**OPTIONS[3]).lower(SQUARE).schedule["backend"] == "xla as a fallback"
+    monkeypatch.setattr("lowering.backends.tpu.backend.plan", lambda *_: pytest.fail("planned"))
+    plan = wide.options(**OPTIONS[3], schedule={"backend": "xla"}).lower(SQUARE)
+    assert plan.schedule["backend"] == "xla" and "passes over the tpu" in plan.notes[0]
+    assert str(wide.options(**OPTIONS[3], schedule=plan.schedule).lower(SQUARE)) == str(plan)
+
+
+@pytest.mark.slow
+def test_the_chunks_of_a_gpus_gradient_are_a_site():
+    workload = workloads(512, 64, 1)["examples/linear_attention"]
+    kernel = example("linear_attention").linear_attention.options(**OPTIONS[2])
+    call = kernel.lower(*workload.shapes())._origin.gradient()[1]
+
+    def planned(schedule, **changes):
+        options = dataclasses.replace(call.options, schedule=schedule, is_strict=True, **changes)
+        return dispatch.make_plan(call.program, options, with_long_chunks=call.with_long_chunks)
+
+    short, long = (planned((("gradient", f"{way} chunks"),)) for way in ("short", "long"))
+    assert code(short) != code(long) and "gradient" in dict(call.plan().schedule.choices)
+    for plan in (long, call.plan()):
+        assert show(planned(plan.schedule.choices)) == show(plan)
+    with pytest.raises(intent.IntentError, match="'gradient' names no site"):
+        planned((("gradient", "long chunks"),), target="v5e")
 
 
 def test_a_site_keeps_its_name_whatever_is_decided_at_another():
