@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from lowering import build, ops
-from lowering.ir.intervals import Interval, bounds, is_exact
+from lowering.ir.intervals import Algebra, Interval, bounds, is_exact
 from lowering.ir.nodes import Node, constant
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, I64, INDEX, U64
@@ -16,26 +16,20 @@ def _node(x: Any) -> Node:
     return x if isinstance(x, Node) else build.const(x, BOOL if isinstance(x, bool) else INDEX)
 
 
+_NODES = Algebra(
+    least=lambda a, b: build.minimum(_node(a), _node(b)),
+    greatest=lambda a, b: build.maximum(_node(a), _node(b)),
+    choose=lambda *operands: build.select(*map(_node, operands)),
+    negate=lambda flag: ~_node(flag),
+    number=lambda ends: constant(ends[0]) if ends[0] is ends[1] else None,
+)
+
+
 class Boxes:
-    """The algebra of nodes for `ir.intervals`. Integers are bounded as `index`; a boolean by (must, may)."""
+    """Integers are bounded as `index`; a boolean by (must, may)."""
 
     def __init__(self) -> None:
         self.memo: dict[Node, Interval] = {}
-
-    def least(self, a: Any, b: Any) -> Node:
-        return build.minimum(_node(a), _node(b))
-
-    def greatest(self, a: Any, b: Any) -> Node:
-        return build.maximum(_node(a), _node(b))
-
-    def choose(self, condition: Any, a: Any, b: Any) -> Node:
-        return build.select(_node(condition), _node(a), _node(b))
-
-    def negate(self, condition: Any) -> Node:
-        return ~_node(condition)
-
-    def number(self, interval: Interval) -> int | None:
-        return constant(interval[0]) if interval[0] is interval[1] else None
 
     def of(self, node: Node) -> Interval:
         if node not in self.memo:
@@ -72,7 +66,7 @@ class Boxes:
             return None
         if any(arg.dtype.is_float or arg.dtype in (I64, U64) for arg in node.args):
             return None
-        return node.op.interval(self, *map(self.of, node.args))
+        return node.op.interval(_NODES, *map(self.of, node.args))
 
     def boolean(self, node: Node) -> Interval:
         if not varying(node.shape):
@@ -82,7 +76,7 @@ class Boxes:
         a = node.args[0] if node.args else node
         if node.op in (ops.LT, ops.LE, ops.EQ) and a.dtype.is_integer and a.dtype not in (I64, U64):
             difference = self.form(linear(a) - linear(node.args[1]))
-            ends = node.op_as(ops.Elementwise).interval(self, difference, (_node(0), _node(0)))
+            ends = node.op_as(ops.Elementwise).interval(_NODES, difference, (_node(0), _node(0)))
             assert ends is not None
             return ends
         return self.by_rule(node) or (build.reduce(node, ops.AND), build.reduce(node, ops.OR))

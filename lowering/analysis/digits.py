@@ -15,35 +15,25 @@ class Unseen(Buffer):
     """An array whose last digits no caller gives or sees: a residual, or the cotangent of an array of 16 bits."""
 
 
-def _carried_values(owner: Node, position: int) -> list[Node]:
-    return [*control.initial(owner)[position:][:1], *(own.results[position] for own in control.yielding(owner))]
-
-
 class Origins:
     """What each value is made of, through memory and loops too."""
 
     def __init__(self, program: Program) -> None:
+        nodes = list(postorder(program.body.roots))
         self.stores: dict[Buffer, list[Node]] = defaultdict(list)
-        self.carried: dict[Node, list[Node]] = {}
+        self.carriers = control.carriers(nodes)
         self.conditions: list[Node] = []
         """What steers the loops and branches. A likely branch only tests for NaN and the like."""
-        for node in postorder(program.body.roots):
+        for node in nodes:
             if isinstance(node.op, ops.Store):
                 self.stores[buffer_of(node)].append(node)
             if node.regions and not (isinstance(node.op, ops.If) and node.op.likely):
-                self.conditions += node.regions[0].results if isinstance(node.op, ops.While) else control.head(node)
-            for position, params in enumerate(control.carried(node)) if node.regions else ():
-                self.carried |= dict.fromkeys(params, _carried_values(node, position))
+                self.conditions += control.steering(node)
 
     def __call__(self, x: Node) -> Sequence[Node]:
-        match x.op:
-            case ops.Load():
-                return [*x.args, *(arg for store in self.stores[buffer_of(x).home] for arg in store.args)]
-            case ops.Result():
-                return _carried_values(x.args[0], x.op.index)
-            case ops.Param():
-                return self.carried.get(x, ())
-        return x.args
+        if isinstance(x.op, ops.Load):
+            return [*x.args, *(arg for store in self.stores[buffer_of(x).home] for arg in store.args)]
+        return control.sources(*field) if (field := control.field_of(x, self.carriers)) else x.args
 
 
 def seen_in_full(program: Program) -> frozenset[Node]:

@@ -55,20 +55,22 @@ class Regular(Substitution):
 
         return not self.watched.isdisjoint(postorder([node], sources))
 
+    def is_below(self, number: float, value: Node) -> bool | None:
+        """Whether a number is known to lie below a value, or above it. None if neither is known."""
+        return number < 0 if abs(number) >= self.far and self.is_watched(value) else None
+
     def visit(self, node: Node) -> Node:
         new = super().visit(node)
-        if new.op in (ops.LT, ops.LE, ops.EQ, ops.MAXIMUM, ops.MINIMUM) and new.args[0].dtype.is_float:
-            if new.op is ops.EQ and new.args[0] is new.args[1] and self.is_watched(new.args[0]):
-                return build.full(new.type, True)
-            for side, other in ((0, 1), (1, 0)):
-                extreme = constant(new.args[side])
-                if extreme is None or not abs(extreme) >= self.far or not self.is_watched(new.args[other]):
-                    continue
+        if new.op not in (ops.LT, ops.LE, ops.EQ, ops.MAXIMUM, ops.MINIMUM) or not new.args[0].dtype.is_float:
+            return new
+        if new.op is ops.EQ and new.args[0] is new.args[1] and self.is_watched(new.args[0]):
+            return build.full(new.type, True)
+        for side, number in enumerate(map(constant, new.args)):
+            other = new.args[1 - side]
+            if number is not None and (is_below := self.is_below(number, other)) is not None:
                 if new.op in (ops.MAXIMUM, ops.MINIMUM):
-                    return (
-                        build.broadcast(new.args[other], new.shape) if (extreme < 0) == (new.op is ops.MAXIMUM) else new
-                    )
-                return build.full(new.type, new.op is not ops.EQ and (extreme < 0) == (side == 0))
+                    return build.broadcast(other, new.shape) if is_below == (new.op is ops.MAXIMUM) else new
+                return build.full(new.type, new.op is not ops.EQ and is_below == (side == 0))
         return new
 
 
@@ -184,12 +186,8 @@ class _ExponentReader:
         if len(forms) < len(terms):
             return None
         total = functools.reduce(operator.add, forms)
-        has_scores = any(form.scores for form in forms)
-        return (
-            replace(total, is_detached=True)
-            if has_scores and not node.op.is_linear(list(map(bool, factors)))
-            else total
-        )
+        detaches = any(form.scores for form in forms) and not node.op.is_linear(list(map(bool, factors)))
+        return replace(total, is_detached=True) if detaches else total
 
     def tops(self, nodes: Iterable[Node], places: Placing) -> dict[Node, _Exponent]:
         return {node: form for node in nodes if (form := self.read(node, places)) is not None and form.is_top}
@@ -218,16 +216,8 @@ class _ExponentReader:
 
     def tests_own_row(self, node: Node, places: Placing) -> bool:
         """Whether a condition takes the extreme only from the row in question."""
-
-        def earlier(slot: tuple[Node, Placing]) -> list[tuple[Node, Placing]]:
-            return [(arg, _inner(*slot)) for arg in _steps(slot[0])]
-
-        seen, pending = set(), [(node, places)]
-        while pending:
-            if (slot := pending.pop()) not in seen:
-                seen.add(slot)
-                pending += earlier(slot)
-        return all(self.lines_up(*slot) for slot in seen if slot[0] is self.extreme)
+        reached = postorder([(node, places)], lambda slot: [(arg, _inner(*slot)) for arg in _steps(slot[0])])
+        return all(self.lines_up(*slot) for slot in reached if slot[0] is self.extreme)
 
     def is_somewhere(self, flag: Node, places: Placing) -> bool:
         """Whether a flag says that the row has an element at which a known mask holds."""

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
-from lowering import ops
 from lowering.ir.nodes import Node, Region, postorder
 from lowering.ir.op import Fault
 from lowering.ops import control
-
-
-def _passed_on(node: Node, position: int) -> Fault:
-    return node.op.passes_on(position) if node.dtype.is_float and node.args[position].dtype.is_float else Fault.NONE
 
 
 class FaultFlow:
@@ -20,21 +15,16 @@ class FaultFlow:
     def __init__(self, body: Region) -> None:
         self.stores = body.effects
         self.controls = [node for node in postorder(body.roots) if node.regions]
-        self.fields = {
-            param: (owner, position)
-            for owner in self.controls
-            for position, params in enumerate(control.carried(owner))
-            for param in params
-        }
+        self.carriers = control.carriers(self.controls)
 
-    def sources(self, node: Node) -> Iterator[tuple[Node, Fault]]:
+    def sources(self, node: Node) -> list[tuple[Node, Fault]]:
         """What a value is made of, each with the worst fault that it passes on."""
-        if node in self.fields or isinstance(node.op, ops.Result):
-            owner, position = self.fields.get(node) or (node.args[0], node.op_as(ops.Result).index)
-            given = [*control.initial(owner)[position:][:1], *(own.results[position] for own in owner.regions)]
-            yield from ((value, Fault.NOT_FINITE) for value in given)
-        else:
-            yield from ((arg, _passed_on(node, position)) for position, arg in enumerate(node.args))
+        if field := control.field_of(node, self.carriers):
+            return [(value, Fault.NOT_FINITE) for value in control.sources(*field)]
+        return [
+            (arg, node.op.passes_on(position) if node.dtype.is_float and arg.dtype.is_float else Fault.NONE)
+            for position, arg in enumerate(node.args)
+        ]
 
     def tolerances(self, watched: Collection[Node] = ()) -> dict[Node, Fault]:
         """For each value, the worst fault that is sure to show in a stored float, or in one of the `watched` values."""
@@ -43,7 +33,7 @@ class FaultFlow:
             value, *place = store.args
             pending.append((value, Fault.NOT_FINITE if value.dtype.is_float else Fault.NONE))
             pending += [(part, Fault.NONE) for part in place]
-        pending += [(bound, Fault.NONE) for owner in self.controls for bound in control.head(owner)]
+        pending += [(bound, Fault.NONE) for owner in self.controls for bound in control.steering(owner)]
         found: dict[Node, Fault] = {}
         while pending:
             node, most = pending.pop()

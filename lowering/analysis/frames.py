@@ -69,20 +69,13 @@ def only_picks(fold: Node) -> bool:
 
 def unguarded(node: Node) -> Node:
     """A reference point, without what stands in for it in an empty summary."""
-    while True:
-        numbers = [constant(arg) for arg in node.args]
-        if node.op is ops.STOP_GRADIENT:
-            node = node.args[0]
-        elif node.op is ops.SELECT and numbers[1:].count(None) == 1:
-            node = node.args[1 + numbers[1:].index(None)]
-        elif (
-            node.op in (ops.MAXIMUM, ops.MINIMUM)
-            and numbers.count(None) == 1
-            and any(abs(x or 0) >= HUGE for x in numbers)
-        ):
-            node = node.args[numbers.index(None)]
-        else:
-            return node
+    numbers = [constant(arg) for arg in node.args]
+    if node.op is ops.STOP_GRADIENT:
+        return unguarded(node.args[0])
+    if node.op is ops.SELECT and numbers[1:].count(None) == 1:
+        return unguarded(node.args[numbers.index(None, 1)])
+    is_clamp = node.op in (ops.MAXIMUM, ops.MINIMUM) and numbers.count(None) == 1
+    return unguarded(node.args[numbers.index(None)]) if is_clamp and any(abs(x or 0) >= HUGE for x in numbers) else node
 
 
 def _stands_for(node: Node, core: Node) -> bool:

@@ -16,6 +16,7 @@ from lowering.analysis.motion import AT_REST, motions, shifted
 from lowering.analysis.predicates import conditions
 from lowering.ir.nodes import Node, constant
 from lowering.ops import control
+from lowering.ops.reductions import reduces_by
 
 
 class _Winner:
@@ -28,9 +29,6 @@ class _Winner:
             self.masks |= conditions(value.args[0])
             value = value.args[1]
 
-    def passes(self, mask: Node) -> bool:
-        return holds(mask, self.masks)
-
     def is_among(self, reduction: Node, combine: ops.Function) -> bool:
         """Whether a reduction runs over the same elements."""
         if reduction.op != ops.Reduce(combine, self.axes):
@@ -42,7 +40,7 @@ class _Winner:
         if not self.is_among(total, ops.ADD):
             return False
         term = total.args[0]
-        while term.op is ops.SELECT and self.passes(term.args[0]) and constant(term.args[2]) == 0:
+        while term.op is ops.SELECT and holds(term.args[0], self.masks) and constant(term.args[2]) == 0:
             term = term.args[1]
         found = relatives(term, self.masks, HUGE)
         return any(own.extreme is self.extreme and not own.is_less and not own.logarithms for own in found)
@@ -55,26 +53,16 @@ class _NotEmpty(Regular):
         super().__init__(flags, [reference], far=math.inf)
         self.totals = totals
 
-    def visit(self, node: Node) -> Node:
-        new = super().visit(node)
-        for side in (0, 1) if new.op in (ops.LT, ops.LE, ops.EQ, ops.MAXIMUM) else ():
-            floor, other = constant(new.args[side]), new.args[1 - side]
-            if (
-                floor is not None
-                and floor < 1
-                and (other.args[0] if isinstance(other.op, ops.View) else other) in self.totals
-            ):
-                if new.op is ops.MAXIMUM:
-                    return build.broadcast(other, new.shape)
-                return build.full(new.type, new.op is not ops.EQ and side == 0)
-        return new
+    def is_below(self, number: float, value: Node) -> bool | None:
+        is_total = (value.args[0] if isinstance(value.op, ops.View) else value) in self.totals
+        return (is_total and number < 1) or super().is_below(number, value)
 
 
 def _guarantees(fold: Node, proof: Additive, reference: ReferencePoint) -> tuple[list[int], list[int]]:
     """Where some input moves the reference point: the fields that are at least 1, and those that are true."""
     (summarize, combine), sides = fold.regions, control.carried(fold)
     extreme = unguarded(summarize.results[reference.field])
-    if not isinstance(extreme.op, ops.Reduce) or extreme.op.combine not in (ops.MAXIMUM, ops.MINIMUM):
+    if not reduces_by(extreme, ops.MAXIMUM, ops.MINIMUM):
         return [], []
     winner = _Winner(extreme)
     rescaled_by_others = {
@@ -85,9 +73,9 @@ def _guarantees(fold: Node, proof: Additive, reference: ReferencePoint) -> tuple
 
     def is_true(k: int) -> bool:
         flag, joined = summarize.results[k], combine.results[k]
-        is_passed = isinstance(flag.op, ops.Reduce) and flag.op.combine is ops.OR and winner.passes(flag.args[0])
-        holds = (is_passed and winner.is_among(flag, ops.OR)) or constant(not_empty(flag)) is True
-        return holds and joined.op is ops.OR and set(joined.args) == set(sides[k])
+        is_passed = winner.is_among(flag, ops.OR) and holds(flag.args[0], winner.masks)
+        is_set = is_passed or constant(not_empty(flag)) is True
+        return is_set and joined.op is ops.OR and set(joined.args) == set(sides[k])
 
     return totals, list(filter(is_true, proof.regular))
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lowering import ops
-from lowering.ir.nodes import Node, Program, Region, cached, inputs, postorder
+from lowering.ir.nodes import Node, Program, Region, cached, children, inputs, postorder
 from lowering.ops import control
 
 
@@ -38,8 +38,7 @@ class Block:
 @cached
 def may_not_end(node: Node) -> bool:
     """A `while` must not be moved out from behind the condition that makes it stop."""
-    parts = [*node.operands, *(root for region in node.regions for root in region.roots)]
-    return isinstance(node.op, ops.While) or any([may_not_end(part) for part in parts])
+    return isinstance(node.op, ops.While) or any([may_not_end(part) for part in children(node)])
 
 
 @cached

@@ -49,20 +49,15 @@ def candidates(region: Region) -> list[Node]:
     """The cheap booleans that change from chunk to chunk, largest first."""
     start, size = region.params[:2]
     moving = region.bound - {start, size}
-    found = [
-        node
-        for node in region.nodes
-        if not isinstance(node.op, ops.View | ops.Broadcast) and not node.regions and node.types
-    ]
-    found = [node for node in found if node.dtype is BOOL and size in node.shape and start in node.free]
-    found = [
-        node for node in found if node.free.isdisjoint(moving) and is_cheap(node) and not _follows_loop(node, region)
-    ]
-    return found[::-1][:_MOST_CANDIDATES]
 
+    def is_candidate(node: Node) -> bool:
+        if not _is_mask(node) or isinstance(node.op, ops.View | ops.Broadcast) or size not in node.shape:
+            return False
+        results = (part for part in postorder([node]) if isinstance(part.op, ops.Result))
+        is_of_chunk = start in node.free and node.free.isdisjoint(moving)
+        return is_of_chunk and is_cheap(node) and all(part.free.isdisjoint(region.bound) for part in results)
 
-def _follows_loop(node: Node, region: Region) -> bool:
-    return any(isinstance(part.op, ops.Result) and not part.free.isdisjoint(region.bound) for part in postorder([node]))
+    return list(filter(is_candidate, reversed(region.nodes)))[:_MOST_CANDIDATES]
 
 
 def _is_mask(node: Node) -> bool:

@@ -30,9 +30,8 @@ def is_sum(node: Node) -> bool:
 
 
 def _accumulates(loop: Node, field: int) -> bool:
-    region = loop.regions[-1]
-    carried = {param for params in control.carried(loop) for param in params}
-    steps = postorder([region.results[field]], within=lambda node: not node.free.isdisjoint(carried))
+    carried = control.carriers([loop])
+    steps = postorder([loop.regions[-1].results[field]], within=lambda node: not node.free.isdisjoint(carried))
     return any(
         (isinstance(node.op, ops.Contract) or node.op in (ops.ADD, ops.SUB, ops.MUL, ops.FMA)) and node.dtype.is_float
         for node in steps
@@ -85,7 +84,7 @@ class _Provenance:
         self.comparisons: list[Found] = []
         self.differences: list[Found] = []
         self.stored: dict[Buffer, list[Found]] = {}
-        self.fields: dict[Node, tuple[Node, int]] = {}
+        self.carriers = control.carriers(postorder(program.body.roots))
         for statement in program.body.effects:
             nodes = list(postorder([statement]))
             self.differences += [(statement, node) for node in _delicate_differences(nodes)]
@@ -94,8 +93,6 @@ class _Provenance:
                     self.comparisons.append((statement, node))
                 elif isinstance(node.op, ops.Store):
                     self.stored.setdefault(buffer_of(node), []).append((statement, node.args[0]))
-                elif node.regions:
-                    self.fields.update((p, (node, k)) for k, params in enumerate(control.carried(node)) for p in params)
 
     def operands(self, found: Found) -> Iterable[Found]:
         statement, node = found
@@ -103,20 +100,12 @@ class _Provenance:
             return ()
         if isinstance(node.op, ops.Load):
             return self.stored.get(buffer_of(node).home, ())
-        values: Sequence[Node] = node.args
-        if isinstance(node.op, ops.Result) or node in self.fields:
-            owner, field = self.fields.get(node) or (node.args[0], node.op_as(ops.Result).index)
-            values = [*control.initial(owner)[field:][:1], *(own.results[field] for own in control.yielding(owner))]
+        field = control.field_of(node, self.carriers)
+        values = control.sources(*field) if field else node.args
         return [(statement, value) for value in values if _may_hold_a_float(value)]
 
     def reached(self, start: Found, ends: Callable[[Node], bool] = lambda node: False) -> set[Found]:
-        seen, pending = {start}, [start]
-        while pending:
-            found = pending.pop()
-            new = set(() if ends(found[1]) else self.operands(found)) - seen
-            seen |= new
-            pending += new
-        return seen
+        return set(postorder([start], lambda found: () if ends(found[1]) else self.operands(found)))
 
     def sides(self) -> Iterator[tuple[set[Found], set[Found]]]:
         """Of each comparison, what its two sides come from. `a - b == 0` compares a with b."""
@@ -139,7 +128,7 @@ def compared_sums(program: Program) -> list[Node]:
         between = {node for _, node in left ^ right if not is_sum(node)}
         if any(not isinstance(node.op, ops.Elementwise | ops.Const | ops.Span) for node in between):
             found |= shared
-    return sorted(found, key=lambda node: node.serial)
+    return [node for node in postorder(program.body.roots) if node in found] if found else []
 
 
 def parted(program: Program) -> set[int]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from lowering import ops
 from lowering.analysis.placement import holds_stages, stages
@@ -24,10 +23,6 @@ from lowering.ops.access import access, indexed_shape
 MAX_ELEMENTS = 1 << 48
 """Of a buffer, a value or a grid. No machine holds more, and offsets in bytes stay far from overflow."""
 MAX_RANK = 32
-
-
-def _is_int(value: Any) -> bool:
-    return type(value) is int and abs(value) <= MAX_ELEMENTS
 
 
 def check_signature(op: ops.Op, args: Sequence[Node]) -> None:
@@ -68,7 +63,7 @@ def _check_buffers(program: Program) -> None:
     require(len(set(declared)) == len(declared), "a buffer is declared twice")
     for buffer in declared + program.temporaries:
         name, first = f"'{buffer.name}'", buffer.initial
-        require(all(_is_int(length) and length >= 0 for length in buffer.shape), f"{name} has no fixed shape")
+        require(all(type(d) is int and 0 <= d <= MAX_ELEMENTS for d in buffer.shape), f"{name} has no fixed shape")
         check_size(buffer.shape, name)
         is_finished = buffer.home is not buffer and buffer not in declared
         require(is_finished or buffer.writable != (buffer in program.inputs), f"{name} must be an input or writable")
@@ -142,15 +137,13 @@ def verify(program: Program) -> None:
 
 
 def _check_grids(plan: Program) -> set[Node]:
-    for repeat in filter(holds_stages, plan.body.effects):
-        with _blaming(repeat):
-            require(not repeat.types, "a loop of stages carries no values")
-    for effect in (own for x in plan.body.effects for own in (x.regions[0].effects if holds_stages(x) else [x])):
-        with _blaming(effect):
-            require(
-                isinstance(effect.op, ops.Loop) and bool(control.is_grid(effect)),
-                "the body of a plan holds only grid loops",
-            )
+    for statement in plan.body.effects:
+        with _blaming(statement):
+            require(not (holds_stages(statement) and statement.types), "a loop of stages carries no values")
+        for effect in statement.regions[0].effects if holds_stages(statement) else [statement]:
+            with _blaming(effect):
+                is_stage = isinstance(effect.op, ops.Loop) and effect.op.grid
+                require(is_stage, "the body of a plan holds only grid loops")
     loops: set[Node] = set()
     for stage in stages(plan):
         for loop in stage.loops:

@@ -47,10 +47,6 @@ def common(node: Node, *degrees: Degree) -> Degree | None:
     return moving if alike else None
 
 
-def chosen(node: Node, condition: Degree, a: Degree, b: Degree) -> Degree | None:
-    return common(node, a, b) if condition == STILL else None
-
-
 def compared(node: Node, a: Degree, b: Degree) -> Degree | None:
     return None if common(node, a, b) is None else STILL
 

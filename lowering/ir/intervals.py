@@ -6,37 +6,27 @@ A boolean's interval is (must, may).
 from __future__ import annotations
 
 import functools
-from typing import Any, Protocol, TypeAlias
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 from lowering.ir.nodes import Node, cached
 
 Interval: TypeAlias = tuple[Any, Any]
 
 
-class Algebra(Protocol):
-    def least(self, a: Any, b: Any) -> Any: ...
-    def greatest(self, a: Any, b: Any) -> Any: ...
-    def choose(self, condition: Any, a: Any, b: Any) -> Any: ...
-    def negate(self, condition: Any) -> Any: ...
-    def number(self, interval: Interval) -> int | None:
-        """The interval's only value, if that is known at compile time."""
+class Algebra(NamedTuple):
+    least: Callable[[Any, Any], Any]
+    greatest: Callable[[Any, Any], Any]
+    choose: Callable[[Any, Any, Any], Any]
+    negate: Callable[[Any], Any]
+    number: Callable[[Interval], int | None]
+    """The interval's only value, if that is known at compile time."""
 
 
-class Numbers:
-    def least(self, a: Any, b: Any) -> Any:
-        return min(a, b)
-
-    def greatest(self, a: Any, b: Any) -> Any:
-        return max(a, b)
-
-    def choose(self, condition: Any, a: Any, b: Any) -> Any:
-        return a if condition else b
-
-    def negate(self, condition: Any) -> Any:
-        return not condition
-
-    def number(self, interval: Interval) -> int | None:
-        return interval[0] if interval[0] == interval[1] else None
+NUMBERS = Algebra(
+    min, max, lambda flag, a, b: a if flag else b, operator.not_, lambda ends: ends[0] if ends[0] == ends[1] else None
+)
 
 
 def product(m: Algebra, a: Interval, b: Interval) -> Interval:
@@ -48,14 +38,14 @@ def quotient(m: Algebra, a: Interval, b: Interval) -> Interval | None:
     divisor = m.number(b)
     if not divisor:
         size = m.greatest(-a[0], a[1])
-        return (-size, size) if isinstance(m, Numbers) else None
+        return (-size, size) if m is NUMBERS else None
     return (a[0] // divisor, a[1] // divisor)[:: 1 if divisor > 0 else -1]
 
 
 def remainder(m: Algebra, a: Interval, b: Interval) -> Interval | None:
     period = m.number(b)
     if period is None or period <= 0:
-        return (min(b[0] + 1, 0), max(b[1] - 1, 0)) if isinstance(m, Numbers) else None
+        return (min(b[0] + 1, 0), max(b[1] - 1, 0)) if m is NUMBERS else None
     one_period = a[1] // period <= a[0] // period
     return m.choose(one_period, a[0] % period, 0), m.choose(one_period, a[1] % period, period - 1)
 
@@ -77,7 +67,7 @@ def _is_boolean(interval: Interval) -> bool:
 def conjunction(m: Algebra, a: Interval, b: Interval) -> Interval | None:
     if _is_boolean(a):
         return a[0] & b[0], a[1] & b[1]
-    tops = [high for low, high in (a, b) if isinstance(m, Numbers) and low >= 0]
+    tops = [high for low, high in (a, b) if m is NUMBERS and low >= 0]
     return (0, min(tops)) if tops else None
 
 
@@ -89,7 +79,7 @@ def difference(m: Algebra, a: Interval, b: Interval) -> Interval | None:
     if _is_boolean(a):
         must = (a[0] & m.negate(b[1])) | (b[0] & m.negate(a[1]))
         return must, (a[1] & m.negate(b[0])) | (b[1] & m.negate(a[0]))
-    if isinstance(m, Numbers) and min(a[0], b[0]) >= 0:
+    if m is NUMBERS and min(a[0], b[0]) >= 0:
         return 0, (1 << max(a[1], b[1]).bit_length()) - 1
     return None
 
@@ -129,11 +119,8 @@ def is_exact(node: Node) -> bool:
 
 def bounds(node: Node) -> Interval:
     """The least and greatest value that any element can have."""
-    if node.dtype.is_float or not is_exact(node):
-        return node.dtype.limits
-    exact = unwrapped(node)
-    assert exact is not None
-    return exact
+    exact = None if node.dtype.is_float else unwrapped(node)
+    return exact if exact is not None and is_exact(node) else node.dtype.limits
 
 
 def lower(length: int | Node) -> int:

@@ -70,6 +70,8 @@ class Op:
     """Whether a first argument of all zeros gives all zeros."""
     picks = False
     """Whether each float that it gives is one of its arguments' own, so that it rounds nothing."""
+    passes = Fault.NONE
+    """The worst fault in a float argument that leaves each float of the result either right, or as faulty."""
     is_planned = True
     """Whether a plan may hold it. The passes remove the others, so no compiled back end meets them."""
 
@@ -142,8 +144,8 @@ class Op:
         return None
 
     def passes_on(self, position: int) -> Fault:
-        """The worst fault in a float argument that leaves each float of the result either right, or as faulty."""
-        return Fault.NONE
+        """What it `passes` on from one argument."""
+        return self.passes
 
     def live(self, node: Node) -> Node | None:
         """A mask that is false at its strong zeros, and broadcasts to its shape."""
@@ -191,9 +193,7 @@ class Movement(Op):
     arity = 1, 1
     keeps_zero = True
     picks = True
-
-    def passes_on(self, position: int) -> Fault:
-        return Fault.NOT_FINITE
+    passes = Fault.NOT_FINITE
 
     @abstractmethod
     def origin(self, node: Node, indices: Args) -> Args:
@@ -246,8 +246,5 @@ class Control(Intrinsic):
 
 def attributes(op: Op) -> dict[str, Any]:
     """Its fields, by name."""
-    return (
-        {field.name: getattr(op, field.name) for field in dataclasses.fields(op)}
-        if dataclasses.is_dataclass(op)
-        else {}
-    )
+    fields: Sequence[Any] = dataclasses.fields(op) if dataclasses.is_dataclass(op) else ()
+    return {field.name: getattr(op, field.name) for field in fields}

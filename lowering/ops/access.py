@@ -124,6 +124,7 @@ class Store(_InBuffer):
 class Indexing(Access):
     """Indexes the leading dimensions of its first argument. The others broadcast with the indices."""
 
+    passes = Fault.NOT_FINITE
     inside: bool = False
     """A promise that every valid index is within bounds."""
 
@@ -135,9 +136,6 @@ class Indexing(Access):
 
     def is_linear(self, moving: Sequence[bool]) -> bool:
         return True
-
-    def passes_on(self, position: int) -> Fault:
-        return Fault.NOT_FINITE
 
     def behind_indexed(self, args: Args, batch: Shape, domain: Shape) -> tuple[int | None, ...]:
         """The view that moves a batch's dimensions from the front of the first argument to behind the indexed ones."""

@@ -39,6 +39,7 @@ class Contract(Reduction):
     name = "contract"
     arity = 4, 4
     masks = {2: "left_live", 3: "right_live"}
+    passes = Fault.NOT_FINITE
     spec: str
     dtype: DType
 
@@ -147,9 +148,6 @@ class Contract(Reduction):
 
     def is_linear(self, moving: Sequence[bool]) -> bool:
         return not (moving[0] and moving[1])
-
-    def passes_on(self, position: int) -> Fault:
-        return Fault.NOT_FINITE
 
     def degree(self, node: Node, *degrees: Degree) -> Degree | None:
         a, b = degrees[:2]

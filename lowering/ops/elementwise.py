@@ -16,7 +16,7 @@ from lowering.errors import IntentError, require
 from lowering.ir import degree, intervals
 from lowering.ir.builder import NodeLike, const, emit, here
 from lowering.ir.degree import Degree
-from lowering.ir.intervals import Algebra, Interval, Numbers, bounds
+from lowering.ir.intervals import NUMBERS, Algebra, Interval, bounds
 from lowering.ir.nodes import Node
 from lowering.ir.op import Args, Array, AxisFlow, Fault, Op, Padding, Primal, Shares
 from lowering.ir.shapes import joint_shape
@@ -99,7 +99,7 @@ class Elementwise(Op):
     def bounds(self, node: Node) -> Interval | None:
         if any(arg.dtype.is_float for arg in node.args):
             return None
-        return self.interval(Numbers(), *[bounds(arg) for arg in node.args])
+        return self.interval(NUMBERS, *[bounds(arg) for arg in node.args])
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +110,7 @@ class Select(Elementwise):
     arity = 3, 3
     conditions = 1
     picks = True
+    passes = Fault.NOT_FINITE
 
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         return xp.where(*arrays)
@@ -123,14 +124,11 @@ class Select(Elementwise):
     def is_linear(self, moving: Sequence[bool]) -> bool:
         return True
 
-    def passes_on(self, position: int) -> Fault:
-        return Fault.NOT_FINITE
-
     def interval(self, algebra: Algebra, *args: Interval) -> Interval:
         return intervals.choice(algebra, *args)
 
     def degree(self, node: Node, *degrees: Degree) -> Degree | None:
-        return degree.chosen(node, *degrees)
+        return degree.common(node, *degrees[1:]) if degrees[0] == degree.STILL else None
 
     def live(self, node: Node) -> Node | None:
         condition, a, b = node.args
@@ -153,6 +151,7 @@ class Cast(Elementwise):
 
     name = "cast"
     keeps_zero = True
+    passes = Fault.NOT_FINITE
     dtype: DType
 
     def result_dtype(self, operands: DType) -> DType:
@@ -192,9 +191,6 @@ class Cast(Elementwise):
     def coefficients(self, node: Node) -> Sequence[float] | None:
         source = node.args[0].dtype
         return (1,) if source.is_float and self.dtype.is_float and self.dtype.bits > source.bits else None
-
-    def passes_on(self, position: int) -> Fault:
-        return Fault.NOT_FINITE
 
     def live(self, node: Node) -> Node | None:
         return strong.as_operand(node)

@@ -10,8 +10,6 @@ import numpy as np
 
 from lowering.ir import degree, intervals
 from lowering.ir.builder import const, index
-from lowering.ir.degree import Degree
-from lowering.ir.intervals import Algebra, Interval
 from lowering.ir.nodes import OPERATORS, Node, constant, is_factor
 from lowering.ir.op import Array, Fault
 from lowering.ir.types import BOOL, Dim, DType
@@ -20,11 +18,7 @@ from lowering.ops.elementwise import ANY, BITS, FLOAT, INTEGER, NUMBER, SELECT, 
 
 LN2 = math.log(2)
 FUNCTIONS: dict[str, Function] = {}
-_NAN, _ANY = (Fault.NAN,), (Fault.NOT_FINITE,)
-
-
-def _unknown(*_: Any) -> None:
-    return None
+_NAN, _ANY = Fault.NAN, Fault.NOT_FINITE
 
 
 def _flat(result: Node, *args: Node) -> tuple[None, ...]:
@@ -32,7 +26,10 @@ def _flat(result: Node, *args: Node) -> tuple[None, ...]:
 
 
 class Function(Elementwise):
-    """An elementwise op with no attributes. There is one object for each, so `is` compares them."""
+    """An elementwise op with no attributes. There is one object for each, so `is` compares them.
+
+    Its other `rules` go by their names in `Elementwise` and `Op`. A method there is a function here, without `self`.
+    """
 
     def __init__(
         self,
@@ -43,27 +40,15 @@ class Function(Elementwise):
         *,
         result: DType | None = None,
         derivative: Callable[..., Sequence[Partial]] | None = None,
-        linear: Callable[..., bool] = lambda *moving: False,
-        interval: Callable[..., Interval | None] = _unknown,
-        degree: degree.DegreeRule = _unknown,
-        live: Callable[[Node], Node | None] = _unknown,
-        coefficients: Callable[[Node], Sequence[float] | None] = _unknown,
-        passes: Sequence[Fault] = (),
-        image: tuple[float, float] = Elementwise.image,
-        keeps_zero: bool = False,
-        picks: bool = False,
-        is_rising: bool = False,
-        is_partial: bool = False,
-        cost: float = 1,
+        **rules: Any,
     ) -> None:
         if derivative is None and "float" in kinds and result is None:
             raise TypeError(f"the op {name} lacks the rules: derivative")
-        self.name, self.arity, self.kinds, self.cost = name, (arity, arity), kinds, cost
-        self.is_flat, self.keeps_zero = derivative is _flat, keeps_zero
-        self._array, self._result, self._derivative, self._linear = array, result, derivative or _flat, linear
-        self._interval, self._degree, self._live = interval, degree, live
-        self._coefficients, self._passes = coefficients, passes
-        self.image, self.picks, self.is_rising, self.is_partial = image, picks, is_rising, is_partial
+        if unknown := rules.keys() - dir(Elementwise):
+            raise TypeError(f"the op {name} has unknown rules: {', '.join(sorted(unknown))}")
+        self.name, self.arity, self.kinds, self.is_flat = name, (arity, arity), kinds, derivative is _flat
+        self._array, self._result, self._derivative = array, result, derivative or _flat
+        vars(self).update(rules)
         FUNCTIONS[name] = OPERATORS[name] = self
 
     def __repr__(self) -> str:
@@ -77,24 +62,6 @@ class Function(Elementwise):
 
     def partials(self, result: Node, *args: Node) -> Sequence[Partial]:
         return self._derivative(result, *args)
-
-    def is_linear(self, moving: Sequence[bool]) -> bool:
-        return self._linear(*moving)
-
-    def interval(self, algebra: Algebra, *args: Interval) -> Interval | None:
-        return self._interval(algebra, *args)
-
-    def degree(self, node: Node, *degrees: Degree) -> Degree | None:
-        return self._degree(node, *degrees)
-
-    def coefficients(self, node: Node) -> Sequence[float] | None:
-        return self._coefficients(node)
-
-    def passes_on(self, position: int) -> Fault:
-        return self._passes[position] if self._passes else Fault.NONE
-
-    def live(self, node: Node) -> Node | None:
-        return self._live(node)
 
 
 def _floor_divide(xp: Any, a: Any, b: Any) -> Any:
@@ -165,44 +132,45 @@ def _of_quotient(node: Node) -> tuple[float, float] | None:
     return (1 / divisor, 0) if is_factor(divisor) and is_factor(1 / divisor) else None
 
 
-def _always(*moving: bool) -> bool:
+def _always(moving: Sequence[bool]) -> bool:
     return True
 
 
-def _in_one_factor(a: bool, b: bool, *addend: bool) -> bool:
-    return not (a and b)
+def _in_one_factor(moving: Sequence[bool]) -> bool:
+    return not (moving[0] and moving[1])
 
 
 # fmt: off
-ADD = Function("add", 2, NUMBER, lambda xp, a, b: a + b, derivative=lambda y, a, b: (1, 1), linear=_always,
+ADD = Function("add", 2, NUMBER, lambda xp, a, b: a + b, derivative=lambda y, a, b: (1, 1), is_linear=_always,
                interval=lambda m, a, b: (a[0] + b[0], a[1] + b[1]), degree=degree.added, live=strong.of_sum,
-               coefficients=lambda node: (1, 1), passes=_ANY * 2, is_rising=True)
-SUB = Function("sub", 2, NUMBER, lambda xp, a, b: a - b, derivative=lambda y, a, b: (1, -1), linear=_always,
+               coefficients=lambda node: (1, 1), passes=_ANY, is_rising=True)
+SUB = Function("sub", 2, NUMBER, lambda xp, a, b: a - b, derivative=lambda y, a, b: (1, -1), is_linear=_always,
                interval=lambda m, a, b: (a[0] - b[1], a[1] - b[0]), degree=degree.subtracted, live=strong.of_sum,
-               coefficients=lambda node: (1, -1), passes=_ANY * 2)
-MUL = Function("mul", 2, NUMBER, lambda xp, a, b: a * b, derivative=lambda y, a, b: (b, a), linear=_in_one_factor,
+               coefficients=lambda node: (1, -1), passes=_ANY)
+MUL = Function("mul", 2, NUMBER, lambda xp, a, b: a * b, derivative=lambda y, a, b: (b, a), is_linear=_in_one_factor,
                interval=intervals.product, degree=degree.multiplied, live=strong.of_product,
-               coefficients=_of_product, passes=_ANY * 2)
-DIV = Function("div", 2, FLOAT, lambda xp, a, b: a / b, derivative=_quotient_partials, linear=lambda a, b: not b,
-               degree=degree.divided, cost=6, coefficients=_of_quotient, passes=_ANY + _NAN, is_partial=True)
-NEG = Function("neg", 1, NUMBER, lambda xp, a: -a, derivative=lambda y, a: (-1,), linear=_always, keeps_zero=True,
+               coefficients=_of_product, passes=_ANY)
+DIV = Function("div", 2, FLOAT, lambda xp, a, b: a / b, derivative=_quotient_partials, degree=degree.divided, cost=6,
+               is_linear=lambda moving: not moving[1], coefficients=_of_quotient, is_partial=True,
+               passes_on=lambda position: _NAN if position else _ANY)
+NEG = Function("neg", 1, NUMBER, lambda xp, a: -a, derivative=lambda y, a: (-1,), is_linear=_always, keeps_zero=True,
                interval=lambda m, a: (-a[1], -a[0]), degree=degree.negated, live=strong.as_operand,
                coefficients=lambda node: (-1,), passes=_ANY)
 FLOORDIV = Function("floordiv", 2, INTEGER, _floor_divide, interval=intervals.quotient, cost=8)
 MOD = Function("mod", 2, NUMBER, _modulo, derivative=lambda y, a, b: (1, -FLOOR(a / b)),
-               interval=intervals.remainder, cost=8, passes=_NAN * 2, is_partial=True)
+               interval=intervals.remainder, cost=8, passes=_NAN, is_partial=True)
 POW = Function("pow", 2, FLOAT, lambda xp, a, b: xp.power(a, b), derivative=_power_partials, cost=100, is_partial=True)
-FMA = Function("fma", 3, FLOAT, _fma, derivative=lambda y, a, b, c: (b, a, 1), linear=_in_one_factor, passes=_ANY * 3)
+FMA = Function("fma", 3, FLOAT, _fma, derivative=lambda y, a, b, c: (b, a, 1), is_linear=_in_one_factor, passes=_ANY)
 ABS = Function("abs", 1, NUMBER, lambda xp, a: xp.abs(a), interval=intervals.magnitude, degree=degree.power(1),
                derivative=lambda y, a: (SELECT(a < 0, const(-1, a.dtype), 1),), passes=_ANY)
 MAXIMUM = Function("maximum", 2, NUMBER, lambda xp, a, b: xp.maximum(a, b), degree=degree.common,
                    derivative=lambda y, a, b: _extreme(a > b, a, b),
                    interval=lambda m, a, b: (m.greatest(a[0], b[0]), m.greatest(a[1], b[1])),
-                   passes=_NAN * 2, picks=True, is_rising=True)
+                   passes=_NAN, picks=True, is_rising=True)
 MINIMUM = Function("minimum", 2, NUMBER, lambda xp, a, b: xp.minimum(a, b), degree=degree.common,
                    derivative=lambda y, a, b: _extreme(a < b, a, b),
                    interval=lambda m, a, b: (m.least(a[0], b[0]), m.least(a[1], b[1])),
-                   passes=_NAN * 2, picks=True, is_rising=True)
+                   passes=_NAN, picks=True, is_rising=True)
 FMAX = Function("fmax", 2, FLOAT, lambda xp, a, b: xp.where((a > b) | (b != b), a, b), degree=degree.common,
                 derivative=lambda y, a, b: _extreme((a > b) | ~EQ(b, b), a, b), cost=3, picks=True)
 FMIN = Function("fmin", 2, FLOAT, lambda xp, a, b: xp.where((a < b) | (b != b), a, b), degree=degree.common,
@@ -241,7 +209,7 @@ COS: Function = Function("cos", 1, FLOAT, lambda xp, a: xp.cos(a), derivative=la
 ATAN = Function("atan", 1, FLOAT, lambda xp, a: xp.arctan(a), derivative=lambda y, a: (1 / (a * a + 1),), cost=24,
                 passes=_NAN, image=(-2, 2))
 ATAN2 = Function("atan2", 2, FLOAT, lambda xp, y, x: xp.arctan2(y, x), derivative=_angle_partials, cost=32,
-                 passes=_NAN * 2, image=(-4, 4))
+                 passes=_NAN, image=(-4, 4))
 TANH = Function("tanh", 1, FLOAT, lambda xp, a: xp.tanh(a), derivative=lambda y, a: (1 - y * y,), cost=20,
                 passes=_NAN, image=(-1, 1))
 SIGMOID = Function("sigmoid", 1, FLOAT, lambda xp, a: 1 / (1 + xp.exp(-a)),

@@ -19,7 +19,7 @@ from lowering.ir.nodes import Node, buffer_of, constant
 from lowering.ir.shapes import joint_shape, varying
 from lowering.ir.types import BOOL, F32, INDEX
 from lowering.ops import control
-from lowering.ops.access import access_shape, adds, store
+from lowering.ops.access import access, access_shape, adds, store
 from lowering.ops.contraction import contract, label_sizes, labels
 from lowering.ops.elementwise import cast
 from lowering.ops.functions import neutral
@@ -222,25 +222,16 @@ def _contract(node: Node) -> Node | None:
     return emit(node.op, a, b, *narrow) if narrow != live else None
 
 
-def _load(node: Node) -> Node | None:
-    if constant(node.args[0]) is False:
-        return const(0, node.dtype)
-    if not buffer_of(node).size:
-        return ops.SELECT(node.args[0], const(math.nan if node.dtype.is_float else 0, node.dtype), 0)
-    args = tuple(map(_narrow, node.args))
-    return emit(node.op, *args) if args != node.args else None
-
-
-def _take(node: Node) -> Node | None:
-    x, valid, *indices = node.args
+def _read(node: Node) -> Node | None:
+    (valid, indices), is_take = access(node), isinstance(node.op, ops.Take)
     if constant(valid) is False:
         return const(0, node.dtype)
-    if 0 in x.shape:
+    if 0 in (node.args[0] if is_take else buffer_of(node)).shape:
         return ops.SELECT(valid, const(math.nan if node.dtype.is_float else 0, node.dtype), 0)
-    if node.op_as(ops.Indexing).inside and (value := constant(x)) is not None:
+    if is_take and node.op_as(ops.Take).inside and (value := constant(node.args[0])) is not None:
         return ops.SELECT(valid, const(value, node.dtype), 0)
-    args = [_narrow(arg) for arg in (valid, *indices)]
-    return emit(node.op, x, *args) if args != [valid, *indices] else None
+    args = (*node.args[:is_take], *map(_narrow, (valid, *indices)))
+    return emit(node.op, *args) if args != node.args else None
 
 
 def _put(node: Node) -> Node | None:
@@ -299,7 +290,7 @@ def _span(node: Node) -> Node | None:
 
 _OF_VALUES: dict[type[ops.Op], Callable[[Node], Node | None]] = {
     ops.Span: _span, ops.View: _view, ops.Broadcast: _broadcast, ops.Reshape: _reshape, ops.Reduce: _reduce,
-    ops.Cumulate: _cumulate, ops.Contract: _contract, ops.Load: _load, ops.Take: _take, ops.Put: _put,
+    ops.Cumulate: _cumulate, ops.Contract: _contract, ops.Load: _read, ops.Take: _read, ops.Put: _put,
     ops.Result: _result, ops.Elementwise: _elementwise,
 }  # fmt: skip
 RULES.update({kind: functools.partial(_typed, rule) for kind, rule in _OF_VALUES.items()} | {ops.Store: _store})

@@ -12,8 +12,8 @@ from lowering.analysis.boxes import Boxes
 from lowering.analysis.frames import Additive, additive
 from lowering.analysis.invariance import is_invariant
 from lowering.analysis.liveness import Liveness
+from lowering.analysis.matrices import product_axes
 from lowering.analysis.placement import place
-from lowering.analysis.products import product_axes
 from lowering.analysis.ranges import Solver
 from lowering.analysis.work import Work, is_light
 from lowering.ir.intervals import bounds

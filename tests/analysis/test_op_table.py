@@ -19,6 +19,8 @@ def test_an_op_without_its_rules_cannot_be_defined():
 
     with pytest.raises(TypeError, match="the op cbrt lacks the rules: derivative"):
         ops.Function("cbrt", 1, ("float",), lambda xp, x: xp.cbrt(x))
+    with pytest.raises(TypeError, match="the op cbrt has unknown rules: rising"):
+        ops.Function("cbrt", 1, ("float",), lambda xp, x: xp.cbrt(x), derivative=lambda y, x: (1,), rising=True)
     assert "cbrt" not in ops.FUNCTIONS
 
 

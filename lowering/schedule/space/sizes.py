@@ -10,8 +10,8 @@ import math
 from collections.abc import Mapping, Sequence
 
 from lowering import build, ops
+from lowering.analysis.matrices import product_axes
 from lowering.analysis.predicates import candidates, has_masks
-from lowering.analysis.products import product_axes
 from lowering.analysis.work import Work, elements, estimate, share_of_partition
 from lowering.ir.nodes import Node, Program, buffer_of, constant, postorder
 from lowering.ir.shapes import varying

@@ -8,8 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from lowering import build, ops
-from lowering.analysis.matrices import sides
-from lowering.analysis.products import product_axes
+from lowering.analysis.matrices import product_axes, sides
 from lowering.analysis.work import estimate, is_light
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.types import Dim
