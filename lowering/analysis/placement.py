@@ -1,7 +1,7 @@
 """Gives every node a place and an order.
 
-What a loop does not change is computed before it. What only one branch needs is computed in that branch. Nothing
-leaves a grid loop, whose iterations run on different cores.
+What a loop does not change is computed before it. What only one branch needs is computed in that branch, and a
+loop of no step or one is a branch. Nothing leaves a grid loop, whose iterations run on different cores.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lowering import ops
+from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, Program, Region, cached, children, inputs, postorder
 from lowering.ops import control
 
@@ -44,7 +45,8 @@ def may_not_end(node: Node) -> bool:
 @cached
 def _needed_before(node: Node) -> tuple[Node, ...]:
     """What is worth computing before the node, whichever way its control flow goes."""
-    if not node.regions or control.is_grid(node):
+    is_a_branch = isinstance(node.op, ops.Loop) and bounds(control.length(node)) == (0, 1)
+    if not node.regions or control.is_grid(node) or is_a_branch:
         return node.operands
     if isinstance(node.op, ops.If):
         taken, otherwise = (certain(region) for region in node.regions)

@@ -144,6 +144,12 @@ def test_what_a_loop_does_not_change_is_placed_before_it():
     assert "exp" in outside - inside and "sin" in inside - outside
 
 
+def test_a_loop_of_no_step_or_one_keeps_its_work():
+    text = "for j in range(0, 2):\n  for i in range(0, j):\n    y[i] = exp(v[j])"
+    (inner,) = (step for step in place(program(text).body).steps[-1].blocks[0].steps if step.blocks)
+    assert "exp" in {step.node.op.name for step in inner.blocks[0].steps}
+
+
 def test_work_counts_the_terms_of_a_product_in_every_step():
     found = program('for i in range(0, 5):\n  y[:] = contract("mk,k->m", x[:, :], x[i, :], dtype=f32)')
     (product,) = nodes(found, "contract")
