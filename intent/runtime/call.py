@@ -23,9 +23,9 @@ from lowering.jax_internals import Tracer, is_in_branch
 from lowering.limits import deep_recursion
 from lowering.options import Options
 from lowering.transforms.batching import batched
+from lowering.transforms.gradients.activity import nonlinear_step
 from lowering.transforms.gradients.custom import has_rules
 from lowering.transforms.gradients.forward import tangent_program
-from lowering.transforms.gradients.linearity import nonlinear_step
 from lowering.transforms.gradients.reverse import Gradient
 from lowering.transforms.index_checks import IndexCheck, index_check
 from lowering.transforms.monoids import derive

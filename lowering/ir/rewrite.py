@@ -145,3 +145,9 @@ def substitute(nodes: Iterable[Node], known: Mapping[Node, Node]) -> list[Node]:
 def inline(region: Region, args: Sequence[Node], known: Mapping[Node, Node] | None = None) -> list[Node]:
     """Call a region on `args`, in the open region."""
     return Substitution(known).inline(region, args)
+
+
+def replaced(program: Program, replacements: Mapping[Node, Node]) -> Program:
+    """Each replacement is written in the program's own values, and is rewritten in turn."""
+    replacer = ByRule(lambda new, node: new(replacements[node]) if node in replacements else None)
+    return replacer.program(program) if replacements else program

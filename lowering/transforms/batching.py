@@ -3,27 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Sequence
 
 from lowering import build, ops
 from lowering.ir.nodes import Node, Program, Region
-from lowering.ir.rewrite import Rewriter
+from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.types import Buffer
 from lowering.ops.access import access
 from lowering.passes.tiling.barriers import linked_runs, store_across_barriers
-
-
-class _Indexer(Rewriter):
-    def __init__(self, grown: Mapping[Buffer, Buffer], position: Node) -> None:
-        super().__init__()
-        self.grown, self.position = grown, position
-
-    def visit(self, node: Node) -> Node:
-        if not isinstance(node.op, ops.Memory) or node.op.buffer not in self.grown:
-            return super().visit(node)
-        args = self.all(node.args)
-        args.insert(len(args) - len(access(node)[1]), self.position)
-        return self.remake(node, args, node.op.moved_to(self.grown[node.op.buffer]))
 
 
 def batched(program: Program, size: int, mapped: Sequence[bool]) -> Program:
@@ -39,15 +27,22 @@ def batched(program: Program, size: int, mapped: Sequence[bool]) -> Program:
     def copy(position: Node) -> None:
         for buffer in copies:
             assert buffer.initial is not None
-            whole = [build.coordinate(buffer.shape, k) for k in range(len(buffer.shape))]
+            whole = build.coordinates(buffer.shape)
             build.store(grown[buffer], [position, *whole], build.load(buffer.initial, whole))
+
+    def indexed(position: Node, new: Rewriter, node: Node) -> Node | None:
+        if not isinstance(node.op, ops.Memory) or node.op.buffer not in grown:
+            return None
+        args = new.all(node.args)
+        args.insert(len(args) - len(access(node)[1]), position)
+        return new.remake(node, args, node.op.moved_to(grown[node.op.buffer]))
 
     def body() -> None:
         build.parallel(0, size, copy)
         # A finished temporary may be read only by a later top-level statement.
         for effects in linked_runs(program.body.effects) if program.temporaries else [program.body.effects]:
             part = Region((), tuple(effects), ())
-            build.parallel(0, size, lambda position: _Indexer(grown, position).inline(part, ()))
+            build.parallel(0, size, lambda position: ByRule(functools.partial(indexed, position)).inline(part, ()))
 
     with build.setting(simplifying=False):
         region = build.region((), body)

@@ -85,9 +85,8 @@ class _AsBytes(Rewriter):
 
     def visit(self, node: Node) -> Node:
         gives_float8 = bool(node.types) and node.dtype.is_float8
-        if isinstance(node.op, ops.Param | ops.Result | ops.Aside) or not (
-            gives_float8 or any(x.dtype.is_float8 for x in node.args)
-        ):
+        has_float8 = gives_float8 or any(x.dtype.is_float8 for x in node.args if not x.regions)
+        if not has_float8 or isinstance(node.op, ops.Param | ops.Result | ops.Aside):
             return super().visit(node)
         match node.op:
             case ops.Const():
@@ -106,9 +105,7 @@ class _AsBytes(Rewriter):
             case ops.Cast():
                 number = self.number(node.args[0])
                 found = _as_f32(number) if gives_float8 else build.cast(number, node.dtype)
-            case ops.SELECT | ops.STOP_GRADIENT | ops.OPAQUE:
-                return super().visit(node)
-            case ops.Movement():
+            case ops.SELECT | ops.STOP_GRADIENT | ops.OPAQUE | ops.Movement():
                 return super().visit(node)
             case _:
                 found = self.remake(node, [self.number(x) for x in node.args])

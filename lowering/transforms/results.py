@@ -3,24 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from lowering import build, ops
 from lowering.ir.nodes import Node, Program, buffer_of, postorder
-from lowering.ir.rewrite import Rewriter
-from lowering.ir.types import BF16, F16, F32, Buffer, DType
-
-
-class _ResultRounder(Rewriter):
-    def __init__(self, narrow: Mapping[Buffer, Buffer]) -> None:
-        super().__init__()
-        self.narrow = narrow
-
-    def visit(self, node: Node) -> Node:
-        if not isinstance(node.op, ops.Store) or node.op.buffer not in self.narrow:
-            return super().visit(node)
-        buffer, (value, *place) = self.narrow[node.op.buffer], self.all(node.args)
-        return self.remake(node, [build.cast(value, buffer.dtype), *place], node.op.moved_to(buffer))
+from lowering.ir.rewrite import ByRule, Rewriter
+from lowering.ir.types import BF16, F16, F32, DType
 
 
 def stored_as(plan: Program, dtypes: Sequence[DType]) -> Program:
@@ -32,5 +20,12 @@ def stored_as(plan: Program, dtypes: Sequence[DType]) -> Program:
         for buffer, dtype in zip(plan.outputs, dtypes, strict=True)
         if buffer.dtype is F32 and dtype in (BF16, F16) and buffer.initial is None and buffer not in needed
     }
+
+    def rounded(new: Rewriter, node: Node) -> Node | None:
+        if not isinstance(node.op, ops.Store) or node.op.buffer not in narrow:
+            return None
+        buffer, (value, *place) = narrow[node.op.buffer], new.all(node.args)
+        return new.remake(node, [build.cast(value, buffer.dtype), *place], node.op.moved_to(buffer))
+
     outputs = tuple(narrow.get(buffer, buffer) for buffer in plan.outputs)
-    return _ResultRounder(narrow).program(plan, outputs=outputs) if narrow else plan
+    return ByRule(rounded).program(plan, outputs=outputs) if narrow else plan

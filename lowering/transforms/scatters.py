@@ -6,19 +6,15 @@ from collections.abc import Callable
 
 from lowering import build, ops
 from lowering.ir.nodes import Node, Program, buffer_of
-from lowering.ir.rewrite import Rewriter
+from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ops.access import access_shape
 
 
-class _ByElement(Rewriter):
-    def __init__(self, is_chosen: Callable[[Node], bool]) -> None:
-        super().__init__()
-        self.is_chosen = is_chosen
-
-    def visit(self, node: Node) -> Node:
-        if not isinstance(node.op, ops.Store) or (combine := node.op.function) is None or not self.is_chosen(node):
-            return super().visit(node)
-        args, shape = self.all(node.args), self.shape(access_shape(node))
+def one_by_one(program: Program, is_chosen: Callable[[Node], bool]) -> Program:
+    def by_element(new: Rewriter, node: Node) -> Node | None:
+        if not isinstance(node.op, ops.Store) or (combine := node.op.function) is None or not is_chosen(node):
+            return None
+        args, shape = new.all(node.args), new.shape(access_shape(node))
 
         def each(*places: Node) -> None:
             if len(places) < len(shape):
@@ -33,6 +29,4 @@ class _ByElement(Rewriter):
         each()
         return node
 
-
-def one_by_one(program: Program, is_chosen: Callable[[Node], bool]) -> Program:
-    return _ByElement(is_chosen).program(program)
+    return ByRule(by_element).program(program)

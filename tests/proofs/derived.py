@@ -63,7 +63,7 @@ def check(seed):
     """Whether a fold was derived."""
     rng = np.random.default_rng(seed)
     with contextlib.ExitStack() as stack:
-        for patch in (mock.patch.object(derive, "SHORTEST", 2), mock.patch.object(later, "SHORTEST", 2)):
+        for patch in (mock.patch.object(derive, "SHORT_AXIS", 2), mock.patch.object(later, "SHORT_AXIS", 2)):
             stack.enter_context(patch)
         stack.enter_context(deep_recursion())
         stack.enter_context(np.errstate(all="ignore"))

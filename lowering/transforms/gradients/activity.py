@@ -1,4 +1,4 @@
-"""Which values depend on the inputs being differentiated."""
+"""Which values depend on the inputs being differentiated, and whether they do so linearly."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from lowering.ir.nodes import Node, Program, buffer_of, postorder
 from lowering.ir.types import Buffer
 from lowering.ops import control
 from lowering.ops.access import adds
+from lowering.passes.canonical.simplify import prune
 from lowering.transforms.scatters import one_by_one
 
 
@@ -38,18 +39,14 @@ class Activity:
         for node in postorder(roots):
             if node.regions:
                 for k, params in enumerate(control.carried(node)):
-                    flow([*control.initial(node)[k:][:1], *(r.results[k] for r in control.yielding(node))], (node, k))
+                    flow(control.sources(node, k), (node, k))
                     for param in params:
                         flow([(node, k)], param)
             elif isinstance(node.op, ops.Store):
                 flow(node.args[:1], buffer_of(node))
             elif node.types and node.dtype.is_float:
                 flow(_feeds(node), node)
-        pending = list(self.found)
-        while pending:
-            new = set(users.get(pending.pop(), ())) - self.found
-            self.found |= new
-            pending += new
+        self.found = set(postorder(self.found, lambda item: users.get(item, ())))
 
     def __contains__(self, item: object) -> bool:
         return item in self.found
@@ -62,3 +59,15 @@ def scatters_in_order(program: Program, active: Sequence[Buffer]) -> Program:
     """A scatter by product, maximum or minimum is differentiated one element after another."""
     activity = Activity(program, active)
     return one_by_one(program, lambda store: not adds(store) and buffer_of(store) in activity)
+
+
+def nonlinear_step(program: Program, active: Sequence[bool]) -> Node | None:
+    """The first operation that is not linear in the `active` inputs. As in JAX, adding a constant goes unnoticed."""
+    program = prune(program)
+    activity = Activity(program, [buffer for buffer, own in zip(program.inputs, active) if own])
+    for node in postorder(program.body.roots):
+        moving = [arg in activity for arg in node.args]
+        is_touched = any(moving) or (isinstance(node.op, ops.Store) and buffer_of(node) in activity)
+        if is_touched and not node.regions and not node.op.is_linear(moving):
+            return node
+    return None

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from lowering import build, ops
 from lowering.ir.nodes import Node, postorder
+from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import F32
 from lowering.ops import control
 from lowering.ops.functions import neutral
@@ -55,8 +56,11 @@ def shares_by_chunk(fold: Node, active: Sequence[int]) -> bool:
     return any(reduction_under(field) is not None for field in uncounted)
 
 
-def count_ties(op: ops.Reduce, terms: Node, extreme: Node) -> Node:
+def count_ties(field: Node, new: Rewriter) -> Node:
     """How many terms reach the extreme. An infinity that hides a term is not counted, so hidden blocks are skipped."""
+    reduction = reduction_under(field)
+    assert reduction is not None
+    op, terms, extreme = reduction.op_as(ops.Reduce), new(reduction.args[0]), new(reduction)
     counts = ops.EQ(terms, unreduce(extreme, op.axes)) & ~ops.EQ(terms, neutral(op.combine, terms.dtype))
     return reduce(build.cast(counts, F32), ops.ADD, op.axes)
 

@@ -18,10 +18,7 @@ from lowering.passes.canonical.simplify import prune
 from lowering.transforms.gradients import extremes
 from lowering.transforms.gradients.activity import Activity, scatters_in_order
 from lowering.transforms.gradients.custom import with_rules_spent
-from lowering.transforms.gradients.loops import as_loop
-
-_CHUNK = 64
-"""Of a fold whose tangents depend on its chunks. It also runs in order, so that all its copies agree."""
+from lowering.transforms.gradients.loops import CHUNKS, as_loop
 
 
 class _Forward(Rewriter):
@@ -55,17 +52,11 @@ class _Forward(Rewriter):
             return widened(build.load(self.twins[node.op.buffer], args[1:], args[0]))
         return node.op.tangent(args, new, [self.tangents[arg] if arg in self.activity else None for arg in node.args])
 
-    def count_ties(self, field: Node) -> Node:
-        reduction = extremes.reduction_under(field)
-        assert reduction is not None
-        return extremes.count_ties(reduction.op_as(ops.Reduce), self(reduction.args[0]), self(reduction))
-
     def merge_ties(self, extreme: Node, ties: dict[Node, Node]) -> Node:
         """Gives the extreme of two summaries its tangent, and returns its count."""
         counts, tangents = [ties[side] for side in extreme.args], [self.tangent(side) for side in extreme.args]
-        count, self.tangents[extreme] = extremes.shared_by_count(
-            self(extreme), self.all(extreme.args), counts, tangents
-        )
+        sides = self.all(extreme.args)
+        count, self.tangents[extreme] = extremes.shared_by_count(self(extreme), sides, counts, tangents)
         return count
 
     def control(self, node: Node) -> Sequence[Node]:
@@ -86,7 +77,7 @@ class _Forward(Rewriter):
                 merged = [self.merge_ties(region.results[k], ties) for k in counted if ties]
                 self.effects(region)
                 changes = [self.tangent(region.results[k]) for k in active] if region in control.yielding(node) else []
-                counts = merged or [self.count_ties(region.results[k]) for k in counted]
+                counts = merged or [extremes.count_ties(region.results[k], self) for k in counted]
                 return [*self.all(region.results), *changes, *counts]
 
             return body
@@ -97,7 +88,8 @@ class _Forward(Rewriter):
         initial = [self.tangent(control.initial(node)[k]) for k in active if not isinstance(node.op, ops.If)]
         initial += [build.broadcast(build.const(0, F32), self(control.initial(node)[k]).shape) for k in counted]
         if is_by_chunk := extremes.shares_by_chunk(node, active):
-            op = dataclasses.replace(node.op_as(ops.Fold), fields=op.fields, step=_CHUNK)
+            # Its tangents depend on its chunks. So those are fixed and run in order, and all its copies agree.
+            op = dataclasses.replace(node.op_as(ops.Fold), fields=op.fields, step=CHUNKS[0])
         results = build.control(op, [*self.all(node.args), *initial], list(map(doubled, node.regions)))
         if is_by_chunk and isinstance(results[0].op, ops.Result):
             results = build.results(as_loop(results[0].args[0], skips=True))
@@ -113,9 +105,8 @@ def tangent_program(program: Program, active: Sequence[bool]) -> Program:
     floats = [buffer for buffer in program.outputs if buffer.dtype.is_float]
     twins: dict[Buffer, Buffer] = {}
     for buffer in (*chosen, *floats, *(b for b in program.temporaries if b.home in activity)):
-        twins[buffer] = dataclasses.replace(
-            buffer, name="d_" + buffer.name, initial=buffer.initial and twins.get(buffer.initial)
-        )
+        initial = buffer.initial and twins.get(buffer.initial)
+        twins[buffer] = dataclasses.replace(buffer, name="d_" + buffer.name, initial=initial)
     unread = set(program.outputs) - {buffer.home for buffer in buffers(program.body.roots, ops.Load)}
     return _Forward(activity, twins, unread).program(
         program,

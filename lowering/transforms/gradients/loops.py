@@ -17,6 +17,8 @@ from lowering.passes.blocks.folds import fold_guards, guarded
 from lowering.passes.tiling.distribute import chunk_of
 from lowering.transforms.gradients.residuals import Primal
 
+CHUNKS = 64, 128
+"""The chunks in which a sweep's derivative may go: the first, or on a GPU whichever the cost model prefers."""
 _LONGEST_TAPE = 1 << 24
 
 
@@ -29,9 +31,8 @@ def as_loop(fold: Node, skips: bool) -> Node:
     def body(*_: Node) -> Sequence[Node] | None:
         return guarded(predicates, lambda: inline(combine, [*carried, *summarize.results]), carried)
 
-    return build.assemble(
-        fold.op_as(ops.Fold).as_sweep(), fold.args, [build.region([*summarize.params, *carried], body)]
-    )
+    region = build.region([*summarize.params, *carried], body)
+    return build.assemble(fold.op_as(ops.Fold).as_sweep(), fold.args, [region])
 
 
 def _only_collects(loop: Node, field: int) -> bool:
@@ -47,11 +48,7 @@ def states(node: Node, primal: Primal, chunk: int) -> tuple[Node, Callable[[Node
     They come from a tape, which a first pass records. With no bound on its length, each step starts again from the
     beginning: time grows with the square of the steps, and memory not at all.
     """
-    head, first, region = (
-        primal.all(control.head(node)),
-        primal.all(control.initial(node)),
-        node.regions[-1],
-    )
+    head, first, region = primal.all(control.head(node)), primal.all(control.initial(node)), node.regions[-1]
     most = _LONGEST_TAPE
     if isinstance(node.op, ops.While):
         bodies = [lambda _, *x: primal.inline(node.regions[0], x), lambda n, *x: [n + 1, *primal.inline(region, x)]]
@@ -63,13 +60,9 @@ def states(node: Node, primal: Primal, chunk: int) -> tuple[Node, Callable[[Node
         count, most = build.ceil_div(head[0], chunk), -(-min(most_steps(node, head[0]), longest(head[0])) // chunk)
 
     def position(step: Node) -> list[Node]:
-        return (
-            []
-            if isinstance(node.op, ops.While)
-            else [head[0] + step]
-            if isinstance(node.op, ops.Loop)
-            else chunk_of(step, chunk, head[0])
-        )
+        if isinstance(node.op, ops.Chunked):
+            return chunk_of(step, chunk, head[0])
+        return [head[0] + step] if head else []
 
     def advance(step: Node, *carried: Node) -> list[Node]:
         return primal.inline(region, [*position(step), *carried[: len(first)]])
@@ -88,11 +81,8 @@ def states(node: Node, primal: Primal, chunk: int) -> tuple[Node, Callable[[Node
     tapes = build.loop(0, count, [*first, *empty], record)[len(first) :]
 
     def arguments(step: Node) -> list[Node]:
-        taken = (build.take(tape, [step], inside=is_inside) for tape in tapes)
-        return [
-            *position(step),
-            *(build.broadcast(build.cast(x, like.dtype), like.shape) for x, like in zip(taken, first)),
-        ]
+        taken = (build.cast(build.take(tape, [step], inside=is_inside), x.dtype) for tape, x in zip(tapes, first))
+        return [*position(step), *(build.broadcast(value, x.shape) for value, x in zip(taken, first))]
 
     return count, arguments
 

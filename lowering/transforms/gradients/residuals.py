@@ -23,6 +23,7 @@ from lowering.rewriting.cuts import linear_arguments
 from lowering.rewriting.materialise import Home, Place, place_of
 from lowering.rewriting.nests import Level, counters_of
 from lowering.schedule.space.storing import is_worth_storing, room
+from lowering.transforms.gradients.cotangents import new_name
 
 ANY_MACHINE = Machine("any", 1, lanes=16, matrix=MatrixUnit(16, rounds=True, terms=256), shared_bytes=0)
 """Residuals are chosen before the machine is known. This one multiplies faster than a CPU and slower than a GPU, beside
@@ -111,19 +112,15 @@ class Residuals:
         self.stored[program.body] |= dict.fromkeys(products, build.const(True, BOOL))
         for node in (*self.sums, *products):
             self.save(node, node.name or "sum", place_of(node.shape, node.free, ()))
-        staged = [buffer.home for buffer in program.temporaries if not buffer.writable]
-        self.buffers = [
-            *dict.fromkeys(b for b in staged if b not in program.outputs),
-            *(own.buffer for own in self.saved.values()),
-        ]
+        staged = [x.home for x in program.temporaries if not x.writable and x.home not in program.outputs]
+        self.buffers = [*dict.fromkeys(staged), *(own.buffer for own in self.saved.values())]
         self.forward = _Saver(self, program.body).program(program, outputs=(*program.outputs, *self.buffers))
 
     def find(self, region: Region, nest: Sequence[Level | None], around: frozenset[Node]) -> None:
         """`around` is what the regions around this one have saved. None in the nest stands for a `while`."""
-        with build.setting(simplifying=False):
-            nodes = [
-                x for own in certain(region) for x in (build.results(own) if isinstance(own.op, ops.Fold) else [own])
-            ]
+        nodes: list[Node] = []
+        for own in certain(region):
+            nodes += build.results_as_they_are(own) if isinstance(own.op, ops.Fold) else [own]
         # A sum that is only divided is kept as that mean, which may be finite where the sum is not.
         means = {x.args[0]: x for x in nodes if x.op is ops.DIV and self.uses[x.args[0]] == 1 and _is_mean(x)}
         self.elsewhere.update(node for node in nodes if node in self.saved and node not in around)
@@ -139,10 +136,7 @@ class Residuals:
                 self.find(inner, inside, around.union(self.stored[region]))
 
     def save(self, node: Node, field: str, place: Place | None) -> None:
-        name = "saved_" + (field.replace(".", "_") or "summary")
-        while name in self.names:
-            name += "_"
-        self.names.add(name)
+        name = new_name("saved_" + (field.replace(".", "_") or "summary"), self.names)
         if place is not None:
             buffer = Unseen(name, I32 if node.dtype is INDEX else node.dtype, place.shape, writable=True)
             self.saved[node] = Home(buffer, place, node.type)
@@ -183,11 +177,8 @@ class Primal(Rewriter):
         if node in self.saved:
             return self.saved[node].load(self, self.inputs[self.saved[node].buffer])
         if isinstance(node.op, ops.Load) and node.effect:
-            name = buffer_of(node).name
-            raise Unsupported(
-                f"cannot differentiate this read of '{name}' in an unbounded loop: carry it in a variable",
-                node.source,
-            )
+            problem = f"cannot differentiate this read of '{buffer_of(node).name}' in an unbounded loop"
+            raise Unsupported(f"{problem}: carry it in a variable", node.source)
         if isinstance(node.op, ops.Load) and buffer_of(node).home in self.inputs:
             return self.remake(node, self.all(node.args), ops.Load(self.inputs[buffer_of(node).home]))
         return super().visit(node)

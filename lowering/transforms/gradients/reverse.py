@@ -8,15 +8,18 @@ the fast way. Otherwise its prefixes are computed again and its steps are undone
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import functools
+from collections.abc import Iterable, Sequence
 
 from lowering import build, ops
 from lowering.analysis.frames import Additive, additive, payload_at
 from lowering.analysis.invariance import is_invariant
+from lowering.analysis.liveness import Liveness
 from lowering.analysis.matrices import has_large_product
-from lowering.analysis.work import Work
+from lowering.build import results_as_they_are
+from lowering.devices import MATRIX_ROWS
 from lowering.ir.nodes import Node, Program, Region, buffer_of, cached, inputs, postorder
+from lowering.ir.op import Args
 from lowering.ir.rewrite import substitute
 from lowering.ir.shapes import joint_shape
 from lowering.ir.types import Type, accumulator
@@ -27,19 +30,19 @@ from lowering.passes.canonical.bounds import mark_bounds
 from lowering.passes.canonical.simplify import prune
 from lowering.passes.pipeline import shaped
 from lowering.passes.tiling.fuse import fuse_loads
-from lowering.rewriting.nests import Level, statements
+from lowering.rewriting.nests import Level, largest, statements
 from lowering.rewriting.snapshots import read_arguments
 from lowering.transforms.gradients.activity import Activity, scatters_in_order
-from lowering.transforms.gradients.cotangents import added, summed_to
+from lowering.transforms.gradients.cotangents import Cotangents, added, summed_to
 from lowering.transforms.gradients.custom import with_rules_spent
-from lowering.transforms.gradients.loops import as_loop, states
-from lowering.transforms.gradients.memory import Cotangents
+from lowering.transforms.gradients.loops import CHUNKS, as_loop, states
 from lowering.transforms.gradients.residuals import Primal, Residuals
 from lowering.transforms.gradients.stencils import gather_shifts
 
 CotangentsOf = dict[Node, Node]
 """The cotangents of some values of the forward program."""
-_CHUNK = 64
+Seeds = dict[int, Node]
+"""The cotangents of some results of a region or of a control node, by position."""
 
 
 class _Reverse:
@@ -52,35 +55,34 @@ class _Reverse:
 
     def give(self, shares: CotangentsOf, node: Node, cotangent: Node) -> None:
         if node in self.activity:
-            total = added(shares.get(node), build.broadcast(cotangent, self.primal.shape(node.shape)))
-            assert total is not None
-            shares[node] = total
+            shares[node] = added(shares.get(node), build.broadcast(cotangent, self.primal.shape(node.shape)))
 
-    @contextmanager
-    def inside(self, region: Region, args: Sequence[Node]) -> Iterator[None]:
+    def undone(
+        self, region: Region, args: Args, seeds: Seeds, kept: Args, totals: Args = (), carried: Args = ()
+    ) -> list[Node]:
+        """Undoes one run of a region. Gives the cotangents of its `carried` parameters, and the `kept` ones' totals."""
         memo = self.primal.memo
         saved = {node: memo.pop(node) for node in list(memo) if not node.free.isdisjoint(region.bound)}
         memo.update(zip(region.params, args))
         for old, new in zip(region.params, args):
             new.name = new.name or (old.name if isinstance(new.op, ops.Param) else "")
-        yield
+        shares = self.pull(region, seeds, kept, dict(zip(kept, totals)))
+        found = [shares[node] if node in shares else self.zeros(node) for node in (*carried, *kept)]
         for node in [node for node in memo if not node.free.isdisjoint(region.bound)]:
             del memo[node]
         memo.update(saved)
+        return found
 
-    def pull(
-        self, region: Region, seeds: Sequence[Node | None], kept: Sequence[Node], shares: CotangentsOf
-    ) -> CotangentsOf:
+    def pull(self, region: Region, seeds: Seeds, kept: Sequence[Node], shares: CotangentsOf) -> CotangentsOf:
         """Send the cotangents of a region's results and stores back to memory, its parameters and the `kept` values."""
-        for result, seed in zip(region.results, seeds):
-            if seed is not None:
-                self.give(shares, result, seed)
+        for k in sorted(seeds):
+            self.give(shares, region.results[k], seeds[k])
         is_ours = lambda node: node not in kept and (not node.effect or node in region.bound)  # noqa: E731
         for node in reversed(list(postorder(region.roots, inputs, is_ours))):
             with build.setting(source=node.source):
                 if node.regions:
-                    outer = [shares.pop(result, None) for result in _results(node)]
-                    if node.effect or any(share is not None for share in outer):
+                    outer = {k: shares.pop(x) for k, x in enumerate(results_as_they_are(node)) if x in shares}
+                    if node.effect or outer:
                         self.control(node, outer, shares, region, kept)
                 elif isinstance(node.op, ops.Store):
                     self.store(node, shares)
@@ -90,15 +92,11 @@ class _Reverse:
 
     def store(self, node: Node, shares: CotangentsOf) -> None:
         buffer, (valid, indices), value = buffer_of(node), access(node), node.args[0]
-        if self.memory.reaches(buffer) and (
-            value in self.activity or (buffer in self.memory.changing and buffer in self.activity)
-        ):
+        matters = value in self.activity or (buffer in self.memory.changing and buffer in self.activity)
+        if matters and self.memory.reaches(buffer):
             found = self.memory.undo(node, self.primal.all(indices), self.primal(valid))
-            self.give(
-                shares,
-                value,
-                summed_to(found, self.primal.shape(access_shape(node)), self.primal.shape(value.shape)),
-            )
+            whole, shape = self.primal.shape(access_shape(node)), self.primal.shape(value.shape)
+            self.give(shares, value, summed_to(found, whole, shape))
 
     def value(self, node: Node, cotangent: Node, shares: CotangentsOf) -> None:
         if isinstance(node.op, ops.Load):
@@ -122,39 +120,28 @@ class _Reverse:
             return is_outer(node) or (isinstance(node.op, ops.Result) and is_outer(node.args[0]))
 
         captures = [x for region in regions for x in region.captures]
-        edges = filter(is_edge, postorder(captures, lambda x: () if is_edge(x) else inputs(x)))
-        return self.worth_keeping(edges, repeats_cheaply)
+        return self.worth_keeping(largest(captures, is_edge), repeats_cheaply)
 
     def worth_keeping(self, outer: Iterable[Node], repeats_cheaply: bool = False) -> list[Node]:
-        def is_kept(value: Node) -> bool:
-            cone = postorder([value], inputs, lambda node: node in self.activity)
-            return any(
-                isinstance(node.op, ops.Param)
-                or node.effect
-                or (node.op.is_heavy and (not repeats_cheaply or not _is_pure(node)))
-                for node in cone
-            )
+        def must_wait(node: Node) -> bool:
+            is_costly = node.op.is_heavy and not (repeats_cheaply and _is_pure(node))
+            return isinstance(node.op, ops.Param) or node.effect or is_costly
 
-        def active(values: Iterable[Node]) -> Iterator[Node]:
-            for value in values:
-                yield from (x for x in (_results(value) if value.regions else [value]) if x in self.activity)
+        values = dict.fromkeys(x for value in outer for x in (results_as_they_are(value) if value.regions else [value]))
+        return [x for x in values if any(map(must_wait, postorder([x], inputs, self.activity.__contains__)))]
 
-        return list(filter(is_kept, dict.fromkeys(active(outer))))
-
-    def control(
-        self, node: Node, outer: Sequence[Node | None], shares: CotangentsOf, home: Region, around: Sequence[Node]
-    ) -> None:
+    def control(self, node: Node, outer: Seeds, shares: CotangentsOf, home: Region, around: Sequence[Node]) -> None:
         """`around` are the values that `home` keeps."""
         computed = {*_unconditional(home), *around}
         if isinstance(node.op, ops.If):
             kept = self.kept(node.regions, computed)
-            bodies = [self.pulling(region, outer, kept) for region in node.regions]
+            bodies = [functools.partial(self.undone, region, (), outer, kept) for region in node.regions]
             self.give_all(shares, kept, build.control(ops.If(), [self.primal(node.args[0])], bodies))
         elif control.is_parallel(node) and not any(map(is_ordered, postorder([node]))):
             kept = self.kept(node.regions, computed, repeats_cheaply=not Level.of(node).is_serial)
-            self.unordered(node.op_as(ops.Iteration), node.args, node.regions[0], (), kept, shares)
+            self.give_all(shares, kept, self.unordered(node.op_as(ops.Iteration), node.args, node.regions[0], {}, kept))
         elif isinstance(node.op, ops.Fold):
-            self.fold(node, list(outer), shares, home)
+            self.fold(node, outer, shares, home)
         else:
             has_selects = any(own.op is ops.SELECT for own in node.regions[-1].nodes)
             computed -= set(filter(_may_have_no_slope, computed)) - set(around) if has_selects else set()
@@ -164,99 +151,75 @@ class _Reverse:
         for node, cotangent in zip(nodes, cotangents, strict=True):
             self.give(shares, node, cotangent)
 
-    def pulling(self, region: Region, seeds: Sequence[Node | None], kept: Sequence[Node]) -> Callable[..., list[Node]]:
+    def unordered(self, op: ops.Iteration, head: Args, region: Region, seeds: Seeds, kept: Args) -> Sequence[Node]:
+        """The cotangents of the `kept` values, summed over iterations that need not know of each other."""
+
         def body(*args: Node) -> list[Node]:
             own = len(region.params)
-            with self.inside(region, args[:own]):
-                shares = self.pull(region, seeds, kept, dict(zip(kept, args[own:])))
-            return [shares[node] if node in shares else self.zeros(node) for node in kept]
+            return self.undone(region, args[:own], seeds, kept, args[own:])
 
-        return body
+        start = [*self.primal.all(head), *map(self.zeros, kept)]
+        return build.control(dataclasses.replace(op, parallel=not kept), start, [body])
 
-    def unordered(
-        self,
-        op: ops.Iteration,
-        args: Sequence[Node],
-        region: Region,
-        seeds: Sequence[Node | None],
-        kept: list[Node],
-        shares: CotangentsOf,
-    ) -> None:
-        start = [*self.primal.all(args), *map(self.zeros, kept)]
-        self.give_all(
-            shares,
-            kept,
-            build.control(dataclasses.replace(op, parallel=not kept), start, [self.pulling(region, seeds, kept)]),
-        )
-
-    def ordered(self, node: Node, outer: Sequence[Node | None], shares: CotangentsOf, kept: list[Node]) -> None:
+    def ordered(self, node: Node, outer: Seeds, shares: CotangentsOf, kept: list[Node]) -> None:
         region, fields = node.regions[-1], self.activity.fields(node)
-        carried = [own[-1] for k, own in enumerate(control.carried(node)) if k in fields]
-        count, arguments = states(node, self.primal, self.options.chunk or _CHUNK)
+        carried = [control.carried(node)[k][-1] for k in fields]
+        count, arguments = states(node, self.primal, self.options.chunk or CHUNKS[0])
 
         def body(undone: Node, *cotangents: Node) -> list[Node]:
             undone.name = "undone"
-            seeds = dict(zip(fields, cotangents))
-            with self.inside(region, arguments(count - 1 - undone)):
-                found = self.pull(
-                    region,
-                    [seeds.get(k) for k in range(len(node.types))],
-                    kept,
-                    dict(zip(kept, cotangents[len(fields) :])),
-                )
-                return [found[value] if value in found else self.zeros(value) for value in (*carried, *kept)]
+            seeds, totals = dict(zip(fields, cotangents)), cotangents[len(fields) :]
+            return self.undone(region, arguments(count - 1 - undone), seeds, kept, totals, carried)
 
-        last = [self.zeros(value) if (share := outer[k]) is None else share for k, value in zip(fields, carried)]
+        last = [outer[k] if k in outer else self.zeros(value) for k, value in zip(fields, carried)]
         results = build.loop(0, count, [*last, *map(self.zeros, kept)], body)
         self.give_all(shares, [control.initial(node)[k] for k in fields], results[: len(fields)])
         # A loop that takes no step gives strong zeros.
         self.give_all(shares, kept, [build.select(count > 0, total, 0) for total in results[len(fields) :]])
 
-    def fold(self, node: Node, outer: list[Node | None], shares: CotangentsOf, home: Region) -> None:
+    def fold(self, node: Node, outer: Seeds, shares: CotangentsOf, home: Region) -> None:
         proof = "re-basing is turned off" if "rebase" in self.options.disabled else additive(node)
         what, names = f"the fold at {node.source} is differentiated", control.fields(node)
         if isinstance(proof, Additive):
             self.notes.append(f"{what} the fast way: it is additive, so only its final summary is needed")
             self.sum(node, proof, outer, shares, home)
-            if moving := [names[k] for k, share in enumerate(outer) if share is not None]:
-                self.notes.append(
-                    f"the results depend on '{moving[0]}' itself, so its cotangent goes back the general way"
-                )
+            if outer:
+                name = names[min(outer)]
+                self.notes.append(f"the results depend on '{name}' itself, so its cotangent goes back the general way")
         else:
             self.notes.append(f"{what} the general way, through its prefixes: {proof}")
-        if any(share is not None for share in outer):
+        if outer:
             loop = as_loop(node, "project" not in self.options.disabled)
             self.activity.extend([loop])
-            reached = Work(x for x, share in zip(_results(loop), outer) if share is not None).fields.get(loop, ())
-            self.activity.found -= {(loop, k) for k in range(len(outer)) if k not in reached}
+            reached = Liveness(results_as_they_are(loop)[k] for k in outer).fields.get(loop, ())
+            self.activity.found -= {(loop, k) for k in range(len(loop.types)) if k not in reached}
             self.ordered(loop, outer, shares, self.worth_keeping(loop.regions[-1].captures))
 
-    def sum(self, node: Node, proof: Additive, outer: list[Node | None], shares: CotangentsOf, home: Region) -> None:
+    def sum(self, node: Node, proof: Additive, outer: Seeds, shares: CotangentsOf, home: Region) -> None:
         """Pull the payload's cotangents, and leave in `outer` what the frame still has to pass on."""
-        summarize, final = node.regions[0], dict(enumerate(_results(node)))
+        summarize, final = node.regions[0], dict(enumerate(results_as_they_are(node)))
         for reference in proof.references:
             if is_invariant(node, proof, reference, self.consumers(home)):
                 field, fixed = reference.field, ops.STOP_GRADIENT(final[reference.field])
                 # It is fixed for this derivative only: a second one must see the saved value move.
                 self.primal.memo[fixed], final[field] = self.primal(final[field]), fixed
-                outer[field] = None
+                outer.pop(field, None)
         points = {final[reference.field]: reference.field for reference in proof.references}
-        payload = [k for k in proof.payload if outer[k] is not None]
+        payload = [k for k in proof.payload if k in outer]
         values = substitute([summarize.results[k] for k in payload], payload_at(node, proof, final))
         self.activity.extend(values)
         region, own = Region(summarize.params, (), tuple(values)), dict[Node, Node]()
-        self.primal.all(x for x in _results(node) if x in postorder(values))
+        self.primal.all(x for x in results_as_they_are(node) if x in postorder(values))
         kept = self.worth_keeping(region.captures)
-        self.unordered(ops.Sweep(role=ops.Role.CHUNK), node.args[:1], region, [outer[k] for k in payload], kept, own)
-        for k in payload:
-            outer[k] = None
+        seeds = dict(enumerate(map(outer.pop, payload)))
+        self.give_all(own, kept, self.unordered(ops.Sweep(role=ops.Role.CHUNK), node.args[:1], region, seeds, kept))
         for value, share in own.items():
             if isinstance(value.op, ops.Result) and value.args[0] is node:
-                outer[value.op.index] = added(outer[value.op.index], share)
+                outer[value.op.index] = added(outer.get(value.op.index), share)
             elif not points.keys().isdisjoint(postorder([value])):
-                for source, part in self.pull(Region((), (), (value,)), [share], list(points), {}).items():
+                for source, part in self.pull(Region((), (), (value,)), {0: share}, list(points), {}).items():
                     if source in points:
-                        outer[points[source]] = added(outer[points[source]], part)
+                        outer[points[source]] = added(outer.get(points[source]), part)
                     else:
                         self.give(shares, source, part)
             else:
@@ -268,11 +231,6 @@ class _Reverse:
             if not isinstance(effect.op, ops.Store) or self.memory.reaches(buffer_of(effect)):
                 found += [*effect.args, *(result for region in effect.regions for result in region.results)]
         return found
-
-
-def _results(node: Node) -> tuple[Node, ...]:
-    with build.setting(simplifying=False):
-        return build.results(node)
 
 
 @cached
@@ -318,7 +276,7 @@ class Gradient:
     def fixes_chunks(self) -> bool:
         """Whether a backward pass has the length of a chunk of products built into it, which no option gave."""
         loops = (node for node in postorder(self.program.body.roots) if isinstance(node.op, ops.Sweep) and node.types)
-        return not self.options.chunk and any(has_large_product([loop], _CHUNK) for loop in loops)
+        return not self.options.chunk and any(has_large_product([loop], MATRIX_ROWS) for loop in loops)
 
     def backward(self, given: Sequence[bool], chunk: int | None = None) -> Program:
         """From the inputs, the residuals and the cotangents of the `given` outputs, to those of the active inputs."""
@@ -330,15 +288,12 @@ class Gradient:
 
         def body() -> None:
             memory.begin()
-            reverse.pull(program.body, (), (), {})
+            reverse.pull(program.body, {}, (), {})
             memory.end()
 
         region = build.region((), body)
-        inputs = (
-            *program.inputs,
-            *(primal.inputs[buffer] for buffer in self.residuals.buffers),
-            *memory.given.values(),
-        )
+        saved = [primal.inputs[buffer] for buffer in self.residuals.buffers]
+        inputs = (*program.inputs, *saved, *memory.given.values())
         notes = tuple(dict.fromkeys(reverse.notes))
         backward = Program(program.name + "_backward", inputs, tuple(memory.results.values()), region, notes)
         return gather_shifts(prune(backward))

@@ -9,7 +9,6 @@ Tiles of the first form overlap, so each worker would need a copy of the buffer.
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Sequence
 
 from lowering import build, ops
@@ -19,10 +18,9 @@ from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BOOL, Buffer
 from lowering.ops.access import access, access_shape, adds
 from lowering.rewriting.slicing import gather
+from lowering.schedule.space.storing import is_worth_storing
 from lowering.simplify.linear import affine
-
-_MOST_OPERATIONS = 100
-"""For one element of the result. What the stores share is computed again for each shift."""
+from lowering.transforms.gradients.residuals import ANY_MACHINE
 
 
 def _shift(store: Node) -> tuple[int, ...] | None:
@@ -44,13 +42,13 @@ def _shift(store: Node) -> tuple[int, ...] | None:
 
 def _stencil(program: Program, buffer: Buffer) -> dict[Node, tuple[int, ...]]:
     """Every access to the buffer, with its shift. Empty unless all have one, they differ, and gathering pays."""
-    accesses = [
-        x for x in postorder(program.body.roots) if isinstance(x.op, ops.Memory) and buffer_of(x).home is buffer
-    ]
+    accesses = {x for x in postorder(program.body.roots) if isinstance(x.op, ops.Memory) and x.op.buffer.home is buffer}
     shifts = {x: shift for x in program.body.effects if x in accesses and (shift := _shift(x)) is not None}
     if len(shifts) < len(accesses) or len(set(shifts.values())) < 2:
         return {}
-    return shifts if sum(Work(store.args[:2]).total for store in shifts) <= _MOST_OPERATIONS * buffer.size else {}
+    # What the stores share is computed again for each shift. Otherwise two workers at least each store a copy.
+    operations = sum(Work(store.args[:2]).total for store in shifts)
+    return {} if is_worth_storing(ANY_MACHINE, 2 * buffer.bytes, 2, operations) else shifts
 
 
 def _term(store: Node, shift: Sequence[int], places: Sequence[Node]) -> Node:
@@ -73,9 +71,9 @@ class _Gatherer(Rewriter):
             elif effect is list(self.stencils[effect])[-1]:
                 buffer = buffer_of(effect)
                 with build.setting(source=effect.source):
-                    places = [build.coordinate(buffer.shape, axis) for axis in range(len(buffer.shape))]
+                    places = build.coordinates(buffer.shape)
                     terms = (_term(store, shift, places) for store, shift in self.stencils[effect].items())
-                    build.store(buffer, places, functools.reduce(operator.add, terms), combine=ops.ADD)
+                    build.store(buffer, places, functools.reduce(ops.ADD, terms), combine=ops.ADD)
 
 
 def gather_shifts(program: Program) -> Program:

@@ -10,7 +10,7 @@ from lowering.analysis.exponents import growth
 from lowering.analysis.matrices import is_thin, reads_memory
 from lowering.analysis.ties import compared_sums
 from lowering.analysis.work import elements
-from lowering.ir.nodes import Node, Program, children, inputs, postorder
+from lowering.ir.nodes import Node, Program, children, postorder
 from lowering.ir.rewrite import substitute
 from lowering.ir.shapes import varying
 from lowering.ops.access import access_shape
@@ -20,13 +20,14 @@ from lowering.passes.canonical.simplify import prune
 from lowering.passes.canonical.specialize import without_rules
 from lowering.passes.canonical.unmerge import split_parts
 from lowering.rewriting.materialise import Materialiser
+from lowering.rewriting.nests import largest
 from lowering.rewriting.pruning import Pruner
 from lowering.rewriting.slicing import Slicer
-from lowering.transforms.monoids.joining import joined
+from lowering.thresholds import SHORT_AXIS
+from lowering.transforms.monoids.joining import Joiner
 from lowering.transforms.monoids.later import with_later_folds
 from lowering.transforms.monoids.masks import hidden, with_masks_inside
 from lowering.transforms.monoids.peaks import Peak, is_extreme, outside_folds, peaks, with_extremes_shared
-from lowering.transforms.monoids.rows import SHORTEST
 
 
 def _is_stored(program: Program, peak: Peak) -> bool:
@@ -56,7 +57,7 @@ def _is_worth_a_fold(program: Program) -> Callable[[Peak], bool]:
         parts = list(postorder([peak.scores]))
         read = max((elements(node.shape) for node in parts if isinstance(node.op, ops.Load)), default=0)
         is_computed = any(isinstance(node.op, ops.Contract) for node in parts) or elements(peak.scores.shape) > 4 * read
-        is_long = isinstance(length, int) and length >= SHORTEST
+        is_long = isinstance(length, int) and length >= SHORT_AXIS
         return is_long and is_computed and not _is_stored(program, peak) and compared().isdisjoint(parts)
 
     return is_worth
@@ -64,7 +65,7 @@ def _is_worth_a_fold(program: Program) -> Callable[[Peak], bool]:
 
 def _all_joined(program: Program) -> Program:
     while True:
-        attempts = (joined(program, peak) for peak in filter(_is_worth_a_fold(program), peaks(program)))
+        attempts = (Joiner(program, peak).joined() for peak in filter(_is_worth_a_fold(program), peaks(program)))
         if (changed := next(filter(None, attempts), None)) is None:
             return program
         program = changed
@@ -83,9 +84,9 @@ def _gates(program: Program) -> set[Node]:
 class _RowStager(Materialiser):
     """Stores beforehand which rows are exposed, and which have terms: a backward pass asks again for every block."""
 
-    def __init__(self, gates: set[Node]) -> None:
+    def __init__(self, program: Program) -> None:
         super().__init__()
-        self.gates = gates
+        self.gates = _gates(program)
 
     def visit(self, node: Node) -> Node:
         if node in self.gates and self.can_materialise(gate := super().visit(node)):
@@ -97,14 +98,10 @@ class _RowStager(Materialiser):
 
         def is_shared(own: Node) -> bool:
             """As the size of the keys is by all rows, or a mask by all heads. No cut of the rows would shrink it."""
-            return (
-                isinstance(own.op, ops.Reduce)
-                and elements(own.shape) < elements(rows.shape)
-                and self.can_materialise(own)
-            )
+            is_smaller = isinstance(own.op, ops.Reduce) and elements(own.shape) < elements(rows.shape)
+            return is_smaller and self.can_materialise(own)
 
-        shared = filter(is_shared, postorder([rows], lambda own: () if is_shared(own) else inputs(own)))
-        (whole,) = substitute([rows], {own: self.stored(own, "shared") for own in shared})
+        (whole,) = substitute([rows], {own: self.stored(own, "shared") for own in largest([rows], is_shared)})
         return ops.HINT(self.stored(whole, "is_exposed"))
 
     def stored(self, value: Node, name: str) -> Node:
@@ -113,10 +110,6 @@ class _RowStager(Materialiser):
         plain.name = name
         (staged,) = self.materialise([plain])
         return build.view(staged, squeezed.inverse(value.rank))
-
-
-def _staged(program: Program) -> Program:
-    return _RowStager(_gates(program)).program(program)
 
 
 def _prepared(program: Program, keeps_asides: bool) -> Program | None:
@@ -140,9 +133,10 @@ def with_folds(program: Program) -> Program:
         return program
     masked = hidden(prepared, _is_worth_a_fold(prepared))
     folded = _all_joined(masked)
-    if folded is masked:
-        return program if masked is prepared else _staged(masked)
-    return _staged(prune(with_later_folds(folded)))
+    if folded is prepared:
+        return program
+    folded = masked if folded is masked else prune(with_later_folds(folded))
+    return _RowStager(folded).program(folded)
 
 
 def derived(program: Program, options: Options) -> Program:

@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import ml_dtypes
@@ -27,7 +27,7 @@ from lowering.analysis.digits import seen_in_full
 from lowering.analysis.exponents import growth
 from lowering.analysis.rounding import may_be_huge
 from lowering.ir.nodes import Node, Program, constant, inputs, postorder
-from lowering.ir.rewrite import substitute
+from lowering.ir.rewrite import ByRule, Rewriter, substitute
 from lowering.ir.types import BOOL, Type, accumulator
 from lowering.ops import strong
 from lowering.ops.elementwise import widened
@@ -37,9 +37,11 @@ from lowering.rewriting.slicing import Slicer
 from lowering.transforms.monoids.cancellation import cancelling
 from lowering.transforms.monoids.masks import needless_hints
 from lowering.transforms.monoids.peaks import Peak, outside_folds
-from lowering.transforms.monoids.replacing import replaced
 from lowering.transforms.monoids.rows import beside_result, chunks
 from lowering.transforms.monoids.terms import Entangled, Expansion, Term
+
+_Fields = dict[Node, tuple[Term, Sequence[int | None]]]
+"""The sums that the fold takes, each with its term, and where its arguments have the axis."""
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,13 @@ class _PeakSum:
 
     node: Node
     terms: list[Term]
-    axes: list[Sequence[int | None]]
-    """For each term, where the arguments of its sum have the axis."""
+    axes: Sequence[int | None]
+    """Where the arguments of each term's sum have the axis."""
     rest: Callable[[Node], Node]
     """From the sum along that axis, to the node's value."""
 
 
-class _Joiner:
+class Joiner:
     def __init__(self, program: Program, peak: Peak) -> None:
         self.program, self.peak, self.nodes = program, peak, outside_folds(program)
         self.dependent = {peak.extreme}
@@ -134,9 +136,7 @@ class _Joiner:
         ]
         others = [kept.index(k) for k in node.op_as(ops.Reduce).axes if k != axis]
         shape = tuple(x.shape[k] for k in kept)
-        return _PeakSum(
-            node, terms, [axes] * len(terms), lambda y: build.reduce(build.broadcast(y, shape), ops.ADD, others)
-        )
+        return _PeakSum(node, terms, axes, lambda y: build.reduce(build.broadcast(y, shape), ops.ADD, others))
 
     def product(self, node: Node, axes: Sequence[int | None]) -> _PeakSum:
         op, side = node.op_as(ops.Contract), int(node.args[1] in self.dependent)
@@ -150,18 +150,14 @@ class _Joiner:
             with build.setting(simplifying=False):
                 total = build.emit(ops.Contract(op.spec, accumulator(node.dtype)), *args)
             terms.append(replace(term.laid_out(lambda row: beside_result(row, node, side)), pairs=total))
-        return _PeakSum(node, terms, [op.axes_of(op.summed[0])] * len(terms), lambda y: y)
+        return _PeakSum(node, terms, op.axes_of(op.summed[0]), lambda y: y)
 
     def joined(self) -> Program | None:
+        """None if no sum scales with this peak."""
         sums, peak = list(self.sums()), self.peak
         if not sums:
             return None
-        fields = {
-            term.pairs: (term, axes)
-            for own in sums
-            for term, axes in zip(own.terms, own.axes)
-            if term.rate and term.pairs is not None
-        }
+        fields = {x.pairs: (x, own.axes) for own in sums for x in own.terms if x.rate and x.pairs is not None}
         needed = set(postorder([peak.scores, *fields]))
         siblings = {node: (Term(node), axes) for node, axes in self.siblings() if node not in needed}
         fields |= siblings
@@ -187,10 +183,15 @@ class _Joiner:
         frozen = cancelling(self.program, peak)
         if frozen is not None:
             replacements[peak.extreme] = build.cast(top, peak.extreme.dtype)
-        program = replaced(self.program, replacements, frozen or ())
-        return replace(program, notes=(*program.notes, self.note([term for term, _ in fields.values()], frozen)))
 
-    def fold(self, fields: dict[Node, tuple[Term, Sequence[int | None]]]) -> Sequence[Node]:
+        def replacement(new: Rewriter, node: Node) -> Node:
+            value = new(replacements[node]) if node in replacements else Rewriter.visit(new, node)
+            return ops.STOP_GRADIENT(value) if node in (frozen or ()) else value
+
+        program = ByRule(replacement).program(self.program)
+        return replace(program, notes=(*program.notes, self.note(fields, frozen)))
+
+    def fold(self, fields: _Fields) -> Sequence[Node]:
         peak, terms = self.peak, [term for term, _ in fields.values()]
         empty = neutral(peak.function, self.type.dtype)
         unexposed = needless_hints(peak, list(fields))  # a row that sees nothing gets its NaN from the factors
@@ -224,11 +225,13 @@ class _Joiner:
         identity = [build.full(self.type, empty), *(build.full(x.type, 0) for x in fields)]
         length = peak.scores.shape[peak.axis]
         with build.setting(source=peak.extreme.source):
-            return build.control(ops.Fold(fields=_names(terms)), [build.index(length), *identity], [summarize, combine])
+            return build.control(
+                ops.Fold(fields=_names(fields)), [build.index(length), *identity], [summarize, combine]
+            )
 
-    def note(self, terms: Sequence[Term], frozen: list[Node] | None) -> str:
-        peak, (top, *names) = self.peak, _names(terms)
-        sums = [f"'{name}' is a {_kind_of_sum(term.rate)}" for name, term in zip(names, terms)]
+    def note(self, fields: _Fields, frozen: list[Node] | None) -> str:
+        peak, (top, *names) = self.peak, _names(fields)
+        sums = [f"'{name}' is a {_kind_of_sum(term.rate)}" for name, (term, _) in zip(names, fields.values())]
         kept = "; the extreme is also found by itself, since the results depend on it" * (frozen is None)
         what = f"'{top}' is the {peak.function.name}, {', '.join(sums)}"
         return f"a monoid is derived for the reductions at {peak.extreme.source}: {what}{kept}"
@@ -256,14 +259,7 @@ def _sum(pairs: Node, axis: int) -> Node:
         return build.reduce(pairs, ops.ADD, [axis])
 
 
-def _names(terms: Sequence[Term]) -> tuple[str, ...]:
-    kinds = [
-        "weighted" if term.pairs is not None and isinstance(term.pairs.op, ops.Contract) else "total" for term in terms
-    ]
+def _names(sums: Iterable[Node]) -> tuple[str, ...]:
+    kinds = ["weighted" if isinstance(total.op, ops.Contract) else "total" for total in sums]
     counts = [kinds[:position].count(kind) for position, kind in enumerate(kinds)]
     return "top", *(f"{kind}_{count + 1}" if count else kind for kind, count in zip(kinds, counts))
-
-
-def joined(program: Program, peak: Peak) -> Program | None:
-    """None if no sum scales with this peak."""
-    return _Joiner(program, peak).joined()

@@ -5,21 +5,20 @@ An entropy, a divergence and a variance under softmax weights are such sums. Exp
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from lowering import build, ops
 from lowering.analysis.exponents import growth
 from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.rewrite import replaced
 from lowering.ops.reductions import Reduced, reduced_axes, reduces_by
 from lowering.rewriting.slicing import Slicer
+from lowering.thresholds import SHORT_AXIS
 from lowering.transforms.monoids.peaks import outside_folds
-from lowering.transforms.monoids.replacing import replaced
-from lowering.transforms.monoids.rows import SHORTEST, chunks
+from lowering.transforms.monoids.rows import chunks
 
 
 def _follows_a_fold(node: Node, axis: Reduced) -> bool:
     """Whether its terms hold an exponential, along that axis, of something that a fold found."""
-    if not isinstance(axis.length, int) or axis.length < SHORTEST:
+    if not isinstance(axis.length, int) or axis.length < SHORT_AXIS:
         return False
     reached = Slicer(build.span(0, axis.length), zip(node.args, axis.axes)).reached
     exponentials = [own for own, _ in reached if growth(own)]
@@ -31,12 +30,9 @@ def _as_fold(node: Node, axis: Reduced) -> Node:
     def summarize(start: Node, size: Node) -> list[Node]:
         return [build.emit(node.op, *chunks(list(zip(node.args, axis.axes)), build.span(start, size)))]
 
-    def combine(earlier: Node, later: Node) -> Sequence[Node]:
-        return [earlier + later]
-
     with build.setting(source=node.source):
         first = [build.index(axis.length), build.full(node.type, 0)]
-        return build.control(ops.Fold(fields=("total",)), first, [summarize, combine])[0]
+        return build.control(ops.Fold(fields=("total",)), first, [summarize, lambda a, b: [a + b]])[0]
 
 
 def with_later_folds(program: Program) -> Program:
@@ -46,4 +42,4 @@ def with_later_folds(program: Program) -> Program:
         if is_sum and node.dtype.is_float and not node.dtype.is_narrow:
             axes = [axis for axis in reduced_axes(node) if _follows_a_fold(node, axis)]
             replacements.update({node: _as_fold(node, axes[-1])} if axes else {})
-    return replaced(program, replacements) if replacements else program
+    return replaced(program, replacements)

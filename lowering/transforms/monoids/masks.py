@@ -20,16 +20,13 @@ from lowering import build, ops
 from lowering.analysis.exponents import growth, infinity, scores_of
 from lowering.analysis.predicates import is_cheap
 from lowering.ir.nodes import Node, Program, cached, constant, postorder
-from lowering.ir.rewrite import Rewriter, substitute
+from lowering.ir.rewrite import Rewriter, replaced, substitute
 from lowering.ir.types import BOOL, F64, accumulator
 from lowering.ops import strong
 from lowering.transforms.monoids.magnitudes import Magnitudes, Unbounded
 from lowering.transforms.monoids.peaks import Peak, is_extreme, outside_folds, peaks, row_values
-from lowering.transforms.monoids.replacing import replaced
 from lowering.transforms.monoids.rows import over_axis, varies
 
-_FAR = 1000
-"""A constant that lowers a score by this much is taken for a mask. Whether it is enough is checked at run time."""
 _UNDERFLOW, _UNDERFLOW_OF_F64 = 256, 1536
 """An exponent this far down gives zero, even after the least logarithm is taken off it."""
 
@@ -91,13 +88,19 @@ def _is_by_a_scalar(node: Node, position: int) -> bool:
     return node.op in (ops.MUL, ops.DIV) and not node.args[position].rank
 
 
-def _conditions(scores: Node) -> Iterator[_Visibility]:
+def _gap(peak: Peak) -> float:
+    """How far below the others a score underflows. Only a constant that lowers it by twice that can be shown to."""
+    is_wide = any(node.dtype is F64 for node in peak.rates)
+    return (_UNDERFLOW_OF_F64 if is_wide else _UNDERFLOW) / min(peak.rates.values())
+
+
+def _conditions(scores: Node, far: float) -> Iterator[_Visibility]:
     """The masks that are booleans, whether they select a fill or are multiplied into an addend."""
     for node in filter(is_cheap, _booleans(scores)):
         cases = [{node: build.full(node.type, value)} for value in (False, True)]
         offsets = [_offsets(_given(scores, case))[1] for case in cases]
         for value in (False, True):
-            if offsets[not value] < min(-_FAR, offsets[value]):
+            if offsets[not value] < min(-far, offsets[value]):
                 yield _Visibility(node if value else ~node, cases[value], cases[not value])
 
 
@@ -108,12 +111,12 @@ def _addends(scores: Node) -> Iterator[Node]:
     return (node for node in postorder([scores], terms) if not terms(node))
 
 
-def _float_masks(scores: Node, axis: int) -> Iterator[_Visibility]:
+def _float_masks(scores: Node, axis: int, far: float) -> Iterator[_Visibility]:
     """The addends such as `(1 - mask) * -1e9`, whose mask is an array of numbers."""
     for addend in filter(is_cheap, _addends(scores)):
         product = addend.args[0] if isinstance(addend.op, ops.View) else addend
         factor = max(abs(constant(arg) or 0) for arg in product.args) if product.op is ops.MUL else 0
-        if _FAR <= factor < math.inf and varies(addend, axis):
+        if far <= factor < math.inf and varies(addend, axis):
             level = build.const(-factor / 2, addend.dtype)
             visible = ~(addend <= level)
             least = over_axis(build.select(visible, addend, 0), ops.MINIMUM, axis)
@@ -129,9 +132,7 @@ def _is_exposed(peak: Peak, masks: list[_Visibility]) -> Node:
 
     lowest = ends(functools.reduce(operator.or_, (dict(mask.if_visible) for mask in masks)))[0]
     highest = functools.reduce(ops.MAXIMUM, (ends(mask.if_hidden)[1] for mask in masks))
-    is_wide = any(node.dtype is F64 for node in peak.rates)
-    gap = (_UNDERFLOW_OF_F64 if is_wide else _UNDERFLOW) / min(peak.rates.values())
-    return ~(highest < (ops.MINIMUM(lowest, 0) - gap) * 2)
+    return ~(highest < (ops.MINIMUM(lowest, 0) - _gap(peak)) * 2)
 
 
 @dataclass(frozen=True)
@@ -144,9 +145,10 @@ class _Hiding:
 
 
 def _hiding(peak: Peak, finite_too: bool) -> _Hiding | None:
-    masks = list(_conditions(peak.scores))
+    far = 2 * _gap(peak)
+    masks = list(_conditions(peak.scores, far))
     literal = [own for own in masks if infinity(_given(peak.scores, own.if_hidden)) < 0]
-    masks = (masks or list(_float_masks(peak.scores, peak.axis))) if finite_too else literal
+    masks = (masks or list(_float_masks(peak.scores, peak.axis, far))) if finite_too else literal
     is_exposed = build.const(False, BOOL)
     if len(masks) > len(literal):
         try:
@@ -222,4 +224,4 @@ def with_masks_inside(program: Program) -> Program:
             if exponential.args[0].op is ops.SUB and exponential.args[0].args[0] is scores.args[1]:
                 gap = scores - exponential.args[0].args[1]
                 found[node] = build.select(condition, build.emit(exponential.op, gap), otherwise)
-    return replaced(program, found) if found else program
+    return replaced(program, found)

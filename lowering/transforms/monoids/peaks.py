@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from lowering import build, ops
 from lowering.analysis.exponents import relatives, scores_of
 from lowering.ir.nodes import Node, Program, children, postorder
-from lowering.transforms.monoids.replacing import replaced
+from lowering.ir.rewrite import replaced
 from lowering.transforms.monoids.rows import varies
 
 
@@ -29,11 +29,8 @@ class Peak:
 
 def outside_folds(program: Program) -> list[Node]:
     """The nodes that no fold or scan holds, operands first."""
-    return list(
-        postorder(
-            program.body.roots, lambda node: node.operands if isinstance(node.op, ops.Chunked) else children(node)
-        )
-    )
+    roots = program.body.roots
+    return list(postorder(roots, lambda node: node.operands if isinstance(node.op, ops.Chunked) else children(node)))
 
 
 def is_extreme(node: Node) -> bool:
@@ -58,16 +55,12 @@ def with_extremes_shared(program: Program) -> Program:
         (x, top), axes = node.args[0].args, node.op_as(ops.Reduce).axes
         if x.shape == node.args[0].shape and _bare(top) is build.unreduce(earlier := build.emit(node.op, x), axes):
             found[node] = earlier - build.view(top, (k for k in range(x.rank) if k not in axes))
-    return replaced(program, found) if found else program
+    return replaced(program, found)
 
 
 def row_values(exponential: Node, peak: Peak) -> list[Node]:
     """Those that an exponent starts from, beside the scores."""
-    reached = postorder(
-        [exponential],
-        lambda node: node.args if varies(node, peak.axis) else (),
-        within=lambda node: node is not peak.scores,
-    )
+    reached = postorder([exponential], lambda x: x.args if varies(x, peak.axis) else (), lambda x: x is not peak.scores)
     return [node for node in reached if not varies(node, peak.axis)]
 
 

@@ -12,9 +12,6 @@ from lowering.ir.types import Shape
 from lowering.ops.contraction import labels, relabelled
 from lowering.rewriting.slicing import Slicer, Slot
 
-SHORTEST = 128
-"""A shorter row is one chunk anyway."""
-
 
 def varies(node: Node, axis: int | None) -> bool:
     return axis is not None and node.rank > 0 and node.shape[axis] != 1

@@ -14,7 +14,7 @@ from lowering.ir.nodes import Node, Program, buffer_of, buffers, constant, posto
 from lowering.ir.shapes import varying
 from lowering.ir.types import Buffer
 from lowering.ops.access import access
-from lowering.ops.reductions import reduced_axes
+from lowering.ops.reductions import reduced_axes, reduces_by
 from lowering.transforms.sharding.windows import Demand, WindowAxis, Windows
 
 Dimension: TypeAlias = tuple[Buffer, int]
@@ -52,13 +52,11 @@ def stored_sums(store: Node) -> Iterator[tuple[Node, int, Sequence[WindowAxis], 
     dimensions of buffers that run along it."""
     node = store.args[0]
     while node.dtype.is_float and store.op_as(ops.Store).combine in (None, ops.ADD):
-        sums = isinstance(node.op, ops.Contract) or (isinstance(node.op, ops.Reduce) and node.op.combine is ops.ADD)
+        sums = isinstance(node.op, ops.Contract) or (reduces_by(node, ops.ADD))
         for length, axes in reduced_axes(node) if sums else ():
             if isinstance(length, int) and length > 1:
                 yield node, length, axes, _reached(zip(node.args, axes))
-        if (not isinstance(node.op, ops.Movement | ops.Cast) and node.op is not ops.NEG) and not (
-            sums and isinstance(node.op, ops.Reduce)
-        ):
+        if not (isinstance(node.op, ops.Movement | ops.Cast) or node.op is ops.NEG or reduces_by(node, ops.ADD)):
             return
         node = node.args[0]
 

@@ -19,9 +19,10 @@ from lowering import build, ops
 from lowering.errors import IntentError
 from lowering.ir.intervals import bounds, lower
 from lowering.ir.nodes import Node, Program, buffer_of, buffers, constant, inputs, postorder
-from lowering.ir.rewrite import Rewriter, inline, substitute
+from lowering.ir.rewrite import ByRule, Rewriter, inline, substitute
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, I32, INDEX, U32, Buffer, Dim, Type
+from lowering.ops import control
 from lowering.ops.access import access, adds
 from lowering.ops.reductions import reduced_axes
 from lowering.transforms.sharding.axes import Dimension, divisible_loops, loop_along, stored_sums, trips
@@ -68,8 +69,10 @@ class Summaries:
         return tuple(buffer(n, type) for n, type in enumerate(self.types))
 
     def _place(self, counters: Sequence[Node], type: Type) -> list[Node]:
-        own = [build.coordinate(type.shape, axis) for axis in range(len(type.shape))]
-        return [*(counter - loop.args[0] for counter, loop in zip(counters, self.loops)), *own]
+        return [
+            *(counter - loop.args[0] for counter, loop in zip(counters, self.loops)),
+            *build.coordinates(type.shape),
+        ]
 
     def load(self, held: Sequence[Buffer], counters: Sequence[Node]) -> list[Node]:
         values = []
@@ -180,9 +183,7 @@ def _summed(
     program: Program, inside: Collection[Node], stores: Mapping[Node, int], written: Collection[Buffer]
 ) -> set[Buffer]:
     """The outputs that lack the axis, yet are written `inside` the split loops or by terms. Each must be a sum."""
-    terms = {node for node in inside if isinstance(node.op, ops.Store)} | {
-        node for node in stores if stores[node] == TERM
-    }
+    terms = {node for node in inside if isinstance(node.op, ops.Store)} | {x for x in stores if stores[x] == TERM}
     summed = {buffer_of(node) for node in terms} - set(written)
     for node in postorder(program.body.roots):
         if isinstance(node.op, ops.Memory) and (buffer := buffer_of(node).home) in summed:
@@ -354,12 +355,9 @@ class Partition:
                 return inline(node.regions[1], sides, counters)
             return [_joining(node)(*sides)]
 
-        class Finish(Rewriter):
-            def lookup(self, old: Node) -> object:
-                if old is not node:
-                    return super().lookup(old)
-                values = summaries.load(total, self.all(map(_counter, summaries.loops)))
-                return values if old.regions else values[0]
+        def finished(new: Rewriter, old: Node) -> Node | None:
+            owner, position = control.field_of(old, {}) or (old, 0)
+            return summaries.load(total, new.all(map(_counter, summaries.loops)))[position] if owner is node else None
 
         summarize = summaries.program(f"{name}_summarize", functools.partial(substitute, fields))
         combine = summaries.program(f"{name}_combine", combined, *earlier, *later)
@@ -373,4 +371,4 @@ class Partition:
                 terms = payload.program(f"{name}_terms", functools.partial(substitute, found.values()))
                 exchange = dataclasses.replace(exchange, terms=terms, summed=tuple(found))
         self.exchanges.append(exchange)
-        self.program = _closed(Finish().program(self.program, inputs=()))
+        self.program = _closed(ByRule(finished).program(self.program, inputs=()))

@@ -30,11 +30,6 @@ Locator: TypeAlias = Callable[[Node, Sequence[Node], Node | None], tuple[Buffer,
 """From an old access, its new indices and the open chunk of the window, to the buffer and indices to use."""
 
 
-def _argument_axes(node: Node, axis: WindowAxis) -> AxisFlow:
-    """The axes of the arguments that give this axis of the result, or None if it cannot be narrowed."""
-    return [None] * len(node.args) if axis is None else operand_axes(node, axis)
-
-
 class Windows:
     """`stores` gives the axis to narrow in some stores; `loops` and `fold` run over their window only.
     Where that axis is `TERM`, `sums` holds the sum that the store's value comes from, and its arguments' axes.
@@ -98,14 +93,17 @@ class Windows:
         return isinstance(index.op, ops.Span) and index.args[0] is self.fold.regions[0].params[0]
 
     def _axes(self, node: Node, axis: WindowAxis) -> AxisFlow:
+        """The axes of the arguments that give this axis of the result, or None if it cannot be narrowed."""
         if axis == TERM:
             return self.sums.get(node) or [TERM, *[None] * (len(node.args) - 1)]
-        return [0, None, None] if self._is_chunk(node) else _argument_axes(node, axis)
+        if self._is_chunk(node):
+            return [0, None, None]
+        return [None] * len(node.args) if axis is None else operand_axes(node, axis)
 
     def _propagate(self, roots: Sequence[Demand]) -> set[Node]:
         """Finds which axis of each carried value is narrowed, and returns the control flow where that is ambiguous."""
         self.demands, self.fields = {}, {}
-        owners: dict[Node, tuple[Node, int]] = {}
+        carriers: dict[Node, control.Field] = {}
         pending, conflicts = list(roots), set()
         while pending:
             node, axis = demand = pending.pop()
@@ -114,20 +112,18 @@ class Windows:
             self.demands[demand] = None
             if node.regions:
                 self.fields.setdefault(node, {})
-                owners.update({param: (node, k) for k, params in enumerate(control.carried(node)) for param in params})
-                tests = node.regions[0].results if isinstance(node.op, ops.While) else ()
-                pending += [(x, None) for x in (*control.head(node), *tests)]
+                carriers |= control.carriers([node])
+                pending += [(x, None) for x in control.steering(node)]
                 pending += [effect for region in node.regions for effect in self.effects(region)]
-            elif isinstance(node.op, ops.Result) or node in owners:
-                owner, k = owners.get(node) or (node.args[0], node.op_as(ops.Result).index)
+            elif field := control.field_of(node, carriers):
+                owner, k = field
                 if axis is not None and owner in self.whole:
                     pending.append((node, None))
                     continue
                 if self.fields.setdefault(owner, {}).setdefault(k, axis) != axis:
                     conflicts.add(owner)
-                given = [*control.initial(owner)[k : k + 1], *(part.results[k] for part in control.yielding(owner))]
                 # The owner goes on top, so that its parameters are known before they are reached.
-                pending += [*((x, axis) for x in given), (owner, None)]
+                pending += [*((x, axis) for x in control.sources(owner, k)), (owner, None)]
             else:
                 axes = self._axes(node, axis)
                 pending += [(node, None)] if axes is None else zip(node.args, axes)
@@ -187,7 +183,7 @@ class Windows:
             head[-1] = build.index(length)
 
         def body(region: Region) -> build.Body:
-            position = {param: k for k, params in enumerate(control.carried(node)) for param in params}
+            position = {param: k for param, (_, k) in control.carriers([node]).items()}
             kept = [param for param in region.params if param not in position or position[param] in dict(live)]
 
             def rebuilt(*params: Node) -> list[Node]:
