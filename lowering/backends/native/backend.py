@@ -61,9 +61,9 @@ def _in_native_ops(plan: Program, cpu: cpus.Cpu) -> Program:
     return packed(_Indexed().program(plan) if has_reshapes else plan, cpu)
 
 
-def _emitted(bare: Program, cpu: cpus.Cpu, stated: Transfers | None) -> list[tuple[int, StageCode]]:
+def _emitted(bare: Program, cpu: cpus.Cpu, transfers: Transfers) -> list[tuple[int, StageCode]]:
     keeps_denormals = makes_denormals(bare)
-    return [(math.prod(stage.grid), generate(stage, cpu, stated, keeps_denormals)) for stage in stages(bare)]
+    return [(math.prod(stage.grid), generate(stage, cpu, transfers, keeps_denormals)) for stage in stages(bare)]
 
 
 def code(plan: Program) -> list[tuple[int, StageCode]]:
@@ -80,12 +80,9 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
     lowered = lower(program, target_of(cpu, device), options, after)
     if after is not None:
         return lowered
-    bare = _in_native_ops(lowered, cpu)
-    emitted, made = _emitted(bare, cpu, None), Transfers()
-    for _, stage in emitted:
-        made.copies |= stage.transfers.copies
-        made.prefetched |= stage.transfers.prefetched
-    stated = marked(bare, made)
+    bare, transfers = _in_native_ops(lowered, cpu), Transfers()
+    emitted = _emitted(bare, cpu, transfers)
+    stated = marked(bare, transfers)
     _generated[stated.body] = emitted
     return stated
 

@@ -13,8 +13,8 @@ from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BF16, F32, I8, I16, I32, DType
 from lowering.ops.contraction import label_sizes, labels, summed_labels
+from lowering.thresholds import VECTOR
 
-_LEAST_REUSE = 16
 _KINDS = {I8: ("u8", "i8", "i16"), BF16: ("bf16",)}
 
 
@@ -69,22 +69,19 @@ class _Packer(Rewriter):
 
     def visit(self, node: Node) -> Node:
         new = super().visit(node)
-        if (
-            not isinstance(new.op, ops.Contract)
-            or not isinstance(node.op, ops.Contract)
-            or len(summed := summed_labels(new)) != 1
-        ):
+        is_product = isinstance(node.op, ops.Contract) and isinstance(new.op, ops.Contract)
+        if not is_product or len(summed := summed_labels(new)) != 1:
             return new
         (a, b, *live), (*own, out), sizes = new.args, labels(new), label_sizes(new)
         kind = _kind(self.cpu, a.dtype)
         fits = (a.dtype, b.dtype, new.dtype) in self.dtypes
-        reused = all(any(sizes[k] >= _LEAST_REUSE for k in out if k not in names) for names in own)
+        reused = all(any(sizes[k] >= VECTOR for k in out if k not in names) for names in own)
         if kind is None or not fits or not reused or sizes[summed[0]] % 4 or sizes[summed[0]] < 8:
             return new
         axes = [names.index(summed[0]) for names in own]
         operands = (build.cast(x, I16) if kind == "i16" else x for x in (a, b))
         left, right = (build.emit(ops.Pack(axis), x) for x, axis in zip(operands, axes))
-        op = ops.Dot(new.op.spec, new.dtype, ops.Packing(kind))
+        op = ops.Dot(new.op_as(ops.Contract).spec, new.dtype, ops.Packing(kind))
         if kind != "u8":
             return build.emit(op, left, right, *live)
         # One side must be unsigned: add 128 to it, and take 128 times the other's sum away again.

@@ -13,20 +13,24 @@ from dataclasses import dataclass, field
 from typing import TypeAlias, cast
 
 from lowering import build, ops
-from lowering.analysis.placement import Block, Step
-from lowering.analysis.work import TYPICAL_TRIPS
+from lowering.analysis.placement import Block
+from lowering.analysis.work import TYPICAL_TRIPS, elements
 from lowering.backends.native.addresses import address_parts, contiguous_axis, is_plain
 from lowering.ir.nodes import Node, constant, postorder
 from lowering.ir.shapes import varying
+from lowering.ir.types import Shape
 from lowering.ops import control
-from lowering.ops.access import access, access_shape
+from lowering.ops.access import access, access_shape, written
 from lowering.ops.reductions import reduced_axes, spread
+from lowering.schedule.features import unviewed
 from lowering.simplify.linear import affine
 
 Dims: TypeAlias = tuple[int | None, ...]
 """For each dimension of a value, the dimension of the nest that runs along it. `SCATTERED` if it is indexed."""
 SCATTERED = -1
 _CHEAP_EPILOGUE = 48
+_RARELY = 0.1
+"""A nest that runs less often, as a careful path does, is not unrolled. That saves only time in LLVM."""
 
 
 @dataclass(eq=False)
@@ -72,8 +76,26 @@ class LoopNest:
         self.outer_rank = len(self.shape)
 
     @property
+    def is_rare(self) -> bool:
+        return self.frequency < _RARELY
+
+    @property
     def contracts(self) -> bool:
         return self.summed is not None and isinstance(self.summed.op, ops.Contract)
+
+
+@dataclass(eq=False)
+class Scope:
+    """A block in its place."""
+
+    block: Block
+    frequency: float
+    """How often it runs in one item of the grid."""
+    visible: ChainMap[Node, Item]
+    items: list[Item] = field(default_factory=list)
+    exits: list[LoopNest] = field(default_factory=list)
+    """They copy its results to their slots."""
+    end: int = 0
 
 
 @dataclass(eq=False)
@@ -81,15 +103,18 @@ class Item:
     """A step, or a parameter, in its place."""
 
     node: Node
-    block: Block
-    frequency: float
-    scope: ChainMap[Node, Item]
+    scope: Scope
     time: int
+    tensor: StoredValue | None = None
     consumers: int = 0
     uses: dict[tuple[LoopNest, Dims], None] = field(default_factory=dict)
-    tensor: StoredValue | None = None
     nests: list[LoopNest] = field(default_factory=list)
+    is_pinned: bool = False
+    """A value that is indexed must be in memory."""
     in_place: bool = False
+    inner: list[Scope] = field(default_factory=list)
+    slots: list[StoredValue | None] = field(default_factory=list)
+    """Where control flow keeps its results. Its `nests` copy the initial values there."""
 
 
 def own_dims(shape: Sequence[object]) -> Dims:
@@ -127,74 +152,50 @@ def summed_operands(node: Node, dims: Dims, first: int) -> tuple[list[tuple[Node
     return [(x, tuple(own)) for k, (x, own) in enumerate(zip(node.args, places)) if k not in node.op.masks], lengths
 
 
-def _elements(shape: Sequence[object]) -> int:
-    return math.prod(cast(Sequence[int], shape))
-
-
 class Fusion:
     def __init__(self, body: Block) -> None:
-        self.items: dict[Step, Item] = {}
-        self.slots: dict[Step, list[StoredValue | None]] = {}
-        """Where each control step keeps its results."""
-        self.entries: dict[Step, list[LoopNest]] = {}
-        self.exits: dict[Block, list[LoopNest]] = {}
         self.nests: list[LoopNest] = []
-        self.tensors: list[StoredValue] = []
-        self.spans: dict[Step, tuple[int, int]] = {}
-        self.scopes: dict[Block, tuple[ChainMap[Node, Item], float, int]] = {}
-        self.pinned: set[Item] = set()
         self.clock = 0
-        self.enter(body, ChainMap(), 1.0, None)
-        self.decide(body)
+        self.body = self.enter(Scope(body, 1.0, ChainMap()))
+        self.decide(self.body)
 
-    def enter(
-        self, block: Block, outer: ChainMap[Node, Item], frequency: float, owner: Step | None, is_rare: bool = False
-    ) -> None:
-        scope = outer.new_child()
-        for position, params in enumerate(control.carried(owner.node)) if owner else ():
-            for param in (param for param in params if param.rank and param in block.region.params):
-                assert owner is not None
-                scope[param] = Item(param, block, frequency, scope, self.clock, tensor=self.slots[owner][position])
-        for step in block.steps:
+    def enter(self, scope: Scope, is_rare: bool = False) -> Scope:
+        visible = scope.visible
+        for step in scope.block.steps:
             node = step.node
-            for arg in node.args:
-                if arg in scope:
-                    scope[arg].consumers += 1
             self.clock += 1
-            item = self.items[step] = Item(node, block, frequency, scope, self.clock)
+            item = Item(node, scope, self.clock)
             if step.blocks:
-                examples = control.yielding(node)[0].results
-                self.slots[step] = [
-                    self.tensor(build.param(x.type), frequency, None) if x.rank else None for x in examples
-                ]
-                has_rare_side = isinstance(node.op, ops.If) and node.op.likely
-                for side, (inner, share) in enumerate(zip(step.blocks, _shares(node))):
-                    # A rare branch stays rare however long its loops are, or they would shape the common one.
-                    share = min(share, TYPICAL_TRIPS) if is_rare else share
-                    self.enter(inner, scope, frequency * share, step, is_rare or (has_rare_side and side == 1))
-                self.spans[step] = item.time, self.clock
-            elif isinstance(node.op, ops.Result) and node.rank:
-                owner_step = next(own for own in self.slots if self.items[own] is scope[node.args[0]])
-                item.tensor = self.slots[owner_step][node.op.index]
-            scope[node] = item
-        for result in block.region.results:
-            if result in scope:
-                scope[result].consumers += 1
-        self.clock += 1
-        self.scopes[block] = scope, frequency, self.clock
+                self.enter_regions(item, step.blocks, is_rare)
+            elif isinstance(node.op, ops.Result):
+                item.tensor = visible[node.args[0]].slots[node.op.index]
+            visible[node] = item
+            scope.items.append(item)
+        for node in (*(arg for item in scope.items for arg in item.node.args), *scope.block.region.results):
+            if node in visible:
+                visible[node].consumers += 1
+        self.clock = scope.end = self.clock + 1
+        return scope
 
-    def tensor(self, node: Node, frequency: float, block: Block | None) -> StoredValue:
-        self.tensors.append(StoredValue(node, frequency, block=block))
-        return self.tensors[-1]
+    def enter_regions(self, item: Item, blocks: Sequence[Block], is_rare: bool) -> None:
+        node, outer = item.node, item.scope
+        item.slots = [StoredValue(build.param(type), outer.frequency) if type.shape else None for type in node.types]
+        has_rare_side = isinstance(node.op, ops.If) and node.op.likely
+        for side, (block, share) in enumerate(zip(blocks, _shares(node))):
+            share = min(share, TYPICAL_TRIPS) if is_rare else share
+            scope = Scope(block, outer.frequency * share, outer.visible.new_child())
+            for params, slot in zip(control.carried(node), item.slots):
+                scope.visible.update((param, Item(param, scope, self.clock, slot)) for param in params if slot)
+            item.inner.append(self.enter(scope, is_rare or (has_rare_side and side == 1)))
 
-    def nest(self, node: Node, shape: Sequence[object], out: StoredValue | None, block: Block, time: int) -> LoopNest:
-        self.nests.append(LoopNest(node, cast(tuple[int, ...], tuple(shape)), out, self.scopes[block][1], block, time))
+    def nest(self, node: Node, shape: Shape, out: StoredValue | None, scope: Scope, time: int) -> LoopNest:
+        self.nests.append(LoopNest(node, cast(tuple[int, ...], shape), out, scope.frequency, scope.block, time))
         return self.nests[-1]
 
-    def use(self, node: Node, dims: Dims, nest: LoopNest, scope: ChainMap[Node, Item]) -> None:
+    def use(self, node: Node, dims: Dims, nest: LoopNest, scope: Scope) -> None:
         if not node.rank:
             return
-        item = scope.get(node)
+        item = scope.visible.get(node)
         if item is None:  # an atom of an address, which no step computes
             for arg, own in operands(node, dims):
                 self.use(arg, own, nest, scope)
@@ -209,48 +210,45 @@ class Fusion:
         item.tensor.readers.append((nest, dims))
 
     def assignments(
-        self, values: Sequence[Node], slots: Sequence[StoredValue | None], block: Block, time: int
+        self, values: Sequence[Node], slots: Sequence[StoredValue | None], scope: Scope, time: int
     ) -> list[LoopNest]:
-        found = []
-        for value, slot in zip(values, slots):
-            if slot is not None:
-                found.append(self.nest(value, value.shape, slot, block, time))
-                self.use(value, own_dims(value.shape), found[-1], self.scopes[block][0])
+        found = [self.nest(value, value.shape, slot, scope, time) for value, slot in zip(values, slots) if slot]
+        for nest in found:
+            self.use(nest.node, own_dims(nest.shape), nest, scope)
         return found
 
-    def decide(self, block: Block, slots: Sequence[StoredValue | None] = ()) -> None:
+    def decide(self, scope: Scope, slots: Sequence[StoredValue | None] = ()) -> None:
         """Backwards, so that every use of a value is known by the time that it is reached."""
-        self.exits[block] = self.assignments(block.region.results, slots, block, self.scopes[block][2])
-        for step in reversed(block.steps):
-            item, node = self.items[step], step.node
-            if step.blocks:
-                for inner in step.blocks[::-1]:
-                    self.decide(inner, self.slots[step] if inner.region in control.yielding(node) else ())
-                self.entries[step] = self.assignments(control.initial(node), self.slots[step], block, item.time)
+        scope.exits = self.assignments(scope.block.region.results, slots, scope, scope.end)
+        for item in reversed(scope.items):
+            node = item.node
+            if item.inner:
+                for inner in reversed(item.inner):
+                    self.decide(inner, item.slots if inner.block.region in control.yielding(node) else ())
+                item.nests = self.assignments(control.initial(node), item.slots, scope, item.time)
             elif isinstance(node.op, ops.Store):
-                self.write(item, node.args[0])
+                self.write(item)
             elif isinstance(node.op, ops.Reduction) and (item.uses or not node.rank):
                 self.total(item)
             elif isinstance(node.op, ops.Take | ops.View) and not node.rank:
-                item.uses[self.nest(node, (), None, block, item.time), ()] = None
+                item.uses[self.nest(node, (), None, scope, item.time), ()] = None
                 self.value(item)
             elif item.uses:
                 self.value(item)
 
     def keep(self, item: Item) -> LoopNest:
-        node = item.node
-        item.tensor = self.tensor(node, item.frequency, item.block) if node.rank else None
+        node, scope = item.node, item.scope
+        item.tensor = StoredValue(node, scope.frequency, block=scope.block) if node.rank else None
         for nest, dims in item.uses:
             self.read(item, nest, dims)
-        item.nests.append(self.nest(node, node.shape, item.tensor, item.block, item.time))
+        item.nests.append(self.nest(node, node.shape, item.tensor, scope, item.time))
         return item.nests[-1]
 
-    def write(self, item: Item, value: Node) -> LoopNest:
-        shape = access_shape(item.node)
-        nest = self.nest(item.node, shape, None, item.block, item.time)
+    def write(self, item: Item) -> LoopNest:
+        nest = self.nest(item.node, access_shape(item.node), None, item.scope, item.time)
         item.nests.append(nest)
-        for part in (value, *address_parts(item.node)):
-            self.use(part, _kept(part, own_dims(shape)), nest, item.scope)
+        for part in (written(item.node)[0], *address_parts(item.node)):
+            self.use(part, _kept(part, own_dims(nest.shape)), nest, item.scope)
         return nest
 
     def runs_inside(self, item: Item, nest: LoopNest, dims: Dims) -> bool:
@@ -258,14 +256,14 @@ class Fusion:
         own = [d for d in dims if d is not None]
         return (
             isinstance(item.node.op, ops.Contract)
-            and item not in self.pinned
+            and not item.is_pinned
             and nest.summed is None
-            and nest.block is item.block
+            and nest.block is item.scope.block
             and not isinstance(nest.node.op, ops.Cumulate | ops.Put)
             and sorted(own) == varying(nest.shape)
             and [nest.shape[d] for d in own] == [n for n in item.node.shape if n != 1]
             and nest.cost <= _CHEAP_EPILOGUE
-            and _writes_vectors(nest)
+            and not (isinstance(nest.node.op, ops.Store) and contiguous_axis(nest.node, len(nest.shape)) is None)
             # A load may be copied ahead of the nest, and needs its indices by then.
             and item.node not in postorder([tensor.node for tensor, _ in nest.reads if tensor.is_buffer])
         )
@@ -284,18 +282,13 @@ class Fusion:
         node = item.node
         if isinstance(node.op, ops.Put):
             return self.put(item)
-        if (
-            isinstance(node.op, ops.Cumulate)
-            or (isinstance(node.op, ops.Copy) and node.rank)
-            or node.effect
-            or self.is_worth_keeping(item)
-        ):
+        if self.is_worth_keeping(item):
             places = {(self.keep(item), own_dims(node.shape)): None}
         else:
             places = item.uses
             if isinstance(node.op, ops.Load):
-                item.tensor = self.tensor(node, item.frequency, item.block)
-                item.tensor.is_buffer, item.tensor.lane = True, contiguous_axis(node, node.rank)
+                lane = contiguous_axis(node, node.rank)
+                item.tensor = StoredValue(node, item.scope.frequency, lane, is_buffer=True, block=item.scope.block)
                 for nest, dims in places:
                     self.read(item, nest, dims)
         for nest, dims in places:
@@ -305,24 +298,17 @@ class Fusion:
             for arg, own in operands(node, dims):
                 self.use(arg, own, nest, item.scope)
                 if isinstance(node.op, ops.Take) and arg is node.args[0]:
-                    self.pin(arg, item.scope)
-                    nest.shifts = True
-
-    def pin(self, node: Node, scope: ChainMap[Node, Item]) -> None:
-        """A value that is indexed must be in memory."""
-        while isinstance(node.op, ops.View):
-            node = node.args[0]
-        self.pinned.add(scope[node])
+                    item.scope.visible[unviewed(arg)].is_pinned = nest.shifts = True
 
     def put(self, item: Item) -> None:
         """The sum goes straight into a carried value that nothing else in the loop reads."""
         node = item.node
-        chain = [item.scope[node.args[0]]]
+        chain = [item.scope.visible[node.args[0]]]
         while isinstance(chain[-1].node.op, ops.View):
-            chain.append(item.scope[chain[-1].node.args[0]])
+            chain.append(item.scope.visible[chain[-1].node.args[0]])
         last = chain[-1]
         item.in_place = isinstance(last.node.op, ops.Param | ops.Put) and all(
-            own.consumers == 1 and own.block is item.block for own in chain
+            own.consumers == 1 and own.scope is item.scope for own in chain
         )
         if item.in_place:
             for nest, dims in item.uses:
@@ -331,46 +317,48 @@ class Fusion:
             nest = self.keep(item)
             nest.node = node.args[0]
             self.use(node.args[0], own_dims(node.shape), nest, item.scope)
-        nest = self.write(item, node.args[1])
+        nest = self.write(item)
         dims = indexed_dims(node, own_dims(nest.shape))
         self.use(node.args[0], dims, nest, item.scope) if item.in_place else self.read(item, nest, dims)
 
     def is_worth_keeping(self, item: Item) -> bool:
         node = item.node
-        if item in self.pinned:
+        if item.is_pinned or node.effect or isinstance(node.op, ops.Cumulate):
             return True
         if isinstance(node.op, ops.View | ops.Broadcast | ops.Span) or not node.rank:
             return False
-        size = _elements(node.shape)
+        if isinstance(node.op, ops.Copy):
+            return True
+        size = elements(node.shape)
         repeats = 0.0
         for nest, dims in item.uses:
-            times = _elements(nest.shape) / size
+            times = math.prod(nest.shape) / size
             is_summed = any(d is not None and d >= nest.outer_rank for d in dims)
             if nest.contracts and is_summed and times <= 8:
                 times = 1  # the registers hold all of its uses
             elif nest.contracts and not is_summed:
-                times = _elements(nest.shape[: nest.outer_rank]) / size
-            repeats += times * nest.frequency / max(item.frequency, 1e-9)
+                times = math.prod(nest.shape[: nest.outer_rank]) / size
+            repeats += times * nest.frequency / max(item.scope.frequency, 1e-9)
         if repeats > 1.2 and self.follows_contraction(item):
             return True
-        return (repeats - 1) * self.recomputing(node, item.scope, size, set()) > (4 if node.dtype.kind == "bool" else 2)
+        return (repeats - 1) * _recomputing(node, size, set()) > (4 if node.dtype.kind == "bool" else 2)
 
     def follows_contraction(self, item: Item) -> bool:
         """Whether storing the value would save storing a contraction."""
         for arg in item.node.args if isinstance(item.node.op, ops.Elementwise) else ():
-            own = item.scope.get(arg)
-            alone = own is not None and own.consumers == 1 and own.block is item.block and arg.shape == item.node.shape
+            own = item.scope.visible.get(arg)
+            alone = own is not None and own.consumers == 1 and own.scope is item.scope and arg.shape == item.node.shape
             if own is not None and alone and (isinstance(arg.op, ops.Contract) or self.follows_contraction(own)):
                 return True
         return False
 
-    def recomputing(self, node: Node, scope: ChainMap[Node, Item], size: int, seen: set[Node]) -> float:
-        if node in seen or _elements(node.shape) < size or not node.rank or len(seen) > 32:
-            return 0
-        seen.add(node)
-        if not isinstance(node.op, ops.Elementwise | ops.View):
-            return _cost(node)
-        return _cost(node) + sum(self.recomputing(arg, scope, size, seen) for arg in node.args)
+
+def _recomputing(node: Node, size: int, seen: set[Node]) -> float:
+    if node in seen or elements(node.shape) < size or not node.rank or len(seen) > 32:
+        return 0
+    seen.add(node)
+    args = node.args if isinstance(node.op, ops.Elementwise | ops.View) else ()
+    return _cost(node) + sum(_recomputing(arg, size, seen) for arg in args)
 
 
 def _cost(node: Node) -> float:
@@ -378,10 +366,6 @@ def _cost(node: Node) -> float:
         regular = contiguous_axis(node, node.rank) is not None
         return (0 if is_plain(node) else 1 if regular else 16) + (node.dtype.is_narrow)
     return 2 if isinstance(node.op, ops.Take) else 0 if node.op.is_heavy else node.op.cost
-
-
-def _writes_vectors(nest: LoopNest) -> bool:
-    return not isinstance(nest.node.op, ops.Store) or contiguous_axis(nest.node, len(nest.shape)) is not None
 
 
 def _shares(node: Node) -> list[float]:

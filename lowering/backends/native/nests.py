@@ -11,7 +11,6 @@ from lowering.backends.native import arithmetic
 from lowering.backends.native.fusion import LoopNest
 from lowering.backends.native.lanes import width
 from lowering.backends.native.llvm import Register, register_element
-from lowering.backends.native.prefetch import Stream
 from lowering.backends.native.reader import ORIGIN, Point, Position, Reader, Storage
 from lowering.ir.nodes import Node
 from lowering.ir.types import I64, INDEX, DType
@@ -24,7 +23,6 @@ PieceBody = Callable[[dict[int, Position], dict[int, int], list[Register]], Sequ
 class Nests:
     def __init__(self, reader: Reader) -> None:
         self.reader, self.f, self.cpu = reader, reader.f, reader.cpu
-        self.streams: dict[LoopNest, list[Stream]] = {}
 
     def blocks(
         self, shape: Sequence[int], cuts: Sequence[tuple[int, int]], body: PieceBody, carried: Sequence[Register] = ()
@@ -60,11 +58,10 @@ class Nests:
         for offsets in itertools.product(*(range(0, n, lanes if d == lane else 1) for d, n in lengths.items())):
             moved = dict(zip(lengths, offsets))
             index = tuple(starts.get(d, ORIGIN).plus(moved.get(d, 0)) for d in range(rank))
-            found.append(
-                Point(index, lane, lanes, min(lanes, lengths[lane] - moved[lane]))
-                if lane in lengths and lane is not None
-                else Point(index)
-            )
+            if lane is not None and lane in lengths:
+                found.append(Point(index, lane, lanes, min(lanes, lengths[lane] - moved[lane])))
+            else:
+                found.append(Point(index))
         return found
 
     def lanes(self, nest: LoopNest) -> int:
@@ -82,14 +79,11 @@ class Nests:
 
     def elementwise(self, nest: LoopNest, finish: Finish) -> None:
         """Small integers fill a register, if they go from buffer to buffer: rows in scratch are padded for 32 bits."""
-        is_direct = nest.out is None and isinstance(nest.node.op, ops.Store) and nest.lane is not None
-        is_direct = is_direct and all(
-            tensor.node not in self.reader.stored and tensor.is_buffer
-            for tensor, dims in nest.reads
-            if nest.lane in dims
-        )
+        stores = isinstance(nest.node.op, ops.Store) and nest.lane is not None
+        vectors = (tensor for tensor, dims in nest.reads if nest.lane in dims)
+        is_direct = stores and all(tensor.is_buffer and tensor.node not in self.reader.stored for tensor in vectors)
         bits = min(max(nest.widest.get(nest.lane or 0, 32), 8), 32) if is_direct else 32
-        self.each(nest.shape, nest.lane, finish, 4 if nest.cost < 40 and nest.frequency > 0.1 else 1, bits)
+        self.each(nest.shape, nest.lane, finish, 4 if nest.cost < 40 and not nest.is_rare else 1, bits)
 
     def combine(self, op: ops.Function, dtype: DType, a: Register, b: Register) -> Register:
         held = I64 if dtype is INDEX else dtype
@@ -100,9 +94,8 @@ class Nests:
             return self.reader.resized(value, register_element(dtype))
         key = (value, source, dtype)
         if key not in self.reader.known:
-            self.reader.known[key] = arithmetic.apply(
-                self.f, self.cpu, ops.Cast(dtype), [value], source, I64 if dtype is INDEX else dtype
-            )
+            held = I64 if dtype is INDEX else dtype
+            self.reader.known[key] = arithmetic.apply(self.f, self.cpu, ops.Cast(dtype), [value], source, held)
         return self.reader.known[key]
 
     def copy(self, node: Node, lane: int | None, target: Storage) -> None:
@@ -119,12 +112,10 @@ class Nests:
             for level in reversed(range(int(math.log2(side)))):
                 gap = 1 << level
                 low = [side + k - gap if k & gap else k for k in range(side)]
+                high = [pick + gap for pick in low]
                 for k in (k for k in range(side) if not k & gap):
                     pair = rows[k], rows[k + gap]
-                    rows[k], rows[k + gap] = (
-                        self.f.shuffle(*pair, low),
-                        self.f.shuffle(*pair, [pick + gap for pick in low]),
-                    )
+                    rows[k], rows[k + gap] = self.f.shuffle(*pair, low), self.f.shuffle(*pair, high)
             for point, row in zip(self.points(len(shape), starts, lengths, across, side), rows):
                 reader.keep(target, point, row)
 

@@ -1,27 +1,45 @@
-"""Fetches the next iteration's blocks into the second cache, a line at a time, from inside this one's contractions."""
+"""Prefetching into the second cache.
+
+A processor's own prefetcher stops at every page, follows few rows at once, and rests while the nests that follow a load
+compute. So the contractions of a loop fetch its next iteration's blocks, a line at a time: each is a *stream*.
+
+A nest that reads a large array once has a *lead*: each vector that is read asks for the one that will be read in its
+place a little later. Where an index array says which rows are read or written, no processor can guess them, so the nest
+looks further on in that array.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lowering import ops
 from lowering.analysis.placement import Block
-from lowering.backends.native.addresses import contiguous_axis, flattened, step_along
+from lowering.analysis.work import elements
+from lowering.backends.native.addresses import contiguous_axis, flattened, offset_of, step_along
+from lowering.backends.native.fusion import Dims, LoopNest, StoredValue
 from lowering.backends.native.llvm import Register, constant
 from lowering.backends.native.memory import LINE
-from lowering.backends.native.reader import ORIGIN, Point, Position, Reader
+from lowering.backends.native.reader import ORIGIN, Lead, Point, Position, Reader
+from lowering.cpus import Cpu
+from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, buffer_of, postorder
 from lowering.ir.rewrite import substitute
 from lowering.ir.shapes import joint_shape, varying
 from lowering.ir.types import Buffer
-from lowering.ops.access import access
-from lowering.simplify.linear import Linear
+from lowering.ops.access import access, access_shape
+from lowering.simplify.linear import Linear, linear
 
+_LEAD = 1 << 13
+"""Bytes that are read between a prefetch and its use, at least."""
+_MOST_REUSE = 4
 _WAYS = 8
 _MOST_PER_STEP = 8
 _MOST_REPEATS = 16
 """Blocks with no share of their own repeat the last one. Past this many, that costs more than the misses would."""
+Cursor = tuple[Register, int]
+"""Where it starts, and the bytes that it moves in each step of a block."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +58,7 @@ class Stream:
     """Bytes from row to row. None if they follow one another, or come from a table, as pages do."""
 
 
-def can_run_early(node: Node) -> bool:
+def _can_run_early(node: Node) -> bool:
     return not node.effect and isinstance(node.op, ops.Elementwise | ops.Param | ops.Span | ops.View | ops.Load)
 
 
@@ -51,7 +69,7 @@ def streams(body: Block, cache: int) -> list[Stream]:
         buffer, indices = buffer_of(node).home, access(node)[1]
         shape = joint_shape(index.shape for index in indices)
         moving = list(postorder(indices, within=lambda own: not own.free.isdisjoint(bound)))
-        is_counted = bound.intersection(moving) == {counter} and all(map(can_run_early, moving))
+        is_counted = bound.intersection(moving) == {counter} and all(map(_can_run_early, moving))
         # A `while` stays where it is used, so its results may not be there yet.
         is_counted = is_counted and all(not isinstance(own.op, ops.While) for own in postorder(indices))
         inner, axes = contiguous_axis(node, len(shape)), varying(shape)
@@ -69,9 +87,8 @@ def streams(body: Block, cache: int) -> list[Stream]:
     return list(found.values())
 
 
-def cursors(reader: Reader, stream: Stream, block: Register, blocks: int, steps: int) -> list[tuple[Register, int]]:
-    """A stream's share for one of a nest's `blocks`: where each cursor starts, and how far it moves in each of the
-    block's `steps`. It goes down a column of rows that lie apart, and along the others."""
+def cursors(reader: Reader, stream: Stream, block: Register, blocks: int, steps: int) -> list[Cursor]:
+    """A stream's share for one of a nest's `blocks`. It goes down a column of rows that lie apart, and along others."""
 
     def start(row: Register) -> Register:
         point = Point(tuple(Position(row) if k == stream.axis else ORIGIN for k in range(stream.rank)))
@@ -89,4 +106,76 @@ def cursors(reader: Reader, stream: Stream, block: Register, blocks: int, steps:
         row, column = reader.op("udiv", line, lines), reader.op("urem", line, lines)
         first = start(row if stream.stride is None else reader.op("mul", row, steps))
         found.append((reader.pointer(first, "i8", ((column, LINE),), 0), stream.stride or LINE))
+    return found
+
+
+def is_streamed(tensor: StoredValue, cpu: Cpu) -> bool:
+    """An array that would fit in the cache counts too: as one of a model's many, it is not there."""
+    return tensor.is_buffer and tensor.lane is not None and buffer_of(tensor.node).bytes > cpu.second_cache // 8
+
+
+def _follows(load: Node, leader: Node) -> bool:
+    """Whether a load reads nearly what another does, as a stencil's loads do."""
+    if buffer_of(load) is not buffer_of(leader) or offset_of(load).terms != offset_of(leader).terms:
+        return False
+    pairs = zip(access(load)[1], access(leader)[1])
+    return all(abs(linear(a).offset - linear(b).offset) < max(map(upper, a.shape), default=1) for a, b in pairs)
+
+
+def _streamed_reads(nest: LoopNest, cpu: Cpu) -> list[tuple[StoredValue, Dims]]:
+    """Without those that follow one which is further on."""
+    leaders: list[tuple[StoredValue, Dims]] = []
+    streamed = [read for read in nest.reads if is_streamed(read[0], cpu) and read[0].block is nest.block]
+    for tensor, dims in sorted(streamed, key=lambda read: -offset_of(read[0].node).offset):
+        is_read_once = math.prod(nest.shape) <= _MOST_REUSE * math.prod(tensor.shape)
+        if is_read_once and not any(_follows(tensor.node, leader.node) for leader, _ in leaders):
+            leaders.append((tensor, dims))
+    return leaders
+
+
+def _bytes(access_node: Node) -> int:
+    return elements(access_shape(access_node)) * buffer_of(access_node).dtype.bytes
+
+
+def _to_later_turn(load: Node, counters: Sequence[Node], cpu: Cpu) -> int | None:
+    """The bytes to the same element some turns of the innermost loop later, if so much can wait in the cache."""
+    size = _bytes(load)
+    advance = offset_of(load).terms.get(counters[-1]) if counters else None
+    if advance is None or size > cpu.second_cache // 8:
+        return None
+    return advance * load.dtype.bytes * math.ceil(_LEAD / size)
+
+
+def _later_rows(access_node: Node, counters: Sequence[Node], cpu: Cpu) -> Linear | None:
+    """For a gather or a scatter of rows, its offset some turns of the innermost loop later. The indices of that turn
+    are read early, with bounds checks like any others."""
+    indices, buffer, size = access(access_node)[1], buffer_of(access_node), _bytes(access_node)
+    if not counters or buffer.bytes <= 2 * cpu.second_cache or size > cpu.second_cache // 4:
+        return None
+    counter = counters[-1]
+    computed_again = list(postorder(indices, within=lambda own: own.rank > 0 or counter in own.free))
+    is_looked_up = any(isinstance(node.op, ops.Load) and counter in node.free for node in computed_again)
+    if not is_looked_up or not all(map(_can_run_early, computed_again)):
+        return None
+    return flattened(substitute(indices, {counter: counter + math.ceil(_LEAD / size)}), buffer.strides)
+
+
+def later_turn(load: Node, counters: Sequence[Node], cpu: Cpu) -> Lead | None:
+    return _to_later_turn(load, counters, cpu) or _later_rows(load, counters, cpu)
+
+
+def _within_nest(load: Node, dims: Dims, cut: tuple[int, int] | None) -> int:
+    """The bytes to the next block of a sum, whose innermost `cut` is a dimension and its side. Or along the row."""
+    if cut is None or cut[0] not in dims:
+        return _LEAD
+    return (step_along(offset_of(load), dims.index(cut[0])) or 0) * cut[1] * load.dtype.bytes
+
+
+def leads(nest: LoopNest, counters: Sequence[Node], cut: tuple[int, int] | None, cpu: Cpu) -> dict[Node, Lead | None]:
+    """What each of a nest's accesses should fetch."""
+    found: dict[Node, Lead | None] = {}
+    for tensor, dims in _streamed_reads(nest, cpu):
+        found[tensor.node] = later_turn(tensor.node, counters, cpu) or _within_nest(tensor.node, dims, cut)
+    if isinstance(nest.node.op, ops.Store):
+        found[nest.node] = _later_rows(nest.node, counters, cpu)
     return found

@@ -20,43 +20,15 @@ class Running:
         is_long = self.op.combine is ops.ADD and self.dtype is F32 and self.length > LONGEST_CHAIN
         self.held = F64 if is_long else self.dtype
         """The type of the running value."""
-        self.first = constant(neutral(self.op.combine, self.held), register_element(self.held), self.lanes)
+        self.is_across = nest.lane == self.op.axis
 
     def emit(self) -> None:
-        shape, axis, lane = self.nest.shape, self.op.axis, self.nest.lane
-        starts = (*shape[:axis], 1, *shape[axis + 1 :])
-        if lane == axis:
-            self.nests.each(starts, None, self.across_lanes, 1)
-        else:
-            self.nests.each(starts, lane, self.side_by_side, 1)
+        starts = [1 if d == self.op.axis else length for d, length in enumerate(self.nest.shape)]
+        self.nests.each(starts, None if self.is_across else self.nest.lane, self.line, 1)
 
-    def moved(self, start: Point, position: Position) -> Point:
-        axis = self.op.axis
-        return start._replace(at=(*start.at[:axis], position, *start.at[axis + 1 :]))
-
-    def terms(self, point: Point) -> Register:
-        value = self.reader.read(self.nest.node.args[0], point)
-        return self.reader.splat(self.reader.resized(value, register_element(self.dtype)), self.lanes)
-
-    def extended(self, running: Register, terms: Register, point: Point) -> Register:
-        """The next running value, which is stored as well."""
-        nests = self.nests
-        total = nests.combine(self.op.combine, self.held, running, nests.widened(terms, self.dtype, self.held))
-        self.reader.keep(self.storage, point, nests.widened(total, self.held, self.dtype))
-        return total
-
-    def side_by_side(self, start: Point) -> None:
-        def step(count: Register, carried: list[Register]) -> list[Register]:
-            with self.reader.nested():
-                place = self.f.binary("sub", constant(self.length - 1), count) if self.op.reverse else count
-                point = self.moved(start, Position(place))
-                return [self.extended(carried[0], self.terms(point), point)]
-
-        self.f.count(0, self.length, 1, [self.first], step)
-
-    def within_vector(self, point: Point) -> Register:
+    def within_vector(self, value: Register, point: Point) -> Register:
         """The running values of one vector by itself. Each step doubles the lanes that a lane has taken in."""
-        lanes, value = self.lanes, self.terms(point)
+        lanes = self.lanes
         unit = constant(neutral(self.op.combine, self.dtype), value.element, lanes)
         if (tail := self.reader.tail(point)) is not None:
             value = self.f.select(tail, value, unit)
@@ -66,22 +38,33 @@ class Running:
             value = self.nests.combine(self.op.combine, self.dtype, earlier, value)
         return value
 
-    def across_lanes(self, start: Point) -> None:
-        lanes, reverse = self.lanes, self.op.reverse
-        rest = self.length % lanes
+    def extended(self, running: Register, point: Point) -> Register:
+        """Stores the running values at a point, and gives what the next point starts from."""
+        nests, reader = self.nests, self.reader
+        terms = reader.resized(reader.read(self.nest.node.args[0], point), register_element(self.dtype))
+        terms = reader.splat(terms, self.lanes)
+        terms = self.within_vector(terms, point) if self.is_across else terms
+        total = nests.combine(self.op.combine, self.held, running, nests.widened(terms, self.dtype, self.held))
+        reader.keep(self.storage, point, nests.widened(total, self.held, self.dtype))
+        last = 0 if self.op.reverse else self.lanes - 1
+        return self.f.shuffle(total, None, [last] * self.lanes) if self.is_across else total
+
+    def line(self, start: Point) -> None:
+        axis, reverse, side = self.op.axis, self.op.reverse, self.lanes if self.is_across else 1
+        rest = self.length % side
         whole = self.length - rest
 
-        def vector(position: Position, live: int, running: Register) -> Register:
+        def piece(position: Position, live: int, running: Register) -> Register:
+            at = (*start.at[:axis], position, *start.at[axis + 1 :])
             with self.reader.nested():
-                point = Point(self.moved(start, position).at, self.op.axis, lanes, live)
-                total = self.extended(running, self.within_vector(point), point)
-                return self.f.shuffle(total, None, [0 if reverse else lanes - 1] * lanes)
+                return self.extended(running, Point(at, axis, side, live) if self.is_across else start._replace(at=at))
 
         def step(count: Register, carried: list[Register]) -> list[Register]:
-            place = self.f.binary("sub", constant(whole - lanes), count) if reverse else count
-            return [vector(Position(place), lanes, carried[0])]
+            place = self.f.binary("sub", constant(whole - side), count) if reverse else count
+            return [piece(Position(place), side, carried[0])]
 
-        running = vector(Position(None, whole), rest, self.first) if rest and reverse else self.first
-        (running,) = self.f.count(0, whole, lanes, [running], step)
+        running = constant(neutral(self.op.combine, self.held), register_element(self.held), self.lanes)
+        running = piece(Position(None, whole), rest, running) if rest and reverse else running
+        (running,) = self.f.count(0, whole, side, [running], step)
         if rest and not reverse:
-            vector(Position(None, whole), rest, running)
+            piece(Position(None, whole), rest, running)

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from lowering import ops
-from lowering.analysis.placement import Block, Stage, Step, place
-from lowering.backends.native import ahead
+from lowering.analysis.placement import Block, Stage, place
+from lowering.backends.native import prefetch
 from lowering.backends.native.denormals import without_flushing
-from lowering.backends.native.fusion import Fusion, Item, LoopNest, StoredValue, own_dims
+from lowering.backends.native.fusion import Dims, Fusion, Item, LoopNest, Scope, StoredValue, own_dims
 from lowering.backends.native.lanes import can_be_copied, choose_copies, choose_lanes, width
 from lowering.backends.native.llvm import LlvmFunction, Register, register_element
 from lowering.backends.native.memory import LINE, NOWHERE, RESERVED, buffer_pointer
 from lowering.backends.native.nests import Finish, Nests
-from lowering.backends.native.prefetch import streams
 from lowering.backends.native.reader import Lead, Point, Reader, Storage, element_of
 from lowering.backends.native.running import Running
 from lowering.backends.native.sums import Sum, scores
@@ -40,45 +39,37 @@ class StageCode:
     writes: tuple[Buffer, ...]
     is_even: bool
     """Whether every item takes about as long."""
-    transfers: Transfers
-    """Those that the code makes."""
 
 
 class _Emitter:
-    def __init__(self, reader: Reader, body: Block, counters: list[Node], stated: Transfers | None) -> None:
+    def __init__(self, reader: Reader, body: Block, counters: list[Node], transfers: Transfers) -> None:
         self.reader, self.f, self.nests = reader, reader.f, Nests(reader)
         self.fusion = Fusion(body)
         self.scores = scores(step.node for step in body.walk())
         choose_lanes(self.fusion, reader.cpu)
-        self.stated, self.made = stated, Transfers()
-        self.copies = stated.copies if stated else choose_copies(self.fusion)
+        self.transfers = transfers
+        self.copies = transfers.copies if transfers.is_stated else choose_copies(self.fusion)
         self.homes: dict[StoredValue, Storage] = {}
         self.results: dict[Node, list[Register | Storage]] = {}
         self.top = self.peak = 0
         self.counters = counters
         """Of the open loops that have several turns, outermost first."""
+        self.streams: dict[LoopNest, list[prefetch.Stream]] = {}
         self.shared: set[Buffer] = set()
         """The buffers that contractions prefetch."""
 
-    @contextmanager
-    def fetching_ahead(self, leads: Mapping[Node, Lead | None]) -> Iterator[None]:
-        for access, lead in leads.items():
-            is_wanted = self.stated is None or access in self.stated.prefetched
-            if lead and is_wanted and buffer_of(access).home not in self.shared:
-                self.reader.ahead[access] = lead
-                self.made.prefetched.add(access)
-        yield
-        self.reader.ahead.clear()
+    def fetching_ahead(self, leads: Mapping[Node, Lead | None]) -> AbstractContextManager[None]:
+        useful = (access for access, lead in leads.items() if lead and buffer_of(access).home not in self.shared)
+        return assigned(self.reader, ahead={x: leads[x] for x in useful if self.transfers.prefetches(x)})
 
-    def run_nest(self, nest: LoopNest, finish: Finish) -> None:
-        cpu = self.reader.cpu
+    def run(self, nest: LoopNest, finish: Finish) -> None:
         total = None if nest.summed is None else Sum(self.nests, nest, nest.summed, finish, nest.summed in self.scores)
         cut = total.cuts[-1] if total and total.cuts else None
-        with self.fetching_ahead(ahead.leads(nest, self.counters, cut, cpu)):
+        with self.reader.nested(), self.fetching_ahead(prefetch.leads(nest, self.counters, cut, self.reader.cpu)):
             if total is None:
                 self.nests.elementwise(nest, finish)
             else:
-                total.emit()
+                total.emit(self.streams.get(nest, ()))
 
     def allocate(self, node: Node, lane: int | None) -> Storage:
         element = element_of(node)
@@ -96,42 +87,31 @@ class _Emitter:
         self.peak = max(self.peak, self.top)
         return Storage(start, element, tuple(strides), lane)
 
-    def run(self, nest: LoopNest, storage: Storage | None) -> None:
-        reader, node = self.reader, nest.node
-        with reader.nested():
-            if storage is None:
-                self.run_nest(nest, lambda point: reader.store(node, point))
-            else:
-                self.run_nest(nest, lambda point: reader.keep(storage, point, reader.read(node, point)))
+    def fill(self, nest: LoopNest, storage: Storage) -> None:
+        self.run(nest, lambda point: self.reader.keep(storage, point, self.reader.read(nest.node, point)))
 
     def scalar(self, node: Node) -> Register:
         with self.reader.nested():
             return self.reader.resized(self.reader.read(node, Point()), register_element(node.dtype))
 
-    def step(self, step: Step) -> None:
-        reader, node, item = self.reader, step.node, self.fusion.items[step]
-        if step.blocks:
-            self.results[node] = self.control(step)
+    def step(self, item: Item) -> None:
+        reader, node = self.reader, item.node
+        if item.inner:
+            self.results[node] = self.control(item)
         elif isinstance(node.op, ops.Result):
             self.bind(node, self.results[node.args[0]][node.op.index])
-        elif isinstance(node.op, ops.Store):
-            self.run(item.nests[0], None)
-        elif isinstance(node.op, ops.Put) and item.nests:
+        elif isinstance(node.op, ops.Store | ops.Put) and item.nests:
             if item.in_place:
                 reader.stored[node] = reader.places(node.args[0])
-            else:
-                self.keep(item)
-            self.run(item.nests[-1], None)
+            elif item.tensor is not None:
+                self.keep(item, item.tensor)
+            self.run(item.nests[-1], lambda point: reader.store(node, point))
         elif not node.rank and item.nests:
-            with reader.nested():
-                self.run_nest(
-                    item.nests[0],
-                    lambda point: self.bind(node, reader.resized(reader.read(node, point), element_of(node))),
-                )
+            self.run(item.nests[0], lambda at: self.bind(node, reader.resized(reader.read(node, at), element_of(node))))
         elif not node.rank:
             reader.scalars[node] = self.scalar(node)
         elif item.tensor is not None:
-            self.keep(item)
+            self.keep(item, item.tensor)
 
     def bind(self, node: Node, value: Register | Storage) -> None:
         if isinstance(value, Register):
@@ -139,22 +119,21 @@ class _Emitter:
         else:
             self.reader.stored[node] = [value]
 
-    def keep(self, item: Item) -> None:
-        node, tensor, places = item.node, item.tensor, []
-        assert tensor is not None
+    def keep(self, item: Item, tensor: StoredValue) -> None:
+        node, places = item.node, []
         if not tensor.is_buffer:
             nest = item.nests[0]
             places = [self.homes.setdefault(tensor, self.reused(nest, tensor) or self.allocate(node, tensor.lane))]
             if isinstance(node.op, ops.Cumulate):
                 Running(self.nests, nest, places[0]).emit()
             else:
-                self.run(nest, places[0])
+                self.fill(nest, places[0])
             self.reader.stored[node] = list(places)
         for lane in self.further_lanes(tensor):
-            self.made.copies.setdefault(node, set()).add(lane)
+            self.transfers.copies.setdefault(node, set()).add(lane)
             places.append(self.allocate(node, lane))
-            streamed = [node] if ahead.is_streamed(tensor, self.reader.cpu) else []
-            with self.fetching_ahead({x: ahead.later_turn(x, self.counters, self.reader.cpu) for x in streamed}):
+            streamed = [node] if prefetch.is_streamed(tensor, self.reader.cpu) else []
+            with self.fetching_ahead({x: prefetch.later_turn(x, self.counters, self.reader.cpu) for x in streamed}):
                 self.nests.copy(node, tensor.lane, places[-1])
         if places:
             self.reader.stored[node] = places
@@ -166,74 +145,56 @@ class _Emitter:
     def reused(self, nest: LoopNest, tensor: StoredValue) -> Storage | None:
         """The memory of an operand that dies here, and whose elements are read just where they are overwritten."""
         for other, _ in nest.reads if nest.summed is None and not isinstance(tensor.node.op, ops.Put) else ():
-            alike = (
-                other.shape == tensor.shape
-                and other.lane == tensor.lane
-                and other.block is nest.block
-                and other in self.homes
-            )
-            last = all(
-                own.time < nest.time or (own is nest and dims == own_dims(other.shape)) for own, dims in other.readers
-            )
-            if alike and last and self.homes[other].element == element_of(tensor.node) and not nest.shifts:
+            alike = other in self.homes and other.block is nest.block and other.shape == tensor.shape
+            alike = alike and (other.lane, self.homes[other].element) == (tensor.lane, element_of(tensor.node))
+            later = ((own, dims) for own, dims in other.readers if own.time >= nest.time)
+            if alike and all(own is nest and _reads_in_place(nest, dims) for own, dims in later):
                 return self.homes[other]
         return None
 
     def assign(self, nests: Sequence[LoopNest]) -> None:
         """Each value goes to its slot only when no other still needs what the slot holds."""
-        pending = [nest for nest in nests if self.reader.places(nest.node)[:1] != [self.home(nest.out)]]
+        reader, slots = self.reader, {nest: self.homes[nest.out] for nest in nests if nest.out}
+        pending = [nest for nest in nests if reader.places(nest.node)[:1] != [slots[nest]]]
         parked: list[tuple[LoopNest, Storage]] = []
 
         def is_clear(nest: LoopNest) -> bool:
-            target, dims = self.home(nest.out), own_dims(nest.node.shape)
-            readers = [(own, places) for own in pending for x, places in own.reads if self.homes.get(x) == target]
-            return all(own is nest and places == dims and not own.shifts for own, places in readers)
+            reads = ((own, dims) for own in pending for x, dims in own.reads if self.homes.get(x) == slots[nest])
+            return all(own is nest and _reads_in_place(nest, dims) for own, dims in reads)
 
         while pending:
             nest = next(filter(is_clear, pending), None) or min(pending, key=lambda own: math.prod(own.shape))
-            target = self.home(nest.out)
+            target = slots[nest]
             if not is_clear(nest):
                 assert nest.out is not None
                 parked.append((nest, target := self.allocate(nest.out.node, target.lane)))
-            self.run(nest, target)
+            self.fill(nest, target)
             pending.remove(nest)
         for nest, storage in parked:
-            home, reader = self.home(nest.out), self.reader
-            self.nests.each(
-                nest.shape[: nest.outer_rank],
-                home.lane,
-                lambda point: reader.keep(home, point, reader.fetch(storage, point)),
-            )
+            shape, home = nest.shape[: nest.outer_rank], slots[nest]
+            self.nests.each(shape, home.lane, lambda point: reader.keep(home, point, reader.fetch(storage, point)))
 
-    def home(self, tensor: StoredValue | None) -> Storage:
-        assert tensor is not None
-        return self.homes[tensor]
-
-    def block(self, block: Block, args: Sequence[Register | Storage]) -> list[Register]:
+    def block(self, scope: Scope, args: Sequence[Register | Storage]) -> list[Register]:
         """Gives the scalar results; the others are left in their slots."""
         scalars, stored = self.reader.scalars.new_child(), self.reader.stored.new_child()
         with assigned(self.reader, scalars=scalars, stored=stored), assigned(self, top=self.top):
-            for param, arg in zip(block.region.params, args):
+            for param, arg in zip(scope.block.region.params, args):
                 self.bind(param, arg)
-            for step in block.steps:
-                self.step(step)
-            results = [self.scalar(result) for result in block.region.results if not result.rank]
-            self.assign(self.fusion.exits[block])
+            for item in scope.items:
+                self.step(item)
+            results = [self.scalar(result) for result in scope.block.region.results if not result.rank]
+            self.assign(scope.exits)
         return results
 
-    def destination(self, step: Step, slot: StoredValue) -> Storage | None:
+    def destination(self, item: Item, slot: StoredValue) -> Storage | None:
         """Where a branch's result will be copied next, if it can go there at once."""
-        nests = [nest for nest, _ in slot.readers]
-        if not isinstance(step.node.op, ops.If) or len(nests) != 1 or not isinstance(nests[0].node.op, ops.Result):
+        if not isinstance(item.node.op, ops.If) or len(slot.readers) != 1:
             return None
-        (nest,) = nests
-        if (
-            nest not in self.fusion.exits[self.fusion.items[step].block]
-            or nest.out is None
-            or nest.out.lane != slot.lane
-        ):
+        ((nest, _),) = slot.readers
+        is_copied = nest in item.scope.exits and isinstance(nest.node.op, ops.Result)
+        if not is_copied or nest.out is None or nest.out.lane != slot.lane:
             return None
-        target, end = self.homes[nest.out], self.fusion.spans[step][1]
+        target, end = self.homes[nest.out], item.inner[-1].end
         sharing = [tensor for tensor, home in self.homes.items() if home is target]
         return None if any(end < own.time <= nest.time for tensor in sharing for own, _ in tensor.readers) else target
 
@@ -241,19 +202,18 @@ class _Emitter:
         """The contractions of each branch of an innermost loop take turns at prefetching."""
         if any(isinstance(step.node.op, ops.Loop | ops.While) for step in body.walk()):
             return
-        possible = streams(body, self.reader.cpu.second_cache)
-        own = [stream for stream in possible if self.stated is None or stream.access in self.stated.prefetched]
+        possible = prefetch.streams(body, self.reader.cpu.second_cache)
         for block in (body, *(inner for step in body.walk() for inner in step.blocks)):
             nests = [nest for nest in self.fusion.nests if nest.block is block and nest.contracts]
-            self.made.prefetched.update(stream.access for stream in own if nests)
-            self.shared.update(stream.buffer for stream in own if nests)
-            self.nests.streams.update((nest, own[k :: len(nests)]) for k, nest in enumerate(reversed(nests)))
+            own = [stream for stream in possible if nests and self.transfers.prefetches(stream.access)]
+            self.shared.update(stream.buffer for stream in own)
+            self.streams.update((nest, own[k :: len(nests)]) for k, nest in enumerate(reversed(nests)))
 
-    def control(self, step: Step) -> list[Register | Storage]:
-        node, slots, (first, *others) = step.node, self.fusion.slots[step], step.blocks
+    def control(self, item: Item) -> list[Register | Storage]:
+        node, slots, first, second = item.node, item.slots, item.inner[0], item.inner[-1]
         for slot in filter(None, slots):
-            self.homes[slot] = self.destination(step, slot) or self.allocate(slot.node, slot.lane)
-        self.assign(self.fusion.entries[step])
+            self.homes[slot] = self.destination(item, slot) or self.allocate(slot.node, slot.lane)
+        self.assign(item.nests)
 
         def mixed(scalars: Sequence[Register]) -> list[Register | Storage]:
             values = iter(scalars)
@@ -262,18 +222,20 @@ class _Emitter:
         head = [self.scalar(arg) for arg in control.head(node)]
         start = [self.scalar(value) for value in control.initial(node) if not value.rank]
         if isinstance(node.op, ops.If):
-            return mixed(self.f.branch(head[0], lambda: self.block(first, ()), lambda: self.block(others[0], ())))
+            return mixed(self.f.branch(head[0], lambda: self.block(first, ()), lambda: self.block(second, ())))
         if isinstance(node.op, ops.While):
-            return mixed(
-                self.f.repeat(
-                    start, lambda x: self.block(first, mixed(x))[0], lambda x: self.block(others[0], mixed(x))
-                )
-            )
-        self.share_streams(first)
-        self.counters.append(first.region.params[0])
+            test, body = (lambda x: self.block(first, mixed(x))[0]), (lambda x: self.block(second, mixed(x)))
+            return mixed(self.f.repeat(start, test, body))
+        self.share_streams(first.block)
+        self.counters.append(node.regions[0].params[0])
         last = self.f.count(head[0], head[1], 1, start, lambda i, x: self.block(first, [i, *mixed(x)]))
         self.counters.pop()
         return mixed(last)
+
+
+def _reads_in_place(nest: LoopNest, dims: Dims) -> bool:
+    """Whether each element of an operand is read just where the nest writes one."""
+    return dims == own_dims(nest.node.shape) and not nest.shifts
 
 
 def _is_even(stage: Stage) -> bool:
@@ -285,8 +247,7 @@ def _is_even(stage: Stage) -> bool:
     return not any(map(varies, postorder(stage.body.roots)))
 
 
-def generate(stage: Stage, cpu: Cpu, stated: Transfers | None, keeps_denormals: bool) -> StageCode:
-    """With the `stated` transfers, or else with those that seem to pay."""
+def generate(stage: Stage, cpu: Cpu, transfers: Transfers, keeps_denormals: bool) -> StageCode:
     writes = buffers(stage.body.roots, ops.Store)
     reads = tuple(dict.fromkeys(buffer.home for buffer in buffers(stage.body.roots) if buffer.home not in writes))
     counters = stage.repeat.regions[0].params if stage.repeat is not None else ()
@@ -297,11 +258,8 @@ def generate(stage: Stage, cpu: Cpu, stated: Transfers | None, keeps_denormals: 
     reader, rest = Reader(f, cpu, pointers), Register("%item", "i64")
     for counter in counters:
         reader.scalars[counter] = f.op(f"load i64, {pointers[COUNTER]}", "i64")
-    ends = [
-        node.args[1].free
-        for node in postorder(stage.body.roots)
-        if isinstance(node.op, ops.Loop) and not buffers(node.args[1:2])
-    ]
+    loops = (node for node in postorder(stage.body.roots) if isinstance(node.op, ops.Loop))
+    ends = [loop.args[1].free for loop in loops if not buffers(loop.args[1:2])]
     for coordinate, length in reversed(list(zip(stage.coordinates, stage.grid))):
         value, rest = f.binary("urem", rest, length), f.binary("udiv", rest, length)
         # Where a loop's end moves with the coordinate, the last iterations are usually the longest: start with them.
@@ -309,8 +267,8 @@ def generate(stage: Stage, cpu: Cpu, stated: Transfers | None, keeps_denormals: 
         reader.scalars[coordinate] = f.binary("sub", Register(str(length - 1), "i64"), value) if grows else value
     body = place(stage.body, frozenset((*stage.coordinates, *counters)))
     moving = [coordinate for coordinate, length in zip(stage.coordinates, stage.grid) if length > 1]
-    emitter = _Emitter(reader, body, moving, stated)
-    emitter.block(body, [reader.scalars[stage.coordinates[-1]]])
+    emitter = _Emitter(reader, body, moving, transfers)
+    emitter.block(emitter.fusion.body, [reader.scalars[stage.coordinates[-1]]])
     f.line("ret void")
     text = f.text() + (without_flushing(f"void @stage{_PARAMETERS}", "@body", cpu).text() if keeps_denormals else "")
-    return StageCode(text, emitter.peak + RESERVED, reads, writes, _is_even(stage), emitter.made)
+    return StageCode(text, emitter.peak + RESERVED, reads, writes, _is_even(stage))

@@ -9,7 +9,7 @@ for each block of results:
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from lowering import ops
 from lowering.analysis.exponents import growth
@@ -18,9 +18,10 @@ from lowering.backends.native.fusion import LoopNest, summed_operands
 from lowering.backends.native.lanes import register_block, sides
 from lowering.backends.native.llvm import Register, constant, register_element
 from lowering.backends.native.nests import Finish, Nests
-from lowering.backends.native.prefetch import cursors
+from lowering.backends.native.prefetch import Cursor, Stream, cursors
 from lowering.backends.native.reader import Point, Position
 from lowering.ir.nodes import Node, inputs, postorder
+from lowering.ir.types import LONGEST_CHAIN
 from lowering.ops.functions import neutral
 from lowering.simplify.linear import Linear
 
@@ -28,10 +29,6 @@ _CHAINS = 8
 """Independent accumulators that hide an instruction's latency."""
 _COSTLY = 40
 """Instructions for one term, from which unrolling gains nothing."""
-_RARELY = 0.1
-"""A nest that runs less often than this, as a careful path does, is kept small instead of fast."""
-_MOST_JOINED = 256
-"""Terms that may be added onto another value, before the rounding of so long a chain shows."""
 
 
 def scores(nodes: Iterable[Node]) -> set[Node]:
@@ -53,20 +50,19 @@ class Sum:
         self.is_horizontal = nest.lane is not None and nest.lane >= nest.outer_rank
         """Whether the lanes hold different terms of one sum, and not one term of different sums."""
         self.in_order = in_order and not self.is_horizontal
-        self.is_rare = nest.frequency < _RARELY
         summed = (d for d in range(nest.outer_rank, len(nest.shape)) if nest.shape[d] != 1)
         self.summed = sorted(summed, key=lambda d: d == nest.lane)
         kept = self.layout()
         self.cuts = [(d, 1) for d in range(nest.outer_rank) if d not in kept and nest.shape[d] != 1] + [*kept.items()]
         self.joined = None if self.is_horizontal else self.joined_sum()
 
-    def emit(self) -> None:
-        self.nests.blocks(self.nest.shape, self.cuts, self.block)
+    def emit(self, streams: Sequence[Stream]) -> None:
+        self.nests.blocks(self.nest.shape, self.cuts, lambda starts, lengths, _: self.block(starts, lengths, streams))
 
     def layout(self) -> dict[int, int]:
         """How many elements along each dimension have their sums in registers at once."""
         nest, lane, lanes = self.nest, self.nest.lane, self.lanes
-        if lane is None or self.is_rare:
+        if lane is None or nest.is_rare:
             return {} if lane is None or self.is_horizontal else {lane: lanes}
         down, across = sides(nest, lane)
         rows, columns = (1 if d is None else -(-nest.shape[d] // (lanes if d == lane else 1)) for d in (down, across))
@@ -89,27 +85,26 @@ class Sum:
         total, node = self.nest.node, self.node
         if total.op is not ops.ADD or node not in total.args or total.shape != node.shape:
             return None
-        if math.prod(self.nest.shape[self.nest.outer_rank :]) > _MOST_JOINED:
+        if math.prod(self.nest.shape[self.nest.outer_rank :]) > LONGEST_CHAIN:
             return None
         other = total.args[total.args[0] is node]
         return None if isinstance(other.op, ops.Param) or node in postorder([other], inputs) else (total, other)
 
     def unrolling(self, vectors: int, steps: int) -> tuple[int, int]:
         """How many accumulators each vector of a block gets, and how many terms one turn of the loop adds."""
-        most = 1 if self.is_rare or self.nest.cost > _COSTLY else 4
+        most = 1 if self.nest.is_rare or self.nest.cost > _COSTLY else 4
         ways = 1 if self.in_order else max(1, min(_CHAINS // vectors, steps, most))
-        pairs_up = ways == 1 and isinstance(self.node.op, ops.Contract) and steps % 2 == 0 and not self.is_rare
+        pairs_up = ways == 1 and isinstance(self.node.op, ops.Contract) and steps % 2 == 0 and not self.nest.is_rare
         return ways, 2 if pairs_up and vectors > _CHAINS else ways
 
-    def prefetched(self, starts: dict[int, Position], turns: int) -> list[tuple[Register, int]]:
-        """This block's share of what the next chunk will read: where each part starts, and its bytes for each turn."""
-        reader, streams = self.reader, self.nests.streams.get(self.nest, ())
-        number, count = constant(0), 1
+    def prefetched(self, streams: Sequence[Stream], starts: dict[int, Position], turns: int) -> list[Cursor]:
+        """This block's share of what the next chunk will read."""
+        reader, number, count = self.reader, constant(0), 1
         for d, side in self.cuts if streams else ():
             share = reader.op("udiv", reader.total(*reader.terms(Linear(), Point(), [(starts[d], 1)])), side)
             blocks = -(-self.nest.shape[d] // side)
             number, count = reader.total(((number, blocks), (share, 1)), 0), count * blocks
-        if self.is_rare or not self.summed:
+        if self.nest.is_rare or not self.summed:
             return []
         return [cursor for stream in streams for cursor in cursors(reader, stream, number, count, turns)]
 
@@ -140,7 +135,7 @@ class Sum:
             total = self.nests.combine(self.op, self.node.dtype, *halves)
         return total
 
-    def block(self, starts: dict[int, Position], lengths: dict[int, int], _: list[Register]) -> None:
+    def block(self, starts: dict[int, Position], lengths: dict[int, int], streams: Sequence[Stream]) -> None:
         nests, nest, reader, summed, joined = self.nests, self.nest, self.reader, self.summed, self.joined
         # The vectors stay in registers while the rows pass, which is what `register_block` has room for.
         ordered = sorted(reversed(lengths), key=lambda d: d == nest.lane)
@@ -149,7 +144,7 @@ class Sum:
         steps = -(-nest.shape[summed[-1]] // terms_a_step) if summed else 1
         ways, unrolled = self.unrolling(len(points), steps)
         side = terms_a_step * unrolled
-        fetched = self.prefetched(starts, -(-steps // unrolled))
+        fetched = self.prefetched(streams, starts, -(-steps // unrolled))
 
         def turn(places: dict[int, Position], sizes: dict[int, int], totals: list[Register]) -> list[Register]:
             totals = list(totals)

@@ -22,6 +22,14 @@ class Transfers:
     """For a value, the dimension that lies across the lanes in each further copy of it."""
     prefetched: set[Node] = field(default_factory=set)
     """Loads and stores."""
+    is_stated: bool = False
+    """If not, the emitter chooses them, and records them here."""
+
+    def prefetches(self, access: Node) -> bool:
+        """Of an access for which that seems to pay."""
+        if not self.is_stated:
+            self.prefetched.add(access)
+        return access in self.prefetched
 
 
 class _TransferMarker(Rewriter):
@@ -39,9 +47,9 @@ class _TransferMarker(Rewriter):
 
 
 class _TransferUnmarker(Rewriter):
-    def __init__(self) -> None:
+    def __init__(self, transfers: Transfers) -> None:
         super().__init__()
-        self.transfers = Transfers()
+        self.transfers = transfers
 
     def visit(self, node: Node) -> Node:
         if isinstance(node.op, ops.Copy) and node.op.lanes:
@@ -60,9 +68,8 @@ def marked(plan: Program, transfers: Transfers) -> Program:
         return _TransferMarker(transfers).program(plan, settings={**plan.settings, "transfers": "stated"})
 
 
-def unmarked(plan: Program) -> tuple[Program, Transfers | None]:
-    """None for a plan that leaves its transfers to the emitter, as those of format 1 do."""
-    unmarker = _TransferUnmarker()
+def unmarked(plan: Program) -> tuple[Program, Transfers]:
+    """A plan of format 1 states none."""
+    transfers = Transfers(is_stated=plan.settings.get("transfers") == "stated")
     with build.setting(simplifying=False):
-        bare = unmarker.program(plan)
-    return bare, unmarker.transfers if plan.settings.get("transfers") == "stated" else None
+        return _TransferUnmarker(transfers).program(plan), transfers

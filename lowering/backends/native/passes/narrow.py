@@ -9,17 +9,15 @@ touched.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Container
 
 from lowering import build, ops
 from lowering.analysis.digits import seen_in_full
+from lowering.analysis.matrices import sides
 from lowering.analysis.rounding import is_weight, narrowest
-from lowering.analysis.work import estimate
 from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BF16, F32
-from lowering.ops.contraction import label_sizes, labels
 from lowering.schedule.sites import Scheduler
 from lowering.thresholds import VECTOR
 
@@ -43,16 +41,11 @@ class _Narrower(Rewriter):
     def visit(self, node: Node) -> Node:
         if not isinstance(node.op, ops.Contract) or node.dtype is not F32:
             return super().visit(node)
-        (left, right, _), sizes = labels(node), label_sizes(node)
-        free = (
-            math.prod(estimate(sizes[k]) for k in own if k not in other)
-            for own, other in ((left, right), (right, left))
-        )
         exact, args = [narrowest(x) is BF16 for x in node.args[:2]], self.all(node.args)
         may_round = self.may_round and node not in self.seen
         rounds = may_round and exact.count(True) == 1 and is_weight(node.args[exact.index(False)])
         # With fewer rows or columns, packing the operands costs more than the instruction saves.
-        if min(free) < VECTOR or not (all(exact) or rounds):
+        if min(sides(node)) < VECTOR or not (all(exact) or rounds):
             return super().visit(node)
         if rounds:
             self.notes.append(f"the contraction at {node.source} rounds its weights, which lie in [0, 1], to bf16")
