@@ -86,7 +86,7 @@ class Kernel:
         known = {field.name for field in dataclasses.fields(Options)} - {"schedule"}
         self._options = Options(**{name: value for name, value in self._settings.items() if name in known})
         if (schedule := self._settings.get("schedule")) is not None:
-            self._options = dataclasses.replace(self._options, schedule=tuple(schedule.items()), is_strict=True)
+            self._options = self._options.scheduled(schedule)
         self._calls = Traces(function.__name__)
         self._variants: dict[Any, Kernel] = {}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import html
 from collections.abc import Mapping, Sequence
@@ -87,6 +88,8 @@ class Plan:
         if not all(any(x.dtype.is_float for x in own) for own in (written.inputs, written.outputs)):
             raise self._signature.error("there is no gradient: it needs a float argument and a float result")
         program = self._origin.gradient()[1].plan()
+        residuals = self._origin.float_derivative().gradient.residuals.schedule
+        program = dataclasses.replace(program, schedule=program.schedule.after(*residuals))
         known = {buffer.name: array for buffer, array in zip(self.program.inputs, self._arrays)}
         return Plan(program, [known.get(buffer.name) for buffer in program.inputs])
 

@@ -57,20 +57,20 @@ class Schedule:
         """What makes the passes build the same plan again."""
         return tuple((decision.name, decision.choice) for decision in self)
 
-    def after(self, decision: Decision) -> Schedule:
-        return Schedule((decision, *self.decisions))
+    def after(self, *earlier: Decision) -> Schedule:
+        return Schedule((*earlier, *self.decisions))
 
     def changed(self, decision: Decision, choice: Choice) -> Choices:
         """The same choices but one. Unless that is only a step, later sites get new first guesses, to suit it."""
         kept = self.choices if decision.is_step else self.choices[: self.decisions.index(decision)]
         return tuple((dict(kept) | {decision.name: choice}).items())
 
-    def misfit(self, wanted: Choices) -> str | None:
+    def misfit(self, wanted: Choices, owner: str = "this plan") -> str | None:
         """What is wrong with the first of these choices that was not taken."""
         made = {decision.name: decision for decision in self}
         for name, choice in wanted:
             if name not in made:
-                return f"the entry '{name}' names no site of this plan, whose sites are: {', '.join(made) or 'none'}"
+                return f"the entry '{name}' names no site of {owner}, whose sites are: {', '.join(made) or 'none'}"
             if made[name].choice != choice:
                 ways = ", ".join(map(repr, (made[name].choice, *made[name].others)))
                 return f"the entry '{name}' cannot be {choice!r}; it can be: {ways}"

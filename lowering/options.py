@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lowering.decisions import Choices
+from lowering.decisions import Choice, Choices
 
 OptionsArgument = Mapping[str, Any] | None
 """What a layer or an operator takes as `options=`."""
@@ -32,13 +32,20 @@ class Options:
     """Optimising passes to leave out, for measuring what they gain."""
     schedule: Choices = ()
     """Ways that are forced, by the names of their sites. Those belong to one program, and mean nothing for another."""
+    residuals: Choices = ()
+    """Those of a user's schedule that are for the gradient: which values its forward pass keeps."""
     is_strict: bool = False
     """Whether every one of them must fit, and all other sites take their first guesses, with no search."""
     record: str | None = None
     """The name of the tuning record from which the tile, the chunk and the schedule come, if not from the user."""
 
+    def scheduled(self, ways: Mapping[str, Choice]) -> Options:
+        residuals = tuple(entry for entry in ways.items() if entry[0].startswith("residual:"))
+        others = tuple(entry for entry in ways.items() if entry not in residuals)
+        return dataclasses.replace(self, schedule=others, residuals=residuals, is_strict=True)
+
     def unscheduled(self) -> Options:
-        return dataclasses.replace(self, schedule=(), is_strict=False)
+        return dataclasses.replace(self, schedule=(), residuals=(), is_strict=False)
 
     def on(self, platform: str) -> Options:
         """The precision "high" asks for the digits of TF32, which only a GPU's products have by default."""

@@ -26,12 +26,11 @@ from lowering.transforms.batching import batched
 from lowering.transforms.gradients.activity import nonlinear_step
 from lowering.transforms.gradients.custom import has_rules
 from lowering.transforms.gradients.forward import tangent_program
+from lowering.transforms.gradients.loops import CHUNKS
 from lowering.transforms.gradients.reverse import Gradient
 from lowering.transforms.index_checks import IndexCheck, index_check
 from lowering.transforms.monoids import derive
 from lowering.transforms.results import stored_as
-
-_LONG_CHUNK = 128
 
 
 def _is_traced(arrays: Sequence[Any]) -> bool:
@@ -98,6 +97,8 @@ class Call:
         return self._plans[device]
 
     def _planned(self, platform: str, options: Options) -> Program:
+        if options.residuals:
+            self.float_derivative()  # it raises for an entry that does not fit
         plan = dispatch.make_plan(self.program, options, platform, with_long_chunks=self.with_long_chunks)
         if self.final_dtypes and plan.settings["backend"] == "gpu":
             with deep_recursion():
@@ -192,12 +193,13 @@ class Call:
         if (step := self._derive(("transposed", inputs), lambda: nonlinear_step(self.program, inputs))) is not None:
             raise IntentError(f"{problem}: this {step.op} is not linear", step.source)
 
+    def float_derivative(self) -> Derivative:
+        return self.derivative(tuple(buffer.dtype.is_float for buffer in self.program.inputs))
+
     def gradient(self) -> tuple[Call, Call]:
         """The forward and the backward call, for every float input and output."""
-        program = self.program
-        derivative = self.derivative(tuple(buffer.dtype.is_float for buffer in program.inputs))
-        backward = derivative.backward(tuple(buffer.dtype.is_float for buffer in program.outputs))
-        return derivative.forward, backward
+        derivative = self.float_derivative()
+        return derivative.forward, derivative.backward(tuple(buffer.dtype.is_float for buffer in self.program.outputs))
 
 
 class Derivative:
@@ -230,5 +232,5 @@ class Derivative:
             call._find_checker = lambda: self.call.checker and self.call.checker.backward(self.active)
             call.final_dtypes = [buffer.dtype for buffer in self.gradient.chosen]
             if self.gradient.fixes_chunks:
-                call.with_long_chunks = functools.partial(self.gradient.backward, given, _LONG_CHUNK)
+                call.with_long_chunks = functools.partial(self.gradient.backward, given, CHUNKS[-1])
         return self._backward[given]

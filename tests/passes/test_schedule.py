@@ -197,6 +197,55 @@ def test_the_plan_of_the_gradient():
         intent.parse_plan(str(plan)).backward()
 
 
+def standardised(x, w):
+    hidden = x @ w
+    centred = hidden - hidden.mean(0)
+    return centred / (centred * centred).mean(0) ** 0.5
+
+
+@intent.kernel
+def normed(x: I.In[I.f32, (96, 80)], w: I.In[I.f32, (80, 72)], y: I.Out[I.f32, (96, 72)]):
+    y[:, :] = standardised(x[:, :], w[:, :])
+
+
+def residuals_of(plan):
+    return {name: way for name, way in plan.backward().schedule.items() if name.startswith("residual")}
+
+
+RESIDUALS = "residual:w+x[72]", "residual:w+x[72]#2", "residual:w+x[96,72]"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ways", [("yes",) * 3, ("no",) * 3, ("no", "yes", "no")])
+def test_a_residual_is_kept_or_computed_again_as_the_schedule_says(ways):
+    x, w, cotangent = (
+        np.random.default_rng(0).standard_normal(own, np.float32) for own in ((96, 80), (80, 72), (96, 72))
+    )
+    forced = normed.options(schedule=dict(zip(RESIDUALS, ways)))
+    plan = forced.lower(x, w)
+    assert residuals_of(plan) == dict(zip(RESIDUALS, ways))
+    assert len(plan.backward().program.inputs) == 3 + ways.count("yes")
+    for found, wanted in zip(*(jax.vjp(function, x, w)[1](cotangent) for function in (forced, standardised))):
+        np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+def test_the_residuals_of_a_gradient_give_the_same_text_again():
+    plan = normed.lower(*ARRAYS)
+    assert tuple(residuals_of(plan)) == RESIDUALS
+    again = normed.options(schedule=plan.schedule | residuals_of(plan)).lower(*ARRAYS)
+    assert (str(again), str(again.backward())) == (str(plan), str(plan.backward()))
+    assert intent.parse_plan(str(plan.backward())).schedule == plan.backward().schedule
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [({"residual:x[5]": "yes"}, "names no site of this gradient"), ({RESIDUALS[0]: 1}, "cannot be 1; it can be: ")],
+)
+def test_a_residual_that_does_not_fit_is_an_error(entry, message):
+    with pytest.raises(intent.IntentError, match=message):
+        normed.options(schedule=entry).lower(*ARRAYS)
+
+
 def test_a_plan_does_not_depend_on_what_was_planned_before():
     def shifted():
         @intent.kernel

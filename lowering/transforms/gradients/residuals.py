@@ -5,16 +5,17 @@ that it wrote, and the sums and products that cost less to keep than to compute 
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 
 from lowering import build, ops
 from lowering.analysis.digits import Unseen
 from lowering.analysis.placement import certain
 from lowering.analysis.work import elements
-from lowering.errors import Unsupported
+from lowering.decisions import Choice, Choices, Decision, Schedule
+from lowering.errors import Unsupported, require
 from lowering.ir.intervals import fits_32_bits
-from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, count_uses, inputs, postorder
+from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, count_uses, inputs, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BOOL, F32, I32, INDEX
 from lowering.machine import Machine, MatrixUnit
@@ -22,6 +23,7 @@ from lowering.ops import control
 from lowering.rewriting.cuts import linear_arguments
 from lowering.rewriting.materialise import Home, Place, place_of
 from lowering.rewriting.nests import Level, counters_of
+from lowering.schedule.sites import Site
 from lowering.schedule.space.storing import is_worth_storing, room
 from lowering.transforms.gradients.cotangents import new_name
 
@@ -31,13 +33,11 @@ its memory. Nothing stays in its caches until the backward pass.
 """
 
 
-def _pays(node: Node, needed: Collection[Node]) -> bool:
-    """Whether a whole sum or product is better kept. The backward pass is taken to need its operands anyway."""
-    if node not in needed or node.free or node.dtype is not F32 or not all(isinstance(d, int) for d in node.shape):
-        return False
-    size, work = elements(node.shape) * node.dtype.bytes, elements(node.op.domain(node))
+def _pays(node: Node) -> bool:
+    """Whether a sum or product is better kept. The backward pass is taken to need its operands anyway."""
+    work = elements(node.op.domain(node))
     operations, terms = (0, work) if isinstance(node.op, ops.Contract) else (work, 0)
-    return is_worth_storing(ANY_MACHINE, size, 2, operations, terms, launches=1)
+    return is_worth_storing(ANY_MACHINE, elements(node.shape) * node.dtype.bytes, 2, operations, terms, launches=1)
 
 
 def _is_mean(quotient: Node) -> bool:
@@ -45,35 +45,49 @@ def _is_mean(quotient: Node) -> bool:
     return quotient.type == total.type and quotient.free == total.free
 
 
-def _sums_to_keep(body: Region) -> list[Node]:
-    """Sums down columns, which no tile of rows can compute again on its way, if a larger value is computed from them.
+def _is_spread(node: Node, needed: Collection[Node]) -> bool:
+    """Whether a larger value is computed from it. Any other sum has a cotangent that does not need it."""
+    larger = (x for x in needed if x.types and not x.regions and elements(x.shape) > elements(node.shape))
+    return node in postorder(larger, inputs)
 
-    The others have cotangents that do not need them.
+
+def _passes_on(node: Node) -> bool:
+    """Whether its derivative needs none of its arguments."""
+    is_scaled = node.op in (ops.MUL, ops.DIV) and constant(node.args[1]) is not None
+    return is_scaled or isinstance(node.op, ops.Store | ops.Cast) or bool(linear_arguments(node))
+
+
+def _guesses(program: Program) -> dict[Node, bool]:
+    """The whole values that may be kept or computed again, each with whether it is better kept.
+
+    They are the sums down columns, which no tile of rows can compute again on its way, and the products that some
+    derivative needs the value of. Those outlive the call, so only its largest array earns room.
     """
-    needed = certain(body)
-
-    def is_spread(node: Node) -> bool:
-        larger = (x for x in needed if x.types and not x.regions and elements(x.shape) > elements(node.shape))
-        return node in postorder(larger, inputs)
-
-    sums = (x for x in needed if isinstance(x.op, ops.Reduce) and x.op.combine is ops.ADD and 0 in x.op.axes)
-    return [node for node in sums if _pays(node, needed) and is_spread(node)]
-
-
-def _products_to_keep(program: Program) -> list[Node]:
-    """Those that some derivative needs the value of. They outlive the call, so only its largest array earns room."""
     most = room([max((buffer.size for buffer in (*program.inputs, *program.outputs)), default=0)])
     needed = certain(program.body)
 
-    def passes_on(node: Node) -> bool:
-        """Whether its derivative needs none of its arguments."""
-        is_scaled = node.op in (ops.MUL, ops.DIV) and constant(node.args[1]) is not None
-        return is_scaled or isinstance(node.op, ops.Store | ops.Cast) or bool(linear_arguments(node))
+    def is_whole(node: Node) -> bool:
+        return node in needed and not node.free and node.dtype is F32 and all(isinstance(d, int) for d in node.shape)
 
-    used = [arg for node in needed if not node.regions and not passes_on(node) for arg in node.args]
-    reached = postorder(used, lambda node: () if node.regions else node.args)
-    products = (x for x in reached if isinstance(x.op, ops.Contract))
-    return [node for node in products if _pays(node, needed) and elements(node.shape) <= most]
+    sums = (x for x in needed if isinstance(x.op, ops.Reduce) and x.op.combine is ops.ADD and 0 in x.op.axes)
+    guesses = {x: _pays(x) for x in sums if is_whole(x) and _is_spread(x, needed)}
+    used = [arg for node in needed if not node.regions and not _passes_on(node) for arg in node.args]
+    products = (x for x in postorder(used, lambda x: () if x.regions else x.args) if isinstance(x.op, ops.Contract))
+    return guesses | {x: _pays(x) and elements(x.shape) <= most for x in products if is_whole(x)}
+
+
+def _decided(guesses: Mapping[Node, bool], forced: Mapping[str, Choice]) -> dict[Node, Decision]:
+    """Each value is a site. No scheduler has a machine yet, but the names are like those that one gives."""
+    found, counts = {}, Counter[str]()
+    for node, guess in guesses.items():
+        what = "product" if isinstance(node.op, ops.Contract) else "sum"
+        subject = f"the {what}" + f" '{node.name}'" * bool(node.name) + f" at {node.source}" * bool(node.source)
+        site = Site.of("residual", subject, buffers([node]), node.shape)
+        counts[site.name] += 1
+        name = site.name + f"#{counts[site.name]}" * (counts[site.name] > 1)
+        is_kept = {"yes": True, "no": False}.get(str(forced.get(name)), guess)
+        found[node] = Decision(name, subject, "yes" if is_kept else "no", ("no" if is_kept else "yes",))
+    return found
 
 
 def _field(node: Node) -> str:
@@ -96,7 +110,12 @@ def _place(node: Node, nest: Sequence[Level | None], region: Region) -> Place | 
 
 
 class Residuals:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, forced: Choices) -> None:
+        decisions = _decided({} if program.temporaries else _guesses(program), dict(forced))
+        self.schedule = Schedule(tuple(decisions.values()))
+        misfit = self.schedule.misfit(forced, "this gradient")
+        require(misfit is None, f"{program.name}: the schedule does not fit, since {misfit}")
+        kept = [node for node, decision in decisions.items() if decision.choice == "yes"]
         self.saved: dict[Node, Home] = {}
         self.stored: defaultdict[Region, dict[Node, Node]] = defaultdict(dict)
         """What each region stores last, and the condition of the one iteration that does."""
@@ -106,11 +125,10 @@ class Residuals:
         self.uses = count_uses(program.body)
         self.find(program.body, (), frozenset())
         self.saved = {node: own for node, own in self.saved.items() if node not in self.elsewhere}
-        self.sums = [] if program.temporaries else _sums_to_keep(program.body)
+        self.sums = [node for node in kept if isinstance(node.op, ops.Reduce)]
         """They are stored first, and the forward program reads them back."""
-        products = [] if program.temporaries else _products_to_keep(program)
-        self.stored[program.body] |= dict.fromkeys(products, build.const(True, BOOL))
-        for node in (*self.sums, *products):
+        self.stored[program.body] |= {node: build.const(True, BOOL) for node in kept if node not in self.sums}
+        for node in kept:
             self.save(node, node.name or "sum", place_of(node.shape, node.free, ()))
         staged = [x.home for x in program.temporaries if not x.writable and x.home not in program.outputs]
         self.buffers = [*dict.fromkeys(staged), *(own.buffer for own in self.saved.values())]

@@ -269,7 +269,7 @@ class Gradient:
         program = scatters_in_order(mark_bounds(with_rules_spent(prune(program), self.chosen)), self.chosen)
         has_loops = any(node.regions and node.types for node in postorder(program.body.roots))
         self.program = prune(shaped(read_arguments(program)) if has_loops else fuse_loads(program))
-        self.residuals = Residuals(self.program)
+        self.residuals = Residuals(self.program, options.residuals)
         self.forward = self.residuals.forward
 
     @property
