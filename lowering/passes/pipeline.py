@@ -23,7 +23,6 @@ from lowering.passes.blocks.strong_zero import strong_zero
 from lowering.passes.canonical.bounds import mark_bounds
 from lowering.passes.canonical.long_scans import block_scans
 from lowering.passes.canonical.read_back import read_back
-from lowering.passes.canonical.simplify import prune
 from lowering.passes.canonical.specialize import specialize
 from lowering.passes.canonical.unmerge import unmerge
 from lowering.passes.tiling.axes import find_axes
@@ -38,6 +37,7 @@ from lowering.passes.tiling.ties import drop_marks, keep_ties
 from lowering.passes.tiling.vectorize import vectorize
 from lowering.passes.tiling.widen import widen_sums
 from lowering.passes.tiling.zeroing import find_fills
+from lowering.rewriting.pruning import prune
 from lowering.schedule.blocking import Blocking
 from lowering.schedule.sites import Scheduler
 from lowering.schedule.space.structure import improved

@@ -8,6 +8,7 @@ from lowering import build, ops
 from lowering.analysis.work import estimate
 from lowering.ir.nodes import Node
 from lowering.ir.types import LONGEST_CHAIN, Shape
+from lowering.ops.movement import coordinates
 from lowering.rewriting.slicing import gather
 from lowering.thresholds import ENOUGH_ITEMS, WORTH_A_WORKER
 
@@ -30,7 +31,7 @@ def blocked_shape(shape: Shape, axis: int) -> Shape:
 def in_blocks(x: Node, shape: Shape, axis: int) -> tuple[Node, Node]:
     """`x`, which has that shape or stretches to it, with the axis as blocks and places in them. And which are real."""
     length, blocked = estimate(shape[axis]), blocked_shape(shape, axis)
-    picks = [build.coordinate(blocked, k) for k in range(len(blocked))]
+    picks = coordinates(blocked)
     picks[axis : axis + 2] = [picks[axis] * _BLOCK + picks[axis + 1]]
     is_real = picks[axis] < length
     return gather(x, picks, len(blocked), is_real), is_real
@@ -39,7 +40,7 @@ def in_blocks(x: Node, shape: Shape, axis: int) -> tuple[Node, Node]:
 def out_of_blocks(x: Node, axis: int, length: int) -> Node:
     """The inverse of `in_blocks`."""
     shape = (*x.shape[:axis], length, *x.shape[axis + 2 :])
-    picks = [build.coordinate(shape, k) for k in range(len(shape))]
+    picks = coordinates(shape)
     picks[axis : axis + 1] = [picks[axis] // _BLOCK, picks[axis] % _BLOCK]
     return build.take(x, picks, inside=True)
 

@@ -119,8 +119,7 @@ class _Cutter:
     def reach(self, roots: Roots) -> set[object]:
         """What a cut touches of the work that stores may share."""
         slicer = self.slicer(roots)
-        values = (slot for slot in slicer.reached if slot[0].op.is_heavy or isinstance(slot[0].op, ops.Load))
-        return {*values, *((loop, *field) for loop, fields in slicer.fields.items() for field in fields)}
+        return {*slicer.touched, *((loop, *field) for loop, fields in slicer.fields.items() for field in fields)}
 
     def fit(self, roots: Roots, reached: set[object]) -> tuple[int, int]:
         shared = self.reach(roots) & reached

@@ -7,7 +7,7 @@ from typing import Any
 
 from lowering import build, ops
 from lowering.analysis.liveness import Liveness
-from lowering.ir.nodes import Node, Region
+from lowering.ir.nodes import Node, Program, Region
 from lowering.ir.rewrite import Rewriter
 from lowering.ops import control
 
@@ -33,3 +33,7 @@ class Pruner(Rewriter):
         op = node.op_as(ops.Control).keeping(kept)
         args = [*control.head(node), *(value for k, value in enumerate(control.initial(node)) if k in kept)]
         return dict(zip(kept, build.control(op, self.all(args), list(map(narrowed, node.regions)))))
+
+
+def prune(program: Program) -> Program:
+    return Pruner(program.body).program(program)

@@ -11,7 +11,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from lowering import build, ops
-from lowering.analysis.work import Work, is_light
+from lowering.analysis.liveness import Liveness
+from lowering.analysis.work import is_light
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Region, buffer_of, constant
 from lowering.ir.op import AxisFlow
@@ -19,7 +20,8 @@ from lowering.ir.rewrite import inline
 from lowering.ir.shapes import operand_axes, varying
 from lowering.ir.types import BOOL, Shape, Type
 from lowering.ops import control
-from lowering.ops.reductions import spread
+from lowering.ops.movement import coordinates
+from lowering.ops.reductions import Reduced, spread
 from lowering.simplify.linear import linear
 
 Slot: TypeAlias = tuple[Node, int]
@@ -53,7 +55,7 @@ class Slicer:
         self.blocked: list[Node] = []
         """The values that had to be computed whole, and then cut."""
         self.fields: dict[Node, dict[tuple[int, int], None]] = {}
-        self.owners: dict[Node, tuple[Node, int]] = {}
+        self.carried: dict[Node, control.Field] = {}
         self.loops: dict[Node, dict[tuple[int, int], Node]] = {}
         for loop in (effect for effect in moved if effect.regions):
             self._enter(loop)
@@ -61,7 +63,7 @@ class Slicer:
             self._follow(node, axis)
 
     def _enter(self, owner: Node) -> None:
-        self.owners.update((p, (owner, k)) for k, params in enumerate(control.carried(owner)) for p in params)
+        self.carried |= control.carriers([owner])
         self.fields.setdefault(owner, {})
 
     def _operand_axes(self, node: Node, axis: int) -> AxisFlow:
@@ -73,24 +75,25 @@ class Slicer:
         self.reached[node, axis] = None
         if (node, axis) in self.memo:
             return
+        field = control.field_of(node, self.carried)
         if isinstance(node.op, self.stops):
             self.blocked.append(node)
-        elif node in self.owners or (
-            isinstance(node.op, ops.Result) and (not node.args[0].effect or node.args[0] in self.moved)
-        ):
-            owner, position = self.owners.get(node) or (node.args[0], node.op_as(ops.Result).index)
+        elif field and (node in self.carried or not field[0].effect or field[0] in self.moved):
+            owner, position = field
             self._enter(owner)
             self.fields[owner][position, axis] = None
-            for value in (
-                *control.initial(owner)[position:][:1],
-                *(r.results[position] for r in control.yielding(owner)),
-            ):
+            for value in control.sources(owner, position):
                 self._follow(value, axis)
         elif (axes := self._operand_axes(node, axis)) is not None:
             for arg, own in zip(node.args, axes):
                 self._follow(arg, own)
         elif not is_light(node):
             self.blocked.append(node)
+
+    @property
+    def touched(self) -> set[Slot]:
+        """The loads and the heavy values that it cuts: the work that two cuts may share."""
+        return {(node, axis) for node, axis in self.reached if node.op.is_heavy or isinstance(node.op, ops.Load)}
 
     def cut(self, node: Node, axis: int | None) -> Node:
         if axis is None or not _spans(node, axis):
@@ -111,7 +114,7 @@ class Slicer:
             return self.control(node.args[0])[node.op.index, axis]
         axes = self._operand_axes(node, axis)
         if axes is None or isinstance(node.op, self.stops):
-            picks = [build.coordinate(node.shape, k) for k in range(node.rank)]
+            picks = coordinates(node.shape)
             picks[axis] = build.along(self.positions, axis, node.rank)
             return build.broadcast(gather(node, picks, node.rank), self._shape(node.shape, axis))
         if node.effect:
@@ -147,19 +150,20 @@ class Slicer:
         return [self.cut(x, axis) for k, x in enumerate(values) for axis in (None, *(a for j, a in slots if j == k))]
 
 
+def along_terms(reduction: Node, axis: Reduced, shallow: bool = False) -> Slicer:
+    """It follows an axis that a reduction removes."""
+    return Slicer(build.span(0, axis.length), zip(reduction.args, axis.axes), shallow=shallow)
+
+
 def chunks_of(slots: Sequence[tuple[Node, int | None]], positions: Node) -> list[Node]:
     """Values cut for one chunk of a loop: as deeply as can be, unless every chunk would then redo an inner loop's
     contraction. Chained, such repeats would multiply."""
     deep = Slicer(positions, slots)
     values = [deep.cut(*slot) for slot in slots]
-    work = Work(values)
+    live = Liveness(values)
     # A loop that the chunk does not change runs once, before all the chunks.
-    cut_loops = {param for param, loop in work.owners.items() if not loop.free.isdisjoint(positions.free)}
-    inner = (
-        node
-        for node in work.nodes
-        if isinstance(node.op, ops.Contract | ops.Result) and not node.free.isdisjoint(cut_loops)
-    )
+    cut_loops = {param for param, loop in live.owners.items() if not loop.free.isdisjoint(positions.free)}
+    inner = (x for x in live.nodes if isinstance(x.op, ops.Contract | ops.Result) and not x.free.isdisjoint(cut_loops))
     is_fixed = all(isinstance(x.shape[axis], int) for x, axis in slots if x.rank and axis is not None)
     if not is_fixed or not any(node.free.isdisjoint(positions.shape) for node in inner):
         return values

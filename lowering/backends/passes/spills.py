@@ -21,8 +21,8 @@ from lowering.analysis.matrices import has_large_product
 from lowering.analysis.placement import may_not_end
 from lowering.analysis.work import elements, is_light
 from lowering.ir.nodes import Node, Origin, Program, buffer_of, postorder
-from lowering.passes.canonical.simplify import prune
 from lowering.passes.pipeline import Passes, in_turn
+from lowering.rewriting.pruning import prune
 from lowering.rewriting.records import Recorder, read_of_tape
 from lowering.rewriting.snapshots import Snapshotter, changed_in_order, early_loads
 from lowering.schedule.blocking import Blocking

@@ -24,12 +24,12 @@ from lowering.ir.rewrite import Substitution, inline, substitute
 from lowering.ir.types import BF16, F32
 from lowering.ops import control
 from lowering.ops.access import access, access_shape, adds
-from lowering.passes.canonical.simplify import prune
 from lowering.passes.tiling.axes import find_axes
 from lowering.passes.tiling.distribute import chunk_of
 from lowering.rewriting.conflicts import separates
 from lowering.rewriting.factors import factored
 from lowering.rewriting.nests import Level, NestRewriter, largest, replay
+from lowering.rewriting.pruning import prune
 from lowering.rewriting.records import Reading, Recorder, read_of_tape
 from lowering.schedule.sites import Scheduler, Site
 

@@ -17,7 +17,7 @@ from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BOOL, Dim, Shape
 from lowering.ops.access import access, access_shape, indexed_shape
-from lowering.ops.movement import unflattened
+from lowering.ops.movement import coordinates, unflattened
 from lowering.rewriting.slicing import gather
 
 _MOST = 1 << 26
@@ -62,7 +62,7 @@ class _Padder(Rewriter):
             case ops.Reshape() if self.shape(node.shape) != node.shape or self.shape(args[0].shape) != args[0].shape:
                 new, old = (Rewriter.shape(self, x.shape) for x in (node, args[0]))
                 padded = self.shape(node.shape)
-                picks = unflattened([build.coordinate(padded, k) for k in range(node.rank)], new, old)
+                picks = unflattened(coordinates(padded), new, old)
                 return build.broadcast(
                     gather(self(args[0]), picks, node.rank, self.mask(node.shape, range(node.rank))), padded
                 )

@@ -18,7 +18,7 @@ from lowering import build, ops
 from lowering.analysis.placement import certain
 from lowering.analysis.predicates import conjuncts
 from lowering.ir.nodes import Node, Program, Region, constant, postorder
-from lowering.ir.rewrite import Rewriter, Substitution
+from lowering.ir.rewrite import ByRule, Rewriter, Substitution
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL
 from lowering.ops.contraction import labels, relabelled, summed_labels
@@ -147,10 +147,9 @@ class _Tests(Rewriter):
         return build.branch(_is_safe([new]), lambda: [_plain(new)], lambda: [self.careful(new)], ops.If(likely=True))[0]
 
 
-class _Unmasked(Rewriter):
-    def visit(self, node: Node) -> Node:
-        new = super().visit(node)
-        return _plain(new) if _is_masked(new) else new
+def _unmasked(new: Rewriter, node: Node) -> Node | None:
+    rebuilt = Rewriter.visit(new, node)
+    return _plain(rebuilt) if _is_masked(rebuilt) else rebuilt
 
 
 def strong_zero(program: Program, scheduler: Scheduler, careful: Callable[[Node], Node] = _by_counting) -> Program:
@@ -158,5 +157,5 @@ def strong_zero(program: Program, scheduler: Scheduler, careful: Callable[[Node]
     if not any(map(_is_masked, postorder(program.body.roots))):
         return program
     if "strong_zero" in scheduler.options.disabled:
-        return _Unmasked().program(program)
+        return ByRule(_unmasked).program(program)
     return _Tests(careful).program(_Selects().program(program))

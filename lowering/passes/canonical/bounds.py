@@ -12,39 +12,29 @@ A bound that holds in every call needs no mark. It becomes a minimum, so that in
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from lowering import build, ops
 from lowering.analysis.lengths import capacities, proved_bound
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program, postorder
-from lowering.ir.rewrite import Rewriter
+from lowering.ir.rewrite import ByRule, Rewriter
 
 
-class _Marker(Rewriter):
-    def __init__(self, found: Mapping[Node, int]) -> None:
-        super().__init__()
-        self.found = found
+def with_marks(program: Program, numbers: Mapping[Node, int], mark: Callable[[Node, int], Node]) -> Program:
+    """Each value that has a number is used through its `mark`."""
 
-    def visit(self, node: Node) -> Node:
-        new = super().visit(node)
-        is_new = node in self.found and not isinstance(node.op, ops.Bounded)
-        return build.emit(ops.Bounded(max(self.found[node], 1)), new) if is_new else new
+    def rule(new: Rewriter, node: Node) -> Node | None:
+        return mark(Rewriter.visit(new, node), numbers[node]) if node in numbers else None
 
-
-class _Clamper(Rewriter):
-    def __init__(self, found: Mapping[Node, int]) -> None:
-        super().__init__()
-        self.found = found
-
-    def visit(self, node: Node) -> Node:
-        new = super().visit(node)
-        return build.minimum(new, self.found[node]) if node in self.found else new
+    return ByRule(rule).program(program) if numbers else program
 
 
 def mark_bounds(program: Program) -> Program:
     lengths = {length for node in postorder(program.body.roots) for length in node.lengths}
     proved = {length: most for length in lengths if (most := max(proved_bound(length), 0)) < upper(length)}
-    program = _Clamper(proved).program(program) if proved else program
-    found = capacities(program.body)
-    return _Marker(found).program(program) if found else program
+    program = with_marks(program, proved, build.minimum)
+    unmarked = {
+        length: most for length, most in capacities(program.body).items() if not isinstance(length.op, ops.Bounded)
+    }
+    return with_marks(program, unmarked, lambda length, most: build.emit(ops.Bounded(max(most, 1)), length))

@@ -18,25 +18,22 @@ from lowering.analysis.predicates import conjuncts
 from lowering.analysis.ties import compared_sums
 from lowering.analysis.work import is_light
 from lowering.ir.nodes import Node, Program, postorder
-from lowering.ir.rewrite import Rewriter
+from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.shapes import varying
 from lowering.ir.types import INDEX, accumulator
 from lowering.ops.access import access
 from lowering.ops.custom import Rule
+from lowering.ops.movement import coordinates
 from lowering.ops.reductions import Reduced, reduced_axes
-from lowering.rewriting.slicing import Slicer, chunks_of, gather
+from lowering.rewriting.slicing import along_terms, chunks_of, gather
 from lowering.simplify.linear import Linear, coordinate_axis, linear
 
 _MOST_PARTS = 4
 
 
-def _slicer(node: Node, axis: Reduced) -> Slicer:
-    return Slicer(build.span(0, axis.length), zip(node.args, axis.axes), shallow=True)
-
-
 def _inner_length(node: Node, axis: Reduced) -> int | None:
     """Of the last of the dimensions that a reshape merges into this axis."""
-    for value, own in _slicer(node, axis).reached:
+    for value, own in along_terms(node, axis, shallow=True).reached:
         if isinstance(value.op, ops.Reshape) and value.op.flow(value, own) is None and own == value.rank - 1:
             inner = value.args[0].shape[-1]
             if isinstance(inner, int) and isinstance(axis.length, int) and 1 < inner < axis.length:
@@ -49,7 +46,7 @@ def _in_two_axes(node: Node, axis: Reduced, inner: int) -> Node:
         if own is None:
             return x
         shape = (*x.shape[:own], cast(int, axis.length) // inner, inner, *x.shape[own + 1 :])
-        picks = [build.coordinate(shape, k) for k in range(len(shape))]
+        picks = coordinates(shape)
         picks[own : own + 2] = [picks[own] * inner + picks[own + 1]]
         return build.broadcast(gather(x, picks, len(shape)), shape)
 
@@ -72,7 +69,7 @@ def _turn(low: Node, high: Node, is_strict: bool = False) -> int | None:
 
 def _masked_seams(node: Node, axis: Reduced) -> Iterator[int | None]:
     """The places along the axis at which the mask of some read turns."""
-    for read, own in _slicer(node, axis).reached:
+    for read, own in along_terms(node, axis, shallow=True).reached:
         for mask in conjuncts(access(read)[0]) if isinstance(read.op, ops.Load | ops.Take) else ():
             test = mask.args[0] if isinstance(mask.op, ops.View) else mask
             if test.op in (ops.LT, ops.LE) and test.args[0].dtype is INDEX and varying(mask.shape) == [own]:
@@ -137,15 +134,10 @@ def _unmerged(node: Node) -> Node:
     return node
 
 
-class _Unmerger(Rewriter):
-    def visit(self, node: Node) -> Node:
-        new = super().visit(node)
-        return _unmerged(new) if isinstance(node.op, ops.Reduction) else new
-
-
 def unmerge(program: Program) -> Program:
     may_hide = any(isinstance(node.op, ops.Reshape | ops.Take) for node in postorder(program.body.roots))
-    return _Unmerger().program(program) if may_hide else program
+    rewriter = ByRule(lambda new, x: _unmerged(Rewriter.visit(new, x)) if isinstance(x.op, ops.Reduction) else None)
+    return rewriter.program(program) if may_hide else program
 
 
 class _Splitter(Rewriter):
@@ -163,7 +155,7 @@ class _Splitter(Rewriter):
         if new.dtype.is_narrow_float and new.op.function in (ops.ADD, ops.MUL):
             return new
         for axis in _long_axes(new):
-            along = [own for own, _ in Slicer(build.span(0, axis.length), zip(new.args, axis.axes)).reached]
+            along = [own for own, _ in along_terms(new, axis).reached]
             if any(self.memo.get(own) in along for own in self.compared):
                 continue
             if (split := _in_parts(new, axis, _clamped_seams(along), node in self.moving)) is not new:

@@ -22,13 +22,29 @@ from lowering.ir.nodes import Node, Program, Region
 from lowering.ir.rewrite import Substitution, inline, substitute
 from lowering.ir.types import Buffer
 from lowering.ops import control
+from lowering.ops.movement import coordinates
+from lowering.options import Options
+from lowering.passes.tiling.axes import find_axes
 from lowering.passes.tiling.barriers import linked_runs, reads_too_early, store_across_barriers
-from lowering.passes.tiling.whole import add_whole
+from lowering.passes.tiling.sizes import apply_sizes
 from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.nests import Level, reopen
 from lowering.schedule.sites import Scheduler
 from lowering.schedule.space.grids import Grid, choose_grids, choose_repeat
 from lowering.schedule.space.hoisting import choose_sums
+
+
+def add_whole(buffer: Buffer, parts: Buffer, around: Scheduler) -> tuple[Node, ...]:
+    """Tiled effects that add `parts` to the buffer, summed over any leading dimensions that the buffer lacks."""
+
+    def body() -> None:
+        terms = build.load(parts.finished(), coordinates(parts.shape))
+        total = build.reduce(build.broadcast(terms, parts.shape), ops.ADD, range(len(parts.shape) - len(buffer.shape)))
+        build.store(buffer, coordinates(buffer.shape), build.cast(total, buffer.dtype), combine=ops.ADD)
+
+    scheduler = Scheduler(around.machine, around.blocking, Options())
+    tiled = find_axes(Program("", (), (buffer,), build.region((), body)), scheduler)
+    return apply_sizes(tiled, scheduler).body.effects
 
 
 class _Redirect(Substitution):

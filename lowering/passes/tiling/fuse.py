@@ -15,8 +15,8 @@ from lowering.ir.rewrite import Rewriter
 from lowering.ir.shapes import varying
 from lowering.ir.types import Shape
 from lowering.ops.access import access_shape
-from lowering.ops.movement import unflattened
-from lowering.passes.canonical.simplify import prune
+from lowering.ops.movement import coordinates, unflattened
+from lowering.rewriting.pruning import prune
 from lowering.rewriting.slicing import chunks_of, fused_take, gather
 
 
@@ -35,7 +35,7 @@ def _unmerged(store: Node) -> Shape | None:
 class _Loads(Rewriter):
     def visit(self, node: Node) -> Node:
         if isinstance(node.op, ops.Store) and (shape := _unmerged(node)):
-            picks = unflattened([build.coordinate(shape, k) for k in range(len(shape))], shape, access_shape(node))
+            picks = unflattened(coordinates(shape), shape, access_shape(node))
             return self.remake(node, [gather(arg, picks, len(shape)) for arg in self.all(node.args)])
         new = super().visit(node)
         inner = new.args[0] if isinstance(new.op, ops.Broadcast) else new

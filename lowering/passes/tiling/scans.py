@@ -17,7 +17,7 @@ from lowering.ir.rewrite import Rewriter, Substitution
 from lowering.ir.shapes import varying
 from lowering.ops import control
 from lowering.ops.access import access_shape
-from lowering.passes.canonical.simplify import prune
+from lowering.rewriting.pruning import prune
 from lowering.rewriting.slicing import Slicer, Slot
 
 

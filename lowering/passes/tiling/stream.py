@@ -16,25 +16,19 @@ from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import Type
 from lowering.ops.functions import neutral
 from lowering.ops.reductions import Reduced
-from lowering.passes.canonical.simplify import prune
-from lowering.rewriting.slicing import Slicer, chunks_of
+from lowering.rewriting.pruning import prune
+from lowering.rewriting.slicing import Slot, along_terms, chunks_of
 from lowering.schedule.sites import Scheduler
 from lowering.schedule.space.streams import Streams
 
 
-def _walked(node: Node, axis: Reduced) -> set[object]:
-    """The loads and the heavy values that a reduction takes in chunks."""
-    slicer = Slicer(build.span(0, axis.length), zip(node.args, axis.axes))
-    return {slot for slot in slicer.reached if slot[0].op.is_heavy or isinstance(slot[0].op, ops.Load)}
-
-
 def _siblings(statement: Node, streams: Streams) -> list[dict[Node, Reduced]]:
     """The reductions to stream, in groups that can share a fold: none of a group needs another."""
-    groups: list[tuple[dict[Node, Reduced], set[object]]] = []
+    groups: list[tuple[dict[Node, Reduced], set[Slot]]] = []
     for node in postorder([statement], within=lambda node: node is statement or node not in statement.free):
         if not isinstance(node.op, ops.Reduction) or (axis := streams.choose(node)) is None:
             continue
-        walked, needed = _walked(node, axis), set(postorder(node.args))
+        walked, needed = along_terms(node, axis).touched, set(postorder(node.args))
         for group, shared in groups:
             (other, own), *_ = group.items()
             is_alike = own.length == axis.length and other.free == node.free and not walked.isdisjoint(shared)

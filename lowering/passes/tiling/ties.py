@@ -12,7 +12,7 @@ another, which gives the same bits however it is cut.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from lowering import build, ops
 from lowering.analysis.lengths import longest
@@ -20,11 +20,12 @@ from lowering.analysis.ties import compared_sums, is_sum, parted
 from lowering.analysis.work import elements
 from lowering.errors import Unsupported
 from lowering.ir.nodes import Node, Program, postorder
-from lowering.ir.rewrite import Rewriter
+from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.types import LONGEST_CHAIN, Dim
 from lowering.ops import control
 from lowering.ops.functions import neutral
 from lowering.ops.reductions import reduced_axes
+from lowering.passes.canonical.bounds import with_marks
 from lowering.rewriting.cascade import Cascade
 from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.slicing import term_at
@@ -33,21 +34,6 @@ _MOST_STORED = 1 << 22
 _TERMS_A_STEP = 8
 _MOST_ROUNDS = 8
 """Settling one sum changes the cuts, which may part another."""
-
-
-class _Marker(Rewriter):
-    def __init__(self, numbers: Mapping[Node, int]) -> None:
-        super().__init__()
-        self.numbers = numbers
-
-    def visit(self, node: Node) -> Node:
-        new = super().visit(node)
-        return build.emit(ops.Compared(self.numbers[node]), new) if node in self.numbers else new
-
-
-class _Unmarker(Rewriter):
-    def visit(self, node: Node) -> Node:
-        return self(node.args[0]) if isinstance(node.op, ops.Compared) else super().visit(node)
 
 
 def _in_order(lengths: Sequence[Dim], term: Callable[..., Node], combine: ops.Function, like: Node) -> Node:
@@ -67,11 +53,6 @@ def _in_order(lengths: Sequence[Dim], term: Callable[..., Node], combine: ops.Fu
     cascade = Cascade(longest(steps), [unit], lambda a, b: [combine(a[0], b[0])], LONGEST_CHAIN)
     (total,) = cascade.total(build.loop(0, steps, [unit, *cascade.initial], step))
     return functools.reduce(combine, terms(build.index(steps) * each, left), total)
-
-
-def _term_by_term(node: Node) -> Node:
-    lengths = [length for length, _ in reduced_axes(node)]
-    return _in_order(lengths, lambda *position: term_at(node, position), node.op_as(ops.Reduction).function, node)
 
 
 class _Settler(Materialiser):
@@ -101,7 +82,8 @@ class _Orderer(Rewriter):
         args = self.all(node.args)
         with build.setting(simplifying=False):
             plain = self.remake(node, args)
-        return _term_by_term(plain)
+        lengths = [length for length, _ in reduced_axes(plain)]
+        return _in_order(lengths, lambda *position: term_at(plain, position), node.op.function, plain)
 
     def control(self, node: Node) -> Sequence[Node]:
         if not isinstance(node.op, ops.Chunked):
@@ -122,7 +104,8 @@ def keep_ties(program: Program, cut: Callable[[Program], Program]) -> Program:
         sums = compared_sums(program)
         if not sums:
             return program
-        marked = _Marker({node: number for number, node in enumerate(sums)}).program(program)
+        numbers = {node: number for number, node in enumerate(sums)}
+        marked = with_marks(program, numbers, lambda total, number: build.emit(ops.Compared(number), total))
         broken = parted(cut(marked))
         if not broken:
             return marked
@@ -132,4 +115,5 @@ def keep_ties(program: Program, cut: Callable[[Program], Program]) -> Program:
 
 def drop_marks(program: Program) -> Program:
     is_marked = any(isinstance(node.op, ops.Compared) for node in postorder(program.body.roots))
-    return _Unmarker().program(program) if is_marked else program
+    unmarker = ByRule(lambda new, node: new(node.args[0]) if isinstance(node.op, ops.Compared) else None)
+    return unmarker.program(program) if is_marked else program

@@ -20,8 +20,7 @@ from lowering.analysis.work import elements
 from lowering.ir.nodes import Node, Origin, Program, Region, buffer_of, buffers, postorder
 from lowering.ir.types import F32, F64, Buffer
 from lowering.ops.access import access, access_shape
-from lowering.passes.tiling.distribute import distribute
-from lowering.passes.tiling.whole import add_whole
+from lowering.passes.tiling.distribute import add_whole, distribute
 from lowering.rewriting.cuts import stores_of
 from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.nests import Level, replay, statements, sums_of

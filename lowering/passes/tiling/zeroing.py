@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from lowering import ops
 from lowering.ir.nodes import Node, Program, buffer_of, constant
-from lowering.ir.rewrite import Rewriter
+from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.shapes import varying
 from lowering.ir.types import Buffer
 from lowering.ops.access import access, access_shape
@@ -66,17 +66,6 @@ def _cover(boxes: Sequence[Box | None], buffer: Buffer) -> bool:
     return all(any(a.stop <= b.start or b.stop <= a.start for a, b in zip(*pair)) for pair in pairs)
 
 
-class _Overwriter(Rewriter):
-    def __init__(self, filled: Sequence[Buffer]) -> None:
-        super().__init__()
-        self.filled = filled
-
-    def visit(self, node: Node) -> Node:
-        if isinstance(node.op, ops.Store) and buffer_of(node) in self.filled:
-            return self.remake(node, self.all(node.args), ops.Store(node.op.buffer))
-        return super().visit(node)
-
-
 def find_fills(program: Program, in_parts: bool = True) -> Program:
     """`in_parts` says whether a buffer without zeros keeps what one store wrote while another writes the rest."""
     touches: dict[Buffer, list[Box | None]] = {}
@@ -86,6 +75,9 @@ def find_fills(program: Program, in_parts: bool = True) -> Program:
             touches.setdefault(buffer_of(effect), []).append(box)
     most = math.inf if in_parts else 1
     filled = [x for x, own in touches.items() if x.initial is None and len(own) <= most and _cover(own, x)]
-    if not filled:
-        return program
-    return with_filled(_Overwriter(filled).program(program), filled)
+
+    def overwrite(new: Rewriter, node: Node) -> Node | None:
+        is_fill = isinstance(node.op, ops.Store) and node.op.buffer in filled
+        return new.remake(node, new.all(node.args), ops.Store(buffer_of(node))) if is_fill else None
+
+    return with_filled(ByRule(overwrite).program(program), filled) if filled else program

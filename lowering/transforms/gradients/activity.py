@@ -9,7 +9,7 @@ from lowering.ir.nodes import Node, Program, buffer_of, postorder
 from lowering.ir.types import Buffer
 from lowering.ops import control
 from lowering.ops.access import adds
-from lowering.passes.canonical.simplify import prune
+from lowering.rewriting.pruning import prune
 from lowering.transforms.scatters import one_by_one
 
 

@@ -14,7 +14,7 @@ from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import F32, Buffer
 from lowering.ops import control
 from lowering.ops.elementwise import or_zeros, widened
-from lowering.passes.canonical.simplify import prune
+from lowering.rewriting.pruning import prune
 from lowering.transforms.gradients import extremes
 from lowering.transforms.gradients.activity import Activity, scatters_in_order
 from lowering.transforms.gradients.custom import with_rules_spent

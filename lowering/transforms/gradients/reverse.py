@@ -27,10 +27,10 @@ from lowering.ops import control
 from lowering.ops.access import access, access_shape, is_ordered
 from lowering.options import Options
 from lowering.passes.canonical.bounds import mark_bounds
-from lowering.passes.canonical.simplify import prune
 from lowering.passes.pipeline import shaped
 from lowering.passes.tiling.fuse import fuse_loads
 from lowering.rewriting.nests import Level, largest, statements
+from lowering.rewriting.pruning import prune
 from lowering.rewriting.snapshots import read_arguments
 from lowering.transforms.gradients.activity import Activity, scatters_in_order
 from lowering.transforms.gradients.cotangents import Cotangents, added, summed_to

@@ -16,12 +16,11 @@ from lowering.ir.shapes import varying
 from lowering.ops.access import access_shape
 from lowering.ops.reductions import reduces_by
 from lowering.options import Options
-from lowering.passes.canonical.simplify import prune
 from lowering.passes.canonical.specialize import without_rules
 from lowering.passes.canonical.unmerge import split_parts
 from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.nests import largest
-from lowering.rewriting.pruning import Pruner
+from lowering.rewriting.pruning import Pruner, prune
 from lowering.rewriting.slicing import Slicer
 from lowering.thresholds import SHORT_AXIS
 from lowering.transforms.monoids.joining import Joiner
