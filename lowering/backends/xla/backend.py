@@ -11,9 +11,7 @@ from lowering.analysis.placement import place
 from lowering.analysis.work import elements
 from lowering.backends.ladder import descend, with_blocks
 from lowering.backends.xla.batches import batched
-from lowering.backends.xla.multiply_adds import free_to_fuse
 from lowering.backends.xla.operations import Operations
-from lowering.backends.xla.slices import Slices
 from lowering.backends.xla.target import machine_of, targets_of
 from lowering.backends.xla.widths import choose_widths, is_whole
 from lowering.devices import PLATFORMS
@@ -36,7 +34,7 @@ def operations(plan: Program) -> Region:
 
 
 def _after(body: Region, memory: Mapping[Buffer, Array], exact: bool, is_for_cpu: bool) -> dict[Buffer, Array]:
-    evaluator = Operations(memory, exact) if is_for_cpu else Slices(memory, exact, free_to_fuse(body))
+    evaluator = Operations(body, memory, exact, is_for_cpu)
     evaluator.run(place(body), ())
     return evaluator.state
 
@@ -58,7 +56,7 @@ def run_stage(stage: Node, memory: Mapping[Buffer, Array], exact: bool) -> dict[
 
 def scalars(nodes: Sequence[Node], memory: Mapping[Buffer, Array]) -> list[Array]:
     """Some scalars that need no loop, in their full width."""
-    return list(map(Operations(memory).passed, nodes))
+    return list(map(Operations(Region((), (), ()), memory, exact=False, is_for_cpu=True).passed, nodes))
 
 
 def _fits(plan: Program) -> bool:
@@ -85,9 +83,8 @@ def supports(node: Node) -> bool:
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
     lowered = _lowered(program, targets_of(PLATFORMS.get(device, device)), options, after)
     is_exact = options.precision == "highest" or _is_for_cpu(lowered)
-    return dataclasses.replace(
-        lowered, settings={**lowered.settings, "precision": "highest" if is_exact else "default"}
-    )
+    settings = {**lowered.settings, "precision": "highest" if is_exact else "default"}
+    return dataclasses.replace(lowered, settings=settings)
 
 
 def scratch_bytes(plan: Program) -> int:

@@ -14,8 +14,7 @@ from collections.abc import Mapping, Sequence
 
 from lowering import build, ops
 from lowering.analysis.placement import Block, Step, certain, holds_stages, place
-from lowering.backends.xla.sums import Sums, contracted
-from lowering.backends.xla.unroll import unroll
+from lowering.backends.xla.unroll import Unroller
 from lowering.backends.xla.unswitch import early_test, is_likely
 from lowering.backends.xla.widths import choose_widths
 from lowering.ir.intervals import upper
@@ -24,10 +23,31 @@ from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BOOL, Type, accumulator
 from lowering.ops import control
 from lowering.ops.access import access, access_shape
+from lowering.ops.contraction import labels
 from lowering.ops.functions import neutral
 from lowering.ops.movement import aligned
+from lowering.ops.reductions import reduces_by
 from lowering.rewriting.batching import Batcher
 from lowering.scoping import assigned
+
+
+def _contracted(node: Node) -> Node:
+    """One contraction for a sum of them, such as the outer products that rows add to a shared weight's gradient.
+
+    XLA would compute every product, and without its matrix unit. A plan's contractions have no masks.
+    """
+    if not reduces_by(node, ops.ADD) or not isinstance(node.args[0].op, ops.Contract):
+        return node
+    (left, right, out), axes = labels(node.args[0]), node.op_as(ops.Reduce).axes
+    if not all(out[axis] in left and out[axis] in right for axis in axes):
+        return node
+    kept = "".join(label for axis, label in enumerate(out) if axis not in axes)
+    return build.contract(f"{left},{right}->{kept}", node.args[0].args[0], node.args[0].args[1], node.dtype)
+
+
+class _Sums(Rewriter):
+    def visit(self, node: Node) -> Node:
+        return _contracted(super().visit(node))
 
 
 class _Lockstep(Batcher):
@@ -40,17 +60,15 @@ class _Lockstep(Batcher):
 
     def run(self, block: Block, args: Sequence[Node], live: Node | None = None) -> list[Node]:
         """A loop's results hold only for those that are live, so each is built where `place` has put it."""
-        region, outer = block.region, (self.memo, self.mask)
-        self.memo, self.mask = self.memo | dict(zip(region.params, args)), self.mask if live is None else live
+        region, mask = block.region, self.mask if live is None else live
         self.entered.update(region.effects)
-        for step in block.steps:
-            if step.blocks and (step.node.effect or self.varies(step.node)):
-                self.memo[step.node] = self.flow(step)
-            else:
-                self.lookup(step.node)
-        results = list(map(self.whole, region.results))
-        self.memo, self.mask = outer
-        return results
+        with assigned(self, memo=self.memo | dict(zip(region.params, args)), mask=mask):
+            for step in block.steps:
+                if step.blocks and (step.node.effect or self.varies(step.node)):
+                    self.memo[step.node] = self.flow(step)
+                else:
+                    self.lookup(step.node)
+            return list(map(self.whole, region.results))
 
     def visit(self, node: Node) -> Node:
         if isinstance(node.op, ops.Store):
@@ -68,7 +86,7 @@ class _Lockstep(Batcher):
         # All add into one place, so one reduction takes the place of a scatter that collides at every element.
         terms = build.select(valid, value, build.const(neutral(op.function, value.dtype), value.dtype))
         terms = build.cast(terms, accumulator(value.dtype)) if value.dtype.is_float else terms
-        total = contracted(build.reduce(build.broadcast(terms, (*self.batch, *shape)), op.function, [0]))
+        total = _contracted(build.reduce(build.broadcast(terms, (*self.batch, *shape)), op.function, [0]))
         return build.store(op.buffer, self.all(indices), build.cast(total, value.dtype), combine=op.combine)
 
     def chosen(self, condition: Node, taken: Sequence[Node], otherwise: Sequence[Node]) -> list[Node]:
@@ -89,9 +107,8 @@ class _Lockstep(Batcher):
     def branch(self, node: Node, taken: Block, otherwise: Block) -> Sequence[Node]:
         condition = self(node.args[0])
         if not condition.rank:
-            return build.branch(
-                condition, lambda: self.run(taken, ()), lambda: self.run(otherwise, ()), node.op_as(ops.If)
-            )
+            sides = [lambda: self.run(taken, ()), lambda: self.run(otherwise, ())]
+            return build.control(node.op, [condition], sides)
         condition = self.whole(node.args[0])
 
         def both() -> list[Node]:
@@ -172,14 +189,14 @@ class _Batches(Rewriter):
 
 def _emit(stage: Node) -> None:
     def given(known: Mapping[Node, Node]) -> Region:
-        return build.region((), lambda: Sums(known).inline(Region((), (stage,), ()), ()))
+        return build.region((), lambda: _Sums(known).inline(Region((), (stage,), ()), ()))
 
     def emit(body: Region, is_rare: bool) -> None:
         batches = _Batches(choose_widths(body, is_rare), is_rare)
         if is_rare or holds_stages(stage):  # only its counter keeps a load in the step that stored the values
             batches.inline(body, ())
         else:
-            unroll(build.region((), batches.body(body)))
+            Unroller().inline(build.region((), batches.body(body)), ())
 
     test, known = early_test(stage)
     usual = given(known)

@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lowering import build, ops
-from lowering.ir.nodes import Node, Region, constant, postorder
+from lowering.ir.nodes import Node, constant, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ops import control
 
 _MOST_COPIES = 4
+"""More would run no slower, but XLA compiles each."""
 
 
 def _fixes_lengths(loop: Node) -> bool:
@@ -20,7 +21,7 @@ def _fixes_lengths(loop: Node) -> bool:
     return any(control.length(node).free == {loop.regions[0].params[0]} for node in inner)
 
 
-class _Unroller(Rewriter):
+class Unroller(Rewriter):
     def control(self, node: Node) -> Sequence[Node]:
         count = constant(control.length(node)) if isinstance(node.op, ops.Loop) and not node.types else None
         if count is None or count > _MOST_COPIES or not _fixes_lengths(node):
@@ -29,8 +30,3 @@ class _Unroller(Rewriter):
             # As a loop of one step, each copy is kept apart from the next.
             build.parallel(0, 1, lambda _: self.inline(node.regions[0], [self(node.args[0]) + step]))
         return ()
-
-
-def unroll(stage: Region) -> None:
-    """Emit it in the open region."""
-    _Unroller().inline(stage, ())

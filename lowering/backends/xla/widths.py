@@ -18,11 +18,7 @@ from lowering.ops import control
 from lowering.ops.access import access, access_shape, is_ordered
 from lowering.rewriting.conflicts import separates
 from lowering.rewriting.nests import Level, statements
-
-_DIVERGENT_SHARE = 4
-"""An operation on a quarter of the room already takes far longer than its launch."""
-_RARE_SHARE = 4
-"""A path that seldom runs should not be what needs the most memory."""
+from lowering.thresholds import PIECES
 
 
 def has_no_order(loop: Node) -> bool:
@@ -94,7 +90,7 @@ def _widths(nodes: Sequence[Node], room: int) -> dict[Node, int]:
         return constant(control.length(loop)) is None
 
     for loop in sorted(varying, key=lambda loop: (is_ragged(loop), surely_diverges(loop), diverges(loop, children))):
-        own = room // _DIVERGENT_SHARE if is_ragged(loop) or surely_diverges(loop) else room
+        own = room // PIECES if is_ragged(loop) or surely_diverges(loop) else room
         most = max(own // max((sizes[node] for node in varying[loop]), default=1), 1)
         width = min(trips(loop), most) if is_ragged(loop) else _even(trips(loop), most)
         for node in varying[loop]:
@@ -113,7 +109,10 @@ def largest_array(stage: Region) -> int:
 
 
 def choose_widths(stage: Region, is_rare: bool) -> dict[Node, int]:
-    """A stage is also left whole if none of its values is then larger than its arrays are anyway."""
+    """A stage is also left whole if none of its values is then larger than its arrays are anyway.
+
+    On a rare path the iterations diverge at the likely branches too, so it should not be what needs the most memory.
+    """
     nodes = list(postorder(stage.roots))
     widths = _widths(nodes, largest_array(stage))
-    return widths if is_whole(widths) else _widths(nodes, ELEMENTS_ON_XLA // (_RARE_SHARE if is_rare else 1))
+    return widths if is_whole(widths) else _widths(nodes, ELEMENTS_ON_XLA // (PIECES if is_rare else 1))
