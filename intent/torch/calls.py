@@ -137,7 +137,8 @@ def traced(
         return long
     # In the default mode's trace, the function's own casts to 32 bits leave no sign.
     cast, grown = long[0].computing(32), long[0].computing(64)
-    may_widen = cast.isdisjoint(grown) and (changes.of_draws or not cast) and not takes_their_type()
+    may_widen = cast.isdisjoint(grown) and (changes.of_draws or not cast)
+    may_widen = may_widen and not long[0].found_beside(short[0], takes_their_type)
     if may_widen and (program := short[0].widened(cast, changes.long_results, may_narrow=changes.of_draws)):
         return program, short[1]
     if changes.of_draws:

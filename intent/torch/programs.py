@@ -172,6 +172,13 @@ class Recording:
     def changes_by_x64(self) -> Changes:
         return self._remembered("changes", lambda: Changes.of(self._keyed.jaxpr, self._long_inputs().values()))
 
+    def found_beside(self, other: Recording, find: Callable[[], bool]) -> bool:
+        """What one more trace shows of a function that gave both programs. It is made once for the pair, unless the
+        function captured a number: a trace can compute with that, and no key holds its value."""
+        if any(not x.shape and isinstance(x.dtype, np.dtype) for x in map(jax.typeof, self.captured)):
+            return find()
+        return self._remembered(("beside", other._keyed), find)
+
     def widened(self, cast: frozenset[int], long_results: Positions, may_narrow: bool) -> Recording | None:
         """Of one that takes 64-bit integers as 32-bit ones: the same, but exact in all inputs but those that the
         function has `cast` itself. None if that cannot be done. If it `may_narrow`, inputs that it only moves may

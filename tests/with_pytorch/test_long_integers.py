@@ -108,3 +108,26 @@ BY_ITS_TYPE = {
 def test_what_takes_the_type_of_long_integers_is_exact_beside_default_types(name):
     function, expected = BY_ITS_TYPE[name]
     assert wrap(lambda n: (function(n), jnp.zeros(2)))(torch.tensor([1 << 40, 1 << 41, 7]))[0].item() == expected
+
+
+def test_a_later_call_traces_only_once_in_each_mode():
+    modes = []
+
+    @wrap
+    def function(x, places):
+        modes.append(jax.config.jax_enable_x64)
+        return x[places] + noise()
+
+    arguments = torch.arange(5.0), torch.tensor([3, 1, 3])
+    first = function(*arguments)
+    modes.clear()
+    assert_close(function(*arguments), first)
+    assert modes == [True, False]
+
+
+def test_a_captured_number_may_change_what_fits_32_bits():
+    shifts = []
+    function = wrap(lambda n: (n + (jnp.ones((), n.dtype) << shifts[-1]), jnp.zeros(2)))
+    for shift in (4, 40):
+        shifts.append(jnp.int32(shift))
+        assert function(torch.tensor([1]))[0].item() == 1 + (1 << shift)
