@@ -91,4 +91,8 @@ def variadic(function: Callable[..., None]) -> Callable[[Sequence[Any], OptionsA
         kernel.__name__ = function.__name__.lstrip("_")
         return intent.kernel(kernel)
 
-    return lambda arrays, options: configured(with_ranks(tuple([array.ndim for array in arrays])), options)
+    @functools.wraps(function)
+    def chosen(arrays: Sequence[Any], options: OptionsArgument) -> intent.Kernel:
+        return configured(with_ranks(tuple([array.ndim for array in arrays])), options)
+
+    return chosen

@@ -1,6 +1,8 @@
 # mypy: disable-error-code="name-defined, valid-type"
 """Attention of a few new tokens over a cache, contiguous or paged."""
 
+import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +13,7 @@ import intent.language as I
 from intent.nn.arguments import as_array, require_integers, variadic
 from intent.nn.heads import attend, group_size, scale_for
 from intent.nn.rules import pack
+from intent.tracing.indexing import Reference
 from lowering.errors import IntentError
 from lowering.options import OptionsArgument
 
@@ -30,35 +33,6 @@ def _decode_head(
     return attend(b, h, rows, queries, keys, values, scale, visible, score, operands)
 
 
-def _over_caches(
-    q: Any, k: Any, v: Any, layer: tuple[Any, ...], lengths: Any, output: Any, lse: Any, *rest: Any
-) -> None:
-    """`layer` indexes the caches' leading axes, if they have any. `rest` is the scale and the rules."""
-    group = group_size(-3, q=q, k_cache=k)
-    require_integers(lengths=lengths)
-    for b in I.parallel(I.domain(0, q.shape[0])):
-        for h in I.parallel(I.domain(0, q.shape[1])):
-            head = (*layer, b, h // group)
-            mean, lse[b, h] = _decode_head(b, h, q[b, h], k[head], v[head], lengths[b], *rest)
-            output[b, h] = I.cast(mean, output.dtype)
-
-
-def _over_pages(
-    q: Any, k: Any, v: Any, layer: tuple[Any, ...], page_table: Any, lengths: Any, output: Any, lse: Any, *rest: Any
-) -> None:
-    group = group_size(-3, q=q, k_pages=k)
-    require_integers(page_table=page_table, lengths=lengths)
-    size = k.shape[-2]
-    positions = I.indices(I.domain(0, page_table.shape[1] * size))
-    for b in I.parallel(I.domain(0, q.shape[0])):
-        for h in I.parallel(I.domain(0, q.shape[1])):
-            places = (*layer, page_table[b, positions // size], h // group, positions % size)
-            used = (positions < lengths[b])[:, None]
-            keys, values = I.gather(k, places, valid=used), I.gather(v, places, valid=used)
-            mean, lse[b, h] = _decode_head(b, h, q[b, h], keys, values, lengths[b], *rest)
-            output[b, h] = I.cast(mean, output.dtype)
-
-
 @variadic
 def _decode_attention(
     q: I.In["T", ("B", "H", "Q", "D")],
@@ -71,23 +45,13 @@ def _decode_attention(
     RULES: I.Constexpr,
     *arrays: Any,
 ) -> None:
-    _over_caches(q, k_cache, v_cache, (), lengths, output, lse, scale, RULES.unflatten(arrays))
-
-
-@variadic
-def _decode_attention_in_layer(
-    q: I.In["T", ("B", "H", "Q", "D")],
-    k_cache: I.In["C", ("LAYERS", "B", "HK", "K", "D")],
-    v_cache: I.In["C", ("LAYERS", "B", "HK", "K", "DV")],
-    layer: I.index,
-    lengths: I.In["L", ("B",)],
-    output: I.Out["T", ("B", "H", "Q", "DV")],
-    lse: I.Out["A", ("B", "H", "Q")],
-    scale: I.In["A", ()],
-    RULES: I.Constexpr,
-    *arrays: Any,
-) -> None:
-    _over_caches(q, k_cache, v_cache, (layer,), lengths, output, lse, scale, RULES.unflatten(arrays))
+    group, rules = group_size(1, q=q, k_cache=k_cache), RULES.unflatten(arrays)
+    require_integers(lengths=lengths)
+    for b in I.parallel(I.domain(0, q.shape[0])):
+        for h in I.parallel(I.domain(0, q.shape[1])):
+            head = b, h // group
+            mean, lse[b, h] = _decode_head(b, h, q[b, h], k_cache[head], v_cache[head], lengths[b], scale, rules)
+            output[b, h] = I.cast(mean, output.dtype)
 
 
 @variadic
@@ -103,24 +67,33 @@ def _paged_attention(
     RULES: I.Constexpr,
     *arrays: Any,
 ) -> None:
-    _over_pages(q, k_pages, v_pages, (), page_table, lengths, output, lse, scale, RULES.unflatten(arrays))
+    group, rules = group_size(1, q=q, k_pages=k_pages), RULES.unflatten(arrays)
+    require_integers(page_table=page_table, lengths=lengths)
+    size = k_pages.shape[2]
+    positions = I.indices(I.domain(0, page_table.shape[1] * size))
+    for b in I.parallel(I.domain(0, q.shape[0])):
+        for h in I.parallel(I.domain(0, q.shape[1])):
+            places = page_table[b, positions // size], h // group, positions % size
+            used = (positions < lengths[b])[:, None]
+            keys, values = I.gather(k_pages, places, valid=used), I.gather(v_pages, places, valid=used)
+            mean, lse[b, h] = _decode_head(b, h, q[b, h], keys, values, lengths[b], scale, rules)
+            output[b, h] = I.cast(mean, output.dtype)
 
 
-@variadic
-def _paged_attention_in_layer(
-    q: I.In["T", ("B", "H", "Q", "D")],
-    k_pages: I.In["C", ("LAYERS", "P", "HK", "S", "D")],
-    v_pages: I.In["C", ("LAYERS", "P", "HK", "S", "DV")],
-    layer: I.index,
-    page_table: I.In["N", ("B", "SLOTS")],
-    lengths: I.In["L", ("B",)],
-    output: I.Out["T", ("B", "H", "Q", "DV")],
-    lse: I.Out["A", ("B", "H", "Q")],
-    scale: I.In["A", ()],
-    RULES: I.Constexpr,
-    *arrays: Any,
-) -> None:
-    _over_pages(q, k_pages, v_pages, (layer,), page_table, lengths, output, lse, scale, RULES.unflatten(arrays))
+@functools.cache
+def _in_layer(plain: Any) -> Any:
+    """The same kernel for caches that have a leading axis of layers. The index of one follows them."""
+    function = plain.__wrapped__
+
+    def kernel(q: Any, k: Reference, v: Reference, layer: I.Tensor, *others: Any) -> None:
+        function(q, *[Reference(x.buffer, x.dtype, (layer.node,)) for x in (k, v)], *others)
+
+    q, k, v, *others = inspect.signature(function).parameters.values()
+    caches = [x.replace(annotation=I.In[x.annotation.dtype, ("LAYERS", *x.annotation.shape)]) for x in (k, v)]
+    layer = inspect.Parameter("layer", q.kind, annotation=I.index)
+    kernel.__signature__ = inspect.Signature([q, *caches, layer, *others])  # type: ignore[attr-defined]
+    kernel.__name__ = f"{function.__name__}_in_layer"
+    return variadic(kernel)
 
 
 def _caches(layer: Any, **given: Any) -> tuple[Any, ...]:
@@ -159,7 +132,7 @@ def decode_attention(
     q = as_array("q", q, 4, "[B, H, Q, D]")
     cache = *_caches(layer, k_cache=k_cache, v_cache=v_cache), as_array("lengths", lengths)
     arrays, rules = pack(q, mask_fn, score_fn, operands)
-    kernel = _decode_attention if layer is None else _decode_attention_in_layer
+    kernel = _decode_attention if layer is None else _in_layer(_decode_attention)
     output, lse = kernel(arrays, options)(q, *cache, scale_for(scale, q), rules, *arrays)
     return (output, lse) if return_lse else output
 
@@ -187,6 +160,6 @@ def paged_attention(
     pools = _caches(layer, k_pages=k_pages, v_pages=v_pages)
     tables = as_array("page_table", page_table), as_array("lengths", lengths)
     arrays, rules = pack(q, mask_fn, score_fn, operands)
-    kernel = _paged_attention if layer is None else _paged_attention_in_layer
+    kernel = _paged_attention if layer is None else _in_layer(_paged_attention)
     output, lse = kernel(arrays, options)(q, *pools, *tables, scale_for(scale, q), rules, *arrays)
     return (output, lse) if return_lse else output

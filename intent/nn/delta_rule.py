@@ -12,8 +12,8 @@ import jax
 import intent
 import intent.language as I
 from intent.nn.arguments import as_array, configured, require_floats, zeros
-from intent.nn.gates import closings_of, decay
 from intent.nn.heads import scale_for
+from intent.nn.linear_attention import closings_of, decay
 from lowering.options import OptionsArgument
 
 _CHUNK = 32

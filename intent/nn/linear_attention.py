@@ -1,5 +1,5 @@
 # mypy: disable-error-code="name-defined, valid-type"
-"""Gated linear attention, as a scan over chunks."""
+"""Gated linear attention, as a scan over chunks. A log gate of -inf is *closed*: nothing crosses it."""
 
 from typing import Any
 
@@ -8,13 +8,21 @@ import jax
 import intent
 import intent.language as I
 from intent.nn.arguments import as_array, configured, require_floats, zeros
-from intent.nn.gates import closings_of, decay
 from intent.nn.heads import scale_for
 from lowering.errors import IntentError
 from lowering.options import OptionsArgument
 
 # With a gate for each channel, a chunk's decays fill [chunk, chunk, D] and cannot come from a contraction.
 _CHANNEL_CHUNK = 16
+
+
+def decay(log: I.Tensor, closed: I.Tensor) -> I.Tensor:
+    """Across a closed gate it is a strong zero, which clears NaN and infinity too."""
+    return I.select(closed, 0.0, I.exp(log))
+
+
+def closings_of(gates: I.Tensor) -> I.Tensor:
+    return I.cast(gates == -I.inf, I.i32)
 
 
 def _summarize(q: I.Tensor, k: I.Tensor, v: I.Tensor, gates: I.Tensor, positions: I.Tensor) -> Any:

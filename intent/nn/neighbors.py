@@ -18,13 +18,10 @@ import intent.language as I
 from intent.nn.arguments import as_array, configured, require_floats
 from intent.nn.distances import by_differences, centred, suits_a_contraction
 from lowering.errors import IntentError
+from lowering.ir.types import accumulator
 from lowering.options import OptionsArgument
 
 MAX_NEIGHBORS = 32
-
-
-def _wide(x: I.Tensor) -> Any:
-    return I.f64 if x.dtype.bits == 64 else I.f32
 
 
 @intent.kernel
@@ -33,7 +30,7 @@ def nearest_indices(
 ) -> None:
     """A NaN counts as nearest, so it reaches the result."""
     require_floats(x=x)
-    indices[:, :] = I.top_k(-by_differences(x[...], y[...], _wide(x)), K)[1]
+    indices[:, :] = I.top_k(-by_differences(x[...], y[...], accumulator(x.dtype)), K)[1]
 
 
 @intent.kernel
@@ -59,7 +56,7 @@ def search_again(
         if not is_proved[i]:
             # This runs once. Without it the branch would become a mask on the store, and every row would be searched.
             for _ in I.domain(0, I.select(is_proved[i], 0, 1)):
-                indices[i] = I.top_k(-by_differences(x[i][None], y[...], _wide(x))[0], indices.shape[1])[1]
+                indices[i] = I.top_k(-by_differences(x[i][None], y[...], accumulator(x.dtype))[0], indices.shape[1])[1]
 
 
 @intent.kernel

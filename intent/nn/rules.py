@@ -54,8 +54,8 @@ class _Written:
     function: Callable[..., Any] = field(compare=False)
     key: Hashable = None
 
-    def __call__(self, *arguments: Any) -> Any:
-        return call(self.role, self.function, *arguments)
+    def __call__(self, *arguments: Any, captured: Sequence[Any] = ()) -> Any:
+        return call(self.role, self.function, *arguments, *captured)
 
     def keyed(self, operands: Sequence[Any], score: DType) -> _Written:
         try:
@@ -64,20 +64,8 @@ class _Written:
             return replace(self, key=_Untraced(self.function))
 
 
-@dataclass(frozen=True)
-class _InJax:
-    """A user's function in `jax.numpy`, as JAX traced it. What it captured is passed, and so gets gradients."""
-
-    role: str
-    graph: Graph = field(compare=False)
-    key: Hashable = None
-
-    def __call__(self, *arguments: Any, captured: Sequence[Any] = ()) -> Any:
-        return imported(self.graph, [*arguments, *captured])[0]
-
-
-def _in_jax(written: _Written, operands: Sequence[Any], score: DType) -> tuple[_InJax, tuple[Any, ...]] | None:
-    """For a function that the language cannot trace. None if JAX cannot either."""
+def _in_jax(written: _Written, operands: Sequence[Any], score: DType) -> tuple[_Written, tuple[Any, ...]] | None:
+    """For one in `jax.numpy`. What it captured is passed, and so gets gradients. None if JAX cannot trace it either."""
     role = written.role
     scalars = [jax.ShapeDtypeStruct((), own) for own in (score.numpy, *[np.int32] * 4)[role == "mask_fn" :]]
     try:
@@ -86,8 +74,9 @@ def _in_jax(written: _Written, operands: Sequence[Any], score: DType) -> tuple[_
         return None
     if not isinstance(result, jax.ShapeDtypeStruct):
         return None
-    function = _InJax(role, Graph.of(jaxpr))
-    captured = tuple(jnp.asarray(value.known) for value in function.graph.captured())
+    graph = Graph.of(jaxpr)
+    captured = tuple(jnp.asarray(value.known) for value in graph.captured())
+    function = _Written(role, lambda *arguments: imported(graph, arguments)[0])
     return replace(function, key=_traced(role, function, [*operands, *captured], score)), captured
 
 
