@@ -25,8 +25,7 @@ import joblib
 from backends.formulas import plain
 from device_tables import table
 
-from intent.doctor.further import SPOILED, everything
-from intent.doctor.workloads import Workload
+from intent.doctor.workloads import SPOILED, Workload, everything
 from lowering.backends.gpu.triton import compiler, launch
 
 DEVICES = ("a100", "rtx4090", "h100", "b200")

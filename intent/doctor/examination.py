@@ -16,12 +16,11 @@ import jax
 import joblib
 
 from intent.doctor import jobs
-from intent.doctor.further import SPOILED, everything
 from intent.doctor.jobs import DEFAULT, Checked, Platform, Skipped
 from intent.doctor.peers import CAUSAL, has_torch, in_torch
 from intent.doctor.processes import OUT_OF_TIME, Job, JobFailure, Runner
 from intent.doctor.racing import Timing
-from intent.doctor.workloads import Size, difference
+from intent.doctor.workloads import SPOILED, Size, difference, everything
 from intent.files import write_text
 from intent.tuning.stopwatch import duration
 from lowering.backends.accelerator.stages import MOSAIC

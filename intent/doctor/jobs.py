@@ -11,11 +11,10 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from intent.doctor.further import everything
 from intent.doctor.peers import in_jax
 from intent.doctor.processes import JobFailure
 from intent.doctor.racing import Contestant, Timing, race
-from intent.doctor.workloads import Settings, Size, Workload, difference
+from intent.doctor.workloads import Settings, Size, Workload, difference, everything
 from lowering.backends import dispatch
 from lowering.backends.accelerator.stages import MOSAIC, TRITON
 from lowering.backends.gpu import backend as gpu_backend

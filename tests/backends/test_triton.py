@@ -13,8 +13,7 @@ from backends.kernels import CORNERS, flagged, normal, product
 
 import intent
 import intent.language as I
-from intent.doctor.further import SPOILED, everything
-from intent.doctor.workloads import difference
+from intent.doctor.workloads import SPOILED, difference, everything
 from lowering.backends.gpu import emitters
 from lowering.backends.gpu.triton import compiler, launch
 from lowering.backends.gpu.triton.compiler import Processor

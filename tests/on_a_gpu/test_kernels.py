@@ -9,8 +9,7 @@ from ops import support
 from ops.table import ROWS
 from ops.test_parity import assert_close, on_reference
 
-from intent.doctor.further import everything
-from intent.doctor.workloads import difference
+from intent.doctor.workloads import difference, everything
 from lowering.backends.gpu.processors import processor
 from lowering.backends.gpu.triton import launchers
 from lowering.devices import GPUS, gpu_described

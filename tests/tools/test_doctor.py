@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 from intent.doctor import examination, jobs, racing
-from intent.doctor.further import everything
 from intent.doctor.processes import OUT_OF_TIME, JobFailure, Runner
-from intent.doctor.workloads import difference, workloads
+from intent.doctor.workloads import difference, everything, workloads
 from lowering.backends.gpu.hopper import trust
 
 
