@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from intent.language.annotations import ArraySpec, ConstexprSpec
+from intent.language.annotations import ConstexprSpec
 from intent.plans import Plan
 from intent.runtime.call import Call
 from intent.runtime.keys import Traces, matmul_precision, precision_for
@@ -104,8 +104,7 @@ class Kernel:
     def options(self, **settings: Any) -> Kernel:
         """The same kernel, compiled another way. `docs/api.md` lists the options."""
         _check_options(self._signature.error, settings, _OPTIONS)
-        specs = [p.spec for p in self._signature.parameters if isinstance(p.spec, ArraySpec)]
-        symbols = dict.fromkeys(entry for spec in specs for entry in spec.shape if isinstance(entry, str))
+        symbols = self._signature.symbols
         for symbol in (*settings.get("dims", ()), *(settings.get("shard") or ())):
             if symbol not in symbols:
                 raise self._signature.error(f"there is no shape symbol '{symbol}'; {nearest(str(symbol), symbols)}")

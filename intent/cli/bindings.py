@@ -126,18 +126,15 @@ def _words(bindings: Sequence[str]) -> dict[str, str]:
 
 class _Binder:
     def __init__(self, signature: Signature, words: Mapping[str, str]) -> None:
-        self.signature = signature
-        self.specs = {p.name: p.spec for p in signature.parameters if isinstance(p.spec, ArraySpec)}
-        lengths = [entry for spec in self.specs.values() for entry in spec.shape if isinstance(entry, str)]
-        dtypes = [spec.dtype for spec in self.specs.values() if isinstance(spec.dtype, str)]
-        self.symbols = list(dict.fromkeys(lengths))
+        self.symbols = signature.symbols
+        dtypes = [spec.dtype for spec in signature.arrays.values() if isinstance(spec.dtype, str)]
         self.sizes: dict[str, int] = {}
         self.dtypes: dict[str, DType] = {}
         passed = [parameter.name for parameter in signature.passed]
         for name, text in words.items():
             if name in passed:
                 continue
-            if name in lengths:
+            if name in self.symbols:
                 self.sizes[name] = _number(name, text, int)
                 if self.sizes[name] < 0:
                     raise IntentError(f"{name} is a length, and cannot be {text}")
@@ -145,10 +142,10 @@ class _Binder:
                 if text not in _DTYPES:
                     raise IntentError(f"{name} must be a dtype, but got '{text}'; {nearest(text, _DTYPES)}")
                 self.dtypes[name] = _DTYPES[text]
-            elif name in self.specs:
+            elif name in signature.arrays:
                 raise signature.error(f"'{name}' is an Out: it is a result, which -o stores")
             else:
-                known = dict.fromkeys([*passed, *lengths, *dtypes])
+                known = dict.fromkeys([*passed, *self.symbols, *dtypes])
                 raise signature.error(f"there is no parameter or symbol '{name}'; {nearest(name, known)}")
         self.stated = dict(self.sizes)
 

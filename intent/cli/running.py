@@ -11,13 +11,12 @@ import numpy as np
 from intent.checking import check as checking
 from intent.cli.bindings import Request
 from intent.files import check_destination, write_arrays
-from intent.language.annotations import ArraySpec
 from lowering.errors import IntentError
 from lowering.ir.types import FROM_NUMPY
 
 
 def run(asked: Request, output: Path | None) -> None:
-    names = [p.name for p in asked.subject._signature.parameters if isinstance(p.spec, ArraySpec) and p.spec.writes]
+    names = [name for name, spec in asked.subject._signature.arrays.items() if spec.writes]
     if output is not None:
         check_destination(output, names)
     try:

@@ -38,15 +38,11 @@ def caption(fold: FoldMap, most: int) -> str:
     return text + (", several to a cell" if max(fold.tiles, fold.chunks) > most else "")
 
 
-def drawable(folds: Sequence[FoldMap]) -> list[FoldMap]:
-    return [fold for fold in folds if fold.tiles and fold.chunks]
-
-
 def text(folds: Sequence[FoldMap], most: int = 32) -> str:
     """In ASCII, so that it survives any terminal, pipe or log."""
     maps = [
         "\n".join([caption(fold, most), *(" ".join(MARKS[kind] for kind in row) for row in kinds(fold, most))])
-        for fold in drawable(folds)
+        for fold in folds
     ]
     legend = "   ".join(f"{mark} {kind}" for kind, mark in MARKS.items())
     return "\n\n".join(maps) + "\n" + legend if maps else ""
@@ -78,7 +74,7 @@ def svg(title: str, blocks: BlockCounts, folds: Sequence[FoldMap]) -> str:
     y = _MARGIN + _LINE
     parts = [_label(_MARGIN, y - 4, title, "bold")]
     width = _SIDE
-    for fold in drawable(folds):
+    for fold in folds:
         cells = kinds(fold, RESOLUTION)
         size = min(24, _SIDE // max(cells.shape))
         words = caption(fold, RESOLUTION)

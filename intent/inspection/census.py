@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from lowering.analysis.verifier import MAX_ELEMENTS
 from lowering.backends.reference import Interpreter, every
 from lowering.ir.intervals import lower, upper
 from lowering.ir.nodes import Node, Program, Region, postorder
-from lowering.ir.types import Dim, NumpyArray
+from lowering.ir.types import NumpyArray
 from lowering.limits import deep_recursion
 from lowering.ops import control
 from lowering.ops.contraction import label_sizes
@@ -80,10 +80,6 @@ class Census:
     blocks: BlockCounts
     folds: tuple[FoldMap, ...] = ()
     """Those that have a map."""
-
-
-def _size(lengths: Iterable[Dim]) -> int:
-    return math.prod(map(upper, lengths))
 
 
 def _opens_fold(node: Node) -> bool:
@@ -289,13 +285,14 @@ def take_census(plan: Program, arrays: Sequence[Any]) -> Census:
             walk.run()
         except Carried:
             return Census(count_by_running(plan, arrays))
-    return Census(_tally(walk.counts), tuple(walk.folds.values()))
+    return Census(_tally(walk.counts), tuple(fold for fold in walk.folds.values() if fold.tiles and fold.chunks))
 
 
 def _flops(node: Node) -> int:
     if not isinstance(node.op, ops.Contract):
         return 0
-    return 2 * _size(label_sizes(node).values()) * (node.op.packing.neighbours if isinstance(node.op, ops.Dot) else 1)
+    products = math.prod(map(upper, label_sizes(node).values()))
+    return 2 * products * (node.op.packing.neighbours if isinstance(node.op, ops.Dot) else 1)
 
 
 class _FlopWalk(_Walk):

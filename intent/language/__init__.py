@@ -10,7 +10,6 @@ from intent.language.annotations import Constexpr, Constraints as constraints, E
 from intent.language.contractions import dot, einsum, matmul, matvec, outer, vecmat
 from intent.language.debugging import assume_in_bounds, print
 from intent.language.dialect import add, atomic, fdiv, join, mask, mutable_load, store
-from intent.language.foreign import from_jax
 from intent.language.groups import members, ragged
 from intent.language.math import (
     abs, atan, atan2, bitcast, cast, ceil, clamp, cos, div_trunc, erf, exp, exp2, expm1, floor, fma, fmax, fmin,
@@ -29,7 +28,8 @@ from intent.language.shapes import (
 from intent.language.statistics import logaddexp, logsumexp, softmax, softplus, var
 from intent.language.triangular import solve_triangular
 from intent.tracing import scopes as _scopes
-from intent.tracing.domain import parallel
+from intent.tracing.domain import Parallel as parallel
+from intent.tracing.foreign import from_jax
 from intent.tracing.tensor import LANGUAGE as _LANGUAGE, Tensor
 from intent.tracing.trees import Record as record
 from lowering.ir import types as _types

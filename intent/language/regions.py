@@ -28,6 +28,8 @@ UserFunction = Callable[..., Any]
 _TYPICAL_CHUNK = 64
 """Of a scan, whose real chunk is chosen long after it is traced."""
 _LONGEST_LOOP = 4096
+_BUILTINS: dict[Any, ops.Function] = {op: op for op in (ops.ADD, ops.MUL, ops.MAXIMUM, ops.MINIMUM)}
+_BUILTINS |= {ops.FMAX: ops.MAXIMUM, ops.FMIN: ops.MINIMUM}  # of the elements that are no NaN
 
 
 def _leading(node: Node, axis: int) -> Node:
@@ -230,21 +232,15 @@ class _Monoid:
         count, sides = len(self.empty), [build.param(field.type) for field in self.empty * 2]
         return build.region(sides, lambda *fields: self.extended(fields[:count], fields[count:]))
 
-    def builtin(self) -> ops.Function | None:
-        """Its function, if that is one which back ends reduce on whole vectors."""
-        combined, op = self.step.results[0], self.step.results[0].op
-        if not isinstance(op, ops.Function) or op not in (ops.ADD, ops.MUL, ops.MAXIMUM, ops.MINIMUM):
-            return None
-        is_plain = len(self.empty) == 1 and set(combined.args) == set(self.step.params) and not combined.dtype.is_narrow
-        return op if is_plain and constant(self.empty[0]) == neutral(op, combined.dtype) else None
-
-    def ignoring_nan(self) -> ops.Function | None:
-        """The maximum or the minimum, if it computes that of the numbers among its operands."""
+    def builtin(self, x: Node) -> tuple[ops.Function, Node] | None:
+        """Its function, if back ends reduce by that on whole vectors, and the elements to give it in place of `x`."""
         combined = self.step.results[0]
-        op = ops.MAXIMUM if combined.op is ops.FMAX else ops.MINIMUM if combined.op is ops.FMIN else None
-        if op is None or len(self.empty) != 1 or set(combined.args) != set(self.step.params):
+        op = _BUILTINS.get(combined.op)
+        if op is None or self.step.effects or len(self.empty) != 1 or set(combined.args) != set(self.step.params):
             return None
-        return op if constant(self.empty[0]) == neutral(op, combined.dtype) else None
+        if constant(self.empty[0]) != neutral(op, combined.dtype) or (op is combined.op and combined.dtype.is_narrow):
+            return None
+        return op, x if op is combined.op else build.select(build.equal(x, x), x, neutral(op, x.dtype))
 
     def in_order(self, sources: _Sources, keep: bool, inclusive: bool) -> Sequence[Node]:
         """An ordered loop. It gives the total, or with `keep` every running value, along a first axis."""
@@ -290,10 +286,8 @@ def _elementwise_monoid(
     """The total along one axis, or with `keep` every running value."""
     sources = _Sources(trees.rebuild(identity, trees.matching(x, identity, "x", "identity")), axis)
     monoid = _Monoid(sources, identity, combine, bool(reverse))
-    if inclusive and not monoid.step.effects and (builtin := monoid.builtin() or monoid.ignoring_nan()):
-        (node,), (axis,) = sources.nodes, sources.axes
-        if not monoid.builtin():
-            node = build.select(build.equal(node, node), node, neutral(builtin, node.dtype))
+    if inclusive and (found := monoid.builtin(sources.nodes[0])):
+        (builtin, node), (axis,) = found, sources.axes
         whole = build.cumulate(node, builtin, axis, bool(reverse)) if keep else build.reduce(node, builtin, [axis])
         return trees.wrapped(identity, [whole])
     if not keep:

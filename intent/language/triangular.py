@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from intent.language.shapes import flip
 from intent.tracing.scopes import fail
 from intent.tracing.tensor import Tensor, aligned, as_float, common_dtype, tensor
 from lowering import build
@@ -63,12 +64,6 @@ def _in_blocks(a: Node, b: Node, length: int, unit_diagonal: bool) -> Node:
     return build.loop(0, -(-length // _BLOCK), [build.full(b.type, 0)], step)[0]
 
 
-def _flipped(x: Node, *axes: int) -> Node:
-    for axis in axes:
-        x = build.take_along(x, x.rank + axis, (x.shape[axis] - 1) - build.span(0, x.shape[axis]))
-    return x
-
-
 def _lower_solved(a: Node, b: Node, unit_diagonal: bool) -> Node:
     length = a.shape[_ROWS]
     if isinstance(length, int) and length > 2 * _BLOCK:
@@ -102,5 +97,6 @@ def solve_triangular(a: Any, b: Any, lower: bool = True, unit_diagonal: bool = F
     if lower:
         x = _lower_solved(matrix, known, unit_diagonal)
     else:
-        x = _flipped(_lower_solved(_flipped(matrix, _ROWS, _COLUMNS), _flipped(known, _ROWS), unit_diagonal), _ROWS)
+        matrix, known = flip(Tensor(matrix), (_ROWS, _COLUMNS)).node, flip(Tensor(known), _ROWS).node
+        x = flip(Tensor(_lower_solved(matrix, known, unit_diagonal)), _ROWS).node
     return Tensor(build.cast(build.view(x, range(x.rank - 1)) if b.ndim == 1 else x, dtype))

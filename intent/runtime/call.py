@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 
 from intent.runtime import records
-from intent.runtime.errors import debugged, is_debugging
 from intent.runtime.indices import Checker
 from intent.runtime.primitives import bind
 from lowering.backends import dispatch, host
@@ -35,6 +34,18 @@ from lowering.transforms.results import stored_as
 
 def _is_traced(arrays: Sequence[Any]) -> bool:
     return any(isinstance(x, Tracer) for x in arrays)
+
+
+def _debugged(program: Program, run: Callable[..., Sequence[Any]], arrays: Sequence[Any]) -> Sequence[Any]:
+    """JAX would look for the cause by running the call again, step by step. But the call is its only step."""
+    searches = ("nan", jax.debug_nans.value, jnp.isnan), ("inf", jax.debug_infs.value, jnp.isinf)
+    with jax.debug_nans(False), jax.debug_infs(False):
+        outputs = run(*arrays)
+    for kind, is_wanted, find in searches:
+        for buffer, x in zip(program.outputs, outputs):
+            if is_wanted and not isinstance(x, Tracer) and find(x).any():
+                raise FloatingPointError(f"invalid value ({kind}) encountered in '{buffer.name}' of {program.name}")
+    return outputs
 
 
 class Call:
@@ -153,8 +164,8 @@ class Call:
             return [jnp.asarray(x) for x in host.run_now(self.plan(), *arrays)]  # so that errors keep their type
         if self.check_known_indices(arrays):
             return self._unchecked(*arrays)
-        if is_debugging() and not _is_traced(arrays):
-            return debugged(self.program, self._compiled, arrays)
+        if (jax.debug_nans.value or jax.debug_infs.value) and not _is_traced(arrays):
+            return _debugged(self.program, self._compiled, arrays)
         return (self._in_branch if is_in_branch() else self)._compiled(*arrays)
 
     def derived(self, program: Program) -> Call:

@@ -9,18 +9,22 @@ import json
 import os
 import re
 import warnings
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from intent.runtime.numbered import by_site
+from intent.files import write_text
 from lowering import cpus
+from lowering.backends import dispatch
 from lowering.cache import cache_folder
-from lowering.decisions import Choices
+from lowering.decisions import Choices, Decision, Schedule
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.options import Options
+from lowering.text.printer import show
 
 VERSION = 2
 _TRACER = 3
@@ -40,8 +44,6 @@ def device() -> str:
 
 
 def _key(program: Program, options: Options) -> dict[str, str | None]:
-    from lowering.text.printer import show
-
     # The text holds the shapes too. Its first line stays that of format 1, so that earlier records keep their keys.
     text = "intent plan 1\n" + show(dataclasses.replace(program, notes=())).partition("\n")[2]
     return {
@@ -65,8 +67,6 @@ def save(
     program: Program, options: Options, tile: int | None, chunk: int | None, seconds: float, schedule: Choices = ()
 ) -> Path:
     """Records a choice for calls with these options. None leaves a size to the compiler. A schedule is a whole one."""
-    from intent.files import write_text
-
     key = _key(program, options)
     path = _path(program, key)
     try:
@@ -109,6 +109,36 @@ def _earlier_key(program: Program, key: dict[str, str | None]) -> dict[str, str 
     return None
 
 
+def _numbered(schedule: Schedule) -> Iterator[tuple[str, Decision]]:
+    """As version 1 named them: `axis.1`, `step.3`. Sites with one subject and the same ways shared a number."""
+    names: dict[Hashable, str] = {}
+    counts = Counter[str]()
+    for decision in schedule:
+        kind = "step" if decision.is_step else decision.kind
+        key = kind, decision.subject, decision.is_step or frozenset((decision.choice, *decision.others))
+        if key not in names:
+            counts[kind] += 1
+            names[key] = f"{kind}.{counts[kind]}"
+        yield names[key], decision
+
+
+def _by_site(program: Program, options: Options) -> Choices:
+    """The whole schedule that the numbered one of the options leads to, and then any entries that found no site.
+
+    Each choice may change which sites come after it, so they are forced one at a time.
+    """
+    old = dict(options.schedule)
+    forced = dict(old)
+    while True:
+        schedule = dispatch.make_plan(program, dataclasses.replace(options, schedule=tuple(forced.items()))).schedule
+        sites = [(name, decision) for name, decision in _numbered(schedule) if name in old]
+        waiting = [(own.name, old[name]) for name, own in sites if own.choice != old[name] and own.name not in forced]
+        if not waiting:
+            taken = {name for name, decision in sites if decision.choice == old[name]}
+            return (*schedule.choices, *(entry for entry in old.items() if entry[0] not in taken))
+        forced.update(waiting[:1])
+
+
 def tuned(program: Program, options: Options) -> Options:
     """With the recorded choice, if there is one. For a kernel never tuned this is one `stat`."""
     forced = options.tile or options.chunk or options.is_strict or options.disabled or options.interpret
@@ -129,7 +159,7 @@ def tuned(program: Program, options: Options) -> Options:
         return options
     chosen = dataclasses.replace(options, tile=record["tile"], chunk=record["chunk"], schedule=record["schedule"])
     if record["version"] != VERSION:
-        chosen = dataclasses.replace(chosen, schedule=chosen.schedule and by_site(program, chosen))
+        chosen = dataclasses.replace(chosen, schedule=chosen.schedule and _by_site(program, chosen))
         with contextlib.suppress(IntentError):  # a folder that cannot be written migrates in every process
             path = save(program, options, chosen.tile, chosen.chunk, record.get("seconds", 0), chosen.schedule)
     return dataclasses.replace(chosen, is_strict=bool(chosen.schedule), record=path.name)

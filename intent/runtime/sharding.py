@@ -14,7 +14,6 @@ import jax
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from intent.language.annotations import ArraySpec
 from intent.runtime.sharding_exchange import DeviceArrays, exchanged
 from intent.runtime.signature import Signature
 from lowering.errors import IntentError
@@ -43,7 +42,7 @@ def is_assignment(shard: Any) -> bool:
 
 
 def _symbols(program: Program, signature: Signature) -> Symbols:
-    shapes = {own.name: own.spec.shape for own in signature.parameters if isinstance(own.spec, ArraySpec)}
+    shapes = {name: spec.shape for name, spec in signature.arrays.items()}
     symbols: dict[str, list[Dimension]] = {}
     for buffer in (*program.inputs, *program.outputs):
         for k, entry in enumerate(shapes.get(buffer.name, ())):

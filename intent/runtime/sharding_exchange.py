@@ -8,9 +8,8 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer
@@ -93,10 +92,6 @@ def _sum(exchange: Exchange, apply: Apply, sources: Sequence[Buffer] | None, val
     return lax.scan(lambda sums, step: ([a + b for a, b in zip(sums, visit(step))], None), zeros, steps)[0]
 
 
-def _zero_tangent(x: jax.Array) -> Any:
-    return jnp.zeros_like(x) if jnp.issubdtype(x.dtype, jnp.floating) else np.zeros(x.shape, jax.dtypes.float0)
-
-
 def exchanged(partition: Partition, exchange: Exchange, values: DeviceArrays, apply: Apply) -> DeviceSummary:
     """The summary of the whole axis."""
     split, sources, held = exchange.split, None, tuple(values)
@@ -121,7 +116,7 @@ def exchanged(partition: Partition, exchange: Exchange, values: DeviceArrays, ap
             return _sum(exchange, apply, sources, {**fixed, **dict(zip(moving, moved))})
 
         found = dict(zip(exchange.summed, jax.jvp(sums, [fixed[buffer] for buffer in moving], [*moving.values()])[1]))
-        return summary, [found[k] if k in found else _zero_tangent(x) for k, x in enumerate(summary)]
+        return summary, [found[k] if k in found else zero_from_primal(x) for k, x in enumerate(summary)]
 
     as_sum.defjvp(derivative, symbolic_zeros=True)
     return as_sum(*values.values())

@@ -18,7 +18,6 @@ import numpy as np
 
 from intent.language.annotations import ArraySpec, Constexpr, ConstexprSpec, Enum
 from intent.runtime.keys import exactly
-from intent.runtime.words import WORDS, as_words
 from intent.tracing import sources
 from intent.tracing.tensor import has_x64, is_from_pytorch, kind_of, known_dtype, storage
 from lowering.errors import IntentError, Source
@@ -50,7 +49,6 @@ class Binding:
     arrays: Mapping[str, tuple[DType, tuple[int, ...]]]
     """How each array and runtime scalar is stored, the Outs too."""
     constants: Mapping[str, Any]
-    symbols: Mapping[str, int]
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
@@ -133,6 +131,9 @@ class Signature:
     def __init__(self, name: str, parameters: Sequence[Parameter]) -> None:
         self.name, self.parameters = name, tuple(parameters)
         self.passed = tuple(parameter for parameter in parameters if parameter.is_passed)
+        self.arrays = {own.name: own.spec for own in parameters if isinstance(own.spec, ArraySpec)}
+        self.symbols = list(dict.fromkeys(x for own in self.arrays.values() for x in own.shape if isinstance(x, str)))
+        """Those that stand for lengths."""
         self._spellings: set[tuple[Any, ...]] = set()
         """Ways of passing the arguments that were checked: how many by position, then the keywords."""
 
@@ -189,16 +190,20 @@ class Signature:
         raise self.error(f"'{name}' must be a JAX or NumPy array, {spec}, but got {kind_of(value)}")
 
     def _wide_scalar(self, name: str, dtype: DType, value: Any, note: str) -> Any:
-        """Outside x64 mode. A traced float has no more than 32 bits, and stays a float so that it has a gradient."""
-        if not isinstance(value, jax.Array):
-            number = self._scalar(name, dtype, value, note)
-            return WORDS if is_shape(number) else as_words(number, dtype)
+        """Outside x64 mode no array can hold it, so it is passed as two words, the low one first.
+
+        A traced float has no more than 32 bits, and stays a float so that it has a gradient.
+        """
         if not isinstance(value, Tracer):
-            return self._wide_scalar(name, dtype, jax.device_get(value), note)
+            number = self._scalar(name, dtype, jax.device_get(value) if isinstance(value, jax.Array) else value, note)
+            if is_shape(number):
+                return jax.ShapeDtypeStruct((2,), np.uint32)
+            bits = int(np.asarray(number, dtype.numpy).view(np.uint64))
+            return np.array([bits & 0xFFFFFFFF, bits >> 32], np.uint32)
         if dtype.is_float:
             return self._scalar(name, dtype, value, note, F32)
-        word = U32 if dtype is U64 or value.dtype == np.uint32 else I32
-        return as_words(self._scalar(name, dtype, value, note, word), dtype)
+        low = self._scalar(name, dtype, value, note, U32 if dtype is U64 or value.dtype == np.uint32 else I32)
+        return jnp.stack([low.astype(np.uint32), -(low < 0).astype(np.uint32)])
 
     def _scalar(self, name: str, dtype: DType, value: Any, note: str, stored: DType | None = None) -> Any:
         stored = stored or storage(dtype)
@@ -306,15 +311,14 @@ class Signature:
             arrays[name] = dtype, shape
 
         sizes = {symbol: size for symbol, (size, _) in symbols.items()}
-        for parameter in self.parameters:
-            if not parameter.is_passed:
-                assert isinstance(parameter.spec, ArraySpec)
-                arrays[parameter.name] = self._output(parameter.name, parameter.spec, {**constants, **sizes})
+        for name, spec in self.arrays.items():
+            if not spec.reads:
+                arrays[name] = self._output(name, spec, {**constants, **sizes})
         for name, (dtype, shape) in arrays.items():
             self._check_width(name, dtype)
             if math.prod(max(size, 1) for size in shape) * dtype.bytes >= MAX_BYTES:
                 raise self.error(f"'{name}' has the shape {list(shape)}, whose element count overflows")
-        return Binding(arrays, constants, {symbol: size for symbol, size in sizes.items() if isinstance(size, int)})
+        return Binding(arrays, constants)
 
     def _constant(self, name: str, spec: ConstexprSpec, value: Any) -> Any:
         value = value.item() if isinstance(value, np.generic) else value

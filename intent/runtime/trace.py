@@ -8,9 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from intent.language.annotations import ConstexprSpec
-from intent.language.math import cast
+from intent.language.math import bitcast, cast
 from intent.runtime.signature import Binding, Signature
-from intent.runtime.words import from_words
 from intent.tracing import scopes
 from intent.tracing.functions import return_line, traceable
 from intent.tracing.indexing import Reference
@@ -19,7 +18,7 @@ from intent.tracing.tracebacks import misuse
 from lowering import build
 from lowering.errors import Source
 from lowering.ir.nodes import Program
-from lowering.ir.types import INDEX, Buffer, DType
+from lowering.ir.types import INDEX, U64, Buffer, DType
 
 
 def _check_rebinding(function: Callable[..., Any], unwritten: list[Buffer]) -> None:
@@ -35,7 +34,9 @@ def _check_rebinding(function: Callable[..., Any], unwritten: list[Buffer]) -> N
 
 def _scalar(buffer: Buffer, declared: DType) -> Tensor:
     stored = Reference(buffer, buffer.dtype)
-    return from_words(stored, declared) if buffer.shape else cast(stored[()], declared)
+    if buffer.shape:  # 64 bits, as two words
+        return bitcast(cast(stored[0], U64) | cast(stored[1], U64) << 32, declared)
+    return cast(stored[()], declared)
 
 
 def trace_kernel(function: Callable[..., Any], signature: Signature, binding: Binding) -> Program:

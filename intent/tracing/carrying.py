@@ -52,6 +52,7 @@ class Carry:
     body: Region
 
     def __init__(self, flow: Flow, variables: Variables, certain: bool) -> None:
+        """`certain` says that the body runs at least once."""
         self.flow, self.variables, self.start = flow, variables, Checkpoint(flow)
         self.where = f"the loop at {scopes.user_line()}"
         own = [name for name in variables.assigned if name in variables.head or name in flow.captured]
@@ -86,8 +87,12 @@ class Carry:
             parts[name][path] = Tensor(node, form.weak)
         return self.entry | {name: unsplit(self.entry[name], own) for name, own in parts.items()}
 
-    def trace(self, leading: Sequence[Node], iteration: Callable[[], None], guards: frozenset[Node]) -> bool:
-        """Trace the body once, and say whether that was the last time."""
+    def trace(self, leading: Sequence[Node], iteration: Callable[[], None], guards: frozenset[Node]) -> None:
+        while not self._trace_once(leading, iteration, guards):
+            scopes.spend_step()
+
+    def _trace_once(self, leading: Sequence[Node], iteration: Callable[[], None], guards: frozenset[Node]) -> bool:
+        """Says whether that was the last time."""
         params = [build.param(form.type) for form in self.forms.values()]
         given: dict[str, Any] = {}
         found: dict[str, Any] = {}
@@ -180,18 +185,3 @@ class Carry:
         )
         entries = (split(self.entry[name])[path] for name, path in self.forms)
         return not self.body.effects and inert and not any(isinstance(x, Tensor) for x in entries)
-
-
-def carry(
-    flow: Flow,
-    variables: Variables,
-    leading: Sequence[Node],
-    iteration: Callable[[], None],
-    guards: frozenset[Node],
-    certain: bool,
-) -> Carry:
-    """`certain` says that the body runs at least once."""
-    loop = Carry(flow, variables, certain)
-    while not loop.trace(leading, iteration, guards):
-        scopes.spend_step()
-    return loop

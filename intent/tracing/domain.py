@@ -149,12 +149,13 @@ class LoopSteps:
 
 
 class Parallel:
-    """Iterating it opens a region, yields the coordinate once and closes the region, so it needs no rewriting."""
+    """`for i in I.parallel(d)`: iterations in no order, which carry no values and never write the same element."""
 
     def __init__(self, domain: Domain | range | int | Tensor) -> None:
         self.domain = as_domain(domain)
 
     def __iter__(self) -> Iterator[Tensor]:
+        """Opens a region, yields the coordinate once and closes the region, so the loop needs no rewriting."""
         begin, end = map(build.index, self.domain.bounds)
         if self.domain.length == 0:
             return
@@ -168,8 +169,3 @@ class Parallel:
             fail("a parallel loop must run to its end: it cannot break or return", stack[-1].source)
         stack.pop().open = False
         build.assemble(ops.Loop(parallel=not loop.runs_in_order), (begin, end), [build.close_region([coordinate])])
-
-
-def parallel(domain: Domain | range | int | Tensor) -> Parallel:
-    """`for i in I.parallel(d)`: iterations in no order, which carry no values and never write the same element."""
-    return Parallel(domain)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from intent.importing.nans import Watched
 from intent.importing.primitives import Importer
 from intent.importing.ties import Ties
 from intent.importing.types import dtype_of
-from intent.tracing.scopes import fail
+from intent.tracing.scopes import fail, is_tracing
 from intent.tracing.tensor import Tensor, tensor
 from lowering import build
 from lowering.errors import IntentError
@@ -53,7 +54,7 @@ def imported(graph: Graph, arguments: Sequence[Any], lengths: dict[str, Node] | 
     return [Tensor(node, value.aval.weak_type) for node, value in zip(outputs, graph.outputs)]
 
 
-def call_jax(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _call_jax(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Lengths that are known only at run time, as a chunk's is, are JAX's symbolic dimensions."""
     leaves, structure = jax.tree.flatten((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
@@ -84,3 +85,15 @@ def call_jax(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str
     if graph.captured():
         fail(f"{name} captures an array, and a kernel cannot: pass it as a parameter, and on as an argument")
     return jax.tree.unflatten(jax.tree.structure(results), imported(graph, tensors, dict(zip(names, runtime))))
+
+
+def from_jax(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A JAX function, as a helper that takes a kernel's values. Its operations keep JAX's meaning."""
+    if not callable(function):
+        fail(f"I.from_jax takes a function, not {type(function).__name__}")
+
+    @functools.wraps(function, updated=())
+    def helper(*args: Any, **kwargs: Any) -> Any:
+        return _call_jax(function, args, kwargs) if is_tracing() else function(*args, **kwargs)
+
+    return helper

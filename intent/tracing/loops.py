@@ -11,7 +11,7 @@ from types import CellType
 from typing import Any, TypeAlias
 
 from intent.tracing import scopes
-from intent.tracing.carrying import Carry, Variables, carry
+from intent.tracing.carrying import Carry, Variables
 from intent.tracing.domain import Domain, LoopSteps, Parallel
 from intent.tracing.flow import BREAK, CONTINUE, RETURN, Checkpoint, Flow, OpenLoop, Thunk
 from intent.tracing.joining import Unusable, is_missing, same, truth
@@ -77,7 +77,8 @@ class _TracedLoop:
             self.step(lambda: body(steps.item(Tensor(place, steps.weak))))
 
         certain = upper(begin) < lower(end) or self.flow.loops[-1].ends_by_break
-        loop = carry(self.flow, self.variables, [place], iteration, begin.free | end.free, certain)
+        loop = Carry(self.flow, self.variables, certain)
+        loop.trace([place], iteration, begin.free | end.free)
         exits = [k for k, (name, _) in enumerate(loop.slots) if name in (BREAK, RETURN)]
         if not exits or upper(end) - lower(begin) <= LONGEST_IDLE:
             loop.finish(build.results(build.assemble(ops.Loop(), (begin, end, *loop.initial), [loop.body])))
@@ -153,8 +154,8 @@ class _TracedLoop:
 
         flow.cells[name] = CellType(first)
         try:
-            guards = first.node.free if isinstance(first, Tensor) else frozenset[Node]()
-            loop = carry(flow, self.variables, [], iteration, guards, first is True or flow.loops[-1].ends_by_break)
+            loop = Carry(flow, self.variables, first is True or flow.loops[-1].ends_by_break)
+            loop.trace([], iteration, first.node.free if isinstance(first, Tensor) else frozenset())
             if (name, "") not in loop.slots and first is True:
                 scopes.refuse("this loop never ends: its condition is always true, and nothing breaks out of it")
             seen: Sequence[Node] = [build.param(param.type) for param in loop.body.params]

@@ -260,7 +260,8 @@ def _renamed(code: CodeType, name: str) -> CodeType:
 
 def rewrite(definition: Definition, original: CodeType) -> CodeType | None:
     """Code with the same parameters and free variables, and `HOOKS` as one more; None where none can be made."""
-    mangled = any(name.startswith("__") and not name.endswith("__") for name in _identifiers(definition))
+    identifiers = (getattr(node, "attr", None) or getattr(node, "id", "") for node in ast.walk(definition))
+    mangled = any(name.startswith("__") and not name.endswith("__") for name in identifiers)
     in_class = original.co_qualname.rpartition(".")[0].rpartition(".")[2] not in ("", "<locals>")
     if original.co_flags & _SUSPENDS or "__class__" in original.co_freevars or (mangled and in_class):
         return None
@@ -282,7 +283,3 @@ def rewrite(definition: Definition, original: CodeType) -> CodeType | None:
     for name in ("__closure__", "__function__"):
         code = next(part for part in code.co_consts if isinstance(part, CodeType) and part.co_name == name)
     return _renamed(code, original.co_name).replace(co_name=original.co_name, co_qualname=original.co_qualname)
-
-
-def _identifiers(definition: Definition) -> Iterable[str]:
-    return (getattr(node, "attr", None) or getattr(node, "id", "") for node in ast.walk(definition))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
+import sys
 import warnings
 from types import CodeType, FunctionType
 from typing import TypeAlias
@@ -21,13 +22,7 @@ def pin(function: FunctionType) -> None:
     """Keep the source as it is now, so that editing the file before the first call cannot change the program."""
     if vars(function).get(_PINNED, (None,))[0] is not function.__code__:
         linecache.checkcache(function.__code__.co_filename)
-        vars(function)[_PINNED] = function.__code__, _shared(_text(function))
-
-
-@functools.lru_cache(maxsize=16)
-def _shared(text: str) -> str:
-    """One copy of a file's text serves all its functions."""
-    return text
+        vars(function)[_PINNED] = function.__code__, sys.intern(_text(function))  # one copy serves a whole file
 
 
 @functools.lru_cache(maxsize=16)

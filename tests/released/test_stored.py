@@ -56,7 +56,7 @@ def test_a_numbered_schedule_is_migrated_once_and_still_applies(stored_records, 
     assert all(plan.notes[-1].startswith("tuned: ") for plan in plans)
     stored = [json.loads(path.read_text()) for path in (cache / "tuning").rglob("*.json")]
     assert [own["schedule"] for own in stored if own["version"] == 2 and own["tile"] is None] == [plans[1].schedule]
-    monkeypatch.setattr(records, "by_site", lambda *_: pytest.fail("migrated twice"))
+    monkeypatch.setattr(records, "_by_site", lambda *_: pytest.fail("migrated twice"))
     assert str(intent.kernel(causal_mean._function).lower(LONG)) == str(plans[1])
 
 
