@@ -22,9 +22,19 @@ class Cpu:
     cores: int
     second_cache: int
     """Bytes of each core's second-level cache."""
+    switched_off: tuple[str, ...] = ()
+    """Features. A hypervisor may hide some that the name of a model implies."""
 
     def has(self, feature: str) -> bool:
         return feature in self.features
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def has_fma(self) -> bool:
+        return self.has("fma") or self.is_arm
 
     @property
     def vector_bytes(self) -> int:
@@ -85,10 +95,11 @@ def host() -> Cpu:
     import llvmlite.binding as llvm
 
     try:
-        features = {name for name, on in llvm.get_host_cpu_features().items() if on}
+        known = dict(llvm.get_host_cpu_features())
     except RuntimeError:  # LLVM cannot read them on every system; the model's name then implies them
-        features = set()
+        known = {}
     second_cache, has_dot = _macos_facts() if sys.platform == "darwin" else _linux_facts()
-    features |= {"dotprod"} if has_dot else set()
+    on = {name for name, is_on in known.items() if is_on} | ({"dotprod"} if has_dot else set())
+    off = tuple(sorted(name for name, is_on in known.items() if not is_on))
     triple, model = llvm.get_process_triple(), llvm.get_host_cpu_name()
-    return Cpu(triple, model, tuple(sorted(features)), cores(), second_cache or 512 << 10)
+    return Cpu(triple, model, tuple(sorted(on)), cores(), second_cache or 512 << 10, off)

@@ -17,9 +17,8 @@ from lowering.backends.gpu.passes.unorder import unorder
 from lowering.backends.gpu.passes.windows import add_in_windows
 from lowering.backends.gpu.resources import SHORTEST_SIDE
 from lowering.backends.passes.fission import isolate, set_apart
-from lowering.backends.passes.orient import orient
+from lowering.backends.passes.orient import orient, squeeze
 from lowering.backends.passes.spills import spill_loads, spill_tapes
-from lowering.backends.passes.squeeze import squeeze
 from lowering.backends.passes.states import stage_states
 from lowering.backends.passes.tables import list_runs
 from lowering.devices import GPUS, gpu_machine

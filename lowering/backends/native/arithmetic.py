@@ -10,8 +10,8 @@ import re
 from collections.abc import Sequence
 
 from lowering import ops
-from lowering.backends.native.functions import Math, by_registers, has_fma, is_arm, libm, like, or_libm
-from lowering.backends.native.llvm import LlvmFunction, Register, constant, memory_element, register_element
+from lowering.backends.native.functions import Math, by_registers, libm, or_libm
+from lowering.backends.native.llvm import LlvmFunction, Register, constant, like, memory_element, register_element
 from lowering.backends.rule_tables import EmitRule, RuleTable
 from lowering.cpus import Cpu
 from lowering.ir.types import BF16, BOOL, F16, F32, F64, DType
@@ -55,7 +55,7 @@ def _intrinsic(name: str) -> EmitRule:
 def _shift(m: Math, instruction: str, a: Register, count: Register) -> Register:
     f, bits = m.f, m.dtype.bits
     if instruction == "ashr":
-        return f.binary("ashr", a, f.intrinsic("umin", count, like(a, bits - 1)))
+        return f.binary("ashr", a, f.intrinsic("umin", count, bits - 1))
     moved = f.binary(instruction, a, count)
     return f.select(f.binary("icmp ult", count, bits), moved, like(a, 0))
 
@@ -92,13 +92,13 @@ def _divide(f: LlvmFunction, a: Register, b: Register, dtype: DType) -> tuple[Re
 
 def extreme_ignoring_nan(f: LlvmFunction, cpu: Cpu, op: ops.Op, a: Register, b: Register) -> Register:
     """The `maximum` or `minimum` of floats in one instruction. Given a NaN it returns either operand."""
-    if is_arm(cpu):
+    if cpu.is_arm:
         return f.intrinsic(op.name, a, b)
     return f.select(f.binary("fcmp ogt" if op is ops.MAXIMUM else "fcmp olt", a, b), a, b)
 
 
 def _extreme(f: LlvmFunction, cpu: Cpu, op: ops.Op, a: Register, b: Register) -> Register:
-    if is_arm(cpu):
+    if cpu.is_arm:
         return f.intrinsic(op.name, a, b)
     # x86 returns the second operand if either is NaN, so only the first needs a test, and a constant needs none.
     if not b.text.startswith("%"):
@@ -115,7 +115,7 @@ def _float_modulo(f: LlvmFunction, a: Register, b: Register) -> Register:
 
 
 def _fma(f: LlvmFunction, cpu: Cpu, args: Sequence[Register], dtype: DType) -> Register:
-    if has_fma(cpu) and dtype is not F16:
+    if cpu.has_fma and dtype is not F16:
         return _rounded(f, cpu, f.intrinsic("fma", *args), dtype)
     if dtype is F64:
         return libm(f, "fma", *args)
@@ -195,7 +195,7 @@ def from_memory(f: LlvmFunction, cpu: Cpu, bits: Register, dtype: DType) -> Regi
         return f.convert("bitcast", f.binary("shl", f.convert("zext", bits, "i32"), 16), "float")
     if dtype is not F16:
         return bits
-    if cpu.has("f16c") or is_arm(cpu):
+    if cpu.has("f16c") or cpu.is_arm:
         return f.convert("fpext", f.convert("bitcast", bits, "half"), "float")
     return _widen_f16(f, bits)
 
@@ -208,7 +208,7 @@ def to_memory(f: LlvmFunction, cpu: Cpu, value: Register, dtype: DType) -> Regis
         return _upper_half(f, _round_upper_half(f, value))
     if dtype is not F16:
         return value
-    if is_arm(cpu):
+    if cpu.is_arm:
         return f.convert("bitcast", f.convert("fptrunc", value, "half"), "i16")
     if cpu.has("f16c"):
         return by_registers(f, cpu.vector_bytes // F32.bytes, lambda part: _vcvtps2ph(f, part), value)
@@ -239,7 +239,7 @@ def _narrow_f16(f: LlvmFunction, x: Register) -> Register:
     normal = f.binary("lshr", _round_off(f, f.binary("sub", f.convert("bitcast", size, "i32"), _F16_REBIAS), 13), 13)
     # The last place of 0.5 is f16's least step, so adding it rounds a small number to a count of those steps.
     small = f.binary("and", f.convert("bitcast", f.binary("fadd", size, 0.5), "i32"), 0x07FF)
-    result = f.select(f.binary("fcmp olt", size, 2.0**-14), small, f.intrinsic("umin", normal, like(normal, 0x7C00)))
+    result = f.select(f.binary("fcmp olt", size, 2.0**-14), small, f.intrinsic("umin", normal, 0x7C00))
     bits = f.convert("bitcast", x, "i32")
     nan = f.binary("or", f.binary("and", f.binary("lshr", bits, 13), 0x03FF), 0x7E00)
     result = f.select(f.binary("fcmp uno", x, x), nan, result)
@@ -252,6 +252,8 @@ TABLE = RuleTable(
         **{op: _instruction(f"f{op}") for op in (ops.ADD, ops.SUB, ops.MUL, ops.DIV)},
         **{op: _instruction(f"fcmp o{op}") for op in (ops.EQ, ops.LT, ops.LE)},
         **{op: _intrinsic(op.name) for op in (ops.SQRT, ops.FLOOR, ops.CEIL)},
+        **{op: or_libm(op.name) for op in (ops.EXP, ops.EXP2, ops.EXPM1, ops.LOG, ops.LOG2, ops.LOG1P, ops.POW)},
+        **{op: or_libm(op.name) for op in (ops.SIN, ops.COS, ops.ATAN, ops.ATAN2, ops.TANH, ops.ERF)},
         ops.ABS: _intrinsic("fabs"),
         ops.ROUND: _intrinsic("rint"),
         ops.NEG: lambda m, a: m.f.op(f"fneg {a}", a.element, a.lanes),
@@ -262,19 +264,6 @@ TABLE = RuleTable(
         ops.MINIMUM: lambda m, a, b: _extreme(m.f, m.cpu, ops.MINIMUM, a, b),
         ops.FMAX: lambda m, a, b: m.where("uno", b, b, a, m.where("ogt", a, b, a, b)),
         ops.FMIN: lambda m, a, b: m.where("uno", b, b, a, m.where("olt", a, b, a, b)),
-        ops.EXP: or_libm(Math.exp),
-        ops.EXP2: or_libm(Math.exp2),
-        ops.EXPM1: or_libm(Math.expm1),
-        ops.LOG: or_libm(Math.log),
-        ops.LOG2: or_libm(Math.log2),
-        ops.LOG1P: or_libm(Math.log1p),
-        ops.SIN: or_libm(Math.sin),
-        ops.COS: or_libm(Math.cos),
-        ops.ATAN: or_libm(Math.atan),
-        ops.ATAN2: or_libm(Math.atan2),
-        ops.TANH: or_libm(Math.tanh),
-        ops.ERF: or_libm(Math.erf),
-        ops.POW: or_libm(Math.pow),
         ops.SIGMOID: Math.sigmoid,
     },
     of_integers={

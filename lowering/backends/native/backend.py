@@ -93,13 +93,12 @@ def scratch_bytes(plan: Program) -> int:
 
 def _zeros(buffers: Sequence[Buffer], cpu: cpus.Cpu, name: str, after: Sequence[Any]) -> list[Any]:
     """On all cores, and on huge pages. Depending on `after` keeps XLA from making them early, or sharing them."""
-    f = LlvmFunction("void @stage(ptr %buffers, ptr %scratch, i64 %item)")
+    f = LlvmFunction()
     for position, buffer in enumerate(buffers, len(after)):
         each = -(-buffer.bytes // cpu.cores)
         start = f.binary("mul", Register("%item", "i64"), each)
-        base = buffer_pointer(f, position)
-        count = f.intrinsic("smin", f.binary("sub", constant(buffer.bytes), start), constant(each))
-        where = f.op(f"getelementptr i8, {base}, {start}", "ptr")
+        count = f.intrinsic("smin", f.binary("sub", constant(buffer.bytes), start), each)
+        where = f.op(f"getelementptr i8, {buffer_pointer(f, position)}, {start}", "ptr")
         f.call("llvm.memset.p0.i64", [where, constant(0, "i8"), count, constant(False, "i1")])
     f.line("ret void")
     shapes = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype.numpy) for buffer in buffers]

@@ -9,8 +9,7 @@ from __future__ import annotations
 import ml_dtypes
 
 from lowering import ops
-from lowering.backends.native.functions import is_arm
-from lowering.backends.native.llvm import LlvmFunction, Register
+from lowering.backends.native.llvm import STAGE_PARAMETERS, LlvmFunction, Register
 from lowering.cpus import Cpu
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, Program, constant, postorder
@@ -40,10 +39,9 @@ def makes_denormals(plan: Program) -> bool:
     return any(map(_may_be_denormal, postorder(plan.body.roots)))
 
 
-def without_flushing(header: str, callee: str, cpu: Cpu) -> LlvmFunction:
-    """A stage that calls another. LLVM would move arithmetic across the change of mode, but not a call."""
-    f = LlvmFunction(header)
-    if is_arm(cpu):
+def call_without_flushing(f: LlvmFunction, callee: str, cpu: Cpu) -> None:
+    """LLVM would move arithmetic across the change of mode, but not a call."""
+    if cpu.is_arm:
         saved = f.call("llvm.aarch64.get.fpcr", [], "i64")
     else:
         slot = f.op("alloca i32", "ptr")
@@ -51,14 +49,12 @@ def without_flushing(header: str, callee: str, cpu: Cpu) -> LlvmFunction:
         saved = f.op(f"load i32, {slot}", "i32")
 
     def set_mode(mode: Register) -> None:
-        if is_arm(cpu):
+        if cpu.is_arm:
             f.call("llvm.aarch64.set.fpcr", [mode])
         else:
             f.line(f"store {mode}, {slot}")
             f.call("llvm.x86.sse.ldmxcsr", [slot])
 
-    set_mode(f.binary("and", saved, ~(_FPCR_FLUSHES if is_arm(cpu) else _MXCSR_FLUSHES)))
-    f.line(f"call void {callee}(ptr %buffers, ptr %scratch, i64 %item)")
+    set_mode(f.binary("and", saved, ~(_FPCR_FLUSHES if cpu.is_arm else _MXCSR_FLUSHES)))
+    f.line(f"call void {callee}{STAGE_PARAMETERS}")
     set_mode(saved)
-    f.line("ret void")
-    return f

@@ -64,19 +64,10 @@ def _linker() -> llvm.LLJIT:
 
 
 @functools.cache
-def _switched_off() -> tuple[str, ...]:
-    """A hypervisor may hide features that the name of a model implies."""
-    try:
-        return tuple(sorted(name for name, on in llvm.get_host_cpu_features().items() if not on))
-    except RuntimeError:  # LLVM cannot read them on every system
-        return ()
-
-
-@functools.cache
 def _machine(cpu: Cpu) -> llvm.TargetMachine:
     _initialize()
     here = runs_here(cpu)
-    features = [f"-{name}" for name in (_switched_off() if here else ())] + [f"+{name}" for name in cpu.features]
+    features = [f"-{name}" for name in (host().switched_off if here else ())] + [f"+{name}" for name in cpu.features]
     if cpu.has("avx512f"):
         features.append("-prefer-256-bit")
     # The small code model reaches a constant in one instruction; the JIT's default spends a register on each.
@@ -104,7 +95,7 @@ def _optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
 def _object_code(text: str, cpu: Cpu) -> bytes:
     machine = _machine(cpu)
     own_source = (resources.files(__package__) / "engine.py").read_text(encoding="utf-8")
-    maker = [llvmlite.__version__, own_source, machine.triple, *_switched_off()]
+    maker = [llvmlite.__version__, own_source, machine.triple, *host().switched_off]
     return remembered("\n".join([*maker, digest(text, cpu)]), lambda: machine.emit_object(_optimized(text, machine)))
 
 

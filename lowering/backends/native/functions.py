@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from lowering.backends.accelerator.functions import ATAN
-from lowering.backends.native.llvm import LlvmFunction, Register, constant
+from lowering.backends.native.llvm import LlvmFunction, Register, constant, like
 from lowering.cpus import Cpu
 from lowering.ir.types import DType
 
@@ -43,18 +43,6 @@ _MAGIC = {"float": 1.5 * 2**23, "double": 1.5 * 2**52}
 """Adding this rounds a number to an integer, and leaves that integer in the low bits of the sum."""
 _SQRT_HALF_BITS = 0x3F3504F3
 _LEAST_NORMAL = 2.0**-126
-
-
-def is_arm(cpu: Cpu) -> bool:
-    return cpu.triple.startswith(("aarch64", "arm64"))
-
-
-def has_fma(cpu: Cpu) -> bool:
-    return cpu.has("fma") or is_arm(cpu)
-
-
-def like(x: Register, number: Register | float) -> Register:
-    return number if isinstance(number, Register) else constant(number, x.element, x.lanes)
 
 
 def by_registers(f: LlvmFunction, widest: int, instruction: Callable[..., Register], *args: Register) -> Register:
@@ -94,8 +82,8 @@ class Math:
         self.can_scale = cpu.has("avx512dq") and cpu.has("avx512vl")
 
     def fma(self, a: Register, b: Register | float, c: Register | float) -> Register:
-        if has_fma(self.cpu):
-            return self.f.intrinsic("fma", a, like(a, b), like(a, c))
+        if self.cpu.has_fma:
+            return self.f.intrinsic("fma", a, b, c)
         return self.f.binary("fadd", self.f.binary("fmul", a, b), c)
 
     def polynomial(self, x: Register, coefficients: Sequence[float]) -> Register:
@@ -111,12 +99,12 @@ class Math:
 
     def at_most(self, x: Register, limit: float) -> Register:
         """One instruction, which keeps a NaN."""
-        if is_arm(self.cpu):
-            return self.f.intrinsic("minimum", x, like(x, limit))
+        if self.cpu.is_arm:
+            return self.f.intrinsic("minimum", x, limit)
         return self.where("ogt", x, limit, limit, x)
 
     def clamp(self, x: Register, low: float, high: float) -> Register:
-        x = self.f.intrinsic("maximum", x, like(x, low)) if is_arm(self.cpu) else self.where("olt", x, low, low, x)
+        x = self.f.intrinsic("maximum", x, low) if self.cpu.is_arm else self.where("olt", x, low, low, x)
         return self.at_most(x, high)
 
     def bits(self, x: Register) -> Register:
@@ -185,7 +173,7 @@ class Math:
 
     def sigmoid(self, x: Register) -> Register:
         f = self.f
-        decay = or_libm(Math.exp)(self, f.op(f"fneg {x}", x.element, x.lanes))
+        decay = or_libm("exp")(self, f.op(f"fneg {x}", x.element, x.lanes))
         return f.binary("fdiv", like(x, 1), f.binary("fadd", decay, 1))
 
     def erf(self, x: Register) -> Register:
@@ -298,6 +286,6 @@ class Math:
         return self.where("oeq", x, 1, 1, self.where("oeq", y, 0, 1, result))
 
 
-def or_libm(method: Callable[..., Register]) -> Callable[..., Register]:
-    """A method of `Math` for f32, and for f64 the C library's function of the same name."""
-    return lambda m, *args: method(m, *args) if args[0].element == "float" else libm(m.f, method.__name__, *args)
+def or_libm(name: str) -> Callable[..., Register]:
+    """The method of `Math` for f32, and for f64 the C library's function of the same name."""
+    return lambda m, *args: getattr(m, name)(*args) if args[0].element == "float" else libm(m.f, name, *args)

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import math
 import re
 import threading
 from collections.abc import Mapping, Sequence
@@ -22,7 +21,7 @@ import numpy as np
 
 from lowering.backends.native import engine
 from lowering.backends.native.llvm import LlvmFunction, Register, constant
-from lowering.backends.native.memory import LINE
+from lowering.backends.native.memory import LINE, buffer_pointer
 from lowering.cpus import Cpu, host
 
 _BATCHES_PER_WORKER = 256
@@ -31,7 +30,9 @@ _SHARES_PER_WORKER = 2
 """Where items are even, a worker takes this part of its share of those that are left. So workers stay far apart, and
 do not wait for the same fresh page, or fetch ahead what the other will read."""
 _NULL = Register("null", "ptr")
-LARGE, _PAGE, _MADV_HUGEPAGE = 1 << 22, 1 << 16, 14
+LARGE = 1 << 22
+"""Bytes that hold a whole huge page, wherever they start."""
+_PAGE, _MADV_HUGEPAGE = 1 << 16, 14
 
 
 class _Struct:
@@ -151,11 +152,8 @@ def _ask(f: LlvmFunction, api: Register, function: str, *fields: Register) -> tu
 def _failed(f: LlvmFunction, api: Register, error: Register) -> Register:
     """Whether there is an error, which is then disposed of."""
     failed = f.binary("icmp ne", error, _NULL)
-
-    def destroy() -> None:
+    with f.when(failed):
         _ask(f, api, "error_destroy", error)
-
-    f.branch(failed, destroy)
     return failed
 
 
@@ -166,12 +164,12 @@ def _return(f: LlvmFunction, value: Register) -> None:
 
 def _refuse(f: LlvmFunction, api: Register, condition: Register, message: str) -> None:
     fields = Register(f"@message.{message}", "ptr"), constant(_FAILED_PRECONDITION, "i32")
-    f.branch(condition, lambda: _return(f, _ask(f, api, "error_create", *fields)[0]))
+    with f.when(condition):
+        _return(f, _ask(f, api, "error_create", *fields)[0])
 
 
-def _work() -> LlvmFunction:
+def _work(f: LlvmFunction, job: Register) -> None:
     """Runs items until none is left, and returns how many it ran."""
-    f, job = LlvmFunction("internal i64 @work(ptr %job)"), Register("%job", "ptr")
     task = _JOB.get(f, job, "task")
     names = "stage", "items", "batch", "shares", "stride"
     stage, items, batch, shares, stride = (_TASK.get(f, task, name) for name in names)
@@ -191,49 +189,33 @@ def _work() -> LlvmFunction:
 
     *_, done = f.repeat([*take(), constant(0)], lambda carried: f.binary("icmp slt", carried[0], items), run)
     f.line(f"ret {done}")
-    return f
 
 
 def _release(f: LlvmFunction, job: Register) -> None:
-    def free() -> None:
+    with f.when(f.binary("icmp eq", _increase(f, _JOB.at(f, job, "holders"), -1), 1)):
         f.call("free", [job])
-
-    f.branch(f.binary("icmp eq", _increase(f, _JOB.at(f, job, "holders"), -1), 1), free)
 
 
 def _finish(f: LlvmFunction, job: Register, count: Register) -> None:
     """Takes `count` off what is pending. Whoever takes the last fulfils the future."""
-
-    def fulfil() -> None:
+    before = _increase(f, _JOB.at(f, job, "pending"), f.binary("mul", count, -1))
+    with f.when(f.binary("and", f.binary("icmp eq", before, count), f.binary("icmp ne", count, 0))):
         api = _JOB.get(f, job, "api")
         _failed(f, api, _ask(f, api, "future_fulfil", _JOB.get(f, job, "future"))[0])
-
-    before = _increase(f, _JOB.at(f, job, "pending"), f.binary("mul", count, -1))
-    f.branch(f.binary("and", f.binary("icmp eq", before, count), f.binary("icmp ne", count, 0)), fulfil)
-
-
-def _helper() -> LlvmFunction:
-    f, job = LlvmFunction("internal void @helper(ptr %job)"), Register("%job", "ptr")
-    _finish(f, job, f.op(f"call i64 @work({job})", "i64"))
-    _release(f, job)
-    f.line("ret void")
-    return f
 
 
 def _answer_metadata(f: LlvmFunction, frame: Register, api: Register) -> None:
     """XLA calls a handler once when it is registered, only to ask which version of the interface it speaks."""
 
-    def answer(extension: Register) -> None:
-        metadata = _EXTENSION.get(f, extension, "metadata")
-        _refuse(f, api, _METADATA.is_short(f, metadata, "traits"), "version")
-        version = _METADATA.at(f, metadata, "version")
-        _VERSION.set(f, version, struct_size=_VERSION.size(f), extension=_NULL, major=_MAJOR, minor=_MINOR)
-        _METADATA.set(f, metadata, traits=0)
-        _return(f, _NULL)
-
     def visit(carried: list[Register]) -> list[Register]:
         (extension,) = carried
-        f.branch(f.binary("icmp eq", _EXTENSION.get(f, extension, "type"), _METADATA_QUERY), lambda: answer(extension))
+        with f.when(f.binary("icmp eq", _EXTENSION.get(f, extension, "type"), _METADATA_QUERY)):
+            metadata = _EXTENSION.get(f, extension, "metadata")
+            _refuse(f, api, _METADATA.is_short(f, metadata, "traits"), "version")
+            version = _METADATA.at(f, metadata, "version")
+            _VERSION.set(f, version, struct_size=_VERSION.size(f), extension=_NULL, major=_MAJOR, minor=_MINOR)
+            _METADATA.set(f, metadata, traits=0)
+            _return(f, _NULL)
         return [_EXTENSION.get(f, extension, "next")]
 
     f.repeat([_FRAME.get(f, frame, "extension")], lambda carried: f.binary("icmp ne", carried[0], _NULL), visit)
@@ -302,9 +284,7 @@ def _linger(f: LlvmFunction, job: Register, own: Register, cpu: Cpu) -> Register
     return others_run()
 
 
-def _handler(cpu: Cpu) -> LlvmFunction:
-    f = LlvmFunction("ptr @intent_launch(ptr %frame, ptr %task)")
-    frame, task = Register("%frame", "ptr"), Register("%task", "ptr")
+def _handler(f: LlvmFunction, frame: Register, task: Register, cpu: Cpu) -> None:
     api = _FRAME.get(f, frame, "api")
     _answer_metadata(f, frame, api)
     _check(f, frame, api, task)
@@ -315,7 +295,8 @@ def _handler(cpu: Cpu) -> LlvmFunction:
 
     def queue(*_: object) -> None:
         error, _field = _ask(f, api, "schedule", context, Register("@helper", "ptr"), job)
-        f.branch(_failed(f, api, error), lambda: _release(f, job))
+        with f.when(_failed(f, api, error)):
+            _release(f, job)
 
     f.count(1, workers, 1, [], queue)
     own = f.binary("add", f.op(f"call i64 @work({job})", "i64"), 1)
@@ -339,17 +320,21 @@ def _handler(cpu: Cpu) -> LlvmFunction:
     f.repeat([constant(True, "i1")], lambda carried: carried[0], wait)
     _release(f, job)
     f.line("ret ptr null")
-    return f
 
 
 def runtime_text(cpu: Cpu) -> str:
     """The code that all targets share."""
-    functions = [_work(), _helper(), _handler(cpu)]
-    declarations = {line: None for f in functions for line in f.declarations}
-    messages = [
-        f'@message.{name} = private constant [{len(text) + 1} x i8] c"{text}\\00"' for name, text in _MESSAGES.items()
-    ]
-    return "\n".join([*messages, *declarations, *(line for f in functions for line in (*f.lines, "}"))])
+    f, job = LlvmFunction("internal i64 @work(ptr %job)"), Register("%job", "ptr")
+    _work(f, job)
+    f.define("internal void @helper(ptr %job)")
+    _finish(f, job, f.op(f"call i64 @work({job})", "i64"))
+    _release(f, job)
+    f.line("ret void")
+    f.define("ptr @intent_launch(ptr %frame, ptr %task)")
+    _handler(f, Register("%frame", "ptr"), Register("%task", "ptr"), cpu)
+    for name, text in _MESSAGES.items():
+        f.declarations[f'@message.{name} = private constant [{len(text) + 1} x i8] c"{text}\\00"'] = None
+    return f.text()
 
 
 @functools.cache
@@ -367,33 +352,23 @@ def obstacle() -> str | None:
     return None
 
 
-def _prepare_text(fresh: Mapping[int, int], cpu: Cpu) -> str:
-    """Asks for huge pages under large buffers, given by position and size, that nothing has touched yet.
+def _entry_text(task: Mapping[str, int], fresh: Mapping[int, int], cpu: Cpu) -> str:
+    """One target's handler. It asks for huge pages under the large `fresh` buffers, given by position and size.
 
     XLA maps such a result anew for every call, and faulting it in by small pages takes longer than most kernels do.
     """
     f = LlvmFunction("internal void @intent_prepare(ptr %buffers)")
     for position, size in fresh.items():
         if size >= LARGE and "linux" in cpu.triple:
-            start = f.op(f"load i64, {_element(f, Register('%buffers', 'ptr'), constant(position))}", "i64")
+            start = f.convert("ptrtoint", buffer_pointer(f, position), "i64")
             page = f.binary("and", f.binary("add", start, _PAGE - 1), -_PAGE)
             f.call("madvise", [page, constant(size // _PAGE * _PAGE - _PAGE), constant(_MADV_HUGEPAGE, "i32")], "i32")
     f.line("ret void")
+    numbers = ", ".join(f"i64 {task[name]}" for name in list(_TASK.fields)[2:])
+    f.declarations[f"@intent_task = private constant {_TASK} {{ptr @stage, ptr @intent_prepare, {numbers}}}"] = None
+    f.define("ptr @intent_entry(ptr %frame)")
+    f.line(f"ret {f.call('intent_launch', [Register('%frame', 'ptr'), Register('@intent_task', 'ptr')], 'ptr')}")
     return f.text()
-
-
-def _entry_text(**numbers: int) -> str:
-    fields = ", ".join(
-        ["ptr @stage", "ptr @intent_prepare", *(f"i64 {numbers[name]}" for name in list(_TASK.fields)[2:])]
-    )
-    return f"""
-@intent_task = private constant {_TASK} {{{fields}}}
-declare ptr @intent_launch(ptr, ptr)
-define ptr @intent_entry(ptr %frame) {{
-  %error = tail call ptr @intent_launch(ptr %frame, ptr @intent_task)
-  ret ptr %error
-}}
-"""
 
 
 _LOCK = threading.Lock()
@@ -430,30 +405,15 @@ def launch(
     """
     workers = max(1, min(cpu.cores if workers is None else workers, items))
     stride = -(-scratch_bytes // LINE) * LINE
-    args, aliases = list(reads), {}
-    for position, write in enumerate(writes):
-        if not isinstance(write, jax.ShapeDtypeStruct):
-            aliases[len(args)] = position
-            args.append(write)
+    kept = [k for k, write in enumerate(writes) if not isinstance(write, jax.ShapeDtypeStruct)]
+    args, aliases = [*reads, *(writes[k] for k in kept)], dict(enumerate(kept, len(reads)))
     rets = [jax.ShapeDtypeStruct(write.shape, write.dtype) for write in writes]
     # The scratch is a result, so that XLA plans its memory and accounts for it.
     rets.append(jax.ShapeDtypeStruct((workers * stride + LINE,), np.uint8))
-    batch = max(1, items // (workers * _BATCHES_PER_WORKER))
-    shares = workers * _SHARES_PER_WORKER if is_even else max(items, 1)
-    entry = _entry_text(
-        items=items,
-        batch=batch,
-        shares=shares,
-        workers=workers,
-        stride=stride,
-        reads=len(reads),
-        args=len(args),
-        rets=len(rets),
-    )
-    fresh = {
-        len(reads) + k: math.prod(x.shape) * x.dtype.itemsize for k, x in enumerate(rets) if k not in aliases.values()
-    }
-    call = jax.ffi.ffi_call(
-        _register(text + _prepare_text(fresh, cpu) + entry, cpu, name), rets, input_output_aliases=aliases
-    )
-    return list(call(*args)[:-1])
+    task = {"items": items, "workers": workers, "stride": stride}
+    task["batch"] = max(1, items // (workers * _BATCHES_PER_WORKER))
+    task["shares"] = workers * _SHARES_PER_WORKER if is_even else max(items, 1)
+    task |= {"reads": len(reads), "args": len(args), "rets": len(rets)}
+    fresh = {len(reads) + k: x.size * x.dtype.itemsize for k, x in enumerate(rets) if k not in kept}
+    target = _register(text + _entry_text(task, fresh, cpu), cpu, name)
+    return list(jax.ffi.ffi_call(target, rets, input_output_aliases=aliases)(*args)[:-1])

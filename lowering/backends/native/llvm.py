@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from lowering.ir.types import BOOL, F64, DType
+
+STAGE_PARAMETERS = "(ptr noalias %buffers, ptr noalias %scratch, i64 %item)"
 
 
 @dataclass(frozen=True)
@@ -58,18 +61,28 @@ def constant(number: float, element: str = "i64", lanes: int = 1) -> Register:
     return Register(text if lanes == 1 else f"splat ({element} {text})", element, lanes)
 
 
+def like(x: Register, number: Register | float) -> Register:
+    """A number takes the type of `x`."""
+    return number if isinstance(number, Register) else constant(number, x.element, x.lanes)
+
+
 def integers(numbers: Sequence[int], element: str = "i32") -> Register:
     return Register("<" + ", ".join(f"{element} {number}" for number in numbers) + ">", element, len(numbers))
 
 
 class LlvmFunction:
-    """The body of one function, written from top to bottom."""
+    """A function, and any that follow it in its module, written from top to bottom."""
 
-    def __init__(self, header: str) -> None:
+    def __init__(self, header: str = f"void @stage{STAGE_PARAMETERS}") -> None:
         self.lines = [f"define {header} {{", "entry:"]
         self.block = "entry"
         self.declarations: dict[str, None] = {}
         self._serials = itertools.count()
+
+    def define(self, header: str) -> None:
+        """Ends this function, and begins the next."""
+        self.lines += ["}", f"define {header} {{"]
+        self.enter("entry")
 
     def text(self) -> str:
         return "\n".join([*self.declarations, *self.lines, "}", ""])
@@ -83,9 +96,8 @@ class LlvmFunction:
         return value
 
     def binary(self, instruction: str, a: Register, b: Register | float) -> Register:
-        """`add`, `fmul`, `icmp slt` and the like. A number takes the type of `a`."""
-        b = b if isinstance(b, Register) else constant(b, a.element, a.lanes)
-        return self.op(f"{instruction} {a}, {b.text}", "i1" if "cmp" in instruction else a.element, a.lanes)
+        """`add`, `fmul`, `icmp slt` and the like."""
+        return self.op(f"{instruction} {a}, {like(a, b).text}", "i1" if "cmp" in instruction else a.element, a.lanes)
 
     def convert(self, instruction: str, a: Register, element: str) -> Register:
         return self.op(f"{instruction} {a} to {type_of(element, a.lanes)}", element, a.lanes)
@@ -102,9 +114,9 @@ class LlvmFunction:
         self.line(text)
         return Register("", "void")
 
-    def intrinsic(self, name: str, *args: Register) -> Register:
+    def intrinsic(self, name: str, first: Register, *others: Register | float) -> Register:
         """An overloaded intrinsic whose result has the type of its first argument, such as `fma`."""
-        first = args[0]
+        args = [first, *(like(first, x) for x in others)]
         return self.call(f"llvm.{name}.{suffix(first.element, first.lanes)}", args, first.element, first.lanes)
 
     def shuffle(self, a: Register, b: Register | None, picks: Sequence[int]) -> Register:
@@ -167,17 +179,23 @@ class LlvmFunction:
         start = begin if isinstance(begin, Register) else constant(begin)
         return self.repeat([start, *initial], lambda values: self.binary("icmp slt", values[0], end), advance)[1:]
 
+    @contextmanager
+    def when(self, condition: Register) -> Iterator[None]:
+        inside, after = self.label(), self.label()
+        self.line(f"br {condition}, label %{inside}, label %{after}")
+        self.enter(inside)
+        yield
+        self.line(f"br label %{after}")
+        self.enter(after)
+
     def branch(
-        self,
-        condition: Register,
-        taken: Callable[[], Sequence[Register] | None],
-        otherwise: Callable[[], Sequence[Register] | None] = lambda: None,
+        self, condition: Register, taken: Callable[[], Sequence[Register]], otherwise: Callable[[], Sequence[Register]]
     ) -> list[Register]:
         labels, after, ends = (self.label(), self.label()), self.label(), []
         self.line(f"br {condition}, label %{labels[0]}, label %{labels[1]}")
         for label, body in zip(labels, (taken, otherwise)):
             self.enter(label)
-            ends.append((body() or (), self.block))
+            ends.append((body(), self.block))
             self.line(f"br label %{after}")
         self.enter(after)
         (first, here), (second, there) = ends

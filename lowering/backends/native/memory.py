@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lowering.backends.native.llvm import LlvmFunction, Register, constant, suffix, type_of
+from lowering.backends.native.llvm import LlvmFunction, Register, constant, like, suffix, type_of
 
 SCRATCH = Register("%scratch", "ptr")
 NOWHERE = Register("%nowhere", "ptr")
@@ -33,7 +33,7 @@ class VectorAddress:
     def read(self, f: LlvmFunction, mask: Register | None) -> Register:
         if self.step != 1:
             wide, places = self._window(f)
-            return f.shuffle(wide.read(f, self._spread(f, mask or constant(1, "i1"), False)), None, places)
+            return f.shuffle(wide.read(f, wide._spread(f, mask, places)), None, places)
         if (where := self._unmasked(f, mask)) is not None:
             return f.op(f"load {type_of(self.element, self.lanes)}, {where}, align 1", self.element, self.lanes)
         name, args = self._masked(f, "gather" if self.where.lanes > 1 else "load", mask)
@@ -41,7 +41,8 @@ class VectorAddress:
 
     def write(self, f: LlvmFunction, mask: Register | None, value: Register) -> None:
         if self.step != 1:
-            self._window(f)[0].write(f, self._spread(f, mask or constant(1, "i1"), False), self._spread(f, value, 0))
+            wide, places = self._window(f)
+            wide.write(f, wide._spread(f, mask, places), wide._spread(f, value, places))
         elif (where := self._unmasked(f, mask)) is not None:
             f.line(f"store {value}, {where}, align 1")
         else:
@@ -57,19 +58,14 @@ class VectorAddress:
         name = f"llvm.masked.{kind}.{suffix(self.element, self.lanes)}.{suffix('ptr', self.where.lanes)}"
         return name, [self.where, constant(1, "i32"), f.splat(mask or constant(1, "i1"), self.lanes)]
 
-    @property
-    def _places(self) -> list[int]:
-        return [k * self.step - min(0, (self.lanes - 1) * self.step) for k in range(self.lanes)]
-
-    @property
-    def _width(self) -> int:
-        return 1 << max(self._places).bit_length()
-
     def _window(self, f: LlvmFunction) -> tuple[VectorAddress, list[int]]:
         """The run of neighbours that holds the elements, and where they lie in it."""
-        first = f.op(f"getelementptr {self.element}, {self.where}, i64 {-self._places[0]}", "ptr")
-        return VectorAddress(first, self.element, self._width), self._places
+        places = [k * self.step - min(0, (self.lanes - 1) * self.step) for k in range(self.lanes)]
+        first = f.op(f"getelementptr {self.element}, {self.where}, i64 {-places[0]}", "ptr")
+        return VectorAddress(first, self.element, 1 << max(places).bit_length()), places
 
-    def _spread(self, f: LlvmFunction, value: Register, gap: float) -> Register:
-        picks = [self._places.index(k) if k in self._places else self.lanes for k in range(self._width)]
-        return f.shuffle(f.splat(value, self.lanes), constant(gap, value.element, self.lanes), picks)
+    def _spread(self, f: LlvmFunction, value: Register | None, places: list[int]) -> Register:
+        """A vector at these places among zeros. None is a mask that leaves every lane."""
+        value = f.splat(value or constant(1, "i1"), len(places))
+        picks = [places.index(k) if k in places else len(places) for k in range(self.lanes)]
+        return f.shuffle(value, like(value, 0), picks)

@@ -19,7 +19,7 @@ from lowering.analysis.placement import Block
 from lowering.analysis.work import elements
 from lowering.backends.native.addresses import contiguous_axis, flattened, offset_of, step_along
 from lowering.backends.native.fusion import Dims, LoopNest, StoredValue
-from lowering.backends.native.llvm import Register, constant
+from lowering.backends.native.llvm import Register
 from lowering.backends.native.memory import LINE
 from lowering.backends.native.reader import ORIGIN, Lead, Point, Position, Reader
 from lowering.cpus import Cpu
@@ -101,7 +101,7 @@ def cursors(reader: Reader, stream: Stream, block: Register, blocks: int, steps:
         return []
     count, found = min(math.ceil(runs / blocks), _MOST_PER_STEP), []
     for k in range(count):
-        run = reader.f.intrinsic("umin", reader.total(((block, count),), k), constant(runs - 1))
+        run = reader.f.intrinsic("umin", reader.total(((block, count),), k), runs - 1)
         line = reader.op("mul", run, steps) if stream.stride is None else run
         row, column = reader.op("udiv", line, lines), reader.op("urem", line, lines)
         first = start(row if stream.stride is None else reader.op("mul", row, steps))

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from lowering import ops
 from lowering.analysis.placement import Block, Stage, place
 from lowering.backends.native import prefetch
-from lowering.backends.native.denormals import without_flushing
+from lowering.backends.native.denormals import call_without_flushing
 from lowering.backends.native.fusion import Dims, Fusion, Item, LoopNest, Scope, StoredValue, own_dims
 from lowering.backends.native.lanes import can_be_copied, choose_copies, choose_lanes, width
-from lowering.backends.native.llvm import LlvmFunction, Register, register_element
+from lowering.backends.native.llvm import STAGE_PARAMETERS, LlvmFunction, Register, register_element
 from lowering.backends.native.memory import LINE, NOWHERE, RESERVED, buffer_pointer
 from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.reader import Lead, Point, Reader, Storage, element_of
@@ -27,7 +27,6 @@ from lowering.ops import control
 from lowering.scoping import assigned
 
 COUNTER = Buffer("counter", I64, ())
-_PARAMETERS = "(ptr noalias %buffers, ptr noalias %scratch, i64 %item)"
 
 
 @dataclass(frozen=True)
@@ -252,7 +251,7 @@ def generate(stage: Stage, cpu: Cpu, transfers: Transfers, keeps_denormals: bool
     reads = tuple(dict.fromkeys(buffer.home for buffer in buffers(stage.body.roots) if buffer.home not in writes))
     counters = stage.repeat.regions[0].params if stage.repeat is not None else ()
     reads += (COUNTER,) * len(counters)
-    f = LlvmFunction(f"internal void @body{_PARAMETERS} noinline" if keeps_denormals else f"void @stage{_PARAMETERS}")
+    f = LlvmFunction(f"internal void @body{STAGE_PARAMETERS} noinline") if keeps_denormals else LlvmFunction()
     f.line(f"{NOWHERE.text} = alloca [{RESERVED} x i8], align {LINE}")
     pointers = {buffer: buffer_pointer(f, position) for position, buffer in enumerate(reads + writes)}
     reader, rest = Reader(f, cpu, pointers), Register("%item", "i64")
@@ -269,6 +268,9 @@ def generate(stage: Stage, cpu: Cpu, transfers: Transfers, keeps_denormals: bool
     moving = [coordinate for coordinate, length in zip(stage.coordinates, stage.grid) if length > 1]
     emitter = _Emitter(reader, body, moving, transfers)
     emitter.block(emitter.fusion.body, [reader.scalars[stage.coordinates[-1]]])
+    if keeps_denormals:
+        f.line("ret void")
+        f.define(f"void @stage{STAGE_PARAMETERS}")
+        call_without_flushing(f, "@body", cpu)
     f.line("ret void")
-    text = f.text() + (without_flushing(f"void @stage{_PARAMETERS}", "@body", cpu).text() if keeps_denormals else "")
-    return StageCode(text, emitter.peak + RESERVED, reads, writes, _is_even(stage))
+    return StageCode(f.text(), emitter.peak + RESERVED, reads, writes, _is_even(stage))

@@ -1,4 +1,11 @@
-"""Lay each block so that a computed operand of a product stands on the left, and is not transposed.
+"""The layouts of the blocks beside large products. No value changes.
+
+`squeeze` makes plain matrices, which is the form that the passes for a matrix unit know. A tile of one sequence and one
+head leaves dimensions of 1 behind.
+
+    p: f32[1, 1, 128, 64] = exp(s[None, None, :, :])      ->      p: f32[128, 64] = exp(s)
+
+`orient` lays each block so that a computed operand of a product stands on the left, and is not transposed.
 
     p  = exp(contract("md,nd->mn", q, k))                 p  = exp(contract("nd,md->nm", k, q))
     dv = contract("mk,mn->nk", do, p)           ->        dv = contract("nm,mk->nk", p, do)
@@ -19,10 +26,22 @@ from lowering.analysis.work import is_light
 from lowering.ir.nodes import Node, Program, cached, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ops.contraction import labels
+from lowering.rewriting.layouts import PlainLayouts
 from lowering.rewriting.stages import Known, StageRewriter
 from lowering.schedule.sites import Scheduler
 
 _SWAPPED = (1, 0)
+
+
+class _Squeezer(StageRewriter):
+    def rewrite(self, stage: Stage) -> None:
+        if not has_large_product(stage.body.roots, self.side):
+            return self.keep(stage)
+        self.launch(stage.coordinates, lambda known: PlainLayouts(known).effects(stage.body))
+
+
+def squeeze(program: Program, scheduler: Scheduler) -> Program:
+    return _Squeezer(program, scheduler.machine.matrix_rows).run()
 
 
 def _is_matrix(node: Node) -> bool:

@@ -31,6 +31,7 @@ from lowering.ops import Blocks
 from lowering.rewriting.materialise import stored_dtype
 from lowering.rewriting.stages import Known, StageRewriter, Table, extents
 from lowering.schedule.sites import Scheduler
+from lowering.scoping import assigned
 
 _CODES = {Blocks.MIXED: 1, Blocks.FULL: 2}
 """A skipped block has 0."""
@@ -169,10 +170,8 @@ class _Untester(Rewriter):
         return build.loop(0, read(runs.count, item, 0), self.all(node.args[2:]), run, op)
 
     def block(self, body: Region, path: Path, *params: Node) -> list[Node]:
-        outer, self.path = self.path, {**self.path, **path}
-        results = self.inline(body, params)
-        self.path = outer
-        return results
+        with assigned(self, path={**self.path, **path}):
+            return self.inline(body, params)
 
 
 class _Tabulator(StageRewriter):

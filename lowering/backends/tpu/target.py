@@ -5,9 +5,8 @@ from __future__ import annotations
 from functools import partial
 
 from lowering.backends.passes.fission import isolate, set_apart
-from lowering.backends.passes.orient import orient
+from lowering.backends.passes.orient import orient, squeeze
 from lowering.backends.passes.spills import spill_tapes
-from lowering.backends.passes.squeeze import squeeze
 from lowering.backends.passes.tables import list_runs
 from lowering.backends.tpu.windows import LANES
 from lowering.devices import TPUS, tpu_machine
