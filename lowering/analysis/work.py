@@ -1,12 +1,11 @@
-"""Rough counts of elements and of arithmetic, for choosing between ways to run a program."""
+"""Rough lengths of axes and of loops, for choosing between ways to run a program."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from lowering import ops
-from lowering.analysis.liveness import Liveness
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, buffer_of, cached, postorder
 from lowering.ir.types import Dim, Shape
@@ -52,26 +51,3 @@ def elements(shape: Shape, lengths: Mapping[Node, int] | None = None) -> int:
 @cached
 def trips(loop: Node) -> int:
     return max(estimate(control.length(loop)), 0)
-
-
-class Work(Liveness):
-    """What computing `roots` takes. A chunk counts as its whole axis, unless `lengths` says otherwise."""
-
-    def __init__(self, roots: Iterable[Node], lengths: Mapping[Node, int] | None = None) -> None:
-        super().__init__(roots)
-        self.lengths = dict(lengths or {})
-
-    def repeats(self, node: Node) -> int:
-        """How often the loops within `roots` run the node."""
-        loops = {self.owners[param] for param in node.free if param in self.owners}
-        return math.prod(
-            trips(loop) if isinstance(loop.op, ops.Loop) else TYPICAL_TRIPS if isinstance(loop.op, ops.While) else 1
-            for loop in loops
-        )
-
-    def of(self, node: Node) -> float:
-        return node.op.cost and node.op.cost * elements(node.op.domain(node), self.lengths) * self.repeats(node)
-
-    @property
-    def total(self) -> float:
-        return sum(map(self.of, self.nodes))

@@ -14,7 +14,6 @@ from lowering.ir.nodes import Program
 from lowering.limits import deep_recursion
 from lowering.machine import Machine
 from lowering.options import Options
-from lowering.passes import forms
 from lowering.passes.blocks.accumulate import accumulate
 from lowering.passes.blocks.folds import lower_folds
 from lowering.passes.blocks.pad import pad
@@ -25,6 +24,7 @@ from lowering.passes.canonical.long_scans import block_scans
 from lowering.passes.canonical.read_back import read_back
 from lowering.passes.canonical.specialize import specialize
 from lowering.passes.canonical.unmerge import unmerge
+from lowering.passes.forms import check_form
 from lowering.passes.tiling.axes import find_axes
 from lowering.passes.tiling.distribute import distribute
 from lowering.passes.tiling.fuse import fuse_chunks, fuse_loads
@@ -40,7 +40,7 @@ from lowering.passes.tiling.zeroing import find_fills
 from lowering.rewriting.pruning import prune
 from lowering.schedule.blocking import Blocking
 from lowering.schedule.sites import Scheduler
-from lowering.schedule.space.structure import improved
+from lowering.schedule.space.moves import better_tiling
 
 Pass: TypeAlias = Callable[[Program, Scheduler], Program]
 """It gives a program with the same meaning."""
@@ -150,7 +150,7 @@ def stages(program: Program, target: Target, options: Options) -> Iterator[tuple
     program = dataclasses.replace(program, settings={"backend": target.backend, "target": target.machine.name})
     for name, program in _run(pipeline.canonical, program, target.scheduler(options)):  # noqa: B020
         yield name, program
-    forms.check_canonical(program)
+    check_form(program, "canonical")
 
     history: dict[Program, tuple[dict[str, Program], Scheduler]] = {}
 
@@ -162,13 +162,13 @@ def stages(program: Program, target: Target, options: Options) -> Iterator[tuple
 
     with deep_recursion():
         is_given = options.schedule or options.is_strict
-        tiled = cut(options.schedule) if is_given else improved(program, cut, target.machine)
+        tiled = cut(options.schedule) if is_given else better_tiling(program, cut, target.machine)
     steps, scheduler = history[tiled]
     yield from steps.items()
-    forms.check_tiled(tiled)
+    check_form(tiled, "tiled")
     for name, plan in _run(pipeline.blocks, tiled, scheduler):
         yield name, plan
-    forms.check_plan(plan)
+    check_form(plan, "plan")
 
 
 def lower(program: Program, target: Target, options: Options, after: str | None = None) -> Program:

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from lowering import build, ops
-from lowering.analysis.work import Work
+from lowering.analysis.liveness import Liveness
 from lowering.ir.nodes import Node, Region, buffer_of, constant
 from lowering.ir.shapes import varying
 from lowering.ir.types import F32, F64, Dim
@@ -60,13 +60,13 @@ class Cut:
     length: Dim
     region: Region
     """One piece, from its start and its size."""
-    repeated: list[Node]
-    """The heavy values that every piece would compute whole."""
-    share: float
-    """The part of the work that every piece would repeat."""
+    whole: list[Node]
+    """The values that every piece would compute whole."""
     has_terms: bool
-    work: float
-    """Of all pieces together, without what each would repeat. It grows if a value is cut along two of its axes."""
+
+    @property
+    def repeated(self) -> list[Node]:
+        return [node for node in self.whole if node.op.is_heavy]
 
     @property
     def repeats_contraction(self) -> bool:
@@ -196,14 +196,9 @@ class _Cutter:
         needed = region.free | build.index(self.length).free
         if not needed.isdisjoint(self.moved):  # a piece, or the length itself, still needs one of them whole
             return None
-        work = Work(region.effects)
-        whole = [node for node in work.nodes if node.free.isdisjoint(self.params) and not node.regions]
-        whole = [node for node in whole if not any(own.effect for own in node.free)]
-        share = sum(map(work.of, whole)) / max(work.total, 1)
-        has_terms = any(isinstance(axis, Terms) for axis in axes.values())
-        return Cut(
-            name, self.length, region, [node for node in whole if node.op.is_heavy], share, has_terms, work.total
-        )
+        unchanged = (x for x in Liveness(region.effects).nodes if x.free.isdisjoint(self.params) and not x.regions)
+        whole = [node for node in unchanged if not any(own.effect for own in node.free)]
+        return Cut(name, self.length, region, whole, any(isinstance(axis, Terms) for axis in axes.values()))
 
 
 def _largest_first(stores: Sequence[Node]) -> list[Node]:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import UnionType
 
 from lowering import build, ops
 from lowering.analysis.work import estimate
@@ -64,6 +65,11 @@ class Level:
     @property
     def steps(self) -> int:
         return -(-max(estimate(self.length), 0) // self.step)
+
+
+def nodes_with(program: Program, kind: type | UnionType) -> list[Node]:
+    """Those with an op of that kind. A pass that finds nothing to change saves rebuilding the program."""
+    return [node for node in postorder(program.body.roots) if isinstance(node.op, kind)]
 
 
 def statements(region: Region, nest: tuple[Level | None, ...] = ()) -> Iterator[tuple[Node, tuple[Level | None, ...]]]:

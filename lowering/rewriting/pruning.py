@@ -37,3 +37,9 @@ class Pruner(Rewriter):
 
 def prune(program: Program) -> Program:
     return Pruner(program.body).program(program)
+
+
+def without_dead_values(program: Program) -> Program:
+    """For a program that has just been simplified. The slicer leaves whole values carried beside the cut ones."""
+    pruner = Pruner(program.body)
+    return pruner.program(program) if any(len(own) < len(x.types) for x, own in pruner.live.items()) else program

@@ -29,6 +29,10 @@ class Blocking:
     """The longest chunk of a scan that holds contractions."""
     has_long_scans: bool = False
     """Whether those chunks are `scan` long even if a block is shorter."""
+    tree: int = 2048
+    """The chunk of a fold that combines its elements pairwise. All its levels stay in the first cache."""
+    carried: int = 256
+    """The tile of a loop that only computes on its carried values."""
     longest_chain: int = LONGEST_CHAIN
     """The most terms that one float accumulator takes, one after another. Rounding grows with their number."""
 

@@ -10,14 +10,16 @@ import functools
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
 from lowering import build, ops
 from lowering.analysis.boxes import Boxes
+from lowering.analysis.liveness import Liveness
 from lowering.analysis.placement import Block, holds_stages, place
 from lowering.analysis.predicates import assuming, skipping_masks
+from lowering.analysis.work import elements, estimate
 from lowering.errors import Source
 from lowering.ir.nodes import Node, Region, buffer_of, cached, postorder
 from lowering.ir.shapes import joint_shape, varying
@@ -26,7 +28,7 @@ from lowering.ops import control
 from lowering.ops.access import access, access_shape
 from lowering.rewriting.conflicts import conflicts
 from lowering.rewriting.nests import Level
-from lowering.schedule.trips import Place, Turn
+from lowering.schedule.trips import Place, Trips, Turn
 from lowering.simplify.linear import affine
 
 
@@ -239,3 +241,30 @@ def inventories(effects: Sequence[Node], skips: bool = True, times: int = 1) -> 
 
     start = Place(times=times)
     return within(effects, start, start)
+
+
+class Work(Liveness):
+    """The operations that some values or effects take on any machine, for a first guess.
+
+    A loop over chunks takes its whole axis at once. `lengths` gives the sizes of the chunks that are open around it.
+    """
+
+    def __init__(self, roots: Sequence[Node], lengths: Mapping[Node, int] | None = None) -> None:
+        super().__init__(roots)
+        self.roots, self.lengths = roots, lengths
+
+    @functools.cached_property
+    def runs(self) -> defaultdict[Node, float]:
+        stage, found = Inventory(Place(), Place(), self.roots, skips=False), defaultdict[Node, float](float)
+        chunked = (own for own in stage.loops if isinstance(own.loop.op, ops.Chunked))
+        trips = Trips(stage.loops, {own.params[1]: max(estimate(own.loop.args[0]), 1) for own in chunked})
+        for where, node in stage.of_kind(ops.Op):
+            found[node] += trips.runs(where)
+        return found
+
+    def of(self, node: Node) -> float:
+        return node.op.cost and node.op.cost * elements(node.op.domain(node), self.lengths) * self.runs[node]
+
+    @functools.cached_property
+    def total(self) -> float:
+        return sum(map(self.of, self.nodes))

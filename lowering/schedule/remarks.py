@@ -8,20 +8,19 @@ from typing import NamedTuple
 
 from lowering import ops
 from lowering.analysis.matrices import reads_memory
-from lowering.analysis.work import Work
 from lowering.errors import Source
 from lowering.ir.nodes import Node, Program, buffer_of
 from lowering.ops.access import access
-from lowering.schedule.cost import least_seconds, work_seconds
+from lowering.schedule.cost import NEAR_THE_LIMIT, limit, work_seconds
 from lowering.schedule.cost.estimate import Cause, Estimate
+from lowering.schedule.features import Work
 from lowering.simplify.linear import affine
+from lowering.thresholds import TOLERATED_SHARE
 
 _NOTICEABLE = 3e-4
 """Seconds. A quicker plan is not worth a note."""
 _FEW_OPERATIONS = 10_000
 """No plan of so few is that slow."""
-_FAR = 2
-"""How many times the limit a slow plan takes. The cause that its note names takes a quarter of that time, or more."""
 
 
 class _Loss(NamedTuple):
@@ -57,7 +56,7 @@ def _of_charges(stage: Estimate) -> Iterator[tuple[_Loss, float]]:
 
 def _of_stage(stage: Estimate, plan: Program) -> Iterator[tuple[_Loss, float]]:
     workers, source = stage.machine.workers, _busiest(stage)
-    if _FAR * stage.busy <= workers:
+    if NEAR_THE_LIMIT * stage.busy <= workers:
         cores = "one core" if stage.busy == 1 else f"{stage.busy:.0f} cores"
         advice = "put I.parallel around independent work, or use a reduction or I.scan for a loop that carries a value"
         yield _Loss(source, f"runs on {cores} of {workers}", advice), stage.seconds * (1 - stage.busy / workers)
@@ -73,10 +72,10 @@ def _of_stage(stage: Estimate, plan: Program) -> Iterator[tuple[_Loss, float]]:
 
 
 def _repeated(program: Program, stages: Sequence[Estimate]) -> Iterator[tuple[_Loss, float]]:
-    planned = sum(sum(stage.work.values()) for stage in stages)
+    planned = sum(stage.work_seconds for stage in stages)
     written = work_seconds(program, stages[0].machine)
-    if planned > 2 * _FAR * written > 0:
-        stage = max(stages, key=lambda own: sum(own.work.values()))
+    if TOLERATED_SHARE * planned > written > 0:
+        stage = max(stages, key=lambda own: own.work_seconds)
         problem = f"is repeated or padded, to {planned / written:.0f} times the arithmetic that the kernel asks for"
         advice = "compute what all tiles share in a kernel of its own, or give it an I.parallel loop over whole rows"
         yield _Loss(_busiest(stage), problem, advice), stage.seconds * (1 - written / planned)
@@ -88,8 +87,8 @@ def remarks(program: Program, plan: Program, estimates: Callable[[Program], Sequ
     seconds = sum(stage.seconds for stage in stages)
     if seconds < _NOTICEABLE:
         return []
-    least = min(least_seconds(program, stages[0].machine), sum(stage.least_seconds for stage in stages))
-    if seconds < _FAR * least:
+    least = limit(program, stages[0].machine, stages)
+    if seconds < NEAR_THE_LIMIT * least:
         return []
     losses: defaultdict[_Loss, float] = defaultdict(float)
     by_problem: defaultdict[str, float] = defaultdict(float)
@@ -101,5 +100,5 @@ def remarks(program: Program, plan: Program, estimates: Callable[[Program], Sequ
         f"slow: the work at {source} ({source.text}) {problem}. The model expects {seconds * 1e3:.3g} ms, "
         f"and the machine's limit is {least * 1e3:.2g} ms. Instead, {advice}"
         for source, problem, advice in ranked[:1]
-        if source and by_problem[problem] * 2 * _FAR > seconds
+        if source and by_problem[problem] > TOLERATED_SHARE * seconds
     ]

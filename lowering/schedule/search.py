@@ -11,8 +11,15 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from lowering.schedule.cost import CLEAR_GAIN, SMALLEST_GAIN
+
 T = TypeVar("T")
 M = TypeVar("M", bound=Hashable)
+
+WORTH_A_SEARCH = 300_000
+"""Cycles. A shorter statement would never repay the time to plan it better."""
+_CYCLES_FOR_EFFORT, _MOST_EFFORT, _MOST_TRIES = 2000, 12_000, 24
+"""What a search may spend. To price one entry of an inventory is one unit of effort."""
 
 
 @dataclass(frozen=True)
@@ -60,3 +67,20 @@ def search(
                 break
         else:
             return best
+
+
+def affordable_tries(cycles: float, effort: int) -> int:
+    """For what takes so many cycles to run, and so much effort to try in another way."""
+    return min(int(min(cycles / _CYCLES_FOR_EFFORT, _MOST_EFFORT) / effort), _MOST_TRIES) * (cycles > WORTH_A_SEARCH)
+
+
+def improve(
+    guess: Candidate[T],
+    lines: Callable[[T], Iterable[Iterable[M]]],
+    measure: Callable[[M], Candidate[T] | None],
+    least: float,
+    tries: int,
+) -> T:
+    """The first guess, unless the cost model finds a clear gain. The moves could hardly beat the `least` seconds."""
+    best = search(guess, lines, measure, least / CLEAR_GAIN, tries, SMALLEST_GAIN)
+    return best.found if best.beats(guess, CLEAR_GAIN) else guess.found

@@ -15,11 +15,12 @@ from lowering.analysis.liveness import Liveness
 from lowering.analysis.matrices import product_axes
 from lowering.analysis.placement import place
 from lowering.analysis.ranges import Solver
-from lowering.analysis.work import Work, is_light
+from lowering.analysis.work import is_light
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import constant, postorder
 from lowering.ir.rewrite import substitute
 from lowering.ir.types import BOOL, I8, INDEX, Type
+from lowering.schedule.features import Work
 from lowering.simplify.linear import linear
 from lowering.text.parser import parse
 

@@ -211,3 +211,31 @@ def test_gradients_that_share_costly_functions_share_a_stage():
         y[:] = state
 
     assert len(staged(backward(traced(iterated, *[(1 << 20,)] * 2))).body.effects) == 1
+
+
+@pytest.mark.parametrize(("width", "is_contended"), [(100, True), (70, True), (128, False)])
+def test_the_model_sees_workers_divide_scattered_rows_within_a_line(width, is_contended):
+    @intent.kernel
+    def votes(x: I.In[F, ("E", "D")], places: I.In[I.i32, ("E",)], y: I.Out[F, (200, "D")]):
+        I.scatter_reduce(y, (places[:], slice(None)), x[...], "add")
+
+    program = votes._trace([jax.ShapeDtypeStruct((4096, width), np.float32), jax.ShapeDtypeStruct((4096,), np.int32)])
+
+    def contended(tile):
+        stages = estimates(staged(program, tile=tile), AVX2.machine)
+        return any(stage.is_contended(access) for stage in stages for access in stage.stage.traffic)
+
+    assert contended(tile=64) == is_contended
+    assert not contended(tile=width)
+
+
+def test_the_gradient_of_gathered_rows_keeps_them_whole():
+    @intent.kernel
+    def gaps(a: I.In[F, ("N", 100)], b: I.In[F, (200, 100)], pairs: I.In[I.i32, ("E", 2)], y: I.Out[F, ("E",)]):
+        y[:] = abs(a[pairs[:, 0]] - b[pairs[:, 1]]).sum(1)
+
+    shapes = ((15000, 100), np.float32), ((200, 100), np.float32), ((200000, 2), np.int32)
+    program = gaps._trace([jax.ShapeDtypeStruct(*own) for own in shapes])
+    plan = lower(Gradient(program, [True, True, False], Options()).backward([True]), BF16_DOT, Options(), "tiled")
+    assert all(own.choice == 100 for own in plan.schedule if own.is_step and own.name.endswith("[100]"))
+    assert max(estimates(plan, BF16_DOT.machine), key=lambda stage: stage.seconds).busy > 1.9

@@ -17,7 +17,7 @@ from lowering.backends import dispatch, reference
 from lowering.decisions import Schedule
 from lowering.options import Options
 from lowering.passes.pipeline import lower
-from lowering.schedule.space import steps, structure
+from lowering.schedule.space import moves
 from lowering.text.parser import parse
 from lowering.text.printer import show
 from lowering.transforms.gradients.reverse import Gradient
@@ -99,8 +99,7 @@ def wide(x: I.In[I.f32, ("N", "D")], y: I.Out[I.f32, ("N",)]):
 )
 def test_a_schedule_replays_to_the_same_text_with_no_search(kernel, args, options, monkeypatch):
     plan = kernel.options(**options).lower(*args)
-    for module in (steps, structure):
-        monkeypatch.setattr(module, "search", lambda *_: pytest.fail("searched"))
+    monkeypatch.setattr(moves, "improve", lambda *_: pytest.fail("searched"))
     assert str(kernel.options(**options, schedule=plan.schedule).lower(*args)) == str(plan)
     assert intent.parse_plan(str(plan)).schedule == plan.schedule
 

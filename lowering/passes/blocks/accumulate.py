@@ -21,6 +21,7 @@ from lowering.ir.types import Type
 from lowering.machine import Machine
 from lowering.ops import control
 from lowering.ops.access import access_shape, adds
+from lowering.rewriting.nests import nodes_with
 from lowering.schedule.sites import Scheduler
 
 
@@ -105,7 +106,5 @@ class _Accumulator(Rewriter):
 
 
 def accumulate(program: Program, scheduler: Scheduler) -> Program:
-    has_sums = any(
-        isinstance(node.op, ops.Store) and node.op.combine is ops.ADD for node in postorder(program.body.roots)
-    )
+    has_sums = any(map(adds, nodes_with(program, ops.Store)))
     return _Accumulator(scheduler.machine).program(program) if has_sums else program

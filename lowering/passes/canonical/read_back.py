@@ -13,13 +13,13 @@ from __future__ import annotations
 from lowering import build, ops
 from lowering.analysis.verifier import is_inside
 from lowering.analysis.work import elements, is_light
-from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, postorder
+from lowering.ir.nodes import Node, Program, Region, buffer_of, constant
 from lowering.ir.shapes import joint_shape, varying
 from lowering.ir.types import Buffer
 from lowering.ops.access import access, access_shape
 from lowering.rewriting.cuts import stores_of
 from lowering.rewriting.materialise import Materialiser
-from lowering.rewriting.nests import statements
+from lowering.rewriting.nests import nodes_with, statements
 from lowering.simplify.linear import affine
 from lowering.thresholds import WORTH_A_WORKER
 
@@ -110,5 +110,5 @@ class _Reader(Materialiser):
 
 
 def read_back(program: Program) -> Program:
-    reads_back = any(node.effect for node in postorder(program.body.roots) if isinstance(node.op, ops.Load))
+    reads_back = any(load.effect for load in nodes_with(program, ops.Load))
     return _Reader().program(program) if reads_back else program

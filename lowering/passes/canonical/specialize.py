@@ -8,9 +8,10 @@ Whoever asks promises that both branches give one value. Custom derivatives have
 from __future__ import annotations
 
 from lowering import build, ops
-from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BOOL
+from lowering.rewriting.nests import nodes_with
 
 
 class _Specializer(Rewriter):
@@ -26,6 +27,6 @@ def without_rules(program: Program) -> Program:
 
 
 def specialize(program: Program, gathers: bool = True) -> Program:
-    if not any(isinstance(node.op, ops.Gathers | ops.CustomJVP) for node in postorder(program.body.roots)):
+    if not nodes_with(program, ops.Gathers | ops.CustomJVP):
         return program
     return _Specializer({build.emit(ops.Gathers()): build.const(gathers, BOOL)}).program(program)

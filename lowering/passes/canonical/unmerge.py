@@ -25,6 +25,7 @@ from lowering.ops.access import access
 from lowering.ops.custom import Rule
 from lowering.ops.movement import coordinates
 from lowering.ops.reductions import Reduced, reduced_axes
+from lowering.rewriting.nests import nodes_with
 from lowering.rewriting.slicing import along_terms, chunks_of, gather
 from lowering.simplify.linear import Linear, coordinate_axis, linear
 
@@ -135,9 +136,8 @@ def _unmerged(node: Node) -> Node:
 
 
 def unmerge(program: Program) -> Program:
-    may_hide = any(isinstance(node.op, ops.Reshape | ops.Take) for node in postorder(program.body.roots))
     rewriter = ByRule(lambda new, x: _unmerged(Rewriter.visit(new, x)) if isinstance(x.op, ops.Reduction) else None)
-    return rewriter.program(program) if may_hide else program
+    return rewriter.program(program) if nodes_with(program, ops.Reshape | ops.Take) else program
 
 
 class _Splitter(Rewriter):

@@ -16,7 +16,8 @@ from lowering.ir.shapes import varying
 from lowering.ir.types import Shape
 from lowering.ops.access import access_shape
 from lowering.ops.movement import coordinates, unflattened
-from lowering.rewriting.pruning import prune
+from lowering.rewriting.nests import nodes_with
+from lowering.rewriting.pruning import without_dead_values
 from lowering.rewriting.slicing import chunks_of, fused_take, gather
 
 
@@ -68,9 +69,10 @@ class _Chunks(Rewriter):
 
 def fuse_loads(program: Program) -> Program:
     """Through elementwise ops, for any indices."""
-    return _Loads().program(program)
+    return _Loads().program(program) if nodes_with(program, ops.Take | ops.Reshape) else program
 
 
 def fuse_chunks(program: Program) -> Program:
     """Through reductions, contractions and loops too, for the chunks of a fold."""
-    return prune(_Chunks().program(fuse_loads(program)))
+    program = fuse_loads(program)
+    return without_dead_values(_Chunks().program(program) if nodes_with(program, ops.Take) else program)

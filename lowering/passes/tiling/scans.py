@@ -17,7 +17,8 @@ from lowering.ir.rewrite import Rewriter, Substitution
 from lowering.ir.shapes import varying
 from lowering.ops import control
 from lowering.ops.access import access_shape
-from lowering.rewriting.pruning import prune
+from lowering.rewriting.nests import nodes_with
+from lowering.rewriting.pruning import without_dead_values
 from lowering.rewriting.slicing import Slicer, Slot
 
 
@@ -93,5 +94,5 @@ class _Sinker(Rewriter):
 
 
 def sink_stores(program: Program) -> Program:
-    has_scans = any(isinstance(node.op, ops.Sweep) and node.types for node in postorder(program.body.roots))
-    return prune(_Sinker().program(program)) if has_scans else program
+    has_scans = any(sweep.types for sweep in nodes_with(program, ops.Sweep))
+    return without_dead_values(_Sinker().program(program)) if has_scans else program

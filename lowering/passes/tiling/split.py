@@ -12,13 +12,13 @@ from collections.abc import Callable, Sequence
 
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product
-from lowering.ir.nodes import Node, Program, constant, postorder
+from lowering.ir.nodes import Node, Program, constant
 from lowering.ir.rewrite import Substitution, inline
 from lowering.ops import control
 from lowering.rewriting.materialise import Materialiser
-from lowering.rewriting.nests import Level
+from lowering.rewriting.nests import Level, nodes_with
 from lowering.schedule.sites import Scheduler
-from lowering.schedule.space.parts import choose_parts
+from lowering.schedule.space.grids import choose_parts
 
 Start = Callable[[Node], Node]
 
@@ -90,5 +90,5 @@ class _Splitter(Materialiser):
 
 
 def split_folds(program: Program, scheduler: Scheduler) -> Program:
-    has_folds = any(isinstance(node.op, ops.Fold) for node in postorder(program.body.roots))
-    return _Splitter(scheduler).program(program) if has_folds and scheduler.machine.workers > 1 else program
+    may_split = scheduler.machine.workers > 1 and nodes_with(program, ops.Fold)
+    return _Splitter(scheduler).program(program) if may_split else program

@@ -8,23 +8,27 @@ Those of one statement that walk the same values share a fold. Only the order of
 from __future__ import annotations
 
 import itertools
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 from lowering import build, ops
-from lowering.ir.nodes import Node, Program, Region, postorder
+from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import Type
 from lowering.ops.functions import neutral
 from lowering.ops.reductions import Reduced
-from lowering.rewriting.pruning import prune
+from lowering.rewriting.pruning import without_dead_values
 from lowering.rewriting.slicing import Slot, along_terms, chunks_of
 from lowering.schedule.sites import Scheduler
 from lowering.schedule.space.streams import Streams
 
+Group: TypeAlias = dict[Node, Reduced]
 
-def _siblings(statement: Node, streams: Streams) -> list[dict[Node, Reduced]]:
+
+def _groups(statement: Node, streams: Streams) -> dict[Node, Group]:
     """The reductions to stream, in groups that can share a fold: none of a group needs another."""
-    groups: list[tuple[dict[Node, Reduced], set[Slot]]] = []
+    groups: list[tuple[Group, set[Slot]]] = []
     for node in postorder([statement], within=lambda node: node is statement or node not in statement.free):
         if not isinstance(node.op, ops.Reduction) or (axis := streams.choose(node)) is None:
             continue
@@ -40,21 +44,13 @@ def _siblings(statement: Node, streams: Streams) -> list[dict[Node, Reduced]]:
                 break
         else:
             groups.append(({node: axis}, walked))
-    return [group for group, _ in groups]
+    return {node: group for group, _ in groups for node in group}
 
 
 class _Streamer(Rewriter):
-    def __init__(self, program: Program, streams: Streams) -> None:
+    def __init__(self, groups: Mapping[Node, Group]) -> None:
         super().__init__()
-        self.top, self.streams, self.changed = program.body, streams, False
-        self.groups: dict[Node, dict[Node, Reduced]] = {}
-
-    def effects(self, region: Region) -> None:
-        self.entered.update(region.effects)
-        for effect in region.effects:
-            if region is self.top:
-                self.groups = {node: group for group in _siblings(effect, self.streams) for node in group}
-            self.lookup(effect)
+        self.groups = groups
 
     def visit(self, node: Node) -> Node:
         if node not in self.groups:
@@ -63,7 +59,7 @@ class _Streamer(Rewriter):
         self.memo.update(zip(group, self.fold(group)))
         return self.memo[node]
 
-    def fold(self, group: Mapping[Node, Reduced]) -> Sequence[Node]:
+    def fold(self, group: Group) -> Sequence[Node]:
         functions = [node.op_as(ops.Reduction).function for node in group]
         slots = [slot for node, axis in group.items() for slot in zip(self.all(node.args), axis.axes)]
         (length,) = self.shape((next(iter(group.values())).length,))
@@ -79,15 +75,12 @@ class _Streamer(Rewriter):
             build.full(Type(node.dtype, self.shape(node.shape)), neutral(function, node.dtype))
             for node, function in zip(group, functions)
         ]
-        self.changed = True
         op = ops.Fold(fields=tuple(node.name or "total" for node in group), role=ops.Role.SUM)
         return build.control(op, [build.index(length), *identity], [summarize, combine])
 
 
 def stream(program: Program, scheduler: Scheduler) -> Program:
-    while True:
-        streamer = _Streamer(program, Streams(program, scheduler))
-        streamed = streamer.program(program)
-        if not streamer.changed:
-            return program
-        program = prune(streamed)
+    streams = Streams(program, scheduler)
+    # A reduction that several statements use is rebuilt with the first, and so joins its group there.
+    groups = ChainMap(*(_groups(statement, streams) for statement in program.body.effects))
+    return stream(without_dead_values(_Streamer(groups).program(program)), scheduler) if groups else program

@@ -19,7 +19,7 @@ from lowering.analysis.lengths import longest
 from lowering.analysis.ties import compared_sums, is_sum, parted
 from lowering.analysis.work import elements
 from lowering.errors import Unsupported
-from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.nodes import Node, Program, buffers
 from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.types import LONGEST_CHAIN, Dim
 from lowering.ops import control
@@ -28,9 +28,11 @@ from lowering.ops.reductions import reduced_axes
 from lowering.passes.canonical.bounds import with_marks
 from lowering.rewriting.cascade import Cascade
 from lowering.rewriting.materialise import Materialiser
+from lowering.rewriting.nests import nodes_with
 from lowering.rewriting.slicing import term_at
+from lowering.schedule.space.storing import room
+from lowering.thresholds import SMALL_TEMPORARY
 
-_MOST_STORED = 1 << 22
 _TERMS_A_STEP = 8
 _MOST_ROUNDS = 8
 """Settling one sum changes the cuts, which may part another."""
@@ -64,7 +66,8 @@ class _Settler(Materialiser):
         new = super().visit(node)
         if node not in self.sums:
             return new
-        if self.can_materialise(new) and elements(new.shape) * self.items <= _MOST_STORED:
+        most = max(room(buffer.size for buffer in buffers([node])), SMALL_TEMPORARY)
+        if self.can_materialise(new) and elements(new.shape) * self.items <= most:
             self.notes.append(f"the sum at {node.source} is compared with itself, so it is computed once and stored")
             return self.materialise([new])[0]
         self.notes.append(f"the sum at {node.source} is compared with itself, so its terms are added in a fixed order")
@@ -114,6 +117,5 @@ def keep_ties(program: Program, cut: Callable[[Program], Program]) -> Program:
 
 
 def drop_marks(program: Program) -> Program:
-    is_marked = any(isinstance(node.op, ops.Compared) for node in postorder(program.body.roots))
     unmarker = ByRule(lambda new, node: new(node.args[0]) if isinstance(node.op, ops.Compared) else None)
-    return unmarker.program(program) if is_marked else program
+    return unmarker.program(program) if nodes_with(program, ops.Compared) else program

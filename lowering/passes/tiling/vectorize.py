@@ -16,6 +16,7 @@ from lowering.ir.rewrite import Rewriter, inline
 from lowering.ops import control
 from lowering.ops.access import access
 from lowering.rewriting.batching import Batcher, Divergent
+from lowering.rewriting.nests import nodes_with
 from lowering.schedule.sites import Scheduler
 from lowering.schedule.space.vectors import choose_vectors
 
@@ -75,4 +76,5 @@ class _Vectorizer(Rewriter):
 
 
 def vectorize(program: Program, scheduler: Scheduler) -> Program:
-    return _Vectorizer(scheduler).program(program)
+    has_loops = any(map(control.is_parallel, nodes_with(program, ops.Loop)))
+    return _Vectorizer(scheduler).program(program) if has_loops else program

@@ -14,8 +14,8 @@ from lowering.ir.nodes import Node, Program, buffer_of, constant
 from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.shapes import varying
 from lowering.ir.types import Buffer
-from lowering.ops.access import access, access_shape
-from lowering.rewriting.nests import Level, statements, with_filled
+from lowering.ops.access import access, access_shape, adds
+from lowering.rewriting.nests import Level, nodes_with, statements, with_filled
 from lowering.simplify.linear import coordinate_axis, linear
 
 Box = list[range]
@@ -75,9 +75,9 @@ def find_fills(program: Program, in_parts: bool = True) -> Program:
             touches.setdefault(buffer_of(effect), []).append(box)
     most = math.inf if in_parts else 1
     filled = [x for x, own in touches.items() if x.initial is None and len(own) <= most and _cover(own, x)]
+    sums = {store for store in nodes_with(program, ops.Store) if adds(store) and buffer_of(store) in filled}
 
     def overwrite(new: Rewriter, node: Node) -> Node | None:
-        is_fill = isinstance(node.op, ops.Store) and node.op.buffer in filled
-        return new.remake(node, new.all(node.args), ops.Store(buffer_of(node))) if is_fill else None
+        return new.remake(node, new.all(node.args), ops.Store(buffer_of(node))) if node in sums else None
 
-    return with_filled(ByRule(overwrite).program(program), filled) if filled else program
+    return with_filled(ByRule(overwrite).program(program) if sums else program, filled)

@@ -18,6 +18,10 @@ from lowering.schedule.features import inventories
 
 NEAR_THE_LIMIT = 2
 """A good plan seldom takes more times its `least_seconds`."""
+CLEAR_GAIN, SMALLEST_GAIN = 0.8, 0.98
+"""The share of its time from which the model can tell that a plan is faster than another, and that a move helps."""
+MOVED_ELEMENT = 24
+"""The operations, in the units of `Op.cost`, that take as long as bringing one element from memory."""
 
 
 def estimates(program: Program, machine: Machine) -> list[Estimate]:
@@ -48,7 +52,7 @@ def _as_written(program: Program, machine: Machine) -> list[Estimate]:
 
 def work_seconds(program: Program, machine: Machine) -> float:
     """Of the arithmetic of a logical program, at the machine's peak. What a mask hides counts too."""
-    return sum(sum(stage.work.values()) for stage in _as_written(program, machine))
+    return sum(stage.work_seconds for stage in _as_written(program, machine))
 
 
 def least_seconds(program: Program, machine: Machine) -> float:
@@ -57,4 +61,9 @@ def least_seconds(program: Program, machine: Machine) -> float:
     moves = [stage.moved() for stage in stages]
     ends = {buffer: sum(own.get(buffer, 0) for own in moves) for buffer in (*program.inputs, *program.outputs)}
     touched = sum(min(moved, buffer.bytes) for buffer, moved in ends.items())
-    return max(sum(sum(stage.work.values()) for stage in stages), streaming(touched, touched, machine))
+    return max(sum(stage.work_seconds for stage in stages), streaming(touched, touched, machine))
+
+
+def limit(program: Program, machine: Machine, stages: Iterable[Estimate]) -> float:
+    """The least seconds of a logical program, or of the `stages` made from it, where those skip what a mask hides."""
+    return min(least_seconds(program, machine), sum(stage.least_seconds for stage in stages))

@@ -106,6 +106,10 @@ class Estimate:
                 found[node.source] += self.runs(place) * self.peak_cycles(node)
         return {source: cycles / self.machine.workers / self.machine.clock for source, cycles in found.items()}
 
+    @property
+    def work_seconds(self) -> float:
+        return sum(self.work.values())
+
     def moved(self, kind: type[ops.Memory] = ops.Memory) -> dict[Buffer, float]:
         """The bytes that all items access."""
         found: defaultdict[Buffer, float] = defaultdict(float)
@@ -126,7 +130,7 @@ class Estimate:
     @property
     def least_seconds(self) -> float:
         """What other steps could hardly beat."""
-        return max(sum(self.work.values()), self.memory_seconds) + self.launch_seconds
+        return max(self.work_seconds, self.memory_seconds) + self.launch_seconds
 
     @property
     def busy(self) -> float:

@@ -13,6 +13,7 @@ from lowering.ir.nodes import Node
 from lowering.ir.shapes import varying
 from lowering.ir.types import Buffer, Dim
 from lowering.machine import Machine
+from lowering.ops.access import adds
 from lowering.ops.contraction import label_sizes, labels
 from lowering.schedule.cost.estimate import Cause, Charge, Estimate, is_a_call, misses
 from lowering.schedule.features import Inventory, Traffic, chain, is_gathered, sums_rows, unviewed
@@ -31,6 +32,8 @@ WRITTEN_BACK = 1.8
 _LINE = 64
 _NEAR_JUMP, _FAR_JUMP = 10, 128
 """To another place in the shared cache, or in main memory, until the prefetcher follows."""
+_CONTENDED = _FAR_JUMP / 2
+"""A line comes from another worker as slowly as from main memory. Half the time, that worker was the last to use it."""
 _LONG_RUN = 256
 """Bytes. The jumps to shorter runs overlap in part, since the processor sees several at once."""
 _STREAMS = 32
@@ -108,8 +111,17 @@ class VectorCode(Estimate):
         node, runs = access.node, self.bytes(access) / self.run_bytes(access)
         is_lone = self.is_lone(access)
         each = _GATHERED if is_lone else max(self.run_bytes(access) / self.machine.near_bandwidth / 2, 0.5)
+        each += _CONTENDED * self.is_contended(access)
         times = self.runs(access.place) * (2 if isinstance(node.op, ops.Store) and node.op.combine else 1)
         return Charge(times * runs * each, node.source, Cause.GATHER if is_lone else None, node)
+
+    def is_contended(self, access: Traffic) -> bool:
+        """Whether it adds to scattered rows that workers divide within a line, which then goes to and fro."""
+        run, loop = self.run(access)
+        if not adds(access.node) or not access.is_scattered or loop is None or self.stage.shared.get(loop) != set():
+            return False
+        row = access.buffer.shape[-1] * access.buffer.dtype.bytes
+        return self.machine.workers > 1 and run < row and math.gcd(run, row) % _LINE > 0
 
     def held(self) -> float:
         """Cycles for the blocks in scratch memory."""

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from lowering import ops
-from lowering.analysis.work import Work, elements, estimate
+from lowering.analysis.work import elements, estimate
 from lowering.ir.nodes import Node, buffer_of, buffers, children, postorder
 from lowering.ops.access import access_shape
 from lowering.rewriting.cuts import Cut, cuts, stores_of
 from lowering.rewriting.materialise import Materialiser, place_of
 from lowering.rewriting.nests import NestRewriter
+from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler, Site
 from lowering.schedule.space.storing import room
 from lowering.thresholds import (
@@ -31,9 +32,17 @@ from lowering.thresholds import (
 )
 
 
+def _repeated_share(cut: Cut) -> float:
+    """The part of the work that every piece would repeat."""
+    work = Work(cut.region.effects)
+    repeated = sum(map(work.of, cut.whole))
+    return repeated and repeated / work.total
+
+
 def is_free(cut: Cut) -> bool:
     """Whether its pieces repeat little, even if each is one vector long."""
-    return cut.share <= min(TOLERATED_SHARE, VECTOR / max(estimate(cut.length), 1)) and not cut.repeats_contraction
+    most = min(TOLERATED_SHARE, VECTOR / max(estimate(cut.length), 1))
+    return not cut.repeats_contraction and _repeated_share(cut) <= most
 
 
 class Block:
@@ -104,9 +113,9 @@ class _Chooser:
         block = Block(self.stores, self.around, self.scheduler)
         needs_workers = self.around.items < ENOUGH_ITEMS and block.work.total > ENOUGH_ITEMS * WORTH_A_WORKER
         needs_memory, needs_workers = block.is_large or block.has_wide_product, needs_workers or block.has_wide_product
-        for cut in sorted(self.cuts, key=lambda cut: cut.share):
+        for cut in sorted(self.cuts, key=_repeated_share):
             if not cut.is_static:
-                return Tile(cut, serial=cut.share > TOLERATED_SHARE)
+                return Tile(cut, serial=_repeated_share(cut) > TOLERATED_SHARE)
             if found := self.under_pressure(cut, needs_memory, needs_workers):
                 return found
         return Separate() if len(self.stores) > 1 and not self.cuts and not block.fits else None

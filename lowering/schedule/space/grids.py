@@ -1,4 +1,4 @@
-"""Which parallel loops of a statement go on the grid, and which buffers need a private copy for each worker.
+"""How a statement is spread over the workers: which loops go on the grid, and which buffers get private copies.
 
 Two iterations *conflict* in a buffer if both may add into one element of it. They cannot run at once, unless each adds
 into a copy of its own.
@@ -12,20 +12,18 @@ from dataclasses import dataclass
 
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product
-from lowering.analysis.work import Work
+from lowering.analysis.work import estimate
 from lowering.ir.nodes import Node, Region, buffer_of, buffers, postorder
 from lowering.ir.types import Buffer
 from lowering.ops import control
 from lowering.ops.access import access, adds
 from lowering.rewriting.conflicts import conflicts
 from lowering.rewriting.materialise import MOST_STORED
-from lowering.rewriting.nests import Level, statements
+from lowering.rewriting.nests import Level, NestRewriter, statements
+from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler, Site
 from lowering.simplify.linear import affine
-from lowering.thresholds import LARGE_BLOCK, WORTH_A_WORKER
-
-_SMALL_COPIES = 1 << 20
-"""A buffer that is no large block, and whose copies have so few elements, is copied wherever it conflicts."""
+from lowering.thresholds import LARGE_BLOCK, PIECES, SMALL_TEMPORARY, WORTH_A_WORKER
 
 
 @dataclass(frozen=True)
@@ -80,8 +78,9 @@ class _Chooser:
         return [level for level, own in zip(self.movable, self.conflicts) if buffer in own]
 
     def is_small(self, buffer: Buffer) -> bool:
+        """Such a buffer is copied wherever it conflicts."""
         copies = math.prod(level.steps for level in self.conflicting(buffer))
-        fits = buffer.size <= LARGE_BLOCK and buffer.size * copies <= _SMALL_COPIES
+        fits = buffer.size <= LARGE_BLOCK and buffer.size * copies <= SMALL_TEMPORARY
         return self.machine.workers > 1 and ((fits and buffer.size < 8 * copies) or self.holds_bins(buffer))
 
     def holds_bins(self, buffer: Buffer) -> bool:
@@ -99,7 +98,7 @@ class _Chooser:
                 buffer.size * math.prod(own.steps for own in self.conflicting(buffer) if own in (*found, level))
                 for buffer in self.small
             )
-            if max(copies, default=0) <= _SMALL_COPIES:
+            if max(copies, default=0) <= SMALL_TEMPORARY:
                 found.append(level)
         return found
 
@@ -190,3 +189,21 @@ def choose_repeat(loop: Node, scheduler: Scheduler) -> bool:
 
 def _parallel_loops(body: Region) -> Iterator[tuple[Node, Level]]:
     return ((node, Level.of(node)) for node, _ in statements(body) if control.is_parallel(node))
+
+
+def choose_parts(fold: Node, around: NestRewriter, scheduler: Scheduler) -> int:
+    """Into how many parts a fold is split, where the loops around it cannot keep the workers busy."""
+    workers = scheduler.machine.workers
+    if workers == 1 or scheduler.options.chunk or around.items >= workers:
+        return 1
+    tiles = {level.params[1]: level.step for level in around.nest if isinstance(level.op, ops.Sweep)}
+    chunks = -(-estimate(fold.args[0]) // fold.op_as(ops.Fold).step)
+    # More parts than workers, since a mask may leave some nothing to do. Each is started, and then joined.
+    most = PIECES * workers // around.items
+    preferred = min(
+        most,
+        chunks // PIECES,
+        int(Work(build.results(fold), tiles).total) // (2 * WORTH_A_WORKER),
+    )
+    ways = [count for count in (1, workers, most, 4 * most) if count <= chunks]
+    return scheduler.decide(Site.at("parts", "the fold", fold, build.dim(fold.args[0])), max(preferred, 1), ways)

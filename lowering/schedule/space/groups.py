@@ -11,18 +11,17 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from lowering import ops
-from lowering.analysis.work import Work, elements, estimate
+from lowering.analysis.work import elements, estimate
 from lowering.ir.nodes import Node, buffer_of, finished_reads, postorder
 from lowering.ir.types import F32, F64, Buffer
 from lowering.ops.access import access_shape, adds
 from lowering.rewriting.cuts import Cut, cuts, linear_arguments, stores_of
 from lowering.rewriting.nests import NestRewriter
+from lowering.schedule.cost import MOVED_ELEMENT
+from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler
 from lowering.schedule.space.axes import Block, is_free, site_of_stores
 from lowering.thresholds import TOLERATED_SHARE, VECTOR, WORTH_A_WORKER
-
-_LITTLE_ARITHMETIC = 64
-"""Operations for each element that is moved, below which memory sets the pace."""
 
 
 def heavy_work(roots: Iterable[Node]) -> set[Node]:
@@ -98,15 +97,13 @@ def _sums_to_add_first(family: Sequence[Node]) -> list[Node]:
     return list(found) if fit and _are_apart(family) else []
 
 
-def _sharing_pays(family: Sequence[Node]) -> bool:
-    work = Work(family)
-    moved = sum(elements(access_shape(node)) for node in work.nodes if isinstance(node.op, ops.Memory))
+def _sharing_pays(family: Sequence[Node], work: Work) -> bool:
+    """Apart, its groups would repeat their common `work`, and each would make its own pass over memory."""
     if _shared_products(family):
         return True
-    apart = sum(Work(group).total for group in groups_of(family))
-    return moved >= WORTH_A_WORKER and (
-        work.total < _LITTLE_ARITHMETIC * moved or apart > (1 + TOLERATED_SHARE) * work.total
-    )
+    moved = sum(elements(access_shape(node)) for node in work.nodes if isinstance(node.op, ops.Memory))
+    apart = sum(Work(group).total for group in groups_of(family)) + MOVED_ELEMENT * moved
+    return moved >= WORTH_A_WORKER and apart > (1 + TOLERATED_SHARE) * work.total
 
 
 def choose_shared_cut(family: Sequence[Node], around: NestRewriter, scheduler: Scheduler) -> Cut | list[Node] | None:
@@ -114,10 +111,12 @@ def choose_shared_cut(family: Sequence[Node], around: NestRewriter, scheduler: S
     to find its own."""
     if len(family) == 1:
         return None
-    most = (1 + TOLERATED_SHARE) * Work(family).total
+    work = Work(family)
 
     def is_good(cut: Cut) -> bool:
-        return is_free(cut) and cut.work <= most and (not cut.has_terms or estimate(cut.length) >= VECTOR)
+        """The work grows if a value is cut along two of its axes."""
+        is_long = not cut.has_terms or estimate(cut.length) >= VECTOR
+        return is_long and is_free(cut) and Work(cut.region.effects).total <= (1 + TOLERATED_SHARE) * work.total
 
     if len(groups_of(family)) == 1 and any(map(is_good, cuts(family, around.tiles))):
         return None
@@ -125,7 +124,7 @@ def choose_shared_cut(family: Sequence[Node], around: NestRewriter, scheduler: S
     ways: dict[str, Cut | list[Node]] = {"sums first": sums} if sums else {}
     for cut in filter(is_good, cuts(family, around.tiles, with_terms=True)):
         ways[f"cut {cut.name}"] = cut
-    preferred = next(iter(ways), "no") if ways and _sharing_pays(family) else "no"
+    preferred = next(iter(ways), "no") if ways and _sharing_pays(family, work) else "no"
     return ways.get(scheduler.decide(site_of_stores("share", family, around), preferred, [*ways, "no"]))
 
 

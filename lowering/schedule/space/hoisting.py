@@ -14,7 +14,7 @@ from lowering import ops
 from lowering.analysis.matrices import has_large_product, is_thin, reads_memory
 from lowering.analysis.placement import Stage, certain, may_not_end
 from lowering.analysis.rounding import is_cleared, operand_type
-from lowering.analysis.work import Work, elements
+from lowering.analysis.work import elements
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, Region, buffers, postorder
 from lowering.ir.shapes import varying
@@ -23,6 +23,7 @@ from lowering.machine import Machine
 from lowering.rewriting.materialise import place_of
 from lowering.rewriting.nests import Level, counters_of, largest
 from lowering.rewriting.stages import extents
+from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler, Site
 from lowering.schedule.space.grids import Grid
 from lowering.schedule.space.storing import is_worth_storing, room
@@ -33,7 +34,7 @@ def _counts(value: Node, copies: float) -> tuple[float, float, float]:
     work = Work([value])
     terms = sum(work.of(x) for x in work.nodes if isinstance(x.op, ops.Contract))
     loads = (x for x in work.nodes if isinstance(x.op, ops.Load))
-    read = sum(elements(x.shape) * work.repeats(x) * x.dtype.bytes for x in loads)
+    read = sum(elements(x.shape) * work.runs[x] * x.dtype.bytes for x in loads)
     return (work.total - terms) * copies, terms * copies, read * copies
 
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from lowering import build, ops
 from lowering.analysis.matrices import product_axes
 from lowering.analysis.predicates import candidates, has_masks
-from lowering.analysis.work import Work, elements, estimate, share_of_partition
+from lowering.analysis.work import elements, estimate, share_of_partition
 from lowering.ir.nodes import Node, Program, buffer_of, constant, postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import Dim
@@ -21,14 +21,12 @@ from lowering.ops import control
 from lowering.ops.access import access, access_shape
 from lowering.ops.contraction import label_sizes, labels
 from lowering.ops.reductions import reduced_axes
+from lowering.schedule.features import Work
+from lowering.schedule.search import WORTH_A_SEARCH
 from lowering.schedule.sites import Scheduler, Site
-from lowering.schedule.space.steps import refined
+from lowering.schedule.space.moves import better_steps
 from lowering.simplify.linear import affine
 from lowering.thresholds import ENOUGH_ITEMS, PIECES, WORTH_A_WORKER
-
-_CARRIED = 256
-_TREE = 2048
-"""Elements whose levels all stay in the first cache."""
 
 
 def _power_below(n: int) -> int:
@@ -73,7 +71,9 @@ class _Statement:
         for size, loop in self.loops.items():
             if isinstance(loop.op, ops.Fold) and loop.op.of_elements:
                 summary = max(elements(type.shape) for type in loop.types)
-                tree = max(_power_below(blocking.elements // max(summary, 1)), 2) if machine.spreads_ops else _TREE
+                tree = (
+                    max(_power_below(blocking.elements // max(summary, 1)), 2) if machine.spreads_ops else blocking.tree
+                )
                 self.steps[size] = min(self.steps[size], tree if wants_tree(loop, machine) else blocking.longest_chain)
                 self.fixed.add(size)
         for size, loop in self.loops.items():
@@ -178,7 +178,7 @@ class _Statement:
             tiles = [size for size in self.tiles if any(size in type.shape for type in loop.types)]
             inside = (node for region in loop.regions for node in region.nodes if isinstance(node.op, ops.Memory))
             if not any(set(tiles) & set(access_shape(node)) for node in inside):
-                while elements(tuple(tiles), self.steps) > _CARRIED and self.halve(tiles):
+                while elements(tuple(tiles), self.steps) > self.blocking.carried and self.halve(tiles):
                     found.update(tiles)
         return found
 
@@ -299,9 +299,10 @@ def choose_steps(program: Program, scheduler: Scheduler) -> dict[Node, int]:
         statement = _Statement(effect, scheduler)
         own, most = statement.steps, statement.limits()
         guesses |= statement.balanced(own)
-        found |= statement.balanced(
-            own if scheduler.options.is_strict else refined(effect, own, most, scheduler.machine)
-        )
+        is_searched = scheduler.machine.near_bytes and most and not scheduler.options.is_strict
+        if is_searched and statement.work.total > WORTH_A_SEARCH:
+            own = better_steps(effect, own, most, scheduler.machine)
+        found |= statement.balanced(own)
         limits |= most
         fixed |= statement.fixed
     steps = {}

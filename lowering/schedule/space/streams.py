@@ -17,11 +17,8 @@ from lowering.ops.reductions import Reduced, reduced_axes
 from lowering.rewriting.slicing import Slicer
 from lowering.schedule.sites import Scheduler, Site
 
-_SHORTEST = 64
-"""A fold over a shorter axis is not worth a decision, unless the target's limits ask for it."""
-
-
-_LONGEST_BLOCK = 1 << 13
+_MOST_TERMS = 1 << 13
+"""Of a sum over several short axes. One chain of more additions would lose digits."""
 
 
 def _is_matrix_product(node: Node) -> bool:
@@ -80,10 +77,10 @@ class Streams:
 
     def pays(self, node: Node, length: int, axes: Sequence[int | None]) -> bool:
         if length <= self.longest(node, axes):
-            # With the later axes that it removes, it may still have too many terms for one chain of additions.
+            # With the later axes that it removes, it may still have too many terms.
             later = itertools.dropwhile(lambda own: own.axes != axes, reduced_axes(node))
             terms = math.prod(own.length for own in later if isinstance(own.length, int))
-            return length > 1 and terms > max(self.longest(node, axes), _LONGEST_BLOCK)
+            return length > 1 and terms > max(self.longest(node, axes), _MOST_TERMS)
         if self.machine.widest_sum and any(self.operand_widths(node, axes)):
             return True  # the operands would not fit
         # If another reduction needs this axis whole, cutting it here would only compute the operand twice.
@@ -97,9 +94,9 @@ class Streams:
         if isinstance(length, Node):  # a value of unknown length has no room, unless it is a chunk already
             return not isinstance(length.op, ops.Extent) and length not in self.chunks
         pays = self.pays(node, length, axes)
-        # One chain of additions along a very long axis would lose digits, so that is no way at all.
+        # There is no choice if the axis fills no chunk, or is so long that one chain of additions would lose digits.
         terms = math.prod(own.length for own in reduced_axes(node) if isinstance(own.length, int))
-        if (length < _SHORTEST and not pays) or (terms > self.blocking.longest_row and pays):
+        if (length < self.blocking.chunk and not pays) or (terms > self.blocking.longest_row and pays):
             return pays
         return self.scheduler.agrees(Site.at("stream", f"the {node.op}", node, length), pays)
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from lowering import build, ops
-from lowering.analysis.work import Work, elements, estimate
+from lowering.analysis.work import elements, estimate
 from lowering.ir.nodes import Node, Region, constant
 from lowering.ops.access import access
+from lowering.schedule.cost import MOVED_ELEMENT
+from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler, Site
 from lowering.simplify.linear import linear
 from lowering.thresholds import SHORT_AXIS
-
-_LITTLE_REUSE = 24
-"""Operations for each element that all iterations read."""
 
 
 def _is_column(load: Node, counter: Node) -> bool:
@@ -22,7 +21,7 @@ def _is_column(load: Node, counter: Node) -> bool:
 def _pays(body: Region) -> bool:
     work = Work(body.effects)
     loads = [node for node in work.nodes if isinstance(node.op, ops.Load) and node.rank and node.dtype.is_float]
-    read = {node: elements(node.shape) * work.repeats(node) for node in loads}
+    read = {node: elements(node.shape) * work.runs[node] for node in loads}
     shared = sum(count for node, count in read.items() if body.params[0] not in node.free)
     arithmetic = sum(work.of(node) for node in work.nodes if isinstance(node.op, ops.Combining))
     largest = max((elements(node.shape) for node in work.nodes if node.types and not node.regions), default=1)
@@ -31,7 +30,7 @@ def _pays(body: Region) -> bool:
     return (
         largest < SHORT_AXIS
         or 2 * strided > sum(read.values())
-        or (2 * shared >= sum(read.values()) and 0 < arithmetic < _LITTLE_REUSE * shared)
+        or (2 * shared >= sum(read.values()) and 0 < arithmetic < MOVED_ELEMENT * shared)
     )
 
 

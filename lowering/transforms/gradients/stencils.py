@@ -12,12 +12,13 @@ import functools
 from collections.abc import Sequence
 
 from lowering import build, ops
-from lowering.analysis.work import Work, elements, is_light
+from lowering.analysis.work import elements, is_light
 from lowering.ir.nodes import Node, Program, Region, buffer_of, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BOOL, Buffer
 from lowering.ops.access import access, access_shape, adds
 from lowering.rewriting.slicing import gather
+from lowering.schedule.features import Work
 from lowering.schedule.space.storing import is_worth_storing
 from lowering.simplify.linear import affine
 from lowering.transforms.gradients.residuals import ANY_MACHINE

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 from lowering import build, ops
 from lowering.analysis.placement import may_not_end
-from lowering.analysis.work import Work, elements, is_light
+from lowering.analysis.work import elements, is_light
 from lowering.backends.gpu.passes.scatters import scattered
 from lowering.ir.nodes import Node, Program, buffer_of, constant, postorder
 from lowering.ir.rewrite import Substitution, substitute
@@ -28,6 +28,7 @@ from lowering.ops.access import access, access_shape
 from lowering.rewriting.batching import Batcher, Divergent
 from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.nests import Level, can_follow, reopen, sums_of
+from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler, Site
 
 _SMALLEST_BLOCK = 256

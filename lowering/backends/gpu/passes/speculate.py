@@ -30,7 +30,6 @@ from lowering.analysis.matrices import has_large_product, is_thin
 from lowering.analysis.placement import Stage, may_not_end
 from lowering.analysis.predicates import conjuncts
 from lowering.analysis.rounding import operand_type
-from lowering.analysis.work import Work
 from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, inputs, postorder
 from lowering.ir.op import Fault
 from lowering.ir.rewrite import Rewriter
@@ -45,6 +44,7 @@ from lowering.rewriting.nests import replay
 from lowering.rewriting.pruning import Pruner
 from lowering.rewriting.rows import common_rows, row_axis, some_rows
 from lowering.rewriting.stages import Known, StageRewriter, Table, extents
+from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler
 
 _ROWS_OF_A_RETRY = 16
