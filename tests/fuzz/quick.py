@@ -27,24 +27,24 @@ from lowering.passes.canonical import read_back
 from lowering.passes.tiling import ties
 from lowering.rewriting import blocks
 from lowering.schedule.sites import Scheduler
-from lowering.schedule.space import axes, grids, groups, hoisting, parts, sizes, streams
+from lowering.schedule.space import axes, grids, groups, hoisting, sizes, streams
 from lowering.transforms.gradients import residuals
 from lowering.transforms.gradients.forward import tangent_program
 from lowering.transforms.gradients.reverse import Gradient
 
 TARGETS = VECTORS, *xla.targets_of("cpu"), MANY_WORKERS
 SCALED = {"LARGE_BLOCK": 16, "SHORT_AXIS": 4, "VECTOR": 2, "WORTH_A_WORKER": 8}
-_READERS = axes, blocks, grids, groups, parts, read_back, sizes
+_READERS = axes, blocks, grids, groups, read_back, sizes
 THRESHOLDS = (
     *((module, name, value) for module in _READERS for name, value in SCALED.items() if hasattr(module, name)),
     (regions, "LONGEST_CHAIN", 3),
     (regions, "_TYPICAL_CHUNK", 2),
-    (ties, "_MOST_STORED", 16),
+    (ties, "SMALL_TEMPORARY", 16),
+    (ties, "room", lambda _: 0),
     (regions, "_LONGEST_LOOP", 4),
     (reductions, "_LONGEST_READ_TWICE", 4),
     (blocks, "_BLOCK", 4),
-    (streams, "_LONGEST_BLOCK", 8),
-    (sizes, "_TREE", 4),
+    (streams, "_MOST_TERMS", 8),
     (residuals, "ANY_MACHINE", Machine("slow", 1, instructions=0.1, launch_seconds=0)),
     (hoisting, "is_worth_storing", lambda *_, **__: True),
     (slabs, "_SLAB_BYTES", 64),
@@ -73,7 +73,7 @@ class Checker:
         if self.is_scaled:
             side = max(longest // 3, 2)
             limits = dict.fromkeys(("rows", "chunk", "square", "scan", "longest_sum", "longest_row"), side)
-            self.target = changed(self.target, **limits, alignment=max(side // 2, 1), longest_chain=2)
+            self.target = changed(self.target, **limits, alignment=max(side // 2, 1), longest_chain=2, tree=4)
 
     def run(self, program, arrays):
         """The plan's outputs. The first pass that changes a result, or breaks the program, is named."""
