@@ -1,7 +1,8 @@
-"""Room for the compiler's recursion."""
+"""What the compiler needs of the interpreter while it works."""
 
 from __future__ import annotations
 
+import gc
 import sys
 import threading
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 _FRAMES = 100_000
 _lock = threading.Lock()
 _saved: list[int] = []
+_was_collecting: list[bool] = []
 
 
 @contextmanager
@@ -23,3 +25,17 @@ def deep_recursion() -> Iterator[None]:
     finally:
         with _lock:
             sys.setrecursionlimit(_saved.pop())
+
+
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """A dead node that is built again has its old name and source, unless it was collected. Chance must not decide."""
+    with _lock:
+        _was_collecting.append(gc.isenabled())
+        gc.disable()
+    try:
+        yield
+    finally:
+        with _lock:
+            if _was_collecting.pop():
+                gc.enable()

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from lowering.ir import builder
 from lowering.ir.leaves import Const, Param, Result
 from lowering.ir.nodes import Node, Program, Region, inputs
-from lowering.ir.op import Op, Shaped
-from lowering.ir.types import Shape
+from lowering.ir.op import Memory, Op, Shaped
+from lowering.ir.types import Buffer, Shape
 
 
 def _as_it_is(node: Node) -> Any:
@@ -151,3 +152,19 @@ def replaced(program: Program, replacements: Mapping[Node, Node]) -> Program:
     """Each replacement is written in the program's own values, and is rewritten in turn."""
     replacer = ByRule(lambda new, node: new(replacements[node]) if node in replacements else None)
     return replacer.program(program) if replacements else program
+
+
+def copied(program: Program) -> Program:
+    """The same on new buffers. It shares no name and no source with what was built before, or will be."""
+
+    @functools.cache
+    def renewed(buffer: Buffer) -> Buffer:
+        return dataclasses.replace(buffer, initial=buffer.initial and renewed(buffer.initial))
+
+    def moved(new: Rewriter, node: Node) -> Node | None:
+        op = node.op
+        return new.remake(node, new.all(node.args), op.moved_to(renewed(op.buffer))) if isinstance(op, Memory) else None
+
+    inputs, outputs = tuple(map(renewed, program.inputs)), tuple(map(renewed, program.outputs))
+    with builder.setting(simplifying=False):
+        return ByRule(moved).program(program, inputs=inputs, outputs=outputs)

@@ -15,6 +15,7 @@ from examples.attention import attention
 from intent.doctor.workloads import example, workloads
 from lowering.backends import dispatch, reference
 from lowering.decisions import Schedule
+from lowering.ir.nodes import postorder
 from lowering.options import Options
 from lowering.passes.pipeline import lower
 from lowering.schedule.space import moves
@@ -264,6 +265,14 @@ def test_a_plan_does_not_depend_on_what_was_planned_before():
     gc.collect()
     other.lower(x)
     assert str(shifted().lower(x)) == alone
+
+
+def test_two_plans_of_a_program_share_no_value_that_could_hold_a_name():
+    program = mixed._trace(ARRAYS)
+    plans = [dispatch.make_plan(program, Options(backend=backend)) for backend in ("xla", "reference", "reference")]
+    values = [{x for x in postorder(own.body.roots) if not x.is_shared} for own in (program, *plans)]
+    assert all(values) and sum(map(len, values)) == len(set().union(*values))
+    assert gc.isenabled()
 
 
 def test_a_store_is_not_cut_through_the_load_that_gives_its_length():

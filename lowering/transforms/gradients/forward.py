@@ -12,6 +12,7 @@ from lowering import build, ops
 from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import F32, Buffer
+from lowering.limits import no_collection
 from lowering.ops import control
 from lowering.ops.elementwise import or_zeros, widened
 from lowering.rewriting.pruning import prune
@@ -97,6 +98,7 @@ class _Forward(Rewriter):
         return results[:count]
 
 
+@no_collection()
 def tangent_program(program: Program, active: Sequence[bool]) -> Program:
     """From the inputs and the active ones' tangents, to the tangents of the float outputs."""
     chosen = [buffer for buffer, own in zip(program.inputs, active) if own]

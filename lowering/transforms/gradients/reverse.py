@@ -23,6 +23,7 @@ from lowering.ir.op import Args
 from lowering.ir.rewrite import substitute
 from lowering.ir.shapes import joint_shape
 from lowering.ir.types import Type, accumulator
+from lowering.limits import no_collection
 from lowering.ops import control
 from lowering.ops.access import access, access_shape, is_ordered
 from lowering.options import Options
@@ -262,6 +263,7 @@ def _is_pure(node: Node) -> bool:
 class Gradient:
     """`forward` gives the program's outputs and then its residuals."""
 
+    @no_collection()
     def __init__(self, program: Program, active: Sequence[bool], options: Options) -> None:
         self.options = options
         self.chosen = [buffer for buffer, own in zip(program.inputs, active) if own]
@@ -278,6 +280,7 @@ class Gradient:
         loops = (node for node in postorder(self.program.body.roots) if isinstance(node.op, ops.Sweep) and node.types)
         return not self.options.chunk and any(has_large_product([loop], MATRIX_ROWS) for loop in loops)
 
+    @no_collection()
     def backward(self, given: Sequence[bool], chunk: int | None = None) -> Program:
         """From the inputs, the residuals and the cotangents of the `given` outputs, to those of the active inputs."""
         options = dataclasses.replace(self.options, chunk=chunk or self.options.chunk)

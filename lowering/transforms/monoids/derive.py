@@ -11,8 +11,9 @@ from lowering.analysis.matrices import is_thin, reads_memory
 from lowering.analysis.ties import compared_sums
 from lowering.analysis.work import elements
 from lowering.ir.nodes import Node, Program, children, postorder
-from lowering.ir.rewrite import substitute
+from lowering.ir.rewrite import copied, substitute
 from lowering.ir.shapes import varying
+from lowering.limits import no_collection
 from lowering.ops.access import access_shape
 from lowering.ops.reductions import reduces_by
 from lowering.options import Options
@@ -138,7 +139,8 @@ def with_folds(program: Program) -> Program:
     return _RowStager(folded).program(folded)
 
 
+@no_collection()
 def derived(program: Program, options: Options) -> Program:
     """The reference runs the formula as it was written, and so shares no mistake with the folds."""
     is_plain = options.backend == "reference" or "derive" in options.disabled
-    return with_masks(program) if is_plain else with_folds(program)
+    return (with_masks if is_plain else with_folds)(copied(program))
