@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from lowering import build, ops
 from lowering.ir.intervals import lower, upper
@@ -25,7 +26,7 @@ def _unconditional(region: Region) -> Iterator[Node]:
     """What every run of a region computes. A fold counts as entered: where it is not, its length is 0."""
 
     def needs(node: Node) -> tuple[Node, ...]:
-        is_entered = isinstance(node.op, ops.Chunked) or (bool(node.regions) and always_runs(node))
+        is_entered = isinstance(node.op, ops.Chunked) or always_runs(node)
         return node.operands + (node.regions[0].roots if is_entered else ())
 
     return postorder(region.roots, needs)
@@ -52,12 +53,9 @@ def most_steps(loop: Node, steps: Node) -> int:
 def capacities(body: Region) -> dict[Node, int]:
     """The runtime lengths that an array bounds, wherever they are used, more tightly than their own intervals do."""
     needed: dict[Node, float] = {}
-    seen = set()
 
-    def visit(region: Region, outer: Mapping[Node, int]) -> None:
-        if (key := (region, frozenset(outer.items()))) in seen:
-            return
-        seen.add(key)
+    @functools.cache
+    def visit(region: Region, outer: frozenset[tuple[Node, int]]) -> None:
         known = dict(outer)
         for index, most in _checked_indices(region):
             pattern = affine(index)
@@ -68,10 +66,10 @@ def capacities(body: Region) -> dict[Node, int]:
             for length in node.lengths:
                 needed[length] = max(needed.get(length, 0), known.get(length, math.inf))
             for inner in node.regions:
-                visit(inner, known)
+                visit(inner, frozenset(known.items()))
 
     if any(node.lengths for node in postorder(body.roots)):
-        visit(body, {})
+        visit(body, frozenset())
     return {length: int(most) for length, most in needed.items() if most < upper(length)}
 
 

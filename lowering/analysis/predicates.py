@@ -96,11 +96,8 @@ def has_masks(roots: Iterable[Node]) -> bool:
     """Whether some fold or sweep may skip blocks."""
     loops = (node for node in postorder(roots) if isinstance(node.op, ops.Chunked))
     masks = (mask for loop in loops if control.role(loop) is not ops.Role.SUM for mask in candidates(loop.regions[0]))
-    return any(
-        not mask.args[0].dtype.is_float
-        for mask in masks
-        if mask.op in (ops.LT, ops.LE, ops.EQ, ops.HINT) or not mask.op.cost
-    )
+    tests = (mask for mask in masks if mask.op in (ops.LT, ops.LE, ops.EQ, ops.HINT) or not mask.op.cost)
+    return any(not mask.args[0].dtype.is_float for mask in tests)
 
 
 @cached

@@ -28,7 +28,7 @@ DegreeRule = Callable[..., Degree | None]
 """From a node, and the degrees of its arguments."""
 
 
-def _total(node: Node, a: float, b: float) -> float:
+def _total(node: Node, a: float, b: float = 0) -> float:
     """What is left within the rounding of the node's constants is nothing."""
     return 0.0 if math.isclose(a, -b, rel_tol=1e-14 if node.dtype.bits == 64 else 1e-6) else a + b
 
@@ -51,16 +51,12 @@ def compared(node: Node, a: Degree, b: Degree) -> Degree | None:
     return None if common(node, a, b) is None else STILL
 
 
-def added(node: Node, a: Degree, b: Degree) -> Degree | None:
-    return common(node, a, b) if a.scale or b.scale else Degree(shift=_total(node, a.shift, b.shift))
-
-
-def subtracted(node: Node, a: Degree, b: Degree) -> Degree | None:
-    return common(node, a, b) if a.scale or b.scale else Degree(shift=_total(node, a.shift, -b.shift))
-
-
-def negated(node: Node, a: Degree) -> Degree:
-    return Degree(-a.shift, a.scale)
+def summed(node: Node, *degrees: Degree) -> Degree | None:
+    """For a sum, a difference or a negation, whose `coefficients` are the signs."""
+    if any(degree.scale for degree in degrees):
+        return common(node, *degrees)
+    signs = node.op.coefficients(node) or ()
+    return Degree(shift=_total(node, *(sign * degree.shift for sign, degree in zip(signs, degrees, strict=True))))
 
 
 def multiplied(node: Node, a: Degree, b: Degree) -> Degree | None:

@@ -13,18 +13,21 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 from lowering.ir.types import Buffer, Dim, Shape, Type
 
 if TYPE_CHECKING:
     from lowering.ir.degree import Degree
     from lowering.ir.nodes import Node, Region
+    from lowering.ir.rewrite import Rewriter
 
 MANY = math.inf
 Args: TypeAlias = "Sequence[Node]"
 Array: TypeAlias = Any
 Body: TypeAlias = "Callable[..., Sequence[Node] | None]"
+Primal: TypeAlias = "Rewriter"
+"""Gives the forward program's values and shapes, as a backward program has them. Each is rebuilt when asked for."""
 AxisFlow: TypeAlias = Sequence[int | None] | None
 """For each argument, the dimension that runs along some axis, or None for an argument without that axis."""
 Shares: TypeAlias = "Iterator[tuple[int, Node]]"
@@ -44,13 +47,6 @@ class Fault(IntEnum):
     NONE = 0
     NAN = 1
     NOT_FINITE = 2
-
-
-class Primal(Protocol):
-    """The forward program's values and shapes, as a backward program has them. Each is rebuilt when asked for."""
-
-    def __call__(self, node: Node) -> Node: ...
-    def shape(self, shape: Shape) -> Shape: ...
 
 
 class Op:
@@ -155,26 +151,16 @@ class Op:
 class Intrinsic(Op):
     """A part of the IR itself, which interpreters and transforms handle by name: a leaf, memory, or control flow."""
 
-    def _is_not_computed(self) -> TypeError:
-        return TypeError(f"{self} is no function of its arguments, so the caller must handle it")
+    def _is_not_computed(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(f"{self} is no function of its arguments, so the caller must handle it")
 
-    def evaluate(self, xp: Any, *arrays: Array) -> Array:
-        raise self._is_not_computed()
+    evaluate = batched = tangent = transposed = _is_not_computed
 
     def flow(self, node: Node, axis: int) -> AxisFlow:
         return None
 
     def padding(self, node: Node) -> Sequence[Padding]:
         return ()
-
-    def batched(self, args: Args, batch: Shape, domain: Shape) -> Node:
-        raise self._is_not_computed()
-
-    def tangent(self, args: Args, result: Node, changes: Sequence[Node | None]) -> Node | None:
-        raise self._is_not_computed()
-
-    def transposed(self, node: Node, cotangent: Node, wanted: Sequence[bool], primal: Primal) -> Shares:
-        raise self._is_not_computed()
 
 
 @dataclass(frozen=True)
@@ -217,9 +203,7 @@ class Control(Intrinsic):
     fields: tuple[str, ...] = ()
     """The names of its results, for people."""
     head = 0
-
-    def type_of(self, args: Args) -> None:
-        raise self._is_not_computed()
+    type_of = Intrinsic._is_not_computed
 
     @abstractmethod
     def params(self, args: Args) -> Sequence[Sequence[Node]]:
@@ -244,7 +228,9 @@ class Control(Intrinsic):
         return self.named([self.field(k) for k in positions]) if self.fields else self
 
 
+def fields_of(op: Op | type[Op]) -> tuple[dataclasses.Field[Any], ...]:
+    return dataclasses.fields(op) if dataclasses.is_dataclass(op) else ()
+
+
 def attributes(op: Op) -> dict[str, Any]:
-    """Its fields, by name."""
-    fields: Sequence[Any] = dataclasses.fields(op) if dataclasses.is_dataclass(op) else ()
-    return {field.name: getattr(op, field.name) for field in fields}
+    return {field.name: getattr(op, field.name) for field in fields_of(op)}

@@ -17,6 +17,8 @@ from lowering.ops import strong
 from lowering.ops.elementwise import ANY, BITS, FLOAT, INTEGER, NUMBER, SELECT, Elementwise, Partial
 
 LN2 = math.log(2)
+_Derivative = Callable[..., Sequence[Partial]]
+"""From the result and the arguments, to a partial for each argument."""
 FUNCTIONS: dict[str, Function] = {}
 _NAN, _ANY = Fault.NAN, Fault.NOT_FINITE
 
@@ -39,7 +41,7 @@ class Function(Elementwise):
         array: Callable[..., Array],
         *,
         result: DType | None = None,
-        derivative: Callable[..., Sequence[Partial]] | None = None,
+        derivative: _Derivative | None = None,
         **rules: Any,
     ) -> None:
         if derivative is None and "float" in kinds and result is None:
@@ -62,6 +64,12 @@ class Function(Elementwise):
 
     def partials(self, result: Node, *args: Node) -> Sequence[Partial]:
         return self._derivative(result, *args)
+
+
+def _of_a_float(name: str, derivative: _Derivative, array: Any = None, **rules: Any) -> Function:
+    """It gives NaN for NaN. Unless `array` says otherwise, it is NumPy's function of that name."""
+    array = array or (lambda xp, a: getattr(xp, name)(a))
+    return Function(name, 1, FLOAT, array, derivative=derivative, passes=_NAN, **rules)
 
 
 def _floor_divide(xp: Any, a: Any, b: Any) -> Any:
@@ -142,10 +150,10 @@ def _in_one_factor(moving: Sequence[bool]) -> bool:
 
 # fmt: off
 ADD = Function("add", 2, NUMBER, lambda xp, a, b: a + b, derivative=lambda y, a, b: (1, 1), is_linear=_always,
-               interval=lambda m, a, b: (a[0] + b[0], a[1] + b[1]), degree=degree.added, live=strong.of_sum,
+               interval=lambda m, a, b: (a[0] + b[0], a[1] + b[1]), degree=degree.summed, live=strong.of_sum,
                coefficients=lambda node: (1, 1), passes=_ANY, is_rising=True)
 SUB = Function("sub", 2, NUMBER, lambda xp, a, b: a - b, derivative=lambda y, a, b: (1, -1), is_linear=_always,
-               interval=lambda m, a, b: (a[0] - b[1], a[1] - b[0]), degree=degree.subtracted, live=strong.of_sum,
+               interval=lambda m, a, b: (a[0] - b[1], a[1] - b[0]), degree=degree.summed, live=strong.of_sum,
                coefficients=lambda node: (1, -1), passes=_ANY)
 MUL = Function("mul", 2, NUMBER, lambda xp, a, b: a * b, derivative=lambda y, a, b: (b, a), is_linear=_in_one_factor,
                interval=intervals.product, degree=degree.multiplied, live=strong.of_product,
@@ -154,7 +162,7 @@ DIV = Function("div", 2, FLOAT, lambda xp, a, b: a / b, derivative=_quotient_par
                is_linear=lambda moving: not moving[1], coefficients=_of_quotient, is_partial=True,
                passes_on=lambda position: _NAN if position else _ANY)
 NEG = Function("neg", 1, NUMBER, lambda xp, a: -a, derivative=lambda y, a: (-1,), is_linear=_always, keeps_zero=True,
-               interval=lambda m, a: (-a[1], -a[0]), degree=degree.negated, live=strong.as_operand,
+               interval=lambda m, a: (-a[1], -a[0]), degree=degree.summed, live=strong.as_operand,
                coefficients=lambda node: (-1,), passes=_ANY)
 FLOORDIV = Function("floordiv", 2, INTEGER, _floor_divide, interval=intervals.quotient, cost=8)
 MOD = Function("mod", 2, NUMBER, _modulo, derivative=lambda y, a, b: (1, -FLOOR(a / b)),
@@ -190,39 +198,26 @@ NOT = Function("not", 1, BITS, lambda xp, a: ~a, interval=intervals.complement)
 SHL = Function("shl", 2, INTEGER, lambda xp, a, b: _shift(xp, a, b, True), interval=intervals.shifted_left)
 SHR = Function("shr", 2, INTEGER, lambda xp, a, b: _shift(xp, a, b, False), interval=intervals.shifted_right)
 
-EXP = Function("exp", 1, FLOAT, lambda xp, a: xp.exp(a), derivative=lambda y, a: (y,),
-               degree=degree.exponential(math.e), cost=14, passes=_NAN, is_rising=True)
-EXP2 = Function("exp2", 1, FLOAT, lambda xp, a: xp.exp2(a), derivative=lambda y, a: (y * LN2,),
-                degree=degree.exponential(2), cost=12, passes=_NAN, is_rising=True)
-EXPM1 = Function("expm1", 1, FLOAT, lambda xp, a: xp.expm1(a), derivative=lambda y, a: (y + 1,), cost=24,
-                 passes=_NAN, is_rising=True)
-LOG = Function("log", 1, FLOAT, lambda xp, a: xp.log(a), derivative=lambda y, a: (1 / a,),
-               degree=degree.logarithm(math.e), cost=24, passes=_NAN, is_partial=True)
-LOG2 = Function("log2", 1, FLOAT, lambda xp, a: xp.log2(a), derivative=lambda y, a: (1 / (a * LN2),),
-                degree=degree.logarithm(2), cost=24, passes=_NAN, is_partial=True)
-LOG1P = Function("log1p", 1, FLOAT, lambda xp, a: xp.log1p(a), derivative=lambda y, a: (1 / (a + 1),), cost=32,
-                 passes=_NAN, is_partial=True)
-SIN: Function = Function("sin", 1, FLOAT, lambda xp, a: xp.sin(a), derivative=lambda y, a: (COS(a),), cost=60,
-                         passes=_NAN, image=(-1, 1))
-COS: Function = Function("cos", 1, FLOAT, lambda xp, a: xp.cos(a), derivative=lambda y, a: (-SIN(a),), cost=60,
-                         passes=_NAN, image=(-1, 1))
-ATAN = Function("atan", 1, FLOAT, lambda xp, a: xp.arctan(a), derivative=lambda y, a: (1 / (a * a + 1),), cost=24,
-                passes=_NAN, image=(-2, 2))
+EXP = _of_a_float("exp", lambda y, a: (y,), degree=degree.exponential(math.e), cost=14, is_rising=True)
+EXP2 = _of_a_float("exp2", lambda y, a: (y * LN2,), degree=degree.exponential(2), cost=12, is_rising=True)
+EXPM1 = _of_a_float("expm1", lambda y, a: (y + 1,), cost=24, is_rising=True)
+LOG = _of_a_float("log", lambda y, a: (1 / a,), degree=degree.logarithm(math.e), cost=24, is_partial=True)
+LOG2 = _of_a_float("log2", lambda y, a: (1 / (a * LN2),), degree=degree.logarithm(2), cost=24, is_partial=True)
+LOG1P = _of_a_float("log1p", lambda y, a: (1 / (a + 1),), cost=32, is_partial=True)
+SIN: Function = _of_a_float("sin", lambda y, a: (COS(a),), cost=60, image=(-1, 1))
+COS: Function = _of_a_float("cos", lambda y, a: (-SIN(a),), cost=60, image=(-1, 1))
+ATAN = _of_a_float("atan", lambda y, a: (1 / (a * a + 1),), lambda xp, a: xp.arctan(a), cost=24, image=(-2, 2))
 ATAN2 = Function("atan2", 2, FLOAT, lambda xp, y, x: xp.arctan2(y, x), derivative=_angle_partials, cost=32,
                  passes=_NAN, image=(-4, 4))
-TANH = Function("tanh", 1, FLOAT, lambda xp, a: xp.tanh(a), derivative=lambda y, a: (1 - y * y,), cost=20,
-                passes=_NAN, image=(-1, 1))
-SIGMOID = Function("sigmoid", 1, FLOAT, lambda xp, a: 1 / (1 + xp.exp(-a)),
-                   derivative=lambda y, a: (y * (1 - y),), cost=20, passes=_NAN, image=(0, 1))
-ERF = Function("erf", 1, FLOAT, _erf, derivative=lambda y, a: (EXP(-a * a) * (2 / math.sqrt(math.pi)),), cost=30,
-               passes=_NAN, image=(-1, 1))
-SQRT = Function("sqrt", 1, FLOAT, lambda xp, a: xp.sqrt(a), derivative=lambda y, a: (0.5 / y,),
-                degree=degree.power(0.5), cost=8, passes=_NAN, is_partial=True)
-RSQRT = Function("rsqrt", 1, FLOAT, lambda xp, a: 1 / xp.sqrt(a), derivative=lambda y, a: (-0.5 * y / a,),
-                 degree=degree.power(-0.5), cost=14, passes=_NAN, is_partial=True)
-FLOOR: Function = Function("floor", 1, FLOAT, lambda xp, a: xp.floor(a), derivative=_flat, passes=_NAN, is_rising=True)
-CEIL = Function("ceil", 1, FLOAT, lambda xp, a: xp.ceil(a), derivative=_flat, passes=_NAN, is_rising=True)
-ROUND = Function("round", 1, FLOAT, lambda xp, a: xp.rint(a), derivative=_flat, passes=_NAN, is_rising=True)
+TANH = _of_a_float("tanh", lambda y, a: (1 - y * y,), cost=20, image=(-1, 1))
+SIGMOID = _of_a_float("sigmoid", lambda y, a: (y * (1 - y),), lambda xp, a: 1 / (1 + xp.exp(-a)), cost=20, image=(0, 1))
+ERF = _of_a_float("erf", lambda y, a: (EXP(-a * a) * (2 / math.sqrt(math.pi)),), _erf, cost=30, image=(-1, 1))
+SQRT = _of_a_float("sqrt", lambda y, a: (0.5 / y,), degree=degree.power(0.5), cost=8, is_partial=True)
+RSQRT = _of_a_float("rsqrt", lambda y, a: (-0.5 * y / a,), lambda xp, a: 1 / xp.sqrt(a), degree=degree.power(-0.5),
+                    cost=14, is_partial=True)
+FLOOR: Function = _of_a_float("floor", _flat, is_rising=True)
+CEIL = _of_a_float("ceil", _flat, is_rising=True)
+ROUND = _of_a_float("round", _flat, lambda xp, a: xp.rint(a), is_rising=True)
 
 STOP_GRADIENT = Function("stop_gradient", 1, ANY, _same, derivative=_flat,
                          interval=lambda m, a: a, degree=degree.common, live=strong.as_operand,

@@ -116,9 +116,8 @@ class Reduce(_OfOneTensor, Reduction):
 
     def type_of(self, args: Args) -> Type:
         (x,) = args
-        require(
-            bool(self.axes) and list(self.axes) == sorted(self.axes), "the axes of reduce must be integers in order"
-        )
+        is_ordered = bool(self.axes) and list(self.axes) == sorted(self.axes)
+        require(is_ordered, "the axes of reduce must be integers in order")
         self.check(x, self.axes)
         return Type(x.dtype, tuple(d for k, d in enumerate(x.shape) if k not in self.axes))
 
@@ -158,9 +157,8 @@ class Reduce(_OfOneTensor, Reduction):
     def tangent(self, args: Args, result: Node, changes: Sequence[Node | None]) -> Node | None:
         if (change := changes[0]) is None:
             return None
-        return reduce(
-            change if self.combine is ADD else multiply(change, self.weights(args[0], result)), ADD, self.axes
-        )
+        terms = change if self.combine is ADD else multiply(change, self.weights(args[0], result))
+        return reduce(terms, ADD, self.axes)
 
     def transposed(self, node: Node, cotangent: Node, wanted: Sequence[bool], primal: Primal) -> Shares:
         share = unreduce(cotangent, self.axes)
@@ -243,10 +241,8 @@ class Cumulate(_OfOneTensor):
         elif self.combine is MUL:
             yield 0, self.of_product(widened(primal(node.args[0])), cotangent, transposed=True)
         else:
-            empty, places = (
-                leading(full(cotangent.type, 0), self.axis),
-                self.leaders(primal(node.args[0]), primal(node)),
-            )
+            empty = leading(full(cotangent.type, 0), self.axis)
+            places = self.leaders(primal(node.args[0]), primal(node))
             yield 0, unleading(put(empty, [places], cotangent), self.axis)
 
 

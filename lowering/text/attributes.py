@@ -13,6 +13,7 @@ from typing import Any
 from lowering import ops
 from lowering.analysis.verifier import MAX_ELEMENTS
 from lowering.errors import IntentError, require
+from lowering.ir.op import fields_of
 from lowering.ir.types import DType
 
 _KINDS = [own for own in vars(ops).values() if isinstance(own, type) and issubclass(own, ops.Op)]
@@ -27,8 +28,7 @@ _DESCRIPTIONS = {
 
 def stated(op: ops.Op) -> dict[str, Any]:
     """The attributes that differ from their defaults."""
-    fields: tuple[Any, ...] = dataclasses.fields(op) if dataclasses.is_dataclass(op) else ()
-    return {own.name: getattr(op, own.name) for own in fields if getattr(op, own.name) != own.default}
+    return {own.name: getattr(op, own.name) for own in fields_of(op) if getattr(op, own.name) != own.default}
 
 
 def _converted(value: Any, kind: Any) -> Any:
@@ -55,12 +55,10 @@ def _converted(value: Any, kind: Any) -> Any:
 
 
 def _described(kind: Any) -> str:
+    if isinstance(kind, UnionType):
+        return " or ".join(map(_described, kind.__args__))
     if parts := typing.get_args(kind):
-        return (
-            " or ".join(map(_described, parts))
-            if isinstance(kind, UnionType)
-            else f"a tuple, each {_described(parts[0])}"
-        )
+        return f"a tuple, each {_described(parts[0])}"
     return " or ".join(repr(own.value) for own in kind) if issubclass(kind, Enum) else _DESCRIPTIONS[kind]
 
 
@@ -68,13 +66,8 @@ def _described(kind: Any) -> str:
 def _fields(name: str) -> dict[str, tuple[Any, bool]]:
     """The type of each, and whether a text must give it."""
     kind = OPS[name]
-    if isinstance(kind, ops.Op):
-        return {}
-    types = typing.get_type_hints(kind, localns={"Shape": Any})
-    return {
-        own.name: (types[own.name], own.default is dataclasses.MISSING)
-        for own in dataclasses.fields(typing.cast(Any, kind))
-    }
+    types = {} if isinstance(kind, ops.Op) else typing.get_type_hints(kind, localns={"Shape": Any})
+    return {own.name: (types[own.name], own.default is dataclasses.MISSING) for own in fields_of(kind)}
 
 
 def make_op(name: str, written: Mapping[str, Any], **implied: Any) -> ops.Op:

@@ -70,14 +70,9 @@ class _Indenter(Indenter):
         except DedentError:
             raise DedentError(token.end_line, token.end_column) from None
 
-
-class _FreshIndenter:
-    """Lark keeps one post-lexer, but an indenter has state, and threads may parse at once."""
-
-    always_accept = ("_NL",)
-
     def process(self, stream: Iterator[Token]) -> Iterator[Token]:
-        return _Indenter().process(stream)
+        """Lark keeps one post-lexer, but an indenter has state, and threads may parse at once."""
+        return Indenter.process(_Indenter(), stream)
 
 
 @functools.cache
@@ -86,7 +81,7 @@ def _lark() -> Lark:
         grammar = (resources.files("intent_spec") / "plan.lark").read_text(encoding="utf-8")
     except ModuleNotFoundError:  # a checkout that is not installed
         grammar = (Path(__file__).parents[2] / "spec" / "plan.lark").read_text(encoding="utf-8")
-    return Lark(grammar, parser="lalr", postlex=_FreshIndenter(), propagate_positions=True)
+    return Lark(grammar, parser="lalr", postlex=_Indenter(), propagate_positions=True)
 
 
 def _describe(terminal: str) -> str:
@@ -99,11 +94,9 @@ def _complaint(error: UnexpectedInput) -> str:
     token = error.token
     found = _WORDS[token.type] if token.type[0] in "_$" and token.type in _WORDS else repr(token[:_WIDEST_QUOTE])
     expected = sorted(set(map(_describe, error.expected)))
-    return (
-        f"expected {' or '.join(expected)}, but found {found}"
-        if len(expected) <= _MOST_LISTED
-        else f"did not expect {found}"
-    )
+    if len(expected) > _MOST_LISTED:
+        return f"did not expect {found}"
+    return f"expected {' or '.join(expected)}, but found {found}"
 
 
 def syntax_tree(document: Document) -> Syntax:

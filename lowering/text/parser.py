@@ -124,10 +124,8 @@ class _StatementParser(Expressions):
         check_size(type.shape, f"'{name}'")
         initial = cast(Buffer, self.lookup(first)) if first is not None else None
         writable = role.children[0] in ("out", "temporary")
-        require(
-            writable or (first is None) == (role.children[0] == "in"),
-            "a finished buffer has a source, and an input none",
-        )
+        has_right_source = writable or (first is None) == (role.children[0] == "in")
+        require(has_right_source, "a finished buffer has a source, and an input none")
         buffer = Buffer(stem(name), type.dtype, cast(tuple[int, ...], type.shape), writable, initial)
         self.declare(name, buffer)
         return buffer
@@ -140,9 +138,8 @@ class _StatementParser(Expressions):
                 roles[part.children[0].children[0]].append(self.parameter(part))
         settings = self.attributes(attributes)
         with self.at(attributes or tree):
-            require(
-                all(isinstance(x, str | int) for x in settings.values()), "a setting is a string, an integer or a bool"
-            )
+            is_plain = all(isinstance(x, str | int) for x in settings.values())
+            require(is_plain, "a setting is a string, an integer or a bool")
         with self.at(block):
             body = self.region(block, (), ())
         comments = {line: Decision.parse(line) for line in self.document.notes}

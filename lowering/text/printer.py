@@ -156,9 +156,8 @@ class _Printer:
                 out.append(scope.text(spell(node)[0]))
             elif node.effect or (self.lines.uses[block, node] and self.lines.has_line(node)):
                 value = scope.text([*annotation(node.type), " = ", *spell(node)[0]])
-                loaded = (
-                    identifier(buffer_of(node).name) + "_block" if isinstance(node.op, ops.Load) and node.rank else ""
-                )
+                is_block = isinstance(node.op, ops.Load) and node.rank
+                loaded = identifier(buffer_of(node).name) + "_block" if is_block else ""
                 out.append(f"{scope.bind(node, author_name(node) or loaded or UNNAMED)}: {value}")
         if block.region.results or not out:
             out.append(f"yield {scope.text(joined([Hole(x)] for x in block.region.results))}".rstrip())
@@ -174,10 +173,8 @@ class _Printer:
         targets = []
         for position, stem in enumerate(stems):
             result = self.lines.results.get((node, position))
-            stem = stem or author_name(control.yielding(node)[0].results[position])
-            targets.append(
-                "_" if result is None else scope.bind((node, position), author_name(result) or stem or UNNAMED)
-            )
+            stem = stem or author_name(control.yielding(node)[0].results[position]) or UNNAMED
+            targets.append("_" if result is None else scope.bind((node, position), author_name(result) or stem))
         return [", ".join(targets) + " = " + out[0], *out[1:]] if targets else out
 
     def branch(self, step: Step, scope: _Namespace) -> list[str]:
@@ -189,16 +186,13 @@ class _Printer:
 
     def loop(self, step: Step, scope: _Namespace, stems: Sequence[str]) -> list[str]:
         node, inner = step.node, scope.inner()
-        word, implied = next(
-            (word, attrs)
-            for word, (op, attrs) in ITERATORS.items()
-            if op == node.op.name and attrs.items() <= stated(node.op).items()
-        )
+        given = stated(node.op).items()
+        word = next(own for own, (op, attrs) in ITERATORS.items() if op == node.op.name and attrs.items() <= given)
         params = node.regions[0].params
         defaults = ("i",) if isinstance(node.op, ops.Loop) else ("start", "size")
         counters = [inner.bind(param, author_name(param) or default) for param, default in zip(params, defaults)]
         # A loop's `fields` only name its carried values, which the text does anyway.
-        attrs = keywords(stated(node.op), [*implied, *(["fields"] if isinstance(node.op, ops.Loop) else [])])
+        attrs = keywords(dict(given), [*ITERATORS[word][1], *(["fields"] if isinstance(node.op, ops.Loop) else [])])
         bounds: list[Pieces] = [[Hole(arg)] for arg in control.head(node)]
         out = [f"for {', '.join(counters)} in {scope.text(call(word, [*bounds, *attrs]))}:"]
         for param, stem, first in zip(params[len(defaults) :], stems, control.initial(node)):
@@ -213,9 +207,8 @@ class _Printer:
         for label, block in zip(REGIONS[node.op.name], step.blocks):
             inner = scope.inner()
             defaults = itertools.cycle(("start", "size") if label == "summarize" else stems)
-            params = [
-                inner.bind(x, author_name(x) or stem or UNNAMED) for x, stem in zip(block.region.params, defaults)
-            ]
+            named = zip(block.region.params, defaults)
+            params = [inner.bind(x, author_name(x) or stem or UNNAMED) for x, stem in named]
             out += [_INDENT + line for line in (f"{label}({', '.join(params)}):", *self.block(block, inner))]
         return out
 

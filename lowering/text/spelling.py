@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from lowering import ops
 from lowering.ir.nodes import Node, buffer_of, cached
 from lowering.ir.shapes import varying
-from lowering.ir.types import Buffer, Dim, DType, Shape, Type
+from lowering.ir.types import BOOL, Buffer, Dim, DType, Shape, Type
 from lowering.ops.access import access
 from lowering.ops.reductions import REDUCTIONS
 from lowering.text.attributes import stated
@@ -80,15 +80,9 @@ def call(name: str, parts: Iterable[Pieces]) -> Pieces:
     return [name + "(", *joined(parts), ")"]
 
 
-def _is_true(node: Node) -> bool:
-    return isinstance(node.op, ops.Const) and node.op.value is True
-
-
 def _masks(node: Node) -> list[Pieces]:
-    named = node.op.masks.items()
-    return [
-        [f"{keyword}=", Hole(node.args[position])] for position, keyword in named if not _is_true(node.args[position])
-    ]
+    given = ((keyword, node.args[position]) for position, keyword in node.op.masks.items())
+    return [[f"{keyword}=", Hole(mask)] for keyword, mask in given if mask.op != ops.Const(True, BOOL)]
 
 
 def _slices(indices: Sequence[Node], lengths: Shape) -> list[Pieces] | None:
@@ -96,9 +90,8 @@ def _slices(indices: Sequence[Node], lengths: Shape) -> list[Pieces] | None:
     parts: list[Pieces] = []
     passed = 0
     for index, whole in zip(indices, lengths):
-        span, dims = (
-            (index.args[0], index.op.dims) if isinstance(index.op, ops.View) and index.rank > 1 else (index, (0,))
-        )
+        is_laid_out = isinstance(index.op, ops.View) and index.rank > 1
+        span, dims = (index.args[0], index.op_as(ops.View).dims) if is_laid_out else (index, (0,))
         if not isinstance(span.op, ops.Span) or 0 not in dims[passed:]:
             if varying(index.shape):
                 return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from lowering import ops
@@ -30,23 +31,19 @@ class Activity:
         self.extend(program.body.roots)
 
     def extend(self, roots: Iterable[Node]) -> None:
-        users: dict[object, list[object]] = {}
-
-        def flow(sources: Iterable[object], target: object) -> None:
-            for source in sources:
-                users.setdefault(source, []).append(target)
-
+        flows: list[tuple[object, object]] = []
         for node in postorder(roots):
             if node.regions:
-                for k, params in enumerate(control.carried(node)):
-                    flow(control.sources(node, k), (node, k))
-                    for param in params:
-                        flow([(node, k)], param)
+                flows += [(x, (node, k)) for k in range(len(node.types)) for x in control.sources(node, k)]
+                flows += [(field, param) for param, field in control.carriers([node]).items()]
             elif isinstance(node.op, ops.Store):
-                flow(node.args[:1], buffer_of(node))
+                flows.append((node.args[0], buffer_of(node)))
             elif node.types and node.dtype.is_float:
-                flow(_feeds(node), node)
-        self.found = set(postorder(self.found, lambda item: users.get(item, ())))
+                flows += [(source, node) for source in _feeds(node)]
+        users = defaultdict(list)
+        for source, user in flows:
+            users[source].append(user)
+        self.found = set(postorder(self.found, users.__getitem__))
 
     def __contains__(self, item: object) -> bool:
         return item in self.found

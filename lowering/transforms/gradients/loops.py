@@ -15,7 +15,7 @@ from lowering.ir.types import BOOL, I8, Type
 from lowering.ops import control
 from lowering.passes.blocks.folds import fold_guards, guarded
 from lowering.passes.tiling.distribute import chunk_of
-from lowering.transforms.gradients.residuals import Primal
+from lowering.transforms.gradients.residuals import PrimalValues
 
 CHUNKS = 64, 128
 """The chunks in which a sweep's derivative may go: the first, or on a GPU whichever the cost model prefers."""
@@ -42,7 +42,7 @@ def _only_collects(loop: Node, field: int) -> bool:
     return isinstance(result.op, ops.Put) and users == [result] and param not in result.args[1:]
 
 
-def states(node: Node, primal: Primal, chunk: int) -> tuple[Node, Callable[[Node], list[Node]]]:
+def states(node: Node, primal: PrimalValues, chunk: int) -> tuple[Node, Callable[[Node], list[Node]]]:
     """The number of steps, and for each the arguments of the loop's body.
 
     They come from a tape, which a first pass records. With no bound on its length, each step starts again from the

@@ -176,7 +176,7 @@ class _Saver(Rewriter):
                 homes[node].store(self(node), self, self(once))
 
 
-class Primal(Rewriter):
+class PrimalValues(Rewriter):
     """The forward program's values, as the backward program gets them: with no effects, and from the residuals."""
 
     def __init__(self, residuals: Residuals, program: Program) -> None:

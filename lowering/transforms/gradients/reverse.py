@@ -37,7 +37,7 @@ from lowering.transforms.gradients.activity import Activity, scatters_in_order
 from lowering.transforms.gradients.cotangents import Cotangents, added, summed_to
 from lowering.transforms.gradients.custom import with_rules_spent
 from lowering.transforms.gradients.loops import CHUNKS, as_loop, states
-from lowering.transforms.gradients.residuals import Primal, Residuals
+from lowering.transforms.gradients.residuals import PrimalValues, Residuals
 from lowering.transforms.gradients.stencils import gather_shifts
 
 CotangentsOf = dict[Node, Node]
@@ -47,7 +47,7 @@ Seeds = dict[int, Node]
 
 
 class _Reverse:
-    def __init__(self, activity: Activity, primal: Primal, memory: Cotangents, options: Options) -> None:
+    def __init__(self, activity: Activity, primal: PrimalValues, memory: Cotangents, options: Options) -> None:
         self.activity, self.primal, self.memory, self.options = activity, primal, memory, options
         self.notes: list[str] = []
 
@@ -285,7 +285,7 @@ class Gradient:
         """From the inputs, the residuals and the cotangents of the `given` outputs, to those of the active inputs."""
         options = dataclasses.replace(self.options, chunk=chunk or self.options.chunk)
         program = self.program
-        primal = Primal(self.residuals, program)
+        primal = PrimalValues(self.residuals, program)
         memory = Cotangents(program, self.chosen, [buffer for buffer, own in zip(program.outputs, given) if own])
         reverse = _Reverse(Activity(program, self.chosen), primal, memory, options)
 

@@ -223,11 +223,9 @@ class Joiner:
             return [top, *(rescaled(term, earlier[0], a) + rescaled(term, later[0], b) for term, a, b in pairs)]
 
         identity = [build.full(self.type, empty), *(build.full(x.type, 0) for x in fields)]
-        length = peak.scores.shape[peak.axis]
+        op, length = ops.Fold(fields=_names(fields)), peak.scores.shape[peak.axis]
         with build.setting(source=peak.extreme.source):
-            return build.control(
-                ops.Fold(fields=_names(fields)), [build.index(length), *identity], [summarize, combine]
-            )
+            return build.control(op, [build.index(length), *identity], [summarize, combine])
 
     def note(self, fields: _Fields, frozen: list[Node] | None) -> str:
         peak, (top, *names) = self.peak, _names(fields)
