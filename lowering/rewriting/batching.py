@@ -12,8 +12,9 @@ from collections.abc import Mapping, Sequence
 
 from lowering import build, ops
 from lowering.analysis.placement import may_not_end
+from lowering.analysis.verifier import is_inside
 from lowering.errors import IntentError
-from lowering.ir.intervals import bounds, upper
+from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Region, postorder
 from lowering.ir.rewrite import Substitution
 from lowering.ir.types import BOOL, Shape
@@ -64,7 +65,8 @@ class Batcher(Substitution):
             raise Divergent("an ordered effect that varies", node.source)
         op = node.op.with_shape(self.shape(node.op.shape)) if isinstance(node.op, ops.Shaped) else node.op
         args, domain = [self.lifted(arg) for arg in node.args], self.shape(node.op.domain(node))
-        if isinstance(op, ops.Access) and self.mask.rank and (is_store or not _is_inside(node)):
+        is_safe = isinstance(op, ops.Access) and not is_store and is_inside(access(node)[1], indexed_shape(node))
+        if isinstance(op, ops.Access) and self.mask.rank and not is_safe:
             # A read that is surely within bounds gets no mask, which would hide it from the search for empty blocks.
             valid, mask = (aligned(x, self.batch, len(domain)) for x in (args[op.mask_position], self.mask))
             args[op.mask_position] = valid & mask
@@ -108,8 +110,3 @@ class Batcher(Substitution):
             for type, a, b in zip(node.types, *sides)
         )
         return list(chosen)
-
-
-def _is_inside(read: Node) -> bool:
-    reach = zip(map(bounds, access(read)[1]), indexed_shape(read))
-    return all(isinstance(length, int) and low >= 0 and high < length for (low, high), length in reach)

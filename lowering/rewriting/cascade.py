@@ -17,19 +17,14 @@ from lowering.ir.nodes import Node
 from lowering.ir.types import I32
 
 Summary = Sequence[Node]
+Combine = Callable[[Summary, Summary], Summary]
 _MOST_LEVELS = 3
 
 
 class Cascade:
     """A loop carries its running summary, and after it this `initial` state. A short chain has no such state."""
 
-    def __init__(
-        self,
-        steps: int,
-        identity: Summary,
-        combine: Callable[[Summary, Summary], Summary],
-        longest: int,
-    ) -> None:
+    def __init__(self, steps: int, identity: Summary, combine: Combine, longest: int) -> None:
         self.identity, self.combine = list(identity), combine
         rounds = any(field.dtype.is_float for field in identity)
         self.upper_levels = sum(steps > longest**level for level in range(1, _MOST_LEVELS)) if rounds else 0

@@ -19,12 +19,13 @@ from typing import TypeAlias
 
 from lowering import build, ops
 from lowering.analysis.liveness import Liveness
-from lowering.ir.nodes import Node, Region, buffer_of, constant
+from lowering.ir.nodes import Node, Region, buffer_of, constant, postorder
 from lowering.ir.shapes import varying
-from lowering.ir.types import F32, F64, Dim
+from lowering.ir.types import F32, F64, Dim, Shape
 from lowering.ops import control
 from lowering.ops.access import access, access_shape, adds
 from lowering.ops.reductions import reduced_axes, reduces_by
+from lowering.rewriting.layouts import unviewed
 from lowering.rewriting.nests import statements
 from lowering.rewriting.slicing import Slicer
 
@@ -100,9 +101,13 @@ def linear_arguments(node: Node) -> Sequence[int]:
 def _is_aligned(a: Node, a_axis: int, b: Node, b_axis: int, steady: frozenset[Node]) -> bool:
     """Whether each piece of two accesses to a buffer stays in a slab of its own. `steady` must not move that slab."""
     for x, y in zip(access(a)[1], access(b)[1]):
-        spans = [own.args[0] if isinstance(own.op, ops.View) else own for own in (x, y)]
         is_along = (varying(x.shape), varying(y.shape)) == ([a_axis], [b_axis])
-        if is_along and spans[0] is spans[1] and isinstance(spans[0].op, ops.Span) and x.free.isdisjoint(steady):
+        if (
+            is_along
+            and unviewed(x) is unviewed(y)
+            and isinstance(unviewed(x).op, ops.Span)
+            and x.free.isdisjoint(steady)
+        ):
             return True
     return False
 
@@ -220,3 +225,29 @@ def cuts(effects: Sequence[Node], tiled: Collection[Node], with_terms: bool = Fa
             name = f"{axis} of {buffer_of(lead).name}" if with_terms else str(axis)
             if (cut := cutter.cut(name, axes)) is not None:
                 yield cut
+
+
+def row_axis(shape: Shape) -> int | None:
+    """The first that is longer than 1."""
+    return next((axis for axis, length in enumerate(shape) if length != 1), None)
+
+
+def common_rows(shapes: Sequence[Shape]) -> int:
+    """The length of every shape's row axis. 0 if they differ, or have none."""
+    lengths = {next((length for length in shape if length != 1), 0) for shape in shapes}
+    only = lengths.pop() if len(lengths) == 1 else 0
+    return only if isinstance(only, int) else 0
+
+
+def some_rows(stores: Sequence[Node], first: Node, count: int) -> Region | None:
+    """The stores of `count` rows. None if those cannot be had without computing the others. Loops are left unpruned."""
+    slots = [[(arg, row_axis(access_shape(store))) for arg in store.args] for store in stores]
+    slicer = Slicer(build.span(first, count), [slot for own in slots for slot in own])
+    if any(isinstance(node.op, ops.Contract | ops.Result) for node in postorder(slicer.blocked)):
+        return None
+
+    def body() -> None:
+        for store, own in zip(stores, slots):
+            build.restate(store, [slicer.cut(*slot) for slot in own])
+
+    return build.region((), body)

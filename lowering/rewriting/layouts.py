@@ -23,6 +23,10 @@ from lowering.ops.access import access_shape
 from lowering.ops.contraction import labels
 
 
+def unviewed(x: Node) -> Node:
+    return x.args[0] if isinstance(x.op, ops.View) else x
+
+
 def _order(x: Node) -> list[int]:
     """The dimensions that are longer than 1, in the order in which the value behind a view has them."""
     if isinstance(x.op, ops.View):
@@ -78,7 +82,7 @@ class PlainLayouts(Rewriter):
     def store(self, node: Node) -> Node:
         """Where two elements may go to one place, their order could matter."""
         value, *rest = args = self.all(node.args)
-        spans = [varying(index.shape) for index in rest[1:] if _is_span(index)]
+        spans = [varying(index.shape) for index in rest[1:] if isinstance(unviewed(index).op, ops.Span)]
         if sorted(spans) != [[axis] for axis in varying(value.shape)] or access_shape(node) != value.shape:
             return self.remake(node, args)
         return self.remake(node, [_laid(arg, _order(value)) for arg in args])
@@ -101,7 +105,3 @@ class PlainLayouts(Rewriter):
 
         args = [*self.all(control.head(node)), *laid(self.all(control.initial(node)))]
         return restored(build.control(node.op, args, [functools.partial(body, region) for region in node.regions]))
-
-
-def _is_span(index: Node) -> bool:
-    return isinstance((index.args[0] if isinstance(index.op, ops.View) else index).op, ops.Span)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -101,19 +102,18 @@ class StageRewriter(Materialiser):
         return Table(buffer, buffer.finished(), tuple(map(by_turns, self.step)))
 
     def run(self) -> Program:
-        def each(group: Sequence[Stage]) -> None:
+        def rewrite_all(group: Iterable[Stage], *_: Node) -> None:
             for stage in group:
                 self.rewrite(stage)
 
         def body() -> None:
-            for repeat, own in itertools.groupby(stages(self.plan), lambda stage: stage.repeat):
+            for repeat, group in itertools.groupby(stages(self.plan), lambda stage: stage.repeat):
                 self.step = () if repeat is None else repeat.regions[0].params
                 if repeat is None:
-                    each(list(own))
+                    rewrite_all(group)
                 else:
-                    build.assemble(
-                        repeat.op_as(ops.Loop), repeat.args, [build.region(self.step, lambda _: each(list(own)))]
-                    )
+                    step = build.region(self.step, functools.partial(rewrite_all, group))
+                    build.assemble(repeat.op_as(ops.Loop), repeat.args, [step])
 
         region = build.region((), body)
         notes = tuple(dict.fromkeys((*self.plan.notes, *self.notes)))

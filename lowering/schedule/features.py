@@ -27,8 +27,9 @@ from lowering.ir.types import INDEX, Buffer, Dim, Shape, Type
 from lowering.ops import control
 from lowering.ops.access import access, access_shape
 from lowering.rewriting.conflicts import conflicts
+from lowering.rewriting.layouts import unviewed
 from lowering.rewriting.nests import Level
-from lowering.schedule.trips import Place, Trips, Turn
+from lowering.schedule.trips import Spot, Trips, Turn
 from lowering.simplify.linear import affine
 
 
@@ -36,7 +37,7 @@ from lowering.simplify.linear import affine
 class Traffic:
     """A load or a store."""
 
-    place: Place
+    place: Spot
     node: Node
     shape: Shape
     """Of the distinct elements that it touches at once."""
@@ -77,7 +78,7 @@ def _dimensions(node: Node) -> Iterator[tuple[Node, int]]:
             yield index, length
 
 
-def _traffic(node: Node, where: Place) -> Traffic:
+def _traffic(node: Node, where: Spot) -> Traffic:
     indices = access(node)[1]
     free = frozenset[Node]().union(*(index.free for index in indices))
     shape, run = joint_shape(index.shape for index in indices), []
@@ -113,10 +114,6 @@ def chain(loop: Node) -> list[Node]:
     return max((longest[x] for x in body.results if x in longest), key=lambda own: own[0], default=(0, []))[1]
 
 
-def unviewed(node: Node) -> Node:
-    return unviewed(node.args[0]) if isinstance(node.op, ops.View) else node
-
-
 @cached
 def is_gathered(node: Node) -> bool:
     """Whether an access has computed indices along its last axis, and so moves no whole vectors."""
@@ -138,53 +135,53 @@ def sums_rows(node: Node) -> bool:
 class Inventory:
     """Of the `effects` inside some parallel loops, which are or will be one launch."""
 
-    def __init__(self, launch: Place, inside: Place, effects: Sequence[Node], skips: bool) -> None:
+    def __init__(self, launch: Spot, inside: Spot, effects: Sequence[Node], skips: bool) -> None:
         self.launch, self.inside, self.effects, self.skips = launch, inside, effects, skips
-        self.nodes: defaultdict[Place, list[Node]] = defaultdict(list)
+        self.nodes: defaultdict[Spot, list[Node]] = defaultdict(list)
         """All but control flow."""
         self.loops: list[Turn] = []
         """Those within an item."""
         self._enter(place(Region((), tuple(effects), ())), inside, {})
 
-    def _enter(self, block: Block, where: Place, masked: dict[Node, Place]) -> None:
+    def _enter(self, block: Block, where: Spot, masked: dict[Node, Spot]) -> None:
         """`masked` has the masks that only some chunks need, each with the place of those."""
         for step in block.steps:
             node = step.node
             if not step.blocks:
                 self.nodes[masked.get(node.args[0] if node.op is ops.SELECT else node, where)].append(node)
             elif isinstance(node.op, ops.If) and node.op.likely:
-                self._enter(step.blocks[0], Place(where), masked)
+                self._enter(step.blocks[0], Spot(where), masked)
             elif isinstance(node.op, ops.If):
                 for inner, holds in zip(step.blocks, (True, False)):
-                    self._enter(inner, Place(where, condition=node.args[0], holds=holds), masked)
+                    self._enter(inner, Spot(where, condition=node.args[0], holds=holds), masked)
             else:
                 self.loops.append(Turn(where, loop=node))
-                body, own = cast(Place, self.loops[-1]), masked
+                body, own = cast(Spot, self.loops[-1]), masked
                 if self.skips and (guard := _guard(node)):
-                    body = Place(body, condition=guard[0])
-                    own = dict.fromkeys(guard[2], Place(body, condition=guard[1], holds=False))
+                    body = Spot(body, condition=guard[0])
+                    own = dict.fromkeys(guard[2], Spot(body, condition=guard[1], holds=False))
                 for inner in step.blocks:
                     self._enter(inner, body, own)
 
-    def of_kind(self, kind: type) -> list[tuple[Place, Node]]:
+    def of_kind(self, kind: type) -> list[tuple[Spot, Node]]:
         return [(where, node) for where, nodes in self.nodes.items() for node in nodes if isinstance(node.op, kind)]
 
     @functools.cached_property
-    def arithmetic(self) -> dict[tuple[Place, Shape, Source | None], float]:
+    def arithmetic(self) -> dict[tuple[Spot, Shape, Source | None], float]:
         """Vector instructions for each element, of the elementwise ops but for those of addresses."""
-        found: defaultdict[tuple[Place, Shape, Source | None], float] = defaultdict(float)
+        found: defaultdict[tuple[Spot, Shape, Source | None], float] = defaultdict(float)
         for where, node in self.of_kind(ops.Elementwise):
             if node.op.cost and node.dtype is not INDEX:
                 found[where, node.shape, node.source] += node.op.cost
         return found
 
     @functools.cached_property
-    def blockwise(self) -> list[tuple[Place, Node]]:
+    def blockwise(self) -> list[tuple[Spot, Node]]:
         """The ops that combine or move the elements of a block."""
         return [own for kind in (ops.Combining, ops.Indexing, ops.Copy, ops.Pack) for own in self.of_kind(kind)]
 
     @functools.cached_property
-    def held(self) -> list[tuple[Place, Type]]:
+    def held(self) -> list[tuple[Spot, Type]]:
         """The blocks that are written to scratch memory: sums, and what loops carry. A `put` changes only a part."""
         sums = ((where, node) for where, node in self.blockwise if isinstance(node.op, ops.Combining))
         results = ((own, x) for own in self.loops for x in own.loop.regions[-1].results if x.rank)
@@ -192,7 +189,7 @@ class Inventory:
         return [(where, node.type) for where, node in (*sums, *carried)]
 
     @functools.cached_property
-    def transposed(self) -> list[tuple[Place, Node]]:
+    def transposed(self) -> list[tuple[Spot, Node]]:
         """The loads that are copied to scratch memory, to be read the other way."""
         views = ((where, x) for where, x in self.of_kind(ops.View) if isinstance(x.args[0].op, ops.Load))
         orders = ((where, x, [k for k in x.op_as(ops.View).dims if k is not None]) for where, x in views)
@@ -227,7 +224,7 @@ class Inventory:
 def inventories(effects: Sequence[Node], skips: bool = True, times: int = 1) -> Iterator[Inventory]:
     """One for each stage that these statements are, or will be. Without `skips`, a fold runs all its chunks."""
 
-    def within(effects: Sequence[Node], launch: Place, inside: Place) -> Iterator[Inventory]:
+    def within(effects: Sequence[Node], launch: Spot, inside: Spot) -> Iterator[Inventory]:
         if isinstance(inside, Turn) and control.is_grid(inside.loop) and not any(map(control.is_grid, effects)):
             yield Inventory(launch, inside, effects, skips)
             return
@@ -239,7 +236,7 @@ def inventories(effects: Sequence[Node], skips: bool = True, times: int = 1) -> 
             if not is_parallel and (rest := [effect for effect in own if not holds_stages(effect)]):
                 yield Inventory(launch, inside, rest, skips)
 
-    start = Place(times=times)
+    start = Spot(times=times)
     return within(effects, start, start)
 
 
@@ -255,7 +252,7 @@ class Work(Liveness):
 
     @functools.cached_property
     def runs(self) -> defaultdict[Node, float]:
-        stage, found = Inventory(Place(), Place(), self.roots, skips=False), defaultdict[Node, float](float)
+        stage, found = Inventory(Spot(), Spot(), self.roots, skips=False), defaultdict[Node, float](float)
         chunked = (own for own in stage.loops if isinstance(own.loop.op, ops.Chunked))
         trips = Trips(stage.loops, {own.params[1]: max(estimate(own.loop.args[0]), 1) for own in chunked})
         for where, node in stage.of_kind(ops.Op):

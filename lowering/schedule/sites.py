@@ -78,11 +78,9 @@ class Scheduler:
     def decide(self, site: Site, guess: C, ways: Iterable[C]) -> C:
         """A question that comes again is one decision."""
         listed = tuple(dict.fromkeys([*ways, guess]))
-        return (
-            guess
-            if len(listed) == 1
-            else self._record((site.name, guess, listed), site, guess, listed, listed.__contains__)
-        )
+        if len(listed) == 1:
+            return guess
+        return self._record((site.name, guess, listed), site, guess, listed, listed.__contains__)
 
     def agrees(self, site: Site, guess: bool) -> bool:
         return self.decide(site, "yes" if guess else "no", ("yes", "no")) == "yes"

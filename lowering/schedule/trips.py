@@ -34,10 +34,10 @@ _RUN = 250
 
 
 @dataclass(frozen=True, eq=False)
-class Place:
+class Spot:
     """A part of a program, which runs where a `condition` has the value `holds`, or else whenever `outer` does."""
 
-    outer: Place | None = None
+    outer: Spot | None = None
     condition: Node | None = None
     holds: bool = True
     times: int = 1
@@ -51,7 +51,7 @@ class Place:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Turn(Place):
+class Turn(Spot):
     """The inside of a loop."""
 
     loop: Node
@@ -136,7 +136,7 @@ class Trips:
         self.steps.update(steps)
         self.value, self.trips = functools.cache(self._value), functools.cache(self._trips)
         self.weights = functools.cache(self._weights)
-        self.runs: Callable[[Place], float] = functools.cache(self._runs)
+        self.runs: Callable[[Spot], float] = functools.cache(self._runs)
         self.length = functools.cache(self._length)
 
     def _length(self, length: Dim) -> int:
@@ -193,7 +193,7 @@ class Trips:
             return np.maximum(length, 0)
         return _left_to_data(loop, {own.params[0]: self.turns(own) for own in place.nest[:-1] if own.params})
 
-    def _weights(self, place: Place) -> Any:
+    def _weights(self, place: Spot) -> Any:
         if place.outer is None:
             return float(place.times)
         if place.condition is None:
@@ -201,10 +201,10 @@ class Trips:
         holds = self.value(place.condition)
         return self.weights(place.outer) * ((True if holds is None else holds) == place.holds)
 
-    def _runs(self, place: Place) -> float:
+    def _runs(self, place: Spot) -> float:
         weights = self.weights(place)
         return float(weights.mean() if isinstance(weights, np.ndarray) else weights)
 
     def turns(self, loop: Turn) -> float:
         """The mean trips of a loop, each time that it is reached."""
-        return self.runs(loop) / (self.runs(loop.outer or Place()) or 1)
+        return self.runs(loop) / (self.runs(loop.outer or Spot()) or 1)

@@ -160,8 +160,13 @@ class _Lowering(Rewriter):
         return inline(fold.regions[1], [*carried, *fold.regions[0].results])
 
 
+def given(body: Region, known: Mapping[Node, Node]) -> Region:
+    """A loop's body where some of its values are known."""
+    return build.region(body.params, lambda *_: inline(Region((), body.effects, body.results), (), known))
+
+
 def _is_idle(body: Region, known: Mapping[Node, Node]) -> bool:
-    trial = build.region((), lambda: inline(Region((), body.effects, body.results), (), known))
+    trial = given(body, known)
     return not trial.effects and not differing(trial.results, body.params[2:])
 
 

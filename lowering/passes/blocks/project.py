@@ -21,15 +21,15 @@ from lowering.analysis.predicates import assuming
 from lowering.analysis.ranges import Solver
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program, Region, constant
-from lowering.ir.rewrite import Rewriter, inline, substitute
+from lowering.ir.rewrite import Rewriter, substitute
 from lowering.ir.types import BOOL
 from lowering.machine import Machine
 from lowering.ops import Blocks, control
-from lowering.passes.blocks.folds import describe
+from lowering.passes.blocks.folds import describe, given
 from lowering.passes.tiling.distribute import chunk_of
 from lowering.schedule.sites import Scheduler
 
-Step = Callable[..., Sequence[Node]]
+Advance = Callable[..., Sequence[Node]]
 
 
 def _guard(body: Region) -> Node | None:
@@ -94,7 +94,7 @@ class _Sweep:
         self.counted = control.role(node) is not ops.Role.SUM or self.guard is not None
         self.first = True
 
-    def block(self, body: Region, is_whole: bool) -> Step:
+    def block(self, body: Region, is_whole: bool) -> Advance:
         def step(number: Node, *carried: Node) -> Sequence[Node]:
             if is_whole and upper(number) >= upper(self.whole) > 0:
                 number = build.minimum(number, upper(self.whole) - 1)  # the same number, but provably within bounds
@@ -103,7 +103,7 @@ class _Sweep:
 
         return step
 
-    def loop(self, begin: Node, end: Node, carried: Sequence[Node], step: Step, kind: Blocks) -> Sequence[Node]:
+    def loop(self, begin: Node, end: Node, carried: Sequence[Node], step: Advance, kind: Blocks) -> Sequence[Node]:
         if constant(begin < end) is False:
             return carried
         op = self.op
@@ -118,11 +118,6 @@ class _Sweep:
 
         return build.loop(begin, end, carried, named, op)
 
-    def variant(self, known: dict[Node, Node]) -> Region:
-        return build.region(
-            self.body.params, lambda *_: inline(Region((), self.body.effects, self.body.results), (), known)
-        )
-
     def run(self, carried: Sequence[Node]) -> Sequence[Node]:
         zero = build.index(0)
         if self.guard is None:
@@ -131,9 +126,9 @@ class _Sweep:
         hint = self.guard.args[0]
         predicates, taken = _predicates(hint), {hint: build.const(True, BOOL)}
         strict = list(map(_unhinted, predicates))
-        mixed = self.block(self.variant(taken), False)
+        mixed = self.block(given(self.body, taken), False)
         everywhere = functools.reduce(operator.or_, (assuming(p, True) for p in (*predicates, *strict)), taken)
-        full = self.block(self.variant(everywhere), True)
+        full = self.block(given(self.body, everywhere), True)
 
         number = control.counter(zero, self.count)
         start = number * self.step
@@ -158,8 +153,7 @@ class _Sweep:
                 last = end
             carried = self.loop(some.begin, first, carried, mixed, Blocks.MIXED)
             carried = self.loop(first, last, carried, full, Blocks.FULL)
-            carried = self.loop(last, some.end, carried, mixed, Blocks.MIXED)
-            return carried
+            return self.loop(last, some.end, carried, mixed, Blocks.MIXED)
 
         self.projector.notes.append(f"{what} is tested block by block")
         # Where only hinted rows stand in the way of ranges, a test of every element would find nothing more.

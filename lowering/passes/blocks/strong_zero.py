@@ -22,8 +22,7 @@ from lowering.ir.rewrite import ByRule, Rewriter, Substitution
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL
 from lowering.ops.contraction import labels, relabelled, summed_labels
-from lowering.ops.reductions import reduced_axes
-from lowering.rewriting.slicing import term_at
+from lowering.passes.tiling.ties import in_order
 from lowering.schedule.sites import Scheduler
 
 
@@ -65,14 +64,7 @@ def term_by_term(node: Node) -> Node:
 
 def in_a_loop(node: Node) -> Node:
     """One term at a time, each computed afresh from its loads, so that little is held."""
-    lengths = [length for length, _ in reduced_axes(node)]
-
-    def add(position: list[Node], total: Node) -> Sequence[Node]:
-        if len(position) < len(lengths):
-            return build.loop(0, lengths[len(position)], [total], lambda k, x: add([*position, k], x))
-        return [total + term_at(node, position)]
-
-    return add([], build.full(node.type, 0))[0]
+    return in_order(node, each=1)
 
 
 def _by_counting(node: Node) -> Node:

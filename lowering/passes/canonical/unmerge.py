@@ -25,6 +25,7 @@ from lowering.ops.access import access
 from lowering.ops.custom import Rule
 from lowering.ops.movement import coordinates
 from lowering.ops.reductions import Reduced, reduced_axes
+from lowering.rewriting.layouts import unviewed
 from lowering.rewriting.nests import nodes_with
 from lowering.rewriting.slicing import along_terms, chunks_of, gather
 from lowering.simplify.linear import Linear, coordinate_axis, linear
@@ -72,7 +73,7 @@ def _masked_seams(node: Node, axis: Reduced) -> Iterator[int | None]:
     """The places along the axis at which the mask of some read turns."""
     for read, own in along_terms(node, axis, shallow=True).reached:
         for mask in conjuncts(access(read)[0]) if isinstance(read.op, ops.Load | ops.Take) else ():
-            test = mask.args[0] if isinstance(mask.op, ops.View) else mask
+            test = unviewed(mask)
             if test.op in (ops.LT, ops.LE) and test.args[0].dtype is INDEX and varying(mask.shape) == [own]:
                 yield _turn(test.args[0], test.args[1], is_strict=test.op is ops.LT)
 

@@ -3,7 +3,7 @@
     out[0:Q, 0:D] = f(q[0:Q, 0:D])      ->      sweep (start, size) over Q, parallel:
                                                   out[start : start + size, 0:D] = f(q[start : start + size, 0:D])
 
-The slicer keeps every element's value, so any axis is sound. `schedule.axes` chooses among them.
+The slicer keeps every element's value, so any axis is sound. `schedule.space.axes` chooses among them.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.nests import Level, replay
 from lowering.rewriting.pruning import Pruner
 from lowering.schedule.sites import Scheduler
-from lowering.schedule.space.axes import Block, Separate, Stage, Tile, choose_axis
+from lowering.schedule.space.axes import Staging, Tile, Uncut, choose_axis
 from lowering.schedule.space.groups import choose_cut_through, choose_shared_cut, families_of, groups_of, heavy_work
 
 
@@ -111,7 +111,7 @@ class _Axes(Materialiser):
             copies.entered.update(effects)
             copies.all(before)
             stores = list(_apart(copies, stores).effects)
-        if is_shared and stores and Block(stores, self, self.scheduler).fits:
+        if is_shared and stores and Uncut(stores, self, self.scheduler).fits:
             return replay(stores)
         for family in families_of(stores):
             match choose_shared_cut(family, self, self.scheduler):
@@ -142,12 +142,12 @@ class _Axes(Materialiser):
         match choose_axis(stores, self, self.scheduler):
             case Tile(cut, serial):
                 self.sweep(cut, serial)
-            case Stage(_, values):
+            case Staging(_, values):
                 self.staged(stores, values)
-            case Separate():
+            case "apart":
                 for store in stores:
                     self.tile([store])
-            case None:
+            case "whole":
                 replay(stores)
 
     def staged(self, stores: Sequence[Node], chosen: set[Node]) -> None:

@@ -51,21 +51,19 @@ class _Redirect(Substitution):
     """Sends some buffers' stores to private copies, and drops those of others."""
 
     def __init__(
-        self, known: dict[Node, Node], private: dict[Buffer, tuple[Buffer, list[Node]]], dropped: set[Buffer]
+        self, known: dict[Node, Node], private: dict[Buffer, tuple[Buffer, list[Node]]], dropped: frozenset[Buffer]
     ) -> None:
         super().__init__(known)
         self.private, self.dropped = private, dropped
 
     def visit(self, node: Node) -> Node:
-        if not isinstance(node.op, ops.Store):
-            return super().visit(node)
-        buffer = node.op.buffer
+        buffer = node.op.buffer if isinstance(node.op, ops.Store) else None
         if buffer in self.dropped:
             return node
         if buffer not in self.private:
             return super().visit(node)
         (copy, place), (value, valid, *indices) = self.private[buffer], self.all(node.args)
-        return build.restate(node, [value, valid, *place, *indices], node.op.moved_to(copy))
+        return build.restate(node, [value, valid, *place, *indices], node.op_as(ops.Store).moved_to(copy))
 
 
 class _Distributor(Materialiser):
@@ -149,15 +147,12 @@ class _Distributor(Materialiser):
             private = {own: (homes[own], outer.all(map(number, levels))) for own, levels in grid.private.items()}
 
             def innermost(known: dict[Node, Node]) -> None:
-                levels = [
-                    dataclasses.replace(level, args=tuple(Substitution(known).all(level.args))) for level in serial
-                ]
-
                 def body(mapped: Substitution, _: list[Level]) -> None:
                     both = known | {param: mapped(param) for level in serial for param in level.params}
                     both |= dict(zip(loads, substitute(loads.values(), both)))
-                    _Redirect(both, private, set(grid.dropped)).inline(Region((), tuple(effects), ()), ())
+                    _Redirect(both, private, grid.dropped).inline(Region((), tuple(effects), ()), ())
 
+                levels = [dataclasses.replace(level, args=tuple(substitute(level.args, known))) for level in serial]
                 reopen(levels, body, on_grid=None if self.scheduler.machine.spreads_ops else False)
 
             if strided is None:

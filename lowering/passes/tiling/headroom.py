@@ -22,6 +22,7 @@ from lowering.ir.rewrite import Rewriter, inline
 from lowering.ir.types import BF16, F32, F64
 from lowering.ops import control, strong
 from lowering.rewriting.cascade import Cascade
+from lowering.rewriting.layouts import unviewed
 from lowering.schedule.sites import Scheduler
 
 
@@ -78,19 +79,15 @@ def _may_overflow(x: Node) -> bool:
     return x.op.index in _fields(fold) and any(may_be_huge(arg) and not strong.is_zero(arg) for arg in factors)
 
 
-def _unmoved(x: Node) -> Node:
-    return x.args[0] if isinstance(x.op, ops.View) else x
-
-
 def _sum_under(mean: Node) -> Node | None:
     """The result of a fold that this product or quotient may bring back into range."""
     args = mean.args[: 2 if mean.op is ops.MUL else 1 if mean.op is ops.DIV else 0]
-    return next(filter(_may_overflow, map(_unmoved, args)), None)
+    return next(filter(_may_overflow, map(unviewed, args)), None)
 
 
 def _restored(mean: Node, total: Node, shrunk: Node, new: Callable[[Node], Node]) -> Node:
     """A mean, from its sum with small weights. `new` gives its other argument."""
-    side = [_unmoved(arg) for arg in mean.args].index(total)
+    side = [unviewed(arg) for arg in mean.args].index(total)
     args = [new(arg) for arg in mean.args]
     args[side] = shrunk if mean.args[side] is total else build.emit(mean.args[side].op, shrunk)
     return build.emit(mean.op, *args) * (1 / _unit(total.args[0]))

@@ -17,6 +17,7 @@ from lowering.ir.rewrite import Rewriter, Substitution
 from lowering.ir.shapes import varying
 from lowering.ops import control
 from lowering.ops.access import access_shape
+from lowering.rewriting.layouts import unviewed
 from lowering.rewriting.nests import nodes_with
 from lowering.rewriting.pruning import without_dead_values
 from lowering.rewriting.slicing import Slicer, Slot
@@ -26,24 +27,14 @@ def _pieces(scan: Node) -> dict[Slot, Node]:
     """For each joined output and its long dimension, the value that a chunk gives."""
     (region,), found = scan.regions, {}
     positions = build.span(*region.params[:2])
-    for result, first, (param,), new in zip(
-        build.results(scan), control.initial(scan), control.carried(scan), region.results
-    ):
-        put = new.args[0] if isinstance(new.op, ops.View) else new
-        if (
-            not isinstance(put.op, ops.Put)
-            or len(put.args) != 4
-            or constant(first) != 0
-            or constant(put.args[2]) is not True
-        ):
+    for k, put in enumerate(map(unviewed, region.results)):
+        if not isinstance(put.op, ops.Put) or len(put.args) != 4 or constant(control.initial(scan)[k]) != 0:
             continue
-        axes = varying(put.args[3].shape)
-        if (
-            len(axes) == 1
-            and build.view(put.args[3], axes) is positions
-            and put.args[0] is build.leading(param, axes[0])
-        ):
-            found[result, axes[0]] = build.broadcast(put.args[1], access_shape(put))
+        (onto, piece, valid, index), (joined,) = put.args, control.carried(scan)[k]
+        axes = varying(index.shape)
+        is_chunk = len(axes) == 1 and build.view(index, axes) is positions and constant(valid) is True
+        if is_chunk and onto is build.leading(joined, axes[0]):
+            found[build.results(scan)[k], axes[0]] = build.broadcast(piece, access_shape(put))
     return found
 
 
@@ -58,26 +49,21 @@ def _sunk(store: Node, scan: Node) -> list[Node] | None:
     return None
 
 
+def _sunk_stores(stores: Sequence[Node], scan: Node) -> dict[Node, list[Node]]:
+    """Those of the scan's results that need not keep their order among the others."""
+    written = [buffer_of(store) for store in stores]
+    alone = (x for x in stores if written.count(buffer_of(x)) == 1 and finished_reads([x]).isdisjoint(written))
+    return {store: args for store in alone if scan in postorder(store.args) and (args := _sunk(store, scan))}
+
+
 class _Sinker(Rewriter):
     def effects(self, region: Region) -> None:
         stores = [effect for effect in region.effects if isinstance(effect.op, ops.Store)]
-        written = [buffer_of(store) for store in stores]
-        sunk: set[Node] = set()
-        if len(stores) == len(region.effects):
-            scans = [
-                node
-                for node in postorder(stores, inputs)
-                if isinstance(node.op, ops.Sweep) and not node.effect and node not in self.memo
-            ]
-            for scan in scans[-1:]:
-                alone = [store for store in stores if written.count(buffer_of(store)) == 1]
-                alone = [store for store in alone if finished_reads([store]).isdisjoint(written)]
-                moved = {
-                    store: args for store in alone if scan in postorder(store.args) and (args := _sunk(store, scan))
-                }
-                if moved:
-                    sunk.update(moved)
-                    self.sink(scan, moved)
+        nodes = postorder(stores, inputs) if len(stores) == len(region.effects) else ()
+        scans = [x for x in nodes if isinstance(x.op, ops.Sweep) and not x.effect and x not in self.memo]
+        sunk = _sunk_stores(stores, scans[-1]) if scans else {}
+        if sunk:
+            self.sink(scans[-1], sunk)
         self.all(effect for effect in region.effects if effect not in sunk)
 
     def sink(self, scan: Node, stores: dict[Node, list[Node]]) -> None:

@@ -21,7 +21,7 @@ from lowering.analysis.work import elements
 from lowering.errors import Unsupported
 from lowering.ir.nodes import Node, Program, buffers
 from lowering.ir.rewrite import ByRule, Rewriter
-from lowering.ir.types import LONGEST_CHAIN, Dim
+from lowering.ir.types import LONGEST_CHAIN
 from lowering.ops import control
 from lowering.ops.functions import neutral
 from lowering.ops.reductions import reduced_axes
@@ -38,23 +38,27 @@ _MOST_ROUNDS = 8
 """Settling one sum changes the cuts, which may part another."""
 
 
-def _in_order(lengths: Sequence[Dim], term: Callable[..., Node], combine: ops.Function, like: Node) -> Node:
-    """Combines `term(*position)` over all positions, in an order that depends on the lengths alone."""
-    if not lengths:
-        return build.broadcast(term(), like.shape)
-    (length, *rest), unit = lengths, build.full(like.type, neutral(combine, like.dtype))
-    each = _TERMS_A_STEP if isinstance(length, int) else 1
+def in_order(reduction: Node, each: int, position: Sequence[Node] = ()) -> Node:
+    """Combines its terms, `each` in a step, in an order that depends on its lengths alone.
+
+    `position` picks those at one place along its first axes.
+    """
+    combine, axes = reduction.op_as(ops.Reduction).function, reduced_axes(reduction)[len(position) :]
+    if not axes:
+        return build.broadcast(term_at(reduction, position), reduction.shape)
+    length, unit = axes[0].length, build.full(reduction.type, neutral(combine, reduction.dtype))
+    width = each if isinstance(length, int) else 1
+    steps, left = divmod(length, width) if isinstance(length, int) else (length, 0)
 
     def terms(first: Node, count: int) -> list[Node]:
-        return [_in_order(rest, functools.partial(term, first + k), combine, like) for k in range(count)]
+        return [in_order(reduction, each, [*position, first + k]) for k in range(count)]
 
     def step(number: Node, running: Node, *state: Node) -> list[Node]:
-        return cascade.advanced([functools.reduce(combine, terms(number * each, each), running), *state])
+        return cascade.advanced([functools.reduce(combine, terms(number * width, width), running), *state])
 
-    steps, left = divmod(length, each) if isinstance(length, int) else (length, 0)
     cascade = Cascade(longest(steps), [unit], lambda a, b: [combine(a[0], b[0])], LONGEST_CHAIN)
     (total,) = cascade.total(build.loop(0, steps, [unit, *cascade.initial], step))
-    return functools.reduce(combine, terms(build.index(steps) * each, left), total)
+    return functools.reduce(combine, terms(build.index(steps) * width, left), total)
 
 
 class _Settler(Materialiser):
@@ -85,8 +89,7 @@ class _Orderer(Rewriter):
         args = self.all(node.args)
         with build.setting(simplifying=False):
             plain = self.remake(node, args)
-        lengths = [length for length, _ in reduced_axes(plain)]
-        return _in_order(lengths, lambda *position: term_at(plain, position), node.op.function, plain)
+        return in_order(plain, _TERMS_A_STEP)
 
     def control(self, node: Node) -> Sequence[Node]:
         if not isinstance(node.op, ops.Chunked):

@@ -17,7 +17,7 @@ from lowering.ir.nodes import Node, buffer_of
 from lowering.ir.types import BF16, F16, F32, I8, Buffer, Dim
 from lowering.machine import Machine
 from lowering.schedule.features import Inventory
-from lowering.schedule.trips import Place, Trips
+from lowering.schedule.trips import Spot, Trips
 
 _CALL = 12
 """Cycles for the remainder of two floats, for which each lane calls the C library."""
@@ -63,7 +63,7 @@ class Estimate:
     def __init__(self, stage: Inventory, machine: Machine, steps: Mapping[Node, int] | None = None) -> None:
         self.stage, self.machine = stage, machine
         self.trips = Trips([*stage.inside.nest, *stage.loops], steps or {}, machine.matrix is not None)
-        self.runs: Callable[[Place], float] = self.trips.runs
+        self.runs: Callable[[Spot], float] = self.trips.runs
         self.turns, self.length = self.trips.turns, self.trips.length
         self.launches = self.runs(stage.launch)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from lowering import ops
 from lowering.analysis.work import elements, estimate
@@ -45,7 +45,7 @@ def is_free(cut: Cut) -> bool:
     return not cut.repeats_contraction and _repeated_share(cut) <= most
 
 
-class Block:
+class Uncut:
     """What some statements would hold if they were cut no further, with every tile and chunk at its shortest."""
 
     def __init__(self, effects: Sequence[Node], around: NestRewriter, scheduler: Scheduler) -> None:
@@ -85,7 +85,7 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Stage:
+class Staging:
     """Compute these values in earlier statements, and choose again."""
 
     cut: Cut
@@ -93,12 +93,8 @@ class Stage:
     values: set[Node]
 
 
-class Separate:
-    """Choose for each store alone."""
-
-
-Way: TypeAlias = Tile | Stage | Separate | None
-"""None leaves the stores as they are."""
+Way: TypeAlias = Tile | Staging | Literal["apart", "whole"]
+"""Stores that are apart each get a choice of their own."""
 
 
 class _Chooser:
@@ -110,7 +106,7 @@ class _Chooser:
     def preferred(self) -> Way:
         if free := next(filter(is_free, self.cuts), None):
             return Tile(free)
-        block = Block(self.stores, self.around, self.scheduler)
+        block = Uncut(self.stores, self.around, self.scheduler)
         needs_workers = self.around.items < ENOUGH_ITEMS and block.work.total > ENOUGH_ITEMS * WORTH_A_WORKER
         needs_memory, needs_workers = block.is_large or block.has_wide_product, needs_workers or block.has_wide_product
         for cut in sorted(self.cuts, key=_repeated_share):
@@ -118,7 +114,7 @@ class _Chooser:
                 return Tile(cut, serial=_repeated_share(cut) > TOLERATED_SHARE)
             if found := self.under_pressure(cut, needs_memory, needs_workers):
                 return found
-        return Separate() if len(self.stores) > 1 and not self.cuts and not block.fits else None
+        return "apart" if len(self.stores) > 1 and not self.cuts and not block.fits else "whole"
 
     def stageable(self, cut: Cut) -> tuple[set[Node], set[Node]]:
         """Of what a cut would repeat, the values that an earlier statement could compute. And what it then reaches."""
@@ -133,29 +129,26 @@ class _Chooser:
                 outer, reached = self.stageable(cut)
                 yield Tile(cut, serial=True)
                 if outer:
-                    yield Stage(cut, self.worth_staging(outer & reached, outer))
+                    yield Staging(cut, self.worth_staging(outer & reached, outer))
         if len(self.stores) > 1:
-            yield Separate()
+            yield "apart"
         if all(cut.is_static for cut in self.cuts):
-            yield None
+            yield "whole"
 
-    def under_pressure(self, cut: Cut, needs_memory: bool, needs_workers: bool) -> Tile | Stage | None:
+    def under_pressure(self, cut: Cut, needs_memory: bool, needs_workers: bool) -> Tile | Staging | None:
         if estimate(cut.length) < SHORT_AXIS or not (needs_memory or needs_workers):
             return None
         outer, reached = self.stageable(cut)
         still_repeats = any(isinstance(node.op, ops.Contract) for node in reached.intersection(cut.repeated) - outer)
         # Smaller blocks are tried only because registers ran out, and then nothing else is left.
-        longest = (
-            min(LONG_AXIS, 2 * self.blocking.elements // self.machine.matrix_rows)
-            if self.machine.widest_sum
-            else LONG_AXIS
-        )
+        held = 2 * self.blocking.elements // self.machine.matrix_rows if self.machine.widest_sum else LONG_AXIS
+        longest = min(LONG_AXIS, held)
         if still_repeats and (estimate(cut.length) <= longest or not needs_memory):
             return None
         if estimate(cut.length) <= LONG_AXIS and any(map(self.dwarfs_the_arrays, outer & reached)):
             return Tile(cut) if needs_memory and estimate(cut.length) > longest else None
         if outer and (needs_workers or cut.repeats_contraction):
-            return Stage(cut, self.worth_staging(outer & reached, outer))
+            return Staging(cut, self.worth_staging(outer & reached, outer))
         return Tile(cut, serial=bool(outer)) if needs_memory else None
 
     def dwarfs_the_arrays(self, value: Node) -> bool:
@@ -175,9 +168,9 @@ def _name(way: Way) -> str:
     match way:
         case Tile(cut, serial):
             return f"cut {cut.name}{' in order' * serial}"
-        case Stage(cut):
+        case Staging(cut):
             return f"stage for {cut.name}"
-    return "whole" if way is None else "apart"
+    return way
 
 
 def choose_axis(stores: Sequence[Node], around: Materialiser, scheduler: Scheduler) -> Way:

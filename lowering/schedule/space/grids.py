@@ -7,13 +7,13 @@ into a copy of its own.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product
 from lowering.analysis.work import estimate
-from lowering.ir.nodes import Node, Region, buffer_of, buffers, postorder
+from lowering.ir.nodes import Node, buffer_of, buffers, postorder
 from lowering.ir.types import Buffer
 from lowering.ops import control
 from lowering.ops.access import access, adds
@@ -180,15 +180,12 @@ def choose_repeat(loop: Node, scheduler: Scheduler) -> bool:
     has_plain_bounds = not any(node.regions for node in postorder(loop.args))
     if is_linked or not has_plain_bounds or not any(map(control.is_parallel, body.effects)):
         return False
-    if any(conflicts(level, [level], own.regions[0].effects) for own, level in _parallel_loops(body)):
+    levels = ((node, Level.of(node)) for node, _ in statements(body) if control.is_parallel(node))
+    if any(conflicts(level, [level], own.regions[0].effects) for own, level in levels):
         return False
     # Each stage must have work for two.
     pays = Work(body.effects).total > 2 * WORTH_A_WORKER * len(body.effects)
     return scheduler.agrees(Site.at("repeat", "the loop", loop, build.dim(control.length(loop))), pays)
-
-
-def _parallel_loops(body: Region) -> Iterator[tuple[Node, Level]]:
-    return ((node, Level.of(node)) for node, _ in statements(body) if control.is_parallel(node))
 
 
 def choose_parts(fold: Node, around: NestRewriter, scheduler: Scheduler) -> int:

@@ -20,7 +20,7 @@ from lowering.rewriting.nests import NestRewriter
 from lowering.schedule.cost import MOVED_ELEMENT
 from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler
-from lowering.schedule.space.axes import Block, is_free, site_of_stores
+from lowering.schedule.space.axes import Uncut, is_free, site_of_stores
 from lowering.thresholds import TOLERATED_SHARE, VECTOR, WORTH_A_WORKER
 
 
@@ -62,11 +62,6 @@ def families_of(stores: Sequence[Node]) -> list[list[Node]]:
     return _joined(stores, {store: {*heavy_work(store.args), *_large_reads(store)} for store in stores})
 
 
-def _are_apart(stores: Sequence[Node]) -> bool:
-    """Whether their order does not matter."""
-    return all(map(adds, stores)) or len(set(map(buffer_of, stores))) == len(stores)
-
-
 def _shared_products(family: Sequence[Node]) -> set[Node]:
     uses = Counter(node for store in family for node in heavy_work(store.args) if isinstance(node.op, ops.Contract))
     return {node for node, count in uses.items() if count > 1}
@@ -94,7 +89,8 @@ def _sums_to_add_first(family: Sequence[Node]) -> list[Node]:
             found |= dict.fromkeys(sums)
     most = max(buffer_of(store).size for store in family)
     fit = all(all(isinstance(d, int) for d in own.shape) and elements(own.shape) <= most for own in found)
-    return list(found) if fit and _are_apart(family) else []
+    in_any_order = all(map(adds, family)) or len(set(map(buffer_of, family))) == len(family)
+    return list(found) if fit and in_any_order else []
 
 
 def _sharing_pays(family: Sequence[Node], work: Work) -> bool:
@@ -134,7 +130,7 @@ def choose_cut_through(effects: Sequence[Node], around: NestRewriter, scheduler:
     if not stores or not finished_reads(effects).isdisjoint(map(buffer_of, stores)):
         return None
     ways = {f"cut {cut.name}": cut for cut in cuts(effects, around.tiles) if is_free(cut)}
-    is_small = bool(around.nest) and Block(effects, around, scheduler).fits
+    is_small = bool(around.nest) and Uncut(effects, around, scheduler).fits
     if scheduler.machine.blocks_in_registers and not any(own.regions for own in effects):
         is_small = False  # the stores would still be cut, and would take their parts from values
     preferred = "whole" if is_small else next(iter(ways), "whole")

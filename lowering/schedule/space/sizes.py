@@ -77,10 +77,8 @@ class _Statement:
                 self.steps[size] = min(self.steps[size], tree if wants_tree(loop, machine) else blocking.longest_chain)
                 self.fixed.add(size)
         for size, loop in self.loops.items():
-            forced = loop.op_as(ops.Chunked).step or (options.tile if size in self.tiles else options.chunk)
-            if forced and (
-                size in self.sides or not self.sides or size not in self.tiles or loop.op_as(ops.Chunked).step
-            ):
+            tile = options.tile if size in self.sides or not self.sides else None
+            if forced := loop.op_as(ops.Chunked).step or (tile if size in self.tiles else options.chunk):
                 self.steps[size] = min(forced, self.lengths[size])
                 self.fixed.add(size)
         self.shrink()
@@ -126,14 +124,9 @@ class _Statement:
                 self.cap(length, _power_below(blocking.longest_sum // fixed))
         for d in streamed:
             # The work within a scan's chunk grows with the square of its length.
-            is_scan = (
-                d in chunks
-                and isinstance(self.loops[d].op, ops.Sweep)
-                and control.role(self.loops[d]) is ops.Role.WRITTEN
-            )
-            self.cap(
-                d, min(blocking.chunk, blocking.scan) if is_scan else blocking.chunk if d in chunks else blocking.square
-            )
+            is_scan = isinstance(self.loops[d].op, ops.Sweep) and control.role(self.loops[d]) is ops.Role.WRITTEN
+            chunk = min(blocking.chunk, blocking.scan) if is_scan else blocking.chunk
+            self.cap(d, chunk if d in chunks else blocking.square)
         plain_sides = (blocking.rows, blocking.chunk) if machine.matrix_rows else (blocking.square, blocking.square)
         for side, plain in zip(free, plain_sides):
             rows = plain if wants_tall_tiles or not chunks else blocking.rows
@@ -185,13 +178,9 @@ class _Statement:
     def limits(self) -> dict[Node, int]:
         """The longest step of each loop that the cost model may change. A longer sum would lose digits."""
         settled = self.fixed | self.carried_tiles
-        free = (
-            size for size, loop in self.loops.items() if size not in settled and not share_of_partition(loop.args[0])
-        )
-        most = {
-            size: math.inf if size in self.tiles else max(self.steps[size], self.blocking.longest_sum) for size in free
-        }
-        return {size: int(min(self.lengths[size], limit)) for size, limit in most.items()}
+        free = [size for size, x in self.loops.items() if size not in settled and not share_of_partition(x.args[0])]
+        chunks = {size: max(self.steps[size], self.blocking.longest_sum) for size in free if size not in self.tiles}
+        return {size: min(self.lengths[size], chunks.get(size, self.lengths[size])) for size in free}
 
     def balanced(self, steps: Mapping[Node, int]) -> dict[Node, int]:
         """As many tiles, of nearly one size, so that the last is not mostly padding. Masks want them aligned."""
@@ -247,10 +236,9 @@ class _Statement:
         outer = self.parallel_items()
         wanted = 1 if machine.workers == 1 else min(2 * machine.workers, int(self.work.total) // WORTH_A_WORKER)
         shortest = self.shortest_side()
-        while outer * math.prod(-(-self.lengths[d] // self.steps[d]) for d in self.tiles) < wanted and self.halve(
-            self.tiles, shortest
-        ):
-            pass
+        while outer * math.prod(-(-self.lengths[d] // self.steps[d]) for d in self.tiles) < wanted:
+            if not self.halve(self.tiles, shortest):
+                break
 
     def parallel_items(self) -> int:
         loops = (n for n in self.work.nodes if isinstance(n.op, ops.Loop) and control.is_parallel(n))
@@ -268,11 +256,8 @@ class _Statement:
         def least(size: Node) -> int:
             if size in self.sides and shortest_side:
                 return shortest_side
-            return (
-                self.blocking.alignment
-                if size in self.sides or self.is_contiguous(size) or size not in self.tiles
-                else 1
-            )
+            is_batch = size in self.tiles and size not in self.sides and not self.is_contiguous(size)
+            return 1 if is_batch else self.blocking.alignment
 
         able = [size for size in sizes if size not in self.fixed and self.steps[size] > least(size)]
         if not able:

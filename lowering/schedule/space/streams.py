@@ -69,11 +69,8 @@ class Streams:
         if blocking.product and product_axes(node, self.loops):
             return blocking.product[2]
         # Within a fold, one operand is packed once for all chunks, and a long sum costs nothing more.
-        return (
-            min(blocking.longest_sum, 2 * blocking.square)
-            if node.free.isdisjoint(self.starts)
-            else blocking.longest_sum
-        )
+        is_in_a_fold = not node.free.isdisjoint(self.starts)
+        return blocking.longest_sum if is_in_a_fold else min(blocking.longest_sum, 2 * blocking.square)
 
     def pays(self, node: Node, length: int, axes: Sequence[int | None]) -> bool:
         if length <= self.longest(node, axes):

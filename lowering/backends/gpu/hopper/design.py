@@ -30,8 +30,8 @@ from lowering.ir.types import BF16, BOOL, F16, F32, I32, INDEX, DType, Type
 from lowering.ops import control
 from lowering.ops.access import access_shape, adds
 from lowering.ops.contraction import labels
+from lowering.rewriting.cuts import common_rows, some_rows
 from lowering.rewriting.pruning import Pruner
-from lowering.rewriting.rows import common_rows, some_rows
 
 _MOST_GROUPS, _MOST_COLUMNS, _DEEPEST_RING = 2, 256, 4
 _SWIZZLE_BYTES, _LEAST_SWIZZLE_BYTES = 128, 32

@@ -39,10 +39,10 @@ from lowering.machine import Machine
 from lowering.ops import control
 from lowering.ops.access import access_shape, adds
 from lowering.ops.reductions import reduces_by
+from lowering.rewriting.cuts import common_rows, row_axis, some_rows
 from lowering.rewriting.factors import factored, with_bare_operands
 from lowering.rewriting.nests import replay
 from lowering.rewriting.pruning import Pruner
-from lowering.rewriting.rows import common_rows, row_axis, some_rows
 from lowering.rewriting.stages import Known, StageRewriter, Table, extents
 from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler
