@@ -14,7 +14,7 @@ LONG_AXIS = 1024
 """Only a longer axis is worth repeating a contraction for."""
 LARGE_BLOCK = 1 << 14
 """Elements in one value, beyond which it presses on a worker's memory."""
-SMALL_TEMPORARY = 1 << 20
-"""Elements that a plan may store for speed, however small its arrays are."""
+SMALL_COPIES = 1 << 20
+"""Elements in all the private copies of a buffer, up to which each item of a grid may have one."""
 TOLERATED_SHARE = 0.25
 """Of a statement's work, which may be repeated or padded for the sake of a better cut."""

@@ -19,7 +19,7 @@ from lowering.analysis.lengths import longest
 from lowering.analysis.ties import compared_sums, is_sum, parted
 from lowering.analysis.work import elements
 from lowering.errors import Unsupported
-from lowering.ir.nodes import Node, Program, buffers
+from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.types import LONGEST_CHAIN
 from lowering.ops import control
@@ -30,9 +30,9 @@ from lowering.rewriting.cascade import Cascade
 from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.nests import nodes_with
 from lowering.rewriting.slicing import term_at
-from lowering.schedule.space.storing import room
-from lowering.thresholds import SMALL_TEMPORARY
 
+_MOST_STORED = 1 << 22
+"""The limit on memory that the docs state."""
 _TERMS_A_STEP = 8
 _MOST_ROUNDS = 8
 """Settling one sum changes the cuts, which may part another."""
@@ -70,8 +70,7 @@ class _Settler(Materialiser):
         new = super().visit(node)
         if node not in self.sums:
             return new
-        most = max(room(buffer.size for buffer in buffers([node])), SMALL_TEMPORARY)
-        if self.can_materialise(new) and elements(new.shape) * self.items <= most:
+        if self.can_materialise(new) and elements(new.shape) * self.items <= _MOST_STORED:
             self.notes.append(f"the sum at {node.source} is compared with itself, so it is computed once and stored")
             return self.materialise([new])[0]
         self.notes.append(f"the sum at {node.source} is compared with itself, so its terms are added in a fixed order")

@@ -23,7 +23,7 @@ from lowering.rewriting.nests import Level, NestRewriter, statements
 from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler, Site
 from lowering.simplify.linear import affine
-from lowering.thresholds import LARGE_BLOCK, PIECES, SMALL_TEMPORARY, WORTH_A_WORKER
+from lowering.thresholds import LARGE_BLOCK, PIECES, SMALL_COPIES, WORTH_A_WORKER
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class _Chooser:
     def is_small(self, buffer: Buffer) -> bool:
         """Such a buffer is copied wherever it conflicts."""
         copies = math.prod(level.steps for level in self.conflicting(buffer))
-        fits = buffer.size <= LARGE_BLOCK and buffer.size * copies <= SMALL_TEMPORARY
+        fits = buffer.size <= LARGE_BLOCK and buffer.size * copies <= SMALL_COPIES
         return self.machine.workers > 1 and ((fits and buffer.size < 8 * copies) or self.holds_bins(buffer))
 
     def holds_bins(self, buffer: Buffer) -> bool:
@@ -98,7 +98,7 @@ class _Chooser:
                 buffer.size * math.prod(own.steps for own in self.conflicting(buffer) if own in (*found, level))
                 for buffer in self.small
             )
-            if max(copies, default=0) <= SMALL_TEMPORARY:
+            if max(copies, default=0) <= SMALL_COPIES:
                 found.append(level)
         return found
 
