@@ -12,9 +12,9 @@ import numpy as np
 
 from lowering import ops
 from lowering.analysis.placement import Block, Step
-from lowering.ir.nodes import Node
+from lowering.ir.nodes import Node, Program
 from lowering.ir.op import Array
-from lowering.ir.types import INDEX
+from lowering.ir.types import INDEX, Buffer
 from lowering.scoping import assigned
 
 
@@ -28,6 +28,15 @@ def is_product(node: Node) -> bool:
 def rounded_alone(product: Array) -> Array:
     """Keeps a product out of a fused multiply-add, which would round it differently at each of its uses."""
     return jnp.where(product == product, product, jnp.asarray(np.nan, product.dtype))
+
+
+def first_contents(plan: Program, arrays: Sequence[Array]) -> dict[Buffer, Array]:
+    """Of every buffer, before the first stage."""
+    memory = dict(zip(plan.inputs, map(jnp.asarray, arrays)))
+    for buffer in plan.outputs + plan.temporaries:
+        if buffer.writable:
+            memory[buffer] = memory[buffer.initial] if buffer.initial else jnp.zeros(buffer.shape, buffer.dtype.numpy)
+    return memory
 
 
 class Evaluator(ABC):

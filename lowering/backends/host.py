@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -36,16 +37,22 @@ def run_now(plan: Program, *arrays: Any) -> list[np.ndarray[Any, Any]]:
 
 
 def run(plan: Program, arrays: Sequence[Any]) -> list[Any]:
+    return on_host(functools.partial(run_now, plan), plan.inputs, plan.outputs, arrays)
+
+
+def on_host(
+    function: Callable[..., Sequence[Any]], inputs: Sequence[Buffer], outputs: Sequence[Buffer], arrays: Sequence[Any]
+) -> list[Any]:
     """A callback may run on a thread that is not in x64 mode, so 64-bit numbers pass as pairs of words."""
 
-    def on_host(*given: Any) -> list[Any]:
-        pairs = zip(map(np.ascontiguousarray, given), plan.inputs)
-        results = run_now(plan, *(x.reshape(-1).view(own.dtype.numpy).reshape(own.shape) for x, own in pairs))
+    def callback(*given: Any) -> list[Any]:
+        pairs = zip(map(np.ascontiguousarray, given), inputs)
+        results = function(*(x.reshape(-1).view(own.dtype.numpy).reshape(own.shape) for x, own in pairs))
         return [np.ascontiguousarray(x).view(own.dtype).reshape(own.shape) for x, own in zip(results, passed)]
 
-    passed = [_in_words(buffer) for buffer in plan.outputs]
-    given = (_as(x, _in_words(buffer).dtype) for x, buffer in zip(arrays, plan.inputs))
-    return [_as(x, own.dtype.numpy) for x, own in zip(jax.pure_callback(on_host, passed, *given), plan.outputs)]
+    passed = [_in_words(buffer) for buffer in outputs]
+    given = (_as(x, _in_words(buffer).dtype) for x, buffer in zip(arrays, inputs))
+    return [_as(x, own.dtype.numpy) for x, own in zip(jax.pure_callback(callback, passed, *given), outputs)]
 
 
 def _in_words(buffer: Buffer) -> jax.ShapeDtypeStruct:

@@ -18,7 +18,6 @@ import intent
 import intent.language as I
 from intent.doctor.workloads import Input, Workload, difference, workloads
 from lowering.backends.accelerator import stages
-from lowering.backends.gpu import emitters
 from lowering.backends.gpu.hopper import interpreter, trust
 from lowering.backends.gpu.hopper.design import Cell, Design
 from lowering.backends.gpu.passes import speculate
@@ -126,7 +125,7 @@ def test_every_stage_that_triton_runs_can_run_on_xla():
     x, ids = arguments(1, 200, 64, jnp.bfloat16)[0][0], np.arange(200, dtype=np.int32) // 70
     x[100] = np.nan
     plan = in_documents.options(**MOSAIC, interpret=True, tile=64, chunk=64).lower(x, ids).program
-    edited = stages.with_emitters(plan, ["xla"] * 4, "triton")
+    edited = stages.with_emitters(plan, ["xla"] * 4)
     found = intent.parse_plan(str(intent.Plan(edited)))(x, ids).astype(np.float32)
     np.testing.assert_allclose(found, in_documents.options(backend="reference")(x, ids).astype(np.float32), atol=3e-2)
 
@@ -141,7 +140,7 @@ def test_mosaic_carries_and_stores_booleans():
 
 def test_second_attempts_and_small_stages_are_tritons():
     _, backward = workloads(2048, 128, 4, jnp.bfloat16)["nn/causal"].plans({**MOSAIC, "interpret": True}, True)
-    assert set(emitters.of_plan(backward).values()) == ({"mosaic", "triton"} if HAS_MOSAIC else {"triton"})
+    assert {own.emitter for own in stages.launches(backward)} == ({"mosaic", "triton"} if HAS_MOSAIC else {"triton"})
 
 
 def test_a_short_vector_is_copied_to_where_the_copy_engine_may_write(monkeypatch):

@@ -38,7 +38,7 @@ def test_an_unbounded_operand_is_not_rounded_to_f16():
 def test_blocks_fit_the_device(device):
     plan = flagged.options(target=device).lower(*[jax.ShapeDtypeStruct((1 << 16, 256), jnp.bfloat16)] * 3)
     assert plan.backend == "gpu"
-    assert all(0 < own.shared_memory <= GPUS[device].shared_memory for own in gpu.resources(plan.program))
+    assert all(0 < own.resources.shared_memory <= GPUS[device].shared_memory for own in gpu.kernels_of(plan.program))
 
 
 def test_gradients_are_stored_in_their_final_type():

@@ -18,8 +18,8 @@ import intent.language as I
 from lowering import cpus, devices
 from lowering.backends import dispatch
 from lowering.backends.accelerator import stages
-from lowering.backends.gpu import emitters, resources
-from lowering.backends.gpu.triton import launchers
+from lowering.backends.gpu import resources
+from lowering.backends.gpu.triton import launch, launchers
 from lowering.backends.gpu.triton.compiler import Processor
 from lowering.backends.native import backend, engine, launcher
 from lowering.backends.tpu import pallas
@@ -114,9 +114,9 @@ def lowered_for_cuda(kernel, *arguments):
 
 
 def test_a_kernel_that_triton_rejects_falls_back(monkeypatch):
-    written = emitters.written
+    written = launch.written
     monkeypatch.setattr(
-        emitters, "written", lambda *args: replace(own := written(*args), text=own.text + "    tl.oops()")
+        launch, "written", lambda *args: replace(own := written(*args), text=own.text + "    tl.oops()")
     )
     kernel = intent.kernel(product._function).options(target="a100")
     with pytest.warns(RuntimeWarning, match=r"falls back to XLA.*cannot compile intent_product_0.*oops"):
@@ -133,7 +133,7 @@ def test_amds_kernels_fall_back_without_its_plugin():
 def test_blocks_shrink_until_the_compiled_kernel_fits(monkeypatch):
     """The estimate is made to promise that anything does."""
     monkeypatch.setattr(resources._ResourceCount, "shared_bytes", lambda *_: 0)
-    monkeypatch.setattr("lowering.backends.gpu.emitters.processor", lambda gpu: Processor(80, 20 << 10))
+    monkeypatch.setattr(launch, "processor_of", lambda gpu: Processor(80, 20 << 10))
     kernel, x = intent.kernel(product._function).options(target="a100"), jax.ShapeDtypeStruct((4096, 4096), np.float16)
     hoped = kernel.lower(x, x)
     assert ".visible .entry" in lowered_for_cuda(kernel, x, x)

@@ -14,11 +14,9 @@ from backends.kernels import CORNERS, flagged, normal, product
 import intent
 import intent.language as I
 from intent.doctor.workloads import SPOILED, difference, everything
-from lowering.backends.gpu import emitters
 from lowering.backends.gpu.triton import compiler, launch
-from lowering.backends.gpu.triton.compiler import Processor
+from lowering.backends.gpu.triton.compiler import Processor, TritonSource
 from lowering.backends.gpu.triton.interpreter import DeviceFault, interpret
-from lowering.backends.gpu.triton.source import TritonSource
 from lowering.devices import GPUS
 from lowering.errors import TooLarge
 
@@ -29,7 +27,7 @@ SHAPES = [jax.ShapeDtypeStruct((1024, 64), np.float16)] * 3
 
 def first_source(target):
     plan = flagged.options(target=target).lower(*SHAPES).program
-    return next(iter(emitters.sources(plan, GPUS[target]).values()))
+    return next(iter(launch.sources(plan).values()))
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -132,7 +130,7 @@ def test_values_that_a_loop_swaps():
 
 def code_of(kernel, *arguments):
     plan = kernel.options(backend="gpu", target="h100").lower(*arguments).program
-    return "".join(own.code for own in emitters.Kernels(plan, GPUS["h100"]).binaries.values())
+    return "".join(own.code for own in launch.Kernels(plan).binaries.values())
 
 
 def test_triton_carries_two_variables_that_start_as_one():
@@ -198,13 +196,13 @@ def test_attention_compiles_for_each_generation(target, architecture, instructio
 def test_corner_compiles_for_amd(name):
     kernel, arguments = CORNERS[name]
     plan = kernel.options(backend="gpu", target="rocm").lower(*arguments).program
-    binaries = emitters.Kernels(plan, GPUS["rocm"]).binaries.values()
+    binaries = launch.Kernels(plan).binaries.values()
     assert binaries and all(bytes.fromhex(own.code).startswith(b"\x7fELF") for own in binaries)
 
 
 def test_a_compiled_kernel_is_kept_on_disk(monkeypatch):
     plan = product.options(target="a100").lower(normal(3, 5), normal(5, 7)).program
-    (source,), processor = emitters.sources(plan, GPUS["a100"]).values(), Processor(80, 99 << 10)
+    (source,), processor = launch.sources(plan).values(), Processor(80, 99 << 10)
     monkeypatch.setattr(compiler, "_compiled", compiler._compiled.__wrapped__)  # as in a new process
     first = compiler.compiled([source], processor)
     monkeypatch.setattr(subprocess, "run", None)

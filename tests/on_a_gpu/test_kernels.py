@@ -10,8 +10,7 @@ from ops.table import ROWS
 from ops.test_parity import assert_close, on_reference
 
 from intent.doctor.workloads import difference, everything
-from lowering.backends.gpu.processors import processor
-from lowering.backends.gpu.triton import launchers
+from lowering.backends.gpu.triton import compiler, launchers
 from lowering.devices import GPUS, gpu_described
 
 SIZES = {"bf16": (712, 64, 2, jnp.bfloat16), "f16": (1000, 80, 3, jnp.float16), "f32": (37, 24, 2, jnp.float32)}
@@ -19,7 +18,7 @@ emitters = pytest.mark.parametrize("emitter", ["triton", "mosaic"])
 
 
 def test_every_launcher_runs_the_known_kernel(gpu):
-    here = processor(GPUS[gpu_described(gpu)])
+    here = compiler.processor_of(GPUS[gpu_described(gpu)])
     assert {launchers.fault_of(launcher, here) for launcher in launchers.candidates(here)} == {None}
 
 

@@ -24,27 +24,18 @@ def suits(launch: Launch) -> bool:
     return all(map(has_no_order, loops))
 
 
-class Serial:
-    """The accesses that a kernel would make in a loop. With no back end named, their stages go to XLA.
+def reason(access: Node) -> str:
+    return f"XLA, since the {access.op} at {source_of([access]) or 'an unknown line'} has no parallel form"
+
+
+def left_to_xla(serial: Mapping[Launch, Sequence[Node]], options: Options, side: int) -> dict[Launch, str]:
+    """With no back end named, all the launches whose kernels would make some accesses in a loop, or else none.
 
     That needs large products in the other stages, and none in these. Otherwise the whole plan is better off there.
     """
-
-    def __init__(
-        self, found: Sequence[Launch], accesses: Sequence[Sequence[Node]], options: Options, side: int
-    ) -> None:
-        # A second attempt is rare, and may be slow.
-        slow = {launch: own for launch, own in zip(found, accesses) if own and not launch.stage.is_cold}
-        large = {launch for launch in found if has_large_product(launch.nodes, side)}
-        can_leave = options.backend is None and large and large.isdisjoint(slow) and all(map(suits, slow))
-        self.left = slow if can_leave else {}
-        self.remaining = [] if can_leave else [node for own in slow.values() for node in own]
-
-    def why(self, launch: Launch) -> str | None:
-        if launch not in self.left:
-            return None
-        first = self.left[launch][0]
-        return f"XLA, since the {first.op} at {source_of([first]) or 'an unknown line'} has no parallel form"
+    slow = {launch: reason(own[0]) for launch, own in serial.items() if own}
+    large = {launch for launch in serial if has_large_product(launch.nodes, side)}
+    return slow if options.backend is None and large and large.isdisjoint(slow) and all(map(suits, slow)) else {}
 
 
 def call(launch: Launch, contents: Mapping[Buffer, Array]) -> Sequence[Array]:

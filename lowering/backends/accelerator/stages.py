@@ -8,20 +8,19 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from lowering import build, ops
-from lowering.analysis.placement import Stage, stages
-from lowering.analysis.work import elements
+from lowering.analysis.placement import Block, Stage, place, stages
 from lowering.backends.accelerator.contractions import Unit, describe
-from lowering.errors import IntentError, Source, Unavailable, Unsupported
+from lowering.backends.evaluator import first_contents
+from lowering.errors import Source, Unavailable, Unsupported, require
 from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, postorder
 from lowering.ir.op import Array
 from lowering.ir.rewrite import inline
@@ -35,6 +34,9 @@ MOSAIC, TRITON, XLA = "mosaic", "triton", "xla"
 """The *emitters* of a GPU, each of which can turn a stage into code."""
 PALLAS = "mosaic"
 """That of a TPU, beside XLA. The plan format spells it by the compiler behind it, Mosaic TPU."""
+_EMITTERS = {"gpu": (TRITON, MOSAIC, XLA), "tpu": (PALLAS, XLA)}
+"""The first serves a plan that names none."""
+D = TypeVar("D")
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,8 @@ class Launch:
     """Every element of these is written exactly once."""
     interpret: bool
     exact: bool
-    repeat: _Repeat | None = None
+    repeat: _Repeat | None
+    emitter: str = ""
 
     @property
     def needed(self) -> list[Buffer]:
@@ -92,18 +95,18 @@ class Launch:
     def body(self) -> Region:
         return Region((), self.stage.body.effects, ())
 
-    @property
+    @functools.cached_property
+    def block(self) -> Block:
+        return place(self.body, frozenset(self.stage.coordinates))
+
+    @functools.cached_property
     def nodes(self) -> list[Node]:
         return list(postorder(self.stage.body.roots))
 
 
-def largest_block(launch: Launch) -> tuple[Node, Shape]:
-    def shape(node: Node) -> Shape:
-        is_value = node.types and not node.regions
-        return access_shape(node) if isinstance(node.op, ops.Store) else node.shape if is_value else ()
-
-    node = max(launch.nodes, key=lambda node: elements(shape(node)))
-    return node, shape(node)
+def block_shapes(node: Node) -> list[Shape]:
+    """Of what a node gives, or stores."""
+    return [access_shape(node)] if isinstance(node.op, ops.Store) else [own.shape for own in node.types]
 
 
 def launches(plan: Program) -> list[Launch]:
@@ -112,12 +115,8 @@ def launches(plan: Program) -> list[Launch]:
     interpret, exact = bool(plan.settings.get("interpret")), plan.settings.get("precision") == "highest"
     found: list[Launch] = []
     for stage, repeat in _outside_loops(plan):
-        stores = [
-            node
-            for node in postorder(stage.body.roots)
-            if isinstance(node.op, ops.Store) and 0 not in access_shape(node)
-        ]
-        written = tuple(dict.fromkeys(buffer_of(node) for node in stores if buffer_of(node).size))
+        stores = (node for node in postorder(stage.body.roots) if isinstance(node.op, ops.Store))
+        written = tuple(dict.fromkeys(buffer_of(x) for x in stores if buffer_of(x).size and 0 not in access_shape(x)))
         homes = dict.fromkeys(buffer.home for buffer in buffers(stage.body.roots, ops.Load) if buffer.size)
         if written and all(stage.grid):
             name = re.sub(r"[^0-9A-Za-z]", "_", f"intent_{plan.name}_{len(found)}{'_retry' * stage.is_cold}")
@@ -125,64 +124,57 @@ def launches(plan: Program) -> list[Launch]:
             earlier = written if repeat else {buffer for launch in found for buffer in launch.written}
             filled = frozenset(buffer for buffer in written if buffer.name in names and buffer not in earlier)
             found.append(Launch(name, stage, read, written, filled, interpret, exact, repeat))
-    return found
+    known = _EMITTERS[str(plan.settings["backend"])]
+    chosen = str(plan.settings.get("emitters", "")).split() or [known[0]] * len(found)
+    problem = f"the plan's 'emitters' must name one of {', '.join(known)} for each of its {len(found)} kernels"
+    require(len(chosen) == len(found) and set(chosen) <= set(known), problem)
+    return [dataclasses.replace(launch, emitter=emitter) for launch, emitter in zip(found, chosen)]
 
 
-def run(
-    plan: Program, arrays: Sequence[Array], call: Callable[[Launch, Mapping[Buffer, Array]], Sequence[Array]]
-) -> list[Array]:
-    """`call` is given the contents of a stage's buffers, but for those that it fills."""
+def run(plan: Program, arrays: Sequence[Array], calls: Mapping[str, Callable[..., Sequence[Array]]]) -> list[Array]:
+    """An emitter's call takes a launch and the contents of its `needed` buffers, and gives the `written` ones."""
     if plan.settings.get("interpret"):
         # XLA runs the interpreter, and has given wrong results after folding constant arguments into a kernel.
         arrays = jax.lax.optimization_barrier(list(arrays))
-    contents = dict(zip(plan.inputs, map(jnp.asarray, arrays)))
+    memory = first_contents(plan, arrays)
 
-    def current(buffer: Buffer) -> Array:
-        if buffer not in contents:
-            contents[buffer] = (
-                contents[buffer.initial] if buffer.initial else jnp.zeros(buffer.shape, buffer.dtype.numpy)
-            )
-        return contents[buffer]
-
-    def in_order(group: Sequence[Launch], memory: dict[Buffer, Array]) -> dict[Buffer, Array]:
+    def after(group: Sequence[Launch], memory: dict[Buffer, Array]) -> dict[Buffer, Array]:
         for launch in group:
             given = {buffer: memory[buffer] for buffer in launch.needed}
-            memory = memory | dict(zip(launch.written, call(launch, given)))
+            memory = memory | dict(zip(launch.written, calls[launch.emitter](launch, given)))
         return memory
 
     for repeat, own in itertools.groupby(launches(plan), lambda launch: launch.repeat):
-        if repeat is None:
-            for launch in own:
-                contents |= in_order([launch], {buffer: current(buffer) for buffer in launch.needed})
-            continue
         group = list(own)
-        memory = {buffer: current(buffer) for launch in group for buffer in launch.needed if buffer is not repeat.step}
+        if repeat is None:
+            memory = after(group, memory)
+            continue
         written = list(dict.fromkeys(buffer for launch in group for buffer in launch.written))
 
         def once(step: Array, arrays: list[Array]) -> list[Array]:
-            after = in_order(group, memory | dict(zip(written, arrays)) | {repeat.step: step})
-            return [after[buffer] for buffer in written]
+            found = after(group, memory | dict(zip(written, arrays)) | {repeat.step: step})
+            return [found[buffer] for buffer in written]
 
-        contents.update(
-            zip(written, jax.lax.fori_loop(np.int32(0), np.int32(repeat.count), once, list(map(current, written))))
-        )
-    return list(map(current, plan.outputs))
+        first = [memory[buffer] for buffer in written]
+        memory |= zip(written, jax.lax.fori_loop(np.int32(0), np.int32(repeat.count), once, first))
+    return [memory[buffer] for buffer in plan.outputs]
 
 
-def with_emitters(plan: Program, chosen: Sequence[str], usual: str) -> Program:
+def with_emitters(plan: Program, chosen: Sequence[str]) -> Program:
+    usual = _EMITTERS[str(plan.settings["backend"])][0]
     named = {"emitters": " ".join(chosen)} if set(chosen) - {usual} else {}
     return dataclasses.replace(plan, settings={**plan.settings, **named})
 
 
-def emitters_of(plan: Program, known: Sequence[str]) -> dict[str, str]:
-    """By the name of each launch. The first that is `known` serves a plan that names none."""
-    names = [launch.name for launch in launches(plan)]
-    chosen = str(plan.settings.get("emitters", "")).split() or [known[0]] * len(names)
-    if len(chosen) != len(names) or not set(chosen) <= set(known):
-        raise IntentError(
-            f"the plan's 'emitters' must name one of {', '.join(known)} for each of its {len(names)} kernels"
-        )
-    return dict(zip(names, chosen))
+def device_of(plan: Program, devices: Mapping[str, D]) -> D:
+    backend = plan.settings["backend"]
+    name = str(plan.settings.get("target", backend))
+    require(name in devices, f"the {backend} back end has no target '{name}'; there are: {', '.join(devices)}")
+    return devices[name]
+
+
+def struct(buffer: Buffer, sharding: Any = None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(buffer.shape, buffer.dtype.numpy, sharding=sharding)
 
 
 def present(platform: str) -> Any:
@@ -196,10 +188,11 @@ def device_name(device: str, options: Options, described_as: Callable[[Any], str
     return device if found is None else described_as(found)
 
 
-def in_a_thread(work: Callable[[], Any]) -> Future[Any]:
-    """There it sees nothing of the trace, the mesh or the settings of the caller. It has ended when this returns."""
+def failure_of(work: Callable[[], Any]) -> str | None:
+    """What it raises, in a line. It gets a thread, which sees nothing of the caller's trace, mesh or settings."""
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(work)
+        error = pool.submit(work).exception()
+    return None if error is None else " ".join(str(error).split())[:300] or repr(error)
 
 
 def check_compiles(plan: Program, run: Callable[[Program, Sequence[Array]], list[Array]]) -> None:
@@ -210,11 +203,11 @@ def check_compiles(plan: Program, run: Callable[[Program, Sequence[Array]], list
 
     def attempt() -> None:
         with deep_recursion(), jax.enable_x64(plan.settings["backend"] != "tpu"):
-            shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype.numpy, sharding=sharding) for x in plan.inputs]
+            shapes = [struct(x, sharding) for x in plan.inputs]
             jax.jit(jax.enable_x64(True)(functools.partial(run, plan))).lower(shapes).compile()
 
-    if error := in_a_thread(attempt).exception():
-        raise Unavailable(f"the device's compiler rejects {plan.name}: {' '.join(str(error).split())[:300]}")
+    if failure := failure_of(attempt):
+        raise Unavailable(f"the device's compiler rejects {plan.name}: {failure}")
 
 
 def described(launch: Launch, platform: str, kind: str) -> AbstractContextManager[Any]:
@@ -248,26 +241,20 @@ def finished(
     options: Options,
     unit: Unit,
     notes: Sequence[str],
-    serial: Sequence[Node],
+    serial: Mapping[Launch, Sequence[Node]],
     excess: Unsupported | None,
 ) -> Program:
     """The plan with its notes. `serial` are the accesses that became loops; `excess` says what does not fit."""
     if excess is not None and not options.interpret:
         raise excess
     looped = "has no parallel form on this target, so it runs as a loop"
-    if serial and options.backend is None:
-        raise Unsupported(f"this {serial[0].op} {looped}, and XLA is faster", source_of(serial[:1]))
-    found = launches(plan)
-    contractions = [
-        node
-        for launch in found
-        if not launch.stage.is_cold
-        for node in launch.nodes
-        if isinstance(node.op, ops.Contract)
-    ]
+    accesses = [node for own in serial.values() for node in own]
+    if accesses and options.backend is None:
+        raise Unsupported(f"this {accesses[0].op} {looped}, and XLA is faster", source_of(accesses[:1]))
+    hot = (launch for launch in launches(plan) if not launch.stage.is_cold)
     added = [
-        *(describe(node, unit, found[0].exact) for node in contractions),
-        *(f"the {node.op} at {source_of([node]) or 'an unknown line'} {looped}" for node in serial),
+        *(describe(node, unit, own.exact) for own in hot for node in own.nodes if isinstance(node.op, ops.Contract)),
+        *(f"the {node.op} at {source_of([node]) or 'an unknown line'} {looped}" for node in accesses),
         *notes,
         *([f"only the interpreter can run this plan: {excess.message}"] if excess else ()),
     ]

@@ -1,59 +1,120 @@
-"""The GPU back end: tiles on the grid, and folds as loops inside the kernel."""
+"""The GPU back end: tiles on the grid, and folds as loops inside the kernel.
+
+The program is lowered for smaller and smaller blocks, and the cost model picks among the plans that fit the device.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from lowering import ops
 from lowering.analysis.matrices import has_large_product
 from lowering.backends.accelerator import mapped, stages
-from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, launches
-from lowering.backends.gpu import emitters
-from lowering.backends.gpu.attempts import WORTH_COMPARING, Attempt, GpuKernel, best_attempt, is_serial
+from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, device_of, launches
+from lowering.backends.gpu import emitters, rules
+from lowering.backends.gpu.emitters import GpuKernel
 from lowering.backends.gpu.hopper.design import Design
 from lowering.backends.gpu.hopper.interpreter import interpreted
-from lowering.backends.gpu.processors import processor
-from lowering.backends.gpu.resources import UNIT, Resources
+from lowering.backends.gpu.resources import SHORTEST_SIDE, UNIT
+from lowering.backends.gpu.target import BLOCKS, BLOCKS_IN_LONG_SCANS, BLOCKS_WITHOUT_PRODUCTS, target_of
 from lowering.backends.gpu.triton import compiler, launchers
 from lowering.backends.gpu.triton.arithmetic import TABLE
-from lowering.backends.gpu.triton.source import IMPORTS
+from lowering.backends.gpu.triton.launch import Kernels, sources
+from lowering.backends.ladder import descend, forced_blocks, with_blocks
 from lowering.backends.xla import backend as xla
 from lowering.decisions import Schedule
 from lowering.devices import GPUS, MATRIX_ROWS, Gpu, gpu_described
-from lowering.errors import IntentError, Unavailable, Unsupported
+from lowering.errors import Unavailable, Unsupported
 from lowering.ir.nodes import Program
 from lowering.ir.op import Array
 from lowering.options import Options
-from lowering.passes.pipeline import lower
+from lowering.passes.pipeline import Target, lower
 from lowering.schedule.cost.estimate import Estimate
+from lowering.schedule.search import Candidate
 
 supports = TABLE.supports
 _MUCH_FASTER = 4
-"""XLA's estimate is near a lower bound, since it has no waits, spills or idle cores. And XLA needs more memory."""
+_SLIGHTLY_SLOWER = 1.1
+_WORTH_COMPARING = 1e-4
+"""Seconds. A quicker plan is not worth the making of another."""
 
 
-def _device(plan: Program) -> Gpu:
-    name = str(plan.settings.get("target", "gpu"))
-    if name not in GPUS:
-        raise IntentError(f"the gpu back end has no target '{name}'; there are: {', '.join(GPUS)}")
-    return GPUS[name]
+class _Attempt(NamedTuple):
+    plan: Program
+    kernels: list[GpuKernel]
 
 
-def _leave_to_xla_if_faster(program: Program, best: Attempt, options: Options) -> None:
-    least = sum(own.cost.least_seconds for own in best.kernels)
-    if best.seconds > max(_MUCH_FASTER * least, WORTH_COMPARING):
-        name = best.target.machine.name
-        seconds = sum(own.seconds for own in xla.estimates(xla.plan(program, options, name, None), name))
-        if best.seconds > _MUCH_FASTER * seconds:
-            times = f"{seconds * 1e6:.0f} us on XLA, and {best.seconds * 1e6:.0f} us as kernels"
+def _seconds(kernels: Sequence[GpuKernel]) -> float:
+    return sum(own.cost.seconds for own in kernels)
+
+
+def _excess(kernels: Sequence[GpuKernel], options: Options) -> Unsupported | None:
+    return next(filter(None, (own.excess(options) for own in kernels)), None)
+
+
+def _scatters(plan: Program) -> dict[Launch, str]:
+    """The launches that only scatter. They are left to XLA, if others have work to do on the arguments."""
+    found, every = {}, launches(plan)
+    for launch in every:
+        stores = [node for node in launch.nodes if isinstance(node.op, ops.Store) and emitters.is_serial(node)]
+        if stores and not has_large_product(launch.nodes, SHORTEST_SIDE) and mapped.suits(launch):
+            found[launch] = mapped.reason(stores[0])
+    return found if any(set(plan.inputs) & set(launch.read) for launch in every if launch not in found) else {}
+
+
+def _has_long_scans(plan: Program) -> bool:
+    return any(decision.kind == "lengthen" for decision in plan.schedule)
+
+
+def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target, _Attempt]:
+    gpu, has_products = GPUS[name], has_large_product(program.body.roots, SHORTEST_SIDE)
+    usual = [target_of(name, block, options) for block in (BLOCKS if has_products else BLOCKS_WITHOUT_PRODUCTS)]
+    long = [target_of(name, block, options, has_long_scans=True) for block in BLOCKS_IN_LONG_SCANS]
+    tries_mosaic = has_products and emitters.why_not_tried(options, gpu) is None
+
+    def judge(target: Target) -> Candidate[_Attempt]:
+        plan = stages.with_options(lower(program, target, options), options)
+        left = _scatters(plan) if options.backend is None else {}
+        kernels = [
+            GpuKernel(own, gpu, XLA, left[own]) if own in left else emitters.choose(own, gpu, options)
+            for own in launches(plan)
+        ]
+        is_too_large, lacks_mosaic = _excess(kernels, options) is not None, not any(own.design for own in kernels)
+        spills_little = _seconds(kernels) <= _SLIGHTLY_SLOWER * sum(own.cost_with(0).seconds for own in kernels)
+        may_suit_mosaic = tries_mosaic and lacks_mosaic and target.blocking.rows > MATRIX_ROWS
+        flaws = is_too_large, any(own.serial for own in kernels), lacks_mosaic
+        fits = spills_little and not is_too_large and not may_suit_mosaic
+        return Candidate(_Attempt(plan, kernels), _seconds(kernels), flaws, fits)
+
+    forced = forced_blocks([*usual, *long], options)
+    best = descend(forced or usual, options, judge, _WORTH_COMPARING)
+    for _ in range(0 if forced else options.too_large):
+        best = descend(usual[usual.index(best.found[0]) + 1 :] or usual[-1:], options, judge, _WORTH_COMPARING)
+    is_settled = forced or options.too_large or options.is_strict or best.seconds <= _WORTH_COMPARING
+    if _has_long_scans(best.found[1].plan) and not is_settled:
+        rival = descend(long, options, judge, _WORTH_COMPARING)
+        best = rival if rival.beats(best) else best
+    target, (plan, kernels) = best.found
+    return target, _Attempt(with_blocks(plan, target, [*usual, *long] if _has_long_scans(plan) else usual), kernels)
+
+
+def _leave_to_xla_if_faster(program: Program, kernels: Sequence[GpuKernel], name: str, options: Options) -> None:
+    ours, least = _seconds(kernels), sum(own.cost.least_seconds for own in kernels)
+    if ours > max(_MUCH_FASTER * least, _WORTH_COMPARING):
+        theirs = sum(own.seconds for own in xla.estimates(xla.plan(program, options, name, None), name))
+        if ours > _MUCH_FASTER * theirs:
+            times = f"{theirs * 1e6:.0f} us on XLA, and {ours * 1e6:.0f} us as kernels"
             raise Unsupported(f"the cost model expects {times}")
 
 
 def check_available(gpu: Gpu) -> None:
     if reason := compiler.why_missing():
         raise Unavailable(reason)
-    launchers.working(processor(gpu))
+    launchers.working(compiler.processor_of(gpu))
 
 
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
@@ -61,93 +122,90 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
     gpu = GPUS[name]
     if not options.interpret:
         check_available(gpu)
-    no_mosaic = emitters.why_not_tried(options, gpu)
-    best = best_attempt(program, name, options)
+    target, (lowered, found) = _best_attempt(program, name, options)
     if after is not None:
-        return lower(program, best.target, options, after)
-    found = [own.launch for own in best.kernels]
-    on_triton = (own.launch.nodes if own.choice.emitter == TRITON else () for own in best.kernels)
-    serial = mapped.Serial(found, [list(filter(is_serial, nodes)) for nodes in on_triton], options, MATRIX_ROWS)
-
-    def settled(own: GpuKernel) -> GpuKernel:
-        why = serial.why(own.launch)
-        choice = emitters.ChosenEmitter(XLA, why) if why else emitters.confirmed(own.choice, own.launch, gpu)
-        return GpuKernel(own.launch, gpu, choice)
-
-    best = Attempt.of(best.target, best.plan, list(map(settled, best.kernels)), options)
-    chosen = [own.choice.emitter for own in best.kernels]
-    notes = [f"kernel {k + 1}: {own.note(says_why=not no_mosaic)}" for k, own in enumerate(best.kernels)]
-    if no_mosaic and (options.emitter or has_large_product(best.plan.body.roots, MATRIX_ROWS)):
+        return lower(program, target, options, after)
+    serial = {own.launch: own.serial for own in found}
+    left = mapped.left_to_xla(serial, options, MATRIX_ROWS)
+    kernels = [GpuKernel(x.launch, gpu, XLA, left[x.launch]) if x.launch in left else x.confirmed() for x in found]
+    no_mosaic = emitters.why_not_tried(options, gpu)
+    notes = [f"kernel {k + 1}: {own.note(says_why=not no_mosaic)}" for k, own in enumerate(kernels)]
+    if no_mosaic and (options.emitter or has_large_product(lowered.body.roots, MATRIX_ROWS)):
         notes.append(f"no kernel is Mosaic GPU's: {no_mosaic}")
-    schedule = Schedule((*best.plan.schedule, *filter(None, (own.choice.decision for own in best.kernels))))
-    lowered = stages.with_emitters(dataclasses.replace(best.plan, schedule=schedule), chosen, TRITON)
-    finished = stages.finished(lowered, options, UNIT, notes, serial.remaining, best.excess)
+    schedule = Schedule((*lowered.schedule, *filter(None, (own.decision for own in kernels))))
+    lowered = stages.with_emitters(dataclasses.replace(lowered, schedule=schedule), [own.emitter for own in kernels])
+    finished = stages.finished(lowered, options, UNIT, notes, {} if left else serial, _excess(kernels, options))
     is_forced = options.emitter or options.tile or options.chunk or options.schedule or options.is_strict
     if options.backend is None and not is_forced:
-        _leave_to_xla_if_faster(program, best, options)
+        _leave_to_xla_if_faster(program, kernels, name, options)
     return finished
 
 
+def kernels_of(plan: Program) -> list[GpuKernel]:
+    gpu = device_of(plan, GPUS)
+    return [
+        GpuKernel(own, gpu, own.emitter, design=Design(own, gpu) if own.emitter == MOSAIC else None)
+        for own in launches(plan)
+    ]
+
+
+def verify(plan: Program) -> None:
+    """Raises `Unsupported` if a kernel would break a rule of the GPU's, as far as that shows before compiling."""
+    gpu = device_of(plan, GPUS)
+    for launch in launches(plan):
+        if launch.emitter != XLA:
+            rules.check_blocks(launch)
+        if launch.emitter == MOSAIC:
+            Design(launch, gpu)
+
+
+def _has_mosaic(plan: Program) -> bool:
+    return any(launch.emitter == MOSAIC for launch in launches(plan))
+
+
 def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
-    if plan.settings.get("interpret") and MOSAIC in emitters.of_plan(plan).values():
+    if plan.settings.get("interpret") and _has_mosaic(plan):
         return interpreted(run_here, plan, arrays)
     return run_here(plan, arrays)
 
 
 def run_here(plan: Program, arrays: Sequence[Array]) -> list[Array]:
-    return stages.run(plan, arrays, emitters.Kernels(plan, _device(plan)).call)
+    verify(plan)
+    by_mosaic = functools.partial(emitters.by_mosaic, gpu=device_of(plan, GPUS))
+    return stages.run(plan, arrays, {TRITON: Kernels(plan).call, MOSAIC: by_mosaic, XLA: mapped.call})
 
 
 def check(plan: Program) -> None:
-    if MOSAIC in emitters.of_plan(plan).values():
+    if _has_mosaic(plan):
         stages.check_compiles(plan, run)
-
-
-def verify(plan: Program) -> None:
-    emitters.verify(plan, _device(plan))
 
 
 def compile_kernels(plan: Program) -> None:
     """Triton's, which are kept for when the plan runs. Raises `Unavailable` if one is of no use."""
-    launchers.check_lowers(list(emitters.Kernels(plan, _device(plan)).binaries.values()))
+    verify(plan)
+    launchers.check_lowers(Kernels(plan).binaries.values())
 
 
 def source(plan: Program) -> str:
     """A Python module with each of its Triton kernels."""
-    sources, parts = emitters.sources(plan, _device(plan)), [IMPORTS]
-    for name, emitter in emitters.of_plan(plan).items():
-        if own := sources.get(name):
-            parts.append(f"# {name}: {own.programs} programs, {own.warps} warps, {own.stages} stages\n{own.text}")
+    written, parts = sources(plan), [compiler.IMPORTS]
+    for launch in launches(plan):
+        if own := written.get(launch.name):
+            parts.append(f"# {own.name}: {own.programs} programs, {own.warps} warps, {own.stages} stages\n{own.text}")
         else:
-            parts.append(f"# {name} has no such source, since its emitter is '{emitter}'\n")
+            parts.append(f"# {launch.name} has no such source, since its emitter is '{launch.emitter}'\n")
     return "\n\n".join(parts)
 
 
-def _kernels(plan: Program) -> list[GpuKernel]:
-    gpu, found = _device(plan), launches(plan)
-
-    def kernel(launch: Launch, emitter: str) -> GpuKernel:
-        design = Design(launch, gpu) if emitter == MOSAIC else None
-        return GpuKernel(launch, gpu, emitters.ChosenEmitter(emitter, design=design))
-
-    return list(map(kernel, found, emitters.of_plan(plan).values()))
-
-
-def resources(plan: Program) -> list[Resources]:
-    """For each launch."""
-    return [own.resources for own in _kernels(plan)]
-
-
 def estimates(plan: Program) -> list[Estimate]:
-    return [own.cost for own in _kernels(plan)]
+    return [own.cost for own in kernels_of(plan)]
 
 
 def seconds(plan: Program) -> float:
     """The cost model's estimate. Infinite for a plan that only the interpreter can run."""
-    kernels = _kernels(plan)
-    fits = not any(own.excess(Options(backend="gpu")) for own in kernels)
-    return sum(own.cost.seconds for own in kernels) if fits else math.inf
+    kernels = kernels_of(plan)
+    return math.inf if _excess(kernels, Options(backend="gpu")) else _seconds(kernels)
 
 
 def scratch_bytes(plan: Program) -> int:
-    return max((own.shared_memory for own in resources(plan)), default=0)
+    return max((own.resources.shared_memory for own in kernels_of(plan)), default=0)

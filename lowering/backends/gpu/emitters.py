@@ -1,32 +1,36 @@
-"""Which *emitter* turns a stage of a GPU's plan into code: Mosaic GPU, Triton, or XLA."""
+"""Which *emitter* turns a stage of a GPU's plan into code (Mosaic GPU, Triton or XLA), and what the kernel costs."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import jax
 
-from lowering.backends.accelerator import mapped
-from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, emitters_of, in_a_thread, launches
-from lowering.backends.gpu import rules
+from lowering import ops
+from lowering.backends.accelerator.memory import value_obstacles
+from lowering.backends.accelerator.places import place_of
+from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, failure_of, size, struct
 from lowering.backends.gpu.hopper.design import Design
 from lowering.backends.gpu.hopper.trust import has_passed_here
-from lowering.backends.gpu.processors import processor
-from lowering.backends.gpu.triton import launch as triton
-from lowering.backends.gpu.triton.source import TritonSource
-from lowering.backends.gpu.triton.writer import written
+from lowering.backends.gpu.resources import Resources, excess, resources
 from lowering.decisions import Decision
-from lowering.devices import HOPPER, Gpu
+from lowering.devices import HOPPER, Gpu, gpu_machine
 from lowering.errors import Unavailable, Unsupported
-from lowering.ir.nodes import Program
+from lowering.ir.nodes import Node
 from lowering.ir.op import Array
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
 from lowering.options import Options
+from lowering.schedule.cost.accelerators import InRegisters, Scatter
+from lowering.schedule.cost.estimate import Estimate
 
 _FIRST_JAX = (0, 11)
+_MOST_REGISTERS = {"chosen": 420, "named": 1360}
+"""Beyond the first, spills make XLA the better default. Beyond the second, compiling takes minutes."""
 
 
 def why_no_mosaic(gpu: Gpu) -> str | None:
@@ -44,91 +48,95 @@ def why_not_tried(options: Options, gpu: Gpu) -> str | None:
     return None if has_passed_here() else "`intent doctor` has not passed it on this machine"
 
 
-@dataclass(frozen=True)
-class ChosenEmitter:
-    emitter: str
-    reason: str | None = None
-    """Why it is XLA, or else why it is not Mosaic GPU."""
-    design: Design | None = None
-    decision: Decision | None = None
-    """If both Mosaic GPU and Triton could take it."""
+def is_serial(node: Node) -> bool:
+    """Whether Triton's kernel would make the access in a loop."""
+    if isinstance(node.op, ops.Store) and node.op.combine not in (None, ops.Overwrite.ORDERED):
+        return any(True for _ in place_of(node).colliding())
+    return isinstance(node.op, ops.Put) and any(True for _ in value_obstacles(place_of(node)))
 
 
-def choose(launch: Launch, gpu: Gpu, options: Options) -> ChosenEmitter:
-    if reason := why_not_tried(options, gpu):
-        return ChosenEmitter(TRITON, reason)
-    try:
-        design = Design(launch, gpu)
-    except Unsupported as refusal:
-        return ChosenEmitter(TRITON, refusal.message + (f" ({refusal.source})" if refusal.source else ""))
-    site = f"emitter:{launch.name}"
-    if dict(options.schedule).get(site) == TRITON:
-        return ChosenEmitter(
-            TRITON, "the schedule prefers Triton", decision=Decision(site, "a kernel", TRITON, (MOSAIC,))
-        )
-    return ChosenEmitter(MOSAIC, design=design, decision=Decision(site, "a kernel", MOSAIC, (TRITON,)))
-
-
-def _by_mosaic(launch: Launch, contents: Mapping[Buffer, Array], gpu: Gpu) -> Sequence[Array]:
+def by_mosaic(launch: Launch, contents: Mapping[Buffer, Array], gpu: Gpu) -> Sequence[Array]:
     if reason := why_no_mosaic(gpu):
         raise Unavailable(f"{launch.name} is planned for the emitter '{MOSAIC}', but {reason}")
     return importlib.import_module("lowering.backends.gpu.hopper.launch").call(launch, contents, gpu)
 
 
-def confirmed(choice: ChosenEmitter, launch: Launch, gpu: Gpu) -> ChosenEmitter:
-    """Mosaic GPU infers the layouts of values, and only trying shows whether it can."""
-    if choice.emitter != MOSAIC or launch.interpret:
-        return choice
-    buffers = launch.needed
+@dataclass(frozen=True)
+class GpuKernel:
+    launch: Launch
+    gpu: Gpu
+    emitter: str
+    reason: str | None = None
+    """Why it is XLA's, or else why it is not Mosaic GPU's."""
+    design: Design | None = None
+    decision: Decision | None = None
+    """If both Mosaic GPU and Triton could take it."""
 
-    def function(*arrays: Array) -> Sequence[Array]:
-        return _by_mosaic(launch, dict(zip(buffers, arrays)), gpu)
+    @functools.cached_property
+    def resources(self) -> Resources:
+        found, design = resources(self.launch, self.gpu), self.design
+        if design is None:
+            return found
+        return dataclasses.replace(found, stages=design.depth, shared_memory=design.shared_memory(design.depth))
 
-    def attempt() -> None:
-        shapes = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype.numpy) for buffer in buffers]
-        with deep_recursion(), jax.enable_x64(True):
-            jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",))
+    def cost_with(self, spilled_share: float) -> Estimate:
+        machine = gpu_machine(self.gpu, "gpu", rounds=not self.launch.exact)
+        if self.emitter == XLA:
+            return Scatter(self.launch.inventory, machine)
+        return InRegisters(self.launch.inventory, machine, spilled_share, fetches_ahead=self.resources.stages > 1)
 
-    error = in_a_thread(attempt).exception()
-    return ChosenEmitter(TRITON, f"it rejects the kernel: {' '.join(str(error).split())[:200]}") if error else choice
+    @functools.cached_property
+    def cost(self) -> Estimate:
+        spilled_share = max(1 - self.gpu.registers / max(self.resources.registers, 1), 0)
+        return self.cost_with(0 if self.launch.stage.is_cold else spilled_share)
+
+    @property
+    def serial(self) -> list[Node]:
+        """The accesses that it makes in a loop. A second attempt is rare, and may be slow."""
+        is_hot = self.emitter == TRITON and not self.launch.stage.is_cold
+        return list(filter(is_serial, self.launch.nodes)) if is_hot else []
+
+    def excess(self, options: Options) -> Unsupported | None:
+        most = _MOST_REGISTERS["named" if options.backend or self.launch.stage.is_cold else "chosen"]
+        return None if self.emitter == XLA else excess(self.launch, self.resources, self.gpu, most)
+
+    def note(self, says_why: bool) -> str:
+        if self.emitter == XLA:
+            return str(self.reason)
+        own, seconds = self.resources, self.cost.seconds / self.launch.times
+        how = f"Triton, {own.warps} warps"
+        if self.emitter == MOSAIC:
+            how = f"Mosaic GPU, since it loops over 16-bit products: {own.warps} warps, and 4 that copy"
+        how += f", {own.stages} stages, an estimated {size(own.shared_memory)} of shared memory"
+        how += f", {own.registers} registers a thread for values and {seconds * 1e6:.0f} us"
+        if self.launch.stage.is_cold:
+            return f"{how}; it only repeats spoiled tiles"
+        return f"{how}; not Mosaic GPU: {self.reason}" if says_why and self.reason else how
+
+    def confirmed(self) -> GpuKernel:
+        """Mosaic GPU infers the layouts of values, and only trying shows whether it can."""
+        launch, buffers = self.launch, self.launch.needed
+
+        def attempt() -> None:
+            function = jax.jit(lambda *arrays: by_mosaic(launch, dict(zip(buffers, arrays)), self.gpu))
+            with deep_recursion(), jax.enable_x64(True):
+                function.trace(*map(struct, buffers)).lower(lowering_platforms=("cuda",))
+
+        if self.emitter == MOSAIC and not launch.interpret and (failure := failure_of(attempt)):
+            return GpuKernel(launch, self.gpu, TRITON, f"it rejects the kernel: {failure}")
+        return self
 
 
-def of_plan(plan: Program) -> dict[str, str]:
-    return emitters_of(plan, (TRITON, MOSAIC, XLA))
-
-
-def verify(plan: Program, gpu: Gpu) -> None:
-    """Raises `Unsupported` if a kernel would break a rule of the GPU's, as far as that shows before compiling."""
-    for launch, emitter in zip(launches(plan), of_plan(plan).values()):
-        if emitter != XLA:
-            rules.check_blocks(launch)
-        if emitter == MOSAIC:
-            Design(launch, gpu)
-
-
-def sources(plan: Program, gpu: Gpu) -> dict[str, TritonSource]:
-    """Of the launches that are Triton's, by name."""
-    chosen = of_plan(plan)
-    return {launch.name: written(launch, gpu) for launch in launches(plan) if chosen[launch.name] == TRITON}
-
-
-class Kernels:
-    """Those of one plan. Triton's are all compiled at once, unless they are interpreted."""
-
-    def __init__(self, plan: Program, gpu: Gpu) -> None:
-        verify(plan, gpu)
-        self.gpu, self.emitters, self.sources = gpu, of_plan(plan), sources(plan, gpu)
-        if not plan.settings.get("interpret"):
-            self.processor = processor(gpu)
-            self.binaries = dict(zip(self.sources, triton.binaries(list(self.sources.values()), self.processor)))
-
-    def call(self, launch: Launch, contents: Mapping[Buffer, Array]) -> Sequence[Array]:
-        """Run one stage, and give the buffers that it writes."""
-        name = launch.name
-        if self.emitters[name] == XLA:
-            return mapped.call(launch, contents)
-        if self.emitters[name] == MOSAIC:
-            return _by_mosaic(launch, contents, self.gpu)
-        if launch.interpret:
-            return triton.interpreted(launch, self.sources[name], contents)
-        return triton.on_a_gpu(launch, self.sources[name], self.binaries[name], self.processor, contents)
+def choose(launch: Launch, gpu: Gpu, options: Options) -> GpuKernel:
+    """Between Mosaic GPU and Triton."""
+    if reason := why_not_tried(options, gpu):
+        return GpuKernel(launch, gpu, TRITON, reason)
+    try:
+        design = Design(launch, gpu)
+    except Unsupported as refusal:
+        return GpuKernel(launch, gpu, TRITON, refusal.message + (f" ({refusal.source})" if refusal.source else ""))
+    site = f"emitter:{launch.name}"
+    if (site, TRITON) in options.schedule:
+        decision = Decision(site, "a kernel", TRITON, (MOSAIC,))
+        return GpuKernel(launch, gpu, TRITON, "the schedule prefers Triton", decision=decision)
+    return GpuKernel(launch, gpu, MOSAIC, design=design, decision=Decision(site, "a kernel", MOSAIC, (TRITON,)))

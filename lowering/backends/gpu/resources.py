@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
 
 from lowering import ops
 from lowering.analysis.matrices import has_large_product, sides
-from lowering.analysis.placement import Block, place
+from lowering.analysis.placement import Block
+from lowering.analysis.work import elements
 from lowering.backends.accelerator.contractions import Unit, matrices
 from lowering.backends.accelerator.footprint import peak
-from lowering.backends.accelerator.stages import Launch, largest_block, size, source_of
+from lowering.backends.accelerator.stages import Launch, block_shapes, size, source_of
 from lowering.devices import MATRIX_ROWS, Gpu
 from lowering.errors import Unsupported
 from lowering.ir.nodes import Node, constant
-from lowering.ir.types import BF16, BOOL, F16, F32, INDEX, Shape
+from lowering.ir.types import BF16, BOOL, F16, F32, INDEX
 from lowering.ops.contraction import label_sizes
 
 UNIT = Unit(halves=(BF16, F16), rounded_f32="tf32", merges_axes=True, products=1 << 13)
@@ -26,10 +27,6 @@ SHORTEST_SIDE = 16
 _MOST_ELEMENTS = 1 << 20
 """Of any value."""
 _WARPGROUP = 4
-
-
-def _elements(shape: Shape) -> int:
-    return math.prod(cast(Sequence[int], shape))
 
 
 def _source(node: Node) -> Node:
@@ -53,7 +50,7 @@ class Resources:
 
 class _ResourceCount:
     def __init__(self, launch: Launch) -> None:
-        self.block = place(launch.body, frozenset(launch.stage.coordinates))
+        self.block = launch.block
         self.is_cold = launch.stage.is_cold
         self.products = {
             node: found
@@ -91,17 +88,17 @@ class _ResourceCount:
             or (node.dtype is INDEX and not isinstance(node.op, ops.Param | ops.Result | ops.Load))
         ):
             return 0
-        return _elements(node.shape) * max(node.dtype.bytes, 4)
+        return elements(node.shape) * max(node.dtype.bytes, 4)
 
     def shared_bytes(self, block: Block, depth: int, copies: int = 1) -> int:
         """Operands of the tensor cores pass through shared memory, with a copy for each load in flight."""
         loads = {step.node for step in block.steps if step.node in self.staged}
-        kept = sum(_elements(x.shape) * x.dtype.bytes * copies for x in loads)
+        kept = sum(elements(x.shape) * x.dtype.bytes * copies for x in loads)
         if loads:  # a loop that feeds the tensor cores fetches its other loads early too
             others = [
                 step.node for step in block.steps if isinstance(step.node.op, ops.Load) and step.node not in loads
             ]
-            kept += sum(_elements(x.shape) * x.dtype.bytes * (copies - 1) for x in others)
+            kept += sum(elements(x.shape) * x.dtype.bytes * (copies - 1) for x in others)
         passing = [0]
         for step in block.steps:
             node = step.node
@@ -142,10 +139,10 @@ def resources(launch: Launch, gpu: Gpu) -> Resources:
 
 def excess(launch: Launch, own: Resources, gpu: Gpu, most_registers: int) -> Unsupported | None:
     """What of the stage does not fit."""
-    node, shape = largest_block(launch)
+    node, shape = max(((x, own) for x in launch.nodes for own in block_shapes(x)), key=lambda pair: elements(pair[1]))
     if own.shared_memory > gpu.shared_memory:
         problem = f"{size(own.shared_memory)} of shared memory, and the GPU has {size(gpu.shared_memory)}"
-    elif own.registers > most_registers or _elements(shape) > _MOST_ELEMENTS:
+    elif own.registers > most_registers or elements(shape) > _MOST_ELEMENTS:
         problem = "more registers than the GPU has"
     elif math.prod(launch.stage.grid) >= 1 << 31:
         problem = "more than 2^31 programs"

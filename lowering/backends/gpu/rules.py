@@ -9,11 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from lowering import ops
-from lowering.backends.accelerator.stages import Launch, size, source_of
+from lowering.backends.accelerator.stages import Launch, block_shapes, size, source_of
 from lowering.errors import TooLarge, Unsupported
 from lowering.ir.nodes import Node, buffer_of
-from lowering.ops.access import access_shape
 
 WARP = 32
 _MOST_THREADS, _MOST_PROGRAMS = 1024, (1 << 31) - 1
@@ -33,7 +31,7 @@ def check_blocks(launch: Launch) -> None:
     if (programs := math.prod(launch.stage.grid)) > _MOST_PROGRAMS:
         raise Unsupported(f"{launch.name} has {programs} programs, and a grid has at most {_MOST_PROGRAMS}")
     for node in launch.nodes:
-        for shape in [access_shape(node)] if isinstance(node.op, ops.Store) else [own.shape for own in node.types]:
+        for shape in block_shapes(node):
             if any(isinstance(length, int) and length & length - 1 for length in shape):
                 problem = f"every length in a GPU's kernel must be a power of two, and this block is {list(shape)}"
                 raise Unsupported(problem, source_of([node]))

@@ -5,18 +5,19 @@ The largest blocks whose estimated VMEM fits the device are chosen. `pallas` gen
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Sequence
 from typing import cast
 
 from lowering import ops
-from lowering.analysis.placement import Block, place
+from lowering.analysis.placement import Block
 from lowering.backends.accelerator import mapped, stages
 from lowering.backends.accelerator.arrays import Lengths
 from lowering.backends.accelerator.footprint import peak
 from lowering.backends.accelerator.kernel import FARTHEST
 from lowering.backends.accelerator.memory import value_obstacles
 from lowering.backends.accelerator.places import place_of
-from lowering.backends.accelerator.stages import Launch, launches, size, source_of
+from lowering.backends.accelerator.stages import PALLAS, XLA, Launch, device_of, launches, size, source_of
 from lowering.backends.ladder import descend, with_blocks
 from lowering.backends.tpu import pallas
 from lowering.backends.tpu.pieces import in_pieces
@@ -25,11 +26,11 @@ from lowering.backends.tpu.registers import TABLE
 from lowering.backends.tpu.target import targets_of
 from lowering.backends.tpu.windows import LANES, tiled_bytes
 from lowering.devices import TPUS, Tpu, tpu_described, tpu_machine
-from lowering.errors import IntentError, Unsupported
+from lowering.errors import Unsupported
 from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.op import Array
-from lowering.ir.types import F64, I64, INDEX, U64, Buffer
+from lowering.ir.types import F32, F64, I64, INDEX, U64
 from lowering.options import Options
 from lowering.passes.pipeline import Target, lower
 from lowering.schedule import cost
@@ -37,8 +38,8 @@ from lowering.schedule.cost.accelerators import Scatter
 from lowering.schedule.search import Candidate
 
 supports = TABLE.supports
-_LARGE_VALUE, _LARGEST_VALUE = 2 << 20, 16 << 20
-"""Mosaic TPU unrolls every op over the registers that its operands fill, so large values compile slowly."""
+_LARGEST_VALUE = 16 << 20
+"""Bytes. Mosaic TPU unrolls every op over the registers that its operands fill, and would take too long over more."""
 
 
 def _value_bytes(node: Node) -> int:
@@ -64,15 +65,7 @@ def _window_bytes(block: Block, storage: pallas.Homes, doubled: Sequence[Node] =
 
 def _vmem(launch: Launch, device: Tpu) -> int:
     """An estimate: the windows, and the values with as much again for what the compiler keeps beside them."""
-    block = place(launch.body, frozenset(launch.stage.coordinates))
-    return _window_bytes(block, pallas.Homes(launch, device)) + 2 * peak(block, _value_bytes)
-
-
-def _device(plan: Program) -> Tpu:
-    name = str(plan.settings.get("target", "tpu"))
-    if name not in TPUS:
-        raise IntentError(f"the tpu back end has no target '{name}'; there are: {', '.join(TPUS)}")
-    return TPUS[name]
+    return _window_bytes(launch.block, pallas.Homes(launch, device)) + 2 * peak(launch.block, _value_bytes)
 
 
 def _check_types(program: Program) -> None:
@@ -83,16 +76,14 @@ def _check_types(program: Program) -> None:
             raise Unsupported(f"a TPU has no 64-bit types, but '{buffer.name}' holds {buffer.dtype}", source_of(uses))
         if max(buffer.shape, default=0) >= FARTHEST // 2:
             raise Unsupported(f"a dimension of '{buffer.name}' is too long for a TPU's addresses", source_of(uses))
-    if wide := [
-        node for node in nodes if node.types and node.dtype in (I64, U64, F64) and not isinstance(node.op, ops.Const)
-    ]:
+    computed = (node for node in nodes if node.types and not isinstance(node.op, ops.Const))
+    if wide := [node for node in computed if node.dtype in (I64, U64, F64)]:
         raise Unsupported(f"a TPU has no 64-bit types, but this value is {wide[0].dtype}", source_of(wide))
 
 
-def _excess(plan: Program, needs: Sequence[int]) -> Unsupported | None:
-    limit = _device(plan).vmem
-    for launch, need in zip(launches(plan), needs):
-        largest = max(launch.nodes, key=_value_bytes)
+def _excess(found: Sequence[Launch], device: Tpu) -> Unsupported | None:
+    for launch in found:
+        largest, need, limit = max(launch.nodes, key=_value_bytes), _vmem(launch, device), device.vmem
         if need > limit or _value_bytes(largest) > _LARGEST_VALUE:
             problem = f"{size(need)} of VMEM, and the TPU has {size(limit)}" if need > limit else "too much code"
             return Unsupported(f"blocks of shape {list(largest.shape)} need {problem}", source_of([largest]))
@@ -109,46 +100,41 @@ def _serial(launch: Launch, device: Tpu) -> list[Node]:
             return not pallas.is_plain_reshape(node)
         return isinstance(node.op, ops.Memory) and not storage.is_direct(node)
 
-    return list(filter(is_serial, storage.nodes))
+    return [] if launch.stage.is_cold else list(filter(is_serial, storage.nodes))
 
 
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
     _check_types(program)
     name = stages.device_name(device, options, tpu_described)
-    targets = targets_of(name, options)
+    tpu, targets = TPUS[name], targets_of(name, options)
+    most_bytes = targets[0].blocking.elements * F32.bytes
 
-    def judge(target: Target) -> Candidate[tuple[Program, list[int]]]:
+    def judge(target: Target) -> Candidate[Program]:
         lowered = stages.with_options(lower(program, target, options), options)
-        needs = [_vmem(launch, TPUS[name]) for launch in launches(lowered)]
-        is_large = any(_value_bytes(node) > _LARGE_VALUE for launch in launches(lowered) for node in launch.nodes)
-        flaws = _excess(lowered, needs) is not None, is_large
-        return Candidate((lowered, needs), 0, flaws, fits=not any(flaws))
+        found = launches(lowered)
+        is_large = any(_value_bytes(node) > most_bytes for launch in found for node in launch.nodes)
+        flaws = _excess(found, tpu) is not None, is_large
+        return Candidate(lowered, 0, flaws, fits=not any(flaws))
 
-    target, (lowered, needs) = descend(targets, options, judge).found
+    target, lowered = descend(targets, options, judge).found
     if after is not None:
         return lower(program, target, options, after)
     _check_types(lowered)
     found = launches(lowered)
-    serial = mapped.Serial(found, [_serial(launch, TPUS[name]) for launch in found], options, LANES)
+    serial = {launch: _serial(launch, tpu) for launch in found}
+    left = mapped.left_to_xla(serial, options, LANES)
     notes = [
-        f"kernel {k + 1}: {serial.why(launch) or f'an estimated {size(need)} of VMEM'}"
-        for k, (launch, need) in enumerate(zip(found, needs))
+        f"kernel {k + 1}: {left.get(launch) or f'an estimated {size(_vmem(launch, tpu))} of VMEM'}"
+        for k, launch in enumerate(found)
     ]
-    chosen = [stages.XLA if serial.why(launch) else stages.PALLAS for launch in found]
-    lowered = stages.with_emitters(with_blocks(lowered, target, targets), chosen, stages.PALLAS)
-    return stages.finished(lowered, options, pallas.UNIT, notes, serial.remaining, _excess(lowered, needs))
+    lowered = stages.with_emitters(with_blocks(lowered, target, targets), [XLA if x in left else PALLAS for x in found])
+    return stages.finished(lowered, options, pallas.UNIT, notes, {} if left else serial, _excess(found, tpu))
 
 
 def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
     _check_types(plan)
-    chosen = stages.emitters_of(plan, (stages.PALLAS, stages.XLA))
-
-    def call(launch: Launch, contents: Mapping[Buffer, Array]) -> Sequence[Array]:
-        if chosen[launch.name] == stages.XLA:
-            return mapped.call(launch, contents)
-        return pallas.call(launch, contents, _device(plan))
-
-    return stages.run(planar(plan), arrays, call)
+    by_pallas = functools.partial(pallas.call, device=device_of(plan, TPUS))
+    return stages.run(planar(plan), arrays, {PALLAS: by_pallas, XLA: mapped.call})
 
 
 def check(plan: Program) -> None:
@@ -156,11 +142,9 @@ def check(plan: Program) -> None:
 
 
 def scratch_bytes(plan: Program) -> int:
-    return max((_vmem(launch, _device(plan)) for launch in launches(plan)), default=0)
+    return max((_vmem(launch, device_of(plan, TPUS)) for launch in launches(plan)), default=0)
 
 
 def estimates(plan: Program) -> list[cost.Estimate]:
-    machine = tpu_machine(_device(plan), "tpu", plan.settings.get("precision") != "highest")
-    chosen = stages.emitters_of(plan, (stages.PALLAS, stages.XLA))
-    kinds = {stages.PALLAS: cost.InRegisters, stages.XLA: Scatter}
-    return [kinds[chosen[own.name]](own.inventory, machine) for own in launches(plan)]
+    machine = tpu_machine(device_of(plan, TPUS), "tpu", plan.settings.get("precision") != "highest")
+    return [(Scatter if own.emitter == XLA else cost.InRegisters)(own.inventory, machine) for own in launches(plan)]

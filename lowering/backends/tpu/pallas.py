@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from lowering import ops
-from lowering.analysis.placement import Block, Step, place
+from lowering.analysis.placement import Block, Step
 from lowering.backends.accelerator.arrays import Lengths
 from lowering.backends.accelerator.contractions import Unit
 from lowering.backends.accelerator.kernel import StageKernel, unfused_products
@@ -209,7 +209,7 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], device: Tpu) -> Seque
     def body(*refs: Any) -> None:
         kernel = _TpuKernel(launch, storage, dict(zip((*storage.tables, *given, *storage.written), refs)))
         kernel.values.update((node, pl.program_id(axis)) for axis, node in enumerate(stage.coordinates))
-        kernel.run(place(launch.body, frozenset(stage.coordinates)), ())
+        kernel.run(launch.block, ())
 
     # A window that is read, changed and written back may hold a neighbour's elements, so two cores must not share it.
     is_parallel = all(storage.is_exclusive(node) for node in storage.layouts if isinstance(node.op, ops.Store))

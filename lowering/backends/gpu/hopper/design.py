@@ -16,7 +16,7 @@ from lowering.analysis.matrices import is_thin
 from lowering.analysis.placement import Block, place
 from lowering.analysis.rounding import operand_type
 from lowering.analysis.work import elements
-from lowering.backends.accelerator.stages import Launch, size, source_of
+from lowering.backends.accelerator.stages import Launch, block_shapes, size, source_of
 from lowering.backends.gpu import rules
 from lowering.backends.gpu.hopper.boxes import box_of, check_copyable, keeps_order, loaded, passed_as
 from lowering.backends.gpu.hopper.functions import supports
@@ -149,7 +149,7 @@ class Design:
             rules.check_copy(load, cell.lengths, cell.dtype.bytes, cell.stride, swizzle)
 
     def check(self, node: Node) -> None:
-        shapes = [access_shape(node)] if node.effect and not node.regions else [own.shape for own in node.types]
+        shapes = block_shapes(node)
         if any(len(varying(shape)) > 2 for shape in shapes):
             raise _refuse("this block has more than two axes", node)
         if not node.regions and node.types and not self.can_hold(node):

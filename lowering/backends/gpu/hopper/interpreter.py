@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
+from lowering.backends.host import on_host
 from lowering.ir.nodes import Program
 from lowering.ir.op import Array
 from lowering.limits import deep_recursion
@@ -46,6 +46,6 @@ def interpreted(run: Run, plan: Program, arrays: Sequence[Array]) -> list[Array]
     text = show(plan)
 
     def callback(*values: Array) -> list[Array]:
-        return _worker().submit(_in_the_worker, run, text, list(map(np.asarray, values))).result()
+        return _worker().submit(_in_the_worker, run, text, values).result()
 
-    return jax.pure_callback(callback, [jax.ShapeDtypeStruct(x.shape, x.dtype.numpy) for x in plan.outputs], *arrays)
+    return on_host(callback, plan.inputs, plan.outputs, arrays)

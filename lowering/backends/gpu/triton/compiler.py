@@ -7,7 +7,6 @@ aborts, only the plan is lost.
 from __future__ import annotations
 
 import functools
-import importlib
 import importlib.metadata
 import importlib.util
 import json
@@ -21,15 +20,33 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
-from lowering.backends.gpu.triton.source import IMPORTS, TritonSource
+from lowering.backends.accelerator.stages import present
 from lowering.cache import remembered
+from lowering.devices import Gpu, architecture_of, shared_memory_of
 from lowering.errors import Unavailable
 
+IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 _OLDEST = (3, 6)
 _WORKER = resources.files(__package__) / "worker.py"
 _ENVIRONMENT = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
 ALIGNMENT = 16
 """Of every buffer, in bytes. XLA keeps to more."""
+
+
+@dataclass(frozen=True)
+class TritonSource:
+    name: str
+    text: str
+    """Functions, of which the last is the kernel. They need the `IMPORTS`."""
+    dtypes: tuple[str, ...]
+    """NumPy's name for what each parameter points to."""
+    programs: int
+    warps: int
+    stages: int
+    """How many iterations of a loop have their loads in flight, if shared memory allows."""
+
+    def __repr__(self) -> str:
+        return self.name
 
 
 @dataclass(frozen=True)
@@ -56,6 +73,14 @@ class Binary:
         return self.name
 
 
+def processor_of(gpu: Gpu) -> Processor:
+    """That of the GPU which is here, if it is the same maker's. A plan's description may suit several generations."""
+    described, device = Processor(gpu.capability or gpu.kind, gpu.shared_memory), present("gpu")
+    if device is None or type(architecture_of(device)) is not type(described.architecture):
+        return described
+    return Processor(architecture_of(device), shared_memory_of(device))
+
+
 @functools.cache
 def _version() -> str:
     """AMD's builds of PyTorch bring Triton under other names."""
@@ -73,10 +98,9 @@ def why_missing() -> str | None:
         version = None
     if not version:
         return f"GPU kernels need Triton: {advice}"
-    is_old = tuple(map(int, version.split(".")[:2])) < _OLDEST
-    return (
-        f"GPU kernels need Triton {'.'.join(map(str, _OLDEST))} or later, not {version}: {advice}" if is_old else None
-    )
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST:
+        return f"GPU kernels need Triton {'.'.join(map(str, _OLDEST))} or later, not {version}: {advice}"
+    return None
 
 
 def _by_worker(text: str, request: str, name: str) -> bytes:
@@ -89,11 +113,9 @@ def _by_worker(text: str, request: str, name: str) -> bytes:
         )
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "error" in line.lower()]
-            why = (
-                " ".join(" ".join(errors[:1] + errors[1:][-1:] or [done.stderr]).split())[-400:]
-                or f"it ended with the code {done.returncode}"
-            )
-            raise Unavailable(f"Triton {_version()} cannot compile {name}: {why}")
+            why = " ".join(" ".join(errors[:1] + errors[1:][-1:] or [done.stderr]).split())[-400:]
+            ending = f"it ended with the code {done.returncode}"
+            raise Unavailable(f"Triton {_version()} cannot compile {name}: {why or ending}")
         return Path(folder, "binary.json").read_bytes()
 
 

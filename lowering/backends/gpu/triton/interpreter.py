@@ -20,7 +20,8 @@ from typing import Any
 import numpy as np
 
 from lowering import ops
-from lowering.backends.gpu.triton.source import GREATEST, LEAST_NORMAL, TritonSource
+from lowering.backends.gpu.triton.compiler import TritonSource
+from lowering.backends.gpu.triton.values import GREATEST, LEAST_NORMAL
 from lowering.ir.types import FROM_NUMPY, NumpyArray
 
 _TF32 = np.uint32(0xFFFFE000)

@@ -1,27 +1,32 @@
-"""Running a stage as a Triton kernel, on a GPU or in the interpreter."""
+"""Running stages as Triton kernels, on a GPU or in the interpreter."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
-import jax
 import numpy as np
 
-from lowering.backends.accelerator.stages import Launch
+from lowering.backends.accelerator.stages import TRITON, Launch, device_of, launches, struct
 from lowering.backends.gpu import rules
 from lowering.backends.gpu.triton import launchers
-from lowering.backends.gpu.triton.compiler import Binary, Processor, compiled
+from lowering.backends.gpu.triton.compiler import Binary, Processor, TritonSource, compiled, processor_of
 from lowering.backends.gpu.triton.interpreter import interpret
-from lowering.backends.gpu.triton.memory import stored_as
-from lowering.backends.gpu.triton.source import TritonSource
+from lowering.backends.gpu.triton.writer import written
+from lowering.backends.host import on_host
+from lowering.devices import GPUS
+from lowering.ir.nodes import Program
 from lowering.ir.op import Array
 from lowering.ir.types import BOOL, Buffer
 
 _UNWRITTEN = 0xFF
 """Each byte of a result before the interpreter runs, which is NaN in every float."""
+
+
+def sources(plan: Program) -> dict[str, TritonSource]:
+    """Of the launches that are Triton's, by name."""
+    return {own.name: written(own, device_of(plan, GPUS)) for own in launches(plan) if own.emitter == TRITON}
 
 
 def binaries(sources: Sequence[TritonSource], processor: Processor) -> list[Binary]:
@@ -32,16 +37,24 @@ def binaries(sources: Sequence[TritonSource], processor: Processor) -> list[Bina
     return found
 
 
-def _aliases(launch: Launch) -> tuple[tuple[int, int], ...]:
-    return tuple((launch.needed.index(own), k) for k, own in enumerate(launch.written) if own in launch.needed)
+class Kernels:
+    """Those of one plan. They are all compiled at once, unless they are interpreted."""
 
+    def __init__(self, plan: Program) -> None:
+        self.sources = sources(plan)
+        if not plan.settings.get("interpret"):
+            self.processor = processor_of(device_of(plan, GPUS))
+            self.binaries = dict(zip(self.sources, binaries(list(self.sources.values()), self.processor)))
 
-def on_a_gpu(
-    launch: Launch, source: TritonSource, binary: Binary, processor: Processor, contents: Mapping[Buffer, Array]
-) -> Sequence[Array]:
-    results = tuple(jax.ShapeDtypeStruct(buffer.shape, buffer.dtype.numpy) for buffer in launch.written)
-    call = launchers.KernelCall(binary, source.programs, results, _aliases(launch))
-    return launchers.launch(call, processor, [contents[buffer] for buffer in launch.needed])
+    def call(self, launch: Launch, contents: Mapping[Buffer, Array]) -> Sequence[Array]:
+        source, needed = self.sources[launch.name], launch.needed
+        operands = [contents[buffer].astype(buffer.dtype.numpy) for buffer in needed]
+        if launch.interpret:
+            return on_host(functools.partial(_interpreted, launch, source, _thread()), needed, launch.written, operands)
+        aliases = tuple((needed.index(own), k) for k, own in enumerate(launch.written) if own in needed)
+        results = tuple(map(struct, launch.written))
+        call = launchers.KernelCall(self.binaries[launch.name], source.programs, results, aliases)
+        return launchers.launch(call, self.processor, operands)
 
 
 @functools.cache
@@ -52,22 +65,9 @@ def _thread() -> ThreadPoolExecutor:
     return thread
 
 
-def interpreted(launch: Launch, source: TritonSource, contents: Mapping[Buffer, Array]) -> Sequence[Array]:
-    """Buffers reach the host as bytes, since a callback would narrow 64-bit types outside JAX's x64 mode."""
-    thread = _thread()
-
-    def callback(*given: Any) -> list[Any]:
-        operands = [np.array(x) for x in given]
-        results = [np.full(buffer.bytes, _UNWRITTEN, np.uint8) for buffer in launch.written]
-        for operand, result in _aliases(launch):
-            results[result] = operands[operand]
-        buffers = [x.view(dtype) for x, dtype in zip((*operands, *results), source.dtypes)]
-        thread.submit(interpret, source, buffers).result()
-        return results
-
-    operands = (contents[own].reshape(-1).astype(stored_as(own.dtype).numpy).view(np.uint8) for own in launch.needed)
-    results = jax.pure_callback(
-        callback, [jax.ShapeDtypeStruct((own.bytes,), np.uint8) for own in launch.written], *operands
-    )
-    found = (x > 0 if own.dtype is BOOL else x.view(own.dtype.numpy) for x, own in zip(results, launch.written))
-    return [x.reshape(buffer.shape) for x, buffer in zip(found, launch.written)]
+def _interpreted(launch: Launch, source: TritonSource, thread: ThreadPoolExecutor, *given: Array) -> list[Array]:
+    memory = {own: np.full(own.bytes, _UNWRITTEN, np.uint8) for own in launch.filled}
+    memory |= {own: x.flatten() for own, x in zip(launch.needed, given)}
+    buffers = [memory[own].view(dtype) for own, dtype in zip((*launch.needed, *launch.written), source.dtypes)]
+    thread.submit(interpret, source, buffers).result()
+    return [memory[own] > 0 if own.dtype is BOOL else memory[own] for own in launch.written]

@@ -11,17 +11,16 @@ import importlib
 import os
 import tempfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
-from lowering.backends.accelerator.stages import in_a_thread, present
+from lowering.backends.accelerator.stages import failure_of, present
 from lowering.backends.gpu import rules
-from lowering.backends.gpu.triton.compiler import ALIGNMENT, Binary, Processor, compiled
-from lowering.backends.gpu.triton.source import TritonSource
+from lowering.backends.gpu.triton.compiler import ALIGNMENT, Binary, Processor, TritonSource, compiled
 from lowering.errors import IntentError, Unavailable
 from lowering.jax_internals import Primitive, ShapedArray, mlir
 
@@ -144,8 +143,7 @@ def fault_of(launcher: Launcher, processor: Processor) -> str | None:
     if (device := present("gpu")) is None:
         return None
     (binary,) = compiled([_KNOWN], processor)
-    error = in_a_thread(lambda: _run_known(launcher, binary, device)).exception()
-    return None if error is None else " ".join(str(error).split())[:200]
+    return failure_of(lambda: _run_known(launcher, binary, device))
 
 
 def candidates(processor: Processor, is_alone: bool = True) -> list[Launcher]:
@@ -180,7 +178,7 @@ _launch_p.def_abstract_eval(lambda *_, call, **__: [ShapedArray(x.shape, x.dtype
 mlir.register_lowering(_launch_p, _lower, platform="gpu")
 
 
-def check_lowers(binaries: Sequence[Binary]) -> None:
+def check_lowers(binaries: Iterable[Binary]) -> None:
     """With no GPU here no launcher has been tried, and AMD's cannot even be lowered without its plugin."""
     if any(binary.platform == "rocm" for binary in binaries):
         _plugin("rocm")

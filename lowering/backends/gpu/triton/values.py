@@ -18,11 +18,12 @@ import numpy as np
 from lowering import ops
 from lowering.backends.accelerator.arrays import Lengths
 from lowering.backends.gpu.triton.code import Code, Expr, Kind
-from lowering.backends.gpu.triton.source import GREATEST, LEAST_NORMAL
 from lowering.ir.shapes import joint_shape, varying
 from lowering.ir.types import FROM_NUMPY, I32
 from lowering.text.syntax import ATOM, COMPARISON, INFIX, PREFIX
 
+LEAST_NORMAL, GREATEST = 2.0**-126, (2 - 2.0**-23) * 2.0**127
+"""Of f32. Triton takes a literal beyond these for an f64."""
 _SIGNS = dict(INFIX.values()) | dict.fromkeys([">", ">=", "!="], COMPARISON)
 _FOLDED = {"+": ops.ADD, "-": ops.SUB, "*": ops.MUL}
 

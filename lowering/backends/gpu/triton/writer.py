@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from lowering import ops
 from lowering.analysis.matrices import has_large_product, is_thin
-from lowering.analysis.placement import Step, place
+from lowering.analysis.placement import Step
 from lowering.analysis.work import is_light
 from lowering.backends.accelerator.kernel import StageKernel, unfused_products
 from lowering.backends.accelerator.memory import Held, Indexable
@@ -18,8 +18,8 @@ from lowering.backends.gpu.resources import UNIT, resources
 from lowering.backends.gpu.triton import library
 from lowering.backends.gpu.triton.arithmetic import Arithmetic
 from lowering.backends.gpu.triton.code import Code, Expr, Kind
+from lowering.backends.gpu.triton.compiler import TritonSource
 from lowering.backends.gpu.triton.memory import Gathered, Global, ordered, stored_as
-from lowering.backends.gpu.triton.source import TritonSource
 from lowering.backends.gpu.triton.values import TritonValue
 from lowering.devices import HOPPER, MATRIX_ROWS, Gpu
 from lowering.ir.intervals import lower
@@ -112,24 +112,18 @@ class _Writer(StageKernel):
         return [_name(x, name) for x, name in zip(super().loop(step, initial), carried_names(step.node))]
 
 
-def parameters(launch: Launch) -> Sequence[Buffer]:
-    """A buffer that is both given and written comes twice, as XLA passes it."""
-    return *launch.needed, *launch.written
-
-
 def written(launch: Launch, gpu: Gpu) -> TritonSource:
-    code, buffers = Code(), parameters(launch)
-    pointers = [
-        Expr(Kind.VARIABLE, name=buffer.name + "_before" * (buffer in launch.written)) for buffer in launch.needed
-    ]
-    pointers += [Expr(Kind.VARIABLE, name=buffer.name) for buffer in launch.written]
+    """A buffer that is both given and written is two parameters, as XLA passes it."""
+    code, buffers = Code(), (*launch.needed, *launch.written)
+    names = [own.name + "_before" * (own in launch.written) for own in launch.needed]
+    pointers = [Expr(Kind.VARIABLE, name=name) for name in (*names, *(own.name for own in launch.written))]
     writer = _Writer(launch, code, dict(zip(buffers, pointers)), gpu)
     item, place_of_item = coordinates(launch.stage, gpu)
     number = code.term(Kind.STATED, "tl.program_id(0)")
     writer.values[item] = _name(TritonValue(code, number, writer.arrays.number(0).dtype, ()), "item")
     for coordinate, own in place_of_item.items():
         writer.values[coordinate] = _name(writer.value(own), author_name(coordinate) or "i")
-    writer.run(place(launch.body, frozenset(launch.stage.coordinates)), ())
+    writer.run(launch.block, ())
     kernel, needs = code.function(launch.name, pointers), resources(launch, gpu)
     text = "\n\n".join(f"@triton.jit\n{function}" for function in (*library.needed_by(kernel), kernel))
     dtypes = tuple(stored_as(buffer.dtype).numpy.name for buffer in buffers)
