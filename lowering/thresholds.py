@@ -18,3 +18,7 @@ SMALL_COPIES = 1 << 20
 """Elements in all the private copies of a buffer, up to which each item of a grid may have one."""
 TOLERATED_SHARE = 0.25
 """Of a statement's work, which may be repeated or padded for the sake of a better cut."""
+MUCH_FASTER = 4
+"""Times, before a GPU's program is left to XLA, whose estimate is near a lower bound and which needs more memory."""
+SLAB_BYTES = 1 << 27
+"""Of the pair values that a GPU stores at one time."""

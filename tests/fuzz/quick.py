@@ -15,7 +15,7 @@ from passes.machines import MANY_WORKERS, TINY_UNIT, VECTORS, changed
 from intent.language import reductions, regions
 from lowering.analysis.verifier import verify, verify_plan
 from lowering.backends import reference
-from lowering.backends.gpu.passes import slabs, speculate
+from lowering.backends.gpu.passes import slabs
 from lowering.backends.passes import spills
 from lowering.backends.xla import target as xla
 from lowering.ir.fingerprint import fingerprint
@@ -46,8 +46,7 @@ THRESHOLDS = (
     (streams, "_MOST_TERMS", 8),
     (residuals, "ANY_MACHINE", Machine("slow", 1, instructions=0.1, launch_seconds=0)),
     (hoisting, "is_worth_storing", lambda *_, **__: True),
-    (slabs, "_SLAB_BYTES", 64),
-    (speculate, "_ROWS_OF_A_RETRY", 2),
+    (slabs, "SLAB_BYTES", 64),
     (spills, "_LONG_TAPE", 2),
 )
 """Any threshold is sound. With these, a small program is treated as a large one would be."""

@@ -129,7 +129,7 @@ def test_wide_sums_go_through_slabs(dtype, garbage):
     (x if garbage == "in an ignored token" else weight)[6] = np.nan
     arrays = [x[:20], weight, labels]
     program, own = both_ways(cross_entropy._trace([*arrays, -100, F32]), arrays)[1]
-    with mock.patch.object(slabs, "_SLAB_BYTES", 1):
+    with mock.patch.object(slabs, "SLAB_BYTES", 1):
         plan = checked(program, own)
     assert any(stage.repeat is not None for stage in stages(plan))
     assert max(node.shape[-1] for node in hot_nodes(plan) if isinstance(node.op, ops.Contract)) <= 16
@@ -140,7 +140,7 @@ def test_wide_sums_go_through_slabs(dtype, garbage):
 def test_slabs_of_a_batch(mix):
     arrays = arguments(2, 43, 16, jnp.bfloat16, value_width=40)
     program, own = both_ways(traced(mix, arrays), arrays)[1]
-    with mock.patch.object(slabs, "_SLAB_BYTES", 1):
+    with mock.patch.object(slabs, "SLAB_BYTES", 1):
         assert "slab" in " ".join(checked(program, own).notes)
 
 

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from lowering import ops
 from lowering.ir.op import Array
-from lowering.ir.types import BOOL, I32, INDEX, DType
+from lowering.ir.types import BOOL, I32, INDEX, DType, Shape
 from lowering.ops.functions import neutral
 
 Lengths = tuple[int, ...]
@@ -20,6 +20,10 @@ Lengths = tuple[int, ...]
 def collapsed(shape: Sequence[int], axes: Iterable[int]) -> Lengths:
     chosen = set(axes)
     return tuple(1 if k in chosen else n for k, n in enumerate(shape))
+
+
+def squeezed(shape: Shape) -> Lengths:
+    return cast(Lengths, tuple(length for length in shape if length != 1))
 
 
 def both(a: Array | None, b: Array | None) -> Array | None:
@@ -110,6 +114,13 @@ class Arrays(ABC):
 
     def neutral(self, combine: ops.Function, x: Array, dtype: DType) -> Array:
         return self.like(neutral(combine, I32 if dtype is INDEX and not self.is_wide(x) else dtype), x, dtype)
+
+    def saturated(self, x: Array, source: DType, target: DType) -> Array:
+        """A float as an integer between that type's limits, with 0 for NaN."""
+        least, greatest = (self.constant(limit, target, wide=True) for limit in target.limits)
+        low, high = map(float, target.limits)
+        inside = self.where((x > low) & (x < high), x, self.constant(0, source))
+        return self.where(x >= high, greatest, self.where(x <= low, least, inside.astype(least.dtype)))
 
     def reduce(self, x: Array, combine: ops.Function, axes: Iterable[int], dtype: DType) -> Array:
         """Keeps the axes, with length 1."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import cast
+from typing import NamedTuple, cast
 
 from lowering import ops
 from lowering.analysis.rounding import operand_type
@@ -74,8 +74,7 @@ def describe(node: Node, unit: Unit, exact: bool) -> str:
     return f"the contraction of {a} with {b}{f' at {node.source}' if node.source else ''} {how}"
 
 
-@dataclass(frozen=True)
-class _Labelled:
+class _Labelled(NamedTuple):
     array: Array
     labels: str
 
@@ -88,16 +87,14 @@ class _Contraction:
     def size(self, names: str) -> int:
         return math.prod(self.sizes[k] for k in names)
 
-    def arranged(self, x: _Labelled, names: str) -> Array:
-        return self.arrays.view(x.array, [x.labels.index(k) if k in x.labels else None for k in names])
+    def arranged(self, x: Array, own: str, wanted: str) -> Array:
+        return self.arrays.view(x, [own.index(k) if k in own else None for k in wanted])
 
     def without(self, x: _Labelled, label: str, position: Array) -> _Labelled:
         if label not in x.labels:
             return x
-        rest = x.labels.replace(label, "")
-        return _Labelled(
-            self.arranged(_Labelled(self.arrays.pick(x.array, x.labels.index(label), position), x.labels), rest), rest
-        )
+        picked, rest = self.arrays.pick(x.array, x.labels.index(label), position), x.labels.replace(label, "")
+        return _Labelled(self.arranged(picked, x.labels, rest), rest)
 
     def run(self, a: _Labelled, b: _Labelled, out: str) -> Array:
         names = "".join(dict.fromkeys(a.labels + b.labels))
@@ -109,45 +106,37 @@ class _Contraction:
         return self.loop(a, b, out, min(names, key=lambda k: (k in out, self.sizes[k])))
 
     def loop(self, a: _Labelled, b: _Labelled, out: str, label: str) -> Array:
-        arrays, rest = self.arrays, out.replace(label, "")
+        arrays, rest, count = self.arrays, out.replace(label, ""), self.sizes[label]
         zeros = arrays.broadcast(arrays.constant(0, self.dtype, wide=True), [self.sizes[k] for k in out])
 
         def piece(k: Array) -> Array:
-            return self.arranged(
-                _Labelled(self.run(self.without(a, label, k), self.without(b, label, k), rest), rest), out
-            )
+            return self.arranged(self.run(self.without(a, label, k), self.without(b, label, k), rest), rest, out)
 
         if label in out:
-            return arrays.gathered(self.sizes[label], out.index(label), piece, zeros, self.dtype)
-        return arrays.repeat(
-            0,
-            self.sizes[label],
-            lambda k, total: arrays.apply(ops.ADD, self.dtype, total, piece(k)),
-            arrays.entering(zeros),
-        )
+            return arrays.gathered(count, out.index(label), piece, zeros, self.dtype)
+        first = arrays.entering(zeros)
+        return arrays.repeat(0, count, lambda k, total: arrays.apply(ops.ADD, self.dtype, total, piece(k)), first)
 
     def terms(self, a: _Labelled, b: _Labelled, out: str) -> Array:
         # The larger operand keeps its layout.
         small, large = sorted((a.labels, b.labels), key=self.size)
         order = "".join(k for k in small if k not in large) + large
-        products = self.arrays.apply(ops.MUL, self.dtype, self.arranged(a, order), self.arranged(b, order))
-        total = self.arrays.reduced(
-            products, ops.ADD, [k for k, name in enumerate(order) if name not in out], self.dtype
-        )
-        return self.arranged(_Labelled(total, "".join(k for k in order if k in out)), out)
+        products = self.arrays.apply(ops.MUL, self.dtype, self.arranged(*a, order), self.arranged(*b, order))
+        summed = [k for k, name in enumerate(order) if name not in out]
+        total = self.arrays.reduced(products, ops.ADD, summed, self.dtype)
+        return self.arranged(total, "".join(k for k in order if k in out), out)
 
     def product(self, a: _Labelled, b: _Labelled, out: str, found: Matrices) -> Array:
         def matrix(x: _Labelled, free: str) -> tuple[Array, int]:
             groups = (found.summed, free) if x.labels[0] in found.summed else (free, found.summed)
-            flat = self.arrays.reshape(self.arranged(x, "".join(groups)), list(map(self.size, groups)))
+            flat = self.arrays.reshape(self.arranged(*x, "".join(groups)), list(map(self.size, groups)))
             return flat, groups.index(found.summed)
 
         (x, first), (y, second) = matrix(a, found.rows), matrix(b, found.columns)
-        total = self.arrays.cast(
-            self.arrays.dot(x, y, (first, second), found.operands, found.is_exact), F32, self.dtype
-        )
+        total = self.arrays.dot(x, y, (first, second), found.operands, found.is_exact)
         order = found.rows + found.columns
-        return self.arranged(_Labelled(self.arrays.reshape(total, [self.sizes[k] for k in order]), order), out)
+        total = self.arrays.reshape(self.arrays.cast(total, F32, self.dtype), [self.sizes[k] for k in order])
+        return self.arranged(total, order, out)
 
 
 def contract(arrays: Arrays, node: Node, values: tuple[Array, Array], unit: Unit, exact: bool) -> Array:
@@ -158,7 +147,7 @@ def contract(arrays: Arrays, node: Node, values: tuple[Array, Array], unit: Unit
 
     def operand(arg: Node, x: Array, names: str) -> _Labelled:
         wanted = work.dtype if work.matrices is None else arg.dtype if arg.dtype is work.matrices.operands else F32
-        return _Labelled(work.arranged(_Labelled(arrays.cast(x, arg.dtype, wanted), names), long(names)), long(names))
+        return _Labelled(work.arranged(arrays.cast(x, arg.dtype, wanted), names, long(names)), long(names))
 
     a, b = map(operand, node.args, values, own)
-    return arrays.cast(work.arranged(_Labelled(work.run(a, b, long(out)), long(out)), out), work.dtype, node.dtype)
+    return arrays.cast(work.arranged(work.run(a, b, long(out)), long(out), out), work.dtype, node.dtype)

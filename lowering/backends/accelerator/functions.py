@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,13 +25,6 @@ def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
 def expm1(x: Array) -> Array:
     series = x * _polynomial(x, [1 / math.factorial(n + 1) for n in range(9)])
     return jnp.where(jnp.abs(x) < 0.5, series, jnp.exp(x) - 1)
-
-
-def tanh(x: Array, exp2: Callable[[Array], Array], reciprocal: Callable[[Array], Array]) -> Array:
-    """To 1e-5 of its value, from two fast approximations. A GPU's own has only 11 bits, too few for an exponent."""
-    square = x * x
-    far = reciprocal(exp2(x * (2 * math.log2(math.e))) + 1) * -2 + 1
-    return lax.select(square < 2.5e-3, x * (square * (-1 / 3) + 1), far)
 
 
 def atan2(y: Array, x: Array) -> Array:
@@ -71,21 +64,11 @@ def remainder(a: Array, b: Array) -> Array:
 
 
 def divide(a: Array, b: Array) -> tuple[Array, Array]:
-    """Python's `divmod` of integers. A divisor of 0 gives zeros, and none traps."""
+    """Python's `divmod` of signed integers. A divisor of 0 gives zeros, and none traps."""
     a, b = jnp.broadcast_arrays(a, b)
-    if a.dtype.kind == "u":
-        safe = jnp.where(b == 0, 1, b)
-        return jnp.where(b == 0, 0, lax.div(a, safe)), lax.rem(a, safe)
     safe = jnp.where((b == 0) | (b == -1), 1, b)
     quotient = lax.div(a, safe)
     rest = a - quotient * safe
     is_past = (rest != 0) & ((rest ^ safe) < 0)
     quotient = jnp.where(b == 0, 0, jnp.where(b == -1, -a, jnp.where(is_past, quotient - 1, quotient)))
     return quotient, jnp.where(is_past, rest + safe, rest)
-
-
-def saturate(x: Array, least: int, greatest: int, dtype: np.dtype[np.integer]) -> Array:
-    """A float as an integer between two limits, with 0 for NaN."""
-    above, below = x >= float(greatest), x <= float(least)
-    inside = jnp.where((x < float(greatest)) & (x > float(least)), x, 0).astype(dtype)
-    return jnp.where(above, dtype.type(greatest), jnp.where(below, dtype.type(least), inside))

@@ -58,6 +58,8 @@ def unfused_products(nodes: Sequence[Node], on_xla: bool) -> set[Node]:
 class StageKernel(Evaluator):
     """A target supplies `arrays`, its matrix unit, and `memory`."""
 
+    held_as = Held
+
     def __init__(self, arrays: Arrays, unit: Unit, launch: Launch) -> None:
         super().__init__()
         self.arrays, self.unit, self.exact = arrays, unit, launch.exact
@@ -113,11 +115,9 @@ class StageKernel(Evaluator):
                 return self.narrowed(node, arrays.broadcast(self.value(args[0]), _lengths(node)))
             case ops.Reshape():
                 return self.narrowed(node, self.reshape(node))
-        return (
-            self.reduction(node)
-            if isinstance(node.op, ops.Reduce | ops.Cumulate)
-            else self.narrowed(node, self.elementwise(node))
-        )
+            case ops.Reduce() | ops.Cumulate():
+                return self.reduction(node)
+        return self.narrowed(node, self.elementwise(node))
 
     def span(self, node: Node, start: Node, axis: int) -> Array:
         parts = (self.narrowed(node, x) for x in (self.value(start), self.arrays.iota(_lengths(node), axis)))
@@ -189,8 +189,8 @@ class StageKernel(Evaluator):
     def held(self, x: Node) -> Held:
         """A view is left undone, since it may move an axis to where the target would rather not have it."""
         if isinstance(x.op, ops.View):
-            return Held(self.arrays, x.dtype, self.value(x.args[0]), x.op.dims)
-        return Held(self.arrays, x.dtype, self.value(x), range(x.rank))
+            return self.held_as(self.arrays, x.dtype, self.value(x.args[0]), x.op.dims)
+        return self.held_as(self.arrays, x.dtype, self.value(x), range(x.rank))
 
     def load(self, node: Node) -> Array:
         arrays, place = self.arrays, self.place(node)
@@ -248,12 +248,8 @@ class StageKernel(Evaluator):
         if not _is_wide(begin) and not _is_wide(end):
             return self.value(begin), self.value(end), lambda k: k
         first = self.widest(begin)
-        count = self.clipped(arrays.apply(ops.SUB, INDEX, self.widest(end), first), 0, (1 << 31) - 1)
-        return (
-            arrays.number(0),
-            arrays.resized(count, False),
-            lambda k: arrays.apply(ops.ADD, INDEX, first, arrays.resized(k, True)),
-        )
+        count = arrays.resized(self.clipped(arrays.apply(ops.SUB, INDEX, self.widest(end), first), 0, 2**31 - 1), False)
+        return arrays.number(0), count, lambda k: arrays.apply(ops.ADD, INDEX, first, arrays.resized(k, True))
 
     def loop(self, step: Step, initial: list[Array]) -> list[Array]:
         begin, end, counter = self.counted(step.node)

@@ -96,9 +96,8 @@ class Indexable:
         for axis in reversed(place.unused):
             if combine is not None:
                 value = value if live is None else arrays.where(live, value, arrays.neutral(combine, value, self.dtype))
-                whole = [
-                    place.shape[k] if k == axis else n for k, n in enumerate(value.shape or (1,) * len(place.shape))
-                ]
+                whole = list(value.shape or (1,) * len(place.shape))
+                whole[axis] = place.shape[axis]
                 value = arrays.reduce(arrays.broadcast(value, whole), combine, [axis], self.dtype)
             numbers = arrays.iota(place.shape, axis)
             numbers = numbers if live is None else arrays.where(live, numbers, arrays.number(-1))

@@ -35,12 +35,11 @@ from lowering.options import Options
 from lowering.passes.pipeline import Target, lower
 from lowering.schedule.cost.estimate import Estimate
 from lowering.schedule.search import Candidate
+from lowering.thresholds import MUCH_FASTER
 
 supports = TABLE.supports
-_MUCH_FASTER = 4
-_SLIGHTLY_SLOWER = 1.1
-_WORTH_COMPARING = 1e-4
-"""Seconds. A quicker plan is not worth the making of another."""
+_WORTH_COMPARING, _SLIGHTLY_SLOWER = 1e-4, 1.1
+"""The search's budget: it makes no more plans once one takes so few seconds, and its spills slow it so little."""
 
 
 class _Attempt(NamedTuple):
@@ -84,7 +83,7 @@ def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target
             for own in launches(plan)
         ]
         is_too_large, lacks_mosaic = _excess(kernels, options) is not None, not any(own.design for own in kernels)
-        spills_little = _seconds(kernels) <= _SLIGHTLY_SLOWER * sum(own.cost_with(0).seconds for own in kernels)
+        spills_little = _seconds(kernels) <= _SLIGHTLY_SLOWER * sum(own.unspilled.seconds for own in kernels)
         may_suit_mosaic = tries_mosaic and lacks_mosaic and target.blocking.rows > MATRIX_ROWS
         flaws = is_too_large, any(own.serial for own in kernels), lacks_mosaic
         fits = spills_little and not is_too_large and not may_suit_mosaic
@@ -104,9 +103,9 @@ def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target
 
 def _leave_to_xla_if_faster(program: Program, kernels: Sequence[GpuKernel], name: str, options: Options) -> None:
     ours, least = _seconds(kernels), sum(own.cost.least_seconds for own in kernels)
-    if ours > max(_MUCH_FASTER * least, _WORTH_COMPARING):
+    if ours > max(MUCH_FASTER * least, _WORTH_COMPARING):
         theirs = sum(own.seconds for own in xla.estimates(xla.plan(program, options, name, None), name))
-        if ours > _MUCH_FASTER * theirs:
+        if ours > MUCH_FASTER * theirs:
             times = f"{theirs * 1e6:.0f} us on XLA, and {ours * 1e6:.0f} us as kernels"
             raise Unsupported(f"the cost model expects {times}")
 

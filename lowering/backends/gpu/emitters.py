@@ -27,10 +27,9 @@ from lowering.limits import deep_recursion
 from lowering.options import Options
 from lowering.schedule.cost.accelerators import InRegisters, Scatter
 from lowering.schedule.cost.estimate import Estimate
+from lowering.thresholds import MUCH_FASTER
 
 _FIRST_JAX = (0, 11)
-_MOST_REGISTERS = {"chosen": 420, "named": 1360}
-"""Beyond the first, spills make XLA the better default. Beyond the second, compiling takes minutes."""
 
 
 def why_no_mosaic(gpu: Gpu) -> str | None:
@@ -86,9 +85,13 @@ class GpuKernel:
         return InRegisters(self.launch.inventory, machine, spilled_share, fetches_ahead=self.resources.stages > 1)
 
     @functools.cached_property
+    def unspilled(self) -> Estimate:
+        return self.cost_with(0)
+
+    @functools.cached_property
     def cost(self) -> Estimate:
-        spilled_share = max(1 - self.gpu.registers / max(self.resources.registers, 1), 0)
-        return self.cost_with(0 if self.launch.stage.is_cold else spilled_share)
+        share = 1 - self.gpu.registers / max(self.resources.registers, 1)
+        return self.cost_with(share) if share > 0 and not self.launch.stage.is_cold else self.unspilled
 
     @property
     def serial(self) -> list[Node]:
@@ -97,8 +100,9 @@ class GpuKernel:
         return list(filter(is_serial, self.launch.nodes)) if is_hot else []
 
     def excess(self, options: Options) -> Unsupported | None:
-        most = _MOST_REGISTERS["named" if options.backend or self.launch.stage.is_cold else "chosen"]
-        return None if self.emitter == XLA else excess(self.launch, self.resources, self.gpu, most)
+        """With no back end named, spills that cost very much also make XLA the better default."""
+        spills_too_much = options.backend is None and self.cost.seconds > MUCH_FASTER * self.unspilled.seconds
+        return None if self.emitter == XLA else excess(self.launch, self.resources, self.gpu, spills_too_much)
 
     def note(self, says_why: bool) -> str:
         if self.emitter == XLA:

@@ -8,15 +8,11 @@ from collections.abc import Mapping
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product
 from lowering.analysis.placement import Stage
-from lowering.devices import MATRIX_ROWS, Gpu
+from lowering.devices import MATRIX_ROWS, Gpu, gpu_machine
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, postorder
 from lowering.ir.rewrite import substitute
 from lowering.ops import control
-
-_BAND = 8
-_SHARERS = 4
-"""Items that run at once and read the same blocks, which then come from the cache for all but one."""
 
 
 def _growth(stage: Stage, axis: int) -> int:
@@ -36,12 +32,16 @@ def coordinates(stage: Stage, device: Gpu) -> tuple[Node, dict[Node, Node]]:
     axes = list(range(len(stage.grid)))
     growths = [_growth(stage, axis) for axis in axes]
     uneven = max(axes, key=lambda axis: abs(growths[axis]))
-    if growths[uneven] and math.prod(stage.grid) // stage.grid[uneven] * _SHARERS <= device.cores:
+    # If so many items run at once and read the same blocks, the cache is their limit and not the memory behind it.
+    machine = gpu_machine(device, "gpu", rounds=True)
+    sharers = machine.shared_bandwidth / machine.memory_bandwidth
+    if growths[uneven] and math.prod(stage.grid) // stage.grid[uneven] * sharers <= device.cores:
         axes.insert(0, axes.pop(uneven))
     digits = [(axis, stage.grid[axis]) for axis in axes]
     if len(axes) > 1 and not growths[uneven] and has_large_product(stage.body.roots, MATRIX_ROWS):
         # The tiles of a product that run at once then make up a square, which reads the least.
-        (rows, length), band = digits[-2], math.gcd(digits[-2][1], _BAND)
+        side = 1 << math.isqrt(device.cores).bit_length() - 1
+        (rows, length), band = digits[-2], math.gcd(digits[-2][1], side)
         digits[-2:] = (rows, length // band), digits[-1], (rows, band)
     item = control.counter(build.index(0), build.index(math.prod(stage.grid)))
     item.name, found = "item", [build.index(0)] * len(axes)

@@ -24,8 +24,8 @@ from lowering.ops.contraction import label_sizes
 UNIT = Unit(halves=(BF16, F16), rounded_f32="tf32", merges_axes=True, products=1 << 13)
 SHORTEST_SIDE = 16
 """Of a matrix on the tensor cores."""
-_MOST_ELEMENTS = 1 << 20
-"""Of any value."""
+_MOST_ELEMENTS, _MOST_REGISTERS = 1 << 20, 1360
+"""Triton's limit on any value, and a thread's values beyond which it takes minutes to compile."""
 _WARPGROUP = 4
 
 
@@ -57,9 +57,8 @@ class _ResourceCount:
             for node in launch.nodes
             if isinstance(node.op, ops.Contract) and (found := matrices(node, UNIT, launch.exact))
         }
-        self.staged = {
-            _source(arg) for node in self.products for arg in node.args[:2] if isinstance(_source(arg).op, ops.Load)
-        }
+        operands = (_source(arg) for node in self.products for arg in node.args[:2])
+        self.staged = {x for x in operands if isinstance(x.op, ops.Load)}
         self.has_f32 = any(found.operands is F32 for found in self.products.values())
         # The tensor cores add a product to its accumulator in place.
         self.added = {arg for node in launch.nodes if node.op is ops.ADD for arg in node.args if arg in self.products}
@@ -82,23 +81,17 @@ class _ResourceCount:
         is_free = isinstance(node.op, ops.Movement | ops.Span) or _source(node) in self.staged or node in self.brief
         if node in self.added and not self.has_f32:
             return 1
-        if (
-            is_free
-            or node.dtype is BOOL
-            or (node.dtype is INDEX and not isinstance(node.op, ops.Param | ops.Result | ops.Load))
-        ):
+        is_coordinate = node.dtype is INDEX and not isinstance(node.op, ops.Param | ops.Result | ops.Load)
+        if is_free or is_coordinate or node.dtype is BOOL:
             return 0
         return elements(node.shape) * max(node.dtype.bytes, 4)
 
     def shared_bytes(self, block: Block, depth: int, copies: int = 1) -> int:
         """Operands of the tensor cores pass through shared memory, with a copy for each load in flight."""
-        loads = {step.node for step in block.steps if step.node in self.staged}
-        kept = sum(elements(x.shape) * x.dtype.bytes * copies for x in loads)
-        if loads:  # a loop that feeds the tensor cores fetches its other loads early too
-            others = [
-                step.node for step in block.steps if isinstance(step.node.op, ops.Load) and step.node not in loads
-            ]
-            kept += sum(elements(x.shape) * x.dtype.bytes * (copies - 1) for x in others)
+        loads = [step.node for step in block.steps if isinstance(step.node.op, ops.Load)]
+        kept = 0
+        if not self.staged.isdisjoint(loads):  # a loop that feeds the tensor cores fetches its other loads early too
+            kept = sum(elements(x.shape) * x.dtype.bytes * (copies if x in self.staged else copies - 1) for x in loads)
         passing = [0]
         for step in block.steps:
             node = step.node
@@ -137,12 +130,12 @@ def resources(launch: Launch, gpu: Gpu) -> Resources:
     return _ResourceCount(launch).resources(gpu)
 
 
-def excess(launch: Launch, own: Resources, gpu: Gpu, most_registers: int) -> Unsupported | None:
+def excess(launch: Launch, own: Resources, gpu: Gpu, spills_too_much: bool) -> Unsupported | None:
     """What of the stage does not fit."""
     node, shape = max(((x, own) for x in launch.nodes for own in block_shapes(x)), key=lambda pair: elements(pair[1]))
     if own.shared_memory > gpu.shared_memory:
         problem = f"{size(own.shared_memory)} of shared memory, and the GPU has {size(gpu.shared_memory)}"
-    elif own.registers > most_registers or elements(shape) > _MOST_ELEMENTS:
+    elif spills_too_much or own.registers > _MOST_REGISTERS or elements(shape) > _MOST_ELEMENTS:
         problem = "more registers than the GPU has"
     elif math.prod(launch.stage.grid) >= 1 << 31:
         problem = "more than 2^31 programs"

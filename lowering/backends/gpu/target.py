@@ -52,8 +52,6 @@ _OWN: Passes = {
     "hoisting": hoist_operands,
 }
 _SHAPING = "fuse_loads unorder vectorize windows owners scatters axes fuse_chunks scans"
-_WORTH_A_RETRY = 1 << 25
-"""The operations of a stage from which its shortcuts save more than the launch of a second attempt costs."""
 
 
 def pipeline(speculates_from: int) -> Pipeline:
@@ -92,5 +90,7 @@ BLOCKS_IN_LONG_SCANS = (64, 64, 64, 1 << 13), (64, 32, 32, 1 << 13), (32, 32, 32
 
 def target_of(name: str, block: BlockSizes, options: Options, has_long_scans: bool = False) -> Target:
     blocking = Blocking(*block, 256, 1 << 12, alignment=SHORTEST_SIDE, has_long_scans=has_long_scans)
-    passes = pipeline(0 if options.emitter == MOSAIC else _WORTH_A_RETRY)
-    return Target("gpu", gpu_machine(GPUS[name], name, options.precision != "highest"), blocking, passes)
+    machine = gpu_machine(GPUS[name], name, options.precision != "highest")
+    # Shortcuts cannot save the launch of a second attempt in a stage with fewer operations than that launch displaces.
+    displaced = int(machine.launch_seconds * machine.clock * machine.workers * machine.lanes)
+    return Target("gpu", machine, blocking, pipeline(0 if options.emitter == MOSAIC else displaced))

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from lowering import ops
-from lowering.backends.tpu.arrays import iota, repeat
 from lowering.ir.op import Array
 from lowering.ir.types import I32
 
@@ -24,6 +23,15 @@ class Pair(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.low.shape
+
+
+def iota(shape: Sequence[int], axis: int) -> Array:
+    return lax.broadcasted_iota(np.int32, tuple(n if k == axis else 1 for k, n in enumerate(shape)), axis)
+
+
+def repeat(begin: Any, end: Any, body: Callable[[Array, Any], Any], initial: Any) -> Any:
+    begin, end = (np.int32(x) if isinstance(x, int) else x for x in (begin, end))
+    return lax.fori_loop(begin, end, body, initial)
 
 
 def word(value: int) -> Array:

@@ -16,14 +16,14 @@ from jax.experimental.pallas import tpu as pltpu
 
 from lowering import ops
 from lowering.analysis.placement import Block, Step
-from lowering.backends.accelerator.arrays import Lengths
+from lowering.backends.accelerator.arrays import Lengths, squeezed
 from lowering.backends.accelerator.contractions import Unit
 from lowering.backends.accelerator.kernel import StageKernel, unfused_products
 from lowering.backends.accelerator.memory import Indexable
 from lowering.backends.accelerator.places import Index, Place, place_of
 from lowering.backends.accelerator.stages import Launch, described
 from lowering.backends.evaluator import rounded_alone
-from lowering.backends.tpu.arrays import iota, repeat
+from lowering.backends.tpu.pairs import iota, repeat
 from lowering.backends.tpu.pieces import in_pieces, pieces_of
 from lowering.backends.tpu.registers import TpuRegisters
 from lowering.backends.tpu.windows import LANES, Layout, Scalars, Tiled, Window
@@ -44,13 +44,8 @@ class Homes:
     def __init__(self, launch: Launch, device: Tpu) -> None:
         touches: dict[Buffer, list[Node]] = {buffer: [] for buffer in launch.read + launch.written}
         self.nodes = list(postorder(launch.stage.body.roots, _made_of))
-        for node in self.nodes:
-            if (
-                isinstance(node.op, ops.Memory)
-                and pieces_of(node) is None
-                and buffer_of(node).size
-                and 0 not in place_of(node).shape
-            ):
+        for node in (node for node in self.nodes if isinstance(node.op, ops.Memory) and pieces_of(node) is None):
+            if buffer_of(node).size and 0 not in place_of(node).shape:
                 touches[buffer_of(node).home].append(node)
         self.tables: list[Buffer] = []
         for buffer in sorted(launch.read, key=lambda buffer: buffer.size):
@@ -86,12 +81,10 @@ class Homes:
 
     def is_exclusive(self, store: Node) -> bool:
         """Whether a store's window holds its own elements alone."""
-        cuts = self.layouts[store].cuts(place_of(store))
-        is_whole = all(cut and not cut.is_shifted and cut.count == cut.size for cut in cuts)
-        inside = all(
-            index.bounds(place_of(store).shape)[0] >= 0 and index.bounds(place_of(store).shape)[1] < length
-            for index, length in zip(place_of(store).indices, place_of(store).lengths)
-        )
+        place = place_of(store)
+        is_whole = all(cut and not cut.is_shifted and cut.count == cut.size for cut in self.layouts[store].cuts(place))
+        reaches = (index.bounds(place.shape) for index in place.indices)
+        inside = all(low >= 0 and high < length for (low, high), length in zip(reaches, place.lengths))
         return is_whole and inside and self.is_direct(store) and constant(access(store)[0]) is True
 
     def prefetched(self, block: Block) -> list[Node]:
@@ -118,7 +111,7 @@ def _is_lookup(node: Node) -> bool:
 
 def is_plain_reshape(node: Node) -> bool:
     """Whether Mosaic TPU can do it: no element changes its lane."""
-    old, new = (cast(Lengths, [x.shape[k] for k in varying(x.shape)]) or (1,) for x in (node.args[0], node))
+    old, new = (squeezed(x.shape) or (1,) for x in (node.args[0], node))
     return old[-1] == new[-1] or old[-1] % LANES == new[-1] % LANES == 0
 
 
@@ -150,7 +143,7 @@ class _TpuKernel(StageKernel):
         (x,), arrays = node.args, self.arrays
         old, new = cast(Lengths, x.shape), cast(Lengths, node.shape)
         if is_plain_reshape(node):
-            plain = arrays.reshape(arrays.view(self.value(x), varying(old)), [new[k] for k in varying(new)])
+            plain = arrays.reshape(arrays.view(self.value(x), varying(old)), squeezed(new))
             return arrays.reshape(plain, new)
         flat = sum(iota(new, k) * int(np.prod(new[k + 1 :])) for k in range(len(new)))
         indices = []

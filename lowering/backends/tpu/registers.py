@@ -7,7 +7,7 @@ boolean is a mask, and becomes an i32 to change shape or to pass through control
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,9 +17,9 @@ from jax import lax
 
 from lowering import ops
 from lowering.backends.accelerator import functions
+from lowering.backends.accelerator.arrays import Arrays
 from lowering.backends.rule_tables import EmitRule, RuleTable
 from lowering.backends.tpu import pairs
-from lowering.backends.tpu.arrays import PallasArrays
 from lowering.backends.tpu.pairs import SIGN, Pair
 from lowering.ir.op import Array
 from lowering.ir.types import BF16, BOOL, F16, F32, INDEX, U32, DType
@@ -84,7 +84,20 @@ def _decode_half(bits: Array) -> Array:
     return _float(jnp.where(size < 0x400, _bits(size.astype(np.float32) * 2.0**-24), normal) | (bits & 0x8000) << 16)
 
 
-class TpuRegisters(PallasArrays):
+class TpuRegisters(Arrays):
+    """A value is an array, or a `Pair` of them."""
+
+    iota, repeat = staticmethod(pairs.iota), staticmethod(pairs.repeat)
+
+    def __init__(self, interpret: bool) -> None:
+        self.interpret = interpret
+
+    def repeat_while(self, test: Callable[[Any], Array], body: Callable[[Any], Any], initial: Any) -> Any:
+        return lax.while_loop(test, body, initial)
+
+    def branch(self, condition: Array, taken: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        return lax.cond(condition, taken, otherwise)
+
     def constant(self, value: Any, dtype: DType, wide: bool = False) -> Array:
         value = dtype.convert(value)
         if dtype.is_integer:
@@ -120,7 +133,7 @@ class TpuRegisters(PallasArrays):
         if source.is_float and target is U32:
             return jnp.where(x >= 2.0**32, -1, jnp.where(x > 0, pairs.from_float(x).low, 0))
         if source.is_float and target is not INDEX:
-            return functions.saturate(x, *target.limits, np.dtype(np.int32))
+            return self.saturated(x, F32, target)
         x = pairs.from_float(x) if source.is_float else x
         return self.rounded(self.resized(x, wide and target is INDEX), target)
 
@@ -145,12 +158,39 @@ class TpuRegisters(PallasArrays):
     def where(self, condition: Array, a: Array, b: Array) -> Array:
         if not self.is_wide(a) and a.dtype == bool:
             return (condition & a) | (~condition & b)
-        return super().where(condition, a, b)
+        return jax.tree.map(functools.partial(jnp.where, condition), a, b)
 
     def moved(self, x: Array, move: Callable[[Array], Array]) -> Array:
+        """The result of a function that only moves elements."""
         if not self.is_wide(x) and x.dtype == bool:
             return move(pairs.bit(x)) != 0
-        return super().moved(x, move)
+        return jax.tree.map(move, x)
+
+    def view(self, x: Array, dims: Sequence[int | None]) -> Array:
+        if list(dims) == list(range(len(x.shape))):
+            return x
+        return self.moved(x, functools.partial(ops.View(tuple(dims)).evaluate, jnp))
+
+    def broadcast(self, x: Array, shape: Sequence[int]) -> Array:
+        return x if x.shape == tuple(shape) else self.moved(x, lambda part: jnp.broadcast_to(part, shape))
+
+    def reshape(self, x: Array, shape: Sequence[int]) -> Array:
+        return x if x.shape == tuple(shape) else self.moved(x, lambda part: part.reshape(shape))
+
+    def pick(self, x: Array, axis: int, position: Array) -> Array:
+        if not x.shape or x.shape[axis] == 1:
+            return x
+        chosen = pairs.iota(x.shape, axis) == position
+
+        def one(part: Array) -> Array:
+            if part.dtype.kind not in "biu":
+                # Summing the bits keeps the sign of a zero.
+                bits = lax.bitcast_convert_type(part, np.dtype(f"int{8 * part.dtype.itemsize}"))
+                return lax.bitcast_convert_type(one(bits), part.dtype)
+            terms = jnp.where(chosen, part.astype(np.int32), np.int32(0))
+            return jnp.sum(terms, axis, np.int32, keepdims=True).astype(part.dtype)
+
+        return self.moved(x, one)
 
     def packed(self, x: Array, dtype: DType) -> Array:
         return pairs.bit(x) if dtype is BOOL else x

@@ -23,7 +23,8 @@ from lowering.backends.accelerator.arrays import Lengths, both
 from lowering.backends.accelerator.memory import Indexable
 from lowering.backends.accelerator.places import Index, Place
 from lowering.backends.tpu import pairs
-from lowering.backends.tpu.arrays import PallasArrays, iota
+from lowering.backends.tpu.pairs import iota
+from lowering.backends.tpu.registers import TpuRegisters
 from lowering.ir.op import Array
 from lowering.ir.types import BF16, BOOL, I8, INDEX, U32, Buffer
 
@@ -89,9 +90,8 @@ class Layout:
         """One that suits the largest of the accesses, and allows them all."""
         main = max(places, key=lambda place: math.prod(place.shape))
         runs = [dim for dim, index in enumerate(main.indices) if 1 in index.steps.values() and not index.scattered]
-        runs = sorted(
-            sorted(runs, key=lambda dim: (dim == len(buffer.shape) - 1, _count(main.indices[dim], main)))[-2:]
-        )
+        runs.sort(key=lambda dim: (dim == len(buffer.shape) - 1, _count(main.indices[dim], main)))
+        runs = sorted(runs[-2:])
         last: list[int | None] = [None, None, *(runs or range(len(buffer.shape))[-1:])][-2:]
         order = (*(dim for dim in range(len(buffer.shape)) if dim not in last), *last)
         is_packed = buffer.dtype in (BF16, I8) and len(runs) == 2
@@ -100,10 +100,8 @@ class Layout:
         def padded(dim: int | None, tile: int) -> int:
             if dim is None:
                 return 1
-            length, own = (
-                buffer.shape[dim],
-                [(place.indices[dim], _count(place.indices[dim], place)) for place in places],
-            )
+            length = buffer.shape[dim]
+            own = [(place.indices[dim], _count(place.indices[dim], place)) for place in places]
             if length == 1 or all(not index.multiple and count == length for index, count in own):
                 return length
             ends = [_last_start(x, length) + round_up(n, tile) if x.multiple % tile == 0 else n for x, n in own]
@@ -169,12 +167,15 @@ def _tiles(rank: int, dtype: np.dtype[Any]) -> list[int]:
 class Window:
     """The part of a buffer that holds one direct access."""
 
-    def __init__(self, arrays: PallasArrays, layout: Layout, ref: Any, place: Place) -> None:
+    def __init__(self, arrays: TpuRegisters, layout: Layout, ref: Any, place: Place) -> None:
         self.arrays, self.layout, self.place = arrays, layout, place
-        self.cuts = [cut for cut in layout.cuts(place) if cut is not None]
-        self.shifts: list[Array] = []
+        self.sides: list[tuple[WindowSide, Array]] = []
+        """The dimensions that the window has as a value, each with where the wanted elements start."""
+        self.at: list[Any] = []
+        """The index that gives that value."""
         slices: list[Any] = [slice(None)] * len(layout.planes)
-        for cut, padded in zip(self.cuts, layout.shape, strict=True):
+        for dim, (cut, padded) in enumerate(zip(layout.cuts(place), layout.shape)):
+            assert cut is not None
             start = base = cut.index.base
             if cut.size == padded or not cut.index.multiple:
                 start = 0
@@ -183,71 +184,60 @@ class Window:
                 if cut.index.low < 0 or cut.index.high > padded - cut.size:
                     start = jnp.minimum(jnp.maximum(start, 0), padded - cut.size)
                 start = pl.multiple_of(start, cut.unit) if cut.unit > 1 else start
-            self.shifts.append(base - start if cut.is_shifted else None)
             slices.append(slice(None) if cut.size == padded else pl.ds(start, cut.size))
-        self.ref = ref.at[tuple(slices)]
-
-    @property
-    def _kept(self) -> list[int]:
-        """The dimensions that the window has as a value."""
-        return [k for k, cut in enumerate(self.cuts) if cut.size > 1 or k >= len(self.cuts) - 2]
-
-    def _at(self, *plane: int) -> tuple[Any, ...]:
-        return (*plane, *(slice(None) if k in self._kept else 0 for k in range(len(self.cuts))))
+            if is_kept := cut.size > 1 or dim >= len(layout.shape) - 2:
+                self.sides.append((cut, base - start if cut.is_shifted else None))
+            self.at.append(slice(None) if is_kept else 0)
+        self.ref, self.shape = ref.at[tuple(slices)], [cut.size for cut, _ in self.sides]
 
     def loaded(self, scratch: Any) -> Array:
         dtype = self.layout.buffer.dtype
         if dtype is INDEX:
-            return pairs.Pair(scratch[self._at(0)], scratch[self._at(1)])
-        return self.arrays.unpacked(scratch[self._at()].astype(np.float32 if dtype.is_float else np.int32), dtype)
+            return pairs.Pair(scratch[0, *self.at], scratch[1, *self.at])
+        return self.arrays.unpacked(scratch[*self.at].astype(np.float32 if dtype.is_float else np.int32), dtype)
 
     def keep(self, scratch: Any, x: Array) -> None:
         if isinstance(x, pairs.Pair):
-            scratch[self._at(0)], scratch[self._at(1)] = x
+            scratch[0, *self.at], scratch[1, *self.at] = x
         else:
-            scratch[self._at()] = self.arrays.packed(x, self.layout.buffer.dtype).astype(self.layout.dtype)
+            scratch[*self.at] = self.arrays.packed(x, self.layout.buffer.dtype).astype(self.layout.dtype)
 
     def wanted(self, x: Array) -> Array:
         """The access's elements, out of the window's."""
-        for axis, k in enumerate(self._kept):
-            cut, shift = self.cuts[k], self.shifts[k]
+        for axis, (cut, shift) in enumerate(self.sides):
             if cut.is_shifted and cut.count == 1:
                 x = self.arrays.pick(x, axis, shift)
                 continue
             if cut.is_shifted:
                 x = self.arrays.moved(x, functools.partial(_rotated, by=-shift, axis=axis))
             if cut.count < cut.size:
-                x = self.arrays.moved(
-                    x, functools.partial(lax.slice_in_dim, start_index=0, limit_index=cut.count, axis=axis)
-                )
-        landing = {self.cuts[k].index.run: axis for axis, k in enumerate(self._kept)}
+                x = self.arrays.moved(x, lambda part: lax.slice_in_dim(part, 0, cut.count, axis=axis))
+        landing = {cut.index.run: axis for axis, (cut, _) in enumerate(self.sides)}
         return self.arrays.view(x, [landing.get(k) for k in range(len(self.place.shape))])
 
     def spread(self, x: Array) -> Array:
         """The inverse of `wanted`, with anything in the rest of the window."""
-        if x.shape:
-            x = self.arrays.view(x, [self.cuts[k].index.run for k in self._kept])
-        for axis, k in enumerate(self._kept if x.shape else ()):
-            cut = self.cuts[k]
+        if not x.shape:
+            return self.arrays.broadcast(x, self.shape)
+        x = self.arrays.view(x, [cut.index.run for cut, _ in self.sides])
+        for axis, (cut, _) in enumerate(self.sides):
             if 1 < x.shape[axis] < cut.size:
                 widths = [(0, cut.size - cut.count if own == axis else 0) for own in range(len(x.shape))]
                 x = self.arrays.moved(x, functools.partial(jnp.pad, pad_width=widths))
-        whole = [self.cuts[k].size for k in self._kept]
-        for axis, k in enumerate(self._kept if x.shape else ()):
-            if self.cuts[k].is_shifted and self.cuts[k].count > 1:
-                x = self.arrays.broadcast(x, whole)
-                x = self.arrays.moved(x, functools.partial(_rotated, by=self.shifts[k], axis=axis))
-        return self.arrays.broadcast(x, whole)
+        x = self.arrays.broadcast(x, self.shape)
+        for axis, (cut, shift) in enumerate(self.sides):
+            if cut.is_shifted and cut.count > 1:
+                x = self.arrays.moved(x, functools.partial(_rotated, by=shift, axis=axis))
+        return x
 
     def covered(self) -> Array | None:
         """Which of the window's elements belong to the access."""
-        mask, whole = None, [self.cuts[k].size for k in self._kept]
-        for axis, k in enumerate(self._kept):
-            cut, shift = self.cuts[k], self.shifts[k]
+        mask = None
+        for axis, (cut, shift) in enumerate(self.sides):
             if cut.is_shifted:
-                mask = both(mask, (iota(whole, axis) >= shift) & (iota(whole, axis) < shift + cut.count))
+                mask = both(mask, (iota(self.shape, axis) >= shift) & (iota(self.shape, axis) < shift + cut.count))
             elif cut.count < cut.size:
-                mask = both(mask, iota(whole, axis) < cut.count)
+                mask = both(mask, iota(self.shape, axis) < cut.count)
         return mask
 
 
@@ -259,9 +249,9 @@ def _rotated(x: Array, by: Array, axis: int) -> Array:
 class Tiled(Indexable):
     """A buffer in HBM. If its window has `arrived` in VMEM, there is nothing to wait for."""
 
-    arrays: PallasArrays
+    arrays: TpuRegisters
 
-    def __init__(self, arrays: PallasArrays, layout: Layout, ref: Any, arrived: Any = None) -> None:
+    def __init__(self, arrays: TpuRegisters, layout: Layout, ref: Any, arrived: Any = None) -> None:
         super().__init__(arrays, layout.buffer.dtype)
         self.layout, self.ref, self.arrived = layout, ref, arrived
 
@@ -269,9 +259,8 @@ class Tiled(Indexable):
         return self.layout.obstacles(place)
 
     def scoped(self, place: Place, body: Any) -> Any:
-        return pl.run_scoped(
-            body, pltpu.VMEM(self.layout.window_shape(place), self.layout.dtype), pltpu.SemaphoreType.DMA
-        )
+        scratch = pltpu.VMEM(self.layout.window_shape(place), self.layout.dtype)
+        return pl.run_scoped(body, scratch, pltpu.SemaphoreType.DMA)
 
     def get(self, place: Place, live: Array | None) -> Array:
         window = Window(self.arrays, self.layout, self.ref, place)
@@ -310,7 +299,7 @@ def _copy(source: Any, destination: Any, semaphore: Any) -> None:
 class Scalars(Indexable):
     """A small buffer, flattened in scalar memory before the kernel starts."""
 
-    def __init__(self, arrays: PallasArrays, buffer: Buffer, ref: Any) -> None:
+    def __init__(self, arrays: TpuRegisters, buffer: Buffer, ref: Any) -> None:
         super().__init__(arrays, buffer.dtype)
         self.buffer, self.ref = buffer, ref
 

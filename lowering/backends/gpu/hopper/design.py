@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lowering import build, ops
@@ -20,7 +20,6 @@ from lowering.backends.accelerator.stages import Launch, block_shapes, size, sou
 from lowering.backends.gpu import rules
 from lowering.backends.gpu.hopper.boxes import box_of, check_copyable, keeps_order, loaded, passed_as
 from lowering.backends.gpu.hopper.functions import supports
-from lowering.backends.gpu.hopper.waves import waves_of
 from lowering.devices import MATRIX_ROWS, Gpu
 from lowering.errors import Unsupported
 from lowering.ir.intervals import fits_32_bits
@@ -37,6 +36,8 @@ _MOST_GROUPS, _MOST_COLUMNS, _DEEPEST_RING = 2, 256, 4
 _SWIZZLE_BYTES, _LEAST_SWIZZLE_BYTES = 128, 32
 _ALLOCATED = _BARRIERS = 1 << 10
 """Mosaic GPU starts each array in shared memory at a multiple of this."""
+_THREADS, _MOST_REGISTERS = 128, 200
+"""Of a warpgroup, and of each one's 240. The rest hold operands and addresses."""
 
 
 def _refuse(why: str, node: Node | None = None) -> Unsupported:
@@ -76,6 +77,9 @@ class Ring:
     copies: int = 0
     """The most that one of the regions starts."""
 
+    def slots(self, depth: int) -> int:
+        return depth if self.is_reused else 1
+
 
 @dataclass(frozen=True)
 class Product:
@@ -101,6 +105,52 @@ def _product(node: Node) -> Product:
         raise _refuse("an operand of this contraction is computed, and would have to pass through memory", node)
     turns_left = a is not None and (left[0] != out[0]) != box_of(a).is_transposed
     return Product(dtype, (a, b), (turns_left, (right[1] != out[1]) != box_of(b).is_transposed))
+
+
+@dataclass(frozen=True)
+class Accumulation:
+    """A product, and what the tensor cores add it to."""
+
+    result: Node
+    product: Node
+    total: Node | None = None
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (*self.product.args[:2], *([] if self.total is None else [self.total]))
+
+
+def sum_of(node: Node, uses: Mapping[Node, int]) -> Accumulation | None:
+    if isinstance(node.op, ops.Contract):
+        return Accumulation(node, node)
+    for product, total in (node.args[::-1], node.args) if node.op is ops.ADD else ():
+        if isinstance(product.op, ops.Contract) and uses[product] == 1 and total.shape == product.shape == node.shape:
+            return Accumulation(node, product, total)
+    return None
+
+
+def _waves_of(body: Block, uses: Mapping[Node, int]) -> list[list[Accumulation]]:
+    """Groups of products that can start at once. A body has none if it holds a loop, or lacks the room."""
+    if any(step.blocks for step in body.steps):
+        return []
+    nodes = [step.node for step in body.steps]
+    sums = {node: own for node in nodes if (own := sum_of(node, uses)) and own.product in nodes}
+    added = {own.product for own in sums.values() if own.total is not None}
+    sums = {node: own for node, own in sums.items() if node not in added}
+    depths: dict[Node, int] = {}
+    for node in nodes:
+        operands = sums[node].operands if node in sums else node.args
+        depths[node] = max((depths.get(x, 0) for x in operands), default=0) + (node in sums)
+    waves = [[own for node, own in sums.items() if depths[node] == k] for k in sorted({depths[node] for node in sums})]
+    return waves if waves and _registers(body, waves[0]) <= _MOST_REGISTERS else []
+
+
+def _registers(body: Block, first: Sequence[Accumulation]) -> int:
+    """Of a thread: what the loop carries, the first wave's results, and a block that waits for its own reduction."""
+    fresh = [own.result for own in first if own.total is None]
+    reduced = (step.node.args[0] for step in body.steps if isinstance(step.node.op, ops.Reduce))
+    waiting = max((elements(x.shape) for x in reduced if x.dtype.is_float), default=0)
+    return (sum(elements(x.shape) for x in (*body.region.params, *fresh)) + waiting) // _THREADS
 
 
 class Design:
@@ -133,7 +183,7 @@ class Design:
         if max(Counter(map(buffer_of, body.effects)).values()) > 1:
             raise _refuse("it stores twice to one buffer")
         self.uses = count_uses(self.block.region)
-        self.waves = {body: waves_of(body, self.uses) for step in self.block.walk() for body in step.blocks}
+        self.waves = {body: _waves_of(body, self.uses) for step in self.block.walk() for body in step.blocks}
         self.takes_turns = self.groups > 1 and any(len(own) > 1 for own in self.waves.values())
         self.rings: list[Ring] = []
         self.ring_of: dict[Block, Ring] = {}
@@ -210,9 +260,7 @@ class Design:
                 self.lay_out(inner, level + bool(cells))
 
     def shared_memory(self, depth: int) -> int:
-        cells = (
-            own.stride * own.copies * (depth if ring.is_reused else 1) for ring in self.rings for own in ring.cells
-        )
+        cells = (own.stride * own.copies * ring.slots(depth) for ring in self.rings for own in ring.cells)
         return sum(-(-own // _ALLOCATED) * _ALLOCATED for own in cells) + _BARRIERS
 
     def deepest(self, gpu: Gpu) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping
 
 import jax.numpy as jnp
 from jax import lax
@@ -24,8 +23,11 @@ def _modulo(a: Array, b: Array) -> Array:
     return lax.select(rest < 0, rest + b, rest)
 
 
-def _plain(rules: Mapping[ops.Op, EmitRule]) -> dict[ops.Op, EmitRule]:
-    return {op: lambda _, *args, rule=rule: rule(*args) for op, rule in rules.items()}
+def _tanh(x: Array, reciprocal: EmitRule) -> Array:
+    """To 1e-5 of its value, from two fast approximations. A GPU's own has only 11 bits, too few for an exponent."""
+    square = x * x
+    far = reciprocal(lax.exp2(x * (2 * _LOG2_E)) + 1) * -2 + 1
+    return lax.select(square < 2.5e-3, x * (square * (-1 / 3) + 1), far)
 
 
 _OF_NUMBERS: dict[ops.Op, EmitRule] = {
@@ -64,15 +66,12 @@ _OF_INTEGERS: dict[ops.Op, EmitRule] = {
     ops.FLOORDIV: lambda a, b: lax.div(a - _modulo(a, b), b),
     ops.MOD: _modulo,
 }
-TABLE = RuleTable(
-    of_floats={
-        **_plain(_OF_NUMBERS | _OF_FLOATS),
-        ops.SIGMOID: lambda reciprocal, a: reciprocal(1 + lax.exp2(a * -_LOG2_E)),
-        ops.TANH: lambda reciprocal, a: functions.tanh(a, lax.exp2, reciprocal),
-    },
-    of_integers=_plain(_OF_NUMBERS | _OF_INTEGERS),
-)
-"""A rule takes the warpgroup's fastest reciprocal, and the operands."""
+BY_RECIPROCAL: dict[ops.Op, EmitRule] = {
+    ops.SIGMOID: lambda a, reciprocal: reciprocal(1 + lax.exp2(a * -_LOG2_E)),
+    ops.TANH: _tanh,
+}
+"""These rules also take the warpgroup's fastest reciprocal."""
+TABLE = RuleTable(of_floats=_OF_NUMBERS | _OF_FLOATS | BY_RECIPROCAL, of_integers=_OF_NUMBERS | _OF_INTEGERS)
 
 
 def supports(node: Node) -> bool:

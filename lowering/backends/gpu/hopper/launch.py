@@ -15,7 +15,7 @@ from lowering import ops
 from lowering.backends.accelerator.stages import Launch, described
 from lowering.backends.gpu.hopper.boxes import box_of, passed_as
 from lowering.backends.gpu.hopper.design import Design
-from lowering.backends.gpu.hopper.rings import Meeting, Slots
+from lowering.backends.gpu.hopper.rings import Slots
 from lowering.backends.gpu.hopper.values import Values
 from lowering.backends.gpu.hopper.warpgroups import Multiplier, Producer
 from lowering.backends.gpu.order import coordinates
@@ -64,7 +64,7 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], device: Gpu) -> Seque
 
     def kernel(*refs: Any, rings: Sequence[Sequence[Any]], meetings: Sequence[Any]) -> None:
         memory = dict(zip(read + fresh, refs)) | changed
-        slots = {ring: Slots.of(ring, design, own) for ring, own in zip(design.rings, rings)}
+        slots = {ring: Slots(ring, design, own) for ring, own in zip(design.rings, rings)}
         group = lax.axis_index("group")
         item, place = coordinates(launch.stage, device)
         scalars = Values({}, {item: lax.axis_index("item")})
@@ -78,9 +78,7 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], device: Gpu) -> Seque
         def multiply() -> None:
             if design.groups > 1:
                 plgpu.set_max_registers(_MULTIPLIER_REGISTERS, action="increase")
-            Multiplier(design, slots, memory, known | {design.group: group}).start(
-                launch.interpret, *map(Meeting, meetings)
-            )
+            Multiplier(design, slots, memory, known | {design.group: group}).start(launch.interpret, *meetings)
 
         lax.cond(group < design.groups, multiply, copy)
 
@@ -91,7 +89,7 @@ def call(launch: Launch, contents: Mapping[Buffer, Array], device: Gpu) -> Seque
             out_type=[jax.ShapeDtypeStruct(shapes[buffer], passed_as(buffer.dtype).numpy) for buffer in fresh],
             scratch_types={
                 "rings": [Slots.needs(ring, design) for ring in design.rings],
-                "meetings": Meeting.needs(design),
+                "meetings": [plgpu.Barrier(num_arrivals=design.groups)] if design.takes_turns else [],
             },
             grid=(math.prod(launch.stage.grid),),
             grid_names=("item",),

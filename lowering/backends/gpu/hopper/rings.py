@@ -10,9 +10,8 @@ Both count the slots that they have had, and take them in turn. No other code to
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from jax import lax
@@ -24,20 +23,18 @@ from lowering.backends.gpu.rules import TILE_ROWS
 from lowering.ir.op import Array
 
 
-@dataclass(frozen=True)
 class Slots:
     """A ring, inside the kernel."""
 
-    ring: Ring
-    depth: int
-    cells: Mapping[Cell, Any]
-    full: Any
-    free: Any
+    def __init__(self, ring: Ring, design: Design, allocated: Sequence[Any]) -> None:
+        self.ring, self.depth = ring, ring.slots(design.depth)
+        self.full, self.free, *cells = allocated
+        self.cells = dict(zip(ring.cells, cells))
 
     @staticmethod
     def needs(ring: Ring, design: Design) -> list[Any]:
-        """What the kernel must allocate, in the order that `of` takes it."""
-        depth = design.depth if ring.is_reused else 1
+        """What the kernel must allocate."""
+        depth = ring.slots(design.depth)
 
         def memory(cell: Cell) -> Any:
             tile = TILE_ROWS, design.swizzle // cell.dtype.bytes
@@ -48,11 +45,6 @@ class Slots:
         full = plgpu.Barrier(num_arrivals=ring.copies, num_barriers=depth)
         free = plgpu.Barrier(num_arrivals=design.groups, num_barriers=depth)
         return [full, free, *map(memory, ring.cells)]
-
-    @staticmethod
-    def of(ring: Ring, design: Design, allocated: Sequence[Any]) -> Slots:
-        full, free, *cells = allocated
-        return Slots(ring, design.depth if ring.is_reused else 1, dict(zip(ring.cells, cells)), full, free)
 
     def slot(self, turn: Array) -> Array:
         return lax.rem(turn, self.depth)
@@ -86,16 +78,7 @@ class Slots:
         plgpu.barrier_arrive(self.free.at[slot])
 
 
-@dataclass(frozen=True)
-class Meeting:
-    """Where the two warpgroups that multiply wait for each other, so that they take turns at the tensor cores."""
-
-    barrier: Any
-
-    @staticmethod
-    def needs(design: Design) -> list[Any]:
-        return [plgpu.Barrier(num_arrivals=design.groups)] if design.takes_turns else []
-
-    def attend(self) -> None:
-        plgpu.barrier_arrive(self.barrier)
-        plgpu.barrier_wait(self.barrier)
+def attend(meeting: Any) -> None:
+    """At this barrier the two warpgroups that multiply wait for each other, and so take turns at the tensor cores."""
+    plgpu.barrier_arrive(meeting)
+    plgpu.barrier_wait(meeting)

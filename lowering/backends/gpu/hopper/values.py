@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,10 +16,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from lowering import ops
-from lowering.backends.accelerator.arrays import Lengths
+from lowering.backends.accelerator.arrays import Lengths, squeezed
 from lowering.backends.evaluator import rounded_alone
 from lowering.backends.gpu.hopper.boxes import box_of
-from lowering.backends.gpu.hopper.functions import TABLE
+from lowering.backends.gpu.hopper.functions import BY_RECIPROCAL, TABLE
 from lowering.ir.nodes import Node, buffer_of, constant
 from lowering.ir.op import Array
 from lowering.ir.shapes import varying
@@ -29,10 +29,6 @@ from lowering.ops.reductions import reduces_by
 ROWS = 0
 """The axis along which sums by row, and all carried vectors, lie."""
 _REDUCTIONS: dict[ops.Op, Any] = {ops.ADD: jnp.sum, ops.MAXIMUM: jnp.max, ops.MINIMUM: jnp.min}
-
-
-def squeezed(shape: Shape) -> Lengths:
-    return cast(Lengths, tuple(length for length in shape if length != 1))
 
 
 def array_type(dtype: DType) -> np.dtype[Any]:
@@ -60,7 +56,7 @@ class Values:
         match node.op:
             case ops.Const():
                 return jnp.full((), node.op.value, array_type(node.dtype))
-            case ops.Result() | ops.Param() if node.dtype is BOOL:
+            case ops.Result() | ops.Param() | ops.Reduce() if node.dtype is BOOL:
                 return self.as_numbers(node) > 0
             case ops.Result():
                 return self.value(node.args[0])[node.op.index]
@@ -70,8 +66,6 @@ class Values:
                 return self.stretched(node.args[0], node.shape, axis)
             case ops.Span():
                 return self.value(node.args[0]) + lax.broadcasted_iota(np.int32, lengths, 0)
-            case ops.Reduce() if node.dtype is BOOL:
-                return self.as_numbers(node) > 0
             case ops.Reduce():
                 return _REDUCTIONS[node.op.combine](self.value(node.args[0]), axis=1)
             case ops.Load():
@@ -164,5 +158,5 @@ class Values:
         if node.op is ops.DIV and constant(node.args[0]) == 1:
             found = self.reciprocal(wide[1])
         else:
-            found = TABLE.rules(node.args[-1].dtype)[node.op](self.reciprocal, *wide)
+            found = TABLE.rules(node.args[-1].dtype)[node.op](*wide, *[self.reciprocal] * (node.op in BY_RECIPROCAL))
         return (rounded_alone(found) if node in self.unfused_products else found).astype(dtype)

@@ -17,11 +17,11 @@ from jaxlib.mlir.dialects import llvm
 
 from lowering import ops
 from lowering.analysis.placement import Block, Step
+from lowering.backends.accelerator.arrays import squeezed
 from lowering.backends.accelerator.kernel import unfused_products
-from lowering.backends.gpu.hopper.design import Design, Product, Ring
-from lowering.backends.gpu.hopper.rings import Meeting, Slots
-from lowering.backends.gpu.hopper.values import ROWS, Values, squeezed
-from lowering.backends.gpu.hopper.waves import Accumulation, sum_of
+from lowering.backends.gpu.hopper.design import Accumulation, Design, Product, Ring, sum_of
+from lowering.backends.gpu.hopper.rings import Slots, attend
+from lowering.backends.gpu.hopper.values import ROWS, Values
 from lowering.ir.nodes import Node, buffer_of
 from lowering.ir.op import Array
 from lowering.ir.shapes import varying
@@ -68,9 +68,8 @@ class Producer(_Warpgroup):
         if block in self.design.cells:
             slots, turn, turns = self.next_turn(block, turns)
             cells = self.design.cells[block].items()
-            slots.fill(
-                turn, [(self.source(x, group), cell, group) for x, cell in cells for group in range(cell.copies)]
-            )
+            copies = [(self.source(x, group), cell, group) for x, cell in cells for group in range(cell.copies)]
+            slots.fill(turn, copies)
         for step in block.steps:
             if step.blocks:
                 turns = self.loop(step, turns)
@@ -92,14 +91,14 @@ class Producer(_Warpgroup):
 
 
 class Multiplier(_Warpgroup):
-    def start(self, interpret: bool, meeting: Meeting | None = None) -> None:
+    def start(self, interpret: bool, meeting: Any = None) -> None:
         design = self.design
         self.interpret, self.reads_plainly = interpret, interpret and READS_PLAINLY
         self.unfused_products = unfused_products(design.nodes, interpret)
         self.cells: dict[Node, Any] = {}
         self.uses, self.meeting = design.uses, meeting
-        if meeting:  # the second warpgroup stays half a step behind the first
-            pl.when(self.value(design.group) == 1)(meeting.attend)
+        if design.takes_turns:  # the second warpgroup stays half a step behind the first
+            pl.when(self.value(design.group) == 1)(lambda: attend(self.meeting))
         self.run(design.block, self.first_turns())
 
     def run(self, block: Block, turns: RingTurns) -> tuple[list[Array], RingTurns]:
@@ -120,8 +119,8 @@ class Multiplier(_Warpgroup):
             if step.blocks:
                 self.hoist(block, step)
                 self.known[step.node, ROWS], turns = self.loop(step, turns)
-                if self.meeting and block is self.design.block and step is last_loop:
-                    pl.when(self.value(self.design.group) == 0)(self.meeting.attend)
+                if self.design.takes_turns and block is self.design.block and step is last_loop:
+                    pl.when(self.value(self.design.group) == 0)(lambda: attend(self.meeting))
             elif isinstance(step.node.op, ops.Store):
                 self.store(step.node)
         return list(map(self.carried, block.region.results)), turns
@@ -129,12 +128,12 @@ class Multiplier(_Warpgroup):
     def in_waves(self, body: Block) -> None:
         """One warpgroup works between its first and its last wave, while the other has the tensor cores."""
         waves = self.design.waves.get(body, [])
-        meeting = self.meeting if len(waves) > 1 else None
+        meets = self.design.takes_turns and len(waves) > 1
         for wave in waves:
             operands = list(map(self.operands, wave))
-            if meeting and wave is waves[-1]:
-                meeting.attend()
-            found = self.multiplied(operands, wave, meeting if wave is waves[0] else None)
+            if meets and wave is waves[-1]:
+                attend(self.meeting)
+            found = self.multiplied(operands, wave, meets and wave is waves[0])
             self.known.update({(own.result, ROWS): x for own, x in zip(wave, found)})
 
     def hoist(self, block: Block, loop: Step) -> None:
@@ -196,21 +195,19 @@ class Multiplier(_Warpgroup):
         a, b = (self.operand(own.product, self.design.products[own.product], side) for side in (0, 1))
         return a, b, None if own.total is None else self.value(own.total)
 
-    def multiplied(
-        self, operands: Sequence[Any], sums: Sequence[Accumulation], meeting: Meeting | None = None
-    ) -> list[Array]:
+    def multiplied(self, operands: Sequence[Any], sums: Sequence[Accumulation], meets: bool = False) -> list[Array]:
         """All are started, the meeting is attended, and all have ended when this returns."""
         if self.reads_plainly:
-            if meeting:
-                meeting.attend()
+            if meets:
+                attend(self.meeting)
             found = (jnp.dot(a.astype(np.float32), b.astype(np.float32)) for a, b, _ in operands)
             return [x if total is None else total + x for x, (*_, total) in zip(found, operands)]
 
         def start(accumulators: Sequence[Any]) -> None:
             for accumulator, (a, b, _) in zip(accumulators, operands):
                 plgpu.wgmma(accumulator, a, b)
-            if meeting:
-                meeting.attend()
+            if meets:
+                attend(self.meeting)
 
         if all(total is None for *_, total in operands):
 
@@ -220,9 +217,8 @@ class Multiplier(_Warpgroup):
 
             return pl.run_scoped(from_zero, *(plgpu.ACC(squeezed(own.result.shape), np.float32) for own in sums))
         zeros = (jnp.zeros(squeezed(own.result.shape), np.float32) for own in sums)
-        return pl.run_state(start)(
-            [plgpu.ACC.init(x if total is None else total) for x, (*_, total) in zip(zeros, operands)]
-        )
+        firsts = (x if total is None else total for x, (*_, total) in zip(zeros, operands))
+        return pl.run_state(start)(list(map(plgpu.ACC.init, firsts)))
 
     def store(self, node: Node) -> None:
         """Straight from registers. The buffer has been padded to whole boxes."""

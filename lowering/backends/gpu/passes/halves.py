@@ -137,18 +137,16 @@ class _Halves(StageRewriter):
         is_wanted = any(_wide_side(node) is not None for node in postorder(roots))
         if stage.is_cold or not is_wanted or not has_large_product(roots, self.side):
             return self.keep(stage)
-        scaler = _Scaler()
 
         def body(known: Known) -> None:
-            scaler.memo.update(known)
+            scaler = _Scaler(known)
             scaler.effects(stage.body)
+            self.notes += scaler.notes
 
         self.launch(stage.coordinates, body)
-        self.notes += scaler.notes
 
 
 def scale_to_halves(program: Program, scheduler: Scheduler) -> Program:
     machine = scheduler.machine
-    return (
-        _Halves(program, machine.matrix_rows).run() if machine.multiplies_f16 and machine.rounds_products else program
-    )
+    may_scale = machine.multiplies_f16 and machine.rounds_products
+    return _Halves(program, machine.matrix_rows).run() if may_scale else program

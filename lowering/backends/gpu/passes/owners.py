@@ -24,20 +24,16 @@ from lowering.ir.nodes import Node, Program, buffer_of, constant, postorder
 from lowering.ir.rewrite import Substitution, substitute
 from lowering.ir.shapes import varying
 from lowering.ir.types import F32, F64, I32, INDEX, Buffer, Type
+from lowering.machine import Machine
 from lowering.ops.access import access, access_shape
 from lowering.rewriting.batching import Batcher, Divergent
 from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.nests import Level, can_follow, reopen, sums_of
 from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler, Site
+from lowering.thresholds import ENOUGH_ITEMS
 
-_SMALLEST_BLOCK = 256
-_COMPARISONS = 4
-"""For each element of the terms. So many take less time than it takes to store that element."""
-_LIGHT_TERM = 256
-"""Operations. A dearer term is better stored by a kernel that loops over large products."""
-_ENTRIES_A_ROW = 16
-"""On average. A row takes its entries one after another."""
+_OPS_OF_A_COUNT = ops.EQ, ops.LT, ops.LT, ops.AND, ops.OR, ops.ADD
 _MOST_ENTRIES = 1 << 30
 
 
@@ -88,15 +84,18 @@ class _ScatterTable:
         others = substitute((x for x in access(store)[1] if x is not self.index), self.counters(entry))
         return access(store)[1].count(self.index) == 1 and not any(entry in x.free for x in others)
 
-    def pays(self, store: Node, others: Sequence[Level]) -> bool:
+    def pays(self, store: Node, others: Sequence[Level], machine: Machine) -> bool:
+        """Whether sorting the table, and computing the terms with no matrix unit, is quicker than storing those."""
         (block,) = (own.params[1] for own in self.levels if isinstance(own.op, ops.Sweep))
         work, buffer = Work(store.args[:1], {block: self.granule}), buffer_of(store)
         size = elements(access_shape(store), work.lengths)
-        in_all = size * math.prod(own.steps for own in others if isinstance(own.op, ops.Loop))
-        is_cheap = size >= _SMALLEST_BLOCK and self.entries + self.rows <= _COMPARISONS * in_all
-        is_cheap = is_cheap and work.total <= _LIGHT_TERM * size
-        # Single rows are often very uneven, as those of an embedding are.
-        is_spread = self.granule > 1 and self.entries <= _ENTRIES_A_ROW * self.rows
+        repeats = math.prod(own.steps for own in others if isinstance(own.op, ops.Loop))
+        sorting = (self.entries + self.rows) * sum(op.cost for op in _OPS_OF_A_COUNT)
+        # A stored term is written and read, and its addition reads and writes the buffer.
+        storing = 4 * repeats * size * buffer.dtype.bytes / machine.memory_bandwidth
+        is_cheap = size >= machine.lanes and (sorting + repeats * work.total) / machine.lanes <= storing
+        # A row takes its entries one after another. Single rows are often very uneven, as those of an embedding are.
+        is_spread = self.granule > 1 and self.rows * repeats >= min(self.entries, ENOUGH_ITEMS)
         # Every row is visited, which costs nothing more only if the buffer would otherwise be filled with zeros.
         return is_cheap and is_spread and (buffer.initial is None or self.rows <= self.entries)
 
@@ -141,7 +140,7 @@ class _Owners(Materialiser):
         groups: dict[tuple[_ScatterTable, tuple[Level, ...]], list[Node]] = {}
         for store, table, others in _listed(statement):
             site = Site.at("owners", "the table", store, table.entries)
-            if self.scheduler.agrees(site, table.pays(store, others)):
+            if self.scheduler.agrees(site, table.pays(store, others, self.machine)):
                 self.notes.append(f"each row of the scatter at {store.source} fetches its own terms")
                 groups.setdefault((table, others), []).append(store)
                 self.memo[store] = store

@@ -27,8 +27,8 @@ from lowering.rewriting.materialise import Home, Materialiser, Place
 from lowering.rewriting.nests import Level, reopen, replay, statements
 from lowering.rewriting.stages import by_turns
 from lowering.schedule.sites import Scheduler, Site
+from lowering.thresholds import SLAB_BYTES
 
-_SLAB_BYTES = 1 << 27
 _MINUS_ZERO = -1 << 31
 
 Pair = tuple[Node, Node]
@@ -102,15 +102,6 @@ def _is_live(stored: Node) -> Node:
     return ~build.equal(_bits(stored), _MINUS_ZERO)
 
 
-class _Without(Substitution):
-    def __init__(self, dropped: Node) -> None:
-        super().__init__()
-        self.dropped = dropped
-
-    def control(self, node: Node) -> Sequence[Node]:
-        return () if node is self.dropped else super().control(node)
-
-
 class _FromSlab(Substitution):
     def __init__(self, known: Mapping[Node, Node], nest: _Nest, loads: Mapping[Pair, Node]) -> None:
         super().__init__(known)
@@ -136,7 +127,7 @@ class _Slabs(Materialiser):
         wide = [buffer_of(own) for own in nest.stores if nest.is_wide(own)] if nest else []
         names = ", ".join(f"'{buffer.name}'" for buffer in wide)
         if nest and self.scheduler.agrees(Site.of("slabs", f"the sums into {names}", wide), True):
-            _Without(nest.loop).effects(Region((), (statement,), ()))
+            replay([statement], {nest.loop: nest.loop})  # all but that loop
             self.notes.append(f"the sums into {names} are plain products of a slab that an earlier stage stores")
             self.in_slabs(nest)
         else:
@@ -154,7 +145,7 @@ class _Slabs(Materialiser):
         """A slab is a multiple of the widest tile."""
         dtypes, length, tile = self.stored_as(nest), constant(nest.columns.length), self.machine.widest_sum
         column_bytes = math.prod(nest.leading) * sum(dtype.bytes for dtype in dtypes.values())
-        width = max(_SLAB_BYTES // max(column_bytes, 1) // tile, 1) * tile
+        width = max(SLAB_BYTES // max(column_bytes, 1) // tile, 1) * tile
         count = length // width if length >= 2 * width else 0
 
         def step(number: Node) -> None:

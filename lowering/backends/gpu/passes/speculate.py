@@ -47,7 +47,6 @@ from lowering.rewriting.stages import Known, StageRewriter, Table, extents
 from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler
 
-_ROWS_OF_A_RETRY = 16
 _EXPONENTIALS = ops.EXP, ops.SIGMOID
 _LOG2_E = math.log2(math.e)
 _LARGEST_SHIFT = 2.0**12
@@ -211,12 +210,12 @@ def _written(store: Node, value: Node, valid: Node) -> Node:
     return build.broadcast(build.select(valid, value, 0), access_shape(store))
 
 
-def _in_small_parts(stores: Sequence[Node]) -> None:
+def _in_small_parts(stores: Sequence[Node], rows: int) -> None:
     """A few rows at a time, so that the room which a second attempt needs sets no limit to the tiles of the first."""
-    parts, rest = divmod(common_rows(list(map(access_shape, stores))), _ROWS_OF_A_RETRY)
+    parts, rest = divmod(common_rows(list(map(access_shape, stores))), rows)
     part = control.counter(build.index(0), build.index(parts))
     part.name = "part"
-    cut = None if rest or parts < 2 else some_rows(stores, part * _ROWS_OF_A_RETRY, _ROWS_OF_A_RETRY)
+    cut = None if rest or parts < 2 else some_rows(stores, part * rows, rows)
     if cut is None:
         return replay(stores)
     body = Region((part,), cut.effects, ())
@@ -224,9 +223,9 @@ def _in_small_parts(stores: Sequence[Node]) -> None:
 
 
 class _Speculation(StageRewriter):
-    def __init__(self, plan: Program, machine: Machine, least_work: int) -> None:
+    def __init__(self, plan: Program, scheduler: Scheduler, least_work: int) -> None:
         super().__init__(plan)
-        self.machine, self.least_work = machine, least_work
+        self.machine, self.fewest_rows, self.least_work = scheduler.machine, scheduler.blocking.alignment, least_work
 
     def rewrite(self, stage: Stage) -> None:
         if not _can_be_repeated(stage) or not has_large_product(stage.body.roots, self.machine.matrix_rows):
@@ -290,10 +289,10 @@ class _Speculation(StageRewriter):
                 build.restate(store, [value, valid & ~_is_sound(probe, store) if adds(store) else valid, *indices])
 
         def again() -> None:
-            _in_small_parts(build.region((), at_once).effects)
+            _in_small_parts(build.region((), at_once).effects, self.fewest_rows)
 
         build.branch(build.reduce(build.equal(probe, probe), ops.AND), lambda: None, again, ops.If(likely=True))
 
 
 def speculate(program: Program, scheduler: Scheduler, least_work: int) -> Program:
-    return _Speculation(program, scheduler.machine, least_work).run()
+    return _Speculation(program, scheduler, least_work).run()

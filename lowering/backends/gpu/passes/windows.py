@@ -18,12 +18,13 @@ from dataclasses import dataclass
 from lowering import build, ops
 from lowering.analysis.matrices import reads_memory
 from lowering.analysis.placement import may_not_end
-from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, postorder
-from lowering.ir.rewrite import Rewriter, Substitution
+from lowering.ir.nodes import Node, Program, buffer_of, constant, postorder
+from lowering.ir.rewrite import Substitution
 from lowering.ir.shapes import joint_shape
 from lowering.ir.types import INDEX
 from lowering.ops.access import access, access_shape
 from lowering.rewriting.batching import Batcher, Divergent
+from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.nests import Level, can_follow, reopen, sums_of
 from lowering.rewriting.slicing import Slicer, gather
 
@@ -121,26 +122,18 @@ def _ragged(store: Node, nest: Sequence[Level | None]) -> _RaggedStore | None:
     return rows and _RaggedStore(store, kept, args, axis, rows[0], length, rows[1])
 
 
-class _RowWindows(Rewriter):
-    def __init__(self, top: Region) -> None:
-        super().__init__()
-        self.top = top
-
-    def effects(self, region: Region) -> None:
-        if region is not self.top:
-            return super().effects(region)
-        self.entered.update(region.effects)
-        for statement in region.effects:
-            sums = ((store, nest) for store, nest in sums_of(statement) if can_follow(statement, [store]))
-            found = [own for store, nest in sums if (own := _ragged(store, nest))]
-            self.memo.update((own.store, own.store) for own in found)
-            self.lookup(statement)
-            for own in found:
-                with build.setting(source=own.store.source):
-                    build.control(ops.Sweep(parallel=True, role=ops.Role.TILE), [build.index(own.count)], [own.window])
+class _RowWindows(Materialiser):
+    def statement(self, statement: Node) -> None:
+        sums = ((store, nest) for store, nest in sums_of(statement) if can_follow(statement, [store]))
+        found = [own for store, nest in sums if (own := _ragged(store, nest))]
+        self.memo.update((own.store, own.store) for own in found)
+        self.lookup(statement)
+        for own in found:
+            with build.setting(source=own.store.source):
+                build.control(ops.Sweep(parallel=True, role=ops.Role.TILE), [build.index(own.count)], [own.window])
 
 
 def add_in_windows(program: Program) -> Program:
     if not any(node.lengths for node in postorder(program.body.roots)):
         return program
-    return _RowWindows(program.body).program(program)
+    return _RowWindows().program(program)

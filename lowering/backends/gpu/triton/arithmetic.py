@@ -5,17 +5,18 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from lowering import ops
-from lowering.backends.accelerator.arrays import Arrays, collapsed
+from lowering.backends.accelerator.arrays import Arrays, collapsed, squeezed
 from lowering.backends.gpu.resources import SHORTEST_SIDE
 from lowering.backends.gpu.triton.code import Code, Expr, Kind
-from lowering.backends.gpu.triton.values import TritonValue, elementwise, full, held
+from lowering.backends.gpu.triton.values import TritonValue, elementwise, full
 from lowering.backends.rule_tables import EmitRule, RuleTable
+from lowering.ir.nodes import postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, F16, F32, F64, FROM_NUMPY, INDEX, DType
 from lowering.text.syntax import INFIX, PREFIX
@@ -23,8 +24,8 @@ from lowering.text.syntax import INFIX, PREFIX
 _COMBINERS = {ops.ADD: "_sum", ops.MUL: "_product", ops.MAXIMUM: "_maximum", ops.MINIMUM: "_minimum"}
 
 
-def _call(function: str, *args: TritonValue, **how: Any) -> TritonValue:
-    return elementwise(f"{function}({', '.join(['{}'] * len(args))})", *args, **how)
+def _call(function: str, *args: TritonValue, literals: bool = False) -> TritonValue:
+    return elementwise(f"{function}({', '.join(['{}'] * len(args))})", *args, literals=literals)
 
 
 def _in_words(x: TritonValue) -> TritonValue:
@@ -43,9 +44,8 @@ class Arithmetic(Arrays):
         lengths = tuple(n if k == axis else 1 for k, n in enumerate(shape))
         if shape[axis] == 1:
             return full(self.code, lengths, 0, np.int32)
-        return TritonValue(
-            self.code, self.code.term(Kind.NOTATION, f"tl.arange(0, {shape[axis]})"), np.dtype(np.int32), lengths
-        )
+        term = self.code.term(Kind.NOTATION, f"tl.arange(0, {shape[axis]})")
+        return TritonValue(self.code, term, np.dtype(np.int32), lengths)
 
     def is_wide(self, x: TritonValue) -> bool:
         return bool(x.dtype == np.int64)
@@ -61,15 +61,8 @@ class Arithmetic(Arrays):
         if target is BOOL:
             return ~(x == 0)
         if source.is_float and target.is_integer:
-            x = self.saturated(x, target)
+            x = self.saturated(x, FROM_NUMPY[x.dtype], target)
         return self.resized(x, wide) if target is INDEX else x.astype(target.numpy)
-
-    def saturated(self, x: TritonValue, dtype: DType) -> TritonValue:
-        least, greatest = (self.constant(limit, dtype, wide=True) for limit in dtype.limits)
-        inside = self.where((x > least.number) & (x < greatest.number), x, full(self.code, (), 0, x.dtype))
-        return self.where(
-            x >= greatest.number, greatest, self.where(x <= least.number, least, inside.astype(dtype.numpy))
-        )
 
     def bitcast(self, x: TritonValue, source: DType, target: DType) -> TritonValue:
         return x.astype(source.numpy).bits_as(target.numpy)
@@ -123,9 +116,9 @@ class Arithmetic(Arrays):
         return x.stretched(shape)
 
     def reshape(self, x: TritonValue, shape: Sequence[int]) -> TritonValue:
-        if held(shape) == held(x.shape):
+        if squeezed(shape) == squeezed(x.shape):
             return dataclasses.replace(x, shape=tuple(shape))
-        return x.alone(f"tl.reshape({{}}, {held(shape)})", shape=shape)
+        return x.alone(f"tl.reshape({{}}, {list(squeezed(shape))})", shape=shape)
 
     def pick(self, x: TritonValue, axis: int, position: TritonValue) -> TritonValue:
         if not x.shape or x.shape[axis] == 1:
@@ -228,15 +221,11 @@ class Arithmetic(Arrays):
 
 def _mentions(term: Expr, variables: set[Expr]) -> bool:
     """Whether its text may hold one of them. A term that has a name is computed before."""
-    pending, seen = [term], set[Expr]()
-    while pending:
-        own = pending.pop()
-        if own in variables:
-            return True
-        if own not in seen and (own.kind is Kind.NOTATION or (own.kind is Kind.PURE and not own.name)):
-            seen.add(own)
-            pending += own.operands
-    return False
+
+    def spelled_with(own: Any) -> Any:
+        return own.operands if own.kind is Kind.NOTATION or (own.kind is Kind.PURE and not own.name) else ()
+
+    return not variables.isdisjoint(postorder([cast(Any, term)], spelled_with))
 
 
 def _infix(op: ops.Op) -> EmitRule:

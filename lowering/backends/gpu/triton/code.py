@@ -11,9 +11,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from lowering.text.syntax import ATOM
 
@@ -49,9 +49,7 @@ class _Line:
     body: _Suite | None = None
 
 
-@dataclass(eq=False)
-class _Suite:
-    lines: list[Expr | _Line] = field(default_factory=list)
+_Suite: TypeAlias = list[Expr | _Line]
 
 
 class _Text(NamedTuple):
@@ -64,29 +62,29 @@ class _Text(NamedTuple):
 
 class Code:
     def __init__(self) -> None:
-        self.block = self.top = _Suite()
+        self.block: _Suite = []
 
     def term(self, kind: Kind, template: str, operands: Iterable[Expr] = (), precedence: int = ATOM) -> Expr:
         made = Expr(kind, template, tuple(operands), precedence)
         if kind is not Kind.NOTATION:
-            self.block.lines.append(made)
+            self.block.append(made)
         return made
 
     def statement(self, template: str, *operands: Expr) -> None:
-        self.block.lines.append(_Line(template, operands))
+        self.block.append(_Line(template, operands))
 
     @contextmanager
     def under(self, template: str, *operands: Expr) -> Iterator[None]:
         """What is written inside is the body of that statement."""
-        outer, self.block = self.block, _Suite()
-        outer.lines.append(_Line(template, operands, self.block))
+        outer, self.block = self.block, []
+        outer.append(_Line(template, operands, self.block))
         yield
         self.block = outer
 
     def function(self, name: str, parameters: Iterable[Expr]) -> str:
-        layout = _Listing(self.top, name)
+        layout = _Listing(self.block, name)
         head = f"def {name}({', '.join(layout.text(own).text for own in parameters)}):"
-        return "\n".join([head, *layout.lines(self.top), ""])
+        return "\n".join([head, *layout.lines(self.block), ""])
 
 
 class _Listing:
@@ -97,7 +95,7 @@ class _Listing:
         self.taken, self.tried = {*_RESERVED, name}, Counter[str]()
 
     def count(self, block: _Suite) -> None:
-        own = set(block.lines)
+        own = set(block)
 
         def use(terms: Iterable[Expr]) -> None:
             for term in terms:
@@ -106,7 +104,7 @@ class _Listing:
                 else:  # nesting a value in an inner block would compute it there
                     self.uses[term] += 1 if term in own else 2
 
-        for line in reversed(block.lines):
+        for line in reversed(block):
             if isinstance(line, _Line) and line.body is not None:
                 self.count(line.body)
             if isinstance(line, _Line) or self.uses[line]:
@@ -133,9 +131,9 @@ class _Listing:
 
     def lines(self, block: _Suite) -> list[str]:
         out: list[str] = []
-        for line in block.lines:
+        for line in block:
             if isinstance(line, _Line):
-                out += [self.spelled(line), *(self.lines(line.body) if line.body else ())]
+                out += [self.spelled(line), *(self.lines(line.body) if line.body is not None else ())]
             elif self.uses[line]:
                 text = self.spelled(line)
                 if line.kind is Kind.PURE and self.uses[line] == 1 and not line.name and len(text) <= _NESTED_WIDTH:

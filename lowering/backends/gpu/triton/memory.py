@@ -16,7 +16,7 @@ from lowering.backends.accelerator.stages import Launch
 from lowering.backends.gpu.triton.arithmetic import Arithmetic
 from lowering.backends.gpu.triton.code import Expr, Kind
 from lowering.backends.gpu.triton.values import TritonValue, full
-from lowering.ir.nodes import buffer_of, postorder
+from lowering.ir.nodes import buffer_of
 from lowering.ir.types import BOOL, U8, Buffer, DType
 
 
@@ -90,16 +90,8 @@ class Gathered(Held):
 
 def ordered(launch: Launch) -> set[Buffer]:
     """The buffers in which one program may touch an element twice."""
-    body = launch.stage.body
-    touches = [node for node in postorder(body.roots) if isinstance(node.op, ops.Memory) and node.effect]
-    counts = Counter(buffer_of(node) for node in touches)
-    return {
-        buffer_of(node)
-        for node in touches
-        if buffer_of(node) not in launch.filled
-        and (
-            counts[buffer_of(node)] > 1
-            or (isinstance(node.op, ops.Store) and node.op.combine)
-            or node not in body.effects
-        )
-    }
+    touches = [node for node in launch.nodes if isinstance(node.op, ops.Memory) and node.effect]
+    twice = {buffer for buffer, count in Counter(map(buffer_of, touches)).items() if count > 1}
+    joined = {buffer_of(node) for node in touches if isinstance(node.op, ops.Store) and node.op.combine}
+    nested = {buffer_of(node) for node in touches if node not in launch.body.effects}
+    return (twice | joined | nested) - launch.filled

@@ -16,7 +16,7 @@ from typing import Any, cast
 import numpy as np
 
 from lowering import ops
-from lowering.backends.accelerator.arrays import Lengths
+from lowering.backends.accelerator.arrays import Lengths, squeezed
 from lowering.backends.gpu.triton.code import Code, Expr, Kind
 from lowering.ir.shapes import joint_shape, varying
 from lowering.ir.types import FROM_NUMPY, I32
@@ -30,11 +30,6 @@ _FOLDED = {"+": ops.ADD, "-": ops.SUB, "*": ops.MUL}
 
 def type_name(dtype: Any) -> str:
     return "tl.int1" if np.dtype(dtype) == bool else f"tl.{np.dtype(dtype).name}"
-
-
-def held(shape: Sequence[int]) -> list[int]:
-    """The shape as Triton sees it."""
-    return [length for length in shape if length != 1]
 
 
 def _operator(sign: str) -> Callable[[TritonValue, Any], TritonValue]:
@@ -52,7 +47,7 @@ class TritonValue:
 
     def alone(self, template: str, dtype: Any = None, shape: Sequence[int] | None = None, **how: Any) -> TritonValue:
         """An operation on this value and no other."""
-        term = self.code.term(how.pop("kind", Kind.PURE), template, [self.term], **how)
+        term = self.code.term(Kind.PURE, template, [self.term], **how)
         dtype, shape = self.dtype if dtype is None else dtype, self.shape if shape is None else shape
         return TritonValue(self.code, term, np.dtype(dtype), tuple(shape))
 
@@ -63,16 +58,15 @@ class TritonValue:
             return self.code.term(Kind.NOTATION, literal, (), PREFIX if literal.startswith("-") else ATOM)
         if not own or own == axes:
             return self.term
-        return self.code.term(
-            Kind.NOTATION, f"{{:9}}[{', '.join(':' if k in own else 'None' for k in axes)}]", [self.term]
-        )
+        key = ", ".join(":" if k in own else "None" for k in axes)
+        return self.code.term(Kind.NOTATION, f"{{:9}}[{key}]", [self.term])
 
     def stretched(self, shape: Sequence[int]) -> TritonValue:
-        if held(shape) == held(self.shape):
+        if squeezed(shape) == squeezed(self.shape):
             return dataclasses.replace(self, shape=tuple(shape))
         if self.number is not None:
             return full(self.code, shape, self.number, self.dtype)
-        term = self.code.term(Kind.NOTATION, f"tl.broadcast_to({{}}, {held(shape)})", [self.within(shape)])
+        term = self.code.term(Kind.NOTATION, f"tl.broadcast_to({{}}, {list(squeezed(shape))})", [self.within(shape)])
         return TritonValue(self.code, term, self.dtype, tuple(shape))
 
     def astype(self, dtype: Any) -> TritonValue:
@@ -137,7 +131,7 @@ def full(code: Code, shape: Sequence[int], number: Any, dtype: Any) -> TritonVal
     number = own.convert(number)
 
     def filled(literal: Any, dtype: Any) -> str:
-        return f"tl.full({held(shape)}, {literal}, {type_name(dtype)})"
+        return f"tl.full({list(squeezed(shape))}, {literal}, {type_name(dtype)})"
 
     if not own.is_float:
         text = filled(number, dtype)
@@ -150,9 +144,9 @@ def full(code: Code, shape: Sequence[int], number: Any, dtype: Any) -> TritonVal
     return TritonValue(code, code.term(Kind.NOTATION, text), own.numpy, tuple(shape), number)
 
 
-def elementwise(template: str, *args: TritonValue, dtype: Any = None, literals: bool = False) -> TritonValue:
+def elementwise(template: str, *args: TritonValue, literals: bool = False) -> TritonValue:
     """A call. Only Triton's own functions take `literals`: in ours they would not be tensors."""
     shape, code = joint(*args), args[0].code
     literals = literals and any(x.number is None for x in args)
     term = code.term(Kind.PURE, template, [x.within(shape, literals) for x in args])
-    return TritonValue(code, term, np.dtype(args[-1].dtype if dtype is None else dtype), shape)
+    return TritonValue(code, term, args[-1].dtype, shape)

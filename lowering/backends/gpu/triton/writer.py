@@ -11,7 +11,7 @@ from lowering.analysis.matrices import has_large_product, is_thin
 from lowering.analysis.placement import Step
 from lowering.analysis.work import is_light
 from lowering.backends.accelerator.kernel import StageKernel, unfused_products
-from lowering.backends.accelerator.memory import Held, Indexable
+from lowering.backends.accelerator.memory import Indexable
 from lowering.backends.accelerator.stages import Launch
 from lowering.backends.gpu.order import coordinates
 from lowering.backends.gpu.resources import UNIT, resources
@@ -42,6 +42,7 @@ def _name(x: TritonValue, name: str) -> TritonValue:
 
 class _Writer(StageKernel):
     arrays: Arithmetic
+    held_as = Gathered
 
     def __init__(self, launch: Launch, code: Code, pointers: Mapping[Buffer, Expr], gpu: Gpu) -> None:
         is_nvidia = gpu.capability > 0
@@ -54,10 +55,6 @@ class _Writer(StageKernel):
     def memory(self, node: Node) -> Indexable:
         buffer = buffer_of(node).home
         return Global(self.arrays, buffer, self.pointers[buffer], buffer in self.ordered)
-
-    def held(self, x: Node) -> Held:
-        own = super().held(x)
-        return Gathered(self.arrays, own.dtype, own.x, own.dims)
 
     def compute(self, node: Node) -> TritonValue:
         found = super().compute(node)
