@@ -18,6 +18,7 @@ import intent
 import intent.language as I
 from intent.doctor.workloads import Input, Workload, difference, workloads
 from lowering.backends.accelerator import stages
+from lowering.backends.gpu import backend as gpu
 from lowering.backends.gpu.hopper import interpreter, trust
 from lowering.backends.gpu.hopper.design import Cell, Design
 from lowering.backends.gpu.passes import speculate
@@ -136,6 +137,19 @@ def test_mosaic_carries_and_stores_booleans():
     options = {**MOSAIC, "tile": 128, "chunk": 64}
     assert uses_mosaic(workload.plans(options, gradients=True)[0]) == HAS_MOSAIC
     assert_agrees(workload, options, gradients=False)
+
+
+@pytest.mark.slow
+def test_the_process_of_mosaics_interpreter_gets_and_gives_all_64_bits():
+    @intent.kernel
+    def doubled(x: I.In[I.i64, (8,)], out: I.Out[I.i64, (8,)]):
+        out[:] = x * 2
+
+    x = np.arange(8) << 40
+    with jax.enable_x64(True):
+        plan = doubled.options(backend="gpu", interpret=True).lower(x).program
+        (found,) = jax.jit(lambda x: interpreter.interpreted(gpu.run_here, plan, [x]))(x)
+    np.testing.assert_array_equal(found, 2 * x)
 
 
 def test_second_attempts_and_small_stages_are_tritons():

@@ -150,12 +150,10 @@ def kernels_of(plan: Program) -> list[GpuKernel]:
 
 def verify(plan: Program) -> None:
     """Raises `Unsupported` if a kernel would break a rule of the GPU's, as far as that shows before compiling."""
-    gpu = device_of(plan, GPUS)
     for launch in launches(plan):
         if launch.emitter != XLA:
             rules.check_blocks(launch)
-        if launch.emitter == MOSAIC:
-            Design(launch, gpu)
+    kernels_of(plan)  # each design checks its own copies
 
 
 def _has_mosaic(plan: Program) -> bool:
