@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from lowering import ops
 from lowering.ir.op import Array
-from lowering.ir.types import BOOL, I32, INDEX, DType, Shape
+from lowering.ir.types import BOOL, I32, INDEX, Dim, DType
 from lowering.ops.functions import neutral
 
 Lengths = tuple[int, ...]
@@ -22,7 +22,7 @@ def collapsed(shape: Sequence[int], axes: Iterable[int]) -> Lengths:
     return tuple(1 if k in chosen else n for k, n in enumerate(shape))
 
 
-def squeezed(shape: Shape) -> Lengths:
+def squeezed(shape: Sequence[Dim]) -> Lengths:
     return cast(Lengths, tuple(length for length in shape if length != 1))
 
 
