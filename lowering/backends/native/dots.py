@@ -44,7 +44,7 @@ def accumulate(f: LlvmFunction, cpu: Cpu, kind: str, total: Register, a: Registe
     if name := _instruction(cpu, kind, lanes):
         if kind != "u8":
             element, count = "bfloat" if kind == "bf16" else kind, lanes * 32 // bits
-            a, b = (f.op(f"bitcast {x} to <{count} x {element}>", element, count) for x in (a, b))
+            a, b = (f.convert("bitcast", x, element, count) for x in (a, b))
         if kind == "i16":
             return f.binary("add", total, f.call(name, [a, b], "i32", lanes))
         return f.call(name, [total, a, b], total.element, lanes)

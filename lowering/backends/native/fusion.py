@@ -121,6 +121,11 @@ def own_dims(shape: Sequence[object]) -> Dims:
     return tuple(None if length == 1 else k for k, length in enumerate(shape))
 
 
+def lane_of(dims: Sequence[int | None], lane: int | None) -> int | None:
+    """The dimension of a value that runs along a nest's `lane`, if one does."""
+    return dims.index(lane) if lane is not None and lane in dims else None
+
+
 def _kept(node: Node, dims: Dims) -> Dims:
     return tuple(None if length == 1 else own for length, own in zip(node.shape, dims))
 

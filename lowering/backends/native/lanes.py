@@ -12,10 +12,11 @@ from collections.abc import Mapping
 
 from lowering import ops
 from lowering.backends.native.addresses import NEAR, offset_of, step_along
-from lowering.backends.native.fusion import SCATTERED, Dims, Fusion, LoopNest, StoredValue, summed_operands
+from lowering.backends.native.fusion import SCATTERED, Dims, Fusion, LoopNest, StoredValue, lane_of, summed_operands
 from lowering.cpus import Cpu
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import varying
+from lowering.thresholds import VECTOR
 
 LaneOwner = StoredValue | LoopNest
 """What has a lane of its own: a stored value, or a nest that writes to a buffer."""
@@ -110,16 +111,13 @@ class _LaneSearch:
         return total + scalar_epilogue + steps / (rows * columns) * register_block(rows, columns, self.cpu.registers)[2]
 
     def moving(self, nest: LoopNest, lane: int | None, tensor: StoredValue, dims: Dims, own: int | None) -> float:
-        if lane is None or lane not in dims or dims.index(lane) == own:
+        if lane_of(dims, lane) in (None, own):
             return 0
         if tensor.is_buffer and own is None:
             return _GATHER * math.prod(tensor.shape) * nest.frequency
         often = tensor.frequency if tensor.block else nest.frequency
-        return (
-            (_TRANSPOSE if own is not None and tensor.shape[own] >= 8 else 1.0)
-            * math.prod(tensor.shape)
-            * min(often, nest.frequency)
-        )
+        each = _TRANSPOSE if own is not None and tensor.shape[own] >= 8 else 1.0
+        return each * math.prod(tensor.shape) * min(often, nest.frequency)
 
     def best(self, nest: LoopNest, chosen: Mapping[LaneOwner, int | None]) -> tuple[float, int | None]:
         own, found = nest.out or nest, []
@@ -144,17 +142,15 @@ class _LaneSearch:
 
     def grown(self, seed: LaneOwner, lane: int | None) -> dict[LaneOwner, int | None]:
         """Choose outwards from the seed, along the heaviest connections first, then revisit every choice."""
-        chosen, pull = {seed: lane}, dict.fromkeys(self.options, 0.0)
-        last = seed
-        while True:
-            del pull[last]
-            if not pull:
-                break
+        chosen, last = {seed: lane}, seed
+        pull = {choice: 0.0 for choice in self.options if choice is not seed}
+        while pull:
             for nest in self.touching[last]:
                 for other in (nest.out or nest, *(tensor for tensor, _ in nest.reads)):
                     if other in pull:
                         pull[other] += nest.frequency * min(math.prod(other.shape), math.prod(last.shape))
             last = max(pull, key=pull.__getitem__)
+            del pull[last]
             self.settle(last, chosen)
         for choice in [*chosen, *chosen]:
             self.settle(choice, chosen)
@@ -200,19 +196,15 @@ def can_be_copied(tensor: StoredValue) -> bool:
 
 def _wanted_copy(nest: LoopNest, tensor: StoredValue, dims: Dims) -> int | None:
     """A nest without the copy that it wants gathers."""
-    wanted = dims.index(nest.lane) if nest.lane is not None and nest.lane in dims else None
+    wanted = lane_of(dims, nest.lane)
     if not can_be_copied(tensor) or SCATTERED in dims:
         return None
     reuse = math.prod(nest.shape) * nest.frequency / (math.prod(tensor.shape) * tensor.frequency)
     if wanted is not None and wanted != tensor.lane and (tensor.lane is not None or reuse > 1):
         return wanted
-    if tensor.is_buffer and tensor.lane is not None and nest.summed is not None and reuse >= 16:
+    if tensor.is_buffer and tensor.lane is not None and nest.summed is not None and reuse >= VECTOR:
         # Rows that lie far apart share cache sets and pages, so a block that is read again and again is packed.
-        steps = [
-            step_along(offset_of(tensor.node), k) or 0
-            for k, d in enumerate(dims)
-            if d is not None and d >= nest.outer_rank
-        ]
-        if any(abs(step) * tensor.node.dtype.bytes >= 1024 for step in steps):
+        summed = (k for k, d in enumerate(dims) if d is not None and d >= nest.outer_rank)
+        if any(abs(step_along(offset_of(tensor.node), k) or 0) * tensor.node.dtype.bytes >= 1024 for k in summed):
             return tensor.lane
     return None

@@ -99,8 +99,8 @@ class LlvmFunction:
         """`add`, `fmul`, `icmp slt` and the like."""
         return self.op(f"{instruction} {a}, {like(a, b).text}", "i1" if "cmp" in instruction else a.element, a.lanes)
 
-    def convert(self, instruction: str, a: Register, element: str) -> Register:
-        return self.op(f"{instruction} {a} to {type_of(element, a.lanes)}", element, a.lanes)
+    def convert(self, instruction: str, a: Register, element: str, lanes: int | None = None) -> Register:
+        return self.op(f"{instruction} {a} to {type_of(element, lanes or a.lanes)}", element, lanes or a.lanes)
 
     def select(self, condition: Register, a: Register, b: Register) -> Register:
         return self.op(f"select {condition}, {a}, {b}", a.element, a.lanes)

@@ -7,13 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 
 from lowering import ops
-from lowering.backends.native import arithmetic
 from lowering.backends.native.fusion import LoopNest
 from lowering.backends.native.lanes import width
-from lowering.backends.native.llvm import Register, register_element
+from lowering.backends.native.llvm import Register
 from lowering.backends.native.reader import ORIGIN, Point, Position, Reader, Storage
 from lowering.ir.nodes import Node
-from lowering.ir.types import I64, INDEX, DType
 
 Finish = Callable[[Point], None]
 PieceBody = Callable[[dict[int, Position], dict[int, int], list[Register]], Sequence[Register] | None]
@@ -84,19 +82,6 @@ class Nests:
         is_direct = stores and all(tensor.is_buffer and tensor.node not in self.reader.stored for tensor in vectors)
         bits = min(max(nest.widest.get(nest.lane or 0, 32), 8), 32) if is_direct else 32
         self.each(nest.shape, nest.lane, finish, 4 if nest.cost < 40 and not nest.is_rare else 1, bits)
-
-    def combine(self, op: ops.Function, dtype: DType, a: Register, b: Register) -> Register:
-        held = I64 if dtype is INDEX else dtype
-        return arithmetic.apply(self.f, self.cpu, op, [a, b], held, held)
-
-    def widened(self, value: Register, source: DType, dtype: DType) -> Register:
-        if register_element(source) == register_element(dtype) or source is INDEX:
-            return self.reader.resized(value, register_element(dtype))
-        key = (value, source, dtype)
-        if key not in self.reader.known:
-            held = I64 if dtype is INDEX else dtype
-            self.reader.known[key] = arithmetic.apply(self.f, self.cpu, ops.Cast(dtype), [value], source, held)
-        return self.reader.known[key]
 
     def copy(self, node: Node, lane: int | None, target: Storage) -> None:
         """Copy a value that is best read along `lane`, through square blocks that are transposed in registers."""

@@ -5,23 +5,16 @@ from __future__ import annotations
 import functools
 import math
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from lowering import build, ops
 from lowering.backends.native import arithmetic
 from lowering.backends.native.addresses import NEAR, flattened, offset_of, step_along, unproved
-from lowering.backends.native.llvm import (
-    LlvmFunction,
-    Register,
-    constant,
-    integers,
-    memory_element,
-    register_element,
-    type_of,
-)
+from lowering.backends.native.fusion import lane_of
+from lowering.backends.native.llvm import LlvmFunction, Register, constant, integers, memory_element, register_element
 from lowering.backends.native.memory import LINE, SCRATCH, VectorAddress
 from lowering.cpus import Cpu
 from lowering.ir.intervals import fits_32_bits
@@ -55,11 +48,8 @@ class Point(NamedTuple):
         """The same place in a value whose dimensions are `dims` of these, or the same ones."""
         own = [None if n == 1 else d for n, d in zip(node.shape, range(node.rank) if dims is None else dims)]
         index = tuple([ORIGIN if d is None else self.at[d] for d in own])
-        return (
-            Point(index, own.index(self.lane), self.lanes, self.live)
-            if self.lane in own and self.lane is not None
-            else Point(index)
-        )
+        lane = lane_of(own, self.lane)
+        return Point(index) if lane is None else Point(index, lane, self.lanes, self.live)
 
 
 ORIGIN = Position()
@@ -79,9 +69,7 @@ class Storage:
 
     def viewed(self, dims: Sequence[int | None]) -> Storage:
         strides = tuple(0 if k is None else self.strides[k] for k in dims)
-        return replace(
-            self, strides=strides, lane=dims.index(self.lane) if self.lane in dims and self.lane is not None else None
-        )
+        return replace(self, strides=strides, lane=lane_of(dims, self.lane))
 
     @property
     def stored(self) -> str:
@@ -93,12 +81,18 @@ def element_of(node: Node) -> str:
     return "i32" if node.dtype is INDEX and node.rank and fits_32_bits(node) else register_element(node.dtype)
 
 
+def scaled(positions: Sequence[tuple[Position, int]]) -> tuple[AddressTerms, int]:
+    """The sum of some positions, each times its factor."""
+    terms = tuple((own.counter, factor) for own, factor in positions if own.counter and factor)
+    return terms, sum(own.offset * factor for own, factor in positions)
+
+
 class Reader:
     def __init__(self, f: LlvmFunction, cpu: Cpu, pointers: dict[Buffer, Register]) -> None:
         self.f, self.cpu, self.pointers = f, cpu, pointers
         self.scalars: ChainMap[Node, Register] = ChainMap()
         self.stored: ChainMap[Node, list[Storage]] = ChainMap()
-        self.known: dict[Any, Any] = {}
+        self.known: dict[object, Register] = {}
         """What the code so far has computed on every path to here."""
         self.ahead: dict[Node, Lead] = {}
         """The accesses that prefetch in the present nest."""
@@ -106,28 +100,40 @@ class Reader:
     def nested(self) -> AbstractContextManager[None]:
         return assigned(self, known=dict(self.known))
 
+    def once(self, key: object, emit: Callable[[], Register]) -> Register:
+        if key not in self.known:
+            self.known[key] = emit()
+        return self.known[key]
+
     def op(self, instruction: str, a: Register, b: Register | float) -> Register:
         if isinstance(b, Register):
             lanes = max(a.lanes, b.lanes)
             a, b = self.splat(a, lanes), self.splat(b, lanes)
-        key = (instruction, a, b)
-        if key not in self.known:
-            self.known[key] = self.f.binary(instruction, a, b)
-        return self.known[key]
+        return self.once((instruction, a, b), lambda: self.f.binary(instruction, a, b))
 
     def splat(self, value: Register, lanes: int) -> Register:
-        if value.lanes != lanes and (value, lanes) not in self.known:
-            self.known[value, lanes] = self.f.splat(value, lanes)
-        return value if value.lanes == lanes else self.known[value, lanes]
+        return value if value.lanes == lanes else self.once((value, lanes), lambda: self.f.splat(value, lanes))
 
     def resized(self, value: Register, element: str) -> Register:
         if value.element == element:
             return value
         if value.lanes == 1 and not value.text.startswith("%"):
             return constant(int(value.text), element)
-        if (value, element) not in self.known:
-            self.known[value, element] = self.f.convert("sext" if element == "i64" else "trunc", value, element)
-        return self.known[value, element]
+        instruction = "sext" if element == "i64" else "trunc"
+        return self.once((value, element), lambda: self.f.convert(instruction, value, element))
+
+    def apply(self, op: ops.Op, args: Sequence[Register], operand: DType, result: DType, held: DType = I64) -> Register:
+        """Indices are `held` in that type."""
+        operand, result = (held if dtype is INDEX else dtype for dtype in (operand, result))
+        return arithmetic.apply(self.f, self.cpu, op, args, operand, result)
+
+    def combine(self, op: ops.Function, dtype: DType, a: Register, b: Register) -> Register:
+        return self.apply(op, [a, b], dtype, dtype)
+
+    def widened(self, value: Register, source: DType, dtype: DType) -> Register:
+        if register_element(source) == register_element(dtype) or source is INDEX:
+            return self.resized(value, register_element(dtype))
+        return self.once((value, source, dtype), lambda: self.apply(ops.Cast(dtype), [value], source, dtype))
 
     def read(self, node: Node, point: Point) -> Register:
         """The value has one lane if it does not change along the point's."""
@@ -135,13 +141,13 @@ class Reader:
             return self.scalars[node]
         point = point.seen_by(node)
         if (node, point) not in self.known:
-            places = self.stored.get(node)
-            best = places and next((own for own in places if own.lane == point.lane), places[0])
+            places = self.stored.get(node, [])
+            best = next((own for own in places if own.lane == point.lane), None)
             # A load with a copy for another lane can still be read where it lies.
-            direct = not best or (
-                isinstance(node.op, ops.Load) and not node.effect and best.lane != point.lane and point.lane is not None
-            )
-            self.known[node, point] = self.compute(node, point) if direct or not best else self.fetch(best, point)
+            if places and (best or not isinstance(node.op, ops.Load) or node.effect or point.lane is None):
+                self.known[node, point] = self.fetch(best or places[0], point)
+            else:
+                self.known[node, point] = self.resized(self.compute(node, point), element_of(node))
         return self.known[node, point]
 
     def places(self, node: Node) -> list[Storage]:
@@ -155,27 +161,18 @@ class Reader:
             case ops.Const():
                 return constant(node.op.value, element_of(node))
             case ops.Broadcast() | ops.Copy() | ops.HINT:
-                return self.resized(self.read(args[0], point), element_of(node))
+                return self.read(args[0], point)
             case ops.View():
                 dims = node.op.dims
                 inner = point.seen_by(args[0], [dims.index(k) if k in dims else None for k in range(args[0].rank)])
-                return self.resized(self.read(args[0], inner), element_of(node))
+                return self.read(args[0], inner)
             case ops.Span():
-                first = self.op(
-                    "add", self.read(args[0], point), self.total(*self.terms(Linear(), point, [(point.at[0], 1)]))
-                )
+                first = self.op("add", self.read(args[0], point), self.total(*scaled([(point.at[0], 1)])))
                 first = self.resized(first, element_of(node))
-                return (
-                    first if point.lane is None else self.op("add", first, integers(range(point.lanes), first.element))
-                )
+                return self.op("add", first, integers(range(point.lanes), first.element)) if point.lane == 0 else first
             case ops.Extent():
-                least = self.f.intrinsic(
-                    "smax", left := self.read(args[0], point), constant(1, left.element, left.lanes)
-                )
-                return self.resized(
-                    self.f.intrinsic("smin", least, constant(node.op.capacity, left.element, left.lanes)),
-                    element_of(node),
-                )
+                least = self.f.intrinsic("smax", self.read(args[0], point), 1)
+                return self.f.intrinsic("smin", least, node.op.capacity)
             case ops.Load() | ops.Take():
                 return self.load(node, point)
             case ops.Pack():
@@ -190,47 +187,32 @@ class Reader:
         def bits(place: Point, step: int) -> Register:
             index = (*place.at[:axis], first.plus(step), *place.at[axis + 1 :])
             value = self.splat(self.read(x, place._replace(at=index)), place.lanes)
-            return arithmetic.apply(f, self.cpu, ops.Bitcast(I16), [value], x.dtype, I16) if x.dtype.is_float else value
+            return self.apply(ops.Bitcast(I16), [value], x.dtype, I16) if x.dtype.is_float else value
 
         if point.lane == axis:
             run = bits(Point(point.at, axis, point.lanes * count, point.live * count), 0)
-            return f.op(f"bitcast {run} to {type_of('i32', point.lanes)}", "i32", point.lanes)
+            return f.convert("bitcast", run, "i32", point.lanes)
         parts = [f.binary("shl", f.convert("zext", bits(point, k), "i32"), k * x.dtype.bits) for k in range(count)]
         return functools.reduce(functools.partial(f.binary, "or"), parts)
 
     def elementwise(self, node: Node, values: Sequence[Register]) -> Register:
         indices = [own for own in (node, *node.args) if own.dtype is INDEX]
-        narrow = (
-            node.rank > 0
-            and all(map(fits_32_bits, indices))
-            and (not isinstance(node.op, ops.Bitcast) and node.op not in (ops.SHL, ops.SHR))
-        )
-        index, lanes = I32 if narrow else I64, max(value.lanes for value in values)
+        sees_width = isinstance(node.op, ops.Bitcast) or node.op in (ops.SHL, ops.SHR)
+        held = I32 if node.rank and not sees_width and all(map(fits_32_bits, indices)) else I64
+        sized = (self.resized(x, f"i{held.bits}") if arg.dtype is INDEX else x for x, arg in zip(values, node.args))
+        args = [self.splat(x, max(value.lanes for value in values)) for x in sized]
+        return self.apply(node.op, args, node.args[-1].dtype, node.dtype, held)
 
-        def held(dtype: DType) -> DType:
-            return index if dtype is INDEX else dtype
-
-        sized = (
-            self.resized(x, register_element(index)) if arg.dtype is INDEX else x for x, arg in zip(values, node.args)
-        )
-        args = [self.splat(value, lanes) for value in sized]
-        if isinstance(node.op, ops.Cast) and held(node.args[0].dtype) is held(node.dtype):
-            return self.resized(args[0], element_of(node))
-        result = arithmetic.apply(self.f, self.cpu, node.op, args, held(node.args[-1].dtype), held(node.dtype))
-        return self.resized(result, element_of(node))
-
-    def terms(self, form: Linear, point: Point, extra: Sequence[tuple[Position, int]] = ()) -> tuple[AddressTerms, int]:
+    def terms(self, form: Linear, point: Point) -> tuple[AddressTerms, int]:
         """A form at the point's first lane, except for atoms that are no coordinates: those may be vectors."""
-        found, offset, positions = [], form.offset, list(extra)
+        found, positions = [], []
         for atom, factor in form.terms.items():
             if (axis := coordinate_axis(atom)) is not None:
                 positions.append((point.at[axis], factor))
             else:
                 found.append((self.resized(self.read(atom, point), "i64"), factor))
-        for position, factor in positions:
-            offset += position.offset * factor
-            found += [(position.counter, factor)] if position.counter and factor else []
-        return tuple(found), offset
+        counters, offset = scaled(positions)
+        return (*found, *counters), form.offset + offset
 
     def total(self, terms: AddressTerms, offset: int) -> Register:
         total = None
@@ -241,38 +223,29 @@ class Reader:
 
     def evaluate(self, form: Linear, point: Point, element: str = "i64") -> Register:
         value = self.resized(self.total(*self.terms(form, point)), element)
-        step = sum(
-            k for atom, k in form.terms.items() if point.lane is not None and coordinate_axis(atom) == point.lane
-        )
+        if point.lane is None:
+            return value
+        step = sum(factor for atom, factor in form.terms.items() if coordinate_axis(atom) == point.lane)
         return self.op("add", value, integers([step * k for k in range(point.lanes)], element)) if step else value
 
     def pointer(self, base: Register, element: str, terms: AddressTerms, offset: int) -> Register:
         for part in [self.total(terms, 0)] * bool(terms) + [constant(offset)] * bool(offset):
-            if (base, element, part) not in self.known:
-                self.known[base, element, part] = self.f.op(
-                    f"getelementptr {element}, {base}, {part}", "ptr", max(part.lanes, base.lanes)
-                )
-            base = self.known[base, element, part]
+            text, lanes = f"getelementptr {element}, {base}, {part}", max(part.lanes, base.lanes)
+            base = self.once(text, lambda: self.f.op(text, "ptr", lanes))
         return base
 
     def origin(self, storage: Storage) -> Register:
         return self.pointer(SCRATCH, "i8", (), storage.start)
 
     def address(self, storage: Storage, point: Point) -> Register:
-        return self.pointer(
-            self.origin(storage), storage.stored, *self.terms(Linear(), point, list(zip(point.at, storage.strides)))
-        )
+        return self.pointer(self.origin(storage), storage.stored, *scaled(list(zip(point.at, storage.strides))))
 
     def fetch(self, storage: Storage, point: Point) -> Register:
         where = self.address(storage, point)
-        if point.lane is None or point.lane == storage.lane:
-            bits = self.f.op(
-                f"load {type_of(storage.stored, point.lanes)}, {where}, align 1", storage.stored, point.lanes
-            )
-        else:
+        if point.lane is not None and point.lane != storage.lane:
             steps = [storage.strides[point.lane] * min(k, point.live - 1) for k in range(point.lanes)]
-            pointers = self.pointer(where, storage.stored, ((integers(steps, "i64"), 1),), 0)
-            bits = VectorAddress(pointers, storage.stored, point.lanes).read(self.f, None)
+            where = self.pointer(where, storage.stored, ((integers(steps, "i64"), 1),), 0)
+        bits = VectorAddress(where, storage.stored, point.lanes).read(self.f, None)
         return self.f.binary("icmp ne", bits, 0) if storage.element == "i1" else bits
 
     def keep(self, storage: Storage, point: Point, value: Register) -> None:
@@ -295,20 +268,16 @@ class Reader:
         else:
             x = node.args[0]
             indices += tuple(build.coordinate(x.shape[len(indices) :], k) for k in range(x.rank - len(indices)))
-            choices = [
-                (flattened(indices, own.strides), own)
-                for own in self.places(x if isinstance(node.op, ops.Take) else node)
-            ]
-            offset, storage = min(
-                choices, key=lambda own: point.lane is not None and step_along(own[0], point.lane) != 1
-            )
+            places = self.places(x if isinstance(node.op, ops.Take) else node)
+            choices = [(flattened(indices, own.strides), own) for own in places]
+            in_order = (own for own in choices if point.lane is None or step_along(own[0], point.lane) == 1)
+            offset, storage = next(in_order, choices[0])
             base, element = self.origin(storage), storage.stored
         step = 0 if point.lane is None else step_along(offset, point.lane)
         masks_cheaply = element not in ("i8", "i16") or self.cpu.has("avx512bw")
         if step is not None and (step in (0, 1) or (abs(step) <= NEAR and masks_cheaply)):
-            memory = VectorAddress(
-                self.pointer(base, element, *self.terms(offset, point)), element, point.lanes if step else 1, step or 1
-            )
+            where = self.pointer(base, element, *self.terms(offset, point))
+            memory = VectorAddress(where, element, point.lanes if step else 1, step or 1)
         else:
             pointers = self.pointer(base, element, ((self.evaluate(offset, point), 1),), 0)
             memory = VectorAddress(pointers, element, point.lanes)
@@ -352,7 +321,7 @@ class Reader:
         for condition, fill in ((inside, math.nan if node.dtype.is_float else 0), (valid, 0)):
             if condition is not None:
                 value = self.f.select(condition, value, constant(fill, value.element, value.lanes))
-        return self.resized(value, element_of(node))
+        return value
 
     def store(self, node: Node, point: Point) -> None:
         """A `store`, or the adding of a `put`."""
@@ -372,11 +341,8 @@ class Reader:
         value = self.splat(self.resized(self.read(source, point), register_element(dtype)), memory.lanes)
         mask = self.both(self.both(valid, inside), self.tail(point))
         if combine is not None:
-            old, held = self.decoded(node, memory.read(f, mask), dtype), I64 if dtype is INDEX else dtype
-            value = arithmetic.apply(f, self.cpu, combine, [self.resized(old, value.element), value], held, held)
+            old = self.resized(self.decoded(node, memory.read(f, mask), dtype), value.element)
+            value = self.combine(combine, dtype, old, value)
         is_buffer = isinstance(node.op, ops.Store)
-        memory.write(
-            f,
-            mask,
-            arithmetic.to_memory(f, self.cpu, value, dtype) if is_buffer else self.resized(value, memory.element),
-        )
+        bits = arithmetic.to_memory(f, self.cpu, value, dtype) if is_buffer else self.resized(value, memory.element)
+        memory.write(f, mask, bits)

@@ -35,17 +35,17 @@ class Running:
         for level in range(lanes.bit_length() - 1):
             sources = (k + (1 << level) if self.op.reverse else k - (1 << level) for k in range(lanes))
             earlier = self.f.shuffle(value, unit, [k if 0 <= k < lanes else lanes for k in sources])
-            value = self.nests.combine(self.op.combine, self.dtype, earlier, value)
+            value = self.reader.combine(self.op.combine, self.dtype, earlier, value)
         return value
 
     def extended(self, running: Register, point: Point) -> Register:
         """Stores the running values at a point, and gives what the next point starts from."""
-        nests, reader = self.nests, self.reader
+        reader = self.reader
         terms = reader.resized(reader.read(self.nest.node.args[0], point), register_element(self.dtype))
         terms = reader.splat(terms, self.lanes)
         terms = self.within_vector(terms, point) if self.is_across else terms
-        total = nests.combine(self.op.combine, self.held, running, nests.widened(terms, self.dtype, self.held))
-        reader.keep(self.storage, point, nests.widened(total, self.held, self.dtype))
+        total = reader.combine(self.op.combine, self.held, running, reader.widened(terms, self.dtype, self.held))
+        reader.keep(self.storage, point, reader.widened(total, self.held, self.dtype))
         last = 0 if self.op.reverse else self.lanes - 1
         return self.f.shuffle(total, None, [last] * self.lanes) if self.is_across else total
 

@@ -106,7 +106,7 @@ class _Emitter:
                 self.keep(item, item.tensor)
             self.run(item.nests[-1], lambda point: reader.store(node, point))
         elif not node.rank and item.nests:
-            self.run(item.nests[0], lambda at: self.bind(node, reader.resized(reader.read(node, at), element_of(node))))
+            self.run(item.nests[0], lambda point: self.bind(node, reader.read(node, point)))
         elif not node.rank:
             reader.scalars[node] = self.scalar(node)
         elif item.tensor is not None:

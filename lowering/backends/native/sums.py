@@ -19,11 +19,10 @@ from lowering.backends.native.lanes import register_block, sides
 from lowering.backends.native.llvm import Register, constant, register_element
 from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.prefetch import Cursor, Stream, cursors
-from lowering.backends.native.reader import Point, Position
+from lowering.backends.native.reader import Point, Position, scaled
 from lowering.ir.nodes import Node, inputs, postorder
 from lowering.ir.types import LONGEST_CHAIN
 from lowering.ops.functions import neutral
-from lowering.simplify.linear import Linear
 
 _CHAINS = 8
 """Independent accumulators that hide an instruction's latency."""
@@ -101,7 +100,7 @@ class Sum:
         """This block's share of what the next chunk will read."""
         reader, number, count = self.reader, constant(0), 1
         for d, side in self.cuts if streams else ():
-            share = reader.op("udiv", reader.total(*reader.terms(Linear(), Point(), [(starts[d], 1)])), side)
+            share = reader.op("udiv", reader.total(*scaled([(starts[d], 1)])), side)
             blocks = -(-self.nest.shape[d] // side)
             number, count = reader.total(((number, blocks), (share, 1)), 0), count * blocks
         if self.nest.is_rare or not self.summed:
@@ -113,14 +112,14 @@ class Sum:
         packed = self.node.op.packing if isinstance(self.node.op, ops.Dot) else None
         values = [reader.read(x, point.seen_by(x, dims)) for x, dims in self.operands]
         if not packed:
-            values = [self.nests.widened(value, x.dtype, dtype) for value, (x, _) in zip(values, self.operands)]
+            values = [reader.widened(value, x.dtype, dtype) for value, (x, _) in zip(values, self.operands)]
         values = [reader.splat(value, self.lanes) for value in values]
         if self.is_horizontal and (tail := reader.tail(point)) is not None:
             values = [self.f.select(tail, x, constant(0, "i32", self.lanes) if packed else self.unit) for x in values]
         if packed:
             return dots.accumulate(self.f, self.cpu, packed, total, *values)
         if isinstance(self.node.op, ops.Reduce):
-            return self.nests.combine(self.op, dtype, total, values[0])
+            return reader.combine(self.op, dtype, total, values[0])
         if dtype.is_float:
             return self.f.intrinsic("fmuladd", *values, total)
         return self.f.binary("add", total, self.f.binary("mul", *values))
@@ -128,11 +127,11 @@ class Sum:
     def merged(self, accumulators: list[Register]) -> Register:
         total, *others = accumulators
         for other in others:
-            total = self.nests.combine(self.op, self.node.dtype, total, other)
+            total = self.reader.combine(self.op, self.node.dtype, total, other)
         while self.is_horizontal and total.lanes > 1:
             half = total.lanes // 2
             halves = [self.f.shuffle(total, None, range(start, start + half)) for start in (0, half)]
-            total = self.nests.combine(self.op, self.node.dtype, *halves)
+            total = self.reader.combine(self.op, self.node.dtype, *halves)
         return total
 
     def block(self, starts: dict[int, Position], lengths: dict[int, int], streams: Sequence[Stream]) -> None:
@@ -149,7 +148,7 @@ class Sum:
         def turn(places: dict[int, Position], sizes: dict[int, int], totals: list[Register]) -> list[Register]:
             totals = list(totals)
             for start, stride in fetched:
-                moved = reader.terms(Linear(), Point(), [(places[summed[-1]], stride // side)])
+                moved = scaled([(places[summed[-1]], stride // side)])
                 reader.prefetch(reader.pointer(start, "i8", *moved))
             for way, inner in enumerate(nests.points(len(nest.shape), places, sizes, nest.lane, self.lanes)):
                 for k, point in enumerate(points, way % ways * len(points)):
