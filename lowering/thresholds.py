@@ -16,6 +16,10 @@ LARGE_BLOCK = 1 << 14
 """Elements in one value, beyond which it presses on a worker's memory."""
 SMALL_COPIES = 1 << 20
 """Elements in all the private copies of a buffer, up to which each item of a grid may have one."""
+LONG_BODY = 48
+"""Instructions for one vector, beyond which native code gains nothing by a copy of them for each of several."""
+LONG_TAPE = 1 << 11
+"""Elements of a backward pass's tape, from which a GPU or a TPU keeps it in memory and not in registers."""
 TOLERATED_SHARE = 0.25
 """Of a statement's work, which may be repeated or padded for the sake of a better cut."""
 MUCH_FASTER = 4

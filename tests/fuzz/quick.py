@@ -47,7 +47,7 @@ THRESHOLDS = (
     (residuals, "ANY_MACHINE", Machine("slow", 1, instructions=0.1, launch_seconds=0)),
     (hoisting, "is_worth_storing", lambda *_, **__: True),
     (slabs, "SLAB_BYTES", 64),
-    (spills, "_LONG_TAPE", 2),
+    (spills, "LONG_TAPE", 2),
 )
 """Any threshold is sound. With these, a small program is treated as a large one would be."""
 

@@ -24,11 +24,11 @@ from lowering.ops.access import access, access_shape, written
 from lowering.ops.reductions import reduced_axes, spread
 from lowering.schedule.features import unviewed
 from lowering.simplify.linear import affine
+from lowering.thresholds import LONG_BODY
 
 Dims: TypeAlias = tuple[int | None, ...]
 """For each dimension of a value, the dimension of the nest that runs along it. `SCATTERED` if it is indexed."""
 SCATTERED = -1
-_CHEAP_EPILOGUE = 48
 _RARELY = 0.1
 """A nest that runs less often, as a careful path does, is not unrolled. That saves only time in LLVM."""
 
@@ -78,6 +78,11 @@ class LoopNest:
     @property
     def is_rare(self) -> bool:
         return self.frequency < _RARELY
+
+    @property
+    def copies(self) -> int:
+        """How many vectors one turn of its loop may take."""
+        return 1 if self.is_rare or self.cost > LONG_BODY else 4
 
     @property
     def contracts(self) -> bool:
@@ -267,7 +272,7 @@ class Fusion:
             and not isinstance(nest.node.op, ops.Cumulate | ops.Put)
             and sorted(own) == varying(nest.shape)
             and [nest.shape[d] for d in own] == [n for n in item.node.shape if n != 1]
-            and nest.cost <= _CHEAP_EPILOGUE
+            and nest.cost <= LONG_BODY
             and not (isinstance(nest.node.op, ops.Store) and contiguous_axis(nest.node, len(nest.shape)) is None)
             # A load may be copied ahead of the nest, and needs its indices by then.
             and item.node not in postorder([tensor.node for tensor, _ in nest.reads if tensor.is_buffer])

@@ -6,7 +6,6 @@ disagreement costs a transposed copy. The choice is a local search, started from
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Mapping
 
@@ -16,38 +15,15 @@ from lowering.backends.native.fusion import SCATTERED, Dims, Fusion, LoopNest, S
 from lowering.cpus import Cpu
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import varying
+from lowering.schedule.cost.lanes import GATHER, HORIZONTAL, TRANSPOSE, register_block, runs_across
 from lowering.thresholds import VECTOR
 
 LaneOwner = StoredValue | LoopNest
 """What has a lane of its own: a stored value, or a nest that writes to a buffer."""
-_TRANSPOSE, _GATHER, _HORIZONTAL = 0.4, 2.0, 6.0
-"""Cycles an element, and for a reduction across one vector."""
-_FEW_LINES, _LONG_LINE = 4, 64
 
 
 def width(length: int, cpu: Cpu, bits: int = 32) -> int:
     return min(8 * cpu.vector_bytes // bits, 1 << max(length - 1, 0).bit_length())
-
-
-@functools.cache
-def register_block(rows: int, columns: int, registers: int) -> tuple[int, int, float]:
-    """The rows and columns of a contraction's accumulators, and the cycles that one step of all blocks takes."""
-
-    def pieces(length: int, side: int) -> list[tuple[int, int]]:
-        return [(side, length // side), (length % side, 1)][: 1 + (length % side > 0)]
-
-    def cycles(r: int, c: int) -> float:
-        each = ((a, b, m * n) for a, m in pieces(rows, r) for b, n in pieces(columns, c))
-        return sum(count * (max(a * b, a + b, 8) + 0.3 * (a + b)) / 2 for a, b, count in each)
-
-    fitting = [
-        (r, c)
-        for r in range(1, min(rows, 16) + 1)
-        for c in range(1, min(columns, 8) + 1)
-        if r * c + c + 2 <= registers and r * c <= 25
-    ]
-    best = min(fitting, key=lambda block: (cycles(*block), -block[1]))
-    return *best, cycles(*best)
 
 
 def sides(nest: LoopNest, lane: int) -> tuple[int | None, int | None]:
@@ -93,7 +69,7 @@ class _LaneSearch:
     def has_few_lines(self, nest: LoopNest, op: ops.Cumulate) -> bool:
         """Then one line goes across the lanes. A product does not: some of its factors might overflow by themselves."""
         lines = max((length for d, length in enumerate(nest.shape) if d != op.axis), default=1)
-        return op.combine is not ops.MUL and lines <= _FEW_LINES and nest.shape[op.axis] >= _LONG_LINE
+        return op.combine is not ops.MUL and runs_across(lines, nest.shape[op.axis], self.cpu.vector_bytes // 4)
 
     def arithmetic(self, nest: LoopNest, lane: int | None) -> float:
         shape, count = nest.shape, math.prod(nest.shape)
@@ -101,9 +77,9 @@ class _LaneSearch:
             return count * nest.cost
         vectors = -(-shape[lane] // width(shape[lane], self.cpu))
         steps = count // shape[lane] * vectors
-        total = _HORIZONTAL * math.prod(shape[: nest.outer_rank]) if lane >= nest.outer_rank else 0
+        total = HORIZONTAL * math.prod(shape[: nest.outer_rank]) if lane >= nest.outer_rank else 0
         if isinstance(nest.node.op, ops.Store) and (lane >= nest.outer_rank or not _is_near(nest.node, lane)):
-            total += _GATHER * math.prod(shape[: nest.outer_rank])
+            total += GATHER * math.prod(shape[: nest.outer_rank])
         if not nest.contracts:
             return total + steps * nest.cost / 2
         rows, columns = (1 if d is None else vectors if d == lane else shape[d] for d in sides(nest, lane))
@@ -114,9 +90,9 @@ class _LaneSearch:
         if lane_of(dims, lane) in (None, own):
             return 0
         if tensor.is_buffer and own is None:
-            return _GATHER * math.prod(tensor.shape) * nest.frequency
+            return GATHER * math.prod(tensor.shape) * nest.frequency
         often = tensor.frequency if tensor.block else nest.frequency
-        each = _TRANSPOSE if own is not None and tensor.shape[own] >= 8 else 1.0
+        each = TRANSPOSE if own is not None and tensor.shape[own] >= 8 else 1.0
         return each * math.prod(tensor.shape) * min(often, nest.frequency)
 
     def best(self, nest: LoopNest, chosen: Mapping[LaneOwner, int | None]) -> tuple[float, int | None]:

@@ -81,7 +81,7 @@ class Nests:
         vectors = (tensor for tensor, dims in nest.reads if nest.lane in dims)
         is_direct = stores and all(tensor.is_buffer and tensor.node not in self.reader.stored for tensor in vectors)
         bits = min(max(nest.widest.get(nest.lane or 0, 32), 8), 32) if is_direct else 32
-        self.each(nest.shape, nest.lane, finish, 4 if nest.cost < 40 and not nest.is_rare else 1, bits)
+        self.each(nest.shape, nest.lane, finish, nest.copies, bits)
 
     def copy(self, node: Node, lane: int | None, target: Storage) -> None:
         """Copy a value that is best read along `lane`, through square blocks that are transposed in registers."""

@@ -28,16 +28,15 @@ from lowering.ir.nodes import Node, buffer_of, postorder
 from lowering.ir.rewrite import substitute
 from lowering.ir.shapes import joint_shape, varying
 from lowering.ir.types import Buffer
+from lowering.machine import Machine
 from lowering.ops.access import access, access_shape
 from lowering.simplify.linear import Linear, linear
+from lowering.thresholds import VECTOR
 
 _LEAD = 1 << 13
 """Bytes that are read between a prefetch and its use, at least."""
-_MOST_REUSE = 4
-_WAYS = 8
-_MOST_PER_STEP = 8
-_MOST_REPEATS = 16
-"""Blocks with no share of their own repeat the last one. Past this many, that costs more than the misses would."""
+_WAYS, _IN_FLIGHT = 8, 8
+"""The ways of a second cache, and the misses that a core can have outstanding. Any has at least so many."""
 Cursor = tuple[Register, int]
 """Where it starts, and the bytes that it moves in each step of a block."""
 
@@ -97,9 +96,10 @@ def cursors(reader: Reader, stream: Stream, block: Register, blocks: int, steps:
 
     rows, lines = stream.rows, stream.lines
     runs = math.ceil(rows * lines / steps) if stream.stride is None else lines * math.ceil(rows / steps)
-    if blocks > _MOST_REPEATS * runs:
+    # Blocks with no share of their own repeat the last one, at a cycle a line. That must cost less than the misses.
+    if blocks > runs * LINE / Machine.memory_bandwidth:
         return []
-    count, found = min(math.ceil(runs / blocks), _MOST_PER_STEP), []
+    count, found = min(math.ceil(runs / blocks), _IN_FLIGHT), []
     for k in range(count):
         run = reader.f.intrinsic("umin", reader.total(((block, count),), k), runs - 1)
         line = reader.op("mul", run, steps) if stream.stride is None else run
@@ -127,7 +127,7 @@ def _streamed_reads(nest: LoopNest, cpu: Cpu) -> list[tuple[StoredValue, Dims]]:
     leaders: list[tuple[StoredValue, Dims]] = []
     streamed = [read for read in nest.reads if is_streamed(read[0], cpu) and read[0].block is nest.block]
     for tensor, dims in sorted(streamed, key=lambda read: -offset_of(read[0].node).offset):
-        is_read_once = math.prod(nest.shape) <= _MOST_REUSE * math.prod(tensor.shape)
+        is_read_once = math.prod(nest.shape) < VECTOR * math.prod(tensor.shape)
         if is_read_once and not any(_follows(tensor.node, leader.node) for leader, _ in leaders):
             leaders.append((tensor, dims))
     return leaders

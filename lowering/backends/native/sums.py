@@ -15,7 +15,7 @@ from lowering import ops
 from lowering.analysis.exponents import growth
 from lowering.backends.native import dots
 from lowering.backends.native.fusion import LoopNest, summed_operands
-from lowering.backends.native.lanes import register_block, sides
+from lowering.backends.native.lanes import sides
 from lowering.backends.native.llvm import Register, constant, register_element
 from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.prefetch import Cursor, Stream, cursors
@@ -23,11 +23,7 @@ from lowering.backends.native.reader import Point, Position, scaled
 from lowering.ir.nodes import Node, inputs, postorder
 from lowering.ir.types import LONGEST_CHAIN
 from lowering.ops.functions import neutral
-
-_CHAINS = 8
-"""Independent accumulators that hide an instruction's latency."""
-_COSTLY = 40
-"""Instructions for one term, from which unrolling gains nothing."""
+from lowering.schedule.cost.lanes import CHAINS, register_block
 
 
 def scores(nodes: Iterable[Node]) -> set[Node]:
@@ -71,7 +67,7 @@ class Sum:
             if self.is_horizontal:
                 rows, columns = min(rows, 4), min(columns, 4 if self.cpu.registers > 16 else 2)
         else:
-            rows, columns = 1, min(columns, 4 if nest.cost < _COSTLY else 1) if across == lane else 1
+            rows, columns = 1, min(columns, nest.copies) if across == lane else 1
         order = [(across, columns), (down, rows)]
         # The inner loop reads its operand again and again, so one that outgrows the cache belongs to the outer loop.
         if down is not None and across is not None and nest.shape[down] > nest.shape[across]:
@@ -91,10 +87,9 @@ class Sum:
 
     def unrolling(self, vectors: int, steps: int) -> tuple[int, int]:
         """How many accumulators each vector of a block gets, and how many terms one turn of the loop adds."""
-        most = 1 if self.nest.is_rare or self.nest.cost > _COSTLY else 4
-        ways = 1 if self.in_order else max(1, min(_CHAINS // vectors, steps, most))
+        ways = 1 if self.in_order else max(1, min(CHAINS // vectors, steps, self.nest.copies))
         pairs_up = ways == 1 and isinstance(self.node.op, ops.Contract) and steps % 2 == 0 and not self.nest.is_rare
-        return ways, 2 if pairs_up and vectors > _CHAINS else ways
+        return ways, 2 if pairs_up and vectors > CHAINS else ways
 
     def prefetched(self, streams: Sequence[Stream], starts: dict[int, Position], turns: int) -> list[Cursor]:
         """This block's share of what the next chunk will read."""

@@ -27,8 +27,7 @@ from lowering.rewriting.records import Recorder, read_of_tape
 from lowering.rewriting.snapshots import Snapshotter, changed_in_order, early_loads
 from lowering.schedule.blocking import Blocking
 from lowering.schedule.sites import Scheduler
-
-_LONG_TAPE = 1 << 11
+from lowering.thresholds import LONG_TAPE
 
 
 def _read_by_scans(program: Program, blocking: Blocking) -> set[Origin | None]:
@@ -77,7 +76,7 @@ def spill_loads(program: Program, scheduler: Scheduler, shaping: Passes) -> Prog
 
 
 def _reads_long_tape(node: Node) -> bool:
-    return isinstance(node.op, ops.Take) and elements(node.args[0].shape) >= _LONG_TAPE
+    return isinstance(node.op, ops.Take) and elements(node.args[0].shape) >= LONG_TAPE
 
 
 class _Taper(Recorder):

@@ -22,6 +22,7 @@ from lowering.analysis.matrices import has_large_product, is_thin
 from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, postorder
 from lowering.ir.rewrite import Substitution, inline, substitute
 from lowering.ir.types import BF16, F32
+from lowering.machine import Machine
 from lowering.ops import control
 from lowering.ops.access import access, access_shape, adds
 from lowering.passes.tiling.axes import find_axes
@@ -32,9 +33,6 @@ from lowering.rewriting.nests import Level, NestRewriter, largest, replay
 from lowering.rewriting.pruning import prune
 from lowering.rewriting.records import Reading, Recorder, read_of_tape
 from lowering.schedule.sites import Scheduler, Site
-
-_MOST_PRODUCTS = 4
-"""That one stage holds in its registers."""
 
 
 def _loop(args: Sequence[Node], body: Region) -> Node:
@@ -109,9 +107,9 @@ def _products(roots: Sequence[Node]) -> set[Node]:
     return {node for node in postorder(roots) if isinstance(node.op, ops.Contract)}
 
 
-def _stages_of(stores: Sequence[Node]) -> list[list[tuple[Node, Node]]]:
+def _stages_of(stores: Sequence[Node], machine: Machine) -> list[list[tuple[Node, Node]]]:
     """Each store with its value. A vector's sum is taken apart, and a term joins a store that has its products."""
-    if len(_products(stores)) <= _MOST_PRODUCTS:
+    if len(_products(stores)) * machine.matrix_rows <= machine.widest_sum:  # as squares, the registers hold them all
         return [[(store, store.args[0]) for store in stores]]
     parts = [
         (store, build.broadcast(term, access_shape(store)))
@@ -198,7 +196,7 @@ class _Stager(Recorder):
         (body,), results = loop.regions, build.results(loop)
         states = largest(body.effects, lambda node: _is_state(node, body) and not isinstance(node.op, ops.Movement))
         loads = self.record(loop, [*states, *(results[k] for k in fields)])
-        for stage in _stages_of(body.effects):
+        for stage in _stages_of(body.effects, self.scheduler.machine):
 
             def stores() -> None:
                 for store, value in stage:

@@ -1,0 +1,40 @@
+"""The cycles of one loop nest of vector code, by which native code chooses its lanes and its accumulators."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+TRANSPOSE, GATHER, HORIZONTAL = 0.4, 2.0, 6.0
+"""For an element, and for a reduction across one vector."""
+_LATENCY = 4
+"""Of an addition."""
+CHAINS = 2 * _LATENCY
+"""The independent sums that keep a core busy, since it starts two additions a cycle."""
+
+
+def runs_across(lines: int, length: int, lanes: int) -> bool:
+    """Whether running values are quicker with one line across the lanes than with each step waiting for the last."""
+    vector = 2 * (math.log2(lanes) + 1)  # a shuffle and an op for each doubling, and for the vectors before it
+    return length >= lanes and lines * vector / lanes <= _LATENCY
+
+
+@functools.cache
+def register_block(rows: int, columns: int, registers: int) -> tuple[int, int, float]:
+    """The rows and columns of a contraction's accumulators, and the cycles that one step of all blocks takes."""
+
+    def pieces(length: int, side: int) -> list[tuple[int, int]]:
+        return [(side, length // side), (length % side, 1)][: 1 + (length % side > 0)]
+
+    def cycles(r: int, c: int) -> float:
+        each = ((a, b, m * n) for a, m in pieces(rows, r) for b, n in pieces(columns, c))
+        return sum(count * (max(a * b, a + b, CHAINS) + 0.3 * (a + b)) / 2 for a, b, count in each)
+
+    fitting = [
+        (r, c)
+        for r in range(1, min(rows, 16) + 1)
+        for c in range(1, min(columns, 8) + 1)
+        if r * c + c + 2 <= registers and r * c <= 25
+    ]
+    best = min(fitting, key=lambda block: (cycles(*block), -block[1]))
+    return *best, cycles(*best)
