@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias, cast
 
@@ -16,7 +16,7 @@ from lowering import build, ops
 from lowering.analysis.placement import Block
 from lowering.analysis.work import TYPICAL_TRIPS, elements
 from lowering.backends.native.addresses import address_parts, contiguous_axis, is_plain
-from lowering.ir.nodes import Node, constant, postorder
+from lowering.ir.nodes import Node, postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import Shape
 from lowering.ops import control
@@ -163,20 +163,22 @@ def summed_operands(node: Node, dims: Dims, first: int) -> tuple[list[tuple[Node
 
 
 class Fusion:
-    def __init__(self, body: Block) -> None:
+    def __init__(self, body: Block, trips: Mapping[Node, float]) -> None:
+        """`trips` has the mean of each loop. Those on a rare path are left out, lest they shape the common one."""
+        self.trips = trips
         self.nests: list[LoopNest] = []
         self.clock = 0
         self.body = self.enter(Scope(body, 1.0, ChainMap()))
         self.decide(self.body)
 
-    def enter(self, scope: Scope, is_rare: bool = False) -> Scope:
+    def enter(self, scope: Scope) -> Scope:
         visible = scope.visible
         for step in scope.block.steps:
             node = step.node
             self.clock += 1
             item = Item(node, scope, self.clock)
             if step.blocks:
-                self.enter_regions(item, step.blocks, is_rare)
+                self.enter_regions(item, step.blocks)
             elif isinstance(node.op, ops.Result):
                 item.tensor = visible[node.args[0]].slots[node.op.index]
             visible[node] = item
@@ -187,16 +189,20 @@ class Fusion:
         self.clock = scope.end = self.clock + 1
         return scope
 
-    def enter_regions(self, item: Item, blocks: Sequence[Block], is_rare: bool) -> None:
+    def enter_regions(self, item: Item, blocks: Sequence[Block]) -> None:
         node, outer = item.node, item.scope
         item.slots = [StoredValue(build.param(type), outer.frequency) if type.shape else None for type in node.types]
-        has_rare_side = isinstance(node.op, ops.If) and node.op.likely
-        for side, (block, share) in enumerate(zip(blocks, _shares(node))):
-            share = min(share, TYPICAL_TRIPS) if is_rare else share
+        for block, share in zip(blocks, self.shares(node)):
             scope = Scope(block, outer.frequency * share, outer.visible.new_child())
             for params, slot in zip(control.carried(node), item.slots):
                 scope.visible.update((param, Item(param, scope, self.clock, slot)) for param in params if slot)
-            item.inner.append(self.enter(scope, is_rare or (has_rare_side and side == 1)))
+            item.inner.append(self.enter(scope))
+
+    def shares(self, node: Node) -> list[float]:
+        """How often each region runs, for each time that the node does. Either side of a branch must be fast."""
+        if isinstance(node.op, ops.If):
+            return [1, 1e-3] if node.op.likely else [0.5, 0.5]
+        return [max(self.trips.get(node, TYPICAL_TRIPS), 1)] * len(node.regions)
 
     def nest(self, node: Node, shape: Shape, out: StoredValue | None, scope: Scope, time: int) -> LoopNest:
         self.nests.append(LoopNest(node, cast(tuple[int, ...], shape), out, scope.frequency, scope.block, time))
@@ -376,11 +382,3 @@ def _cost(node: Node) -> float:
         regular = contiguous_axis(node, node.rank) is not None
         return (0 if is_plain(node) else 1 if regular else 16) + (node.dtype.is_narrow)
     return 2 if isinstance(node.op, ops.Take) else 0 if node.op.is_heavy else node.op.cost
-
-
-def _shares(node: Node) -> list[float]:
-    """How often each region runs, for each time that the node does."""
-    if isinstance(node.op, ops.If):
-        return [1, 1e-3] if node.op.likely else [0.5, 0.5]
-    trips = constant(node.args[1] - node.args[0]) if isinstance(node.op, ops.Loop) else None
-    return [TYPICAL_TRIPS if trips is None else max(trips, 1)] * len(node.regions)

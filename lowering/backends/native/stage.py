@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+import numpy as np
+
 from lowering import ops
 from lowering.analysis.placement import Block, Stage, place
 from lowering.backends.native import prefetch
@@ -24,6 +26,8 @@ from lowering.cpus import Cpu
 from lowering.ir.nodes import Node, buffer_of, buffers, postorder
 from lowering.ir.types import I64, Buffer
 from lowering.ops import control
+from lowering.schedule.features import inventories
+from lowering.schedule.trips import Trips
 from lowering.scoping import assigned
 
 COUNTER = Buffer("counter", I64, ())
@@ -41,10 +45,10 @@ class StageCode:
 
 
 class _Emitter:
-    def __init__(self, reader: Reader, body: Block, counters: list[Node], transfers: Transfers) -> None:
+    def __init__(self, reader: Reader, fusion: Fusion, counters: list[Node], transfers: Transfers) -> None:
         self.reader, self.f, self.nests = reader, reader.f, Nests(reader)
-        self.fusion = Fusion(body)
-        self.scores = scores(step.node for step in body.walk())
+        self.fusion = fusion
+        self.scores = scores(step.node for step in fusion.body.block.walk())
         choose_lanes(self.fusion, reader.cpu)
         self.transfers = transfers
         self.copies = transfers.copies if transfers.is_stated else choose_copies(self.fusion)
@@ -246,6 +250,12 @@ def _is_even(stage: Stage) -> bool:
     return not any(map(varies, postorder(stage.body.roots)))
 
 
+def _mean_trips(stage: Stage) -> dict[Node, float]:
+    (inventory,) = inventories(stage.loops[:1])
+    trips = Trips([*inventory.inside.nest, *inventory.loops], {})
+    return {turn.loop: np.mean(trips.trips(turn)) for turn in inventory.loops}
+
+
 def generate(stage: Stage, cpu: Cpu, transfers: Transfers, keeps_denormals: bool) -> StageCode:
     writes = buffers(stage.body.roots, ops.Store)
     reads = tuple(dict.fromkeys(buffer.home for buffer in buffers(stage.body.roots) if buffer.home not in writes))
@@ -264,10 +274,10 @@ def generate(stage: Stage, cpu: Cpu, transfers: Transfers, keeps_denormals: bool
         # Where a loop's end moves with the coordinate, the last iterations are usually the longest: start with them.
         grows = any(coordinate in free for free in ends)
         reader.scalars[coordinate] = f.binary("sub", Register(str(length - 1), "i64"), value) if grows else value
-    body = place(stage.body, frozenset((*stage.coordinates, *counters)))
+    fusion = Fusion(place(stage.body, frozenset((*stage.coordinates, *counters))), _mean_trips(stage))
     moving = [coordinate for coordinate, length in zip(stage.coordinates, stage.grid) if length > 1]
-    emitter = _Emitter(reader, body, moving, transfers)
-    emitter.block(emitter.fusion.body, [reader.scalars[stage.coordinates[-1]]])
+    emitter = _Emitter(reader, fusion, moving, transfers)
+    emitter.block(fusion.body, [reader.scalars[stage.coordinates[-1]]])
     if keeps_denormals:
         f.line("ret void")
         f.define(f"void @stage{STAGE_PARAMETERS}")
