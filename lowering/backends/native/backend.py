@@ -27,7 +27,7 @@ from lowering.backends.xla import backend as xla
 from lowering.devices import cpu_machine
 from lowering.errors import Unavailable, Unsupported
 from lowering.ir.nodes import Node, Program, Region, buffers, postorder
-from lowering.ir.rewrite import Rewriter
+from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.types import Buffer
 from lowering.ops.movement import unflattened
 from lowering.options import Options
@@ -40,15 +40,12 @@ _MOST_SCRATCH = 1 << 34
 _generated: weakref.WeakKeyDictionary[Region, list[tuple[int, StageCode]]] = weakref.WeakKeyDictionary()
 
 
-class _Indexed(Rewriter):
+def _indexed(new: Rewriter, node: Node) -> Node | None:
     """Stored rows are padded, so a reshape is index arithmetic."""
-
-    def visit(self, node: Node) -> Node:
-        new = super().visit(node)
-        if not isinstance(new.op, ops.Reshape):
-            return new
-        picks = unflattened([build.coordinate(new.shape, k) for k in range(new.rank)], new.shape, new.args[0].shape)
-        return build.broadcast(gather(new.args[0], picks, new.rank), new.shape)
+    if not isinstance(node.op, ops.Reshape):
+        return None
+    picks = unflattened([build.coordinate(node.shape, k) for k in range(node.rank)], node.shape, node.args[0].shape)
+    return build.broadcast(gather(new(node.args[0]), picks, node.rank), node.shape)
 
 
 def _processor(name: object) -> cpus.Cpu:
@@ -58,7 +55,7 @@ def _processor(name: object) -> cpus.Cpu:
 
 def _in_native_ops(plan: Program, cpu: cpus.Cpu) -> Program:
     has_reshapes = any(isinstance(node.op, ops.Reshape) for node in postorder(plan.body.roots))
-    return packed(_Indexed().program(plan) if has_reshapes else plan, cpu)
+    return packed(ByRule(_indexed).program(plan) if has_reshapes else plan, cpu)
 
 
 def _emitted(bare: Program, cpu: cpus.Cpu, transfers: Transfers) -> list[tuple[int, StageCode]]:

@@ -10,7 +10,7 @@ from lowering.backends.native.denormals import makes_denormals
 from lowering.backends.native.llvm import LlvmFunction, Register
 from lowering.cpus import Cpu
 from lowering.ir.nodes import Node, Program
-from lowering.ir.rewrite import Rewriter
+from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.types import BF16, F32, I8, I16, I32, DType
 from lowering.ops.contraction import label_sizes, labels, summed_labels
 from lowering.thresholds import VECTOR
@@ -60,37 +60,36 @@ def accumulate(f: LlvmFunction, cpu: Cpu, kind: str, total: Register, a: Registe
     return total
 
 
-class _Packer(Rewriter):
-    def __init__(self, cpu: Cpu, keeps_denormals: bool) -> None:
-        super().__init__()
-        self.cpu = cpu
-        self.dtypes = [(I8, I8, I32)] if keeps_denormals else [(I8, I8, I32), (BF16, BF16, F32)]
-        """The bf16 instruction flushes denormals in any mode."""
-
-    def visit(self, node: Node) -> Node:
-        new = super().visit(node)
-        is_product = isinstance(node.op, ops.Contract) and isinstance(new.op, ops.Contract)
-        if not is_product or len(summed := summed_labels(new)) != 1:
-            return new
-        (a, b, *live), (*own, out), sizes = new.args, labels(new), label_sizes(new)
-        kind = _kind(self.cpu, a.dtype)
-        fits = (a.dtype, b.dtype, new.dtype) in self.dtypes
-        reused = all(any(sizes[k] >= VECTOR for k in out if k not in names) for names in own)
-        if kind is None or not fits or not reused or sizes[summed[0]] % 4 or sizes[summed[0]] < 8:
-            return new
-        axes = [names.index(summed[0]) for names in own]
-        operands = (build.cast(x, I16) if kind == "i16" else x for x in (a, b))
-        left, right = (build.emit(ops.Pack(axis), x) for x, axis in zip(operands, axes))
-        op = ops.Dot(new.op_as(ops.Contract).spec, new.dtype, ops.Packing(kind))
-        if kind != "u8":
-            return build.emit(op, left, right, *live)
-        # One side must be unsigned: add 128 to it, and take 128 times the other's sum away again.
-        product = build.emit(op, left ^ 0x80808080, right, *live)
-        kept = own[1].replace(summed[0], "")
-        excess = build.reduce(build.cast(b, I32), ops.ADD, axes[1:]) * 128
-        return product - build.view(excess, (kept.index(k) if k in kept else None for k in out))
+def _as_dot(product: Node, kind: str) -> Node:
+    (a, b, *live), (*own, out), summed = product.args, labels(product), summed_labels(product)
+    sizes = label_sizes(product)
+    is_reused = all(any(sizes[k] >= VECTOR for k in out if k not in names) for names in own)
+    if len(summed) != 1 or not is_reused or sizes[summed[0]] % 4 or sizes[summed[0]] < 8:
+        return product
+    axes = [names.index(summed[0]) for names in own]
+    operands = (build.cast(x, I16) if kind == "i16" else x for x in (a, b))
+    left, right = (build.emit(ops.Pack(axis), x) for x, axis in zip(operands, axes))
+    op = ops.Dot(product.op_as(ops.Contract).spec, product.dtype, ops.Packing(kind))
+    if kind != "u8":
+        return build.emit(op, left, right, *live)
+    # One side must be unsigned: add 128 to it, and take 128 times the other's sum away again.
+    shifted = build.emit(op, left ^ 0x80808080, right, *live)
+    kept = own[1].replace(summed[0], "")
+    excess = build.reduce(build.cast(b, I32), ops.ADD, axes[1:]) * 128
+    return shifted - build.view(excess, (kept.index(k) if k in kept else None for k in out))
 
 
 def packed(plan: Program, cpu: Cpu) -> Program:
-    narrow = any(_kind(cpu, buffer.dtype) for buffer in plan.inputs)
-    return _Packer(cpu, makes_denormals(plan)).program(plan) if narrow else plan
+    if not any(_kind(cpu, buffer.dtype) for buffer in plan.inputs):
+        return plan
+    # The bf16 instruction flushes denormals in any mode.
+    dtypes = [(I8, I8, I32)] if makes_denormals(plan) else [(I8, I8, I32), (BF16, BF16, F32)]
+
+    def pack(new: Rewriter, node: Node) -> Node | None:
+        if not isinstance(node.op, ops.Contract):
+            return None
+        own = new.remake(node, new.all(node.args))
+        fits = isinstance(own.op, ops.Contract) and (own.args[0].dtype, own.args[1].dtype, own.dtype) in dtypes
+        return _as_dot(own, kind) if fits and (kind := _kind(cpu, own.args[0].dtype)) else own
+
+    return ByRule(pack).program(plan)

@@ -21,7 +21,7 @@ from lowering.backends.native.addresses import contiguous_axis, flattened, offse
 from lowering.backends.native.fusion import Dims, LoopNest, StoredValue
 from lowering.backends.native.llvm import Register
 from lowering.backends.native.memory import LINE
-from lowering.backends.native.reader import ORIGIN, Lead, Point, Position, Reader
+from lowering.backends.native.reader import ORIGIN, Point, Position, Reader
 from lowering.cpus import Cpu
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, buffer_of, postorder
@@ -122,60 +122,42 @@ def _follows(load: Node, leader: Node) -> bool:
     return all(abs(linear(a).offset - linear(b).offset) < max(map(upper, a.shape), default=1) for a, b in pairs)
 
 
-def _streamed_reads(nest: LoopNest, cpu: Cpu) -> list[tuple[StoredValue, Dims]]:
-    """Without those that follow one which is further on."""
-    leaders: list[tuple[StoredValue, Dims]] = []
+def later_turn(node: Node, counters: Sequence[Node], cpu: Cpu) -> Linear | None:
+    """An access's offset some turns of the innermost loop later, if so much can wait in the cache.
+
+    For a gather or a scatter of rows, the indices of that turn are read early, with bounds checks like any others.
+    """
+    indices, buffer, offset = access(node)[1], buffer_of(node), offset_of(node)
+    size = elements(access_shape(node)) * buffer.dtype.bytes
+    if not counters or size > cpu.second_cache // 4:
+        return None
+    counter, turns = counters[-1], math.ceil(_LEAD / size)
+    if isinstance(node.op, ops.Load) and counter in offset.terms and size <= cpu.second_cache // 8:
+        return offset + Linear(offset.terms[counter] * turns)
+    computed_again = list(postorder(indices, within=lambda own: own.rank > 0 or counter in own.free))
+    is_looked_up = any(isinstance(own.op, ops.Load) and counter in own.free for own in computed_again)
+    if not is_looked_up or buffer.bytes <= 2 * cpu.second_cache or not all(map(_can_run_early, computed_again)):
+        return None
+    return flattened(substitute(indices, {counter: counter + turns}), buffer.strides)
+
+
+def _within_nest(load: Node, dims: Dims, cut: tuple[int, int] | None) -> Linear | None:
+    """The offset in the next block of a sum, whose innermost `cut` is a dimension and its side. Or along the row."""
+    offset = offset_of(load)
+    if cut is None or cut[0] not in dims:
+        return offset + Linear(_LEAD // load.dtype.bytes)
+    step = step_along(offset, dims.index(cut[0]))
+    return offset + Linear(step * cut[1]) if step else None
+
+
+def leads(nest: LoopNest, counters: Sequence[Node], cut: tuple[int, int] | None, cpu: Cpu) -> dict[Node, Linear | None]:
+    """What each of a nest's accesses should fetch. A read that follows one which is further on needs nothing."""
+    found: dict[Node, Linear | None] = {}
     streamed = [read for read in nest.reads if is_streamed(read[0], cpu) and read[0].block is nest.block]
     for tensor, dims in sorted(streamed, key=lambda read: -offset_of(read[0].node).offset):
         is_read_once = math.prod(nest.shape) < VECTOR * math.prod(tensor.shape)
-        if is_read_once and not any(_follows(tensor.node, leader.node) for leader, _ in leaders):
-            leaders.append((tensor, dims))
-    return leaders
-
-
-def _bytes(access_node: Node) -> int:
-    return elements(access_shape(access_node)) * buffer_of(access_node).dtype.bytes
-
-
-def _to_later_turn(load: Node, counters: Sequence[Node], cpu: Cpu) -> int | None:
-    """The bytes to the same element some turns of the innermost loop later, if so much can wait in the cache."""
-    size = _bytes(load)
-    advance = offset_of(load).terms.get(counters[-1]) if counters else None
-    if advance is None or size > cpu.second_cache // 8:
-        return None
-    return advance * load.dtype.bytes * math.ceil(_LEAD / size)
-
-
-def _later_rows(access_node: Node, counters: Sequence[Node], cpu: Cpu) -> Linear | None:
-    """For a gather or a scatter of rows, its offset some turns of the innermost loop later. The indices of that turn
-    are read early, with bounds checks like any others."""
-    indices, buffer, size = access(access_node)[1], buffer_of(access_node), _bytes(access_node)
-    if not counters or buffer.bytes <= 2 * cpu.second_cache or size > cpu.second_cache // 4:
-        return None
-    counter = counters[-1]
-    computed_again = list(postorder(indices, within=lambda own: own.rank > 0 or counter in own.free))
-    is_looked_up = any(isinstance(node.op, ops.Load) and counter in node.free for node in computed_again)
-    if not is_looked_up or not all(map(_can_run_early, computed_again)):
-        return None
-    return flattened(substitute(indices, {counter: counter + math.ceil(_LEAD / size)}), buffer.strides)
-
-
-def later_turn(load: Node, counters: Sequence[Node], cpu: Cpu) -> Lead | None:
-    return _to_later_turn(load, counters, cpu) or _later_rows(load, counters, cpu)
-
-
-def _within_nest(load: Node, dims: Dims, cut: tuple[int, int] | None) -> int:
-    """The bytes to the next block of a sum, whose innermost `cut` is a dimension and its side. Or along the row."""
-    if cut is None or cut[0] not in dims:
-        return _LEAD
-    return (step_along(offset_of(load), dims.index(cut[0])) or 0) * cut[1] * load.dtype.bytes
-
-
-def leads(nest: LoopNest, counters: Sequence[Node], cut: tuple[int, int] | None, cpu: Cpu) -> dict[Node, Lead | None]:
-    """What each of a nest's accesses should fetch."""
-    found: dict[Node, Lead | None] = {}
-    for tensor, dims in _streamed_reads(nest, cpu):
-        found[tensor.node] = later_turn(tensor.node, counters, cpu) or _within_nest(tensor.node, dims, cut)
+        if is_read_once and not any(_follows(tensor.node, leader) for leader in found):
+            found[tensor.node] = later_turn(tensor.node, counters, cpu) or _within_nest(tensor.node, dims, cut)
     if isinstance(nest.node.op, ops.Store):
-        found[nest.node] = _later_rows(nest.node, counters, cpu)
+        found[nest.node] = later_turn(nest.node, counters, cpu)
     return found

@@ -53,8 +53,6 @@ class Point(NamedTuple):
 
 
 ORIGIN = Position()
-Lead: TypeAlias = int | Linear
-"""What an access prefetches: so many bytes further on, or the element at another offset."""
 AddressTerms: TypeAlias = tuple[tuple[Register, int], ...]
 
 
@@ -94,8 +92,8 @@ class Reader:
         self.stored: ChainMap[Node, list[Storage]] = ChainMap()
         self.known: dict[object, Register] = {}
         """What the code so far has computed on every path to here."""
-        self.ahead: dict[Node, Lead] = {}
-        """The accesses that prefetch in the present nest."""
+        self.ahead: dict[Node, Linear] = {}
+        """The accesses that prefetch in the present nest, each with the offset of the element that it asks for."""
 
     def nested(self) -> AbstractContextManager[None]:
         return assigned(self, known=dict(self.known))
@@ -301,11 +299,7 @@ class Reader:
         if node not in self.ahead or point.lane is None or memory.where.lanes > 1:
             return
         lead, buffer = self.ahead[node], buffer_of(node).home
-        if point.at[point.lane].offset * buffer.dtype.bytes % LINE:
-            return
-        if isinstance(lead, int):
-            self.prefetch(self.pointer(memory.where, "i8", (), lead))
-        elif step_along(lead, point.lane) is not None:
+        if point.at[point.lane].offset * buffer.dtype.bytes % LINE == 0 and step_along(lead, point.lane) is not None:
             row = self.pointer(self.pointers[buffer], memory.element, *self.terms(lead, point))
             for start in range(0, point.lanes * buffer.dtype.bytes, LINE):
                 self.prefetch(self.pointer(row, "i8", (), start))

@@ -18,7 +18,7 @@ from lowering.backends.native.lanes import can_be_copied, choose_copies, choose_
 from lowering.backends.native.llvm import STAGE_PARAMETERS, LlvmFunction, Register, register_element
 from lowering.backends.native.memory import LINE, NOWHERE, RESERVED, buffer_pointer
 from lowering.backends.native.nests import Finish, Nests
-from lowering.backends.native.reader import Lead, Point, Reader, Storage, element_of
+from lowering.backends.native.reader import Point, Reader, Storage, element_of
 from lowering.backends.native.running import Running
 from lowering.backends.native.sums import Sum, scores
 from lowering.backends.native.transfers import Transfers
@@ -29,6 +29,7 @@ from lowering.ops import control
 from lowering.schedule.features import inventories
 from lowering.schedule.trips import Trips
 from lowering.scoping import assigned
+from lowering.simplify.linear import Linear
 
 COUNTER = Buffer("counter", I64, ())
 
@@ -61,7 +62,7 @@ class _Emitter:
         self.shared: set[Buffer] = set()
         """The buffers that contractions prefetch."""
 
-    def fetching_ahead(self, leads: Mapping[Node, Lead | None]) -> AbstractContextManager[None]:
+    def fetching_ahead(self, leads: Mapping[Node, Linear | None]) -> AbstractContextManager[None]:
         useful = (access for access, lead in leads.items() if lead and buffer_of(access).home not in self.shared)
         return assigned(self.reader, ahead={x: leads[x] for x in useful if self.transfers.prefetches(x)})
 

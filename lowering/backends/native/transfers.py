@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from lowering import build, ops
 from lowering.ir.nodes import Node, Program
-from lowering.ir.rewrite import Rewriter
+from lowering.ir.rewrite import ByRule, Rewriter
 
 
 @dataclass
@@ -32,44 +32,32 @@ class Transfers:
         return access in self.prefetched
 
 
-class _TransferMarker(Rewriter):
-    def __init__(self, transfers: Transfers) -> None:
-        super().__init__()
-        self.transfers = transfers
-
-    def visit(self, node: Node) -> Node:
-        if isinstance(node.op, ops.Load | ops.Store) and node in self.transfers.prefetched:
-            new = self.remake(node, self.all(node.args), dataclasses.replace(node.op, prefetch=True))
-        else:
-            new = super().visit(node)
-        lanes = self.transfers.copies.get(node)
-        return build.emit(ops.Copy(tuple(sorted(lanes))), new) if lanes else new
-
-
-class _TransferUnmarker(Rewriter):
-    def __init__(self, transfers: Transfers) -> None:
-        super().__init__()
-        self.transfers = transfers
-
-    def visit(self, node: Node) -> Node:
-        if isinstance(node.op, ops.Copy) and node.op.lanes:
-            new = self(node.args[0])
-            self.transfers.copies.setdefault(new, set()).update(node.op.lanes)
-        elif isinstance(node.op, ops.Load | ops.Store) and node.op.prefetch:
-            new = self.remake(node, self.all(node.args), dataclasses.replace(node.op, prefetch=False))
-            self.transfers.prefetched.add(new)
-        else:
-            new = super().visit(node)
-        return new
+def _rebuilt(new: Rewriter, node: Node, prefetch: bool) -> Node:
+    op = dataclasses.replace(node.op, prefetch=prefetch) if isinstance(node.op, ops.Load | ops.Store) else None
+    return new.remake(node, new.all(node.args), op)
 
 
 def marked(plan: Program, transfers: Transfers) -> Program:
+    def mark(new: Rewriter, node: Node) -> Node | None:
+        if lanes := transfers.copies.get(node):
+            return build.emit(ops.Copy(tuple(sorted(lanes))), _rebuilt(new, node, node in transfers.prefetched))
+        return _rebuilt(new, node, prefetch=True) if node in transfers.prefetched else None
+
     with build.setting(simplifying=False):
-        return _TransferMarker(transfers).program(plan, settings={**plan.settings, "transfers": "stated"})
+        return ByRule(mark).program(plan, settings={**plan.settings, "transfers": "stated"})
 
 
 def unmarked(plan: Program) -> tuple[Program, Transfers]:
     """A plan of format 1 states none."""
     transfers = Transfers(is_stated=plan.settings.get("transfers") == "stated")
+
+    def unmark(new: Rewriter, node: Node) -> Node | None:
+        bare = None
+        if isinstance(node.op, ops.Copy) and node.op.lanes:
+            transfers.copies.setdefault(bare := new(node.args[0]), set()).update(node.op.lanes)
+        elif isinstance(node.op, ops.Load | ops.Store) and node.op.prefetch:
+            transfers.prefetched.add(bare := _rebuilt(new, node, prefetch=False))
+        return bare
+
     with build.setting(simplifying=False):
-        return _TransferUnmarker(transfers).program(plan), transfers
+        return ByRule(unmark).program(plan), transfers

@@ -109,7 +109,8 @@ def _products(roots: Sequence[Node]) -> set[Node]:
 
 def _stages_of(stores: Sequence[Node], machine: Machine) -> list[list[tuple[Node, Node]]]:
     """Each store with its value. A vector's sum is taken apart, and a term joins a store that has its products."""
-    if len(_products(stores)) * machine.matrix_rows <= machine.widest_sum:  # as squares, the registers hold them all
+    # Each product takes the registers of one square of the matrix unit.
+    if not machine.widest_sum or len(_products(stores)) * machine.matrix_rows <= machine.widest_sum:
         return [[(store, store.args[0]) for store in stores]]
     parts = [
         (store, build.broadcast(term, access_shape(store)))

@@ -9,14 +9,12 @@ touched.
 
 from __future__ import annotations
 
-from collections.abc import Container
-
 from lowering import build, ops
 from lowering.analysis.digits import seen_in_full
 from lowering.analysis.matrices import sides
 from lowering.analysis.rounding import is_weight, narrowest
 from lowering.ir.nodes import Node, Program
-from lowering.ir.rewrite import Rewriter
+from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.types import BF16, F32
 from lowering.schedule.sites import Scheduler
 from lowering.thresholds import VECTOR
@@ -33,27 +31,23 @@ def _narrowed(x: Node) -> Node:
     return build.emit(x.op, _narrowed(x.args[0]))
 
 
-class _Narrower(Rewriter):
-    def __init__(self, may_round: bool, seen: Container[Node]) -> None:
-        super().__init__()
-        self.may_round, self.seen = may_round, seen
-
-    def visit(self, node: Node) -> Node:
-        if not isinstance(node.op, ops.Contract) or node.dtype is not F32:
-            return super().visit(node)
-        exact, args = [narrowest(x) is BF16 for x in node.args[:2]], self.all(node.args)
-        may_round = self.may_round and node not in self.seen
-        rounds = may_round and exact.count(True) == 1 and is_weight(node.args[exact.index(False)])
-        # With fewer rows or columns, packing the operands costs more than the instruction saves.
-        if min(sides(node)) < VECTOR or not (all(exact) or rounds):
-            return super().visit(node)
-        if rounds:
-            self.notes.append(f"the contraction at {node.source} rounds its weights, which lie in [0, 1], to bf16")
-        pair = [self(_narrowed(x)) if own else build.cast(new, BF16) for x, new, own in zip(node.args, args, exact)]
-        return self.remake(node, [*pair, *args[2:]])
-
-
 def narrow_products(program: Program, scheduler: Scheduler) -> Program:
     if not any(buffer.dtype is BF16 for buffer in program.inputs):
         return program
-    return _Narrower(scheduler.options.precision != "highest", seen_in_full(program)).program(program)
+    seen = seen_in_full(program)
+
+    def narrow(new: Rewriter, node: Node) -> Node | None:
+        if not isinstance(node.op, ops.Contract) or node.dtype is not F32:
+            return None
+        exact, args = [narrowest(x) is BF16 for x in node.args[:2]], new.all(node.args)
+        may_round = scheduler.options.precision != "highest" and node not in seen
+        rounds = may_round and exact.count(True) == 1 and is_weight(node.args[exact.index(False)])
+        # With fewer rows or columns, packing the operands costs more than the instruction saves.
+        if min(sides(node)) < VECTOR or not (all(exact) or rounds):
+            return None
+        if rounds:
+            new.notes.append(f"the contraction at {node.source} rounds its weights, which lie in [0, 1], to bf16")
+        pair = [new(_narrowed(x)) if own else build.cast(arg, BF16) for x, arg, own in zip(node.args, args, exact)]
+        return new.remake(node, [*pair, *args[2:]])
+
+    return ByRule(narrow).program(program)
