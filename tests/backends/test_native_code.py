@@ -161,7 +161,7 @@ def test_small_integers_fill_whole_registers(target, dtype):
 
 
 @pytest.mark.parametrize("target", RUNNABLE)
-@pytest.mark.parametrize("length", [64, 301])
+@pytest.mark.parametrize("length", [21, 64, 301])
 @pytest.mark.slow
 def test_running_values_along_one_line(target, length):
     @intent.kernel
@@ -170,7 +170,7 @@ def test_running_values_along_one_line(target, length):
         y[2] = I.scan(x[...], 1, 0.0, lambda a, b: a + b, reverse=True)
 
     x = normal((2, length))[0].round()
-    x[1, 40] = np.nan
+    x[1, length * 5 // 8] = np.nan
     expected = x.cumsum(1), np.maximum.accumulate(x, 1), x[:, ::-1].cumsum(1)[:, ::-1]
     np.testing.assert_array_equal(running.options(target=target)(x), expected)
 

@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -81,3 +82,17 @@ def test_a_scatter_looks_ahead():
     plan = scattered.options(backend="native").lower(x, rows)
     assert re.search(rf"table\[.*{PREFETCH}\] \+=", str(plan))
     np.testing.assert_array_equal(plan(x, rows), expected)
+
+
+def test_a_streamed_vector_of_two_lines_fetches_both():
+    @intent.kernel
+    def doubled(x: I.In["T", ("N",)], y: I.Out["T", ("N",)]):
+        y[:] = x[:] * 2
+
+    def prefetches(dtype):
+        with jax.enable_x64(True):
+            plan = doubled.options(backend="native", target="avx512").lower(jax.ShapeDtypeStruct((1 << 20,), dtype))
+        text = emitted(str(plan))
+        return text.count("call void @llvm.prefetch") / text.count("load <16 x")
+
+    assert [prefetches(np.float32), prefetches(np.float64)] == [1, 2]
