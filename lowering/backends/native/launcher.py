@@ -13,7 +13,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import re
-import threading
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -371,19 +370,12 @@ def _entry_text(task: Mapping[str, int], fresh: Mapping[int, int], cpu: Cpu) -> 
     return f.text()
 
 
-_LOCK = threading.Lock()
-_TARGETS: set[str] = set()
-
-
 def _register(text: str, cpu: Cpu, name: str) -> str:
     """The target's name follows from its code alone, so JAX's persistent cache finds it again in another process."""
     target = f"{re.sub(r'[^A-Za-z0-9_]', '_', name)}_{engine.digest(text, cpu)}"
-    with _LOCK:
-        if target not in _TARGETS:
-            address = engine.load(text, cpu, "intent_entry", _runtime())
-            entry = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address)
-            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(entry), platform="cpu")
-            _TARGETS.add(target)
+    entry = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(engine.load(text, cpu, "intent_entry", _runtime()))
+    # Code is loaded once, and XLA lets a name be registered again with the same address.
+    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(entry), platform="cpu")
     return target
 
 

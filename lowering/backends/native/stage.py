@@ -133,7 +133,8 @@ class _Emitter:
             else:
                 self.fill(nest, places[0])
             self.reader.stored[node] = list(places)
-        for lane in self.further_lanes(tensor):
+        wanted = self.copies.get(node, set()) if can_be_copied(tensor) else set()
+        for lane in sorted(wanted.difference(own.lane for own in places)):
             self.transfers.copies.setdefault(node, set()).add(lane)
             places.append(self.allocate(node, lane))
             streamed = [node] if prefetch.is_streamed(tensor, self.reader.cpu) else []
@@ -141,10 +142,6 @@ class _Emitter:
                 self.nests.copy(node, tensor.lane, places[-1])
         if places:
             self.reader.stored[node] = places
-
-    def further_lanes(self, tensor: StoredValue) -> list[int]:
-        held = () if tensor.is_buffer else (tensor.lane,)
-        return sorted(self.copies.get(tensor.node, set()).difference(held)) if can_be_copied(tensor) else []
 
     def reused(self, nest: LoopNest, tensor: StoredValue) -> Storage | None:
         """The memory of an operand that dies here, and whose elements are read just where they are overwritten."""

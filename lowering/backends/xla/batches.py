@@ -14,8 +14,7 @@ from collections.abc import Mapping, Sequence
 
 from lowering import build, ops
 from lowering.analysis.placement import Block, Step, certain, holds_stages, place
-from lowering.backends.xla.unroll import Unroller
-from lowering.backends.xla.unswitch import early_test, is_likely
+from lowering.backends.xla.waits import Unroller, early_test, is_likely
 from lowering.backends.xla.widths import choose_widths
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Region, constant, postorder

@@ -1,11 +1,14 @@
-"""Loop unswitching: test once, before a stage, whether all its likely branches will be taken.
+"""Fewer waits. On a GPU, the host waits for the device at every branch, and at every step of a loop of unknown length.
+
+A short loop is unrolled if its counter decides the lengths of the loops inside it, as a tile does under a causal mask.
+Loop unswitching tests once, before a stage, whether all its likely branches will be taken.
 
     for tile, chunk:                          if all(finite(v)):
       if all(finite(v[chunk])): a     ->        for tile, chunk: a
       else:                     b             else: the loops as they were
 
-A branch on a GPU makes the host wait for the device, and XLA reserves memory for its rare side too. The test covers
-every value that the counters can have, so it may fail needlessly, but it never passes wrongly.
+XLA reserves memory for the rare side of a branch too. The test covers every value that the counters can have, so it may
+fail needlessly, but it never passes wrongly.
 """
 
 from __future__ import annotations
@@ -13,6 +16,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Sequence
 
 from lowering import build, ops
 from lowering.analysis.placement import holds_stages
@@ -20,9 +24,30 @@ from lowering.analysis.predicates import conjuncts
 from lowering.analysis.work import elements
 from lowering.backends.xla.target import ELEMENTS_ON_XLA
 from lowering.ir.intervals import bounds
-from lowering.ir.nodes import Node, buffers, postorder
+from lowering.ir.nodes import Node, buffers, constant, postorder
+from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BOOL
+from lowering.ops import control
 from lowering.rewriting.batching import Batcher
+
+_MOST_COPIES = 4
+"""More would run no slower, but XLA compiles each."""
+
+
+def _fixes_lengths(loop: Node) -> bool:
+    inner = (node for node in postorder(loop.regions[0].roots) if isinstance(node.op, ops.Loop))
+    return any(control.length(node).free == {loop.regions[0].params[0]} for node in inner)
+
+
+class Unroller(Rewriter):
+    def control(self, node: Node) -> Sequence[Node]:
+        count = constant(control.length(node)) if isinstance(node.op, ops.Loop) and not node.types else None
+        if count is None or count > _MOST_COPIES or not _fixes_lengths(node):
+            return super().control(node)
+        for step in range(count):
+            # As a loop of one step, each copy is kept apart from the next.
+            build.parallel(0, 1, lambda _: self.inline(node.regions[0], [self(node.args[0]) + step]))
+        return ()
 
 
 def is_likely(node: Node) -> bool:
