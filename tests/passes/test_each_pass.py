@@ -78,3 +78,17 @@ def test_a_chunk_of_a_product_is_the_product_of_a_chunk():
 
     after = fuse_chunks(best._trace([np.ones((40, 8), np.float32), np.ones(8, np.float32)]))
     assert 'f32[chunk] = contract("mk,k->m", a[start :+ chunk, :]' in show(after)
+
+
+def test_a_guard_of_part_of_a_body_skips_no_block():
+    text = """intent plan 2
+kernel example(in x: f32[48], out y: f32[48], out z: f32[48]):
+  for _, _ in chunks(1, grid=true, parallel=true, role="tile", step=1):
+    for start, size in chunks(48, role="tile", step=16):
+      y[start :+ size] = x[start :+ size]
+      if hint(any(span(start, size) < 5, axes=(0,))):
+        z[start :+ size] = select(span(start, size) < 5, x[start :+ size], 0.0)
+"""
+    after, x = SMALL.pipeline.passes["project"](parse(text, "example"), SMALL.scheduler(Options())), np.arange(48.0)
+    y, z = interpreter.run(after, [np.float32(x)], 7)
+    assert (y == x).all() and (z == np.where(x < 5, x, 0)).all()

@@ -107,7 +107,7 @@ class _Lowering(Rewriter):
         is_innermost = not any(
             isinstance(own.op, ops.Counted) and control.role(own) is not ops.Role.SUM for own in body.nodes
         )
-        predicates = guards(self.candidates(body) if is_innermost else (), functools.partial(_is_idle, body))
+        predicates = guards(self.candidates(body) if is_innermost else (), functools.partial(does_nothing, body))
         return self.sweep(node.args, body, predicates, node.op)
 
     def candidates(self, body: Region) -> list[Node]:
@@ -165,7 +165,7 @@ def given(body: Region, known: Mapping[Node, Node]) -> Region:
     return build.region(body.params, lambda *_: inline(Region((), body.effects, body.results), (), known))
 
 
-def _is_idle(body: Region, known: Mapping[Node, Node]) -> bool:
+def does_nothing(body: Region, known: Mapping[Node, Node]) -> bool:
     trial = given(body, known)
     return not trial.effects and not differing(trial.results, body.params[2:])
 

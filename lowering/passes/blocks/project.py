@@ -25,7 +25,7 @@ from lowering.ir.rewrite import Rewriter, substitute
 from lowering.ir.types import BOOL
 from lowering.machine import Machine
 from lowering.ops import Blocks, control
-from lowering.passes.blocks.folds import describe, given
+from lowering.passes.blocks.folds import describe, does_nothing, given
 from lowering.passes.tiling.distribute import chunk_of
 from lowering.schedule.sites import Scheduler
 
@@ -33,10 +33,12 @@ Advance = Callable[..., Sequence[Node]]
 
 
 def _guard(body: Region) -> Node | None:
-    """The `if` that makes up a guarded body."""
+    """The `if` that makes up a guarded body. An inner sweep of one chunk leaves a like one, which may guard less."""
     nodes = {*body.effects, *(result.args[0] for result in body.results if isinstance(result.op, ops.Result))}
     found = [node for node in nodes if isinstance(node.op, ops.If) and node.args[0].op is ops.HINT]
-    return found[0] if len(found) == 1 else None
+    if len(found) != 1 or not (hint := found[0].args[0]).free.isdisjoint(body.bound - {*body.params[:2]}):
+        return None
+    return found[0] if does_nothing(body, {hint: build.const(False, BOOL)}) else None
 
 
 def _predicates(condition: Node) -> list[Node]:
