@@ -34,6 +34,8 @@ class Options:
     """Ways that are forced, by the names of their sites. Those belong to one program, and mean nothing for another."""
     residuals: Choices = ()
     """Those of a user's schedule that are for the gradient: which values its forward pass keeps."""
+    repeats_scores: bool = False
+    """Whether the program shares with another a softmax's scores, which both compute and which must agree."""
     is_strict: bool = False
     """Whether every one of them must fit, and all other sites take their first guesses, with no search."""
     record: str | None = None

@@ -168,9 +168,10 @@ class Call:
             return _debugged(self.program, self._compiled, arrays)
         return (self._in_branch if is_in_branch() else self)._compiled(*arrays)
 
-    def derived(self, program: Program) -> Call:
+    def derived(self, program: Program, repeats_scores: bool = False) -> Call:
         """The call of a program that a transform made of this one. It has a schedule of its own."""
-        call = Call(program, records.for_derived(program, self.options))
+        options = dataclasses.replace(self.options, repeats_scores=True) if repeats_scores else self.options
+        call = Call(program, records.for_derived(program, options))
         call._find_checker = lambda: self.checker
         return call
 
@@ -221,7 +222,7 @@ class Derivative:
         self.folded = derive.derived(call.program, call.options)
         self.gradient = Gradient(self.folded, active, call.options)
         saves = len(self.gradient.forward.outputs) > len(call.program.outputs) or has_rules(call.program)
-        self.forward = call.derived(self.gradient.forward) if saves else call
+        self.forward = call.derived(self.gradient.forward, self.gradient.repeats_scores) if saves else call
         """Gives the outputs, then the residuals."""
         self.forward.result_count = call.result_count
         self._backward: dict[tuple[bool, ...], Call] = {}
@@ -239,7 +240,8 @@ class Derivative:
         """From the inputs, the residuals and the `given` outputs' cotangents, to those of the active inputs."""
         if given not in self._backward:
             with deep_recursion():
-                call = self._backward[given] = self.call.derived(self.gradient.backward(given))
+                call = self.call.derived(self.gradient.backward(given), self.gradient.repeats_scores)
+            self._backward[given] = call
             call._find_checker = lambda: self.call.checker and self.call.checker.backward(self.active)
             call.final_dtypes = [buffer.dtype for buffer in self.gradient.chosen]
             if self.gradient.fixes_chunks:

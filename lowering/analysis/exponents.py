@@ -94,6 +94,14 @@ def growth(node: Node) -> float:
     return degree.scale if degree else 0.0
 
 
+def scores(nodes: Iterable[Node]) -> set[Node]:
+    """The contractions in the exponents of those nodes that are exponentials."""
+    exponents = postorder(
+        filter(growth, nodes), lambda node: node.args if isinstance(node.op, ops.Elementwise | ops.Movement) else ()
+    )
+    return {node for node in exponents if isinstance(node.op, ops.Contract)}
+
+
 def _logarithms(node: Node) -> float:
     """For a logarithm, how many natural ones it amounts to. For any other node, 0."""
     degree = node.op.degree(node, Degree(scale=1)) if len(node.args) == 1 else None

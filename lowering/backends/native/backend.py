@@ -59,8 +59,8 @@ def _in_native_ops(plan: Program, cpu: cpus.Cpu) -> Program:
 
 
 def _emitted(bare: Program, cpu: cpus.Cpu, transfers: Transfers) -> list[tuple[int, StageCode]]:
-    keeps_denormals = makes_denormals(bare)
-    return [(math.prod(stage.grid), generate(stage, cpu, transfers, keeps_denormals)) for stage in stages(bare)]
+    keeps_denormals, in_order = makes_denormals(bare), bare.settings.get("scores") == "in order"
+    return [(math.prod(own.grid), generate(own, cpu, transfers, keeps_denormals, in_order)) for own in stages(bare)]
 
 
 def code(plan: Program) -> list[tuple[int, StageCode]]:
@@ -77,6 +77,8 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
     lowered = lower(program, target_of(cpu, device), options, after)
     if after is not None:
         return lowered
+    if options.repeats_scores:
+        lowered = dataclasses.replace(lowered, settings={**lowered.settings, "scores": "in order"})
     bare, transfers = _in_native_ops(lowered, cpu), Transfers()
     emitted = _emitted(bare, cpu, transfers)
     stated = marked(bare, transfers)

@@ -71,6 +71,8 @@ class LoopNest:
     """For each dimension, the bits of the widest value that it computes along there."""
     shifts: bool = False
     """Whether it may read an element at another place than the one that it writes."""
+    sums_scores: bool = False
+    """Then it takes one accumulator for each, so that their bits do not depend on the size of its block."""
 
     def __post_init__(self) -> None:
         self.outer_rank = len(self.shape)

@@ -46,8 +46,8 @@ def _is_near(store: Node, lane: int) -> bool:
 
 
 class _LaneSearch:
-    def __init__(self, fusion: Fusion, cpu: Cpu) -> None:
-        self.cpu, self.nests = cpu, fusion.nests
+    def __init__(self, fusion: Fusion, cpu: Cpu, in_order: bool) -> None:
+        self.cpu, self.nests, self.in_order = cpu, fusion.nests, in_order
         self.options: dict[LaneOwner, list[int | None]] = {}
         self.touching: dict[LaneOwner, dict[LoopNest, None]] = {}
         for nest in self.nests:
@@ -97,7 +97,8 @@ class _LaneSearch:
 
     def best(self, nest: LoopNest, chosen: Mapping[LaneOwner, int | None]) -> tuple[float, int | None]:
         own, found = nest.out or nest, []
-        summed = [d for d in varying(nest.shape) if d >= nest.outer_rank]
+        in_order = self.in_order and nest.sums_scores
+        summed = [d for d in varying(nest.shape) if d >= nest.outer_rank and not in_order]
         for lane in [*([chosen[own]] if own in chosen else self.options[own]), *summed]:
             if (nest, lane) not in self.base:
                 self.base[nest, lane] = self.arithmetic(nest, lane) * nest.frequency
@@ -137,9 +138,9 @@ def _busiest(fusion: Fusion) -> LoopNest:
     return max(fusion.nests, key=lambda nest: math.prod(nest.shape) * nest.frequency)
 
 
-def choose_lanes(fusion: Fusion, cpu: Cpu) -> None:
-    """Sets the `lane` of every nest and tensor."""
-    search = _LaneSearch(fusion, cpu)
+def choose_lanes(fusion: Fusion, cpu: Cpu, in_order: bool) -> None:
+    """Sets the `lane` of every nest and tensor. The terms of scores that are added `in_order` get no lanes."""
+    search = _LaneSearch(fusion, cpu, in_order)
     if not fusion.nests:
         return
     busiest = _busiest(fusion)

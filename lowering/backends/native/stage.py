@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lowering import ops
+from lowering.analysis.exponents import scores
 from lowering.analysis.placement import Block, Stage, place
 from lowering.backends.native import prefetch
 from lowering.backends.native.denormals import call_without_flushing
@@ -20,7 +21,7 @@ from lowering.backends.native.memory import LINE, NOWHERE, RESERVED, buffer_poin
 from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.reader import Point, Reader, Storage, element_of
 from lowering.backends.native.running import Running
-from lowering.backends.native.sums import Sum, scores
+from lowering.backends.native.sums import Sum
 from lowering.backends.native.transfers import Transfers
 from lowering.cpus import Cpu
 from lowering.ir.nodes import Node, buffer_of, buffers, postorder
@@ -49,8 +50,6 @@ class _Emitter:
     def __init__(self, reader: Reader, fusion: Fusion, counters: list[Node], transfers: Transfers) -> None:
         self.reader, self.f, self.nests = reader, reader.f, Nests(reader)
         self.fusion = fusion
-        self.scores = scores(step.node for step in fusion.body.block.walk())
-        choose_lanes(self.fusion, reader.cpu)
         self.transfers = transfers
         self.copies = transfers.copies if transfers.is_stated else choose_copies(self.fusion)
         self.homes: dict[StoredValue, Storage] = {}
@@ -67,7 +66,7 @@ class _Emitter:
         return assigned(self.reader, ahead={x: leads[x] for x in useful if self.transfers.prefetches(x)})
 
     def run(self, nest: LoopNest, finish: Finish) -> None:
-        total = None if nest.summed is None else Sum(self.nests, nest, nest.summed, finish, nest.summed in self.scores)
+        total = None if nest.summed is None else Sum(self.nests, nest, nest.summed, finish)
         cut = total.cuts[-1] if total and total.cuts else None
         with self.reader.nested(), self.fetching_ahead(prefetch.leads(nest, self.counters, cut, self.reader.cpu)):
             if total is None:
@@ -254,7 +253,7 @@ def _mean_trips(stage: Stage) -> dict[Node, float]:
     return {turn.loop: np.mean(trips.trips(turn)) for turn in inventory.loops}
 
 
-def generate(stage: Stage, cpu: Cpu, transfers: Transfers, keeps_denormals: bool) -> StageCode:
+def generate(stage: Stage, cpu: Cpu, transfers: Transfers, keeps_denormals: bool, in_order: bool) -> StageCode:
     writes = buffers(stage.body.roots, ops.Store)
     reads = tuple(dict.fromkeys(buffer.home for buffer in buffers(stage.body.roots) if buffer.home not in writes))
     counters = stage.repeat.regions[0].params if stage.repeat is not None else ()
@@ -273,6 +272,10 @@ def generate(stage: Stage, cpu: Cpu, transfers: Transfers, keeps_denormals: bool
         grows = any(coordinate in free for free in ends)
         reader.scalars[coordinate] = f.binary("sub", Register(str(length - 1), "i64"), value) if grows else value
     fusion = Fusion(place(stage.body, frozenset((*stage.coordinates, *counters))), _mean_trips(stage))
+    exponents = scores(postorder(stage.body.roots))
+    for nest in fusion.nests:
+        nest.sums_scores = nest.summed in exponents
+    choose_lanes(fusion, cpu, in_order)
     moving = [coordinate for coordinate, length in zip(stage.coordinates, stage.grid) if length > 1]
     emitter = _Emitter(reader, fusion, moving, transfers)
     emitter.block(fusion.body, [reader.scalars[stage.coordinates[-1]]])

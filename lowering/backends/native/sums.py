@@ -9,10 +9,9 @@ for each block of results:
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from lowering import ops
-from lowering.analysis.exponents import growth
 from lowering.backends.native import dots
 from lowering.backends.native.fusion import LoopNest, summed_operands
 from lowering.backends.native.lanes import sides
@@ -26,17 +25,8 @@ from lowering.ops.functions import neutral
 from lowering.schedule.cost.lanes import CHAINS, register_block
 
 
-def scores(nodes: Iterable[Node]) -> set[Node]:
-    """The contractions in exponents. A backward pass must repeat them to the last bit, if they are large."""
-    exponents = postorder(
-        filter(growth, nodes), lambda node: node.args if isinstance(node.op, ops.Elementwise | ops.Movement) else ()
-    )
-    return {node for node in exponents if isinstance(node.op, ops.Contract)}
-
-
 class Sum:
-    def __init__(self, nests: Nests, nest: LoopNest, node: Node, finish: Finish, in_order: bool) -> None:
-        """A sum that is `in_order` takes one accumulator, so that its bits do not depend on the size of its block."""
+    def __init__(self, nests: Nests, nest: LoopNest, node: Node, finish: Finish) -> None:
         self.nests, self.nest, self.node, self.finish = nests, nest, node, finish
         self.reader, self.f, self.cpu = nests.reader, nests.f, nests.cpu
         self.lanes, self.op = nests.lanes(nest), node.op_as(ops.Reduction).function
@@ -44,7 +34,6 @@ class Sum:
         self.unit = constant(neutral(self.op, node.dtype), register_element(node.dtype), self.lanes)
         self.is_horizontal = nest.lane is not None and nest.lane >= nest.outer_rank
         """Whether the lanes hold different terms of one sum, and not one term of different sums."""
-        self.in_order = in_order and not self.is_horizontal
         summed = (d for d in range(nest.outer_rank, len(nest.shape)) if nest.shape[d] != 1)
         self.summed = sorted(summed, key=lambda d: d == nest.lane)
         kept = self.layout()
@@ -87,7 +76,8 @@ class Sum:
 
     def unrolling(self, vectors: int, steps: int) -> tuple[int, int]:
         """How many accumulators each vector of a block gets, and how many terms one turn of the loop adds."""
-        ways = 1 if self.in_order else max(1, min(CHAINS // vectors, steps, self.nest.copies))
+        is_one_chain = self.nest.sums_scores and not self.is_horizontal
+        ways = 1 if is_one_chain else max(1, min(CHAINS // vectors, steps, self.nest.copies))
         pairs_up = ways == 1 and isinstance(self.node.op, ops.Contract) and steps % 2 == 0 and not self.nest.is_rare
         return ways, 2 if pairs_up and vectors > CHAINS else ways
 

@@ -12,6 +12,7 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from lowering import build, ops
+from lowering.analysis.exponents import relatives, scores
 from lowering.analysis.frames import Additive, additive, payload_at
 from lowering.analysis.invariance import is_invariant
 from lowering.analysis.liveness import Liveness
@@ -273,6 +274,12 @@ class Gradient:
         self.program = prune(shaped(read_arguments(program)) if has_loops else fuse_loads(program))
         self.residuals = Residuals(self.program, options.residuals)
         self.forward = self.residuals.forward
+
+    @functools.cached_property
+    def repeats_scores(self) -> bool:
+        """Whether the backward pass computes a softmax's scores again. Large ones must then get the same bits."""
+        weights = (node for node in postorder(self.program.body.roots) if any(relatives(node)))
+        return bool(scores(weights) - self.residuals.saved.keys())
 
     @property
     def fixes_chunks(self) -> bool:
