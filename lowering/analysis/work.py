@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from lowering import ops
 from lowering.ir.intervals import upper
-from lowering.ir.nodes import Node, buffer_of, cached, postorder
+from lowering.ir.nodes import Node, buffer_of, cached, constant, postorder
 from lowering.ir.types import Dim, Shape
 from lowering.ops import control
 
@@ -40,7 +40,8 @@ def share_of_partition(length: Node) -> int | None:
 def estimate(length: Dim) -> int:
     if isinstance(length, Node) and (share := share_of_partition(length)):
         return share
-    return upper(length) if upper(length) < 1 << 30 else TYPICAL_LENGTH
+    is_known = isinstance(length, int) or constant(length) is not None
+    return upper(length) if is_known or upper(length) < 1 << 30 else TYPICAL_LENGTH
 
 
 def elements(shape: Shape, lengths: Mapping[Node, int] | None = None) -> int:

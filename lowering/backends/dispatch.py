@@ -19,7 +19,7 @@ from lowering.backends.ladder import with_decision
 from lowering.devices import PLATFORMS, gpu_named
 from lowering.errors import IntentError, TooLarge, Unavailable, Unsupported, require
 from lowering.ir.nodes import Node, Program, postorder
-from lowering.limits import deep_recursion
+from lowering.limits import deep_recursion, no_collection
 from lowering.options import Options
 from lowering.schedule import cost
 from lowering.schedule.remarks import remarks
@@ -99,6 +99,7 @@ def _check_ops(program: Program, name: str) -> None:
         raise Unsupported(f"the {name} back end has no rule for {node.op} of {node.args[-1].dtype}", node.source)
 
 
+@no_collection()
 def _plan(program: Program, options: Options, platform: str, after: str | None) -> Program:
     device = options.target or device_for(platform)
     if options.target and device not in PLATFORMS:

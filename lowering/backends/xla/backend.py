@@ -5,10 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-import jax.numpy as jnp
-
 from lowering.analysis.placement import place
 from lowering.analysis.work import elements
+from lowering.backends.evaluator import first_contents
 from lowering.backends.ladder import descend, with_blocks
 from lowering.backends.xla.batches import batched
 from lowering.backends.xla.operations import Operations
@@ -41,10 +40,7 @@ def _after(body: Region, memory: Mapping[Buffer, Array], exact: bool, is_for_cpu
 
 def run(plan: Program, arrays: Sequence[Array]) -> list[Array]:
     """Call this with 64-bit types enabled."""
-    memory = dict(zip(plan.inputs, map(jnp.asarray, arrays)))
-    for buffer in plan.outputs + plan.temporaries:
-        if buffer.writable:
-            memory[buffer] = memory[buffer.initial] if buffer.initial else jnp.zeros(buffer.shape, buffer.dtype.numpy)
+    memory = first_contents(plan, arrays)
     memory = _after(operations(plan), memory, plan.settings.get("precision") == "highest", _is_for_cpu(plan))
     return [memory[buffer] for buffer in plan.outputs]
 
