@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from lowering import build, ops
@@ -17,6 +17,7 @@ from lowering.ir.degree import Degree
 from lowering.ir.nodes import Node, constant, postorder
 from lowering.ir.rewrite import Substitution
 from lowering.ir.shapes import varying
+from lowering.ops import control
 from lowering.ops.reductions import reduces_by
 
 TrueMasks = frozenset[Node]
@@ -95,11 +96,14 @@ def growth(node: Node) -> float:
 
 
 def scores(nodes: Iterable[Node]) -> set[Node]:
-    """The contractions in the exponents of those nodes that are exponentials."""
-    exponents = postorder(
-        filter(growth, nodes), lambda node: node.args if isinstance(node.op, ops.Elementwise | ops.Movement) else ()
-    )
-    return {node for node in exponents if isinstance(node.op, ops.Contract)}
+    """The contractions in the exponents of those nodes that are exponentials. A loop may add up several."""
+
+    def terms(node: Node) -> Sequence[Node]:
+        if isinstance(node.op, ops.Result):
+            return control.sources(node.args[0], node.op.index)
+        return node.args if isinstance(node.op, ops.Elementwise | ops.Movement) else ()
+
+    return {node for node in postorder(filter(growth, nodes), terms) if isinstance(node.op, ops.Contract)}
 
 
 def _logarithms(node: Node) -> float:

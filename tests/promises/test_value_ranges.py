@@ -87,11 +87,11 @@ def test_huge_scores_have_the_same_bits_in_the_backward_pass(backend):
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(300, 3), (3, 300), (1, 700), (40, 9)])
+@pytest.mark.parametrize(("queries", "keys", "width"), [(300, 3, 64), (3, 300, 64), (40, 9, 64), (130, 700, 1500)])
 @pytest.mark.slow
-def test_so_they_have_with_few_rows(queries, keys):
+def test_so_they_have_with_few_rows_or_many_terms(queries, keys, width):
     rng = np.random.default_rng(0)
-    q, k, v = (rng.standard_normal((1, rows, 2, 64), np.float32) for rows in (queries, keys, keys))
+    q, k, v = (rng.standard_normal((1, rows, 2, width), np.float32) for rows in (queries, keys, keys))
     ways = nn.dot_product_attention, jax.nn.dot_product_attention
     found, expected = (jax.grad(lambda v, f=f: f(q * 1e7, k, v).sum())(v) for f in ways)
     np.testing.assert_allclose(found, expected, atol=1e-4)

@@ -38,7 +38,7 @@ class Sum:
         self.summed = sorted(summed, key=lambda d: d == nest.lane)
         kept = self.layout()
         self.cuts = [(d, 1) for d in range(nest.outer_rank) if d not in kept and nest.shape[d] != 1] + [*kept.items()]
-        self.joined = None if self.is_horizontal else self.joined_sum()
+        self.joined = None if self.is_horizontal or nest.sums_scores else self.joined_sum()
 
     def emit(self, streams: Sequence[Stream]) -> None:
         self.nests.blocks(self.nest.shape, self.cuts, lambda starts, lengths, _: self.block(starts, lengths, streams))

@@ -10,12 +10,13 @@ import math
 from collections.abc import Mapping, Sequence
 
 from lowering import build, ops
+from lowering.analysis.exponents import scores
 from lowering.analysis.matrices import product_axes
 from lowering.analysis.predicates import candidates, has_masks
 from lowering.analysis.work import elements, estimate, share_of_partition
 from lowering.ir.nodes import Node, Program, buffer_of, constant, postorder
 from lowering.ir.shapes import varying
-from lowering.ir.types import Dim
+from lowering.ir.types import LONGEST_CHAIN, Dim
 from lowering.machine import Machine
 from lowering.ops import control
 from lowering.ops.access import access, access_shape
@@ -41,6 +42,10 @@ def _even_step(length: int, most: int) -> int:
 def _has_sides(product: Node) -> bool:
     left, right, _ = labels(product)
     return set(left) != set(right)
+
+
+def _adds_up(loop: Node, terms: set[Node]) -> bool:
+    return control.role(loop) is ops.Role.SUM and not terms.isdisjoint(loop.regions[0].results)
 
 
 def wants_tree(fold: Node, machine: Machine) -> bool:
@@ -76,6 +81,11 @@ class _Statement:
                 )
                 self.steps[size] = min(self.steps[size], tree if wants_tree(loop, machine) else blocking.longest_chain)
                 self.fixed.add(size)
+        repeated = scores(self.work.nodes) if options.repeats_scores and not machine.matrix_rows else set()
+        self.pinned = {size for size, loop in self.loops.items() if _adds_up(loop, repeated)}
+        """Another plan sums these scores too, and must add the same parts."""
+        self.steps |= {size: min(self.lengths[size], LONGEST_CHAIN) for size in self.pinned}
+        self.fixed |= self.pinned
         for size, loop in self.loops.items():
             tile = options.tile if size in self.sides or not self.sides else None
             if forced := loop.op_as(ops.Chunked).step or (tile if size in self.tiles else options.chunk):
@@ -122,16 +132,18 @@ class _Statement:
         for length, _ in reduced_axes(node) if fixed > 1 else ():
             if length in streamed and length not in chunks:
                 self.cap(length, _power_below(blocking.longest_sum // fixed))
+        # Where a fold's product is summed in parts, each block packs both operands anew. It takes all the room, then.
+        side = math.isqrt(blocking.elements) if blocking.product and 0 < len(chunks) < len(streamed) else 0
         for d in streamed:
             # The work within a scan's chunk grows with the square of its length.
             is_scan = isinstance(self.loops[d].op, ops.Sweep) and control.role(self.loops[d]) is ops.Role.WRITTEN
-            chunk = min(blocking.chunk, blocking.scan) if is_scan else blocking.chunk
+            chunk = min(blocking.chunk, blocking.scan) if is_scan else max(blocking.chunk, _power_below(side))
             self.cap(d, chunk if d in chunks else blocking.square)
         plain_sides = (blocking.rows, blocking.chunk) if machine.matrix_rows else (blocking.square, blocking.square)
-        for side, plain in zip(free, plain_sides):
-            rows = plain if wants_tall_tiles or not chunks else blocking.rows
-            rows //= math.prod(self.size(d) for d in side if d not in self.tiles)
-            tiles = [d for d in reversed(side) if d in self.tiles]
+        for own, plain in zip(free, plain_sides):
+            rows = max(plain if wants_tall_tiles or not chunks else blocking.rows, side)
+            rows //= math.prod(self.size(d) for d in own if d not in self.tiles)
+            tiles = [d for d in reversed(own) if d in self.tiles]
             if machine.matrix_rows:  # rows that come from one axis make a plain matrix
                 tiles.sort(key=lambda d: self.lengths[d] < rows)
             for d in tiles:
@@ -289,7 +301,7 @@ def choose_steps(program: Program, scheduler: Scheduler) -> dict[Node, int]:
             own = better_steps(effect, own, most, scheduler.machine)
         found |= statement.balanced(own)
         limits |= most
-        fixed |= statement.fixed
+        fixed |= statement.fixed - statement.pinned
     steps = {}
     for loop in reversed([node for node in postorder(program.body.roots) if isinstance(node.op, ops.Chunked)]):
         size, length, usual = loop.regions[0].params[1], loop.args[0], scheduler.blocking.chunk
