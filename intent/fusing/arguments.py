@@ -50,34 +50,25 @@ def _is_module(x: Any) -> bool:
     return (nnx := sys.modules.get("flax.nnx")) is not None and isinstance(x, nnx.Pytree | nnx.Variable)
 
 
-def hidden(tree: Any, is_traced: Callable[[Any], bool], modules: list[Any] | None = None) -> Any:
-    """The tree with no other leaves than those to trace. Its modules go to the list, if there is one."""
-
-    def hide(x: Any) -> Any:
-        if modules is not None and _is_module(x):
-            modules.append(x)
-            return _Module(len(modules) - 1)
-        return x if is_traced(x) else _passed(x)
-
-    leaves, structure = jax.tree.flatten(tree, None if modules is None else _is_module)
-    return _rebuilt(tree, leaves, structure, hide)
+def modules_in(tree: Any) -> list[Any]:
+    return list(filter(_is_module, jax.tree.leaves(tree, _is_module)))
 
 
-def hidden_result(tree: Any, modules: Sequence[Any]) -> Any:
-    """A module that came as an argument goes back as the caller's own object."""
+def hidden(tree: Any, is_traced: Callable[[Any], bool], modules: Sequence[Any]) -> Any:
+    """The tree with no other leaves than those to trace. Each of the modules is known by its position."""
     places = {id(own): _Module(position) for position, own in enumerate(modules)}
-    leaves, structure = jax.tree.flatten(tree, lambda x: id(x) in places)
-    return _rebuilt(tree, leaves, structure, lambda x: places.get(id(x)) or (x if is_numeric(x) else _passed(x)))
+    return _mapped(tree, lambda x: id(x) in places, lambda x: places.get(id(x)) or (x if is_traced(x) else _passed(x)))
 
 
-def shown(tree: Any, modules: Sequence[Any] = ()) -> Any:
+def shown(tree: Any, modules: Sequence[Any]) -> Any:
     def show(x: Any) -> Any:
         return x.leaf if isinstance(x, _Passed) else modules[x.position] if isinstance(x, _Module) else x
 
-    return _rebuilt(tree, *jax.tree.flatten(tree, lambda x: isinstance(x, _Passed | _Module)), show)
+    return _mapped(tree, lambda x: isinstance(x, _Passed | _Module), show)
 
 
-def _rebuilt(tree: Any, leaves: Sequence[Any], structure: Any, change: Callable[[Any], Any]) -> Any:
+def _mapped(tree: Any, is_leaf: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
+    leaves, structure = jax.tree.flatten(tree, is_leaf)
     new = list(map(change, leaves))
     return tree if all(map(operator.is_, new, leaves)) else structure.unflatten(new)
 

@@ -66,14 +66,12 @@ class Fused:
 
     def _apply(self, jitted: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
         """Its result, and the nnx modules among the arguments. Inside a trace, what is no array stays untraced."""
-        modules: list[Any] = []
         is_traced = arguments.is_array if is_tracing() else lambda _: True
-
-        def hidden(x: Any, *places: int | str) -> Any:
-            return arguments.hidden(x, is_traced, modules) if self._static.isdisjoint(places) else x
-
-        args = [hidden(x, k, k - len(args)) for k, x in enumerate(args)]
-        kwargs = {name: hidden(x, name) for name, x in kwargs.items()}
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        static = self._static.union(k for k in range(len(args)) if k - len(args) in self._static)
+        modules = arguments.modules_in([x for place, x in given.items() if place not in static])
+        given |= {place: arguments.hidden(x, is_traced, modules) for place, x in given.items() if place not in static}
+        args, kwargs = [given[k] for k in range(len(args))], {name: given[name] for name in kwargs}
         return jitted(*args, **kwargs, **({_STATE: arguments.split(modules)} if modules else {})), modules
 
     def _jitted(self, use: Callable[[Any, Any], Any], **donated: Any) -> Any:
@@ -86,7 +84,7 @@ class Fused:
             def call(modules: Sequence[Any] = ()) -> Any:
                 named = {name: arguments.shown(x, modules) for name, x in kwargs.items()}
                 result = self._function(*(arguments.shown(x, modules) for x in args), **named)
-                return arguments.hidden_result(result, modules)
+                return arguments.hidden(result, arguments.is_numeric, modules)
 
             whole = functools.partial(arguments.with_changes, call, state) if state else call
             jaxpr, shapes = jax.make_jaxpr(whole, return_shape=True)()
