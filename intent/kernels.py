@@ -70,9 +70,9 @@ def compiler_options(owner: str, settings: Any) -> Options:
     """A user's options for programs that have no shape symbols, and of which there may be several."""
     if not isinstance(settings, Mapping):
         raise IntentError(f"{owner}: 'options' must be a dict, but got {type(settings).__name__}")
-    known = [field.name for field in dataclasses.fields(Options) if field.name in _OPTIONS.keys() - {"schedule"}]
+    known = [field.name for field in dataclasses.fields(Options) if field.name in _OPTIONS]
     _check_options(lambda message: IntentError(f"{owner}: {message}"), settings, known)
-    return Options(**settings)
+    return Options(**{**settings, "schedule": tuple((settings.get("schedule") or {}).items())})
 
 
 class Kernel:

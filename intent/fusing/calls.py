@@ -14,11 +14,8 @@ from intent.importing.graph import Equation, Value
 
 
 class _Step(Protocol):
-    @property
-    def operands(self) -> Sequence[Value]: ...
-
-    @property
-    def results(self) -> Sequence[Value]: ...
+    operands: list[Value]
+    results: list[Value]
 
 
 S = TypeVar("S", bound=_Step)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from intent.fusing.regions import Region
-from intent.fusing.rewritten import Declined
+from intent.fusing.rewritten import Rewritten
 from intent.plans import Plan
 from lowering.errors import IntentError
 
@@ -14,26 +13,22 @@ from lowering.errors import IntentError
 class Explanation:
     """`plans` has the forward plan of each region, and `declined` the pairs that stay with XLA, with the reasons."""
 
-    def __init__(
-        self, name: str, regions: Sequence[Region], plans: Sequence[Plan], declined: Sequence[Declined]
-    ) -> None:
-        self.plans, self.declined = list(plans), list(declined)
-        self._name, self._regions = name, regions
+    def __init__(self, rewritten: Rewritten, plans: Sequence[Plan]) -> None:
+        self.plans, self.declined, self.schedule = list(plans), rewritten.declined, rewritten.schedule()
+        self._name, self._regions = rewritten.sites.function, rewritten.regions
 
     def _lines(self) -> Iterator[str]:
         count, kernels = len(self._regions), len({region.call for region in self._regions})
         taken = f"{_counted(count, 'region')} in {_counted(kernels, 'kernel')}"
         yield f"{self._name}: {taken}, {len(self.declined)} declined"
-        for text, times in Counter(map(_described, self._regions, self.plans)).items():
-            yield f"\n{'a region' if times == 1 else f'{times} regions, each'} {text}"
-        if self.declined:
-            yield ""
-        yield from map(str, self.declined)
+        alike: dict[str, list[str]] = {}
+        for region, plan in zip(self._regions, self.plans):
+            alike.setdefault(_described(region, plan), []).append(region.site)
+        yield from (f"\n{', '.join(sites)} {text}" for text, sites in alike.items())
+        yield from (f"\n{own}" for own in self.declined)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return "\n".join(self._lines())
-
-    __repr__ = __str__
 
 
 def _counted(count: int, noun: str) -> str:

@@ -10,12 +10,12 @@ from types import MethodType
 from typing import Any
 
 import jax
-import numpy as np
 
 from intent.fusing import arguments
 from intent.fusing.explanation import Explanation
 from intent.fusing.regions import Region, plain
 from intent.fusing.rewritten import Rewritten, prepared
+from intent.fusing.weighing import Sites
 from intent.kernels import compiler_options
 from intent.plans import Plan
 from intent.runtime.signature import is_shape
@@ -36,8 +36,7 @@ class Fused:
         self, function: Callable[..., Any], static: Mapping[str, Any], options: Options, prefer: str, **donated: Any
     ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._jit = function, static
-        self._rewritten = lambda jaxpr: Rewritten(prepared(jaxpr), options, prefer)
+        self._function, self._jit, self._options, self._prefer = function, static, options, prefer
         self._name = getattr(function, "__name__", type(function).__name__)
         self._source = user_line((__name__,))
         self._compiled, self._static = self._jitted(self._run, **donated), _static_places(function, **static)
@@ -74,8 +73,8 @@ class Fused:
         args, kwargs = [given[k] for k in range(len(args))], {name: given[name] for name in kwargs}
         return jitted(*args, **kwargs, **({_STATE: arguments.split(modules)} if modules else {})), modules
 
-    def _jitted(self, use: Callable[[Any, Any], Any], **donated: Any) -> Any:
-        """`use` gets the function's jaxpr, which has captured the arguments, and the shapes of its results."""
+    def _jitted(self, use: Callable[[Rewritten, Any, Any], Any], **donated: Any) -> Any:
+        """`use` gets the function's steps, its jaxpr, which has captured the arguments, and its results' shapes."""
 
         @functools.wraps(self._function, updated=())
         def traced(*args: Any, **kwargs: Any) -> Any:
@@ -89,12 +88,13 @@ class Fused:
             whole = functools.partial(arguments.with_changes, call, state) if state else call
             jaxpr, shapes = jax.make_jaxpr(whole, return_shape=True)()
             with build.setting(source=self._source):  # for a library's function, in which the user has no line
-                return use(jaxpr, shapes)
+                rewritten = Rewritten(prepared(jaxpr), Sites(self._name, self._options, self._prefer))
+                rewritten.schedule()
+                return use(rewritten, jaxpr, shapes)
 
         return jax.jit(traced, **self._jit, **donated)
 
-    def _run(self, jaxpr: Any, shapes: Any) -> Any:
-        rewritten = self._rewritten(jaxpr)
+    def _run(self, rewritten: Rewritten, jaxpr: Any, shapes: Any) -> Any:
         outputs = rewritten.run(()) if rewritten.regions else jaxpr_as_fun(jaxpr)()
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
@@ -102,32 +102,23 @@ class Fused:
         """What is fused for these arguments, which may be shapes. If data decide which blocks are skipped, and the
         function has no side effect, it is run to count them."""
         found: list[tuple[Rewritten, bool]] = []
-
-        def analyse(jaxpr: Any, _: Any) -> None:
-            found.append((self._rewritten(jaxpr), not jaxpr.effects))
-
-        self._apply(self._jitted(analyse).trace, args, kwargs)
+        self._apply(self._jitted(lambda own, jaxpr, _: found.append((own, not jaxpr.effects))).trace, args, kwargs)
         ((rewritten, is_pure),) = found
         plans = [Plan(region.call.plan()) for region in rewritten.regions]
         has_values = not any(map(is_shape, jax.tree.leaves((args, kwargs))))
         if is_pure and has_values and (wanted := [k for k, plan in enumerate(plans) if _needs_data(plan)]):
             for position, arrays in self._inputs(wanted, args, kwargs).items():
                 plans[position] = Plan(plans[position].program, arrays)
-        return Explanation(self._name, rewritten.regions, plans, rewritten.declined)
+        return Explanation(rewritten, plans)
 
-    def _inputs(self, wanted: Sequence[int], args: Any, kwargs: Any) -> dict[int, list[Any]]:
+    def _inputs(self, wanted: Sequence[int], args: Any, kwargs: Any) -> dict[int, Sequence[Any]]:
         """What some regions are first called with."""
-        found: dict[int, list[Any]] = {}
+        found: dict[int, Sequence[Any]] = {}
 
-        def record(position: int, *arrays: Any) -> None:
-            found.setdefault(position, list(map(np.asarray, arrays)))
-
-        def run(jaxpr: Any, _: Any) -> None:
-            rewritten = self._rewritten(jaxpr)
-
+        def run(rewritten: Rewritten, *_: Any) -> None:
             def observe(region: Region, arrays: Sequence[Any]) -> None:
                 if (position := rewritten.regions.index(region)) in wanted:
-                    jax.debug.callback(functools.partial(record, position), *map(plain, arrays))
+                    jax.debug.callback(lambda *own: found.setdefault(position, own), *map(plain, arrays))
 
             rewritten.run((), observe=observe)
 
@@ -176,6 +167,5 @@ def fuse(
         return functools.partial(fuse, **static, **donated, prefer=prefer, options=options)
     if not callable(function):
         raise IntentError(f"intent.fuse takes a function, not {type(function).__name__}")
-    return Fused(
-        function, static, compiler_options("intent.fuse", {} if options is None else options), prefer, **donated
-    )
+    checked = compiler_options("intent.fuse", {} if options is None else options)
+    return Fused(function, static, checked, prefer, **donated)

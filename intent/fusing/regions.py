@@ -43,8 +43,8 @@ class Region:
     sources: list[Source]
     saved_bytes: int
     """Of the largest value that is no longer stored."""
+    site: str = ""
     reason: str = ""
-    """For which it is taken."""
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         return [_typed(x, own.aval) for x, own in zip(self.call(*map(plain, arrays)), self.results)]

@@ -6,7 +6,7 @@ import functools
 import graphlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -19,16 +19,16 @@ from intent.fusing.pairs import FEWEST_PAIRS, TOO_LONG, Pairs
 from intent.fusing.picks import with_picks_along_rows
 from intent.fusing.regions import Region, region_of
 from intent.fusing.ties import parting_groups
-from intent.fusing.weighing import MUCH_MEMORY, Weights, weigh
+from intent.fusing.weighing import Sites
 from intent.importing.graph import Equation, Graph, Value, holds, traced
 from intent.importing.nans import Watched, sees_nan
 from intent.importing.ties import Ties
 from intent.importing.types import NotImportable
-from intent.runtime.call import Call
-from lowering.errors import Source
-from lowering.options import Options
+from lowering.decisions import Decision, Schedule
+from lowering.errors import Source, require
 
 Observer = Callable[[Region, Sequence[Any]], None]
+Values = Collection[Value]
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,10 @@ class Declined:
     source: Source | None
     shape: tuple[int, ...]
     reason: str
+    site: str | None
 
     def __str__(self) -> str:
-        return f"{self.source or 'a library'}: the pairs {list(self.shape)} stay with XLA, since {self.reason}"
+        return f"{self.source or 'a library'}: {self.site or list(self.shape)} stays with XLA, since {self.reason}"
 
 
 @dataclass(eq=False)
@@ -50,10 +51,8 @@ class _Nested:
     equation: Equation
     bodies: list[Rewritten]
     operands: list[Value]
-
-    @property
-    def results(self) -> list[Value]:
-        return self.equation.results
+    results: list[Value]
+    regions: list[Region]
 
     def run(self, arrays: Sequence[Any], observe: Observer | None) -> list[Any]:
         known = dict(zip(self.operands, arrays))
@@ -96,36 +95,31 @@ def _in_order(steps: Sequence[Step], effects: Sequence[Step]) -> list[Step]:
 
 class Rewritten:
     def __init__(
-        self,
-        graph: Graph,
-        options: Options,
-        prefer: str,
-        is_watched: bool = False,
-        is_compared: bool = False,
-        hoisted: Collection[Value] = (),
+        self, graph: Graph, sites: Sites, is_watched: bool = False, is_compared: bool = False, hoisted: Values = ()
     ) -> None:
         """The flags say whether a step outside the graph can see a NaN among its outputs, or compares them.
 
         XLA would compute the `hoisted` values once, before the loop of which this graph is the body.
         """
-        self.graph, self.options, self.prefer = _with_sums_split(graph), options, prefer
+        self.graph, self.sites, self.options, self.hoisted = _with_sums_split(graph), sites, sites.options, hoisted
         self.pairs, self.ties = Pairs(self.graph), Ties(self.graph, is_compared)
         self.watched = Watched.of(self.graph, graph.outputs if is_watched else ())
-        self.hoisted, self.weights = hoisted, dict[tuple[Call, ...], Weights]()
         self.left: list[Declined] = []
         """Those of its own equations, and of the bodies that have no regions."""
         self.makers: dict[Equation, Equation | _Nested] = {
             own: as_if_inside(own, functools.partial(self.nested, own)) or own for own in self.graph.equations
         }
         groups = groups_of({own: step.operands for own, step in self.makers.items()}, self.pairs)
-        reasons = {group: reason for group in groups if (reason := group.why_no_candidate(self.pairs, prefer))}
-        while True:
-            try:
-                self.steps = self.ordered([group for group in groups if group not in reasons])
-                break
-            except _Declines as declines:
-                reasons |= declines.reasons
+        self.names = sites.of(groups, self.pairs)
+        objections = {own: sites.objection(own, self.names[self.seed(own)], self.pairs) for own in groups}
+        reasons = {group: reason for group, reason in objections.items() if reason}
+        while isinstance(found := self.ordered([group for group in groups if group not in reasons]), dict):
+            reasons |= found
+        self.steps = found
         self.explain(groups, reasons)
+
+    def seed(self, group: Group) -> Value:
+        return group.largest_seeds(self.pairs)[0]
 
     def nested(self, equation: Equation) -> _Nested | None:
         if not bodies_of(equation):
@@ -143,12 +137,12 @@ class Rewritten:
                 rewritten = self.body(body.jaxpr, moved, is_loop, is_watched, is_compared)
             bodies.append(rewritten)
             read += [*rewritten.read_from_around(), *(x for k, x in fixed.items() if k not in moved)]
-        if not any(body.regions for body in bodies):
+        if not (regions := [region for body in bodies for region in body.regions]):
             self.left += [own for body in bodies for own in body.declined]
             return None
         fixed_positions = {own for body in bodies_of(equation) for own in body.fixed.values()}
         read += [x for position, x in enumerate(equation.operands) if position not in fixed_positions]
-        return _Nested(equation, bodies, list(dict.fromkeys(read)))
+        return _Nested(equation, bodies, list(dict.fromkeys(read)), equation.results, regions)
 
     def body(
         self, jaxpr: Any, moved: Mapping[int, Value], is_loop: bool, is_watched: bool, is_compared: bool
@@ -158,7 +152,7 @@ class Rewritten:
         inputs = [Value(x.aval) if k in moved else x for k, x in enumerate(inner.inputs)]
         graph = Graph(inputs, [*before, *inner.equations], inner.outputs)
         hoisted = {x for x in moved.values() if is_loop and x in self.pairs}
-        return Rewritten(graph, self.options, self.prefer, is_watched, is_compared, hoisted)
+        return Rewritten(graph, self.sites, is_watched, is_compared, hoisted)
 
     def stores(self, value: Value) -> bool:
         return value in self.users and any(value in step.results for step in self.steps)
@@ -168,8 +162,8 @@ class Rewritten:
         read = (*(value for step in self.steps for value in step.operands), *self.graph.outputs)
         return [value for value in read if value not in made and value.known is None]
 
-    def ordered(self, groups: Sequence[Group]) -> list[Step]:
-        """The steps that the outputs and the effects need. Raises `_Declines` for groups that cannot be among them."""
+    def ordered(self, groups: Sequence[Group]) -> list[Step] | dict[Group, str]:
+        """The steps that the outputs and the effects need. Or else some groups that cannot be among them, and why."""
         owners = {value: group for group in groups for value in group.owned}
         effects = [step for own, step in self.makers.items() if own.original.effects]
         users: dict[Value, Equation | None] = {}
@@ -184,58 +178,37 @@ class Rewritten:
                 elif value.maker in self.makers:
                     pending += [(own, value.maker) for own in self.makers[value.maker].operands]
         self.users = users
-        if escaping := {group: why for group in groups if (why := self.escape(group))}:
-            raise _Declines(escaping)
+        if escaping := {group: self.need_for(seed) for group in groups if (seed := self.seed(group)) in users}:
+            return escaping
         if parting := parting_groups(self.ties, groups, users.keys()):
-            reason = "it compares a sum with itself, and two kernels would round it differently"
-            raise _Declines(dict.fromkeys(parting, reason))
+            return dict.fromkeys(parting, "it compares a sum with itself, and two kernels would round it differently")
         steps: list[Step] = [
             step
             for own, step in self.makers.items()
             if step in effects or any(value in users and value not in owners for value in own.results)
         ]
-        sharing: dict[Value, dict[Group, Region]] = defaultdict(dict)
+        sharing: dict[str, dict[Group, Region]] = defaultdict(dict)
         for group in groups:
             if results := [value for value in group.owned if value in users]:
-                seed = group.largest_seeds(self.pairs)[0]
+                seed = self.seed(group)
                 try:
-                    sharing[seed][group] = region_of(group, results, seed, self.options, self.watched, self.ties.sums)
+                    steps.append(region := region_of(group, results, seed, self.options, self.watched, self.ties.sums))
                 except NotImportable as error:
-                    raise _Declines({group: error.message}) from None
-                steps.append(sharing[seed][group])
-        if slower := {group: own[group].reason for own in sharing.values() if self.is_slower(own) for group in own}:
-            raise _Declines(slower)
+                    return {group: error.message}
+                sharing[self.names[seed]][group] = region
+        if slower := [own for site, own in sharing.items() if self.sites.declines(site, own, self.pairs, self.hoisted)]:
+            return {group: region.reason for own in slower for group, region in own.items()}
         try:
             return _in_order(with_calls_restored(steps, self.graph.outputs), effects)
         except graphlib.CycleError:  # a region both feeds a call and waits for it
             return _in_order(steps, effects)
 
-    def is_slower(self, regions: Mapping[Group, Region]) -> bool:
-        """Of those that share their pairs. It gives each its reason. Equal layers are weighed once."""
-        if self.prefer == "memory" or self.options.backend:
-            reason, is_slower = "you prefer memory" if self.prefer == "memory" else "you name its back end", False
-        elif any(region.saved_bytes >= MUCH_MEMORY for region in regions.values()):
-            reason, is_slower = f"its pairs take {MUCH_MEMORY >> 20} MiB or more", False
-        else:
-            if (calls := tuple(region.call for region in regions.values())) not in self.weights:
-                self.weights[calls] = weigh(regions, self.pairs, self.hoisted)
-            reason, is_slower = str(self.weights[calls]), self.weights[calls].fused > self.weights[calls].plain
-        for region in regions.values():
-            region.reason = reason
-        return is_slower
-
-    def escape(self, group: Group) -> str | None:
-        """Why XLA would compute the group's pairs anyway."""
-        seed = group.largest_seeds(self.pairs)[0]
-        return self.need_for(seed) if seed in self.users else None
-
     def need_for(self, value: Value) -> str:
+        """Why XLA would compute these pairs anyway."""
         while (user := self.users[value]) is not None and user.results and user.results[0] in self.pairs:
             value = user.results[0]
-        if user and self.pairs.is_too_long(user):
-            return TOO_LONG
-        if user is None:
-            return "they are returned"
+        if user is None or self.pairs.is_too_long(user):
+            return TOO_LONG if user else "they are returned"
         what = f"'{user.name}' at {user.source}" if user.source else f"'{user.name}'"
         if user.original.effects:
             return f"{what} has a side effect, and reads them"
@@ -250,22 +223,26 @@ class Rewritten:
         for equation in self.graph.equations:
             for seed in (x for x in equation.results if x in self.pairs.seeds and x in self.users):
                 if seed in found or self.pairs.size(seed) >= FEWEST_PAIRS:
-                    self.left.append(Declined(equation.source, seed.shape, found.get(seed) or self.need_for(seed)))
-
-    def all_steps(self) -> Iterator[Step]:
-        for step in self.steps:
-            yield step
-            for body in step.bodies if isinstance(step, _Nested) else ():
-                yield from body.all_steps()
+                    reason = found.get(seed) or self.need_for(seed)
+                    self.left.append(Declined(equation.source, seed.shape, reason, self.names.get(seed)))
 
     @property
     def regions(self) -> list[Region]:
-        return [step for step in self.all_steps() if isinstance(step, Region)]
+        parts = (step.regions if isinstance(step, _Nested) else [step] for step in self.steps)
+        return [step for part in parts for step in part if isinstance(step, Region)]
 
     @property
     def declined(self) -> list[Declined]:
         bodies = (body for step in self.steps if isinstance(step, _Nested) for body in step.bodies)
         return list(dict.fromkeys([*self.left, *(own for body in bodies for own in body.declined)]))
+
+    def schedule(self) -> dict[str, str]:
+        """The way of each site. Raises unless those that were forced are among them."""
+        ways = {own.site: "xla" for own in self.declined if own.site} | {own.site: "kernel" for own in self.regions}
+        made = Schedule(tuple(Decision(site, "", way, ("xla",) * (way != "xla")) for site, way in ways.items()))
+        misfit = made.misfit(tuple(self.sites.forced.items()))
+        require(misfit is None, f"{self.sites.function}: the schedule does not fit, since {misfit}")
+        return ways
 
     def run(
         self, arrays: Sequence[Any], around: Mapping[Value, Any] | None = None, observe: Observer | None = None
@@ -282,8 +259,3 @@ class Rewritten:
             results = step.run(operands, observe) if isinstance(step, _Nested) else step.run(operands)
             values.update(zip(step.results, results, strict=True))
         return read(self.graph.outputs)
-
-
-class _Declines(Exception):
-    def __init__(self, reasons: dict[Group, str]) -> None:
-        self.reasons = reasons

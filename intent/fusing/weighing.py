@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Collection, Mapping
+import os
+from collections.abc import Collection, Mapping, Sequence
+from typing import cast
 
 import jax
 
 from intent.fusing.groups import Group
 from intent.fusing.pairs import Pairs
 from intent.fusing.regions import Region, program_of
-from intent.importing.graph import Value, is_float
+from intent.importing.graph import Equation, Value, is_float
 from intent.importing.nans import Watched
 from lowering import cpus
 from lowering.backends import dispatch
 from lowering.backends.xla.target import machine_of
 from lowering.devices import PLATFORMS, cpu_machine
+from lowering.errors import Source
 from lowering.limits import deep_recursion
 from lowering.machine import Machine
 from lowering.options import Options
@@ -25,6 +29,7 @@ from lowering.transforms.monoids.derive import derived
 
 MUCH_MEMORY = 512 << 20
 """Pairs of so many bytes are not stored, whatever that costs."""
+_FORCED = "the schedule says so"
 _PASSES = 3
 """A value and its gradient cost so many times the value: a step has a derivative for each of two operands."""
 
@@ -46,6 +51,53 @@ def _machine(options: Options) -> Machine:
     if (platform := PLATFORMS.get(device, "cpu")) != "cpu":
         return machine_of(device, options.on(platform).precision != "highest")
     return cpu_machine(cpus.CPUS.get(device) or cpus.host(), device)
+
+
+class Sites:
+    """Of one function. Regions that share their pairs are one site, named for the user's function that makes those."""
+
+    def __init__(self, function: str, options: Options, prefer: str) -> None:
+        self.function, self.options, self.prefer = function, options.unscheduled(), prefer
+        self.forced, self.weights = dict(options.schedule), dict[object, Weights]()
+        self.numbers: dict[str, dict[object, int]] = {}
+
+    def name(self, seed: Value) -> str:
+        maker = cast(Equation, seed.maker)
+        frames = getattr(maker.written_as.source_info.traceback, "frames", ())
+        inside = itertools.takewhile(lambda own: os.path.dirname(own.file_name) != os.path.dirname(__file__), frames)
+        users = (own.function_name for own in inside if Source(own.file_name, own.line_num) == maker.source)
+        lengths = ",".join(str(length) for length in seed.shape if length != 1)
+        name = f"region:{next(users, self.function).split('<locals>.')[-1]}[{lengths}]"
+        alike = self.numbers.setdefault(name, {})
+        number = alike.setdefault(tuple(own.original for own in (*maker.calls, maker)), len(alike) + 1)
+        return name + f"#{number}" * (number > 1)
+
+    def of(self, groups: Sequence[Group], pairs: Pairs) -> dict[Value, str]:
+        """For each of their largest seeds."""
+        firsts: dict[Value, Value] = {}
+        for seeds in (group.largest_seeds(pairs) for group in groups):
+            known = [firsts[x] for x in seeds if x in firsts] or seeds[:1]
+            firsts |= dict.fromkeys([*seeds, *(x for x in firsts if firsts[x] in known)], known[0])
+        return {seed: self.name(first) for seed, first in firsts.items()}
+
+    def objection(self, group: Group, site: str, pairs: Pairs) -> str | None:
+        way = self.forced.get(site)
+        return _FORCED if way == "xla" else group.why_no_candidate(pairs, "memory" if way else self.prefer)
+
+    def declines(self, site: str, regions: Mapping[Group, Region], pairs: Pairs, hoisted: Collection[Value]) -> bool:
+        """It gives each its site and its reason. Equal layers are weighed once."""
+        reasons = {
+            _FORCED: site in self.forced,
+            "you prefer memory": self.prefer == "memory",
+            "you name its back end": self.options.backend,
+            "its pairs take 512 MiB or more": any(own.saved_bytes >= MUCH_MEMORY for own in regions.values()),
+        }
+        reason, calls = next(filter(reasons.get, reasons), None), tuple(own.call for own in regions.values())
+        if not reason and calls not in self.weights:
+            self.weights[calls] = weigh(regions, pairs, hoisted)
+        for region in regions.values():
+            region.site, region.reason = site, reason or str(self.weights[calls])
+        return not reason and self.weights[calls].fused > self.weights[calls].plain
 
 
 def weigh(regions: Mapping[Group, Region], pairs: Pairs, hoisted: Collection[Value]) -> Weights:

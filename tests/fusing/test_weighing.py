@@ -69,3 +69,57 @@ def test_forces_in_a_periodic_box_would_take_each_remainder_again():
         return jnp.exp(-jnp.sqrt(jnp.where(squares > 0, squares, 1))).sum()
 
     assert "the cost model expects" in explained(jax.grad(energy), [(1331, 3)]).declined[0].reason
+
+
+def attend(x):
+    return jax.nn.softmax(x @ x.T) @ x
+
+
+def layers(x):
+    return lax.scan(lambda x, _: (attend(x), None), attend(attend(x)), length=2)[0]
+
+
+def scheduled(f, schedule, *shapes):
+    fused = intent.fuse(f, options={"target": "avx512", "schedule": schedule})
+    return fused.explain(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
+
+
+@pytest.mark.parametrize("rows, guess, other", [(1024, "kernel", "xla"), (128, "xla", "kernel")])
+@pytest.mark.parametrize("number", ["", "#3"])
+def test_a_site_is_forced_either_way_and_the_others_keep_their_names(rows, guess, other, number):
+    name = f"region:attend[{rows},{rows}]"
+    explanation = scheduled(layers, {name + number: other}, (rows, 8))
+    expected = dict.fromkeys([name, f"{name}#2", f"{name}#3"], guess) | {name + number: other}
+    assert explanation.schedule == expected and len(explanation.plans) == [*expected.values()].count("kernel")
+    assert name + number in str(explanation) and "the schedule says so" in str(explanation)
+    assert scheduled(layers, expected, (rows, 8)).schedule == expected
+
+
+@pytest.mark.parametrize("build", [formulas.contrastive, formulas.distillation])
+def test_regions_that_share_pairs_are_one_site(build):
+    f, shapes = build(1024, 512)
+    explanation = scheduled(f, {"region:f[1024,1024]": "kernel"}, *shapes)
+    assert explanation.schedule == {"region:f[1024,1024]": "kernel"} and not explanation.declined
+
+
+def test_a_librarys_site_is_not_named_for_its_caller():
+    explanation = scheduled(jax.nn.dot_product_attention, {}, *[(512, 2, 8)] * 3)
+    assert [*explanation.schedule] == ["region:dot_product_attention[2,512,512]"]
+
+
+def returned(x):
+    return (s := x @ x.T), s.max(1)
+
+
+@pytest.mark.parametrize(
+    "f, schedule, message",
+    [
+        (attend, {"region:attend[8,8]": "xla"}, r"'region:attend\[8,8\]' names no site .* region:attend\[512,512\]"),
+        (attend, {"region:attend[512,512]": "yes"}, r"'region:attend\[512,512\]' cannot be 'yes'"),
+        (returned, {"region:returned[512,512]": "kernel"}, "cannot be 'kernel'; it can be: 'xla'"),
+        (attend, ["xla"], "schedule must be a mapping"),
+    ],
+)
+def test_an_entry_that_does_not_fit(f, schedule, message):
+    with pytest.raises(intent.IntentError, match=message):
+        intent.fuse(f, options={"schedule": schedule})(jnp.ones((512, 8)))
