@@ -136,11 +136,16 @@ def timed(race: Race, settings: Settings) -> Timing:
     return Timing(best_times(race.contestants, settings), race.flops, race.traffic, race.goal)
 
 
-def scratch_megabytes(function: Callable[..., Any], *arrays: Any) -> float:
-    """What XLA sets aside beyond arguments and results. Nothing runs, so shapes will do."""
-    analysis = jax.jit(function).lower(*arrays).compile().memory_analysis()
+def temporary_megabytes(compiled: jax.stages.Compiled) -> float:
+    """What XLA sets aside beyond arguments and results."""
+    analysis = compiled.memory_analysis()
     assert analysis is not None
     return analysis.temp_size_in_bytes / 1e6
+
+
+def scratch_megabytes(function: Callable[..., Any], *arrays: Any) -> float:
+    """Nothing runs, so shapes will do."""
+    return temporary_megabytes(jax.jit(function).lower(*arrays).compile())
 
 
 _CHILD = """

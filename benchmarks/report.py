@@ -41,7 +41,7 @@ class Machine:
         return (timing.flops / gigas / self.fma_gflops, "FMA") if timing.flops else None
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
@@ -49,17 +49,17 @@ def cells(result: Result, machine: Machine) -> tuple[str, ...]:
     outcome = result.outcome
     if isinstance(outcome, Figure):
         bounds = ((">=", outcome.least), ("<=", outcome.most))
-        goal = " ".join(f"{sign} {_number(bound)}" for sign, bound in bounds if bound is not None)
-        details = "; ".join(f"{name} {_number(value)}" for name, value in outcome.details.items())
-        value = f"{_number(outcome.value)} {outcome.unit}"
+        goal = " ".join(f"{sign} {number(bound)}" for sign, bound in bounds if bound is not None)
+        details = "; ".join(f"{name} {number(value)}" for name, value in outcome.details.items())
+        value = f"{number(outcome.value)} {outcome.unit}"
         return result.group, result.name, value, goal + ("" if outcome.met else " missed"), details
     ranked = sorted((seconds, name) for name, seconds in outcome.seconds.items() if name != INTENT)
     share = machine.share(outcome)
     return (
         result.group,
         result.name,
-        _number(outcome.seconds[INTENT] * 1e3),
-        "; ".join(f"{name} {_number(seconds * 1e3)}" for seconds, name in ranked),
+        number(outcome.seconds[INTENT] * 1e3),
+        "; ".join(f"{name} {number(seconds * 1e3)}" for seconds, name in ranked),
         f"{outcome.ratio:.2f}x",
         f"{outcome.goal:g}x" + ("" if outcome.ratio >= outcome.goal else " missed"),
         f"{share[0]:.0%} {share[1]}" if share else "",
@@ -98,6 +98,10 @@ def field_summary(results: Sequence[Result]) -> str:
     return f"{text}. The median is {statistics.median(ratios):.2f}x, and the worst {least:.2f}x ({name})."
 
 
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
 def as_markdown(results: Sequence[Result], machine: Machine) -> str:
     parts = [str(machine)]
     if geometric_means(results):
@@ -107,7 +111,7 @@ def as_markdown(results: Sequence[Result], machine: Machine) -> str:
     for kind, header in ((Timing, RACE_HEADER), (Figure, FIGURE_HEADER)):
         rows = [cells(result, machine) for result in results if isinstance(result.outcome, kind)]
         if rows:
-            parts.append("\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)))
+            parts.append(table(header, rows))
     return "\n\n".join(parts) + "\n"
 
 

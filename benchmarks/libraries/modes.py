@@ -1,0 +1,128 @@
+"""What can be measured of a program. Each mode has a table's columns, the row of one program, and a summary."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+import intent
+from benchmarks.harness import INTENT, Settings, best_times, temporary_megabytes
+from benchmarks.libraries.program import Function, Program
+from benchmarks.report import number
+from intent.doctor.workloads import equations
+from intent.runtime.primitives import kernel_p
+
+_PLAIN = "jax.jit"
+_TOLERANCE = 1e-3
+_NOISE = 1e-3
+"""An array of gradients counts as at least this share of the largest. That of a bias on keys is only rounding."""
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    run: Function
+    seconds: float
+    megabytes: float
+
+
+def _compiled(program: Program, loss: Function) -> _Compiled:
+    jax.clear_caches()  # or the second contestant would find the library's own jitted functions traced
+    start = time.perf_counter()
+    compiled = program.step(loss).lower(program.arrays).compile()
+    return _Compiled(partial(compiled, program.arrays), time.perf_counter() - start, temporary_megabytes(compiled))
+
+
+def _error(found: Any, expected: Any) -> float:
+    """The largest difference, as a share of its array's largest element. NaN if either holds one."""
+    found, expected = ([np.asarray(x) for x in jax.tree.leaves(own)] for own in (found, expected))
+    floor = _NOISE * max(np.abs(y).max() for y in expected)
+    pairs = zip(found, expected, strict=True)
+    return float(np.max([np.abs(x - y).max() / max(np.abs(y).max(), floor) for x, y in pairs]))
+
+
+class Speed:
+    """Both forms are compiled, checked against each other, and timed in turns."""
+
+    header = (
+        "jax.jit, ms", "fuse, ms", "speed-up", "jax.jit, MB", "fuse, MB", "error of the value", "of the gradients",
+        "jax.jit compiles, s", "fuse, s",
+    )  # fmt: skip
+
+    def __init__(self, program: Program, settings: Settings) -> None:
+        plain, fused = (_compiled(program, loss) for loss in (program.loss, intent.fuse(program.loss)))
+        errors = list(map(_error, fused.run(), plain.run()))
+        seconds = best_times({INTENT: fused.run, _PLAIN: plain.run}, settings)
+        self.speedup = seconds[_PLAIN] / seconds[INTENT]
+        self.compiles_slowly = fused.seconds > max(2 * plain.seconds, plain.seconds + 3)
+        self.has_failed = not all(error <= _TOLERANCE for error in errors)
+        self.cells = [
+            *(number(seconds[name] * 1e3) for name in (_PLAIN, INTENT)),
+            f"{self.speedup:.2f}x",
+            *(number(own.megabytes) for own in (plain, fused)),
+            *(f"{error:.0e}" for error in errors),
+            *(f"{own.seconds:.1f}" for own in (plain, fused)),
+        ]
+
+    @staticmethod
+    def summary(rows: Mapping[str, Speed]) -> str:
+        speedups = {name: row.speedup for name, row in rows.items()}
+        mean, median = statistics.geometric_mean(speedups.values()), statistics.median(speedups.values())
+        worst = min(speedups, key=speedups.__getitem__)
+        slow = ", ".join(name for name, row in rows.items() if row.compiles_slowly) or "none"
+        return (
+            f"Over these {len(rows)} programs, the geometric mean is {mean:.2f}x, the median {median:.2f}x,"
+            f" and the least {speedups[worst]:.2f}x ({worst})."
+            f" Compiling takes over twice as long as with `jax.jit`, and over 3 s more, for: {slow}."
+        )
+
+
+class Memory:
+    """Both forms are compiled, and neither runs."""
+
+    header = "jax.jit, MB", "fuse, MB", "regions", "declined"
+    has_failed = False
+
+    def __init__(self, program: Program, settings: Settings) -> None:
+        sizes = [_compiled(program, loss).megabytes for loss in (program.loss, intent.fuse(program.loss))]
+        shapes = jax.eval_shape(lambda: program.arrays)
+        explanation = intent.fuse(program.of_arrays(program.loss)).explain(shapes)
+        self.declined = Counter(map(str, explanation.declined))
+        self.cells = [*map(number, sizes), str(len(explanation.plans)), str(len(explanation.declined))]
+
+    @staticmethod
+    def summary(rows: Mapping[str, Memory]) -> str:
+        declined = [(name, text, times) for name, row in rows.items() for text, times in row.declined.items()]
+        return "\n".join(f"- {name}{f', {times} times' * (times > 1)}: {text}" for name, text, times in declined)
+
+
+class H100:
+    """The fused form is planned for an H100, with its gradient. No device is needed."""
+
+    header = "calls", "that are GPU kernels", "other back ends"
+
+    def __init__(self, program: Program, settings: Settings) -> None:
+        fused = intent.fuse(program.loss, options={"target": "h100", "interpret": True})
+        traced = equations(program.step(fused).trace(program.arrays).jaxpr.jaxpr)
+        calls = dict.fromkeys(equation.params["call"] for equation in traced if equation.primitive is kernel_p)
+        backends = Counter(str(call.plan().settings["backend"]) for call in calls)
+        self.kernels = backends.pop("gpu", 0)
+        self.has_failed = bool(backends)
+        others = ", ".join(f"{count} on {name}" for name, count in backends.items())
+        self.cells = [str(len(calls)), str(self.kernels), others]
+
+    @staticmethod
+    def summary(rows: Mapping[str, H100]) -> str:
+        whole = sum(row.kernels > 0 and not row.has_failed for row in rows.values())
+        none = sum(not row.kernels and not row.has_failed for row in rows.values())
+        return f"Of these {len(rows)} programs, {whole} have only GPU kernels, and {none} have no region."
+
+
+MODES: dict[str, Any] = {"speed": Speed, "memory": Memory, "h100": H100}

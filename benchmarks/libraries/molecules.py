@@ -1,0 +1,61 @@
+"""Energies and structure of particles, over all their pairs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import e3nn_jax as e3nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax_md import energy, quantity, space
+
+from benchmarks.libraries.program import Program, normal
+
+_SPACING = 1.15
+
+
+def _crystal(side: int) -> tuple[Any, jax.Array]:
+    """The displacement in a periodic box, and a shaken cubic lattice that fills it."""
+    lattice = np.indices((side,) * 3).reshape(3, -1).T * _SPACING
+    return space.periodic(side * _SPACING)[0], lattice.astype(np.float32) + normal(0, side**3, 3, scale=0.05)
+
+
+def lennard_jones() -> Program:
+    """JAX MD: the energy and the forces of 2,197 particles."""
+    displacement, positions = _crystal(13)
+    return Program(energy.lennard_jones_pair(displacement), (positions,))
+
+
+def force_matching() -> Program:
+    """JAX MD: a Morse potential that is fitted to the forces on 1,331 particles, so a gradient of a gradient."""
+    displacement, positions = _crystal(11)
+
+    def loss(potential: Any, positions: jax.Array, forces: jax.Array) -> jax.Array:
+        return jnp.square(quantity.force(energy.morse_pair(displacement, **potential))(positions) - forces).mean()
+
+    potential = {"sigma": jnp.float32(1.0), "epsilon": jnp.float32(2.0), "alpha": jnp.float32(5.0)}
+    return Program(loss, (potential, positions, normal(1, *positions.shape)))
+
+
+def pair_correlation() -> Program:
+    """JAX MD: the radial distribution of 512 particles at 64 radii, against that of a gas."""
+    displacement, positions = _crystal(8)
+    distribution = quantity.pair_correlation(displacement, jnp.linspace(0.5, 4.0, 64), 0.1)
+    return Program(lambda x: jnp.square(distribution(x).mean(0) / (4 * np.pi) - _SPACING**-3).mean(), (positions,))
+
+
+def atomic_density() -> Program:
+    """e3nn: the density around each of 512 atoms, in 8 radial functions and the harmonics up to degree 3."""
+
+    def loss(positions: jax.Array) -> jax.Array:
+        vectors = e3nn.IrrepsArray("1o", positions[:, None] - positions)
+        lengths = e3nn.norm(vectors).array[..., 0]
+        radial = e3nn.soft_one_hot_linspace(lengths, start=0.0, end=4.0, number=8, basis="smooth_finite", cutoff=True)
+        harmonics = e3nn.spherical_harmonics([0, 1, 2, 3], vectors, normalize=True)
+        return jnp.square(jnp.einsum("ijn,ijm->inm", radial, harmonics.array)).mean()
+
+    return Program(loss, (_crystal(8)[1],))
+
+
+PROGRAMS = lennard_jones, force_matching, pair_correlation, atomic_density

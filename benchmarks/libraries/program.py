@@ -1,0 +1,56 @@
+"""One program, and the random data that programs are made of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Program:
+    loss: Function
+    arguments: Sequence[Any]
+    """The gradient is taken for the first."""
+    value_and_grad: Function = jax.value_and_grad
+    """The one that the model's framework has its users call."""
+
+    @property
+    def arrays(self) -> Any:
+        return eqx.filter(self.arguments, eqx.is_array)
+
+    def of_arrays(self, function: Function) -> Function:
+        """A function of `arguments` as one of `arrays`. The other leaves, such as a model's flags, are constants."""
+        rest = eqx.filter(self.arguments, eqx.is_array, inverse=True)
+        return lambda arrays: function(*eqx.combine(arrays, rest))
+
+    def step(self, loss: Function) -> Any:
+        """The value and the gradient of this form of the loss, under `jax.jit`."""
+        return jax.jit(self.of_arrays(self.value_and_grad(loss)))
+
+
+def normal(seed: int, *shape: int, scale: float = 1.0) -> jax.Array:
+    """In f64 where that is enabled."""
+    return jnp.asarray(scale * np.random.default_rng(seed).standard_normal(shape))
+
+
+def integers(seed: int, high: int, *shape: int) -> jax.Array:
+    return jnp.asarray(np.random.default_rng(seed).integers(0, high, shape, np.int32))
+
+
+def padding_mask(length: int, *lengths: int) -> jax.Array:
+    """A row for each of `lengths`, which is true for so many of its places."""
+    return jnp.asarray(np.arange(length) < np.array(lengths)[:, None])
+
+
+def random_weights(init: Function, *arguments: Any) -> Any:
+    """Of the shapes that `init(key, *arguments)` gives. Its own would hold zeros, which hide errors in gradients."""
+    shapes, tree = jax.tree.flatten(jax.eval_shape(init, jax.random.key(0), *arguments))
+    return tree.unflatten(normal(seed, *x.shape, scale=0.05 if x.ndim > 1 else 1.0) for seed, x in enumerate(shapes))

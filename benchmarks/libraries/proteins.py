@@ -1,0 +1,89 @@
+"""AlphaFold 2's layers and losses, with the settings of its first model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+from alphafold.model import all_atom, config, folding, modules, quat_affine, r3
+
+from benchmarks.libraries.program import Program, integers, normal, padding_mask, random_weights
+
+_MODEL = config.model_config("model_1").model
+
+
+def _mask(residues: int) -> jax.Array:
+    return padding_mask(residues, residues * 15 // 16)[0].astype(jnp.float32)
+
+
+def _frames(tensor: jax.Array) -> quat_affine.QuatAffine:
+    return quat_affine.QuatAffine.from_tensor(tensor, normalize=True)
+
+
+def _in_haiku(forward: Callable[..., jax.Array], activations: Any, *data: Any) -> Program:
+    """A layer in the middle of a network needs the gradients of its weights and of its activations."""
+    model = hk.without_apply_rng(hk.transform(forward))
+    weights = random_weights(model.init, activations, *data)
+    return Program(lambda inputs, *data: model.apply(*inputs, *data), ((weights, activations), *data))
+
+
+def fape() -> Program:
+    """The frame-aligned point error of the side chains of 256 residues: 8 frames and 14 atoms each."""
+
+    def loss(predicted: Any, true: Any, frames_mask: jax.Array, atoms_mask: jax.Array) -> jax.Array:
+        frames = [r3.rigids_from_quataffine(_frames(x)) for x, _ in (predicted, true)]
+        atoms = [r3.vecs_from_tensor(x) for _, x in (predicted, true)]
+        return all_atom.frame_aligned_point_error(*frames, frames_mask, *atoms, atoms_mask, 10.0, 10.0)
+
+    structures = [(normal(seed, 2048, 7, scale=4), normal(seed + 1, 3584, 3, scale=4)) for seed in (0, 2)]
+    return Program(loss, (*structures, _mask(2048), _mask(3584)))
+
+
+def clashes() -> Program:
+    """The loss for atoms of different residues that overlap, among 192 residues of 14 atoms."""
+
+    def loss(positions: jax.Array, exists: jax.Array, radii: jax.Array, residues: jax.Array) -> jax.Array:
+        clashes = all_atom.between_residue_clash_loss(positions, exists, radii, residues)
+        return clashes["per_atom_loss_sum"].sum() / exists.sum()
+
+    exists = (jnp.arange(14) < 4 + integers(1, 11, 192, 1)).astype(jnp.float32)
+    return Program(loss, (normal(0, 192, 14, 3, scale=8), exists, 1.7 * exists, jnp.arange(192)))
+
+
+def distogram() -> Program:
+    """The head that predicts the distances of 384 residues in 64 bins, and its loss."""
+
+    def forward(pairs: jax.Array, batch: Any) -> jax.Array:
+        head = modules.DistogramHead(_MODEL.heads.distogram, _MODEL.global_config)
+        return head.loss(head({"pair": pairs}, batch, is_training=True), batch)["loss"]
+
+    batch = {"pseudo_beta": normal(1, 384, 3, scale=8), "pseudo_beta_mask": _mask(384)}
+    return _in_haiku(forward, normal(0, 384, 384, 128), batch)
+
+
+def triangle_attention() -> Program:
+    """The Evoformer's attention around the starting node, for 128 residues."""
+
+    def forward(pairs: jax.Array, mask: jax.Array) -> jax.Array:
+        settings = _MODEL.embeddings_and_evoformer.evoformer.triangle_attention_starting_node
+        layer = modules.TriangleAttention(settings, _MODEL.global_config)
+        return jnp.square(layer(pairs, mask[:, None] * mask, is_training=True)).mean()
+
+    return _in_haiku(forward, normal(0, 128, 128, 128), _mask(128))
+
+
+def point_attention() -> Program:
+    """The structure module's invariant point attention, for 256 residues."""
+
+    def forward(activations: Any, mask: jax.Array) -> jax.Array:
+        residues, pairs, frames = activations
+        layer = folding.InvariantPointAttention(_MODEL.heads.structure_module, _MODEL.global_config)
+        return jnp.square(layer(residues, pairs, mask[:, None], _frames(frames))).mean()
+
+    return _in_haiku(forward, (normal(0, 256, 384), normal(1, 256, 256, 128), normal(2, 256, 7)), _mask(256))
+
+
+PROGRAMS = fape, clashes, distogram, triangle_attention, point_attention

@@ -1,0 +1,51 @@
+"""Losses that order lists, and that retrieve from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+import keras_rs
+import numpy as np
+import rax
+
+from benchmarks.libraries.program import Program, integers, normal, padding_mask
+
+
+def _lists(rank_loss: Callable[..., jax.Array]) -> Program:
+    """A linear ranker of 32 padded lists of 512 documents, each with 136 features and one of five grades."""
+
+    def loss(weights: jax.Array, features: jax.Array, grades: jax.Array, mask: jax.Array) -> jax.Array:
+        return rank_loss(features @ weights, grades, where=mask)
+
+    grades, mask = integers(2, 5, 32, 512).astype(jnp.float32), padding_mask(512, *np.linspace(256, 512, 32, dtype=int))
+    return Program(loss, (normal(0, 136, scale=0.1), normal(1, 32, 512, 136), grades, mask))
+
+
+def lambdarank() -> Program:
+    """Rax: the pairwise logistic loss of 32 lists of 512, weighted by the change in DCG."""
+    return _lists(partial(rax.pairwise_logistic_loss, lambdaweight_fn=rax.dcg_lambdaweight))
+
+
+def approximate_ndcg() -> Program:
+    """Rax: NDCG of 32 lists of 512, with ranks that are sums of sigmoids."""
+    return _lists(partial(rax.ndcg_metric, rank_fn=rax.utils.approx_ranks))
+
+
+def hard_negatives() -> Program:
+    """KerasRS: 4,096 queries and candidates of width 64, with the 32 hardest negatives of each, found by `top_k`."""
+    mining, cross_entropy = keras_rs.layers.HardNegativeMining(32), keras.losses.CategoricalCrossentropy(True)
+
+    def loss(towers: Any) -> jax.Array:
+        queries, candidates = towers
+        logits, labels = mining(queries @ candidates.T, jnp.eye(len(queries)))
+        return cross_entropy(labels, logits)
+
+    return Program(loss, ((normal(0, 4096, 64, scale=0.3), normal(1, 4096, 64, scale=0.3)),))
+
+
+PROGRAMS = lambdarank, approximate_ndcg, hard_negatives
