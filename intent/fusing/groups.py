@@ -33,7 +33,9 @@ class Group:
         return [value for value in seen if value in self.inside], [value for value in seen if value not in self.inside]
 
     def largest_seeds(self, pairs: Pairs) -> list[Value]:
-        sizes = {value: pairs.size(value) for value in self.reach(self.owned)[0] if value in pairs.seeds}
+        """Pairs of integers or booleans have none, and stand for themselves."""
+        found = [value for value in self.reach(self.owned)[0] if value in pairs]
+        sizes = {value: pairs.size(value) for value in [x for x in found if x in pairs.seeds] or found}
         return [value for value in sizes if sizes[value] == max(sizes.values())]
 
     def why_no_candidate(self, pairs: Pairs, prefer: str) -> str | None:
@@ -85,7 +87,7 @@ class _Grouping:
 
     def add_sink(self, sink: Equation) -> None:
         cone, (x, removed) = self.pairs.cone(sink), self.pairs.sinks[sink]
-        if cone.isdisjoint(self.pairs.seeds):
+        if cone.isdisjoint(self.pairs.seeds) and not (self.pairs.flows[sink].reduces and x in cone):
             return
         gathers = self.pairs.flows[sink].gathers
         is_along_axis = len(removed) == 1 if gathers else removed and sink.name not in ARG_REDUCTIONS

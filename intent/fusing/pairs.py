@@ -23,7 +23,7 @@ GROWTH = 8
 
 
 class Pairs:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph | None = None) -> None:
         self.stretched: dict[Value, set[int]] = {}
         """The dimensions along which a value only repeats."""
         self.bases: dict[Value, int] = {}
@@ -47,16 +47,19 @@ class Pairs:
         self.joined: dict[tuple[Value, int], tuple[Value, int]] = {}
         self.flows: dict[Equation, Flow] = {}
         """Of the equations that a kernel may compute."""
-        for equation in graph.equations:
-            if is_draw(equation):
-                self.drawn.update(equation.results)
-            elif (flow := flow_of(equation)) is not None:
-                self.flows[equation] = flow
-                self.follow(equation, flow)
+        for equation in graph.equations if graph else ():
+            self.add(equation)
         for equation in reversed(self.flows):
             if equation.results[0] in self.stretched or (self.is_step(equation) and equation not in self.sinks):
                 for x in equation.operands:
                     self.feeds[x] |= self.origins[equation.results[0]] | self.feeds[equation.results[0]]
+
+    def add(self, equation: Equation) -> None:
+        if is_draw(equation):
+            self.drawn.update(equation.results)
+        elif (flow := flow_of(equation)) is not None:
+            self.flows[equation] = flow
+            self.follow(equation, flow)
 
     def __contains__(self, value: Value) -> bool:
         return value in self.bases

@@ -35,19 +35,17 @@ def _fixed(graph: Graph, value: Value) -> Any:
     return np.asarray(arrays[value])
 
 
-def _rows(graph: Graph, gather: Equation) -> Iterator[tuple[int, int]]:
-    """The axes that it runs along in order, each with the dimension of the indices that counts their elements."""
-    (x, indices), numbers = gather.operands, gather.params["dimension_numbers"]
-    maker, axes = indices.maker, numbers.start_index_map
+def rows_of(graph: Graph, x: Value, indices: Value, axes: Any, batch: Any) -> Iterator[tuple[int, int]]:
+    """Those of the indexed axes that are run along in order, each with the dimension of the indices that does so."""
+    maker = indices.maker
     is_stacked = maker and maker.name == "concatenate" and maker.params["dimension"] == len(indices.shape) - 1
     columns = maker.operands if maker and is_stacked and len(maker.operands) == len(axes) else [indices] * len(axes)
     for position, (axis, column) in enumerate(zip(axes, columns)):
-        if axis not in numbers.collapsed_slice_dims or (array := _fixed(graph, column)) is None:
+        if (array := _fixed(graph, column)) is None:
             continue
         places = array[..., position if column is indices else 0]
         for dimension, counts in enumerate(np.indices(places.shape, sparse=True)):
-            is_free = dimension not in numbers.start_indices_batching_dims
-            if is_free and counts.size == x.shape[axis] and (places == counts).all():
+            if dimension not in batch and counts.size == x.shape[axis] and (places == counts).all():
                 yield axis, dimension
                 break
 
@@ -85,7 +83,9 @@ def with_picks_along_rows(graph: Graph) -> Graph:
         indexed = equation.params["dimension_numbers"].start_index_map if is_pick else ()
         found = {k: searched[own] for k in indexed if (own := pairs.axis(equation.operands[0], k)) in searched}
         for axis in sorted((k for k in found if _pays(graph, equation, found[k], pairs)), reverse=True):
-            rows = {k: dimension for k, dimension in _rows(graph, equation) if k != axis}
+            (x, indices), numbers = equation.operands, equation.params["dimension_numbers"]
+            counted = rows_of(graph, x, indices, indexed, numbers.start_indices_batching_dims)
+            rows = {k: dimension for k, dimension in counted if k != axis and k in numbers.collapsed_slice_dims}
             if len({*rows.values()}) == len(indexed) - 1:
                 steps, _ = traced(functools.partial(_along, equation, axis, rows), equation.operands, equation)
                 equations += steps[:-1]

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax import lax
@@ -16,6 +16,7 @@ from intent.importing.flows import places_of, read_whole
 from intent.importing.graph import Value
 from intent.importing.nans import Watched
 from intent.importing.primitives import Importer
+from intent.importing.reshapes import unmerged
 from intent.importing.types import NotImportable, dtype_of
 from intent.runtime.call import Call
 from intent.runtime.keys import Traces, matmul_precision, precision_for
@@ -47,7 +48,7 @@ class Region:
     reason: str = ""
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
-        return [_typed(x, own.aval) for x, own in zip(self.call(*map(plain, arrays)), self.results)]
+        return [_typed(x.reshape(own.shape), own.aval) for x, own in zip(self.call(*map(plain, arrays)), self.results)]
 
 
 def plain(x: Any) -> Any:
@@ -79,7 +80,7 @@ def program_of(
     operands: Sequence[Value], results: Sequence[Value], watched: Watched, compared: Collection[Value] = ()
 ) -> Program:
     inputs = {x: _buffer(f"x{k}", x) for k, x in enumerate(operands)}
-    outputs = {y: Buffer(f"y{k}", dtype_of(y.aval.dtype), y.shape, writable=True) for k, y in enumerate(results)}
+    outputs: list[Buffer] = []
 
     def leaf(value: Value) -> Node | None:
         buffer = inputs.get(value)
@@ -87,12 +88,14 @@ def program_of(
 
     def body() -> None:
         importer = Importer(leaf, watched=watched, compared=compared)
-        for value, buffer in outputs.items():
-            build.store(buffer, places_of(buffer), importer(value))
+        for k, y in enumerate(map(importer, results)):
+            y = y if compared else unmerged(y)
+            outputs.append(Buffer(f"y{k}", y.dtype, cast(Any, y.shape), writable=True))
+            build.store(outputs[-1], places_of(outputs[-1]), y)
 
     with deep_recursion():
-        imported = Program("fused", tuple(inputs.values()), tuple(outputs.values()), build.region((), body))
-        return PlainLayouts().program(imported)
+        stores = build.region((), body)
+        return PlainLayouts().program(Program("fused", tuple(inputs.values()), tuple(outputs), stores))
 
 
 def region_of(

@@ -10,17 +10,16 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from jax import lax
-
 from intent.fusing.calls import with_calls_restored
 from intent.fusing.groups import Group, groups_of
 from intent.fusing.nesting import as_if_inside, bodies_of, run_around
 from intent.fusing.pairs import FEWEST_PAIRS, TOO_LONG, Pairs
 from intent.fusing.picks import with_picks_along_rows
 from intent.fusing.regions import Region, region_of
+from intent.fusing.respelling import respelt
 from intent.fusing.ties import parting_groups
 from intent.fusing.weighing import Sites
-from intent.importing.graph import Equation, Graph, Value, holds, traced
+from intent.importing.graph import Equation, Graph, Value, holds
 from intent.importing.nans import Watched, sees_nan
 from intent.importing.ties import Ties
 from intent.importing.types import NotImportable
@@ -69,22 +68,6 @@ def prepared(jaxpr: Any, known: Mapping[int, Value] | None = None) -> Graph:
     return with_picks_along_rows(Graph.of(jaxpr, known))
 
 
-def _with_sums_split(graph: Graph) -> Graph:
-    """A sum of pairs along several axes leaves the rows to XLA, so that a kernel has them to cut into tiles."""
-    pairs, equations = Pairs(graph), []
-    for equation in graph.equations:
-        x, removed = pairs.sinks.get(equation, (None, ()))
-        if x is None or equation.name != "reduce_sum" or len(removed) < 2:
-            equations.append(equation)
-            continue
-        last = max(removed[::-1], key=lambda axis: min(x.shape[axis], 128))
-        others = tuple(axis - (axis > last) for axis in equation.params["axes"] if axis != last)
-        (rows, total), _ = traced(lambda own: lax.reduce_sum(lax.reduce_sum(own, (last,)), others), [x], equation)
-        equation.become(total)
-        equations += [rows, equation]
-    return Graph(graph.inputs, equations, graph.outputs)
-
-
 def _in_order(steps: Sequence[Step], effects: Sequence[Step]) -> list[Step]:
     making = {value: step for step in steps for value in step.results}
     order = graphlib.TopologicalSorter({step: [making[x] for x in step.operands if x in making] for step in steps})
@@ -101,7 +84,7 @@ class Rewritten:
 
         XLA would compute the `hoisted` values once, before the loop of which this graph is the body.
         """
-        self.graph, self.sites, self.options, self.hoisted = _with_sums_split(graph), sites, sites.options, hoisted
+        self.graph, self.sites, self.options, self.hoisted = respelt(graph), sites, sites.options, hoisted
         self.pairs, self.ties = Pairs(self.graph), Ties(self.graph, is_compared)
         self.watched = Watched.of(self.graph, graph.outputs if is_watched else ())
         self.left: list[Declined] = []

@@ -197,7 +197,7 @@ class Importer:
             raise NotImportable(f"Intent has no rule for the primitive '{name}'")
         params = {**equation.params, "shape": shape, "dtype": dtype, "is_watched": is_watched}
         rule = functools.partial(ALONG_AXES[name], **params)
-        return self.indexed(rule, args) if name in INDEXING else rule(*args)
+        return self.indexed(rule, args) if name in INDEXING or (name == "reshape" and self.compared) else rule(*args)
 
     def indexed(self, rule: Callable[..., Node], args: Sequence[Node]) -> Node:
         """A part is computed for itself, unless it comes from a sum that must keep its bits."""
