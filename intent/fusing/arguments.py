@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import operator
 import sys
@@ -28,13 +30,26 @@ class _Module:
     position: int
 
 
-def _passed(leaf: Any) -> _Passed:
-    """An object whose hash says nothing of its contents may have changed since the last call. A function that its
-    module names is taken to stay as it is, as `jax.jit` takes it."""
-    is_named = getattr(sys.modules.get(getattr(leaf, "__module__", "")), getattr(leaf, "__name__", ""), None) is leaf
-    is_value = isinstance(leaf, Hashable) and type(leaf).__hash__ is not object.__hash__ and not inspect.ismethod(leaf)
-    own = repr(leaf) if isinstance(leaf, float | complex) else leaf  # which tells -0.0 from 0.0
-    return _Passed((type(leaf), own) if is_named or is_value else object(), leaf)
+def _key(x: Any, depth: int = 6) -> Any:
+    """An object whose hash says nothing of its contents may have changed since the last call, and equals no other.
+
+    What a module names is taken to stay as it is, as `jax.jit` takes it. Any other function counts with what it reads.
+    """
+    is_named = getattr(sys.modules.get(getattr(x, "__module__", "")), getattr(x, "__name__", ""), None) is x
+    if is_named or inspect.ismodule(x):
+        return type(x), x
+    if isinstance(x, tuple) and depth:
+        return type(x), *(_key(own, depth - 1) for own in x)
+    if type(x) is functools.partial and depth:
+        return type(x), _key((x.func, x.args, *x.keywords.items()), depth)
+    if inspect.isfunction(x) and depth:
+        with contextlib.suppress(ValueError):  # a variable that it reads has no value yet
+            read = *inspect.getclosurevars(x)[:2], x.__kwdefaults__ or {}, vars(x)
+            return x, _key((x.__defaults__, *(own for names in read for own in names.values())), depth)
+    is_value = isinstance(x, Hashable) and (x is None or type(x).__hash__ is not object.__hash__)
+    if not is_value or isinstance(x, tuple) or inspect.ismethod(x):
+        return object()
+    return type(x), repr(x) if isinstance(x, float | complex) else x  # which tells -0.0 from 0.0
 
 
 def is_array(x: Any) -> bool:
@@ -50,6 +65,12 @@ def _is_module(x: Any) -> bool:
     return (nnx := sys.modules.get("flax.nnx")) is not None and isinstance(x, nnx.Pytree | nnx.Variable)
 
 
+def has_equinox_module(tree: Any) -> bool:
+    """Its flags and numbers are leaves, and are not meant to be traced."""
+    kind = getattr(sys.modules.get("equinox"), "Module", ())
+    return bool(kind) and any(isinstance(x, kind) for x in jax.tree.leaves(tree, lambda x: isinstance(x, kind)))
+
+
 def modules_in(tree: Any) -> list[Any]:
     return list(filter(_is_module, jax.tree.leaves(tree, _is_module)))
 
@@ -57,7 +78,11 @@ def modules_in(tree: Any) -> list[Any]:
 def hidden(tree: Any, is_traced: Callable[[Any], bool], modules: Sequence[Any]) -> Any:
     """The tree with no other leaves than those to trace. Each of the modules is known by its position."""
     places = {id(own): _Module(position) for position, own in enumerate(modules)}
-    return _mapped(tree, lambda x: id(x) in places, lambda x: places.get(id(x)) or (x if is_traced(x) else _passed(x)))
+
+    def hide(x: Any) -> Any:
+        return places.get(id(x)) or (x if is_traced(x) else _Passed(_key(x), x))
+
+    return _mapped(tree, lambda x: id(x) in places, hide)
 
 
 def shown(tree: Any, modules: Sequence[Any]) -> Any:

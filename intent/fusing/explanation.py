@@ -2,30 +2,61 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 
+from intent.fusing.left import left_by
 from intent.fusing.regions import Region
 from intent.fusing.rewritten import Rewritten
 from intent.plans import Plan
-from lowering.errors import IntentError
+from lowering import ops
+from lowering.errors import IntentError, Source
+from lowering.ir.nodes import postorder
+
+_MOST_COUNTED = {False: 1 << 36, True: 1 << 24}
+"""Bytes of pairs whose blocks are counted in a moment: from ranges, and where a mask may have to be computed."""
 
 
 class Explanation:
-    """`plans` has the forward plan of each region, and `declined` the pairs that stay with XLA, with the reasons."""
+    """`plans` has the forward plan of each region, and `declined` the pairs that stay with XLA, the largest first."""
 
-    def __init__(self, rewritten: Rewritten, plans: Sequence[Plan]) -> None:
-        self.plans, self.declined, self.schedule = list(plans), rewritten.declined, rewritten.schedule()
-        self._name, self._regions = rewritten.sites.function, rewritten.regions
+    def __init__(self, rewritten: Rewritten, plans: Sequence[Plan], source: Source | None) -> None:
+        """`source` stands in where the user has no line, as in a library's function."""
+        left = dict.fromkeys(dataclasses.replace(own, source=own.source or source) for own in left_by(rewritten))
+        self._left = sorted(left, key=lambda own: (-own.bytes, not own.are_pairs))
+        self.plans, self.schedule = list(plans), rewritten.schedule()
+        self.declined = [own for own in self._left if own.are_pairs]
+        self._sites, self._regions = rewritten.sites, rewritten.regions
+
+    def _savings(self) -> Iterator[str]:
+        saved: dict[str, tuple[float, float, int]] = {}
+        for region in self._regions:
+            weights = self._sites.planned(region)
+            saved[region.site] = weights.plain - weights.fused, weights.plain, region.saved_bytes
+        for site, (gain, plain, size) in sorted(saved.items(), key=lambda own: -own[1][0]):
+            time = f"and {gain * 1e3:,.2f} of" if gain >= 0 else f"but adds {-gain * 1e3:,.2f} to"
+            yield f"  {site} saves {size / (1 << 20):,.1f} MiB, {time} XLA's {plain * 1e3:,.2f} ms"
 
     def _lines(self) -> Iterator[str]:
         count, kernels = len(self._regions), len({region.call for region in self._regions})
-        taken = f"{_counted(count, 'region')} in {_counted(kernels, 'kernel')}"
-        yield f"{self._name}: {taken}, {len(self.declined)} declined"
+        declined = f", {len(self.declined)} declined" * bool(self.declined)
+        yield f"{self._sites.function}: {_counted(count, 'region')} in {_counted(kernels, 'kernel')}{declined}"
+        yield from self._savings()
+        left: dict[str, list[str | None]] = {}
+        for own in dict.fromkeys([*self._left[:1], *self.declined]):
+            left.setdefault(str(own), []).append(own.site)
+        for position, (text, sites) in enumerate(left.items()):
+            yield f"\n{'also' if position else 'the largest thing that is'} left: {text}"
+            yield from [f"  site: {', '.join(filter(None, sites))}"] * any(sites)
         alike: dict[str, list[str]] = {}
+        blocks = {region.call: (region, plan) for region, plan in zip(self._regions, self.plans)}
+        counts = {call: _blocks(*own) for call, own in blocks.items()}
         for region, plan in zip(self._regions, self.plans):
-            alike.setdefault(_described(region, plan), []).append(region.site)
-        yield from (f"\n{', '.join(sites)} {text}" for text, sites in alike.items())
-        yield from (f"\n{own}" for own in self.declined)
+            sources = (f"{source}: {source.text}" for source in region.sources)
+            lines = *sources, f"taken since {region.reason}", f"blocks: {counts[region.call]}", *plan.notes
+            alike.setdefault("\n  ".join([f"on the {plan.backend} back end", *lines]), []).append(region.site)
+        yield from (f"\n{', '.join(dict.fromkeys(sites))}, {text}" for text, sites in alike.items())
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())
@@ -35,16 +66,10 @@ def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def _described(region: Region, plan: Plan) -> str:
-    try:
-        blocks = str(plan.blocks)
-    except IntentError:
-        blocks = "which are skipped depends on the values"
-    lines = [
-        f"on the {plan.backend} back end, that no longer holds {region.saved_bytes / (1 << 20):,.1f} MiB of pairs",
-        *(f"{source}: {source.text}" for source in region.sources),
-        f"taken since {region.reason}",
-        f"blocks: {blocks}",
-        *plan.notes,
-    ]
-    return "\n  ".join(lines)
+def _blocks(region: Region, plan: Plan) -> str:
+    program = plan.program
+    tests = any(getattr(node.op, "blocks", None) is ops.Blocks.TESTED for node in postorder(program.body.roots))
+    if region.saved_bytes <= _MOST_COUNTED[tests or bool(program.temporaries)]:
+        with contextlib.suppress(IntentError):  # data decide
+            return str(Plan(program).blocks)
+    return "not counted here; `.plans[k].blocks` counts them"

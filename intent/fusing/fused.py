@@ -6,12 +6,15 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
 import jax
+import numpy as np
 
 from intent.fusing import arguments
+from intent.fusing.comparison import Comparison, compared
 from intent.fusing.explanation import Explanation
 from intent.fusing.regions import Region, plain
 from intent.fusing.rewritten import Rewritten, prepared
@@ -22,7 +25,7 @@ from intent.runtime.signature import is_shape
 from intent.tracing.scopes import user_line
 from lowering import build
 from lowering.errors import IntentError
-from lowering.jax_internals import is_tracing, jaxpr_as_fun
+from lowering.jax_internals import Tracer, is_tracing, jaxpr_as_fun
 from lowering.options import Options
 
 _STATE = "_intent_state"
@@ -39,13 +42,19 @@ class Fused:
         self._function, self._jit, self._options, self._prefer = function, static, options, prefer
         self._name = getattr(function, "__name__", type(function).__name__)
         self._source = user_line((__name__,))
-        self._compiled, self._static = self._jitted(self._run, **donated), _static_places(function, **static)
+        self._static = _static_places(function, **static)
+        self._compiled = {
+            is_traced: self._jitted(self._traced(functools.partial(self._run, is_traced)), **donated)
+            for is_traced in (False, True)
+        }
+        """Outside a trace, nobody can differentiate it."""
 
     def __repr__(self) -> str:
         return f"<intent.fuse of {self._name}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        result, modules = self._apply(self._compiled, args, kwargs)
+        args, kwargs, modules = self._hidden(args, kwargs)
+        result = self._compiled[is_tracing()](*args, **kwargs)
         if modules:
             result, changes = result
             arguments.update(modules, changes)
@@ -56,27 +65,60 @@ class Fused:
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         """As for `jax.jit`."""
-        return self._apply(self._compiled.lower, args, kwargs)[0]
+        args, kwargs, _ = self._hidden(args, kwargs)
+        return self._compiled[is_tracing()].lower(*args, **kwargs)
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         """As for `jax.jit`."""
-        result, modules = self._apply(self._compiled.eval_shape, args, kwargs)
+        args, kwargs, modules = self._hidden(args, kwargs)
+        result = self._jitted(self._traced(_as_written)).eval_shape(*args, **kwargs)
         return arguments.shown(result[0] if modules else result, modules)
 
-    def _apply(self, jitted: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
-        """Its result, and the nnx modules among the arguments. Inside a trace, what is no array stays untraced."""
-        is_traced = arguments.is_array if is_tracing() else lambda _: True
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """What is fused for these arguments, which may be shapes, and what is left. Nothing runs."""
+        args, kwargs, _ = self._hidden(args, kwargs)
+        found: list[Explanation] = []
+        has_values = not any(is_shape(x) or isinstance(x, Tracer) for x in jax.tree.leaves((args, kwargs)))
+        inputs = functools.cache(lambda: self._inputs(args, kwargs))
+
+        def analyse(jaxpr: Any, _: Any) -> None:
+            rewritten, plans = self._rewritten(jaxpr, True), []
+            for k, region in enumerate(rewritten.regions):
+                program = region.call.plan()
+                later = [_Later(inputs, k, place, x.shape, x.dtype.numpy) for place, x in enumerate(program.inputs)]
+                can_run = has_values and not jaxpr.effects and "float8" not in program.settings
+                plans.append(Plan(program, later if can_run else None))
+            found.append(Explanation(rewritten, plans, self._source))
+
+        self._jitted(self._traced(analyse)).trace(*args, **kwargs)
+        return found[0]
+
+    def compare(self, /, *args: Any, **kwargs: Any) -> Comparison:
+        """Runs it beside the plain function under `jax.jit`, with gradients where there are any, and measures both."""
+        args, kwargs, _ = self._hidden(args, kwargs)
+        if is_tracing() or any(map(is_shape, jax.tree.leaves((args, kwargs)))):
+            raise IntentError(f"{self._name}: compare runs the function, so it needs arrays, outside any trace")
+        functions = self._traced(_as_written), self._traced(functools.partial(self._run, True))
+        return compared(functions, self._jitted, args, kwargs)
+
+    def _hidden(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any, list[Any]]:
+        """The arguments as `jax.jit` can take them, and the nnx modules among them."""
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         static = self._static.union(k for k in range(len(args)) if k - len(args) in self._static)
-        modules = arguments.modules_in([x for place, x in given.items() if place not in static])
-        given |= {place: arguments.hidden(x, is_traced, modules) for place, x in given.items() if place not in static}
-        args, kwargs = [given[k] for k in range(len(args))], {name: given[name] for name in kwargs}
-        return jitted(*args, **kwargs, **({_STATE: arguments.split(modules)} if modules else {})), modules
+        moving = {place: x for place, x in given.items() if place not in static}
+        modules = arguments.modules_in([*moving.values()])
+        only_arrays = is_tracing() or arguments.has_equinox_module([*moving.values()])
+        is_traced = arguments.is_array if only_arrays else arguments.is_numeric
+        given |= {place: arguments.hidden(x, is_traced, modules) for place, x in moving.items()}
+        state = {_STATE: arguments.split(modules)} if modules else {}
+        return [given[k] for k in range(len(args))], {name: given[name] for name in kwargs} | state, modules
 
-    def _jitted(self, use: Callable[[Rewritten, Any, Any], Any], **donated: Any) -> Any:
-        """`use` gets the function's steps, its jaxpr, which has captured the arguments, and its results' shapes."""
+    def _jitted(self, function: Callable[..., Any], **donated: Any) -> Any:
+        return jax.jit(functools.wraps(self._function, updated=())(function), **self._jit, **donated)
 
-        @functools.wraps(self._function, updated=())
+    def _traced(self, use: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+        """`use` gets the function's jaxpr, which has captured the arguments, and the shapes of its results."""
+
         def traced(*args: Any, **kwargs: Any) -> Any:
             state = kwargs.pop(_STATE, None)
 
@@ -88,43 +130,59 @@ class Fused:
             whole = functools.partial(arguments.with_changes, call, state) if state else call
             jaxpr, shapes = jax.make_jaxpr(whole, return_shape=True)()
             with build.setting(source=self._source):  # for a library's function, in which the user has no line
-                rewritten = Rewritten(prepared(jaxpr), Sites(self._name, self._options, self._prefer))
-                rewritten.schedule()
-                return use(rewritten, jaxpr, shapes)
+                return use(jaxpr, shapes)
 
-        return jax.jit(traced, **self._jit, **donated)
+        return traced
 
-    def _run(self, rewritten: Rewritten, jaxpr: Any, shapes: Any) -> Any:
-        outputs = rewritten.run(()) if rewritten.regions else jaxpr_as_fun(jaxpr)()
-        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+    def _rewritten(self, jaxpr: Any, has_gradient: bool) -> Rewritten:
+        rewritten = Rewritten(prepared(jaxpr), Sites(self._name, self._options, self._prefer, has_gradient))
+        rewritten.schedule()
+        return rewritten
 
-    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
-        """What is fused for these arguments, which may be shapes. If data decide which blocks are skipped, and the
-        function has no side effect, it is run to count them."""
-        found: list[tuple[Rewritten, bool]] = []
-        self._apply(self._jitted(lambda own, jaxpr, _: found.append((own, not jaxpr.effects))).trace, args, kwargs)
-        ((rewritten, is_pure),) = found
-        plans = [Plan(region.call.plan()) for region in rewritten.regions]
-        has_values = not any(map(is_shape, jax.tree.leaves((args, kwargs))))
-        if is_pure and has_values and (wanted := [k for k, plan in enumerate(plans) if _needs_data(plan)]):
-            for position, arrays in self._inputs(wanted, args, kwargs).items():
-                plans[position] = Plan(plans[position].program, arrays)
-        return Explanation(rewritten, plans)
+    def _run(self, has_gradient: bool, jaxpr: Any, shapes: Any) -> Any:
+        if not (rewritten := self._rewritten(jaxpr, has_gradient)).regions:
+            return _as_written(jaxpr, shapes)
+        return jax.tree.unflatten(jax.tree.structure(shapes), rewritten.run(()))
 
-    def _inputs(self, wanted: Sequence[int], args: Any, kwargs: Any) -> dict[int, Sequence[Any]]:
-        """What some regions are first called with."""
+    def _inputs(self, args: Any, kwargs: Any) -> dict[int, Sequence[Any]]:
+        """What each region is first called with."""
         found: dict[int, Sequence[Any]] = {}
 
-        def run(rewritten: Rewritten, *_: Any) -> None:
+        def run(jaxpr: Any, _: Any) -> None:
+            rewritten = self._rewritten(jaxpr, True)
+
             def observe(region: Region, arrays: Sequence[Any]) -> None:
-                if (position := rewritten.regions.index(region)) in wanted:
-                    jax.debug.callback(lambda *own: found.setdefault(position, own), *map(plain, arrays))
+                position = rewritten.regions.index(region)
+                jax.debug.callback(lambda *own: found.setdefault(position, own), *map(plain, arrays))
 
             rewritten.run((), observe=observe)
 
-        self._apply(self._jitted(run), args, kwargs)
+        self._jitted(self._traced(run))(*args, **kwargs)
         jax.effects_barrier()
         return found
+
+
+@dataclass(frozen=True)
+class _Later:
+    """An input of a region, for which the function is run only if a plan's blocks depend on it and are asked for."""
+
+    inputs: Callable[[], Mapping[int, Sequence[Any]]]
+    region: int
+    position: int
+    shape: tuple[int, ...]
+    dtype: Any
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if self.region not in self.inputs():
+            raise IntentError("which blocks run depends on the data, and these arguments never reach the region")
+        return np.asarray(self.inputs()[self.region][self.position], dtype)
+
+    def __reduce__(self) -> Any:
+        return np.asarray(self).__reduce__()
+
+
+def _as_written(jaxpr: Any, shapes: Any) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(jaxpr)())
 
 
 def _static_places(function: Callable[..., Any], static_argnums: Any, static_argnames: Any) -> set[int | str]:
@@ -134,13 +192,6 @@ def _static_places(function: Callable[..., Any], static_argnums: Any, static_arg
     with contextlib.suppress(TypeError, ValueError):
         places.update(*(own for own in enumerate(inspect.signature(function).parameters) if places.intersection(own)))
     return places
-
-
-def _needs_data(plan: Plan) -> bool:
-    try:
-        return plan.blocks is None
-    except IntentError:
-        return True
 
 
 def fuse(
@@ -156,7 +207,8 @@ def fuse(
     """The same function, with a kernel wherever it makes a large value from small ones and reduces it again.
 
     Whatever cannot be taken stays with XLA. So does what the cost model expects to be slower, unless it saves 512 MiB
-    or you `prefer="memory"`. `.explain(*arguments)` says what was done. The other arguments are those of `jax.jit`.
+    or you `prefer="memory"`. `.explain(*arguments)` says what was done, and `.compare(*arguments)` measures it. The
+    other arguments are those of `jax.jit`.
     """
     names = static_argnames if isinstance(static_argnames, str | None) else tuple(static_argnames)
     static: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": names}

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from intent.fusing.calls import with_calls_restored
 from intent.fusing.groups import Group, groups_of
 from intent.fusing.nesting import as_if_inside, bodies_of, run_around
-from intent.fusing.pairs import FEWEST_PAIRS, TOO_LONG, Pairs
+from intent.fusing.pairs import TOO_LONG, Pairs
 from intent.fusing.picks import with_picks_along_rows
 from intent.fusing.regions import Region, region_of
 from intent.fusing.respelling import respelt
@@ -24,23 +24,10 @@ from intent.importing.nans import Watched, sees_nan
 from intent.importing.ties import Ties
 from intent.importing.types import NotImportable
 from lowering.decisions import Decision, Schedule
-from lowering.errors import Source, require
+from lowering.errors import require
 
 Observer = Callable[[Region, Sequence[Any]], None]
 Values = Collection[Value]
-
-
-@dataclass(frozen=True)
-class Declined:
-    """Pairs that stay with XLA."""
-
-    source: Source | None
-    shape: tuple[int, ...]
-    reason: str
-    site: str | None
-
-    def __str__(self) -> str:
-        return f"{self.source or 'a library'}: {self.site or list(self.shape)} stays with XLA, since {self.reason}"
 
 
 @dataclass(eq=False)
@@ -87,8 +74,7 @@ class Rewritten:
         self.graph, self.sites, self.options, self.hoisted = respelt(graph), sites, sites.options, hoisted
         self.pairs, self.ties = Pairs(self.graph), Ties(self.graph, is_compared)
         self.watched = Watched.of(self.graph, graph.outputs if is_watched else ())
-        self.left: list[Declined] = []
-        """Those of its own equations, and of the bodies that have no regions."""
+        self.bodies: dict[Equation, list[Rewritten]] = {}
         self.makers: dict[Equation, Equation | _Nested] = {
             own: as_if_inside(own, functools.partial(self.nested, own)) or own for own in self.graph.equations
         }
@@ -99,7 +85,8 @@ class Rewritten:
         while isinstance(found := self.ordered([group for group in groups if group not in reasons]), dict):
             reasons |= found
         self.steps = found
-        self.explain(groups, reasons)
+        self.reasons = {x: reasons[own] for own in reversed(reasons) for x in own.largest_seeds(self.pairs)}
+        """For each seed, the first that was found. Later ones follow from it."""
 
     def seed(self, group: Group) -> Value:
         return group.largest_seeds(self.pairs)[0]
@@ -120,8 +107,8 @@ class Rewritten:
                 rewritten = self.body(body.jaxpr, moved, is_loop, is_watched, is_compared)
             bodies.append(rewritten)
             read += [*rewritten.read_from_around(), *(x for k, x in fixed.items() if k not in moved)]
+        self.bodies[equation] = bodies
         if not (regions := [region for body in bodies for region in body.regions]):
-            self.left += [own for body in bodies for own in body.declined]
             return None
         fixed_positions = {own for body in bodies_of(equation) for own in body.fixed.values()}
         read += [x for position, x in enumerate(equation.operands) if position not in fixed_positions]
@@ -201,27 +188,18 @@ class Rewritten:
             return f"{what} has a custom derivative, and needs them whole"
         return f"{what} needs them whole"
 
-    def explain(self, groups: Sequence[Group], reasons: Mapping[Group, str]) -> None:
-        found = {x: reasons[own] for own in groups[::-1] if own in reasons for x in own.largest_seeds(self.pairs)}
-        for equation in self.graph.equations:
-            for seed in (x for x in equation.results if x in self.pairs.seeds and x in self.users):
-                if seed in found or self.pairs.size(seed) >= FEWEST_PAIRS:
-                    reason = found.get(seed) or self.need_for(seed)
-                    self.left.append(Declined(equation.source, seed.shape, reason, self.names.get(seed)))
-
     @property
     def regions(self) -> list[Region]:
         parts = (step.regions if isinstance(step, _Nested) else [step] for step in self.steps)
         return [step for part in parts for step in part if isinstance(step, Region)]
 
-    @property
-    def declined(self) -> list[Declined]:
-        bodies = (body for step in self.steps if isinstance(step, _Nested) for body in step.bodies)
-        return list(dict.fromkeys([*self.left, *(own for body in bodies for own in body.declined)]))
+    def site_names(self) -> list[str]:
+        inner = (name for bodies in self.bodies.values() for body in bodies for name in body.site_names())
+        return [*self.names.values(), *inner]
 
     def schedule(self) -> dict[str, str]:
         """The way of each site. Raises unless those that were forced are among them."""
-        ways = {own.site: "xla" for own in self.declined if own.site} | {own.site: "kernel" for own in self.regions}
+        ways = dict.fromkeys(self.site_names(), "xla") | {own.site: "kernel" for own in self.regions}
         made = Schedule(tuple(Decision(site, "", way, ("xla",) * (way != "xla")) for site, way in ways.items()))
         misfit = made.misfit(tuple(self.sites.forced.items()))
         require(misfit is None, f"{self.sites.function}: the schedule does not fit, since {misfit}")

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import cast
 
 import jax
@@ -16,11 +17,14 @@ from intent.fusing.pairs import Pairs
 from intent.fusing.regions import Region, program_of
 from intent.importing.graph import Equation, Value, is_float
 from intent.importing.nans import Watched
+from intent.runtime.call import Call
 from lowering import cpus
 from lowering.backends import dispatch
 from lowering.backends.xla.target import machine_of
 from lowering.devices import PLATFORMS, cpu_machine
 from lowering.errors import Source
+from lowering.ir.nodes import Program
+from lowering.jax_internals import Tracer
 from lowering.limits import deep_recursion
 from lowering.machine import Machine
 from lowering.options import Options
@@ -56,9 +60,11 @@ def _machine(options: Options) -> Machine:
 class Sites:
     """Of one function. Regions that share their pairs are one site, named for the user's function that makes those."""
 
-    def __init__(self, function: str, options: Options, prefer: str) -> None:
+    def __init__(self, function: str, options: Options, prefer: str, has_gradient: bool) -> None:
         self.function, self.options, self.prefer = function, options.unscheduled(), prefer
-        self.forced, self.weights = dict(options.schedule), dict[object, Weights]()
+        self.forced, self.has_gradient = dict(options.schedule), has_gradient
+        self.weighings: dict[Region | tuple[Call, ...], _Weighing] = {}
+        """Of each region, and by the kernels of a site, so that equal layers are weighed once."""
         self.numbers: dict[str, dict[object, int]] = {}
 
     def name(self, seed: Value) -> str:
@@ -85,7 +91,7 @@ class Sites:
         return _FORCED if way == "xla" else group.why_no_candidate(pairs, "memory" if way else self.prefer)
 
     def declines(self, site: str, regions: Mapping[Group, Region], pairs: Pairs, hoisted: Collection[Value]) -> bool:
-        """It gives each its site and its reason. Equal layers are weighed once."""
+        """It gives each its site and its reason."""
         reasons = {
             _FORCED: site in self.forced,
             "you prefer memory": self.prefer == "memory",
@@ -93,41 +99,79 @@ class Sites:
             "its pairs take 512 MiB or more": any(own.saved_bytes >= MUCH_MEMORY for own in regions.values()),
         }
         reason, calls = next(filter(reasons.get, reasons), None), tuple(own.call for own in regions.values())
-        if not reason and calls not in self.weights:
-            self.weights[calls] = weigh(regions, pairs, hoisted)
+        weighing = self.weighings.setdefault(calls, _Weighing(regions, pairs, hoisted, self.has_gradient))
         for region in regions.values():
-            region.site, region.reason = site, reason or str(self.weights[calls])
-        return not reason and self.weights[calls].fused > self.weights[calls].plain
+            region.site, region.reason, self.weighings[region] = site, reason or str(weighing.decisive), weighing
+        return not reason and weighing.decisive.fused > weighing.decisive.plain
+
+    def planned(self, region: Region) -> Weights:
+        weighing = self.weighings[region]
+        known = vars(weighing).get("decisive")
+        return known if known and not known.is_bound else weighing.planned(weighing.calls)
 
 
-def weigh(regions: Mapping[Group, Region], pairs: Pairs, hoisted: Collection[Value]) -> Weights:
-    """Regions that share their pairs, which XLA would compute once. It would read the `hoisted` ones from memory.
+class _Weighing:
+    """Of regions that share their pairs, which XLA would compute once. It would read the `hoisted` ones from memory."""
 
-    XLA computes a product whole, and stores the pairs as they are made and as each sink takes them. No gradient is
-    planned for this: XLA's takes the pairs from memory, and a kernel's computes them once more.
-    """
-    calls = [region.call for region in regions.values()]
-    results = [value for region in regions.values() for value in region.results]
-    whole = Group(set(), inside=set().union(*(group.inside for group in regions)).difference(hoisted))
-    computed, operands = whole.reach(results)
-    program = program_of(operands, [*results, *filter(pairs.is_product_seed, computed)], Watched())
-    stored = {*pairs.seeds, *(pairs.sinks[sink][0] for group in regions for sink in group.sinks)}.intersection(computed)
-    size = sum(pairs.size(value) * value.aval.dtype.itemsize for value in stored)
-    has_gradient = any(map(is_float, operands)) and any(map(is_float, results))
+    def __init__(
+        self, regions: Mapping[Group, Region], pairs: Pairs, hoisted: Collection[Value], has_gradient: bool
+    ) -> None:
+        self.regions, self.pairs, self.calls = regions, pairs, [region.call for region in regions.values()]
+        self.results = [value for region in regions.values() for value in region.results]
+        whole = Group(set(), inside=set().union(*(group.inside for group in regions)).difference(hoisted))
+        self.computed, self.operands = whole.reach(self.results)
+        self.has_gradient = has_gradient and any(map(is_float, self.operands)) and any(map(is_float, self.results))
+        self.machine = _machine(self.calls[0].options)
 
-    def against_xla(fused: float, machine: Machine, is_bound: bool) -> Weights:
-        plain = cost.seconds(program, dataclasses.replace(machine, spreads_ops=True)) + cost.storing(size, machine)
-        fused, plain = (fused * (_PASSES + 1), plain * _PASSES) if has_gradient else (fused, plain)
-        return Weights(fused, plain, has_gradient, is_bound)
+    @functools.cached_property
+    def on_xla(self) -> tuple[Program, int]:
+        """XLA computes a product whole, and stores the pairs as they are made and as each sink takes them."""
+        pairs, sinks = self.pairs, (sink for group in self.regions for sink in group.sinks)
+        program = program_of(self.operands, [*self.results, *filter(pairs.is_product_seed, self.computed)], Watched())
+        stored = {*pairs.seeds, *(pairs.sinks[sink][0] for sink in sinks)}.intersection(self.computed)
+        return program, sum(pairs.size(value) * value.aval.dtype.itemsize for value in stored)
 
-    with deep_recursion():
-        machine = _machine(calls[0].options)
-        # A region that wins even at so many times its limit is taken unplanned.
-        least = sum(cost.least_seconds(derived(call.program, call.options), machine) for call in calls)
-        if (weights := against_xla(cost.NEAR_THE_LIMIT * least, machine, True)).fused < weights.plain:
+    def against_xla(self, fused: float, machine: Machine, is_bound: bool = False) -> Weights:
+        """XLA's gradient takes the pairs from memory, and a kernel's computes them once more."""
+        program, size = self.on_xla
+        with deep_recursion():
+            plain = cost.seconds(program, dataclasses.replace(machine, spreads_ops=True)) + cost.storing(size, machine)
+        fused, plain = (fused * (_PASSES + 1), plain * _PASSES) if self.has_gradient else (fused, plain)
+        return Weights(fused, plain, self.has_gradient, is_bound)
+
+    def planned(self, calls: Sequence[Call]) -> Weights:
+        if math.isinf(seconds := sum(map(_seconds, calls))):
+            return self.against_xla(seconds, self.machine)
+        plan = calls[0].plan_for(jax.default_backend())
+        with deep_recursion():
+            stages = dispatch.backend(str(plan.settings["backend"])).estimates(plan)
+        return self.against_xla(seconds, stages[0].machine if stages else self.machine)
+
+    @functools.cached_property
+    def decisive(self) -> Weights:
+        """Nothing is planned for regions that win even at some times their limit, and no gradient for a loser."""
+        with deep_recursion():
+            least = sum(cost.least_seconds(derived(call.program, call.options), self.machine) for call in self.calls)
+        if (weights := self.against_xla(cost.NEAR_THE_LIMIT * least, self.machine, True)).fused < weights.plain:
             return weights
-        plans = [call.plan_for(jax.default_backend()) for call in calls]
-        if None in (seconds := list(map(dispatch.seconds, plans))):  # only the reference can run it
-            return against_xla(math.inf, machine, False)
-        stages = dispatch.backend(str(plans[0].settings["backend"])).estimates(plans[0])
-        return against_xla(sum(filter(None, seconds)), stages[0].machine if stages else machine, False)
+        if not self.has_gradient:
+            return self.planned(self.calls)
+        gradients = [_gradient(region) for region in self.regions.values()]
+        if (weights := self.planned([forward for forward, _ in gradients])).fused > weights.plain:
+            return weights
+        seconds = sum(_seconds(forward) + (_seconds(backward()) if backward else 0) for forward, backward in gradients)
+        return dataclasses.replace(weights, fused=max(weights.fused, seconds))
+
+
+def _seconds(call: Call) -> float:
+    seconds = dispatch.seconds(call.plan_for(jax.default_backend()))
+    return math.inf if seconds is None else seconds  # only the reference can run it
+
+
+def _gradient(region: Region) -> tuple[Call, Callable[[], Call] | None]:
+    """The calls that JAX will ask for, if it differentiates every operand that is no constant."""
+    active = tuple(is_float(x) and (x.known is None or isinstance(x.known, Tracer)) for x in region.operands)
+    if not any(active) or not any(given := tuple(map(is_float, region.results))):
+        return region.call, None
+    derivative = region.call.derivative(active)
+    return derivative.forward, functools.partial(derivative.backward, given)

@@ -1,7 +1,11 @@
-"""`intent.fuse` in the place of `jax.jit`, and inside the transforms of Flax and Equinox."""
+"""`intent.fuse` in the place of `jax.jit`, and inside the transforms of Equinox, Flax and Haiku."""
 
 import dataclasses
+import functools
+import pathlib
+import re
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +15,7 @@ from flax import nnx
 from fusing.agreement import normal
 
 import intent
+from intent.fusing.regions import Region
 
 (X,) = normal((1, 256, 16))
 
@@ -29,7 +34,7 @@ def attention(**settings):
 
 def assert_same_state(a, b):
     def arrays(model):
-        leaves = jax.tree.leaves(nnx.state(model))
+        leaves = jax.tree.leaves(model)
         return [jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x for x in leaves]
 
     for found, expected in zip(arrays(a), arrays(b), strict=True):
@@ -150,6 +155,57 @@ def test_a_callable_that_has_changed_is_traced_again(passed):
 def test_the_sign_of_a_zero_that_is_passed_on_counts():
     fused = intent.fuse(lambda x, zero: jax.numpy.arctan2(zero, x))
     np.testing.assert_allclose(jax.jit(lambda x: [fused(x, 0.0), fused(x, -0.0)])(-1.0), [np.pi, -np.pi])
+
+
+def test_a_function_that_reads_the_same_values_is_traced_once():
+    traces, factor = [], 2.0
+    fused = jax.grad(intent.fuse(lambda x, f, g: traces.append(1) or g(f(x)).sum()))
+    functions = (lambda x: jnp.abs(x) * factor), functools.partial(jax.nn.leaky_relu, negative_slope=0.5)
+    for factor, count in ((2.0, 1), (2.0, 1), (3.0, 2)):
+        np.testing.assert_array_equal(fused(np.ones(2), *functions), [factor] * 2)
+        assert len(traces) == count
+
+
+def test_a_function_that_reads_a_list_or_itself_is_traced_again():
+    factors, fused = [1.0], jax.grad(intent.fuse(lambda x, f: f(x).sum()))
+
+    def scaled(x, depth=1):
+        return scaled(x, 0) if depth else x * factors[0]
+
+    for factors[0] in (2.0, 3.0):
+        np.testing.assert_array_equal(fused(np.ones(2), scaled), factors * 2)
+
+
+@pytest.mark.slow
+def test_outside_a_trace_an_equinox_model_keeps_its_flags_and_functions():
+    keys, traces = jax.random.split(jax.random.key(0)), []
+    model = eqx.nn.MultiheadAttention(2, 16, key=keys[0]), eqx.nn.MLP(16, 4, 16, 1, key=keys[1])
+
+    def f(model, x):
+        traces.append(1)
+        return jax.vmap(model[1])(model[0](x, x, x))
+
+    fused = intent.fuse(f)
+    found = [fused(model, X[0, :8]) for _ in range(2)]
+    assert len(traces) == 1 and fused.explain(model, X[0]).plans
+    np.testing.assert_allclose(found[1], jax.jit(lambda x: f(model, x))(X[0, :8]), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["Equinox", "Flax nnx", "Flax linen", "Haiku"])
+def test_the_manuals_recipe_gives_what_it_gives_unfused(framework, monkeypatch):
+    page, kernels, run = (pathlib.Path(__file__).parents[2] / "docs/fuse.md").read_text(), [], Region.run
+    blocks = [re.search(f"# {title}\n.*?```py\n(.*?)```", page, re.DOTALL)[1] for title in ("Models", framework)]
+
+    def outcome():
+        exec("".join(blocks), names := {"__name__": __name__})
+        return [names[name] for name in ("value", "gradient", "state")]
+
+    monkeypatch.setattr(Region, "run", lambda *own: kernels.append(1) or run(*own))
+    found = outcome()
+    monkeypatch.setattr(intent, "fuse", lambda f: f)
+    assert kernels and all(map(jax.tree.leaves, found))
+    assert_same_state(found, outcome())
 
 
 def test_a_module_that_is_returned_is_the_callers_own():

@@ -181,7 +181,8 @@ def test_pairs_that_are_returned_stay():
 def test_nothing_to_gain():
     x, up, down = normal((512, 128), (128, 512), (512, 128))
     explanation = shapes_explained(lambda x, up, down: jax.nn.gelu(x @ up) @ down, x, up, down)
-    assert not explanation.plans and "little larger" in str(explanation)
+    assert not explanation.plans and not explanation.declined
+    assert "ordinary activation" in str(explanation) and "pairs" not in str(explanation)
 
 
 def test_effects_keep_their_order():

@@ -1,0 +1,104 @@
+"""The large values that XLA still makes: why, and what the user could write instead."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from intent.fusing.pairs import FEWEST_PAIRS, GROWTH, Pairs
+from intent.fusing.rewritten import Rewritten
+from intent.importing.graph import Equation, Graph, Value
+from lowering.errors import Source
+from lowering.jax_internals import jaxprs_in_params
+
+_ADVICE = {
+    "are returned": "return what is computed from them, or fuse the function that computes it",
+    "side effect": "give it a sum or a maximum of them",
+    "custom derivative": "call the plain function, or give it an elementwise custom_jvp",
+    "does not enter": "fuse the function that you pass to it",
+    "cost model": "pass prefer='memory' if you would pay in time",
+    "schedule": "drop its entry",
+    "few enough": "leave them",
+    "with itself": "pick from the pairs with take_along_axis, and take squared lengths as (x * x).sum(1)",
+    "its chain": "shorten the formula, or compute what depends on one side alone before the two meet",
+    "larger array": "compute that array from small ones, inside the fused function",
+    "": "spell that step with the primitives that docs/fuse.md lists, or reduce the pairs before it",
+}
+"""By some words of the reason."""
+
+
+@dataclass(frozen=True)
+class Left:
+    """A value that stays with XLA."""
+
+    source: Source | None
+    shape: tuple[int, ...]
+    bytes: int
+    reason: str
+    are_pairs: bool = True
+    site: str | None = None
+
+    @property
+    def advice(self) -> str:
+        return next(advice for words, advice in _ADVICE.items() if words in self.reason)
+
+    def __str__(self) -> str:
+        place = f"{self.source}: {self.source.text}" if self.source else "a line of a library"
+        what = f"{self.bytes / (1 << 20):,.1f} MiB {'of pairs' if self.are_pairs else 'in an array'}"
+        why = f"they stay with XLA, since {self.reason}\n  instead, {self.advice}" if self.are_pairs else self.reason
+        return f"{what} {list(self.shape)} at {place}\n  {why}"
+
+
+def _activations(pairs: Pairs) -> set[Value]:
+    """Seeds that grew little, or feed a layer of nearly their size. Scores have an extreme or a pick taken instead."""
+    found, scores = {x for x in pairs.seeds if pairs.size(x) < GROWTH * pairs.bases[x]}, set[Value]()
+    for equation, flow in pairs.flows.items():
+        read = [x for x in equation.operands if x in pairs]
+        seeds = set[Value]().union(*(pairs.origins[x] for x in read))
+        if equation in pairs.sinks and (equation.name in ("reduce_max", "reduce_min") or flow.gathers):
+            scores |= seeds
+        elif len(read) == 1 and flow.is_product and pairs.size(read[0]) < GROWTH * pairs.size(equation.results[0]):
+            found |= seeds
+    return found - scores
+
+
+def _left(value: Value, pairs: Pairs, reason: str, are_pairs: bool = True, site: str | None = None) -> Left:
+    size = pairs.size(value) * value.aval.dtype.itemsize
+    return Left(value.maker and value.maker.source, value.shape, size, reason, are_pairs, site)
+
+
+def _grown(graph: Graph, pairs: Pairs) -> set[Value]:
+    """The seeds, and the first pairs of integers or booleans in each chain."""
+    firsts = (x for own in graph.equations if not any(x in pairs for x in own.operands) for x in own.results)
+    return {x for x in (*pairs.seeds, *filter(pairs.__contains__, firsts)) if pairs.size(x) >= FEWEST_PAIRS}
+
+
+def _inside(equation: Equation, outermost: Equation) -> Iterator[Left]:
+    for graph in map(Graph.of, jaxprs_in_params(equation.params)):
+        pairs = Pairs(graph)
+        grown = _grown(graph, pairs) - _activations(pairs)
+        reason = f"they are made inside '{outermost.name}', which fuse does not enter"
+        for own in graph.equations:
+            yield from (_left(x, pairs, reason) for x in own.results if x in grown)
+            yield from _inside(own, outermost)
+
+
+def left_by(rewritten: Rewritten) -> Iterator[Left]:
+    """The pairs, and every other array with as many elements as are worth a kernel."""
+    pairs, activations = rewritten.pairs, _activations(rewritten.pairs)
+    grown = _grown(rewritten.graph, pairs).union(rewritten.reasons) - activations
+    read = {operand for region in rewritten.regions for operand in region.operands}
+    taken = {result for region in rewritten.regions for result in region.results}
+    for equation in rewritten.graph.equations:
+        if equation in rewritten.bodies:
+            yield from (own for body in rewritten.bodies[equation] for own in left_by(body))
+        elif equation not in pairs.flows:
+            yield from _inside(equation, equation)
+        for x in (x for x in equation.results if x in rewritten.users and x not in taken):
+            if x in grown:
+                need = "a kernel cannot compute them, and reads them" if x in read else rewritten.need_for(x)
+                yield _left(x, pairs, rewritten.reasons.get(x, need), site=rewritten.names.get(x))
+            elif x in activations:
+                yield _left(x, pairs, "it is an ordinary activation, little larger than its neighbours", False)
+            elif x not in pairs and x not in pairs.laid_out and pairs.size(x) >= FEWEST_PAIRS:
+                yield _left(x, pairs, f"'{equation.name}' makes it, and no kernel would spare that", False)
