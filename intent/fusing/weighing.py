@@ -45,6 +45,15 @@ class Weights:
     has_gradient: bool
     is_bound: bool
 
+    @property
+    def is_loss(self) -> bool:
+        return self.fused > self.plain
+
+    @property
+    def is_clear_gain(self) -> bool:
+        """A gradient's plan seldom takes half as long again as was guessed."""
+        return 1.5 * self.fused < self.plain
+
     def __str__(self) -> str:
         times = f"{'under ' * self.is_bound}{self.fused * 1e3:,.2f} ms fused and {self.plain * 1e3:,.2f} ms on XLA"
         return f"the cost model expects {times}{', with the gradient' * self.has_gradient}"
@@ -102,7 +111,7 @@ class Sites:
         weighing = self.weighings.setdefault(calls, _Weighing(regions, pairs, hoisted, self.has_gradient))
         for region in regions.values():
             region.site, region.reason, self.weighings[region] = site, reason or str(weighing.decisive), weighing
-        return not reason and weighing.decisive.fused > weighing.decisive.plain
+        return not reason and weighing.decisive.is_loss
 
     def planned(self, region: Region) -> Weights:
         weighing = self.weighings[region]
@@ -149,15 +158,15 @@ class _Weighing:
 
     @functools.cached_property
     def decisive(self) -> Weights:
-        """Nothing is planned for regions that win even at some times their limit, and no gradient for a loser."""
-        with deep_recursion():
-            least = sum(cost.least_seconds(derived(call.program, call.options), self.machine) for call in self.calls)
-        if (weights := self.against_xla(cost.NEAR_THE_LIMIT * least, self.machine, True)).fused < weights.plain:
-            return weights
+        """Planning takes time, so each step is taken only if the last leaves a doubt: a guess, values, gradients."""
         if not self.has_gradient:
             return self.planned(self.calls)
+        with deep_recursion():
+            least = sum(cost.least_seconds(derived(call.program, call.options), self.machine) for call in self.calls)
+        if (weights := self.against_xla(cost.NEAR_THE_LIMIT * least, self.machine, True)).is_clear_gain:
+            return weights
         gradients = [_gradient(region) for region in self.regions.values()]
-        if (weights := self.planned([forward for forward, _ in gradients])).fused > weights.plain:
+        if (weights := self.planned([forward for forward, _ in gradients])).is_clear_gain or weights.is_loss:
             return weights
         seconds = sum(_seconds(forward) + (_seconds(backward()) if backward else 0) for forward, backward in gradients)
         return dataclasses.replace(weights, fused=max(weights.fused, seconds))
