@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
 
 from intent.fusing.left import left_by
 from intent.fusing.regions import Region
@@ -34,9 +38,11 @@ class Explanation:
         for region in self._regions:
             weights = self._sites.planned(region)
             saved[region.site] = weights.plain - weights.fused, weights.plain, region.saved_bytes
-        for site, (gain, plain, size) in sorted(saved.items(), key=lambda own: -own[1][0]):
+        for (gain, plain, size), count in sorted(Counter(saved.values()).items(), key=lambda own: -own[0][0] * own[1]):
+            site = next(site for site in saved if saved[site] == (gain, plain, size))
             time = f"and {gain * 1e3:,.2f} of" if gain >= 0 else f"but adds {-gain * 1e3:,.2f} to"
-            yield f"  {site} saves {size / (1 << 20):,.1f} MiB, {time} XLA's {plain * 1e3:,.2f} ms"
+            others = f"; so do {count - 1} more" if count > 2 else "; so does 1 more" * (count - 1)
+            yield f"  {site} saves {size / (1 << 20):,.1f} MiB, {time} XLA's {plain * 1e3:,.2f} ms{others}"
 
     def _lines(self) -> Iterator[str]:
         count, kernels = len(self._regions), len({region.call for region in self._regions})
@@ -49,14 +55,18 @@ class Explanation:
         for position, (text, sites) in enumerate(left.items()):
             yield f"\n{'also' if position else 'the largest thing that is'} left: {text}"
             yield from [f"  site: {', '.join(filter(None, sites))}"] * any(sites)
-        alike: dict[str, list[str]] = {}
-        blocks = {region.call: (region, plan) for region, plan in zip(self._regions, self.plans)}
-        counts = {call: _blocks(*own) for call, own in blocks.items()}
+        yield from self._details()
+
+    def _details(self) -> Iterator[str]:
+        alike: dict[str, dict[str, None]] = {}
+        counts: dict[tuple[Any, ...], str] = {}
         for region, plan in zip(self._regions, self.plans):
+            if (key := (region.call, *(x.number for x in region.operands))) not in counts:
+                counts[key] = _blocks(region, plan)
             sources = (f"{source}: {source.text}" for source in region.sources)
-            lines = *sources, f"taken since {region.reason}", f"blocks: {counts[region.call]}", *plan.notes
-            alike.setdefault("\n  ".join([f"on the {plan.backend} back end", *lines]), []).append(region.site)
-        yield from (f"\n{', '.join(dict.fromkeys(sites))}, {text}" for text, sites in alike.items())
+            text = "\n  ".join([f"{plan.backend} back end, taken since {region.reason}", *sources, *plan.notes])
+            alike.setdefault(text, {})[f"{region.site}, blocks: {counts[key]}"] = None
+        yield from ("\n".join(["", *sites, f"  {text}"]) for text, sites in alike.items())
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())
@@ -66,10 +76,15 @@ def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
+def numbers_of(region: Region) -> list[Any]:
+    """Those of its inputs that are known without a run, and None for the others."""
+    return [None if x.number is None else np.asarray(x.number, x.aval.dtype) for x in region.operands]
+
+
 def _blocks(region: Region, plan: Plan) -> str:
     program = plan.program
     tests = any(getattr(node.op, "blocks", None) is ops.Blocks.TESTED for node in postorder(program.body.roots))
     if region.saved_bytes <= _MOST_COUNTED[tests or bool(program.temporaries)]:
         with contextlib.suppress(IntentError):  # data decide
-            return str(Plan(program).blocks)
+            return str(Plan(program, numbers_of(region)).blocks)
     return "not counted here; `.plans[k].blocks` counts them"

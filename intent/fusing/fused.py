@@ -15,7 +15,7 @@ import numpy as np
 
 from intent.fusing import arguments
 from intent.fusing.comparison import Comparison, compared
-from intent.fusing.explanation import Explanation
+from intent.fusing.explanation import Explanation, numbers_of
 from intent.fusing.regions import Region, plain
 from intent.fusing.rewritten import Rewritten, prepared
 from intent.fusing.weighing import Sites
@@ -85,9 +85,9 @@ class Fused:
             rewritten, plans = self._rewritten(jaxpr, True), []
             for k, region in enumerate(rewritten.regions):
                 program = region.call.plan()
-                later = [_Later(inputs, k, place, x.shape, x.dtype.numpy) for place, x in enumerate(program.inputs)]
                 can_run = has_values and not jaxpr.effects and "float8" not in program.settings
-                plans.append(Plan(program, later if can_run else None))
+                later = [_Later(inputs, k, place, x.shape, x.dtype.numpy) for place, x in enumerate(program.inputs)]
+                plans.append(Plan(program, later if can_run else numbers_of(region)))
             found.append(Explanation(rewritten, plans, self._source))
 
         self._jitted(self._traced(analyse)).trace(*args, **kwargs)
@@ -135,7 +135,8 @@ class Fused:
         return traced
 
     def _rewritten(self, jaxpr: Any, has_gradient: bool) -> Rewritten:
-        rewritten = Rewritten(prepared(jaxpr), Sites(self._name, self._options, self._prefer, has_gradient))
+        graph = prepared(jaxpr)
+        rewritten = Rewritten(graph, Sites(self._name, graph, self._options, self._prefer, has_gradient))
         rewritten.schedule()
         return rewritten
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from intent.fusing.layers import inner_graphs
 from intent.fusing.pairs import FEWEST_PAIRS, GROWTH, Pairs
 from intent.fusing.rewritten import Rewritten
 from intent.importing.graph import Equation, Graph, Value
 from lowering.errors import Source
-from lowering.jax_internals import jaxprs_in_params
 
 _ADVICE = {
     "are returned": "return what is computed from them, or fuse the function that computes it",
@@ -74,7 +74,7 @@ def _grown(graph: Graph, pairs: Pairs) -> set[Value]:
 
 
 def _inside(equation: Equation, outermost: Equation) -> Iterator[Left]:
-    for graph in map(Graph.of, jaxprs_in_params(equation.params)):
+    for graph in inner_graphs(equation):
         pairs = Pairs(graph)
         grown = _grown(graph, pairs) - _activations(pairs)
         reason = f"they are made inside '{outermost.name}', which fuse does not enter"
@@ -101,4 +101,5 @@ def left_by(rewritten: Rewritten) -> Iterator[Left]:
             elif x in activations:
                 yield _left(x, pairs, "it is an ordinary activation, little larger than its neighbours", False)
             elif x not in pairs and x not in pairs.laid_out and pairs.size(x) >= FEWEST_PAIRS:
-                yield _left(x, pairs, f"'{equation.name}' makes it, and no kernel would spare that", False)
+                how = " from arrays that are not much smaller" if equation in pairs.flows else ", which is not imported"
+                yield _left(x, pairs, f"it is made by '{equation.name}'{how}", False)

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from intent.fusing.calls import with_calls_restored
 from intent.fusing.groups import Group, groups_of
+from intent.fusing.layers import passed_in
 from intent.fusing.nesting import as_if_inside, bodies_of, run_around
 from intent.fusing.pairs import TOO_LONG, Pairs
 from intent.fusing.picks import with_picks_along_rows
@@ -71,7 +72,7 @@ class Rewritten:
 
         XLA would compute the `hoisted` values once, before the loop of which this graph is the body.
         """
-        self.graph, self.sites, self.options, self.hoisted = respelt(graph), sites, sites.options, hoisted
+        self.graph, self.sites, self.hoisted = respelt(graph), sites, hoisted
         self.pairs, self.ties = Pairs(self.graph), Ties(self.graph, is_compared)
         self.watched = Watched.of(self.graph, graph.outputs if is_watched else ())
         self.bodies: dict[Equation, list[Rewritten]] = {}
@@ -160,11 +161,13 @@ class Rewritten:
         sharing: dict[str, dict[Group, Region]] = defaultdict(dict)
         for group in groups:
             if results := [value for value in group.owned if value in users]:
-                seed = self.seed(group)
+                seed, places = self.seed(group), self.sites.varying if self.ties.sums.isdisjoint(group.inside) else ()
                 try:
-                    steps.append(region := region_of(group, results, seed, self.options, self.watched, self.ties.sums))
+                    with passed_in(group.inside, places):
+                        region = region_of(group, results, seed, self.sites.options, self.watched, self.ties.sums)
                 except NotImportable as error:
                     return {group: error.message}
+                steps.append(region)
                 sharing[self.names[seed]][group] = region
         if slower := [own for site, own in sharing.items() if self.sites.declines(site, own, self.pairs, self.hoisted)]:
             return {group: region.reason for own in slower for group, region in own.items()}

@@ -13,9 +13,10 @@ from typing import cast
 import jax
 
 from intent.fusing.groups import Group
+from intent.fusing.layers import varying_places
 from intent.fusing.pairs import Pairs
 from intent.fusing.regions import Region, program_of
-from intent.importing.graph import Equation, Value, is_float
+from intent.importing.graph import Equation, Graph, Value, is_float
 from intent.importing.nans import Watched
 from intent.runtime.call import Call
 from lowering import cpus
@@ -69,9 +70,9 @@ def _machine(options: Options) -> Machine:
 class Sites:
     """Of one function. Regions that share their pairs are one site, named for the user's function that makes those."""
 
-    def __init__(self, function: str, options: Options, prefer: str, has_gradient: bool) -> None:
+    def __init__(self, function: str, graph: Graph, options: Options, prefer: str, has_gradient: bool) -> None:
         self.function, self.options, self.prefer = function, options.unscheduled(), prefer
-        self.forced, self.has_gradient = dict(options.schedule), has_gradient
+        self.forced, self.has_gradient, self.varying = dict(options.schedule), has_gradient, varying_places(graph)
         self.weighings: dict[Region | tuple[Call, ...], _Weighing] = {}
         """Of each region, and by the kernels of a site, so that equal layers are weighed once."""
         self.numbers: dict[str, dict[object, int]] = {}
