@@ -35,6 +35,7 @@ class Group:
     def largest_seeds(self, pairs: Pairs) -> list[Value]:
         """Pairs of integers or booleans have none, and stand for themselves."""
         found = [value for value in self.reach(self.owned)[0] if value in pairs]
+        found += [pairs.sinks[own][0] for own in self.sinks if own.name == "scan"]
         sizes = {value: pairs.size(value) for value in [x for x in found if x in pairs.seeds] or found}
         return [value for value in sizes if sizes[value] == max(sizes.values())]
 
@@ -87,10 +88,11 @@ class _Grouping:
 
     def add_sink(self, sink: Equation) -> None:
         cone, (x, removed) = self.pairs.cone(sink), self.pairs.sinks[sink]
-        if cone.isdisjoint(self.pairs.seeds) and not (self.pairs.flows[sink].reduces and x in cone):
+        is_alone = self.pairs.flows[sink].reduces and (x in cone or sink.name == "scan")
+        if (cone.isdisjoint(self.pairs.seeds) and not is_alone) or all(y in self.pairs for y in sink.results):
             return
         gathers = self.pairs.flows[sink].gathers
-        is_along_axis = len(removed) == 1 if gathers else removed and sink.name not in ARG_REDUCTIONS
+        is_along_axis = len(removed) == 1 if gathers else removed and sink.name not in (*ARG_REDUCTIONS, "top_k")
         axis = self.pairs.axis(x, removed[-1]) if is_along_axis else sink
         alike = [own for own in self.groups[::-1] if axis in own.axes and own.inside & cone & self.pairs.seeds]
         feeding = [own for own in alike if not _read(sink, cone).isdisjoint(own.owned)]
@@ -145,10 +147,10 @@ class _Grouping:
         earlier = self.earlier(value for value in _read(equation, cone) if self.owners.get(value) is not group)
         if _leads_to(group, earlier):
             return False
-        (result,) = equation.results
-        self.owners[result] = group
-        group.owned.append(result)
-        group.inside |= cone | {result}
+        results = [result for result in equation.results if result not in self.pairs]
+        self.owners.update(dict.fromkeys(results, group))
+        group.owned += results
+        group.inside |= cone.union(results)
         group.after |= earlier
         return True
 

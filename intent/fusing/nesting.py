@@ -1,8 +1,9 @@
-"""The primitives that hold functions: loops, branches, checkpoints and maps over a mesh. Each is made again around
-its fused bodies."""
+"""The primitives that hold functions: loops, branches, checkpoints, linear solves and maps over a mesh. Each is made
+again around its fused bodies."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -10,8 +11,10 @@ from typing import Any, TypeVar
 import jax
 from jax import lax
 
+from intent.importing.custom import is_elementwise
 from intent.importing.graph import Equation
-from lowering.jax_internals import scan_counts
+from intent.importing.unrolled import CUSTOM
+from lowering.jax_internals import eval_jaxpr, scan_counts
 
 T = TypeVar("T")
 Function = Callable[[Sequence[Any]], list[Any]]
@@ -42,7 +45,18 @@ def bodies_of(equation: Equation) -> list[Body]:
             return [Body(params["jaxpr"], _from(0, count))]
         case "shard_map" | "jit":
             return [Body(params["jaxpr"], {})]
-    return []
+        case "custom_linear_solve":
+            counts = params["const_lengths"]
+            return [Body(own, _from(sum(counts[:k]), counts[k])) for k, own in enumerate(params["jaxprs"]) if own]
+    is_ruled = equation.name in CUSTOM and not equation.original.effects and not is_elementwise(equation)
+    return [Body(params["call_jaxpr"], _from(0, count))] if is_ruled else []
+
+
+def opened(function: Callable[..., Any], *types: Any) -> tuple[Any, list[Any]]:
+    """Its jaxpr, which first takes the arrays that it closed over; and those."""
+    closed = jax.make_jaxpr(function)(*types)
+    jaxpr = jax.make_jaxpr(lambda constants, *own: eval_jaxpr(closed.jaxpr, constants, *own))(closed.consts, *types)
+    return jaxpr, list(closed.consts)
 
 
 def _mapped(equation: Equation, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
@@ -97,6 +111,19 @@ def _while(equation: Equation, test: Function, body: Function, arrays: Sequence[
     return lax.while_loop(lambda state: state[0].any(), mapped_step, (goes_on(first), first))[1]
 
 
+def _solve(equation: Equation, functions: Sequence[Function], arrays: Sequence[Any]) -> list[Any]:
+    """Of the operator, its transpose and their solvers. JAX's own rules then differentiate it, through the operator."""
+    jaxprs, counts = equation.params["jaxprs"], equation.params["const_lengths"]
+
+    def fused(k: int) -> tuple[Any, list[Any]]:
+        function, fixed = functions[sum(map(bool, jaxprs[:k]))], arrays[sum(counts[:k]) :][: counts[k]]
+        return opened(lambda *own: function([*fixed, *own]), *jaxprs[k].in_avals[counts[k] :])
+
+    bodies, constants = zip(*(fused(k) if own else (None, []) for k, own in enumerate(jaxprs)))
+    operands = [*itertools.chain(*constants), *arrays[sum(counts) :]]
+    return equation.run(operands, jaxprs=jaxprs._make(bodies), const_lengths=counts._make(map(len, constants)))
+
+
 def run_around(equation: Equation, functions: Sequence[Function], arrays: Sequence[Any]) -> list[Any]:
     """A fixed operand that no function reads may be None."""
     params = equation.params
@@ -109,6 +136,8 @@ def run_around(equation: Equation, functions: Sequence[Function], arrays: Sequen
             return _scan(equation, functions[0], arrays)
         case "while":
             return _while(equation, functions[0], functions[1], arrays)
+        case "custom_linear_solve":
+            return _solve(equation, functions, arrays)
         case "cond":
             return list(lax.switch(arrays[0], functions, arrays[1:]))
         case "shard_map":

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from intent.importing.draws import is_draw
 from intent.importing.flows import Flow, flow_of
 from intent.importing.graph import Equation, Graph, Value, is_float
 from intent.importing.primitives import REDUCTIONS
+from lowering.jax_internals import scan_counts
 
 MOST_STEPS = 500
 """The equations that one kernel takes. The time that compiling takes grows faster than their number."""
@@ -20,6 +21,22 @@ _MOST_SMALL_STEPS = 128
 """After so many steps, a value that is not pairs is stored."""
 GROWTH = 8
 """An elementwise or a reduced result is pairs if it is this many times larger than what it grew from."""
+
+
+def _mixed_outputs(scan: Equation) -> list[bool] | None:
+    """For a scan whose every carried element goes its own way: which results come from sums, or other such steps."""
+    body, (constants, carried) = Graph.of(scan.params["jaxpr"]), scan_counts(scan.params)
+    moving, mixed = set(body.inputs[constants : constants + carried]), set[Value]()
+    for own in body.equations:
+        if (flow := flow_of(own)) is None or len(own.results) > 1:
+            return None
+        moving.update(own.results if not moving.isdisjoint(own.operands) else ())
+        is_mixing = flow.may_sink and not (flow.is_product and not flow.reduces)
+        keeps_places = flow.is_elementwise or moving.isdisjoint(own.operands)
+        mixed.update(own.results if is_mixing or not keeps_places or not mixed.isdisjoint(own.operands) else ())
+    is_fixed = all(isinstance(n, int) and n for x in (*scan.operands, *scan.results) for n in x.shape)
+    takes_steps = carried and len(scan.operands) > constants + carried and is_fixed and scan.params["length"] > 1
+    return [y in mixed for y in body.outputs] if takes_steps and mixed.isdisjoint(body.outputs[:carried]) else None
 
 
 class Pairs:
@@ -60,6 +77,8 @@ class Pairs:
         elif (flow := flow_of(equation)) is not None:
             self.flows[equation] = flow
             self.follow(equation, flow)
+        elif equation.name == "scan" and (mixed := _mixed_outputs(equation)) is not None:
+            self.follow_scan(equation, mixed)
 
     def __contains__(self, value: Value) -> bool:
         return value in self.bases
@@ -83,7 +102,7 @@ class Pairs:
         return equation in self.flows and (self.flows[equation].is_elementwise or equation.name in REDUCTIONS)
 
     def follow(self, equation: Equation, flow: Flow) -> None:
-        (result,), operands, landings = equation.results, equation.operands, flow.landings
+        (result, *_), operands, landings = equation.results, equation.operands, flow.landings
         reached = {landing[k] for x, landing in zip(operands, landings) for k in self.varying(x)}
         is_merged = None in reached
         if flow.is_layout or flow.is_elementwise:
@@ -117,6 +136,19 @@ class Pairs:
         if any(result in kind for kind in (self, self.laid_out, self.spelt)):
             self.steps[result] = 1 if self.is_product_seed(result) else steps
 
+    def follow_scan(self, scan: Equation, mixed: Sequence[bool]) -> None:
+        """The states of all its steps are pairs, which its gradient would store even if no result holds them."""
+        carried, length = scan_counts(scan.params)[1], scan.params["length"]
+        state = max(scan.results[:carried], key=self.size)
+        states = Value(state.aval.update(shape=(length, *state.shape), sharding=None), scan)
+        stored = (self.bases.get(x) or self.size(x) for x in scan.operands)
+        if GROWTH * (base := max(stored)) <= self.size(states):
+            large = [y for y, own in zip(scan.results, mixed) if not own and self.size(y) >= GROWTH * base]
+            states = next(iter(large), states)
+            self.seeds.update([states, *large])
+            self.bases.update(dict.fromkeys([states, *large], base))
+            self.flows[scan], self.sinks[scan] = Flow((), reduces=True), (states, [])
+
     def is_too_long(self, equation: Equation) -> bool:
         return any(self.steps.get(x, 0) > MOST_STEPS for x in equation.operands)
 
@@ -133,7 +165,7 @@ class Pairs:
 
     def base(self, equation: Equation, flow: Flow) -> int | None:
         """The definition of pairs. For a result that is such, the elements of the largest array that it grew from."""
-        (result,), operands = equation.results, equation.operands
+        (result, *_), operands = equation.results, equation.operands
         size, largest = self.size(result), max(map(self.size, operands), default=1)
         inherited = max((self.bases[x] for x in operands if x in self), default=None)
         if flow.is_product and size > largest:
@@ -144,7 +176,7 @@ class Pairs:
                 self.seeds.update([result] if is_float(result) else [])
                 return max(self.bases.get(x) or self.size(x) for x in operands)
             return inherited
-        if inherited is None:
+        if inherited is None or equation.name == "top_k":
             return None
         return inherited if size > inherited * (GROWTH if flow.may_sink else 1) else None
 

@@ -12,10 +12,10 @@ import jax
 from jax import lax
 
 from intent.fusing.groups import Group
-from intent.importing.flows import places_of, read_whole
+from intent.fusing.sequences import RegionImporter
+from intent.importing.flows import read_whole
 from intent.importing.graph import Value
 from intent.importing.nans import Watched
-from intent.importing.primitives import Importer
 from intent.importing.reshapes import unmerged
 from intent.importing.types import NotImportable, dtype_of
 from intent.runtime.call import Call
@@ -87,11 +87,10 @@ def program_of(
         return None if buffer is None else read_whole(buffer)
 
     def body() -> None:
-        importer = Importer(leaf, watched=watched, compared=compared)
-        for k, y in enumerate(map(importer, results)):
-            y = y if compared else unmerged(y)
-            outputs.append(Buffer(f"y{k}", y.dtype, cast(Any, y.shape), writable=True))
-            build.store(outputs[-1], places_of(outputs[-1]), y)
+        importer = RegionImporter(leaf, watched=watched, compared=compared)
+        values = [y if compared or importer.scan else unmerged(y) for y in list(map(importer, results))]
+        outputs.extend(Buffer(f"y{k}", y.dtype, cast(Any, y.shape), writable=True) for k, y in enumerate(values))
+        importer.store(values, outputs)
 
     with deep_recursion():
         stores = build.region((), body)

@@ -18,12 +18,14 @@ from intent.fusing.pairs import TOO_LONG, Pairs
 from intent.fusing.picks import with_picks_along_rows
 from intent.fusing.regions import Region, region_of
 from intent.fusing.respelling import respelt
+from intent.fusing.rules import Ruled
 from intent.fusing.ties import parting_groups
 from intent.fusing.weighing import Sites
 from intent.importing.graph import Equation, Graph, Value, holds
 from intent.importing.nans import Watched, sees_nan
 from intent.importing.ties import Ties
 from intent.importing.types import NotImportable
+from intent.importing.unrolled import CUSTOM
 from lowering.decisions import Decision, Schedule
 from lowering.errors import require
 
@@ -40,12 +42,16 @@ class _Nested:
     operands: list[Value]
     results: list[Value]
     regions: list[Region]
+    ruled: Ruled | None
 
     def run(self, arrays: Sequence[Any], observe: Observer | None) -> list[Any]:
         known = dict(zip(self.operands, arrays))
         functions = [functools.partial(body.run, around=known, observe=observe) for body in self.bodies]
+        arrays = [known.get(value) for value in self.equation.operands]
         with self.equation.original.ctx.manager:
-            return run_around(self.equation, functions, [known.get(value) for value in self.equation.operands])
+            if self.ruled:
+                return self.ruled.run(lambda: functions[0](arrays), known)
+            return run_around(self.equation, functions, arrays)
 
 
 Step: TypeAlias = Equation | _Nested | Region
@@ -101,7 +107,7 @@ class Rewritten:
         for body in bodies_of(equation):
             fixed = {position: equation.operands[own] for position, own in body.fixed.items()}
             moved = {k: x for k, x in fixed.items() if x.number is not None or x in self.pairs or x in self.pairs.spelt}
-            moved = {k: x for k, x in moved.items() if not self.ties.sources[x] & self.ties.compared}
+            moved = {k: x for k, x in moved.items() if not self.is_tied(x)}
             rewritten = self.body(body.jaxpr, moved, is_loop, is_watched, is_compared)
             if stored := {k for k, x in moved.items() if x in self.pairs and rewritten.stores(x)}:
                 moved = {k: x for k, x in moved.items() if k not in stored}
@@ -113,16 +119,27 @@ class Rewritten:
             return None
         fixed_positions = {own for body in bodies_of(equation) for own in body.fixed.values()}
         read += [x for position, x in enumerate(equation.operands) if position not in fixed_positions]
-        return _Nested(equation, bodies, list(dict.fromkeys(read)), equation.results, regions)
+        ruled = None
+        if equation.name in CUSTOM:
+            rewrite = functools.partial(self.body, moved={}, is_loop=False, is_watched=False, is_compared=is_compared)
+            ruled = Ruled([*self.before(moved.values()), equation], lambda own: rewrite(own).run, is_watched)
+            read += ruled.operands
+        return _Nested(equation, bodies, list(dict.fromkeys(read)), equation.results, regions, ruled)
+
+    def is_tied(self, value: Value) -> bool:
+        return any(self.ties.sources[x] & self.ties.compared for x in self.pairs.unstored([value]))
+
+    def before(self, values: Values) -> list[Equation]:
+        unstored = self.pairs.unstored(values)
+        return [own for own in self.graph.equations if not unstored.isdisjoint(own.results)]
 
     def body(
         self, jaxpr: Any, moved: Mapping[int, Value], is_loop: bool, is_watched: bool, is_compared: bool
     ) -> Rewritten:
-        inner, unstored = prepared(jaxpr, moved), self.pairs.unstored(moved.values())
-        before = [own for own in self.graph.equations if not unstored.isdisjoint(own.results)]
+        inner, before = prepared(jaxpr, moved), self.before(moved.values())
         inputs = [Value(x.aval) if k in moved else x for k, x in enumerate(inner.inputs)]
         graph = Graph(inputs, [*before, *inner.equations], inner.outputs)
-        hoisted = {x for x in moved.values() if is_loop and x in self.pairs}
+        hoisted = {x for x in moved.values() if is_loop and x in self.pairs}.union(self.hoisted)
         return Rewritten(graph, self.sites, is_watched, is_compared, hoisted)
 
     def stores(self, value: Value) -> bool:

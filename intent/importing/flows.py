@@ -10,6 +10,7 @@ from typing import Any
 from intent.importing.custom import is_elementwise
 from intent.importing.graph import Equation
 from intent.importing.primitives import ALONG_AXES
+from intent.importing.ties import is_dot_of_vectors
 from lowering import build, ops
 from lowering.errors import IntentError
 from lowering.ir.nodes import Node, buffer_of, postorder
@@ -78,7 +79,8 @@ def _of_rule(name: str, params: tuple[Any, ...], types: tuple[Any, ...], shape: 
 
 def flow_of(equation: Equation) -> Flow | None:
     """None for a primitive whose results are always stored."""
-    if len(equation.results) != 1 or equation.original.effects:
+    has_one_shape = len(equation.results) == 1 or equation.name == "top_k"
+    if not has_one_shape or equation.original.effects or is_dot_of_vectors(equation.original):
         return None
     shape, shapes = equation.results[0].shape, [operand.shape for operand in equation.operands]
     if not all(isinstance(length, int) and length for own in (shape, *shapes) for length in own):
@@ -86,6 +88,8 @@ def flow_of(equation: Equation) -> Flow | None:
     if equation.name in ALONG_AXES:
         types = tuple((x.aval.dtype, x.shape) for x in equation.operands)
         return _of_rule(equation.name, tuple(equation.params.items()), types, shape)
+    if equation.name == "top_k":
+        return Flow([[None if k == equation.params["axis"] else k for k in range(len(shape))]], reduces=True)
     if is_elementwise(equation):
         return Flow([range(len(shape) - len(own), len(shape)) for own in shapes], is_elementwise=True)
     return None

@@ -147,6 +147,10 @@ class _Clamped(Rule):
         return operands[1] if transposed else 1, None
 
 
+def with_derivative_of(x: Node, value: Node, inside: Node | None = None) -> Node:
+    return ops.CustomJVP(_Clamped("clamped"))(value, x, build.const(True, BOOL) if inside is None else inside)
+
+
 def gather(
     x: Node,
     indices: Node,
@@ -178,4 +182,4 @@ def gather(
         return build.select(inside, found, build.const(fill_value, x.dtype))
     if mode is lax.GatherScatterMode.CLIP or not x.dtype.is_float or constant(inside) is True:
         return found
-    return ops.CustomJVP(_Clamped("clamped"))(found, found, inside)
+    return with_derivative_of(found, found, inside)

@@ -13,13 +13,12 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from intent.importing.graph import Equation, Graph, Value, holds, is_float
-from intent.importing.unrolled import Iterations, Unrolled
+from intent.importing.unrolled import CUSTOM, Iterations, Unrolled
 from lowering.jax_internals import JaxprEqn, jaxprs_in_params
 
 _SUMS = frozenset({"dot_general", "reduce_sum", "reduce_prod", "cumsum", "cumprod"})
 _JUMPS = frozenset({"sign", "floor", "ceil", "round", "rem", "sort", "top_k", "approx_top_k"})
-_NESTING = frozenset({"scan", "while", "cond", "remat2", "checkpoint", "shard_map", "jit"})
-_CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
+_NESTING = frozenset({"scan", "while", "cond", "remat2", "checkpoint", "shard_map", "jit", "custom_linear_solve"})
 _MOVING = frozenset({
     "broadcast_in_dim", "copy", "dynamic_slice", "gather", "name", "pvary", "reshape", "rev", "sharding_constraint",
     "slice", "squeeze", "stop_gradient", "transpose",
@@ -80,13 +79,18 @@ def _is_log_of_sum(value: Value) -> bool:
     return value.maker is not None and value.maker.name == "reduce_sum"
 
 
+def is_dot_of_vectors(eqn: JaxprEqn) -> bool:
+    """Only XLA computes one, so it always has the same bits."""
+    return eqn.primitive.name == "dot_general" and [x.aval.ndim for x in (*eqn.invars, *eqn.outvars)] == [1, 1, 0]
+
+
 def _is_sum(equation: Equation) -> bool:
-    return holds(equation.original, lambda eqn: eqn.primitive.name in _SUMS)
+    return holds(equation.original, lambda eqn: eqn.primitive.name in _SUMS and not is_dot_of_vectors(eqn))
 
 
 def _has_own_kernels(equation: Equation) -> bool:
     """Whether what it holds is computed apart from the steps around it."""
-    return equation.name in _NESTING or (equation.name in _CUSTOM and _is_sum(equation))
+    return equation.name in _NESTING or (equation.name in CUSTOM and _is_sum(equation))
 
 
 def passed_on(equation: Equation, is_exact: bool = False) -> Sequence[Value]:
@@ -164,7 +168,8 @@ class _Meetings:
             bit = 1 << number if _is_sum(equation) else 0
             self.bits.update(dict.fromkeys(results if bit else (), bit))
             # An iteration feeds each product with the last. Such a factor is no mask, so the product picks nothing.
-            is_dense = is_unrolled and sum(bool(every.sources[x]) for x in _factors(equation)) == 2
+            is_fed = sum(bool(every.sources[x]) for x in _factors(equation)) == 2
+            is_dense = is_fed and (is_unrolled or is_dot_of_vectors(equation.original))
             kept = self.kept[equation] = () if is_dense else passed_on(equation)
             shown = () if name in _HIDING_ZERO else kept
             gaps = met if name in ("sub", "neg") else unhidden.meeting(shown) if name in ("add", "add_any") else 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from lowering.jax_internals import scan_counts
 
 Iterations = tuple[tuple[Equation, int], ...]
 """The equations around a step, the outermost first, each with the number of its branch or its round."""
+CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 
 class Unrolled:
@@ -31,14 +33,14 @@ class Unrolled:
         return equation.results
 
     def made_of(
-        self, written: Equation, operands: Sequence[Value], scope: Iterations, step: int | None = None
+        self, written: Equation, aval: Any, operands: Sequence[Value], scope: Iterations, step: int | None = None
     ) -> Value:
         """A value that may be any of the operands, or that is the part of one which a step of a scan takes."""
-        if step is None and len(set(operands)) == 1:
+        if step is None and len(set(operands)) == 1 and operands[0].shape == getattr(aval, "shape", ()):
             return operands[0]
         copy = written.original.replace(primitive=lax.copy_p, params={"step": step}, invars=[])
         (result,) = self.add(written, copy.replace(outvars=copy.outvars[:1]), operands, scope)
-        result.aval = operands[0].aval
+        result.aval = aval
         return result
 
     def run(self, graph: Graph, arguments: Sequence[Value], scope: Iterations, rounds: int) -> list[Value]:
@@ -46,7 +48,8 @@ class Unrolled:
         for own in graph.equations:
             operands = [values.get(x, x) for x in own.operands]
             if own.results and self.opens(own):
-                results = [self.made_of(own, x, scope) for x in zip(*self.outcomes(own, operands, scope, rounds))]
+                outcomes = zip(*self.outcomes(own, operands, scope, rounds))
+                results = [self.made_of(own, y.aval, x, scope) for y, x in zip(own.results, outcomes)]
             else:
                 results = self.add(own, own.original, operands, scope)
             values.update(zip(own.results, results, strict=True))
@@ -67,7 +70,8 @@ class Unrolled:
             constants, carried = scan_counts(params)
             carry, xs = operands[constants : constants + carried], operands[constants + carried :]
             for k in range(rounds):
-                parts = [self.made_of(equation, [x], scope, k) for x in xs]
+                types = params["jaxpr"].in_avals[constants + carried :]
+                parts = [self.made_of(equation, aval, [x], scope, k) for aval, x in zip(types, xs)]
                 found.append(body(params["jaxpr"], [*operands[:constants], *carry, *parts], k, rounds - k))
                 carry = found[-1][:carried]
             return found
@@ -78,4 +82,7 @@ class Unrolled:
                 body(params["cond_jaxpr"], [*operands[:middle], *found[-1]], rounds + k, 1)
                 found.append(body(params["body_jaxpr"], [*operands[middle:end], *found[-1]], k, rounds - k))
             return found
+        if equation.name == "custom_linear_solve":
+            _, first, last, end = itertools.accumulate(params["const_lengths"])
+            return [body(params["jaxprs"].solve, [*operands[first:last], *operands[end:]])]
         return [body(params.get("jaxpr") or params["call_jaxpr"], operands)]

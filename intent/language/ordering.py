@@ -127,8 +127,8 @@ def _sorted_places(keys: Node, count: Dim) -> Node:
     )[0]
 
 
-def _selected_places(keys: Node, count: int) -> Node:
-    """The same, as a fold whose summary is the first `count` entries of a chunk."""
+def selected(keys: Node, count: int) -> Sequence[Node]:
+    """Those keys and their places, as a fold whose summary is the first `count` entries of a chunk."""
     last, ranks = keys.rank - 1, _numbers(count, keys.rank)
     absent = _Entries(keys, ranks).absent()
     empty = absent.mapped(lambda x: build.broadcast(x, (*keys.shape[:-1], count)))
@@ -157,7 +157,7 @@ def _selected_places(keys: Node, count: int) -> Node:
             build.minimum(_at_ranks(a, moved[0], count), _at_ranks(b, moved[1], count)) for a, b in zip(earlier, later)
         ]
 
-    return build.control(ops.Fold(fields=empty._fields), [build.index(keys.shape[-1]), *empty], [summarize, combine])[1]
+    return build.control(ops.Fold(fields=empty._fields), [build.index(keys.shape[-1]), *empty], [summarize, combine])
 
 
 def _indices(places: Node, length: Dim) -> Node:
@@ -219,7 +219,8 @@ def top_k(x: Any, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
     if k < 0 or (isinstance(length, int) and k > length):
         fail(f"k must be from 0 to the length of the axis, but k is {k} and axis {axis} is of {tensor(x).node.type}")
     is_fold = 0 < k <= _MOST_SELECTED
-    indices = _indices((_selected_places if is_fold else _sorted_places)(_keys(node, True), int(k)), length)
+    keys = _keys(node, True)
+    indices = _indices(selected(keys, int(k))[1] if is_fold else _sorted_places(keys, int(k)), length)
     is_costly = (
         is_fold and node.dtype is not BOOL and any(isinstance(own.op, ops.Contract) for own in postorder([node]))
     )

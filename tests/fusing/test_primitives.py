@@ -204,6 +204,7 @@ CASES = {
     "reduce_and": reduced(lax.reduce_and, [BOOL]),
     "argmax": along(lambda x: lax.argmax(x, 1, I32), ALL),
     "argmin": along(lambda x: lax.argmin(x, 1, U8), ALL),
+    "top_k": along(lambda x: (lax.top_k(x, 2), lax.top_k(x[:9], 9, axis=0)), SIGNED),
     "cumsum": running(lax.cumsum),
     "cumprod": running(lax.cumprod),
 }  # fmt: skip
@@ -307,7 +308,8 @@ SLOW = ("max", "min", "rem", "pow", "integer_pow", "convert_element_type", "dot_
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in (*ELEMENTWISE, *ALONG_AXES)]
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in (*ELEMENTWISE, *ALONG_AXES, "top_k")],
 )
 def test_primitive_is_jaxs(name):
     with jax.enable_x64(True), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
