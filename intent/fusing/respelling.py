@@ -36,7 +36,8 @@ def _product(equation: Equation, pairs: Pairs, graph: Graph) -> Spelling:
     """One that sums nothing only scales."""
     (result,), ((summed, _), batch) = equation.results, equation.params["dimension_numbers"]
     has_algorithm = not isinstance(equation.params["precision"], tuple | None)
-    is_as_typed = all(is_float(x) and jnp.can_cast(x.aval.dtype, result.aval.dtype) for x in equation.operands)
+    floats, dtype = filter(is_float, equation.operands), result.aval.dtype
+    is_as_typed = is_float(result) and all(jnp.can_cast(x.aval.dtype, dtype) for x in floats)
     grows = pairs.size(result) >= GROWTH * max(map(pairs.size, equation.operands))
     if summed or has_algorithm or not is_as_typed or not (grows or any(x in pairs for x in equation.operands)):
         return None
@@ -44,7 +45,7 @@ def _product(equation: Equation, pairs: Pairs, graph: Graph) -> Spelling:
     def scaled(*operands: Any) -> Any:
         free = iter(range(len(batch[0]), len(result.shape)))
         axes = [[own.index(k) if k in own else next(free) for k in range(x.ndim)] for x, own in zip(operands, batch)]
-        return lax.mul(*(_laid(x.astype(result.aval.dtype), own, result.shape) for x, own in zip(operands, axes)))
+        return lax.mul(*(_laid(x.astype(dtype), own, result.shape) for x, own in zip(operands, axes)))
 
     return scaled
 

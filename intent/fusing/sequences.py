@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from intent.importing.flows import places_of
-from intent.importing.graph import Equation, Graph, Value
+from intent.importing.graph import Equation, Graph, Value, is_float
 from intent.importing.indexing import picked, with_derivative_of
 from intent.importing.nans import Watched
 from intent.importing.primitives import Importer
@@ -28,6 +28,7 @@ from lowering.schedule.space.axes import is_free
 
 _MOST_PICKED = 64
 """Each takes a pass over every block."""
+_LOSING_ZEROS = frozenset({"add", "sub", "exp", "dot_general", "reduce_sum"})
 _STATE, _ROWS = 2048, 128
 """The most elements in a tile of a scan's state, and along one axis of it."""
 
@@ -54,6 +55,20 @@ def _top_k(x: Node, k: int, axis: int, **_: Any) -> list[Node]:
     return [build.view(own, map(order.index, range(x.rank))) for own in (values, places)]
 
 
+def _is_masked_product(x: Value) -> bool:
+    """Whether the zeros of one can reach it. XLA gives those either sign, by which `top_k` would order them."""
+    pending, seen = [(x, False)], set()
+    while pending:
+        value, is_factor = own = pending.pop()
+        if is_factor and value.aval.dtype == bool:
+            return True
+        if own not in seen and is_float(value) and value.maker and value.maker.name not in _LOSING_ZEROS:
+            seen.add(own)
+            is_factor = value.maker.name == "mul" or (is_factor and len(value.maker.operands) == 1)
+            pending += [(operand, is_factor) for operand in value.maker.operands]
+    return False
+
+
 class RegionImporter(Importer):
     """A scan's results are parameters, for which `store` puts in each step's values."""
 
@@ -61,6 +76,8 @@ class RegionImporter(Importer):
 
     def equation(self, equation: Equation, result: Value, args: Sequence[Node], shape: Any) -> Node:
         if equation.name == "top_k":
+            if _is_masked_product(equation.operands[0]):
+                raise NotImportable("'top_k' could tell the signs of a mask's zeros: mask with where")
             found = _top_k(*args, **equation.params)
         elif equation.name == "scan":
             if self.scan:

@@ -7,6 +7,7 @@ constants stays a `select` between them.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -246,12 +247,18 @@ def _plain(op: ops.Function, on_bools: ops.Function | None = None) -> Callable[.
     return rule
 
 
+def _exp(x: Node, **_: Any) -> Node:
+    """That of a mask's -inf is a zero by which blocks are skipped, as under a triangle of decays."""
+    y = apply(ops.EXP, x)
+    return build.select(x.args[0], y, 0) if x.op is ops.SELECT and constant(x.args[2]) == -math.inf else y
+
+
 def _same(x: Node, **_: Any) -> Node:
     return x
 
 
 _PLAIN = {
-    "sub": ops.SUB, "neg": ops.NEG, "abs": ops.ABS, "exp": ops.EXP, "exp2": ops.EXP2, "expm1": ops.EXPM1,
+    "sub": ops.SUB, "neg": ops.NEG, "abs": ops.ABS, "exp2": ops.EXP2, "expm1": ops.EXPM1,
     "log": ops.LOG, "log1p": ops.LOG1P, "sin": ops.SIN, "cos": ops.COS, "tanh": ops.TANH, "logistic": ops.SIGMOID,
     "erf": ops.ERF, "sqrt": ops.SQRT, "rsqrt": ops.RSQRT, "floor": ops.FLOOR, "ceil": ops.CEIL, "or": ops.OR,
     "xor": ops.XOR, "not": ops.NOT, "shift_left": ops.SHL, "add_any": ops.ADD, "atan": ops.ATAN, "atan2": ops.ATAN2,
@@ -262,6 +269,7 @@ ELEMENTWISE: dict[str, Callable[..., Node]] = {
     "mul": _plain(ops.MUL, ops.AND),
     "max": _plain(ops.MAXIMUM, ops.OR),
     "min": _plain(ops.MINIMUM, ops.AND),
+    "exp": _exp,
     "and": _both,
     "div": _quotient,
     "rem": _remainder,

@@ -158,8 +158,9 @@ def test_a_comparison_with_a_maximum_is_not_made_again_in_a_body():
 
 def test_top_k_breaks_ties_as_jax_does():
     def f(x, y):
-        s = jnp.round(x[:, :1] * y[:, 0]) * (x[:, 1:2] > y[:, 1])
-        return *lax.top_k(s, 20), *lax.top_k(s.astype(jnp.int8), 3)
+        s = jnp.round(x[:, :1] * y[:, 0])
+        masked = jnp.round(x[:, 1:] * y[:, 1]) * (x[:, :1] > y[:, 0])
+        return *lax.top_k(s, 20), *lax.top_k(s.astype(jnp.int8), 3), *lax.top_k(masked, 20)
 
     x, y = normal((300, 2), (700, 2))
     y = y.at[5, 0].set(jnp.inf)
@@ -180,6 +181,11 @@ def weights(s):
     return jax.nn.softmax(jnp.where(jnp.tri(s.shape[-1], dtype=bool), s, -jnp.inf))
 
 
+def decays(x):
+    total = jnp.cumsum(-(x**2), -1)
+    return jnp.exp(jnp.where(jnp.tri(x.shape[-1], dtype=bool), total[..., None] - total[:, None], -jnp.inf))
+
+
 def grouped(q, k, v):
     s = jnp.einsum("kgtd,ksd->kgts", q.reshape(2, 2, -1, 8), k[:2]).reshape(4, 512, 512)
     return jnp.einsum("kgts,ksd->kgtd", weights(s).reshape(2, 2, 512, 512), v[:2])
@@ -190,7 +196,8 @@ HEADS = {
     "split": lambda q, k, v: weights((q.reshape(2, 2, -1, 8) @ k.reshape(2, 2, -1, 8).mT).reshape(4, 512, 512)) @ v,
     "grouped": grouped,
     "in the rows": lambda q, k, v: weights((q.reshape(-1, 8) @ k[0].T).reshape(4, 512, 512)).reshape(-1, 512) @ v[0],
-    "scaled": lambda q, k, v: jnp.einsum("hqk,h->hqk", weights(q @ k.mT), v[:, 0, 0]) @ v,
+    "scaled": lambda q, k, v: jnp.einsum("hqk,h->hqk", weights(q @ k.mT), jnp.arange(4)) @ v,
+    "decays": lambda q, k, v: jnp.einsum("hqd,hkd,hqk,hkv->hqv", q, k, decays(q[..., 0]), v),
 }
 
 
@@ -219,6 +226,11 @@ def stacked(u, rates, b, c, read=lambda states: states):
     return jnp.einsum("ldn,ln->ld", read(states), c)
 
 
+def indexed(u, rates, b, c):
+    decays, inputs = discretized(u, rates, b)
+    return lax.scan(lambda h, t: (h := decays[t] * h + inputs[t], h @ c[t]), 0 * rates, rows(u))[1]
+
+
 def inside(u, rates, b, c):
     def step(h, x):
         return (h := jax.nn.sigmoid(x[0][:, None] + rates) * h + jnp.outer(x[0], x[1])), (h * x[2]).sum(1)
@@ -227,14 +239,14 @@ def inside(u, rates, b, c):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("f", [selective, functools.partial(selective, reverse=True), stacked, inside])
+@pytest.mark.parametrize("f", [selective, functools.partial(selective, reverse=True), stacked, indexed, inside])
 def test_a_scan_stores_no_states(f):
     arrays = normal((70, 192), (192, 16), (70, 16), (70, 16))
     assert_same(fuse(f), f, *arrays)
     assert temporary_bytes(f, (4096, 1024), (1024, 64), (4096, 64), (4096, 64)) < 4096 * 1024 * 64
 
 
-@pytest.mark.parametrize("read", [lambda x: x[::-1], lambda x: x - x.mean(0), lambda x: x * x[-1], lambda x: x.cumsum(0)])
+@pytest.mark.parametrize("read", [jnp.flipud, lambda x: x - x.mean(0), lambda x: x * x[-1], lambda x: x.cumsum(0)])
 def test_states_that_are_read_out_of_order(read):
     f = functools.partial(stacked, read=read)
     assert_same(quick(f), f, *normal((20, 16), (16, 16), (20, 16), (20, 16)))
