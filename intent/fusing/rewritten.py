@@ -14,6 +14,7 @@ from intent.fusing.calls import with_calls_restored
 from intent.fusing.groups import Group, groups_of
 from intent.fusing.layers import passed_in
 from intent.fusing.nesting import as_if_inside, bodies_of, run_around
+from intent.fusing.one_hots import with_one_hots_picked
 from intent.fusing.pairs import TOO_LONG, Pairs
 from intent.fusing.picks import with_picks_along_rows
 from intent.fusing.regions import Region, region_of
@@ -78,7 +79,7 @@ class Rewritten:
 
         XLA would compute the `hoisted` values once, before the loop of which this graph is the body.
         """
-        self.graph, self.sites, self.hoisted = respelt(graph), sites, hoisted
+        self.graph, self.sites, self.hoisted = respelt(with_one_hots_picked(graph, is_watched)), sites, hoisted
         self.pairs, self.ties = Pairs(self.graph), Ties(self.graph, is_compared)
         self.watched = Watched.of(self.graph, graph.outputs if is_watched else ())
         self.bodies: dict[Equation, list[Rewritten]] = {}
