@@ -95,7 +95,7 @@ def shown(tree: Any, modules: Sequence[Any]) -> Any:
 def _mapped(tree: Any, is_leaf: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
     leaves, structure = jax.tree.flatten(tree, is_leaf)
     new = list(map(change, leaves))
-    return tree if all(map(operator.is_, new, leaves)) else structure.unflatten(new)
+    return tree if all(map(operator.is_, new, leaves)) else jax.tree.unflatten(structure, new)
 
 
 def split(modules: list[Any]) -> Any:

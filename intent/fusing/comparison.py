@@ -55,7 +55,7 @@ def _measured(function: Callable[..., Any], with_gradients: bool, /, *args: Any,
     leaves, structure = jax.tree.flatten((args, kwargs))
 
     def call(moving: Mapping[int, Any]) -> tuple[list[Any], list[Any]]:
-        args, kwargs = structure.unflatten([moving.get(k, x) for k, x in enumerate(leaves)])
+        args, kwargs = jax.tree.unflatten(structure, [moving.get(k, x) for k, x in enumerate(leaves)])
         results = [plain(jnp.asarray(y)) for y in jax.tree.leaves(function(*args, **kwargs))]
         return list(filter(_is_float, results)), [y for y in results if not _is_float(y)]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -42,7 +43,8 @@ class Explanation:
             site = next(site for site in saved if saved[site] == (gain, plain, size))
             time = f"and {gain * 1e3:,.2f} of" if gain >= 0 else f"but adds {-gain * 1e3:,.2f} to"
             others = f"; so do {count - 1} more" if count > 2 else "; so does 1 more" * (count - 1)
-            yield f"  {site} saves {size / (1 << 20):,.1f} MiB, {time} XLA's {plain * 1e3:,.2f} ms{others}"
+            time = f", {time} XLA's {plain * 1e3:,.2f} ms" * math.isfinite(gain)  # the reference has no estimate
+            yield f"  {site} saves {size / (1 << 20):,.1f} MiB{time}{others}"
 
     def _lines(self) -> Iterator[str]:
         count, kernels = len(self._regions), len({region.call for region in self._regions})

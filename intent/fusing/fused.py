@@ -149,12 +149,15 @@ class Fused:
         """What each region is first called with."""
         found: dict[int, Sequence[Any]] = {}
 
+        def record(position: int, *arrays: Any) -> None:
+            found.setdefault(position, arrays)
+
         def run(jaxpr: Any, _: Any) -> None:
             rewritten = self._rewritten(jaxpr, True)
 
             def observe(region: Region, arrays: Sequence[Any]) -> None:
                 position = rewritten.regions.index(region)
-                jax.debug.callback(lambda *own: found.setdefault(position, own), *map(plain, arrays))
+                jax.debug.callback(functools.partial(record, position), *map(plain, arrays))
 
             rewritten.run((), observe=observe)
 

@@ -64,7 +64,7 @@ def _activations(pairs: Pairs) -> set[Value]:
 
 def _left(value: Value, pairs: Pairs, reason: str, are_pairs: bool = True, site: str | None = None) -> Left:
     size = pairs.size(value) * value.aval.dtype.itemsize
-    return Left(value.maker and value.maker.source, value.shape, size, reason, are_pairs, site)
+    return Left(value.maker.source if value.maker else None, value.shape, size, reason, are_pairs, site)
 
 
 def _grown(graph: Graph, pairs: Pairs) -> set[Value]:

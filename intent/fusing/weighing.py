@@ -23,7 +23,7 @@ from lowering import cpus
 from lowering.backends import dispatch
 from lowering.backends.xla.target import machine_of
 from lowering.devices import PLATFORMS, cpu_machine
-from lowering.errors import Source
+from lowering.errors import IntentError, Source
 from lowering.ir.nodes import Program
 from lowering.jax_internals import Tracer
 from lowering.limits import deep_recursion
@@ -166,10 +166,13 @@ class _Weighing:
             least = sum(cost.least_seconds(derived(call.program, call.options), self.machine) for call in self.calls)
         if (weights := self.against_xla(cost.NEAR_THE_LIMIT * least, self.machine, True)).is_clear_gain:
             return weights
-        gradients = [_gradient(region) for region in self.regions.values()]
-        if (weights := self.planned([forward for forward, _ in gradients])).is_clear_gain or weights.is_loss:
-            return weights
-        seconds = sum(_seconds(forward) + (_seconds(backward()) if backward else 0) for forward, backward in gradients)
+        try:
+            forwards, backwards = zip(*map(_gradient, self.regions.values()))
+            if (weights := self.planned(forwards)).is_clear_gain or weights.is_loss:
+                return weights
+            seconds = sum(map(_seconds, [*forwards, *(backward() for backward in backwards if backward)]))
+        except IntentError:  # only XLA could differentiate them
+            seconds = math.inf
         return dataclasses.replace(weights, fused=max(weights.fused, seconds))
 
 

@@ -8,6 +8,8 @@ from jax import lax
 
 import intent
 from benchmarks import formulas
+from intent.fusing import weighing
+from intent.runtime.call import Derivative
 
 
 def explained(f, shapes, prefer="speed", target="avx512"):
@@ -35,6 +37,26 @@ def test_an_activation_is_fused_only_for_memory():
 def test_what_has_no_gradient_is_weighed_without():
     explanation = explained(lambda x, y: (x @ y.T).argmax(1), [(2048, 64)] * 2)
     assert explanation.plans and "with the gradient" not in str(explanation)
+
+
+@pytest.mark.slow
+def test_only_a_call_that_could_be_differentiated_is_weighed_with_its_gradient():
+    f, shapes = formulas.contrastive(4096, 320)
+    fused, arrays = intent.fuse(f, options={"target": "avx512"}), [jax.ShapeDtypeStruct(x, np.float32) for x in shapes]
+    assert "@fused" in fused.lower(*arrays).as_text() and "@fused" not in jax.jit(fused).lower(*arrays).as_text()
+
+
+def test_a_close_decision_rests_on_the_plan_of_the_gradient(monkeypatch):
+    case, seconds = formulas.cross_entropy(4096, 320), weighing._seconds
+    assert explained(*case).plans
+    monkeypatch.setattr(weighing, "_seconds", lambda call: seconds(call) * (2 if call.final_dtypes else 1))
+    assert not explained(*case).plans
+
+    def refuse(*_):
+        raise intent.IntentError("there is no gradient")
+
+    monkeypatch.setattr(Derivative, "backward", refuse)
+    assert not explained(*case).plans
 
 
 def test_a_diagonal_is_weighed_against_the_whole_product():
