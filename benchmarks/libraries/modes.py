@@ -106,17 +106,16 @@ class Memory:
 class H100:
     """The fused form is planned for an H100, with its gradient. No device is needed."""
 
-    header = "calls", "that are GPU kernels", "other back ends"
+    header = "calls, forward and backward", "that are GPU kernels", "why the others are not"
 
     def __init__(self, program: Program, settings: Settings) -> None:
         fused = intent.fuse(program.loss, options={"target": "h100", "interpret": True})
         traced = equations(program.step(fused).trace(program.arrays).jaxpr.jaxpr)
         calls = dict.fromkeys(equation.params["call"] for equation in traced if equation.primitive is kernel_p)
-        backends = Counter(str(call.plan().settings["backend"]) for call in calls)
-        self.kernels = backends.pop("gpu", 0)
-        self.has_failed = bool(backends)
-        others = ", ".join(f"{count} on {name}" for name, count in backends.items())
-        self.cells = [str(len(calls)), str(self.kernels), others]
+        others = [plan for plan in (call.plan() for call in calls) if plan.settings["backend"] != "gpu"]
+        self.kernels, self.has_failed = len(calls) - len(others), bool(others)
+        reasons = dict.fromkeys(note for plan in others for note in plan.notes[:1])
+        self.cells = [str(len(calls)), str(self.kernels), "; ".join(reasons)]
 
     @staticmethod
     def summary(rows: Mapping[str, H100]) -> str:
