@@ -52,12 +52,7 @@ def test_an_activation_is_not_called_pairs(f, shapes):
     assert not explanation.declined and "pairs" not in str(explanation) and "largest thing" in str(explanation)
 
 
-@jax.custom_vjp
-def opaque(x):
-    return attend(x)
-
-
-opaque.defvjp(lambda x: jax.vjp(attend, x), lambda backward, y: backward(y))
+opaque = jax.custom_batching.sequential_vmap(attend)
 
 
 @pytest.mark.parametrize(
