@@ -10,7 +10,6 @@ from typing import Any
 from intent.importing.custom import is_elementwise
 from intent.importing.graph import Equation
 from intent.importing.primitives import ALONG_AXES
-from intent.importing.ties import is_dot_of_vectors
 from lowering import build, ops
 from lowering.errors import IntentError
 from lowering.ir.nodes import Node, buffer_of, postorder
@@ -79,8 +78,7 @@ def _of_rule(name: str, params: tuple[Any, ...], types: tuple[Any, ...], shape: 
 
 def flow_of(equation: Equation) -> Flow | None:
     """None for a primitive whose results are always stored."""
-    has_one_shape = len(equation.results) == 1 or equation.name == "top_k"
-    if not has_one_shape or equation.original.effects or is_dot_of_vectors(equation.original):
+    if (len(equation.results) != 1 and equation.name != "top_k") or equation.original.effects:
         return None
     shape, shapes = equation.results[0].shape, [operand.shape for operand in equation.operands]
     if not all(isinstance(length, int) and length for own in (shape, *shapes) for length in own):

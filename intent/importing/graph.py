@@ -39,8 +39,8 @@ class Value:
 
     @property
     def number(self) -> Any:
-        """The value of a scalar that is known while tracing, or None."""
-        is_known = self.known is not None and not self.shape and not isinstance(self.known, Tracer)
+        """The value of one element that is known while tracing, or None."""
+        is_known = self.known is not None and {*self.shape} <= {1} and not isinstance(self.known, Tracer)
         return np.asarray(self.known).item() if is_known and isinstance(self.aval.dtype, np.dtype) else None
 
 

@@ -21,7 +21,7 @@ from lowering.analysis.work import estimate, is_light
 from lowering.errors import IntentError
 from lowering.ir.nodes import Node, postorder
 from lowering.ir.rewrite import substitute
-from lowering.ir.types import BF16, BOOL, F16, F32, I32, Dim, DType, Shape, accumulator
+from lowering.ir.types import BF16, BOOL, F16, F32, I32, Dim, DType, Shape, Type, accumulator
 from lowering.ops.contraction import relabelled
 
 REDUCTIONS = {
@@ -159,7 +159,7 @@ class Importer:
             if (value := pending.pop()) in self.nodes:
                 continue
             if value.number is not None:
-                self.nodes[value] = build.const(value.number, dtype_of(value.aval.dtype))
+                self.nodes[value] = build.full(Type(dtype_of(value.aval.dtype), value.shape), value.number)
             elif (given := self.leaf(value)) is not None:
                 self.nodes[value] = given
             else:

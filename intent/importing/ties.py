@@ -11,6 +11,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from intent.importing.graph import Equation, Graph, Value, holds, is_float
 from intent.importing.unrolled import CUSTOM, Iterations, Unrolled
@@ -38,9 +39,16 @@ def _jumps(eqn: JaxprEqn) -> bool:
     return any(map(is_float, operands)) and (name in _JUMPS or not all(map(is_float, eqn.outvars)))
 
 
+def _uniform(x: Value) -> Any:
+    """The one number that it holds, if that is known."""
+    while x.maker and x.maker.name == "broadcast_in_dim":
+        x = x.maker.operands[0]
+    return x.number
+
+
 def _delicate_operands(equation: Equation) -> Iterator[Value]:
     """Those that come to an edge, in the equation or in its bodies."""
-    exponent = equation.operands[1].number if equation.name == "pow" else equation.params.get("y")
+    exponent = _uniform(equation.operands[1]) if equation.name == "pow" else equation.params.get("y")
     if equation.name in _EDGES and (exponent is None or exponent < 0 or exponent % 1):
         yield equation.operands[_EDGES[equation.name]]
     for body in map(Graph.of, jaxprs_in_params(equation.params)):
@@ -79,13 +87,13 @@ def _is_log_of_sum(value: Value) -> bool:
     return value.maker is not None and value.maker.name == "reduce_sum"
 
 
-def is_dot_of_vectors(eqn: JaxprEqn) -> bool:
-    """Only XLA computes one, so it always has the same bits."""
-    return eqn.primitive.name == "dot_general" and [x.aval.ndim for x in (*eqn.invars, *eqn.outvars)] == [1, 1, 0]
+def _is_total(eqn: JaxprEqn) -> bool:
+    """Of a vector, as a solver tests. No part of it is ever computed again."""
+    return eqn.outvars[0].aval.size == 1 and all(x.aval.size in (1, *x.aval.shape) for x in eqn.invars)
 
 
 def _is_sum(equation: Equation) -> bool:
-    return holds(equation.original, lambda eqn: eqn.primitive.name in _SUMS and not is_dot_of_vectors(eqn))
+    return holds(equation.original, lambda eqn: eqn.primitive.name in _SUMS and not _is_total(eqn))
 
 
 def _has_own_kernels(equation: Equation) -> bool:
@@ -145,6 +153,8 @@ class _Meetings:
         """Of each sum."""
         self.comparisons: dict[Equation, int] = {}
         """With the sums that reach each in more than one way."""
+        self.sides: dict[Equation, tuple[Sequence[Value], bool]] = {}
+        """The operands of each by which they do, and whether only an exact tie is in question."""
         self.kept: dict[Equation, Sequence[Value]] = {}
         """The operands that each equation passes on."""
         self.exposed = 0
@@ -164,12 +174,13 @@ class _Meetings:
                 gaps = met if name in _ENDING_AT_ONE else _union(cancelled[x] for x in delicate)
                 if jumping | gaps:
                     self.comparisons[equation] = jumping | gaps
+                    self.sides[equation] = equation.operands if jumping or not delicate else delicate, not gaps
             self.exposed |= reaching if jumps or name in _ENDING_AT_ONE else _union(every.sources[x] for x in delicate)
             bit = 1 << number if _is_sum(equation) else 0
             self.bits.update(dict.fromkeys(results if bit else (), bit))
             # An iteration feeds each product with the last. Such a factor is no mask, so the product picks nothing.
             is_fed = sum(bool(every.sources[x]) for x in _factors(equation)) == 2
-            is_dense = is_fed and (is_unrolled or is_dot_of_vectors(equation.original))
+            is_dense = is_fed and (is_unrolled or _is_total(equation.original))
             kept = self.kept[equation] = () if is_dense else passed_on(equation)
             shown = () if name in _HIDING_ZERO else kept
             gaps = met if name in ("sub", "neg") else unhidden.meeting(shown) if name in ("add", "add_any") else 0
@@ -190,7 +201,8 @@ def _parted(graph: Graph) -> set[Equation]:
     for comparison, sums in meetings.comparisons.items():
         copies: dict[int, set[tuple[Equation, Hashable]]] = defaultdict(set)
         seen: set[tuple[Value, Hashable]] = set()
-        pending: list[tuple[Value, Iterations, Hashable]] = [(x, scopes[comparison], None) for x in comparison.operands]
+        operands, is_exact = meetings.sides[comparison]
+        pending: list[tuple[Value, Iterations, Hashable]] = [(x, scopes[comparison], None) for x in operands]
         while pending:
             value, reader, door = pending.pop()  # the door is the value by which it leaves its scope
             if not value.maker or not meetings.sources[value] & sums:
@@ -200,7 +212,7 @@ def _parted(graph: Graph) -> set[Equation]:
             if (value, door) not in seen:
                 seen.add((value, door))
                 copies[meetings.bits.get(value, 0) & sums].add((unrolled.origins[value.maker], door))
-                pending += [(x, scope, door) for x in meetings.kept[value.maker]]
+                pending += [(x, scope, door) for x in meetings.kept[value.maker] and passed_on(value.maker, is_exact)]
         parted |= {own for bit, found in copies.items() if bit and len({x for _, x in found}) > 1 for own, _ in found}
     return parted
 
