@@ -40,7 +40,7 @@ class Group:
         return [value for value in sizes if sizes[value] == max(sizes.values())]
 
     def why_no_candidate(self, pairs: Pairs, prefer: str) -> str | None:
-        """What can be said before anything is planned. Scores have an extreme taken, and an activation has none."""
+        """What can be said before anything is planned. Scores have an extreme taken, and an activation is a product."""
         size, (computed, read) = pairs.size(self.largest_seeds(pairs)[0]), self.reach(self.owned)
         if len(computed) > MOST_STEPS:
             return TOO_LONG
@@ -51,6 +51,7 @@ class Group:
         if size < FEWEST_PAIRS:
             return "its pairs are few enough to stay in a cache"
         are_scores = any(sink.name in ("reduce_max", "reduce_min") or pairs.flows[sink].gathers for sink in self.sinks)
+        are_scores = are_scores or not all(map(pairs.is_product_seed, self.largest_seeds(pairs)))
         if not are_scores and size < GROWTH * max(pairs.size(sink.results[0]) for sink in self.sinks):
             return "its pairs are little larger than its results, as an ordinary activation is"
         return None

@@ -10,6 +10,7 @@ from jax import lax
 
 from intent.fusing.pairs import GROWTH, Pairs
 from intent.fusing.picks import rows_of
+from intent.fusing.rules import with_calls_grown
 from intent.importing.graph import Equation, Graph, is_float, traced
 
 Spelling = Callable[..., Any] | None
@@ -98,4 +99,4 @@ def respelt(graph: Graph) -> Graph:
         for step in steps:
             pairs.add(step)
         equations += steps
-    return Graph(graph.inputs, equations, graph.outputs)
+    return with_calls_grown(Graph(graph.inputs, equations, graph.outputs))

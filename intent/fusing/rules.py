@@ -5,6 +5,7 @@ The rule is never interpreted: JAX differentiates the call as it is written, wit
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,27 +15,62 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from intent.fusing.nesting import Function, opened
-from intent.importing.graph import Equation, Graph, Value
+from intent.fusing.pairs import GROWTH, Pairs
+from intent.importing.custom import is_elementwise
+from intent.importing.flows import flow_of
+from intent.importing.graph import Equation, Graph, Value, needed
 from lowering.jax_internals import jaxpr_as_fun
 
 Arrays = Mapping[int, Any]
 """By their positions among the operands, or the results."""
 
 
-class Ruled:
-    def __init__(self, equations: Sequence[Equation], rewrite: Callable[[Any], Function], is_watched: bool) -> None:
-        """The last equation is the call. `rewrite` fuses a jaxpr."""
-        self.equations, self.call, self.rewrite, self.is_watched = equations, equations[-1], rewrite, is_watched
+class _Written:
+    """Some equations, as a function of what they read."""
+
+    def __init__(self, equations: Sequence[Equation], results: Sequence[Value]) -> None:
+        self.equations, self.results = equations, results
         made = {value for own in equations for value in own.results}
         self.operands = [*{x: None for own in equations for x in own.operands if x not in made and x.number is None}]
 
-    def plain(self, arrays: Arrays) -> tuple[Arrays, list[Any]]:
+    def plain(self, arrays: Arrays, has_rules: bool = True) -> tuple[Arrays, list[Any]]:
         """The results that have derivatives, and all of them."""
         values = {self.operands[k]: x for k, x in arrays.items()}
         for own in self.equations:
-            values.update(zip(own.results, own.run([values.get(x, x.known) for x in own.operands])))
-        results = [values[x] for x in self.call.results]
+            args = [values.get(x, x.known) for x in own.operands]
+            found = own.run(args) if has_rules or not _is_whole(own) else jaxpr_as_fun(own.params["call_jaxpr"])(*args)
+            values.update(zip(own.results, found))
+        results = [values[x] for x in self.results]
         return {k: x for k, x in enumerate(results) if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)}, results
+
+    def changed(self, function: Callable[[Arrays], Any], moving: Arrays, tangents: Arrays) -> tuple[list[Any], Arrays]:
+        _, found, results = jax.jvp(function, [moving], [tangents], has_aux=True)
+        return results, found
+
+    def jvp(self, primals: Sequence[Arrays], changes: Sequence[Arrays]) -> Any:
+        arrays, tangents = primals[-1], {k: x for k, x in changes[-1].items() if not isinstance(x, SymbolicZero)}
+        moving = {k: arrays[k] for k in tangents}
+        results, found = self.changed(lambda own: self.plain({**arrays, **own}), moving, tangents)
+        return results, [found[k] if k in found else zero_from_primal(x, True) for k, x in enumerate(results)]
+
+    def as_call(self) -> Equation:
+        """One with the same results, whose value calls no rule."""
+        function, first = jax.custom_jvp(lambda arrays: self.plain(arrays, has_rules=False)[1]), self.equations[0]
+        function.defjvp(self.jvp, symbolic_zeros=True)
+        with first.original.ctx.manager:
+            (eqn,) = jax.make_jaxpr(function)({k: x.aval for k, x in enumerate(self.operands)}).eqns
+        call = Equation(eqn, self.operands, first.written_as)
+        call.results = list(self.results)
+        for x in self.results:
+            x.maker = call
+        return call
+
+
+class Ruled(_Written):
+    def __init__(self, equations: Sequence[Equation], rewrite: Callable[[Any], Function], is_watched: bool) -> None:
+        """The last equation is the call. `rewrite` fuses a jaxpr."""
+        super().__init__(equations, equations[-1].results)
+        self.call, self.rewrite, self.is_watched = equations[-1], rewrite, is_watched
 
     def shown(self, results: list[Any]) -> Any:
         """To a step that is not imported, which may see a NaN as the caller may."""
@@ -46,10 +82,7 @@ class Ruled:
             run = self.rewrite(jaxpr)
         return lambda own: jax.tree.unflatten(jax.tree.structure(shapes), run(jax.tree.leaves(own))), Graph.of(jaxpr)
 
-    def jvp(self, primals: tuple[Any, Arrays], changes: tuple[Any, Arrays]) -> Any:
-        arrays, tangents = primals[1], {k: x for k, x in changes[1].items() if not isinstance(x, SymbolicZero)}
-        function, moving = lambda own: self.plain({**arrays, **own}), {k: arrays[k] for k in tangents}
-
+    def changed(self, function: Callable[[Arrays], Any], moving: Arrays, tangents: Arrays) -> tuple[list[Any], Arrays]:
         def linearized(own: Arrays) -> Any:
             """In a checkpoint the tangents get kernels of their own, which JAX can transpose."""
             _, linear, results = jax.linearize(function, moving, has_aux=True)
@@ -60,8 +93,8 @@ class Ruled:
             results, found = run(tangents)
             jax.eval_shape(jax.linear_transpose(lambda own: run(own)[1], tangents), found)
         except Exception:  # a rule may be anything, and need not be linear unless JAX transposes it
-            _, found, results = jax.jvp(function, [moving], [tangents], has_aux=True)
-        return results, [found[k] if k in found else zero_from_primal(x, True) for k, x in enumerate(results)]
+            return super().changed(function, moving, tangents)
+        return results, found
 
     def vjp(self, saved: tuple[Arrays, Arrays]) -> Any:
         return jax.vjp(lambda own: self.plain({**saved[0], **own}), saved[1], has_aux=True)
@@ -98,3 +131,35 @@ class Ruled:
 
 def _is_zeros(x: Value) -> bool:
     return _is_zeros(x.maker.operands[0]) if x.maker and x.maker.name == "broadcast_in_dim" else x.number == 0
+
+
+def _is_whole(equation: Equation) -> bool:
+    return equation.name == "custom_jvp_call" and not is_elementwise(equation)
+
+
+def _after(call: Equation, equations: Sequence[Equation], least: int = 0) -> list[Equation]:
+    """It, and those that read from it by way of values of so many elements."""
+    made, found = set[Value](), []
+    for own in equations:
+        if own is call or not made.isdisjoint(own.operands):
+            made.update(x for x in own.results if math.prod(x.shape) >= least)
+            found.append(own)
+    return found
+
+
+def with_calls_grown(graph: Graph) -> Graph:
+    """A call with a `custom_jvp` that gives pairs, as a norm of differences does, takes in what reduces them."""
+    if any(own.original.effects for own in graph.equations) or not any(map(_is_whole, graph.equations)):
+        return graph
+    pairs, equations = Pairs(graph), graph.equations
+    for call in filter(_is_whole, graph.equations):
+        least = GROWTH * max((pairs.bases.get(x) or pairs.size(x) for x in call.operands), default=1)
+        later = _after(call, equations)
+        steps = needed(later, [y for own in _after(call, later, least) for y in own.results])
+        before, after = [own for own in equations if own not in later], [own for own in later if own not in steps]
+        read = {*graph.outputs, *(x for own in after for x in own.operands)}
+        results = [y for own in steps for y in own.results if y in read]
+        is_reduced = len(steps) > 1 and all(math.prod(y.shape) < least for y in results)
+        if is_reduced and all(flow_of(own) or _is_whole(own) for own in steps):
+            equations = [*before, _Written(steps, results).as_call(), *after]
+    return Graph(graph.inputs, equations, graph.outputs)

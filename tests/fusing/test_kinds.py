@@ -53,7 +53,7 @@ def norm(x):
 
 @norm.defjvp
 def _(primals, tangents):
-    y = norm(*primals)
+    y = jnp.sqrt((primals[0] ** 2).sum(-1) + 1e-3)
     return y, 3 * (primals[0] * tangents[0]).sum(-1) / jnp.where(y > 0, y, 1)
 
 

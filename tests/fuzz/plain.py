@@ -34,6 +34,8 @@ CHANGES = [
     "jax.nn.softplus(s)", "jax.lax.clamp(-2.0, s, 2.0)", "s + 30", "s - jax.lax.stop_gradient(s) * 0.5",
     "s - jnp.diagonal(s, 0, 1, 2).mean(-1)[:, None, None]", "s + jax.random.gumbel(jax.random.key(length), s.shape)",
     "clipped(s)", "straight(s)", "gated(s, bias)", "reversed_gradient(s)", "twice(s, 30)", "s[:, ::-1, ::-1]",
+    "s.at[:, jnp.arange(N), labels * 2 - 9].set(t)", "s.at[:, jnp.arange(192), jnp.arange(192)].add(-3.0)",
+    "jnp.einsum('hqk,h->hqk', s, table[:H])", "s - peak(s)[..., None]", "s - length_of(q[:, :, None] - k[:, None])",
 ]  # fmt: skip
 MASKS = [
     "i >= j", "i > j", "(i - j < 70) & (j - i < 9)", "i // 48 == j // 48", "ids[i] == ids[j]", "j < length",
@@ -79,6 +81,8 @@ WEIGHTS = [
     "jnp.exp(s - (m := s.max(-1, keepdims=True)) - jnp.log(jnp.exp(s - m).sum(-1, keepdims=True)))",
     "jnp.exp(s - s.max(-1, keepdims=True)) / 9",
     "jax.nn.softmax(s) * (s == s.max(-1, keepdims=True))",
+    "jax.nn.softmax(s.reshape(H * N, M)).reshape(H, N, M)", "jnp.exp(s - peak(s)[..., None])",
+    "jnp.exp(jnp.where(c, jnp.tanh(s), -jnp.inf)) / M",
     "jax.nn.sigmoid(s) * c",
     "jnp.where(c, jax.nn.relu(s), 0) / M",
 ]
@@ -93,6 +97,9 @@ RESULTS = [
     "p[..., ::-1] @ v", "jnp.nanmean(p * d / d, -1)", "jnp.nansum(jnp.log(p * d - 1e-3) * p, -1)",
     "jnp.diagonal(p, 0, 1, 2), p @ v", "(s[:, :192] == jnp.diagonal(s, 0, 1, 2)[:, :192, None]).any(-1) * 1.0",
     "(s >= s.max(1, keepdims=True)) * p @ v", "jnp.nan_to_num(s).argmax(-1) * 1.0, p @ v",
+    "(p @ v) / (c & d).sum()", "(s > 0.5).sum(-1) * 1.0", "jax.lax.top_k(jnp.nan_to_num(s), 3)[0]", "peak(s), p @ v",
+    "p.reshape(2 * N, M) @ v[0]", "solved(lambda x: x + jnp.tanh(p[0]).T @ (jnp.tanh(p[0]) @ x) / M**2, v[0])",
+    "recurrence(jnp.tanh(s), p, v[..., 0])",
 ]  # fmt: skip
 CALLS = [
     "body(q, k, v)",
@@ -107,7 +114,7 @@ CALLS = [
 ]
 DISGUISES = ["jax.lax.stop_gradient({})"] * 3 + ["({}).astype(jnp.float16).astype(jnp.float32)"]
 """Of any float. A maximum may also become an integer."""
-HEADER = "from fuzz.rules import clipped, gated, repeated, reversed_gradient, straight, twice\n"
+HEADER = "from fuzz.rules import *\n"
 
 
 def _disguised(text, rng):

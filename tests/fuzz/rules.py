@@ -46,3 +46,35 @@ def repeated(body, count, q, k, v):
         return jax.tree.map(jnp.add, results, body(q / (number + 1), k, v))
 
     return jax.lax.fori_loop(0, count, step, jax.tree.map(jnp.zeros_like, jax.eval_shape(body, q, k, v)))
+
+
+@jax.custom_jvp
+def peak(s):
+    return jax.nn.logsumexp(s, -1)
+
+
+@peak.defjvp
+def _(primals, tangents):
+    top = jnp.nan_to_num(peak(*primals), posinf=0, neginf=0)
+    return top, (jnp.exp(primals[0] - top[..., None]) * tangents[0]).sum(-1) / 2
+
+
+@jax.custom_jvp
+def length_of(x):
+    return jnp.sqrt((x * x).sum(-1))
+
+
+length_of.defjvp(lambda x, t: (length_of.fun(*x), (x[0] * t[0]).sum(-1) / 3))
+
+
+def solved(times, b):
+    return jax.scipy.sparse.linalg.cg(times, b)[0]
+
+
+def recurrence(decays, inputs, weights):
+    """Along the rows, with a state for each head and column."""
+
+    def step(h, x):
+        return (h := x[0] * h + x[1]), (h * weights).sum(-1)
+
+    return jax.lax.scan(step, weights, (decays.swapaxes(0, 1), inputs.swapaxes(0, 1)))[1]
