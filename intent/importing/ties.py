@@ -244,7 +244,7 @@ def _described(equation: Equation, operands: Sequence[Hashable]) -> Hashable:
     if "axes" in params and equation.name in _SUMS:
         return *operands, tuple((axis - len(shapes[0]), shapes[0][axis]) for axis in params["axes"])
     # Each call of a custom function has bodies of its own.
-    steps = tuple(own.primitive for body in jaxprs_in_params(params) for own in body.eqns)
+    steps = tuple(tuple(own.primitive for own in body.eqns) for body in jaxprs_in_params(params))
     return *operands, steps or tuple(own if isinstance(own, Hashable) else id(own) for own in params.values())
 
 
