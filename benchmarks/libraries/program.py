@@ -52,5 +52,8 @@ def padding_mask(length: int, *lengths: int) -> jax.Array:
 
 def random_weights(init: Function, *arguments: Any) -> Any:
     """Of the shapes that `init(key, *arguments)` gives. Its own would hold zeros, which hide errors in gradients."""
-    shapes, tree = jax.tree.flatten(jax.eval_shape(init, jax.random.key(0), *arguments))
-    return tree.unflatten(normal(seed, *x.shape, scale=0.05 if x.ndim > 1 else 1.0) for seed, x in enumerate(shapes))
+    shapes, tree = jax.tree.flatten_with_path(jax.eval_shape(init, jax.random.key(0), *arguments))
+    return tree.unflatten(
+        normal(seed, *x.shape, scale=0.05) + (path[-1].key == "scale")  # a norm's is near 1
+        for seed, (path, x) in enumerate(shapes)
+    )
