@@ -101,13 +101,22 @@ class Ruled(_Written):
 
     def forward(self, _: Any, arrays: Arrays) -> Any:
         saved: Any = [{k: x.value for k, x in arrays.items() if x.perturbed == own} for own in (False, True)]
-        return self.fused(lambda _: self.shown(self.vjp(saved)[2]), ())[0](()), saved
 
-    def backward(self, saved: Any, changes: Sequence[Any]) -> Any:
-        """It runs forward again. An operand that the rule gives nothing gets no zeros, which an infinity could meet."""
+        def kept(_: Any) -> Any:
+            """Residuals that are pairs are computed again."""
+            floats, pull, results = self.vjp(saved)
+            most = GROWTH * max(math.prod(x.shape) for x in (*self.operands, *self.results))
+            are_small = all(jnp.size(x) <= most for x in jax.tree.leaves(pull))
+            return self.shown(results), (floats, pull) if are_small else ()
+
+        results, residuals = self.fused(kept, ())[0](())
+        return results, (saved, residuals)
+
+    def backward(self, residuals: Any, changes: Sequence[Any]) -> Any:
+        """An operand that the rule gives nothing gets no zeros, which an infinity could meet."""
 
         def pulled(own: Arrays) -> Any:
-            floats, pull, _ = self.vjp(saved)
+            floats, pull = residuals[1] or self.vjp(residuals[0])[:2]
             return pull({k: own[k] if k in own else jnp.zeros_like(x) for k, x in floats.items()})[0]
 
         cotangents = {k: x for k, x in enumerate(changes) if not isinstance(x, SymbolicZero)}

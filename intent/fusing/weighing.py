@@ -73,7 +73,7 @@ class Sites:
     def __init__(self, function: str, graph: Graph, options: Options, prefer: str, has_gradient: bool) -> None:
         self.function, self.options, self.prefer = function, options.unscheduled(), prefer
         self.forced, self.has_gradient, self.varying = dict(options.schedule), has_gradient, varying_places(graph)
-        self.weighings: dict[Region | tuple[Call, ...], _Weighing] = {}
+        self.weighings: dict[object, _Weighing] = {}
         """Of each region, and by the kernels of a site, so that equal layers are weighed once."""
         self.numbers: dict[str, dict[object, int]] = {}
 
@@ -109,7 +109,8 @@ class Sites:
             "its pairs take 512 MiB or more": any(own.saved_bytes >= MUCH_MEMORY for own in regions.values()),
         }
         reason, calls = next(filter(reasons.get, reasons), None), tuple(own.call for own in regions.values())
-        weighing = self.weighings.setdefault(calls, _Weighing(regions, pairs, hoisted, self.has_gradient))
+        key = calls, any(not own.inside.isdisjoint(hoisted) for own in regions)
+        weighing = self.weighings.setdefault(key, _Weighing(regions, pairs, hoisted, self.has_gradient))
         for region in regions.values():
             region.site, region.reason, self.weighings[region] = site, reason or str(weighing.decisive), weighing
         return not reason and weighing.decisive.is_loss

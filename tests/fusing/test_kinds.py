@@ -250,3 +250,11 @@ def test_a_scan_stores_no_states(f):
 def test_states_that_are_read_out_of_order(read):
     f = functools.partial(stacked, read=read)
     assert_same(quick(f), f, *normal((20, 16), (16, 16), (20, 16), (20, 16)))
+
+
+def test_a_solver_is_weighed_against_a_matrix_that_is_made_once():
+    def f(x, y):
+        return cg(jnp.sin(rbf(x)) ** 1.5 + jnp.eye(len(x)), y)[0]
+
+    shapes = jax.ShapeDtypeStruct((1024, 16), np.float32), jax.ShapeDtypeStruct((1024,), np.float32)
+    assert intent.fuse(f).explain(*shapes).declined and not fuse(f).explain(*shapes).declined
