@@ -38,8 +38,7 @@ class _Written:
         values = {self.operands[k]: x for k, x in arrays.items()}
         for own in self.equations:
             args = [values.get(x, x.known) for x in own.operands]
-            found = own.run(args) if has_rules or not _is_whole(own) else jaxpr_as_fun(own.params["call_jaxpr"])(*args)
-            values.update(zip(own.results, found))
+            values.update(zip(own.results, own.run(args) if has_rules else _without_rule(own, args)))
         results = [values[x] for x in self.results]
         return {k: x for k, x in enumerate(results) if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)}, results
 
@@ -146,6 +145,17 @@ def _is_whole(equation: Equation) -> bool:
     return equation.name == "custom_jvp_call" and not is_elementwise(equation)
 
 
+def _is_root(equation: Equation) -> bool:
+    """From JAX 0.11 on, `custom_root` is no `custom_jvp`."""
+    return type(equation.params.get("_prim")).__name__ == "CustomRoot"
+
+
+def _without_rule(equation: Equation, args: Sequence[Any]) -> Any:
+    if _is_root(equation):
+        return equation.original.primitive.to_lojax(*args, **equation.params)
+    return jaxpr_as_fun(equation.params["call_jaxpr"])(*args) if _is_whole(equation) else equation.run(args)
+
+
 def _after(call: Equation, equations: Sequence[Equation], least: int = 0) -> list[Equation]:
     """It, and those that read from it by way of values of so many elements."""
     made, found = set[Value](), []
@@ -158,10 +168,10 @@ def _after(call: Equation, equations: Sequence[Equation], least: int = 0) -> lis
 
 def with_calls_grown(graph: Graph) -> Graph:
     """A call with a `custom_jvp` that gives pairs, as a norm of differences does, takes in what reduces them."""
-    if any(own.original.effects for own in graph.equations) or not any(map(_is_whole, graph.equations)):
-        return graph
-    pairs, equations = Pairs(graph), graph.equations
-    for call in filter(_is_whole, graph.equations):
+    equations = [_Written([own], own.results).as_call() if _is_root(own) else own for own in graph.equations]
+    calls = [] if any(own.original.effects for own in equations) else list(filter(_is_whole, equations))
+    pairs = Pairs(graph if calls else None)
+    for call in calls:
         least = GROWTH * max((pairs.bases.get(x) or pairs.size(x) for x in call.operands), default=1)
         later = _after(call, equations)
         steps = needed(later, [y for own in _after(call, later, least) for y in own.results])

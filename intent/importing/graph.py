@@ -22,6 +22,7 @@ _LIBRARIES = (
     "<frozen",
 )
 _JAX = os.path.dirname(jax.__file__) + os.sep
+_CALLS = "closed_call", "eval_jaxpr"
 _RULES_FOR_MEMORY = ("_softmax", "_logsumexp_impl")
 """From JAX 0.12 on these have custom rules. Each gives its function's own derivative, and only saves residuals."""
 
@@ -154,8 +155,11 @@ def _body(eqn: JaxprEqn) -> Any:
     if name == "jit":
         placed = (*params["in_shardings"], *params["out_shardings"])
         return None if any(isinstance(own, jax.sharding.Sharding) for own in placed) else params["jaxpr"]
-    if name == "closed_call" or (name == "custom_jvp_call" and _has_plain_derivative(params["call_jaxpr"])):
+    if name in _CALLS or (name == "custom_jvp_call" and _has_plain_derivative(params["call_jaxpr"])):
         return params["call_jaxpr"]
+    if type(params.get("_prim")).__name__ == "_RootLinearMap":  # the derivative that `custom_root` solves for
+        with eqn.ctx.manager:
+            return jax.make_jaxpr(functools.partial(eqn.primitive.to_lojax, **params))(*(x.aval for x in eqn.invars))
     # Such branches differ only in what a kernel language can lower, and the last is XLA's.
     if name == "cond" and params.get("branches_platforms") == (("mosaic",), None):
         return params["branches"][-1]
