@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
+from intent.fusing.calls import with_calls_restored
 from intent.fusing.nesting import Function, opened
 from intent.fusing.pairs import GROWTH, Pairs
 from intent.importing.custom import is_elementwise
@@ -29,14 +30,15 @@ class _Written:
     """Some equations, as a function of what they read."""
 
     def __init__(self, equations: Sequence[Equation], results: Sequence[Value]) -> None:
-        self.equations, self.results = equations, results
+        self.equations, self.calls, self.results = equations, with_calls_restored(equations, results), results
         made = {value for own in equations for value in own.results}
-        self.operands = [*{x: None for own in equations for x in own.operands if x not in made and x.number is None}]
+        read = (x for own in (*equations, *self.calls) for x in own.operands)
+        self.operands = list(dict.fromkeys(x for x in read if x not in made and x.number is None))
 
     def plain(self, arrays: Arrays, has_rules: bool = True) -> tuple[Arrays, list[Any]]:
         """The results that have derivatives, and all of them."""
         values = {self.operands[k]: x for k, x in arrays.items()}
-        for own in self.equations:
+        for own in self.calls if has_rules else self.equations:
             args = [values.get(x, x.known) for x in own.operands]
             values.update(zip(own.results, own.run(args) if has_rules else _without_rule(own, args)))
         results = [values[x] for x in self.results]

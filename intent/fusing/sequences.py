@@ -78,7 +78,7 @@ class RegionImporter(Importer):
         if equation.name == "top_k":
             if _is_masked_product(equation.operands[0]):
                 raise NotImportable("'top_k' could tell the signs of a mask's zeros: mask with where")
-            found = _top_k(*args, **equation.params)
+            found = _top_k(args[0], **equation.params)
         elif equation.name == "scan":
             if self.scan:
                 raise NotImportable("it needs two scans")

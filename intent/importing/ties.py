@@ -87,7 +87,7 @@ def _is_log_of_sum(value: Value) -> bool:
     return value.maker is not None and value.maker.name == "reduce_sum"
 
 
-def _is_total(eqn: JaxprEqn) -> bool:
+def _is_total(eqn: Any) -> bool:
     """Of a vector, as a solver tests. No part of it is ever computed again."""
     return eqn.outvars[0].aval.size == 1 and all(x.aval.size in (1, *x.aval.shape) for x in eqn.invars)
 

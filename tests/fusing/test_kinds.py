@@ -96,6 +96,7 @@ KINDS = {
     "custom_jvp": lambda x, y: doubled(jnp.where(rows(x)[:, None] > rows(y) - 9, x @ y.T, -jnp.inf), 1),
     "custom_vjp": lambda x, y: halved(x @ y.T, jnp.sqrt(y[0, 0] - y[0, 0]) + 1),
     "custom pairs": lambda x, y: jax.nn.softmax(-norm(x[:, None] - x)) @ y,
+    "custom of a call": lambda x, y: doubled(jax.jit(lambda a: jnp.sin(a) @ jnp.cos(a).T)(x), 0) * y[:, 0],
     "sinkhorn": sinkhorn,
 }
 SLOW = ("ntxent", "neighbours", "cg", "bicgstab", "gmres", "root", "sinkhorn", "custom pairs")
@@ -258,3 +259,11 @@ def test_a_solver_is_weighed_against_a_matrix_that_is_made_once():
 
     shapes = jax.ShapeDtypeStruct((1024, 16), np.float32), jax.ShapeDtypeStruct((1024,), np.float32)
     assert intent.fuse(f).explain(*shapes).declined and not fuse(f).explain(*shapes).declined
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["xla", "gpu", "tpu"])
+def test_other_back_ends(backend):
+    options = {"backend": backend, "interpret": backend != "xla", "precision": "highest"}
+    for f, shapes in (neighbours, [(300, 4)] * 2), (selective, [(70, 192), (192, 16), (70, 16), (70, 16)]):
+        assert_same(fuse(f, options=options), f, *normal(*shapes))
