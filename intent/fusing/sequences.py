@@ -16,7 +16,7 @@ from intent.importing.ties import Ties
 from intent.importing.types import NotImportable, dtype_of
 from intent.language.ordering import selected
 from lowering import build, ops
-from lowering.analysis.work import Work, estimate
+from lowering.analysis.work import elements, estimate
 from lowering.ir.nodes import Node, Region, constant
 from lowering.ir.rewrite import Rewriter, substitute
 from lowering.ir.types import F64, I32, I64, INDEX, Buffer, Type, accumulator
@@ -150,7 +150,7 @@ class _InRuns(Rewriter):
 def _in_tiles(region: Region) -> None:
     """Cuts a loop's states before its gradient is taken, which tapes them as they are."""
     shapes = [own.shape for effect in region.effects if effect.regions for own in effect.types]
-    size = max(map(Work(()).elements, shapes), default=0)
+    size = max(map(elements, shapes), default=0)
     if size <= _STATE and all(estimate(own) <= _ROWS for shape in shapes for own in shape):
         _InRuns().inline(region, [])
         return
