@@ -11,6 +11,7 @@ from jax import lax
 from intent.fusing.pairs import GROWTH, Pairs
 from intent.fusing.picks import rows_of
 from intent.fusing.rules import with_calls_grown
+from intent.fusing.sequences import MOST_PICKED
 from intent.importing.graph import Equation, Graph, is_float, traced
 
 Spelling = Callable[..., Any] | None
@@ -85,7 +86,31 @@ def _scatter(equation: Equation, pairs: Pairs, graph: Graph) -> Spelling:
     return chosen
 
 
-_RULES = {"reduce_sum": _sum, "dot_general": _product, "scatter": _scatter, "scatter-add": _scatter}
+def _first_places(equation: Equation, pairs: Pairs, graph: Graph) -> Spelling:
+    """Those of an `argsort` are a `top_k`, of integers in which the zeros are equal and every NaN comes last."""
+    sort = equation.operands[0].maker
+    if not sort or sort.name != "sort" or sort.results[1:] != equation.operands or sort.params["num_keys"] > 1:
+        return None
+    (x, places), axis = sort.operands, sort.params["dimension"]
+    count, counter = equation.params["limit_indices"][axis], places.maker
+    is_argsort = counter and counter.name == "iota" and counter.params["dimension"] == axis
+    read = [*graph.outputs, *(y for own in graph.equations if own is not equation for y in own.operands)]
+    are_few = x in pairs and x.aval.dtype == jnp.float32 and count <= MOST_PICKED
+    if not is_argsort or not are_few or {*read} & {*sort.results}:
+        return None
+    equation.operands = [x]
+
+    def first(own: Any) -> Any:
+        size = lax.bitcast_convert_type(abs(lax.stop_gradient(own)), jnp.int32)
+        keys = jnp.where(own < 0, size, jnp.where(own > 0, -size, jnp.where(own == 0, 0, jnp.int32(-(2**31)))))
+        return equation.run([lax.top_k(keys, count, axis=axis)[1].astype(places.aval.dtype)])[0]
+
+    return first
+
+
+_RULES = {
+    "reduce_sum": _sum, "dot_general": _product, "scatter": _scatter, "scatter-add": _scatter, "slice": _first_places,
+}  # fmt: skip
 
 
 def respelt(graph: Graph) -> Graph:

@@ -26,7 +26,7 @@ from lowering.rewriting.pruning import Pruner
 from lowering.rewriting.slicing import Slicer
 from lowering.schedule.space.axes import is_free
 
-_MOST_PICKED = 64
+MOST_PICKED = 64
 """Each takes a pass over every block."""
 _LOSING_ZEROS = frozenset({"add", "sub", "exp", "dot_general", "reduce_sum"})
 _STATE, _ROWS = 2048, 128
@@ -40,8 +40,8 @@ def _flipped(bits: Node) -> Node:
 
 def _top_k(x: Node, k: int, axis: int, **_: Any) -> list[Node]:
     """The values are those that were ranked. Only their derivatives are computed from the picked elements."""
-    if k > _MOST_PICKED or x.dtype.kind not in ("float", "signed"):
-        raise NotImportable(f"a kernel picks at most {_MOST_PICKED}, and only signed numbers")
+    if k > MOST_PICKED or x.dtype.kind not in ("float", "signed"):
+        raise NotImportable(f"a kernel picks at most {MOST_PICKED}, and only signed numbers")
     order = [*(own for own in range(x.rank) if own != axis), axis]
     x, wide, whole = build.view(x, order), accumulator(x.dtype), I64 if x.dtype in (F64, I64) else I32
     if x.dtype.is_float:

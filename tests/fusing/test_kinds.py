@@ -88,6 +88,7 @@ KINDS = {
     "column": lambda x, y: jax.nn.logsumexp((x @ y.T).at[:, 3].set(x[:, 0]), 1),
     "mapped": lambda x, y: jax.vmap(lambda a, k: jnp.tanh((y @ a).at[k].set(2.0)).mean())(x, rows(x) // 2),
     "neighbours": neighbours,
+    "nearest": lambda x, y: y[jnp.argsort(x @ y.T)[:, :3]] * x[:, None],
     "best columns": lambda x, y: lax.top_k(x @ y.T, 3, axis=0)[0],
     "cg": lambda x, y: cg(rbf(x) + jnp.eye(len(x)), y[:, 0])[0],
     "bicgstab": lambda x, y: bicgstab(rbf(x).at[jnp.diag_indices(len(x))].add(1), y[:, 0])[0],
@@ -161,11 +162,11 @@ def test_top_k_breaks_ties_as_jax_does():
     def f(x, y):
         s = jnp.round(x[:, :1] * y[:, 0])
         masked = jnp.round(x[:, 1:] * y[:, 1]) * (x[:, :1] > y[:, 0])
-        return *lax.top_k(s, 20), *lax.top_k(s.astype(jnp.int8), 3), *lax.top_k(masked, 20)
+        return *lax.top_k(s, 20), *lax.top_k(s.astype(jnp.int8), 3), *lax.top_k(masked, 20), jnp.argsort(s, 0)[1:40]
 
     x, y = normal((300, 2), (700, 2))
     y = y.at[5, 0].set(jnp.inf)
-    assert len(fuse(f).explain(x, y).plans) == 2
+    assert len(fuse(f).explain(x, y).plans) == 3
     for found, expected in zip(fuse(f)(x, y), f(x, y)):
         np.testing.assert_array_equal(found, expected)
 
