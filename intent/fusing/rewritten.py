@@ -108,7 +108,7 @@ class Rewritten:
         for body in bodies_of(equation):
             fixed = {position: equation.operands[own] for position, own in body.fixed.items()}
             moved = {k: x for k, x in fixed.items() if x.number is not None or x in self.pairs or x in self.pairs.spelt}
-            moved = {k: x for k, x in moved.items() if not self.is_tied(x)}
+            moved = {k: x for k, x in moved.items() if self.ties.sums.isdisjoint(self.pairs.unstored([x]))}
             rewritten = self.body(body.jaxpr, moved, is_loop, is_watched, is_compared)
             if stored := {k for k, x in moved.items() if x in self.pairs and rewritten.stores(x)}:
                 moved = {k: x for k, x in moved.items() if k not in stored}
@@ -126,9 +126,6 @@ class Rewritten:
             ruled = Ruled([*self.before(moved.values()), equation], lambda own: rewrite(own).run, is_watched)
             read += ruled.operands
         return _Nested(equation, bodies, list(dict.fromkeys(read)), equation.results, regions, ruled)
-
-    def is_tied(self, value: Value) -> bool:
-        return any(self.ties.sources[x] & self.ties.compared for x in self.pairs.unstored([value]))
 
     def before(self, values: Values) -> list[Equation]:
         unstored = self.pairs.unstored(values)
