@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
+from types import CodeType
 from typing import Any
 
 import jax
@@ -30,26 +32,38 @@ class _Module:
     position: int
 
 
-def _key(x: Any, depth: int = 6) -> Any:
+@functools.lru_cache(1024)
+def _globals_of(code: CodeType) -> tuple[str, ...]:
+    """The names that it reads, or that a function or a comprehension inside it does."""
+    inner = (name for own in code.co_consts if inspect.iscode(own) for name in _globals_of(own))
+    read = (own.argval for own in dis.get_instructions(code) if own.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    return tuple(sorted({*read, *inner}))
+
+
+def _key(x: Any, depth: int = 8) -> Any:
     """An object whose hash says nothing of its contents may have changed since the last call, and equals no other.
 
     What a module names is taken to stay as it is, as `jax.jit` takes it. Any other function counts with what it reads.
     """
     is_named = getattr(sys.modules.get(getattr(x, "__module__", "")), getattr(x, "__name__", ""), None) is x
-    if is_named or inspect.ismodule(x):
+    if x is None or is_named or inspect.ismodule(x):
         return type(x), x
-    if isinstance(x, tuple) and depth:
+    if (isinstance(x, tuple) or type(x) is list) and depth:
         return type(x), *(_key(own, depth - 1) for own in x)
     if type(x) is functools.partial and depth:
         return type(x), _key((x.func, x.args, *x.keywords.items()), depth)
     if inspect.isfunction(x) and depth:
         with contextlib.suppress(ValueError):  # a variable that it reads has no value yet
-            read = *inspect.getclosurevars(x)[:2], x.__kwdefaults__ or {}, vars(x)
-            return x, _key((x.__defaults__, *(own for names in read for own in names.values())), depth)
-    is_value = isinstance(x, Hashable) and (x is None or type(x).__hash__ is not object.__hash__)
-    if not is_value or isinstance(x, tuple) or inspect.ismethod(x):
-        return object()
-    return type(x), repr(x) if isinstance(x, float | complex) else x  # which tells -0.0 from 0.0
+            read = *(own.cell_contents for own in x.__closure__ or ()), *map(x.__globals__.get, _globals_of(x.__code__))
+            return x, _key((x.__defaults__, *read, *(x.__kwdefaults__ or {}).values(), *vars(x).values()), depth)
+    if isinstance(x, float | complex):
+        return type(x), repr(x)  # which tells -0.0 from 0.0
+    if type(x).__hash__ not in (None, object.__hash__) and not isinstance(x, tuple) and not inspect.ismethod(x):
+        if is_dataclass(x):
+            return type(x), _key(tuple(getattr(x, own.name, None) for own in fields(x)), depth)
+        with contextlib.suppress(TypeError):  # it holds a list or an array
+            return type(x), hash(x), x
+    return object()
 
 
 def is_array(x: Any) -> bool:

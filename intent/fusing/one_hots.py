@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from intent.fusing.pairs import Pairs
-from intent.importing.graph import Equation, Graph, Value, is_float, traced
+from intent.importing.graph import Equation, Graph, Value, is_float, respell
 from intent.importing.nans import Watched
 
 
@@ -73,9 +73,7 @@ def with_one_hots_picked(graph: Graph, is_watched: bool) -> Graph:
             axes = equation.params["axes"]
             for labels, axis in _labels(term, axes, pairs):
                 if pairs.axis(term, axis) in searched:
-                    steps, _ = traced(functools.partial(_picked, axis, axes), [term, labels], equation)
-                    equations += steps[:-1]
-                    equation.become(steps[-1])
+                    equations += respell(equation, functools.partial(_picked, axis, axes), [term, labels])
                     break
         equations.append(equation)
     return Graph(graph.inputs, equations, graph.outputs)

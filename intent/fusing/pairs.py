@@ -10,7 +10,7 @@ from intent.importing.draws import is_draw
 from intent.importing.flows import Flow, flow_of
 from intent.importing.graph import Equation, Graph, Value, is_float
 from intent.importing.primitives import REDUCTIONS
-from lowering.jax_internals import scan_counts
+from lowering.jax_internals import ShapedArray, scan_counts
 
 MOST_STEPS = 500
 """The equations that one kernel takes. The time that compiling takes grows faster than their number."""
@@ -140,7 +140,7 @@ class Pairs:
         """The states of all its steps are pairs, which its gradient would store even if no result holds them."""
         carried, length = scan_counts(scan.params)[1], scan.params["length"]
         state = max(scan.results[:carried], key=self.size)
-        states = Value(state.aval.update(shape=(length, *state.shape), sharding=None), scan)
+        states = Value(ShapedArray((length, *state.shape), state.aval.dtype), scan)
         stored = (self.bases.get(x) or self.size(x) for x in scan.operands)
         if GROWTH * (base := max(stored)) <= self.size(states):
             large = [y for y, own in zip(scan.results, mixed) if not own and self.size(y) >= GROWTH * base]

@@ -18,7 +18,8 @@ import numpy as np
 from jax import lax
 
 from intent.fusing.pairs import Pairs
-from intent.importing.graph import Equation, Graph, Value, needed, traced
+from intent.importing.flows import flow_of
+from intent.importing.graph import Equation, Graph, Value, needed, respell
 from lowering.jax_internals import Tracer
 
 
@@ -27,11 +28,12 @@ def _fixed(graph: Graph, value: Value) -> Any:
     steps = needed([own for own in graph.equations if not own.original.effects], [value])
     made = {result for own in steps for result in own.results}
     arrays = {x: x.known for x in (value, *(x for own in steps for x in own.operands)) if x not in made}
-    if any(x is None or isinstance(x, Tracer) for x in arrays.values()):
+    if any(x is None or isinstance(x, Tracer) for x in arrays.values()) or not all(map(flow_of, steps)):
         return None
     with jax.ensure_compile_time_eval():
         for own in steps:
-            arrays.update(zip(own.results, own.run([arrays[x] for x in own.operands])))
+            operands = [arrays[x] for x in own.operands]
+            arrays.update(zip(own.results, operands if own.name == "pvary" else own.run(operands)))
     return np.asarray(arrays[value])
 
 
@@ -87,9 +89,7 @@ def with_picks_along_rows(graph: Graph) -> Graph:
             counted = rows_of(graph, x, indices, indexed, numbers.start_indices_batching_dims)
             rows = {k: dimension for k, dimension in counted if k != axis and k in numbers.collapsed_slice_dims}
             if len({*rows.values()}) == len(indexed) - 1:
-                steps, _ = traced(functools.partial(_along, equation, axis, rows), equation.operands, equation)
-                equations += steps[:-1]
-                equation.become(steps[-1])
+                equations += respell(equation, functools.partial(_along, equation, axis, rows), equation.operands)
                 break
         equations.append(equation)
     return Graph(graph.inputs, equations, graph.outputs)

@@ -12,7 +12,7 @@ from intent.fusing.pairs import GROWTH, Pairs
 from intent.fusing.picks import rows_of
 from intent.fusing.rules import with_calls_grown
 from intent.fusing.sequences import MOST_PICKED
-from intent.importing.graph import Equation, Graph, is_float, traced
+from intent.importing.graph import Equation, Graph, is_float, respell
 
 Spelling = Callable[..., Any] | None
 
@@ -98,7 +98,6 @@ def _first_places(equation: Equation, pairs: Pairs, graph: Graph) -> Spelling:
     are_few = x in pairs and x.aval.dtype == jnp.float32 and count <= MOST_PICKED
     if not is_argsort or not are_few or {*read} & {*sort.results}:
         return None
-    equation.operands = [x]
 
     def first(own: Any) -> Any:
         size = lax.bitcast_convert_type(abs(lax.stop_gradient(own)), jnp.int32)
@@ -118,9 +117,8 @@ def respelt(graph: Graph) -> Graph:
     for equation in graph.equations:
         steps = [equation]
         if equation.name in _RULES and (spelling := _RULES[equation.name](equation, pairs, graph)):
-            steps, _ = traced(spelling, equation.operands, equation)
-            equation.become(steps[-1])
-            steps[-1] = equation
+            sort = equation.operands[0].maker if equation.name == "slice" else None
+            steps[:0] = respell(equation, spelling, sort.operands[:1] if sort else equation.operands)
         for step in steps:
             pairs.add(step)
         equations += steps

@@ -20,6 +20,8 @@ from intent.fusing.pairs import GROWTH, Pairs
 from intent.importing.custom import is_elementwise
 from intent.importing.flows import flow_of
 from intent.importing.graph import Equation, Graph, Value, needed
+from intent.importing.nans import Watched
+from intent.importing.ties import Ties
 from lowering.jax_internals import jaxpr_as_fun
 
 Arrays = Mapping[int, Any]
@@ -100,15 +102,35 @@ class Ruled(_Written):
     def vjp(self, saved: tuple[Arrays, Arrays]) -> Any:
         return jax.vjp(lambda own: self.plain({**saved[0], **own}), saved[1], has_aux=True)
 
+    def both_passes(self, saved: tuple[Arrays, Arrays]) -> tuple[bool, bool]:
+        """Whether they compare a sum with itself, as with a saved maximum; and whether the second sees a saved NaN."""
+        backward: list[Graph] = []
+
+        def both() -> Any:
+            floats, pull, _ = self.vjp(saved)
+            (leaves, structure), ones = jax.tree.flatten(pull), jax.tree.map(jnp.ones_like, floats)
+            jaxpr = jax.make_jaxpr(lambda own: jax.tree.unflatten(structure, own)(ones))(leaves)
+            backward.append(Graph.of(jaxpr))
+            return jaxpr_as_fun(jaxpr)(*leaves)
+
+        try:
+            with self.call.original.ctx.manager:
+                ties = Ties(Graph.of(jax.make_jaxpr(both)()))
+        except Exception:  # the backward pass may never be asked for
+            return True, True
+        return bool(ties.sums), not Watched.of(backward[0]).anywhere.isdisjoint(backward[0].inputs)
+
     def forward(self, _: Any, arrays: Arrays) -> Any:
         saved: Any = [{k: x.value for k, x in arrays.items() if x.perturbed == own} for own in (False, True)]
+        has_ties, sees_nan = self.both_passes(saved)
 
         def kept(_: Any) -> Any:
-            """Residuals that are pairs are computed again."""
+            """Residuals that are pairs are computed again. So are a tie's, beside what they are compared with."""
             floats, pull, results = self.vjp(saved)
             most = GROWTH * max(math.prod(x.shape) for x in (*self.operands, *self.results))
-            are_small = all(jnp.size(x) <= most for x in jax.tree.leaves(pull))
-            return self.shown(results), (floats, pull) if are_small else ()
+            if has_ties or any(jnp.size(x) > most for x in jax.tree.leaves(pull)):
+                return self.shown(results), ()
+            return self.shown(results), (floats, checkpoint_name(pull, "intent_residuals") if sees_nan else pull)
 
         results, residuals = self.fused(kept, ())[0](())
         return results, (saved, residuals)

@@ -73,10 +73,6 @@ class Equation:
         own = next((frame for frame in frames if not frame.file_name.startswith(_LIBRARIES)), None)
         return own and Source(own.file_name, own.line_num)
 
-    def become(self, other: Equation) -> None:
-        """Takes over its work, and keeps the results that later equations read."""
-        self.original, self.operands = other.original, other.operands
-
     def run(self, arrays: Sequence[Any], **changes: Any) -> list[Any]:
         """Binds it again, as JAX would."""
         primitive, written = self.original.primitive, self.written_as.source_info
@@ -135,13 +131,19 @@ def needed(equations: Sequence[Equation], outputs: Iterable[Value]) -> list[Equa
     return kept[::-1]
 
 
-def traced(function: Callable[..., Any], operands: Sequence[Value], place: Equation) -> tuple[list[Equation], Value]:
-    """The equations of a function with one result, as if the user had written them in that place."""
-    with place.original.ctx.manager:
-        jaxpr = jax.make_jaxpr(function)(*(x.aval for x in operands))
-    equations: list[Equation] = []
-    (result,) = _inline(jaxpr, operands, equations, place.written_as, place.calls)
-    return equations, result
+def respell(equation: Equation, function: Callable[..., Any], operands: Sequence[Value]) -> list[Equation]:
+    """Makes it the last step of a function, and gives the earlier ones. It stays as it is if a mesh forbids that."""
+    try:
+        with equation.original.ctx.manager:
+            jaxpr = jax.make_jaxpr(function)(*(x.aval for x in operands))
+    except Exception:  # JAX's errors about explicit shardings have no public class
+        return []
+    steps: list[Equation] = []
+    (result,) = _inline(jaxpr, operands, steps, equation.written_as, equation.calls)
+    if result.aval.sharding.spec != equation.results[0].aval.sharding.spec:
+        return []
+    equation.original, equation.operands = steps[-1].original, steps[-1].operands
+    return steps[:-1]
 
 
 def _has_plain_derivative(function: Any) -> bool:
