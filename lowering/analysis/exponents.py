@@ -8,13 +8,14 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from lowering import build, ops
+from lowering.analysis.digits import Origins
 from lowering.analysis.predicates import conditions
 from lowering.ir.degree import Degree
-from lowering.ir.nodes import Node, constant, postorder
+from lowering.ir.nodes import Node, Program, constant, postorder
 from lowering.ir.rewrite import Substitution
 from lowering.ir.shapes import varying
 from lowering.ops import control
@@ -104,6 +105,22 @@ def scores(nodes: Iterable[Node]) -> set[Node]:
         return node.args if isinstance(node.op, ops.Elementwise | ops.Movement) else ()
 
     return {node for node in postorder(filter(growth, nodes), terms) if isinstance(node.op, ops.Contract)}
+
+
+def sums_in_exponents(
+    program: Program, is_wanted: Callable[[Node], object] = growth, kept: Container[Node] = ()
+) -> set[Node]:
+    """The float sums that the wanted exponentials are made from, through products and memory too, up to `kept` values.
+
+    A softmax's own total is left out: its logarithm is too small for the last bits to matter.
+    """
+    origins, weights = Origins(program), filter(is_wanted, postorder(program.body.roots))
+
+    def is_total(node: Node) -> bool:
+        return any(map(growth, postorder(node.args, within=lambda x: isinstance(x.op, ops.Elementwise | ops.Movement))))
+
+    reached = postorder(weights, origins, lambda node: node.dtype.is_float and node not in kept)
+    return {x for x in reached if isinstance(x.op, ops.Contract) or (reduces_by(x, ops.ADD) and not is_total(x))}
 
 
 def _logarithms(node: Node) -> float:

@@ -97,6 +97,31 @@ def test_so_they_have_with_few_rows_or_many_terms(queries, keys, width):
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+SCORES_WITH_SUMS = {
+    "unit keys": (lambda q, k: q @ (k * I.rsqrt((k * k).sum(1))[:, None]).T, (300, 700, 200)),
+    "norms": (lambda q, k: 2 * (q @ k.T) - (k * k).sum(1)[None] * 1e7 - I.abs(q).sum(1)[:, None], (300, 700, 200)),
+    "distances": (lambda q, k: -((q[:, None] * 1e-4 - k[None] * 1e3) ** 2).sum(2), (40, 300, 1500)),
+}
+
+
+@pytest.mark.parametrize("name", SCORES_WITH_SUMS)
+@pytest.mark.slow
+def test_so_have_scores_that_are_made_from_other_sums(name):
+    score, (queries, keys, width) = SCORES_WITH_SUMS[name]
+
+    @intent.kernel
+    def attend(
+        q: I.In[I.f32, ("M", "D")], k: I.In[I.f32, ("N", "D")], v: I.In[I.f32, ("N", 8)], o: I.Out[I.f32, ("M", 8)]
+    ):
+        o[:, :] = I.softmax(score(q[:, :], k[:, :]), axis=1) @ v[:, :]
+
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal(shape, np.float32) for shape in ((queries, width), (keys, width), (keys, 8)))
+    wanted = (2,) if name == "distances" else (0, 1, 2)
+    weights = jax.grad(lambda *args: attend(*args).sum(), wanted)(q * 1e7, k, v)[-1]
+    np.testing.assert_allclose(weights.sum(0), queries, rtol=1e-4)  # those of each query add up to 1
+
+
 def doubled_if_certain(p):
     return jnp.where(p == 1, 2 * p, p)
 

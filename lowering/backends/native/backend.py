@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from lowering import build, cpus, ops
+from lowering.analysis.exponents import sums_in_exponents
 from lowering.analysis.placement import stages
 from lowering.backends.native.arithmetic import TABLE
 from lowering.backends.native.denormals import makes_denormals
@@ -59,7 +60,8 @@ def _in_native_ops(plan: Program, cpu: cpus.Cpu) -> Program:
 
 
 def _emitted(bare: Program, cpu: cpus.Cpu, transfers: Transfers) -> list[tuple[int, StageCode]]:
-    keeps_denormals, in_order = makes_denormals(bare), bare.settings.get("scores") == "in order"
+    keeps_denormals = makes_denormals(bare)
+    in_order = sums_in_exponents(bare) if bare.settings.get("scores") == "in order" else set()
     return [(math.prod(own.grid), generate(own, cpu, transfers, keeps_denormals, in_order)) for own in stages(bare)]
 
 

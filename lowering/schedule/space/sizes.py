@@ -10,7 +10,6 @@ import math
 from collections.abc import Mapping, Sequence
 
 from lowering import build, ops
-from lowering.analysis.exponents import scores
 from lowering.analysis.matrices import product_axes
 from lowering.analysis.predicates import candidates, has_masks
 from lowering.analysis.work import elements, estimate, share_of_partition
@@ -26,6 +25,7 @@ from lowering.schedule.features import Work
 from lowering.schedule.search import WORTH_A_SEARCH
 from lowering.schedule.sites import Scheduler, Site
 from lowering.schedule.space.moves import better_steps
+from lowering.schedule.space.streams import repeated_sums
 from lowering.simplify.linear import affine
 from lowering.thresholds import ENOUGH_ITEMS, PIECES, WORTH_A_WORKER
 
@@ -57,7 +57,7 @@ def wants_tree(fold: Node, machine: Machine) -> bool:
 
 
 class _Statement:
-    def __init__(self, root: Node, scheduler: Scheduler) -> None:
+    def __init__(self, root: Node, scheduler: Scheduler, repeated: set[Node]) -> None:
         machine, blocking, options = scheduler.machine, scheduler.blocking, scheduler.options
         self.root, self.machine, self.blocking, self.work = root, machine, blocking, Work([root])
         # Outer loops first.
@@ -81,7 +81,6 @@ class _Statement:
                 )
                 self.steps[size] = min(self.steps[size], tree if wants_tree(loop, machine) else blocking.longest_chain)
                 self.fixed.add(size)
-        repeated = scores(self.work.nodes) if options.repeats_scores and not machine.matrix_rows else set()
         self.pinned = {size for size, loop in self.loops.items() if _adds_up(loop, repeated)}
         """Another plan sums these scores too, and must add the same parts."""
         self.steps |= {size: min(self.lengths[size], LONGEST_CHAIN) for size in self.pinned}
@@ -292,8 +291,9 @@ def choose_steps(program: Program, scheduler: Scheduler) -> dict[Node, int]:
     found: dict[Node, int] = {}
     limits: dict[Node, int] = {}
     fixed: set[Node] = set()
+    repeated = repeated_sums(program, scheduler)
     for effect in program.body.effects:
-        statement = _Statement(effect, scheduler)
+        statement = _Statement(effect, scheduler, repeated)
         own, most = statement.steps, statement.limits()
         guesses |= statement.balanced(own)
         is_searched = scheduler.machine.near_bytes and most and not scheduler.options.is_strict

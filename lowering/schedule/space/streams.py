@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from lowering import build, ops
+from lowering.analysis.exponents import sums_in_exponents
 from lowering.analysis.matrices import product_axes, sides
 from lowering.analysis.work import estimate, is_light
 from lowering.ir.nodes import Node, Program, postorder
@@ -25,6 +26,12 @@ def _is_matrix_product(node: Node) -> bool:
     return isinstance(node.op, ops.Contract) and min(sides(node)) > 1
 
 
+def repeated_sums(program: Program, scheduler: Scheduler) -> set[Node]:
+    """Those that another plan computes too, and that both must add in the same parts."""
+    can_agree = scheduler.options.repeats_scores and not scheduler.machine.matrix_rows
+    return sums_in_exponents(program) if can_agree else set()
+
+
 class Streams:
     def __init__(self, program: Program, scheduler: Scheduler) -> None:
         self.scheduler, self.machine, self.blocking = scheduler, scheduler.machine, scheduler.blocking
@@ -33,6 +40,7 @@ class Streams:
         self.chunks = {loop.regions[0].params[1] for loop in self.loops}
         folds = (loop for loop in self.loops if control.role(loop) not in (ops.Role.TILE, ops.Role.SUM))
         self.starts = {loop.regions[0].params[0] for loop in folds}
+        self.repeated = repeated_sums(program, scheduler)
         products = filter(_is_matrix_product, self.nodes)
         self.sides = self.chunks.intersection(length for product in products for length in product.shape)
 
@@ -59,6 +67,8 @@ class Streams:
     def longest(self, node: Node, axes: Sequence[int | None]) -> int:
         """The longest axis that is reduced without a fold."""
         machine, blocking = self.machine, self.blocking
+        if node in self.repeated:
+            return blocking.longest_sum
         if machine.widest_sum and (widths := list(self.operand_widths(node, axes))):
             return min(blocking.longest_sum, max(blocking.elements // max(widths), blocking.square))
         if not isinstance(node.op, ops.Contract):
@@ -78,6 +88,8 @@ class Streams:
             later = itertools.dropwhile(lambda own: own.axes != axes, reduced_axes(node))
             terms = math.prod(own.length for own in later if isinstance(own.length, int))
             return length > 1 and terms > max(self.longest(node, axes), _MOST_TERMS)
+        if node in self.repeated:
+            return True
         if self.machine.widest_sum and any(self.operand_widths(node, axes)):
             return True  # the operands would not fit
         # If another reduction needs this axis whole, cutting it here would only compute the operand twice.

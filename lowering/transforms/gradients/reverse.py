@@ -12,7 +12,7 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from lowering import build, ops
-from lowering.analysis.exponents import relatives, scores
+from lowering.analysis.exponents import relatives, sums_in_exponents
 from lowering.analysis.frames import Additive, additive, payload_at
 from lowering.analysis.invariance import is_invariant
 from lowering.analysis.liveness import Liveness
@@ -278,8 +278,7 @@ class Gradient:
     @functools.cached_property
     def repeats_scores(self) -> bool:
         """Whether the backward pass computes a softmax's scores again. Large ones must then get the same bits."""
-        weights = (node for node in postorder(self.program.body.roots) if any(relatives(node)))
-        return bool(scores(weights) - self.residuals.saved.keys())
+        return bool(sums_in_exponents(self.program, lambda node: any(relatives(node)), self.residuals.saved))
 
     @property
     def fixes_chunks(self) -> bool:
