@@ -100,11 +100,18 @@ def _read(path: Path, key: dict[str, str | None]) -> dict[str, Any]:
 
 def _earlier_key(program: Program, key: dict[str, str | None]) -> dict[str, str | None] | None:
     """Under which an earlier tracer recorded this program. Its name, shapes and options stand in for the hash."""
+
+    def given(shapes: dict[str, str]) -> dict[str, str]:
+        """Which residuals a backward pass takes is the compiler's choice, and may have been another."""
+        is_backward = program.name.endswith("_backward")
+        return {name: shapes[name] for name in shapes if not (is_backward and str(name).startswith("saved_"))}
+
     for path in sorted(_folder(program).glob("*.json")):
         with contextlib.suppress(OSError, ValueError, RecursionError, LookupError, TypeError):  # not a record
             record = json.loads(path.read_text(encoding="utf-8-sig"))
             earlier = key | {"program": record["key"]["program"]}
-            if record.get("tracer") != _TRACER and (record["key"], record["shapes"]) == (earlier, _shapes(program)):
+            is_alike = record["key"] == earlier and given(record["shapes"]) == given(_shapes(program))
+            if is_alike and record.get("tracer") != _TRACER:
                 return earlier
     return None
 

@@ -10,6 +10,7 @@ import pytest
 from released.programs import BACKENDS, CALLS, CHUNK, DEVICE, LONG, TILE, causal_mean, smoothed
 
 import intent
+import intent.language as I
 from intent.runtime import records
 from lowering.options import Options
 
@@ -83,3 +84,19 @@ def test_a_record_applies_to_a_kernel_that_now_traces_to_another_program(stored_
     kernel, args = CALLS["histogram"][:2]
     other = dataclasses.replace(kernel._trace(args), body=CALLS["smoothed"][0]._trace(CALLS["smoothed"][1]).body)
     assert records.tuned(other, Options()).tile == TILE
+
+
+def test_a_gradients_record_is_found_though_other_residuals_are_kept_now(cache):
+    @intent.kernel
+    def scaled(x: I.In[I.f32, ("N", "D")], y: I.Out[I.f32, ("N", "D")]):
+        y[:, :] = x[:, :] / x[:, :].sum(0)[None]
+
+    x = np.ones((3000, 20), np.float32)
+    backward = scaled.lower(x)._origin.gradient()[1].program
+    path = records.save(backward, Options(), 32, 64, 1.0)
+    record = json.loads(path.read_text())
+    record["shapes"]["saved_mean"] = "f32[20]"
+    record["tracer"], record["key"]["program"] = 2, "0" * 64
+    records._path(backward, record["key"]).write_text(json.dumps(record))
+    path.unlink()
+    assert intent.kernel(scaled._function).lower(x).backward().notes[-1].startswith("tuned: tile 32")
