@@ -142,6 +142,10 @@ def _by_site(program: Program, options: Options) -> Choices:
         waiting = [(own.name, old[name]) for name, own in sites if own.choice != old[name] and own.name not in forced]
         if not waiting:
             taken = {name for name, decision in sites if decision.choice == old[name]}
+            # Like sums on two lines were two sites, and are now one. The later number is then left over.
+            streams = {own.choice for own in schedule if own.kind == "stream"}
+            left = old.keys() - dict(sites).keys()
+            taken |= {name for name in left if name.startswith("stream.") and old[name] in streams}
             return (*schedule.choices, *(entry for entry in old.items() if entry[0] not in taken))
         forced.update(waiting[:1])
 

@@ -100,3 +100,17 @@ def test_a_gradients_record_is_found_though_other_residuals_are_kept_now(cache):
     records._path(backward, record["key"]).write_text(json.dumps(record))
     path.unlink()
     assert intent.kernel(scaled._function).lower(x).backward().notes[-1].startswith("tuned: tile 32")
+
+
+def test_a_record_applies_though_two_of_its_sites_are_now_one(cache):
+    @intent.kernel
+    def normed(x: I.In[I.f32, ("N", "D")], y: I.Out[I.f32, ("N", "D")]):
+        centred = x[:, :] - x[:, :].sum(0)[None] / x.shape[0]
+        y[:, :] = centred * I.rsqrt((centred * centred).sum(0))[None]
+
+    x = np.ones((3000, 200), np.float32)
+    streams = ("stream.1", "yes"), ("stream.2", "no"), ("stream.3", "yes")
+    path = records.save(normed._trace([x]), Options(), None, None, 1.0, (*streams, ("step.4", 16)))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 1}))
+    plan = normed.lower(x)
+    assert plan.notes[-1].startswith("tuned") and plan.schedule["chunk:x[3000]#2"] == 16
