@@ -8,7 +8,7 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from types import CodeType
 from typing import Any
@@ -58,7 +58,8 @@ def _key(x: Any, depth: int = 8) -> Any:
             return x, _key((x.__defaults__, *read, *(x.__kwdefaults__ or {}).values(), *vars(x).values()), depth)
     if isinstance(x, float | complex):
         return type(x), repr(x)  # which tells -0.0 from 0.0
-    if type(x).__hash__ not in (None, object.__hash__) and not isinstance(x, tuple) and not inspect.ismethod(x):
+    is_value = isinstance(x, Hashable) and type(x).__hash__ is not object.__hash__
+    if is_value and not isinstance(x, tuple) and not inspect.ismethod(x):
         if is_dataclass(x):
             return type(x), _key(tuple(getattr(x, own.name, None) for own in fields(x)), depth)
         with contextlib.suppress(TypeError):  # it holds a list or an array
