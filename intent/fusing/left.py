@@ -14,7 +14,7 @@ from lowering.errors import Source
 _ADVICE = {
     "are returned": "return what is computed from them, or fuse the function that computes it",
     "side effect": "give it a sum or a maximum of them",
-    "custom derivative": "call the plain function, or give it an elementwise custom_jvp",
+    "custom derivative": "reduce the pairs inside it, or call the plain function",
     "does not enter": "fuse the function that you pass to it",
     "cost model": "pass prefer='memory' if you would pay in time",
     "schedule": "drop its entry",

@@ -13,6 +13,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
+
 from intent.importing.graph import Equation, Graph, Value, holds, is_float
 from intent.importing.unrolled import CUSTOM, Iterations, Unrolled
 from lowering.jax_internals import JaxprEqn, jaxprs_in_params
@@ -217,6 +219,23 @@ def _parted(graph: Graph) -> set[Equation]:
     return parted
 
 
+def _rule_may_compare(call: Equation) -> bool:
+    """Whether the backward pass of a `custom_vjp`, which is in no graph, both computes sums and compares floats."""
+
+    def pulled(*arrays: Any) -> Any:
+        def floats(*own: Any) -> list[Any]:
+            return [y for y, result in zip(call.run(own), call.results) if is_float(result)]
+
+        results, pull = jax.vjp(floats, *arrays)
+        return pull(results)
+
+    try:
+        eqns = jax.make_jaxpr(pulled)(*(x.aval for x in call.operands)).eqns
+    except Exception:  # it may yet work for fewer of its operands
+        return True
+    return all(any(holds(eqn, test) for eqn in eqns) for test in (_jumps, lambda own: own.primitive.name in _SUMS))
+
+
 class Ties(_Meetings):
     def __init__(self, graph: Graph, is_parted: bool = False) -> None:
         """`is_parted` says that the graph is a body, and that some sum in it meets a copy from outside."""
@@ -227,11 +246,18 @@ class Ties(_Meetings):
             parted |= {own for own in graph.equations if _has_own_kernels(own)}
         else:
             parted = {*_parted(graph)}
+        for call in (own for own in graph.equations if own.name == "custom_vjp_call"):
+            picked = {x.maker for x, bit in self.bits.items() for y in call.operands if self._picks(y, x, bit)}
+            parted |= picked if picked and _rule_may_compare(call) else set()
         self.parted = {value for own in graph.equations if own in parted for value in own.results}
         """The sums that only XLA may compute, and the results of the bodies that hold such sums."""
         self.compared = _union(self.comparisons.values()) | _union(self.bits.get(x, 0) for x in self.parted)
         self.sums = self.parted | {value for value, bit in self.bits.items() if bit & self.compared}
         """All that are compared with themselves."""
+
+    def _picks(self, y: Value, x: Value, bit: int) -> bool:
+        """Whether `y` holds some elements of the sum `x`, as its maxima do."""
+        return bool(bit & self.sources[y]) and math.prod(y.shape) < math.prod(x.shape)
 
 
 def _described(equation: Equation, operands: Sequence[Hashable]) -> Hashable:

@@ -69,10 +69,14 @@ def _delicate_differences(nodes: Sequence[Node]) -> list[Node]:
     def is_step(node: Node) -> bool:
         return isinstance(node.op, ops.Elementwise | ops.Movement) and node.dtype.is_float
 
+    def keeps_bits(node: Node) -> bool:
+        """As a step does, and whatever picks one of its elements."""
+        return not node.regions and bool(node.types) and node.dtype.is_float and not _rounds_anew(node)
+
     partial = (node for node in nodes if isinstance(node.op, ops.Function) and node.op.is_partial)
     edges = [node.args[node.op is ops.DIV] for node in partial]
     near = postorder(edges, within=lambda node: is_step(node) and not _hides_a_zero(node))
-    behind = postorder([node for node in near if node.op in (ops.SUB, ops.NEG)], within=is_step)
+    behind = postorder([node for node in near if node.op in (ops.SUB, ops.NEG)], within=keeps_bits)
     return [node for node in behind if node.op in (ops.SUB, ops.DIV)]
 
 

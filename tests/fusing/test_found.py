@@ -121,3 +121,14 @@ def test_a_frozen_dataclass_whose_field_has_changed(held):
     fused = intent.fuse(lambda f, x: f(x))
     for held[0] in (2.0, 3.0):
         assert fused(Scale(held), 1.0) == held[0]
+
+
+def test_a_backward_pass_finds_a_maximum_that_it_was_given():
+    route = jax.custom_vjp(lambda x, y, top: top)
+    route.defvjp(lambda *own: (own[2], own), lambda r, g: ((r[0] @ r[1].T == r[2][:, None]) @ r[1], None, None))
+
+    def f(x, y):
+        return route(x, y, lax.stop_gradient((x @ y.T).max(1))).sum()
+
+    arrays = normal((700, 600), (700, 600))
+    np.testing.assert_allclose(jax.grad(intent.fuse(f, prefer="memory"))(*arrays), jax.grad(f)(*arrays), atol=1e-5)

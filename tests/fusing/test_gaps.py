@@ -111,3 +111,18 @@ def test_a_loop_that_only_sums_its_costs_stays_fused_beside_their_argmin():
         return (costs - lax.fori_loop(0, 3, step, y[:, 0])).argmin(1)
 
     assert not intent.fuse(f, options={"backend": "reference"}).explain(X, Y).declined
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda p, labels: p.max(1),
+        lambda p, labels: jnp.take_along_axis(p, labels[:, None], 1),
+        lambda p, labels: (jax.nn.one_hot(labels, 700) * p).sum(1),
+    ],
+    ids=["max", "take", "one-hot"],
+)
+def test_a_picked_probability_is_at_most_one_under_a_root(pick):
+    x, y = normal((700, 600), (700, 600))
+    fused = intent.fuse(lambda x, y, labels: jnp.sqrt(1 - pick(jax.nn.softmax(x @ y.T * 3), labels)), prefer="memory")
+    assert not np.isnan(fused(x, y, (x @ y.T).argmax(1))).any()
