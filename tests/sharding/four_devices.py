@@ -159,7 +159,7 @@ def test_parts_of_a_ring_skip_their_masked_blocks():
 
     def blocks(home, origin):
         numbers = {queries.number: np.int32(home), keys.number: np.int32(origin)}
-        counted = Plan(plan, [numbers.get(buffer) for buffer in plan.inputs]).blocks
+        counted = Plan(plan, [numbers.get(buffer) for buffer in exchange.summarize.inputs]).blocks
         return counted.skipped, counted.full, counted.mixed
 
     assert [blocks(2, origin) for origin in (1, 2, 3)] == [(0, 16, 0), (6, 6, 4), (16, 0, 0)]
