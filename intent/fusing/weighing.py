@@ -132,7 +132,10 @@ class _Weighing:
         whole = Group(set(), inside=set().union(*(group.inside for group in regions)).difference(hoisted))
         self.computed, self.operands = whole.reach(self.results)
         self.has_gradient = has_gradient and any(map(is_float, self.operands)) and any(map(is_float, self.results))
-        self.machine = _machine(self.calls[0].options)
+
+    @functools.cached_property
+    def machine(self) -> Machine:
+        return _machine(self.calls[0].options)
 
     @functools.cached_property
     def on_xla(self) -> tuple[Program, int]:
