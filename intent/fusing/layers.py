@@ -8,6 +8,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator
 from types import SimpleNamespace
 
 from intent.importing.graph import Equation, Graph, Value, is_float
+from intent.importing.zeros import FILL
 from lowering.jax_internals import jaxprs_in_params
 
 _FEWEST_KINDS = 3
@@ -20,7 +21,7 @@ def _numbers(equations: Iterable[Equation]) -> dict[Hashable, list[Value]]:
     found: dict[Hashable, list[Value]] = defaultdict(list)
     for own in equations:
         for position, x in enumerate(own.operands if own.name in (*_STEPS, "mul", "div") else ()):
-            if x.number is not None and (0 < abs(x.number) < 1000 if is_float(x) else own.name in _STEPS):
+            if x.number is not None and (0 < abs(x.number) < FILL if is_float(x) else own.name in _STEPS):
                 found[own.source, own.name, position, own.results[0].shape].append(x)
     return found
 

@@ -144,7 +144,7 @@ class Ruled(_Written):
 
         cotangents = {k: x for k, x in enumerate(changes) if not isinstance(x, SymbolicZero)}
         run, graph = self.fused(pulled, cotangents)
-        found = {k: x for (k, x), y in zip(run(cotangents).items(), graph.outputs) if not _is_zeros(y)}
+        found = {k: x for (k, x), y in zip(run(cotangents).items(), graph.outputs) if y.uniform != 0}
         return None, {k: found.get(k) for k in range(len(self.operands))}
 
     def run(self, value: Callable[[], list[Any]], known: Mapping[Value, Any]) -> list[Any]:
@@ -159,10 +159,6 @@ class Ruled(_Written):
         else:
             (function := jax.custom_vjp(call)).defvjp(self.forward, self.backward, symbolic_zeros=True)
         return list(function(constants, {k: known[x] for k, x in enumerate(self.operands)}))
-
-
-def _is_zeros(x: Value) -> bool:
-    return _is_zeros(x.maker.operands[0]) if x.maker and x.maker.name == "broadcast_in_dim" else x.number == 0
 
 
 def _is_whole(equation: Equation) -> bool:

@@ -14,7 +14,7 @@ from intent.importing.nans import Watched
 from intent.importing.primitives import Importer
 from intent.importing.ties import Ties
 from intent.importing.types import NotImportable, dtype_of
-from intent.language.ordering import selected
+from intent.language.ordering import MOST_SELECTED, selected
 from lowering import build, ops
 from lowering.analysis.work import elements, estimate
 from lowering.ir.nodes import Node, Region, constant
@@ -26,8 +26,6 @@ from lowering.rewriting.pruning import Pruner
 from lowering.rewriting.slicing import Slicer
 from lowering.schedule.space.axes import is_free
 
-MOST_PICKED = 64
-"""Each takes a pass over every block."""
 _LOSING_ZEROS = frozenset({"add", "sub", "exp", "dot_general", "reduce_sum"})
 _STATE, _ROWS = 2048, 128
 """The most elements in a tile of a scan's state, and along one axis of it."""
@@ -40,8 +38,8 @@ def _flipped(bits: Node) -> Node:
 
 def _top_k(x: Node, k: int, axis: int, **_: Any) -> list[Node]:
     """The values are those that were ranked. Only their derivatives are computed from the picked elements."""
-    if k > MOST_PICKED or x.dtype.kind not in ("float", "signed"):
-        raise NotImportable(f"a kernel picks at most {MOST_PICKED}, and only signed numbers")
+    if k > MOST_SELECTED or x.dtype.kind not in ("float", "signed"):
+        raise NotImportable(f"a kernel picks at most {MOST_SELECTED}, and only signed numbers")
     order = [*(own for own in range(x.rank) if own != axis), axis]
     x, wide, whole = build.view(x, order), accumulator(x.dtype), I64 if x.dtype in (F64, I64) else I32
     if x.dtype.is_float:

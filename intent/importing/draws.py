@@ -48,7 +48,7 @@ def _enciphered(key: Sequence[Node], x: Node, y: Node) -> tuple[Node, Node]:
 def random_bits(keys: Node, shape: Shape, drawn: Sequence[int], dtype: DType) -> Node:
     """`keys` has each key's two words along its last axis. Each draws an array of the shape `drawn`."""
     batch = keys.rank - 1
-    places = [build.coordinate(shape, axis) for axis in range(len(shape))]
+    places = build.coordinates(shape)
     key = [picked(keys, [*places[:batch], build.index(word)], len(shape)) for word in range(2)]
     terms = [place * math.prod(drawn[axis + 1 :]) for axis, place in enumerate(places[batch:])]
     low = functools.reduce(operator.add, (build.cast(term, U32) for term in terms))

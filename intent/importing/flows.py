@@ -42,7 +42,7 @@ def read_whole(buffer: Buffer) -> Node:
 
 
 def places_of(buffer: Buffer) -> list[Node]:
-    return [build.coordinate(buffer.shape, axis) for axis in range(len(buffer.shape))]
+    return build.coordinates(buffer.shape)
 
 
 def _is_data(index: Node) -> bool:

@@ -44,6 +44,11 @@ class Value:
         is_known = self.known is not None and {*self.shape} <= {1} and not isinstance(self.known, Tracer)
         return np.asarray(self.known).item() if is_known and isinstance(self.aval.dtype, np.dtype) else None
 
+    @property
+    def uniform(self) -> Any:
+        """The one number that all its elements hold, if that is known."""
+        return self.maker.operands[0].uniform if self.maker and self.maker.name == "broadcast_in_dim" else self.number
+
 
 @dataclass(eq=False)
 class Equation:

@@ -41,16 +41,9 @@ def _jumps(eqn: JaxprEqn) -> bool:
     return any(map(is_float, operands)) and (name in _JUMPS or not all(map(is_float, eqn.outvars)))
 
 
-def _uniform(x: Value) -> Any:
-    """The one number that it holds, if that is known."""
-    while x.maker and x.maker.name == "broadcast_in_dim":
-        x = x.maker.operands[0]
-    return x.number
-
-
 def _delicate_operands(equation: Equation) -> Iterator[Value]:
     """Those that come to an edge, in the equation or in its bodies."""
-    exponent = _uniform(equation.operands[1]) if equation.name == "pow" else equation.params.get("y")
+    exponent = equation.operands[1].uniform if equation.name == "pow" else equation.params.get("y")
     if equation.name in _EDGES and (exponent is None or exponent < 0 or exponent % 1):
         yield equation.operands[_EDGES[equation.name]]
     for body in map(Graph.of, jaxprs_in_params(equation.params)):

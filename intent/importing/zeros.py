@@ -18,7 +18,7 @@ from lowering.ops.contraction import relabelled
 from lowering.ops.elementwise import widened
 
 Plain = Callable[[Node, Node], Node]
-_FILL = 1000
+FILL = 1000
 """The compiler may take a constant of this size for a mask."""
 _TAME = (
     ops.ADD, ops.SUB, ops.MUL, ops.NEG, ops.ABS, ops.MAXIMUM, ops.MINIMUM, ops.SELECT, ops.TANH, ops.SIGMOID, ops.SIN,
@@ -38,7 +38,7 @@ def _steps(x: Node) -> Iterator[Node]:
 
 def _has_fill(x: Node) -> bool:
     fills = (constant(own) for node in _steps(x) if node.op is ops.SELECT for own in node.args[1:])
-    return any(fills) or any(abs(constant(node) or 0) >= _FILL for node in _steps(x))
+    return any(fills) or any(abs(constant(node) or 0) >= FILL for node in _steps(x))
 
 
 def _has_zeros(x: Node) -> bool:

@@ -23,7 +23,7 @@ from lowering.rewriting.slicing import fused_take
 
 _LONGEST_COUNTED = 64
 """Up to this length, comparing every pair is quicker than a sorting network."""
-_MOST_SELECTED = 64
+MOST_SELECTED = 64
 """Up to this many elements, picking one after another is quicker than sorting all."""
 _NOWHERE = I32.limits[1]
 
@@ -218,7 +218,7 @@ def top_k(x: Any, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
         fail(f"k must be a Python integer, such as an I.Constexpr, not {k!r}")
     if k < 0 or (isinstance(length, int) and k > length):
         fail(f"k must be from 0 to the length of the axis, but k is {k} and axis {axis} is of {tensor(x).node.type}")
-    is_fold = 0 < k <= _MOST_SELECTED
+    is_fold = 0 < k <= MOST_SELECTED
     keys = _keys(node, True)
     indices = _indices(selected(keys, int(k))[1] if is_fold else _sorted_places(keys, int(k)), length)
     is_costly = (

@@ -16,6 +16,7 @@ from lowering.analysis.motion import AT_REST, motions, shifted
 from lowering.analysis.predicates import conditions
 from lowering.ir.nodes import Node, constant
 from lowering.ops import control
+from lowering.ops.movement import unviewed
 from lowering.ops.reductions import reduces_by
 
 
@@ -54,7 +55,7 @@ class _NotEmpty(Regular):
         self.totals = totals
 
     def is_below(self, number: float, value: Node) -> bool | None:
-        is_total = (value.args[0] if isinstance(value.op, ops.View) else value) in self.totals
+        is_total = unviewed(value) in self.totals
         return (is_total and number < 1) or super().is_below(number, value)
 
 

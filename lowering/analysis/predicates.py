@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from lowering import build, ops
@@ -108,12 +109,19 @@ def skipping_masks(loop: Node) -> list[Node]:
     if not isinstance(loop.op, ops.Fold) and (control.is_grid(loop) or any(True for _ in inner)):
         return []
     unchanged = control.initial(loop) if isinstance(loop.op, ops.Fold) else body.params[2:]
-
-    def is_idle(known: Mapping[Node, Node]) -> bool:
-        trial = build.region((), lambda: inline(Region((), body.effects, body.results), (), known))
-        return not trial.effects and not differing(trial.results, unchanged)
-
+    is_idle = functools.partial(does_nothing, body, unchanged)
     return guards((mask for mask in candidates(body) if not (mask.args and mask.args[0].dtype.is_float)), is_idle)
+
+
+def given(body: Region, known: Mapping[Node, Node]) -> Region:
+    """A loop's body where some of its values are known."""
+    return build.region(body.params, lambda *_: inline(Region((), body.effects, body.results), (), known))
+
+
+def does_nothing(body: Region, unchanged: Sequence[Node], known: Mapping[Node, Node]) -> bool:
+    """Whether it then has no effect, and gives the `unchanged` values."""
+    trial = given(body, known)
+    return not trial.effects and not differing(trial.results, unchanged)
 
 
 def differing(values: Sequence[Node], expected: Sequence[Node]) -> list[int]:

@@ -243,6 +243,10 @@ def coordinates(shape: Shape) -> list[Node]:
     return [coordinate(shape, axis) for axis in range(len(shape))]
 
 
+def unviewed(x: Node) -> Node:
+    return x.args[0] if isinstance(x.op, View) else x
+
+
 def unreduce(x: Node, axes: Sequence[int]) -> Node:
     """Put back, as dimensions of 1, the axes that a reduction removed."""
     kept = iter(range(x.rank))

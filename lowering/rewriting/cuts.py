@@ -24,8 +24,8 @@ from lowering.ir.shapes import varying
 from lowering.ir.types import F32, F64, Dim, Shape
 from lowering.ops import control
 from lowering.ops.access import access, access_shape, adds
+from lowering.ops.movement import unviewed
 from lowering.ops.reductions import reduced_axes, reduces_by
-from lowering.rewriting.layouts import unviewed
 from lowering.rewriting.nests import statements
 from lowering.rewriting.slicing import Slicer
 

@@ -21,10 +21,7 @@ from lowering.ir.shapes import varying
 from lowering.ops import control
 from lowering.ops.access import access_shape
 from lowering.ops.contraction import labels
-
-
-def unviewed(x: Node) -> Node:
-    return x.args[0] if isinstance(x.op, ops.View) else x
+from lowering.ops.movement import unviewed
 
 
 def _order(x: Node) -> list[int]:

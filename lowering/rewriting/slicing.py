@@ -263,7 +263,7 @@ def _taken(x: Node, picks: Sequence[Node], rank: int, valid: Node) -> Node:
 
 def term_at(reduction: Node, position: Sequence[Node]) -> Node:
     """For every element of a reduction, its term at one position along the axes that it removes."""
-    kept = [build.coordinate(reduction.shape, axis) for axis in range(reduction.rank)]
+    kept = build.coordinates(reduction.shape)
     picks = spread(reduction, kept, position, build.index(0))
     elements = (gather(arg, own, reduction.rank) for arg, own in zip(reduction.args, picks))
     return reduction.op_as(ops.Reduction).term(*elements)

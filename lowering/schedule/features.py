@@ -26,8 +26,8 @@ from lowering.ir.shapes import joint_shape, varying
 from lowering.ir.types import INDEX, Buffer, Dim, Shape, Type
 from lowering.ops import control
 from lowering.ops.access import access, access_shape
+from lowering.ops.movement import unviewed
 from lowering.rewriting.conflicts import conflicts
-from lowering.rewriting.layouts import unviewed
 from lowering.rewriting.nests import Level
 from lowering.schedule.trips import Spot, Trips, Turn
 from lowering.simplify.linear import affine

@@ -12,7 +12,7 @@ from lowering.ir.nodes import Node, cached, canonical_order
 from lowering.ir.shapes import varying
 from lowering.ir.types import INDEX
 from lowering.ops.elementwise import cast
-from lowering.ops.movement import span, view
+from lowering.ops.movement import span, unviewed, view
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def _linear(node: Node) -> Linear:
 
 def coordinate_axis(atom: Node) -> int | None:
     """The dimension along which an atom counts 0, 1, 2, ..., if it is such a coordinate."""
-    inner = atom.args[0] if isinstance(atom.op, ops.View) else atom
+    inner = unviewed(atom)
     return varying(atom.shape)[0] if isinstance(inner.op, ops.Span) and varying(atom.shape) else None
 
 

@@ -17,6 +17,7 @@ from lowering.ir.nodes import Node, buffer_of, cached
 from lowering.ir.op import Array
 from lowering.ir.shapes import varying
 from lowering.ops.access import access, access_shape
+from lowering.ops.movement import unviewed
 from lowering.simplify.linear import Linear, coordinate_axis, linear
 
 
@@ -139,7 +140,7 @@ def place_of(node: Node) -> Place:
 def slacks(mask: Node) -> Iterator[Linear]:
     """Forms that are not negative wherever the mask is true."""
     for part in conditions(mask):
-        test = part.args[0] if isinstance(part.op, ops.View) else part
+        test = unviewed(part)
         if test.op in (ops.LT, ops.LE) and test.args[0].dtype.is_integer:
             a, b = (build.view(x, part.op_as(ops.View).dims) if part is not test and x.rank else x for x in test.args)
             if isinstance(b.op, ops.Extent) and bounds(b.args[0])[0] > 0:

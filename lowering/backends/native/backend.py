@@ -45,7 +45,7 @@ def _indexed(new: Rewriter, node: Node) -> Node | None:
     """Stored rows are padded, so a reshape is index arithmetic."""
     if not isinstance(node.op, ops.Reshape):
         return None
-    picks = unflattened([build.coordinate(node.shape, k) for k in range(node.rank)], node.shape, node.args[0].shape)
+    picks = unflattened(build.coordinates(node.shape), node.shape, node.args[0].shape)
     return build.broadcast(gather(new(node.args[0]), picks, node.rank), node.shape)
 
 

@@ -21,8 +21,8 @@ from lowering.ir.shapes import varying
 from lowering.ir.types import Shape
 from lowering.ops import control
 from lowering.ops.access import access, access_shape, written
+from lowering.ops.movement import unviewed
 from lowering.ops.reductions import reduced_axes, spread
-from lowering.schedule.features import unviewed
 from lowering.simplify.linear import affine
 from lowering.thresholds import LONG_BODY
 

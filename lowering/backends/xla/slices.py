@@ -85,7 +85,7 @@ class Slices:
         self.node, self.array, self.value = node, array, value
         self.shape, (self.valid, indices) = cast(Sequence[int], access_shape(node)), access(node)
         whole = array.shape[len(indices) :]
-        self.indices = (*indices, *(build.coordinate(whole, k) for k in range(len(whole))))
+        self.indices = (*indices, *build.coordinates(whole))
         self.index_type = np.int32 if max(array.shape, default=0) < 1 << 31 else np.int64
 
     def side(self, index: Node, length: int) -> _BoxSide | None:

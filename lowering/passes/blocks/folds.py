@@ -23,7 +23,7 @@ from collections.abc import Mapping, Sequence
 from lowering import build, ops
 from lowering.analysis.frames import Additive, additive, only_picks, payload_at
 from lowering.analysis.lengths import longest
-from lowering.analysis.predicates import candidates, differing, guards, is_worth_a_branch
+from lowering.analysis.predicates import candidates, differing, does_nothing, guards, is_worth_a_branch
 from lowering.analysis.work import estimate, share_of_partition
 from lowering.ir.nodes import Node, Program, Region, constant
 from lowering.ir.rewrite import Rewriter, Substitution, inline
@@ -107,7 +107,8 @@ class _Lowering(Rewriter):
         is_innermost = not any(
             isinstance(own.op, ops.Counted) and control.role(own) is not ops.Role.SUM for own in body.nodes
         )
-        predicates = guards(self.candidates(body) if is_innermost else (), functools.partial(does_nothing, body))
+        is_idle = functools.partial(does_nothing, body, body.params[2:])
+        predicates = guards(self.candidates(body) if is_innermost else (), is_idle)
         return self.sweep(node.args, body, predicates, node.op)
 
     def candidates(self, body: Region) -> list[Node]:
@@ -158,16 +159,6 @@ class _Lowering(Rewriter):
         if isinstance(proof, str) and control.role(fold) is ops.Role.WRITTEN:
             self.notes.append(f"the fold at {fold.source} runs as written: {proof}")
         return inline(fold.regions[1], [*carried, *fold.regions[0].results])
-
-
-def given(body: Region, known: Mapping[Node, Node]) -> Region:
-    """A loop's body where some of its values are known."""
-    return build.region(body.params, lambda *_: inline(Region((), body.effects, body.results), (), known))
-
-
-def does_nothing(body: Region, known: Mapping[Node, Node]) -> bool:
-    trial = given(body, known)
-    return not trial.effects and not differing(trial.results, body.params[2:])
 
 
 def lower_folds(program: Program, scheduler: Scheduler) -> Program:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from lowering import build, ops
 from lowering.analysis.boxes import Boxes
 from lowering.analysis.matrices import has_large_product
-from lowering.analysis.predicates import assuming
+from lowering.analysis.predicates import assuming, does_nothing, given
 from lowering.analysis.ranges import Solver
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program, Region, constant
@@ -25,7 +25,7 @@ from lowering.ir.rewrite import Rewriter, substitute
 from lowering.ir.types import BOOL
 from lowering.machine import Machine
 from lowering.ops import Blocks, control
-from lowering.passes.blocks.folds import describe, does_nothing, given
+from lowering.passes.blocks.folds import describe
 from lowering.passes.tiling.distribute import chunk_of
 from lowering.schedule.sites import Scheduler
 
@@ -38,7 +38,7 @@ def _guard(body: Region) -> Node | None:
     found = [node for node in nodes if isinstance(node.op, ops.If) and node.args[0].op is ops.HINT]
     if len(found) != 1 or not (hint := found[0].args[0]).free.isdisjoint(body.bound - {*body.params[:2]}):
         return None
-    return found[0] if does_nothing(body, {hint: build.const(False, BOOL)}) else None
+    return found[0] if does_nothing(body, body.params[2:], {hint: build.const(False, BOOL)}) else None
 
 
 def _predicates(condition: Node) -> list[Node]:

@@ -23,9 +23,8 @@ from lowering.ir.shapes import varying
 from lowering.ir.types import INDEX, accumulator
 from lowering.ops.access import access
 from lowering.ops.custom import Rule
-from lowering.ops.movement import coordinates
+from lowering.ops.movement import coordinates, unviewed
 from lowering.ops.reductions import Reduced, reduced_axes
-from lowering.rewriting.layouts import unviewed
 from lowering.rewriting.nests import nodes_with
 from lowering.rewriting.slicing import along_terms, chunks_of, gather
 from lowering.simplify.linear import Linear, coordinate_axis, linear

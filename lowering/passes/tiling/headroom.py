@@ -21,8 +21,8 @@ from lowering.ir.nodes import Node, Program, Region, cached, constant, inputs, p
 from lowering.ir.rewrite import Rewriter, inline
 from lowering.ir.types import BF16, F32, F64
 from lowering.ops import control, strong
+from lowering.ops.movement import unviewed
 from lowering.rewriting.cascade import Cascade
-from lowering.rewriting.layouts import unviewed
 from lowering.schedule.sites import Scheduler
 
 

@@ -17,7 +17,7 @@ from lowering.ir.rewrite import Rewriter, Substitution
 from lowering.ir.shapes import varying
 from lowering.ops import control
 from lowering.ops.access import access_shape
-from lowering.rewriting.layouts import unviewed
+from lowering.ops.movement import unviewed
 from lowering.rewriting.nests import nodes_with
 from lowering.rewriting.pruning import without_dead_values
 from lowering.rewriting.slicing import Slicer, Slot

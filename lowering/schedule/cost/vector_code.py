@@ -15,7 +15,7 @@ from lowering.ir.types import Buffer, Dim
 from lowering.machine import Machine
 from lowering.ops.access import adds
 from lowering.ops.contraction import label_sizes, labels
-from lowering.rewriting.layouts import unviewed
+from lowering.ops.movement import unviewed
 from lowering.schedule.cost.estimate import Cause, Charge, Estimate, is_a_call, misses
 from lowering.schedule.features import Inventory, Traffic, chain, is_gathered, sums_rows
 from lowering.schedule.trips import Turn

@@ -13,6 +13,7 @@ from lowering.ir.nodes import Node, Program, buffer_of, constant
 from lowering.ir.types import Buffer, Shape, accumulator
 from lowering.ops.access import access, adds
 from lowering.ops.elementwise import widened
+from lowering.ops.movement import unviewed
 from lowering.rewriting.conflicts import separates
 from lowering.rewriting.nests import counters_of, statements
 
@@ -21,7 +22,7 @@ def added(a: Node | None, b: Node) -> Node:
     if a is None:
         return b
     view = b.op if isinstance(b.op, ops.View) else ops.View(tuple(range(b.rank)))
-    put = b.args[0] if isinstance(b.op, ops.View) else b
+    put = unviewed(b)
     if not isinstance(put.op, ops.Put) or constant(put.args[0]) != 0 or a.shape != b.shape:
         return a + b
     # Adding a few elements must not cost a pass over all of them.

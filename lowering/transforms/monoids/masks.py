@@ -23,6 +23,7 @@ from lowering.ir.nodes import Node, Program, cached, constant, postorder
 from lowering.ir.rewrite import Rewriter, replaced, substitute
 from lowering.ir.types import BOOL, F64, accumulator
 from lowering.ops import strong
+from lowering.ops.movement import unviewed
 from lowering.transforms.monoids.magnitudes import Magnitudes, Unbounded
 from lowering.transforms.monoids.peaks import Peak, is_extreme, outside_folds, peaks, row_values
 from lowering.transforms.monoids.rows import over_axis, varies
@@ -114,7 +115,7 @@ def _addends(scores: Node) -> Iterator[Node]:
 def _float_masks(scores: Node, axis: int, far: float) -> Iterator[_Visibility]:
     """The addends such as `(1 - mask) * -1e9`, whose mask is an array of numbers."""
     for addend in filter(is_cheap, _addends(scores)):
-        product = addend.args[0] if isinstance(addend.op, ops.View) else addend
+        product = unviewed(addend)
         factor = max(abs(constant(arg) or 0) for arg in product.args) if product.op is ops.MUL else 0
         if far <= factor < math.inf and varies(addend, axis):
             level = build.const(-factor / 2, addend.dtype)

@@ -52,7 +52,7 @@ def stored_sums(store: Node) -> Iterator[tuple[Node, int, Sequence[WindowAxis], 
     dimensions of buffers that run along it."""
     node = store.args[0]
     while node.dtype.is_float and store.op_as(ops.Store).combine in (None, ops.ADD):
-        sums = isinstance(node.op, ops.Contract) or (reduces_by(node, ops.ADD))
+        sums = isinstance(node.op, ops.Contract) or reduces_by(node, ops.ADD)
         for length, axes in reduced_axes(node) if sums else ():
             if isinstance(length, int) and length > 1:
                 yield node, length, axes, _reached(zip(node.args, axes))

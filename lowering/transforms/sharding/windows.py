@@ -20,6 +20,7 @@ from lowering.ir.shapes import operand_axes
 from lowering.ir.types import Buffer, Dim
 from lowering.ops import control
 from lowering.ops.access import access
+from lowering.ops.movement import unviewed
 
 WindowAxis: TypeAlias = int | None
 """The dimension of a value that is narrowed to the window; None for the whole value."""
@@ -89,7 +90,7 @@ class Windows:
         """Whether the node cuts a chunk from a source of the narrowed fold."""
         if self.fold is None or not isinstance(node.op, ops.Take) or len(node.args) != 3:
             return False
-        index = node.args[2].args[0] if isinstance(node.args[2].op, ops.View) else node.args[2]
+        index = unviewed(node.args[2])
         return isinstance(index.op, ops.Span) and index.args[0] is self.fold.regions[0].params[0]
 
     def _axes(self, node: Node, axis: WindowAxis) -> AxisFlow:

@@ -77,7 +77,7 @@ class _RaggedStore:
         is_own = build.along((positions >= 0) & (positions < length), axis, rank)
 
         def in_window(index: Node) -> Node:
-            picks = [build.coordinate(index.shape, k) for k in range(index.rank)]
+            picks = build.coordinates(index.shape)
             picks[axis : axis + 1] = [build.along(build.span(start - first, size), axis, rank)]
             return gather(index, picks, rank)
 
