@@ -209,6 +209,13 @@ def _integer_power(x: Node, y: int) -> Node:
     return apply(ops.MUL, apply(ops.MUL, half, half), x) if y % 2 else apply(ops.MUL, half, half)
 
 
+def _power(x: Node, y: Node) -> Node:
+    """A few products take the place of `x ** 2.0`."""
+    if (count := constant(y)) in range(1, 9) and x.dtype.is_float:
+        return build.cast(_integer_power(widened(x), int(count)), x.dtype)
+    return apply(ops.POW, x, convert(y, x.dtype))
+
+
 def _round(x: Node, rounding_method: Any) -> Node:
     if rounding_method:  # to even
         return ops.ROUND(x)
@@ -280,7 +287,7 @@ ELEMENTWISE: dict[str, Callable[..., Node]] = {
     "integer_pow": _integer_power,
     "square": lambda x: _integer_power(x, 2),
     "one_minus_square": lambda x: 1 - x * x,
-    "pow": lambda x, y: apply(ops.POW, x, convert(y, x.dtype)),
+    "pow": _power,
     "tan": lambda x, **_: ops.SIN(x) / ops.COS(x),
     "is_finite": is_finite,
     "eq": _equal,

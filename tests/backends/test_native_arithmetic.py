@@ -263,6 +263,32 @@ def test_functions_of_other_floats(cpu):
 
 
 @every_cpu
+def test_exponentials_and_logarithms_of_f64(cpu):
+    random = np.random.default_rng(0)
+    exponents = np.concatenate([*(random.uniform(-x, x, 4000) for x in (1e-9, 2, 708)), [709.78, 709.79, -800, 1e300]])
+    numbers = np.concatenate([np.exp(exponents[:-4]), [2.0**-1022, 1.7e308, 1, 0.5**0.5, 2**0.5, 0, -1e-300]])
+    cases = [Case(op, 1, F64, F64, lanes) for op in ("exp", "log") for lanes in (1, 8)]
+    arguments = [[exponents]] * 2 + [[numbers]] * 2
+    for case, args, got in zip(cases, arguments, run(cpu, cases, arguments)):
+        expected = reference(case, args)
+        with np.errstate(invalid="ignore"):
+            good = (got == expected) | (abs(got - expected) <= 2 * np.spacing(abs(expected)))
+        require(good | (np.isnan(got) & np.isnan(expected)), case, args, got, expected)
+
+
+@every_cpu
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+def test_remainders_are_exact_beside_every_multiple(cpu, dtype):
+    random, info = np.random.default_rng(0), np.finfo(dtype.numpy)
+    periods = (random.normal(size=4000) * np.exp2(random.uniform(-60, 60, 4000))).astype(dtype.numpy)
+    multiples = (periods * np.exp2(random.uniform(-1, info.nmant + 4, 4000)).round()).astype(dtype.numpy)
+    numbers = [multiples, np.nextafter(multiples, 0), np.nextafter(multiples, np.inf), multiples * -0.37]
+    case, args = Case("mod", 2, dtype, dtype, 8), [np.concatenate(numbers), np.tile(periods, 4)]
+    args = [x[abs(args[0]) > info.tiny] for x in args]
+    require_same(case, args, *run(cpu, [case], [args]), reference(case, args))
+
+
+@every_cpu
 def test_exponentials_suit_a_softmax(cpu):
     x = np.concatenate([[0, -0.0, -np.inf, -3e38, -1e30, -1e9, -200], -np.logspace(-30, 0, 500)]).astype(np.float32)
     for got in run(cpu, [Case(op, 1, F32, F32, 8) for op in ("exp", "exp2")], [[x], [x]]):

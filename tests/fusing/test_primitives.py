@@ -172,7 +172,8 @@ CASES = {
     "clamp": each(lax.clamp, [I8, U8, BF16, F32], 3),
     "select_n": [(selections, *crossed(dtype, dtype), np.arange(len(hostile(dtype)) ** 2) % 3) for dtype in ALL],
     "integer_pow": each(powers, NUMBERS),
-    "pow": binary(lax.pow, FLOATS) + [(lax.pow, *crossed(a, b)) for a in (BF16, F32, F64) for b in (I8, I32)],
+    "pow": binary(lax.pow, FLOATS) + each(lambda x: [x**y for y in (1.0, 2.0, 3.0)], FLOATS)
+    + [(lax.pow, *crossed(a, b)) for a in (BF16, F32, F64) for b in (I8, I32)],
     "convert_element_type": each(conversions, ALL),
     "bitcast_convert_type": [(bitcasts, x[x == x]) for x in map(hostile, NUMBERS)],
     "stop_gradient": each(lambda x: lax.stop_gradient(x), FLOATS),

@@ -85,12 +85,13 @@ def test_a_bad_preference():
         intent.fuse(jnp.sin, prefer="time")
 
 
-def test_forces_in_a_periodic_box_would_take_each_remainder_again():
+def test_forces_in_a_periodic_box_are_taken():
     def energy(x):
         squares = ((jnp.mod(x[:, None] - x + 6, 12) - 6) ** 2).sum(-1)
         return jnp.exp(-jnp.sqrt(jnp.where(squares > 0, squares, 1))).sum()
 
-    assert "the cost model expects" in explained(jax.grad(energy), [(1331, 3)]).declined[0].reason
+    explanation = explained(jax.grad(energy), [(1331, 3)])
+    assert explanation.plans and not explanation.declined
 
 
 def attend(x):

@@ -106,9 +106,9 @@ def _extreme(f: LlvmFunction, cpu: Cpu, op: ops.Op, a: Register, b: Register) ->
     return f.select(f.binary("fcmp ord", a, a), extreme_ignoring_nan(f, cpu, op, a, b), a)
 
 
-def _float_modulo(f: LlvmFunction, a: Register, b: Register) -> Register:
+def _float_modulo(m: Math, a: Register, b: Register) -> Register:
     """C's remainder has the sign of `a`, and Python's that of `b`."""
-    rest = libm(f, "fmod", a, b)
+    f, rest = m.f, m.fmod(a, b)
     opposed = f.binary("xor", f.binary("fcmp olt", rest, 0), f.binary("fcmp olt", b, 0))
     moved = f.select(opposed, f.binary("fadd", rest, b), rest)
     return f.select(f.binary("fcmp oeq", rest, 0), f.intrinsic("copysign", like(a, 0), b), moved)
@@ -252,18 +252,20 @@ TABLE = RuleTable(
         **{op: _instruction(f"f{op}") for op in (ops.ADD, ops.SUB, ops.MUL, ops.DIV)},
         **{op: _instruction(f"fcmp o{op}") for op in (ops.EQ, ops.LT, ops.LE)},
         **{op: _intrinsic(op.name) for op in (ops.SQRT, ops.FLOOR, ops.CEIL)},
-        **{op: or_libm(op.name) for op in (ops.EXP, ops.EXP2, ops.EXPM1, ops.LOG, ops.LOG2, ops.LOG1P, ops.POW)},
+        **{op: or_libm(op.name) for op in (ops.EXP2, ops.EXPM1, ops.LOG2, ops.LOG1P, ops.POW)},
         **{op: or_libm(op.name) for op in (ops.SIN, ops.COS, ops.ATAN, ops.ATAN2, ops.TANH, ops.ERF)},
         ops.ABS: _intrinsic("fabs"),
         ops.ROUND: _intrinsic("rint"),
         ops.NEG: lambda m, a: m.f.op(f"fneg {a}", a.element, a.lanes),
         ops.RSQRT: lambda m, a: m.f.binary("fdiv", like(a, 1), m.f.intrinsic("sqrt", a)),
         ops.FMA: lambda m, *args: _fma(m.f, m.cpu, args, m.dtype),
-        ops.MOD: lambda m, a, b: _float_modulo(m.f, a, b),
+        ops.MOD: _float_modulo,
         ops.MAXIMUM: lambda m, a, b: _extreme(m.f, m.cpu, ops.MAXIMUM, a, b),
         ops.MINIMUM: lambda m, a, b: _extreme(m.f, m.cpu, ops.MINIMUM, a, b),
         ops.FMAX: lambda m, a, b: m.where("uno", b, b, a, m.where("ogt", a, b, a, b)),
         ops.FMIN: lambda m, a, b: m.where("uno", b, b, a, m.where("olt", a, b, a, b)),
+        ops.EXP: Math.exp,
+        ops.LOG: Math.log,
         ops.SIGMOID: Math.sigmoid,
     },
     of_integers={

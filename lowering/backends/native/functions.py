@@ -1,4 +1,4 @@
-"""Exponentials, logarithms and the like: vector code for f32, and libm lane by lane for f64.
+"""Exponentials, logarithms and the like: vector code for f32. For f64, all but `exp` and `log` call libm.
 
 On one processor a function takes the same steps at every lane count, so a value has the same bits wherever it is
 computed. Numbers below the normal range count as zero, as they do on all of XLA's threads.
@@ -35,14 +35,17 @@ _ERF_FAR = (-2.668417, -3.8071966, -1.2167037, -0.05854473, 0.012205559, -0.0013
 _LN2, _LOG2E = math.log(2), 1 / math.log(2)
 _LN2_HEAD = round(_LN2 * 2**15) / 2**15
 """So short that its product with any exponent is exact."""
+_WIDE_LN2_HEAD, _WIDE_LN2_TAIL = float.fromhex("0x1.62e42feep-1"), 1.9082149292705877e-10
+"""The same for the exponents of f64, and what it lacks of ln(2)."""
 _PI_HEAD = round(math.pi * 2**30) / 2**30
 _PI_TAIL = math.pi - _PI_HEAD + math.sin(math.pi)  # sin(pi) is what f64 lacks of pi
 _LARGEST_ANGLE = 2.0**20
 """Up to here a count of half turns times _PI_HEAD is exact in f64."""
 _MAGIC = {"float": 1.5 * 2**23, "double": 1.5 * 2**52}
 """Adding this rounds a number to an integer, and leaves that integer in the low bits of the sum."""
-_SQRT_HALF_BITS = 0x3F3504F3
-_LEAST_NORMAL = 2.0**-126
+_SQRT_HALF_BITS = {"float": 0x3F3504F3, "double": 0x3FE6A09E667F3BCD}
+_FRACTION_BITS = {"float": 23, "double": 52}
+_LEAST_NORMAL = {"float": 2.0**-126, "double": 2.0**-1022}
 
 
 def by_registers(f: LlvmFunction, widest: int, instruction: Callable[..., Register], *args: Register) -> Register:
@@ -75,7 +78,7 @@ def libm(f: LlvmFunction, name: str, *args: Register) -> Register:
 
 
 class Math:
-    """Where code for operands of `dtype` is written. Its methods are the functions of f32."""
+    """Where code for operands of `dtype` is written. Its methods are the functions of f32, and a few of f64."""
 
     def __init__(self, f: LlvmFunction, cpu: Cpu, dtype: DType) -> None:
         self.f, self.cpu, self.dtype = f, cpu, dtype
@@ -118,7 +121,7 @@ class Math:
 
     def power_of_two(self, held: Register) -> Register:
         """The float whose exponent field is the low bits of `held`."""
-        field = self.f.binary("shl", self.bits(held), 23 if held.element == "float" else 52)
+        field = self.f.binary("shl", self.bits(held), _FRACTION_BITS[held.element])
         return self.f.convert("bitcast", field, held.element)
 
     def avx512(self, name: str, *args: Register, immediate: int | None = None) -> Register:
@@ -146,7 +149,19 @@ class Math:
         n, held = self.nearest(x, _LOG2E, bias=126)
         return n, self.fma(n, _LN2_HEAD - _LN2, self.fma(n, -_LN2_HEAD, x)), self.power_of_two(held)
 
+    def wide_exp(self, x: Register) -> Register:
+        """By Taylor's series. The power of two comes in two factors, since it may itself be out of range."""
+        f, x = self.f, self.clamp(x, -746, 710)
+        n, _ = self.nearest(x, _LOG2E)
+        rest = self.fma(n, -_WIDE_LN2_TAIL, self.fma(n, -_WIDE_LN2_HEAD, x))
+        half, first = self.nearest(n, 0.5, bias=1023)
+        second = f.binary("fadd", f.binary("fsub", n, half), _MAGIC["double"] + 1023)
+        series = self.polynomial(rest, [1 / math.factorial(k) for k in range(14)])
+        return f.binary("fmul", f.binary("fmul", series, self.power_of_two(first)), self.power_of_two(second))
+
     def exp(self, x: Register) -> Register:
+        if x.element == "double":
+            return self.wide_exp(x)
         if self.can_scale:
             n, rest, _ = self.split_exponent(x)
             # The rest of a huge x is meaningless: vreduceps bounds it, and changes no other. That of an infinite x
@@ -173,7 +188,7 @@ class Math:
 
     def sigmoid(self, x: Register) -> Register:
         f = self.f
-        decay = or_libm("exp")(self, f.op(f"fneg {x}", x.element, x.lanes))
+        decay = self.exp(f.op(f"fneg {x}", x.element, x.lanes))
         return f.binary("fdiv", like(x, 1), f.binary("fadd", decay, 1))
 
     def erf(self, x: Register) -> Register:
@@ -185,10 +200,10 @@ class Math:
 
     def split_mantissa(self, x: Register) -> tuple[Register, Register]:
         """k and m, where a positive normal x is 2^k m with m in [sqrt(1/2), sqrt(2))."""
-        f, bits = self.f, self.bits(x)
-        k = f.binary("ashr", f.binary("sub", bits, _SQRT_HALF_BITS), 23)
-        mantissa = f.convert("bitcast", f.binary("sub", bits, f.binary("shl", k, 23)), "float")
-        return f.convert("sitofp", k, "float"), mantissa
+        f, bits, shift = self.f, self.bits(x), _FRACTION_BITS[x.element]
+        k = f.binary("ashr", f.binary("sub", bits, _SQRT_HALF_BITS[x.element]), shift)
+        mantissa = f.convert("bitcast", f.binary("sub", bits, f.binary("shl", k, shift)), x.element)
+        return f.convert("sitofp", k if k.element == "i32" else f.convert("trunc", k, "i32"), x.element), mantissa
 
     def split_log(self, x: Register) -> tuple[Register, Register]:
         """k and log(m)."""
@@ -199,10 +214,22 @@ class Math:
     def log_limits(self, x: Register, normal: Register) -> Register:
         """A logarithm at all x, from its value at positive normal x."""
         result = self.where("oeq", x, math.inf, math.inf, normal)
-        result = self.where("olt", x, _LEAST_NORMAL, -math.inf, result)
+        result = self.where("olt", x, _LEAST_NORMAL[x.element], -math.inf, result)
         return self.where("ult", x, 0, math.nan, result)
 
+    def wide_log(self, x: Register) -> Register:
+        """log(1 + r) is 2 atanh(s) for s = r / (2 + r). Its first term, 2 s, is r - r s, which keeps r exact."""
+        f, (k, mantissa) = self.f, self.split_mantissa(x)
+        rest = f.binary("fsub", mantissa, 1)
+        ratio = f.binary("fdiv", rest, f.binary("fadd", rest, 2))
+        square, lost = f.binary("fmul", ratio, ratio), f.binary("fmul", k, _WIDE_LN2_TAIL)
+        later = f.binary("fmul", square, self.polynomial(square, [2 / (2 * n + 3) for n in range(10)]))
+        small = f.binary("fadd", rest, self.fma(ratio, f.binary("fsub", later, rest), lost))
+        return self.log_limits(x, self.fma(k, _WIDE_LN2_HEAD, small))
+
     def log(self, x: Register) -> Register:
+        if x.element == "double":
+            return self.wide_log(x)
         k, rest = self.split_log(x)
         return self.log_limits(x, self.fma(k, _LN2, rest))
 
@@ -231,9 +258,27 @@ class Math:
         result = self.clamp(f.convert("bitcast", f.binary("xor", self.bits(sine), sign), "float"), -1, 1)
         size = f.intrinsic("fabs", x)
         result = self.where("olt", size, 2.0**-13, 1 if phase else x, result)
-        huge = f.binary("fcmp ogt", size, _LARGEST_ANGLE)
-        some = huge if x.lanes == 1 else f.call(f"llvm.vector.reduce.or.v{x.lanes}i1", [huge], "i1")
-        return f.branch(some, lambda: [f.select(huge, libm(f, name, x), result)], lambda: [result])[0]
+        return self.unless(f.binary("fcmp ogt", size, _LARGEST_ANGLE), result, name, x)
+
+    def unless(self, is_rare: Register, usual: Register, name: str, *args: Register) -> Register:
+        """The rare lanes get the C library's function, which is called only if there is one."""
+        f, lanes = self.f, usual.lanes
+        some = is_rare if lanes == 1 else f.call(f"llvm.vector.reduce.or.v{lanes}i1", [is_rare], "i1")
+        return f.branch(some, lambda: [f.select(is_rare, libm(f, name, *args), usual)], lambda: [usual])[0]
+
+    def fmod(self, a: Register, b: Register) -> Register:
+        """A quotient that the type can count to is right or 1 too high, and an `fma` then gives the rest exactly."""
+        f, most = self.f, 2.0 ** _FRACTION_BITS[a.element]
+        if not self.cpu.has_fma:
+            return libm(f, "fmod", a, b)
+        size, period = f.intrinsic("fabs", a), f.intrinsic("fabs", b)
+        count = f.intrinsic("floor", f.binary("fdiv", size, period))
+        rest = self.fma(f.op(f"fneg {count}", a.element, a.lanes), period, size)
+        rest = self.where("olt", rest, 0, f.binary("fadd", rest, period), rest)
+        is_tiny = f.binary("fcmp olt", period, _LEAST_NORMAL[a.element] * most)  # the rest might be flushed to zero
+        is_odd = f.binary("or", is_tiny, f.binary("fcmp oeq", period, math.inf))
+        is_rare = f.binary("or", is_odd, f.binary("fcmp uge", count, most))
+        return self.unless(is_rare, f.intrinsic("copysign", rest, a), "fmod", a, b)
 
     def sin(self, x: Register) -> Register:
         return self.wave("sin", x, 0)

@@ -19,15 +19,9 @@ from lowering.machine import Machine
 from lowering.schedule.features import Inventory
 from lowering.schedule.trips import Spot, Trips
 
-_CALL = 12
-"""Cycles for the remainder of two floats, for which each lane calls the C library."""
 DEAREST_OP = 8
 """Instructions. An accelerator has units of its own for the dear functions."""
 _SHORTEST_SUM = 5
-
-
-def is_a_call(node: Node) -> bool:
-    return node.op is ops.MOD and node.dtype.is_float
 
 
 class Cause(Enum):
@@ -87,8 +81,6 @@ class Estimate:
         """For each element or term. A packed operand has fewer terms already."""
         if isinstance(node.op, ops.Contract) and node.args[0].dtype is node.args[1].dtype:
             return 1 / {BF16: self.machine.bf16_terms, I8: self.machine.int8_terms}.get(node.args[0].dtype, 1)
-        if is_a_call(node) and not self.machine.matrix:
-            return _CALL * self.machine.lanes * self.machine.instructions
         return min(node.op.cost, DEAREST_OP) if self.machine.matrix else node.op.cost
 
     def peak_cycles(self, node: Node) -> float:
