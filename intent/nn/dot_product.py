@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import intent.language as I
-from intent.nn import masks, scores
+from intent.nn import dropout, masks, scores
 from intent.nn.arguments import as_array, variadic
 from intent.nn.heads import attend, group_size, scale_for
 from intent.nn.rules import pack
@@ -54,17 +54,12 @@ def _dot_product_attention(
     rows = I.indices(I.domain(0, Q))
     for b in I.parallel(I.domain(0, B)):
         for h in I.parallel(I.domain(0, H)):
-
-            def keep(i: I.Tensor, j: I.Tensor) -> I.Tensor:
-                # Each row draws a seed of its own, so no counter comes near 32 bits.
-                head_seed = seed if SHARED_DROPOUT else I.random.bits(seed, b * H + h)
-                return I.random.uniform(I.random.bits(head_seed, i), j) >= DROPOUT
-
+            keep = dropout.keep(DROPOUT, seed, None if SHARED_DROPOUT else b * H + h)
             head = query[b, :, h], key[b, :, h // group], value[b, :, h // group]
-            mean, lse = attend(b, h, rows, *head, scale, mask, score, (), keep if DROPOUT else None)
+            mean, lse = attend(b, h, rows, *head, scale, mask, score, (), keep)
             if sinks is not None:
                 mean, lse = _with_sink(mean, lse, I.cast(sinks[h], scale.dtype))
-            output[b, :, h] = I.cast(mean / (1 - DROPOUT) if 0 < DROPOUT < 1 else mean, output.dtype)
+            output[b, :, h] = I.cast(dropout.rescaled(DROPOUT, mean), output.dtype)
             residual[b, :, h] = I.cast(I.stop_gradient(lse), residual.dtype)
 
 
@@ -107,23 +102,6 @@ def _segments(ids: Any, B: int, Q: int, K: int) -> masks.Mask:
     if Q != K:
         raise IntentError(f"with {Q} queries and {K} keys, 'segment_ids' must be a pair (query ids, key ids)")
     return masks.documents(_integers("segment_ids", ids, (B, Q), (Q,)))
-
-
-@jax.jit
-def _draw_seed(rng: jax.Array) -> jax.Array:
-    """Run eagerly, this would move constants to the device, which JAX's transfer guard may forbid."""
-    return jax.random.bits(rng, (), jnp.uint32)
-
-
-def _seed(rate: Any, rng: Any) -> jax.Array | None:
-    if not isinstance(rate, int | float | np.number) or not 0 <= float(rate) <= 1:
-        raise IntentError(f"'dropout_rate' must be a Python number from 0 to 1, but got {rate!r}")
-    if not rate:
-        return None
-    try:
-        return _draw_seed(rng)
-    except (TypeError, ValueError):
-        raise IntentError(f"with dropout, 'dropout_rng' must be one JAX random key, but got {rng!r}") from None
 
 
 def dot_product_attention(
@@ -181,9 +159,9 @@ def dot_product_attention(
 
     mask_fn = functools.reduce(operator.and_, visible) if visible else None
     score_fn = functools.reduce(operator.rshift, changes) if changes else None
-    arrays, rules = pack(q, mask_fn, score_fn, (), sinks, _seed(dropout_rate, dropout_rng))
-    dropout = float(dropout_rate), bool(broadcast_dropout and dropout_rate)
-    output, residual = _dot_product_attention(arrays, options)(q, k, v, scale_for(scale, q), rules, *dropout, *arrays)
+    arrays, rules = pack(q, mask_fn, score_fn, (), sinks, dropout.seed_for(dropout_rate, dropout_rng))
+    dropped = float(dropout_rate), bool(broadcast_dropout and dropout_rate)
+    output, residual = _dot_product_attention(arrays, options)(q, k, v, scale_for(scale, q), rules, *dropped, *arrays)
     if query.ndim < 4:
         output, residual = output.reshape(*query.shape[:-1], -1), residual.reshape(query.shape[:-1])
     return (output, residual) if return_residual else output

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 import intent
 import intent.language as I
+from intent.nn import dropout
 from intent.nn.arguments import as_array, variadic
 from intent.nn.heads import attend, group_size, scale_for
 from intent.nn.rules import pack
@@ -25,25 +26,27 @@ def _attention(
     lse: I.Out["A", ("B", "H", "Q")],
     scale: I.In["A", ()],
     RULES: I.Constexpr,
+    DROPOUT: I.Constexpr[float],
     *arrays: Any,
 ) -> None:
     B, H, Q, _ = q.shape
     group = group_size(1, q=q, k=k)
+    *rules, seed = RULES.unflatten(arrays)
     rows = I.indices(I.domain(0, Q))
     for b in I.parallel(I.domain(0, B)):
         for h in I.parallel(I.domain(0, H)):
-            mean, lse[b, h] = attend(
-                b, h, rows, q[b, h], k[b, h // group], v[b, h // group], scale, *RULES.unflatten(arrays)
-            )
-            output[b, h] = I.cast(mean, output.dtype)
+            keep = dropout.keep(DROPOUT, seed, b * H + h)
+            mean, lse[b, h] = attend(b, h, rows, q[b, h], k[b, h // group], v[b, h // group], scale, *rules, keep)
+            output[b, h] = I.cast(dropout.rescaled(DROPOUT, mean), output.dtype)
 
 
 def _prepared(
-    q: Any, k: Any, v: Any, mask_fn: Any, score_fn: Any, operands: Any, scale: Any, options: OptionsArgument
-) -> tuple[intent.Kernel, tuple[Any, ...]]:
+    q: Any, k: Any, v: Any, mask_fn: Any, score_fn: Any, operands: Any, scale: Any, options: OptionsArgument,
+    dropout_rate: float = 0.0, dropout_rng: Any = None,
+) -> tuple[intent.Kernel, tuple[Any, ...]]:  # fmt: skip
     q, k, v = as_array("q", q, 4, "[B, H, Q, D]"), as_array("k", k), as_array("v", v)
-    arrays, rules = pack(q, mask_fn, score_fn, operands)
-    return _attention(arrays, options), (q, k, v, scale_for(scale, q), rules, *arrays)
+    arrays, rules = pack(q, mask_fn, score_fn, operands, dropout.seed_for(dropout_rate, dropout_rng))
+    return _attention(arrays, options), (q, k, v, scale_for(scale, q), rules, float(dropout_rate), *arrays)
 
 
 def attention(
@@ -56,6 +59,8 @@ def attention(
     operands: Sequence[Any] = (),
     scale: Any = None,
     return_lse: bool = False,
+    dropout_rate: float = 0.0,
+    dropout_rng: Any = None,
     options: OptionsArgument = None,
 ) -> Any:
     """Softmax attention of `q` [B, H, Q, D] over `k` [B, HK, K, D] and `v` [B, HK, K, DV], where HK divides H.
@@ -63,8 +68,9 @@ def attention(
     `mask_fn(b, h, i, j, *operands)` says whether query i sees key j, and `score_fn(score, b, h, i, j, *operands)`
     changes the scaled score. Both are written on scalars, and may index the operands, which receive gradients.
     With `return_lse`, also returns each row's natural log-sum-exp [B, H, Q]. A row that sees nothing gives 0 and -inf.
+    Dropout is that of `dot_product_attention`, and does not change the log-sum-exp.
     """
-    kernel, arguments = _prepared(q, k, v, mask_fn, score_fn, operands, scale, options)
+    kernel, arguments = _prepared(q, k, v, mask_fn, score_fn, operands, scale, options, dropout_rate, dropout_rng)
     output, lse = kernel(*arguments)
     return (output, lse) if return_lse else output
 

@@ -2,24 +2,25 @@
 """Losses that never hold their logits."""
 
 import math
+import sys
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-import intent
 import intent.language as I
-from intent.nn import softmax
-from intent.nn.arguments import as_array, configured, require_floats, require_integers
+from intent.nn import scores, softmax
+from intent.nn.arguments import as_array, require_floats, require_integers, variadic
 from lowering.errors import IntentError
 from lowering.options import OptionsArgument
 
 
 def _combine(earlier: Any, later: Any) -> Any:
-    return I.record(words=softmax.combine(earlier.words, later.words), label=earlier.label + later.label)
+    return I.record(words=softmax.combine(earlier.words, later.words), target=earlier.target + later.target)
 
 
-@intent.kernel
+@variadic
 def cross_entropy(
     x: I.In["T", ("N", "D")],
     weight: I.In["W", ("V", "D")],
@@ -27,31 +28,61 @@ def cross_entropy(
     losses: I.Out["A", ("N",)],
     IGNORED: I.Constexpr[int],
     A: I.Constexpr,
+    CHANGES: I.Constexpr,
+    SMOOTHING: I.Constexpr[float],
+    Z_LOSS: I.Constexpr[float],
+    *arrays: Any,
 ) -> None:
     require_floats(x=x, weight=weight)
     require_integers(labels=labels)
     N, V = x.shape[0], weight.shape[0]
+    bias, cap = CHANGES.unflatten(arrays)
     targets = I.cast(labels, I.index)
     counted = targets != IGNORED
     # An ignored token is not read, so whatever it holds stays out of the gradient of the weight.
     tokens = I.gather(x, (I.domain(0, N), ...), valid=counted[:, None])
 
-    def summarize(rows: I.Tensor, words: I.Tensor) -> Any:
+    def summarize(rows: I.Tensor, words: I.Tensor, *biases: I.Tensor) -> Any:
         logits = I.matmul(tokens, rows, transpose_rhs=True, acc_dtype=A)
-        label = I.reduce.sum(I.select(targets[:, None] == words[None, :], logits, 0.0), axis=1)
-        return I.record(words=softmax.summarize(logits), label=label)
+        for own in biases:
+            logits = logits + I.cast(own, A)[None, :]
+        if cap is not None:
+            logits = cap(logits)
+        target = I.reduce.sum(I.select(targets[:, None] == words[None, :], logits, 0.0), axis=1)
+        if SMOOTHING:
+            target = (1 - SMOOTHING) * target + SMOOTHING / max(V, 1) * I.reduce.sum(logits, axis=1)
+        return I.record(words=softmax.summarize(logits), target=target)
 
-    identity = I.record(words=softmax.identity(N, dtype=A), label=I.zeros((N,), A))
-    summary = I.region_fold((weight[...], I.indices(I.domain(0, V))), 0, summarize, _combine, identity)
-    loss = I.select((targets >= 0) & (targets < V), softmax.logsumexp(summary.words) - summary.label, math.nan)
-    losses[:] = I.select(counted, loss, 0.0)
+    identity = I.record(words=softmax.identity(N, dtype=A), target=I.zeros((N,), A))
+    source = weight[...], I.indices(I.domain(0, V)), *([] if bias is None else [bias[...]])
+    summary = I.region_fold(source, 0, summarize, _combine, identity)
+    lse = softmax.logsumexp(summary.words)
+    loss = lse - summary.target + Z_LOSS * lse * lse if Z_LOSS else lse - summary.target
+    losses[:] = I.select(counted, I.select((targets >= 0) & (targets < V), loss, math.nan), 0.0)
+
+
+def _number(name: str, value: Any, most: float, bounds: str) -> float:
+    if not isinstance(value, int | float | np.number) or not 0 <= float(value) <= most:
+        raise IntentError(f"'{name}' must be a Python number {bounds}, but got {value!r}")
+    return float(value)
 
 
 def linear_cross_entropy(
-    x: Any, weight: Any, labels: Any, ignore_index: int = -100, *, options: OptionsArgument = None
+    x: Any,
+    weight: Any,
+    labels: Any,
+    ignore_index: int = -100,
+    *,
+    bias: Any = None,
+    softcap: Any = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    options: OptionsArgument = None,
 ) -> jax.Array:
     """Each token's cross-entropy under the logits `x @ weight.T`, for `x` [..., D], `weight` [V, D] and `labels` [...].
 
+    `bias` [V] is added to the logits, and then `softcap` bounds them. `label_smoothing` is PyTorch's: that share of the
+    target is spread over the whole vocabulary. `z_loss * logsumexp(logits) ** 2` is added to the loss.
     The loss is 0 where the label is `ignore_index`, and NaN where it is any other number outside the vocabulary.
     """
     x, weight, labels = as_array("x", x), as_array("weight", weight), as_array("labels", labels)
@@ -59,7 +90,16 @@ def linear_cross_entropy(
         raise IntentError(f"'labels' has the shape {list(labels.shape)}, but 'x' [..., D] has {list(x.shape)}")
     if not isinstance(ignore_index, int | np.integer):
         raise IntentError(f"'ignore_index' must be a Python integer, but got {ignore_index!r}")
-    kernel, wide = configured(cross_entropy, options), I.f64 if np.float64 in (x.dtype, weight.dtype) else I.f32
+    if bias is not None:
+        bias = as_array("bias", bias)
+        if bias.shape != weight.shape[:1] or not jnp.issubdtype(bias.dtype, jnp.floating):
+            found = f"{bias.dtype}{list(bias.shape)}"
+            raise IntentError(f"'bias' must hold floats in the shape {list(weight.shape[:1])}, but got {found}")
+    smoothing = _number("label_smoothing", label_smoothing, 1, "from 0 to 1")
+    z_loss = _number("z_loss", z_loss, sys.float_info.max, "that is finite and not negative")
+    arrays, changes = jax.tree.flatten((bias, None if softcap is None else scores.softcap(softcap)))
+    kernel, wide = cross_entropy(arrays, options), I.f64 if np.float64 in (x.dtype, weight.dtype) else I.f32
+    settings = ignore_index, wide, changes, smoothing, z_loss, *arrays
     if x.ndim == 2:
-        return kernel(x, weight, labels, ignore_index, wide)
-    return kernel(x.reshape(labels.size, x.shape[-1]), weight, labels.ravel(), ignore_index, wide).reshape(labels.shape)
+        return kernel(x, weight, labels, *settings)
+    return kernel(x.reshape(labels.size, x.shape[-1]), weight, labels.ravel(), *settings).reshape(labels.shape)

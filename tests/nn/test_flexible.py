@@ -214,3 +214,20 @@ def test_a_negative_index_counts_from_the_end(options):
 def test_a_mean_of_huge_values():
     q, v = np.zeros((1, 1, 40, 8), np.float32), np.full((1, 1, 300, 8), 2e38, np.float32)
     np.testing.assert_allclose(nn.attention(q, np.ones_like(v), v), v[:, :, :40], rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_dropout_is_that_of_dot_product_attention():
+    dropout = {"dropout_rate": 0.25, "dropout_rng": jax.random.key(3)}
+
+    def own(q, k, v):
+        return nn.attention(q, k, v, mask_fn=masks.causal(), **dropout, options=dense.SMALL_BLOCKS)
+
+    def other(*arrays):
+        arrays = (x.swapaxes(1, 2) for x in arrays)
+        return nn.dot_product_attention(*arrays, is_causal=True, **dropout, options=REFERENCE).swapaxes(1, 2)
+
+    assert_same_function(own, other, q, k, v)
+    (dropped, lse), (whole, whole_lse) = attention(q, k, v, **dropout), attention(q, k, v)
+    assert_close(lse, whole_lse)
+    assert not np.allclose(dropped, whole, atol=0.1)

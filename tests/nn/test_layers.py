@@ -29,6 +29,32 @@ def test_cross_entropy(options, dtype, tolerance):
     assert_same_function(own, with_logits, *normal((2, 3, 6), (37, 6), dtype=dtype), tolerance=tolerance)
 
 
+@pytest.mark.parametrize(
+    "options, cap, smoothing, z", [(REFERENCE, None, 1, 0), (REFERENCE, 2.0, 0, 0.1), (SMALL_BLOCKS, 3.0, 0.2, 0.05)]
+)
+@pytest.mark.slow
+def test_cross_entropy_with_a_bias_a_cap_smoothing_and_z_loss(options, cap, smoothing, z):
+    def own(x, weight, bias):
+        settings = {"softcap": cap, "label_smoothing": smoothing, "z_loss": z, "options": options}
+        return nn.linear_cross_entropy(x, weight, LABELS, bias=bias, **settings)
+
+    def formula(x, weight, bias):
+        logits = x @ weight.T + bias
+        logits = cap * jnp.tanh(logits / cap) if cap else logits
+        target = (1 - smoothing) * jax.nn.one_hot(LABELS, 37) + smoothing / 37
+        loss = -(target * jax.nn.log_softmax(logits)).sum(axis=-1) + z * jax.nn.logsumexp(logits, axis=-1) ** 2
+        return jnp.where(LABELS == -100, 0, loss)
+
+    assert_same_function(own, formula, *normal((2, 3, 6), (37, 6), (37,)))
+
+
+def test_bias_of_minus_infinity_takes_words_out_of_the_vocabulary():
+    x, weight = normal((2, 3, 6), (50, 6))
+    bias = np.where(np.arange(50) < 37, 0, -np.inf).astype(np.float32)
+    own = functools.partial(nn.linear_cross_entropy, labels=LABELS, bias=bias, options=REFERENCE)
+    assert_same_function(own, lambda x, weight: with_logits(x, weight[:37]), x, weight)
+
+
 @both
 def test_ignored_token_may_hold_nan(options):
     x, weight = normal((2, 3, 6), (37, 6))
@@ -120,6 +146,11 @@ points, sequence = np.ones((4, 3), np.float32), np.ones((1, 1, 4, 3), np.float32
         ("labels", lambda: nn.linear_cross_entropy(points, points, [0, 1])),
         ("labels", lambda: nn.linear_cross_entropy(points, points, np.ones(4))),
         ("weight", lambda: nn.linear_cross_entropy(points, points.T, [0] * 4)),
+        ("bias", lambda: nn.linear_cross_entropy(points, points, [0] * 4, bias=np.ones(3))),
+        ("label_smoothing", lambda: nn.linear_cross_entropy(points, points, [0] * 4, label_smoothing=1.5)),
+        ("z_loss", lambda: nn.linear_cross_entropy(points, points, [0] * 4, z_loss=np.nan)),
+        ("softcap", lambda: nn.linear_cross_entropy(points, points, [0] * 4, softcap=0)),
+        ("dropout_rng", lambda: nn.attention(sequence, sequence, sequence, dropout_rate=0.5)),
         ("log_decay", lambda: nn.gated_linear_attention(sequence, sequence, sequence, np.ones(4))),
         ("initial_state", lambda: nn.gated_linear_attention(sequence, sequence, sequence, None, sequence)),
         ("metric", lambda: nn.pairwise_logsumexp(points, points, metric="cosine")),

@@ -3,6 +3,7 @@
 import dataclasses
 from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -128,7 +129,8 @@ def test_wide_sums_go_through_slabs(dtype, garbage):
     labels = np.where(np.arange(20) % 6, np.arange(20) * 2, -100).astype(np.int32)
     (x if garbage == "in an ignored token" else weight)[6] = np.nan
     arrays = [x[:20], weight, labels]
-    program, own = both_ways(cross_entropy._trace([*arrays, -100, F32]), arrays)[1]
+    settings = -100, F32, jax.tree.structure((None, None)), 0.0, 0.0
+    program, own = both_ways(cross_entropy((), None)._trace([*arrays, *settings]), arrays)[1]
     with mock.patch.object(slabs, "SLAB_BYTES", 1):
         plan = checked(program, own)
     assert any(stage.repeat is not None for stage in stages(plan))
