@@ -80,8 +80,8 @@ class Call:
     def from_plan(plan: Program) -> Call:
         # A plan's text may have been edited, so its promise to write every element is not taken on trust.
         # And this call has the types of the plan's own arrays, in which 8-bit floats are bytes.
-        settings = {name: value for name, value in plan.settings.items() if name not in ("filled", "float8")}
-        trusted = Program(plan.name, plan.inputs, plan.outputs, plan.body, plan.notes, settings)
+        settings = {name: value for name, value in plan.settings.items() if name != "float8"}
+        trusted = dataclasses.replace(plan, settings=settings, filled=())
         return Call(trusted, Options(backend=str(settings["backend"])), is_plan=True)
 
     def plan(self) -> Program:

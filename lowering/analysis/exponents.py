@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from lowering import build, ops
@@ -18,7 +18,6 @@ from lowering.ir.degree import Degree
 from lowering.ir.nodes import Node, Program, constant, postorder
 from lowering.ir.rewrite import Substitution
 from lowering.ir.shapes import varying
-from lowering.ops import control
 from lowering.ops.reductions import reduces_by
 
 TrueMasks = frozenset[Node]
@@ -94,17 +93,6 @@ def growth(node: Node) -> float:
     """For an exponential, the natural logarithm of its base. For any other node, 0."""
     degree = node.op.degree(node, Degree(shift=1)) if len(node.args) == 1 else None
     return degree.scale if degree else 0.0
-
-
-def scores(nodes: Iterable[Node]) -> set[Node]:
-    """The contractions in the exponents of those nodes that are exponentials. A loop may add up several."""
-
-    def terms(node: Node) -> Sequence[Node]:
-        if isinstance(node.op, ops.Result):
-            return control.sources(node.args[0], node.op.index)
-        return node.args if isinstance(node.op, ops.Elementwise | ops.Movement) else ()
-
-    return {node for node in postorder(filter(growth, nodes), terms) if isinstance(node.op, ops.Contract)}
 
 
 def sums_in_exponents(

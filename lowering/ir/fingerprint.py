@@ -25,7 +25,7 @@ def fingerprint(program: Program) -> Hashable:
         # repr tells -0.0 from 0.0, and makes NaN equal to itself.
         return tuple(map(described, value)) if isinstance(value, tuple) else repr(value)
 
-    parts = [described((program.inputs, program.outputs, tuple(program.settings.items())))]
+    parts = [described((program.inputs, program.outputs, (*program.settings.items(), program.scores_in_order)))]
     for node in postorder(program.body.roots):
         regions = tuple((region.params, region.effects, region.results) for region in node.regions)
         parts.append(described((node.op, node, node.args, regions)))

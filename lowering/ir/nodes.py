@@ -181,6 +181,10 @@ class Program:
     """Of a plan: its `backend` and `target`, and whatever else that back end needs."""
     schedule: Schedule = field(default_factory=Schedule)
     """Of a plan: how it came to be as it is."""
+    filled: tuple[Buffer, ...] = ()
+    """The buffers of which every element is stored, and that need no zeros first."""
+    scores_in_order: bool = False
+    """Of a plan for native code: whether the terms of each sum in an exponent are added one by one."""
 
     @functools.cached_property
     def temporaries(self) -> tuple[Buffer, ...]:

@@ -13,7 +13,6 @@ from lowering import build, ops
 from lowering.analysis.work import estimate
 from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, finished_reads, inputs, postorder
 from lowering.ir.rewrite import Rewriter, Substitution
-from lowering.ir.types import Buffer
 from lowering.ops import control
 from lowering.ops.access import adds
 
@@ -164,13 +163,6 @@ class NestRewriter(Rewriter):
     def tiles(self) -> set[Node]:
         """The lengths of the open sweeps' pieces."""
         return {level.params[1] for level in self.nest if isinstance(level.op, ops.Sweep)}
-
-
-def with_filled(program: Program, filled: Iterable[Buffer]) -> Program:
-    """The program, with the promise that these buffers need no zeros first."""
-    names = [*str(program.settings.get("filled", "")).split(), *(buffer.name for buffer in filled)]
-    settings = {"filled": " ".join(dict.fromkeys(names))} if names else {}
-    return dataclasses.replace(program, settings={**program.settings, **settings})
 
 
 def replay(effects: Sequence[Node], known: Mapping[Node, Node] | None = None) -> None:

@@ -17,7 +17,7 @@ from lowering.ir.shapes import varying
 from lowering.ir.types import Buffer, DType, Shape
 from lowering.ops import control
 from lowering.rewriting.materialise import Home, Materialiser, Place, stored_dtype
-from lowering.rewriting.nests import Level, reopen, with_filled
+from lowering.rewriting.nests import Level, reopen
 
 Known = Mapping[Node, Node]
 
@@ -65,7 +65,7 @@ class StageRewriter(Materialiser):
         super().__init__()
         self.plan, self.side = plan, side
         self.names = {buffer.name for buffer in (*plan.inputs, *plan.outputs, *plan.temporaries)}
-        self.filled: list[Buffer] = []
+        self.filled = list(plan.filled)
         self.step: tuple[Node, ...] = ()
         """The counter of the loop of stages that is open, if one is."""
 
@@ -117,4 +117,4 @@ class StageRewriter(Materialiser):
 
         region = build.region((), body)
         notes = tuple(dict.fromkeys((*self.plan.notes, *self.notes)))
-        return with_filled(dataclasses.replace(self.plan, body=region, notes=notes), self.filled)
+        return dataclasses.replace(self.plan, body=region, notes=notes, filled=tuple(self.filled))

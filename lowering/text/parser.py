@@ -140,12 +140,16 @@ class _StatementParser(Expressions):
         with self.at(attributes or tree):
             is_plain = all(isinstance(x, str | int) for x in settings.values())
             require(is_plain, "a setting is a string, an integer or a bool")
+            named = map(self.scope.get, str(settings.pop("filled", "")).split())
+            filled, scores = tuple(own for own in named if isinstance(own, Buffer)), settings.pop("scores", None)
+            require(scores in (None, "in order"), "'scores' can only be \"in order\"")
         with self.at(block):
             body = self.region(block, (), ())
         comments = {line: Decision.parse(line) for line in self.document.notes}
         notes = tuple(line for line in self.document.notes if comments[line] is None)
         schedule = Schedule(tuple(filter(None, comments.values())))
-        return Program(stem(name), tuple(roles["in"]), tuple(roles["out"]), body, notes, settings, schedule)
+        inputs, outputs = tuple(roles["in"]), tuple(roles["out"])
+        return Program(stem(name), inputs, outputs, body, notes, settings, schedule, filled, bool(scores))
 
 
 def parse(text: str, name: str = "<plan>") -> Program:

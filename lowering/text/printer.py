@@ -226,7 +226,9 @@ def show(program: Program) -> str:
                 name = scope.bind(buffer, identifier(buffer.name).strip() or "buffer")
                 word = "finished" if buffer.home is not buffer else role
                 out.append(f"{_INDENT}{word} {name}: {Type(buffer.dtype, buffer.shape)}{initial},")
-        settings = keywords(program.settings)
+        filled = " ".join(scope.names[buffer] for buffer in program.filled if buffer in scope.names)
+        promises = {"filled": filled, "scores": "in order" * program.scores_in_order}
+        settings = keywords({**program.settings, **{name: text for name, text in promises.items() if text}})
         out.append(scope.text([")", *(call(" with ", settings) if settings else ()), ":"]))
         body = place(program.body)
         out += _Printer(body).block(body, scope)

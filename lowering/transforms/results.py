@@ -27,5 +27,5 @@ def stored_as(plan: Program, dtypes: Sequence[DType]) -> Program:
         buffer, (value, *place) = narrow[node.op.buffer], new.all(node.args)
         return new.remake(node, [build.cast(value, buffer.dtype), *place], node.op.moved_to(buffer))
 
-    outputs = tuple(narrow.get(buffer, buffer) for buffer in plan.outputs)
-    return ByRule(rounded).program(plan, outputs=outputs) if narrow else plan
+    outputs, filled = (tuple(narrow.get(buffer, buffer) for buffer in own) for own in (plan.outputs, plan.filled))
+    return ByRule(rounded).program(plan, outputs=outputs, filled=filled) if narrow else plan

@@ -97,7 +97,7 @@ def run(program, arrays, chunk):
     """`chunk` cuts the sweeps and folds that have no step yet."""
     memory = reference.initial_memory(program, arrays)
     for buffer in memory:
-        if buffer.writable and buffer.name in str(program.settings.get("filled", "")).split():
+        if buffer in program.filled:
             memory[buffer][...] = 77
     with np.errstate(all="ignore"):
         Machine(memory, chunk).call(program.body, ())

@@ -199,7 +199,7 @@ def test_two_stores_that_cover_a_result_need_no_zeros_first():
         y[:, :8], y[:, 8:] = x[...], -x[...]
         z[:, :8], z[:, 7:15] = x[...], -x[...]
 
-    assert staged(traced(halves, (4096, 8))).settings["filled"] == "y"
+    assert [buffer.name for buffer in staged(traced(halves, (4096, 8))).filled] == ["y"]
 
 
 def test_gradients_that_share_costly_functions_share_a_stage():

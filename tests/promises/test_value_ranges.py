@@ -1,6 +1,8 @@
 """Softmaxes of huge scores, and means of tiny and of huge values, are as accurate as plain JAX's."""
 
+import dataclasses
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ import pytest
 import intent
 import intent.language as I
 from intent import nn
+from lowering import cpus
 
 N = 300
 Q, K, V, G = np.random.default_rng(0).standard_normal((4, 1, 1, N, 8), np.float32)
@@ -120,6 +123,17 @@ def test_so_have_scores_that_are_made_from_other_sums(name):
     wanted = (2,) if name == "distances" else (0, 1, 2)
     weights = jax.grad(lambda *args: attend(*args).sum(), wanted)(q * 1e7, k, v)[-1]
     np.testing.assert_allclose(weights.sum(0), queries, rtol=1e-4)  # those of each query add up to 1
+
+
+def test_a_sum_behind_a_score_is_not_split_among_workers_where_a_gradient_repeats_it():
+    @intent.kernel
+    def nearness(q: I.In[I.f32, ("D",)], k: I.In[I.f32, ("N", "D")], y: I.Out[I.f32, ("N",)]):
+        y[:] = I.softmax(-I.abs(q[:][None] - k[:, :]).sum(1)[None], axis=1)[0]
+
+    with mock.patch.object(cpus, "host", return_value=dataclasses.replace(cpus.host(), cores=2)):
+        plan = nearness.lower(np.ones(40_000, np.float32), np.ones((16, 40_000), np.float32))
+        assert plan.schedule["parts:k+q[40000]"] > 1
+        assert "chunk:k+q[40000]" in plan.backward().schedule and "parts:k+q[40000]" not in plan.backward().schedule
 
 
 def doubled_if_certain(p):

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
@@ -110,8 +109,6 @@ def block_shapes(node: Node) -> list[Shape]:
 
 
 def launches(plan: Program) -> list[Launch]:
-    owners = Counter(buffer.name for buffer in plan.outputs + plan.temporaries)
-    names = [name for name in str(plan.settings.get("filled", "")).split() if owners[name] == 1]
     interpret, exact = bool(plan.settings.get("interpret")), plan.settings.get("precision") == "highest"
     found: list[Launch] = []
     for stage, repeat in _outside_loops(plan):
@@ -122,7 +119,7 @@ def launches(plan: Program) -> list[Launch]:
             name = re.sub(r"[^0-9A-Za-z]", "_", f"intent_{plan.name}_{len(found)}{'_retry' * stage.is_cold}")
             read = tuple(buffer for buffer in homes if buffer not in written)
             earlier = written if repeat else {buffer for launch in found for buffer in launch.written}
-            filled = frozenset(buffer for buffer in written if buffer.name in names and buffer not in earlier)
+            filled = frozenset(buffer for buffer in written if buffer in plan.filled and buffer not in earlier)
             found.append(Launch(name, stage, read, written, filled, interpret, exact, repeat))
     known = _EMITTERS[str(plan.settings["backend"])]
     chosen = str(plan.settings.get("emitters", "")).split() or [known[0]] * len(found)

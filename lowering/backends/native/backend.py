@@ -60,9 +60,8 @@ def _in_native_ops(plan: Program, cpu: cpus.Cpu) -> Program:
 
 
 def _emitted(bare: Program, cpu: cpus.Cpu, transfers: Transfers) -> list[tuple[int, StageCode]]:
-    keeps_denormals = makes_denormals(bare)
-    in_order = sums_in_exponents(bare) if bare.settings.get("scores") == "in order" else set()
-    return [(math.prod(own.grid), generate(own, cpu, transfers, keeps_denormals, in_order)) for own in stages(bare)]
+    facts = makes_denormals(bare), sums_in_exponents(bare), bare.scores_in_order
+    return [(math.prod(own.grid), generate(own, cpu, transfers, *facts)) for own in stages(bare)]
 
 
 def code(plan: Program) -> list[tuple[int, StageCode]]:
@@ -79,8 +78,7 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
     lowered = lower(program, target_of(cpu, device), options, after)
     if after is not None:
         return lowered
-    if options.repeats_scores:
-        lowered = dataclasses.replace(lowered, settings={**lowered.settings, "scores": "in order"})
+    lowered = dataclasses.replace(lowered, scores_in_order=options.repeats_scores)
     bare, transfers = _in_native_ops(lowered, cpu), Transfers()
     emitted = _emitted(bare, cpu, transfers)
     stated = marked(bare, transfers)
@@ -118,7 +116,7 @@ class _Contents:
 
     def __init__(self, plan: Program, arrays: Sequence[Any]) -> None:
         self.name, self.cpu = plan.name, _processor(plan.settings["target"])
-        self.filled = str(plan.settings.get("filled", "")).split()
+        self.filled = plan.filled
         self.arrays: dict[Buffer, Any] = dict(zip(plan.inputs, map(jnp.asarray, arrays)))
 
     def contents(self, buffer: Buffer) -> Any:
@@ -130,10 +128,10 @@ class _Contents:
         if not items or not stage.writes:
             return
         reads, fresh = list(map(self.contents, stage.reads)), [b for b in stage.writes if b not in self.arrays]
-        if blank := [b for b in fresh if b.name not in self.filled and not b.initial and b.bytes >= LARGE]:
+        if blank := [b for b in fresh if b not in self.filled and not b.initial and b.bytes >= LARGE]:
             self.arrays.update(zip(blank, _zeros(blank, self.cpu, self.name, reads)))
         writes = [
-            jax.ShapeDtypeStruct(b.shape, b.dtype.numpy) if b in fresh and b.name in self.filled else self.contents(b)
+            jax.ShapeDtypeStruct(b.shape, b.dtype.numpy) if b in fresh and b in self.filled else self.contents(b)
             for b in stage.writes
         ]
         results = launch(

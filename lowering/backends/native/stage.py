@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from lowering import ops
-from lowering.analysis.exponents import scores
 from lowering.analysis.placement import Block, Stage, place
 from lowering.backends.native import prefetch
 from lowering.backends.native.denormals import call_without_flushing
@@ -253,8 +252,10 @@ def _mean_trips(stage: Stage) -> dict[Node, float]:
     return {turn.loop: np.mean(trips.trips(turn)) for turn in inventory.loops}
 
 
-def generate(stage: Stage, cpu: Cpu, transfers: Transfers, keeps_denormals: bool, in_order: set[Node]) -> StageCode:
-    """The sums that are `in_order` get the same bits in blocks of any shape."""
+def generate(
+    stage: Stage, cpu: Cpu, transfers: Transfers, keeps_denormals: bool, scores: set[Node], in_order: bool
+) -> StageCode:
+    """The `scores` are the sums in exponents. Added `in_order`, they get the same bits in blocks of any shape."""
     writes = buffers(stage.body.roots, ops.Store)
     reads = tuple(dict.fromkeys(buffer.home for buffer in buffers(stage.body.roots) if buffer.home not in writes))
     counters = stage.repeat.regions[0].params if stage.repeat is not None else ()
@@ -273,10 +274,9 @@ def generate(stage: Stage, cpu: Cpu, transfers: Transfers, keeps_denormals: bool
         grows = any(coordinate in free for free in ends)
         reader.scalars[coordinate] = f.binary("sub", Register(str(length - 1), "i64"), value) if grows else value
     fusion = Fusion(place(stage.body, frozenset((*stage.coordinates, *counters))), _mean_trips(stage))
-    exponents = in_order or scores(postorder(stage.body.roots))
     for nest in fusion.nests:
-        nest.sums_scores = nest.summed in exponents
-    choose_lanes(fusion, cpu, bool(in_order))
+        nest.sums_scores = nest.summed in scores
+    choose_lanes(fusion, cpu, in_order)
     moving = [coordinate for coordinate, length in zip(stage.coordinates, stage.grid) if length > 1]
     emitter = _Emitter(reader, fusion, moving, transfers)
     emitter.block(fusion.body, [reader.scalars[stage.coordinates[-1]]])

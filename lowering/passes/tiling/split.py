@@ -3,7 +3,7 @@
     s = fold over 8192      ->      for part in parallel(8): partial[part] = fold over its 1024
                                     s = combine(partial[0], ..., partial[7]), in order
 
-`combine` is associative, and the parts keep their order.
+`combine` is associative, and the parts keep their order. A sum that another plan must repeat bit for bit stays whole.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.nests import Level, nodes_with
 from lowering.schedule.sites import Scheduler
 from lowering.schedule.space.grids import choose_parts
+from lowering.schedule.space.streams import adds_up, repeated_sums
 
 Start = Callable[[Node], Node]
 
@@ -30,13 +31,13 @@ def _part_of(fold: Node, length: Node, start_of: Start) -> Sequence[Node]:
 
 
 class _Splitter(Materialiser):
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, repeated: set[Node]) -> None:
         super().__init__()
-        self.scheduler = scheduler
+        self.scheduler, self.repeated = scheduler, repeated
 
     def control(self, node: Node) -> Sequence[Node]:
         results = super().control(node)
-        if not isinstance(node.op, ops.Fold) or not results:
+        if not isinstance(node.op, ops.Fold) or not results or adds_up(node, self.repeated):
             return results
         owners = {x.args[0] if isinstance(x.op, ops.Result) else None for x in results}
         fold = owners.pop()
@@ -91,4 +92,4 @@ class _Splitter(Materialiser):
 
 def split_folds(program: Program, scheduler: Scheduler) -> Program:
     may_split = scheduler.machine.workers > 1 and nodes_with(program, ops.Fold)
-    return _Splitter(scheduler).program(program) if may_split else program
+    return _Splitter(scheduler, repeated_sums(program, scheduler)).program(program) if may_split else program

@@ -1,10 +1,11 @@
 """Find the buffers whose every element is written exactly once. They need no zeros first, and an add is a plain store.
 
-The plan's `filled` setting lists them.
+The plan's `filled` lists them.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.shapes import varying
 from lowering.ir.types import Buffer
 from lowering.ops.access import access, access_shape, adds
-from lowering.rewriting.nests import Level, nodes_with, statements, with_filled
+from lowering.rewriting.nests import Level, nodes_with, statements
 from lowering.simplify.linear import coordinate_axis, linear
 
 Box = list[range]
@@ -80,4 +81,5 @@ def find_fills(program: Program, in_parts: bool = True) -> Program:
     def overwrite(new: Rewriter, node: Node) -> Node | None:
         return new.remake(node, new.all(node.args), ops.Store(buffer_of(node))) if node in sums else None
 
-    return with_filled(ByRule(overwrite).program(program) if sums else program, filled)
+    program = dataclasses.replace(program, filled=tuple(dict.fromkeys([*program.filled, *filled])))
+    return ByRule(overwrite).program(program) if sums else program

@@ -25,7 +25,7 @@ from lowering.schedule.features import Work
 from lowering.schedule.search import WORTH_A_SEARCH
 from lowering.schedule.sites import Scheduler, Site
 from lowering.schedule.space.moves import better_steps
-from lowering.schedule.space.streams import repeated_sums
+from lowering.schedule.space.streams import adds_up, repeated_sums
 from lowering.simplify.linear import affine
 from lowering.thresholds import ENOUGH_ITEMS, PIECES, WORTH_A_WORKER
 
@@ -42,10 +42,6 @@ def _even_step(length: int, most: int) -> int:
 def _has_sides(product: Node) -> bool:
     left, right, _ = labels(product)
     return set(left) != set(right)
-
-
-def _adds_up(loop: Node, terms: set[Node]) -> bool:
-    return control.role(loop) is ops.Role.SUM and not terms.isdisjoint(loop.regions[0].results)
 
 
 def wants_tree(fold: Node, machine: Machine) -> bool:
@@ -81,7 +77,7 @@ class _Statement:
                 )
                 self.steps[size] = min(self.steps[size], tree if wants_tree(loop, machine) else blocking.longest_chain)
                 self.fixed.add(size)
-        self.pinned = {size for size, loop in self.loops.items() if _adds_up(loop, repeated)}
+        self.pinned = {size for size, loop in self.loops.items() if adds_up(loop, repeated)}
         """Another plan sums these scores too, and must add the same parts."""
         self.steps |= {size: min(self.lengths[size], LONGEST_CHAIN) for size in self.pinned}
         self.fixed |= self.pinned

@@ -32,6 +32,10 @@ def repeated_sums(program: Program, scheduler: Scheduler) -> set[Node]:
     return sums_in_exponents(program) if can_agree else set()
 
 
+def adds_up(loop: Node, terms: set[Node]) -> bool:
+    return control.role(loop) is ops.Role.SUM and not terms.isdisjoint(loop.regions[0].results)
+
+
 class Streams:
     def __init__(self, program: Program, scheduler: Scheduler) -> None:
         self.scheduler, self.machine, self.blocking = scheduler, scheduler.machine, scheduler.blocking
