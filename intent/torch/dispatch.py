@@ -15,9 +15,12 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from intent.torch.programs import Positions, Recording, Tensors
+from intent.torch.families import Family
+from intent.torch.programs import Positions, Recording, Tensors, named
 
-_RECORDED: set[Recording] = set()
+Program = Recording | Family
+
+_RECORDED: set[Program] = set()
 """A graph holds only a program's name, so these are kept for ever."""
 
 _library = torch.library.Library("intent", "DEF")
@@ -29,7 +32,7 @@ def is_recording() -> bool:
     return get_proxy_mode() is not None or torch.jit.is_tracing()
 
 
-def call(program: Recording, inputs: Tensors) -> list[torch.Tensor]:
+def call(program: Program, inputs: Tensors) -> list[torch.Tensor]:
     if is_recording():
         _RECORDED.add(program)
     return operator(program.name, list(inputs))
@@ -37,18 +40,20 @@ def call(program: Recording, inputs: Tensors) -> list[torch.Tensor]:
 
 @torch.compiler.disable
 def _run(name: str, inputs: Tensors) -> list[torch.Tensor]:
-    return Recording.named(name).run(inputs)
+    return named(name).run(inputs)
 
 
 def _shapes(name: str, inputs: Tensors) -> list[torch.Tensor]:
-    program = Recording.named(name)
+    program = named(name)
     device = program.device_of(inputs)
-    return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in program.results]
+    return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in program.results_for(inputs)]
 
 
 @torch.compiler.disable
 def _mapped(info: Any, axes: Any, name: str, inputs: Tensors) -> tuple[list[torch.Tensor], list[int]]:
-    results = call(Recording.named(name).mapped(int(info.batch_size), tuple(axes[1])), inputs)
+    program, own = named(name), tuple(axes[1])
+    is_family = isinstance(program, Family)
+    results = call(program.mapped(own) if is_family else program.mapped(int(info.batch_size), own), inputs)
     return results, [0] * len(results)
 
 
@@ -65,15 +70,15 @@ class _Differentiable(_SingleLevelFunction):
     """Differentiates at the innermost of `torch.func`'s levels. Those around it see the calls that this makes."""
 
     @staticmethod
-    def forward(context: Any, program: Recording, modes: tuple[bool, bool], *inputs: torch.Tensor) -> Any:
+    def forward(context: Any, program: Program, modes: tuple[bool, bool], *inputs: torch.Tensor) -> Any:
         active = tuple(place for place, own in enumerate(inputs) if own.requires_grad and modes[0])
-        # Few derivatives are differentiated again, so nothing is spent on that until it is asked for.
-        context.has_residuals = bool(active) and not program.is_derivative
-        context.program, context.active = program, active
+        context.has_residuals = bool(active) and program.saves_residuals(inputs)
+        context.program, context.active, context.count = program, active, len(inputs)
+        context.forms = program.results_for(inputs)
         first = program.forward(active) if context.has_residuals else program
         with torch.set_grad_enabled(modes[0]), forward_ad._set_fwd_grad_enabled(modes[1]):
             outputs = _below_autograd(first, inputs)
-        results, residuals = outputs[: len(program.results)], outputs[len(program.results) :]
+        results, residuals = outputs[: len(context.forms)], outputs[len(context.forms) :]
         context.save_for_backward(*inputs, *residuals)
         context.save_for_forward(*inputs)
         context.mark_non_differentiable(*(own for own in results if not _is_inexact(own)))
@@ -84,7 +89,7 @@ class _Differentiable(_SingleLevelFunction):
     @torch.compiler.disable
     def backward(context: Any, *given: torch.Tensor | None) -> Any:
         program, saved, (used, cotangents) = context.program, context.saved_tensors, _present(given)
-        count = len(program.inputs)
+        count = context.count
         if not used:
             gradients = []
         elif context.has_residuals and not torch.is_grad_enabled():
@@ -100,22 +105,23 @@ class _Differentiable(_SingleLevelFunction):
         with forward_ad._set_fwd_grad_enabled(True):  # for the levels around this one
             primals = [forward_ad.unpack_dual(own, level=0).primal for own in context.saved_tensors]
             found = call(program.jvp(active), [*primals, *tangents])
-        return _spread(program.moving, found, len(program.results))
+        moving = tuple(place for place, form in enumerate(context.forms) if form.dtype.is_floating_point)
+        return _spread(moving, found, len(context.forms))
 
 
 def _is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _below_autograd(program: Recording, inputs: Tensors) -> list[torch.Tensor]:
+def _below_autograd(program: Program, inputs: Tensors) -> list[torch.Tensor]:
     with torch._C._AutoDispatchBelowAutograd():
         return call(program, inputs)
 
 
 @torch.compiler.disable
 def _differentiable(name: str, inputs: Tensors) -> list[torch.Tensor]:
-    program = Recording.named(name)
-    if not any(form.dtype.is_floating_point or form.dtype.is_complex for form in program.results):
+    program = named(name)
+    if not any(form.dtype.is_floating_point or form.dtype.is_complex for form in program.results_for(inputs)):
         return _below_autograd(program, inputs)
     modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
     with enable_single_level_autograd_function():

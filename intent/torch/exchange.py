@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -31,7 +32,7 @@ class TensorSpec(NamedTuple):
         return f"{self.dtype}{list(self.shape)}"
 
 
-def form_of(name: str, tensor: torch.Tensor) -> TensorSpec:
+def check_dense(name: str, tensor: torch.Tensor) -> None:
     if not isinstance(tensor, torch.Tensor):
         advice = "use torch.export or make_fx" if isinstance(tensor, torch.fx.Proxy) else "it cannot go beside tensors"
         raise IntentError(f"{name} is a {type(tensor).__name__}, and no tensor: {advice}")
@@ -39,6 +40,10 @@ def form_of(name: str, tensor: torch.Tensor) -> TensorSpec:
         raise IntentError(f"{name} is a nested tensor: pass its values and offsets, or pad it")
     if tensor.layout != torch.strided:
         raise IntentError(f"{name} is a sparse tensor: pass its indices and values, or call .to_dense()")
+
+
+def form_of(name: str, tensor: torch.Tensor) -> TensorSpec:
+    check_dense(name, tensor)
     return TensorSpec(tuple(map(int, tensor.shape)), tensor.dtype)
 
 
@@ -57,6 +62,14 @@ def torch_dtype(dtype: Any) -> torch.dtype:
     if dtype not in _TORCH_DTYPES:
         raise IntentError(f"a result holds {dtype}, which PyTorch cannot take")
     return _TORCH_DTYPES[dtype]
+
+
+def common_device(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> torch.device:
+    for name, tensor in zip(names, tensors):
+        if tensor.device != tensors[0].device:
+            first = f"{names[0]} is on {tensors[0].device}"
+            raise IntentError(f"{name} is on {tensor.device}, but {first}: move them to one device")
+    return tensors[0].device if tensors else torch.device("cpu")
 
 
 def jax_device(name: str, device: torch.device) -> Any:

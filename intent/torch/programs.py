@@ -22,6 +22,7 @@ from intent.torch.exchange import (
     TensorSpec,
     as_array,
     as_tensor,
+    common_device,
     has_dtype,
     jax_device,
     jax_dtype,
@@ -42,7 +43,23 @@ Flat = Callable[..., list[Any]]
 
 _MOST_KEPT = 512
 """How many programs stay compiled when nothing refers to them."""
-_BY_NAME: weakref.WeakValueDictionary[str, Recording] = weakref.WeakValueDictionary()
+_BY_NAME: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+
+def register(program: object) -> str:
+    """Gives the name by which the operator finds it, for as long as it lives."""
+    # Graphs are saved to disk, so a name must never stand for another program in another process.
+    _BY_NAME[name := uuid.uuid4().hex] = program
+    return name
+
+
+def named(name: str) -> Any:
+    if (program := _BY_NAME.get(name)) is None:
+        raise IntentError(
+            "this graph calls a wrapped function that is not in this process: "
+            "a traced or exported graph cannot leave its process, so save the module and trace it again"
+        )
+    return program
 
 
 class NamedInput(NamedTuple):
@@ -105,7 +122,7 @@ class _Linearized(NamedTuple):
 
 
 class Recording:
-    """A jaxpr, with the arrays that it `captured`. The operator finds it by its `name`, for as long as it lives."""
+    """A jaxpr, with the arrays that it `captured`."""
 
     def __init__(self, keyed: _Keyed, inputs: tuple[NamedInput, ...], is_derivative: bool, x64: bool) -> None:
         self.inputs, self.is_derivative, self.captured = inputs, is_derivative, list[Any]()
@@ -117,21 +134,7 @@ class Recording:
         self.moving = tuple(place for place, form in enumerate(self.results) if form.dtype.is_floating_point)
         """The results that have derivatives."""
         self._derived: dict[Hashable, Any] = {}
-        self._register()
-
-    def _register(self) -> None:
-        # Graphs are saved to disk, so a name must never stand for another program in another process.
-        self.name = uuid.uuid4().hex
-        _BY_NAME[self.name] = self
-
-    @staticmethod
-    def named(name: str) -> Recording:
-        if (program := _BY_NAME.get(name)) is None:
-            raise IntentError(
-                "this graph calls a wrapped function that is not in this process: "
-                "a traced or exported graph cannot leave its process, so save the module and trace it again"
-            )
-        return program
+        self.name = register(self)
 
     @staticmethod
     def traced(
@@ -152,7 +155,7 @@ class Recording:
             return self
         program = copy.copy(self)
         program.captured = [*self.captured, *captured]
-        program._register()
+        program.name = register(program)
         return program
 
     def computes_as(self, other: Recording) -> bool:
@@ -206,12 +209,16 @@ class Recording:
     def device_of(self, tensors: Tensors) -> torch.device:
         """Checks them too, since a recorded graph may be given any tensors."""
         for (name, form), tensor in zip(self.inputs, tensors, strict=True):
-            if tensor.device != tensors[0].device:
-                first = f"{self.inputs[0].name} is on {tensors[0].device}"
-                raise IntentError(f"{name} is on {tensor.device}, but {first}: move them to one device")
             if (found := TensorSpec(tuple(tensor.shape), tensor.dtype)) != form:
                 raise IntentError(f"{name} is {found}, but the graph was traced for {form}: trace it again")
-        return tensors[0].device if tensors else torch.device("cpu")
+        return common_device([own.name for own in self.inputs], tensors)
+
+    def results_for(self, tensors: Tensors) -> list[TensorSpec]:
+        return self.results
+
+    def saves_residuals(self, tensors: Tensors) -> bool:
+        """Few derivatives are differentiated again, so nothing is spent on that until it is asked for."""
+        return not self.is_derivative
 
     def run(self, tensors: Tensors) -> list[torch.Tensor]:
         refuse_if_forked()
@@ -247,8 +254,8 @@ class Recording:
         self, arrays: Sequence[Any], active: Positions, used: Positions
     ) -> tuple[Callable[..., Any], list[Any]]:
         """A function from the active inputs to the used results and to all results, and its arguments."""
-        named = [*_picked(self.inputs, active), *(NamedInput("a result", form) for form in self.results)]
-        if complex_names := [name for name, form in named if form.dtype.is_complex]:
+        forms = [*_picked(self.inputs, active), *(NamedInput("a result", form) for form in self.results)]
+        if complex_names := [name for name, form in forms if form.dtype.is_complex]:
             raise IntentError(f"{complex_names[0]} is complex, and only real tensors get gradients")
         places = tuple(len(self.captured) + place for place in active)
 

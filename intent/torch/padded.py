@@ -1,0 +1,161 @@
+# mypy: disable-error-code="name-defined, valid-type"
+"""Attention on arrays of a bucket's shape. The true lengths are inputs, and mask all that lies past them."""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import torch
+
+import intent.language as I
+from intent.nn import masks, scores
+from intent.nn.arguments import variadic
+from intent.nn.dot_product import _with_sink
+from intent.nn.heads import attend
+from intent.nn.rules import pack
+from intent.runtime.keys import matmul_precision
+from intent.torch.exchange import TensorSpec, jax_dtype
+from intent.torch.families import Family, Forms
+from intent.torch.forks import refuse_if_forked
+from intent.torch.programs import NamedInput, Recording
+from intent.tracing.tracebacks import user_frames
+from lowering.buckets import bucket
+from lowering.jax_internals import register_backend_cache
+
+_SHORTEST = 64
+"""Shorter sequences share its bucket, since each fills about one block anyway."""
+_MOST_KEPT = 512
+_AXES = {
+    "query": "B.Q.", "key": "B.K.", "value": "B.K.", "bounds": ".", "factors": ".", "key_valid": "BK",
+    "query_ids": "BQ", "key_ids": "BK", "mask": "B.Qk", "sinks": ".", "seed": "",
+}  # fmt: skip
+"""Those of each input that hold sequences, queries or keys. A length of 1 stretches, or is one query, but for `K`."""
+
+
+class Variant(NamedTuple):
+    """What selects a kernel, beside shapes and types."""
+
+    inputs: tuple[str, ...]
+    """The query, the key and the value; `bounds`, which holds B, Q, K and the least and the greatest `j - i`;
+    `factors`, which holds the scale, the soft cap and the rate of dropout; and any others of `_AXES`."""
+    transposed: tuple[bool, ...]
+    """Which of the first three are [B, N, H, D]. The result is laid out as the query is."""
+    has_least: bool
+    has_greatest: bool
+    has_softcap: bool
+
+
+def _head(array: Any, is_transposed: bool, b: Any, h: Any, heads: int) -> tuple[Any, ...]:
+    """The index of the matrix [N, D] that a query head reads."""
+    b, h = 0 if array.shape[0] == 1 else b, h // (heads // array.shape[1 + is_transposed])
+    return (b, slice(None), h) if is_transposed else (b, h)
+
+
+@variadic
+def _attention(
+    query: I.In["T", ("B", "Q1", "Q2", "D")],
+    key: I.In["T", ("K0", "K1", "K2", "D")],
+    value: I.In["T", ("V0", "V1", "V2", "DV")],
+    bounds: I.In[I.i32, (5,)],
+    factors: I.In["A", (3,)],
+    output: I.Out["T", ("B", "Q1", "Q2", "DV")],
+    VARIANT: I.Constexpr,
+    RULES: I.Constexpr,
+    *arrays: Any,
+) -> None:
+    H, Q = query.shape[2:0:-1] if VARIANT.transposed[0] else query.shape[1:3]
+    mask, bias, _, sinks, seed = RULES.unflatten(arrays)
+    sequences, queries, keys, least, greatest = (I.cast(bounds[n], I.index) for n in range(5))
+    scale, cap, rate = (factors[n] for n in range(3))
+
+    def visible(b: Any, h: Any, i: Any, j: Any) -> Any:
+        conditions = [j < keys, i < queries, b < sequences]
+        conditions += [i + least <= j] if VARIANT.has_least else []
+        conditions += [j <= i + greatest] if VARIANT.has_greatest else []
+        return functools.reduce(operator.and_, conditions if mask is None else [*conditions, mask(b, h, i, j)])
+
+    def changed(score: Any, *place: Any) -> Any:
+        score = cap * I.tanh(score * (1 / cap)) if VARIANT.has_softcap else score
+        return score if bias is None else bias(score, *place)
+
+    rows = I.indices(I.domain(0, Q))
+    for b in I.parallel(I.domain(0, query.shape[0])):
+        for h in I.parallel(I.domain(0, H)):
+
+            def keep(i: I.Tensor, j: I.Tensor) -> I.Tensor:
+                return I.random.uniform(I.random.bits(I.random.bits(seed, b * H + h), i), j) >= rate
+
+            head = [x[_head(x, own, b, h, H)] for x, own in zip((query, key, value), VARIANT.transposed)]
+            mean, lse = attend(b, h, rows, *head, scale, visible, changed, (), None if seed is None else keep)
+            if sinks is not None:
+                mean, lse = _with_sink(mean, lse, I.cast(sinks[h], scale.dtype))
+            if seed is not None:
+                mean = mean * I.select(rate < 1, 1 / (1 - rate), 0.0)
+            output[_head(output, VARIANT.transposed[0], b, h, H)] = I.cast(mean, output.dtype)
+
+
+def prepared(variant: Variant, *arrays: Any) -> tuple[Any, tuple[Any, ...]]:
+    """The kernel, and its arguments."""
+    named = dict(zip(variant.inputs, arrays))
+    visible, bias = [], None
+    if "key_valid" in named:
+        visible.append(masks.dense(named["key_valid"][:, None, None]))
+    if "query_ids" in named:
+        visible.append(masks.documents(named["query_ids"], named["key_ids"]))
+    if "mask" in named and named["mask"].dtype == bool:
+        visible.append(masks.dense(named["mask"]))
+    elif "mask" in named:
+        bias = scores.bias(named["mask"])
+    mask = functools.reduce(operator.and_, visible) if visible else None
+    others, rules = pack(arrays[0], mask, bias, (), named.get("sinks"), named.get("seed"))
+    return _attention(others, None), (*arrays[:5], variant, rules, *others)
+
+
+def _padded_length(axis: str, length: int) -> int:
+    if axis == "." or (length == 1 and axis != "K"):
+        return max(length, 1)
+    return max(bucket(length), 1 if axis == "B" else _SHORTEST)
+
+
+def padded_forms(variant: Variant, forms: Forms) -> Forms:
+    axes = [_AXES[name] for name in variant.inputs]
+    axes[:3] = [
+        own[0] + own[2] + ".." if is_transposed else own for own, is_transposed in zip(axes, variant.transposed)
+    ]
+    return tuple(
+        [TensorSpec(tuple(map(_padded_length, own, form.shape)), form.dtype) for own, form in zip(axes, forms)]
+    )
+
+
+@functools.lru_cache(_MOST_KEPT)
+def _recorded(variant: Variant, forms: Forms, _precision: object) -> Recording:
+    def function(*arrays: Any) -> list[Any]:
+        kernel, arguments = prepared(variant, *arrays)
+        return [kernel(*arguments)]
+
+    refuse_if_forked()
+    inputs = tuple(NamedInput(f"'{name}'", form) for name, form in zip(variant.inputs, forms))
+    types = [jax.ShapeDtypeStruct(form.shape, jax_dtype(name, form.dtype)) for name, form in inputs]
+    with user_frames, jax.enable_x64(any(form.dtype.itemsize == 8 for form in forms)):
+        return Recording.traced(function, types, inputs)
+
+
+register_backend_cache(_recorded, "attention programs of intent.torch")
+
+
+def _results(forms: Forms) -> list[TensorSpec]:
+    return [TensorSpec((*forms[0].shape[:3], forms[2].shape[3]), forms[0].dtype)]
+
+
+@functools.cache
+def family(variant: Variant) -> Family:
+    def member(forms: Forms) -> Recording:
+        return _recorded(variant, padded_forms(variant, forms), matmul_precision())
+
+    return Family([f"'{name}'" for name in variant.inputs], member, _results)
+
+
+@torch.compiler.assume_constant_result
+def program_name(*variant: Any) -> str:
+    return family(Variant(*variant)).name
