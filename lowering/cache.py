@@ -55,15 +55,24 @@ def _digest(name: str, content: bytes) -> bytes:
     return hashlib.sha256(name.encode() + content).digest()
 
 
-def remembered(key: str, make: Callable[[], bytes]) -> bytes:
-    """What `make` gives. The key must name everything that could change it."""
+def recalled(key: str) -> bytes | None:
     name = hashlib.sha256(key.encode()).hexdigest()
     with contextlib.suppress(Exception), _opened(name) as memory:  # absent, damaged, or not ours
         entry = memory.store_backend.load_item([name], verbose=0)
         if entry[:_DIGEST_BYTES] == _digest(name, entry[_DIGEST_BYTES:]):
             return entry[_DIGEST_BYTES:]
-    content = make()
-    with contextlib.suppress(Exception), _opened(name) as memory:  # or unwritable
+    return None
+
+
+def keep(key: str, content: bytes) -> None:
+    name = hashlib.sha256(key.encode()).hexdigest()
+    with contextlib.suppress(Exception), _opened(name) as memory:  # unwritable, or not ours
         memory.store_backend.dump_item([name], _digest(name, content) + content, verbose=0)
         memory.reduce_size(_MOST_BYTES // _SHARDS, _MOST_ENTRIES // _SHARDS)
+
+
+def remembered(key: str, make: Callable[[], bytes]) -> bytes:
+    """What `make` gives. The key must name everything that could change it."""
+    if (content := recalled(key)) is None:
+        keep(key, content := make())
     return content

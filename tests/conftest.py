@@ -12,6 +12,9 @@ if "INTENT_TEST_OPTIMIZED" not in os.environ:
     older_emitters = " --xla_cpu_use_fusion_emitters=false" * metadata.version("jaxlib").startswith("0.10.")
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + older_emitters)
 
+# Many tests change the compiler, or watch it work, and no key sees that. Those of the cache turn this on again.
+os.environ.setdefault("INTENT_CACHE_PLANS", "0")
+
 
 class RegisteredTypes:
     def __contains__(self, kind):

@@ -19,14 +19,15 @@ from intent.fusing.regions import Region, program_of
 from intent.importing.graph import Equation, Graph, Value, is_float
 from intent.importing.nans import Watched
 from intent.runtime.call import Call
+from intent.runtime.reuse import result_of, reused
 from lowering import cpus
 from lowering.backends import dispatch
+from lowering.backends.circumstances import circumstances
 from lowering.backends.xla.target import machine_of
 from lowering.devices import PLATFORMS, cpu_machine
 from lowering.errors import IntentError, Source
 from lowering.ir.nodes import Program
 from lowering.jax_internals import Tracer
-from lowering.limits import deep_recursion
 from lowering.machine import Machine
 from lowering.options import Options
 from lowering.schedule import cost
@@ -148,26 +149,22 @@ class _Weighing:
     def against_xla(self, fused: float, machine: Machine, is_bound: bool = False) -> Weights:
         """XLA's gradient takes the pairs from memory, and a kernel's computes them once more."""
         program, size = self.on_xla
-        with deep_recursion():
-            plain = cost.seconds(program, dataclasses.replace(machine, spreads_ops=True)) + cost.storing(size, machine)
+        plain = result_of(cost.seconds, program, dataclasses.replace(machine, spreads_ops=True))
+        plain += cost.storing(size, machine)
         fused, plain = (fused * (_PASSES + 1), plain * _PASSES) if self.has_gradient else (fused, plain)
         return Weights(fused, plain, self.has_gradient, is_bound)
 
     def planned(self, calls: Sequence[Call]) -> Weights:
         if math.isinf(seconds := sum(map(_seconds, calls))):
             return self.against_xla(seconds, self.machine)
-        plan = calls[0].plan_for(jax.default_backend())
-        with deep_recursion():
-            stages = dispatch.backend(str(plan.settings["backend"])).estimates(plan)
-        return self.against_xla(seconds, stages[0].machine if stages else self.machine)
+        return self.against_xla(seconds, _expected(calls[0])[1] or self.machine)
 
     @functools.cached_property
     def decisive(self) -> Weights:
         """Planning takes time, so each step is taken only if the last leaves a doubt: a guess, values, gradients."""
         if not self.has_gradient:
             return self.planned(self.calls)
-        with deep_recursion():
-            least = sum(cost.least_seconds(derived(call.program, call.options), self.machine) for call in self.calls)
+        least = sum(result_of(_least_seconds, call.program, call.options, self.machine) for call in self.calls)
         if (weights := self.against_xla(cost.NEAR_THE_LIMIT * least, self.machine, True)).is_clear_gain:
             return weights
         try:
@@ -180,8 +177,18 @@ class _Weighing:
         return dataclasses.replace(weights, fused=max(weights.fused, seconds))
 
 
+def _least_seconds(program: Program, options: Options, machine: Machine) -> float:
+    return cost.least_seconds(derived(program, options), machine)
+
+
+def _expected(call: Call) -> tuple[float | None, Machine | None]:
+    plan = call.plan_for(jax.default_backend())
+    basis = "expected", plan, circumstances(call.options, jax.default_backend())
+    return reused(basis, functools.partial(dispatch.expected, plan))
+
+
 def _seconds(call: Call) -> float:
-    seconds = dispatch.seconds(call.plan_for(jax.default_backend()))
+    seconds = _expected(call)[0]
     return math.inf if seconds is None else seconds  # only the reference can run it
 
 

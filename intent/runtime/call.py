@@ -13,7 +13,9 @@ import jax.numpy as jnp
 from intent.runtime import records
 from intent.runtime.indices import Checker
 from intent.runtime.primitives import bind
+from intent.runtime.reuse import result_of, reused
 from lowering.backends import dispatch, host
+from lowering.backends.circumstances import circumstances
 from lowering.devices import PLATFORMS
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
@@ -110,11 +112,17 @@ class Call:
     def _planned(self, platform: str, options: Options) -> Program:
         if options.residuals:
             self.float_derivative()  # it raises for an entry that does not fit
-        plan = dispatch.make_plan(self.program, options, platform, with_long_chunks=self.with_long_chunks)
-        if self.final_dtypes and plan.settings["backend"] == "gpu":
-            with deep_recursion():
-                plan = stored_as(plan, self.final_dtypes)
-        return plan
+
+        def make() -> tuple[Program, Any]:
+            plan = dispatch.make_plan(self.program, options, platform, with_long_chunks=self.with_long_chunks)
+            if self.final_dtypes and plan.settings["backend"] == "gpu":
+                with deep_recursion():
+                    plan = stored_as(plan, self.final_dtypes)
+            return plan, dispatch.code(plan)
+
+        basis = "plan", self.program, options, self.final_dtypes, self.with_long_chunks is None
+        found = reused((*basis, circumstances(options, platform)), make, lambda made: dispatch.is_passing(made[0]))
+        return dispatch.with_code(*found)
 
     def _checker_of(self, written: Program | None) -> Checker | None:
         program, check = self.program, None
@@ -124,7 +132,7 @@ class Call:
                     str(program.settings["indices"]), [x.shape for x in program.inputs], repr(self)
                 )
             elif written and self.options.backend in (None, "native", "xla") and not self.options.interpret:
-                check = index_check(written)
+                check = result_of(index_check, written)
         options = Options(backend="xla" if self.options.backend == "xla" else None)
         return None if check is None else Checker(check, Call(check.program, options))
 
@@ -187,7 +195,7 @@ class Call:
         """The mapped inputs and all the outputs gain a leading axis."""
 
         def make() -> Call:
-            call = self.derived(batched(self.program, size, mapped))
+            call = self.derived(result_of(batched, self.program, size, mapped))
             call._find_checker = lambda: self.checker and self.checker.batched(size, mapped)
             call.result_count = self.result_count
             return call
@@ -214,13 +222,19 @@ class Call:
         return derivative.forward, derivative.backward(tuple(buffer.dtype.is_float for buffer in self.program.outputs))
 
 
+def _differentiated(program: Program, active: tuple[bool, ...], options: Options) -> tuple[Program, Gradient]:
+    folded = derive.derived(program, options)
+    gradient = Gradient(folded, active, options)
+    _ = gradient.repeats_scores  # so that the answer is kept too
+    return folded, gradient
+
+
 class Derivative:
     """The programs that differentiate a call with respect to its `active` inputs."""
 
     def __init__(self, call: Call, active: tuple[bool, ...]) -> None:
         self.call, self.active = call, active
-        self.folded = derive.derived(call.program, call.options)
-        self.gradient = Gradient(self.folded, active, call.options)
+        self.folded, self.gradient = result_of(_differentiated, call.program, active, call.options)
         saves = len(self.gradient.forward.outputs) > len(call.program.outputs) or has_rules(call.program)
         self.forward = call.derived(self.gradient.forward, self.gradient.repeats_scores) if saves else call
         """Gives the outputs, then the residuals."""
@@ -234,16 +248,21 @@ class Derivative:
     def tangent(self) -> Call:
         """From the inputs and the active ones' tangents, to the tangents of the float outputs."""
         with deep_recursion():
-            return self.call.derived(tangent_program(self.folded, self.active))
+            return self.call.derived(result_of(tangent_program, self.folded, self.active))
+
+    def _backward_program(self, given: tuple[bool, ...], chunk: int | None = None) -> Program:
+        """The forward program is part of the key, since the two must agree on the residuals."""
+        basis = "backward", self.call.program, self.active, self.call.options, self.forward.program, given, chunk
+        return reused(basis, functools.partial(self.gradient.backward, given, chunk))
 
     def backward(self, given: tuple[bool, ...]) -> Call:
         """From the inputs, the residuals and the `given` outputs' cotangents, to those of the active inputs."""
         if given not in self._backward:
             with deep_recursion():
-                call = self.call.derived(self.gradient.backward(given), self.gradient.repeats_scores)
+                call = self.call.derived(self._backward_program(given), self.gradient.repeats_scores)
             self._backward[given] = call
             call._find_checker = lambda: self.call.checker and self.call.checker.backward(self.active)
             call.final_dtypes = [buffer.dtype for buffer in self.gradient.chosen]
             if self.gradient.fixes_chunks:
-                call.with_long_chunks = functools.partial(self.gradient.backward, given, CHUNKS[-1])
+                call.with_long_chunks = functools.partial(self._backward_program, given, CHUNKS[-1])
         return self._backward[given]

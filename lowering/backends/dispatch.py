@@ -20,6 +20,7 @@ from lowering.devices import PLATFORMS, gpu_named
 from lowering.errors import IntentError, TooLarge, Unavailable, Unsupported, require
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.limits import deep_recursion, no_collection
+from lowering.machine import Machine
 from lowering.options import Options
 from lowering.schedule import cost
 from lowering.schedule.remarks import remarks
@@ -64,6 +65,10 @@ _AS_A_FALLBACK = " as a fallback"
 _SHORT, _LONG = "short chunks", "long chunks"
 
 
+class _Passing(str):
+    """A note on something that may be mended, and of which the user is warned."""
+
+
 def backend(name: str) -> Backend:
     try:
         return cast(Backend, importlib.import_module(_MODULES[name]))
@@ -73,6 +78,10 @@ def backend(name: str) -> Backend:
 
 def _gpu() -> Any:
     return backend("gpu")
+
+
+def _native() -> Any:
+    return backend("native")
 
 
 def compiled_backends(platform: str) -> tuple[str, ...]:
@@ -89,9 +98,11 @@ def device_for(platform: str) -> str:
 
 
 def _fallback(name: str, error: Unsupported) -> str:
-    if isinstance(error, Unavailable):
-        _warn_once(f"Intent falls back to XLA, since its {name} back end fails here: {error}")
-    return f"fallback: the {name} back end cannot run this: {' '.join(str(error).split())}"
+    note = f"fallback: the {name} back end cannot run this: {' '.join(str(error).split())}"
+    if not isinstance(error, Unavailable):
+        return note
+    _warn_once(f"Intent falls back to XLA, since its {name} back end fails here: {error}")
+    return _Passing(note)
 
 
 def _check_ops(program: Program, name: str) -> None:
@@ -182,9 +193,25 @@ def make_plan(
     note = f"tuned: {sizes}{', and the schedule' * bool(options.schedule)}, from the tuning record {options.record}"
     if misfit:
         plan = _plan_in_chunks(program, with_long_chunks, options.unscheduled(), platform, after)
-        note = f"stale: the schedule of the tuning record {options.record} is not used, since {misfit}"
+        note = _Passing(f"stale: the schedule of the tuning record {options.record} is not used, since {misfit}")
         warnings.warn(f"{program.name}: {note}; run `intent tune` again", stacklevel=1)
     return dataclasses.replace(plan, notes=(*plan.notes, note))
+
+
+def is_passing(plan: Program) -> bool:
+    """Whether another process should plan again, and so warn again or find the fault mended."""
+    return any(isinstance(note, _Passing) for note in plan.notes)
+
+
+def code(plan: Program) -> Any:
+    """What a back end wrote while it planned, and keeps beside the plan."""
+    return _native().code(plan) if plan.settings["backend"] == "native" else None
+
+
+def with_code(plan: Program, written: Any) -> Program:
+    if written is not None:
+        _native().adopt(plan, written)
+    return plan
 
 
 def compilable(plan: Program, plan_with: Callable[[Options], Program], options: Options) -> Program:
@@ -253,13 +280,17 @@ def executable(plan: Program, platform: str) -> Callable[..., list[Any]]:
     return functools.partial(_run, plan)
 
 
-def seconds(plan: Program) -> float | None:
-    """What the cost model expects of a call. None for the reference, whose time is that of Python."""
+def expected(plan: Program) -> tuple[float | None, Machine | None]:
+    """The cost model's seconds for a call, and its machine. None for the reference, whose time is that of Python."""
     if plan.settings["backend"] == "reference":
-        return None
+        return None, None
     with deep_recursion():
         stages = backend(str(plan.settings["backend"])).estimates(plan)
-        return cost.seconds(plan, stages[0].machine, stages) if stages else 0.0
+        return (cost.seconds(plan, stages[0].machine, stages), stages[0].machine) if stages else (0.0, None)
+
+
+def seconds(plan: Program) -> float | None:
+    return expected(plan)[0]
 
 
 def scratch_bytes(plan: Program) -> int:

@@ -74,6 +74,12 @@ def emit(op: Op, *args: Node) -> Node:
     return node
 
 
+def interned(node: Node) -> Node:
+    """The one object for a pure node that was not made by `emit`."""
+    with _lock:
+        return _interned.setdefault((node.op, node.args), node)
+
+
 def restate(effect: Node, args: Sequence[Node], op: Op | None = None) -> Node:
     """The load, store or print that takes the place of `effect`."""
     with setting(origin=effect.origin, source=effect.source or state.source):

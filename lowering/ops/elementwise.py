@@ -112,6 +112,9 @@ class Select(Elementwise):
     picks = True
     passes = Fault.NOT_FINITE
 
+    def __reduce__(self) -> str:
+        return "SELECT"
+
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         return xp.where(*arrays)
 

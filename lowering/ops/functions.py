@@ -56,6 +56,9 @@ class Function(Elementwise):
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)
+
     def result_dtype(self, operands: DType) -> DType:
         return self._result or operands
 
@@ -64,6 +67,10 @@ class Function(Elementwise):
 
     def partials(self, result: Node, *args: Node) -> Sequence[Partial]:
         return self._derivative(result, *args)
+
+
+def _named(name: str) -> Function:
+    return FUNCTIONS[name]
 
 
 def _of_a_float(name: str, derivative: _Derivative, array: Any = None, **rules: Any) -> Function:

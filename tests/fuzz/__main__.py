@@ -25,6 +25,7 @@ def main():
     parser.add_argument("--no-shrink", action="store_true", help="name the seeds that fail, and print no reproducer")
     args = parser.parse_args()
     os.environ["INTENT_TRACEBACK"] = "full"  # faults are told apart by the pass that raised
+    os.environ["INTENT_CACHE_PLANS"] = "0"  # the checks change thresholds, which no key sees
     checks = ["passes"] if args.tier == "quick" else args.backend or campaign.BACKENDS
     seeds, size = range(args.first, args.first + args.count), min(BATCH[args.tier], -(-args.count // args.jobs))
     counts, begun = {check: Counter() for check in checks}, time.perf_counter()

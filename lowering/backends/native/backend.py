@@ -21,7 +21,7 @@ from lowering.backends.native.dots import packed
 from lowering.backends.native.launcher import LARGE, launch, obstacle
 from lowering.backends.native.llvm import LlvmFunction, Register, constant
 from lowering.backends.native.memory import buffer_pointer
-from lowering.backends.native.stage import COUNTER, StageCode, generate
+from lowering.backends.native.stage import StageCode, generate
 from lowering.backends.native.target import target_of
 from lowering.backends.native.transfers import Transfers, marked, unmarked
 from lowering.backends.xla import backend as xla
@@ -73,6 +73,11 @@ def code(plan: Program) -> list[tuple[int, StageCode]]:
     return _generated[plan.body]
 
 
+def adopt(plan: Program, emitted: list[tuple[int, StageCode]]) -> None:
+    """Takes the plan's `code` as it was written earlier."""
+    _generated[plan.body] = emitted
+
+
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
     cpu = _processor(device)
     lowered = lower(program, target_of(cpu, device), options, after)
@@ -82,7 +87,7 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
     bare, transfers = _in_native_ops(lowered, cpu), Transfers()
     emitted = _emitted(bare, cpu, transfers)
     stated = marked(bare, transfers)
-    _generated[stated.body] = emitted
+    adopt(stated, emitted)
     return stated
 
 
@@ -144,7 +149,8 @@ class _Contents:
         begin, end = xla.scalars(loop.args, {buffer.home: self.contents(buffer.home) for buffer in buffers(loop.args)})
 
         def step(counter: Any, carried: list[Any]) -> list[Any]:
-            self.arrays.update(zip([COUNTER, *written], [counter, *carried]))
+            self.arrays.update(zip(written, carried))
+            self.arrays.update((stage.reads[-1], counter) for _, stage in launches)
             for own in launches:
                 self.launch(*own)
             return [self.arrays[buffer] for buffer in written]

@@ -82,7 +82,7 @@ def processor_of(gpu: Gpu) -> Processor:
 
 
 @functools.cache
-def _version() -> str:
+def version() -> str:
     """AMD's builds of PyTorch bring Triton under other names."""
     try:
         return importlib.metadata.version("triton")
@@ -93,13 +93,13 @@ def _version() -> str:
 def why_missing() -> str | None:
     advice = "install Intent with its extra, as in pip install '.[gpu]'"
     try:
-        version = importlib.util.find_spec("triton") and _version()
+        found = importlib.util.find_spec("triton") and version()
     except (ImportError, KeyError, ValueError):
-        version = None
-    if not version:
+        found = None
+    if not found:
         return f"GPU kernels need Triton: {advice}"
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST:
-        return f"GPU kernels need Triton {'.'.join(map(str, _OLDEST))} or later, not {version}: {advice}"
+    if tuple(map(int, found.split(".")[:2])) < _OLDEST:
+        return f"GPU kernels need Triton {'.'.join(map(str, _OLDEST))} or later, not {found}: {advice}"
     return None
 
 
@@ -115,7 +115,7 @@ def _by_worker(text: str, request: str, name: str) -> bytes:
             errors = [line for line in done.stderr.splitlines() if "error" in line.lower()]
             why = " ".join(" ".join(errors[:1] + errors[1:][-1:] or [done.stderr]).split())[-400:]
             ending = f"it ended with the code {done.returncode}"
-            raise Unavailable(f"Triton {_version()} cannot compile {name}: {why or ending}")
+            raise Unavailable(f"Triton {version()} cannot compile {name}: {why or ending}")
         return Path(folder, "binary.json").read_bytes()
 
 
@@ -124,7 +124,7 @@ def _compiled(source: TritonSource, processor: Processor) -> Binary:
     launch = {"name": source.name, "dtypes": source.dtypes, "warps": source.warps, "stages": source.stages}
     machine = {"architecture": processor.architecture, "room": processor.shared_memory, "alignment": ALIGNMENT}
     text, request = f"{IMPORTS}\n\n{source.text}", json.dumps(launch | machine)
-    key = "\n".join([text, request, _version(), _WORKER.read_text()])
+    key = "\n".join([text, request, version(), _WORKER.read_text()])
     return Binary(**json.loads(remembered(key, functools.partial(_by_worker, text, request, source.name))))
 
 
