@@ -110,7 +110,7 @@ class Key:
 
 def key_of(*values: Any) -> Key | None:
     """None if nothing made from these values may be kept."""
-    if os.environ.get("INTENT_CACHE_PLANS") == "0" or edition.NAME is None or not edition.is_current():
+    if os.environ.get("INTENT_CACHE_PLANS") == "0" or edition.NAME is None:
         return None
     try:
         return Key(*values)
