@@ -217,7 +217,7 @@ def test_any_file_of_the_compiler_changes_the_key(tmp_path, monkeypatch):
     before, key = edition._name(), reuse.Key().text
     path.write_text("LIMIT = 2")
     monkeypatch.setattr(edition, "NAME", edition._name())
-    assert edition.NAME != before and reuse.Key().text != key
+    assert before != edition.NAME and reuse.Key().text != key
     for library in (jax, edition.jaxlib, edition.llvmlite):
         before = edition._name()
         monkeypatch.setattr(library, "__version__", "99")
