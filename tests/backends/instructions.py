@@ -5,6 +5,5 @@ from lowering.backends.native import engine
 
 def assembly(text, cpu):
     """The instructions that `text` becomes. The host need not be able to run them."""
-    with engine._LOCK:
-        machine = engine._machine(cpu)
-        return str(machine.emit_assembly(engine._optimized(text, machine)))
+    machine = engine._machine(cpu)
+    return str(machine.emit_assembly(engine._optimized(text, machine)))

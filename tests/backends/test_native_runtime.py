@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -215,6 +216,54 @@ def test_a_call_with_the_wrong_buffers_is_refused():
 def test_code_is_compiled_once():
     assert engine.load(ADD, host(), "stage") == engine.load(ADD[:-1] + "\n", host(), "stage")
     assert engine.load(ADD, host(), "stage") != engine.load(REVERSE, host(), "stage")
+
+
+def test_the_kernels_of_one_function_compile_side_by_side(monkeypatch):
+    meeting, optimized = threading.Barrier(6, timeout=60), engine._optimized
+
+    def after_meeting(text, machine):
+        if "; side by side" in text:
+            meeting.wait()
+        return optimized(text, machine)
+
+    def six(x):
+        return [launch(f"; side by side {k}\n{ADD}", host(), "add", 3, 0, [x], [x])[0] for k in range(6)]
+
+    monkeypatch.setattr(engine, "_optimized", after_meeting)
+    assert np.array_equal(jax.jit(six)(jnp.arange(3)), [[0, 2, 4]] * 6) and not engine._STARTED
+
+
+def test_llvm_works_outside_llvmlites_lock_and_gives_the_same_code(monkeypatch):
+    text, unlocked = launcher.runtime_text(host()), engine._unlocked
+    alone = engine._object_code(text, host())
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(engine._object_code, [text] * 8, [host()] * 8)) == {alone}
+
+        def while_another_holds_the_lock(name):
+            def call(*args):
+                with engine.ffi.lib._lock:
+                    return pool.submit(unlocked(name), *args).result(60)
+
+            return call
+
+        monkeypatch.setattr(engine, "_unlocked", while_another_holds_the_lock)
+        assert engine._object_code(text, host()) == alone
+
+
+def test_a_call_waits_for_code_that_is_not_ready(monkeypatch):
+    may_go_on, optimized, x = threading.Event(), engine._optimized, jnp.arange(3)
+    launcher._runtime(), launcher._stand_in_code()
+    monkeypatch.setattr(engine, "finish", lambda: None)
+    monkeypatch.setattr(engine, "_optimized", lambda *args: may_go_on.wait(60) and optimized(*args))
+    run = jax.jit(lambda x: launch(f"; late\n{ADD}", host(), "add", 3, 0, [x], [x])[0]).lower(x).compile()
+    threading.Timer(0.1, may_go_on.set).start()
+    assert run(x).tolist() == [0, 2, 4]
+
+
+def test_text_that_llvm_refuses_is_an_error_and_no_hang():
+    x = jnp.arange(3)
+    with pytest.raises(Exception, match="LLVM"):
+        jax.block_until_ready(launch(stage("x y", "nonsense"), host(), "wrong", 3, 0, [x], [x]))
 
 
 def test_an_unknown_symbol_is_an_error_and_no_crash():

@@ -13,7 +13,10 @@ from __future__ import annotations
 import ctypes
 import functools
 import re
+import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
 
 import jax
 import numpy as np
@@ -32,6 +35,10 @@ _NULL = Register("null", "ptr")
 LARGE = 1 << 22
 """Bytes that hold a whole huge page, wherever they start."""
 _PAGE, _MADV_HUGEPAGE = 1 << 16, 14
+_FAILED = -1
+"""In place of the address of code."""
+_LOCK = threading.Lock()
+_TARGETS: set[str] = set()
 
 
 class _Struct:
@@ -122,6 +129,7 @@ _MESSAGES = {
     "version": "Intent's native code does not know this version of XLA's foreign function interface",
     "buffers": "Intent's native code was called with the wrong number of buffers",
     "memory": "Intent's native code is out of memory",
+    "compiler": "LLVM could not compile Intent's native code",
 }
 
 
@@ -331,6 +339,10 @@ def runtime_text(cpu: Cpu) -> str:
     f.line("ret void")
     f.define("ptr @intent_launch(ptr %frame, ptr %task)")
     _handler(f, Register("%frame", "ptr"), Register("%task", "ptr"), cpu)
+    return _with_messages(f)
+
+
+def _with_messages(f: LlvmFunction) -> str:
     for name, text in _MESSAGES.items():
         f.declarations[f'@message.{name} = private constant [{len(text) + 1} x i8] c"{text}\\00"'] = None
     return f.text()
@@ -370,12 +382,61 @@ def _entry_text(task: Mapping[str, int], fresh: Mapping[int, int], cpu: Cpu) -> 
     return f.text()
 
 
+@functools.cache
+def _stand_in_code() -> bytes:
+    """A handler for code that is still being compiled. It passes each call on, once it has the address."""
+    f, frame = LlvmFunction("ptr @intent_entry(ptr %frame)"), Register("%frame", "ptr")
+    api = _FRAME.get(f, frame, "api")
+    _answer_metadata(f, frame, api)
+
+    def address() -> list[Register]:
+        return [f.op("load atomic i64, ptr @intent_address acquire, align 8", "i64")]
+
+    def sleep(_: list[Register]) -> list[Register]:
+        f.call("usleep", [constant(1000, "i32")], "i32")
+        return address()
+
+    (found,) = f.repeat(address(), lambda carried: f.binary("icmp eq", carried[0], 0), sleep)
+    _refuse(f, api, f.binary("icmp eq", found, _FAILED), "compiler")
+    handler = f.convert("inttoptr", found, "ptr")
+    f.line(f"ret {f.op(f'call ptr {handler.text}({frame})', 'ptr')}")
+    f.declarations["@intent_address = global i64 0, align 8"] = None
+    return engine.object_code(_with_messages(f), host())
+
+
+def _stand_in(compiled: Future[int]) -> int:
+    entry, cell = engine.link(_stand_in_code(), ["intent_entry", "intent_address"], {})
+
+    def fill(_: object) -> None:
+        ctypes.c_int64.from_address(cell).value = _FAILED if compiled.exception() else compiled.result()
+        compiled.result()  # the future logs what this raises
+
+    compiled.add_done_callback(fill)
+    return entry
+
+
+def _after_event(event: str, *_: Any, **__: Any) -> None:
+    """So a function is whole once JAX has compiled it, and no call has to wait in a stand-in."""
+    if event == "/jax/core/compile/backend_compile_duration":
+        engine.finish()
+
+
+jax.monitoring.register_event_duration_secs_listener(_after_event)
+
+
 def _register(text: str, cpu: Cpu, name: str) -> str:
-    """The target's name follows from its code alone, so JAX's persistent cache finds it again in another process."""
+    """The target's name follows from its code alone, so JAX's persistent cache finds it again in another process.
+
+    It does not wait for LLVM, which works beside the lowering of later kernels, and beside XLA's own compiler.
+    """
     target = f"{re.sub(r'[^A-Za-z0-9_]', '_', name)}_{engine.digest(text, cpu)}"
-    entry = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(engine.load(text, cpu, "intent_entry", _runtime()))
-    # Code is loaded once, and XLA lets a name be registered again with the same address.
-    jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(entry), platform="cpu")
+    with _LOCK:
+        if target not in _TARGETS:
+            compiled = engine.load_later(text, cpu, "intent_entry", _runtime())
+            address = compiled.result() if compiled.done() else _stand_in(compiled)
+            entry = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address)
+            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(entry), platform="cpu")
+            _TARGETS.add(target)
     return target
 
 
