@@ -11,6 +11,8 @@ from fuzz import interpreter
 from passes.machines import GPU_PASSES, SMALL_UNIT, changed, with_passes
 from passes.products import MIXES, arguments, in_documents, mixed
 
+import intent
+import intent.language as I
 from intent.doctor.workloads import example
 from intent.nn.linear_attention import gated_scan
 from intent.nn.losses import cross_entropy
@@ -110,6 +112,43 @@ def test_huge_scores_are_not_scaled_before_their_maximum_is_taken_off():
     q, k, v = arguments(1, 32, 16, jnp.bfloat16)
     arrays = [q * 2**17, k * 2**17, v]
     checked(traced("softmax", arrays), arrays)
+
+
+def wide(x):
+    return x.astype(I.f32)
+
+
+UNDERFLOWS = {
+    "a scale leaves an operand": (lambda a, b, u, v: (wide(a) * u[:, None]) @ b, (1e-25, 1e-25, 1e30, 1)),
+    "two scales meet": (lambda a, b, u, v: (a @ b) * u[:, None] * v[:, None], (1e15, 1e15, 1e-25, 1e-25)),
+    "a scale passes another": (
+        lambda a, b, u, v: (a @ b) * u[:, None] * v[None, :] * I.abs(u[:, None]) ** 0.01, (1e-12, 1e-12, 1e30, 1e-30),
+    ),
+    "a scale passes a block": (lambda a, b, u, v: ((a @ b) * u[:, None]) * (a @ a), (1e-11, 1e-15, 1e30, 1)),
+    "a scale goes to a product": (lambda a, b, u, v: (a @ a) @ (wide(b) * u[:, None]), (1e-15, 1e30, 1e-20, 1)),
+    "a scale goes to weights": (lambda a, b, u, v: I.exp(a @ a - 60) @ (wide(b) * u[:, None]), (0.1, 1e30, 1e-25, 1)),
+    "a scale enters a sum": (
+        lambda a, b, u, v: ((a @ a) * u[:, None] + u[:, None] * 1e-30) * (b @ b) * 1e-20, (1e-15, 1e15, 1, 1),
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", UNDERFLOWS)
+def test_no_reordered_scale_underflows(name):
+    """Every step of the written order is a normal number. The sigmoid makes the stage worth its shortcuts."""
+    formula, sizes = UNDERFLOWS[name]
+    square, vector = I.In[I.bf16, (16, 16)], I.In[I.f32, (16,)]
+
+    def body(a, b, u, v, y):
+        y[:, :] = formula(a[:, :], b[:, :], u[:], v[:]) * I.sigmoid(a[:, :] @ a[:, :] * 1e-38)
+
+    body.__annotations__ = {"a": square, "b": square, "u": vector, "v": vector, "y": I.Out[I.f32, (16, 16)]}
+    blocks, vectors = (np.random.default_rng(0).uniform(1, 2, shape) for shape in ((2, 16, 16), (2, 16)))
+    dtypes = jnp.bfloat16, jnp.bfloat16, np.float32, np.float32
+    arrays = [(x * size).astype(dtype) for x, size, dtype in zip([*blocks, *vectors], sizes, dtypes)]
+    program = intent.kernel(body)._trace(arrays)
+    assert np.abs(reference.run(program, arrays)[0]).min() > 1e-30
+    assert any(stage.is_cold for stage in stages(checked(program, arrays)))
 
 
 @pytest.mark.parametrize("size", [1e-7, 1e3])

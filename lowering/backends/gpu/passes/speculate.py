@@ -9,6 +9,7 @@ Each shortcut gives an element either its right value, up to rounding, or NaN or
 - A contraction ignores its live masks. The strong zeros are then ordinary ones, and the loop has no branch.
 - A weight that is masked by an exponent of -inf is not masked again.
 - Vectors that scale or mask a block are multiplied together first, and leave the 16-bit operands of products.
+  Where that could underflow, the vector is NaN.
 - `exp(product * scale - top)` takes one multiply-add and `exp2`.
 
 One more is exact for a positive scale, and the probe is NaN for any other: the maximum of `product * scale` is scaled
@@ -40,7 +41,7 @@ from lowering.ops import control
 from lowering.ops.access import access_shape, adds
 from lowering.ops.reductions import reduces_by
 from lowering.rewriting.cuts import common_rows, row_axis, some_rows
-from lowering.rewriting.factors import factored, with_bare_operands
+from lowering.rewriting.factors import factored, joined, with_bare_operands
 from lowering.rewriting.nests import replay
 from lowering.rewriting.pruning import Pruner
 from lowering.rewriting.stages import Known, StageRewriter, Table, extents
@@ -138,9 +139,9 @@ def _scaled(x: Node, scale: Node) -> tuple[Node, Node]:
     """A block, and the scale joined with the vectors and scalars that multiply it and the constants that divide it."""
     if x.op is ops.MUL and any(map(is_thin, x.args)) and not is_thin(x):
         block, factor = sorted(x.args, key=is_thin)
-        return _scaled(block, scale * factor)
+        return _scaled(block, joined(scale, factor))
     if x.op is ops.DIV and 1 / _LARGEST_DIVISOR <= abs(constant(x.args[1]) or 0) <= _LARGEST_DIVISOR:
-        return _scaled(x.args[0], scale / x.args[1])
+        return _scaled(x.args[0], scale / x.args[1] if constant(scale) else joined(scale, 1 / x.args[1]))
     return x, scale
 
 
