@@ -54,7 +54,8 @@ def inputs_of(program):
 @pytest.mark.slow
 def test_a_pass_alone(name, assert_golden):
     before = parse((GOLDEN / f"{name}.before").read_text(), "example")
-    after = TARGETS[name].pipeline.passes[name](before, TARGETS[name].scheduler(Options()))
+    options = Options(repeats_scores=name in ("chains", "scores"))
+    after = TARGETS[name].pipeline.passes[name](before, TARGETS[name].scheduler(options))
     assert show(after) != show(before), "the example does not show what the pass is for"
     verify(after)
     verify_rewrite(before, after)

@@ -107,11 +107,7 @@ SCORES_WITH_SUMS = {
 }
 
 
-@pytest.mark.parametrize("name", SCORES_WITH_SUMS)
-@pytest.mark.slow
-def test_so_have_scores_that_are_made_from_other_sums(name):
-    score, (queries, keys, width) = SCORES_WITH_SUMS[name]
-
+def assert_weights_add_up(score, queries, keys, width, wanted=(0, 1, 2), **options):
     @intent.kernel
     def attend(
         q: I.In[I.f32, ("M", "D")], k: I.In[I.f32, ("N", "D")], v: I.In[I.f32, ("N", 8)], o: I.Out[I.f32, ("M", 8)]
@@ -120,9 +116,39 @@ def test_so_have_scores_that_are_made_from_other_sums(name):
 
     rng = np.random.default_rng(0)
     q, k, v = (rng.standard_normal(shape, np.float32) for shape in ((queries, width), (keys, width), (keys, 8)))
-    wanted = (2,) if name == "distances" else (0, 1, 2)
-    weights = jax.grad(lambda *args: attend(*args).sum(), wanted)(q * 1e7, k, v)[-1]
+    weights = jax.grad(lambda *args: attend.options(**options)(*args).sum(), wanted)(q * 1e7, k, v)[-1]
     np.testing.assert_allclose(weights.sum(0), queries, rtol=1e-4)  # those of each query add up to 1
+
+
+@pytest.mark.parametrize("name", SCORES_WITH_SUMS)
+@pytest.mark.slow
+def test_so_have_scores_that_are_made_from_other_sums(name):
+    score, sizes = SCORES_WITH_SUMS[name]
+    assert_weights_add_up(score, *sizes, wanted=(2,) if name == "distances" else (0, 1, 2))
+
+
+def scaled_product(q, k):
+    return q @ k.T * 0.37
+
+
+ON_XLA, ON_A_GPU = {"backend": "xla", "target": "h100"}, {"backend": "gpu", "interpret": True}
+ELSEWHERE = {
+    "XLA": (ON_XLA, scaled_product, (130, 200, 48)),
+    "XLA, scaled late": (ON_XLA, lambda q, k: (q * 1e-7) @ k.T * 3.7e6, (3, 300, 64)),
+    "XLA, with norms": (ON_XLA, SCORES_WITH_SUMS["norms"][0], (70, 90, 50)),
+    "Triton": (ON_A_GPU, scaled_product, (130, 200, 48)),
+    "Triton, a sum that could be split": (ON_A_GPU, scaled_product, (140, 150, 600)),
+    "Triton, no matrix unit": (ON_A_GPU, scaled_product, (140, 150, 3)),
+    "Triton, with norms": (ON_A_GPU, SCORES_WITH_SUMS["norms"][0], (70, 90, 50)),
+    "TPU, a sum in parts": ({"backend": "tpu", "interpret": True}, scaled_product, (3, 140, 3000)),
+}
+
+
+@pytest.mark.parametrize("name", ELSEWHERE)
+@pytest.mark.slow
+def test_so_they_have_on_every_back_end(name):
+    options, score, sizes = ELSEWHERE[name]
+    assert_weights_add_up(score, *sizes, **options)
 
 
 def test_a_sum_behind_a_score_is_not_split_among_workers_where_a_gradient_repeats_it():

@@ -132,6 +132,16 @@ class Arrays(ABC):
                 x = self.total(x, combine, axis, dtype)
         return x
 
+    def sum_in_order(self, x: Array, axis: int, dtype: DType) -> Array:
+        """Keeps the axis. The order of the additions depends on its length alone, and not on how `x` is laid out."""
+        return self.pick(self.cumulate(x, ops.ADD, axis, False, dtype), axis, self.number(x.shape[axis] - 1))
+
+    def summed(self, x: Array, axes: Sequence[int], dtype: DType, in_order: bool) -> Array:
+        """Drops the axes."""
+        for axis in (axis for axis in axes if in_order and x.shape[axis] > 1):
+            x = self.sum_in_order(x, axis, dtype)
+        return self.reduced(x, ops.ADD, axes, dtype)
+
     def reduced(self, x: Array, combine: ops.Function, axes: Sequence[int], dtype: DType) -> Array:
         """Drops the axes."""
         return self.view(self.reduce(x, combine, axes, dtype), [k for k in range(len(x.shape)) if k not in axes])

@@ -80,7 +80,8 @@ class _Labelled(NamedTuple):
 
 
 class _Contraction:
-    def __init__(self, arrays: Arrays, node: Node, unit: Unit, exact: bool) -> None:
+    def __init__(self, arrays: Arrays, node: Node, unit: Unit, exact: bool, in_order: bool) -> None:
+        self.in_order = in_order
         self.arrays, self.unit, self.matrices = arrays, unit, matrices(node, unit, exact)
         self.sizes, self.dtype = cast(Mapping[str, int], label_sizes(node)), accumulator(node.dtype)
 
@@ -101,7 +102,8 @@ class _Contraction:
         if found := self.matrices:
             extra = [k for k in names if k not in found.rows + found.columns + found.summed]
             return self.loop(a, b, out, extra[0]) if extra else self.product(a, b, out, found)
-        if self.size(names) <= max(self.unit.products, *map(self.size, (a.labels, b.labels, out))):
+        room = 0 if self.in_order else self.unit.products  # or the block's size would choose the order
+        if self.size(names) <= max(room, *map(self.size, (a.labels, b.labels, out))):
             return self.terms(a, b, out)
         return self.loop(a, b, out, min(names, key=lambda k: (k in out, self.sizes[k])))
 
@@ -123,7 +125,7 @@ class _Contraction:
         order = "".join(k for k in small if k not in large) + large
         products = self.arrays.apply(ops.MUL, self.dtype, self.arranged(*a, order), self.arranged(*b, order))
         summed = [k for k, name in enumerate(order) if name not in out]
-        total = self.arrays.reduced(products, ops.ADD, summed, self.dtype)
+        total = self.arrays.summed(products, summed, self.dtype, self.in_order)
         return self.arranged(total, "".join(k for k in order if k in out), out)
 
     def product(self, a: _Labelled, b: _Labelled, out: str, found: Matrices) -> Array:
@@ -139,8 +141,8 @@ class _Contraction:
         return self.arranged(total, order, out)
 
 
-def contract(arrays: Arrays, node: Node, values: tuple[Array, Array], unit: Unit, exact: bool) -> Array:
-    work, (*own, out) = _Contraction(arrays, node, unit, exact), labels(node)
+def contract(arrays: Arrays, node: Node, values: tuple[Array, Array], unit: Unit, exact: bool, in_order: bool) -> Array:
+    work, (*own, out) = _Contraction(arrays, node, unit, exact, in_order), labels(node)
 
     def long(names: str) -> str:
         return "".join(k for k in names if work.sizes[k] > 1)

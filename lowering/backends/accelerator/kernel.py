@@ -62,7 +62,7 @@ class StageKernel(Evaluator):
 
     def __init__(self, arrays: Arrays, unit: Unit, launch: Launch) -> None:
         super().__init__()
-        self.arrays, self.unit, self.exact = arrays, unit, launch.exact
+        self.arrays, self.unit, self.exact, self.in_order = arrays, unit, launch.exact, launch.in_order
 
     @abstractmethod
     def memory(self, node: Node) -> Indexable:
@@ -104,7 +104,8 @@ class StageKernel(Evaluator):
             case ops.Reduction() if 0 in args[0].shape:
                 return self.full(node, neutral(node.op.function, node.dtype))
             case ops.Contract():
-                return contract(arrays, node, (self.value(args[0]), self.value(args[1])), self.unit, self.exact)
+                values = self.value(args[0]), self.value(args[1])
+                return contract(arrays, node, values, self.unit, self.exact, node in self.in_order)
             case ops.Span():
                 return self.span(node, args[0], 0)
             case ops.View() if isinstance(args[0].op, ops.Span) and 0 in node.op.dims:
@@ -132,6 +133,8 @@ class StageKernel(Evaluator):
         x = arrays.cast(self.value(node.args[0]), node.dtype, dtype, _is_wide(node) or _is_wide(node.args[0]))
         if isinstance(node.op, ops.Cumulate):
             x = arrays.cumulate(x, node.op.combine, node.op.axis, node.op.reverse, dtype)
+        elif node in self.in_order:
+            x = arrays.summed(x, node.op_as(ops.Reduce).axes, dtype, in_order=True)
         else:
             x = arrays.reduced(x, node.op_as(ops.Reduce).combine, node.op_as(ops.Reduce).axes, dtype)
         return arrays.cast(x, dtype, node.dtype, _is_wide(node))

@@ -16,8 +16,9 @@ import jax
 import numpy as np
 
 from lowering import build, ops
+from lowering.analysis.exponents import sums_in_exponents
 from lowering.analysis.placement import Block, Stage, place, stages
-from lowering.backends.accelerator.contractions import Unit, describe
+from lowering.backends.accelerator.contractions import Unit, describe, matrices
 from lowering.backends.evaluator import first_contents
 from lowering.errors import Source, Unavailable, Unsupported, require
 from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, postorder
@@ -75,6 +76,8 @@ class Launch:
     exact: bool
     repeat: _Repeat | None
     emitter: str = ""
+    in_order: frozenset[Node] = frozenset()
+    """The sums that must get the same bits in blocks of any shape."""
 
     @property
     def needed(self) -> list[Buffer]:
@@ -108,8 +111,12 @@ def block_shapes(node: Node) -> list[Shape]:
     return [access_shape(node)] if isinstance(node.op, ops.Store) else [own.shape for own in node.types]
 
 
+def _is_exact(plan: Program) -> bool:
+    return plan.settings.get("precision") == "highest"
+
+
 def launches(plan: Program) -> list[Launch]:
-    interpret, exact = bool(plan.settings.get("interpret")), plan.settings.get("precision") == "highest"
+    interpret, exact = bool(plan.settings.get("interpret")), _is_exact(plan)
     found: list[Launch] = []
     for stage, repeat in _outside_loops(plan):
         stores = (node for node in postorder(stage.body.roots) if isinstance(node.op, ops.Store))
@@ -125,7 +132,8 @@ def launches(plan: Program) -> list[Launch]:
     chosen = str(plan.settings.get("emitters", "")).split() or [known[0]] * len(found)
     problem = f"the plan's 'emitters' must name one of {', '.join(known)} for each of its {len(found)} kernels"
     require(len(chosen) == len(found) and set(chosen) <= set(known), problem)
-    return [dataclasses.replace(launch, emitter=emitter) for launch, emitter in zip(found, chosen)]
+    in_order = frozenset(sums_in_exponents(plan) if plan.scores_in_order else ())
+    return [dataclasses.replace(launch, emitter=emitter, in_order=in_order) for launch, emitter in zip(found, chosen)]
 
 
 def run(plan: Program, arrays: Sequence[Array], calls: Mapping[str, Callable[..., Sequence[Array]]]) -> list[Array]:
@@ -255,4 +263,7 @@ def finished(
         *notes,
         *([f"only the interpreter can run this plan: {excess.message}"] if excess else ()),
     ]
-    return dataclasses.replace(plan, notes=tuple(dict.fromkeys((*plan.notes, *added))))
+    # The matrix unit has an order of its own.
+    sums = sums_in_exponents(plan) if options.repeats_scores else ()
+    in_order = not all(isinstance(x.op, ops.Contract) and matrices(x, unit, _is_exact(plan)) for x in sums)
+    return dataclasses.replace(plan, notes=tuple(dict.fromkeys((*plan.notes, *added))), scores_in_order=in_order)

@@ -16,6 +16,7 @@ from lowering.backends.gpu.passes.speculate import speculate
 from lowering.backends.gpu.passes.unorder import unorder
 from lowering.backends.gpu.passes.windows import add_in_windows
 from lowering.backends.gpu.resources import SHORTEST_SIDE
+from lowering.backends.passes.chains import chain_scores
 from lowering.backends.passes.fission import isolate, set_apart
 from lowering.backends.passes.orient import orient, squeeze
 from lowering.backends.passes.spills import spill_loads, spill_tapes
@@ -39,6 +40,7 @@ _OWN: Passes = {
     "scatters": unscheduled(stage_scatters),
     "states": stage_states,
     "tapes": spill_tapes,
+    "chains": partial(chain_scores, step=128, accumulates=True),
     "tables": list_runs,
     "pad": unscheduled(partial(pad, to_powers_of_two=True)),
     "bins": sum_into_bins,
@@ -62,7 +64,9 @@ def pipeline(speculates_from: int) -> Pipeline:
     }
     return Pipeline(
         listed("specialize simplify promote bounds read_back unmerge", own),
-        listed(f"snapshots slabs {_SHAPING} states tapes zeroing stream sizes headroom split widen distribute", own),
+        listed(
+            f"snapshots slabs {_SHAPING} states tapes zeroing stream chains sizes headroom split widen distribute", own
+        ),
         listed(
             "accumulate zeroing.2 folds project tables pad bins isolate fission squeeze speculate promote_scaled "
             "strong_zero orient halves hoisting simplify.2",

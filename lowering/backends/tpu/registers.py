@@ -225,7 +225,11 @@ class TpuRegisters(Arrays):
         return x
 
     def dot(self, a: Array, b: Array, axes: tuple[int, int], operands: DType, exact: bool) -> Array:
-        # A CPU has no such product for every type.
-        a, b = (self.rounded(x, operands) if self.interpret else x.astype(operands.numpy) for x in (a, b))
+        dimensions = ((axes[0],), (axes[1],)), ((), ())
+        if self.interpret:
+            # The matrix unit's sums do not depend on a block's shape. A CPU's do, but in f64 that is rounded away.
+            with jax.enable_x64(True):
+                a, b = (self.rounded(x, operands).astype(np.float64) for x in (a, b))
+                return lax.dot_general(a, b, dimensions).astype(np.float32)
         precision = lax.Precision.HIGHEST if exact and operands is F32 else lax.Precision.DEFAULT
-        return lax.dot_general(a, b, (((axes[0],), (axes[1],)), ((), ())), precision, np.float32)
+        return lax.dot_general(a.astype(operands.numpy), b.astype(operands.numpy), dimensions, precision, np.float32)

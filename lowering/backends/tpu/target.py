@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from lowering.backends.passes.chains import chain_scores
 from lowering.backends.passes.fission import isolate, set_apart
 from lowering.backends.passes.orient import orient, squeeze
 from lowering.backends.passes.spills import spill_tapes
@@ -18,6 +19,7 @@ from lowering.schedule.blocking import Blocking
 _OWN: Passes = {
     "specialize": unscheduled(partial(specialize, gathers=False)),
     "tapes": spill_tapes,
+    "chains": partial(chain_scores, step=512, accumulates=False),
     "tables": list_runs,
     "isolate": partial(isolate, loads_anywhere=False),
     "fission": set_apart,
@@ -26,7 +28,7 @@ _OWN: Passes = {
 }
 _PIPELINE = Pipeline(
     listed("specialize simplify bounds read_back unmerge", _OWN),
-    listed(f"{SHAPING} tapes zeroing stream sizes headroom distribute", _OWN),
+    listed(f"{SHAPING} tapes zeroing stream chains sizes headroom distribute", _OWN),
     listed("accumulate zeroing.2 folds project tables pad isolate fission squeeze strong_zero orient simplify.2", _OWN),
 )
 _BLOCKS = (512, 512, 512, 1 << 19), (256, 256, 256, 1 << 17), (128, 128, 128, 1 << 15), (32, 128, 32, 1 << 11)

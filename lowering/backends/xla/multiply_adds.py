@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from lowering import ops
+from lowering.analysis.exponents import growth
 from lowering.backends.evaluator import is_product
 from lowering.ir.nodes import Node, Region, count_uses, postorder
 from lowering.ops.reductions import reduces_by
@@ -23,13 +24,15 @@ def _is_sum(node: Node) -> bool:
 
 
 def _is_smooth(node: Node) -> bool:
-    return isinstance(node.op, ops.Elementwise | ops.Movement) and node.dtype.is_float and not node.op.is_flat
+    is_step = isinstance(node.op, ops.Elementwise | ops.Movement) and node.dtype.is_float and not node.op.is_flat
+    return is_step and not growth(node)
 
 
 def free_to_fuse(body: Region) -> set[Node]:
     """Those whose products have no other use, and which reach one store at most, other than through sums.
 
-    Nor may they reach anything that could ask whether two values are equal, such as a comparison or a maximum.
+    Nor may they reach anything that could ask whether two values are equal, such as a comparison or a maximum, or
+    an exponent, from which another pass's maximum may be subtracted.
     """
     nodes, uses = list(postorder(body.roots)), count_uses(body)
     compared = {x for node in nodes for region in node.regions for x in region.results}

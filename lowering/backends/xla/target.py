@@ -9,6 +9,7 @@ from functools import partial
 from lowering.backends.passes.spills import spill_loads, spill_tapes
 from lowering.backends.passes.states import stage_states
 from lowering.backends.passes.trees import combine_in_trees
+from lowering.backends.xla.scores import order_scores
 from lowering.cpus import CPUS, cores
 from lowering.devices import GPUS, TPUS, cpu_machine, gpu_machine, tpu_machine
 from lowering.machine import Machine
@@ -23,18 +24,19 @@ _OWN: Passes = {
     "snapshots": partial(spill_loads, shaping=listed(f"{SHAPING} stream")),
     "states": stage_states,
     "tapes": spill_tapes,
+    "scores": order_scores,
     "zeroing": unscheduled(partial(find_fills, in_parts=False)),
 }
 _CANONICAL = listed("specialize simplify bounds read_back unmerge long_scans")
 _ON_A_CPU = Pipeline(
     _CANONICAL,
     listed(f"{SHAPING} zeroing stream sizes headroom widen distribute", _OWN),
-    listed("accumulate zeroing.2 folds project pad strong_zero simplify.2", _OWN),
+    listed("accumulate zeroing.2 folds project scores pad strong_zero simplify.2", _OWN),
 )
 _IN_BATCHES = Pipeline(
     _CANONICAL,
     listed(f"snapshots {SHAPING} states tapes zeroing stream sizes headroom widen distribute", _OWN),
-    listed("accumulate zeroing.2 trees folds project pad strong_zero simplify.2", _OWN),
+    listed("accumulate zeroing.2 trees folds project scores pad strong_zero simplify.2", _OWN),
 )
 
 

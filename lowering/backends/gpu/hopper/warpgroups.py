@@ -200,7 +200,9 @@ class Multiplier(_Warpgroup):
         if self.reads_plainly:
             if meets:
                 attend(self.meeting)
-            found = (jnp.dot(a.astype(np.float32), b.astype(np.float32)) for a, b, _ in operands)
+            with jax.enable_x64(True):  # or the last bits would depend on the block's shape, as wgmma's do not
+                wide = (jnp.dot(a.astype(np.float64), b.astype(np.float64)) for a, b, _ in operands)
+                found = [x.astype(np.float32) for x in wide]
             return [x if total is None else total + x for x, (*_, total) in zip(found, operands)]
 
         def start(accumulators: Sequence[Any]) -> None:

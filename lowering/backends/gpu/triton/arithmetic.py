@@ -145,6 +145,14 @@ class Arithmetic(Arrays):
         call = f"tl.sum({{}}, {dim})" if combine is ops.ADD else f"tl.reduce({{}}, {dim}, {_COMBINERS[combine]})"
         return wide.alone(call, shape=collapsed(x.shape, [axis])).astype(x.dtype)
 
+    def sum_in_order(self, x: TritonValue, axis: int, dtype: DType) -> TritonValue:
+        """`tl.sum` adds first what each thread holds. Of two neighbours there is only one sum."""
+        while x.shape[axis] > 1:
+            before, after, half = x.shape[:axis], x.shape[axis + 1 :], x.shape[axis] // 2
+            pairs = self.total(self.reshape(x, (*before, half, 2, *after)), ops.ADD, axis + 1, dtype)
+            x = self.reshape(pairs, (*before, half, *after))
+        return x
+
     def cumulate(self, x: TritonValue, combine: ops.Function, axis: int, reverse: bool, dtype: DType) -> TritonValue:
         if x.shape[axis] == 1:
             return x

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from lowering import ops
+from lowering.backends.gpu.resources import SHORTEST_SIDE
 from lowering.backends.gpu.triton.compiler import TritonSource
 from lowering.backends.gpu.triton.values import GREATEST, LEAST_NORMAL
 from lowering.ir.types import FROM_NUMPY, NumpyArray
@@ -167,11 +168,34 @@ def _gather(x: TritonTensor, positions: TritonTensor, axis: int) -> TritonTensor
     return TritonTensor(np.take_along_axis(x.data, positions.data, axis))
 
 
+class _Product(TritonTensor):
+    """The tensor cores add along k, a few terms a step, whatever the block's rows and columns. BLAS does not.
+
+    Triton makes whatever is added to a product the first value of its accumulator.
+    """
+
+    __slots__ = ("steps",)
+
+    def __init__(self, a: NumpyArray, b: NumpyArray) -> None:
+        starts = range(0, len(b), SHORTEST_SIDE)
+        self.steps = [a[:, k : k + SHORTEST_SIDE] @ b[k : k + SHORTEST_SIDE] for k in starts]
+        super().__init__(self.added_to(np.float32(0)))
+
+    def added_to(self, total: Any) -> NumpyArray:
+        return functools.reduce(lambda own, step: (own + step).astype(np.float32), self.steps, total)
+
+    def __add__(self, other: Any) -> TritonTensor:
+        return TritonTensor(self.added_to(_operands(self, other)[1]))
+
+    def __radd__(self, other: Any) -> TritonTensor:
+        return self + other
+
+
 def _dot(a: TritonTensor, b: TritonTensor, input_precision: str = "tf32") -> TritonTensor:
     sides = _operands(a, b)
     if sides[0].dtype == np.float32 and input_precision == "tf32":
         sides = [(x.view(np.uint32) & _TF32).view(np.float32) for x in sides]
-    return TritonTensor(np.matmul(*(x.astype(np.float32) for x in sides)))
+    return _Product(*(x.astype(np.float64) for x in sides))
 
 
 def _in_f64(function: Callable[..., Any]) -> Callable[..., TritonTensor]:
