@@ -4,16 +4,18 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax._src.config import explicit_x64_dtypes
 from jax._src.core import trace_ctx
+from jax._src.custom_partitioning import _custom_partitioning_lowering_rule, _sharding_callbacks
 from jax._src.xla_bridge import backends_are_initialized
 from jax.core import ShapedArray, Tracer, eval_jaxpr
 from jax.extend import source_info_util
 from jax.extend.backend import register_backend_cache
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
@@ -31,6 +33,17 @@ def is_in_branch() -> bool:
             return True
         trace = getattr(trace, "parent_trace", None)
     return False
+
+
+def lower_partitioner(context: Any, operands: Sequence[Any], split: ClosedJaxpr, name: str) -> tuple[Any, Any]:
+    """Lowers a `custom_partitioning` under a name in place of an address. The caller must keep its callbacks alive."""
+    (equation,) = split.eqns
+    results = _custom_partitioning_lowering_rule(context, *operands, **equation.params)
+    callbacks = _sharding_callbacks.setdefault(name.encode(), context.module_context.keepalives.pop())
+    # JAX has a setting that leaves the first out of its cache's key.
+    for attribute in ("backend_config", "intent.program"):
+        results[0].owner.attributes[attribute] = ir.StringAttr.get(name)
+    return results, callbacks
 
 
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:

@@ -16,11 +16,12 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import ManualAxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from intent.runtime.persistence import NativeCode, lower_split
 from intent.runtime.sharding_inferred import on_explicit_mesh, partitioner, partitioning_context
 from lowering.backends import dispatch
 from lowering.errors import IntentError
 from lowering.ir.types import Buffer
-from lowering.jax_internals import Primitive, ShapedArray, ad, batching, jaxpr_as_fun, mlir, stablehlo
+from lowering.jax_internals import Primitive, ShapedArray, ad, batching, mlir, stablehlo
 
 if TYPE_CHECKING:
     from intent.runtime.call import Call, Derivative
@@ -86,11 +87,13 @@ def _lower_on_cpu(context: Any, *operands: Any, call: Call, split: Any) -> Any:
 
 def _lower_kernel(platform: str, context: Any, *operands: Any, call: Call, split: Any) -> Any:
     if split is not None and (spread := partitioning_context(context)) is not None:
-        return mlir.lower_fun(jaxpr_as_fun(split), multiple_results=True)(spread, *operands)
+        return lower_split(spread, operands, call, split, platform)
     # Inside `shard_map`, a back end's loops would otherwise have to mark each carried value as varying.
     context = context.replace(avals_in=[x.update(manual_axis_type=ManualAxisType()) for x in context.avals_in])
     plan = call.plan_for(platform, to_run=platform in ("cuda", "rocm"))
     execute = dispatch.executable(plan, platform)
+    if plan.settings["backend"] == "native" and not context.module_context.lowering_parameters.for_export:
+        context.module_context.add_keepalive(NativeCode(plan.name))  # an export refuses such a call by itself
 
     def run(*arrays: Any) -> list[Any]:
         """A plan may store a result in the type to which it is then rounded. XLA drops the two conversions."""

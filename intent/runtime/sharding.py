@@ -106,8 +106,9 @@ class DeviceProgram:
 
     def __init__(self, partition: Partition, compiled: Callable[[Program], Any]) -> None:
         self.partition, self._compiled = partition, functools.cache(compiled)
-        programs = [own for step in partition.exchanges for own in (step.summarize, step.combine)]
-        read = dict.fromkeys(buffer for own in (*programs, partition.program) for buffer in own.inputs)
+        summaries = (own for step in partition.exchanges for own in (step.summarize, step.combine))
+        self.programs = [*summaries, partition.program]
+        read = dict.fromkeys(buffer for own in self.programs for buffer in own.inputs)
         self.pieces = [buffer for buffer in read if buffer in partition.pieces]
         self.output_specs = [*map(self.spec, partition.program.outputs)]
 

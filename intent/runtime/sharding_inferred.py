@@ -18,6 +18,7 @@ from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from intent.runtime.persistence import note_parts
 from intent.runtime.sharding import DeviceProgram, ShardedCall, as_group
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
@@ -76,9 +77,12 @@ class _Follower:
         inputs = ", ".join(term(f"i{n}", buffer) for n, buffer in enumerate(self.program.inputs))
         return f"{inputs} -> " + ", ".join(term(f"o{n}", buffer) for n, buffer in enumerate(self.program.outputs))
 
-    def partition(self, mesh: Any, arguments: Sequence[Any], results: Sequence[Any] = ()) -> tuple[Any, ...]:
+    def following(self, mesh: Any, arguments: Sequence[Any], results: Sequence[Any] = ()) -> DeviceProgram:
         shardings = [getattr(x, "sharding", None) for x in (*arguments, *results)]
-        local = self.local(mesh, tuple(getattr(own, "spec", PartitionSpec()) for own in shardings))
+        return self.local(mesh, tuple(getattr(own, "spec", PartitionSpec()) for own in shardings))
+
+    def partition(self, mesh: Any, arguments: Sequence[Any], results: Sequence[Any] = ()) -> tuple[Any, ...]:
+        local, shardings = self.following(mesh, arguments, results), [getattr(x, "sharding", None) for x in arguments]
         known = local.partition.pieces
         # XLA hands over each input once. Where several pieces of it are read, they are cut from what they share.
         shared = {}
@@ -140,6 +144,7 @@ def partitioner(call: Call, arrays: Sequence[Any], whole: Callable[..., list[Any
 
     def partition(*given: Any) -> tuple[Any, ...]:
         group, *rest = _follower(call).partition(*given)
+        note_parts(call, group.size, _follower(call).following(*given).programs)
         # A device's number, and the groups of a collective, count along the manual axes too.
         return group if manual is None else manual, *rest
 
