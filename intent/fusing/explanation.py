@@ -44,7 +44,8 @@ class Explanation:
             time = f"and {gain * 1e3:,.2f} of" if gain >= 0 else f"but adds {-gain * 1e3:,.2f} to"
             others = f"; so do {count - 1} more" if count > 2 else "; so does 1 more" * (count - 1)
             time = f", {time} XLA's {plain * 1e3:,.2f} ms" * math.isfinite(gain)  # the reference has no estimate
-            yield f"  {site} saves {size / (1 << 20):,.1f} MiB{time}{others}"
+            memory = f"saves {size / (1 << 20):,.1f} MiB" if size else "saves what follows its products"
+            yield f"  {site} {memory}{time}{others}"
 
     def _lines(self) -> Iterator[str]:
         count, kernels = len(self._regions), len({region.call for region in self._regions})

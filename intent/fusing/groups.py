@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from intent.fusing.pairs import FEWEST_PAIRS, GROWTH, MOST_STEPS, TOO_LONG, Pairs
+from intent.fusing.reasons import Advice, Reason
 from intent.importing.graph import Equation, Value
 from intent.importing.primitives import ARG_REDUCTIONS, REDUCTIONS
 
@@ -21,6 +22,14 @@ class Group:
     """Those, and all that it computes on the way. Other groups, and XLA, may compute the latter too."""
     after: set[Group] = field(default_factory=set)
     """The groups whose results lead to its inputs."""
+    keeps_products: bool = False
+
+    def take_in(self, other: Group) -> None:
+        self.axes |= other.axes
+        self.sinks += other.sinks
+        self.owned += other.owned
+        self.inside |= other.inside
+        self.after |= other.after
 
     def reach(self, outputs: Iterable[Value]) -> tuple[list[Value], list[Value]]:
         """What its kernel computes for these outputs, and what it reads."""
@@ -39,21 +48,21 @@ class Group:
         sizes = {value: pairs.size(value) for value in [x for x in found if x in pairs.seeds] or found}
         return [value for value in sizes if sizes[value] == max(sizes.values())]
 
-    def why_no_candidate(self, pairs: Pairs, prefer: str) -> str | None:
+    def why_no_candidate(self, pairs: Pairs, prefer: str) -> Reason | None:
         """What can be said before anything is planned. Scores have an extreme taken, and an activation is a product."""
         size, (computed, read) = pairs.size(self.largest_seeds(pairs)[0]), self.reach(self.owned)
         if len(computed) > MOST_STEPS:
             return TOO_LONG
         if any(pairs.size(value) > size for value in read):
-            return "it works on a larger array that is stored anyway"
+            return Reason("it works on a larger array that is stored anyway", Advice.COMPUTE_INSIDE)
         if prefer == "memory":
             return None
         if size < FEWEST_PAIRS:
-            return "its pairs are few enough to stay in a cache"
+            return Reason("its pairs are few enough to stay in a cache", Advice.LEAVE)
         are_scores = any(sink.name in ("reduce_max", "reduce_min") or pairs.flows[sink].gathers for sink in self.sinks)
         are_scores = are_scores or not all(map(pairs.is_product_seed, self.largest_seeds(pairs)))
         if not are_scores and size < GROWTH * max(pairs.size(sink.results[0]) for sink in self.sinks):
-            return "its pairs are little larger than its results, as an ordinary activation is"
+            return Reason("its pairs are little larger than its results, as an ordinary activation is", Advice.LEAVE)
         return None
 
 
@@ -127,15 +136,18 @@ class _Grouping:
         if (is_small or leads_back) and all(self.merges(groups[0], other) for other in groups[1:]):
             self.joins(groups[0], step, cone)
 
+    def merge_sums(self) -> None:
+        """Plain sums along different axes of the same pairs share a kernel, whose gradient then makes one pass."""
+        firsts: dict[frozenset[Value], Group] = {}
+        for group in [own for own in self.groups if all(sink.name == "reduce_sum" for sink in own.sinks)]:
+            if (first := firsts.setdefault(frozenset(group.largest_seeds(self.pairs)), group)) is not group:
+                self.merges(first, group)
+
     def merges(self, group: Group, other: Group) -> bool:
         """Makes one group of two, unless one waits for the other."""
         if _leads_to(group, other.after) or _leads_to(other, group.after):
             return False
-        group.axes |= other.axes
-        group.sinks += other.sinks
-        group.owned += other.owned
-        group.inside |= other.inside
-        group.after |= other.after
+        group.take_in(other)
         self.groups.remove(other)
         self.owners.update(dict.fromkeys(other.owned, group))
         self.after = {value: own - {other} | {group} if other in own else own for value, own in self.after.items()}
@@ -166,4 +178,5 @@ def groups_of(operands: Mapping[Equation, Sequence[Value]], pairs: Pairs) -> lis
     grouping = _Grouping(pairs)
     for equation, own in operands.items():
         grouping.add(equation, own)
+    grouping.merge_sums()
     return grouping.groups

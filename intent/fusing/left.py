@@ -7,24 +7,10 @@ from dataclasses import dataclass
 
 from intent.fusing.layers import inner_graphs
 from intent.fusing.pairs import FEWEST_PAIRS, GROWTH, Pairs
+from intent.fusing.reasons import Advice, Reason
 from intent.fusing.rewritten import Rewritten
 from intent.importing.graph import Equation, Graph, Value
 from lowering.errors import Source
-
-_ADVICE = {
-    "are returned": "return what is computed from them, or fuse the function that computes it",
-    "side effect": "give it a sum or a maximum of them",
-    "custom derivative": "reduce the pairs inside it, or call the plain function",
-    "does not enter": "fuse the function that you pass to it",
-    "cost model": "pass prefer='memory' if you would pay in time",
-    "schedule": "drop its entry",
-    "few enough": "leave them",
-    "with itself": "pick from the pairs with take_along_axis, and take squared lengths as (x * x).sum(1)",
-    "its chain": "shorten the formula, or compute what depends on one side alone before the two meet",
-    "larger array": "compute that array from small ones, inside the fused function",
-    "": "spell that step with the primitives that docs/fuse.md lists, or reduce the pairs before it",
-}
-"""By some words of the reason."""
 
 
 @dataclass(frozen=True)
@@ -35,12 +21,9 @@ class Left:
     shape: tuple[int, ...]
     bytes: int
     reason: str
+    advice: str
     are_pairs: bool = True
     site: str | None = None
-
-    @property
-    def advice(self) -> str:
-        return next(advice for words, advice in _ADVICE.items() if words in self.reason)
 
     def __str__(self) -> str:
         place = f"{self.source}: {self.source.text}" if self.source else "a line of a library"
@@ -62,9 +45,9 @@ def _activations(pairs: Pairs) -> set[Value]:
     return found - scores
 
 
-def _left(value: Value, pairs: Pairs, reason: str, are_pairs: bool = True, site: str | None = None) -> Left:
-    size = pairs.size(value) * value.aval.dtype.itemsize
-    return Left(value.maker.source if value.maker else None, value.shape, size, reason, are_pairs, site)
+def _left(value: Value, pairs: Pairs, reason: Reason, are_pairs: bool = True, site: str | None = None) -> Left:
+    size, source = pairs.size(value) * value.aval.dtype.itemsize, value.maker.source if value.maker else None
+    return Left(source, value.shape, size, reason.text, reason.advice.value, are_pairs, site)
 
 
 def _grown(graph: Graph, pairs: Pairs) -> set[Value]:
@@ -77,7 +60,7 @@ def _inside(equation: Equation, outermost: Equation) -> Iterator[Left]:
     for graph in inner_graphs(equation):
         pairs = Pairs(graph)
         grown = _grown(graph, pairs) - _activations(pairs)
-        reason = f"they are made inside '{outermost.name}', which fuse does not enter"
+        reason = Reason(f"they are made inside '{outermost.name}', which fuse does not enter", Advice.FUSE_INSIDE)
         for own in graph.equations:
             yield from (_left(x, pairs, reason) for x in own.results if x in grown)
             yield from _inside(own, outermost)
@@ -94,12 +77,12 @@ def left_by(rewritten: Rewritten) -> Iterator[Left]:
             yield from (own for body in rewritten.bodies[equation] for own in left_by(body))
         elif equation not in pairs.flows:
             yield from _inside(equation, equation)
-        for x in (x for x in equation.results if x in rewritten.users and x not in taken):
-            if x in grown:
-                need = "a kernel cannot compute them, and reads them" if x in read else rewritten.need_for(x)
+        for x in (x for x in equation.results if x in rewritten.users and (x not in taken or x in pairs)):
+            if x in grown or x in taken:
+                need = Reason("a kernel cannot compute them, and reads them") if x in read else rewritten.need_for(x)
                 yield _left(x, pairs, rewritten.reasons.get(x, need), site=rewritten.names.get(x))
             elif x in activations:
-                yield _left(x, pairs, "it is an ordinary activation, little larger than its neighbours", False)
+                yield _left(x, pairs, Reason("it is an ordinary activation, little larger than its neighbours"), False)
             elif x not in pairs and x not in pairs.laid_out and pairs.size(x) >= FEWEST_PAIRS:
                 how = " from arrays that are not much smaller" if equation in pairs.flows else ", which is not imported"
-                yield _left(x, pairs, f"it is made by '{equation.name}'{how}", False)
+                yield _left(x, pairs, Reason(f"it is made by '{equation.name}'{how}"), False)

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from intent.fusing.reasons import Advice, Reason
 from intent.importing.draws import is_draw
 from intent.importing.flows import Flow, flow_of
 from intent.importing.graph import Equation, Graph, Value, is_float
@@ -14,7 +15,7 @@ from lowering.jax_internals import ShapedArray, scan_counts
 
 MOST_STEPS = 500
 """The equations that one kernel takes. The time that compiling takes grows faster than their number."""
-TOO_LONG = f"its chain has more than the {MOST_STEPS:,} steps that a kernel takes"
+TOO_LONG = Reason(f"its chain has more than the {MOST_STEPS:,} steps that a kernel takes", Advice.SHORTEN)
 FEWEST_PAIRS = 1 << 16
 """Fewer stay in a cache, and are not worth the time that a kernel takes to compile."""
 _MOST_SMALL_STEPS = 128

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ import jax
 from jax import lax
 
 from intent.fusing.groups import Group
+from intent.fusing.kept import with_products_kept
+from intent.fusing.reasons import TooLong
 from intent.fusing.sequences import RegionImporter
 from intent.importing.flows import read_whole
 from intent.importing.graph import Value
@@ -29,6 +32,7 @@ from lowering.limits import deep_recursion
 from lowering.options import Options
 from lowering.passes.canonical.specialize import without_rules
 from lowering.rewriting.layouts import PlainLayouts
+from lowering.transforms.gradients.activity import Activity
 
 _MOST_INSTRUCTIONS = 1000
 """Of arithmetic on floats. Functions are inlined, and LLVM is slow over long runs of them."""
@@ -44,11 +48,19 @@ class Region:
     sources: list[Source]
     saved_bytes: int
     """Of the largest value that is no longer stored."""
+    keeps_products: bool
     site: str = ""
     reason: str = ""
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
-        return [_typed(x.reshape(own.shape), own.aval) for x, own in zip(self.call(*map(plain, arrays)), self.results)]
+        found = zip(self.call(*map(plain, arrays)), self.call.program.outputs)
+        results = (x if buffer in self.activity else lax.stop_gradient(x) for x, buffer in found)
+        return [_typed(x.reshape(own.shape), own.aval) for x, own in zip(results, self.results)]
+
+    @functools.cached_property
+    def activity(self) -> Activity:
+        """A later step's rule may insist that an operand has no tangent, as after a `stop_gradient`."""
+        return Activity(self.call.program, (own for own in self.call.program.inputs if own.dtype.is_float))
 
 
 def plain(x: Any) -> Any:
@@ -111,9 +123,11 @@ def region_of(
         values = without_rules(program)
     functions = (node for node in postorder(values.body.roots) if isinstance(node.op, ops.Function))
     if sum(node.op.cost for node in functions if node.dtype.is_float) > _MOST_INSTRUCTIONS:
-        raise NotImportable(f"its chain needs more than the {_MOST_INSTRUCTIONS:,} instructions that a kernel takes")
+        raise TooLong(f"its chain needs more than the {_MOST_INSTRUCTIONS:,} instructions that a kernel takes")
+    program = with_products_kept(program) if group.keeps_products else program
     key = fingerprint(program), options
     if key not in _calls.known:
         _calls.known[key] = Call(program, options)
     sources = sorted({maker.source for maker in makers if maker.source}, key=dataclasses.astuple)
-    return Region(_calls.known[key], operands, results, sources, math.prod(seed.shape) * seed.aval.dtype.itemsize)
+    saved_bytes = 0 if group.keeps_products else math.prod(seed.shape) * seed.aval.dtype.itemsize
+    return Region(_calls.known[key], operands, results, sources, saved_bytes, group.keeps_products)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import graphlib
 import itertools
@@ -12,11 +13,13 @@ from typing import Any, TypeAlias
 
 from intent.fusing.calls import with_calls_restored
 from intent.fusing.groups import Group, groups_of
+from intent.fusing.kept import keeping_group, storing_groups
 from intent.fusing.layers import passed_in
 from intent.fusing.nesting import as_if_inside, bodies_of, run_around
 from intent.fusing.one_hots import with_one_hots_picked
 from intent.fusing.pairs import TOO_LONG, Pairs
 from intent.fusing.picks import with_picks_along_rows
+from intent.fusing.reasons import Advice, Reason, TooLong
 from intent.fusing.regions import Region, region_of
 from intent.fusing.respelling import respelt
 from intent.fusing.rules import Ruled
@@ -32,6 +35,7 @@ from lowering.errors import require
 
 Observer = Callable[[Region, Sequence[Any]], None]
 Values = Collection[Value]
+_PARTED = Reason("it compares a sum with itself, and two kernels would round it differently", Advice.PICK)
 
 
 @dataclass(eq=False)
@@ -86,15 +90,32 @@ class Rewritten:
         self.makers: dict[Equation, Equation | _Nested] = {
             own: as_if_inside(own, functools.partial(self.nested, own)) or own for own in self.graph.equations
         }
+        self.effects = [step for own, step in self.makers.items() if own.original.effects]
         groups = groups_of({own: step.operands for own, step in self.makers.items()}, self.pairs)
-        self.names = sites.of(groups, self.pairs)
-        objections = {own: sites.objection(own, self.names[self.seed(own)], self.pairs) for own in groups}
+        self.names: dict[Value, str] = {}
+        self.reasons: dict[Value, Reason] = {}
+        """For each seed, the first that was found. Later ones follow from it."""
+        taken = self.take(groups, [])
+        needed = [step for step in self.steps if isinstance(step, Equation)]
+        read = [*self.graph.outputs, *(x for own in self.steps if not isinstance(own, Equation) for x in own.operands)]
+        if storing := [own for own in storing_groups(needed, read, self.pairs) if own.inside.isdisjoint(hoisted)]:
+            self.take(storing, taken)
+        try:
+            self.steps = _in_order(with_calls_restored(self.steps, self.graph.outputs), self.effects)
+        except graphlib.CycleError:  # a region both feeds a call and waits for it
+            self.steps = _in_order(self.steps, self.effects)
+
+    def take(self, groups: Sequence[Group], earlier: Sequence[Group]) -> list[Group]:
+        """Finds the steps. Gives the groups that are among them."""
+        self.names = self.sites.of(groups, self.pairs) | self.names
+        objections = {own: self.sites.objection(own, self.names[self.seed(own)], self.pairs) for own in groups}
         reasons = {group: reason for group, reason in objections.items() if reason}
-        while isinstance(found := self.ordered([group for group in groups if group not in reasons]), dict):
+        while isinstance(found := self.needed(taken := [x for x in (*earlier, *groups) if x not in reasons]), dict):
             reasons |= found
         self.steps = found
-        self.reasons = {x: reasons[own] for own in reversed(reasons) for x in own.largest_seeds(self.pairs)}
-        """For each seed, the first that was found. Later ones follow from it."""
+        firsts = {x: reasons[own] for own in reversed(reasons) for x in own.largest_seeds(self.pairs)}
+        self.reasons = firsts | self.reasons
+        return taken
 
     def seed(self, group: Group) -> Value:
         return group.largest_seeds(self.pairs)[0]
@@ -148,13 +169,12 @@ class Rewritten:
         read = (*(value for step in self.steps for value in step.operands), *self.graph.outputs)
         return [value for value in read if value not in made and value.known is None]
 
-    def ordered(self, groups: Sequence[Group]) -> list[Step] | dict[Group, str]:
+    def needed(self, groups: Sequence[Group]) -> list[Step] | dict[Group, Reason]:
         """The steps that the outputs and the effects need. Or else some groups that cannot be among them, and why."""
         owners = {value: group for group in groups for value in group.owned}
-        effects = [step for own, step in self.makers.items() if own.original.effects]
         users: dict[Value, Equation | None] = {}
         pending: list[tuple[Value, Equation | None]] = [(value, None) for value in self.graph.outputs]
-        pending += [(value, own) for own, step in self.makers.items() if step in effects for value in step.operands]
+        pending += [(x, own) for own, step in self.makers.items() if step in self.effects for x in step.operands]
         while pending:
             value, user = pending.pop()
             if value not in users:
@@ -167,44 +187,54 @@ class Rewritten:
         if escaping := {group: self.need_for(seed) for group in groups if (seed := self.seed(group)) in users}:
             return escaping
         if parting := parting_groups(self.ties, groups, users.keys()):
-            return dict.fromkeys(parting, "it compares a sum with itself, and two kernels would round it differently")
+            return dict.fromkeys(parting, _PARTED)
         steps: list[Step] = [
             step
             for own, step in self.makers.items()
-            if step in effects or any(value in users and value not in owners for value in own.results)
+            if step in self.effects or any(value in users and value not in owners for value in own.results)
         ]
         sharing: dict[str, dict[Group, Region]] = defaultdict(dict)
-        for group in groups:
-            if results := [value for value in group.owned if value in users]:
-                seed, places = self.seed(group), self.sites.varying if self.ties.sums.isdisjoint(group.inside) else ()
-                try:
-                    with passed_in(group.inside, places):
-                        region = region_of(group, results, seed, self.sites.options, self.watched, self.ties.sums)
-                except NotImportable as error:
-                    return {group: error.message}
-                steps.append(region)
-                sharing[self.names[seed]][group] = region
-        if slower := [own for site, own in sharing.items() if self.sites.declines(site, own, self.pairs, self.hoisted)]:
-            return {group: region.reason for own in slower for group, region in own.items()}
-        try:
-            return _in_order(with_calls_restored(steps, self.graph.outputs), effects)
-        except graphlib.CycleError:  # a region both feeds a call and waits for it
-            return _in_order(steps, effects)
+        for group in (own for own in groups if not users.keys().isdisjoint(own.owned)):
+            try:
+                sharing[self.names[self.seed(group)]][group] = self.region(group)
+            except NotImportable as error:
+                return {group: Reason(error.message)}
+            except TooLong as error:
+                return {group: Reason(str(error), Advice.SHORTEN)}
+        chosen = {site: self.chosen(site, own) for site, own in sharing.items()}
+        if slower := [own for site, own in sharing.items() if not chosen[site]]:
+            return {group: Reason(x.reason, Advice.PREFER_MEMORY) for own in slower for group, x in own.items()}
+        return [*steps, *itertools.chain(*chosen.values())]
 
-    def need_for(self, value: Value) -> str:
+    def region(self, group: Group) -> Region:
+        results = [value for value in group.owned if value in self.users]
+        with passed_in(group.inside, self.sites.varying if self.ties.sums.isdisjoint(group.inside) else ()):
+            return region_of(group, results, self.seed(group), self.sites.options, self.watched, self.ties.sums)
+
+    def chosen(self, site: str, regions: Mapping[Group, Region]) -> list[Region]:
+        """Those of a site; or if they would be slower than XLA, one that keeps their products; or none."""
+        if self.sites.forced.get(site) != "kept" and not self.sites.declines(site, regions, self.pairs, self.hoisted):
+            return list(regions.values())
+        if (whole := keeping_group(list(regions), self.pairs)) and whole.inside.isdisjoint(self.hoisted):
+            with contextlib.suppress(NotImportable, TooLong):
+                if not self.sites.declines(site, {whole: (region := self.region(whole))}, self.pairs, self.hoisted):
+                    return [region]
+        return []
+
+    def need_for(self, value: Value) -> Reason:
         """Why XLA would compute these pairs anyway."""
         while (user := self.users[value]) is not None and user.results and user.results[0] in self.pairs:
             value = user.results[0]
         if user is None or self.pairs.is_too_long(user):
-            return TOO_LONG if user else "they are returned"
+            return TOO_LONG if user else Reason("they are returned", Advice.RETURN_LESS)
         what = f"'{user.name}' at {user.source}" if user.source else f"'{user.name}'"
         if user.original.effects:
-            return f"{what} has a side effect, and reads them"
+            return Reason(f"{what} has a side effect, and reads them", Advice.SHOW_LESS)
         if user in self.pairs.sinks:
-            return f"{what} stays there, and reads them"
+            return Reason(f"{what} stays there, and reads them")
         if user.name.startswith("custom_"):
-            return f"{what} has a custom derivative, and needs them whole"
-        return f"{what} needs them whole"
+            return Reason(f"{what} has a custom derivative, and needs them whole", Advice.REDUCE_INSIDE)
+        return Reason(f"{what} needs them whole")
 
     @property
     def regions(self) -> list[Region]:
@@ -217,7 +247,8 @@ class Rewritten:
 
     def schedule(self) -> dict[str, str]:
         """The way of each site. Raises unless those that were forced are among them."""
-        ways = dict.fromkeys(self.site_names(), "xla") | {own.site: "kernel" for own in self.regions}
+        taken = {own.site: "kept" if own.keeps_products else "kernel" for own in self.regions}
+        ways = dict.fromkeys(self.site_names(), "xla") | taken
         made = Schedule(tuple(Decision(site, "", way, ("xla",) * (way != "xla")) for site, way in ways.items()))
         misfit = made.misfit(tuple(self.sites.forced.items()))
         require(misfit is None, f"{self.sites.function}: the schedule does not fit, since {misfit}")

@@ -15,6 +15,7 @@ import jax
 from intent.fusing.groups import Group
 from intent.fusing.layers import varying_places
 from intent.fusing.pairs import Pairs
+from intent.fusing.reasons import Advice, Reason
 from intent.fusing.regions import Region, program_of
 from intent.importing.graph import Equation, Graph, Value, is_float
 from intent.importing.nans import Watched
@@ -35,7 +36,7 @@ from lowering.transforms.monoids.derive import derived
 
 MUCH_MEMORY = 512 << 20
 """Pairs of so many bytes are not stored, whatever that costs."""
-_FORCED = "the schedule says so"
+_FORCED = Reason("the schedule says so", Advice.UNFORCE)
 _PASSES = 3
 """A value and its gradient cost so many times the value: a step has a derivative for each of two operands."""
 
@@ -46,10 +47,12 @@ class Weights:
     plain: float
     has_gradient: bool
     is_bound: bool
+    stores_pairs: bool
+    """Then it saves little memory, and must clearly save time."""
 
     @property
     def is_loss(self) -> bool:
-        return self.fused > self.plain
+        return self.fused > self.plain * (cost.CLEAR_GAIN if self.stores_pairs else 1)
 
     @property
     def is_clear_gain(self) -> bool:
@@ -97,14 +100,14 @@ class Sites:
             firsts |= dict.fromkeys([*seeds, *(x for x in firsts if firsts[x] in known)], known[0])
         return {seed: self.name(first) for seed, first in firsts.items()}
 
-    def objection(self, group: Group, site: str, pairs: Pairs) -> str | None:
+    def objection(self, group: Group, site: str, pairs: Pairs) -> Reason | None:
         way = self.forced.get(site)
         return _FORCED if way == "xla" else group.why_no_candidate(pairs, "memory" if way else self.prefer)
 
     def declines(self, site: str, regions: Mapping[Group, Region], pairs: Pairs, hoisted: Collection[Value]) -> bool:
         """It gives each its site and its reason."""
         reasons = {
-            _FORCED: site in self.forced,
+            _FORCED.text: site in self.forced,
             "you prefer memory": self.prefer == "memory",
             "you name its back end": self.options.backend,
             "its pairs take 512 MiB or more": any(own.saved_bytes >= MUCH_MEMORY for own in regions.values()),
@@ -147,12 +150,14 @@ class _Weighing:
         return program, sum(pairs.size(value) * value.aval.dtype.itemsize for value in stored)
 
     def against_xla(self, fused: float, machine: Machine, is_bound: bool = False) -> Weights:
-        """XLA's gradient takes the pairs from memory, and a kernel's computes them once more."""
+        """XLA's gradient takes the pairs from memory, and a kernel's computes them once more unless they are kept."""
         program, size = self.on_xla
         plain = result_of(cost.seconds, program, dataclasses.replace(machine, spreads_ops=True))
         plain += cost.storing(size, machine)
-        fused, plain = (fused * (_PASSES + 1), plain * _PASSES) if self.has_gradient else (fused, plain)
-        return Weights(fused, plain, self.has_gradient, is_bound)
+        passes = _PASSES + (not any(own.keeps_products for own in self.regions))
+        fused, plain = (fused * passes, plain * _PASSES) if self.has_gradient else (fused, plain)
+        stores_pairs = any(own.keeps_products or not own.sinks for own in self.regions)
+        return Weights(fused, plain, self.has_gradient, is_bound, stores_pairs)
 
     def planned(self, calls: Sequence[Call]) -> Weights:
         if math.isinf(seconds := sum(map(_seconds, calls))):

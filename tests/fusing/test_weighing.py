@@ -41,7 +41,7 @@ def test_what_has_no_gradient_is_weighed_without():
 
 @pytest.mark.slow
 def test_only_a_call_that_could_be_differentiated_is_weighed_with_its_gradient():
-    f, shapes = formulas.contrastive(4096, 320)
+    f, shapes = formulas.cross_entropy(4096, 640)
     fused, arrays = intent.fuse(f, options={"target": "avx512"}), [jax.ShapeDtypeStruct(x, np.float32) for x in shapes]
     assert "@fused" in fused.lower(*arrays).as_text() and "@fused" not in jax.jit(fused).lower(*arrays).as_text()
 
