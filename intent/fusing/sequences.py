@@ -67,21 +67,6 @@ def _is_masked_product(x: Value) -> bool:
     return False
 
 
-def _states_behind(body: Graph, constants: int, carried: int) -> list[frozenset[Value]]:
-    """For each output, the carried floats that it comes from after any number of steps."""
-    updates = dict(zip(body.inputs[constants : constants + carried], body.outputs))
-
-    def behind(y: Value) -> frozenset[Value]:
-        seen, pending = set(), [y]
-        while pending:
-            if (x := pending.pop()) not in seen and is_float(x):
-                seen.add(x)
-                pending += x.maker.operands if x.maker else [updates.get(x, x)]
-        return frozenset(seen & updates.keys())
-
-    return list(map(behind, [*updates, *body.outputs[carried:]]))
-
-
 class RegionImporter(Importer):
     """A scan's results are parameters, for which `store` puts in each step's values."""
 
@@ -119,10 +104,6 @@ class RegionImporter(Importer):
         watched = Watched(*[{x for own in body.equations for x in own.results}] * 2) if is_watched else None
         if Ties(body).comparisons or body.captured():
             raise NotImportable("its scan compares a sum with itself, or holds an array")
-        behind = zip(made, _states_behind(body, constants, carried))
-        if len({own for x, own in behind if own and any(x in y.free for y in results.values())}) > 1:
-            # A loop's gradient would give zeros to a state that nothing differentiates, and an infinity may meet them.
-            raise NotImportable("its scan's results come from different states")
 
         def steps_along(y: Node) -> int | None:
             reached = (Slicer(build.span(0, own), [(y, k)]).reached for k, own in enumerate(y.shape))

@@ -38,6 +38,7 @@ def test_a_state_that_is_not_differentiated_may_have_no_slope():
 
     gradients = (jax.grad(own, has_aux=True)(*normal((20, 16), (20, 16)))[0] for own in (fuse(f), f))
     np.testing.assert_allclose(*gradients, atol=1e-4, equal_nan=False)
+    assert fuse(f).explain(*normal((20, 16), (20, 16))).plans
 
 
 def test_a_rule_finds_the_maximum_that_it_saved():

@@ -62,8 +62,8 @@ def gram(x, scale):
     return jnp.exp(-scale * ((x[:, None] - x) ** 2).sum(-1))
 
 
-def solved(x, scale):
-    return jnp.linalg.solve(gram(x, scale**2) + jnp.eye(len(x)), x)
+def factored(x, scale):
+    return jnp.diagonal(jnp.linalg.cholesky(gram(x, scale**2) + jnp.eye(len(x))))
 
 
 def returned_twice(x, scale):
@@ -71,7 +71,7 @@ def returned_twice(x, scale):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("f", [solved, returned_twice])
+@pytest.mark.parametrize("f", [factored, returned_twice])
 def test_a_kernel_stores_the_distances_that_xla_needs_and_not_their_differences(f):
     explanation = assert_agrees(f, *normal((300, 3), ()))
     (plan,) = explanation.plans
@@ -109,3 +109,11 @@ def test_sums_along_rows_and_columns_share_their_gradient():
         return k.sum(0), k.sum(1)
 
     assert len(assert_agrees(f, *normal((300, 3), (), ())).plans) == 1
+
+
+def test_the_gradients_of_several_scalars_take_one_pass():
+    def f(x, scale, shift):
+        return jnp.cos(gram(x, scale) + shift).sum(1)
+
+    *_, backward = calls_of(jax.grad(lambda *x: intent.fuse(f)(*x).sum(), (1, 2)), *normal((512, 3), (), ()))
+    assert sum(x.op is ops.EXP for x in postorder(backward.plan().body.roots)) == 1

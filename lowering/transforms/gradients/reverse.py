@@ -15,7 +15,6 @@ from lowering import build, ops
 from lowering.analysis.exponents import relatives, sums_in_exponents
 from lowering.analysis.frames import Additive, additive, payload_at
 from lowering.analysis.invariance import is_invariant
-from lowering.analysis.liveness import Liveness
 from lowering.analysis.matrices import has_large_product
 from lowering.build import results_as_they_are
 from lowering.devices import MATRIX_ROWS
@@ -39,6 +38,7 @@ from lowering.transforms.gradients.cotangents import Cotangents, added, summed_t
 from lowering.transforms.gradients.custom import with_rules_spent
 from lowering.transforms.gradients.loops import CHUNKS, as_loop, states
 from lowering.transforms.gradients.residuals import PrimalValues, Residuals
+from lowering.transforms.gradients.scalars import scalars_by_rows
 from lowering.transforms.gradients.stencils import gather_shifts
 
 CotangentsOf = dict[Node, Node]
@@ -163,8 +163,23 @@ class _Reverse:
         start = [*self.primal.all(head), *map(self.zeros, kept)]
         return build.control(dataclasses.replace(op, parallel=not kept), start, [body])
 
+    def reached(self, node: Node, outer: Seeds) -> set[Node | control.Field]:
+        """The values and the carried fields to which a loop's cotangents can come."""
+        carriers = control.carriers(postorder([node]))
+
+        def sources(own: Node | control.Field) -> Sequence[Node | control.Field]:
+            if isinstance(own, tuple):
+                return control.sources(*own)
+            return [field] if (field := control.field_of(own, carriers)) else own.args
+
+        stores = (own for own, _ in statements(node.regions[-1]) if isinstance(own.op, ops.Store))
+        roots = [*((node, k) for k in outer), *(own.args[0] for own in stores if self.memory.reaches(buffer_of(own)))]
+        return set(postorder(roots, sources, self.activity.__contains__))
+
     def ordered(self, node: Node, outer: Seeds, shares: CotangentsOf, kept: list[Node]) -> None:
-        region, fields = node.regions[-1], self.activity.fields(node)
+        """What no cotangent reaches gets no zeros, which an infinity could meet."""
+        region, reached = node.regions[-1], self.reached(node, outer)
+        fields, kept = [k for k in range(len(node.types)) if (node, k) in reached], [x for x in kept if x in reached]
         carried = [control.carried(node)[k][-1] for k in fields]
         count, arguments = states(node, self.primal, self.options.chunk or CHUNKS[0])
 
@@ -193,8 +208,6 @@ class _Reverse:
         if outer:
             loop = as_loop(node, "project" not in self.options.disabled)
             self.activity.extend([loop])
-            reached = Liveness(results_as_they_are(loop)[k] for k in outer).fields.get(loop, ())
-            self.activity.found -= {(loop, k) for k in range(len(loop.types)) if k not in reached}
             self.ordered(loop, outer, shares, self.worth_keeping(loop.regions[-1].captures))
 
     def sum(self, node: Node, proof: Additive, outer: Seeds, shares: CotangentsOf, home: Region) -> None:
@@ -305,4 +318,4 @@ class Gradient:
         inputs = (*program.inputs, *saved, *memory.given.values())
         notes = tuple(dict.fromkeys(reverse.notes))
         backward = Program(program.name + "_backward", inputs, tuple(memory.results.values()), region, notes)
-        return gather_shifts(prune(backward))
+        return scalars_by_rows(gather_shifts(prune(backward)))
