@@ -46,6 +46,11 @@ class Cpu:
         return self.has("avx512bf16") and not self.has("amx-bf16")
 
     @property
+    def block_elements(self) -> int:
+        """The most f32 in one value of a block, four of which stay in the second cache."""
+        return self.second_cache // 16
+
+    @property
     def registers(self) -> int:
         return 32 if self.has("avx512f") or not self.triple.startswith("x86") else 16
 

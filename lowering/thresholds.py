@@ -1,28 +1,45 @@
-"""The few sizes on which first guesses rest, before the cost model has a plan to weigh. None changes a result."""
+"""The sizes that decide where the cost model has no plan to weigh yet. None changes a result."""
+
+from lowering.cpus import CPUS
+from lowering.machine import LINE
 
 WORTH_A_WORKER = 1 << 16
 """Operations, or elements moved, below which starting another worker costs more than it saves."""
+WORTH_A_SEARCH = 8e-5
+"""Seconds. Quicker work would never repay the time to plan it better."""
 ENOUGH_ITEMS = 32
 """With so many independent items, the lanes and the workers have work."""
-PIECES = 4
-"""Work of uneven size is cut into so many pieces at least, so that the last one wastes little."""
-VECTOR = 16
-"""Elements that fill a vector, and a line of the cache."""
+TOLERATED_SHARE = 0.25
+"""Of a statement's work or room, which may go to what is repeated or padded."""
 SHORT_AXIS = 128
-"""A shorter axis is cut only if that costs nothing."""
+"""An axis that one tile takes whole. A shorter one is cut only if that costs nothing."""
 LONG_AXIS = 1024
 """Only a longer axis is worth repeating a contraction for."""
-LARGE_BLOCK = 1 << 14
-"""Elements in one value, beyond which it presses on a worker's memory."""
 SMALL_COPIES = 1 << 20
 """Elements in all the private copies of a buffer, up to which each item of a grid may have one."""
+MOST_CARRIED = 1 << 11
+"""Elements that a loop carries in registers. A scan's larger state is cut into tiles, and a tape goes to memory."""
 LONG_BODY = 48
 """Instructions for one vector, beyond which native code gains nothing by a copy of them for each of several."""
-LONG_TAPE = 1 << 11
-"""Elements of a backward pass's tape, from which a GPU or a TPU keeps it in memory and not in registers."""
-TOLERATED_SHARE = 0.25
-"""Of a statement's work, which may be repeated or padded for the sake of a better cut."""
-MUCH_FASTER = 4
-"""Times, before a GPU's program is left to XLA, whose estimate is near a lower bound and which needs more memory."""
+MANY_USES = 16
+"""Of each element of an operand, from which packing it pays."""
+FAR_ROWS = 1024
+"""Bytes from row to row, from which the rows of a block crowd into few sets of the cache."""
+MOST_COUNTED = 64
+"""Up to this length, comparing every pair of entries is quicker than a sorting network."""
 SLAB_BYTES = 1 << 27
 """Of the pair values that a GPU stores at one time."""
+GROWTH = 8
+"""An elementwise or a reduced result is pairs if it is this many times larger than what it grew from."""
+FEWEST_KINDS = 3
+"""Of layers that differ in a number, from which they share a kernel. Fewer keep one each, whose tiles suit it."""
+
+# The rest follow from those, and from the hardware.
+PIECES = round(1 / TOLERATED_SHARE)
+"""Work of uneven size is cut into so many pieces at least, so that the last wastes no more than that share."""
+VECTOR = LINE // 4
+"""The f32 in a line of the cache, and in the widest vector."""
+CACHED = min(cpu.second_cache for cpu in CPUS.values()) // 4
+"""The f32 that stay in a core's own cache, on any processor."""
+LARGE_BLOCK = min(cpu.block_elements for cpu in CPUS.values())
+"""Elements in one value, beyond which some processor has no room for it in a block."""

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from intent.fusing.pairs import FEWEST_PAIRS, GROWTH, MOST_STEPS, TOO_LONG, Pairs
+from intent.fusing.pairs import MOST_STEPS, TOO_LONG, Pairs
 from intent.fusing.reasons import Advice, Reason
 from intent.importing.graph import Equation, Value
 from intent.importing.primitives import ARG_REDUCTIONS, REDUCTIONS
+from lowering.thresholds import CACHED, GROWTH
 
 
 @dataclass(eq=False)
@@ -57,7 +58,7 @@ class Group:
             return Reason("it works on a larger array that is stored anyway", Advice.COMPUTE_INSIDE)
         if prefer == "memory":
             return None
-        if size < FEWEST_PAIRS:
+        if size < CACHED:
             return Reason("its pairs are few enough to stay in a cache", Advice.LEAVE)
         are_scores = any(sink.name in ("reduce_max", "reduce_min") or pairs.flows[sink].gathers for sink in self.sinks)
         are_scores = are_scores or not all(map(pairs.is_product_seed, self.largest_seeds(pairs)))

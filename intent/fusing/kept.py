@@ -9,13 +9,14 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from intent.fusing.groups import Group
-from intent.fusing.pairs import FEWEST_PAIRS, Pairs
+from intent.fusing.pairs import Pairs
 from intent.importing.graph import Equation, Value
 from lowering import ops
 from lowering.analysis.work import elements
 from lowering.ir.nodes import Node, Program
 from lowering.limits import deep_recursion
 from lowering.rewriting.materialise import Materialiser
+from lowering.thresholds import CACHED
 
 
 class _Keeper(Materialiser):
@@ -62,7 +63,7 @@ def storing_groups(needed: Sequence[Equation], read: Collection[Value], pairs: P
 
 def _shrunk_from(x: Value, pairs: Pairs) -> frozenset[Value]:
     """The seeds of at least twice its size, if it is pairs that elementwise steps and reductions make of those."""
-    if x not in pairs or x in pairs.laid_out or pairs.size(x) < FEWEST_PAIRS or not x.maker:
+    if x not in pairs or x in pairs.laid_out or pairs.size(x) < CACHED or not x.maker:
         return frozenset()
     larger = frozenset(seed for seed in pairs.origins[x] if pairs.size(seed) >= 2 * pairs.size(x))
     return larger if pairs.is_step(x.maker) and not any(map(pairs.is_product_seed, larger)) else frozenset()

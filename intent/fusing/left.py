@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from intent.fusing.layers import inner_graphs
-from intent.fusing.pairs import FEWEST_PAIRS, GROWTH, Pairs
+from intent.fusing.pairs import Pairs
 from intent.fusing.reasons import Advice, Reason
 from intent.fusing.rewritten import Rewritten
 from intent.importing.graph import Equation, Graph, Value
 from lowering.errors import Source
+from lowering.thresholds import CACHED, GROWTH
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def _left(value: Value, pairs: Pairs, reason: Reason, are_pairs: bool = True, si
 def _grown(graph: Graph, pairs: Pairs) -> set[Value]:
     """The seeds, and the first pairs of integers or booleans in each chain."""
     firsts = (x for own in graph.equations if not any(x in pairs for x in own.operands) for x in own.results)
-    return {x for x in (*pairs.seeds, *filter(pairs.__contains__, firsts)) if pairs.size(x) >= FEWEST_PAIRS}
+    return {x for x in (*pairs.seeds, *filter(pairs.__contains__, firsts)) if pairs.size(x) >= CACHED}
 
 
 def _inside(equation: Equation, outermost: Equation) -> Iterator[Left]:
@@ -83,6 +84,6 @@ def left_by(rewritten: Rewritten) -> Iterator[Left]:
                 yield _left(x, pairs, rewritten.reasons.get(x, need), site=rewritten.names.get(x))
             elif x in activations:
                 yield _left(x, pairs, Reason("it is an ordinary activation, little larger than its neighbours"), False)
-            elif x not in pairs and x not in pairs.laid_out and pairs.size(x) >= FEWEST_PAIRS:
+            elif x not in pairs and x not in pairs.laid_out and pairs.size(x) >= CACHED:
                 how = " from arrays that are not much smaller" if equation in pairs.flows else ", which is not imported"
                 yield _left(x, pairs, Reason(f"it is made by '{equation.name}'{how}"), False)

@@ -12,16 +12,13 @@ from intent.importing.flows import Flow, flow_of
 from intent.importing.graph import Equation, Graph, Value, is_float
 from intent.importing.primitives import REDUCTIONS
 from lowering.jax_internals import ShapedArray, scan_counts
+from lowering.thresholds import GROWTH
 
 MOST_STEPS = 500
 """The equations that one kernel takes. The time that compiling takes grows faster than their number."""
 TOO_LONG = Reason(f"its chain has more than the {MOST_STEPS:,} steps that a kernel takes", Advice.SHORTEN)
-FEWEST_PAIRS = 1 << 16
-"""Fewer stay in a cache, and are not worth the time that a kernel takes to compile."""
 _MOST_SMALL_STEPS = 128
 """After so many steps, a value that is not pairs is stored."""
-GROWTH = 8
-"""An elementwise or a reduced result is pairs if it is this many times larger than what it grew from."""
 
 
 def _mixed_outputs(scan: Equation) -> list[bool] | None:

@@ -8,11 +8,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from intent.fusing.pairs import GROWTH, Pairs
+from intent.fusing.pairs import Pairs
 from intent.fusing.picks import rows_of
 from intent.fusing.rules import with_calls_grown
 from intent.importing.graph import Equation, Graph, is_float, respell
-from intent.language.ordering import MOST_SELECTED
+from lowering.thresholds import GROWTH, MOST_COUNTED
 
 Spelling = Callable[..., Any] | None
 
@@ -95,7 +95,7 @@ def _first_places(equation: Equation, pairs: Pairs, graph: Graph) -> Spelling:
     count, counter = equation.params["limit_indices"][axis], places.maker
     is_argsort = counter and counter.name == "iota" and counter.params["dimension"] == axis
     read = [*graph.outputs, *(y for own in graph.equations if own is not equation for y in own.operands)]
-    are_few = x in pairs and x.aval.dtype == jnp.float32 and count <= MOST_SELECTED
+    are_few = x in pairs and x.aval.dtype == jnp.float32 and count <= MOST_COUNTED
     if not is_argsort or not are_few or {*read} & {*sort.results}:
         return None
 

@@ -16,13 +16,14 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from intent.fusing.calls import with_calls_restored
 from intent.fusing.nesting import Function, opened
-from intent.fusing.pairs import GROWTH, Pairs
+from intent.fusing.pairs import Pairs
 from intent.importing.custom import is_elementwise
 from intent.importing.flows import flow_of
 from intent.importing.graph import Equation, Graph, Value, needed
 from intent.importing.nans import Watched
 from intent.importing.ties import Ties
 from lowering.jax_internals import jaxpr_as_fun
+from lowering.thresholds import GROWTH
 
 Arrays = Mapping[int, Any]
 """By their positions among the operands, or the results."""

@@ -14,7 +14,7 @@ from intent.importing.nans import Watched
 from intent.importing.primitives import Importer
 from intent.importing.ties import Ties
 from intent.importing.types import NotImportable, dtype_of
-from intent.language.ordering import MOST_SELECTED, selected
+from intent.language.ordering import selected
 from lowering import build, ops
 from lowering.analysis.work import elements, estimate
 from lowering.ir.nodes import Node, Region, constant
@@ -25,10 +25,9 @@ from lowering.rewriting.cuts import cuts
 from lowering.rewriting.pruning import Pruner
 from lowering.rewriting.slicing import Slicer
 from lowering.schedule.space.axes import is_free
+from lowering.thresholds import MOST_CARRIED, MOST_COUNTED, SHORT_AXIS
 
 _LOSING_ZEROS = frozenset({"add", "sub", "exp", "dot_general", "reduce_sum"})
-_STATE, _ROWS = 2048, 128
-"""The most elements in a tile of a scan's state, and along one axis of it."""
 
 
 def _flipped(bits: Node) -> Node:
@@ -38,8 +37,8 @@ def _flipped(bits: Node) -> Node:
 
 def _top_k(x: Node, k: int, axis: int, **_: Any) -> list[Node]:
     """The values are those that were ranked. Only their derivatives are computed from the picked elements."""
-    if k > MOST_SELECTED or x.dtype.kind not in ("float", "signed"):
-        raise NotImportable(f"a kernel picks at most {MOST_SELECTED}, and only signed numbers")
+    if k > MOST_COUNTED or x.dtype.kind not in ("float", "signed"):
+        raise NotImportable(f"a kernel picks at most {MOST_COUNTED}, and only signed numbers")
     order = [*(own for own in range(x.rank) if own != axis), axis]
     x, wide, whole = build.view(x, order), accumulator(x.dtype), I64 if x.dtype in (F64, I64) else I32
     if x.dtype.is_float:
@@ -149,12 +148,12 @@ def _in_tiles(region: Region) -> None:
     """Cuts a loop's states before its gradient is taken, which tapes them as they are."""
     shapes = [own.shape for effect in region.effects if effect.regions for own in effect.types]
     size = max(map(elements, shapes), default=0)
-    if size <= _STATE and all(estimate(own) <= _ROWS for shape in shapes for own in shape):
+    if size <= MOST_CARRIED and all(estimate(own) <= SHORT_AXIS for shape in shapes for own in shape):
         _InRuns().inline(region, [])
         return
     for cut in filter(is_free, cuts(region.effects, ())):
         length = estimate(cut.length)
-        most = min(_ROWS, max(length * _STATE // int(size), 1))
+        most = min(SHORT_AXIS, max(length * MOST_CARRIED // int(size), 1))
         if (tile := next(own for own in range(most, 0, -1) if not length % own)) < length:
             part = functools.partial(_part, cut.region, tile)
             build.parallel(0, length // tile, part)

@@ -20,11 +20,8 @@ from lowering.ir.nodes import Node, postorder
 from lowering.ir.types import BOOL, F64, I32, I64, INDEX, Dim, accumulator
 from lowering.ops.functions import neutral
 from lowering.rewriting.slicing import fused_take
+from lowering.thresholds import MOST_COUNTED
 
-_LONGEST_COUNTED = 64
-"""Up to this length, comparing every pair is quicker than a sorting network."""
-MOST_SELECTED = 64
-"""Up to this many elements, picking one after another is quicker than sorting all."""
 _NOWHERE = I32.limits[1]
 
 
@@ -118,7 +115,7 @@ def _bitonic(keys: Node, length: int) -> Node:
 def _sorted_places(keys: Node, count: Dim) -> Node:
     """The places of the first `count` keys in order."""
     length = keys.shape[-1]
-    if not isinstance(length, int) or length <= _LONGEST_COUNTED:
+    if not isinstance(length, int) or length <= MOST_COUNTED:
         return _counted(keys, count)
     return build.branch(
         build.emit(ops.Gathers()),
@@ -218,7 +215,7 @@ def top_k(x: Any, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
         fail(f"k must be a Python integer, such as an I.Constexpr, not {k!r}")
     if k < 0 or (isinstance(length, int) and k > length):
         fail(f"k must be from 0 to the length of the axis, but k is {k} and axis {axis} is of {tensor(x).node.type}")
-    is_fold = 0 < k <= MOST_SELECTED
+    is_fold = 0 < k <= MOST_COUNTED  # the fold joins two summaries by comparing every pair
     keys = _keys(node, True)
     indices = _indices(selected(keys, int(k))[1] if is_fold else _sorted_places(keys, int(k)), length)
     is_costly = (

@@ -13,10 +13,9 @@ from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node
 from lowering.ir.types import BOOL, I32, DType, Type, accumulator
 from lowering.ops.functions import neutral
+from lowering.thresholds import CACHED
 
 Axes = int | tuple[int, ...] | None
-_LONGEST_READ_TWICE = 1 << 15
-"""A longer row does not stay in the cache while its extreme is found."""
 
 
 def axes_of(axis: Axes, rank: int) -> list[int]:
@@ -109,7 +108,7 @@ def _arg_reduce(x: Any, axis: int, best: UserFunction, keepdims: bool) -> tuple[
     x = tensor(x)
     axis = axis_of(axis, x.ndim)
     shape, length = x.node.shape, build.index(x.node.shape[axis])
-    if isinstance(shape[axis], int) and upper(length) > _LONGEST_READ_TWICE and x.dtype is not BOOL:
+    if isinstance(shape[axis], int) and 2 * upper(length) > CACHED and x.dtype is not BOOL:
         first = build.maximum(_in_one_pass(x, axis, best), 0)
     else:
         first = _first_place(x, axis, best, build.coordinate(shape, axis), length)

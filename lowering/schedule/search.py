@@ -11,13 +11,13 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from lowering.machine import Machine
 from lowering.schedule.cost import CLEAR_GAIN, SMALLEST_GAIN
+from lowering.thresholds import WORTH_A_SEARCH
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Hashable)
 
-WORTH_A_SEARCH = 300_000
-"""Cycles. A shorter statement would never repay the time to plan it better."""
 _CYCLES_FOR_EFFORT, _MOST_EFFORT, _MOST_TRIES = 2000, 12_000, 24
 """What a search may spend. To price one entry of an inventory is one unit of effort."""
 
@@ -71,7 +71,8 @@ def search(
 
 def affordable_tries(cycles: float, effort: int) -> int:
     """For what takes so many cycles to run, and so much effort to try in another way."""
-    return min(int(min(cycles / _CYCLES_FOR_EFFORT, _MOST_EFFORT) / effort), _MOST_TRIES) * (cycles > WORTH_A_SEARCH)
+    tries = min(int(min(cycles / _CYCLES_FOR_EFFORT, _MOST_EFFORT) / effort), _MOST_TRIES)
+    return tries if cycles > WORTH_A_SEARCH * Machine.clock else 0
 
 
 def improve(

@@ -41,13 +41,13 @@ THRESHOLDS = (
     (regions, "_TYPICAL_CHUNK", 2),
     (ties, "_MOST_STORED", 16),
     (regions, "_LONGEST_LOOP", 4),
-    (reductions, "_LONGEST_READ_TWICE", 4),
+    (reductions, "CACHED", 8),
     (blocks, "_BLOCK", 4),
     (streams, "_MOST_TERMS", 8),
     (residuals, "ANY_MACHINE", Machine("slow", 1, instructions=0.1, launch_seconds=0)),
     (hoisting, "is_worth_storing", lambda *_, **__: True),
     (slabs, "SLAB_BYTES", 64),
-    (spills, "LONG_TAPE", 2),
+    (spills, "MOST_CARRIED", 2),
 )
 """Any threshold is sound. With these, a small program is treated as a large one would be."""
 

@@ -33,13 +33,12 @@ from lowering.ir.nodes import Program
 from lowering.ir.op import Array
 from lowering.options import Options
 from lowering.passes.pipeline import Target, lower
+from lowering.schedule.cost import SMALLEST_GAIN, is_surely_faster
 from lowering.schedule.cost.estimate import Estimate
 from lowering.schedule.search import Candidate
-from lowering.thresholds import MUCH_FASTER
+from lowering.thresholds import WORTH_A_SEARCH
 
 supports = TABLE.supports
-_WORTH_COMPARING, _SLIGHTLY_SLOWER = 1e-4, 1.1
-"""The search's budget: it makes no more plans once one takes so few seconds, and its spills slow it so little."""
 
 
 class _Attempt(NamedTuple):
@@ -83,19 +82,19 @@ def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target
             for own in launches(plan)
         ]
         is_too_large, lacks_mosaic = _excess(kernels, options) is not None, not any(own.design for own in kernels)
-        spills_little = _seconds(kernels) <= _SLIGHTLY_SLOWER * sum(own.unspilled.seconds for own in kernels)
+        spills_little = SMALLEST_GAIN * _seconds(kernels) <= sum(own.unspilled.seconds for own in kernels)
         may_suit_mosaic = tries_mosaic and lacks_mosaic and target.blocking.rows > MATRIX_ROWS
         flaws = is_too_large, any(own.serial for own in kernels), lacks_mosaic
         fits = spills_little and not is_too_large and not may_suit_mosaic
         return Candidate(_Attempt(plan, kernels), _seconds(kernels), flaws, fits)
 
     forced = forced_blocks([*usual, *long], options)
-    best = descend(forced or usual, options, judge, _WORTH_COMPARING)
+    best = descend(forced or usual, options, judge, WORTH_A_SEARCH)
     for _ in range(0 if forced else options.too_large):
-        best = descend(usual[usual.index(best.found[0]) + 1 :] or usual[-1:], options, judge, _WORTH_COMPARING)
-    is_settled = forced or options.too_large or options.is_strict or best.seconds <= _WORTH_COMPARING
+        best = descend(usual[usual.index(best.found[0]) + 1 :] or usual[-1:], options, judge, WORTH_A_SEARCH)
+    is_settled = forced or options.too_large or options.is_strict or best.seconds <= WORTH_A_SEARCH
     if _has_long_scans(best.found[1].plan) and not is_settled:
-        rival = descend(long, options, judge, _WORTH_COMPARING)
+        rival = descend(long, options, judge, WORTH_A_SEARCH)
         best = rival if rival.beats(best) else best
     target, (plan, kernels) = best.found
     return target, _Attempt(with_blocks(plan, target, [*usual, *long] if _has_long_scans(plan) else usual), kernels)
@@ -103,9 +102,9 @@ def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target
 
 def _leave_to_xla_if_faster(program: Program, kernels: Sequence[GpuKernel], name: str, options: Options) -> None:
     ours, least = _seconds(kernels), sum(own.cost.least_seconds for own in kernels)
-    if ours > max(MUCH_FASTER * least, _WORTH_COMPARING):
+    if ours > WORTH_A_SEARCH and is_surely_faster(least, ours):
         theirs = sum(own.seconds for own in xla.estimates(xla.plan(program, options, name, None), name))
-        if ours > MUCH_FASTER * theirs:
+        if is_surely_faster(theirs, ours):
             times = f"{theirs * 1e6:.0f} us on XLA, and {ours * 1e6:.0f} us as kernels"
             raise Unsupported(f"the cost model expects {times}")
 

@@ -25,9 +25,9 @@ from lowering.ir.op import Array
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
 from lowering.options import Options
+from lowering.schedule.cost import is_surely_faster
 from lowering.schedule.cost.accelerators import InRegisters, Scatter
 from lowering.schedule.cost.estimate import Estimate
-from lowering.thresholds import MUCH_FASTER
 
 _FIRST_JAX = (0, 11)
 
@@ -101,7 +101,7 @@ class GpuKernel:
 
     def excess(self, options: Options) -> Unsupported | None:
         """With no back end named, spills that cost very much also make XLA the better default."""
-        spills_too_much = options.backend is None and self.cost.seconds > MUCH_FASTER * self.unspilled.seconds
+        spills_too_much = options.backend is None and is_surely_faster(self.unspilled.seconds, self.cost.seconds)
         return None if self.emitter == XLA else excess(self.launch, self.resources, self.gpu, spills_too_much)
 
     def note(self, says_why: bool) -> str:

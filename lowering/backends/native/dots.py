@@ -13,7 +13,7 @@ from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.types import BF16, F32, I8, I16, I32, DType
 from lowering.ops.contraction import label_sizes, labels, summed_labels
-from lowering.thresholds import VECTOR
+from lowering.thresholds import MANY_USES
 
 _KINDS = {I8: ("u8", "i8", "i16"), BF16: ("bf16",)}
 
@@ -63,7 +63,7 @@ def accumulate(f: LlvmFunction, cpu: Cpu, kind: str, total: Register, a: Registe
 def _as_dot(product: Node, kind: str) -> Node:
     (a, b, *live), (*own, out), summed = product.args, labels(product), summed_labels(product)
     sizes = label_sizes(product)
-    is_reused = all(any(sizes[k] >= VECTOR for k in out if k not in names) for names in own)
+    is_reused = all(any(sizes[k] >= MANY_USES for k in out if k not in names) for names in own)
     if len(summed) != 1 or not is_reused or sizes[summed[0]] % 4 or sizes[summed[0]] < 8:
         return product
     axes = [names.index(summed[0]) for names in own]

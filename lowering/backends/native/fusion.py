@@ -29,8 +29,6 @@ from lowering.thresholds import LONG_BODY
 Dims: TypeAlias = tuple[int | None, ...]
 """For each dimension of a value, the dimension of the nest that runs along it. `SCATTERED` if it is indexed."""
 SCATTERED = -1
-_RARELY = 0.1
-"""A nest that runs less often, as a careful path does, is not unrolled. That saves only time in LLVM."""
 
 
 @dataclass(eq=False)
@@ -60,6 +58,8 @@ class LoopNest:
     frequency: float
     block: Block
     time: int
+    is_rare: bool
+    """Whether it lies on the unlikely side of a branch. Then it is not unrolled, which saves time in LLVM."""
     summed: Node | None = None
     summed_dims: Dims = ()
     """Where the dimensions of the result of `summed` lie."""
@@ -76,10 +76,6 @@ class LoopNest:
 
     def __post_init__(self) -> None:
         self.outer_rank = len(self.shape)
-
-    @property
-    def is_rare(self) -> bool:
-        return self.frequency < _RARELY
 
     @property
     def copies(self) -> int:
@@ -99,6 +95,7 @@ class Scope:
     frequency: float
     """How often it runs in one item of the grid."""
     visible: ChainMap[Node, Item]
+    is_rare: bool = False
     items: list[Item] = field(default_factory=list)
     exits: list[LoopNest] = field(default_factory=list)
     """They copy its results to their slots."""
@@ -195,7 +192,8 @@ class Fusion:
         node, outer = item.node, item.scope
         item.slots = [StoredValue(build.param(type), outer.frequency) if type.shape else None for type in node.types]
         for block, share in zip(blocks, self.shares(node)):
-            scope = Scope(block, outer.frequency * share, outer.visible.new_child())
+            is_unlikely = isinstance(node.op, ops.If) and node.op.likely and block is blocks[1]
+            scope = Scope(block, outer.frequency * share, outer.visible.new_child(), outer.is_rare or is_unlikely)
             for params, slot in zip(control.carried(node), item.slots):
                 scope.visible.update((param, Item(param, scope, self.clock, slot)) for param in params if slot)
             item.inner.append(self.enter(scope))
@@ -207,7 +205,8 @@ class Fusion:
         return [max(self.trips.get(node, TYPICAL_TRIPS), 1)] * len(node.regions)
 
     def nest(self, node: Node, shape: Shape, out: StoredValue | None, scope: Scope, time: int) -> LoopNest:
-        self.nests.append(LoopNest(node, cast(tuple[int, ...], shape), out, scope.frequency, scope.block, time))
+        lengths = cast(tuple[int, ...], shape)
+        self.nests.append(LoopNest(node, lengths, out, scope.frequency, scope.block, time, scope.is_rare))
         return self.nests[-1]
 
     def use(self, node: Node, dims: Dims, nest: LoopNest, scope: Scope) -> None:

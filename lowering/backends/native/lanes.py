@@ -15,8 +15,9 @@ from lowering.backends.native.fusion import SCATTERED, Dims, Fusion, LoopNest, S
 from lowering.cpus import Cpu
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import varying
-from lowering.schedule.cost.lanes import GATHER, HORIZONTAL, TRANSPOSE, register_block, runs_across
-from lowering.thresholds import VECTOR
+from lowering.machine import Machine
+from lowering.schedule.cost.lanes import GATHER, HORIZONTAL, register_block, runs_across, transposing
+from lowering.thresholds import FAR_ROWS, MANY_USES
 
 LaneOwner = StoredValue | LoopNest
 """What has a lane of its own: a stored value, or a nest that writes to a buffer."""
@@ -75,15 +76,16 @@ class _LaneSearch:
         shape, count = nest.shape, math.prod(nest.shape)
         if lane is None:
             return count * nest.cost
+        results, each = math.prod(shape[: nest.outer_rank]), nest.cost / Machine.instructions
         vectors = -(-shape[lane] // width(shape[lane], self.cpu))
         steps = count // shape[lane] * vectors
-        total = HORIZONTAL * math.prod(shape[: nest.outer_rank]) if lane >= nest.outer_rank else 0
+        total = HORIZONTAL * results if lane >= nest.outer_rank else 0
         if isinstance(nest.node.op, ops.Store) and (lane >= nest.outer_rank or not _is_near(nest.node, lane)):
-            total += GATHER * math.prod(shape[: nest.outer_rank])
+            total += GATHER * results
         if not nest.contracts:
-            return total + steps * nest.cost / 2
+            return total + steps * each
         rows, columns = (1 if d is None else vectors if d == lane else shape[d] for d in sides(nest, lane))
-        scalar_epilogue = math.prod(shape[: nest.outer_rank]) * nest.cost / 2 * (lane >= nest.outer_rank)
+        scalar_epilogue = results * each * (lane >= nest.outer_rank)
         return total + scalar_epilogue + steps / (rows * columns) * register_block(rows, columns, self.cpu.registers)[2]
 
     def moving(self, nest: LoopNest, lane: int | None, tensor: StoredValue, dims: Dims, own: int | None) -> float:
@@ -92,7 +94,7 @@ class _LaneSearch:
         if tensor.is_buffer and own is None:
             return GATHER * math.prod(tensor.shape) * nest.frequency
         often = tensor.frequency if tensor.block else nest.frequency
-        each = TRANSPOSE if own is not None and tensor.shape[own] >= 8 else 1.0
+        each = GATHER if own is None else transposing(width(tensor.shape[own], self.cpu))
         return each * math.prod(tensor.shape) * min(often, nest.frequency)
 
     def best(self, nest: LoopNest, chosen: Mapping[LaneOwner, int | None]) -> tuple[float, int | None]:
@@ -134,16 +136,12 @@ class _LaneSearch:
         return chosen
 
 
-def _busiest(fusion: Fusion) -> LoopNest:
-    return max(fusion.nests, key=lambda nest: math.prod(nest.shape) * nest.frequency)
-
-
 def choose_lanes(fusion: Fusion, cpu: Cpu, in_order: bool) -> None:
     """Sets the `lane` of every nest and tensor. The terms of scores that are added `in_order` get no lanes."""
     search = _LaneSearch(fusion, cpu, in_order)
     if not fusion.nests:
         return
-    busiest = _busiest(fusion)
+    busiest = max(fusion.nests, key=lambda nest: math.prod(nest.shape) * nest.frequency)
     seed = busiest.out or busiest
     trials = [search.grown(seed, lane) for lane in search.options[seed]]
     chosen = min(trials, key=lambda trial: sum(search.best(nest, trial)[0] for nest in fusion.nests))
@@ -155,12 +153,9 @@ def choose_lanes(fusion: Fusion, cpu: Cpu, in_order: bool) -> None:
 
 def choose_copies(fusion: Fusion) -> dict[Node, set[int]]:
     """The further copies that the nests which run often want, once all have their lanes."""
-    if not fusion.nests:
-        return {}
-    often = min(0.01 * _busiest(fusion).frequency, 0.4)
     found: dict[Node, set[int]] = {}
     for nest in fusion.nests:
-        for tensor, dims in nest.reads if nest.frequency >= often else ():
+        for tensor, dims in () if nest.is_rare else nest.reads:
             if (lane := _wanted_copy(nest, tensor, dims)) is not None:
                 found.setdefault(tensor.node, set()).add(lane)
     return found
@@ -179,9 +174,9 @@ def _wanted_copy(nest: LoopNest, tensor: StoredValue, dims: Dims) -> int | None:
     reuse = math.prod(nest.shape) * nest.frequency / (math.prod(tensor.shape) * tensor.frequency)
     if wanted is not None and wanted != tensor.lane and (tensor.lane is not None or reuse > 1):
         return wanted
-    if tensor.is_buffer and tensor.lane is not None and nest.summed is not None and reuse >= VECTOR:
+    if tensor.is_buffer and tensor.lane is not None and nest.summed is not None and reuse >= MANY_USES:
         # Rows that lie far apart share cache sets and pages, so a block that is read again and again is packed.
         summed = (k for k, d in enumerate(dims) if d is not None and d >= nest.outer_rank)
-        if any(abs(step_along(offset_of(tensor.node), k) or 0) * tensor.node.dtype.bytes >= 1024 for k in summed):
+        if any(abs(step_along(offset_of(tensor.node), k) or 0) * tensor.node.dtype.bytes >= FAR_ROWS for k in summed):
             return tensor.lane
     return None

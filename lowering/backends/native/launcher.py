@@ -23,8 +23,9 @@ import numpy as np
 
 from lowering.backends.native import engine
 from lowering.backends.native.llvm import LlvmFunction, Register, constant
-from lowering.backends.native.memory import LINE, buffer_pointer
+from lowering.backends.native.memory import buffer_pointer
 from lowering.cpus import Cpu, host
+from lowering.machine import LINE
 
 _BATCHES_PER_WORKER = 256
 """Enough to balance uneven items, and few enough that the shared counter is never the bottleneck."""

@@ -10,8 +10,6 @@ SCRATCH = Register("%scratch", "ptr")
 NOWHERE = Register("%nowhere", "ptr")
 """Where an access goes whose lanes are all masked off together. It is no part of the scratch, so that LLVM can still
 keep a carried value in registers."""
-LINE = 64
-"""Bytes of a cache line."""
 RESERVED = 512
 """The bytes of the widest access."""
 

@@ -20,7 +20,6 @@ from lowering.analysis.work import elements
 from lowering.backends.native.addresses import contiguous_axis, flattened, offset_of, step_along
 from lowering.backends.native.fusion import Dims, LoopNest, StoredValue
 from lowering.backends.native.llvm import Register
-from lowering.backends.native.memory import LINE
 from lowering.backends.native.reader import ORIGIN, Point, Position, Reader
 from lowering.cpus import Cpu
 from lowering.ir.intervals import upper
@@ -28,13 +27,12 @@ from lowering.ir.nodes import Node, buffer_of, postorder
 from lowering.ir.rewrite import substitute
 from lowering.ir.shapes import joint_shape, varying
 from lowering.ir.types import Buffer
-from lowering.machine import Machine
+from lowering.machine import LINE, Machine
 from lowering.ops.access import access, access_shape
+from lowering.schedule.cost.vector_code import LEAD
 from lowering.simplify.linear import Linear, linear
-from lowering.thresholds import VECTOR
+from lowering.thresholds import MANY_USES
 
-_LEAD = 1 << 13
-"""Bytes that are read between a prefetch and its use, at least."""
 _WAYS, _IN_FLIGHT = 8, 8
 """The ways of a second cache, and the misses that a core can have outstanding. Any has at least so many."""
 Cursor = tuple[Register, int]
@@ -131,7 +129,7 @@ def later_turn(node: Node, counters: Sequence[Node], cpu: Cpu) -> Linear | None:
     size = elements(access_shape(node)) * buffer.dtype.bytes
     if not counters or size > cpu.second_cache // 4:
         return None
-    counter, turns = counters[-1], math.ceil(_LEAD / size)
+    counter, turns = counters[-1], math.ceil(LEAD / size)
     if isinstance(node.op, ops.Load) and counter in offset.terms and size <= cpu.second_cache // 8:
         return offset + Linear(offset.terms[counter] * turns)
     computed_again = list(postorder(indices, within=lambda own: own.rank > 0 or counter in own.free))
@@ -145,7 +143,7 @@ def _within_nest(load: Node, dims: Dims, cut: tuple[int, int] | None) -> Linear 
     """The offset in the next block of a sum, whose innermost `cut` is a dimension and its side. Or along the row."""
     offset = offset_of(load)
     if cut is None or cut[0] not in dims:
-        return offset + Linear(_LEAD // load.dtype.bytes)
+        return offset + Linear(LEAD // load.dtype.bytes)
     step = step_along(offset, dims.index(cut[0]))
     return offset + Linear(step * cut[1]) if step else None
 
@@ -155,7 +153,7 @@ def leads(nest: LoopNest, counters: Sequence[Node], cut: tuple[int, int] | None,
     found: dict[Node, Linear | None] = {}
     streamed = [read for read in nest.reads if is_streamed(read[0], cpu) and read[0].block is nest.block]
     for tensor, dims in sorted(streamed, key=lambda read: -offset_of(read[0].node).offset):
-        is_read_once = math.prod(nest.shape) < VECTOR * math.prod(tensor.shape)
+        is_read_once = math.prod(nest.shape) < MANY_USES * math.prod(tensor.shape)
         if is_read_once and not any(_follows(tensor.node, leader) for leader in found):
             found[tensor.node] = later_turn(tensor.node, counters, cpu) or _within_nest(tensor.node, dims, cut)
     if isinstance(nest.node.op, ops.Store):

@@ -15,12 +15,13 @@ from lowering.backends.native import arithmetic
 from lowering.backends.native.addresses import NEAR, flattened, offset_of, step_along, unproved
 from lowering.backends.native.fusion import lane_of
 from lowering.backends.native.llvm import LlvmFunction, Register, constant, integers, memory_element, register_element
-from lowering.backends.native.memory import LINE, SCRATCH, VectorAddress
+from lowering.backends.native.memory import SCRATCH, VectorAddress
 from lowering.cpus import Cpu
 from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, buffer_of
 from lowering.ir.nodes import constant as number_of
 from lowering.ir.types import BF16, BOOL, F16, F32, I16, I32, I64, INDEX, Buffer, DType
+from lowering.machine import LINE
 from lowering.ops.access import access, written
 from lowering.scoping import assigned
 from lowering.simplify.linear import Linear, coordinate_axis, linear

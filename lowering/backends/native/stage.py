@@ -16,7 +16,7 @@ from lowering.backends.native.denormals import call_without_flushing
 from lowering.backends.native.fusion import Dims, Fusion, Item, LoopNest, Scope, StoredValue, own_dims
 from lowering.backends.native.lanes import can_be_copied, choose_copies, choose_lanes, width
 from lowering.backends.native.llvm import STAGE_PARAMETERS, LlvmFunction, Register, register_element
-from lowering.backends.native.memory import LINE, NOWHERE, RESERVED, buffer_pointer
+from lowering.backends.native.memory import NOWHERE, RESERVED, buffer_pointer
 from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.reader import Point, Reader, Storage, element_of
 from lowering.backends.native.running import Running
@@ -25,6 +25,7 @@ from lowering.backends.native.transfers import Transfers
 from lowering.cpus import Cpu
 from lowering.ir.nodes import Node, buffer_of, buffers, postorder
 from lowering.ir.types import I64, Buffer
+from lowering.machine import LINE
 from lowering.ops import control
 from lowering.schedule.features import inventories
 from lowering.schedule.trips import Trips

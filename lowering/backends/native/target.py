@@ -33,7 +33,7 @@ def _pipeline(cpu: Cpu) -> Pipeline:
 def target_of(cpu: Cpu, name: str) -> Target:
     machine = cpu_machine(cpu, name)
     blocking = Blocking(
-        rows=64, chunk=64, square=128, elements=cpu.second_cache // 16, longest_sum=1024, longest_row=1 << 15,
+        rows=64, chunk=64, square=128, elements=cpu.block_elements, longest_sum=1024, longest_row=1 << 15,
         alignment=machine.lanes, product=(512, 64, 2048 if cpu.second_cache >= 1 << 20 else 1024),
         strip=(4, 8, 2048), scan=32,
     )  # fmt: skip

@@ -27,7 +27,7 @@ from lowering.rewriting.records import Recorder, read_of_tape
 from lowering.rewriting.snapshots import Snapshotter, changed_in_order, early_loads
 from lowering.schedule.blocking import Blocking
 from lowering.schedule.sites import Scheduler
-from lowering.thresholds import LONG_TAPE
+from lowering.thresholds import MOST_CARRIED
 
 
 def _read_by_scans(program: Program, blocking: Blocking) -> set[Origin | None]:
@@ -76,7 +76,7 @@ def spill_loads(program: Program, scheduler: Scheduler, shaping: Passes) -> Prog
 
 
 def _reads_long_tape(node: Node) -> bool:
-    return isinstance(node.op, ops.Take) and elements(node.args[0].shape) >= LONG_TAPE
+    return isinstance(node.op, ops.Take) and elements(node.args[0].shape) >= MOST_CARRIED
 
 
 class _Taper(Recorder):

@@ -18,7 +18,7 @@ from lowering.ops import control
 from lowering.ops.access import access, access_shape, is_ordered
 from lowering.rewriting.conflicts import separates
 from lowering.rewriting.nests import Level, statements
-from lowering.thresholds import PIECES
+from lowering.thresholds import TOLERATED_SHARE
 
 
 def has_no_order(loop: Node) -> bool:
@@ -90,7 +90,7 @@ def _widths(nodes: Sequence[Node], room: int) -> dict[Node, int]:
         return constant(control.length(loop)) is None
 
     for loop in sorted(varying, key=lambda loop: (is_ragged(loop), surely_diverges(loop), diverges(loop, children))):
-        own = room // PIECES if is_ragged(loop) or surely_diverges(loop) else room
+        own = int(TOLERATED_SHARE * room) if is_ragged(loop) or surely_diverges(loop) else room
         most = max(own // max((sizes[node] for node in varying[loop]), default=1), 1)
         width = min(trips(loop), most) if is_ragged(loop) else _even(trips(loop), most)
         for node in varying[loop]:
@@ -115,4 +115,4 @@ def choose_widths(stage: Region, is_rare: bool) -> dict[Node, int]:
     """
     nodes = list(postorder(stage.roots))
     widths = _widths(nodes, largest_array(stage))
-    return widths if is_whole(widths) else _widths(nodes, ELEMENTS_ON_XLA // (PIECES if is_rare else 1))
+    return widths if is_whole(widths) else _widths(nodes, int(ELEMENTS_ON_XLA * (TOLERATED_SHARE if is_rare else 1)))

@@ -18,10 +18,17 @@ from lowering.schedule.features import inventories
 
 NEAR_THE_LIMIT = 2
 """A good plan seldom takes more times its `least_seconds`."""
+MOST_ERROR = 2
+"""An estimate is seldom more times too long or too short. `benchmarks/model.py` measures how seldom."""
 CLEAR_GAIN, SMALLEST_GAIN = 0.8, 0.98
 """The share of its time from which the model can tell that a plan is faster than another, and that a move helps."""
 MOVED_ELEMENT = 24
 """The operations, in the units of `Op.cost`, that take as long as bringing one element from memory."""
+
+
+def is_surely_faster(seconds: float, other: float) -> bool:
+    """Of two estimates whose errors have nothing in common, as those for two back ends."""
+    return seconds * MOST_ERROR < other / MOST_ERROR
 
 
 def estimates(program: Program, machine: Machine) -> list[Estimate]:

@@ -5,12 +5,17 @@ from __future__ import annotations
 import functools
 import math
 
-TRANSPOSE, GATHER, HORIZONTAL = 0.4, 2.0, 6.0
-"""For an element, and for a reduction across one vector."""
+GATHER, HORIZONTAL = 1.3, 6.0
+"""An element that moves alone, and a reduction across one vector."""
 _LATENCY = 4
 """Of an addition."""
 CHAINS = 2 * _LATENCY
 """The independent sums that keep a core busy, since it starts two additions a cycle."""
+
+
+def transposing(side: int) -> float:
+    """For an element. Each row of a square block is loaded, shuffled once for each doubling, and stored."""
+    return (2 + math.log2(side)) / side
 
 
 def runs_across(lines: int, length: int, lanes: int) -> bool:

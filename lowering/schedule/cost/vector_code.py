@@ -12,29 +12,30 @@ from lowering import ops
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import varying
 from lowering.ir.types import Buffer, Dim
-from lowering.machine import Machine
+from lowering.machine import LINE, Machine
 from lowering.ops.access import adds
 from lowering.ops.contraction import label_sizes, labels
 from lowering.ops.movement import unviewed
 from lowering.schedule.cost.estimate import Cause, Charge, Estimate, misses
+from lowering.schedule.cost.lanes import GATHER, transposing
 from lowering.schedule.features import Inventory, Traffic, chain, is_gathered, sums_rows
 from lowering.schedule.trips import Turn
+from lowering.thresholds import MANY_USES
 
 _TURN, _ITEM, _NEST, _ACROSS_LANES = 2, 36, 4, 24
 """A turn of a loop, an item of the grid, the start of a loop nest, and a sum of one vector."""
-_GATHERED, _TRANSPOSED = 1.3, 0.3
-"""An element that moves alone, and one of a copy that lies the other way."""
 _LATENCY, _DEEPEST_OP = 2, 16
 """Of an instruction that waits for the one before it; and the most instructions of one op that wait so."""
 FRESH_BYTE = 0.4
 """What the system takes to supply a byte of a new array."""
 WRITTEN_BACK = 1.8
 """A store to main memory, against a load: its line is read first."""
-_LINE = 64
 _NEAR_JUMP, _FAR_JUMP = 10, 128
 """To another place in the shared cache, or in main memory, until the prefetcher follows."""
 _CONTENDED = _FAR_JUMP / 2
 """A line comes from another worker as slowly as from main memory. Half the time, that worker was the last to use it."""
+LEAD = int(_FAR_JUMP * Machine.near_bandwidth)
+"""The bytes that a core reads from its near cache while one line comes from main memory."""
 _LONG_RUN = 256
 """Bytes. The jumps to shorter runs overlap in part, since the processor sees several at once."""
 _STREAMS = 32
@@ -61,7 +62,7 @@ class VectorCode(Estimate):
         (left, right, _), sizes = labels(node), label_sizes(node)
         rows, columns = (self.elements(d for k, d in sizes.items() if k not in other) for other in (right, left))
         # An operand is read once for every few results in registers, and a result is written once.
-        loads, is_reused = sum(1 / min(side or 1, 4) for side in (rows, columns)), min(rows, columns) >= 16
+        loads, is_reused = sum(1 / min(side or 1, 4) for side in (rows, columns)), min(rows, columns) >= MANY_USES
         each = max(loads, 1) * (self.instructions(node) if is_reused else 1) / self.machine.instructions
         packing = sum(self.vectors(x.shape) for x in node.args[:2]) * is_reused
         return self.vectors(sizes.values()) * each + 2 * self.vectors(node.shape) + packing
@@ -77,9 +78,9 @@ class VectorCode(Estimate):
                 return _NEST + min(2 * _LATENCY * length * lines, _ACROSS_LANES * self.vectors(x.shape))
             case ops.Copy():
                 turned = sum(lane != varying(x.shape)[-1] for lane in node.op.lanes)
-                return self.vectors(x.shape) + turned * _TRANSPOSED * self.elements(x.shape)
+                return self.vectors(x.shape) + turned * transposing(self.machine.lanes) * self.elements(x.shape)
             case ops.Indexing() if is_gathered(node):
-                return _GATHERED * self.size(node)
+                return GATHER * self.size(node)
             case ops.Take() if isinstance(unviewed(x).op, ops.Load):  # its operand is first copied to scratch
                 return 3 * self.vectors(node.shape)
             case ops.Indexing() | ops.Pack():
@@ -111,7 +112,7 @@ class VectorCode(Estimate):
         """What it costs even from the near cache."""
         node, runs = access.node, self.bytes(access) / self.run_bytes(access)
         is_lone = self.is_lone(access)
-        each = _GATHERED if is_lone else max(self.run_bytes(access) / self.machine.near_bandwidth / 2, 0.5)
+        each = GATHER if is_lone else max(self.run_bytes(access) / self.machine.near_bandwidth / 2, 0.5)
         each += _CONTENDED * self.is_contended(access)
         times = self.runs(access.place) * (2 if isinstance(node.op, ops.Store) and node.op.combine else 1)
         return Charge(times * runs * each, node.source, Cause.GATHER if is_lone else None, node)
@@ -122,7 +123,7 @@ class VectorCode(Estimate):
         if not adds(access.node) or not access.is_scattered or loop is None or self.stage.shared.get(loop) != set():
             return False
         row = access.buffer.shape[-1] * access.buffer.dtype.bytes
-        return self.machine.workers > 1 and run < row and math.gcd(run, row) % _LINE > 0
+        return self.machine.workers > 1 and run < row and math.gcd(run, row) % LINE > 0
 
     def held(self) -> float:
         """Cycles for the blocks in scratch memory."""
@@ -166,7 +167,7 @@ class VectorCode(Estimate):
         for access in self.stage.traffic:
             if access.place.nest[: len(nest)] == nest:
                 inner = [loop for loop in access.place.nest[len(nest) :] if loop in access.moves_with]
-                lines = self.bytes(access) * max(_LINE / self.run_bytes(access), 1) * math.prod(map(self.turns, inner))
+                lines = self.bytes(access) * max(LINE / self.run_bytes(access), 1) * math.prod(map(self.turns, inner))
                 most[access.buffer] = min(max(most.get(access.buffer, 0), lines), access.buffer.bytes)
         return sum(most.values())
 
@@ -186,7 +187,7 @@ class VectorCode(Estimate):
         missed = self.misses * (access.buffer.bytes > machine.near_bytes)
         goes_on = continues and runs <= _STREAMS
         is_in_flight = access.is_scattered or access.is_prefetched  # beside many other loads
-        each, jump = run if goes_on else max(run, _LINE), 0.0
+        each, jump = run if goes_on else max(run, LINE), 0.0
         if not goes_on and not is_in_flight:
             jump = _FAR_JUMP if access.buffer.bytes > machine.shared_bytes / 3 else _NEAR_JUMP
             jump *= math.sqrt(min(run / _LONG_RUN, 1))

@@ -22,12 +22,11 @@ from lowering.ops.access import access, access_shape
 from lowering.ops.contraction import label_sizes, labels
 from lowering.ops.reductions import reduced_axes
 from lowering.schedule.features import Work
-from lowering.schedule.search import WORTH_A_SEARCH
 from lowering.schedule.sites import Scheduler, Site
 from lowering.schedule.space.moves import better_steps
 from lowering.schedule.space.streams import adds_up, repeated_sums
 from lowering.simplify.linear import affine
-from lowering.thresholds import ENOUGH_ITEMS, PIECES, WORTH_A_WORKER
+from lowering.thresholds import ENOUGH_ITEMS, PIECES, TOLERATED_SHARE, WORTH_A_SEARCH, WORTH_A_WORKER
 
 
 def _power_below(n: int) -> int:
@@ -168,7 +167,7 @@ class _Statement:
                     1 if gathers and is_short and not self.machine.blocks_in_registers else min(self.steps[size], step)
                 )
             elif self.machine.spreads_ops and constant(loop.args[0]) is None:  # its bound may be far too high
-                share = _power_below(self.blocking.elements // PIECES // self.parallel_items())
+                share = _power_below(int(TOLERATED_SHARE * self.blocking.elements) // self.parallel_items())
                 self.steps[size] = min(self.steps[size], max(share, self.blocking.scan))
 
     def shorten_carried_tiles(self) -> set[Node]:
@@ -293,7 +292,7 @@ def choose_steps(program: Program, scheduler: Scheduler) -> dict[Node, int]:
         own, most = statement.steps, statement.limits()
         guesses |= statement.balanced(own)
         is_searched = scheduler.machine.near_bytes and most and not scheduler.options.is_strict
-        if is_searched and statement.work.total > WORTH_A_SEARCH:
+        if is_searched and statement.work.total > WORTH_A_SEARCH * scheduler.machine.clock:
             own = better_steps(effect, own, most, scheduler.machine)
         found |= statement.balanced(own)
         limits |= most

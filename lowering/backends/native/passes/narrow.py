@@ -17,7 +17,7 @@ from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.types import BF16, F32
 from lowering.schedule.sites import Scheduler
-from lowering.thresholds import VECTOR
+from lowering.thresholds import MANY_USES
 
 
 def _narrowed(x: Node) -> Node:
@@ -43,7 +43,7 @@ def narrow_products(program: Program, scheduler: Scheduler) -> Program:
         may_round = scheduler.options.precision != "highest" and node not in seen
         rounds = may_round and exact.count(True) == 1 and is_weight(node.args[exact.index(False)])
         # With fewer rows or columns, packing the operands costs more than the instruction saves.
-        if min(sides(node)) < VECTOR or not (all(exact) or rounds):
+        if min(sides(node)) < MANY_USES or not (all(exact) or rounds):
             return None
         if rounds:
             new.notes.append(f"the contraction at {node.source} rounds its weights, which lie in [0, 1], to bf16")
