@@ -31,6 +31,7 @@ def cross_entropy(
     CHANGES: I.Constexpr,
     SMOOTHING: I.Constexpr[float],
     Z_LOSS: I.Constexpr[float],
+    PADDED: I.Constexpr[bool],
     *arrays: Any,
 ) -> None:
     require_floats(x=x, weight=weight)
@@ -48,10 +49,13 @@ def cross_entropy(
             logits = logits + I.cast(own, A)[None, :]
         if cap is not None:
             logits = cap(logits)
-        target = I.reduce.sum(I.select(targets[:, None] == words[None, :], logits, 0.0), axis=1)
+        # Where an ignored token sees no word, blocks of them are skipped. That pays only if there are many.
+        visible = words[None, :] < I.select(counted, V, 0)[:, None] if PADDED else None
+        seen = logits if visible is None else I.select(visible, logits, 0.0)
+        target = I.reduce.sum(I.select(targets[:, None] == words[None, :], seen, 0.0), axis=1)
         if SMOOTHING:
-            target = (1 - SMOOTHING) * target + SMOOTHING / max(V, 1) * I.reduce.sum(logits, axis=1)
-        return I.record(words=softmax.summarize(logits), target=target)
+            target = (1 - SMOOTHING) * target + SMOOTHING / max(V, 1) * I.reduce.sum(seen, axis=1)
+        return I.record(words=softmax.summarize(logits, visible=visible), target=target)
 
     identity = I.record(words=softmax.identity(N, dtype=A), target=I.zeros((N,), A))
     source = weight[...], I.indices(I.domain(0, V)), *([] if bias is None else [bias[...]])
@@ -59,6 +63,21 @@ def cross_entropy(
     lse = softmax.logsumexp(summary.words)
     loss = lse - summary.target + Z_LOSS * lse * lse if Z_LOSS else lse - summary.target
     losses[:] = I.select(counted, I.select((targets >= 0) & (targets < V), loss, math.nan), 0.0)
+
+
+def _changes(bias: Any, softcap: Any) -> tuple[list[Any], Any]:
+    return jax.tree.flatten((bias, None if softcap is None else scores.softcap(softcap)))
+
+
+def _wide(x: Any, weight: Any) -> Any:
+    return I.f64 if np.float64 in (x.dtype, weight.dtype) else I.f32
+
+
+def padded_cross_entropy(x: Any, weight: Any, labels: Any, bias: Any, softcap: Any, smoothing: float) -> jax.Array:
+    """For `x` [N, D] whose last tokens are padding, with the label -100. They cost no work."""
+    arrays, changes = _changes(bias, softcap)
+    settings = -100, _wide(x, weight), changes, smoothing, 0.0, True, *arrays
+    return cross_entropy(arrays, None)(x, weight, labels, *settings)
 
 
 def _number(name: str, value: Any, most: float, bounds: str) -> float:
@@ -97,9 +116,9 @@ def linear_cross_entropy(
             raise IntentError(f"'bias' must hold floats in the shape {list(weight.shape[:1])}, but got {found}")
     smoothing = _number("label_smoothing", label_smoothing, 1, "from 0 to 1")
     z_loss = _number("z_loss", z_loss, sys.float_info.max, "that is finite and not negative")
-    arrays, changes = jax.tree.flatten((bias, None if softcap is None else scores.softcap(softcap)))
-    kernel, wide = cross_entropy(arrays, options), I.f64 if np.float64 in (x.dtype, weight.dtype) else I.f32
-    settings = ignore_index, wide, changes, smoothing, z_loss, *arrays
+    (arrays, changes), wide = _changes(bias, softcap), _wide(x, weight)
+    kernel = cross_entropy(arrays, options)
+    settings = ignore_index, wide, changes, smoothing, z_loss, False, *arrays
     if x.ndim == 2:
         return kernel(x, weight, labels, *settings)
     return kernel(x.reshape(labels.size, x.shape[-1]), weight, labels.ravel(), *settings).reshape(labels.shape)

@@ -168,7 +168,7 @@ def test_wide_sums_go_through_slabs(dtype, garbage):
     labels = np.where(np.arange(20) % 6, np.arange(20) * 2, -100).astype(np.int32)
     (x if garbage == "in an ignored token" else weight)[6] = np.nan
     arrays = [x[:20], weight, labels]
-    settings = -100, F32, jax.tree.structure((None, None)), 0.0, 0.0
+    settings = -100, F32, jax.tree.structure((None, None)), 0.0, 0.0, False
     program, own = both_ways(cross_entropy((), None)._trace([*arrays, *settings]), arrays)[1]
     with mock.patch.object(slabs, "SLAB_BYTES", 1):
         plan = checked(program, own)
