@@ -1,5 +1,8 @@
 """`causal_lm_loss`, against the loss that the model itself gives."""
 
+import pathlib
+import re
+
 import pytest
 import torch
 from torch.nn import functional
@@ -152,3 +155,9 @@ def test_bad_input_is_named():
     ]:
         with pytest.raises(IntentError, match=f"'{name}'"):
             causal_lm_loss(*arguments)
+
+
+def test_the_manual():
+    page = (pathlib.Path(__file__).parents[2] / "docs" / "transformers.md").read_text()
+    exec("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)), names := {})
+    assert names["model"].lm_head.weight.grad.any()
