@@ -13,7 +13,8 @@ import intent
 import intent.language as I
 from intent import nn
 from intent import ops as operators
-from intent.doctor.workloads import Input, Workload, difference, workloads
+from intent.doctor.workloads import Input, Workload, difference, equations, workloads
+from intent.runtime.primitives import kernel_p
 from lowering import ops
 from lowering.backends.accelerator.stages import launches
 from lowering.backends.gpu import backend as gpu
@@ -90,6 +91,66 @@ def test_irregular_programs_are_kernels_that_fill_the_device(name, target):
 def test_the_gradients_of_irregular_programs_are_kernels(name):
     for plan in CASES[name](is_large=True).plans({"target": "h100"}, gradients=True):
         assert plan.settings["backend"] == "gpu", plan.notes[0]
+
+
+def springs(x):
+    return jnp.sqrt(1 + ((x[:, None] - x[None]) ** 2).sum(2)).sum(1)
+
+
+def overlaps(x):
+    return jnp.exp(-((x[:, None, :, None] - x[None, :, None]) ** 2).sum(4)).sum(0)
+
+
+def inversions(x):
+    return jnp.log1p(jnp.exp(x[:, :, None] - x[:, None])).sum((1, 2))
+
+
+def among_themselves(x):
+    return jax.nn.logsumexp(x @ x.T, 1)
+
+
+def over_many_words(x, words):
+    return jax.nn.logsumexp(x @ words.T, 1)
+
+
+AWKWARD = {
+    springs: ([(3000, 3)], [(300, 3)]),
+    overlaps: ([(192, 14, 3)], [(70, 5, 3)]),
+    inversions: ([(32, 512)], [(3, 700)]),
+    among_themselves: ([(4096, 64)], [(300, 64)]),
+    over_many_words: ([(256, 64), (40_000, 64)], None),
+}
+"""Long rows of pairs, short axes beside them, few results, a sum along both axes, and few rows. Large, then small."""
+
+
+def with_gradients(f, arrays, **options):
+    f = intent.fuse(f, prefer="memory", options={"target": "h100", "interpret": True, **options}) if options else f
+    return jax.jit(jax.value_and_grad(lambda *args: jnp.sin(f(*args)).sum(), range(len(arrays))))
+
+
+@pytest.mark.parametrize("f", AWKWARD)
+@pytest.mark.slow
+def test_awkward_pairs_are_kernels_that_fill_the_device_and_hardly_spill(f):
+    arrays = [shape(*own) for own in AWKWARD[f][0]]
+    traced = equations(with_gradients(f, arrays, precision="default").trace(*arrays).jaxpr.jaxpr)
+    plans = [own.params["call"].plan() for own in traced if own.primitive is kernel_p]
+    assert [plan.settings["backend"] for plan in plans] == ["gpu", "gpu"]
+    for plan in plans:
+        busiest = max(gpu.kernels_of(plan), key=lambda own: own.cost.work_seconds)
+        assert programs(busiest.launch) >= 64 and busiest.cost.seconds < 1.5 * busiest.unspilled.seconds
+
+
+@pytest.mark.parametrize("f", [f for f, (_, small) in AWKWARD.items() if small])
+@pytest.mark.slow
+def test_awkward_pairs_agree_with_plain_jax(f):
+    arrays = [np.random.default_rng(0).standard_normal(own, np.float32) / 4 for own in AWKWARD[f][1]]
+
+    def mean(*args):
+        return f(*args) / args[0].size
+
+    found, expected = (with_gradients(mean, arrays, **own)(*arrays) for own in ({"precision": "highest"}, {}))
+    for x, y in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        np.testing.assert_allclose(x, y, atol=1e-3 * np.abs(y).max())
 
 
 @pytest.mark.parametrize("backend", ["gpu", None])

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,23 +21,30 @@ from lowering.backends.gpu.emitters import GpuKernel
 from lowering.backends.gpu.hopper.design import Design
 from lowering.backends.gpu.hopper.interpreter import interpreted
 from lowering.backends.gpu.resources import SHORTEST_SIDE, UNIT
-from lowering.backends.gpu.target import BLOCKS, BLOCKS_IN_LONG_SCANS, BLOCKS_WITHOUT_PRODUCTS, target_of
+from lowering.backends.gpu.target import (
+    BLOCKINGS_OF_PAIRS,
+    BLOCKS,
+    BLOCKS_IN_LONG_SCANS,
+    BLOCKS_WITHOUT_PRODUCTS,
+    blocking_of,
+    target_of,
+)
 from lowering.backends.gpu.triton import compiler, launchers
 from lowering.backends.gpu.triton.arithmetic import TABLE
 from lowering.backends.gpu.triton.launch import Kernels, sources
-from lowering.backends.ladder import descend, forced_blocks, with_blocks
+from lowering.backends.ladder import Rung, descend, forced_blocks, with_blocks
 from lowering.backends.xla import backend as xla
-from lowering.decisions import Schedule
+from lowering.decisions import Choices, Schedule
 from lowering.devices import GPUS, MATRIX_ROWS, Gpu, gpu_described
 from lowering.errors import Unavailable, Unsupported
 from lowering.ir.nodes import Program
 from lowering.ir.op import Array
 from lowering.options import Options
 from lowering.passes.pipeline import Target, lower
-from lowering.schedule.cost import SMALLEST_GAIN, is_surely_faster
+from lowering.schedule.cost import CLEAR_GAIN, NEAR_THE_LIMIT, SMALLEST_GAIN, is_surely_faster
 from lowering.schedule.cost.estimate import Estimate
 from lowering.schedule.search import Candidate
-from lowering.thresholds import WORTH_A_SEARCH
+from lowering.thresholds import TOLERATED_SHARE, WORTH_A_SEARCH
 
 supports = TABLE.supports
 
@@ -44,6 +52,8 @@ supports = TABLE.supports
 class _Attempt(NamedTuple):
     plan: Program
     kernels: list[GpuKernel]
+    choices: Choices
+    """Those that the search has forced."""
 
 
 def _seconds(kernels: Sequence[GpuKernel]) -> float:
@@ -68,14 +78,33 @@ def _has_long_scans(plan: Program) -> bool:
     return any(decision.kind == "lengthen" for decision in plan.schedule)
 
 
+def _is_wasteful(kernels: Sequence[GpuKernel]) -> bool:
+    """Whether they are far from what their arithmetic, their bytes and their launches take."""
+    least = sum(max(own.cost.least_seconds, own.cost.work_seconds + own.cost.launch_seconds) for own in kernels)
+    return _seconds(kernels) > NEAR_THE_LIMIT * least
+
+
+def _copies_for_idle_workers(plan: Program, kernels: Sequence[GpuKernel]) -> Choices:
+    """The private copies that the plan has declined for what its slowest kernel writes, if that leaves most idle."""
+    slowest = max(kernels, key=lambda own: own.cost.seconds)
+    if slowest.cost.busy > TOLERATED_SHARE * slowest.gpu.cores:
+        return ()
+    written = {buffer.name for buffer in slowest.launch.written}
+    declined = (own.name for own in plan.schedule if own.kind == "copies" and own.choice == "no")
+    return tuple((site, "yes") for site in declined if written.intersection(re.split(r"\W", site)[1:]))
+
+
 def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target, _Attempt]:
     gpu, has_products = GPUS[name], has_large_product(program.body.roots, SHORTEST_SIDE)
-    usual = [target_of(name, block, options) for block in (BLOCKS if has_products else BLOCKS_WITHOUT_PRODUCTS)]
-    long = [target_of(name, block, options, has_long_scans=True) for block in BLOCKS_IN_LONG_SCANS]
+    blocks = BLOCKS if has_products else BLOCKS_WITHOUT_PRODUCTS
+    usual = [target_of(name, blocking_of(block), options) for block in blocks]
+    long = [target_of(name, blocking_of(block, has_long_scans=True), options) for block in BLOCKS_IN_LONG_SCANS]
+    of_pairs = [] if has_products else [target_of(name, blocking, options) for blocking in BLOCKINGS_OF_PAIRS]
     tries_mosaic = has_products and emitters.why_not_tried(options, gpu) is None
 
-    def judge(target: Target) -> Candidate[_Attempt]:
-        plan = stages.with_options(lower(program, target, options), options)
+    def judge(target: Target, choices: Choices = ()) -> Candidate[_Attempt]:
+        scheduled = dataclasses.replace(options, schedule=choices + options.schedule)
+        plan = stages.with_options(lower(program, target, scheduled), options)
         left = _scatters(plan) if options.backend is None else {}
         kernels = [
             GpuKernel(own, gpu, XLA, left[own]) if own in left else emitters.choose(own, gpu, options)
@@ -86,18 +115,31 @@ def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target
         may_suit_mosaic = tries_mosaic and lacks_mosaic and target.blocking.rows > MATRIX_ROWS
         flaws = is_too_large, any(own.serial for own in kernels), lacks_mosaic
         fits = spills_little and not is_too_large and not may_suit_mosaic
-        return Candidate(_Attempt(plan, kernels), _seconds(kernels), flaws, fits)
+        return Candidate(_Attempt(plan, kernels, choices), _seconds(kernels), flaws, fits)
 
-    forced = forced_blocks([*usual, *long], options)
+    def challenged(
+        best: Candidate[Rung[_Attempt]], targets: Sequence[Target], choices: Choices = (), gain: float = 1
+    ) -> Candidate[Rung[_Attempt]]:
+        rival = descend(targets, options, functools.partial(judge, choices=choices), WORTH_A_SEARCH)
+        return rival if rival.beats(best, gain) else best
+
+    forced = forced_blocks([*usual, *long, *of_pairs], options)
     best = descend(forced or usual, options, judge, WORTH_A_SEARCH)
     for _ in range(0 if forced else options.too_large):
         best = descend(usual[usual.index(best.found[0]) + 1 :] or usual[-1:], options, judge, WORTH_A_SEARCH)
-    is_settled = forced or options.too_large or options.is_strict or best.seconds <= WORTH_A_SEARCH
-    if _has_long_scans(best.found[1].plan) and not is_settled:
-        rival = descend(long, options, judge, WORTH_A_SEARCH)
-        best = rival if rival.beats(best) else best
-    target, (plan, kernels) = best.found
-    return target, _Attempt(with_blocks(plan, target, [*usual, *long] if _has_long_scans(plan) else usual), kernels)
+    if not (forced or options.too_large or options.is_strict):
+        if best.seconds > WORTH_A_SEARCH and _has_long_scans(best.found[1].plan):
+            best = challenged(best, long)
+        if of_pairs and (not best.fits or _is_wasteful(best.found[1].kernels)):
+            best = challenged(best, of_pairs, gain=CLEAR_GAIN)
+    if best.seconds > WORTH_A_SEARCH and not (options.schedule or options.is_strict):
+        target, (plan, kernels, _) = best.found
+        if copies := _copies_for_idle_workers(plan, kernels):
+            targets = usual if target in usual and not options.too_large else [target]
+            best = challenged(best, targets, copies, CLEAR_GAIN)
+    target, (plan, kernels, choices) = best.found
+    offered = [*usual, *(long if _has_long_scans(plan) else ()), *of_pairs]
+    return target, _Attempt(with_blocks(plan, target, offered), kernels, choices)
 
 
 def _leave_to_xla_if_faster(program: Program, kernels: Sequence[GpuKernel], name: str, options: Options) -> None:
@@ -120,9 +162,9 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
     gpu = GPUS[name]
     if not options.interpret:
         check_available(gpu)
-    target, (lowered, found) = _best_attempt(program, name, options)
+    target, (lowered, found, choices) = _best_attempt(program, name, options)
     if after is not None:
-        return lower(program, target, options, after)
+        return lower(program, target, dataclasses.replace(options, schedule=choices + options.schedule), after)
     serial = {own.launch: own.serial for own in found}
     left = mapped.left_to_xla(serial, options, MATRIX_ROWS)
     kernels = [GpuKernel(x.launch, gpu, XLA, left[x.launch]) if x.launch in left else x.confirmed() for x in found]

@@ -24,6 +24,8 @@ from lowering.ops.contraction import label_sizes
 UNIT = Unit(halves=(BF16, F16), rounded_f32="tf32", merges_axes=True, products=1 << 13)
 SHORTEST_SIDE = 16
 """Of a matrix on the tensor cores."""
+SCORE_PART = 128
+"""The terms that are added in a tree, of a sum behind a score that the tensor cores do not take."""
 _MOST_ELEMENTS, _MOST_REGISTERS = 1 << 20, 1360
 """Triton's limit on any value, and a thread's values beyond which it takes minutes to compile."""
 _WARPGROUP = 4

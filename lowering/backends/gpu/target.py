@@ -6,16 +6,18 @@ from functools import partial
 
 from lowering.backends.accelerator.stages import MOSAIC
 from lowering.backends.gpu.passes.bins import sum_into_bins
+from lowering.backends.gpu.passes.crossings import part_crossings
 from lowering.backends.gpu.passes.halves import scale_to_halves
 from lowering.backends.gpu.passes.operands import hoist_operands
 from lowering.backends.gpu.passes.owners import find_owners
+from lowering.backends.gpu.passes.partials import store_partials
 from lowering.backends.gpu.passes.promote import promote, promote_scaled
 from lowering.backends.gpu.passes.scatters import stage_scatters
 from lowering.backends.gpu.passes.slabs import stage_slabs
 from lowering.backends.gpu.passes.speculate import speculate
 from lowering.backends.gpu.passes.unorder import unorder
 from lowering.backends.gpu.passes.windows import add_in_windows
-from lowering.backends.gpu.resources import SHORTEST_SIDE
+from lowering.backends.gpu.resources import SCORE_PART, SHORTEST_SIDE
 from lowering.backends.passes.chains import chain_scores
 from lowering.backends.passes.fission import isolate, set_apart
 from lowering.backends.passes.orient import orient, squeeze
@@ -34,13 +36,15 @@ _OWN: Passes = {
     "specialize": unscheduled(partial(specialize, gathers=False)),
     "promote": unscheduled(promote),
     "slabs": stage_slabs,
+    "partials": store_partials,
     "unorder": unscheduled(unorder),
     "windows": unscheduled(add_in_windows),
     "owners": find_owners,
     "scatters": unscheduled(stage_scatters),
+    "crossings": part_crossings,
     "states": stage_states,
     "tapes": spill_tapes,
-    "chains": partial(chain_scores, step=128, accumulates=True),
+    "chains": partial(chain_scores, step=SCORE_PART, accumulates=True),
     "tables": list_runs,
     "pad": unscheduled(partial(pad, to_powers_of_two=True)),
     "bins": sum_into_bins,
@@ -65,7 +69,9 @@ def pipeline(speculates_from: int) -> Pipeline:
     return Pipeline(
         listed("specialize simplify promote bounds read_back unmerge", own),
         listed(
-            f"snapshots slabs {_SHAPING} states tapes zeroing stream chains sizes headroom split widen distribute", own
+            f"snapshots slabs partials {_SHAPING} crossings states tapes zeroing stream chains sizes headroom split "
+            "widen distribute",
+            own,
         ),
         listed(
             "accumulate zeroing.2 folds project tables pad bins isolate fission squeeze speculate promote_scaled "
@@ -90,10 +96,19 @@ BLOCKS: tuple[BlockSizes, ...] = (
 BLOCKS_WITHOUT_PRODUCTS = (128, 64, 128, 1 << 14), (64, 64, 64, 1 << 13), (64, 32, 64, 1 << 12), *BLOCKS[-2:]
 BLOCKS_IN_LONG_SCANS = (64, 64, 64, 1 << 13), (64, 32, 32, 1 << 13), (32, 32, 32, 1 << 13)
 """For a scan whose lengthened chunks are cut into tiles. No value holds a whole chunk."""
+BLOCKINGS_OF_PAIRS = tuple(
+    Blocking(rows, chunk, chunk, elements, longest_sum=64, longest_row=64)
+    for rows, chunk, elements in ((16, 256, 1 << 14), (16, 128, 1 << 13), (8, 128, 1 << 12), (4, 128, 1 << 11))
+)
+"""For values that are much larger than memory's, and that no matrix unit takes. No row of them is held whole, and a
+tile may be as short as the registers and the number of workers ask."""
 
 
-def target_of(name: str, block: BlockSizes, options: Options, has_long_scans: bool = False) -> Target:
-    blocking = Blocking(*block, 256, 1 << 12, alignment=SHORTEST_SIDE, has_long_scans=has_long_scans)
+def blocking_of(block: BlockSizes, has_long_scans: bool = False) -> Blocking:
+    return Blocking(*block, 256, 1 << 12, alignment=SHORTEST_SIDE, has_long_scans=has_long_scans)
+
+
+def target_of(name: str, blocking: Blocking, options: Options) -> Target:
     machine = gpu_machine(GPUS[name], name, options.precision != "highest")
     # Shortcuts cannot save the launch of a second attempt in a stage with fewer operations than that launch displaces.
     displaced = int(machine.launch_seconds * machine.clock * machine.workers * machine.lanes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -12,7 +13,7 @@ import numpy as np
 
 from lowering import ops
 from lowering.backends.accelerator.arrays import Arrays, collapsed, squeezed
-from lowering.backends.gpu.resources import SHORTEST_SIDE
+from lowering.backends.gpu.resources import SCORE_PART, SHORTEST_SIDE
 from lowering.backends.gpu.triton.code import Code, Expr, Kind
 from lowering.backends.gpu.triton.values import TritonValue, elementwise, full
 from lowering.backends.rule_tables import EmitRule, RuleTable
@@ -146,12 +147,17 @@ class Arithmetic(Arrays):
         return wide.alone(call, shape=collapsed(x.shape, [axis])).astype(x.dtype)
 
     def sum_in_order(self, x: TritonValue, axis: int, dtype: DType) -> TritonValue:
-        """`tl.sum` adds first what each thread holds. Of two neighbours there is only one sum."""
-        while x.shape[axis] > 1:
+        """`tl.sum` adds first what each thread holds. Of two neighbours there is only one sum.
+
+        The parts of a long axis then follow each other, as they do where it is cut into chunks.
+        """
+        parts = max(x.shape[axis] // SCORE_PART, 1)
+        while x.shape[axis] > parts:
             before, after, half = x.shape[:axis], x.shape[axis + 1 :], x.shape[axis] // 2
             pairs = self.total(self.reshape(x, (*before, half, 2, *after)), ops.ADD, axis + 1, dtype)
             x = self.reshape(pairs, (*before, half, *after))
-        return x
+        totals = (self.pick(x, axis, self.number(k)) for k in range(parts))
+        return functools.reduce(functools.partial(self.apply, ops.ADD, dtype), totals)
 
     def cumulate(self, x: TritonValue, combine: ops.Function, axis: int, reverse: bool, dtype: DType) -> TritonValue:
         if x.shape[axis] == 1:
