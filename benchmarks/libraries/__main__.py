@@ -20,7 +20,8 @@ import jax
 
 from benchmarks import report
 from benchmarks.harness import Settings
-from benchmarks.libraries.modes import MODES
+from benchmarks.libraries.modes import MODES, Interpreted
+from benchmarks.libraries.program import IS_SMALL
 from lowering.cpus import host
 
 FIELDS = "language", "vision", "proteins", "transport", "gaussian_processes", "molecules", "ranking"
@@ -49,6 +50,7 @@ def main(argv: list[str] | None = None) -> int:
         return 0
 
     mode, rows, failures = MODES[args.mode], {}, []
+    IS_SMALL.set(mode is Interpreted)
     for name, (field, build) in programs.items():
         try:
             with jax.enable_x64(getattr(fields[field], "NEEDS_F64", False)):

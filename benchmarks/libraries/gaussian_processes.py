@@ -12,7 +12,7 @@ import lineax
 import paramax
 import tinygp
 
-from benchmarks.libraries.program import Program, normal
+from benchmarks.libraries.program import Program, length, normal
 
 NEEDS_F64 = True
 
@@ -32,12 +32,12 @@ def exact_likelihood() -> Program:
     def loss(logs: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
         return -tinygp.GaussianProcess(_kernel(logs), x, diag=jnp.exp(logs[2])).log_probability(y)
 
-    return Program(loss, (jnp.array([0.0, 0.0, -1.0]), *_data(1024, 3)))
+    return Program(loss, (jnp.array([0.0, 0.0, -1.0]), *_data(length(1024), 3)))
 
 
 def sparse_regression() -> Program:
     """GPJax: the collapsed bound for 10,000 points, with 128 inducing points."""
-    x, y = _data(10_000, 4)
+    x, y = _data(length(10_000, 1100), 4)
     prior = gpjax.gps.Prior(mean_function=gpjax.mean_functions.Zero(), kernel=gpjax.kernels.Matern52())
     family = gpjax.variational_families.CollapsedVariationalGaussian(
         prior * gpjax.likelihoods.Gaussian(), normal(2, 128, 4)
@@ -58,7 +58,7 @@ def conjugate_gradients() -> Program:
         weights, _ = jax.scipy.sparse.linalg.cg(lambda v: gram @ v, y[256:], tol=1e-6)
         return jnp.square(kernel(x[:256], known) @ weights - y[:256]).mean()
 
-    return Program(loss, (jnp.array([-1.0, 0.0, 0.0]), *_data(2304, 3)))
+    return Program(loss, (jnp.array([-1.0, 0.0, 0.0]), *_data(length(2304, 556), 3)))
 
 
 def lineax_solve() -> Program:
@@ -69,7 +69,7 @@ def lineax_solve() -> Program:
         operator = lineax.MatrixLinearOperator(gram, lineax.positive_semidefinite_tag)
         return y @ lineax.linear_solve(operator, y, lineax.CG(rtol=1e-6, atol=1e-6)).value / 2
 
-    return Program(loss, (jnp.array([-1.0, 0.0, 0.0]), *_data(2048, 3)))
+    return Program(loss, (jnp.array([-1.0, 0.0, 0.0]), *_data(length(2048), 3)))
 
 
 def mean_discrepancy() -> Program:
@@ -80,7 +80,7 @@ def mean_discrepancy() -> Program:
         within, between, others = (kernel.cross_covariance(a, b).mean() for a, b in ((x, x), (x, y), (y, y)))
         return within - 2 * between + others
 
-    return Program(loss, (normal(0, 2048, 8), normal(1, 2048, 8) + 0.5))
+    return Program(loss, (normal(0, length(2048), 8), normal(1, length(2048), 8) + 0.5))
 
 
 PROGRAMS = exact_likelihood, sparse_regression, conjugate_gradients, lineax_solve, mean_discrepancy

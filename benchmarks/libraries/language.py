@@ -15,7 +15,7 @@ from flax import nnx
 from penzai import pz
 from penzai.models.transformer.variants import llamalike_common
 
-from benchmarks.libraries.program import Program, integers, normal, padding_mask, random_weights
+from benchmarks.libraries.program import Program, integers, length, normal, padding_mask, random_weights
 
 
 def _weights(model: Any) -> Any:
@@ -37,13 +37,16 @@ def bert_classifier() -> Program:
         logits = model(tokens, mask, params=weights).logits
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
-    tokens = integers(0, config.vocab_size, 2, 512)
-    return Program(loss, (_weights(model), tokens, padding_mask(512, 512, 380), integers(1, 2, 2)))
+    n = length(512)
+    tokens = integers(0, config.vocab_size, 2, n)
+    return Program(loss, (_weights(model), tokens, padding_mask(n, n, length(380, 220)), integers(1, 2, 2)))
 
 
 def bert_masked_words() -> Program:
     """transformers: BERT-tiny in training on 4 texts of 128, with dropout and one-hot labels of 30,522 words."""
-    config = transformers.BertConfig(hidden_size=128, num_hidden_layers=2, num_attention_heads=2, intermediate_size=512)
+    config = transformers.BertConfig(
+        length(30_522, 1500), hidden_size=128, num_hidden_layers=2, num_attention_heads=2, intermediate_size=512
+    )
     model = transformers.FlaxBertForMaskedLM(config, _do_init=False)
 
     def loss(weights: Any, tokens: jax.Array, labels: jax.Array, is_masked: jax.Array, key: jax.Array) -> jax.Array:
@@ -57,13 +60,13 @@ def bert_masked_words() -> Program:
 
 def gpt2() -> Program:
     """transformers: 2 layers of width 256 on 1,024 tokens, of 8,192 words."""
-    config = transformers.GPT2Config(vocab_size=8192, n_embd=256, n_layer=2, n_head=4)
+    config = transformers.GPT2Config(vocab_size=length(8192, 1100), n_embd=256, n_layer=2, n_head=4)
     model = transformers.FlaxGPT2LMHeadModel(config, _do_init=False)
 
     def loss(weights: Any, tokens: jax.Array) -> jax.Array:
         return _next_word_loss(model(tokens, params=weights).logits, tokens)
 
-    return Program(loss, (_weights(model), integers(0, config.vocab_size, 1, 1024)))
+    return Program(loss, (_weights(model), integers(0, config.vocab_size, 1, length(1024))))
 
 
 def gemma2() -> Program:
@@ -75,11 +78,11 @@ def gemma2() -> Program:
         projection_dim=64,
         mlp_hidden_dim=1024,
         num_decoder_blocks=2,
-        vocab_size=8192,
+        vocab_size=length(8192, 1100),
         mlp_variant="geglu_approx",
         tie_embedder_and_logits=True,
         attention_type=(
-            llamalike_common.AttentionTypeSlidingWindowCausal(256),
+            llamalike_common.AttentionTypeSlidingWindowCausal(length(256, 100)),
             llamalike_common.AttentionTypeGlobalCausal(),
         ),
         use_post_attn_norm=True,
@@ -95,7 +98,7 @@ def gemma2() -> Program:
         logits = pz.bind_variables(model, weights)(pz.nx.wrap(tokens, "batch", "seq"))
         return _next_word_loss(logits.unwrap("batch", "seq", "vocabulary"), tokens)
 
-    return Program(loss, (weights, integers(0, config.vocab_size, 1, 1024)))
+    return Program(loss, (weights, integers(0, config.vocab_size, 1, length(1024))))
 
 
 def grouped_attention() -> Program:
@@ -106,7 +109,7 @@ def grouped_attention() -> Program:
         y = layer(x, mask=nnx.make_causal_mask(x[..., 0]), deterministic=False)
         return optax.l2_loss(y, target).mean()
 
-    return Program(loss, (layer, normal(0, 1, 1024, 512), normal(1, 1, 1024, 512)), nnx.value_and_grad)
+    return Program(loss, (layer, *(normal(seed, 1, length(1024), 512) for seed in (0, 1))), nnx.value_and_grad)
 
 
 def packed_documents() -> Program:
@@ -122,7 +125,7 @@ def packed_documents() -> Program:
     def loss(weights: Any, x: jax.Array, documents: jax.Array) -> jax.Array:
         return optax.l2_loss(model.apply(weights, x, documents)[:-1], x[1:]).mean()
 
-    data = normal(0, 2048, 256), jnp.sort(integers(1, 8, 2048))
+    data = normal(0, length(2048), 256), jnp.sort(integers(1, 8, length(2048)))
     return Program(loss, (random_weights(model.init, *data), *data))
 
 
@@ -133,7 +136,8 @@ def distillation() -> Program:
         own, taught = (x @ words / 2.0 for x, words in (student, teacher))
         return optax.losses.kl_divergence(jax.nn.log_softmax(own), jax.nn.softmax(taught)).mean()
 
-    return Program(loss, [(normal(d, 1024, d), normal(d + 1, d, 8192, scale=d**-0.5)) for d in (256, 512)])
+    n, words = length(1024), length(8192, 1100)
+    return Program(loss, [(normal(d, n, d), normal(d + 1, d, words, scale=d**-0.5)) for d in (256, 512)])
 
 
 def mamba2() -> Program:
@@ -144,7 +148,7 @@ def mamba2() -> Program:
         return model(tokens, labels=tokens)["loss"]
 
     model = mamba2_jax.Mamba2ForCausalLM(config, rngs=nnx.Rngs(0))
-    return Program(loss, (model, integers(0, config.vocab_size, 1, 1024)), nnx.value_and_grad)
+    return Program(loss, (model, integers(0, config.vocab_size, 1, length(1024))), nnx.value_and_grad)
 
 
 def mamba_scan() -> Program:
@@ -154,7 +158,8 @@ def mamba_scan() -> Program:
         u, delta, log_a, b, c, d = inputs
         return jnp.square(selective_scan(u, delta, -jnp.exp(log_a), b, c, d, delta_softplus=True)).mean()
 
-    shapes = (512, 1024), (512, 1024), (512, 16), (16, 1024), (16, 1024), (512,)
+    d, n = length(512, 150), length(1024, 140)
+    shapes = (d, n), (d, n), (d, 16), (16, n), (16, n), (d,)
     return Program(loss, ([normal(seed, *shape) for seed, shape in enumerate(shapes)],))
 
 

@@ -22,6 +22,8 @@ from intent.runtime.primitives import kernel_p
 
 _PLAIN = "jax.jit"
 _TOLERANCE = 1e-3
+_ROUNDED_TOLERANCE = 2e-2
+"""Where products round their operands to TF32, and plain JAX's on a CPU do not."""
 _NOISE = 1e-3
 """An array of gradients counts as at least this share of the largest. That of a bias on keys is only rounding."""
 
@@ -106,11 +108,13 @@ class Memory:
 class H100:
     """The fused form is planned for an H100, with its gradient. No device is needed."""
 
-    header = "calls, forward and backward", "that are GPU kernels", "why the others are not"
+    header: tuple[str, ...] = "calls, forward and backward", "that are GPU kernels", "why the others are not"
+    prefer = "speed"
 
     def __init__(self, program: Program, settings: Settings) -> None:
-        fused = intent.fuse(program.loss, options={"target": "h100", "interpret": True})
-        traced = equations(program.step(fused).trace(program.arrays).jaxpr.jaxpr)
+        fused = intent.fuse(program.loss, prefer=self.prefer, options={"target": "h100", "interpret": True})
+        self.traced = program.step(fused).trace(program.arrays)
+        traced = equations(self.traced.jaxpr.jaxpr)
         calls = dict.fromkeys(equation.params["call"] for equation in traced if equation.primitive is kernel_p)
         others = [plan for plan in (call.plan() for call in calls) if plan.settings["backend"] != "gpu"]
         self.kernels, self.has_failed = len(calls) - len(others), bool(others)
@@ -124,4 +128,18 @@ class H100:
         return f"Of these {len(rows)} programs, {whole} have only GPU kernels, and {none} have no region."
 
 
-MODES: dict[str, Any] = {"speed": Speed, "memory": Memory, "h100": H100}
+class Interpreted(H100):
+    """At small sizes, those kernels run in the GPU's interpreter, and are checked against `jax.jit`."""
+
+    header = *H100.header, "error of the value", "of the gradients"
+    prefer = "memory"  # or few of these small regions would be taken
+
+    def __init__(self, program: Program, settings: Settings) -> None:
+        super().__init__(program, settings)
+        found, expected = self.traced.lower().compile()(program.arrays), program.step(program.loss)(program.arrays)
+        errors = list(map(_error, found, expected))
+        self.has_failed |= not all(error <= _ROUNDED_TOLERANCE for error in errors)
+        self.cells += [f"{error:.0e}" for error in errors]
+
+
+MODES: dict[str, Any] = {"speed": Speed, "memory": Memory, "h100": H100, "interpreted": Interpreted}

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax_md import energy, quantity, space
 
-from benchmarks.libraries.program import Program, normal
+from benchmarks.libraries.program import Program, length, normal
 
 _SPACING = 1.15
 
@@ -23,13 +23,13 @@ def _crystal(side: int) -> tuple[Any, jax.Array]:
 
 def lennard_jones() -> Program:
     """JAX MD: the energy and the forces of 2,197 particles."""
-    displacement, positions = _crystal(13)
+    displacement, positions = _crystal(length(13, 7))
     return Program(energy.lennard_jones_pair(displacement), (positions,))
 
 
 def force_matching() -> Program:
     """JAX MD: a Morse potential that is fitted to the forces on 1,331 particles, so a gradient of a gradient."""
-    displacement, positions = _crystal(11)
+    displacement, positions = _crystal(length(11, 7))
 
     def loss(potential: Any, positions: jax.Array, forces: jax.Array) -> jax.Array:
         return jnp.square(quantity.force(energy.morse_pair(displacement, **potential))(positions) - forces).mean()
@@ -40,7 +40,7 @@ def force_matching() -> Program:
 
 def pair_correlation() -> Program:
     """JAX MD: the radial distribution of 512 particles at 64 radii, against that of a gas."""
-    displacement, positions = _crystal(8)
+    displacement, positions = _crystal(length(8, 6))
     distribution = quantity.pair_correlation(displacement, jnp.linspace(0.5, 4.0, 64), 0.1)
     return Program(lambda x: jnp.square(distribution(x).mean(0) / (4 * np.pi) - _SPACING**-3).mean(), (positions,))
 
@@ -55,7 +55,7 @@ def atomic_density() -> Program:
         harmonics = e3nn.spherical_harmonics([0, 1, 2, 3], vectors, normalize=True)
         return jnp.square(jnp.einsum("ijn,ijm->inm", radial, harmonics.array)).mean()
 
-    return Program(loss, (_crystal(8)[1],))
+    return Program(loss, (_crystal(length(8, 6))[1],))
 
 
 PROGRAMS = lennard_jones, force_matching, pair_correlation, atomic_density

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 Function = Callable[..., Any]
+IS_SMALL = ContextVar("is_small", default=False)
+"""Whether programs are built for an interpreter."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,11 @@ class Program:
         return jax.jit(self.of_arrays(self.value_and_grad(loss)))
 
 
+def length(full: int, small: int = 300) -> int:
+    """Of a long axis. The small one is past a tile, and no multiple of one."""
+    return small if IS_SMALL.get() else full
+
+
 def normal(seed: int, *shape: int, scale: float = 1.0) -> jax.Array:
     """In f64 where that is enabled."""
     return jnp.asarray(scale * np.random.default_rng(seed).standard_normal(shape))
@@ -45,9 +53,9 @@ def integers(seed: int, high: int, *shape: int) -> jax.Array:
     return jnp.asarray(np.random.default_rng(seed).integers(0, high, shape, np.int32))
 
 
-def padding_mask(length: int, *lengths: int) -> jax.Array:
+def padding_mask(width: int, *lengths: int) -> jax.Array:
     """A row for each of `lengths`, which is true for so many of its places."""
-    return jnp.asarray(np.arange(length) < np.array(lengths)[:, None])
+    return jnp.asarray(np.arange(width) < np.array(lengths)[:, None])
 
 
 def random_weights(init: Function, *arguments: Any) -> Any:

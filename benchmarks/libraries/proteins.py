@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from alphafold.model import all_atom, config, folding, modules, quat_affine, r3
 
-from benchmarks.libraries.program import Program, integers, normal, padding_mask, random_weights
+from benchmarks.libraries.program import Program, integers, length, normal, padding_mask, random_weights
 
 _MODEL = config.model_config("model_1").model
 
@@ -38,8 +38,9 @@ def fape() -> Program:
         atoms = [r3.vecs_from_tensor(x) for _, x in (predicted, true)]
         return all_atom.frame_aligned_point_error(*frames, frames_mask, *atoms, atoms_mask, 10.0, 10.0)
 
-    structures = [(normal(seed, 2048, 7, scale=4), normal(seed + 1, 3584, 3, scale=4)) for seed in (0, 2)]
-    return Program(loss, (*structures, _mask(2048), _mask(3584)))
+    frames, atoms = length(2048), length(3584, 530)
+    structures = [(normal(seed, frames, 7, scale=4), normal(seed + 1, atoms, 3, scale=4)) for seed in (0, 2)]
+    return Program(loss, (*structures, _mask(frames), _mask(atoms)))
 
 
 def clashes() -> Program:
@@ -49,8 +50,9 @@ def clashes() -> Program:
         clashes = all_atom.between_residue_clash_loss(positions, exists, radii, residues)
         return clashes["per_atom_loss_sum"].sum() / exists.sum()
 
-    exists = (jnp.arange(14) < 4 + integers(1, 11, 192, 1)).astype(jnp.float32)
-    return Program(loss, (normal(0, 192, 14, 3, scale=8), exists, 1.7 * exists, jnp.arange(192)))
+    n = length(192, 70)
+    exists = (jnp.arange(14) < 4 + integers(1, 11, n, 1)).astype(jnp.float32)
+    return Program(loss, (normal(0, n, 14, 3, scale=8), exists, 1.7 * exists, jnp.arange(n)))
 
 
 def distogram() -> Program:
@@ -60,8 +62,9 @@ def distogram() -> Program:
         head = modules.DistogramHead(_MODEL.heads.distogram, _MODEL.global_config)
         return head.loss(head({"pair": pairs}, batch, is_training=True), batch)["loss"]
 
-    batch = {"pseudo_beta": normal(1, 384, 3, scale=8), "pseudo_beta_mask": _mask(384)}
-    return _in_haiku(forward, normal(0, 384, 384, 128), batch)
+    n = length(384, 140)
+    batch = {"pseudo_beta": normal(1, n, 3, scale=8), "pseudo_beta_mask": _mask(n)}
+    return _in_haiku(forward, normal(0, n, n, 128), batch)
 
 
 def triangle_attention() -> Program:
@@ -72,7 +75,8 @@ def triangle_attention() -> Program:
         layer = modules.TriangleAttention(settings, _MODEL.global_config)
         return jnp.square(layer(pairs, mask[:, None] * mask, is_training=True)).mean()
 
-    return _in_haiku(forward, normal(0, 128, 128, 128), _mask(128))
+    n = length(128, 70)
+    return _in_haiku(forward, normal(0, n, n, 128), _mask(n))
 
 
 def point_attention() -> Program:
@@ -83,7 +87,8 @@ def point_attention() -> Program:
         layer = folding.InvariantPointAttention(_MODEL.heads.structure_module, _MODEL.global_config)
         return jnp.square(layer(residues, pairs, mask[:, None], _frames(frames))).mean()
 
-    return _in_haiku(forward, (normal(0, 256, 384), normal(1, 256, 256, 128), normal(2, 256, 7)), _mask(256))
+    n = length(256, 140)
+    return _in_haiku(forward, (normal(0, n, 384), normal(1, n, n, 128), normal(2, n, 7)), _mask(n))
 
 
 PROGRAMS = fape, clashes, distogram, triangle_attention, point_attention

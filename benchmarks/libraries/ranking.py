@@ -13,7 +13,7 @@ import keras_rs
 import numpy as np
 import rax
 
-from benchmarks.libraries.program import Program, integers, normal, padding_mask
+from benchmarks.libraries.program import Program, integers, length, normal, padding_mask
 
 
 def _lists(rank_loss: Callable[..., jax.Array]) -> Program:
@@ -22,8 +22,10 @@ def _lists(rank_loss: Callable[..., jax.Array]) -> Program:
     def loss(weights: jax.Array, features: jax.Array, grades: jax.Array, mask: jax.Array) -> jax.Array:
         return rank_loss(features @ weights, grades, where=mask)
 
-    grades, mask = integers(2, 5, 32, 512).astype(jnp.float32), padding_mask(512, *np.linspace(256, 512, 32, dtype=int))
-    return Program(loss, (normal(0, 136, scale=0.1), normal(1, 32, 512, 136), grades, mask))
+    lists, n = length(32, 5), length(512)
+    grades = integers(2, 5, lists, n).astype(jnp.float32)
+    mask = padding_mask(n, *np.linspace(n // 2, n, lists, dtype=int))
+    return Program(loss, (normal(0, 136, scale=0.1), normal(1, lists, n, 136), grades, mask))
 
 
 def lambdarank() -> Program:
@@ -45,7 +47,7 @@ def hard_negatives() -> Program:
         logits, labels = mining(queries @ candidates.T, jnp.eye(len(queries)))
         return cross_entropy(labels, logits)
 
-    return Program(loss, ((normal(0, 4096, 64, scale=0.3), normal(1, 4096, 64, scale=0.3)),))
+    return Program(loss, ([normal(seed, length(4096, 600), 64, scale=0.3) for seed in (0, 1)],))
 
 
 PROGRAMS = lambdarank, approximate_ndcg, hard_negatives

@@ -7,7 +7,7 @@ from ott.geometry import pointcloud
 from ott.solvers import linear
 from ott.tools import sinkhorn_divergence
 
-from benchmarks.libraries.program import Program, normal
+from benchmarks.libraries.program import Program, length, normal
 
 
 def sinkhorn() -> Program:
@@ -16,7 +16,7 @@ def sinkhorn() -> Program:
     def loss(x: jax.Array, y: jax.Array) -> jax.Array:
         return linear.solve(pointcloud.PointCloud(x, y, epsilon=2.0)).reg_ot_cost
 
-    return Program(loss, (normal(0, 2048, 16), normal(1, 2048, 16) + 0.5))
+    return Program(loss, (normal(0, length(2048), 16), normal(1, length(2048), 16) + 0.5))
 
 
 def divergence() -> Program:
@@ -25,7 +25,7 @@ def divergence() -> Program:
     def loss(x: jax.Array, y: jax.Array) -> jax.Array:
         return sinkhorn_divergence.sinkdiv(x, y)[0]
 
-    return Program(loss, (normal(0, 1024, 3), normal(1, 1024, 3, scale=0.5) + 1))
+    return Program(loss, (normal(0, length(1024), 3), normal(1, length(1024), 3, scale=0.5) + 1))
 
 
 def transported_labels() -> Program:
@@ -35,7 +35,8 @@ def transported_labels() -> Program:
         plan = linear.solve(pointcloud.PointCloud(x, y, epsilon=2.0))
         return ((len(y) * plan.apply(labels) - wanted) ** 2).mean()
 
-    return Program(loss, (normal(0, 1024, 16), normal(1, 1024, 16), normal(2, 1024), normal(3, 1024)))
+    n = length(1024)
+    return Program(loss, (normal(0, n, 16), normal(1, n, 16), normal(2, n), normal(3, n)))
 
 
 PROGRAMS = sinkhorn, divergence, transported_labels

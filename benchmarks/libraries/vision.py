@@ -11,7 +11,7 @@ import keras
 import optax
 from flax import linen
 
-from benchmarks.libraries.program import Program, integers, normal, random_weights
+from benchmarks.libraries.program import Program, integers, length, normal, random_weights
 
 
 def _unit(x: jax.Array) -> jax.Array:
@@ -20,9 +20,9 @@ def _unit(x: jax.Array) -> jax.Array:
 
 def vision_transformer() -> Program:
     """Keras: 2 layers of ViT-tiny on 4 images of 384 x 384, which are 576 patches each."""
-    layers = keras.layers
-    images = keras.Input((384, 384, 3))
-    x = layers.Reshape((576, 192))(layers.Conv2D(192, 16, strides=16)(images))
+    layers, side = keras.layers, length(384, 272)
+    images = keras.Input((side, side, 3))
+    x = layers.Reshape(((side // 16) ** 2, 192))(layers.Conv2D(192, 16, strides=16)(images))
     for _ in range(2):
         h = layers.LayerNormalization()(x)
         x = x + layers.MultiHeadAttention(3, 64)(h, h)
@@ -34,7 +34,7 @@ def vision_transformer() -> Program:
         return keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True).mean()
 
     weights, state = ([x.value for x in own] for own in (model.trainable_variables, model.non_trainable_variables))
-    return Program(loss, (weights, state, normal(0, 4, 384, 384, 3), integers(1, 1000, 4)))
+    return Program(loss, (weights, state, normal(0, 4, side, side, 3), integers(1, 1000, 4)))
 
 
 class _Block(linen.Module):
@@ -47,7 +47,7 @@ class _Block(linen.Module):
 
 def diffusion_block() -> Program:
     """Flax linen: a U-Net's convolution and attention, on 2 maps of 32 x 32 with 128 channels."""
-    model, x = _Block(), normal(0, 2, 32, 32, 128)
+    model, x = _Block(), normal(0, 2, 32, length(32, 9), 128)
 
     def loss(weights: Any, x: jax.Array, noise: jax.Array) -> jax.Array:
         return optax.l2_loss(model.apply(weights, x + noise), noise).mean()
@@ -66,7 +66,7 @@ def perceiver() -> Program:
         logits = head((latents + attention(latents, pixels, pixels)).mean(0))
         return optax.softmax_cross_entropy_with_integer_labels(logits, label)
 
-    return Program(loss, (model, normal(1, 9216, 64), integers(2, 10)), eqx.filter_value_and_grad)
+    return Program(loss, (model, normal(1, length(9216, 1100), 64), integers(2, 10)), eqx.filter_value_and_grad)
 
 
 def clip() -> Program:
@@ -77,7 +77,7 @@ def clip() -> Program:
         logits, labels = jnp.exp(log_scale) * _unit(images) @ _unit(texts).T, jnp.arange(len(images))
         return sum(optax.softmax_cross_entropy_with_integer_labels(x, labels).mean() for x in (logits, logits.T)) / 2
 
-    return Program(loss, ((normal(0, 4096, 512), normal(1, 4096, 512), jnp.float32(2.66)),))
+    return Program(loss, ((*(normal(seed, length(4096, 600), 512) for seed in (0, 1)), jnp.float32(2.66)),))
 
 
 def simclr() -> Program:
@@ -88,12 +88,12 @@ def simclr() -> Program:
         logits = (z @ z.T / 0.1).at[jnp.diag_indices(n)].set(-1e9)
         return optax.softmax_cross_entropy_with_integer_labels(logits, (jnp.arange(n) + n // 2) % n).mean()
 
-    return Program(loss, (normal(0, 4096, 128),))
+    return Program(loss, (normal(0, length(4096, 600), 128),))
 
 
 def ntxent() -> Program:
     """optax: `ntxent` of 4,096 embeddings of width 128, in 100 classes. It sums boolean pairs."""
-    return Program(optax.losses.ntxent, (normal(0, 4096, 128), integers(1, 100, 4096)))
+    return Program(optax.losses.ntxent, (normal(0, length(4096, 600), 128), integers(1, 100, length(4096, 600))))
 
 
 PROGRAMS = vision_transformer, diffusion_block, perceiver, clip, simclr, ntxent
