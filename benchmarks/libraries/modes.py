@@ -18,6 +18,7 @@ from benchmarks.harness import INTENT, Settings, best_times, temporary_megabytes
 from benchmarks.libraries.program import Function, Program
 from benchmarks.report import number
 from intent.doctor.workloads import equations
+from intent.runtime.call import Call
 from intent.runtime.primitives import kernel_p
 
 _PLAIN = "jax.jit"
@@ -105,6 +106,14 @@ class Memory:
         return "\n".join(f"- {name}{f', {times} times' * (times > 1)}: {text}" for name, text, times in declined)
 
 
+def _why_no_kernels(call: Call) -> str | None:
+    """The interpreter also takes a plan that is too large for the device."""
+    plan = call.plan()
+    if plan.settings["backend"] != "gpu":
+        return plan.notes[0]
+    return next((note for note in plan.notes if note.startswith("only the interpreter")), None)
+
+
 class H100:
     """The fused form is planned for an H100, with its gradient. No device is needed."""
 
@@ -116,10 +125,9 @@ class H100:
         self.traced = program.step(fused).trace(program.arrays)
         traced = equations(self.traced.jaxpr.jaxpr)
         calls = dict.fromkeys(equation.params["call"] for equation in traced if equation.primitive is kernel_p)
-        others = [plan for plan in (call.plan() for call in calls) if plan.settings["backend"] != "gpu"]
+        others = [reason for call in calls if (reason := _why_no_kernels(call))]
         self.kernels, self.has_failed = len(calls) - len(others), bool(others)
-        reasons = dict.fromkeys(note for plan in others for note in plan.notes[:1])
-        self.cells = [str(len(calls)), str(self.kernels), "; ".join(reasons)]
+        self.cells = [str(len(calls)), str(self.kernels), "; ".join(dict.fromkeys(others))]
 
     @staticmethod
     def summary(rows: Mapping[str, H100]) -> str:
