@@ -19,6 +19,7 @@ from intent.fusing.nesting import as_if_inside, bodies_of, run_around
 from intent.fusing.one_hots import with_one_hots_picked
 from intent.fusing.pairs import TOO_LONG, Pairs
 from intent.fusing.picks import with_picks_along_rows
+from intent.fusing.prefixes import with_trees_as_scans
 from intent.fusing.reasons import Advice, Reason, TooLong
 from intent.fusing.regions import Region, region_of
 from intent.fusing.respelling import respelt
@@ -64,7 +65,7 @@ Step: TypeAlias = Equation | _Nested | Region
 
 def prepared(jaxpr: Any, known: Mapping[int, Value] | None = None) -> Graph:
     """Its graph, in the spellings from which the best kernels come."""
-    return with_picks_along_rows(Graph.of(jaxpr, known))
+    return with_picks_along_rows(with_trees_as_scans(Graph.of(jaxpr, known)))
 
 
 def _in_order(steps: Sequence[Step], effects: Sequence[Step]) -> list[Step]:

@@ -58,6 +58,8 @@ class Equation:
     """The equation whose traceback is the user's. A library's jitted function keeps that of its first caller."""
     calls: tuple[Equation, ...] = ()
     """The calls from which it was inlined, the outermost first."""
+    on_xla: Callable[[Sequence[Any]], list[Any]] | None = None
+    """What XLA is to run in its place, if this spelling suits only a kernel."""
     results: list[Value] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -83,6 +85,8 @@ class Equation:
         primitive, written = self.original.primitive, self.written_as.source_info
         names = source_info_util.current_name_stack() + written.name_stack
         with source_info_util.user_context(written.traceback, name_stack=names), self.original.ctx.manager:
+            if self.on_xla:
+                return self.on_xla(arrays)
             found = primitive.bind(*arrays, **primitive.get_bind_params({**self.params, **changes}))
         return list(found) if primitive.multiple_results else [found]
 
