@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import statistics
 import time
@@ -103,8 +104,11 @@ def tune(spec: str, asked: Request, budget: float, as_json: bool, grad: bool, wr
     program = kernel._trace(values)
     named = dict(zip((parameter.name for parameter in kernel._signature.passed), values))
     arrays = next(candidates(program, [named[buffer.name] for buffer in program.inputs])).arrays
+    options, with_long_chunks = kernel._options, None
     if grad:
-        program, arrays = backward_call(program, kernel._options, arrays, wrt)
+        call, arrays = backward_call(program, options, arrays, wrt)
+        program, with_long_chunks = call.program, call.with_long_chunks
+        options = dataclasses.replace(options, repeats_scores=call.options.repeats_scores)
     # Drawing only between candidates keeps the bar's thread out of their times.
     with Progress(
         *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
@@ -114,7 +118,7 @@ def tune(spec: str, asked: Request, budget: float, as_json: bool, grad: bool, wr
         def progress(spent: float, best: tuning.Trial) -> None:
             bar.update(task, completed=spent, description=f"{duration(best.seconds)}: {_choice(best)}", refresh=True)
 
-        outcome = tuning.tune(program, kernel._options, arrays, budget, progress)
+        outcome = tuning.tune(program, options, arrays, budget, progress, with_long_chunks=with_long_chunks)
     if as_json:
         trials = {
             "untuned": _trial(outcome.untuned),

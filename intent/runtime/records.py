@@ -10,7 +10,7 @@ import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ VERSION = 2
 _TRACER = 3
 """Counts the changes in what kernels trace to, and so in their hashes. The first tracer's records do not state it."""
 _LARGEST = 1 << 20
+_OF_SUMS = "stream.", "parts.", "keep."
 
 
 def _folder(program: Program) -> Path:
@@ -116,29 +117,30 @@ def _earlier_key(program: Program, key: dict[str, str | None]) -> dict[str, str 
     return None
 
 
-def _numbered(schedule: Schedule) -> Iterator[tuple[str, Decision]]:
-    """As version 1 named them: `axis.1`, `step.3`. Sites with one subject and the same ways shared a number."""
+def _numbered(schedule: Schedule, old: Collection[str]) -> Iterator[tuple[str, Decision]]:
+    """As version 1 named them: `axis.1`, `step.3`. Like sites shared a number, unless the `old` names suffice."""
     names: dict[Hashable, str] = {}
-    counts = Counter[str]()
-    for decision in schedule:
-        kind = "step" if decision.is_step else decision.kind
-        key = kind, decision.subject, decision.is_step or frozenset((decision.choice, *decision.others))
+    counts, kinds = Counter[str](), ["step" if decision.is_step else decision.kind for decision in schedule]
+    for kind, decision in zip(kinds, schedule):
+        like = kind, decision.subject, decision.is_step or frozenset((decision.choice, *decision.others))
+        key = decision.name if f"{kind}.{kinds.count(kind)}" in old else like
         if key not in names:
             counts[kind] += 1
             names[key] = f"{kind}.{counts[kind]}"
         yield names[key], decision
 
 
-def _by_site(program: Program, options: Options) -> Choices:
+def _by_site(program: Program, options: Options, has_other_residuals: bool) -> Choices:
     """The whole schedule that the numbered one of the options leads to, and then any entries that found no site.
 
-    Each choice may change which sites come after it, so they are forced one at a time.
+    Each choice may change which sites come after it, so they are forced one at a time. A backward pass with
+    other residuals has other sums: they take their first guesses, and a step that is left over was for one of them.
     """
-    old = dict(options.schedule)
+    old = {name: way for name, way in options.schedule if not (has_other_residuals and name.startswith(_OF_SUMS))}
     forced = dict(old)
     while True:
         schedule = dispatch.make_plan(program, dataclasses.replace(options, schedule=tuple(forced.items()))).schedule
-        sites = [(name, decision) for name, decision in _numbered(schedule) if name in old]
+        sites = [(name, decision) for name, decision in _numbered(schedule, old) if name in old]
         waiting = [(own.name, old[name]) for name, own in sites if own.choice != old[name] and own.name not in forced]
         if not waiting:
             taken = {name for name, decision in sites if decision.choice == old[name]}
@@ -146,6 +148,7 @@ def _by_site(program: Program, options: Options) -> Choices:
             streams = {own.choice for own in schedule if own.kind == "stream"}
             left = old.keys() - dict(sites).keys()
             taken |= {name for name in left if name.startswith("stream.") and old[name] in streams}
+            taken |= {name for name in left if name.startswith("step.") and has_other_residuals}
             return (*schedule.choices, *(entry for entry in old.items() if entry[0] not in taken))
         forced.update(waiting[:1])
 
@@ -170,7 +173,8 @@ def tuned(program: Program, options: Options) -> Options:
         return options
     chosen = dataclasses.replace(options, tile=record["tile"], chunk=record["chunk"], schedule=record["schedule"])
     if record["version"] != VERSION:
-        chosen = dataclasses.replace(chosen, schedule=chosen.schedule and _by_site(program, chosen))
+        is_changed = record.get("shapes", _shapes(program)) != _shapes(program)
+        chosen = dataclasses.replace(chosen, schedule=chosen.schedule and _by_site(program, chosen, is_changed))
         with contextlib.suppress(IntentError):  # a folder that cannot be written migrates in every process
             path = save(program, options, chosen.tile, chosen.chunk, record.get("seconds", 0), chosen.schedule)
     return dataclasses.replace(chosen, is_strict=bool(chosen.schedule), record=path.name)

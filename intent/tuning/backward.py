@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from lowering.options import Options
 
 def backward_call(
     program: Program, options: Options, arrays: Sequence[Any], wrt: Sequence[str]
-) -> tuple[Program, list[Any]]:
+) -> tuple[Call, list[Any]]:
     """For the arguments named in `wrt`, or else for every float array."""
     floats = [buffer.name for buffer in program.inputs if buffer.dtype.is_float]
     for name in wrt:
@@ -37,4 +36,4 @@ def backward_call(
         for buffer in program.outputs
         if buffer.dtype.is_float
     ]
-    return dataclasses.replace(derivative.backward(given).program, notes=()), [*arrays, *residuals, *cotangents]
+    return derivative.backward(given), [*arrays, *residuals, *cotangents]

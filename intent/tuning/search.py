@@ -74,10 +74,12 @@ def _code(plan: Program) -> str:
 
 
 class _Trials:
-    def __init__(self, program: Program, options: Options, arrays: Sequence[Any]) -> None:
-        self.program, self.options = program, options
+    def __init__(
+        self, program: Program, options: Options, arrays: Sequence[Any], with_long_chunks: Callable[[], Program] | None
+    ) -> None:
+        self.program, self.options, self.with_long_chunks = program, options, with_long_chunks
         self.arrays = jax.device_put(list(arrays))
-        call = Call(program, options)
+        call = self.call(options)
         self.plan = call.plan()
         if self.plan.settings["backend"] == "reference":
             raise IntentError("the reference back end has no tiles to tune")
@@ -85,6 +87,11 @@ class _Trials:
         self.expected = [np.asarray(x) for x in call(*self.arrays)]
         self.seen = {_code(self.plan)}
         self.trials = [self.untuned]
+
+    def call(self, options: Options) -> Call:
+        call = Call(self.program, options)
+        call.with_long_chunks = self.with_long_chunks
+        return call
 
     def compiled(self, call: Call) -> Callable[[], Any]:
         return functools.partial(jax.jit(lambda *arrays: call(*arrays)), *self.arrays)
@@ -111,8 +118,7 @@ class _Trials:
 
     def attempt(self, choice: TileAndChunk, schedule: Choices) -> Trial | None:
         """A candidate, compiled and checked; None if it is an earlier one again."""
-        forced = dataclasses.replace(self.options, tile=choice[0], chunk=choice[1], schedule=schedule)
-        call = Call(self.program, forced)
+        call = self.call(dataclasses.replace(self.options, tile=choice[0], chunk=choice[1], schedule=schedule))
         try:
             if (code := _code(call.plan())) in self.seen:
                 return None
@@ -139,10 +145,11 @@ def tune(
     budget: float,
     progress: Callable[[float, Trial], None] = lambda spent, best: None,
     measure: Callable[[Trial], float] = _fastest,
+    with_long_chunks: Callable[[], Program] | None = None,
 ) -> Outcome:
     """Searches for about `budget` seconds, and records the winner. A candidate must give the untuned plan's results."""
     start = time.perf_counter()
-    space = _Trials(program, options, arrays)
+    space = _Trials(program, options, arrays, with_long_chunks)
     best = untuned = space.untuned
     untuned.seconds = measure(untuned)
 

@@ -12,6 +12,8 @@ import numpy as np
 
 import intent
 import intent.language as I
+from intent.runtime.call import Call
+from lowering.options import Options
 
 DEVICE = "cpu of the stored records"
 TILE, CHUNK = 8, 4
@@ -43,6 +45,17 @@ def histogram(places: I.In[I.i32, ("N",)], counts: I.InOut[I.i32, (5,)]):
             counts[places[n]] = counts[places[n]] + 1
 
 
+@intent.kernel
+def normed(x: I.In[I.f32, ("N", "D")], y: I.Out[I.f32, ("N", "D")]):
+    centred = x[:, :] - x[:, :].sum(0)[None] / x.shape[0]
+    y[:, :] = centred * I.rsqrt((centred * centred).sum(0))[None]
+
+
+def backward_of_normed(shape):
+    call = Call(normed._trace([np.ones(shape, np.float32)]), Options())
+    return call.derivative((True,)).backward((True,))
+
+
 def recurrence(x):
     state, states = 0.0, []
     for value in x.astype(np.float64):
@@ -70,12 +83,13 @@ SCHEDULE = (("axis.1", "whole"),)
 LONG = np.zeros((400, 3), np.float32)
 STEPS = ("axis.1", "cut 0"), ("axis.2", "whole"), ("step.1", 16), ("step.2", 32)
 """What the tuner records for `causal_mean` of that array, after it has changed both steps."""
+NORMED = (3000, 200), (8192, 256)
+"""The release keeps no residuals for the first of these."""
 BACKENDS = ("reference", "xla", "native", "gpu", "tpu")
 
 
 def store(folder):
     from intent.runtime import records
-    from lowering.options import Options
 
     os.environ["INTENT_CACHE"] = str(folder)
     for name, (kernel, args, _) in CALLS.items():
@@ -85,6 +99,9 @@ def store(folder):
         with mock.patch.object(records, "device", lambda: DEVICE):
             records.save(kernel._trace(args), Options(), TILE, CHUNK, 1.0, SCHEDULE)
             records.save(causal_mean._trace([LONG]), Options(), None, None, 1.0, STEPS)
+    for call in map(backward_of_normed, NORMED):
+        with mock.patch.object(records, "device", lambda: DEVICE):
+            records.save(call.program, Options(), None, None, 1.0, call.plan().schedule.changed("step.4", 32))
 
 
 if __name__ == "__main__":

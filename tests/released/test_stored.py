@@ -7,7 +7,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from released.programs import BACKENDS, CALLS, CHUNK, DEVICE, LONG, TILE, causal_mean, smoothed
+from released.programs import (
+    BACKENDS,
+    CALLS,
+    CHUNK,
+    DEVICE,
+    LONG,
+    NORMED,
+    TILE,
+    backward_of_normed,
+    causal_mean,
+    normed,
+    smoothed,
+)
 
 import intent
 import intent.language as I
@@ -102,15 +114,19 @@ def test_a_gradients_record_is_found_though_other_residuals_are_kept_now(cache):
     assert intent.kernel(scaled._function).lower(x).backward().notes[-1].startswith("tuned: tile 32")
 
 
-def test_a_record_applies_though_two_of_its_sites_are_now_one(cache):
-    @intent.kernel
-    def normed(x: I.In[I.f32, ("N", "D")], y: I.Out[I.f32, ("N", "D")]):
-        centred = x[:, :] - x[:, :].sum(0)[None] / x.shape[0]
-        y[:, :] = centred * I.rsqrt((centred * centred).sum(0))[None]
+@pytest.mark.parametrize("shape", NORMED)
+@pytest.mark.parametrize("stored_records", RELEASES[1:], indirect=True)
+def test_a_gradients_schedule_applies_whether_or_not_its_residuals_changed(stored_records, shape):
+    plan = backward_of_normed(shape).plan()
+    chosen = dict(plan.schedule.choices)
+    assert plan.notes[-1].startswith("tuned: ")
+    assert (chosen[f"tile:d_x[{shape[0]}]"], chosen[f"chunk:d_y+saved_sum+x[{shape[0]}]"]) == (256, 32)
 
+
+def test_a_record_applies_though_two_of_its_sites_are_now_one(cache):
     x = np.ones((3000, 200), np.float32)
     streams = ("stream.1", "yes"), ("stream.2", "no"), ("stream.3", "yes")
     path = records.save(normed._trace([x]), Options(), None, None, 1.0, (*streams, ("step.4", 16)))
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 1}))
-    plan = normed.lower(x)
+    plan = intent.kernel(normed._function).lower(x)
     assert plan.notes[-1].startswith("tuned") and plan.schedule["chunk:x[3000]#2"] == 16

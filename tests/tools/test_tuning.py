@@ -10,8 +10,9 @@ import pytest
 from tools import monoids
 
 import intent
+from intent.doctor.workloads import example, workloads
 from intent.runtime import records
-from intent.tuning.search import UNTUNED, tune
+from intent.tuning.search import UNTUNED, _Trials, tune
 from lowering.options import Options
 
 ARGS = (*np.random.default_rng(0).standard_normal((3, 1, 24, 4), np.float32), np.float32(0.5))
@@ -55,6 +56,18 @@ def test_the_search_reaches_single_decisions_and_records_them():
     assert outcome.best.schedule == forced
     assert f"schedule {wanted.name} = {wanted.others[0]}" in str(fresh().lower(*ARGS))
     np.testing.assert_allclose(fresh()(*ARGS), fresh().options(backend="reference")(*ARGS), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_search_tries_the_long_chunks_of_a_gpus_gradient():
+    workload = workloads(256, 64, 1)["examples/linear_attention"]
+    kernel = example("linear_attention").linear_attention.options(backend="gpu", interpret=True)
+    call = kernel.lower(*workload.shapes())._origin.gradient()[1]
+    arrays = [np.zeros(buffer.shape, buffer.dtype.numpy) for buffer in call.program.inputs]
+    space = _Trials(call.program, call.options, arrays, call.with_long_chunks)
+    (move,) = (own for own in space.changes(space.untuned) if own[1][-1][0] == "gradient")
+    trial = space.attempt(*move)
+    assert not trial.rejected and trial.decisions.choices[0] == move[1][-1] != space.untuned.decisions.choices[0]
 
 
 def test_a_candidate_that_changes_the_result_is_rejected():
