@@ -25,6 +25,7 @@ from benchmarks import (
     llama,
     model,
     report,
+    starts,
     unseen,
 )
 from benchmarks.harness import Race, Rows, Settings, timed
@@ -51,6 +52,7 @@ GROUPS: dict[str, Callable[[Settings], Rows]] = {
     "xla": attention.xla_rows,
     "avx2": attention.avx2_rows,
     "latency": figures.latency_rows,
+    "starts": starts.rows,
     "memory": figures.memory_rows,
     "scaling": figures.scaling_rows,
     "passes": figures.pass_rows,

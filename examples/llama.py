@@ -19,6 +19,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import platformdirs
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
@@ -402,6 +403,13 @@ def run(args: argparse.Namespace) -> None:
         compare(model, folder, tokens)
 
 
+def keep_executables() -> None:
+    """Intent keeps its kernels for the next process. XLA needs seconds for the code between them, unless JAX does too."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("intent-llama"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
@@ -421,4 +429,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    keep_executables()
     main()
