@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import itertools
+import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -159,6 +160,7 @@ def main() -> None:
     parser.add_argument("--only", default="")
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
+    os.environ["INTENT_CACHE_PLANS"] = "0"  # parts of the compiler are replaced here, which no key sees
     names = [name for name in everything(TOKENS, WIDTH, HEADS) if SPOILED not in name]
     cases = [Case(name, device) for name in names for device in DEVICES]
     cases += [Case(name, "a100", has_triton=False) for name in (*WITHOUT_TRITON, "ops/layer_norm")]

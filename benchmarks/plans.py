@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -81,6 +82,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--only", default="", metavar="PATTERN", help="the programs whose names it is found in")
     parser.add_argument("--target", action="append", choices=TARGETS, help="only this one; it can be repeated")
     args = parser.parse_args(argv)
+    os.environ["INTENT_CACHE_PLANS"] = "0"  # so that the passes run, and crowd nothing out of the cache
     if args.against and not args.against.is_dir():
         parser.error(f"there is no folder {args.against}")
     args.folder.mkdir(parents=True, exist_ok=True)

@@ -404,7 +404,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def keep_executables() -> None:
-    """Intent keeps its kernels for the next process. XLA needs seconds for the code between them, unless JAX does too."""
+    """Intent keeps its kernels for the next process. JAX must be asked to keep the code between them."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("intent-llama"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

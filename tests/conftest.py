@@ -12,7 +12,7 @@ if "INTENT_TEST_OPTIMIZED" not in os.environ:
     older_emitters = " --xla_cpu_use_fusion_emitters=false" * metadata.version("jaxlib").startswith("0.10.")
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + older_emitters)
 
-# Many tests change the compiler, or watch it work, and no key sees that. Those of the cache turn this on again.
+# Many tests change the compiler, or watch it work, and no key sees that.
 os.environ.setdefault("INTENT_CACHE_PLANS", "0")
 
 
@@ -52,6 +52,9 @@ def assert_golden(request):
 
 
 @pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
+def cache(request, tmp_path, monkeypatch):
+    """It starts empty. The examples and the manual keep their plans in it, as they do for users."""
+    if request.path.name == "test_docs.py" or request.path.parent.name == "examples":
+        monkeypatch.setenv("INTENT_CACHE_PLANS", "1")
     monkeypatch.setenv("INTENT_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"

@@ -126,8 +126,8 @@ def region_of(
         raise TooLong(f"its chain needs more than the {_MOST_INSTRUCTIONS:,} instructions that a kernel takes")
     program = with_products_kept(program) if group.keeps_products else program
     key = fingerprint(program), options
-    if key not in _calls.known:
-        _calls.known[key] = Call(program, options)
+    if (call := _calls.known.get(key)) is None:
+        call = _calls.known[key] = Call(program, options)
     sources = sorted({maker.source for maker in makers if maker.source}, key=dataclasses.astuple)
     saved_bytes = 0 if group.keeps_products else math.prod(seed.shape) * seed.aval.dtype.itemsize
-    return Region(_calls.known[key], operands, results, sources, saved_bytes, group.keeps_products)
+    return Region(call, operands, results, sources, saved_bytes, group.keeps_products)

@@ -20,7 +20,7 @@ from lowering.devices import PLATFORMS
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.ir.types import DType
-from lowering.jax_internals import Tracer, is_in_branch
+from lowering.jax_internals import Tracer, is_in_branch, register_backend_cache
 from lowering.limits import deep_recursion
 from lowering.options import Options
 from lowering.transforms.batching import batched
@@ -32,6 +32,9 @@ from lowering.transforms.gradients.reverse import Gradient
 from lowering.transforms.index_checks import IndexCheck, index_check
 from lowering.transforms.monoids import derive
 from lowering.transforms.results import stored_as
+
+_MOST_JITTED = 256
+"""Calls whose executables are kept, among those of all kernels."""
 
 
 def _is_traced(arrays: Sequence[Any]) -> bool:
@@ -48,6 +51,20 @@ def _debugged(program: Program, run: Callable[..., Sequence[Any]], arrays: Seque
             if is_wanted and not isinstance(x, Tracer) and find(x).any():
                 raise FloatingPointError(f"invalid value ({kind}) encountered in '{buffer.name}' of {program.name}")
     return outputs
+
+
+@functools.lru_cache(_MOST_JITTED)
+def _jitted(call: Call) -> Callable[..., Sequence[Any]]:
+    """JAX keeps a function's jaxprs, and so their calls, while the function lives. So no call may hold its own."""
+
+    def function(*arrays: Any) -> list[Any]:
+        return bind(call, arrays)
+
+    function.__name__ = function.__qualname__ = call.program.name
+    return jax.jit(function)
+
+
+register_backend_cache(_jitted, "calls of kernels")
 
 
 class Call:
@@ -69,11 +86,8 @@ class Call:
         self.final_dtypes: Sequence[DType] = ()
         """Those to which every caller rounds the results, if that is known."""
 
-        def function(*arrays: Any) -> list[Any]:
-            return bind(self, arrays)
-
-        function.__name__ = function.__qualname__ = program.name
-        self._compiled = jax.jit(function)
+    def _compiled(self, *arrays: Any) -> Sequence[Any]:
+        return _jitted(self)(*arrays)
 
     def __repr__(self) -> str:
         return self.program.name

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import numbers
 import re
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ import jax
 
 from lowering.jax_internals import register_backend_cache
 
-_DEEPEST = 16
+_DEEPEST, _MOST_TRACES = 16, 128
 _AT_MOST_BF16 = r"default|fastest|bfloat16|bf16_bf16_(bf16|f32)|any_f8_\w+"
 _AT_MOST_TF32 = r"high|tensorfloat32|bfloat16_3x|tf32_tf32_f32|f16_f16_(f16|f32)"
 """JAX's names for precisions, and for the algorithms of products, by the digits that operands keep."""
@@ -55,11 +56,27 @@ def matmul_precision() -> str | None:
     return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
 
 
+class _Recent(OrderedDict[Hashable, Any]):
+    """It forgets what has gone longest without being set or got."""
+
+    def get(self, key: Hashable, default: Any = None) -> Any:
+        try:
+            self.move_to_end(key)
+            return self[key]
+        except KeyError:
+            return default
+
+    def __setitem__(self, key: Hashable, value: Any) -> None:
+        super().__setitem__(key, value)
+        if len(self) > _MOST_TRACES:
+            self.popitem(last=False)
+
+
 class Traces:
-    """A kernel's programs, by their keys. `jax.clear_caches()` empties it, as it does those of `jax.jit`."""
+    """A kernel's latest programs, by their keys. `jax.clear_caches()` empties it, as it does those of `jax.jit`."""
 
     def __init__(self, name: str) -> None:
-        self.known: dict[Hashable, Any] = {}
+        self.known = _Recent()
         register_backend_cache(self, name)
 
     def cache_clear(self) -> None:

@@ -28,6 +28,8 @@ from lowering.ops.custom import Rule
 from lowering.scoping import assigned
 
 T = TypeVar("T")
+_UNFIT = KeyError, pickle.PicklingError, AttributeError, TypeError
+"""From a value that holds a file or a rule which its key lacks, or something that pickle cannot take."""
 
 
 class Key:
@@ -114,7 +116,7 @@ def key_of(*values: Any) -> Key | None:
         return None
     try:
         return Key(*values)
-    except IntentError:  # a rule that cannot be imported, which matters only to a derivative that needs it
+    except (IntentError, TypeError):  # as for a rule that cannot be imported, which no derivative may ever need
         return None
 
 
@@ -128,7 +130,7 @@ def load(key: Key) -> Any:
 @no_collection()
 def store(key: Key, value: T) -> T:
     """Gives the value as it will be loaded, so that this process goes on just as a later one will."""
-    with contextlib.suppress(KeyError, pickle.PicklingError):  # it holds something that the key does not cover
+    with contextlib.suppress(*_UNFIT):
         content = pickling.dumps(value, key.name_of)
         if edition.is_current():
             cache.keep(key.text, zlib.compress(content, 1))

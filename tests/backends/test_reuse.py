@@ -1,11 +1,14 @@
 """Plans and derivatives are kept on disk. An entry serves exactly the calls for which it would be made again."""
 
 import dataclasses
+import functools
+import gc
 import json
 import os
 import shutil
 import subprocess
 import sys
+import weakref
 from collections import Counter
 from pathlib import Path
 
@@ -17,7 +20,7 @@ from numpy.testing import assert_allclose
 
 import intent
 import intent.language as I
-from intent.runtime import edition, records, reuse
+from intent.runtime import call, edition, keys, records, reuse
 from lowering import cpus, ops
 from lowering.backends import dispatch
 from lowering.backends.gpu import emitters
@@ -290,3 +293,17 @@ def test_a_long_chain_is_kept(made):
     text = SCALED.replace("    y[:] =", "    for _ in range(1500):\n        chosen = chosen * chosen + 1\n    y[:] =")
     plans = [scaled(text).options(backend="reference").lower(X, IDS) for _ in range(2)]
     assert made["scaled"] == 1 and plans[0].program is not plans[1].program
+
+
+def test_old_programs_die_and_those_of_a_live_function_go_on_working(monkeypatch):
+    monkeypatch.setattr(keys, "_MOST_TRACES", 2)
+    monkeypatch.setattr(call, "_jitted", functools.lru_cache(2)(call._jitted.__wrapped__))
+    kernel, a, plans = product(), X.reshape(4, 6), []
+    compiled = jax.jit(kernel).lower(a, a.T).compile()
+    for rows in range(1, 6):
+        b = np.ones((rows, 2), np.float32)
+        assert kernel(b, b.T).sum() == 2 * rows**2
+        plans.append(weakref.ref(kernel.lower(b, b.T).program.body))
+    gc.collect(), gc.collect()
+    assert [own() is None for own in plans] == [True, True, True, False, False]
+    assert_allclose(compiled(a, a.T), np.maximum(a @ a.T, 0), atol=1e-5)

@@ -5,6 +5,7 @@ import __future__
 import inspect
 import itertools
 import math
+import os
 import signal
 import sys
 import textwrap
@@ -185,6 +186,7 @@ def failure(check, seed):
 
 def search(names):
     """For each fault, a line that says how soon it was found. Returns those that were not."""
+    os.environ["INTENT_CACHE_PLANS"] = "0"  # no key sees a planted fault
     missed = []
     for name in names:
         (check, patch), begun = FAULTS[name], time.process_time()

@@ -40,6 +40,9 @@ _FAILED = -1
 """In place of the address of code."""
 _LOCK = threading.Lock()
 _TARGETS: set[str] = set()
+_STAND_INS = 16
+"""Are linked at once, since every link takes some 40 KiB."""
+_SPARE: list[int] = []
 
 
 class _Struct:
@@ -385,13 +388,13 @@ def _entry_text(task: Mapping[str, int], fresh: Mapping[int, int], cpu: Cpu) -> 
 
 @functools.cache
 def _stand_in_code() -> bytes:
-    """A handler for code that is still being compiled. It passes each call on, once it has the address."""
-    f, frame = LlvmFunction("ptr @intent_entry(ptr %frame)"), Register("%frame", "ptr")
+    """Handlers for code that is still being compiled. Each passes its calls on, once its cell holds the address."""
+    f, frame = LlvmFunction("internal ptr @pass_on(ptr %frame, ptr %cell) noinline"), Register("%frame", "ptr")
     api = _FRAME.get(f, frame, "api")
     _answer_metadata(f, frame, api)
 
     def address() -> list[Register]:
-        return [f.op("load atomic i64, ptr @intent_address acquire, align 8", "i64")]
+        return [f.op("load atomic i64, ptr %cell acquire, align 8", "i64")]
 
     def sleep(_: list[Register]) -> list[Register]:
         f.call("usleep", [constant(1000, "i32")], "i32")
@@ -401,12 +404,18 @@ def _stand_in_code() -> bytes:
     _refuse(f, api, f.binary("icmp eq", found, _FAILED), "compiler")
     handler = f.convert("inttoptr", found, "ptr")
     f.line(f"ret {f.op(f'call ptr {handler.text}({frame})', 'ptr')}")
-    f.declarations["@intent_address = global i64 0, align 8"] = None
+    for k in range(_STAND_INS):
+        f.declarations[f"@cell{k} = global i64 0, align 8"] = None
+        f.define(f"ptr @entry{k}(ptr %frame)")
+        f.line(f"ret {f.op(f'call ptr @pass_on({frame}, ptr @cell{k})', 'ptr')}")
     return engine.object_code(_with_messages(f), host())
 
 
 def _stand_in(compiled: Future[int]) -> int:
-    entry, cell = engine.link(_stand_in_code(), ["intent_entry", "intent_address"], {})
+    if not _SPARE:
+        symbols = [f"{name}{k}" for k in range(_STAND_INS) for name in ("cell", "entry")]
+        _SPARE.extend(engine.link(_stand_in_code(), symbols, {}))
+    entry, cell = _SPARE.pop(), _SPARE.pop()
 
     def fill(_: object) -> None:
         ctypes.c_int64.from_address(cell).value = _FAILED if compiled.exception() else compiled.result()
