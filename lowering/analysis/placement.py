@@ -105,8 +105,7 @@ class Stage:
 
     @property
     def is_cold(self) -> bool:
-        """Whether its work is all marked as rare, whichever pass or person wrote it. Its speed then hardly counts."""
-        return all(map(is_rare, self.body.effects))
+        return self.loops[0].op_as(ops.Loop).cold
 
 
 def stages(plan: Program) -> list[Stage]:

@@ -157,11 +157,17 @@ def _check_grids(plan: Program) -> set[Node]:
     return loops
 
 
+def unplanned(node: Node) -> str | None:
+    """What it has that the passes always remove, so that no back end handles it."""
+    if not node.op.is_planned:
+        return f"a plan has no {node.op}"
+    if isinstance(node.op, ops.Contract) and not all(constant(live) is True for live in node.args[2:]):
+        return "a plan's contractions have no live masks"
+    return "a plan has no runtime lengths" if any(isinstance(d, Node) for x in node.types for d in x.shape) else None
+
+
 def _check_lowered(node: Node) -> None:
-    """Forms that the passes always remove, so that no back end handles them."""
-    require(node.op.is_planned, f"a plan has no {node.op}")
-    if isinstance(node.op, ops.Contract):
-        require(all(constant(live) is True for live in node.args[2:]), "a plan's contractions have no live masks")
+    require(unplanned(node) is None, str(unplanned(node)))
     if not node.regions and not isinstance(node.op, ops.Broadcast | ops.Param | ops.Result):
         shapes = [value.shape for value in (node, *node.args) if value.types]
         is_empty = any(0 in shape for shape in shapes) or (isinstance(node.op, ops.Memory) and not buffer_of(node).size)
@@ -180,7 +186,6 @@ def verify_plan(plan: Program, trusted: bool = False) -> None:
                     require(plan.settings.get("backend") == "native", f"only a plan for native code has {node.op}")
                 require(node in grids or not control.is_grid(node), "a grid loop must be all that its stage does")
                 for type in node.types:
-                    require(all(isinstance(length, int) for length in type.shape), "a plan has no runtime lengths")
                     check_size(type.shape, "this value")
                 if node.op.cost:
                     check_size(node.op.domain(node), f"this {node.op}")

@@ -103,6 +103,8 @@ class Loop(Iteration):
     blocks: Blocks | None = None
     chunks: int | Count | None = None
     """Only in the first of the loops that came from one fold: how many chunks its whole axis has."""
+    cold: bool = False
+    """Of a stage's grid: whether its items nearly always have nothing to do, so that their speed hardly counts."""
 
     def length(self, args: Args) -> Node:
         return args[1] - args[0]

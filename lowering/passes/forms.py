@@ -14,7 +14,8 @@ from __future__ import annotations
 
 from lowering import ops
 from lowering.analysis.placement import holds_stages
-from lowering.ir.nodes import Node, Program, constant, postorder
+from lowering.analysis.verifier import unplanned
+from lowering.ir.nodes import Node, Program, postorder
 from lowering.ops import control
 
 
@@ -26,14 +27,8 @@ def _is_not_tiled(node: Node) -> bool:
     return isinstance(node.op, ops.Compared) or (isinstance(node.op, ops.Chunked) and not node.op.step)
 
 
-def _is_not_planned(node: Node) -> bool:
-    is_masked = isinstance(node.op, ops.Contract) and not all(constant(live) is True for live in node.args[2:])
-    has_runtime_length = any(isinstance(length, Node) for type in node.types for length in type.shape)
-    return not node.op.is_planned or is_masked or has_runtime_length
-
-
 def check_form(program: Program, form: str) -> None:
-    is_illegal = {"canonical": _is_not_canonical, "tiled": _is_not_tiled, "plan": _is_not_planned}[form]
+    is_illegal = {"canonical": _is_not_canonical, "tiled": _is_not_tiled, "plan": unplanned}[form]
     stages = (own for x in program.body.effects for own in (x.regions[0].effects if holds_stages(x) else [x]))
     off_the_grid = [stage for stage in stages if form != "canonical" and not control.is_grid(stage)]
     for node in (*off_the_grid, *filter(is_illegal, postorder(program.body.roots))):

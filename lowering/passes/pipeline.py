@@ -127,12 +127,17 @@ class Target:
         return Scheduler(self.machine, self.blocking, options)
 
 
+def without_machine(forced: Choices = ()) -> Scheduler:
+    """For what is decided before the machine is known."""
+    blocking = Blocking(512, 512, 4096, 1 << 22, longest_sum=1 << 14, longest_row=1 << 20)
+    return Scheduler(Machine("any", workers=1), blocking, Options(schedule=forced))
+
+
 def shaped(program: Program) -> Program:
     """The program in tiles that have no sizes yet. The gradient of one with folds or loops is derived from this."""
-    blocking = Blocking(512, 512, 4096, 1 << 22, longest_sum=1 << 14, longest_row=1 << 20)
 
     def shape(program: Program) -> Program:
-        return in_turn(listed(SHAPING), program, Scheduler(Machine("any", workers=1), blocking, Options()))
+        return in_turn(listed(SHAPING), program, without_machine())
 
     return drop_marks(shape(keep_ties(block_scans(program), shape)))
 

@@ -27,10 +27,10 @@ def extents(counters: Sequence[Node]) -> tuple[int, ...]:
     return tuple(upper(counter) + 1 for counter in counters)
 
 
-def _grid(counters: Sequence[Node]) -> list[Level]:
+def _grid(counters: Sequence[Node], is_cold: bool = False) -> list[Level]:
     """With no counters, it has one item."""
     counters = counters or [control.counter(build.index(0), build.index(1))]
-    op = ops.Loop(parallel=True, grid=True)
+    op = ops.Loop(parallel=True, grid=True, cold=is_cold)
     return [Level(op, (build.index(0), build.index(end)), (own,)) for own, end in zip(counters, extents(counters))]
 
 
@@ -75,9 +75,9 @@ class StageRewriter(Materialiser):
     def keep(self, stage: Stage) -> None:
         build.state.regions[-1].append(stage.loops[0])
 
-    def launch(self, counters: Sequence[Node], body: Callable[[Known], object]) -> None:
+    def launch(self, counters: Sequence[Node], body: Callable[[Known], object], is_cold: bool = False) -> None:
         """A stage whose grid has the ranges of these counters. The body is told which coordinate stands for each."""
-        reopen(_grid(counters), lambda mapped, _: body({own: mapped(own) for own in counters}))
+        reopen(_grid(counters, is_cold), lambda mapped, _: body({own: mapped(own) for own in counters}))
 
     def block_indices(self, shape: Shape, counters: Sequence[Node]) -> tuple[Node, ...]:
         """A block's dimensions of 1 take no part, so blocks that differ only in those can share a temporary."""

@@ -75,15 +75,15 @@ class Scheduler:
             self.made[key] = Decision(name, site.subject, choice, tuple(way for way in ways if way != choice))
         return cast(C, self.made[key].choice)
 
-    def decide(self, site: Site, guess: C, ways: Iterable[C]) -> C:
-        """A question that comes again is one decision."""
+    def decide(self, site: Site, guess: C, ways: Iterable[C], about: Node | None = None) -> C:
+        """A question that comes again is one decision, unless it is `about` another value."""
         listed = tuple(dict.fromkeys([*ways, guess]))
         if len(listed) == 1:
             return guess
-        return self._record((site.name, guess, listed), site, guess, listed, listed.__contains__)
+        return self._record((site.name, guess, listed, about), site, guess, listed, listed.__contains__)
 
-    def agrees(self, site: Site, guess: bool) -> bool:
-        return self.decide(site, "yes" if guess else "no", ("yes", "no")) == "yes"
+    def agrees(self, site: Site, guess: bool, about: Node | None = None) -> bool:
+        return self.decide(site, "yes" if guess else "no", ("yes", "no"), about) == "yes"
 
     def step(self, site: Site, loop: Node, found: int, ways: Sequence[int], most: int) -> int:
         """The `ways` are worth a try, but any step up to `most` may be forced, as any may be `found` by a search."""

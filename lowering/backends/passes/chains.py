@@ -12,16 +12,11 @@ from collections.abc import Sequence
 
 from lowering import build, ops
 from lowering.analysis.exponents import sums_in_exponents
-from lowering.analysis.matrices import sides
 from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import Rewriter
 from lowering.ops import control
 from lowering.schedule.sites import Scheduler
-from lowering.schedule.space.streams import adds_up
-
-
-def _is_matrix_product(node: Node) -> bool:
-    return isinstance(node.op, ops.Contract) and min(sides(node)) > 1
+from lowering.schedule.space.streams import adds_up, is_matrix_product
 
 
 class _Chains(Rewriter):
@@ -33,7 +28,7 @@ class _Chains(Rewriter):
         if not isinstance(node.op, ops.Fold) or not adds_up(node, self.sums):
             return super().control(node)
         summarize, combine = node.regions
-        is_free = self.accumulates and all(map(_is_matrix_product, self.sums.intersection(summarize.results)))
+        is_free = self.accumulates and all(map(is_matrix_product, self.sums.intersection(summarize.results)))
 
         def step(start: Node, size: Node, *totals: Node) -> list[Node]:
             return self.inline(combine, [*totals, *self.inline(summarize, [start, size])])

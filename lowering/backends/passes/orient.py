@@ -131,7 +131,7 @@ class _Orientation(StageRewriter):
         if not has_large_product(stage.body.roots, 1 if stage.is_cold else self.side):
             return self.keep(stage)
         chosen = _transposed_blocks(stage)
-        self.launch(stage.coordinates, lambda known: _Orienter(known, chosen).effects(stage.body))
+        self.launch(stage.coordinates, lambda known: _Orienter(known, chosen).effects(stage.body), stage.is_cold)
 
 
 def orient(program: Program, scheduler: Scheduler) -> Program:

@@ -22,7 +22,7 @@ _MOST_TERMS = 1 << 13
 """Of a sum over several short axes. One chain of more additions would lose digits."""
 
 
-def _is_matrix_product(node: Node) -> bool:
+def is_matrix_product(node: Node) -> bool:
     return isinstance(node.op, ops.Contract) and min(sides(node)) > 1
 
 
@@ -45,7 +45,7 @@ class Streams:
         folds = (loop for loop in self.loops if control.role(loop) not in (ops.Role.TILE, ops.Role.SUM))
         self.starts = {loop.regions[0].params[0] for loop in folds}
         self.repeated = repeated_sums(program, scheduler)
-        products = filter(_is_matrix_product, self.nodes)
+        products = filter(is_matrix_product, self.nodes)
         self.sides = self.chunks.intersection(length for product in products for length in product.shape)
 
     def operand_widths(self, node: Node, axes: Sequence[int | None]) -> Iterator[int]:
@@ -54,7 +54,7 @@ class Streams:
         A reduction of rows that a product also takes counts as one, since it must take as many rows at once.
         """
         reached = Slicer(build.span(0, 1), zip(node.args, axes)).reached
-        operands = {x for own in (node, *(x for x, _ in reached)) if _is_matrix_product(own) for x in own.args[:2]}
+        operands = {x for own in (node, *(x for x, _ in reached)) if is_matrix_product(own) for x in own.args[:2]}
         if isinstance(node.op, ops.Reduce) and not self.sides.isdisjoint(node.shape):
             operands.add(node.args[0])
         # An axis that a later sum is about to cut into chunks will not be wide for long.

@@ -5,14 +5,14 @@ that it wrote, and the sums and products that cost less to keep than to compute 
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 
 from lowering import build, ops
 from lowering.analysis.digits import Unseen
 from lowering.analysis.placement import certain
 from lowering.analysis.work import elements
-from lowering.decisions import Choice, Choices, Decision, Schedule
+from lowering.decisions import Choices
 from lowering.errors import Unsupported, require
 from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, count_uses, inputs, postorder
@@ -20,6 +20,7 @@ from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BOOL, F32, I32, INDEX
 from lowering.machine import Machine, MatrixUnit
 from lowering.ops import control
+from lowering.passes.pipeline import without_machine
 from lowering.rewriting.cuts import linear_arguments
 from lowering.rewriting.materialise import Home, Place, place_of
 from lowering.rewriting.nests import Level, counters_of
@@ -76,18 +77,10 @@ def _guesses(program: Program) -> dict[Node, bool]:
     return guesses | {x: _pays(x) and elements(x.shape) <= most for x in products if is_whole(x)}
 
 
-def _decided(guesses: Mapping[Node, bool], forced: Mapping[str, Choice]) -> dict[Node, Decision]:
-    """Each value is a site. No scheduler has a machine yet, but the names are like those that one gives."""
-    found, counts = {}, Counter[str]()
-    for node, guess in guesses.items():
-        what = "product" if isinstance(node.op, ops.Contract) else "sum"
-        subject = f"the {what}" + f" '{node.name}'" * bool(node.name) + f" at {node.source}" * bool(node.source)
-        site = Site.of("residual", subject, buffers([node]), node.shape)
-        counts[site.name] += 1
-        name = site.name + f"#{counts[site.name]}" * (counts[site.name] > 1)
-        is_kept = {"yes": True, "no": False}.get(str(forced.get(name)), guess)
-        found[node] = Decision(name, subject, "yes" if is_kept else "no", ("no" if is_kept else "yes",))
-    return found
+def _site(node: Node) -> Site:
+    what = "product" if isinstance(node.op, ops.Contract) else "sum"
+    subject = f"the {what}" + f" '{node.name}'" * bool(node.name) + f" at {node.source}" * bool(node.source)
+    return Site.of("residual", subject, buffers([node]), node.shape)
 
 
 def _field(node: Node) -> str:
@@ -111,11 +104,11 @@ def _place(node: Node, nest: Sequence[Level | None], region: Region) -> Place | 
 
 class Residuals:
     def __init__(self, program: Program, forced: Choices) -> None:
-        decisions = _decided({} if program.temporaries else _guesses(program), dict(forced))
-        self.schedule = Schedule(tuple(decisions.values()))
+        scheduler, guesses = without_machine(forced), {} if program.temporaries else _guesses(program)
+        kept = [node for node, guess in guesses.items() if scheduler.agrees(_site(node), guess, about=node)]
+        self.schedule = scheduler.schedule
         misfit = self.schedule.misfit(forced, "this gradient")
         require(misfit is None, f"{program.name}: the schedule does not fit, since {misfit}")
-        kept = [node for node, decision in decisions.items() if decision.choice == "yes"]
         self.saved: dict[Node, Home] = {}
         self.stored: defaultdict[Region, dict[Node, Node]] = defaultdict(dict)
         """What each region stores last, and the condition of the one iteration that does."""

@@ -268,7 +268,7 @@ class _Speculation(StageRewriter):
 
         self.notes.append("a stage takes shortcuts that need finite numbers, and the next repeats what they spoil")
         self.launch(stage.coordinates, first)
-        self.launch(stage.coordinates, lambda known: self.second(stores, known, table, place(known)))
+        self.launch(stage.coordinates, lambda known: self.second(stores, known, table, place(known)), is_cold=True)
 
     def watched(self, stage: Stage, flow: FaultFlow) -> list[Node]:
         """The results of loops whose faults might not reach a store. A sum into memory must show its own faults."""
