@@ -48,13 +48,9 @@ class _WhileCompiling:
         return tuple, ()
 
 
-def _may_be_native(call: Call, platform: str) -> bool:
-    return platform == "cpu" and call.options.backend in (None, "native")
-
-
 def _parts(call: Call, devices: int) -> tuple[reuse.Key | None, dict[str, Program]]:
     """What devices have run of a call, in any process, and the key of that list."""
-    is_kept = jax.config.values["jax_compilation_cache_dir"] and _may_be_native(call, jax.default_backend())
+    is_kept = jax.config.values["jax_compilation_cache_dir"] and call.options.backend != "xla"
     key = reuse.key_of("parts", call.program, call.options, devices) if is_kept else None
     return key, (key and reuse.load(key)) or {}
 
@@ -65,9 +61,10 @@ def note_parts(call: Call, devices: int, parts: Sequence[Program]) -> None:
         reuse.store(key, known | given)
 
 
-def _load(call: Call) -> None:
+def _load(call: Call, platform: str) -> None:
+    """Tracing a plan makes its custom calls known to XLA."""
     shapes = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype.numpy) for buffer in call.program.inputs]
-    run = dispatch.executable(call.plan_for("cpu"), "cpu")
+    run = dispatch.executable(call.plan_for(platform), platform)
     with jax.enable_x64(True), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         jax.eval_shape(run, *shapes)
 
@@ -79,9 +76,10 @@ def lower_split(context: Any, operands: Sequence[Any], call: Call, split: Any, p
     meshes = repr(axes.abstract_mesh), repr(split.in_avals[0].sharding.mesh), devices, module.platforms
     key = reuse.key_of("split", call.program, call.options, meshes, circumstances(call.options, platform))
     for part in _parts(call, len(devices))[1].values():
-        _load(type(call)(part, call.options))
-    results, callbacks = lower_partitioner(context, operands, split, key.text if key else uuid.uuid4().hex)
+        _load(type(call)(part, call.options), platform)
+    name = key.text if key and platform != "rocm" else uuid.uuid4().hex  # AMD's kernels lie in temporary files
+    results, callbacks = lower_partitioner(context, operands, split, name)
     module.add_keepalive(_WhileCompiling(callbacks))
-    if _may_be_native(call, platform):
+    if platform == "cpu" and call.options.backend in (None, "native"):
         module.add_keepalive(NativeCode(call.program.name))
     return results

@@ -31,14 +31,15 @@ def _of_gpu(device: str, options: Options) -> tuple[Any, ...]:
     return why_missing() or version(), why_not_tried(options, gpu)
 
 
-def present_device() -> tuple[Any, ...]:
+def _of_present_device() -> tuple[Any, ...]:
     first = jax.local_devices()[0]
     return first.device_kind, first.client.platform_version, architecture_of(first), shared_memory_of(first)
 
 
 def circumstances(options: Options, platform: str) -> tuple[Any, ...]:
     device = options.target or dispatch.device_for(platform)
-    kind, found = PLATFORMS.get(device), [device, jax.default_backend(), present_device()]
+    kind = PLATFORMS.get(device)
+    found: list[Any] = [device, jax.default_backend(), _of_present_device()]
     try:
         if kind == "cpu":
             found += _of_cpu() if options.backend in (None, "native") else [cpus.host()]
