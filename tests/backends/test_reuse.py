@@ -112,9 +112,12 @@ def test_a_second_process_runs_no_pass(tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"backend": "xla"}, {"backend": "reference"}, {"target": "h100", "interpret": True}, {"target": "v5e"}],
+    [
+        {}, {"backend": "xla"}, {"backend": "reference"}, {"target": "v5e"},
+        pytest.param({"target": "h100", "interpret": True}, marks=pytest.mark.slow),
+    ],
     ids=str,
-)
+)  # fmt: skip
 def test_a_kept_plan_is_the_one_that_would_be_made(options, made, monkeypatch):
     def texts():
         plan = product().options(**options).lower(*[jax.ShapeDtypeStruct((256, 256), np.float32)] * 2)
