@@ -14,22 +14,13 @@ import numpy as np
 import intent.language as I
 from intent.nn import dropout, masks, scores
 from intent.nn.arguments import as_array, variadic
-from intent.nn.heads import attend, group_size, scale_for
+from intent.nn.heads import attend, group_size, scale_for, with_sink
 from intent.nn.rules import pack
 from intent.runtime.keys import precision_for
 from intent.runtime.signature import nearest
 from lowering.errors import IntentError
 from lowering.jax_internals import Tracer
 from lowering.options import OptionsArgument
-
-
-def _with_sink(mean: I.Tensor, lse: I.Tensor, sink: I.Tensor) -> tuple[I.Tensor, I.Tensor]:
-    """One more key, whose score is `sink` and whose value is 0."""
-    top = I.stop_gradient(I.maximum(lse, sink))
-    empty = top == -I.inf
-    own = I.exp(lse - top)
-    total = own + I.exp(sink - top)
-    return mean * I.select(empty, 0.0, own / total)[:, None], I.select(empty, -I.inf, top + I.log(total))
 
 
 @variadic
@@ -58,7 +49,7 @@ def _dot_product_attention(
             head = query[b, :, h], key[b, :, h // group], value[b, :, h // group]
             mean, lse = attend(b, h, rows, *head, scale, mask, score, (), keep)
             if sinks is not None:
-                mean, lse = _with_sink(mean, lse, I.cast(sinks[h], scale.dtype))
+                mean, lse = with_sink(mean, lse, I.cast(sinks[h], scale.dtype))
             output[b, :, h] = I.cast(dropout.rescaled(DROPOUT, mean), output.dtype)
             residual[b, :, h] = I.cast(I.stop_gradient(lse), residual.dtype)
 

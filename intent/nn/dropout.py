@@ -28,7 +28,7 @@ def seed_for(rate: Any, rng: Any) -> jax.Array | None:
         raise IntentError(f"with dropout, 'dropout_rng' must be one JAX random key, but got {rng!r}") from None
 
 
-def keep(rate: float, seed: Any, head: I.Tensor | None) -> Callable[[I.Tensor, I.Tensor], I.Tensor] | None:
+def keep(rate: Any, seed: Any, head: I.Tensor | None) -> Callable[[I.Tensor, I.Tensor], I.Tensor] | None:
     """Whether a pair is kept. `head` counts through all sequences' heads; with None, all drop the same pairs."""
 
     def kept(i: I.Tensor, j: I.Tensor) -> I.Tensor:
@@ -36,7 +36,7 @@ def keep(rate: float, seed: Any, head: I.Tensor | None) -> Callable[[I.Tensor, I
         head_seed = seed if head is None else I.random.bits(seed, head)
         return I.random.uniform(I.random.bits(head_seed, i), j) >= rate
 
-    return kept if rate else None
+    return None if seed is None else kept
 
 
 def rescaled(rate: float, mean: I.Tensor) -> I.Tensor:

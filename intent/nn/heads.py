@@ -63,3 +63,12 @@ def attend(
         identity=softmax.identity(queries.shape[0], values.shape[1], scale.dtype),
     )
     return softmax.mean(summary), softmax.logsumexp(summary)
+
+
+def with_sink(mean: I.Tensor, lse: I.Tensor, sink: I.Tensor) -> tuple[I.Tensor, I.Tensor]:
+    """One more key, whose score is `sink` and whose value is 0."""
+    top = I.stop_gradient(I.maximum(lse, sink))
+    empty = top == -I.inf
+    own = I.exp(lse - top)
+    total = own + I.exp(sink - top)
+    return mean * I.select(empty, 0.0, own / total)[:, None], I.select(empty, -I.inf, top + I.log(total))

@@ -2,38 +2,104 @@
 
 from __future__ import annotations
 
-import torch
+import functools
+from collections.abc import Sequence
+from typing import Any
 
+import torch
+from torch.autograd import forward_ad
+
+from intent.torch import padded
+from intent.torch.decoding import decoded
 from intent.torch.dispatch import operator
-from intent.torch.exchange import common_device
-from intent.torch.padded import program_name
+from intent.torch.exchange import TensorSpec, autocast_dtype, common_device
+from intent.torch.families import Family, Forms
+from intent.torch.padded import Variant
+from intent.torch.programs import Tensors
 from lowering.errors import IntentError
 
 _FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
+_ALWAYS = "query", "key", "value", "bounds", "factors"
+_PLAIN = torch.Tensor, torch.nn.Parameter
+_UNTRANSPOSED = False, False, False
+
+
+def _results(forms: Forms) -> list[TensorSpec]:
+    return [TensorSpec((*forms[0].shape[:3], forms[2].shape[3]), forms[0].dtype)]
+
+
+class _Attention(Family):
+    def __init__(self, variant: Variant) -> None:
+        super().__init__([f"'{name}'" for name in variant.inputs], functools.partial(padded.member, variant), _results)
+        self._variant = variant
+
+    def run(self, tensors: Tensors) -> list[torch.Tensor]:
+        """A compiled graph decodes as eager code does."""
+        variant, (query, key, value, bounds, factors, *rest) = self._variant, tensors
+        if variant.transposed == _UNTRANSPOSED and self.device_of(tensors).type == "cpu":
+            _check(query, key, value)
+            others = dict(zip(variant.inputs[len(_ALWAYS) :], rest))
+            if (output := decoded(variant, query, key, value, bounds.tolist(), factors.tolist(), others)) is not None:
+                return [output]
+        return super().run(tensors)
+
+
+_family = functools.cache(_Attention)
+
+
+@torch.compiler.assume_constant_result
+def _program_name(*variant: Any) -> str:
+    return _family(Variant(*variant)).name
+
+
+def _are_plain(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether they lie on a CPU, and nothing of PyTorch's would take note of an operator's call on them."""
+    is_watched = (
+        torch.compiler.is_compiling()
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch.overrides.has_torch_function(tensors)
+    )
+    if is_watched:
+        return False
+    has_gradients = torch.is_grad_enabled()
+    for tensor in tensors:
+        if (
+            type(tensor) not in _PLAIN
+            or not tensor.is_cpu
+            or (has_gradients and tensor.requires_grad)
+            or tensor.is_neg()
+        ):
+            return False
+    return True
 
 
 def autocast(tensor: torch.Tensor) -> torch.Tensor:
     """As `torch.autocast` casts the operands of a matrix product."""
-    kind = tensor.device.type
-    if kind == "meta" or not torch.is_autocast_enabled(kind):
-        return tensor
-    is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(torch.get_autocast_dtype(kind)) if is_eligible else tensor
+    dtype = autocast_dtype(tensor)
+    return (
+        tensor if dtype is None or tensor.dtype == torch.float64 or not tensor.is_floating_point() else tensor.to(dtype)
+    )
 
 
 def _check(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
-    if query.dtype not in _FLOATS:
-        raise IntentError(f"'query' must hold floats of 16, 32 or 64 bits, but it holds {query.dtype}")
+    dtype, (B, H, _, D), (_, _, K, width) = query.dtype, query.shape, key.shape
+    if dtype not in _FLOATS:
+        raise IntentError(f"'query' must hold floats of 16, 32 or 64 bits, but it holds {dtype}")
+    if width != D:
+        raise IntentError(f"'key' has the width {width}, but 'query' has {D}")
     for name, tensor in (("key", key), ("value", value)):
-        if tensor.dtype != query.dtype:
-            raise IntentError(f"'{name}' holds {tensor.dtype}, but 'query' holds {query.dtype}: cast them to one type")
-        heads, shared = query.shape[1], tensor.shape[1]
-        if heads != shared and (shared == 0 or heads % shared):
-            raise IntentError(f"'query' has {heads} heads, which is no multiple of the {shared} of '{name}'")
-    if key.shape[3] != query.shape[3]:
-        raise IntentError(f"'key' has the width {key.shape[3]}, but 'query' has {query.shape[3]}")
-    if value.shape[2] != key.shape[2]:
-        raise IntentError(f"'value' has the length {value.shape[2]}, but 'key' has {key.shape[2]}")
+        sequences, heads, length, _ = tensor.shape
+        if tensor.dtype != dtype:
+            raise IntentError(f"'{name}' holds {tensor.dtype}, but 'query' holds {dtype}: cast them to one type")
+        if sequences != B and sequences != 1:
+            raise IntentError(f"'{name}' has {sequences} sequences, but 'query' has {B}")
+        if heads != H and (heads == 0 or H % heads):
+            raise IntentError(f"'query' has {H} heads, which is no multiple of the {heads} of '{name}'")
+        if length != K:
+            raise IntentError(f"'{name}' has the length {length}, but 'key' has {K}")
 
 
 def _fitting(name: str, tensor: torch.Tensor, *shape: int, stretching: int = 1) -> torch.Tensor:
@@ -72,35 +138,44 @@ def attention(
     that broadcasts to [B, H, Q, K]. A mask of floats is added to the scores, after the `softcap`. `sinks` [H] are the
     scores of one more key, whose value is 0. Dropout draws its seed from PyTorch's generator.
     """
-    query, key, value = autocast(query), autocast(key), autocast(value)
+    if torch._C._is_any_autocast_enabled():
+        query, key, value, mask = (
+            autocast(query),
+            autocast(key),
+            autocast(value),
+            mask if mask is None else autocast(mask),
+        )
     _check(query, key, value)
     (B, H, Q, D), K = query.shape, key.shape[2]
     if H == 0:
         key, value = key[:, :0], value[:, :0]
     others = {}
     if key_valid is not None:
-        others["key_valid"] = _fitting("key_valid", key_valid, B, K).bool()
+        others["key_valid"] = _fitting("key_valid", key_valid, B, K).bool()[:, None, None]
     if segments is not None:
         others["query_ids"] = _fitting("segments[0]", segments[0], B, Q)
         others["key_ids"] = _fitting("segments[1]", segments[1], B, K)
     if mask is not None:
-        others["mask"] = autocast(_fitting("mask", mask, B, H, Q, K, stretching=4))
+        others["mask"] = _fitting("mask", mask, B, H, Q, K, stretching=4)
     if sinks is not None:
         others["sinks"] = _fitting("sinks", sinks, H, stretching=0)
-    device = common_device(
-        ["'query'", "'key'", "'value'", *[f"'{x}'" for x in others]], [query, key, value, *others.values()]
-    )
-    if dropout:
-        others["seed"] = torch.randint(-(1 << 31), 1 << 31, (), dtype=torch.int32, device=device)
+    if dropout > 0:
+        others["seed"] = torch.randint(-(1 << 31), 1 << 31, (), dtype=torch.int32, device=query.device)
 
     before, after = window[0], 0 if causal else window[1]
     bounds = [B, Q, K, 0 if before is None else offset - before, 0 if after is None else offset + after]
-    factors = [torch.sym_max(D, 1) ** -0.5 if scale is None else scale, softcap or 1.0, dropout]
+    factors = [(D**-0.5 if D > 0 else 1.0) if scale is None else scale, 1.0 if softcap is None else softcap, dropout]
+    names, flags = (*_ALWAYS, *others), (before is not None, after is not None, softcap is not None)
+    tensors = query, key, value, *others.values()
+    if _are_plain(tensors):
+        output = decoded(Variant(names, _UNTRANSPOSED, *flags), query, key, value, bounds, factors, others)
+        if output is not None:
+            return output
+
+    device = common_device([f"'{name}'" for name in (*_ALWAYS[:3], *others)], tensors)
     transposed = _is_transposed(query), _is_transposed(key), _is_transposed(value)
-    inputs = [x.transpose(1, 2) if own else x for x, own in zip((query, key, value), transposed)]
+    inputs = [x.transpose(1, 2) if own else x for x, own in zip(tensors, transposed)]
     inputs.append(torch.tensor(bounds, dtype=torch.int32, device=device))
     inputs.append(torch.tensor(factors, dtype=torch.promote_types(query.dtype, torch.float32), device=device))
-    names = "query", "key", "value", "bounds", "factors", *others
-    name = program_name(names, transposed, before is not None, after is not None, softcap is not None)
-    (output,) = operator(name, [*inputs, *others.values()])
+    (output,) = operator(_program_name(names, transposed, *flags), [*inputs, *others.values()])
     return output.transpose(1, 2) if transposed[0] else output

@@ -72,6 +72,12 @@ def common_device(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> torc
     return tensors[0].device if tensors else torch.device("cpu")
 
 
+def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    """That of `torch.autocast`, if it is on for the tensor's device."""
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+
 def jax_device(name: str, device: torch.device) -> Any:
     try:
         return jax.local_devices(backend=device.type)[device.index or 0]

@@ -6,28 +6,25 @@ import operator
 from typing import Any, NamedTuple
 
 import jax
-import torch
 
 import intent.language as I
-from intent.nn import masks, scores
+from intent.nn import dropout, masks, scores
 from intent.nn.arguments import variadic
-from intent.nn.dot_product import _with_sink
-from intent.nn.heads import attend
+from intent.nn.heads import attend, with_sink
 from intent.nn.rules import pack
 from intent.runtime.keys import matmul_precision
 from intent.torch.exchange import TensorSpec, jax_dtype
-from intent.torch.families import Family, Forms
+from intent.torch.families import Forms
 from intent.torch.forks import refuse_if_forked
-from intent.torch.programs import NamedInput, Recording
+from intent.torch.programs import MOST_KEPT, NamedInput, Recording
 from intent.tracing.tracebacks import user_frames
 from lowering.buckets import bucket
 from lowering.jax_internals import register_backend_cache
 
 _SHORTEST = 64
 """Shorter sequences share its bucket, since each fills about one block anyway."""
-_MOST_KEPT = 512
 _AXES = {
-    "query": "B.Q.", "key": "B.K.", "value": "B.K.", "bounds": ".", "factors": ".", "key_valid": "BK",
+    "query": "B.Q.", "key": "B.K.", "value": "B.K.", "bounds": ".", "factors": ".", "key_valid": "B..K",
     "query_ids": "BQ", "key_ids": "BK", "mask": "B.Qk", "sinks": ".", "seed": "",
 }  # fmt: skip
 """Those of each input that hold sequences, queries or keys. A length of 1 stretches, or is one query, but for `K`."""
@@ -82,14 +79,11 @@ def _attention(
     rows = I.indices(I.domain(0, Q))
     for b in I.parallel(I.domain(0, query.shape[0])):
         for h in I.parallel(I.domain(0, H)):
-
-            def keep(i: I.Tensor, j: I.Tensor) -> I.Tensor:
-                return I.random.uniform(I.random.bits(I.random.bits(seed, b * H + h), i), j) >= rate
-
+            keep = dropout.keep(rate, seed, b * H + h)
             head = [x[_head(x, own, b, h, H)] for x, own in zip((query, key, value), VARIANT.transposed)]
-            mean, lse = attend(b, h, rows, *head, scale, visible, changed, (), None if seed is None else keep)
+            mean, lse = attend(b, h, rows, *head, scale, visible, changed, (), keep)
             if sinks is not None:
-                mean, lse = _with_sink(mean, lse, I.cast(sinks[h], scale.dtype))
+                mean, lse = with_sink(mean, lse, I.cast(sinks[h], scale.dtype))
             if seed is not None:
                 mean = mean * I.select(rate < 1, 1 / (1 - rate), 0.0)
             output[_head(output, VARIANT.transposed[0], b, h, H)] = I.cast(mean, output.dtype)
@@ -100,7 +94,7 @@ def prepared(variant: Variant, *arrays: Any) -> tuple[Any, tuple[Any, ...]]:
     named = dict(zip(variant.inputs, arrays))
     visible, bias = [], None
     if "key_valid" in named:
-        visible.append(masks.dense(named["key_valid"][:, None, None]))
+        visible.append(masks.dense(named["key_valid"]))
     if "query_ids" in named:
         visible.append(masks.documents(named["query_ids"], named["key_ids"]))
     if "mask" in named and named["mask"].dtype == bool:
@@ -118,7 +112,7 @@ def _padded_length(axis: str, length: int) -> int:
     return max(bucket(length), 1 if axis == "B" else _SHORTEST)
 
 
-def padded_forms(variant: Variant, forms: Forms) -> Forms:
+def _padded_forms(variant: Variant, forms: Forms) -> Forms:
     axes = [_AXES[name] for name in variant.inputs]
     axes[:3] = [
         own[0] + own[2] + ".." if is_transposed else own for own, is_transposed in zip(axes, variant.transposed)
@@ -128,7 +122,7 @@ def padded_forms(variant: Variant, forms: Forms) -> Forms:
     )
 
 
-@functools.lru_cache(_MOST_KEPT)
+@functools.lru_cache(MOST_KEPT)
 def _recorded(variant: Variant, forms: Forms, _precision: object) -> Recording:
     def function(*arrays: Any) -> list[Any]:
         kernel, arguments = prepared(variant, *arrays)
@@ -144,18 +138,6 @@ def _recorded(variant: Variant, forms: Forms, _precision: object) -> Recording:
 register_backend_cache(_recorded, "attention programs of intent.torch")
 
 
-def _results(forms: Forms) -> list[TensorSpec]:
-    return [TensorSpec((*forms[0].shape[:3], forms[2].shape[3]), forms[0].dtype)]
-
-
-@functools.cache
-def family(variant: Variant) -> Family:
-    def member(forms: Forms) -> Recording:
-        return _recorded(variant, padded_forms(variant, forms), matmul_precision())
-
-    return Family([f"'{name}'" for name in variant.inputs], member, _results)
-
-
-@torch.compiler.assume_constant_result
-def program_name(*variant: Any) -> str:
-    return family(Variant(*variant)).name
+def member(variant: Variant, forms: Forms) -> Recording:
+    """The program for the bucket of these inputs."""
+    return _recorded(variant, _padded_forms(variant, forms), matmul_precision())

@@ -41,7 +41,7 @@ Tensors = Sequence[torch.Tensor]
 Positions = tuple[int, ...]
 Flat = Callable[..., list[Any]]
 
-_MOST_KEPT = 512
+MOST_KEPT = 512
 """How many programs stay compiled when nothing refers to them."""
 _BY_NAME: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
@@ -80,12 +80,12 @@ def _evaluated(jaxpr: Jaxpr, *arrays: Any) -> list[Any]:
     return eval_jaxpr(jaxpr, arrays[:count], *arrays[count:])
 
 
-@functools.lru_cache(_MOST_KEPT)
+@functools.lru_cache(MOST_KEPT)
 def _compiled(keyed: _Keyed) -> Callable[..., Any]:
     return jax.jit(functools.partial(_evaluated, keyed.jaxpr))
 
 
-@functools.lru_cache(_MOST_KEPT)
+@functools.lru_cache(MOST_KEPT)
 def _kept(_rules: Hashable, *arguments: Any) -> Recording:
     return Recording(*arguments)
 

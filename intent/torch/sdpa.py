@@ -5,31 +5,29 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from intent.torch.attention import attention
-from intent.torch.exchange import check_dense, common_device
+from intent.torch.exchange import autocast_dtype, check_dense, common_device
 from lowering.errors import IntentError
 
-
-def _heads(tensor: torch.Tensor) -> int:
-    return tensor.shape[-3] if tensor.ndim > 2 else 1
+_NUMBERS = float, int, np.floating, np.integer, torch.SymFloat, torch.SymInt
 
 
-def _leading(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool) -> list[int]:
+def _leading(query: torch.Size, key: torch.Size, value: torch.Size, enable_gqa: bool) -> list[int]:
     """The shape of the result, but for its last two axes."""
-    rank = max(query.ndim, key.ndim, value.ndim)
-    shape = [*[1] * (rank - query.ndim), *query.shape[:-2]]
-    for name, tensor in (("key", key), ("value", value)):
-        for axis in range(rank - tensor.ndim, rank - 2):
-            length = tensor.shape[axis - rank]
-            if length == shape[axis] or length == 1 or (enable_gqa and axis == rank - 3):
+    rank = max(len(query), len(key), len(value))
+    shape = [1] * (rank - len(query)) + [*query[:-2]]
+    for name, own in (("key", key), ("value", value)):
+        for axis in range(2 - len(own), -1 if enable_gqa else 0):
+            if own[axis - 2] == shape[axis] or own[axis - 2] == 1:
                 continue
             if shape[axis] != 1:
-                advice = ": for grouped heads, pass enable_gqa=True" if axis == rank - 3 else ""
-                found = f"'{name}' has the shape {list(tensor.shape)}"
+                advice = ": for grouped heads, pass enable_gqa=True" if axis == -1 else ""
+                found = f"'{name}' has the shape {list(own)}"
                 raise IntentError(f"{found}, whose leading axes do not broadcast with {shape}{advice}")
-            shape[axis] = length
+            shape[axis] = own[axis - 2]
     return shape
 
 
@@ -37,16 +35,14 @@ def _four_axes(tensor: torch.Tensor, batch: Sequence[int]) -> torch.Tensor:
     """With one axis for the whole batch. Its length is 1 if the tensor is the same for all."""
     if tensor.ndim == 4 and len(batch) == 1:
         return tensor
-    matrices = _heads(tensor), *tensor.shape[-2:]
+    matrices = tensor.shape[-3] if tensor.ndim > 2 else 1, *tensor.shape[-2:]
     if math.prod(tensor.shape[:-3]) == 1:
         return tensor.reshape(1, *matrices)
     return tensor.expand(*batch, *matrices).reshape(math.prod(batch), *matrices)
 
 
 def _mask(mask: torch.Tensor, dtype: torch.dtype, scores: list[int]) -> torch.Tensor:
-    is_autocast = (
-        mask.is_floating_point() and mask.device.type != "meta" and torch.is_autocast_enabled(mask.device.type)
-    )
+    is_autocast = mask.is_floating_point() and autocast_dtype(mask) is not None
     if mask.dtype not in (torch.bool, torch.float32, dtype) and not is_autocast:
         raise IntentError(f"'attn_mask' must hold bool, torch.float32 or the type of 'query', not {mask.dtype}")
     if mask.ndim > len(scores) or any(own != 1 and own != full for own, full in zip(mask.shape[::-1], scores[::-1])):
@@ -73,20 +69,22 @@ def scaled_dot_product_attention(
     It has derivatives of any order, in both modes. Lengths that round up to one power of two share a compiled kernel.
     Dropout follows PyTorch's seed, but drops other pairs than PyTorch would.
     """
-    named = {"'query'": query, "'key'": key, "'value'": value}
-    for name, tensor in named.items():
+    for name, tensor in (("'query'", query), ("'key'", key), ("'value'", value)):
         check_dense(name, tensor)
         if tensor.ndim < 2:
             raise IntentError(f"{name} must have the shape [..., length, width], but got {list(tensor.shape)}")
-    if not 0 <= dropout_p <= 1:
-        raise IntentError(f"'dropout_p' must be a number from 0 to 1, but got {dropout_p}")
-    leading = _leading(query, key, value, enable_gqa)
+    if not isinstance(dropout_p, _NUMBERS) or not 0 <= dropout_p <= 1:
+        raise IntentError(f"'dropout_p' must be a number from 0 to 1, but got {dropout_p!r}")
+    if scale is not None and not isinstance(scale, _NUMBERS):
+        raise IntentError(f"'scale' must be a number or None, but got {type(scale).__name__}")
+    shape, leading = query.shape, _leading(query.shape, key.shape, value.shape, enable_gqa)
     if attn_mask is not None:
         check_dense("'attn_mask'", attn_mask)
         common_device(["'query'", "'attn_mask'"], [query, attn_mask])
-        attn_mask = _mask(attn_mask, query.dtype, [*leading, query.shape[-2], key.shape[-2]])
-    if list(query.shape[:-2]) != leading:
+        attn_mask = _mask(attn_mask, query.dtype, [*leading, shape[-2], key.shape[-2]])
+    if leading != [*shape[:-2]]:
         query = query.expand(*leading, -1, -1)
-    heads = [_four_axes(tensor, leading[:-1]) for tensor in (query, key, value)]
-    output = attention(*heads, scale=scale, causal=is_causal, mask=attn_mask, dropout=dropout_p)
-    return output if query.ndim == 4 else output.reshape(*query.shape[:-1], value.shape[-1])
+    if not query.ndim == key.ndim == value.ndim == 4:
+        query, key, value = (_four_axes(tensor, leading[:-1]) for tensor in (query, key, value))
+    output = attention(query, key, value, scale=scale, causal=is_causal, mask=attn_mask, dropout=dropout_p)
+    return output if len(leading) == 2 else output.reshape(*leading, *output.shape[2:])

@@ -6,6 +6,9 @@ puts its bits where a denormal has them, and then scales the result up. A plan t
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import ml_dtypes
 
 from lowering import ops
@@ -39,8 +42,9 @@ def makes_denormals(plan: Program) -> bool:
     return any(map(_may_be_denormal, postorder(plan.body.roots)))
 
 
-def call_without_flushing(f: LlvmFunction, callee: str, cpu: Cpu) -> None:
-    """LLVM would move arithmetic across the change of mode, but not a call."""
+@contextmanager
+def flushing(f: LlvmFunction, cpu: Cpu, flushes: bool) -> Iterator[None]:
+    """Sets the mode for the calls inside. LLVM would move arithmetic across the change, but not a call."""
     if cpu.is_arm:
         saved = f.call("llvm.aarch64.get.fpcr", [], "i64")
     else:
@@ -55,6 +59,12 @@ def call_without_flushing(f: LlvmFunction, callee: str, cpu: Cpu) -> None:
             f.line(f"store {mode}, {slot}")
             f.call("llvm.x86.sse.ldmxcsr", [slot])
 
-    set_mode(f.binary("and", saved, ~(_FPCR_FLUSHES if cpu.is_arm else _MXCSR_FLUSHES)))
-    f.line(f"call void {callee}{STAGE_PARAMETERS}")
+    bits = _FPCR_FLUSHES if cpu.is_arm else _MXCSR_FLUSHES
+    set_mode(f.binary("or", saved, bits) if flushes else f.binary("and", saved, ~bits))
+    yield
     set_mode(saved)
+
+
+def call_without_flushing(f: LlvmFunction, callee: str, cpu: Cpu) -> None:
+    with flushing(f, cpu, False):
+        f.line(f"call void {callee}{STAGE_PARAMETERS}")

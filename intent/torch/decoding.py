@@ -1,0 +1,126 @@
+"""Attention of one query on a CPU, with no derivative, as in generating tokens.
+
+A call through XLA would take longer than this little work, and padding would copy the whole cache. So the kernel is
+planned for one head of keys, and its machine code runs on the tensors where they lie.
+"""
+
+from __future__ import annotations
+
+import array
+import concurrent.futures
+import functools
+from collections.abc import Mapping, Sequence
+
+import jax
+import torch
+
+from intent.runtime.keys import matmul_precision
+from intent.torch.exchange import jax_dtype
+from intent.torch.forks import refuse_if_forked
+from intent.torch.padded import MOST_KEPT, Variant, prepared
+from lowering.backends.native.strided import StridedLoop
+from lowering.buckets import bucket
+from lowering.errors import Unsupported
+from lowering.jax_internals import register_backend_cache
+
+_FEWEST_KEYS = 512
+"""Blocks past the true length are skipped and nothing is padded, so a long bucket costs little."""
+_THREAD_BYTES = 1 << 21
+"""A thread is worth waking for so much of the cache."""
+_threads = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="intent")
+
+
+@functools.lru_cache(MOST_KEPT)
+def _loop(variant: Variant, _precision: object, *forms: tuple[tuple[int, ...], torch.dtype]) -> StridedLoop | None:
+    types = [jax.ShapeDtypeStruct(shape, jax_dtype(name, dtype)) for name, (shape, dtype) in zip(variant.inputs, forms)]
+    with jax.enable_x64(any(dtype.itemsize == 8 for _, dtype in forms)):
+        kernel, arguments = prepared(variant, *types)
+        plan = kernel.options(target="cpu").lower(*arguments)
+    try:
+        return StridedLoop(plan.program)
+    except Unsupported:
+        return None
+
+
+register_backend_cache(_loop, "decoding programs of intent.torch")
+
+
+def decoded(
+    variant: Variant,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    bounds: Sequence[int],
+    factors: Sequence[float],
+    others: Mapping[str, torch.Tensor],
+) -> torch.Tensor | None:
+    """Of tensors [B, H, N, D] whose shapes have been checked. None for a call that needs the general way."""
+    (B, H, Q, D), (keys, HK, K, _), (values, HV, _, DV) = query.shape, key.shape, value.shape
+    if Q != 1 or HK != HV or not B * H * K * D * DV or "seed" in others:
+        return None
+    refuse_if_forked()
+    group, most, dtype = H // HK, bucket(K) if K > _FEWEST_KEYS else _FEWEST_KEYS, query.dtype
+    size, wide = dtype.itemsize, torch.float64 if dtype is torch.float64 else torch.float32
+    query, key_strides, value_strides = query.contiguous(), key.stride(), value.stride()
+    if key_strides[2:] != (D, 1):
+        key_strides = (key := key.contiguous()).stride()
+    if value_strides[2:] != (DV, 1):
+        value_strides = (value := value.contiguous()).stride()
+    integers, reals = array.array("i", bounds), array.array("d" if size == 8 else "f", factors)
+    forms = [
+        ((1, group, 1, D), dtype),
+        ((1, 1, most, D), dtype),
+        ((1, 1, most, DV), dtype),
+        ((5,), torch.int32),
+        ((3,), wide),
+    ]
+    places = [
+        query.data_ptr(), H * D * size, group * D * size, group * D * size,
+        key.data_ptr(), (keys > 1) * key_strides[0] * size, key_strides[1] * size, K * D * size,
+        value.data_ptr(), (values > 1) * value_strides[0] * size, value_strides[1] * size, K * DV * size,
+        integers.buffer_info()[0], 0, 0, 5 * 4,
+        reals.buffer_info()[0], 0, 0, 3 * wide.itemsize,
+    ]  # fmt: skip
+    others = {name: tensor.contiguous() for name, tensor in others.items()} if others else others
+    for name, tensor in others.items():
+        shape, each = tensor.shape, tensor.dtype.itemsize
+        if name == "sinks":
+            forms.append(((group,), tensor.dtype))
+            places += tensor.data_ptr(), 0, group * each, group * each
+            continue
+        heads, length = shape[1] if name == "mask" else 1, shape[-1]
+        if heads > 1 and group > 1:  # the rows of its heads lie closer together than those of a bucket
+            return None
+        is_long = length == K and name != "query_ids"
+        forms.append(((*[1] * (len(shape) - 1), most if is_long else 1), tensor.dtype))
+        row = length * each
+        places += tensor.data_ptr(), (shape[0] > 1) * heads * row, (heads > 1) * row, row
+    if (loop := _loop(variant, matmul_precision(), *forms)) is None:
+        return None
+    output = query.new_empty((B, H, 1, DV))
+    places += output.data_ptr(), H * DV * size, group * DV * size, group * DV * size
+    count, worthwhile = B * HK, B * HK * K * (D + DV) * size // _THREAD_BYTES
+    if worthwhile < 2:
+        loop(0, count, B, HK, places)
+    else:
+        _spread(
+            loop,
+            min(worthwhile, count, torch.get_num_threads()),
+            B,
+            HK,
+            places,
+            (query, key, value, integers, reals, others, output),
+        )
+    return output
+
+
+def _spread(loop: StridedLoop, threads: int, rows: int, columns: int, places: list[int], owners: object) -> None:
+    """Each thread holds the `owners` of the memory, since an interrupt may end this call before they are done."""
+
+    def share(number: int, _: object) -> None:
+        loop(number * rows * columns // threads, (number + 1) * rows * columns // threads, rows, columns, places)
+
+    others = [_threads.submit(share, number, owners) for number in range(1, threads)]
+    share(0, owners)
+    for other in others:
+        other.result()
