@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +39,7 @@ class _Attention(Family):
         if variant.transposed == _UNTRANSPOSED and self.device_of(tensors).type == "cpu":
             _check(query, key, value)
             others = dict(zip(variant.inputs[len(_ALWAYS) :], rest))
+            _check_others(others, *query.shape[:3], key.shape[2])
             if (output := decoded(variant, query, key, value, bounds.tolist(), factors.tolist(), others)) is not None:
                 return [output]
         return super().run(tensors)
@@ -102,12 +103,13 @@ def _check(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
             raise IntentError(f"'{name}' has the length {length}, but 'key' has {K}")
 
 
-def _fitting(name: str, tensor: torch.Tensor, *shape: int, stretching: int = 1) -> torch.Tensor:
-    """The first axes, as many as are `stretching`, may have the length 1."""
-    pairs = enumerate(zip(tensor.shape, shape))
-    if tensor.ndim != len(shape) or not all(own == full or (own == 1 and k < stretching) for k, (own, full) in pairs):
-        raise IntentError(f"'{name}' has the shape {list(tensor.shape)}, which does not fit {list(shape)}")
-    return tensor
+def _check_others(others: Mapping[str, torch.Tensor], B: int, H: int, Q: int, K: int) -> None:
+    shapes = {"key_valid": (B, 1, 1, K), "query_ids": (B, Q), "key_ids": (B, K), "mask": (B, H, Q, K), "sinks": (H,)}
+    for name, tensor in others.items():
+        shape, stretching = shapes.get(name, ()), 4 if name == "mask" else name != "sinks"
+        fits = [own == full or (own == 1 and k < stretching) for k, (own, full) in enumerate(zip(tensor.shape, shape))]
+        if tensor.ndim != len(shape) or not all(fits):
+            raise IntentError(f"'{name}' has the shape {list(tensor.shape)}, which does not fit {list(shape)}")
 
 
 def _is_transposed(tensor: torch.Tensor) -> bool:
@@ -151,19 +153,19 @@ def attention(
         key, value = key[:, :0], value[:, :0]
     others = {}
     if key_valid is not None:
-        others["key_valid"] = _fitting("key_valid", key_valid, B, K).bool()[:, None, None]
+        others["key_valid"] = key_valid.bool()[:, None, None]
     if segments is not None:
-        others["query_ids"] = _fitting("segments[0]", segments[0], B, Q)
-        others["key_ids"] = _fitting("segments[1]", segments[1], B, K)
+        others["query_ids"], others["key_ids"] = segments
     if mask is not None:
-        others["mask"] = _fitting("mask", mask, B, H, Q, K, stretching=4)
+        others["mask"] = mask
     if sinks is not None:
-        others["sinks"] = _fitting("sinks", sinks, H, stretching=0)
+        others["sinks"] = sinks
+    _check_others(others, B, H, Q, K)
     if dropout > 0:
         others["seed"] = torch.randint(-(1 << 31), 1 << 31, (), dtype=torch.int32, device=query.device)
 
     before, after = window[0], 0 if causal else window[1]
-    bounds = [B, Q, K, 0 if before is None else offset - before, 0 if after is None else offset + after]
+    bounds = [0 if before is None else offset - before, 0 if after is None else offset + after]
     factors = [(D**-0.5 if D > 0 else 1.0) if scale is None else scale, 1.0 if softcap is None else softcap, dropout]
     names, flags = (*_ALWAYS, *others), (before is not None, after is not None, softcap is not None)
     tensors = query, key, value, *others.values()
@@ -176,6 +178,8 @@ def attention(
     transposed = _is_transposed(query), _is_transposed(key), _is_transposed(value)
     inputs = [x.transpose(1, 2) if own else x for x, own in zip(tensors, transposed)]
     inputs.append(torch.tensor(bounds, dtype=torch.int32, device=device))
-    inputs.append(torch.tensor(factors, dtype=torch.promote_types(query.dtype, torch.float32), device=device))
+    # In a product a float stays an input of a graph. `torch.tensor` would make Dynamo trace again, for its value.
+    one = torch.ones((), dtype=torch.promote_types(query.dtype, torch.float32), device=device)
+    inputs.append(torch.stack([one * factor for factor in factors]))
     (output,) = operator(_program_name(names, transposed, *flags), [*inputs, *others.values()])
     return output.transpose(1, 2) if transposed[0] else output

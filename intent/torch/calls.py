@@ -87,15 +87,39 @@ def _check_result(result: Any) -> None:
 
 
 def traced(
-    function: Callable[..., Any], outline: Outline, inputs: tuple[NamedInput, ...], is_compiled: bool = False
+    function: Callable[..., Any],
+    outline: Outline,
+    inputs: tuple[NamedInput, ...],
+    autocast: torch.dtype | None,
+    is_compiled: bool = False,
 ) -> tuple[Recording, Outline]:
-    """The program, and the outline of its results."""
+    """The program, and the outline of its results.
+
+    Autocast narrows some tensors and not others. A function that cannot take them so gets them in f32 again.
+    """
     refuse_if_forked()
+    try:
+        return _traced(function, outline, inputs, None, is_compiled)
+    except Exception:
+        if any(form.dtype == autocast for _, form in inputs):
+            with contextlib.suppress(Exception):
+                return _traced(function, outline, inputs, autocast, is_compiled)
+        raise
+
+
+def _traced(
+    function: Callable[..., Any],
+    outline: Outline,
+    inputs: tuple[NamedInput, ...],
+    to_widen: torch.dtype | None,
+    is_compiled: bool,
+) -> tuple[Recording, Outline]:
     types, results = _types(function, inputs), []
     has_doubles = has_x64() or any(own.dtype in _SINGLE for own in types)
 
     def flat(*arrays: Any) -> list[Any]:
-        (args, kwargs), found = filled(outline, iter(arrays)), list[Any]()
+        given = (x.astype(np.float32) if own.form.dtype == to_widen else x for x, own in zip(arrays, inputs))
+        (args, kwargs), found = filled(outline, given), list[Any]()
         with _OnlyConstantTensors():
             result = function(*args, **kwargs)
         _check_result(result)

@@ -17,7 +17,8 @@ import torch
 from intent.runtime.keys import matmul_precision
 from intent.torch.exchange import jax_dtype
 from intent.torch.forks import refuse_if_forked
-from intent.torch.padded import MOST_KEPT, Variant, prepared
+from intent.torch.padded import LENGTHS, Variant, prepared
+from intent.torch.programs import MOST_KEPT
 from lowering.backends.native.strided import StridedLoop
 from lowering.buckets import bucket
 from lowering.errors import Unsupported
@@ -34,7 +35,7 @@ _threads = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="intent")
 def _loop(variant: Variant, _precision: object, *forms: tuple[tuple[int, ...], torch.dtype]) -> StridedLoop | None:
     types = [jax.ShapeDtypeStruct(shape, jax_dtype(name, dtype)) for name, (shape, dtype) in zip(variant.inputs, forms)]
     with jax.enable_x64(any(dtype.itemsize == 8 for _, dtype in forms)):
-        kernel, arguments = prepared(variant, *types)
+        kernel, arguments = prepared(variant, LENGTHS, *types)
         plan = kernel.options(target="cpu").lower(*arguments)
     try:
         return StridedLoop(plan.program)
@@ -43,6 +44,15 @@ def _loop(variant: Variant, _precision: object, *forms: tuple[tuple[int, ...], t
 
 
 register_backend_cache(_loop, "decoding programs of intent.torch")
+
+
+def _one_head(name: str, shape: torch.Size, group: int, keys: int, most: int) -> tuple[tuple[int, ...], list[int]]:
+    """Of a further input: its shape in the plan, its strides along sequences and heads, and its true size."""
+    if name == "sinks":
+        return (group,), [0, group, group]
+    heads, length = shape[1] if name == "mask" else 1, shape[-1]
+    planned = *[1] * (len(shape) - 1), most if length == keys and name != "query_ids" else 1
+    return planned, [(shape[0] > 1) * heads * length, (heads > 1) * length, length]
 
 
 def decoded(
@@ -58,6 +68,8 @@ def decoded(
     (B, H, Q, D), (keys, HK, K, _), (values, HV, _, DV) = query.shape, key.shape, value.shape
     if Q != 1 or HK != HV or not B * H * K * D * DV or "seed" in others:
         return None
+    if H != HK and "mask" in others and others["mask"].shape[1] > 1:  # a group's rows would lie too close together
+        return None
     refuse_if_forked()
     group, most, dtype = H // HK, bucket(K) if K > _FEWEST_KEYS else _FEWEST_KEYS, query.dtype
     size, wide = dtype.itemsize, torch.float64 if dtype is torch.float64 else torch.float32
@@ -66,35 +78,28 @@ def decoded(
         key_strides = (key := key.contiguous()).stride()
     if value_strides[2:] != (DV, 1):
         value_strides = (value := value.contiguous()).stride()
-    integers, reals = array.array("i", bounds), array.array("d" if size == 8 else "f", factors)
+    integers, reals = array.array("i", (1, 1, K, *bounds)), array.array("d" if size == 8 else "f", factors)
     forms = [
         ((1, group, 1, D), dtype),
         ((1, 1, most, D), dtype),
         ((1, 1, most, DV), dtype),
-        ((5,), torch.int32),
+        ((2,), torch.int32),
         ((3,), wide),
     ]
     places = [
+        (address := integers.buffer_info()[0]), 0, 0, 3 * 4,
         query.data_ptr(), H * D * size, group * D * size, group * D * size,
         key.data_ptr(), (keys > 1) * key_strides[0] * size, key_strides[1] * size, K * D * size,
         value.data_ptr(), (values > 1) * value_strides[0] * size, value_strides[1] * size, K * DV * size,
-        integers.buffer_info()[0], 0, 0, 5 * 4,
+        address + 3 * 4, 0, 0, 2 * 4,
         reals.buffer_info()[0], 0, 0, 3 * wide.itemsize,
     ]  # fmt: skip
-    others = {name: tensor.contiguous() for name, tensor in others.items()} if others else others
+    held = [query, key, value, integers, reals]
     for name, tensor in others.items():
-        shape, each = tensor.shape, tensor.dtype.itemsize
-        if name == "sinks":
-            forms.append(((group,), tensor.dtype))
-            places += tensor.data_ptr(), 0, group * each, group * each
-            continue
-        heads, length = shape[1] if name == "mask" else 1, shape[-1]
-        if heads > 1 and group > 1:  # the rows of its heads lie closer together than those of a bucket
-            return None
-        is_long = length == K and name != "query_ids"
-        forms.append(((*[1] * (len(shape) - 1), most if is_long else 1), tensor.dtype))
-        row = length * each
-        places += tensor.data_ptr(), (shape[0] > 1) * heads * row, (heads > 1) * row, row
+        held.append(tensor := tensor.contiguous())
+        form, strides = _one_head(name, tensor.shape, group, K, most)
+        forms.append((form, tensor.dtype))
+        places += tensor.data_ptr(), *[stride * tensor.itemsize for stride in strides]
     if (loop := _loop(variant, matmul_precision(), *forms)) is None:
         return None
     output = query.new_empty((B, H, 1, DV))
@@ -103,14 +108,7 @@ def decoded(
     if worthwhile < 2:
         loop(0, count, B, HK, places)
     else:
-        _spread(
-            loop,
-            min(worthwhile, count, torch.get_num_threads()),
-            B,
-            HK,
-            places,
-            (query, key, value, integers, reals, others, output),
-        )
+        _spread(loop, min(worthwhile, count, torch.get_num_threads()), B, HK, places, (held, output))
     return output
 
 

@@ -75,7 +75,8 @@ def common_device(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> torc
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
     """That of `torch.autocast`, if it is on for the tensor's device."""
     kind = tensor.device.type
-    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
 
 
 def jax_device(name: str, device: torch.device) -> Any:

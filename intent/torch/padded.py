@@ -6,6 +6,7 @@ import operator
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 import intent.language as I
 from intent.nn import dropout, masks, scores
@@ -21,6 +22,7 @@ from intent.tracing.tracebacks import user_frames
 from lowering.buckets import bucket
 from lowering.jax_internals import register_backend_cache
 
+LENGTHS = jax.ShapeDtypeStruct((3,), np.int32)
 _SHORTEST = 64
 """Shorter sequences share its bucket, since each fills about one block anyway."""
 _AXES = {
@@ -34,7 +36,7 @@ class Variant(NamedTuple):
     """What selects a kernel, beside shapes and types."""
 
     inputs: tuple[str, ...]
-    """The query, the key and the value; `bounds`, which holds B, Q, K and the least and the greatest `j - i`;
+    """The query, the key and the value; `bounds`, which holds the least and the greatest `j - i` that is seen;
     `factors`, which holds the scale, the soft cap and the rate of dropout; and any others of `_AXES`."""
     transposed: tuple[bool, ...]
     """Which of the first three are [B, N, H, D]. The result is laid out as the query is."""
@@ -51,10 +53,11 @@ def _head(array: Any, is_transposed: bool, b: Any, h: Any, heads: int) -> tuple[
 
 @variadic
 def _attention(
+    lengths: I.In[I.i32, (3,)],
     query: I.In["T", ("B", "Q1", "Q2", "D")],
     key: I.In["T", ("K0", "K1", "K2", "D")],
     value: I.In["T", ("V0", "V1", "V2", "DV")],
-    bounds: I.In[I.i32, (5,)],
+    bounds: I.In[I.i32, (2,)],
     factors: I.In["A", (3,)],
     output: I.Out["T", ("B", "Q1", "Q2", "DV")],
     VARIANT: I.Constexpr,
@@ -63,7 +66,8 @@ def _attention(
 ) -> None:
     H, Q = query.shape[2:0:-1] if VARIANT.transposed[0] else query.shape[1:3]
     mask, bias, _, sinks, seed = RULES.unflatten(arrays)
-    sequences, queries, keys, least, greatest = (I.cast(bounds[n], I.index) for n in range(5))
+    sequences, queries, keys = (I.cast(lengths[n], I.index) for n in range(3))
+    least, greatest = (I.cast(bounds[n], I.index) for n in range(2))
     scale, cap, rate = (factors[n] for n in range(3))
 
     def visible(b: Any, h: Any, i: Any, j: Any) -> Any:
@@ -89,8 +93,8 @@ def _attention(
             output[_head(output, VARIANT.transposed[0], b, h, H)] = I.cast(mean, output.dtype)
 
 
-def prepared(variant: Variant, *arrays: Any) -> tuple[Any, tuple[Any, ...]]:
-    """The kernel, and its arguments."""
+def prepared(variant: Variant, lengths: Any, *arrays: Any) -> tuple[Any, tuple[Any, ...]]:
+    """The kernel, and its arguments. `lengths` holds the true B, Q and K."""
     named = dict(zip(variant.inputs, arrays))
     visible, bias = [], None
     if "key_valid" in named:
@@ -103,7 +107,7 @@ def prepared(variant: Variant, *arrays: Any) -> tuple[Any, tuple[Any, ...]]:
         bias = scores.bias(named["mask"])
     mask = functools.reduce(operator.and_, visible) if visible else None
     others, rules = pack(arrays[0], mask, bias, (), named.get("sinks"), named.get("seed"))
-    return _attention(others, None), (*arrays[:5], variant, rules, *others)
+    return _attention(others, None), (lengths, *arrays[:5], variant, rules, *others)
 
 
 def _padded_length(axis: str, length: int) -> int:
@@ -132,12 +136,14 @@ def _recorded(variant: Variant, forms: Forms, _precision: object) -> Recording:
     inputs = tuple(NamedInput(f"'{name}'", form) for name, form in zip(variant.inputs, forms))
     types = [jax.ShapeDtypeStruct(form.shape, jax_dtype(name, form.dtype)) for name, form in inputs]
     with user_frames, jax.enable_x64(any(form.dtype.itemsize == 8 for form in forms)):
-        return Recording.traced(function, types, inputs)
+        return Recording.traced(function, [LENGTHS, *types], inputs)
 
 
 register_backend_cache(_recorded, "attention programs of intent.torch")
 
 
 def member(variant: Variant, forms: Forms) -> Recording:
-    """The program for the bucket of these inputs."""
-    return _recorded(variant, _padded_forms(variant, forms), matmul_precision())
+    """The program for the bucket of these inputs, which has captured their true lengths."""
+    lengths = [forms[0].shape[0], *(form.shape[2 - own] for form, own in zip(forms[:2], variant.transposed))]
+    program = _recorded(variant, _padded_forms(variant, forms), matmul_precision())
+    return program.capturing([np.array(lengths, np.int32)])

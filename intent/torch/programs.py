@@ -147,9 +147,9 @@ class Recording:
         values, rules = fingerprint(jaxpr)
         arguments = _Keyed(values, jaxpr), inputs, is_derivative, has_x64()
         program = Recording(*arguments) if None in rules else _kept((rules, matmul_precision()), *arguments)
-        return program._with([np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts])
+        return program.capturing([np.array(x) if isinstance(x, np.ndarray) else x for x in closed.consts])
 
-    def _with(self, captured: list[Any]) -> Recording:
+    def capturing(self, captured: list[Any]) -> Recording:
         """The same program, with these after the arrays that it has."""
         if not captured:
             return self
@@ -204,7 +204,7 @@ class Recording:
             return None
 
         found = self._remembered(("widened", cast, long_results, may_narrow), make)
-        return found and found._with(self.captured)
+        return found and found.capturing(self.captured)
 
     def device_of(self, tensors: Tensors) -> torch.device:
         """Checks them too, since a recorded graph may be given any tensors."""
@@ -248,7 +248,7 @@ class Recording:
             inputs = (*self.inputs, *more)
             return Recording.traced(lambda *x: function(x[: len(known)], *x[len(known) :]), types, inputs, True)
 
-        return self._remembered(key, make)._with(self.captured)
+        return self._remembered(key, make).capturing(self.captured)
 
     def _of_active(
         self, arrays: Sequence[Any], active: Positions, used: Positions
@@ -337,4 +337,4 @@ class Recording:
             function = jax.vmap(functools.partial(_evaluated, self._keyed.jaxpr), (None,) * len(self.captured) + axes)
             return Recording.traced(function, types, tuple(inputs), self.is_derivative)
 
-        return self._remembered(("mapped", size, axes), make)._with(self.captured)
+        return self._remembered(("mapped", size, axes), make).capturing(self.captured)

@@ -14,7 +14,7 @@ from torch._dynamo.eval_frame import skip_code
 from intent.torch.calls import input_names, traced
 from intent.torch.dispatch import call
 from intent.torch.dynamo import compiled_call
-from intent.torch.exchange import form_of
+from intent.torch.exchange import autocast_dtype, form_of
 from intent.torch.programs import NamedInput
 from intent.torch.trees import filled, outlined
 from lowering.errors import IntentError
@@ -30,7 +30,7 @@ def _eager_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if tensors and all(isinstance(own, Tracer) for own in tensors):  # one wrapped function calls another
         return function(*args, **kwargs)
     inputs = tuple([NamedInput(name, form_of(name, own)) for name, own in zip(input_names(function, outline), tensors)])
-    program, results = traced(function, outline, inputs)
+    program, results = traced(function, outline, inputs, autocast_dtype(tensors[0]) if tensors else None)
     return filled(results, iter(call(program, tensors)))
 
 

@@ -344,7 +344,7 @@ def test_a_result_may_be_changed_in_place(dtype):
     assert torch.autograd.grad(squared(x).mul_(3).sum(), x)[0].tolist() == [6, 6]
 
 
-def test_dynamic_shapes_are_compiled_one_by_one():
+def test_numbers_and_lengths_in_a_dynamic_graph_have_their_values():
     torch.compiler.reset()
     function = torch.compile(
         lambda x: applied(x, lambda y: y * len(y)), dynamic=True, fullgraph=True, backend="aot_eager"

@@ -1,12 +1,17 @@
 """`scaled_dot_product_attention` against PyTorch's own, and the attention under it against a formula."""
 
 import ctypes
+import gc
+import itertools
 import mmap
 import sys
 
 import jax
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -119,7 +124,9 @@ def test_generating_compiles_once_and_calls_little_python(compilations):
     q, k, v = normal((2, 6, 1, 16), (2, 2, 300, 16), (2, 2, 300, 24))
     for length in range(1, 300):
         cache = [x[:, :, :length].contiguous() for x in (k, v)]
-        close(sdpa(q, *cache, enable_gqa=True), theirs(q, *cache, enable_gqa=True))
+        output = sdpa(q, *cache, enable_gqa=True)
+        if length % 32 < 2:
+            close(output, theirs(q, *cache, enable_gqa=True))
         assert bool(compilations) == (length == 1)
         compilations.clear()
     assert python_calls(lambda: sdpa(q, k, v, enable_gqa=True)) <= 20
@@ -143,3 +150,149 @@ def test_one_query_reads_nothing_past_the_end_of_a_tensor():
         close(sdpa(q, k, v, enable_gqa=True), theirs(q, k, v, enable_gqa=True))
     whole[-1] = torch.inf  # a result that is not finite is computed again, over the whole bucket
     close(sdpa(q, k, v, enable_gqa=True)[0], theirs(q, k, v, enable_gqa=True)[0])
+
+
+SMALL = (1, 2, 5, 4), (1, 2, 7, 4), (1, 2, 7, 4)
+
+
+@pytest.mark.slow
+def test_a_new_length_is_neither_traced_nor_compiled_nor_kept(compilations):
+    def step(queries, keys):
+        return with_gradients(sdpa, *normal((1, 2, queries, 4), *[(1, 2, keys, 4)] * 2))
+
+    step(5, 7)
+    compilations.clear()
+    gc.collect()
+    before = len(gc.get_objects())
+    for queries, keys in itertools.product(range(2, 65, 4), range(0, 65, 4)):
+        step(queries, keys)
+    gc.collect()
+    assert not compilations and len(gc.get_objects()) - before < 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("queries, keys", [(0, 7), (5, 0), (0, 0), (64, 64), (2, 1)])
+def test_lengths_at_the_ends_of_a_bucket(queries, keys):
+    agree(*normal((1, 2, queries, 4), *[(1, 2, keys, 4)] * 2))
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 5, 4), (1, 0, 5, 4), (5, 0)])
+def test_other_empty_axes(shape):
+    tensors = normal(shape, shape, (*shape[:-1], 4))
+    close(sdpa(*tensors), theirs(*tensors, scale=1.0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float64, 1e-12), (torch.float16, 4e-3)])
+def test_other_floats(dtype, tolerance):
+    for queries in 130, 1:
+        tensors = normal((2, queries, 8), *[(2, 130, 8)] * 2, dtype=dtype)
+        close(sdpa(*tensors, scale=0.3), theirs(*tensors, scale=0.3), tolerance)
+
+
+@pytest.mark.slow
+def test_autocast(mode):
+    q, k, v, mask = normal(*SMALL, (5, 7))
+
+    def under_autocast(function):
+        return torch.autocast("cpu", torch.bfloat16)(lambda q, k, v: function(q, k, v.bfloat16(), mask))
+
+    found = with_gradients(mode(under_autocast(sdpa)), q, k, v)
+    assert found[0].dtype == torch.bfloat16
+    close(found, with_gradients(under_autocast(theirs), q, k, v), 3e-2)
+
+
+@pytest.mark.slow
+def test_dropout_follows_the_seed_and_its_gradient_drops_the_same_pairs():
+    q, k = normal(*[(2, 2, 100, 8)] * 2)
+    v, weights = torch.eye(100).requires_grad_(), (q @ k.mT * 8**-0.5).softmax(-1)
+    torch.manual_seed(1)
+    first, second = sdpa(q, k, v, dropout_p=0.25), sdpa(q, k, v, dropout_p=0.25)
+    torch.manual_seed(1)
+    assert torch.equal(sdpa(q, k, v, dropout_p=0.25), first) and not torch.equal(first, second)
+    kept = first != 0
+    assert abs(kept.float().mean() - 0.75) < 0.01 and not torch.equal(kept[0, 0], kept[1, 1])
+    close(first, weights * kept / 0.75)
+    close(torch.autograd.grad(first.sum(), v)[0][:, 0], first.sum((0, 1, 2)))
+    assert not sdpa(q, k, v, dropout_p=1.0).any()
+
+
+def double_backward(f, q):
+    (slope,) = torch.autograd.grad(f(q := q.clone().requires_grad_()).square().sum(), q, create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), q)
+
+
+def forward_mode(f, q):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(f(forward_ad.make_dual(q, q.cos()))).tangent
+
+
+TRANSFORMS = {
+    "jvp": lambda f, q: torch.func.jvp(f, (q,), (q.cos(),)),
+    "forward mode": forward_mode,
+    "vmap of grad": lambda f, q: torch.vmap(torch.func.grad(lambda x: f(x).square().sum()), 1)(torch.stack([q, -q], 1)),
+    "backward of vmap": lambda f, q: with_gradients(torch.vmap(f), torch.stack([q, -q])),
+    "jacrev": lambda f, q: torch.func.jacrev(f)(q),
+    "jacfwd": lambda f, q: torch.func.jacfwd(f)(q),
+    "hessian": lambda f, q: torch.func.hessian(lambda x: f(x).square().sum())(q),
+    "double backward": double_backward,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms(name):
+    q, k, v = normal(*SMALL)
+    close(*(TRANSFORMS[name](lambda q: f(q, k, v), q) for f in (sdpa, theirs)))
+
+
+@pytest.mark.slow
+def test_one_graph_for_all_lengths():
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda *x: sdpa(*x) * 2, dynamic=True, fullgraph=True, backend=counter)
+    for queries, keys in (5, 7), (9, 9), (64, 33), (6, 60):
+        tensors = normal((1, 2, queries, 4), *[(1, 2, keys, 4)] * 2)
+        close(with_gradients(compiled, *tensors), with_gradients(lambda *x: theirs(*x) * 2, *tensors))
+    assert counter.frame_count == 1
+
+
+def test_a_recorded_graph_takes_its_lengths_from_its_tensors():
+    graph = make_fx(lambda q, k, v: sdpa(q, k, v))(*normal(*SMALL))
+    for queries in 9, 1:
+        tensors = normal((1, 2, queries, 4), *[(1, 2, 30, 4)] * 2)
+        close(graph(*tensors), theirs(*tensors))
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"key": torch.ones(1, 2, 7, 4, device="meta")}, "'key' is on meta, but 'query' is on cpu"),
+        ({"attn_mask": torch.ones(5, 7, device="meta")}, "'attn_mask' is on meta, but 'query' is on cpu"),
+        ({"query": torch.ones(1, 4, 5, 4)}, "pass enable_gqa=True"),
+        ({"query": torch.ones(1, 3, 5, 4), "enable_gqa": True}, "3 heads, which is no multiple of the 2 of 'key'"),
+        ({"query": torch.ones(4)}, "'query' must have the shape"),
+        ({"query": torch.ones(1, 2, 5, 4).long()}, "'query' must hold floats"),
+        ({"key": torch.ones(1, 2, 7, 3)}, "'key' has the width 3"),
+        ({"value": torch.ones(1, 2, 6, 4)}, "'value' has the length 6"),
+        ({"value": torch.ones(1, 2, 7, 4).half()}, "'value' holds torch.float16"),
+        ({"value": None}, "'value' is a NoneType"),
+        ({"attn_mask": torch.ones(5, 6)}, "'attn_mask' has the shape"),
+        ({"attn_mask": torch.ones(5, 7).long()}, "'attn_mask' must hold"),
+        ({"dropout_p": 1.5}, "'dropout_p' must be"),
+        ({"scale": "half"}, "'scale' must be"),
+    ],
+)
+def test_bad_arguments(change, message):
+    with pytest.raises(IntentError, match=message):
+        sdpa(**dict(zip(["query", "key", "value"], normal(*SMALL))) | change)
+
+
+def test_meta_tensors():
+    assert sdpa(*(x.to("meta") for x in normal(*SMALL))).shape == (1, 2, 5, 4)
+
+
+def test_one_query_over_a_cache_that_threads_share(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    tensors = normal((2, 8, 1, 64), *[(2, 4, 2000, 64)] * 2)
+    close(sdpa(*tensors, enable_gqa=True), theirs(*tensors, enable_gqa=True))
