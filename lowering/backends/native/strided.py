@@ -22,6 +22,7 @@ from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer
 
 _HEADER, _FIELDS = 4, 4
+"""A job is a row of 64-bit words: the arguments of `StridedLoop.__call__`, and then the address of each stage."""
 
 
 def _moved(f: LlvmFunction, pointer: Register, distance: Register) -> Register:
@@ -37,7 +38,7 @@ def _text(plan: Program, cpu: cpus.Cpu) -> str:
     given = [*plan.inputs, *plan.outputs]
     words = [
         f.op(f"load i64, {_moved(f, Register('%job', 'ptr'), constant(8 * k))}, align 1", "i64")
-        for k in range(_HEADER + _FIELDS * len(given))
+        for k in range(_HEADER + _FIELDS * len(given) + len(code))
     ]
     begin, end, rows, columns = words[:_HEADER]
     fields = {buffer: words[_HEADER + _FIELDS * k :][:_FIELDS] for k, buffer in enumerate(given)}
@@ -71,14 +72,14 @@ def _text(plan: Program, cpu: cpus.Cpu) -> str:
             _copy(f, own[buffer], pointer, true_bytes)
         return f.select(is_short, own[buffer], pointer)
 
-    def call_stage(number: int, item: Register, _: object) -> None:
-        f.call(f"stage{number}", [table, memory, item])
+    def call_stage(address: Register, item: Register, _: object) -> None:
+        f.line(f"call void {f.convert('inttoptr', address, 'ptr').text}({table}, {memory}, {item})")
 
     def run(place: Register, _: object) -> None:
         row, column = f.binary("udiv", place, columns), f.binary("urem", place, columns)
         pointers = own | {buffer: located(buffer, row, column) for buffer in given}
         ready = {*plan.inputs, *(x for x in pointers if x.name in str(plan.settings.get("filled", "")).split())}
-        for number, (items, stage) in enumerate(code):
+        for address, (items, stage) in zip(words[-len(code) :], code):
             for position, buffer in enumerate(stage.reads + stage.writes):
                 if buffer not in ready and buffer.initial:
                     _copy(f, pointers[buffer], pointers[buffer.initial], constant(buffer.bytes))
@@ -87,7 +88,7 @@ def _text(plan: Program, cpu: cpus.Cpu) -> str:
                     f.call("llvm.memset.p0.i64", arguments)
                 ready.add(buffer)
                 f.line(f"store {pointers[buffer]}, {f.op(f'getelementptr ptr, {table}, i64 {position}', 'ptr')}")
-            f.count(0, items, 1, [], functools.partial(call_stage, number))
+            f.count(0, items, 1, [], functools.partial(call_stage, address))
 
     with flushing(f, cpu, True):  # as on XLA's threads
         f.count(begin, end, 1, [], run)
@@ -101,11 +102,11 @@ class StridedLoop:
         if plan.settings["backend"] != "native" or any(stage.repeat is not None for stage in stages(plan)):
             raise Unsupported(f"{plan.name} needs XLA to run")
         cpu = cpus.host()
-        addresses = [engine.load(stage.text, cpu, "stage") for _, stage in backend.code(plan)]
-        imports = {f"stage{number}": address for number, address in enumerate(addresses)}
-        entry = engine.load(_text(plan, cpu), cpu, "intent_strided", imports)
+        self._stages = [engine.load(stage.text, cpu, "stage") for _, stage in backend.code(plan)]
+        entry = engine.load(_text(plan, cpu), cpu, "intent_strided")
         self._function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(entry)
-        self._pack = struct.Struct(f"{_HEADER + _FIELDS * (len(plan.inputs) + len(plan.outputs))}q").pack
+        words = _HEADER + _FIELDS * (len(plan.inputs) + len(plan.outputs)) + len(self._stages)
+        self._pack = struct.Struct(f"{words}q").pack
 
     def __call__(self, begin: int, end: int, rows: int, columns: int, arrays: Sequence[int]) -> None:
         """Runs the places from `begin` to `end`, counted row by row. Other threads may run meanwhile.
@@ -113,5 +114,5 @@ class StridedLoop:
         `arrays` has four numbers for each input, and then for each output: its address, the bytes from row to row and
         from column to column, and its bytes at one place. Each must lie in one allocation, and an output must be whole.
         """
-        if self._function(self._pack(begin, end, rows, columns, *arrays)):
+        if self._function(self._pack(begin, end, rows, columns, *arrays, *self._stages)):
             raise MemoryError("Intent's native code is out of memory")
