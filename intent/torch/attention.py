@@ -39,7 +39,7 @@ class _Attention(Family):
         if variant.transposed == _UNTRANSPOSED and self.device_of(tensors).type == "cpu":
             _check(query, key, value)
             others = dict(zip(variant.inputs[len(_ALWAYS) :], rest))
-            _check_others(others, *query.shape[:3], key.shape[2])
+            _check_others(others, query.shape[0], query.shape[1], query.shape[2], key.shape[2])
             if (output := decoded(variant, query, key, value, bounds.tolist(), factors.tolist(), others)) is not None:
                 return [output]
         return super().run(tensors)
@@ -53,7 +53,7 @@ def _program_name(*variant: Any) -> str:
     return _family(Variant(*variant)).name
 
 
-def _are_plain(tensors: Sequence[torch.Tensor]) -> bool:
+def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether they lie on a CPU, and nothing of PyTorch's would take note of an operator's call on them."""
     is_watched = (
         torch.compiler.is_compiling()
@@ -169,7 +169,7 @@ def attention(
     factors = [(D**-0.5 if D > 0 else 1.0) if scale is None else scale, 1.0 if softcap is None else softcap, dropout]
     names, flags = (*_ALWAYS, *others), (before is not None, after is not None, softcap is not None)
     tensors = query, key, value, *others.values()
-    if _are_plain(tensors):
+    if are_plain(tensors):
         output = decoded(Variant(names, _UNTRANSPOSED, *flags), query, key, value, bounds, factors, others)
         if output is not None:
             return output

@@ -84,8 +84,8 @@ def _attention(
     for b in I.parallel(I.domain(0, query.shape[0])):
         for h in I.parallel(I.domain(0, H)):
             keep = dropout.keep(rate, seed, b * H + h)
-            head = [x[_head(x, own, b, h, H)] for x, own in zip((query, key, value), VARIANT.transposed)]
-            mean, lse = attend(b, h, rows, *head, scale, visible, changed, (), keep)
+            q, k, v = (x[_head(x, own, b, h, H)] for x, own in zip((query, key, value), VARIANT.transposed))
+            mean, lse = attend(b, h, rows, q, k, v, scale, visible, changed, (), keep)
             if sinks is not None:
                 mean, lse = with_sink(mean, lse, I.cast(sinks[h], scale.dtype))
             if seed is not None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from intent.torch.attention import attention
+from intent.torch.attention import are_plain, attention
 from intent.torch.exchange import autocast_dtype, check_dense, common_device
 from lowering.errors import IntentError
 
@@ -47,7 +47,8 @@ def _mask(mask: torch.Tensor, dtype: torch.dtype, scores: list[int]) -> torch.Te
         raise IntentError(f"'attn_mask' must hold bool, torch.float32 or the type of 'query', not {mask.dtype}")
     if mask.ndim > len(scores) or any(own != 1 and own != full for own, full in zip(mask.shape[::-1], scores[::-1])):
         raise IntentError(f"'attn_mask' has the shape {list(mask.shape)}, which does not broadcast to {scores}")
-    if mask.dtype == torch.bool:  # each element of an expanded float has a derivative of its own
+    # Each element of an expanded tensor has a derivative of its own, which a recorded graph may be asked for later.
+    if mask.dtype == torch.bool or are_plain([mask]):
         mask = mask[tuple([slice(1 if stride == 0 else None) for stride in mask.stride()])]
     return _four_axes(mask if mask.ndim > 1 else mask.reshape(1, mask.numel()), scores[:-3])
 

@@ -296,3 +296,11 @@ def test_one_query_over_a_cache_that_threads_share(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     tensors = normal((2, 8, 1, 64), *[(2, 4, 2000, 64)] * 2)
     close(sdpa(*tensors, enable_gqa=True), theirs(*tensors, enable_gqa=True))
+
+
+@pytest.mark.slow
+def test_an_expanded_float_mask_is_not_copied_unless_it_has_a_gradient(monkeypatch):
+    *tensors, row = normal(*SMALL, (7,))
+    agree(*tensors, row.expand(1, 2, 5, 7))
+    monkeypatch.setattr("intent.torch.sdpa.attention", lambda *_, mask, **__: mask)
+    assert sdpa(*tensors, row.expand(1, 2, 5, 7)).shape == (1, 1, 1, 7)

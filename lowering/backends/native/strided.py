@@ -16,10 +16,10 @@ from lowering.analysis.placement import stages
 from lowering.backends.native import backend, engine
 from lowering.backends.native.denormals import flushing
 from lowering.backends.native.llvm import LlvmFunction, Register, constant
-from lowering.backends.native.memory import LINE
 from lowering.errors import Unsupported
 from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer
+from lowering.machine import LINE
 
 _HEADER, _FIELDS = 4, 4
 """A job is a row of 64-bit words: the arguments of `StridedLoop.__call__`, and then the address of each stage."""
