@@ -28,6 +28,7 @@ from lowering.text.printer import show
         ("    chosen:", "   chosen:", "22:4: this indentation matches no outer block"),
         ("total + mixed", "total + mixd", "21:21: 'mixd' is not defined here; did you mean 'mixed'"),
         ("t1 * scale[]", "scores * scale[]", "24:29: 'scores' is not defined here"),
+        ('target="cpu"', 'target="cpu", scores=1', "'scores' can only be"),
         ("t1 * scale[]", "t1 * scale", "24:34: 'scale' is a buffer"),
         ("t1 * scale[]", "t1 * tile", "24:29: mul of f32 and index"),
         ("t1 * scale[]", "sqr(t1)", "no operation 'sqr'; did you mean 'sqrt'"),
