@@ -7,9 +7,11 @@ import math
 from collections.abc import Iterator
 
 from lowering import build, ops
+from lowering.analysis.guards import implied
 from lowering.ir.intervals import lower, upper
-from lowering.ir.nodes import Node, Region, constant, postorder
+from lowering.ir.nodes import Node, Program, Region, canonical_order, constant, postorder
 from lowering.ir.rewrite import Substitution
+from lowering.ir.types import Dim
 from lowering.ops import control
 from lowering.ops.access import access, indexed_shape
 from lowering.simplify.linear import Linear, affine, linear
@@ -106,3 +108,36 @@ def _greatest(form: Linear, depth: int) -> int:
 def proved_bound(length: Node) -> int:
     """The most that a length can be in any call: 64 for `min(start + 64, n) - start`, which intervals do not see."""
     return _greatest(linear(length), _DEEPEST)
+
+
+def note_ends(program: Program) -> None:
+    """Tell each counter where its loop ends. Whatever uses a counter stays inside that loop, so `is_under` may ask."""
+    for node in postorder(program.body.roots):
+        if isinstance(node.op, ops.Loop):
+            node.regions[0].params[0].cache["end"] = node.args[1]
+
+
+def _is_negative(form: Linear, depth: int) -> bool:
+    if form.bounds[1] < 0 or not depth:
+        return form.bounds[1] < 0
+    # What depends on the innermost loop goes first, since its bound may cancel with the other terms.
+    for atom, factor in sorted(form.terms.items(), key=lambda term: canonical_order(term[0]), reverse=True):
+        rest = form - Linear(0, {atom: factor})
+        if "end" in atom.cache and factor > 0:
+            return _is_negative(rest + (linear(atom.cache["end"]) - Linear(1)) * factor, depth - 1)
+        if atom.op in (ops.MINIMUM, ops.MAXIMUM) or (isinstance(atom.op, ops.Extent) and factor > 0):
+            arms = [linear(arm) for arm in atom.args] + [Linear(1)] * isinstance(atom.op, ops.Extent)
+            join = any if (atom.op is ops.MINIMUM) == (factor > 0) else all
+            return join(_is_negative(rest + arm * factor, depth - 1) for arm in arms)
+        if atom.op is ops.FLOORDIV and (divisor := constant(atom.args[1]) or 0) > 0:
+            dividend = linear(atom.args[0]) - Linear(0 if factor > 0 else divisor - 1)
+            return _is_negative(rest * divisor + dividend * factor, depth - 1)
+    return False
+
+
+def is_under(index: Node, length: Dim, valid: Node) -> bool:
+    """Whether an index is less than a length wherever a mask holds."""
+    if isinstance(length, int) or upper(index) < lower(length):
+        return upper(index) < lower(length)
+    excess = linear(index) - linear(length)
+    return any(_is_negative(excess + fact, 3 * _DEEPEST) for fact in (Linear(), *implied(valid)))

@@ -110,15 +110,18 @@ class Stage:
 
 def stages(plan: Program) -> list[Stage]:
     """A plan's stages, in order. Each sees what the earlier ones stored, and no value of theirs."""
-    found = []
+    found: list[Stage] = []
     for statement in plan.body.effects:
         repeat = statement if holds_stages(statement) else None
-        for loop in statement.regions[0].effects if repeat is not None else [statement]:
-            loops = [loop]
-            while len(inner := loops[-1].regions[0].effects) == 1 and control.is_grid(inner[0]):
-                loops.append(inner[0])
-            found.append(Stage(tuple(loops), repeat))
+        outermost = statement.regions[0].effects if repeat is not None else [statement]
+        found += [Stage(nest_of(loop), repeat) for loop in outermost]
     return found
+
+
+def nest_of(loop: Node) -> tuple[Node, ...]:
+    """A loop on the grid, and those inside it."""
+    inner = loop.regions[0].effects
+    return (loop, *(nest_of(inner[0]) if len(inner) == 1 and control.is_grid(inner[0]) else ()))
 
 
 def holds_stages(node: Node) -> bool:

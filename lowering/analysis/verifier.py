@@ -19,6 +19,7 @@ from lowering.ir.types import INDEX, Buffer, Shape, Type
 from lowering.limits import deep_recursion
 from lowering.ops import control
 from lowering.ops.access import access, indexed_shape
+from lowering.ops.dynamic import true_shape
 
 MAX_ELEMENTS = 1 << 48
 """Of a buffer, a value or a grid. No machine holds more, and offsets in bytes stay far from overflow."""
@@ -72,12 +73,20 @@ def _check_buffers(program: Program) -> None:
             buffer.dtype is not INDEX or buffer not in declared, f"{name} cannot be stored as index: use i32 or i64"
         )
         if first is not None:
-            alike = (first.dtype, first.shape) == (buffer.dtype, buffer.shape)
+            alike = (first.dtype, first.shape, first.symbols) == (buffer.dtype, buffer.shape, buffer.symbols)
             if is_finished:
                 require(first.writable and alike, f"{name} can only finish a writable buffer of its type")
             else:
                 fits = buffer.writable and first in program.inputs and alike
                 require(fits, f"{name} can only start as an input of its type")
+
+
+def _check_lengths(program: Program) -> None:
+    shapes = map(true_shape, (*program.inputs, *program.outputs, *program.temporaries))
+    for node in postorder([*(d for shape in shapes for d in shape if isinstance(d, Node)), *program.body.roots]):
+        if isinstance(node.op, ops.Length):
+            symbol, most = node.op.symbol, node.op.most
+            require(program.buckets.get(symbol) == most, f"no input has the length {symbol} <= {most}")
 
 
 def _check_finished(region: Region, stored: frozenset[Buffer] = frozenset()) -> None:
@@ -125,6 +134,7 @@ def verify(program: Program) -> None:
     """Buffers, scopes, the order of effects, and types: what holds before and after every pass."""
     with deep_recursion():
         _check_buffers(program)
+        _check_lengths(program)
         require(not program.body.params and not program.body.results, "a kernel yields nothing")
         for stray in program.body.free:
             raise IntentError(f"{stray!r} is used outside the region that it belongs to", stray.source)

@@ -14,7 +14,7 @@ from typing import Any, Protocol, cast
 import jax
 
 from lowering.analysis.verifier import verify_plan
-from lowering.backends import float8
+from lowering.backends import dynamic, float8
 from lowering.backends.ladder import with_decision
 from lowering.devices import PLATFORMS, gpu_named
 from lowering.errors import IntentError, TooLarge, Unavailable, Unsupported, require
@@ -266,7 +266,7 @@ def _run(plan: Program, *arrays: Any) -> list[Any]:
         jax.numpy_dtype_promotion("standard"),
         jax.named_scope(plan.name),
     ):
-        outputs = backend(str(plan.settings["backend"])).run(plan, float8.packed_inputs(plan, arrays))
+        outputs = dynamic.run(plan, float8.packed_inputs(plan, arrays), backend(str(plan.settings["backend"])).run)
         return float8.unpacked_outputs(plan, outputs)
 
 

@@ -15,7 +15,9 @@ from lowering.errors import require
 from lowering.ir.nodes import Node, Program
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
+from lowering.ops.dynamic import lengths_in
 from lowering.options import Options
+from lowering.rewriting.dynamic import at_lengths
 
 
 def supports(node: Node) -> bool:
@@ -33,6 +35,7 @@ def plan(program: Program, options: Options, device: str, after: str | None) -> 
 def run_now(plan: Program, *arrays: Any) -> list[np.ndarray[Any, Any]]:
     cutter = reference.every(int(plan.settings.get("chunk", reference.CHUNK)))
     with deep_recursion():
+        plan = at_lengths(plan, lengths_in(plan.inputs, arrays))
         return reference.run(plan, arrays, cutter, stop_at_nan=jax.debug_nans.value)
 
 

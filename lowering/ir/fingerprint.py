@@ -19,7 +19,7 @@ def fingerprint(program: Program) -> Hashable:
             return "node", numbers.setdefault(value, len(numbers))
         if isinstance(value, Buffer):
             number = numbers.setdefault(value, len(numbers))
-            return number, value.dtype, value.shape, value.writable, described(value.initial)
+            return number, value.dtype, value.shape, value.symbols, value.writable, described(value.initial)
         if isinstance(value, Op):
             return value.name, described(tuple(attributes(value).values()))
         # repr tells -0.0 from 0.0, and makes NaN equal to itself.

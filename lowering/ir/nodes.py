@@ -187,6 +187,11 @@ class Program:
     """Of a plan for native code: whether the terms of each sum in an exponent are added one by one."""
 
     @functools.cached_property
+    def buckets(self) -> dict[str, int]:
+        """The most that each dynamic length can be. Every one is that of some input."""
+        return {symbol: most for own in self.inputs for symbol, most in zip(own.symbols, own.shape) if symbol}
+
+    @functools.cached_property
     def temporaries(self) -> tuple[Buffer, ...]:
         """The buffers that the program alone sees."""
         declared = {*self.inputs, *self.outputs}

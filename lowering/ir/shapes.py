@@ -12,7 +12,10 @@ from lowering.ir.types import Shape
 
 
 def show(shape: Shape) -> str:
-    return "[" + ", ".join(str(d) if isinstance(d, int) else d.name or "a runtime length" for d in shape) + "]"
+    def named(length: Node) -> str:
+        return length.name or getattr(length.op, "symbol", "a runtime length")
+
+    return "[" + ", ".join(str(d) if isinstance(d, int) else named(d) for d in shape) + "]"
 
 
 def joint_shape(shapes: Iterable[Shape]) -> Shape:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -139,12 +141,21 @@ class Buffer:
     shape: tuple[int, ...]
     writable: bool = False
     initial: Buffer | None = None
+    symbols: tuple[str, ...] = ()
+    """If some lengths are dynamic: for each dimension its symbol, or "". `shape` has the most that they can be."""
+
+    def __post_init__(self) -> None:
+        if not any(self.symbols):
+            object.__setattr__(self, "symbols", ())
 
     def __repr__(self) -> str:
         return self.name
 
     def finished(self) -> Buffer:
-        return Buffer(self.name + "_done", self.dtype, self.shape, initial=self)
+        return Buffer(self.name + "_done", self.dtype, self.shape, initial=self, symbols=self.symbols)
+
+    def shape_at(self, lengths: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(lengths[own] if own else most for most, own in itertools.zip_longest(self.shape, self.symbols))
 
     @property
     def home(self) -> Buffer:

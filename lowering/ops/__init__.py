@@ -10,6 +10,7 @@ from lowering.ops.access import Access, Aside, Assume, Indexing, Load, Overwrite
 from lowering.ops.contraction import Contract
 from lowering.ops.control import Blocks, Chunked, Count, Counted, Fold, Gathers, If, Iteration, Loop, Role, Sweep, While
 from lowering.ops.custom import CustomJVP
+from lowering.ops.dynamic import Length
 from lowering.ops.elementwise import SELECT, Bitcast, Bounded, Cast, Compared, Elementwise, Extent
 from lowering.ops.functions import *
 from lowering.ops.movement import Broadcast, Copy, Reshape, Span, View

@@ -21,6 +21,7 @@ from lowering.ir.op import MANY, Args, AxisFlow, Fault, Intrinsic, Memory, Prima
 from lowering.ir.shapes import joint_shape
 from lowering.ir.types import BOOL, INDEX, Buffer, Shape, Type
 from lowering.ops import strong
+from lowering.ops.dynamic import true_shape
 from lowering.ops.elementwise import or_zeros
 from lowering.ops.functions import ADD, MAXIMUM, MINIMUM, MUL, Function
 from lowering.ops.movement import View, aligned, along, broadcast, full, leading, view, with_batch
@@ -58,7 +59,7 @@ class _InBuffer(Memory, Access):
     """For native code: what a later iteration will touch here is fetched during this one."""
 
     def indexed_shape(self, args: Args) -> Shape:
-        return self.buffer.shape
+        return true_shape(self.buffer)
 
     def flow(self, node: Node, axis: int) -> AxisFlow:
         return [axis] * len(node.args)

@@ -103,6 +103,8 @@ class Loop(Iteration):
     blocks: Blocks | None = None
     chunks: int | Count | None = None
     """Only in the first of the loops that came from one fold: how many chunks its whole axis has."""
+    cuts: tuple[str, int] | None = None
+    """Beside `chunks`, if that axis has a dynamic length: its symbol, and the length of a chunk."""
     cold: bool = False
     """Of a stage's grid: whether its items nearly always have nothing to do, so that their speed hardly counts."""
 

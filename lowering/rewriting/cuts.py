@@ -24,6 +24,7 @@ from lowering.ir.shapes import varying
 from lowering.ir.types import F32, F64, Dim, Shape
 from lowering.ops import control
 from lowering.ops.access import access, access_shape, adds
+from lowering.ops.dynamic import is_fixed
 from lowering.ops.movement import unviewed
 from lowering.ops.reductions import reduced_axes, reduces_by
 from lowering.rewriting.nests import statements
@@ -74,8 +75,9 @@ class Cut:
         return any(isinstance(node.op, ops.Contract | ops.Result) for node in self.repeated)
 
     @property
-    def is_static(self) -> bool:
-        return isinstance(self.length, int) or isinstance(self.length.op, ops.Extent)
+    def has_room(self) -> bool:
+        """Whether a value can hold the whole axis."""
+        return is_fixed(self.length) or isinstance(build.index(self.length).op, ops.Extent)
 
 
 def stores_of(effects: Sequence[Node]) -> list[Node]:
@@ -176,7 +178,7 @@ class _Cutter:
         return any(
             isinstance(node.op, ops.Cumulate | ops.Put)
             or (isinstance(node.op, ops.Result) and not isinstance(node.args[0].op, ops.Fold))
-            or (isinstance(node.op, ops.Param) and isinstance(self.length, int))
+            or (isinstance(node.op, ops.Param) and is_fixed(self.length))
             for node in slicer.blocked
         )
 

@@ -21,10 +21,11 @@ from lowering import build, ops
 from lowering.analysis.lengths import longest
 from lowering.analysis.placement import may_not_end
 from lowering.errors import Unsupported
-from lowering.ir.intervals import bounds, fits_32_bits
-from lowering.ir.nodes import Node, Program, Region, buffers
+from lowering.ir.intervals import bounds, fits_32_bits, upper
+from lowering.ir.nodes import Node, Program, Region, buffers, constant
 from lowering.ir.rewrite import Rewriter, Substitution
-from lowering.ir.types import BOOL, I32, I64, INDEX, Buffer, DType, Shape, Type
+from lowering.ir.types import BOOL, I32, I64, INDEX, Buffer, Dim, DType, Shape, Type
+from lowering.ops.dynamic import buffer_for, symbol_of
 from lowering.rewriting.nests import Level, NestRewriter, counters_of, reopen
 
 MOST_STORED = 1 << 29
@@ -35,13 +36,14 @@ MOST_STORED = 1 << 29
 class Place:
     """Where a value goes in a buffer that keeps it for every iteration of some loops."""
 
-    shape: tuple[int, ...]
+    shape: Shape
+    """Of numbers and dynamic lengths."""
     indices: tuple[Node, ...]
     levels: tuple[Level, ...]
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        return math.prod(map(upper, self.shape))
 
     def once_in(self, nest: Sequence[Level]) -> Node:
         """True in one of the nest's iterations that share this place."""
@@ -54,7 +56,7 @@ class Place:
 def place_of(shape: Shape, free: frozenset[Node], nest: Sequence[Level]) -> Place | None:
     """For the loops of the nest that have a parameter in `free`. None if 32 bits could not number its elements."""
     levels = [level for level in nest if not free.isdisjoint(level.params)]
-    sizes: list[int] = []
+    sizes: list[Dim] = []
     indices: list[Node] = []
     tiles: dict[Any, Level] = {}
     for level in levels:
@@ -64,13 +66,15 @@ def place_of(shape: Shape, free: frozenset[Node], nest: Sequence[Level]) -> Plac
             tiles[level.params[1]] = level
         else:
             low, high = bounds(level.params[0])
-            sizes.append(high - low + 1)
+            sizes.append(level.length if constant(level.args[0]) == 0 and symbol_of(level.length) else high - low + 1)
             indices.append(level.params[0] - low)
     for axis, length in enumerate(shape):
         start = tiles[length].params[0] if length in tiles else 0
-        sizes.append(longest(tiles[length].length if length in tiles else length))
+        whole = tiles[length].length if length in tiles else length
+        sizes.append(whole if symbol_of(whole) else longest(whole))
         indices.append(build.along(build.span(start, length), axis, len(shape)))
-    return Place(tuple(sizes), tuple(indices), tuple(levels)) if math.prod(sizes) < 1 << 32 else None
+    place = Place(tuple(sizes), tuple(indices), tuple(levels))
+    return place if place.size < 1 << 32 else None
 
 
 def stored_dtype(value: Node) -> DType:
@@ -132,11 +136,11 @@ class Materialiser(NestRewriter):
         with build.setting(regions=build.state.regions[: self.root]):
             yield
 
-    def temporary(self, name: str, dtype: DType, shape: tuple[int, ...]) -> Buffer:
+    def temporary(self, name: str, dtype: DType, shape: Shape) -> Buffer:
         choices = (f"{name or 'staged'}_{k}" for k in itertools.count(1))
         unique = next(choice for choice in choices if choice not in self.names)
         self.names.add(unique)
-        return Buffer(unique, dtype, shape, writable=True)
+        return buffer_for(unique, dtype, shape, writable=True)
 
     def home(self, value: Node, nest: Sequence[Level], free: frozenset[Node] = frozenset(), name: str = "") -> Home:
         """For each iteration that the value depends on, and if that can be, each of those that `free` does."""
@@ -147,7 +151,7 @@ class Materialiser(NestRewriter):
 
     def can_materialise(self, value: Node) -> bool:
         """Whether an earlier statement could compute the value."""
-        levels = [level for level in self.nest if level.op.parallel and level.is_static]
+        levels = [level for level in self.nest if level.op.parallel and level.is_fixed]
         is_safe = value.free <= counters_of(levels) and not may_not_end(value)
         return is_safe and place_of(value.shape, value.free, levels) is not None
 

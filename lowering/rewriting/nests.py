@@ -15,6 +15,7 @@ from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constan
 from lowering.ir.rewrite import Rewriter, Substitution
 from lowering.ops import control
 from lowering.ops.access import adds
+from lowering.ops.dynamic import is_fixed
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,11 @@ class Level:
     @property
     def is_static(self) -> bool:
         return all(constant(arg) is not None for arg in self.args)
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether its bounds are known before a call starts."""
+        return self.is_static or all(map(is_fixed, self.args))
 
     @property
     def is_serial(self) -> bool:

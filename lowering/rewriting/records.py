@@ -15,6 +15,7 @@ from lowering.ir.nodes import Node, Region, constant, postorder
 from lowering.ir.rewrite import Rewriter, substitute
 from lowering.ir.types import BOOL, Shape
 from lowering.ops import control
+from lowering.ops.dynamic import is_fixed
 from lowering.rewriting.cuts import cuts
 from lowering.rewriting.materialise import MOST_STORED, Materialiser, place_of
 from lowering.rewriting.nests import Level, counters_of, largest, reopen, replay
@@ -60,13 +61,13 @@ class Recorder(Materialiser):
         self.summarised: dict[Node, dict[Node, Node]] = {}
 
     def can_record(self, loop: Node, values: Sequence[Node]) -> bool:
-        around = all(level.op.parallel and level.is_static for level in self.nest)
+        around = all(level.op.parallel and level.is_fixed for level in self.nest)
         is_known = loop.free <= {loop, *counters_of(self.nest)}
-        if not around or not is_known or not Level.of(loop).is_static or may_not_end(loop):
+        if not around or not is_known or not Level.of(loop).is_fixed or may_not_end(loop):
             return False
         nest = [*self.nest, Level.of(loop)]
         places = [place_of(x.shape, counters_of(nest), nest) for x in values]
-        has_fixed_lengths = all(isinstance(d, int) or d in self.tiles for x in values for d in x.shape)
+        has_fixed_lengths = all(is_fixed(d) or d in self.tiles for x in values for d in x.shape)
         return has_fixed_lengths and all(own is not None and own.size <= MOST_STORED for own in places)
 
     def summaries(self, loop: Node) -> dict[Node, Node]:

@@ -20,6 +20,7 @@ from lowering.ir.rewrite import inline
 from lowering.ir.shapes import operand_axes, varying
 from lowering.ir.types import BOOL, Shape, Type
 from lowering.ops import control
+from lowering.ops.dynamic import is_fixed
 from lowering.ops.movement import coordinates
 from lowering.ops.reductions import Reduced, spread
 from lowering.simplify.linear import linear
@@ -164,8 +165,8 @@ def chunks_of(slots: Sequence[tuple[Node, int | None]], positions: Node) -> list
     # A loop that the chunk does not change runs once, before all the chunks.
     cut_loops = {param for param, loop in live.owners.items() if not loop.free.isdisjoint(positions.free)}
     inner = (x for x in live.nodes if isinstance(x.op, ops.Contract | ops.Result) and not x.free.isdisjoint(cut_loops))
-    is_fixed = all(isinstance(x.shape[axis], int) for x, axis in slots if x.rank and axis is not None)
-    if not is_fixed or not any(node.free.isdisjoint(positions.shape) for node in inner):
+    has_fixed_length = all(is_fixed(x.shape[axis]) for x, axis in slots if x.rank and axis is not None)
+    if not has_fixed_length or not any(node.free.isdisjoint(positions.shape) for node in inner):
         return values
     shallow = Slicer(positions, slots, shallow=True)
     return [shallow.cut(*slot) for slot in slots]

@@ -9,6 +9,7 @@ from lowering.ir.nodes import Node, Program, buffer_of, buffers, postorder
 from lowering.ir.types import Buffer, Shape
 from lowering.ops import control
 from lowering.ops.access import is_ordered
+from lowering.ops.dynamic import true_shape
 from lowering.rewriting.materialise import Materialiser
 
 
@@ -36,16 +37,17 @@ class Snapshotter(Materialiser):
             self.snapshots.pop(buffer, None)
 
     def snapshot(self, buffer: Buffer) -> Buffer:
-        home = self.temporary(buffer.name, buffer.dtype, buffer.shape)
+        whole = true_shape(buffer)
+        home = self.temporary(buffer.name, buffer.dtype, whole)
 
         def copy(start: Node, size: Node) -> None:
-            shape: Shape = (size, *buffer.shape[1:])
+            shape: Shape = (size, *whole[1:])
             rows = [build.coordinate(shape, axis) + (0 if axis else start) for axis in range(len(shape))]
             build.store(home, rows, build.load(buffer, rows))
 
         with self.earlier():
             tiles = ops.Sweep(parallel=True, role=ops.Role.TILE)
-            build.control(tiles, [build.index(buffer.shape[0])], [copy])
+            build.control(tiles, [build.index(whole[0])], [copy])
         return home.finished()
 
     def visit(self, node: Node) -> Node:

@@ -206,7 +206,7 @@ class Inventory:
         return {
             own: set() if level.op.grid else conflicts(level, list(outer.values()), self.effects)
             for own, level in outer.items()
-            if level.is_static and not level.is_serial
+            if level.is_fixed and not level.is_serial
         }
 
     @property

@@ -158,6 +158,8 @@ class Trips:
     def _value(self, node: Node) -> Any:
         if node in self.places:
             return self._param(node, self.places[node])
+        if isinstance(node.op, ops.Length):
+            return np.int64(node.op.most)
         if node.rank or node.dtype.is_float or not isinstance(node.op, ops.Elementwise | ops.Const):
             return None
         if isinstance(node.op, ops.Const):

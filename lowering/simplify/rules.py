@@ -120,6 +120,8 @@ def _index_arithmetic(node: Node) -> Node | None:
                     return span(a.args[0] + b, a.shape[0])
                 if isinstance(a.op, ops.View) and isinstance(a.args[0].op, ops.Span) and not b.rank:
                     return view(a.args[0] + b, a.op.dims)
+        case ops.EQ if node.args[0] is node.args[1] and not node.rank:
+            return const(True, BOOL)
         case ops.LT | ops.LE | ops.MINIMUM | ops.MAXIMUM:
             a, b = node.args
             low, high = (linear(a) - linear(b)).bounds

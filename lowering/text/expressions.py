@@ -139,6 +139,12 @@ class Expressions:
             return tuple([self.length(part) for part in tree.children])
 
     def length(self, tree: Syntax) -> Any:
+        """`N <= 512` is a dynamic length."""
+        if tree.data == "infix" and tree.children[1] == "<=" and tree.children[0].data == "name":
+            with self.at(tree):
+                most = self.number(tree.children[2])
+                require(type(most) is int, "a dynamic length is a symbol and the end of its bucket, as in N <= 512")
+                return self.emit(ops.Length(str(tree.children[0].children[0]), int(most or 0)), [])
         node = self.value(tree)
         length = build.dim(node)
         with self.at(tree):

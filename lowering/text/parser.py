@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ from lowering.errors import IntentError, require
 from lowering.ir.nodes import Node, Program, Region
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
+from lowering.ops.dynamic import buffer_for, symbol_of
 from lowering.text.attributes import make_op
 from lowering.text.expressions import Expressions
 from lowering.text.grammar import Document, Syntax, syntax_tree
@@ -120,13 +122,13 @@ class _StatementParser(Expressions):
     def parameter(self, tree: Syntax) -> Buffer:
         role, name, written, first = tree.children
         type = self.type(written)
-        require(all(isinstance(length, int) for length in type.shape), f"'{name}' needs a fixed shape")
+        require(all(isinstance(d, int) or symbol_of(d) for d in type.shape), f"'{name}' needs a fixed shape")
         check_size(type.shape, f"'{name}'")
         initial = cast(Buffer, self.lookup(first)) if first is not None else None
         writable = role.children[0] in ("out", "temporary")
         has_right_source = writable or (first is None) == (role.children[0] == "in")
         require(has_right_source, "a finished buffer has a source, and an input none")
-        buffer = Buffer(stem(name), type.dtype, cast(tuple[int, ...], type.shape), writable, initial)
+        buffer = dataclasses.replace(buffer_for(stem(name), type.dtype, type.shape, writable), initial=initial)
         self.declare(name, buffer)
         return buffer
 

@@ -213,6 +213,11 @@ class _Printer:
         return out
 
 
+def _declared(buffer: Buffer) -> str:
+    lengths = [f"{own} <= {most}" if own else str(most) for own, most in zip(buffer.symbols, buffer.shape)]
+    return f"{buffer.dtype}[{', '.join(lengths)}]" if lengths else str(Type(buffer.dtype, buffer.shape))
+
+
 def show(program: Program) -> str:
     """The whole of a logical program or of a plan, which `parser.parse` reads back."""
     scope = _Namespace()
@@ -225,7 +230,7 @@ def show(program: Program) -> str:
                 initial = f" = {scope.names.get(buffer.initial, buffer.initial.name)}" if buffer.initial else ""
                 name = scope.bind(buffer, identifier(buffer.name).strip() or "buffer")
                 word = "finished" if buffer.home is not buffer else role
-                out.append(f"{_INDENT}{word} {name}: {Type(buffer.dtype, buffer.shape)}{initial},")
+                out.append(f"{_INDENT}{word} {name}: {_declared(buffer)}{initial},")
         filled = " ".join(scope.names[buffer] for buffer in program.filled if buffer in scope.names)
         promises = {"filled": filled, "scores": "in order" * program.scores_in_order}
         settings = keywords({**program.settings, **{name: text for name, text in promises.items() if text}})

@@ -11,6 +11,7 @@ from lowering.ir.nodes import Node, Program, Region
 from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.types import Buffer
 from lowering.ops.access import access
+from lowering.ops.dynamic import true_shape
 from lowering.passes.tiling.barriers import linked_runs, store_across_barriers
 
 
@@ -20,14 +21,15 @@ def batched(program: Program, size: int, mapped: Sequence[bool]) -> Program:
     copies: list[Buffer] = []
     for buffer in (*(b for b, own in zip(program.inputs, mapped) if own), *program.outputs, *program.temporaries):
         initial = buffer.initial and grown.get(buffer.initial)
-        grown[buffer] = dataclasses.replace(buffer, shape=(size, *buffer.shape), initial=initial)
+        shape, symbols = (size, *buffer.shape), ("", *buffer.symbols)
+        grown[buffer] = dataclasses.replace(buffer, shape=shape, initial=initial, symbols=symbols)
         if buffer.initial and not initial:
             copies.append(buffer)
 
     def copy(position: Node) -> None:
         for buffer in copies:
             assert buffer.initial is not None
-            whole = build.coordinates(buffer.shape)
+            whole = build.coordinates(true_shape(buffer))
             build.store(grown[buffer], [position, *whole], build.load(buffer.initial, whole))
 
     def indexed(position: Node, new: Rewriter, node: Node) -> Node | None:

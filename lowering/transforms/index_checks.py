@@ -196,7 +196,7 @@ def index_check(program: Program) -> IndexCheck | None:
         if used <= {found, *kept}:
             outputs = found, *(buffer for buffer in program.outputs if buffer in used)
             read = {*buffers(body.roots), *(buffer.initial for buffer in outputs)}
-            inputs = {k: buffer for k, buffer in enumerate(program.inputs) if buffer in read}
+            inputs = {k: buffer for k, buffer in enumerate(program.inputs) if buffer in read or buffer.symbols}
             notes = tuple(_described(*site) for site in sites)
             check = Program(program.name + "_indices", tuple(inputs.values()), outputs, body, notes)
             return IndexCheck(check, tuple(inputs), [node.source for node, _ in sites])

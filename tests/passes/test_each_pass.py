@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from fuzz import interpreter
+from fuzz.quick import for_call
 from passes.accesses import verify_rewrite
 from passes.machines import FOR_MATRIX_UNITS, GPU_PASSES, changed, processor, with_passes
 
@@ -60,7 +61,8 @@ def test_a_pass_alone(name, assert_golden):
     verify(after)
     verify_rewrite(before, after)
     arrays = inputs_of(before)
-    for found, expected in zip(interpreter.run(after, arrays, 7), reference.run(before, arrays), strict=True):
+    results = interpreter.run(*for_call(after, arrays), 7), reference.run(*for_call(before, arrays))
+    for found, expected in zip(*results, strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
     assert_golden(GOLDEN / f"{name}.after", show(after))
 

@@ -20,6 +20,7 @@ from lowering.backends.gpu.passes.windows import add_in_windows
 from lowering.backends.gpu.resources import SCORE_PART, SHORTEST_SIDE
 from lowering.backends.passes.chains import chain_scores
 from lowering.backends.passes.fission import isolate, set_apart
+from lowering.backends.passes.lengths import lengths_as_inputs
 from lowering.backends.passes.orient import orient, squeeze
 from lowering.backends.passes.spills import spill_loads, spill_tapes
 from lowering.backends.passes.states import stage_states
@@ -56,6 +57,7 @@ _OWN: Passes = {
     "orient": orient,
     "halves": scale_to_halves,
     "hoisting": hoist_operands,
+    "lengths": unscheduled(lengths_as_inputs),
 }
 _SHAPING = "fuse_loads unorder vectorize windows owners scatters axes fuse_chunks scans"
 
@@ -75,7 +77,7 @@ def pipeline(speculates_from: int) -> Pipeline:
         ),
         listed(
             "accumulate zeroing.2 folds project tables pad bins isolate fission squeeze speculate promote_scaled "
-            "strong_zero orient halves hoisting simplify.2",
+            "strong_zero orient halves hoisting lengths simplify.2",
             own,
         ),
     )

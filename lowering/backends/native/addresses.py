@@ -2,24 +2,48 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 
-from lowering import ops
-from lowering.ir.intervals import bounds
-from lowering.ir.nodes import Node, buffer_of, constant
+from lowering import build, ops
+from lowering.analysis.lengths import is_under
+from lowering.ir.intervals import lower
+from lowering.ir.nodes import Node, buffer_of, cached, constant
 from lowering.ir.shapes import varying
+from lowering.ir.types import Buffer, Dim
 from lowering.ops.access import access, indexed_shape
+from lowering.ops.dynamic import true_shape
 from lowering.simplify.linear import Linear, coordinate_axis, linear
 
 NEAR = 4
 """Elements at most this far apart are moved as one wide vector and shuffled, not gathered."""
 
 
-def flattened(indices: Sequence[Node], strides: Sequence[int]) -> Linear:
+def strides_of(buffer: Buffer) -> list[Linear]:
+    """Each is a number, or a multiple of one product of dynamic lengths."""
+    shape, found = true_shape(buffer), []
+    for later in (shape[axis + 1 :] for axis in range(len(shape))):
+        number = math.prod(length for length in later if isinstance(length, int))
+        lengths = [length for length in later if isinstance(length, Node)]
+        found.append(linear(functools.reduce(ops.MUL, lengths)) * number if lengths else Linear(number))
+    return found
+
+
+def _times(form: Linear, stride: Linear) -> Linear:
+    total = form * stride.offset
+    for length, number in stride.terms.items():
+        with build.setting(simplifying=True):
+            products = {atom * length: factor for atom, factor in form.terms.items()}
+        total += (Linear(0, products) + Linear(0, {length: 1}) * form.offset) * number
+    return total
+
+
+def flattened(indices: Sequence[Node], strides: Sequence[int | Linear]) -> Linear:
     """The element's offset. A quotient and a remainder that a reshape made are joined again."""
     total = Linear()
     for index, stride in zip(indices, strides):
-        total += linear(index) * stride
+        total += linear(index) * stride if isinstance(stride, int) else _times(linear(index), stride)
     for atom, factor in list(total.terms.items()):
         if atom.op is ops.MOD and (period := constant(atom.args[1]) or 0) > 0:
             for other, own in total.terms.items():
@@ -35,8 +59,9 @@ def step_along(offset: Linear, axis: int) -> int | None:
     return sum(factor for _, factor in moving) if all(coordinate_axis(atom) == axis for atom, _ in moving) else None
 
 
+@cached
 def offset_of(node: Node) -> Linear:
-    return flattened(access(node)[1], buffer_of(node).strides)
+    return flattened(access(node)[1], strides_of(buffer_of(node)))
 
 
 def contiguous_axis(node: Node, rank: int) -> int | None:
@@ -46,12 +71,12 @@ def contiguous_axis(node: Node, rank: int) -> int | None:
     return min((axis for axis, step in steps.items() if 0 < step <= NEAR), key=steps.__getitem__, default=None)
 
 
-def unproved(node: Node) -> list[tuple[Node, int]]:
+@cached
+def unproved(node: Node) -> list[tuple[Node, Dim]]:
     """The indices that may be out of bounds, with their lengths."""
-    pairs = zip(access(node)[1], indexed_shape(node))
-    return [
-        (index, n) for index, n in pairs if isinstance(n, int) and not 0 <= bounds(index)[0] <= bounds(index)[1] < n
-    ]
+    valid, indices = access(node)
+    pairs = zip(indices, indexed_shape(node))
+    return [(index, n) for index, n in pairs if not (lower(index) >= 0 and is_under(index, n, valid))]
 
 
 def address_parts(node: Node) -> list[Node]:

@@ -11,9 +11,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from lowering import build, cpus, ops
 from lowering.analysis.exponents import sums_in_exponents
+from lowering.analysis.lengths import note_ends
 from lowering.analysis.placement import stages
 from lowering.backends.native.arithmetic import TABLE
 from lowering.backends.native.denormals import makes_denormals
@@ -30,9 +32,11 @@ from lowering.errors import Unavailable, Unsupported
 from lowering.ir.nodes import Node, Program, Region, buffers, postorder
 from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.types import Buffer
+from lowering.ops.dynamic import lengths_in
 from lowering.ops.movement import unflattened
 from lowering.options import Options
 from lowering.passes.pipeline import lower
+from lowering.rewriting.dynamic import Fixer
 from lowering.rewriting.slicing import gather
 from lowering.schedule import cost
 
@@ -60,8 +64,9 @@ def _in_native_ops(plan: Program, cpu: cpus.Cpu) -> Program:
 
 
 def _emitted(bare: Program, cpu: cpus.Cpu, transfers: Transfers) -> list[tuple[int, StageCode]]:
-    facts = makes_denormals(bare), sums_in_exponents(bare), bare.scores_in_order
-    return [(math.prod(own.grid), generate(own, cpu, transfers, *facts)) for own in stages(bare)]
+    facts = makes_denormals(bare), sums_in_exponents(bare)
+    note_ends(bare)
+    return [(math.prod(own.grid), generate(own, bare, cpu, transfers, *facts)) for own in stages(bare)]
 
 
 def code(plan: Program) -> list[tuple[int, StageCode]]:
@@ -95,18 +100,18 @@ def scratch_bytes(plan: Program) -> int:
     return max((stage.scratch_bytes for _, stage in code(plan)), default=0)
 
 
-def _zeros(buffers: Sequence[Buffer], cpu: cpus.Cpu, name: str, after: Sequence[Any]) -> list[Any]:
+def _zeros(shapes: Sequence[jax.ShapeDtypeStruct], cpu: cpus.Cpu, name: str, after: Sequence[Any]) -> list[Any]:
     """On all cores, and on huge pages. Depending on `after` keeps XLA from making them early, or sharing them."""
-    f = LlvmFunction()
-    for position, buffer in enumerate(buffers, len(after)):
-        each = -(-buffer.bytes // cpu.cores)
+    f, sizes = LlvmFunction(), [np.int64(x.size * x.dtype.itemsize) for x in shapes]
+    for position in range(len(after), len(after) + len(shapes)):
+        size = f.op(f"load i64, {buffer_pointer(f, position)}", "i64")
+        each = f.binary("udiv", f.binary("add", size, cpu.cores - 1), cpu.cores)
         start = f.binary("mul", Register("%item", "i64"), each)
-        count = f.intrinsic("smin", f.binary("sub", constant(buffer.bytes), start), each)
-        where = f.op(f"getelementptr i8, {buffer_pointer(f, position)}, {start}", "ptr")
+        count = f.intrinsic("smax", f.intrinsic("smin", f.binary("sub", size, start), each), 0)
+        where = f.op(f"getelementptr i8, {buffer_pointer(f, position + len(shapes))}, {start}", "ptr")
         f.call("llvm.memset.p0.i64", [where, constant(0, "i8"), count, constant(False, "i1")])
     f.line("ret void")
-    shapes = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype.numpy) for buffer in buffers]
-    return launch(f.text(), cpu, name + "_zeros", cpu.cores, 0, after, shapes)
+    return launch(f.text(), cpu, name + "_zeros", cpu.cores, 0, [*after, *map(jnp.asarray, sizes)], shapes)
 
 
 def check(plan: Program) -> None:
@@ -123,30 +128,41 @@ class _Contents:
         self.name, self.cpu = plan.name, _processor(plan.settings["target"])
         self.filled = plan.filled
         self.arrays: dict[Buffer, Any] = dict(zip(plan.inputs, map(jnp.asarray, arrays)))
+        self.lengths = lengths_in(plan.inputs, arrays)
+        self.scalars = [jnp.asarray(self.lengths[symbol], np.int64) for symbol in plan.buckets]
+
+    def type_of(self, buffer: Buffer) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(buffer.shape_at(self.lengths), buffer.dtype.numpy)
 
     def contents(self, buffer: Buffer) -> Any:
         if buffer in self.arrays:
             return self.arrays[buffer]
-        return self.arrays[buffer.initial] if buffer.initial else jnp.zeros(buffer.shape, buffer.dtype.numpy)
+        return self.arrays[buffer.initial] if buffer.initial else jnp.zeros_like(self.type_of(buffer))
 
     def launch(self, items: int, stage: StageCode) -> None:
         if not items or not stage.writes:
             return
         reads, fresh = list(map(self.contents, stage.reads)), [b for b in stage.writes if b not in self.arrays]
         if blank := [b for b in fresh if b not in self.filled and not b.initial and b.bytes >= LARGE]:
-            self.arrays.update(zip(blank, _zeros(blank, self.cpu, self.name, reads)))
-        writes = [
-            jax.ShapeDtypeStruct(b.shape, b.dtype.numpy) if b in fresh and b in self.filled else self.contents(b)
-            for b in stage.writes
-        ]
+            self.arrays.update(zip(blank, _zeros(list(map(self.type_of, blank)), self.cpu, self.name, reads)))
+        writes = [self.type_of(b) if b in fresh and b in self.filled else self.contents(b) for b in stage.writes]
         results = launch(
-            stage.text, self.cpu, self.name, items, stage.scratch_bytes, reads, writes, is_even=stage.is_even
+            stage.text,
+            self.cpu,
+            self.name,
+            items,
+            stage.scratch_bytes,
+            self.scalars + reads,
+            writes,
+            is_even=stage.is_even,
         )
         self.arrays.update(zip(stage.writes, results))
 
     def repeat(self, loop: Node, launches: Sequence[tuple[int, StageCode]]) -> None:
         written = list(dict.fromkeys(buffer for _, stage in launches for buffer in stage.writes))
-        begin, end = xla.scalars(loop.args, {buffer.home: self.contents(buffer.home) for buffer in buffers(loop.args)})
+        fixer = Fixer(self.lengths)
+        memory = {fixer.buffer(buffer.home): self.contents(buffer.home) for buffer in buffers(loop.args)}
+        begin, end = xla.scalars(fixer.all(loop.args), memory)
 
         def step(counter: Any, carried: list[Any]) -> list[Any]:
             self.arrays.update(zip(written, carried))

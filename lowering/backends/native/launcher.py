@@ -23,7 +23,6 @@ import numpy as np
 
 from lowering.backends.native import engine
 from lowering.backends.native.llvm import LlvmFunction, Register, constant
-from lowering.backends.native.memory import buffer_pointer
 from lowering.cpus import Cpu, host
 from lowering.machine import LINE
 
@@ -84,7 +83,7 @@ _METADATA_QUERY, _EXECUTE, _FAILED_PRECONDITION = 1, 3, 9
 _VERSION = _versioned(major="i32", minor="i32")
 _EXTENSION = _Struct(struct_size="i64", type="i32", next="ptr", metadata="ptr")
 _METADATA = _Struct(struct_size="i64", version=_VERSION, traits="i32")
-_BUFFER = _versioned(dtype="i32", data="ptr")
+_BUFFER = _versioned(dtype="i32", data="ptr", rank="i64", dims="ptr")
 _BUFFERS = _versioned(count="i64", types="ptr", buffers="ptr")
 _ATTRIBUTES = _versioned(count="i64", types="ptr", names="ptr", values="ptr")
 _FRAME = _versioned(
@@ -302,7 +301,7 @@ def _handler(f: LlvmFunction, frame: Register, task: Register, cpu: Cpu) -> None
     context = _FRAME.get(f, frame, "context")
     workers = _worker_count(f, api, context, _TASK.get(f, task, "workers"))
     job = _new_job(f, frame, api, task, workers)
-    f.line(f"call void {_TASK.get(f, task, 'prepare').text}({_JOB.at(f, job, 'buffers')})")
+    f.line(f"call void {_TASK.get(f, task, 'prepare').text}({frame})")
 
     def queue(*_: object) -> None:
         error, _field = _ask(f, api, "schedule", context, Register("@helper", "ptr"), job)
@@ -367,17 +366,27 @@ def obstacle() -> str | None:
     return None
 
 
-def _entry_text(task: Mapping[str, int], fresh: Mapping[int, int], cpu: Cpu) -> str:
-    """One target's handler. It asks for huge pages under the large `fresh` buffers, given by position and size.
+def _ask_for_huge_pages(f: LlvmFunction, buffer: Register, rank: int, itemsize: int) -> None:
+    size, dims = constant(itemsize), _BUFFER.get(f, buffer, "dims")
+    for axis in range(rank):
+        size = f.binary("mul", size, f.op(f"load i64, {_element(f, dims, constant(axis))}", "i64"))
+    with f.when(f.binary("icmp uge", size, LARGE)):
+        start = f.convert("ptrtoint", _BUFFER.get(f, buffer, "data"), "i64")
+        page, whole = f.binary("and", f.binary("add", start, _PAGE - 1), -_PAGE), f.binary("and", size, -_PAGE)
+        f.call("madvise", [page, f.binary("sub", whole, _PAGE), constant(_MADV_HUGEPAGE, "i32")], "i32")
+
+
+def _entry_text(task: Mapping[str, int], fresh: Mapping[int, jax.ShapeDtypeStruct], cpu: Cpu) -> str:
+    """One target's handler. It asks for huge pages under those of the `fresh` results, by position, that are large.
 
     XLA maps such a result anew for every call, and faulting it in by small pages takes longer than most kernels do.
+    The sizes come from the call, so that the code serves any dynamic lengths.
     """
-    f = LlvmFunction("internal void @intent_prepare(ptr %buffers)")
-    for position, size in fresh.items():
-        if size >= LARGE and "linux" in cpu.triple:
-            start = f.convert("ptrtoint", buffer_pointer(f, position), "i64")
-            page = f.binary("and", f.binary("add", start, _PAGE - 1), -_PAGE)
-            f.call("madvise", [page, constant(size // _PAGE * _PAGE - _PAGE), constant(_MADV_HUGEPAGE, "i32")], "i32")
+    f = LlvmFunction("internal void @intent_prepare(ptr %frame)")
+    results = _BUFFERS.get(f, _FRAME.at(f, Register("%frame", "ptr"), "rets"), "buffers")
+    for position, x in fresh.items() if "linux" in cpu.triple else ():
+        buffer = f.op(f"load ptr, {_element(f, results, constant(position))}", "ptr")
+        _ask_for_huge_pages(f, buffer, x.ndim, x.dtype.itemsize)
     f.line("ret void")
     numbers = ", ".join(f"i64 {task[name]}" for name in list(_TASK.fields)[2:])
     f.declarations[f"@intent_task = private constant {_TASK} {{ptr @stage, ptr @intent_prepare, {numbers}}}"] = None
@@ -477,6 +486,6 @@ def launch(
     task["batch"] = max(1, items // (workers * _BATCHES_PER_WORKER))
     task["shares"] = workers * _SHARES_PER_WORKER if is_even else max(items, 1)
     task |= {"reads": len(reads), "args": len(args), "rets": len(rets)}
-    fresh = {len(reads) + k: x.size * x.dtype.itemsize for k, x in enumerate(rets) if k not in kept}
+    fresh = {k: x for k, x in enumerate(rets) if k not in kept}
     target = _register(text + _entry_text(task, fresh, cpu), cpu, name)
     return list(jax.ffi.ffi_call(target, rets, input_output_aliases=aliases)(*args)[:-1])

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from lowering import ops
 from lowering.analysis.placement import Block
 from lowering.analysis.work import elements
-from lowering.backends.native.addresses import contiguous_axis, flattened, offset_of, step_along
+from lowering.backends.native.addresses import contiguous_axis, flattened, offset_of, step_along, strides_of
 from lowering.backends.native.fusion import Dims, LoopNest, StoredValue
 from lowering.backends.native.llvm import Register
 from lowering.backends.native.reader import ORIGIN, Point, Position, Reader
@@ -72,7 +72,7 @@ def streams(body: Block, cache: int) -> list[Stream]:
         inner, axes = contiguous_axis(node, len(shape)), varying(shape)
         if not is_counted or inner is None or len(axes) != 2:
             continue
-        offset = flattened(substitute(indices, {counter: counter + 1}), buffer.strides)
+        offset = flattened(substitute(indices, {counter: counter + 1}), strides_of(buffer))
         axis = axes[axes[0] == inner]
         rows, run, stride = shape[axis], shape[inner] * abs(step_along(offset, inner) or 1), step_along(offset, axis)
         assert isinstance(rows, int) and isinstance(run, int)
@@ -136,7 +136,7 @@ def later_turn(node: Node, counters: Sequence[Node], cpu: Cpu) -> Linear | None:
     is_looked_up = any(isinstance(own.op, ops.Load) and counter in own.free for own in computed_again)
     if not is_looked_up or buffer.bytes <= 2 * cpu.second_cache or not all(map(_can_run_early, computed_again)):
         return None
-    return flattened(substitute(indices, {counter: counter + turns}), buffer.strides)
+    return flattened(substitute(indices, {counter: counter + turns}), strides_of(buffer))
 
 
 def _within_nest(load: Node, dims: Dims, cut: tuple[int, int] | None) -> Linear | None:

@@ -17,7 +17,7 @@ from lowering.backends.native.fusion import lane_of
 from lowering.backends.native.llvm import LlvmFunction, Register, constant, integers, memory_element, register_element
 from lowering.backends.native.memory import SCRATCH, VectorAddress
 from lowering.cpus import Cpu
-from lowering.ir.intervals import fits_32_bits
+from lowering.ir.intervals import fits_32_bits, upper
 from lowering.ir.nodes import Node, buffer_of
 from lowering.ir.nodes import constant as number_of
 from lowering.ir.types import BF16, BOOL, F16, F32, I16, I32, I64, INDEX, Buffer, DType
@@ -90,6 +90,7 @@ class Reader:
     def __init__(self, f: LlvmFunction, cpu: Cpu, pointers: dict[Buffer, Register]) -> None:
         self.f, self.cpu, self.pointers = f, cpu, pointers
         self.scalars: ChainMap[Node, Register] = ChainMap()
+        self.lengths: dict[str, Register] = {}
         self.stored: ChainMap[Node, list[Storage]] = ChainMap()
         self.known: dict[object, Register] = {}
         """What the code so far has computed on every path to here."""
@@ -159,6 +160,8 @@ class Reader:
         match node.op:
             case ops.Const():
                 return constant(node.op.value, element_of(node))
+            case ops.Length():
+                return self.lengths[node.op.symbol]
             case ops.Broadcast() | ops.Copy() | ops.HINT:
                 return self.read(args[0], point)
             case ops.View():
@@ -282,8 +285,9 @@ class Reader:
             memory = VectorAddress(pointers, element, point.lanes)
         inside = None
         for index, length in unproved(node):
-            value = self.evaluate(linear(index), point, "i32" if fits_32_bits(index) and length < 1 << 31 else "i64")
-            inside = self.both(inside, self.op("icmp ult", value, length))
+            held = "i32" if fits_32_bits(index) and upper(length) < 1 << 31 else "i64"
+            end = length if isinstance(length, int) else self.resized(self.read(length, point), held)
+            inside = self.both(inside, self.op("icmp ult", self.evaluate(linear(index), point, held), end))
         return memory, None if number_of(valid) is True else self.read(valid, point), inside
 
     def decoded(self, node: Node, bits: Register, dtype: DType) -> Register:

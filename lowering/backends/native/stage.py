@@ -23,7 +23,7 @@ from lowering.backends.native.running import Running
 from lowering.backends.native.sums import Sum
 from lowering.backends.native.transfers import Transfers
 from lowering.cpus import Cpu
-from lowering.ir.nodes import Node, buffer_of, buffers, postorder
+from lowering.ir.nodes import Node, Program, buffer_of, buffers, postorder
 from lowering.ir.types import I64, Buffer
 from lowering.machine import LINE
 from lowering.ops import control
@@ -40,7 +40,7 @@ class StageCode:
     text: str
     scratch_bytes: int
     reads: tuple[Buffer, ...]
-    """In a loop of stages, the last of them holds that loop's counter."""
+    """They follow a scalar for each dynamic length. In a loop of stages, the last of them holds that loop's counter."""
     writes: tuple[Buffer, ...]
     is_even: bool
     """Whether every item takes about as long."""
@@ -254,17 +254,19 @@ def _mean_trips(stage: Stage) -> dict[Node, float]:
 
 
 def generate(
-    stage: Stage, cpu: Cpu, transfers: Transfers, keeps_denormals: bool, scores: set[Node], in_order: bool
+    stage: Stage, plan: Program, cpu: Cpu, transfers: Transfers, keeps_denormals: bool, scores: set[Node]
 ) -> StageCode:
-    """The `scores` are the sums in exponents. Added `in_order`, they get the same bits in blocks of any shape."""
+    """The `scores` are the sums in exponents. Added in order, they get the same bits in blocks of any shape."""
     writes = buffers(stage.body.roots, ops.Store)
     reads = tuple(dict.fromkeys(buffer.home for buffer in buffers(stage.body.roots) if buffer.home not in writes))
     counters = stage.repeat.regions[0].params if stage.repeat is not None else ()
     reads += (COUNTER,) * len(counters)
     f = LlvmFunction(f"internal void @body{STAGE_PARAMETERS} noinline") if keeps_denormals else LlvmFunction()
     f.line(f"{NOWHERE.text} = alloca [{RESERVED} x i8], align {LINE}")
-    pointers = {buffer: buffer_pointer(f, position) for position, buffer in enumerate(reads + writes)}
+    pointers = {buffer: buffer_pointer(f, k) for k, buffer in enumerate(reads + writes, len(plan.buckets))}
     reader, rest = Reader(f, cpu, pointers), Register("%item", "i64")
+    for position, symbol in enumerate(plan.buckets):
+        reader.lengths[symbol] = f.op(f"load i64, {buffer_pointer(f, position)}", "i64")
     for counter in counters:
         reader.scalars[counter] = f.op(f"load i64, {pointers[COUNTER]}", "i64")
     loops = (node for node in postorder(stage.body.roots) if isinstance(node.op, ops.Loop))
@@ -277,7 +279,7 @@ def generate(
     fusion = Fusion(place(stage.body, frozenset((*stage.coordinates, *counters))), _mean_trips(stage))
     for nest in fusion.nests:
         nest.sums_scores = nest.summed in scores
-    choose_lanes(fusion, cpu, in_order)
+    choose_lanes(fusion, cpu, plan.scores_in_order)
     moving = [coordinate for coordinate, length in zip(stage.coordinates, stage.grid) if length > 1]
     emitter = _Emitter(reader, fusion, moving, transfers)
     emitter.block(fusion.body, [reader.scalars[stage.coordinates[-1]]])

@@ -19,6 +19,7 @@ from lowering.backends.accelerator.memory import value_obstacles
 from lowering.backends.accelerator.places import place_of
 from lowering.backends.accelerator.stages import PALLAS, XLA, Launch, device_of, launches, size, source_of
 from lowering.backends.ladder import descend, with_blocks
+from lowering.backends.passes.lengths import in_32_bits
 from lowering.backends.tpu import pallas
 from lowering.backends.tpu.pieces import in_pieces
 from lowering.backends.tpu.planar import planar
@@ -104,6 +105,7 @@ def _serial(launch: Launch, device: Tpu) -> list[Node]:
 
 
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
+    program = in_32_bits(program)
     _check_types(program)
     name = stages.device_name(device, options, tpu_described)
     tpu, targets = TPUS[name], targets_of(name, options)

@@ -6,6 +6,7 @@ from functools import partial
 
 from lowering.backends.passes.chains import chain_scores
 from lowering.backends.passes.fission import isolate, set_apart
+from lowering.backends.passes.lengths import lengths_as_inputs
 from lowering.backends.passes.orient import orient, squeeze
 from lowering.backends.passes.spills import spill_tapes
 from lowering.backends.passes.tables import list_runs
@@ -25,11 +26,15 @@ _OWN: Passes = {
     "fission": set_apart,
     "squeeze": squeeze,
     "orient": orient,
+    "lengths": unscheduled(lengths_as_inputs),
 }
 _PIPELINE = Pipeline(
     listed("specialize simplify bounds read_back unmerge", _OWN),
     listed(f"{SHAPING} tapes zeroing stream chains sizes headroom distribute", _OWN),
-    listed("accumulate zeroing.2 folds project tables pad isolate fission squeeze strong_zero orient simplify.2", _OWN),
+    listed(
+        "accumulate zeroing.2 folds project tables pad isolate fission squeeze strong_zero orient lengths simplify.2",
+        _OWN,
+    ),
 )
 _BLOCKS = (512, 512, 512, 1 << 19), (256, 256, 256, 1 << 17), (128, 128, 128, 1 << 15), (32, 128, 32, 1 << 11)
 """Rows, chunk, square and elements."""

@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from lowering import build, ops
 from lowering.analysis.boxes import Boxes
 from lowering.analysis.matrices import has_large_product
+from lowering.analysis.placement import nest_of
 from lowering.analysis.predicates import assuming, does_nothing, given
 from lowering.analysis.ranges import Solver
 from lowering.ir.intervals import upper
@@ -25,6 +26,7 @@ from lowering.ir.rewrite import Rewriter, substitute
 from lowering.ir.types import BOOL
 from lowering.machine import Machine
 from lowering.ops import Blocks, control
+from lowering.ops.dynamic import symbol_of
 from lowering.passes.blocks.folds import describe
 from lowering.passes.tiling.distribute import chunk_of
 from lowering.schedule.sites import Scheduler
@@ -111,7 +113,9 @@ class _Sweep:
         op = self.op
         if self.counted:
             chunks = ops.Count.AT_RUN_TIME if constant(self.count) is None else constant(self.count)
-            op = dataclasses.replace(op, blocks=kind, chunks=chunks if self.first else None)
+            cuts = (symbol_of(self.length), self.step) if symbol_of(self.length) else None
+            op = dataclasses.replace(op, blocks=kind)
+            op = dataclasses.replace(op, chunks=chunks, cuts=cuts) if self.first else op
         self.first = False
 
         def named(number: Node, *values: Node) -> Sequence[Node]:
@@ -183,5 +187,38 @@ class _Sweep:
         return self.loop(some.begin, some.end, carried, tested, Blocks.TESTED)
 
 
+class _FixedGrids(Rewriter):
+    """A grid has room for the longest lengths of the bucket. In each item, a loop of no step or one does the work."""
+
+    def control(self, node: Node) -> Sequence[Node]:
+        if not control.is_grid(node):
+            return super().control(node)
+        self.enter(nest_of(node), [])
+        return ()
+
+    def enter(self, loops: Sequence[Node], items: Sequence[Node]) -> None:
+        if len(items) == len(loops):
+            return self.work(loops, items, [])
+        loop = loops[len(items)]
+        most = upper(control.length(loop))
+        build.loop(0, most, (), lambda item: self.enter(loops, [*items, item]), loop.op_as(ops.Loop))
+
+    def work(self, loops: Sequence[Node], items: Sequence[Node], counters: Sequence[Node]) -> None:
+        if len(counters) == len(loops):
+            params = tuple(loop.regions[0].params[0] for loop in loops)
+            self.inline(Region(params, loops[-1].regions[0].effects, ()), counters)
+            return
+        (begin, end), item = loops[len(counters)].args, items[len(counters)]
+
+        def step(counter: Node) -> None:
+            self.work(loops, items, [*counters, counter])
+
+        if constant(begin) == 0 and constant(end) is not None:
+            step(item)
+        else:
+            build.loop(begin + item, build.minimum(begin + item + 1, end), (), step)
+
+
 def project(program: Program, scheduler: Scheduler) -> Program:
-    return _Projector(scheduler.machine).program(program)
+    projected = _Projector(scheduler.machine).program(program)
+    return _FixedGrids().program(projected) if program.buckets else projected

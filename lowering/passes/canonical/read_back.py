@@ -17,6 +17,7 @@ from lowering.ir.nodes import Node, Program, Region, buffer_of, constant
 from lowering.ir.shapes import joint_shape, varying
 from lowering.ir.types import Buffer
 from lowering.ops.access import access, access_shape
+from lowering.ops.dynamic import is_fixed, true_shape
 from lowering.rewriting.cuts import stores_of
 from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.nests import nodes_with, statements
@@ -31,7 +32,7 @@ def _is_plain(store: Node) -> bool:
     axes = [axis for pattern in patterns if pattern and len(pattern.steps) == 1 for axis in pattern.steps]
     is_whole = sorted(axes) == varying(access_shape(store)) and None not in patterns and constant(valid) is True
     is_whole = is_whole and joint_shape(index.shape for index in indices) == access_shape(store)
-    return store.op == ops.Store(buffer_of(store)) and is_whole and is_inside(indices, buffer_of(store).shape)
+    return store.op == ops.Store(buffer_of(store)) and is_whole and is_inside(indices, true_shape(buffer_of(store)))
 
 
 def _touched(effect: Node) -> set[Buffer]:
@@ -63,7 +64,7 @@ def _overlaps(store: Node) -> bool:
     is_shifted = any(node.rank and access(node)[1] != access(store)[1] for node in reads)
     shape = access_shape(store)
     # Each element is loaded and stored. A smaller store is as quick on one worker.
-    is_large = all(isinstance(length, int) for length in shape) and 2 * elements(shape) >= WORTH_A_WORKER
+    is_large = all(map(is_fixed, shape)) and 2 * elements(shape) >= WORTH_A_WORKER
     return is_shifted and is_large and _is_plain(store)
 
 

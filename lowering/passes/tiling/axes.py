@@ -17,6 +17,7 @@ from lowering.analysis.work import elements
 from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.rewrite import Rewriter, Substitution, substitute
 from lowering.ops.access import access_shape
+from lowering.ops.dynamic import is_fixed
 from lowering.rewriting.cuts import Cut, stores_of
 from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.nests import Level, replay
@@ -86,9 +87,8 @@ class _Axes(Materialiser):
         if any(level.role is ops.Role.CHUNK for level in self.nest) or self.is_step_of_scan(run, region):
             return True
         is_shared = not heavy_work(region.results).isdisjoint(heavy_work(x for own in run for x in own.args))
-        return is_shared and all(
-            isinstance(d, int) or self(d) in self.tiles for x in stores_of(run) for d in access_shape(x)
-        )
+        lengths = (length for store in stores_of(run) for length in access_shape(store))
+        return is_shared and all(is_fixed(own) or self(build.index(own)) in self.tiles for own in lengths)
 
     def is_step_of_scan(self, run: Sequence[Node], region: Region) -> bool:
         """Each step of it is to be a tile of its own."""

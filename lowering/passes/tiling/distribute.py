@@ -22,6 +22,7 @@ from lowering.ir.nodes import Node, Program, Region
 from lowering.ir.rewrite import Substitution, inline, substitute
 from lowering.ir.types import Buffer
 from lowering.ops import control
+from lowering.ops.dynamic import true_shape
 from lowering.ops.movement import coordinates
 from lowering.options import Options
 from lowering.passes.tiling.axes import find_axes
@@ -38,9 +39,10 @@ def add_whole(buffer: Buffer, parts: Buffer, around: Scheduler) -> tuple[Node, .
     """Tiled effects that add `parts` to the buffer, summed over any leading dimensions that the buffer lacks."""
 
     def body() -> None:
-        terms = build.load(parts.finished(), coordinates(parts.shape))
-        total = build.reduce(build.broadcast(terms, parts.shape), ops.ADD, range(len(parts.shape) - len(buffer.shape)))
-        build.store(buffer, coordinates(buffer.shape), build.cast(total, buffer.dtype), combine=ops.ADD)
+        shape, whole = true_shape(parts), true_shape(buffer)
+        terms = build.load(parts.finished(), coordinates(shape))
+        total = build.reduce(build.broadcast(terms, shape), ops.ADD, range(len(shape) - len(whole)))
+        build.store(buffer, coordinates(whole), build.cast(total, buffer.dtype), combine=ops.ADD)
 
     scheduler = Scheduler(around.machine, around.blocking, Options())
     tiled = find_axes(Program("", (), (buffer,), build.region((), body)), scheduler)
@@ -121,8 +123,8 @@ class _Distributor(Materialiser):
         loads = {value: self.kept(value, nest) for value in repeated}
         for grid in grids:
             homes = {
-                buffer: self.temporary(buffer.name, buffer.dtype, (*(level.steps for level in levels), *buffer.shape))
-                for buffer, levels in grid.private.items()
+                own: self.temporary(own.name, own.dtype, (*(level.steps for level in levels), *true_shape(own)))
+                for own, levels in grid.private.items()
             }
             self.emit(grid, effects, homes, loads)
             self.copies += homes.items()

@@ -15,6 +15,7 @@ from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.shapes import varying
 from lowering.ir.types import Shape
 from lowering.ops.access import access_shape
+from lowering.ops.dynamic import is_fixed
 from lowering.ops.movement import coordinates, unflattened
 from lowering.rewriting.nests import nodes_with
 from lowering.rewriting.pruning import without_dead_values
@@ -53,7 +54,7 @@ def _fused_chunk(rebuilt: Rewriter, node: Node) -> Node:
     if constant(valid) is not True or len(axes) != 1 or x.rank == 1 or x.shape[1 + axes[0]] != 1:
         return new
     positions, whole = build.view(index, axes), build.unleading(x, axes[0])
-    if not isinstance(positions.op, ops.Span) or isinstance(positions.shape[0], int):
+    if not isinstance(positions.op, ops.Span) or is_fixed(positions.shape[0]):
         return new
     return build.broadcast(chunks_of([(whole, axes[0])], positions)[0], new.shape)
 

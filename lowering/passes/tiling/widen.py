@@ -20,6 +20,7 @@ from lowering.analysis.work import elements
 from lowering.ir.nodes import Node, Origin, Program, Region, buffer_of, buffers, postorder
 from lowering.ir.types import F32, F64, Buffer
 from lowering.ops.access import access, access_shape
+from lowering.ops.dynamic import true_shape
 from lowering.passes.tiling.distribute import add_whole, distribute
 from lowering.rewriting.cuts import stores_of
 from lowering.rewriting.materialise import Materialiser
@@ -95,7 +96,7 @@ class _Widener(Materialiser):
 
     def statement(self, statement: Node) -> None:
         long = dict.fromkeys(map(buffer_of, self.long[statement]))
-        self.wide = {own: self.temporary(own.name, F64, own.shape) for own in long}
+        self.wide = {own: self.temporary(own.name, F64, true_shape(own)) for own in long}
         self.lookup(statement)
         for buffer, wide in self.wide.items():
             replay(add_whole(buffer, wide, self.scheduler))

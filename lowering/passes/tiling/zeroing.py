@@ -9,13 +9,16 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
-from lowering import ops
+from lowering import build, ops
+from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program, buffer_of, constant
 from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.shapes import varying
 from lowering.ir.types import Buffer
-from lowering.ops.access import access, access_shape, adds
+from lowering.ops.access import access, access_shape, adds, indexed_shape
+from lowering.ops.dynamic import is_fixed
 from lowering.rewriting.nests import Level, nodes_with, statements
 from lowering.simplify.linear import coordinate_axis, linear
 
@@ -24,14 +27,14 @@ Box = list[range]
 
 def _box(store: Node, nest: Sequence[Level | None]) -> Box | None:
     """The elements that a store writes in all its loops, if they are a box and it writes each once."""
-    levels = {level.params[0]: level for level in nest if level is not None and level.is_static}
+    levels = {level.params[0]: level for level in nest if level is not None and level.is_fixed}
     (valid, indices), shape = access(store), access_shape(store)
     if len(levels) < len(nest) or constant(valid) is not True or store.op_as(ops.Store).combine not in (None, ops.ADD):
         return None
     unused: set[Node | int] = {*levels, *varying(shape)}
     box = []
-    for index, length in zip(indices, buffer_of(store).shape):
-        form, digits = linear(index), []
+    for index, length in zip(indices, indexed_shape(store)):
+        form, digits = linear(index), list[tuple[int, Any]]()
         first = form.offset
         for atom, factor in form.terms.items():
             axis, level = coordinate_axis(atom), levels.get(atom)
@@ -39,20 +42,27 @@ def _box(store: Node, nest: Sequence[Level | None]) -> Box | None:
                 return None
             unused.remove(atom if axis is None else axis)
             if level is not None:
-                first += factor * constant(level.args[0]) * (isinstance(level.op, ops.Loop))
-                digits.append((factor, constant(level.length)))
+                if (begin := constant(level.args[0]) if isinstance(level.op, ops.Loop) else 0) is None:
+                    return None
+                first += factor * begin
+                digits.append((factor, build.dim(level.length)))
                 paired = [k for other, k in form.terms.items() if level.params[-1] in other.shape]
                 if isinstance(level.op, ops.Sweep) and paired != [factor]:
                     return None
-            elif axis is not None and isinstance(shape[axis], int):
+            elif axis is not None and is_fixed(shape[axis]):
                 digits.append((factor, shape[axis]))
             elif not any(levels[own].params[-1] in atom.shape for own in form.terms if own in levels):
                 return None
+        if isinstance(length, Node) and (first, digits) == (0, [(1, length)]):
+            box.append(range(upper(length)))
+            continue
+        if not all(isinstance(count, int) for count in (length, *(count for _, count in digits))):
+            return None
         first += sum(factor * (count - 1) for factor, count in digits if factor < 0)
         reached = 1
         for factor, count in sorted((abs(factor), count) for factor, count in digits):
             reached = reached * count if factor == reached else 0
-        if not 0 <= first < first + reached <= length:
+        if not 0 <= first < first + reached <= upper(length):
             return None
         box.append(range(first, first + reached))
     return None if unused else box

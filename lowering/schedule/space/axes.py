@@ -15,6 +15,7 @@ from lowering import ops
 from lowering.analysis.work import elements, estimate
 from lowering.ir.nodes import Node, buffer_of, buffers, children, postorder
 from lowering.ops.access import access_shape
+from lowering.ops.dynamic import is_fixed, symbol_of
 from lowering.rewriting.cuts import Cut, cuts, stores_of
 from lowering.rewriting.materialise import Materialiser, place_of
 from lowering.rewriting.nests import NestRewriter
@@ -55,14 +56,14 @@ class Uncut:
         shapes = [*map(access_shape, stores_of(effects)), *(node.shape for node in work.nodes if node.op.is_heavy)]
         rows = {shape[-1] for shape in map(access_shape, stores_of(effects)) if len(shape) > 1}
         least = {size: VECTOR if size in rows else 1 for size in chunks}
-        stored = {d for store in stores_of(effects) for d in access_shape(store) if isinstance(d, int)}
+        stored = {d for store in stores_of(effects) for d in access_shape(store) if is_fixed(d)}
         products = (x.shape for x in work.nodes if isinstance(x.op, ops.Contract) and chunks & set(x.shape))
         columns = (elements(tuple(d for d in shape if d in stored)) for shape in products)
         self.has_wide_product = 0 < machine.widest_sum < max(columns, default=0)
         """A matrix unit needs many rows of it, however few would fit."""
         most = min(LARGE_BLOCK, blocking.elements) if machine.widest_sum else LARGE_BLOCK
         self.is_large = max(elements(shape, least) for shape in shapes) > most
-        is_ragged = any(isinstance(d, Node) and d not in chunks for shape in shapes for d in shape)
+        is_ragged = any(not is_fixed(d) and d not in chunks for shape in shapes for d in shape)
         self.fits = not self.is_large and not is_ragged
 
 
@@ -101,7 +102,7 @@ class _Chooser:
     def __init__(self, stores: Sequence[Node], around: Materialiser, scheduler: Scheduler) -> None:
         self.stores, self.around, self.scheduler = stores, around, scheduler
         self.machine, self.blocking = scheduler.machine, scheduler.blocking
-        self.cuts = sorted(cuts(stores, around.tiles), key=lambda cut: not cut.is_static)
+        self.cuts = sorted(cuts(stores, around.tiles), key=lambda cut: not cut.has_room)
 
     def preferred(self) -> Way:
         if free := next(filter(is_free, self.cuts), None):
@@ -110,10 +111,13 @@ class _Chooser:
         needs_workers = self.around.items < ENOUGH_ITEMS and block.work.total > ENOUGH_ITEMS * WORTH_A_WORKER
         needs_memory, needs_workers = block.is_large or block.has_wide_product, needs_workers or block.has_wide_product
         for cut in sorted(self.cuts, key=_repeated_share):
-            if not cut.is_static:
+            if not cut.has_room:
                 return Tile(cut, serial=_repeated_share(cut) > TOLERATED_SHARE)
             if found := self.under_pressure(cut, needs_memory, needs_workers):
                 return found
+        # Left whole, a dynamic length costs as much as the longest of its bucket.
+        for cut in (cut for cut in self.cuts if symbol_of(cut.length) and estimate(cut.length) > SHORT_AXIS):
+            return Tile(cut, serial=True)
         return "apart" if len(self.stores) > 1 and not self.cuts and not block.fits else "whole"
 
     def stageable(self, cut: Cut) -> tuple[set[Node], set[Node]]:
@@ -125,14 +129,14 @@ class _Chooser:
     def ways(self) -> Iterator[Way]:
         for cut in self.cuts:
             yield Tile(cut)
-            if cut.repeated and cut.is_static:
+            if cut.repeated and cut.has_room:
                 outer, reached = self.stageable(cut)
                 yield Tile(cut, serial=True)
                 if outer:
                     yield Staging(cut, self.worth_staging(outer & reached, outer))
         if len(self.stores) > 1:
             yield "apart"
-        if all(cut.is_static for cut in self.cuts):
+        if all(cut.has_room for cut in self.cuts):
             yield "whole"
 
     def under_pressure(self, cut: Cut, needs_memory: bool, needs_workers: bool) -> Tile | Staging | None:

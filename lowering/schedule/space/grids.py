@@ -64,7 +64,7 @@ class _Chooser:
     ) -> None:
         self.nest, self.effects, self.dropped = nest, effects, dropped
         self.scheduler, self.machine = scheduler, scheduler.machine
-        self.movable = [level for level in nest if level.is_static and not level.is_serial]
+        self.movable = [level for level in nest if level.is_fixed and not level.is_serial]
         self.conflicts = [self.conflicts_of(level) for level in self.movable]
         accesses = [node for node in postorder(effects) if isinstance(node.op, ops.Memory) and node.effect]
         self.not_summed = {buffer_of(node) for node in accesses if not adds(node)}

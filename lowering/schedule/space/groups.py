@@ -15,6 +15,7 @@ from lowering.analysis.work import elements, estimate
 from lowering.ir.nodes import Node, buffer_of, finished_reads, postorder
 from lowering.ir.types import F32, F64, Buffer
 from lowering.ops.access import access_shape, adds
+from lowering.ops.dynamic import is_fixed
 from lowering.rewriting.cuts import Cut, cuts, linear_arguments, stores_of
 from lowering.rewriting.nests import NestRewriter
 from lowering.schedule.cost import MOVED_ELEMENT
@@ -88,7 +89,7 @@ def _sums_to_add_first(family: Sequence[Node]) -> list[Node]:
         if not (adds(store) and _is_stored_as_it_is(store.args[0], sums)):
             found |= dict.fromkeys(sums)
     most = max(buffer_of(store).size for store in family)
-    fit = all(all(isinstance(d, int) for d in own.shape) and elements(own.shape) <= most for own in found)
+    fit = all(all(map(is_fixed, own.shape)) and elements(own.shape) <= most for own in found)
     in_any_order = all(map(adds, family)) or len(set(map(buffer_of, family))) == len(family)
     return list(found) if fit and in_any_order else []
 

@@ -48,7 +48,7 @@ def _repeats(value: Node, grid: Grid) -> int:
 def choose_sums(nest: list[Level], effects: Sequence[Node], grids: Sequence[Grid], scheduler: Scheduler) -> list[Node]:
     if not any(grid.serial for grid in grids):
         return []
-    counters = counters_of([level for level in nest if level.is_static])
+    counters = counters_of([level for level in nest if level.is_fixed])
     needed = certain(Region((), tuple(effects), ()))
     stalls_products = has_large_product(effects, scheduler.machine.matrix_rows)
 

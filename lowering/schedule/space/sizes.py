@@ -20,6 +20,7 @@ from lowering.machine import Machine
 from lowering.ops import control
 from lowering.ops.access import access, access_shape
 from lowering.ops.contraction import label_sizes, labels
+from lowering.ops.dynamic import is_fixed
 from lowering.ops.reductions import reduced_axes
 from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler, Site
@@ -122,7 +123,7 @@ class _Statement:
                 self.cap(d, _even_step(self.lengths[d], blocking.product[2]))
         if blocking.strip and not chunks:
             self.read_in_strips(node, streamed, *blocking.strip)
-        fixed = math.prod(length for length, _ in reduced_axes(node) if isinstance(length, int))
+        fixed = math.prod(estimate(length) for length, _ in reduced_axes(node) if is_fixed(length))
         for length, _ in reduced_axes(node) if fixed > 1 else ():
             if length in streamed and length not in chunks:
                 self.cap(length, _power_below(blocking.longest_sum // fixed))

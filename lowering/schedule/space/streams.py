@@ -14,6 +14,7 @@ from lowering.analysis.work import estimate, is_light
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.types import Dim
 from lowering.ops import control
+from lowering.ops.dynamic import is_fixed
 from lowering.ops.reductions import Reduced, reduced_axes
 from lowering.rewriting.slicing import Slicer
 from lowering.schedule.sites import Scheduler, Site
@@ -60,7 +61,7 @@ class Streams:
         # An axis that a later sum is about to cut into chunks will not be wide for long.
         later = {length for length, terms in self.long_sums if node in terms}
         for x, axis in (slot for slot in reached if slot[0] in operands):
-            yield math.prod(d for k, d in enumerate(x.shape) if k != axis and isinstance(d, int) and d not in later)
+            yield math.prod(estimate(d) for k, d in enumerate(x.shape) if k != axis and is_fixed(d) and d not in later)
 
     @functools.cached_property
     def long_sums(self) -> list[tuple[Dim, set[Node]]]:
@@ -90,7 +91,7 @@ class Streams:
         if length <= self.longest(node, axes):
             # With the later axes that it removes, it may still have too many terms.
             later = itertools.dropwhile(lambda own: own.axes != axes, reduced_axes(node))
-            terms = math.prod(own.length for own in later if isinstance(own.length, int))
+            terms = math.prod(estimate(own.length) for own in later if is_fixed(own.length))
             return length > 1 and terms > max(self.longest(node, axes), _MOST_TERMS)
         if node in self.repeated:
             return True
@@ -104,11 +105,13 @@ class Streams:
     def streams(self, node: Node, length: Dim, axes: Sequence[int | None]) -> bool:
         if isinstance(length, Node) and isinstance(length.op, ops.Extent) and self.blocking.has_long_scans:
             return self.pays(node, length.op.capacity, axes)
+        if isinstance(length, Node) and is_fixed(length):  # the time of a fold follows the true length
+            return estimate(length) > self.blocking.chunk or self.pays(node, estimate(length), axes)
         if isinstance(length, Node):  # a value of unknown length has no room, unless it is a chunk already
             return not isinstance(length.op, ops.Extent) and length not in self.chunks
         pays = self.pays(node, length, axes)
         # There is no choice if the axis fills no chunk, or is so long that one chain of additions would lose digits.
-        terms = math.prod(own.length for own in reduced_axes(node) if isinstance(own.length, int))
+        terms = math.prod(estimate(own.length) for own in reduced_axes(node) if is_fixed(own.length))
         if (length < self.blocking.chunk and not pays) or (terms > self.blocking.longest_row and pays):
             return pays
         return self.scheduler.agrees(Site.at("stream", f"the {node.op}", node, length), pays)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from lowering import build, ops
 from lowering.analysis.work import elements, estimate
-from lowering.ir.nodes import Node, Region, constant
+from lowering.ir.nodes import Node, Region
 from lowering.ops.access import access
+from lowering.ops.dynamic import is_fixed
 from lowering.schedule.cost import MOVED_ELEMENT
 from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler, Site
@@ -40,6 +41,6 @@ def choose_vectors(loop: Node, length: Node, body: Region, scheduler: Scheduler)
     if estimate(length) <= 1 or is_ragged:
         return False
     # A loop of a runtime length stays off the grid, so a target of many slow workers would run it step by step.
-    is_serial = not scheduler.machine.caches_stores and constant(length) is None
+    is_serial = not scheduler.machine.caches_stores and not is_fixed(build.dim(length))
     pays = _pays(body) or (is_serial and not any(isinstance(node.op, ops.Combining) for node in body.nodes))
     return scheduler.agrees(Site.at("vectorize", "the parallel loop", loop, build.dim(length)), pays)

@@ -12,6 +12,7 @@ from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, Program, buffer_of, constant
 from lowering.ir.types import Buffer, Shape, accumulator
 from lowering.ops.access import access, adds
+from lowering.ops.dynamic import true_shape
 from lowering.ops.elementwise import widened
 from lowering.ops.movement import unviewed
 from lowering.rewriting.conflicts import separates
@@ -77,7 +78,8 @@ class Cotangents:
         def fresh(buffer: Buffer, writable: bool) -> Buffer:
             name = new_name("d_" + buffer.name, names)
             kind = Unseen if buffer.dtype.is_narrow_float else Buffer
-            return kind(name, accumulator(buffer.dtype) if writable else buffer.dtype, buffer.shape, writable)
+            dtype = accumulator(buffer.dtype) if writable else buffer.dtype
+            return kind(name, dtype, buffer.shape, writable, symbols=buffer.symbols)
 
         self.results = {buffer: fresh(buffer, True) for buffer in active}
         self.given = {buffer: fresh(buffer, False) for buffer in given}
@@ -119,5 +121,5 @@ class Cotangents:
 
 
 def _add_whole(target: Buffer, source: Buffer) -> None:
-    whole = build.coordinates(target.shape)
+    whole = build.coordinates(true_shape(target))
     build.store(target, whole, widened(build.load(source, whole)), combine=ops.ADD)

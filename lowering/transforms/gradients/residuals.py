@@ -20,6 +20,7 @@ from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BOOL, F32, I32, INDEX
 from lowering.machine import Machine, MatrixUnit
 from lowering.ops import control
+from lowering.ops.dynamic import buffer_for, is_fixed
 from lowering.passes.pipeline import without_machine
 from lowering.rewriting.cuts import linear_arguments
 from lowering.rewriting.materialise import Home, Place, place_of
@@ -68,7 +69,7 @@ def _guesses(program: Program) -> dict[Node, bool]:
     needed = certain(program.body)
 
     def is_whole(node: Node) -> bool:
-        return node in needed and not node.free and node.dtype is F32 and all(isinstance(d, int) for d in node.shape)
+        return node in needed and not node.free and node.dtype is F32 and all(map(is_fixed, node.shape))
 
     sums = (x for x in needed if isinstance(x.op, ops.Reduce) and x.op.combine is ops.ADD and 0 in x.op.axes)
     guesses = {x: _pays(x) for x in sums if is_whole(x) and _is_spread(x, needed)}
@@ -149,7 +150,7 @@ class Residuals:
     def save(self, node: Node, field: str, place: Place | None) -> None:
         name = new_name("saved_" + (field.replace(".", "_") or "summary"), self.names)
         if place is not None:
-            buffer = Unseen(name, I32 if node.dtype is INDEX else node.dtype, place.shape, writable=True)
+            buffer = buffer_for(name, I32 if node.dtype is INDEX else node.dtype, place.shape, True, Unseen)
             self.saved[node] = Home(buffer, place, node.type)
 
 

@@ -10,11 +10,13 @@ from lowering.analysis.exponents import growth
 from lowering.analysis.matrices import is_thin, reads_memory
 from lowering.analysis.ties import compared_sums
 from lowering.analysis.work import elements
+from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program, children, postorder
 from lowering.ir.rewrite import copied, substitute
 from lowering.ir.shapes import varying
 from lowering.limits import no_collection
 from lowering.ops.access import access_shape
+from lowering.ops.dynamic import is_fixed
 from lowering.ops.reductions import reduces_by
 from lowering.options import Options
 from lowering.passes.canonical.specialize import without_rules
@@ -57,7 +59,7 @@ def _is_worth_a_fold(program: Program) -> Callable[[Peak], bool]:
         parts = list(postorder([peak.scores]))
         read = max((elements(node.shape) for node in parts if isinstance(node.op, ops.Load)), default=0)
         is_computed = any(isinstance(node.op, ops.Contract) for node in parts) or elements(peak.scores.shape) > 4 * read
-        is_long = isinstance(length, int) and length >= SHORT_AXIS
+        is_long = is_fixed(length) and upper(length) >= SHORT_AXIS
         return is_long and is_computed and not _is_stored(program, peak) and compared().isdisjoint(parts)
 
     return is_worth

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 from lowering import build, ops
 from lowering.analysis.exponents import growth
+from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.rewrite import replaced
+from lowering.ops.dynamic import is_fixed
 from lowering.ops.reductions import Reduced, reduced_axes, reduces_by
 from lowering.rewriting.slicing import Slicer
 from lowering.thresholds import SHORT_AXIS
@@ -18,7 +20,7 @@ from lowering.transforms.monoids.rows import chunks
 
 def _follows_a_fold(node: Node, axis: Reduced) -> bool:
     """Whether its terms hold an exponential, along that axis, of something that a fold found."""
-    if not isinstance(axis.length, int) or axis.length < SHORT_AXIS:
+    if not is_fixed(axis.length) or upper(axis.length) < SHORT_AXIS:
         return False
     reached = Slicer(build.span(0, axis.length), zip(node.args, axis.axes)).reached
     exponentials = [own for own, _ in reached if growth(own)]

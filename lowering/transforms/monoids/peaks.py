@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from lowering import build, ops
 from lowering.analysis.exponents import relatives, scores_of
+from lowering.ir.intervals import lower
 from lowering.ir.nodes import Node, Program, children, postorder
 from lowering.ir.rewrite import replaced
+from lowering.ops.dynamic import is_fixed
 from lowering.transforms.monoids.rows import varies
 
 
@@ -38,8 +40,8 @@ def is_extreme(node: Node) -> bool:
     if not isinstance(node.op, ops.Reduce) or node.op.combine not in (ops.MAXIMUM, ops.MINIMUM):
         return False
     length = node.args[0].shape[node.op.axes[0]]
-    is_fixed = len(node.op.axes) == 1 and isinstance(length, int) and length > 1
-    return is_fixed and node.dtype.is_float and not node.dtype.is_float8
+    has_one_axis = len(node.op.axes) == 1 and is_fixed(length) and lower(length) > 1
+    return has_one_axis and node.dtype.is_float and not node.dtype.is_float8
 
 
 def _bare(x: Node) -> Node:
