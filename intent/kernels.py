@@ -15,16 +15,18 @@ import jax
 
 from intent.language.annotations import ConstexprSpec
 from intent.plans import Plan
+from intent.runtime import dynamic
 from intent.runtime.call import Call
 from intent.runtime.keys import Traces, matmul_precision, precision_for
-from intent.runtime.records import tuned
+from intent.runtime.records import is_ever_tuned, tuned
 from intent.runtime.sharding import ShardedCall, is_assignment, sharded
-from intent.runtime.signature import Signature, nearest, parameters_of
+from intent.runtime.signature import Binding, Signature, nearest, parameters_of
 from intent.runtime.trace import trace_kernel
 from intent.tracing.scopes import fail, is_tracing
 from intent.tracing.tracebacks import user_frames
 from lowering.backends.dispatch import BACKENDS
 from lowering.errors import IntentError
+from lowering.ir.fingerprint import fingerprint
 from lowering.ir.nodes import Program
 from lowering.limits import deep_recursion
 from lowering.options import PRECISIONS, Options
@@ -51,6 +53,10 @@ _OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "dims": (
         lambda value: isinstance(value, Mapping) and all(_is_size(size, 0) for size in value.values()),
         "a mapping from shape symbols to lengths",
+    ),
+    "dynamic": (
+        lambda value: isinstance(value, tuple | list) and all(isinstance(symbol, str) for symbol in value),
+        'a tuple of shape symbols, such as ("N",)',
     ),
     "mesh": (lambda value: value is None or isinstance(value, jax.sharding.Mesh), "a jax.sharding.Mesh"),
     "shard": (is_assignment, "a mapping from shape symbols to axes of the mesh"),
@@ -88,6 +94,8 @@ class Kernel:
         if (schedule := self._settings.get("schedule")) is not None:
             self._options = self._options.scheduled(schedule)
         self._calls = Traces(function.__name__)
+        self._buckets = Traces(function.__name__)
+        """The calls with dynamic lengths: by their arguments' buckets, and by what their programs compute."""
         self._variants: dict[Any, Kernel] = {}
 
     def __repr__(self) -> str:
@@ -99,27 +107,57 @@ class Kernel:
         with contextlib.suppress(AttributeError, KeyError):
             if operator.attrgetter(function.__qualname__)(sys.modules[function.__module__])._function is function:
                 function.__qualname__ += "._function"
-        return Kernel, (function, self._settings)
+        return type(self), (function, self._settings)
 
     def options(self, **settings: Any) -> Kernel:
         """The same kernel, compiled another way. `docs/api.md` lists the options."""
         _check_options(self._signature.error, settings, _OPTIONS)
         symbols = self._signature.symbols
-        for symbol in (*settings.get("dims", ()), *(settings.get("shard") or ())):
+        for symbol in (*settings.get("dims", ()), *settings.get("dynamic", ()), *(settings.get("shard") or ())):
             if symbol not in symbols:
                 raise self._signature.error(f"there is no shape symbol '{symbol}'; {nearest(str(symbol), symbols)}")
         settings = {name: dict(value) if isinstance(value, Mapping) else value for name, value in settings.items()}
+        settings |= {name: tuple(value) for name, value in settings.items() if isinstance(value, list)}
         key = tuple(
             (name, tuple(value.items()) if isinstance(value, dict) else value) for name, value in settings.items()
         )
         if key not in self._variants:
-            self._variants[key] = Kernel(self._function, {**self._settings, **settings})
+            self._variants[key] = type(self)(self._function, {**self._settings, **settings})
         return self._variants[key]
 
+    def _bind(self, values: Sequence[Any]) -> Binding:
+        return self._signature.bind(values, self._settings.get("dims", {}))
+
     def _trace(self, values: Sequence[Any]) -> Program:
-        binding = self._signature.bind(values, self._settings.get("dims", {}))
+        """For these very lengths."""
+        return self._program(self._bind(values))
+
+    def _program(self, binding: Binding) -> Program:
         with deep_recursion():
             return trace_kernel(self._function, self._signature, binding)
+
+    def _new_call(self, binding: Binding) -> Call | ShardedCall:
+        settings = self._settings
+        symbols = dynamic.asked(settings.get("dynamic", ()), binding.sizes, settings.get("dims", ()))
+        return (
+            self._for_bucket(binding, symbols)
+            if symbols and self._is_on_one_device
+            else self._call(self._program(binding))
+        )
+
+    @property
+    def _is_on_one_device(self) -> bool:
+        return self._settings.get("mesh") is None and self._settings.get("shard") is None
+
+    def _for_bucket(self, binding: Binding, symbols: Mapping[str, str]) -> Call | ShardedCall:
+        """Constants that differ with the lengths, as a mask does that reads arrays, may still trace alike."""
+        binding, known = self._signature.bucketed(binding, symbols), self._buckets.known
+        key = binding.key, matmul_precision()
+        if (call := known.get(key)) is None:
+            program = self._program(binding)
+            meaning = fingerprint(program), matmul_precision()
+            call = known[key] = known[meaning] = known.get(meaning) or self._call(program)
+        return call
 
     def _call(self, program: Program) -> Call | ShardedCall:
         precision = self._options.precision or precision_for(matmul_precision())
@@ -127,10 +165,9 @@ class Kernel:
         def compiled(part: Program) -> Call:
             return Call(part, dataclasses.replace(tuned(part, self._options), precision=precision), part)
 
-        mesh, shard = self._settings.get("mesh"), self._settings.get("shard")
-        if mesh is None and shard is None:
+        if self._is_on_one_device:
             return compiled(program)
-        return sharded(program, self._signature, mesh, shard, compiled)
+        return sharded(program, self._signature, self._settings.get("mesh"), self._settings.get("shard"), compiled)
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Call | ShardedCall, list[Any]]:
         """The program for these arguments, and its inputs."""
@@ -140,7 +177,7 @@ class Kernel:
         values = signature.arrange(args, kwargs)
         key = signature.key(values), matmul_precision()
         if (call := self._calls.known.get(key)) is None:
-            call = self._calls.known[key] = self._call(self._trace(values))
+            call = self._calls.known[key] = self._new_call(self._bind(values))
         arrays = [x for p, x in zip(signature.passed, values) if not isinstance(p.spec, ConstexprSpec)]
         return call, arrays
 
@@ -158,6 +195,32 @@ class Kernel:
         with user_frames:
             call, arrays = self._prepare(args, kwargs)
             return Plan(call.plan(), arrays, self._signature, call if isinstance(call, Call) else None)
+
+
+class Layer(Kernel):
+    """A kernel whose setting `lengths` names the symbols that are dynamic unless something speaks against it.
+
+    Symbols that begin with `OPERAND` are a caller's arrays', which often run along the same axes.
+    """
+
+    OPERAND = "operand"
+
+    def _new_call(self, binding: Binding) -> Call | ShardedCall:
+        followers = [symbol for symbol in self._signature.symbols if symbol.startswith(self.OPERAND)]
+        symbols = dynamic.unasked(self._settings["lengths"], followers, binding.sizes)
+        if (
+            not symbols
+            or "dynamic" in self._settings
+            or not self._is_on_one_device
+            or not dynamic.is_free(self._options)
+        ):
+            return super()._new_call(binding)
+        if is_ever_tuned(self._signature.name) and tuned(self._program(binding), self._options).record:
+            return super()._new_call(binding)
+        try:
+            return self._for_bucket(binding, symbols)
+        except Exception:  # a caller's function needs a length as a number, or the fault recurs with the true shapes
+            return super()._new_call(binding)
 
 
 def kernel(function: Callable[..., Any]) -> Kernel:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import html
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,13 +17,19 @@ from intent.language.annotations import ArraySpec
 from intent.runtime.call import Call
 from intent.runtime.signature import REQUIRED, Parameter, Signature, nearest
 from intent.tracing.scopes import fail, is_tracing
-from lowering.backends import dispatch, float8
+from lowering.backends import dispatch, dynamic, float8
 from lowering.devices import PLATFORMS
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer, DType
 from lowering.jax_internals import Tracer
+from lowering.ops.dynamic import lengths_in
+from lowering.rewriting.dynamic import at_lengths
 from lowering.text.printer import show
+
+
+def _lengths(buffer: Buffer) -> tuple[int | str, ...]:
+    return tuple(symbol or most for most, symbol in itertools.zip_longest(buffer.shape, buffer.symbols))
 
 
 def _signature(program: Program, declared: Signature | None) -> Signature:
@@ -36,11 +43,12 @@ def _signature(program: Program, declared: Signature | None) -> Signature:
         if known and isinstance(known.spec, DType) and buffer.shape:  # a 64-bit scalar, as two words
             return known
         is_array = isinstance(known.spec, ArraySpec) if known else buffer.shape or buffer in updated
-        spec = ArraySpec(True, buffer in updated, types[buffer], buffer.shape) if is_array else types[buffer]
+        spec = ArraySpec(True, buffer in updated, types[buffer], _lengths(buffer)) if is_array else types[buffer]
         return Parameter(buffer.name, spec, known.default if known else REQUIRED)
 
-    outs = [Parameter(x.name, ArraySpec(False, True, types[x], x.shape)) for x in program.outputs if x.initial is None]
-    return Signature(program.name, [*map(passed, program.inputs), *outs])
+    fresh = (x for x in program.outputs if x.initial is None)
+    outs = [Parameter(x.name, ArraySpec(False, True, types[x], _lengths(x))) for x in fresh]
+    return Signature(program.name, [*map(passed, dynamic.passed(program)), *outs])
 
 
 class Plan:
@@ -60,10 +68,20 @@ class Plan:
         self._signature = _signature(program, declared)
         self._accepted: set[Any] = set()
         types = float8.true_types(program)
-        shapes = [jax.ShapeDtypeStruct(buffer.shape, types[buffer].numpy) for buffer in program.inputs]
+        known = {buffer: x for buffer, x in zip(program.inputs, arrays or ()) if x is not None}
+        self._lengths = program.buckets | lengths_in(known, list(known.values()))
         self._arrays = [
-            shape if x is None or isinstance(x, Tracer) else x for shape, x in zip(shapes, arrays or shapes)
+            jax.ShapeDtypeStruct(own.shape_at(self._lengths), types[own].numpy)
+            if isinstance(known.get(own), Tracer | None)
+            else known[own]
+            for own in dynamic.passed(program)
         ]
+
+    @functools.cached_property
+    def _exact(self) -> tuple[Program, list[Any]]:
+        """The plan for the lengths of its arguments, and its inputs."""
+        arrays = [*float8.packed_inputs(self.program, self._arrays), *dynamic.scalars_for(self.program, self._lengths)]
+        return at_lengths(self.program, self._lengths), arrays
 
     @property
     def backend(self) -> str:
@@ -106,7 +124,7 @@ class Plan:
     @property
     def seconds(self) -> float | None:
         """What the cost model expects of a call on the plan's target. Nothing runs. None for the reference back end."""
-        return dispatch.seconds(self.program)
+        return dispatch.seconds(self._exact[0])
 
     @property
     def source(self) -> str:
@@ -115,7 +133,7 @@ class Plan:
 
     @functools.cached_property
     def _census(self) -> Census:
-        return take_census(self.program, float8.packed_inputs(self.program, self._arrays))
+        return take_census(*self._exact)
 
     @property
     def blocks(self) -> BlockCounts:
@@ -125,7 +143,7 @@ class Plan:
     @property
     def flops(self) -> int | None:
         """Of the contractions that run. None if that depends on values that a loop carries."""
-        return count_flops(self.program, float8.packed_inputs(self.program, self._arrays))
+        return count_flops(*self._exact)
 
     def block_map(self, width: int = 64) -> str:
         """The blocks of each fold, as lines of at most `width` characters."""
@@ -144,6 +162,7 @@ class Plan:
         key = self._signature.key(values)
         if key not in self._accepted:
             self._signature.bind(values, {})
+            dynamic.lengths_of_call(self.program, values)
             self._accepted.add(key)
         return values
 

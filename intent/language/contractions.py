@@ -12,8 +12,10 @@ from typing import Any
 from intent.tracing.scopes import fail
 from intent.tracing.tensor import DTypeLike, Tensor, as_dtype, common_dtype, tensor
 from lowering import build, ops
+from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node
 from lowering.ir.types import BOOL, I32, accumulator
+from lowering.ops.dynamic import is_fixed
 
 _TYPICAL_LENGTH = 128
 """Stands for a runtime length, where an order of contractions is chosen."""
@@ -119,7 +121,7 @@ def _next_pair(terms: Sequence[str], operands: Sequence[Tensor], out: str) -> tu
     lengths: dict[str, int] = {}
     for names, x in zip(terms, operands):
         for label, length in zip(names, x.node.shape):
-            lengths[label] = max(lengths.get(label, 0), length if isinstance(length, int) else _TYPICAL_LENGTH)
+            lengths[label] = max(lengths.get(label, 0), upper(length) if is_fixed(length) else _TYPICAL_LENGTH)
 
     def cost(pair: tuple[int, int]) -> list[int]:
         spaces = _kept(terms, pair, out), set(terms[pair[0]] + terms[pair[1]])

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from intent.language.math import clamp
-from intent.tracing.domain import Domain, as_domain, exposed, position
+from intent.tracing.domain import Domain, as_domain, position
 from intent.tracing.scopes import fail
-from intent.tracing.tensor import Tensor, tensor
+from intent.tracing.tensor import Tensor, exposed, tensor
 from lowering.ir.types import INDEX
 
 

@@ -62,7 +62,7 @@ def scatter_reduce(out: Any, index: Any, value: Any, combine: Callable[..., Any]
     if isinstance(traced.op, ops.Function) and traced.op in _NAMED.values() and set(traced.args) == {a, b}:
         return target.write(index, value, mask, traced.op)
 
-    selection = resolve(index, target.shape, f"'{target.buffer.name}'")
+    selection = resolve(index, target.lengths, f"'{target.buffer.name}'")
     element = trees.conformed(value, Type(target.dtype, tensor(value).node.shape))
     if element is None:
         fail(f"'{target.buffer.name}' holds {target.dtype}, but the value is {tensor(value).dtype}")

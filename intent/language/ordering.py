@@ -16,8 +16,10 @@ import numpy as np
 from intent.tracing.scopes import fail
 from intent.tracing.tensor import Tensor, axis_of, tensor
 from lowering import build, ops
+from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, postorder
 from lowering.ir.types import BOOL, F64, I32, I64, INDEX, Dim, accumulator
+from lowering.ops.dynamic import is_fixed
 from lowering.ops.functions import neutral
 from lowering.rewriting.slicing import fused_take
 from lowering.thresholds import MOST_COUNTED
@@ -93,7 +95,7 @@ def _along_last(x: Node, places: Node, valid: Node | None = None) -> Node:
     return build.take(build.leading(x, x.rank - 1), [places], valid, inside=True)
 
 
-def _bitonic(keys: Node, length: int) -> Node:
+def _bitonic(keys: Node, length: Dim) -> Node:
     """A network whose exchanges all put the lesser entry first, so those past the end can be left out."""
     own = build.coordinate(keys.shape, keys.rank - 1)
 
@@ -109,13 +111,14 @@ def _bitonic(keys: Node, length: int) -> Node:
 
         return build.loop(0, level + 1, carried, exchange)
 
-    return build.loop(0, (length - 1).bit_length(), [keys, build.broadcast(build.cast(own, I32), keys.shape)], merge)[1]
+    levels = (upper(length) - 1).bit_length()
+    return build.loop(0, levels, [keys, build.broadcast(build.cast(own, I32), keys.shape)], merge)[1]
 
 
 def _sorted_places(keys: Node, count: Dim) -> Node:
     """The places of the first `count` keys in order."""
     length = keys.shape[-1]
-    if not isinstance(length, int) or length <= MOST_COUNTED:
+    if not is_fixed(length) or upper(length) <= MOST_COUNTED:
         return _counted(keys, count)
     return build.branch(
         build.emit(ops.Gathers()),
@@ -163,8 +166,9 @@ def _indices(places: Node, length: Dim) -> Node:
 
 
 def _returned(indices: Node, length: Dim) -> Tensor:
-    """Along a static length every element exists, so a read at these needs no check."""
-    return Tensor(build.minimum(indices, max(length - 1, 0)) if isinstance(length, int) else indices, weak=True)
+    """Along a fixed length every element exists, so a read at these needs no check."""
+    last = build.maximum(build.index(length) - 1, 0)
+    return Tensor(build.minimum(indices, last) if is_fixed(length) else indices, weak=True)
 
 
 def _gathered(x: Node, indices: Node) -> Node:

@@ -12,6 +12,7 @@ from lowering import build, ops
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node
 from lowering.ir.types import BOOL, I32, DType, Type, accumulator
+from lowering.ops.dynamic import is_fixed
 from lowering.ops.functions import neutral
 from lowering.thresholds import CACHED
 
@@ -108,11 +109,11 @@ def _arg_reduce(x: Any, axis: int, best: UserFunction, keepdims: bool) -> tuple[
     x = tensor(x)
     axis = axis_of(axis, x.ndim)
     shape, length = x.node.shape, build.index(x.node.shape[axis])
-    if isinstance(shape[axis], int) and 2 * upper(length) > CACHED and x.dtype is not BOOL:
+    if is_fixed(shape[axis]) and 2 * upper(length) > CACHED and x.dtype is not BOOL:
         first = build.maximum(_in_one_pass(x, axis, best), 0)
     else:
         first = _first_place(x, axis, best, build.coordinate(shape, axis), length)
-    first = build.minimum(first, max(shape[axis] - 1, 0) if isinstance(shape[axis], int) else length)
+    first = build.minimum(first, build.maximum(length - 1, 0) if is_fixed(shape[axis]) else length)
     # The indices are weak, so that they can be stored as any integer type.
     return best(x, axis, keepdims=keepdims), Tensor(build.unreduce(first, [axis]) if keepdims else first, weak=True)
 

@@ -19,6 +19,7 @@ from lowering.ir.nodes import Node, Region, buffers, constant
 from lowering.ir.shapes import show
 from lowering.ir.types import LONGEST_CHAIN, Dim, Type
 from lowering.ops import control
+from lowering.ops.dynamic import is_fixed
 from lowering.ops.functions import neutral
 from lowering.rewriting.batching import Divergent
 from lowering.rewriting.blocks import wants_blocks
@@ -55,8 +56,8 @@ class _Sources:
     @property
     def longest(self) -> int:
         """How long a chain of combinations to prepare for. A runtime length is taken to stay within the arrays."""
-        if isinstance(self.length, int):
-            return self.length
+        if is_fixed(self.length):
+            return upper(self.length)
         lengths = [length for buffer in buffers(self.nodes) for length in buffer.shape]
         return min(upper(self.length), max(lengths, default=upper(self.length)))
 
@@ -264,7 +265,7 @@ class _Monoid:
         return results[len(carried) :] if keep else cascade.total(results)
 
     def total(self, sources: _Sources) -> Sequence[Node]:
-        if isinstance(sources.length, int) and sources.length > _LONGEST_LOOP and not self.step.effects:
+        if is_fixed(sources.length) and upper(sources.length) > _LONGEST_LOOP and not self.step.effects:
             return _folded(sources, self.empty, self.extended, tuple(trees.leaves(self.identity)))
         return self.in_order(sources, keep=False, inclusive=True)
 

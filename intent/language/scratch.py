@@ -14,6 +14,7 @@ from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import show
 from lowering.ir.types import BOOL, Buffer, DType
+from lowering.ops.dynamic import buffer_for, is_fixed, symbol_of
 
 _MOST_SLOT_BYTES = 1 << 27
 """A parallel loop whose slots would need more runs in order, on one slot."""
@@ -35,7 +36,7 @@ def _slots(size: int) -> dict[Node, int]:
     slots: dict[Node, int] = {}
     for loop in (scope.parallel for scope in trace().scopes if scope.parallel):
         count = upper(loop.length)
-        mostly_unused = bool(slots) and not isinstance(loop.length, int)
+        mostly_unused = bool(slots) and not is_fixed(loop.length)
         if mostly_unused or size * count > _MOST_SLOT_BYTES:
             loop.runs_in_order = True
         if not loop.runs_in_order:
@@ -49,13 +50,12 @@ def buffer(shape: Any, dtype: DTypeLike, init: Any = None) -> Reference:
     state, declared, dims = trace(), as_dtype(dtype), as_shape(shape)
     if inner := next((scope for scope in state.scopes if scope.pure), None):
         fail(f"{inner.what} cannot store, so it cannot make a buffer: use values")
-    lengths = tuple(length for length in dims if isinstance(length, int))
-    if lengths != dims:
+    if not all(isinstance(length, int) or symbol_of(length) for length in dims):
         fail(f"a buffer's shape must be known at compile time, but it is {show(dims)}: give the most that it can need")
     stored = storage(declared)
-    slots = _slots(max(math.prod(lengths), 1) * stored.bytes)
+    slots = _slots(max(math.prod(map(upper, dims)), 1) * stored.bytes)
     name = next(name for name in (f"buffer{k or ''}" for k in itertools.count()) if name not in state.buffer_names)
     state.buffer_names.add(name)
-    scratch = Scratch(Buffer(name, stored, (*slots.values(), *lengths), writable=True), declared, tuple(slots))
+    scratch = Scratch(buffer_for(name, stored, (*slots.values(), *dims), writable=True), declared, tuple(slots))
     scratch[...] = (False if declared is BOOL else 0) if init is None else init
     return scratch

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from intent.tracing.domain import Domain, LoopSteps, as_domain, as_shape, distance, exposed, position
+from intent.tracing.domain import Domain, LoopSteps, as_domain, as_shape, distance, position
 from intent.tracing.scopes import fail
 from intent.tracing.tensor import (
     DTypeLike,
@@ -21,6 +21,7 @@ from intent.tracing.tensor import (
     common_dtype,
     convert,
     dtype_of,
+    exposed,
     operand,
     select,
     tensor,

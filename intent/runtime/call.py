@@ -22,6 +22,7 @@ from lowering.ir.nodes import Program
 from lowering.ir.types import DType
 from lowering.jax_internals import Tracer, is_in_branch, register_backend_cache
 from lowering.limits import deep_recursion
+from lowering.ops.dynamic import lengths_in
 from lowering.options import Options
 from lowering.transforms.batching import batched
 from lowering.transforms.gradients.activity import nonlinear_step
@@ -34,7 +35,7 @@ from lowering.transforms.monoids import derive
 from lowering.transforms.results import stored_as
 
 _MOST_JITTED = 256
-"""Calls whose executables are kept, among those of all kernels."""
+"""Calls whose executables are kept, among those of all kernels. Each set of dynamic lengths counts as one."""
 
 
 def _is_traced(arrays: Sequence[Any]) -> bool:
@@ -54,7 +55,7 @@ def _debugged(program: Program, run: Callable[..., Sequence[Any]], arrays: Seque
 
 
 @functools.lru_cache(_MOST_JITTED)
-def _jitted(call: Call) -> Callable[..., Sequence[Any]]:
+def _jitted(call: Call, *lengths: int) -> Callable[..., Sequence[Any]]:
     """JAX keeps a function's jaxprs, and so their calls, while the function lives. So no call may hold its own."""
 
     def function(*arrays: Any) -> list[Any]:
@@ -87,7 +88,8 @@ class Call:
         """Those to which every caller rounds the results, if that is known."""
 
     def _compiled(self, *arrays: Any) -> Sequence[Any]:
-        return _jitted(self)(*arrays)
+        lengths = lengths_in(self.program.inputs, arrays).values() if self.program.buckets else ()
+        return _jitted(self, *lengths)(*arrays)
 
     def __repr__(self) -> str:
         return self.program.name

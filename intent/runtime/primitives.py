@@ -22,6 +22,7 @@ from lowering.backends import dispatch
 from lowering.errors import IntentError
 from lowering.ir.types import Buffer
 from lowering.jax_internals import Primitive, ShapedArray, ad, batching, mlir, stablehlo
+from lowering.ops.dynamic import lengths_in
 
 if TYPE_CHECKING:
     from intent.runtime.call import Call, Derivative
@@ -49,14 +50,16 @@ def bind(call: Call, arrays: Sequence[Any]) -> list[Any]:
     return whole(*_aligned(arrays), split=partitioner(call, arrays, whole))
 
 
-def _types(buffers: Sequence[Buffer], operands: Sequence[Any], name: str) -> list[Any]:
+def _types(call: Call, buffers: Sequence[Buffer], operands: Sequence[Any], batch: tuple[int, ...] = ()) -> list[Any]:
+    name, lengths = call.program.name, lengths_in(call.program.inputs, operands)
+    types = [(batch + buffer.shape_at(lengths), buffer.dtype.numpy) for buffer in buffers]
     for operand in operands:
         if any(axis is not None for axis in operand.sharding.spec):
             raise IntentError(f"{name}: an argument is sharded over an Explicit mesh axis: use options(mesh=, shard=)")
     if not operands:
-        return [ShapedArray(buffer.shape, buffer.dtype.numpy) for buffer in buffers]
+        return [ShapedArray(*type) for type in types]
     whole = operands[0].sharding.update(spec=P())
-    return [operands[0].update(shape=b.shape, dtype=b.dtype.numpy, weak_type=False, sharding=whole) for b in buffers]
+    return [operands[0].update(shape=shape, dtype=dtype, weak_type=False, sharding=whole) for shape, dtype in types]
 
 
 def _with_default_index(context: Any) -> Any:
@@ -186,10 +189,7 @@ def _tangent(*operands: Any, derivative: Derivative, mapped: Mapped) -> list[Any
 
 
 def _tangent_types(*operands: Any, derivative: Derivative, mapped: Mapped) -> list[Any]:
-    sizes = tuple(size for size, _ in reversed(mapped))
-    return _types(
-        [Buffer(b.name, b.dtype, sizes + b.shape) for b in _floats(derivative.call)], operands, str(derivative)
-    )
+    return _types(derivative.call, _floats(derivative.call), operands, tuple(size for size, _ in reversed(mapped)))
 
 
 def _transpose_tangent(cotangents: Sequence[Any], *operands: Any, derivative: Derivative, mapped: Mapped) -> list[Any]:
@@ -232,7 +232,7 @@ def _run_kernel(*arrays: Any, call: Call, **_: Any) -> Sequence[Any]:
 
 
 kernel_p.def_impl(_run_kernel)
-kernel_p.def_abstract_eval(lambda *operands, call, **_: _types(call.program.outputs, operands, call.program.name))
+kernel_p.def_abstract_eval(lambda *operands, call, **_: _types(call, call.program.outputs, operands))
 mlir.register_lowering(kernel_p, functools.partial(_lower_kernel, "other"))
 mlir.register_lowering(kernel_p, _lower_on_cpu, platform="cpu")
 for _platform in ("cuda", "rocm", "tpu"):

@@ -33,8 +33,13 @@ _LARGEST = 1 << 20
 _OF_SUMS = "stream.", "parts.", "keep."
 
 
-def _folder(program: Program) -> Path:
-    return cache_folder() / "tuning" / re.sub(r"\W", "_", program.name, flags=re.ASCII)[:64]
+def _folder(name: str) -> Path:
+    return cache_folder() / "tuning" / re.sub(r"\W", "_", name, flags=re.ASCII)[:64]
+
+
+def is_ever_tuned(name: str) -> bool:
+    """Whether a kernel of this name has records."""
+    return os.path.isdir(_folder(name))
 
 
 def device() -> str:
@@ -61,7 +66,7 @@ def _shapes(program: Program) -> dict[str, str]:
 
 
 def _path(program: Program, key: dict[str, str | None]) -> Path:
-    return _folder(program) / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.json"
+    return _folder(program.name) / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.json"
 
 
 def save(
@@ -107,7 +112,7 @@ def _earlier_key(program: Program, key: dict[str, str | None]) -> dict[str, str 
         is_backward = program.name.endswith("_backward")
         return {name: shapes[name] for name in shapes if not (is_backward and str(name).startswith("saved_"))}
 
-    for path in sorted(_folder(program).glob("*.json")):
+    for path in sorted(_folder(program.name).glob("*.json")):
         with contextlib.suppress(OSError, ValueError, RecursionError, LookupError, TypeError):  # not a record
             record = json.loads(path.read_text(encoding="utf-8-sig"))
             earlier = key | {"program": record["key"]["program"]}
@@ -156,7 +161,7 @@ def _by_site(program: Program, options: Options, has_other_residuals: bool) -> C
 def tuned(program: Program, options: Options) -> Options:
     """With the recorded choice, if there is one. For a kernel never tuned this is one `stat`."""
     forced = options.tile or options.chunk or options.is_strict or options.disabled or options.interpret
-    if forced or not os.path.isdir(_folder(program)):
+    if forced or not is_ever_tuned(program.name):
         return options
     key = _key(program, options)
     if not os.path.exists(_path(program, key)):

@@ -25,6 +25,8 @@ from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer
 from lowering.jax_internals import mlir
 from lowering.limits import deep_recursion
+from lowering.ops.dynamic import lengths_in
+from lowering.rewriting.dynamic import at_lengths
 from lowering.transforms.sharding.axes import parallel_axes
 from lowering.transforms.sharding.partition import Partition, Split
 
@@ -112,21 +114,26 @@ class _Follower:
         return mesh, on_device, [NamedSharding(mesh, spec) for spec in local.output_specs], inputs
 
 
-_followers: weakref.WeakKeyDictionary[Call, _Follower] = weakref.WeakKeyDictionary()
+_followers: weakref.WeakKeyDictionary[Call, dict[Any, _Follower]] = weakref.WeakKeyDictionary()
 
 
-def _follower(call: Call) -> _Follower:
-    if call not in _followers:
+def _follower(call: Call, lengths: Mapping[str, int]) -> _Follower:
+    """How a length is divided among devices depends on its number, so on a mesh none is dynamic."""
+    known, key = _followers.setdefault(call, {}), tuple(lengths.items())
+    if key not in known:
         compiled = functools.partial(type(call), options=call.options, is_plan=call.is_plan)
-        _followers[call] = _Follower(call.program, compiled, call.is_plan, call.checker is not None)
-    return _followers[call]
+        known[key] = _Follower(at_lengths(call.program, lengths), compiled, call.is_plan, call.checker is not None)
+    return known[key]
 
 
 def on_explicit_mesh(call: Call, arrays: Sequence[Any]) -> list[Any] | None:
     """The call's results, if the type of some input says that it is sharded."""
     shardings = [jax.typeof(x).sharding for x in arrays]
     mesh = next((own.mesh for own in shardings if any(own.spec)), None)
-    return None if mesh is None else _follower(call).sharded(mesh, tuple(own.spec for own in shardings))(*arrays)
+    if mesh is None:
+        return None
+    follower = _follower(call, lengths_in(call.program.inputs, arrays))
+    return follower.sharded(mesh, tuple(own.spec for own in shardings))(*arrays)
 
 
 def partitioner(call: Call, arrays: Sequence[Any], whole: Callable[..., list[Any]]) -> Any:
@@ -141,18 +148,19 @@ def partitioner(call: Call, arrays: Sequence[Any], whole: Callable[..., list[Any
     if not arrays or (jax.device_count() == 1 and all(mesh.size <= 1 for mesh in meshes)):
         return None
     manual = next((mesh for mesh in meshes if mesh.manual_axes), None)
+    follower = functools.partial(_follower, call, lengths_in(call.program.inputs, arrays))
 
     def partition(*given: Any) -> tuple[Any, ...]:
-        group, *rest = _follower(call).partition(*given)
-        note_parts(call, group.size, _follower(call).following(*given).programs)
+        group, *rest = follower().partition(*given)
+        note_parts(call, group.size, follower().following(*given).programs)
         # A device's number, and the groups of a collective, count along the manual axes too.
         return group if manual is None else manual, *rest
 
     split = custom_partitioning(lambda *arrays: whole(*arrays))
     split.def_partition(
         partition=partition,
-        infer_sharding_from_operands=lambda mesh, arguments, _: _follower(call).partition(mesh, arguments)[2],
-        sharding_rule=lambda *_: _follower(call).rule(),
+        infer_sharding_from_operands=lambda mesh, arguments, _: follower().partition(mesh, arguments)[2],
+        sharding_rule=lambda *_: follower().rule(),
     )
     return jax.make_jaxpr(lambda *arrays: split(*arrays))(*arrays)
 

@@ -8,8 +8,8 @@ import functools
 import inspect
 import math
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from intent.language.annotations import ArraySpec, Constexpr, ConstexprSpec, Enu
 from intent.runtime.keys import exactly
 from intent.tracing import sources
 from intent.tracing.tensor import has_x64, is_from_pytorch, kind_of, known_dtype, storage
+from lowering.buckets import bucket
 from lowering.errors import IntentError, Source
 from lowering.ir.types import BOOL, DTYPES, F32, FROM_NUMPY, I32, I64, INDEX, U32, U64, DType
 from lowering.jax_internals import Tracer
@@ -49,6 +50,15 @@ class Binding:
     arrays: Mapping[str, tuple[DType, tuple[int, ...]]]
     """How each array and runtime scalar is stored, the Outs too."""
     constants: Mapping[str, Any]
+    sizes: Mapping[str, Any]
+    """Of the shape symbols, and the dtype symbols."""
+    symbols: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Of the arrays that have dynamic lengths, as a `Buffer` has them."""
+
+    @property
+    def key(self) -> Hashable:
+        constants = tuple(self.constants.values())
+        return has_x64(), tuple(self.arrays.values()), tuple(self.symbols.values()), constants, exactly(constants)
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
@@ -318,7 +328,16 @@ class Signature:
             self._check_width(name, dtype)
             if math.prod(max(size, 1) for size in shape) * dtype.bytes >= MAX_BYTES:
                 raise self.error(f"'{name}' has the shape {list(shape)}, whose element count overflows")
-        return Binding(arrays, constants)
+        return Binding(arrays, constants, sizes)
+
+    def bucketed(self, binding: Binding, dynamic: Mapping[str, str]) -> Binding:
+        """The same for whole buckets. `dynamic` has the symbols, each with the one that stands for it."""
+        arrays, symbols = dict(binding.arrays), {}
+        for name, spec in self.arrays.items():
+            symbols[name] = tuple(dynamic.get(entry, "") if isinstance(entry, str) else "" for entry in spec.shape)
+            dtype, shape = arrays[name]
+            arrays[name] = dtype, tuple(bucket(size) if own else size for size, own in zip(shape, symbols[name]))
+        return Binding(arrays, binding.constants, binding.sizes, symbols)
 
     def _constant(self, name: str, spec: ConstexprSpec, value: Any) -> Any:
         value = value.item() if isinstance(value, np.generic) else value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import dis
 import inspect
 from collections.abc import Callable
@@ -52,14 +53,14 @@ def trace_kernel(function: Callable[..., Any], signature: Signature, binding: Bi
                 arguments[name] = binding.constants[name]
                 continue
             dtype, shape = binding.arrays[name]
-            buffer = Buffer(name, dtype, shape)
+            buffer = Buffer(name, dtype, shape, symbols=binding.symbols.get(name, ()))
             if parameter.is_passed:
                 inputs.append(buffer)
             if isinstance(spec, DType):
                 arguments[name] = _scalar(buffer, spec)
                 continue
             if spec.writes:
-                buffer = Buffer(name, dtype, shape, writable=True, initial=buffer if spec.reads else None)
+                buffer = dataclasses.replace(buffer, writable=True, initial=buffer if spec.reads else None)
                 outputs.append(buffer)
             arguments[name] = Reference(buffer, INDEX if spec.dtype is INDEX else dtype)
         bound = inspect.BoundArguments(inspect.signature(function), arguments)  # type: ignore[arg-type]

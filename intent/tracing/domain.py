@@ -11,11 +11,12 @@ import numpy as np
 
 from intent.tracing import scopes
 from intent.tracing.scopes import fail
-from intent.tracing.tensor import NEEDS_SOURCE, Tensor
+from intent.tracing.tensor import NEEDS_SOURCE, Tensor, exposed
 from lowering import build, ops
 from lowering.ir.nodes import Node
 from lowering.ir.types import I32, I64, INDEX, Dim, Shape
 from lowering.ops import control
+from lowering.simplify.linear import linear
 
 MAX_LENGTH = 1 << 62
 
@@ -39,11 +40,8 @@ def position(value: Any, what: str, is_bound: bool = True) -> Dim:
 def distance(begin: Dim, end: Dim) -> Dim:
     """`max(end - begin, 0)` in canonical form, so that equal lengths are one node."""
     with build.setting(simplifying=True):
-        return build.dim(build.maximum(build.index(end) - begin, 0))
-
-
-def exposed(length: Dim) -> int | Tensor:
-    return length if isinstance(length, int) else Tensor(length)
+        gap = build.index(end) - begin
+        return build.dim(build.maximum(linear(gap).node() if gap.is_shared else gap, 0))
 
 
 def _bound(value: Any, what: str) -> int | Tensor:

@@ -10,13 +10,14 @@ import numpy as np
 
 from intent.tracing.domain import Domain, as_domain, distance, position
 from intent.tracing.scopes import fail, trace
-from intent.tracing.tensor import Tensor, common_dtype, convert, dtype_of, elementwise, is_weak, operand
+from intent.tracing.tensor import Tensor, common_dtype, convert, dtype_of, elementwise, exposed, is_weak, operand
 from lowering import build, ops
 from lowering.analysis.verifier import is_inside
 from lowering.ir.intervals import bounds, lower
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import joint_shape, show
 from lowering.ir.types import INDEX, Buffer, Dim, DType, Shape
+from lowering.ops.dynamic import true_shape
 from lowering.simplify.linear import affine
 
 
@@ -187,7 +188,7 @@ class Reference(Tensor):
         self._trace.buffer_names.add(buffer.name)
 
     def __repr__(self) -> str:
-        return f"<array {self.buffer.name}: {self.declared}{list(self.shape)}>"
+        return f"<array {self.buffer.name}: {self.declared}{show(self.lengths)}>"
 
     @property
     def node(self) -> Node:
@@ -198,8 +199,12 @@ class Reference(Tensor):
         return self.declared
 
     @property
+    def lengths(self) -> Shape:
+        return true_shape(self.buffer)[len(self.slot) :]
+
+    @property
     def shape(self) -> tuple[Any, ...]:
-        return self.buffer.shape[len(self.slot) :]
+        return tuple(map(exposed, self.lengths))
 
     def __getitem__(self, key: Any) -> Tensor:
         return self.read(key)
@@ -217,9 +222,9 @@ class Reference(Tensor):
     def _select(self, key: Any, guarded: bool) -> Selection:
         self.check_reach()
         name = f"'{self.buffer.name}'"
-        selection = resolve(key, self.shape, name)
+        selection = resolve(key, self.lengths, name)
         if not guarded:
-            _check_bounds(selection, self.shape, name)
+            _check_bounds(selection, self.lengths, name)
         return selection
 
     def read(self, key: Any, valid: Node | None = None) -> Tensor:

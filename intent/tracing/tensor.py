@@ -7,8 +7,8 @@ import difflib
 import enum
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NoReturn, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, NoReturn, TypeAlias, cast
 
 import jax
 import numpy as np
@@ -16,8 +16,9 @@ import numpy as np
 from intent.tracing.scopes import MAX_OPERATIONS, NoSuchName, fail, refuse, trace, user_line
 from lowering import build, ops
 from lowering.ir.intervals import bounds
-from lowering.ir.nodes import Node
-from lowering.ir.types import BOOL, F32, F64, FROM_NUMPY, I32, I64, INDEX, U64, DType
+from lowering.ir.nodes import Node, constant, postorder
+from lowering.ir.rewrite import Rewriter
+from lowering.ir.types import BOOL, F32, F64, FROM_NUMPY, I32, I64, INDEX, U64, Dim, DType
 from lowering.jax_internals import Tracer
 from lowering.ops import strong
 
@@ -52,6 +53,19 @@ def _operator(op: ops.Function, swapped: bool = False) -> Callable[..., Tensor]:
         return elementwise(op, *(operands[::-1] if swapped else operands))
 
     return method
+
+
+def _comparison(op: ops.Function, swapped: bool = False) -> Callable[..., Any]:
+    return lambda *operands: _decided(_operator(op, swapped)(*operands))
+
+
+def _decided(condition: Tensor) -> Any:
+    """A Python bool, if the buckets of dynamic lengths decide it, as they do `n > 0`."""
+    if condition.shape or not _is_dynamic(condition.node):
+        return condition
+    with build.setting(simplifying=True):
+        known = constant(Rewriter()(condition.node))
+    return condition if known is None else known
 
 
 def _method(path: str) -> Callable[..., Tensor]:
@@ -103,7 +117,7 @@ class Tensor:
     @property
     def shape(self) -> tuple[Any, ...]:
         """Numbers, and `index` scalars for the lengths that are known only at run time."""
-        return tuple(d if isinstance(d, int) else Tensor(d) for d in self.node.shape)
+        return tuple(map(exposed, self.node.shape))
 
     @property
     def ndim(self) -> int:
@@ -163,18 +177,23 @@ class Tensor:
     def __bool__(self) -> bool:
         if self.shape:
             fail(f"a {self.node.type} has no single truth value: use I.select, or &, | and ~")
+        if _is_dynamic(self.node):
+            self._not_a_number()
         fail(
             "a runtime value cannot become a Python bool: use I.select. It can decide an `if` statement, `while`, "
             f"`and`, `or`, `not` or `a if c else b`, but only {NEEDS_SOURCE}"
         )
 
     def _not_a_number(self, *_: Any, **__: Any) -> NoReturn:
+        if _is_dynamic(self.node):
+            symbol = next(own.op.symbol for own in postorder([self.node]) if isinstance(own.op, ops.Length))
+            fail(f"{symbol} is dynamic, so it has no number while tracing: use it as a value, or keep it fixed")
         if self.node.name == "chunk":
             fail("a chunk's length is the compiler's choice and cannot become a Python number: use it as a value")
         fail("a runtime value cannot become a Python or NumPy number: use I.cast and the functions of intent.language")
 
     def __index__(self) -> NoReturn:
-        if self.node.name == "chunk":
+        if self.node.name == "chunk" or _is_dynamic(self.node):
             self._not_a_number()
         fail(
             "a runtime value cannot become a Python integer, as a list's index or an axis must be: use an I.Constexpr. "
@@ -205,8 +224,8 @@ class Tensor:
     __xor__, __rxor__ = _operator(ops.XOR), _operator(ops.XOR, True)
     __lshift__, __rlshift__ = _operator(ops.SHL), _operator(ops.SHL, True)
     __rshift__, __rrshift__ = _operator(ops.SHR), _operator(ops.SHR, True)
-    __lt__, __gt__ = _operator(ops.LT), _operator(ops.LT, True)
-    __le__, __ge__ = _operator(ops.LE), _operator(ops.LE, True)
+    __lt__, __gt__ = _comparison(ops.LT), _comparison(ops.LT, True)
+    __le__, __ge__ = _comparison(ops.LE), _comparison(ops.LE, True)
     __neg__, __invert__, __abs__ = _operator(ops.NEG), _operator(ops.NOT), _operator(ops.ABS)
     __floor__, __ceil__ = _operator(ops.FLOOR), _operator(ops.CEIL)
     __matmul__ = _method("matmul")
@@ -226,10 +245,10 @@ class Tensor:
         return self
 
     def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
-        return elementwise(ops.EQ, self, other)
+        return _decided(elementwise(ops.EQ, self, other))
 
     def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
-        return ~elementwise(ops.EQ, self, other)
+        return _decided(~elementwise(ops.EQ, self, other))
 
     def __pow__(self, exponent: Any) -> Tensor:
         exponent = operand(exponent)
@@ -242,6 +261,22 @@ class Tensor:
             return self if exponent else Tensor(build.full(self.node.type, 1), self.weak)
         half = self ** (int(exponent) // 2)
         return half * half * self if exponent % 2 else half * half
+
+
+def exposed(length: Dim) -> int | Tensor:
+    """A dynamic length is weak, as the Python integer is for which it stands."""
+    return length if isinstance(length, int) else Tensor(length, weak=_is_dynamic(length))
+
+
+def _is_dynamic(node: Node) -> bool:
+    """Whether it comes from dynamic lengths, and otherwise from constants alone."""
+    return node.is_shared and any(isinstance(own.op, ops.Length) for own in postorder([node]))
+
+
+def _is_python_arithmetic(values: Sequence[Tensor | Number]) -> bool:
+    """Whether they would be Python's own numbers, were no length dynamic. `1 / n` has 64 bits until it is used."""
+    tensors = [x for x in values if isinstance(x, Tensor)]
+    return bool(tensors) and all(x.weak and not x.shape and _is_dynamic(x.node) for x in tensors)
 
 
 def _power(base: Tensor | Number, exponent: Tensor | Number) -> Tensor:
@@ -306,7 +341,7 @@ def is_weak(value: Tensor | Number) -> bool:
 
 def dtype_of(value: Tensor | Number) -> DType:
     if isinstance(value, Tensor):
-        return value.dtype
+        return F32 if value.dtype is F64 and _is_python_arithmetic([value]) else value.dtype
     if isinstance(value, int):
         return BOOL if isinstance(value, bool) else I32 if -(1 << 31) <= value < 1 << 31 else INDEX
     return F32
@@ -353,7 +388,8 @@ def convert(value: Tensor | Number, dtype: DType) -> Node:
 
 def tensor(value: Any) -> Tensor:
     value = operand(value)
-    return value if isinstance(value, Tensor) else Tensor(convert(value, dtype_of(value)), is_weak(value))
+    is_as_it_is = isinstance(value, Tensor) and value.dtype is dtype_of(value)
+    return cast(Tensor, value) if is_as_it_is else Tensor(convert(value, dtype_of(value)), is_weak(value))
 
 
 def aligned(*nodes: Node) -> list[Node]:
@@ -382,6 +418,7 @@ def elementwise(op: ops.Function, *operands: Any) -> Tensor:
         )
     elif dtype.is_integer and op in _ROUNDINGS:
         return tensor(values[0])
+    dtype = F64 if dtype.is_float and _is_python_arithmetic(values) else dtype
     nodes = aligned(*(convert(value, dtype) for value in values))
     if op is ops.MUL:
         node = build.multiply(*nodes)

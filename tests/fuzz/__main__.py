@@ -21,12 +21,14 @@ def main():
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("count", type=int)
     parser.add_argument("--backend", action="append", choices=campaign.BACKENDS, help="by default, all for slow")
+    parser.add_argument("--dynamic", action="store_true", help="make the lengths of each kernel's arrays dynamic")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--no-shrink", action="store_true", help="name the seeds that fail, and print no reproducer")
     args = parser.parse_args()
     os.environ["INTENT_TRACEBACK"] = "full"  # faults are told apart by the pass that raised
     os.environ["INTENT_CACHE_PLANS"] = "0"  # the checks change thresholds, which no key sees
     checks = ["passes"] if args.tier == "quick" else args.backend or campaign.BACKENDS
+    checks = [f"dynamic {check}" for check in checks] if args.dynamic else checks
     seeds, size = range(args.first, args.first + args.count), min(BATCH[args.tier], -(-args.count // args.jobs))
     counts, begun = {check: Counter() for check in checks}, time.perf_counter()
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:

@@ -5,7 +5,7 @@ import gc
 import traceback
 from collections import Counter
 
-from fuzz import quick, slow
+from fuzz import dynamic, quick, slow
 from fuzz.limit import limited
 from fuzz.oracle import Undecided
 from fuzz.programs import Program
@@ -14,18 +14,21 @@ from lowering.errors import Unsupported
 
 BACKENDS = ("reference", "xla", "native", "gpu", "tpu")
 CHECKS = {"passes": quick.check, **{name: functools.partial(slow.check, backend=name) for name in BACKENDS}}
-AGREED, UNDECIDED, REFUSED = "agreed", "undecided", "refused"
+CHECKS |= {f"dynamic {name}": functools.partial(check, is_dynamic=True) for name, check in CHECKS.items()}
+AGREED, UNDECIDED, REFUSED, FIXED = "agreed", "undecided", "refused", "fixed"
 MOST_REFUSED = {"passes": 0.05, "reference": 0, "xla": 0.05, "native": 0.05, "gpu": 0.1, "tpu": 0.4}
 """One program in seven uses a 64-bit type, which a TPU does not have."""
-MOST_UNDECIDED = 0.15
+MOST_UNDECIDED, MOST_FIXED = 0.15, 0.35
 
 
 def verdict(case, check):
-    """What became of the case: one of the three above, or the kind of its fault. And the whole message."""
+    """What became of the case: one of the four above, or the kind of its fault. And the whole message."""
     try:
         CHECKS[check](case)
     except Undecided:
         return UNDECIDED, ""
+    except dynamic.Fixed:
+        return FIXED, ""
     except Unsupported as error:
         return REFUSED, error.message
     except Exception as error:
@@ -72,9 +75,9 @@ def run(seeds, checks, shrinks=True):
             with limited(f"seed {seed}, {check}"):
                 kind, message = verdict(case, check)
             counts[check][kind] += 1
-            if kind not in (AGREED, UNDECIDED):
+            if kind not in (AGREED, UNDECIDED, FIXED):
                 print(f"# seed {seed}, {check}: {kind}: {message}", flush=True)
-            if kind not in (AGREED, UNDECIDED, REFUSED) and counts[check][kind] == 1 and shrinks:
+            if kind not in (AGREED, UNDECIDED, FIXED, REFUSED) and counts[check][kind] == 1 and shrinks:
                 print(reproducer(program, check), flush=True)
     return counts
 
@@ -83,6 +86,7 @@ def complaints(counts):
     """Why a campaign fails. A refusal is no pass, and nor is a program that the oracle cannot decide."""
     for check, own in counts.items():
         for kind, count in own.items():
-            most = {AGREED: 1, UNDECIDED: MOST_UNDECIDED, REFUSED: MOST_REFUSED[check]}.get(kind, 0)
+            refused = MOST_REFUSED[check.removeprefix("dynamic ")]
+            most = {AGREED: 1, UNDECIDED: MOST_UNDECIDED, FIXED: MOST_FIXED, REFUSED: refused}.get(kind, 0)
             if count > most * own.total():
                 yield f"{check}: {kind}: {count} of {own.total()} programs, and at most {most:.0%} may be"

@@ -6,7 +6,7 @@ from unittest import mock
 
 import jax
 import numpy as np
-from fuzz import interpreter
+from fuzz import dynamic, interpreter
 from fuzz.kernels import define
 from fuzz.oracle import FORWARD, SECOND, VALUES, assert_agrees, assert_close, direction
 from passes.accesses import verify_rewrite
@@ -21,11 +21,13 @@ from lowering.backends.xla import target as xla
 from lowering.ir.fingerprint import fingerprint
 from lowering.limits import deep_recursion
 from lowering.machine import Machine
+from lowering.ops.dynamic import lengths_in
 from lowering.options import Options
 from lowering.passes import pipeline
 from lowering.passes.canonical import read_back
 from lowering.passes.tiling import ties
 from lowering.rewriting import blocks
+from lowering.rewriting.dynamic import at_lengths
 from lowering.schedule.sites import Scheduler
 from lowering.schedule.space import axes, grids, groups, hoisting, sizes, streams
 from lowering.transforms.gradients import residuals
@@ -62,6 +64,17 @@ def deciding_at_random(seed):
     return record
 
 
+def for_call(program, arrays):
+    """The program at the lengths of these arrays, and its inputs. A GPU's plan takes the lengths last."""
+    lengths = lengths_in(program.inputs, arrays)
+    scalars = [np.int32(lengths[own.name]) for own in program.inputs[len(arrays) :]]
+    return at_lengths(program, lengths), [*arrays, *scalars]
+
+
+def in_reference(program, arrays, *cutter):
+    return reference.run(*for_call(program, arrays), *cutter)
+
+
 class Checker:
     def __init__(self, case):
         rng, longest = random.Random(case.seed), max((max(x.shape, default=1) for x in case.arrays), default=1)
@@ -75,7 +88,7 @@ class Checker:
 
     def run(self, program, arrays):
         """The plan's outputs. The first pass that changes a result, or breaks the program, is named."""
-        expected = found = reference.run(program, arrays, reference.every(self.chunk))
+        expected = found = in_reference(program, arrays, reference.every(self.chunk))
         tolerance = 1e-4 if self.case.order == VALUES else 1e-3
         before, known = program, fingerprint(program)
         for name, after in pipeline.stages(program, self.target, self.options):
@@ -83,7 +96,7 @@ class Checker:
                 try:
                     verify(after)
                     verify_rewrite(before, after)
-                    found = interpreter.run(after, arrays, self.chunk)
+                    found = interpreter.run(*for_call(after, arrays), self.chunk)
                     assert_close("result", found, expected, tolerance)
                 except Exception as error:
                     raise AssertionError(f"wrong after {name}: in {program.name}, {error}") from error
@@ -102,11 +115,11 @@ class Checker:
         if case.order == VALUES:
             return self.run(program, arrays), []
         if case.order == FORWARD:
-            return reference.run(program, arrays), self.tangents(program, arrays, directions, self.run)
+            return in_reference(program, arrays), self.tangents(program, arrays, directions, self.run)
         gradient, count = Gradient(program, case.active, self.options), len(program.outputs)
         backward = gradient.backward([True] * count)
-        run = reference.run if case.order == SECOND else self.run
-        results = (reference.run if case.seed % 4 else run)(gradient.forward, arrays)
+        run = in_reference if case.order == SECOND else self.run
+        results = (in_reference if case.seed % 4 else run)(gradient.forward, arrays)
         arrays = [*arrays, *results[count:], *(direction(x).astype(x.dtype) for x in results[:count])]
         derivatives = run(backward, arrays)
         if case.order == SECOND:
@@ -116,7 +129,7 @@ class Checker:
         return results[:count], derivatives
 
 
-def check(case):
+def check(case, is_dynamic=False):
     case.expected  # noqa: B018 (an undecided program needs no compiling)
     checker = Checker(case)
     with contextlib.ExitStack() as stack:
@@ -127,5 +140,6 @@ def check(case):
         stack.enter_context(deep_recursion())
         stack.enter_context(np.errstate(all="ignore"))
         with jax.enable_x64():
-            program = define(case.text)._trace(case.arrays)
+            kernel = dynamic.kernel_of(case) if is_dynamic else define(case.text)
+            program = kernel._prepare(case.arrays, {})[0].program
         assert_agrees(case, *checker.outcome(program))

@@ -7,6 +7,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+from fuzz import dynamic
 from fuzz.kernels import define
 from fuzz.oracle import FORWARD, REVERSE, VALUES, assert_agrees, direction
 
@@ -62,10 +63,11 @@ def _xla_machine(seed):
     return target, room_for(1 << rng.randint(3, 11)) if target and rng.random() < 0.5 else contextlib.nullcontext()
 
 
-def check(case, backend):
+def check(case, backend, is_dynamic=False):
     """A GPU or TPU kernel is compiled as far as it can be here, and is interpreted unless its device is present."""
     case.expected  # noqa: B018 (an undecided program needs no compiling)
-    kernel = define(case.text).options(backend=backend, precision="highest", **case.options)
+    kernel = dynamic.kernel_of(case) if is_dynamic else define(case.text)
+    kernel = kernel.options(backend=backend, precision="highest", **case.options)
     target, memory = _xla_machine(case.seed) if backend == "xla" else (None, contextlib.nullcontext())
     kernel = kernel.options(target=target) if target else kernel
     with memory, jax.enable_x64(any(f"I.{name}" in case.text for name in ("f64", "i64", "u64"))):

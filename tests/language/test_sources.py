@@ -85,8 +85,8 @@ def test_a_type_checker_accepts_the_annotations(tmp_path):
     pytest.importorskip("mypy")
     path = tmp_path / "typed.py"
     path.write_text(
-        HEADER +
-        "def f(x: I.In[I.f16, ('B', 3)], y: I.Out[I.f32, ('B',)], s: I.f32, N: I.Constexpr[int] = 2) -> None:\n"
+        HEADER
+        + "def f(x: I.In[I.f16, ('B', 3)], y: I.Out[I.f32, ('B',)], s: I.f32, N: I.Constexpr[int] = 2) -> None:\n"
         "    y[...] = I.cast(x, I.f32).sum(axis=1) * s\n"
         "    N.no_such_method()\n"
     )

@@ -1,0 +1,198 @@
+"""`options(dynamic=...)`: one plan serves a bucket of lengths, and its results are those of the true lengths."""
+
+import math
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import intent
+import intent.language as I
+from lowering.backends import dispatch
+from lowering.backends.native import engine
+from lowering.buckets import bucket
+
+Rows, Vector = I.In[I.f32, ("N", "D")], I.In[I.f32, ("N",)]
+BACKENDS = {
+    "reference": {},
+    "xla": {},
+    "native": {},
+    "gpu": {"interpret": True, "precision": "highest"},
+    "tpu": {"interpret": True, "precision": "highest"},
+}
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape).astype(np.float32)
+
+
+def on(backend, function, *symbols):
+    return intent.kernel(function).options(dynamic=symbols, backend=backend, **BACKENDS[backend])
+
+
+def attended(q: Rows, k: I.In[I.f32, ("M", "D")], out: I.Out[I.f32, ("N", "D")]):
+    N, M = q.shape[0], k.shape[0]
+    visible = I.arange(M)[None, :] <= I.arange(N)[:, None] + (M - N)
+    out[:] = I.softmax(I.select(visible, q[:] @ k[:].T * M**-0.5, -I.inf), 1) @ k[:]
+
+
+def attended_in_jax(q, k):
+    visible = jnp.tri(len(q), len(k), len(k) - len(q), bool)
+    return jax.nn.softmax(jnp.where(visible, q @ k.T / math.sqrt(len(k)), -jnp.inf)) @ k
+
+
+def standardized(x: I.In[I.f32, ("D", "N")], out: I.Out[I.f32, ("D", "N")]):
+    out[:] = (x[:] - x[:].mean(1, keepdims=True)) / I.sqrt(x[:].var(1, keepdims=True)) + x[:].max(1, keepdims=True)
+
+
+def standardized_in_jax(x):
+    return (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True) + x.max(1, keepdims=True)
+
+
+def from_the_end(x: Vector, out: I.Out[I.f32, ("N",)]):
+    steps = I.concatenate([x[1:] - x[:-1], x[-1:]])
+    out[:] = I.cumsum(I.flip(steps), 0) / x.shape[0] + x[-1] + I.sort(x[:]) + x[x.shape[0] // 2]
+
+
+def from_the_end_in_jax(x):
+    return jnp.cumsum(jnp.append(jnp.diff(x), x[-1])[::-1]) / len(x) + x[-1] + jnp.sort(x) + x[len(x) // 2]
+
+
+def decayed(x: Rows, state: I.InOut[I.f32, ("N", "D")]):
+    running = I.zeros((x.shape[1],), I.f32)
+    for t in range(x.shape[0]):
+        running = 0.5 * running + x[t]
+        state[t] += running
+
+
+def decayed_in_jax(x, state):
+    return state + jax.lax.scan(lambda running, row: (0.5 * running + row,) * 2, jnp.zeros(x.shape[1]), x)[1]
+
+
+CASES = {
+    "attended": (attended, attended_in_jax, ("N", "M"), lambda n: [normal(n, 8), normal(n + 5, 8)]),
+    "standardized": (standardized, standardized_in_jax, ("N",), lambda n: [normal(3, n)]),
+    "from_the_end": (from_the_end, from_the_end_in_jax, ("N",), lambda n: [normal(n)]),
+    "decayed": (decayed, decayed_in_jax, ("N",), lambda n: [normal(n, 8), normal(n, 8) + 1]),
+}
+
+
+def with_gradients(function, arrays):
+    def both(*arrays):
+        result, pull_back = jax.vjp(function, *arrays)
+        return result, *pull_back(normal(*result.shape))
+
+    return jax.jit(both)(*arrays)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("case", CASES)
+def test_a_bucket_gives_the_results_of_each_length(case, backend, monkeypatch):
+    function, formula, symbols, arrays = CASES[case]
+    kernel = on(backend, function, *symbols)
+    for n in (251, 131) if backend == "native" else (131,):
+        for found, expected in zip(with_gradients(kernel, arrays(n)), with_gradients(formula, arrays(n)), strict=True):
+            assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
+        monkeypatch.setattr(dispatch, "make_plan", None)
+
+
+def scaled(x: Rows, out: I.Out[I.f32, ("N", "D")]):
+    out[:] = x[:] * x.shape[0]
+
+
+def test_a_bucket_traces_once_and_shares_machine_code(monkeypatch):
+    traced, loaded, load = [], set(), engine.load
+
+    def counted(x: Rows, out: I.Out[I.f32, ("N", "D")]):
+        traced.append(1)
+        out[:] = I.tanh(x[:]) * x.shape[0]
+
+    monkeypatch.setattr(engine, "load", lambda text, *rest: loaded.add(text) or load(text, *rest))
+    kernel, counts = intent.kernel(counted).options(dynamic=["N"]), []
+    for n in (65, 100, 128, 129):
+        assert_allclose(kernel(normal(n, 3)), np.tanh(normal(n, 3)) * n, rtol=1e-5)
+        counts.append((len(traced), len(loaded)))
+    assert counts[0] == counts[1] == counts[2] < counts[3] and len(traced) == 2
+
+
+@pytest.mark.parametrize("n", [0, 1, 2, 3])
+def test_the_shortest_lengths(n):
+    assert_array_equal(on("native", scaled, "N")(normal(n, 3)), normal(n, 3) * n)
+    assert bucket(n) == (4 if n == 3 else n)
+
+
+def test_vmap_and_forward_mode():
+    kernel, x = on("native", scaled, "N", "D"), normal(2, 70, 5)
+    assert_allclose(jax.vmap(kernel)(x), x * 70, rtol=1e-6)
+    assert_allclose(jax.vmap(lambda x: jax.jvp(kernel, (x,), (x + 1,))[1], 2)(x), np.moveaxis(x + 1, 2, 0) * 2)
+
+
+def read(x: Vector, ids: I.In[I.i32, ("N",)], at: I.In[I.i32, (2,)], out: I.Out[I.f32, ("N",)]):
+    out[:] = x[at[0]] + I.cast(ids[at[1]], I.f32)
+
+
+@pytest.mark.parametrize("backend", ["native", "xla", "gpu"])
+def test_the_room_past_the_true_length_is_out_of_bounds(backend):
+    kernel, x, ids = on(backend, read, "N"), normal(70), np.arange(70, dtype=np.int32)
+    assert_allclose(kernel(x, ids, np.int32([69, 69])), np.full(70, x[69] + 69))
+    assert np.isnan(kernel(x, ids, np.int32([70, 0]))).all()
+    if backend != "gpu":
+        with pytest.raises(intent.IntentError, match="index 70 is out of bounds for axis 0 of 'ids'"):
+            kernel(x, ids, np.int32([0, 70]))
+
+
+def test_a_store_past_the_true_length_reaches_no_other_row():
+    def placed(x: I.In[I.f32, ("D", "N")], at: I.i32, out: I.Out[I.f32, ("D", "N")]):
+        out[0, at] = x[0, 0]
+
+    assert not np.any(on("native", placed, "N")(normal(3, 70), 70))
+
+
+def test_arithmetic_on_a_length_is_pythons():
+    def parts(x: I.In["T", ("N",)], out: I.Out["T", ("N",)], count: I.Out[I.i32, ()]):
+        assert x.shape == out.shape and x.shape[0] > 0
+        out[:] = x[:] * (1 / x.shape[0])
+        count[()] = I.select(I.arange(x.shape[0]) < 0.1 * x.shape[0], 1, 0).sum() + x.shape[0]
+
+    with jax.enable_x64():
+        for dtype in (np.float64, jnp.bfloat16):
+            x = normal(30).astype(dtype)
+            for found, expected in zip(on("native", parts, "N")(x), intent.kernel(parts)(x)):
+                assert_array_equal(found, expected, strict=True)
+
+
+@pytest.mark.parametrize("use", [int, math.sqrt, lambda n: [0][n], lambda n: bool(n == 70)])
+def test_a_use_that_needs_the_number_is_an_error_at_its_line(use):
+    def needy(x: Vector, out: I.Out[I.f32, ("N",)]):
+        use(x.shape[0])
+
+    with pytest.raises(intent.IntentError, match=r"(?s)test_dynamic.py.*N is dynamic|N is dynamic.*test_dynamic.py"):
+        on("native", needy, "N")(normal(70))
+
+
+@pytest.mark.parametrize("value, message", [("N", "must be a tuple"), (("M",), "no shape symbol 'M'")])
+def test_bad_options(value, message):
+    with pytest.raises(intent.IntentError, match=message):
+        intent.kernel(scaled).options(dynamic=value)
+
+
+@pytest.mark.parametrize("backend", ["native", "xla", "gpu"])
+def test_a_plan_parses_and_serves_its_bucket(backend):
+    plan = on(backend, scaled, "N").lower(normal(70, 3))
+    assert "in x: f32[N <= 128, 3]" in str(plan) and str(intent.parse_plan(str(plan))) == str(plan)
+    copy = pickle.loads(pickle.dumps(plan))
+    assert_allclose(copy(normal(99, 3)), normal(99, 3) * 99, rtol=1e-6)
+    with pytest.raises(intent.IntentError, match="serves N from 65 to 128, but got N = 64"):
+        copy(normal(64, 3))
+    with pytest.raises(intent.IntentError, match="no input has the length M <= 128"):
+        intent.parse_plan(str(plan).replace("out out: f32[N <=", "out out: f32[M <="))
+
+
+def test_blocks_are_counted_at_the_true_lengths():
+    arrays, exact = (normal(300, 8), normal(300, 8)), intent.kernel(attended).options(tile=64, chunk=64)
+    plans = exact.lower(*arrays), exact.options(dynamic=("N", "M")).lower(*arrays)
+    assert plans[0].blocks.skipped == plans[1].blocks.skipped == 10 and plans[1].blocks.total == 25
