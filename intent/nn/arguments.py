@@ -13,6 +13,7 @@ import numpy as np
 
 import intent
 import intent.language as I
+from intent.kernels import Layer
 from intent.runtime.signature import placed, unusable
 from intent.tracing.scopes import fail, user_line
 from intent.tracing.tensor import kind_of
@@ -63,13 +64,20 @@ def require_integers(**tensors: I.Tensor) -> None:
             raise IntentError(f"'{name}' must hold integers, but it holds {tensor.dtype}")
 
 
-def configured(kernel: intent.Kernel, options: OptionsArgument) -> intent.Kernel:
+@functools.cache
+def _as_layer(kernel: intent.Kernel, lengths: str) -> Layer:
+    return Layer(kernel._function, {**kernel._settings, "lengths": lengths.split()})
+
+
+def configured(kernel: intent.Kernel, options: OptionsArgument, lengths: str = "") -> intent.Kernel:
+    """`lengths` are the symbols of its sequences and its batch."""
+    kernel = _as_layer(kernel, lengths) if lengths else kernel
     if options is not None and not isinstance(options, Mapping):
         raise IntentError(f"'options' must be a mapping such as {{'backend': 'xla'}}, but got {options!r}")
     return kernel.options(**options) if options else kernel
 
 
-def variadic(function: Callable[..., None]) -> Callable[[Sequence[Any], OptionsArgument], intent.Kernel]:
+def variadic(function: Callable[..., None]) -> Callable[..., intent.Kernel]:
     """For a kernel that ends in `*arrays`: gives the kernel that takes some particular arrays there."""
     *fixed, _ = inspect.signature(function, eval_str=True).parameters.values()
 
@@ -83,7 +91,7 @@ def variadic(function: Callable[..., None]) -> Callable[[Sequence[Any], OptionsA
             inspect.Parameter(
                 f"operand{n}",
                 inspect.Parameter.POSITIONAL_OR_KEYWORD,
-                annotation=I.In[f"T{n}", tuple(f"N{n}_{axis}" for axis in range(rank))],
+                annotation=I.In[f"T{n}", tuple(f"{Layer.OPERAND}{n}_{axis}" for axis in range(rank))],
             )
             for n, rank in enumerate(ranks)
         ]
@@ -92,7 +100,7 @@ def variadic(function: Callable[..., None]) -> Callable[[Sequence[Any], OptionsA
         return intent.kernel(kernel)
 
     @functools.wraps(function)
-    def chosen(arrays: Sequence[Any], options: OptionsArgument) -> intent.Kernel:
-        return configured(with_ranks(tuple([array.ndim for array in arrays])), options)
+    def chosen(arrays: Sequence[Any], options: OptionsArgument, lengths: str = "") -> intent.Kernel:
+        return configured(with_ranks(tuple([array.ndim for array in arrays])), options, lengths)
 
     return chosen

@@ -133,7 +133,7 @@ def decode_attention(
     cache = *_caches(layer, k_cache=k_cache, v_cache=v_cache), as_array("lengths", lengths)
     arrays, rules = pack(q, mask_fn, score_fn, operands)
     kernel = _decode_attention if layer is None else _in_layer(_decode_attention)
-    output, lse = kernel(arrays, options)(q, *cache, scale_for(scale, q), rules, *arrays)
+    output, lse = kernel(arrays, options, "B Q")(q, *cache, scale_for(scale, q), rules, *arrays)
     return (output, lse) if return_lse else output
 
 
@@ -161,5 +161,5 @@ def paged_attention(
     tables = as_array("page_table", page_table), as_array("lengths", lengths)
     arrays, rules = pack(q, mask_fn, score_fn, operands)
     kernel = _paged_attention if layer is None else _in_layer(_paged_attention)
-    output, lse = kernel(arrays, options)(q, *pools, *tables, scale_for(scale, q), rules, *arrays)
+    output, lse = kernel(arrays, options, "B Q")(q, *pools, *tables, scale_for(scale, q), rules, *arrays)
     return (output, lse) if return_lse else output

@@ -95,4 +95,4 @@ def gated_delta_rule(
     if initial_state is None:
         initial_state = zeros((B, H, D, v.shape[3]), scale.dtype)
     beta, initial_state = as_array("beta", beta), as_array("initial_state", initial_state)
-    return configured(delta_scan, options)(q, k, v, gates, beta, initial_state, scale)
+    return configured(delta_scan, options, "B N")(q, k, v, gates, beta, initial_state, scale)

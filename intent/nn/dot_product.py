@@ -152,7 +152,9 @@ def dot_product_attention(
     score_fn = functools.reduce(operator.rshift, changes) if changes else None
     arrays, rules = pack(q, mask_fn, score_fn, (), sinks, dropout.seed_for(dropout_rate, dropout_rng))
     dropped = float(dropout_rate), bool(broadcast_dropout and dropout_rate)
-    output, residual = _dot_product_attention(arrays, options)(q, k, v, scale_for(scale, q), rules, *dropped, *arrays)
+    output, residual = _dot_product_attention(arrays, options, "B Q K")(
+        q, k, v, scale_for(scale, q), rules, *dropped, *arrays
+    )
     if query.ndim < 4:
         output, residual = output.reshape(*query.shape[:-1], -1), residual.reshape(query.shape[:-1])
     return (output, residual) if return_residual else output

@@ -46,7 +46,7 @@ def _prepared(
 ) -> tuple[intent.Kernel, tuple[Any, ...]]:  # fmt: skip
     q, k, v = as_array("q", q, 4, "[B, H, Q, D]"), as_array("k", k), as_array("v", v)
     arrays, rules = pack(q, mask_fn, score_fn, operands, dropout.seed_for(dropout_rate, dropout_rng))
-    return _attention(arrays, options), (q, k, v, scale_for(scale, q), rules, float(dropout_rate), *arrays)
+    return _attention(arrays, options, "B Q K"), (q, k, v, scale_for(scale, q), rules, float(dropout_rate), *arrays)
 
 
 def attention(

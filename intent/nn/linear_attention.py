@@ -115,4 +115,4 @@ def gated_linear_attention(
     if initial_state is None:
         initial_state = zeros((B, H, D, v.shape[3]), scale.dtype)
     kernel = gated_scan if gates.shape[3] == 1 else gated_scan.options(chunk=_CHANNEL_CHUNK)
-    return configured(kernel, options)(q, k, v, gates, as_array("initial_state", initial_state), scale)
+    return configured(kernel, options, "B N")(q, k, v, gates, as_array("initial_state", initial_state), scale)

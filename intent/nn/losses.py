@@ -117,7 +117,7 @@ def linear_cross_entropy(
     smoothing = _number("label_smoothing", label_smoothing, 1, "from 0 to 1")
     z_loss = _number("z_loss", z_loss, sys.float_info.max, "that is finite and not negative")
     (arrays, changes), wide = _changes(bias, softcap), _wide(x, weight)
-    kernel = cross_entropy(arrays, options)
+    kernel = cross_entropy(arrays, options, "N")
     settings = ignore_index, wide, changes, smoothing, z_loss, False, *arrays
     if x.ndim == 2:
         return kernel(x, weight, labels, *settings)

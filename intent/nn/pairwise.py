@@ -105,7 +105,7 @@ def pairwise_logsumexp(
         raise IntentError(f"'metric' must be 'sqeuclidean' or 'dot', but got {metric!r}")
     x, y = as_array("x", x, 2, "[N, D]"), as_array("y", y, 2, "[M, D]")
     bias = zeros(y.shape[:1], np.float32) if bias is None else as_array("bias", bias)
-    kernel, arrays = configured(logsumexp_over_pairs, options), (x, y, bias, as_scalar("scale", scale, x))
+    kernel, arrays = configured(logsumexp_over_pairs, options, "N M"), (x, y, bias, as_scalar("scale", scale, x))
     if metric == "sqeuclidean" and suits_a_contraction(x, y):
         return _checked_and_compiled(kernel, *arrays)
     return kernel(*arrays, metric)
