@@ -14,14 +14,21 @@ from lowering.analysis.matrices import sides
 from lowering.analysis.rounding import operand_type
 from lowering.errors import Source
 from lowering.ir.nodes import Node, buffer_of
-from lowering.ir.types import BF16, F16, F32, I8, Buffer, Dim
+from lowering.ir.types import BF16, F16, F32, F64, I8, Buffer, Dim
 from lowering.machine import Machine
 from lowering.schedule.features import Inventory
 from lowering.schedule.trips import Spot, Trips
 
+_CALL = 40
+"""Cycles for a function of f64 for which each lane calls the C library."""
+_CALLED = ops.EXP2, ops.EXPM1, ops.LOG2, ops.LOG1P, ops.POW, ops.SIN, ops.COS, ops.ATAN, ops.ATAN2, ops.TANH, ops.ERF
 DEAREST_OP = 8
 """Instructions. An accelerator has units of its own for the dear functions."""
 _SHORTEST_SUM = 5
+
+
+def is_a_call(node: Node) -> bool:
+    return node.op in _CALLED and node.dtype is F64
 
 
 class Cause(Enum):
@@ -81,6 +88,8 @@ class Estimate:
         """For each element or term. A packed operand has fewer terms already."""
         if isinstance(node.op, ops.Contract) and node.args[0].dtype is node.args[1].dtype:
             return 1 / {BF16: self.machine.bf16_terms, I8: self.machine.int8_terms}.get(node.args[0].dtype, 1)
+        if is_a_call(node) and not self.machine.matrix:
+            return _CALL * self.machine.lanes * self.machine.instructions
         return min(node.op.cost, DEAREST_OP) if self.machine.matrix else node.op.cost
 
     def peak_cycles(self, node: Node) -> float:

@@ -16,7 +16,7 @@ from lowering.machine import LINE, Machine
 from lowering.ops.access import adds
 from lowering.ops.contraction import label_sizes, labels
 from lowering.ops.movement import unviewed
-from lowering.schedule.cost.estimate import Cause, Charge, Estimate, misses
+from lowering.schedule.cost.estimate import Cause, Charge, Estimate, is_a_call, misses
 from lowering.schedule.cost.lanes import GATHER, transposing
 from lowering.schedule.features import Inventory, Traffic, chain, is_gathered, sums_rows
 from lowering.schedule.trips import Turn
@@ -148,6 +148,8 @@ class VectorCode(Estimate):
             cycles = self.runs(place) * self.vectors(shape) * cost / self.machine.instructions
             is_narrow = 2 * self.elements(shape) < self.vectors(shape) * lanes
             yield Charge(cycles, source, Cause.LANES if is_narrow else None)
+        for place, node in (own for own in stage.of_kind(ops.Function) if is_a_call(own[1])):
+            yield Charge(self.runs(place) * self.peak_cycles(node), node.source)
         for place, node in stage.blockwise:
             cause = Cause.GATHER if isinstance(node.op, ops.Indexing) and is_gathered(node) else None
             yield Charge(self.runs(place) * self.block_cycles(node), node.source, cause, node)
