@@ -35,7 +35,7 @@ _SMALL = {
 _RANDOM = {"gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}, "mistral": {}}
 _TOLERANCE = 1e-3
 _WAYS = "intent", "sdpa"
-_SEQUENCES, _MEDIAN, _SPREAD, _LONGEST = 4, 40, 0.6, 192
+_SEQUENCES, _SPREAD, _LONGEST = 4, 0.6, 256
 """A batch for fine-tuning. Its lengths are log-normal, as those of real texts roughly are."""
 
 
@@ -137,9 +137,9 @@ def generation(options: argparse.Namespace) -> Iterator[tuple[str, bool]]:
     yield f"generating {options.tokens} tokens takes {own:.2f} s against SDPA's {theirs:.2f} s ({cold})", own <= theirs
 
 
-def _lengths(step: int) -> torch.Tensor:
+def _lengths(step: int, median: int) -> torch.Tensor:
     normal = torch.randn(_SEQUENCES, generator=torch.Generator().manual_seed(step))
-    return (_MEDIAN * (_SPREAD * normal).exp()).clamp(2, _LONGEST).long()
+    return (median * (_SPREAD * normal).exp()).clamp(2, _LONGEST).long()
 
 
 @functools.cache
@@ -147,8 +147,8 @@ def _optimizer(model: Any) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True)
 
 
-def _train(way: str, step: int) -> tuple[float, float]:
-    model, lengths = _model(DECODER, way), _lengths(step)
+def _train(way: str, step: int, median: int) -> tuple[float, float]:
+    model, lengths = _model(DECODER, way), _lengths(step, median)
     mask = (torch.arange(int(lengths.max())) < lengths[:, None]).long()
     input_ids = torch.randint(model.config.vocab_size, mask.shape, generator=torch.Generator().manual_seed(step))
     optimizer, start = _optimizer(model), time.perf_counter()
@@ -165,9 +165,9 @@ def _peak_mebibytes(_: str) -> int:
 
 def training(options: argparse.Namespace) -> Iterator[tuple[str, bool]]:
     with _contestants() as in_turn:
-        steps = [in_turn(_train, step) for step in range(options.batches)]
+        steps = [in_turn(_train, step, options.median) for step in range(options.batches)]
         peaks = in_turn(_peak_mebibytes)
-    lengths = torch.stack([_lengths(step) for step in range(options.batches)])
+    lengths = torch.stack([_lengths(step, options.median) for step in range(options.batches)])
     padding = 1 - float(lengths.sum() / (lengths.amax(1).sum() * _SEQUENCES))
     error = max(abs(step["intent"][1] / step["sdpa"][1] - 1) for step in steps)
     own, theirs = (sum(step[way][0] for step in steps) for way in _WAYS)
@@ -183,6 +183,7 @@ def main() -> None:
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--tokens", type=int, default=200, help="how many to generate")
     parser.add_argument("--batches", type=int, default=50, help="how many to train on")
+    parser.add_argument("--median", type=int, default=72, help="the median length of a sequence in training")
     options, missed = parser.parse_args(), 0
     for name in [options.only] if options.only else parts:
         for line, is_met in parts[name](options):

@@ -112,6 +112,8 @@ def _cross_entropy(
 ) -> torch.Tensor:
     if unknown := [name for name, value in others.items() if value is not None]:
         raise refusal(f"the model's cross-entropy has a '{unknown[0]}'")
+    if reduction not in ("mean", "sum", "none"):
+        raise IntentError(f"'reduction' must be 'mean', 'sum' or 'none', but got {reduction!r}")
     if own.x.ndim != 2 or target.shape != own.x.shape[:1] or target.is_floating_point():
         found = f"{target.dtype}{list(target.shape)}"
         raise IntentError(f"the loss needs one integer of 'labels' for each of {list(own.x.shape[:-1])}, not {found}")
@@ -134,7 +136,7 @@ def _cross_entropy(
     )[: len(labels)]
     if reduction == "none":
         return losses.new_zeros(target.shape).masked_scatter(counted, losses).to(own.dtype)
-    return {"mean": torch.mean, "sum": torch.sum}[reduction](losses).to(own.dtype)
+    return (losses.sum() if reduction == "sum" else losses.mean()).to(own.dtype)
 
 
 _ARITHMETIC: dict[str, Callable[..., _Formula]] = {
@@ -159,13 +161,13 @@ class Logits(torch.Tensor):
     """The result of `functional.linear`, which can be scaled, capped, shifted, cast, sliced and reshaped."""
 
     formula: _Formula
-    is_shared: bool
+    has_views: bool
     """Whether it is, or has, a view. A change in place would not reach the other."""
 
     def __new__(cls, formula: _Formula) -> Logits:
         shape = *formula.x.shape[:-1], len(formula.weight)
         logits = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=formula.dtype, device=formula.x.device)
-        logits.formula, logits.is_shared = formula, False
+        logits.formula, logits.has_views = formula, False
         return logits
 
     @classmethod
@@ -190,7 +192,7 @@ class Logits(torch.Tensor):
 
     def _after(self, name: str, formula: _Formula) -> Logits:
         if name.endswith("_") and name[:-1] in _ARITHMETIC:
-            if self.is_shared:
+            if self.has_views:
                 raise refusal("the model changes a view of them in place")
             self.formula = formula
             return self
@@ -198,7 +200,7 @@ class Logits(torch.Tensor):
         if name not in (*_ARITHMETIC, "clone"):
             if formula.x is self.formula.x and formula.dtype == self.dtype:
                 return self
-            self.is_shared = result.is_shared = self.is_shared or formula.dtype == self.dtype
+            self.has_views = result.has_views = self.has_views or formula.dtype == self.dtype
         return result
 
     @classmethod

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +9,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from intent.torch.logits import Logits, refusal
+from intent.torch.modes import inside
 from intent.torch.transformers_packing import IGNORED, without_padding
 from lowering.errors import IntentError
 
@@ -29,23 +27,6 @@ class _Deferring(TorchFunctionMode):
             self.has_deferred = True
             return Logits.linear(*args, **kwargs)
         return function(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _inside(module: torch.nn.Module, mode: TorchFunctionMode) -> Iterator[None]:
-    """Turns the mode on whenever this thread runs the module."""
-    thread, entered = threading.get_ident(), contextlib.ExitStack()
-
-    def enter(*_: Any) -> None:
-        if threading.get_ident() == thread:
-            entered.enter_context(mode)
-
-    def leave(*_: Any) -> None:
-        if threading.get_ident() == thread:
-            entered.close()
-
-    with entered, module.register_forward_pre_hook(enter), module.register_forward_hook(leave):
-        yield
 
 
 def _check(input_ids: Any, attention_mask: Any, labels: Any) -> None:
@@ -88,7 +69,7 @@ def causal_lm_loss(
         batch = without_padding(model, core, input_ids, padding, labels) or batch
 
     mode = _Deferring(getattr(head, "out_features", None) or core.config.get_text_config().vocab_size)
-    with _inside(head, mode):
+    with inside([head], mode):
         loss = model(**batch, **{"use_cache": False, **inputs, "return_dict": True}).loss
     if not mode.has_deferred:
         raise refusal(f"they do not come from a linear layer in the model's head, a {type(head).__name__}")

@@ -121,7 +121,7 @@ def compact_mask(
     rule |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False, "device": device}
 
     def visible(first: int, count: int) -> torch.Tensor:
-        mask = sdpa_mask(batch_size, count, kv_length, q_offset + first, kv_offset, **rule)
+        mask: Any = sdpa_mask(batch_size, count, kv_length, q_offset + first, kv_offset, **rule)
         return (mask[:1] if mask.stride(0) == 0 else mask).bool()  # one serves all, if they are alike
 
     shape = batch_size, 1, q_length, kv_length
@@ -132,7 +132,8 @@ def compact_mask(
     else:
         arguments = _described(visible, batch_size, q_length, kv_length)
     if attention_mask is not None:
-        valid = prepare_padding_mask(attention_mask, kv_length, kv_offset)[:, kv_offset : kv_offset + kv_length]
+        padded: Any = prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        valid = padded[:, kv_offset : kv_offset + kv_length]
         if not valid.all():
             arguments["key_valid"] = valid.to(torch.bool, copy=True)
     return CompactMask(shape, dtype, device, arguments)

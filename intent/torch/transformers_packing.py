@@ -7,7 +7,9 @@ import weakref
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
+from intent.torch.modes import inside
 from intent.torch.transformers_attention import NAME
 
 IGNORED = -100
@@ -45,6 +47,16 @@ def _declares_packing(core: Any) -> bool:
     )
 
 
+class _Numbering(TorchFunctionMode):
+    """Notices a layer that numbers a row's tokens itself. What it does with that may show only far along the row."""
+
+    has_numbered = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_numbered |= function is torch.arange
+        return function(*args, **kwargs or {})
+
+
 @torch.no_grad()
 def _agrees_when_packed(model: torch.nn.Module, words: int, device: torch.device) -> bool:
     """Tries a batch of eight tokens in both ways, without dropout."""
@@ -53,15 +65,17 @@ def _agrees_when_packed(model: torch.nn.Module, words: int, device: torch.device
     labels, sources = input_ids.masked_fill(~mask, IGNORED), _sources([4, 3], 4)
     settings = {"use_cache": False, "return_dict": True}
     modes = [(module, module.training) for module in model.modules()]
+    numbering = _Numbering()
     try:
         for module, _ in modes:
             module.training = False
         padded = model(input_ids=input_ids, attention_mask=mask.long(), labels=labels, **settings)
-        packed = model(**_packed(input_ids, labels, sources), **settings)
+        with inside([module for module, _ in modes if hasattr(module, "is_causal")], numbering):  # the attention layers
+            packed = model(**_packed(input_ids, labels, sources), **settings)
     finally:
         for module, mode in modes:
             module.training = mode
-    if padded.logits.shape[:-1] != mask.shape or packed.logits.shape[:-1] != sources.shape:
+    if numbering.has_numbered or padded.logits.shape[:-1] != mask.shape or packed.logits.shape[:-1] != sources.shape:
         return False
     expected = padded.logits.flatten(0, 1)[:7]
     error = (packed.logits[0, 1:] - expected).abs().max().float()

@@ -56,6 +56,11 @@ def test_batch_stays_padded_where_packing_would_change_the_loss():
     assert_same_loss(own, eager)
 
 
+def test_batch_stays_padded_where_attention_goes_by_a_tokens_place_in_the_row():
+    settings = {"no_rope_layers": [0, 0], "floor_scale": 10, "attn_scale": 1.0, "moe_layers": []}
+    assert_same_loss(*models("llama4_text", intermediate_size_mlp=48, **settings))
+
+
 @pytest.mark.parametrize(
     "kind, settings",
     [
