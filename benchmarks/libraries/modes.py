@@ -121,13 +121,17 @@ class H100:
     prefer = "speed"
 
     def __init__(self, program: Program, settings: Settings) -> None:
-        fused = intent.fuse(program.loss, prefer=self.prefer, options={"target": "h100", "interpret": True})
+        options = {"target": "h100", "interpret": True, "precision": self.precision(program)}
+        fused = intent.fuse(program.loss, prefer=self.prefer, options=options)
         self.traced = program.step(fused).trace(program.arrays)
         traced = equations(self.traced.jaxpr.jaxpr)
         calls = dict.fromkeys(equation.params["call"] for equation in traced if equation.primitive is kernel_p)
         others = [reason for call in calls if (reason := _why_no_kernels(call))]
         self.kernels, self.has_failed = len(calls) - len(others), bool(others)
         self.cells = [str(len(calls)), str(self.kernels), "; ".join(dict.fromkeys(others))]
+
+    def precision(self, program: Program) -> str | None:
+        return None
 
     @staticmethod
     def summary(rows: Mapping[str, H100]) -> str:
@@ -146,8 +150,12 @@ class Interpreted(H100):
         super().__init__(program, settings)
         found, expected = self.traced.lower().compile()(program.arrays), program.step(program.loss)(program.arrays)
         errors = list(map(_error, found, expected))
-        self.has_failed |= not all(error <= _ROUNDED_TOLERANCE for error in errors)
+        tolerance = _TOLERANCE if self.precision(program) else _ROUNDED_TOLERANCE
+        self.has_failed |= not all(error <= tolerance for error in errors)
         self.cells += [f"{error:.0e}" for error in errors]
+
+    def precision(self, program: Program) -> str | None:
+        return "highest" if program.ranks_products else None
 
 
 MODES: dict[str, Any] = {"speed": Speed, "memory": Memory, "h100": H100, "interpreted": Interpreted}

@@ -24,6 +24,8 @@ class Program:
     """The gradient is taken for the first."""
     value_and_grad: Function = jax.value_and_grad
     """The one that the model's framework has its users call."""
+    ranks_products: bool = False
+    """Whether its gradient jumps where two products change places, as they may when they are rounded to TF32."""
 
     @property
     def arrays(self) -> Any:

@@ -47,7 +47,7 @@ def hard_negatives() -> Program:
         logits, labels = mining(queries @ candidates.T, jnp.eye(len(queries)))
         return cross_entropy(labels, logits)
 
-    return Program(loss, ([normal(seed, length(4096, 600), 64, scale=0.3) for seed in (0, 1)],))
+    return Program(loss, ([normal(seed, length(4096, 600), 64, scale=0.3) for seed in (0, 1)],), ranks_products=True)
 
 
 PROGRAMS = lambdarank, approximate_ndcg, hard_negatives
