@@ -109,6 +109,11 @@ def among_themselves(x):
     return jax.nn.logsumexp(x @ x.T, 1)
 
 
+def in_two_passes(x):
+    scores = x @ x.T
+    return jnp.tanh(jax.nn.logsumexp(scores, 1, keepdims=True) - scores).sum(1)
+
+
 def over_many_words(x, words):
     return jax.nn.logsumexp(x @ words.T, 1)
 
@@ -118,6 +123,7 @@ AWKWARD = {
     overlaps: ([(192, 14, 3)], [(70, 5, 3)]),
     inversions: ([(32, 512)], [(3, 700)]),
     among_themselves: ([(4096, 64)], [(300, 64)]),
+    in_two_passes: (None, [(300, 64)]),
     over_many_words: ([(256, 64), (40_000, 64)], None),
 }
 """Long rows of pairs, short axes beside them, few results, a sum along both axes, and few rows. Large, then small."""
@@ -128,7 +134,7 @@ def with_gradients(f, arrays, **options):
     return jax.jit(jax.value_and_grad(lambda *args: jnp.sin(f(*args)).sum(), range(len(arrays))))
 
 
-@pytest.mark.parametrize("f", AWKWARD)
+@pytest.mark.parametrize("f", [f for f, (large, _) in AWKWARD.items() if large])
 @pytest.mark.slow
 def test_awkward_pairs_are_kernels_that_fill_the_device_and_hardly_spill(f):
     arrays = [shape(*own) for own in AWKWARD[f][0]]

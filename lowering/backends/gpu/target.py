@@ -71,7 +71,7 @@ def pipeline(speculates_from: int) -> Pipeline:
     return Pipeline(
         listed("specialize simplify promote bounds read_back unmerge", own),
         listed(
-            f"snapshots slabs partials {_SHAPING} crossings states tapes zeroing stream chains sizes headroom split "
+            f"snapshots slabs partials {_SHAPING} states tapes crossings zeroing stream chains sizes headroom split "
             "widen distribute",
             own,
         ),

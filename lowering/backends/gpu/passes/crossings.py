@@ -9,8 +9,10 @@ Together they conflict in both loops, so that one worker would run them all. Onl
 
 from __future__ import annotations
 
+import functools
 import itertools
 
+from lowering import build
 from lowering.ir.nodes import Node, Program, Region, buffer_of, postorder
 from lowering.ops import control
 from lowering.ops.access import adds
@@ -48,7 +50,11 @@ class _Crossings(Materialiser):
         if not self.scheduler.agrees(Site.of("separate", f"the sums into '{buffer.name}'", [buffer]), True):
             return super().statement(statement)
         for is_moved in (False, True):
-            replay([statement], {own: own for own in loops if (loops[own] == loops[crossing]) != is_moved})
+            dropped = {own: own for own in loops if (loops[own] == loops[crossing]) != is_moved}
+            copy = build.region((), functools.partial(replay, [statement], dropped))
+            self.entered.update(copy.effects)
+            for effect in copy.effects:
+                self.statement(effect)
 
 
 def part_crossings(program: Program, scheduler: Scheduler) -> Program:
