@@ -23,10 +23,10 @@ from intent.runtime.primitives import kernel_p
 
 _PLAIN = "jax.jit"
 _TOLERANCE = 1e-3
-_ROUNDED_TOLERANCE = 2e-2
-"""Where products round their operands to TF32, and plain JAX's on a CPU do not."""
 _NOISE = 1e-3
 """An array of gradients counts as at least this share of the largest. That of a bias on keys is only rounding."""
+_ROUNDED = 2e-2, 1e-2
+"""The tolerance and that share, where products round their operands to TF32, and plain JAX's on a CPU do not."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,10 @@ def _compiled(program: Program, loss: Function) -> _Compiled:
     return _Compiled(partial(compiled, program.arrays), time.perf_counter() - start, temporary_megabytes(compiled))
 
 
-def _error(found: Any, expected: Any) -> float:
+def _error(found: Any, expected: Any, noise: float = _NOISE) -> float:
     """The largest difference, as a share of its array's largest element. NaN if either holds one."""
     found, expected = ([np.asarray(x) for x in jax.tree.leaves(own)] for own in (found, expected))
-    floor = _NOISE * max(np.abs(y).max() for y in expected)
+    floor = noise * max(np.abs(y).max() for y in expected)
     pairs = zip(found, expected, strict=True)
     return float(np.max([np.abs(x - y).max() / max(np.abs(y).max(), floor) for x, y in pairs]))
 
@@ -149,8 +149,8 @@ class Interpreted(H100):
     def __init__(self, program: Program, settings: Settings) -> None:
         super().__init__(program, settings)
         found, expected = self.traced.lower().compile()(program.arrays), program.step(program.loss)(program.arrays)
-        errors = list(map(_error, found, expected))
-        tolerance = _TOLERANCE if self.precision(program) else _ROUNDED_TOLERANCE
+        tolerance, noise = (_TOLERANCE, _NOISE) if self.precision(program) else _ROUNDED
+        errors = [_error(x, y, noise) for x, y in zip(found, expected)]
         self.has_failed |= not all(error <= tolerance for error in errors)
         self.cells += [f"{error:.0e}" for error in errors]
 

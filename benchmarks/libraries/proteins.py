@@ -75,8 +75,7 @@ def triangle_attention() -> Program:
         layer = modules.TriangleAttention(settings, _MODEL.global_config)
         return jnp.square(layer(pairs, mask[:, None] * mask, is_training=True)).mean()
 
-    n = length(128, 70)
-    return _in_haiku(forward, normal(0, n, n, 128), _mask(n))
+    return _in_haiku(forward, normal(0, 128, 128, 128), _mask(128))
 
 
 def point_attention() -> Program:
