@@ -9,10 +9,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from intent.fusing.left import left_by
-from intent.fusing.regions import Region
+from intent.fusing.regions import Region, passed_as
 from intent.fusing.rewritten import Rewritten
 from intent.plans import Plan
 from lowering import ops
@@ -64,7 +65,7 @@ class Explanation:
         alike: dict[str, dict[str, None]] = {}
         counts: dict[tuple[Any, ...], str] = {}
         for region, plan in zip(self._regions, self.plans):
-            if (key := (region.call, *(x.number for x in region.operands))) not in counts:
+            if (key := (region.call, *((x.number, x.shape) for x in region.operands))) not in counts:
                 counts[key] = _blocks(region, plan)
             sources = (f"{source}: {source.text}" for source in region.sources)
             text = "\n  ".join([f"{plan.backend} back end, taken since {region.reason}", *sources, *plan.notes])
@@ -80,8 +81,9 @@ def _counted(count: int, noun: str) -> str:
 
 
 def numbers_of(region: Region) -> list[Any]:
-    """Those of its inputs that are known without a run, and None for the others."""
-    return [None if x.number is None else np.asarray(x.number, x.aval.dtype) for x in region.operands]
+    """Those of its inputs that are known without a run, and the shapes of the others."""
+    pairs = ((x.number, passed_as(x)) for x in region.operands)
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype) if own is None else np.asarray(own, x.dtype) for own, x in pairs]
 
 
 def _blocks(region: Region, plan: Plan) -> str:

@@ -16,7 +16,7 @@ import numpy as np
 from intent.fusing import arguments
 from intent.fusing.comparison import Comparison, compared
 from intent.fusing.explanation import Explanation, numbers_of
-from intent.fusing.regions import Region, plain
+from intent.fusing.regions import Region, passed_as, plain
 from intent.fusing.rewritten import Rewritten, prepared
 from intent.fusing.weighing import Sites
 from intent.kernels import compiler_options
@@ -86,7 +86,8 @@ class Fused:
             for k, region in enumerate(rewritten.regions):
                 program = region.call.plan()
                 can_run = has_values and not jaxpr.effects and "float8" not in program.settings
-                later = [_Later(inputs, k, place, x.shape, x.dtype.numpy) for place, x in enumerate(program.inputs)]
+                types = map(passed_as, region.operands)
+                later = [_Later(inputs, k, place, x.shape, x.dtype) for place, x in enumerate(types)]
                 plans.append(Plan(program, later if can_run else numbers_of(region)))
             found.append(Explanation(rewritten, plans, self._source))
 

@@ -22,16 +22,21 @@ from intent.importing.nans import Watched
 from intent.importing.reshapes import unmerged
 from intent.importing.types import NotImportable, dtype_of
 from intent.runtime.call import Call
+from intent.runtime.dynamic import is_free
 from intent.runtime.keys import Traces, matmul_precision, precision_for
 from lowering import build, ops
+from lowering.buckets import bucket
 from lowering.errors import Source
 from lowering.ir.fingerprint import fingerprint
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
+from lowering.ops.dynamic import lengths_in
 from lowering.options import Options
 from lowering.passes.canonical.specialize import without_rules
 from lowering.rewriting.layouts import PlainLayouts
+from lowering.thresholds import ENOUGH_ITEMS
+from lowering.transforms.generalising import generalised
 from lowering.transforms.gradients.activity import Activity
 
 _MOST_INSTRUCTIONS = 1000
@@ -49,6 +54,8 @@ class Region:
     saved_bytes: int
     """Of the largest value that is no longer stored."""
     keeps_products: bool
+    share: float
+    """Of the pairs of its buckets' longest lengths, for which the cost model sees its plans."""
     site: str = ""
     reason: str = ""
 
@@ -72,9 +79,12 @@ def _is_key(aval: Any) -> bool:
     return bool(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key))
 
 
+def passed_as(value: Value) -> Any:
+    return jax.eval_shape(plain, value.aval) if _is_key(value.aval) else value.aval
+
+
 def _buffer(name: str, value: Value) -> Buffer:
-    aval = jax.eval_shape(plain, value.aval) if _is_key(value.aval) else value.aval
-    return Buffer(name, dtype_of(aval.dtype), aval.shape)
+    return Buffer(name, dtype_of(passed_as(value).dtype), passed_as(value).shape)
 
 
 def _varying(aval: Any) -> frozenset[Any]:
@@ -109,6 +119,11 @@ def program_of(
         return PlainLayouts().program(Program("fused", tuple(inputs.values()), tuple(outputs), stores))
 
 
+def _may_vary(length: int) -> bool:
+    """A short axis is one of heads or coordinates, and a power of two is most often a length that stays."""
+    return ENOUGH_ITEMS < length < bucket(length)
+
+
 def region_of(
     group: Group, results: list[Value], seed: Value, options: Options, watched: Watched, compared: set[Value]
 ) -> Region:
@@ -125,9 +140,14 @@ def region_of(
     if sum(node.op.cost for node in functions if node.dtype.is_float) > _MOST_INSTRUCTIONS:
         raise TooLong(f"its chain needs more than the {_MOST_INSTRUCTIONS:,} instructions that a kernel takes")
     program = with_products_kept(program) if group.keeps_products else program
+    if is_free(options):
+        with deep_recursion():
+            program = generalised(program, filter(_may_vary, seed.shape))
     key = fingerprint(program), options
     if (call := _calls.known.get(key)) is None:
         call = _calls.known[key] = Call(program, options)
     sources = sorted({maker.source for maker in makers if maker.source}, key=dataclasses.astuple)
     saved_bytes = 0 if group.keeps_products else math.prod(seed.shape) * seed.aval.dtype.itemsize
-    return Region(call, operands, results, sources, saved_bytes, group.keeps_products)
+    lengths = lengths_in(program.inputs, list(map(passed_as, operands))).values()
+    share = math.prod(length / bucket(length) for length in seed.shape if length in lengths)
+    return Region(call, operands, results, sources, saved_bytes, group.keeps_products, share)

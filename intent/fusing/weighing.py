@@ -113,7 +113,8 @@ class Sites:
             "its pairs take 512 MiB or more": any(own.saved_bytes >= MUCH_MEMORY for own in regions.values()),
         }
         reason, calls = next(filter(reasons.get, reasons), None), tuple(own.call for own in regions.values())
-        key = calls, any(not own.inside.isdisjoint(hoisted) for own in regions)
+        shapes = tuple(x.shape for own in regions.values() for x in own.operands)
+        key = calls, shapes, any(not own.inside.isdisjoint(hoisted) for own in regions)
         weighing = self.weighings.setdefault(key, _Weighing(regions, pairs, hoisted, self.has_gradient))
         for region in regions.values():
             region.site, region.reason, self.weighings[region] = site, reason or str(weighing.decisive), weighing
@@ -132,6 +133,7 @@ class _Weighing:
         self, regions: Mapping[Group, Region], pairs: Pairs, hoisted: Collection[Value], has_gradient: bool
     ) -> None:
         self.regions, self.pairs, self.calls = regions, pairs, [region.call for region in regions.values()]
+        self.share = max(region.share for region in regions.values())
         self.results = [value for region in regions.values() for value in region.results]
         whole = Group(set(), inside=set().union(*(group.inside for group in regions)).difference(hoisted))
         self.computed, self.operands = whole.reach(self.results)
@@ -154,6 +156,7 @@ class _Weighing:
         program, size = self.on_xla
         plain = result_of(cost.seconds, program, dataclasses.replace(machine, spreads_ops=True))
         plain += cost.storing(size, machine)
+        fused *= self.share
         passes = _PASSES + (not any(own.keeps_products for own in self.regions))
         fused, plain = (fused * passes, plain * _PASSES) if self.has_gradient else (fused, plain)
         stores_pairs = any(own.keeps_products or not own.sinks for own in self.regions)
@@ -179,7 +182,7 @@ class _Weighing:
             seconds = sum(map(_seconds, [*forwards, *(backward() for backward in backwards if backward)]))
         except IntentError:  # only XLA could differentiate them
             seconds = math.inf
-        return dataclasses.replace(weights, fused=max(weights.fused, seconds))
+        return dataclasses.replace(weights, fused=max(weights.fused, seconds * self.share))
 
 
 def _least_seconds(program: Program, options: Options, machine: Machine) -> float:
