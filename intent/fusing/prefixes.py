@@ -60,13 +60,14 @@ class _Tree:
     def expanded(self, earlier: Sequence[Polynomial], later: Sequence[Polynomial]) -> list[Polynomial]:
         values = dict(zip(self.combine.inputs, [*earlier, *later]))
         for own in self.combine.equations:
-            operands = (values[x] if x in values else {(): Fraction(x.number)} for x in own.operands)
-            values[own.results[0]] = _step(own.name, *operands)
+            values.update((x, {(): Fraction(x.number)}) for x in own.operands if x not in values)
+            values[own.results[0]] = _step(own.name, *(values[x] for x in own.operands))
         return [values[y] for y in self.combine.outputs]
 
     def is_associative(self) -> bool:
         count = len(self.elements)
-        a, b, c = ([{(place * count + k,): Fraction(1)} for k in range(count)] for place in range(3))
+        variables: list[Polynomial] = [{(k,): Fraction(1)} for k in range(3 * count)]
+        a, b, c = (variables[first : first + count] for first in (0, count, 2 * count))
         try:
             return self.expanded(self.expanded(a, b), c) == self.expanded(a, self.expanded(b, c))
         except OverflowError:

@@ -93,6 +93,7 @@ class Rewritten:
         }
         self.effects = [step for own, step in self.makers.items() if own.original.effects]
         groups = groups_of({own: step.operands for own, step in self.makers.items()}, self.pairs)
+        self.steps: list[Step] = []
         self.names: dict[Value, str] = {}
         self.reasons: dict[Value, Reason] = {}
         """For each seed, the first that was found. Later ones follow from it."""

@@ -26,6 +26,7 @@ from lowering.ir.types import Type, accumulator
 from lowering.limits import no_collection
 from lowering.ops import control
 from lowering.ops.access import access, access_shape, is_ordered
+from lowering.ops.control import Field
 from lowering.options import Options
 from lowering.passes.canonical.bounds import mark_bounds
 from lowering.passes.pipeline import shaped
@@ -163,14 +164,15 @@ class _Reverse:
         start = [*self.primal.all(head), *map(self.zeros, kept)]
         return build.control(dataclasses.replace(op, parallel=not kept), start, [body])
 
-    def reached(self, node: Node, outer: Seeds) -> set[Node | control.Field]:
+    def reached(self, node: Node, outer: Seeds) -> set[Node | Field]:
         """The values and the carried fields to which a loop's cotangents can come."""
         carriers = control.carriers(postorder([node]))
 
-        def sources(own: Node | control.Field) -> Sequence[Node | control.Field]:
+        def sources(own: Node | Field) -> Sequence[Node | Field]:
             if isinstance(own, tuple):
                 return control.sources(*own)
-            return [field] if (field := control.field_of(own, carriers)) else own.args
+            field = control.field_of(own, carriers)
+            return [field] if field else own.args
 
         stores = (own for own, _ in statements(node.regions[-1]) if isinstance(own.op, ops.Store))
         roots = [*((node, k) for k in outer), *(own.args[0] for own in stores if self.memory.reaches(buffer_of(own)))]
