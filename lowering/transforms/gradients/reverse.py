@@ -175,7 +175,8 @@ class _Reverse:
             return [field] if field else own.args
 
         stores = (own for own, _ in statements(node.regions[-1]) if isinstance(own.op, ops.Store))
-        roots = [*((node, k) for k in outer), *(own.args[0] for own in stores if self.memory.reaches(buffer_of(own)))]
+        roots: list[Node | Field] = [(node, k) for k in outer]
+        roots += [own.args[0] for own in stores if self.memory.reaches(buffer_of(own))]
         return set(postorder(roots, sources, self.activity.__contains__))
 
     def ordered(self, node: Node, outer: Seeds, shares: CotangentsOf, kept: list[Node]) -> None:
