@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -37,7 +36,6 @@ from lowering.passes.canonical.specialize import without_rules
 from lowering.rewriting.layouts import PlainLayouts
 from lowering.thresholds import ENOUGH_ITEMS
 from lowering.transforms.generalising import generalised
-from lowering.transforms.gradients.activity import Activity
 
 _MOST_INSTRUCTIONS = 1000
 """Of arithmetic on floats. Functions are inlined, and LLVM is slow over long runs of them."""
@@ -60,14 +58,7 @@ class Region:
     reason: str = ""
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
-        found = zip(self.call(*map(plain, arrays)), self.call.program.outputs)
-        results = (x if buffer in self.activity else lax.stop_gradient(x) for x, buffer in found)
-        return [_typed(x.reshape(own.shape), own.aval) for x, own in zip(results, self.results)]
-
-    @functools.cached_property
-    def activity(self) -> Activity:
-        """A later step's rule may insist that an operand has no tangent, as after a `stop_gradient`."""
-        return Activity(self.call.program, (own for own in self.call.program.inputs if own.dtype.is_float))
+        return [_typed(x.reshape(own.shape), own.aval) for x, own in zip(self.call(*map(plain, arrays)), self.results)]
 
 
 def plain(x: Any) -> Any:

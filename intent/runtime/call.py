@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ from lowering.limits import deep_recursion
 from lowering.ops.dynamic import lengths_in
 from lowering.options import Options
 from lowering.transforms.batching import batched
-from lowering.transforms.gradients.activity import nonlinear_step
+from lowering.transforms.gradients.activity import Activity, nonlinear_step
 from lowering.transforms.gradients.custom import has_rules
 from lowering.transforms.gradients.forward import tangent_program
 from lowering.transforms.gradients.loops import CHUNKS
@@ -256,6 +257,9 @@ class Derivative:
         """Gives the outputs, then the residuals."""
         self.forward.result_count = call.result_count
         self._backward: dict[tuple[bool, ...], Call] = {}
+        activity = Activity(call.program, itertools.compress(call.program.inputs, active))
+        self.moves = [buffer.dtype.is_float and buffer in activity for buffer in call.program.outputs]
+        """Whether each output has a tangent."""
 
     def __repr__(self) -> str:
         return self.call.program.name

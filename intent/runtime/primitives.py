@@ -148,8 +148,10 @@ def _jvp_kernel(
     moving = [tangent for tangent, own in zip(tangents, active) if own]
     residuals = [checkpoint_name(x, RESIDUALS) for x in results[count:]]
     found = iter(tangent_p.bind(*primals, *residuals, *moving, derivative=derivative, mapped=()))
+    changes = [next(found) if buffer.dtype.is_float else None for buffer in call.program.outputs]
+    # A later step's rule may insist that an operand has no tangent.
     return results[:count], [
-        next(found) if b.dtype.is_float else _zero_like(x) for b, x in zip(call.program.outputs, results)
+        own if moves else _zero_like(x) for own, moves, x in zip(changes, derivative.moves, results)
     ]
 
 

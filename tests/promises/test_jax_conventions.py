@@ -160,3 +160,18 @@ def test_jaxs_debugging_stops_at_a_kernel(transform, debug, numerator):
         assert np.isfinite(divide(x, x + 1)).all()
         with pytest.raises(FloatingPointError, match="of divide"):
             divide(x, x * 0)
+
+
+def test_a_result_that_no_moving_input_reaches_has_no_tangent():
+    @intent.kernel
+    def both(x: I.In[I.f32, (5,)], y: I.In[I.f32, (5,)], a: I.Out[I.f32, (5,)], b: I.Out[I.f32, (5,)]):
+        a[:], b[:] = x[:] * y[:], y[:] * 2
+
+    def rule(primals, tangents):
+        assert isinstance(tangents[1], jax.custom_derivatives.SymbolicZero)
+        return primals[0] * primals[1], tangents[0] * primals[1]
+
+    product = jax.custom_jvp(lambda a, b: a * b)
+    product.defjvp(rule, symbolic_zeros=True)
+    y = jnp.arange(5.0)
+    assert (jax.grad(lambda x: product(*both(x, y)).sum())(y) == 2 * y * y).all()
