@@ -22,6 +22,7 @@ from lowering.backends.gpu.hopper.design import Design
 from lowering.backends.gpu.hopper.interpreter import interpreted
 from lowering.backends.gpu.resources import SHORTEST_SIDE, UNIT
 from lowering.backends.gpu.target import (
+    BLOCKINGS_OF_LONG_ROWS,
     BLOCKINGS_OF_PAIRS,
     BLOCKS,
     BLOCKS_IN_LONG_SCANS,
@@ -78,10 +79,11 @@ def _has_long_scans(plan: Program) -> bool:
     return any(decision.kind == "lengthen" for decision in plan.schedule)
 
 
-def _is_wasteful(kernels: Sequence[GpuKernel]) -> bool:
-    """Whether they are far from what their arithmetic, their bytes and their launches take."""
+def _is_wasteful(kernels: Sequence[GpuKernel], has_products: bool) -> bool:
+    """Whether they are far from what their arithmetic, bytes and launches take. Beside products, only spills count."""
     least = sum(max(own.cost.least_seconds, own.cost.work_seconds + own.cost.launch_seconds) for own in kernels)
-    return _seconds(kernels) > NEAR_THE_LIMIT * least
+    spills = CLEAR_GAIN * _seconds(kernels) > sum(own.unspilled.seconds for own in kernels)
+    return spills or (not has_products and _seconds(kernels) > NEAR_THE_LIMIT * least)
 
 
 def _copies_for_idle_workers(plan: Program, kernels: Sequence[GpuKernel]) -> Choices:
@@ -99,7 +101,8 @@ def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target
     blocks = BLOCKS if has_products else BLOCKS_WITHOUT_PRODUCTS
     usual = [target_of(name, blocking_of(block), options) for block in blocks]
     long = [target_of(name, blocking_of(block, has_long_scans=True), options) for block in BLOCKS_IN_LONG_SCANS]
-    of_pairs = [] if has_products else [target_of(name, blocking, options) for blocking in BLOCKINGS_OF_PAIRS]
+    blockings = BLOCKINGS_OF_LONG_ROWS if has_products else BLOCKINGS_OF_PAIRS
+    streaming = [target_of(name, blocking, options) for blocking in blockings]
     tries_mosaic = has_products and emitters.why_not_tried(options, gpu) is None
 
     def judge(target: Target, choices: Choices = ()) -> Candidate[_Attempt]:
@@ -123,22 +126,23 @@ def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target
         rival = descend(targets, options, functools.partial(judge, choices=choices), WORTH_A_SEARCH)
         return rival if rival.beats(best, gain) else best
 
-    forced = forced_blocks([*usual, *long, *of_pairs], options)
+    forced = forced_blocks([*usual, *long, *streaming], options)
     best = descend(forced or usual, options, judge, WORTH_A_SEARCH)
     for _ in range(0 if forced else options.too_large):
         best = descend(usual[usual.index(best.found[0]) + 1 :] or usual[-1:], options, judge, WORTH_A_SEARCH)
     if not (forced or options.too_large or options.is_strict):
         if best.seconds > WORTH_A_SEARCH and _has_long_scans(best.found[1].plan):
             best = challenged(best, long)
-        if of_pairs and (not best.fits or _is_wasteful(best.found[1].kernels)):
-            best = challenged(best, of_pairs, gain=CLEAR_GAIN)
+        if best.flaws[0] or _is_wasteful(best.found[1].kernels, has_products):
+            best = challenged(best, streaming, gain=CLEAR_GAIN)
     if best.seconds > WORTH_A_SEARCH and not (options.schedule or options.is_strict):
         target, (plan, kernels, _) = best.found
         if copies := _copies_for_idle_workers(plan, kernels):
             targets = usual if target in usual and not options.too_large else [target]
             best = challenged(best, targets, copies, CLEAR_GAIN)
     target, (plan, kernels, choices) = best.found
-    offered = [*usual, *(long if _has_long_scans(plan) else ()), *of_pairs]
+    may_stream = target in streaming or not has_products
+    offered = [*usual, *(long if _has_long_scans(plan) else ()), *(streaming if may_stream else ())]
     return target, _Attempt(with_blocks(plan, target, offered), kernels, choices)
 
 

@@ -104,6 +104,10 @@ BLOCKINGS_OF_PAIRS = tuple(
 )
 """For values that are much larger than memory's, and that no matrix unit takes. No row of them is held whole, and a
 tile may be as short as the registers and the number of workers ask."""
+BLOCKINGS_OF_LONG_ROWS = tuple(
+    Blocking(rows, 128, 64, 1 << 14, longest_sum=256, longest_row=256, alignment=SHORTEST_SIDE) for rows in (128, 64)
+)
+"""For large products, beside rows of pairs that would spill if they were held whole."""
 
 
 def blocking_of(block: BlockSizes, has_long_scans: bool = False) -> Blocking:
