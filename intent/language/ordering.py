@@ -217,7 +217,7 @@ def top_k(x: Any, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
     length = node.shape[-1]
     if not isinstance(k, int | np.integer) or isinstance(k, bool):
         fail(f"k must be a Python integer, such as an I.Constexpr, not {k!r}")
-    if k < 0 or (isinstance(length, int) and k > length):
+    if k < 0 or (is_fixed(length) and k > upper(length)):
         fail(f"k must be from 0 to the length of the axis, but k is {k} and axis {axis} is of {tensor(x).node.type}")
     is_fold = 0 < k <= MOST_COUNTED  # the fold joins two summaries by comparing every pair
     keys = _keys(node, True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,8 +29,10 @@ from intent.tracing.tensor import (
 )
 from lowering import build, ops
 from lowering.ir.nodes import Node
-from lowering.ir.shapes import show
+from lowering.ir.shapes import factors, show
 from lowering.ir.types import F32, Dim, accumulator
+from lowering.ops.dynamic import is_fixed
+from lowering.ops.movement import unflattened
 
 
 def domain(begin: Any, end: Any = None) -> Domain:
@@ -124,6 +127,19 @@ def broadcast_to(x: Any, shape: Any) -> Tensor:
     return Tensor(build.broadcast(aligned(x.node, build.broadcast(build.index(0), shape))[0], shape), x.weak)
 
 
+def _element_count(shape: Sequence[Dim]) -> tuple[int, Counter[Node]]:
+    """As a number and the runtime lengths by which it is multiplied. Products of dynamic lengths are taken apart."""
+    number, lengths, pending = 1, Counter[Node](), list(shape)
+    while pending:
+        if isinstance(length := pending.pop(), int):
+            number *= length
+        elif length.op is ops.MUL and is_fixed(length):
+            pending += map(build.dim, length.args)
+        else:
+            lengths[length] += 1
+    return number, lengths
+
+
 def reshape(x: Any, shape: Any) -> Tensor:
     """The same elements in row-major order. One length may be -1."""
     node = tensor(x).node
@@ -132,11 +148,19 @@ def reshape(x: Any, shape: Any) -> Tensor:
     dims = list(as_shape([1 if unknown[:1] == [k] else entry for k, entry in enumerate(entries)]))
     if unknown and 0 in dims:
         fail("a length of -1 cannot be inferred beside a length of 0")
+    old, lengths = _element_count(node.shape)
     if unknown:
+        new, used = _element_count(dims)
         spare = [d for d in node.shape if isinstance(d, Node) and d not in dims]
-        old, new = (math.prod(d for d in side if isinstance(d, int)) for side in (node.shape, dims))
-        dims[unknown[0]] = spare[0] if spare else old // max(new, 1)
-    return Tensor(build.reshape(node, tuple(dims)))
+        if all(map(is_fixed, node.shape)):
+            dims[unknown[0]] = distance(0, math.prod((lengths - used).elements(), start=old // max(new, 1)))
+        else:
+            dims[unknown[0]] = spare[0] if spare else old // max(new, 1)
+    wanted = tuple(dims)
+    if factors(wanted) == factors(node.shape) or _element_count(wanted) != (old, lengths):
+        return Tensor(build.reshape(node, wanted))
+    # A dynamic length is joined with another axis, or parted from one.
+    return Tensor(build.broadcast(build.take(node, unflattened(build.coordinates(wanted), wanted, node.shape)), wanted))
 
 
 def transpose(x: Any, permutation: Sequence[int] | None = None) -> Tensor:

@@ -11,8 +11,9 @@ import numpy as np
 
 from intent.tracing import scopes
 from intent.tracing.scopes import fail
-from intent.tracing.tensor import NEEDS_SOURCE, Tensor, exposed
+from intent.tracing.tensor import NEEDS_SOURCE, Tensor, exposed, is_dynamic_number
 from lowering import build, ops
+from lowering.ir.intervals import lower, upper
 from lowering.ir.nodes import Node
 from lowering.ir.types import I32, I64, INDEX, Dim, Shape
 from lowering.ops import control
@@ -35,6 +36,22 @@ def position(value: Any, what: str, is_bound: bool = True) -> Dim:
     if isinstance(value, Tensor) and not value.shape and value.dtype.is_integer:
         return _widened(value.node) if is_bound else build.cast(value.node, INDEX)
     fail(f"{what} must be an integer scalar, not {value.node.type if isinstance(value, Tensor) else repr(value)}")
+
+
+def wrapped(index: Node, length: Dim) -> Node:
+    """A negative one counts from the end."""
+    if lower(index) >= 0 or upper(index) < 0:
+        return index + length if upper(index) < 0 else index
+    # The minimum and the maximum change nothing, but let intervals see that the result is in bounds.
+    return build.select(index < 0, build.minimum(index, -1) + length, build.maximum(index, 0))
+
+
+def from_end(value: Any, length: Dim, what: str, is_bound: bool = True) -> Dim:
+    """The `position`, counted from the end if it is a negative Python integer, or stands for one."""
+    place = position(value, what, is_bound)
+    if isinstance(place, int):
+        return length + place if place < 0 else place
+    return wrapped(place, length) if is_dynamic_number(value) else place
 
 
 def distance(begin: Dim, end: Dim) -> Dim:
@@ -81,6 +98,8 @@ class Domain:
         def bound(offset: Any, default: Any) -> Any:
             if offset is None:
                 return default
+            if is_dynamic_number(offset):
+                return self.begin + exposed(from_end(offset, self.length, "a slice bound"))
             offset = exposed(position(offset, "a slice bound"))
             return (self.end if isinstance(offset, int) and offset < 0 else self.begin) + offset
 
@@ -136,7 +155,8 @@ class LoopSteps:
     @property
     def weak(self) -> bool:
         """The counter of a static range promotes like the Python integer that it would be if unrolled."""
-        return self.unrolls and isinstance(self.begin, int) and isinstance(self.end, int)
+        bounds = self.begin, self.end
+        return self.unrolls and all(isinstance(own, int) or is_dynamic_number(exposed(own)) for own in bounds)
 
     def reversed(self) -> LoopSteps:
         last = exposed(self.begin) + exposed(self.end) - 1

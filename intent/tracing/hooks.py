@@ -13,7 +13,7 @@ from intent.tracing.flow import VALUE, Flow, Thunk
 from intent.tracing.joining import ArmVariables, Unusable, join, run_arm, truth
 from intent.tracing.loops import for_loop, while_loop
 from intent.tracing.scopes import fail
-from intent.tracing.tensor import LANGUAGE, Tensor, elementwise
+from intent.tracing.tensor import LANGUAGE, Tensor, elementwise, is_dynamic_number
 from lowering import ops
 from lowering.ir.types import BOOL
 
@@ -112,6 +112,10 @@ def _range(*args: Any) -> range | LoopSteps:
     return LoopSteps.of_range(*((0, *args, 1) if len(args) == 1 else (*args, 1)[:3]))
 
 
+def _len(x: Any) -> Any:
+    return x.shape[0] if isinstance(x, Tensor) and x.shape and is_dynamic_number(x.shape[0]) else len(x)
+
+
 def _extreme(builtin: Callable[..., Any], op: ops.Function) -> Callable[..., Any]:
     def extreme(*args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and isinstance(args[0], Tensor):
@@ -133,6 +137,7 @@ def reversed_steps(sequence: Any) -> Any:
 
 BUILTINS: dict[int, Callable[..., Any]] = {
     id(range): _range,
+    id(len): _len,
     id(min): _extreme(min, ops.MINIMUM),
     id(max): _extreme(max, ops.MAXIMUM),
 }

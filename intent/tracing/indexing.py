@@ -8,17 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from intent.tracing.domain import Domain, as_domain, distance, position
+from intent.tracing.domain import Domain, as_domain, distance, from_end, wrapped
 from intent.tracing.scopes import fail, trace
-from intent.tracing.tensor import Tensor, common_dtype, convert, dtype_of, elementwise, exposed, is_weak, operand
+from intent.tracing.tensor import (
+    Tensor,
+    common_dtype,
+    convert,
+    dtype_of,
+    elementwise,
+    exposed,
+    is_dynamic_number,
+    is_weak,
+    operand,
+)
 from lowering import build, ops
 from lowering.analysis.verifier import is_inside
-from lowering.ir.intervals import bounds, lower
+from lowering.ir.intervals import bounds, lower, upper
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import joint_shape, show
 from lowering.ir.types import INDEX, Buffer, Dim, DType, Shape
-from lowering.ops.dynamic import true_shape
-from lowering.simplify.linear import affine
+from lowering.ops.dynamic import is_fixed, true_shape
+from lowering.simplify.linear import affine, linear
 
 
 @dataclass(frozen=True)
@@ -35,15 +45,8 @@ class Selection:
         return joint_shape([(1,) * self.rank, *(index.shape for index in self.indices)])
 
 
-def _from_end(place: Dim, length: Dim) -> Dim:
-    return length + place if isinstance(place, int) and place < 0 else place
-
-
 def _wrapped(index: Node, length: Dim) -> Node:
-    if not trace().wraps or lower(index) >= 0:
-        return index
-    # The minimum and the maximum change nothing, but let intervals see that the result is in bounds.
-    return build.select(index < 0, build.minimum(index, -1) + length, build.maximum(index, 0))
+    return wrapped(index, length) if trace().wraps else index
 
 
 def _slice(part: slice, length: Dim) -> Node:
@@ -52,7 +55,7 @@ def _slice(part: slice, length: Dim) -> Node:
     if not isinstance(step, int) or step == 0:
         fail("a slice's step must be a Python integer other than 0")
     start, stop = (
-        default if given is None else _from_end(position(given, "a slice bound"), length)
+        default if given is None else from_end(given, length, "a slice bound")
         for given, default in zip((part.start, part.stop), (0, length) if step > 0 else (length - 1, -1))
     )
     count = distance(start, stop) if step > 0 else distance(stop, start)
@@ -90,9 +93,9 @@ def resolve(key: Any, shape: Shape, name: str) -> Selection:
             indices.append(_wrapped(build.cast(part.node, INDEX), shape[source]))
             slots.append(("gather", source))
         else:
-            place = position(part, "an index", is_bound=False)
-            is_static, length = isinstance(place, int), shape[source]
-            indices.append(build.index(_from_end(place, length)) if is_static else _wrapped(build.index(place), length))
+            place = build.index(from_end(part, shape[source], "an index", is_bound=False))
+            is_number = not isinstance(part, Tensor) or is_dynamic_number(part)
+            indices.append(place if is_number else _wrapped(place, shape[source]))
 
     places = [k for k, (kind, _) in enumerate(slots) if kind == "gather"]
     gathered = max((indices[slots[k][1]].rank for k in places), default=0)
@@ -121,13 +124,14 @@ def _check_bounds(selection: Selection, shape: Shape, name: str) -> None:
     for axis, (index, length) in enumerate(zip(selection.indices, shape)):
         # `if i > 0: x[i - 1]` is right even where `i` can only be 0, and so is a loop over the data of an empty array.
         may_not_run = not index.free.isdisjoint(guards) or (length == 0 and bool(index.free))
-        if isinstance(length, int) and not may_not_run:
-            low, high = bounds(index)
+        if is_fixed(length) and not may_not_run:
+            # Intervals do not see that dynamic lengths cancel, as in `x[n - n]`.
+            (low, high), most = linear(index).bounds if index.is_shared else bounds(index), upper(length)
             pattern = affine(index)
             reached = pattern is not None and not pattern.base.terms and all(isinstance(d, int) for d in index.shape)
-            if high < 0 or low >= length or (reached and (low < 0 or high >= length)):
-                where = low if low < 0 else high
-                fail(f"index {where} is out of bounds for axis {axis} of {name}, whose length is {length}")
+            if high < 0 or low >= most or (reached and (low < 0 or high >= most)):
+                where, own = low if low < 0 else high, "at most " * (not isinstance(length, int))
+                fail(f"index {where} is out of bounds for axis {axis} of {name}, whose length is {own}{most}")
 
 
 def read_value(x: Tensor, key: Any, valid: Node | None = None) -> Tensor:

@@ -255,6 +255,8 @@ class Tensor:
         whole = not isinstance(exponent, Tensor) and abs(exponent) <= 64 and exponent == int(exponent)
         if not whole or (isinstance(exponent, float) and not self.dtype.is_float):
             return _power(self, exponent)
+        if exponent < 0 and is_dynamic_number(self):
+            return (1 / self) ** -exponent
         if exponent < 0:
             return 1 / self**-exponent if self.dtype.is_float else fail("an integer has no negative powers")
         if exponent < 2:
@@ -273,10 +275,15 @@ def _is_dynamic(node: Node) -> bool:
     return node.is_shared and any(isinstance(own.op, ops.Length) for own in postorder([node]))
 
 
+def is_dynamic_number(value: Any) -> bool:
+    """Whether it is a tensor that would be one of Python's own numbers, were no length dynamic."""
+    return isinstance(value, Tensor) and value.weak and not value.shape and _is_dynamic(value.node)
+
+
 def _is_python_arithmetic(values: Sequence[Tensor | Number]) -> bool:
-    """Whether they would be Python's own numbers, were no length dynamic. `1 / n` has 64 bits until it is used."""
+    """Whether Python would combine them, were no length dynamic. `1 / n` has 64 bits until it is used."""
     tensors = [x for x in values if isinstance(x, Tensor)]
-    return bool(tensors) and all(x.weak and not x.shape and _is_dynamic(x.node) for x in tensors)
+    return bool(tensors) and all(map(is_dynamic_number, tensors))
 
 
 def _power(base: Tensor | Number, exponent: Tensor | Number) -> Tensor:
@@ -284,6 +291,8 @@ def _power(base: Tensor | Number, exponent: Tensor | Number) -> Tensor:
     dtype = common_dtype(base, exponent)
     if not dtype.is_integer:
         return elementwise(ops.POW, base, exponent)
+    if _is_python_arithmetic([base, exponent]) and bounds(tensor(exponent).node)[0] < 0:
+        return elementwise(ops.POW, base * 1.0, exponent)
     wrapping = I64 if dtype is INDEX else dtype  # the last squares may overflow, which `index` must not
     square, count = aligned(build.cast(convert(base, dtype), wrapping), convert(exponent, dtype))
     result = build.select(count < 0, build.const(0, wrapping), 1)

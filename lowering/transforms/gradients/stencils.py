@@ -17,6 +17,7 @@ from lowering.ir.nodes import Node, Program, Region, buffer_of, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BOOL, Buffer
 from lowering.ops.access import access, access_shape, adds
+from lowering.ops.dynamic import true_shape
 from lowering.rewriting.slicing import gather
 from lowering.schedule.features import Work
 from lowering.schedule.space.storing import is_worth_storing
@@ -72,7 +73,7 @@ class _Gatherer(Rewriter):
             elif effect is list(self.stencils[effect])[-1]:
                 buffer = buffer_of(effect)
                 with build.setting(source=effect.source):
-                    places = build.coordinates(buffer.shape)
+                    places = build.coordinates(true_shape(buffer))
                     terms = (_term(store, shift, places) for store, shift in self.stencils[effect].items())
                     build.store(buffer, places, functools.reduce(ops.ADD, terms), combine=ops.ADD)
 
