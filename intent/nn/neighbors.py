@@ -100,10 +100,11 @@ def nearest_neighbors(x: Any, y: Any, k: int = 1, *, options: OptionsArgument = 
     x, y = as_array("x", x, 2, "[N, D]"), as_array("y", y, 2, "[M, D]")
     if not isinstance(k, int | np.integer) or not 1 <= k <= min(y.shape[0], MAX_NEIGHBORS):
         raise IntentError(f"'k' must be from 1 to {MAX_NEIGHBORS}, and 'y' has {y.shape[0]} points, but got {k!r}")
-    measure, points, count = configured(distances_to, options), jax.lax.stop_gradient((x, y)), int(k + 1 + k // 4)
+    layer = functools.partial(configured, options=options, lengths="N M")
+    measure, points, count = layer(distances_to), jax.lax.stop_gradient((x, y)), int(k + 1 + k // 4)
     if suits_a_contraction(x, y) and count < y.shape[0]:
-        search = configured(least_bounds, options).options(precision="highest")
-        indices = _by_candidates(*points, int(k), count, (search, measure, configured(search_again, options)))
+        search = layer(least_bounds).options(precision="highest")
+        indices = _by_candidates(*points, int(k), count, (search, measure, layer(search_again)))
     else:
-        indices = configured(nearest_indices, options)(*points, k)
+        indices = layer(nearest_indices)(*points, k)
     return measure(x, y, indices, I.f64 if x.dtype == np.float64 else I.f32), indices
