@@ -129,21 +129,21 @@ class Kernel:
         return self._signature.bind(values, self._settings.get("dims", {}))
 
     def _trace(self, values: Sequence[Any]) -> Program:
-        """For these very lengths."""
-        return self._program(self._bind(values))
+        """With only those lengths dynamic that the option names."""
+        binding = self._bind(values)
+        return self._program(self._signature.bucketed(binding, self._asked(binding)))
+
+    def _asked(self, binding: Binding) -> dict[str, str]:
+        symbols = self._settings.get("dynamic", ()) if self._is_on_one_device else ()
+        return dynamic.asked(symbols, binding.sizes, self._settings.get("dims", ()))
 
     def _program(self, binding: Binding) -> Program:
         with deep_recursion():
             return trace_kernel(self._function, self._signature, binding)
 
     def _new_call(self, binding: Binding) -> Call | ShardedCall:
-        settings = self._settings
-        symbols = dynamic.asked(settings.get("dynamic", ()), binding.sizes, settings.get("dims", ()))
-        return (
-            self._for_bucket(binding, symbols)
-            if symbols and self._is_on_one_device
-            else self._call(self._program(binding))
-        )
+        symbols = self._asked(binding)
+        return self._for_bucket(binding, symbols) if symbols else self._call(self._program(binding))
 
     @property
     def _is_on_one_device(self) -> bool:

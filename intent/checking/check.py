@@ -25,7 +25,9 @@ from lowering.ir.nodes import Program
 from lowering.ir.types import NumpyArray
 from lowering.jax_internals import Tracer
 from lowering.limits import deep_recursion
+from lowering.ops.dynamic import lengths_in
 from lowering.options import Options
+from lowering.rewriting.dynamic import at_lengths
 
 _RANDOM_CHUNKS = 16
 
@@ -88,8 +90,9 @@ def _check_laws(program: Program, given: Sequence[Any], report: Report) -> tuple
 
 
 def _check_compiled(
-    program: Program, options: Options, sample: Sample, exact: list[NumpyArray], report: Report
+    compiled: Program, program: Program, options: Options, sample: Sample, exact: list[NumpyArray], report: Report
 ) -> None:
+    """`program` is the `compiled` one, with numbers for its dynamic lengths."""
     platform = jax.default_backend()
     has_matrix_unit = platform != "cpu" or options.backend in ("gpu", "tpu")  # an interpreter rounds as its device does
     share = rounding(program, has_matrix_unit and options.on(platform).precision != "highest")
@@ -98,7 +101,7 @@ def _check_compiled(
         try:
             is_scheduled = backend == (options.backend or dict(options.schedule).get("backend"))
             own = dataclasses.replace(options if is_scheduled else options.unscheduled(), backend=backend)
-            outputs = Call(program, own)(*sample.arrays)
+            outputs = Call(compiled, own)(*sample.arrays)
         except Unsupported as error:
             report.skipped.append(f"the {backend} back end: {error.message}")
             continue
@@ -109,7 +112,7 @@ def _check_compiled(
         failures = expected.failures(f"the {backend} back end", outputs, share)
         report.failures += failures
         report.passed += [] if failures else [f"the {backend} back end against the reference"]
-    check_gradients(expected, Call(program, options), share, report)
+    check_gradients(expected, Call(compiled, options), share, report)
 
 
 def check(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Report:
@@ -124,9 +127,10 @@ def check(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Report:
         raise IntentError("intent.check needs real arrays or shapes: call it outside jax.jit and other transforms")
     report = Report(call.program.name)
     with deep_recursion():
-        run = _check_laws(call.program, given, report)
+        program = at_lengths(call.program, lengths_in(call.program.inputs, given))
+        run = _check_laws(program, given, report)
         if run is not None and report.ok:
-            _check_compiled(call.program, tuned(call.program, kernel._options), *run, report)
+            _check_compiled(call.program, program, tuned(call.program, kernel._options), *run, report)
         elif run is not None:
             report.skipped.append("back ends and gradients, which mean nothing until the laws hold")
     return report

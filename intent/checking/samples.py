@@ -11,6 +11,8 @@ import numpy as np
 from intent.runtime.signature import is_shape
 from lowering.ir.nodes import Program
 from lowering.ir.types import Buffer, NumpyArray
+from lowering.ops.dynamic import lengths_in
+from lowering.rewriting.dynamic import Fixer
 
 Floats = Callable[[np.random.Generator, tuple[int, ...]], Any]
 
@@ -54,13 +56,14 @@ def candidates(program: Program, given: Sequence[Any], kind: str = ORDINARY) -> 
     if not missing:
         yield Sample("the given arrays", [np.asarray(value) for value in given])
         return
-    lengths = {max(length, 1) for buffer in program.inputs + program.outputs for length in buffer.shape}
+    exact = Fixer(lengths_in(program.inputs, given)).buffer
+    lengths = {max(length, 1) for buffer in program.inputs + program.outputs for length in exact(buffer).shape}
     limits = sorted({*lengths, 1}, reverse=True) if any(buffer.dtype.is_integer for buffer in missing) else [1]
     for limit in limits:
         for distinct in (False, True) if limit > 1 else (False,):
             random = np.random.default_rng(list(FLOATS).index(kind))
             arrays = [
-                _array(buffer, random, FLOATS[kind], limit, distinct) if is_shape(value) else np.asarray(value)
+                _array(exact(buffer), random, FLOATS[kind], limit, distinct) if is_shape(value) else np.asarray(value)
                 for buffer, value in zip(program.inputs, given)
             ]
             yield Sample(f"generated arrays ({kind})", arrays, kind != ORDINARY)

@@ -24,6 +24,7 @@ from lowering.analysis.placement import stages
 from lowering.backends.dispatch import make_plan
 from lowering.errors import IntentError
 from lowering.ir.nodes import Program
+from lowering.ops.dynamic import lengths_in
 from lowering.text.printer import show
 
 _TRACED = "traced"
@@ -71,7 +72,9 @@ def _backward(asked: Request) -> Plan:
         inputs = next(candidates(call.program, arrays)).arrays
         outputs = Call(forward, dataclasses.replace(call.options.unscheduled(), backend=None, target=None))(*inputs)
         known = {buffer.name: x for buffer, x in zip(forward.outputs + forward.inputs, [*outputs, *inputs])}
-        return Plan(program, [known.get(x.name, np.ones(x.shape, x.dtype.numpy)) for x in program.inputs])
+        lengths = lengths_in(call.program.inputs, inputs)
+        ones = {x: np.ones(x.shape_at(lengths), x.dtype.numpy) for x in program.inputs if x.name not in known}
+        return Plan(program, [known.get(x.name, ones.get(x)) for x in program.inputs])
     return blind
 
 

@@ -40,7 +40,8 @@ def _measure(plan: Plan, seconds: float) -> dict[str, Any]:
     first = time.perf_counter() - start
     times = repeat(lambda: compiled(*arrays), seconds)
     best, flops, (fma, bandwidth) = min(times), plan.flops, _limits()
-    inputs, outputs = (sum(buffer.bytes for buffer in side) for side in (plan.program.inputs, plan.program.outputs))
+    exact = plan._exact[0]
+    inputs, outputs = (sum(buffer.bytes for buffer in side) for side in (exact.inputs, exact.outputs))
     gflops = flops / best / 1e9 if flops else None
     return {
         "kernel": plan.program.name,

@@ -15,8 +15,8 @@ _ALONE = 2
 
 
 def asked(symbols: Collection[str], sizes: Mapping[str, Any], dims: Collection[str]) -> dict[str, str]:
-    """By the option `dynamic`, as `Signature.bucketed` takes them. Each value of `dims` is a kernel of its own."""
-    return {symbol: symbol for symbol in symbols if symbol not in dims and sizes[symbol] > _ALONE}
+    """By the option `dynamic`, as `Signature.bucketed` takes them. A length that no input shows stays fixed."""
+    return {symbol: symbol for symbol in symbols if symbol not in dims and sizes.get(symbol, 0) > _ALONE}
 
 
 def is_free(options: Options) -> bool:

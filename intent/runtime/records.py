@@ -62,7 +62,7 @@ def _key(program: Program, options: Options) -> dict[str, str | None]:
 
 
 def _shapes(program: Program) -> dict[str, str]:
-    return {buffer.name: f"{buffer.dtype}{list(buffer.shape)}" for buffer in program.inputs}
+    return {x.name: " ".join([f"{x.dtype}{list(x.shape)}", *filter(None, x.symbols)]) for x in program.inputs}
 
 
 def _path(program: Program, key: dict[str, str | None]) -> Path:

@@ -29,11 +29,7 @@ def backward_call(
 
     active = tuple(buffer.name in wanted for buffer in program.inputs)
     derivative = Call(program, records.tuned(program, options)).derivative(active)
-    residuals = derivative.forward(*arrays)[len(program.outputs) :]
-    random = np.random.default_rng(0)
-    cotangents = [
-        random.standard_normal(buffer.shape).astype(buffer.dtype.numpy)
-        for buffer in program.outputs
-        if buffer.dtype.is_float
-    ]
+    results, random = derivative.forward(*arrays), np.random.default_rng(0)
+    residuals = results[len(given) :]
+    cotangents = [random.standard_normal(x.shape).astype(x.dtype) for x, is_float in zip(results, given) if is_float]
     return derivative.backward(given), [*arrays, *residuals, *cotangents]

@@ -11,9 +11,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import intent
 import intent.language as I
+from intent import nn
+from intent.checking.samples import candidates
+from intent.runtime import records
+from intent.tuning.backward import backward_call
 from lowering.backends import dispatch
 from lowering.backends.native import engine
 from lowering.buckets import bucket
+from lowering.options import Options
 
 Rows, Vector = I.In[I.f32, ("N", "D")], I.In[I.f32, ("N",)]
 BACKENDS = {
@@ -196,3 +201,78 @@ def test_blocks_are_counted_at_the_true_lengths():
     arrays, exact = (normal(300, 8), normal(300, 8)), intent.kernel(attended).options(tile=64, chunk=64)
     plans = exact.lower(*arrays), exact.options(dynamic=("N", "M")).lower(*arrays)
     assert plans[0].blocks.skipped == plans[1].blocks.skipped == 10 and plans[1].blocks.total == 25
+
+
+AS_IF_FIXED = {
+    "an index from the end": lambda x, n: x[-n] + x[-(n // 2)] + (2 * x[:])[n - 100],
+    "a slice from the end": lambda x, n: x[-(n // 2) :].sum(0) + x[: -(n // 3)].sum(0) + x[n - 100 :].sum(0),
+    "a domain from the end": lambda x, n: x[I.domain(0, n)[: -(n // 2)]].sum(0),
+    "negative powers": lambda x, n: x[0] * n**-2 + x[1] * 2 ** -(n // 20),
+    "len": lambda x, n: x[:].sum(0) / len(x),
+    "flattening": lambda x, n: x[:].reshape(-1)[7:11] + x[:].reshape(2 * n, 2).reshape(-1, 4)[-2],
+    "pairs of rows": lambda x, n: x[: n // 2 * 2].reshape(-1, 2, 4).max(1).sum(0),
+}
+
+
+@pytest.mark.parametrize("case", AS_IF_FIXED)
+def test_a_length_does_what_its_number_would(case):
+    def used(x: Rows, out: I.Out[I.f32, ("D",)]):
+        out[:] = AS_IF_FIXED[case](x, x.shape[0])
+
+    for n in (71, 110):
+        assert_allclose(on("reference", used, "N")(normal(n, 4)), on("reference", used)(normal(n, 4)), atol=1e-6)
+
+
+@pytest.mark.slow
+def test_dynamic_axes_are_joined_and_parted():
+    def joined(x: I.In[I.f32, ("B", "N", 4)], out: I.Out[I.f32, ("B", "N", 4)]):
+        out[:] = I.softmax(x[:].reshape(-1, 4), 0).reshape(x.shape)
+
+    found = with_gradients(on("native", joined, "B", "N"), [normal(3, 70, 4)])
+    assert_allclose(found, with_gradients(lambda x: jax.nn.softmax(x, (0, 1)), [normal(3, 70, 4)]), atol=1e-6)
+
+
+def test_the_counter_of_a_dynamic_range_is_weak():
+    def counting(x: I.In[I.i16, ("N",)], out: I.Out[I.i16, ("N",)]):
+        for t in range(len(x)):
+            out[t] = x[t] + t
+
+    assert_array_equal(on("reference", counting, "N")(np.ones(70, np.int16)), np.arange(1, 71))
+
+
+@pytest.mark.parametrize("use, message", [(lambda x: x[:200], "index 199"), (lambda x: I.top_k(x, 200), "k must")])
+def test_what_no_length_of_the_bucket_has_is_an_error(use, message):
+    def greedy(x: Vector, out: I.Out[I.f32, ("N",)]):
+        use(x)
+
+    with pytest.raises(intent.IntentError, match=message):
+        on("native", greedy, "N")(normal(70))
+
+
+def test_a_length_that_no_input_shows_stays_fixed():
+    def first(x: Vector, out: I.Out[I.f32, ("K",)], K: I.Constexpr[int]):
+        out[:] = x[:K]
+
+    assert_array_equal(on("reference", first, "N", "K")(normal(70), 5), normal(70)[:5])
+
+
+def test_check_runs_at_the_true_lengths():
+    report = intent.check(on("xla", scaled, "N"), normal(7, 3))
+    assert report.ok and any("gradients" in line for line in report.passed)
+
+
+def test_a_tuning_record_serves_the_bucket(monkeypatch, tmp_path):
+    monkeypatch.setenv("INTENT_CACHE", str(tmp_path))
+    kernel, shape = intent.kernel(scaled).options(dynamic=("N",)), jax.ShapeDtypeStruct((70, 3), np.float32)
+    program = kernel._trace([shape])
+    _, arrays = backward_call(program, Options(), next(candidates(program, [shape])).arrays, ())
+    assert {x.shape for x in arrays} == {(70, 3)}
+    records.save(program, Options(), 16, None, 1.0)
+    assert any("tuning record" in note for note in kernel.lower(normal(99, 3)).notes)
+
+
+def test_nearest_neighbors_plans_once_for_a_bucket(monkeypatch):
+    for n in (70, 99):
+        x, y = normal(n, 3), normal(n + 1, 3)
+        assert_array_equal(nn.nearest_neighbors(x, y, 2)[1], ((x[:, None] - y) ** 2).sum(2).argsort(1)[:, :2])
+        monkeypatch.setattr(dispatch, "make_plan", None)
