@@ -31,12 +31,13 @@ def _attention(
 ) -> None:
     B, H, Q, _ = q.shape
     group = group_size(1, q=q, k=k)
-    *rules, seed = RULES.unflatten(arrays)
+    mask, score, operands, seed = RULES.unflatten(arrays)
     rows = I.indices(I.domain(0, Q))
     for b in I.parallel(I.domain(0, B)):
         for h in I.parallel(I.domain(0, H)):
             keep = dropout.keep(DROPOUT, seed, b * H + h)
-            mean, lse[b, h] = attend(b, h, rows, q[b, h], k[b, h // group], v[b, h // group], scale, *rules, keep)
+            queries, keys, values = q[b, h], k[b, h // group], v[b, h // group]
+            mean, lse[b, h] = attend(b, h, rows, queries, keys, values, scale, mask, score, operands, keep)
             output[b, h] = I.cast(dropout.rescaled(DROPOUT, mean), output.dtype)
 
 
