@@ -15,7 +15,7 @@ from intent.torch.dispatch import operator
 from intent.torch.exchange import TensorSpec, autocast_dtype, common_device
 from intent.torch.families import Family, Forms
 from intent.torch.padded import Variant
-from intent.torch.programs import Tensors
+from intent.torch.programs import Tensors, named
 from lowering.errors import IntentError
 
 _FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
@@ -53,6 +53,11 @@ def _program_name(*variant: Any) -> str:
     return _family(Variant(*variant)).name
 
 
+def is_attention(function: Any, args: Sequence[Any]) -> bool:
+    """Whether a call that a function mode sees is the one that `attention` makes. `Variant` lists its inputs."""
+    return function is operator and isinstance(named(args[0]), _Attention)
+
+
 def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether they lie on a CPU, and nothing of PyTorch's would take note of an operator's call on them."""
     is_watched = (
@@ -72,6 +77,7 @@ def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
             or not tensor.is_cpu
             or (has_gradients and tensor.requires_grad)
             or tensor.is_neg()
+            or tensor._is_zerotensor()  # it has no memory
         ):
             return False
     return True

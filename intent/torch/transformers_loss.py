@@ -35,6 +35,8 @@ def _check(input_ids: Any, attention_mask: Any, labels: Any) -> None:
             raise IntentError(f"'{name}' must be a tensor, but it is a {type(tensor).__name__}")
     if input_ids.ndim != 2 or not input_ids.numel():
         raise IntentError(f"'input_ids' must be [B, N], with a token or more, but its shape is {list(input_ids.shape)}")
+    if input_ids.is_meta:
+        raise IntentError("'input_ids' is on meta, but the loss needs its values: move it to the model's device")
     for name, tensor in (("attention_mask", attention_mask), ("labels", labels)):
         if tensor is not None and tensor.shape != input_ids.shape and (name, tensor.ndim) != ("attention_mask", 4):
             raise IntentError(f"'{name}' has the shape {list(tensor.shape)}, but 'input_ids' {list(input_ids.shape)}")

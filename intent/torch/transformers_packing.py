@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from typing import Any
 
 import torch
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from intent.torch.attention import is_attention
 from intent.torch.modes import inside
 from intent.torch.transformers_attention import NAME
 
 IGNORED = -100
 _ROW_TOKENS, _ROW_SEQUENCES = 2048, 4
 """A row holds about the greater of these. Longer ones waste less, but finding a row's mask takes quadratic time."""
-_TRIED: weakref.WeakKeyDictionary[torch.nn.Module, tuple[list[type], bool]] = weakref.WeakKeyDictionary()
+_TRIED: weakref.WeakKeyDictionary[torch.nn.Module, dict[bool, tuple[object, bool]]] = weakref.WeakKeyDictionary()
 
 
 def _sources(lengths: list[int], width: int) -> torch.Tensor:
@@ -57,45 +60,87 @@ class _Numbering(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-@torch.no_grad()
+class _WithoutDropout(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is functional.dropout:
+            return args[0]
+        if is_attention(function, args):
+            query, key, value, bounds, factors, *others = args[1]
+            args = args[0], [query, key, value, bounds, functional.pad(factors[:2], (0, 1)), *others]
+        return function(*args, **kwargs or {})
+
+
+class _Marking(TorchFunctionMode):
+    """Makes some tokens NaN, which reaches all that is computed from them, even through weights that are still 0.
+
+    Attention hands it on only to the queries that see such a token.
+    """
+
+    def __init__(self, marked: torch.Tensor) -> None:
+        super().__init__()
+        self.marked = marked
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_attention(function, args):
+            query, key, value, *others = args[1]
+            inputs = torch.zeros_like(query), torch.zeros_like(key), value.isnan().to(value.dtype)
+            (seen,) = function(args[0], [*inputs, *others])
+            return [seen.masked_fill(seen != 0, torch.nan)]
+        result = function(*args, **kwargs or {})
+        if function is functional.embedding and result.shape[:-1] == self.marked.shape:
+            return result.masked_fill(self.marked[..., None].to(result.device), torch.nan)
+        return result
+
+
 def _agrees_when_packed(model: torch.nn.Module, words: int, device: torch.device) -> bool:
-    """Tries a batch of eight tokens in both ways, without dropout."""
+    """Tries a batch of eight tokens in both ways."""
     input_ids = (torch.arange(1, 9, device=device) * words // 11).view(2, 4)
     mask = torch.arange(8, device=device).view(2, 4) < 7
     labels, sources = input_ids.masked_fill(~mask, IGNORED), _sources([4, 3], 4)
-    settings = {"use_cache": False, "return_dict": True}
-    modes = [(module, module.training) for module in model.modules()]
-    numbering = _Numbering()
-    try:
-        for module, _ in modes:
-            module.training = False
-        padded = model(input_ids=input_ids, attention_mask=mask.long(), labels=labels, **settings)
-        with inside([module for module, _ in modes if hasattr(module, "is_causal")], numbering):  # the attention layers
-            packed = model(**_packed(input_ids, labels, sources), **settings)
-    finally:
-        for module, mode in modes:
-            module.training = mode
+    run = functools.partial(model, use_cache=False, return_dict=True)
+    inputs, numbering = _packed(input_ids, labels, sources), _Numbering()
+    state = [(buffer, buffer.clone()) for buffer in model.buffers() if buffer.is_floating_point()]
+    padded = run(input_ids=input_ids, attention_mask=mask.long(), labels=labels)
+    if not all(torch.equal(*pair) for pair in state):  # it keeps statistics of its tokens
+        return False
+    with inside([module for module in model.modules() if hasattr(module, "is_causal")], numbering):  # attention layers
+        packed = run(**inputs)
     if numbering.has_numbered or padded.logits.shape[:-1] != mask.shape or packed.logits.shape[:-1] != sources.shape:
         return False
     expected = padded.logits.flatten(0, 1)[:7]
     error = (packed.logits[0, 1:] - expected).abs().max().float()
     rounding = max(1e-4, 2 * torch.finfo(expected.dtype).eps) * expected.abs().max()
-    return bool(error <= rounding and (packed.loss - padded.loss).abs() <= 2 * error + 1e-5 * padded.loss)
+    if not (error <= rounding and (packed.loss - padded.loss).abs() <= 2 * error + 1e-5 * padded.loss):
+        return False
+    with _Marking(marked := (sources < 0) | (sources >= 4)):  # all around the first sequence
+        return torch.equal(run(**inputs).logits.isnan().any(-1).cpu(), marked)
+
+
+def _may_be_packed(model: torch.nn.Module, core: Any, device: torch.device) -> bool:
+    """It is tried again whenever its layers, their modes, their hooks or its loss function have changed."""
+    layers = [(type(x), x.training, *x._forward_pre_hooks, *x._forward_hooks) for x in model.modules()]
+    setup, tried = (layers, id(vars(core).get("_loss_function")), device), _TRIED.setdefault(model, {})
+    if model.training not in tried or tried[model.training][0] != setup:
+        generators = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+        with generators, torch.no_grad(), _WithoutDropout():
+            try:
+                agrees = _agrees_when_packed(model, core.config.get_text_config().vocab_size, device)
+            except Exception:  # it may take only batches like the caller's; any other fault shows on that batch too
+                agrees = False
+        tried[model.training] = setup, agrees
+    return tried[model.training][1]
 
 
 def without_padding(
     model: torch.nn.Module, core: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor, labels: torch.Tensor
 ) -> dict[str, torch.Tensor] | None:
     """Inputs with the same loss, or None where the batch must stay as it is. `core` is `model` without its wrappers."""
-    if not _declares_packing(core):
-        return None
     # Before the batch is looked at, so that the processes of a distributed run all make the same calls.
-    layers = [type(module) for module in model.modules()]
-    if model not in _TRIED or _TRIED[model][0] != layers:
-        _TRIED[model] = layers, _agrees_when_packed(model, core.config.get_text_config().vocab_size, input_ids.device)
+    if not _declares_packing(core) or not _may_be_packed(model, core, input_ids.device):
+        return None
     real = attention_mask.bool()
     is_padded_on_the_right = real.any() and not real.all() and not (real[:, 1:] & ~real[:, :-1]).any()
-    if not _TRIED[model][1] or not is_padded_on_the_right or (labels.to(real.device)[~real] != IGNORED).any():
+    if not is_padded_on_the_right or (labels.to(real.device)[~real] != IGNORED).any():
         return None
     sources = _sources(real.sum(1).tolist(), real.shape[1])
     return _packed(input_ids, labels, sources) if sources.numel() <= real.numel() else None

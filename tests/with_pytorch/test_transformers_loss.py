@@ -61,6 +61,46 @@ def test_batch_stays_padded_where_attention_goes_by_a_tokens_place_in_the_row():
     assert_same_loss(*models("llama4_text", intermediate_size_mlp=48, **settings))
 
 
+def test_batch_stays_padded_where_the_weights_that_mix_tokens_are_still_zero():
+    own, eager = models("mistral")
+    causal_lm_loss(own, IDS, MASK)
+    for model in (own, eager):
+        model.model.norm.mixing = torch.nn.Parameter(torch.zeros(32))
+        model.model.norm.register_forward_hook(lambda norm, _, x: x + norm.mixing * functional.pad(x, (0, 0, 1, -1)))
+    assert_same_loss(own, eager)
+
+
+def test_batch_stays_padded_where_training_alone_goes_by_its_shape():
+    own, eager = models("mistral")
+    for model in (own, eager):
+        model.model.embed_tokens.register_forward_hook(lambda layer, _, x: x + layer.training / x.shape[1])
+    assert_same_loss(own, eager)
+    assert_same_loss(own.train(), eager.train())
+
+
+def test_statistics_that_a_model_keeps_stay_finite():
+    own, _ = models("mistral")
+    own.model.norm.register_buffer("total", torch.zeros(()))
+    own.model.norm.register_forward_hook(lambda norm, _, x: (norm.total.add_(x.detach().sum()), x)[1])
+    shapes = tokens_seen(own)
+    causal_lm_loss(own, IDS, MASK)
+    assert shapes[-1] == IDS.shape and own.model.norm.total.isfinite()
+
+
+def test_dropout_is_packed_and_drops_the_same_when_checkpointed():
+    plain, checkpointed = (models("phi", attention_dropout=0.3, resid_pdrop=0.3)[0].train() for _ in range(2))
+    checkpointed.gradient_checkpointing_enable()
+    shapes = tokens_seen(checkpointed)
+
+    def loss(model):
+        torch.manual_seed(1)
+        return causal_lm_loss(model, IDS, MASK)
+
+    assert torch.equal(loss(plain), loss(plain))  # though the first call tries the model out
+    assert_same_gradients(checkpointed, loss(checkpointed), plain, loss(plain))
+    assert shapes[-1].numel() == MASK.sum() + 1
+
+
 @pytest.mark.parametrize(
     "kind, settings",
     [
@@ -109,7 +149,8 @@ def test_adapted_head(change):
 
 
 def test_loss_function_of_the_users_own():
-    _, model = models("mistral")
+    model, _ = models("mistral")
+    causal_lm_loss(model, IDS, MASK)
 
     def by_sequence(logits, labels, **_):
         settings = {"reduction": "none", "label_smoothing": 0.1}
@@ -153,6 +194,7 @@ def test_bad_input_is_named():
         ("model", (model.model, IDS)),
         ("input_ids", (model, IDS[:, :0])),
         ("input_ids", (model, IDS.tolist())),
+        ("input_ids", (model, IDS.to("meta"))),
         ("attention_mask", (model, IDS, MASK[:1])),
         ("labels", (model, IDS, MASK, IDS.to("meta"))),
         ("labels", (model, IDS, MASK, IDS + WORDS)),
