@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from intent.torch.attention import are_plain, attention
+from intent.torch.dispatch import is_recording
 from intent.torch.exchange import autocast_dtype, check_dense, common_device
 from lowering.errors import IntentError
 
@@ -47,8 +48,9 @@ def _mask(mask: torch.Tensor, dtype: torch.dtype, scores: list[int]) -> torch.Te
         raise IntentError(f"'attn_mask' must hold bool, torch.float32 or the type of 'query', not {mask.dtype}")
     if mask.ndim > len(scores) or any(own != 1 and own != full for own, full in zip(mask.shape[::-1], scores[::-1])):
         raise IntentError(f"'attn_mask' has the shape {list(mask.shape)}, which does not broadcast to {scores}")
-    # Each element of an expanded tensor has a derivative of its own, which a recorded graph may be asked for later.
-    if mask.dtype == torch.bool or are_plain([mask]):
+    # Each element of an expanded tensor has a derivative of its own. Of all graphs, only Dynamo's check their strides.
+    keeps_strides = not torch.compiler.is_exporting() and (torch.compiler.is_dynamo_compiling() or not is_recording())
+    if keeps_strides and (mask.dtype == torch.bool or are_plain([mask])):
         mask = mask[tuple([slice(1 if stride == 0 else None) for stride in mask.stride()])]
     return _four_axes(mask if mask.ndim > 1 else mask.reshape(1, mask.numel()), scores[:-3])
 

@@ -23,8 +23,9 @@ _FOR_OTHERS = frozenset({
 def _documents(name: str, bounds: torch.Tensor | None, sequences: int, length: int) -> torch.Tensor:
     """Each token's document, given where the documents start and end in the flattened batch."""
     count = sequences * length
-    if bounds is None or bounds.ndim != 1 or bounds[:1].tolist() + bounds[-1:].tolist() != [0, count]:
-        raise IntentError(f"'{name}' must run from 0 to the number of tokens, {count}, but got {bounds}")
+    ends = bounds.tolist() if isinstance(bounds, torch.Tensor) and bounds.ndim == 1 else []
+    if bounds is None or ends[:1] + ends[-1:] != [0, count] or ends != sorted(ends):
+        raise IntentError(f"'{name}' must be a tensor that rises from 0 to the {count} tokens, but got {bounds}")
     tokens = torch.arange(count, device=bounds.device).view(sequences, length)
     return torch.searchsorted(bounds, tokens, right=True)
 

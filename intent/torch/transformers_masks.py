@@ -10,6 +10,8 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
+from intent.torch.dispatch import is_recording
+
 _PAIRS_AT_ONCE = 1 << 20
 
 
@@ -114,11 +116,14 @@ def compact_mask(
     dtype: torch.dtype = torch.float32,
     device: Any = "cpu",
     **rule: Any,
-) -> CompactMask:
+) -> torch.Tensor:
     """For `AttentionMaskInterface`."""
-    from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
+    from transformers.masking_utils import causal_mask_function, eager_mask, prepare_padding_mask, sdpa_mask
 
     rule |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False, "device": device}
+    if is_recording() or torch.device(device).type == "meta":  # there are no values to describe for good
+        lengths = batch_size, q_length, kv_length, q_offset, kv_offset
+        return eager_mask(*lengths, attention_mask=attention_mask, dtype=dtype, **rule)
 
     def visible(first: int, count: int) -> torch.Tensor:
         mask: Any = sdpa_mask(batch_size, count, kv_length, q_offset + first, kv_offset, **rule)

@@ -264,6 +264,40 @@ def test_a_recorded_graph_takes_its_lengths_from_its_tensors():
         close(graph(*tensors), theirs(*tensors))
 
 
+class Attention(torch.nn.Module):
+    def forward(self, query, key, value, mask):
+        return sdpa(query, key, value, mask)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("record", [
+    lambda inputs: make_fx(Attention())(*inputs),
+    lambda inputs: torch.jit.trace(Attention(), inputs, check_trace=False),
+    lambda inputs: torch.export.export(Attention(), inputs).module(),
+    lambda inputs: torch.export.export(Attention(), inputs, strict=True).module(),
+    lambda inputs: (graph := torch.compile(Attention(), fullgraph=True, backend="aot_eager"), graph(*inputs))[0],
+], ids=["make_fx", "traced", "exported", "strictly exported", "compiled"])  # fmt: skip
+def test_a_graph_that_was_recorded_with_an_expanded_mask_reads_all_of_another(record):
+    *tensors, scores = normal(*SMALL, (5, 7))
+    graph = record((*tensors, torch.ones(7, dtype=torch.bool).expand(5, 7)))
+    close(graph(*tensors, scores > -0.5), theirs(*tensors, scores > -0.5))
+
+
+@pytest.mark.parametrize("strides", [(0, 0, 4, 1), (3, 5, 4, 1), (4, 3000, 4, 1), (1, 1, 1, 1)])
+def test_one_query_over_a_cache_that_overlaps_itself(strides):
+    query, memory = normal((3, 2, 1, 4), (4000,))
+    cache = memory.as_strided((3, 2, 9, 4), strides, 1)
+    close(sdpa(query, cache, cache), theirs(query, cache, cache))
+
+
+def test_one_query_over_zeros_that_have_no_memory():
+    query, value = normal((3, 2, 1, 4), (3, 2, 9, 4))
+    (key,) = torch.autograd.grad(value.requires_grad_().sgn().sum(), value)
+    assert key._is_zerotensor()
+    close(sdpa(query, key, value.detach()), value.mean(2, keepdim=True))
+
+
 @pytest.mark.parametrize(
     "change, message",
     [

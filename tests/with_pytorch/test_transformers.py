@@ -90,6 +90,24 @@ def test_checkpointing():
     assert_same_model(own.train(), eager, MASK.bool(), input_ids=IDS, attention_mask=MASK, use_cache=False)
 
 
+@slow
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("record", [
+    lambda module, inputs: torch.jit.trace(module, inputs, check_trace=False),
+    lambda module, inputs: torch.export.export(module, inputs).module(),
+], ids=["traced", "exported"])  # fmt: skip
+def test_recorded_graph_reads_its_padding(record):
+    own, eager = models("bert", transformers.AutoModel, return_dict=False)
+    with torch.no_grad():
+        graph = record(own, (IDS, torch.ones_like(MASK)))
+        assert_close(graph(IDS, MASK)[0], eager(IDS, MASK)[0])
+
+
+def test_model_on_meta():
+    own, _ = models("mistral")
+    assert own.to("meta")(IDS.to("meta"), MASK.to("meta")).logits.shape[:2] == IDS.shape
+
+
 def test_model_with_its_own_attention_gets_the_mask_that_it_expects():
     own, eager = models("bloom")
     assert_same_model(own, eager, input_ids=IDS, attention_mask=MASK)
@@ -143,6 +161,8 @@ def test_mask_that_a_model_writes_into_is_honoured():
         ("head_mask", {"head_mask": torch.ones(4)}),
         ("attention_mask", {"attention_mask": torch.ones(2, 1, 70, 70, dtype=torch.long)}),
         ("cu_seq_lens_q", {"cu_seq_lens_q": torch.tensor([0, 9]), "cu_seq_lens_k": torch.tensor([0, 9])}),
+        ("cu_seq_lens_q", dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, 90, 30, 140]))),
+        ("cu_seq_lens_q", dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], (0, 140))),
     ],
 )
 def test_what_cannot_be_honoured_is_an_error(name, inputs):
