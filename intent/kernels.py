@@ -208,19 +208,27 @@ class Layer(Kernel):
     def _new_call(self, binding: Binding) -> Call | ShardedCall:
         followers = [symbol for symbol in self._signature.symbols if symbol.startswith(self.OPERAND)]
         symbols = dynamic.unasked(self._settings["lengths"], followers, binding.sizes)
-        if (
-            not symbols
-            or "dynamic" in self._settings
-            or not self._is_on_one_device
-            or not dynamic.is_free(self._options)
-        ):
-            return super()._new_call(binding)
+        exact = functools.cache(functools.partial(super()._new_call, binding))
+        is_free = self._is_on_one_device and dynamic.is_free(self._options)
+        if not symbols or "dynamic" in self._settings or not is_free:
+            return exact()
         if is_ever_tuned(self._signature.name) and tuned(self._program(binding), self._options).record:
-            return super()._new_call(binding)
+            return exact()
         try:
-            return self._for_bucket(binding, symbols)
+            call = self._for_bucket(binding, symbols)
         except Exception:  # a caller's function needs a length as a number, or the fault recurs with the true shapes
-            return super()._new_call(binding)
+            return exact()
+        # The names in a schedule hold lengths, so it is either a bucket's or one length's.
+        is_exact = self._options.is_strict and not _has_plan(call) and _has_plan(exact())
+        return exact() if is_exact else call
+
+
+def _has_plan(call: Call | ShardedCall) -> bool:
+    try:
+        call.plan()
+    except IntentError:
+        return False
+    return True
 
 
 def kernel(function: Callable[..., Any]) -> Kernel:

@@ -20,9 +20,8 @@ def asked(symbols: Collection[str], sizes: Mapping[str, Any], dims: Collection[s
 
 
 def is_free(options: Options) -> bool:
-    """Whether lengths can be dynamic unasked. Only native code copies no array for that, and a schedule names them."""
-    is_native = options.backend in (None, "native") and jax.default_backend() == "cpu" and not options.target
-    return is_native and not options.is_strict
+    """Whether lengths can be dynamic unasked. Only native code copies no array for that."""
+    return options.backend in (None, "native") and jax.default_backend() == "cpu" and not options.target
 
 
 def unasked(lengths: Collection[str], followers: Collection[str], sizes: Mapping[str, Any]) -> dict[str, str]:

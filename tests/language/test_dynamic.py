@@ -276,3 +276,18 @@ def test_nearest_neighbors_plans_once_for_a_bucket(monkeypatch):
         x, y = normal(n, 3), normal(n + 1, 3)
         assert_array_equal(nn.nearest_neighbors(x, y, 2)[1], ((x[:, None] - y) ** 2).sum(2).argsort(1)[:, :2])
         monkeypatch.setattr(dispatch, "make_plan", None)
+
+
+@pytest.mark.parametrize("options", [{}, {"dynamic": ()}])
+def test_a_layer_takes_the_schedule_of_a_bucket_or_of_one_length(options):
+    def planned(options):
+        return nn.attention_plan(*[normal(1, 1, 70, 8)] * 3, options=options)
+
+    plan = planned(options)
+    assert bool(plan.program.buckets) == (not options) and str(planned({"schedule": plan.schedule})) == str(plan)
+
+
+def test_a_layer_names_the_entry_that_fits_no_plan():
+    arrays = [normal(1, 1, 70, 8)] * 3
+    with pytest.raises(intent.IntentError, match="'tile:other'"):
+        nn.attention_plan(*arrays, options={"schedule": nn.attention_plan(*arrays).schedule | {"tile:other": 8}})
