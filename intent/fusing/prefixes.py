@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -23,7 +24,10 @@ from intent.importing.graph import Equation, Graph, Value, is_float, needed, res
 
 Polynomial = Mapping[tuple[int, ...], Fraction]
 """The coefficient of each product of numbered variables."""
+Fields = Mapping[int, Any]
 _MOST_STEPS, _MOST_TERMS = 32, 256
+_LONGEST_RUN = 4096
+"""So many equal f32 terms, added one after another, are off by up to 6e-5."""
 
 
 def _halved_axis(equation: Equation, start: int) -> int | None:
@@ -44,6 +48,10 @@ def _step(name: str, a: Polynomial, b: Polynomial) -> Polynomial:
     if len(total) > _MOST_TERMS:
         raise OverflowError
     return {variables: coefficient for variables, coefficient in total.items() if coefficient}
+
+
+def _where(condition: Any, a: Fields, b: Fields) -> Fields:
+    return {k: jnp.where(condition, a[k], b[k]) for k in b}
 
 
 class _Tree:
@@ -85,23 +93,40 @@ class _Tree:
             fields += [k for k in range(len(self.elements)) if self.combine.inputs[k] in read and k not in fields]
         return fields
 
+    def after(self, earlier: Fields, later: Fields, is_first: Any) -> Fields:
+        """The fields that `earlier` has, of the two combined; or of `later` alone, if it is the first."""
+        found = self.combined([earlier.get(k, x) for k, x in later.items()], list(later.values()))
+        return _where(is_first, later, {k: found[k] for k in earlier})
+
     def in_order(self, wanted: int, *arrays: Any) -> Any:
-        fields, xs = self.carried(wanted), [jnp.moveaxis(x, self.axis, 0) for x in arrays]
+        """Rounding grows with the steps, as it does not in a tree. So a long scan is cut into runs."""
+        xs = {k: jnp.moveaxis(x, self.axis, 0) for k, x in enumerate(arrays)}
+        zeros = {k: jnp.zeros(x.shape[1:], x.dtype) for k, x in xs.items()}
+        first, places = {k: zeros[k] for k in self.carried(wanted)}, jnp.arange(len(xs[0]))
 
-        def step(states: list[Any], own: tuple[Any, list[Any]]) -> tuple[list[Any], Any]:
+        def step(state: Fields, own: Any) -> tuple[Fields, Any]:
             is_first, later = own
-            found = self.combined([states[fields.index(k)] if k in fields else x for k, x in enumerate(later)], later)
-            states = [jnp.where(is_first, later[k], found[k]) for k in fields]
-            return states, states[0]
+            return (state := self.after(state, later, is_first)), state[wanted]
 
-        first = [jnp.zeros(xs[k].shape[1:], xs[k].dtype) for k in fields]
-        return jnp.copy(jnp.moveaxis(lax.scan(step, first, (jnp.arange(len(xs[0])) == 0, xs))[1], 0, self.axis))
+        def step_of_run(states: Any, own: Any) -> tuple[Any, Any]:
+            """`before` repeats `runs`, so that its cotangents too are summed run by run."""
+            (runs, before, run), (starts, in_first, ends_first, later) = states, own
+            runs = _where(starts, self.after(runs, run, ends_first), runs)
+            before, run = _where(starts, runs, before), self.after(run, later, starts)
+            return (runs, before, run), self.after(before, run, in_first)[wanted]
 
-    def on_xla(self, wanted: int, operands: Sequence[Any]) -> list[Any]:
-        """The results of that scan by the tree, for XLA."""
+        if len(places) <= _LONGEST_RUN:
+            ys = lax.scan(step, first, (places == 0, xs))[1]
+        else:
+            size = math.isqrt(len(places))
+            flags = places % size == 0, places < size, places <= size
+            ys = lax.scan(step_of_run, (first, first, zeros), (*flags, xs))[1]
+        return jnp.copy(jnp.moveaxis(ys, 0, self.axis))
+
+    def on_xla(self, wanted: int, states: Sequence[Value], operands: Sequence[Any]) -> list[Any]:
+        """The results of that scan by the tree, for XLA. Nothing reads its last states."""
         found = self.prefixes(*(jnp.moveaxis(x, 0, self.axis) for x in operands[-len(self.elements) :]))
-        stacked = [jnp.moveaxis(found[k], self.axis, 0) for k in self.carried(wanted)]
-        return [*(x[-1] for x in stacked), stacked[0]]
+        return [*(jnp.zeros(x.shape, x.aval.dtype) for x in states), jnp.moveaxis(found[wanted], self.axis, 0)]
 
     def results(self, equations: Sequence[Equation]) -> Iterator[tuple[Equation, int]]:
         """The equations that give a field's prefixes."""
@@ -131,7 +156,7 @@ def _tree_at(equations: Sequence[Equation]) -> _Tree | None:
     earlier = list(itertools.takewhile(lambda own: _halved_axis(own, 0) == axis, equations))
     count, elements = len(earlier), [own.operands[0] for own in earlier]
     later = [own for own in equations[count : 2 * count] if _halved_axis(own, 1) == axis]
-    if axis is None or [own.operands[0] for own in later] != elements:
+    if axis is None or [own.operands[0] for own in later] != elements or len({x.shape[axis] for x in elements}) > 1:
         return None
     if not all(is_float(x) and x.aval.dtype.itemsize >= 4 for x in elements):  # 16 bits cannot sum step by step
         return None
@@ -157,7 +182,7 @@ def with_trees_as_scans(graph: Graph) -> Graph:
             for equation, field in list(tree.results(later)):
                 steps = respell(equation, functools.partial(tree.in_order, field), tree.elements)
                 for scan in (own for own in steps if own.name == "scan"):
-                    scan.on_xla = functools.partial(tree.on_xla, field)
+                    scan.on_xla = functools.partial(tree.on_xla, field, scan.results[:-1])
                 place = equations.index(equation)
                 equations = [*equations[:place], *steps, *equations[place:]]
             equations = needed(equations, graph.outputs)
