@@ -24,7 +24,7 @@ from intent.importing.graph import Equation, Graph, Value, is_float, needed, res
 
 Polynomial = Mapping[tuple[int, ...], Fraction]
 """The coefficient of each product of numbered variables."""
-Fields = Mapping[int, Any]
+Fields = dict[int, Any]
 _MOST_STEPS, _MOST_TERMS = 32, 256
 _LONGEST_RUN = 4096
 """So many equal f32 terms, added one after another, are off by up to 6e-5."""
