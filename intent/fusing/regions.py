@@ -24,6 +24,7 @@ from intent.runtime.call import Call
 from intent.runtime.dynamic import is_free
 from intent.runtime.keys import Traces, matmul_precision, precision_for
 from lowering import build, ops
+from lowering.analysis.matrices import has_large_product
 from lowering.buckets import bucket
 from lowering.errors import Source
 from lowering.ir.fingerprint import fingerprint
@@ -34,7 +35,7 @@ from lowering.ops.dynamic import lengths_in
 from lowering.options import Options
 from lowering.passes.canonical.specialize import without_rules
 from lowering.rewriting.layouts import PlainLayouts
-from lowering.thresholds import ENOUGH_ITEMS
+from lowering.thresholds import ENOUGH_ITEMS, VECTOR
 from lowering.transforms.generalising import generalised
 
 _MOST_INSTRUCTIONS = 1000
@@ -131,7 +132,8 @@ def region_of(
     if sum(node.op.cost for node in functions if node.dtype.is_float) > _MOST_INSTRUCTIONS:
         raise TooLong(f"its chain needs more than the {_MOST_INSTRUCTIONS:,} instructions that a kernel takes")
     program = with_products_kept(program) if group.keeps_products else program
-    if is_free(options):
+    # Without a product, a plan for the exact length holds whole rows, and was measured at up to three times the speed.
+    if is_free(options) and has_large_product(values.body.roots, VECTOR):
         with deep_recursion():
             program = generalised(program, filter(_may_vary, seed.shape))
     key = fingerprint(program), options

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lowering import ops
+from lowering.analysis.lengths import proved_bound
 from lowering.analysis.placement import Block, Stage, place
 from lowering.backends.native import prefetch
 from lowering.backends.native.denormals import call_without_flushing
@@ -226,7 +227,8 @@ class _Emitter:
         if isinstance(node.op, ops.While):
             test, body = (lambda x: self.block(first, mixed(x))[0]), (lambda x: self.block(second, mixed(x)))
             return mixed(self.f.repeat(start, test, body))
-        self.share_streams(first.block)
+        if proved_bound(control.length(node)) > 1:
+            self.share_streams(first.block)
         self.counters.append(node.regions[0].params[0])
         last = self.f.count(head[0], head[1], 1, start, lambda i, x: self.block(first, [i, *mixed(x)]))
         self.counters.pop()

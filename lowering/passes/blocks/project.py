@@ -30,6 +30,7 @@ from lowering.ops.dynamic import symbol_of
 from lowering.passes.blocks.folds import describe
 from lowering.passes.tiling.distribute import chunk_of
 from lowering.schedule.sites import Scheduler
+from lowering.thresholds import PIECES, VECTOR
 
 Advance = Callable[..., Sequence[Node]]
 
@@ -97,6 +98,9 @@ class _Sweep:
         self.op = ops.Loop(fields=node.op_as(ops.Sweep).fields)
         self.counted = control.role(node) is not ops.Role.SUM or self.guard is not None
         self.first = True
+        # A last chunk of a dynamic length is padded to a whole one. In pieces, it wastes less.
+        is_cut = bool(symbol_of(length)) and not projector.machine.matrix_rows and self.step >= PIECES * VECTOR
+        self.piece = self.step // PIECES if is_cut else self.step
 
     def block(self, body: Region, is_whole: bool) -> Advance:
         def step(number: Node, *carried: Node) -> Sequence[Node]:
@@ -106,6 +110,20 @@ class _Sweep:
             return self.projector.inline(body, [start, build.index(self.step) if is_whole else size, *carried])
 
         return step
+
+    def in_pieces(self, body: Region) -> Advance:
+        """For the short last block."""
+
+        def step(number: Node, *carried: Node) -> Sequence[Node]:
+            start, size = chunk_of(number, self.step, self.length)
+
+            def piece(count: Node, *carried: Node) -> Sequence[Node]:
+                offset, length = chunk_of(count, self.piece, size)
+                return self.projector.inline(body, [start + offset, length, *carried])
+
+            return build.loop(0, build.ceil_div(size, self.piece), carried, piece, self.op)
+
+        return step if self.piece < self.step else self.block(body, False)
 
     def loop(self, begin: Node, end: Node, carried: Sequence[Node], step: Advance, kind: Blocks) -> Sequence[Node]:
         if constant(begin < end) is False:
@@ -128,7 +146,7 @@ class _Sweep:
         zero = build.index(0)
         if self.guard is None:
             carried = self.loop(zero, self.whole, carried, self.block(self.body, True), Blocks.FULL)
-            return self.loop(self.whole, self.count, carried, self.block(self.body, False), Blocks.FULL)
+            return self.loop(self.whole, self.count, carried, self.in_pieces(self.body), Blocks.FULL)
         hint = self.guard.args[0]
         predicates, taken = _predicates(hint), {hint: build.const(True, BOOL)}
         strict = list(map(_unhinted, predicates))
