@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pathlib
 import resource
 import statistics
 import time
@@ -11,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import intent
 from benchmarks.harness import INTENT, WITH_GRADIENTS, Figure, Race, Rows, Settings, in_child, jitted, normal
@@ -58,20 +60,20 @@ def _delta(q: Any, k: Any, v: Any, gates: Any, **options: Any) -> Any:
     return nn.gated_delta_rule(q, k / 8, v, -jnp.abs(gates), jax.nn.sigmoid(gates), **options)
 
 
-def _peaks(count: int) -> list[float]:
-    """The process's peak in MiB, after one length, half of them, and all. The longest comes first."""
-    peaks = []
+def _resident(count: int) -> list[float]:
+    """In MiB, after each length of one bucket. `jnp.asarray` would itself keep an executable for every shape."""
+    found = []
     for N in range(2047, 2047 - count, -1):
-        arrays = normal(*[(1, N, 1, 16)] * 3)
+        arrays = [jax.device_put(np.ones((1, N, 1, 16), np.float32))] * 3
         result, pull_back = jax.vjp(_causal(nn.dot_product_attention), *arrays)
         jax.block_until_ready(pull_back(result))
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
-    return [peaks[0], peaks[count // 2], peaks[-1]]
+        found.append(int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20)
+    return found
 
 
 def _memory(count: int) -> Figure:
-    first, half, last = in_child(_peaks, count)
-    return Figure(last - half, "MiB", details={"after one, MiB": first, "half, MiB": half, "all, MiB": last})
+    found = in_child(_resident, count)
+    return Figure(found[-1] - found[0], "MiB", details={"the first half, MiB": found[count // 2] - found[0]})
 
 
 def rows(settings: Settings) -> Rows:
@@ -91,4 +93,4 @@ def rows(settings: Settings) -> Rows:
     for name, (layer, shapes) in layers.items():
         for has_gradients in (False, True):
             yield name + WITH_GRADIENTS * has_gradients, partial(_against_exact, layer, shapes, has_gradients)
-    yield f"memory that the second half of {size(1000)} lengths adds", partial(_memory, size(1000))
+    yield f"memory that {size(1000)} lengths add", partial(_memory, size(1000))

@@ -35,8 +35,8 @@ from lowering.transforms.index_checks import IndexCheck, index_check
 from lowering.transforms.monoids import derive
 from lowering.transforms.results import stored_as
 
-_MOST_JITTED = 256
-"""Calls whose executables are kept, among those of all kernels. Each set of dynamic lengths counts as one."""
+_MOST_JITTED, _MOST_LENGTHS = 256, 64
+"""Calls whose executables are kept, among those of all kernels; and pairs of a call and its dynamic lengths."""
 
 
 def _is_traced(arrays: Sequence[Any]) -> bool:
@@ -55,8 +55,7 @@ def _debugged(program: Program, run: Callable[..., Sequence[Any]], arrays: Seque
     return outputs
 
 
-@functools.lru_cache(_MOST_JITTED)
-def _jitted(call: Call, *lengths: int) -> Callable[..., Sequence[Any]]:
+def _jit(call: Call, *lengths: int) -> Callable[..., Sequence[Any]]:
     """JAX keeps a function's jaxprs, and so their calls, while the function lives. So no call may hold its own."""
 
     def function(*arrays: Any) -> list[Any]:
@@ -66,7 +65,9 @@ def _jitted(call: Call, *lengths: int) -> Callable[..., Sequence[Any]]:
     return jax.jit(function)
 
 
+_jitted, _jitted_at = functools.lru_cache(_MOST_JITTED)(_jit), functools.lru_cache(_MOST_LENGTHS)(_jit)
 register_backend_cache(_jitted, "calls of kernels")
+register_backend_cache(_jitted_at, "calls of kernels with dynamic lengths")
 
 
 class Call:
@@ -89,8 +90,9 @@ class Call:
         """Those to which every caller rounds the results, if that is known."""
 
     def _compiled(self, *arrays: Any) -> Sequence[Any]:
-        lengths = lengths_in(self.program.inputs, arrays).values() if self.program.buckets else ()
-        return _jitted(self, *lengths)(*arrays)
+        if self.program.buckets:
+            return _jitted_at(self, *lengths_in(self.program.inputs, arrays).values())(*arrays)
+        return _jitted(self)(*arrays)
 
     def __repr__(self) -> str:
         return self.program.name

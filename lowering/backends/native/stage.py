@@ -241,10 +241,16 @@ def _reads_in_place(nest: LoopNest, dims: Dims) -> bool:
 
 
 def _is_even(stage: Stage) -> bool:
+    inner = frozenset([own for own, length in zip(stage.coordinates, stage.grid) if length > 1][1:])
+
     def varies(node: Node) -> bool:
         if isinstance(node.op, ops.If):
             return bool(node.op.blocks)
-        return isinstance(node.op, ops.While) or (isinstance(node.op, ops.Loop) and bool(control.length(node).free))
+        if isinstance(node.op, ops.Loop):
+            # The idle items past a dynamic length are spread over all shares, unless it is the outermost.
+            length = control.length(node)
+            return bool(length.free) and not (proved_bound(length) == 1 and length.free <= inner)
+        return isinstance(node.op, ops.While)
 
     return not any(map(varies, postorder(stage.body.roots)))
 
