@@ -263,12 +263,14 @@ def test_functions_of_other_floats(cpu):
 
 
 @every_cpu
-def test_exponentials_and_logarithms_of_f64(cpu):
+def test_vector_functions_of_f64(cpu):
     random = np.random.default_rng(0)
     exponents = np.concatenate([*(random.uniform(-x, x, 4000) for x in (1e-9, 2, 708)), [709.78, 709.79, -800, 1e300]])
     numbers = np.concatenate([np.exp(exponents[:-4]), [2.0**-1022, 1.7e308, 1, 0.5**0.5, 2**0.5, 0, -1e-300]])
-    cases = [Case(op, 1, F64, F64, lanes) for op in ("exp", "log") for lanes in (1, 8)]
-    arguments = [[exponents]] * 2 + [[numbers]] * 2
+    spread = [random.uniform(-x, x, 4000) for x in (1e-7, 4, 2e6)]
+    angles = np.concatenate([*spread, np.arange(-2000, 2000) * 331 * np.pi / 2, [0, -0.0, 1e300, np.inf, np.nan]])
+    cases = [Case(op, 1, F64, F64, lanes) for op in ("exp", "log", "sin", "cos") for lanes in (1, 8)]
+    arguments = [[exponents]] * 2 + [[numbers]] * 2 + [[angles]] * 4
     for case, args, got in zip(cases, arguments, run(cpu, cases, arguments)):
         expected = reference(case, args)
         with np.errstate(invalid="ignore"):

@@ -1,4 +1,4 @@
-"""Exponentials, logarithms and the like: vector code for f32. For f64, all but `exp` and `log` call libm.
+"""Exponentials, logarithms and the like: vector code for f32. For f64, all but `exp`, `log`, `sin` and `cos` call libm.
 
 On one processor a function takes the same steps at every lane count, so a value has the same bits wherever it is
 computed. Numbers below the normal range count as zero, as they do on all of XLA's threads.
@@ -39,6 +39,7 @@ _WIDE_LN2_HEAD, _WIDE_LN2_TAIL = float.fromhex("0x1.62e42feep-1"), 1.90821492927
 """The same for the exponents of f64, and what it lacks of ln(2)."""
 _PI_HEAD = round(math.pi * 2**30) / 2**30
 _PI_TAIL = math.pi - _PI_HEAD + math.sin(math.pi)  # sin(pi) is what f64 lacks of pi
+_PI_PARTS = math.pi, 1.2246467991473532e-16, -2.9947698097183397e-33
 _LARGEST_ANGLE = 2.0**20
 """Up to here a count of half turns times _PI_HEAD is exact in f64."""
 _MAGIC = {"float": 1.5 * 2**23, "double": 1.5 * 2**52}
@@ -245,8 +246,27 @@ class Math:
         result = self.log_limits(rounded, self.fma(k, _LN2, f.binary("fadd", rest, lost)))
         return self.where("oeq", rounded, 1, x, result)
 
+    def wide_wave(self, name: str, x: Register, phase: float) -> Register:
+        """By Taylor's series. An `fma` takes whole half turns off the angle exactly, and two more the rest of pi."""
+        f, magic = self.f, _MAGIC["double"]
+        if not self.cpu.has_fma:
+            return libm(f, name, x)
+        held = f.binary("fadd", self.fma(x, 1 / math.pi, phase), magic)
+        turns, rest = f.binary("fsub", f.binary("fsub", held, magic), phase), x
+        for part in _PI_PARTS:
+            rest = self.fma(turns, -part, rest)
+        square = f.binary("fmul", rest, rest)
+        later = self.polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 11)])
+        sine = self.bits(self.fma(f.binary("fmul", rest, square), later, rest))
+        result = f.convert("bitcast", f.binary("xor", sine, f.binary("shl", self.bits(held), 63)), "double")
+        size = f.intrinsic("fabs", x)
+        result = self.where("olt", size, 2.0**-27, 1 if phase else x, self.clamp(result, -1, 1))
+        return self.unless(f.binary("fcmp ogt", size, _LARGEST_ANGLE), result, name, x)
+
     def wave(self, name: str, x: Register, phase: float) -> Register:
         """sin(x + phase * pi). The angle is reduced in f64, so that the result keeps its precision near a zero."""
+        if x.element == "double":
+            return self.wide_wave(name, x, phase)
         f, magic = self.f, _MAGIC["double"]
         wide = f.convert("fpext", x, "double")
         held = f.binary("fadd", self.fma(wide, 1 / math.pi, phase), magic)

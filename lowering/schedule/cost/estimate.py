@@ -21,7 +21,7 @@ from lowering.schedule.trips import Spot, Trips
 
 _CALL = 40
 """Cycles for a function of f64 for which each lane calls the C library."""
-_CALLED = ops.EXP2, ops.EXPM1, ops.LOG2, ops.LOG1P, ops.POW, ops.SIN, ops.COS, ops.ATAN, ops.ATAN2, ops.TANH, ops.ERF
+_CALLED = ops.EXP2, ops.EXPM1, ops.LOG2, ops.LOG1P, ops.POW, ops.ATAN, ops.ATAN2, ops.TANH, ops.ERF
 DEAREST_OP = 8
 """Instructions. An accelerator has units of its own for the dear functions."""
 _SHORTEST_SUM = 5
