@@ -34,6 +34,7 @@ def main(argv: list[str] | None = None) -> int:
     modes = "\n".join(f"{name}: {mode.__doc__}" for name, mode in MODES.items())
     parser.add_argument("fields", nargs="*", metavar="FIELD", help=", ".join(FIELDS))
     parser.add_argument("--only", nargs="+", metavar="PROGRAM", help="only these")
+    parser.add_argument("--fresh", action="store_true", help="the programs that were written blind, after the others")
     parser.add_argument("--list", action="store_true", help="describe the programs, and run nothing")
     parser.add_argument("--mode", choices=MODES, default="speed", help=modes)
     parser.add_argument("--quick", action="store_true", help="time one round, to see that everything agrees")
@@ -41,7 +42,8 @@ def main(argv: list[str] | None = None) -> int:
     if unknown := [name for name in args.fields if name not in FIELDS]:
         parser.error(f"there is no field '{unknown[0]}'; there are: {', '.join(FIELDS)}")
     fields = {name: importlib.import_module(f"benchmarks.libraries.{name}") for name in args.fields or FIELDS}
-    programs = {build.__name__: (field, build) for field, module in fields.items() for build in module.PROGRAMS}
+    listed = {field: module.FRESH if args.fresh else module.PROGRAMS for field, module in fields.items()}
+    programs = {build.__name__: (field, build) for field, builds in listed.items() for build in builds}
     if unknown := [name for name in args.only or () if name not in programs]:
         parser.error(f"there is no program '{unknown[0]}'; --list names them")
     programs = {name: programs[name] for name in args.only or programs}

@@ -83,4 +83,41 @@ def mean_discrepancy() -> Program:
     return Program(loss, (normal(0, length(2048), 8), normal(1, length(2048), 8) + 0.5))
 
 
+def variational_classifier() -> Program:
+    """GPJax: the bound of a classifier on a batch of 4,096 points in 8 dimensions, with 256 inducing points."""
+    x, y = _data(4096, 8)
+    kernel = gpjax.kernels.Matern32(lengthscale=jnp.full(8, 2.0))
+    prior = gpjax.gps.Prior(mean_function=gpjax.mean_functions.Constant(), kernel=kernel)
+    family = gpjax.variational_families.WhitenedVariationalGaussian(
+        prior * gpjax.likelihoods.Bernoulli(), normal(2, 256, 8), normal(3, 256, 1), 0.5 * jnp.eye(256)
+    )
+
+    def loss(family: Any, data: gpjax.Dataset) -> jax.Array:
+        return -gpjax.objectives.elbo(paramax.unwrap(family), data)
+
+    return Program(loss, (family, gpjax.Dataset(x, (y[:, None] > 0).astype(x.dtype))), eqx.filter_value_and_grad)
+
+
+def sampled_improvement() -> Program:
+    """GPJax: the improvement at 4,096 starts, in 8 functions drawn by 512 Fourier features from a fit to 512."""
+    x, y = _data(512, 6)
+    prior = gpjax.gps.Prior(mean_function=gpjax.mean_functions.Zero(), kernel=gpjax.kernels.RBF(n_dims=6))
+    posterior = paramax.unwrap(prior * gpjax.likelihoods.Gaussian(0.3)).condition(gpjax.Dataset(x, y[:, None]))
+    draws = posterior.sample_approx(8, jax.random.key(0), num_features=512)
+    return Program(lambda starts: -jax.nn.softplus(draws(starts) - y.max()).mean(), (normal(2, 4096, 6),))
+
+
+def leave_one_out() -> Program:
+    """GPJax: the probability of each of 768 points given the others, under a periodic plus a rational kernel."""
+    x, y = _data(768, 2)
+    kernel = gpjax.kernels.Periodic(period=6.0) + gpjax.kernels.RationalQuadratic(lengthscale=jnp.ones(2))
+    model = gpjax.gps.Prior(mean_function=gpjax.mean_functions.Zero(), kernel=kernel) * gpjax.likelihoods.Gaussian(0.3)
+
+    def loss(model: Any, data: gpjax.Dataset) -> jax.Array:
+        return -gpjax.objectives.conjugate_loocv(paramax.unwrap(model), data)
+
+    return Program(loss, (model, gpjax.Dataset(x, y[:, None])), eqx.filter_value_and_grad)
+
+
 PROGRAMS = exact_likelihood, sparse_regression, conjugate_gradients, lineax_solve, mean_discrepancy
+FRESH = variational_classifier, sampled_improvement, leave_one_out

@@ -8,6 +8,8 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 import mamba2_jax
+import mamba3_jax
+import numpy as np
 import optax
 import transformers
 from equimo.core.ops.scan import selective_scan
@@ -163,7 +165,89 @@ def mamba_scan() -> Program:
     return Program(loss, ([normal(seed, *shape) for seed, shape in enumerate(shapes)],))
 
 
+def bart_summaries() -> Program:
+    """transformers: BART with 2 + 2 layers of width 256 sums up 2 padded texts of 512 tokens in 128 each."""
+    sizes = {"layers": 2, "attention_heads": 4, "ffn_dim": 1024}
+    halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+    config = transformers.BartConfig(vocab_size=8192, d_model=256, **halves)
+    model = transformers.FlaxBartForConditionalGeneration(config, _do_init=False)
+
+    def loss(weights: Any, texts: jax.Array, mask: jax.Array, summaries: jax.Array) -> jax.Array:
+        return _next_word_loss(model(texts, mask, decoder_input_ids=summaries, params=weights).logits, summaries)
+
+    texts, summaries = integers(0, config.vocab_size, 2, 512), integers(1, config.vocab_size, 2, 128)
+    return Program(loss, (_weights(model), texts, padding_mask(512, 512, 410), summaries))
+
+
+def transcription() -> Program:
+    """optax: the CTC loss of a linear head over 1,024 word pieces, on 8 padded utterances of 400 frames."""
+
+    def loss(inputs: Any, is_silent: jax.Array, labels: jax.Array, is_padding: jax.Array) -> jax.Array:
+        frames, head = inputs
+        return optax.ctc_loss(frames @ head, is_silent, labels, is_padding).mean()
+
+    is_silent, is_padding = (1.0 - padding_mask(n, *np.linspace(n // 2, n, 8, dtype=int)) for n in (400, 64))
+    inputs = normal(0, 8, 400, 256), normal(1, 256, 1024, scale=1 / 16)
+    return Program(loss, (inputs, is_silent, 1 + integers(2, 1023, 8, 64), is_padding))
+
+
+def bloom() -> Program:
+    """transformers: 2 layers of width 256 on a padded text of 1,024 tokens, of 8,192 words, with ALiBi's slopes."""
+    config = transformers.BloomConfig(vocab_size=8192, hidden_size=256, n_layer=2, n_head=4)
+    model = transformers.FlaxBloomForCausalLM(config, _do_init=False)
+
+    def loss(weights: Any, tokens: jax.Array, mask: jax.Array) -> jax.Array:
+        return _next_word_loss(model(tokens, mask, params=weights).logits, tokens)
+
+    mask = padding_mask(1024, 900).astype(jnp.int32)
+    return Program(loss, (_weights(model), integers(0, config.vocab_size, 1, 1024), mask))
+
+
+def mamba3() -> Program:
+    """mamba3-jax: 2 layers of width 256 on 1,024 tokens, with states that rotate."""
+    config = mamba3_jax.Mamba3Config(vocab_size=1024, hidden_size=256, num_hidden_layers=2, state_size=64)
+
+    def loss(model: mamba3_jax.Mamba3ForCausalLM, tokens: jax.Array) -> jax.Array:
+        return model(tokens, labels=tokens)["loss"]
+
+    model = mamba3_jax.Mamba3ForCausalLM(config, rngs=nnx.Rngs(0))
+    return Program(loss, (model, integers(0, config.vocab_size, 1, 1024)), nnx.value_and_grad)
+
+
+def llama() -> Program:
+    """transformers: 2 layers of width 256 on 1,024 tokens, of 4,096 words, with rotary positions and shared keys."""
+    config = transformers.LlamaConfig(
+        vocab_size=4096,
+        hidden_size=256,
+        intermediate_size=704,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+    )
+    model = transformers.FlaxLlamaForCausalLM(config, _do_init=False)
+
+    def loss(weights: Any, tokens: jax.Array) -> jax.Array:
+        return _next_word_loss(model(tokens, params=weights).logits, tokens)
+
+    return Program(loss, (_weights(model), integers(0, config.vocab_size, 1, 1024)))
+
+
+def whisper() -> Program:
+    """transformers: Whisper with 2 + 2 layers of width 256 writes down 15 seconds of speech in 96 tokens."""
+    sizes = {"layers": 2, "attention_heads": 4, "ffn_dim": 1024}
+    halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+    config = transformers.WhisperConfig(vocab_size=8192, d_model=256, max_source_positions=750, **halves)
+    model = transformers.FlaxWhisperForConditionalGeneration(config, _do_init=False)
+
+    def loss(weights: Any, spectrogram: jax.Array, tokens: jax.Array) -> jax.Array:
+        return _next_word_loss(model(spectrogram, tokens, params=weights).logits, tokens)
+
+    weights = random_weights(lambda key: model.init_weights(key, (1, 80, 1500)))
+    return Program(loss, (weights, normal(0, 1, 80, 1500), integers(1, config.vocab_size, 1, 96)))
+
+
 PROGRAMS = (
     bert_classifier, bert_masked_words, gpt2, gemma2, grouped_attention, packed_documents, distillation, mamba2,
     mamba_scan,
 )  # fmt: skip
+FRESH = bart_summaries, transcription, bloom, mamba3, llama, whisper

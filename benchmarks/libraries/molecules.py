@@ -58,4 +58,36 @@ def atomic_density() -> Program:
     return Program(loss, (_crystal(length(8, 6))[1],))
 
 
+def silicon() -> Program:
+    """JAX MD: the Stillinger-Weber energy and the forces of 216 atoms of silicon, over all their triples."""
+    cell, faces = 5.431, np.array([[0, 0, 0], [0, 2, 2], [2, 0, 2], [2, 2, 0]]) / 4
+    diamond = np.indices((3, 3, 3)).reshape(3, -1).T[:, None] + np.concatenate([faces, faces + 0.25])
+    positions = (cell * diamond).reshape(-1, 3).astype(np.float32) + normal(0, 216, 3, scale=0.1)
+    return Program(energy.stillinger_weber(space.periodic(3 * cell)[0]), (positions,))
+
+
+def ewald() -> Program:
+    """JAX MD: the Coulomb energy and the forces of 1,000 ions of a salt, summed over pairs and over wave vectors."""
+    displacement, positions = _crystal(10)
+    charges = jnp.asarray(1 - 2 * (np.indices((10,) * 3).sum(0).ravel() % 2), jnp.float32)
+    direct = energy.coulomb_direct_pair(displacement, charges, alpha=0.6)
+    reciprocal = energy.coulomb_recip_ewald(charges, 10 * _SPACING, alpha=0.6, g_max=4.0)
+    return Program(lambda x: direct(x) + reciprocal(x), (positions,))
+
+
+def gold_cluster() -> Program:
+    """JAX MD: the Gupta energy and the forces of 2,048 atoms of gold. Each atom's takes the root of a sum."""
+    faces = np.array([[0, 0, 0], [0, 1, 1], [1, 0, 1], [1, 1, 0]]) / 2
+    lattice = 4.08 * (np.indices((8, 8, 8)).reshape(3, -1).T[:, None] + faces).reshape(-1, 3)
+    return Program(energy.gupta_gold55(space.free()[0]), (lattice.astype(np.float32) + normal(0, 2048, 3, scale=0.1),))
+
+
+def behler_parrinello() -> Program:
+    """JAX MD: the energy and the forces of 64 atoms, by a network on sums over all their pairs and triples."""
+    displacement, positions = _crystal(4)
+    potential = energy.behler_parrinello(displacement, key=jax.random.key(0), sym_kwargs={"cutoff_distance": 2.25})
+    return Program(potential, (positions,))
+
+
 PROGRAMS = lennard_jones, force_matching, pair_correlation, atomic_density
+FRESH = silicon, ewald, gold_cluster, behler_parrinello

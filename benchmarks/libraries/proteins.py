@@ -90,4 +90,53 @@ def point_attention() -> Program:
     return _in_haiku(forward, (normal(0, n, 384), normal(1, n, n, 128), normal(2, n, 7)), _mask(n))
 
 
+def row_attention() -> Program:
+    """The Evoformer's gated attention along each of 32 aligned sequences of 192 residues, biased by their pairs."""
+
+    def forward(activations: Any, mask: jax.Array) -> jax.Array:
+        alignment, pairs = activations
+        settings = _MODEL.embeddings_and_evoformer.evoformer.msa_row_attention_with_pair_bias
+        layer = modules.MSARowAttentionWithPairBias(settings, _MODEL.global_config)
+        return jnp.square(layer(alignment, mask, pairs, is_training=True)).mean()
+
+    return _in_haiku(forward, (normal(0, 32, 192, 256), normal(1, 192, 192, 128)), _mask(32)[:, None] * _mask(192))
+
+
+def outer_product_mean() -> Program:
+    """The Evoformer's update of the pairs of 128 residues from 128 aligned sequences."""
+
+    def forward(alignment: jax.Array, mask: jax.Array) -> jax.Array:
+        settings = _MODEL.embeddings_and_evoformer.evoformer.outer_product_mean
+        layer = modules.OuterProductMean(settings, _MODEL.global_config, num_output_channel=128)
+        return jnp.square(layer(alignment, mask, is_training=True) * (mask[0, :, None] * mask[0])[..., None]).mean()
+
+    return _in_haiku(forward, normal(0, 128, 128, 256), _mask(128)[:, None] * _mask(128))
+
+
+def aligned_error() -> Program:
+    """The head that predicts, in 64 bins, the error of each of 384 residues in the frame of each, and its loss."""
+
+    def forward(pairs: jax.Array, frames: jax.Array, batch: Any) -> jax.Array:
+        head = modules.PredictedAlignedErrorHead(_MODEL.heads.predicted_aligned_error, _MODEL.global_config)
+        errors = head({"pair": pairs}, batch, is_training=True)
+        outputs = {"predicted_aligned_error": errors, "structure_module": {"final_affines": frames}}
+        return head.loss(outputs, batch)["loss"]
+
+    frames, true = (_frames(normal(seed, 384, 7, scale=6)).to_tensor() for seed in (1, 2))
+    batch = {"backbone_affine_tensor": true, "backbone_affine_mask": _mask(384), "resolution": jnp.float32(2.0)}
+    return _in_haiku(forward, normal(0, 384, 384, 128), frames, batch)
+
+
+def triangle_multiplication() -> Program:
+    """The Evoformer's gated update of each pair of 128 residues by the edges that go out to every third."""
+
+    def forward(pairs: jax.Array, mask: jax.Array) -> jax.Array:
+        settings = _MODEL.embeddings_and_evoformer.evoformer.triangle_multiplication_outgoing
+        layer = modules.TriangleMultiplication(settings, _MODEL.global_config)
+        return jnp.square(layer(pairs, mask[:, None] * mask, is_training=True)).mean()
+
+    return _in_haiku(forward, normal(0, 128, 128, 128), _mask(128))
+
+
 PROGRAMS = fape, clashes, distogram, triangle_attention, point_attention
+FRESH = row_attention, outer_product_mean, aligned_error, triangle_multiplication

@@ -50,4 +50,30 @@ def hard_negatives() -> Program:
     return Program(loss, ([normal(seed, length(4096, 600), 64, scale=0.3) for seed in (0, 1)],), ranks_products=True)
 
 
+def two_towers() -> Program:
+    """KerasRS: a softmax over a batch of 4,096 candidates of width 64, corrected for popularity and for repeats."""
+    correct, remove_hits = keras_rs.layers.SamplingProbabilityCorrection(), keras_rs.layers.RemoveAccidentalHits()
+    cross_entropy = keras.losses.CategoricalCrossentropy(from_logits=True)
+
+    def loss(towers: Any, items: jax.Array, popularity: jax.Array) -> jax.Array:
+        queries, candidates = towers
+        labels = jnp.eye(len(queries))
+        return cross_entropy(labels, remove_hits(correct(queries @ candidates.T, popularity), labels, items))
+
+    towers, items = (normal(0, 4096, 64, scale=0.3), normal(1, 4096, 64, scale=0.3)), integers(2, 20_000, 4096)
+    return Program(loss, (towers, items, jax.nn.softmax(normal(3, 20_000))[items]))
+
+
+def ranking_svm() -> Program:
+    """KerasRS: the pairwise hinge loss of 32 lists of 512."""
+    hinge = keras_rs.losses.PairwiseHingeLoss()
+    return _lists(lambda scores, grades, where: hinge({"labels": grades, "mask": where}, scores))
+
+
+def unique_ratings() -> Program:
+    """Rax: a softmax of each document against those of lower grades, in 32 lists of 512."""
+    return _lists(rax.unique_softmax_loss)
+
+
 PROGRAMS = lambdarank, approximate_ndcg, hard_negatives
+FRESH = two_towers, ranking_svm, unique_ratings

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import keras
 import optax
+import transformers
+from equimo.core.layers.attention import AttentionBlock
 from flax import linen
 
 from benchmarks.libraries.program import Program, integers, length, normal, random_weights
@@ -96,4 +98,71 @@ def ntxent() -> Program:
     return Program(optax.losses.ntxent, (normal(0, length(4096, 600), 128), integers(1, 100, length(4096, 600))))
 
 
+def beit() -> Program:
+    """transformers: 2 layers of BEiT of width 192 on 2 images of 384 x 384, with a table of relative biases."""
+    config = transformers.BeitConfig(
+        image_size=384,
+        hidden_size=192,
+        num_hidden_layers=2,
+        num_attention_heads=3,
+        intermediate_size=768,
+        use_relative_position_bias=True,
+        num_labels=1000,
+    )
+    model = transformers.FlaxBeitForImageClassification(config, _do_init=False)
+
+    def loss(weights: Any, images: jax.Array, labels: jax.Array) -> jax.Array:
+        return optax.softmax_cross_entropy_with_integer_labels(model(images, params=weights).logits, labels).mean()
+
+    weights = random_weights(lambda key: model.init_weights(key, (1, 384, 384, 3)))
+    return Program(loss, (weights, normal(0, 2, 3, 384, 384), integers(1, 1000, 2)))
+
+
+def circle_loss() -> Program:
+    """Keras: the circle loss of 2,048 embeddings of faces, of width 128, of 256 people."""
+    circle = keras.losses.Circle()
+
+    def loss(embeddings: jax.Array, people: jax.Array) -> jax.Array:
+        return circle(people, _unit(embeddings))
+
+    return Program(loss, (normal(0, 2048, 128), integers(1, 256, 2048)))
+
+
+def siglip() -> Program:
+    """optax: a sigmoid's cross-entropy on every pair of 4,096 images and texts, of width 256."""
+
+    def loss(inputs: Any) -> jax.Array:
+        images, texts, log_scale, bias = inputs
+        logits = _unit(images) @ _unit(texts).T * jnp.exp(log_scale) + bias
+        return optax.sigmoid_binary_cross_entropy(logits, jnp.eye(len(images))).sum(1).mean()
+
+    return Program(loss, ((normal(0, 4096, 256), normal(1, 4096, 256), jnp.float32(2.3), jnp.float32(-10.0)),))
+
+
+def masked_patches() -> Program:
+    """equimo: a block of ViT-small, with normed queries and keys, restores the hidden among 1,369 patches."""
+    block = AttentionBlock(384, 6, qk_norm=True, key=jax.random.key(0))
+
+    def loss(block: AttentionBlock, patches: jax.Array, is_hidden: jax.Array, key: jax.Array) -> jax.Array:
+        restored = block(jnp.where(is_hidden, 0.0, patches) + positions, key=key, inference=False)
+        return optax.huber_loss(restored, patches).mean(where=is_hidden)
+
+    positions = normal(2, 1369, 384, scale=0.2)
+    arguments = block, normal(0, 1369, 384), integers(1, 100, 1369, 1) < 40, jax.random.key(1)
+    return Program(loss, arguments, eqx.filter_value_and_grad)
+
+
+def segmentation() -> Program:
+    """Keras: the focal and Dice losses of a linear head over 150 classes, on 2 maps of 128 x 128 x 128."""
+    focal, dice = keras.losses.CategoricalFocalCrossentropy(), keras.losses.Dice(axis=(1, 2))
+
+    def loss(inputs: Any, classes: jax.Array) -> jax.Array:
+        features, head = inputs
+        predicted, true = jax.nn.softmax(features @ head), jax.nn.one_hot(classes, 150)
+        return focal(true, predicted) + dice(true, predicted)
+
+    return Program(loss, ((normal(0, 2, 128, 128, 128), normal(1, 128, 150, scale=0.1)), integers(2, 150, 2, 128, 128)))
+
+
 PROGRAMS = vision_transformer, diffusion_block, perceiver, clip, simclr, ntxent
+FRESH = beit, circle_loss, siglip, masked_patches, segmentation
