@@ -102,6 +102,12 @@ RESULTS = [
     "p.reshape(2 * N, M) @ v[0]", "solved(lambda x: x + jnp.tanh(p[0]).T @ (jnp.tanh(p[0]) @ x) / M**2, v[0])",
     "recurrence(jnp.tanh(s), p, v[..., 0])",
 ]  # fmt: skip
+PARTS = [
+    f"(p * (s {compared}))[{part}]"
+    for compared in ("== s.max(-1, keepdims=True)", "> s.min(-1, keepdims=True)")
+    for part in ("..., ::-1", ":, ::-1, ::-1", "..., (jnp.arange(M) + 5) % M")
+]
+"""Weights that hold a comparison of the scores with themselves, read in another order."""
 CALLS = [
     "body(q, k, v)",
     "body(q, k, v)",
@@ -144,7 +150,7 @@ def generate(seed):
     pick = rng.choice
     call = pick(CALLS)
     change = pick([own for own in CHANGES if "repeated" not in call or "reversed" not in own])  # JAX has no derivative
-    return f"""{HEADER}
+    text = f"""{HEADER}
 H, N, M, D = 2, {pick([192, 257, 300])}, {pick([192, 257, 300])}, 8
 
 def f(q, k, v, t, bias, table, ids, labels, padding, keep, length):
@@ -161,6 +167,8 @@ def f(q, k, v, t, bias, table, ids, labels, padding, keep, length):
 
     return {call}
 """
+    part = f"        p = {pick(PARTS)}\n" if rng.random() < 0.1 else ""
+    return text.replace("        return ", part + "        return ")
 
 
 def _arguments(seed, H, N, M, D):
