@@ -94,7 +94,7 @@ def test_forces_in_a_periodic_box_are_taken():
     assert explanation.plans and not explanation.declined
 
 
-@pytest.mark.parametrize("function, is_taken", [(jnp.exp, True), (jnp.sin, False)])
+@pytest.mark.parametrize("function, is_taken", [(jnp.exp, True), (jnp.sin, True), (jnp.arctan, False)])
 def test_a_gradient_would_call_the_c_library_again_for_each_f64(function, is_taken):
     fused = intent.fuse(lambda x: function(x[:, None] - x).sum(1), options={"target": "avx512"})
     with jax.enable_x64(True):
