@@ -43,6 +43,8 @@ class Machine:
     int8_terms: int = 1
     """The multiply-adds that a lane finishes in one instruction: more than 1 where it has a dot product."""
     launch_seconds: float = 4e-6
+    waking: float = 30_000
+    """Cycles until the other workers of a CPU have joined a launch."""
 
     near_bytes: int = 0
     """Of the cache that a worker has to itself; 0 if a plan cannot count on one."""

@@ -1,10 +1,9 @@
-"""The sizes that decide where the cost model has no plan to weigh yet. None changes a result."""
+"""The sizes that decide where the cost model has no plan to weigh yet. None changes what a program means."""
 
+from lowering.buckets import bucket
 from lowering.cpus import CPUS
-from lowering.machine import LINE
+from lowering.machine import LINE, Machine
 
-WORTH_A_WORKER = 1 << 16
-"""Operations, or elements moved, below which starting another worker costs more than it saves."""
 WORTH_A_SEARCH = 8e-5
 """Seconds. Quicker work would never repay the time to plan it better."""
 ENOUGH_ITEMS = 32
@@ -27,16 +26,20 @@ FAR_ROWS = 1024
 """Bytes from row to row, from which the rows of a block crowd into few sets of the cache."""
 MOST_COUNTED = 64
 """Up to this length, comparing every pair of entries is quicker than a sorting network."""
-SLAB_BYTES = 1 << 27
-"""Of the pair values that a GPU stores at one time."""
+SHORT_SUM = 4
+"""Up to so many products, their sum is as quick written out as by a contraction, and no matrix unit rounds it."""
+LONG_LOOP = 4096
+"""Steps beyond which a loop of the user's is not simply counted through: it becomes a fold, or stops at its `break`."""
+NEAR = 4
+"""Elements at most this far apart are moved as one wide vector and shuffled, not gathered."""
 GROWTH = 8
 """An elementwise or a reduced result is pairs if it is this many times larger than what it grew from."""
-FEWEST_KINDS = 3
-"""Of layers that differ in a number, from which they share a kernel. Fewer keep one each, whose tiles suit it."""
 
 # The rest follow from those, and from the hardware.
 PIECES = round(1 / TOLERATED_SHARE)
 """Work of uneven size is cut into so many pieces at least, so that the last wastes no more than that share."""
+WORTH_A_WORKER = bucket(int(Machine.waking * Machine.memory_bandwidth) // 4)
+"""The f32 that one worker moves while another wakes. Fewer elements, or operations, do not repay that wait."""
 VECTOR = LINE // 4
 """The f32 in a line of the cache, and in the widest vector."""
 CACHED = min(cpu.second_cache for cpu in CPUS.values()) // 4

@@ -10,9 +10,10 @@ from types import SimpleNamespace
 from intent.importing.graph import Equation, Graph, Value, is_float
 from intent.importing.zeros import FILL
 from lowering.jax_internals import jaxprs_in_params
-from lowering.thresholds import FEWEST_KINDS
 
 _STEPS = "lt", "le", "gt", "ge", "add", "sub"
+_FEWEST_KINDS = 3
+"""Sharing saves only compiling. Fewer layers keep a kernel each, whose tiles suit it."""
 
 
 def _numbers(equations: Iterable[Equation]) -> dict[Hashable, list[Value]]:
@@ -39,7 +40,7 @@ def _all_equations(graph: Graph) -> Iterator[Equation]:
 
 def varying_places(graph: Graph) -> set[Hashable]:
     numbers = _numbers(_all_equations(graph))
-    return {place for place, own in numbers.items() if len({x.number for x in own}) >= FEWEST_KINDS}
+    return {place for place, own in numbers.items() if len({x.number for x in own}) >= _FEWEST_KINDS}
 
 
 @contextlib.contextmanager

@@ -37,8 +37,6 @@ from lowering.transforms.monoids.derive import derived
 MUCH_MEMORY = 512 << 20
 """Pairs of so many bytes are not stored, whatever that costs."""
 _FORCED = Reason("the schedule says so", Advice.UNFORCE)
-_PASSES = 3
-"""A value and its gradient cost so many times the value: a step has a derivative for each of two operands."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +54,7 @@ class Weights:
 
     @property
     def is_clear_gain(self) -> bool:
-        """A gradient's plan seldom takes half as long again as was guessed."""
-        return 1.5 * self.fused < self.plain
+        return cost.GRADIENT_ERROR * self.fused < self.plain
 
     def __str__(self) -> str:
         times = f"{'under ' * self.is_bound}{self.fused * 1e3:,.2f} ms fused and {self.plain * 1e3:,.2f} ms on XLA"
@@ -157,8 +154,8 @@ class _Weighing:
         plain = result_of(cost.seconds, program, dataclasses.replace(machine, spreads_ops=True))
         plain += cost.storing(size, machine)
         fused *= self.share
-        passes = _PASSES + (not any(own.keeps_products for own in self.regions))
-        fused, plain = (fused * passes, plain * _PASSES) if self.has_gradient else (fused, plain)
+        passes = cost.GRADIENT_PASSES + (not any(own.keeps_products for own in self.regions))
+        fused, plain = (fused * passes, plain * cost.GRADIENT_PASSES) if self.has_gradient else (fused, plain)
         stores_pairs = any(own.keeps_products or not own.sinks for own in self.regions)
         return Weights(fused, plain, self.has_gradient, is_bound, stores_pairs)
 

@@ -12,14 +12,12 @@ import jax
 import jax.numpy as jnp
 
 import intent.language as I
-
-_FEW_DIMENSIONS = 4
-"""Up to here, differences cost no more than a contraction."""
+from lowering.thresholds import SHORT_SUM
 
 
 def by_differences(x: I.Tensor, y: I.Tensor, dtype: Any) -> I.Tensor:
     x, y = I.cast(x, dtype), I.cast(y, dtype)
-    if not 0 < x.shape[1] <= _FEW_DIMENSIONS:
+    if not 0 < x.shape[1] <= SHORT_SUM:
         return I.reduce.sum((x[:, None, :] - y[None, :, :]) ** 2, axis=2)
     squares = [(x[:, d][:, None] - y[:, d][None, :]) ** 2 for d in range(x.shape[1])]
     return sum(squares[1:], squares[0])
@@ -32,7 +30,7 @@ def by_contraction(x: I.Tensor, y: I.Tensor) -> I.Tensor:
 def suits_a_contraction(x: Any, y: Any) -> bool:
     """Points that do not fit together go the plain way, whose kernel says what is wrong."""
     is_sound = x.dtype == y.dtype and jnp.issubdtype(x.dtype, jnp.floating) and x.shape[1] == y.shape[1]
-    return is_sound and y.shape[0] > 0 and x.shape[1] > _FEW_DIMENSIONS
+    return is_sound and y.shape[0] > 0 and x.shape[1] > SHORT_SUM
 
 
 def centred(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -23,11 +23,12 @@ from lowering.backends.native.strided import StridedLoop
 from lowering.buckets import bucket
 from lowering.errors import Unsupported
 from lowering.jax_internals import register_backend_cache
+from lowering.machine import Machine
 
 _FEWEST_KEYS = 512
 """Blocks past the true length are skipped and nothing is padded, so a long bucket costs little."""
-_THREAD_BYTES = 1 << 21
-"""A thread is worth waking for so much of the cache."""
+_THREAD_BYTES = int(Machine.waking * Machine.near_bandwidth)
+"""Of keys and values. Wherever they lie, so many take longer to read than a thread takes to wake."""
 _threads = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="intent")
 
 

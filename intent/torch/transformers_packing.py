@@ -14,16 +14,17 @@ from torch.overrides import TorchFunctionMode
 from intent.torch.attention import is_attention
 from intent.torch.modes import inside
 from intent.torch.transformers_attention import NAME
+from lowering.thresholds import PIECES
 
 IGNORED = -100
-_ROW_TOKENS, _ROW_SEQUENCES = 2048, 4
-"""A row holds about the greater of these. Longer ones waste less, but finding a row's mask takes quadratic time."""
+_ROW_TOKENS = 2048
+"""In a row, unless few sequences would fill it. Longer rows waste less, but their masks take quadratic time."""
 _TRIED: weakref.WeakKeyDictionary[torch.nn.Module, dict[bool, tuple[object, bool]]] = weakref.WeakKeyDictionary()
 
 
 def _sources(lengths: list[int], width: int) -> torch.Tensor:
     """For each place in the packed rows, the token of the flattened batch that goes there, or -1 for a filler."""
-    count = math.ceil(sum(lengths) / max(_ROW_TOKENS, _ROW_SEQUENCES * width))
+    count = math.ceil(sum(lengths) / max(_ROW_TOKENS, PIECES * width))
     rows: list[list[int]] = [[] for _ in range(count)]
     for sequence in sorted(range(len(lengths)), key=lambda n: -lengths[n]):
         min(rows, key=len).extend(range(sequence * width, sequence * width + lengths[sequence]))

@@ -23,6 +23,7 @@ from lowering.ir.intervals import lower, upper
 from lowering.ir.nodes import Node, Region
 from lowering.ops import control
 from lowering.scoping import assigned
+from lowering.thresholds import LONG_LOOP
 
 VariableNames: TypeAlias = Collection[str]
 SHORT, SHORT_NEST = 8, 64
@@ -31,8 +32,6 @@ SHORT_WHILE = 32
 """Loops that halve or double a Python number end sooner than this."""
 SHORT_STATIC = 256
 """A `range` that computes a Python number unrolls up to this length, so that the number stays static."""
-LONGEST_IDLE = 4096
-"""After a `break`, a counted loop idles through its remaining steps. One that may be longer becomes a `while`."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ class _TracedLoop:
         loop = Carry(self.flow, self.variables, certain)
         loop.trace([place], iteration, begin.free | end.free)
         exits = [k for k, (name, _) in enumerate(loop.slots) if name in (BREAK, RETURN)]
-        if not exits or upper(end) - lower(begin) <= LONGEST_IDLE:
+        if not exits or upper(end) - lower(begin) <= LONG_LOOP:  # it idles through the steps after an exit
             loop.finish(build.results(build.assemble(ops.Loop(), (begin, end, *loop.initial), [loop.body])))
             return loop
         seen = [build.param(param.type) for param in loop.body.params]

@@ -39,7 +39,7 @@ def test_padding_costs_no_work(kind):
 
 def test_several_packed_rows_and_positions_that_scale_with_the_width(monkeypatch):
     monkeypatch.setattr(transformers_packing, "_ROW_TOKENS", 40)
-    monkeypatch.setattr(transformers_packing, "_ROW_SEQUENCES", 1)
+    monkeypatch.setattr(transformers_packing, "PIECES", 1)
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     own, eager = models("mistral", rope_parameters=rope, max_position_embeddings=16)
     shapes = tokens_seen(own)

@@ -14,9 +14,8 @@ from lowering.ir.nodes import Node
 from lowering.ir.op import Array
 from lowering.ir.types import F32, DType, accumulator
 from lowering.ops.contraction import label_sizes, labels
+from lowering.thresholds import SHORT_SUM
 
-_SHORTEST_SUM = 5
-"""A shorter one is as quick without the matrix unit, and is not rounded."""
 _EXACT_BYTE_TERMS = 256
 
 
@@ -53,7 +52,7 @@ def matrices(node: Node, unit: Unit, exact: bool) -> Matrices | None:
         return None
     rows, columns, summed = (group if unit.merges_axes else max(group, key=sizes.__getitem__) for group in groups)
     terms = math.prod(sizes[k] for k in summed)
-    if terms < _SHORTEST_SUM or (not node.dtype.is_float and terms > _EXACT_BYTE_TERMS * _signs(node)):
+    if terms <= SHORT_SUM or (not node.dtype.is_float and terms > _EXACT_BYTE_TERMS * _signs(node)):
         return None
     return Matrices(rows, columns, summed, *chosen)
 

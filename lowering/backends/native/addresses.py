@@ -15,9 +15,7 @@ from lowering.ir.types import Buffer, Dim
 from lowering.ops.access import access, indexed_shape
 from lowering.ops.dynamic import true_shape
 from lowering.simplify.linear import Linear, coordinate_axis, linear
-
-NEAR = 4
-"""Elements at most this far apart are moved as one wide vector and shuffled, not gathered."""
+from lowering.thresholds import NEAR
 
 
 def strides_of(buffer: Buffer) -> list[Linear]:

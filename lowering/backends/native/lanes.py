@@ -10,14 +10,14 @@ import math
 from collections.abc import Mapping
 
 from lowering import ops
-from lowering.backends.native.addresses import NEAR, offset_of, step_along
+from lowering.backends.native.addresses import offset_of, step_along
 from lowering.backends.native.fusion import SCATTERED, Dims, Fusion, LoopNest, StoredValue, lane_of, summed_operands
 from lowering.cpus import Cpu
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import varying
 from lowering.machine import Machine
 from lowering.schedule.cost.lanes import GATHER, HORIZONTAL, register_block, runs_across, transposing
-from lowering.thresholds import FAR_ROWS, MANY_USES
+from lowering.thresholds import FAR_ROWS, MANY_USES, NEAR
 
 LaneOwner = StoredValue | LoopNest
 """What has a lane of its own: a stored value, or a nest that writes to a buffer."""

@@ -24,10 +24,11 @@ import numpy as np
 from lowering.backends.native import engine
 from lowering.backends.native.llvm import LlvmFunction, Register, constant
 from lowering.cpus import Cpu, host
-from lowering.machine import LINE
+from lowering.machine import LINE, Machine
+from lowering.schedule.cost.vector_code import CONTENDED
 
-_BATCHES_PER_WORKER = 256
-"""Enough to balance uneven items, and few enough that the shared counter is never the bottleneck."""
+_BATCHES_PER_WORKER = int(Machine.launch_seconds * Machine.clock / CONTENDED)
+"""Many balance uneven items. So many turns at the shared counter together cost no more than the launch."""
 _SHARES_PER_WORKER = 2
 """Where items are even, a worker takes this part of its share of those that are left. So workers stay far apart, and
 do not wait for the same fresh page, or fetch ahead what the other will read."""

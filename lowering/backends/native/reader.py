@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from lowering import build, ops
 from lowering.backends.native import arithmetic
-from lowering.backends.native.addresses import NEAR, flattened, offset_of, step_along, unproved
+from lowering.backends.native.addresses import flattened, offset_of, step_along, unproved
 from lowering.backends.native.fusion import lane_of
 from lowering.backends.native.llvm import LlvmFunction, Register, constant, integers, memory_element, register_element
 from lowering.backends.native.memory import SCRATCH, VectorAddress
@@ -25,6 +25,7 @@ from lowering.machine import LINE
 from lowering.ops.access import access, written
 from lowering.scoping import assigned
 from lowering.simplify.linear import Linear, coordinate_axis, linear
+from lowering.thresholds import NEAR
 
 
 class Position(NamedTuple):

@@ -30,6 +30,7 @@ from lowering.rewriting.slicing import along_terms, chunks_of, gather
 from lowering.simplify.linear import Linear, coordinate_axis, linear
 
 _MOST_PARTS = 4
+"""Each has its own copy of the summand to compile."""
 
 
 def _inner_length(node: Node, axis: Reduced) -> int | None:

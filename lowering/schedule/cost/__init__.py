@@ -22,6 +22,9 @@ MOST_ERROR = 2
 """An estimate is seldom more times too long or too short. `benchmarks/model.py` measures how seldom."""
 CLEAR_GAIN, SMALLEST_GAIN = 0.8, 0.98
 """The share of its time from which the model can tell that a plan is faster than another, and that a move helps."""
+GRADIENT_PASSES, GRADIENT_ERROR = 3, 1.5
+"""A value and its gradient cost so many times the value, since a step has a derivative for each of two operands. Their
+plans seldom take more times that guess."""
 MOVED_ELEMENT = 24
 """The operations, in the units of `Op.cost`, that take as long as bringing one element from memory."""
 

@@ -18,13 +18,13 @@ from lowering.ir.types import BF16, F16, F32, F64, I8, Buffer, Dim
 from lowering.machine import Machine
 from lowering.schedule.features import Inventory
 from lowering.schedule.trips import Spot, Trips
+from lowering.thresholds import SHORT_SUM
 
 _CALL = 40
 """Cycles for a function of f64 for which each lane calls the C library."""
 _CALLED = ops.EXP2, ops.EXPM1, ops.LOG2, ops.LOG1P, ops.POW, ops.ATAN, ops.ATAN2, ops.TANH, ops.ERF
 DEAREST_OP = 8
 """Instructions. An accelerator has units of its own for the dear functions."""
-_SHORTEST_SUM = 5
 
 
 def is_a_call(node: Node) -> bool:
@@ -80,7 +80,7 @@ class Estimate:
         if unit is None or not isinstance(node.op, ops.Contract) or min(sides(node)) <= 1:
             return None
         found = operand_type(node, (BF16, F16) if unit.takes_f16 else (BF16,), not unit.rounds)
-        if found is None or self.size(node) < _SHORTEST_SUM * self.elements(node.shape):
+        if found is None or self.size(node) <= SHORT_SUM * self.elements(node.shape):
             return None
         return unit.terms if found[0] is not F32 else unit.terms / 2 if unit.rounds else None
 

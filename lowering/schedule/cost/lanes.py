@@ -7,9 +7,9 @@ import math
 
 GATHER, HORIZONTAL = 1.3, 6.0
 """An element that moves alone, and a reduction across one vector."""
-_LATENCY = 4
-"""Of an addition."""
-CHAINS = 2 * _LATENCY
+ADDITION = 4
+"""Until its result can be used."""
+CHAINS = 2 * ADDITION
 """The independent sums that keep a core busy, since it starts two additions a cycle."""
 
 
@@ -21,7 +21,7 @@ def transposing(side: int) -> float:
 def runs_across(lines: int, length: int, lanes: int) -> bool:
     """Whether running values are quicker with one line across the lanes than with each step waiting for the last."""
     vector = 2 * (math.log2(lanes) + 1)  # a shuffle and an op for each doubling, and for the vectors before it
-    return length >= lanes and lines * vector / lanes <= _LATENCY
+    return length >= lanes and lines * vector / lanes <= ADDITION
 
 
 @functools.cache

@@ -17,13 +17,15 @@ from lowering.ops.access import adds
 from lowering.ops.contraction import label_sizes, labels
 from lowering.ops.movement import unviewed
 from lowering.schedule.cost.estimate import Cause, Charge, Estimate, is_a_call, misses
-from lowering.schedule.cost.lanes import GATHER, transposing
+from lowering.schedule.cost.lanes import ADDITION, GATHER, HORIZONTAL, transposing
 from lowering.schedule.features import Inventory, Traffic, chain, is_gathered, sums_rows
 from lowering.schedule.trips import Turn
 from lowering.thresholds import MANY_USES
 
-_TURN, _ITEM, _NEST, _ACROSS_LANES = 2, 36, 4, 24
-"""A turn of a loop, an item of the grid, the start of a loop nest, and a sum of one vector."""
+_TURN, _ITEM, _NEST = 2, 36, 4
+"""A turn of a loop, an item of the grid, and the start of a loop nest."""
+_ACROSS_LANES = HORIZONTAL * ADDITION
+"""A sum of one vector, each of whose steps waits for the last."""
 _LATENCY, _DEEPEST_OP = 2, 16
 """Of an instruction that waits for the one before it; and the most instructions of one op that wait so."""
 FRESH_BYTE = 0.4
@@ -32,7 +34,7 @@ WRITTEN_BACK = 1.8
 """A store to main memory, against a load: its line is read first."""
 _NEAR_JUMP, _FAR_JUMP = 10, 128
 """To another place in the shared cache, or in main memory, until the prefetcher follows."""
-_CONTENDED = _FAR_JUMP / 2
+CONTENDED = _FAR_JUMP / 2
 """A line comes from another worker as slowly as from main memory. Half the time, that worker was the last to use it."""
 LEAD = int(_FAR_JUMP * Machine.near_bandwidth)
 """The bytes that a core reads from its near cache while one line comes from main memory."""
@@ -42,8 +44,6 @@ _STREAMS = 32
 """Runs that the prefetcher follows at once."""
 _OVERLAP = 0.4
 """The part of the lesser of arithmetic and waiting for memory that is not hidden behind the greater."""
-_WAKING = 30_000
-"""Until the other workers have joined a launch."""
 
 
 class VectorCode(Estimate):
@@ -75,7 +75,7 @@ class VectorCode(Estimate):
             case ops.Cumulate():
                 length = self.length(x.shape[node.op.axis])
                 lines = math.ceil(self.elements(x.shape) / max(length, 1) / self.machine.lanes)
-                return _NEST + min(2 * _LATENCY * length * lines, _ACROSS_LANES * self.vectors(x.shape))
+                return _NEST + min(ADDITION * length * lines, _ACROSS_LANES * self.vectors(x.shape))
             case ops.Copy():
                 turned = sum(lane != varying(x.shape)[-1] for lane in node.op.lanes)
                 return self.vectors(x.shape) + turned * transposing(self.machine.lanes) * self.elements(x.shape)
@@ -113,7 +113,7 @@ class VectorCode(Estimate):
         node, runs = access.node, self.bytes(access) / self.run_bytes(access)
         is_lone = self.is_lone(access)
         each = GATHER if is_lone else max(self.run_bytes(access) / self.machine.near_bandwidth / 2, 0.5)
-        each += _CONTENDED * self.is_contended(access)
+        each += CONTENDED * self.is_contended(access)
         times = self.runs(access.place) * (2 if isinstance(node.op, ops.Store) and node.op.combine else 1)
         return Charge(times * runs * each, node.source, Cause.GATHER if is_lone else None, node)
 
@@ -229,7 +229,7 @@ class VectorCode(Estimate):
             if copied:
                 return workers, workers * min(sum(map(self.copy_cycles, buffers)) for buffers in copied)
             if any(self.turns(fold) >= 4 * workers for fold in self.stage.folds):
-                return workers, _WAKING
+                return workers, self.machine.waking
         return items / math.ceil(items / workers), 0
 
     @property

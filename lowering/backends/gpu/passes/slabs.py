@@ -27,8 +27,9 @@ from lowering.rewriting.materialise import Home, Materialiser, Place
 from lowering.rewriting.nests import Level, reopen, replay, statements
 from lowering.rewriting.stages import by_turns
 from lowering.schedule.sites import Scheduler, Site
-from lowering.thresholds import SLAB_BYTES
 
+SLAB_BYTES = 1 << 27
+"""The limit on memory that the docs state."""
 _MINUS_ZERO = -1 << 31
 
 Pair = tuple[Node, Node]
