@@ -29,7 +29,7 @@ MOST_COUNTED = 64
 SHORT_SUM = 4
 """Up to so many products, their sum is as quick written out as by a contraction, and no matrix unit rounds it."""
 LONG_LOOP = 4096
-"""Steps beyond which a loop of the user's is not simply counted through: it becomes a fold, or stops at its `break`."""
+"""Steps beyond which a loop of the user's is not simply counted through, but stops at its `break`."""
 NEAR = 4
 """Elements at most this far apart are moved as one wide vector and shuffled, not gathered."""
 GROWTH = 8

@@ -24,7 +24,7 @@ from lowering.ops.functions import neutral
 from lowering.rewriting.batching import Divergent
 from lowering.rewriting.blocks import wants_blocks
 from lowering.rewriting.cascade import Cascade
-from lowering.thresholds import LONG_LOOP
+from lowering.thresholds import VECTOR
 
 UserFunction = Callable[..., Any]
 _TYPICAL_CHUNK = 64
@@ -265,7 +265,7 @@ class _Monoid:
         return results[len(carried) :] if keep else cascade.total(results)
 
     def total(self, sources: _Sources) -> Sequence[Node]:
-        if is_fixed(sources.length) and upper(sources.length) > LONG_LOOP and not self.step.effects:
+        if is_fixed(sources.length) and upper(sources.length) > VECTOR and not self.step.effects:
             return _folded(sources, self.empty, self.extended, tuple(trees.leaves(self.identity)))
         return self.in_order(sources, keep=False, inclusive=True)
 

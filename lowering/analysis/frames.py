@@ -206,3 +206,18 @@ def payload_at(fold: Node, proof: Additive, frame: Mapping[int, Node]) -> dict[N
         for reference in proof.references
         for anchor in reference.anchors
     }
+
+
+def without_terms(node: Node, zeros: set[Node]) -> Node | None:
+    """A sum without its terms in `zeros`; None if no term is left. It is linear in them if the fold is additive."""
+    if node in zeros or constant(node) == 0:
+        return None
+    if node.free.isdisjoint(zeros):
+        return node
+    parts = [without_terms(arg, zeros) for arg in node.args]
+    if node.op is ops.ADD and None in parts:
+        return parts[0] if parts[1] is None else parts[1]
+    if None in parts and (node.op is not ops.SELECT or parts[1:] == [None, None]):
+        return None
+    args = [build.const(0, arg.dtype) if part is None else part for arg, part in zip(node.args, parts)]
+    return build.broadcast(build.emit(node.op, *args), node.shape)

@@ -16,7 +16,7 @@ from lowering.analysis.verifier import is_inside
 from lowering.errors import IntentError
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Region, postorder
-from lowering.ir.rewrite import Substitution
+from lowering.ir.rewrite import Substitution, inline
 from lowering.ir.types import BOOL, Shape
 from lowering.ops import control
 from lowering.ops.access import access, indexed_shape, is_ordered
@@ -110,3 +110,10 @@ class Batcher(Substitution):
             for type, a, b in zip(node.types, *sides)
         )
         return list(chosen)
+
+
+def elements_at(fold: Node, positions: Node, mask: Node | None = None) -> list[Node]:
+    """For a fold of single elements, each field of those at a vector of positions."""
+    position = build.param(fold.regions[0].params[0].type)
+    single = inline(fold.regions[0], [position, build.index(1)])
+    return list(map(Batcher({position: positions}, positions.shape, mask).whole, single))

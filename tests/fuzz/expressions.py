@@ -261,6 +261,7 @@ class Growth:
         ]
         if size < 20:
             forms.append(("I.reduce((I.sigmoid({a}), {a}), {k}, (1.0, 0.0), compose)", "compose, (1.0, 0.0)", "{}[1]"))
+            forms.append(("log_sum(I.sin({a}), {k})", "log_add, -I.inf", "I.tanh({} / 4)"))
         if not (self.p.tied and self.p.differentiable):  # an author's maximum shares a tie's gradient by chunk
             forms.append(("{a}.max({k})", "I.maximum, -I.inf", "I.tanh({})"))
         if self.kind == INT:

@@ -21,6 +21,17 @@ def log_add(a, b):
     return top + I.log(I.exp(a - top) + I.exp(b - top))
 
 
+def rescaled(a, b):
+    """Of (top, total), as an online softmax joins them."""
+    top = I.maximum(a[0], b[0])
+    return top, a[1] * I.exp(a[0] - finite(top)) + b[1] * I.exp(b[0] - finite(top))
+
+
+def log_sum(x, axis):
+    top, total = I.reduce((x, x * 0 + 1), axis, (-I.inf, 0.0), rescaled)
+    return top + I.log(total)
+
+
 def weigh(scores, visible, values, guard, fill):
     """With no `fill`, the maximum counts hidden scores too, so the total can be tiny."""
     scores = scores if fill is None else I.select(visible, scores, fill)

@@ -21,7 +21,7 @@ MAX_ELEMENTS = 40_000
 INTEGERS = ("i32",) * 5 + ("i8", "i16", "i64", "u8", "u16", "u32", "u64")
 HEADER = """import intent
 import intent.language as I
-from fuzz.monoids import average, clamped, compose, damped, finite, floored, log_add, merging, running, weigh
+from fuzz.monoids import average, clamped, compose, damped, finite, floored, log_add, log_sum, merging, running, weigh
 
 """
 

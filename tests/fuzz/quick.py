@@ -42,7 +42,7 @@ THRESHOLDS = (
     (regions, "LONGEST_CHAIN", 3),
     (regions, "_TYPICAL_CHUNK", 2),
     (ties, "_MOST_STORED", 16),
-    (regions, "LONG_LOOP", 4),
+    (regions, "VECTOR", 4),
     (reductions, "CACHED", 8),
     (blocks, "_BLOCK", 4),
     (streams, "_MOST_TERMS", 8),

@@ -9,15 +9,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from lowering import build, ops
 from lowering.ir.nodes import Node, Program, Region, constant, postorder
-from lowering.ir.rewrite import Rewriter, inline
+from lowering.ir.rewrite import Rewriter
 from lowering.machine import Machine
 from lowering.ops import control
 from lowering.ops.movement import aligned
-from lowering.rewriting.batching import Batcher, Divergent
+from lowering.rewriting.batching import Batcher, Divergent, elements_at
 from lowering.schedule.sites import Scheduler
 from lowering.schedule.space.sizes import wants_tree
 
@@ -29,21 +29,22 @@ def _for_each(region: Region, batches: Sequence[Node], count: int) -> list[Node]
 
 
 def _tree(fold: Node, start: Node, size: Node) -> Sequence[Node]:
-    (summarize, combine), count = fold.regions, 1 << (fold.op_as(ops.Fold).step - 1).bit_length()
-    position = build.param(start.type)
-    single = Region((position,), (), tuple(inline(summarize, [position, build.index(1)])))
-    is_real = build.span(0, count) < size
-    batcher = Batcher({position: build.span(start, count)}, (count,), is_real)
-    elements = [batcher.whole(result) for result in single.results]
-    filled = [
-        build.select(aligned(is_real, (count,), empty.rank), own, batcher.lifted(empty))
-        for own, empty in zip(elements, control.initial(fold))
-    ]
+    combine, count = fold.regions[1], 1 << max(fold.op_as(ops.Fold).step - 1, 1).bit_length()
+    places = [build.span(0, count // 2) * 2 + side for side in (0, 1)]
+
+    def filled(place: Node) -> list[Node]:
+        is_real, batcher = place < size, Batcher({}, place.shape)
+        return [
+            build.select(aligned(is_real, place.shape, empty.rank), own, batcher.lifted(empty))
+            for own, empty in zip(elements_at(fold, start + place, is_real), control.initial(fold))
+        ]
+
+    def total(sides: Iterable[list[Node]]) -> list[Node]:
+        return _levels(combine, _for_each(combine, [x for side in sides for x in side], count // 2), count // 2)
 
     # A whole chunk needs no filling, so what is the same for all its elements stays a constant.
-    return build.branch(
-        size < count, lambda: _levels(combine, filled, count), lambda: _levels(combine, elements, count)
-    )
+    whole = (elements_at(fold, start + place) for place in places)
+    return build.branch(size < count, lambda: total(map(filled, places)), lambda: total(whole))
 
 
 def _levels(combine: Region, fields: Sequence[Node], count: int) -> list[Node]:

@@ -21,30 +21,15 @@ import operator
 from collections.abc import Mapping, Sequence
 
 from lowering import build, ops
-from lowering.analysis.frames import Additive, additive, only_picks, payload_at
+from lowering.analysis.frames import Additive, additive, only_picks, payload_at, without_terms
 from lowering.analysis.lengths import longest
 from lowering.analysis.predicates import candidates, differing, does_nothing, guards, is_worth_a_branch
 from lowering.analysis.work import estimate, share_of_partition
-from lowering.ir.nodes import Node, Program, Region, constant
+from lowering.ir.nodes import Node, Program, Region
 from lowering.ir.rewrite import Rewriter, Substitution, inline
 from lowering.ops import control
 from lowering.rewriting.cascade import Cascade
 from lowering.schedule.sites import Scheduler
-
-
-def _without(node: Node, zeros: set[Node]) -> Node | None:
-    """A sum without its terms in `zeros`; None if no term is left. `additive` has shown that it is linear in them."""
-    if node in zeros or constant(node) == 0:
-        return None
-    if node.free.isdisjoint(zeros):
-        return node
-    parts = [_without(arg, zeros) for arg in node.args]
-    if node.op is ops.ADD and None in parts:
-        return parts[0] if parts[1] is None else parts[1]
-    if None in parts and (node.op is not ops.SELECT or parts[1:] == [None, None]):
-        return None
-    args = [build.const(0, arg.dtype) if part is None else part for arg, part in zip(node.args, parts)]
-    return build.broadcast(build.emit(node.op, *args), node.shape)
 
 
 def _rebased_step(fold: Node, proof: Additive, carried: Sequence[Node]) -> list[Node]:
@@ -56,7 +41,7 @@ def _rebased_step(fold: Node, proof: Additive, carried: Sequence[Node]) -> list[
     step = {k: joined(combine.results[k]) for k in proof.frame}
     moved = Substitution(payload_at(fold, proof, step))
     for k in proof.payload:
-        earlier = _without(combine.results[k], {sides[j][1] for j in proof.payload})
+        earlier = without_terms(combine.results[k], {sides[j][1] for j in proof.payload})
         assert earlier is not None
         step[k] = build.broadcast(joined(earlier) + moved(summarize.results[k]), carried[k].shape)
     return [step[k] for k in range(len(carried))]

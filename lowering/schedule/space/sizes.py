@@ -45,11 +45,24 @@ def _has_sides(product: Node) -> bool:
 
 
 def wants_tree(fold: Node, machine: Machine) -> bool:
-    """Whether a fold of single elements is to combine them pairwise, since its summary alone fills no vector."""
+    """Whether a fold of single elements is to combine them pairwise: its summary alone fills no vector, or would be
+    gathered from as many rows."""
     if not isinstance(fold.op, ops.Fold) or not fold.op.of_elements:
         return False
     is_short = all(elements(type.shape) < machine.lanes for type in fold.types)
-    return machine.spreads_ops or (is_short and not machine.blocks_in_registers)
+    return machine.spreads_ops or ((is_short or _runs_along_rows(fold)) and not machine.blocks_in_registers)
+
+
+def _runs_along_rows(fold: Node) -> bool:
+    start = fold.regions[0].params[0]
+    loads = [x for x in postorder(fold.regions[0].results) if isinstance(x.op, ops.Load) and start in x.free]
+    return bool(loads) and all(start in last.free and not last.rank for x in loads for last in access(x)[1][-1:])
+
+
+def _tree_step(length: int, most: int) -> int:
+    """A last, short chunk takes as long as a whole one."""
+    steps = (most >> shift for shift in range(most.bit_length()))
+    return next(step for step in steps if -length % step <= TOLERATED_SHARE * length)
 
 
 class _Statement:
@@ -62,6 +75,8 @@ class _Statement:
         self.tiles = [size for size, loop in self.loops.items() if control.role(loop) is ops.Role.TILE]
         self.steps: dict[Node, int] = dict(self.lengths)
         self.fixed: set[Node] = set()
+        self.settled: set[Node] = set()
+        """Tiles that suit the first cache, of which the cost model knows nothing."""
         self.sides: set[Node] = set()
         self.contractions = sorted(
             (n for n in self.work.nodes if isinstance(n.op, ops.Contract)), key=self.work.of, reverse=True
@@ -71,12 +86,7 @@ class _Statement:
         self.fit_ragged_axes()
         for size, loop in self.loops.items():
             if isinstance(loop.op, ops.Fold) and loop.op.of_elements:
-                summary = max(elements(type.shape) for type in loop.types)
-                tree = (
-                    max(_power_below(blocking.elements // max(summary, 1)), 2) if machine.spreads_ops else blocking.tree
-                )
-                self.steps[size] = min(self.steps[size], tree if wants_tree(loop, machine) else blocking.longest_chain)
-                self.fixed.add(size)
+                self.fit_fold_of_elements(size, loop)
         self.pinned = {size for size, loop in self.loops.items() if adds_up(loop, repeated)}
         """Another plan sums these scores too, and must add the same parts."""
         self.steps |= {size: min(self.lengths[size], LONGEST_CHAIN) for size in self.pinned}
@@ -87,12 +97,31 @@ class _Statement:
                 self.steps[size] = min(forced, self.lengths[size])
                 self.fixed.add(size)
         self.shrink()
-        self.carried_tiles = self.shorten_carried_tiles() if machine.near_bytes and not self.contractions else set()
+        if machine.near_bytes and not self.contractions:
+            self.shorten_carried_tiles()
 
     def cap(self, size: Dim, most: int) -> None:
         if isinstance(size, Node) and size in self.steps and size not in self.sides:
             self.steps[size] = min(self.steps[size], max(most, 1))
             self.sides.add(size)
+
+    def fit_fold_of_elements(self, size: Node, fold: Node) -> None:
+        blocking, largest = self.blocking, max((type.shape for type in fold.types), key=elements)
+        self.fixed.add(size)
+        if not wants_tree(fold, self.machine):
+            self.steps[size] = min(self.steps[size], blocking.longest_chain)
+        elif self.machine.spreads_ops:
+            room = blocking.elements // max(elements(largest), 1)
+            self.steps[size] = min(self.steps[size], max(_power_below(room), 2))
+        else:
+            tiles = [d for d in self.tiles if d in largest and d not in self.sides]
+            rows = elements(largest, self.steps | dict.fromkeys(tiles, 1))
+            most = _power_below(blocking.tree // max(rows // self.machine.lanes, 1))
+            self.steps[size] = min(self.steps[size], _tree_step(self.lengths[size], most))
+            for d in tiles:
+                others = elements(largest, self.steps) // self.steps[d] * self.steps[size]
+                self.steps[d] = min(self.steps[d], _power_below(blocking.tree // max(others, 1)))
+            self.settled.update(tiles)
 
     def block_sides(self) -> None:
         products = list(filter(_has_sides, self.contractions))
@@ -171,20 +200,18 @@ class _Statement:
                 share = _power_below(int(TOLERATED_SHARE * self.blocking.elements) // self.parallel_items())
                 self.steps[size] = min(self.steps[size], max(share, self.blocking.scan))
 
-    def shorten_carried_tiles(self) -> set[Node]:
+    def shorten_carried_tiles(self) -> None:
         """A loop that only computes on its carried values runs fastest while those stay in the first cache."""
-        found: set[Node] = set()
         for loop in (node for node in self.work.nodes if isinstance(node.op, ops.Loop | ops.While) and node.types):
             tiles = [size for size in self.tiles if any(size in type.shape for type in loop.types)]
             inside = (node for region in loop.regions for node in region.nodes if isinstance(node.op, ops.Memory))
             if not any(set(tiles) & set(access_shape(node)) for node in inside):
                 while elements(tuple(tiles), self.steps) > self.blocking.carried and self.halve(tiles):
-                    found.update(tiles)
-        return found
+                    self.settled.update(tiles)
 
     def limits(self) -> dict[Node, int]:
         """The longest step of each loop that the cost model may change. A longer sum would lose digits."""
-        settled = self.fixed | self.carried_tiles
+        settled = self.fixed | self.settled
         free = [size for size, x in self.loops.items() if size not in settled and not share_of_partition(x.args[0])]
         chunks = {size: max(self.steps[size], self.blocking.longest_sum) for size in free if size not in self.tiles}
         return {size: min(self.lengths[size], chunks.get(size, self.lengths[size])) for size in free}

@@ -26,6 +26,7 @@ from lowering.rewriting.nests import largest
 from lowering.rewriting.pruning import Pruner, prune
 from lowering.rewriting.slicing import Slicer
 from lowering.thresholds import SHORT_AXIS
+from lowering.transforms.monoids.elements import with_plain_reductions
 from lowering.transforms.monoids.joining import Joiner
 from lowering.transforms.monoids.later import with_later_folds
 from lowering.transforms.monoids.masks import hidden, with_masks_inside
@@ -130,7 +131,7 @@ def with_masks(program: Program) -> Program:
 
 def with_folds(program: Program) -> Program:
     """The same, with a fold for each extreme and the sums that scale with it."""
-    program = split_parts(with_extremes_shared(program))
+    program = split_parts(with_extremes_shared(with_plain_reductions(program)))
     if (prepared := _prepared(program, keeps_asides=False)) is None:
         return program
     masked = hidden(prepared, _is_worth_a_fold(prepared))
