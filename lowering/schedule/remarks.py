@@ -46,6 +46,9 @@ def _of_charges(stage: Estimate) -> Iterator[tuple[_Loss, float]]:
         if cause is Cause.LANES:
             advice = "compute on slices, not on single elements, and use a reduction or I.scan for a loop"
             yield _Loss(source, "leaves most lanes of its vectors empty", advice), seconds
+        elif cause is Cause.ORDER:
+            advice = "put I.parallel around independent steps, or take many at once by a reduction or I.region_scan"
+            yield _Loss(source, "waits for memory in each of its steps, one after another", advice), seconds
         elif cause is Cause.GATHER and node is not None and not _is_placed_by_data(node):
             what, advice = "a value", "use slices where the places are known, and I.top_k for the first few of a sort"
             if isinstance(node.op, ops.Memory):

@@ -226,6 +226,25 @@ def test_a_long_chain_of_scalars_is_slow_on_every_target(options):
     assert "test_model.py" in note
 
 
+@pytest.mark.parametrize("target", ["h100", "v5e"])
+def test_a_recurrence_over_rows_is_told_to_take_many_steps_at_once(target):
+    @intent.kernel
+    def by_rows(x: I.In[F, ("T", "C")], y: I.Out[F, ("T", "C")]):
+        total = I.zeros((x.shape[1],), F)
+        for t in I.domain(0, x.shape[0]):
+            total = I.maximum(total + x[t, :], 0.0)
+            y[t, :] = total
+
+    @intent.kernel
+    def softmax(x: I.In[F, ("T", "C")], y: I.Out[F, ("T", "C")]):
+        weights = I.exp(x[...] - x[...].max(1)[:, None])
+        y[...] = weights / weights.sum(1)[:, None]
+
+    (note,) = slow_notes(by_rows, shape(4000, 700), target=target)
+    assert "test_model.py" in note and "waits for memory in each of its steps" in note and "I.region_scan" in note
+    assert not any("each of its steps" in note for note in slow_notes(softmax, shape(512, 200_000), target=target))
+
+
 def test_repeated_work_is_measured_against_the_whole_kernel():
     @intent.kernel
     def warped(a: I.In[F, ("M", "K")], b: I.In[F, ("K", "N")], y: I.Out[F, ("M", "N")]):

@@ -57,11 +57,16 @@ class InRegisters(Estimate):
 
     @property
     def charges(self) -> list[Charge]:
-        """The waits of loops whose values fill no vector."""
-        loops = ((own, self.stage.nodes.get(own, ())) for own in self.stage.loops)
-        narrow = ((own, nodes) for own, nodes in loops if all(2 * self.size(x) < self.machine.lanes for x in nodes))
-        loading = (own for own, nodes in narrow if any(isinstance(x.op, ops.Load) for x in nodes))
-        return [Charge(self.runs(own) * _LOAD_WAIT * self.exposed, own.loop.source, Cause.LANES) for own in loading]
+        """The waits for loads, in loops whose values fill no vector, and in recurrences without products."""
+        found = []
+        for own in self.stage.loops:
+            nodes, is_fold = self.stage.nodes.get(own, ()), isinstance(own.loop.op, ops.Loop) and own.loop.op.blocks
+            load = next((x for x in nodes if isinstance(x.op, ops.Load)), None)
+            is_recurrence = own.loop.types and not is_fold and not any(map(self.matrix_terms, nodes))
+            if load is not None and (is_recurrence or all(2 * self.size(x) < self.machine.lanes for x in nodes)):
+                cycles, cause = self.runs(own) * _LOAD_WAIT * self.exposed, Cause.LANES if is_fold else Cause.ORDER
+                found.append(Charge(cycles, own.loop.source or load.source, cause))
+        return found
 
     @property
     def exposed(self) -> float:

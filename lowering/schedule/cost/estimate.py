@@ -36,6 +36,7 @@ class Cause(Enum):
 
     LANES = auto()
     GATHER = auto()
+    ORDER = auto()
 
 
 class Charge(NamedTuple):
