@@ -36,6 +36,10 @@ def varying(shape: Shape) -> list[int]:
     return [axis for axis, length in enumerate(shape) if length != 1]
 
 
+def varies(node: Node, axis: int | None) -> bool:
+    return axis is not None and node.rank > 0 and node.shape[axis] != 1
+
+
 def factors(shape: Shape) -> tuple[int, list[int]]:
     """Equal for shapes that hold equally many elements, whatever their runtime lengths are."""
     runtime = sorted(d.serial for d in shape if isinstance(d, Node))
@@ -49,4 +53,4 @@ def operand_axes(node: Node, axis: int) -> AxisFlow:
 
 
 def unstretched(args: Iterable[Node], axes: Iterable[int | None]) -> list[int | None]:
-    return [axis if axis is not None and x.rank and x.shape[axis] != 1 else None for x, axis in zip(args, axes)]
+    return [axis if varies(x, axis) else None for x, axis in zip(args, axes)]

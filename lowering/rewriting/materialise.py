@@ -25,7 +25,7 @@ from lowering.ir.intervals import bounds, fits_32_bits, upper
 from lowering.ir.nodes import Node, Program, Region, buffers, constant
 from lowering.ir.rewrite import Rewriter, Substitution
 from lowering.ir.types import BOOL, I32, I64, INDEX, Buffer, Dim, DType, Shape, Type
-from lowering.ops.dynamic import buffer_for, symbol_of
+from lowering.ops.dynamic import buffer_for, symbol_of, true_shape
 from lowering.rewriting.nests import Level, NestRewriter, counters_of, reopen
 
 MOST_STORED = 1 << 29
@@ -148,6 +148,21 @@ class Materialiser(NestRewriter):
         if place is None:
             raise Unsupported("this value must be kept in memory, but its length has no bound", value.source)
         return Home(self.temporary(name or value.name, stored_dtype(value), place.shape), place, value.type)
+
+    def snapshot(self, buffer: Buffer) -> Buffer:
+        """A copy of all that a buffer holds before the current statement."""
+        whole = true_shape(buffer)
+        home = self.temporary(buffer.name, buffer.dtype, whole)
+
+        def copy(start: Node, size: Node) -> None:
+            shape: Shape = (size, *whole[1:])
+            rows = [build.coordinate(shape, axis) + (0 if axis else start) for axis in range(len(shape))]
+            build.store(home, rows, build.load(buffer, rows))
+
+        with self.earlier():
+            tiles = ops.Sweep(parallel=True, role=ops.Role.TILE)
+            build.control(tiles, [build.index(whole[0])], [copy])
+        return home.finished()
 
     def can_materialise(self, value: Node) -> bool:
         """Whether an earlier statement could compute the value."""

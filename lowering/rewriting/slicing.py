@@ -17,7 +17,7 @@ from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Region, buffer_of, constant
 from lowering.ir.op import AxisFlow
 from lowering.ir.rewrite import inline
-from lowering.ir.shapes import operand_axes, varying
+from lowering.ir.shapes import operand_axes, varies, varying
 from lowering.ir.types import BOOL, Shape, Type
 from lowering.ops import control
 from lowering.ops.dynamic import is_fixed
@@ -28,10 +28,6 @@ from lowering.simplify.linear import linear
 Slot: TypeAlias = tuple[Node, int]
 """A value and one of its dimensions."""
 _GATHER_BUDGET = 200
-
-
-def _spans(node: Node, axis: int | None) -> bool:
-    return axis is not None and node.rank > 0 and node.shape[axis] != 1
 
 
 class Slicer:
@@ -71,7 +67,7 @@ class Slicer:
         return None if node.effect and node not in self.moved else operand_axes(node, axis)
 
     def _follow(self, node: Node, axis: int | None) -> None:
-        if axis is None or not _spans(node, axis) or (node, axis) in self.reached:
+        if axis is None or not varies(node, axis) or (node, axis) in self.reached:
             return
         self.reached[node, axis] = None
         if (node, axis) in self.memo:
@@ -97,7 +93,7 @@ class Slicer:
         return {(node, axis) for node, axis in self.reached if node.op.is_heavy or isinstance(node.op, ops.Load)}
 
     def cut(self, node: Node, axis: int | None) -> Node:
-        if axis is None or not _spans(node, axis):
+        if axis is None or not varies(node, axis):
             return node
         if (node, axis) not in self.memo:
             with build.setting(source=node.source):

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 
 from lowering import build, ops
 from lowering.ir.nodes import Node, Program, buffer_of, buffers, postorder
-from lowering.ir.types import Buffer, Shape
+from lowering.ir.types import Buffer
 from lowering.ops import control
 from lowering.ops.access import is_ordered
-from lowering.ops.dynamic import true_shape
 from lowering.rewriting.materialise import Materialiser
 
 
@@ -35,20 +34,6 @@ class Snapshotter(Materialiser):
         self.lookup(statement)
         for buffer in buffers([statement], ops.Store):
             self.snapshots.pop(buffer, None)
-
-    def snapshot(self, buffer: Buffer) -> Buffer:
-        whole = true_shape(buffer)
-        home = self.temporary(buffer.name, buffer.dtype, whole)
-
-        def copy(start: Node, size: Node) -> None:
-            shape: Shape = (size, *whole[1:])
-            rows = [build.coordinate(shape, axis) + (0 if axis else start) for axis in range(len(shape))]
-            build.store(home, rows, build.load(buffer, rows))
-
-        with self.earlier():
-            tiles = ops.Sweep(parallel=True, role=ops.Role.TILE)
-            build.control(tiles, [build.index(whole[0])], [copy])
-        return home.finished()
 
     def visit(self, node: Node) -> Node:
         if node not in self.loads:

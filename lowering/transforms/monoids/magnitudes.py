@@ -11,10 +11,10 @@ from lowering import build, ops
 from lowering.analysis.work import is_light
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, constant
-from lowering.ir.shapes import operand_axes
+from lowering.ir.shapes import operand_axes, varies
 from lowering.ir.types import DType
 from lowering.ops.contraction import labels, summed_labels
-from lowering.transforms.monoids.rows import beside_result, moved, over_axis, varies, without_axis
+from lowering.transforms.monoids.rows import beside_result, moved, over_axis, without_axis
 
 Ends = tuple[Node, Node]
 """The least and the greatest. A NaN says nothing."""

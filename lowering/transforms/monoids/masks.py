@@ -21,12 +21,13 @@ from lowering.analysis.exponents import growth, infinity, scores_of
 from lowering.analysis.predicates import is_cheap
 from lowering.ir.nodes import Node, Program, cached, constant, postorder
 from lowering.ir.rewrite import Rewriter, replaced, substitute
+from lowering.ir.shapes import varies
 from lowering.ir.types import BOOL, F64, accumulator
 from lowering.ops import strong
 from lowering.ops.movement import unviewed
 from lowering.transforms.monoids.magnitudes import Magnitudes, Unbounded
 from lowering.transforms.monoids.peaks import Peak, is_extreme, outside_folds, peaks, row_values
-from lowering.transforms.monoids.rows import over_axis, varies
+from lowering.transforms.monoids.rows import over_axis
 
 _UNDERFLOW, _UNDERFLOW_OF_F64 = 256, 1536
 """An exponent this far down gives zero, even after the least logarithm is taken off it."""

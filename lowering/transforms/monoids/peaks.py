@@ -10,8 +10,8 @@ from lowering.analysis.exponents import relatives, scores_of
 from lowering.ir.intervals import lower
 from lowering.ir.nodes import Node, Program, children, postorder
 from lowering.ir.rewrite import replaced
+from lowering.ir.shapes import varies
 from lowering.ops.dynamic import is_fixed
-from lowering.transforms.monoids.rows import varies
 
 
 @dataclass(frozen=True)

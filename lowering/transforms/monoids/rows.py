@@ -7,14 +7,10 @@ from collections.abc import Sequence
 from lowering import build, ops
 from lowering.analysis.work import elements
 from lowering.ir.nodes import Node
-from lowering.ir.shapes import operand_axes
+from lowering.ir.shapes import operand_axes, varies
 from lowering.ir.types import Shape
 from lowering.ops.contraction import labels, relabelled
 from lowering.rewriting.slicing import Slicer, Slot
-
-
-def varies(node: Node, axis: int | None) -> bool:
-    return axis is not None and node.rank > 0 and node.shape[axis] != 1
 
 
 def without_axis(shape: Shape, axis: int) -> Shape:

@@ -10,12 +10,12 @@ from lowering import build, ops
 from lowering.analysis.rounding import may_be_huge
 from lowering.ir.nodes import Node, constant
 from lowering.ir.rewrite import substitute
-from lowering.ir.shapes import operand_axes
+from lowering.ir.shapes import operand_axes, varies
 from lowering.ir.types import accumulator
 from lowering.ops import strong
 from lowering.ops.elementwise import widened
 from lowering.transforms.monoids.peaks import Peak, row_values
-from lowering.transforms.monoids.rows import moved, over_axis, varies
+from lowering.transforms.monoids.rows import moved, over_axis
 
 _MOST_TERMS, _MOST_FACTORS = 4, 32
 
