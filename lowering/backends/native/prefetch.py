@@ -132,7 +132,7 @@ def later_turn(node: Node, counters: Sequence[Node], cpu: Cpu) -> Linear | None:
     counter, turns = counters[-1], math.ceil(LEAD / size)
     if isinstance(node.op, ops.Load) and counter in offset.terms and size <= cpu.second_cache // 8:
         return offset + Linear(offset.terms[counter] * turns)
-    computed_again = list(postorder(indices, within=lambda own: own.rank > 0 or counter in own.free))
+    computed_again = list(postorder(indices, within=lambda own: counter in own.free or not own.types or own.rank > 0))
     is_looked_up = any(isinstance(own.op, ops.Load) and counter in own.free for own in computed_again)
     if not is_looked_up or buffer.bytes <= 2 * cpu.second_cache or not all(map(_can_run_early, computed_again)):
         return None

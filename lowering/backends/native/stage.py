@@ -16,9 +16,10 @@ from lowering.backends.native import prefetch
 from lowering.backends.native.denormals import call_without_flushing
 from lowering.backends.native.fusion import Dims, Fusion, Item, LoopNest, Scope, StoredValue, own_dims
 from lowering.backends.native.lanes import can_be_copied, choose_copies, choose_lanes, width
-from lowering.backends.native.llvm import STAGE_PARAMETERS, LlvmFunction, Register, register_element
-from lowering.backends.native.memory import NOWHERE, RESERVED, buffer_pointer
+from lowering.backends.native.llvm import STAGE_PARAMETERS, LlvmFunction, Register, constant, register_element
+from lowering.backends.native.memory import NOWHERE, RESERVED, SCRATCH, buffer_pointer
 from lowering.backends.native.nests import Finish, Nests
+from lowering.backends.native.passes.slots import in_scratch
 from lowering.backends.native.reader import Point, Reader, Storage, element_of
 from lowering.backends.native.running import Running
 from lowering.backends.native.sums import Sum
@@ -60,7 +61,7 @@ class _Emitter:
         """Of the open loops that have several turns, outermost first."""
         self.streams: dict[LoopNest, list[prefetch.Stream]] = {}
         self.shared: set[Buffer] = set()
-        """The buffers that contractions prefetch."""
+        """The buffers that no nest fetches ahead for itself: contractions do, or they lie in the scratch."""
 
     def fetching_ahead(self, leads: Mapping[Node, Linear | None]) -> AbstractContextManager[None]:
         useful = (access for access, lead in leads.items() if lead and buffer_of(access).home not in self.shared)
@@ -90,6 +91,17 @@ class _Emitter:
         start, self.top = self.top, self.top + count * size + -count * size % LINE
         self.peak = max(self.peak, self.top)
         return Storage(start, element, tuple(strides), lane)
+
+    def place_slot(self, buffer: Buffer, coordinates: Sequence[Node]) -> None:
+        """The buffer is taken to start where this item's slot of it falls into the scratch. That is zeros at first."""
+        reader, start = self.reader, self.top
+        sizes = [math.prod(buffer.shape[k:]) * buffer.dtype.bytes for k in range(len(coordinates) + 1)]
+        self.peak = self.top = start + sizes[-1] + -sizes[-1] % LINE
+        slot = reader.pointer(SCRATCH, "i8", (), start)
+        self.f.call("llvm.memset.p0.i64", [slot, constant(0, "i8"), constant(sizes[-1]), constant(False, "i1")])
+        earlier = tuple((reader.scalars[own], -size) for own, size in zip(coordinates, sizes[1:]))
+        reader.pointers[buffer] = reader.pointer(slot, "i8", earlier, 0)
+        self.shared.add(buffer)
 
     def fill(self, nest: LoopNest, storage: Storage) -> None:
         self.run(nest, lambda point: self.reader.keep(storage, point, self.reader.read(nest.node, point)))
@@ -265,8 +277,9 @@ def generate(
     stage: Stage, plan: Program, cpu: Cpu, transfers: Transfers, keeps_denormals: bool, scores: set[Node]
 ) -> StageCode:
     """The `scores` are the sums in exponents. Added in order, they get the same bits in blocks of any shape."""
-    writes = buffers(stage.body.roots, ops.Store)
-    reads = tuple(dict.fromkeys(buffer.home for buffer in buffers(stage.body.roots) if buffer.home not in writes))
+    local, stored = in_scratch(plan, stage), buffers(stage.body.roots, ops.Store)
+    writes = tuple(buffer for buffer in stored if buffer not in local)
+    reads = tuple(dict.fromkeys(x.home for x in buffers(stage.body.roots) if x.home not in (*stored, *local)))
     counters = stage.repeat.regions[0].params if stage.repeat is not None else ()
     reads += (COUNTER,) * len(counters)
     f = LlvmFunction(f"internal void @body{STAGE_PARAMETERS} noinline") if keeps_denormals else LlvmFunction()
@@ -290,6 +303,8 @@ def generate(
     choose_lanes(fusion, cpu, plan.scores_in_order)
     moving = [coordinate for coordinate, length in zip(stage.coordinates, stage.grid) if length > 1]
     emitter = _Emitter(reader, fusion, moving, transfers)
+    for buffer in local:
+        emitter.place_slot(buffer, moving)
     emitter.block(fusion.body, [reader.scalars[stage.coordinates[-1]]])
     if keeps_denormals:
         f.line("ret void")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from lowering.backends.native.passes.narrow import narrow_products
+from lowering.backends.native.passes.slots import into_slots
 from lowering.backends.passes.trees import combine_in_trees
 from lowering.cpus import Cpu
 from lowering.devices import cpu_machine
@@ -18,6 +19,7 @@ _OWN: Passes = {
     "distribute": partial(distribute, may_repeat=True),
     "strong_zero": partial(strong_zero, careful=term_by_term),
     "narrow": narrow_products,
+    "slots": into_slots,
 }
 
 
@@ -26,7 +28,7 @@ def _pipeline(cpu: Cpu) -> Pipeline:
     return Pipeline(
         listed("specialize simplify bounds read_back unmerge long_scans"),
         listed(f"{SHAPING} zeroing stream sizes headroom split widen distribute", _OWN),
-        listed(f"accumulate zeroing.2 trees folds project pad strong_zero {narrow} simplify.2", _OWN),
+        listed(f"accumulate zeroing.2 trees folds project pad strong_zero {narrow} slots simplify.2", _OWN),
     )
 
 

@@ -31,7 +31,7 @@ from lowering.passes.tiling.sizes import apply_sizes
 from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.nests import Level, reopen
 from lowering.schedule.sites import Scheduler
-from lowering.schedule.space.grids import Grid, choose_grids, choose_repeat
+from lowering.schedule.space.grids import Grid, choose_grids, choose_one_stage, choose_repeat
 from lowering.schedule.space.hoisting import choose_sums
 
 
@@ -80,7 +80,7 @@ class _Distributor(Materialiser):
     def statements(self, nest: list[Level], effects: Sequence[Node]) -> None:
         """Each parallel loop is spread on its own. What stands between them shares a stage, as far as it can."""
         runs = linked_runs(effects)
-        if nest and any(len(run) > 1 for run in runs):
+        if nest and (any(len(run) > 1 for run in runs) or self.stay_together(nest, effects)):
             return self.launch(nest, effects)
         may_repeat = self.may_repeat and not nest and not self.is_in_repeat
         waiting: list[Node] = []
@@ -99,6 +99,10 @@ class _Distributor(Materialiser):
                 waiting += run
         if waiting:
             self.launch(nest, waiting)
+
+    def stay_together(self, nest: list[Level], effects: Sequence[Node]) -> bool:
+        has_choice = len(effects) > 1 and any(map(control.is_parallel, effects)) and not reads_too_early(effects)
+        return has_choice and choose_one_stage(nest, effects, self.scheduler)
 
     def repeat(self, loop: Node) -> None:
         """Each step of an ordered loop launches the stages of its body."""

@@ -170,6 +170,18 @@ def choose_grids(
     return [grid for own in groups for grid in choose_grids(nest, effects, scheduler, dropped | (chooser.summed - own))]
 
 
+def choose_one_stage(nest: list[Level], effects: Sequence[Node], scheduler: Scheduler) -> bool:
+    """Whether statements share a stage, so that each finds in the cache what an earlier one stored."""
+    loads = (node for node in postorder(effects[1:]) if isinstance(node.op, ops.Load) and node.effect)
+    passed = set(map(buffer_of, loads)).intersection(buffers(effects[:-1], ops.Store))
+    if not passed or not scheduler.machine.caches_stores or not all(level.is_fixed for level in nest):
+        return False
+    if any(level.is_serial or conflicts(level, nest, effects) for level in nest):
+        return False
+    site = Site.of("together", f"the statements on {_names(passed)}", passed)
+    return scheduler.agrees(site, math.prod(level.steps for level in nest) >= PIECES * scheduler.machine.workers)
+
+
 def choose_repeat(loop: Node, scheduler: Scheduler) -> bool:
     """Whether the parallel loops inside an ordered one become stages, which each of its steps launches."""
     if not isinstance(loop.op, ops.Loop) or loop.op.parallel or loop.types or scheduler.machine.workers == 1:
