@@ -1,4 +1,4 @@
-"""Times Intent beside PyTorch and JAX on this machine's CPU. Needs the `peers` extra."""
+"""Times Intent beside its strongest peers on this machine's CPU. Needs the `benchmarks` extra."""
 
 from __future__ import annotations
 
@@ -8,41 +8,21 @@ import pathlib
 import sys
 import traceback
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata
 
 import jax
 
 import benchmarks.mkl  # noqa: F401 (it must come before PyTorch)
-from benchmarks import (
-    attention,
-    delta_rule,
-    field,
-    figures,
-    fresh,
-    from_torch,
-    fusing,
-    layers,
-    lengths,
-    llama,
-    model,
-    report,
-    starts,
-    unseen,
-)
+from benchmarks import delta_rule, figures, from_torch, fusing, growth, lengths, llama, model, report, starts
 from benchmarks.harness import Race, Rows, Settings, timed
+from benchmarks.suite import KINDS, attention
 from lowering.backends.native import peak
 from lowering.cpus import host
+from lowering.ir.types import BF16, I8
 
 GROUPS: dict[str, Callable[[Settings], Rows]] = {
-    "attention": attention.plain_rows,
-    "masks": attention.mask_rows,
-    "gradients": attention.gradient_rows,
-    "decoding": attention.decoding_rows,
-    "layers": layers.layer_rows,
-    "operators": layers.operator_rows,
-    "field": field.rows,
-    "unseen": unseen.rows,
-    "fresh": fresh.rows,
+    **KINDS,
     "model": model.rows,
     "seconds": model.accuracy_rows,
     "fuse": fusing.rows,
@@ -51,7 +31,6 @@ GROUPS: dict[str, Callable[[Settings], Rows]] = {
     "llama": llama.rows,
     "sizes": attention.odd_size_rows,
     "xla": attention.xla_rows,
-    "avx2": attention.avx2_rows,
     "latency": figures.latency_rows,
     "lengths": lengths.rows,
     "starts": starts.rows,
@@ -60,31 +39,42 @@ GROUPS: dict[str, Callable[[Settings], Rows]] = {
     "passes": figures.pass_rows,
 }
 FORMATS = {".md": report.as_markdown, ".json": report.as_json, ".svg": report.as_svg}
+_LIBRARIES = "jax", "torch", "onnxruntime", "openvino", "numba", "halide", "faiss-cpu", "numpy"
 
 
 def _measure_machine() -> report.Machine:
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("jax", "torch"))
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in _LIBRARIES)
+    cpu, products = host(), {"f32": peak.fma_gflops(), "bf16": peak.dot_gflops(BF16), "int8": peak.dot_gflops(I8)}
     return report.Machine(
-        f"{host().cores} cores of {host().model}; {versions}", peak.fma_gflops(), peak.bandwidth_gbs()
+        f"{cpu.cores} cores of {cpu.model}, vectors of {8 * cpu.vector_bytes} bits; {versions}",
+        products,
+        peak.bandwidth_gbs(),
     )
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"suite (the first five), or: {', '.join(GROUPS)}")
+    parser.add_argument(
+        "groups", nargs="*", metavar="GROUP", help=f"suite (the first {len(KINDS)}), or: {', '.join(GROUPS)}"
+    )
     parser.add_argument("--only", default="", metavar="TEXT", help="the rows whose names hold all these words")
     parser.add_argument("--list", action="store_true", help="name the rows, and run nothing")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that everything runs")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile and FlexAttention")
+    parser.add_argument("--tenfold", action="store_true", help="how the suite's times grow at ten times the work")
     parser.add_argument("-o", "--output", type=pathlib.Path, action="append", default=[], help="a .md, .json or .svg")
     args = parser.parse_args(argv)
-    groups = [own for name in args.groups or GROUPS for own in (report.SUITE if name == "suite" else [name])]
+    named = args.groups or (KINDS if args.tenfold else GROUPS)
+    groups = [own for name in named for own in (KINDS if name == "suite" else [name])]
     if unknown := [name for name in groups if name not in GROUPS]:
         parser.error(f"there is no group '{unknown[0]}'; there are: suite, {', '.join(GROUPS)}")
+    if args.tenfold and (others := [name for name in groups if name not in KINDS]):
+        parser.error(f"--tenfold is for the suite, and '{others[0]}' is no part of it")
     if unfit := [path for path in args.output if path.suffix not in FORMATS or not path.parent.is_dir()]:
         parser.error(f"{unfit[0]} must end in one of {', '.join(FORMATS)}, in a folder that exists")
     settings = Settings(args.quick, not args.no_compile)
-    rows = [(group, name, build) for group in groups for name, build in GROUPS[group](settings)]
+    makers = {name: partial(growth.rows, GROUPS[name]) if args.tenfold else GROUPS[name] for name in groups}
+    rows = [(group, name, build) for group, make in makers.items() for name, build in make(settings)]
     rows = [row for row in rows if all(word in row[1] for word in args.only.split())]
     if not rows:
         parser.error(f"no row matches '{args.only}'; --list names them")
@@ -105,7 +95,7 @@ def main(argv: list[str] | None = None) -> int:
             failures.append(f"{group}: {name}")
         gc.collect()
     # A limit that was measured during a slow spell would flatter every share.
-    machine = max(machine, _measure_machine(), key=lambda own: own.fma_gflops)
+    machine = machine.at_best(_measure_machine())
     print(report.as_markdown(results, machine))
     for path in args.output:
         path.write_text(FORMATS[path.suffix](results, machine))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import pathlib
 import pickle
@@ -19,19 +20,27 @@ import numpy as np
 
 INTENT = "Intent"
 WITH_GRADIENTS = ", with gradients"
+ROUNDED = "*"
+"""Ends the name of a peer that rounds activations to int8. It is shown, but does not count."""
 Run: TypeAlias = Callable[[], Any]
 _ROUNDS, _ROW_SECONDS, _TURN_SECONDS = 7, 2.0, 0.02
-_PAUSE_SECONDS = 0.04
-"""A thread pool spins for a while after its work, and would take cores from the next contestant."""
+_GLANCE_SECONDS, _PATIENCE_SECONDS = 0.012, 2.0
+_ROUNDED_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
 class Settings:
     quick: bool = False
     compile_peers: bool = True
+    with_peers: bool = True
+    growth: int = 1
+    """About how many times its usual work each row of the suite does."""
 
-    def size(self, full: int) -> int:
-        return max(full // 64, min(full, 16)) if self.quick else full
+    def size(self, full: int, power: int = 1) -> int:
+        """The row's work grows as that `power` of the size."""
+        size = max(full // 64, min(full, 16)) if self.quick else full
+        step = math.gcd(size, 64)
+        return round(size * self.growth ** (1 / power) / step) * step
 
 
 @dataclass(frozen=True)
@@ -40,11 +49,24 @@ class Race:
 
     contestants: Mapping[str, Run]
     flops: float = 0
-    """The useful ones: masked pairs and recomputed logits do not count."""
+    """The useful ones: masked pairs do not count."""
     traffic: float = 0
-    """The bytes that must move, for work that memory limits."""
+    """The bytes that must move."""
     tolerance: float = 1e-3
     goal: float = 1.0
+    products: str = "f32"
+    """The type whose limit binds the `flops`: f32, bf16 or int8."""
+    share_goal: float | None = None
+    steps: float = 0
+    """What the work is proportional to, if neither to the `flops` nor to the `traffic`."""
+
+    @property
+    def work(self) -> float:
+        return self.steps or self.flops or self.traffic
+
+
+def _counts(name: str) -> bool:
+    return name != INTENT and not name.endswith(ROUNDED)
 
 
 @dataclass(frozen=True)
@@ -53,11 +75,13 @@ class Timing:
     flops: float
     traffic: float
     goal: float
+    products: str
+    share_goal: float | None
 
     @property
     def ratio(self) -> float:
         """How many times as fast as the best peer."""
-        return min(seconds for name, seconds in self.seconds.items() if name != INTENT) / self.seconds[INTENT]
+        return min(own for name, own in self.seconds.items() if _counts(name)) / self.seconds[INTENT]
 
 
 @dataclass(frozen=True)
@@ -84,6 +108,10 @@ def normal(*shapes: tuple[int, ...], dtype: Any = np.float32, seed: int = 0) -> 
     return [jax.numpy.asarray(generator.standard_normal(shape, np.float32).astype(dtype)) for shape in shapes]
 
 
+def integers(high: int, *shape: int, dtype: Any = np.int32, low: int = 0) -> jax.Array:
+    return jax.numpy.asarray(np.random.default_rng(1).integers(low, high, shape).astype(dtype))
+
+
 def jitted(function: Callable[..., Any], *arrays: Any) -> Run:
     return functools.partial(jax.jit(function), *arrays)
 
@@ -99,8 +127,19 @@ def check(race: Race) -> None:
     for name, run in race.contestants.items():
         for found, expected in zip(own, _as_arrays(run()), strict=True) if name != INTENT else ():
             error = np.abs(found - expected).max() / np.abs(expected).max() if found.shape == expected.shape else np.inf
-            if not error <= race.tolerance:
+            if not error <= (_ROUNDED_TOLERANCE if name.endswith(ROUNDED) else race.tolerance):
                 raise AssertionError(f"Intent and {name} differ by {error:.1e} of the largest element")
+
+
+def _wait_until_idle() -> None:
+    """A thread pool spins for a while after its work, and would take cores from the next contestant."""
+    begun = time.perf_counter()
+    while time.perf_counter() - begun < _PATIENCE_SECONDS:
+        used = time.process_time()
+        time.sleep(_GLANCE_SECONDS)
+        if time.process_time() - used < _GLANCE_SECONDS / 10:
+            return
+    raise RuntimeError("some thread keeps spinning, so no time would be fair; is OMP_WAIT_POLICY set?")
 
 
 def best_times(contestants: Mapping[str, Run], settings: Settings) -> dict[str, float]:
@@ -114,7 +153,8 @@ def best_times(contestants: Mapping[str, Run], settings: Settings) -> dict[str, 
         for name, run in contestants.items():
             if name != INTENT and best[name] > max(2 * runner_up, 0.2):
                 continue  # slow, and out of the running
-            time.sleep(0 if settings.quick else _PAUSE_SECONDS)
+            if not settings.quick:
+                _wait_until_idle()
             turn = now = time.perf_counter()
             while now - turn < _TURN_SECONDS:
                 start = time.perf_counter()
@@ -133,7 +173,8 @@ def warm_times(contestants: Mapping[str, Run], settings: Settings) -> dict[str, 
 
 def timed(race: Race, settings: Settings) -> Timing:
     check(race)
-    return Timing(best_times(race.contestants, settings), race.flops, race.traffic, race.goal)
+    seconds = best_times(race.contestants, settings)
+    return Timing(seconds, race.flops, race.traffic, race.goal, race.products, race.share_goal)
 
 
 def temporary_megabytes(compiled: jax.stages.Compiled) -> float:

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 
 import intent
 import intent.language as I
-from benchmarks.field.entry import integers
-from benchmarks.harness import Settings, normal
+from benchmarks.harness import Settings, integers, normal
 from intent import nn
 
 F = I.f32

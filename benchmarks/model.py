@@ -13,9 +13,9 @@ from unittest import mock
 import jax
 
 import intent
-from benchmarks import attention, delta_rule, field, fresh, held_out, layers, unseen
-from benchmarks.field.entry import Entry
+from benchmarks import delta_rule, held_out, suite
 from benchmarks.harness import INTENT, Figure, Race, Rows, Run, Settings, jitted, warm_times
+from benchmarks.suite.entry import Entry
 from intent.doctor.workloads import equations
 from intent.runtime.primitives import kernel_p
 from intent.tuning.search import tune
@@ -35,9 +35,9 @@ def _gap(entry: Entry, settings: Settings) -> Figure:
 
 
 def rows(settings: Settings) -> Rows:
-    """Every third program of the field."""
-    kernels = [entry for entry in field.entries(settings) if isinstance(entry.kernel, intent.Kernel)]
-    for entry in kernels[::3]:
+    """Every fifth kernel of the suite."""
+    kernels = [entry for entry in suite.entries(settings) if isinstance(entry.kernel, intent.Kernel)]
+    for entry in kernels[::5]:
         yield entry.name, partial(_gap, entry, settings)
 
 
@@ -57,17 +57,8 @@ def _accuracy(runs: Callable[[Settings], Iterable[tuple[str, Run]]], settings: S
 
 
 def benchmark_runs(settings: Settings) -> Iterator[tuple[str, Run]]:
-    groups = attention.plain_rows, attention.mask_rows, attention.gradient_rows, attention.decoding_rows
-    for group in (
-        *groups,
-        layers.layer_rows,
-        layers.operator_rows,
-        field.rows,
-        unseen.rows,
-        fresh.rows,
-        delta_rule.rows,
-    ):
-        for name, build in group(dataclasses.replace(settings, compile_peers=False)):
+    for group in (*suite.KINDS.values(), delta_rule.rows):
+        for name, build in group(dataclasses.replace(settings, with_peers=False)):
             if isinstance(race := build(), Race):
                 yield name, race.contestants[INTENT]
 

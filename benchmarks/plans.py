@@ -3,7 +3,7 @@
     python -m benchmarks.plans before/                    # on the old commit
     python -m benchmarks.plans after/ --against before/   # on the new one
 
-Nothing runs, so no device is needed. The benchmarks need the `peers` extra.
+Nothing runs, so no device is needed. The benchmarks need the `benchmarks` extra.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ import jax
 
 from benchmarks.__main__ import GROUPS
 from benchmarks.harness import INTENT, Race, Settings
+from benchmarks.suite import KINDS
 from intent.doctor.workloads import equations, workloads
 from intent.runtime.call import Call
 from intent.runtime.primitives import kernel_p
@@ -30,9 +31,7 @@ from lowering.text.printer import show
 
 TARGETS = "avx512-bf16", "h100", "v5e"
 """A named processor, so that the plans do not depend on the one that makes them."""
-_RACES = (
-    "attention", "masks", "gradients", "decoding", "layers", "operators", "field", "unseen", "fresh", "delta", "fuse",
-)  # fmt: skip
+_RACES = *KINDS, "delta", "fuse"
 _WORKLOADS = 2048, 64, 8, "bfloat16"
 """Tokens, width, heads and dtype."""
 
@@ -53,7 +52,7 @@ def programs() -> Iterator[tuple[str, Callable[[], list[Call]]]]:
     for name, workload in workloads(*_WORKLOADS).items():
         yield name, functools.partial(_calls, workload.function({}, gradients=True), workload.shapes())
     for group in _RACES:
-        for name, build in GROUPS[group](Settings(compile_peers=False)):
+        for name, build in GROUPS[group](Settings(compile_peers=False, with_peers=False)):
             yield f"{group}/{name}", functools.partial(_calls_of_a_race, build)
 
 

@@ -10,10 +10,13 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from benchmarks.harness import INTENT, WITH_GRADIENTS, Figure, Timing
+from benchmarks.growth import UNIT
+from benchmarks.harness import INTENT, ROUNDED, Figure, Timing
+from benchmarks.suite import KINDS
+from benchmarks.suite.entry import LEAST_RATIO
 
-SUITE = ("attention", "masks", "gradients", "decoding", "layers")
-"""The groups of the headline figure, in which each weighs the same."""
+_WHOLE, _OTHERS = "the whole suite", "without attention"
+_GOALS = {_WHOLE: 1.6, _OTHERS: 1.4}
 RACE_HEADER = ("group", "work", "Intent, ms", "peers, ms", "ratio", "goal", "of the limit")
 FIGURE_HEADER = ("group", "measurement", "value", "goal", "from")
 
@@ -28,17 +31,26 @@ class Result:
 @dataclass(frozen=True)
 class Machine:
     description: str
-    fma_gflops: float
+    gflops: Mapping[str, float]
+    """By the type of the products."""
     bandwidth_gbs: float
 
     def __str__(self) -> str:
-        return f"{self.description}. Limits: {self.fma_gflops:.0f} GFLOP/s in f32, {self.bandwidth_gbs:.0f} GB/s."
+        products = ", ".join(f"{limit:.0f} in {name}" for name, limit in self.gflops.items())
+        return f"{self.description}. Limits: {self.bandwidth_gbs:.0f} GB/s; GFLOP/s {products}."
+
+    def at_best(self, other: Machine) -> Machine:
+        gflops = {name: max(limit, other.gflops[name]) for name, limit in self.gflops.items()}
+        return Machine(self.description, gflops, max(self.bandwidth_gbs, other.bandwidth_gbs))
 
     def share(self, timing: Timing) -> tuple[float, str] | None:
+        """Of the limit that binds: the one of which it is the greater."""
         gigas = timing.seconds[INTENT] * 1e9
-        if timing.traffic:
-            return timing.traffic / gigas / self.bandwidth_gbs, "bandwidth"
-        return (timing.flops / gigas / self.fma_gflops, "FMA") if timing.flops else None
+        share, limit = max(
+            (timing.traffic / gigas / self.bandwidth_gbs, "bandwidth"),
+            (timing.flops / gigas / self.gflops[timing.products], timing.products),
+        )
+        return (share, limit) if share else None
 
 
 def number(value: float) -> str:
@@ -54,7 +66,8 @@ def cells(result: Result, machine: Machine) -> tuple[str, ...]:
         value = f"{number(outcome.value)} {outcome.unit}"
         return result.group, result.name, value, goal + ("" if outcome.met else " missed"), details
     ranked = sorted((seconds, name) for name, seconds in outcome.seconds.items() if name != INTENT)
-    share = machine.share(outcome)
+    share, goal = machine.share(outcome), outcome.share_goal
+    missed = f", {goal:.0%} missed" if share and goal and share[0] < goal else ""
     return (
         result.group,
         result.name,
@@ -62,40 +75,52 @@ def cells(result: Result, machine: Machine) -> tuple[str, ...]:
         "; ".join(f"{name} {number(seconds * 1e3)}" for seconds, name in ranked),
         f"{outcome.ratio:.2f}x",
         f"{outcome.goal:g}x" + ("" if outcome.ratio >= outcome.goal else " missed"),
-        f"{share[0]:.0%} {share[1]}" if share else "",
+        f"{share[0]:.0%} {share[1]}{missed}" if share else "",
     )
 
 
+def _suite_races(results: Sequence[Result]) -> list[tuple[str, str, float]]:
+    return [
+        (own.group, own.name, own.outcome.ratio)
+        for own in results
+        if own.group in KINDS and isinstance(own.outcome, Timing)
+    ]
+
+
+def _ratios(results: Sequence[Result]) -> dict[str, list[float]]:
+    """By kind. A mean over several kinds is given only if all of them ran."""
+    races = _suite_races(results)
+    ran = dict.fromkeys(kind for kind, _, _ in races)
+    sets = {_WHOLE: set(KINDS), _OTHERS: set(KINDS) - {"attention"}, **{kind: {kind} for kind in ran}}
+    return {
+        name: [ratio for kind, _, ratio in races if kind in kinds] for name, kinds in sets.items() if kinds <= set(ran)
+    }
+
+
 def geometric_means(results: Sequence[Result]) -> dict[str, float]:
-    """Of each group of the suite that ran, and of these means if all did."""
-    races = [(result.group, result.outcome.ratio) for result in results if isinstance(result.outcome, Timing)]
-    ratios = {group: [ratio for own, ratio in races if own == group] for group in SUITE}
-    means = {group: statistics.geometric_mean(own) for group, own in ratios.items() if own}
-    return {**means, "suite": statistics.geometric_mean(means.values())} if len(means) == len(SUITE) else means
+    return {name: statistics.geometric_mean(own) for name, own in _ratios(results).items()}
 
 
 def headline(results: Sequence[Result]) -> str:
     """A mean alone can rest on a few rows, so the median and the worst stand beside it."""
-    rows = [(own.outcome.ratio, own.name) for own in results if own.group in SUITE and isinstance(own.outcome, Timing)]
-    means = ", ".join(f"{group} {mean:.2f}x" for group, mean in geometric_means(results).items())
-    median, (least, name) = statistics.median(ratio for ratio, _ in rows), min(rows)
-    return (
-        f"Geometric mean of the ratio to the best peer: {means}. "
-        f"Of these {len(rows)} rows, the median is {median:.2f}x, and the worst {least:.2f}x ({name})."
-    )
+    rows = []
+    for name, own in _ratios(results).items():
+        figures = statistics.geometric_mean(own), statistics.median(own), min(own)
+        goal = f"{_GOALS[name]}x" + " missed" * (figures[0] < _GOALS[name]) if name in _GOALS else ""
+        rows.append((name, str(len(own)), *(f"{x:.2f}x" for x in figures), goal))
+    behind = sorted((ratio, name) for _, name, ratio in _suite_races(results) if ratio < LEAST_RATIO)
+    return "\n\n".join(
+        [
+            table(("kind", "rows", "geometric mean", "median", "worst", "goal"), rows),
+            f"Rows under {LEAST_RATIO}x, of which there should be none: {len(behind)}.",
+            "\n".join(f"- {ratio:.2f}x: {name}" for ratio, name in behind),
+        ]
+    ).strip()
 
 
-def field_summary(results: Sequence[Result]) -> str:
-    rows = [
-        (own.outcome.ratio, own.name) for own in results if own.group == "field" and isinstance(own.outcome, Timing)
-    ]
-    ratios = [ratio for ratio, _ in rows]
-    gradients = [ratio for ratio, name in rows if name.endswith(WITH_GRADIENTS)]
-    text = f"The field's {len(rows)} rows have a geometric mean of {statistics.geometric_mean(ratios):.2f}x"
-    if gradients:
-        text += f", and the {len(gradients)} with gradients one of {statistics.geometric_mean(gradients):.2f}x"
-    least, name = min(rows)
-    return f"{text}. The median is {statistics.median(ratios):.2f}x, and the worst {least:.2f}x ({name})."
+def _growths(results: Sequence[Result]) -> list[tuple[float, str]]:
+    figures = ((own.outcome, own.name) for own in results if isinstance(own.outcome, Figure))
+    return sorted((figure.value, name) for figure, name in figures if figure.unit == UNIT)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -106,8 +131,13 @@ def as_markdown(results: Sequence[Result], machine: Machine) -> str:
     parts = [str(machine)]
     if geometric_means(results):
         parts.append(headline(results))
-    if any(result.group == "field" for result in results):
-        parts.append(field_summary(results))
+    if growths := _growths(results):
+        median, (most, name) = statistics.median(value for value, _ in growths), growths[-1]
+        parts.append(f"Time grows {median:.2f} {UNIT} at the median, and {most:.2f} at the worst ({name}).")
+    if any(
+        name.endswith(ROUNDED) for own in results if isinstance(own.outcome, Timing) for name in own.outcome.seconds
+    ):
+        parts.append(f"A peer marked {ROUNDED} rounds activations to int8, and does not count.")
     for kind, header in ((Timing, RACE_HEADER), (Figure, FIGURE_HEADER)):
         rows = [cells(result, machine) for result in results if isinstance(result.outcome, kind)]
         if rows:

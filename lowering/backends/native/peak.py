@@ -8,10 +8,12 @@ import time
 import jax
 import numpy as np
 
+from lowering.backends.native import dots
 from lowering.backends.native.launcher import launch
 from lowering.backends.native.llvm import LlvmFunction, Register, constant
 from lowering.backends.native.memory import VectorAddress, buffer_pointer
 from lowering.cpus import host
+from lowering.ir.types import BF16, DType
 
 _ITEM = Register("%item", "i64")
 _ITEMS_PER_CORE = 16
@@ -59,6 +61,26 @@ def fma_gflops() -> float:
     totals = f.count(0, _ROUNDS, 1, starts, step)
     seconds = _best_seconds(f, totals, "fma_peak", items, (chains + 1) * lanes)
     return 2 * lanes * chains * _ROUNDS * items / seconds / 1e9
+
+
+def dot_gflops(dtype: DType) -> float:
+    """The same for products of bf16 or of int8, on dot-product instructions if the processor has them."""
+    cpu, lanes = host(), host().vector_bytes // 4
+    if (kind := dots._kind(cpu, dtype)) is None:
+        return fma_gflops()
+    items, chains, element = cpu.cores * _ITEMS_PER_CORE, cpu.registers * 3 // 4, "float" if dtype == BF16 else "i32"
+    f = LlvmFunction()
+    loaded = [_load(f, buffer_pointer(f, 0), constant(k * lanes), lanes) for k in range(chains + 1)]
+    words = f.convert("bitcast", loaded[0], "i32")
+
+    def step(_: Register, sums: list[Register]) -> list[Register]:
+        # An instruction that only multiplies would be hoisted out of the loop, unless an operand changes.
+        return [dots.accumulate(f, cpu, kind, x, x if kind == "i16" else words, words) for x in sums]
+
+    totals = f.count(0, _ROUNDS, 1, [f.convert("bitcast", x, element) for x in loaded[1:]], step)
+    floats = [f.convert("bitcast", x, "float") for x in totals]
+    seconds = _best_seconds(f, floats, f"{kind}_dot_peak", items, (chains + 1) * lanes)
+    return 2 * (4 if kind.endswith("8") else 2) * lanes * chains * _ROUNDS * items / seconds / 1e9
 
 
 def bandwidth_gbs() -> float:

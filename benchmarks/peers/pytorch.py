@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Run, Settings
+from benchmarks.peers.problem import Peers, Problem
 
 
 def tensors(*arrays: Any) -> list[torch.Tensor]:
@@ -38,7 +39,7 @@ def compiled(name: str, settings: Settings, function: Callable[..., Any], *array
 
 
 def with_gradients(function: Callable[..., Any], count: int) -> Callable[..., Any]:
-    """The function's result, and the gradients for its first `count` arguments under the cotangent that comes last."""
+    """Like `jax_gradients`."""
 
     def run(*arguments: torch.Tensor) -> Any:
         inputs = [x.detach().requires_grad_() for x in arguments[:count]]
@@ -46,3 +47,15 @@ def with_gradients(function: Callable[..., Any], count: int) -> Callable[..., An
         return result, torch.autograd.grad(result, inputs, arguments[-1])
 
     return run
+
+
+def _run(function: Callable[..., Any], problem: Problem) -> Run:
+    return eager(with_gradients(function, problem.gradients) if problem.gradients else function, *problem.arrays)
+
+
+def in_torch(function: Callable[..., Any], name: str = "PyTorch") -> Peers:
+    return {name: functools.partial(_run, function)}
+
+
+def in_inductor(function: Callable[..., Any]) -> Peers:
+    return {"torch.compile": lambda p: _run(compile_afresh(function), p) if p.settings.compile_peers else None}
