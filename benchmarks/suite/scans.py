@@ -25,7 +25,7 @@ _IN_REGISTERS = """
     ivec lane;
     unrolled(k, LANES) lane[k] = k;
     #define rounds(by) _Pragma("GCC unroll 4") for (int by = 1; by < LANES; by *= 2)
-    #define shifted(v, by, fill) __builtin_shuffle((vec){0} + fill, v, lane + (LANES - by))
+    #define shifted(v, by, fill) ({ vec edge = (vec){0} + fill; __builtin_shuffle(edge, v, lane + (LANES - by)); })
     #define last(v) __builtin_shuffle(v, (ivec){0} + (LANES - 1))
     #define summed(v) ({ vec own = v; rounds(by) own += shifted(own, by, 0); own; })
     #define greater(a, b) ({ vec p = a, q = b; lanes(k, LANES) p[k] = fmaxf(p[k], q[k]); p; })
