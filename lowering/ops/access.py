@@ -311,6 +311,6 @@ def put(x: Node, indices: Args, value: Node, valid: Node | None = None, inside: 
     return emit(Put(inside), x, value, or_true(valid), *indices)
 
 
-def take_along(x: Node, axis: int, positions: Node, inside: bool = True) -> Node:
+def take_along(x: Node, axis: int, positions: Node) -> Node:
     """`x` at a vector of `positions` along one axis."""
-    return take(leading(x, axis), [along(positions, axis, x.rank)], inside=inside)
+    return take(leading(x, axis), [along(positions, axis, x.rank)], inside=True)
