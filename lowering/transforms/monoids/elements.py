@@ -33,7 +33,7 @@ def _summary(fold: Node, terms: Mapping[int, Node], start: Node, size: Node) -> 
     sides, joined = control.carried(fold), fold.regions[1].results
     elements = elements_at(fold, build.span(start, size))
     totals = {k: build.reduce(elements[k], x.op_as(ops.Function), [0]) for k, x in enumerate(joined) if k not in terms}
-    frame = {}
+    frame: dict[Node, Node] = {}
     for k, total in totals.items():
         if joined[k].op is not ops.ADD:  # joining an extreme with one of its elements leaves it
             frame |= dict.fromkeys((sides[k][0], joined[k], build.emit(joined[k].op, *joined[k].args[::-1])), total)
