@@ -91,3 +91,17 @@ def test_an_f32_result_over_a_bf16_cache():
     found, expected = (jax.vjp(f, q) for f in (lambda q: nn.decode_attention(q, k, v, np.array([256])), formula))
     np.testing.assert_allclose(found[0], expected[0], atol=1e-5)
     np.testing.assert_allclose(found[1](q), expected[1](q), atol=1e-4)
+
+
+@pytest.mark.parametrize("offset", [0, 8])
+def test_the_gradient_of_bf16_attention_is_about_as_accurate_as_jaxs(offset):
+    """Keys and values that share an offset make its terms cancel."""
+    q, k, v, cotangent = jnp.asarray(np.random.default_rng(0).standard_normal((4, 1, 300, 2, 64)), jnp.bfloat16)
+
+    def gradients(attention, dtype):
+        pull_back = jax.vjp(attention, *(x.astype(dtype) for x in (q, k + offset, v + offset)))[1]
+        return np.float32(pull_back(cotangent.astype(dtype))).reshape(3, -1)
+
+    exact = gradients(jax.nn.dot_product_attention, jnp.float32)
+    ours, theirs = (gradients(own.dot_product_attention, jnp.bfloat16) - exact for own in (nn, jax.nn))
+    np.testing.assert_array_less(np.linalg.norm(ours, axis=1), 1.5 * np.linalg.norm(theirs, axis=1))

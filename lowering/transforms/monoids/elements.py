@@ -47,8 +47,9 @@ def _by_reductions(fold: Node) -> Node:
     sides, combine = control.carried(fold), fold.regions[1]
     is_plain = [x.op in _COMMUTATIVE and set(x.args) == set(own) for x, own in zip(combine.results, sides)]
     rescaled = [k for k, plain in enumerate(is_plain) if not plain]
-    terms = {k: without_terms(combine.results[k], {sides[j][0] for j in rescaled}) for k in rescaled}
-    if not any(is_plain) or None in terms.values() or any(type.dtype.is_narrow for type in fold.types):
+    earlier = {sides[k][0] for k in rescaled}
+    terms = {k: term for k in rescaled if (term := without_terms(combine.results[k], earlier)) is not None}
+    if not any(is_plain) or len(terms) < len(rescaled) or any(type.dtype.is_narrow for type in fold.types):
         return fold
     try:
         summarize = build.region(control.chunk_params(fold.args[0]), functools.partial(_summary, fold, terms))
