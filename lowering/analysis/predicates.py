@@ -18,7 +18,7 @@ _MOST_CANDIDATES = 24
 @cached
 def is_cheap(node: Node) -> bool:
     """Whether it can be had without a contraction or a loop."""
-    if isinstance(node.op, ops.Contract | ops.Put | ops.Cumulate) or node.effect:
+    if isinstance(node.op, ops.Contract | ops.Put | ops.Cumulate | ops.Ordering) or node.effect:
         return False
     return isinstance(node.op, ops.Param | ops.Result) or all([is_cheap(arg) for arg in node.args])
 

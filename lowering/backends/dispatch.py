@@ -22,6 +22,7 @@ from lowering.ir.nodes import Node, Program, postorder
 from lowering.limits import deep_recursion, no_collection
 from lowering.machine import Machine
 from lowering.options import Options
+from lowering.rewriting.ranks import without_least, without_sorts
 from lowering.schedule import cost
 from lowering.schedule.remarks import remarks
 from lowering.transforms.float8 import as_bytes
@@ -125,6 +126,8 @@ def _plan(program: Program, options: Options, platform: str, after: str | None) 
 
     def planned(name: str, options: Options) -> Program:
         lowered, settings = (folded, {}) if name == "reference" else as_bytes(folded)
+        lowered = lowered if name in ("reference", "native") else without_least(lowered)
+        lowered = without_sorts(lowered) if options.backend in ("gpu", "tpu") else lowered
         _check_ops(lowered, name)
         plan = backend(name).plan(lowered, options, device, after)
         slow = remarks(lowered, plan, backend(name).estimates) if after is None and name != "reference" else []

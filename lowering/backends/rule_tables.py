@@ -26,6 +26,8 @@ class RuleTable:
 
     of_floats: Mapping[ops.Op, EmitRule]
     of_integers: Mapping[ops.Op, EmitRule]
+    orders: bool = False
+    """Whether the emitter has code for the ops that put keys in order."""
 
     def rules(self, operands: DType) -> Mapping[ops.Op, EmitRule]:
         return self.of_floats if operands.is_float else self.of_integers
@@ -33,4 +35,6 @@ class RuleTable:
     def supports(self, node: Node) -> bool:
         if not node.op.is_planned or isinstance(node.op, _STRUCTURAL) or node.op in _MOVING:
             return True
+        if isinstance(node.op, ops.Ordering):
+            return self.orders
         return isinstance(node.op, ops.Function) and node.op in self.rules(node.args[-1].dtype)

@@ -19,6 +19,7 @@ from typing import TypeAlias
 
 from lowering import build, ops
 from lowering.analysis.liveness import Liveness
+from lowering.analysis.placement import may_not_end
 from lowering.ir.nodes import Node, Region, buffer_of, constant, postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import F32, F64, Dim, Shape
@@ -72,7 +73,7 @@ class Cut:
 
     @property
     def repeats_contraction(self) -> bool:
-        return any(isinstance(node.op, ops.Contract | ops.Result) for node in self.repeated)
+        return any(isinstance(node.op, ops.Contract | ops.Result | ops.Ordering) for node in self.repeated)
 
     @property
     def has_room(self) -> bool:
@@ -174,12 +175,19 @@ class _Cutter:
         return True
 
     def is_in_order(self, slicer: Slicer) -> bool:
-        """Whether the axis runs along a scan, or along a value that a loop carries whole."""
+        """Whether the axis runs along a scan or a sort, or along a value that a loop carries whole.
+
+        A loop that an earlier stage could run is no obstacle.
+        """
+        stored = [store.args[0] for store in self.stores]
+        results = (x for x in slicer.blocked if isinstance(x.op, ops.Result) and x.args[0] in slicer.whole_loops)
+        stageable = {x for x in results if x not in stored and not x.free and not may_not_end(x)}
         return any(
-            isinstance(node.op, ops.Cumulate | ops.Put)
+            isinstance(node.op, ops.Cumulate | ops.Ordering | ops.Put)
             or (isinstance(node.op, ops.Result) and not isinstance(node.args[0].op, ops.Fold))
             or (isinstance(node.op, ops.Param) and is_fixed(self.length))
             for node in slicer.blocked
+            if node not in stageable
         )
 
     def emit(self, effects: Sequence[Node], axes: Mapping[Node, Axis], slicer: Slicer) -> None:

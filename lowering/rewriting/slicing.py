@@ -14,7 +14,7 @@ from lowering import build, ops
 from lowering.analysis.liveness import Liveness
 from lowering.analysis.work import is_light
 from lowering.ir.intervals import upper
-from lowering.ir.nodes import Node, Region, buffer_of, constant
+from lowering.ir.nodes import Node, Region, buffer_of, constant, postorder
 from lowering.ir.op import AxisFlow
 from lowering.ir.rewrite import inline
 from lowering.ir.shapes import operand_axes, varies, varying
@@ -48,16 +48,51 @@ class Slicer:
         self.moved = moved
         self.positions, self.stops = positions, (ops.Contract, ops.Result) if shallow else ()
         self.memo: dict[Slot, Node] = dict(known or {})
+        self.whole_loops: set[Node] = set()
+        """Those that a piece would have to run whole beside its own part, so that they are not cut at all."""
+        roots = list(roots)
+        self._follow_all(roots)
+        while found := self._needed_whole():
+            self.whole_loops |= found
+            self._follow_all(roots)
+
+    def _follow_all(self, roots: Iterable[tuple[Node, int | None]]) -> None:
         self.reached: dict[Slot, None] = {}
         self.blocked: list[Node] = []
         """The values that had to be computed whole, and then cut."""
         self.fields: dict[Node, dict[tuple[int, int], None]] = {}
         self.carried: dict[Node, control.Field] = {}
         self.loops: dict[Node, dict[tuple[int, int], Node]] = {}
-        for loop in (effect for effect in moved if effect.regions):
+        for loop in (effect for effect in self.moved if effect.regions):
             self._enter(loop)
         for node, axis in roots:
             self._follow(node, axis)
+
+    def _needed_whole(self) -> set[Node]:
+        """The loops in which a part of a carried value needs all of it, as where each turn permutes it."""
+        loops = (loop for loop in self.fields if isinstance(loop.op, ops.Loop | ops.While) and loop not in self.moved)
+        carried = {x: loop for loop in loops for k, _ in self.fields[loop] for x in control.carried(loop)[k]}
+        if not carried:
+            return set()
+        owners = dict(self.carried)
+
+        def tests(owner: Node) -> list[Node]:
+            others = (region for region in owner.regions if region not in control.yielding(owner))
+            return [*control.head(owner), *(x for region in others for x in region.results)]
+
+        def needs(node: Node) -> Sequence[Node]:
+            if (field := control.field_of(node, owners)) is None:
+                return node.args
+            owners.update(control.carriers([field[0]]))
+            return [*control.sources(*field), *tests(field[0])]
+
+        def is_inside(node: Node) -> bool:
+            return not node.free.isdisjoint(owners)
+
+        flows = ((node, self._operand_axes(node, axis)) for node, axis in self.reached if is_inside(node))
+        whole = [x for node, axes in flows for x, own in zip(node.args, axes or ()) if own is None]
+        whole += [*self.blocked, *(x for owner in self.fields for x in tests(owner))]
+        return {carried[x] for x in postorder(whole, needs, is_inside) if x in carried}
 
     def _enter(self, owner: Node) -> None:
         self.carried |= control.carriers([owner])
@@ -73,7 +108,7 @@ class Slicer:
         if (node, axis) in self.memo:
             return
         field = control.field_of(node, self.carried)
-        if isinstance(node.op, self.stops):
+        if isinstance(node.op, self.stops) or (field and field[0] in self.whole_loops):
             self.blocked.append(node)
         elif field and (node in self.carried or not field[0].effect or field[0] in self.moved):
             owner, position = field

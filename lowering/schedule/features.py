@@ -178,7 +178,8 @@ class Inventory:
     @functools.cached_property
     def blockwise(self) -> list[tuple[Spot, Node]]:
         """The ops that combine or move the elements of a block."""
-        return [own for kind in (ops.Combining, ops.Indexing, ops.Copy, ops.Pack) for own in self.of_kind(kind)]
+        kinds = ops.Combining, ops.Ordering, ops.Indexing, ops.Copy, ops.Pack
+        return [own for kind in kinds for own in self.of_kind(kind)]
 
     @functools.cached_property
     def held(self) -> list[tuple[Spot, Type]]:

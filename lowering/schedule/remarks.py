@@ -50,7 +50,7 @@ def _of_charges(stage: Estimate) -> Iterator[tuple[_Loss, float]]:
             advice = "put I.parallel around independent steps, or take many at once by a reduction or I.region_scan"
             yield _Loss(source, "waits for memory in each of its steps, one after another", advice), seconds
         elif cause is Cause.GATHER and node is not None and not _is_placed_by_data(node):
-            what, advice = "a value", "use slices where the places are known, and I.top_k for the first few of a sort"
+            what, advice = "a value", "use slices where the places are known"
             if isinstance(node.op, ops.Memory):
                 what = f"'{buffer_of(node).home.name}'"
                 advice = "index its last axis with slices, and make that the axis along which work runs side by side"

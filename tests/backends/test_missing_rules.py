@@ -82,8 +82,10 @@ def test_a_stored_plan_is_checked_too(monkeypatch):
 
 @pytest.mark.parametrize("backend", dispatch.BACKENDS)
 def test_every_op_of_the_language_has_its_rows(backend):
-    nodes = [node for own in samples().values() for node in own]
-    assert all(map(dispatch.backend(backend).supports, nodes))
+    """A GPU or a TPU gets the ops that order spelt in others, or leaves them to XLA."""
+    supports = dispatch.backend(backend).supports
+    lacking = {name for name, nodes in samples().items() if not all(map(supports, nodes))}
+    assert lacking == ({"argsort", "least"} if backend in ("gpu", "tpu") else set())
 
 
 def test_a_tpu_has_each_integer_rule_in_both_widths():

@@ -1,5 +1,7 @@
 """`sort`, `argsort` and `top_k`, against NumPy's stable sort and JAX's derivatives."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -173,3 +175,118 @@ def test_a_mistake_names_its_line(mistake, message):
     with pytest.raises(intent.IntentError, match=message) as caught:
         kernel(np.zeros((2, 3), np.float32))
     assert f"test_ordering.py:{mistake.__code__.co_firstlineno}" in str(caught.value)
+
+
+def shaped(*shape, dtype=np.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_long_rows_of_every_pattern_are_sorted(dtype):
+    """A radix sort passes over the bytes that all keys share, and over the greatest keys at the end."""
+    rng, length = np.random.default_rng(0), 1029
+    most = np.nan if dtype is np.float32 else np.iinfo(dtype).max
+    rows = [rng.integers(-(2**bits), 2**bits, length) for bits in (3, 20, 62)]
+    rows += [rng.integers(0, 2**bits, length) for bits in (0, 8, 16, 24, 40)]
+    x = np.array([*rows, np.arange(length), -np.arange(length), *rows[:2]]).astype(dtype)
+    x[-2], x[-1, 5::3], x[-1, -70:] = most, most, most
+    with jax.enable_x64():
+        assert_taken(ordered(x), x, stable_order(x))
+        assert_taken(greatest(x, 19), x, stable_order(x, descending=True)[:, :19])
+
+
+@intent.kernel
+def nucleus(x: I.In[I.f32, ("B", "V")], kept: I.Out[I.f32, ("B", "V")]):
+    falling = I.sort(I.softmax(x[...], -1), descending=True)
+    kept[...] = I.select(I.cumsum(falling, 1) - falling < 0.9, falling, 0.0)
+
+
+@pytest.mark.parametrize("shape", [(16, 32000), (1, 70000)])
+def test_each_row_is_sorted_once(shape):
+    plan = nucleus.options(backend="native", target="avx2").lower(shaped(*shape))
+    (stage,) = (own for own in str(plan).split("\n  for ") if "argsort(" in own)
+    items, rows = re.search(r"grid\(0, (\d+)\)", stage)[1], re.search(rf"i32\[(\d+), {shape[1]}\]", stage)[1]
+    assert stage.count("argsort(") == 1 and int(items) * int(rows) == shape[0]
+
+
+@pytest.mark.parametrize("target", ["h100", "tpu"])
+def test_an_accelerator_leaves_a_long_sort_to_xla(target):
+    text = str(ordered.options(target=target).lower(shaped(4, 5000)))
+    assert 'backend="xla"' in text and "no rule for argsort" in text
+    named = ordered.options(backend="tpu" if target == "tpu" else "gpu", target=target)
+    assert "compares every pair" in str(named.lower(shaped(4, 128)))
+
+
+@intent.kernel
+def each_run(x: I.In[I.f32, ("T",)], offsets: I.In[I.i32, ("G",)], y: I.Out[I.f32, ("T",)]):
+    runs = I.ragged(I.domain(0, offsets.shape[0] - 1), I.domain(0, x.shape[0]), offsets)
+    for g in I.parallel(runs.outer):
+        y[runs[g]] = I.sort(x[runs[g]])
+
+
+@pytest.mark.parametrize("options", [{"backend": "native"}, {"backend": "xla", "target": "h100"}])
+def test_a_short_run_is_sorted_in_little_room(options):
+    offsets = np.cumsum([0, 0, 1, 64, 65, 512, 513, 7], dtype=np.int32)
+    x, kernel = awkward(offsets[-1]), each_run.options(**options)
+    assert_array_equal(kernel(x, offsets), np.concatenate([np.sort(run) for run in np.split(x, offsets)]))
+    assert all(f"i32[{room}]" in str(kernel.lower(x, offsets)) for room in (64, 512))
+
+
+def test_a_length_without_a_bound_is_sorted():
+    @intent.kernel
+    def weighted(n: I.i32, y: I.Out[I.i32, ()]):
+        places = I.cast(I.indices(I.domain(0, n)), I.i32)
+        y[...] = (I.sort(places * 37 % 101) * places).sum()
+
+    assert weighted.options(backend="native")(90) == np.sort(np.arange(90) * 37 % 101) @ np.arange(90)
+
+
+@pytest.mark.parametrize("backend", ["reference", "native"])
+def test_many_of_the_greatest_of_each_run(backend):
+    @intent.kernel
+    def of_each(x: I.In[I.f32, ("T",)], offsets: I.In[I.i32, (4,)], at: I.Out[I.i32, (3, 70)]):
+        runs = I.ragged(I.domain(0, 3), I.domain(0, x.shape[0]), offsets)
+        for g in I.parallel(runs.outer):
+            at[g] = I.top_k(x[runs[g]], 70)[1]
+
+    x, offsets = awkward(300), np.int32([0, 0, 20, 300])
+    for found, run in zip(on(backend, of_each)(x, offsets), np.split(x, offsets[1:-1]), strict=True):
+        assert found.tolist() == [*stable_order(run, descending=True).tolist(), *[len(run)] * 70][:70]
+
+
+@pytest.mark.parametrize("turn", ["permutes", "normalises", "converges"])
+def test_no_tile_repeats_a_loop_that_needs_its_whole_value(turn):
+    def following(x, places):
+        return x[places * 7 % len(x)] + 1 if turn == "permutes" else x / abs(x).max() + 1
+
+    @intent.kernel
+    def iterated(x: I.In[I.f32, ("N",)], y: I.Out[I.f32, ("N",)]):
+        value = x[:]
+        if turn == "converges":
+            while abs(value).max() > 0.1:
+                value = value / 2
+        else:
+            for _ in I.domain(0, 20):
+                value = following(value, I.arange(len(value)))
+        y[:] = I.tanh(value)
+
+    def last(x):
+        for _ in range(20):
+            x = following(x, np.arange(len(x))) if turn != "converges" else x / 2 if abs(x).max() > 0.1 else x
+        return x
+
+    x = np.random.default_rng(0).standard_normal(1 << 17, np.float32)
+    native = iterated.options(backend="native")
+    assert_allclose(native(x), np.tanh(last(x)), atol=1e-5)
+    stages = [own for own in str(native.lower(x)).split("\n  for ") if re.search(r"while\(|carry \S+ f32\[", own)]
+    assert len(stages) == 1 and "grid(0, 1)" in stages[0]
+
+
+@pytest.mark.parametrize("options", [{"target": "avx2"}, {"chunk": 100}, {"backend": "xla"}])
+def test_the_first_few_of_a_long_product(options):
+    rng = np.random.default_rng(0)
+    q, k = (rng.integers(-3, 4, (n, 8)).astype(np.float32) for n in (21, 1300))  # exact, with many ties
+    kernel, order = best_matches.options(**options), stable_order(q @ k.T, descending=True)[:, :3]
+    assert_taken(kernel(q, k), q @ k.T + 0, order)
+    text = str(kernel.lower(q, k))
+    assert ("least(keys, places" in text) == ("backend" not in options) and "merges=true" not in text

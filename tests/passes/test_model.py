@@ -195,7 +195,6 @@ RAGGED = shape(65536, 128), shape(4097, dtype=np.int32)
         (rotated, [shape(1 << 15, 128)], "% 128", "moves the elements of 'x' one at a time"),
         (diffused, [shape(1000, 1000)], "u[1:-1, 1:-1] =", "through a temporary"),
         (substituted, [shape(1 << 14, 16, 16), shape(1 << 14, 16)], "for j in", "leaves most lanes"),
-        (order, [shape(64, 1024)], "I.argsort", "one at a time"),
     ],
 )
 def test_a_slow_plan_names_the_users_line_and_what_to_write(kernel, shapes, line, problem):
@@ -207,6 +206,7 @@ def test_a_slow_plan_names_the_users_line_and_what_to_write(kernel, shapes, line
     ("kernel", "shapes"),
     [
         (chaotic, [shape(100)]),
+        (order, [shape(64, 1024)]),
         (online_softmax, [shape(1024, 4096)]),
         (rotated_in_slices, [shape(1 << 15, 128)]),
         (diffused_in_turns, [shape(1000, 1000)] * 2),

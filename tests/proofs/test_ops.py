@@ -14,7 +14,7 @@ from lowering.ir.intervals import bounds
 from lowering.ir.nodes import constant, postorder
 from lowering.ir.op import Fault, Intrinsic
 from lowering.ir.shapes import operand_axes, varying
-from lowering.ir.types import BF16, BOOL, F8E4M3FN, F16, F32, F64, I8, I32, INDEX, U8
+from lowering.ir.types import BF16, BOOL, F8E4M3FN, F16, F32, F64, I8, I32, I64, INDEX, U8
 from lowering.ops import strong
 from lowering.ops.reductions import REDUCTIONS
 
@@ -44,6 +44,9 @@ def candidates():
     yield ops.CustomJVP("rule"), [parameter(F32, 3, 4), parameter(F32, 1, 4)]
     yield ops.Extent(4), [parameter(INDEX, limits=(-2, 9))]
     yield ops.Span((3,)), [parameter(INDEX, limits=(-2, 9))]
+    yield from ((ops.Argsort(), [parameter(dtype, 3, 4)]) for dtype in (I32, I64))
+    entries = [parameter(I32, *shape) for shape in [(3, 2), (3, 2), (3, 4), (1, 4)]]
+    yield from ((ops.Least(places), entries) for places in (False, True))
     true, places = build.const(True, BOOL), parameter(INDEX, 5, 1, limits=(0, 2))
     for dtype in (F64, F32, I8, BOOL):
         x = parameter(dtype, 3, 4)
@@ -92,7 +95,8 @@ def drawn(node, rng, floats=None):
 
     def numbers(own):
         if own.op.limits:
-            return np.arange(own.op.limits[0], own.op.limits[1] + 1)
+            low, high = own.op.limits
+            return np.array([low + (high - low) * k // 255 for k in range(256)])
         return floats if floats is not None and own.dtype.is_float else hostile(own.dtype)
 
     return {own: rng.choice(numbers(own), own.shape).astype(own.dtype.numpy) for own in parameters(node)}

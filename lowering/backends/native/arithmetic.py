@@ -285,5 +285,6 @@ TABLE = RuleTable(
         ops.SHL: lambda m, a, b: _shift(m, "shl", a, b),
         ops.SHR: lambda m, a, b: _shift(m, "ashr" if m.dtype.kind == "signed" else "lshr", a, b),
     },
+    orders=True,
 )
 """A rule takes a `Math` and the operands."""

@@ -276,7 +276,7 @@ class Fusion:
             and not item.is_pinned
             and nest.summed is None
             and nest.block is item.scope.block
-            and not isinstance(nest.node.op, ops.Cumulate | ops.Put)
+            and not isinstance(nest.node.op, ops.Cumulate | ops.Ordering | ops.Put)
             and sorted(own) == varying(nest.shape)
             and [nest.shape[d] for d in own] == [n for n in item.node.shape if n != 1]
             and nest.cost <= LONG_BODY
@@ -340,7 +340,7 @@ class Fusion:
 
     def is_worth_keeping(self, item: Item) -> bool:
         node = item.node
-        if item.is_pinned or node.effect or isinstance(node.op, ops.Cumulate):
+        if item.is_pinned or node.effect or isinstance(node.op, ops.Cumulate | ops.Ordering):
             return True
         if isinstance(node.op, ops.View | ops.Broadcast | ops.Span) or not node.rank:
             return False

@@ -63,6 +63,8 @@ class _LaneSearch:
         node = nest.node
         if isinstance(node.op, ops.Cumulate) and nest.out is not None and nest.out.node is node:
             return lane != node.op.axis or self.has_few_lines(nest, node.op)
+        if isinstance(node.op, ops.Ordering) and nest.out is not None and nest.out.node is node:
+            return lane == node.rank - 1
         if isinstance(node.op, ops.Store) and node.op.combine is not None:
             return _is_near(node, lane)
         return True

@@ -19,6 +19,7 @@ from lowering.backends.native.lanes import can_be_copied, choose_copies, choose_
 from lowering.backends.native.llvm import STAGE_PARAMETERS, LlvmFunction, Register, constant, register_element
 from lowering.backends.native.memory import NOWHERE, RESERVED, SCRATCH, buffer_pointer
 from lowering.backends.native.nests import Finish, Nests
+from lowering.backends.native.ordering import put_in_order
 from lowering.backends.native.passes.slots import in_scratch
 from lowering.backends.native.reader import Point, Reader, Storage, element_of
 from lowering.backends.native.running import Running
@@ -142,6 +143,8 @@ class _Emitter:
             places = [self.homes.setdefault(tensor, self.reused(nest, tensor) or self.allocate(node, tensor.lane))]
             if isinstance(node.op, ops.Cumulate):
                 Running(self.nests, nest, places[0]).emit()
+            elif isinstance(node.op, ops.Ordering) and node not in self.reader.stored:
+                put_in_order(self.nests, nest, places[0], self.allocate)
             else:
                 self.fill(nest, places[0])
             self.reader.stored[node] = list(places)

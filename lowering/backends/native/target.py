@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from functools import partial
 
+from lowering.backends.native.passes.insertions import insert_directly
 from lowering.backends.native.passes.narrow import narrow_products
 from lowering.backends.native.passes.slots import into_slots
+from lowering.backends.passes.sorts import fit_sorts
 from lowering.backends.passes.trees import combine_in_trees
 from lowering.cpus import Cpu
 from lowering.devices import cpu_machine
 from lowering.passes.blocks.strong_zero import strong_zero, term_by_term
-from lowering.passes.pipeline import SHAPING, Passes, Pipeline, Target, listed
+from lowering.passes.pipeline import SHAPING, Passes, Pipeline, Target, listed, unscheduled
 from lowering.passes.tiling.distribute import distribute
 from lowering.schedule.blocking import Blocking
 
 _OWN: Passes = {
+    "sorts": unscheduled(fit_sorts),
+    "insertions": unscheduled(insert_directly),
     "trees": combine_in_trees,
     "distribute": partial(distribute, may_repeat=True),
     "strong_zero": partial(strong_zero, careful=term_by_term),
@@ -26,9 +30,9 @@ _OWN: Passes = {
 def _pipeline(cpu: Cpu) -> Pipeline:
     narrow = "narrow" if cpu.has_bf16_dot else ""
     return Pipeline(
-        listed("specialize simplify bounds read_back unmerge long_scans"),
+        listed("specialize simplify bounds sorts read_back unmerge long_scans", _OWN),
         listed(f"{SHAPING} zeroing stream sizes headroom split widen distribute", _OWN),
-        listed(f"accumulate zeroing.2 trees folds project pad strong_zero {narrow} slots simplify.2", _OWN),
+        listed(f"accumulate zeroing.2 trees folds insertions project pad strong_zero {narrow} slots simplify.2", _OWN),
     )
 
 

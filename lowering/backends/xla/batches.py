@@ -125,7 +125,7 @@ class _Lockstep(Batcher):
     def side(self, block: Block, condition: Node) -> Sequence[Node]:
         """If none takes it, its products are wasted, and its loops may never end."""
         live = self.mask & condition
-        if not any(step.blocks or isinstance(step.node.op, ops.Contract) for step in block.steps):
+        if not any(step.blocks or isinstance(step.node.op, ops.Contract | ops.Argsort) for step in block.steps):
             return self.run(block, (), live)
         zeros = [build.full(Type(x.dtype, (*self.batch, *x.shape)), 0) for x in block.region.results]
         return build.branch(build.reduce(live, ops.OR), lambda: self.run(block, (), live), lambda: zeros)

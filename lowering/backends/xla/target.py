@@ -6,6 +6,7 @@ import dataclasses
 import math
 from functools import partial
 
+from lowering.backends.passes.sorts import fit_sorts
 from lowering.backends.passes.spills import spill_loads, spill_tapes
 from lowering.backends.passes.states import stage_states
 from lowering.backends.passes.trees import combine_in_trees
@@ -20,6 +21,7 @@ from lowering.schedule.blocking import Blocking
 ELEMENTS_ON_XLA = 1 << 26
 """The most that one value should hold where XLA runs a plan on a GPU or a TPU."""
 _OWN: Passes = {
+    "sorts": unscheduled(fit_sorts),
     "trees": combine_in_trees,
     "snapshots": partial(spill_loads, shaping=listed(f"{SHAPING} stream")),
     "states": stage_states,
@@ -27,7 +29,7 @@ _OWN: Passes = {
     "scores": order_scores,
     "zeroing": unscheduled(partial(find_fills, in_parts=False)),
 }
-_CANONICAL = listed("specialize simplify bounds read_back unmerge long_scans")
+_CANONICAL = listed("specialize simplify bounds sorts read_back unmerge long_scans", _OWN)
 _ON_A_CPU = Pipeline(
     _CANONICAL,
     listed(f"{SHAPING} zeroing stream sizes headroom widen distribute", _OWN),

@@ -20,7 +20,7 @@ from lowering.ops.access import access, access_shape, indexed_shape
 from lowering.ops.movement import coordinates, unflattened
 from lowering.rewriting.slicing import gather
 
-_MOST = 1 << 26
+MOST_PADDED = 1 << 26
 
 
 class _Padder(Rewriter):
@@ -32,7 +32,7 @@ class _Padder(Rewriter):
         most = longest(length)
         if isinstance(length, Node):
             most = max(most, 1)
-            if most > _MOST:
+            if most > MOST_PADDED:
                 raise Unsupported(
                     "a value is kept whole, but its runtime length has no bound: clamp it with I.minimum", length.source
                 )

@@ -137,7 +137,7 @@ class OpByOp(Estimate):
 
 
 def _is_a_launch(node: Node) -> bool:
-    return isinstance(node.op, ops.Reduction | ops.Cumulate | ops.Store | ops.Put)
+    return isinstance(node.op, ops.Reduction | ops.Cumulate | ops.Ordering | ops.Store | ops.Put)
 
 
 def _launches_of_a_step(loop: Node) -> float:

@@ -28,6 +28,8 @@ _ACROSS_LANES = HORIZONTAL * ADDITION
 """A sum of one vector, each of whose steps waits for the last."""
 _LATENCY, _DEEPEST_OP = 2, 16
 """Of an instruction that waits for the one before it; and the most instructions of one op that wait so."""
+_RADIX_KEY, _RADIX_LINE = 16, 512
+"""Of a sort of 32-bit keys: for each key, and for the counters of each line. These are counted, and not fitted."""
 FRESH_BYTE = 0.4
 """What the system takes to supply a byte of a new array."""
 WRITTEN_BACK = 1.8
@@ -76,6 +78,11 @@ class VectorCode(Estimate):
                 length = self.length(x.shape[node.op.axis])
                 lines = math.ceil(self.elements(x.shape) / max(length, 1) / self.machine.lanes)
                 return _NEST + min(ADDITION * length * lines, _ACROSS_LANES * self.vectors(x.shape))
+            case ops.Argsort():
+                lines = self.elements(x.shape[:-1])
+                return (_RADIX_KEY * self.size(node) + _RADIX_LINE * lines) * x.dtype.bytes / 4
+            case ops.Least():
+                return _ACROSS_LANES * self.elements(node.shape[:-1]) + self.vectors(node.op.domain(node)) * instruction
             case ops.Copy():
                 turned = sum(lane != varying(x.shape)[-1] for lane in node.op.lanes)
                 return self.vectors(x.shape) + turned * transposing(self.machine.lanes) * self.elements(x.shape)

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
+from lowering import ops
 from lowering.decisions import Choice, Choices
 from lowering.errors import Unsupported
 from lowering.ir.nodes import Node, Program, buffers, postorder
@@ -55,7 +56,8 @@ def better_steps(
     guess = Candidate(frozenset(steps.items()), sum(own.seconds for own in guessed))
     tries = affordable_tries(guess.seconds * machine.clock, sum(stage.entries for stage in stages))
     # The model puts the lanes along whichever axis fills them. The code may need this one, so it stays a vector long.
-    shortest = {size: machine.lanes if steps[size] >= machine.lanes else 1 for size in limits}
+    lines = {size for stage in stages for _, node in stage.of_kind(ops.Argsort) for size in node.shape}  # one at a time
+    shortest = {size: machine.lanes if steps[size] >= machine.lanes and size not in lines else 1 for size in limits}
     least = sum(own.least_seconds for own in guessed)
     return dict(improve(guess, lambda own: _resizings(own, limits, shortest), measure, least, tries))
 

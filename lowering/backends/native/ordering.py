@@ -1,0 +1,170 @@
+"""Emits `argsort` and `least`, one line after another, with the line across the lanes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from lowering import build, ops
+from lowering.backends.native.fusion import LoopNest
+from lowering.backends.native.lanes import width
+from lowering.backends.native.llvm import Register, constant, integers, like, register_element
+from lowering.backends.native.nests import Nests, PieceBody
+from lowering.backends.native.radix import load_at, sort_words
+from lowering.backends.native.reader import ORIGIN, Point, Position, Storage
+from lowering.ir.nodes import Node
+from lowering.ir.types import I32, I64, DType, Type
+
+Allocate = Callable[[Node, int | None], Storage]
+Entry = Sequence[Register]
+"""Keys and their places."""
+
+
+class _Lines:
+    def __init__(self, nests: Nests, nest: LoopNest, storage: Storage, allocate: Allocate) -> None:
+        self.nests, self.nest, self.storage, self.allocate = nests, nest, storage, allocate
+        self.reader, self.f, self.axis = nests.reader, nests.f, nest.node.rank - 1
+
+    def array(self, dtype: DType, length: int) -> Storage:
+        """Scratch that every line uses in turn."""
+        return self.allocate(build.param(Type(dtype, (1,) * self.axis + (length,))), self.axis)
+
+    def points(self, line: Point, start: Position, length: int, lanes: int) -> list[Point]:
+        starts = {**dict(enumerate(line.at)), self.axis: start}
+        return self.nests.points(self.axis + 1, starts, {self.axis: length}, self.axis, lanes)
+
+    def read(self, node: Node, point: Point) -> Register:
+        value = self.reader.resized(self.reader.read(node, point), register_element(node.dtype))
+        return self.reader.splat(value, point.lanes)
+
+    def along(self, length: int, side: int, body: PieceBody, carried: Sequence[Register] = ()) -> list[Register]:
+        return self.nests.blocks((1,) * self.axis + (length,), [(self.axis, side)], body, carried)
+
+    def each_line(self, body: Callable[[Point], None]) -> None:
+        self.nests.each((*self.nest.shape[:-1], 1), None, body)
+
+
+class _Sort(_Lines):
+    """A word holds half a key above its place. Keys of 64 bits are sorted by their lower halves, then by the upper."""
+
+    def emit(self) -> None:
+        self.keys, self.length = self.nest.node.args[0], self.nest.shape[-1]
+        self.words, self.spare = self.array(I64, self.length), self.array(I64, self.length)
+        self.uppers = self.array(I32, self.length) if self.keys.dtype is I64 else None
+        if self.length:
+            self.each_line(self.line)
+
+    def each_vector(self, line: Point, lanes: int, body: Callable[[Point], None]) -> None:
+        def piece(starts: dict[int, Position], lengths: dict[int, int], _: list[Register]) -> None:
+            body(*self.points(line, starts[self.axis], lengths[self.axis], lanes))
+
+        self.along(self.length, lanes, piece)
+
+    def keep_word(self, point: Point, half: Register, place: Register) -> None:
+        upper, lower = (self.f.convert("zext", x, "i64") for x in (half, place))
+        self.reader.keep(self.words, point, self.f.binary("or", self.f.binary("shl", upper, 32), lower))
+
+    def place(self, point: Point) -> Register:
+        return self.f.convert("trunc", self.reader.fetch(self.words, point), "i32")
+
+    def pack(self, point: Point) -> None:
+        f, keys, at = self.f, self.read(self.keys, point), point.at[self.axis]
+        keys = f.binary("xor", keys, self.keys.dtype.limits[0])  # unsigned, in the same order
+        if self.uppers:
+            self.reader.keep(self.uppers, point, f.binary("lshr", keys, 32))
+        first = f.binary("add", at.counter or constant(0), at.offset)
+        places = f.splat(f.convert("trunc", first, "i32"), point.lanes)
+        places = f.binary("add", places, integers(range(point.lanes))) if point.lanes > 1 else places
+        self.keep_word(point, self.reader.resized(keys, "i32"), places)
+
+    def pack_again(self, uppers: Storage, point: Point) -> None:
+        place = self.place(point)
+        self.keep_word(point, load_at(self.f, self.reader.origin(uppers), "i32", place), place)
+
+    def line(self, line: Point) -> None:
+        lanes, arrays = width(self.length, self.reader.cpu), [self.reader.origin(x) for x in (self.words, self.spare)]
+        self.each_vector(line, lanes, self.pack)
+        sort_words(self.f, arrays[0], arrays[1], self.length)
+        if self.uppers:
+            self.each_vector(line, 1, functools.partial(self.pack_again, self.uppers))
+            sort_words(self.f, arrays[0], arrays[1], self.length)
+        self.each_vector(line, lanes, lambda point: self.reader.keep(self.storage, point, self.place(point)))
+
+
+class _Insertion(_Lines):
+    """The entries that are kept stay in registers. One test passes over several vectors that cannot displace any."""
+
+    def emit(self) -> None:
+        node, cpu = self.nest.node, self.reader.cpu
+        op, self.count, self.length = node.op_as(ops.Least), self.nest.shape[-1], node.args[2].shape[-1]
+        self.lanes = width(self.length, cpu)
+        self.side = 4 * self.lanes
+        twin, other = op.twin(node), self.allocate(op.twin(node), self.axis)
+        self.homes = (other, self.storage) if op.places else (self.storage, other)
+        self.waiting = [self.array(x.dtype, max(self.side, 2)) for x in node.args[2:]]
+        self.each_line(self.line)
+        self.reader.stored[twin] = [other]
+
+    def precedes(self, a: Entry, b: Entry) -> Register:
+        f = self.f
+        wins_tie = f.binary("and", f.binary("icmp eq", a[0], b[0]), f.binary("icmp slt", a[1], b[1]))
+        return f.binary("or", f.binary("icmp slt", a[0], b[0]), wins_tie)
+
+    def bits(self, mask: Register, point: Point) -> Register:
+        """A bit for each live lane."""
+        bits = self.f.convert("zext", self.f.convert("bitcast", mask, f"i{mask.lanes}", 1), "i64")
+        return self.f.binary("and", bits, (1 << point.live) - 1)
+
+    def last(self, kept: list[Register], lanes: int) -> Entry:
+        return [self.f.shuffle(x, None, [(self.count - 1) % x.lanes] * lanes) for x in kept[-2:]]
+
+    def inserted(self, kept: list[Register], entry: Entry) -> list[Register]:
+        """Each lane keeps its entry, or takes the new one, or takes its neighbour's."""
+        f, lanes, found = self.f, kept[0].lanes, []
+        new = before = [f.splat(x, lanes) for x in entry]
+        for own in zip(kept[::2], kept[1::2]):
+            moved = [f.shuffle(a, b, range(lanes - 1, 2 * lanes - 1)) for a, b in zip(before, own)]
+            moves, changes = self.precedes(new, moved), self.precedes(new, own)
+            found += [f.select(changes, f.select(moves, a, b), c) for a, b, c in zip(moved, new, own)]
+            before = list(own)
+        return found
+
+    def insert_all(self, points: Sequence[Point], kept: list[Register]) -> list[Register]:
+        f, reader, last, pending = self.f, self.reader, self.last(kept, self.lanes), constant(0)
+        with reader.nested():
+            for k, point in enumerate(points):
+                entries = [self.read(x, point) for x in self.nest.node.args[2:]]
+                for array, x in zip(self.waiting, entries):
+                    reader.keep(array, point._replace(at=(*point.at[:-1], Position(None, k * self.lanes))), x)
+                own = self.bits(self.precedes(entries, last), point)
+                pending = f.binary("or", f.binary("shl", own, k * self.lanes), pending)
+            starts = [self.reader.origin(array) for array in self.waiting]
+
+        def insert(carried: list[Register]) -> list[Register]:
+            left, lane = carried[0], f.call("llvm.cttz.i64", [carried[0], constant(1, "i1")], "i64")
+            entry = [load_at(f, start, array.element, lane) for start, array in zip(starts, self.waiting)]
+            return [f.binary("and", left, f.binary("sub", left, 1)), *self.inserted(carried[1:], entry)]
+
+        return f.repeat([pending, *kept], lambda carried: f.binary("icmp ne", carried[0], 0), insert)[1:]
+
+    def line(self, line: Point) -> None:
+        f, args = self.f, self.nest.node.args
+
+        def piece(starts: dict[int, Position], lengths: dict[int, int], kept: list[Register]) -> list[Register]:
+            points, keys = self.points(line, starts[self.axis], lengths[self.axis], self.lanes), []
+            for point in points:
+                own, tail = self.read(args[2], point), self.reader.tail(point)
+                keys.append(own if tail is None else f.select(tail, own, like(own, args[2].dtype.limits[1])))
+            least = functools.reduce(lambda a, b: f.intrinsic("smin", a, b), keys)
+            may_enter = self.bits(f.binary("icmp sle", least, self.last(kept, self.lanes)[0]), points[0])
+            return f.branch(f.binary("icmp ne", may_enter, 0), lambda: self.insert_all(points, kept), lambda: kept)
+
+        vectors = self.points(line, ORIGIN, self.count, width(self.count, self.reader.cpu))
+        kept = self.along(self.length, self.side, piece, [self.read(x, point) for point in vectors for x in args[:2]])
+        for k, value in enumerate(kept):
+            self.reader.keep(self.homes[k % 2], vectors[k // 2], value)
+
+
+def put_in_order(nests: Nests, nest: LoopNest, storage: Storage, allocate: Allocate) -> None:
+    """A `least` stores its twin as well."""
+    (_Sort if isinstance(nest.node.op, ops.Argsort) else _Insertion)(nests, nest, storage, allocate).emit()

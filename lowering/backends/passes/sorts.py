@@ -1,0 +1,78 @@
+"""Keep the work of a sort in proportion to what it sorts.
+
+A value is held with room for the most that its length can be. So a loop whose turns sort runs of different lengths gets
+a copy of its body for each size of run. The minimum changes nothing in its branch, and tells `pad` how little to hold.
+
+    for g: sort(x[0:n[g]])      ->      for g: if n[g] <= 64: sort(x[0 : min(n[g], 64)])
+                                               else if n[g] <= 512: sort(x[0 : min(n[g], 512)]) ...
+
+A sort of a length with no bound counts instead. A sort of a few long lines gets a stage of its own,
+since later passes give the work around it several stages, each of which would sort again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from lowering import build, ops
+from lowering.analysis.lengths import longest
+from lowering.ir.nodes import Node, Program, Region, postorder
+from lowering.ir.rewrite import Rewriter, Substitution
+from lowering.passes.blocks.pad import MOST_PADDED
+from lowering.rewriting.blocks import wants_blocks
+from lowering.rewriting.materialise import Materialiser
+from lowering.rewriting.nests import nodes_with
+from lowering.rewriting.ranks import counted
+from lowering.thresholds import GROWTH, MOST_COUNTED
+
+
+def _varying_length(body: Region) -> Node | None:
+    """Of a sort, if each turn knows it from the start, and no value of that length enters or leaves the turn."""
+    sorts = (node for node in postorder(body.roots) if isinstance(node.op, ops.Argsort))
+    passing = {*postorder(own for x in (*body.params, *body.results) for own in x.lengths)}
+    for length in (own for node in sorts if isinstance(own := node.shape[-1], Node) and own not in passing):
+        if length.free & {*body.params} and length.free <= {*body.params, *body.free}:
+            return length
+    return None
+
+
+class _Versioner(Rewriter):
+    def control(self, node: Node) -> Sequence[Node]:
+        length = _varying_length(node.regions[0]) if isinstance(node.op, ops.Loop) else None
+        if length is None or longest(length) > MOST_PADDED:
+            return super().control(node)
+        return build.control(node.op, self.all(node.args), [self.versions(node.regions[0], length)])
+
+    def versions(self, body: Region, length: Node) -> Callable[..., Sequence[Node]]:
+        def turn(*params: Node) -> Sequence[Node]:
+            own = build.region((), lambda: self.inline(body, params))
+            (now,) = self.inline(Region(body.params, (), (length,)), params)
+
+            def copy(held: Node) -> Sequence[Node]:
+                return Substitution({now: held}).inline(own, ())
+
+            def from_size(most: int) -> Sequence[Node]:
+                if 2 * most > longest(length):
+                    return copy(now)
+                held = build.minimum(now, most)
+                return build.branch(now <= most, lambda: copy(held), lambda: from_size(most * GROWTH))
+
+            return from_size(MOST_COUNTED)
+
+        return turn
+
+
+class _Placer(Materialiser):
+    def visit(self, node: Node) -> Node:
+        new = super().visit(node)
+        if not isinstance(node.op, ops.Argsort):
+            return new
+        length = new.shape[-1]
+        if isinstance(length, Node) and longest(length) > MOST_PADDED:
+            return counted(new.args[0], length)
+        is_alone = wants_blocks(new.shape, new.rank - 1) and self.items == 1 and self.can_materialise(new)
+        return self.materialise([new])[0] if is_alone else new
+
+
+def fit_sorts(program: Program) -> Program:
+    return _Placer().program(_Versioner().program(program)) if nodes_with(program, ops.Argsort) else program
