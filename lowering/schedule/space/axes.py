@@ -14,7 +14,7 @@ from typing import Literal, TypeAlias
 from lowering import ops
 from lowering.analysis.work import elements, estimate
 from lowering.ir.nodes import Node, buffer_of, buffers, children, postorder
-from lowering.ops.access import access_shape
+from lowering.ops.access import access, access_shape
 from lowering.ops.dynamic import is_fixed, symbol_of
 from lowering.rewriting.cuts import Cut, cuts, stores_of
 from lowering.rewriting.materialise import Materialiser, place_of
@@ -56,6 +56,9 @@ class Uncut:
         shapes = [*map(access_shape, stores_of(effects)), *(node.shape for node in work.nodes if node.op.is_heavy)]
         rows = {shape[-1] for shape in map(access_shape, stores_of(effects)) if len(shape) > 1}
         least = {size: VECTOR if size in rows else 1 for size in chunks}
+        if machine.widest_sum:  # registers hold the block, and a tile along which memory runs is never cut to 1
+            lasts = (index for node in work.nodes if isinstance(node.op, ops.Memory) for index in access(node)[1][-1:])
+            least |= {d: max(least[d], blocking.alignment) for index in lasts for d in index.shape if d in around.tiles}
         stored = {d for store in stores_of(effects) for d in access_shape(store) if is_fixed(d)}
         products = (x.shape for x in work.nodes if isinstance(x.op, ops.Contract) and chunks & set(x.shape))
         columns = (elements(tuple(d for d in shape if d in stored)) for shape in products)
@@ -64,7 +67,7 @@ class Uncut:
         most = min(LARGE_BLOCK, blocking.elements) if machine.widest_sum else LARGE_BLOCK
         self.is_large = max(elements(shape, least) for shape in shapes) > most
         is_ragged = any(not is_fixed(d) and d not in chunks for shape in shapes for d in shape)
-        self.fits = not self.is_large and not is_ragged
+        self.fits = not (self.is_large or self.has_wide_product or is_ragged)
 
 
 def _stageable(stores: Sequence[Node]) -> set[Node]:

@@ -14,7 +14,8 @@ from lowering import ops
 from lowering.analysis.work import elements, estimate
 from lowering.ir.nodes import Node, buffer_of, finished_reads, postorder
 from lowering.ir.types import F32, F64, Buffer
-from lowering.ops.access import access_shape, adds
+from lowering.machine import Machine
+from lowering.ops.access import access, access_shape, adds
 from lowering.ops.dynamic import is_fixed
 from lowering.rewriting.cuts import Cut, cuts, linear_arguments, stores_of
 from lowering.rewriting.nests import NestRewriter
@@ -22,6 +23,7 @@ from lowering.schedule.cost import MOVED_ELEMENT
 from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler
 from lowering.schedule.space.axes import Uncut, is_free, site_of_stores
+from lowering.simplify.linear import affine
 from lowering.thresholds import TOLERATED_SHARE, VECTOR, WORTH_A_WORKER
 
 
@@ -94,10 +96,12 @@ def _sums_to_add_first(family: Sequence[Node]) -> list[Node]:
     return list(found) if fit and in_any_order else []
 
 
-def _sharing_pays(family: Sequence[Node], work: Work) -> bool:
+def _sharing_pays(family: Sequence[Node], work: Work, machine: Machine) -> bool:
     """Apart, its groups would repeat their common `work`, and each would make its own pass over memory."""
     if _shared_products(family):
         return True
+    if not machine.caches_stores and any(not affine(x) for own in filter(adds, family) for x in access(own)[1]):
+        return False  # a scatter runs there as a loop, and would hold the others up
     moved = sum(elements(access_shape(node)) for node in work.nodes if isinstance(node.op, ops.Memory))
     apart = sum(Work(group).total for group in groups_of(family)) + MOVED_ELEMENT * moved
     return moved >= WORTH_A_WORKER and apart > (1 + TOLERATED_SHARE) * work.total
@@ -121,7 +125,7 @@ def choose_shared_cut(family: Sequence[Node], around: NestRewriter, scheduler: S
     ways: dict[str, Cut | list[Node]] = {"sums first": sums} if sums else {}
     for cut in filter(is_good, cuts(family, around.tiles, with_terms=True)):
         ways[f"cut {cut.name}"] = cut
-    preferred = next(iter(ways), "no") if ways and _sharing_pays(family, work) else "no"
+    preferred = next(iter(ways), "no") if ways and _sharing_pays(family, work, scheduler.machine) else "no"
     return ways.get(scheduler.decide(site_of_stores("share", family, around), preferred, [*ways, "no"]))
 
 
