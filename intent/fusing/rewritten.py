@@ -146,7 +146,8 @@ class Rewritten:
         ruled = None
         if equation.name in CUSTOM:
             rewrite = functools.partial(self.body, moved={}, is_loop=False, is_watched=False, is_compared=is_compared)
-            ruled = Ruled([*self.before(moved.values()), equation], lambda own: rewrite(own).run, is_watched)
+            is_pulled = equation in self.graph.differentiated
+            ruled = Ruled([*self.before(moved.values()), equation], rewrite, is_watched, is_pulled)
             read += ruled.operands
         return _Nested(equation, bodies, list(dict.fromkeys(read)), equation.results, regions, ruled)
 

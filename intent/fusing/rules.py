@@ -5,9 +5,10 @@ The rule is never interpreted: JAX differentiates the call as it is written, wit
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from intent.fusing.calls import with_calls_restored
-from intent.fusing.nesting import Function, opened
+from intent.fusing.nesting import opened
 from intent.fusing.pairs import Pairs
 from intent.importing.custom import is_elementwise
 from intent.importing.flows import flow_of
@@ -70,20 +71,43 @@ class _Written:
         return call
 
 
+class _Residuals(enum.Enum):
+    """What the forward pass of a `custom_vjp` keeps for the backward one."""
+
+    FUSED = enum.auto()
+    WATCHED = enum.auto()
+    """The same, for a backward pass that can see a NaN in them."""
+    NONE = enum.auto()
+    """The backward pass computes the forward one again."""
+    UNFUSED = enum.auto()
+    """It would do that with no kernel, so XLA runs both passes, once."""
+
+
+class _Fused(Protocol):
+    @property
+    def regions(self) -> Sequence[object]: ...
+
+    def run(self, arrays: Sequence[Any]) -> list[Any]: ...
+
+
 class Ruled(_Written):
-    def __init__(self, equations: Sequence[Equation], rewrite: Callable[[Any], Function], is_watched: bool) -> None:
-        """The last equation is the call. `rewrite` fuses a jaxpr."""
+    def __init__(
+        self, equations: Sequence[Equation], rewrite: Callable[[Any], _Fused], is_watched: bool, is_pulled: bool
+    ) -> None:
+        """The last equation is the call. `rewrite` fuses a jaxpr. `is_pulled` says that a cotangent can reach it."""
         super().__init__(equations, equations[-1].results)
-        self.call, self.rewrite, self.is_watched = equations[-1], rewrite, is_watched
+        self.call, self.rewrite, self.is_watched, self.is_pulled = equations[-1], rewrite, is_watched, is_pulled
 
     def shown(self, results: list[Any]) -> Any:
         """To a step that is not imported, which may see a NaN as the caller may."""
         return checkpoint_name(results, "intent_results") if self.is_watched else results
 
-    def fused(self, function: Callable[[Any], Any], changes: Any) -> tuple[Callable[[Any], Any], Graph]:
+    def fused(
+        self, function: Callable[[Any], Any], changes: Any, has_kernels: bool = True
+    ) -> tuple[Callable[[Any], Any], Graph]:
         with self.call.original.ctx.manager:
             jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(changes)
-            run = self.rewrite(jaxpr)
+            run = self.rewrite(jaxpr).run if has_kernels else lambda own: jaxpr_as_fun(jaxpr)(*own)
         return lambda own: jax.tree.unflatten(jax.tree.structure(shapes), run(jax.tree.leaves(own))), Graph.of(jaxpr)
 
     def changed(self, function: Callable[[Arrays], Any], moving: Arrays, tangents: Arrays) -> tuple[list[Any], Arrays]:
@@ -103,8 +127,8 @@ class Ruled(_Written):
     def vjp(self, saved: tuple[Arrays, Arrays]) -> Any:
         return jax.vjp(lambda own: self.plain({**saved[0], **own}), saved[1], has_aux=True)
 
-    def both_passes(self, saved: tuple[Arrays, Arrays]) -> tuple[bool, bool]:
-        """Whether they compare a sum with itself, as with a saved maximum; and whether the second sees a saved NaN."""
+    def residuals(self, saved: tuple[Arrays, Arrays]) -> _Residuals:
+        """Pairs are computed again. So is a sum that is compared with itself, as with a saved maximum."""
         backward: list[Graph] = []
 
         def both() -> Any:
@@ -114,24 +138,30 @@ class Ruled(_Written):
             backward.append(Graph.of(jaxpr))
             return jaxpr_as_fun(jaxpr)(*leaves)
 
+        if not self.is_pulled:
+            return _Residuals.NONE
+        most = GROWTH * max(math.prod(x.shape) for x in (*self.operands, *self.results))
         try:
             with self.call.original.ctx.manager:
-                ties = Ties(Graph.of(jax.make_jaxpr(both)()))
+                jaxpr = jax.make_jaxpr(both)()
+                if any(math.prod(x.shape) > most for x in backward[0].inputs) or Ties(Graph.of(jaxpr)).sums:
+                    return _Residuals.NONE if self.rewrite(jaxpr).regions else _Residuals.UNFUSED
         except Exception:  # the backward pass may never be asked for
-            return True, True
-        return bool(ties.sums), not Watched.of(backward[0]).anywhere.isdisjoint(backward[0].inputs)
+            return _Residuals.NONE
+        sees_nan = not Watched.of(backward[0]).anywhere.isdisjoint(backward[0].inputs)
+        return _Residuals.WATCHED if sees_nan else _Residuals.FUSED
 
     def forward(self, _: Any, arrays: Arrays) -> Any:
         saved: Any = [{k: x.value for k, x in arrays.items() if x.perturbed == own} for own in (False, True)]
-        has_ties, sees_nan = self.both_passes(saved)
+        if (way := self.residuals(saved)) is _Residuals.UNFUSED:
+            floats, pull, results = self.vjp(saved)
+            return results, (None, (floats, pull))
 
         def kept(_: Any) -> Any:
-            """Residuals that are pairs are computed again. So are a tie's, beside what they are compared with."""
             floats, pull, results = self.vjp(saved)
-            most = GROWTH * max(math.prod(x.shape) for x in (*self.operands, *self.results))
-            if has_ties or any(jnp.size(x) > most for x in jax.tree.leaves(pull)):
-                return self.shown(results), ()
-            return self.shown(results), (floats, checkpoint_name(pull, "intent_residuals") if sees_nan else pull)
+            if way is _Residuals.WATCHED:
+                pull = checkpoint_name(pull, "intent_residuals")
+            return self.shown(results), () if way is _Residuals.NONE else (floats, pull)
 
         results, residuals = self.fused(kept, ())[0](())
         return results, (saved, residuals)
@@ -144,7 +174,7 @@ class Ruled(_Written):
             return pull({k: own[k] if k in own else jnp.zeros_like(x) for k, x in floats.items()})[0]
 
         cotangents = {k: x for k, x in enumerate(changes) if not isinstance(x, SymbolicZero)}
-        run, graph = self.fused(pulled, cotangents)
+        run, graph = self.fused(pulled, cotangents, has_kernels=residuals[0] is not None)
         found = {k: x for (k, x), y in zip(run(cotangents).items(), graph.outputs) if y.uniform != 0}
         return None, {k: found.get(k) for k in range(len(self.operands))}
 

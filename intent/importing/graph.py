@@ -106,6 +106,16 @@ class Graph:
         outputs = _inline(jaxpr, inputs, equations)
         return Graph(inputs, needed(equations, outputs), outputs)
 
+    @functools.cached_property
+    def differentiated(self) -> set[Equation]:
+        """Those that a cotangent can reach, since no `stop_gradient` stands on some way from them to an output."""
+        reached, found = set(self.outputs), set()
+        for own in reversed(self.equations):
+            if own.original.effects or (own.name != "stop_gradient" and not reached.isdisjoint(own.results)):
+                found.add(own)
+                reached.update(own.operands)
+        return found
+
     def captured(self) -> list[Value]:
         """The arrays and tracers that the function closed over."""
         used = (*(value for equation in self.equations for value in equation.operands), *self.outputs)

@@ -239,7 +239,7 @@ class Ties(_Meetings):
             parted |= {own for own in graph.equations if _has_own_kernels(own)}
         else:
             parted = {*_parted(graph)}
-        for call in (own for own in graph.equations if own.name == "custom_vjp_call"):
+        for call in (own for own in graph.equations if own.name == "custom_vjp_call" and own in graph.differentiated):
             picked = {x.maker for x, bit in self.bits.items() for y in call.operands if self._picks(y, x, bit)}
             parted |= picked if picked and _rule_may_compare(call) else set()
         self.parted = {value for own in graph.equations if own in parted for value in own.results}

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from fusing.agreement import assert_same, normal
+from fusing.agreement import assert_same, normal, temporary_bytes
 
 import intent
 import intent.language as I
@@ -188,3 +188,40 @@ def test_a_later_step_sees_the_value_as_the_rule_computed_it():
         return jax.grad(lambda q: jnp.sin(f(q)).sum())
 
     assert_same(gradient(fuse(f)), gradient(f), Q)
+
+
+def settled(pulls):
+    """Its loop finds each row's best score, by which its backward pass finds the column again."""
+
+    def forward(x, y):
+        first = jnp.zeros(len(x))
+        before, top = jax.lax.fori_loop(0, 3, lambda _, v: (v[1], (x @ y.T - v[1] / 2).max(1)), (first, first))
+        return top, (x, y, before, top)
+
+    def backward(saved, change):
+        pulls.append(change)
+        x, y, before, top = saved
+        weights = change[:, None] * (x @ y.T - before / 2 == top[:, None])
+        return weights @ y, weights.T @ x
+
+    function = jax.custom_vjp(lambda x, y: forward(x, y)[0])
+    function.defvjp(forward, backward)
+    return function
+
+
+def test_a_forward_pass_that_only_xla_may_compute_runs_once():
+    f = settled([])
+    fused = intent.fuse(f, prefer="memory")
+    assert_same(fused, f, Q, K)
+    steps = (jax.jit(jax.value_and_grad(lambda q: own(q, K).sum())).lower(Q).as_text() for own in (fused, f))
+    assert [text.count("stablehlo.while") for text in steps] == [1, 1]
+
+
+def test_a_backward_pass_that_no_cotangent_reaches_is_not_traced():
+    solve = settled(pulls := [])
+
+    def f(q, k):
+        return jax.lax.stop_gradient(solve(q, k)) @ q
+
+    assert_same(intent.fuse(f, prefer="memory"), f, Q, K)
+    assert temporary_bytes(f, (4096, 4), (4096, 4)) < 4096**2 and not pulls

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from backends.test_emitters import HAS_MOSAIC
-from fusing.agreement import assert_agrees, normal
+from fusing.agreement import assert_agrees, assert_same, normal
 from fusing.spellings import SPELLINGS, window
 
 import intent
@@ -83,3 +83,32 @@ def test_a_chain_that_uses_each_value_twice_is_planned(repeated):
         return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
 
     assert all(map(over_products, plans(f, {"backend": "gpu", "target": "h100"})))
+
+
+def divergence(x, y, u, w):
+    return (jax.nn.softmax(u @ w.T) * jax.nn.log_softmax(x @ y.T)).sum(1)
+
+
+def weighted_columns(x, y, u, w):
+    return (jnp.exp(u[:, :1] + w[:, 0] - x @ y.T / 16) * u[:, 1:2]).sum(0)
+
+
+def picked_scores(x, y, u, w):
+    return jnp.take_along_axis(x @ y.T, jnp.int32(abs(u[:, :9]) * 50) % len(y), 1)
+
+
+@pytest.mark.parametrize(
+    ("f", "columns", "width", "way"),
+    [(divergence, 8192, 256, "kept"), (weighted_columns, 1024, 16, "kernel"), (picked_scores, 4096, 64, "kernel")],
+)
+@pytest.mark.slow
+def test_a_gradient_of_long_rows_is_not_left_to_xla(f, columns, width, way):
+    def fused(options, rows, columns):
+        return intent.fuse(f, options={**options, "schedule": {f"region:{f.__name__}[{rows},{columns}]": way}})
+
+    options = {"target": "h100", "interpret": True}
+    inputs = [Input((n, width), jnp.float32) for n in (1024, columns) * 2]
+    found = Workload("", lambda own, *arrays: fused(own, 1024, columns)(*arrays), inputs).plans(options, True)
+    assert [plan.settings["backend"] for plan in found] == ["gpu", "gpu"]
+    small = fused({**options, "backend": "gpu", "precision": "highest"}, 40, 2100)
+    assert_same(small, f, *normal(*[(40, 16), (2100, 16)] * 2))
