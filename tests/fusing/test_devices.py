@@ -90,11 +90,11 @@ def divergence(x, y, u, w):
 
 
 def weighted_columns(x, y, u, w):
-    return (jnp.exp(u[:, :1] + w[:, 0] - x @ y.T / 16) * u[:, 1:2]).sum(0)
+    return (jnp.exp(u[:, :1] + w[:, 0] - x @ jax.lax.stop_gradient(y).T / 16) * u[:, 1:2]).sum(0)
 
 
 def picked_scores(x, y, u, w):
-    return jnp.take_along_axis(x @ y.T, jnp.int32(abs(u[:, :9]) * 50) % len(y), 1)
+    return jnp.take_along_axis(x @ y.T, jnp.int32(abs(u) * 500) % len(y), 1)
 
 
 @pytest.mark.parametrize(
