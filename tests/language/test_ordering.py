@@ -11,6 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import intent
 import intent.language as I
+from lowering.backends.native import backend as native
+from lowering.backends.native import engine
+from lowering.cpus import CPUS
 
 
 @intent.kernel
@@ -181,10 +184,10 @@ def shaped(*shape, dtype=np.float32):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.int64])
-def test_long_rows_of_every_pattern_are_sorted(dtype):
+@pytest.mark.parametrize(("dtype", "length"), [(np.float32, 1229), (np.float32, 20011), (np.int64, 1029)])
+def test_long_rows_of_every_pattern_are_sorted(dtype, length):
     """A radix sort passes over the bytes that all keys share, and over the greatest keys at the end."""
-    rng, length = np.random.default_rng(0), 1029
+    rng = np.random.default_rng(0)
     most = np.nan if dtype is np.float32 else np.iinfo(dtype).max
     rows = [rng.integers(-(2**bits), 2**bits, length) for bits in (3, 20, 62)]
     rows += [rng.integers(0, 2**bits, length) for bits in (0, 8, 16, 24, 40)]
@@ -193,6 +196,17 @@ def test_long_rows_of_every_pattern_are_sorted(dtype):
     with jax.enable_x64():
         assert_taken(ordered(x), x, stable_order(x))
         assert_taken(greatest(x, 19), x, stable_order(x, descending=True)[:, :19])
+
+
+@pytest.mark.parametrize("target", ["avx512", "neon"])
+def test_both_sorts_and_the_insertions_compile_for_any_processor(target):
+    @intent.kernel
+    def all_three(x: I.In[I.f32, (2, 20000)], y: I.Out[I.f32, (2, 9)]):
+        y[...] = I.sort(x)[:, :9] + I.sort(x[:, :100])[:, :9] + I.top_k(x, 9)[0]
+
+    texts = [stage.text for _, stage in native.code(all_three.options(target=target).lower(shaped(2, 20000)).program)]
+    assert all(engine._object_code(text, CPUS[target]) for text in texts)
+    assert "@radix_sort" in "".join(texts) and ("@network_sort" in "".join(texts)) == (target == "avx512")
 
 
 @intent.kernel
@@ -276,13 +290,13 @@ def test_no_tile_repeats_a_loop_that_needs_its_whole_value(turn):
         return x
 
     x = np.random.default_rng(0).standard_normal(1 << 17, np.float32)
-    native = iterated.options(backend="native")
-    assert_allclose(native(x), np.tanh(last(x)), atol=1e-5)
-    stages = [own for own in str(native.lower(x)).split("\n  for ") if re.search(r"while\(|carry \S+ f32\[", own)]
+    kernel = iterated.options(backend="native")
+    assert_allclose(kernel(x), np.tanh(last(x)), atol=1e-5)
+    stages = [own for own in str(kernel.lower(x)).split("\n  for ") if re.search(r"while\(|carry \S+ f32\[", own)]
     assert len(stages) == 1 and "grid(0, 1)" in stages[0]
 
 
-@pytest.mark.parametrize("options", [{"target": "avx2"}, {"chunk": 100}, {"backend": "xla"}])
+@pytest.mark.parametrize("options", [{}, {"chunk": 100}, {"backend": "xla"}])
 def test_the_first_few_of_a_long_product(options):
     rng = np.random.default_rng(0)
     q, k = (rng.integers(-3, 4, (n, 8)).astype(np.float32) for n in (21, 1300))  # exact, with many ties

@@ -83,6 +83,12 @@ class LoopNest:
         return 1 if self.is_rare or self.cost > LONG_BODY else 4
 
     @property
+    def points(self) -> float:
+        """Those at which it reads its operands. The keys and the places of a `least` come from one pass."""
+        is_shared = isinstance(self.node.op, ops.Least) and self.out is not None and self.out.node is self.node
+        return elements(self.node.op.domain(self.node)) / 2 if is_shared else math.prod(self.shape)
+
+    @property
     def contracts(self) -> bool:
         return self.summed is not None and isinstance(self.summed.op, ops.Contract)
 
@@ -349,7 +355,7 @@ class Fusion:
         size = elements(node.shape)
         repeats = 0.0
         for nest, dims in item.uses:
-            times = math.prod(nest.shape) / size
+            times = nest.points / size
             is_summed = any(d is not None and d >= nest.outer_rank for d in dims)
             if nest.contracts and is_summed and times <= 8:
                 times = 1  # the registers hold all of its uses

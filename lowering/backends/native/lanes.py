@@ -173,9 +173,11 @@ def _wanted_copy(nest: LoopNest, tensor: StoredValue, dims: Dims) -> int | None:
     wanted = lane_of(dims, nest.lane)
     if not can_be_copied(tensor) or SCATTERED in dims:
         return None
-    reuse = math.prod(nest.shape) * nest.frequency / (math.prod(tensor.shape) * tensor.frequency)
+    reuse = nest.points * nest.frequency / (math.prod(tensor.shape) * tensor.frequency)
     if wanted is not None and wanted != tensor.lane and (tensor.lane is not None or reuse > 1):
         return wanted
+    if tensor.is_buffer and wanted is not None and isinstance(nest.node.op, ops.Least) and reuse >= MANY_USES:
+        return wanted if step_along(offset_of(tensor.node), wanted) != 1 else None  # every line would shuffle it
     if tensor.is_buffer and tensor.lane is not None and nest.summed is not None and reuse >= MANY_USES:
         # Rows that lie far apart share cache sets and pages, so a block that is read again and again is packed.
         summed = (k for k, d in enumerate(dims) if d is not None and d >= nest.outer_rank)

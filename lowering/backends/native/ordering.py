@@ -10,10 +10,12 @@ from lowering.backends.native.fusion import LoopNest
 from lowering.backends.native.lanes import width
 from lowering.backends.native.llvm import Register, constant, integers, like, register_element
 from lowering.backends.native.nests import Nests, PieceBody
-from lowering.backends.native.radix import load_at, sort_words
+from lowering.backends.native.network import BLOCK, network_sort
+from lowering.backends.native.radix import load_at, radix_sort
 from lowering.backends.native.reader import ORIGIN, Point, Position, Storage
 from lowering.ir.nodes import Node
 from lowering.ir.types import I32, I64, DType, Type
+from lowering.schedule.cost.sorting import takes_network
 
 Allocate = Callable[[Node, int | None], Storage]
 Entry = Sequence[Register]
@@ -49,7 +51,9 @@ class _Sort(_Lines):
 
     def emit(self) -> None:
         self.keys, self.length = self.nest.node.args[0], self.nest.shape[-1]
-        self.words, self.spare = self.array(I64, self.length), self.array(I64, self.length)
+        is_short = takes_network(self.length, self.keys.dtype, self.reader.cpu.vector_bytes // 4)
+        self.words = self.array(I64, self.length + BLOCK)
+        self.spare = None if is_short else self.array(I64, self.length)
         self.uppers = self.array(I32, self.length) if self.keys.dtype is I64 else None
         if self.length:
             self.each_line(self.line)
@@ -81,13 +85,19 @@ class _Sort(_Lines):
         place = self.place(point)
         self.keep_word(point, load_at(self.f, self.reader.origin(uppers), "i32", place), place)
 
+    def sort(self) -> None:
+        name, routine = ("radix_sort", radix_sort()) if self.spare else ("network_sort", network_sort())
+        self.f.declarations |= {**routine.declarations, "\n".join([*routine.lines, "}"]): None}
+        arrays = ", ".join(str(self.reader.origin(x)) for x in (self.words, self.spare) if x)
+        self.f.line(f"call void @{name}({arrays}, i64 {self.length})")
+
     def line(self, line: Point) -> None:
-        lanes, arrays = width(self.length, self.reader.cpu), [self.reader.origin(x) for x in (self.words, self.spare)]
+        lanes = width(self.length, self.reader.cpu)
         self.each_vector(line, lanes, self.pack)
-        sort_words(self.f, arrays[0], arrays[1], self.length)
+        self.sort()
         if self.uppers:
             self.each_vector(line, 1, functools.partial(self.pack_again, self.uppers))
-            sort_words(self.f, arrays[0], arrays[1], self.length)
+            self.sort()
         self.each_vector(line, lanes, lambda point: self.reader.keep(self.storage, point, self.place(point)))
 
 

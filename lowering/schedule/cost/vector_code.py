@@ -18,6 +18,7 @@ from lowering.ops.contraction import label_sizes, labels
 from lowering.ops.movement import unviewed
 from lowering.schedule.cost.estimate import Cause, Charge, Estimate, is_a_call, misses
 from lowering.schedule.cost.lanes import ADDITION, GATHER, HORIZONTAL, transposing
+from lowering.schedule.cost.sorting import sorting
 from lowering.schedule.features import Inventory, Traffic, chain, is_gathered, sums_rows
 from lowering.schedule.trips import Turn
 from lowering.thresholds import MANY_USES
@@ -28,8 +29,6 @@ _ACROSS_LANES = HORIZONTAL * ADDITION
 """A sum of one vector, each of whose steps waits for the last."""
 _LATENCY, _DEEPEST_OP = 2, 16
 """Of an instruction that waits for the one before it; and the most instructions of one op that wait so."""
-_RADIX_KEY, _RADIX_LINE = 16, 512
-"""Of a sort of 32-bit keys: for each key, and for the counters of each line. These are counted, and not fitted."""
 FRESH_BYTE = 0.4
 """What the system takes to supply a byte of a new array."""
 WRITTEN_BACK = 1.8
@@ -79,8 +78,7 @@ class VectorCode(Estimate):
                 lines = math.ceil(self.elements(x.shape) / max(length, 1) / self.machine.lanes)
                 return _NEST + min(ADDITION * length * lines, _ACROSS_LANES * self.vectors(x.shape))
             case ops.Argsort():
-                lines = self.elements(x.shape[:-1])
-                return (_RADIX_KEY * self.size(node) + _RADIX_LINE * lines) * x.dtype.bytes / 4
+                return self.elements(x.shape[:-1]) * sorting(self.length(x.shape[-1]), x.dtype, self.machine.lanes)
             case ops.Least():
                 return _ACROSS_LANES * self.elements(node.shape[:-1]) + self.vectors(node.op.domain(node)) * instruction
             case ops.Copy():

@@ -1,0 +1,31 @@
+"""The cycles of native code's two sorts, for one line. They are counted from its instructions, and not fitted."""
+
+from __future__ import annotations
+
+import math
+
+from lowering.ir.types import DType
+from lowering.machine import LINE, Machine
+
+WORDS = LINE // 8
+"""Of 64 bits, in the widest vector. A network holds as many vectors at once, which make a block."""
+
+
+def _radix(length: int, keys: DType) -> float:
+    return (16 * length + 512) * keys.bytes / 4
+
+
+def _network(length: int) -> float:
+    """Each block is sorted. Then each level exchanges words between blocks, and finishes each block."""
+    blocks = max(math.ceil(length / WORDS**2), 1)
+    levels = (blocks - 1).bit_length()
+    return blocks * WORDS * (54 + 12 * levels + 2 * levels * (levels + 1)) / Machine.instructions
+
+
+def takes_network(length: int, keys: DType, lanes: int) -> bool:
+    """A word must hold a whole key. Only the widest vectors have an instruction for the lesser of two words."""
+    return keys.bytes == 4 and lanes == 2 * WORDS and _network(length) < _radix(length, keys)
+
+
+def sorting(length: int, keys: DType, lanes: int) -> float:
+    return _network(length) if takes_network(length, keys, lanes) else _radix(length, keys)
