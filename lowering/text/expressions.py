@@ -217,6 +217,8 @@ class Expressions:
         """A bare literal takes the type of the operands beside it."""
         assert isinstance(op, ops.Elementwise)
         numbers = [self.number(part) if k >= op.conditions else None for k, part in enumerate(parts)]
+        if isinstance(op, ops.CustomJVP):  # the operands of a rule may be masks
+            numbers = [None if isinstance(number, bool) else number for number in numbers]
         operands = [self.value(part) if number is None else number for part, number in zip(parts, numbers)]
         dtype = next((x.dtype for x in operands[op.conditions :] if isinstance(x, Node)), None)
         return self.emit(op, [x if isinstance(x, Node) else _literal(x, dtype or literal_dtype(x)) for x in operands])

@@ -246,6 +246,14 @@ def test_a_short_run_is_sorted_in_little_room(options):
     assert all(f"i32[{room}]" in str(kernel.lower(x, offsets)) for room in (64, 512))
 
 
+@pytest.mark.parametrize("backend", ["reference", "native"])
+def test_the_text_of_a_plan_that_orders_runs(backend):
+    x, k = np.round(np.nan_to_num(awkward(2, 70), posinf=9, neginf=-9)), np.arange(1100 * 70.0).reshape(-1, 70) % 11
+    assert_taken(intent.parse_plan(str(on(backend, ordered).lower(x)))(x), x, stable_order(x))
+    plan, product = on(backend, best_matches).lower(x, np.float32(k)), np.float32(x @ k.T)
+    assert_taken(intent.parse_plan(str(plan))(x, np.float32(k)), product, stable_order(product, descending=True)[:, :3])
+
+
 def test_a_length_without_a_bound_is_sorted():
     @intent.kernel
     def weighted(n: I.i32, y: I.Out[I.i32, ()]):
