@@ -196,7 +196,7 @@ class If(Control):
 
 @dataclass(frozen=True)
 class Gathers(Intrinsic):
-    """Whether the target can read any element of a value cheaply. Whoever asks gives one result either way."""
+    """True. Only the reference's plans from earlier releases have it, where it chooses between two ways to sort."""
 
     name = "gathers"
     arity = 0, 0

@@ -20,7 +20,7 @@ from lowering.ops import control
 
 
 def _is_not_canonical(node: Node) -> bool:
-    return isinstance(node.op, ops.CustomJVP | ops.Gathers) or control.is_grid(node)
+    return isinstance(node.op, ops.CustomJVP) or control.is_grid(node)
 
 
 def _is_not_tiled(node: Node) -> bool:

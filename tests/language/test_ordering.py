@@ -304,6 +304,29 @@ def test_no_tile_repeats_a_loop_that_needs_its_whole_value(turn):
     assert len(stages) == 1 and "grid(0, 1)" in stages[0]
 
 
+def test_no_part_of_a_sum_repeats_a_loop():
+    @intent.kernel
+    def total(x: I.In[I.f32, ("N",)], y: I.Out[I.f32, ()]):
+        value = x[:]
+        for _ in I.domain(0, 20):
+            value = value[I.arange(len(value)) * 7 % len(value)] + 1
+        y[...] = (value * x[:]).sum()
+
+    assert set(re.findall(r"grid\(0, (\d+)\)", str(total.options(backend="native").lower(shaped(1 << 18))))) == {"1"}
+
+
+def test_a_released_plan_may_ask_whether_its_target_gathers():
+    text = """intent plan 2
+kernel example(in x: f32[8], out y: f32[8]) with (backend="reference", target="cpu"):
+  chosen = if gathers():
+    yield x[:] * 2.0
+  else:
+    yield x[:] + x[:]
+  y[:] = chosen
+"""
+    assert_array_equal(intent.parse_plan(text)(np.arange(8, dtype=np.float32)), np.arange(0, 16, 2))
+
+
 @pytest.mark.parametrize("options", [{}, {"chunk": 100}, {"backend": "xla"}])
 def test_the_first_few_of_a_long_product(options):
     rng = np.random.default_rng(0)

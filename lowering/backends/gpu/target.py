@@ -29,12 +29,10 @@ from lowering.devices import GPUS, gpu_machine
 from lowering.options import Options
 from lowering.passes.blocks.pad import pad
 from lowering.passes.blocks.strong_zero import in_a_loop, strong_zero
-from lowering.passes.canonical.specialize import specialize
 from lowering.passes.pipeline import Passes, Pipeline, Target, listed, unscheduled
 from lowering.schedule.blocking import Blocking
 
 _OWN: Passes = {
-    "specialize": unscheduled(partial(specialize, gathers=False)),
     "promote": unscheduled(promote),
     "slabs": stage_slabs,
     "partials": store_partials,

@@ -13,12 +13,10 @@ from lowering.backends.passes.tables import list_runs
 from lowering.backends.tpu.windows import LANES
 from lowering.devices import TPUS, tpu_machine
 from lowering.options import Options
-from lowering.passes.canonical.specialize import specialize
 from lowering.passes.pipeline import SHAPING, Passes, Pipeline, Target, listed, unscheduled
 from lowering.schedule.blocking import Blocking
 
 _OWN: Passes = {
-    "specialize": unscheduled(partial(specialize, gathers=False)),
     "tapes": spill_tapes,
     "chains": partial(chain_scores, step=512, accumulates=False),
     "tables": list_runs,

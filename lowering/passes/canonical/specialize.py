@@ -1,8 +1,8 @@
-"""Answer what a program asks about its target, and keep the branch that the answer picks.
+"""Keep only what computes values. Custom derivatives have been used by now, and go.
 
-    if gathers(): network(x) else: counting(x)      ->      network(x)
+    custom_jvp(y, x, rule="clamped")      ->      y
 
-Whoever asks promises that both branches give one value. Custom derivatives have been used by now, and go too.
+A derivative that is taken later would need them, so this runs on the way to a plan.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ from __future__ import annotations
 from lowering import build, ops
 from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import Rewriter
-from lowering.ir.types import BOOL
 from lowering.rewriting.nests import nodes_with
 
 
@@ -26,7 +25,5 @@ def without_rules(program: Program) -> Program:
     return _Specializer().program(program)
 
 
-def specialize(program: Program, gathers: bool = True) -> Program:
-    if not nodes_with(program, ops.Gathers | ops.CustomJVP):
-        return program
-    return _Specializer({build.emit(ops.Gathers()): build.const(gathers, BOOL)}).program(program)
+def specialize(program: Program) -> Program:
+    return without_rules(program) if nodes_with(program, ops.CustomJVP) else program

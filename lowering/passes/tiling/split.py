@@ -12,14 +12,16 @@ from collections.abc import Callable, Sequence
 
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product
-from lowering.ir.nodes import Node, Program, constant
+from lowering.ir.nodes import Node, Program, constant, postorder
 from lowering.ir.rewrite import Substitution, inline
 from lowering.ops import control
 from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.nests import Level, nodes_with
+from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler
 from lowering.schedule.space.grids import choose_parts
 from lowering.schedule.space.streams import adds_up, repeated_sums
+from lowering.thresholds import TOLERATED_SHARE
 
 Start = Callable[[Node], Node]
 
@@ -28,6 +30,14 @@ def _part_of(fold: Node, length: Node, start_of: Start) -> Sequence[Node]:
     summarize, combine = fold.regions
     bodies = [lambda start, size: inline(summarize, [start_of(start), size]), lambda *x: inline(combine, x)]
     return build.control(fold.op, [length, *control.initial(fold)], bodies)
+
+
+def _waits_for_loops(fold: Node) -> bool:
+    """Whether much of its work lies in sorts or in ordered loops that come before it, which each part would repeat."""
+    before = (node for node in postorder([fold]) if node.free <= fold.free)
+    results = [(x, x.args[0] if isinstance(x.op, ops.Result) else x) for x in before]
+    repeated = [x for x, maker in results if isinstance(maker.op, ops.Argsort | ops.Loop | ops.While) and not x.regions]
+    return bool(repeated) and Work(repeated).total > TOLERATED_SHARE * Work(build.results(fold)).total
 
 
 class _Splitter(Materialiser):
@@ -43,7 +53,7 @@ class _Splitter(Materialiser):
         fold = owners.pop()
         if owners or fold is None or not isinstance(fold.op, ops.Fold) or not all(map(self.can_materialise, results)):
             return results
-        if (count := choose_parts(fold, self, self.scheduler)) == 1:
+        if _waits_for_loops(fold) or (count := choose_parts(fold, self, self.scheduler)) == 1:
             return results
         self.notes.append(f"the fold at {node.source} is split into {count} parts, which run in parallel")
         return self.split(fold, count)
