@@ -13,6 +13,7 @@ from lowering.backends.native.nests import Nests, PieceBody
 from lowering.backends.native.network import BLOCK, network_sort
 from lowering.backends.native.radix import load_at, radix_sort
 from lowering.backends.native.reader import ORIGIN, Point, Position, Storage
+from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node
 from lowering.ir.types import I32, I64, DType, Type
 from lowering.schedule.cost.sorting import takes_network
@@ -106,7 +107,7 @@ class _Insertion(_Lines):
 
     def emit(self) -> None:
         node, cpu = self.nest.node, self.reader.cpu
-        op, self.count, self.length = node.op_as(ops.Least), self.nest.shape[-1], node.args[2].shape[-1]
+        op, self.count, self.length = node.op_as(ops.Least), self.nest.shape[-1], upper(node.args[2].shape[-1])
         self.lanes = width(self.length, cpu)
         self.side = 4 * self.lanes
         twin, other = op.twin(node), self.allocate(op.twin(node), self.axis)
