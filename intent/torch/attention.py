@@ -11,11 +11,13 @@ from torch.autograd import forward_ad
 
 from intent.torch import padded
 from intent.torch.decoding import decoded
+from intent.torch.direct import KernelFamily
 from intent.torch.dispatch import operator
 from intent.torch.exchange import TensorSpec, autocast_dtype, common_device
-from intent.torch.families import Family, Forms
+from intent.torch.families import Forms
 from intent.torch.padded import Variant
 from intent.torch.programs import Tensors, named
+from lowering.backends.native.launcher import obstacle
 from lowering.errors import IntentError
 
 _FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
@@ -28,9 +30,10 @@ def _results(forms: Forms) -> list[TensorSpec]:
     return [TensorSpec((*forms[0].shape[:3], forms[2].shape[3]), forms[0].dtype)]
 
 
-class _Attention(Family):
-    def __init__(self, variant: Variant) -> None:
-        super().__init__([f"'{name}'" for name in variant.inputs], functools.partial(padded.member, variant), _results)
+class _Attention(KernelFamily):
+    def __init__(self, variant: Variant, is_dynamic: bool) -> None:
+        bucket = functools.partial(padded.bucket_of, variant, is_dynamic)
+        super().__init__([f"'{name}'" for name in variant.inputs], bucket, _results)
         self._variant = variant
 
     def run(self, tensors: Tensors) -> list[torch.Tensor]:
@@ -49,8 +52,9 @@ _family = functools.cache(_Attention)
 
 
 @torch.compiler.assume_constant_result
-def _program_name(*variant: Any) -> str:
-    return _family(Variant(*variant)).name
+def _program_name(platform: str, *variant: Any) -> str:
+    """Only native code takes arrays of any length. Elsewhere padding is what saves a compilation."""
+    return _family(Variant(*variant), platform == "cpu" and not obstacle()).name
 
 
 def is_attention(function: Any, args: Sequence[Any]) -> bool:
@@ -187,5 +191,5 @@ def attention(
     # In a product a float stays an input of a graph. `torch.tensor` would make Dynamo trace again, for its value.
     one = torch.ones((), dtype=torch.promote_types(query.dtype, torch.float32), device=device)
     inputs.append(torch.stack([one * factor for factor in factors]))
-    (output,) = operator(_program_name(names, transposed, *flags), [*inputs, *others.values()])
+    (output,) = operator(_program_name(device.type, names, transposed, *flags), [*inputs, *others.values()])
     return output.transpose(1, 2) if transposed[0] else output

@@ -7,7 +7,6 @@ planned for one head of keys, and its machine code runs on the tensors where the
 from __future__ import annotations
 
 import array
-import concurrent.futures
 import functools
 from collections.abc import Mapping, Sequence
 
@@ -15,11 +14,13 @@ import jax
 import torch
 
 from intent.runtime.keys import matmul_precision
+from intent.torch import threads
 from intent.torch.exchange import jax_dtype
 from intent.torch.forks import refuse_if_forked
 from intent.torch.padded import LENGTHS, Variant, prepared
 from intent.torch.programs import MOST_KEPT
-from lowering.backends.native.strided import StridedLoop
+from lowering.backends.native.direct import Job
+from lowering.backends.native.strided import job_header
 from lowering.buckets import bucket
 from lowering.errors import Unsupported
 from lowering.jax_internals import register_backend_cache
@@ -29,17 +30,16 @@ _FEWEST_KEYS = 512
 """Blocks past the true length are skipped and nothing is padded, so a long bucket costs little."""
 _THREAD_BYTES = int(Machine.waking * Machine.near_bandwidth)
 """Of keys and values. Wherever they lie, so many take longer to read than a thread takes to wake."""
-_threads = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="intent")
 
 
 @functools.lru_cache(MOST_KEPT)
-def _loop(variant: Variant, _precision: object, *forms: tuple[tuple[int, ...], torch.dtype]) -> StridedLoop | None:
+def _loop(variant: Variant, _precision: object, *forms: tuple[tuple[int, ...], torch.dtype]) -> tuple[int, ...] | None:
     types = [jax.ShapeDtypeStruct(shape, jax_dtype(name, dtype)) for name, (shape, dtype) in zip(variant.inputs, forms)]
     with jax.enable_x64(any(dtype.itemsize == 8 for _, dtype in forms)):
         kernel, arguments = prepared(variant, LENGTHS, *types)
         plan = kernel.options(target="cpu").lower(*arguments)
     try:
-        return StridedLoop(plan.program)
+        return job_header(plan.program)
     except Unsupported:
         return None
 
@@ -105,21 +105,8 @@ def decoded(
         return None
     output = query.new_empty((B, H, 1, DV))
     places += output.data_ptr(), H * DV * size, group * DV * size, group * DV * size
-    count, worthwhile = B * HK, B * HK * K * (D + DV) * size // _THREAD_BYTES
-    if worthwhile < 2:
-        loop(0, count, B, HK, places)
-    else:
-        _spread(loop, min(worthwhile, count, torch.get_num_threads()), B, HK, places, (held, output))
+    job, is_worth_threads = Job("q", (*loop, B, HK, *places)), B * HK > 1 and B * HK * K * (D + DV) * size >= _THREAD_BYTES
+    threads.run(job, torch.get_num_threads() if is_worth_threads else 1, (held, output))
+    if not job[1]:
+        raise MemoryError("Intent's native code is out of memory")
     return output
-
-
-def _spread(loop: StridedLoop, threads: int, rows: int, columns: int, places: list[int], owners: object) -> None:
-    """Each thread holds the `owners` of the memory, since an interrupt may end this call before they are done."""
-
-    def share(number: int, _: object) -> None:
-        loop(number * rows * columns // threads, (number + 1) * rows * columns // threads, rows, columns, places)
-
-    others = [_threads.submit(share, number, owners) for number in range(1, threads)]
-    share(0, owners)
-    for other in others:
-        other.result()

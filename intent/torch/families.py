@@ -20,17 +20,17 @@ def _are_known(forms: Forms) -> bool:
     return all(isinstance(length, int) for form in forms for length in form.shape)
 
 
-def _resized(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+def resized(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """Either cut off, or padded with zeros, at the end of each axis."""
     if tensor.shape == shape:
         return tensor
     shared = tuple(map(slice, map(min, tensor.shape, shape)))
-    resized = tensor.new_empty(shape)
-    resized[shared] = tensor[shared]
+    result = tensor.new_empty(shape)
+    result[shared] = tensor[shared]
     for axis, length in enumerate(tensor.shape):
         if length < shape[axis]:
-            resized[(*shared[:axis], slice(length, None))] = 0
-    return resized
+            result[(*shared[:axis], slice(length, None))] = 0
+    return result
 
 
 class Family:
@@ -64,8 +64,8 @@ class Family:
     def run(self, tensors: Tensors) -> list[torch.Tensor]:
         forms = forms_of(tensors)
         member = self.member(forms)
-        results = member.run([_resized(tensor, own.form.shape) for tensor, own in zip(tensors, member.inputs)])
-        return [_resized(result, form.shape) for result, form in zip(results, self.results(forms), strict=True)]
+        results = member.run([resized(tensor, own.form.shape) for tensor, own in zip(tensors, member.inputs)])
+        return [resized(result, form.shape) for result, form in zip(results, self.results(forms), strict=True)]
 
     def _derivative(
         self, key: Hashable, member: Callable[[Forms], Recording], results: Callable[[Forms], list[TensorSpec]]

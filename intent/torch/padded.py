@@ -1,5 +1,5 @@
 # mypy: disable-error-code="name-defined, valid-type"
-"""Attention on arrays of a bucket's shape. The true lengths are inputs, and mask all that lies past them."""
+"""Attention on arrays that may be padded. The true lengths are inputs, and mask all that lies past them."""
 
 import functools
 import operator
@@ -13,13 +13,15 @@ from intent.nn import dropout, masks, scores
 from intent.nn.arguments import variadic
 from intent.nn.heads import attend, with_sink
 from intent.nn.rules import pack
+from intent.runtime.call import Call
 from intent.runtime.keys import matmul_precision
+from intent.torch.direct import Bucket
 from intent.torch.exchange import TensorSpec, jax_dtype
 from intent.torch.families import Forms
-from intent.torch.forks import refuse_if_forked
-from intent.torch.programs import MOST_KEPT, NamedInput, Recording
+from intent.torch.programs import MOST_KEPT
 from intent.tracing.tracebacks import user_frames
 from lowering.buckets import bucket
+from lowering.errors import IntentError
 from lowering.jax_internals import register_backend_cache
 
 LENGTHS = jax.ShapeDtypeStruct((3,), np.int32)
@@ -110,40 +112,48 @@ def prepared(variant: Variant, lengths: Any, *arrays: Any) -> tuple[Any, tuple[A
     return _attention(others, None), (lengths, *arrays[:5], variant, rules, *others)
 
 
-def _padded_length(axis: str, length: int) -> int:
-    if axis == "." or (length == 1 and axis != "K"):
-        return max(length, 1)
-    return max(bucket(length), 1 if axis == "B" else _SHORTEST)
-
-
-def _padded_forms(variant: Variant, forms: Forms) -> Forms:
+def _axes(variant: Variant) -> list[str]:
     axes = [_AXES[name] for name in variant.inputs]
     axes[:3] = [
         own[0] + own[2] + ".." if is_transposed else own for own, is_transposed in zip(axes, variant.transposed)
     ]
-    return tuple(
-        [TensorSpec(tuple(map(_padded_length, own, form.shape)), form.dtype) for own, form in zip(axes, forms)]
-    )
+    return axes
 
 
 @functools.lru_cache(MOST_KEPT)
-def _recorded(variant: Variant, forms: Forms, _precision: object) -> Recording:
-    def function(*arrays: Any) -> list[Any]:
-        kernel, arguments = prepared(variant, *arrays)
-        return [kernel(*arguments)]
-
-    refuse_if_forked()
-    inputs = tuple(NamedInput(f"'{name}'", form) for name, form in zip(variant.inputs, forms))
-    types = [jax.ShapeDtypeStruct(form.shape, jax_dtype(name, form.dtype)) for name, form in inputs]
-    with user_frames, jax.enable_x64(any(form.dtype.itemsize == 8 for form in forms)):
-        return Recording.traced(function, [LENGTHS, *types], inputs)
+def _call(variant: Variant, forms: Forms, symbols: tuple[tuple[str, ...], ...], _precision: object) -> Call:
+    """`symbols` has a name for each axis whose length is dynamic."""
+    types = [jax.ShapeDtypeStruct(shape, jax_dtype(name, dtype)) for name, (shape, dtype) in zip(variant.inputs, forms)]
+    with user_frames, jax.enable_x64(_is_wide(forms)):
+        kernel, arguments = prepared(variant, LENGTHS, *types)
+        declared = [spec.shape for spec in kernel._signature.arrays.values() if spec.reads][1:]
+        pairs = (pair for own in zip(declared, symbols, strict=True) for pair in zip(*own, strict=True))
+        return kernel._for_bucket(kernel._bind(arguments), {own: symbol for own, symbol in pairs if symbol})
 
 
-register_backend_cache(_recorded, "attention programs of intent.torch")
+register_backend_cache(_call, "attention programs of intent.torch")
 
 
-def member(variant: Variant, forms: Forms) -> Recording:
-    """The program for the bucket of these inputs, which has captured their true lengths."""
-    lengths = [forms[0].shape[0], *(form.shape[2 - own] for form, own in zip(forms[:2], variant.transposed))]
-    program = _recorded(variant, _padded_forms(variant, forms), matmul_precision())
-    return program.capturing([np.array(lengths, np.int32)])
+def _is_wide(forms: Forms) -> bool:
+    return any(form.dtype.itemsize == 8 for form in forms)
+
+
+def bucket_of(variant: Variant, is_dynamic: bool, forms: Forms) -> Bucket:
+    """Unless lengths are dynamic, the inputs are padded to the bucket's end. Short ones always are."""
+    numbers = [forms[0].shape[0], *(form.shape[2 - own] for form, own in zip(forms[:2], variant.transposed))]
+    true, ends, symbols = dict(zip("BQKk", [*numbers, numbers[2]])), [], []
+    for name, axes, (shape, dtype) in zip(variant.inputs, _axes(variant), forms, strict=True):
+        own_ends, own_symbols = [], []
+        for axis, length in zip(axes, shape, strict=True):
+            if axis == "." or (length == 1 and axis != "K"):
+                end, symbol = max(length, 1), ""
+            elif length != true[axis]:
+                raise IntentError(f"'{name}' has the shape {list(shape)}, but {axis.upper()} is {true[axis]}")
+            else:
+                shortest = 2 if axis == "B" else _SHORTEST
+                end, symbol = max(bucket(length), shortest), axis.upper() * (is_dynamic and length > shortest)
+            own_ends.append(end)
+            own_symbols.append(symbol)
+        ends.append(TensorSpec(tuple(own_ends), dtype))
+        symbols.append(tuple(own_symbols))
+    return Bucket(_call(variant, tuple(ends), tuple(symbols), matmul_precision()), _is_wide(forms), true, numbers)
