@@ -34,11 +34,11 @@ class _Attention(KernelFamily):
     def __init__(self, variant: Variant, is_dynamic: bool) -> None:
         bucket = functools.partial(padded.bucket_of, variant, is_dynamic)
         super().__init__([f"'{name}'" for name in variant.inputs], bucket, _results)
-        self._variant = variant
+        self.variant = variant
 
     def run(self, tensors: Tensors) -> list[torch.Tensor]:
         """A compiled graph decodes as eager code does."""
-        variant, (query, key, value, bounds, factors, *rest) = self._variant, tensors
+        variant, (query, key, value, bounds, factors, *rest) = self.variant, tensors
         if variant.transposed == _UNTRANSPOSED and self.device_of(tensors).type == "cpu":
             _check(query, key, value)
             others = dict(zip(variant.inputs[len(_ALWAYS) :], rest))

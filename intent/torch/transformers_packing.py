@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from intent.torch.attention import is_attention
+from intent.torch.influence import Influence
 from intent.torch.modes import inside
 from intent.torch.transformers_attention import NAME
 from lowering.thresholds import PIECES
@@ -71,28 +72,6 @@ class _WithoutDropout(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-class _Marking(TorchFunctionMode):
-    """Makes some tokens NaN, which reaches all that is computed from them, even through weights that are still 0.
-
-    Attention hands it on only to the queries that see such a token.
-    """
-
-    def __init__(self, marked: torch.Tensor) -> None:
-        super().__init__()
-        self.marked = marked
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_attention(function, args):
-            query, key, value, *others = args[1]
-            inputs = torch.zeros_like(query), torch.zeros_like(key), value.isnan().to(value.dtype)
-            (seen,) = function(args[0], [*inputs, *others])
-            return [seen.masked_fill(seen != 0, torch.nan)]
-        result = function(*args, **kwargs or {})
-        if function is functional.embedding and result.shape[:-1] == self.marked.shape:
-            return result.masked_fill(self.marked[..., None].to(result.device), torch.nan)
-        return result
-
-
 def _agrees_when_packed(model: torch.nn.Module, words: int, device: torch.device) -> bool:
     """Tries a batch of eight tokens in both ways."""
     input_ids = (torch.arange(1, 9, device=device) * words // 11).view(2, 4)
@@ -104,7 +83,8 @@ def _agrees_when_packed(model: torch.nn.Module, words: int, device: torch.device
     padded = run(input_ids=input_ids, attention_mask=mask.long(), labels=labels)
     if not all(torch.equal(*pair) for pair in state):  # it keeps statistics of its tokens
         return False
-    with inside([module for module in model.modules() if hasattr(module, "is_causal")], numbering):  # attention layers
+    influence = Influence((sources < 0) | (sources >= 4))  # all around the first sequence
+    with inside([own for own in model.modules() if hasattr(own, "is_causal")], numbering), influence:  # in attention
         packed = run(**inputs)
     if numbering.has_numbered or padded.logits.shape[:-1] != mask.shape or packed.logits.shape[:-1] != sources.shape:
         return False
@@ -113,8 +93,8 @@ def _agrees_when_packed(model: torch.nn.Module, words: int, device: torch.device
     rounding = max(1e-4, 2 * torch.finfo(expected.dtype).eps) * expected.abs().max()
     if not (error <= rounding and (packed.loss - padded.loss).abs() <= 2 * error + 1e-5 * padded.loss):
         return False
-    with _Marking(marked := (sources < 0) | (sources >= 4)):  # all around the first sequence
-        return torch.equal(run(**inputs).logits.isnan().any(-1).cpu(), marked)
+    reached = influence.shadow(packed.logits).isnan().any(-1).cpu()
+    return torch.equal(reached, influence.marked) and not influence.has_escaped
 
 
 def _may_be_packed(model: torch.nn.Module, core: Any, device: torch.device) -> bool:

@@ -70,6 +70,34 @@ def test_batch_stays_padded_where_the_weights_that_mix_tokens_are_still_zero():
     assert_same_loss(own, eager)
 
 
+def shifted_in_place(weight, x):
+    room = torch.zeros(x.shape[0], x.shape[1] + 1, x.shape[2])
+    room[:, 1:].add_(x)
+    return x + weight * room[:, :-1]
+
+
+@pytest.mark.parametrize("layer", ["q_proj", "k_proj", "o_proj"])
+@pytest.mark.parametrize("mix", [shifted_in_place, lambda weight, x: x + weight * x.mean().item()])
+def test_batch_stays_padded_wherever_a_weight_of_zero_mixes_tokens(layer, mix):
+    own, _ = models("mistral")
+    getattr(own.model.layers[-1].self_attn, layer).register_forward_hook(lambda _, args, x: mix(torch.zeros(()), x))
+    shapes = tokens_seen(own)
+    with torch.no_grad():
+        causal_lm_loss(own, IDS, MASK)
+    assert shapes[-1] == IDS.shape
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_hooks_see_no_nan_while_packing_is_tried(mode):
+    own, _ = models("mistral")
+    shapes, seen = tokens_seen(own), []
+    for module in own.model.embed_tokens, own.model.layers[0].mlp, own.lm_head:
+        module.register_forward_hook(lambda _, args, x: seen.append(x) if type(x) is torch.Tensor else None)
+    with mode():
+        causal_lm_loss(own, IDS, MASK)
+    assert shapes[-1].numel() == MASK.sum() + 1 and len(seen) > 6 and all(x.isfinite().all() for x in seen)
+
+
 def test_batch_stays_padded_where_training_alone_goes_by_its_shape():
     own, eager = models("mistral")
     for model in (own, eager):
