@@ -151,13 +151,19 @@ class Kernel:
 
     def _for_bucket(self, binding: Binding, symbols: Mapping[str, str]) -> Call | ShardedCall:
         """Constants that differ with the lengths, as a mask does that reads arrays, may still trace alike."""
-        binding, known = self._signature.bucketed(binding, symbols), self._buckets.known
-        key = binding.key, matmul_precision()
+        bucketed, known = self._signature.bucketed(binding, symbols), self._buckets.known
+        key = bucketed.key, matmul_precision()
         if (call := known.get(key)) is None:
-            program = self._program(binding)
+            program = self._program(bucketed)
             meaning = fingerprint(program), matmul_precision()
             call = known[key] = known[meaning] = known.get(meaning) or self._call(program)
+        if self._may_overrun(call.program, {leader: binding.sizes[own] for own, leader in symbols.items()}):
+            self._program(binding)  # for its error, if there is one
         return call
+
+    def _may_overrun(self, program: Program, lengths: Mapping[str, int]) -> bool:
+        """The trace of a bucket refuses only what passes the bucket's end."""
+        return dynamic.has_extent_past(program, lengths) or dynamic.has_index_past(program, lengths)
 
     def _call(self, program: Program) -> Call | ShardedCall:
         precision = self._options.precision or precision_for(matmul_precision())
@@ -204,6 +210,10 @@ class Layer(Kernel):
     """
 
     OPERAND = "operand"
+
+    def _may_overrun(self, program: Program, lengths: Mapping[str, int]) -> bool:
+        """A layer checks its own sizes, but not the indices in a caller's function."""
+        return dynamic.has_index_past(program, lengths)
 
     def _new_call(self, binding: Binding) -> Call | ShardedCall:
         followers = [symbol for symbol in self._signature.symbols if symbol.startswith(self.OPERAND)]

@@ -1,4 +1,4 @@
-"""Which lengths of a call are dynamic."""
+"""Which lengths of a call are dynamic, and whether they are long enough for its program."""
 
 from __future__ import annotations
 
@@ -7,8 +7,16 @@ from typing import Any
 
 import jax
 
+from lowering import build, ops
 from lowering.buckets import bucket
+from lowering.ir.intervals import bounds, upper
+from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.types import Dim
+from lowering.limits import deep_recursion
+from lowering.ops.access import Access, access, indexed_shape
 from lowering.options import Options
+from lowering.rewriting.dynamic import Fixer
+from lowering.simplify.linear import affine
 
 _ALONE = 2
 """Up to here, each length is a bucket of its own."""
@@ -28,3 +36,29 @@ def unasked(lengths: Collection[str], followers: Collection[str], sizes: Mapping
     """The `lengths` that end no bucket. Equal ones share a symbol, with each other and with any of the `followers`."""
     leaders = {sizes[symbol]: symbol for symbol in reversed(list(lengths)) if bucket(sizes[symbol]) != sizes[symbol]}
     return {symbol: leaders[sizes[symbol]] for symbol in (*lengths, *followers) if sizes[symbol] in leaders}
+
+
+def _is_computed(index: Node) -> bool:
+    return not any(own.effect or own.regions or isinstance(own.op, ops.Memory) for own in postorder([index]))
+
+
+def _is_outside(index: Node, length: Dim) -> bool:
+    """As the tracer sees it where lengths are numbers."""
+    (low, high), pattern = bounds(index), affine(index)
+    is_reached = pattern is not None and not pattern.base.terms
+    return high < 0 or low >= upper(length) or (is_reached and (low < 0 or high >= upper(length)))
+
+
+def has_index_past(program: Program, lengths: Mapping[str, int]) -> bool:
+    accesses, fixer = (node for node in postorder(program.body.roots) if isinstance(node.op, Access)), Fixer(lengths)
+    pairs = {pair for node in accesses for pair in zip(access(node)[1], indexed_shape(node))}
+    with deep_recursion(), build.setting(simplifying=True):
+        known = ((x, build.index(n)) for x, n in pairs if _is_computed(x) and _is_computed(build.index(n)))
+        return any(_is_outside(fixer(index), fixer(length)) for index, length in known)
+
+
+def has_extent_past(program: Program, lengths: Mapping[str, int]) -> bool:
+    """Whether a value has a fixed length, such as the `k` of `top_k`, between a true one and the end of its bucket."""
+    shapes = (own.shape for node in postorder(program.body.roots) for own in node.types)
+    extents = {extent for shape in shapes for extent in shape if isinstance(extent, int)}
+    return any(lengths[symbol] < extent <= most for symbol, most in program.buckets.items() for extent in extents)

@@ -170,7 +170,8 @@ def attention(
         others["mask"] = mask
     if sinks is not None:
         others["sinks"] = sinks
-    _check_others(others, B, H, Q, K)
+    if others:
+        _check_others(others, B, H, Q, K)
     if dropout > 0:
         others["seed"] = torch.randint(-(1 << 31), 1 << 31, (), dtype=torch.int32, device=query.device)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import array
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import torch
@@ -33,7 +34,12 @@ _THREAD_BYTES = int(Machine.waking * Machine.near_bandwidth)
 
 
 @functools.lru_cache(MOST_KEPT)
-def _loop(variant: Variant, _precision: object, *forms: tuple[tuple[int, ...], torch.dtype]) -> tuple[int, ...] | None:
+def _loop(
+    variant: Variant, _precision: object, dtype: torch.dtype, group: int, most: int, D: int, DV: int, *others: Any
+) -> tuple[int, ...] | None:
+    """`others` are the shapes and types of the further inputs."""
+    forms = [((1, group, 1, D), dtype), ((1, 1, most, D), dtype), ((1, 1, most, DV), dtype), ((2,), torch.int32)]
+    forms += ((3,), torch.promote_types(dtype, torch.float32)), *others
     types = [jax.ShapeDtypeStruct(shape, jax_dtype(name, dtype)) for name, (shape, dtype) in zip(variant.inputs, forms)]
     with jax.enable_x64(any(dtype.itemsize == 8 for _, dtype in forms)):
         kernel, arguments = prepared(variant, LENGTHS, *types)
@@ -73,37 +79,29 @@ def decoded(
         return None
     refuse_if_forked()
     group, most, dtype = H // HK, bucket(K) if K > _FEWEST_KEYS else _FEWEST_KEYS, query.dtype
-    size, wide = dtype.itemsize, torch.float64 if dtype is torch.float64 else torch.float32
-    query, key_strides, value_strides = query.contiguous(), key.stride(), value.stride()
+    query, key_strides, value_strides, size = query.contiguous(), key.stride(), value.stride(), dtype.itemsize
     if key_strides[2:] != (D, 1):
         key_strides = (key := key.contiguous()).stride()
     if value_strides[2:] != (DV, 1):
         value_strides = (value := value.contiguous()).stride()
     integers, reals = array.array("i", (1, 1, K, *bounds)), array.array("d" if size == 8 else "f", factors)
-    forms = [
-        ((1, group, 1, D), dtype),
-        ((1, 1, most, D), dtype),
-        ((1, 1, most, DV), dtype),
-        ((2,), torch.int32),
-        ((3,), wide),
-    ]
     places = [
         (address := integers.buffer_info()[0]), 0, 0, 3 * 4,
         query.data_ptr(), H * D * size, group * D * size, group * D * size,
         key.data_ptr(), (keys > 1) * key_strides[0] * size, key_strides[1] * size, K * D * size,
         value.data_ptr(), (values > 1) * value_strides[0] * size, value_strides[1] * size, K * DV * size,
         address + 3 * 4, 0, 0, 2 * 4,
-        reals.buffer_info()[0], 0, 0, 3 * wide.itemsize,
+        reals.buffer_info()[0], 0, 0, 3 * reals.itemsize,
     ]  # fmt: skip
-    held = [query, key, value, integers, reals]
+    held, forms = [query, key, value, integers, reals], []
     for name, tensor in others.items():
         held.append(tensor := tensor.contiguous())
         form, strides = _one_head(name, tensor.shape, group, K, most)
         forms.append((form, tensor.dtype))
         places += tensor.data_ptr(), *[stride * tensor.itemsize for stride in strides]
-    if (loop := _loop(variant, matmul_precision(), *forms)) is None:
+    if (loop := _loop(variant, matmul_precision(), dtype, group, most, D, DV, *forms)) is None:
         return None
-    output = query.new_empty((B, H, 1, DV))
+    output = torch.empty_like(query) if D == DV else query.new_empty(B, H, 1, DV)
     places += output.data_ptr(), H * DV * size, group * DV * size, group * DV * size
     job, is_worth_threads = Job("q", (*loop, B, HK, *places)), B * HK > 1 and B * HK * K * (D + DV) * size >= _THREAD_BYTES
     threads.run(job, torch.get_num_threads() if is_worth_threads else 1, (held, output))

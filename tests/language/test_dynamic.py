@@ -249,6 +249,40 @@ def test_what_no_length_of_the_bucket_has_is_an_error(use, message):
         on("native", greedy, "N")(normal(70))
 
 
+PAST_99 = {
+    "an index": lambda x: x[99],
+    "an index of a value": lambda x: (2 * x[:])[99],
+    "an index from the end": lambda x: x[-100],
+    "a slice": lambda x: x[90:100].sum(),
+    "arithmetic on the length": lambda x: x[len(x) // 2 + 49],
+    "top_k": lambda x: I.top_k(x, 100)[0].sum(),
+    "the indices of top_k": lambda x: I.cast(I.top_k(x, 100)[1][0], I.f32),
+}
+
+
+@pytest.mark.parametrize("case", PAST_99)
+def test_what_passes_the_true_length_is_the_error_that_it_is_without_buckets(case):
+    def greedy(x: Vector, out: I.Out[I.f32, ()]):
+        out[()] = PAST_99[case](x)
+
+    kernel, exact = on("reference", greedy, "N"), on("reference", greedy)
+    assert_allclose(kernel(normal(100)), exact(normal(100)), rtol=1e-6)
+    with pytest.raises(intent.IntentError) as expected:
+        exact(normal(97))
+    for call in (kernel, jax.jit(kernel), kernel.lower):
+        with pytest.raises(intent.IntentError) as found:
+            call(normal(97))
+        assert found.value.message == expected.value.message
+
+
+def test_an_index_behind_a_test_of_the_length_is_no_error():
+    def careful(x: Vector, out: I.Out[I.f32, ()]):
+        if len(x) > 100:
+            out[()] = x[100]
+
+    assert [on("native", careful, "N")(np.ones(n, np.float32)) for n in (70, 101)] == [0, 1]
+
+
 def test_a_length_that_no_input_shows_stays_fixed():
     def first(x: Vector, out: I.Out[I.f32, ("K",)], K: I.Constexpr[int]):
         out[:] = x[:K]
