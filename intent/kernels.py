@@ -25,6 +25,7 @@ from intent.runtime.trace import trace_kernel
 from intent.tracing.scopes import fail, is_tracing
 from intent.tracing.tracebacks import user_frames
 from lowering.backends.dispatch import BACKENDS
+from lowering.buckets import bucket
 from lowering.errors import IntentError
 from lowering.ir.fingerprint import fingerprint
 from lowering.ir.nodes import Program
@@ -157,13 +158,13 @@ class Kernel:
             program = self._program(bucketed)
             meaning = fingerprint(program), matmul_precision()
             call = known[key] = known[meaning] = known.get(meaning) or self._call(program)
-        if self._may_overrun(call.program, {leader: binding.sizes[own] for own, leader in symbols.items()}):
+        if self._may_overrun(call.program, binding.sizes):
             self._program(binding)  # for its error, if there is one
         return call
 
-    def _may_overrun(self, program: Program, lengths: Mapping[str, int]) -> bool:
+    def _may_overrun(self, program: Program, sizes: Mapping[str, Any]) -> bool:
         """The trace of a bucket refuses only what passes the bucket's end."""
-        return dynamic.has_extent_past(program, lengths) or dynamic.has_index_past(program, lengths)
+        return dynamic.has_extent_past(program, sizes) or dynamic.has_index_past(program, sizes)
 
     def _call(self, program: Program) -> Call | ShardedCall:
         precision = self._options.precision or precision_for(matmul_precision())
@@ -211,13 +212,23 @@ class Layer(Kernel):
 
     OPERAND = "operand"
 
-    def _may_overrun(self, program: Program, lengths: Mapping[str, int]) -> bool:
-        """A layer checks its own sizes, but not the indices in a caller's function."""
-        return dynamic.has_index_past(program, lengths)
+    def _may_overrun(self, program: Program, sizes: Mapping[str, Any]) -> bool:
+        """A layer checks its own arrays. But a caller's function may read an operand along a longer axis."""
+        lengths = {sizes[symbol] for symbol in self._signature.symbols}
+        operands = {sizes[symbol] for symbol in self._followers} & {sizes[symbol] for symbol in program.buckets}
+        is_shorter = any(own < length <= bucket(own) for own in operands for length in lengths)
+        return is_shorter or dynamic.has_index_past(program, sizes)
+
+    @property
+    def _followers(self) -> list[str]:
+        return [symbol for symbol in self._signature.symbols if symbol.startswith(self.OPERAND)]
+
+    def _asked(self, binding: Binding) -> dict[str, str]:
+        named = super()._asked(binding)
+        return dynamic.following(named, self._followers, binding.sizes) | named
 
     def _new_call(self, binding: Binding) -> Call | ShardedCall:
-        followers = [symbol for symbol in self._signature.symbols if symbol.startswith(self.OPERAND)]
-        symbols = dynamic.unasked(self._settings["lengths"], followers, binding.sizes)
+        symbols = dynamic.unasked(self._settings["lengths"], self._followers, binding.sizes)
         exact = functools.cache(functools.partial(super()._new_call, binding))
         is_free = self._is_on_one_device and dynamic.is_free(self._options)
         if not symbols or "dynamic" in self._settings or not is_free:

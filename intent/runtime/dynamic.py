@@ -32,10 +32,16 @@ def is_free(options: Options) -> bool:
     return options.backend in (None, "native") and jax.default_backend() == "cpu" and not options.target
 
 
+def following(lengths: Collection[str], followers: Collection[str], sizes: Mapping[str, Any]) -> dict[str, str]:
+    """Each of the `followers` that is as long as one of the `lengths`, with the first such."""
+    leaders = {sizes[symbol]: symbol for symbol in reversed(list(lengths))}
+    return {symbol: leaders[sizes[symbol]] for symbol in followers if sizes[symbol] in leaders}
+
+
 def unasked(lengths: Collection[str], followers: Collection[str], sizes: Mapping[str, Any]) -> dict[str, str]:
     """The `lengths` that end no bucket. Equal ones share a symbol, with each other and with any of the `followers`."""
-    leaders = {sizes[symbol]: symbol for symbol in reversed(list(lengths)) if bucket(sizes[symbol]) != sizes[symbol]}
-    return {symbol: leaders[sizes[symbol]] for symbol in (*lengths, *followers) if sizes[symbol] in leaders}
+    inside = [symbol for symbol in lengths if bucket(sizes[symbol]) != sizes[symbol]]
+    return following(inside, (*lengths, *followers), sizes)
 
 
 def _is_computed(index: Node) -> bool:

@@ -275,6 +275,13 @@ def test_what_passes_the_true_length_is_the_error_that_it_is_without_buckets(cas
         assert found.value.message == expected.value.message
 
 
+@pytest.mark.parametrize("keys", [100, 128])
+def test_an_operand_as_long_as_the_queries_is_too_short_for_more_keys(keys):
+    q, k = normal(1, 1, 70, 8), normal(1, 1, keys, 8)
+    with pytest.raises(intent.IntentError, match=f"reads {keys} places along axis 0 of an array of shape .70."):
+        nn.attention(q, k, k, score_fn=lambda score, b, h, i, j, bias: score + bias[j], operands=(normal(70),))
+
+
 def test_an_index_behind_a_test_of_the_length_is_no_error():
     def careful(x: Vector, out: I.Out[I.f32, ()]):
         if len(x) > 100:

@@ -6,6 +6,7 @@ import pytest
 from intent import IntentError, nn
 from intent.nn.decoding import _decode_attention
 from intent.nn.rules import pack
+from lowering.backends import dispatch
 from tests.nn import dense
 from tests.nn.dense import BACKENDS, REFERENCE, assert_close, assert_same_function, normal
 
@@ -57,6 +58,48 @@ def test_several_tokens_stand_at_their_true_positions(layer, options):
         lambda q, k, v: dense.attention(q, k, v, (gaps >= 0) & (gaps <= 5), lambda s: s - 0.25 * gaps),
         *(*normal((B, H, 3, D)), k, v),
     )
+
+
+def ragged_case(is_paged, sequences, count, options):
+    """A layer, its formula, and their arguments. One sequence fills the cache, one is empty and one shorter than Q."""
+    capacity, page = 192, 16
+    lengths = np.int32([capacity, 0, count - 1, 65, 130, 127, 100][:sequences])
+    live = (np.arange(capacity) < lengths[:, None])[:, None, :, None]
+    order = np.random.default_rng(1).permutation(7 * capacity // page)
+    table = np.where(live[:, 0, ::page, 0], np.argsort(order).reshape(7, -1)[:sequences], -7).astype(np.int32)
+    windows = np.int32([300, 9, 1, 70, 100, 0, 20][:sequences])
+    gaps = np.arange(count)[:, None] + lengths[:, None, None, None] - count - np.arange(capacity)
+    keywords = {"mask_fn": lambda b, h, i, j, own: i - j <= own[b], "operands": (windows,), "options": options}
+
+    def layer(q, *caches):
+        caches = [jnp.where(live, x, jnp.nan) for x in caches]
+        if not is_paged:
+            return nn.decode_attention(q, *caches, lengths, **keywords)
+        whole = (jnp.pad(x, [(0, 7 - sequences), *[(0, 0)] * 3], constant_values=jnp.nan) for x in caches)
+        pools = (x.reshape(7, HK, -1, page, D).swapaxes(1, 2).reshape(-1, HK, page, D)[order] for x in whole)
+        return nn.paged_attention(q, *pools, table, lengths, **keywords)
+
+    def formula(q, k, v):
+        return dense.attention(q, k, v, (gaps >= 0) & (gaps <= windows[:, None, None, None]))[0]
+
+    return layer, formula, *normal((sequences, H, count, D), *[(sequences, HK, capacity, D)] * 2)
+
+
+@pytest.mark.parametrize("is_paged", [False, True])
+@pytest.mark.slow
+def test_batches_and_counts_of_tokens_in_one_bucket_share_their_plans(is_paged, monkeypatch):
+    for sequences, count in (7, 61), (5, 33):
+        assert_same_function(*ragged_case(is_paged, sequences, count, {"tile": 16, "chunk": 32}))
+        monkeypatch.setattr(dispatch, "make_plan", None)
+
+
+@pytest.mark.parametrize("backend", ["native", "xla", "gpu", "tpu"])
+@pytest.mark.parametrize("is_paged, count", [(False, 3), (True, 1)])
+@pytest.mark.slow
+def test_dynamic_lengths_on_each_back_end(is_paged, count, backend):
+    options = {"backend": backend, "interpret": backend in ("gpu", "tpu"), "precision": "highest"}
+    layer, formula, *arrays = ragged_case(is_paged, 5, count, options | {"dynamic": ("B", "Q")})
+    assert_close(jax.jit(layer)(*arrays), jax.jit(formula)(*arrays))
 
 
 def test_narrow_cache():

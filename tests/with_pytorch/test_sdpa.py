@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from intent.torch import scaled_dot_product_attention as sdpa
+from intent.torch import threads
 from intent.torch.attention import attention
 from lowering.backends.native import engine
 from lowering.errors import IntentError
@@ -170,6 +171,37 @@ def test_a_new_length_is_neither_traced_nor_compiled_nor_kept(compilations):
     assert not compilations and len(gc.get_objects()) - before < 100
 
 
+def test_a_long_sequence_is_read_in_place_and_a_new_one_compiles_nothing(compilations, monkeypatch):
+    def step(sequences, queries, keys):
+        agree(*normal((sequences, 2, queries, 8), *[(sequences, 2, keys, 8)] * 2), is_causal=True)
+
+    step(3, 129, 200)
+    compilations.clear()
+    for lengths in (4, 256, 256), (3, 255, 129):
+        step(*lengths)
+    monkeypatch.setattr(threads, "_openmp", lambda: None)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    step(4, 131, 170)
+    tensors = [x.requires_grad_() for x in normal(*[(3, 2, 130, 8)] * 3)]
+    with torch.profiler.profile(record_shapes=True) as profile:
+        torch.autograd.grad(sdpa(*tensors, is_causal=True), tensors, tensors[0].detach())
+    copies = [event for event in profile.events() if event.name == "aten::copy_" and len(event.input_shapes[0]) == 4]
+    assert not compilations and not copies
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["jvp", "backward of vmap", "batched backward"])
+def test_transforms_of_a_long_sequence(name):
+    q, k, v = normal((1, 2, 70, 4), *[(1, 2, 99, 4)] * 2)
+    close(*(TRANSFORMS[name](lambda q: f(q, k, v), q) for f in (sdpa, theirs)), 1e-4)
+
+
+def test_a_recorded_graph_refuses_lengths_that_disagree():
+    q, k, v = (x.transpose(1, 2) for x in normal(*[(1, 70, 2, 4)] * 3))
+    with pytest.raises(IntentError, match="'value' has the shape .*, but K is 70"):
+        make_fx(lambda q, k, v: sdpa(q, k, v))(q, k, v)(q, k, v[:, :, :69])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("queries, keys", [(0, 7), (5, 0), (0, 0), (64, 64), (2, 1)])
 def test_lengths_at_the_ends_of_a_bucket(queries, keys):
@@ -227,6 +259,11 @@ def forward_mode(f, q):
         return forward_ad.unpack_dual(f(forward_ad.make_dual(q, q.cos()))).tangent
 
 
+def batched_backward(f, q):
+    output = f(q := q.clone().requires_grad_())
+    return torch.vmap(lambda x: torch.autograd.grad(output, q, x))(torch.stack([output, output.cos()]).detach())
+
+
 TRANSFORMS = {
     "jvp": lambda f, q: torch.func.jvp(f, (q,), (q.cos(),)),
     "forward mode": forward_mode,
@@ -235,6 +272,7 @@ TRANSFORMS = {
     "jacrev": lambda f, q: torch.func.jacrev(f)(q),
     "jacfwd": lambda f, q: torch.func.jacfwd(f)(q),
     "hessian": lambda f, q: torch.func.hessian(lambda x: f(x).square().sum())(q),
+    "batched backward": batched_backward,
     "double backward": double_backward,
 }
 
