@@ -214,7 +214,7 @@ class Layer(Kernel):
 
     def _may_overrun(self, program: Program, sizes: Mapping[str, Any]) -> bool:
         """A layer checks its own arrays. But a caller's function may read an operand along a longer axis."""
-        lengths = {sizes[symbol] for symbol in self._signature.symbols}
+        lengths = {sizes.get(symbol, 0) for symbol in self._signature.symbols}
         operands = {sizes[symbol] for symbol in self._followers} & {sizes[symbol] for symbol in program.buckets}
         is_shorter = any(own < length <= bucket(own) for own in operands for length in lengths)
         return is_shorter or dynamic.has_index_past(program, sizes)

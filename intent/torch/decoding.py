@@ -103,7 +103,8 @@ def decoded(
         return None
     output = torch.empty_like(query) if D == DV else query.new_empty(B, H, 1, DV)
     places += output.data_ptr(), H * DV * size, group * DV * size, group * DV * size
-    job, is_worth_threads = Job("q", (*loop, B, HK, *places)), B * HK > 1 and B * HK * K * (D + DV) * size >= _THREAD_BYTES
+    job = Job("q", (*loop, B, HK, *places))
+    is_worth_threads = B * HK > 1 and B * HK * K * (D + DV) * size >= _THREAD_BYTES
     threads.run(job, torch.get_num_threads() if is_worth_threads else 1, (held, output))
     if not job[1]:
         raise MemoryError("Intent's native code is out of memory")

@@ -37,14 +37,17 @@ class Bucket(NamedTuple):
 class _Way(NamedTuple):
     """The kernel itself, or a derivative for the active inputs and the used results."""
 
-    kind: str = "plain"
+    kind: str
     active: Positions = ()
     used: Positions = ()
 
 
+_PLAIN = _Way("plain")
+
+
 @functools.lru_cache(MOST_KEPT)
 def _calls(call: Call, x64: bool, way: _Way) -> tuple[Call, ...]:
-    if way.kind == "plain":
+    if way == _PLAIN:
         return (call,)
     with user_frames, jax.enable_x64(x64):
         derivative = call.derivative(tuple(k - 1 in way.active for k in range(len(call.program.inputs))))
@@ -128,9 +131,9 @@ class KernelFamily(Family):
         names: Sequence[str],
         bucket: Callable[[Forms], Bucket],
         results: Callable[[Forms], list[TensorSpec]],
-        way: _Way = _Way(),
+        way: _Way = _PLAIN,
     ) -> None:
-        super().__init__(names, self._member, results, way.kind != "plain")
+        super().__init__(names, self._member, results, way != _PLAIN)
         self._bucket, self._way = bucket, way
 
     def _found(self, forms: Forms, way: _Way) -> tuple[Bucket, tuple[Call, ...]]:

@@ -198,7 +198,7 @@ def test_transforms_of_a_long_sequence(name):
 
 def test_a_recorded_graph_refuses_lengths_that_disagree():
     q, k, v = (x.transpose(1, 2) for x in normal(*[(1, 70, 2, 4)] * 3))
-    with pytest.raises(IntentError, match="'value' has the shape .*, but K is 70"):
+    with pytest.raises(IntentError, match=r"'value' has the shape .*, but K is 70"):
         make_fx(lambda q, k, v: sdpa(q, k, v))(q, k, v)(q, k, v[:, :, :69])
 
 
