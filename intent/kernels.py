@@ -158,7 +158,8 @@ class Kernel:
             program = self._program(bucketed)
             meaning = fingerprint(program), matmul_precision()
             call = known[key] = known[meaning] = known.get(meaning) or self._call(program)
-        if self._may_overrun(call.program, binding.sizes):
+        sizes = {**binding.sizes, **{leader: binding.sizes[own] for own, leader in symbols.items()}}
+        if self._may_overrun(call.program, sizes):
             self._program(binding)  # for its error, if there is one
         return call
 
