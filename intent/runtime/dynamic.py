@@ -10,7 +10,7 @@ import jax
 from lowering import build, ops
 from lowering.buckets import bucket
 from lowering.ir.intervals import bounds, upper
-from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.nodes import Node, Program, constant, postorder
 from lowering.ir.types import Dim
 from lowering.limits import deep_recursion
 from lowering.ops.access import Access, access, indexed_shape
@@ -57,7 +57,8 @@ def _is_outside(index: Node, length: Dim) -> bool:
 
 def has_index_past(program: Program, lengths: Mapping[str, int]) -> bool:
     accesses, fixer = (node for node in postorder(program.body.roots) if isinstance(node.op, Access)), Fixer(lengths)
-    pairs = {pair for node in accesses for pair in zip(access(node)[1], indexed_shape(node))}
+    unmasked = (node for node in accesses if constant(access(node)[0]) is True)
+    pairs = {pair for node in unmasked for pair in zip(access(node)[1], indexed_shape(node))}
     with deep_recursion(), build.setting(simplifying=True):
         known = ((x, build.index(n)) for x, n in pairs if _is_computed(x) and _is_computed(build.index(n)))
         return any(_is_outside(fixer(index), fixer(length)) for index, length in known)
