@@ -65,12 +65,15 @@ def plain(
 ) -> Race:
     B, H, N, D = shape
     arrays = normal(*[shape if layout == "BHND" else (B, N, H, D)] * 3, dtype=DTYPES[dtype][0])
-    fused = partial(sdpa, is_causal=causal)
+    fused: Callable[..., Any] = partial(sdpa, is_causal=causal)
     if layout == "BHND":
         own: Callable[..., Any] = partial(attention.options(**options), scale=D**-0.5, CAUSAL=causal)
     else:
         own = partial(nn.dot_product_attention, is_causal=causal, options=options)
-    theirs = in_torch(_widened(fused if layout == "BHND" else swapped(fused), dtype), "SDPA")
+    fused = fused if layout == "BHND" else swapped(fused)
+    theirs = in_torch(_widened(fused, dtype), "SDPA")
+    if dtype == "f16" and N <= _DENSE_LIMIT:
+        theirs |= in_torch(fused, "SDPA in f16")
     if N <= _DENSE_LIMIT or not causal:
         theirs["OpenVINO"] = partial(_in_openvino, causal, layout)
         theirs |= in_onnx_runtime(_onnx_attention(shape, causal, layout)) if dtype == "f32" else {}
@@ -87,7 +90,7 @@ def plain(
 
 
 def _widened(function: Callable[..., Any], dtype: str) -> Callable[..., Any]:
-    """Where the processor has no products of a 16-bit type, PyTorch is quicker on copies in f32."""
+    """Where the processor has no products of a 16-bit type, PyTorch gets copies in f32, within its time."""
     if dtype == "f32" or host().has({"f16": "avx512fp16", "bf16": "avx512bf16"}[dtype]):
         return function
     return lambda *arrays: function(*(x.float() for x in arrays)).to(arrays[0].dtype)

@@ -206,6 +206,21 @@ def _torch_rms_norm(x: Any, gain: Any) -> Any:
     return functional.rms_norm(x, gain.shape, gain, 1e-6)
 
 
+def _decoder_graph(N: int, width: int) -> Graph:
+    heads = width // _HEAD
+    nodes = f"""
+        last = Constant<value=int32[1] {{{N - 1}}}>() length = Constant<value=int32 {{{N}}}>()
+        normed = SimplifiedLayerNormalization<epsilon=1e-6>(x, gain)
+        q = MatMul(normed, wq) k = MatMul(normed, wk) v = MatMul(normed, wv)
+        mixed, keys, values = com.microsoft.GroupQueryAttention<num_heads={heads}, kv_num_heads={heads}>(
+            q, k, v, "", "", last, length)
+        attended = MatMul(mixed, wo) middle = Add(x, attended)
+        again = SimplifiedLayerNormalization<epsilon=1e-6>(middle, gain)
+        gates = MatMul(again, gate) ups = MatMul(again, up) opened = Sigmoid(gates) silu = Mul(gates, opened)
+        hidden = Mul(silu, ups) out = MatMul(hidden, down) y = Add(middle, out)"""
+    return Graph("x gain! wq! wk! wv! wo! gate! up! down!", nodes, lambda x, *rest: (x[None], *rest), (1, N, width))
+
+
 def _decoder(N: int, width: int, hidden: int) -> Entry:
     shapes = *[(width, width)] * 4, *[(width, hidden)] * 2, (hidden, width)
     fused = swapped(partial(functional.scaled_dot_product_attention, is_causal=True))
@@ -214,7 +229,7 @@ def _decoder(N: int, width: int, hidden: int) -> Entry:
         f"decoder layer N={N}, width {width}",
         _decoder_layer(ops.rms_norm, ops.matmul, partial(nn.dot_product_attention, is_causal=True), jax.nn.silu),
         lambda: [*normal((N, width), (width,)), *(w * len(w) ** -0.5 for w in normal(*shapes, seed=2))],
-        in_torch(theirs) | in_inductor(theirs),
+        in_onnx_runtime(_decoder_graph(N, width)) | in_torch(theirs) | in_inductor(theirs),
         flops=2 * N * sum(rows * columns for rows, columns in shapes) + 2 * N * N * width,
     )
 

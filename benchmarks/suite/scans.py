@@ -245,7 +245,8 @@ def composited(density: Matrix, colour: Matrix, y: I.Out[F, ("N",)]) -> None:
 
 
 _RAY = """
-    aligned float light[D + 1];
+    aligned float padded[16 + D];
+    float *light = padded + 15;
     vec carry = {0};
     for (long d = 0; d < D; d += LANES) {
         vec sums = summed(greater(at(density[i][d]), -at(density[i][d])) * -0.02f);

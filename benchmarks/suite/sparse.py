@@ -248,17 +248,25 @@ def _nested_sums_in_numba(x: Any, weights: Any, sentences: Any, documents: Any, 
         y[d] = total
 
 
+_MASKED = """
+    ivec lane;
+    unrolled(k, LANES) lane[k] = k;
+    #define masked(k, end, fill) ({ \\
+        int first = least(k, Z - LANES); \\
+        ivec live = (lane + first >= k) & (lane + first < end); \\
+        (vec)(live & (ivec)at(x[first]) | ~live & (ivec)((vec){0} + fill)); })
+"""
+"""The vector from `x[k]`, with `fill` from the `end` on."""
 _NESTED_SUMS = in_c(
     "x[Z] weights[S] sentences[P] documents[Q] -> y[N]",
-    """
+    _MASKED
+    + """
     share(d, N) {
-        float total = 0;
-        for (long s = documents[d]; s < documents[d + 1]; s++) {
-            float own = 0;
-            for (long k = sentences[s]; k < sentences[s + 1]; k++) own += x[k];
-            total += weights[s] * own;
-        }
-        y[d] = total;
+        vec total = {0};
+        for (long s = documents[d]; s < documents[d + 1]; s++)
+            for (int k = sentences[s]; k < sentences[s + 1]; k += LANES)
+                total += weights[s] * masked(k, sentences[s + 1], 0);
+        y[d] = across(total);
     }""",
 )
 
@@ -288,10 +296,17 @@ def _extremes_in_numba(x: Any, starts: Any, low: Any, high: Any) -> None:
 
 _EXTREMES = in_c(
     "x[Z] starts[R] -> low[N] high[N]",
-    """
+    _MASKED
+    + """
     share(s, N) {
         float lowest = x[starts[s]], highest = lowest;
-        for (long k = starts[s]; k < starts[s + 1]; k++) lowest = fminf(lowest, x[k]), highest = fmaxf(highest, x[k]);
+        vec lows = (vec){0} + lowest, highs = lows;
+        for (int k = starts[s]; k < starts[s + 1]; k += LANES) {
+            vec own = masked(k, starts[s + 1], lowest);
+            lanes(j, LANES) lows[j] = fminf(lows[j], own[j]), highs[j] = fmaxf(highs[j], own[j]);
+        }
+        _Pragma("omp simd reduction(min: lowest) reduction(max: highest)")
+        each(j, LANES) lowest = fminf(lowest, lows[j]), highest = fmaxf(highest, highs[j]);
         low[s] = lowest, high[s] = highest;
     }""",
 )

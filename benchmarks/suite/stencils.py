@@ -33,7 +33,7 @@ _HEAT = in_c(
     f"enum {{ STEPS = {_STEPS} }};"
     """
     // Each thread slides all the steps down its strip, and keeps the last four rows of each.
-    static aligned float ring[THREADS][STEPS][4][(W + 31) / 16 * 16];
+    static aligned float ring[THREADS][STEPS][4][W / 16 * 16 + 112];
     #define ROW(step, i) ((step) == 0 ? u[i] : (step) == STEPS ? y[i] : ring[me][step][(i) & 3] + 15)
     long first = me * H / THREADS, end = (me + 1) * H / THREADS;
     for (long front = first - STEPS; front < end + STEPS; front++) for (long step = 1; step <= STEPS; step++) {

@@ -19,6 +19,7 @@ from lowering.backends.native import engine, launcher, peak
 from lowering.backends.native.launcher import launch
 from lowering.cpus import CPUS, host
 from lowering.errors import Unsupported
+from lowering.ir.types import BF16, I8
 
 FOREIGN = CPUS["neon"] if host().triple.startswith("x86") else CPUS["avx2"]
 two_cores = pytest.mark.skipif(host().cores < 2, reason="XLA's pool has a thread for each core")
@@ -294,3 +295,5 @@ def test_the_launcher_compiles_for_the_other_architecture():
 def test_the_peaks_are_measured():
     assert 0 < peak.fma_gflops() < math.inf
     assert 0 < peak.bandwidth_gbs() < math.inf
+    assert 0 < peak.dot_gflops(BF16) < math.inf
+    assert 0 < peak.dot_gflops(I8) < math.inf
