@@ -258,12 +258,13 @@ def test_sorts_and_solves_stay_on_their_devices(dtype):
             assert_close(ours.astype(jnp.float32), theirs.astype(jnp.float32))
 
 
-def test_top_k_along_a_sharded_axis():
+@pytest.mark.parametrize("length", [400, 4400])
+def test_top_k_along_a_sharded_axis(length):
     @intent.kernel
     def best(x: I.In[I.f32, (3, "N")], values: I.Out[I.f32, (3, 4)], indices: I.Out[I.i32, (3, 4)]):
         values[...], indices[...] = I.top_k(x, 4)
 
-    x = np.round(normal((3, 400))[0] * 3)
+    x = np.round(normal((3, length))[0] * 3)
     for found in (best.options(mesh=LINE, shard={"N": "x"})(x), best(*spread(LINE, P(None, "x"), x))):
         np.testing.assert_array_equal(found, jax.lax.top_k(x, 4))
 
