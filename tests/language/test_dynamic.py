@@ -15,8 +15,9 @@ from intent import nn
 from intent.checking.samples import candidates
 from intent.runtime import records
 from intent.tuning.backward import backward_call
+from lowering.analysis.placement import stages
 from lowering.backends import dispatch
-from lowering.backends.native import engine
+from lowering.backends.native import engine, stage
 from lowering.buckets import bucket
 from lowering.options import Options
 
@@ -332,3 +333,10 @@ def test_a_layer_names_the_entry_that_fits_no_plan():
     arrays = [normal(1, 1, 70, 8)] * 3
     with pytest.raises(intent.IntentError, match="'tile:other'"):
         nn.attention_plan(*arrays, options={"schedule": nn.attention_plan(*arrays).schedule | {"tile:other": 8}})
+
+
+@pytest.mark.parametrize("mask", [None, nn.masks.causal()])
+def test_a_dynamic_grid_runs_backwards_only_where_later_items_are_longer(mask):
+    """Items prefetch for those that follow them."""
+    first = stages(nn.attention_plan(*[normal(1, 1, 900, 8)] * 3, mask_fn=mask).program)[0]
+    assert stage._in_ends(first).isdisjoint(first.coordinates) == (mask is None)

@@ -270,6 +270,14 @@ def _is_even(stage: Stage) -> bool:
     return not any(map(varies, postorder(stage.body.roots)))
 
 
+def _in_ends(stage: Stage) -> set[Node]:
+    """The counters with which a loop's end moves. A loop of one turn only guards an item past a dynamic length."""
+    loops = [node for node in postorder(stage.body.roots) if isinstance(node.op, ops.Loop)]
+    guards = {x.regions[0].params[0]: x.args[0].free for x in loops if proved_bound(control.length(x)) == 1}
+    ends = (x.args[1] for x in loops if x.regions[0].params[0] not in guards and not buffers(x.args[1:2]))
+    return {own for end in ends for counter in end.free for own in guards.get(counter, [counter])}
+
+
 def _mean_trips(stage: Stage) -> dict[Node, float]:
     (inventory,) = inventories(stage.loops[:1])
     trips = Trips([*inventory.inside.nest, *inventory.loops], {})
@@ -293,12 +301,11 @@ def generate(
         reader.lengths[symbol] = f.op(f"load i64, {buffer_pointer(f, position)}", "i64")
     for counter in counters:
         reader.scalars[counter] = f.op(f"load i64, {pointers[COUNTER]}", "i64")
-    loops = (node for node in postorder(stage.body.roots) if isinstance(node.op, ops.Loop))
-    ends = [loop.args[1].free for loop in loops if not buffers(loop.args[1:2])]
+    growing = _in_ends(stage)
     for coordinate, length in reversed(list(zip(stage.coordinates, stage.grid))):
         value, rest = f.binary("urem", rest, length), f.binary("udiv", rest, length)
         # Where a loop's end moves with the coordinate, the last iterations are usually the longest: start with them.
-        grows = any(coordinate in free for free in ends)
+        grows = coordinate in growing
         reader.scalars[coordinate] = f.binary("sub", Register(str(length - 1), "i64"), value) if grows else value
     fusion = Fusion(place(stage.body, frozenset((*stage.coordinates, *counters))), _mean_trips(stage))
     for nest in fusion.nests:
