@@ -137,7 +137,7 @@ def _is_negative(form: Linear, depth: int) -> bool:
 
 def is_under(index: Node, length: Dim, valid: Node) -> bool:
     """Whether an index is less than a length wherever a mask holds."""
-    if isinstance(length, int) or upper(index) < lower(length):
+    if upper(index) < lower(length) or (isinstance(length, int) and constant(valid) is True):
         return upper(index) < lower(length)
-    excess = linear(index) - linear(length)
+    excess = linear(index) - linear(build.index(length))
     return any(_is_negative(excess + fact, 3 * _DEEPEST) for fact in (Linear(), *implied(valid)))

@@ -17,6 +17,7 @@ from typing import cast
 from lowering import build, ops
 from lowering.analysis.boxes import Boxes
 from lowering.analysis.liveness import Liveness
+from lowering.analysis.patterns import stays_near
 from lowering.analysis.placement import Block, holds_stages, place
 from lowering.analysis.predicates import assuming, skipping_masks
 from lowering.analysis.work import elements, estimate
@@ -30,7 +31,7 @@ from lowering.ops.movement import unviewed
 from lowering.rewriting.conflicts import conflicts
 from lowering.rewriting.nests import Level
 from lowering.schedule.trips import Spot, Trips, Turn
-from lowering.simplify.linear import affine
+from lowering.simplify.linear import affine, linear
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +58,7 @@ class Traffic:
 
     @functools.cached_property
     def is_scattered(self) -> bool:
-        return not all(map(affine, access(self.node)[1]))
+        return not all(affine(index) or _is_in_pieces(index) for index in access(self.node)[1])
 
     @functools.cached_property
     def box(self) -> Shape:
@@ -78,6 +79,12 @@ def _dimensions(node: Node) -> Iterator[tuple[Node, int]]:
             yield index, length
 
 
+def _is_in_pieces(index: Node) -> bool:
+    """Whether it is no slice, and yet runs through neighbours."""
+    axes = varying(index.shape)
+    return not affine(index) and len(axes) == 1 and stays_near(linear(index), axes[0])
+
+
 def _traffic(node: Node, where: Spot) -> Traffic:
     indices = access(node)[1]
     free = frozenset[Node]().union(*(index.free for index in indices))
@@ -85,7 +92,7 @@ def _traffic(node: Node, where: Spot) -> Traffic:
     for index, length in list(_dimensions(node))[::-1]:
         pattern, axes = affine(index), varying(index.shape)
         is_walked = pattern is not None and len(axes) == 1 and abs(pattern.steps.get(axes[0], 0)) <= 2
-        if axes and not is_walked:
+        if axes and not is_walked and not _is_in_pieces(index):
             break
         loop = next((own for own in where.nest[::-1] if not index.free.isdisjoint(own.params)), None)
         run.append((index.shape[axes[0]] if axes else 1, length, loop))
@@ -118,7 +125,8 @@ def chain(loop: Node) -> list[Node]:
 def is_gathered(node: Node) -> bool:
     """Whether an access has computed indices along its last axis, and so moves no whole vectors."""
     last = varying(access_shape(node))[-1:]
-    return any(axis in last for index in access(node)[1] if not affine(index) for axis in varying(index.shape))
+    computed = (index for index in access(node)[1] if not affine(index) and not _is_in_pieces(index))
+    return any(axis in last for index in computed for axis in varying(index.shape))
 
 
 @cached

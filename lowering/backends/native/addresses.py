@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from lowering import build, ops
 from lowering.analysis.lengths import is_under
+from lowering.analysis.patterns import stays_near
 from lowering.ir.intervals import lower
 from lowering.ir.nodes import Node, buffer_of, cached, constant
 from lowering.ir.shapes import varying
@@ -65,23 +66,34 @@ def offset_of(node: Node) -> Linear:
 def contiguous_axis(node: Node, rank: int) -> int | None:
     """The dimension along which an access's elements lie side by side, or nearly."""
     offset = offset_of(node)
-    steps = {axis: abs(step_along(offset, axis) or 0) for axis in reversed(range(rank))}
-    return min((axis for axis, step in steps.items() if 0 < step <= NEAR), key=steps.__getitem__, default=None)
+    steps = {axis: step_along(offset, axis) for axis in reversed(range(rank))}
+    apart = {axis: NEAR * stays_near(offset, axis) if step is None else abs(step) for axis, step in steps.items()}
+    return min((axis for axis, step in apart.items() if 0 < step <= NEAR), key=apart.__getitem__, default=None)
 
 
 @cached
 def unproved(node: Node) -> list[tuple[Node, Dim]]:
     """The indices that may be out of bounds, with their lengths."""
     valid, indices = access(node)
-    pairs = zip(indices, indexed_shape(node))
-    return [(index, n) for index, n in pairs if not (lower(index) >= 0 and is_under(index, n, valid))]
+
+    def is_inside(index: Node, length: Dim) -> bool:
+        return (lower(index) >= 0 or is_under(-index, 1, valid)) and is_under(index, length, valid)
+
+    return [pair for pair in zip(indices, indexed_shape(node)) if not is_inside(*pair)]
+
+
+@cached
+def is_never_kept(atom: Node) -> bool:
+    """Of an index that stays near, a vector needs an element or two at most. Those are computed on the spot."""
+    return any(stays_near(Linear(0, {atom: 1}), axis) for axis in varying(atom.shape))
 
 
 def address_parts(node: Node) -> list[Node]:
     """The values that an access reads to find its elements."""
     valid, indices = access(node)
     forms = [*map(linear, indices), *([offset_of(node)] if isinstance(node.op, ops.Memory) else ())]
-    return [valid, *dict.fromkeys(atom for form in forms for atom in form.terms if coordinate_axis(atom) is None)]
+    atoms = dict.fromkeys(atom for form in forms for atom in form.terms if coordinate_axis(atom) is None)
+    return [valid, *(atom for atom in atoms if not is_never_kept(atom))]
 
 
 def is_plain(load: Node) -> bool:

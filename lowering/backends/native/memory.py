@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from lowering.backends.native.llvm import LlvmFunction, Register, constant, like, suffix, type_of
+from lowering.backends.native.llvm import LlvmFunction, Register, constant, integers, like, suffix, type_of
 
 SCRATCH = Register("%scratch", "ptr")
 NOWHERE = Register("%nowhere", "ptr")
@@ -67,3 +69,57 @@ class VectorAddress:
         value = f.splat(value or constant(1, "i1"), len(places))
         picks = [places.index(k) if k in places else len(places) for k in range(self.lanes)]
         return f.shuffle(value, like(value, 0), picks)
+
+
+@dataclass(frozen=True)
+class Shuffled:
+    """Elements at known `places` from one pointer. They move as a few runs of neighbours, the *windows*."""
+
+    where: Register
+    element: str
+    lanes: int
+    places: tuple[int, ...]
+    """Of the live lanes."""
+
+    @functools.cached_property
+    def windows(self) -> list[range]:
+        found, left = [], sorted(self.places)
+        while left:
+            last = max(place for place in left if place < left[0] + self.lanes)
+            found.append(range(left[0], left[0] + max(1 << (last - left[0]).bit_length(), 2)))
+            left = [place for place in left if place > last]
+        return found
+
+    def read(self, f: LlvmFunction, mask: Register | None) -> Register:
+        value = constant(0, self.element, self.lanes)
+        for window, memory, wanted in self.each(f, mask):
+            picks = [window.index(place) if place in window else 0 for place in self.places]
+            own = f.shuffle(memory.read(f, wanted), None, picks + [0] * (self.lanes - len(picks)))
+            others = {k for k, place in enumerate(self.places) if place not in window}
+            value = f.shuffle(own, value, [k + self.lanes * (k in others) for k in range(self.lanes)])
+        return value
+
+    def each(self, f: LlvmFunction, mask: Register | None) -> Iterator[tuple[range, VectorAddress, Register | None]]:
+        """Each window, with its memory and the mask of what lanes under `mask` touch there."""
+        for window in self.windows:
+            first = f.op(f"getelementptr {self.element}, {self.where}, i64 {window.start}", "ptr")
+            touched = [int(place in self.places) for place in window]
+            if mask is None or mask.lanes == 1:
+                first = first if mask is None else f.select(mask, first, NOWHERE)
+                wanted = None if all(touched) else integers(touched, "i1")
+            else:
+                wanted = self.spread(f, window, mask, like(mask, 0), functools.partial(f.binary, "or"))
+            yield window, VectorAddress(first, self.element, len(window)), wanted
+
+    def spread(
+        self,
+        f: LlvmFunction,
+        window: range,
+        value: Register,
+        unit: Register,
+        join: Callable[[Register, Register], Register],
+    ) -> Register:
+        """The lanes of a value at their places in a window. Those that share a place are joined, in their order."""
+        lanes = [[k for k, own in enumerate(self.places) if own == place] for place in window]
+        layers = ([own[n] if n < len(own) else self.lanes for own in lanes] for n in range(max(map(len, lanes))))
+        return functools.reduce(join, (f.shuffle(value, unit, picks) for picks in layers))

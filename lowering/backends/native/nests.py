@@ -5,13 +5,22 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
 
 from lowering import ops
+from lowering.analysis.patterns import table
 from lowering.backends.native.fusion import LoopNest
 from lowering.backends.native.lanes import width
 from lowering.backends.native.llvm import Register
 from lowering.backends.native.reader import ORIGIN, Point, Position, Reader, Storage
-from lowering.ir.nodes import Node
+from lowering.ir.nodes import Node, constant, postorder
+from lowering.ir.shapes import varying
+from lowering.ops.access import access
+from lowering.simplify.linear import affine, linear
+from lowering.thresholds import PIECES
 
 Finish = Callable[[Point], None]
 PieceBody = Callable[[dict[int, Position], dict[int, int], list[Register]], Sequence[Register] | None]
@@ -23,9 +32,17 @@ class Nests:
         self.reader, self.f, self.cpu = reader, reader.f, reader.cpu
 
     def blocks(
-        self, shape: Sequence[int], cuts: Sequence[tuple[int, int]], body: PieceBody, carried: Sequence[Register] = ()
+        self,
+        shape: Sequence[int],
+        cuts: Sequence[tuple[int, int]],
+        body: PieceBody,
+        carried: Sequence[Register] = (),
+        breaks: Sequence[int] = (),
     ) -> list[Register]:
-        """For each (dimension, side), outermost first: a loop over the whole blocks, and then the rest."""
+        """For each (dimension, side), outermost first: a loop over the whole blocks, and then the rest.
+
+        At each of the `breaks` one loop ends, and another begins.
+        """
 
         def enter(
             depth: int, starts: dict[int, Position], lengths: dict[int, int], values: list[Register]
@@ -39,10 +56,15 @@ class Nests:
                 with self.reader.nested():
                     return enter(depth + 1, {**starts, dim: start}, {**lengths, dim: length}, values)
 
-            if whole > side:
-                values = self.f.count(0, whole, side, values, lambda i, own: piece(Position(i), side, own))
-            elif whole:
-                values = piece(ORIGIN, side, values)
+            def turn(starts: range, counter: Register, values: list[Register]) -> list[Register]:
+                self.reader.ranges[counter] = starts
+                return piece(Position(counter), side, values)
+
+            for begin, end in itertools.pairwise([0, *breaks, whole]):
+                if end - begin > side:
+                    values = self.f.count(begin, end, side, values, partial(turn, range(begin, end, side)))
+                elif end > begin:
+                    values = piece(Position(None, begin), side, values)
             return piece(Position(None, whole), shape[dim] - whole, values) if whole < shape[dim] else values
 
         with self.reader.nested():
@@ -65,15 +87,54 @@ class Nests:
     def lanes(self, nest: LoopNest) -> int:
         return 1 if nest.lane is None else width(nest.shape[nest.lane], self.cpu)
 
-    def each(self, shape: Sequence[int], lane: int | None, finish: Finish, unrolled: int = 4, bits: int = 32) -> None:
-        lanes = 1 if lane is None else width(shape[lane], self.cpu, bits)
+    def breaks(self, node: Node, length: int, side: int) -> list[int]:
+        """The few blocks of a row at which an index begins to run in another way, as where it wraps or is clamped."""
+        computed = postorder([node], within=lambda own: own is node or (own.rank > 0 and own not in self.reader.stored))
+        indices = (index for own in computed if isinstance(own.op, ops.Access) for index in access(own)[1])
+        found: set[int] = set()
+        for index in (index for index in indices if not affine(index) and length in index.shape):
+            if (known := table(linear(index), index.shape.index(length))) is not None and len(known) == 1:
+                blocks = known[0, : length // side * side].reshape(-1, side)
+                found.update(side * (1 + np.flatnonzero(np.diff(blocks - blocks[:, :1], axis=0).any(1))))
+        return sorted(map(int, found)) if len(found) <= PIECES else []
+
+    def conditions(self, mask: Node, lane: int) -> list[Node]:
+        """What a mask requires of a whole row."""
+        if lane not in varying(mask.shape):
+            return [] if constant(mask) is True else [mask]
+        parts = mask.args if mask.op is ops.AND and mask not in self.reader.stored else ()
+        return [own for part in parts for own in self.conditions(part, lane)]
+
+    def each(
+        self,
+        shape: Sequence[int],
+        lane: int | None,
+        finish: Finish,
+        unrolled: int = 4,
+        bits: int = 32,
+        node: Node | None = None,
+    ) -> None:
+        """`node` is what `finish` computes. A store skips the long rows that it leaves out, and needs no mask."""
         cuts = [(d, 1) for d, n in enumerate(shape) if d != lane and n != 1]
+        lanes = 1 if lane is None else width(shape[lane], self.cpu, bits)
+        along, breaks, conditions = [] if lane is None else [(lane, lanes * unrolled)], [], []
+        if node is not None and lane is not None and shape[lane] > lanes * unrolled:
+            breaks = self.breaks(node, shape[lane], lanes * unrolled)
+            conditions = self.conditions(access(node)[0], lane) if isinstance(node.op, ops.Store) else []
 
-        def body(starts: dict[int, Position], lengths: dict[int, int], _: list[Register]) -> None:
-            for point in self.points(len(shape), starts, lengths, lane, lanes):
-                finish(point)
+        def row(outer: dict[int, Position], ones: dict[int, int], _: list[Register]) -> None:
+            def body(starts: dict[int, Position], lengths: dict[int, int], _: list[Register]) -> None:
+                for point in self.points(len(shape), outer | starts, ones | lengths, lane, lanes):
+                    finish(point)
 
-        self.blocks(shape, cuts if lane is None else [*cuts, (lane, lanes * unrolled)], body)
+            with ExitStack() as stack:
+                for condition in conditions:
+                    (first,) = self.points(len(shape), outer, ones, None, 1)
+                    stack.enter_context(self.f.when(self.reader.read(condition, first)))
+                    stack.enter_context(self.reader.nested())
+                self.blocks(shape, along, body, breaks=breaks)
+
+        self.blocks(shape, cuts, row)
 
     def elementwise(self, nest: LoopNest, finish: Finish) -> None:
         """Small integers fill a register, if they go from buffer to buffer: rows in scratch are padded for 32 bits."""
@@ -81,7 +142,7 @@ class Nests:
         vectors = (tensor for tensor, dims in nest.reads if nest.lane in dims)
         is_direct = stores and all(tensor.is_buffer and tensor.node not in self.reader.stored for tensor in vectors)
         bits = min(max(nest.widest.get(nest.lane or 0, 32), 8), 32) if is_direct else 32
-        self.each(nest.shape, nest.lane, finish, nest.copies, bits)
+        self.each(nest.shape, nest.lane, finish, nest.copies, bits, nest.node)
 
     def copy(self, node: Node, lane: int | None, target: Storage) -> None:
         """Copy a value that is best read along `lane`, through square blocks that are transposed in registers."""

@@ -10,12 +10,15 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from lowering import build, ops
+from lowering.analysis.patterns import moving, rises_by_at_most_one, table
 from lowering.backends.native import arithmetic
-from lowering.backends.native.addresses import flattened, offset_of, step_along, unproved
+from lowering.backends.native.addresses import flattened, is_never_kept, offset_of, step_along, unproved
 from lowering.backends.native.fusion import lane_of
 from lowering.backends.native.llvm import LlvmFunction, Register, constant, integers, memory_element, register_element
-from lowering.backends.native.memory import SCRATCH, VectorAddress
+from lowering.backends.native.memory import SCRATCH, Shuffled, VectorAddress
 from lowering.cpus import Cpu
 from lowering.ir.intervals import fits_32_bits, upper
 from lowering.ir.nodes import Node, buffer_of
@@ -53,8 +56,13 @@ class Point(NamedTuple):
         lane = lane_of(own, self.lane)
         return Point(index) if lane is None else Point(index, lane, self.lanes, self.live)
 
+    def single(self, k: int) -> Point:
+        """The element in one of its lanes."""
+        return Point(tuple(own.plus(k * (d == self.lane)) for d, own in enumerate(self.at)))
+
 
 ORIGIN = Position()
+Address: TypeAlias = VectorAddress | Shuffled
 AddressTerms: TypeAlias = tuple[tuple[Register, int], ...]
 
 
@@ -97,6 +105,8 @@ class Reader:
         """What the code so far has computed on every path to here."""
         self.ahead: dict[Node, Linear] = {}
         """The accesses that prefetch in the present nest, each with the offset of the element that it asks for."""
+        self.ranges: dict[Register, range] = {}
+        """The values that the counters of nests take."""
 
     def nested(self) -> AbstractContextManager[None]:
         return assigned(self, known=dict(self.known))
@@ -213,7 +223,8 @@ class Reader:
             if (axis := coordinate_axis(atom)) is not None:
                 positions.append((point.at[axis], factor))
             else:
-                found.append((self.resized(self.read(atom, point), "i64"), factor))
+                with assigned(self, stored=ChainMap() if is_never_kept(atom) else self.stored):
+                    found.append((self.resized(self.read(atom, point), "i64"), factor))
         counters, offset = scaled(positions)
         return (*found, *counters), form.offset + offset
 
@@ -262,34 +273,76 @@ class Reader:
     def both(self, a: Register | None, b: Register | None) -> Register | None:
         return b if a is None else a if b is None else self.op("and", a, b)
 
-    def locate(self, node: Node, point: Point) -> tuple[VectorAddress, Register | None, Register | None]:
-        """What an access touches, where it is valid, and where it is within bounds."""
-        valid, indices = access(node)
+    def base(self, node: Node, point: Point) -> tuple[Register, str, Linear]:
+        """The array that an access indexes, the type of its elements, and their offset in it."""
         if isinstance(node.op, ops.Memory):
             buffer = buffer_of(node).home
-            base, element, offset = self.pointers[buffer], memory_element(buffer.dtype), offset_of(node)
+            return self.pointers[buffer], memory_element(buffer.dtype), offset_of(node)
+        x, indices = node.args[0], access(node)[1]
+        indices += tuple(build.coordinate(x.shape[len(indices) :], k) for k in range(x.rank - len(indices)))
+        places = self.places(x if isinstance(node.op, ops.Take) else node)
+        choices = [(flattened(indices, own.strides), own) for own in places]
+        in_order = (own for own in choices if point.lane is None or step_along(own[0], point.lane) == 1)
+        offset, storage = next(in_order, choices[0])
+        return self.origin(storage), storage.stored, offset
+
+    def shuffled(self, base: Register, element: str, offset: Linear, point: Point) -> Shuffled | None:
+        """If the lanes lie in a few runs, and in the same way in every turn of their loop."""
+        assert point.lane is not None
+        counter, first = point.at[point.lane]
+        turns = range(1) if counter is None else self.ranges.get(counter)
+        if turns is None or point.lanes == 1 or (known := table(offset, point.lane)) is None:
+            return None
+        lanes = np.add.outer(turns, np.arange(first, first + point.live))
+        if lanes.max() >= known.shape[1]:
+            return None
+        places = known[:, lanes] - known[:, lanes[:, :1]]
+        if (places != places[0, 0]).any():
+            return None
+        shifts = known[:, lanes[:, 0]] - lanes[:, 0]
+        if (shifts == shifts[0, 0]).all():
+            terms, number = self.terms(offset - moving(offset, point.lane), Point(point.at))
+            start = (*terms, *scaled([(point.at[point.lane], 1)])[0]), number + first + int(shifts[0, 0])
         else:
-            x = node.args[0]
-            indices += tuple(build.coordinate(x.shape[len(indices) :], k) for k in range(x.rank - len(indices)))
-            places = self.places(x if isinstance(node.op, ops.Take) else node)
-            choices = [(flattened(indices, own.strides), own) for own in places]
-            in_order = (own for own in choices if point.lane is None or step_along(own[0], point.lane) == 1)
-            offset, storage = next(in_order, choices[0])
-            base, element = self.origin(storage), storage.stored
+            start = self.terms(offset, Point(point.at))
+        memory = Shuffled(self.pointer(base, element, *start), element, point.lanes, tuple(places[0, 0].tolist()))
+        return memory if len(memory.windows) <= max(point.live // NEAR, 2) else None
+
+    def moved(self, node: Node, point: Point, move: Callable[[Address], list[Register]]) -> list[Register]:
+        """Finds the quickest way to an access's elements, and has `move` take it."""
+        base, element, offset = self.base(node, point)
         step = 0 if point.lane is None else step_along(offset, point.lane)
         masks_cheaply = element not in ("i8", "i16") or self.cpu.has("avx512bw")
         if step is not None and (step in (0, 1) or (abs(step) <= NEAR and masks_cheaply)):
             where = self.pointer(base, element, *self.terms(offset, point))
-            memory = VectorAddress(where, element, point.lanes if step else 1, step or 1)
-        else:
-            pointers = self.pointer(base, element, ((self.evaluate(offset, point), 1),), 0)
-            memory = VectorAddress(pointers, element, point.lanes)
+            return move(VectorAddress(where, element, point.lanes if step else 1, step or 1))
+        if step is None and (memory := self.shuffled(base, element, offset, point)):
+            return move(memory)
+
+        def one_by_one() -> list[Register]:
+            with self.nested():
+                pointers = self.pointer(base, element, ((self.evaluate(offset, point), 1),), 0)
+                return move(VectorAddress(pointers, element, point.lanes))
+
+        def as_a_slice() -> list[Register]:
+            with self.nested():
+                return move(VectorAddress(self.pointer(base, element, ((first, 1),), 0), element, point.lanes))
+
+        if point.lane is None or point.lanes == 1 or not rises_by_at_most_one(offset, point.lane):
+            return one_by_one()
+        first, last = (self.evaluate(offset, point.single(k)) for k in (0, point.live - 1))
+        is_slice = self.op("icmp eq", self.op("sub", last, first), point.live - 1)
+        return self.f.branch(is_slice, as_a_slice, one_by_one)
+
+    def masks(self, node: Node, point: Point) -> tuple[Register | None, Register | None]:
+        """Where an access is valid, and where it is within bounds."""
+        valid = access(node)[0]
         inside = None
         for index, length in unproved(node):
             held = "i32" if fits_32_bits(index) and upper(length) < 1 << 31 else "i64"
             end = length if isinstance(length, int) else self.resized(self.read(length, point), held)
             inside = self.both(inside, self.op("icmp ult", self.evaluate(linear(index), point, held), end))
-        return memory, None if number_of(valid) is True else self.read(valid, point), inside
+        return None if number_of(valid) is True else self.read(valid, point), inside
 
     def decoded(self, node: Node, bits: Register, dtype: DType) -> Register:
         if isinstance(node.op, ops.Memory):
@@ -300,7 +353,7 @@ class Reader:
         """Into the second cache. It never faults, so it needs no bounds."""
         self.f.call("llvm.prefetch.p0", [where, *(constant(n, "i32") for n in (0, 2, 1))])
 
-    def fetch_ahead(self, node: Node, point: Point, memory: VectorAddress) -> None:
+    def fetch_ahead(self, node: Node, point: Point, memory: Address) -> None:
         """Once for each cache line of an access that has a lead."""
         if node not in self.ahead or point.lane is None or memory.where.lanes > 1:
             return
@@ -311,13 +364,17 @@ class Reader:
                 self.prefetch(self.pointer(row, "i8", (), start))
 
     def load(self, node: Node, point: Point) -> Register:
-        memory, valid, inside = self.locate(node, point)
-        self.fetch_ahead(node, point, memory)
+        valid, inside = self.masks(node, point)
         mask = self.both(valid, inside)
-        if memory.lanes == 1 and mask is not None and mask.lanes > 1:
-            memory = VectorAddress(self.splat(memory.where, mask.lanes), memory.element, mask.lanes)
-        bits = memory.read(self.f, self.both(mask, self.tail(point) if memory.lanes > 1 else None))
-        value = self.decoded(node, bits, node.dtype)
+
+        def move(memory: Address) -> list[Register]:
+            self.fetch_ahead(node, point, memory)
+            if memory.lanes == 1 and mask is not None and mask.lanes > 1:
+                memory = VectorAddress(self.splat(memory.where, mask.lanes), memory.element, mask.lanes)
+            has_tail = memory.lanes > 1 and isinstance(memory, VectorAddress)
+            return [memory.read(self.f, self.both(mask, self.tail(point) if has_tail else None))]
+
+        value = self.decoded(node, self.moved(node, point, move)[0], node.dtype)
         for condition, fill in ((inside, math.nan if node.dtype.is_float else 0), (valid, 0)):
             if condition is not None:
                 value = self.f.select(condition, value, constant(fill, value.element, value.lanes))
@@ -325,24 +382,35 @@ class Reader:
 
     def store(self, node: Node, point: Point) -> None:
         """A `store`, or the adding of a `put`."""
+        self.moved(node, point, functools.partial(self.write, node, point))
+
+    def write(self, node: Node, point: Point, memory: Address) -> list[Register]:
         f, (source, combine) = self.f, written(node)
-        dtype = source.dtype
-        memory, valid, inside = self.locate(node, point)
+        dtype, overwrites = source.dtype, combine is None
         self.fetch_ahead(node, point, memory)
-        overwrites = combine is None
-        if memory.lanes < point.lanes or (memory.where.lanes > 1 and not overwrites):
+        shares = isinstance(memory, Shuffled) and len(set(memory.places)) < point.live
+        joins = combine is ops.ADD and not dtype.is_narrow
+        if memory.lanes < point.lanes or (memory.where.lanes > 1 and not overwrites) or (shares and not joins):
             # Lanes may share a place, so they go one after another.
             for k in range(point.live):
-                self.store(node, Point(tuple(own.plus(k * (d == point.lane)) for d, own in enumerate(point.at))))
-            return
+                self.store(node, point.single(k))
+            return []
+        mask = self.both(*self.masks(node, point))
         is_rounding = isinstance(source.op, ops.Cast) and source.args[0].dtype is F32 and dtype in (F16, BF16)
         if overwrites and is_rounding and source.rank and source not in self.stored:
             source = source.args[0]  # storing rounds anyway
         value = self.splat(self.resized(self.read(source, point), register_element(dtype)), memory.lanes)
-        mask = self.both(self.both(valid, inside), self.tail(point))
-        if combine is not None:
-            old = self.resized(self.decoded(node, memory.read(f, mask), dtype), value.element)
-            value = self.combine(combine, dtype, old, value)
-        is_buffer = isinstance(node.op, ops.Store)
-        bits = arithmetic.to_memory(f, self.cpu, value, dtype) if is_buffer else self.resized(value, memory.element)
-        memory.write(f, mask, bits)
+        if isinstance(memory, VectorAddress):
+            parts = [(memory, self.both(mask, self.tail(point)), value)]
+        else:
+            zero, add = constant(-0.0, value.element, value.lanes), functools.partial(self.combine, ops.ADD, dtype)
+            value = f.select(mask, value, zero) if shares and mask is not None else value
+            parts = [(x, own, memory.spread(f, window, value, zero, add)) for window, x, own in memory.each(f, mask)]
+        for part, mask, value in parts:
+            if combine is not None:
+                old = self.resized(self.decoded(node, part.read(f, mask), dtype), value.element)
+                value = self.combine(combine, dtype, old, value)
+            is_buffer = isinstance(node.op, ops.Store)
+            bits = arithmetic.to_memory(f, self.cpu, value, dtype) if is_buffer else self.resized(value, part.element)
+            part.write(f, mask, bits)
+        return []
