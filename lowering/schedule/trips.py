@@ -22,7 +22,7 @@ from lowering import build, ops
 from lowering.analysis.matrices import reads_memory
 from lowering.analysis.work import TYPICAL_TRIPS, estimate, share_of_partition
 from lowering.ir.intervals import bounds
-from lowering.ir.nodes import Node, buffer_of, cached, postorder
+from lowering.ir.nodes import Node, buffer_of, cached, constant, postorder
 from lowering.ir.rewrite import substitute
 from lowering.ir.types import Dim
 from lowering.ops import control
@@ -84,6 +84,15 @@ def _label(node: Node) -> Node | None:
     return None
 
 
+def _typical(count: Node) -> int:
+    """A part of a number that has no bound is as much smaller than that number usually is."""
+    form = linear(count)
+    for atom in form.terms if list(form.terms.values()) == [1] else ():
+        if atom.op is ops.FLOORDIV and (divisor := constant(atom.args[1]) or 0) > 0:
+            return max(_typical(atom.args[0]) // divisor + form.offset, 1)
+    return estimate(count)
+
+
 def _share_of_a_group(loop: Node, most: int, around: Mapping[Node, float]) -> float:
     """Ragged groups divide an array among them, if data says where each begins. Any other loop goes all its way."""
     counter = loop.regions[0].params[0]
@@ -93,7 +102,8 @@ def _share_of_a_group(loop: Node, most: int, around: Mapping[Node, float]) -> fl
     walks = [own for x in accesses for own in zip(access(x)[1], buffer_of(x).shape) if counter in own[0].free]
     is_placed = reads_memory(loop.args[0]) or any(reads_memory(x) and not numbers.isdisjoint(x.free) for x, _ in walks)
     strides = ((abs(linear(x).terms.get(counter, 0)), length) for x, length in walks)
-    within = min((-(-length // stride) for stride, length in strides if stride), default=most)
+    typical = _typical(control.length(loop))
+    within = min((-(-length // stride) for stride, length in strides if stride), default=min(most, typical))
     if len(tables) == len(set(map(buffer_of, tables))) and (loop.op_as(ops.Loop).blocks or not is_placed):
         return min(most, within)
     most = min(within, bounds(control.length(loop))[1])

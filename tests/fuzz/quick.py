@@ -16,6 +16,7 @@ from intent.language import reductions, regions
 from lowering.analysis.verifier import verify, verify_plan
 from lowering.backends import reference
 from lowering.backends.gpu.passes import slabs
+from lowering.backends.native.passes import carries, skew, steps
 from lowering.backends.passes import spills
 from lowering.backends.xla import target as xla
 from lowering.ir.fingerprint import fingerprint
@@ -36,7 +37,7 @@ from lowering.transforms.gradients.reverse import Gradient
 
 TARGETS = VECTORS, *xla.targets_of("cpu"), MANY_WORKERS
 SCALED = {"LARGE_BLOCK": 16, "SHORT_AXIS": 4, "VECTOR": 2, "WORTH_A_WORKER": 8}
-_READERS = axes, blocks, grids, groups, read_back, sizes
+_READERS = axes, blocks, grids, groups, read_back, sizes, carries, skew, steps
 THRESHOLDS = (
     *((module, name, value) for module in _READERS for name, value in SCALED.items() if hasattr(module, name)),
     (regions, "LONGEST_CHAIN", 3),

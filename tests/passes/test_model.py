@@ -129,6 +129,11 @@ def rotated(x: I.In[F, ("N", 128)], y: I.Out[F, ("N", 128)]):
 
 
 @intent.kernel
+def strewn(x: I.In[F, ("N", 128)], y: I.Out[F, ("N", 128)]):
+    y[...] = x[:, I.arange(128) * 37 % 128]
+
+
+@intent.kernel
 def rotated_in_slices(x: I.In[F, ("N", 128)], y: I.Out[F, ("N", 128)]):
     y[:, :64], y[:, 64:] = x[:, 64:], x[:, :64]
 
@@ -137,6 +142,12 @@ def rotated_in_slices(x: I.In[F, ("N", 128)], y: I.Out[F, ("N", 128)]):
 def diffused(u: I.InOut[F, ("H", "W")]):
     for _ in I.domain(0, 100):
         u[1:-1, 1:-1] = (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) / 4
+
+
+@intent.kernel
+def diffused_in_part(u: I.InOut[F, ("H", "W")]):
+    for _ in I.domain(0, 100):
+        u[1:400] = (u[:399] + u[2:401]) / 2
 
 
 @intent.kernel
@@ -192,8 +203,8 @@ RAGGED = shape(65536, 128), shape(4097, dtype=np.int32)
     ("kernel", "shapes", "line", "problem"),
     [
         (chaotic, [shape(1 << 22)], "I.sin", "leaves most lanes"),
-        (rotated, [shape(1 << 15, 128)], "% 128", "moves the elements of 'x' one at a time"),
-        (diffused, [shape(1000, 1000)], "u[1:-1, 1:-1] =", "through a temporary"),
+        (strewn, [shape(1 << 15, 128)], "% 128", "moves the elements of 'x' one at a time"),
+        (diffused_in_part, [shape(1000, 1000)], "u[1:400] =", "through a temporary"),
         (substituted, [shape(1 << 14, 16, 16), shape(1 << 14, 16)], "for j in", "leaves most lanes"),
     ],
 )
@@ -208,7 +219,9 @@ def test_a_slow_plan_names_the_users_line_and_what_to_write(kernel, shapes, line
         (chaotic, [shape(100)]),
         (order, [shape(64, 1024)]),
         (online_softmax, [shape(1024, 4096)]),
+        (rotated, [shape(1 << 15, 128)]),
         (rotated_in_slices, [shape(1 << 15, 128)]),
+        (diffused, [shape(1000, 1000)]),
         (diffused_in_turns, [shape(1000, 1000)] * 2),
         (ragged_sums, RAGGED),
         (looked_up, [shape(1 << 20), shape(1 << 22, dtype=np.int32)]),

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from functools import partial
 
+from lowering.backends.native.passes.carries import store_carries
 from lowering.backends.native.passes.insertions import insert_directly
 from lowering.backends.native.passes.narrow import narrow_products
+from lowering.backends.native.passes.permutations import invert_permutations
+from lowering.backends.native.passes.skew import skew
 from lowering.backends.native.passes.slots import into_slots
+from lowering.backends.native.passes.steps import swap_buffers
 from lowering.backends.passes.sorts import fit_sorts
 from lowering.backends.passes.trees import combine_in_trees
 from lowering.cpus import Cpu
@@ -19,6 +23,10 @@ from lowering.schedule.blocking import Blocking
 _OWN: Passes = {
     "sorts": unscheduled(fit_sorts),
     "insertions": unscheduled(insert_directly),
+    "permutations": unscheduled(invert_permutations),
+    "carries": unscheduled(store_carries),
+    "steps": unscheduled(swap_buffers),
+    "skew": skew,
     "trees": combine_in_trees,
     "distribute": partial(distribute, may_repeat=True),
     "strong_zero": partial(strong_zero, careful=term_by_term),
@@ -30,8 +38,8 @@ _OWN: Passes = {
 def _pipeline(cpu: Cpu) -> Pipeline:
     narrow = "narrow" if cpu.has_bf16_dot else ""
     return Pipeline(
-        listed("specialize simplify bounds sorts read_back unmerge long_scans", _OWN),
-        listed(f"{SHAPING} zeroing stream sizes headroom split widen distribute", _OWN),
+        listed("specialize simplify bounds sorts permutations carries steps read_back unmerge long_scans", _OWN),
+        listed(f"skew {SHAPING} zeroing stream sizes headroom split widen distribute", _OWN),
         listed(f"accumulate zeroing.2 trees folds insertions project pad strong_zero {narrow} slots simplify.2", _OWN),
     )
 

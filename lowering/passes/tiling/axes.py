@@ -111,6 +111,9 @@ class _Axes(Materialiser):
             copies.entered.update(effects)
             copies.all(before)
             stores = list(_apart(copies, stores).effects)
+            # Pieces of light stores would only take their parts from the blocks that were just loaded.
+            values = (arg for store in stores for arg in store.args)
+            is_shared |= can_move and bool(self.nest) and not before[0].regions and not heavy_work(values)
         if is_shared and stores and Uncut(stores, self, self.scheduler).fits:
             return replay(stores)
         for family in families_of(stores):
