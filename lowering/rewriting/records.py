@@ -70,8 +70,11 @@ class Recorder(Materialiser):
         has_fixed_lengths = all(is_fixed(d) or d in self.tiles for x in values for d in x.shape)
         return has_fixed_lengths and all(own is not None and own.size <= MOST_STORED for own in places)
 
+    def is_worth_a_stage(self, summaries: Sequence[Node]) -> bool:
+        return has_large_product(summaries, self.side)
+
     def summaries(self, loop: Node) -> dict[Node, Node]:
-        """Loads in place of what the steps compute without their carried values, if that holds a product."""
+        """Loads in place of what the steps compute without their carried values, if that is worth a stage."""
         (body,) = loop.regions
 
         def is_summary(node: Node) -> bool:
@@ -81,7 +84,7 @@ class Recorder(Materialiser):
         if loop not in self.summarised:
             values = largest(body.results, is_summary)
             self.summarised[loop] = {}
-            if has_large_product(values, self.side) and self.can_record(loop, values):
+            if self.is_worth_a_stage(values) and self.can_record(loop, values):
                 each = dataclasses.replace(Level.of(loop), op=ops.Loop(parallel=True))
                 with self.within([*self.nest, each]):
                     loads = self.materialise(values)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from lowering.backends.native.passes.carries import store_carries
+from lowering.backends.native.passes.checkpoints import checkpoint_tapes
 from lowering.backends.native.passes.insertions import insert_directly
 from lowering.backends.native.passes.narrow import narrow_products
 from lowering.backends.native.passes.permutations import invert_permutations
@@ -12,6 +13,7 @@ from lowering.backends.native.passes.skew import skew
 from lowering.backends.native.passes.slots import into_slots
 from lowering.backends.native.passes.steps import swap_buffers
 from lowering.backends.passes.sorts import fit_sorts
+from lowering.backends.passes.states import spread_scans
 from lowering.backends.passes.trees import combine_in_trees
 from lowering.cpus import Cpu
 from lowering.devices import cpu_machine
@@ -27,6 +29,8 @@ _OWN: Passes = {
     "carries": unscheduled(store_carries),
     "steps": unscheduled(swap_buffers),
     "skew": skew,
+    "checkpoints": checkpoint_tapes,
+    "spread": spread_scans,
     "trees": combine_in_trees,
     "distribute": partial(distribute, may_repeat=True),
     "strong_zero": partial(strong_zero, careful=term_by_term),
@@ -39,7 +43,7 @@ def _pipeline(cpu: Cpu) -> Pipeline:
     narrow = "narrow" if cpu.has_bf16_dot else ""
     return Pipeline(
         listed("specialize simplify bounds sorts permutations carries steps read_back unmerge long_scans", _OWN),
-        listed(f"skew {SHAPING} zeroing stream sizes headroom split widen distribute", _OWN),
+        listed(f"skew {SHAPING} checkpoints zeroing stream sizes headroom spread split widen distribute", _OWN),
         listed(f"accumulate zeroing.2 trees folds insertions project pad strong_zero {narrow} slots simplify.2", _OWN),
     )
 

@@ -9,16 +9,19 @@ loop too. The tape that it reads is a list of states, which two more such stages
 
 A chunk is as long as a block's side, or else it is *lengthened*: fewer states are then stored, and the first and the
 last stage are cut into tiles like any other product.
+
+On a GPU that is done to every scan of large products. On a CPU it is done to any scan that would leave cores idle.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product, is_thin
+from lowering.analysis.work import elements
 from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, postorder
 from lowering.ir.rewrite import Substitution, inline, substitute
 from lowering.ir.types import BF16, F32
@@ -29,10 +32,13 @@ from lowering.passes.tiling.axes import find_axes
 from lowering.passes.tiling.distribute import chunk_of
 from lowering.rewriting.conflicts import separates
 from lowering.rewriting.factors import factored
-from lowering.rewriting.nests import Level, NestRewriter, largest, replay
+from lowering.rewriting.nests import Level, NestRewriter, largest, nodes_with, replay
 from lowering.rewriting.pruning import prune
 from lowering.rewriting.records import Reading, Recorder, read_of_tape
+from lowering.schedule.cost import MOVED_ELEMENT
+from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler, Site
+from lowering.thresholds import ENOUGH_ITEMS, PIECES, WORTH_A_WORKER
 
 
 def _loop(args: Sequence[Node], body: Region) -> Node:
@@ -137,18 +143,27 @@ class _Stager(Recorder):
 
     def control(self, node: Node) -> Any:
         is_scan = isinstance(node.op, ops.Iteration) and node.effect and node.types
-        if not is_scan or not has_large_product(node.regions[0].roots, self.side):
+        if not is_scan or not self.is_wanted(node):
             return super().control(node)
         built = build.region((), lambda: NestRewriter.control(self, node))
         loop = self.in_steps(built.effects[0]) if len(built.effects) == 1 else None
         if loop is None or not self.can_split(loop):
             return inline(built, ())
-        if not self.scheduler.agrees(Site.at("states", "the scan", node, build.dim(control.length(loop))), True):
+        site = Site.at("states", "the scan", node, build.dim(control.length(loop)))
+        if not self.scheduler.agrees(site, self.pays(loop)):
             return inline(built, ())
         self.notes.append(f"the scan at {node.source} runs as summaries, a pass over the states, and then outputs")
         fields = [k for k, result in enumerate(build.results(node)) if result in self.used]
-        loop = _changed(loop, _Rounder(loop.regions[0])) if self.scheduler.machine.rounds_products else loop
-        return self.split(self.without_tapes(loop), fields)
+        return self.split(self.without_tapes(self.rounded(loop)), fields)
+
+    def rounded(self, loop: Node) -> Node:
+        return _changed(loop, _Rounder(loop.regions[0])) if self.scheduler.machine.rounds_products else loop
+
+    def is_wanted(self, scan: Node) -> bool:
+        return has_large_product(scan.regions[0].roots, self.side)
+
+    def pays(self, loop: Node) -> bool:
+        return True
 
     def in_steps(self, loop: Node) -> Node | None:
         """None unless it has a fixed number of steps, and more than one."""
@@ -190,6 +205,10 @@ class _Stager(Recorder):
             if self.can_record(earlier, values):
                 recorded = self.record(earlier, values)
                 loads |= {node: own.at_step(recorded[own.value]) for node, own in found.items() if own.loop is earlier}
+                # A summary that is in memory now is not computed again, unless a matrix unit does that sooner.
+                stored, one = self.summaries(earlier), next(own for own in found.values() if own.loop is earlier)
+                if not has_large_product(list(stored), self.side):
+                    loads |= {one.at_step(value): one.at_step(load) for value, load in stored.items()}
         return _changed(loop, Substitution(loads))
 
     def split(self, loop: Node, fields: Sequence[int]) -> dict[int, Node]:
@@ -210,6 +229,44 @@ class _Stager(Recorder):
 
             build.parallel(loop.args[0], loop.args[1], each)
         return {k: loads[results[k]] for k in fields}
+
+
+def _heavy(nodes: Iterable[Node]) -> list[Node]:
+    return [node for node in nodes if isinstance(node.op, ops.Reduction | ops.Cumulate)]
+
+
+class _Spreader(_Stager):
+    """For a program that has its steps. The pass over the states stays on one core, so it must be a small share."""
+
+    def is_wanted(self, scan: Node) -> bool:
+        return self.items < self.scheduler.machine.workers and bool(_heavy(scan.regions[0].nodes))
+
+    def pays(self, loop: Node) -> bool:
+        (body,), steps = loop.regions, constant(control.length(loop))
+        tiles = {level.params[1]: level.step for level in self.nest if isinstance(level.op, ops.Sweep)}
+        stored = sum(elements(access_shape(store), tiles) for store in body.effects)
+        states = sum(elements(type.shape, tiles) for type in loop.types)
+        waits = any(not node.free.isdisjoint(body.params[1:]) for node in _heavy(postorder(body.results)))
+        work = Work(body.effects, tiles).total + MOVED_ELEMENT * stored
+        is_small = states <= stored and PIECES * MOVED_ELEMENT * states <= work
+        return not waits and is_small and stored >= ENOUGH_ITEMS and steps * stored >= PIECES * WORTH_A_WORKER
+
+    def is_worth_a_stage(self, summaries: Sequence[Node]) -> bool:
+        return bool(_heavy(postorder(summaries)))
+
+    def rounded(self, loop: Node) -> Node:
+        return loop
+
+    def in_tiles(self, region: Region) -> None:
+        replay(region.effects)
+
+
+def spread_scans(program: Program, scheduler: Scheduler) -> Program:
+    if scheduler.machine.workers == 1 or not any(x.effect and x.types for x in nodes_with(program, ops.Iteration)):
+        return program
+    spreader = _Spreader(program, scheduler)
+    spread = spreader.program(program)
+    return prune(spread) if spreader.notes else program
 
 
 def stage_states(program: Program, scheduler: Scheduler) -> Program:

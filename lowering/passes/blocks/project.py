@@ -5,6 +5,8 @@
 
 Intervals give two conditions on a block: that the predicate may hold somewhere in it, and that it must hold everywhere.
 Where both solve to ranges, the ranges become loops. Otherwise one loop tests each block.
+
+The derivative of a fold may come as loops over numbered blocks already. Their ranges are found in the same way.
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ from lowering.analysis.boxes import Boxes
 from lowering.analysis.matrices import has_large_product
 from lowering.analysis.placement import nest_of
 from lowering.analysis.predicates import assuming, does_nothing, given
-from lowering.analysis.ranges import Solver
+from lowering.analysis.ranges import Range, Solver
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program, Region, constant
 from lowering.ir.rewrite import Rewriter, substitute
@@ -63,6 +65,28 @@ def _somewhere(predicates: Sequence[Node]) -> Node:
     return functools.reduce(operator.and_, tests)
 
 
+def _edges(some: Range, every: Range) -> tuple[Node, Node, Node, Node]:
+    """Where the mixed blocks begin, the full ones begin and end, and the mixed ones end."""
+    end = build.maximum(some.end, some.begin)
+    first = build.minimum(build.maximum(every.begin, some.begin), end)
+    last = build.maximum(build.minimum(every.end, end), first)
+    if every.begin is some.begin:
+        first, last = some.begin, build.maximum(build.minimum(every.end, some.end), some.begin)
+    elif every.end is some.end:
+        last = end
+    return some.begin, first, last, some.end
+
+
+def _hint_of_steps(loop: Node) -> Node | None:
+    """Of an ordered loop from 0: the one guard that depends on its counter, and on nothing else that changes."""
+    if not isinstance(loop.op, ops.Loop) or not loop.types or loop.op.blocks or constant(loop.args[0]) != 0:
+        return None
+    (body,) = loop.regions
+    hints = {node.args[0] for node in body.nodes if isinstance(node.op, ops.If) and node.args[0].op is ops.HINT}
+    found = [hint for hint in hints if hint.free - loop.free == {body.params[0]}]
+    return found[0] if len(found) == 1 else None
+
+
 class _Projector(Rewriter):
     def __init__(self, machine: Machine) -> None:
         super().__init__()
@@ -70,7 +94,8 @@ class _Projector(Rewriter):
 
     def control(self, node: Node) -> Sequence[Node]:
         if not isinstance(node.op, ops.Sweep):
-            return super().control(node)
+            hint = _hint_of_steps(node)
+            return (hint is not None and self.in_ranges(node, hint)) or super().control(node)
         (length, *carried), step, old = self.all(node.args), node.op.step, node.regions[0]
         count = build.ceil_div(length, step)
         if control.is_grid(node) or (control.role(node) is ops.Role.TILE and _guard(old) is None):
@@ -84,6 +109,38 @@ class _Projector(Rewriter):
             op = ops.Loop(grid=node.op.grid, parallel=node.op.parallel, fields=node.op.fields)
             return build.loop(0, count, carried, each, op)
         return _Sweep(self, node, length).run(carried)
+
+    def in_ranges(self, loop: Node, hint: Node) -> Sequence[Node] | None:
+        """None unless the guard solves to ranges. A skipped step still runs what stands outside the guard."""
+        (body,), (zero, count, *carried), predicates = loop.regions, self.all(loop.args), _predicates(hint)
+        lengths = {d for own in predicates for d in own.shape if isinstance(d, Node) and body.params[0] in d.free}
+        if not all(isinstance(length.op, ops.Extent) for length in lengths):
+            return None
+        whole = {length: build.index(length.op_as(ops.Extent).capacity) for length in lengths}
+        fits = [length.args[0] >= capacity for length, capacity in whole.items()]
+        number, boxes = control.counter(zero, count), Boxes()
+        placed = self.inline(Region(body.params[:1], (), tuple(substitute([*predicates, *fits], whole))), [number])
+        must = functools.reduce(operator.and_, (boxes.of(own)[0] for own in placed))
+        may = functools.reduce(operator.and_, (boxes.of(own)[1] for own in placed[: len(predicates)]))
+        solver = Solver(number, count)
+        some, every = solver.where(may), solver.where(must)
+        if not some.exact or not every.exact:
+            return None
+        self.notes.append(f"{describe(predicates[0])} is solved for ranges of skipped, full and mixed blocks")
+        taken = {hint: build.const(True, BOOL)}
+        full = given(given(body, functools.reduce(operator.or_, (assuming(p, True) for p in predicates), taken)), whole)
+        skipped = given(body, {hint: build.const(False, BOOL)})
+        begin, first, last, end = _edges(some, every)
+        runs = [(begin, first, body, Blocks.MIXED), (first, last, full, Blocks.FULL), (last, end, body, Blocks.MIXED)]
+        around = (zero, begin, skipped, None), (build.maximum(begin, end), count, skipped, None)
+        chunks = ops.Count.AT_RUN_TIME if constant(count) is None else constant(count)
+        for low, high, own, kind in (
+            runs if does_nothing(skipped, body.params[1:], {}) else (around[0], *runs, around[1])
+        ):
+            if constant(low < high) is not False:
+                op = dataclasses.replace(loop.op_as(ops.Loop), blocks=kind, chunks=chunks if kind else None)
+                carried, chunks = list(build.loop(low, high, carried, self.body(own), op)), None if kind else chunks
+        return carried
 
 
 class _Sweep:
@@ -168,16 +225,10 @@ class _Sweep:
         what = describe(predicates[0])
         if some.exact and every.exact:
             self.projector.notes.append(f"{what} is solved for ranges of skipped, full and mixed blocks")
-            end = build.maximum(some.end, some.begin)
-            first = build.minimum(build.maximum(every.begin, some.begin), end)
-            last = build.maximum(build.minimum(every.end, end), first)
-            if every.begin is some.begin:
-                first, last = some.begin, build.maximum(build.minimum(every.end, some.end), some.begin)
-            elif every.end is some.end:
-                last = end
-            carried = self.loop(some.begin, first, carried, mixed, Blocks.MIXED)
+            begin, first, last, end = _edges(some, every)
+            carried = self.loop(begin, first, carried, mixed, Blocks.MIXED)
             carried = self.loop(first, last, carried, full, Blocks.FULL)
-            return self.loop(last, some.end, carried, mixed, Blocks.MIXED)
+            return self.loop(last, end, carried, mixed, Blocks.MIXED)
 
         self.projector.notes.append(f"{what} is tested block by block")
         # Where only hinted rows stand in the way of ranges, a test of every element would find nothing more.

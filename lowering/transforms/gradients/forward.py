@@ -19,7 +19,8 @@ from lowering.rewriting.pruning import prune
 from lowering.transforms.gradients import extremes
 from lowering.transforms.gradients.activity import Activity, scatters_in_order
 from lowering.transforms.gradients.custom import with_rules_spent
-from lowering.transforms.gradients.loops import CHUNKS, as_loop
+from lowering.transforms.gradients.loops import CHUNKS
+from lowering.transforms.gradients.steps import as_loop
 
 
 class _Forward(Rewriter):

@@ -2,7 +2,7 @@
 store-add, so the passes are free to reorder it, project its masks and spread it over cores.
 
 A fold goes one of two ways. If it is additive, every chunk gets the final summary's cotangent, at the final frame:
-the fast way. Otherwise its prefixes are computed again and its steps are undone one by one, like any loop's.
+the fast way. Otherwise its prefixes or suffixes are computed again, and its steps undone one by one, like any loop's.
 """
 
 from __future__ import annotations
@@ -37,10 +37,11 @@ from lowering.rewriting.snapshots import read_arguments
 from lowering.transforms.gradients.activity import Activity, scatters_in_order
 from lowering.transforms.gradients.cotangents import Cotangents, added, summed_to
 from lowering.transforms.gradients.custom import with_rules_spent
-from lowering.transforms.gradients.loops import CHUNKS, as_loop, states
+from lowering.transforms.gradients.loops import chunk_for, lean_loop, states
 from lowering.transforms.gradients.residuals import PrimalValues, Residuals
 from lowering.transforms.gradients.scalars import scalars_by_rows
 from lowering.transforms.gradients.stencils import gather_shifts
+from lowering.transforms.gradients.steps import as_loop, goes_last_first
 
 CotangentsOf = dict[Node, Node]
 """The cotangents of some values of the forward program."""
@@ -84,7 +85,8 @@ class _Reverse:
         for node in reversed(list(postorder(region.roots, inputs, is_ours))):
             with build.setting(source=node.source):
                 if node.regions:
-                    outer = {k: shares.pop(x) for k, x in enumerate(results_as_they_are(node)) if x in shares}
+                    results = enumerate(results_as_they_are(node))
+                    outer = {k: shares.pop(x) for k, x in results if x in shares and x not in kept}
                     if node.effect or outer:
                         self.control(node, outer, shares, region, kept)
                 elif isinstance(node.op, ops.Store):
@@ -179,12 +181,14 @@ class _Reverse:
         roots += [own.args[0] for own in stores if self.memory.reaches(buffer_of(own))]
         return set(postorder(roots, sources, self.activity.__contains__))
 
-    def ordered(self, node: Node, outer: Seeds, shares: CotangentsOf, kept: list[Node]) -> None:
+    def ordered(
+        self, node: Node, outer: Seeds, shares: CotangentsOf, kept: list[Node], last_first: bool = False
+    ) -> None:
         """What no cotangent reaches gets no zeros, which an infinity could meet."""
         region, reached = node.regions[-1], self.reached(node, outer)
         fields, kept = [k for k in range(len(node.types)) if (node, k) in reached], [x for x in kept if x in reached]
         carried = [control.carried(node)[k][-1] for k in fields]
-        count, arguments = states(node, self.primal, self.options.chunk or CHUNKS[0])
+        count, arguments = states(node, self.primal, self.options.chunk or chunk_for(node), last_first)
 
         def body(undone: Node, *cotangents: Node) -> list[Node]:
             undone.name = "undone"
@@ -192,7 +196,7 @@ class _Reverse:
             return self.undone(region, arguments(count - 1 - undone), seeds, kept, totals, carried)
 
         last = [outer[k] if k in outer else self.zeros(value) for k, value in zip(fields, carried)]
-        results = build.loop(0, count, [*last, *map(self.zeros, kept)], body)
+        results = lean_loop(count, [*last, *map(self.zeros, kept)], body)
         self.give_all(shares, [control.initial(node)[k] for k in fields], results[: len(fields)])
         # A loop that takes no step gives strong zeros.
         self.give_all(shares, kept, [build.select(count > 0, total, 0) for total in results[len(fields) :]])
@@ -200,6 +204,7 @@ class _Reverse:
     def fold(self, node: Node, outer: Seeds, shares: CotangentsOf, home: Region) -> None:
         proof = "re-basing is turned off" if "rebase" in self.options.disabled else additive(node)
         what, names = f"the fold at {node.source} is differentiated", control.fields(node)
+        last_first = goes_last_first(node)
         if isinstance(proof, Additive):
             self.notes.append(f"{what} the fast way: it is additive, so only its final summary is needed")
             self.sum(node, proof, outer, shares, home)
@@ -207,11 +212,11 @@ class _Reverse:
                 name = names[min(outer)]
                 self.notes.append(f"the results depend on '{name}' itself, so its cotangent goes back the general way")
         else:
-            self.notes.append(f"{what} the general way, through its prefixes: {proof}")
+            self.notes.append(f"{what} the general way, through its {'suf' if last_first else 'pre'}fixes: {proof}")
         if outer:
-            loop = as_loop(node, "project" not in self.options.disabled)
+            loop = as_loop(node, "project" not in self.options.disabled, last_first)
             self.activity.extend([loop])
-            self.ordered(loop, outer, shares, self.worth_keeping(loop.regions[-1].captures))
+            self.ordered(loop, outer, shares, self.worth_keeping(loop.regions[-1].captures), last_first)
 
     def sum(self, node: Node, proof: Additive, outer: Seeds, shares: CotangentsOf, home: Region) -> None:
         """Pull the payload's cotangents, and leave in `outer` what the frame still has to pass on."""
