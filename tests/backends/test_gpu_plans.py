@@ -307,3 +307,16 @@ def test_every_workload_and_its_gradient_is_a_few_kernels_in_linear_memory(name,
 def test_outputs_of_16_bits_need_no_wide_copy_of_the_states():
     (plan,) = layers(2048)["delta rule"].plans({"target": "a100"})
     assert {own.dtype.name for own in plan.temporaries if own.shape[-3:] == (64, 128, 128)} == {"bf16"}
+
+
+@pytest.mark.slow
+def test_tiles_are_shorter_than_a_product_wants_where_its_rows_spill():
+    def best(q: I.In[F, ("M", 64)], k: I.In[F, ("N", 64)], places: I.Out[I.i32, ("M", 33)]):
+        places[:, :] = I.top_k(q[:, :] @ k[:, :].T, 33)[1]
+
+    options = {"target": "h100", "interpret": True}
+    plan = intent.kernel(best, **options).plan(*[jax.ShapeDtypeStruct((4096, 64), np.float32)] * 2)
+    assert plan.settings["backend"] == "gpu" and plan.settings["tile"] < 16
+    q, k = (np.float32(np.random.default_rng(n).integers(-9, 9, (n, 64))) for n in (21, 1100))
+    short = intent.kernel(best, **options, backend="gpu", schedule={"blocks": "16x128x128 in 8192"})
+    np.testing.assert_array_equal(short(q, k), np.argsort(-q @ k.T, kind="stable")[:, :33])

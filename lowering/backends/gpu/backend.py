@@ -101,8 +101,8 @@ def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target
     blocks = BLOCKS if has_products else BLOCKS_WITHOUT_PRODUCTS
     usual = [target_of(name, blocking_of(block), options) for block in blocks]
     long = [target_of(name, blocking_of(block, has_long_scans=True), options) for block in BLOCKS_IN_LONG_SCANS]
-    blockings = BLOCKINGS_OF_LONG_ROWS if has_products else BLOCKINGS_OF_PAIRS
-    streaming = [target_of(name, blocking, options) for blocking in blockings]
+    short = [target_of(name, blocking, options) for blocking in BLOCKINGS_OF_PAIRS]
+    streaming = [target_of(name, blocking, options) for blocking in BLOCKINGS_OF_LONG_ROWS] if has_products else short
     tries_mosaic = has_products and emitters.why_not_tried(options, gpu) is None
 
     def judge(target: Target, choices: Choices = ()) -> Candidate[_Attempt]:
@@ -126,7 +126,7 @@ def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target
         rival = descend(targets, options, functools.partial(judge, choices=choices), WORTH_A_SEARCH)
         return rival if rival.beats(best, gain) else best
 
-    forced = forced_blocks([*usual, *long, *streaming], options)
+    forced = forced_blocks([*usual, *long, *streaming, *short], options)
     best = descend(forced or usual, options, judge, WORTH_A_SEARCH)
     for _ in range(0 if forced else options.too_large):
         best = descend(usual[usual.index(best.found[0]) + 1 :] or usual[-1:], options, judge, WORTH_A_SEARCH)
@@ -135,14 +135,17 @@ def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target
             best = challenged(best, long)
         if best.flaws[0] or _is_wasteful(best.found[1].kernels, has_products):
             best = challenged(best, streaming, gain=CLEAR_GAIN)
+        # Tiles that are too short for the tensor cores might round a score unlike the plan that repeats it.
+        if has_products and not options.repeats_scores and _is_wasteful(best.found[1].kernels, has_products):
+            best = challenged(best, short, gain=CLEAR_GAIN)
     if best.seconds > WORTH_A_SEARCH and not (options.schedule or options.is_strict):
         target, (plan, kernels, _) = best.found
         if copies := _copies_for_idle_workers(plan, kernels):
             targets = usual if target in usual and not options.too_large else [target]
             best = challenged(best, targets, copies, CLEAR_GAIN)
     target, (plan, kernels, choices) = best.found
-    may_stream = target in streaming or not has_products
-    offered = [*usual, *(long if _has_long_scans(plan) else ()), *(streaming if may_stream else ())]
+    others = short if target in short or not has_products else streaming if target in streaming else ()
+    offered = [*usual, *(long if _has_long_scans(plan) else ()), *others]
     return target, _Attempt(with_blocks(plan, target, offered), kernels, choices)
 
 
