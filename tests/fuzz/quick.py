@@ -12,7 +12,7 @@ from fuzz.oracle import FORWARD, SECOND, VALUES, assert_agrees, assert_close, di
 from passes.accesses import verify_rewrite
 from passes.machines import MANY_WORKERS, TINY_UNIT, VECTORS, changed
 
-from intent.language import reductions, regions
+from intent.language import ordering, reductions, regions
 from lowering.analysis.verifier import verify, verify_plan
 from lowering.backends import reference
 from lowering.backends.gpu.passes import slabs
@@ -45,6 +45,7 @@ THRESHOLDS = (
     (ties, "_MOST_STORED", 16),
     (regions, "VECTOR", 4),
     (reductions, "CACHED", 8),
+    (ordering, "LONG_AXIS", 8),
     (blocks, "_BLOCK", 4),
     (streams, "_MOST_TERMS", 8),
     (residuals, "ANY_MACHINE", Machine("slow", 1, instructions=0.1, launch_seconds=0)),

@@ -246,6 +246,16 @@ def test_a_short_run_is_sorted_in_little_room(options):
     assert all(f"i32[{room}]" in str(kernel.lower(x, offsets)) for room in (64, 512))
 
 
+def test_many_of_the_greatest_along_a_length_with_no_bound():
+    @intent.kernel
+    def places(n: I.i32, at: I.Out[I.i32, (2, 100)]):
+        i = I.indices(I.domain(0, n))
+        at[:, :] = I.top_k(i[None, :] * (I.arange(2)[:, None] + 7) % 101, 100)[1]
+
+    expected = np.argsort(-(np.arange(300) * [[7], [8]] % 101), kind="stable")[:, :100]
+    assert_array_equal(places.options(backend="native")(300), expected)
+
+
 @pytest.mark.parametrize("backend", ["reference", "native"])
 def test_the_text_of_a_plan_that_orders_runs(backend):
     x, k = np.round(np.nan_to_num(awkward(2, 70), posinf=9, neginf=-9)), np.arange(1100 * 70.0).reshape(-1, 70) % 11

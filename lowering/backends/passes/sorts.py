@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 
 from lowering import build, ops
 from lowering.analysis.lengths import longest
+from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.rewrite import Rewriter, Substitution
 from lowering.passes.blocks.pad import MOST_PADDED
@@ -62,14 +63,30 @@ class _Versioner(Rewriter):
         return turn
 
 
+def _is_unbounded(sort: Node) -> bool:
+    return isinstance(sort.op, ops.Argsort) and isinstance(own := sort.shape[-1], Node) and longest(own) > MOST_PADDED
+
+
 class _Placer(Materialiser):
+    def first_places(self, take: Node) -> Node | None:
+        """If it takes from the start of a sort that has no bound, only so many places are counted."""
+        places, valid, ranks, *others = take.args
+        sort, count = places.args[0] if isinstance(places.op, ops.View) else places, upper(ranks) + 1
+        if others or not take.op_as(ops.Take).inside or not _is_unbounded(sort) or not 1 < count <= MOST_PADDED:
+            return None
+        if places is not build.leading(sort, sort.rank - 1):
+            return None
+        first = counted(self(sort.args[0]), int(count))
+        return build.emit(take.op, build.leading(first, sort.rank - 1), self(valid), self(ranks))
+
     def visit(self, node: Node) -> Node:
+        if isinstance(node.op, ops.Take) and (first := self.first_places(node)) is not None:
+            return first
         new = super().visit(node)
         if not isinstance(node.op, ops.Argsort):
             return new
-        length = new.shape[-1]
-        if isinstance(length, Node) and longest(length) > MOST_PADDED:
-            return counted(new.args[0], length)
+        if _is_unbounded(new):
+            return counted(new.args[0], new.shape[-1])
         is_alone = wants_blocks(new.shape, new.rank - 1) and self.items == 1 and self.can_materialise(new)
         return self.materialise([new])[0] if is_alone else new
 
