@@ -13,6 +13,7 @@ import intent
 import intent.language as I
 from lowering.backends.native import backend as native
 from lowering.backends.native import engine
+from lowering.backends.native.passes import carries
 from lowering.cpus import CPUS
 
 
@@ -286,8 +287,14 @@ def test_many_of_the_greatest_of_each_run(backend):
         assert found.tolist() == [*stable_order(run, descending=True).tolist(), *[len(run)] * 70][:70]
 
 
+@pytest.fixture
+def carried_values_stay(monkeypatch):
+    """As on the back ends that keep none in a buffer."""
+    monkeypatch.setattr(carries, "WORTH_A_WORKER", 1 << 60)
+
+
 @pytest.mark.parametrize("turn", ["permutes", "normalises", "converges"])
-def test_no_tile_repeats_a_loop_that_needs_its_whole_value(turn):
+def test_no_tile_repeats_a_loop_that_needs_its_whole_value(turn, carried_values_stay):
     def following(x, places):
         return x[places * 7 % len(x)] + 1 if turn == "permutes" else x / abs(x).max() + 1
 
@@ -314,7 +321,7 @@ def test_no_tile_repeats_a_loop_that_needs_its_whole_value(turn):
     assert len(stages) == 1 and "grid(0, 1)" in stages[0]
 
 
-def test_no_part_of_a_sum_repeats_a_loop():
+def test_no_part_of_a_sum_repeats_a_loop(carried_values_stay):
     @intent.kernel
     def total(x: I.In[I.f32, ("N",)], y: I.Out[I.f32, ()]):
         value = x[:]

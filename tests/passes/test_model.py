@@ -275,8 +275,8 @@ def test_a_gpu_takes_ragged_groups_at_their_mean_length():
 
 
 def test_tiles_do_not_each_sort_the_whole_row():
-    (note,) = slow_notes(order, shape(16, 32000))
-    assert "repeated" not in note
+    assert not slow_notes(order, shape(16, 32000))
+    assert order.lower(shape(16, 32000)).seconds < 20 * order.lower(shape(1, 32000)).seconds
 
 
 @pytest.mark.parametrize("backend", ["native", "xla"])

@@ -89,7 +89,11 @@ class Nests:
 
     def breaks(self, node: Node, length: int, side: int) -> list[int]:
         """The few blocks of a row at which an index begins to run in another way, as where it wraps or is clamped."""
-        computed = postorder([node], within=lambda own: own is node or (own.rank > 0 and own not in self.reader.stored))
+
+        def is_computed(own: Node) -> bool:
+            return own is node or (not own.regions and own not in self.reader.stored and own.rank > 0)
+
+        computed = postorder([node], within=is_computed)
         indices = (index for own in computed if isinstance(own.op, ops.Access) for index in access(own)[1])
         found: set[int] = set()
         for index in (index for index in indices if not affine(index) and length in index.shape):
