@@ -1,13 +1,18 @@
 """Kernels from files, from IPython, and from places that keep no source."""
 
+import gc
 import importlib.util
 import subprocess
 import sys
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import intent
+from intent.tracing.functions import traceable
 
 HEADER = "import intent\nimport intent.language as I\n"
 BRANCHING = """
@@ -94,3 +99,33 @@ def test_a_type_checker_accepts_the_annotations(tmp_path):
     root = intent.__path__[0] + "/.."
     report = subprocess.run([*command, f"--cache-dir={tmp_path}"], cwd=root, capture_output=True, text=True).stdout
     assert '"int" has no attribute "no_such_method"' in report and "Found 1 error" in report
+
+
+def test_threads_may_read_sources_at_once(tmp_path, reference):
+    """A collection lets another thread run, even while Python builds a syntax tree."""
+
+    def prepared(depth, function):
+        return prepared(depth - 1, function) if depth else traceable(function)
+
+    def pause(*_):
+        time.sleep(1e-3)
+
+    for n in range(4):
+        (tmp_path / f"m{n}.py").write_text(f"def f(x):\n    return x if x else {n}\n" + "y = [[1], [2]]\n" * 500)
+    functions, filters = [imported(tmp_path / f"m{n}.py").f for n in range(4)], list(warnings.filters)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(700, 10**6)
+    gc.callbacks.append(pause)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            found = list(pool.map(prepared, range(4), functions))
+    finally:
+        gc.callbacks.remove(pause)
+        gc.set_threshold(*thresholds)
+    assert warnings.filters == filters
+
+    def kernel(out: intent.language.Out[np.float32, (4,)]):
+        for n, f in enumerate(found):
+            out[n] = f(0)
+
+    assert reference(kernel).tolist() == [0, 1, 2, 3]
