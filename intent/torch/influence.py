@@ -59,7 +59,7 @@ class Influence(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, given = kwargs or {}, tree_leaves((args, kwargs))
-        if function.is_view or not any(map(self._has_shadow, given)):
+        if not any(map(self._has_shadow, given)):
             result = function(*args, **kwargs)
             if function is torch.ops.aten.embedding.default and result.shape[:-1] == self.marked.shape:
                 self._writable(result).masked_fill_(self.marked[..., None].to(result.device), torch.nan)

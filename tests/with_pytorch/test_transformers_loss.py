@@ -87,6 +87,16 @@ def test_batch_stays_padded_wherever_a_weight_of_zero_mixes_tokens(layer, mix):
     assert shapes[-1] == IDS.shape
 
 
+@pytest.mark.parametrize("copied", [lambda x: x.double(), lambda x: x.mT.contiguous().mT])
+def test_tokens_are_followed_through_a_copy_that_might_have_been_a_view(copied):
+    own, _ = models("mistral")
+    own.model.norm.register_forward_hook(lambda _, args, x: x + 0 * copied(x).roll(1, 1).float())
+    shapes = tokens_seen(own)
+    with torch.inference_mode():
+        causal_lm_loss(own, IDS, MASK)
+    assert shapes[-1] == IDS.shape
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_hooks_see_no_nan_while_packing_is_tried(mode):
     own, _ = models("mistral")
