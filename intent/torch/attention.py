@@ -48,13 +48,15 @@ class _Attention(KernelFamily):
         return super().run(tensors)
 
 
-_family = functools.cache(_Attention)
+_families: dict[tuple[Variant, bool], _Attention] = {}
+"""A name does not keep its program alive, so of two threads that make one, both must take the first."""
 
 
 @torch.compiler.assume_constant_result
 def _program_name(platform: str, *variant: Any) -> str:
     """Only native code takes arrays of any length. Elsewhere padding is what saves a compilation."""
-    return _family(Variant(*variant), platform == "cpu" and not obstacle()).name
+    key = Variant(*variant), platform == "cpu" and not obstacle()
+    return (_families.get(key) or _families.setdefault(key, _Attention(*key))).name
 
 
 def is_attention(function: Any, args: Sequence[Any]) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from intent.torch.attention import are_plain, attention
 from intent.torch.dispatch import is_recording
@@ -55,6 +56,16 @@ def _mask(mask: torch.Tensor, dtype: torch.dtype, scores: list[int]) -> torch.Te
     return _four_axes(mask if mask.ndim > 1 else mask.reshape(1, mask.numel()), scores[:-3])
 
 
+def _diagonal(bias: CausalBias, queries: int, keys: int) -> int:
+    """The last key that the first query sees. The bias is a tensor, but its elements were never written."""
+    if bias.variant == CausalVariant.UPPER_LEFT or bias.seq_len_q == bias.seq_len_kv:
+        return 0
+    if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
+        found = f"'attn_mask' is for {bias.seq_len_q} queries and {bias.seq_len_kv} keys"
+        raise IntentError(f"{found}, but there are {queries} and {keys}")
+    return keys - queries
+
+
 def scaled_dot_product_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -81,7 +92,11 @@ def scaled_dot_product_attention(
     if scale is not None and not isinstance(scale, _NUMBERS):
         raise IntentError(f"'scale' must be a number or None, but got {type(scale).__name__}")
     shape, leading = query.shape, _leading(query.shape, key.shape, value.shape, enable_gqa)
-    if attn_mask is not None:
+    offset = 0
+    if isinstance(attn_mask, CausalBias):
+        diagonal = _diagonal(attn_mask, shape[-2], key.shape[-2])
+        offset, is_causal, attn_mask = min(diagonal, 0) if is_causal else diagonal, True, None
+    elif attn_mask is not None:
         check_dense("'attn_mask'", attn_mask)
         common_device(["'query'", "'attn_mask'"], [query, attn_mask])
         attn_mask = _mask(attn_mask, query.dtype, [*leading, shape[-2], key.shape[-2]])
@@ -89,5 +104,7 @@ def scaled_dot_product_attention(
         query = query.expand(*leading, -1, -1)
     if not query.ndim == key.ndim == value.ndim == 4:
         query, key, value = (_four_axes(tensor, leading[:-1]) for tensor in (query, key, value))
-    output = attention(query, key, value, scale=scale, causal=is_causal, mask=attn_mask, dropout=dropout_p)
+    output = attention(
+        query, key, value, scale=scale, causal=is_causal, offset=offset, mask=attn_mask, dropout=dropout_p
+    )
     return output if len(leading) == 2 else output.reshape(*leading, *output.shape[2:])

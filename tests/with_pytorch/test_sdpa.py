@@ -5,6 +5,8 @@ import gc
 import itertools
 import mmap
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import pytest
@@ -14,10 +16,11 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
+from intent.torch import families, threads
 from intent.torch import scaled_dot_product_attention as sdpa
-from intent.torch import threads
-from intent.torch.attention import attention
+from intent.torch.attention import _program_name, attention
 from lowering.backends.native import engine
 from lowering.errors import IntentError
 
@@ -351,6 +354,7 @@ def test_one_query_over_zeros_that_have_no_memory():
         ({"value": None}, "'value' is a NoneType"),
         ({"attn_mask": torch.ones(5, 6)}, "'attn_mask' has the shape"),
         ({"attn_mask": torch.ones(5, 7).long()}, "'attn_mask' must hold"),
+        ({"attn_mask": causal_lower_right(5, 6)}, "'attn_mask' is for 5 queries and 6 keys, but there are 5 and 7"),
         ({"dropout_p": 1.5}, "'dropout_p' must be"),
         ({"scale": "half"}, "'scale' must be"),
     ],
@@ -376,3 +380,20 @@ def test_an_expanded_float_mask_is_not_copied_unless_it_has_a_gradient(monkeypat
     agree(*tensors, row.expand(1, 2, 5, 7))
     monkeypatch.setattr("intent.torch.sdpa.attention", lambda *_, mask, **__: mask)
     assert sdpa(*tensors, row.expand(1, 2, 5, 7)).shape == (1, 1, 1, 7)
+
+
+@pytest.mark.parametrize("queries", [5, 1])
+def test_a_causal_bias_is_read_as_its_triangle(queries, mode):
+    tensors, seen = normal((1, 2, queries, 4), *SMALL[1:]), torch.ones(queries, 7, dtype=torch.bool)
+    for bias, diagonal in (causal_upper_left, 0), (causal_lower_right, 7 - queries):
+        close(mode(sdpa)(*tensors, bias(queries, 7)), theirs(*tensors, seen.tril(diagonal)))
+    close(sdpa(*tensors, causal_lower_right(queries, 7), is_causal=True), theirs(*tensors, seen.tril()))
+
+
+def test_threads_that_start_at_once_name_one_program(monkeypatch):
+    """A name does not keep its program alive."""
+    both, register = threading.Barrier(2, timeout=10), families.register
+    monkeypatch.setattr(families, "register", lambda program: (both.wait(), register(program))[1])
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: _program_name("cpu", ("new",), (False,) * 3, False, False, False), range(2))
+    assert first == second
