@@ -100,6 +100,19 @@ def test_a_carried_grid_that_wraps_around():
     np.testing.assert_array_equal(found, cells)
 
 
+def test_a_long_row_that_one_storing_loop_hands_to_another():
+    @intent.kernel
+    def totals(x: I.In[F, (4, 4, 200)], y: I.Out[F, (4, 4)], count: I.i32):
+        row = I.zeros((200,), F)
+        for i in range(count):
+            for j in range(count):
+                row = row + x[i, j]
+                y[i, j] = row.sum()
+
+    (x,) = whole_numbers((4, 4, 200))
+    np.testing.assert_array_equal(totals(x, 4).ravel(), x.sum(2).cumsum())
+
+
 PLACES = {
     "halves": lambda xp, d, n, shift: (d + n // 2) % n,
     "before": lambda xp, d, n, shift: (d - 1) % n,
