@@ -186,6 +186,24 @@ def test_regions_do_not_depend_on_the_chunk(chunk, computes):
     computes(formula, [P, M], [*states, states[-1], recurrence(P, M + 1)[-1]], chunk=chunk)
 
 
+def test_a_scan_that_one_branch_stores_is_not_stored_by_its_other_uses():
+    @intent.kernel
+    def sums(x: I.In[I.f32, (300,)], y: I.Out[I.f32, (300,)], total: I.Out[I.f32, (1,)], wanted: I.i32):
+        def add(a, b):
+            return a + b
+
+        each, last = I.region_scan(x[:], 0, lambda z: z.sum(0), add, 0.0, 0.0, add, lambda z, s: s + I.cumsum(z, 0))
+        if wanted > 0:
+            y[:] = each
+        total[0] = last
+
+    x = np.arange(300, dtype=np.float32)
+    for wanted in (0, 1):
+        y, total = sums(x, wanted)
+        np.testing.assert_array_equal(y, wanted * x.cumsum())
+        assert total[0] == x.sum()
+
+
 def test_a_source_of_one_element_still_has_chunks(computes):
     def summarize(chunk):
         return I.ones(chunk.shape[:1]) @ chunk[:, 1:]

@@ -85,6 +85,15 @@ def _is_scan(node: Node) -> bool:
 
 
 class _Sinker(Rewriter):
+    def inline(self, region: Region, args: Sequence[Node]) -> list[Node]:
+        """A scan that took a region's stores serves only that region. Whatever else needs it gets a copy of its own."""
+        mark, results = len(self.memo), super().inline(region, args)
+        inside = frozenset(build.state.regions[-1])
+        for node, new in list(self.memo.items())[mark:]:
+            if any(not x.free.isdisjoint(inside) for x in (new if node.regions else [new])):
+                del self.memo[node]
+        return results
+
     def effects(self, region: Region) -> None:
         stores = [effect for effect in region.effects if isinstance(effect.op, ops.Store)]
         nodes = postorder(stores, inputs) if len(stores) == len(region.effects) else ()
