@@ -110,6 +110,29 @@ def test_hidden_elements_and_rows():
     np.testing.assert_allclose(kernel_of(log_sum, 1)(x), jax.nn.logsumexp(x, 1), rtol=1e-6)
 
 
+def test_integers_joined_bit_by_bit():
+    @intent.kernel
+    def bits(x: I.In[I.i32, (100,)], y: I.Out[I.i32, (2,)]):
+        y[0], y[1] = I.reduce((x[:], x[:]), 0, (0, -1), lambda a, b: (a[0] | b[0], a[1] & b[1]))
+
+    np.testing.assert_array_equal(bits(np.arange(100, dtype=np.int32) * 2 + 256), [510, 256])
+
+
+def test_a_combine_that_branches():
+    def of_the_greater(a, b):
+        kept = a[1]
+        if b[0] > a[0]:
+            kept = b[1]
+        return I.maximum(a[0], b[0]), kept
+
+    @intent.kernel
+    def picked(x: I.In[F, (2, 100)], y: I.Out[F, (1,)]):
+        y[0] = I.reduce((x[0], x[1]), 0, (-I.inf, 0.0), of_the_greater)[1]
+
+    x = np.random.default_rng(0).standard_normal((2, 100), np.float32)
+    assert picked(x)[0] == x[1, x[0].argmax()]
+
+
 def test_rows_are_read_along_their_length():
     x = jax.ShapeDtypeStruct((512, 4096), np.float32)
     for function in (variance, log_sum):

@@ -21,7 +21,7 @@ from lowering.ir.rewrite import Rewriter, substitute
 from lowering.ops import control
 from lowering.rewriting.batching import Batcher, Divergent, elements_at
 
-_COMMUTATIVE = ops.ADD, ops.MAXIMUM, ops.MINIMUM, ops.AND, ops.OR
+_COMMUTATIVE = ops.ADD, ops.MAXIMUM, ops.MINIMUM
 
 
 def _is_of_elements(node: Node) -> bool:
@@ -48,6 +48,8 @@ def _by_reductions(fold: Node) -> Node:
     is_plain = [x.op in _COMMUTATIVE and set(x.args) == set(own) for x, own in zip(combine.results, sides)]
     rescaled = [k for k, plain in enumerate(is_plain) if not plain]
     earlier = {sides[k][0] for k in rescaled}
+    if any(node.regions and not node.free.isdisjoint(earlier) for node in combine.nodes):
+        return fold
     terms = {k: term for k in rescaled if (term := without_terms(combine.results[k], earlier)) is not None}
     if not any(is_plain) or len(terms) < len(rescaled) or any(type.dtype.is_narrow for type in fold.types):
         return fold
