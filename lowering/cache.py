@@ -21,8 +21,8 @@ _MOST_ENTRIES = 1 << 13
 _SHARDS = 32
 """Making room lists every entry of a store, so there are several small ones, each with its share of the limits."""
 _DIGEST_BYTES = 32
-_WARNINGS = threading.Lock()
-"""`catch_warnings` is not safe for threads."""
+WARNING_FILTERS = threading.Lock()
+"""Whoever changes them holds this, since `catch_warnings` is not safe for threads."""
 
 
 def cache_folder() -> Path:
@@ -46,7 +46,7 @@ def _opened(name: str) -> Iterator[Any]:
         raise PermissionError(f"{folder} is not private")
     if found.st_mode & 0o077:  # it was copied, or joblib made it again after it was deleted
         folder.chmod(0o700)
-    with _WARNINGS, warnings.catch_warnings():
+    with WARNING_FILTERS, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="joblib")  # it would warn of each entry that it cannot write
         yield joblib.Memory(folder.absolute() / str(int(name, 16) % _SHARDS), verbose=0)
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 
 from intent.tracing import hooks, rewriting, scopes, sources
 from intent.tracing.scopes import fail, is_machinery
-from lowering.cache import _WARNINGS
+from lowering.cache import WARNING_FILTERS
 from lowering.errors import IntentError, Source
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,7 +25,7 @@ _rewritten: dict[int, CodeType | None] = {}
 def _rewritten_code(function: FunctionType) -> CodeType | None:
     code = function.__code__
     if id(code) not in _rewritten:
-        with _WARNINGS:  # both steps change the filters, and some versions of Python build only one tree at a time
+        with WARNING_FILTERS:  # both steps change them, and some versions of Python build only one tree at a time
             definition = sources.definition_of(function)
             _rewritten[id(code)] = rewriting.rewrite(definition, code) if definition else None
         weakref.finalize(code, _rewritten.pop, id(code), None)

@@ -315,8 +315,8 @@ def test_tiles_are_shorter_than_a_product_wants_where_its_rows_spill():
         places[:, :] = I.top_k(q[:, :] @ k[:, :].T, 33)[1]
 
     options = {"target": "h100", "interpret": True}
-    plan = intent.kernel(best, **options).plan(*[jax.ShapeDtypeStruct((4096, 64), np.float32)] * 2)
+    plan = intent.kernel(best).options(**options).lower(*[jax.ShapeDtypeStruct((4096, 64), np.float32)] * 2)
     assert plan.settings["backend"] == "gpu" and plan.settings["tile"] < 16
     q, k = (np.float32(np.random.default_rng(n).integers(-9, 9, (n, 64))) for n in (21, 1100))
-    short = intent.kernel(best, **options, backend="gpu", schedule={"blocks": "16x128x128 in 8192"})
+    short = intent.kernel(best).options(**options, backend="gpu", schedule={"blocks": "16x128x128 in 8192"})
     np.testing.assert_array_equal(short(q, k), np.argsort(-q @ k.T, kind="stable")[:, :33])

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Sequence
 
 from lowering import build, ops
+from lowering.analysis.digits import Unseen
 from lowering.analysis.exponents import relatives, sums_in_exponents
 from lowering.analysis.frames import Additive, additive, payload_at
 from lowering.analysis.invariance import is_invariant
@@ -25,8 +27,9 @@ from lowering.ir.shapes import joint_shape
 from lowering.ir.types import Type, accumulator
 from lowering.limits import no_collection
 from lowering.ops import control
-from lowering.ops.access import access, access_shape, is_ordered
+from lowering.ops.access import access, access_shape, adds, is_ordered
 from lowering.ops.control import Field
+from lowering.ops.movement import unviewed
 from lowering.options import Options
 from lowering.passes.canonical.bounds import mark_bounds
 from lowering.passes.pipeline import shaped
@@ -101,7 +104,11 @@ class _Reverse:
         if matters and self.memory.reaches(buffer):
             found = self.memory.undo(node, self.primal.all(indices), self.primal(valid))
             whole, shape = self.primal.shape(access_shape(node)), self.primal.shape(value.shape)
-            self.give(shares, value, summed_to(found, whole, shape))
+            share = summed_to(found, whole, shape)
+            if isinstance(buffer, Unseen) and not adds(node) and unviewed(value).op is ops.DIV:
+                # A residual is saved outside its guard, and a 0 that comes back through memory is not strong.
+                share = build.select(ops.ABS(self.primal(value)) < math.inf, share, 0)
+            self.give(shares, value, share)
 
     def value(self, node: Node, cotangent: Node, shares: CotangentsOf) -> None:
         if isinstance(node.op, ops.Load):
