@@ -63,7 +63,7 @@ class Checker:
     def report(self, codes: Any) -> None:
         codes = np.asarray(jax.device_get(codes))
         for place in np.argwhere(codes):
-            raise self.check.error(int(place[-1]), int(codes[tuple(place)]))
+            raise self.check.error(int(place[-1]), codes[tuple(place[:-1])].tolist())
 
     def checked(self, arrays: Sequence[Any], results: Sequence[Any], may_raise: bool) -> list[Any]:
         """The kernel's results, while its call is being lowered."""

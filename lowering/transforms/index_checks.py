@@ -23,12 +23,14 @@ from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constan
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import I32, U32, Buffer, Shape
 from lowering.ops.access import access, indexed_shape
+from lowering.ops.dynamic import is_fixed
 from lowering.rewriting.pruning import Pruner
 from lowering.simplify.linear import Linear, affine, linear
 from lowering.text.printer import show
 
 CheckedIndex = tuple[Node, int]
-"""A load or a take, and one of its axes."""
+"""A load or a take, and one of its axes. If that has a dynamic length, the site `~axis` follows, and reports it."""
+_LENGTH_IS = ", whose length is "
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,13 @@ class IndexCheck:
     """Of its inputs, among those of the program that it tests."""
     sources: Sequence[Source | None] = ()
 
-    def error(self, site: int, code: int) -> IntentError:
+    def error(self, site: int, codes: Sequence[int]) -> IntentError:
+        code, what = codes[site], self.program.notes[site]
+        what += str(codes[site + 1] - 1) if what.endswith(_LENGTH_IS) else ""
         index = code - 1 if code <= I32.limits[1] else code - (1 << 32)
         beyond = " or beyond" * (index in (I32.limits[0], I32.limits[1] - 1))
         source = self.sources[site] if self.sources else None
-        return IntentError(f"index {index}{beyond} is out of bounds for {self.program.notes[site]}", source)
+        return IntentError(f"index {index}{beyond} is out of bounds for {what}", source)
 
     def __str__(self) -> str:
         return show(dataclasses.replace(self.program, settings={"inputs": " ".join(map(str, self.positions))}))
@@ -61,10 +65,17 @@ class IndexCheck:
         return IndexCheck(dataclasses.replace(program, settings={}), tuple(map(int, positions)))
 
 
+def _is_dynamic(read: Node, axis: int) -> bool:
+    return isinstance(length := indexed_shape(read)[axis], Node) and is_fixed(length)
+
+
 def _described(read: Node, axis: int) -> str:
+    if axis < 0:
+        return "that length"
     what = f"'{buffer_of(read).name}'" if isinstance(read.op, ops.Load) else "this value"
     length = indexed_shape(read)[axis]
-    return f"axis {axis} of {what}" + f", whose length is {length}" * isinstance(length, int)
+    known = f"{_LENGTH_IS}{length}" if isinstance(length, int) else _LENGTH_IS * _is_dynamic(read, axis)
+    return f"axis {axis} of {what}{known}"
 
 
 def _code(index: Node) -> Node:
@@ -180,11 +191,15 @@ class _IndexTester(Rewriter):
             worst = build.reduce(codes, ops.MAXIMUM, range(codes.rank))
             if constant(worst) != 0:
                 build.store(self.found, [build.index(self.slots[read, axis])], worst, combine=ops.MAXIMUM)
+                if (slot := self.slots.get((read, ~axis))) is not None:
+                    code = build.select(worst > 0, _code(build.index(length)), 0)
+                    build.store(self.found, [build.index(slot)], code, combine=ops.MAXIMUM)
 
 
 def index_check(program: Program) -> IndexCheck | None:
     """None if every such read is proved to be in bounds."""
-    sites = [(node, axis) for node in postorder(program.body.roots) for axis in _doubtful_axes(node)]
+    doubtful = ((node, axis) for node in postorder(program.body.roots) for axis in _doubtful_axes(node))
+    sites = [(node, own) for node, axis in doubtful for own in (axis, ~axis)[: 1 + _is_dynamic(node, axis)]]
     found, kept = Buffer("out_of_bounds", U32, (len(sites),), writable=True), set[Buffer]()
     while sites:
         with build.setting(simplifying=True):
