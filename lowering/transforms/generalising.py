@@ -10,14 +10,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from lowering import build, ops
+from lowering.analysis.patterns import is_computed
 from lowering.buckets import bucket
 from lowering.ir.nodes import Node, Program, constant, postorder
 from lowering.ir.rewrite import Rewriter
-from lowering.ir.types import Buffer, Shape
-from lowering.ops.access import access
+from lowering.ir.types import Buffer, Dim, Shape
+from lowering.ops.access import access, indexed_shape
 from lowering.simplify.linear import affine
 
 
@@ -55,10 +56,19 @@ def _needs_numbers(node: Node) -> bool:
     return isinstance(node.op, ops.Reshape | ops.Cumulate)
 
 
+def _rigid_lengths(node: Node) -> Iterator[Dim]:
+    """They also include an axis that is read in pieces, as at an index that is clamped or wraps."""
+    if _needs_numbers(node):
+        yield from (length for x in (node, *node.args) for length in x.shape)
+    elif isinstance(node.op, ops.Access):
+        axes = zip(access(node)[1], indexed_shape(node))
+        yield from (length for index, length in axes if is_computed(index) and not affine(index))
+
+
 def generalised(program: Program, lengths: Iterable[int]) -> Program:
     """With symbols for those of the `lengths` that some input has."""
-    rigid = (x for node in filter(_needs_numbers, postorder(program.body.roots)) for x in (node, *node.args))
-    able = {length for buffer in program.inputs for length in buffer.shape} - {own for x in rigid for own in x.shape}
+    rigid = {length for node in postorder(program.body.roots) for length in _rigid_lengths(node)}
+    able = {length for buffer in program.inputs for length in buffer.shape} - rigid
     chosen = dict.fromkeys(length for length in lengths if length in able)
     if not chosen:
         return program
