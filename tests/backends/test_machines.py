@@ -39,7 +39,7 @@ def test_windows_falls_back_with_one_warning(monkeypatch):
 
     monkeypatch.setattr(ctypes, "CDLL", no_process_library)
     monkeypatch.setattr(engine, "_LOADED", {})
-    for module, name in ((engine, "_linker"), (launcher, "_runtime"), (backend, "obstacle")):
+    for module, name in ((engine, "_linker"), (launcher, "_runtime"), (launcher, "obstacle"), (backend, "obstacle")):
         monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)  # uncached, as in a new process
     kernel = intent.kernel(product._function)
     with warnings.catch_warnings(record=True, action="always") as caught:
