@@ -33,6 +33,8 @@ from lowering.scoping import assigned
 plgpu: Any = mosaic_gpu  # the JAX against which types are checked has an earlier form of it
 RingTurns = list[Array]
 """For each ring, how many slots a warpgroup has had."""
+_Operands = tuple[Any, Any, Array | None]
+"""Those of a product, and the total to which it is added."""
 READS_PLAINLY = jax.__version_info__ < (0, 12)
 """Whether the interpreter multiplies what threads read, in place of wgmma. Before JAX 0.12 it has too little of that.
 
@@ -132,9 +134,15 @@ class Multiplier(_Warpgroup):
         for wave in waves:
             operands = list(map(self.operands, wave))
             if meets and wave is waves[-1]:
+                operands = list(map(self.finished, wave, operands))
                 attend(self.meeting)
             found = self.multiplied(operands, wave, meets and wave is waves[0])
             self.known.update({(own.result, ROWS): x for own, x in zip(wave, found)})
+
+    def finished(self, own: Accumulation, operands: _Operands) -> _Operands:
+        """The compiler would sink an operand's arithmetic past a wait, and spill all that goes into it."""
+        (a, b, total), is_computed = operands, self.design.products[own.product].loads[0] is None
+        return lax.optimization_barrier(a) if is_computed else a, b, total
 
     def hoist(self, block: Block, loop: Step) -> None:
         """Computes the floats that the loop uses and does not change. Operands stay in shared memory."""
@@ -191,7 +199,7 @@ class Multiplier(_Warpgroup):
             return self.read(load).T if is_transposed else self.read(load)
         return self.cells[load].transpose((1, 0)) if is_transposed else self.cells[load]
 
-    def operands(self, own: Accumulation) -> tuple[Any, Any, Array | None]:
+    def operands(self, own: Accumulation) -> _Operands:
         a, b = (self.operand(own.product, self.design.products[own.product], side) for side in (0, 1))
         return a, b, None if own.total is None else self.value(own.total)
 
