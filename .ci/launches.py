@@ -38,7 +38,7 @@ NOISE = 1 << 20
 """Bytes of temporaries that are not counted."""
 WITHOUT_TRITON = {"nn/causal": (300, 2 << 30), "examples/attention": (300, 2 << 30)}
 """On an A100, with gradients: launches and bytes to stay under. Layer norm is held to plain JAX's launches."""
-MORE_MEMORY = {("ops/layer_norm", "a100", True): 108 * 2 * 2048 * 4}  # each core's sums for the weight and the bias
+MORE_MEMORY = {("ops/layer_norm", "b200", True): 148 * 2 * 2048 * 4}  # each core's sums for the weight and the bias
 """The workloads, with or without gradients, that are known to miss plain JAX's temporaries, and must not get worse."""
 
 
@@ -77,8 +77,12 @@ def _uncompiled(sources: Any, processor: compiler.Processor) -> list[compiler.Bi
 
 
 def counted(workload: Workload, device: str, gradients: bool, compiles: bool = False) -> Count:
+    """The cotangent is an argument. One that is made here would count, or not, as XLA happened to place it."""
+    run, shapes = workload.function({}, gradients), workload.shapes()
+    (result,) = jax.eval_shape(workload.function({}), *shapes)
     with contextlib.nullcontext() if compiles else mock.patch.object(launch, "compiled", _uncompiled):
-        compiled = gpu_compiler.lowered(workload.function({}, gradients), workload.shapes(), device).compile()
+        lowered = gpu_compiler.lowered(lambda ours, *arrays: run(*arrays, weights=ours), [result, *shapes], device)
+        compiled = lowered.compile()
     hlo = compiled.as_text()
     return Count(launches_in(hlo), " while(" in hlo, compiled.memory_analysis().temp_size_in_bytes)
 

@@ -54,10 +54,10 @@ class Workload:
         return [np.broadcast_to(values, x.shape).astype(jnp.dtype(x.dtype)) for values, x in zip(drawn, self.inputs)]
 
     def function(self, options: Settings, gradients: bool = False) -> Callable[..., list[Any]]:
-        """Gives the first result, and then its gradient by each float input."""
+        """Gives the first result, and then its gradient by each float input. `weights` can give the cotangent."""
         floats = [k for k, x in enumerate(self.inputs) if jnp.issubdtype(x.dtype, jnp.floating)]
 
-        def run(*arrays: Any) -> list[Any]:
+        def run(*arrays: Any, weights: Any = None) -> list[Any]:
             def first(*moving: Any) -> Any:
                 given = dict(zip(floats, moving))
                 return jax.tree.leaves(self.call(options, *(given.get(k, x) for k, x in enumerate(arrays))))[0]
@@ -65,7 +65,8 @@ class Workload:
             if not gradients:
                 return [first(*(arrays[k] for k in floats))]
             value, pull_back = jax.vjp(first, *(arrays[k] for k in floats))
-            weights = jnp.cos(jnp.arange(value.size, dtype=jnp.float32)).reshape(value.shape)
+            if weights is None:
+                weights = jnp.cos(jnp.arange(value.size, dtype=jnp.float32)).reshape(value.shape)
             return [value, *pull_back(weights.astype(value.dtype))]
 
         return (lambda *arrays: [jnp.nan_to_num(x, nan=-1) for x in run(*arrays)]) if self.has_nan else run

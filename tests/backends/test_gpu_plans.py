@@ -1,6 +1,8 @@
 """Programs that must become sensible kernels on every GPU, and the digits that their products keep."""
 
 import math
+import runpy
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -320,3 +322,21 @@ def test_tiles_are_shorter_than_a_product_wants_where_its_rows_spill():
     q, k = (np.float32(np.random.default_rng(n).integers(-9, 9, (n, 64))) for n in (21, 1100))
     short = intent.kernel(best).options(**options, backend="gpu", schedule={"blocks": "16x128x128 in 8192"})
     np.testing.assert_array_equal(short(q, k), np.argsort(-q @ k.T, kind="stable")[:, :33])
+
+
+@pytest.mark.slow
+def test_a_scan_whose_state_can_be_sliced_stores_no_states():
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "linear_attention.py"))
+    linear_attention = example["linear_attention"]
+    shapes = [jax.ShapeDtypeStruct((16, n, 128), np.float32) for n in (8192, 8192, 8192, 128)]
+    options = {"target": "h100", "interpret": True}
+    plan = linear_attention.options(**options).lower(*shapes)
+    assert plan.backend == "gpu" and "temporary" not in str(plan)
+
+    q, k, v, state = (np.float32(np.random.default_rng(n).integers(-2, 3, (1, n, 64))) for n in (200, 201, 202, 64))
+    k, v = k[:, :200], v[:, :200]
+    ways = {"axis:output+state[200,64]": "cut 1", "axis:output+state[200,tile]": "whole", "states:output[4]": "no"}
+    sliced = linear_attention.options(**options, chunk=64, schedule=ways, precision="highest")
+    output, last = sliced(q, k, v, state)
+    np.testing.assert_array_equal(output, q @ state + np.tril(q @ k.mT) @ v)
+    np.testing.assert_array_equal(last, state + k.mT @ v)

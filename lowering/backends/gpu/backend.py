@@ -16,7 +16,7 @@ from lowering import ops
 from lowering.analysis.matrices import has_large_product
 from lowering.backends.accelerator import mapped, stages
 from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, device_of, launches
-from lowering.backends.gpu import emitters, rules
+from lowering.backends.gpu import emitters, one_pass, rules
 from lowering.backends.gpu.emitters import GpuKernel
 from lowering.backends.gpu.hopper.design import Design
 from lowering.backends.gpu.hopper.interpreter import interpreted
@@ -120,6 +120,10 @@ def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target
         fits = spills_little and not is_too_large and not may_suit_mosaic
         return Candidate(_Attempt(plan, kernels, choices), _seconds(kernels), flaws, fits)
 
+    def unstaged(target: Target, choices: Choices) -> Candidate[_Attempt]:
+        staged = lower(program, target, dataclasses.replace(options, schedule=choices + options.schedule))
+        return judge(target, choices + one_pass.unstaged(staged.schedule))
+
     def challenged(
         best: Candidate[Rung[_Attempt]], targets: Sequence[Target], choices: Choices = (), gain: float = 1
     ) -> Candidate[Rung[_Attempt]]:
@@ -133,6 +137,12 @@ def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target
     if not (forced or options.too_large or options.is_strict):
         if best.seconds > WORTH_A_SEARCH and _has_long_scans(best.found[1].plan):
             best = challenged(best, long)
+        cut = one_pass.cut_of_state(best.found[1].plan.schedule) if best.seconds > WORTH_A_SEARCH else ()
+        if cut and (together := one_pass.kept_together(judge(usual[0], cut).found.plan.schedule)):
+            # Every tile repeats a chunk's pairs, so chunks are short.
+            targets = [own for own in usual if own.blocking.chunk <= MATRIX_ROWS]
+            rival = descend(targets, options, functools.partial(unstaged, choices=cut + together), WORTH_A_SEARCH)
+            best = best if best.beats(rival, CLEAR_GAIN) else rival  # stored states must be worth their room
         if best.flaws[0] or _is_wasteful(best.found[1].kernels, has_products):
             best = challenged(best, streaming, gain=CLEAR_GAIN)
         # Tiles that are too short for the tensor cores might round a score unlike the plan that repeats it.
