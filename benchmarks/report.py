@@ -14,6 +14,7 @@ from benchmarks.growth import UNIT
 from benchmarks.harness import INTENT, ROUNDED, Figure, Timing
 from benchmarks.suite import KINDS
 from benchmarks.suite.entry import LEAST_RATIO
+from benchmarks.tables import number, table
 
 _WHOLE, _OTHERS = "the whole suite", "without attention"
 _GOALS = {_WHOLE: 1.6, _OTHERS: 1.4}
@@ -51,10 +52,6 @@ class Machine:
             (timing.flops / gigas / self.gflops[timing.products], timing.products),
         )
         return (share, limit) if share else None
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def cells(result: Result, machine: Machine) -> tuple[str, ...]:
@@ -121,10 +118,6 @@ def headline(results: Sequence[Result]) -> str:
 def _growths(results: Sequence[Result]) -> list[tuple[float, str]]:
     figures = ((own.outcome, own.name) for own in results if isinstance(own.outcome, Figure))
     return sorted((figure.value, name) for figure, name in figures if figure.unit == UNIT)
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
 def as_markdown(results: Sequence[Result], machine: Machine) -> str:

@@ -18,10 +18,10 @@ from importlib import metadata
 
 import jax
 
-from benchmarks import report
 from benchmarks.harness import Settings
 from benchmarks.libraries.modes import MODES, Interpreted
 from benchmarks.libraries.program import IS_SMALL
+from benchmarks.tables import table
 from lowering.cpus import host
 
 FIELDS = "language", "vision", "proteins", "transport", "gaussian_processes", "molecules", "ranking"
@@ -66,7 +66,7 @@ def main(argv: list[str] | None = None) -> int:
     if rows:
         cells = [(programs[name][0], name, *row.cells) for name, row in rows.items()]
         machine = f"{host().cores} cores of {host().model}; jax {metadata.version('jax')}."
-        print(machine, report.table(("field", "program", *mode.header), cells), mode.summary(rows), sep="\n\n")
+        print(machine, table(("field", "program", *mode.header), cells), mode.summary(rows), sep="\n\n")
     for name in failures:
         print(f"failed: {name}", file=sys.stderr)
     return bool(failures)

@@ -16,7 +16,7 @@ import numpy as np
 import intent
 from benchmarks.harness import INTENT, Settings, best_times, temporary_megabytes
 from benchmarks.libraries.program import Function, Program
-from benchmarks.report import number
+from benchmarks.tables import number
 from intent.doctor.workloads import equations
 from intent.runtime.call import Call
 from intent.runtime.primitives import kernel_p
