@@ -287,16 +287,14 @@ def layers(tokens):
     }
 
 
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", layers(8192))
 @pytest.mark.slow
-def test_every_workload_and_its_gradient_is_a_few_kernels_in_linear_memory(name):
-    """But for the tables of a mask that depends on data, which have a few words for each block of pairs.
-
-    `.ci/launches.py` checks these workloads on all four GPUs, by XLA's own count.
-    """
+def test_every_workload_and_its_gradient_is_a_few_kernels_in_linear_memory(name, target):
+    """But for the tables of a mask that depends on data, which have a few words for each block of pairs."""
 
     def temporaries(tokens):
-        plans = layers(tokens)[name].plans({"target": "h100"}, gradients=True)
+        plans = layers(tokens)[name].plans({"target": target}, gradients=True)
         assert [plan.settings["backend"] for plan in plans] == ["gpu"] * len(plans)
         assert all(launch.repeat is None for plan in plans for launch in launches(plan))
         buffers = [buffer for plan in plans for buffer in plan.temporaries if buffer.writable]
