@@ -105,9 +105,11 @@ def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target
     streaming = [target_of(name, blocking, options) for blocking in BLOCKINGS_OF_LONG_ROWS] if has_products else short
     tries_mosaic = has_products and emitters.why_not_tried(options, gpu) is None
 
+    def lowered(target: Target, choices: Choices) -> Program:
+        return lower(program, target, dataclasses.replace(options, schedule=choices + options.schedule))
+
     def judge(target: Target, choices: Choices = ()) -> Candidate[_Attempt]:
-        scheduled = dataclasses.replace(options, schedule=choices + options.schedule)
-        plan = stages.with_options(lower(program, target, scheduled), options)
+        plan = stages.with_options(lowered(target, choices), options)
         left = _scatters(plan) if options.backend is None else {}
         kernels = [
             GpuKernel(own, gpu, XLA, left[own]) if own in left else emitters.choose(own, gpu, options)
@@ -121,8 +123,7 @@ def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target
         return Candidate(_Attempt(plan, kernels, choices), _seconds(kernels), flaws, fits)
 
     def unstaged(target: Target, choices: Choices) -> Candidate[_Attempt]:
-        staged = lower(program, target, dataclasses.replace(options, schedule=choices + options.schedule))
-        return judge(target, choices + one_pass.unstaged(staged.schedule))
+        return judge(target, choices + one_pass.unstaged(lowered(target, choices).schedule))
 
     def challenged(
         best: Candidate[Rung[_Attempt]], targets: Sequence[Target], choices: Choices = (), gain: float = 1
@@ -138,7 +139,7 @@ def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target
         if best.seconds > WORTH_A_SEARCH and _has_long_scans(best.found[1].plan):
             best = challenged(best, long)
         cut = one_pass.cut_of_state(best.found[1].plan.schedule) if best.seconds > WORTH_A_SEARCH else ()
-        if cut and (together := one_pass.kept_together(judge(usual[0], cut).found.plan.schedule)):
+        if cut and (together := one_pass.kept_together(lowered(usual[0], cut).schedule)):
             # Every tile repeats a chunk's pairs, so chunks are short.
             targets = [own for own in usual if own.blocking.chunk <= MATRIX_ROWS]
             rival = descend(targets, options, functools.partial(unstaged, choices=cut + together), WORTH_A_SEARCH)
