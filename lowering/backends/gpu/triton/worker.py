@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import triton
+from triton._C.libtriton import passes
 from triton.backends.compiler import GPUTarget
 
 _PTX, _LATER_PTX = 87, {103: 88, 110: 90, 121: 88}
@@ -52,6 +53,8 @@ def binary(
 
 
 if __name__ == "__main__":
+    # This pass moves the end of a loop's reduction behind the loop, also where that changes results.
+    passes.ttgpuir.add_optimize_thread_locality = lambda _: None
     folder = Path(sys.argv[1])
     request = json.loads((folder / "request.json").read_text())
     kernel = runpy.run_path(str(folder / "kernel.py"))[request.pop("name")]
