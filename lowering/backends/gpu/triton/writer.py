@@ -10,6 +10,7 @@ from lowering import ops
 from lowering.analysis.matrices import has_large_product, is_thin
 from lowering.analysis.placement import Step
 from lowering.analysis.work import is_light
+from lowering.backends.accelerator.arrays import squeezed
 from lowering.backends.accelerator.kernel import StageKernel, unfused_products
 from lowering.backends.accelerator.memory import Indexable
 from lowering.backends.accelerator.stages import Launch
@@ -40,6 +41,12 @@ def _name(x: TritonValue, name: str) -> TritonValue:
     return x
 
 
+def _laid_out_anew(x: TritonValue) -> TritonValue:
+    """Triton lays a sum's terms out like those of any sum that it meets. A tree's last two would suit no long one."""
+    lengths = list(squeezed(x.shape))
+    return x.alone(f"tl.reshape({{:9}}[{':, ' * len(lengths)}None], {lengths})") if lengths else x
+
+
 class _Writer(StageKernel):
     arrays: Arithmetic
     held_as = Gathered
@@ -58,6 +65,8 @@ class _Writer(StageKernel):
 
     def compute(self, node: Node) -> TritonValue:
         found = super().compute(node)
+        if node in self.in_order:
+            found = _laid_out_anew(found)
         loaded = buffer_of(node).name + "_block" if isinstance(node.op, ops.Load) else ""
         return found and _name(found, author_name(node) or loaded)
 
