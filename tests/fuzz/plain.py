@@ -217,7 +217,8 @@ def check(seed, backend=None):
     text, names = generate(seed), {"jax": jax, "jnp": jnp}
     exec(text, names)
     floats, others = _arguments(seed, *(names[own] for own in "HNMD"))
-    options = {"backend": backend, "interpret": backend in ("gpu", "tpu"), "precision": "highest"} if backend else None
+    is_absent = backend in ("gpu", "tpu") and backend != jax.default_backend()
+    options = {"backend": backend, "interpret": is_absent, "precision": "highest"} if backend else None
     fused = intent.fuse(names["f"], options=options)
     is_forward = "repeated(" in text or "clipped(" in text or (seed % 5 == 0 and "reversed_gradient(" not in text)
     plain, tolerance = _with_derivatives(names["f"], others, is_forward), 1e-2 if "float16" in text else 1e-3
