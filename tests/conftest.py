@@ -40,8 +40,9 @@ def pytest_addoption(parser):
 def assert_golden(request):
     from lowering.ir import builder
 
-    for node in list(builder._interned.values()):
-        node.name = ""  # equal nodes are one object, which an earlier test's kernel may have named
+    for entry in builder._interned.copy().values():
+        if (node := entry()) is not None:
+            node.name = ""  # equal nodes are one object, which an earlier test's kernel may have named
 
     def compare(path, text):
         if request.config.getoption("update_golden"):

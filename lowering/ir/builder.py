@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
@@ -30,8 +32,44 @@ class _State(threading.local):
 state = _State()
 RULES: dict[type[Op], Callable[[Node], Node | None]] = {}
 """Local simplifications by the op's class, filled by `simplify.rules`."""
-_interned: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
+
+
+class _Entry(weakref.ref[Node]):
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+_interned: dict[tuple[Any, ...], _Entry] = {}
+"""The pure nodes, by their op and the ids of their arguments. A key that held those would keep dead cycles alive."""
+_recent: deque[Node] = deque(maxlen=1 << 13)
+"""Keeps the latest shared nodes, such as constants and their sums, which every pass would simplify again."""
 _lock = threading.RLock()
+_UNKNOWN = object()
+
+
+def _forget(entry: _Entry, table: dict[tuple[Any, ...], _Entry] = _interned, lock: Any = _lock) -> None:
+    """The defaults outlast the module's names when Python exits."""
+    with lock:
+        if table.get(entry.key) is entry:
+            del table[entry.key]
+
+
+def _enter(key: tuple[Any, ...], node: Node) -> Node:
+    """The node that has this key from now on. Another thread may have been first."""
+    entry = _Entry(node, _forget)
+    entry.key = key
+    with _lock:
+        if (first := _interned.setdefault(key, entry)()) is not None:
+            return first
+        _interned[key] = entry
+    return node
+
+
+def _simpler(node: Node) -> Node | None:
+    for kind in type(node.op).__mro__:
+        if kind in RULES:
+            return RULES[kind](node)
+    return None
 
 
 def setting(**values: Any) -> AbstractContextManager[None]:
@@ -45,39 +83,43 @@ def here() -> Source | None:
 
 def emit(op: Op, *args: Node) -> Node:
     """A node without regions."""
-    if isinstance(op, Shaped) and not all(isinstance(length, int) for length in op.shape):
-        op = op.with_shape([dim(length) for length in op.shape])
-    effect = op.is_effect
-    with _lock:
-        node = None if effect else _interned.get((op, args))
-        if node is None:
-            try:
-                result = op.type_of(args)
-            except IntentError as error:
-                raise IntentError(error.message, here()) from None
-            node = Node(op, args, () if result is None else (result,), effect=effect)
-            node.source = None if node.is_shared else here()
-            if effect:
-                node.origin = state.origin or Origin()
-            else:
-                _interned[op, args] = node
+    if isinstance(op, Shaped):
+        for length in op.shape:
+            if isinstance(length, Node) and isinstance(length.op, Const):
+                op = op.with_shape([dim(own) for own in op.shape])
+                break
+    key = (op, *map(id, args))
+    entry = _interned.get(key)
+    if entry is None or (node := entry()) is None:
+        try:
+            result = op.type_of(args)
+        except IntentError as error:
+            raise IntentError(error.message, here()) from None
+        node = Node(op, args, () if result is None else (result,), (), op.is_effect)
+        if node.is_shared:
+            _recent.append(node)
+        else:
+            node.source = here()
+        if node.effect:
+            node.origin = state.origin or Origin()
+        else:
+            node = _enter(key, node)
     if state.simplifying:
-        if "simpler" not in node.cache:
-            rule = next((RULES[kind] for kind in type(op).__mro__ if kind in RULES), None)
-            node.cache["simpler"] = rule and rule(node)
-        if (simpler := node.cache["simpler"]) is not None:
+        simpler = node.cache.get("simpler", _UNKNOWN)
+        if simpler is _UNKNOWN:
+            simpler = node.cache["simpler"] = _simpler(node)
+        if simpler is not None:
             if node.origin and not any(own.origin is node.origin for own in state.regions[-1][-1:]):
                 node.origin.is_idle = True
             return simpler
-    if effect:
+    if node.effect:
         state.regions[-1].append(node)
     return node
 
 
 def interned(node: Node) -> Node:
     """The one object for a pure node that was not made by `emit`."""
-    with _lock:
-        return _interned.setdefault((node.op, node.args), node)
+    return _enter((node.op, *map(id, node.args)), node)
 
 
 def restate(effect: Node, args: Sequence[Node], op: Op | None = None) -> Node:
@@ -141,8 +183,14 @@ def control(op: Op, args: Sequence[Node], bodies: Sequence[Body]) -> tuple[Node,
     return results(assemble(op, args, regions))
 
 
-def const(value: Any, dtype: DType) -> Node:
+@functools.lru_cache(1 << 10)
+def _const(value: int | float, dtype: DType) -> Node:
     return emit(Const(dtype.convert(value), dtype))
+
+
+def const(value: Any, dtype: DType) -> Node:
+    is_a_key = isinstance(value, int) or (isinstance(value, float) and value != 0)  # -0.0 equals 0.0
+    return (_const if is_a_key else _const.__wrapped__)(value, dtype)
 
 
 def index(value: Dim) -> Node:

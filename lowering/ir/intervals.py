@@ -117,6 +117,7 @@ def is_exact(node: Node) -> bool:
     return exact is not None and least <= exact[0] and exact[1] <= greatest
 
 
+@cached
 def bounds(node: Node) -> Interval:
     """The least and greatest value that any element can have."""
     exact = None if node.dtype.is_float else unwrapped(node)

@@ -25,6 +25,7 @@ T = TypeVar("T")
 O = TypeVar("O", bound=Op)
 V = TypeVar("V", bound=Hashable)
 _serials = itertools.count()
+_NOTHING: frozenset[Node] = frozenset()
 
 
 OPERATORS: dict[str, Callable[..., Node]] = {}
@@ -50,8 +51,8 @@ class Node:
     """A value, an effect or a piece of control flow. Build one with `build`; `==` is identity."""
 
     __slots__ = (
-        "__weakref__", "_name", "args", "cache", "depth", "effect", "free", "is_shared", "op", "operands", "origin",
-        "regions", "serial", "source", "types",
+        "__weakref__", "_name", "args", "cache", "depth", "dtype", "effect", "free", "is_shared", "op", "operands",
+        "origin", "rank", "regions", "serial", "shape", "source", "type", "types",
     )  # fmt: skip
 
     def __init__(
@@ -62,23 +63,39 @@ class Node:
         regions: tuple[Region, ...] = (),
         effect: bool = False,
     ) -> None:
-        self.op, self.args, self.types, self.regions, self.effect = op, args, types, regions, effect
+        self.op, self.args, self.types = op, args, types
+        self.regions, self.effect = regions, effect
+        if types:  # A store has none of these.
+            self.type: Type = types[0]
+            self.dtype: DType = self.type.dtype
+            self.shape: Shape = self.type.shape
+            self.rank: int = len(self.shape)
         self.serial = next(_serials)
         self.source: Source | None = None
         self.origin: Origin | None = None
         self._name = ""
         self.cache: dict[Any, Any] = {}
-        lengths = tuple(d for d in op.shape if isinstance(d, Node)) if isinstance(op, Shaped) else ()
-        self.operands = operands = args + lengths
+        operands, is_bound = args, effect
+        if isinstance(op, Shaped):
+            operands += tuple([d for d in op.shape if isinstance(d, Node)])
+            is_bound = effect or isinstance(op, Param)
+        is_shared, depth = not (is_bound or regions or isinstance(op, Memory)), 0
+        free = frozenset((self,)) if is_bound else _NOTHING
+        for operand in operands:
+            if not operand.is_shared:
+                is_shared, part = False, operand.free
+                if part is not free and not part <= free:
+                    free = part if free <= part else free | part
+            if operand.depth > depth:
+                depth = operand.depth
+        for region in regions:
+            if not region.free <= free:
+                free |= region.free
+        self.operands: tuple[Node, ...] = operands
         """The arguments, and the runtime lengths that the op states itself."""
-        is_own = effect or bool(regions) or isinstance(op, Param | Memory)
-        self.is_shared: bool = not is_own and all([operand.is_shared for operand in operands])
+        self.is_shared: bool = is_shared
         """Whether other programs can hold this very node. It then keeps no name and no source: they might be theirs."""
-        self.depth: int = 1 + max((operand.depth for operand in operands), default=0)
-        free: frozenset[Node] = frozenset((self,)) if effect or isinstance(op, Param) else frozenset()
-        for part in [operand.free for operand in operands] + [region.free for region in regions]:
-            if not part <= free:
-                free = free | part if free else part
+        self.depth: int = depth + 1
         self.free: frozenset[Node] = free
         """The parameters and effects that the value depends on: they decide where it can be computed."""
 
@@ -105,22 +122,6 @@ class Node:
         """The op, for a caller that knows its kind."""
         assert isinstance(self.op, kind), f"{self!r} is no {kind.__name__}"
         return self.op
-
-    @property
-    def type(self) -> Type:
-        return self.types[0]
-
-    @property
-    def dtype(self) -> DType:
-        return self.types[0].dtype
-
-    @property
-    def shape(self) -> Shape:
-        return self.types[0].shape
-
-    @property
-    def rank(self) -> int:
-        return len(self.types[0].shape)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -204,9 +205,10 @@ def cached(analysis: Callable[[Node], T]) -> Callable[[Node], T]:
 
     @functools.wraps(analysis)
     def lookup(node: Node) -> T:
-        if analysis not in node.cache:
-            node.cache[analysis] = analysis(node)
-        return node.cache[analysis]
+        cache = node.cache
+        if analysis not in cache:
+            cache[analysis] = analysis(node)
+        return cache[analysis]
 
     return lookup
 
@@ -234,24 +236,24 @@ def children(node: Node) -> tuple[Node, ...]:
 
 
 def postorder(
-    roots: Iterable[V],
-    edges: Callable[[Any], Iterable[Any]] = children,
-    within: Callable[[V], bool] = lambda node: True,
+    roots: Iterable[V], edges: Callable[[Any], Iterable[Any]] = children, within: Callable[[V], bool] | None = None
 ) -> Iterator[V]:
     """Each node reached through nodes that are `within`, once, after the nodes that it uses. Any graph will do."""
     seen: set[V] = set()
-    stack: list[tuple[V | None, Iterator[V]]] = [(None, iter(roots))]
-    while stack:
-        node, pending = stack[-1]
-        for following in pending:
-            if following not in seen and within(following):
-                seen.add(following)
-                stack.append((following, iter(edges(following))))
+    stack: list[tuple[V, Iterator[V]]] = []
+    pending = iter(roots)
+    while True:
+        for node in pending:
+            if node not in seen and (within is None or within(node)):
+                seen.add(node)
+                stack.append((node, pending))
+                pending = iter(edges(node))
                 break
         else:
-            stack.pop()
-            if node is not None:
-                yield node
+            if not stack:
+                return
+            node, pending = stack.pop()
+            yield node
 
 
 def count_uses(region: Region) -> Counter[Node]:

@@ -7,6 +7,7 @@ class that gives itself a `name` while one is missing raises an error as it is d
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import math
 from abc import abstractmethod
@@ -228,8 +229,13 @@ class Control(Intrinsic):
         return self.named([self.field(k) for k in positions]) if self.fields else self
 
 
+@functools.cache
+def _fields_of(kind: type) -> tuple[dataclasses.Field[Any], ...]:
+    return dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+
+
 def fields_of(op: Op | type[Op]) -> tuple[dataclasses.Field[Any], ...]:
-    return dataclasses.fields(op) if dataclasses.is_dataclass(op) else ()
+    return _fields_of(op if isinstance(op, type) else type(op))
 
 
 def attributes(op: Op) -> dict[str, Any]:

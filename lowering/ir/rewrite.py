@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from lowering.ir import builder
-from lowering.ir.leaves import Const, Param, Result
+from lowering.ir.leaves import Param, Result
 from lowering.ir.nodes import Node, Program, Region, inputs
 from lowering.ir.op import Memory, Op, Shaped
 from lowering.ir.types import Buffer, Shape
@@ -43,18 +44,24 @@ class Rewriter:
 
     def lookup(self, node: Node) -> Any:
         """The new value; for control flow, its new results."""
-        if node not in self.memo:
-            if node.effect and not self.rebuilds(node):
-                return _as_it_is(node)
-            saved, builder.state.source = builder.state.source, node.source or builder.state.source
+        if node in self.memo:
+            return self.memo[node]
+        if node.effect and not self.rebuilds(node):
+            return _as_it_is(node)
+        state = builder.state
+        saved = state.source
+        if node.source is None or node.source is saved:
+            new = self.control(node) if node.regions else self.visit(node)
+        else:
+            state.source = node.source
             try:
                 new = self.control(node) if node.regions else self.visit(node)
             finally:
-                builder.state.source = saved
-            if node.name and isinstance(new, Node) and not new.name and not isinstance(new.op, Const):
-                new.name = node.name
-            self.memo[node] = new
-        return self.memo[node]
+                state.source = saved
+        if (name := node.name) and isinstance(new, Node) and not new.name:
+            new.name = name
+        self.memo[node] = new
+        return new
 
     def all(self, nodes: Iterable[Node]) -> list[Node]:
         return [self.lookup(node) for node in nodes]
@@ -71,8 +78,8 @@ class Rewriter:
 
     def remake(self, node: Node, args: Sequence[Node], op: Op | None = None) -> Node:
         """The node on new arguments, and perhaps with another op."""
-        if op is None and isinstance(node.op, Shaped):
-            op = node.op.with_shape(self.shape(node.op.shape))
+        if op is None and isinstance(node.op, Shaped) and (shape := self.shape(node.op.shape)) != node.op.shape:
+            op = node.op.with_shape(shape)
         return builder.restate(node, args, op) if node.effect else builder.emit(op or node.op, *args)
 
     def control(self, node: Node) -> Sequence[Node]:
@@ -91,9 +98,9 @@ class Rewriter:
                 new.name = old.name
         self.effects(region)
         results = self.all(region.results)
-        for node in list(self.memo)[mark:]:
-            if not node.free.isdisjoint(region.bound):
-                del self.memo[node]
+        added, bound = itertools.islice(reversed(self.memo), max(len(self.memo) - mark, 0)), region.bound
+        for node in [node for node in added if not node.free.isdisjoint(bound)]:
+            del self.memo[node]
         return results
 
     def effects(self, region: Region) -> None:

@@ -25,9 +25,10 @@ def joint_shape(shapes: Iterable[Shape]) -> Shape:
         if not joint:
             joint = shape
         elif shape and shape != joint:
-            if len(shape) != len(joint) or any(a != b and a != 1 and b != 1 for a, b in zip(shape, joint)):
+            lengths = [b if a == 1 else a for a, b in zip(joint, shape) if a == b or a == 1 or b == 1]
+            if not len(lengths) == len(shape) == len(joint):
                 raise IntentError(f"shapes {show(joint)} and {show(shape)} do not broadcast")
-            joint = tuple(b if a == 1 else a for a, b in zip(joint, shape))
+            joint = tuple(lengths)
     return joint
 
 

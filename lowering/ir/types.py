@@ -31,33 +31,33 @@ class DType:
     def __reduce__(self) -> tuple[Any, ...]:
         return (dtype_named, (self.name,))
 
-    @property
+    @functools.cached_property
     def bytes(self) -> int:
         return self.numpy.itemsize
 
-    @property
+    @functools.cached_property
     def bits(self) -> int:
         return 8 * self.numpy.itemsize
 
-    @property
+    @functools.cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @functools.cached_property
     def is_narrow(self) -> bool:
         """Whether it is shorter than the 32 bits in which processors compute."""
         return self.bits < 32
 
-    @property
+    @functools.cached_property
     def is_narrow_float(self) -> bool:
         """Whether an op on it computes in f32, and rounds once."""
         return self.is_float and self.is_narrow
 
-    @property
+    @functools.cached_property
     def is_float8(self) -> bool:
         return self.is_float and self.bits == 8
 
-    @property
+    @functools.cached_property
     def is_integer(self) -> bool:
         return self.kind in ("signed", "unsigned")
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from lowering.errors import require
+from lowering.errors import IntentError, require
 from lowering.ir.builder import const, emit
 from lowering.ir.degree import STILL, Degree
 from lowering.ir.intervals import Interval, bounds
@@ -47,10 +47,12 @@ class Access(Intrinsic):
     def index_shape(self, args: Args) -> Shape:
         valid, *indices = args[self.mask_position :]
         count = len(self.indexed_shape(args))
-        require(valid.dtype is BOOL, f"the mask of an access must be bool, not {valid.dtype}")
-        require(len(indices) == count, f"{len(indices)} indices for {count} dimensions")
-        require(all(index.dtype is INDEX for index in indices), "indices must have the dtype index")
-        return joint_shape(arg.shape for arg in (valid, *indices))
+        if valid.dtype is not BOOL:
+            raise IntentError(f"the mask of an access must be bool, not {valid.dtype}")
+        if len(indices) != count:
+            raise IntentError(f"{len(indices)} indices for {count} dimensions")
+        require(all([index.dtype is INDEX for index in indices]), "indices must have the dtype index")
+        return joint_shape([arg.shape for arg in (valid, *indices)])
 
 
 @dataclass(frozen=True)

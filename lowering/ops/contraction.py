@@ -60,17 +60,20 @@ class Contract(Reduction):
     def function(self) -> Function:
         return ADD
 
+    @functools.cached_property
+    def _is_well_formed(self) -> bool:
+        is_shared = all(sum(label in part for part in self.labels) > 1 for label in "".join(self.labels))
+        return is_shared and all(len(set(part)) == len(part) for part in self.labels)
+
     def type_of(self, args: Args) -> Type:
         a, b, a_live, b_live = args
-        left, right, out = parts = self.labels
-        is_valid = all(len(set(part)) == len(part) for part in parts) and (len(left), len(right)) == (a.rank, b.rank)
-        is_shared = all(sum(label in part for part in parts) > 1 for label in left + right + out)
-        require(is_valid and is_shared, f"no contraction {self.spec} of {a.type} and {b.type}")
+        left, right, out = self.labels
+        if not self._is_well_formed or (len(left), len(right)) != (a.rank, b.rank):
+            raise IntentError(f"no contraction {self.spec} of {a.type} and {b.type}")
         sizes = dict(zip(left, a.shape))
         for label, length in zip(right, b.shape):
-            require(
-                sizes.setdefault(label, length) == length, f"cannot contract {a.type} with {b.type}: lengths differ"
-            )
+            if sizes.setdefault(label, length) != length:
+                raise IntentError(f"cannot contract {a.type} with {b.type}: lengths differ")
         for operand, live in ((a, a_live), (b, b_live)):
             require(operand.dtype is not BOOL and self.dtype is not BOOL, "cannot contract bool: cast it first")
             require(live.dtype is BOOL and joint_shape([operand.shape, live.shape]) == operand.shape, "bad live mask")

@@ -51,8 +51,12 @@ class Elementwise(Op):
 
     def __call__(self, *operands: NodeLike) -> Node:
         """Builds it. Python numbers take the type of the nodes beside them."""
-        dtype = next((x.dtype for x in operands[self.conditions :] if isinstance(x, Node)), INDEX)
-        return emit(self, *(x if isinstance(x, Node) else const(x, dtype) for x in operands))
+        dtype = INDEX
+        for x in operands[self.conditions :]:
+            if isinstance(x, Node):
+                dtype = x.dtype
+                break
+        return emit(self, *[x if isinstance(x, Node) else const(x, dtype) for x in operands])
 
     @abstractmethod
     def partials(self, result: Node, *args: Node) -> Sequence[Partial]:
@@ -66,16 +70,22 @@ class Elementwise(Op):
         return None
 
     def type_of(self, args: Args) -> Type:
-        require(len(args) == self.arity[0], f"{self} takes {self.arity[0]} operands, not {len(args)}")
+        if len(args) != self.arity[0]:
+            raise IntentError(f"{self} takes {self.arity[0]} operands, not {len(args)}")
         dtype = args[-1].dtype
         for arg in args[: self.conditions]:
-            require(arg.dtype is BOOL, f"the condition of {self} must be bool, not {arg.dtype}")
+            if arg.dtype is not BOOL:
+                raise IntentError(f"the condition of {self} must be bool, not {arg.dtype}")
         for arg in args[self.conditions :]:
             if arg.dtype is not dtype:
                 raise IntentError(f"{self} of {arg.dtype} and {dtype}: cast one of them")
         if dtype.kind not in self.kinds:
             raise IntentError(f"{self} does not take {dtype}")
-        return Type(self.result_dtype(dtype), joint_shape(arg.shape for arg in args))
+        dtype, shape = self.result_dtype(dtype), joint_shape([arg.shape for arg in args])
+        for arg in args:
+            if arg.dtype is dtype and arg.shape == shape:
+                return arg.type
+        return Type(dtype, shape)
 
     def flow(self, node: Node, axis: int) -> AxisFlow:
         return [axis] * len(node.args)
@@ -97,7 +107,7 @@ class Elementwise(Op):
                 yield k, scaled(cotangent, partial)
 
     def bounds(self, node: Node) -> Interval | None:
-        if any(arg.dtype.is_float for arg in node.args):
+        if node.args[-1].dtype.is_float:
             return None
         return self.interval(NUMBERS, *[bounds(arg) for arg in node.args])
 

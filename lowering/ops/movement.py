@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lowering.errors import require
+from lowering.errors import IntentError, require
 from lowering.ir import degree
 from lowering.ir.builder import const, dim, emit, index
 from lowering.ir.degree import Degree
@@ -76,9 +76,9 @@ class View(_Rearrangement):
 
     def type_of(self, args: Args) -> Type:
         (x,), named = args, [k for k in self.dims if k is not None]
-        is_valid = len(set(named)) == len(named) and all(0 <= k < x.rank for k in named)
-        require(is_valid and set(varying(x.shape)) <= set(named), f"no view {self.dims} of {x.type}")
-        return Type(x.dtype, tuple(1 if k is None else x.shape[k] for k in self.dims))
+        if sorted(named) != [k for k, length in enumerate(x.shape) if length != 1 or k in named]:
+            raise IntentError(f"no view {self.dims} of {x.type}")
+        return Type(x.dtype, tuple([1 if k is None else x.shape[k] for k in self.dims]))
 
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
         (x,) = arrays
@@ -113,7 +113,8 @@ class Broadcast(Shaped, _Rearrangement):
 
     def type_of(self, args: Args) -> Type:
         (x,) = args
-        require(joint_shape([x.shape, self.shape]) == self.shape, f"{x.type} does not broadcast to {show(self.shape)}")
+        if joint_shape([x.shape, self.shape]) != self.shape:
+            raise IntentError(f"{x.type} does not broadcast to {show(self.shape)}")
         return Type(x.dtype, self.shape)
 
     def evaluate(self, xp: Any, *arrays: Array) -> Array:
@@ -218,7 +219,7 @@ def view(x: Node, dims: Iterable[int | None]) -> Node:
 
 
 def broadcast(x: Node, shape: Shape) -> Node:
-    return x if x.shape == tuple(map(dim, shape)) else emit(Broadcast(tuple(shape)), x)
+    return x if x.shape == shape or x.shape == tuple(map(dim, shape)) else emit(Broadcast(tuple(shape)), x)
 
 
 def reshape(x: Node, shape: Shape) -> Node:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from lowering.decisions import Choices
 from lowering.errors import IntentError
+from lowering.ir.fingerprint import fingerprint
 from lowering.ir.nodes import Program
 from lowering.limits import deep_recursion
 from lowering.machine import Machine
@@ -149,31 +150,72 @@ def _run(passes: Passes, program: Program, scheduler: Scheduler) -> Iterator[tup
         yield name, dataclasses.replace(program, schedule=scheduler.schedule)
 
 
-def stages(program: Program, target: Target, options: Options) -> Iterator[tuple[str, Program]]:
-    """Each pass's name, and the program as it stands after that pass."""
-    pipeline = target.pipeline
+def _canonical(program: Program, target: Target, options: Options) -> Iterator[tuple[str, Program]]:
     program = dataclasses.replace(program, settings={"backend": target.backend, "target": target.machine.name})
-    for name, program in _run(pipeline.canonical, program, target.scheduler(options)):  # noqa: B020
+    for name, program in _run(target.pipeline.canonical, program, target.scheduler(options)):  # noqa: B020
         yield name, program
     check_form(program, "canonical")
 
+
+def _tiling(canonical: Program, target: Target, options: Options) -> tuple[dict[str, Program], Scheduler]:
+    """The program after each pass, and the scheduler that has decided so far."""
     history: dict[Program, tuple[dict[str, Program], Scheduler]] = {}
 
     def cut(choices: Choices) -> Program:
         scheduler = target.scheduler(dataclasses.replace(options, schedule=choices))
-        steps = dict(_run(pipeline.tiling_with_ties, program, scheduler))
+        steps = dict(_run(target.pipeline.tiling_with_ties, canonical, scheduler))
         history[steps["tiled"]] = steps, scheduler
         return steps["tiled"]
 
     with deep_recursion():
         is_given = options.schedule or options.is_strict
-        tiled = cut(options.schedule) if is_given else better_tiling(program, cut, target.machine)
-    steps, scheduler = history[tiled]
-    yield from steps.items()
+        return history[cut(options.schedule) if is_given else better_tiling(canonical, cut, target.machine)]
+
+
+def _blocks(tiled: Program, target: Target, scheduler: Scheduler) -> Iterator[tuple[str, Program]]:
     check_form(tiled, "tiled")
-    for name, plan in _run(pipeline.blocks, tiled, scheduler):
+    for name, plan in _run(target.pipeline.blocks, tiled, scheduler):
         yield name, plan
     check_form(plan, "plan")
+
+
+def stages(program: Program, target: Target, options: Options) -> Iterator[tuple[str, Program]]:
+    """Each pass's name, and the program as it stands after that pass."""
+    for name, program in _canonical(program, target, options):  # noqa: B020
+        yield name, program
+    steps, scheduler = _tiling(program, target, options)
+    yield from steps.items()
+    yield from _blocks(steps["tiled"], target, scheduler)
+
+
+class Lowerings:
+    """The plans of one program for targets that differ only in their blocking. No phase runs twice on one input."""
+
+    def __init__(self, program: Program, first: Target, options: Options) -> None:
+        *_, (_, self._canonical) = _canonical(program, first, options)
+        self._options = options
+        self._tilings: dict[tuple[Blocking, Choices], tuple[Program, Scheduler]] = {}
+        self._plans: dict[Hashable, Program] = {}
+
+    def _tiled(self, target: Target, choices: Choices) -> tuple[Program, Scheduler]:
+        if (target.blocking, choices) not in self._tilings:
+            options = dataclasses.replace(self._options, schedule=choices + self._options.schedule)
+            steps, scheduler = _tiling(self._canonical, target, options)
+            self._tilings[target.blocking, choices] = steps["tiled"], scheduler
+        return self._tilings[target.blocking, choices]
+
+    def tiled(self, target: Target, choices: Choices = ()) -> Program:
+        """The `choices` are forced beside those of the options."""
+        return self._tiled(target, choices)[0]
+
+    def plan(self, target: Target, choices: Choices = ()) -> Program:
+        """One object for all the blockings that lead to the same tiles."""
+        tiled, scheduler = self._tiled(target, choices)
+        names = (tuple(own.name for own in group) for group in (tiled.temporaries, tiled.filled))
+        key = fingerprint(tiled), *names, tiled.notes, tiled.schedule, choices, target.blocking.after_tiling
+        if key not in self._plans:
+            *_, (_, self._plans[key]) = _blocks(tiled, target, scheduler.trial())
+        return self._plans[key]
 
 
 def lower(program: Program, target: Target, options: Options, after: str | None = None) -> Program:

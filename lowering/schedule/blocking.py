@@ -36,5 +36,10 @@ class Blocking:
     longest_chain: int = LONGEST_CHAIN
     """The most terms that one float accumulator takes, one after another. Rounding grows with their number."""
 
+    @property
+    def after_tiling(self) -> tuple[int, int]:
+        """All that a GPU's block passes read, since every loop has its step by then."""
+        return self.alignment, self.longest_chain
+
     def __str__(self) -> str:
         return f"{self.rows}x{self.chunk}x{self.square} in {self.elements}" + " with long scans" * self.has_long_scans

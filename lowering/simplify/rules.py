@@ -17,7 +17,7 @@ from lowering.ir.builder import RULES, const, emit, index
 from lowering.ir.intervals import bounds, lower
 from lowering.ir.nodes import Node, buffer_of, constant
 from lowering.ir.shapes import joint_shape, varying
-from lowering.ir.types import BOOL, F32, INDEX
+from lowering.ir.types import BOOL, F32, INDEX, DType
 from lowering.ops import control
 from lowering.ops.access import access, access_shape, adds, store
 from lowering.ops.contraction import contract, label_sizes, labels
@@ -33,17 +33,18 @@ def _narrow(node: Node) -> Node:
 
 
 def _elementwise(node: Node) -> Node | None:
-    args = tuple(map(_narrow, node.args))
-    if args != node.args:
-        return emit(node.op, *args)
-    values = [constant(arg) for arg in args]
+    args, is_known = node.args, True
+    for arg in args:
+        if isinstance(arg.op, ops.Broadcast):
+            return emit(node.op, *map(_narrow, args))
+        is_known = is_known and constant(arg) is not None
     if node.op is ops.OPAQUE:
         return args[0]
-    if None not in values:
+    if is_known:
         with np.errstate(all="ignore"):
             rounds_once = args[-1].dtype.is_narrow_float and not isinstance(node.op, ops.Bitcast)
             dtypes = (F32 if rounds_once and arg.dtype.is_float else arg.dtype for arg in args)
-            arrays = (np.asarray(value, dtype.numpy) for value, dtype in zip(values, dtypes))
+            arrays = (np.asarray(constant(arg), dtype.numpy) for arg, dtype in zip(args, dtypes))
             return const(np.asarray(node.op.evaluate(np, *arrays)).astype(node.dtype.numpy).item(), node.dtype)
     if not node.dtype.is_float and (ends := bounds(node))[0] == ends[1]:
         return const(ends[0], node.dtype)
@@ -53,11 +54,16 @@ def _elementwise(node: Node) -> Node | None:
     return None
 
 
+@functools.cache
+def _unit(op: ops.Function, dtype: DType) -> bool | int | float:
+    return dtype.convert(neutral(op, dtype))
+
+
 def _identities(node: Node) -> Node | None:
     args = node.args
     match node.op:
         case ops.ADD | ops.MUL | ops.MAXIMUM | ops.MINIMUM | ops.AND | ops.OR:
-            unit = node.dtype.convert(neutral(node.op_as(ops.Function), node.dtype))
+            unit = _unit(node.op, node.dtype)
             for a, b in (args, args[::-1]):
                 if constant(a) == unit or (a is b and node.op not in (ops.ADD, ops.MUL)):
                     return b
@@ -209,9 +215,10 @@ def _cumulate(node: Node) -> Node | None:
 def _contract(node: Node) -> Node | None:
     a, b, *live = node.args
     zeros = [constant(a) == 0, constant(b) == 0]
-    if False in map(constant, live) or 0 in label_sizes(node).values() or (all if node.dtype.is_float else any)(zeros):
+    sizes = label_sizes(node)
+    if False in map(constant, live) or 0 in sizes.values() or (all if node.dtype.is_float else any)(zeros):
         return const(0, node.dtype)
-    units = [label for label, length in label_sizes(node).items() if length == 1]
+    units = [label for label, length in sizes.items() if length == 1]
     if units:
         *own, out = labels(node)
         left, right, kept = ("".join(label for label in part if label not in units) for part in (*own, out))
@@ -276,7 +283,7 @@ def _result(node: Node) -> Node | None:
 
 def _typed(rule: Callable[[Node], Node | None], node: Node) -> Node | None:
     """Rules may give a smaller shape: stretch it back."""
-    if not isinstance(node.op, ops.Broadcast) and 0 in node.shape:
+    if 0 in node.shape and not isinstance(node.op, ops.Broadcast):
         return full(node.type, 0)
     simpler = rule(node)
     if simpler is None:

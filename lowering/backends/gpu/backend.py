@@ -41,7 +41,7 @@ from lowering.errors import Unavailable, Unsupported
 from lowering.ir.nodes import Program
 from lowering.ir.op import Array
 from lowering.options import Options
-from lowering.passes.pipeline import Target, lower
+from lowering.passes.pipeline import Lowerings, Target, lower
 from lowering.schedule.cost import CLEAR_GAIN, NEAR_THE_LIMIT, SMALLEST_GAIN, is_surely_faster
 from lowering.schedule.cost.estimate import Estimate
 from lowering.schedule.search import Candidate
@@ -104,17 +104,19 @@ def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target
     short = [target_of(name, blocking, options) for blocking in BLOCKINGS_OF_PAIRS]
     streaming = [target_of(name, blocking, options) for blocking in BLOCKINGS_OF_LONG_ROWS] if has_products else short
     tries_mosaic = has_products and emitters.why_not_tried(options, gpu) is None
+    lowerings = Lowerings(program, usual[0], options)
 
-    def lowered(target: Target, choices: Choices) -> Program:
-        return lower(program, target, dataclasses.replace(options, schedule=choices + options.schedule))
-
-    def judge(target: Target, choices: Choices = ()) -> Candidate[_Attempt]:
-        plan = stages.with_options(lowered(target, choices), options)
+    @functools.cache
+    def with_kernels(lowered: Program) -> tuple[Program, list[GpuKernel]]:
+        plan = stages.with_options(lowered, options)
         left = _scatters(plan) if options.backend is None else {}
-        kernels = [
+        return plan, [
             GpuKernel(own, gpu, XLA, left[own]) if own in left else emitters.choose(own, gpu, options)
             for own in launches(plan)
         ]
+
+    def judge(target: Target, choices: Choices = ()) -> Candidate[_Attempt]:
+        plan, kernels = with_kernels(lowerings.plan(target, choices))
         is_too_large, lacks_mosaic = _excess(kernels, options) is not None, not any(own.design for own in kernels)
         spills_little = SMALLEST_GAIN * _seconds(kernels) <= sum(own.unspilled.seconds for own in kernels)
         may_suit_mosaic = tries_mosaic and lacks_mosaic and target.blocking.rows > MATRIX_ROWS
@@ -123,7 +125,7 @@ def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target
         return Candidate(_Attempt(plan, kernels, choices), _seconds(kernels), flaws, fits)
 
     def unstaged(target: Target, choices: Choices) -> Candidate[_Attempt]:
-        return judge(target, choices + one_pass.unstaged(lowered(target, choices).schedule))
+        return judge(target, choices + one_pass.unstaged(lowerings.tiled(target, choices).schedule))
 
     def challenged(
         best: Candidate[Rung[_Attempt]], targets: Sequence[Target], choices: Choices = (), gain: float = 1
@@ -139,7 +141,7 @@ def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target
         if best.seconds > WORTH_A_SEARCH and _has_long_scans(best.found[1].plan):
             best = challenged(best, long)
         cut = one_pass.cut_of_state(best.found[1].plan.schedule) if best.seconds > WORTH_A_SEARCH else ()
-        if cut and (together := one_pass.kept_together(lowered(usual[0], cut).schedule)):
+        if cut and (together := one_pass.kept_together(lowerings.tiled(usual[0], cut).schedule)):
             # Every tile repeats a chunk's pairs, so chunks are short.
             targets = [own for own in usual if own.blocking.chunk <= MATRIX_ROWS]
             rival = descend(targets, options, functools.partial(unstaged, choices=cut + together), WORTH_A_SEARCH)
