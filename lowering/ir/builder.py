@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from lowering.errors import IntentError, Source
 from lowering.ir.leaves import Const, Param, Result
-from lowering.ir.nodes import Node, Origin, Region
+from lowering.ir.nodes import Effect, Node, Origin, Region
 from lowering.ir.op import Body, Control, Op, Shaped
 from lowering.ir.types import INDEX, Dim, DType, Type
 from lowering.scoping import assigned
@@ -95,7 +95,7 @@ def emit(op: Op, *args: Node) -> Node:
             result = op.type_of(args)
         except IntentError as error:
             raise IntentError(error.message, here()) from None
-        node = Node(op, args, () if result is None else (result,), (), op.is_effect)
+        node = (Effect if op.is_effect else Node)(op, args, () if result is None else (result,))
         if node.is_shared:
             _recent.append(node)
         else:
@@ -157,7 +157,7 @@ def assemble(op: Control, args: Sequence[Node], regions: Sequence[Region]) -> No
         types = tuple(op.types_of(args, regions))
     except IntentError as error:
         raise IntentError(error.message, here()) from None
-    node = Node(op, tuple(args), types, tuple(regions), any(part.effects for part in regions))
+    node = (Effect if any(part.effects for part in regions) else Node)(op, tuple(args), types, tuple(regions))
     node.source = here()
     if node.effect:
         state.regions[-1].append(node)

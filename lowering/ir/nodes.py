@@ -56,15 +56,10 @@ class Node:
     )  # fmt: skip
 
     def __init__(
-        self,
-        op: Op,
-        args: tuple[Node, ...],
-        types: tuple[Type, ...],
-        regions: tuple[Region, ...] = (),
-        effect: bool = False,
+        self, op: Op, args: tuple[Node, ...], types: tuple[Type, ...], regions: tuple[Region, ...] = ()
     ) -> None:
         self.op, self.args, self.types = op, args, types
-        self.regions, self.effect = regions, effect
+        self.regions, self.effect = regions, isinstance(self, Effect)
         if types:  # A store has none of these.
             self.type: Type = types[0]
             self.dtype: DType = self.type.dtype
@@ -75,12 +70,11 @@ class Node:
         self.origin: Origin | None = None
         self._name = ""
         self.cache: dict[Any, Any] = {}
-        operands, is_bound = args, effect
+        operands, free, depth = args, _NOTHING, 0
         if isinstance(op, Shaped):
             operands += tuple([d for d in op.shape if isinstance(d, Node)])
-            is_bound = effect or isinstance(op, Param)
-        is_shared, depth = not (is_bound or regions or isinstance(op, Memory)), 0
-        free = frozenset((self,)) if is_bound else _NOTHING
+            free = frozenset((self,)) if isinstance(op, Param) else free
+        is_shared = not (free or self.effect or regions or isinstance(op, Memory))
         for operand in operands:
             if not operand.is_shared:
                 is_shared, part = False, operand.free
@@ -133,6 +127,20 @@ class Node:
     __lt__, __gt__ = _operator("lt"), _operator("lt", True)
     __le__, __ge__ = _operator("le"), _operator("le", True)
     __neg__, __invert__ = _operator("neg"), _operator("not")
+
+
+class Effect(Node):
+    """It is one of its own `free` nodes. If it held that set, a dead program would wait for the garbage collector."""
+
+    __slots__ = ("_others",)
+
+    @property
+    def free(self) -> frozenset[Node]:
+        return self._others | {self}
+
+    @free.setter
+    def free(self, others: frozenset[Node]) -> None:
+        self._others = others
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,6 +217,20 @@ def cached(analysis: Callable[[Node], T]) -> Callable[[Node], T]:
         if analysis not in cache:
             cache[analysis] = analysis(node)
         return cache[analysis]
+
+    return lookup
+
+
+def cached_method(method: Callable[[Any, V], T]) -> Callable[[Any, V], T]:
+    """Keep its answers on the object. A cache of the bound method would be a cycle, and keep dead nodes alive."""
+    name = f"_answers_of_{method.__name__}"
+
+    @functools.wraps(method)
+    def lookup(self: Any, question: V) -> T:
+        answers = vars(self).get(name) or vars(self).setdefault(name, {})
+        if question not in answers:
+            answers[question] = method(self, question)
+        return answers[question]
 
     return lookup
 

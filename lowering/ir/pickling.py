@@ -9,7 +9,7 @@ from typing import Any
 
 from lowering.ir import builder
 from lowering.ir.leaves import Param
-from lowering.ir.nodes import Node, Region, children, postorder
+from lowering.ir.nodes import Effect, Node, Region, children, postorder
 
 Naming = Callable[[Any], Hashable | None]
 """Gives a name to each object that stays out of the pickle, and None to all others."""
@@ -22,7 +22,7 @@ def _parts(node: Node) -> Iterator[Node]:
 
 
 def _node(op: Any, args: Any, types: Any, regions: Any, effect: bool, name: str, source: Any, origin: Any) -> Node:
-    node = Node(op, args, types, regions, effect)
+    node = (Effect if effect else Node)(op, args, types, regions)
     node.name, node.source, node.origin = name, source, origin
     return node if effect or regions or isinstance(op, Param) else builder.interned(node)
 

@@ -110,23 +110,29 @@ def reopen(
 
     `on_grid` makes them a stage's parallel loops, or else ordered ones.
     """
+    _enter(levels, body, on_grid, [], {})
 
-    def enter(opened: list[Level], known: dict[Node, Node]) -> None:
-        if len(opened) == len(levels):
-            body(Substitution(known), opened)
-            return
-        level = levels[len(opened)]
-        args = tuple(Substitution(known).all(level.args))
-        op = level.op if on_grid is None else dataclasses.replace(level.op, parallel=on_grid, grid=on_grid)
 
-        def inside(*params: Node) -> None:
-            for old, new in zip(level.params, params):
-                new.name = old.name
-            enter([*opened, Level(op, args, params)], known | dict(zip(level.params, params)))
+def _enter(
+    levels: Sequence[Level],
+    body: Callable[[Substitution, list[Level]], object],
+    on_grid: bool | None,
+    opened: list[Level],
+    known: dict[Node, Node],
+) -> None:
+    if len(opened) == len(levels):
+        body(Substitution(known), opened)
+        return
+    level = levels[len(opened)]
+    args = tuple(Substitution(known).all(level.args))
+    op = level.op if on_grid is None else dataclasses.replace(level.op, parallel=on_grid, grid=on_grid)
 
-        build.control(op, args, [inside])
+    def inside(*params: Node) -> None:
+        for old, new in zip(level.params, params):
+            new.name = old.name
+        _enter(levels, body, on_grid, [*opened, Level(op, args, params)], known | dict(zip(level.params, params)))
 
-    enter([], {})
+    build.control(op, args, [inside])
 
 
 def counters_of(nest: Sequence[Level]) -> frozenset[Node]:

@@ -252,6 +252,8 @@ def gather(x: Node, picks: Sequence[Node], rank: int, valid: Node | None = None)
         return at(x, picks, valid)
     except _Overgrown:
         return _taken(x, picks, rank, valid)
+    finally:
+        memo.clear()  # the two functions hold it, and each other
 
 
 def fused_take(node: Node) -> Node:

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ from lowering import build, ops
 from lowering.analysis.matrices import reads_memory
 from lowering.analysis.work import TYPICAL_TRIPS, estimate, share_of_partition
 from lowering.ir.intervals import bounds
-from lowering.ir.nodes import Node, buffer_of, cached, constant, postorder
+from lowering.ir.nodes import Node, buffer_of, cached, cached_method, constant, postorder
 from lowering.ir.rewrite import substitute
 from lowering.ir.types import Dim
 from lowering.ops import control
@@ -44,10 +44,13 @@ class Spot:
     """How often it runs, if nothing is around it."""
 
     @functools.cached_property
+    def _around(self) -> tuple[Turn, ...]:
+        return self.outer.nest if self.outer else ()
+
+    @property
     def nest(self) -> tuple[Turn, ...]:
         """The loops that it lies in, outermost first."""
-        around = self.outer.nest if self.outer else ()
-        return (*around, self) if isinstance(self, Turn) else around
+        return (*self._around, self) if isinstance(self, Turn) else self._around
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -144,12 +147,9 @@ class Trips:
         chunked = ((own.params[1], own.loop) for own in loops if isinstance(own.loop.op, ops.Chunked))
         self.steps = {size: x.op_as(ops.Chunked).step or max(estimate(x.args[0]), 1) for size, x in chunked}
         self.steps.update(steps)
-        self.value, self.trips = functools.cache(self._value), functools.cache(self._trips)
-        self.weights = functools.cache(self._weights)
-        self.runs: Callable[[Spot], float] = functools.cache(self._runs)
-        self.length = functools.cache(self._length)
 
-    def _length(self, length: Dim) -> int:
+    @cached_method
+    def length(self, length: Dim) -> int:
         """Of a block's side. A short last chunk is padded."""
         if isinstance(length, int):
             return length
@@ -165,7 +165,8 @@ class Trips:
         step = self.steps[place.params[1]]
         return number * step if param is place.params[0] else np.int64(step)
 
-    def _value(self, node: Node) -> Any:
+    @cached_method
+    def value(self, node: Node) -> Any:
         if node in self.places:
             return self._param(node, self.places[node])
         if isinstance(node.op, ops.Length):
@@ -193,7 +194,8 @@ class Trips:
         gap = form.offset + sum(factor * (place // _RUN) for factor, place in zip(form.terms.values(), places))
         return node.op.evaluate(np, gap, 0)
 
-    def _trips(self, place: Turn) -> Any:
+    @cached_method
+    def trips(self, place: Turn) -> Any:
         """At each point."""
         loop = place.loop
         if not place.params:
@@ -205,7 +207,8 @@ class Trips:
             return np.maximum(length, 0)
         return _left_to_data(loop, {own.params[0]: self.turns(own) for own in place.nest[:-1] if own.params})
 
-    def _weights(self, place: Spot) -> Any:
+    @cached_method
+    def weights(self, place: Spot) -> Any:
         if place.outer is None:
             return float(place.times)
         if place.condition is None:
@@ -213,7 +216,8 @@ class Trips:
         holds = self.value(place.condition)
         return self.weights(place.outer) * ((True if holds is None else holds) == place.holds)
 
-    def _runs(self, place: Spot) -> float:
+    @cached_method
+    def runs(self, place: Spot) -> float:
         weights = self.weights(place)
         return float(weights.mean() if isinstance(weights, np.ndarray) else weights)
 
