@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import ParamSpec, TypeVar
 
+P = ParamSpec("P")
+T = TypeVar("T")
 _FRAMES = 100_000
 _lock = threading.Lock()
 _saved: list[int] = []
@@ -25,6 +29,19 @@ def deep_recursion() -> Iterator[None]:
     finally:
         with _lock:
             sys.setrecursionlimit(_saved.pop())
+
+
+def with_room_for_frames(function: Callable[P, T]) -> Callable[P, T]:
+    """Python keeps frames in pieces of 16 KiB, and asks the system for one whenever a call passes the end of the last.
+
+    That takes a tenth of the time of a recursive pass. A huge frame gets a piece with as much room again behind it.
+    """
+
+    def roomy(*args: P.args, **kwargs: P.kwargs) -> T:
+        return function(*args, **kwargs)
+
+    roomy.__code__ = roomy.__code__.replace(co_stacksize=1 << 16)
+    return functools.wraps(function)(roomy)
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from lowering.ir import builder, pickling
 from lowering.ir.nodes import Node, Region, postorder
 from lowering.ir.op import Op, attributes
 from lowering.ir.types import Buffer, DType, Type
-from lowering.limits import deep_recursion, no_collection
+from lowering.limits import deep_recursion, no_collection, with_room_for_frames
 from lowering.ops.custom import Rule
 from lowering.scoping import assigned
 
@@ -138,6 +138,7 @@ def store(key: Key, value: T) -> T:
     return value
 
 
+@with_room_for_frames
 def reused(values: tuple[Any, ...], make: Callable[[], T], unless: Callable[[T], bool] = lambda _: False) -> T:
     """What `make` gives, which must follow from the `values`. Errors are never kept."""
     if (key := key_of(*values)) is None:

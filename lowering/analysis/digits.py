@@ -19,7 +19,7 @@ class Origins:
     """What each value is made of, through memory and loops too."""
 
     def __init__(self, program: Program) -> None:
-        nodes = list(postorder(program.body.roots))
+        nodes = list(program.body.reached)
         self.stores: dict[Buffer, list[Node]] = defaultdict(list)
         self.carriers = control.carriers(nodes)
         self.conditions: list[Node] = []

@@ -102,7 +102,7 @@ def sums_in_exponents(
 
     A softmax's own total is left out: its logarithm is too small for the last bits to matter.
     """
-    origins, weights = Origins(program), filter(is_wanted, postorder(program.body.roots))
+    origins, weights = Origins(program), filter(is_wanted, program.body.reached)
 
     def is_total(node: Node) -> bool:
         return any(map(growth, postorder(node.args, within=lambda x: isinstance(x.op, ops.Elementwise | ops.Movement))))

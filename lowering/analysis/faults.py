@@ -14,7 +14,7 @@ class FaultFlow:
 
     def __init__(self, body: Region) -> None:
         self.stores = body.effects
-        self.controls = [node for node in postorder(body.roots) if node.regions]
+        self.controls = [node for node in body.reached if node.regions]
         self.carriers = control.carriers(self.controls)
 
     def sources(self, node: Node) -> list[tuple[Node, Fault]]:

@@ -70,7 +70,7 @@ def capacities(body: Region) -> dict[Node, int]:
             for inner in node.regions:
                 visit(inner, frozenset(known.items()))
 
-    if any(node.lengths for node in postorder(body.roots)):
+    if any(node.lengths for node in body.reached):
         visit(body, frozenset())
     return {length: int(most) for length, most in needed.items() if most < upper(length)}
 
@@ -112,7 +112,7 @@ def proved_bound(length: Node) -> int:
 
 def note_ends(program: Program) -> None:
     """Tell each counter where its loop ends. Whatever uses a counter stays inside that loop, so `is_under` may ask."""
-    for node in postorder(program.body.roots):
+    for node in program.body.reached:
         if isinstance(node.op, ops.Loop):
             node.regions[0].params[0].cache["end"] = node.args[1]
 

@@ -6,7 +6,7 @@ loop of no step or one is a branch. Nothing leaves a grid loop, whose iterations
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from lowering import ops
@@ -54,7 +54,8 @@ def _needed_before(node: Node) -> tuple[Node, ...]:
     return tuple(value for value in inputs(node) if value in node.operands or not may_not_end(value))
 
 
-def certain(region: Region) -> dict[Node, None]:
+@cached
+def certain(region: Region) -> Mapping[Node, None]:
     """The nodes that a region computes whichever way its branches go."""
     return dict.fromkeys(postorder(region.roots, _needed_before))
 

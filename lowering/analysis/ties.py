@@ -88,7 +88,7 @@ class _Provenance:
         self.comparisons: list[Found] = []
         self.differences: list[Found] = []
         self.stored: dict[Buffer, list[Found]] = {}
-        self.carriers = control.carriers(postorder(program.body.roots))
+        self.carriers = control.carriers(program.body.reached)
         for statement in program.body.effects:
             nodes = list(postorder([statement]))
             self.differences += [(statement, node) for node in _delicate_differences(nodes)]
@@ -132,7 +132,7 @@ def compared_sums(program: Program) -> list[Node]:
         between = {node for _, node in left ^ right if not is_sum(node)}
         if any(not isinstance(node.op, ops.Elementwise | ops.Const | ops.Span) for node in between):
             found |= shared
-    return [node for node in postorder(program.body.roots) if node in found] if found else []
+    return [node for node in program.body.reached if node in found] if found else []
 
 
 def parted(program: Program) -> set[int]:

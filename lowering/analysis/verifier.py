@@ -140,7 +140,7 @@ def verify(program: Program) -> None:
             raise IntentError(f"{stray!r} is used outside the region that it belongs to", stray.source)
         _check_order(program.body)
         _check_finished(program.body)
-        for node in postorder(program.body.roots):
+        for node in program.body.reached:
             if not isinstance(node.op, ops.Param):
                 with _blaming(node):
                     _check_node(node)
@@ -189,7 +189,7 @@ def verify_plan(plan: Program, trusted: bool = False) -> None:
     verify(plan)
     with deep_recursion():
         grids = _check_grids(plan)
-        for node in postorder(plan.body.roots):
+        for node in plan.body.reached:
             with _blaming(node):
                 _check_lowered(node)
                 if isinstance(node.op, ops.Pack | ops.Dot):

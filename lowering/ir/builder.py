@@ -50,8 +50,8 @@ _UNKNOWN = object()
 def _forget(entry: _Entry, table: dict[tuple[Any, ...], _Entry] = _interned, lock: Any = _lock) -> None:
     """The defaults outlast the module's names when Python exits."""
     with lock:
-        if table.get(entry.key) is entry:
-            del table[entry.key]
+        if (found := table.pop(entry.key, entry)) is not entry:
+            table[entry.key] = found
 
 
 def _enter(key: tuple[Any, ...], node: Node) -> Node:

@@ -23,6 +23,7 @@ from lowering.ir.types import Buffer, DType, Shape, Type
 
 T = TypeVar("T")
 O = TypeVar("O", bound=Op)
+N = TypeVar("N", "Node", "Region")
 V = TypeVar("V", bound=Hashable)
 _serials = itertools.count()
 _NOTHING: frozenset[Node] = frozenset()
@@ -156,12 +157,21 @@ class Region:
         return self.effects + self.results
 
     @functools.cached_property
+    def cache(self) -> dict[Any, Any]:
+        return {}
+
+    @functools.cached_property
     def bound(self) -> frozenset[Node]:
         return frozenset(self.params + self.effects)
 
     @functools.cached_property
     def free(self) -> frozenset[Node]:
         return frozenset().union(*(root.free for root in self.roots)) - self.bound
+
+    @functools.cached_property
+    def reached(self) -> tuple[Node, ...]:
+        """Every node that it uses, at any depth, operands first."""
+        return tuple(postorder(self.roots))
 
     @functools.cached_property
     def captures(self) -> tuple[Node, ...]:
@@ -204,18 +214,19 @@ class Program:
     def temporaries(self) -> tuple[Buffer, ...]:
         """The buffers that the program alone sees."""
         declared = {*self.inputs, *self.outputs}
-        used = dict.fromkeys(part for buffer in buffers(self.body.roots) for part in (buffer.home, buffer))
+        accessed = (node.op.buffer for node in self.body.reached if isinstance(node.op, Memory))
+        used = dict.fromkeys(part for buffer in accessed for part in (buffer.home, buffer))
         return tuple(buffer for buffer in used if buffer not in declared)
 
 
-def cached(analysis: Callable[[Node], T]) -> Callable[[Node], T]:
-    """Keep an analysis's answer on the node."""
+def cached(analysis: Callable[[N], T]) -> Callable[[N], T]:
+    """Keep an analysis's answer on the node, or the region."""
 
     @functools.wraps(analysis)
-    def lookup(node: Node) -> T:
-        cache = node.cache
+    def lookup(part: N) -> T:
+        cache = part.cache
         if analysis not in cache:
-            cache[analysis] = analysis(node)
+            cache[analysis] = analysis(part)
         return cache[analysis]
 
     return lookup
@@ -280,7 +291,7 @@ def postorder(
 
 def count_uses(region: Region) -> Counter[Node]:
     """How often each node is an argument or is yielded, in a region and in all that it uses."""
-    nodes = list(postorder(region.roots))
+    nodes = region.reached
     yielded = (x for own in (region, *(inner for node in nodes for inner in node.regions)) for x in own.results)
     return Counter(itertools.chain((arg for node in nodes for arg in node.args), yielded))
 

@@ -235,7 +235,8 @@ def _fields_of(kind: type) -> tuple[dataclasses.Field[Any], ...]:
 
 
 def fields_of(op: Op | type[Op]) -> tuple[dataclasses.Field[Any], ...]:
-    return _fields_of(op if isinstance(op, type) else type(op))
+    kind: type = op if isinstance(op, type) else type(op)
+    return _fields_of(kind)
 
 
 def attributes(op: Op) -> dict[str, Any]:

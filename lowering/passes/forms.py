@@ -15,7 +15,7 @@ from __future__ import annotations
 from lowering import ops
 from lowering.analysis.placement import holds_stages
 from lowering.analysis.verifier import unplanned
-from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.nodes import Node, Program
 from lowering.ops import control
 
 
@@ -31,5 +31,5 @@ def check_form(program: Program, form: str) -> None:
     is_illegal = {"canonical": _is_not_canonical, "tiled": _is_not_tiled, "plan": unplanned}[form]
     stages = (own for x in program.body.effects for own in (x.regions[0].effects if holds_stages(x) else [x]))
     off_the_grid = [stage for stage in stages if form != "canonical" and not control.is_grid(stage)]
-    for node in (*off_the_grid, *filter(is_illegal, postorder(program.body.roots))):
+    for node in (*off_the_grid, *filter(is_illegal, program.body.reached)):
         raise AssertionError(f"{program.name} is not in the {form} form, since it has {node!r} from {node.source}")

@@ -74,7 +74,7 @@ class Level:
 
 def nodes_with(program: Program, kind: type | UnionType) -> list[Node]:
     """Those with an op of that kind. A pass that finds nothing to change saves rebuilding the program."""
-    return [node for node in postorder(program.body.roots) if isinstance(node.op, kind)]
+    return [node for node in program.body.reached if isinstance(node.op, kind)]
 
 
 def statements(region: Region, nest: tuple[Level | None, ...] = ()) -> Iterator[tuple[Node, tuple[Level | None, ...]]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from lowering import build, ops
-from lowering.ir.nodes import Node, Program, buffer_of, buffers, postorder
+from lowering.ir.nodes import Node, Program, buffer_of, buffers
 from lowering.ir.types import Buffer
 from lowering.ops import control
 from lowering.ops.access import is_ordered
@@ -44,12 +44,12 @@ class Snapshotter(Materialiser):
 
 
 def changed_in_order(program: Program) -> set[Buffer]:
-    return {buffer_of(node) for node in postorder(program.body.roots) if is_ordered(node)}
+    return {buffer_of(node) for node in program.body.reached if is_ordered(node)}
 
 
 def read_arguments(program: Program) -> Program:
     """Only the snapshots that need no copy, and only for loads that a loop takes apart."""
-    takes = (node for node in postorder(program.body.roots) if isinstance(node.op, ops.Take))
+    takes = (node for node in program.body.reached if isinstance(node.op, ops.Take))
     taken = {own for node in takes for own in node.args[0].free}
     early = early_loads(program.body.effects, changed_in_order(program))
     updated = {own for own in program.outputs if own.initial in program.inputs}

@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from lowering import build, ops
-from lowering.ir.nodes import Node, Program, buffer_of, postorder
+from lowering.ir.nodes import Node, Program, buffer_of
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BF16, F32, F64, I32, I64, U8, Buffer, DType
 from lowering.ops.access import access, indexed_shape
@@ -125,7 +125,7 @@ class _AsBytes(Rewriter):
 def as_bytes(program: Program) -> tuple[Program, dict[str, str]]:
     """The program without 8-bit floats, and the settings that its plan needs."""
     arrays = [buffer for buffer in (*program.inputs, *program.outputs) if buffer.dtype.is_float8]
-    if not arrays and not any(type.dtype.is_float8 for node in postorder(program.body.roots) for type in node.types):
+    if not arrays and not any(type.dtype.is_float8 for node in program.body.reached for type in node.types):
         return program, {}
     program = one_by_one(program, lambda store: buffer_of(store).dtype.is_float8)
     rewriter = _AsBytes()

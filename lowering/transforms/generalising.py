@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from lowering import build, ops
 from lowering.analysis.patterns import is_computed
 from lowering.buckets import bucket
-from lowering.ir.nodes import Node, Program, constant, postorder
+from lowering.ir.nodes import Node, Program, constant
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import Buffer, Dim, Shape
 from lowering.ops.access import access, indexed_shape
@@ -67,7 +67,7 @@ def _rigid_lengths(node: Node) -> Iterator[Dim]:
 
 def generalised(program: Program, lengths: Iterable[int]) -> Program:
     """With symbols for those of the `lengths` that some input has."""
-    rigid = {length for node in postorder(program.body.roots) for length in _rigid_lengths(node)}
+    rigid = {length for node in program.body.reached for length in _rigid_lengths(node)}
     able = {length for buffer in program.inputs for length in buffer.shape} - rigid
     chosen = dict.fromkeys(length for length in lengths if length in able)
     if not chosen:

@@ -198,7 +198,7 @@ class _IndexTester(Rewriter):
 
 def index_check(program: Program) -> IndexCheck | None:
     """None if every such read is proved to be in bounds."""
-    doubtful = ((node, axis) for node in postorder(program.body.roots) for axis in _doubtful_axes(node))
+    doubtful = ((node, axis) for node in program.body.reached for axis in _doubtful_axes(node))
     sites = [(node, own) for node, axis in doubtful for own in (axis, ~axis)[: 1 + _is_dynamic(node, axis)]]
     found, kept = Buffer("out_of_bounds", U32, (len(sites),), writable=True), set[Buffer]()
     while sites:

@@ -6,14 +6,14 @@ import dataclasses
 from collections.abc import Sequence
 
 from lowering import build, ops
-from lowering.ir.nodes import Node, Program, buffer_of, postorder
+from lowering.ir.nodes import Node, Program, buffer_of
 from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.types import BF16, F16, F32, DType
 
 
 def stored_as(plan: Program, dtypes: Sequence[DType]) -> Program:
     """A result that is added to, or read back, stays as it is."""
-    accesses = (node for node in postorder(plan.body.roots) if isinstance(node.op, ops.Memory))
+    accesses = (node for node in plan.body.reached if isinstance(node.op, ops.Memory))
     needed = {buffer_of(x).home for x in accesses if not isinstance(x.op, ops.Store) or x.op.combine is not None}
     narrow = {
         buffer: dataclasses.replace(buffer, dtype=dtype)

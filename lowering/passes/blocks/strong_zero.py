@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from lowering import build, ops
 from lowering.analysis.placement import certain
 from lowering.analysis.predicates import conjuncts
-from lowering.ir.nodes import Node, Program, Region, constant, postorder
+from lowering.ir.nodes import Node, Program, Region, constant
 from lowering.ir.rewrite import ByRule, Rewriter, Substitution
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL
@@ -146,7 +146,7 @@ def _unmasked(new: Rewriter, node: Node) -> Node | None:
 
 def strong_zero(program: Program, scheduler: Scheduler, careful: Callable[[Node], Node] = _by_counting) -> Program:
     """`careful` spells a masked contraction behind the test, in the way that costs the back end least."""
-    if not any(map(_is_masked, postorder(program.body.roots))):
+    if not any(map(_is_masked, program.body.reached)):
         return program
     if "strong_zero" in scheduler.options.disabled:
         return ByRule(_unmasked).program(program)

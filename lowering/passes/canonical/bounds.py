@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping
 from lowering import build, ops
 from lowering.analysis.lengths import capacities, proved_bound
 from lowering.ir.intervals import upper
-from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import ByRule, Rewriter
 
 
@@ -31,7 +31,7 @@ def with_marks(program: Program, numbers: Mapping[Node, int], mark: Callable[[No
 
 
 def mark_bounds(program: Program) -> Program:
-    lengths = {length for node in postorder(program.body.roots) for length in node.lengths}
+    lengths = {length for node in program.body.reached for length in node.lengths}
     proved = {length: most for length in lengths if (most := max(proved_bound(length), 0)) < upper(length)}
     program = with_marks(program, proved, build.minimum)
     unmarked = {

@@ -82,5 +82,5 @@ class _Blocker(Materialiser):
 
 
 def block_scans(program: Program) -> Program:
-    is_wanted = any(map(_needs_a_stage, postorder(program.body.roots)))
+    is_wanted = any(map(_needs_a_stage, program.body.reached))
     return _Blocker().program(program) if is_wanted else program

@@ -167,7 +167,7 @@ class _Splitter(Rewriter):
 
 def split_parts(program: Program) -> Program:
     """Parts that hold products too, before folds and gradients are derived. Each then keeps its own mask."""
-    if not any(map(_is_clamp, postorder(program.body.roots))):
+    if not any(map(_is_clamp, program.body.reached)):
         return program
     split = (splitter := _Splitter(program)).program(program)
     return split if splitter.is_changed else program

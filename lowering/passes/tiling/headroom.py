@@ -167,7 +167,7 @@ class _OnOverflow(Rewriter):
 
 
 def add_headroom(program: Program, scheduler: Scheduler) -> Program:
-    totals = {node: total for node in postorder(program.body.roots) if (total := _sum_under(node)) is not None}
+    totals = {node: total for node in program.body.reached if (total := _sum_under(node)) is not None}
     if not totals:
         return program
     longest_chain = scheduler.blocking.longest_chain

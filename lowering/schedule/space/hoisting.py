@@ -102,7 +102,7 @@ def _operands(nodes: Iterable[Node], machine: Machine) -> Iterator[tuple[Node, D
 
 
 def choose_operands(stage: Stage, scheduler: Scheduler) -> Iterator[Operand]:
-    nodes = list(postorder(stage.body.roots))
+    nodes = list(stage.body.reached)
     inner = [node.regions[0].params[0] for node in reversed(nodes) if isinstance(node.op, ops.Loop)]
     outer = {*stage.coordinates, *(() if stage.repeat is None else stage.repeat.regions[0].params)}
     for value, dtype in dict.fromkeys(_operands(nodes, scheduler.machine)):

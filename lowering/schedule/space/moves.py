@@ -12,7 +12,7 @@ from typing import TypeAlias
 from lowering import ops
 from lowering.decisions import Choice, Choices
 from lowering.errors import Unsupported
-from lowering.ir.nodes import Node, Program, buffers, postorder
+from lowering.ir.nodes import Node, Program, buffers
 from lowering.machine import Machine
 from lowering.schedule.cost import NEAR_THE_LIMIT, estimates, limit, seconds
 from lowering.schedule.cost.vector_code import VectorCode
@@ -76,7 +76,7 @@ def _changes(tiled: Program, repeats_work: bool) -> Iterator[list[Choices]]:
 
 def better_tiling(program: Program, cut: Callable[[Choices], Program], machine: Machine) -> Program:
     """`cut` tiles the program by some choices. No speed is worth a temporary that dwarfs the other arrays."""
-    first, effort = cut(()), _EFFORT_OF_TILING * (1 + len(list(postorder(program.body.roots))))
+    first, effort = cut(()), _EFFORT_OF_TILING * (1 + len(program.body.reached))
     if not machine.near_bytes or not affordable_tries(Work(program.body.effects).total, effort):
         return first
     most = room(buffer.size for buffer in buffers(first.body.roots))

@@ -326,7 +326,7 @@ def choose_steps(program: Program, scheduler: Scheduler) -> dict[Node, int]:
         limits |= most
         fixed |= statement.fixed - statement.pinned
     steps = {}
-    for loop in reversed([node for node in postorder(program.body.roots) if isinstance(node.op, ops.Chunked)]):
+    for loop in reversed([node for node in program.body.reached if isinstance(node.op, ops.Chunked)]):
         size, length, usual = loop.regions[0].params[1], loop.args[0], scheduler.blocking.chunk
         kind = "tile" if control.role(loop) is ops.Role.TILE else "chunk"
         ways = [] if size in fixed else _ways(max(estimate(length), 1), guesses.get(size, usual))

@@ -40,7 +40,7 @@ def adds_up(loop: Node, terms: set[Node]) -> bool:
 class Streams:
     def __init__(self, program: Program, scheduler: Scheduler) -> None:
         self.scheduler, self.machine, self.blocking = scheduler, scheduler.machine, scheduler.blocking
-        self.nodes = list(postorder(program.body.roots))
+        self.nodes = list(program.body.reached)
         self.loops = [node for node in self.nodes if isinstance(node.op, ops.Chunked)]
         self.chunks = {loop.regions[0].params[1] for loop in self.loops}
         folds = (loop for loop in self.loops if control.role(loop) not in (ops.Role.TILE, ops.Role.SUM))

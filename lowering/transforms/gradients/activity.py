@@ -62,7 +62,7 @@ def nonlinear_step(program: Program, active: Sequence[bool]) -> Node | None:
     """The first operation that is not linear in the `active` inputs. As in JAX, adding a constant goes unnoticed."""
     program = prune(program)
     activity = Activity(program, [buffer for buffer, own in zip(program.inputs, active) if own])
-    for node in postorder(program.body.roots):
+    for node in program.body.reached:
         moving = [arg in activity for arg in node.args]
         is_touched = any(moving) or (isinstance(node.op, ops.Store) and buffer_of(node) in activity)
         if is_touched and not node.regions and not node.op.is_linear(moving):

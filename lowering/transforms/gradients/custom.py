@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lowering import build, ops
-from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.types import Buffer
 from lowering.transforms.gradients.activity import Activity
@@ -17,7 +17,7 @@ def _unspent(new: Rewriter, node: Node) -> Node | None:
 
 
 def has_rules(program: Program) -> bool:
-    return any(isinstance(node.op, ops.CustomJVP) for node in postorder(program.body.roots))
+    return any(isinstance(node.op, ops.CustomJVP) for node in program.body.reached)
 
 
 def with_rules_spent(program: Program, active: Sequence[Buffer]) -> Program:

@@ -298,7 +298,7 @@ class Gradient:
         self.chosen = [buffer for buffer, own in zip(program.inputs, active) if own]
         # Whole-tensor statements are differentiated as they stand, so that each gradient finds its own axes.
         program = scatters_in_order(mark_bounds(with_rules_spent(prune(program), self.chosen)), self.chosen)
-        has_loops = any(node.regions and node.types for node in postorder(program.body.roots))
+        has_loops = any(node.regions and node.types for node in program.body.reached)
         self.program = prune(shaped(read_arguments(program)) if has_loops else fuse_loads(program))
         self.residuals = Residuals(self.program, options.residuals)
         self.forward = self.residuals.forward
@@ -311,7 +311,7 @@ class Gradient:
     @property
     def fixes_chunks(self) -> bool:
         """Whether a backward pass has the length of a chunk of products built into it, which no option gave."""
-        loops = (node for node in postorder(self.program.body.roots) if isinstance(node.op, ops.Sweep) and node.types)
+        loops = (node for node in self.program.body.reached if isinstance(node.op, ops.Sweep) and node.types)
         return not self.options.chunk and any(has_large_product([loop], MATRIX_ROWS) for loop in loops)
 
     @no_collection()

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from lowering import build, ops
 from lowering.analysis.work import elements, is_light
-from lowering.ir.nodes import Node, Program, Region, buffer_of, postorder
+from lowering.ir.nodes import Node, Program, Region, buffer_of
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BOOL, Buffer
 from lowering.ops.access import access, access_shape, adds
@@ -44,7 +44,7 @@ def _shift(store: Node) -> tuple[int, ...] | None:
 
 def _stencil(program: Program, buffer: Buffer) -> dict[Node, tuple[int, ...]]:
     """Every access to the buffer, with its shift. Empty unless all have one, they differ, and gathering pays."""
-    accesses = {x for x in postorder(program.body.roots) if isinstance(x.op, ops.Memory) and x.op.buffer.home is buffer}
+    accesses = {x for x in program.body.reached if isinstance(x.op, ops.Memory) and x.op.buffer.home is buffer}
     shifts = {x: shift for x in program.body.effects if x in accesses and (shift := _shift(x)) is not None}
     if len(shifts) < len(accesses) or len(set(shifts.values())) < 2:
         return {}

@@ -36,7 +36,7 @@ from lowering.transforms.monoids.peaks import Peak, is_extreme, outside_folds, p
 def _is_stored(program: Program, peak: Peak) -> bool:
     """Whether a store needs the scores along their whole axis."""
     length = peak.scores.shape[peak.axis]
-    for store in (node for node in postorder(program.body.roots) if isinstance(node.op, ops.Store)):
+    for store in (node for node in program.body.reached if isinstance(node.op, ops.Store)):
         axes = [axis for axis in varying(store.args[0].shape) if access_shape(store)[axis] == length]
         reached = Slicer(build.span(0, length), [(store.args[0], axis) for axis in axes]).reached
         if (peak.scores, peak.axis) in reached:

@@ -16,7 +16,7 @@ from collections.abc import Mapping
 
 from lowering import build, ops
 from lowering.analysis.frames import Additive, additive, without_terms
-from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.nodes import Node, Program
 from lowering.ir.rewrite import Rewriter, substitute
 from lowering.ops import control
 from lowering.rewriting.batching import Batcher, Divergent, elements_at
@@ -73,4 +73,4 @@ class _Reducer(Rewriter):
 
 
 def with_plain_reductions(program: Program) -> Program:
-    return _Reducer().program(program) if any(map(_is_of_elements, postorder(program.body.roots))) else program
+    return _Reducer().program(program) if any(map(_is_of_elements, program.body.reached)) else program

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from lowering import ops
-from lowering.ir.nodes import Node, Program, buffer_of, buffers, constant, postorder
+from lowering.ir.nodes import Node, Program, buffer_of, buffers, constant
 from lowering.ir.shapes import varying
 from lowering.ir.types import Buffer
 from lowering.ops.access import access
@@ -62,7 +62,7 @@ def stored_sums(store: Node) -> Iterator[tuple[Node, int, Sequence[WindowAxis], 
 
 
 def parallel_axes(program: Program) -> list[list[Dimension]]:
-    nodes = list(postorder(program.body.roots))
+    nodes = list(program.body.reached)
     loops, accesses = divisible_loops(nodes), [node for node in nodes if isinstance(node.op, ops.Memory)]
     along: dict[Node | None, list[Dimension]] = {}
     for node in accesses:

@@ -185,7 +185,7 @@ def _summed(
     """The outputs that lack the axis, yet are written `inside` the split loops or by terms. Each must be a sum."""
     terms = {node for node in inside if isinstance(node.op, ops.Store)} | {x for x in stores if stores[x] == TERM}
     summed = {buffer_of(node) for node in terms} - set(written)
-    for node in postorder(program.body.roots):
+    for node in program.body.reached:
         if isinstance(node.op, ops.Memory) and (buffer := buffer_of(node).home) in summed:
             is_sum = node in terms and (node not in inside or adds(node))
             if not is_sum or buffer.initial or buffer not in program.outputs:
@@ -243,7 +243,7 @@ class Partition:
 
     def split_outputs(self, split: Split, dimensions: Collection[Dimension]) -> None:
         """Each device computes its window of these dimensions, and runs its part of the loops that go along them."""
-        program, nodes = self.program, list(postorder(self.program.body.roots))
+        program, nodes = self.program, list(self.program.body.reached)
         named = {buffer: k for buffer in self.pieces for whole, k in dimensions if self.pieces[buffer].whole is whole}
         written = {buffer: k for buffer, k in named.items() if buffer.writable}
         fitting = [loop for loop in divisible_loops(nodes) if trips(loop) % split.count == 0]
@@ -293,7 +293,7 @@ class Partition:
             raise IntentError(f"this reads '{buffer_of(load).name}' across its parts, and {reason}", load.source)
 
     def _exchange_first(self, split: Split, dimensions: Collection[Dimension]) -> bool:
-        nodes = list(postorder(self.program.body.roots))
+        nodes = list(self.program.body.reached)
         around = {_counter(loop): loop for loop in nodes[::-1] if _is_fixed(loop)}
         for node in nodes:
             if not isinstance(node.op, ops.Reduction | ops.Fold | ops.Load) or not node.free <= around.keys():

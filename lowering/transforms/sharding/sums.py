@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from lowering import build, ops
 from lowering.analysis.frames import Additive, additive, payload_at
 from lowering.analysis.invariance import is_invariant
-from lowering.ir.nodes import Node, Program, Region, postorder
+from lowering.ir.nodes import Node, Program, Region
 from lowering.ir.rewrite import Rewriter, inline, substitute
 from lowering.ops import control
 
@@ -29,7 +29,7 @@ def _proved(simplified: Rewriter, results: Sequence[Node]) -> tuple[Node, Additi
 
 def payload_terms(program: Program, fold: Node, local: Sequence[Node], total: Sequence[Node]) -> dict[int, Node] | None:
     """By field, one part's term of each float payload. `local` is that part's summary, and `total` the whole one."""
-    effects = [node for node in postorder(program.body.roots) if node.effect]
+    effects = [node for node in program.body.reached if node.effect]
     uses = [use for node in effects for use in (*node.args, *(x for region in node.regions for x in region.results))]
     if any(node.effect for use in uses for node in use.free):
         return None
