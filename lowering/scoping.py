@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 
-@contextmanager
-def assigned(owner: object, **values: Any) -> Iterator[None]:
-    """The attributes have these values inside, and their earlier ones afterwards."""
-    saved = {name: getattr(owner, name) for name in values}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        vars(owner).update(saved)
+class assigned:
+    """The attributes have these values inside, and their earlier ones afterwards. A generator would be slower."""
+
+    def __init__(self, owner: object, **values: Any) -> None:
+        self.owner, self.values = owner, values
+
+    def __enter__(self) -> None:
+        self.saved = {name: getattr(self.owner, name) for name in self.values}
+        vars(self.owner).update(self.values)
+
+    def __exit__(self, *error: object) -> None:
+        vars(self.owner).update(self.saved)

@@ -27,9 +27,17 @@ vars(jax_trees).setdefault("_registry", RegisteredTypes())
 
 
 def pytest_collection_finish():
-    """The passes make many short-lived cycles, and each collection would walk all of JAX: a third of their time."""
+    """The passes make many objects, and each of the collections that they set off would walk all of JAX."""
     gc.freeze()
     gc.set_threshold(100_000)
+
+
+def pytest_runtest_setup(item):
+    """JAX recurses as deeply as the passes do."""
+    from lowering.limits import with_room_for_frames
+
+    if "NOROOM" not in os.environ:
+        item.runtest = with_room_for_frames(item.runtest)
 
 
 def pytest_addoption(parser):

@@ -11,6 +11,7 @@ from fuzz.oracle import Undecided
 from fuzz.programs import Program
 
 from lowering.errors import Unsupported
+from lowering.limits import with_room_for_frames
 
 BACKENDS = ("reference", "xla", "native", "gpu", "tpu")
 CHECKS = {"passes": quick.check, **{name: functools.partial(slow.check, backend=name) for name in BACKENDS}}
@@ -59,11 +60,12 @@ def reproducer(program, check):
 
 
 def collect_seldom():
-    """The passes make many short-lived cycles, and each collection would walk all of JAX."""
+    """The passes make many objects, and each of the collections that they set off would walk all of JAX."""
     gc.freeze()
     gc.set_threshold(100_000)
 
 
+@with_room_for_frames
 def run(seeds, checks, shrinks=True):
     """Counts the verdicts of each check, and prints each fault."""
     counts = {check: Counter() for check in checks}

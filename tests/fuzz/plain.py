@@ -16,6 +16,7 @@ from fuzz.slow import QUICKLY
 
 import intent
 from lowering.errors import Unsupported
+from lowering.limits import with_room_for_frames
 
 SCORES = [
     "q @ k.mT * 0.4",
@@ -243,6 +244,7 @@ def check(seed, backend=None):
     return UNDECIDED
 
 
+@with_room_for_frames
 def run(seeds, backends=(None,)):
     counts = Counter()
     collect_seldom()
