@@ -36,8 +36,7 @@ def pytest_runtest_setup(item):
     """JAX recurses as deeply as the passes do."""
     from lowering.limits import with_room_for_frames
 
-    if "NOROOM" not in os.environ:
-        item.runtest = with_room_for_frames(item.runtest)
+    item.runtest = with_room_for_frames(item.runtest)
 
 
 def pytest_addoption(parser):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -188,11 +189,15 @@ def stages(program: Program, target: Target, options: Options) -> Iterator[tuple
     yield from _blocks(steps["tiled"], target, scheduler)
 
 
+def _last(steps: Iterator[tuple[str, Program]]) -> Program:
+    return deque(steps, maxlen=1)[0][1]
+
+
 class Lowerings:
     """The plans of one program for targets that differ only in their blocking. No phase runs twice on one input."""
 
     def __init__(self, program: Program, first: Target, options: Options) -> None:
-        *_, (_, self._canonical) = _canonical(program, first, options)
+        self._canonical = _last(_canonical(program, first, options))
         self._options = options
         self._tilings: dict[tuple[Blocking, Choices], tuple[Program, Scheduler]] = {}
         self._plans: dict[Hashable, Program] = {}
@@ -214,7 +219,7 @@ class Lowerings:
         names = (tuple(own.name for own in group) for group in (tiled.temporaries, tiled.filled))
         key = fingerprint(tiled), *names, tiled.notes, tiled.schedule, choices, target.blocking.after_tiling
         if key not in self._plans:
-            *_, (_, self._plans[key]) = _blocks(tiled, target, scheduler.trial())
+            self._plans[key] = _last(_blocks(tiled, target, scheduler.trial()))
         return self._plans[key]
 
 
