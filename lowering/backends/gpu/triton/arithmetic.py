@@ -34,6 +34,10 @@ def _in_words(x: TritonValue) -> TritonValue:
     return x.astype(np.int32) if x.dtype.kind in "biu" and x.dtype.itemsize < 4 else x
 
 
+def _may_be_outer_product(x: TritonValue) -> bool:
+    return len(varying(x.shape)) > 2 and not x.term.template.startswith("tl.reshape")
+
+
 class Arithmetic(Arrays):
     def __init__(self, code: Code, approximates: bool, has_tf32: bool) -> None:
         self.code, self.approximates, self.has_tf32 = code, approximates, has_tf32
@@ -46,7 +50,7 @@ class Arithmetic(Arrays):
         if shape[axis] == 1:
             return full(self.code, lengths, 0, np.int32)
         term = self.code.term(Kind.NOTATION, f"tl.arange(0, {shape[axis]})")
-        return TritonValue(self.code, term, np.dtype(np.int32), lengths)
+        return TritonValue(self.code, term, np.dtype(np.int32), lengths, is_range=True)
 
     def is_wide(self, x: TritonValue) -> bool:
         return bool(x.dtype == np.int64)
@@ -70,7 +74,8 @@ class Arithmetic(Arrays):
 
     def where(self, condition: TritonValue, a: TritonValue, b: TritonValue) -> TritonValue:
         assert a.dtype == b.dtype, f"a choice between {a.dtype} and {b.dtype}"
-        return _call("tl.where", condition, a, b, literals=True)
+        found = _call("tl.where", condition, a, b, literals=True)
+        return found.computed_from(a, in_step=not varying(condition.shape)) if b.is_range else found
 
     def apply(self, op: ops.Op, dtype: DType, *args: TritonValue) -> TritonValue:
         if dtype.is_narrow_float:
@@ -93,7 +98,7 @@ class Arithmetic(Arrays):
 
     def divided(self, x: TritonValue, y: TritonValue, gives_rest: bool) -> TritonValue:
         if x.dtype.kind == "i":
-            return _call("_remainder" if gives_rest else "_quotient", x, y)
+            return _call("_remainder", x, y).computed_from(x) if gives_rest else _call("_quotient", x, y)
         zero, one = (full(self.code, (), number, x.dtype) for number in (0, 1))
         safe = self.where(y == 0, one, y)
         return x % safe if gives_rest else self.where(y == 0, zero, x // safe)
@@ -144,6 +149,8 @@ class Arithmetic(Arrays):
     def total(self, x: TritonValue, combine: ops.Function, axis: int, dtype: DType) -> TritonValue:
         wide, dim = x.astype(np.float32) if dtype.is_narrow_float else _in_words(x), varying(x.shape).index(axis)
         call = f"tl.sum({{}}, {dim})" if combine is ops.ADD else f"tl.reduce({{}}, {dim}, {_COMBINERS[combine]})"
+        if combine is ops.ADD and wide.dtype == np.float32 and _may_be_outer_product(wide):
+            call = f"tl.reduce({{}}, {dim}, _exact_sum)"
         return wide.alone(call, shape=collapsed(x.shape, [axis])).astype(x.dtype)
 
     def sum_in_order(self, x: TritonValue, axis: int, dtype: DType) -> TritonValue:
@@ -189,7 +196,10 @@ class Arithmetic(Arrays):
         return TritonValue(self.code, term, np.dtype(np.float32), (a.shape[0], b.shape[1]))
 
     def variables(self, like: Any) -> Any:
-        return jax.tree.map(lambda x: TritonValue(self.code, Expr(Kind.VARIABLE), x.dtype, x.shape), like)
+        def variable(x: TritonValue) -> TritonValue:
+            return TritonValue(self.code, Expr(Kind.VARIABLE), x.dtype, x.shape, is_range=x.is_range)
+
+        return jax.tree.map(variable, like)
 
     def assign(self, variables: Any, values: Any) -> None:
         pairs = list(zip(jax.tree.leaves(variables), jax.tree.leaves(values), strict=True))
@@ -250,6 +260,16 @@ def _builtin(template: str) -> EmitRule:
     return lambda _, *args: elementwise(f"tl.{template}", *args, literals=True)
 
 
+def _extreme(name: str) -> EmitRule:
+    """Of integers. That of two ranges is a range."""
+
+    def rule(_: Arithmetic, a: TritonValue, b: TritonValue) -> TritonValue:
+        found = _call(f"tl.{name}", a, b, literals=True)
+        return found.computed_from(a, in_step=True) if b.is_range else found
+
+    return rule
+
+
 def _libdevice(name: str) -> EmitRule:
     """Triton's own `exp`, `sqrt` and `/` are the hardware's approximations."""
     return lambda _, *args: _call(f"libdevice.{name}", *args)
@@ -284,10 +304,10 @@ TABLE = RuleTable(
         **_OF_NUMBERS,
         **{op: _infix(op) for op in (ops.AND, ops.OR, ops.XOR)},
         ops.NOT: lambda _, x: ~x,
-        ops.NEG: lambda _, x: x.alone("-{:8}", precedence=PREFIX),
+        ops.NEG: lambda _, x: x.alone("-{:8}", precedence=PREFIX).computed_from(x),
         ops.ABS: lambda _, x: _call("tl.abs", x) if x.dtype.kind == "i" else x,
-        ops.MAXIMUM: _builtin("maximum({}, {})"),
-        ops.MINIMUM: _builtin("minimum({}, {})"),
+        ops.MAXIMUM: _extreme("maximum"),
+        ops.MINIMUM: _extreme("minimum"),
         ops.FLOORDIV: lambda own, x, y: own.divided(x, y, gives_rest=False),
         ops.MOD: lambda own, x, y: own.divided(x, y, gives_rest=True),
         ops.SHL: lambda own, x, count: own.shifted(x, "<<", count),

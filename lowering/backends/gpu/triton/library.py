@@ -14,12 +14,20 @@ def _minimum(a, b):
 def _sum(a, b):
     return a + b
 
+def _exact_sum(a, b):
+    """Triton takes a plain sum of an outer product for a product of matrices in TF32, on any axis."""
+    return tl.fma(a, 1.0, b)
+
 def _product(a, b):
     return a * b
 
 def _anew(x):
     """Triton carries a variable round a loop only if it sees it change, and two that start equal look like one."""
     return x
+
+def _irregular(x):
+    """`x`, with nothing known of its elements. Triton would take what divides a range's start to divide them all."""
+    return x | x & 1
 
 def _modulo(a, b):
     """Python's %, of floats."""

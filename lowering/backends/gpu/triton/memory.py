@@ -33,6 +33,11 @@ def _offsets(arrays: Arithmetic, place: Place, strides: Sequence[int], dtype: An
     return total
 
 
+def _is_spread(live: TritonValue, place: Place) -> bool:
+    """Whether a mask may be one condition for many elements."""
+    return math.prod(place.shape) > 1 and (math.prod(live.shape) == 1 or live.term.kind is Kind.NOTATION)
+
+
 class Global(Indexable):
     """A buffer, flattened. Triton finds the contiguous runs of an address and coalesces them."""
 
@@ -53,6 +58,9 @@ class Global(Indexable):
         return self.arrays.code.term(Kind.NOTATION, "{} + {:7}", [self.pointer, offsets.term])
 
     def get(self, place: Place, live: TritonValue | None) -> TritonValue:
+        if live is not None and self.is_ordered and _is_spread(live, place):
+            # Triton would load again at a later choice by the same condition, even behind a store.
+            live = live.astype(np.int32).stretched(place.shape) > 0
         code, masks = self.arrays.code, [] if live is None else [live.within(place.shape)]
         term = code.term(Kind.STATED, "tl.load({}, {}, 0)" if masks else "tl.load({})", [self.address(place), *masks])
         found = TritonValue(code, term, stored_as(self.dtype).numpy, place.shape)

@@ -44,12 +44,24 @@ class TritonValue:
     shape: Lengths
     number: Any = None
     """That fills it, if it is a constant."""
+    is_range: bool = False
+    """Whether Triton may see consecutive integers in it."""
 
     def alone(self, template: str, dtype: Any = None, shape: Sequence[int] | None = None, **how: Any) -> TritonValue:
         """An operation on this value and no other."""
         term = self.code.term(Kind.PURE, template, [self.term], **how)
         dtype, shape = self.dtype if dtype is None else dtype, self.shape if shape is None else shape
         return TritonValue(self.code, term, np.dtype(dtype), tuple(shape))
+
+    def computed_from(self, *operands: TritonValue, in_step: bool = False) -> TritonValue:
+        """A vector that comes from a range must stay one, `in_step` with it, or hide where it came from.
+
+        Triton 3.6 holds each element of `64 - range` for a multiple of 64. Once that vector has a second axis, a mask
+        is computed for one column in four, and loads are not aligned.
+        """
+        if self.dtype.kind not in "iu" or len(varying(self.shape)) != 1 or not any(x.is_range for x in operands):
+            return self
+        return dataclasses.replace(self, is_range=True) if in_step else self.alone("_irregular({})")
 
     def within(self, shape: Sequence[int], as_literal: bool = False) -> Expr:
         """As an operand whose result has that shape. Triton gives a bare literal the type i32 or f32."""
@@ -74,10 +86,13 @@ class TritonValue:
             return self
         if self.number is not None and self.dtype.kind in "iu" and np.dtype(dtype).kind in "iu":
             return full(self.code, self.shape, self.number, dtype)
-        return self.alone(f"{{:9}}.to({type_name(dtype)})", dtype)
+        found = self.alone(f"{{:9}}.to({type_name(dtype)})", dtype)
+        return found.computed_from(self, in_step=found.dtype.itemsize >= 4)  # a short one may wrap
 
     def bits_as(self, dtype: Any) -> TritonValue:
-        return self if self.dtype == dtype else self.alone(f"{{:9}}.to({type_name(dtype)}, bitcast=True)", dtype)
+        if self.dtype == dtype:
+            return self
+        return self.alone(f"{{:9}}.to({type_name(dtype)}, bitcast=True)", dtype).computed_from(self, in_step=True)
 
     def infix(self, sign: str, other: TritonValue) -> TritonValue:
         assert self.dtype == other.dtype, f"{self.dtype} {sign} {other.dtype}"
@@ -94,7 +109,16 @@ class TritonValue:
         right = (other.astype(np.int32) if is_small else other).within(shape, as_literal=True)
         template = f"{{:{precedence + (precedence == COMPARISON)}}} {sign} {{:{precedence + 1}}}"
         term = self.code.term(Kind.PURE, template, [left, right], precedence)
-        return TritonValue(self.code, term, np.dtype(bool) if precedence == COMPARISON else self.dtype, shape)
+        found = TritonValue(self.code, term, np.dtype(bool) if precedence == COMPARISON else self.dtype, shape)
+        if sign in ("+", "-"):
+            is_moved = not varying(other.shape) or (sign == "+" and not varying(self.shape))
+            return found.computed_from(self, other, in_step=is_moved)
+        numbers, ones = {self.number, other.number}, FROM_NUMPY[self.dtype].convert(-1)
+        is_negation = sign == "*" and ones in numbers  # which Triton turns into a difference
+        if is_negation or sign == "%" or (sign == "<<" and other.number is None):
+            return found.computed_from(self, other)
+        may_do_nothing = not numbers.isdisjoint((0, 1, ones))
+        return found.computed_from(self, other, in_step=True) if may_do_nothing else found
 
     __add__, __sub__, __mul__, __truediv__ = _operator("+"), _operator("-"), _operator("*"), _operator("/")
     __floordiv__, __mod__, __lshift__, __rshift__ = _operator("//"), _operator("%"), _operator("<<"), _operator(">>")

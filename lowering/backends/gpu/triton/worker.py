@@ -6,8 +6,10 @@ Its folder holds `kernel.py` and `request.json`, and gets `binary.json`.
 from __future__ import annotations
 
 import json
+import re
 import runpy
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,71 @@ from triton.backends.compiler import GPUTarget
 _PTX, _LATER_PTX = 87, {103: 88, 110: 90, 121: 88}
 """That of CUDA 12.8, unless the processor needs a later one. Triton would write what few drivers can read yet."""
 _FLOATS = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
+_NAME = r"%\w+"
+_LOOP = re.compile(r"^( *)[^\n]*scf\.for [^\n]*iter_args\(([^)]*)\)[^\n]*\n(.*?)^\1  scf\.yield ([^:]*)", re.M | re.S)
+_UNFINISHED = re.compile(r"(warp_group_dot_wait [^{]*\{pendings = )[1-9]\d*")
+
+
+def _reached(lines: list[str], starts: set[str]) -> set[str]:
+    """Those values of Triton's IR, and all that these lines compute from them."""
+    found = set(starts)
+    for line in lines:
+        defined, _, used = line.partition(" = ")
+        if not found.isdisjoint(re.findall(_NAME, used)):
+            found.update(re.findall(_NAME, defined))
+    return found
+
+
+def _results(lines: list[str], op: str) -> set[str]:
+    return {line.split()[0] for line in lines if f" = {op} " in line}
+
+
+def _loops(ir: str) -> list[tuple[list[str], list[tuple[str, str]]]]:
+    """Each one's lines, and what it carries with its next value."""
+    found = []
+    for loop in _LOOP.finditer(ir):
+        carried = zip(re.findall(f"({_NAME}) =", loop[2]), re.findall(_NAME, loop[4]))
+        found += [(loop[3].splitlines(), list(carried)), *_loops(loop[3])]
+    return found
+
+
+def chains_products(ttir: str) -> bool:
+    """Whether a loop's sum of products enters a second product. With tensor memory, that one would start too early."""
+    for lines, carried in _loops(ttir):
+        for value, following in carried:
+            products = _results(lines, "tt.dot") & _reached(lines, {value})
+            if len(products) > 1 and following in _reached(lines, products):
+                return True
+    return False
+
+
+def overwrites_an_operand(ttgir: str, depth: int) -> bool:
+    """Whether a loop fetches into a block that its last product is still reading.
+
+    Triton keeps a spare block for that, unless the threads read the block too.
+    """
+    short = {
+        name for name, n in re.findall(rf"({_NAME}) = ttg.local_alloc : \S+ -> \S+<(\d+)x", ttgir) if int(n) < depth
+    }
+    for lines, _ in _loops(ttgir):
+        views = [line for line in lines if " = ttg.memdesc_" in line]
+        for blocks in (_reached(views, {ring}) for ring in short):
+            uses = [line for line in lines if not blocks.isdisjoint(re.findall(_NAME, line))]
+            if _results(uses, "ttg.local_load") and any(map(_UNFINISHED.search, uses)):
+                return True
+    return False
+
+
+def _compiled(tree: Any, target: GPUTarget, options: dict[str, Any], depth: int) -> Any:
+    kernel = triton.compile(tree, target, options | {"num_stages": depth})
+    if depth > 1 and "tc_gen5_mma" in kernel.asm["ttgir"] and chains_products(kernel.asm["ttir"]):
+        return _compiled(tree, target, options, 1)
+    if overwrites_an_operand(kernel.asm["ttgir"], depth):
+        with tempfile.TemporaryDirectory() as folder:
+            mended = Path(folder, "kernel.ttgir")
+            mended.write_text(_UNFINISHED.sub(r"\g<1>0", kernel.asm["ttgir"]))
+            return triton.compile(str(mended), target, options)
+    return kernel
 
 
 def binary(
@@ -36,7 +103,7 @@ def binary(
     for depth in range(stages, 0, -1):
         tree = triton.compiler.ASTSource(function, signature, {}, aligned)
         try:
-            kernel = triton.compile(tree, target, options | {"num_stages": depth})
+            kernel = _compiled(tree, target, options, depth)
         except RuntimeError:  # the pass that fetches ahead fails on some loops
             if depth == 1:
                 raise
