@@ -1,6 +1,7 @@
 """The Triton source of a GPU's kernels: how it reads, how it is interpreted, and how it is compiled."""
 
 import dataclasses
+import re
 import runpy
 import subprocess
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from backends.formulas import plain
 from backends.kernels import CORNERS, flagged, normal, product
+from backends.triton_faults import FAULTS, agree
 
 import intent
 import intent.language as I
@@ -157,6 +159,23 @@ def test_the_extreme_literals_stay_f32(number):
     x = np.full(128, number)
     assert equal.options(**INTERPRETED)(x).tolist() == [1] * 128
     assert "f64" not in code_of(equal, x)
+
+
+def test_kernels_keep_clear_of_tritons_faults():
+    """All agree in the interpreter. A few are compiled, and their code must be free of the fault's marks."""
+    for name, (kernel, arguments) in FAULTS.items():
+        found, expected = (kernel.options(**own)(*arguments) for own in (INTERPRETED, {"backend": "reference"}))
+        assert agree(found, expected), name
+
+    def code(name):
+        kernel, arguments = FAULTS[name]
+        return code_of(kernel, *arguments)
+
+    assert "mma" not in code("sum of the last axis")
+    assert code("falling edge").count("setp") >= 32  # one for each element of a thread
+    assert set(re.findall(r"wgmma.wait_group.sync.aligned (\d)", code("operand that is also summed"))) == {"0"}
+    accesses = re.findall(r"(ld|st)\.global\.v", code("load before a choice"))
+    assert accesses.count("st") == 2 * accesses.count("ld")
 
 
 def test_a_loop_that_triton_cannot_fetch_ahead_for():
