@@ -158,9 +158,12 @@ def tune(
 
 
 @app.command()
-def doctor(report: Annotated[Path | None, typer.Option(help="Also write the findings to this file.")] = None) -> None:
+def doctor(
+    workloads: Annotated[list[str] | None, typer.Argument(help="Try only these, such as nn/causal.")] = None,
+    report: Annotated[Path | None, typer.Option(help="Also write the findings to this file.")] = None,
+) -> None:
     """Try each back end on this machine."""
-    if not importlib.import_module("intent.doctor.examination").doctor(report):
+    if not importlib.import_module("intent.doctor.examination").doctor(report, workloads or ()):
         raise typer.Exit(1)
 
 

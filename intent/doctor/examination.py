@@ -24,6 +24,7 @@ from intent.doctor.workloads import SPOILED, Size, difference, everything
 from intent.files import write_text
 from intent.tuning.stopwatch import duration
 from lowering.backends.accelerator.stages import MOSAIC
+from lowering.errors import IntentError
 
 _CHECKED: dict[str, Size] = {"cpu": (200, 24, 2, "float32"), "device": (712, 64, 2, "bfloat16")}
 """No tile divides these. On a device a loop goes round its ring of slots, and the operands suit the matrix unit."""
@@ -52,8 +53,8 @@ def _by_way(found: Any, ways: Iterable[str]) -> dict[str, Any]:
 
 
 class _Examination:
-    def __init__(self, machine: Platform, runner: Runner) -> None:
-        self.machine, self.runner = machine, runner
+    def __init__(self, machine: Platform, runner: Runner, names: Sequence[str]) -> None:
+        self.machine, self.runner, self.names = machine, runner, names
         self.kind = "cpu" if machine.platform == "cpu" else "device"
         self.tolerance = _TOLERANCES[self.kind]
         self.failed: set[str] = set()
@@ -74,9 +75,9 @@ class _Examination:
         title = f"Largest error of values and gradients, at most {self.tolerance:.0e}: {_described(size)}"
         yield from _heading(title, ["workload", *ways])
         rows: dict[str, tuple[Job, list[str]]] = {
-            name: (functools.partial(jobs.check, name, size, ways), list(ways)) for name in everything(*size)
+            name: (functools.partial(jobs.check, name, size, ways), list(ways)) for name in self.names
         }
-        if has_torch() and self.machine.platform != "tpu":
+        if CAUSAL in rows and has_torch() and self.machine.platform != "tpu":
             rows[f"{CAUSAL}, from PyTorch"] = functools.partial(jobs.check_from_torch, CAUSAL, size), [DEFAULT]
         for (name, (_, own)), found in zip(rows.items(), self.runner.together([job for job, _ in rows.values()])):
             results = _by_way(found, own)
@@ -87,9 +88,7 @@ class _Examination:
         size, ways = _TIMED[self.kind], self.machine.ways
         columns = ["forward", "with gradients", "its time / the first", "temporaries", "error against XLA"]
         yield from _heading(f"Times: {_described(size)}", ["workload", "kernel", *columns])
-        rivals = {
-            name: in_torch(name, size, self.machine.platform) for name in everything(*size) if SPOILED not in name
-        }
+        rivals = {name: in_torch(name, size, self.machine.platform) for name in self.names if SPOILED not in name}
         names = sorted(rivals, key=lambda name: not rivals[name])
         ours: dict[str, Job] = {name: functools.partial(jobs.time_workload, name, size, ways) for name in names}
         found = self.runner.undisturbed([job for name in names for job in (ours[name], *rivals[name].values())])
@@ -114,11 +113,12 @@ class _Examination:
                 self.agreed_at_size.add(way)
             ratios = ", ".join(f"{own / other:.2f}" for own, other in zip(result.seconds, first.seconds))
             memory = "" if result.memory is None else f"{result.memory / 2**20:,.0f} MiB"
+            label = f"{label} ({result.fallback})" if result.fallback else label
             yield _row([name, label, *map(duration, result.seconds), ratios, memory, error])
 
-    def conclusion(self) -> Iterator[str]:
+    def conclusion(self, is_whole: bool) -> Iterator[str]:
         yield ""
-        if MOSAIC in self.machine.ways:
+        if MOSAIC in self.machine.ways and is_whole:
             has_passed = MOSAIC in self.agreed_at_size - self.failed - self.unfinished
             last = Runner(1, _JOB_SECONDS, time.monotonic() + _JOB_SECONDS)
             (outcome,) = last.together([functools.partial(jobs.record_mosaic, has_passed)])
@@ -134,7 +134,10 @@ class _Examination:
             yield "Everything agrees with the reference."
 
 
-def _findings() -> Iterator[str]:
+def _findings(only: Sequence[str]) -> Iterator[str]:
+    names = list(everything(*_CHECKED["cpu"]))
+    if unknown := [name for name in only if name not in names]:
+        raise IntentError(f"there is no workload {unknown[0]!r}; there are {', '.join(map(repr, names))}")
     yield from ("# intent doctor", "")
     deadline = time.monotonic() + _ALL_SECONDS
     (machine,) = Runner(1, _JOB_SECONDS, deadline).together([jobs.survey])
@@ -144,16 +147,16 @@ def _findings() -> Iterator[str]:
     yield f"Python {host.python_version()}, JAX {jax.__version__}, {machine.description}."
     yield from machine.notes
     at_once = 1 if machine.platform == "tpu" else min(joblib.cpu_count(), _MOST_AT_ONCE)  # a TPU has one owner
-    examination = _Examination(machine, Runner(at_once, _JOB_SECONDS, deadline))
+    examination = _Examination(machine, Runner(at_once, _JOB_SECONDS, deadline), list(dict.fromkeys(only)) or names)
     yield from examination.checks()
     yield from examination.timings()
-    yield from examination.conclusion()
+    yield from examination.conclusion(is_whole=not only)
 
 
-def doctor(report: Path | None) -> bool:
+def doctor(report: Path | None, only: Sequence[str] = ()) -> bool:
     """Prints the findings as Markdown, and says whether all is well. The report grows line by line."""
     lines = []
-    for line in _findings():
+    for line in _findings(only):
         print(line, flush=True)
         lines.append(line)
         if report is not None:

@@ -6,7 +6,7 @@ import functools
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from intent.doctor.peers import in_jax
 from intent.doctor.processes import JobFailure
 from intent.doctor.racing import Contestant, Timing, race
-from intent.doctor.workloads import Settings, Size, Workload, difference, everything
+from intent.doctor.workloads import Settings, Size, Workload, cotangent, difference, everything
 from lowering.backends import dispatch
 from lowering.backends.accelerator.stages import MOSAIC, TRITON
 from lowering.backends.gpu import backend as gpu_backend
@@ -97,8 +97,8 @@ def _outcome(workload: Workload, options: Settings) -> Skipped | str:
     return next((note for plan in plans for note in plan.notes if note.startswith("fallback")), "")
 
 
-def _compiled(workload: Workload, options: Settings, gradients: bool, tunes: bool = False) -> Any:
-    lowered = jax.jit(workload.function(options, gradients)).lower(*workload.shapes())
+def _compiled(workload: Workload, options: Settings, gradients: bool, tunes: bool = False, **shapes: Any) -> Any:
+    lowered = jax.jit(workload.function(options, gradients)).lower(*workload.shapes(), **shapes)
     return lowered.compile(_UNTUNED if jax.default_backend() == "gpu" and not tunes else None)
 
 
@@ -129,11 +129,31 @@ def check_from_torch(name: str, size: Size) -> Callable[[], dict[str, Checked]]:
     return lambda: {DEFAULT: Checked(difference(found, expected))}
 
 
-def _contestant(compiled: Sequence[Any], arrays: Sequence[Any]) -> Contestant:
+class _Entry(NamedTuple):
+    """Compiled for a race. The cotangent is an argument, so that making it is not timed."""
+
+    forward: Any
+    with_gradients: Any
+    fallback: str
+
+
+def _entry(workload: Workload, options: Settings, tunes: bool) -> _Entry | Skipped:
+    if isinstance(outcome := _outcome(workload, options), Skipped):
+        return outcome
+    forward = _compiled(workload, options, False, tunes)
+    return _Entry(forward, _compiled(workload, options, True, tunes, weights=forward.out_info[0]), outcome)
+
+
+def _contestant(entry: _Entry, arrays: Sequence[Any]) -> Contestant:
+    (value,) = entry.forward.out_info
+    calls = (
+        functools.partial(entry.forward, *arrays),
+        functools.partial(entry.with_gradients, *arrays, weights=cotangent(value)),
+    )
     # An odd stride meets every row of a tile.
-    samples = [np.asarray(x.ravel()[:: x.size // _SAMPLES | 1]) for x in compiled[1](*arrays)]
-    memory = getattr(compiled[1].memory_analysis(), "temp_size_in_bytes", None)
-    return Contestant([functools.partial(own, *arrays) for own in compiled], jax.block_until_ready, memory, samples)
+    samples = [np.asarray(x.ravel()[:: x.size // _SAMPLES | 1]) for x in calls[1]()]
+    memory = getattr(entry.with_gradients.memory_analysis(), "temp_size_in_bytes", None)
+    return Contestant(calls, jax.block_until_ready, memory, samples, entry.fallback)
 
 
 def time_workload(
@@ -141,20 +161,14 @@ def time_workload(
 ) -> Callable[[], dict[str, Timing | Skipped | JobFailure]]:
     """Beside its peers in JAX. Those are compiled once this process has the device to itself, so that XLA can tune."""
     workload = everything(*size)[name]
-
-    def both(workload: Workload, options: Settings, tunes: bool) -> list[Any] | Skipped:
-        if isinstance(outcome := _outcome(workload, options), Skipped):
-            return outcome
-        return [_compiled(workload, options, gradients, tunes) for gradients in (False, True)]
-
-    found: dict[str, Any] = {way: _attempted(functools.partial(both, workload, ways[way], False)) for way in ways}
+    found: dict[str, Any] = {way: _attempted(functools.partial(_entry, workload, ways[way], False)) for way in ways}
     drawn = workload.arrays()
 
     def work() -> dict[str, Timing | Skipped | JobFailure]:
         for label, peer in in_jax(workload, jax.default_backend()).items():
-            found[label] = _attempted(functools.partial(both, peer, {}, True))
+            found[label] = _attempted(functools.partial(_entry, peer, {}, True))
         arrays = jax.device_put(drawn)
-        for label in [label for label, own in found.items() if isinstance(own, list)]:
+        for label in [label for label, own in found.items() if isinstance(own, _Entry)]:
             found[label] = _attempted(functools.partial(_contestant, found[label], arrays))
         return found | race({label: own for label, own in found.items() if isinstance(own, Contestant)})
 

@@ -22,6 +22,7 @@ class Contestant:
     wait: Callable[[Any], Any]
     memory: int | None
     samples: Sequence[np.ndarray[Any, Any]] = ()
+    fallback: str = ""
 
     def seconds(self, which: int, count: int) -> float:
         start = time.perf_counter()
@@ -39,6 +40,8 @@ class Timing:
     """Of the result and the gradients, which are too large for the reference."""
     memory: int | None = None
     """The bytes that it needs with gradients, beside its arguments and results."""
+    fallback: str = ""
+    """Why some of it ran on XLA, if it was not asked to."""
 
 
 def race(contestants: Mapping[str, Contestant]) -> dict[str, Timing]:
@@ -48,9 +51,8 @@ def race(contestants: Mapping[str, Contestant]) -> dict[str, Timing]:
         for which in (0, 1)
     }
     rounds = [{key: contestants[key[0]].seconds(key[1], count) for key, count in bursts.items()} for _ in range(ROUNDS)]
+    medians = {key: statistics.median(times[key] for times in rounds) for key in bursts}
     return {
-        name: Timing(
-            [statistics.median(times[name, which] for times in rounds) for which in (0, 1)], own.samples, own.memory
-        )
+        name: Timing([medians[name, 0], medians[name, 1]], own.samples, own.memory, own.fallback)
         for name, own in contestants.items()
     }

@@ -65,9 +65,7 @@ class Workload:
             if not gradients:
                 return [first(*(arrays[k] for k in floats))]
             value, pull_back = jax.vjp(first, *(arrays[k] for k in floats))
-            if weights is None:
-                weights = jnp.cos(jnp.arange(value.size, dtype=jnp.float32)).reshape(value.shape)
-            return [value, *pull_back(weights.astype(value.dtype))]
+            return [value, *pull_back(cotangent(value) if weights is None else weights.astype(value.dtype))]
 
         return (lambda *arrays: [jnp.nan_to_num(x, nan=-1) for x in run(*arrays)]) if self.has_nan else run
 
@@ -75,6 +73,10 @@ class Workload:
         """Of the kernels that the function calls."""
         traced = equations(jax.make_jaxpr(self.function(options, gradients))(*self.shapes()).jaxpr)
         return [own.params["call"].plan_for(platform) for own in traced if own.primitive is kernel_p]
+
+
+def cotangent(value: Any) -> Any:
+    return jnp.cos(jnp.arange(value.size, dtype=jnp.float32)).reshape(value.shape).astype(value.dtype)
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:

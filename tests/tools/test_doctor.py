@@ -12,6 +12,7 @@ from intent.doctor import examination, jobs, racing
 from intent.doctor.processes import OUT_OF_TIME, JobFailure, Runner
 from intent.doctor.workloads import difference, everything, workloads
 from lowering.backends.gpu.hopper import trust
+from lowering.errors import IntentError
 
 
 @pytest.mark.slow
@@ -56,6 +57,18 @@ def test_checks_and_times_a_workload_beside_its_peer(report, monkeypatch):
     assert examination.doctor(report)
     assert "| nn/causal | plain XLA |" in report.read_text() and " MiB |" in report.read_text()
     assert "| workload | default | xla |" in report.read_text()
+
+
+def test_a_time_that_is_partly_xlas_says_so_and_chosen_workloads_give_no_verdict(report, monkeypatch):
+    timings = {"mosaic": jobs.Timing([1, 2], [np.ones(3)], fallback="fallback: why"), "xla": jobs.Timing([1, 2], [1])}
+    machine = jobs.Platform("gpu", "1 x H100", {"mosaic": {"emitter": "mosaic"}, "xla": {}}, [])
+    monkeypatch.setattr(jobs, "survey", lambda: lambda: machine)
+    monkeypatch.setattr(jobs, "check", lambda name, size, ways: lambda: dict.fromkeys(ways, jobs.Checked(0)))
+    monkeypatch.setattr(jobs, "time_workload", lambda *_: lambda: timings)
+    assert examination.doctor(report, ["nn/causal"]) and not trust.has_passed_here()
+    assert "| Intent, mosaic (fallback: why) |" in report.read_text()
+    with pytest.raises(IntentError, match="no workload 'nn/casual'; there are 'nn/causal'"):
+        examination.doctor(report, ["nn/casual"])
 
 
 def test_a_nan_must_stand_in_just_the_right_places():
