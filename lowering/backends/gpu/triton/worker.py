@@ -87,6 +87,13 @@ def _compiled(tree: Any, target: GPUTarget, options: dict[str, Any], depth: int)
     return kernel
 
 
+def fenced(ptx: str) -> str:
+    """Before 3.7.1, Triton has no fence between a thread's copies into shared memory and a product that reads them."""
+    if tuple(map(int, re.findall(r"\d+", triton.__version__)[:3])) >= (3, 7, 1) or not re.search("wgmma|tcgen05", ptx):
+        return ptx
+    return re.sub(r"cp\.async\.wait_(all|group\s+\w+);", r"\g<0>\n\tfence.proxy.async.shared::cta;", ptx)
+
+
 def binary(
     function: Any, dtypes: list[str], alignment: int, warps: int, stages: int, architecture: int | str, room: int
 ) -> dict[str, Any]:
@@ -112,7 +119,7 @@ def binary(
             break
     return {
         "name": kernel.metadata.name,
-        "code": kernel.asm["ptx"] if isinstance(architecture, int) else kernel.asm["hsaco"].hex(),
+        "code": fenced(kernel.asm["ptx"]) if isinstance(architecture, int) else kernel.asm["hsaco"].hex(),
         "architecture": architecture,
         "threads": kernel.metadata.num_warps * target.warp_size,
         "shared_memory": kernel.metadata.shared,
