@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from lowering import ops
-from lowering.analysis.matrices import has_large_product, sides
+from lowering.analysis.matrices import has_large_product, is_thin, sides
 from lowering.analysis.placement import Block
 from lowering.analysis.work import elements
 from lowering.backends.accelerator.contractions import Unit, matrices
@@ -17,8 +17,9 @@ from lowering.backends.accelerator.footprint import peak
 from lowering.backends.accelerator.stages import Launch, block_shapes, size, source_of
 from lowering.devices import MATRIX_ROWS, Gpu
 from lowering.errors import Unsupported
-from lowering.ir.nodes import Node, constant
+from lowering.ir.nodes import Node, buffer_of, constant
 from lowering.ir.types import BF16, BOOL, F16, F32, INDEX
+from lowering.ops.access import access
 from lowering.ops.contraction import label_sizes
 
 UNIT = Unit(halves=(BF16, F16), rounded_f32="tf32", merges_axes=True, products=1 << 13)
@@ -40,6 +41,19 @@ def _source(node: Node) -> Node:
     return node
 
 
+def lookups(launch: Launch, gpu: Gpu) -> set[Node]:
+    """The loads from a table at an index for each pair, as of a relative bias, beside large products.
+
+    Each thread fetches its own elements. Triton would copy every one through shared memory, in four times as long.
+    """
+    if not gpu.capability or not has_large_product(launch.nodes, MATRIX_ROWS):
+        return set()
+    operands = {_source(arg) for node in launch.nodes if isinstance(node.op, ops.Contract) for arg in node.args[:2]}
+    loads = (node for node in launch.nodes if isinstance(node.op, ops.Load) and node not in operands)
+    steady = (node for node in loads if buffer_of(node).home not in launch.written and node.dtype.bytes in (2, 4))
+    return {node for node in steady if 0 < buffer_of(node).size < 1 << 31 and not all(map(is_thin, access(node)[1]))}
+
+
 @dataclass(frozen=True)
 class Resources:
     """A stage's launch parameters, and estimates of what it then takes."""
@@ -51,8 +65,8 @@ class Resources:
 
 
 class _ResourceCount:
-    def __init__(self, launch: Launch) -> None:
-        self.block = launch.block
+    def __init__(self, launch: Launch, gpu: Gpu) -> None:
+        self.block, self.lookups = launch.block, lookups(launch, gpu)
         self.is_cold = launch.stage.is_cold
         self.products = {
             node: found
@@ -90,7 +104,7 @@ class _ResourceCount:
 
     def shared_bytes(self, block: Block, depth: int, copies: int = 1) -> int:
         """Operands of the tensor cores pass through shared memory, with a copy for each load in flight."""
-        loads = [step.node for step in block.steps if isinstance(step.node.op, ops.Load)]
+        loads = {step.node for step in block.steps if isinstance(step.node.op, ops.Load)} - self.lookups
         kept = 0
         if not self.staged.isdisjoint(loads):  # a loop that feeds the tensor cores fetches its other loads early too
             kept = sum(elements(x.shape) * x.dtype.bytes * (copies if x in self.staged else copies - 1) for x in loads)
@@ -129,7 +143,7 @@ class _ResourceCount:
 
 
 def resources(launch: Launch, gpu: Gpu) -> Resources:
-    return _ResourceCount(launch).resources(gpu)
+    return _ResourceCount(launch, gpu).resources(gpu)
 
 
 def excess(launch: Launch, own: Resources, gpu: Gpu, spills_too_much: bool) -> Unsupported | None:

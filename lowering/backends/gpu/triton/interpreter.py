@@ -218,7 +218,9 @@ _INSTRUCTIONS: dict[str, Callable[[NumpyArray], NumpyArray]] = {
 }
 
 
-def _instruction(text: str, constraints: str, operands: Sequence[TritonTensor], *_: Any) -> TritonTensor:
+def _instruction(text: str, constraints: str, operands: Sequence[Any], dtype: Any, *_: Any) -> TritonTensor:
+    if text.startswith("ld.global"):
+        return _load(operands[0]).to(dtype, bitcast=True)
     return TritonTensor(_INSTRUCTIONS[text.split()[0]](operands[0].data))
 
 

@@ -63,6 +63,12 @@ def _tf32(x):
     """Rounded to the nearest. The tensor cores would cut the last bits off, and so shrink every sum."""
     return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,f", [x], tl.float32, True, 1)
 
+def _fetch16(pointers):
+    return tl.inline_asm_elementwise("ld.global.nc.b16 $0, [$1];", "=h,l", [pointers], tl.int16, True, 1)
+
+def _fetch32(pointers):
+    return tl.inline_asm_elementwise("ld.global.nc.b32 $0, [$1];", "=r,l", [pointers], tl.int32, True, 1)
+
 def _exp(x):
     return _exp2(x * 1.442695)
 

@@ -17,7 +17,7 @@ from lowering.backends.gpu.triton.arithmetic import Arithmetic
 from lowering.backends.gpu.triton.code import Expr, Kind
 from lowering.backends.gpu.triton.values import TritonValue, full
 from lowering.ir.nodes import buffer_of
-from lowering.ir.types import BOOL, U8, Buffer, DType
+from lowering.ir.types import BOOL, U8, U32, Buffer, DType
 
 
 def stored_as(dtype: DType) -> DType:
@@ -81,6 +81,20 @@ class Global(Indexable):
         self.barrier()
         self.arrays.code.statement(f"tl.store({', '.join(['{}'] * len(terms))})", *terms)
         self.barrier()
+
+
+class LookedUp(Global):
+    """A buffer that the kernel only reads, by an instruction that Triton takes for arithmetic and leaves in place."""
+
+    def get(self, place: Place, live: TritonValue | None) -> TritonValue:
+        offsets = _offsets(self.arrays, place, self.buffer.strides, np.int32).stretched(place.shape)
+        # Arithmetic has no mask, and may be moved out of a branch.
+        last = full(self.arrays.code, (), self.buffer.size - 1, np.uint32)
+        inside = self.arrays.apply(ops.MINIMUM, U32, offsets.astype(np.uint32), last)
+        call = f"_fetch{self.dtype.bits}({{}} + {{:7}})"
+        term = self.arrays.code.term(Kind.PURE, call, [self.pointer, inside.term])
+        bits = TritonValue(self.arrays.code, term, np.dtype(f"int{self.dtype.bits}"), place.shape)
+        return self.masked(bits.bits_as(self.dtype.numpy), live)
 
 
 class Gathered(Held):

@@ -15,12 +15,12 @@ from lowering.backends.accelerator.kernel import StageKernel, unfused_products
 from lowering.backends.accelerator.memory import Indexable
 from lowering.backends.accelerator.stages import Launch
 from lowering.backends.gpu.order import coordinates
-from lowering.backends.gpu.resources import UNIT, resources
+from lowering.backends.gpu.resources import UNIT, lookups, resources
 from lowering.backends.gpu.triton import library
 from lowering.backends.gpu.triton.arithmetic import Arithmetic
 from lowering.backends.gpu.triton.code import Code, Expr, Kind
 from lowering.backends.gpu.triton.compiler import TritonSource
-from lowering.backends.gpu.triton.memory import Gathered, Global, ordered, stored_as
+from lowering.backends.gpu.triton.memory import Gathered, Global, LookedUp, ordered, stored_as
 from lowering.backends.gpu.triton.values import TritonValue
 from lowering.devices import HOPPER, MATRIX_ROWS, Gpu
 from lowering.ir.intervals import lower
@@ -55,13 +55,14 @@ class _Writer(StageKernel):
         is_nvidia = gpu.capability > 0
         self.approximates = is_nvidia and not launch.exact and has_large_product(launch.nodes, MATRIX_ROWS)
         super().__init__(Arithmetic(code, self.approximates, has_tf32=is_nvidia), UNIT, launch)
-        self.pointers, self.ordered = pointers, ordered(launch)
+        self.pointers, self.ordered, self.lookups = pointers, ordered(launch), lookups(launch, gpu)
         self.unfused_products = unfused_products(launch.nodes, on_xla=False)
         self.overlaps_products = gpu.capability >= HOPPER
 
     def memory(self, node: Node) -> Indexable:
         buffer = buffer_of(node).home
-        return Global(self.arrays, buffer, self.pointers[buffer], buffer in self.ordered)
+        kind = LookedUp if node in self.lookups else Global
+        return kind(self.arrays, buffer, self.pointers[buffer], buffer in self.ordered)
 
     def compute(self, node: Node) -> TritonValue:
         found = super().compute(node)
