@@ -8,6 +8,7 @@ from lowering.backends.accelerator.stages import MOSAIC
 from lowering.backends.gpu.passes.bins import sum_into_bins
 from lowering.backends.gpu.passes.crossings import part_crossings
 from lowering.backends.gpu.passes.halves import scale_to_halves
+from lowering.backends.gpu.passes.late_sums import postpone_sums
 from lowering.backends.gpu.passes.operands import hoist_operands
 from lowering.backends.gpu.passes.owners import find_owners
 from lowering.backends.gpu.passes.partials import store_partials
@@ -21,7 +22,7 @@ from lowering.backends.gpu.resources import SCORE_PART, SHORTEST_SIDE
 from lowering.backends.passes.chains import chain_scores
 from lowering.backends.passes.fission import isolate, set_apart
 from lowering.backends.passes.lengths import lengths_as_inputs
-from lowering.backends.passes.orient import orient, squeeze
+from lowering.backends.passes.orient import orient, orient_reductions, squeeze
 from lowering.backends.passes.spills import spill_loads, spill_tapes
 from lowering.backends.passes.states import stage_states
 from lowering.backends.passes.tables import list_runs
@@ -53,6 +54,8 @@ _OWN: Passes = {
     "promote_scaled": unscheduled(promote_scaled),
     "strong_zero": partial(strong_zero, careful=in_a_loop),
     "orient": orient,
+    "late_sums": postpone_sums,
+    "columns": orient_reductions,
     "halves": scale_to_halves,
     "hoisting": hoist_operands,
     "lengths": unscheduled(lengths_as_inputs),
@@ -75,7 +78,7 @@ def pipeline(speculates_from: int) -> Pipeline:
         ),
         listed(
             "accumulate zeroing.2 folds project tables pad bins isolate fission squeeze speculate promote_scaled "
-            "strong_zero orient halves hoisting lengths simplify.2",
+            "strong_zero orient late_sums columns halves hoisting lengths simplify.2",
             own,
         ),
     )

@@ -1,4 +1,4 @@
-"""The layouts of the blocks beside large products. No value changes.
+"""The layouts of blocks. No value changes.
 
 `squeeze` makes plain matrices, which is the form that the passes for a matrix unit know. A tile of one sequence and one
 head leaves dimensions of 1 behind.
@@ -12,6 +12,11 @@ head leaves dimensions of 1 behind.
 
 A matrix unit takes that operand straight from the registers in which the last product left it. One that is loaded can
 be read in either order. Blocks that elementwise ops connect are transposed together, so nothing is computed twice.
+
+`orient_reductions` is for a GPU's stages without large products. There the last axis lies across the threads, so a
+block that is made from vectors, and reduced along its rows, is transposed: each thread then reduces mostly its own.
+
+    top = max(f(x[:, None], y[None, :]), axes=(1,))       ->      top = max(f(x[None, :], y[:, None]), axes=(0,))
 """
 
 from __future__ import annotations
@@ -136,3 +141,37 @@ class _Orientation(StageRewriter):
 
 def orient(program: Program, scheduler: Scheduler) -> Program:
     return _Orientation(program, scheduler.machine.matrix_rows).run()
+
+
+def _reduces_rows(node: Node, x: Node) -> bool:
+    if not isinstance(node.op, ops.Reduction) or node.rank != 1:
+        return False
+    return [own.axes[node.args.index(x)] for own in node.op.reduced(node)] == [1]
+
+
+def _blocks_reduced_along_rows(stage: Stage) -> set[Node]:
+    """Those that are made from vectors alone, and that have no other use. Triton lays out what it loads by itself."""
+    nodes = list(postorder(stage.body.roots))
+    fixed = {x for node in nodes for region in node.regions for x in region.results}
+    for node in nodes:
+        if not isinstance(node.op, ops.Elementwise):
+            fixed.update(x for x in node.args if _is_matrix(x) and not _reduces_rows(node, x))
+            fixed.add(node)
+    matrices = [node for node in nodes if _is_matrix(node)]
+    neighbours: dict[Node, list[Node]] = defaultdict(list)
+    for node in matrices:
+        for arg in filter(_is_matrix, node.args):
+            neighbours[node].append(arg)
+            neighbours[arg].append(node)
+    return set(matrices).difference(postorder(fixed.intersection(matrices), neighbours.__getitem__))
+
+
+class _Columns(StageRewriter):
+    def rewrite(self, stage: Stage) -> None:
+        if has_large_product(stage.body.roots, self.side) or not (chosen := _blocks_reduced_along_rows(stage)):
+            return self.keep(stage)
+        self.launch(stage.coordinates, lambda known: _Orienter(known, chosen).effects(stage.body), stage.is_cold)
+
+
+def orient_reductions(program: Program, scheduler: Scheduler) -> Program:
+    return _Columns(program, scheduler.blocking.alignment).run()

@@ -44,11 +44,16 @@ def _names(buffers: Iterable[Buffer]) -> str:
     return ", ".join(sorted(f"'{buffer.name}'" for buffer in buffers)) or "the stage"
 
 
-def _with_tall_tiles(parallel: list[Level], serial: list[Level]) -> tuple[list[Level], list[Level]]:
-    """Where a fold's chunks have gone on the grid and its tiles into a loop, each takes the other's step."""
+def _with_steps_swapped(
+    parallel: list[Level], serial: list[Level], has_products: bool
+) -> tuple[list[Level], list[Level]]:
+    """Where a fold's chunks have gone on the grid and its tiles into a loop, each takes the other's step.
+
+    Beside products the grid keeps the longer of the two, since the matrix unit needs many rows.
+    """
     on_grid = [level for level in parallel if level.role is ops.Role.CHUNK]
     in_loop = [level for level in serial if level.role is ops.Role.TILE]
-    if len(on_grid) != 1 or len(in_loop) != 1 or in_loop[0].step <= on_grid[0].step:
+    if len(on_grid) != 1 or len(in_loop) != 1 or (has_products and in_loop[0].step <= on_grid[0].step):
         return parallel, serial
     steps = {on_grid[0]: in_loop[0].step, in_loop[0]: on_grid[0].step}
 
@@ -155,7 +160,8 @@ class _Chooser:
             for buffer in self.conflicts_of(strided):
                 private.setdefault(buffer, []).append(parallel[-1])
         if self.machine.matrix_rows and not private:
-            parallel, serial = _with_tall_tiles(parallel, serial)
+            has_products = has_large_product(self.effects, self.scheduler.blocking.alignment)
+            parallel, serial = _with_steps_swapped(parallel, serial, has_products)
         copied = sorted((buffer for buffer in private if private[buffer]), key=lambda buffer: buffer.name)
         return Grid(parallel, strided, serial, {buffer: private[buffer] for buffer in copied}, self.dropped)
 
