@@ -28,6 +28,7 @@ from device_tables import table
 
 from intent.doctor.workloads import SPOILED, Workload, everything
 from lowering.backends.gpu.triton import compiler, launch
+from lowering.limits import with_room_for_frames
 
 DEVICES = ("a100", "rtx4090", "h100", "b200")
 TOKENS, WIDTH, HEADS = 8192, 128, 16
@@ -130,6 +131,7 @@ def faults_without_triton(case: Case, ours: Counts, theirs: Counts) -> Iterator[
         yield from ["more launches than plain JAX"] * any(a.launches > b.launches for a, b in zip(ours, theirs))
 
 
+@with_room_for_frames
 def check(case: Case, sample: bool) -> tuple[Counts, Counts, list[str]]:
     jax.clear_caches()  # a layer keeps its plans
     workload, missing = _workload(case.name), mock.patch.object(compiler, "why_missing", lambda: "no Triton")

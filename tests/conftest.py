@@ -7,10 +7,13 @@ from importlib import metadata
 
 import pytest
 
+JAXLIB = tuple(map(int, metadata.version("jaxlib").split(".")[:2]))
+# An unknown flag is fatal, hence the versions. Splitting a module among threads adds a quarter to its compiling.
+flags = ["--xla_cpu_parallel_codegen_split_count=1"] * (JAXLIB <= (0, 12))
 if "INTENT_TEST_OPTIMIZED" not in os.environ:
-    # XLA's older emitters compile three times as fast. An unknown flag is fatal, hence the version.
-    older_emitters = " --xla_cpu_use_fusion_emitters=false" * metadata.version("jaxlib").startswith("0.10.")
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + older_emitters)
+    flags += ["--xla_backend_optimization_level=0"]
+    flags += ["--xla_cpu_use_fusion_emitters=false"] * (JAXLIB == (0, 10))  # the older ones are three times as fast
+os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 
 # Many tests change the compiler, or watch it work, and no key sees that.
 os.environ.setdefault("INTENT_CACHE_PLANS", "0")

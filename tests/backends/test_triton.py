@@ -34,8 +34,9 @@ def first_source(target):
 
 @pytest.mark.parametrize("name", WORKLOADS)
 @pytest.mark.slow
+@pytest.mark.one_jax
 def test_a_workload_and_its_gradient_agree_by_default(name):
-    """With the device's own blocks, rounding and approximations."""
+    """With the device's own blocks, rounding and approximations. The interpreter and the reference are NumPy's."""
     workload = WORKLOADS[name]
     found, expected = (
         jax.jit(workload.function(options, gradients=True))(*workload.arrays())

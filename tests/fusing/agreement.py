@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from fuzz.slow import QUICKLY
 
 import intent
 
@@ -10,16 +11,19 @@ def normal(*shapes):
     return [jnp.asarray(generator.standard_normal(shape, np.float32)) for shape in shapes]
 
 
-def with_gradients(f, *arrays):
+def with_gradients(f, *arrays, compiler_options=None):
     def total(*own):
         results = jax.tree.leaves(f(*own))
         return sum(jnp.sin(y).sum() for y in results), results
 
-    return jax.tree.leaves(jax.jit(jax.grad(total, range(len(arrays)), has_aux=True))(*arrays))
+    gradient = jax.grad(total, range(len(arrays)), has_aux=True)
+    return jax.tree.leaves(jax.jit(gradient, compiler_options=compiler_options)(*arrays))
 
 
-def assert_same(f, g, *arrays, tolerance=2e-4):
-    for found, expected in zip(with_gradients(f, *arrays), with_gradients(g, *arrays), strict=True):
+def assert_same(f, g, *arrays, tolerance=2e-4, is_interpreted=False):
+    """`g` only gives the answer, so XLA never optimises it. Nor does it optimise an interpreter."""
+    ours = with_gradients(f, *arrays, compiler_options=QUICKLY if is_interpreted else None)
+    for found, expected in zip(ours, with_gradients(g, *arrays, compiler_options=QUICKLY), strict=True):
         assert found.dtype == expected.dtype
         found, expected = np.float32(found), np.float32(expected)
         np.testing.assert_allclose(found, expected, atol=tolerance * max(np.abs(expected).max(), 1), equal_nan=False)
@@ -27,7 +31,7 @@ def assert_same(f, g, *arrays, tolerance=2e-4):
 
 def assert_agrees(f, *arrays, options=None, tolerance=2e-4):
     fused = intent.fuse(f, options=options)
-    assert_same(fused, f, *arrays, tolerance=tolerance)
+    assert_same(fused, f, *arrays, tolerance=tolerance, is_interpreted=bool(options and options.get("interpret")))
     return fused.explain(*arrays)
 
 

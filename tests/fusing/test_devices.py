@@ -48,7 +48,7 @@ def test_mosaic_agrees(f, monkeypatch):
     assert ("mosaic" in plan.settings.get("emitters", "")) == HAS_MOSAIC
 
 
-@pytest.mark.parametrize("target", ["a100", "v5e"])
+@pytest.mark.parametrize("target", [pytest.param("a100", marks=pytest.mark.one_jax), "v5e"])
 @pytest.mark.parametrize("f", SPELLINGS)
 @pytest.mark.slow
 def test_triton_and_the_tpu_agree(f, target):

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+from fuzz.slow import QUICKLY
 from jax import lax
 from jax.extend.core import primitives
 
@@ -282,7 +283,7 @@ def disagreements(name, cases):
         return [[by_jax(f, *arrays) for (f, *_), arrays in zip(cases, operands)] for operands in both]
 
     # XLA's algebra would turn a product with a mask into a select.
-    run = jax.jit(run, compiler_options={"xla_disable_hlo_passes": "algsimp"})
+    run = jax.jit(run, compiler_options=QUICKLY | {"xla_disable_hlo_passes": "algsimp"})
     answers, wide_answers = run([[arrays for _, *arrays in cases], widened])
     for (f, *arrays), *expected in zip(cases, answers, wide_answers):
         jaxpr = jax.make_jaxpr(f)(*arrays)

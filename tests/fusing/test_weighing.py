@@ -73,7 +73,7 @@ def test_a_loop_would_compute_in_every_step_what_xla_computes_once(width, is_tak
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["avx2", "h100"])
+@pytest.mark.parametrize("target", ["avx2", pytest.param("h100", marks=pytest.mark.one_jax)])
 @pytest.mark.parametrize("build", formulas.FORMULAS)
 def test_every_formula_is_taken(build, target):
     explanation = explained(*build(4096, 64), target=target)

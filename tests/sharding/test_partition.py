@@ -6,6 +6,7 @@ import os
 
 import jax
 import numpy as np
+import pytest
 from fuzz.kernels import define
 from fuzz.oracle import assert_close, direction
 from fuzz.programs import Program
@@ -73,6 +74,7 @@ def check_seed(seed, counts):
         check(backward, [*arrays, *residuals, *cotangents], parallel(backward), counts)
 
 
+@pytest.mark.one_jax
 def test_splits_keep_the_results():
     counts = collections.Counter()
     for seed in range(int(os.environ.get("INTENT_FUZZ_COUNT", "40"))):
