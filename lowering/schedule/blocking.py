@@ -37,9 +37,9 @@ class Blocking:
     """The most terms that one float accumulator takes, one after another. Rounding grows with their number."""
 
     @property
-    def after_tiling(self) -> tuple[int, int]:
+    def after_tiling(self) -> tuple[tuple[str, int], ...]:
         """All that a GPU's block passes read, since every loop has its step by then."""
-        return self.alignment, self.longest_chain
+        return tuple((name, getattr(self, name)) for name in ("alignment", "elements", "longest_chain"))
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.chunk}x{self.square} in {self.elements}" + " with long scans" * self.has_long_scans

@@ -32,11 +32,10 @@ def test_rungs_with_the_same_tiles_share_the_plan_that_each_would_get():
     assert [show(plan) for plan in plans] == [show(lower(program, rung, OPTIONS)) for rung in RUNGS]
 
 
-def test_a_gpus_block_passes_read_no_size_from_the_blocking():
+def test_a_gpus_block_passes_read_only_the_part_of_the_blocking_that_plans_are_shared_by():
     target = RUNGS[0]
     tiled, scheduler = lower(traced(flagged, *[(1024, 64)] * 3), target, OPTIONS, "tiled"), target.scheduler(OPTIONS)
-    alignment, longest_chain = target.blocking.after_tiling
-    scheduler.blocking = types.SimpleNamespace(alignment=alignment, longest_chain=longest_chain)
+    scheduler.blocking = types.SimpleNamespace(**dict(target.blocking.after_tiling))
     with deep_recursion():
         in_turn(target.pipeline.blocks, tiled, scheduler)
 
