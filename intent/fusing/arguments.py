@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import enum
 import functools
 import inspect
 import operator
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Any
 
 import jax
@@ -30,6 +31,15 @@ class _Passed:
 @dataclass(frozen=True)
 class _Module:
     position: int
+
+
+class _InOrder(dict[Any, Any]):
+    """Stands for a dict whose keys JAX would sort."""
+
+
+jax.tree_util.register_pytree_node(
+    _InOrder, lambda own: (tuple(own.values()), tuple(own)), lambda keys, values: _InOrder(zip(keys, values))
+)
 
 
 @functools.lru_cache(1024)
@@ -68,11 +78,34 @@ def _key(x: Any, depth: int = 8) -> Any:
 
 
 def is_array(x: Any) -> bool:
-    return isinstance(x, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic) or hasattr(x, "aval")
+    if isinstance(x, np.ndarray | np.generic):
+        return x.dtype.kind not in "OSUMm"
+    return isinstance(x, jax.Array | jax.ShapeDtypeStruct) or hasattr(x, "aval")
 
 
 def is_numeric(x: Any) -> bool:
-    return is_array(x) or isinstance(x, int | float | complex)
+    return is_array(x) or (isinstance(x, int | float | complex) and not isinstance(x, bool | enum.Enum))
+
+
+def is_data(x: Any) -> bool:
+    """An array, but not one of NumPy's integers or booleans, which serve as lengths and flags."""
+    return is_array(x) and not isinstance(x, np.integer | np.bool_)
+
+
+def _is_unsorted(x: Any) -> bool:
+    try:
+        return type(x) is dict and list(x) != sorted(x)
+    except TypeError:
+        return True
+
+
+def in_order(tree: Any) -> Any:
+    """The tree with dicts that keep their order, until they are `shown`."""
+
+    def kept(x: Any) -> Any:
+        return _InOrder({key: in_order(own) for key, own in x.items()}) if _is_unsorted(x) else x
+
+    return _mapped(tree, lambda x: _is_unsorted(x) or _is_module(x), kept)
 
 
 def _is_module(x: Any) -> bool:
@@ -102,9 +135,36 @@ def hidden(tree: Any, is_traced: Callable[[Any], bool], modules: Sequence[Any]) 
 
 def shown(tree: Any, modules: Sequence[Any]) -> Any:
     def show(x: Any) -> Any:
+        if isinstance(x, _InOrder):
+            return {key: shown(own, modules) for key, own in x.items()}
         return x.leaf if isinstance(x, _Passed) else modules[x.position] if isinstance(x, _Module) else x
 
-    return _mapped(tree, lambda x: isinstance(x, _Passed | _Module), show)
+    return _mapped(tree, lambda x: isinstance(x, _Passed | _Module | _InOrder), show)
+
+
+def hides_anything(tree: Any) -> bool:
+    def is_hidden(x: Any) -> bool:
+        return isinstance(x, _Passed | _Module | _InOrder)
+
+    return any(map(is_hidden, jax.tree.leaves(tree, is_hidden)))
+
+
+def bound_in(function: Any) -> list[Any]:
+    """What a callable brings along: itself, the object of a method, and the arguments of a `partial`."""
+    if isinstance(function, functools.partial):
+        return [*bound_in(function.func), *function.args, *function.keywords.values()]
+    return [function.__self__ if inspect.ismethod(function) else function]
+
+
+def bound_to(function: Any, copies: Mapping[int, Any]) -> Any:
+    """With a copy in the place of each module that it brings along, given by that module's `id`."""
+
+    def copied(tree: Any) -> Any:
+        return _mapped(tree, _is_module, lambda x: copies.get(id(x), x))
+
+    if isinstance(function, functools.partial):
+        return functools.partial(bound_to(function.func, copies), *copied(function.args), **copied(function.keywords))
+    return MethodType(function.__func__, copied(function.__self__)) if inspect.ismethod(function) else copied(function)
 
 
 def _mapped(tree: Any, is_leaf: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:

@@ -25,7 +25,7 @@ def _can_stand_for(call: Equation, parts: Sequence[Equation], readers: dict[Valu
     made = {value for part in parts for value in part.results}
     read = {value for part in parts for value in part.operands}
     hides_nothing = all(value in call.results or readers[value].issubset(parts) for value in made)
-    needs_no_more = all(value in read or value.known is not None for value in call.operands)
+    needs_no_more = all(value in read or value.maker is None for value in call.operands)
     only_computes = all(value.maker and call in value.maker.calls for value in call.results)
     return hides_nothing and needs_no_more and only_computes and not call.original.effects
 

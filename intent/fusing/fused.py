@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
@@ -19,6 +19,7 @@ from intent.fusing.explanation import Explanation, numbers_of
 from intent.fusing.regions import Region, passed_as, plain
 from intent.fusing.rewritten import Rewritten, prepared
 from intent.fusing.weighing import Sites
+from intent.importing.graph import traced_constants
 from intent.kernels import compiler_options
 from intent.plans import Plan
 from intent.runtime.signature import is_shape
@@ -43,8 +44,11 @@ class Fused:
         self._name = getattr(function, "__name__", type(function).__name__)
         self._source = user_line((__name__,))
         self._static = _static_places(function, **static)
+        bound = arguments.in_order(arguments.bound_in(function))
+        self._modules, self._is_equinox = arguments.modules_in(bound), arguments.has_equinox_module(bound)
+        """Of nnx, that the function is or holds. They come first among those of a call."""
         self._compiled = {
-            is_traced: self._jitted(self._traced(functools.partial(self._run, is_traced)), **donated)
+            is_traced: self._jitted(self._traced(functools.partial(self._run, is_traced), is_traced), **donated)
             for is_traced in (False, True)
         }
         """Outside a trace, nobody can differentiate it."""
@@ -53,8 +57,11 @@ class Fused:
         return f"<intent.fuse of {self._name}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs, modules = self._hidden(args, kwargs)
-        result = self._compiled[is_tracing()](*args, **kwargs)
+        return self._called(self._compiled[is_tracing()], self._static, args, kwargs)
+
+    def _called(self, jitted: Any, static: Set[int | str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        args, kwargs, modules = self._hidden(args, kwargs, static)
+        result = jitted(*args, **kwargs)
         if modules:
             result, changes = result
             arguments.update(modules, changes)
@@ -65,13 +72,15 @@ class Fused:
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         """As for `jax.jit`."""
-        args, kwargs, _ = self._hidden(args, kwargs)
-        return self._compiled[is_tracing()].lower(*args, **kwargs)
+        args, kwargs, modules = self._hidden(args, kwargs)
+        lowered = self._compiled[is_tracing()].lower(*args, **kwargs)
+        is_plain = not modules and not arguments.hides_anything((lowered.args_info, lowered.out_info))
+        return lowered if is_plain else _Lowered(lowered, self._called)
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         """As for `jax.jit`."""
         args, kwargs, modules = self._hidden(args, kwargs)
-        result = self._jitted(self._traced(_as_written)).eval_shape(*args, **kwargs)
+        result = self._jitted(self._traced(_as_written, is_tracing())).eval_shape(*args, **kwargs)
         return arguments.shown(result[0] if modules else result, modules)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
@@ -102,31 +111,46 @@ class Fused:
         functions = self._traced(_as_written), self._traced(functools.partial(self._run, True))
         return compared(functions, self._jitted, args, kwargs)
 
-    def _hidden(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any, list[Any]]:
+    def _hidden(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], static: Set[int | str] | None = None
+    ) -> tuple[Any, Any, list[Any]]:
         """The arguments as `jax.jit` can take them, and the nnx modules among them."""
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        static = self._static.union(k for k in range(len(args)) if k - len(args) in self._static)
+        static = self._static if static is None else static
+        static = {*static, *(k for k in range(len(args)) if k - len(args) in static)}
         moving = {place: x for place, x in given.items() if place not in static}
-        modules = arguments.modules_in([*moving.values()])
-        only_arrays = is_tracing() or arguments.has_equinox_module([*moving.values()])
-        is_traced = arguments.is_array if only_arrays else arguments.is_numeric
+        if is_tracing():
+            moving, is_traced = {place: arguments.in_order(x) for place, x in moving.items()}, arguments.is_data
+        else:
+            is_traced = self._traced_at_the_top([*moving.values()])
+        modules = [*self._modules, *arguments.modules_in([*moving.values()])]
         given |= {place: arguments.hidden(x, is_traced, modules) for place, x in moving.items()}
         state = {_STATE: arguments.split(modules)} if modules else {}
         return [given[k] for k in range(len(args))], {name: given[name] for name in kwargs} | state, modules
 
+    def _traced_at_the_top(self, tree: Any) -> Callable[[Any], bool]:
+        return arguments.is_array if self._is_equinox or arguments.has_equinox_module(tree) else arguments.is_numeric
+
     def _jitted(self, function: Callable[..., Any], **donated: Any) -> Any:
         return jax.jit(functools.wraps(self._function, updated=())(function), **self._jit, **donated)
 
-    def _traced(self, use: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-        """`use` gets the function's jaxpr, which has captured the arguments, and the shapes of its results."""
+    def _traced(self, use: Callable[[Any, Any], Any], is_inside: bool = False) -> Callable[..., Any]:
+        """`use` gets the function's jaxpr, which has captured the arguments, and the shapes of its results.
+
+        If the call `is_inside` another trace, its results are passed on as its arguments are.
+        """
 
         def traced(*args: Any, **kwargs: Any) -> Any:
             state = kwargs.pop(_STATE, None)
 
             def call(modules: Sequence[Any] = ()) -> Any:
                 named = {name: arguments.shown(x, modules) for name, x in kwargs.items()}
-                result = self._function(*(arguments.shown(x, modules) for x in args), **named)
-                return arguments.hidden(result, arguments.is_numeric, modules)
+                copies = dict(zip(map(id, self._modules), modules))
+                function = arguments.bound_to(self._function, copies) if copies else self._function
+                result = function(*(arguments.shown(x, modules) for x in args), **named)
+                if is_inside:
+                    return arguments.hidden(arguments.in_order(result), arguments.is_data, modules)
+                return arguments.hidden(result, self._traced_at_the_top(result), modules)
 
             whole = functools.partial(arguments.with_changes, call, state) if state else call
             jaxpr, shapes = jax.make_jaxpr(whole, return_shape=True)()
@@ -144,7 +168,7 @@ class Fused:
     def _run(self, has_gradient: bool, jaxpr: Any, shapes: Any) -> Any:
         if not (rewritten := self._rewritten(jaxpr, has_gradient)).regions:
             return _as_written(jaxpr, shapes)
-        return jax.tree.unflatten(jax.tree.structure(shapes), rewritten.run(()))
+        return jax.tree.unflatten(jax.tree.structure(shapes), rewritten.run(traced_constants(jaxpr)))
 
     def _inputs(self, args: Any, kwargs: Any) -> dict[int, Sequence[Any]]:
         """What each region is first called with."""
@@ -160,11 +184,33 @@ class Fused:
                 position = rewritten.regions.index(region)
                 jax.debug.callback(functools.partial(record, position), *map(plain, arrays))
 
-            rewritten.run((), observe=observe)
+            rewritten.run(traced_constants(jaxpr), observe=observe)
 
         self._jitted(self._traced(run))(*args, **kwargs)
         jax.effects_barrier()
         return found
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """One of JAX's, for a function that takes or gives what `jax.jit` cannot."""
+
+    _stage: Any
+    _called: Callable[..., Any]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_stage"), name)
+
+
+class _Lowered(_Stage):
+    def compile(self, *args: Any, **kwargs: Any) -> _Compiled:
+        return _Compiled(self._stage.compile(*args, **kwargs), self._called)
+
+
+class _Compiled(_Stage):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Without the static arguments."""
+        return self._called(self._stage, frozenset(), args, kwargs)
 
 
 @dataclass(frozen=True)

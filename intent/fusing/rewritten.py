@@ -64,8 +64,8 @@ Step: TypeAlias = Equation | _Nested | Region
 
 
 def prepared(jaxpr: Any, known: Mapping[int, Value] | None = None) -> Graph:
-    """Its graph, in the spellings from which the best kernels come."""
-    return with_picks_along_rows(with_trees_as_scans(Graph.of(jaxpr, known)))
+    """Its graph, in the spellings from which the best kernels come. Its `traced_constants` are its last inputs."""
+    return with_picks_along_rows(with_trees_as_scans(Graph.of(jaxpr, known, holds_tracers=False)))
 
 
 def _in_order(steps: Sequence[Step], effects: Sequence[Step]) -> list[Step]:

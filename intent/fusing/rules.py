@@ -6,7 +6,6 @@ The rule is never interpreted: JAX differentiates the call as it is written, wit
 from __future__ import annotations
 
 import enum
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -20,7 +19,7 @@ from intent.fusing.nesting import opened
 from intent.fusing.pairs import Pairs
 from intent.importing.custom import is_elementwise
 from intent.importing.flows import flow_of
-from intent.importing.graph import Equation, Graph, Value, needed
+from intent.importing.graph import Equation, Graph, Value, needed, traced_constants
 from intent.importing.nans import Watched
 from intent.importing.ties import Ties
 from lowering.jax_internals import jaxpr_as_fun
@@ -107,8 +106,14 @@ class Ruled(_Written):
     ) -> tuple[Callable[[Any], Any], Graph]:
         with self.call.original.ctx.manager:
             jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(changes)
-            run = self.rewrite(jaxpr).run if has_kernels else lambda own: jaxpr_as_fun(jaxpr)(*own)
-        return lambda own: jax.tree.unflatten(jax.tree.structure(shapes), run(jax.tree.leaves(own))), Graph.of(jaxpr)
+            rewritten = self.rewrite(jaxpr) if has_kernels else None
+
+        def run(own: Any) -> Any:
+            arrays = jax.tree.leaves(own)
+            results = rewritten.run([*arrays, *traced_constants(jaxpr)]) if rewritten else jaxpr_as_fun(jaxpr)(*arrays)
+            return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+        return run, Graph.of(jaxpr)
 
     def changed(self, function: Callable[[Arrays], Any], moving: Arrays, tangents: Arrays) -> tuple[list[Any], Arrays]:
         def linearized(own: Arrays) -> Any:
@@ -140,11 +145,11 @@ class Ruled(_Written):
 
         if not self.is_pulled:
             return _Residuals.NONE
-        most = GROWTH * max(math.prod(x.shape) for x in (*self.operands, *self.results))
+        most = GROWTH * max(x.size for x in (*self.operands, *self.results))
         try:
             with self.call.original.ctx.manager:
                 jaxpr = jax.make_jaxpr(both)()
-                if any(math.prod(x.shape) > most for x in backward[0].inputs) or Ties(Graph.of(jaxpr)).sums:
+                if any(x.size > most for x in backward[0].inputs) or Ties(Graph.of(jaxpr)).sums:
                     return _Residuals.NONE if self.rewrite(jaxpr).regions else _Residuals.UNFUSED
         except Exception:  # the backward pass may never be asked for
             return _Residuals.NONE
@@ -212,7 +217,7 @@ def _after(call: Equation, equations: Sequence[Equation], least: int = 0) -> lis
     made, found = set[Value](), []
     for own in equations:
         if own is call or not made.isdisjoint(own.operands):
-            made.update(x for x in own.results if math.prod(x.shape) >= least)
+            made.update(x for x in own.results if x.size >= least)
             found.append(own)
     return found
 
@@ -229,7 +234,7 @@ def with_calls_grown(graph: Graph) -> Graph:
         before, after = [own for own in equations if own not in later], [own for own in later if own not in steps]
         read = {*graph.outputs, *(x for own in after for x in own.operands)}
         results = [y for own in steps for y in own.results if y in read]
-        is_reduced = len(steps) > 1 and all(math.prod(y.shape) < least for y in results)
+        is_reduced = len(steps) > 1 and all(y.size < least for y in results)
         if is_reduced and all(flow_of(own) or _is_whole(own) for own in steps):
             equations = [*before, _Written(steps, results).as_call(), *after]
     return Graph(graph.inputs, equations, graph.outputs)

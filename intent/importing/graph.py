@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -37,6 +38,11 @@ class Value:
     @property
     def shape(self) -> tuple[Any, ...]:
         return tuple(getattr(self.aval, "shape", ()))
+
+    @property
+    def size(self) -> int:
+        """Its elements. A symbolic length counts as 1, since no kernel takes such a value."""
+        return math.prod(length for length in self.shape if isinstance(length, int))
 
     @property
     def number(self) -> Any:
@@ -98,12 +104,19 @@ class Graph:
     outputs: list[Value]
 
     @staticmethod
-    def of(jaxpr: Any, known: Mapping[int, Value] | None = None) -> Graph:
-        """`known` gives values of another graph that stand for some inputs."""
+    def of(jaxpr: Any, known: Mapping[int, Value] | None = None, holds_tracers: bool = True) -> Graph:
+        """`known` gives values of another graph that stand for some inputs.
+
+        A graph that outlasts a trace must not hold its tracers. Its `traced_constants` are then its last inputs.
+        """
         variables = getattr(jaxpr, "jaxpr", jaxpr).invars
         inputs = [(known or {}).get(position) or Value(own.aval) for position, own in enumerate(variables)]
         equations: list[Equation] = []
-        outputs = _inline(jaxpr, inputs, equations)
+        constants = _constants(jaxpr)
+        outputs = _inline(jaxpr, inputs, equations, constants=constants)
+        for value in (x for x in constants if isinstance(x.known, Tracer) and not holds_tracers):
+            value.known = None
+            inputs.append(value)
         return Graph(inputs, needed(equations, outputs), outputs)
 
     @functools.cached_property
@@ -122,9 +135,23 @@ class Graph:
         return list(dict.fromkeys(value for value in used if value.known is not None and value.number is None))
 
 
+def traced_constants(jaxpr: Any) -> list[Any]:
+    return [x for x in getattr(jaxpr, "consts", ()) if isinstance(x, Tracer)]
+
+
+def _constants(closed: Any) -> list[Value]:
+    variables = getattr(closed, "jaxpr", closed).constvars
+    return [Value(own.aval, known=array) for own, array in zip(variables, getattr(closed, "consts", ()))]
+
+
 def is_float(value: Any) -> bool:
     """Of a value, or of a jaxpr's own variable or literal."""
-    return hasattr(value.aval, "dtype") and bool(jnp.issubdtype(value.aval.dtype, jnp.floating))
+    return _is_floating(getattr(value.aval, "dtype", None))
+
+
+@functools.lru_cache(256)
+def _is_floating(dtype: Any) -> bool:
+    return dtype is not None and bool(jnp.issubdtype(dtype, jnp.floating))
 
 
 def holds(eqn: JaxprEqn, test: Callable[[JaxprEqn], bool]) -> bool:
@@ -197,9 +224,10 @@ def _inline(
     into: list[Equation],
     caller: JaxprEqn | None = None,
     calls: tuple[Equation, ...] = (),
+    constants: Sequence[Value] = (),
 ) -> list[Value]:
     jaxpr = getattr(closed, "jaxpr", closed)
-    values = {own: Value(own.aval, known=array) for own, array in zip(jaxpr.constvars, getattr(closed, "consts", ()))}
+    values = dict(zip(jaxpr.constvars, constants or _constants(closed)))
     values.update(zip(jaxpr.invars, arguments, strict=True))
 
     def read(atoms: Iterable[Any]) -> Iterator[Value]:

@@ -211,3 +211,49 @@ def test_the_manuals_recipe_gives_what_it_gives_unfused(framework, monkeypatch):
 def test_a_module_that_is_returned_is_the_callers_own():
     model = nnx.Linear(16, 2, rngs=nnx.Rngs(0))
     assert intent.fuse(lambda model, x: (model, model(x)))(model, np.ones((3, 16)))[0] is model
+
+
+@pytest.mark.parametrize(
+    "called", [lambda own: own, lambda own: own.__call__, lambda own: functools.partial(lambda m, x: m(x), own)]
+)
+def test_a_module_that_is_the_function_has_its_state_read_and_updated(called):
+    model = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
+    fused, x = intent.fuse(called(model)), np.float32([[3], [5]])
+    fused(x)
+    model.scale[...] = jnp.full(1, 7.0)
+    np.testing.assert_allclose(fused(x), [[-7], [7]], rtol=1e-4)
+    np.testing.assert_allclose(model.mean[...], [3])
+
+
+def test_a_compiled_function_takes_modules_and_flags():
+    model, x = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0)), np.float32([[3], [5]])
+    fused = intent.fuse(lambda scale, own, x, name: (own(x) * scale, name), static_argnums=0)
+    compiled = fused.lower(2, model, x, "a").compile()
+    y, name = compiled(model, x, "a")
+    assert name == "a" and compiled.as_text()
+    np.testing.assert_allclose([*y[:, 0], *model.mean[...]], [-2, 2, 2], rtol=1e-4)
+
+
+def test_a_flag_is_passed_on_outside_a_trace():
+    assert intent.fuse(lambda x, is_on: x if is_on else -x)(2.0, is_on=False) == -2
+
+
+def test_an_equinox_model_that_is_returned_keeps_its_numbers():
+    model = intent.fuse(lambda own: own)(eqx.nn.Dropout(0.25))
+    assert type(model.p) is float and model.inference is False
+
+
+def test_inside_a_trace_numpys_lengths_and_strings_and_returned_numbers_are_not_traced():
+    fused = intent.fuse(lambda x, length, names: (x[:length], len(names)))
+
+    def around(x):
+        y, count = fused(x, np.int64(4), np.array(["a", "b"]))
+        return y.reshape(count, -1)
+
+    np.testing.assert_array_equal(jax.jit(around)(np.arange(6)), [[0, 1], [2, 3]])
+
+
+def test_inside_a_trace_a_dict_keeps_its_order():
+    fused = intent.fuse(lambda layers: {"z": jnp.stack([*layers.values()]), 0: None})
+    found = jax.jit(lambda x: [*fused({"b": x, "a": 2 * x, 1: 3 * x}).values()])(1.0)
+    np.testing.assert_array_equal(found[0], [1, 2, 3])
