@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from intent.fusing.regions import plain
-from lowering.jax_internals import Tracer
+from lowering.jax_internals import ShapedArray, Tracer
 
 _SECONDS = 1.0
 """The two take turns for so long, but from 3 to 100 times each."""
@@ -59,7 +59,8 @@ def _measured(function: Callable[..., Any], with_gradients: bool, /, *args: Any,
         results = [plain(jnp.asarray(y)) for y in jax.tree.leaves(function(*args, **kwargs))]
         return list(filter(_is_float, results)), [y for y in results if not _is_float(y)]
 
-    moving = {k: x for k, x in enumerate(leaves) if with_gradients and isinstance(x, Tracer) and _is_float(x)}
+    arrays = {k: x for k, x in enumerate(leaves) if isinstance(x, Tracer) and isinstance(x.aval, ShapedArray)}
+    moving = {k: x for k, x in arrays.items() if with_gradients and _is_float(x)}
     floats, backward, others = jax.vjp(call, moving, has_aux=True)
     return [floats, others, jax.tree.leaves(backward(list(map(_cotangent, floats)))) if floats else []]
 
@@ -90,7 +91,7 @@ def compared(functions: Sequence[Callable[..., Any]], jit: Callable[..., Any], a
 
     try:
         has_gradients = bool(jitted(functions[0], True).eval_shape(*args, **kwargs)[2])
-    except (ValueError, TypeError, NotImplementedError):  # as for a while loop. An error of `f` itself comes again
+    except Exception:  # as for a while loop or a write to a reference. An error of `f` itself comes again
         has_gradients = False
     both = [jitted(function, has_gradients) for function in functions]
     sizes = [own.lower(*args, **kwargs).compile().memory_analysis().temp_size_in_bytes for own in both]

@@ -83,7 +83,8 @@ def _scan(equation: Equation, body: Function, arrays: Sequence[Any]) -> list[Any
         return results[:carried], results[carried:]
 
     first, xs = list(arrays[constants : constants + carried]), list(arrays[constants + carried :])
-    last, ys = lax.scan(step, first, xs, params["length"], params["reverse"], params["unroll"])
+    length = None if xs else params["length"]  # JAX takes a symbolic one only from a shape
+    last, ys = lax.scan(step, first, xs, length, params["reverse"], params["unroll"])
     return [*last, *ys]
 
 

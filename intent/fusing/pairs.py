@@ -86,7 +86,7 @@ class Pairs:
 
     def size(self, value: Value) -> int:
         """The elements that differ."""
-        return math.prod(value.shape[k] for k in self.varying(value))
+        return math.prod(value.shape[k] for k in self.varying(value)) if self.stretched.get(value) else value.size
 
     def axis(self, value: Value, dimension: int) -> tuple[Value, int]:
         """One name for the dimensions of all the pairs that run along the same axis."""
@@ -151,7 +151,7 @@ class Pairs:
         return any(self.steps.get(x, 0) > MOST_STEPS for x in equation.operands)
 
     def is_only_stretched(self, operand: Value) -> bool:
-        return is_float(operand) and operand not in self and 1 < self.size(operand) < math.prod(operand.shape)
+        return is_float(operand) and operand not in self and 1 < self.size(operand) < operand.size
 
     def is_spelt(self, equation: Equation) -> bool:
         """A vector of integers may also use runtime scalars, as positions after an offset do."""

@@ -84,7 +84,9 @@ def _varying(aval: Any) -> frozenset[Any]:
 
 
 def _typed(x: Any, aval: Any) -> Any:
-    """A result, spread over a mesh as the equations after it expect."""
+    """A result, as weakly typed and as spread over a mesh as the equations after it expect."""
+    if aval.weak_type:
+        x = lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
     if missing := _varying(aval) - _varying(jax.typeof(x)):
         x = lax.pcast(x, tuple(missing), to="varying")
     return x if jax.typeof(x).sharding.spec == aval.sharding.spec else jax.sharding.reshard(x, aval.sharding)

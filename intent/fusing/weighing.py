@@ -19,6 +19,7 @@ from intent.fusing.reasons import Advice, Reason
 from intent.fusing.regions import Region, program_of
 from intent.importing.graph import Equation, Graph, Value, is_float
 from intent.importing.nans import Watched
+from intent.importing.types import NotImportable
 from intent.runtime.call import Call
 from intent.runtime.reuse import result_of, reused
 from lowering import cpus
@@ -28,7 +29,6 @@ from lowering.backends.xla.target import machine_of
 from lowering.devices import PLATFORMS, cpu_machine
 from lowering.errors import IntentError, Source
 from lowering.ir.nodes import Program
-from lowering.jax_internals import Tracer
 from lowering.machine import Machine
 from lowering.options import Options
 from lowering.schedule import cost
@@ -141,17 +141,21 @@ class _Weighing:
         return _machine(self.calls[0].options)
 
     @functools.cached_property
-    def on_xla(self) -> tuple[Program, int]:
+    def on_xla(self) -> tuple[list[Program], int]:
         """XLA computes a product whole, and stores the pairs as they are made and as each sink takes them."""
         pairs, sinks = self.pairs, (sink for group in self.regions for sink in group.sinks)
-        program = program_of(self.operands, [*self.results, *filter(pairs.is_product_seed, self.computed)], Watched())
+        results = [*self.results, *filter(pairs.is_product_seed, self.computed)]
+        try:
+            programs = [program_of(self.operands, results, Watched())]
+        except NotImportable:  # no one program holds them all, as when each has a scan
+            programs = [call.program for call in self.calls]
         stored = {*pairs.seeds, *(pairs.sinks[sink][0] for sink in sinks)}.intersection(self.computed)
-        return program, sum(pairs.size(value) * value.aval.dtype.itemsize for value in stored)
+        return programs, sum(pairs.size(value) * value.aval.dtype.itemsize for value in stored)
 
     def against_xla(self, fused: float, machine: Machine, is_bound: bool = False) -> Weights:
         """XLA's gradient takes the pairs from memory, and a kernel's computes them once more unless they are kept."""
-        program, size = self.on_xla
-        plain = result_of(cost.seconds, program, dataclasses.replace(machine, spreads_ops=True))
+        programs, size = self.on_xla
+        plain = sum(result_of(cost.seconds, own, dataclasses.replace(machine, spreads_ops=True)) for own in programs)
         plain += cost.storing(size, machine)
         fused *= self.share
         passes = cost.GRADIENT_PASSES + (not any(own.keeps_products for own in self.regions))
@@ -199,7 +203,7 @@ def _seconds(call: Call) -> float:
 
 def _gradient(region: Region) -> tuple[Call, Callable[[], Call] | None]:
     """The calls that JAX will ask for, if it differentiates every operand that is no constant."""
-    active = tuple(is_float(x) and (x.known is None or isinstance(x.known, Tracer)) for x in region.operands)
+    active = tuple(is_float(x) and x.known is None for x in region.operands)
     if not any(active) or not any(given := tuple(map(is_float, region.results))):
         return region.call, None
     derivative = region.call.derivative(active)

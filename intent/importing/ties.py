@@ -250,7 +250,7 @@ class Ties(_Meetings):
 
     def _picks(self, y: Value, x: Value, bit: int) -> bool:
         """Whether `y` holds some elements of the sum `x`, as its maxima do."""
-        return bool(bit & self.sources[y]) and math.prod(y.shape) < math.prod(x.shape)
+        return bool(bit & self.sources[y]) and y.size < x.size
 
 
 def _described(equation: Equation, operands: Sequence[Hashable]) -> Hashable:
