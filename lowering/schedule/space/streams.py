@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from lowering import build, ops
 from lowering.analysis.exponents import sums_in_exponents
 from lowering.analysis.matrices import product_axes, sides
-from lowering.analysis.work import estimate, is_light
+from lowering.analysis.work import elements, estimate, is_light
 from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.types import Dim
 from lowering.ops import control
@@ -18,6 +18,7 @@ from lowering.ops.dynamic import is_fixed
 from lowering.ops.reductions import Reduced, reduced_axes
 from lowering.rewriting.slicing import Slicer
 from lowering.schedule.sites import Scheduler, Site
+from lowering.thresholds import GROWTH, SHORT_SUM
 
 _MOST_TERMS = 1 << 13
 """Of a sum over several short axes. One chain of more additions would lose digits."""
@@ -25,6 +26,13 @@ _MOST_TERMS = 1 << 13
 
 def is_matrix_product(node: Node) -> bool:
     return isinstance(node.op, ops.Contract) and min(sides(node)) > 1
+
+
+def _is_deep_product(node: Node) -> bool:
+    """Whether it has more than a few rows, columns and terms, unlike one over the coordinates of points."""
+    if not isinstance(node.op, ops.Contract):
+        return False
+    return min(*sides(node), math.prod(estimate(own.length) for own in reduced_axes(node))) > SHORT_SUM
 
 
 def repeated_sums(program: Program, scheduler: Scheduler) -> set[Node]:
@@ -87,8 +95,23 @@ class Streams:
         is_in_a_fold = not node.free.isdisjoint(self.starts)
         return blocking.longest_sum if is_in_a_fold else min(blocking.longest_sum, 2 * blocking.square)
 
+    def outgrows_the_cache(self, node: Node, axes: Sequence[int | None]) -> bool:
+        """Whether the axis runs through pairs that are too many for a core's own cache, even in the shortest tiles."""
+        terms = list(postorder([node]))
+        if not self.machine.near_bytes or any(map(_is_deep_product, terms)):
+            return False
+        loads = [x.shape for x in terms if isinstance(x.op, ops.Load) and x.rank]
+        sides = {d for d in self.chunks if any(d not in shape for shape in loads)}
+        least = {d: min(estimate(d), self.blocking.alignment) if d in sides else 1 for d in self.chunks}
+        most = max([self.machine.near_bytes // 4, *(GROWTH * elements(shape, least) for shape in loads)])
+        if all(elements(x.shape, least) <= most for x in terms):
+            return False
+        return any(elements(x.shape, least) > most for x, _ in Slicer(build.span(0, 1), zip(node.args, axes)).reached)
+
     def pays(self, node: Node, length: int, axes: Sequence[int | None]) -> bool:
         if length <= self.longest(node, axes):
+            if length > self.blocking.chunk and node not in self.repeated and self.outgrows_the_cache(node, axes):
+                return True
             # With the later axes that it removes, it may still have too many terms.
             later = itertools.dropwhile(lambda own: own.axes != axes, reduced_axes(node))
             terms = math.prod(estimate(own.length) for own in later if is_fixed(own.length))
