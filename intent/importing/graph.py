@@ -156,6 +156,8 @@ def _is_floating(dtype: Any) -> bool:
 
 def holds(eqn: JaxprEqn, test: Callable[[JaxprEqn], bool]) -> bool:
     """Whether it passes the test, or for one that has bodies, whether any equation in them does."""
+    if not eqn.params:
+        return test(eqn)
     seen: set[Jaxpr] = set()
     pending = [eqn]
     while pending:

@@ -10,7 +10,7 @@ import functools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ import jax
 from intent.importing.graph import Equation, Graph, Value, holds, is_float
 from intent.importing.unrolled import CUSTOM, Iterations, Unrolled
 from lowering.jax_internals import JaxprEqn, jaxprs_in_params
+from lowering.limits import no_collection
 
 _SUMS = frozenset({"dot_general", "reduce_sum", "reduce_prod", "cumsum", "cumprod"})
 _JUMPS = frozenset({"sign", "floor", "ceil", "round", "rem", "sort", "top_k", "approx_top_k"})
@@ -58,7 +59,8 @@ def _may_pick(equation: Equation) -> bool:
     """Whether it is a sum whose terms a mask may hide, all but one, or that has only one."""
     if equation.name == "dot_general":
         (summed, _), (batch, _) = equation.params["dimension_numbers"]
-        return any(len(x.shape) == len(summed) + len(batch) for x in equation.operands)
+        vectors = (x for x in equation.operands if len(x.shape) == len(summed) + len(batch))
+        return any(x.uniform != 0 for x in vectors)  # a solver's first zeros leave no term
     if math.prod(equation.operands[0].shape) == math.prod(equation.results[0].shape):
         return not equation.name.startswith("cum")
     terms = equation.operands[0].maker
@@ -115,15 +117,6 @@ def _union(sets: Iterable[int]) -> int:
     return functools.reduce(operator.or_, sets, 0)
 
 
-def _met(operands: Iterable[Value], sources: Mapping[Value, int]) -> int:
-    """The sums that reach more than one of them."""
-    reached = met = 0
-    for x in operands:
-        met |= reached & sources[x]
-        reached |= sources[x]
-    return met
-
-
 class _ReachingSums:
     """The sums that reach each value, and those that reach it in more than one way."""
 
@@ -131,13 +124,21 @@ class _ReachingSums:
         self.sources: dict[Value, int] = defaultdict(int)
         self.twice: dict[Value, int] = defaultdict(int)
 
+    def through(self, operands: Iterable[Value]) -> tuple[int, int]:
+        """The sums that reach any of them, and those that do so in more than one way."""
+        reached = met = 0
+        for x in set(operands):
+            met |= reached & self.sources[x] | self.twice[x]
+            reached |= self.sources[x]
+        return reached, met
+
     def meeting(self, operands: Iterable[Value]) -> int:
-        distinct = dict.fromkeys(operands)
-        return _met(distinct, self.sources) | _union(self.twice[x] for x in distinct)
+        return self.through(operands)[1]
 
     def add(self, results: Sequence[Value], operands: Sequence[Value], bit: int) -> None:
-        self.sources.update(dict.fromkeys(results, bit | _union(self.sources[x] for x in operands)))
-        self.twice.update(dict.fromkeys(results, self.meeting(operands)))
+        reached, met = self.through(operands)
+        for y in results:
+            self.sources[y], self.twice[y] = bit | reached, met
 
 
 class _Meetings:
@@ -151,18 +152,21 @@ class _Meetings:
         self.sides: dict[Equation, tuple[Sequence[Value], bool]] = {}
         """The operands of each by which they do, and whether only an exact tie is in question."""
         self.kept: dict[Equation, Sequence[Value]] = {}
-        """The operands that each equation passes on."""
+        """The operands that each equation passes on, if a sum reaches it."""
         self.exposed = 0
         """The sums that reach a comparison, an edge or a body in any way."""
         every, exact, unhidden = _ReachingSums(), _ReachingSums(), _ReachingSums()
         cancelled: dict[Value, int] = defaultdict(int)  # the sums whose copies may cancel in a value
         for equation, number in _numbered(graph):
             name, results = equation.name, list(filter(is_float, equation.results))
-            reaching = _union(every.sources[x] for x in equation.operands)
+            reaching, met = every.through(equation.operands)
             if _has_own_kernels(equation):
                 self.exposed |= reaching
                 continue
-            met, jumps = every.meeting(equation.operands), reaching and holds(equation.original, _jumps)
+            bit = 1 << number if results and _is_sum(equation) else 0
+            if not reaching and not bit:
+                continue
+            jumps = reaching and holds(equation.original, _jumps)
             delicate = list(_delicate_operands(equation)) if reaching else []
             if met:
                 jumping = exact.meeting(equation.operands) if jumps else 0
@@ -171,7 +175,6 @@ class _Meetings:
                     self.comparisons[equation] = jumping | gaps
                     self.sides[equation] = equation.operands if jumping or not delicate else delicate, not gaps
             self.exposed |= reaching if jumps or name in _ENDING_AT_ONE else _union(every.sources[x] for x in delicate)
-            bit = 1 << number if _is_sum(equation) else 0
             self.bits.update(dict.fromkeys(results if bit else (), bit))
             # An iteration feeds each product with the last. Such a factor is no mask, so the product picks nothing.
             is_fed = sum(bool(every.sources[x]) for x in _factors(equation)) == 2
@@ -187,6 +190,12 @@ class _Meetings:
         """The sums that reach a value."""
 
 
+def may_move(value: Value) -> bool:
+    """Whether a body that takes it from outside may compute it for itself. A vector is always stored."""
+    return sum(length != 1 for length in value.shape) > 1
+
+
+@no_collection()
 def _parted(graph: Graph) -> set[Equation]:
     """Those that are or hold a sum which meets itself by way of a body, and not as one value that is stored once."""
     if not any(map(_has_own_kernels, graph.equations)):
@@ -203,7 +212,7 @@ def _parted(graph: Graph) -> set[Equation]:
             if not value.maker or not meetings.sources[value] & sums:
                 continue
             if (scope := scopes[value.maker]) != reader:  # a body may compute for itself what it takes from around it
-                door = value, reader[: len(scope)] == scope and reader
+                door = value, may_move(value) and reader[: len(scope)] == scope and reader
             if (value, door) not in seen:
                 seen.add((value, door))
                 copies[meetings.bits.get(value, 0) & sums].add((unrolled.origins[value.maker], door))
