@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from intent.fusing.foreign import entered
 from intent.fusing.pairs import Pairs
 from intent.fusing.picks import rows_of
 from intent.fusing.rules import with_calls_grown
@@ -115,7 +116,7 @@ _RULES = {
 def respelt(graph: Graph) -> Graph:
     pairs, equations = Pairs(), []
     for equation in graph.equations:
-        steps = [equation]
+        steps = [entered(equation, pairs)]
         if equation.name in _RULES and (spelling := _RULES[equation.name](equation, pairs, graph)):
             sort = equation.operands[0].maker if equation.name == "slice" else None
             steps[:0] = respell(equation, spelling, sort.operands[:1] if sort else equation.operands)

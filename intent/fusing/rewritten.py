@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from intent.fusing.calls import with_calls_restored
+from intent.fusing.foreign import Foreign
 from intent.fusing.groups import Group, groups_of
 from intent.fusing.kept import keeping_group, storing_groups
 from intent.fusing.layers import passed_in
@@ -28,7 +29,7 @@ from intent.fusing.ties import parting_groups
 from intent.fusing.weighing import Sites
 from intent.importing.graph import Equation, Graph, Value, holds
 from intent.importing.nans import Watched, sees_nan
-from intent.importing.ties import Ties
+from intent.importing.ties import Ties, may_move
 from intent.importing.types import NotImportable
 from intent.importing.unrolled import CUSTOM
 from lowering.decisions import Decision, Schedule
@@ -130,8 +131,7 @@ class Rewritten:
         is_compared = not self.ties.sums.isdisjoint(equation.results)
         for body in bodies_of(equation):
             fixed = {position: equation.operands[own] for position, own in body.fixed.items()}
-            moved = {k: x for k, x in fixed.items() if x.number is not None or x in self.pairs or x in self.pairs.spelt}
-            moved = {k: x for k, x in moved.items() if self.ties.sums.isdisjoint(self.pairs.unstored([x]))}
+            moved = {k: x for k, x in fixed.items() if self.moves(x)}
             rewritten = self.body(body.jaxpr, moved, is_loop, is_watched, is_compared)
             if stored := {k for k, x in moved.items() if x in self.pairs and rewritten.stores(x)}:
                 moved = {k: x for k, x in moved.items() if k not in stored}
@@ -147,9 +147,15 @@ class Rewritten:
         if equation.name in CUSTOM:
             rewrite = functools.partial(self.body, moved={}, is_loop=False, is_watched=False, is_compared=is_compared)
             is_pulled = equation in self.graph.differentiated
-            ruled = Ruled([*self.before(moved.values()), equation], rewrite, is_watched, is_pulled)
+            kind = Foreign if equation.on_xla else Ruled
+            ruled = kind([*self.before(moved.values()), equation], rewrite, is_watched, is_pulled)
             read += ruled.operands
         return _Nested(equation, bodies, list(dict.fromkeys(read)), equation.results, regions, ruled)
+
+    def moves(self, x: Value) -> bool:
+        """Whether a body is to compute it for itself."""
+        is_unstored = x.number is not None or x in self.pairs.spelt or (x in self.pairs and may_move(x))
+        return is_unstored and self.ties.sums.isdisjoint(self.pairs.unstored([x]))
 
     def before(self, values: Values) -> list[Equation]:
         unstored = self.pairs.unstored(values)
@@ -235,6 +241,8 @@ class Rewritten:
             return Reason(f"{what} has a side effect, and reads them", Advice.SHOW_LESS)
         if user in self.pairs.sinks:
             return Reason(f"{what} stays there, and reads them")
+        if user.on_xla and user.name in CUSTOM:
+            return Reason(f"a library's primitive{f' at {user.source}' * bool(user.source)} needs them whole")
         if user.name.startswith("custom_"):
             return Reason(f"{what} has a custom derivative, and needs them whole", Advice.REDUCE_INSIDE)
         return Reason(f"{what} needs them whole")

@@ -29,7 +29,7 @@ Arrays = Mapping[int, Any]
 """By their positions among the operands, or the results."""
 
 
-class _Written:
+class Written:
     """Some equations, as a function of what they read."""
 
     def __init__(self, equations: Sequence[Equation], results: Sequence[Value]) -> None:
@@ -57,13 +57,14 @@ class _Written:
         results, found = self.changed(lambda own: self.plain({**arrays, **own}), moving, tangents)
         return results, [found[k] if k in found else zero_from_primal(x, True) for k, x in enumerate(results)]
 
-    def as_call(self) -> Equation:
-        """One with the same results, whose value calls no rule."""
-        function, first = jax.custom_jvp(lambda arrays: self.plain(arrays, has_rules=False)[1]), self.equations[0]
+    def as_call(self, value: Callable[[Arrays], Any] | None = None) -> Equation:
+        """One with the same results, whose value calls no rule. Its operands end with those of the equations."""
+        function, first = jax.custom_jvp(value or (lambda own: self.plain(own, has_rules=False)[1])), self.equations[0]
         function.defjvp(self.jvp, symbolic_zeros=True)
         with first.original.ctx.manager:
-            (eqn,) = jax.make_jaxpr(function)({k: x.aval for k, x in enumerate(self.operands)}).eqns
-        call = Equation(eqn, self.operands, first.written_as)
+            jaxpr = jax.make_jaxpr(function)({k: x.aval for k, x in enumerate(self.operands)})
+        (made,) = Graph.of(jaxpr, dict(enumerate(self.operands))).equations
+        call = Equation(made.original, made.operands, first.written_as)
         call.results = list(self.results)
         for x in self.results:
             x.maker = call
@@ -89,7 +90,7 @@ class _Fused(Protocol):
     def run(self, arrays: Sequence[Any]) -> list[Any]: ...
 
 
-class Ruled(_Written):
+class Ruled(Written):
     def __init__(
         self, equations: Sequence[Equation], rewrite: Callable[[Any], _Fused], is_watched: bool, is_pulled: bool
     ) -> None:
@@ -198,7 +199,7 @@ class Ruled(_Written):
 
 
 def _is_whole(equation: Equation) -> bool:
-    return equation.name == "custom_jvp_call" and not is_elementwise(equation)
+    return equation.name == "custom_jvp_call" and not equation.on_xla and not is_elementwise(equation)
 
 
 def _is_root(equation: Equation) -> bool:
@@ -224,7 +225,7 @@ def _after(call: Equation, equations: Sequence[Equation], least: int = 0) -> lis
 
 def with_calls_grown(graph: Graph) -> Graph:
     """A call with a `custom_jvp` that gives pairs, as a norm of differences does, takes in what reduces them."""
-    equations = [_Written([own], own.results).as_call() if _is_root(own) else own for own in graph.equations]
+    equations = [Written([own], own.results).as_call() if _is_root(own) else own for own in graph.equations]
     calls = [] if any(own.original.effects for own in equations) else list(filter(_is_whole, equations))
     pairs = Pairs(graph if calls else None)
     for call in calls:
@@ -236,5 +237,5 @@ def with_calls_grown(graph: Graph) -> Graph:
         results = [y for own in steps for y in own.results if y in read]
         is_reduced = len(steps) > 1 and all(y.size < least for y in results)
         if is_reduced and all(flow_of(own) or _is_whole(own) for own in steps):
-            equations = [*before, _Written(steps, results).as_call(), *after]
+            equations = [*before, Written(steps, results).as_call(), *after]
     return Graph(graph.inputs, equations, graph.outputs)

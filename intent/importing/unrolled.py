@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax import lax
 
+from intent.importing.evaluation import evaluation
 from intent.importing.graph import Equation, Graph, Value
 from lowering.jax_internals import scan_counts
 
@@ -20,7 +22,8 @@ class Unrolled:
     """A loop runs two rounds, which shows what one hands to the next. In the second, the loops inside it run one."""
 
     def __init__(self, graph: Graph, opens: Callable[[Equation], bool]) -> None:
-        self.opens = opens
+        self.opens, self.graph_of = functools.cache(opens), functools.cache(Graph.of)
+        self.evaluation = functools.cache(evaluation)
         self.scopes: dict[Equation, Iterations] = {}
         self.origins: dict[Equation, Equation] = {}
         """The equation of the graph from which each comes."""
@@ -47,7 +50,7 @@ class Unrolled:
         values = dict(zip(graph.inputs, arguments, strict=True))
         for own in graph.equations:
             operands = [values.get(x, x) for x in own.operands]
-            if own.results and self.opens(own):
+            if own.results and (self.opens(own) or self.evaluation(own)):
                 outcomes = zip(*self.outcomes(own, operands, scope, rounds))
                 results = [self.made_of(own, y.aval, x, scope) for y, x in zip(own.results, outcomes)]
             else:
@@ -62,7 +65,7 @@ class Unrolled:
         params, found = equation.params, []
 
         def body(jaxpr: Any, arguments: Sequence[Value], number: int = 0, rounds: int = rounds) -> list[Value]:
-            return self.run(Graph.of(jaxpr), arguments, (*scope, (equation, number)), rounds)
+            return self.run(self.graph_of(jaxpr), arguments, (*scope, (equation, number)), rounds)
 
         if equation.name == "cond":
             return [body(branch, operands[1:], k) for k, branch in enumerate(params["branches"])]
@@ -85,4 +88,4 @@ class Unrolled:
         if equation.name == "custom_linear_solve":
             _, first, last, end = itertools.accumulate(params["const_lengths"])
             return [body(params["jaxprs"].solve, [*operands[first:last], *operands[end:]])]
-        return [body(params.get("jaxpr") or params["call_jaxpr"], operands)]
+        return [body(self.evaluation(equation) or params.get("jaxpr") or params["call_jaxpr"], operands)]
