@@ -24,6 +24,11 @@ def is_tracing() -> bool:
     return not trace_ctx.is_top_level()
 
 
+def has_tangent(x: Any) -> bool:
+    """Whether it is a tracer of `jvp` or of `grad`."""
+    return isinstance(x, Tracer) and hasattr(x, "tangent")
+
+
 def is_in_branch() -> bool:
     """Whether JAX is tracing code that `vmap` may run for examples which then discard its results."""
     trace: Any = trace_ctx.trace

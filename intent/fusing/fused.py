@@ -18,7 +18,7 @@ from intent.fusing.comparison import Comparison, compared
 from intent.fusing.explanation import Explanation, numbers_of
 from intent.fusing.regions import Region, passed_as, plain
 from intent.fusing.rewritten import Rewritten, prepared
-from intent.fusing.weighing import Sites
+from intent.fusing.weighing import IS_DIFFERENTIATED, Sites
 from intent.importing.graph import traced_constants
 from intent.kernels import compiler_options
 from intent.plans import Plan
@@ -26,7 +26,7 @@ from intent.runtime.signature import is_shape
 from intent.tracing.scopes import user_line
 from lowering import build
 from lowering.errors import IntentError
-from lowering.jax_internals import Tracer, is_tracing, jaxpr_as_fun
+from lowering.jax_internals import Tracer, has_tangent, is_tracing, jaxpr_as_fun
 from lowering.options import Options
 
 _STATE = "_intent_state"
@@ -61,7 +61,11 @@ class Fused:
 
     def _called(self, jitted: Any, static: Set[int | str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         args, kwargs, modules = self._hidden(args, kwargs, static)
-        result = jitted(*args, **kwargs)
+        token = IS_DIFFERENTIATED.set(is_tracing() and any(map(has_tangent, jax.tree.leaves((args, kwargs)))))
+        try:
+            result = jitted(*args, **kwargs)
+        finally:
+            IS_DIFFERENTIATED.reset(token)
         if modules:
             result, changes = result
             arguments.update(modules, changes)

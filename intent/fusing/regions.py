@@ -113,9 +113,12 @@ def program_of(
         return PlainLayouts().program(Program("fused", tuple(inputs.values()), tuple(outputs), stores))
 
 
-def _may_vary(length: int) -> bool:
-    """A short axis is one of heads or coordinates, and a power of two is most often a length that stays."""
-    return ENOUGH_ITEMS < length < bucket(length)
+def _varying_lengths(shape: Sequence[int]) -> list[int]:
+    """A short axis is one of heads or coordinates, and a power of two is most often a length that stays.
+
+    So does that of triples: each nested loop has code of its own for a last chunk, which multiplies what LLVM compiles.
+    """
+    return [length for length in shape if ENOUGH_ITEMS < length < bucket(length) and shape.count(length) <= 2]
 
 
 def region_of(
@@ -137,7 +140,7 @@ def region_of(
     # Without a product, a plan for the exact length holds whole rows, and was measured at up to three times the speed.
     if is_free(options) and has_large_product(values.body.roots, VECTOR):
         with deep_recursion():
-            program = generalised(program, filter(_may_vary, seed.shape))
+            program = generalised(program, _varying_lengths(seed.shape))
     key = fingerprint(program), options
     if (call := _calls.known.get(key)) is None:
         call = _calls.known[key] = Call(program, options)

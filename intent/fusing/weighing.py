@@ -8,6 +8,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextvars import ContextVar
 from typing import cast
 
 import jax
@@ -36,6 +37,8 @@ from lowering.transforms.monoids.derive import derived
 
 MUCH_MEMORY = 512 << 20
 """Pairs of so many bytes are not stored, whatever that costs."""
+IS_DIFFERENTIATED = ContextVar("is_differentiated", default=False)
+"""Whether JAX will ask for the forward calls of a gradient. It decides only when their code is compiled."""
 _FORCED = Reason("the schedule says so", Advice.UNFORCE)
 
 
@@ -115,7 +118,10 @@ class Sites:
         weighing = self.weighings.setdefault(key, _Weighing(regions, pairs, hoisted, self.has_gradient))
         for region in regions.values():
             region.site, region.reason, self.weighings[region] = site, reason or str(weighing.decisive), weighing
-        return not reason and weighing.decisive.is_loss
+        is_declined = not reason and weighing.decisive.is_loss
+        while weighing.forwards and not is_declined and IS_DIFFERENTIATED.get():
+            weighing.forwards.pop().start_compiling()
+        return is_declined
 
     def planned(self, region: Region) -> Weights:
         weighing = self.weighings[region]
@@ -135,6 +141,8 @@ class _Weighing:
         whole = Group(set(), inside=set().union(*(group.inside for group in regions)).difference(hoisted))
         self.computed, self.operands = whole.reach(self.results)
         self.has_gradient = has_gradient and any(map(is_float, self.operands)) and any(map(is_float, self.results))
+        self.forwards: list[Call] = []
+        """Those of the gradient, once they have been planned."""
 
     @functools.cached_property
     def machine(self) -> Machine:
@@ -178,7 +186,8 @@ class _Weighing:
             return weights
         try:
             forwards, backwards = zip(*map(_gradient, self.regions.values()))
-            if (weights := self.planned(forwards)).is_clear_gain or weights.is_loss:
+            weights, self.forwards = self.planned(forwards), list(forwards)
+            if weights.is_clear_gain or weights.is_loss:
                 return weights
             seconds = sum(map(_seconds, [*forwards, *(backward() for backward in backwards if backward)]))
         except IntentError:  # only XLA could differentiate them

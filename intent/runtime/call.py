@@ -128,6 +128,14 @@ class Call:
             self._compilable.add(device)
         return self._plans[device]
 
+    def start_compiling(self) -> None:
+        """Tracing its launches hands their code to LLVM's threads, which otherwise idle until JAX lowers the call."""
+        plan = self.plan_for(jax.default_backend())
+        if plan.settings["backend"] == "native" and not self.options.target:
+            types = (jax.ShapeDtypeStruct(x.shape, x.dtype.numpy) for x in self.program.inputs)
+            with jax.enable_x64(True):
+                jax.eval_shape(dispatch.executable(plan, "cpu"), *types)
+
     def _planned(self, platform: str, options: Options) -> Program:
         if options.residuals:
             self.float_derivative()  # it raises for an entry that does not fit

@@ -10,6 +10,7 @@ import intent
 from benchmarks import formulas
 from intent.fusing import weighing
 from intent.runtime.call import Derivative
+from lowering.backends.native import launcher
 
 
 def explained(f, shapes, prefer="speed", target="avx512"):
@@ -153,3 +154,28 @@ def returned(x):
 def test_an_entry_that_does_not_fit(f, schedule, message):
     with pytest.raises(intent.IntentError, match=message):
         intent.fuse(f, options={"schedule": schedule})(jnp.ones((512, 8)))
+
+
+def test_a_kernel_that_was_planned_to_be_weighed_is_compiled_meanwhile(monkeypatch):
+    started, x = [], jax.ShapeDtypeStruct((1024, 5), np.float32)
+    monkeypatch.setattr(launcher, "_register", lambda text, cpu, name: started.append(name) or name)
+    monkeypatch.setattr(weighing.Weights, "is_clear_gain", property(lambda own: not own.is_bound))
+    monkeypatch.setattr(weighing.Weights, "is_loss", False)
+    for transform, expected in ((jax.jit, []), (jax.grad, ["fused"])):
+        jax.eval_shape(transform(intent.fuse(lambda x: jnp.cos(x @ x.T).sum())), x)
+        assert started[:1] == expected
+
+
+def test_pairs_of_short_axes_are_cut_into_blocks_that_fit_a_cache():
+    def clashes(x):
+        return jnp.sqrt(1 + ((x[:, None, :, None] - x[None, :, None]) ** 2).sum(-1)).sum((0, 2))
+
+    assert explained(clashes, [(192, 14, 3)], "memory").plans[0].scratch_bytes < 1 << 18
+
+
+def test_triples_are_planned_for_their_own_length():
+    def angles(x):
+        d = x[:, None] - x
+        return jnp.cos(d @ d.mT).sum(2).sum(1)
+
+    assert not any(own.program.buckets for own in explained(angles, [(100, 3)], "memory", None).plans)
