@@ -63,17 +63,14 @@ def _jvp(primals: Sequence[Any], changes: Sequence[Any], *, jaxpr: Any, written:
 def _transpose(changes: Sequence[Any], *operands: Any, jaxpr: Any, written: Foreign) -> list[Any]:
     arrays = written.own(operands)
     linear = {k: x.aval for k, x in arrays.items() if ad.is_undefined_primal(x)}
-    cotangents = {k: ad.instantiate_zeros(x) for k, x in enumerate(changes) if jnp.issubdtype(_type(x), jnp.inexact)}
+    floats = (k for k, y in enumerate(jaxpr.out_avals) if jnp.issubdtype(y.dtype, jnp.inexact))
+    cotangents = {k: ad.instantiate_zeros(changes[k]) for k in floats}
 
     def pulled(given: Arrays) -> Any:
         return jax.linear_transpose(lambda own: written.plain({**arrays, **own})[0], linear)(given)[0]
 
     found = written.fused(pulled, cotangents)[0](cotangents)
     return [None] * len(jaxpr.in_avals) + [found.get(k) for k in arrays]
-
-
-def _type(change: Any) -> Any:
-    return change.aval.dtype if type(change) is ad.Zero else jax.typeof(change).dtype
 
 
 def _batch(operands: Sequence[Any], dims: Sequence[int | None], *, jaxpr: Any, written: Foreign) -> Any:

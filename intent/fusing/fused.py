@@ -123,10 +123,8 @@ class Fused:
         static = self._static if static is None else static
         static = {*static, *(k for k in range(len(args)) if k - len(args) in static)}
         moving = {place: x for place, x in given.items() if place not in static}
-        if is_tracing():
-            moving, is_traced = {place: arguments.in_order(x) for place, x in moving.items()}, arguments.is_data
-        else:
-            is_traced = self._traced_at_the_top([*moving.values()])
+        is_traced = arguments.is_data if is_tracing() else self._traced_at_the_top([*moving.values()])
+        moving = {place: arguments.in_order(x) for place, x in moving.items()} if is_tracing() else moving
         modules = [*self._modules, *arguments.modules_in([*moving.values()])]
         given |= {place: arguments.hidden(x, is_traced, modules) for place, x in moving.items()}
         state = {_STATE: arguments.split(modules)} if modules else {}
