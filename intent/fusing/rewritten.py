@@ -38,6 +38,8 @@ from lowering.errors import require
 Observer = Callable[[Region, Sequence[Any]], None]
 Values = Collection[Value]
 _PARTED = Reason("it compares a sum with itself, and two kernels would round it differently", Advice.PICK)
+_NEEDED_WHOLE = Advice.RESPELL, Advice.RETURN_LESS
+"""Where a body gives such advice, the equation around it is the better thing to name."""
 
 
 @dataclass(eq=False)
@@ -89,6 +91,8 @@ class Rewritten:
         self.pairs, self.ties = Pairs(self.graph), Ties(self.graph, is_compared)
         self.watched = Watched.of(self.graph, graph.outputs if is_watched else ())
         self.bodies: dict[Equation, list[Rewritten]] = {}
+        self.refusals: dict[Equation, Reason] = {}
+        """Why the bodies of each read pairs, and do not compute them."""
         self.makers: dict[Equation, Equation | _Nested] = {
             own: as_if_inside(own, functools.partial(self.nested, own)) or own for own in self.graph.equations
         }
@@ -132,8 +136,11 @@ class Rewritten:
         for body in bodies_of(equation):
             fixed = {position: equation.operands[own] for position, own in body.fixed.items()}
             moved = {k: x for k, x in fixed.items() if self.moves(x)}
+            if any(x in self.pairs and may_move(x) for k, x in fixed.items() if k not in moved):
+                self.refusals[equation] = _PARTED
             rewritten = self.body(body.jaxpr, moved, is_loop, is_watched, is_compared)
             if stored := {k for k, x in moved.items() if x in self.pairs and rewritten.stores(x)}:
+                self.refusals[equation] = rewritten.why_stored(moved[min(stored)])
                 moved = {k: x for k, x in moved.items() if k not in stored}
                 rewritten = self.body(body.jaxpr, moved, is_loop, is_watched, is_compared)
             bodies.append(rewritten)
@@ -172,6 +179,10 @@ class Rewritten:
 
     def stores(self, value: Value) -> bool:
         return value in self.users and any(value in step.results for step in self.steps)
+
+    def why_stored(self, value: Value) -> Reason:
+        own = (self.reasons[x] for x in self.reasons if x in self.pairs.origins[value])
+        return next(iter(self.refusals.values()), None) or next(own, None) or self.need_for(value)
 
     def read_from_around(self) -> list[Value]:
         made = {*self.graph.inputs, *(value for step in self.steps for value in step.results)}
@@ -241,8 +252,8 @@ class Rewritten:
             return Reason(f"{what} has a side effect, and reads them", Advice.SHOW_LESS)
         if user in self.pairs.sinks:
             return Reason(f"{what} stays there, and reads them")
-        if user.on_xla and user.name in CUSTOM:
-            return Reason(f"a library's primitive{f' at {user.source}' * bool(user.source)} needs them whole")
+        if (refusal := self.refusals.get(user)) and (user.on_xla or refusal.advice not in _NEEDED_WHOLE):
+            return refusal
         if user.name.startswith("custom_"):
             return Reason(f"{what} has a custom derivative, and needs them whole", Advice.REDUCE_INSIDE)
         return Reason(f"{what} needs them whole")

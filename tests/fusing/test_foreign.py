@@ -69,3 +69,9 @@ def test_one_that_evaluates_itself_in_numpy_stays_with_xla():
     fused = intent.fuse(fit(solver(lambda a, b: np.linalg.solve(a + np.eye(len(a)), b))), prefer="memory")
     (declined,) = fused.explain(0.7, jax.ShapeDtypeStruct((1024, 2), np.float32)).declined
     assert "'solve'" in declined.reason
+
+
+def test_explain_says_that_a_matrix_is_stored_for_speed():
+    fused = intent.fuse(fit(solver(iterated)), options={"target": "avx512"})
+    (declined,) = fused.explain(0.7, jax.ShapeDtypeStruct((512, 32), np.float32)).declined
+    assert "prefer='memory'" in declined.advice
