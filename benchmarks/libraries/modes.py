@@ -115,14 +115,13 @@ def _why_no_kernels(call: Call) -> str | None:
 
 
 class H100:
-    """The fused form is planned for an H100, with its gradient. No device is needed."""
+    """Every region is planned for an H100, with its gradient, whether it gains time or not. No device is needed."""
 
     header: tuple[str, ...] = "calls, forward and backward", "that are GPU kernels", "why the others are not"
-    prefer = "speed"
 
     def __init__(self, program: Program, settings: Settings) -> None:
         options = {"target": "h100", "interpret": True, "precision": self.precision(program)}
-        fused = intent.fuse(program.loss, prefer=self.prefer, options=options)
+        fused = intent.fuse(program.loss, prefer="memory", options=options)
         self.traced = program.step(fused).trace(program.arrays)
         traced = equations(self.traced.jaxpr.jaxpr)
         calls = dict.fromkeys(equation.params["call"] for equation in traced if equation.primitive is kernel_p)
@@ -144,7 +143,6 @@ class Interpreted(H100):
     """At small sizes, those kernels run in the GPU's interpreter, and are checked against `jax.jit`."""
 
     header = *H100.header, "error of the value", "of the gradients"
-    prefer = "memory"  # or few of these small regions would be taken
 
     def __init__(self, program: Program, settings: Settings) -> None:
         super().__init__(program, settings)

@@ -48,12 +48,12 @@ class Weights:
     plain: float
     has_gradient: bool
     is_bound: bool
-    stores_pairs: bool
-    """Then it saves little memory, and must clearly save time."""
+    needs_margin: bool
+    """It must clearly save time: it stores pairs, and so saves little memory, or it runs on an accelerator."""
 
     @property
     def is_loss(self) -> bool:
-        return self.fused > self.plain * (cost.CLEAR_GAIN if self.stores_pairs else 1)
+        return self.fused > self.plain * (cost.CLEAR_GAIN if self.needs_margin else 1)
 
     @property
     def is_clear_gain(self) -> bool:
@@ -150,7 +150,7 @@ class _Weighing:
 
     @functools.cached_property
     def on_xla(self) -> tuple[list[Program], int]:
-        """XLA computes a product whole, and stores the pairs as they are made and as each sink takes them."""
+        """XLA computes a product whole. On a CPU it stores the pairs as they are made and as each sink takes them."""
         pairs, sinks = self.pairs, (sink for group in self.regions for sink in group.sinks)
         results = [*self.results, *filter(pairs.is_product_seed, self.computed)]
         try:
@@ -164,12 +164,12 @@ class _Weighing:
         """XLA's gradient takes the pairs from memory, and a kernel's computes them once more unless they are kept."""
         programs, size = self.on_xla
         plain = sum(result_of(cost.seconds, own, dataclasses.replace(machine, spreads_ops=True)) for own in programs)
-        plain += cost.storing(size, machine)
+        plain += 0 if machine.matrix else cost.storing(size, machine)
         fused *= self.share
         passes = cost.GRADIENT_PASSES + (not any(own.keeps_products for own in self.regions))
         fused, plain = (fused * passes, plain * cost.GRADIENT_PASSES) if self.has_gradient else (fused, plain)
         stores_pairs = any(own.keeps_products or not own.sinks for own in self.regions)
-        return Weights(fused, plain, self.has_gradient, is_bound, stores_pairs)
+        return Weights(fused, plain, self.has_gradient, is_bound, stores_pairs or bool(machine.matrix))
 
     def planned(self, calls: Sequence[Call]) -> Weights:
         if math.isinf(seconds := sum(map(_seconds, calls))):
@@ -178,16 +178,20 @@ class _Weighing:
 
     @functools.cached_property
     def decisive(self) -> Weights:
-        """Planning takes time, so each step is taken only if the last leaves a doubt: a guess, values, gradients."""
+        """Planning takes time, so each step is taken only if the last leaves a doubt: a guess, values, gradients.
+
+        On an accelerator only the last can show a gain, since a kernel may take fifty times the guess.
+        """
         if not self.has_gradient:
             return self.planned(self.calls)
         least = sum(result_of(_least_seconds, call.program, call.options, self.machine) for call in self.calls)
-        if (weights := self.against_xla(cost.NEAR_THE_LIMIT * least, self.machine, True)).is_clear_gain:
+        weights, may_stop = self.against_xla(cost.NEAR_THE_LIMIT * least, self.machine, True), not self.machine.matrix
+        if weights.is_clear_gain and may_stop:
             return weights
         try:
             forwards, backwards = zip(*map(_gradient, self.regions.values()))
             weights, self.forwards = self.planned(forwards), list(forwards)
-            if weights.is_clear_gain or weights.is_loss:
+            if (weights.is_clear_gain and may_stop) or weights.is_loss:
                 return weights
             seconds = sum(map(_seconds, [*forwards, *(backward() for backward in backwards if backward)]))
         except IntentError:  # only XLA could differentiate them

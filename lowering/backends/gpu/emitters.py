@@ -14,6 +14,7 @@ from lowering import ops
 from lowering.backends.accelerator.memory import value_obstacles
 from lowering.backends.accelerator.places import place_of
 from lowering.backends.accelerator.stages import MOSAIC, TRITON, XLA, Launch, failure_of, size, struct
+from lowering.backends.gpu.cost import InWarps
 from lowering.backends.gpu.hopper.design import Design
 from lowering.backends.gpu.hopper.trust import has_passed_here
 from lowering.backends.gpu.resources import Resources, excess, resources
@@ -26,7 +27,7 @@ from lowering.ir.types import Buffer
 from lowering.limits import deep_recursion
 from lowering.options import Options
 from lowering.schedule.cost import is_surely_faster
-from lowering.schedule.cost.accelerators import InRegisters, Scatter
+from lowering.schedule.cost.accelerators import Scatter
 from lowering.schedule.cost.estimate import Estimate
 
 _FIRST_JAX = (0, 11)
@@ -82,7 +83,7 @@ class GpuKernel:
         machine = gpu_machine(self.gpu, "gpu", rounds=not self.launch.exact)
         if self.emitter == XLA:
             return Scatter(self.launch.inventory, machine)
-        return InRegisters(self.launch.inventory, machine, spilled_share, fetches_ahead=self.resources.stages > 1)
+        return InWarps(self.launch, self.resources, machine, spilled_share)
 
     @functools.cached_property
     def unspilled(self) -> Estimate:

@@ -7,15 +7,15 @@ import math
 
 from lowering import ops
 from lowering.analysis.matrices import sides
-from lowering.ir.nodes import Node, constant
+from lowering.ir.nodes import Node, constant, postorder
 from lowering.machine import Machine
 from lowering.ops import control
-from lowering.schedule.cost.estimate import DEAREST_OP, Cause, Charge, Estimate, streaming
+from lowering.schedule.cost.estimate import Cause, Charge, Estimate, streaming
 from lowering.schedule.features import Inventory
 
 _FED_A_LANE = 700 / 128
 """Terms of a product with too few rows for the matrix unit, whose operands a lane moves in one cycle."""
-_LOAD_WAIT, _STEP_WAIT = 600, 150
+LOAD_WAIT, _STEP_WAIT = 600, 150
 """The cycles that a step of a loop waits: for loads that nothing fetches ahead, or else for barriers and products."""
 _RESIDENT = 4
 """Small programs that a worker runs at once, each while the others wait."""
@@ -28,18 +28,17 @@ _HOST_LAUNCHES = 10 / 3
 class InRegisters(Estimate):
     """A program for each item. Its products run on the matrix unit, and its loads come through the shared cache."""
 
-    def __init__(
-        self, stage: Inventory, machine: Machine, spilled_share: float = 0, fetches_ahead: bool = True
-    ) -> None:
-        """`spilled_share` is of the values, which then go to memory and back."""
+    def __init__(self, stage: Inventory, machine: Machine) -> None:
         super().__init__(stage, machine)
-        self.spilling, self.fetches_ahead = 1 + DEAREST_OP * spilled_share, fetches_ahead
         self.flops = self.matrix_cycles = self.vector_cycles = self.waits = 0.0
         """Of all items. The flops are those on the matrix unit."""
         for place, nodes in stage.nodes.items():
-            has_products = any([self.add(node, self.runs(place)) for node in nodes])
-            has_loads = any(isinstance(node.op, ops.Load) for node in nodes)
-            self.waits += self.runs(place) * (_STEP_WAIT if has_products and fetches_ahead else _LOAD_WAIT * has_loads)
+            self.add_step(nodes, self.runs(place))
+
+    def add_step(self, nodes: list[Node], runs: float) -> None:
+        has_products = any([self.add(node, runs) for node in nodes])
+        has_loads = any(isinstance(node.op, ops.Load) for node in nodes)
+        self.waits += runs * (_STEP_WAIT if has_products else LOAD_WAIT * has_loads)
 
     def add(self, node: Node, runs: float) -> bool:
         """Says whether the matrix unit takes it."""
@@ -64,15 +63,19 @@ class InRegisters(Estimate):
             load = next((x for x in nodes if isinstance(x.op, ops.Load)), None)
             is_recurrence = own.loop.types and not is_fold and not any(map(self.matrix_terms, nodes))
             if load is not None and (is_recurrence or all(2 * self.size(x) < self.machine.lanes for x in nodes)):
-                cycles, cause = self.runs(own) * _LOAD_WAIT * self.exposed, Cause.LANES if is_fold else Cause.ORDER
+                cycles, cause = self.runs(own) * LOAD_WAIT * self.exposed, Cause.LANES if is_fold else Cause.ORDER
                 found.append(Charge(cycles, own.loop.source or load.source, cause))
         return found
 
     @property
+    def rounds(self) -> int:
+        """The most programs that one worker has in a launch."""
+        return max(math.ceil(self.runs(self.stage.inside) / (self.launches or 1) / self.machine.workers), 1)
+
+    @property
     def exposed(self) -> float:
         """The share of its waits during which no other program runs."""
-        rounds = max(math.ceil(self.runs(self.stage.inside) / (self.launches or 1) / self.machine.workers), 1)
-        return 1 if self.matrix_cycles else math.ceil(rounds / _RESIDENT) / rounds
+        return 1 if self.matrix_cycles else math.ceil(self.rounds / _RESIDENT) / self.rounds
 
     @property
     def least_seconds(self) -> float:
@@ -83,11 +86,8 @@ class InRegisters(Estimate):
     @functools.cached_property
     def seconds(self) -> float:
         machine = self.machine
-        computing = self.matrix_cycles + self.vector_cycles * self.spilling
         moving = sum(self.moved().values()) / machine.shared_bandwidth
-        if not self.matrix_cycles:  # such a kernel waits for the cache, through which its spills go too
-            moving *= self.spilling
-        cycles = (max(computing, moving) if self.fetches_ahead else computing + moving) + self.waits * self.exposed
+        cycles = max(self.matrix_cycles + self.vector_cycles, moving) + self.waits * self.exposed
         return max(cycles / self.busy / machine.clock, self.memory_seconds) + self.launch_seconds
 
 
@@ -127,6 +127,8 @@ class OpByOp(Estimate):
         if not _is_a_launch(node):
             return cycles
         values = node.args[1:2] if isinstance(node.op, ops.Put) else (node, *node.args[:2])
+        if self.machine.matrix and isinstance(node.op, ops.Reduction) and not self.matrix_terms(node):
+            values = (node, *_read_by(node))
         moved = sum(self.elements(x.shape) * x.dtype.bytes for x in values if x.types)
         return max(cycles, moved / self.machine.memory_bandwidth)
 
@@ -138,6 +140,15 @@ class OpByOp(Estimate):
 
 def _is_a_launch(node: Node) -> bool:
     return isinstance(node.op, ops.Reduction | ops.Cumulate | ops.Ordering | ops.Store | ops.Put)
+
+
+def _read_by(reduction: Node) -> list[Node]:
+    """On an accelerator XLA computes the terms of a reduction as it goes, from what is in memory."""
+
+    def is_stored(node: Node) -> bool:
+        return _is_a_launch(node) or isinstance(node.op, ops.Load | ops.Param | ops.Result)
+
+    return list(filter(is_stored, postorder(reduction.args, lambda node: () if is_stored(node) else node.args)))
 
 
 def _launches_of_a_step(loop: Node) -> float:

@@ -128,7 +128,7 @@ class _Chooser:
 
         def is_possible(level: Level) -> bool:
             is_fixed = all(arg.free.isdisjoint(other.params) for arg in level.args for other in serial)
-            if not is_fixed or level.is_serial or level.steps < 2 * parts:
+            if not is_fixed or level.is_serial or level.steps < parts * (1 + self.machine.caches_stores):
                 return False
             return self.conflicts_of(level) <= self.summed and copied(level) * parts < MOST_STORED
 
@@ -148,6 +148,8 @@ class _Chooser:
         private = {buffer: [own for own in self.conflicting(buffer) if own in parallel] for buffer in self.small}
         items = math.prod(level.steps for level in parallel)
         leaves_idle, parts = items % workers and items < 2 * workers, workers // math.gcd(items, workers)
+        if not self.machine.caches_stores:  # with so many workers, fewer parts are still a gain
+            parts = min(parts, max((level.steps for level in serial if level in self.movable), default=0))
         strided = self.loop_to_stride(serial, parts) if parts > 1 else None
         pays = bool(leaves_idle) and (self.machine.caches_stores or self.has_light_copies(strided, parts))
         site = Site.of("copies", f"{parts} parts of {_names(self.summed)}", self.summed)
