@@ -48,12 +48,16 @@ class Weights:
     plain: float
     has_gradient: bool
     is_bound: bool
-    needs_margin: bool
-    """It must clearly save time: it stores pairs, and so saves little memory, or it runs on an accelerator."""
+    stores_pairs: bool
+    """Then it saves little memory, and must clearly save time."""
+    on_accelerator: bool
+    """There both estimates are rougher, and XLA stores fewer pairs."""
 
     @property
     def is_loss(self) -> bool:
-        return self.fused > self.plain * (cost.CLEAR_GAIN if self.needs_margin else 1)
+        if self.on_accelerator:
+            return not (cost.is_surely_faster(self.fused, self.plain) if self.stores_pairs else self.is_clear_gain)
+        return self.fused > self.plain * (cost.CLEAR_GAIN if self.stores_pairs else 1)
 
     @property
     def is_clear_gain(self) -> bool:
@@ -106,11 +110,15 @@ class Sites:
 
     def declines(self, site: str, regions: Mapping[Group, Region], pairs: Pairs, hoisted: Collection[Value]) -> bool:
         """It gives each its site and its reason."""
+        sizes = [own.saved_bytes for own in regions.values()]
+        if _machine(self.options).matrix:  # there XLA stores at most what the sinks take
+            taken = [pairs.sinks[sink][0] for group in regions for sink in group.sinks]
+            sizes = [min(max(sizes), pairs.size(x) * x.aval.dtype.itemsize) for x in taken] or sizes
         reasons = {
             _FORCED.text: site in self.forced,
             "you prefer memory": self.prefer == "memory",
             "you name its back end": self.options.backend,
-            "its pairs take 512 MiB or more": any(own.saved_bytes >= MUCH_MEMORY for own in regions.values()),
+            "its pairs take 512 MiB or more": max(sizes) >= MUCH_MEMORY,
         }
         reason, calls = next(filter(reasons.get, reasons), None), tuple(own.call for own in regions.values())
         shapes = tuple(x.shape for own in regions.values() for x in own.operands)
@@ -169,7 +177,7 @@ class _Weighing:
         passes = cost.GRADIENT_PASSES + (not any(own.keeps_products for own in self.regions))
         fused, plain = (fused * passes, plain * cost.GRADIENT_PASSES) if self.has_gradient else (fused, plain)
         stores_pairs = any(own.keeps_products or not own.sinks for own in self.regions)
-        return Weights(fused, plain, self.has_gradient, is_bound, stores_pairs or bool(machine.matrix))
+        return Weights(fused, plain, self.has_gradient, is_bound, stores_pairs, bool(machine.matrix))
 
     def planned(self, calls: Sequence[Call]) -> Weights:
         if math.isinf(seconds := sum(map(_seconds, calls))):

@@ -42,7 +42,7 @@ from lowering.ir.nodes import Program
 from lowering.ir.op import Array
 from lowering.options import Options
 from lowering.passes.pipeline import Lowerings, Target, lower
-from lowering.schedule.cost import CLEAR_GAIN, NEAR_THE_LIMIT, SMALLEST_GAIN, is_surely_faster
+from lowering.schedule.cost import CLEAR_GAIN, MOST_ERROR, NEAR_THE_LIMIT, SMALLEST_GAIN, is_surely_faster
 from lowering.schedule.cost.estimate import Estimate
 from lowering.schedule.search import Candidate
 from lowering.thresholds import TOLERATED_SHARE, WORTH_A_SEARCH
@@ -139,13 +139,13 @@ def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target
         best = descend(usual[usual.index(best.found[0]) + 1 :] or usual[-1:], options, judge, WORTH_A_SEARCH)
     if not (forced or options.too_large or options.is_strict):
         if best.seconds > WORTH_A_SEARCH and _has_long_scans(best.found[1].plan):
-            best = challenged(best, long)
+            best = challenged(best, long, gain=1 / CLEAR_GAIN)  # they store fewer states
         cut = one_pass.cut_of_state(best.found[1].plan.schedule) if best.seconds > WORTH_A_SEARCH else ()
         if cut and (together := one_pass.kept_together(lowerings.tiled(usual[0], cut).schedule)):
             # Every tile repeats a chunk's pairs, so chunks are short.
             targets = [own for own in usual if own.blocking.chunk <= MATRIX_ROWS]
             rival = descend(targets, options, functools.partial(unstaged, choices=cut + together), WORTH_A_SEARCH)
-            best = best if best.beats(rival, CLEAR_GAIN) else rival  # stored states must be worth their room
+            best = best if best.beats(rival, 1 / MOST_ERROR) else rival  # stored states must be worth their room
         if best.flaws[0] or _is_wasteful(best.found[1].kernels, has_products):
             best = challenged(best, streaming, gain=CLEAR_GAIN)
         # Tiles that are too short for the tensor cores might round a score unlike the plan that repeats it.

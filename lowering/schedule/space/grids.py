@@ -128,7 +128,7 @@ class _Chooser:
 
         def is_possible(level: Level) -> bool:
             is_fixed = all(arg.free.isdisjoint(other.params) for arg in level.args for other in serial)
-            if not is_fixed or level.is_serial or level.steps < parts * (1 + self.machine.caches_stores):
+            if not is_fixed or level.is_serial or level.steps < 2 * parts:
                 return False
             return self.conflicts_of(level) <= self.summed and copied(level) * parts < MOST_STORED
 
@@ -148,8 +148,9 @@ class _Chooser:
         private = {buffer: [own for own in self.conflicting(buffer) if own in parallel] for buffer in self.small}
         items = math.prod(level.steps for level in parallel)
         leaves_idle, parts = items % workers and items < 2 * workers, workers // math.gcd(items, workers)
-        if not self.machine.caches_stores:  # with so many workers, fewer parts are still a gain
-            parts = min(parts, max((level.steps for level in serial if level in self.movable), default=0))
+        has_products = has_large_product(self.effects, self.scheduler.blocking.alignment)
+        if not (self.machine.caches_stores or has_products):  # with so many workers, fewer parts are still a gain
+            parts = min(parts, max((level.steps // 2 for level in serial if level in self.movable), default=0))
         strided = self.loop_to_stride(serial, parts) if parts > 1 else None
         pays = bool(leaves_idle) and (self.machine.caches_stores or self.has_light_copies(strided, parts))
         site = Site.of("copies", f"{parts} parts of {_names(self.summed)}", self.summed)
@@ -162,7 +163,6 @@ class _Chooser:
             for buffer in self.conflicts_of(strided):
                 private.setdefault(buffer, []).append(parallel[-1])
         if self.machine.matrix_rows and not private:
-            has_products = has_large_product(self.effects, self.scheduler.blocking.alignment)
             parallel, serial = _with_steps_swapped(parallel, serial, has_products)
         copied = sorted((buffer for buffer in private if private[buffer]), key=lambda buffer: buffer.name)
         return Grid(parallel, strided, serial, {buffer: private[buffer] for buffer in copied}, self.dropped)
