@@ -65,7 +65,8 @@ def main(argv: list[str] | None = None) -> int:
         gc.collect()
     if rows:
         cells = [(programs[name][0], name, *row.cells) for name, row in rows.items()]
-        machine = f"{host().cores} cores of {host().model}; jax {metadata.version('jax')}."
+        device, cpu = jax.devices()[0], f"{host().cores} cores of {host().model}"
+        machine = f"{cpu if device.platform == 'cpu' else device.device_kind}; jax {metadata.version('jax')}."
         print(machine, table(("field", "program", *mode.header), cells), mode.summary(rows), sep="\n\n")
     for name in failures:
         print(f"failed: {name}", file=sys.stderr)
@@ -73,7 +74,6 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_platforms", "cpu")
     with tempfile.TemporaryDirectory() as empty:
         os.environ["INTENT_CACHE"] = empty  # so that compiling is timed in full
         sys.exit(main())

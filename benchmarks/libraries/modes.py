@@ -26,7 +26,7 @@ _TOLERANCE = 1e-3
 _NOISE = 1e-3
 """An array of gradients counts as at least this share of the largest. That of a bias on keys is only rounding."""
 _ROUNDED = 2e-2, 1e-2
-"""The tolerance and that share, where products round their operands to TF32, and plain JAX's on a CPU do not."""
+"""The tolerance and that share, where products round their operands to TF32."""
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,12 @@ class Speed:
 
     def __init__(self, program: Program, settings: Settings) -> None:
         plain, fused = (_compiled(program, loss) for loss in (program.loss, intent.fuse(program.loss)))
-        errors = list(map(_error, fused.run(), plain.run()))
+        tolerance, noise = (_TOLERANCE, _NOISE) if jax.default_backend() == "cpu" else _ROUNDED
+        errors = [_error(x, y, noise) for x, y in zip(fused.run(), plain.run())]
         seconds = best_times({INTENT: fused.run, _PLAIN: plain.run}, settings)
         self.speedup = seconds[_PLAIN] / seconds[INTENT]
         self.compiles_slowly = fused.seconds > max(2 * plain.seconds, plain.seconds + 3)
-        self.has_failed = not all(error <= _TOLERANCE for error in errors)
+        self.has_failed = not all(error <= tolerance for error in errors)
         self.cells = [
             *(number(seconds[name] * 1e3) for name in (_PLAIN, INTENT)),
             f"{self.speedup:.2f}x",

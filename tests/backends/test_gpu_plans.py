@@ -245,6 +245,7 @@ def test_states_pages_and_copies_take_little_memory(target):
 def test_a_scan_in_lengthened_chunks_agrees_with_the_reference():
     workload = workloads(2000, 128, 8)["examples/linear_attention"]
     arrays, options = workload.arrays(), {"target": "rtx4090", "interpret": True}
+    options["schedule"] = {"blocks": str(blocking_of(BLOCKS_IN_LONG_SCANS[0], has_long_scans=True))}
     assert ("lengthen", "yes") in {(own.kind, own.choice) for plan in workload.plans(options) for own in plan.schedule}
     q, k, v, state = (x[:1].astype(np.float64) for x in arrays)
     (found,) = jax.jit(workload.function(options))(*arrays)

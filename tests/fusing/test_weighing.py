@@ -74,11 +74,21 @@ def test_a_loop_would_compute_in_every_step_what_xla_computes_once(width, is_tak
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["avx2", pytest.param("h100", marks=pytest.mark.one_jax)])
+@pytest.mark.parametrize(("target", "length"), [("avx2", 4096), pytest.param("h100", 16384, marks=pytest.mark.one_jax)])
 @pytest.mark.parametrize("build", formulas.FORMULAS)
-def test_every_formula_is_taken(build, target):
-    explanation = explained(*build(4096, 64), target=target)
+def test_every_formula_is_taken(build, target, length):
+    explanation = explained(*build(length, 64), target=target)
     assert explanation.plans and not explanation.declined
+
+
+@pytest.mark.slow
+@pytest.mark.one_jax
+def test_a_gpu_takes_few_pairs_only_for_a_clear_gain():
+    """On an H100, such a loss took four times as long fused, and causal attention a seventh."""
+    assert not explained(*formulas.contrastive(4096, 256), target="h100").plans
+    attention = intent.fuse(lambda *x: jax.nn.dot_product_attention(*x, is_causal=True), options={"target": "h100"})
+    found = attention.explain(*[jax.ShapeDtypeStruct((1, 2048, 16, 128), jnp.bfloat16)] * 3)
+    assert found.plans and "taken since the cost model expects" in str(found)
 
 
 def test_a_bad_preference():

@@ -148,8 +148,8 @@ class _Chooser:
         private = {buffer: [own for own in self.conflicting(buffer) if own in parallel] for buffer in self.small}
         items = math.prod(level.steps for level in parallel)
         leaves_idle, parts = items % workers and items < 2 * workers, workers // math.gcd(items, workers)
-        has_products = has_large_product(self.effects, self.scheduler.blocking.alignment)
-        if not (self.machine.caches_stores or has_products):  # with so many workers, fewer parts are still a gain
+        if not (self.machine.caches_stores or has_large_product(self.effects, self.machine.matrix_rows)):
+            # With so many workers, fewer parts are still a gain.
             parts = min(parts, max((level.steps // 2 for level in serial if level in self.movable), default=0))
         strided = self.loop_to_stride(serial, parts) if parts > 1 else None
         pays = bool(leaves_idle) and (self.machine.caches_stores or self.has_light_copies(strided, parts))
@@ -163,6 +163,7 @@ class _Chooser:
             for buffer in self.conflicts_of(strided):
                 private.setdefault(buffer, []).append(parallel[-1])
         if self.machine.matrix_rows and not private:
+            has_products = has_large_product(self.effects, self.scheduler.blocking.alignment)
             parallel, serial = _with_steps_swapped(parallel, serial, has_products)
         copied = sorted((buffer for buffer in private if private[buffer]), key=lambda buffer: buffer.name)
         return Grid(parallel, strided, serial, {buffer: private[buffer] for buffer in copied}, self.dropped)
