@@ -20,6 +20,7 @@ from intent.runtime.primitives import kernel_p
 from lowering import ops
 from lowering.backends.accelerator.stages import launches
 from lowering.backends.gpu import backend as gpu
+from lowering.backends.gpu.target import BLOCKS_IN_LONG_SCANS, blocking_of
 from lowering.options import Options
 from lowering.text.parser import parse
 from lowering.text.printer import show
