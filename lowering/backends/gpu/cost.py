@@ -91,12 +91,12 @@ class InWarps(InRegisters):
 
     @property
     def exposed(self) -> float:
-        return math.ceil(self.rounds / self.resident) / self.rounds
+        return 1 if self.is_rough else math.ceil(self.rounds / self.resident) / self.rounds
 
     @functools.cached_property
     def seconds(self) -> float:
         stalling = 1 + _STALL * _SCHEDULERS / (self.resident * self.needs.warps)
-        spilling = 1 + (_SPILLING_BESIDE_PRODUCTS if self.is_rough else _SPILLING) * self.spilled_share
+        spilling = 1 + (_SPILLING_BESIDE_PRODUCTS if self.matrix_cycles else _SPILLING) * self.spilled_share
         computing, waits = (self.matrix_cycles + self.vector_cycles * stalling) * spilling, self.waits * spilling
         moving = sum(self.moved().values()) / self.machine.shared_bandwidth
         cycles = (max(computing, moving) if self.needs.stages > 1 else computing + moving) + waits * self.exposed
