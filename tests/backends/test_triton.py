@@ -209,6 +209,9 @@ def test_a_loop_that_triton_cannot_fetch_ahead_for():
 def test_attention_compiles_for_each_generation(target, architecture, instruction):
     (binary,) = launch.binaries([first_source(target)], Processor(architecture, GPUS[target].shared_memory))
     assert instruction in binary.code
+    if instruction.startswith("wgmma"):  # a fence stands between a thread's copies and the products that read them
+        waits = binary.code.split("cp.async.wait_group")[1:]
+        assert any("fence.proxy.async" in after.partition("wgmma.mma_async")[0] for after in waits if "wgmma" in after)
 
 
 @pytest.mark.parametrize("name", CORNERS)

@@ -1,6 +1,6 @@
 """The seconds of a GPU kernel whose warps and registers are known.
 
-The constants are fitted to 151 kernels that were timed on an H100. `docs/kernels.md` says how near they come.
+The constants are fitted to kernels that were timed on an H100. `docs/gpu-figures.md` says how near they come.
 """
 
 from __future__ import annotations
