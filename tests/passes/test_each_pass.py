@@ -95,3 +95,32 @@ kernel example(in x: f32[48], out y: f32[48], out z: f32[48]):
     after, x = SMALL.pipeline.passes["project"](parse(text, "example"), SMALL.scheduler(Options())), np.arange(48.0)
     y, z = interpreter.run(after, [np.float32(x)], 7)
     assert (y == x).all() and (z == np.where(x < 5, x, 0)).all()
+
+
+def after_gpu_pass(name, text, **options):
+    before = parse(f"intent plan 2\n{text}", "example")
+    return before, TARGETS[name].pipeline.passes[name](before, TARGETS[name].scheduler(Options(**options)))
+
+
+@pytest.mark.parametrize("repeats_scores", [False, True])
+def test_scores_that_another_plan_repeats_are_not_summed_late(repeats_scores):
+    text = """kernel example(in x: f32[8, 64], out out: f32[8]):
+  for tile in grid(0, 1):
+    scores = for chunk in range(0, 8):
+      carry scores: f32[8] = broadcast(0.0, [8])
+      yield scores + sum(x[:, chunk * 8 :+ 8], axes=(1,))
+    out[:] = exp(scores - max(scores, axes=(0,)))
+"""
+    before, after = after_gpu_pass("late_sums", text, repeats_scores=repeats_scores)
+    assert (show(after) == show(before)) == repeats_scores
+
+
+@pytest.mark.parametrize("use", ["max({}, axes=(1,))", 'contract("mk,k->m", {}, y[:], dtype=f32)'])
+def test_a_transpose_that_also_drops_an_axis_is_not_turned_back(use):
+    text = f"""kernel example(in x: f32[4], in y: f32[8], in z: f32[8, 4, 1], out out: f32[4]):
+  for tile in grid(0, 1):
+    out[:] = max(sin(x[:][:, None] - y[:][None, :]), axes=(1,)) + {use.format("view(z[:, :, :], dims=(1, 0))")}
+"""
+    before, after = after_gpu_pass("columns", text)
+    arrays = inputs_of(before)
+    np.testing.assert_allclose(interpreter.run(after, arrays, 7), reference.run(before, arrays), 1e-5)

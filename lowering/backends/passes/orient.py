@@ -96,7 +96,7 @@ def _turned(x: Node) -> Node:
 
 
 def _is_turned(x: Node) -> bool:
-    return isinstance(x.op, ops.View) and x.op.dims == _SWAPPED and not is_thin(x)
+    return isinstance(x.op, ops.View) and x.op.dims == _SWAPPED and x.args[0].rank == 2 and not is_thin(x)
 
 
 class _Orienter(Rewriter):

@@ -96,7 +96,7 @@ class _LateSums(StageRewriter):
     def __init__(self, plan: Program, scheduler: Scheduler) -> None:
         super().__init__(plan, scheduler.blocking.alignment)
         self.room = scheduler.blocking.elements
-        self.in_order = sums_in_exponents(plan) if plan.scores_in_order else set()
+        self.in_order = sums_in_exponents(plan) if scheduler.options.repeats_scores else set()
 
     def rewrite(self, stage: Stage) -> None:
         if has_large_product(stage.body.roots, self.side):
