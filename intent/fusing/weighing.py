@@ -64,8 +64,11 @@ class Weights:
         return cost.GRADIENT_ERROR * self.fused < self.plain
 
     def __str__(self) -> str:
+        if math.isinf(self.fused):
+            return f"its kernels{' or their gradient' * self.has_gradient} cannot be compiled"
+        doubt = ", too small a gain to rely on" * (self.is_loss and self.fused <= self.plain)
         times = f"{'under ' * self.is_bound}{self.fused * 1e3:,.2f} ms fused and {self.plain * 1e3:,.2f} ms on XLA"
-        return f"the cost model expects {times}{', with the gradient' * self.has_gradient}"
+        return f"the cost model expects {times}{', with the gradient' * self.has_gradient}{doubt}"
 
 
 def _machine(options: Options) -> Machine:

@@ -189,3 +189,19 @@ def test_triples_are_planned_for_their_own_length():
         return jnp.cos(d @ d.mT).sum(2).sum(1)
 
     assert not any(own.program.buckets for own in explained(angles, [(100, 3)], "memory", None).plans)
+
+
+@pytest.mark.parametrize(
+    "fused, stores_pairs, on_accelerator, ending",
+    [
+        (0.9, False, False, "with the gradient"),
+        (0.9, True, False, "too small a gain to rely on"),
+        (0.9, False, True, "too small a gain to rely on"),
+        (0.5, False, True, "with the gradient"),
+        (0.5, True, True, "too small a gain to rely on"),
+        (1.1, False, True, "with the gradient"),
+        (np.inf, False, True, "cannot be compiled"),
+    ],
+)
+def test_a_reason_says_what_the_times_do_not(fused, stores_pairs, on_accelerator, ending):
+    assert str(weighing.Weights(fused, 1, True, False, stores_pairs, on_accelerator)).endswith(ending)
