@@ -79,3 +79,22 @@ def test_the_gradient_of_a_parameter_that_every_step_shares():
         out[...] = level
 
     assert_allclose(jax.grad(drift, 1)(np.full(N, 0.1, np.float32), 1.0), N * 0.1, rtol=1e-5)
+
+
+@pytest.mark.parametrize("width", [40, 100])
+def test_a_large_table_with_a_few_busy_rows(width):
+    rows, count = 8000, 1 << 17
+
+    @intent.kernel
+    def scatter(places: I.In[I.i32, ("N",)], row: I.In[I.f32, (1, width)], table: I.Out[I.f32, (rows, width)]):
+        I.scatter_reduce(table, (places[:], slice(None)), row[:, :] + I.zeros((count, width)), "add")
+
+    rng = np.random.default_rng(0)
+    busy = np.repeat([0, 5, 6, 77, rows - 1], [30000, 1024, 1025, 60000, 2000])
+    places = np.int32(rng.permutation(np.concatenate([busy, rng.integers(100, rows - 1, count - len(busy))])))
+    row = np.linspace(0.1, 0.2, width, dtype=np.float32)[None, :]
+    kernel = scatter.options(backend="native")
+    assert f"f64[{rows}," not in str(kernel.lower(places, row))
+    found, expected = np.asarray(kernel(places, row)), np.bincount(places)[:, None] * np.float64(row)
+    assert_allclose(found, expected, rtol=2e-5)
+    assert_allclose(found[[0, 6, 77, -1]], expected[[0, 6, 77, -1]], rtol=1e-7)

@@ -23,12 +23,12 @@ from lowering.cpus import Cpu
 from lowering.ir.intervals import fits_32_bits, upper
 from lowering.ir.nodes import Node, buffer_of
 from lowering.ir.nodes import constant as number_of
-from lowering.ir.types import BF16, BOOL, F16, F32, I16, I32, I64, INDEX, Buffer, DType
+from lowering.ir.types import BF16, BOOL, F16, F32, I16, I32, I64, INDEX, Buffer, Dim, DType
 from lowering.machine import LINE
 from lowering.ops.access import access, written
 from lowering.scoping import assigned
 from lowering.simplify.linear import Linear, coordinate_axis, linear
-from lowering.thresholds import NEAR
+from lowering.thresholds import NEAR, PIECES
 
 
 class Position(NamedTuple):
@@ -334,15 +334,21 @@ class Reader:
         is_slice = self.op("icmp eq", self.op("sub", last, first), point.live - 1)
         return self.f.branch(is_slice, as_a_slice, one_by_one)
 
+    def is_within(self, index: Node, length: Dim, point: Point) -> Register:
+        held = "i32" if fits_32_bits(index) and upper(length) < 1 << 31 else "i64"
+        end = length if isinstance(length, int) else self.resized(self.read(length, point), held)
+        return self.op("icmp ult", self.evaluate(linear(index), point, held), end)
+
+    def validity(self, node: Node, point: Point) -> Register | None:
+        valid = access(node)[0]
+        return None if number_of(valid) is True else self.read(valid, point)
+
     def masks(self, node: Node, point: Point) -> tuple[Register | None, Register | None]:
         """Where an access is valid, and where it is within bounds."""
-        valid = access(node)[0]
         inside = None
         for index, length in unproved(node):
-            held = "i32" if fits_32_bits(index) and upper(length) < 1 << 31 else "i64"
-            end = length if isinstance(length, int) else self.resized(self.read(length, point), held)
-            inside = self.both(inside, self.op("icmp ult", self.evaluate(linear(index), point, held), end))
-        return None if number_of(valid) is True else self.read(valid, point), inside
+            inside = self.both(inside, self.is_within(index, length, point))
+        return self.validity(node, point), inside
 
     def decoded(self, node: Node, bits: Register, dtype: DType) -> Register:
         if isinstance(node.op, ops.Memory):
@@ -363,8 +369,49 @@ class Reader:
             for start in range(0, point.lanes * buffer.dtype.bytes, LINE):
                 self.prefetch(self.pointer(row, "i8", (), start))
 
+    def all_inside(self, node: Node, point: Point) -> Register | None:
+        """Whether every lane is within bounds, if there is a doubt and a test of the first lane can settle it."""
+        found = None
+        for index, length in unproved(node):
+            step = 0 if point.lane is None else step_along(linear(index), point.lane)
+            if step != 0 and (step != 1 or not isinstance(length, int) or length < point.live * PIECES):
+                return None
+            room = length - step * (point.live - 1) if isinstance(length, int) else length
+            found = self.both(found, self.is_within(index, room, Point(point.at)))
+        return found
+
+    def find_rows(self, node: Node, point: Point) -> None:
+        """Computes where an access's row and its lead start, ahead of a branch, so that all their vectors share it."""
+        for form in (self.base(node, point)[2], self.ahead.get(node)):
+            if form is not None and point.lane is not None and step_along(form, point.lane) is not None:
+                self.total(self.terms(form, point)[0], 0)
+
     def load(self, node: Node, point: Point) -> Register:
-        valid, inside = self.masks(node, point)
+        """The usual path has no masks and no selects for the bounds, where one branch can decide for all lanes."""
+        inside = self.all_inside(node, point)
+        if inside is None:
+            return self.masked_load(node, point, *self.masks(node, point))
+        self.find_rows(node, point)
+        valid = self.validity(node, point)
+        is_joined = valid is not None and valid.lanes == 1
+        usual = self.op("and", inside, valid) if valid is not None and is_joined else inside
+        found: list[Register] = []
+
+        def within() -> list[Register]:
+            with self.nested():
+                found.append(self.masked_load(node, point, None if is_joined else valid, None))
+                return found
+
+        def beyond() -> list[Register]:
+            with self.nested(), assigned(self, ahead={}):
+                masks = self.masks(node, point)
+                if all(own is None or own.lanes == 1 for own in masks):
+                    return [self.filled(node, constant(0, found[0].element, found[0].lanes), *masks)]
+                return [self.splat(self.masked_load(node, point, *masks), found[0].lanes)]
+
+        return self.f.branch(self.f.intrinsic("expect", usual, 1), within, beyond)[0]
+
+    def masked_load(self, node: Node, point: Point, valid: Register | None, inside: Register | None) -> Register:
         mask = self.both(valid, inside)
 
         def move(memory: Address) -> list[Register]:
@@ -374,7 +421,9 @@ class Reader:
             has_tail = memory.lanes > 1 and isinstance(memory, VectorAddress)
             return [memory.read(self.f, self.both(mask, self.tail(point) if has_tail else None))]
 
-        value = self.decoded(node, self.moved(node, point, move)[0], node.dtype)
+        return self.filled(node, self.decoded(node, self.moved(node, point, move)[0], node.dtype), valid, inside)
+
+    def filled(self, node: Node, value: Register, valid: Register | None, inside: Register | None) -> Register:
         for condition, fill in ((inside, math.nan if node.dtype.is_float else 0), (valid, 0)):
             if condition is not None:
                 value = self.f.select(condition, value, constant(fill, value.element, value.lanes))
@@ -385,7 +434,7 @@ class Reader:
         self.moved(node, point, functools.partial(self.write, node, point))
 
     def write(self, node: Node, point: Point, memory: Address) -> list[Register]:
-        f, (source, combine) = self.f, written(node)
+        source, combine = written(node)
         dtype, overwrites = source.dtype, combine is None
         self.fetch_ahead(node, point, memory)
         shares = isinstance(memory, Shuffled) and len(set(memory.places)) < point.live
@@ -395,7 +444,18 @@ class Reader:
             for k in range(point.live):
                 self.store(node, point.single(k))
             return []
-        mask = self.both(*self.masks(node, point))
+        valid, inside = self.masks(node, point)
+        mask = self.both(valid, inside)
+        if inside is None or mask is None or mask.lanes > 1:
+            self.write_lanes(node, point, memory, mask, shares)
+        else:
+            with self.f.when(self.f.intrinsic("expect", mask, 1)), self.nested():
+                self.write_lanes(node, point, memory, None, shares)
+        return []
+
+    def write_lanes(self, node: Node, point: Point, memory: Address, mask: Register | None, shares: bool) -> None:
+        f, (source, combine) = self.f, written(node)
+        dtype, overwrites = source.dtype, combine is None
         is_rounding = isinstance(source.op, ops.Cast) and source.args[0].dtype is F32 and dtype in (F16, BF16)
         if overwrites and is_rounding and source.rank and source not in self.stored:
             source = source.args[0]  # storing rounds anyway
@@ -413,4 +473,3 @@ class Reader:
             is_buffer = isinstance(node.op, ops.Store)
             bits = arithmetic.to_memory(f, self.cpu, value, dtype) if is_buffer else self.resized(value, part.element)
             part.write(f, mask, bits)
-        return []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from lowering.backends.native.passes.across import reduce_across_last
 from lowering.backends.native.passes.carries import store_carries
 from lowering.backends.native.passes.checkpoints import checkpoint_tapes
 from lowering.backends.native.passes.insertions import insert_directly
@@ -20,6 +21,7 @@ from lowering.devices import cpu_machine
 from lowering.passes.blocks.strong_zero import strong_zero, term_by_term
 from lowering.passes.pipeline import SHAPING, Passes, Pipeline, Target, listed, unscheduled
 from lowering.passes.tiling.distribute import distribute
+from lowering.passes.tiling.widen import widen_sums
 from lowering.schedule.blocking import Blocking
 
 _OWN: Passes = {
@@ -32,19 +34,22 @@ _OWN: Passes = {
     "checkpoints": checkpoint_tapes,
     "spread": spread_scans,
     "trees": combine_in_trees,
+    "widen": partial(widen_sums, counts_rows=True),
     "distribute": partial(distribute, may_repeat=True),
     "strong_zero": partial(strong_zero, careful=term_by_term),
     "narrow": narrow_products,
+    "across": reduce_across_last,
     "slots": into_slots,
 }
 
 
 def _pipeline(cpu: Cpu) -> Pipeline:
     narrow = "narrow" if cpu.has_bf16_dot else ""
+    blocks = "accumulate zeroing.2 trees folds insertions project pad strong_zero"
     return Pipeline(
         listed("specialize simplify bounds sorts permutations carries steps read_back unmerge long_scans", _OWN),
         listed(f"skew {SHAPING} checkpoints zeroing stream sizes headroom spread split widen distribute", _OWN),
-        listed(f"accumulate zeroing.2 trees folds insertions project pad strong_zero {narrow} slots simplify.2", _OWN),
+        listed(f"{blocks} {narrow} across slots simplify.2", _OWN),
     )
 
 

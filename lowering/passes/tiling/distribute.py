@@ -167,12 +167,15 @@ class _Distributor(Materialiser):
             args, step = outer.all(strided.args), strided.step
             count = build.ceil_div(outer(strided.length), step)
 
-            def each(k: Node) -> None:
-                block = k * parts + part
+            def one(block: Node) -> None:
                 own = [args[0] + block] if isinstance(strided.op, ops.Loop) else chunk_of(block, step, args[0])
                 innermost(known | dict(zip(strided.params, own)))
 
-            build.loop(0, build.ceil_div(count - part, parts), (), each)
+            def turn(k: Node) -> None:
+                first = (k * parts + part) * grid.run
+                build.loop(first, build.minimum(first + grid.run, count), (), one) if grid.run > 1 else one(first)
+
+            build.loop(0, build.ceil_div(build.ceil_div(count, grid.run) - part, parts), (), turn)
 
         reopen(parallel, inside, on_grid=True)
 

@@ -21,6 +21,7 @@ from lowering.ir.nodes import Node, Origin, Program, Region, buffer_of, buffers,
 from lowering.ir.types import F32, F64, Buffer
 from lowering.ops.access import access, access_shape
 from lowering.ops.dynamic import true_shape
+from lowering.passes.tiling.busy_rows import BusyRows, busy_rows
 from lowering.passes.tiling.distribute import add_whole, distribute
 from lowering.rewriting.cuts import stores_of
 from lowering.rewriting.materialise import Materialiser
@@ -89,27 +90,35 @@ def _short_in_copies(stores: Sequence[Node], program: Program, scheduler: Schedu
 
 
 class _Widener(Materialiser):
-    def __init__(self, scheduler: Scheduler, long: Mapping[Node, Sequence[Node]]) -> None:
+    def __init__(self, scheduler: Scheduler, long: Mapping[Node, Sequence[Node]], counts_rows: bool) -> None:
         super().__init__()
-        self.scheduler, self.long = scheduler, long
+        self.scheduler, self.long, self.counts_rows = scheduler, long, counts_rows
+        self.busy: dict[Buffer, BusyRows] = {}
         self.wide: dict[Buffer, Buffer] = {}
 
     def statement(self, statement: Node) -> None:
         long = dict.fromkeys(map(buffer_of, self.long[statement]))
-        self.wide = {own: self.temporary(own.name, F64, true_shape(own)) for own in long}
+        limit = _CHAINS_ALLOWED * self.scheduler.blocking.longest_chain
+        self.busy = {own: rows for own in long if self.counts_rows and (rows := busy_rows(self, statement, own, limit))}
+        self.wide = {own: self.temporary(own.name, F64, true_shape(own)) for own in long if own not in self.busy}
         self.lookup(statement)
+        for rows in self.busy.values():
+            rows.finish()
         for buffer, wide in self.wide.items():
             replay(add_whole(buffer, wide, self.scheduler))
 
     def visit(self, node: Node) -> Node:
+        if isinstance(node.op, ops.Store) and buffer_of(node) in self.busy:
+            return self.busy[buffer_of(node)].add(node, self.all(node.args))
         if not isinstance(node.op, ops.Store) or buffer_of(node) not in self.wide:
             return super().visit(node)
         value, *place = self.all(node.args)
         return build.restate(node, [build.cast(value, F64), *place], node.op.moved_to(self.wide[node.op.buffer]))
 
 
-def widen_sums(program: Program, scheduler: Scheduler) -> Program:
+def widen_sums(program: Program, scheduler: Scheduler, counts_rows: bool = False) -> Program:
+    """`counts_rows` lets a large table have only its busy rows in f64."""
     found = {statement: _long_sums(statement, program.body, scheduler) for statement in program.body.effects}
     short = _short_in_copies([store for stores in found.values() for store in stores], program, scheduler)
     long = {statement: [own for own in stores if own.origin not in short] for statement, stores in found.items()}
-    return _Widener(scheduler, long).program(program) if any(long.values()) else program
+    return _Widener(scheduler, long, counts_rows).program(program) if any(long.values()) else program

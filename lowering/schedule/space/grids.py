@@ -23,7 +23,7 @@ from lowering.rewriting.nests import Level, NestRewriter, statements
 from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler, Site
 from lowering.simplify.linear import affine
-from lowering.thresholds import LARGE_BLOCK, PIECES, SMALL_COPIES, WORTH_A_WORKER
+from lowering.thresholds import ENOUGH_ITEMS, LARGE_BLOCK, PIECES, SMALL_COPIES, WORTH_A_WORKER
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Grid:
     """The buffers that have copies, and the parallel loops that pick the copy."""
     dropped: frozenset[Buffer]
     """The buffers that another stage adds to, so that this one does not."""
+    run: int = 1
+    """How many neighbouring iterations of `strided` a part takes in one turn."""
 
 
 def _names(buffers: Iterable[Buffer]) -> str:
@@ -166,7 +168,13 @@ class _Chooser:
             has_products = has_large_product(self.effects, self.scheduler.blocking.alignment)
             parallel, serial = _with_steps_swapped(parallel, serial, has_products)
         copied = sorted((buffer for buffer in private if private[buffer]), key=lambda buffer: buffer.name)
-        return Grid(parallel, strided, serial, {buffer: private[buffer] for buffer in copied}, self.dropped)
+        run = 1 if strided is None else self.run_of(strided, parts)
+        return Grid(parallel, strided, serial, {buffer: private[buffer] for buffer in copied}, self.dropped, run)
+
+    def run_of(self, level: Level, parts: int) -> int:
+        """Single iterations share their cache lines with their neighbours, so every core would read them all."""
+        is_fine = self.machine.caches_stores and isinstance(level.op, ops.Loop) and level.is_static
+        return max(level.steps // (parts * ENOUGH_ITEMS), 1) if is_fine else 1
 
 
 def choose_grids(
