@@ -45,7 +45,8 @@ def may_not_end(node: Node) -> bool:
 @cached
 def _needed_before(node: Node) -> tuple[Node, ...]:
     """What is worth computing before the node, whichever way its control flow goes."""
-    is_a_branch = isinstance(node.op, ops.Loop) and bounds(control.length(node)) == (0, 1)
+    least, most = bounds(control.length(node)) if isinstance(node.op, ops.Loop) else (1, 1)
+    is_a_branch = least <= 0 and most == 1
     if not node.regions or control.is_grid(node) or is_a_branch:
         return node.operands
     if isinstance(node.op, ops.If):
