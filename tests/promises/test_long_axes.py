@@ -54,6 +54,16 @@ def test_the_first_extreme_or_the_first_nan(backend):
     assert (most.tolist(), least.tolist()) == (x.argmax(1).tolist(), x.argmin(1).tolist())
 
 
+def test_the_first_extreme_of_one_long_vector(backend):
+    @intent.kernel
+    def place(x: I.In[F, ("N",)], most: I.Out[I.i32, ()]):
+        most[...] = x.argmax(0)
+
+    x, kernel = normal(4, 300_001).round(), place.options(backend=backend)
+    x[1, [140_000, 260_000]], x[2], x[3] = np.nan, -np.inf, np.arange(300_001)
+    assert [kernel(row).item() for row in x] == x.argmax(1).tolist()
+
+
 def test_steps_whose_parallel_work_overlaps(backend):
     @intent.kernel
     def heat(u: I.InOut[F, ("H", "W")], steps: I.i32):

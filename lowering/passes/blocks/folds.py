@@ -25,7 +25,7 @@ from lowering.analysis.frames import Additive, additive, only_picks, payload_at,
 from lowering.analysis.lengths import longest
 from lowering.analysis.predicates import candidates, differing, does_nothing, guards, is_worth_a_branch
 from lowering.analysis.work import estimate, share_of_partition
-from lowering.ir.nodes import Node, Program, Region
+from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.rewrite import Rewriter, Substitution, inline
 from lowering.ops import control
 from lowering.rewriting.cascade import Cascade
@@ -75,6 +75,16 @@ def guarded(predicates: Sequence[Node], step: build.Body, carried: Sequence[Node
         return step()
     somewhere = functools.reduce(operator.and_, (build.reduce(predicate, ops.OR) for predicate in predicates))
     return build.branch(ops.HINT(somewhere), step, lambda: carried)
+
+
+def _only_if_picked(field: Node) -> Node:
+    """A reduction that a condition takes or leaves, as the place of a new maximum, is computed only when taken."""
+    if field.op is not ops.SELECT or field.rank:
+        return field
+    condition, taken, otherwise = field.args
+    if not isinstance(taken.op, ops.Reduce) or taken in postorder([condition]):
+        return field
+    return build.branch(condition, lambda: [taken], lambda: [otherwise])[0]
 
 
 class _Lowering(Rewriter):
@@ -143,7 +153,8 @@ class _Lowering(Rewriter):
             return _rebased_step(fold, proof, carried)
         if isinstance(proof, str) and control.role(fold) is ops.Role.WRITTEN:
             self.notes.append(f"the fold at {fold.source} runs as written: {proof}")
-        return inline(fold.regions[1], [*carried, *fold.regions[0].results])
+        joined = inline(fold.regions[1], [*carried, *fold.regions[0].results])
+        return [_only_if_picked(field) for field in joined] if self.machine.near_bytes else joined
 
 
 def lower_folds(program: Program, scheduler: Scheduler) -> Program:
