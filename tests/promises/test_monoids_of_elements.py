@@ -110,6 +110,17 @@ def test_hidden_elements_and_rows():
     np.testing.assert_allclose(kernel_of(log_sum, 1)(x), jax.nn.logsumexp(x, 1), rtol=1e-6)
 
 
+def test_a_long_chunk_keeps_its_order():
+    @intent.kernel
+    def hashed(x: I.In[I.u32, ("N",)], y: I.Out[I.u32, ()]):
+        y[...] = I.reduce((I.full(x.shape, 31, I.u32), x[:]), 0, (1, 0), composed)[1]
+
+    x, expected = np.random.default_rng(0).integers(0, 1000, 9001, np.uint32), 0
+    for entry in x.tolist():
+        expected = (expected * 31 + entry) % 2**32
+    assert hashed(x).item() == expected
+
+
 def test_integers_joined_bit_by_bit():
     @intent.kernel
     def bits(x: I.In[I.i32, (100,)], y: I.Out[I.i32, (2,)]):

@@ -4,6 +4,7 @@
       total = combine(total, x[i])    ->      x = combine(x[0::2], x[1::2])      and so on, until one is left
 
 `combine` is associative, neighbours keep their order, and what a short chunk lacks is filled with the identity.
+On a CPU, a long chunk is first transposed, so that each lane combines a run of neighbours by itself.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ def _for_each(region: Region, batches: Sequence[Node], count: int) -> list[Node]
     return [batcher.whole(result) for result in region.results]
 
 
-def _tree(fold: Node, start: Node, size: Node) -> Sequence[Node]:
+def _tree(fold: Node, machine: Machine, start: Node, size: Node) -> Sequence[Node]:
     combine, count = fold.regions[1], 1 << max(fold.op_as(ops.Fold).step - 1, 1).bit_length()
     places = [build.span(0, count // 2) * 2 + side for side in (0, 1)]
 
@@ -43,14 +44,33 @@ def _tree(fold: Node, start: Node, size: Node) -> Sequence[Node]:
         return _levels(combine, _for_each(combine, [x for side in sides for x in side], count // 2), count // 2)
 
     # A whole chunk needs no filling, so what is the same for all its elements stays a constant.
-    whole = (elements_at(fold, start + place) for place in places)
-    return build.branch(size < count, lambda: total(map(filled, places)), lambda: total(whole))
+    def whole() -> list[Node]:
+        if machine.spreads_ops or count < machine.lanes**2:
+            return total(elements_at(fold, start + place) for place in places)
+        return _in_runs(fold, start, count // machine.lanes, machine.lanes)
+
+    return build.branch(size < count, lambda: total(map(filled, places)), whole)
+
+
+def _held(fields: Iterable[Node]) -> list[Node]:
+    return [build.emit(ops.Copy(), field) if constant(field) is None else field for field in fields]
+
+
+def _in_runs(fold: Node, start: Node, runs: int, length: int) -> list[Node]:
+    """Each lane takes a run of neighbours. After one transposition, the first levels need no shuffle and no memory."""
+    combine, shape = fold.regions[1], (runs, length)
+    held = _held(elements_at(fold, start + (build.coordinate(shape, 0) * length + build.coordinate(shape, 1))))
+    turned = [build.view(x, (1, 0, *range(2, x.rank))) for x in held]
+    parts = [[build.take(x, [build.index(k)], inside=True) for x in turned] for k in range(length)]
+    while len(parts) > 1:
+        parts = [_for_each(combine, [*a, *b], runs) for a, b in zip(parts[::2], parts[1::2])]
+    return _levels(combine, parts[0], runs)
 
 
 def _levels(combine: Region, fields: Sequence[Node], count: int) -> list[Node]:
     while count > 1:
         count //= 2
-        held = [build.emit(ops.Copy(), field) if constant(field) is None else field for field in fields]
+        held = _held(fields)
         sides = [build.take_along(x, 0, build.span(0, count) * 2 + side) for side in (0, 1) for x in held]
         fields = _for_each(combine, sides, count)
     return [build.view(field, range(1, field.rank)) for field in fields]
@@ -65,7 +85,7 @@ class _Trees(Rewriter):
         if not wants_tree(node, self.machine):
             return super().control(node)
         try:
-            summarize = build.region(control.chunk_params(node.args[0]), functools.partial(_tree, node))
+            summarize = build.region(control.chunk_params(node.args[0]), functools.partial(_tree, node, self.machine))
         except Divergent:
             return super().control(node)
         return build.control(node.op, self.all(node.args), [self.body(summarize), self.body(node.regions[1])])
