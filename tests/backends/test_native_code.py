@@ -175,6 +175,32 @@ def test_running_values_along_one_line(target, length):
     np.testing.assert_array_equal(running.options(target=target)(x), expected)
 
 
+def test_running_values_of_many_rows_need_no_transposition():
+    @intent.kernel
+    def running(x: I.In[I.f32, ("M", "N")], y: I.Out[I.f32, (2, "M", "N")]):
+        y[0], y[1] = I.cumsum(x[...], 1, reverse=True), I.cummin(x[...], 1)
+
+    x, kernel = (normal((70, 301))[0] * 9).round(), running.options(backend="native")
+    x[3, 100] = np.nan
+    np.testing.assert_array_equal(kernel(x), (x[:, ::-1].cumsum(1)[:, ::-1], np.minimum.accumulate(x, 1)))
+    assert "lanes=" not in str(kernel.lower(x))
+
+
+def test_a_short_chunk_that_is_not_there_costs_no_product():
+    @intent.kernel
+    def gram(x: I.In[I.f32, ("N", 64)], y: I.Out[I.f32, (64, 64)]):
+        state = I.zeros((64, 64), I.f32)
+        for start in range(0, x.shape[0], 64):
+            rows = I.domain(start, min(start + 64, x.shape[0]))
+            state = state + x[rows].T @ x[rows]
+        y[...] = state
+
+    x, kernel = normal((1000, 64))[0].round(), gram.options(backend="native")
+    np.testing.assert_array_equal(kernel(x), x.T @ x)
+    depths = {len(line) - len(line.lstrip()) for line in str(kernel.lower(x)).splitlines() if "contract(" in line}
+    assert len(depths) == 1  # each is in its own loop over chunks
+
+
 def test_a_product_can_give_the_indices_of_a_load():
     @intent.kernel
     def hashed(a: I.In[I.i32, ("N", "K")], b: I.In[I.i32, ("K",)], table: I.In[I.f32, (7,)], y: I.Out[I.f32, ("N",)]):

@@ -16,7 +16,7 @@ from lowering.cpus import Cpu
 from lowering.ir.nodes import Node
 from lowering.ir.shapes import varying
 from lowering.machine import Machine
-from lowering.schedule.cost.lanes import GATHER, HORIZONTAL, register_block, runs_across, transposing
+from lowering.schedule.cost.lanes import ADDITION, GATHER, HORIZONTAL, register_block, running_across, transposing
 from lowering.thresholds import FAR_ROWS, MANY_USES, NEAR
 
 LaneOwner = StoredValue | LoopNest
@@ -46,6 +46,12 @@ def _is_near(store: Node, lane: int) -> bool:
     return 0 < abs(step_along(offset_of(store), lane) or 0) <= NEAR
 
 
+def _running(nest: LoopNest) -> ops.Cumulate | None:
+    """The op whose running values a nest computes, and does not only copy."""
+    op = nest.node.op
+    return op if isinstance(op, ops.Cumulate) and nest.out is not None and nest.out.node is nest.node else None
+
+
 class _LaneSearch:
     def __init__(self, fusion: Fusion, cpu: Cpu, in_order: bool) -> None:
         self.cpu, self.nests, self.in_order = cpu, fusion.nests, in_order
@@ -61,18 +67,14 @@ class _LaneSearch:
 
     def allows(self, nest: LoopNest, lane: int) -> bool:
         node = nest.node
-        if isinstance(node.op, ops.Cumulate) and nest.out is not None and nest.out.node is node:
-            return lane != node.op.axis or self.has_few_lines(nest, node.op)
+        if (running := _running(nest)) and lane == running.axis:
+            # A product stays in one lane: some of its factors might overflow by themselves.
+            return running.combine is not ops.MUL and nest.shape[lane] >= self.cpu.vector_bytes // 4
         if isinstance(node.op, ops.Ordering) and nest.out is not None and nest.out.node is node:
             return lane == node.rank - 1
         if isinstance(node.op, ops.Store) and node.op.combine is not None:
             return _is_near(node, lane)
         return True
-
-    def has_few_lines(self, nest: LoopNest, op: ops.Cumulate) -> bool:
-        """Then one line goes across the lanes. A product does not: some of its factors might overflow by themselves."""
-        lines = max((length for d, length in enumerate(nest.shape) if d != op.axis), default=1)
-        return op.combine is not ops.MUL and runs_across(lines, nest.shape[op.axis], self.cpu.vector_bytes // 4)
 
     def arithmetic(self, nest: LoopNest, lane: int | None) -> float:
         shape, count = nest.shape, math.prod(nest.shape)
@@ -84,6 +86,8 @@ class _LaneSearch:
         total = HORIZONTAL * results if lane >= nest.outer_rank else 0
         if isinstance(nest.node.op, ops.Store) and (lane >= nest.outer_rank or not _is_near(nest.node, lane)):
             total += GATHER * results
+        if running := _running(nest):
+            total += steps * (running_across(width(shape[lane], self.cpu)) if lane == running.axis else ADDITION)
         if not nest.contracts:
             return total + steps * each
         rows, columns = (1 if d is None else vectors if d == lane else shape[d] for d in sides(nest, lane))

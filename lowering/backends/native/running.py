@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lowering import ops
 from lowering.backends.native.fusion import LoopNest
-from lowering.backends.native.llvm import Register, constant, register_element
+from lowering.backends.native.llvm import Register, constant, integers, register_element
 from lowering.backends.native.nests import Nests
 from lowering.backends.native.reader import Point, Position, Storage
 from lowering.ir.types import F32, F64, LONGEST_CHAIN
@@ -28,14 +28,16 @@ class Running:
 
     def within_vector(self, value: Register, point: Point) -> Register:
         """The running values of one vector by itself. Each step doubles the lanes that a lane has taken in."""
-        lanes = self.lanes
-        unit = constant(neutral(self.op.combine, self.dtype), value.element, lanes)
+        lanes, reverse = self.lanes, self.op.reverse
         if (tail := self.reader.tail(point)) is not None:
-            value = self.f.select(tail, value, unit)
-        for level in range(lanes.bit_length() - 1):
-            sources = (k + (1 << level) if self.op.reverse else k - (1 << level) for k in range(lanes))
-            earlier = self.f.shuffle(value, unit, [k if 0 <= k < lanes else lanes for k in sources])
-            value = self.reader.combine(self.op.combine, self.dtype, earlier, value)
+            value = self.f.select(tail, value, constant(neutral(self.op.combine, self.dtype), value.element, lanes))
+        for half in (1 << level for level in range(lanes.bit_length() - 1)):
+            # The later half of each group takes in the earlier half's total. To shift zeros in would take a
+            # `vexpandps`, which is slow on AMD's cores.
+            is_later = [int(bool(k & half) != reverse) for k in range(lanes)]
+            ends = [k - k % (2 * half) + half - (not reverse) if is_later[k] else k for k in range(lanes)]
+            both = self.reader.combine(self.op.combine, self.dtype, value, self.f.shuffle(value, None, ends))
+            value = both if self.op.combine.picks else self.f.select(integers(is_later, "i1"), both, value)
         return value
 
     def extended(self, running: Register, point: Point) -> Register:
@@ -44,10 +46,14 @@ class Running:
         terms = reader.resized(reader.read(self.nest.node.args[0], point), register_element(self.dtype))
         terms = reader.splat(terms, self.lanes)
         terms = self.within_vector(terms, point) if self.is_across else terms
-        total = reader.combine(self.op.combine, self.held, running, reader.widened(terms, self.dtype, self.held))
+        terms = reader.widened(terms, self.dtype, self.held)
+        total = reader.combine(self.op.combine, self.held, terms, running)
         reader.keep(self.storage, point, reader.widened(total, self.held, self.dtype))
-        last = 0 if self.op.reverse else self.lanes - 1
-        return self.f.shuffle(total, None, [last] * self.lanes) if self.is_across else total
+        if not self.is_across:
+            return total
+        # The last lane of `total`, but the next vector need not wait for a shuffle.
+        last = self.f.shuffle(terms, None, [0 if self.op.reverse else self.lanes - 1] * self.lanes)
+        return reader.combine(self.op.combine, self.held, last, running)
 
     def line(self, start: Point) -> None:
         axis, reverse, side = self.op.axis, self.op.reverse, self.lanes if self.is_across else 1

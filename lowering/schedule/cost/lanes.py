@@ -18,10 +18,9 @@ def transposing(side: int) -> float:
     return (2 + math.log2(side)) / side
 
 
-def runs_across(lines: int, length: int, lanes: int) -> bool:
-    """Whether running values are quicker with one line across the lanes than with each step waiting for the last."""
-    vector = 2 * (math.log2(lanes) + 1)  # a shuffle and an op for each doubling, and for the vectors before it
-    return length >= lanes and lines * vector / lanes <= ADDITION
+def running_across(lanes: int) -> float:
+    """For a vector of one line's running values: a shuffle beside an op for each doubling, and for what came before."""
+    return math.log2(lanes) + 1
 
 
 @functools.cache
