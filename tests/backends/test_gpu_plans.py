@@ -342,3 +342,16 @@ def test_a_scan_whose_state_can_be_sliced_stores_no_states():
     output, last = sliced(q, k, v, state)
     np.testing.assert_array_equal(output, q @ state + np.tril(q @ k.mT) @ v)
     np.testing.assert_array_equal(last, state + k.mT @ v)
+
+
+def test_a_whole_axis_on_the_grid_is_not_cut_where_its_parts_would_add_into_one_place():
+    def pairs(x: I.In[F, (24, 64)], y: I.In[F, (64, 64)], w: I.In[F, (64,)], out: I.Out[F, (24,)]):
+        def summarize(chunk):
+            return I.sin((I.abs(x[...][:, None, :] - chunk[None, :, :]) * w[:][None, None, :]).sum(2)).sum(1)
+
+        out[:] = I.region_fold(y[...], 0, summarize, lambda a, b: a + b, 0.0)
+
+    kernel = intent.kernel(pairs).options(backend="gpu", target="h100", interpret=True, tile=16, chunk=128)
+    plan = kernel.lower(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in ((24, 64), (64, 64), (64,)))).backward()
+    writers = [own for own in launches(plan.program) if "d_w" in {buffer.name for buffer in own.written}]
+    assert writers and all(set(own.stage.grid) <= {1} for own in writers)

@@ -47,15 +47,15 @@ def _names(buffers: Iterable[Buffer]) -> str:
 
 
 def _with_steps_swapped(
-    parallel: list[Level], serial: list[Level], has_products: bool
+    parallel: list[Level], serial: list[Level], keeps_longer: bool
 ) -> tuple[list[Level], list[Level]]:
     """Where a fold's chunks have gone on the grid and its tiles into a loop, each takes the other's step.
 
-    Beside products the grid keeps the longer of the two, since the matrix unit needs many rows.
+    The grid may keep the longer of the two, as beside products, where the matrix unit needs many rows.
     """
     on_grid = [level for level in parallel if level.role is ops.Role.CHUNK]
     in_loop = [level for level in serial if level.role is ops.Role.TILE]
-    if len(on_grid) != 1 or len(in_loop) != 1 or (has_products and in_loop[0].step <= on_grid[0].step):
+    if len(on_grid) != 1 or len(in_loop) != 1 or (keeps_longer and in_loop[0].step <= on_grid[0].step):
         return parallel, serial
     steps = {on_grid[0]: in_loop[0].step, in_loop[0]: on_grid[0].step}
 
@@ -166,7 +166,10 @@ class _Chooser:
                 private.setdefault(buffer, []).append(parallel[-1])
         if self.machine.matrix_rows and not private:
             has_products = has_large_product(self.effects, self.scheduler.blocking.alignment)
-            parallel, serial = _with_steps_swapped(parallel, serial, has_products)
+            outer, inner = _with_steps_swapped(parallel, serial, has_products or self.machine.caches_stores)
+            # A loop that had one step may conflict once it has several.
+            if all(conflicts(level, outer + inner, self.effects) <= self.dropped for level in outer):
+                parallel, serial = outer, inner
         copied = sorted((buffer for buffer in private if private[buffer]), key=lambda buffer: buffer.name)
         run = 1 if strided is None else self.run_of(strided, parts)
         return Grid(parallel, strided, serial, {buffer: private[buffer] for buffer in copied}, self.dropped, run)
