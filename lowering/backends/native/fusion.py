@@ -16,7 +16,7 @@ from lowering import build, ops
 from lowering.analysis.placement import Block
 from lowering.analysis.work import TYPICAL_TRIPS, elements
 from lowering.backends.native.addresses import address_parts, contiguous_axis, is_plain
-from lowering.ir.nodes import Node, postorder
+from lowering.ir.nodes import Node, buffer_of, buffers, postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import Shape
 from lowering.ops import control
@@ -24,7 +24,7 @@ from lowering.ops.access import access, access_shape, written
 from lowering.ops.movement import unviewed
 from lowering.ops.reductions import reduced_axes, spread
 from lowering.simplify.linear import affine
-from lowering.thresholds import LONG_BODY
+from lowering.thresholds import CACHED, LONG_BODY, PIECES
 
 Dims: TypeAlias = tuple[int | None, ...]
 """For each dimension of a value, the dimension of the nest that runs along it. `SCATTERED` if it is indexed."""
@@ -346,7 +346,7 @@ class Fusion:
 
     def is_worth_keeping(self, item: Item) -> bool:
         node = item.node
-        if item.is_pinned or node.effect or isinstance(node.op, ops.Cumulate | ops.Ordering):
+        if item.is_pinned or (node.effect and not _can_wait(item)) or isinstance(node.op, ops.Cumulate | ops.Ordering):
             return True
         if isinstance(node.op, ops.View | ops.Broadcast | ops.Span) or not node.rank:
             return False
@@ -364,7 +364,8 @@ class Fusion:
             repeats += times * nest.frequency / max(item.scope.frequency, 1e-9)
         if repeats > 1.2 and self.follows_contraction(item):
             return True
-        return (repeats - 1) * _recomputing(node, size, set()) > (4 if node.dtype.kind == "bool" else 2)
+        keeping = (4 if node.dtype.kind == "bool" else 2) * (PIECES if size > CACHED else 1)  # it leaves the cache
+        return (repeats - 1) * _recomputing(node, size, set()) > keeping
 
     def follows_contraction(self, item: Item) -> bool:
         """Whether storing the value would save storing a contraction."""
@@ -374,6 +375,15 @@ class Fusion:
             if own is not None and alone and (isinstance(arg.op, ops.Contract) or self.follows_contraction(own)):
                 return True
         return False
+
+
+def _can_wait(load: Item) -> bool:
+    """Whether a load has one use, and nothing stores to its buffer until that is over."""
+    if len(load.uses) != 1:
+        return False
+    ((nest, _),) = load.uses
+    between = [item.node for item in load.scope.items if item.node.effect and load.time < item.time <= nest.time]
+    return buffer_of(load.node) not in buffers([x for x in between if not isinstance(x.op, ops.Load)], ops.Store)
 
 
 def _recomputing(node: Node, size: int, seen: set[Node]) -> float:
