@@ -24,7 +24,7 @@ from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler
 from lowering.schedule.space.axes import Uncut, is_free, site_of_stores
 from lowering.simplify.linear import affine
-from lowering.thresholds import TOLERATED_SHARE, VECTOR, WORTH_A_WORKER
+from lowering.thresholds import FAR_ROWS, TOLERATED_SHARE, VECTOR, WORTH_A_WORKER
 
 
 def heavy_work(roots: Iterable[Node]) -> set[Node]:
@@ -75,14 +75,29 @@ def _is_stored_as_it_is(value: Node, sums: Collection[Node]) -> bool:
     return value in sums or (bool(parts) and all(_is_stored_as_it_is(part, sums) for part in parts))
 
 
-def _sums_to_add_first(family: Sequence[Node]) -> list[Node]:
-    """The last sums of a shared product, if some store does more than add them: then it cannot be cut into terms."""
+def _is_down_short_rows(total: Node, machine: Machine) -> bool:
+    """Whether a sum runs down columns that outgrow the cache, and are too few to be dealt out to the workers."""
+    if not isinstance(total.op, ops.Reduce) or total.rank != 1 or not machine.near_bytes:
+        return False
+    *_, row = shape = total.args[0].shape
+    is_short = len(shape) - 1 not in total.op.axes and estimate(row) * total.dtype.bytes < FAR_ROWS * machine.workers
+    return is_short and elements(shape) * total.dtype.bytes > machine.near_bytes * machine.workers
+
+
+def _sums_to_add_first(family: Sequence[Node], machine: Machine) -> list[Node]:
+    """The last sums of a shared product or down short rows, if some store does more than add them.
+
+    Such a store cannot be cut into terms.
+    """
     products = _shared_products(family)
+
+    def is_spread(node: Node) -> bool:
+        return _is_down_short_rows(node, machine) and any(access_shape(x) == node.args[0].shape for x in family)
 
     @functools.cache
     def is_sum(node: Node) -> bool:
         is_float_sum = isinstance(node.op, ops.Reduction) and node.op.function is ops.ADD and node.dtype in (F32, F64)
-        return is_float_sum and not products.isdisjoint(postorder(node.args))
+        return is_float_sum and (not products.isdisjoint(postorder(node.args)) or is_spread(node))
 
     found: dict[Node, None] = {}
     for store in family:
@@ -121,7 +136,7 @@ def choose_shared_cut(family: Sequence[Node], around: NestRewriter, scheduler: S
 
     if len(groups_of(family)) == 1 and any(map(is_good, cuts(family, around.tiles))):
         return None
-    sums = [] if around.nest else _sums_to_add_first(family)
+    sums = [] if around.nest else _sums_to_add_first(family, scheduler.machine)
     ways: dict[str, Cut | list[Node]] = {"sums first": sums} if sums else {}
     for cut in filter(is_good, cuts(family, around.tiles, with_terms=True)):
         ways[f"cut {cut.name}"] = cut

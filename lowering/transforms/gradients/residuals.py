@@ -27,6 +27,7 @@ from lowering.rewriting.materialise import Home, Place, place_of
 from lowering.rewriting.nests import Level, counters_of
 from lowering.schedule.sites import Site
 from lowering.schedule.space.storing import is_worth_storing, room
+from lowering.thresholds import CACHED
 from lowering.transforms.gradients.cotangents import new_name
 
 ANY_MACHINE = Machine("any", 1, lanes=16, matrix=MatrixUnit(16, rounds=True, terms=256), shared_bytes=0)
@@ -59,11 +60,18 @@ def _passes_on(node: Node) -> bool:
     return is_scaled or isinstance(node.op, ops.Store | ops.Cast) or bool(linear_arguments(node))
 
 
+def _is_long_sum(node: Node) -> bool:
+    """Whether it runs down columns, or along more than a cache holds. No tile of rows can compute it on its way."""
+    if not isinstance(node.op, ops.Reduce) or node.op.combine is not ops.ADD:
+        return False
+    return 0 in node.op.axes or elements(node.op.domain(node)) > CACHED * elements(node.shape)
+
+
 def _guesses(program: Program) -> dict[Node, bool]:
     """The whole values that may be kept or computed again, each with whether it is better kept.
 
-    They are the sums down columns, which no tile of rows can compute again on its way, and the products that some
-    derivative needs the value of. Those outlive the call, so only its largest array earns room.
+    They are the long sums and the products that some derivative needs the value of. Those outlive the call, so only its
+    largest array earns room.
     """
     most = room([max((buffer.size for buffer in (*program.inputs, *program.outputs)), default=0)])
     needed = certain(program.body)
@@ -71,10 +79,11 @@ def _guesses(program: Program) -> dict[Node, bool]:
     def is_whole(node: Node) -> bool:
         return node in needed and not node.free and node.dtype is F32 and all(map(is_fixed, node.shape))
 
-    sums = (x for x in needed if isinstance(x.op, ops.Reduce) and x.op.combine is ops.ADD and 0 in x.op.axes)
-    guesses = {x: _pays(x) for x in sums if is_whole(x) and _is_spread(x, needed)}
     used = [arg for node in needed if not node.regions and not _passes_on(node) for arg in node.args]
-    products = (x for x in postorder(used, lambda x: () if x.regions else x.args) if isinstance(x.op, ops.Contract))
+    values = dict.fromkeys(postorder(used, lambda x: () if x.regions else x.args))
+    sums = (x for x in needed if _is_long_sum(x) and is_whole(x))
+    guesses = {x: _pays(x) for x in sums if _is_spread(x, needed) or (x in values and _pays(x))}
+    products = (x for x in values if isinstance(x.op, ops.Contract))
     return guesses | {x: _pays(x) and elements(x.shape) <= most for x in products if is_whole(x)}
 
 
@@ -119,7 +128,7 @@ class Residuals:
         self.uses = count_uses(program.body)
         self.find(program.body, (), frozenset())
         self.saved = {node: own for node, own in self.saved.items() if node not in self.elsewhere}
-        self.sums = [node for node in kept if isinstance(node.op, ops.Reduce)]
+        self.sums = [x for x in kept if isinstance(x.op, ops.Reduce) and _is_spread(x, certain(program.body))]
         """They are stored first, and the forward program reads them back."""
         self.stored[program.body] |= {node: build.const(True, BOOL) for node in kept if node not in self.sums}
         for node in kept:
