@@ -12,9 +12,11 @@ import functools
 from collections.abc import Sequence
 
 from lowering import build, ops
+from lowering.analysis.predicates import conjuncts
 from lowering.analysis.work import elements, is_light
 from lowering.ir.nodes import Node, Program, Region, buffer_of
-from lowering.ir.rewrite import Rewriter
+from lowering.ir.rewrite import ByRule, Rewriter
+from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, Buffer
 from lowering.ops.access import access, access_shape, adds
 from lowering.ops.dynamic import true_shape
@@ -53,12 +55,25 @@ def _stencil(program: Program, buffer: Buffer) -> dict[Node, tuple[int, ...]]:
     return {} if is_worth_storing(ANY_MACHINE, 2 * buffer.bytes, 2, operations) else shifts
 
 
+def _unspread(new: Rewriter, node: Node) -> Node | None:
+    """A mask along an axis that the indices do not have would make a load read each element for every place on it."""
+    if not isinstance(node.op, ops.Load) or not node.dtype.is_float or node.effect:
+        return None
+    valid, indices = access(node)
+    axes, conditions = {axis for index in indices for axis in varying(index.shape)}, conjuncts(valid)
+    own = [condition for condition in conditions if axes.issuperset(varying(condition.shape))]
+    if len(own) == len(conditions):
+        return None
+    mask = functools.reduce(ops.AND, new.all(own), build.const(True, BOOL))
+    return build.select(new(valid), build.emit(node.op, mask, *new.all(indices)), 0)
+
+
 def _term(store: Node, shift: Sequence[int], places: Sequence[Node]) -> Node:
     picks, inside = [place - start for place, start in zip(places, shift)], build.const(True, BOOL)
     for pick, length in zip(picks, access_shape(store)):
         inside = inside & ((pick >= 0) & (pick < length))
     value, valid = (gather(arg, picks, len(picks), inside) for arg in store.args[:2])
-    return build.select(inside & valid, value, 0)
+    return build.select(inside & valid, ByRule(_unspread)(value), 0)
 
 
 class _Gatherer(Rewriter):
