@@ -38,7 +38,7 @@ from lowering.passes.tiling.stream import stream
 from lowering.passes.tiling.ties import drop_marks, keep_ties
 from lowering.passes.tiling.vectorize import vectorize
 from lowering.passes.tiling.widen import widen_sums
-from lowering.passes.tiling.zeroing import find_fills
+from lowering.passes.tiling.zeroing import spare_zeros
 from lowering.rewriting.pruning import prune
 from lowering.schedule.blocking import Blocking
 from lowering.schedule.sites import Scheduler
@@ -66,7 +66,7 @@ SHARED: Passes = {
     "axes": find_axes,
     "fuse_chunks": unscheduled(fuse_chunks),
     "scans": unscheduled(sink_stores),
-    "zeroing": unscheduled(find_fills),
+    "zeroing": spare_zeros,
     "stream": stream,
     "sizes": apply_sizes,
     "headroom": add_headroom,

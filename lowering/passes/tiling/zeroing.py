@@ -1,6 +1,6 @@
 """Find the buffers whose every element is written exactly once. They need no zeros first, and an add is a plain store.
 
-The plan's `filled` lists them.
+The plan's `filled` lists them. On a CPU it also lists those that one stage writes whole before others add to them.
 """
 
 from __future__ import annotations
@@ -13,14 +13,17 @@ from typing import Any
 
 from lowering import build, ops
 from lowering.ir.intervals import upper
-from lowering.ir.nodes import Node, Program, buffer_of, constant
+from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, postorder
 from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.shapes import varying
 from lowering.ir.types import Buffer
+from lowering.ops import control
 from lowering.ops.access import access, access_shape, adds, indexed_shape
 from lowering.ops.dynamic import is_fixed
 from lowering.rewriting.nests import Level, nodes_with, statements
+from lowering.schedule.sites import Scheduler
 from lowering.simplify.linear import coordinate_axis, linear
+from lowering.thresholds import CACHED
 
 Box = list[range]
 
@@ -93,3 +96,54 @@ def find_fills(program: Program, in_parts: bool = True) -> Program:
 
     program = dataclasses.replace(program, filled=tuple(dict.fromkeys([*program.filled, *filled])))
     return ByRule(overwrite).program(program) if sums else program
+
+
+class _FillsFirst(Rewriter):
+    """Moves the stages that only add to a buffer behind the one that covers it, which then need not add."""
+
+    def __init__(self, program: Program, buffer: Buffer, fill: Node, stage: Node, earlier: Sequence[Node]) -> None:
+        super().__init__()
+        self.top, self.buffer, self.fill, self.stage, self.earlier = program.body, buffer, fill, stage, earlier
+
+    def effects(self, region: Region) -> None:
+        if region is not self.top:
+            return super().effects(region)
+        self.entered.update(region.effects)
+        for effect in (own for own in region.effects if own not in self.earlier):
+            self.all([effect, *self.earlier] if effect is self.stage else [effect])
+
+    def visit(self, node: Node) -> Node:
+        if node is not self.fill:
+            return super().visit(node)
+        return self.remake(node, self.all(node.args), ops.Store(self.buffer))
+
+
+def _fill_first(program: Program, buffer: Buffer, fill: Node) -> Program:
+    earlier: list[Node] = []
+    for stage in program.body.effects:
+        accesses = [node for node in postorder([stage]) if isinstance(node.op, ops.Memory) and node.effect]
+        own = [node for node in accesses if buffer_of(node) is buffer]
+        if own == [fill] and control.is_grid(stage):
+            moved = _FillsFirst(program, buffer, fill, stage, earlier)
+            return moved.program(program, filled=(*program.filled, buffer))
+        if own and (own != accesses or fill in own or not all(map(adds, own)) or not control.is_grid(stage)):
+            break
+        earlier += [stage] * bool(own)
+    return program
+
+
+def _covering(program: Program, buffer: Buffer) -> Node | None:
+    """The first sum that reaches each of its elements once."""
+    sums = ((x, nest) for x, nest in statements(program.body) if adds(x) and buffer_of(x) is buffer)
+    return next((store for store, nest in sums if _cover([_box(store, nest)], buffer)), None)
+
+
+def spare_zeros(program: Program, scheduler: Scheduler) -> Program:
+    program = find_fills(program)
+    if not scheduler.machine.near_bytes or not any(map(control.is_grid, program.body.effects)):
+        return program
+    for buffer in program.outputs:
+        is_blank = buffer.initial is None and buffer not in program.filled and buffer.size > CACHED
+        if is_blank and (fill := _covering(program, buffer)) is not None:
+            program = _fill_first(program, buffer, fill)
+    return program
