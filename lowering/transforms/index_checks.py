@@ -22,11 +22,14 @@ from lowering.ir.intervals import lower, upper
 from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import I32, U32, Buffer, Shape
+from lowering.ops import control
 from lowering.ops.access import access, indexed_shape
 from lowering.ops.dynamic import is_fixed
 from lowering.rewriting.pruning import Pruner
+from lowering.schedule.features import Work
 from lowering.simplify.linear import Linear, affine, linear
 from lowering.text.printer import show
+from lowering.thresholds import CACHED, WORTH_A_WORKER
 
 CheckedIndex = tuple[Node, int]
 """A load or a take, and one of its axes. If that has a dynamic length, the site `~axis` follows, and reports it."""
@@ -196,6 +199,35 @@ class _IndexTester(Rewriter):
                     build.store(self.found, [build.index(slot)], code, combine=ops.MAXIMUM)
 
 
+class _Spreader(Rewriter):
+    """Gives each iteration of a heavy parallel loop its own codes, so that workers share no memory."""
+
+    def __init__(self, body: Region, found: Buffer) -> None:
+        super().__init__()
+        self.top, self.found = body, found
+        self.own: tuple[Buffer, Node] | None = None
+
+    def control(self, node: Node) -> Sequence[Node]:
+        if node not in self.top.effects or not isinstance(node.op, ops.Loop) or not node.op.parallel:
+            return super().control(node)
+        count = constant(control.length(node)) or 0
+        if not 1 < count <= CACHED // self.found.size or Work([node]).total < count * WORTH_A_WORKER:
+            return super().control(node)
+        codes = Buffer(f"codes_{self.top.effects.index(node)}", U32, (count, self.found.size), writable=True)
+        self.own = codes, node.regions[0].params[0] - node.args[0]
+        super().control(node)
+        self.own = None
+        worst = build.reduce(build.load(codes.finished(), build.coordinates(codes.shape)), ops.MAXIMUM, [0])
+        build.store(self.found, build.coordinates(self.found.shape), worst, combine=ops.MAXIMUM)
+        return ()
+
+    def visit(self, node: Node) -> Node:
+        if self.own is None or not isinstance(node.op, ops.Store) or node.op.buffer is not self.found:
+            return super().visit(node)
+        (codes, row), (value, valid, site) = self.own, self.all(node.args)
+        return build.restate(node, [value, valid, self(row), site], node.op.moved_to(codes))
+
+
 def index_check(program: Program) -> IndexCheck | None:
     """None if every such read is proved to be in bounds."""
     doubtful = ((node, axis) for node in program.body.reached for axis in _doubtful_axes(node))
@@ -214,6 +246,7 @@ def index_check(program: Program) -> IndexCheck | None:
             inputs = {k: buffer for k, buffer in enumerate(program.inputs) if buffer in read or buffer.symbols}
             notes = tuple(_described(*site) for site in sites)
             check = Program(program.name + "_indices", tuple(inputs.values()), outputs, body, notes)
+            check = _Spreader(body, found).program(check, notes=notes)  # notes may repeat
             return IndexCheck(check, tuple(inputs), [node.source for node, _ in sites])
         kept |= used  # an index comes from memory that the kernel writes
     return None
