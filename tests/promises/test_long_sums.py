@@ -98,3 +98,17 @@ def test_a_large_table_with_a_few_busy_rows(width):
     found, expected = np.asarray(kernel(places, row)), np.bincount(places)[:, None] * np.float64(row)
     assert_allclose(found, expected, rtol=2e-5)
     assert_allclose(found[[0, 6, 77, -1]], expected[[0, 6, 77, -1]], rtol=1e-7)
+
+
+@pytest.mark.parametrize("options", [{"backend": "native"}, {"backend": "gpu", "interpret": True}], ids=str)
+def test_a_variable_that_an_authors_loop_adds_to_takes_each_steps_sum_whole(options):
+    @intent.kernel
+    def totals(x: I.In[I.f32, (40, 16)], out: I.Out[I.f32, ()]):
+        total = I.zeros(())
+        for row in I.domain(0, 40):
+            total = total + x[row, :].sum()
+        out[...] = total
+
+    x = np.zeros((40, 16), np.float32)
+    x[:, 0], x[:, 1] = 1e38, -1e38  # each column alone would overflow
+    assert totals.options(**options)(x) == 0

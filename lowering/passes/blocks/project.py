@@ -106,7 +106,7 @@ class _Projector(Rewriter):
 
             if constant(count) == 1 and not control.is_grid(node):
                 return self.inline(old, [build.index(0), length, *carried])
-            op = ops.Loop(grid=node.op.grid, parallel=node.op.parallel, fields=node.op.fields)
+            op = ops.Loop(grid=node.op.grid, parallel=node.op.parallel, fields=node.op.fields, tiles=bool(carried))
             return build.loop(0, count, carried, each, op)
         return _Sweep(self, node, length).run(carried)
 

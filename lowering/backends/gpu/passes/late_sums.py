@@ -57,6 +57,8 @@ def _late_sums(loop: Node, uses: Counter[Node], in_order: Container[Node]) -> It
     for position, (total, step) in enumerate(zip(body.params[1:], body.results)):
         if step.op not in (ops.ADD, ops.MAXIMUM, ops.MINIMUM) or total not in step.args:
             continue
+        if step.op is ops.ADD and not loop.op_as(ops.Loop).may_reorder:
+            continue
         added = step.args[step.args[0] is total]
         is_private = uses[total] == uses[step] == uses[added] == 1 and added not in in_order
         is_wide = not total.dtype.is_narrow and total.dtype not in (BOOL, INDEX)

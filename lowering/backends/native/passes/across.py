@@ -29,6 +29,8 @@ def _reductions(loop: Node, lanes: int) -> dict[int, Node]:
     for position, ((total,), step) in enumerate(zip(control.carried(loop), body.results)):
         if total.rank or step.op not in (ops.ADD, ops.MINIMUM, ops.MAXIMUM) or total not in step.args:
             continue
+        if step.op is ops.ADD and not loop.op_as(ops.Loop).may_reorder:
+            continue
         term = step.args[step.args[0] is total]
         if not reduces_by(term, step.op_as(ops.Function)) or term.dtype.is_narrow:
             continue
