@@ -106,7 +106,7 @@ def after_gpu_pass(name, text, **options):
 def test_scores_that_another_plan_repeats_are_not_summed_late(repeats_scores):
     text = """kernel example(in x: f32[8, 64], out out: f32[8]):
   for tile in grid(0, 1):
-    scores = for chunk in range(0, 8):
+    scores = for chunk in range(0, 8, blocks="full", chunks=8):
       carry scores: f32[8] = broadcast(0.0, [8])
       yield scores + sum(x[:, chunk * 8 :+ 8], axes=(1,))
     out[:] = exp(scores - max(scores, axes=(0,)))
