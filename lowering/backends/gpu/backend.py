@@ -48,6 +48,8 @@ from lowering.schedule.search import Candidate
 from lowering.thresholds import TOLERATED_SHARE, WORTH_A_SEARCH
 
 supports = TABLE.supports
+_XLA_ERROR = 2
+"""On an H100, six plans of the XLA back end took 1.5 to 2.7 times their estimates."""
 
 
 class _Attempt(NamedTuple):
@@ -165,7 +167,7 @@ def _best_attempt(program: Program, name: str, options: Options) -> tuple[Target
 def _leave_to_xla_if_faster(program: Program, kernels: Sequence[GpuKernel], name: str, options: Options) -> None:
     ours, least = _seconds(kernels), sum(own.cost.least_seconds for own in kernels)
     if ours > WORTH_A_SEARCH and is_surely_faster(least, ours):
-        theirs = sum(own.seconds for own in xla.estimates(xla.plan(program, options, name, None), name))
+        theirs = _XLA_ERROR * sum(own.seconds for own in xla.estimates(xla.plan(program, options, name, None), name))
         if is_surely_faster(theirs, ours):
             times = f"{theirs * 1e6:.0f} us on XLA, and {ours * 1e6:.0f} us as kernels"
             raise Unsupported(f"the cost model expects {times}")

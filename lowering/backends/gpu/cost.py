@@ -32,7 +32,7 @@ _PRODUCT_WAIT, _NEAR_LOAD_WAIT, _REDUCTION_WAIT = 110, 140, 380
 """Cycles. A reduction has its threads meet twice."""
 _STALL = 1.3
 """The cycles that a warp waits after each instruction, in which another warp of its scheduler can run."""
-_SPILLING_BESIDE_PRODUCTS, _SPILLING = 3.2, 8
+_SPILLING_BESIDE_PRODUCTS, _SPILLING = 3.2, 5
 """How many times as long the work and the waits take again, if all values are spilled."""
 _SCHEDULERS, _WARP_REGISTERS, _OWN_REGISTERS, _MOST_REGISTERS = 4, 2048, 32, 255
 """Of a core: its schedulers, and its registers for each lane. Of a thread: those for addresses, and the most."""
@@ -96,7 +96,7 @@ class InWarps(InRegisters):
     @functools.cached_property
     def seconds(self) -> float:
         stalling = 1 + _STALL * _SCHEDULERS / (self.resident * self.needs.warps)
-        spilling = 1 + (_SPILLING_BESIDE_PRODUCTS if self.matrix_cycles else _SPILLING) * self.spilled_share
+        spilling = 1 + (_SPILLING_BESIDE_PRODUCTS if self.is_rough else _SPILLING) * self.spilled_share
         computing, waits = (self.matrix_cycles + self.vector_cycles * stalling) * spilling, self.waits * spilling
         moving = sum(self.moved().values()) / self.machine.shared_bandwidth
         cycles = (max(computing, moving) if self.needs.stages > 1 else computing + moving) + waits * self.exposed
