@@ -195,10 +195,10 @@ class _Weighing:
         """
         if not self.has_gradient:
             return self.planned(self.calls)
-        least = sum(result_of(_least_seconds, call.program, call.options, self.machine) for call in self.calls)
-        weights, may_stop = self.against_xla(cost.NEAR_THE_LIMIT * least, self.machine, True), not self.machine.matrix
-        if weights.is_clear_gain and may_stop:
-            return weights
+        if may_stop := not self.machine.matrix:
+            least = sum(result_of(_least_seconds, call.program, call.options, self.machine) for call in self.calls)
+            if (weights := self.against_xla(cost.NEAR_THE_LIMIT * least, self.machine, True)).is_clear_gain:
+                return weights
         try:
             forwards, backwards = zip(*map(_gradient, self.regions.values()))
             weights, self.forwards = self.planned(forwards), list(forwards)
@@ -206,7 +206,7 @@ class _Weighing:
                 return weights
             seconds = sum(map(_seconds, [*forwards, *(backward() for backward in backwards if backward)]))
         except IntentError:  # only XLA could differentiate them
-            seconds = math.inf
+            return self.against_xla(math.inf, self.machine)
         return dataclasses.replace(weights, fused=max(weights.fused, seconds * self.share))
 
 
