@@ -33,7 +33,8 @@ _PRODUCT_WAIT, _NEAR_LOAD_WAIT, _REDUCTION_WAIT = 110, 140, 380
 _STALL = 1.3
 """The cycles that a warp waits after each instruction, in which another warp of its scheduler can run."""
 _SPILLING_BESIDE_PRODUCTS, _SPILLING = 3.2, 5
-"""How many times as long the work and the waits take again, if all values are spilled."""
+"""How many times as long the work and the waits take again, if all values are spilled: beside large products, and
+elsewhere. The second is no fit. It is set by hand, since few such kernels were timed."""
 _SCHEDULERS, _WARP_REGISTERS, _OWN_REGISTERS, _MOST_REGISTERS = 4, 2048, 32, 255
 """Of a core: its schedulers, and its registers for each lane. Of a thread: those for addresses, and the most."""
 
