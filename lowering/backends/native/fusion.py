@@ -24,7 +24,7 @@ from lowering.ops.access import access, access_shape, written
 from lowering.ops.movement import unviewed
 from lowering.ops.reductions import reduced_axes, spread
 from lowering.simplify.linear import affine
-from lowering.thresholds import CACHED, LONG_BODY, PIECES
+from lowering.thresholds import CACHED, LONG_BODY, PIECES, SHORT_SUM
 
 Dims: TypeAlias = tuple[int | None, ...]
 """For each dimension of a value, the dimension of the nest that runs along it. `SCATTERED` if it is indexed."""
@@ -149,10 +149,20 @@ def indexed_dims(node: Node, dims: Dims) -> Dims:
     return _kept(node.args[0], (*found, *dims))
 
 
+def is_written_out(node: Node) -> bool:
+    """Whether a reduction has so few terms that it is computed like an elementwise value."""
+    if not isinstance(node.op, ops.Reduce) or not varying(node.shape):
+        return False
+    return 0 < elements(node.args[0].shape) <= SHORT_SUM * elements(node.shape)
+
+
 def operands(node: Node, dims: Dims) -> Iterator[tuple[Node, Dims]]:
     """What computing a value on the spot reads."""
     if isinstance(node.op, ops.View):
         yield node.args[0], tuple(spread(node, dims, (), None)[0])
+        return
+    if isinstance(node.op, ops.Reduce):
+        yield node.args[0], tuple(spread(node, dims, [None] * len(node.op.axes), None)[0])
         return
     if isinstance(node.op, ops.Take):
         yield node.args[0], indexed_dims(node, dims)
@@ -251,7 +261,7 @@ class Fusion:
                 item.nests = self.assignments(control.initial(node), item.slots, scope, item.time)
             elif isinstance(node.op, ops.Store):
                 self.write(item)
-            elif isinstance(node.op, ops.Reduction) and (item.uses or not node.rank):
+            elif isinstance(node.op, ops.Reduction) and not is_written_out(node) and (item.uses or not node.rank):
                 self.total(item)
             elif isinstance(node.op, ops.Take | ops.View) and not node.rank:
                 item.uses[self.nest(node, (), None, scope, item.time), ()] = None
@@ -348,6 +358,10 @@ class Fusion:
         node = item.node
         if item.is_pinned or (node.effect and not _can_wait(item)) or isinstance(node.op, ops.Cumulate | ops.Ordering):
             return True
+        if isinstance(node.op, ops.Reduce):
+            return len(item.uses) > 1 or any(
+                nest.points > elements(node.shape) or nest.block is not item.scope.block for nest, _ in item.uses
+            )
         if isinstance(node.op, ops.View | ops.Broadcast | ops.Span) or not node.rank:
             return False
         if isinstance(node.op, ops.Copy):

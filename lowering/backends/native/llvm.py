@@ -70,18 +70,40 @@ def integers(numbers: Sequence[int], element: str = "i32") -> Register:
     return Register("<" + ", ".join(f"{element} {number}" for number in numbers) + ">", element, len(numbers))
 
 
+@dataclass(frozen=True)
+class Variable:
+    """A register that can be assigned, in any loop or branch."""
+
+    f: LlvmFunction
+    where: Register
+    initial: Register
+
+    def get(self) -> Register:
+        return self.f.op(f"load {self.initial.type}, {self.where}", self.initial.element, self.initial.lanes)
+
+    def set(self, value: Register) -> None:
+        self.f.line(f"store {value}, {self.where}")
+
+    def take(self) -> Register:
+        """Its value, and it begins anew."""
+        value = self.get()
+        self.set(self.initial)
+        return value
+
+
 class LlvmFunction:
     """A function, and any that follow it in its module, written from top to bottom."""
 
     def __init__(self, header: str = f"void @stage{STAGE_PARAMETERS}") -> None:
         self.lines = [f"define {header} {{", "entry:"]
-        self.block = "entry"
+        self.block, self._entry = "entry", 1
         self.declarations: dict[str, None] = {}
         self._serials = itertools.count()
 
     def define(self, header: str) -> None:
         """Ends this function, and begins the next."""
         self.lines += ["}", f"define {header} {{"]
+        self._entry = len(self.lines)
         self.enter("entry")
 
     def text(self) -> str:
@@ -94,6 +116,12 @@ class LlvmFunction:
         value = Register(f"%v{next(self._serials)}", element, lanes)
         self.line(f"{value.text} = {text}")
         return value
+
+    def variable(self, initial: Register) -> Variable:
+        """It starts as a constant. LLVM makes registers only of what the entry allocates."""
+        where = Register(f"%v{next(self._serials)}", "ptr")
+        self.lines[self._entry] += f"\n  {where.text} = alloca {initial.type}\n  store {initial}, {where}"
+        return Variable(self, where, initial)
 
     def binary(self, instruction: str, a: Register, b: Register | float) -> Register:
         """`add`, `fmul`, `icmp slt` and the like."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import numpy as np
@@ -14,7 +14,7 @@ from lowering import ops
 from lowering.analysis.patterns import table
 from lowering.backends.native.fusion import LoopNest
 from lowering.backends.native.lanes import width
-from lowering.backends.native.llvm import Register
+from lowering.backends.native.llvm import Register, like
 from lowering.backends.native.reader import ORIGIN, Point, Position, Reader, Storage
 from lowering.ir.nodes import Node, constant, postorder
 from lowering.ir.shapes import varying
@@ -38,10 +38,11 @@ class Nests:
         body: PieceBody,
         carried: Sequence[Register] = (),
         breaks: Sequence[int] = (),
+        reverse: bool = False,
     ) -> list[Register]:
         """For each (dimension, side), outermost first: a loop over the whole blocks, and then the rest.
 
-        At each of the `breaks` one loop ends, and another begins.
+        At each of the `breaks` one loop ends, and another begins. In `reverse`, the last block comes first.
         """
 
         def enter(
@@ -57,15 +58,17 @@ class Nests:
                     return enter(depth + 1, {**starts, dim: start}, {**lengths, dim: length}, values)
 
             def turn(starts: range, counter: Register, values: list[Register]) -> list[Register]:
+                if reverse:
+                    counter = self.f.binary("sub", like(counter, starts[0] + starts[-1]), counter)
                 self.reader.ranges[counter] = starts
                 return piece(Position(counter), side, values)
 
-            for begin, end in itertools.pairwise([0, *breaks, whole]):
+            for begin, end in list(itertools.pairwise([0, *breaks, whole, shape[dim]]))[:: -1 if reverse else 1]:
                 if end - begin > side:
                     values = self.f.count(begin, end, side, values, partial(turn, range(begin, end, side)))
                 elif end > begin:
-                    values = piece(Position(None, begin), side, values)
-            return piece(Position(None, whole), shape[dim] - whole, values) if whole < shape[dim] else values
+                    values = piece(Position(None, begin), end - begin, values)
+            return values
 
         with self.reader.nested():
             return enter(0, {}, {}, list(carried))
@@ -87,13 +90,15 @@ class Nests:
     def lanes(self, nest: LoopNest) -> int:
         return 1 if nest.lane is None else width(nest.shape[nest.lane], self.cpu)
 
-    def breaks(self, node: Node, length: int, side: int) -> list[int]:
+    def breaks(self, nodes: Sequence[Node], length: int, side: int) -> list[int]:
         """The few blocks of a row at which an index begins to run in another way, as where it wraps or is clamped."""
 
         def is_computed(own: Node) -> bool:
-            return own is node or (not own.regions and own not in self.reader.stored and own.rank > 0)
+            return own in nodes or (not own.regions and own not in self.reader.stored and own.rank > 0)
 
-        computed = postorder([node], within=is_computed)
+        if length <= side:
+            return []
+        computed = postorder(nodes, within=is_computed)
         indices = (index for own in computed if isinstance(own.op, ops.Access) for index in access(own)[1])
         found: set[int] = set()
         for index in (index for index in indices if not affine(index) and length in index.shape):
@@ -109,6 +114,15 @@ class Nests:
         parts = mask.args if mask.op is ops.AND and mask not in self.reader.stored else ()
         return [own for part in parts for own in self.conditions(part, lane)]
 
+    @contextmanager
+    def unless_left_out(self, node: Node, lane: int, row: Point) -> Iterator[None]:
+        """A store skips the rows that it leaves out, and so needs no mask for them."""
+        with ExitStack() as stack:
+            for condition in self.conditions(access(node)[0], lane) if isinstance(node.op, ops.Store) else ():
+                stack.enter_context(self.f.when(self.reader.read(condition, row)))
+                stack.enter_context(self.reader.nested())
+            yield
+
     def each(
         self,
         shape: Sequence[int],
@@ -118,25 +132,21 @@ class Nests:
         bits: int = 32,
         node: Node | None = None,
     ) -> None:
-        """`node` is what `finish` computes. A store skips the long rows that it leaves out, and needs no mask."""
+        """`node` is what `finish` computes."""
         cuts = [(d, 1) for d, n in enumerate(shape) if d != lane and n != 1]
         lanes = 1 if lane is None else width(shape[lane], self.cpu, bits)
-        along, breaks, conditions = [] if lane is None else [(lane, lanes * unrolled)], [], []
-        if node is not None and lane is not None and shape[lane] > lanes * unrolled:
-            breaks = self.breaks(node, shape[lane], lanes * unrolled)
-            conditions = self.conditions(access(node)[0], lane) if isinstance(node.op, ops.Store) else []
+        along = [] if lane is None else [(lane, lanes * unrolled)]
 
         def row(outer: dict[int, Position], ones: dict[int, int], _: list[Register]) -> None:
             def body(starts: dict[int, Position], lengths: dict[int, int], _: list[Register]) -> None:
                 for point in self.points(len(shape), outer | starts, ones | lengths, lane, lanes):
                     finish(point)
 
-            with ExitStack() as stack:
-                for condition in conditions:
-                    (first,) = self.points(len(shape), outer, ones, None, 1)
-                    stack.enter_context(self.f.when(self.reader.read(condition, first)))
-                    stack.enter_context(self.reader.nested())
-                self.blocks(shape, along, body, breaks=breaks)
+            if node is None or lane is None or shape[lane] <= lanes * unrolled:
+                self.blocks(shape, along, body)
+                return
+            with self.unless_left_out(node, lane, *self.points(len(shape), outer, ones, None, 1)):
+                self.blocks(shape, along, body, breaks=self.breaks([node], shape[lane], lanes * unrolled))
 
         self.blocks(shape, cuts, row)
 

@@ -26,6 +26,7 @@ from lowering.ir.nodes import constant as number_of
 from lowering.ir.types import BF16, BOOL, F16, F32, I16, I32, I64, INDEX, Buffer, Dim, DType
 from lowering.machine import LINE
 from lowering.ops.access import access, written
+from lowering.ops.reductions import spread
 from lowering.scoping import assigned
 from lowering.simplify.linear import Linear, coordinate_axis, linear
 from lowering.thresholds import NEAR, PIECES
@@ -190,7 +191,17 @@ class Reader:
                 return self.load(node, point)
             case ops.Pack():
                 return self.packed(args[0], node.op.axis, point)
+            case ops.Reduce():
+                return self.written_out(node, node.op, point)
         return self.elementwise(node, [self.read(arg, point) for arg in args])
+
+    def written_out(self, node: Node, op: ops.Reduce, point: Point) -> Register:
+        (x,), terms = node.args, []
+        (dims,) = spread(node, range(node.rank), range(node.rank, x.rank), None)
+        for place in np.ndindex(*(upper(x.shape[axis]) for axis in op.axes)):
+            own = point._replace(at=(*point.at, *(ORIGIN.plus(k) for k in place))).seen_by(x, dims)
+            terms.append(self.splat(self.resized(self.read(x, own), register_element(node.dtype)), point.lanes))
+        return functools.reduce(functools.partial(self.combine, op.combine, node.dtype), terms)
 
     def packed(self, x: Node, axis: int, point: Point) -> Register:
         """Neighbours along an axis, side by side in 32 bits."""

@@ -12,19 +12,20 @@ from lowering.ops.functions import neutral
 
 
 class Running:
-    def __init__(self, nests: Nests, nest: LoopNest, storage: Storage) -> None:
-        self.nests, self.nest, self.storage = nests, nest, storage
+    def __init__(self, nests: Nests, nest: LoopNest) -> None:
+        self.nests, self.nest = nests, nest
         self.reader, self.f, self.lanes = nests.reader, nests.f, nests.lanes(nest)
         self.op, self.dtype = nest.node.op_as(ops.Cumulate), nest.node.dtype
         self.length = nest.shape[self.op.axis]
         is_long = self.op.combine is ops.ADD and self.dtype is F32 and self.length > LONGEST_CHAIN
         self.held = F64 if is_long else self.dtype
         """The type of the running value."""
-        self.is_across = nest.lane == self.op.axis
+        lanes = 1 if is_long and nest.lane == self.op.axis else self.lanes
+        self.unit = constant(neutral(self.op.combine, self.held), register_element(self.held), lanes)
 
-    def emit(self) -> None:
-        starts = [1 if d == self.op.axis else length for d, length in enumerate(self.nest.shape)]
-        self.nests.each(starts, None if self.is_across else self.nest.lane, self.line, 1)
+    def terms(self, point: Point) -> Register:
+        value = self.reader.read(self.nest.node.args[0], point)
+        return self.reader.splat(self.reader.resized(value, register_element(self.dtype)), self.lanes)
 
     def within_vector(self, value: Register, point: Point) -> Register:
         """The running values of one vector by itself. Each step doubles the lanes that a lane has taken in."""
@@ -40,37 +41,27 @@ class Running:
             value = both if self.op.combine.picks else self.f.select(integers(is_later, "i1"), both, value)
         return value
 
-    def extended(self, running: Register, point: Point) -> Register:
-        """Stores the running values at a point, and gives what the next point starts from."""
-        reader = self.reader
-        terms = reader.resized(reader.read(self.nest.node.args[0], point), register_element(self.dtype))
-        terms = reader.splat(terms, self.lanes)
-        terms = self.within_vector(terms, point) if self.is_across else terms
-        terms = reader.widened(terms, self.dtype, self.held)
-        total = reader.combine(self.op.combine, self.held, terms, running)
-        reader.keep(self.storage, point, reader.widened(total, self.held, self.dtype))
-        if not self.is_across:
-            return total
-        # The last lane of `total`, but the next vector need not wait for a shuffle.
-        last = self.f.shuffle(terms, None, [0 if self.op.reverse else self.lanes - 1] * self.lanes)
-        return reader.combine(self.op.combine, self.held, last, running)
+    def across(self, running: Register, point: Point) -> tuple[Register, Register]:
+        """The values of one vector along a line, and what the next starts from. That need not wait for these."""
+        reader, own = self.reader, self.within_vector(self.terms(point), point)
+        earlier = reader.splat(reader.widened(running, self.held, self.dtype), self.lanes)
+        last = self.f.shuffle(own, None, [0 if self.op.reverse else self.lanes - 1] * running.lanes)
+        following = reader.combine(self.op.combine, self.held, reader.widened(last, self.dtype, self.held), running)
+        return reader.combine(self.op.combine, self.dtype, own, earlier), following
 
-    def line(self, start: Point) -> None:
-        axis, reverse, side = self.op.axis, self.op.reverse, self.lanes if self.is_across else 1
-        rest = self.length % side
-        whole = self.length - rest
+    def down(self, storage: Storage) -> None:
+        """Stores all the values, with a line in each lane."""
+        reader, axis = self.reader, self.op.axis
 
-        def piece(position: Position, live: int, running: Register) -> Register:
-            at = (*start.at[:axis], position, *start.at[axis + 1 :])
-            with self.reader.nested():
-                return self.extended(running, Point(at, axis, side, live) if self.is_across else start._replace(at=at))
+        def lines(start: Point) -> None:
+            def step(at: dict[int, Position], _: dict[int, int], running: list[Register]) -> list[Register]:
+                point = start._replace(at=(*start.at[:axis], at[axis], *start.at[axis + 1 :]))
+                terms = reader.widened(self.terms(point), self.dtype, self.held)
+                total = reader.combine(self.op.combine, self.held, terms, running[0])
+                reader.keep(storage, point, reader.widened(total, self.held, self.dtype))
+                return [total]
 
-        def step(count: Register, carried: list[Register]) -> list[Register]:
-            place = self.f.binary("sub", constant(whole - side), count) if reverse else count
-            return [piece(Position(place), side, carried[0])]
+            self.nests.blocks(self.nest.shape, [(axis, 1)], step, [self.unit], reverse=self.op.reverse)
 
-        running = constant(neutral(self.op.combine, self.held), register_element(self.held), self.lanes)
-        running = piece(Position(None, whole), rest, running) if rest and reverse else running
-        (running,) = self.f.count(0, whole, side, [running], step)
-        if rest and not reverse:
-            piece(Position(None, whole), rest, running)
+        starts = [1 if d == axis else length for d, length in enumerate(self.nest.shape)]
+        self.nests.each(starts, self.nest.lane, lines, 1)

@@ -15,6 +15,7 @@ from lowering.analysis.placement import Block, Stage, place
 from lowering.backends.native import prefetch
 from lowering.backends.native.denormals import call_without_flushing
 from lowering.backends.native.fusion import Dims, Fusion, Item, LoopNest, Scope, StoredValue, own_dims
+from lowering.backends.native.groups import Group, grouped
 from lowering.backends.native.lanes import can_be_copied, choose_copies, choose_lanes, width
 from lowering.backends.native.llvm import STAGE_PARAMETERS, LlvmFunction, Register, constant, register_element
 from lowering.backends.native.memory import NOWHERE, RESERVED, SCRATCH, buffer_pointer
@@ -23,6 +24,7 @@ from lowering.backends.native.ordering import put_in_order
 from lowering.backends.native.passes.slots import in_scratch
 from lowering.backends.native.reader import Point, Reader, Storage, element_of
 from lowering.backends.native.running import Running
+from lowering.backends.native.shared_loops import SharedLoops
 from lowering.backends.native.sums import Sum
 from lowering.backends.native.transfers import Transfers
 from lowering.cpus import Cpu
@@ -69,13 +71,28 @@ class _Emitter:
         return assigned(self.reader, ahead={x: leads[x] for x in useful if self.transfers.prefetches(x)})
 
     def run(self, nest: LoopNest, finish: Finish) -> None:
-        total = None if nest.summed is None else Sum(self.nests, nest, nest.summed, finish)
+        total = None if nest.summed is None else Sum(self.nests, nest, nest.summed)
         cut = total.cuts[-1] if total and total.cuts else None
         with self.reader.nested(), self.fetching_ahead(prefetch.leads(nest, self.counters, cut, self.reader.cpu)):
             if total is None:
                 self.nests.elementwise(nest, finish)
             else:
-                total.emit(self.streams.get(nest, ()))
+                total.emit(self.streams.get(nest, ()), finish)
+
+    def run_group(self, group: Group) -> None:
+        homes, leads = {}, {}
+        for nest in group.nests:
+            leads |= prefetch.leads(nest, self.counters, None, self.reader.cpu)
+            if nest.out and (nest.node in self.copies or any(own not in group.nests for own, _ in nest.out.readers)):
+                homes[nest] = self.home(nest, nest.out)
+        loops = SharedLoops(self.nests, group, homes)
+        with self.reader.nested(), self.fetching_ahead(leads):
+            loops.emit()
+        for nest, value in (homes | loops.scalars).items():
+            self.bind(nest.node, value)
+        for nest in homes:
+            assert nest.out is not None
+            self.copy(nest.node, nest.out)
 
     def allocate(self, node: Node, lane: int | None) -> Storage:
         element = element_of(node)
@@ -136,18 +153,25 @@ class _Emitter:
         else:
             self.reader.stored[node] = [value]
 
+    def home(self, nest: LoopNest, tensor: StoredValue) -> Storage:
+        return self.homes.setdefault(tensor, self.reused(nest, tensor) or self.allocate(tensor.node, tensor.lane))
+
     def keep(self, item: Item, tensor: StoredValue) -> None:
-        node, places = item.node, []
+        node = item.node
         if not tensor.is_buffer:
             nest = item.nests[0]
-            places = [self.homes.setdefault(tensor, self.reused(nest, tensor) or self.allocate(node, tensor.lane))]
+            home = self.home(nest, tensor)
             if isinstance(node.op, ops.Cumulate):
-                Running(self.nests, nest, places[0]).emit()
+                Running(self.nests, nest).down(home)
             elif isinstance(node.op, ops.Ordering) and node not in self.reader.stored:
-                put_in_order(self.nests, nest, places[0], self.allocate)
+                put_in_order(self.nests, nest, home, self.allocate)
             else:
-                self.fill(nest, places[0])
-            self.reader.stored[node] = list(places)
+                self.fill(nest, home)
+            self.bind(node, home)
+        self.copy(node, tensor)
+
+    def copy(self, node: Node, tensor: StoredValue) -> None:
+        places = [] if tensor.is_buffer else [self.homes[tensor]]
         wanted = self.copies.get(node, set()) if can_be_copied(tensor) else set()
         for lane in sorted(wanted.difference(own.lane for own in places)):
             self.transfers.copies.setdefault(node, set()).add(lane)
@@ -196,8 +220,8 @@ class _Emitter:
         with assigned(self.reader, scalars=scalars, stored=stored), assigned(self, top=self.top):
             for param, arg in zip(scope.block.region.params, args):
                 self.bind(param, arg)
-            for item in scope.items:
-                self.step(item)
+            for step in grouped(scope.items, self.copies):
+                self.run_group(step) if isinstance(step, Group) else self.step(step)
             results = [self.scalar(result) for result in scope.block.region.results if not result.rank]
             self.assign(scope.exits)
         return results

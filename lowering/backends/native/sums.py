@@ -26,12 +26,12 @@ from lowering.schedule.cost.lanes import CHAINS, register_block
 
 
 class Sum:
-    def __init__(self, nests: Nests, nest: LoopNest, node: Node, finish: Finish) -> None:
-        self.nests, self.nest, self.node, self.finish = nests, nest, node, finish
+    def __init__(self, nests: Nests, nest: LoopNest, node: Node) -> None:
+        self.nests, self.nest, self.node = nests, nest, node
         self.reader, self.f, self.cpu = nests.reader, nests.f, nests.cpu
         self.lanes, self.op = nests.lanes(nest), node.op_as(ops.Reduction).function
         self.operands, _ = summed_operands(node, nest.summed_dims, nest.outer_rank)
-        self.unit = constant(neutral(self.op, node.dtype), register_element(node.dtype), self.lanes)
+        self.unit = self.unit_of(self.lanes)
         self.is_horizontal = nest.lane is not None and nest.lane >= nest.outer_rank
         """Whether the lanes hold different terms of one sum, and not one term of different sums."""
         summed = (d for d in range(nest.outer_rank, len(nest.shape)) if nest.shape[d] != 1)
@@ -40,8 +40,11 @@ class Sum:
         self.cuts = [(d, 1) for d in range(nest.outer_rank) if d not in kept and nest.shape[d] != 1] + [*kept.items()]
         self.joined = None if self.is_horizontal or nest.sums_scores else self.joined_sum()
 
-    def emit(self, streams: Sequence[Stream]) -> None:
-        self.nests.blocks(self.nest.shape, self.cuts, lambda starts, lengths, _: self.block(starts, lengths, streams))
+    def unit_of(self, lanes: int) -> Register:
+        return constant(neutral(self.op, self.node.dtype), register_element(self.node.dtype), lanes)
+
+    def emit(self, streams: Sequence[Stream], finish: Finish) -> None:
+        self.nests.blocks(self.nest.shape, self.cuts, lambda at, lengths, _: self.block(at, lengths, streams, finish))
 
     def layout(self) -> dict[int, int]:
         """How many elements along each dimension have their sums in registers at once."""
@@ -119,7 +122,9 @@ class Sum:
             total = self.reader.combine(self.op, self.node.dtype, *halves)
         return total
 
-    def block(self, starts: dict[int, Position], lengths: dict[int, int], streams: Sequence[Stream]) -> None:
+    def block(
+        self, starts: dict[int, Position], lengths: dict[int, int], streams: Sequence[Stream], finish: Finish
+    ) -> None:
         nests, nest, reader, summed, joined = self.nests, self.nest, self.reader, self.summed, self.joined
         # The vectors stay in registers while the rows pass, which is what `register_block` has room for.
         ordered = sorted(reversed(lengths), key=lambda d: d == nest.lane)
@@ -147,4 +152,4 @@ class Sum:
         totals = nests.blocks(nest.shape, cuts, turn, first + [self.unit] * (len(points) * (ways - 1)))
         for k, (point, result) in enumerate(zip(points, results)):
             reader.known[joined[0] if joined else self.node, result] = self.merged(totals[k :: len(points)])
-            self.finish(point._replace(at=point.at[: nest.outer_rank]))
+            finish(point._replace(at=point.at[: nest.outer_rank]))
