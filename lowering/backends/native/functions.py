@@ -25,8 +25,11 @@ _EXP = (1.0, 0.9999997, 0.49999148, 0.16667654, 0.041898187, 0.008289182)
 _EXPM1 = (0.49999997, 0.16666546, 0.041667435, 0.008366262, 0.0013870657)
 # (log(1 + x) - x) / x^2 for 1 + x in [sqrt(1/2), sqrt(2)]: 3.0e-8
 _LOG1P = (-0.4999999, 0.33333945, -0.25001776, 0.19962241, -0.16570318, 0.14916341, -0.14307666, 0.087387525)
-# (sin(x) - x) / x^3 in powers of x^2, for |x| <= pi / 2: 6.2e-9
-_SIN = (-0.1666666, 0.008333069, -0.00019809777, 2.6060957e-06)
+# (sin(x) - x) / x^3 in powers of x^2, for |x| <= pi / 2 + 0.1: 1.2e-8. For f64, Taylor's series
+_SIN = {
+    "float": (-0.16666655, 0.008332951, -0.0001980103, 2.5868105e-06),
+    "double": tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(1, 11)),
+}
 # erf(x) / x in powers of x^2, for |x| <= 1: 5.4e-8
 _ERF_NEAR = (1.1283791, -0.37612304, 0.11280084, -0.026709476, 0.0049159597, -0.00056262553)
 # log2(1 - erf(1 + x)) on [0, 3]: 4.7e-8
@@ -37,11 +40,12 @@ _LN2_HEAD = round(_LN2 * 2**15) / 2**15
 """So short that its product with any exponent is exact."""
 _WIDE_LN2_HEAD, _WIDE_LN2_TAIL = float.fromhex("0x1.62e42feep-1"), 1.9082149292705877e-10
 """The same for the exponents of f64, and what it lacks of ln(2)."""
-_PI_HEAD = round(math.pi * 2**30) / 2**30
-_PI_TAIL = math.pi - _PI_HEAD + math.sin(math.pi)  # sin(pi) is what f64 lacks of pi
-_PI_PARTS = math.pi, 1.2246467991473532e-16, -2.9947698097183397e-33
+_PI_PARTS = {
+    "float": (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15),
+    "double": (math.pi, 1.2246467991473532e-16, -2.9947698097183397e-33),
+}
 _LARGEST_ANGLE = 2.0**20
-"""Up to here a count of half turns times _PI_HEAD is exact in f64."""
+"""Up to here, rounding in the count of half turns leaves the rest of an f32 angle within the range of its polynomial."""
 _MAGIC = {"float": 1.5 * 2**23, "double": 1.5 * 2**52}
 """Adding this rounds a number to an integer, and leaves that integer in the low bits of the sum."""
 _SQRT_HALF_BITS = {"float": 0x3F3504F3, "double": 0x3FE6A09E667F3BCD}
@@ -246,38 +250,19 @@ class Math:
         result = self.log_limits(rounded, self.fma(k, _LN2, f.binary("fadd", rest, lost)))
         return self.where("oeq", rounded, 1, x, result)
 
-    def wide_wave(self, name: str, x: Register, phase: float) -> Register:
-        """By Taylor's series. An `fma` takes whole half turns off the angle exactly, and two more the rest of pi."""
-        f, magic = self.f, _MAGIC["double"]
+    def wave(self, name: str, x: Register, phase: float) -> Register:
+        """sin(x + phase * pi). An `fma` takes whole half turns off the angle exactly, and two more the rest of pi."""
+        f, magic, fraction = self.f, _MAGIC[x.element], _FRACTION_BITS[x.element]
         if not self.cpu.has_fma:
             return libm(f, name, x)
-        held = f.binary("fadd", self.fma(x, 1 / math.pi, phase), magic)
+        held = f.binary("fadd", self.fma(x, 1 / math.pi, phase), magic) if phase else self.fma(x, 1 / math.pi, magic)
         turns, rest = f.binary("fsub", f.binary("fsub", held, magic), phase), x
-        for part in _PI_PARTS:
+        for part in _PI_PARTS[x.element]:
             rest = self.fma(turns, -part, rest)
-        square = f.binary("fmul", rest, rest)
-        later = self.polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 11)])
-        sine = self.bits(self.fma(f.binary("fmul", rest, square), later, rest))
-        result = f.convert("bitcast", f.binary("xor", sine, f.binary("shl", self.bits(held), 63)), "double")
-        size = f.intrinsic("fabs", x)
-        result = self.where("olt", size, 2.0**-27, 1 if phase else x, self.clamp(result, -1, 1))
-        return self.unless(f.binary("fcmp ogt", size, _LARGEST_ANGLE), result, name, x)
-
-    def wave(self, name: str, x: Register, phase: float) -> Register:
-        """sin(x + phase * pi). The angle is reduced in f64, so that the result keeps its precision near a zero."""
-        if x.element == "double":
-            return self.wide_wave(name, x, phase)
-        f, magic = self.f, _MAGIC["double"]
-        wide = f.convert("fpext", x, "double")
-        held = f.binary("fadd", self.fma(wide, 1 / math.pi, phase), magic)
-        turns = f.binary("fsub", f.binary("fsub", held, magic), phase)
-        rest = f.convert("fptrunc", self.fma(turns, -_PI_TAIL, self.fma(turns, -_PI_HEAD, wide)), "float")
-        square = f.binary("fmul", rest, rest)
-        sine = self.fma(f.binary("fmul", rest, square), self.polynomial(square, _SIN), rest)
-        sign = f.binary("shl", f.convert("trunc", self.bits(held), "i32"), 31)
-        result = self.clamp(f.convert("bitcast", f.binary("xor", self.bits(sine), sign), "float"), -1, 1)
-        size = f.intrinsic("fabs", x)
-        result = self.where("olt", size, 2.0**-13, 1 if phase else x, result)
+        square, sign = f.binary("fmul", rest, rest), f.binary("shl", self.bits(held), 31 if x.element == "float" else 63)
+        sine = self.fma(f.binary("fmul", rest, square), self.polynomial(square, _SIN[x.element]), rest)
+        result, size = f.convert("bitcast", f.binary("xor", self.bits(sine), sign), x.element), f.intrinsic("fabs", x)
+        result = self.where("olt", size, 2.0 ** (-2 - fraction // 2), 1 if phase else x, self.clamp(result, -1, 1))
         return self.unless(f.binary("fcmp ogt", size, _LARGEST_ANGLE), result, name, x)
 
     def unless(self, is_rare: Register, usual: Register, name: str, *args: Register) -> Register:

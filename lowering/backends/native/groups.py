@@ -12,16 +12,18 @@ stands between two of them moves before the group, or else behind it.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from lowering import ops
-from lowering.backends.native.addresses import offset_of, step_along
+from lowering.backends.native.addresses import is_plain, offset_of, step_along
 from lowering.backends.native.fusion import Item, LoopNest, summed_operands
 from lowering.ir.nodes import Node, buffer_of
 from lowering.ir.shapes import varying
 from lowering.ir.types import INDEX
 from lowering.ops.access import access, adds
+from lowering.thresholds import SHORT_AXIS
 
 
 def shared_dims(nest: LoopNest) -> tuple[int, ...]:
@@ -131,12 +133,20 @@ def _gathered(group: Group, items: Sequence[Item], copied: Collection[Node]) -> 
     return before, behind.items
 
 
+def _sums_down_an_array(nest: LoopNest) -> bool:
+    """Alone, it would walk down a few columns at a time. A group reads whole rows, which memory delivers faster."""
+    if nest.summed is None or nest.lane is None or nest.lane >= nest.outer_rank:
+        return False
+    arrays = (tensor for tensor, _ in nest.reads if tensor.is_buffer and is_plain(tensor.node))
+    return nest.shape[nest.lane] > SHORT_AXIS and any(math.prod(own.shape) == nest.points for own in arrays)
+
+
 def _arranged(items: list[Item], copied: Collection[Node]) -> Iterator[Item | Group]:
     while items:
         first = items[0]
         if (loops := _loops(first)) is not None:
             before, behind = _gathered(group := Group(*loops), items, copied)
-            if len(group.members) > 1 or group.directions:
+            if len(group.members) > 1 or group.directions or _sums_down_an_array(first.nests[0]):
                 yield from _arranged(before, copied)
                 yield group
                 items = behind

@@ -16,6 +16,7 @@ from lowering.backends.native.fusion import LoopNest
 from lowering.backends.native.lanes import width
 from lowering.backends.native.llvm import Register, like
 from lowering.backends.native.reader import ORIGIN, Point, Position, Reader, Storage
+from lowering.backends.native.versions import versioned
 from lowering.ir.nodes import Node, constant, postorder
 from lowering.ir.shapes import varying
 from lowering.ops.access import access
@@ -130,23 +131,28 @@ class Nests:
         finish: Finish,
         unrolled: int = 4,
         bits: int = 32,
-        node: Node | None = None,
+        nest: LoopNest | None = None,
     ) -> None:
-        """`node` is what `finish` computes."""
+        """`nest` is the one that `finish` computes."""
         cuts = [(d, 1) for d, n in enumerate(shape) if d != lane and n != 1]
         lanes = 1 if lane is None else width(shape[lane], self.cpu, bits)
         along = [] if lane is None else [(lane, lanes * unrolled)]
 
         def row(outer: dict[int, Position], ones: dict[int, int], _: list[Register]) -> None:
             def body(starts: dict[int, Position], lengths: dict[int, int], _: list[Register]) -> None:
-                for point in self.points(len(shape), outer | starts, ones | lengths, lane, lanes):
-                    finish(point)
+                points = self.points(len(shape), outer | starts, ones | lengths, lane, lanes)
 
-            if node is None or lane is None or shape[lane] <= lanes * unrolled:
+                def block() -> None:
+                    for point in points:
+                        finish(point)
+
+                versioned(self.reader, [(nest, point) for point in points if nest], block)
+
+            if nest is None or lane is None or shape[lane] <= lanes * unrolled:
                 self.blocks(shape, along, body)
                 return
-            with self.unless_left_out(node, lane, *self.points(len(shape), outer, ones, None, 1)):
-                self.blocks(shape, along, body, breaks=self.breaks([node], shape[lane], lanes * unrolled))
+            with self.unless_left_out(nest.node, lane, *self.points(len(shape), outer, ones, None, 1)):
+                self.blocks(shape, along, body, breaks=self.breaks([nest.node], shape[lane], lanes * unrolled))
 
         self.blocks(shape, cuts, row)
 
@@ -156,7 +162,7 @@ class Nests:
         vectors = (tensor for tensor, dims in nest.reads if nest.lane in dims)
         is_direct = stores and all(tensor.is_buffer and tensor.node not in self.reader.stored for tensor in vectors)
         bits = min(max(nest.widest.get(nest.lane or 0, 32), 8), 32) if is_direct else 32
-        self.each(nest.shape, nest.lane, finish, nest.copies, bits, nest.node)
+        self.each(nest.shape, nest.lane, finish, nest.copies, bits, nest)
 
     def copy(self, node: Node, lane: int | None, target: Storage) -> None:
         """Copy a value that is best read along `lane`, through square blocks that are transposed in registers."""

@@ -108,6 +108,10 @@ class Reader:
         """The accesses that prefetch in the present nest, each with the offset of the element that it asks for."""
         self.ranges: dict[Register, range] = {}
         """The values that the counters of nests take."""
+        self.inside: set[tuple[Node, Point]] = set()
+        """The accesses that a test has found to be within bounds."""
+        self.is_careful = False
+        """Whether such a test has failed. Masks then do all the rest."""
 
     def nested(self) -> AbstractContextManager[None]:
         return assigned(self, known=dict(self.known))
@@ -357,7 +361,7 @@ class Reader:
     def masks(self, node: Node, point: Point) -> tuple[Register | None, Register | None]:
         """Where an access is valid, and where it is within bounds."""
         inside = None
-        for index, length in unproved(node):
+        for index, length in () if (node, point) in self.inside else unproved(node):
             inside = self.both(inside, self.is_within(index, length, point))
         return self.validity(node, point), inside
 
@@ -399,7 +403,7 @@ class Reader:
 
     def load(self, node: Node, point: Point) -> Register:
         """The usual path has no masks and no selects for the bounds, where one branch can decide for all lanes."""
-        inside = self.all_inside(node, point)
+        inside = None if self.is_careful or (node, point) in self.inside else self.all_inside(node, point)
         if inside is None:
             return self.masked_load(node, point, *self.masks(node, point))
         self.find_rows(node, point)

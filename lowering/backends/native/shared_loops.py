@@ -18,6 +18,7 @@ from lowering.backends.native.nests import Nests
 from lowering.backends.native.reader import ORIGIN, Point, Position, Storage, element_of
 from lowering.backends.native.running import Running
 from lowering.backends.native.sums import Sum
+from lowering.backends.native.versions import versioned
 
 
 def _own(nest: LoopNest, point: Point) -> Point:
@@ -81,7 +82,9 @@ class SharedLoops:
 
         shape, cuts = self.group.shape, self.cuts[depth : depth + 1]
         if not cuts:
-            self.block(self.nests.points(len(shape), starts, lengths, self.group.lane, self.lanes))
+            points = self.nests.points(len(shape), starts, lengths, self.group.lane, self.lanes)
+            places = [(nest, _own(nest, point)) for nest in self.group.nests for point in points]
+            versioned(self.reader, places, lambda: self.block(points))
         elif cuts[0][0] != self.group.lane:
             self.nests.blocks(shape, cuts, piece)
         else:

@@ -19,10 +19,17 @@ from lowering.backends.native.llvm import Register, constant, register_element
 from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.prefetch import Cursor, Stream, cursors
 from lowering.backends.native.reader import Point, Position, scaled
+from lowering.backends.native.versions import versioned
 from lowering.ir.nodes import Node, inputs, postorder
 from lowering.ir.types import LONGEST_CHAIN
 from lowering.ops.functions import neutral
 from lowering.schedule.cost.lanes import CHAINS, register_block
+from lowering.thresholds import PIECES
+
+
+def _even(count: int, most: int) -> int:
+    """The side of the fewest pieces, all of nearly one size."""
+    return -(-count // -(-count // most))
 
 
 class Sum:
@@ -38,6 +45,8 @@ class Sum:
         self.summed = sorted(summed, key=lambda d: d == nest.lane)
         kept = self.layout()
         self.cuts = [(d, 1) for d in range(nest.outer_rank) if d not in kept and nest.shape[d] != 1] + [*kept.items()]
+        self.shares_operands = nest.contracts and len(kept) > 1
+        """Then its loads are few beside its products, and so are their masks."""
         self.joined = None if self.is_horizontal or nest.sums_scores else self.joined_sum()
 
     def unit_of(self, lanes: int) -> Register:
@@ -59,7 +68,11 @@ class Sum:
             if self.is_horizontal:
                 rows, columns = min(rows, 4), min(columns, 4 if self.cpu.registers > 16 else 2)
         else:
-            rows, columns = 1, min(columns, nest.copies) if across == lane else 1
+            # Rows that lack an operand's dimension share its loads.
+            is_shared = any(lane in dims and down not in dims for _, dims in nest.reads)
+            most = CHAINS * nest.copies // PIECES
+            columns = _even(columns, max(most, 1)) if across == lane else 1
+            rows = min(rows, max(most // columns // (1 + self.is_horizontal), 1)) if is_shared else 1
         order = [(across, columns), (down, rows)]
         # The inner loop reads its operand again and again, so one that outgrows the cache belongs to the outer loop.
         if down is not None and across is not None and nest.shape[down] > nest.shape[across]:
@@ -136,15 +149,22 @@ class Sum:
         fetched = self.prefetched(streams, starts, -(-steps // unrolled))
 
         def turn(places: dict[int, Position], sizes: dict[int, int], totals: list[Register]) -> list[Register]:
-            totals = list(totals)
             for start, stride in fetched:
                 moved = scaled([(places[summed[-1]], stride // side)])
                 reader.prefetch(reader.pointer(start, "i8", *moved))
+            terms = []
             for way, inner in enumerate(nests.points(len(nest.shape), places, sizes, nest.lane, self.lanes)):
                 for k, point in enumerate(points, way % ways * len(points)):
                     index = point.at[: nest.outer_rank] + inner.at[nest.outer_rank :]
-                    totals[k] = self.added(totals[k], (inner if self.is_horizontal else point)._replace(at=index))
-            return totals
+                    terms.append((k, (inner if self.is_horizontal else point)._replace(at=index)))
+
+            def add() -> list[Register]:
+                sums = list(totals)
+                for k, point in terms:
+                    sums[k] = self.added(sums[k], point)
+                return sums
+
+            return add() if self.shares_operands else versioned(reader, [(nest, point) for _, point in terms], add)
 
         results = [point.seen_by(self.node, nest.summed_dims) for point in points]
         first = [reader.splat(reader.read(joined[1], own), self.lanes) if joined else self.unit for own in results]

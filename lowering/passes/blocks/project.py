@@ -22,6 +22,7 @@ from lowering.analysis.matrices import has_large_product
 from lowering.analysis.placement import nest_of
 from lowering.analysis.predicates import assuming, does_nothing, given
 from lowering.analysis.ranges import Range, Solver
+from lowering.analysis.work import share_of_partition
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program, Region, constant
 from lowering.ir.rewrite import Rewriter, substitute
@@ -152,6 +153,9 @@ class _Sweep:
         if has_tail and has_large_product(self.body.roots, projector.machine.matrix_rows):
             # Alone in its loop, the last chunk would have a short shape of its own, which a matrix unit may not take.
             self.whole = build.maximum(self.whole - 1, 0)
+        if projector.machine.near_bytes and 0 < (share_of_partition(length) or 0) <= PIECES * self.step <= 64:
+            # A processor guesses wrong where each loop over a short row ends, which costs more than masks for all.
+            self.whole = build.index(0) if self.step > 1 else self.whole
         self.op = ops.Loop(fields=node.op_as(ops.Sweep).fields)
         self.counted = control.role(node) is not ops.Role.SUM or self.guard is not None
         self.first = True

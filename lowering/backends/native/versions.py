@@ -1,0 +1,86 @@
+"""Loop versioning: a block of vectors is emitted twice, and one test says whether it needs masks at all.
+
+Nearly every block lies within the bounds of its arrays, and away from the edges of a tile or a stencil. Masks cost
+instructions there, and without AVX-512 a masked access is slow.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from lowering import ops
+from lowering.backends.native.addresses import step_along
+from lowering.backends.native.fusion import SCATTERED, LoopNest
+from lowering.backends.native.llvm import Register, constant
+from lowering.backends.native.reader import Point, Reader
+from lowering.ir.nodes import Node, cached
+from lowering.ir.types import INDEX
+from lowering.ops.access import access
+from lowering.scoping import assigned
+from lowering.simplify.linear import affine, linear
+
+
+@cached
+def _parts(mask: Node) -> list[Node]:
+    """What must all hold, and the conjunctions that they make."""
+    return [mask, *(part for arg in mask.args for part in _parts(arg))] if mask.op is ops.AND else [mask]
+
+
+@cached
+def _is_edge(test: Node) -> bool:
+    """Whether it compares indices that move evenly, so that it holds between any two places where it holds."""
+    return test.op in (ops.LT, ops.LE) and all(arg.dtype is INDEX and affine(arg) for arg in test.args)
+
+
+def _accesses(reader: Reader, nest: LoopNest, point: Point) -> Iterator[tuple[Node, Point]]:
+    loads = ((tensor.node, dims) for tensor, dims in nest.reads if tensor.is_buffer and SCATTERED not in dims)
+    for node, dims in loads:
+        if node not in reader.stored:
+            yield node, point.seen_by(node, dims)
+    if isinstance(nest.node.op, ops.Memory) and nest.summed is None and nest.node not in reader.stored:
+        yield nest.node, point
+
+
+def _weakest(test: Node, point: Point) -> Point:
+    """The lane in which an edge is passed first."""
+    if point.lane is None:
+        return point
+    rises = step_along(linear(test.args[0]) - linear(test.args[1]), point.lane) or 0
+    return point.single(point.live - 1 if rises > 0 else 0)
+
+
+def versioned(
+    reader: Reader, places: Iterable[tuple[LoopNest, Point]], block: Callable[[], Sequence[Register] | None]
+) -> list[Register]:
+    """`block` emits what the nests do at these points."""
+    tests: dict[Register, None] = {}
+    edges: dict[tuple[Node, Point], None] = {}
+    inside: set[tuple[Node, Point]] = set()
+    pays = False
+    for nest, place in places:
+        # In a short row, which way a block goes is a matter of chance.
+        is_long = place.lane is not None and nest.shape[place.lane] > place.lanes * nest.copies
+        for node, point in () if nest.is_rare else _accesses(reader, nest, place):
+            if (test := reader.all_inside(node, point)) is not None:
+                tests[test], pays = None, pays or place.lanes > 1
+                inside.add((node, point))
+            for part in _parts(access(node)[0]):
+                own = point.seen_by(part)
+                if all(x.op is ops.AND or _is_edge(x) for x in _parts(part)) and (is_long or own.lane is None):
+                    edges[part, own], pays = None, pays or own.lane is not None
+    if not pays:
+        return list(block() or ())
+    tests |= {reader.read(test, _weakest(test, point)): None for test, point in edges if test.op is not ops.AND}
+
+    def usual() -> Sequence[Register]:
+        with reader.nested(), assigned(reader, inside=inside):
+            reader.known.update(dict.fromkeys(edges, constant(True, "i1")))
+            return block() or ()
+
+    def careful() -> Sequence[Register]:
+        with reader.nested(), assigned(reader, is_careful=True):
+            return block() or ()
+
+    holds = functools.reduce(functools.partial(reader.op, "and"), tests)
+    return reader.f.branch(reader.f.intrinsic("expect", holds, 1), usual, careful)
