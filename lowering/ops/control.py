@@ -107,13 +107,13 @@ class Loop(Iteration):
     """Beside `chunks`, if that axis has a dynamic length: its symbol, and the length of a chunk."""
     cold: bool = False
     """Of a stage's grid: whether its items nearly always have nothing to do, so that their speed hardly counts."""
-    tiles: bool = False
-    """Whether it carries sums over what were a sweep's tiles."""
+    unordered: bool = False
+    """Whether it carries sums over tiles, or over the chunks of a plain reduction."""
 
     @property
     def may_reorder(self) -> bool:
         """Whether the terms of its carried sums may be added in any order. An author's loop means what it says."""
-        return self.tiles or self.blocks is not None
+        return self.unordered or self.blocks is not None
 
     def length(self, args: Args) -> Node:
         return args[1] - args[0]

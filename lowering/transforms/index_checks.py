@@ -17,19 +17,21 @@ from dataclasses import dataclass
 
 from lowering import build, ops
 from lowering.analysis.guards import implied, is_inside
+from lowering.analysis.placement import may_not_end
 from lowering.errors import IntentError, Source
 from lowering.ir.intervals import lower, upper
 from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, postorder
-from lowering.ir.rewrite import Rewriter
+from lowering.ir.rewrite import Rewriter, inline, substitute
 from lowering.ir.types import I32, U32, Buffer, Shape
 from lowering.ops import control
 from lowering.ops.access import access, indexed_shape
 from lowering.ops.dynamic import is_fixed
 from lowering.rewriting.pruning import Pruner
 from lowering.schedule.features import Work
+from lowering.scoping import assigned
 from lowering.simplify.linear import Linear, affine, linear
 from lowering.text.printer import show
-from lowering.thresholds import CACHED, WORTH_A_WORKER
+from lowering.thresholds import ENOUGH_ITEMS, WORTH_A_WORKER
 
 CheckedIndex = tuple[Node, int]
 """A load or a take, and one of its axes. If that has a dynamic length, the site `~axis` follows, and reports it."""
@@ -122,6 +124,8 @@ class _IndexTester(Rewriter):
         self.reached: frozenset[Node] = frozenset()
         """What the regions around this one compute whenever they run."""
         self.facts: list[Linear] = []
+        self.loop: tuple[Sequence[Node], Sequence[Node]] | None = None
+        """If the region is a loop's: its parameters, and the first and the last value of its counter."""
 
     def visit(self, node: Node) -> Node:
         if not node.effect or (isinstance(node.op, ops.Memory) and node.op.buffer in self.kept):
@@ -148,10 +152,9 @@ class _IndexTester(Rewriter):
         op, args, regions = node.op, self.all(node.args), node.regions
 
         def body(position: int, *params: Node) -> list[Node]:
-            saved, self.facts = self.facts, self.facts + _entering(op, args, position, params)
-            results = self.inline(regions[position], params)
-            self.facts = saved
-            return results
+            loop = (params, (args[0], args[1] - 1)) if isinstance(op, ops.Loop) else None
+            with assigned(self, facts=self.facts + _entering(op, args, position, params), loop=loop):
+                return self.inline(regions[position], params)
 
         def chunk(start: Node, size: Node, *earlier: Node) -> list[Node]:
             return self.inline(regions[1], [*earlier, *body(0, start, size)])
@@ -183,13 +186,24 @@ class _IndexTester(Rewriter):
                 self.checked(node)
         self.reached = outer
 
+    def at_the_ends(self, index: Node, is_made: Node) -> list[Node]:
+        """An index that moves evenly with the loop around it is tested at its first and last values, in each step."""
+        if self.loop is None:
+            return [index]
+        params, ends = self.loop
+        others = [is_made, *(atom for atom in linear(index).terms if atom is not params[0])]
+        if any(own.effect or own in params for other in others for own in other.free):
+            return [index]
+        return list(dict.fromkeys(substitute([index], {params[0]: end})[0] for end in ends))
+
     def check(self, read: Node, axis: int) -> None:
         valid, index = self(access(read)[0]), self(access(read)[1][axis])
         length = self.shape(indexed_shape(read))[axis]
         if is_inside(index, length, self.facts + implied(valid)):
             return
         is_made = functools.reduce(operator.and_, (build.index(n) > 0 for n in self.shape(read.shape)), valid)
-        for place in _extremes(index) if not valid.rank or constant(valid) else [index]:
+        places = _extremes(index) if not valid.rank or constant(valid) else [index]
+        for place in (end for own in places for end in self.at_the_ends(own, is_made)):
             codes = build.select(is_made & ((place < 0) | (place >= length)), _code(place), 0)
             worst = build.reduce(codes, ops.MAXIMUM, range(codes.rank))
             if constant(worst) != 0:
@@ -199,8 +213,29 @@ class _IndexTester(Rewriter):
                     build.store(self.found, [build.index(slot)], code, combine=ops.MAXIMUM)
 
 
+class _Shortener(Rewriter):
+    """Makes one step of a loop whose steps all store the same codes."""
+
+    def __init__(self, found: Buffer) -> None:
+        super().__init__()
+        self.found = found
+
+    def control(self, node: Node) -> Sequence[Node]:
+        if not isinstance(node.op, ops.Loop) or node.types:
+            return super().control(node)
+        begin, end = self.all(node.args)
+        body = build.region([control.counter(begin, end)], self.body(node.regions[0]))
+        is_code = (isinstance(x.op, ops.Store) and x.op.buffer is self.found for x in body.effects)
+        if not all(is_code) or any(body.params[0] in x.free or any(map(may_not_end, x.args)) for x in body.effects):
+            return build.control(node.op, [begin, end], [lambda counter: inline(body, [counter])])
+        for store in body.effects:
+            code, *place = store.args
+            build.restate(store, [build.select(begin < end, code, 0), *place])
+        return ()
+
+
 class _Spreader(Rewriter):
-    """Gives each iteration of a heavy parallel loop its own codes, so that workers share no memory."""
+    """Cuts a parallel loop into parts with codes of their own, so that workers share no memory."""
 
     def __init__(self, body: Region, found: Buffer) -> None:
         super().__init__()
@@ -211,12 +246,17 @@ class _Spreader(Rewriter):
         if node not in self.top.effects or not isinstance(node.op, ops.Loop) or not node.op.parallel:
             return super().control(node)
         count = constant(control.length(node)) or 0
-        if not 1 < count <= CACHED // self.found.size or Work([node]).total < count * WORTH_A_WORKER:
+        if (parts := min(count, ENOUGH_ITEMS, int(Work([node]).total) // WORTH_A_WORKER)) < 2:
             return super().control(node)
-        codes = Buffer(f"codes_{self.top.effects.index(node)}", U32, (count, self.found.size), writable=True)
-        self.own = codes, node.regions[0].params[0] - node.args[0]
-        super().control(node)
-        self.own = None
+        codes = Buffer(f"codes_{self.top.effects.index(node)}", U32, (parts, self.found.size), writable=True)
+        (begin, end), each = self.all(node.args), -(-count // parts)
+
+        def part(number: Node) -> None:
+            first = begin + number * each
+            with assigned(self, own=(codes, number)):
+                build.parallel(first, build.minimum(first + each, end), self.body(node.regions[0]))
+
+        build.parallel(0, parts, part)
         worst = build.reduce(build.load(codes.finished(), build.coordinates(codes.shape)), ops.MAXIMUM, [0])
         build.store(self.found, build.coordinates(self.found.shape), worst, combine=ops.MAXIMUM)
         return ()
@@ -225,7 +265,7 @@ class _Spreader(Rewriter):
         if self.own is None or not isinstance(node.op, ops.Store) or node.op.buffer is not self.found:
             return super().visit(node)
         (codes, row), (value, valid, site) = self.own, self.all(node.args)
-        return build.restate(node, [value, valid, self(row), site], node.op.moved_to(codes))
+        return build.restate(node, [value, valid, row, site], node.op.moved_to(codes))
 
 
 def index_check(program: Program) -> IndexCheck | None:
@@ -237,6 +277,7 @@ def index_check(program: Program) -> IndexCheck | None:
         with build.setting(simplifying=True):
             body = build.region((), _IndexTester(sites, found, kept).body(program.body))
             body = build.region((), Pruner(body).body(body))
+            body = build.region((), _Shortener(found).body(body))
         used = {buffer.home for buffer in buffers(body.roots) if buffer.home.writable}
         if found not in used:
             break

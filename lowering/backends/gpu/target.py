@@ -8,7 +8,6 @@ from lowering.backends.accelerator.stages import MOSAIC
 from lowering.backends.gpu.passes.bins import sum_into_bins
 from lowering.backends.gpu.passes.crossings import part_crossings
 from lowering.backends.gpu.passes.halves import scale_to_halves
-from lowering.backends.gpu.passes.late_sums import postpone_sums
 from lowering.backends.gpu.passes.operands import hoist_operands
 from lowering.backends.gpu.passes.owners import find_owners
 from lowering.backends.gpu.passes.partials import store_partials
@@ -21,6 +20,7 @@ from lowering.backends.gpu.passes.windows import add_in_windows
 from lowering.backends.gpu.resources import SCORE_PART, SHORTEST_SIDE
 from lowering.backends.passes.chains import chain_scores
 from lowering.backends.passes.fission import isolate, set_apart
+from lowering.backends.passes.late_sums import postpone_sums
 from lowering.backends.passes.lengths import lengths_as_inputs
 from lowering.backends.passes.orient import orient, orient_reductions, squeeze
 from lowering.backends.passes.spills import spill_loads, spill_tapes

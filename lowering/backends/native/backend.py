@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -66,7 +65,7 @@ def _in_native_ops(plan: Program, cpu: cpus.Cpu) -> Program:
 def _emitted(bare: Program, cpu: cpus.Cpu, transfers: Transfers) -> list[tuple[int, StageCode]]:
     facts = makes_denormals(bare), sums_in_exponents(bare)
     note_ends(bare)
-    return [(math.prod(own.grid), generate(own, bare, cpu, transfers, *facts)) for own in stages(bare)]
+    return [generate(own, bare, cpu, transfers, *facts) for own in stages(bare)]
 
 
 def code(plan: Program) -> list[tuple[int, StageCode]]:

@@ -45,7 +45,7 @@ _PI_PARTS = {
     "double": (math.pi, 1.2246467991473532e-16, -2.9947698097183397e-33),
 }
 _LARGEST_ANGLE = 2.0**20
-"""Up to here, rounding in the count of half turns leaves the rest of an f32 angle within the range of its polynomial."""
+"""Up to here, the half turns of an f32 angle are counted so nearly that its polynomial covers the rest."""
 _MAGIC = {"float": 1.5 * 2**23, "double": 1.5 * 2**52}
 """Adding this rounds a number to an integer, and leaves that integer in the low bits of the sum."""
 _SQRT_HALF_BITS = {"float": 0x3F3504F3, "double": 0x3FE6A09E667F3BCD}
@@ -259,7 +259,10 @@ class Math:
         turns, rest = f.binary("fsub", f.binary("fsub", held, magic), phase), x
         for part in _PI_PARTS[x.element]:
             rest = self.fma(turns, -part, rest)
-        square, sign = f.binary("fmul", rest, rest), f.binary("shl", self.bits(held), 31 if x.element == "float" else 63)
+        square, sign = (
+            f.binary("fmul", rest, rest),
+            f.binary("shl", self.bits(held), 31 if x.element == "float" else 63),
+        )
         sine = self.fma(f.binary("fmul", rest, square), self.polynomial(square, _SIN[x.element]), rest)
         result, size = f.convert("bitcast", f.binary("xor", self.bits(sine), sign), x.element), f.intrinsic("fabs", x)
         result = self.where("olt", size, 2.0 ** (-2 - fraction // 2), 1 if phase else x, self.clamp(result, -1, 1))
@@ -267,9 +270,8 @@ class Math:
 
     def unless(self, is_rare: Register, usual: Register, name: str, *args: Register) -> Register:
         """The rare lanes get the C library's function, which is called only if there is one."""
-        f, lanes = self.f, usual.lanes
-        some = is_rare if lanes == 1 else f.call(f"llvm.vector.reduce.or.v{lanes}i1", [is_rare], "i1")
-        return f.branch(some, lambda: [f.select(is_rare, libm(f, name, *args), usual)], lambda: [usual])[0]
+        f = self.f
+        return f.branch(f.any(is_rare), lambda: [f.select(is_rare, libm(f, name, *args), usual)], lambda: [usual])[0]
 
     def fmod(self, a: Register, b: Register) -> Register:
         """A quotient that the type can count to is right or 1 too high, and an `fma` then gives the rest exactly."""

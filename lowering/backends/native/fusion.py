@@ -42,6 +42,8 @@ class StoredValue:
     """A load that reads its buffer in place: it has a copy only where one is asked for."""
     readers: list[tuple[LoopNest, Dims]] = field(default_factory=list)
     block: Block | None = None
+    result: Item | None = None
+    """Of a slot of control flow: where it is read once that is over."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -87,6 +89,13 @@ class LoopNest:
         """Those at which it reads its operands. The keys and the places of a `least` come from one pass."""
         is_shared = isinstance(self.node.op, ops.Least) and self.out is not None and self.out.node is self.node
         return elements(self.node.op.domain(self.node)) / 2 if is_shared else math.prod(self.shape)
+
+    @property
+    def source(self) -> StoredValue | None:
+        """The load that it only copies to scratch. It then transposes that by itself, if their lanes differ."""
+        load = self.node.args[0] if isinstance(self.node.op, ops.Copy) else self.node
+        is_kept = self.out is not None and self.out.node is self.node
+        return next((own for own, _ in self.reads if own.is_buffer and own.node is load), None) if is_kept else None
 
     @property
     def contracts(self) -> bool:
@@ -195,7 +204,9 @@ class Fusion:
             if step.blocks:
                 self.enter_regions(item, step.blocks)
             elif isinstance(node.op, ops.Result):
-                item.tensor = visible[node.args[0]].slots[node.op.index]
+                item.tensor = slot = visible[node.args[0]].slots[node.op.index]
+                if slot is not None and visible[node.args[0]].scope is scope:
+                    slot.result = item
             visible[node] = item
             scope.items.append(item)
         for node in (*(arg for item in scope.items for arg in item.node.args), *scope.block.region.results):
@@ -315,15 +326,14 @@ class Fusion:
         node = item.node
         if isinstance(node.op, ops.Put):
             return self.put(item)
-        if self.is_worth_keeping(item):
-            places = {(self.keep(item), own_dims(node.shape)): None}
-        else:
-            places = item.uses
-            if isinstance(node.op, ops.Load):
-                lane = contiguous_axis(node, node.rank)
-                item.tensor = StoredValue(node, item.scope.frequency, lane, is_buffer=True, block=item.scope.block)
-                for nest, dims in places:
-                    self.read(item, nest, dims)
+        places = {(self.keep(item), own_dims(node.shape)): None} if self.is_worth_keeping(item) else item.uses
+        if isinstance(node.op, ops.Load):
+            lane = contiguous_axis(node, node.rank)
+            in_place = StoredValue(node, item.scope.frequency, lane, is_buffer=True, block=item.scope.block)
+            item.tensor = item.tensor or in_place
+            for nest, dims in places:
+                nest.reads.append((in_place, dims))
+                in_place.readers.append((nest, dims))
         for nest, dims in places:
             nest.cost += _cost(node)
             for d in (d for d in dims if d is not None):
@@ -359,9 +369,8 @@ class Fusion:
         if item.is_pinned or (node.effect and not _can_wait(item)) or isinstance(node.op, ops.Cumulate | ops.Ordering):
             return True
         if isinstance(node.op, ops.Reduce):
-            return len(item.uses) > 1 or any(
-                nest.points > elements(node.shape) or nest.block is not item.scope.block for nest, _ in item.uses
-            )
+            (nest, _), *others = item.uses
+            return bool(others) or nest.points > elements(node.shape) or nest.block is not item.scope.block
         if isinstance(node.op, ops.View | ops.Broadcast | ops.Span) or not node.rank:
             return False
         if isinstance(node.op, ops.Copy):

@@ -4,8 +4,8 @@
     for j: total += weights[j]         ->       weights[j] = weight = exp(x[j])
                                                 total += weight
 
-Nests can share their loops if they have one shape and one lane, and each reads the others' values only at the place where
-it is itself. Reading, computing and writing then overlap, and a value that only the group uses is never stored. What
+Nests can share their loops if they have one shape and one lane, and each reads the others' values only at its own
+place. Reading, computing and writing then overlap, and a value that only the group uses is never stored. What
 stands between two of them moves before the group, or else behind it.
 """
 
@@ -47,6 +47,8 @@ def _loops(item: Item) -> tuple[tuple[int, ...], int] | None:
             can_share = nest.lane == op.axis
         case ops.Store():
             can_share = nest.summed is None and step_along(offset_of(item.node), nest.lane) == 1
+        case _ if nest.source is not None:
+            can_share = nest.source.lane in (None, nest.lane)
         case _:
             can_share = nest.summed is None and not isinstance(op, ops.Ordering)
     if not can_share:
@@ -162,7 +164,7 @@ def _stays(item: Item) -> bool:
 
 
 def grouped(items: Sequence[Item], copied: Collection[Node]) -> Iterator[Item | Group]:
-    """A block's steps in their new order, which the `time` of its nests then follows. `copied` values get more copies."""
+    """A block's steps in their new order, which becomes the `time` of its nests. The `copied` values get copies."""
     for stays, own in itertools.groupby(items, _stays):
         run = list(own)
         steps: Sequence[Item | Group] = run if stays else list(_arranged(run, copied))

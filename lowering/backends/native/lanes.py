@@ -110,7 +110,8 @@ class _LaneSearch:
         for lane in [*([chosen[own]] if own in chosen else self.options[own]), *summed]:
             if (nest, lane) not in self.base:
                 self.base[nest, lane] = self.arithmetic(nest, lane) * nest.frequency
-            cost = self.base[nest, lane]
+            transposes = nest.source is not None and nest.source.lane not in (None, lane) and lane is not None
+            cost = 0 if transposes else self.base[nest, lane]
             for tensor, dims in nest.reads:
                 if tensor.is_buffer or tensor in chosen:
                     cost += self.moving(nest, lane, tensor, dims, tensor.lane if tensor.is_buffer else chosen[tensor])
@@ -163,19 +164,20 @@ def choose_copies(fusion: Fusion) -> dict[Node, set[int]]:
     for nest in fusion.nests:
         for tensor, dims in () if nest.is_rare else nest.reads:
             if (lane := _wanted_copy(nest, tensor, dims)) is not None:
-                found.setdefault(tensor.node, set()).add(lane)
+                found.setdefault(tensor.result.node if tensor.result else tensor.node, set()).add(lane)
     return found
 
 
 def can_be_copied(tensor: StoredValue) -> bool:
-    """A copy of a carried value would go stale."""
-    return tensor.block is not None and not isinstance(tensor.node.op, ops.Put)
+    """A copy of a carried value would go stale, until its loop is over."""
+    return tensor.result is not None or (tensor.block is not None and not isinstance(tensor.node.op, ops.Put))
 
 
 def _wanted_copy(nest: LoopNest, tensor: StoredValue, dims: Dims) -> int | None:
     """A nest without the copy that it wants gathers."""
     wanted = lane_of(dims, nest.lane)
-    if not can_be_copied(tensor) or SCATTERED in dims:
+    is_early = tensor.result is not None and nest.time < tensor.result.time
+    if not can_be_copied(tensor) or is_early or SCATTERED in dims or tensor is nest.source:
         return None
     reuse = nest.points * nest.frequency / (math.prod(tensor.shape) * tensor.frequency)
     if wanted is not None and wanted != tensor.lane and (tensor.lane is not None or reuse > 1):

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from lowering.ir.types import BOOL, F64, DType
+from lowering.machine import LINE
 
 STAGE_PARAMETERS = "(ptr noalias %buffers, ptr noalias %scratch, i64 %item)"
 
@@ -117,10 +118,21 @@ class LlvmFunction:
         self.line(f"{value.text} = {text}")
         return value
 
-    def variable(self, initial: Register) -> Variable:
-        """It starts as a constant. LLVM makes registers only of what the entry allocates."""
+    def _on_stack(self, type: str) -> Register:
+        """LLVM keeps such memory in registers if it can, provided that the function's entry allocates it."""
         where = Register(f"%v{next(self._serials)}", "ptr")
-        self.lines[self._entry] += f"\n  {where.text} = alloca {initial.type}\n  store {initial}, {where}"
+        self.lines[self._entry] += f"\n  {where.text} = alloca {type}, align {LINE}"
+        return where
+
+    def zeros(self, size: int) -> Register:
+        where = self._on_stack(f"[{size} x i8]")
+        self.declarations["declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)"] = None
+        self.lines[self._entry] += f"\n  call void @llvm.memset.p0.i64({where}, i8 0, i64 {size}, i1 false)"
+        return where
+
+    def variable(self, initial: Register) -> Variable:
+        where = self._on_stack(initial.type)
+        self.lines[self._entry] += f"\n  store {initial}, {where}"
         return Variable(self, where, initial)
 
     def binary(self, instruction: str, a: Register, b: Register | float) -> Register:
@@ -146,6 +158,9 @@ class LlvmFunction:
         """An overloaded intrinsic whose result has the type of its first argument, such as `fma`."""
         args = [first, *(like(first, x) for x in others)]
         return self.call(f"llvm.{name}.{suffix(first.element, first.lanes)}", args, first.element, first.lanes)
+
+    def any(self, mask: Register) -> Register:
+        return mask if mask.lanes == 1 else self.call(f"llvm.vector.reduce.or.v{mask.lanes}i1", [mask], "i1")
 
     def shuffle(self, a: Register, b: Register | None, picks: Sequence[int]) -> Register:
         if len(picks) == 1:

@@ -1,7 +1,8 @@
-"""Prefetching into the second cache.
+"""Prefetching.
 
 A processor's own prefetcher stops at every page, follows few rows at once, and rests while the nests that follow a load
-compute. So the contractions of a loop fetch its next iteration's blocks, a line at a time: each is a *stream*.
+compute. So the contractions of a loop fetch its next iteration's blocks into the second cache, a line at a
+time: each is a *stream*.
 
 A nest that reads a large array once has a *lead*: each vector that is read asks for the one that will be read in its
 place a little later. Where an index array says which rows are read or written, no processor can guess them, so the nest
@@ -20,7 +21,7 @@ from lowering.analysis.work import elements
 from lowering.backends.native.addresses import contiguous_axis, flattened, offset_of, step_along, strides_of
 from lowering.backends.native.fusion import Dims, LoopNest, StoredValue
 from lowering.backends.native.llvm import Register
-from lowering.backends.native.reader import ORIGIN, Point, Position, Reader
+from lowering.backends.native.reader import ORIGIN, Lead, Point, Position, Reader
 from lowering.cpus import Cpu
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, buffer_of, postorder
@@ -120,7 +121,12 @@ def _follows(load: Node, leader: Node) -> bool:
     return all(abs(linear(a).offset - linear(b).offset) < max(map(upper, a.shape), default=1) for a, b in pairs)
 
 
-def later_turn(node: Node, counters: Sequence[Node], cpu: Cpu) -> Linear | None:
+def _lead(offset: Linear, distance: int) -> Lead:
+    """`distance` is the bytes that the access moves until it gets there."""
+    return Lead(offset, 1 if distance <= 2 * LEAD else 2)
+
+
+def later_turn(node: Node, counters: Sequence[Node], cpu: Cpu) -> Lead | None:
     """An access's offset some turns of the innermost loop later, if so much can wait in the cache.
 
     For a gather or a scatter of rows, the indices of that turn are read early, with bounds checks like any others.
@@ -131,31 +137,46 @@ def later_turn(node: Node, counters: Sequence[Node], cpu: Cpu) -> Linear | None:
         return None
     counter, turns = counters[-1], math.ceil(LEAD / size)
     if isinstance(node.op, ops.Load) and counter in offset.terms and size <= cpu.second_cache // 8:
-        return offset + Linear(offset.terms[counter] * turns)
+        return _lead(offset + Linear(offset.terms[counter] * turns), size * turns)
     computed_again = list(postorder(indices, within=lambda own: counter in own.free or not own.types or own.rank > 0))
     is_looked_up = any(isinstance(own.op, ops.Load) and counter in own.free for own in computed_again)
     if not is_looked_up or buffer.bytes <= 2 * cpu.second_cache or not all(map(_can_run_early, computed_again)):
         return None
-    return flattened(substitute(indices, {counter: counter + turns}), strides_of(buffer))
+    return _lead(flattened(substitute(indices, {counter: counter + turns}), strides_of(buffer)), size * turns)
 
 
-def _within_nest(load: Node, dims: Dims, cut: tuple[int, int] | None) -> Linear | None:
-    """The offset in the next block of a sum, whose innermost `cut` is a dimension and its side. Or along the row."""
-    offset = offset_of(load)
+def _along_run(load: Node) -> Lead:
+    return Lead(offset_of(load) + Linear(LEAD // 2 // load.dtype.bytes), 1)
+
+
+def _has_long_runs(load: Node, counters: Sequence[Node]) -> bool:
+    """Whether it reads much that lies side by side, or the next turn goes on where it ends."""
+    offset, run = offset_of(load), 1
+    for step, axis in sorted((step_along(offset, axis) or 0, axis) for axis in varying(load.shape)):
+        run *= upper(load.shape[axis]) if step == run else 1
+    return run * load.dtype.bytes >= 2 * LEAD or (bool(counters) and offset.terms.get(counters[-1]) == run)
+
+
+def _next_block(load: Node, dims: Dims, cut: tuple[int, int] | None) -> Lead | None:
+    """Of a nest whose innermost `cut` across rows is a dimension and its side."""
     if cut is None or cut[0] not in dims:
-        return offset + Linear(LEAD // load.dtype.bytes)
-    step = step_along(offset, dims.index(cut[0]))
-    return offset + Linear(step * cut[1]) if step else None
+        return _along_run(load)
+    step = step_along(offset_of(load), dims.index(cut[0]))
+    return Lead(offset_of(load) + Linear(step * cut[1]), 2) if step else None
 
 
-def leads(nest: LoopNest, counters: Sequence[Node], cut: tuple[int, int] | None, cpu: Cpu) -> dict[Node, Linear | None]:
+def leads(nest: LoopNest, counters: Sequence[Node], cut: tuple[int, int] | None, cpu: Cpu) -> dict[Node, Lead | None]:
     """What each of a nest's accesses should fetch. A read that follows one which is further on needs nothing."""
-    found: dict[Node, Linear | None] = {}
-    streamed = [read for read in nest.reads if is_streamed(read[0], cpu) and read[0].block is nest.block]
-    for tensor, dims in sorted(streamed, key=lambda read: -offset_of(read[0].node).offset):
-        is_read_once = math.prod(nest.shape) < MANY_USES * math.prod(tensor.shape)
-        if is_read_once and not any(_follows(tensor.node, leader) for leader in found):
-            found[tensor.node] = later_turn(tensor.node, counters, cpu) or _within_nest(tensor.node, dims, cut)
+    found: dict[Node, Lead | None] = {}
+    streamed = [(x, dims) for x, dims in nest.reads if is_streamed(x, cpu) and nest.frequency <= x.frequency]
+    for tensor, dims in sorted([] if nest.is_rare else streamed, key=lambda read: -offset_of(read[0].node).offset):
+        load, is_read_once = tensor.node, math.prod(nest.shape) < MANY_USES * math.prod(tensor.shape)
+        if not is_read_once or any(_follows(load, leader) for leader in found):
+            continue
+        if not nest.contracts and _has_long_runs(load, counters):  # a contraction reads many rows at once
+            found[load] = _along_run(load)
+        else:
+            found[load] = later_turn(load, counters, cpu) or _next_block(load, dims, cut)
     if isinstance(nest.node.op, ops.Store):
         found[nest.node] = later_turn(nest.node, counters, cpu)
     return found

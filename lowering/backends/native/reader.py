@@ -62,6 +62,13 @@ class Point(NamedTuple):
         return Point(tuple(own.plus(k * (d == self.lane)) for d, own in enumerate(self.at)))
 
 
+class Lead(NamedTuple):
+    """The element that an access asks for in advance, and the level of the cache that it waits in."""
+
+    offset: Linear
+    cache: int
+
+
 ORIGIN = Position()
 Address: TypeAlias = VectorAddress | Shuffled
 AddressTerms: TypeAlias = tuple[tuple[Register, int], ...]
@@ -75,6 +82,7 @@ class Storage:
     element: str
     strides: tuple[int, ...]
     lane: int | None
+    base: Register = SCRATCH
 
     def viewed(self, dims: Sequence[int | None]) -> Storage:
         strides = tuple(0 if k is None else self.strides[k] for k in dims)
@@ -104,8 +112,8 @@ class Reader:
         self.stored: ChainMap[Node, list[Storage]] = ChainMap()
         self.known: dict[object, Register] = {}
         """What the code so far has computed on every path to here."""
-        self.ahead: dict[Node, Linear] = {}
-        """The accesses that prefetch in the present nest, each with the offset of the element that it asks for."""
+        self.ahead: dict[Node, Lead] = {}
+        """The accesses that prefetch in the present nest."""
         self.ranges: dict[Register, range] = {}
         """The values that the counters of nests take."""
         self.inside: set[tuple[Node, Point]] = set()
@@ -264,7 +272,7 @@ class Reader:
         return base
 
     def origin(self, storage: Storage) -> Register:
-        return self.pointer(SCRATCH, "i8", (), storage.start)
+        return self.pointer(storage.base, "i8", (), storage.start)
 
     def address(self, storage: Storage, point: Point) -> Register:
         return self.pointer(self.origin(storage), storage.stored, *scaled(list(zip(point.at, storage.strides))))
@@ -370,19 +378,19 @@ class Reader:
             return arithmetic.from_memory(self.f, self.cpu, bits, dtype)
         return self.f.binary("icmp ne", bits, 0) if dtype is BOOL else bits
 
-    def prefetch(self, where: Register) -> None:
-        """Into the second cache. It never faults, so it needs no bounds."""
-        self.f.call("llvm.prefetch.p0", [where, *(constant(n, "i32") for n in (0, 2, 1))])
+    def prefetch(self, where: Register, cache: int) -> None:
+        """It never faults, so it needs no bounds."""
+        self.f.call("llvm.prefetch.p0", [where, *(constant(n, "i32") for n in (0, 4 - cache, 1))])
 
     def fetch_ahead(self, node: Node, point: Point, memory: Address) -> None:
         """Once for each cache line of an access that has a lead."""
         if node not in self.ahead or point.lane is None or memory.where.lanes > 1:
             return
-        lead, buffer = self.ahead[node], buffer_of(node).home
+        (lead, cache), buffer = self.ahead[node], buffer_of(node).home
         if point.at[point.lane].offset * buffer.dtype.bytes % LINE == 0 and step_along(lead, point.lane) is not None:
             row = self.pointer(self.pointers[buffer], memory.element, *self.terms(lead, point))
             for start in range(0, point.lanes * buffer.dtype.bytes, LINE):
-                self.prefetch(self.pointer(row, "i8", (), start))
+                self.prefetch(self.pointer(row, "i8", (), start), cache)
 
     def all_inside(self, node: Node, point: Point) -> Register | None:
         """Whether every lane is within bounds, if there is a doubt and a test of the first lane can settle it."""
@@ -397,8 +405,8 @@ class Reader:
 
     def find_rows(self, node: Node, point: Point) -> None:
         """Computes where an access's row and its lead start, ahead of a branch, so that all their vectors share it."""
-        for form in (self.base(node, point)[2], self.ahead.get(node)):
-            if form is not None and point.lane is not None and step_along(form, point.lane) is not None:
+        for form in (self.base(node, point)[2], *self.ahead.get(node, ())[:1]):
+            if point.lane is not None and step_along(form, point.lane) is not None:
                 self.total(self.terms(form, point)[0], 0)
 
     def load(self, node: Node, point: Point) -> Register:

@@ -1,7 +1,7 @@
 """Emits the loops of a group of nests: over its rows, and innermost along the lanes.
 
-A reduction keeps its totals in registers through the innermost loops that stay at the same results. If a loop further out
-adds to them too, they wait in its stored value meanwhile.
+A reduction keeps its totals in registers through the innermost loops that stay at the same results. If a loop
+further out adds to them too, they wait in its stored value meanwhile.
 """
 
 from __future__ import annotations
@@ -55,6 +55,10 @@ class SharedLoops:
         else:
             sides = {d: max(copies // vectors, 1) for d in rows[-1:] if self.sums} | {lane: self.lanes * copies}
         return [(d, sides.get(d, 1)) for d in (*rows, lane)]
+
+    def row_cut(self, nest: LoopNest) -> tuple[int, int] | None:
+        """The innermost cut across rows, as a nest counts the dimensions."""
+        return next(((shared_dims(nest)[d], side) for d, side in self.cuts[-2:-1]), None)
 
     def depth(self, nest: LoopNest) -> int:
         """From which cut on a reduction's results stay the same."""

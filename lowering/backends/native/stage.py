@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ from lowering.backends.native.memory import NOWHERE, RESERVED, SCRATCH, buffer_p
 from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.ordering import put_in_order
 from lowering.backends.native.passes.slots import in_scratch
-from lowering.backends.native.reader import Point, Reader, Storage, element_of
+from lowering.backends.native.reader import Lead, Point, Reader, Storage, element_of
 from lowering.backends.native.running import Running
 from lowering.backends.native.shared_loops import SharedLoops
 from lowering.backends.native.sums import Sum
@@ -32,10 +32,11 @@ from lowering.ir.nodes import Node, Program, buffer_of, buffers, postorder
 from lowering.ir.types import I64, Buffer
 from lowering.machine import LINE
 from lowering.ops import control
+from lowering.schedule.cost.lanes import CHAINS
 from lowering.schedule.features import inventories
 from lowering.schedule.trips import Trips
 from lowering.scoping import assigned
-from lowering.simplify.linear import Linear
+from lowering.thresholds import ENOUGH_ITEMS, LARGE_BLOCK, LONG_AXIS
 
 COUNTER = Buffer("counter", I64, ())
 
@@ -66,7 +67,7 @@ class _Emitter:
         self.shared: set[Buffer] = set()
         """The buffers that no nest fetches ahead for itself: contractions do, or they lie in the scratch."""
 
-    def fetching_ahead(self, leads: Mapping[Node, Linear | None]) -> AbstractContextManager[None]:
+    def fetching_ahead(self, leads: Mapping[Node, Lead | None]) -> AbstractContextManager[None]:
         useful = (access for access, lead in leads.items() if lead and buffer_of(access).home not in self.shared)
         return assigned(self.reader, ahead={x: leads[x] for x in useful if self.transfers.prefetches(x)})
 
@@ -80,12 +81,13 @@ class _Emitter:
                 total.emit(self.streams.get(nest, ()), finish)
 
     def run_group(self, group: Group) -> None:
-        homes, leads = {}, {}
+        homes, leads = {}, dict[Node, Lead | None]()
         for nest in group.nests:
-            leads |= prefetch.leads(nest, self.counters, None, self.reader.cpu)
             if nest.out and (nest.node in self.copies or any(own not in group.nests for own, _ in nest.out.readers)):
                 homes[nest] = self.home(nest, nest.out)
         loops = SharedLoops(self.nests, group, homes)
+        for nest in group.nests:
+            leads |= prefetch.leads(nest, self.counters, loops.row_cut(nest), self.reader.cpu)
         with self.reader.nested(), self.fetching_ahead(leads):
             loops.emit()
         for nest, value in (homes | loops.scalars).items():
@@ -94,7 +96,8 @@ class _Emitter:
             assert nest.out is not None
             self.copy(nest.node, nest.out)
 
-    def allocate(self, node: Node, lane: int | None) -> Storage:
+    def allocate(self, node: Node, lane: int | None, is_carried: bool = False) -> Storage:
+        """A carried value of a few vectors lies on the stack, so that LLVM can keep it in registers."""
         element = element_of(node)
         size = {"i1": 1, "float": 4, "double": 8}.get(element) or int(element[1:]) // 8
         shape = [n for n in node.shape if isinstance(n, int)]
@@ -106,6 +109,8 @@ class _Emitter:
                 count += -count % width(count, self.reader.cpu)
                 # Rows that are a multiple of many lines apart would share a few sets of the cache.
                 count += LINE // size * (count * size % (8 * LINE) == 0)
+        if is_carried and count * size <= CHAINS * self.reader.cpu.vector_bytes:
+            return Storage(0, element, tuple(strides), lane, self.f.zeros(count * size + RESERVED))
         start, self.top = self.top, self.top + count * size + -count * size % LINE
         self.peak = max(self.peak, self.top)
         return Storage(start, element, tuple(strides), lane)
@@ -134,6 +139,8 @@ class _Emitter:
             self.results[node] = self.control(item)
         elif isinstance(node.op, ops.Result):
             self.bind(node, self.results[node.args[0]][node.op.index])
+            if item.tensor is not None:
+                self.copy(node, item.tensor)
         elif isinstance(node.op, ops.Store | ops.Put) and item.nests:
             if item.in_place:
                 reader.stored[node] = reader.places(node.args[0])
@@ -165,6 +172,8 @@ class _Emitter:
                 Running(self.nests, nest).down(home)
             elif isinstance(node.op, ops.Ordering) and node not in self.reader.stored:
                 put_in_order(self.nests, nest, home, self.allocate)
+            elif nest.source is not None and nest.source.lane not in (None, home.lane):
+                self.copy_into(home, nest.source.node, nest.source)
             else:
                 self.fill(nest, home)
             self.bind(node, home)
@@ -176,11 +185,14 @@ class _Emitter:
         for lane in sorted(wanted.difference(own.lane for own in places)):
             self.transfers.copies.setdefault(node, set()).add(lane)
             places.append(self.allocate(node, lane))
-            streamed = [node] if prefetch.is_streamed(tensor, self.reader.cpu) else []
-            with self.fetching_ahead({x: prefetch.later_turn(x, self.counters, self.reader.cpu) for x in streamed}):
-                self.nests.copy(node, tensor.lane, places[-1])
+            self.copy_into(places[-1], node, tensor)
         if places:
             self.reader.stored[node] = places
+
+    def copy_into(self, target: Storage, node: Node, tensor: StoredValue) -> None:
+        streamed = [node] if prefetch.is_streamed(tensor, self.reader.cpu) else []
+        with self.fetching_ahead({x: prefetch.later_turn(x, self.counters, self.reader.cpu) for x in streamed}):
+            self.nests.copy(node, tensor.lane, target)
 
     def reused(self, nest: LoopNest, tensor: StoredValue) -> Storage | None:
         """The memory of an operand that dies here, and whose elements are read just where they are overwritten."""
@@ -252,7 +264,7 @@ class _Emitter:
     def control(self, item: Item) -> list[Register | Storage]:
         node, slots, first, second = item.node, item.slots, item.inner[0], item.inner[-1]
         for slot in filter(None, slots):
-            self.homes[slot] = self.destination(item, slot) or self.allocate(slot.node, slot.lane)
+            self.homes[slot] = self.destination(item, slot) or self.allocate(slot.node, slot.lane, is_carried=True)
         self.assign(item.nests)
 
         def mixed(scalars: Sequence[Register]) -> list[Register | Storage]:
@@ -302,6 +314,15 @@ def _in_ends(stage: Stage) -> set[Node]:
     return {own for end in ends for counter in end.free for own in guards.get(counter, [counter])}
 
 
+def _coordinates(f: LlvmFunction, stage: Stage, number: Register) -> Iterator[tuple[Node, Register]]:
+    """Where a loop's end moves with a coordinate, its last values usually take longest, and so come first."""
+    growing = _in_ends(stage)
+    for position, (coordinate, length) in reversed(list(enumerate(zip(stage.coordinates, stage.grid)))):
+        value = f.binary("urem", number, length) if position else number
+        number = f.binary("udiv", number, length)
+        yield coordinate, f.binary("sub", constant(length - 1), value) if coordinate in growing else value
+
+
 def _mean_trips(stage: Stage) -> dict[Node, float]:
     (inventory,) = inventories(stage.loops[:1])
     trips = Trips([*inventory.inside.nest, *inventory.loops], {})
@@ -310,8 +331,11 @@ def _mean_trips(stage: Stage) -> dict[Node, float]:
 
 def generate(
     stage: Stage, plan: Program, cpu: Cpu, transfers: Transfers, keeps_denormals: bool, scores: set[Node]
-) -> StageCode:
-    """The `scores` are the sums in exponents. Added in order, they get the same bits in blocks of any shape."""
+) -> tuple[int, StageCode]:
+    """The number of items, and their code.
+
+    The `scores` are the sums in exponents. Added in order, they get the same bits in blocks of any shape.
+    """
     local, stored = in_scratch(plan, stage), buffers(stage.body.roots, ops.Store)
     writes = tuple(buffer for buffer in stored if buffer not in local)
     reads = tuple(dict.fromkeys(x.home for x in buffers(stage.body.roots) if x.home not in (*stored, *local)))
@@ -320,29 +344,35 @@ def generate(
     f = LlvmFunction(f"internal void @body{STAGE_PARAMETERS} noinline") if keeps_denormals else LlvmFunction()
     f.line(f"{NOWHERE.text} = alloca [{RESERVED} x i8], align {LINE}")
     pointers = {buffer: buffer_pointer(f, k) for k, buffer in enumerate(reads + writes, len(plan.buckets))}
-    reader, rest = Reader(f, cpu, pointers), Register("%item", "i64")
+    reader = Reader(f, cpu, pointers)
     for position, symbol in enumerate(plan.buckets):
         reader.lengths[symbol] = f.op(f"load i64, {buffer_pointer(f, position)}", "i64")
     for counter in counters:
         reader.scalars[counter] = f.op(f"load i64, {pointers[COUNTER]}", "i64")
-    growing = _in_ends(stage)
-    for coordinate, length in reversed(list(zip(stage.coordinates, stage.grid))):
-        value, rest = f.binary("urem", rest, length), f.binary("udiv", rest, length)
-        # Where a loop's end moves with the coordinate, the last iterations are usually the longest: start with them.
-        grows = coordinate in growing
-        reader.scalars[coordinate] = f.binary("sub", Register(str(length - 1), "i64"), value) if grows else value
     fusion = Fusion(place(stage.body, frozenset((*stage.coordinates, *counters))), _mean_trips(stage))
     for nest in fusion.nests:
         nest.sums_scores = nest.summed in scores
     choose_lanes(fusion, cpu, plan.scores_in_order)
     moving = [coordinate for coordinate, length in zip(stage.coordinates, stage.grid) if length > 1]
     emitter = _Emitter(reader, fusion, moving, transfers)
-    for buffer in local:
-        emitter.place_slot(buffer, moving)
-    emitter.block(fusion.body, [reader.scalars[stage.coordinates[-1]]])
+
+    def point(number: Register, *_: object) -> None:
+        reader.scalars.update(_coordinates(f, stage, number))
+        for buffer in local:
+            emitter.place_slot(buffer, moving)
+        emitter.block(fusion.body, [reader.scalars[stage.coordinates[-1]]])
+
+    # A call takes as long as a short row does, so an item takes several of those.
+    points, is_light = math.prod(stage.grid), sum(x.points * x.frequency for x in fusion.nests) < LARGE_BLOCK
+    run, item = min(max(points // LONG_AXIS, 1), ENOUGH_ITEMS) if is_light else 1, Register("%item", "i64")
+    if run > 1:
+        first = f.binary("mul", item, run)
+        f.count(first, f.intrinsic("smin", f.binary("add", first, run), points), 1, [], point)
+    else:
+        point(item)
     if keeps_denormals:
         f.line("ret void")
         f.define(f"void @stage{STAGE_PARAMETERS}")
         call_without_flushing(f, "@body", cpu)
     f.line("ret void")
-    return StageCode(f.text(), emitter.peak + RESERVED, reads, writes, _is_even(stage))
+    return -(-points // run), StageCode(f.text(), emitter.peak + RESERVED, reads, writes, _is_even(stage))

@@ -10,12 +10,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial, reduce
 
 from lowering import ops
 from lowering.backends.native import dots
+from lowering.backends.native.arithmetic import extreme_ignoring_nan
 from lowering.backends.native.fusion import LoopNest, summed_operands
 from lowering.backends.native.lanes import sides
-from lowering.backends.native.llvm import Register, constant, register_element
+from lowering.backends.native.llvm import Register, constant, like, register_element
 from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.prefetch import Cursor, Stream, cursors
 from lowering.backends.native.reader import Point, Position, scaled
@@ -120,20 +122,24 @@ class Sum:
         if packed:
             return dots.accumulate(self.f, self.cpu, packed, total, *values)
         if isinstance(self.node.op, ops.Reduce):
-            return reader.combine(self.op, dtype, total, values[0])
+            return reader.combine(self.op, dtype, values[0], total)  # an extreme tests its first operand for NaN
         if dtype.is_float:
             return self.f.intrinsic("fmuladd", *values, total)
         return self.f.binary("add", total, self.f.binary("mul", *values))
 
     def merged(self, accumulators: list[Register]) -> Register:
-        total, *others = accumulators
-        for other in others:
-            total = self.reader.combine(self.op, self.node.dtype, total, other)
-        while self.is_horizontal and total.lanes > 1:
-            half = total.lanes // 2
-            halves = [self.f.shuffle(total, None, range(start, start + half)) for start in (0, half)]
-            total = self.reader.combine(self.op, self.node.dtype, *halves)
-        return total
+        f, combine = self.f, partial(self.reader.combine, self.op, self.node.dtype)
+        total = vector = reduce(combine, accumulators)
+        if not self.is_horizontal or total.lanes == 1:
+            return total
+        # One test of all the lanes for NaN is quicker than one in each step.
+        is_extreme = self.node.dtype.is_float and self.op in (ops.MAXIMUM, ops.MINIMUM)
+        combine = partial(extreme_ignoring_nan, f, self.cpu, self.op) if is_extreme else combine
+        while (half := total.lanes // 2) > 0:
+            total = combine(*(f.shuffle(total, None, range(start, start + half)) for start in (0, half)))
+        return (
+            f.select(f.any(f.binary("fcmp uno", vector, vector)), like(total, math.nan), total) if is_extreme else total
+        )
 
     def block(
         self, starts: dict[int, Position], lengths: dict[int, int], streams: Sequence[Stream], finish: Finish
@@ -151,7 +157,7 @@ class Sum:
         def turn(places: dict[int, Position], sizes: dict[int, int], totals: list[Register]) -> list[Register]:
             for start, stride in fetched:
                 moved = scaled([(places[summed[-1]], stride // side)])
-                reader.prefetch(reader.pointer(start, "i8", *moved))
+                reader.prefetch(reader.pointer(start, "i8", *moved), 2)
             terms = []
             for way, inner in enumerate(nests.points(len(nest.shape), places, sizes, nest.lane, self.lanes)):
                 for k, point in enumerate(points, way % ways * len(points)):

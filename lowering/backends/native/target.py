@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import partial
 
-from lowering.backends.native.passes.across import reduce_across_last
 from lowering.backends.native.passes.carries import store_carries
 from lowering.backends.native.passes.checkpoints import checkpoint_tapes
 from lowering.backends.native.passes.insertions import insert_directly
@@ -13,6 +12,7 @@ from lowering.backends.native.passes.permutations import invert_permutations
 from lowering.backends.native.passes.skew import skew
 from lowering.backends.native.passes.slots import into_slots
 from lowering.backends.native.passes.steps import swap_buffers
+from lowering.backends.passes.late_sums import postpone_lane_sums
 from lowering.backends.passes.sorts import fit_sorts
 from lowering.backends.passes.states import spread_scans
 from lowering.backends.passes.trees import combine_in_trees
@@ -38,7 +38,7 @@ _OWN: Passes = {
     "distribute": partial(distribute, may_repeat=True),
     "strong_zero": partial(strong_zero, careful=term_by_term),
     "narrow": narrow_products,
-    "across": reduce_across_last,
+    "across": postpone_lane_sums,
     "slots": into_slots,
 }
 

@@ -33,8 +33,9 @@ class Transfers:
 
 
 def _rebuilt(new: Rewriter, node: Node, prefetch: bool) -> Node:
-    op = dataclasses.replace(node.op, prefetch=prefetch) if isinstance(node.op, ops.Load | ops.Store) else None
-    return new.remake(node, new.all(node.args), op)
+    if not isinstance(node.op, ops.Load | ops.Store):
+        return Rewriter.visit(new, node)
+    return new.remake(node, new.all(node.args), dataclasses.replace(node.op, prefetch=prefetch))
 
 
 def marked(plan: Program, transfers: Transfers) -> Program:

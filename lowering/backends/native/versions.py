@@ -38,7 +38,7 @@ def _accesses(reader: Reader, nest: LoopNest, point: Point) -> Iterator[tuple[No
     for node, dims in loads:
         if node not in reader.stored:
             yield node, point.seen_by(node, dims)
-    if isinstance(nest.node.op, ops.Memory) and nest.summed is None and nest.node not in reader.stored:
+    if isinstance(nest.node.op, ops.Store) and nest.summed is None:
         yield nest.node, point
 
 

@@ -107,7 +107,7 @@ class _Projector(Rewriter):
 
             if constant(count) == 1 and not control.is_grid(node):
                 return self.inline(old, [build.index(0), length, *carried])
-            op = ops.Loop(grid=node.op.grid, parallel=node.op.parallel, fields=node.op.fields, tiles=bool(carried))
+            op = ops.Loop(grid=node.op.grid, parallel=node.op.parallel, fields=node.op.fields, unordered=bool(carried))
             return build.loop(0, count, carried, each, op)
         return _Sweep(self, node, length).run(carried)
 
@@ -153,11 +153,11 @@ class _Sweep:
         if has_tail and has_large_product(self.body.roots, projector.machine.matrix_rows):
             # Alone in its loop, the last chunk would have a short shape of its own, which a matrix unit may not take.
             self.whole = build.maximum(self.whole - 1, 0)
-        if projector.machine.near_bytes and 0 < (share_of_partition(length) or 0) <= PIECES * self.step <= 64:
+        if 1 < self.step <= VECTOR and projector.machine.near_bytes and share_of_partition(length):
             # A processor guesses wrong where each loop over a short row ends, which costs more than masks for all.
-            self.whole = build.index(0) if self.step > 1 else self.whole
-        self.op = ops.Loop(fields=node.op_as(ops.Sweep).fields)
+            self.whole = build.index(0)
         self.counted = control.role(node) is not ops.Role.SUM or self.guard is not None
+        self.op = ops.Loop(fields=node.op_as(ops.Sweep).fields, unordered=not self.counted)
         self.first = True
         # A last chunk of a dynamic length is padded to a whole one. In pieces, it wastes less.
         is_cut = bool(symbol_of(length)) and not projector.machine.matrix_rows and self.step >= PIECES * VECTOR

@@ -21,7 +21,7 @@ from lowering.schedule.cost.lanes import ADDITION, GATHER, HORIZONTAL, transposi
 from lowering.schedule.cost.sorting import sorting
 from lowering.schedule.features import Inventory, Traffic, chain, is_gathered, sums_rows
 from lowering.schedule.trips import Turn
-from lowering.thresholds import MANY_USES
+from lowering.thresholds import MANY_USES, PIECES
 
 _TURN, _ITEM, _NEST = 2, 36, 4
 """A turn of a loop, an item of the grid, and the start of a loop nest."""
@@ -136,10 +136,10 @@ class VectorCode(Estimate):
         spills = sum(size for _, size in sizes) > self.machine.near_bytes // 2
         bandwidth = self.machine.shared_bandwidth / 2 if spills else 2 * self.machine.near_bandwidth
         cycles = sum(self.runs(place) * size / bandwidth for place, size in sizes)
-        for place, node in self.stage.transposed:  # each worker's block and its copy may outgrow the shared cache
+        for place, node in self.stage.transposed:  # a large block and its copy leave the cache, and are not prefetched
             both = 2 * self.size(node) * node.dtype.bytes
-            missed = misses(both * self.machine.workers, self.machine)
-            cycles += self.runs(place) * both * missed / self.machine.memory_bandwidth
+            if both > self.machine.near_bytes // PIECES:
+                cycles += self.runs(place) * both / self.machine.memory_bandwidth
         return cycles
 
     def stalls(self, loop: Turn) -> float:

@@ -175,7 +175,15 @@ class _Chooser:
         return Grid(parallel, strided, serial, {buffer: private[buffer] for buffer in copied}, self.dropped, run)
 
     def run_of(self, level: Level, parts: int) -> int:
-        """Single iterations share their cache lines with their neighbours, so every core would read them all."""
+        """Single iterations share their cache lines with their neighbours, so every core would read them all.
+
+        Tiles that all take as long go in one run, so that no two workers wait for the same fresh page.
+        """
+        is_plain = (
+            self.machine.near_bytes and level.role is ops.Role.TILE and level.is_static and level is self.nest[-1]
+        )
+        if is_plain and not any(node.regions for node in postorder(self.effects)):
+            return -(-level.steps // parts)
         is_fine = self.machine.caches_stores and isinstance(level.op, ops.Loop) and level.is_static
         return max(level.steps // (parts * ENOUGH_ITEMS), 1) if is_fine else 1
 

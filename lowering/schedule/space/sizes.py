@@ -254,18 +254,29 @@ class _Statement:
     def is_contiguous(self, size: Node) -> bool:
         return any(size in index.shape for node in self.accesses for index in access(node)[1][-1:])
 
+    def has_passing_terms(self, total: Node) -> bool:
+        """Whether no value as large as a reduction's terms waits for it, so that vector code need store none."""
+        later = (
+            node for node in self.work.nodes if node.types and not node.regions and node.shape == total.args[0].shape
+        )
+        return isinstance(total.op, ops.Reduce) and not self.contractions and total not in postorder(list(later))
+
     def shrink(self) -> None:
         machine, blocking = self.machine, self.blocking
         reads_count = not self.sides or not machine.near_bytes
         shapes = [access_shape(node) for node in self.accesses if isinstance(node.op, ops.Store) or reads_count]
         shapes += [node.shape for node in self.work.nodes if isinstance(node.op, ops.Combining)]
-        shapes += [node.args[0].shape for node in self.work.nodes if isinstance(node.op, ops.Reduce | ops.Cumulate)]
+        terms = [node for node in self.work.nodes if isinstance(node.op, ops.Reduce | ops.Cumulate)]
+        passing = list(filter(self.has_passing_terms, terms)) if machine.near_bytes and self.sides else []
+        shapes += [node.args[0].shape for node in terms if node not in passing]
         budget = blocking.elements if self.contractions else blocking.elements // 4
         if machine.spreads_ops:  # nothing is cut while no value is larger than the arrays are anyway
             arrays = max((buffer_of(node).size for node in self.accesses), default=0)
             budget = arrays if all(elements(x, self.steps) <= arrays for x in shapes) else blocking.elements
-        for shape in sorted(shapes, key=elements, reverse=True):
-            while elements(shape, self.steps) > budget and self.halve([d for d in self.loops if d in shape]):
+        budgets = {node.args[0].shape: max(machine.near_bytes // 4, budget) for node in passing}
+        budgets |= dict.fromkeys(shapes, budget)
+        for shape in sorted(budgets, key=elements, reverse=True):
+            while elements(shape, self.steps) > budgets[shape] and self.halve([d for d in self.loops if d in shape]):
                 pass
         outer = self.parallel_items()
         wanted = 1 if machine.workers == 1 else min(2 * machine.workers, int(self.work.total) // WORTH_A_WORKER)

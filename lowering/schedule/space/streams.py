@@ -12,8 +12,10 @@ from lowering.analysis.exponents import sums_in_exponents
 from lowering.analysis.matrices import product_axes, sides
 from lowering.analysis.work import elements, estimate, is_light
 from lowering.ir.nodes import Node, Program, postorder
+from lowering.ir.shapes import varying
 from lowering.ir.types import Dim
 from lowering.ops import control
+from lowering.ops.access import access
 from lowering.ops.dynamic import is_fixed
 from lowering.ops.reductions import Reduced, reduced_axes
 from lowering.rewriting.slicing import Slicer
@@ -77,6 +79,13 @@ class Streams:
         axes = ((own.length, x) for x in self.nodes if isinstance(x.op, ops.Reduction) for own in reduced_axes(x))
         return [(length, set(postorder(x.args))) for length, x in axes if estimate(length) > self.blocking.longest_sum]
 
+    def is_row(self, terms: Node, axis: int | None) -> bool:
+        """Whether it is their last axis, and does not come from the columns of arrays, which a cache reads slowly."""
+        if axis != terms.rank - 1 or not self.machine.near_bytes:
+            return axis == terms.rank - 1
+        loads = (x for x in postorder([terms]) if isinstance(x.op, ops.Load) and x.shape == terms.shape)
+        return not any(len(along := varying(access(x)[1][-1].shape)) > 0 and axis not in along for x in loads)
+
     def longest(self, node: Node, axes: Sequence[int | None]) -> int:
         """The longest axis that is reduced without a fold."""
         machine, blocking = self.machine, self.blocking
@@ -86,7 +95,7 @@ class Streams:
             return min(blocking.longest_sum, max(blocking.elements // max(widths), blocking.square))
         if not isinstance(node.op, ops.Contract):
             # Rows are summed as they lie in memory; a long column is no row.
-            return blocking.longest_row if axes[0] == node.args[0].rank - 1 else blocking.longest_sum
+            return blocking.longest_row if self.is_row(node.args[0], axes[0]) else blocking.longest_sum
         if machine.matrix_rows:
             return blocking.longest_sum
         if blocking.product and product_axes(node, self.loops):

@@ -1,16 +1,16 @@
-"""Let each thread keep its own terms while a loop runs, and join them once, behind it.
+"""Let each lane or thread keep its own terms while a loop runs, and join them once, behind it.
 
     total = for chunk, carrying total:              terms = for chunk, carrying terms = 0:
       yield total + sum(f(chunk), axes)      ->       yield terms + f(chunk)
                                                     total = total + sum(terms, axes)
 
-A reduction across threads costs more than most terms do, and its barriers keep the next step's loads from starting.
+A reduction across lanes costs more than most terms do, and on a GPU its barriers keep the next loads from starting.
 Nothing else reads the total while the loop runs, so only the order of the additions changes. So it is with extremes.
+A score keeps its order, since another plan must find the same bits.
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
@@ -19,12 +19,13 @@ from lowering.analysis.exponents import sums_in_exponents
 from lowering.analysis.matrices import has_large_product, sides
 from lowering.analysis.placement import Stage
 from lowering.analysis.work import elements, trips
-from lowering.ir.nodes import Node, Program, Region, count_uses, postorder
+from lowering.ir.nodes import Node, Program, Region, constant, count_uses, postorder
 from lowering.ir.rewrite import Rewriter
-from lowering.ir.types import BOOL, INDEX, Type
+from lowering.ir.types import BOOL, INDEX
 from lowering.ops import control
 from lowering.ops.contraction import label_sizes, labels, relabelled
 from lowering.ops.functions import neutral
+from lowering.rewriting.nests import nodes_with
 from lowering.rewriting.stages import Known, StageRewriter
 from lowering.schedule.sites import Scheduler
 from lowering.thresholds import PIECES
@@ -52,7 +53,7 @@ def _taken_apart(node: Node) -> _LateSum | None:
     return _LateSum(build.broadcast(term, tuple(sizes[label] for label in order)), ops.ADD, axes)
 
 
-def _late_sums(loop: Node, uses: Counter[Node], in_order: Container[Node]) -> Iterator[tuple[int, _LateSum]]:
+def _late_sums(loop: Node, in_order: Container[Node]) -> Iterator[tuple[int, _LateSum]]:
     (body,) = loop.regions
     for position, (total, step) in enumerate(zip(body.params[1:], body.results)):
         if step.op not in (ops.ADD, ops.MAXIMUM, ops.MINIMUM) or total not in step.args:
@@ -60,38 +61,42 @@ def _late_sums(loop: Node, uses: Counter[Node], in_order: Container[Node]) -> It
         if step.op is ops.ADD and not loop.op_as(ops.Loop).may_reorder:
             continue
         added = step.args[step.args[0] is total]
+        if (found := _taken_apart(added)) is None or found.combine is not step.op or added.type != total.type:
+            continue
+        uses = count_uses(body)
         is_private = uses[total] == uses[step] == uses[added] == 1 and added not in in_order
-        is_wide = not total.dtype.is_narrow and total.dtype not in (BOOL, INDEX)
-        found = _taken_apart(added) if is_private and is_wide and added.type == total.type else None
-        if found and found.combine is step.op:
+        if is_private and not total.dtype.is_narrow and total.dtype not in (BOOL, INDEX):
             yield position, found
 
 
 class _Postponer(Rewriter):
-    def __init__(self, known: Known, chosen: dict[Node, dict[int, _LateSum]]) -> None:
+    def __init__(self, chosen: dict[Node, dict[int, _LateSum]], known: Known | None = None) -> None:
         super().__init__(known)
         self.chosen = chosen
 
     def control(self, node: Node) -> Sequence[Node]:
-        if node not in self.chosen:
+        if not (late := self.chosen.get(node)):
             return super().control(node)
-        (old,), late, initial = node.regions, self.chosen[node], self.all(control.initial(node))
-        yielded = tuple(late[k].terms if k in late else x for k, x in enumerate(old.results))
-        changed = Region(old.params, old.effects, yielded)
+        (old,), first, before = node.regions, self.all(control.initial(node)), dict[int, Node]()
+        for k, own in late.items():
+            start, unit = first[k], neutral(own.combine, own.terms.dtype)
+            goes_on = start.op == ops.Reduce(own.combine, tuple(own.axes)) and start.args[0].type == own.terms.type
+            first[k] = start.args[0] if goes_on else build.full(own.terms.type, unit)
+            if not goes_on and constant(start) != unit:
+                before[k] = start
+        changed = Region(
+            old.params, old.effects, tuple(late[k].terms if k in late else x for k, x in enumerate(old.results))
+        )
 
         def body(counter: Node, *carried: Node) -> list[Node]:
-            results = self.inline(changed, [counter, *carried])
-            return [late[k].combine(carried[k], x) if k in late else x for k, x in enumerate(results)]
+            results = self.inline(
+                changed, [counter, *(old.params[1 + k] if k in late else x for k, x in enumerate(carried))]
+            )
+            return [late[k].combine(x, carried[k]) if k in late else x for k, x in enumerate(results)]
 
-        def nothing(own: _LateSum) -> Node:
-            return build.full(Type(own.terms.dtype, own.terms.shape), neutral(own.combine, own.terms.dtype))
-
-        def joined(own: _LateSum, before: Node, terms: Node) -> Node:
-            return own.combine(before, build.reduce(terms, own.combine, own.axes))
-
-        first = [nothing(late[k]) if k in late else x for k, x in enumerate(initial)]
         results = build.control(node.op, [*self.all(control.head(node)), *first], [body])
-        return [joined(late[k], initial[k], x) if k in late else x for k, x in enumerate(results)]
+        totals = [build.reduce(x, late[k].combine, late[k].axes) if k in late else x for k, x in enumerate(results)]
+        return [late[k].combine(before[k], x) if k in before else x for k, x in enumerate(totals)]
 
 
 class _LateSums(StageRewriter):
@@ -103,16 +108,27 @@ class _LateSums(StageRewriter):
     def rewrite(self, stage: Stage) -> None:
         if has_large_product(stage.body.roots, self.side):
             return self.keep(stage)
-        uses, chosen = count_uses(stage.body), {}
+        chosen = {}
         for loop in postorder(stage.body.roots):
             is_long = isinstance(loop.op, ops.Loop) and trips(loop) >= PIECES
-            late = dict(_late_sums(loop, uses, self.in_order)) if is_long else {}
+            late = dict(_late_sums(loop, self.in_order)) if is_long else {}
             if 0 < sum(elements(own.terms.shape) for own in late.values()) <= self.room:
                 chosen[loop] = late
         if not chosen:
             return self.keep(stage)
-        self.launch(stage.coordinates, lambda known: _Postponer(known, chosen).effects(stage.body), stage.is_cold)
+        self.launch(stage.coordinates, lambda known: _Postponer(chosen, known).effects(stage.body), stage.is_cold)
 
 
 def postpone_sums(program: Program, scheduler: Scheduler) -> Program:
     return _LateSums(program, scheduler).run()
+
+
+def postpone_lane_sums(plan: Program, scheduler: Scheduler) -> Program:
+    """For vector code, where a turn reduces one vector."""
+
+    def one_vector(loop: Node, in_order: Container[Node]) -> dict[int, _LateSum]:
+        return {k: own for k, own in _late_sums(loop, in_order) if own.terms.shape == (scheduler.machine.lanes,)}
+
+    loops = [loop for loop in nodes_with(plan, ops.Loop) if one_vector(loop, ())]
+    scores = sums_in_exponents(plan) if loops else set()
+    return _Postponer({loop: one_vector(loop, scores) for loop in loops}).program(plan) if loops else plan
