@@ -15,6 +15,7 @@ import jax
 
 import benchmarks.mkl  # noqa: F401 (it must come before PyTorch)
 from benchmarks import delta_rule, figures, from_torch, fusing, growth, lengths, llama, model, report, starts
+from benchmarks.fresh import SETS
 from benchmarks.harness import Race, Rows, Settings, timed
 from benchmarks.suite import KINDS, attention
 from lowering.backends.native import peak
@@ -23,6 +24,7 @@ from lowering.ir.types import BF16, I8
 
 GROUPS: dict[str, Callable[[Settings], Rows]] = {
     **KINDS,
+    **SETS,
     "model": model.rows,
     "seconds": model.accuracy_rows,
     "fuse": fusing.rows,

@@ -30,19 +30,19 @@ def entries(settings: Settings) -> list[Entry]:
     return [entry for file in _FILES for entry in file.entries(settings)]
 
 
-def _rows(file: ModuleType, settings: Settings) -> Rows:
+def rows_of(file: ModuleType, settings: Settings) -> Rows:
     for entry in file.entries(settings):
         yield from entry.rows(settings)
 
 
 def _attention_rows(settings: Settings) -> Rows:
     yield from attention.rows(settings)
-    yield from _rows(variants, settings)
+    yield from rows_of(variants, settings)
     if settings.with_peers:
         yield from variants.cost_rows(settings)
 
 
 KINDS: dict[str, Callable[[Settings], Rows]] = {
     "attention": _attention_rows,
-    **{file.__name__.rpartition(".")[2]: partial(_rows, file) for file in _FILES},
+    **{file.__name__.rpartition(".")[2]: partial(rows_of, file) for file in _FILES},
 }
