@@ -3,7 +3,7 @@
     i: index; y = x[i, :].sum()      ->      i: index[8]; y = x[i[:, None], :].sum(1)
 
 Each value that varies over the batch gains the batch's dimensions in front, by its op's own rule. Where the batch
-does not agree on a branch, both sides run under masks.
+does not agree on a branch, both sides run under masks. A `while` runs until the last of the batch is done.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from lowering.ir.types import BOOL, Shape
 from lowering.ops import control
 from lowering.ops.access import access, indexed_shape, is_ordered
 from lowering.ops.movement import aligned
+from lowering.scoping import assigned
 
 _MOST_IDLE_STEPS = 1 << 20
 
@@ -29,11 +30,20 @@ class Divergent(IntentError):
     """The elements of the batch take different paths, or have values of different shapes."""
 
 
+def _is_scalar_search(loop: Node) -> bool:
+    """Whether a `while` only computes and reads single elements. Scatters, or tensors, gain nothing from masks."""
+    inside = [node for region in loop.regions for node in region.nodes if node.types and not node.regions]
+    return not loop.effect and not any(node.rank for node in inside)
+
+
 class Batcher(Substitution):
     """`varying` gives the batch of values for each scalar that varies. Nothing is accessed where `mask` is false."""
 
-    def __init__(self, varying: Mapping[Node, Node], batch: Shape, mask: Node | None = None) -> None:
+    def __init__(
+        self, varying: Mapping[Node, Node], batch: Shape, mask: Node | None = None, masks_loops: bool = False
+    ) -> None:
         super().__init__(varying)
+        self.masks_loops = masks_loops
         self.moving, self.batch = set(varying), batch
         self.mask = build.const(True, BOOL) if mask is None else mask
         self.masked_reads = 0
@@ -80,6 +90,8 @@ class Batcher(Substitution):
             return super().control(node)
         if isinstance(node.op, ops.If) and self.varies(head[0]):
             return self.both_branches(node)
+        if isinstance(node.op, ops.While) and self.masks_loops and _is_scalar_search(node):
+            return self.until_all_end(node)
         if isinstance(node.op, ops.While) or any(map(self.varies, head)):
             raise Divergent("a runtime loop, fold or scan whose length varies", node.source)
         self.moving.update(param for params in control.carried(node) for param in params)
@@ -90,6 +102,24 @@ class Batcher(Substitution):
         self.memo.update(zip(region.params, args))
         self.effects(region)
         return [self.whole(result) for result in region.results]
+
+    def until_all_end(self, loop: Node) -> Sequence[Node]:
+        """An element whose test has failed keeps its values, and reads nothing."""
+        test, body = loop.regions
+        self.moving.update((*test.params, *body.params))
+
+        def under(mask: Node, region: Region, values: Sequence[Node]) -> list[Node]:
+            with assigned(self, mask=mask, memo=dict(self.memo)):
+                return self.batched(region, values)
+
+        def step(going: Node, *values: Node) -> list[Node]:
+            following = under(going, body, values)
+            still = going & under(going, test, following)[0]
+            return [still, *(build.select(going, new, old) for new, old in zip(following, values))]
+
+        first = list(map(self.whole, loop.args))
+        bodies = [lambda going, *_: [build.reduce(going, ops.OR)], step]
+        return build.control(loop.op, [self.mask & under(self.mask, test, first)[0], *first], bodies)[1:]
 
     def both_branches(self, node: Node) -> list[Node]:
         # The branch may be what keeps a loop short, or makes it end.

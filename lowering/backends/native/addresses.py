@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from lowering import build, ops
 from lowering.analysis.lengths import is_under
 from lowering.analysis.patterns import stays_near
+from lowering.cpus import Cpu
 from lowering.ir.intervals import lower
 from lowering.ir.nodes import Node, buffer_of, cached, constant
 from lowering.ir.shapes import varying
@@ -69,6 +70,16 @@ def contiguous_axis(node: Node, rank: int) -> int | None:
     steps = {axis: step_along(offset, axis) for axis in reversed(range(rank))}
     apart = {axis: NEAR * stays_near(offset, axis) if step is None else abs(step) for axis, step in steps.items()}
     return min((axis for axis, step in apart.items() if 0 < step <= NEAR), key=apart.__getitem__, default=None)
+
+
+def masks_cheaply(bits: int, cpu: Cpu) -> bool:
+    return bits >= 32 or cpu.has("avx512bw")
+
+
+def shuffled_step(load: Node, axis: int | None, cpu: Cpu) -> int:
+    """How far apart its elements lie along an axis, if so near that whole vectors are read and shuffled. Or 0."""
+    step = 0 if axis is None else abs(step_along(offset_of(load), axis) or 0)
+    return step if step <= NEAR and masks_cheaply(load.dtype.bits, cpu) else 0
 
 
 @cached

@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping
 
 from lowering import ops
-from lowering.backends.native.addresses import offset_of, step_along
+from lowering.backends.native.addresses import offset_of, shuffled_step, step_along
 from lowering.backends.native.fusion import SCATTERED, Dims, Fusion, LoopNest, StoredValue, lane_of, summed_operands
 from lowering.cpus import Cpu
 from lowering.ir.nodes import Node
@@ -99,6 +99,8 @@ class _LaneSearch:
             return 0
         if tensor.is_buffer and own is None:
             return GATHER * math.prod(tensor.shape) * nest.frequency
+        if tensor.is_buffer and (step := shuffled_step(tensor.node, lane_of(dims, lane), self.cpu)):
+            return step / width(nest.shape[lane or 0], self.cpu) * math.prod(tensor.shape) * tensor.frequency
         often = tensor.frequency if tensor.block else nest.frequency
         each = GATHER if own is None else transposing(width(tensor.shape[own], self.cpu))
         return each * math.prod(tensor.shape) * min(often, nest.frequency)
@@ -158,12 +160,12 @@ def choose_lanes(fusion: Fusion, cpu: Cpu, in_order: bool) -> None:
         nest.lane = search.best(nest, chosen)[1]
 
 
-def choose_copies(fusion: Fusion) -> dict[Node, set[int]]:
+def choose_copies(fusion: Fusion, cpu: Cpu) -> dict[Node, set[int]]:
     """The further copies that the nests which run often want, once all have their lanes."""
     found: dict[Node, set[int]] = {}
     for nest in fusion.nests:
         for tensor, dims in () if nest.is_rare else nest.reads:
-            if (lane := _wanted_copy(nest, tensor, dims)) is not None:
+            if (lane := _wanted_copy(nest, tensor, dims, cpu)) is not None:
                 found.setdefault(tensor.result.node if tensor.result else tensor.node, set()).add(lane)
     return found
 
@@ -173,13 +175,15 @@ def can_be_copied(tensor: StoredValue) -> bool:
     return tensor.result is not None or (tensor.block is not None and not isinstance(tensor.node.op, ops.Put))
 
 
-def _wanted_copy(nest: LoopNest, tensor: StoredValue, dims: Dims) -> int | None:
+def _wanted_copy(nest: LoopNest, tensor: StoredValue, dims: Dims, cpu: Cpu) -> int | None:
     """A nest without the copy that it wants gathers."""
     wanted = lane_of(dims, nest.lane)
     is_early = tensor.result is not None and nest.time < tensor.result.time
     if not can_be_copied(tensor) or is_early or SCATTERED in dims or tensor is nest.source:
         return None
     reuse = nest.points * nest.frequency / (math.prod(tensor.shape) * tensor.frequency)
+    if tensor.is_buffer and wanted != tensor.lane and reuse <= 1 and shuffled_step(tensor.node, wanted, cpu):
+        return None
     if wanted is not None and wanted != tensor.lane and (tensor.lane is not None or reuse > 1):
         return wanted
     if tensor.is_buffer and wanted is not None and isinstance(nest.node.op, ops.Least) and reuse >= MANY_USES:

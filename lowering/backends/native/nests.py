@@ -12,6 +12,7 @@ import numpy as np
 
 from lowering import ops
 from lowering.analysis.patterns import table
+from lowering.backends.native.addresses import shuffled_step
 from lowering.backends.native.fusion import LoopNest
 from lowering.backends.native.lanes import width
 from lowering.backends.native.llvm import Register, like
@@ -167,7 +168,8 @@ class Nests:
     def copy(self, node: Node, lane: int | None, target: Storage) -> None:
         """Copy a value that is best read along `lane`, through square blocks that are transposed in registers."""
         reader, shape, across = self.reader, [int(n) for n in node.shape if isinstance(n, int)], target.lane
-        if lane is None or across is None or lane == across:
+        is_shuffled = isinstance(node.op, ops.Load) and shuffled_step(node, across, self.cpu)
+        if lane is None or across is None or lane == across or (is_shuffled and node not in reader.stored):
             return self.each(shape, across, lambda point: reader.keep(target, point, reader.read(node, point)))
         side = min(width(shape[lane], self.cpu), width(shape[across], self.cpu))
 

@@ -6,7 +6,8 @@ time: each is a *stream*.
 
 A nest that reads a large array once has a *lead*: each vector that is read asks for the one that will be read in its
 place a little later. Where an index array says which rows are read or written, no processor can guess them, so the nest
-looks further on in that array.
+looks further on in that array. Where several passes read one block, the later ones find it in the cache. The busiest of
+those fetches the next block, and the memory that the results will go to.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ from lowering.ir.types import Buffer
 from lowering.machine import LINE, Machine
 from lowering.ops.access import access, access_shape
 from lowering.schedule.cost.vector_code import LEAD
-from lowering.simplify.linear import Linear, linear
+from lowering.simplify.linear import Linear, coordinate_axis, linear
 from lowering.thresholds import MANY_USES
 
 _WAYS, _IN_FLIGHT = 8, 8
@@ -121,9 +122,9 @@ def _follows(load: Node, leader: Node) -> bool:
     return all(abs(linear(a).offset - linear(b).offset) < max(map(upper, a.shape), default=1) for a, b in pairs)
 
 
-def _lead(offset: Linear, distance: int) -> Lead:
+def _lead(node: Node, offset: Linear, distance: int) -> Lead:
     """`distance` is the bytes that the access moves until it gets there."""
-    return Lead(offset, 1 if distance <= 2 * LEAD else 2)
+    return Lead(node, offset, 1 if distance <= 2 * LEAD else 2)
 
 
 def later_turn(node: Node, counters: Sequence[Node], cpu: Cpu) -> Lead | None:
@@ -137,16 +138,16 @@ def later_turn(node: Node, counters: Sequence[Node], cpu: Cpu) -> Lead | None:
         return None
     counter, turns = counters[-1], math.ceil(LEAD / size)
     if isinstance(node.op, ops.Load) and counter in offset.terms and size <= cpu.second_cache // 8:
-        return _lead(offset + Linear(offset.terms[counter] * turns), size * turns)
+        return _lead(node, offset + Linear(offset.terms[counter] * turns), size * turns)
     computed_again = list(postorder(indices, within=lambda own: counter in own.free or not own.types or own.rank > 0))
     is_looked_up = any(isinstance(own.op, ops.Load) and counter in own.free for own in computed_again)
     if not is_looked_up or buffer.bytes <= 2 * cpu.second_cache or not all(map(_can_run_early, computed_again)):
         return None
-    return _lead(flattened(substitute(indices, {counter: counter + turns}), strides_of(buffer)), size * turns)
+    return _lead(node, flattened(substitute(indices, {counter: counter + turns}), strides_of(buffer)), size * turns)
 
 
 def _along_run(load: Node) -> Lead:
-    return Lead(offset_of(load) + Linear(LEAD // 2 // load.dtype.bytes), 1)
+    return Lead(load, offset_of(load) + Linear(LEAD // 2 // load.dtype.bytes), 1)
 
 
 def _has_long_runs(load: Node, counters: Sequence[Node]) -> bool:
@@ -162,21 +163,51 @@ def _next_block(load: Node, dims: Dims, cut: tuple[int, int] | None) -> Lead | N
     if cut is None or cut[0] not in dims:
         return _along_run(load)
     step = step_along(offset_of(load), dims.index(cut[0]))
-    return Lead(offset_of(load) + Linear(step * cut[1]), 2) if step else None
+    return Lead(load, offset_of(load) + Linear(step * cut[1]), 2) if step else None
 
 
-def leads(nest: LoopNest, counters: Sequence[Node], cut: tuple[int, int] | None, cpu: Cpu) -> dict[Node, Lead | None]:
-    """What each of a nest's accesses should fetch. A read that follows one which is further on needs nothing."""
-    found: dict[Node, Lead | None] = {}
-    streamed = [(x, dims) for x, dims in nest.reads if is_streamed(x, cpu) and nest.frequency <= x.frequency]
-    for tensor, dims in sorted([] if nest.is_rare else streamed, key=lambda read: -offset_of(read[0].node).offset):
-        load, is_read_once = tensor.node, math.prod(nest.shape) < MANY_USES * math.prod(tensor.shape)
-        if not is_read_once or any(_follows(load, leader) for leader in found):
-            continue
-        if not nest.contracts and _has_long_runs(load, counters):  # a contraction reads many rows at once
-            found[load] = _along_run(load)
-        else:
-            found[load] = later_turn(load, counters, cpu) or _next_block(load, dims, cut)
-    if isinstance(nest.node.op, ops.Store):
-        found[nest.node] = later_turn(nest.node, counters, cpu)
-    return found
+def _is_large_store(nest: LoopNest, counters: Sequence[Node], cpu: Cpu) -> bool:
+    """And one whose place is known from the start of a turn."""
+    if not isinstance(nest.node.op, ops.Store) or buffer_of(nest.node).bytes <= cpu.second_cache:
+        return False
+    return all(atom in counters or coordinate_axis(atom) is not None for atom in offset_of(nest.node).terms)
+
+
+@dataclass(frozen=True)
+class Fetcher:
+    """Says what the nests of one block fetch ahead."""
+
+    cpu: Cpu
+    counters: Sequence[Node]
+    """Of the open loops that have several turns, outermost first."""
+    passes: Sequence[Sequence[LoopNest]]
+    """The block's nests in order, by the loops that they share."""
+
+    def of_load(
+        self, nest: LoopNest, tensor: StoredValue, dims: Dims, cut: tuple[int, int] | None
+    ) -> list[Lead | None]:
+        load, following = tensor.node, later_turn(tensor.node, self.counters, self.cpu)
+        first, *again = [own for own in self.passes if any(x in own for x, _ in tensor.readers)] or [[nest]]
+        if nest.contracts:  # it reads many rows at once
+            return [following or _next_block(load, dims, cut)]
+        if nest in first or following is None or not again:
+            return [
+                _along_run(load) if _has_long_runs(load, self.counters) else following or _next_block(load, dims, cut)
+            ]
+        if nest not in (busiest := max(again, key=lambda own: sum(x.cost for x in own))):
+            return []
+        later = (x for own in self.passes[self.passes.index(busiest) + 1 :] for x in own if x.shape == load.shape)
+        stores = (x.node for x in later if _is_large_store(x, self.counters, self.cpu))
+        return [following, *(Lead(store, offset_of(store), 2) for store in stores)]
+
+    def leads(self, nest: LoopNest, cut: tuple[int, int] | None) -> dict[Node, list[Lead]]:
+        """What each of a nest's accesses should fetch. A read that follows one which is further on needs nothing."""
+        found: dict[Node, list[Lead | None]] = {}
+        streamed = [(x, dims) for x, dims in nest.reads if is_streamed(x, self.cpu) and nest.frequency <= x.frequency]
+        for tensor, dims in sorted([] if nest.is_rare else streamed, key=lambda read: -offset_of(read[0].node).offset):
+            is_read_once = math.prod(nest.shape) < MANY_USES * math.prod(tensor.shape)
+            if is_read_once and not any(_follows(tensor.node, leader) for leader in found):
+                found[tensor.node] = self.of_load(nest, tensor, dims, cut)
+        if isinstance(nest.node.op, ops.Store):
+            found[nest.node] = [later_turn(nest.node, self.counters, self.cpu)]
+        return {node: list(filter(None, own)) for node, own in found.items()}

@@ -15,7 +15,7 @@ import numpy as np
 from lowering import build, ops
 from lowering.analysis.patterns import moving, rises_by_at_most_one, table
 from lowering.backends.native import arithmetic
-from lowering.backends.native.addresses import flattened, is_never_kept, offset_of, step_along, unproved
+from lowering.backends.native.addresses import flattened, is_never_kept, masks_cheaply, offset_of, step_along, unproved
 from lowering.backends.native.fusion import lane_of
 from lowering.backends.native.llvm import LlvmFunction, Register, constant, integers, memory_element, register_element
 from lowering.backends.native.memory import SCRATCH, Shuffled, VectorAddress
@@ -63,8 +63,9 @@ class Point(NamedTuple):
 
 
 class Lead(NamedTuple):
-    """The element that an access asks for in advance, and the level of the cache that it waits in."""
+    """An element that is asked for in advance, for an access, and the level of the cache that it waits in."""
 
+    access: Node
     offset: Linear
     cache: int
 
@@ -112,7 +113,7 @@ class Reader:
         self.stored: ChainMap[Node, list[Storage]] = ChainMap()
         self.known: dict[object, Register] = {}
         """What the code so far has computed on every path to here."""
-        self.ahead: dict[Node, Lead] = {}
+        self.ahead: dict[Node, list[Lead]] = {}
         """The accesses that prefetch in the present nest."""
         self.ranges: dict[Register, range] = {}
         """The values that the counters of nests take."""
@@ -335,8 +336,8 @@ class Reader:
         """Finds the quickest way to an access's elements, and has `move` take it."""
         base, element, offset = self.base(node, point)
         step = 0 if point.lane is None else step_along(offset, point.lane)
-        masks_cheaply = element not in ("i8", "i16") or self.cpu.has("avx512bw")
-        if step is not None and (step in (0, 1) or (abs(step) <= NEAR and masks_cheaply)):
+        can_shuffle = masks_cheaply({"i8": 8, "i16": 16}.get(element, 32), self.cpu)
+        if step is not None and (step in (0, 1) or (abs(step) <= NEAR and can_shuffle)):
             where = self.pointer(base, element, *self.terms(offset, point))
             return move(VectorAddress(where, element, point.lanes if step else 1, step or 1))
         if step is None and (memory := self.shuffled(base, element, offset, point)):
@@ -380,17 +381,20 @@ class Reader:
 
     def prefetch(self, where: Register, cache: int) -> None:
         """It never faults, so it needs no bounds."""
-        self.f.call("llvm.prefetch.p0", [where, *(constant(n, "i32") for n in (0, 4 - cache, 1))])
+        hints = [constant(n, "i32") for n in (0, 4 - cache, 1)]
+        self.once(("prefetch", where), lambda: self.f.call("llvm.prefetch.p0", [where, *hints]))
 
     def fetch_ahead(self, node: Node, point: Point, memory: Address) -> None:
         """Once for each cache line of an access that has a lead."""
-        if node not in self.ahead or point.lane is None or memory.where.lanes > 1:
+        if point.lane is None or memory.where.lanes > 1:
             return
-        (lead, cache), buffer = self.ahead[node], buffer_of(node).home
-        if point.at[point.lane].offset * buffer.dtype.bytes % LINE == 0 and step_along(lead, point.lane) is not None:
-            row = self.pointer(self.pointers[buffer], memory.element, *self.terms(lead, point))
-            for start in range(0, point.lanes * buffer.dtype.bytes, LINE):
-                self.prefetch(self.pointer(row, "i8", (), start), cache)
+        for own, offset, cache in self.ahead.get(node, ()):
+            buffer = buffer_of(own).home
+            is_first = point.at[point.lane].offset * buffer.dtype.bytes % LINE == 0
+            if is_first and step_along(offset, point.lane) is not None:
+                row = self.pointer(self.pointers[buffer], memory_element(buffer.dtype), *self.terms(offset, point))
+                for start in range(0, point.lanes * buffer.dtype.bytes, LINE):
+                    self.prefetch(self.pointer(row, "i8", (), start), cache)
 
     def all_inside(self, node: Node, point: Point) -> Register | None:
         """Whether every lane is within bounds, if there is a doubt and a test of the first lane can settle it."""
@@ -405,7 +409,7 @@ class Reader:
 
     def find_rows(self, node: Node, point: Point) -> None:
         """Computes where an access's row and its lead start, ahead of a branch, so that all their vectors share it."""
-        for form in (self.base(node, point)[2], *self.ahead.get(node, ())[:1]):
+        for form in (self.base(node, point)[2], *(lead.offset for lead in self.ahead.get(node, ()))):
             if point.lane is not None and step_along(form, point.lane) is not None:
                 self.total(self.terms(form, point)[0], 0)
 

@@ -39,6 +39,8 @@ from lowering.scoping import assigned
 from lowering.thresholds import ENOUGH_ITEMS, LARGE_BLOCK, LONG_AXIS
 
 COUNTER = Buffer("counter", I64, ())
+_MOST_LOCALS = 64
+"""They take up to 1 KiB each, and any thread's stack has room for so many."""
 
 
 @dataclass(frozen=True)
@@ -57,37 +59,44 @@ class _Emitter:
         self.reader, self.f, self.nests = reader, reader.f, Nests(reader)
         self.fusion = fusion
         self.transfers = transfers
-        self.copies = transfers.copies if transfers.is_stated else choose_copies(self.fusion)
+        self.copies = transfers.copies if transfers.is_stated else choose_copies(self.fusion, reader.cpu)
         self.homes: dict[StoredValue, Storage] = {}
         self.results: dict[Node, list[Register | Storage]] = {}
-        self.top = self.peak = 0
+        self.top = self.peak = self.locals = 0
         self.counters = counters
         """Of the open loops that have several turns, outermost first."""
+        self.passes: Sequence[Sequence[LoopNest]] = ()
+        """The nests of the open block, by the loops that they share."""
         self.streams: dict[LoopNest, list[prefetch.Stream]] = {}
         self.shared: set[Buffer] = set()
         """The buffers that no nest fetches ahead for itself: contractions do, or they lie in the scratch."""
 
-    def fetching_ahead(self, leads: Mapping[Node, Lead | None]) -> AbstractContextManager[None]:
-        useful = (access for access, lead in leads.items() if lead and buffer_of(access).home not in self.shared)
-        return assigned(self.reader, ahead={x: leads[x] for x in useful if self.transfers.prefetches(x)})
+    def fetching_ahead(self, leads: Mapping[Node, Sequence[Lead]]) -> AbstractContextManager[None]:
+        def is_wanted(lead: Lead) -> bool:
+            return buffer_of(lead.access).home not in self.shared and self.transfers.prefetches(lead.access)
+
+        return assigned(self.reader, ahead={x: list(filter(is_wanted, own)) for x, own in leads.items()})
+
+    def leads(self, nest: LoopNest, cut: tuple[int, int] | None) -> dict[Node, list[Lead]]:
+        return prefetch.Fetcher(self.reader.cpu, self.counters, self.passes).leads(nest, cut)
 
     def run(self, nest: LoopNest, finish: Finish) -> None:
         total = None if nest.summed is None else Sum(self.nests, nest, nest.summed)
         cut = total.cuts[-1] if total and total.cuts else None
-        with self.reader.nested(), self.fetching_ahead(prefetch.leads(nest, self.counters, cut, self.reader.cpu)):
+        with self.reader.nested(), self.fetching_ahead(self.leads(nest, cut)):
             if total is None:
                 self.nests.elementwise(nest, finish)
             else:
                 total.emit(self.streams.get(nest, ()), finish)
 
     def run_group(self, group: Group) -> None:
-        homes, leads = {}, dict[Node, Lead | None]()
+        homes, leads = {}, dict[Node, list[Lead]]()
         for nest in group.nests:
             if nest.out and (nest.node in self.copies or any(own not in group.nests for own, _ in nest.out.readers)):
                 homes[nest] = self.home(nest, nest.out)
         loops = SharedLoops(self.nests, group, homes)
         for nest in group.nests:
-            leads |= prefetch.leads(nest, self.counters, loops.row_cut(nest), self.reader.cpu)
+            leads |= self.leads(nest, loops.row_cut(nest))
         with self.reader.nested(), self.fetching_ahead(leads):
             loops.emit()
         for nest, value in (homes | loops.scalars).items():
@@ -96,8 +105,8 @@ class _Emitter:
             assert nest.out is not None
             self.copy(nest.node, nest.out)
 
-    def allocate(self, node: Node, lane: int | None, is_carried: bool = False) -> Storage:
-        """A carried value of a few vectors lies on the stack, so that LLVM can keep it in registers."""
+    def allocate(self, node: Node, lane: int | None, may_be_local: bool = False) -> Storage:
+        """A value of a few vectors may lie on the stack, so that LLVM can keep it in registers."""
         element = element_of(node)
         size = {"i1": 1, "float": 4, "double": 8}.get(element) or int(element[1:]) // 8
         shape = [n for n in node.shape if isinstance(n, int)]
@@ -109,7 +118,8 @@ class _Emitter:
                 count += -count % width(count, self.reader.cpu)
                 # Rows that are a multiple of many lines apart would share a few sets of the cache.
                 count += LINE // size * (count * size % (8 * LINE) == 0)
-        if is_carried and count * size <= CHAINS * self.reader.cpu.vector_bytes:
+        if may_be_local and count * size <= CHAINS * self.reader.cpu.vector_bytes and self.locals < _MOST_LOCALS:
+            self.locals += 1
             return Storage(0, element, tuple(strides), lane, self.f.zeros(count * size + RESERVED))
         start, self.top = self.top, self.top + count * size + -count * size % LINE
         self.peak = max(self.peak, self.top)
@@ -161,7 +171,9 @@ class _Emitter:
             self.reader.stored[node] = [value]
 
     def home(self, nest: LoopNest, tensor: StoredValue) -> Storage:
-        return self.homes.setdefault(tensor, self.reused(nest, tensor) or self.allocate(tensor.node, tensor.lane))
+        is_in_a_loop = nest.frequency > 1 and nest.summed is None and not isinstance(nest.node.op, ops.Ordering)
+        self.homes[tensor] = self.reused(nest, tensor) or self.allocate(tensor.node, tensor.lane, is_in_a_loop)
+        return self.homes[tensor]
 
     def keep(self, item: Item, tensor: StoredValue) -> None:
         node = item.node
@@ -190,8 +202,10 @@ class _Emitter:
             self.reader.stored[node] = places
 
     def copy_into(self, target: Storage, node: Node, tensor: StoredValue) -> None:
-        streamed = [node] if prefetch.is_streamed(tensor, self.reader.cpu) else []
-        with self.fetching_ahead({x: prefetch.later_turn(x, self.counters, self.reader.cpu) for x in streamed}):
+        lead = prefetch.is_streamed(tensor, self.reader.cpu) and prefetch.later_turn(
+            node, self.counters, self.reader.cpu
+        )
+        with self.fetching_ahead({node: [lead] if lead else []}):
             self.nests.copy(node, tensor.lane, target)
 
     def reused(self, nest: LoopNest, tensor: StoredValue) -> Storage | None:
@@ -232,8 +246,10 @@ class _Emitter:
         with assigned(self.reader, scalars=scalars, stored=stored), assigned(self, top=self.top):
             for param, arg in zip(scope.block.region.params, args):
                 self.bind(param, arg)
-            for step in grouped(scope.items, self.copies):
-                self.run_group(step) if isinstance(step, Group) else self.step(step)
+            steps = list(grouped(scope.items, self.copies))
+            with assigned(self, passes=[step.nests for step in steps]):
+                for step in steps:
+                    self.run_group(step) if isinstance(step, Group) else self.step(step)
             results = [self.scalar(result) for result in scope.block.region.results if not result.rank]
             self.assign(scope.exits)
         return results
@@ -264,7 +280,7 @@ class _Emitter:
     def control(self, item: Item) -> list[Register | Storage]:
         node, slots, first, second = item.node, item.slots, item.inner[0], item.inner[-1]
         for slot in filter(None, slots):
-            self.homes[slot] = self.destination(item, slot) or self.allocate(slot.node, slot.lane, is_carried=True)
+            self.homes[slot] = self.destination(item, slot) or self.allocate(slot.node, slot.lane, may_be_local=True)
         self.assign(item.nests)
 
         def mixed(scalars: Sequence[Register]) -> list[Register | Storage]:

@@ -12,6 +12,7 @@ from lowering.backends.native.passes.permutations import invert_permutations
 from lowering.backends.native.passes.skew import skew
 from lowering.backends.native.passes.slots import into_slots
 from lowering.backends.native.passes.steps import swap_buffers
+from lowering.backends.native.passes.strip_mining import strip_mine
 from lowering.backends.passes.late_sums import postpone_lane_sums
 from lowering.backends.passes.sorts import fit_sorts
 from lowering.backends.passes.states import spread_scans
@@ -31,6 +32,7 @@ _OWN: Passes = {
     "carries": unscheduled(store_carries),
     "steps": unscheduled(swap_buffers),
     "skew": skew,
+    "strip_mining": strip_mine,
     "checkpoints": checkpoint_tapes,
     "spread": spread_scans,
     "trees": combine_in_trees,
@@ -48,7 +50,9 @@ def _pipeline(cpu: Cpu) -> Pipeline:
     blocks = "accumulate zeroing.2 trees folds insertions project pad strong_zero"
     return Pipeline(
         listed("specialize simplify bounds sorts permutations carries steps read_back unmerge long_scans", _OWN),
-        listed(f"skew {SHAPING} checkpoints zeroing stream sizes headroom spread split widen distribute", _OWN),
+        listed(
+            f"skew {SHAPING} checkpoints zeroing strip_mining stream sizes headroom spread split widen distribute", _OWN
+        ),
         listed(f"{blocks} {narrow} across slots simplify.2", _OWN),
     )
 

@@ -19,6 +19,7 @@ from lowering.ir.types import INDEX
 from lowering.ops.access import access
 from lowering.scoping import assigned
 from lowering.simplify.linear import affine, linear
+from lowering.thresholds import PIECES
 
 
 @cached
@@ -60,7 +61,7 @@ def versioned(
     pays = False
     for nest, place in places:
         # In a short row, which way a block goes is a matter of chance.
-        is_long = place.lane is not None and nest.shape[place.lane] > place.lanes * nest.copies
+        is_long = place.lane is not None and nest.shape[place.lane] >= place.lanes * PIECES
         for node, point in () if nest.is_rare else _accesses(reader, nest, place):
             if (test := reader.all_inside(node, point)) is not None:
                 tests[test], pays = None, pays or place.lanes > 1

@@ -65,8 +65,8 @@ class _Vectorizer(Rewriter):
     def vectorized(self, begin: Node, length: Node, region: Region) -> bool:
         def body(start: Node, size: Node) -> None:
             start.name, size.name = region.params[0].name or "tile_start", "tile"
-            batcher = Batcher({region.params[0]: build.span(begin + start, size)}, (size,))
-            batcher.effects(region)
+            places, has_lanes = build.span(begin + start, size), self.scheduler.machine.lanes > 1
+            Batcher({region.params[0]: places}, (size,), masks_loops=has_lanes).effects(region)
 
         try:
             build.control(ops.Sweep(parallel=True, role=ops.Role.TILE), [length], [body])

@@ -65,6 +65,10 @@ def _tree_step(length: int, most: int) -> int:
     return next(step for step in steps if -length % step <= TOLERATED_SHARE * length)
 
 
+def _lengths(region: Region) -> set[Dim]:
+    return {length for node in region.nodes if isinstance(node.op, ops.Reduce) for length in node.args[0].shape}
+
+
 class _Statement:
     def __init__(self, root: Node, scheduler: Scheduler, repeated: set[Node]) -> None:
         machine, blocking, options = scheduler.machine, scheduler.blocking, scheduler.options
@@ -201,12 +205,17 @@ class _Statement:
                 self.steps[size] = min(self.steps[size], max(share, self.blocking.scan))
 
     def shorten_carried_tiles(self) -> None:
-        """A loop that only computes on its carried values runs fastest while those stay in the first cache."""
+        """A loop that only computes on its carried values runs fastest while those stay in the first cache.
+
+        One that runs until its whole tile is done takes only a few vectors.
+        """
         for loop in (node for node in self.work.nodes if isinstance(node.op, ops.Loop | ops.While) and node.types):
             tiles = [size for size in self.tiles if any(size in type.shape for type in loop.types)]
             inside = (node for region in loop.regions for node in region.nodes if isinstance(node.op, ops.Memory))
-            if not any(set(tiles) & set(access_shape(node)) for node in inside):
-                while elements(tuple(tiles), self.steps) > self.blocking.carried and self.halve(tiles):
+            waits_for_all = isinstance(loop.op, ops.While) and not set(tiles).isdisjoint(_lengths(loop.regions[0]))
+            if waits_for_all or not any(set(tiles) & set(access_shape(node)) for node in inside):
+                most = PIECES * self.machine.lanes if waits_for_all else self.blocking.carried
+                while elements(tuple(tiles), self.steps) > most and self.halve(tiles):
                     self.settled.update(tiles)
 
     def limits(self) -> dict[Node, int]:
