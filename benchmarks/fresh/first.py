@@ -115,8 +115,10 @@ _COLUMN_SUMMARY = in_c(
     each(d, D) parts[me][0][d] = low[d], parts[me][1][d] = high[d], parts[me][2][d] = sum[d] / N;
     barrier once {
         memcpy(y, parts[0], sizeof parts[0]);
-        for (int t = 1; t < THREADS; t++) each(d, D)
-            y[0][d] = fminf(y[0][d], parts[t][0][d]), y[1][d] = fmaxf(y[1][d], parts[t][1][d]), y[2][d] += parts[t][2][d];
+        for (int t = 1; t < THREADS; t++) each(d, D) {
+            y[0][d] = fminf(y[0][d], parts[t][0][d]), y[1][d] = fmaxf(y[1][d], parts[t][1][d]);
+            y[2][d] += parts[t][2][d];
+        }
     }""",
 )
 

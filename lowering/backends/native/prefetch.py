@@ -166,6 +166,13 @@ def _next_block(load: Node, dims: Dims, cut: tuple[int, int] | None) -> Lead | N
     return Lead(load, offset_of(load) + Linear(step * cut[1]), 2) if step else None
 
 
+def _distinct(load: Node) -> int:
+    """At most how many elements it reads. Windows that overlap read each several times."""
+    steps = {axis: step_along(offset_of(load), axis) for axis in varying(load.shape)}
+    reach = 1 + sum(abs(step or 0) * (upper(load.shape[axis]) - 1) for axis, step in steps.items())
+    return elements(load.shape) if None in steps.values() else min(elements(load.shape), reach)
+
+
 def _is_large_store(nest: LoopNest, counters: Sequence[Node], cpu: Cpu) -> bool:
     """And one whose place is known from the start of a turn."""
     if not isinstance(nest.node.op, ops.Store) or buffer_of(nest.node).bytes <= cpu.second_cache:
@@ -205,7 +212,7 @@ class Fetcher:
         found: dict[Node, list[Lead | None]] = {}
         streamed = [(x, dims) for x, dims in nest.reads if is_streamed(x, self.cpu) and nest.frequency <= x.frequency]
         for tensor, dims in sorted([] if nest.is_rare else streamed, key=lambda read: -offset_of(read[0].node).offset):
-            is_read_once = math.prod(nest.shape) < MANY_USES * math.prod(tensor.shape)
+            is_read_once = math.prod(nest.shape) < MANY_USES * _distinct(tensor.node)
             if is_read_once and not any(_follows(tensor.node, leader) for leader in found):
                 found[tensor.node] = self.of_load(nest, tensor, dims, cut)
         if isinstance(nest.node.op, ops.Store):

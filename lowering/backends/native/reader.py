@@ -345,7 +345,9 @@ class Reader:
 
         def one_by_one() -> list[Register]:
             with self.nested():
-                pointers = self.pointer(base, element, ((self.evaluate(offset, point), 1),), 0)
+                is_short = point.lanes > 1 and (isinstance(node.op, ops.Memory) and buffer_of(node).size < 1 << 31)
+                places = self.evaluate(offset, point, "i32" if is_short else "i64")  # only those within bounds count
+                pointers = self.pointer(base, element, ((places, 1),), 0)
                 return move(VectorAddress(pointers, element, point.lanes))
 
         def as_a_slice() -> list[Register]:

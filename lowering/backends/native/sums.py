@@ -20,10 +20,11 @@ from lowering.backends.native.lanes import sides
 from lowering.backends.native.llvm import Register, constant, like, register_element
 from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.prefetch import Cursor, Stream, cursors
-from lowering.backends.native.reader import Point, Position, scaled
+from lowering.backends.native.reader import Point, Position, element_of, scaled
 from lowering.backends.native.versions import versioned
+from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, inputs, postorder
-from lowering.ir.types import LONGEST_CHAIN
+from lowering.ir.types import I32, INDEX, LONGEST_CHAIN
 from lowering.ops.functions import neutral
 from lowering.schedule.cost.lanes import CHAINS, register_block
 from lowering.thresholds import PIECES
@@ -40,6 +41,9 @@ class Sum:
         self.reader, self.f, self.cpu = nests.reader, nests.f, nests.cpu
         self.lanes, self.op = nests.lanes(nest), node.op_as(ops.Reduction).function
         self.operands, _ = summed_operands(node, nest.summed_dims, nest.outer_rank)
+        is_place = node.dtype is INDEX and self.op.picks and fits_32_bits(node.args[0]) and all(nest.shape)
+        self.dtype = I32 if is_place else node.dtype
+        """Of the totals. Indices take half the lanes of a register if they fit."""
         self.unit = self.unit_of(self.lanes)
         self.is_horizontal = nest.lane is not None and nest.lane >= nest.outer_rank
         """Whether the lanes hold different terms of one sum, and not one term of different sums."""
@@ -52,7 +56,7 @@ class Sum:
         self.joined = None if self.is_horizontal or nest.sums_scores else self.joined_sum()
 
     def unit_of(self, lanes: int) -> Register:
-        return constant(neutral(self.op, self.node.dtype), register_element(self.node.dtype), lanes)
+        return constant(neutral(self.op, self.dtype), register_element(self.dtype), lanes)
 
     def emit(self, streams: Sequence[Stream], finish: Finish) -> None:
         self.nests.blocks(self.nest.shape, self.cuts, lambda at, lengths, _: self.block(at, lengths, streams, finish))
@@ -111,7 +115,7 @@ class Sum:
         return [cursor for stream in streams for cursor in cursors(reader, stream, number, count, turns)]
 
     def added(self, total: Register, point: Point) -> Register:
-        reader, dtype = self.reader, self.node.dtype
+        reader, dtype = self.reader, self.dtype
         packed = self.node.op.packing if isinstance(self.node.op, ops.Dot) else None
         values = [reader.read(x, point.seen_by(x, dims)) for x, dims in self.operands]
         if not packed:
@@ -128,7 +132,7 @@ class Sum:
         return self.f.binary("add", total, self.f.binary("mul", *values))
 
     def merged(self, accumulators: list[Register]) -> Register:
-        f, combine = self.f, partial(self.reader.combine, self.op, self.node.dtype)
+        f, combine = self.f, partial(self.reader.combine, self.op, self.dtype)
         total = vector = reduce(combine, accumulators)
         if not self.is_horizontal or total.lanes == 1:
             return total
@@ -177,5 +181,7 @@ class Sum:
         cuts = [(d, side if d == summed[-1] else 1) for d in summed]
         totals = nests.blocks(nest.shape, cuts, turn, first + [self.unit] * (len(points) * (ways - 1)))
         for k, (point, result) in enumerate(zip(points, results)):
-            reader.known[joined[0] if joined else self.node, result] = self.merged(totals[k :: len(points)])
+            reader.known[joined[0] if joined else self.node, result] = reader.resized(
+                self.merged(totals[k :: len(points)]), element_of(self.node)
+            )
             finish(point._replace(at=point.at[: nest.outer_rank]))

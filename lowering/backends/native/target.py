@@ -6,10 +6,12 @@ from functools import partial
 
 from lowering.backends.native.passes.carries import store_carries
 from lowering.backends.native.passes.checkpoints import checkpoint_tapes
+from lowering.backends.native.passes.exits import leave_early
 from lowering.backends.native.passes.insertions import insert_directly
 from lowering.backends.native.passes.narrow import narrow_products
 from lowering.backends.native.passes.permutations import invert_permutations
 from lowering.backends.native.passes.skew import skew
+from lowering.backends.native.passes.sliding import slide_windows
 from lowering.backends.native.passes.slots import into_slots
 from lowering.backends.native.passes.steps import swap_buffers
 from lowering.backends.native.passes.strip_mining import strip_mine
@@ -33,6 +35,8 @@ _OWN: Passes = {
     "steps": unscheduled(swap_buffers),
     "skew": skew,
     "strip_mining": strip_mine,
+    "exits": unscheduled(leave_early),
+    "sliding": unscheduled(slide_windows),
     "checkpoints": checkpoint_tapes,
     "spread": spread_scans,
     "trees": combine_in_trees,
@@ -48,11 +52,10 @@ _OWN: Passes = {
 def _pipeline(cpu: Cpu) -> Pipeline:
     narrow = "narrow" if cpu.has_bf16_dot else ""
     blocks = "accumulate zeroing.2 trees folds insertions project pad strong_zero"
+    loops = "checkpoints zeroing strip_mining exits sliding"
     return Pipeline(
         listed("specialize simplify bounds sorts permutations carries steps read_back unmerge long_scans", _OWN),
-        listed(
-            f"skew {SHAPING} checkpoints zeroing strip_mining stream sizes headroom spread split widen distribute", _OWN
-        ),
+        listed(f"skew {SHAPING} {loops} stream sizes headroom spread split widen distribute", _OWN),
         listed(f"{blocks} {narrow} across slots simplify.2", _OWN),
     )
 

@@ -23,7 +23,7 @@ from lowering.rewriting.nests import Level, NestRewriter, statements
 from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler, Site
 from lowering.simplify.linear import affine
-from lowering.thresholds import ENOUGH_ITEMS, LARGE_BLOCK, PIECES, SMALL_COPIES, WORTH_A_WORKER
+from lowering.thresholds import ENOUGH_ITEMS, LARGE_BLOCK, PIECES, SMALL_COPIES, VECTOR, WORTH_A_WORKER
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,9 @@ class _Chooser:
     def is_small(self, buffer: Buffer) -> bool:
         """Such a buffer is copied wherever it conflicts."""
         copies = math.prod(level.steps for level in self.conflicting(buffer))
+        longest = max((level.steps for level in self.conflicting(buffer)), default=0)
+        if self.machine.near_bytes and buffer.size > VECTOR and longest > ENOUGH_ITEMS * self.machine.workers:
+            return False  # one copy for each worker stays in its cache
         fits = buffer.size <= LARGE_BLOCK and buffer.size * copies <= SMALL_COPIES
         return self.machine.workers > 1 and ((fits and buffer.size < 8 * copies) or self.holds_bins(buffer))
 

@@ -13,9 +13,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from lowering import build, ops
 from lowering.analysis.work import elements, trips
+from lowering.backends.native.passes.exits import exit_flag, goes_on
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, postorder
 from lowering.ir.rewrite import Rewriter, Substitution, inline, substitute
@@ -153,11 +155,12 @@ class _Strips:
         return results[: len(carried)]
 
     def run(self) -> Sequence[Node]:
-        begin, end = self.begin, self.end
+        begin, end, flag = self.begin, self.end, exit_flag(self.body)
 
         def strip(number: Node, *carried: Node) -> Sequence[Node]:
             first = begin + number * self.width
-            return self.steps(first, build.minimum(end - first, self.width), carried)
+            steps = partial(self.steps, first, build.minimum(end - first, self.width), carried)
+            return steps() if flag is None else build.branch(goes_on(carried[flag]), steps, lambda: carried)
 
         earlier = (
             build.broadcast(build.load(buffer_of(x), self.at(x, begin - age)), access_shape(x))

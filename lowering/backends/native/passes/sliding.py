@@ -1,0 +1,87 @@
+"""Reduce a window that slides along a line by doubling, so that neighbouring windows share their work.
+
+    max(x[i + k] for k in range(6))      ->      twos[i] = max(x[i], x[i + 1]);  fours[i] = max(twos[i], twos[i + 2])
+                                                 max(fours[i], twos[i + 4])
+
+Each result still combines just the terms of its window, so only their order changes. Nothing is subtracted.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+
+from lowering import build, ops
+from lowering.analysis.exponents import sums_in_exponents
+from lowering.analysis.work import estimate
+from lowering.ir.nodes import Node, Program, constant
+from lowering.ir.rewrite import ByRule, Rewriter
+from lowering.ir.shapes import varying
+from lowering.ir.types import INDEX, Dim
+from lowering.ops.access import access
+from lowering.rewriting.nests import nodes_with
+from lowering.simplify.linear import affine
+from lowering.thresholds import VECTOR
+
+
+def _on_line(terms: Node, along: int, window: int, length: Dim) -> Node | None:
+    """Terms that depend on two axes only through the sum of their places, at so many such sums."""
+
+    @functools.cache
+    def moved(node: Node) -> Node | None:
+        if {along, window}.isdisjoint(varying(node.shape)):
+            return node
+        if isinstance(node.op, ops.Load) and not node.effect and constant(access(node)[0]) is True:
+            return rebuilt(node)
+        if node.dtype is INDEX and (pattern := affine(node)) and pattern.steps == {along: 1, window: 1}:
+            return pattern.base.node() + build.along(build.span(0, length), along, node.rank)
+        return rebuilt(node) if isinstance(node.op, ops.Elementwise) else None
+
+    def rebuilt(node: Node) -> Node | None:
+        args = [own for own in map(moved, node.args) if own is not None]
+        return build.emit(node.op, *args) if len(args) == len(node.args) else None
+
+    return moved(terms)
+
+
+def _sliding_axes(total: Node, terms: Node) -> tuple[int, int] | None:
+    """The axis along which windows slide, and that of a window's terms. A product might overflow in another order."""
+    op, shape = total.op_as(ops.Reduce), terms.shape
+    windows = [k for k in op.axes if isinstance(shape[k], int) and 2 * estimate(shape[k]) >= VECTOR]
+    lines = [k for k in varying(shape) if k not in op.axes and estimate(shape[k]) >= VECTOR]
+    for along, window in (
+        itertools.product(lines, windows) if op.combine is not ops.MUL and not total.dtype.is_narrow else ()
+    ):
+        if (line := _on_line(terms, along, window, shape[along])) is not None and along in varying(line.shape):
+            return along, window
+    return None
+
+
+def _by_doubling(op: ops.Reduce, terms: Node, along: int, window: int) -> Node:
+    width, count = estimate(terms.shape[window]), build.index(terms.shape[along])
+    runs = _on_line(terms, along, window, build.dim(count + width - 1))
+    assert runs is not None
+
+    def shifted(x: Node, start: int, more: int) -> Node:
+        return build.take_along(x, along, build.span(start, build.dim(count + more)))
+
+    parts = []
+    for run in (1 << level for level in range(width.bit_length())):
+        if width & run:
+            parts.append(shifted(runs, width % run, 0))
+        if 2 * run <= width:
+            runs = op.combine(*(shifted(runs, start, width - 2 * run) for start in (0, run)))
+    return build.reduce(functools.reduce(op.combine, parts), op.combine, op.axes)
+
+
+def slide_windows(program: Program) -> Program:
+    """A score keeps its order, since another plan must find the same bits."""
+
+    def rule(new: Rewriter, node: Node) -> Node | None:
+        if node not in windows or (axes := _sliding_axes(node, terms := new(node.args[0]))) is None:
+            return None
+        return _by_doubling(node.op_as(ops.Reduce), terms, *axes)
+
+    windows = {node for node in nodes_with(program, ops.Reduce) if _sliding_axes(node, node.args[0])}
+    windows -= sums_in_exponents(program) if windows else set()
+    return ByRule(rule).program(program) if windows else program
