@@ -15,6 +15,7 @@ from lowering.backends.native.fusion import SCATTERED, LoopNest
 from lowering.backends.native.llvm import Register, constant
 from lowering.backends.native.reader import Point, Reader
 from lowering.ir.nodes import Node, cached
+from lowering.ir.nodes import constant as constant_of
 from lowering.ir.types import INDEX
 from lowering.ops.access import access
 from lowering.scoping import assigned
@@ -29,9 +30,11 @@ def _parts(mask: Node) -> list[Node]:
 
 
 @cached
-def _is_edge(test: Node) -> bool:
-    """Whether it compares indices that move evenly, so that it holds between any two places where it holds."""
-    return test.op in (ops.LT, ops.LE) and all(arg.dtype is INDEX and affine(arg) for arg in test.args)
+def _are_edges(mask: Node) -> bool:
+    """Whether it only compares indices that move evenly, so that it holds between any two places where it holds."""
+    if mask.op is ops.AND:
+        return all(map(_are_edges, mask.args))
+    return mask.op in (ops.LT, ops.LE) and all(arg.dtype is INDEX and affine(arg) for arg in mask.args)
 
 
 def _accesses(reader: Reader, nest: LoopNest, point: Point) -> Iterator[tuple[Node, Point]]:
@@ -63,12 +66,14 @@ def versioned(
         # In a short row, which way a block goes is a matter of chance.
         is_long = place.lane is not None and nest.shape[place.lane] >= place.lanes * PIECES
         for node, point in () if nest.is_rare else _accesses(reader, nest, place):
-            if (test := reader.all_inside(node, point)) is not None:
+            # Where data say that an access is not made, its indices may well be out of bounds.
+            is_made = _are_edges(access(node)[0]) or constant_of(access(node)[0]) is True
+            if is_made and (test := reader.all_inside(node, point)) is not None:
                 tests[test], pays = None, pays or place.lanes > 1
                 inside.add((node, point))
             for part in _parts(access(node)[0]):
                 own = point.seen_by(part)
-                if all(x.op is ops.AND or _is_edge(x) for x in _parts(part)) and (is_long or own.lane is None):
+                if _are_edges(part) and (is_long or own.lane is None):
                     edges[part, own], pays = None, pays or own.lane is not None
     if not pays:
         return list(block() or ())

@@ -9,11 +9,13 @@ The slicer keeps every element's value, so any axis is sound. `schedule.space.ax
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product
 from lowering.analysis.work import elements
+from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.rewrite import Rewriter, Substitution, substitute
 from lowering.ops.access import access_shape
@@ -86,9 +88,18 @@ class _Axes(Materialiser):
         """Pieces would compute again what the loop around them needs whole anyway, or they are a chunk's already."""
         if any(level.role is ops.Role.CHUNK for level in self.nest) or self.is_step_of_scan(run, region):
             return True
+        if self.reads_state(run, region):
+            return True
         is_shared = not heavy_work(region.results).isdisjoint(heavy_work(x for own in run for x in own.args))
         lengths = (length for store in stores_of(run) for length in access_shape(store))
         return is_shared and all(is_fixed(own) or self(build.index(own)) in self.tiles for own in lengths)
+
+    def reads_state(self, run: Sequence[Node], region: Region) -> bool:
+        """Whether small stores come from what their loop carries. Left whole, they let the loop itself be cut."""
+        state = {param for param in region.params[1:] if param.rank}
+        sizes = (math.prod(map(upper, access_shape(store))) for store in stores_of(run))
+        is_small = self.scheduler.machine.near_bytes and max(sizes, default=0) <= self.scheduler.blocking.elements
+        return bool(is_small) and all(not state.isdisjoint(store.free) for store in stores_of(run))
 
     def is_step_of_scan(self, run: Sequence[Node], region: Region) -> bool:
         """Each step of it is to be a tile of its own."""
