@@ -13,10 +13,10 @@ from lowering.cpus import Cpu
 from lowering.ir.intervals import lower
 from lowering.ir.nodes import Node, buffer_of, cached, constant
 from lowering.ir.shapes import varying
-from lowering.ir.types import Buffer, Dim
+from lowering.ir.types import INDEX, Buffer, Dim
 from lowering.ops.access import access, indexed_shape
 from lowering.ops.dynamic import true_shape
-from lowering.simplify.linear import Linear, coordinate_axis, linear
+from lowering.simplify.linear import Linear, affine, coordinate_axis, linear
 from lowering.thresholds import NEAR
 
 
@@ -105,6 +105,14 @@ def address_parts(node: Node) -> list[Node]:
     forms = [*map(linear, indices), *([offset_of(node)] if isinstance(node.op, ops.Memory) else ())]
     atoms = dict.fromkeys(atom for form in forms for atom in form.terms if coordinate_axis(atom) is None)
     return [valid, *(atom for atom in atoms if not is_never_kept(atom))]
+
+
+@cached
+def are_edges(mask: Node) -> bool:
+    """Whether it only compares indices that move evenly, so that it holds between any two places where it holds."""
+    if mask.op is ops.AND:
+        return all(map(are_edges, mask.args))
+    return mask.op in (ops.LT, ops.LE) and all(arg.dtype is INDEX and affine(arg) for arg in mask.args)
 
 
 def is_plain(load: Node) -> bool:

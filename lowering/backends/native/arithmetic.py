@@ -148,6 +148,11 @@ def _cast(f: LlvmFunction, cpu: Cpu, x: Register, source: DType, target: DType) 
 def _saturate(f: LlvmFunction, x: Register, target: DType) -> Register:
     """LLVM's own saturating conversion works lane by lane on x86."""
     least, greatest = target.limits
+    if target.bits < 32:  # its limits are exact as floats
+        x = f.select(f.binary("fcmp uno", x, x), like(x, 0), x)
+        for comparison, limit in (("fcmp ogt", least), ("fcmp olt", greatest)):
+            x = f.select(f.binary(comparison, x, limit), x, like(x, limit))
+        return f.convert("trunc", f.convert("fptosi", x, "i32"), register_element(target))
     whole = f.convert(f"fpto{_sign(target)}i", x, register_element(target))
     whole = f.select(f.binary("fcmp oge", x, greatest + 1), like(whole, greatest), whole)
     whole = f.select(f.binary("fcmp ole", x, least), like(whole, least), whole)

@@ -24,7 +24,7 @@ from lowering.ops.access import access, access_shape, written
 from lowering.ops.movement import unviewed
 from lowering.ops.reductions import reduced_axes, spread
 from lowering.simplify.linear import affine
-from lowering.thresholds import CACHED, LONG_BODY, PIECES, SHORT_SUM
+from lowering.thresholds import CACHED, LONG_BODY, PIECES, SHORT_SUM, VECTOR
 
 Dims: TypeAlias = tuple[int | None, ...]
 """For each dimension of a value, the dimension of the nest that runs along it. `SCATTERED` if it is indexed."""
@@ -96,6 +96,12 @@ class LoopNest:
         load = self.node.args[0] if isinstance(self.node.op, ops.Copy) else self.node
         is_kept = self.out is not None and self.out.node is self.node
         return next((own for own, _ in self.reads if own.is_buffer and own.node is load), None) if is_kept else None
+
+    @property
+    def is_one_by_one(self) -> bool:
+        """Whether it is a scatter that combines. Its lanes might share a place, so it has none."""
+        is_scatter = isinstance(self.node.op, ops.Store) and self.node.op.combine is not None
+        return is_scatter and contiguous_axis(self.node, len(self.shape)) is None
 
     @property
     def contracts(self) -> bool:
@@ -336,7 +342,8 @@ class Fusion:
                 in_place.readers.append((nest, dims))
         for nest, dims in places:
             nest.cost += _cost(node)
-            for d in (d for d in dims if d is not None):
+            is_widened_term = isinstance(node.op, ops.Cast) and nest.summed is not None and node in nest.summed.args
+            for d in (d for d in dims if d is not None and not is_widened_term):
                 nest.widest[d] = max(nest.widest.get(d, 0), 32 if node.dtype.is_float else node.dtype.bits)
             for arg, own in operands(node, dims):
                 self.use(arg, own, nest, item.scope)
@@ -384,6 +391,8 @@ class Fusion:
                 times = 1  # the registers hold all of its uses
             elif nest.contracts and not is_summed:
                 times = math.prod(nest.shape[: nest.outer_rank]) / size
+            elif nest.is_one_by_one and _recomputing(node, size, set()) > PIECES:
+                times *= VECTOR
             repeats += times * nest.frequency / max(item.scope.frequency, 1e-9)
         if repeats > 1.2 and self.follows_contraction(item):
             return True

@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 
 from lowering import ops
 from lowering.backends.native.addresses import is_plain, offset_of, step_along
+from lowering.backends.native.flat import flat_dims
 from lowering.backends.native.fusion import Item, LoopNest, summed_operands
 from lowering.ir.nodes import Node, buffer_of
 from lowering.ir.shapes import varying
@@ -46,7 +47,7 @@ def _loops(item: Item) -> tuple[tuple[int, ...], int] | None:
         case ops.Cumulate():
             can_share = nest.lane == op.axis
         case ops.Store():
-            can_share = nest.summed is None and step_along(offset_of(item.node), nest.lane) == 1
+            can_share = nest.summed is None and step_along(offset_of(item.node), nest.lane) == 1 and not flat_dims(nest)
         case _ if nest.source is not None:
             can_share = nest.source.lane in (None, nest.lane)
         case _:

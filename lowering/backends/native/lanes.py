@@ -11,6 +11,7 @@ from collections.abc import Mapping
 
 from lowering import ops
 from lowering.backends.native.addresses import offset_of, shuffled_step, step_along
+from lowering.backends.native.flat import flat_dims
 from lowering.backends.native.fusion import SCATTERED, Dims, Fusion, LoopNest, StoredValue, lane_of, summed_operands
 from lowering.cpus import Cpu
 from lowering.ir.nodes import Node
@@ -67,6 +68,8 @@ class _LaneSearch:
 
     def allows(self, nest: LoopNest, lane: int) -> bool:
         node = nest.node
+        if flat := flat_dims(nest):
+            return lane == flat[1]
         if (running := _running(nest)) and lane == running.axis:
             # A product stays in one lane: some of its factors might overflow by themselves.
             return running.combine is not ops.MUL and nest.shape[lane] >= self.cpu.vector_bytes // 4
@@ -86,6 +89,8 @@ class _LaneSearch:
         total = HORIZONTAL * results if lane >= nest.outer_rank else 0
         if isinstance(nest.node.op, ops.Store) and (lane >= nest.outer_rank or not _is_near(nest.node, lane)):
             total += GATHER * results
+        elif isinstance(nest.node.op, ops.Store) and abs(step_along(offset_of(nest.node), lane) or 0) > 1:
+            total += results  # masked stores that overlap take a cycle for each element
         if running := _running(nest):
             total += steps * (running_across(width(shape[lane], self.cpu)) if lane == running.axis else ADDITION)
         if not nest.contracts:

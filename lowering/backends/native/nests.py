@@ -6,13 +6,14 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
 from lowering import ops
 from lowering.analysis.patterns import table
 from lowering.backends.native.addresses import shuffled_step
+from lowering.backends.native.flat import flat_dims
 from lowering.backends.native.fusion import LoopNest
 from lowering.backends.native.lanes import width
 from lowering.backends.native.llvm import Register, like
@@ -21,12 +22,19 @@ from lowering.backends.native.versions import versioned
 from lowering.ir.nodes import Node, constant, postorder
 from lowering.ir.shapes import varying
 from lowering.ops.access import access
+from lowering.scoping import assigned
 from lowering.simplify.linear import affine, linear
-from lowering.thresholds import PIECES
+from lowering.thresholds import NEAR, PIECES
 
 Finish = Callable[[Point], None]
 PieceBody = Callable[[dict[int, Position], dict[int, int], list[Register]], Sequence[Register] | None]
 """Given where a block starts in each dimension, its lengths and the carried values, it gives the next ones."""
+
+
+def fields_of(shape: Sequence[int], lane: int | None) -> list[int]:
+    """Short last dimensions, as a point's coordinates are. They share cache lines, so one block takes them all."""
+    later = [d for d in varying(tuple(shape)) if lane is not None and d > lane]
+    return later if math.prod(shape[d] for d in later) <= NEAR else []
 
 
 class Nests:
@@ -90,7 +98,12 @@ class Nests:
         return found
 
     def lanes(self, nest: LoopNest) -> int:
-        return 1 if nest.lane is None else width(nest.shape[nest.lane], self.cpu)
+        """Small integers fill a register on their way into a sum, if their rows need no padding."""
+        if nest.lane is None:
+            return 1
+        length, is_reduce = nest.shape[nest.lane], nest.summed is not None and not nest.contracts
+        most = width(length, self.cpu, min(max(nest.widest.get(nest.lane, 32), 8), 32))
+        return most if is_reduce and length % most == 0 else width(length, self.cpu)
 
     def breaks(self, nodes: Sequence[Node], length: int, side: int) -> list[int]:
         """The few blocks of a row at which an index begins to run in another way, as where it wraps or is clamped."""
@@ -135,9 +148,10 @@ class Nests:
         nest: LoopNest | None = None,
     ) -> None:
         """`nest` is the one that `finish` computes."""
-        cuts = [(d, 1) for d, n in enumerate(shape) if d != lane and n != 1]
-        lanes = 1 if lane is None else width(shape[lane], self.cpu, bits)
-        along = [] if lane is None else [(lane, lanes * unrolled)]
+        fields = fields_of(shape, lane) if unrolled > 1 else []
+        cuts = [(d, 1) for d, n in enumerate(shape) if d != lane and n != 1 and d not in fields]
+        lanes, unrolled = 1 if lane is None else width(shape[lane], self.cpu, bits), 1 if fields else unrolled
+        along = [] if lane is None else [(lane, lanes * unrolled), *((d, shape[d]) for d in fields)]
 
         def row(outer: dict[int, Position], ones: dict[int, int], _: list[Register]) -> None:
             def body(starts: dict[int, Position], lengths: dict[int, int], _: list[Register]) -> None:
@@ -149,7 +163,7 @@ class Nests:
 
                 versioned(self.reader, [(nest, point) for point in points if nest], block)
 
-            if nest is None or lane is None or shape[lane] <= lanes * unrolled:
+            if nest is None or lane is None or fields or shape[lane] <= lanes * unrolled:
                 self.blocks(shape, along, body)
                 return
             with self.unless_left_out(nest.node, lane, *self.points(len(shape), outer, ones, None, 1)):
@@ -163,7 +177,24 @@ class Nests:
         vectors = (tensor for tensor, dims in nest.reads if nest.lane in dims)
         is_direct = stores and all(tensor.is_buffer and tensor.node not in self.reader.stored for tensor in vectors)
         bits = min(max(nest.widest.get(nest.lane or 0, 32), 8), 32) if is_direct else 32
-        self.each(nest.shape, nest.lane, finish, nest.copies, bits, nest)
+        by_rows = partial(self.each, nest.shape, nest.lane, finish, nest.copies, bits, nest)
+        if not is_direct or (dims := flat_dims(nest)) is None:
+            return by_rows()
+        reader, (rows, columns), shape = self.reader, dims, list(nest.shape)
+        shape[rows], shape[columns] = 1, shape[rows] * shape[columns]
+        accesses = nest.node, *(tensor.node for tensor, dims in nest.reads if columns in dims and rows in dims)
+        masks = dict.fromkeys(access(node)[0] for node in accesses)
+        ends = (
+            Point(tuple(ORIGIN.plus(k * (d == rows)) for d in range(len(shape)))) for k in (0, nest.shape[rows] - 1)
+        )
+        is_whole = reduce(partial(reader.op, "and"), [reader.read(mask, end) for end in ends for mask in masks])
+
+        def flat() -> list[Register]:
+            with assigned(reader, holding=masks):
+                self.each(shape, columns, finish, nest.copies, bits)
+            return []
+
+        self.f.branch(is_whole, flat, lambda: by_rows() or [])
 
     def copy(self, node: Node, lane: int | None, target: Storage) -> None:
         """Copy a value that is best read along `lane`, through square blocks that are transposed in registers."""

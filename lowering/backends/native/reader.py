@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
@@ -18,7 +18,7 @@ from lowering.backends.native import arithmetic
 from lowering.backends.native.addresses import flattened, is_never_kept, masks_cheaply, offset_of, step_along, unproved
 from lowering.backends.native.fusion import lane_of
 from lowering.backends.native.llvm import LlvmFunction, Register, constant, integers, memory_element, register_element
-from lowering.backends.native.memory import SCRATCH, Shuffled, VectorAddress
+from lowering.backends.native.memory import NOWHERE, SCRATCH, Shuffled, VectorAddress
 from lowering.cpus import Cpu
 from lowering.ir.intervals import fits_32_bits, upper
 from lowering.ir.nodes import Node, buffer_of
@@ -119,6 +119,8 @@ class Reader:
         """The values that the counters of nests take."""
         self.inside: set[tuple[Node, Point]] = set()
         """The accesses that a test has found to be within bounds."""
+        self.holding: Collection[Node] = ()
+        """The masks that one has found to leave nothing out."""
         self.is_careful = False
         """Whether such a test has failed. Masks then do all the rest."""
 
@@ -297,6 +299,16 @@ class Reader:
     def both(self, a: Register | None, b: Register | None) -> Register | None:
         return b if a is None else a if b is None else self.op("and", a, b)
 
+    def within(
+        self, memory: VectorAddress, mask: Register | None, point: Point
+    ) -> tuple[VectorAddress, Register | None]:
+        """An access with its whole mask. If that is empty it goes nowhere, since an unmapped page would be slow."""
+        tail = self.tail(point)
+        if mask is None or memory.where.lanes > 1 or (mask.lanes > 1 and not self.is_careful):
+            return memory, self.both(mask, tail)
+        memory = replace(memory, where=self.f.select(self.f.any(mask), memory.where, NOWHERE))
+        return memory, tail if mask.lanes == 1 and memory.step == 1 else self.both(mask, tail)
+
     def base(self, node: Node, point: Point) -> tuple[Register, str, Linear]:
         """The array that an access indexes, the type of its elements, and their offset in it."""
         if isinstance(node.op, ops.Memory):
@@ -367,7 +379,7 @@ class Reader:
 
     def validity(self, node: Node, point: Point) -> Register | None:
         valid = access(node)[0]
-        return None if number_of(valid) is True else self.read(valid, point)
+        return None if number_of(valid) is True or valid in self.holding else self.read(valid, point)
 
     def masks(self, node: Node, point: Point) -> tuple[Register | None, Register | None]:
         """Where an access is valid, and where it is within bounds."""
@@ -391,12 +403,12 @@ class Reader:
         if point.lane is None or memory.where.lanes > 1:
             return
         for own, offset, cache in self.ahead.get(node, ()):
-            buffer = buffer_of(own).home
-            is_first = point.at[point.lane].offset * buffer.dtype.bytes % LINE == 0
-            if is_first and step_along(offset, point.lane) is not None:
-                row = self.pointer(self.pointers[buffer], memory_element(buffer.dtype), *self.terms(offset, point))
-                for start in range(0, point.lanes * buffer.dtype.bytes, LINE):
-                    self.prefetch(self.pointer(row, "i8", (), start), cache)
+            buffer, step = buffer_of(own).home, step_along(offset, point.lane)
+            if step is not None:
+                (terms, first), size = self.terms(offset, point), buffer.dtype.bytes
+                row = self.pointer(self.pointers[buffer], memory_element(buffer.dtype), terms, 0)
+                for start in range(first * size, (first + point.live * min(max(step, 1), NEAR)) * size, LINE):
+                    self.prefetch(self.pointer(row, "i8", (), start - start % LINE), cache)
 
     def all_inside(self, node: Node, point: Point) -> Register | None:
         """Whether every lane is within bounds, if there is a doubt and a test of the first lane can settle it."""
@@ -447,8 +459,10 @@ class Reader:
             self.fetch_ahead(node, point, memory)
             if memory.lanes == 1 and mask is not None and mask.lanes > 1:
                 memory = VectorAddress(self.splat(memory.where, mask.lanes), memory.element, mask.lanes)
-            has_tail = memory.lanes > 1 and isinstance(memory, VectorAddress)
-            return [memory.read(self.f, self.both(mask, self.tail(point) if has_tail else None))]
+            if memory.lanes == 1 or isinstance(memory, Shuffled):
+                return [memory.read(self.f, mask)]
+            memory, live = self.within(memory, mask, point)
+            return [memory.read(self.f, live)]
 
         return self.filled(node, self.decoded(node, self.moved(node, point, move)[0], node.dtype), valid, inside)
 
@@ -490,7 +504,7 @@ class Reader:
             source = source.args[0]  # storing rounds anyway
         value = self.splat(self.resized(self.read(source, point), register_element(dtype)), memory.lanes)
         if isinstance(memory, VectorAddress):
-            parts = [(memory, self.both(mask, self.tail(point)), value)]
+            parts = [(*self.within(memory, mask, point), value)]
         else:
             zero, add = constant(-0.0, value.element, value.lanes), functools.partial(self.combine, ops.ADD, dtype)
             value = f.select(mask, value, zero) if shares and mask is not None else value

@@ -14,7 +14,7 @@ from lowering.backends.native.fusion import LoopNest
 from lowering.backends.native.groups import Group, shared_dims
 from lowering.backends.native.lanes import width
 from lowering.backends.native.llvm import Register, Variable
-from lowering.backends.native.nests import Nests
+from lowering.backends.native.nests import Nests, fields_of
 from lowering.backends.native.reader import ORIGIN, Point, Position, Storage, element_of
 from lowering.backends.native.running import Running
 from lowering.backends.native.sums import Sum
@@ -37,7 +37,7 @@ class SharedLoops:
         """`homes` are for the values that something else reads."""
         self.nests, self.reader, self.f, self.group, self.homes = nests, nests.reader, nests.f, group, homes
         self.lanes = width(group.shape[group.lane], nests.cpu)
-        self.sums = {nest: Sum(nests, nest, nest.node) for nest in group.nests if nest.summed is not None}
+        self.sums = {nest: Sum(nests, nest, nest.node, self.lanes) for nest in group.nests if nest.summed is not None}
         self.cuts = self.layout()
         self.totals: dict[LoopNest, dict[Point, list[Variable]]] = {nest: {} for nest in self.sums}
         self.running: dict[tuple[LoopNest, tuple[Position, ...]], Variable] = {}
@@ -50,7 +50,9 @@ class SharedLoops:
         copies = max(nest.copies for nest in self.sums) if self.sums else min(nest.copies for nest in self.group.nests)
         rows, vectors = [d for d in range(len(shape)) if d != lane], -(-shape[lane] // self.lanes)
         down = [max(own) for own in map(_summed, self.sums) if lane not in own and own]
-        if down and vectors >= 2 * copies:
+        if copies > 1 and (fields := fields_of(shape, lane)):
+            sides = {d: shape[d] for d in fields} | {lane: self.lanes}
+        elif down and vectors >= 2 * copies:
             sides = {down[0]: copies, lane: self.lanes}
         else:
             sides = {d: max(copies // vectors, 1) for d in rows[-1:] if self.sums} | {lane: self.lanes * copies}

@@ -81,7 +81,7 @@ class _Emitter:
         return prefetch.Fetcher(self.reader.cpu, self.counters, self.passes).leads(nest, cut)
 
     def run(self, nest: LoopNest, finish: Finish) -> None:
-        total = None if nest.summed is None else Sum(self.nests, nest, nest.summed)
+        total = None if nest.summed is None else Sum(self.nests, nest, nest.summed, self.nests.lanes(nest))
         cut = total.cuts[-1] if total and total.cuts else None
         with self.reader.nested(), self.fetching_ahead(self.leads(nest, cut)):
             if total is None:

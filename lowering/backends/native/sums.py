@@ -36,10 +36,10 @@ def _even(count: int, most: int) -> int:
 
 
 class Sum:
-    def __init__(self, nests: Nests, nest: LoopNest, node: Node) -> None:
+    def __init__(self, nests: Nests, nest: LoopNest, node: Node, lanes: int) -> None:
         self.nests, self.nest, self.node = nests, nest, node
         self.reader, self.f, self.cpu = nests.reader, nests.f, nests.cpu
-        self.lanes, self.op = nests.lanes(nest), node.op_as(ops.Reduction).function
+        self.lanes, self.op = lanes, node.op_as(ops.Reduction).function
         self.operands, _ = summed_operands(node, nest.summed_dims, nest.outer_rank)
         is_place = node.dtype is INDEX and self.op.picks and fits_32_bits(node.args[0]) and all(nest.shape)
         self.dtype = I32 if is_place else node.dtype
@@ -47,6 +47,8 @@ class Sum:
         self.unit = self.unit_of(self.lanes)
         self.is_horizontal = nest.lane is not None and nest.lane >= nest.outer_rank
         """Whether the lanes hold different terms of one sum, and not one term of different sums."""
+        self.registers = max(4 * lanes // self.cpu.vector_bytes, 1)
+        """That one total takes."""
         summed = (d for d in range(nest.outer_rank, len(nest.shape)) if nest.shape[d] != 1)
         self.summed = sorted(summed, key=lambda d: d == nest.lane)
         kept = self.layout()
@@ -76,7 +78,7 @@ class Sum:
         else:
             # Rows that lack an operand's dimension share its loads.
             is_shared = any(lane in dims and down not in dims for _, dims in nest.reads)
-            most = CHAINS * nest.copies // PIECES
+            most = CHAINS * nest.copies // PIECES // self.registers
             columns = _even(columns, max(most, 1)) if across == lane else 1
             rows = min(rows, max(most // columns // (1 + self.is_horizontal), 1)) if is_shared else 1
         order = [(across, columns), (down, rows)]
@@ -99,7 +101,7 @@ class Sum:
     def unrolling(self, vectors: int, steps: int) -> tuple[int, int]:
         """How many accumulators each vector of a block gets, and how many terms one turn of the loop adds."""
         is_one_chain = self.nest.sums_scores and not self.is_horizontal
-        ways = 1 if is_one_chain else max(1, min(CHAINS // vectors, steps, self.nest.copies))
+        ways = 1 if is_one_chain else max(1, min(CHAINS // (vectors * self.registers), steps, self.nest.copies))
         pairs_up = ways == 1 and isinstance(self.node.op, ops.Contract) and steps % 2 == 0 and not self.nest.is_rare
         return ways, 2 if pairs_up and vectors > CHAINS else ways
 

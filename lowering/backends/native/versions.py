@@ -10,16 +10,15 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from lowering import ops
-from lowering.backends.native.addresses import step_along
+from lowering.backends.native.addresses import are_edges, step_along
 from lowering.backends.native.fusion import SCATTERED, LoopNest
 from lowering.backends.native.llvm import Register, constant
 from lowering.backends.native.reader import Point, Reader
 from lowering.ir.nodes import Node, cached
 from lowering.ir.nodes import constant as constant_of
-from lowering.ir.types import INDEX
 from lowering.ops.access import access
 from lowering.scoping import assigned
-from lowering.simplify.linear import affine, linear
+from lowering.simplify.linear import linear
 from lowering.thresholds import PIECES
 
 
@@ -27,14 +26,6 @@ from lowering.thresholds import PIECES
 def _parts(mask: Node) -> list[Node]:
     """What must all hold, and the conjunctions that they make."""
     return [mask, *(part for arg in mask.args for part in _parts(arg))] if mask.op is ops.AND else [mask]
-
-
-@cached
-def _are_edges(mask: Node) -> bool:
-    """Whether it only compares indices that move evenly, so that it holds between any two places where it holds."""
-    if mask.op is ops.AND:
-        return all(map(_are_edges, mask.args))
-    return mask.op in (ops.LT, ops.LE) and all(arg.dtype is INDEX and affine(arg) for arg in mask.args)
 
 
 def _accesses(reader: Reader, nest: LoopNest, point: Point) -> Iterator[tuple[Node, Point]]:
@@ -67,13 +58,13 @@ def versioned(
         is_long = place.lane is not None and nest.shape[place.lane] >= place.lanes * PIECES
         for node, point in () if nest.is_rare else _accesses(reader, nest, place):
             # Where data say that an access is not made, its indices may well be out of bounds.
-            is_made = _are_edges(access(node)[0]) or constant_of(access(node)[0]) is True
+            is_made = are_edges(access(node)[0]) or constant_of(access(node)[0]) is True
             if is_made and (test := reader.all_inside(node, point)) is not None:
                 tests[test], pays = None, pays or place.lanes > 1
                 inside.add((node, point))
             for part in _parts(access(node)[0]):
                 own = point.seen_by(part)
-                if _are_edges(part) and (is_long or own.lane is None):
+                if are_edges(part) and (is_long or own.lane is None):
                     edges[part, own], pays = None, pays or own.lane is not None
     if not pays:
         return list(block() or ())

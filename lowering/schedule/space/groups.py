@@ -111,7 +111,7 @@ def _sums_to_add_first(family: Sequence[Node], machine: Machine) -> list[Node]:
     return list(found) if fit and in_any_order else []
 
 
-def _sharing_pays(family: Sequence[Node], work: Work, items: int, machine: Machine) -> bool:
+def _sharing_pays(family: Sequence[Node], work: Work, machine: Machine) -> bool:
     """Apart, its groups would repeat their common `work`, and each would make its own pass over memory."""
     if _shared_products(family):
         return True
@@ -119,7 +119,7 @@ def _sharing_pays(family: Sequence[Node], work: Work, items: int, machine: Machi
         return False  # a scatter runs there as a loop, and would hold the others up
     moved = sum(elements(access_shape(node)) for node in work.nodes if isinstance(node.op, ops.Memory))
     apart = sum(Work(group).total for group in groups_of(family)) + MOVED_ELEMENT * moved
-    return moved * items >= WORTH_A_WORKER and apart > (1 + TOLERATED_SHARE) * work.total
+    return moved >= WORTH_A_WORKER and apart > (1 + TOLERATED_SHARE) * work.total
 
 
 def choose_shared_cut(family: Sequence[Node], around: NestRewriter, scheduler: Scheduler) -> Cut | list[Node] | None:
@@ -132,19 +132,20 @@ def choose_shared_cut(family: Sequence[Node], around: NestRewriter, scheduler: S
     def is_good(cut: Cut) -> bool:
         """The work grows if a value is cut along two of its axes."""
         is_long = not cut.has_terms or estimate(cut.length) >= VECTOR
-        if scheduler.machine.near_bytes and not (cut.has_room or cut.repeated or cut.has_terms):
-            return True  # apart, each store would be cut in just this way
         return is_long and is_free(cut) and Work(cut.region.effects).total <= (1 + TOLERATED_SHARE) * work.total
 
     if len(groups_of(family)) == 1 and any(map(is_good, cuts(family, around.tiles))):
         return None
+    if scheduler.machine.near_bytes and not all(is_fixed(n) or n in around.tiles for n in access_shape(family[0])):
+        # Apart, each store would be cut along its runtime length just the same.
+        ragged = (cut for cut in cuts(family, around.tiles) if not cut.has_room and not cut.repeated)
+        if (cut := next(ragged, None)) is not None:
+            return cut
     sums = [] if around.nest else _sums_to_add_first(family, scheduler.machine)
     ways: dict[str, Cut | list[Node]] = {"sums first": sums} if sums else {}
     for cut in filter(is_good, cuts(family, around.tiles, with_terms=True)):
         ways[f"cut {cut.name}"] = cut
-    preferred = (
-        next(iter(ways), "no") if ways and _sharing_pays(family, work, around.items, scheduler.machine) else "no"
-    )
+    preferred = next(iter(ways), "no") if ways and _sharing_pays(family, work, scheduler.machine) else "no"
     return ways.get(scheduler.decide(site_of_stores("share", family, around), preferred, [*ways, "no"]))
 
 

@@ -44,44 +44,50 @@ def _on_line(terms: Node, along: int, window: int, length: Dim) -> Node | None:
     return moved(terms)
 
 
-def _sliding_axes(total: Node, terms: Node) -> tuple[int, int] | None:
-    """The axis along which windows slide, and that of a window's terms. A product might overflow in another order."""
-    op, shape = total.op_as(ops.Reduce), terms.shape
+def _on_lines(total: Node, terms: Node) -> tuple[Node, list[tuple[int, int]]]:
+    """The terms without their repeats; and each axis along which windows slide, with that of a window's terms."""
+    op, shape, found = total.op_as(ops.Reduce), terms.shape, list[tuple[int, int]]()
+    if op.combine is ops.MUL or total.dtype.is_narrow:  # a product might overflow in another order
+        return terms, found
     windows = [k for k in op.axes if isinstance(shape[k], int) and 2 * estimate(shape[k]) >= VECTOR]
     lines = [k for k in varying(shape) if k not in op.axes and estimate(shape[k]) >= VECTOR]
-    for along, window in (
-        itertools.product(lines, windows) if op.combine is not ops.MUL and not total.dtype.is_narrow else ()
-    ):
-        if (line := _on_line(terms, along, window, shape[along])) is not None and along in varying(line.shape):
-            return along, window
-    return None
+    for along, window in itertools.product(lines, windows):
+        length = build.dim(build.index(shape[along]) + estimate(shape[window]) - 1)
+        line = (
+            None
+            if any(along == own or window == other for own, other in found)
+            else _on_line(terms, along, window, length)
+        )
+        if line is not None and along in varying(line.shape):
+            terms, found = line, [*found, (along, window)]
+    return terms, found
 
 
-def _by_doubling(op: ops.Reduce, terms: Node, along: int, window: int) -> Node:
-    width, count = estimate(terms.shape[window]), build.index(terms.shape[along])
-    runs = _on_line(terms, along, window, build.dim(count + width - 1))
-    assert runs is not None
-
+def _by_doubling(runs: Node, combine: ops.Function, axis: int, count: Dim, width: int) -> Node:
     def shifted(x: Node, start: int, more: int) -> Node:
-        return build.take_along(x, along, build.span(start, build.dim(count + more)))
+        return build.take_along(x, axis, build.span(start, build.dim(build.index(count) + more)))
 
     parts = []
     for run in (1 << level for level in range(width.bit_length())):
         if width & run:
             parts.append(shifted(runs, width % run, 0))
         if 2 * run <= width:
-            runs = op.combine(*(shifted(runs, start, width - 2 * run) for start in (0, run)))
-    return build.reduce(functools.reduce(op.combine, parts), op.combine, op.axes)
+            runs = combine(*(shifted(runs, start, width - 2 * run) for start in (0, run)))
+    return functools.reduce(combine, parts)
 
 
 def slide_windows(program: Program) -> Program:
     """A score keeps its order, since another plan must find the same bits."""
 
     def rule(new: Rewriter, node: Node) -> Node | None:
-        if node not in windows or (axes := _sliding_axes(node, terms := new(node.args[0]))) is None:
+        if node not in windows:
             return None
-        return _by_doubling(node.op_as(ops.Reduce), terms, *axes)
+        op, terms = node.op_as(ops.Reduce), new(node.args[0])
+        totals, axes = _on_lines(node, terms)
+        for along, window in axes:
+            totals = _by_doubling(totals, op.combine, along, terms.shape[along], estimate(terms.shape[window]))
+        return build.reduce(totals, op.combine, op.axes)
 
-    windows = {node for node in nodes_with(program, ops.Reduce) if _sliding_axes(node, node.args[0])}
+    windows = {node for node in nodes_with(program, ops.Reduce) if _on_lines(node, node.args[0])[1]}
     windows -= sums_in_exponents(program) if windows else set()
     return ByRule(rule).program(program) if windows else program
