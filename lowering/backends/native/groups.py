@@ -45,7 +45,7 @@ def _loops(item: Item) -> tuple[tuple[int, ...], int] | None:
                 not nest.sums_scores and item.node.dtype is not INDEX
             )  # stored indices are too narrow for a unit
         case ops.Cumulate():
-            can_share = nest.lane == op.axis
+            can_share = op.axis in varying(nest.shape)
         case ops.Store():
             can_share = nest.summed is None and step_along(offset_of(item.node), nest.lane) == 1 and not flat_dims(nest)
         case _ if nest.source is not None:
@@ -56,6 +56,11 @@ def _loops(item: Item) -> tuple[tuple[int, ...], int] | None:
         return None
     dims = shared_dims(nest)
     return tuple(nest.shape[d] for d in dims), dims.index(nest.lane)
+
+
+def _direction(nest: LoopNest) -> dict[int, bool]:
+    op = nest.node.op
+    return {shared_dims(nest).index(op.axis): op.reverse} if isinstance(op, ops.Cumulate) else {}
 
 
 def _accesses(item: Item) -> list[Node]:
@@ -102,14 +107,14 @@ class Group:
         return [item.nests[0] for item in self.members]
 
     @property
-    def directions(self) -> set[bool]:
-        """Of its running values: whether they run in reverse."""
-        return {item.node.op.reverse for item in self.members if isinstance(item.node.op, ops.Cumulate)}
+    def directions(self) -> dict[int, bool]:
+        """For each dimension along which it has running values: whether they run in reverse."""
+        return {dim: reverse for nest in self.nests for dim, reverse in _direction(nest).items()}
 
     def admits(self, item: Item) -> bool:
         if _loops(item) != (self.shape, self.lane):
             return False
-        if isinstance(item.node.op, ops.Cumulate) and self.directions - {item.node.op.reverse}:
+        if any(self.directions.get(dim, reverse) != reverse for dim, reverse in _direction(item.nests[0]).items()):
             return False
         nest, own = item.nests[0], {member.tensor for member in self.members}
         read = [dims for tensor, dims in nest.reads if tensor in own]

@@ -12,13 +12,12 @@ from lowering.backends.native.llvm import Register, constant, integers, like, re
 from lowering.backends.native.nests import Nests, PieceBody
 from lowering.backends.native.network import BLOCK, network_sort
 from lowering.backends.native.radix import load_at, radix_sort
-from lowering.backends.native.reader import ORIGIN, Point, Position, Storage
+from lowering.backends.native.reader import ORIGIN, Allocate, Point, Position, Storage
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node
 from lowering.ir.types import I32, I64, DType, Type
 from lowering.schedule.cost.sorting import takes_network
 
-Allocate = Callable[[Node, int | None], Storage]
 Entry = Sequence[Register]
 """Keys and their places."""
 

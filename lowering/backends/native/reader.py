@@ -57,6 +57,10 @@ class Point(NamedTuple):
         lane = lane_of(own, self.lane)
         return Point(index) if lane is None else Point(index, lane, self.lanes, self.live)
 
+    def row(self) -> Point:
+        """The first element of its row along the lanes."""
+        return Point(tuple(ORIGIN if d == self.lane else own for d, own in enumerate(self.at)))
+
     def single(self, k: int) -> Point:
         """The element in one of its lanes."""
         return Point(tuple(own.plus(k * (d == self.lane)) for d, own in enumerate(self.at)))
@@ -92,6 +96,10 @@ class Storage:
     @property
     def stored(self) -> str:
         return "i8" if self.element == "i1" else self.element
+
+
+Allocate: TypeAlias = Callable[[Node, int | None], Storage]
+"""Makes room for a value, given its lane."""
 
 
 def element_of(node: Node) -> str:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from lowering import ops
+from lowering import build, ops
 from lowering.backends.native.fusion import LoopNest
-from lowering.backends.native.llvm import Register, constant, integers, register_element
+from lowering.backends.native.llvm import Register, Variable, constant, integers, register_element
 from lowering.backends.native.nests import Nests
-from lowering.backends.native.reader import Point, Position, Storage
-from lowering.ir.types import F32, F64, LONGEST_CHAIN
+from lowering.backends.native.reader import Allocate, Point, Position, Storage
+from lowering.ir.shapes import varying
+from lowering.ir.types import F32, F64, LONGEST_CHAIN, Type
 from lowering.ops.functions import neutral
 
 
 class Running:
-    def __init__(self, nests: Nests, nest: LoopNest) -> None:
+    def __init__(self, nests: Nests, nest: LoopNest, allocate: Allocate) -> None:
         self.nests, self.nest = nests, nest
         self.reader, self.f, self.lanes = nests.reader, nests.f, nests.lanes(nest)
         self.op, self.dtype = nest.node.op_as(ops.Cumulate), nest.node.dtype
@@ -20,8 +21,17 @@ class Running:
         is_long = self.op.combine is ops.ADD and self.dtype is F32 and self.length > LONGEST_CHAIN
         self.held = F64 if is_long else self.dtype
         """The type of the running value."""
-        lanes = 1 if is_long and nest.lane == self.op.axis else self.lanes
-        self.unit = constant(neutral(self.op.combine, self.held), register_element(self.held), lanes)
+        self.lines: dict[Point, Variable] = {}
+        """If a line runs across the lanes: what each open one has reached."""
+        self.before: Storage | None = None
+        """If not: what all of them have."""
+        if nest.lane != self.op.axis:
+            ends = tuple(1 if d == self.op.axis else length for d, length in enumerate(nest.shape))
+            self.before = before = allocate(build.param(Type(self.held, ends)), nest.lane)
+            nests.each(ends, nest.lane, lambda point: self.reader.keep(before, point, self.unit(point.lanes)))
+
+    def unit(self, lanes: int) -> Register:
+        return constant(neutral(self.op.combine, self.held), register_element(self.held), lanes)
 
     def terms(self, point: Point) -> Register:
         value = self.reader.read(self.nest.node.args[0], point)
@@ -41,27 +51,39 @@ class Running:
             value = both if self.op.combine.picks else self.f.select(integers(is_later, "i1"), both, value)
         return value
 
-    def across(self, running: Register, point: Point) -> tuple[Register, Register]:
-        """The values of one vector along a line, and what the next starts from. That need not wait for these."""
+    def advance(self, point: Point) -> Register:
+        """The running values at a point, which follows the last one of its lines."""
+        return self.across(point) if self.before is None else self.down(point, self.before)
+
+    def across(self, point: Point) -> Register:
+        """What the next vector starts from need not wait for this one's values."""
         reader, own = self.reader, self.within_vector(self.terms(point), point)
+        if point.row() not in self.lines:
+            self.lines[point.row()] = self.f.variable(self.unit(1 if self.held is not self.dtype else self.lanes))
+        running = (line := self.lines[point.row()]).get()
         earlier = reader.splat(reader.widened(running, self.held, self.dtype), self.lanes)
         last = self.f.shuffle(own, None, [0 if self.op.reverse else self.lanes - 1] * running.lanes)
-        following = reader.combine(self.op.combine, self.held, reader.widened(last, self.dtype, self.held), running)
-        return reader.combine(self.op.combine, self.dtype, own, earlier), following
+        line.set(reader.combine(self.op.combine, self.held, reader.widened(last, self.dtype, self.held), running))
+        return reader.combine(self.op.combine, self.dtype, own, earlier)
 
-    def down(self, storage: Storage) -> None:
-        """Stores all the values, with a line in each lane."""
-        reader, axis = self.reader, self.op.axis
+    def end_lines(self) -> None:
+        while self.lines:
+            self.lines.popitem()[1].take()
 
-        def lines(start: Point) -> None:
-            def step(at: dict[int, Position], _: dict[int, int], running: list[Register]) -> list[Register]:
-                point = start._replace(at=(*start.at[:axis], at[axis], *start.at[axis + 1 :]))
-                terms = reader.widened(self.terms(point), self.dtype, self.held)
-                total = reader.combine(self.op.combine, self.held, terms, running[0])
-                reader.keep(storage, point, reader.widened(total, self.held, self.dtype))
-                return [total]
+    def down(self, point: Point, before: Storage) -> Register:
+        reader = self.reader
+        terms = reader.widened(self.terms(point), self.dtype, self.held)
+        total = reader.combine(self.op.combine, self.held, terms, reader.fetch(before, point))
+        reader.keep(before, point, total)
+        return reader.widened(total, self.held, self.dtype)
 
-            self.nests.blocks(self.nest.shape, [(axis, 1)], step, [self.unit], reverse=self.op.reverse)
+    def alone(self, storage: Storage) -> None:
+        """Stores all the values of a nest that has no lanes, or whose lines have one element."""
+        reader, nest = self.reader, self.nest
 
-        starts = [1 if d == axis else length for d, length in enumerate(self.nest.shape)]
-        self.nests.each(starts, self.nest.lane, lines, 1)
+        def element(at: dict[int, Position], lengths: dict[int, int], _: list[Register]) -> None:
+            for point in self.nests.points(len(nest.shape), at, lengths, nest.lane, self.lanes):
+                reader.keep(storage, point, self.advance(point))
+
+        cuts = [(d, self.lanes if d == nest.lane else 1) for d in varying(nest.shape)]
+        self.nests.blocks(nest.shape, cuts, element, reverse=self.op.reverse)

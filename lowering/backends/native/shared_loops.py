@@ -15,7 +15,7 @@ from lowering.backends.native.groups import Group, shared_dims
 from lowering.backends.native.lanes import width
 from lowering.backends.native.llvm import Register, Variable
 from lowering.backends.native.nests import Nests, fields_of
-from lowering.backends.native.reader import ORIGIN, Point, Position, Storage, element_of
+from lowering.backends.native.reader import ORIGIN, Allocate, Point, Position, Storage, element_of
 from lowering.backends.native.running import Running
 from lowering.backends.native.sums import Sum
 from lowering.backends.native.versions import versioned
@@ -33,14 +33,15 @@ def _summed(nest: LoopNest) -> set[int]:
 
 
 class SharedLoops:
-    def __init__(self, nests: Nests, group: Group, homes: Mapping[LoopNest, Storage]) -> None:
+    def __init__(self, nests: Nests, group: Group, homes: Mapping[LoopNest, Storage], allocate: Allocate) -> None:
         """`homes` are for the values that something else reads."""
         self.nests, self.reader, self.f, self.group, self.homes = nests, nests.reader, nests.f, group, homes
         self.lanes = width(group.shape[group.lane], nests.cpu)
         self.sums = {nest: Sum(nests, nest, nest.node, self.lanes) for nest in group.nests if nest.summed is not None}
         self.cuts = self.layout()
         self.totals: dict[LoopNest, dict[Point, list[Variable]]] = {nest: {} for nest in self.sums}
-        self.running: dict[tuple[LoopNest, tuple[Position, ...]], Variable] = {}
+        cumulating = (nest for nest in group.nests if isinstance(nest.node.op, ops.Cumulate))
+        self.running = {nest: Running(nests, nest, allocate) for nest in cumulating}
         self.scalars: dict[LoopNest, Register] = {}
         """The results that have no dimensions."""
 
@@ -87,18 +88,19 @@ class SharedLoops:
             self.enter(depth + 1, starts | start, lengths | length)
 
         shape, cuts = self.group.shape, self.cuts[depth : depth + 1]
+        reverse = any(self.group.directions.get(dim) for dim, _ in cuts)
         if not cuts:
             points = self.nests.points(len(shape), starts, lengths, self.group.lane, self.lanes)
             places = [(nest, _own(nest, point)) for nest in self.group.nests for point in points]
             versioned(self.reader, places, lambda: self.block(points))
         elif cuts[0][0] != self.group.lane:
-            self.nests.blocks(shape, cuts, piece)
+            self.nests.blocks(shape, cuts, piece, reverse=reverse)
         else:
             ((lane, side),) = cuts
             breaks = self.nests.breaks([nest.node for nest in self.group.nests], shape[lane], side)
-            self.nests.blocks(shape, cuts, piece, breaks=breaks, reverse=True in self.group.directions)
-            while self.running:
-                self.running.popitem()[1].take()
+            self.nests.blocks(shape, cuts, piece, breaks=breaks, reverse=reverse)
+            for running in self.running.values():
+                running.end_lines()
         for nest in (nest for nest in self.sums if self.depth(nest) == depth):
             self.finish(nest)
 
@@ -110,28 +112,20 @@ class SharedLoops:
             elif isinstance(nest.node.op, ops.Store):
                 self.store(nest, own)
             else:
-                self.compute(nest, own[:: -1 if True in self.group.directions else 1])
+                self.compute(nest, own[:: -1 if nest in self.running and self.running[nest].op.reverse else 1])
 
     def compute(self, nest: LoopNest, points: list[Point]) -> None:
         reader, node = self.reader, nest.node
         for point in points:
-            value = self.advance(nest, point) if isinstance(node.op, ops.Cumulate) else reader.compute(node, point)
+            value = self.running[nest].advance(point) if nest in self.running else reader.compute(node, point)
             reader.known[node, point] = value = reader.resized(value, element_of(node))
             if nest in self.homes:
                 reader.keep(self.homes[nest], point, value)
 
-    def advance(self, nest: LoopNest, point: Point) -> Register:
-        running, line = Running(self.nests, nest), _row(point)
-        if (nest, line) not in self.running:
-            self.running[nest, line] = self.f.variable(running.unit)
-        value, following = running.across(self.running[nest, line].get(), point)
-        self.running[nest, line].set(following)
-        return value
-
     def store(self, nest: LoopNest, points: list[Point]) -> None:
         assert nest.lane is not None
-        for row, own in itertools.groupby(points, _row):
-            with self.nests.unless_left_out(nest.node, nest.lane, Point(row)):
+        for row, own in itertools.groupby(points, Point.row):
+            with self.nests.unless_left_out(nest.node, nest.lane, row):
                 for point in own:
                     self.reader.store(nest.node, point)
 
@@ -158,7 +152,3 @@ class SharedLoops:
             else:
                 self.scalars[nest] = value
         self.totals[nest].clear()
-
-
-def _row(point: Point) -> tuple[Position, ...]:
-    return tuple(ORIGIN if d == point.lane else own for d, own in enumerate(point.at))

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -14,16 +15,17 @@ from lowering.analysis.lengths import proved_bound
 from lowering.analysis.placement import Block, Stage, place
 from lowering.backends.native import prefetch
 from lowering.backends.native.denormals import call_without_flushing
-from lowering.backends.native.fusion import Dims, Fusion, Item, LoopNest, Scope, StoredValue, own_dims
+from lowering.backends.native.fusion import Fusion, Item, LoopNest, Scope, StoredValue
 from lowering.backends.native.groups import Group, grouped
-from lowering.backends.native.lanes import can_be_copied, choose_copies, choose_lanes, width
+from lowering.backends.native.lanes import can_be_copied, choose_copies, choose_lanes
 from lowering.backends.native.llvm import STAGE_PARAMETERS, LlvmFunction, Register, constant, register_element
 from lowering.backends.native.memory import NOWHERE, RESERVED, SCRATCH, buffer_pointer
 from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.ordering import put_in_order
 from lowering.backends.native.passes.slots import in_scratch
-from lowering.backends.native.reader import Lead, Point, Reader, Storage, element_of
+from lowering.backends.native.reader import Lead, Point, Reader, Storage
 from lowering.backends.native.running import Running
+from lowering.backends.native.scratch import Scratch, reads_in_place
 from lowering.backends.native.shared_loops import SharedLoops
 from lowering.backends.native.sums import Sum
 from lowering.backends.native.transfers import Transfers
@@ -32,15 +34,12 @@ from lowering.ir.nodes import Node, Program, buffer_of, buffers, postorder
 from lowering.ir.types import I64, Buffer
 from lowering.machine import LINE
 from lowering.ops import control
-from lowering.schedule.cost.lanes import CHAINS
 from lowering.schedule.features import inventories
 from lowering.schedule.trips import Trips
 from lowering.scoping import assigned
 from lowering.thresholds import ENOUGH_ITEMS, LARGE_BLOCK, LONG_AXIS
 
 COUNTER = Buffer("counter", I64, ())
-_MOST_LOCALS = 64
-"""They take up to 1 KiB each, and any thread's stack has room for so many."""
 
 
 @dataclass(frozen=True)
@@ -60,9 +59,9 @@ class _Emitter:
         self.fusion = fusion
         self.transfers = transfers
         self.copies = transfers.copies if transfers.is_stated else choose_copies(self.fusion, reader.cpu)
-        self.homes: dict[StoredValue, Storage] = {}
+        self.scratch = Scratch(self.f, reader.cpu)
+        self.homes = self.scratch.homes
         self.results: dict[Node, list[Register | Storage]] = {}
-        self.top = self.peak = self.locals = 0
         self.counters = counters
         """Of the open loops that have several turns, outermost first."""
         self.passes: Sequence[Sequence[LoopNest]] = ()
@@ -93,8 +92,8 @@ class _Emitter:
         homes, leads = {}, dict[Node, list[Lead]]()
         for nest in group.nests:
             if nest.out and (nest.node in self.copies or any(own not in group.nests for own, _ in nest.out.readers)):
-                homes[nest] = self.home(nest, nest.out)
-        loops = SharedLoops(self.nests, group, homes)
+                homes[nest] = self.scratch.home(nest, nest.out)
+        loops = SharedLoops(self.nests, group, homes, partial(self.scratch.allocate, may_be_local=True))
         for nest in group.nests:
             leads |= self.leads(nest, loops.row_cut(nest))
         with self.reader.nested(), self.fetching_ahead(leads):
@@ -105,32 +104,11 @@ class _Emitter:
             assert nest.out is not None
             self.copy(nest.node, nest.out)
 
-    def allocate(self, node: Node, lane: int | None, may_be_local: bool = False) -> Storage:
-        """A value of a few vectors may lie on the stack, so that LLVM can keep it in registers."""
-        element = element_of(node)
-        size = {"i1": 1, "float": 4, "double": 8}.get(element) or int(element[1:]) // 8
-        shape = [n for n in node.shape if isinstance(n, int)]
-        strides, count = [0] * len(shape), 1
-        for dim in sorted(range(len(shape)), key=lambda d: (d != lane, -d)):
-            strides[dim] = count if shape[dim] != 1 else 0
-            count *= shape[dim]
-            if dim == lane:
-                count += -count % width(count, self.reader.cpu)
-                # Rows that are a multiple of many lines apart would share a few sets of the cache.
-                count += LINE // size * (count * size % (8 * LINE) == 0)
-        if may_be_local and count * size <= CHAINS * self.reader.cpu.vector_bytes and self.locals < _MOST_LOCALS:
-            self.locals += 1
-            return Storage(0, element, tuple(strides), lane, self.f.zeros(count * size + RESERVED))
-        start, self.top = self.top, self.top + count * size + -count * size % LINE
-        self.peak = max(self.peak, self.top)
-        return Storage(start, element, tuple(strides), lane)
-
     def place_slot(self, buffer: Buffer, coordinates: Sequence[Node]) -> None:
         """The buffer is taken to start where this item's slot of it falls into the scratch. That is zeros at first."""
-        reader, start = self.reader, self.top
+        reader = self.reader
         sizes = [math.prod(buffer.shape[k:]) * buffer.dtype.bytes for k in range(len(coordinates) + 1)]
-        self.peak = self.top = start + sizes[-1] + -sizes[-1] % LINE
-        slot = reader.pointer(SCRATCH, "i8", (), start)
+        slot = reader.pointer(SCRATCH, "i8", (), self.scratch.reserve(sizes[-1]))
         self.f.call("llvm.memset.p0.i64", [slot, constant(0, "i8"), constant(sizes[-1]), constant(False, "i1")])
         earlier = tuple((reader.scalars[own], -size) for own, size in zip(coordinates, sizes[1:]))
         reader.pointers[buffer] = reader.pointer(slot, "i8", earlier, 0)
@@ -170,20 +148,15 @@ class _Emitter:
         else:
             self.reader.stored[node] = [value]
 
-    def home(self, nest: LoopNest, tensor: StoredValue) -> Storage:
-        is_in_a_loop = nest.frequency > 1 and nest.summed is None and not isinstance(nest.node.op, ops.Ordering)
-        self.homes[tensor] = self.reused(nest, tensor) or self.allocate(tensor.node, tensor.lane, is_in_a_loop)
-        return self.homes[tensor]
-
     def keep(self, item: Item, tensor: StoredValue) -> None:
         node = item.node
         if not tensor.is_buffer:
             nest = item.nests[0]
-            home = self.home(nest, tensor)
+            home = self.scratch.home(nest, tensor)
             if isinstance(node.op, ops.Cumulate):
-                Running(self.nests, nest).down(home)
+                Running(self.nests, nest, partial(self.scratch.allocate, may_be_local=True)).alone(home)
             elif isinstance(node.op, ops.Ordering) and node not in self.reader.stored:
-                put_in_order(self.nests, nest, home, self.allocate)
+                put_in_order(self.nests, nest, home, self.scratch.allocate)
             elif nest.source is not None and nest.source.lane not in (None, home.lane):
                 self.copy_into(home, nest.source.node, nest.source)
             else:
@@ -196,27 +169,16 @@ class _Emitter:
         wanted = self.copies.get(node, set()) if can_be_copied(tensor) else set()
         for lane in sorted(wanted.difference(own.lane for own in places)):
             self.transfers.copies.setdefault(node, set()).add(lane)
-            places.append(self.allocate(node, lane))
+            places.append(self.scratch.allocate(node, lane))
             self.copy_into(places[-1], node, tensor)
         if places:
             self.reader.stored[node] = places
 
     def copy_into(self, target: Storage, node: Node, tensor: StoredValue) -> None:
-        lead = prefetch.is_streamed(tensor, self.reader.cpu) and prefetch.later_turn(
-            node, self.counters, self.reader.cpu
-        )
+        cpu = self.reader.cpu
+        lead = prefetch.later_turn(node, self.counters, cpu) if prefetch.is_streamed(tensor, cpu) else None
         with self.fetching_ahead({node: [lead] if lead else []}):
             self.nests.copy(node, tensor.lane, target)
-
-    def reused(self, nest: LoopNest, tensor: StoredValue) -> Storage | None:
-        """The memory of an operand that dies here, and whose elements are read just where they are overwritten."""
-        for other, _ in nest.reads if nest.summed is None and not isinstance(tensor.node.op, ops.Put) else ():
-            alike = other in self.homes and other.block is nest.block and other.shape == tensor.shape
-            alike = alike and (other.lane, self.homes[other].element) == (tensor.lane, element_of(tensor.node))
-            later = ((own, dims) for own, dims in other.readers if own.time >= nest.time)
-            if alike and all(own is nest and _reads_in_place(nest, dims) for own, dims in later):
-                return self.homes[other]
-        return None
 
     def assign(self, nests: Sequence[LoopNest]) -> None:
         """Each value goes to its slot only when no other still needs what the slot holds."""
@@ -226,14 +188,14 @@ class _Emitter:
 
         def is_clear(nest: LoopNest) -> bool:
             reads = ((own, dims) for own in pending for x, dims in own.reads if self.homes.get(x) == slots[nest])
-            return all(own is nest and _reads_in_place(nest, dims) for own, dims in reads)
+            return all(own is nest and reads_in_place(nest, dims) for own, dims in reads)
 
         while pending:
             nest = next(filter(is_clear, pending), None) or min(pending, key=lambda own: math.prod(own.shape))
             target = slots[nest]
             if not is_clear(nest):
                 assert nest.out is not None
-                parked.append((nest, target := self.allocate(nest.out.node, target.lane)))
+                parked.append((nest, target := self.scratch.allocate(nest.out.node, target.lane)))
             self.fill(nest, target)
             pending.remove(nest)
         for nest, storage in parked:
@@ -243,7 +205,7 @@ class _Emitter:
     def block(self, scope: Scope, args: Sequence[Register | Storage]) -> list[Register]:
         """Gives the scalar results; the others are left in their slots."""
         scalars, stored = self.reader.scalars.new_child(), self.reader.stored.new_child()
-        with assigned(self.reader, scalars=scalars, stored=stored), assigned(self, top=self.top):
+        with assigned(self.reader, scalars=scalars, stored=stored), assigned(self.scratch, top=self.scratch.top):
             for param, arg in zip(scope.block.region.params, args):
                 self.bind(param, arg)
             steps = list(grouped(scope.items, self.copies))
@@ -280,7 +242,9 @@ class _Emitter:
     def control(self, item: Item) -> list[Register | Storage]:
         node, slots, first, second = item.node, item.slots, item.inner[0], item.inner[-1]
         for slot in filter(None, slots):
-            self.homes[slot] = self.destination(item, slot) or self.allocate(slot.node, slot.lane, may_be_local=True)
+            self.homes[slot] = self.destination(item, slot) or self.scratch.allocate(
+                slot.node, slot.lane, may_be_local=True
+            )
         self.assign(item.nests)
 
         def mixed(scalars: Sequence[Register]) -> list[Register | Storage]:
@@ -300,11 +264,6 @@ class _Emitter:
         last = self.f.count(head[0], head[1], 1, start, lambda i, x: self.block(first, [i, *mixed(x)]))
         self.counters.pop()
         return mixed(last)
-
-
-def _reads_in_place(nest: LoopNest, dims: Dims) -> bool:
-    """Whether each element of an operand is read just where the nest writes one."""
-    return dims == own_dims(nest.node.shape) and not nest.shifts
 
 
 def _is_even(stage: Stage) -> bool:
@@ -391,4 +350,4 @@ def generate(
         f.define(f"void @stage{STAGE_PARAMETERS}")
         call_without_flushing(f, "@body", cpu)
     f.line("ret void")
-    return -(-points // run), StageCode(f.text(), emitter.peak + RESERVED, reads, writes, _is_even(stage))
+    return -(-points // run), StageCode(f.text(), emitter.scratch.peak + RESERVED, reads, writes, _is_even(stage))

@@ -13,7 +13,7 @@ from lowering import build, ops
 from lowering.analysis.matrices import product_axes
 from lowering.analysis.predicates import candidates, has_masks
 from lowering.analysis.work import elements, estimate, share_of_partition
-from lowering.ir.nodes import Node, Program, buffer_of, constant, postorder
+from lowering.ir.nodes import Node, Program, Region, buffer_of, constant, postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import LONGEST_CHAIN, Dim
 from lowering.machine import Machine
