@@ -281,7 +281,8 @@ class Fusion:
             elif isinstance(node.op, ops.Reduction) and not is_written_out(node) and (item.uses or not node.rank):
                 self.total(item)
             elif isinstance(node.op, ops.Take | ops.View) and not node.rank:
-                item.uses[self.nest(node, (), None, scope, item.time), ()] = None
+                item.nests.append(self.nest(node, (), None, scope, item.time))
+                item.uses[item.nests[0], ()] = None
                 self.value(item)
             elif item.uses:
                 self.value(item)

@@ -21,6 +21,19 @@ def buffer_pointer(f: LlvmFunction, position: int) -> Register:
     return f.op(f"load ptr, {f.op(f'getelementptr ptr, ptr %buffers, i64 {position}', 'ptr')}", "ptr")
 
 
+def _fenced(f: LlvmFunction, value: Register) -> Register:
+    """Hides from a masked store that its integers were narrowed. The fence takes no instruction.
+
+    On AVX-512, LLVM 22 joins the two. If it then finds that the mask leaves one lane, it stores that at its old width.
+    """
+    if value.element not in ("i8", "i16", "i32"):
+        return value
+    bits = int(value.element[1:])
+    whole = f.shuffle(value, None, [k % value.lanes for k in range(max(value.lanes, 128 // bits))])
+    floats = f.intrinsic("arithmetic.fence", f.convert("bitcast", whole, "float", whole.lanes * bits // 32))
+    return f.shuffle(f.convert("bitcast", floats, value.element, whole.lanes), None, range(value.lanes))
+
+
 @dataclass(frozen=True)
 class VectorAddress:
     """`lanes` elements that start at one pointer and lie `step` apart, or that each have a pointer."""
@@ -47,7 +60,7 @@ class VectorAddress:
             f.line(f"store {value}, {where}, align 1")
         else:
             name, args = self._masked(f, "scatter" if self.where.lanes > 1 else "store", mask)
-            f.call(name, [value, *args])
+            f.call(name, [value if self.where.lanes > 1 else _fenced(f, value), *args])
 
     def _unmasked(self, f: LlvmFunction, mask: Register | None) -> Register | None:
         if self.where.lanes > 1 or (mask is not None and mask.lanes > 1):
