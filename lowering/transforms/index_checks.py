@@ -22,7 +22,7 @@ from lowering.errors import IntentError, Source
 from lowering.ir.intervals import lower, upper
 from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, postorder
 from lowering.ir.rewrite import Rewriter, inline, substitute
-from lowering.ir.types import I32, U32, Buffer, Shape
+from lowering.ir.types import I32, U32, Buffer, Dim, Shape
 from lowering.ops import control
 from lowering.ops.access import access, indexed_shape
 from lowering.ops.dynamic import is_fixed
@@ -186,12 +186,12 @@ class _IndexTester(Rewriter):
                 self.checked(node)
         self.reached = outer
 
-    def at_the_ends(self, index: Node, is_made: Node) -> list[Node]:
+    def at_the_ends(self, index: Node, length: Dim, is_made: Node) -> list[Node]:
         """An index that moves evenly with the loop around it is tested at its first and last values, in each step."""
         if self.loop is None:
             return [index]
         params, ends = self.loop
-        others = [is_made, *(atom for atom in linear(index).terms if atom is not params[0])]
+        others = [is_made, build.index(length), *(atom for atom in linear(index).terms if atom is not params[0])]
         if any(own.effect or own in params for other in others for own in other.free):
             return [index]
         return list(dict.fromkeys(substitute([index], {params[0]: end})[0] for end in ends))
@@ -203,7 +203,7 @@ class _IndexTester(Rewriter):
             return
         is_made = functools.reduce(operator.and_, (build.index(n) > 0 for n in self.shape(read.shape)), valid)
         places = _extremes(index) if not valid.rank or constant(valid) else [index]
-        for place in (end for own in places for end in self.at_the_ends(own, is_made)):
+        for place in (end for own in places for end in self.at_the_ends(own, length, is_made)):
             codes = build.select(is_made & ((place < 0) | (place >= length)), _code(place), 0)
             worst = build.reduce(codes, ops.MAXIMUM, range(codes.rank))
             if constant(worst) != 0:

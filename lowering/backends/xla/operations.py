@@ -15,13 +15,20 @@ from lowering.analysis.placement import Block, Step
 from lowering.backends.evaluator import Evaluator, is_product, rounded_alone
 from lowering.backends.xla.multiply_adds import free_to_fuse
 from lowering.backends.xla.slices import Slices
-from lowering.ir.intervals import fits_32_bits
+from lowering.ir.intervals import fits_32_bits, lower
 from lowering.ir.nodes import Node, Region, buffer_of, buffers, constant, postorder
 from lowering.ir.op import Array
 from lowering.ir.types import BF16, INDEX, Buffer
 from lowering.ops import control
 from lowering.ops.access import access, written
 from lowering.ops.contraction import labels
+
+
+def _if_it_runs(body: Block, runs: Callable[[Any], Array], loop: Callable[[Any], Any], start: Any) -> Any:
+    """XLA moves a `while` out of a loop that does not change it, and would run it even if that loop has no steps."""
+    if not any(isinstance(step.node.op, ops.While) for step in body.walk()):
+        return loop(start)
+    return lax.cond(runs(start), loop, lambda same: same, start)
 
 
 def _array_type(node: Node) -> np.dtype[Any]:
@@ -154,10 +161,17 @@ class Operations(Evaluator):
         if isinstance(node.op, ops.If):
             results, memory = lax.cond(args[0], lambda m: call(first, (), m), lambda m: call(others[0], (), m), memory)
         elif isinstance(node.op, ops.While):
-            results, memory = lax.while_loop(lambda c: call(first, *c)[0][0], lambda c: call(others[0], *c), start)
+
+            def goes_on(carried: Any) -> Array:
+                return call(first, *carried)[0][0]
+
+            repeat = functools.partial(lax.while_loop, goes_on, lambda c: call(others[0], *c))
+            results, memory = _if_it_runs(others[0], goes_on, repeat, start)
         else:
             wide = np.result_type(*map(_array_type, node.args[:2]))
             begin, end = (x.astype(wide) for x in args[:2])
-            results, memory = lax.fori_loop(begin, end, lambda i, c: call(first, [i, *c[0]], c[1]), start)
+            repeat = functools.partial(lax.fori_loop, begin, end, lambda i, c: call(first, [i, *c[0]], c[1]))
+            is_sure = lower(control.length(node)) > 0
+            results, memory = repeat(start) if is_sure else _if_it_runs(first, lambda _: begin < end, repeat, start)
         self.state = state | dict(zip(stored, memory))
         return list(results)

@@ -16,7 +16,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from lowering import build, ops
-from lowering.analysis.work import elements
+from lowering.analysis.work import TYPICAL_LENGTH, elements
 from lowering.ir.nodes import Node, Origin, Program, Region, buffer_of, buffers, postorder
 from lowering.ir.types import F32, F64, Buffer
 from lowering.ops.access import access, access_shape
@@ -41,9 +41,14 @@ def _terms(store: Node, nest: Sequence[Level | None]) -> int:
     return math.prod(level.steps for level in levels) * elements(access_shape(store), tiles)
 
 
-def _is_long(store: Node, nest: Sequence[Level | None], chain: int) -> bool:
-    """Whether an element takes too many terms. With scattered indices any one may take them all."""
-    terms, size = _terms(store, nest), buffer_of(store).size
+def _is_long(store: Node, nest: Sequence[Level | None], statement: Node, chain: int) -> bool:
+    """Whether an element takes too many terms. With scattered indices any one may take them all.
+
+    A `while` counts as any other loop of an unknown length.
+    """
+    whiles = (node for node in postorder([statement]) if isinstance(node.op, ops.While) and node.effect)
+    depth = sum(any(own is store for own, _ in statements(loop.regions[1])) for loop in whiles)
+    terms, size = _terms(store, nest) * TYPICAL_LENGTH**depth, buffer_of(store).size
     if not all(map(affine, access(store)[1])):
         return terms > max(size, _CHAINS_ALLOWED * chain)
     adds_products = any(isinstance(node.op, ops.Contract) for node in postorder(store.args[:1]))
@@ -65,7 +70,8 @@ def _long_sums(statement: Node, body: Region, scheduler: Scheduler) -> list[Node
     machine, chain = scheduler.machine, scheduler.blocking.longest_chain
     if not machine.has_f64 or (machine.rounds_products and _adds_rounded(statement, body)):
         return []
-    return [node for node, nest in sums_of(statement) if node.args[0].dtype is F32 and _is_long(node, nest, chain)]
+    sums = ((node, nest) for node, nest in sums_of(statement) if node.args[0].dtype is F32)
+    return [node for node, nest in sums if _is_long(node, nest, statement, chain)]
 
 
 def _adds_narrow(store: Node) -> bool:

@@ -15,9 +15,9 @@ from lowering.analysis.predicates import does_nothing
 from lowering.analysis.work import trips
 from lowering.ir.nodes import Node, Program, Region
 from lowering.ir.rewrite import Rewriter, substitute
-from lowering.ir.types import BOOL
+from lowering.ir.types import BOOL, F32
 from lowering.ops import control
-from lowering.rewriting.nests import nodes_with
+from lowering.rewriting.nests import nodes_with, sums_of
 from lowering.thresholds import VECTOR
 
 
@@ -55,7 +55,14 @@ class _Leaver(Rewriter):
         return build.control(ops.While(), [begin, *first], [test, step])[1:]
 
 
+def _may_leave(loop: Node) -> bool:
+    """A loop that sums in memory keeps its length, by which `widen` counts the terms."""
+    if control.is_parallel(loop) or trips(loop) <= VECTOR:
+        return False
+    return not any(store.args[0].dtype is F32 for store, _ in sums_of(loop))
+
+
 def leave_early(program: Program) -> Program:
-    loops = (x for x in nodes_with(program, ops.Loop) if not control.is_parallel(x) and trips(x) > VECTOR)
+    loops = filter(_may_leave, nodes_with(program, ops.Loop))
     flags = {loop: flag for loop in loops if (flag := exit_flag(loop.regions[0])) is not None}
     return _Leaver(flags).program(program) if flags else program

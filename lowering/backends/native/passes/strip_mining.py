@@ -189,11 +189,15 @@ class _StripMiner(Rewriter):
 
 
 def strip_mine(program: Program, scheduler: Scheduler) -> Program:
+    tiles = {node.regions[0].params[1]: 1 for node in nodes_with(program, ops.Chunked)}
+
     def has_columns(loop: Node) -> bool:
+        """A tile will be cut to fit. Any other runtime length is padded to the most that it can be."""
         if control.is_parallel(loop) or trips(loop) <= NEAR:
             return False
         (body,) = loop.regions
-        return any(isinstance(node.op, ops.Memory) and _direction(node, body) for node in postorder(body.roots))
+        columns = [node for node in postorder(body.roots) if isinstance(node.op, ops.Memory) and _direction(node, body)]
+        return bool(columns) and all(elements(access_shape(node), tiles) * _STRIP <= CACHED for node in columns)
 
     trees = [fold.regions[0] for fold in nodes_with(program, ops.Fold) if wants_tree(fold, scheduler.machine)]
     loops = set(filter(has_columns, nodes_with(program, ops.Loop))).difference(*(own.nodes for own in trees))
