@@ -52,6 +52,18 @@ def test_a_while_in_a_loop_of_no_steps_does_not_run(backend):
     np.testing.assert_array_equal(kernel(0 * x, 0), [0 * x, 0 * x])
 
 
+def test_a_loop_of_no_steps_does_not_search_for_its_columns():
+    @intent.kernel
+    def totals(x: I.In[I.f32, ("R", "T")], y: I.Out[I.f32, ("R", "T")], steps: I.i32):
+        for t in I.domain(0, steps):
+            column = t + halvings(steps)
+            y[:, column] = x[:, column] + y[:, column - 1]
+
+    x = np.ones((20, 150), np.float32)
+    np.testing.assert_array_equal(totals(x, 8)[0, :12], [0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 0])
+    np.testing.assert_array_equal(totals(x, 0), 0 * x)
+
+
 @pytest.mark.parametrize("steps", [4000, 5000], ids=["counted", "while"])
 def test_a_long_scatter_stays_accurate_in_a_loop_that_may_break(steps):
     @intent.kernel

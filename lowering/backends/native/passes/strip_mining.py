@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from lowering import build, ops
+from lowering.analysis.placement import may_not_end
 from lowering.analysis.work import elements, trips
 from lowering.backends.native.passes.exits import exit_flag, goes_on
 from lowering.ir.intervals import upper
@@ -42,7 +43,7 @@ def _direction(node: Node, body: Region) -> int:
         return 0
     own, rest = linear(indices[-1]).split(lambda atom: atom is body.params[0])
     lengths = (length for length in access_shape(node) if isinstance(length, Node))
-    if not all(x.free <= body.free for x in (valid, *indices[:-1], *rest.terms, *lengths)):
+    if not all(x.free <= body.free and not may_not_end(x) for x in (valid, *indices[:-1], *rest.terms, *lengths)):
         return 0
     is_small = elements(tuple(n for n in access_shape(node) if is_fixed(n))) * _STRIP <= CACHED
     step = own.terms.get(body.params[0], 0)
