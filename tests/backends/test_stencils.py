@@ -13,7 +13,7 @@ from lowering.backends.native import backend, engine
 from lowering.cpus import CPUS
 
 F = I.f32
-RUNNABLE = [name for name, cpu in CPUS.items() if engine.runs_here(cpu)]
+RUNNABLE = [name for name, cpu in CPUS.items() if engine.runs_here(cpu)] or ["cpu"]
 GRID = 301, 333
 
 
