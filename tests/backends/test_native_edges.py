@@ -6,6 +6,7 @@ import pytest
 
 import intent
 import intent.language as I
+from lowering.backends.native import backend
 
 
 @intent.kernel
@@ -37,3 +38,21 @@ def test_a_last_vector_of_one_narrowed_element_leaves_its_neighbours(source, dty
     found = narrowed.options(backend="native")(x, y)
     y[:, :17] = x
     np.testing.assert_array_equal(found, y)
+
+
+def minimax(values):
+    while values.ndim > 1:
+        values = values.max(0) if values.ndim % 2 else values.min(0)
+    return values
+
+
+@intent.kernel
+def best_play(x: I.In[I.f32, (4, 4, 4, 4, 4, 4, "N")], y: I.Out[I.f32, ("N",)]):
+    y[:] = minimax(x[...])
+
+
+def test_short_reductions_inside_each_other_do_not_multiply_the_code():
+    x = np.random.default_rng(0).standard_normal((4, 4, 4, 4, 4, 4, 16)).astype(np.float32)
+    plan = best_play.options(backend="native").lower(x)
+    assert sum(code.text.count("\n") for _, code in backend.code(plan.program)) < 4**6
+    np.testing.assert_array_equal(plan(x), minimax(x))

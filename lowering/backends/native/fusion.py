@@ -377,8 +377,11 @@ class Fusion:
         if item.is_pinned or (node.effect and not _can_wait(item)) or isinstance(node.op, ops.Cumulate | ops.Ordering):
             return True
         if isinstance(node.op, ops.Reduce):
-            (nest, _), *others = item.uses
-            return bool(others) or nest.points > elements(node.shape) or nest.block is not item.scope.block
+            (nest, dims), *others = item.uses
+            # One inside others is written out once for each of their terms.
+            copies = math.prod(n for n, d in zip(cast(tuple[int, ...], node.shape), dims) if d is None)
+            is_repeated = bool(others) or nest.points > elements(node.shape) or copies > SHORT_SUM
+            return is_repeated or nest.block is not item.scope.block
         if isinstance(node.op, ops.View | ops.Broadcast | ops.Span) or not node.rank:
             return False
         if isinstance(node.op, ops.Copy):
