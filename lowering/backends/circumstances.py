@@ -26,7 +26,7 @@ def _of_gpu(device: str, options: Options) -> tuple[Any, ...]:
     from lowering.backends.gpu.triton.compiler import version, why_missing
 
     gpu = GPUS[device_name(device, options, gpu_described)]
-    if not options.interpret:
+    if not (options.interpret or options.target):
         check_available(gpu)
     return why_missing() or version(), why_not_tried(options, gpu)
 

@@ -98,16 +98,26 @@ def test_offsets_that_may_pass_31_bits_are_wide(length):
     assert "tl.int64" in source or length < 1 << 31
 
 
-def test_without_the_extra_one_warning_names_it(monkeypatch):
+@pytest.mark.parametrize("target", [None, "a100"])
+def test_without_the_extra_one_warning_names_it(target, monkeypatch):
+    def lowered(kernel, rows):
+        return jax.jit(kernel).trace(normal(rows, 5), normal(5, 7)).lower(lowering_platforms=("cuda",)).as_text()
+
     monkeypatch.setitem(sys.modules, "triton", None)
     dispatch._warn_once.cache_clear()
-    kernel = intent.kernel(product._function).options(target="a100")
+    kernel = intent.kernel(product._function).options(target=target)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        plans = [kernel.lower(normal(rows, 5), normal(5, 7)) for rows in (3, 4)]
+        texts = [lowered(kernel, rows) for rows in (3, 4)]
     assert ["falls back to XLA" in str(own.message) and "[gpu]" in str(own.message) for own in caught] == [True]
-    assert {plan.backend for plan in plans} == {"xla"} and "need Triton" in plans[0].notes[0]
+    assert all("dot_general" in text and "custom_call" not in text for text in texts)
     with pytest.raises(intent.IntentError, match=r"need Triton.*\[gpu\]"):
-        kernel.options(backend="gpu").lower(normal(3, 5), normal(5, 7))
+        lowered(kernel.options(backend="gpu"), 3)
+
+
+def test_without_the_extra_the_kernels_for_a_target_can_be_read(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    plan = intent.kernel(product._function).options(target="a100").lower(normal(300, 64), normal(64, 200))
+    assert plan.backend == "gpu" and "tl.dot(" in plan.source
 
 
 def test_a_float_saturates_as_a_u64():

@@ -17,9 +17,11 @@ import numpy as np
 
 from lowering import build, ops
 from lowering.analysis.exponents import sums_in_exponents
+from lowering.analysis.matrices import has_large_product
 from lowering.analysis.placement import Block, Stage, place, stages
 from lowering.backends.accelerator.contractions import Unit, describe, matrices
 from lowering.backends.evaluator import first_contents
+from lowering.devices import MATRIX_ROWS
 from lowering.errors import Source, Unavailable, Unsupported, require
 from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, postorder
 from lowering.ir.op import Array
@@ -104,6 +106,11 @@ class Launch:
     @functools.cached_property
     def nodes(self) -> list[Node]:
         return list(postorder(self.stage.body.roots))
+
+    @property
+    def may_approximate(self) -> bool:
+        """Whether a GPU may take the liberties that `spec/numbers.md` allows beside large products."""
+        return not self.exact and has_large_product(self.nodes, MATRIX_ROWS)
 
 
 def block_shapes(node: Node) -> list[Shape]:

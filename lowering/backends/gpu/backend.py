@@ -182,7 +182,7 @@ def check_available(gpu: Gpu) -> None:
 def plan(program: Program, options: Options, device: str, after: str | None) -> Program:
     name = stages.device_name(device, options, gpu_described)
     gpu = GPUS[name]
-    if not options.interpret:
+    if not (options.interpret or options.target):
         check_available(gpu)
     target, (lowered, found, choices) = _best_attempt(program, name, options)
     if after is not None:
@@ -242,6 +242,7 @@ def check(plan: Program) -> None:
 
 def compile_kernels(plan: Program) -> None:
     """Triton's, which are kept for when the plan runs. Raises `Unavailable` if one is of no use."""
+    check_available(device_of(plan, GPUS))
     verify(plan)
     launchers.check_lowers(Kernels(plan).binaries.values())
 

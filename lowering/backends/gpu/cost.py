@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from typing import cast
 
 from lowering import ops
-from lowering.analysis.matrices import has_large_product
 from lowering.backends.accelerator.contractions import matrices
 from lowering.backends.accelerator.stages import Launch
 from lowering.backends.gpu.resources import SHORTEST_SIDE, UNIT, Resources
@@ -42,7 +41,7 @@ _SCHEDULERS, _WARP_REGISTERS, _OWN_REGISTERS, _MOST_REGISTERS = 4, 2048, 32, 255
 class InWarps(InRegisters):
     def __init__(self, launch: Launch, needs: Resources, machine: Machine, spilled_share: float) -> None:
         self.exact, self.needs, self.spilled_share = launch.exact, needs, spilled_share
-        self.is_rough = not launch.exact and has_large_product(launch.nodes, MATRIX_ROWS)
+        self.is_rough = launch.may_approximate
         super().__init__(launch.inventory, machine)
 
     def add_step(self, nodes: list[Node], runs: float) -> None:

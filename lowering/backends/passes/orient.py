@@ -22,7 +22,7 @@ block that is made from vectors, and reduced along its rows, is transposed: each
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product, is_thin
@@ -53,18 +53,22 @@ def _is_matrix(node: Node) -> bool:
     return len(node.types) == 1 and not node.regions and node.rank == 2 and not is_thin(node)
 
 
+def _neighbours(pairs: Iterable[tuple[Node, Node]]) -> Callable[[Node], list[Node]]:
+    found: dict[Node, list[Node]] = defaultdict(list)
+    for a, b in pairs:
+        found[a].append(b)
+        found[b].append(a)
+    return found.__getitem__
+
+
 def _families(nodes: list[Node]) -> Iterator[list[Node]]:
     """The matrices that elementwise ops and running sums connect. A mask of coordinates joins nothing."""
-    neighbours: dict[Node, list[Node]] = defaultdict(list)
-    for node in filter(_is_matrix, nodes):
-        for arg in node.args if isinstance(node.op, ops.Elementwise | ops.Cumulate) else ():
-            if _is_matrix(arg) and not is_light(arg):
-                neighbours[node].append(arg)
-                neighbours[arg].append(node)
+    joining = (node for node in nodes if _is_matrix(node) and isinstance(node.op, ops.Elementwise | ops.Cumulate))
+    neighbours = _neighbours((node, x) for node in joining for x in node.args if _is_matrix(x) and not is_light(x))
     seen: set[Node] = set()
     for node in filter(_is_matrix, nodes):
         if node not in seen and not is_light(node):
-            family = list(postorder([node], neighbours.__getitem__))
+            family = list(postorder([node], neighbours))
             seen.update(family)
             yield family
 
@@ -158,12 +162,8 @@ def _blocks_reduced_along_rows(stage: Stage) -> set[Node]:
             fixed.update(x for x in node.args if _is_matrix(x) and not _reduces_rows(node, x))
             fixed.add(node)
     matrices = [node for node in nodes if _is_matrix(node)]
-    neighbours: dict[Node, list[Node]] = defaultdict(list)
-    for node in matrices:
-        for arg in filter(_is_matrix, node.args):
-            neighbours[node].append(arg)
-            neighbours[arg].append(node)
-    return set(matrices).difference(postorder(fixed.intersection(matrices), neighbours.__getitem__))
+    neighbours = _neighbours((node, x) for node in matrices for x in node.args if _is_matrix(x))
+    return set(matrices).difference(postorder(fixed.intersection(matrices), neighbours))
 
 
 class _Columns(StageRewriter):

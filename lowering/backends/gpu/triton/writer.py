@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 
 from lowering import ops
-from lowering.analysis.matrices import has_large_product, is_thin
+from lowering.analysis.matrices import is_thin
 from lowering.analysis.placement import Step
 from lowering.analysis.work import is_light
 from lowering.backends.accelerator.arrays import squeezed
@@ -22,7 +22,7 @@ from lowering.backends.gpu.triton.code import Code, Expr, Kind
 from lowering.backends.gpu.triton.compiler import TritonSource
 from lowering.backends.gpu.triton.memory import Gathered, Global, LookedUp, ordered, stored_as
 from lowering.backends.gpu.triton.values import TritonValue
-from lowering.devices import HOPPER, MATRIX_ROWS, Gpu
+from lowering.devices import HOPPER, Gpu
 from lowering.ir.intervals import lower
 from lowering.ir.nodes import Node, buffer_of, constant, postorder
 from lowering.ir.types import F32, Buffer
@@ -53,7 +53,7 @@ class _Writer(StageKernel):
 
     def __init__(self, launch: Launch, code: Code, pointers: Mapping[Buffer, Expr], gpu: Gpu) -> None:
         is_nvidia = gpu.capability > 0
-        self.approximates = is_nvidia and not launch.exact and has_large_product(launch.nodes, MATRIX_ROWS)
+        self.approximates = is_nvidia and launch.may_approximate
         super().__init__(Arithmetic(code, self.approximates, has_tf32=is_nvidia), UNIT, launch)
         self.pointers, self.ordered, self.lookups = pointers, ordered(launch), lookups(launch, gpu)
         self.unfused_products = unfused_products(launch.nodes, on_xla=False)
