@@ -96,3 +96,25 @@ def test_columns_of_a_long_runtime_length_are_not_held_by_strips():
 
     x = jax.ShapeDtypeStruct((1 << 20, 200), np.float32)
     assert smooth.options(backend="native").lower(x, 3).scratch_bytes < 16 * 4 * x.shape[0]
+
+
+def highest_window(x):
+    return x[span(x.shape[0] - 99)[:, None] + span(100)].sum(1).max()
+
+
+def sum_of_orbits(x):
+    values, done = x[:], x[:] > 4
+    for _ in range(40):
+        values = I.select(done, values, values * values + 0.3)
+        done = done | (values > 4)
+    return values.sum()
+
+
+@pytest.mark.parametrize("total", [highest_window, sum_of_orbits])
+def test_a_long_reduction_never_holds_all_its_terms(total):
+    @intent.kernel
+    def reduced(x: I.In[I.f32, ("N",)], y: I.Out[I.f32, (1,)]):
+        y[0] = total(x)
+
+    x = jax.ShapeDtypeStruct((1 << 26,), np.float32)
+    assert reduced.options(backend="native").lower(x).scratch_bytes < x.size

@@ -52,10 +52,10 @@ _OWN: Passes = {
 def _pipeline(cpu: Cpu) -> Pipeline:
     narrow = "narrow" if cpu.has_bf16_dot else ""
     blocks = "accumulate zeroing.2 trees folds insertions project pad strong_zero"
-    loops = "checkpoints zeroing strip_mining exits sliding"
+    loops = "checkpoints zeroing strip_mining stream exits sliding"  # `stream` cannot cut what the last two make
     return Pipeline(
         listed("specialize simplify bounds sorts permutations carries steps read_back unmerge long_scans", _OWN),
-        listed(f"skew {SHAPING} {loops} stream sizes headroom spread split widen distribute", _OWN),
+        listed(f"skew {SHAPING} {loops} sizes headroom spread split widen distribute", _OWN),
         listed(f"{blocks} {narrow} across slots simplify.2", _OWN),
     )
 

@@ -63,6 +63,8 @@ def _may_leave(loop: Node) -> bool:
 
 
 def leave_early(program: Program) -> Program:
-    loops = filter(_may_leave, nodes_with(program, ops.Loop))
+    """A fold keeps its loops, since one with a `while` is not spread over lanes or workers."""
+    in_folds = {node for fold in nodes_with(program, ops.Fold) for region in fold.regions for node in region.nodes}
+    loops = (loop for loop in nodes_with(program, ops.Loop) if loop not in in_folds and _may_leave(loop))
     flags = {loop: flag for loop in loops if (flag := exit_flag(loop.regions[0])) is not None}
     return _Leaver(flags).program(program) if flags else program

@@ -21,7 +21,7 @@ from lowering.ir.types import INDEX, Dim
 from lowering.ops.access import access
 from lowering.rewriting.nests import nodes_with
 from lowering.simplify.linear import affine
-from lowering.thresholds import CACHED, VECTOR
+from lowering.thresholds import VECTOR
 
 
 def _on_line(terms: Node, along: int, window: int, length: Dim) -> Node | None:
@@ -52,8 +52,6 @@ def _on_lines(total: Node, terms: Node) -> tuple[Node, list[tuple[int, int]]]:
     windows = [k for k in op.axes if isinstance(shape[k], int) and 2 * estimate(shape[k]) >= VECTOR]
     lines = [k for k in varying(shape) if k not in op.axes and estimate(shape[k]) >= VECTOR]
     for along, window in itertools.product(lines, windows):
-        if estimate(shape[window]) > max(estimate(shape[along]), CACHED):
-            continue  # each doubling would hold a whole window, for a few results
         length = build.dim(build.index(shape[along]) + estimate(shape[window]) - 1)
         line = (
             None
