@@ -30,6 +30,15 @@ def rounded_alone(product: Array) -> Array:
     return jnp.where(product == product, product, jnp.asarray(np.nan, product.dtype))
 
 
+def needs_guard(body: Block) -> bool:
+    """Whether a loop must stand behind a test of its first step.
+
+    XLA, which also runs Pallas's interpreter, moves a `while` out of a loop that does not change it. It would then run
+    even if that loop has no steps.
+    """
+    return any(isinstance(step.node.op, ops.While) for step in body.walk())
+
+
 def first_contents(plan: Program, arrays: Sequence[Array]) -> dict[Buffer, Array]:
     """Of every buffer, before the first stage."""
     memory = dict(zip(plan.inputs, map(jnp.asarray, arrays)))

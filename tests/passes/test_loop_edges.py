@@ -35,7 +35,7 @@ def test_an_index_is_tested_against_the_length_of_its_own_step():
         look_back(x, -1)
 
 
-@pytest.mark.parametrize("backend", ["native", "xla"])
+@pytest.mark.parametrize("backend", ["native", "xla", "gpu", "tpu"])
 def test_a_while_in_a_loop_of_no_steps_does_not_run(backend):
     @intent.kernel
     def repeat(x: Numbers, y: Results, z: Results, number: I.i32):
@@ -47,7 +47,7 @@ def test_a_while_in_a_loop_of_no_steps_does_not_run(backend):
                 other += halvings(number * 2)
             y[i], z[i] = total, other
 
-    kernel, x = repeat.options(backend=backend), np.arange(19, dtype=np.int32)
+    kernel, x = repeat.options(backend=backend, interpret=backend in ("gpu", "tpu")), np.arange(19, dtype=np.int32)
     np.testing.assert_array_equal(kernel(x, 8), [3 * x, 4 * x])
     np.testing.assert_array_equal(kernel(0 * x, 0), [0 * x, 0 * x])
 

@@ -18,7 +18,7 @@ from lowering.backends.accelerator.contractions import Unit, contract
 from lowering.backends.accelerator.memory import Held, Indexable
 from lowering.backends.accelerator.places import Index, Place, place_of, unproved
 from lowering.backends.accelerator.stages import Launch
-from lowering.backends.evaluator import Evaluator
+from lowering.backends.evaluator import Evaluator, needs_guard
 from lowering.ir.intervals import bounds, fits_32_bits
 from lowering.ir.nodes import Node, constant
 from lowering.ir.op import Array
@@ -227,7 +227,11 @@ class StageKernel(Evaluator):
             sides = (functools.partial(self.run, block, ()) for block in step.blocks)
             return list(self.arrays.branch(self.value(node.args[0]), *sides))
         if isinstance(node.op, ops.Loop):
-            return self.loop(step, list(map(self.initial, node.args[2:])))
+            initial = list(map(self.initial, node.args[2:]))
+            if not needs_guard(first) or constant(node.args[1] - node.args[0]):
+                return self.loop(step, initial)
+            begin, end, _ = self.counted(node)
+            return list(self.arrays.branch(begin < end, lambda: self.loop(step, initial), lambda: initial))
 
         # The test is carried, since the condition of a loop in a kernel may not touch memory. Tensors come first:
         # Triton drops the scalars that only the condition reads, and crashes if that moves a tensor.
@@ -242,8 +246,14 @@ class StageKernel(Evaluator):
         def step_once(state: Sequence[Array]) -> list[Array]:
             return tested(self.run(others[0], carried(state)))
 
+        def goes_on(state: Sequence[Array]) -> Array:
+            return self.arrays.unpacked(state[-1], BOOL)
+
         start = tested(list(map(self.initial, node.args)))
-        return carried(self.arrays.repeat_while(lambda state: self.arrays.unpacked(state[-1], BOOL), step_once, start))
+        repeat = functools.partial(self.arrays.repeat_while, goes_on, step_once, start)
+        if needs_guard(first) or needs_guard(others[0]):
+            return carried(self.arrays.branch(goes_on(start), repeat, lambda: start))
+        return carried(repeat())
 
     def counted(self, loop: Node) -> tuple[Array, Array, Callable[[Array], Array]]:
         """A range of 32-bit numbers, and the loop's counter for each."""

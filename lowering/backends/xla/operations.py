@@ -12,7 +12,7 @@ from jax import lax
 
 from lowering import ops
 from lowering.analysis.placement import Block, Step
-from lowering.backends.evaluator import Evaluator, is_product, rounded_alone
+from lowering.backends.evaluator import Evaluator, is_product, needs_guard, rounded_alone
 from lowering.backends.xla.multiply_adds import free_to_fuse
 from lowering.backends.xla.slices import Slices
 from lowering.ir.intervals import fits_32_bits, lower
@@ -25,10 +25,7 @@ from lowering.ops.contraction import labels
 
 
 def _if_it_runs(body: Block, runs: Callable[[Any], Array], loop: Callable[[Any], Any], start: Any) -> Any:
-    """XLA moves a `while` out of a loop that does not change it, and would run it even if that loop has no steps."""
-    if not any(isinstance(step.node.op, ops.While) for step in body.walk()):
-        return loop(start)
-    return lax.cond(runs(start), loop, lambda same: same, start)
+    return lax.cond(runs(start), loop, lambda same: same, start) if needs_guard(body) else loop(start)
 
 
 def _array_type(node: Node) -> np.dtype[Any]:
