@@ -17,7 +17,8 @@ from lowering.backends.native.flat import flat_dims
 from lowering.backends.native.fusion import LoopNest
 from lowering.backends.native.lanes import width
 from lowering.backends.native.llvm import Register, like
-from lowering.backends.native.reader import ORIGIN, Point, Position, Reader, Storage
+from lowering.backends.native.points import ORIGIN, Point, Position, Storage
+from lowering.backends.native.reader import Reader
 from lowering.backends.native.versions import versioned
 from lowering.ir.nodes import Node, constant, postorder
 from lowering.ir.shapes import varying

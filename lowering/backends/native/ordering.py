@@ -11,8 +11,8 @@ from lowering.backends.native.lanes import width
 from lowering.backends.native.llvm import Register, constant, integers, like, register_element
 from lowering.backends.native.nests import Nests, PieceBody
 from lowering.backends.native.network import BLOCK, network_sort
+from lowering.backends.native.points import ORIGIN, Allocate, Point, Position, Storage
 from lowering.backends.native.radix import load_at, radix_sort
-from lowering.backends.native.reader import ORIGIN, Allocate, Point, Position, Storage
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node
 from lowering.ir.types import I32, I64, DType, Type

@@ -22,7 +22,8 @@ from lowering.analysis.work import elements
 from lowering.backends.native.addresses import contiguous_axis, flattened, offset_of, step_along, strides_of
 from lowering.backends.native.fusion import Dims, LoopNest, StoredValue
 from lowering.backends.native.llvm import Register
-from lowering.backends.native.reader import ORIGIN, Lead, Point, Position, Reader
+from lowering.backends.native.points import ORIGIN, Point, Position
+from lowering.backends.native.reader import Lead, Reader
 from lowering.cpus import Cpu
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, buffer_of, postorder

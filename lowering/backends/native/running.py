@@ -6,7 +6,7 @@ from lowering import build, ops
 from lowering.backends.native.fusion import LoopNest
 from lowering.backends.native.llvm import Register, Variable, constant, integers, register_element
 from lowering.backends.native.nests import Nests
-from lowering.backends.native.reader import Allocate, Point, Position, Storage
+from lowering.backends.native.points import Allocate, Point, Position, Storage
 from lowering.ir.shapes import varying
 from lowering.ir.types import F32, F64, LONGEST_CHAIN, Type
 from lowering.ops.functions import neutral

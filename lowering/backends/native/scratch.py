@@ -7,7 +7,7 @@ from lowering.backends.native.fusion import Dims, LoopNest, StoredValue, own_dim
 from lowering.backends.native.lanes import width
 from lowering.backends.native.llvm import LlvmFunction
 from lowering.backends.native.memory import RESERVED
-from lowering.backends.native.reader import Storage, element_of
+from lowering.backends.native.points import Storage, element_of
 from lowering.cpus import Cpu
 from lowering.ir.nodes import Node
 from lowering.machine import LINE

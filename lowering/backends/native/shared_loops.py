@@ -15,7 +15,7 @@ from lowering.backends.native.groups import Group, shared_dims
 from lowering.backends.native.lanes import width
 from lowering.backends.native.llvm import Register, Variable
 from lowering.backends.native.nests import Nests, fields_of
-from lowering.backends.native.reader import ORIGIN, Allocate, Point, Position, Storage, element_of
+from lowering.backends.native.points import ORIGIN, Allocate, Point, Position, Storage, element_of
 from lowering.backends.native.running import Running
 from lowering.backends.native.sums import Sum
 from lowering.backends.native.versions import versioned

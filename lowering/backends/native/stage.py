@@ -23,7 +23,8 @@ from lowering.backends.native.memory import NOWHERE, RESERVED, SCRATCH, buffer_p
 from lowering.backends.native.nests import Finish, Nests
 from lowering.backends.native.ordering import put_in_order
 from lowering.backends.native.passes.slots import in_scratch
-from lowering.backends.native.reader import Lead, Point, Reader, Storage
+from lowering.backends.native.points import Point, Storage
+from lowering.backends.native.reader import Lead, Reader
 from lowering.backends.native.running import Running
 from lowering.backends.native.scratch import Scratch, reads_in_place
 from lowering.backends.native.shared_loops import SharedLoops

@@ -19,8 +19,8 @@ from lowering.backends.native.fusion import LoopNest, summed_operands
 from lowering.backends.native.lanes import sides
 from lowering.backends.native.llvm import Register, constant, like, register_element
 from lowering.backends.native.nests import Finish, Nests
+from lowering.backends.native.points import Point, Position, element_of, scaled
 from lowering.backends.native.prefetch import Cursor, Stream, cursors
-from lowering.backends.native.reader import Point, Position, element_of, scaled
 from lowering.backends.native.versions import versioned
 from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, inputs, postorder

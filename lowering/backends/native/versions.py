@@ -13,7 +13,8 @@ from lowering import ops
 from lowering.backends.native.addresses import are_edges, step_along
 from lowering.backends.native.fusion import SCATTERED, LoopNest
 from lowering.backends.native.llvm import Register, constant
-from lowering.backends.native.reader import Point, Reader
+from lowering.backends.native.points import Point
+from lowering.backends.native.reader import Reader
 from lowering.ir.nodes import Node, cached
 from lowering.ir.nodes import constant as constant_of
 from lowering.ops.access import access
