@@ -11,6 +11,7 @@ from lowering.analysis.matrices import reads_memory
 from lowering.errors import Source
 from lowering.ir.nodes import Node, Program, buffer_of
 from lowering.ops.access import access
+from lowering.rewriting.nests import nodes_with
 from lowering.schedule.cost import NEAR_THE_LIMIT, limit, work_seconds
 from lowering.schedule.cost.estimate import Cause, Estimate
 from lowering.schedule.features import Work
@@ -30,8 +31,9 @@ class _Loss(NamedTuple):
 
 
 def _is_placed_by_data(node: Node) -> bool:
-    """Such a gather is the work as written."""
-    return isinstance(node.op, ops.Memory) and any(reads_memory(x) and not affine(x) for x in access(node)[1])
+    """Such a gather is the work as written. So is one at places that a loop carries, as in a search."""
+    places = access(node)[1] if isinstance(node.op, ops.Memory) else ()
+    return any((reads_memory(x) or any(own.rank for own in x.free)) and not affine(x) for x in places)
 
 
 def _busiest(stage: Estimate) -> Source | None:
@@ -75,6 +77,9 @@ def _of_stage(stage: Estimate, plan: Program) -> Iterator[tuple[_Loss, float]]:
 
 
 def _repeated(program: Program, stages: Sequence[Estimate]) -> Iterator[tuple[_Loss, float]]:
+    flags = {param for loop in nodes_with(program, ops.Loop) for param in loop.regions[0].params}
+    if nodes_with(program, ops.While) or any(test.args[0] in flags for test in nodes_with(program, ops.If)):
+        return  # only data say where its loops end, and so how much arithmetic it asks for
     planned = sum(stage.work_seconds for stage in stages)
     written = work_seconds(program, stages[0].machine)
     if TOLERATED_SHARE * planned > written > 0:

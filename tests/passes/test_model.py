@@ -296,3 +296,27 @@ def test_a_loop_whose_length_is_data_goes_no_further_than_its_array():
 
     plan = prefixes.lower(np.ones((9000, 64), np.float32), np.arange(9, dtype=np.int32))
     assert plan.seconds < 0.01 and not any(note.startswith("slow:") for note in plan.notes)
+
+
+def test_searches_are_not_blamed_for_what_their_data_decide():
+    @intent.kernel
+    def crossing(x: I.In[F, ("B", "N")], steps: I.Out[I.i32, ("B",)]):
+        for b in I.parallel(x.shape[0]):
+            level, found = I.cast(0, F), -1
+            for t in range(x.shape[1]):
+                level += x[b, t]
+                if level > 8:
+                    found = t
+                    break
+            steps[b] = found
+
+    @intent.kernel
+    def descent(tree: I.In[F, ("K",)], x: I.In[F, ("N",)], leaves: I.Out[I.i32, ("N",)]):
+        for i in I.parallel(x.shape[0]):
+            place = 1
+            while place < tree.shape[0]:
+                place = 2 * place + I.cast(tree[place] < x[i], I.i32)
+            leaves[i] = place
+
+    assert not slow_notes(crossing, shape(1 << 16, 1000))
+    assert not slow_notes(descent, shape(4096), shape(1 << 20))
