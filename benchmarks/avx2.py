@@ -18,7 +18,8 @@ _LIMITS = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "OPENBLAS_CORETYPE": "Haswell",
     "OV_CPU_MAX_ISA": "AVX2",
-    "XLA_FLAGS": os.environ.get("XLA_FLAGS", "") + " --xla_cpu_max_isa=AVX2",
+    # YNNPACK, to which XLA hands its products, ignores the limit.
+    "XLA_FLAGS": os.environ.get("XLA_FLAGS", "") + " --xla_cpu_max_isa=AVX2 --xla_cpu_experimental_ynn_fusion_type=",
 }
 
 if __name__ == "__main__":
