@@ -31,7 +31,7 @@ def flat_dims(nest: LoopNest) -> tuple[int, int] | None:
         is_plain = constant(valid) is True or (are_edges(valid) and varying(valid.shape) == [rows])
         return is_plain and steps == [nest.shape[columns], 1] and not unproved(node)
 
-    kept = {tensor.node for tensor, _ in nest.reads} - in_place
+    kept = {tensor.node for tensor, _ in nest.reads}
     values = postorder(nest.node.args[:1], lambda own: own.args if isinstance(own.op, ops.Elementwise) else (), varies)
     is_flat = (follows_on(x) if x in in_place else isinstance(x.op, ops.Elementwise) and x not in kept for x in values)
     return (rows, columns) if follows_on(nest.node) and all(is_flat) else None

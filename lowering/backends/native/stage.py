@@ -90,12 +90,12 @@ class _Emitter:
                 total.emit(self.streams.get(nest, ()), finish)
 
     def run_group(self, group: Group) -> None:
-        homes, leads = {}, dict[Node, list[Lead]]()
-        for nest in group.nests:
-            if nest.out and (nest.node in self.copies or any(own not in group.nests for own, _ in nest.out.readers)):
+        nests, homes, leads = group.nests, {}, dict[Node, list[Lead]]()
+        for nest in nests:
+            if nest.out and (nest.node in self.copies or any(own not in nests for own, _ in nest.out.readers)):
                 homes[nest] = self.scratch.home(nest, nest.out)
         loops = SharedLoops(self.nests, group, homes, partial(self.scratch.allocate, may_be_local=True))
-        for nest in group.nests:
+        for nest in nests:
             leads |= self.leads(nest, loops.row_cut(nest))
         with self.reader.nested(), self.fetching_ahead(leads):
             loops.emit()
