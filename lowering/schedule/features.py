@@ -109,6 +109,15 @@ def _guard(loop: Node) -> tuple[Node, Node, frozenset[Node]] | None:
     return may, must, frozenset().union(*(assuming(mask, True) for mask in masks))
 
 
+def _first_test(loop: Node) -> Node | None:
+    """Of a plan's loop that tests its blocks."""
+    if not isinstance(loop.op, ops.Loop) or loop.op.blocks is not ops.Blocks.TESTED:
+        return None
+    body = loop.regions[0]
+    owners = {*body.effects, *(x.args[0] for x in body.results if isinstance(x.op, ops.Result))}
+    return branch.args[0] if len(owners) == 1 and isinstance((branch := owners.pop()).op, ops.If) else None
+
+
 @cached
 def chain(loop: Node) -> list[Node]:
     """The dearest run of ops that each turn of a loop must finish, one after another, before the next can."""
@@ -163,9 +172,10 @@ class Inventory:
                 for inner, holds in zip(step.blocks, (True, False)):
                     self._enter(inner, Spot(where, condition=node.args[0], holds=holds), masked)
             else:
-                self.loops.append(Turn(where, loop=node))
+                guard = _guard(node) if self.skips else None
+                self.loops.append(Turn(where, loop=node, guard=guard[0] if guard else _first_test(node)))
                 body, own = cast(Spot, self.loops[-1]), masked
-                if self.skips and (guard := _guard(node)):
+                if guard:
                     body = Spot(body, condition=guard[0])
                     own = dict.fromkeys(guard[2], Spot(body, condition=guard[1], holds=False))
                 for inner in step.blocks:

@@ -6,6 +6,8 @@ them. So a triangle counts half, and a mask counts the blocks that it leaves. Wh
 - Ragged groups have their mean length, and any other length is the longest that its bounds allow.
 - A condition holds, unless it asks for one value of a remainder. Of `a & b` and `a | b`, only the known part counts.
 - Labels that a mask compares with each other, as those of packed documents are, come in runs of `_RUN`.
+
+Few points would fall on a narrow band of a long axis. There, a loop counts only the turns between the band's edges.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ import numpy as np
 
 from lowering import build, ops
 from lowering.analysis.matrices import reads_memory
+from lowering.analysis.predicates import conjuncts
 from lowering.analysis.work import TYPICAL_TRIPS, estimate, share_of_partition
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, buffer_of, cached, cached_method, constant, postorder
@@ -30,6 +33,7 @@ from lowering.ops.access import access
 from lowering.simplify.linear import affine, linear
 
 _POINTS = 2048
+_FEWEST_HITS = 64
 _RUN = 250
 
 
@@ -58,6 +62,8 @@ class Turn(Spot):
     """The inside of a loop."""
 
     loop: Node
+    guard: Node | None = None
+    """A turn in which this is false does nothing."""
 
     @functools.cached_property
     def params(self) -> tuple[Node, ...]:
@@ -147,6 +153,8 @@ class Trips:
         chunked = ((own.params[1], own.loop) for own in loops if isinstance(own.loop.op, ops.Chunked))
         self.steps = {size: x.op_as(ops.Chunked).step or max(estimate(x.args[0]), 1) for size, x in chunked}
         self.steps.update(steps)
+        self.numbers: dict[Turn, Any] = {}
+        """The turns at which some loops are taken, in place of the sample."""
 
     @cached_method
     def length(self, length: Dim) -> int:
@@ -159,7 +167,9 @@ class Trips:
     def _param(self, param: Node, place: Turn) -> Any:
         if self.is_uniform and control.is_grid(place.loop):
             return np.int64(sum(bounds(param)) // 2)
-        number = (_shares(len(place.nest)) * self.trips(place)).astype(np.int64)
+        if (number := self.numbers.get(place)) is None:
+            first, count = self.band(place)
+            number = first + (_shares(len(place.nest)) * count).astype(np.int64)
         if len(place.params) == 1:
             return None if (begin := self.value(place.loop.args[0])) is None else begin + number
         step = self.steps[place.params[1]]
@@ -194,9 +204,39 @@ class Trips:
         gap = form.offset + sum(factor * (place // _RUN) for factor, place in zip(form.terms.values(), places))
         return node.op.evaluate(np, gap, 0)
 
+    def _at(self, place: Turn, number: Any) -> Trips:
+        other = Trips([], self.steps, self.is_uniform)
+        other.places, other.numbers = self.places, {**self.numbers, place: number}
+        return other
+
     @cached_method
+    def band(self, place: Turn) -> tuple[Any, Any]:
+        """At each point, the first turn that counts, and how many do. Each edge is found by bisection."""
+        count = self._all_trips(place)
+        if place.guard is None or np.max(count) < _POINTS // _FEWEST_HITS:
+            return 0, count
+        hits = self._at(place, (_shares(len(place.nest)) * count).astype(np.int64)).value(place.guard)
+        if hits is None or np.mean(hits) * _POINTS >= _FEWEST_HITS:
+            return 0, count
+        first, end = np.zeros(_POINTS, np.int64), np.broadcast_to(count, _POINTS).astype(np.int64)
+        whole = first, end - 1
+        for part in conjuncts(place.guard):
+            (low, high), (at_first, at_last) = whole, (self._at(place, own).value(part) for own in whole)
+            if at_first is None or np.all(at_first == at_last):
+                continue
+            while np.any(high - low > 1):
+                middle = (low + high) // 2
+                is_before = self._at(place, middle).value(part) == at_first
+                low, high = np.where(is_before, middle, low), np.where(is_before, high, middle)
+            first = np.where(at_last & ~at_first, np.maximum(first, high), first)
+            end = np.where(at_first & ~at_last, np.minimum(end, high), end)
+        return first, np.maximum(end - first, 0)
+
     def trips(self, place: Turn) -> Any:
         """At each point."""
+        return self.band(place)[1]
+
+    def _all_trips(self, place: Turn) -> Any:
         loop = place.loop
         if not place.params:
             return TYPICAL_TRIPS

@@ -5,6 +5,7 @@
 
 Intervals give two conditions on a block: that the predicate may hold somewhere in it, and that it must hold everywhere.
 Where both solve to ranges, the ranges become loops. Otherwise one loop tests each block.
+A processor tests the blocks of a very long axis a group at a time first.
 
 The derivative of a fold may come as loops over numbered blocks already. Their ranges are found in the same way.
 """
@@ -33,7 +34,7 @@ from lowering.ops.dynamic import symbol_of
 from lowering.passes.blocks.folds import describe
 from lowering.passes.tiling.distribute import chunk_of
 from lowering.schedule.sites import Scheduler
-from lowering.thresholds import PIECES, VECTOR
+from lowering.thresholds import ENOUGH_ITEMS, LONG_AXIS, PIECES, VECTOR
 
 Advance = Callable[..., Sequence[Node]]
 
@@ -257,7 +258,22 @@ class _Sweep:
 
             return build.branch(may_here, visited, lambda: values)
 
-        return self.loop(some.begin, some.end, carried, tested, Blocks.TESTED)
+        group = min(PIECES * LONG_AXIS // self.step, ENOUGH_ITEMS)
+        if not self.projector.machine.near_bytes or group < PIECES or not upper(self.count) > VECTOR * group:
+            return self.loop(some.begin, some.end, carried, tested, Blocks.TESTED)
+
+        def tested_group(position: Node, *values: Node) -> Sequence[Node]:
+            masks = self.projector.inline(
+                Region(self.body.params[:2], (), tuple(predicates)), chunk_of(position, group * self.step, self.length)
+            )
+            ends = build.maximum(position * group, some.begin), build.minimum((position + 1) * group, some.end)
+            return build.branch(
+                functools.reduce(operator.and_, (boxes.of(mask)[1] for mask in masks)),
+                lambda: self.loop(*ends, values, tested, Blocks.TESTED),
+                lambda: values,
+            )
+
+        return self.loop(some.begin // group, build.ceil_div(some.end, group), carried, tested_group, Blocks.TESTED)
 
 
 class _FixedGrids(Rewriter):
