@@ -4,7 +4,8 @@ Loop bounds and conditions are evaluated at a fixed sample of points, which spre
 them. So a triangle counts half, and a mask counts the blocks that it leaves. What only data decides has a default:
 
 - Ragged groups have their mean length, and any other length is the longest that its bounds allow.
-- A condition holds, unless it asks for one value of a remainder. Of `a & b` and `a | b`, only the known part counts.
+- A condition holds, unless it asks for one value of a remainder, or of a loop's counter. Of `a & b` and `a | b`, only
+  the known part counts.
 - Labels that a mask compares with each other, as those of packed documents are, come in runs of `_RUN`.
 
 Few points would fall on a narrow band of a long axis. There, a loop counts only the turns between the band's edges.
@@ -194,6 +195,8 @@ class Trips:
             return known[0] if known else None
         if node.op is ops.EQ and node.args[0].op is ops.MOD:
             return np.False_
+        if node.op is ops.EQ and (counters := [arg for arg in node.args if arg in self.places]) and known:
+            return known[0] == bounds(counters[0])[0]
         return self._compared_labels(node) if node.op in (ops.LT, ops.LE) and node.args[0].dtype.is_integer else None
 
     def _compared_labels(self, node: Node) -> Any:

@@ -23,9 +23,9 @@ from lowering.analysis.matrices import has_large_product
 from lowering.analysis.placement import nest_of
 from lowering.analysis.predicates import assuming, does_nothing, given
 from lowering.analysis.ranges import Range, Solver
-from lowering.analysis.work import share_of_partition
+from lowering.analysis.work import estimate, share_of_partition
 from lowering.ir.intervals import upper
-from lowering.ir.nodes import Node, Program, Region, constant
+from lowering.ir.nodes import Node, Program, Region, constant, postorder
 from lowering.ir.rewrite import Rewriter, substitute
 from lowering.ir.types import BOOL
 from lowering.machine import Machine
@@ -259,7 +259,9 @@ class _Sweep:
             return build.branch(may_here, visited, lambda: values)
 
         group = min(PIECES * LONG_AXIS // self.step, ENOUGH_ITEMS)
-        if not self.projector.machine.near_bytes or group < PIECES or not upper(self.count) > VECTOR * group:
+        is_long = group >= PIECES and estimate(self.length) > VECTOR * group * self.step
+        reads_all = any(isinstance(x.op, ops.Reduce) and x.dtype is BOOL for x in postorder([may]))
+        if not self.projector.machine.near_bytes or not is_long or reads_all:
             return self.loop(some.begin, some.end, carried, tested, Blocks.TESTED)
 
         def tested_group(position: Node, *values: Node) -> Sequence[Node]:

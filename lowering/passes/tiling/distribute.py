@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 
 from lowering import build, ops
 from lowering.ir.nodes import Node, Program, Region
@@ -131,6 +132,8 @@ class _Distributor(Materialiser):
                 for own, levels in grid.private.items()
             }
             self.emit(grid, effects, homes, loads)
+            if grid.windows is not None:
+                self.emit(grid, effects, homes, loads, takes_the_rest=True)
             self.copies += homes.items()
             self.add_copies()
 
@@ -140,8 +143,18 @@ class _Distributor(Materialiser):
         self.launch(list(home.place.levels), build.region((), lambda: home.store(value)).effects)
         return home.load()
 
-    def emit(self, grid: Grid, effects: Sequence[Node], homes: dict[Buffer, Buffer], loads: dict[Node, Node]) -> None:
-        """`homes` has the temporary that holds each buffer's private copies, and `loads` replaces the kept values."""
+    def emit(
+        self,
+        grid: Grid,
+        effects: Sequence[Node],
+        homes: dict[Buffer, Buffer],
+        loads: dict[Node, Node],
+        takes_the_rest: bool = False,
+    ) -> None:
+        """`homes` has the temporary that holds each buffer's private copies, and `loads` replaces the kept values.
+
+        If it `takes_the_rest`, the first part alone runs the rows that lie in no window.
+        """
         unit = Level(ops.Loop(), (build.index(0), build.index(1)), (build.param(build.index(0).type),))
         parallel, strided, serial = grid.parallel or [unit], grid.strided, grid.serial
 
@@ -169,7 +182,18 @@ class _Distributor(Materialiser):
 
             def one(block: Node) -> None:
                 own = [args[0] + block] if isinstance(strided.op, ops.Loop) else chunk_of(block, step, args[0])
-                innermost(known | dict(zip(strided.params, own)))
+                row = known | dict(zip(strided.params, own))
+                if grid.windows is None:
+                    return innermost(row)
+                (owner,) = substitute([grid.windows.owner(parts)], row)
+                if takes_the_rest:
+                    build.branch((owner >= 0) & (owner < parts), tuple, partial(innermost, row), ops.If(likely=True))
+                else:
+                    build.branch(build.equal(owner, part), partial(innermost, row), tuple)
+
+            if grid.windows is not None:
+                build.loop(0, count, (), one)
+                return
 
             def turn(k: Node) -> None:
                 first = (k * parts + part) * grid.run
@@ -177,7 +201,8 @@ class _Distributor(Materialiser):
 
             build.loop(0, build.ceil_div(build.ceil_div(count, grid.run) - part, parts), (), turn)
 
-        reopen(parallel, inside, on_grid=True)
+        alone = dataclasses.replace(parallel[-1], args=unit.args)
+        reopen([*parallel[:-1], alone] if takes_the_rest else parallel, inside, on_grid=True)
 
 
 def chunk_of(block: Node, step: int, length: Node) -> list[Node]:

@@ -12,18 +12,19 @@ from dataclasses import dataclass
 
 from lowering import build, ops
 from lowering.analysis.matrices import has_large_product
-from lowering.analysis.work import estimate
+from lowering.analysis.work import estimate, share_of_partition
 from lowering.ir.nodes import Node, buffer_of, buffers, postorder
 from lowering.ir.types import Buffer
 from lowering.ops import control
 from lowering.ops.access import access, adds
 from lowering.rewriting.conflicts import conflicts
 from lowering.rewriting.materialise import MOST_STORED
-from lowering.rewriting.nests import Level, NestRewriter, statements
+from lowering.rewriting.nests import Level, NestRewriter, counters_of, statements
+from lowering.rewriting.ragged import Runs, ragged_runs
 from lowering.schedule.features import Work
 from lowering.schedule.sites import Scheduler, Site
 from lowering.simplify.linear import affine
-from lowering.thresholds import ENOUGH_ITEMS, LARGE_BLOCK, PIECES, SMALL_COPIES, VECTOR, WORTH_A_WORKER
+from lowering.thresholds import CACHED, ENOUGH_ITEMS, LARGE_BLOCK, PIECES, SMALL_COPIES, VECTOR, WORTH_A_WORKER
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Grid:
     """The buffers that another stage adds to, so that this one does not."""
     run: int = 1
     """How many neighbouring iterations of `strided` a part takes in one turn."""
+    windows: Runs | None = None
+    """With these, each part instead visits all iterations of `strided`, and takes those that lie in its window."""
 
 
 def _names(buffers: Iterable[Buffer]) -> str:
@@ -146,6 +149,27 @@ class _Chooser:
         copied = sum(buffer.size for buffer in self.conflicts_of(level))
         return copied * parts <= max(buffer.size for buffer in buffers(self.effects))
 
+    def windows(self, strided: Level, serial: Sequence[Level]) -> Runs | None:
+        """Where rows add along a buffer whose copies would cost more than to pass over the other parts' rows."""
+        if (
+            not self.machine.near_bytes
+            or len(self.nest) != 2
+            or len(serial) != 1
+            or serial[0] is not self.nest[-1]
+            or self.not_summed
+        ):
+            return None
+        if any(effect.regions for effect in self.effects) or self.small or not share_of_partition(serial[0].length):
+            return None
+        runs = ragged_runs(serial[0], self.effects, self.conflicts_of(strided))
+        if runs is None or not runs.end.free <= counters_of(self.nest):
+            return None
+        size = sum(buffer.size for buffer in runs.buffers)
+        are_many = strided.steps >= ENOUGH_ITEMS * self.machine.workers
+        pays = are_many and size > max(CACHED, PIECES * strided.steps)
+        site = Site.of("windows", f"the sums into {_names(runs.buffers)}", runs.buffers)
+        return runs if self.scheduler.agrees(site, pays) else None
+
     def grid(self) -> Grid:
         workers = self.machine.workers
         parallel = self.parallel_levels()
@@ -161,11 +185,13 @@ class _Chooser:
         site = Site.of("copies", f"{parts} parts of {_names(self.summed)}", self.summed)
         if strided is not None and not self.scheduler.agrees(site, pays):
             strided = None
+        windows = None
         if strided is not None:
             counter = build.param(strided.params[0].type, name="part")
             parallel.append(Level(ops.Loop(), (build.index(0), build.index(parts)), (counter,)))
             serial.remove(strided)
-            for buffer in self.conflicts_of(strided):
+            windows = self.windows(strided, serial)
+            for buffer in self.conflicts_of(strided).difference(windows.buffers if windows else ()):
                 private.setdefault(buffer, []).append(parallel[-1])
         if self.machine.matrix_rows and not private:
             has_products = has_large_product(self.effects, self.scheduler.blocking.alignment)
@@ -175,7 +201,8 @@ class _Chooser:
                 parallel, serial = outer, inner
         copied = sorted((buffer for buffer in private if private[buffer]), key=lambda buffer: buffer.name)
         run = 1 if strided is None else self.run_of(strided, parts)
-        return Grid(parallel, strided, serial, {buffer: private[buffer] for buffer in copied}, self.dropped, run)
+        copies = {buffer: private[buffer] for buffer in copied}
+        return Grid(parallel, strided, serial, copies, self.dropped, run, windows)
 
     def run_of(self, level: Level, parts: int) -> int:
         """Single iterations share their cache lines with their neighbours, so every core would read them all.
