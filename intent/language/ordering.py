@@ -50,7 +50,7 @@ def _keys(x: Node, descending: bool) -> Node:
 def _sorted_places(keys: Node, count: Dim) -> Node:
     """The places of the first `count` keys in order."""
     length, last = keys.shape[-1], keys.rank - 1
-    if upper(length) <= MOST_COUNTED:
+    if upper(length) <= MOST_COUNTED and not (isinstance(length, int) and count == length > 1):
         return counted(keys, count)
     places = build.emit(ops.Argsort(), keys)
     if count == length:

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import importlib
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, cast
@@ -25,6 +26,7 @@ from lowering.options import Options
 from lowering.rewriting.ranks import without_least, without_sorts
 from lowering.schedule import cost
 from lowering.schedule.remarks import remarks
+from lowering.thresholds import MOST_COUNTED
 from lowering.transforms.float8 import as_bytes
 from lowering.transforms.monoids.derive import derived
 
@@ -126,8 +128,9 @@ def _plan(program: Program, options: Options, platform: str, after: str | None) 
 
     def planned(name: str, options: Options) -> Program:
         lowered, settings = (folded, {}) if name == "reference" else as_bytes(folded)
-        lowered = lowered if name in ("reference", "native") else without_least(lowered)
-        lowered = without_sorts(lowered) if options.backend in ("gpu", "tpu") else lowered
+        if name not in ("reference", "native"):
+            longest = math.inf if options.backend in ("gpu", "tpu") else MOST_COUNTED
+            lowered = without_sorts(without_least(lowered), longest)
         _check_ops(lowered, name)
         plan = backend(name).plan(lowered, options, device, after)
         slow = remarks(lowered, plan, backend(name).estimates) if after is None and name != "reference" else []

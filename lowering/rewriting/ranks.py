@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from lowering import build, ops
+from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program, constant
 from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.types import I32, Dim
 from lowering.rewriting.nests import nodes_with
+from lowering.thresholds import MOST_COUNTED
 
 NOWHERE = I32.limits[1]
 
@@ -117,14 +119,16 @@ def without_least(program: Program) -> Program:
     return ByRule(rule).program(program) if nodes_with(program, ops.Least) else program
 
 
-def without_sorts(program: Program) -> Program:
-    """For a back end that has no code of its own for `argsort`, and may not leave the program to another."""
+def without_sorts(program: Program, longest: float) -> Program:
+    """Counts instead of each `argsort` that is at most so long."""
+    sorts = {node for node in nodes_with(program, ops.Argsort) if upper(node.shape[-1]) <= longest}
 
     def rule(new: Rewriter, node: Node) -> Node | None:
-        if not isinstance(node.op, ops.Argsort):
+        if node not in sorts:
             return None
-        new.notes.append("fallback: a sort compares every pair, since the options name a back end that cannot sort")
+        if upper(node.shape[-1]) > MOST_COUNTED:
+            new.notes.append("fallback: a sort compares every pair, since the options name a back end that cannot sort")
         keys = new(node.args[0])
         return counted(keys, keys.shape[-1])
 
-    return ByRule(rule).program(program) if nodes_with(program, ops.Argsort) else program
+    return ByRule(rule).program(program) if sorts else program

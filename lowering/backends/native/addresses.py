@@ -72,6 +72,26 @@ def contiguous_axis(node: Node, rank: int) -> int | None:
     return min((axis for axis, step in apart.items() if 0 < step <= NEAR), key=apart.__getitem__, default=None)
 
 
+def following_dims(node: Node, shape: Sequence[int], most: int) -> list[int]:
+    """The last few dimensions of an access, as long as their elements lie side by side and are at most so many."""
+    found: list[int] = []
+    for dim in reversed(varying(tuple(shape))):
+        size = math.prod(shape[d] for d in found)
+        if step_along(offset_of(node), dim) != size or size * shape[dim] > most:
+            break
+        found.insert(0, dim)
+    return found
+
+
+def is_woven(store: Node, shape: Sequence[int], lane: int) -> bool:
+    """Whether it overwrites all the few fields of neighbouring records, with a record in each lane."""
+    fields = [d for d in varying(tuple(shape)) if d > lane]
+    if not isinstance(store.op, ops.Store) or store.op.combine is not None or not fields:
+        return False
+    size = math.prod(shape[d] for d in fields)
+    return following_dims(store, shape, NEAR) == fields and step_along(offset_of(store), lane) == size
+
+
 def masks_cheaply(bits: int, cpu: Cpu) -> bool:
     return bits >= 32 or cpu.has("avx512bw")
 

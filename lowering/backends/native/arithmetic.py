@@ -6,6 +6,8 @@ lanes, which LLVM defines to be harmless. Only division traps, so its divisor is
 
 from __future__ import annotations
 
+import functools
+import math
 import re
 from collections.abc import Sequence
 
@@ -104,6 +106,16 @@ def _extreme(f: LlvmFunction, cpu: Cpu, op: ops.Op, a: Register, b: Register) ->
     if not b.text.startswith("%"):
         a, b = b, a
     return f.select(f.binary("fcmp ord", a, a), extreme_ignoring_nan(f, cpu, op, a, b), a)
+
+
+def extreme_of(f: LlvmFunction, cpu: Cpu, op: ops.Op, terms: list[Register], total: Register) -> Register:
+    """The `maximum` or `minimum` of floats. On x86, one comparison tests two of the terms for NaN."""
+    if cpu.is_arm or len(terms) < 2:
+        return functools.reduce(lambda found, term: _extreme(f, cpu, op, term, found), terms, total)
+    tests = (f.binary("fcmp ord", *(terms[k : k + 2] * 2)[:2]) for k in range(0, len(terms), 2))
+    are_numbers = functools.reduce(functools.partial(f.binary, "and"), tests)
+    found = functools.reduce(functools.partial(extreme_ignoring_nan, f, cpu, op), [*terms, total])
+    return f.select(are_numbers, found, like(found, math.nan))
 
 
 def _float_modulo(m: Math, a: Register, b: Register) -> Register:

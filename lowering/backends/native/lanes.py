@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping
 
 from lowering import ops
-from lowering.backends.native.addresses import offset_of, shuffled_step, step_along
+from lowering.backends.native.addresses import is_woven, offset_of, shuffled_step, step_along
 from lowering.backends.native.flat import flat_dims
 from lowering.backends.native.fusion import SCATTERED, Dims, Fusion, LoopNest, StoredValue, lane_of, summed_operands
 from lowering.cpus import Cpu
@@ -18,6 +18,7 @@ from lowering.ir.nodes import Node
 from lowering.ir.shapes import varying
 from lowering.machine import Machine
 from lowering.schedule.cost.lanes import ADDITION, GATHER, HORIZONTAL, register_block, running_across, transposing
+from lowering.schedule.cost.sorting import MOST_EXCHANGED
 from lowering.thresholds import FAR_ROWS, MANY_USES, NEAR
 
 LaneOwner = StoredValue | LoopNest
@@ -74,7 +75,8 @@ class _LaneSearch:
             # A product stays in one lane: some of its factors might overflow by themselves.
             return running.combine is not ops.MUL and nest.shape[lane] >= self.cpu.vector_bytes // 4
         if isinstance(node.op, ops.Ordering) and nest.out is not None and nest.out.node is node:
-            return lane == node.rank - 1
+            is_short = isinstance(node.op, ops.Argsort) and nest.shape[-1] <= MOST_EXCHANGED
+            return (lane == node.rank - 1) != is_short
         if isinstance(node.op, ops.Store) and node.op.combine is not None:
             return _is_near(node, lane)
         return True
@@ -90,7 +92,8 @@ class _LaneSearch:
         if isinstance(nest.node.op, ops.Store) and (lane >= nest.outer_rank or not _is_near(nest.node, lane)):
             total += GATHER * results
         elif isinstance(nest.node.op, ops.Store) and abs(step_along(offset_of(nest.node), lane) or 0) > 1:
-            total += results  # masked stores that overlap take a cycle for each element
+            # Masked stores that overlap take a cycle for each element.
+            total += NEAR * steps if is_woven(nest.node, shape, lane) and nest.summed is None else results
         if running := _running(nest):
             total += steps * (running_across(width(shape[lane], self.cpu)) if lane == running.axis else ADDITION)
         if not nest.contracts:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lowering.backends.native.llvm import LlvmFunction, Register, constant, integers, like, suffix, type_of
@@ -34,6 +34,27 @@ def _fenced(f: LlvmFunction, value: Register) -> Register:
     return f.shuffle(f.convert("bitcast", floats, value.element, whole.lanes), None, range(value.lanes))
 
 
+def _pieces(mask: Register | None) -> list[range]:
+    """Whole vectors that cover just the lanes of a constant mask, if it leaves the first few. The two may overlap."""
+    count = mask.text.count("i1 1") if mask else 0
+    if not mask or not count or mask != integers([int(k < count) for k in range(mask.lanes)], "i1"):
+        return []
+    side = 1 << count.bit_length() - 1
+    rest = count - side and 1 << (count - side - 1).bit_length()
+    return [piece for piece in (range(side), range(count - rest, count)) if piece]
+
+
+def woven(f: LlvmFunction, vectors: Sequence[Register]) -> Iterator[Register]:
+    """As many vectors, which hold the first element of each, then the second of each, and so on."""
+    lanes, count = vectors[0].lanes, len(vectors)
+    for start in range(0, lanes * count, lanes):
+        places = [divmod(start + k, count) for k in range(lanes)]
+        found = f.shuffle(vectors[0], None, [lane for lane, _ in places])
+        for own, vector in enumerate(vectors[1:], 1):
+            found = f.shuffle(found, vector, [lanes + lane if x == own else k for k, (lane, x) in enumerate(places)])
+        yield found
+
+
 @dataclass(frozen=True)
 class VectorAddress:
     """`lanes` elements that start at one pointer and lie `step` apart, or that each have a pointer."""
@@ -58,6 +79,10 @@ class VectorAddress:
             wide.write(f, wide._spread(f, mask, places), wide._spread(f, value, places))
         elif (where := self._unmasked(f, mask)) is not None:
             f.line(f"store {value}, {where}, align 1")
+        elif self.where.lanes == 1 and (pieces := _pieces(mask)):
+            for piece in pieces:
+                where = f.op(f"getelementptr {self.element}, {self.where}, i64 {piece.start}", "ptr")
+                f.line(f"store {f.shuffle(value, None, piece)}, {where}, align 1")
         else:
             name, args = self._masked(f, "scatter" if self.where.lanes > 1 else "store", mask)
             f.call(name, [value if self.where.lanes > 1 else _fenced(f, value), *args])

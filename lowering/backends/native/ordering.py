@@ -1,4 +1,4 @@
-"""Emits `argsort` and `least`, one line after another, with the line across the lanes."""
+"""Emits `argsort` and `least`. Short lines are sorted one in each lane, and the others in turn, across the lanes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from lowering.backends.native.radix import load_at, radix_sort
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node
 from lowering.ir.types import I32, I64, DType, Type
-from lowering.schedule.cost.sorting import takes_network
+from lowering.schedule.cost.sorting import MOST_EXCHANGED, exchanges, takes_network
 
 Entry = Sequence[Register]
 """Keys and their places."""
@@ -44,6 +44,30 @@ class _Lines:
 
     def each_line(self, body: Callable[[Point], None]) -> None:
         self.nests.each((*self.nest.shape[:-1], 1), None, body)
+
+    def precedes(self, a: Entry, b: Entry) -> Register:
+        f = self.f
+        wins_tie = f.binary("and", f.binary("icmp eq", a[0], b[0]), f.binary("icmp slt", a[1], b[1]))
+        return f.binary("or", f.binary("icmp slt", a[0], b[0]), wins_tie)
+
+
+class _Exchanges(_Lines):
+    """A sorting network in registers."""
+
+    def emit(self) -> None:
+        self.nests.each((*self.nest.shape[:-1], 1), self.nest.lane, self.lines, unrolled=1)
+
+    def lines(self, first: Point) -> None:
+        f, (keys,) = self.f, self.nest.node.args
+        points = [first._replace(at=(*first.at[:-1], ORIGIN.plus(k))) for k in range(self.nest.shape[-1])]
+        entries = [(self.read(keys, point), constant(k, "i32", first.lanes)) for k, point in enumerate(points)]
+        for low, high in exchanges(len(entries)):
+            a, b = entries[low], entries[high]
+            stays = self.precedes(a, b)
+            entries[low] = f.intrinsic("smin", a[0], b[0]), f.select(stays, a[1], b[1])
+            entries[high] = f.intrinsic("smax", a[0], b[0]), f.select(stays, b[1], a[1])
+        for point, (_, place) in zip(points, entries):
+            self.reader.keep(self.storage, point, place)
 
 
 class _Sort(_Lines):
@@ -115,11 +139,6 @@ class _Insertion(_Lines):
         self.each_line(self.line)
         self.reader.stored[twin] = [other]
 
-    def precedes(self, a: Entry, b: Entry) -> Register:
-        f = self.f
-        wins_tie = f.binary("and", f.binary("icmp eq", a[0], b[0]), f.binary("icmp slt", a[1], b[1]))
-        return f.binary("or", f.binary("icmp slt", a[0], b[0]), wins_tie)
-
     def bits(self, mask: Register, point: Point) -> Register:
         """A bit for each live lane."""
         bits = self.f.convert("zext", self.f.convert("bitcast", mask, f"i{mask.lanes}", 1), "i64")
@@ -177,4 +196,5 @@ class _Insertion(_Lines):
 
 def put_in_order(nests: Nests, nest: LoopNest, storage: Storage, allocate: Allocate) -> None:
     """A `least` stores its twin as well."""
-    (_Sort if isinstance(nest.node.op, ops.Argsort) else _Insertion)(nests, nest, storage, allocate).emit()
+    sort = _Exchanges if nest.shape[-1] <= MOST_EXCHANGED else _Sort
+    (sort if isinstance(nest.node.op, ops.Argsort) else _Insertion)(nests, nest, storage, allocate).emit()

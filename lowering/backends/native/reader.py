@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
@@ -15,7 +15,7 @@ from lowering.analysis.patterns import moving, rises_by_at_most_one, table
 from lowering.backends.native import arithmetic
 from lowering.backends.native.addresses import flattened, masks_cheaply, offset_of, step_along, unproved
 from lowering.backends.native.llvm import LlvmFunction, Register, constant, integers, memory_element, register_element
-from lowering.backends.native.memory import NOWHERE, Shuffled, VectorAddress
+from lowering.backends.native.memory import NOWHERE, Shuffled, VectorAddress, woven
 from lowering.backends.native.points import Point, scaled
 from lowering.backends.native.values import Values
 from lowering.cpus import Cpu
@@ -141,7 +141,8 @@ class Reader(Values):
 
     def validity(self, node: Node, point: Point) -> Register | None:
         valid = access(node)[0]
-        return None if number_of(valid) is True or valid in self.holding else self.read(valid, point)
+        found = None if number_of(valid) is True or valid in self.holding else self.read(valid, point)
+        return None if found == constant(True, "i1") else found
 
     def masks(self, node: Node, point: Point) -> tuple[Register | None, Register | None]:
         """Where an access is valid, and where it is within bounds."""
@@ -237,6 +238,21 @@ class Reader(Values):
     def store(self, node: Node, point: Point) -> None:
         """A `store`, or the adding of a `put`."""
         self.moved(node, point, functools.partial(self.write, node, point))
+
+    def store_fields(self, node: Node, points: Sequence[Point]) -> None:
+        """A store of vectors whose elements take turns in memory. Where nothing is masked, they are woven together."""
+        first, (source, _) = points[0], written(node)
+        if first.live < first.lanes or first.lanes == 1 or any(any(self.masks(node, own)) for own in points):
+            for point in points:
+                self.store(node, point)
+            return
+        base, element, offset = self.base(node, first)
+        values = (self.resized(self.read(source, own), register_element(source.dtype)) for own in points)
+        bits = [arithmetic.to_memory(self.f, self.cpu, self.splat(x, first.lanes), source.dtype) for x in values]
+        terms, start = self.terms(offset, first)
+        for k, vector in enumerate(woven(self.f, bits)):
+            where = self.pointer(base, element, terms, start + k * first.lanes)
+            VectorAddress(where, element, first.lanes).write(self.f, None, vector)
 
     def write(self, node: Node, point: Point, memory: Address) -> list[Register]:
         source, combine = written(node)

@@ -139,7 +139,7 @@ class SharedLoops:
             ways = len(own) if self.depth(nest) < len(self.cuts) else 1
             totals += [self.f.variable(total.unit) for _ in range(ways - len(totals))]
             for variable, point in zip(itertools.cycle(totals), own):
-                variable.set(total.added(variable.get(), point))
+                variable.set(total.added(variable.get(), [point]))
 
     def finish(self, nest: LoopNest) -> None:
         reader, total, node = self.reader, self.sums[nest], nest.node

@@ -13,8 +13,9 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from lowering import ops
+from lowering.analysis.bytes import byte_bounds
 from lowering.backends.native import dots
-from lowering.backends.native.arithmetic import extreme_ignoring_nan
+from lowering.backends.native.arithmetic import extreme_ignoring_nan, extreme_of
 from lowering.backends.native.fusion import LoopNest, summed_operands
 from lowering.backends.native.lanes import sides
 from lowering.backends.native.llvm import Register, constant, like, register_element
@@ -24,7 +25,7 @@ from lowering.backends.native.prefetch import Cursor, Stream, cursors
 from lowering.backends.native.versions import versioned
 from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, inputs, postorder
-from lowering.ir.types import I32, INDEX, LONGEST_CHAIN
+from lowering.ir.types import I16, I32, INDEX, LONGEST_CHAIN, U8, DType
 from lowering.ops.functions import neutral
 from lowering.schedule.cost.lanes import CHAINS, register_block
 from lowering.thresholds import PIECES
@@ -33,6 +34,17 @@ from lowering.thresholds import PIECES
 def _even(count: int, most: int) -> int:
     """The side of the fewest pieces, all of nearly one size."""
     return -(-count // -(-count // most))
+
+
+def narrow_terms(node: Node) -> DType | None:
+    """Of a sum of small integers: a narrower type, in which a few of the terms can be added before they are widened."""
+    x = node.args[0]
+    if not isinstance(node.op, ops.Reduce) or node.op.combine is not ops.ADD or not isinstance(x.op, ops.Cast):
+        return None
+    if not node.dtype.is_integer or node.dtype.bits < 32 or x.args[0].dtype.bits > 8 or x.args[0].dtype.is_float:
+        return None
+    low, high = byte_bounds(x.args[0])
+    return U8 if low >= 0 and PIECES * high <= U8.limits[1] else I16
 
 
 class Sum:
@@ -55,6 +67,8 @@ class Sum:
         self.cuts = [(d, 1) for d in range(nest.outer_rank) if d not in kept and nest.shape[d] != 1] + [*kept.items()]
         self.shares_operands = nest.contracts and len(kept) > 1
         """Then its loads are few beside its products, and so are their masks."""
+        self.is_extreme = node.dtype.is_float and self.op in (ops.MAXIMUM, ops.MINIMUM)
+        self.narrow = narrow_terms(node)
         self.joined = None if self.is_horizontal or nest.sums_scores else self.joined_sum()
 
     def unit_of(self, lanes: int) -> Register:
@@ -103,7 +117,10 @@ class Sum:
         is_one_chain = self.nest.sums_scores and not self.is_horizontal
         ways = 1 if is_one_chain else max(1, min(CHAINS // (vectors * self.registers), steps, self.nest.copies))
         pairs_up = ways == 1 and isinstance(self.node.op, ops.Contract) and steps % 2 == 0 and not self.nest.is_rare
-        return ways, 2 if pairs_up and vectors > CHAINS else ways
+        if pairs_up and vectors > CHAINS:
+            return ways, 2
+        together = 2 if self.is_extreme else PIECES if self.narrow else 1
+        return ways, ways * min(together, steps // ways, self.nest.copies)
 
     def prefetched(self, streams: Sequence[Stream], starts: dict[int, Position], turns: int) -> list[Cursor]:
         """This block's share of what the next chunk will read."""
@@ -116,7 +133,8 @@ class Sum:
             return []
         return [cursor for stream in streams for cursor in cursors(reader, stream, number, count, turns)]
 
-    def added(self, total: Register, point: Point) -> Register:
+    def term(self, point: Point) -> list[Register]:
+        """Its operands. Lanes past the end of a row hold what changes nothing."""
         reader, dtype = self.reader, self.dtype
         packed = self.node.op.packing if isinstance(self.node.op, ops.Dot) else None
         values = [reader.read(x, point.seen_by(x, dims)) for x, dims in self.operands]
@@ -125,13 +143,29 @@ class Sum:
         values = [reader.splat(value, self.lanes) for value in values]
         if self.is_horizontal and (tail := reader.tail(point)) is not None:
             values = [self.f.select(tail, x, constant(0, "i32", self.lanes) if packed else self.unit) for x in values]
-        if packed:
-            return dots.accumulate(self.f, self.cpu, packed, total, *values)
-        if isinstance(self.node.op, ops.Reduce):
-            return reader.combine(self.op, dtype, values[0], total)  # an extreme tests its first operand for NaN
-        if dtype.is_float:
-            return self.f.intrinsic("fmuladd", *values, total)
-        return self.f.binary("add", total, self.f.binary("mul", *values))
+        return values
+
+    def added(self, total: Register, points: Sequence[Point]) -> Register:
+        f, op = self.f, self.node.op
+        terms = map(self.term, points)
+        if self.is_extreme:
+            return extreme_of(f, self.cpu, self.op, [value for (value,) in terms], total)
+        if self.narrow and len(points) > 1:
+            dtype = self.narrow
+            parts = (f.convert("trunc", value, register_element(dtype)) for (value,) in terms)
+            return f.binary(
+                "add", total, self.reader.widened(reduce(partial(f.binary, "add"), parts), dtype, self.dtype)
+            )
+        for values in terms:
+            if isinstance(op, ops.Dot):
+                total = dots.accumulate(f, self.cpu, op.packing, total, *values)
+            elif isinstance(op, ops.Reduce):
+                total = self.reader.combine(self.op, self.dtype, values[0], total)
+            elif self.dtype.is_float:
+                total = f.intrinsic("fmuladd", *values, total)
+            else:
+                total = f.binary("add", total, f.binary("mul", *values))
+        return total
 
     def merged(self, accumulators: list[Register]) -> Register:
         f, combine = self.f, partial(self.reader.combine, self.op, self.dtype)
@@ -139,7 +173,7 @@ class Sum:
         if not self.is_horizontal or total.lanes == 1:
             return total
         # One test of all the lanes for NaN is quicker than one in each step.
-        is_extreme = self.node.dtype.is_float and self.op in (ops.MAXIMUM, ops.MINIMUM)
+        is_extreme = self.is_extreme
         combine = partial(extreme_ignoring_nan, f, self.cpu, self.op) if is_extreme else combine
         while (half := total.lanes // 2) > 0:
             total = combine(*(f.shuffle(total, None, range(start, start + half)) for start in (0, half)))
@@ -172,8 +206,12 @@ class Sum:
 
             def add() -> list[Register]:
                 sums = list(totals)
-                for k, point in terms:
-                    sums[k] = self.added(sums[k], point)
+                if self.is_extreme or self.narrow:
+                    for k in dict.fromkeys(k for k, _ in terms):
+                        sums[k] = self.added(sums[k], [point for own, point in terms if own == k])
+                else:
+                    for k, point in terms:
+                        sums[k] = self.added(sums[k], [point])
                 return sums
 
             return add() if self.shares_operands else versioned(reader, [(nest, point) for _, point in terms], add)

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from lowering import ops
+from lowering.analysis.bytes import counted_bits
 from lowering.backends.native import arithmetic
 from lowering.backends.native.addresses import is_never_kept
 from lowering.backends.native.llvm import LlvmFunction, Register, constant, integers, register_element
@@ -121,6 +122,8 @@ class Values(ABC):
                 return self.packed(args[0], node.op.axis, point)
             case ops.Reduce():
                 return self.written_out(node, node.op, point)
+        if (path := counted_bits(node)) and not any(x in self.stored or (x, point) in self.known for x in path[1:]):
+            return self.f.intrinsic("ctpop", self.read(path[0], point))
         return self.elementwise(node, [self.read(arg, point) for arg in args])
 
     def written_out(self, node: Node, op: ops.Reduce, point: Point) -> Register:
@@ -129,6 +132,8 @@ class Values(ABC):
         for place in np.ndindex(*(upper(x.shape[axis]) for axis in op.axes)):
             own = point._replace(at=(*point.at, *(ORIGIN.plus(k) for k in place))).seen_by(x, dims)
             terms.append(self.splat(self.resized(self.read(x, own), register_element(node.dtype)), point.lanes))
+        if node.dtype.is_float and op.combine in (ops.MAXIMUM, ops.MINIMUM):
+            return arithmetic.extreme_of(self.f, self.cpu, op.combine, terms[1:], terms[0])
         return functools.reduce(functools.partial(self.combine, op.combine, node.dtype), terms)
 
     def packed(self, x: Node, axis: int, point: Point) -> Register:

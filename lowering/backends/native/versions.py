@@ -50,23 +50,46 @@ def versioned(
     reader: Reader, places: Iterable[tuple[LoopNest, Point]], block: Callable[[], Sequence[Register] | None]
 ) -> list[Register]:
     """`block` emits what the nests do at these points."""
+
+    def accesses() -> Iterator[tuple[Node, Point, bool]]:
+        for nest, place in places:
+            # In a short row, which way a block goes is a matter of chance.
+            is_long = place.lane is not None and nest.shape[place.lane] >= place.lanes * PIECES
+            for node, point in () if nest.is_rare else _accesses(reader, nest, place):
+                yield node, point, is_long
+
+    places = list(places)
+    return _versioned(reader, accesses(), any(place.lanes > 1 for _, place in places), block)
+
+
+def versioned_loads(
+    reader: Reader, load: Node, points: Sequence[Point], block: Callable[[], Sequence[Register]]
+) -> list[Register]:
+    """For the rows of a transposed copy. Even masks of whole rows are worth a test there."""
+    return _versioned(reader, ((load, point, True) for point in points), True, block, rows_pay=True)
+
+
+def _versioned(
+    reader: Reader,
+    accesses: Iterable[tuple[Node, Point, bool]],
+    has_lanes: bool,
+    block: Callable[[], Sequence[Register] | None],
+    rows_pay: bool = False,
+) -> list[Register]:
     tests: dict[Register, None] = {}
     edges: dict[tuple[Node, Point], None] = {}
     inside: set[tuple[Node, Point]] = set()
     pays = False
-    for nest, place in places:
-        # In a short row, which way a block goes is a matter of chance.
-        is_long = place.lane is not None and nest.shape[place.lane] >= place.lanes * PIECES
-        for node, point in () if nest.is_rare else _accesses(reader, nest, place):
-            # Where data say that an access is not made, its indices may well be out of bounds.
-            is_made = are_edges(access(node)[0]) or constant_of(access(node)[0]) is True
-            if is_made and (test := reader.all_inside(node, point)) is not None:
-                tests[test], pays = None, pays or place.lanes > 1
-                inside.add((node, point))
-            for part in _parts(access(node)[0]):
-                own = point.seen_by(part)
-                if are_edges(part) and (is_long or own.lane is None):
-                    edges[part, own], pays = None, pays or own.lane is not None
+    for node, point, is_long in accesses:
+        # Where data say that an access is not made, its indices may well be out of bounds.
+        is_made = are_edges(access(node)[0]) or constant_of(access(node)[0]) is True
+        if is_made and (test := reader.all_inside(node, point)) is not None:
+            tests[test], pays = None, pays or has_lanes
+            inside.add((node, point))
+        for part in _parts(access(node)[0]):
+            own = point.seen_by(part)
+            if are_edges(part) and (is_long or own.lane is None):
+                edges[part, own], pays = None, pays or rows_pay or own.lane is not None
     if not pays:
         return list(block() or ())
     tests |= {reader.read(test, _weakest(test, point)): None for test, point in edges if test.op is not ops.AND}

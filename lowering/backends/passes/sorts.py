@@ -6,8 +6,9 @@ a copy of its body for each size of run. The minimum changes nothing in its bran
     for g: sort(x[0:n[g]])      ->      for g: if n[g] <= 64: sort(x[0 : min(n[g], 64)])
                                                else if n[g] <= 512: sort(x[0 : min(n[g], 512)]) ...
 
-A sort of a length with no bound counts instead. A sort of a few long lines gets a stage of its own,
-since later passes give the work around it several stages, each of which would sort again.
+A sort counts instead if its length has no bound, or is too short for a routine and too long for registers. A sort of a
+few long lines gets a stage of its own, since later passes give the work around it several stages, each of which would
+sort again.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from lowering.rewriting.blocks import wants_blocks
 from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.nests import nodes_with
 from lowering.rewriting.ranks import counted
+from lowering.schedule.cost.sorting import MOST_EXCHANGED
 from lowering.thresholds import GROWTH, MOST_COUNTED
 
 
@@ -85,7 +87,7 @@ class _Placer(Materialiser):
         new = super().visit(node)
         if not isinstance(node.op, ops.Argsort):
             return new
-        if _is_unbounded(new):
+        if _is_unbounded(new) or MOST_EXCHANGED < upper(new.shape[-1]) <= MOST_COUNTED:
             return counted(new.args[0], new.shape[-1])
         is_alone = wants_blocks(new.shape, new.rank - 1) and self.items == 1 and self.can_materialise(new)
         return self.materialise([new])[0] if is_alone else new

@@ -1,7 +1,8 @@
-"""The cycles of native code's two sorts, for one line. They are counted from its instructions, and not fitted."""
+"""The cycles of native code's sorts, for one line. They are counted from its instructions, and not fitted."""
 
 from __future__ import annotations
 
+import functools
 import math
 
 from lowering.ir.types import DType
@@ -9,6 +10,19 @@ from lowering.machine import LINE, Machine
 
 WORDS = LINE // 8
 """Of 64 bits, in the widest vector. A network holds as many vectors at once, which make a block."""
+MOST_EXCHANGED = 32
+"""Up to this length each lane sorts a line of its own, by exchanges that are all written out."""
+
+
+@functools.cache
+def exchanges(length: int) -> list[tuple[int, int]]:
+    """Batcher's merge exchange: the pairs of places that are put in order, one after another."""
+    found: list[tuple[int, int]] = []
+    powers = [1 << shift for shift in reversed(range((length - 1).bit_length()))]
+    for run in powers:
+        rounds = [(run, 0), *((span - run, run) for span in powers if span > run)]
+        found += [(k, k + gap) for gap, side in rounds for k in range(length - gap) if k & run == side]
+    return found
 
 
 def _radix(length: int, keys: DType) -> float:
@@ -28,4 +42,6 @@ def takes_network(length: int, keys: DType, lanes: int) -> bool:
 
 
 def sorting(length: int, keys: DType, lanes: int) -> float:
+    if length <= MOST_EXCHANGED:
+        return 7 * len(exchanges(length)) * keys.bytes / 4 / lanes / Machine.instructions
     return _network(length) if takes_network(length, keys, lanes) else _radix(length, keys)

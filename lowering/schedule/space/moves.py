@@ -12,9 +12,11 @@ from typing import TypeAlias
 from lowering import ops
 from lowering.decisions import Choice, Choices
 from lowering.errors import Unsupported
+from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program, buffers
 from lowering.machine import Machine
 from lowering.schedule.cost import NEAR_THE_LIMIT, estimates, limit, seconds
+from lowering.schedule.cost.sorting import MOST_EXCHANGED
 from lowering.schedule.cost.vector_code import VectorCode
 from lowering.schedule.features import Work, inventories
 from lowering.schedule.search import Candidate, affordable_tries, improve
@@ -56,7 +58,8 @@ def better_steps(
     guess = Candidate(frozenset(steps.items()), sum(own.seconds for own in guessed))
     tries = affordable_tries(guess.seconds * machine.clock, sum(stage.entries for stage in stages))
     # The model puts the lanes along whichever axis fills them. The code may need this one, so it stays a vector long.
-    lines = {size for stage in stages for _, node in stage.of_kind(ops.Argsort) for size in node.shape}  # one at a time
+    sorts = (node for stage in stages for _, node in stage.of_kind(ops.Argsort))
+    lines = {size for node in sorts if upper(node.shape[-1]) > MOST_EXCHANGED for size in node.shape}  # one at a time
     shortest = {size: machine.lanes if steps[size] >= machine.lanes and size not in lines else 1 for size in limits}
     least = sum(own.least_seconds for own in guessed)
     return dict(improve(guess, lambda own: _resizings(own, limits, shortest), measure, least, tries))

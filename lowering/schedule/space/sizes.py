@@ -27,7 +27,7 @@ from lowering.schedule.sites import Scheduler, Site
 from lowering.schedule.space.moves import better_steps
 from lowering.schedule.space.streams import adds_up, repeated_sums
 from lowering.simplify.linear import affine
-from lowering.thresholds import ENOUGH_ITEMS, PIECES, TOLERATED_SHARE, WORTH_A_SEARCH, WORTH_A_WORKER
+from lowering.thresholds import ENOUGH_ITEMS, PIECES, TOLERATED_SHARE, VECTOR, WORTH_A_SEARCH, WORTH_A_WORKER
 
 
 def _power_below(n: int) -> int:
@@ -67,6 +67,12 @@ def _tree_step(length: int, most: int) -> int:
 
 def _lengths(region: Region) -> set[Dim]:
     return {length for node in region.nodes if isinstance(node.op, ops.Reduce) for length in node.args[0].shape}
+
+
+def _walked_blocks(loop: Node) -> list[Node]:
+    """Those that are loaded before a loop, which takes one of their rows in each step."""
+    takes = (node for region in loop.regions for node in region.nodes if isinstance(node.op, ops.Take))
+    return [x for x in (node.args[0] for node in takes) if isinstance(x.op, ops.Load) and x.free <= loop.free | {x}]
 
 
 class _Statement:
@@ -207,14 +213,16 @@ class _Statement:
     def shorten_carried_tiles(self) -> None:
         """A loop that only computes on its carried values runs fastest while those stay in the first cache.
 
-        One that runs until its whole tile is done takes only a few vectors.
+        One that runs until its whole tile is done takes only a few vectors, and so does one that takes a row of a block
+        in each step.
         """
         for loop in (node for node in self.work.nodes if isinstance(node.op, ops.Loop | ops.While) and node.types):
             tiles = [size for size in self.tiles if any(size in type.shape for type in loop.types)]
             inside = (node for region in loop.regions for node in region.nodes if isinstance(node.op, ops.Memory))
             waits_for_all = isinstance(loop.op, ops.While) and not set(tiles).isdisjoint(_lengths(loop.regions[0]))
-            if waits_for_all or not any(set(tiles) & set(access_shape(node)) for node in inside):
-                most = PIECES * self.machine.lanes if waits_for_all else self.blocking.carried
+            walks = any(set(tiles) & set(block.shape) for block in _walked_blocks(loop))
+            if waits_for_all or walks or not any(set(tiles) & set(access_shape(node)) for node in inside):
+                most = 2 * VECTOR if walks else PIECES * self.machine.lanes if waits_for_all else self.blocking.carried
                 while elements(tuple(tiles), self.steps) > most and self.halve(tiles):
                     self.settled.update(tiles)
 

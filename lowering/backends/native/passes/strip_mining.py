@@ -31,7 +31,7 @@ from lowering.rewriting.nests import nodes_with
 from lowering.schedule.sites import Scheduler, Site
 from lowering.schedule.space.sizes import wants_tree
 from lowering.simplify.linear import linear
-from lowering.thresholds import CACHED, NEAR, SHORT_AXIS
+from lowering.thresholds import CACHED, NEAR, SHORT_AXIS, VECTOR
 
 _STRIP = SHORT_AXIS
 
@@ -57,6 +57,14 @@ def _age(load: Node, store: Node, body: Region) -> int | None:
     if gap.terms or rows != stored_rows or constant(valid) is not True or constant(stored_valid) is not True:
         return None
     return gap.offset * _direction(store, body) or -(body.effects.index(load) < body.effects.index(store))
+
+
+def _gap(load: Node, other: Node) -> int | None:
+    """How many columns behind the other a load reads, if it is near enough for one strip to serve both."""
+    (valid, (*rows, last)), (other_valid, (*other_rows, other_last)) = access(load), access(other)
+    gap = linear(last) - linear(other_last)
+    is_alike = buffer_of(load) is buffer_of(other) and valid is other_valid and rows == other_rows
+    return gap.offset if is_alike and not gap.terms and abs(gap.offset) <= VECTOR else None
 
 
 @dataclass
@@ -109,13 +117,13 @@ class _Strips:
         """Where a step's column lies in its strip, whose columns are in the order of memory."""
         return k if _direction(node, self.body) > 0 else self.width - 1 - k
 
-    def strip(self, node: Node, first: Node, size: Node) -> list[Node]:
-        """The mask and the indices of an access to all its columns."""
+    def strip(self, node: Node, first: Node, size: Node, more: int = 0) -> list[Node]:
+        """The mask and the indices of an access to all its columns, and to some `more` behind them."""
         rank, rises = len(access_shape(node)), _direction(node, self.body) > 0
         *rows, last = self.at(node, first if rises else first + self.width - 1)
-        across = build.along(build.span(0, self.width), 0, 1 + rank)
+        across = build.along(build.span(0, self.width + more), 0, 1 + rank)
         valid, *rows = (build.unreduce(x, [0]) if x.rank else x for x in (access(node)[0], *rows))
-        return [valid & (across < size if rises else self.width - size <= across), *rows, last + across]
+        return [valid & (across < size + more if rises else self.width - size <= across), *rows, last + across]
 
     def recalled(self, load: Node, step: Node, value: Node) -> Node:
         """Out of bounds, nothing was stored."""
@@ -125,14 +133,20 @@ class _Strips:
         return build.broadcast(value, load.shape)
 
     def steps(self, first: Node, size: Node, carried: Sequence[Node]) -> Sequence[Node]:
-        body, columns, fields, strips = self.body, self.columns, len(self.initial), {}
+        body, columns, fields = self.body, self.columns, len(self.initial)
+        strips: dict[Node, tuple[Node, int]] = {}
         for load in columns.loads:
-            valid, *indices = self.strip(load, first, size)
-            strips[load] = build.load(buffer_of(load), indices, valid)
+            if load not in strips:
+                gaps = {x: gap for x in columns.loads if x not in strips and (gap := _gap(x, load)) is not None}
+                leftmost, least = min(gaps.items(), key=lambda own: own[1])
+                valid, *indices = self.strip(leftmost, first, size, max(gaps.values()) - least)
+                strip = build.load(buffer_of(load), indices, valid)
+                strips |= {x: (strip, gap - least) for x, gap in gaps.items()}
 
         def step(k: Node, *values: Node) -> list[Node]:
             known = {
-                x: build.broadcast(build.take(own, [self.row(x, k)], inside=True), x.shape) for x, own in strips.items()
+                x: build.broadcast(build.take(own, [self.row(x, k) + gap], inside=True), x.shape)
+                for x, (own, gap) in strips.items()
             }
             history = dict(zip(self.history, values[fields:]))
             new = Substitution(known | dict(zip(body.params, [first + k, *values[:fields]])))
