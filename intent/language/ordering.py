@@ -7,7 +7,6 @@ gradient passes through.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,33 +17,14 @@ from intent.tracing.scopes import fail
 from intent.tracing.tensor import Tensor, axis_of, tensor
 from lowering import build, ops
 from lowering.analysis.work import estimate
-from lowering.ir.intervals import fits_32_bits, upper
+from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, postorder
-from lowering.ir.types import BOOL, F64, I32, I64, INDEX, Dim, accumulator
+from lowering.ir.types import BOOL, I32, Dim, accumulator
 from lowering.ops.dynamic import is_fixed
 from lowering.ops.functions import neutral
+from lowering.rewriting.keys import as_indices, gathered, keys_of
 from lowering.rewriting.ranks import NOWHERE, Entries, across, counted, down, merged, numbers, picked
-from lowering.rewriting.slicing import fused_take
 from lowering.thresholds import LONG_AXIS, MOST_COUNTED
-
-
-def _keys(x: Node, descending: bool) -> Node:
-    """Signed integers in the order of `x`. The two zeros are equal, and so are all NaNs, which are the greatest."""
-    if x.dtype.is_float:
-        whole = I64 if x.dtype is F64 else I32
-        greatest, wide = whole.limits[1], accumulator(x.dtype)
-        infinity = int(np.array(math.inf, wide.numpy).view(whole.numpy))
-        bits = build.bitcast(build.cast(x, wide), whole)
-        size = bits & greatest
-        x = build.select(size > infinity, greatest, build.select(bits < 0, -size, size))
-    elif x.dtype.is_narrow:
-        x = build.cast(x, I32)
-    elif x.dtype.kind == "unsigned":
-        signed = I64 if x.dtype.bits == 64 else I32
-        x = build.bitcast(x, signed) ^ signed.limits[0]
-    elif x.dtype is INDEX:
-        x = build.cast(x, I32 if fits_32_bits(x) else I64)
-    return ~x if descending else x
 
 
 def _sorted_places(keys: Node, count: Dim) -> Node:
@@ -82,24 +62,14 @@ def selected(keys: Node, count: int) -> Sequence[Node]:
     return build.control(ops.Fold(fields=empty._fields), [build.index(keys.shape[-1]), *empty], [summarize, combine])
 
 
-def _indices(places: Node, length: Dim) -> Node:
-    """With bounds that the compiler can see. The length itself stands for no element."""
-    return build.maximum(build.minimum(build.cast(places, INDEX), length), 0)
-
-
 def _returned(indices: Node, length: Dim) -> Tensor:
     """Along a fixed length every element exists, so a read at these needs no check."""
     last = build.maximum(build.index(length) - 1, 0)
     return Tensor(build.minimum(indices, last) if is_fixed(length) else indices, weak=True)
 
 
-def _gathered(x: Node, indices: Node) -> Node:
-    """Read from memory where `x` comes from there, so that on a mesh the device that holds an element reads it."""
-    return fused_take(build.take(build.leading(x, x.rank - 1), [indices], indices < x.shape[-1], inside=True))
-
-
 def _of_keys(keys: Node, x: Node, indices: Node) -> Node:
-    """`_gathered` for a value that is too costly to hold whole, from its descending keys there."""
+    """`gathered` for a value that is too costly to hold whole, from its descending keys there."""
     keys = ~keys
     if x.dtype.kind == "unsigned" and not x.dtype.is_narrow:
         return build.bitcast(keys ^ keys.dtype.limits[0], x.dtype)
@@ -126,7 +96,7 @@ def _axis_last(x: Any, axis: Any) -> tuple[Node, Callable[[Node], Node]]:
 def _order(x: Node, descending: Any) -> Node:
     if not isinstance(descending, bool | np.bool_):
         fail(f"descending must be True or False, not {descending!r}")
-    return _indices(_sorted_places(_keys(x, bool(descending)), x.shape[-1]), x.shape[-1])
+    return as_indices(_sorted_places(keys_of(x, bool(descending)), x.shape[-1]), x.shape[-1])
 
 
 def argsort(x: Any, axis: int = -1, descending: bool = False) -> Tensor:
@@ -138,7 +108,7 @@ def argsort(x: Any, axis: int = -1, descending: bool = False) -> Tensor:
 def sort(x: Any, axis: int = -1, descending: bool = False) -> Tensor:
     """`x` in the order of `argsort`."""
     node, restored = _axis_last(x, axis)
-    return Tensor(restored(_gathered(node, _order(node, descending))), tensor(x).weak)
+    return Tensor(restored(gathered(node, _order(node, descending))), tensor(x).weak)
 
 
 def top_k(x: Any, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
@@ -150,11 +120,11 @@ def top_k(x: Any, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
     if k < 0 or (is_fixed(length) and k > upper(length)):
         fail(f"k must be from 0 to the length of the axis, but k is {k} and axis {axis} is of {tensor(x).node.type}")
     is_fold = 0 < k <= MOST_COUNTED  # the fold joins two summaries by comparing every pair
-    keys = _keys(node, True)
+    keys = keys_of(node, True)
     first, places = selected(keys, int(k)) if is_fold else (keys, _sorted_places(keys, int(k)))
-    indices = _indices(places, length)
+    indices = as_indices(places, length)
     is_costly = is_fold and any(isinstance(own.op, ops.Contract) for own in postorder([node]))
-    values = _of_keys(first, node, indices) if is_costly and node.dtype is not BOOL else _gathered(node, indices)
+    values = _of_keys(first, node, indices) if is_costly and node.dtype is not BOOL else gathered(node, indices)
     if not isinstance(length, int):
         least = ops.OPAQUE(build.const(neutral(ops.MAXIMUM, node.dtype), node.dtype))
         values = build.select(indices < length, values, least)

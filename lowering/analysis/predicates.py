@@ -6,11 +6,13 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from lowering import build, ops
+from lowering.analysis.work import elements
 from lowering.ir.nodes import Node, Region, buffer_of, cached, constant, postorder
 from lowering.ir.rewrite import inline
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL
 from lowering.ops import control
+from lowering.thresholds import PIECES
 
 _MOST_CANDIDATES = 24
 
@@ -78,6 +80,22 @@ def is_worth_a_branch(predicate: Node, region: Region) -> bool:
     arithmetic = postorder(region.roots, within=lambda node: not _is_mask(node))
     is_a_guard = any(isinstance(node.op, ops.Load) and buffer_of(node) in tested for node in arithmetic)
     return not operands or (not is_a_guard and operands.isdisjoint(parts))
+
+
+def saves_work(predicate: Node, region: Region) -> bool:
+    """A test of a block's floats reads them once more. That pays only where the block takes far longer."""
+
+    def cost(roots: Sequence[Node]) -> float:
+        moving = postorder(roots, within=lambda node: not node.free.isdisjoint(region.params))
+        own = (node for node in moving if not node.regions and not isinstance(node.op, ops.Param))
+        return sum(max(x.op.cost, isinstance(x.op, ops.Memory)) * elements(x.op.domain(x)) for x in own)
+
+    reads_floats = any(isinstance(x.op, ops.Load) and x.rank and x.dtype.is_float for x in postorder([predicate]))
+    return (
+        not reads_floats
+        or any(node.regions for node in region.nodes)
+        or PIECES * cost([predicate]) < cost(region.roots)
+    )
 
 
 def guards(nodes: Iterable[Node], is_idle: Callable[[Mapping[Node, Node]], bool]) -> list[Node]:

@@ -14,6 +14,6 @@ from lowering.ops.dynamic import Length
 from lowering.ops.elementwise import SELECT, Bitcast, Bounded, Cast, Compared, Elementwise, Extent
 from lowering.ops.functions import *
 from lowering.ops.movement import Broadcast, Copy, Reshape, Span, View
-from lowering.ops.ordering import Argsort, Least, Ordering
+from lowering.ops.ordering import Argsort, Least, Ordering, Sort
 from lowering.ops.packed import Dot, Pack, Packing
 from lowering.ops.reductions import Combining, Cumulate, Reduce, Reduction

@@ -1,4 +1,4 @@
-"""The ops that put integer keys in order: `argsort` for all of them, and `least` for the first few."""
+"""The ops that put integer keys in order: `argsort` and `sort` for all of them, and `least` for the first few."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from lowering.ir.nodes import Node
 from lowering.ir.op import Args, Array, AxisFlow, Op, Padding, Primal, Shares
 from lowering.ir.shapes import joint_shape
 from lowering.ir.types import I32, I64, Shape, Type
+
+INFINITY_BITS = 0x7F800000
 
 
 class Ordering(Op):
@@ -66,6 +68,33 @@ class Argsort(Ordering):
 
     def bounds(self, node: Node) -> Interval:
         return 0, min(max(upper(node.shape[-1]) - 1, 0), I32.limits[1])
+
+
+@dataclass(frozen=True)
+class Sort(Ordering):
+    """Words of 32 bits in order. As floats, the two zeros are equal, and so are all NaNs, which are the greatest."""
+
+    name = "sort"
+    arity = 1, 1
+    cost = 256
+    descending: bool
+    floats: bool
+    """Whether the words are the bits of `f32`."""
+
+    def type_of(self, args: Args) -> Type:
+        require(args[0].dtype is I32 and args[0].rank > 0, f"{self} takes a tensor of i32, not {args[0].type}")
+        return args[0].type
+
+    def evaluate(self, xp: Any, *arrays: Array) -> Array:
+        (words,) = arrays
+        keys, size = words, words & I32.limits[1]
+        if self.floats:
+            keys = xp.where(size > INFINITY_BITS, I32.limits[1], xp.where(words < 0, -size, size))
+        return xp.take_along_axis(words, Argsort().evaluate(xp, ~keys if self.descending else keys), -1)
+
+    def padding(self, node: Node) -> Sequence[Padding]:
+        least = I32.limits[0] + INFINITY_BITS * self.floats
+        return [Padding([node.rank - 1], least if self.descending else I32.limits[1])]
 
 
 @dataclass(frozen=True)

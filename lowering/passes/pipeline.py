@@ -32,6 +32,7 @@ from lowering.passes.tiling.distribute import distribute
 from lowering.passes.tiling.fuse import fuse_chunks, fuse_loads
 from lowering.passes.tiling.headroom import add_headroom
 from lowering.passes.tiling.scans import sink_stores
+from lowering.passes.tiling.shifts import store_shifted
 from lowering.passes.tiling.sizes import apply_sizes
 from lowering.passes.tiling.split import split_folds
 from lowering.passes.tiling.stream import stream
@@ -61,7 +62,7 @@ SHARED: Passes = {
     "read_back": unscheduled(read_back),
     "unmerge": unscheduled(unmerge),
     "long_scans": unscheduled(block_scans),
-    "fuse_loads": unscheduled(fuse_loads),
+    "fuse_loads": unscheduled(lambda program: fuse_loads(store_shifted(program))),
     "vectorize": vectorize,
     "axes": find_axes,
     "fuse_chunks": unscheduled(fuse_chunks),

@@ -85,7 +85,7 @@ def test_every_op_of_the_language_has_its_rows(backend):
     """A GPU or a TPU gets the ops that order spelt in others, or leaves them to XLA."""
     supports = dispatch.backend(backend).supports
     lacking = {name for name, nodes in samples().items() if not all(map(supports, nodes))}
-    assert lacking == ({"argsort", "least"} if backend in ("gpu", "tpu") else set())
+    assert lacking == ({"argsort", "least", "sort"} if backend in ("gpu", "tpu") else set())
 
 
 def test_a_tpu_has_each_integer_rule_in_both_widths():

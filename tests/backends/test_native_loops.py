@@ -2,31 +2,12 @@
 
 import numpy as np
 import pytest
+from backends.rows import F, Result, Rows, choices, whole_numbers
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
 import intent
 import intent.language as I
-from lowering.backends.native import engine
-from lowering.cpus import CPUS
-
-F = I.f32
-Rows, Result = I.In[F, ("B", "N")], I.Out[F, ("B", "N")]
-TARGETS = ["cpu", *["avx2"] * engine.runs_here(CPUS["avx2"])]
-
-
-@pytest.fixture(params=TARGETS)
-def native(request):
-    return lambda kernel, **options: kernel.options(backend="native", target=request.param, **options)
-
-
-def whole_numbers(*shape, most=9, dtype=np.float32):
-    """Their sums are exact in any order."""
-    return np.random.default_rng(shape).integers(-most, most + 1, shape).astype(dtype)
-
-
-def choices(plan):
-    return {(site.partition(":")[0], way) for site, way in plan.schedule.items()}
 
 
 def test_sums_along_rows_and_down_columns_share_their_terms(native):

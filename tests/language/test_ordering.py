@@ -15,6 +15,7 @@ from lowering.backends.native import backend as native
 from lowering.backends.native import engine
 from lowering.backends.native.passes import carries
 from lowering.cpus import CPUS
+from lowering.schedule.cost.sorting import MOST_EXCHANGED, exchanges
 
 
 @intent.kernel
@@ -200,14 +201,15 @@ def test_long_rows_of_every_pattern_are_sorted(dtype, length):
 
 
 @pytest.mark.parametrize("target", ["avx512", "neon"])
-def test_both_sorts_and_the_insertions_compile_for_any_processor(target):
+def test_the_sorts_and_the_insertions_compile_for_any_processor(target):
     @intent.kernel
     def all_three(x: I.In[I.f32, (2, 20000)], y: I.Out[I.f32, (2, 9)]):
-        y[...] = I.sort(x)[:, :9] + I.sort(x[:, :100])[:, :9] + I.top_k(x, 9)[0]
+        y[...] = I.argsort(x)[:, :9] + I.argsort(x[:, :100])[:, :9] + I.sort(x[:, :200])[:, :9] + I.top_k(x, 9)[0]
 
     texts = [stage.text for _, stage in native.code(all_three.options(target=target).lower(shaped(2, 20000)).program)]
     assert all(engine._object_code(text, CPUS[target]) for text in texts)
-    assert "@radix_sort" in "".join(texts) and ("@network_sort" in "".join(texts)) == (target == "avx512")
+    assert "@radix_sort" in "".join(texts) and ("@network_sort_64" in "".join(texts)) == (target == "avx512")
+    assert "@network_sort_32" in "".join(texts)
 
 
 @intent.kernel
@@ -219,9 +221,9 @@ def nucleus(x: I.In[I.f32, ("B", "V")], kept: I.Out[I.f32, ("B", "V")]):
 @pytest.mark.parametrize("shape", [(16, 32000), (1, 70000)])
 def test_each_row_is_sorted_once(shape):
     plan = nucleus.options(backend="native", target="avx2").lower(shaped(*shape))
-    (stage,) = (own for own in str(plan).split("\n  for ") if "argsort(" in own)
+    (stage,) = (own for own in str(plan).split("\n  for ") if "sort(" in own)
     items, rows = re.search(r"grid\(0, (\d+)\)", stage)[1], re.search(rf"i32\[(\d+), {shape[1]}\]", stage)[1]
-    assert stage.count("argsort(") == 1 and int(items) * int(rows) == shape[0]
+    assert stage.count("sort(") == 1 and int(items) * int(rows) == shape[0]
 
 
 @pytest.mark.parametrize("target", ["h100", "tpu"])
@@ -352,3 +354,37 @@ def test_the_first_few_of_a_long_product(options):
     assert_taken(kernel(q, k), q @ k.T + 0, order)
     text = str(kernel.lower(q, k))
     assert ("least(keys, places" in text) == ("backend" not in options) and "merges=true" not in text
+
+
+@intent.kernel
+def only_values(x: I.In["T", ("A", "B")], y: I.Out["T", ("A", "B")], DESCENDING: I.Constexpr[bool]):
+    y[:, :] = I.sort(x[:, :], descending=DESCENDING)
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("length", [33, 128, 1001])
+def test_values_alone_are_sorted_without_their_places(length, descending):
+    x = awkward(5, length)
+    x[1], x[2] = np.arange(length) % 7 - 3, np.nan
+    x.view(np.int32)[2] += np.arange(length, dtype=np.int32)
+    for own in (x, x.view(np.int32)):
+        plan = only_values.options(backend="native").lower(own, descending)
+        assert " sort(" in str(plan).replace("(sort(", " sort(") and "argsort" not in str(plan)
+        expected = np.take_along_axis(own, stable_order(own, descending=descending), 1)
+        assert_array_equal(np.asarray(plan(own)).view(np.int32), expected.view(np.int32))
+
+
+def test_the_exchanges_sort_every_short_line():
+    """A network that sorts all lines of zeros and ones sorts any. The longer ones get a sample."""
+    for length in range(1, MOST_EXCHANGED + 1):
+        words = np.arange(1 << length) if length <= 16 else np.random.default_rng(0).integers(1 << length, size=1 << 16)
+        lines = [words >> k & 1 for k in range(length)]
+        for low, high in exchanges(length):
+            lines[low], lines[high] = lines[low] & lines[high], lines[low] | lines[high]
+        assert (np.diff(lines, axis=0) >= 0).all()
+
+
+@pytest.mark.parametrize("shape", [(203, 9), (1, 2), (37, 32)])
+def test_each_lane_sorts_a_short_line(shape):
+    x = awkward(*shape)
+    assert_taken(ordered.options(backend="native")(x, DESCENDING=True), x, stable_order(x, descending=True))

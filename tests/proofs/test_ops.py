@@ -45,6 +45,7 @@ def candidates():
     yield ops.Extent(4), [parameter(INDEX, limits=(-2, 9))]
     yield ops.Span((3,)), [parameter(INDEX, limits=(-2, 9))]
     yield from ((ops.Argsort(), [parameter(dtype, 3, 4)]) for dtype in (I32, I64))
+    yield from ((ops.Sort(*own), [parameter(I32, 3, 4)]) for own in itertools.product((False, True), repeat=2))
     entries = [parameter(I32, *shape) for shape in [(3, 2), (3, 2), (3, 4), (1, 4)]]
     yield from ((ops.Least(places), entries) for places in (False, True))
     true, places = build.const(True, BOOL), parameter(INDEX, 5, 1, limits=(0, 2))

@@ -83,6 +83,16 @@ def following_dims(node: Node, shape: Sequence[int], most: int) -> list[int]:
     return found
 
 
+def field_of(load: Node, lane: int) -> tuple[Linear, int] | None:
+    """If its lanes take one field each of neighbouring short records: the field's offset, and a record's length."""
+    buffer, size = buffer_of(load), step_along(offset_of(load), lane) or 0
+    for first in range(1, len(buffer.shape)) if 1 < size <= NEAR and not buffer.symbols else ():
+        field = flattened(access(load)[1][first:], strides_of(buffer)[first:])
+        if math.prod(buffer.shape[first:]) == size and step_along(field, lane) == 0:
+            return (field, size) if field.bounds[0] >= 0 and field.bounds[1] < size else None
+    return None
+
+
 def is_woven(store: Node, shape: Sequence[int], lane: int) -> bool:
     """Whether it overwrites all the few fields of neighbouring records, with a record in each lane."""
     fields = [d for d in varying(tuple(shape)) if d > lane]

@@ -15,7 +15,7 @@ from typing import TypeAlias, cast
 from lowering import build, ops
 from lowering.analysis.placement import Block
 from lowering.analysis.work import TYPICAL_TRIPS, elements
-from lowering.backends.native.addresses import address_parts, contiguous_axis, is_plain
+from lowering.backends.native.addresses import address_parts, contiguous_axis, is_plain, is_woven
 from lowering.ir.nodes import Node, buffer_of, buffers, postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import Shape
@@ -391,10 +391,13 @@ class Fusion:
         for nest, dims in item.uses:
             times = nest.points / size
             is_summed = any(d is not None and d >= nest.outer_rank for d in dims)
+            last = max(filter(None, dims), default=0)
             if nest.contracts and is_summed and times <= 8:
                 times = 1  # the registers hold all of its uses
             elif nest.contracts and not is_summed:
                 times = math.prod(nest.shape[: nest.outer_rank]) / size
+            elif nest.summed is None and is_woven(nest.node, nest.shape, last):
+                times /= math.prod(nest.shape[last + 1 :])  # a record's fields share it
             elif nest.is_one_by_one and _recomputing(node, size, set()) > PIECES:
                 times *= VECTOR
             repeats += times * nest.frequency / max(item.scope.frequency, 1e-9)

@@ -25,7 +25,7 @@ from lowering.ir.shapes import varying
 from lowering.ops.access import access
 from lowering.scoping import assigned
 from lowering.simplify.linear import affine, linear
-from lowering.thresholds import NEAR, PIECES
+from lowering.thresholds import NEAR, PIECES, SHORT_AXIS
 
 Finish = Callable[[Point], None]
 PieceBody = Callable[[dict[int, Position], dict[int, int], list[Register]], Sequence[Register] | None]
@@ -205,7 +205,7 @@ class Nests:
         """Those that one vector of a transposed copy reads at once, as all of a small matrix."""
         if not isinstance(node.op, ops.Load) or node in self.reader.stored:
             return [lane]
-        dims = following_dims(node, shape, width(shape[across], self.cpu))
+        dims = following_dims(node, shape, SHORT_AXIS)
         tested = (access(node)[0], *(index for index, _ in unproved(node)))
         is_whole = all(set(dims).isdisjoint(varying(own.shape)) for own in tested)
         return dims if is_whole and dims[-1:] == [lane] and across not in dims else [lane]
@@ -226,7 +226,7 @@ class Nests:
             own = {d: ORIGIN.plus(int(k)) for d, k in zip(joined, places)}
             return point._replace(at=tuple(own.get(d, position) for d, position in enumerate(point.at)))
 
-        def block(starts: dict[int, Position], lengths: dict[int, int], _: list[Register]) -> None:
+        def block(starts: dict[int, Position], lengths: dict[int, int]) -> None:
             points = self.points(len(shape), starts, lengths, lane, side)
 
             def read() -> list[Register]:
@@ -246,4 +246,10 @@ class Nests:
                 reader.keep(target, in_target(point), row)
 
         others = [(d, 1) for d, n in enumerate(flat) if d not in (lane, across) and n != 1]
-        self.blocks(flat, [*others, (across, side), (lane, side)], block)
+        # Each block of joined dimensions is written out, since it has its own places in the target.
+        breaks = range(side, length - side + 1, side) if len(joined) > 1 else ()
+
+        def row(outer: dict[int, Position], ones: dict[int, int], _: list[Register]) -> None:
+            self.blocks(flat, [(lane, side)], lambda at, lengths, _: block(outer | at, ones | lengths), breaks=breaks)
+
+        self.blocks(flat, [*others, (across, side)], row)

@@ -1,4 +1,4 @@
-"""Emits `argsort` and `least`. Short lines are sorted one in each lane, and the others in turn, across the lanes."""
+"""Emits `argsort`, `sort` and `least`. Short lines go one in each lane, and the others in turn, across the lanes."""
 
 from __future__ import annotations
 
@@ -8,14 +8,15 @@ from collections.abc import Callable, Sequence
 from lowering import build, ops
 from lowering.backends.native.fusion import LoopNest
 from lowering.backends.native.lanes import width
-from lowering.backends.native.llvm import Register, constant, integers, like, register_element
+from lowering.backends.native.llvm import LlvmFunction, Register, constant, integers, like, register_element
 from lowering.backends.native.nests import Nests, PieceBody
-from lowering.backends.native.network import BLOCK, network_sort
+from lowering.backends.native.network import block_of, network_sort
 from lowering.backends.native.points import ORIGIN, Allocate, Point, Position, Storage
-from lowering.backends.native.radix import load_at, radix_sort
+from lowering.backends.native.radix import element_at, load_at, radix_sort
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node
 from lowering.ir.types import I32, I64, DType, Type
+from lowering.ops.ordering import INFINITY_BITS
 from lowering.schedule.cost.sorting import MOST_EXCHANGED, exchanges, takes_network
 
 Entry = Sequence[Register]
@@ -44,6 +45,17 @@ class _Lines:
 
     def each_line(self, body: Callable[[Point], None]) -> None:
         self.nests.each((*self.nest.shape[:-1], 1), None, body)
+
+    def each_vector(self, line: Point, lanes: int, body: Callable[[Point], None]) -> None:
+        def piece(starts: dict[int, Position], lengths: dict[int, int], _: list[Register]) -> None:
+            body(*self.points(line, starts[self.axis], lengths[self.axis], lanes))
+
+        self.along(self.nest.shape[-1], lanes, piece)
+
+    def call(self, name: str, routine: LlvmFunction, *arrays: Storage) -> None:
+        self.f.declarations |= {**routine.declarations, "\n".join([*routine.lines, "}"]): None}
+        starts = ", ".join(str(self.reader.origin(array)) for array in arrays)
+        self.f.line(f"call void @{name}({starts}, i64 {self.nest.shape[-1]})")
 
     def precedes(self, a: Entry, b: Entry) -> Register:
         f = self.f
@@ -76,17 +88,11 @@ class _Sort(_Lines):
     def emit(self) -> None:
         self.keys, self.length = self.nest.node.args[0], self.nest.shape[-1]
         is_short = takes_network(self.length, self.keys.dtype, self.reader.cpu.vector_bytes // 4)
-        self.words = self.array(I64, self.length + BLOCK)
+        self.words = self.array(I64, self.length + block_of(64))
         self.spare = None if is_short else self.array(I64, self.length)
         self.uppers = self.array(I32, self.length) if self.keys.dtype is I64 else None
         if self.length:
             self.each_line(self.line)
-
-    def each_vector(self, line: Point, lanes: int, body: Callable[[Point], None]) -> None:
-        def piece(starts: dict[int, Position], lengths: dict[int, int], _: list[Register]) -> None:
-            body(*self.points(line, starts[self.axis], lengths[self.axis], lanes))
-
-        self.along(self.length, lanes, piece)
 
     def keep_word(self, point: Point, half: Register, place: Register) -> None:
         upper, lower = (self.f.convert("zext", x, "i64") for x in (half, place))
@@ -110,10 +116,10 @@ class _Sort(_Lines):
         self.keep_word(point, load_at(self.f, self.reader.origin(uppers), "i32", place), place)
 
     def sort(self) -> None:
-        name, routine = ("radix_sort", radix_sort()) if self.spare else ("network_sort", network_sort())
-        self.f.declarations |= {**routine.declarations, "\n".join([*routine.lines, "}"]): None}
-        arrays = ", ".join(str(self.reader.origin(x)) for x in (self.words, self.spare) if x)
-        self.f.line(f"call void @{name}({arrays}, i64 {self.length})")
+        if self.spare:
+            self.call("radix_sort", radix_sort(), self.words, self.spare)
+        else:
+            self.call("network_sort_64", network_sort(64), self.words)
 
     def line(self, line: Point) -> None:
         lanes = width(self.length, self.reader.cpu)
@@ -123,6 +129,70 @@ class _Sort(_Lines):
             self.each_vector(line, 1, functools.partial(self.pack_again, self.uppers))
             self.sort()
         self.each_vector(line, lanes, lambda point: self.reader.keep(self.storage, point, self.place(point)))
+
+
+class _Values(_Lines):
+    """The keys are sorted, and turned back into values. Then any zeros and NaNs get their own bits again, in order."""
+
+    def emit(self) -> None:
+        self.op, self.length = self.nest.node.op_as(ops.Sort), self.nest.shape[-1]
+        self.words = self.array(I32, self.length + block_of(32))
+        self.flip = I32.limits[self.op.descending]
+        """It makes unsigned words of keys, in the order that is wanted."""
+        self.has_twins = self.f.variable(constant(False, "i1", width(self.length, self.reader.cpu)))
+        """Whether some lane has met a value whose key does not give it back."""
+        if self.length:
+            self.each_line(self.line)
+
+    def signed(self, negative: Register, size: Register) -> Register:
+        return self.f.select(self.f.binary("icmp slt", negative, 0), self.f.binary("sub", like(size, 0), size), size)
+
+    def key(self, bits: Register) -> Register:
+        f, size = self.f, self.f.binary("and", bits, I32.limits[1])
+        is_nan = f.binary("icmp sgt", size, INFINITY_BITS)
+        return f.select(is_nan, like(bits, I32.limits[1]), self.signed(bits, size)) if self.op.floats else bits
+
+    def value(self, key: Register) -> Register:
+        f = self.f
+        return f.binary("or", f.binary("and", key, I32.limits[0]), self.signed(key, key)) if self.op.floats else key
+
+    def pack(self, point: Point) -> None:
+        f, bits = self.f, self.read(self.nest.node.args[0], point)
+        self.reader.keep(self.words, point, f.binary("xor", key := self.key(bits), self.flip))
+        differs = self.reader.both(f.binary("icmp ne", self.value(key), bits), self.reader.tail(point))
+        assert differs is not None
+        self.has_twins.set(f.binary("or", self.has_twins.get(), differs))
+
+    def unpack(self, point: Point) -> None:
+        self.reader.keep(
+            self.storage, point, self.value(self.f.binary("xor", self.reader.fetch(self.words, point), self.flip))
+        )
+
+    def restore(self, line: Point, key: int) -> None:
+        """The values that have this key."""
+        f, words, word = self.f, self.reader.origin(self.words), key ^ self.flip
+        first = self.reader.address(self.storage, line)
+
+        def is_earlier(place: list[Register]) -> Register:
+            """The network has left the greatest word behind the line."""
+            return f.binary("icmp ult", load_at(f, words, "i32", place[0]), word)
+
+        def copy(starts: dict[int, Position], _: dict[int, int], place: list[Register]) -> list[Register]:
+            bits = self.read(self.nest.node.args[0], Point((*line.at[:-1], starts[self.axis])))
+            with f.when(has_key := f.binary("icmp eq", self.key(bits), key)):
+                f.line(f"store {bits}, {element_at(f, first, 'i32', place[0])}")
+            return [f.binary("add", place[0], f.convert("zext", has_key, "i64"))]
+
+        self.along(self.length, 1, copy, f.repeat([constant(0)], is_earlier, lambda x: [f.binary("add", x[0], 1)]))
+
+    def line(self, line: Point) -> None:
+        lanes = self.has_twins.initial.lanes
+        self.each_vector(line, lanes, self.pack)
+        self.call("network_sort_32", network_sort(32), self.words)
+        self.each_vector(line, lanes, self.unpack)
+        with self.f.when(self.f.any(self.has_twins.take())), self.reader.nested():
+            for key in (0, I32.limits[1]) if self.op.floats else ():
+                self.restore(line, key)
 
 
 class _Insertion(_Lines):
@@ -197,4 +267,6 @@ class _Insertion(_Lines):
 def put_in_order(nests: Nests, nest: LoopNest, storage: Storage, allocate: Allocate) -> None:
     """A `least` stores its twin as well."""
     sort = _Exchanges if nest.shape[-1] <= MOST_EXCHANGED else _Sort
-    (sort if isinstance(nest.node.op, ops.Argsort) else _Insertion)(nests, nest, storage, allocate).emit()
+    {ops.Argsort: sort, ops.Sort: _Values, ops.Least: _Insertion}[type(nest.node.op)](
+        nests, nest, storage, allocate
+    ).emit()

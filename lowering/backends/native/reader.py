@@ -13,7 +13,7 @@ import numpy as np
 from lowering import build, ops
 from lowering.analysis.patterns import moving, rises_by_at_most_one, table
 from lowering.backends.native import arithmetic
-from lowering.backends.native.addresses import flattened, masks_cheaply, offset_of, step_along, unproved
+from lowering.backends.native.addresses import field_of, flattened, masks_cheaply, offset_of, step_along, unproved
 from lowering.backends.native.llvm import LlvmFunction, Register, constant, integers, memory_element, register_element
 from lowering.backends.native.memory import NOWHERE, Shuffled, VectorAddress, woven
 from lowering.backends.native.points import Point, scaled
@@ -215,8 +215,22 @@ class Reader(Values):
 
         return self.f.branch(self.f.intrinsic("expect", usual, 1), within, beyond)[0]
 
+    def from_records(self, node: Node, point: Point) -> Register | None:
+        """One field of neighbouring records, all within bounds. They are loaded whole, once for all their fields."""
+        if not isinstance(node.op, ops.Load) or point.lane is None or not 1 < point.live == point.lanes:
+            return None
+        if (record := field_of(node, point.lane)) is None or (field := self.terms(record[0], point))[0]:
+            return None
+        (base, element, offset), size = self.base(node, point), record[1]
+        terms, start = self.terms(offset, point)
+        memory = VectorAddress(self.pointer(base, element, terms, start - field[1]), element, point.lanes * size)
+        self.fetch_ahead(node, point, memory)
+        return self.f.shuffle(memory.read(self.f, None), None, range(field[1], memory.lanes, size))
+
     def masked_load(self, node: Node, point: Point, valid: Register | None, inside: Register | None) -> Register:
         mask = self.both(valid, inside)
+        if mask is None and (bits := self.from_records(node, point)) is not None:
+            return self.decoded(node, bits, node.dtype)
 
         def move(memory: Address) -> list[Register]:
             self.fetch_ahead(node, point, memory)

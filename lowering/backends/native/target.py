@@ -7,6 +7,7 @@ from functools import partial
 from lowering.backends.native.passes.carries import store_carries
 from lowering.backends.native.passes.checkpoints import checkpoint_tapes
 from lowering.backends.native.passes.exits import leave_early
+from lowering.backends.native.passes.fields import move_records
 from lowering.backends.native.passes.insertions import insert_directly
 from lowering.backends.native.passes.narrow import narrow_products
 from lowering.backends.native.passes.permutations import invert_permutations
@@ -16,7 +17,7 @@ from lowering.backends.native.passes.slots import into_slots
 from lowering.backends.native.passes.steps import swap_buffers
 from lowering.backends.native.passes.strip_mining import strip_mine
 from lowering.backends.passes.late_sums import postpone_lane_sums
-from lowering.backends.passes.sorts import fit_sorts
+from lowering.backends.passes.sorts import fit_sorts, sort_values
 from lowering.backends.passes.states import spread_scans
 from lowering.backends.passes.trees import combine_in_trees
 from lowering.cpus import Cpu
@@ -28,12 +29,13 @@ from lowering.passes.tiling.widen import widen_sums
 from lowering.schedule.blocking import Blocking
 
 _OWN: Passes = {
-    "sorts": unscheduled(fit_sorts),
+    "sorts": unscheduled(lambda program: fit_sorts(sort_values(program))),
     "insertions": unscheduled(insert_directly),
     "permutations": unscheduled(invert_permutations),
     "carries": unscheduled(store_carries),
     "steps": unscheduled(swap_buffers),
     "skew": skew,
+    "fields": move_records,
     "strip_mining": strip_mine,
     "exits": unscheduled(leave_early),
     "sliding": unscheduled(slide_windows),
@@ -52,7 +54,7 @@ _OWN: Passes = {
 def _pipeline(cpu: Cpu) -> Pipeline:
     narrow = "narrow" if cpu.has_bf16_dot else ""
     blocks = "accumulate zeroing.2 trees folds insertions project pad strong_zero"
-    loops = "checkpoints zeroing strip_mining stream exits sliding"  # `stream` cannot cut what the last two make
+    loops = "checkpoints fields zeroing strip_mining stream exits sliding"  # `stream` cannot cut what the last two make
     return Pipeline(
         listed("specialize simplify bounds sorts permutations carries steps read_back unmerge long_scans", _OWN),
         listed(f"skew {SHAPING} {loops} sizes headroom spread split widen distribute", _OWN),

@@ -13,19 +13,22 @@ sort again.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 from lowering import build, ops
 from lowering.analysis.lengths import longest
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Program, Region, postorder
-from lowering.ir.rewrite import Rewriter, Substitution
+from lowering.ir.rewrite import Rewriter, Substitution, replaced
+from lowering.ir.types import F32, I32, Type
 from lowering.passes.blocks.pad import MOST_PADDED
 from lowering.rewriting.blocks import wants_blocks
+from lowering.rewriting.keys import as_indices, gathered, keys_of
 from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.nests import nodes_with
 from lowering.rewriting.ranks import counted
-from lowering.schedule.cost.sorting import MOST_EXCHANGED
+from lowering.schedule.cost.sorting import MOST_EXCHANGED, MOST_SORTED
 from lowering.thresholds import GROWTH, MOST_COUNTED
 
 
@@ -85,13 +88,34 @@ class _Placer(Materialiser):
         if isinstance(node.op, ops.Take) and (first := self.first_places(node)) is not None:
             return first
         new = super().visit(node)
-        if not isinstance(node.op, ops.Argsort):
+        if not isinstance(node.op, ops.Argsort | ops.Sort):
             return new
-        if _is_unbounded(new) or MOST_EXCHANGED < upper(new.shape[-1]) <= MOST_COUNTED:
+        is_between = isinstance(length := new.shape[-1], int) and MOST_EXCHANGED < length <= MOST_COUNTED
+        if _is_unbounded(new) or (is_between and isinstance(node.op, ops.Argsort)):
             return counted(new.args[0], new.shape[-1])
         is_alone = wants_blocks(new.shape, new.rank - 1) and self.items == 1 and self.can_materialise(new)
         return self.materialise([new])[0] if is_alone else new
 
 
+def _sorted_values(sort: Node) -> Iterator[tuple[Node, Node]]:
+    """The reads of values at the places of their own keys, each with the `sort` that it equals."""
+    (keys,), length = sort.args, sort.shape[-1]
+    for x, descending in itertools.product(postorder([keys]), (False, True)):
+        is_like = not x.regions and x.types in [(Type(dtype, keys.shape),) for dtype in (F32, I32)]
+        if is_like and keys_of(x, descending) is keys:
+            words = build.emit(ops.Sort(descending, x.dtype is F32), build.bitcast(x, I32))
+            yield gathered(x, as_indices(sort, length)), build.bitcast(words, x.dtype)
+
+
+def sort_values(program: Program) -> Program:
+    """For a back end with code for `sort`. It moves half as many bytes, and is used where no place is needed."""
+    found: dict[Node, Node] = {}
+    for sort in nodes_with(program, ops.Argsort):
+        if isinstance(length := sort.shape[-1], int) and MOST_EXCHANGED < length <= MOST_SORTED:
+            own = dict(_sorted_values(sort))
+            found |= {} if sort in postorder(program.body.roots, within=lambda x: x not in own) else own
+    return replaced(program, found)
+
+
 def fit_sorts(program: Program) -> Program:
-    return _Placer().program(_Versioner().program(program)) if nodes_with(program, ops.Argsort) else program
+    return _Placer().program(_Versioner().program(program)) if nodes_with(program, ops.Argsort | ops.Sort) else program

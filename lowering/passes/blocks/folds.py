@@ -23,7 +23,7 @@ from collections.abc import Mapping, Sequence
 from lowering import build, ops
 from lowering.analysis.frames import Additive, additive, only_picks, payload_at, without_terms
 from lowering.analysis.lengths import longest
-from lowering.analysis.predicates import candidates, differing, does_nothing, guards, is_worth_a_branch
+from lowering.analysis.predicates import candidates, differing, does_nothing, guards, is_worth_a_branch, saves_work
 from lowering.analysis.work import estimate, share_of_partition
 from lowering.ir.nodes import Node, Program, Region, postorder
 from lowering.ir.rewrite import Rewriter, Substitution, inline
@@ -107,7 +107,8 @@ class _Lowering(Rewriter):
         return self.sweep(node.args, body, predicates, node.op)
 
     def candidates(self, body: Region) -> list[Node]:
-        return [node for node in candidates(body) if not self.machine.matrix_rows or is_worth_a_branch(node, body)]
+        pays = is_worth_a_branch if self.machine.matrix_rows else saves_work
+        return [node for node in candidates(body) if pays(node, body)]
 
     def sweep(self, args: Sequence[Node], whole: Region, predicates: Sequence[Node], op: ops.Sweep) -> Sequence[Node]:
         predicates = [] if "project" in self.disabled else predicates

@@ -36,7 +36,8 @@ def _waits_for_loops(fold: Node) -> bool:
     """Whether much of its work lies in sorts or in ordered loops that come before it, which each part would repeat."""
     before = (node for node in postorder([fold]) if node.free <= fold.free)
     results = [(x, x.args[0] if isinstance(x.op, ops.Result) else x) for x in before]
-    repeated = [x for x, maker in results if isinstance(maker.op, ops.Argsort | ops.Loop | ops.While) and not x.regions]
+    kinds = ops.Argsort, ops.Sort, ops.Loop, ops.While
+    repeated = [x for x, maker in results if isinstance(maker.op, kinds) and not x.regions]
     return bool(repeated) and Work(repeated).total > TOLERATED_SHARE * Work(build.results(fold)).total
 
 

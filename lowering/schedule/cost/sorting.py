@@ -12,6 +12,8 @@ WORDS = LINE // 8
 """Of 64 bits, in the widest vector. A network holds as many vectors at once, which make a block."""
 MOST_EXCHANGED = 32
 """Up to this length each lane sorts a line of its own, by exchanges that are all written out."""
+MOST_SORTED = 1 << 17
+"""Beyond this length, a network of values takes longer than a radix sort of their places."""
 
 
 @functools.cache
@@ -39,6 +41,11 @@ def _network(length: int) -> float:
 def takes_network(length: int, keys: DType, lanes: int) -> bool:
     """A word must hold a whole key. Only the widest vectors have an instruction for the lesser of two words."""
     return keys.bytes == 4 and lanes == 2 * WORDS and _network(length) < _radix(length, keys)
+
+
+def sorting_values(length: int, lanes: int) -> float:
+    """A vector holds twice as many, and each block has one more round."""
+    return 1.25 * _network(-(-length // 2)) * 2 * WORDS / lanes
 
 
 def sorting(length: int, keys: DType, lanes: int) -> float:

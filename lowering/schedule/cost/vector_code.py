@@ -18,7 +18,7 @@ from lowering.ops.contraction import label_sizes, labels
 from lowering.ops.movement import unviewed
 from lowering.schedule.cost.estimate import Cause, Charge, Estimate, is_a_call, misses
 from lowering.schedule.cost.lanes import ADDITION, GATHER, HORIZONTAL, transposing
-from lowering.schedule.cost.sorting import sorting
+from lowering.schedule.cost.sorting import sorting, sorting_values
 from lowering.schedule.features import Inventory, Traffic, chain, is_gathered, sums_rows
 from lowering.schedule.trips import Turn
 from lowering.thresholds import MANY_USES, PIECES
@@ -79,6 +79,8 @@ class VectorCode(Estimate):
                 return _NEST + min(ADDITION * length * lines, _ACROSS_LANES * self.vectors(x.shape))
             case ops.Argsort():
                 return self.elements(x.shape[:-1]) * sorting(self.length(x.shape[-1]), x.dtype, self.machine.lanes)
+            case ops.Sort():
+                return self.elements(x.shape[:-1]) * sorting_values(self.length(x.shape[-1]), self.machine.lanes)
             case ops.Least():
                 return _ACROSS_LANES * self.elements(node.shape[:-1]) + self.vectors(node.op.domain(node)) * instruction
             case ops.Copy():

@@ -151,13 +151,7 @@ class _Chooser:
 
     def windows(self, strided: Level, serial: Sequence[Level]) -> Runs | None:
         """Where rows add along a buffer whose copies would cost more than to pass over the other parts' rows."""
-        if (
-            not self.machine.near_bytes
-            or len(self.nest) != 2
-            or len(serial) != 1
-            or serial[0] is not self.nest[-1]
-            or self.not_summed
-        ):
+        if not self.machine.near_bytes or len(serial) != 1 or serial[0] is not self.nest[-1] or self.not_summed:
             return None
         if any(effect.regions for effect in self.effects) or self.small or not share_of_partition(serial[0].length):
             return None

@@ -58,7 +58,7 @@ def better_steps(
     guess = Candidate(frozenset(steps.items()), sum(own.seconds for own in guessed))
     tries = affordable_tries(guess.seconds * machine.clock, sum(stage.entries for stage in stages))
     # The model puts the lanes along whichever axis fills them. The code may need this one, so it stays a vector long.
-    sorts = (node for stage in stages for _, node in stage.of_kind(ops.Argsort))
+    sorts = (node for stage in stages for kind in (ops.Argsort, ops.Sort) for _, node in stage.of_kind(kind))
     lines = {size for node in sorts if upper(node.shape[-1]) > MOST_EXCHANGED for size in node.shape}  # one at a time
     shortest = {size: machine.lanes if steps[size] >= machine.lanes and size not in lines else 1 for size in limits}
     least = sum(own.least_seconds for own in guessed)

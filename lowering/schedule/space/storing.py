@@ -7,9 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from lowering.machine import Machine
+from lowering.machine import Machine, MatrixUnit
 
 MOST_GROWTH = 2
+ANY_MACHINE = Machine("any", 1, lanes=16, matrix=MatrixUnit(16, rounds=True, terms=256), shared_bytes=0)
+"""For what is chosen before the machine is known. This one multiplies faster than a CPU and slower than a GPU, beside
+its memory. Nothing stays in its caches from one stage to the next.
+"""
 
 
 def room(sizes: Iterable[int]) -> int:

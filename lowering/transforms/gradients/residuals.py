@@ -18,7 +18,6 @@ from lowering.ir.intervals import fits_32_bits
 from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, count_uses, inputs, postorder
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BOOL, F32, I32, INDEX
-from lowering.machine import Machine, MatrixUnit
 from lowering.ops import control
 from lowering.ops.dynamic import buffer_for, is_fixed
 from lowering.passes.pipeline import without_machine
@@ -26,14 +25,9 @@ from lowering.rewriting.cuts import linear_arguments
 from lowering.rewriting.materialise import Home, Place, place_of
 from lowering.rewriting.nests import Level, counters_of
 from lowering.schedule.sites import Site
-from lowering.schedule.space.storing import is_worth_storing, room
+from lowering.schedule.space.storing import ANY_MACHINE, is_worth_storing, room
 from lowering.thresholds import CACHED
 from lowering.transforms.gradients.cotangents import new_name
-
-ANY_MACHINE = Machine("any", 1, lanes=16, matrix=MatrixUnit(16, rounds=True, terms=256), shared_bytes=0)
-"""Residuals are chosen before the machine is known. This one multiplies faster than a CPU and slower than a GPU, beside
-its memory. Nothing stays in its caches until the backward pass.
-"""
 
 
 def _pays(node: Node) -> bool:

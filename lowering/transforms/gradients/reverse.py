@@ -34,6 +34,7 @@ from lowering.options import Options
 from lowering.passes.canonical.bounds import mark_bounds
 from lowering.passes.pipeline import shaped
 from lowering.passes.tiling.fuse import fuse_loads
+from lowering.passes.tiling.shifts import store_shifted
 from lowering.rewriting.nests import Level, largest, statements
 from lowering.rewriting.pruning import prune
 from lowering.rewriting.snapshots import read_arguments
@@ -299,7 +300,7 @@ class Gradient:
         # Whole-tensor statements are differentiated as they stand, so that each gradient finds its own axes.
         program = scatters_in_order(mark_bounds(with_rules_spent(prune(program), self.chosen)), self.chosen)
         has_loops = any(node.regions and node.types for node in program.body.reached)
-        self.program = prune(shaped(read_arguments(program)) if has_loops else fuse_loads(program))
+        self.program = prune(shaped(read_arguments(program)) if has_loops else fuse_loads(store_shifted(program)))
         self.residuals = Residuals(self.program, options.residuals)
         self.forward = self.residuals.forward
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from lowering import build, ops
 from lowering.analysis.predicates import conjuncts
 from lowering.analysis.work import elements, is_light
-from lowering.ir.nodes import Node, Program, Region, buffer_of
+from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers
 from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.shapes import varying
 from lowering.ir.types import BOOL, Buffer
@@ -22,9 +22,8 @@ from lowering.ops.access import access, access_shape, adds
 from lowering.ops.dynamic import true_shape
 from lowering.rewriting.slicing import gather
 from lowering.schedule.features import Work
-from lowering.schedule.space.storing import is_worth_storing
+from lowering.schedule.space.storing import ANY_MACHINE, is_worth_storing
 from lowering.simplify.linear import affine
-from lowering.transforms.gradients.residuals import ANY_MACHINE
 
 
 def _shift(store: Node) -> tuple[int, ...] | None:
@@ -46,7 +45,7 @@ def _shift(store: Node) -> tuple[int, ...] | None:
 
 def _stencil(program: Program, buffer: Buffer) -> dict[Node, tuple[int, ...]]:
     """Every access to the buffer, with its shift. Empty unless all have one, they differ, and gathering pays."""
-    accesses = {x for x in program.body.reached if isinstance(x.op, ops.Memory) and x.op.buffer.home is buffer}
+    accesses = {x for x in program.body.reached if isinstance(x.op, ops.Memory) and x.op.buffer is buffer}
     shifts = {x: shift for x in program.body.effects if x in accesses and (shift := _shift(x)) is not None}
     if len(shifts) < len(accesses) or len(set(shifts.values())) < 2:
         return {}
@@ -94,5 +93,6 @@ class _Gatherer(Rewriter):
 
 
 def gather_shifts(program: Program) -> Program:
-    stencils = [stencil for buffer in program.outputs if (stencil := _stencil(program, buffer))]
+    written = buffers(program.body.roots, ops.Store)
+    stencils = [stencil for buffer in written if (stencil := _stencil(program, buffer))]
     return _Gatherer(stencils).program(program) if stencils else program

@@ -4,6 +4,10 @@
                                                  max(fours[i], twos[i + 4])
 
 Each result still combines just the terms of its window, so only their order changes. Nothing is subtracted.
+
+Windows that start several elements apart would shuffle each term. The line is dealt out into its *phases* once instead.
+
+    x[2 * i + k]      ->      phases[p, i] = x[2 * i + p];  phases[k % 2, i + k // 2]
 """
 
 from __future__ import annotations
@@ -14,7 +18,7 @@ import itertools
 from lowering import build, ops
 from lowering.analysis.exponents import sums_in_exponents
 from lowering.analysis.work import estimate
-from lowering.ir.nodes import Node, Program, constant
+from lowering.ir.nodes import Node, Program, buffer_of, constant, postorder
 from lowering.ir.rewrite import ByRule, Rewriter
 from lowering.ir.shapes import varying
 from lowering.ir.types import INDEX, Dim
@@ -76,10 +80,35 @@ def _by_doubling(runs: Node, combine: ops.Function, axis: int, count: Dim, width
     return functools.reduce(combine, parts)
 
 
+def _from_phases(load: Node) -> Node | None:
+    if not isinstance(load.op, ops.Load) or load.effect or not load.rank or constant(access(load)[0]) is not True:
+        return None
+    *rows, last = access(load)[1]
+    if (pattern := affine(last)) is None or len(pattern.steps) != 2:
+        return None
+    window, along = sorted(pattern.steps, key=pattern.steps.__getitem__)
+    step, width, rank = pattern.steps[along], load.shape[window], load.rank
+    is_shared = pattern.steps[window] == 1 < step and isinstance(width, int) and width > 2 * step
+    if (
+        not is_shared
+        or estimate(load.shape[along]) < VECTOR
+        or any({along, window} & {*varying(x.shape)} for x in rows)
+    ):
+        return None
+    length = build.dim(build.index(load.shape[along]) + (estimate(width) - 1) // step)
+    starts, phases = build.along(build.span(0, length), along, rank), build.along(build.span(0, step), window, rank)
+    line = build.load(buffer_of(load), [*rows, pattern.base.node() + starts * step + phases])
+    turned = build.view(line, (window, along, *(None if k in (window, along) else k for k in range(rank))))
+    term, start = (build.coordinate(load.shape, axis) for axis in (window, along))
+    return build.take(turned, [term % step, start + term // step], inside=True)
+
+
 def slide_windows(program: Program) -> Program:
     """A score keeps its order, since another plan must find the same bits."""
 
     def rule(new: Rewriter, node: Node) -> Node | None:
+        if node in strided:
+            return _from_phases(Rewriter.visit(new, node))
         if node not in windows:
             return None
         op, terms = node.op_as(ops.Reduce), new(node.args[0])
@@ -90,4 +119,7 @@ def slide_windows(program: Program) -> Program:
 
     windows = {node for node in nodes_with(program, ops.Reduce) if _on_lines(node, node.args[0])[1]}
     windows -= sums_in_exponents(program) if windows else set()
-    return ByRule(rule).program(program) if windows else program
+    terms = (x.args[0] for x in nodes_with(program, ops.Reduce))
+    parts = postorder(terms, lambda x: x.args if isinstance(x.op, ops.Elementwise) else ())
+    strided = {node for node in parts if _from_phases(node) is not None}
+    return ByRule(rule).program(program) if windows or strided else program

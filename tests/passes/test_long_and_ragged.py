@@ -1,0 +1,106 @@
+"""Work and memory grow no faster than the program does: chains of stencils, long masks, ragged gradients."""
+
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import intent
+import intent.language as I
+from lowering import cpus
+
+F = I.f32
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def smoothed(xp, u, steps):
+    for _ in range(steps):
+        around = xp.pad(u, ((1, 1), (1, 1)))
+        u = xp.tanh(u + 0.1 * (around[:-2, 1:-1] + around[2:, 1:-1] + around[1:-1, :-2] + around[1:-1, 2:] - 4 * u))
+    return u
+
+
+@intent.kernel
+def chain(x: I.In[F, ("H", "W")], y: I.Out[F, ("H", "W")], STEPS: I.Constexpr[int]):
+    y[:, :] = smoothed(I, x[:, :], STEPS)
+
+
+@pytest.mark.parametrize("target", ["avx2", "h100", "tpu"])
+def test_each_stencil_of_a_chain_is_computed_once(target):
+    assert (
+        str(chain.options(target=target).lower(jax.ShapeDtypeStruct((1024, 1024), jnp.float32), 6)).count("tanh(") == 6
+    )
+
+
+@pytest.mark.parametrize("backend", ["native", "xla"])
+def test_a_chain_of_stencils_and_its_gradient(backend):
+    x, kernel = normal(203, 301), chain.options(backend=backend)
+    found, expected = (jax.vjp(function, x) for function in (lambda x: kernel(x, 4), lambda x: smoothed(jnp, x, 4)))
+    assert_allclose(found[0], expected[0], atol=1e-5)
+    assert_allclose(found[1](x), expected[1](x), atol=1e-4)
+
+
+@intent.kernel
+def banded(q: I.In[F, ("N", "D")], v: I.In[F, ("N", "D")], y: I.Out[F, ("N", "D")]):
+    i = I.arange(q.shape[0])
+    gap = i[:, None] - i[None, :]
+    y[:, :] = I.softmax(I.select((gap >= 0) & (gap < 256), q @ q.T, -I.inf), 1) @ v
+
+
+def test_a_window_keeps_its_blocks_at_any_length():
+    shapes = ([jax.ShapeDtypeStruct((length, 64), jnp.float32)] * 2 for length in (1 << 14, 1 << 19))
+    short, long = (banded.options(target="avx512").lower(*own) for own in shapes)
+    assert list(short.schedule.values()) == list(long.schedule.values())
+    assert long.seconds == pytest.approx(32 * short.seconds, rel=0.5)
+
+
+@intent.kernel
+def within_documents(x: I.In[F, ("N",)], ids: I.In[I.i32, ("N",)], y: I.Out[F, ("N",)]):
+    def summarize(values, labels):
+        return I.select(ids[:][:, None] == labels[None, :], values[None, :], 0.0).sum(1)
+
+    y[:] = I.region_fold((x[:], ids[:]), 0, summarize, lambda a, b: a + b, 0.0)
+
+
+def test_the_blocks_of_a_long_axis_are_tested_by_groups():
+    ids, x = np.arange(10001, dtype=np.int32) // 37, np.round(normal(10001) * 8)
+    ids[[5, 9000]] = ids[4000]
+    plan = within_documents.options(backend="native", tile=64, chunk=16).lower(x, ids)
+    assert str(plan).count('blocks="tested"') == 2
+    assert (plan(x, ids) == np.bincount(ids, x)[ids]).all()
+    tiles, chunks = ([set(ids[k : k + step]) for k in range(0, len(ids), step)] for step in (64, 16))
+    visited = sum(not a.isdisjoint(b) for a in tiles for b in chunks)
+    assert (plan.blocks.total, plan.blocks.full + plan.blocks.mixed) == (len(tiles) * len(chunks), visited)
+
+
+@intent.kernel
+def row_gradients(
+    columns: I.In[I.i32, ("Z",)], starts: I.In[I.i32, ("R",)], y: I.Out[F, ("Z",)], totals: I.Out[F, (50,)]
+):
+    for row in I.parallel(starts.shape[0] - 1):
+        own = I.domain(starts[row], starts[row + 1])
+        I.scatter_reduce(y, own, I.cast(columns[own] + row, F), "add")
+        I.scatter_reduce(totals, columns[own], 1.0, "add")
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_ragged_rows_add_in_windows(overlaps):
+    rng, count = np.random.default_rng(0), 200_000
+    starts, columns = np.sort(rng.integers(0, count, 3001, np.int32)), rng.integers(0, 50, count, np.int32)
+    starts[rng.integers(0, 3001, 20 * overlaps)] = rng.integers(0, count, 20 * overlaps)
+    y, totals = np.zeros(count), np.zeros(50)
+    for row, own in enumerate(map(slice, starts, starts[1:])):
+        y[own] += columns[own] + row
+        totals += np.bincount(columns[own], minlength=50)
+    plan = row_gradients.options(backend="native", target="cpu").lower(columns, starts)
+    assert (
+        any(site.startswith("windows") and way == "yes" for site, way in plan.schedule.items())
+        or cpus.host().cores == 1
+    )
+    for found, expected in zip(plan(columns, starts), (y, totals), strict=True):
+        assert (found == expected).all()
