@@ -62,7 +62,7 @@ SHARED: Passes = {
     "read_back": unscheduled(read_back),
     "unmerge": unscheduled(unmerge),
     "long_scans": unscheduled(block_scans),
-    "fuse_loads": unscheduled(lambda program: fuse_loads(store_shifted(program))),
+    "fuse_loads": lambda program, scheduler: fuse_loads(store_shifted(program, scheduler.machine.near_bytes > 0)),
     "vectorize": vectorize,
     "axes": find_axes,
     "fuse_chunks": unscheduled(fuse_chunks),

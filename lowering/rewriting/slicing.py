@@ -12,6 +12,8 @@ from typing import TypeAlias
 
 from lowering import build, ops
 from lowering.analysis.liveness import Liveness
+from lowering.analysis.patterns import is_computed
+from lowering.analysis.verifier import is_inside
 from lowering.analysis.work import is_light
 from lowering.ir.intervals import upper
 from lowering.ir.nodes import Node, Region, buffer_of, constant, postorder
@@ -86,13 +88,13 @@ class Slicer:
             owners.update(control.carriers([field[0]]))
             return [*control.sources(*field), *tests(field[0])]
 
-        def is_inside(node: Node) -> bool:
+        def is_in_a_loop(node: Node) -> bool:
             return not node.free.isdisjoint(owners)
 
-        flows = ((node, self._operand_axes(node, axis)) for node, axis in self.reached if is_inside(node))
+        flows = ((node, self._operand_axes(node, axis)) for node, axis in self.reached if is_in_a_loop(node))
         whole = [x for node, axes in flows for x, own in zip(node.args, axes or ()) if own is None]
         whole += [*self.blocked, *(x for owner in self.fields for x in tests(owner))]
-        return {carried[x] for x in postorder(whole, needs, is_inside) if x in carried}
+        return {carried[x] for x in postorder(whole, needs, is_in_a_loop) if x in carried}
 
     def _enter(self, owner: Node) -> None:
         self.carried |= control.carriers([owner])
@@ -219,6 +221,8 @@ def gather(x: Node, picks: Sequence[Node], rank: int, valid: Node | None = None)
             return node
         picks = [build.index(0) if length == 1 else pick for pick, length in zip(picks, node.shape)]
         picks = [pick.args[0] if isinstance(pick.op, ops.Broadcast) else pick for pick in picks]
+        if valid.rank and is_computed(valid) and is_inside(picks, node.shape):
+            valid = build.const(True, BOOL)  # the parts of a stack then share their work, at their own shape
         key = (node, valid, *picks)
         if key not in memo:
             if len(memo) > _GATHER_BUDGET:

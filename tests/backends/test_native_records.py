@@ -88,3 +88,15 @@ def test_an_extreme_keeps_a_nan_from_any_place(native, length):
     x = whole_numbers(2 * length + 40, length, most=99)
     x[np.arange(length), np.arange(length)] = np.nan
     assert_array_equal(native(extremes)(x, x.T.copy()), (x.max(1), x.min(1)))
+
+
+@pytest.mark.parametrize("length", [3, 16, 21, 64])
+def test_a_short_table_is_looked_up_in_registers(native, length):
+    @intent.kernel
+    def decoded(tables: I.In[F, ("B", "K")], codes: I.In[I.i32, ("B", "N")], y: I.Out[F, ("B", "N")]):
+        for b in I.parallel(codes.shape[0]):
+            y[b] = tables[b, codes[b]]
+
+    tables, codes = whole_numbers(3, length, most=99), whole_numbers(3, 1001, most=length + 70, dtype=np.int32)
+    expected = np.take_along_axis(tables, codes % length, 1)
+    assert_array_equal(native(decoded)(tables, codes), np.where((codes >= 0) & (codes < length), expected, np.nan))

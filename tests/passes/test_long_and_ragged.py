@@ -1,6 +1,5 @@
 """Work and memory grow no faster than the program does: chains of stencils, long masks, ragged gradients."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -104,3 +103,35 @@ def test_ragged_rows_add_in_windows(overlaps):
     )
     for found, expected in zip(plan(columns, starts), (y, totals), strict=True):
         assert (found == expected).all()
+
+
+def butterflies(xp, v):
+    for level in range(7):
+        halves = v.reshape(v.shape[0], -1, 2, 1 << level)
+        low, high = halves[:, :, 0], halves[:, :, 1]
+        v = xp.stack([low + high, xp.tanh(low - high)], 2).reshape(v.shape)
+    return v
+
+
+@pytest.mark.parametrize("backend", ["native", "xla"])
+def test_butterflies_and_their_gradient(backend):
+    @intent.kernel
+    def transformed(x: I.In[F, ("B", 128)], y: I.Out[F, ("B", 128)]):
+        y[:, :] = butterflies(I, x[:, :])
+
+    x, kernel = normal(301, 128), transformed.options(backend=backend)
+    assert backend == "xla" or str(kernel.lower(x)).count("tanh(") == 7
+    found, expected = (jax.vjp(function, x) for function in (kernel, lambda x: butterflies(jnp, x)))
+    assert_allclose(found[0], expected[0], atol=1e-4)
+    assert_allclose(found[1](x), expected[1](x), atol=1e-3)
+
+
+def test_the_parts_of_a_stack_share_their_work():
+    @intent.kernel
+    def turned(x: I.In[F, ("N",)], y: I.Out[F, ("N", 3)]):
+        grown = I.exp(x[:])
+        y[:, :] = I.stack([grown, grown + 1, grown * x], 1)
+
+    x = normal(1001)
+    assert str(turned.lower(x)).count("exp(") == 1
+    assert_allclose(turned(x), np.stack([np.exp(x), np.exp(x) + 1, np.exp(x) * x], 1), rtol=1e-6)

@@ -13,9 +13,17 @@ import numpy as np
 from lowering import build, ops
 from lowering.analysis.patterns import moving, rises_by_at_most_one, table
 from lowering.backends.native import arithmetic
-from lowering.backends.native.addresses import field_of, flattened, masks_cheaply, offset_of, step_along, unproved
+from lowering.backends.native.addresses import (
+    field_of,
+    flattened,
+    masks_cheaply,
+    offset_of,
+    step_along,
+    table_row,
+    unproved,
+)
 from lowering.backends.native.llvm import LlvmFunction, Register, constant, integers, memory_element, register_element
-from lowering.backends.native.memory import NOWHERE, Shuffled, VectorAddress, woven
+from lowering.backends.native.memory import NOWHERE, Shuffled, VectorAddress, picked, woven
 from lowering.backends.native.points import Point, scaled
 from lowering.backends.native.values import Values
 from lowering.cpus import Cpu
@@ -227,10 +235,28 @@ class Reader(Values):
         self.fetch_ahead(node, point, memory)
         return self.f.shuffle(memory.read(self.f, None), None, range(field[1], memory.lanes, size))
 
+    def looked_up(self, node: Node, point: Point) -> Register | None:
+        """From a row so short that a few registers hold it. A lane whose index is out of bounds gets any element."""
+        if not isinstance(node.op, ops.Load) or point.lane is None or point.lanes != self.cpu.vector_bytes // 4:
+            return None
+        if (row := table_row(node, point.lane, self.cpu)) is None:
+            return None
+        element, length = memory_element(node.dtype), buffer_of(node).shape[-1]
+        terms, start = self.terms(row, point)
+
+        def part(first: int) -> Register:
+            where = self.pointer(self.pointers[buffer_of(node).home], element, terms, start + first)
+            live = self.tail(point._replace(live=min(length - first, point.lanes)))
+            return VectorAddress(where, element, point.lanes).read(self.f, live)
+
+        places = self.splat(self.evaluate(linear(access(node)[1][-1]), point, "i32"), point.lanes)
+        return picked(self.f, list(map(part, range(0, length, point.lanes))), places)
+
     def masked_load(self, node: Node, point: Point, valid: Register | None, inside: Register | None) -> Register:
         mask = self.both(valid, inside)
-        if mask is None and (bits := self.from_records(node, point)) is not None:
-            return self.decoded(node, bits, node.dtype)
+        bits = self.looked_up(node, point) or (None if mask else self.from_records(node, point))
+        if bits is not None:
+            return self.filled(node, self.decoded(node, bits, node.dtype), valid, inside)
 
         def move(memory: Address) -> list[Register]:
             self.fetch_ahead(node, point, memory)

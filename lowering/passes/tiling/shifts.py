@@ -3,26 +3,33 @@
     u = f(x[left], x[right])                  t[:] = f(x[left], x[right])
     y[:] = g(u[left], u[right])       ->      y[:] = g(t[left], t[right])
 
-Otherwise each `take` computes its own copy of the value, and along a chain of stencils those copies multiply.
+Otherwise each `take` computes its own copy of the value, and along a chain of stencils those copies multiply. The same
+goes for a small computed table that is looked up often, and for butterflies, which regroup a row again and again.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 
-from lowering import ops
+from lowering import build, ops
 from lowering.analysis.patterns import is_computed
 from lowering.analysis.work import elements, is_light
 from lowering.ir.nodes import Node, Program, buffers, cached, postorder
 from lowering.ir.types import INDEX
+from lowering.ops.access import access
 from lowering.ops.dynamic import is_fixed
 from lowering.ops.movement import unviewed
 from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.nests import nodes_with
 from lowering.schedule.space.storing import ANY_MACHINE, is_worth_storing, room
+from lowering.thresholds import LARGE_BLOCK, PIECES
 
 _LOAD = 2
 """In the units of `Op.cost`."""
+
+
+def _is_computed_in_place(node: Node) -> bool:
+    return isinstance(node.op, ops.Elementwise | ops.Movement | ops.Take)
 
 
 def _share(take: Node) -> float:
@@ -45,39 +52,62 @@ def _operations(value: Node) -> float:
 def _repeats(program: Program) -> dict[Node, float]:
     """How often takes go over each computed value. One that a loop moves is a chunk, and does not count.
 
-    What only pads, joins or moves values passes its count on to them.
+    What only pads, joins or moves values passes its count on to them. Copies at many shifts share much of their work,
+    so only a few count. A reshape hides which elements its takes share, so each of those counts in full.
     """
-    counts, found = defaultdict[Node, float](float), {}
+    shifts, lookups, found = defaultdict[Node, float](float), defaultdict[Node, float](float), {}
     for node in reversed(list(postorder(program.body.roots))):
         if isinstance(node.op, ops.Take) and node.free == node.args[0].free:
-            counts[unviewed(node.args[0])] += max(counts[node], 1) * min(_share(node), 1)
+            value = unviewed(node.args[0])
+            if all(map(is_computed, access(node)[1])):
+                shifts[value] += max(shifts[node], 1) * (
+                    1 if isinstance(value.op, ops.Reshape) else min(_share(node), 1)
+                )
+            else:
+                lookups[value] += _share(node)
         elif node.op is ops.SELECT and is_computed(node.args[0]):
             for part in node.args[1:]:
-                counts[unviewed(part)] += counts[node]
-        elif isinstance(node.op, ops.Elementwise) and counts[node] > 1 and node.rank and node.dtype is not INDEX:
-            found[node] = counts[node]
-    return found
+                shifts[unviewed(part)] += shifts[node]
+        elif isinstance(node.op, ops.Elementwise | ops.Reshape) and node.rank and node.dtype is not INDEX:
+            found[node] = min(shifts[node], 1 + PIECES) + lookups[node]
+    return {value: times for value, times in found.items() if times > 1}
 
 
 class _Keeper(Materialiser):
-    def __init__(self, repeats: dict[Node, float], most: int) -> None:
+    def __init__(self, repeats: dict[Node, float], most: int, has_scratch: bool) -> None:
         super().__init__()
-        self.repeats, self.most = repeats, most
+        self.repeats, self.most, self.has_scratch = repeats, most, has_scratch
+
+    def reshaped(self, new: Node) -> Node:
+        """It is kept with the axes that it regroups as one row. Scratch memory can hold a short row beside its tile."""
+        kept = next(axis for axis in range(new.rank + 1) if axis == new.rank or new.op.flow(new, axis) != [axis])
+        if not all(isinstance(length, int) for length in new.shape[kept:]):
+            return new
+        rows = build.reshape(new.args[0], (*new.shape[:kept], elements(new.shape[kept:])))
+        if self.has_scratch and elements(new.shape[kept:]) <= LARGE_BLOCK:
+            return build.reshape(build.emit(ops.Copy(), rows), new.shape)
+        return build.reshape(self.stored(rows, 2), new.shape)
 
     def visit(self, node: Node) -> Node:
         new = super().visit(node)
-        if node not in self.repeats or not all(map(is_fixed, new.shape)):
+        if node not in self.repeats:
             return new
-        if not is_light(new) or not self.can_materialise(new):
+        if isinstance(new.op, ops.Reshape):
+            regroups_again = any(isinstance(x.op, ops.Take) for x in postorder(new.args, within=_is_computed_in_place))
+            return self.reshaped(new) if regroups_again else new
+        return self.stored(new, self.repeats[node])
+
+    def stored(self, new: Node, repeats: float) -> Node:
+        if not all(map(is_fixed, new.shape)) or not is_light(new) or not self.can_materialise(new):
             return new
         copies = self.items if new.free else 1
         size, operations = elements(new.shape) * copies, _operations(new) * copies
-        repeats, stored = self.repeats[node], size * new.dtype.bytes
+        stored = size * new.dtype.bytes
         pays = is_worth_storing(ANY_MACHINE, stored, repeats, operations, is_prefetched=True, launches=1)
         return self.materialise([new])[0] if pays and size <= self.most else new
 
 
-def store_shifted(program: Program) -> Program:
+def store_shifted(program: Program, has_scratch: bool = False) -> Program:
     if not nodes_with(program, ops.Take) or not (repeats := _repeats(program)):
         return program
-    return _Keeper(repeats, room(buffer.size for buffer in buffers(program.body.roots))).program(program)
+    return _Keeper(repeats, room(buffer.size for buffer in buffers(program.body.roots)), has_scratch).program(program)
