@@ -68,6 +68,15 @@ def rises_by_at_most_one(form: Linear, axis: int, may_fall: bool = True) -> bool
     return x.dtype is INDEX and (is_wrapped or is_clamped) and rises_by_at_most_one(linear(parts[0]), axis, False)
 
 
+def turn(low: Node, high: Node, is_strict: bool = False) -> int | None:
+    """The first position at which `low <= high`, or `low < high`, changes, if one side is a coordinate."""
+    slack = linear(high) - linear(low) - Linear(int(is_strict))
+    slopes = [factor for atom, factor in slack.terms.items() if coordinate_axis(atom) is not None]
+    if len(slack.terms) != 1 or slopes not in ([1], [-1]):
+        return None
+    return -slack.offset if slopes == [1] else slack.offset + 1
+
+
 @cached
 def cases(x: Node) -> Any:
     """A vector's or a scalar's values, in a row for each value of the one counter that it may depend on.

@@ -135,3 +135,29 @@ def test_the_parts_of_a_stack_share_their_work():
     x = normal(1001)
     assert str(turned.lower(x)).count("exp(") == 1
     assert_allclose(turned(x), np.stack([np.exp(x), np.exp(x) + 1, np.exp(x) * x], 1), rtol=1e-6)
+
+
+def encoded(xp, x):
+    return xp.concatenate([x, *(f(x * 2.0**k) for k in range(3) for f in (xp.sin, xp.cos))], 1)
+
+
+def wavelets(xp, x):
+    details = []
+    for _ in range(4):
+        x, details = x[:, ::2] + x[:, 1::2], [x[:, ::2] - x[:, 1::2], *details]
+    return xp.concatenate([x, *details], 1)
+
+
+@pytest.mark.parametrize("formula, shape", [(encoded, (1001, 3)), (encoded, (70, 40)), (wavelets, (203, 512))])
+def test_a_concatenation_is_stored_part_by_part(formula, shape):
+    x = normal(*shape)
+
+    @intent.kernel
+    def joined(x: I.In[F, ("N", "D")], y: I.Out[F, formula(np, x).shape]):
+        y[:, :] = formula(I, x[:, :])
+
+    kernel = joined.options(backend="native")
+    assert "select(" not in str(kernel.lower(x))
+    found, expected = (jax.vjp(function, x) for function in (kernel, lambda x: formula(jnp, x)))
+    assert_allclose(kernel(x), expected[0], atol=1e-5)
+    assert_allclose(found[1](found[0]), expected[1](found[0]), atol=1e-4)

@@ -23,6 +23,7 @@ from lowering.backends.passes.trees import combine_in_trees
 from lowering.cpus import Cpu
 from lowering.devices import cpu_machine
 from lowering.passes.blocks.strong_zero import strong_zero, term_by_term
+from lowering.passes.canonical.seams import split_at_seams
 from lowering.passes.pipeline import SHAPING, Passes, Pipeline, Target, listed, unscheduled
 from lowering.passes.tiling.distribute import distribute
 from lowering.passes.tiling.widen import widen_sums
@@ -34,6 +35,7 @@ _OWN: Passes = {
     "permutations": unscheduled(invert_permutations),
     "carries": unscheduled(store_carries),
     "steps": unscheduled(swap_buffers),
+    "seams": unscheduled(split_at_seams),
     "skew": skew,
     "fields": move_records,
     "strip_mining": strip_mine,
@@ -56,7 +58,7 @@ def _pipeline(cpu: Cpu) -> Pipeline:
     blocks = "accumulate zeroing.2 trees folds insertions project pad strong_zero"
     loops = "checkpoints fields zeroing strip_mining stream exits sliding"  # `stream` cannot cut what the last two make
     return Pipeline(
-        listed("specialize simplify bounds sorts permutations carries steps read_back unmerge long_scans", _OWN),
+        listed("specialize simplify bounds sorts permutations carries steps read_back seams unmerge long_scans", _OWN),
         listed(f"skew {SHAPING} {loops} sizes headroom spread split widen distribute", _OWN),
         listed(f"{blocks} {narrow} across slots simplify.2", _OWN),
     )

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import cast
 
 from lowering import build, ops
+from lowering.analysis.patterns import turn
 from lowering.analysis.predicates import conjuncts
 from lowering.analysis.ties import compared_sums
 from lowering.analysis.work import is_light
@@ -27,7 +28,6 @@ from lowering.ops.movement import coordinates, unviewed
 from lowering.ops.reductions import Reduced, reduced_axes
 from lowering.rewriting.nests import nodes_with
 from lowering.rewriting.slicing import along_terms, chunks_of, gather
-from lowering.simplify.linear import Linear, coordinate_axis, linear
 
 _MOST_PARTS = 4
 """Each has its own copy of the summand to compile."""
@@ -60,22 +60,13 @@ def _in_two_axes(node: Node, axis: Reduced, inner: int) -> Node:
     return build.emit(ops.Contract(op.spec.replace(label, label + spare), op.dtype), *args)
 
 
-def _turn(low: Node, high: Node, is_strict: bool = False) -> int | None:
-    """The first position at which `low <= high`, or `low < high`, changes, if one side is a coordinate."""
-    slack = linear(high) - linear(low) - Linear(int(is_strict))
-    slopes = [factor for atom, factor in slack.terms.items() if coordinate_axis(atom) is not None]
-    if len(slack.terms) != 1 or slopes not in ([1], [-1]):
-        return None
-    return -slack.offset if slopes == [1] else slack.offset + 1
-
-
 def _masked_seams(node: Node, axis: Reduced) -> Iterator[int | None]:
     """The places along the axis at which the mask of some read turns."""
     for read, own in along_terms(node, axis, shallow=True).reached:
         for mask in conjuncts(access(read)[0]) if isinstance(read.op, ops.Load | ops.Take) else ():
             test = unviewed(mask)
             if test.op in (ops.LT, ops.LE) and test.args[0].dtype is INDEX and varying(mask.shape) == [own]:
-                yield _turn(test.args[0], test.args[1], is_strict=test.op is ops.LT)
+                yield turn(test.args[0], test.args[1], is_strict=test.op is ops.LT)
 
 
 def _is_clamp(node: Node) -> bool:
@@ -87,7 +78,7 @@ def _clamped_seams(along: Iterable[Node]) -> Iterator[int | None]:
     for clamp in filter(_is_clamp, along):
         end, places = sorted(clamp.args, key=lambda x: x.rank)
         places = max(places.args, key=lambda x: x.rank) if _is_clamp(places) else places
-        yield _turn(places, end) if clamp.op is ops.MINIMUM else _turn(end, places)
+        yield turn(places, end) if clamp.op is ops.MINIMUM else turn(end, places)
 
 
 class _SharedExtreme(Rule):

@@ -22,14 +22,20 @@ from lowering.ops.movement import unviewed
 from lowering.rewriting.materialise import Materialiser
 from lowering.rewriting.nests import nodes_with
 from lowering.schedule.space.storing import ANY_MACHINE, is_worth_storing, room
-from lowering.thresholds import LARGE_BLOCK, PIECES
+from lowering.simplify.linear import affine
+from lowering.thresholds import LARGE_BLOCK, PIECES, VECTOR
 
 _LOAD = 2
 """In the units of `Op.cost`."""
 
 
 def _is_computed_in_place(node: Node) -> bool:
-    return isinstance(node.op, ops.Elementwise | ops.Movement | ops.Take)
+    return isinstance(node.op, ops.Elementwise | ops.Movement | ops.Take | ops.Load)
+
+
+def _is_strided(node: Node) -> bool:
+    patterns = map(affine, access(node)[1]) if isinstance(node.op, ops.Take | ops.Load) else ()
+    return any(own and len(own.steps) == 1 and max(own.steps.values()) > 1 for own in patterns)
 
 
 def _share(take: Node) -> float:
@@ -65,6 +71,8 @@ def _repeats(program: Program) -> dict[Node, float]:
                 )
             else:
                 lookups[value] += _share(node)
+            if _is_strided(node) and any(map(_is_strided, postorder([value], within=_is_computed_in_place))):
+                lookups[value] += VECTOR  # the strides would multiply, and each element be gathered
         elif node.op is ops.SELECT and is_computed(node.args[0]):
             for part in node.args[1:]:
                 shifts[unviewed(part)] += shifts[node]

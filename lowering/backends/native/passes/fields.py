@@ -12,13 +12,15 @@ out field by field. No other iteration touches these rows, so it changes nothing
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from lowering import build, ops
-from lowering.analysis.work import trips
+from lowering.analysis.work import elements, trips
 from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constant, postorder
 from lowering.ir.rewrite import Substitution
+from lowering.ir.shapes import joint_shape, varying
 from lowering.ir.types import Buffer
 from lowering.ops import control
 from lowering.ops.access import access, access_shape
@@ -32,7 +34,7 @@ from lowering.thresholds import NEAR, PIECES, SHORT_AXIS
 
 @dataclass(frozen=True)
 class _Records:
-    """The accesses of a tile to a buffer, all of which take the same `rows`, and one field of each."""
+    """The accesses of a tile to a buffer, all of which take the same `rows`, and some fields of each."""
 
     buffer: Buffer
     rows: tuple[Node, ...]
@@ -44,7 +46,12 @@ class _Records:
 
     @property
     def rank(self) -> int:
-        return max(row.rank for row in self.rows)
+        return max((row.rank for row in self.rows), default=0)
+
+    @property
+    def takes_single_fields(self) -> bool:
+        indices = (index for node in self.accesses for index in access(node)[1][len(self.rows) :])
+        return not any(x.rank for x in indices) and {len(access_shape(x)) for x in self.accesses} == {self.rank}
 
     def whole(self) -> list[Node]:
         """The indices of all their fields."""
@@ -55,6 +62,8 @@ class _Records:
     def assembled(self, body: Region) -> Node | None:
         """Their value, if they are so short that it is picked from the fields, each of which the tile stores once."""
         is_plain = (x.op == ops.Store(self.buffer) and constant(x.args[1]) is True for x in self.accesses)
+        if not self.takes_single_fields:
+            return None
         if len(self.fields) > 1 or self.fields[0] > NEAR or not all(is_plain) or {*self.accesses} - {*body.effects}:
             return None
         values = [x.args[0] for k in range(self.fields[0]) for x in self.accesses if constant(x.args[-1]) == k]
@@ -64,6 +73,15 @@ class _Records:
         for field, value in enumerate(others, 1):
             found = build.select(build.equal(self.whole()[-1], field), value, found)
         return found
+
+
+def _trimmed(row: Node) -> Node:
+    """Without the last dimensions of 1, which stand beside fields."""
+    return build.view(row, range(max(varying(row.shape), default=-1) + 1))
+
+
+def _fields_taken(node: Node, rows: int) -> int:
+    return elements(joint_shape(index.shape for index in access(node)[1][rows:]))
 
 
 def _times(region: Region) -> Iterator[tuple[Node, float]]:
@@ -90,18 +108,21 @@ def _records(nest: Sequence[Level], body: Region) -> Iterator[_Records]:
     for node, times in _times(body):
         by_buffer.setdefault(buffer_of(node), {})[node] = times
     for buffer, accesses in by_buffer.items():
-        indices = [access(node)[1] for node in accesses]
-        count = max((k for k, index in enumerate(indices[0], 1) if index.rank), default=0)
-        own = _Records(buffer, tuple(indices[0][:count]), tuple(accesses))
-        if not count or buffer.symbols or not all(affine(row) and row.free <= counters for row in own.rows):
+        first = access(next(iter(accesses)))[1]
+        count = max((k for k, index in enumerate(first, 1) if not index.free.isdisjoint(nest[-1].params)), default=0)
+        if len(found := {tuple(map(_trimmed, access(node)[1][:count])) for node in accesses}) > 1 or buffer.symbols:
             continue
-        if any(tuple(x[:count]) != own.rows or any(field.rank for field in x[count:]) for x in indices):
+        own = _Records(buffer, found.pop(), tuple(accesses))
+        is_plain = all(affine(row) and row.free <= counters and row.rank in (0, own.rank) for row in own.rows)
+        if not is_plain or not all(any(separates(level, row, counters) for row in own.rows) for level in nest):
             continue
-        is_owned = all(any(separates(level, row, counters) for row in own.rows) for level in nest)
-        size, is_written = math.prod(own.fields), any(isinstance(node.op, ops.Store) for node in accesses)
-        is_shuffled = size <= NEAR and not is_written
-        is_used = 1 < size <= SHORT_AXIS and sum(accesses.values()) > max(size / PIECES, 1)
-        if is_owned and is_used and not is_shuffled and len({access_shape(node) for node in accesses}) == 1:
+        size, taken = math.prod(own.fields), (_fields_taken(node, count) for node in accesses)
+        is_used = 1 < size <= SHORT_AXIS and sum(map(operator.mul, taken, accesses.values())) > max(size / PIECES, 1)
+        if buffer.writable:
+            is_short = all(_fields_taken(node, count) <= min(NEAR, size - 1) for node in accesses)
+        else:
+            is_short = own.takes_single_fields and size > NEAR  # fewer are shuffled as they are loaded
+        if own.rank and is_used and is_short:
             yield own
 
 
