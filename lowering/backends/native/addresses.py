@@ -87,7 +87,9 @@ def following_dims(node: Node, shape: Sequence[int], most: int) -> list[int]:
 def field_of(load: Node, lane: int) -> tuple[Linear, int] | None:
     """If its lanes take one field each of neighbouring short records: the field's offset, and a record's length."""
     buffer, size = buffer_of(load), step_along(offset_of(load), lane) or 0
-    for first in range(1, len(buffer.shape)) if 1 < size <= NEAR and not buffer.symbols else ():
+    for first in (
+        range(1, len(buffer.shape)) if 1 < size <= NEAR and not buffer.symbols and buffer.dtype.bits > 8 else ()
+    ):
         field = flattened(access(load)[1][first:], strides_of(buffer)[first:])
         if math.prod(buffer.shape[first:]) == size and step_along(field, lane) == 0:
             return (field, size) if field.bounds[0] >= 0 and field.bounds[1] < size else None
@@ -108,10 +110,10 @@ def table_row(load: Node, lane: int, cpu: Cpu) -> Linear | None:
 def is_woven(store: Node, shape: Sequence[int], lane: int) -> bool:
     """Whether it overwrites all the few fields of neighbouring records, with a record in each lane."""
     fields = [d for d in varying(tuple(shape)) if d > lane]
-    if not isinstance(store.op, ops.Store) or store.op.combine is not None or not fields:
+    if not isinstance(store.op, ops.Store) or store.op.combine is not None or buffer_of(store).dtype.bits <= 8:
         return False
     size = math.prod(shape[d] for d in fields)
-    return following_dims(store, shape, NEAR) == fields and step_along(offset_of(store), lane) == size
+    return bool(fields) and following_dims(store, shape, NEAR) == fields and step_along(offset_of(store), lane) == size
 
 
 def masks_cheaply(bits: int, cpu: Cpu) -> bool:

@@ -168,7 +168,7 @@ class Nests:
 
                 versioned(self.reader, [(nest, point) for point in points if nest], block)
 
-            if nest is None or lane is None or fields or shape[lane] <= lanes * unrolled:
+            if nest is None or lane is None or fields or shape[lane] <= lanes:
                 self.blocks(shape, along, body)
                 return
             with self.unless_left_out(nest.node, lane, *self.points(len(shape), outer, ones, None, 1)):

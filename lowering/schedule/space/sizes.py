@@ -213,14 +213,15 @@ class _Statement:
     def shorten_carried_tiles(self) -> None:
         """A loop that only computes on its carried values runs fastest while those stay in the first cache.
 
-        One that runs until its whole tile is done takes only a few vectors, and so does one that takes a row of a block
-        in each step.
+        One that runs until its whole tile is done takes only a few vectors, and so does one that goes once through
+        a block, a row in each step.
         """
         for loop in (node for node in self.work.nodes if isinstance(node.op, ops.Loop | ops.While) and node.types):
             tiles = [size for size in self.tiles if any(size in type.shape for type in loop.types)]
             inside = (node for region in loop.regions for node in region.nodes if isinstance(node.op, ops.Memory))
             waits_for_all = isinstance(loop.op, ops.While) and not set(tiles).isdisjoint(_lengths(loop.regions[0]))
-            walks = any(set(tiles) & set(block.shape) for block in _walked_blocks(loop))
+            counters = loop.free & {own.regions[0].params[0] for own in self.work.nodes if isinstance(own.op, ops.Loop)}
+            walks = any(set(tiles) & set(block.shape) and counters <= block.free for block in _walked_blocks(loop))
             if waits_for_all or walks or not any(set(tiles) & set(access_shape(node)) for node in inside):
                 most = 2 * VECTOR if walks else PIECES * self.machine.lanes if waits_for_all else self.blocking.carried
                 while elements(tuple(tiles), self.steps) > most and self.halve(tiles):

@@ -120,6 +120,7 @@ def _records(nest: Sequence[Level], body: Region) -> Iterator[_Records]:
         is_used = 1 < size <= SHORT_AXIS and sum(map(operator.mul, taken, accesses.values())) > max(size / PIECES, 1)
         if buffer.writable:
             is_short = all(_fields_taken(node, count) <= min(NEAR, size - 1) for node in accesses)
+            is_short = is_short and (size > NEAR or buffer.dtype.bits > 8)  # bytes are as quick with masks
         else:
             is_short = own.takes_single_fields and size > NEAR  # fewer are shuffled as they are loaded
         if own.rank and is_used and is_short:
