@@ -131,6 +131,28 @@ def int8_linear(
     y[:, :] = x @ I.cast(w.T, F) * scales
 
 
+_PAIRED = in_c(
+    "a[M][K] b[K][N] -> y[M][N]",
+    """
+    // AVX2 multiplies pairs of 16-bit integers, and adds each pair. Its product of bytes would saturate.
+    typedef short halves __attribute__((vector_size(32), may_alias));
+    typedef int words __attribute__((vector_size(32), __aligned__(4), may_alias));
+    static aligned short left[M][K];
+    share(i, M) lanes(k, K) left[i][k] = a[i][k];
+    share(panel, N / 16) {
+        aligned short right[K / 2][16][2];
+        each(k, K / 2) each(j, 16) unrolled(p, 2) right[k][j][p] = b[2 * k + p][16 * panel + j];
+        for (long i = 0; i < M; i += 4) {
+            words sums[4][2] = {0};
+            each(k, K / 2) unrolled(r, 4) unrolled(v, 2) {
+                int pair;
+                memcpy(&pair, &left[i + r][2 * k], 4);
+                sums[r][v] += __builtin_ia32_pmaddwd256((halves)((words){0} + pair), *(halves *)right[k][8 * v]);
+            }
+            unrolled(r, 4) unrolled(v, 2) *(words *)&y[i + r][16 * panel + 8 * v] = sums[r][v];
+        }
+    }""",
+)
 _INT8_LINEAR = in_c(
     "x[M][K] w[N][K] scales[N] -> y[M][N]",
     """
@@ -278,7 +300,7 @@ def _squares(settings: Settings) -> Iterator[Entry]:
         lambda: [(x * 30).astype(jnp.int8) for x in normal((N, N), (N, N))],
         in_onnx_runtime(unsigned) | in_torch(torch._int_mm)
         if is_wide
-        else in_jax(partial(jnp.matmul, preferred_element_type=jnp.int32)),
+        else in_jax(partial(jnp.matmul, preferred_element_type=jnp.int32)) | (_PAIRED if host().has("avx2") else {}),
         flops=2 * N**3,
         products="int8",
         tolerance=0,

@@ -100,3 +100,15 @@ def test_a_short_table_is_looked_up_in_registers(native, length):
     tables, codes = whole_numbers(3, length, most=99), whole_numbers(3, 1001, most=length + 70, dtype=np.int32)
     expected = np.take_along_axis(tables, codes % length, 1)
     assert_array_equal(native(decoded)(tables, codes), np.where((codes >= 0) & (codes < length), expected, np.nan))
+
+
+@pytest.mark.parametrize("step", [0.3, 1.9, 4.5])
+def test_places_from_coordinates_are_looked_up_in_a_window(native, step):
+    @intent.kernel
+    def resized(x: Rows, rows: I.In[I.i32, ("R",)], y: I.Out[F, ("R", 300)]):
+        y[:, :] = x[rows[:][:, None], I.cast(I.cast(I.arange(300), F) * step - 9, I.i32)]
+
+    x, rows = whole_numbers(4, 200, most=99), np.int32([3, 0, 4, -1, 2])
+    places = (np.arange(300, dtype=np.float32) * np.float32(step) - 9).astype(int)
+    is_inside = ((rows >= 0) & (rows < 4))[:, None] & (places >= 0) & (places < 200)
+    assert_array_equal(native(resized)(x, rows), np.where(is_inside, x[rows[:, None] % 4, places % 200], np.nan))

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 
 from lowering import build, ops
 from lowering.analysis.lengths import is_under
-from lowering.analysis.patterns import is_computed, stays_near
-from lowering.analysis.verifier import is_inside
+from lowering.analysis.patterns import stays_near
 from lowering.cpus import Cpu
 from lowering.ir.intervals import lower
 from lowering.ir.nodes import Node, buffer_of, cached, constant
@@ -18,7 +17,7 @@ from lowering.ir.types import INDEX, Buffer, Dim
 from lowering.ops.access import access, indexed_shape
 from lowering.ops.dynamic import true_shape
 from lowering.simplify.linear import Linear, affine, coordinate_axis, linear
-from lowering.thresholds import NEAR, PIECES, VECTOR
+from lowering.thresholds import NEAR
 
 
 def strides_of(buffer: Buffer) -> list[Linear]:
@@ -94,17 +93,6 @@ def field_of(load: Node, lane: int) -> tuple[Linear, int] | None:
         if math.prod(buffer.shape[first:]) == size and step_along(field, lane) == 0:
             return (field, size) if field.bounds[0] >= 0 and field.bounds[1] < size else None
     return None
-
-
-def table_row(load: Node, lane: int, cpu: Cpu) -> Linear | None:
-    """If data pick the lanes' elements from one row that x86 can permute, and that exists: where the row starts."""
-    buffer, (*rows, last) = buffer_of(load), access(load)[1]
-    is_short = 0 < buffer.shape[-1] <= PIECES * VECTOR and not buffer.symbols
-    if not cpu.has("avx2") or load.dtype.bits != 32 or not is_short or lane not in varying(last.shape):
-        return None
-    if is_computed(last) or any(lane in varying(row.shape) for row in rows) or not is_inside(rows, buffer.shape[:-1]):
-        return None
-    return flattened(rows, strides_of(buffer))
 
 
 def is_woven(store: Node, shape: Sequence[int], lane: int) -> bool:

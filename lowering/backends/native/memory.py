@@ -44,19 +44,6 @@ def _pieces(mask: Register | None) -> list[range]:
     return [piece for piece in (range(side), range(count - rest, count)) if piece]
 
 
-def picked(f: LlvmFunction, vectors: Sequence[Register], places: Register) -> Register:
-    """On x86: the elements at these places of some whole registers of 32-bit lanes, which follow one another."""
-    first, lanes = vectors[0], places.lanes
-    if len(vectors) == 1:
-        name = "llvm.x86.avx512.permvar.si.512" if lanes == 16 else "llvm.x86.avx2.permd"
-        return f.convert(
-            "bitcast", f.call(name, [f.convert("bitcast", first, "i32"), places], "i32", lanes), first.element
-        )
-    half = 1 << (len(vectors) - 1).bit_length() - 1
-    is_later = f.binary("icmp ne", f.binary("and", places, half * lanes), 0)
-    return f.select(is_later, picked(f, vectors[half:], places), picked(f, vectors[:half], places))
-
-
 def woven(f: LlvmFunction, vectors: Sequence[Register]) -> Iterator[Register]:
     """As many vectors, which hold the first element of each, then the second of each, and so on."""
     lanes, count = vectors[0].lanes, len(vectors)

@@ -1,4 +1,4 @@
-"""Emits loop nests: elementwise ones, and transposed copies."""
+"""Emits the loops of elementwise nests."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ import numpy as np
 
 from lowering import ops
 from lowering.analysis.patterns import table
-from lowering.backends.native.addresses import following_dims, is_woven, shuffled_step, unproved
+from lowering.backends.native.addresses import is_woven
 from lowering.backends.native.flat import flat_dims
 from lowering.backends.native.fusion import LoopNest
 from lowering.backends.native.lanes import width
 from lowering.backends.native.llvm import Register, like
-from lowering.backends.native.points import ORIGIN, Point, Position, Storage
+from lowering.backends.native.points import ORIGIN, Point, Position
 from lowering.backends.native.reader import Reader
-from lowering.backends.native.versions import versioned, versioned_loads
+from lowering.backends.native.versions import versioned
 from lowering.ir.nodes import Node, constant, postorder
 from lowering.ir.shapes import varying
 from lowering.ops.access import access
 from lowering.scoping import assigned
 from lowering.simplify.linear import affine, linear
-from lowering.thresholds import NEAR, PIECES, SHORT_AXIS
+from lowering.thresholds import NEAR, PIECES
 
 Finish = Callable[[Point], None]
 PieceBody = Callable[[dict[int, Position], dict[int, int], list[Register]], Sequence[Register] | None]
@@ -200,56 +200,3 @@ class Nests:
             return []
 
         self.f.branch(is_whole, flat, lambda: by_rows() or [])
-
-    def joined_dims(self, node: Node, shape: Sequence[int], lane: int, across: int) -> list[int]:
-        """Those that one vector of a transposed copy reads at once, as all of a small matrix."""
-        if not isinstance(node.op, ops.Load) or node in self.reader.stored:
-            return [lane]
-        dims = following_dims(node, shape, SHORT_AXIS)
-        tested = (access(node)[0], *(index for index, _ in unproved(node)))
-        is_whole = all(set(dims).isdisjoint(varying(own.shape)) for own in tested)
-        return dims if is_whole and dims[-1:] == [lane] and across not in dims else [lane]
-
-    def copy(self, node: Node, lane: int | None, target: Storage) -> None:
-        """Copy a value that is best read along `lane`, through square blocks that are transposed in registers."""
-        reader, shape, across = self.reader, [int(n) for n in node.shape if isinstance(n, int)], target.lane
-        is_shuffled = isinstance(node.op, ops.Load) and shuffled_step(node, across, self.cpu)
-        if lane is None or across is None or lane == across or (is_shuffled and node not in reader.stored):
-            return self.each(shape, across, lambda point: reader.keep(target, point, reader.read(node, point)))
-        joined = self.joined_dims(node, shape, lane, across)
-        length = math.prod(shape[d] for d in joined)
-        side = min(width(length, self.cpu), width(shape[across], self.cpu))
-        flat = [length if d == lane else 1 if d in joined else n for d, n in enumerate(shape)]
-
-        def in_target(point: Point) -> Point:
-            places = np.unravel_index(point.at[lane].offset, [shape[d] for d in joined]) if len(joined) > 1 else ()
-            own = {d: ORIGIN.plus(int(k)) for d, k in zip(joined, places)}
-            return point._replace(at=tuple(own.get(d, position) for d, position in enumerate(point.at)))
-
-        def block(starts: dict[int, Position], lengths: dict[int, int]) -> None:
-            points = self.points(len(shape), starts, lengths, lane, side)
-
-            def read() -> list[Register]:
-                return [reader.splat(reader.resized(reader.read(node, own), target.element), side) for own in points]
-
-            is_loaded = isinstance(node.op, ops.Load) and node not in reader.stored
-            rows = versioned_loads(reader, node, points, read) if is_loaded else read()
-            rows += rows[-1:] * (side - len(rows))
-            for level in reversed(range(int(math.log2(side)))):
-                gap = 1 << level
-                low = [side + k - gap if k & gap else k for k in range(side)]
-                high = [pick + gap for pick in low]
-                for k in (k for k in range(side) if not k & gap):
-                    pair = rows[k], rows[k + gap]
-                    rows[k], rows[k + gap] = self.f.shuffle(*pair, low), self.f.shuffle(*pair, high)
-            for point, row in zip(self.points(len(shape), starts, lengths, across, side), rows):
-                reader.keep(target, in_target(point), row)
-
-        others = [(d, 1) for d, n in enumerate(flat) if d not in (lane, across) and n != 1]
-        # Each block of joined dimensions is written out, since it has its own places in the target.
-        breaks = range(side, length - side + 1, side) if len(joined) > 1 else ()
-
-        def row(outer: dict[int, Position], ones: dict[int, int], _: list[Register]) -> None:
-            self.blocks(flat, [(lane, side)], lambda at, lengths, _: block(outer | at, ones | lengths), breaks=breaks)
-
-        self.blocks(flat, [*others, (across, side)], row)

@@ -19,11 +19,11 @@ from lowering.backends.native.addresses import (
     masks_cheaply,
     offset_of,
     step_along,
-    table_row,
     unproved,
 )
 from lowering.backends.native.llvm import LlvmFunction, Register, constant, integers, memory_element, register_element
-from lowering.backends.native.memory import NOWHERE, Shuffled, VectorAddress, picked, woven
+from lowering.backends.native.lookups import looked_up
+from lowering.backends.native.memory import NOWHERE, Shuffled, VectorAddress, woven
 from lowering.backends.native.points import Point, scaled
 from lowering.backends.native.values import Values
 from lowering.cpus import Cpu
@@ -223,40 +223,22 @@ class Reader(Values):
 
         return self.f.branch(self.f.intrinsic("expect", usual, 1), within, beyond)[0]
 
-    def from_records(self, node: Node, point: Point) -> Register | None:
+    def field(self, node: Node, point: Point) -> Register | None:
         """One field of neighbouring records, all within bounds. They are loaded whole, once for all their fields."""
         if not isinstance(node.op, ops.Load) or point.lane is None or not 1 < point.live == point.lanes:
             return None
-        if (record := field_of(node, point.lane)) is None or (field := self.terms(record[0], point))[0]:
+        if (record := field_of(node, point.lane)) is None:
             return None
-        (base, element, offset), size = self.base(node, point), record[1]
+        (base, element, offset), (moving, field), size = self.base(node, point), self.terms(record[0], point), record[1]
+        if moving:
+            return None
         terms, start = self.terms(offset, point)
-        memory = VectorAddress(self.pointer(base, element, terms, start - field[1]), element, point.lanes * size)
+        memory = VectorAddress(self.pointer(base, element, terms, start - field), element, point.lanes * size)
         self.fetch_ahead(node, point, memory)
-        return self.f.shuffle(memory.read(self.f, None), None, range(field[1], memory.lanes, size))
-
-    def looked_up(self, node: Node, point: Point) -> Register | None:
-        """From a row so short that a few registers hold it. A lane whose index is out of bounds gets any element."""
-        if not isinstance(node.op, ops.Load) or point.lane is None or point.lanes != self.cpu.vector_bytes // 4:
-            return None
-        if (row := table_row(node, point.lane, self.cpu)) is None:
-            return None
-        element, length = memory_element(node.dtype), buffer_of(node).shape[-1]
-        terms, start = self.terms(row, point)
-
-        def part(first: int) -> Register:
-            where = self.pointer(self.pointers[buffer_of(node).home], element, terms, start + first)
-            live = self.tail(point._replace(live=min(length - first, point.lanes)))
-            return VectorAddress(where, element, point.lanes).read(self.f, live)
-
-        places = self.splat(self.evaluate(linear(access(node)[1][-1]), point, "i32"), point.lanes)
-        return picked(self.f, list(map(part, range(0, length, point.lanes))), places)
+        return self.f.shuffle(memory.read(self.f, None), None, range(field, memory.lanes, size))
 
     def masked_load(self, node: Node, point: Point, valid: Register | None, inside: Register | None) -> Register:
         mask = self.both(valid, inside)
-        bits = self.looked_up(node, point) or (None if mask else self.from_records(node, point))
-        if bits is not None:
-            return self.filled(node, self.decoded(node, bits, node.dtype), valid, inside)
 
         def move(memory: Address) -> list[Register]:
             self.fetch_ahead(node, point, memory)
@@ -267,7 +249,13 @@ class Reader(Values):
             memory, live = self.within(memory, mask, point)
             return [memory.read(self.f, live)]
 
-        return self.filled(node, self.decoded(node, self.moved(node, point, move)[0], node.dtype), valid, inside)
+        def usual() -> Register:
+            return self.moved(node, point, move)[0]
+
+        bits = (
+            looked_up(self, self.pointers, node, point, usual) or (None if mask else self.field(node, point)) or usual()
+        )
+        return self.filled(node, self.decoded(node, bits, node.dtype), valid, inside)
 
     def filled(self, node: Node, value: Register, valid: Register | None, inside: Register | None) -> Register:
         for condition, fill in ((inside, math.nan if node.dtype.is_float else 0), (valid, 0)):

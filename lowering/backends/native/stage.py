@@ -13,7 +13,7 @@ import numpy as np
 from lowering import ops
 from lowering.analysis.lengths import proved_bound
 from lowering.analysis.placement import Block, Stage, place
-from lowering.backends.native import prefetch
+from lowering.backends.native import copies, prefetch
 from lowering.backends.native.denormals import call_without_flushing
 from lowering.backends.native.fusion import Fusion, Item, LoopNest, Scope, StoredValue
 from lowering.backends.native.groups import Group, grouped
@@ -179,7 +179,7 @@ class _Emitter:
         cpu = self.reader.cpu
         lead = prefetch.later_turn(node, self.counters, cpu) if prefetch.is_streamed(tensor, cpu) else None
         with self.fetching_ahead({node: [lead] if lead else []}):
-            self.nests.copy(node, tensor.lane, target)
+            copies.copy(self.nests, node, tensor.lane, target)
 
     def assign(self, nests: Sequence[LoopNest]) -> None:
         """Each value goes to its slot only when no other still needs what the slot holds."""

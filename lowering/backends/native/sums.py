@@ -36,7 +36,7 @@ def _even(count: int, most: int) -> int:
     return -(-count // -(-count // most))
 
 
-def narrow_terms(node: Node) -> DType | None:
+def _narrow_terms(node: Node) -> DType | None:
     """Of a sum of small integers: a narrower type, in which a few of the terms can be added before they are widened."""
     x = node.args[0]
     if not isinstance(node.op, ops.Reduce) or node.op.combine is not ops.ADD or not isinstance(x.op, ops.Cast):
@@ -68,7 +68,7 @@ class Sum:
         self.shares_operands = nest.contracts and len(kept) > 1
         """Then its loads are few beside its products, and so are their masks."""
         self.is_extreme = node.dtype.is_float and self.op in (ops.MAXIMUM, ops.MINIMUM)
-        self.narrow = narrow_terms(node)
+        self.narrow = _narrow_terms(node)
         self.joined = None if self.is_horizontal or nest.sums_scores else self.joined_sum()
 
     def unit_of(self, lanes: int) -> Register:
@@ -151,11 +151,9 @@ class Sum:
         if self.is_extreme:
             return extreme_of(f, self.cpu, self.op, [value for (value,) in terms], total)
         if self.narrow and len(points) > 1:
-            dtype = self.narrow
-            parts = (f.convert("trunc", value, register_element(dtype)) for (value,) in terms)
-            return f.binary(
-                "add", total, self.reader.widened(reduce(partial(f.binary, "add"), parts), dtype, self.dtype)
-            )
+            parts = (f.convert("trunc", value, register_element(self.narrow)) for (value,) in terms)
+            joined = reduce(partial(f.binary, "add"), parts)
+            return f.binary("add", total, self.reader.widened(joined, self.narrow, self.dtype))
         for values in terms:
             if isinstance(op, ops.Dot):
                 total = dots.accumulate(f, self.cpu, op.packing, total, *values)
@@ -173,13 +171,12 @@ class Sum:
         if not self.is_horizontal or total.lanes == 1:
             return total
         # One test of all the lanes for NaN is quicker than one in each step.
-        is_extreme = self.is_extreme
-        combine = partial(extreme_ignoring_nan, f, self.cpu, self.op) if is_extreme else combine
+        combine = partial(extreme_ignoring_nan, f, self.cpu, self.op) if self.is_extreme else combine
         while (half := total.lanes // 2) > 0:
             total = combine(*(f.shuffle(total, None, range(start, start + half)) for start in (0, half)))
-        return (
-            f.select(f.any(f.binary("fcmp uno", vector, vector)), like(total, math.nan), total) if is_extreme else total
-        )
+        if not self.is_extreme:
+            return total
+        return f.select(f.any(f.binary("fcmp uno", vector, vector)), like(total, math.nan), total)
 
     def block(
         self, starts: dict[int, Position], lengths: dict[int, int], streams: Sequence[Stream], finish: Finish

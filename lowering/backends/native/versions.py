@@ -38,12 +38,11 @@ def _accesses(reader: Reader, nest: LoopNest, point: Point) -> Iterator[tuple[No
         yield nest.node, point
 
 
-def _weakest(test: Node, point: Point) -> Point:
-    """The lane in which an edge is passed first."""
-    if point.lane is None:
-        return point
-    rises = step_along(linear(test.args[0]) - linear(test.args[1]), point.lane) or 0
-    return point.single(point.live - 1 if rises > 0 else 0)
+def _weakest(test: Node, points: Sequence[Point]) -> Point:
+    """The element of a block at which an edge is passed first. Its points differ only in their offsets."""
+    excess = linear(test.args[0]) - linear(test.args[1])
+    ends = (own.single(k) for own in points for k in (0, own.live - 1))
+    return max(ends, key=lambda end: sum((step_along(excess, d) or 0) * own.offset for d, own in enumerate(end.at)))
 
 
 def versioned(
@@ -92,7 +91,10 @@ def _versioned(
                 edges[part, own], pays = None, pays or rows_pay or own.lane is not None
     if not pays:
         return list(block() or ())
-    tests |= {reader.read(test, _weakest(test, point)): None for test, point in edges if test.op is not ops.AND}
+    blocks: dict[tuple[Node, tuple[Register | None, ...]], list[Point]] = {}
+    for edge, point in (own for own in edges if own[0].op is not ops.AND):
+        blocks.setdefault((edge, tuple(position.counter for position in point.at)), []).append(point)
+    tests |= {reader.read(edge, _weakest(edge, points)): None for (edge, _), points in blocks.items()}
 
     def usual() -> Sequence[Register]:
         with reader.nested(), assigned(reader, inside=inside):

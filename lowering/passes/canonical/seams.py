@@ -33,7 +33,7 @@ def _seams(value: Node) -> Iterator[tuple[int, int]]:
         for mask in conjuncts(condition) if constant(part) is None else ():
             test, axes = unviewed(mask), varying(mask.shape)
             is_edge = test.op in (ops.LT, ops.LE) and test.args[0].dtype is INDEX and len(axes) == 1
-            if is_edge and (place := turn(*test.args, is_strict=test.op is ops.LT)) is not None:
+            if is_edge and (place := turn(test.args[0], test.args[1], test.op is ops.LT)) is not None:
                 yield axes[0], place
 
 
