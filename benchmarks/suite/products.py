@@ -23,6 +23,7 @@ from benchmarks.peers.runtimes import Graph, in_onnx_runtime, in_openvino, in_ru
 from benchmarks.suite.attention import swapped
 from benchmarks.suite.entry import Entry
 from intent import nn, ops
+from lowering.cpus import host
 
 F = I.f32
 _HEAD = 64
