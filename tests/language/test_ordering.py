@@ -388,3 +388,14 @@ def test_the_exchanges_sort_every_short_line():
 def test_each_lane_sorts_a_short_line(shape):
     x = awkward(*shape)
     assert_taken(ordered.options(backend="native")(x, DESCENDING=True), x, stable_order(x, descending=True))
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_a_sort_of_a_stored_value_keeps_its_zeros(descending):
+    @intent.kernel
+    def twice(x: I.In[I.f32, ("B", "N")], y: I.Out[I.f32, ("B", "N")]):
+        y[:, :] = I.sort(I.sort(x[:, :], descending=True), descending=descending)
+
+    x = np.round(np.random.default_rng(0).standard_normal((19, 128), np.float32))
+    found, expected = (np.asarray(twice.options(backend=name)(x)) for name in ("native", "reference"))
+    assert (found.view(np.int32) == expected.view(np.int32)).all()

@@ -59,7 +59,9 @@ class Scratch:
 
     def reused(self, nest: LoopNest, tensor: StoredValue) -> Storage | None:
         """The memory of an operand that dies here, and whose elements are read just where they are overwritten."""
-        for other, _ in nest.reads if nest.summed is None and not isinstance(tensor.node.op, ops.Put) else ():
+        if nest.summed is not None or isinstance(tensor.node.op, ops.Put | ops.Sort):  # a sort reads its line again
+            return None
+        for other, _ in nest.reads:
             alike = other in self.homes and other.block is nest.block and other.shape == tensor.shape
             alike = alike and (other.lane, self.homes[other].element) == (tensor.lane, element_of(tensor.node))
             later = ((own, dims) for own, dims in other.readers if own.time >= nest.time)
