@@ -136,11 +136,17 @@ def without_machine(forced: Choices = ()) -> Scheduler:
     return Scheduler(Machine("any", workers=1), blocking, Options(schedule=forced))
 
 
+def fuse_for_gradient(program: Program) -> Program:
+    return fuse_loads(store_shifted(program, for_gradient=True))
+
+
 def shaped(program: Program) -> Program:
     """The program in tiles that have no sizes yet. The gradient of one with folds or loops is derived from this."""
 
+    own = {"fuse_loads": unscheduled(fuse_for_gradient)}
+
     def shape(program: Program) -> Program:
-        return in_turn(listed(SHAPING), program, without_machine())
+        return in_turn(listed(SHAPING, own), program, without_machine())
 
     return drop_marks(shape(keep_ties(block_scans(program), shape)))
 

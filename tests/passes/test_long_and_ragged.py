@@ -44,6 +44,28 @@ def test_a_chain_of_stencils_and_its_gradient(backend):
     assert_allclose(found[1](x), expected[1](x), atol=1e-4)
 
 
+@pytest.mark.parametrize("guard", ["data", "place", "branch", "loop"])
+def test_a_masked_nan_stays_out_of_the_gradient_of_a_stencil(guard):
+    @intent.kernel
+    def masked(x: I.In[F, ("H", "W")], y: I.Out[F, (198, 300)], count: I.i32):
+        u = I.tanh(I.sqrt(x[:, :])) * I.exp(I.sin(x[:, :]))
+        total, v = u[:-2] + u[1:-1] + u[2:], x[1:-1]
+        if guard == "data":
+            v = I.select((x[:-2] > 0) & (v > 0) & (x[2:] > 0), total, 0.0)
+        elif guard == "place":
+            v = I.select(I.arange(198)[:, None] < 20, 0.0, I.concatenate([total[:, 9:], total[:, :9]], 1))
+        elif guard == "branch":
+            v = total if count > 0 else v
+        else:
+            for _ in range(count):
+                v = v * total
+        y[:, :] = v
+
+    x = np.abs(normal(200, 300)) + 0.1
+    x[5:9] = -1
+    assert np.isfinite(jax.grad(lambda x: masked(x, 0).sum())(x)).all()
+
+
 @intent.kernel
 def banded(q: I.In[F, ("N", "D")], v: I.In[F, ("N", "D")], y: I.Out[F, ("N", "D")]):
     i = I.arange(q.shape[0])

@@ -15,7 +15,9 @@ from lowering import build, ops
 from lowering.analysis.patterns import is_computed
 from lowering.analysis.work import elements, is_light
 from lowering.ir.nodes import Node, Program, buffers, cached, postorder
+from lowering.ir.shapes import varying
 from lowering.ir.types import INDEX
+from lowering.ops import control
 from lowering.ops.access import access
 from lowering.ops.dynamic import is_fixed
 from lowering.ops.movement import unviewed
@@ -115,7 +117,32 @@ class _Keeper(Materialiser):
         return self.materialise([new])[0] if pays and size <= self.most else new
 
 
-def store_shifted(program: Program, has_scratch: bool = False) -> Program:
+def _is_join(node: Node) -> bool:
+    """Whether it is a select that only pads or concatenates, and so picks every element of its parts."""
+    if node.op is not ops.SELECT or not node.args[0].rank or not is_computed(node.args[0]):
+        return False
+    condition, part, rest = node.args
+
+    def is_placed(x: Node) -> bool:
+        is_masked = isinstance(x.op, ops.Take | ops.Load) and access(x)[0].rank > 0
+        return is_masked or set(varying(x.shape)).isdisjoint(varying(condition.shape))
+
+    return bool(varying(part.shape)) and is_placed(part) and (is_placed(rest) or _is_join(rest))
+
+
+def _guarded(program: Program) -> set[Node]:
+    """The values that a select, a branch or a loop of no steps may leave unused."""
+    nodes = list(postorder(program.body.roots))
+    picked = (x for node in nodes if node.op is ops.SELECT and not _is_join(node) for x in node.args[1:])
+    regions = (own for node in nodes if not control.is_parallel(node) for own in node.regions)
+    return set(postorder([*picked, *(x for own in regions for x in own.roots)]))
+
+
+def store_shifted(program: Program, has_scratch: bool = False, for_gradient: bool = False) -> Program:
+    """A cotangent that comes back through memory has no strong zeros, so what may need them is not stored for one."""
     if not nodes_with(program, ops.Take) or not (repeats := _repeats(program)):
         return program
+    if for_gradient:
+        guarded = _guarded(program)
+        repeats = {value: times for value, times in repeats.items() if value not in guarded}
     return _Keeper(repeats, room(buffer.size for buffer in buffers(program.body.roots)), has_scratch).program(program)

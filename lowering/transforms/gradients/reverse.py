@@ -33,9 +33,7 @@ from lowering.ops.movement import unviewed
 from lowering.options import Options
 from lowering.passes.canonical.bounds import mark_bounds
 from lowering.passes.canonical.seams import split_at_seams
-from lowering.passes.pipeline import shaped
-from lowering.passes.tiling.fuse import fuse_loads
-from lowering.passes.tiling.shifts import store_shifted
+from lowering.passes.pipeline import fuse_for_gradient, shaped
 from lowering.rewriting.nests import Level, largest, statements
 from lowering.rewriting.pruning import prune
 from lowering.rewriting.snapshots import read_arguments
@@ -301,7 +299,7 @@ class Gradient:
         # Whole-tensor statements are differentiated as they stand, so that each gradient finds its own axes.
         program = scatters_in_order(mark_bounds(with_rules_spent(prune(program), self.chosen)), self.chosen)
         has_loops = any(node.regions and node.types for node in program.body.reached)
-        program = shaped(read_arguments(program)) if has_loops else fuse_loads(store_shifted(split_at_seams(program)))
+        program = shaped(read_arguments(program)) if has_loops else fuse_for_gradient(split_at_seams(program))
         self.program = prune(program)
         self.residuals = Residuals(self.program, options.residuals)
         self.forward = self.residuals.forward
