@@ -112,3 +112,20 @@ def test_places_from_coordinates_are_looked_up_in_a_window(native, step):
     places = (np.arange(300, dtype=np.float32) * np.float32(step) - 9).astype(int)
     is_inside = ((rows >= 0) & (rows < 4))[:, None] & (places >= 0) & (places < 200)
     assert_array_equal(native(resized)(x, rows), np.where(is_inside, x[rows[:, None] % 4, places % 200], np.nan))
+
+
+def test_records_use_what_an_earlier_statement_has_read(native):
+    @intent.kernel
+    def scaled(x: I.In[F, ("N", 6)], factor: I.InOut[F, (1,)], y: I.Out[F, ("N",)], steps: I.i32):
+        scale = 1.0
+        for _ in range(steps):
+            scale *= factor[0]
+            factor[0] += 1
+        y[:] = (x[:, 0] + x[:, 2] + x[:, 5]) * scale
+
+    arguments = whole_numbers(701, 6), np.float32([3]), 2
+    plan = native(scaled).lower(*arguments)
+    assert ("fields", "yes") in choices(plan)
+    factor, y = plan(*arguments)
+    assert factor == 5
+    assert_array_equal(y, 12 * arguments[0][:, [0, 2, 5]].sum(1))

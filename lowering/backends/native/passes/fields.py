@@ -152,9 +152,8 @@ class _Mover(Materialiser):
         """By the statements so far."""
 
     def statement(self, statement: Node) -> None:
-        nest, body = _tile_of(statement)
         found = list(filter(self.wants, self.found[statement]))
-        self.move(nest, body, found) if found else self.lookup(statement)
+        self.move(statement, found) if found else self.lookup(statement)
         self.written.update(buffers([statement], ops.Store))
 
     def wants(self, own: _Records) -> bool:
@@ -163,7 +162,9 @@ class _Mover(Materialiser):
             return False
         return self.scheduler.agrees(Site.of("fields", f"the records of '{own.buffer.name}'", [own.buffer]), True)
 
-    def move(self, nest: Sequence[Level], body: Region, found: Sequence[_Records]) -> None:
+    def move(self, statement: Node, found: Sequence[_Records]) -> None:
+        nest, body = _tile_of(statement)
+        earlier = {effect: self.lookup(effect) for effect in statement.regions[0].free}
         read = [own for own in found if not own.buffer.writable]
         assembled = {own: value for own in found if (value := own.assembled(body)) is not None}
         written = [own for own in found if own not in read and own not in assembled]
@@ -177,7 +178,7 @@ class _Mover(Materialiser):
             for own in written:
                 if own.buffer.initial is not None or own.buffer in self.written:
                     copy(own, own.buffer, homes[own.buffer])
-            known = {param: mapped(param) for param in counters_of(nest)}
+            known = earlier | {param: mapped(param) for param in counters_of(nest)}
             effects = tuple(x for x in body.effects if not any(x in own.accesses for own in assembled))
             values = _Redirect(known, homes, read).inline(Region((), effects, tuple(assembled.values())), ())
             for own, value in zip(assembled, values):
