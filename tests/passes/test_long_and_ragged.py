@@ -183,3 +183,17 @@ def test_a_concatenation_is_stored_part_by_part(formula, shape):
     found, expected = (jax.vjp(function, x) for function in (kernel, lambda x: formula(jnp, x)))
     assert_allclose(kernel(x), expected[0], atol=1e-5)
     assert_allclose(found[1](found[0]), expected[1](found[0]), atol=1e-4)
+
+
+@pytest.mark.parametrize("begin", [2, -2])
+@pytest.mark.parametrize("backend", ["native", "xla", "gpu", "tpu"])
+def test_a_parallel_loop_that_does_not_begin_at_zero(backend, begin):
+    @intent.kernel
+    def numbered(x: I.In[F, (5, 1500)], y: I.Out[F, (5, 1500)]):
+        for i in I.parallel(I.domain(begin, begin + 5)):
+            y[i - begin] = x[i - begin] + I.cast(i, F)
+
+    x, interprets = normal(5, 1500), {"interpret": True} if backend in ("gpu", "tpu") else {}
+    plan = numbered.options(backend=backend, schedule={"vectorize:y[5]": "no"}, **interprets).lower(x)
+    assert "grid(0, 5)" in str(plan)
+    assert_allclose(plan(x), x + np.arange(begin, begin + 5)[:, None], atol=1e-6)

@@ -279,7 +279,7 @@ class _Sweep:
 
 
 class _FixedGrids(Rewriter):
-    """A grid has room for the longest lengths of the bucket. In each item, a loop of no step or one does the work."""
+    """A grid starts at 0, and has room for the bucket's longest lengths. Then a loop of no step or one does an item."""
 
     def control(self, node: Node) -> Sequence[Node]:
         if not control.is_grid(node):
@@ -304,12 +304,13 @@ class _FixedGrids(Rewriter):
         def step(counter: Node) -> None:
             self.work(loops, items, [*counters, counter])
 
-        if constant(begin) == 0 and constant(end) is not None:
-            step(item)
+        if constant(begin) is not None and constant(end) is not None:
+            step(begin + item)
         else:
             build.loop(begin + item, build.minimum(begin + item + 1, end), (), step)
 
 
 def project(program: Program, scheduler: Scheduler) -> Program:
     projected = _Projector(scheduler.machine).program(program)
-    return _FixedGrids().program(projected) if program.buckets else projected
+    is_shifted = any(control.is_grid(node) and constant(node.args[0]) != 0 for node in projected.body.reached)
+    return _FixedGrids().program(projected) if program.buckets or is_shifted else projected
