@@ -44,6 +44,13 @@ def test_a_chain_of_stencils_and_its_gradient(backend):
     assert_allclose(found[1](x), expected[1](x), atol=1e-4)
 
 
+def test_the_second_derivative_of_a_chain_of_stencils():
+    def second(function):
+        return jax.grad(lambda x: (jax.grad(lambda x: (function(x) ** 2).sum())(x) ** 2).sum())(normal(203, 301))
+
+    assert_allclose(second(lambda x: chain(x, 2)), second(lambda x: smoothed(jnp, x, 2)), atol=1e-3)
+
+
 @pytest.mark.parametrize("guard", ["data", "place", "branch", "loop"])
 def test_a_masked_nan_stays_out_of_the_gradient_of_a_stencil(guard):
     @intent.kernel

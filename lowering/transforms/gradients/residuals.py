@@ -19,7 +19,7 @@ from lowering.ir.nodes import Node, Program, Region, buffer_of, buffers, constan
 from lowering.ir.rewrite import Rewriter
 from lowering.ir.types import BOOL, F32, I32, INDEX
 from lowering.ops import control
-from lowering.ops.dynamic import buffer_for, is_fixed
+from lowering.ops.dynamic import buffer_for, is_fixed, true_shape
 from lowering.passes.pipeline import without_machine
 from lowering.rewriting.cuts import linear_arguments
 from lowering.rewriting.materialise import Home, Place, place_of
@@ -127,8 +127,14 @@ class Residuals:
         self.stored[program.body] |= {node: build.const(True, BOOL) for node in kept if node not in self.sums}
         for node in kept:
             self.save(node, node.name or "sum", place_of(node.shape, node.free, ()))
-        staged = [x.home for x in program.temporaries if not x.writable and x.home not in program.outputs]
-        self.buffers = [*dict.fromkeys(staged), *(own.buffer for own in self.saved.values())]
+        staged = dict.fromkeys(x.home for x in program.temporaries if not x.writable)
+        self.copies = {
+            x: dataclasses.replace(x, name=new_name("saved_" + x.name, self.names), initial=None)
+            for x in staged
+            if x in program.outputs
+        }
+        """Of the outputs that are read again, as a forward pass's residuals are. The backward pass gets no outputs."""
+        self.buffers = [*(self.copies.get(x, x) for x in staged), *(own.buffer for own in self.saved.values())]
         self.forward = _Saver(self, program.body).program(program, outputs=(*program.outputs, *self.buffers))
 
     def find(self, region: Region, nest: Sequence[Level | None], around: frozenset[Node]) -> None:
@@ -171,6 +177,9 @@ class _Saver(Rewriter):
         for node, once in self.residuals.stored[region].items():
             if node in homes:
                 homes[node].store(self(node), self, self(once))
+        for output, copy in self.residuals.copies.items() if region is self.top else ():
+            whole = build.coordinates(true_shape(output))
+            build.store(copy, whole, build.load(output.finished(), whole))
 
 
 class PrimalValues(Rewriter):
@@ -179,8 +188,8 @@ class PrimalValues(Rewriter):
     def __init__(self, residuals: Residuals, program: Program) -> None:
         super().__init__()
         self.saved = residuals.saved
-        read = {buffer.home for buffer in program.temporaries if not buffer.writable}
-        self.inputs = {b: dataclasses.replace(b, writable=False, initial=None) for b in (*residuals.buffers, *read)}
+        self.inputs = {b: dataclasses.replace(b, writable=False, initial=None) for b in residuals.buffers}
+        self.inputs |= {output: self.inputs[copy] for output, copy in residuals.copies.items()}
 
     def rebuilds(self, effect: Node) -> bool:
         return True
