@@ -53,6 +53,16 @@ def test_a_mantissa_under_a_fixed_exponent_needs_no_change_of_mode():
     assert not makes_denormals(uniform.lower(np.zeros(64, np.uint32)).program)
 
 
+def test_a_sort_changes_the_mode_only_for_floats_that_were_made_from_bits():
+    @intent.kernel
+    def ordered(x: I.In["T", ("N", "M")], y: I.Out[I.f32, ("N", "M")]):
+        y[...] = I.sort(I.bitcast(x[...], I.f32), axis=1) * 2.0**126
+
+    codes = CODES.reshape(4, -1)
+    assert_array_equal(ordered(codes.astype(np.int32) << 22), np.sort(FP4[codes]))
+    assert not makes_denormals(ordered.lower(FP4[codes]).program)
+
+
 @pytest.mark.parametrize("target", CPUS)
 def test_every_processor_changes_its_mode(target):
     ((_, code),) = backend.code(decode.options(target=target).lower(CODES.astype(np.int32), I.f32).program)

@@ -17,6 +17,7 @@ from lowering.cpus import Cpu
 from lowering.ir.intervals import bounds
 from lowering.ir.nodes import Node, Program, constant, postorder
 from lowering.ir.types import BF16, F32, F64
+from lowering.ops.movement import unviewed
 
 _MXCSR_FLUSHES, _FPCR_FLUSHES = 1 << 15 | 1 << 6, 1 << 24
 
@@ -28,10 +29,17 @@ def _ones(bits: Node) -> int:
     return constant(bits) or 0
 
 
+def _bitcast_from(node: Node) -> tuple[Node, ...]:
+    return unviewed(node).args if isinstance(unviewed(node).op, ops.Bitcast) else ()
+
+
 def _may_be_denormal(node: Node) -> bool:
     """An f16 is held as an f32, in which none is denormal."""
     if not isinstance(node.op, ops.Bitcast) or node.dtype not in (BF16, F32, F64):
         return False
+    bits = unviewed(node.args[0])
+    if isinstance(bits.op, ops.Sort) and any(x.dtype is node.dtype for x in _bitcast_from(bits.args[0])):
+        return False  # they were floats before they were sorted
     least_normal, sign = 1 << ml_dtypes.finfo(node.dtype.numpy).nmant, 1 << node.dtype.bits - 1
     low, high = bounds(node.args[0])
     return not (_ones(node.args[0]) & sign - least_normal or least_normal <= low <= high < sign)
