@@ -73,6 +73,51 @@ def test_a_masked_nan_stays_out_of_the_gradient_of_a_stencil(guard):
     assert np.isfinite(jax.grad(lambda x: masked(x, 0).sum())(x)).all()
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda u, ids: u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:],
+        lambda u, ids: u[:-3, 2:] + u[1:-2, 2:] + u[2:-1, 2:] + I.stop_gradient(u)[3:, 2:],
+        lambda u, ids: (u[:-2] + u[1:-1] + u[2:])[:, :-1],
+        lambda u, ids: u[ids],
+    ],
+    ids=["corners", "stopped", "cropped", "looked up"],
+)
+def test_a_nan_that_nothing_reads_stays_out_of_the_gradient(read):
+    def function(x, ids):
+        return read(I.tanh(I.sqrt(x[:, :])) * I.exp(I.sin(x[:, :])), ids[:])
+
+    @intent.kernel
+    def partly(x: I.In[F, ("H", "W")], ids: I.In[I.i32, ("N",)], y: I.Out[F, ()]):
+        y[()] = I.reduce.sum(function(x, ids))
+
+    x, ids = np.abs(normal(200, 300)) + 0.1, np.arange(2000, dtype=np.int32) % 199
+    x[-1, -1] = -1
+    assert np.isfinite(jax.grad(partly)(x, ids)).all()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda u: smoothed(I, u, 1),
+        lambda u: I.tanh(u[:-1, :-1] + u[1:, :-1] + u[:-1, 1:] + u[1:, 1:]),
+        lambda u: I.tanh(u[(I.arange(u.shape[0]) + 1) % u.shape[0]] + u[(I.arange(u.shape[0]) + 5) % u.shape[0]]),
+    ],
+    ids=["padded", "cropped", "wrapped"],
+)
+def test_the_gradient_of_a_chain_of_stencils_grows_with_its_length(step):
+    @intent.kernel
+    def total(x: I.In[F, ("H", "W")], y: I.Out[F, ()], STEPS: I.Constexpr[int]):
+        u = x[:, :]
+        for _ in range(STEPS):
+            u = step(u)
+        y[()] = I.reduce.sum(u)
+
+    x = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
+    short, long = (len(str(total.options(target="avx2").lower(x, steps).backward())) for steps in (4, 8))
+    assert long < 3 * short
+
+
 @intent.kernel
 def banded(q: I.In[F, ("N", "D")], v: I.In[F, ("N", "D")], y: I.Out[F, ("N", "D")]):
     i = I.arange(q.shape[0])

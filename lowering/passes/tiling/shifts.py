@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from lowering import build, ops
+from lowering.analysis.coverage import used_whole
 from lowering.analysis.patterns import is_computed
 from lowering.analysis.work import elements, is_light
 from lowering.ir.nodes import Node, Program, buffers, cached, postorder
@@ -139,10 +140,12 @@ def _guarded(program: Program) -> set[Node]:
 
 
 def store_shifted(program: Program, has_scratch: bool = False, for_gradient: bool = False) -> Program:
-    """A cotangent that comes back through memory has no strong zeros, so what may need them is not stored for one."""
+    """For a gradient, only what is used in full: the cotangent of any other element would come back through memory as
+    an ordinary zero, and a NaN in its slope would pass.
+    """
     if not nodes_with(program, ops.Take) or not (repeats := _repeats(program)):
         return program
     if for_gradient:
-        guarded = _guarded(program)
-        repeats = {value: times for value, times in repeats.items() if value not in guarded}
+        used = used_whole(program) - _guarded(program)
+        repeats = {value: times for value, times in repeats.items() if value in used}
     return _Keeper(repeats, room(buffer.size for buffer in buffers(program.body.roots)), has_scratch).program(program)
