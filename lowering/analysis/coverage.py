@@ -5,36 +5,47 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import TypeGuard
 
 import numpy as np
 
 from lowering import ops
 from lowering.analysis.predicates import conjuncts
-from lowering.ir.nodes import Node, Program, cached, constant, postorder
+from lowering.ir.nodes import Node, Program, constant, postorder
 from lowering.ir.shapes import varying
+from lowering.ir.types import I64, Dim
 from lowering.ops.access import access
+from lowering.ops.movement import unviewed
 
 _Box = dict[int, np.ndarray]
 """For some axes of a value, which places are taken. All are along the others."""
+_MOST_LISTED = 1 << 22
+"""The places of a longer axis would take the compiler too much memory."""
 
 
-@cached
-def _line(node: Node) -> np.ndarray | None:
+def _can_list(length: Dim) -> TypeGuard[int]:
+    return isinstance(length, int) and length <= _MOST_LISTED
+
+
+def _line(root: Node) -> np.ndarray | None:
     """The elements of an index or a mask that is known at compile time and varies along one axis at most."""
-    if (number := constant(node)) is not None:
-        return np.asarray(number, node.dtype.numpy)
-    if len(varying(node.shape)) > 1 or not all(isinstance(length, int) for length in node.shape):
-        return None
-    if not isinstance(node.op, ops.Elementwise | ops.Span | ops.View | ops.Broadcast):
-        return None
-    lines = [line for line in map(_line, node.args) if line is not None]
-    if len(lines) < len(node.args):
-        return None
-    return lines[0] if isinstance(node.op, ops.View | ops.Broadcast) else node.op.evaluate(np, *lines)
+    lines: dict[Node, np.ndarray] = {}
+    for node in postorder([root]):
+        if (number := constant(node)) is not None:
+            lines[node] = np.asarray(number, node.dtype.numpy)
+        elif len(varying(node.shape)) > 1 or not all(map(_can_list, node.shape)):
+            return None
+        elif isinstance(node.op, ops.View | ops.Broadcast):
+            lines[node] = lines[node.args[0]]
+        elif isinstance(node.op, ops.Elementwise | ops.Span):
+            lines[node] = node.op.evaluate(np, *(lines[x] for x in node.args))
+        else:
+            return None
+    return lines[root]
 
 
 def _box(take: Node) -> _Box | None:
-    """What it takes, or None if that is no box, or not known."""
+    """What it takes of the value behind any view, or None if that is no box, or not known."""
     (valid, indices), x = access(take), take.args[0]
     others = [axis - len(indices) for axis in varying(x.shape) if axis >= len(indices)]
     walked = [axis for index in indices for axis in varying(index.shape)]
@@ -47,19 +58,21 @@ def _box(take: Node) -> _Box | None:
         masks[*varying(mask.shape)] = masks[*varying(mask.shape)] & line
     box: _Box = {}
     for axis, (index, length) in enumerate(zip(indices, x.shape, strict=False)):
-        if (line := _line(index)) is None or not isinstance(length, int):
+        if (line := _line(index)) is None or not _can_list(length):
             return None
         places, taken = np.broadcast_arrays(line, masks[*varying(index.shape)] & (line >= 0) & (line < length))
         if not taken.any():
             return None
         box[axis] = np.zeros(length, bool)
         box[axis][places[taken]] = True
+    if isinstance(x.op, ops.View):
+        return {own: line for axis, line in box.items() if (own := x.op.dims[axis]) is not None}
     return box
 
 
-def _cover(boxes: Sequence[_Box]) -> bool:
+def _cover(takes: Sequence[Node]) -> bool:
     """Places that the same boxes hold are alike, so it is enough to try one of each kind."""
-    boxes = boxes[:63]
+    boxes = [box for box in map(_box, takes[: I64.bits - 1]) if box is not None]  # each has a bit
     kinds = []
     for axis in {axis for box in boxes for axis in box}:
         holders = sum(box.get(axis, np.asarray(True)).astype(np.int64) << k for k, box in enumerate(boxes))
@@ -71,18 +84,13 @@ def used_whole(program: Program) -> set[Node]:
     """The floats that are, if every select, branch and loop uses all of its operands."""
     nodes = list(postorder(program.body.roots))
     whole = {root for region in (program.body, *(own for x in nodes for own in x.regions)) for root in region.roots}
-    boxes = defaultdict[Node, list[_Box]](list)
+    takes = defaultdict[Node, list[Node]](list)
     for node in reversed(nodes):
-        if node not in whole and not _cover(boxes[node]):
+        if node not in whole and not _cover(takes[node]):
             continue
         whole.add(node)
         if isinstance(node.op, ops.Take):
-            if (box := _box(node)) is not None:
-                x = node.args[0]
-                while isinstance(x.op, ops.View):
-                    box = {own: line for axis, line in box.items() if (own := x.op.dims[axis]) is not None}
-                    x = x.args[0]
-                boxes[x].append(box)
+            takes[unviewed(node.args[0])].append(node)
         elif node.op is not ops.STOP_GRADIENT:
             whole.update(x for x in node.args if any(own.dtype.is_float for own in x.types))
     return whole
