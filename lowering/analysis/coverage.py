@@ -10,8 +10,9 @@ from typing import TypeGuard
 import numpy as np
 
 from lowering import ops
+from lowering.analysis.patterns import cases
 from lowering.analysis.predicates import conjuncts
-from lowering.ir.nodes import Node, Program, constant, postorder
+from lowering.ir.nodes import Node, Program, postorder
 from lowering.ir.shapes import varying
 from lowering.ir.types import I64, Dim
 from lowering.ops.access import access
@@ -27,21 +28,10 @@ def _can_list(length: Dim) -> TypeGuard[int]:
     return isinstance(length, int) and length <= _MOST_LISTED
 
 
-def _line(root: Node) -> np.ndarray | None:
+def _line(x: Node) -> np.ndarray | None:
     """The elements of an index or a mask that is known at compile time and varies along one axis at most."""
-    lines: dict[Node, np.ndarray] = {}
-    for node in postorder([root]):
-        if (number := constant(node)) is not None:
-            lines[node] = np.asarray(number, node.dtype.numpy)
-        elif len(varying(node.shape)) > 1 or not all(map(_can_list, node.shape)):
-            return None
-        elif isinstance(node.op, ops.View | ops.Broadcast):
-            lines[node] = lines[node.args[0]]
-        elif isinstance(node.op, ops.Elementwise | ops.Span):
-            lines[node] = node.op.evaluate(np, *(lines[x] for x in node.args))
-        else:
-            return None
-    return lines[root]
+    rows = None if x.free or not all(map(_can_list, x.shape)) else cases(x)
+    return None if rows is None else rows[0].astype(x.dtype.numpy)
 
 
 def _box(take: Node) -> _Box | None:
